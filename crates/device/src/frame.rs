@@ -1,0 +1,77 @@
+//! Frames on their way to and from a device.
+
+use crate::Protocol;
+
+/// An Ethernet header's length. Frames are untagged: VLAN tags are the device's business.
+pub const ETHERNET_HEADER_LEN: usize = 14;
+
+/// Names memory that a device may read in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryKey(pub u32);
+
+/// A TCP or UDP frame to send. The device fills in both checksums, whose fields hold zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    /// Ethernet, IP (no options or extension headers) and transport headers; 42 to 114 bytes.
+    pub headers: &'a [u8],
+    /// The payload, in two pieces because it may wrap in a ring. Either may be empty.
+    pub payload: [&'a [u8]; 2],
+    /// The transport protocol.
+    pub protocol: Protocol,
+    /// Whether the IP header is IPv6's.
+    pub ipv6: bool,
+    /// Set if the payload lies in registered memory, where the device may read it later.
+    /// Without it the payload is copied before `send` returns.
+    pub key: Option<MemoryKey>,
+    /// If not 0, the device cuts the TCP payload into segments of this size.
+    /// The IP length field then counts the whole payload.
+    pub segment_size: u16,
+    /// Runs the send path to warm it, and puts nothing on the wire.
+    pub dummy: bool,
+}
+
+impl Frame<'_> {
+    /// The payload's length.
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.payload[0].len() + self.payload[1].len()
+    }
+
+    /// The length of headers and payload together.
+    #[inline]
+    pub fn total_len(&self) -> usize {
+        self.headers.len() + self.payload_len()
+    }
+
+    /// Where the TCP or UDP header starts.
+    #[inline]
+    pub fn transport_offset(&self) -> usize {
+        ETHERNET_HEADER_LEN + if self.ipv6 { 40 } else { 20 }
+    }
+}
+
+/// A frame that arrived.
+#[derive(Clone, Copy, Debug)]
+pub struct Received<'a> {
+    /// The frame from its Ethernet header on. Offloads can make it longer than the MTU.
+    pub bytes: &'a [u8],
+    /// What is known of its checksums.
+    pub checksum: Checksum,
+    /// The tag of the rule that matched, or 0. A hint: check the headers.
+    pub tag: u32,
+    /// If not 0, offloads merged several segments or datagrams of this payload size.
+    pub segment_size: u16,
+    /// When it arrived, in nanoseconds of `CLOCK_REALTIME`; 0 if the device cannot say.
+    pub system_time: u64,
+    /// When it arrived, in the card's ticks; 0 if the device has no clock.
+    pub hardware_time: u64,
+}
+
+/// What a device knows of a received frame's checksums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checksum {
+    /// They are right, or the frame never crossed a wire and its transport checksum is unfinished.
+    Trusted,
+    /// Software must check them.
+    Unverified,
+}

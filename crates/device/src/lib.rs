@@ -1,0 +1,146 @@
+//! What every device shares: the [`Device`] trait, frames and flow keys.
+//!
+//! One caller drives a device at a time. `send`, `flush` and `receive` never block or allocate.
+
+mod flow;
+mod frame;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+pub use flow::{Delivery, FlowKey, Protocol};
+pub use frame::{Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received};
+
+/// One send queue and one receive queue on a network interface.
+pub trait Device {
+    /// What this device can do. Fixed once it is open.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Queues a frame, which leaves no later than the next [`flush`](Self::flush).
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
+
+    /// Rings the doorbell for everything queued. Cheap when nothing is.
+    fn flush(&mut self);
+
+    /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
+    fn receive(&mut self) -> Option<Received<'_>>;
+
+    /// Directs a flow to this device. The rule is in force when the call returns.
+    ///
+    /// `tag` is below 2^24 and not 0; a device may report it in [`Received::tag`].
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()>;
+
+    /// Gives a flow back to the kernel. Frames that it already took can still be received.
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()>;
+
+    /// Asks for [`wake_fd`](Self::wake_fd) to turn readable at the next frame, and consumes any
+    /// earlier wake-up. Returns false if a frame is waiting already, so the caller must not sleep.
+    fn arm(&mut self) -> bool;
+
+    /// The descriptor to sleep on after [`arm`](Self::arm).
+    fn wake_fd(&self) -> BorrowedFd<'_>;
+
+    /// Descriptors that keep this device's rules in force while any process holds a copy.
+    fn anchors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Housekeeping, called every few milliseconds: reclaims idle sends and recovers from errors.
+    /// Makes no system call on a healthy device unless `thorough`, about ten times a second.
+    fn maintain(&mut self, thorough: bool) -> Health;
+
+    /// The device's counters as they stand.
+    fn counters(&self) -> Counters;
+
+    /// Lets the device read `memory` in place, if it can. See [`Frame::key`].
+    ///
+    /// # Safety
+    /// The memory stays mapped until [`deregister`](Self::deregister) returns or the device drops.
+    unsafe fn register(&mut self, _memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        None
+    }
+
+    /// Waits until no send refers to the memory behind `key`, and forgets it.
+    fn deregister(&mut self, _key: MemoryKey) {}
+
+    /// Limits the whole send queue's rate; `None` lifts the limit.
+    fn pace(&mut self, _pacing: Option<Pacing>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Converts [`Received::hardware_time`] to nanoseconds on the card's clock.
+    fn hardware_nanos(&mut self, _ticks: u64) -> Option<u64> {
+        None
+    }
+}
+
+/// What a device can do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capabilities {
+    /// The largest IP packet that fits its buffers.
+    pub mtu: usize,
+    /// The largest TCP payload that it cuts into segments itself; 0 if it cannot.
+    pub segmentation_limit: usize,
+    /// Whether [`Device::pace`] works.
+    pub pacing: bool,
+    /// Whether frames carry [`Received::hardware_time`].
+    pub hardware_time: bool,
+}
+
+/// Why a frame was not queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SendError {
+    /// No slot or buffer is free; try again soon.
+    #[error("the send queue is full")]
+    Full,
+    /// The frame exceeds what the device carries.
+    #[error("the frame is too long for the device")]
+    TooLong,
+    /// The device is out of service.
+    #[error("the device is down")]
+    Down,
+}
+
+/// Whether a device carries traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It does.
+    Up,
+    /// Not now, but it may recover.
+    Down,
+    /// Never again; it must be closed.
+    Failed,
+}
+
+/// A limit on the send rate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pacing {
+    /// The rate.
+    pub kilobits_per_second: u32,
+    /// The largest burst in bytes; 0 leaves it to the device.
+    pub burst: u32,
+    /// The usual packet size in bytes; 0 leaves it to the device.
+    pub typical_packet: u16,
+}
+
+/// Totals since the device was opened, and its buffers now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Send descriptors (WQEs) posted.
+    pub send_wqes: u64,
+    /// Send completions read.
+    pub send_completions: u64,
+    /// Receive completions read.
+    pub receive_completions: u64,
+    /// Completions that reported an error.
+    pub error_completions: u64,
+    /// Doorbells rung.
+    pub doorbells: u64,
+    /// Sends refused for want of a slot or a buffer.
+    pub send_full: u64,
+    /// Frames lost for want of a receive buffer.
+    pub receive_drops: u64,
+    /// Buffers that hold no frame and are not posted for one.
+    pub free_buffers: u64,
+    /// All of the device's buffers.
+    pub total_buffers: u64,
+}
