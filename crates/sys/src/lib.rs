@@ -1,0 +1,21 @@
+//! The operating system, for code that lives inside another program.
+//!
+//! Nothing here calls a libc symbol that Shunt interposes or touches `errno`. Descriptors are
+//! hidden from the program, and neither they nor mappings outlive a `fork`.
+
+mod clock;
+pub mod file;
+pub mod hidden;
+mod lock;
+mod mapping;
+pub mod netns;
+pub mod option;
+pub mod raw;
+mod tripwire;
+
+pub use clock::{Clock, realtime_nanos};
+pub use hidden::{HiddenFd, Transient};
+pub use lock::{Guard, Lock};
+pub use mapping::Mapping;
+pub use rustix::io::{Errno, Result};
+pub use tripwire::Tripwire;

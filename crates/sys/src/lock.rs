@@ -1,0 +1,139 @@
+//! A mutex that is one word of state, so a forked child can simply release it.
+
+use std::cell::UnsafeCell;
+use std::hint::spin_loop;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::thread::futex;
+
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const HELD_WITH_SLEEPERS: u32 = 2;
+/// A few microseconds: longer than a holder on another core takes over one packet.
+const SPINS: u32 = 200;
+
+/// A mutex without poisoning, whose pollers can give way to threads with work to do.
+#[derive(Debug, Default)]
+pub struct Lock<T> {
+    state: AtomicU32,
+    waiting: AtomicU32,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the state word admits one thread at a time to the value.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+impl<T> Lock<T> {
+    /// A free lock around `value`.
+    pub const fn new(value: T) -> Self {
+        Self {
+            state: AtomicU32::new(FREE),
+            waiting: AtomicU32::new(0),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    /// Waits for the lock.
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, T> {
+        if !self.take() {
+            self.wait();
+        }
+        Guard { lock: self }
+    }
+
+    /// Takes the lock only if it is free and nobody waits for it.
+    #[inline]
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let idle = self.waiting.load(Relaxed) | self.state.load(Relaxed) == 0;
+        (idle && self.take()).then(|| Guard { lock: self })
+    }
+
+    /// Forgets the threads that were waiting, in a forked child where they no longer exist.
+    pub fn forget_waiters(&self) {
+        self.waiting.store(0, Relaxed);
+    }
+
+    #[inline]
+    fn take(&self) -> bool {
+        self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+    }
+
+    #[cold]
+    fn wait(&self) {
+        self.waiting.fetch_add(1, Relaxed);
+        let taken = (0..SPINS).any(|_| {
+            spin_loop();
+            self.state.load(Relaxed) == FREE && self.take()
+        });
+        while !taken && self.state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
+            let _ = futex::wait(&self.state, futex::Flags::PRIVATE, HELD_WITH_SLEEPERS, None);
+        }
+        self.waiting.fetch_sub(1, Relaxed);
+    }
+
+    #[cold]
+    fn wake(&self) {
+        let _ = futex::wake(&self.state, futex::Flags::PRIVATE, 1);
+    }
+}
+
+/// Holds a [`Lock`] until it drops.
+#[derive(Debug)]
+pub struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: this guard holds the lock.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard holds the lock.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.lock.state.swap(FREE, Release) == HELD_WITH_SLEEPERS {
+            self.lock.wake();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contending_threads_lose_no_update() {
+        let count = Lock::new(0);
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..20_000).for_each(|_| *count.lock() += 1));
+            }
+        });
+        assert_eq!(*count.lock(), 80_000);
+    }
+
+    #[test]
+    fn a_failed_try_leaves_the_holder_in_place() {
+        let lock = Lock::new(());
+        let held = lock.lock();
+        assert!(lock.try_lock().is_none() && lock.try_lock().is_none());
+        drop(held);
+        assert!(lock.try_lock().is_some());
+    }
+}
