@@ -2,6 +2,7 @@
 //!
 //! One caller drives a device at a time. `send`, `flush` and `receive` never block or allocate.
 
+pub mod checksum;
 mod flow;
 mod frame;
 
