@@ -1,0 +1,204 @@
+//! Connection tracking (`linux/netfilter/nfnetlink_conntrack.h`).
+//!
+//! Only firewall rules switch tracking on in a namespace; these requests never do. They see the
+//! default zone alone.
+
+use std::ffi::CStr;
+use std::net::SocketAddr;
+
+use rustix::fs::{self, Access};
+use shunt_sys::{Errno, Result};
+
+use crate::Policy;
+use crate::message::{self, NLM_F_ACK, NLM_F_CREATE, NetfilterHeader, Request};
+use crate::socket::{self, Socket};
+
+const IPCTNL_MSG_CT_NEW: u16 = 0x0100;
+const IPCTNL_MSG_CT_GET: u16 = 0x0101;
+
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_PROTOINFO: u16 = 4;
+const CTA_TIMEOUT: u16 = 7;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_IP_V4_DST: u16 = 2;
+const CTA_IP_V6_SRC: u16 = 3;
+const CTA_IP_V6_DST: u16 = 4;
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_SRC_PORT: u16 = 2;
+const CTA_PROTO_DST_PORT: u16 = 3;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
+const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
+
+const IPS_SEEN_REPLY: u32 = 0x02;
+const IPS_ASSURED: u32 = 0x04;
+const IPS_CONFIRMED: u32 = 0x08;
+const IPS_SRC_NAT: u32 = 0x10;
+const IPS_DST_NAT: u32 = 0x20;
+const IPS_SEQ_ADJUST: u32 = 0x40;
+
+const IPPROTO_TCP: u8 = 6;
+const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
+/// `struct nf_ct_tcp_flags`, a value and a mask, that sets `IP_CT_TCP_FLAG_BE_LIBERAL`.
+const BE_LIBERAL: [u8; 2] = [0x08, 0x08];
+
+/// The life of a rewritten entry until its next packet, which gives it the usual one. It is short
+/// because under a stateless firewall no packet ever renews or ends the entry.
+const REWRITTEN_SECONDS: u32 = 600;
+
+/// Exists whenever the kernel has connection tracking loaded.
+const TRACKING_SYSCTL: &CStr = c"/proc/sys/net/netfilter/nf_conntrack_count";
+
+/// A tracked connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// The wire shows other addresses, ports or sequence numbers than the socket has.
+    pub translated: bool,
+}
+
+/// Reads and repairs connection tracking's entries. Its requests need `CAP_NET_ADMIN`.
+pub struct Conntrack {
+    /// `None` if the kernel has no netfilter sockets.
+    socket: Option<Socket>,
+}
+
+impl Conntrack {
+    /// Opens the table of the calling thread's network namespace.
+    pub fn open() -> Result<Self> {
+        match Socket::open(socket::NETFILTER) {
+            Err(Errno::PROTONOSUPPORT) if tracking_is_absent() => Ok(Self { socket: None }),
+            socket => Ok(Self { socket: Some(socket?) }),
+        }
+    }
+
+    /// The entry of a socket, given the addresses that the socket itself reports.
+    pub fn lookup(
+        &mut self,
+        protocol: u8,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Option<Entry>> {
+        let Some(socket) = &mut self.socket else { return Ok(None) };
+        // The kernel searches both directions, and under any translation one of them is what the
+        // socket sends.
+        let mut request = Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_GET, 0);
+        let entry = socket.get(&mut request, |body| {
+            let status = message::split::<NetfilterHeader>(body)?.1.big_endian(CTA_STATUS)?;
+            Some(Entry { translated: status & (IPS_SRC_NAT | IPS_DST_NAT | IPS_SEQ_ADJUST) != 0 })
+        });
+        found(entry)
+    }
+
+    /// Makes tracking accept a TCP connection's segments although it has missed many of them.
+    /// Where there are firewall rules and the entry is gone, writes it anew as established.
+    pub fn make_liberal(
+        &mut self,
+        local: SocketAddr,
+        remote: SocketAddr,
+        initiated_here: bool,
+    ) -> Result<()> {
+        let Some(socket) = &mut self.socket else { return Ok(()) };
+        let outgoing = Tuple::new(IPPROTO_TCP, local, remote)?;
+
+        let mut update = outgoing.request(IPCTNL_MSG_CT_NEW, NLM_F_ACK);
+        update.nest(CTA_PROTOINFO, |info| info.nest(CTA_PROTOINFO_TCP, put_liberal_flags));
+        if found(socket.command(&mut update))?.is_some()
+            || Policy::read_firewall(socket) == Policy::default()
+        {
+            return Ok(());
+        }
+
+        let original = if initiated_here { outgoing } else { outgoing.reversed() };
+        match socket.command(&mut established_entry(original)) {
+            // A packet has made an entry meanwhile.
+            Err(Errno::EXIST | Errno::BUSY) => socket.command(&mut update),
+            created => found(created).map(drop),
+        }
+    }
+}
+
+fn established_entry(original: Tuple) -> Request {
+    let mut request = original.request(IPCTNL_MSG_CT_NEW, NLM_F_CREATE | NLM_F_ACK);
+    request
+        .nest(CTA_TUPLE_REPLY, |reply| original.reversed().put(reply))
+        .put(CTA_STATUS, (IPS_CONFIRMED | IPS_SEEN_REPLY | IPS_ASSURED).to_be_bytes())
+        .put(CTA_TIMEOUT, REWRITTEN_SECONDS.to_be_bytes())
+        .nest(CTA_PROTOINFO, |info| {
+            info.nest(CTA_PROTOINFO_TCP, |tcp| {
+                put_liberal_flags(tcp).put(CTA_PROTOINFO_TCP_STATE, TCP_CONNTRACK_ESTABLISHED)
+            })
+        });
+    request
+}
+
+fn put_liberal_flags(tcp: &mut Request) -> &mut Request {
+    tcp.put(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, BE_LIBERAL)
+        .put(CTA_PROTOINFO_TCP_FLAGS_REPLY, BE_LIBERAL)
+}
+
+/// `None` if there is no such entry, or no connection tracking at all.
+fn found<T>(answer: Result<T>) -> Result<Option<T>> {
+    match answer {
+        Err(Errno::NOENT) => Ok(None),
+        Err(Errno::INVAL) if tracking_is_absent() => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+fn tracking_is_absent() -> bool {
+    fs::access(TRACKING_SYSCTL, Access::EXISTS) == Err(Errno::NOENT)
+}
+
+/// One direction of a connection.
+#[derive(Clone, Copy)]
+struct Tuple {
+    protocol: u8,
+    source: SocketAddr,
+    destination: SocketAddr,
+}
+
+impl Tuple {
+    fn new(protocol: u8, source: SocketAddr, destination: SocketAddr) -> Result<Self> {
+        let [source, destination] =
+            [source, destination].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+        if source.is_ipv4() != destination.is_ipv4() {
+            return Err(Errno::AFNOSUPPORT);
+        }
+        Ok(Self { protocol, source, destination })
+    }
+
+    fn reversed(self) -> Self {
+        Self { source: self.destination, destination: self.source, ..self }
+    }
+
+    /// Starts a request about the entry that has this tuple.
+    fn request(self, kind: u16, flags: u16) -> Request {
+        let header = NetfilterHeader::new(message::family(self.source.ip()));
+        let mut request = Request::new(kind, flags, header);
+        request.nest(CTA_TUPLE_ORIG, |original| self.put(original));
+        request
+    }
+
+    fn put(self, request: &mut Request) -> &mut Request {
+        let (source, destination) = match self.source {
+            SocketAddr::V4(_) => (CTA_IP_V4_SRC, CTA_IP_V4_DST),
+            SocketAddr::V6(_) => (CTA_IP_V6_SRC, CTA_IP_V6_DST),
+        };
+        request
+            .nest(CTA_TUPLE_IP, |ip| {
+                ip.put_address(source, self.source.ip())
+                    .put_address(destination, self.destination.ip())
+            })
+            .nest(CTA_TUPLE_PROTO, |transport| {
+                transport
+                    .put(CTA_PROTO_NUM, self.protocol)
+                    .put(CTA_PROTO_SRC_PORT, self.source.port().to_be_bytes())
+                    .put(CTA_PROTO_DST_PORT, self.destination.port().to_be_bytes())
+            })
+    }
+}

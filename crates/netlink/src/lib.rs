@@ -1,0 +1,43 @@
+//! What the kernel knows about the network: links, addresses, routes, neighbours, firewall and
+//! IPsec policy, and connection tracking.
+//!
+//! - Nothing here waits for an event. The kernel answers a netlink request inside the call that
+//!   makes it, and every socket is non-blocking.
+//! - Only the attributes that Shunt needs are decoded, so a newer kernel's additions do no harm.
+//! - An object describes the network namespace in which it was opened; use it from there.
+//! - IPv4-mapped addresses are accepted everywhere and never returned.
+
+#![forbid(unsafe_code)]
+
+mod conntrack;
+mod link;
+mod message;
+mod monitor;
+mod neighbour;
+mod policy;
+mod route;
+mod socket;
+
+pub use conntrack::{Conntrack, Entry};
+pub use link::{BondMode, Link, LinkKind};
+pub use monitor::{Change, Monitor};
+pub use policy::Policy;
+pub use route::{Route, RouteKind, RouteQuery};
+
+use shunt_sys::Result;
+use socket::Socket;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// Asks the kernel about links, addresses, routes and neighbours.
+pub struct Netlink {
+    socket: Socket,
+}
+
+impl Netlink {
+    /// Opens a routing socket in the calling thread's network namespace. Needs no privilege.
+    pub fn open() -> Result<Self> {
+        Ok(Self { socket: Socket::open(socket::ROUTE)? })
+    }
+}

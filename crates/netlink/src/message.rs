@@ -1,0 +1,223 @@
+//! Netlink's framing (`linux/netlink.h`): building requests, and reading messages and attributes.
+//! A malformed length ends the iteration; nothing here can panic on what it reads.
+
+use std::iter;
+use std::net::IpAddr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(crate) const NLM_F_ACK: u16 = 0x4;
+pub(crate) const NLM_F_DUMP: u16 = 0x300;
+pub(crate) const NLM_F_CREATE: u16 = 0x400;
+const NLM_F_REQUEST: u16 = 0x1;
+
+pub(crate) const AF_INET: u8 = 2;
+pub(crate) const AF_INET6: u8 = 10;
+
+const ALIGNMENT: usize = 4;
+const NLA_F_NESTED: u16 = 0x8000;
+const NLA_TYPE_MASK: u16 = 0x3fff;
+
+/// `struct nlmsghdr`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Header {
+    len: u32,
+    pub(crate) kind: u16,
+    pub(crate) flags: u16,
+    pub(crate) sequence: u32,
+    port: u32,
+}
+
+/// `struct nlattr`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct AttributeHeader {
+    len: u16,
+    kind: u16,
+}
+
+/// `struct nfgenmsg`, which starts every netfilter message.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct NetfilterHeader {
+    pub(crate) family: u8,
+    version: u8,
+    resource: u16,
+}
+
+impl NetfilterHeader {
+    pub(crate) fn new(family: u8) -> Self {
+        Self { family, ..Self::default() }
+    }
+}
+
+/// The address family of `address`.
+pub(crate) fn family(address: IpAddr) -> u8 {
+    if address.is_ipv4() { AF_INET } else { AF_INET6 }
+}
+
+/// A request under construction.
+pub(crate) struct Request {
+    kind: u16,
+    flags: u16,
+    bytes: Vec<u8>,
+}
+
+impl Request {
+    /// Starts a request with the fixed structure that its kind begins with.
+    pub(crate) fn new(kind: u16, flags: u16, fixed: impl IntoBytes + Immutable) -> Self {
+        let mut request = Self { kind, flags, bytes: Vec::with_capacity(256) };
+        request.append(Header::default().as_bytes());
+        request.append(fixed.as_bytes());
+        request
+    }
+
+    pub(crate) fn put(&mut self, kind: u16, value: impl IntoBytes + Immutable) -> &mut Self {
+        let len = (size_of::<AttributeHeader>() + size_of_val(&value)) as u16;
+        self.append(AttributeHeader { len, kind }.as_bytes());
+        self.append(value.as_bytes());
+        self
+    }
+
+    pub(crate) fn put_address(&mut self, kind: u16, address: IpAddr) -> &mut Self {
+        match address {
+            IpAddr::V4(address) => self.put(kind, address.octets()),
+            IpAddr::V6(address) => self.put(kind, address.octets()),
+        }
+    }
+
+    /// Adds an attribute that holds the attributes which `fill` adds.
+    pub(crate) fn nest(
+        &mut self,
+        kind: u16,
+        fill: impl FnOnce(&mut Self) -> &mut Self,
+    ) -> &mut Self {
+        let start = self.bytes.len();
+        fill(self.put(kind | NLA_F_NESTED, ()));
+        let len = (self.bytes.len() - start) as u16;
+        self.bytes[start..start + size_of::<u16>()].copy_from_slice(len.as_bytes());
+        self
+    }
+
+    pub(crate) fn is_dump(&self) -> bool {
+        self.flags & NLM_F_DUMP == NLM_F_DUMP
+    }
+
+    /// The finished message.
+    pub(crate) fn seal(&mut self, sequence: u32) -> &[u8] {
+        let (len, flags) = (self.bytes.len() as u32, self.flags | NLM_F_REQUEST);
+        let header = Header { len, kind: self.kind, flags, sequence, port: 0 };
+        self.bytes[..size_of::<Header>()].copy_from_slice(header.as_bytes());
+        &self.bytes
+    }
+
+    fn append(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+        self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT), 0);
+    }
+}
+
+/// Splits `bytes` into aligned records, each with a header that gives its whole length.
+fn records<H: FromBytes>(
+    mut bytes: &[u8],
+    len: fn(&H) -> usize,
+) -> impl Iterator<Item = (H, &[u8])> {
+    iter::from_fn(move || {
+        let (header, _) = H::read_from_prefix(bytes).ok()?;
+        let len = len(&header);
+        let body = bytes.get(size_of::<H>()..len)?;
+        bytes = bytes.get(len.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
+        Some((header, body))
+    })
+}
+
+/// The messages of one datagram, each with its body.
+pub(crate) fn messages(datagram: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+    records(datagram, |header: &Header| header.len as usize)
+}
+
+/// Splits a message's body into its fixed structure and its attributes.
+pub(crate) fn split<T: FromBytes>(body: &[u8]) -> Option<(T, Attributes<'_>)> {
+    T::read_from_prefix(body).ok().map(|(fixed, rest)| (fixed, Attributes(rest)))
+}
+
+/// A run of attributes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Attributes<'a>(&'a [u8]);
+
+impl<'a> Attributes<'a> {
+    pub(crate) fn bytes(self, kind: u16) -> Option<&'a [u8]> {
+        records(self.0, |header: &AttributeHeader| header.len.into())
+            .find_map(|(header, value)| (header.kind & NLA_TYPE_MASK == kind).then_some(value))
+    }
+
+    /// The start of an attribute's value: kernels grow structures at their end.
+    pub(crate) fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
+        T::read_from_prefix(self.bytes(kind)?).ok().map(|(value, _)| value)
+    }
+
+    pub(crate) fn big_endian(self, kind: u16) -> Option<u32> {
+        self.get(kind).map(u32::from_be_bytes)
+    }
+
+    /// The attributes inside one; none if it is absent.
+    pub(crate) fn nested(self, kind: u16) -> Self {
+        Self(self.bytes(kind).unwrap_or_default())
+    }
+
+    /// A C string, without its terminator.
+    pub(crate) fn text(self, kind: u16) -> Option<&'a [u8]> {
+        self.bytes(kind)?.split(|&byte| byte == 0).next()
+    }
+
+    pub(crate) fn address(self, kind: u16) -> Option<IpAddr> {
+        address(self.bytes(kind)?)
+    }
+
+    /// A link-layer address, if it is as long as Ethernet's.
+    pub(crate) fn mac(self, kind: u16) -> Option<crate::Mac> {
+        self.bytes(kind)?.try_into().ok()
+    }
+}
+
+/// An IP address, whose family its length tells.
+pub(crate) fn address(bytes: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Vec<u8> {
+        let mut request = Request::new(16, 0, 7u32);
+        request.put(999, [1u8; 5]).nest(2, |inner| inner.put(1, *b"vlan\0")).put(3, [9u32, 10]);
+        request.seal(1).to_vec()
+    }
+
+    #[test]
+    fn unknown_attributes_and_grown_values_are_passed_over() {
+        let datagram = sample();
+        let (_, body) = messages(&datagram).next().unwrap();
+        let (fixed, attributes) = split::<u32>(body).unwrap();
+
+        assert_eq!(fixed, 7);
+        assert_eq!(attributes.nested(2).text(1), Some(&b"vlan"[..]));
+        assert_eq!(attributes.get::<u32>(3), Some(9));
+        assert_eq!(attributes.get::<u64>(999), None);
+    }
+
+    #[test]
+    fn a_length_that_is_too_short_or_too_long_ends_the_reading() {
+        for len in [0u16, 3, 9, u16::MAX] {
+            let attribute = AttributeHeader { len, kind: 1 };
+            assert_eq!(Attributes(&[attribute.as_bytes(), &[0; 4]].concat()).bytes(1), None);
+        }
+        let datagram = sample();
+        for len in 0..datagram.len() {
+            assert_eq!(messages(&datagram[..len]).count(), 0);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The ARP and neighbour discovery tables (`linux/neighbour.h`).
+
+use std::net::IpAddr;
+
+use shunt_sys::{Errno, Result};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::message::{self, AF_INET, AF_INET6, NLM_F_ACK, NLM_F_CREATE, Request};
+use crate::{Mac, Netlink};
+
+pub(crate) const RTM_NEWNEIGH: u16 = 28;
+pub(crate) const RTM_DELNEIGH: u16 = 29;
+const RTM_GETNEIGH: u16 = 30;
+
+const NDA_DST: u16 = 1;
+const NDA_LLADDR: u16 = 2;
+const NDA_FLAGS_EXT: u16 = 15;
+
+const NTF_USE: u8 = 0x01;
+const NTF_PROXY: u8 = 0x08;
+const NTF_EXT_LEARNED: u8 = 0x10;
+
+const NUD_REACHABLE: u16 = 0x02;
+const NUD_STALE: u16 = 0x04;
+const NUD_DELAY: u16 = 0x08;
+const NUD_PROBE: u16 = 0x10;
+const NUD_NOARP: u16 = 0x40;
+const NUD_PERMANENT: u16 = 0x80;
+const STATIC: u16 = NUD_NOARP | NUD_PERMANENT;
+const VALID: u16 = STATIC | NUD_REACHABLE | NUD_STALE | NUD_DELAY | NUD_PROBE;
+
+/// `struct ndmsg`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct NeighbourHeader {
+    family: u8,
+    padding: [u8; 3],
+    interface: u32,
+    state: u16,
+    flags: u8,
+    kind: u8,
+}
+
+/// One entry of a neighbour table.
+pub(crate) struct Neighbour {
+    pub(crate) interface: u32,
+    pub(crate) address: IpAddr,
+    /// Present in the states in which the kernel would send to it.
+    pub(crate) mac: Option<Mac>,
+    /// An administrator or a daemon keeps it up to date.
+    is_managed: bool,
+}
+
+impl Neighbour {
+    /// `None` for what shares these messages: proxy entries and bridges' forwarding tables.
+    pub(crate) fn parse(body: &[u8]) -> Option<Self> {
+        let (header, attributes) = message::split::<NeighbourHeader>(body)?;
+        if !matches!(header.family, AF_INET | AF_INET6) || header.flags & NTF_PROXY != 0 {
+            return None;
+        }
+        Some(Self {
+            interface: header.interface,
+            address: attributes.address(NDA_DST)?,
+            mac: attributes.mac(NDA_LLADDR).filter(|_| header.state & VALID != 0),
+            is_managed: header.state & STATIC != 0
+                || header.flags & NTF_EXT_LEARNED != 0
+                || attributes.get(NDA_FLAGS_EXT).is_some_and(|flags: u32| flags != 0),
+        })
+    }
+}
+
+impl Netlink {
+    /// A neighbour's Ethernet address, if the kernel has one that it would send to.
+    pub fn neighbour(&mut self, interface: u32, address: IpAddr) -> Result<Option<Mac>> {
+        Ok(self.find_neighbour(interface, address)?.and_then(|entry| entry.mac))
+    }
+
+    /// Tells the kernel that a neighbour is in use, so that it resolves it or checks it again, as
+    /// if it had sent the traffic itself. Needs `CAP_NET_ADMIN`.
+    pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<()> {
+        // NTF_USE would strip such an entry of its permanence or its flags.
+        if self.find_neighbour(interface, address)?.is_some_and(|entry| entry.is_managed) {
+            return Ok(());
+        }
+        let header = NeighbourHeader { interface, flags: NTF_USE, ..Default::default() };
+        self.socket.command(&mut request(RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_ACK, header, address))
+    }
+
+    fn find_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<Option<Neighbour>> {
+        let header = NeighbourHeader { interface, ..Default::default() };
+        match self.socket.get(&mut request(RTM_GETNEIGH, 0, header, address), Neighbour::parse) {
+            Err(Errno::NOENT) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+}
+
+fn request(kind: u16, flags: u16, header: NeighbourHeader, address: IpAddr) -> Request {
+    let address = address.to_canonical();
+    let header = NeighbourHeader { family: message::family(address), ..header };
+    let mut request = Request::new(kind, flags, header);
+    request.put_address(NDA_DST, address);
+    request
+}

@@ -1,0 +1,130 @@
+//! One netlink socket: requests with their replies, and subscriptions.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use shunt_sys::{Errno, HiddenFd, Result, option};
+use zerocopy::FromBytes;
+
+use crate::message::{self, Request};
+
+pub(crate) const ROUTE: Option<Protocol> = None;
+pub(crate) const NETFILTER: Option<Protocol> = Some(netlink::NETFILTER);
+pub(crate) const XFRM: Option<Protocol> = Some(netlink::XFRM);
+
+const SOL_NETLINK: i32 = 270;
+const NETLINK_ADD_MEMBERSHIP: i32 = 1;
+const NLMSG_ERROR: u16 = 2;
+const NLMSG_DONE: u16 = 3;
+const NLM_F_DUMP_INTR: u16 = 0x10;
+
+/// The kernel fills a dump's datagrams up to this size.
+const DATAGRAM_CAPACITY: usize = 32 * 1024;
+/// How often a dump starts again because its table changed meanwhile.
+const DUMP_ATTEMPTS: usize = 8;
+
+pub(crate) struct Socket {
+    fd: HiddenFd,
+    sequence: u32,
+    buffer: Box<[u8]>,
+}
+
+/// Whether the messages of a reply show one moment's state.
+#[derive(PartialEq)]
+enum Snapshot {
+    Consistent,
+    Interrupted,
+}
+
+impl Socket {
+    pub(crate) fn open(protocol: Option<Protocol>) -> Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
+        let fd = HiddenFd::new(fd)?;
+        // Broadcasts skip a socket that has no port yet.
+        net::bind(&fd, &SocketAddrNetlink::new(0, 0))?;
+        Ok(Self { fd, sequence: 0, buffer: vec![0; DATAGRAM_CAPACITY].into() })
+    }
+
+    /// Subscribes to a multicast group.
+    pub(crate) fn join(&self, group: i32) -> Result<()> {
+        option::set(&self.fd, SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
+    }
+
+    /// The next datagram, or `AGAIN`.
+    pub(crate) fn receive(&mut self) -> Result<&[u8]> {
+        let (_, len) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::TRUNC)?;
+        self.buffer.get(..len).ok_or(Errno::MSGSIZE)
+    }
+
+    /// Makes a request that is answered by an acknowledgement alone.
+    pub(crate) fn command(&mut self, request: &mut Request) -> Result<()> {
+        self.exchange(request, |_| ()).map(drop)
+    }
+
+    /// Makes a request that is answered by one message.
+    pub(crate) fn get<T>(
+        &mut self,
+        request: &mut Request,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<T> {
+        let mut answer = None;
+        self.exchange(request, |body| answer = parse(body))?;
+        answer.ok_or(Errno::BADMSG)
+    }
+
+    /// Dumps a table and keeps the rows that `parse` accepts.
+    pub(crate) fn dump<T>(
+        &mut self,
+        request: &mut Request,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut rows = Vec::new();
+            if self.exchange(request, |body| rows.extend(parse(body)))? == Snapshot::Consistent {
+                return Ok(rows);
+            }
+        }
+        Err(Errno::AGAIN)
+    }
+
+    fn exchange(&mut self, request: &mut Request, mut each: impl FnMut(&[u8])) -> Result<Snapshot> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let sequence = self.sequence;
+        net::send(&self.fd, request.seal(sequence), SendFlags::empty())?;
+
+        let mut snapshot = Snapshot::Consistent;
+        loop {
+            // Other sequence numbers are what is left of a request that failed half way.
+            let replies = message::messages(self.receive()?);
+            for (header, body) in replies.filter(|(header, _)| header.sequence == sequence) {
+                if header.flags & NLM_F_DUMP_INTR != 0 {
+                    snapshot = Snapshot::Interrupted;
+                }
+                if matches!(header.kind, NLMSG_ERROR | NLMSG_DONE) {
+                    return status(body).map(|()| snapshot);
+                }
+                each(body);
+                if !request.is_dump() {
+                    return Ok(snapshot);
+                }
+            }
+        }
+    }
+}
+
+/// The negated error number that ends a reply.
+fn status(body: &[u8]) -> Result<()> {
+    match i32::read_from_prefix(body) {
+        Ok((0.., _)) => Ok(()),
+        Ok((code @ -4095..0, _)) => Err(Errno::from_raw_os_error(-code)),
+        _ => Err(Errno::BADMSG),
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
