@@ -1,0 +1,131 @@
+//! An mlx5 completion queue, read directly from its memory.
+//!
+//! The card owns an entry until its ownership byte says otherwise, and owns it again once
+//! [`CompletionQueue::release`] has published that it was read. A queue that overruns is lost for
+//! good, so its user sizes it for every WQE that may be outstanding and releases before posting more.
+//! The index carries on when a queue pair is reset.
+
+use std::ptr::NonNull;
+
+use shunt_mlx5::cqe::Cqe;
+use shunt_mlx5::doorbell::{ArmRegister, Record};
+use shunt_mlx5::{BadGeometry, barrier};
+
+/// Where a completion queue lies, as its creator reports.
+#[derive(Clone, Copy, Debug)]
+pub struct CompletionMemory {
+    /// The first entry.
+    pub ring: NonNull<u8>,
+    /// The number of entries.
+    pub entries: u32,
+    /// An entry's size: 64 or 128.
+    pub entry_size: u32,
+    /// The doorbell record's two words.
+    pub record: NonNull<u32>,
+    /// The doorbell page (UAR).
+    pub page: NonNull<u8>,
+    /// The queue's number.
+    pub number: u32,
+}
+
+/// The reading end of a completion queue.
+#[derive(Debug)]
+pub struct CompletionQueue {
+    /// The first entry's fields, which in a 128-byte entry are its second half.
+    first: NonNull<u8>,
+    entries: u32,
+    entry_size: u32,
+    consumed: u32,
+    consumed_record: Record,
+    arm_record: Record,
+    arm_register: ArmRegister,
+    number: u32,
+    events: u32,
+}
+
+// SAFETY: the queue is its memory's only user in the process, and is tied to no thread.
+unsafe impl Send for CompletionQueue {}
+
+impl CompletionQueue {
+    /// Takes over a queue that nobody has read yet.
+    ///
+    /// # Safety
+    /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
+    pub unsafe fn new(memory: CompletionMemory) -> Result<Self, BadGeometry> {
+        if !memory.entries.is_power_of_two() || memory.entries > 1 << 23 {
+            return Err(BadGeometry("completion queue size"));
+        }
+        if !matches!(memory.entry_size, 64 | 128) {
+            return Err(BadGeometry("completion entry size"));
+        }
+        // SAFETY: the caller vouches for the ring, the record and the page.
+        unsafe {
+            Ok(Self {
+                first: memory.ring.add(memory.entry_size as usize - size_of::<Cqe>()),
+                entries: memory.entries,
+                entry_size: memory.entry_size,
+                consumed: 0,
+                consumed_record: Record::new(memory.record, Record::CONSUMED),
+                arm_record: Record::new(memory.record, Record::ARM),
+                arm_register: ArmRegister::new(memory.page),
+                number: memory.number,
+                events: 0,
+            })
+        }
+    }
+
+    /// How many entries the ring holds.
+    pub fn capacity(&self) -> u32 {
+        self.entries
+    }
+
+    /// Whether [`poll`](Self::poll) would return an entry.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        // SAFETY: the byte is in the ring; the card may be writing it, hence the volatile read.
+        let ownership = unsafe { self.next_entry().add(Cqe::OWNERSHIP_BYTE).read_volatile() };
+        Cqe::is_ready(ownership, self.consumed & self.entries != 0)
+    }
+
+    /// The next entry, if the card has written it.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<&Cqe> {
+        if !self.is_ready() {
+            return None;
+        }
+        barrier::from_device();
+        let entry = self.next_entry();
+        self.consumed = self.consumed.wrapping_add(1);
+        // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
+        Some(unsafe { entry.cast().as_ref() })
+    }
+
+    /// Lets the card reuse every entry read so far.
+    #[inline]
+    pub fn release(&mut self) {
+        barrier::before_reuse();
+        self.consumed_record.store(self.consumed & 0x00ff_ffff);
+    }
+
+    /// Asks for one event at the next entry, given how many events were read since the last call.
+    ///
+    /// Returns false if an entry is waiting already, so the caller must not sleep.
+    pub fn arm(&mut self, events_read: u32) -> bool {
+        self.events = self.events.wrapping_add(events_read);
+        if self.is_ready() {
+            return false;
+        }
+        self.arm_register.arm(&mut self.arm_record, self.number, self.events, self.consumed);
+        !self.is_ready()
+    }
+
+    #[inline(always)]
+    fn next_entry(&self) -> NonNull<u8> {
+        let offset = (self.consumed & (self.entries - 1)) * self.entry_size;
+        // SAFETY: the index is masked to the ring.
+        unsafe { self.first.add(offset as usize) }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+//! A completion queue entry (CQE), as `mlx5_cqe64` and `mlx5_err_cqe` in rdma-core's `mlx5dv.h`.
+
+use core::fmt;
+use core::mem::offset_of;
+
+use zerocopy::big_endian::{U16, U32, U64};
+
+/// A 64-byte entry, or the second half of a 128-byte one.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Cqe {
+    _hashes: [u8; 28],
+    verified: u8,
+    _header_types: [u8; 15],
+    byte_count: U32,
+    /// In an error entry, the last byte is the syndrome and the one before it the vendor's.
+    timestamp: U64,
+    queue_or_tag: U32,
+    wqe_counter: U16,
+    _signature: u8,
+    opcode_and_owner: u8,
+}
+
+const _: () = {
+    assert!(size_of::<Cqe>() == 64);
+    assert!(offset_of!(Cqe, verified) == 28);
+    assert!(offset_of!(Cqe, byte_count) == 44);
+    assert!(offset_of!(Cqe, timestamp) == 48);
+    assert!(offset_of!(Cqe, queue_or_tag) == 56);
+    assert!(offset_of!(Cqe, wqe_counter) == 60);
+    assert!(Cqe::OWNERSHIP_BYTE == 63);
+};
+
+impl Cqe {
+    /// The offset of the byte that the card writes last.
+    pub const OWNERSHIP_BYTE: usize = offset_of!(Cqe, opcode_and_owner);
+
+    const SEND_ERROR: u8 = 13;
+    const NEVER_WRITTEN: u8 = 15;
+    const IP_AND_TRANSPORT_VERIFIED: u8 = 0x02 | 0x04;
+
+    /// Whether an entry with this ownership byte was written in the current lap of its ring.
+    #[inline(always)]
+    pub fn is_ready(ownership_byte: u8, odd_lap: bool) -> bool {
+        ownership_byte & 1 == u8::from(odd_lap) && ownership_byte >> 4 != Self::NEVER_WRITTEN
+    }
+
+    /// Why the WQE failed, if it did. Of the other fields only the counter then holds.
+    #[inline(always)]
+    pub fn error(&self) -> Option<Syndrome> {
+        // Send and receive errors are the two highest opcodes that the card writes.
+        (self.opcode_and_owner >> 4 >= Self::SEND_ERROR).then(|| {
+            let [.., vendor, cause] = self.timestamp.to_bytes();
+            Syndrome { cause, vendor }
+        })
+    }
+
+    /// The completed WQE's counter; for a send, that of its first block.
+    #[inline(always)]
+    pub fn wqe_counter(&self) -> u16 {
+        self.wqe_counter.get()
+    }
+
+    /// The received length.
+    #[inline(always)]
+    pub fn byte_count(&self) -> u32 {
+        self.byte_count.get()
+    }
+
+    /// Whether the card found both checksums right. If not, it may not have looked.
+    #[inline(always)]
+    pub fn checksums_verified(&self) -> bool {
+        self.verified & Self::IP_AND_TRANSPORT_VERIFIED == Self::IP_AND_TRANSPORT_VERIFIED
+    }
+
+    /// The tag of the rule that steered a raw packet, or 0.
+    #[inline(always)]
+    pub fn flow_tag(&self) -> u32 {
+        self.queue_or_tag.get() & 0x00ff_ffff
+    }
+
+    /// The card's tick counter at completion.
+    #[inline(always)]
+    pub fn timestamp(&self) -> u64 {
+        self.timestamp.get()
+    }
+}
+
+/// Why a WQE failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syndrome {
+    /// The documented cause.
+    pub cause: u8,
+    /// Detail for the vendor's support.
+    pub vendor: u8,
+}
+
+impl fmt::Display for Syndrome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.cause {
+            0x01 => "wrong length",
+            0x02 => "malformed descriptor",
+            0x04 => "bad memory key or range",
+            0x05 => "flushed after an earlier error",
+            _ => "device error",
+        };
+        write!(f, "{name} (syndrome {:#04x}, vendor {:#04x})", self.cause, self.vendor)
+    }
+}

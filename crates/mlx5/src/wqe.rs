@@ -1,0 +1,132 @@
+//! The segments of a work queue entry (WQE), as in rdma-core's `mlx5dv.h`.
+
+use core::mem::offset_of;
+
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{Immutable, IntoBytes};
+
+/// The unit in which a WQE's length is counted (DS).
+pub const SEGMENT: usize = 16;
+/// The unit in which a send queue is allotted (WQEBB).
+pub const BLOCK: usize = 64;
+/// The most segments that a control segment can count.
+pub const MAX_SEGMENTS: usize = 63;
+/// The inline header that satisfies every card: Ethernet, with room for a VLAN tag.
+pub const MIN_INLINE_HEADER: usize = 18;
+
+/// What a send WQE asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Opcode {
+    /// Nothing; the card skips the WQE, whatever its length.
+    Nop = 0x00,
+    /// One packet or message.
+    Send = 0x0a,
+    /// A TCP payload that the card cuts into segments.
+    Segment = 0x0e,
+}
+
+/// Starts every send WQE (`mlx5_wqe_ctrl_seg`).
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ControlSegment {
+    counter_and_opcode: U32,
+    queue_and_segments: U32,
+    flags: U32,
+    immediate: U32,
+}
+
+impl ControlSegment {
+    const WANT_COMPLETION: u32 = 0x08;
+
+    /// The head of a WQE of `segments`, this one included, whose first block is number `counter`.
+    #[inline(always)]
+    pub fn new(opcode: Opcode, counter: u16, queue: u32, segments: usize, signal: bool) -> Self {
+        Self {
+            counter_and_opcode: U32::new(u32::from(counter) << 8 | opcode as u32),
+            queue_and_segments: U32::new(queue << 8 | segments as u32),
+            flags: U32::new(if signal { Self::WANT_COMPLETION } else { 0 }),
+            immediate: U32::ZERO,
+        }
+    }
+}
+
+/// The fixed part of an Ethernet segment (`mlx5_wqe_eth_seg`). The inline header follows at once.
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct EthernetSegment {
+    parser_offsets: U32,
+    checksum_flags: u8,
+    parser_flags: u8,
+    segment_size: U16,
+    metadata: U32,
+    inline_header_len: U16,
+}
+
+impl EthernetSegment {
+    const IP_AND_TRANSPORT_CHECKSUMS: u8 = 0x40 | 0x80;
+
+    /// `segment_size` is 0 except with [`Opcode::Segment`].
+    #[inline(always)]
+    pub fn new(checksums: bool, segment_size: u16, inline_header_len: u16) -> Self {
+        Self {
+            parser_offsets: U32::ZERO,
+            checksum_flags: if checksums { Self::IP_AND_TRANSPORT_CHECKSUMS } else { 0 },
+            parser_flags: 0,
+            segment_size: U16::new(segment_size),
+            metadata: U32::ZERO,
+            inline_header_len: U16::new(inline_header_len),
+        }
+    }
+}
+
+/// Points the card at registered memory (`mlx5_wqe_data_seg`).
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct DataSegment {
+    len: U32,
+    memory_key: U32,
+    address: U64,
+}
+
+impl DataSegment {
+    /// Ends a receive WQE that has room for more segments.
+    pub const END: Self = Self::new(0, 0, 0x100);
+
+    /// `len` bytes at `address`. A length of 0 means 2 GiB to the card: never post one.
+    #[inline(always)]
+    pub const fn new(address: u64, len: u32, memory_key: u32) -> Self {
+        Self { len: U32::new(len), memory_key: U32::new(memory_key), address: U64::new(address) }
+    }
+
+    /// Whether the length is 0.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == U32::ZERO
+    }
+}
+
+/// Announces data inside the WQE (`mlx5_wqe_inl_data_seg`). The bytes follow at once.
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct InlineSegment(U32);
+
+impl InlineSegment {
+    /// Announces `len` bytes.
+    #[inline(always)]
+    pub fn new(len: u32) -> Self {
+        Self(U32::new(0x8000_0000 | len))
+    }
+}
+
+const _: () = {
+    assert!(size_of::<ControlSegment>() == SEGMENT);
+    assert!(offset_of!(ControlSegment, flags) == 8);
+    assert!(size_of::<EthernetSegment>() == 14);
+    assert!(offset_of!(EthernetSegment, checksum_flags) == 4);
+    assert!(offset_of!(EthernetSegment, segment_size) == 6);
+    assert!(offset_of!(EthernetSegment, inline_header_len) == 12);
+    assert!(size_of::<DataSegment>() == SEGMENT);
+    assert!(offset_of!(DataSegment, memory_key) == 4);
+    assert!(offset_of!(DataSegment, address) == 8);
+};

@@ -1,0 +1,16 @@
+//! The send and receive queues of an mlx5 queue pair, written directly in their memory.
+//!
+//! A queue never overwrites a WQE that the card may still read: when it is full it says so. Neither
+//! reads completions; its user passes on what `shunt-cq-mgr` finds. [`SendQueue::post`] serves any
+//! transport, and the raw-packet WQEs are built on it.
+
+mod packet;
+mod receive;
+mod send;
+
+pub use packet::PacketOptions;
+pub use receive::{ReceiveMemory, ReceiveQueue};
+pub use send::{PostError, SendMemory, SendPolicy, SendQueue, Tracking};
+
+#[cfg(test)]
+mod tests;

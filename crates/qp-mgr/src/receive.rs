@@ -1,0 +1,111 @@
+//! The receive ring.
+
+use std::ptr::NonNull;
+
+use shunt_mlx5::doorbell::Record;
+use shunt_mlx5::wqe::{DataSegment, SEGMENT};
+use shunt_mlx5::{BadGeometry, barrier};
+
+/// Where a receive queue lies, as its creator reports.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveMemory {
+    /// The first WQE.
+    pub ring: NonNull<u8>,
+    /// The number of WQEs.
+    pub entries: u32,
+    /// A WQE's size.
+    pub stride: u32,
+    /// The queue pair's doorbell record, both words.
+    pub record: NonNull<u32>,
+}
+
+/// The posting end of a receive queue.
+///
+/// WQEs complete in order, so each slot keeps one buffer for good, and posting it again is only a
+/// matter of raising the count in the doorbell record.
+#[derive(Debug)]
+pub struct ReceiveQueue {
+    entries: u32,
+    /// WQE counters, which wrap.
+    posted: u32,
+    completed: u32,
+    record: Record,
+}
+
+// SAFETY: the queue is its memory's only user in the process, and is tied to no thread.
+unsafe impl Send for ReceiveQueue {}
+
+impl ReceiveQueue {
+    /// Takes over an empty queue and points each slot at `buffer(slot)`. Posts nothing.
+    ///
+    /// # Safety
+    /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
+    /// The card may write to each buffer from when it is posted until it completes.
+    pub unsafe fn new(
+        memory: ReceiveMemory,
+        mut buffer: impl FnMut(u32) -> DataSegment,
+    ) -> Result<Self, BadGeometry> {
+        if !memory.entries.is_power_of_two() || memory.entries > 1 << 15 {
+            return Err(BadGeometry("receive queue size"));
+        }
+        let stride = memory.stride as usize;
+        if !stride.is_power_of_two() || stride < SEGMENT {
+            return Err(BadGeometry("receive descriptor size"));
+        }
+        for slot in 0..memory.entries {
+            // SAFETY: the slot is in the ring, and holds two segments if it is longer than one.
+            unsafe {
+                let wqe = memory.ring.add(slot as usize * stride).cast::<DataSegment>();
+                wqe.write(buffer(slot));
+                if stride > SEGMENT {
+                    wqe.add(1).write(DataSegment::END);
+                }
+            }
+        }
+        // SAFETY: the caller vouches for the record.
+        let record = unsafe { Record::new(memory.record, Record::RECEIVE) };
+        Ok(Self { entries: memory.entries, posted: 0, completed: 0, record })
+    }
+
+    /// Gives the card every slot that it does not have; their buffers must be out of use.
+    ///
+    /// Call it only from the RTR state on: libmlx5 overwrites the record on the way there.
+    #[inline]
+    pub fn refill(&mut self) {
+        self.posted = self.completed.wrapping_add(self.entries);
+        barrier::before_reuse();
+        self.record.store(self.posted & 0xffff);
+    }
+
+    /// Takes in a completion, good or bad, and returns its slot.
+    #[inline(always)]
+    pub fn complete(&mut self) -> u32 {
+        let slot = self.next_slot();
+        self.completed = self.completed.wrapping_add(1);
+        slot
+    }
+
+    /// The slot that completes next.
+    #[inline(always)]
+    pub fn next_slot(&self) -> u32 {
+        self.completed & (self.entries - 1)
+    }
+
+    /// How many slots the card has.
+    #[inline(always)]
+    pub fn outstanding(&self) -> u32 {
+        self.posted.wrapping_sub(self.completed)
+    }
+
+    /// How many slots the ring holds.
+    #[inline(always)]
+    pub fn capacity(&self) -> u32 {
+        self.entries
+    }
+
+    /// Starts again from counter 0, as the card does when the queue pair is reset.
+    pub fn reset(&mut self) {
+        (self.posted, self.completed) = (0, 0);
+        self.record.store(0);
+    }
+}
