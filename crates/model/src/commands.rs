@@ -1,0 +1,245 @@
+//! The commands that create, change and destroy a card's objects.
+
+use std::ptr::NonNull;
+
+use rustix::mm::MapFlags;
+use shunt_device::Pacing;
+use shunt_sys::{Errno, Mapping};
+
+use crate::config::{LARGEST_COMPLETION_QUEUE, LARGEST_WORK_QUEUE};
+use crate::cq::Cq;
+use crate::doorbell::HALF;
+use crate::qp::{Pacer, Qp};
+use crate::regions::Region;
+use crate::wqe::{BLOCK, SEGMENT};
+use crate::{Access, Card, CqLayout, Error, QpLayout, QpRequest, QpState, Rule, RuleId};
+
+/// The doorbell page comes first in a queue's memory, and holds the doorbell record too.
+const PAGE: usize = 4096;
+const RECORD_AT: usize = 0x400;
+const REGISTER_AT: usize = 0x800;
+const MOST_RECEIVE_SEGMENTS: u32 = 32;
+
+impl Card {
+    /// Creates a CQ with the next power of two above `entries`, as `ibv_create_cq` does.
+    pub fn create_cq(&mut self, entries: u32, cqe_size: u32) -> Result<CqLayout, Error> {
+        self.begin_command()?;
+        let cqe_count = (entries.min(LARGEST_COMPLETION_QUEUE) + 1).next_power_of_two();
+        check_cq(cqe_count, cqe_size)?;
+        let (memory, at) = allocate(cqe_count as usize * cqe_size as usize)?;
+        let layout = CqLayout {
+            number: self.next_cq,
+            buffer: at(PAGE),
+            cqe_count,
+            cqe_size,
+            record: at(RECORD_AT).cast(),
+            uar: at(0),
+        };
+        // SAFETY: the layout lies within `memory`, which the queue owns.
+        let cq = unsafe { Cq::new(&layout, Some(memory), self.core.config.concurrent) };
+        cq.invalidate();
+        self.core.cqs.push(cq);
+        self.next_cq += 1;
+        Ok(layout)
+    }
+
+    /// Destroys a CQ that no QP uses, and frees its memory.
+    pub fn destroy_cq(&mut self, number: u32) -> Result<(), Error> {
+        let index = self.cq_index(number)?;
+        if self.qps.iter().any(|qp| qp.send_cq == number || qp.receive_cq == number) {
+            return Err(Error::Busy("completion queue"));
+        }
+        self.core.cqs.remove(index);
+        Ok(())
+    }
+
+    /// Creates a raw-packet QP in RESET.
+    pub fn create_qp(&mut self, request: &QpRequest) -> Result<QpLayout, Error> {
+        self.begin_command()?;
+        self.cq_index(request.send_cq).and(self.cq_index(request.receive_cq))?;
+        let round_up = |count: u32| count.min(2 * LARGEST_WORK_QUEUE).next_power_of_two();
+        let (send_blocks, receive_wqes) =
+            (round_up(request.send_blocks), round_up(request.receive_wqes));
+        let receive_stride = round_up(request.receive_segments) * SEGMENT as u32;
+        check_qp(send_blocks, receive_wqes, receive_stride)?;
+        let send_len = send_blocks as usize * BLOCK;
+        let (memory, at) = allocate(send_len + (receive_wqes * receive_stride) as usize)?;
+        let layout = QpLayout {
+            number: self.next_qp,
+            record: at(RECORD_AT).cast(),
+            send_buffer: at(PAGE),
+            send_blocks,
+            receive_buffer: at(PAGE + send_len),
+            receive_wqes,
+            receive_stride,
+            register: at(REGISTER_AT),
+            blueflame_size: if self.core.config.blueflame { HALF as u32 } else { 0 },
+        };
+        // SAFETY: the layout lies within `memory`, which the QP owns.
+        self.add_qp(unsafe {
+            Qp::new(&layout, [request.send_cq, request.receive_cq], Some(memory))
+        });
+        self.next_qp += 1;
+        Ok(layout)
+    }
+
+    /// Moves a QP to `state`, if its present state leads there.
+    pub fn modify_qp(&mut self, number: u32, state: QpState) -> Result<(), Error> {
+        self.begin_command()?;
+        let qp = self.qp_mut(number)?;
+        qp.check_transition(state)?;
+        qp.enter(state);
+        Ok(())
+    }
+
+    /// A QP's state, which an error completion changes too.
+    pub fn qp_state(&self, number: u32) -> Option<QpState> {
+        self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.state)
+    }
+
+    /// Limits the rate of a QP in RTS; `None` lifts the limit, as leaving RTS does.
+    pub fn set_rate_limit(&mut self, number: u32, limit: Option<Pacing>) -> Result<(), Error> {
+        self.begin_command()?;
+        if !self.core.config.pacing {
+            return Err(Error::Unsupported("rate limits"));
+        }
+        let qp = self.qp_mut(number)?;
+        if qp.state != QpState::ReadyToSend {
+            return Err(Error::Invalid("only a QP in RTS takes a rate limit"));
+        }
+        if limit.is_some_and(|limit| limit.kilobits_per_second == 0 && limit != Pacing::default()) {
+            return Err(Error::Invalid("a burst or packet size needs a rate"));
+        }
+        qp.pacer = limit.filter(|limit| limit.kilobits_per_second != 0).map(Pacer::new);
+        self.core.counters.rate_changes += 1;
+        Ok(())
+    }
+
+    /// Destroys a QP that no rule names, and frees its memory.
+    pub fn destroy_qp(&mut self, number: u32) -> Result<(), Error> {
+        self.qp_mut(number)?;
+        if self.steering.directs_to(number) {
+            return Err(Error::Busy("queue pair"));
+        }
+        self.qps.retain(|qp| qp.number != number);
+        Ok(())
+    }
+
+    /// Registers memory, and returns its key.
+    ///
+    /// # Safety
+    /// The memory stays valid for `access` until it is deregistered or the card is last stepped.
+    pub unsafe fn register(&mut self, memory: NonNull<[u8]>, access: Access) -> Result<u32, Error> {
+        let address = memory.addr().get() as u64;
+        // SAFETY: the caller's promise.
+        unsafe { self.register_in(0, memory, address, access) }
+    }
+
+    /// Registers memory in a protection domain, under the address that WQEs will use for it.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_in(
+        &mut self,
+        domain: u32,
+        memory: NonNull<[u8]>,
+        address: u64,
+        access: Access,
+    ) -> Result<u32, Error> {
+        self.begin_command()?;
+        if access.allows(Access::REMOTE_WRITE) && !access.allows(Access::LOCAL_WRITE) {
+            return Err(Error::Invalid("remote write access needs local write access"));
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.core.regions.insert(Region { memory, address, domain, access }) })
+    }
+
+    /// Forgets a region. A WQE that still names it fails when it executes.
+    pub fn deregister(&mut self, key: u32) -> Result<(), Error> {
+        self.core.regions.remove(key).ok_or(Error::Unknown("memory key"))
+    }
+
+    /// Directs frames to a QP. The rule is in force when the call returns.
+    pub fn create_rule(&mut self, qp: u32, rule: Rule) -> Result<RuleId, Error> {
+        self.begin_command()?;
+        self.qp_mut(qp)?;
+        let rule = self.steering.admit(qp, rule)?;
+        if !self.steering.has(&rule.matches) {
+            self.port.steer(&rule.matches, rule.delivery).map_err(port_error)?;
+        }
+        Ok(self.steering.insert(qp, rule))
+    }
+
+    /// Removes a rule. Frames that arrived before the call still reach its QP.
+    pub fn destroy_rule(&mut self, id: RuleId) -> Result<(), Error> {
+        let rule = self.steering.retire(id).ok_or(Error::Unknown("flow rule"))?;
+        let released = if self.steering.has(&rule.matches) {
+            Ok(())
+        } else {
+            self.port.unsteer(&rule.matches)
+        };
+        while self.receive() {}
+        released.map_err(port_error)
+    }
+
+    pub(crate) fn begin_command(&mut self) -> Result<(), Error> {
+        let faults = &mut self.core.faults;
+        let chosen = faults.commands_until_failure == Some(0);
+        faults.commands_until_failure =
+            faults.commands_until_failure.and_then(|n| n.checked_sub(1));
+        if chosen || faults.fatal { Err(Error::Failed) } else { Ok(()) }
+    }
+
+    pub(crate) fn add_qp(&mut self, mut qp: Qp) {
+        for other in &mut self.qps {
+            if other.register.address == qp.register.address {
+                (other.register.shared, qp.register.shared) = (true, true);
+            }
+        }
+        qp.register.reset();
+        self.qps.push(qp);
+    }
+
+    pub(crate) fn qp_mut(&mut self, number: u32) -> Result<&mut Qp, Error> {
+        self.qps.iter_mut().find(|qp| qp.number == number).ok_or(Error::Unknown("queue pair"))
+    }
+
+    pub(crate) fn cq_index(&self, number: u32) -> Result<usize, Error> {
+        let index = self.core.cqs.iter().position(|cq| cq.number == number);
+        index.ok_or(Error::Unknown("completion queue"))
+    }
+}
+
+pub(crate) fn check_cq(count: u32, size: u32) -> Result<(), Error> {
+    if !count.is_power_of_two() || count > LARGEST_COMPLETION_QUEUE {
+        return Err(Error::Invalid("a completion queue has a power of two entries, at most 2^22"));
+    }
+    if !matches!(size, 64 | 128) {
+        return Err(Error::Invalid("a CQE has 64 or 128 bytes"));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_qp(send_blocks: u32, receive_wqes: u32, stride: u32) -> Result<(), Error> {
+    let fits = |count: u32| count.count_ones() <= 1 && count <= LARGEST_WORK_QUEUE;
+    if !fits(send_blocks) || !fits(receive_wqes) {
+        return Err(Error::Invalid("a work queue has a power of two entries, at most 32768"));
+    }
+    let segments = stride / SEGMENT as u32;
+    if !stride.is_power_of_two() || !(1..=MOST_RECEIVE_SEGMENTS).contains(&segments) {
+        return Err(Error::Invalid("a receive WQE has a power of two segments, at most 32"));
+    }
+    Ok(())
+}
+
+/// Maps a doorbell page and `len` bytes of queue, and gives a way to address them.
+fn allocate(len: usize) -> Result<(Mapping, impl Fn(usize) -> NonNull<u8>), Error> {
+    let memory = Mapping::anonymous(PAGE + len, MapFlags::POPULATE)?;
+    let start = memory.memory().cast::<u8>();
+    Ok((memory, move |offset| start.map_addr(|address| address.saturating_add(offset))))
+}
+
+fn port_error(error: std::io::Error) -> Error {
+    tracing::warn!(%error, "the model's port refused a change of rules");
+    Error::System(Errno::from_io_error(&error).unwrap_or(Errno::IO))
+}

@@ -1,0 +1,40 @@
+//! What kind of card to be.
+
+/// The largest IP packet that a ConnectX carries.
+pub(crate) const LARGEST_MTU: usize = 9978;
+/// What a frame adds to an IP packet: the Ethernet header and one VLAN tag.
+pub(crate) const FRAME_OVERHEAD: usize = 18;
+/// The most entries in a work queue.
+pub(crate) const LARGEST_WORK_QUEUE: u32 = 32768;
+/// The most entries in a completion queue.
+pub(crate) const LARGEST_COMPLETION_QUEUE: u32 = 1 << 22;
+
+/// The ways in which real cards differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// How many of a frame's first bytes a WQE must inline: 0 or 18.
+    pub min_inline: usize,
+    /// Whether a whole WQE may be written to the send register.
+    pub blueflame: bool,
+    /// The largest payload of one LSO WQE; 0 if the card cannot segment.
+    pub lso_limit: usize,
+    /// Whether a send queue's rate can be limited.
+    pub pacing: bool,
+    /// Whether receive completions carry a time.
+    pub timestamps: bool,
+    /// Whether the driver runs while the card steps, so that a register may be seen half written.
+    pub concurrent: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            min_inline: 18,
+            blueflame: true,
+            lso_limit: 1 << 18,
+            pacing: true,
+            timestamps: true,
+            concurrent: false,
+        }
+    }
+}

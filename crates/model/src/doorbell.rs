@@ -1,0 +1,167 @@
+//! The send register: noticing doorbells, and comparing BlueFlame copies with the queue.
+//!
+//! Memory cannot report a write. So each half of the register, past its first 8 bytes, is filled
+//! with a pattern, and a word that differs from the pattern has been written since.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, fence};
+
+use crate::Violation;
+use crate::memory::Window;
+use crate::qp::{Qp, SEND_RECORD};
+use crate::wqe::{BLOCK, Control, SEGMENT};
+
+/// The size of each half of a register.
+pub(crate) const HALF: usize = 256;
+const UNWRITTEN: u64 = 0xa55a_c33c_9669_f00f;
+
+#[derive(Debug)]
+pub(crate) struct Register {
+    /// Whether another QP rings it too, which leaves only the record to go by.
+    pub(crate) shared: bool,
+    pub(crate) address: usize,
+    window: Window,
+    blueflame: bool,
+    last_half: Option<usize>,
+    /// A half that is known to hold the pattern, and the send counter at which it did.
+    clean: Option<(usize, u16)>,
+}
+
+impl Register {
+    /// # Safety
+    /// Both halves at `start` stay valid while the register lives.
+    pub(crate) unsafe fn new(start: NonNull<u8>, blueflame: bool) -> Self {
+        // SAFETY: the caller vouches for the memory.
+        let window = unsafe { Window::new(start, 2 * HALF) };
+        let address = start.addr().get();
+        Self { shared: false, address, window, blueflame, last_half: None, clean: None }
+    }
+
+    pub(crate) fn reset(&mut self) {
+        if !self.shared {
+            for half in [0, HALF] {
+                self.window.store64(half, 0);
+                self.wipe(half, HALF);
+            }
+        }
+        (self.last_half, self.clean) = (None, Some((0, 0)));
+    }
+
+    #[inline]
+    fn wipe(&self, half: usize, len: usize) {
+        (8..len).step_by(8).for_each(|word| self.window.store64(half + word, UNWRITTEN));
+    }
+}
+
+/// What a look at the register found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rang {
+    No,
+    Doorbell,
+    BlueFlame,
+}
+
+impl Qp {
+    /// Advances `rung` over the WQEs that both the record and the register announce.
+    #[inline]
+    pub(crate) fn take_doorbell(&mut self, concurrent: bool) -> Rang {
+        let record = self.send_record();
+        if record == self.rung {
+            return Rang::No;
+        }
+        let before = self.rung;
+        let checked =
+            if usize::from(record.wrapping_sub(self.executed)) > self.send_ring.len() / BLOCK {
+                self.rung = record;
+                Err(Violation::QueueOverrun)
+            } else if self.register.shared {
+                self.rung = record;
+                Ok(Rang::Doorbell)
+            } else if let Some((half, control)) = self.latest_doorbell(record) {
+                let blocks = control.blocks().min(record.wrapping_sub(control.index));
+                self.rung = control.index.wrapping_add(blocks);
+                if concurrent {
+                    self.compare_racing(half, control, before)
+                } else {
+                    self.compare(half, control)
+                }
+            } else {
+                Ok(Rang::No)
+            };
+        checked.unwrap_or_else(|violation| {
+            self.bad_doorbell = Some(violation);
+            Rang::Doorbell
+        })
+    }
+
+    #[inline]
+    fn send_record(&self) -> u16 {
+        self.record.load32(SEND_RECORD) as u16
+    }
+
+    #[inline]
+    fn latest_doorbell(&self, record: u16) -> Option<(usize, Control)> {
+        let distance = |control: &Control| control.index.wrapping_sub(self.rung);
+        [0, HALF]
+            .into_iter()
+            .map(|half| (half, self.register.window.load64(half)))
+            .filter(|&(_, word)| word != 0)
+            .map(|(half, word)| (half, Control::decode(word)))
+            .filter(|(_, control)| distance(control) < record.wrapping_sub(self.rung))
+            .max_by_key(|(_, control)| distance(control))
+    }
+
+    #[inline]
+    fn queued_word(&self, control: Control, offset: usize) -> u64 {
+        self.send_ring.load64(usize::from(control.index) * BLOCK + offset)
+    }
+
+    /// The driver is at rest, so the register holds either 8 bytes or the whole WQE.
+    #[inline]
+    fn compare(&mut self, half: usize, control: Control) -> Result<Rang, Violation> {
+        let register = self.register.window;
+        let repeated = self.register.last_half.replace(half) == Some(half);
+        let copied = register.load64(half + 8) != UNWRITTEN;
+        let len = if copied { control.segments * SEGMENT } else { 8 };
+        let equal = (0..len.clamp(8, HALF))
+            .step_by(8)
+            .all(|word| register.load64(half + word) == self.queued_word(control, word));
+        register.store64(half, 0);
+        if copied {
+            self.register.wipe(half, len.next_multiple_of(BLOCK).min(HALF));
+        }
+        if copied && (repeated || len > HALF || !self.register.blueflame) {
+            Err(Violation::BlueFlame)
+        } else if !equal {
+            Err(Violation::Doorbell)
+        } else {
+            Ok(if copied { Rang::BlueFlame } else { Rang::Doorbell })
+        }
+    }
+
+    /// The driver may be writing. A copy can be judged only if it is the sole write since its half
+    /// was wiped, and then each of its words is either right or still unwritten.
+    fn compare_racing(
+        &mut self,
+        half: usize,
+        control: Control,
+        before: u16,
+    ) -> Result<Rang, Violation> {
+        let (mut copied, mut equal) = (false, true);
+        for word in (8..(control.segments * SEGMENT).min(HALF)).step_by(8) {
+            let value = self.register.window.load64(half + word);
+            copied |= value != UNWRITTEN;
+            equal &= value == UNWRITTEN || value == self.queued_word(control, word);
+        }
+        let sole = self.register.clean == Some((half, before)) && control.index == before;
+        self.register.wipe(half ^ HALF, HALF);
+        fence(Ordering::SeqCst);
+        let undisturbed = self.send_record() == self.rung;
+        self.register.clean = undisturbed.then_some((half ^ HALF, self.rung));
+        match (sole && undisturbed && copied, equal) {
+            (false, _) => Ok(Rang::Doorbell),
+            (true, true) => Ok(Rang::BlueFlame),
+            (true, false) => Err(Violation::Doorbell),
+        }
+    }
+}

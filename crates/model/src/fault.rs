@@ -1,0 +1,107 @@
+//! Misbehaving on request.
+
+use crate::card::Event;
+use crate::{Card, QpState};
+
+/// When rung WQEs execute, and so when their buffers are read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Execution {
+    /// At the doorbell.
+    #[default]
+    Prompt,
+    /// A random few at some steps, none at others, and all before a sleep.
+    Late {
+        /// Decides which.
+        seed: u64,
+    },
+    /// Only in [`Card::execute`].
+    Held,
+}
+
+impl Execution {
+    /// How many WQEs this step may execute.
+    #[inline]
+    pub(crate) fn budget(&mut self) -> usize {
+        match self {
+            Self::Prompt => usize::MAX,
+            Self::Held => 0,
+            Self::Late { seed } => {
+                *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                [0, 0, 0, 0, 0, 1, 2, 4][(*seed >> 61) as usize]
+            }
+        }
+    }
+}
+
+/// Something that goes wrong with real cards and wires.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The next send WQE fails with this syndrome, and takes its QP to the error state.
+    SendError(u8),
+    /// The next receive does.
+    ReceiveError(u8),
+    /// Every QP out of RESET goes to the error state, with an [`Event::QpFatal`].
+    QpFatal,
+    /// The wire loses the next so many frames sent.
+    DropSent(u32),
+    /// The wire loses the next so many frames that would arrive.
+    DropReceived(u32),
+    /// The next frame arrives with its last byte inverted.
+    CorruptReceived,
+    /// The link goes down: sends complete, and no frame moves.
+    PortDown,
+    /// The link comes back.
+    PortUp,
+    /// The card dies: nothing completes any more, and only destroying commands succeed.
+    Fatal,
+    /// This many commands succeed, and the next one fails. Destroying ones do not count.
+    FailCommand(u32),
+}
+
+/// Faults that are waiting to happen, or in force.
+#[derive(Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) send_error: Option<u8>,
+    pub(crate) receive_error: Option<u8>,
+    pub(crate) drop_sent: u32,
+    pub(crate) drop_received: u32,
+    pub(crate) corrupt_received: bool,
+    pub(crate) port_down: bool,
+    pub(crate) fatal: bool,
+    pub(crate) commands_until_failure: Option<u32>,
+}
+
+impl Card {
+    /// Chooses when WQEs execute from now on.
+    pub fn set_execution(&mut self, execution: Execution) {
+        self.execution = execution;
+    }
+
+    /// Makes something go wrong.
+    pub fn inject(&mut self, fault: Fault) {
+        let faults = &mut self.core.faults;
+        match fault {
+            Fault::SendError(syndrome) => faults.send_error = Some(syndrome),
+            Fault::ReceiveError(syndrome) => faults.receive_error = Some(syndrome),
+            Fault::DropSent(count) => faults.drop_sent = count,
+            Fault::DropReceived(count) => faults.drop_received = count,
+            Fault::CorruptReceived => faults.corrupt_received = true,
+            Fault::FailCommand(after) => faults.commands_until_failure = Some(after),
+            Fault::PortDown | Fault::PortUp => {
+                faults.port_down = fault == Fault::PortDown;
+                self.core.update_link();
+            }
+            Fault::QpFatal => {
+                for qp in self.qps.iter_mut().filter(|qp| qp.state != QpState::Reset) {
+                    qp.enter(QpState::Error);
+                    self.core.report(Event::QpFatal(qp.number));
+                }
+            }
+            Fault::Fatal => {
+                if !std::mem::replace(&mut faults.fatal, true) {
+                    self.core.report(Event::DeviceFatal);
+                }
+            }
+        }
+    }
+}

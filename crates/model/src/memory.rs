@@ -1,0 +1,119 @@
+//! Memory that the card shares with its driver.
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+/// A window on shared memory. Offsets wrap at its length, as a ring's do, so none is out of range.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    start: NonNull<u8>,
+    mask: usize,
+}
+
+// SAFETY: the memory belongs to no thread.
+unsafe impl Send for Window {}
+
+impl Window {
+    /// # Safety
+    /// `len` is a power of two, at least 8. So many bytes at `start`, which is aligned to 8, stay
+    /// readable and writable while the window is used, and no Rust reference covers them.
+    pub(crate) unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, mask: len - 1 }
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.mask + 1
+    }
+
+    #[inline]
+    pub(crate) fn read(self, offset: usize, into: &mut [u8]) {
+        let offset = offset & self.mask;
+        let first = into.len().min(self.len() - offset);
+        let second = (into.len() - first).min(self.len());
+        // SAFETY: both pieces lie within the window and within `into`.
+        unsafe {
+            ptr::copy_nonoverlapping(self.start.as_ptr().add(offset), into.as_mut_ptr(), first);
+            if second != 0 {
+                ptr::copy_nonoverlapping(self.start.as_ptr(), into.as_mut_ptr().add(first), second);
+            }
+        }
+    }
+
+    /// Writes within one aligned block of `N` bytes, the last of them last.
+    #[inline]
+    pub(crate) fn publish<const N: usize>(self, offset: usize, bytes: &[u8; N]) {
+        let offset = offset & self.mask;
+        if offset + N <= self.len() {
+            // SAFETY: the range was just checked.
+            unsafe {
+                let target = self.start.as_ptr().add(offset);
+                ptr::copy_nonoverlapping(bytes.as_ptr(), target, N - 1);
+                AtomicU8::from_ptr(target.add(N - 1)).store(bytes[N - 1], Release);
+            }
+        }
+    }
+
+    /// A big-endian word.
+    #[inline]
+    pub(crate) fn load32(self, offset: usize) -> u32 {
+        u32::from_be(self.word(offset).load(Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn swap32(self, offset: usize, value: u32) -> u32 {
+        u32::from_be(self.word(offset).swap(value.to_be(), AcqRel))
+    }
+
+    /// Eight bytes as one big-endian number.
+    #[inline]
+    pub(crate) fn load64(self, offset: usize) -> u64 {
+        u64::from_be(self.double_word(offset).load(Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn store64(self, offset: usize, value: u64) {
+        self.double_word(offset).store(value.to_be(), Release);
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: the offset is in range and aligned.
+        unsafe { AtomicU32::from_ptr(self.start.as_ptr().add(offset & self.mask & !3).cast()) }
+    }
+
+    #[inline]
+    fn double_word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the offset is in range and aligned.
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().add(offset & self.mask & !7).cast()) }
+    }
+}
+
+/// `N` bytes at `offset`, or zeros if they are not all there.
+#[inline]
+pub(crate) fn array<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    bytes.get(offset..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
+}
+
+#[inline]
+pub(crate) fn be16(bytes: &[u8], offset: usize) -> u16 {
+    u16::from_be_bytes(array(bytes, offset))
+}
+
+#[inline]
+pub(crate) fn be32(bytes: &[u8], offset: usize) -> u32 {
+    u32::from_be_bytes(array(bytes, offset))
+}
+
+#[inline]
+pub(crate) fn be64(bytes: &[u8], offset: usize) -> u64 {
+    u64::from_be_bytes(array(bytes, offset))
+}
+
+/// Stores `value` at `offset`, if it fits.
+#[inline]
+pub(crate) fn put<const N: usize>(bytes: &mut [u8], offset: usize, value: [u8; N]) {
+    if let Some(target) = bytes.get_mut(offset..).and_then(<[u8]>::first_chunk_mut) {
+        *target = value;
+    }
+}

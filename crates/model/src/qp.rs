@@ -1,0 +1,210 @@
+//! Queue pairs: their memory and their states.
+
+use std::ptr::NonNull;
+
+use shunt_device::Pacing;
+use shunt_sys::{Clock, Mapping};
+
+use crate::doorbell::Register;
+use crate::memory::Window;
+use crate::wqe::BLOCK;
+use crate::{Error, Violation};
+
+const RECEIVE_RECORD: usize = 0;
+pub(crate) const SEND_RECORD: usize = 4;
+
+/// A QP's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpState {
+    /// RESET: counters at zero, nothing moves.
+    Reset,
+    /// INIT.
+    Init,
+    /// RTR.
+    ReadyToReceive,
+    /// RTS.
+    ReadyToSend,
+    /// ERR: everything posted completes as flushed.
+    Error,
+}
+
+/// The raw-packet QP to create. Sizes are rounded up to powers of two.
+#[derive(Clone, Copy, Debug)]
+pub struct QpRequest {
+    /// The number of the CQ for sends.
+    pub send_cq: u32,
+    /// The number of the CQ for receives.
+    pub receive_cq: u32,
+    /// The send queue's length in 64-byte blocks (WQEBBs).
+    pub send_blocks: u32,
+    /// The receive queue's length in WQEs.
+    pub receive_wqes: u32,
+    /// Pointer segments in each receive WQE.
+    pub receive_segments: u32,
+}
+
+/// A QP's memory, as `mlx5dv_qp` gives it.
+#[derive(Clone, Copy, Debug)]
+pub struct QpLayout {
+    /// The QP number, which its send WQEs carry.
+    pub number: u32,
+    /// The doorbell record: the receive counter, then the send counter.
+    pub record: NonNull<u32>,
+    /// The send queue.
+    pub send_buffer: NonNull<u8>,
+    /// Its length in 64-byte blocks.
+    pub send_blocks: u32,
+    /// The receive queue.
+    pub receive_buffer: NonNull<u8>,
+    /// Its length in WQEs.
+    pub receive_wqes: u32,
+    /// The size of each.
+    pub receive_stride: u32,
+    /// The send register: two halves of 256 bytes.
+    pub register: NonNull<u8>,
+    /// The size of a half, or 0 if only the 8-byte doorbell is allowed.
+    pub blueflame_size: u32,
+}
+
+// SAFETY: these are only addresses.
+unsafe impl Send for QpLayout {}
+
+#[derive(Debug)]
+pub(crate) struct Qp {
+    pub(crate) number: u32,
+    pub(crate) state: QpState,
+    pub(crate) domain: u32,
+    pub(crate) user_index: u32,
+    pub(crate) send_cq: u32,
+    pub(crate) receive_cq: u32,
+    pub(crate) record: Window,
+    pub(crate) register: Register,
+
+    pub(crate) send_ring: Window,
+    /// The counter of the next WQE to execute.
+    pub(crate) executed: u16,
+    /// The counter after the last WQE whose doorbell has rung.
+    pub(crate) rung: u16,
+    /// How many frames of the WQE at `executed` have left already.
+    pub(crate) frames_sent: usize,
+    /// A bad doorbell, which fails the next WQE.
+    pub(crate) bad_doorbell: Option<Violation>,
+    pub(crate) pacer: Option<Pacer>,
+
+    pub(crate) receive_ring: Window,
+    pub(crate) receive_stride: usize,
+    pub(crate) receive_wqes: u32,
+    /// The counter of the next receive WQE to fill.
+    pub(crate) received: u16,
+    _memory: Option<Mapping>,
+}
+
+impl Qp {
+    /// # Safety
+    /// The layout has been checked, and its memory stays valid while the QP lives.
+    pub(crate) unsafe fn new(layout: &QpLayout, cqs: [u32; 2], memory: Option<Mapping>) -> Self {
+        let receive_stride = layout.receive_stride as usize;
+        // SAFETY: the caller vouches for all four. An empty queue is never read.
+        let (record, register, send_ring, receive_ring) = unsafe {
+            let record = Window::new(layout.record.cast(), 8);
+            let ring = |start, len| if len == 0 { record } else { Window::new(start, len) };
+            (
+                record,
+                Register::new(layout.register, layout.blueflame_size != 0),
+                ring(layout.send_buffer, layout.send_blocks as usize * BLOCK),
+                ring(layout.receive_buffer, layout.receive_wqes as usize * receive_stride),
+            )
+        };
+        Self {
+            number: layout.number,
+            state: QpState::Reset,
+            domain: 0,
+            user_index: 0,
+            send_cq: cqs[0],
+            receive_cq: cqs[1],
+            record,
+            register,
+            send_ring,
+            executed: 0,
+            rung: 0,
+            frames_sent: 0,
+            bad_doorbell: None,
+            pacer: None,
+            receive_ring,
+            receive_stride,
+            receive_wqes: layout.receive_wqes,
+            received: 0,
+            _memory: memory,
+        }
+    }
+
+    /// Receive WQEs that are posted and unused.
+    #[inline]
+    pub(crate) fn receives_posted(&self) -> u32 {
+        u32::from((self.record.load32(RECEIVE_RECORD) as u16).wrapping_sub(self.received))
+    }
+
+    pub(crate) fn check_transition(&self, to: QpState) -> Result<(), Error> {
+        use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
+        match (self.state, to) {
+            (_, Reset)
+            | (Init | ReadyToReceive | ReadyToSend | Failed, Failed)
+            | (Reset | Init, Init)
+            | (Init, ReadyToReceive)
+            | (ReadyToReceive | ReadyToSend, ReadyToSend) => Ok(()),
+            (from, _) => Err(Error::Transition(from, to)),
+        }
+    }
+
+    pub(crate) fn enter(&mut self, state: QpState) {
+        self.state = state;
+        if state != QpState::ReadyToSend {
+            self.pacer = None;
+        }
+        if state == QpState::Reset {
+            self.record.store64(0, 0);
+            self.register.reset();
+            (self.executed, self.rung, self.received, self.frames_sent) = (0, 0, 0, 0);
+            self.bad_doorbell = None;
+        }
+    }
+}
+
+/// Spaces a send queue's frames.
+#[derive(Debug)]
+pub(crate) struct Pacer {
+    limit: Pacing,
+    /// When the bytes sent so far will have been paid for, in nanoseconds.
+    paid_until: u64,
+    /// Whether a frame is waiting, so that time which passes between steps counts for it.
+    waiting: bool,
+}
+
+impl Pacer {
+    pub(crate) fn new(limit: Pacing) -> Self {
+        Self { limit, paid_until: 0, waiting: false }
+    }
+
+    pub(crate) fn admits(&mut self) -> bool {
+        let now = Clock::exact() * 1000;
+        if !self.waiting {
+            self.paid_until = self.paid_until.max(now);
+        }
+        let admitted = self.paid_until <= now + self.nanos_for(self.limit.burst as usize);
+        self.waiting |= !admitted;
+        admitted
+    }
+
+    pub(crate) fn charge(&mut self, frame_len: usize) {
+        self.paid_until += self.nanos_for(frame_len);
+    }
+
+    /// The queue is empty, and earns no credit while it stays so.
+    pub(crate) fn rest(&mut self) {
+        self.waiting = false;
+    }
+
+    fn nanos_for(&self, bytes: usize) -> u64 {
+        bytes as u64 * 8_000_000 / u64::from(self.limit.kilobits_per_second.max(1))
+    }
+}
