@@ -44,7 +44,7 @@ pub struct RouteQuery {
     pub destination: IpAddr,
     /// The address that the socket is bound to; `None` or a wildcard lets the kernel choose.
     pub source: Option<IpAddr>,
-    /// The IP protocol number, TCP's or UDP's; 0 for none.
+    /// The IP protocol number, TCP's or UDP's; 0 if it does not matter.
     pub protocol: u8,
     /// The source port; 0 for none.
     pub source_port: u16,

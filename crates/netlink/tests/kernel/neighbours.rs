@@ -1,0 +1,54 @@
+use crate::lab::{self, FAR_MAC, WIRE, eventually, ip, sh};
+
+const HOSTS: [&str; 2] = ["10.0.0.2", "fd00::2"];
+
+#[test]
+fn only_a_valid_entry_gives_an_address() {
+    let mut netlink = lab::enter();
+
+    for host in HOSTS {
+        assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(None));
+        sh(&format!("ip neighbour add {host} dev wire lladdr 02:00:00:00:00:02 nud stale"));
+        assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(Some(FAR_MAC)));
+        sh(&format!("ip neighbour change {host} dev wire nud failed"));
+        assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(None));
+    }
+}
+
+#[test]
+fn using_an_unknown_neighbour_resolves_it() {
+    let mut netlink = lab::enter();
+    let _neighbour = lab::far_host("");
+
+    for host in HOSTS.map(ip) {
+        eventually("it is resolved", || {
+            netlink.use_neighbour(WIRE, host).unwrap();
+            netlink.neighbour(WIRE, host) == Ok(Some(FAR_MAC))
+        });
+    }
+}
+
+#[test]
+fn using_a_stale_neighbour_has_it_checked_again() {
+    let mut netlink = lab::enter();
+    sh("ip neighbour add 10.0.0.2 dev wire lladdr 02:00:00:00:00:02 nud stale");
+
+    netlink.use_neighbour(WIRE, ip("10.0.0.2")).unwrap();
+
+    assert!(!sh("ip neighbour show 10.0.0.2").contains("STALE"));
+}
+
+#[test]
+fn using_an_administrators_entry_leaves_it_alone() {
+    let mut netlink = lab::enter();
+
+    for kind in ["nud permanent", "nud noarp", "nud stale extern_learn"] {
+        for host in HOSTS {
+            sh(&format!("ip neighbour replace {host} dev wire lladdr 02:00:00:00:00:02 {kind}"));
+            let show = || sh(&format!("ip neighbour show {host} nud all"));
+            let before = show();
+            netlink.use_neighbour(WIRE, ip(host)).unwrap();
+            assert_eq!(show(), before);
+        }
+    }
+}
