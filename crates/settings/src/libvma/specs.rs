@@ -1,0 +1,42 @@
+//! `VMA_SPEC` and `XLIO_SPEC`: each profile as the variables that it presets and Shunt honours.
+
+use crate::syntax::one_of;
+
+const LATENCY: &str = "RX_POLL=-1 SELECT_POLL=-1 TCP_NODELAY=1 INTERNAL_THREAD_AFFINITY=0 \
+    RX_WRE=256 TX_WRE=256 RX_WRE_BATCHING=4 TX_WRE_BATCHING=4 MEM_ALLOC_TYPE=2";
+
+/// Spellings, then presets. `latency` makes libvma look at the kernel on every poll, because its
+/// own kernel sockets starve otherwise; Shunt's do not, so that preset is left out.
+const SPECS: &[(&[&str], &[&str])] = &[
+    (&["none", "0", ""], &[]),
+    (&["latency", "15"], &[LATENCY]),
+    (&["ultra-latency", "ultra_latency", "10"], &[LATENCY, "RX_BUFS=1024 TX_BUFS=512"]),
+    (
+        &["multi_ring_latency"],
+        &["RX_POLL=-1 SELECT_POLL=-1 RING_ALLOCATION_LOGIC_RX=20 MEM_ALLOC_TYPE=2"],
+    ),
+    (&["29west", "29"], &["RX_POLL=0 SELECT_POLL=100000 SELECT_POLL_OS_RATIO=100"]),
+    (&["wombat_fh", "554"], &["RX_POLL=0 SELECT_POLL=0"]),
+    (&["mcd", "623"], &["RING_ALLOCATION_LOGIC_RX=31"]),
+    (&["mcd-irq", "624"], &["RING_ALLOCATION_LOGIC_RX=31 RX_POLL=0 SELECT_POLL=0"]),
+    (&["rti", "784"], &["RX_POLL=-1"]),
+    (
+        &["7750"],
+        &[
+            "RX_POLL=-1 SELECT_POLL=-1 RX_BUFS=204800 TX_BUFS=8192",
+            "TRACELEVEL=warn INTERNAL_THREAD_AFFINITY=0x3",
+        ],
+    ),
+    (&["nginx", "nginx_dpu"], &["RING_ALLOCATION_LOGIC_RX=0 TSO=1 SELECT_POLL=0"]),
+    (&["nvme_bf3"], &["TSO=1 TCP_NODELAY=1 MEMORY_LIMIT=256M"]),
+];
+
+pub(super) fn presets(spec: &str) -> Option<impl Iterator<Item = (&'static str, &'static str)>> {
+    let spec = spec.to_ascii_lowercase();
+    let (_, presets) = SPECS.iter().find(|(spellings, _)| spellings.contains(&&*spec))?;
+    Some(presets.iter().flat_map(|line| line.split(' ')).filter_map(|pair| pair.split_once('=')))
+}
+
+pub(super) fn choices() -> String {
+    one_of(&SPECS.iter().map(|(spellings, _)| spellings[0]).collect::<Vec<_>>())
+}
