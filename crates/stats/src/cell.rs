@@ -1,0 +1,128 @@
+//! The values that records are made of. All are atomic, because another process reads them.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::Reason;
+
+/// A total or a gauge.
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(transparent)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Adds without a locked instruction. Exact while one thread writes at a time.
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.set(self.get().wrapping_add(amount));
+    }
+
+    /// Adds exactly, however many threads write.
+    #[inline]
+    pub fn add_shared(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    /// Replaces the value.
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    /// Keeps the highest value seen.
+    #[inline]
+    pub fn raise(&self, value: u64) {
+        self.set(self.get().max(value));
+    }
+
+    /// The value.
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub(crate) fn atomic(&self) -> &AtomicU64 {
+        &self.0
+    }
+}
+
+/// Up to `N` bytes of text.
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(transparent)]
+pub struct Text<const N: usize>([AtomicU8; N]);
+
+impl<const N: usize> Text<N> {
+    /// Stores as much of `text` as fits.
+    pub fn set(&self, text: &str) {
+        let end = (0..=N.min(text.len())).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0);
+        let padded = text.bytes().take(end).chain(std::iter::repeat(0));
+        self.0.iter().zip(padded).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+    }
+
+    /// The text, with `?` for whatever could steer a terminal.
+    pub fn get(&self) -> String {
+        let bytes = self.0.iter().map(|cell| cell.load(Relaxed)).take_while(|byte| *byte != 0);
+        let steers = |c: char| {
+            c.is_control()
+                || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        };
+        String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).replace(steers, "?")
+    }
+}
+
+/// A socket address, or none.
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Address {
+    ip: [AtomicU64; 2],
+    version: AtomicU32,
+    port: AtomicU32,
+}
+
+impl Address {
+    /// Stores an address. An IPv4-mapped one is kept as IPv4.
+    pub fn set(&self, address: impl Into<Option<SocketAddr>>) {
+        let Some(address) = address.into() else { return self.version.store(0, Relaxed) };
+        let (version, bits) = match address.ip().to_canonical() {
+            IpAddr::V4(ip) => (4, ip.to_ipv6_mapped().to_bits()),
+            IpAddr::V6(ip) => (6, ip.to_bits()),
+        };
+        self.ip[0].store((bits >> 64) as u64, Relaxed);
+        self.ip[1].store(bits as u64, Relaxed);
+        self.port.store(address.port().into(), Relaxed);
+        self.version.store(version, Relaxed);
+    }
+
+    /// The address.
+    pub fn get(&self) -> Option<SocketAddr> {
+        let [high, low] = self.ip.each_ref().map(|half| u128::from(half.load(Relaxed)));
+        let ip = Ipv6Addr::from_bits(high << 64 | low).to_canonical();
+        (self.version.load(Relaxed) != 0).then(|| (ip, self.port.load(Relaxed) as u16).into())
+    }
+}
+
+/// A [`Reason`], or none.
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(transparent)]
+pub struct ReasonCell(AtomicU32);
+
+impl ReasonCell {
+    /// Stores a reason.
+    #[inline]
+    pub fn set(&self, reason: impl Into<Option<Reason>>) {
+        self.0.store(reason.into().map_or(0, |reason| reason as u32 + 1), Relaxed);
+    }
+
+    /// Whether it holds no reason, not even one that this version does not know.
+    pub fn is_none(&self) -> bool {
+        self.0.load(Relaxed) == 0
+    }
+
+    /// The reason.
+    pub fn get(&self) -> Option<Reason> {
+        Reason::ALL.get(self.0.load(Relaxed).checked_sub(1)? as usize).copied()
+    }
+}

@@ -1,0 +1,23 @@
+//! Counters and packet capture in shared memory: the [`Publisher`] inside a program, and the
+//! [`Reader`] that the `shunt` command uses.
+//!
+//! Counting takes no lock and no system call. Neither side trusts the file: the publisher keeps
+//! every index in private memory, and the reader copies with `pread` and never maps it. The
+//! publisher holds a lock on the file for as long as it lives, which is how dead files are told.
+
+mod capture;
+mod cell;
+mod directory;
+mod layout;
+mod publisher;
+mod reader;
+mod reason;
+mod record;
+
+pub use capture::{Capture, Direction, Packet, Tap};
+pub use cell::{Address, Counter, ReasonCell, Text};
+pub use directory::discover;
+pub use publisher::{Publisher, Slot};
+pub use reader::{ReadError, Reader, Snapshot};
+pub use reason::Reason;
+pub use record::{Field, Group, Kind, Process, Record, Ring, Socket};

@@ -1,0 +1,298 @@
+//! The program's side: the shared memory and the slots in it.
+
+use std::fmt::Write;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
+
+use rustix::fs::{FallocateFlags, Mode, OFlags, Uid};
+use rustix::mm::MapFlags;
+use shunt_sys::{HiddenFd, Lock, Mapping, Result};
+
+use crate::capture::Capture;
+use crate::cell::Counter;
+use crate::layout::{CHUNK, Header, MAGIC, MAPPED_LEN, Table, VERSION};
+use crate::record::{Group, Process, Record, Ring, Socket};
+use crate::{Reason, directory};
+
+/// One process's counters. Clones share them; the file goes when the last clone and slot do.
+///
+/// A forked child has neither the memory nor the file: it forgets these values and makes its own.
+#[derive(Clone, Debug)]
+pub struct Publisher {
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) memory: Mapping,
+    file: Option<(HiddenFd, PathBuf)>,
+    state: Lock<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    tables: [Allocator; 3],
+    serial: u64,
+    closed_log: Option<HiddenFd>,
+}
+
+#[derive(Debug, Default)]
+struct Allocator {
+    highest: usize,
+    free: Vec<usize>,
+    /// How many bytes of the table have memory behind them.
+    backed: usize,
+}
+
+impl Publisher {
+    /// Publishes in a new file in `directory`. Without one, or if the file cannot be made, the
+    /// counters work all the same but nobody can read them. Fails only for want of address space.
+    pub fn create(directory: Option<&Path>) -> Result<Self> {
+        let pid = rustix::process::getpid().as_raw_pid().unsigned_abs();
+        let published = directory.and_then(|directory| {
+            let warn = |error: &_| {
+                tracing::warn!("cannot publish counters in {}: {error}", directory.display());
+            };
+            Shared::in_file(directory, pid).inspect_err(warn).ok()
+        });
+        let shared = match published {
+            Some(shared) => shared,
+            None => Shared::new(Mapping::anonymous(MAPPED_LEN, MapFlags::NORESERVE)?, None),
+        };
+        let header = shared.header();
+        header.pid.set(pid.into());
+        header.version.set(VERSION);
+        header.process.program.set(&program_name());
+        fence(Release);
+        header.magic.set(MAGIC);
+        Ok(Self { shared: Arc::new(shared) })
+    }
+
+    /// The file, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        self.shared.file.as_ref().map(|(_, path)| &**path)
+    }
+
+    /// Removes the file, before exit or exec. Counting goes on, unseen.
+    pub fn remove(&self) {
+        self.shared.remove();
+    }
+
+    /// Makes `uid` the file's owner. A process calls this just before it gives up root for good,
+    /// so that it can still remove the file.
+    pub fn give_to(&self, uid: u32) {
+        if let Some((file, _)) = self.shared.file.as_ref().filter(|_| uid != u32::MAX) {
+            let _ = rustix::fs::fchown(file, Some(Uid::from_raw(uid)), None);
+        }
+    }
+
+    /// From now on, appends a line of counters to `path` for each socket whose slot is dropped.
+    pub fn log_closed_sockets(&self, path: &Path) -> Result<()> {
+        let flags = directory::WARY | OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND;
+        let file = HiddenFd::new(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?)?;
+        self.shared.state.lock().closed_log = Some(file);
+        Ok(())
+    }
+
+    /// The process's own record.
+    #[inline]
+    pub fn process(&self) -> &Process {
+        &self.shared.header().process
+    }
+
+    /// A socket's record, on the kernel as [`Reason::NotConnected`]. Its totals outlive it.
+    pub fn socket(&self) -> Slot<Socket> {
+        let slot = self.allocate::<Socket>(Shared::release_socket);
+        slot.reason.set(Reason::NotConnected);
+        self.publish(slot)
+    }
+
+    /// A ring's record.
+    pub fn ring(&self) -> Slot<Ring> {
+        self.publish(self.allocate(|shared, index| shared.release::<Ring>(index, |_, _| ())))
+    }
+
+    /// A multicast membership's record.
+    pub fn group(&self) -> Slot<Group> {
+        self.publish(self.allocate(|shared, index| shared.release::<Group>(index, |_, _| ())))
+    }
+
+    /// A handle that records packets for `shunt dump`.
+    pub fn capture(&self) -> Capture {
+        Capture::new(Arc::clone(&self.shared))
+    }
+
+    fn allocate<T: Table>(&self, release: fn(&Shared, usize)) -> Slot<T> {
+        let index = self.shared.claim::<T>().unwrap_or(0);
+        let record = NonNull::from(self.shared.record::<T>(index));
+        Slot { record, index, release, shared: Arc::clone(&self.shared) }
+    }
+
+    fn publish<T: Table>(&self, slot: Slot<T>) -> Slot<T> {
+        let mut state = self.shared.state.lock();
+        state.serial += 1;
+        fence(Release);
+        slot.serial().set(state.serial);
+        slot
+    }
+}
+
+impl Shared {
+    fn new(memory: Mapping, file: Option<(HiddenFd, PathBuf)>) -> Self {
+        Self { memory, file, state: Lock::default() }
+    }
+
+    fn in_file(directory: &Path, pid: u32) -> Result<Self> {
+        let (file, path) = directory::create(directory, pid)?;
+        let memory = Mapping::shared(&file, 0, MAPPED_LEN, MapFlags::empty())
+            .inspect_err(|_| _ = rustix::fs::unlink(&path))?;
+        let shared = Self::new(memory, Some((file, path)));
+        shared.back(0, size_of::<Header>())?;
+        shared.back(Ring::OFFSET, Ring::STRIDE)?;
+        shared.back(Group::OFFSET, Group::STRIDE)?;
+        shared.back(Socket::OFFSET, Socket::STRIDE)?;
+        Ok(shared)
+    }
+
+    /// Reserves memory for a range: touching a hole in a full file system would raise SIGBUS.
+    fn back(&self, offset: usize, len: usize) -> Result<()> {
+        let Some((file, _)) = &self.file else { return Ok(()) };
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(file, FallocateFlags::empty(), offset as u64, len as u64)
+        })
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &Header {
+        // SAFETY: the mapping starts with a header, whose cells are atomic and valid for any bits.
+        unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    fn record<T: Table>(&self, index: usize) -> &T {
+        let offset = T::OFFSET + index.min(T::SLOTS - 1) * T::STRIDE;
+        // SAFETY: the slot is aligned and inside the mapping; its cells are as the header's.
+        unsafe { &*self.memory.as_ptr().add(offset).cast() }
+    }
+
+    fn claim<T: Table>(&self) -> Option<usize> {
+        let mut state = self.state.lock();
+        let table = &mut state.tables[T::INDEX];
+        if let Some(index) = table.free.pop() {
+            return Some(index);
+        }
+        let used = &self.header().used[T::INDEX];
+        used.raise(1);
+        let index = Some(table.highest + 1).filter(|index| *index < T::SLOTS)?;
+        if (index + 1) * T::STRIDE > table.backed {
+            self.back(T::OFFSET + table.backed, CHUNK).ok()?;
+            table.backed += CHUNK;
+        }
+        table.highest = index;
+        used.set(index as u64 + 1);
+        Some(index)
+    }
+
+    fn release<T: Table>(&self, index: usize, farewell: impl FnOnce(&T, &State)) {
+        let record = self.record::<T>(index);
+        let mut state = self.state.lock();
+        let folds = &self.header().folds;
+        folds.add(1);
+        fence(Release);
+        farewell(record, &state);
+        record.serial().set(0);
+        // SAFETY: a record is whole, aligned words of atomic cells, and its slot has no writer now.
+        let words = unsafe {
+            std::slice::from_raw_parts(
+                std::ptr::from_ref(record).cast::<Counter>(),
+                size_of::<T>() / 8,
+            )
+        };
+        words.iter().for_each(|word| word.set(0));
+        fence(Release);
+        folds.add(1);
+        state.tables[T::INDEX].free.push(index);
+    }
+
+    fn release_socket(&self, index: usize) {
+        self.release(index, |socket: &Socket, state| {
+            self.header().closed.add_totals(socket);
+            if let Some(log) = &state.closed_log {
+                let _ = rustix::io::write(log, format!("{}\n", socket.summary()).as_bytes());
+            }
+        });
+    }
+
+    fn remove(&self) {
+        if let Some((_, path)) = &self.file {
+            let _ = rustix::fs::unlink(path);
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+impl Socket {
+    /// Everything about the socket, as `name=value` pairs on one line.
+    pub fn summary(&self) -> String {
+        let mut line = format!("fd={} protocol={}", self.fd.get(), self.protocol_name());
+        for (name, address) in [("local", &self.local), ("remote", &self.remote)] {
+            if let Some(address) = address.get() {
+                let _ = write!(line, " {name}={address}");
+            }
+        }
+        for (name, reason) in [("reason", &self.reason), ("last_hand_back", &self.last_hand_back)] {
+            if let Some(reason) = reason.get() {
+                let _ = write!(line, " {name}={}", reason.name());
+            }
+        }
+        for field in Self::FIELDS {
+            let _ = write!(line, " {}={}", field.name, (field.of)(self).get());
+        }
+        line
+    }
+}
+
+/// The kernel's name for the process, which for a script is the script's.
+fn program_name() -> String {
+    shunt_sys::file::read_text("/proc/self/comm").unwrap_or_default()
+}
+
+/// A record that is published until this handle drops.
+#[derive(Debug)]
+pub struct Slot<T> {
+    record: NonNull<T>,
+    index: usize,
+    release: fn(&Shared, usize),
+    shared: Arc<Shared>,
+}
+
+// SAFETY: a slot only lends `&T`, in memory that `shared` keeps mapped for any thread.
+unsafe impl<T: Sync> Send for Slot<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Slot<T> {}
+
+impl<T> Deref for Slot<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the pointer came from a reference into the mapping that `shared` keeps alive.
+        unsafe { self.record.as_ref() }
+    }
+}
+
+impl<T> Drop for Slot<T> {
+    fn drop(&mut self) {
+        if self.index != 0 {
+            (self.release)(&self.shared, self.index);
+        }
+    }
+}

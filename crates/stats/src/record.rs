@@ -1,0 +1,244 @@
+//! What is counted. Each record lists its numbers once, for the layout and for every report.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::cell::{Address, Counter, ReasonCell, Text};
+
+/// How a number behaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It only grows.
+    Total,
+    /// It describes the present.
+    Gauge,
+}
+
+/// One number in a record of type `R`.
+#[derive(Debug)]
+pub struct Field<R> {
+    /// Its name in reports.
+    pub name: &'static str,
+    /// What it counts.
+    pub help: &'static str,
+    /// How it behaves.
+    pub kind: Kind,
+    /// Finds it in a record.
+    pub of: fn(&R) -> &Counter,
+}
+
+/// A fixed-size record of atomic cells, for which all zeroes is the empty value.
+pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
+    /// Its numbers.
+    const FIELDS: &[Field<Self>];
+
+    /// Tells this record from others that had its slot; 0 in a free slot.
+    fn serial(&self) -> &Counter;
+
+    /// The numbers that only grow.
+    fn totals() -> impl Iterator<Item = &'static Field<Self>> {
+        Self::FIELDS.iter().filter(|field| field.kind == Kind::Total)
+    }
+
+    /// Adds `other`'s totals to this record's.
+    fn add_totals(&self, other: &Self) {
+        Self::totals().for_each(|field| (field.of)(self).add((field.of)(other).get()));
+    }
+
+    /// Leaves what the totals have grown by since `earlier`.
+    fn subtract_totals(&self, earlier: &Self) {
+        for Field { of, .. } in Self::totals() {
+            of(self).set(of(self).get().saturating_sub(of(earlier).get()));
+        }
+    }
+}
+
+macro_rules! record {
+    (
+        $(#[$doc:meta])* $name:ident {
+            $($(#[$label_doc:meta])* $label:ident: $type:ty,)*
+        } numbers {
+            $(#[doc = $help:literal] $number:ident: $kind:ident,)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[derive(Debug, FromBytes, IntoBytes)]
+        #[repr(C)]
+        pub struct $name {
+            $(#[doc = $help] pub $number: Counter,)*
+            $($(#[$label_doc])* pub $label: $type,)*
+            serial: Counter,
+        }
+
+        impl Record for $name {
+            const FIELDS: &[Field<Self>] = &[$(Field {
+                name: stringify!($number),
+                help: $help.trim_ascii_start(),
+                kind: Kind::$kind,
+                of: |record| &record.$number,
+            },)*];
+
+            fn serial(&self) -> &Counter {
+                &self.serial
+            }
+        }
+    };
+}
+
+record! {
+    /// The process as a whole. Any thread may write it, so count with [`Counter::add_shared`].
+    Process {
+        /// The program's name.
+        program: Text<64>,
+        /// One line on why no device is in use; empty when there is nothing to say.
+        status: Text<512>,
+    } numbers {
+        /// Waits that ended while they were spinning.
+        spin_hits: Total,
+        /// Times that a wait went to sleep.
+        sleeps: Total,
+        /// Waits that ran out of time.
+        timeouts: Total,
+    }
+}
+
+record! {
+    /// One TCP or UDP socket.
+    Socket {
+        /// One of its descriptors.
+        fd: Counter,
+        /// The kernel socket's inode, as `ss -e` shows it.
+        inode: Counter,
+        /// Its IP protocol number.
+        protocol: Counter,
+        /// Its own address.
+        local: Address,
+        /// Its peer's.
+        remote: Address,
+        /// The interface that it is, or was last, accelerated on.
+        interface: Text<16>,
+        /// Why it is on the kernel; none while it is accelerated.
+        reason: ReasonCell,
+        /// Why it was last handed back.
+        last_hand_back: ReasonCell,
+    } numbers {
+        /// Datagrams or TCP send calls on the accelerated path.
+        tx_packets: Total,
+        /// Payload bytes sent on the accelerated path.
+        tx_bytes: Total,
+        /// Datagrams or TCP receive calls on the accelerated path.
+        rx_packets: Total,
+        /// Payload bytes received on the accelerated path.
+        rx_bytes: Total,
+        /// Datagrams or TCP send calls through the kernel.
+        kernel_tx_packets: Total,
+        /// Payload bytes sent through the kernel.
+        kernel_tx_bytes: Total,
+        /// Datagrams or TCP receive calls through the kernel.
+        kernel_rx_packets: Total,
+        /// Payload bytes received through the kernel.
+        kernel_rx_bytes: Total,
+        /// Sends that returned EAGAIN.
+        tx_eagains: Total,
+        /// Receives that returned EAGAIN.
+        rx_eagains: Total,
+        /// Sends that failed otherwise.
+        tx_errors: Total,
+        /// Receives that failed otherwise.
+        rx_errors: Total,
+        /// Datagrams dropped because the receive buffer was full.
+        drops_buffer_full: Total,
+        /// Datagrams dropped by a multicast source filter or the receive callback.
+        drops_filtered: Total,
+        /// TCP segments sent again.
+        retransmissions: Total,
+        /// Times that Shunt took a socket from the kernel.
+        adoptions: Total,
+        /// Times that Shunt gave a socket back to the kernel.
+        hand_backs: Total,
+        /// Sends that only warmed the path.
+        dummy_sends: Total,
+        /// Bytes that the program has yet to read.
+        rx_queue_bytes: Gauge,
+        /// The most bytes that have waited to be read.
+        rx_queue_max_bytes: Gauge,
+        /// Bytes unsent or unacknowledged.
+        tx_queue_bytes: Gauge,
+        /// The smoothed round-trip time in microseconds.
+        rtt_us: Gauge,
+        /// The congestion window in bytes.
+        cwnd_bytes: Gauge,
+    }
+}
+
+impl Socket {
+    /// Whether Shunt carries its traffic now.
+    pub fn accelerated(&self) -> bool {
+        self.reason.is_none()
+    }
+
+    /// `tcp` or `udp`.
+    pub fn protocol_name(&self) -> &'static str {
+        match self.protocol.get() {
+            6 => "tcp",
+            17 => "udp",
+            _ => "other",
+        }
+    }
+}
+
+record! {
+    /// One ring: a device's queues and their buffer pool.
+    Ring {
+        /// The interface's name.
+        interface: Text<16>,
+        /// The device's name, such as `mlx5`.
+        device: Text<16>,
+    } numbers {
+        /// Frames sent.
+        tx_packets: Total,
+        /// Bytes sent, with headers.
+        tx_bytes: Total,
+        /// Frames received.
+        rx_packets: Total,
+        /// Bytes received, with headers.
+        rx_bytes: Total,
+        /// Send descriptors (WQEs) posted.
+        send_wqes: Total,
+        /// Send completions read.
+        send_completions: Total,
+        /// Receive completions read.
+        receive_completions: Total,
+        /// Completions that reported an error.
+        error_completions: Total,
+        /// Doorbells rung.
+        doorbells: Total,
+        /// Sends refused for want of a slot or a buffer.
+        send_full: Total,
+        /// Frames lost for want of a receive buffer.
+        receive_drops: Total,
+        /// Frames dropped for a broken header.
+        drops_malformed: Total,
+        /// Frames dropped for a wrong checksum.
+        drops_checksum: Total,
+        /// Frames dropped for an impossible source address.
+        drops_martian: Total,
+        /// Frames that no socket wanted.
+        drops_no_socket: Total,
+        /// Buffers that hold no frame and are not posted for one.
+        free_buffers: Gauge,
+        /// All of the ring's buffers.
+        total_buffers: Gauge,
+    }
+}
+
+record! {
+    /// One socket's membership of a multicast group.
+    Group {
+        /// The group, and the port that the socket is bound to.
+        address: Address,
+        /// The interface's name.
+        interface: Text<16>,
+        /// The socket's descriptor.
+        fd: Counter,
+    } numbers {}
+}
