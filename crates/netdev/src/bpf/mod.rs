@@ -1,0 +1,141 @@
+//! Maps, programs and links: the `bpf` system call. Layouts follow `union bpf_attr`.
+
+pub(crate) mod asm;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use shunt_sys::{Errno, HiddenFd, Result, Transient, raw};
+use zerocopy::{Immutable, IntoBytes};
+
+use self::asm::Assembler;
+
+#[derive(Clone, Copy)]
+enum Command {
+    MapCreate = 0,
+    MapUpdate = 2,
+    MapDelete = 3,
+    ProgramLoad = 5,
+    LinkCreate = 28,
+}
+
+/// From `enum bpf_map_type`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum MapKind {
+    /// Allocates entries as they are added.
+    Hash = 1,
+    PerCpuArray = 6,
+}
+
+/// From `enum bpf_prog_type`.
+#[derive(Clone, Copy)]
+pub(crate) enum ProgramKind {
+    SocketFilter = 1,
+    TrafficControl = 3,
+}
+
+/// Where on an interface a program runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Hook {
+    /// Ahead of the other tc ingress programs.
+    TcxIngress,
+}
+
+/// A map with 32-bit values.
+#[derive(Debug)]
+pub(crate) struct Map(HiddenFd, usize);
+
+impl Map {
+    pub(crate) fn new<Key>(kind: MapKind, entries: u32) -> Result<Self> {
+        const NO_PREALLOCATION: u32 = 1;
+        let flags = if kind == MapKind::Hash { NO_PREALLOCATION } else { 0 };
+        let attributes = [kind as u32, size_of::<Key>() as u32, 4, entries, flags];
+        // SAFETY: the attributes hold no pointer.
+        let fd = unsafe { create(Command::MapCreate, &attributes) }?;
+        Ok(Self(HiddenFd::new(fd)?, size_of::<Key>()))
+    }
+
+    /// Adds or replaces an entry. Not for per-CPU maps, whose values are longer.
+    pub(crate) fn insert(&self, key: &[u8], value: u32) -> Result<()> {
+        self.change(Command::MapUpdate, key, Some(&value))
+    }
+
+    pub(crate) fn remove(&self, key: &[u8]) -> Result<()> {
+        self.change(Command::MapDelete, key, None)
+    }
+
+    fn change(&self, command: Command, key: &[u8], value: Option<&u32>) -> Result<()> {
+        let Self(fd, key_len) = self;
+        if key.len() != *key_len {
+            return Err(Errno::INVAL);
+        }
+        let value = value.map_or(0, |value| std::ptr::from_ref(value) as u64);
+        // SAFETY: the kernel only reads the key and the value, which have the map's sizes.
+        unsafe { bpf(command, &[fd.as_raw_fd() as u64, key.as_ptr() as u64, value]) }.map(drop)
+    }
+}
+
+/// A loaded program. Whatever it is attached to keeps it, and its maps, alive.
+pub(crate) struct Program(Transient);
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct ProgramAttributes {
+    kind: u32,
+    instruction_count: u32,
+    instructions: u64,
+    licence: u64,
+    log_version_and_flags: [u32; 6],
+    name: [u8; 16],
+}
+
+impl Program {
+    pub(crate) fn load(kind: ProgramKind, assembler: Assembler) -> Result<Self> {
+        let code = assembler.finish();
+        let attributes = ProgramAttributes {
+            kind: kind as u32,
+            instruction_count: code.len() as u32,
+            instructions: code.as_ptr() as u64,
+            licence: c"MIT OR Apache-2.0".as_ptr() as u64,
+            log_version_and_flags: [0; 6],
+            name: *b"shunt\0\0\0\0\0\0\0\0\0\0\0",
+        };
+        // SAFETY: the kernel only reads the code and the licence, which outlive the call.
+        let load = || unsafe { create(Command::ProgramLoad, &attributes) };
+        // The verifier gives up when a signal is pending.
+        let loaded = (0..8).map(|_| load()).find(|result| !matches!(result, Err(Errno::AGAIN)));
+        Ok(Self(loaded.ok_or(Errno::AGAIN)??.into()))
+    }
+
+    /// Runs the program on an interface until the last copy of the returned link closes.
+    pub(crate) fn attach(&self, ifindex: u32, hook: Hook) -> Result<HiddenFd> {
+        const TCX_INGRESS: u32 = 46;
+        const BEFORE_ALL: u32 = 1 << 3;
+        let (attach_type, flags) = match hook {
+            Hook::TcxIngress => (TCX_INGRESS, BEFORE_ALL),
+        };
+        let attributes = [self.0.as_raw_fd() as u32, ifindex, attach_type, flags];
+        // SAFETY: the attributes hold no pointer.
+        HiddenFd::new(unsafe { create(Command::LinkCreate, &attributes) }?)
+    }
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` returns a descriptor.
+unsafe fn create(command: Command, attributes: &(impl IntoBytes + Immutable)) -> Result<OwnedFd> {
+    // SAFETY: the caller vouches for the attributes; the new descriptor has no other owner.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attributes)? as i32)) }
+}
+
+/// # Safety
+/// Every pointer among the attributes is valid for what `command` does with it.
+unsafe fn bpf(command: Command, attributes: &(impl IntoBytes + Immutable)) -> Result<usize> {
+    let bytes = attributes.as_bytes();
+    // SAFETY: these commands only read the attributes; the caller vouches for their pointers.
+    unsafe { raw::syscall(libc::SYS_bpf, [command as usize, bytes.as_ptr() as usize, bytes.len()]) }
+}

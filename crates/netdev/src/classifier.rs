@@ -1,0 +1,141 @@
+//! The BPF code that finds an Ethernet frame's rule.
+
+use std::mem::offset_of;
+
+use shunt_device::checksum::IPV6_EXTENSIONS;
+use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
+
+use crate::bpf::asm::Condition::{AnyBitOf, Below, Equal, NotEqual};
+use crate::bpf::asm::Operation::{Add, And, ShiftLeft};
+use crate::bpf::asm::Register::{self, R0, R1, R2, R3, R4, R6, R7, R8, Stack};
+use crate::bpf::asm::Width::{U8, U16, U32, U64};
+use crate::bpf::asm::{Assembler, Helper, Label, Operand};
+use crate::rules::{Key, Rules};
+
+/// Holds the program's context throughout.
+pub(crate) const CONTEXT: Register = R6;
+const PROTOCOL: Register = R7;
+const TRANSPORT_OFFSET: Register = R8;
+
+/// A longer chain of IPv6 extension headers goes to the kernel.
+const MAX_EXTENSIONS: usize = 16;
+const ETHERNET: i32 = ETHERNET_HEADER_LEN as i32;
+const TCP: i32 = Protocol::Tcp as i32;
+const UDP: i32 = Protocol::Udp as i32;
+
+// The stack: the key, below it 20 bytes of IP header, and below those the EtherType.
+const KEY: i16 = -(size_of::<Key>() as i16);
+const SOURCE: i16 = KEY + offset_of!(Key, source) as i16;
+const DESTINATION: i16 = KEY + offset_of!(Key, destination) as i16;
+const SOURCE_PORT: i16 = KEY + offset_of!(Key, source_port) as i16;
+const IP: i16 = KEY - 20;
+const ETHERTYPE: i16 = IP - 2;
+/// Four bytes of stack that are free for any use.
+pub(crate) const SCRATCH: i16 = IP - 8;
+
+/// Emits the search for the rule of the frame in [`CONTEXT`], which `reader` reads.
+///
+/// With a rule, the code runs on with the rule's value in `R0`; without, it jumps to `miss`.
+/// It leaves `R9` alone.
+pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
+    let [ipv6, transport, found] = asm.labels();
+    let mut classifier = Classifier { asm, reader, miss };
+    // Without CAP_PERFMON, the verifier does not count a helper's writes as initializing.
+    for offset in ((SCRATCH & !7)..0).step_by(8) {
+        classifier.asm.store(U64, Stack, offset, 0);
+    }
+    classifier.read(ETHERTYPE, ETHERNET - 2, 22);
+    classifier.asm.load(U16, R0, Stack, ETHERTYPE);
+    classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
+    classifier.ipv4(transport);
+    classifier.asm.place(ipv6);
+    classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IPV6), miss);
+    classifier.ipv6(transport);
+    classifier.asm.place(transport);
+    classifier.read(SOURCE_PORT, TRANSPORT_OFFSET, 4);
+
+    asm.store(U8, Stack, KEY + offset_of!(Key, protocol) as i16, PROTOCOL);
+    asm.look_up(&rules.map, KEY);
+    asm.jump_if(R0, NotEqual, 0, found);
+    asm.store(U64, Stack, SOURCE, 0);
+    asm.store(U64, Stack, SOURCE + 8, 0);
+    asm.store(U16, Stack, SOURCE_PORT, 0);
+    asm.store(U8, Stack, KEY + offset_of!(Key, any_source) as i16, 1);
+    asm.look_up(&rules.map, KEY);
+    asm.jump_if(R0, Equal, 0, miss);
+    asm.place(found);
+    asm.load(U32, R0, R0, 0);
+}
+
+/// A 16-bit field's value as a load from the packet gives it.
+pub(crate) fn big_endian(value: i32) -> i32 {
+    (value as u16).to_be().into()
+}
+
+struct Classifier<'a> {
+    asm: &'a mut Assembler,
+    reader: Helper,
+    miss: Label,
+}
+
+impl Classifier<'_> {
+    /// Copies bytes of the frame to the stack; a frame too short for that is a miss.
+    fn read(&mut self, to: i16, from: impl Into<Operand>, len: i32) {
+        self.asm.set(R1, CONTEXT);
+        self.asm.set(R2, from);
+        self.asm.set_to_stack(R3, to);
+        self.asm.set(R4, len);
+        self.asm.call(self.reader);
+        self.asm.jump_if(R0, NotEqual, 0, self.miss);
+    }
+
+    fn ipv4(&mut self, transport: Label) {
+        const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
+        let asm = &mut *self.asm;
+        asm.load(U16, R0, Stack, IP + 6);
+        asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), self.miss);
+        for (field, offset) in [(SOURCE, 12), (DESTINATION, 16)] {
+            asm.load(U32, R0, Stack, IP + offset);
+            asm.store(U32, Stack, field, R0);
+        }
+        asm.load(U8, TRANSPORT_OFFSET, Stack, IP);
+        asm.apply(TRANSPORT_OFFSET, And, 0xf);
+        asm.apply(TRANSPORT_OFFSET, ShiftLeft, 2);
+        asm.apply(TRANSPORT_OFFSET, Add, ETHERNET);
+        asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + 20, self.miss);
+        asm.load(U8, PROTOCOL, Stack, IP + 9);
+        asm.jump_if(PROTOCOL, Equal, TCP, transport);
+        // UDP with options is the kernel's, whose socket stays live and can report them.
+        asm.jump_if(TRANSPORT_OFFSET, NotEqual, ETHERNET + 20, self.miss);
+        asm.jump_if(PROTOCOL, Equal, UDP, transport);
+        asm.jump(self.miss);
+    }
+
+    fn ipv6(&mut self, transport: Label) {
+        self.read(SOURCE, ETHERNET + 8, 32);
+        self.asm.store(U8, Stack, KEY + offset_of!(Key, is_ipv6) as i16, 1);
+        self.asm.set(TRANSPORT_OFFSET, ETHERNET + 40);
+        self.asm.load(U8, PROTOCOL, Stack, IP + 6);
+        self.asm.jump_if(PROTOCOL, Equal, UDP, transport);
+        for _ in 0..MAX_EXTENSIONS {
+            self.asm.jump_if(PROTOCOL, Equal, TCP, transport);
+            self.skip_extension();
+        }
+        self.asm.jump_if(PROTOCOL, NotEqual, TCP, self.miss);
+    }
+
+    fn skip_extension(&mut self) {
+        let [skip] = self.asm.labels();
+        for extension in IPV6_EXTENSIONS {
+            self.asm.jump_if(PROTOCOL, Equal, i32::from(extension), skip);
+        }
+        self.asm.jump(self.miss);
+        self.asm.place(skip);
+        self.read(SCRATCH, TRANSPORT_OFFSET, 2);
+        self.asm.load(U8, PROTOCOL, Stack, SCRATCH);
+        self.asm.load(U8, R0, Stack, SCRATCH + 1);
+        self.asm.apply(R0, Add, 1);
+        self.asm.apply(R0, ShiftLeft, 3);
+        self.asm.apply(TRANSPORT_OFFSET, Add, R0);
+    }
+}

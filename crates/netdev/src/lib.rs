@@ -1,0 +1,18 @@
+//! Devices for any Ethernet interface.
+//!
+//! Invariants:
+//! - One decision settles each arriving packet, so while rules change no packet of an exclusive
+//!   flow goes to both the device and the kernel, or to neither.
+//! - All that a device puts in the kernel hangs on descriptors, and vanishes when they close.
+
+mod bpf;
+mod classifier;
+mod config;
+mod error;
+mod link;
+mod packet;
+mod rules;
+
+pub use config::Config;
+pub use error::OpenError;
+pub use packet::PacketDevice;

@@ -1,0 +1,41 @@
+//! What a ring's socket filter is built from.
+
+use crate::OpenError;
+use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
+use crate::bpf::asm::Register::R0;
+use crate::bpf::asm::Width::U32;
+use crate::bpf::asm::{Assembler, Helper, Label};
+use crate::bpf::{Program, ProgramKind};
+use crate::classifier::{self, CONTEXT};
+use crate::error::Step;
+use crate::rules::Rules;
+
+/// A filter returns how many bytes of the frame to keep.
+pub(super) const ACCEPT: i32 = i32::MAX;
+pub(super) const REJECT: i32 = 0;
+
+// Offsets in `struct __sk_buff`.
+pub(super) const PACKET_TYPE: i16 = 4;
+const VLAN_PRESENT: i16 = 20;
+const VLAN_TAG: i16 = 24;
+
+/// Like [`classifier::emit`], but frames for another host or for a VLAN are misses.
+pub(super) fn emit_match(asm: &mut Assembler, rules: &Rules, miss: Label) {
+    const VLAN_ID: i32 = 0xfff;
+    let [for_this_host, untagged] = asm.labels();
+    asm.load(U32, R0, CONTEXT, PACKET_TYPE);
+    asm.jump_if(R0, Equal, i32::from(libc::PACKET_HOST), for_this_host);
+    asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_MULTICAST), miss);
+    asm.place(for_this_host);
+    asm.load(U32, R0, CONTEXT, VLAN_PRESENT);
+    asm.jump_if(R0, Equal, 0, untagged);
+    asm.load(U32, R0, CONTEXT, VLAN_TAG);
+    asm.jump_if(R0, AnyBitOf, VLAN_ID, miss);
+    asm.place(untagged);
+    classifier::emit(asm, rules, Helper::SkbLoadBytes, miss);
+}
+
+pub(super) fn load(filter: Assembler) -> Result<Program, OpenError> {
+    Program::load(ProgramKind::SocketFilter, filter)
+        .privileged_step("load a socket filter", "CAP_BPF")
+}

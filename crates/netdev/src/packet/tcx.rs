@@ -1,0 +1,71 @@
+//! Keeping frames from the kernel with a tcx program (Linux 6.6).
+//!
+//! The kernel runs the ring's filter and then the tc program on the same frame and the same CPU,
+//! with no other frame in between. So only the filter reads the rules: it leaves its verdict in a
+//! per-CPU word, and the tc program carries it out.
+
+use shunt_sys::{Errno, HiddenFd};
+
+use super::filter::{self, ACCEPT, REJECT};
+use crate::OpenError;
+use crate::bpf::asm::Condition::{Equal, NotEqual};
+use crate::bpf::asm::Register::{R0, R1, R9, Stack};
+use crate::bpf::asm::Width::U32;
+use crate::bpf::asm::{Assembler, Label};
+use crate::bpf::{Hook, Map, MapKind, Program, ProgramKind};
+use crate::classifier::{CONTEXT, SCRATCH};
+use crate::error::Step;
+use crate::rules::{EXCLUSIVE, Rules, SHARED};
+
+const TCX_NEXT: i32 = -1;
+const TCX_DROP: i32 = 2;
+
+/// Attaches the tc program. Returns its link, and the filter that the ring must have.
+pub(super) fn attach(ifindex: u32, rules: &Rules) -> Result<(HiddenFd, Program), OpenError> {
+    let verdict =
+        Map::new::<u32>(MapKind::PerCpuArray, 1).privileged_step("create a BPF map", "CAP_BPF")?;
+    let filter = filter::load(deciding_filter(rules, &verdict))?;
+    let dropper = Program::load(ProgramKind::TrafficControl, dropper(&verdict))
+        .privileged_step("load a tc program", "CAP_NET_ADMIN")?;
+    match dropper.attach(ifindex, Hook::TcxIngress) {
+        Err(Errno::RANGE) => Err(OpenError::TooManyPrograms),
+        link => Ok((link.privileged_step("attach a tc program", "CAP_NET_ADMIN")?, filter)),
+    }
+}
+
+fn deciding_filter(rules: &Rules, verdict: &Map) -> Assembler {
+    let mut asm = Assembler::default();
+    let [reject] = asm.labels();
+    asm.set(CONTEXT, R1);
+    find_verdict(&mut asm, verdict, reject);
+    asm.set(R9, R0);
+    // Another program may have taken the last frame before the verdict on it was carried out.
+    asm.store(U32, R9, 0, SHARED);
+    filter::emit_match(&mut asm, rules, reject);
+    asm.store(U32, R9, 0, R0);
+    asm.exit_with(ACCEPT);
+    asm.place(reject);
+    asm.exit_with(REJECT);
+    asm
+}
+
+fn dropper(verdict: &Map) -> Assembler {
+    let mut asm = Assembler::default();
+    let [pass] = asm.labels();
+    find_verdict(&mut asm, verdict, pass);
+    asm.load(U32, R1, R0, 0);
+    asm.jump_if(R1, NotEqual, EXCLUSIVE, pass);
+    // A verdict serves once, for the filter stops running when the ring closes.
+    asm.store(U32, R0, 0, SHARED);
+    asm.exit_with(TCX_DROP);
+    asm.place(pass);
+    asm.exit_with(TCX_NEXT);
+    asm
+}
+
+/// Points `R0` at this CPU's verdict.
+fn find_verdict(asm: &mut Assembler, verdict: &Map, missing: Label) {
+    asm.store(U32, Stack, SCRATCH, 0);
+    asm.look_up(verdict, SCRATCH);
+    asm.jump_if(R0, Equal, 0, missing);
+}

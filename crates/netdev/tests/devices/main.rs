@@ -1,0 +1,71 @@
+//! The devices, over veth pairs in private network namespaces. Needs `ip`, `ethtool` and `nft`.
+
+mod contract;
+mod packet;
+mod wire;
+
+/// Makes a test of each named function, for the device that `open` in the calling module gives.
+macro_rules! tests {
+    ($module:ident: $($name:ident),* $(,)?) => {
+        $(#[test] fn $name() { crate::$module::$name(open) })*
+    };
+}
+
+macro_rules! contract_tests {
+    () => {
+        tests!(contract:
+            steered_datagrams_skip_the_kernel_until_unsteered,
+            steered_segments_never_reach_the_kernels_tcp_whatever_their_options,
+            fragments_and_datagrams_with_options_go_to_the_kernel,
+            only_whole_arriving_frames_for_this_host_are_taken,
+            each_datagram_goes_one_way_while_its_rule_comes_and_goes,
+            the_table_of_flows_fills_and_says_so,
+            rules_last_as_long_as_a_copy_of_the_anchors,
+            sent_batches_arrive_in_order_with_right_checksums,
+            a_full_ring_drops_counts_and_recovers,
+            health_follows_the_link_and_the_wake_descriptor_stays_quiet,
+            errors_name_the_cause,
+        );
+    };
+}
+
+macro_rules! packet_tests {
+    () => {
+        tests!(packet:
+            a_shared_group_reaches_every_device_and_the_kernel,
+            a_rule_with_a_source_wins_and_devices_keep_to_their_own,
+            merged_datagrams_arrive_whole_and_in_order,
+            a_bulk_stream_is_seen_whole_in_merged_frames,
+            large_sends_are_cut_into_segments_even_if_the_driver_cannot,
+        );
+    };
+}
+
+mod packet_with_tcx {
+    use shunt_device::Device;
+    use shunt_netdev::{Config, OpenError, PacketDevice};
+
+    use crate::wire::{Wire, config};
+
+    fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
+        Ok(Box::new(PacketDevice::open(config)?))
+    }
+
+    contract_tests!();
+    packet_tests!();
+
+    #[test]
+    fn an_interface_takes_63_devices() {
+        let _wire = Wire::new();
+        let small = Config { receive_slots: 1, max_flows: 1, ..config() };
+        // In threads, because the kernel sleeps through most of an opening and a closing.
+        std::thread::scope(|scope| {
+            let opening: Vec<_> =
+                (0..64).map(|_| scope.spawn(|| PacketDevice::open(&small))).collect();
+            let results: Vec<_> = opening.into_iter().map(|it| it.join().unwrap()).collect();
+            let errors: Vec<_> = results.iter().filter_map(|it| it.as_ref().err()).collect();
+            assert_eq!(errors, [&OpenError::TooManyPrograms]);
+            results.into_iter().for_each(|device| _ = scope.spawn(|| drop(device)));
+        });
+    }
+}
