@@ -38,7 +38,7 @@ pub use config::Config;
 pub use cq::CqLayout;
 pub use error::{Error, Violation};
 pub use fault::{Execution, Fault};
-pub use port::{Arrival, MemoryPort, Port};
+pub use port::{Arrival, CableError, InterfacePort, MemoryPort, Port};
 pub use qp::{QpLayout, QpRequest, QpState};
 pub use regions::Access;
 pub use steering::{Match, Rule, RuleId};

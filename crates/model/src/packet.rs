@@ -11,6 +11,8 @@ pub(crate) const VLAN_TYPE: u16 = 0x8100;
 const IPV4_TYPE: u16 = 0x0800;
 const IPV6_TYPE: u16 = 0x86dd;
 const IPV6_FRAGMENT: u8 = 44;
+/// Hop-by-hop options, routing and destination options.
+const IPV6_EXTENSIONS: [u8; 3] = [0, 43, 60];
 const TCP_FIN_PSH: u8 = 0x09;
 const TCP_CWR: u8 = 0x80;
 
@@ -52,7 +54,12 @@ impl Packet {
                 (false, header_len, usize::from(be16(ip, 2)), ip[9], be16(ip, 6) & 0x3fff != 0)
             }
             (IPV6_TYPE, 6) => {
-                (true, 40, usize::from(be16(ip, 4)) + 40, ip[6], ip[6] == IPV6_FRAGMENT)
+                let (mut header_len, mut next) = (40, ip[6]);
+                while IPV6_EXTENSIONS.contains(&next) && header_len < ip.len() {
+                    let [following, words] = array(ip, header_len);
+                    (header_len, next) = (header_len + (usize::from(words) + 1) * 8, following);
+                }
+                (true, header_len, usize::from(be16(ip, 4)) + 40, next, next == IPV6_FRAGMENT)
             }
             _ => return None,
         };
@@ -161,9 +168,8 @@ impl Packet {
         into.extend_from_slice(&frame[..self.payload]);
         into.extend_from_slice(&frame[start..end]);
         let piece = Self { end: into.len(), ..*self };
-        let transport_len = ((piece.end - self.transport) as u16).to_be_bytes();
         if self.ipv6 {
-            put(into, self.network + 4, transport_len);
+            put(into, self.network + 4, ((piece.end - self.network - 40) as u16).to_be_bytes());
         } else {
             let id = be16(frame, self.network + 4).wrapping_add(number as u16);
             put(into, self.network + 2, ((piece.end - self.network) as u16).to_be_bytes());
@@ -175,7 +181,7 @@ impl Packet {
             let not_last = if end < self.end { TCP_FIN_PSH } else { 0 };
             into[self.transport + 13] &= !(not_last | if number > 0 { TCP_CWR } else { 0 });
         } else {
-            put(into, self.transport + 4, transport_len);
+            put(into, self.transport + 4, ((piece.end - self.transport) as u16).to_be_bytes());
         }
         piece.fill_ip_checksum(into);
         piece.fill_transport_checksum(into);

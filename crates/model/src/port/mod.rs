@@ -1,10 +1,16 @@
 //! What a card is plugged into.
 
+mod cable;
+mod interface;
+mod link;
 mod memory;
+mod raw_socket;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
+pub use cable::CableError;
+pub use interface::InterfacePort;
 pub use memory::MemoryPort;
 use shunt_device::{Delivery, Health};
 

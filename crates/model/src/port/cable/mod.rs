@@ -1,0 +1,182 @@
+//! Shared memory between two cards, which carries the flows that the far one steers.
+//!
+//! A sender claims a slot with one compare-and-swap on a word that the receiver also changes when
+//! it withdraws a flow or goes to sleep. So the receiver knows exactly which frames came before a
+//! withdrawal, and no wake-up is lost. While both ends spin, neither makes a system call.
+
+mod file;
+mod lane;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+pub use file::CableError;
+use file::End;
+use lane::{SLEEPING, SLOTS};
+use shunt_device::FlowKey;
+use shunt_sys::Clock;
+
+use super::Arrival;
+use crate::packet::{self, Packet};
+
+/// How long frames lie unread before the sender asks whether the far end still lives.
+const SUSPICION_MICROS: u64 = 1000;
+/// How long a far end that lives but does not read may hold the sender up.
+const PATIENCE_MICROS: u64 = 1_000_000;
+
+/// What became of a frame.
+pub(super) enum Sent {
+    Yes,
+    NoRoom,
+    NotSteered,
+}
+
+#[derive(Debug)]
+pub(super) struct Cable {
+    end: End,
+    /// The sequence number of the next frame to receive.
+    next: u32,
+    /// How far the far end is known to have read, and since when it has left more unread.
+    far_consumed: u32,
+    stalled_since: Option<u64>,
+}
+
+impl Cable {
+    pub(super) fn join(path: &Path) -> Result<Self, CableError> {
+        let end = End::take(path)?;
+        let next = end.incoming().consumed.0.load(Acquire);
+        let far_consumed = end.outgoing().consumed.0.load(Acquire);
+        Ok(Self { end, next, far_consumed, stalled_since: None })
+    }
+
+    #[inline]
+    pub(super) fn send(&mut self, frame: &[u8], checksummed: bool) -> Sent {
+        let packet = Packet::parse(frame).filter(|_| packet::vlan(frame).is_none());
+        let Some(flow) = packet.and_then(|packet| packet.flow(frame)) else {
+            return Sent::NotSteered;
+        };
+        loop {
+            let lane = self.end.outgoing();
+            let state = lane.state.0.load(Acquire);
+            if !lane.steers(&flow) && !lane.steers(&FlowKey { remote: None, ..flow }) {
+                return Sent::NotSteered;
+            }
+            let sequence = state as u32;
+            if sequence.wrapping_sub(self.far_consumed) >= SLOTS {
+                if self.far_end_advanced() {
+                    continue;
+                }
+                // A receiver that has stopped loses frames, as it would on a wire.
+                return if self.stalled_for() > PATIENCE_MICROS { Sent::Yes } else { Sent::NoRoom };
+            }
+            let claimed =
+                state & !(SLEEPING | u64::from(u32::MAX)) | u64::from(sequence.wrapping_add(1));
+            if lane.state.0.compare_exchange(state, claimed, SeqCst, Relaxed).is_ok() {
+                lane.write(sequence, frame, checksummed);
+                if state & SLEEPING != 0 {
+                    // A full FIFO wakes its reader just as well.
+                    let _ = rustix::io::write(&self.end.far_bell, &[0]);
+                }
+                return Sent::Yes;
+            }
+        }
+    }
+
+    /// Whether a frame has arrived.
+    #[inline]
+    pub(super) fn ready(&self) -> bool {
+        self.end.incoming().read(self.next).is_some()
+    }
+
+    /// The frame that has arrived. It is empty, and matches no rule, if its sender died over it.
+    #[inline]
+    pub(super) fn arrival(&self) -> Arrival<'_> {
+        let (bytes, trusted) = self.end.incoming().read(self.next).unwrap_or_default();
+        Arrival { bytes, trusted, can_wait: true, system_time: 0 }
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self) {
+        self.next = self.next.wrapping_add(1);
+        self.end.incoming().consumed.0.store(self.next, Release);
+    }
+
+    pub(super) fn announce(&self, flow: &FlowKey) {
+        self.end.incoming().announce(flow);
+    }
+
+    /// Stops the far end sending `flow` this way, and gives `keep` all that it had sent by then.
+    pub(super) fn withdraw(&mut self, flow: &FlowKey, mut keep: impl FnMut(Arrival<'_>)) {
+        let unread = self.end.incoming().withdraw(flow).wrapping_sub(self.next).min(SLOTS);
+        let deadline = Clock::exact() + PATIENCE_MICROS;
+        for _ in 0..unread {
+            // The sender may be between claiming the last slot and filling it.
+            while !self.ready() {
+                if Clock::exact() > deadline {
+                    return;
+                }
+                self.seal_if_abandoned();
+                rustix::thread::sched_yield();
+            }
+            keep(self.arrival());
+            self.consume();
+        }
+    }
+
+    pub(super) fn arm(&mut self) -> bool {
+        let _ = rustix::io::read(&self.end.own_bell, &mut [0; 256]);
+        let empty = self.end.incoming().state.0.fetch_or(SLEEPING, SeqCst) as u32 == self.next;
+        if !empty && !self.ready() {
+            self.seal_if_abandoned();
+        }
+        empty
+    }
+
+    pub(super) fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.end.own_bell.as_fd()
+    }
+
+    /// If the far end has gone, forgets its flows and gives `resend` the frames that it left unread.
+    pub(super) fn maintain(&mut self, mut resend: impl FnMut(&[u8])) {
+        self.far_end_advanced();
+        if self.end.outgoing().claimed() == self.far_consumed
+            || self.stalled_for() < SUSPICION_MICROS
+        {
+            return;
+        }
+        let lane = self.end.outgoing();
+        self.end.if_alone(|| {
+            let (claimed, consumed) = (lane.withdraw_all(), lane.consumed.0.load(Acquire));
+            let unread = 0..claimed.wrapping_sub(consumed).min(SLOTS);
+            let frames = unread.filter_map(|offset| lane.read(consumed.wrapping_add(offset)));
+            frames.for_each(|(frame, _)| resend(frame));
+            lane.consumed.0.store(claimed, Release);
+        });
+    }
+
+    fn far_end_advanced(&mut self) -> bool {
+        let consumed = self.end.outgoing().consumed.0.load(Acquire);
+        let advanced = std::mem::replace(&mut self.far_consumed, consumed) != consumed;
+        if advanced {
+            self.stalled_since = None;
+        }
+        advanced
+    }
+
+    fn stalled_for(&mut self) -> u64 {
+        let now = Clock::exact();
+        now - *self.stalled_since.get_or_insert(now)
+    }
+
+    #[cold]
+    fn seal_if_abandoned(&self) {
+        self.end.if_alone(|| self.end.incoming().seal());
+    }
+}
+
+impl Drop for Cable {
+    fn drop(&mut self) {
+        self.end.incoming().withdraw_all();
+    }
+}

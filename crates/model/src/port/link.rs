@@ -1,0 +1,207 @@
+//! A kernel interface, made to look like a wire.
+//!
+//! The kernel hands over what its offloads left: unfinished checksums, and segments merged into
+//! frames of up to 64 KB. The link finishes the former and cuts the latter.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustc_hash::FxHashMap;
+use shunt_device::{Checksum, Delivery, Device, FlowKey, Health, Protocol};
+use shunt_netdev::PacketDevice;
+
+use super::Arrival;
+use super::raw_socket::RawSocket;
+use crate::Match;
+use crate::config::{FRAME_OVERHEAD, LARGEST_MTU};
+use crate::packet::{self, Packet};
+
+/// The card applies its own rules' tags.
+const ANY_TAG: u32 = 1;
+/// The most frames that one look passes over before it gives up for now.
+const MOST_SKIPPED: usize = 64;
+
+/// A merged frame that is being cut.
+#[derive(Debug)]
+struct Cutting {
+    packet: Packet,
+    size: usize,
+    next: usize,
+}
+
+pub(super) struct Link {
+    pub(super) mtu: usize,
+    device: PacketDevice,
+    socket: RawSocket,
+    /// How many matches need each flow that the device steers.
+    steered: FxHashMap<FlowKey, usize>,
+    /// Matches that the device cannot express. Their frames are copied, and the kernel keeps its own.
+    copied: Vec<Match>,
+    listening: bool,
+    /// The frame as the kernel gave it.
+    whole: Vec<u8>,
+    cutting: Option<Cutting>,
+    /// The frame on offer, or empty.
+    frame: Vec<u8>,
+    trusted: bool,
+    system_time: u64,
+}
+
+impl Link {
+    pub(super) fn open(config: &shunt_netdev::Config) -> io::Result<Self> {
+        let device = PacketDevice::open(config)?;
+        Ok(Self {
+            mtu: device.capabilities().mtu.min(LARGEST_MTU),
+            device,
+            socket: RawSocket::open(config.ifindex)?,
+            steered: FxHashMap::default(),
+            copied: Vec::new(),
+            listening: false,
+            whole: Vec::with_capacity(1 << 17),
+            cutting: None,
+            frame: Vec::with_capacity(1 << 17),
+            trusted: false,
+            system_time: 0,
+        })
+    }
+
+    pub(super) fn transmit(&self, frame: &[u8]) -> bool {
+        self.socket.send(frame)
+    }
+
+    /// Whether a frame is on offer.
+    #[inline]
+    pub(super) fn ready(&mut self) -> bool {
+        for _ in 0..MOST_SKIPPED {
+            if !self.frame.is_empty() {
+                return true;
+            }
+            if self.cutting.is_some() {
+                self.cut();
+            } else if let Some(received) = self.device.receive() {
+                self.whole.clear();
+                self.whole.extend_from_slice(received.bytes);
+                self.trusted = received.checksum == Checksum::Trusted;
+                self.system_time = received.system_time;
+                let segment_size = received.segment_size.into();
+                self.take_whole(segment_size);
+            } else if !self.listening || !self.copy() {
+                break;
+            }
+        }
+        !self.frame.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn arrival(&self) -> Arrival<'_> {
+        let Self { trusted, system_time, .. } = *self;
+        Arrival { bytes: &self.frame, trusted, can_wait: true, system_time }
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self) {
+        self.frame.clear();
+    }
+
+    pub(super) fn steer(&mut self, matches: &Match, delivery: Delivery) -> io::Result<()> {
+        if let Some(flow) = untagged_flow(matches) {
+            if !self.steered.contains_key(&flow) {
+                self.device.steer(&flow, delivery, ANY_TAG)?;
+            }
+            *self.steered.entry(flow).or_default() += 1;
+        } else {
+            self.socket.listen()?;
+            self.listening = true;
+            self.copied.push(*matches);
+        }
+        Ok(())
+    }
+
+    pub(super) fn unsteer(&mut self, matches: &Match) -> io::Result<()> {
+        self.copied.retain(|copied| copied != matches);
+        let Some(flow) = untagged_flow(matches) else { return Ok(()) };
+        match self.steered.remove(&flow) {
+            None => {}
+            Some(1) => self.device.unsteer(&flow)?,
+            Some(count) => drop(self.steered.insert(flow, count - 1)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn arm(&mut self) -> bool {
+        self.frame.is_empty() && self.cutting.is_none() && self.device.arm()
+    }
+
+    pub(super) fn wake_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.device.wake_fd(), self.socket.as_fd()]
+    }
+
+    pub(super) fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+        self.device.anchors()
+    }
+
+    pub(super) fn maintain(&mut self, thorough: bool) -> Health {
+        if thorough {
+            // A link going down leaves an error on the socket, which would keep waking sleepers.
+            let _ = rustix::net::sockopt::socket_error(&self.socket);
+        }
+        self.device.maintain(thorough)
+    }
+
+    /// Reads one frame from the plain socket, if there is one, and keeps it if it is wanted.
+    #[cold]
+    fn copy(&mut self) -> bool {
+        let Some(unfinished) = self.socket.receive(&mut self.whole) else { return false };
+        let frame = &self.whole;
+        let flow = Packet::parse(frame).and_then(|packet| packet.flow(frame));
+        let keys = [flow, flow.map(|flow| FlowKey { remote: None, ..flow })];
+        let wanted = |matches: &Match| {
+            matches.fits_link(frame) && (matches.flow.is_none() || keys.contains(&matches.flow))
+        };
+        let device_has_it = packet::vlan(frame).is_none()
+            && keys.iter().flatten().any(|key| self.steered.contains_key(key));
+        if self.copied.iter().any(wanted) && !device_has_it {
+            (self.trusted, self.system_time) = (unfinished, 0);
+            self.take_whole(0);
+        }
+        true
+    }
+
+    fn take_whole(&mut self, segment_size: usize) {
+        let packet = Packet::parse(&self.whole);
+        if let Some(packet) = packet.filter(|packet| packet.protocol.is_some()) {
+            let room = self.mtu.saturating_sub(packet.headers_len());
+            let size = match (packet.protocol, segment_size) {
+                (Some(Protocol::Tcp), 0) => room,
+                (Some(Protocol::Tcp), size) => size.min(room),
+                (_, size) => size,
+            };
+            if (1..=room).contains(&size) && packet.segment_count(size) > 1 {
+                self.cutting = Some(Cutting { packet, size, next: 0 });
+                return;
+            }
+            if self.trusted {
+                packet.fill_transport_checksum(&mut self.whole);
+            }
+        }
+        // What is too long and cannot be cut would never have crossed a wire.
+        let tag_room = if packet::vlan(&self.whole).is_some() { 0 } else { 4 };
+        if self.whole.len() + tag_room <= self.mtu + FRAME_OVERHEAD {
+            std::mem::swap(&mut self.whole, &mut self.frame);
+        }
+    }
+
+    fn cut(&mut self) {
+        let Some(Cutting { packet, size, next }) = self.cutting.take() else { return };
+        packet.cut(&self.whole, size, next, &mut self.frame);
+        self.trusted = true;
+        if next + 1 < packet.segment_count(size) {
+            self.cutting = Some(Cutting { packet, size, next: next + 1 });
+        }
+    }
+}
+
+/// The match's flow, if the device and the cable can steer by it.
+pub(super) fn untagged_flow(matches: &Match) -> Option<FlowKey> {
+    matches.flow.filter(|_| matches.vlan.is_none())
+}
