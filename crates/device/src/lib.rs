@@ -5,6 +5,7 @@
 pub mod checksum;
 mod flow;
 mod frame;
+mod pool;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -12,6 +13,7 @@ use std::ptr::NonNull;
 
 pub use flow::{Delivery, FlowKey, Protocol};
 pub use frame::{Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received};
+pub use pool::{Arena, BufferPool, Placement};
 
 /// One send queue and one receive queue on a network interface.
 pub trait Device {
