@@ -31,6 +31,8 @@ pub struct SendPolicy {
     pub signal_every: u32,
     /// Whether a lone WQE is copied to the card with its doorbell.
     pub blueflame: bool,
+    /// The size of its completion queue. An error completes every WQE, so no more are outstanding.
+    pub completion_entries: u32,
 }
 
 /// What the poster wants to learn when a WQE is done.
@@ -74,6 +76,7 @@ struct Staging([u8; (MAX_SEGMENTS + 1) * SEGMENT]);
 pub struct SendQueue {
     ring: NonNull<u8>,
     blocks: u16,
+    usable_blocks: u16,
     /// Block counters, which wrap: `tail <= rung <= last or head`, and `last < head`.
     head: u16,
     last: u16,
@@ -101,7 +104,8 @@ impl SendQueue {
     /// # Safety
     /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
     pub unsafe fn new(memory: SendMemory, policy: SendPolicy) -> Result<Self, BadGeometry> {
-        if !memory.blocks.is_power_of_two() || !(16..=1 << 15).contains(&memory.blocks) {
+        let usable_blocks = memory.blocks.min(policy.completion_entries);
+        if !memory.blocks.is_power_of_two() || memory.blocks > 1 << 15 || usable_blocks < 16 {
             return Err(BadGeometry("send queue size"));
         }
         let half = memory.blueflame_size as usize;
@@ -110,10 +114,11 @@ impl SendQueue {
             return Err(BadGeometry("send queue alignment or BlueFlame size"));
         }
         // Several completions are due in each lap, so the ring seldom fills for want of one.
-        let signal_every = policy.signal_every.clamp(1, memory.blocks / 4);
+        let signal_every = policy.signal_every.clamp(1, usable_blocks / 4);
         Ok(Self {
             ring: memory.ring,
             blocks: memory.blocks as u16,
+            usable_blocks: usable_blocks as u16,
             head: 0,
             last: 0,
             rung: 0,
@@ -146,7 +151,7 @@ impl SendQueue {
             return Err(PostError::BadSize);
         }
         let blocks = (SEGMENT + body_len).div_ceil(BLOCK);
-        if usize::from(self.head.wrapping_sub(self.tail)) + blocks >= usize::from(self.blocks) {
+        if usize::from(self.head.wrapping_sub(self.tail)) + blocks >= self.usable_blocks.into() {
             return Err(self.refusal(blocks));
         }
         self.write(opcode, body_len, tracking, fill);
@@ -199,11 +204,6 @@ impl SendQueue {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.head == self.tail
-    }
-
-    /// How many blocks the ring holds, which is also the most completions that it can yield at once.
-    pub fn capacity(&self) -> u32 {
-        self.blocks.into()
     }
 
     /// How many WQEs were ever posted.
@@ -268,7 +268,7 @@ impl SendQueue {
 
     #[cold]
     fn refusal(&self, blocks: usize) -> PostError {
-        if blocks < self.blocks.into() { PostError::Full } else { PostError::BadSize }
+        if blocks < self.usable_blocks.into() { PostError::Full } else { PostError::BadSize }
     }
 
     #[inline(always)]
