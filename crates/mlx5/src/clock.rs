@@ -1,8 +1,7 @@
 //! From a completion's timestamp to nanoseconds.
 
-/// The kernel's latest reading of the card's clock (`mlx5dv_clock_info` in rdma-core).
+/// The kernel's latest reading of the card's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
 pub struct ClockSnapshot {
     /// The time of the reading.
     pub nanos: u64,

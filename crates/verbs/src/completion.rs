@@ -1,0 +1,158 @@
+//! Completion queues, and the channel that carries their events.
+
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use shunt_sys::{hidden, raw};
+
+use crate::context::adopt_event_descriptor;
+use crate::error::{created, destroyed, provided, status};
+use crate::ffi::*;
+use crate::{Context, Error, Result};
+
+/// A descriptor that turns readable when an armed completion queue gets an entry.
+#[derive(Debug)]
+pub struct CompletionChannel {
+    raw: NonNull<ibv_comp_channel>,
+    context: Arc<Context>,
+}
+
+/// A completion queue. Read it through [`poll`](Self::poll) or directly, never both.
+#[derive(Debug)]
+pub struct CompletionQueue {
+    pub(crate) raw: NonNull<ibv_cq>,
+    _channel: Option<Arc<CompletionChannel>>,
+    context: Arc<Context>,
+}
+
+// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
+unsafe impl Send for CompletionChannel {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionChannel {}
+// SAFETY: as above.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionChannel {
+    /// Makes a channel.
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = unsafe { (context.verbs.ibv_create_comp_channel)(context.raw.as_ptr()) };
+        let raw = created("create a completion channel", raw)?;
+        let channel = Self { raw, context: Arc::clone(context) };
+        adopt_event_descriptor(channel.as_fd().as_raw_fd())?;
+        Ok(Arc::new(channel))
+    }
+
+    /// Consumes the events that have come, and returns their number. Never blocks.
+    pub fn read_events(&self) -> u32 {
+        let verbs = &self.context.verbs;
+        let (mut queue, mut cookie, mut events) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: the channel is live, and a queue is not destroyed while an event on it is open.
+        unsafe {
+            while (verbs.ibv_get_cq_event)(self.raw.as_ptr(), &mut queue, &mut cookie) == 0 {
+                (verbs.ibv_ack_cq_events)(queue, 1);
+                events += 1;
+            }
+        }
+        events
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel is live.
+        raw::program_fd(unsafe { self.raw.as_ref().fd })
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        hidden::unprotect(self.as_fd().as_raw_fd());
+        // SAFETY: every queue on the channel held it alive, so none is left.
+        let outcome = unsafe { (self.context.verbs.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
+        destroyed("destroy a completion channel", outcome);
+    }
+}
+
+impl CompletionQueue {
+    /// The smallest queue worth falling back on.
+    const SMALLEST: u32 = 64;
+
+    /// Makes a queue of at least `entries`. If the device refuses that many, it warns and tries half.
+    pub fn new(
+        context: &Arc<Context>,
+        entries: u32,
+        channel: Option<&Arc<CompletionChannel>>,
+    ) -> Result<Arc<Self>> {
+        let events = channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
+        let mut size = entries.min(c_int::MAX as u32);
+        let raw = loop {
+            // SAFETY: the context is open, and the channel is null or live.
+            let raw = unsafe {
+                let create = context.verbs.ibv_create_cq;
+                create(context.raw.as_ptr(), size as c_int, ptr::null_mut(), events, 0)
+            };
+            match created("create a completion queue", raw) {
+                Err(error) if error.is_about_size() && size > Self::SMALLEST => size /= 2,
+                outcome => break outcome?,
+            }
+        };
+        if size < entries {
+            tracing::warn!("the device refused a completion queue of {entries}; using {size}");
+        }
+        Ok(Arc::new(Self { raw, _channel: channel.cloned(), context: Arc::clone(context) }))
+    }
+
+    /// How many entries it holds.
+    pub fn capacity(&self) -> u32 {
+        // SAFETY: the queue is live, and this field does not change.
+        unsafe { (*self.raw.as_ptr()).cqe.max(0) as u32 }
+    }
+
+    /// Fills the start of `completions` and returns how many there were.
+    #[inline]
+    pub fn poll(&self, completions: &mut [ibv_wc]) -> Result<usize> {
+        const ACTION: &str = "read completions";
+        let room = completions.len().min(c_int::MAX as usize) as c_int;
+        // SAFETY: the context and the queue are live, and `completions` has `room` entries.
+        let count = unsafe {
+            let poll = provided(ACTION, (*self.context.raw.as_ptr()).poll_cq)?;
+            poll(self.raw.as_ptr(), room, completions.as_mut_ptr())
+        };
+        usize::try_from(count).map_err(|_| Error::Call { action: ACTION, errno: libc::EIO })
+    }
+
+    /// Asks for one event at the next entry.
+    pub fn arm(&self) -> Result<()> {
+        const ACTION: &str = "arm a completion queue";
+        // SAFETY: the context and the queue are live.
+        unsafe {
+            let notify = provided(ACTION, (*self.context.raw.as_ptr()).req_notify_cq)?;
+            status(ACTION, notify(self.raw.as_ptr(), 0))
+        }
+    }
+
+    /// Where an mlx5 queue lies. From now on libmlx5 leaves its entries alone.
+    pub fn expose(&self) -> Result<mlx5dv_cq> {
+        const ACTION: &str = "map an mlx5 completion queue";
+        let mlx5 = provided(ACTION, self.context.mlx5.as_ref())?;
+        let mut layout = mlx5dv_cq::default();
+        let mut request =
+            mlx5dv_obj { cq_in: self.raw.as_ptr(), cq_out: &mut layout, ..Default::default() };
+        // SAFETY: the queue is live, and libmlx5 reads only the part of the request that is named.
+        status(ACTION, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_CQ) })?;
+        Ok(layout)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair that used it held it alive, and every event was acknowledged.
+        let outcome = unsafe { (self.context.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
+        destroyed("destroy a completion queue", outcome);
+    }
+}

@@ -1,0 +1,95 @@
+//! Devices, ports and memory (`infiniband/verbs.h`).
+
+use std::ffi::{c_char, c_int, c_void};
+
+use super::*;
+
+type Slot = *const c_void;
+type Call2<A, B, R = c_int> = Option<unsafe extern "C" fn(A, B) -> R>;
+type Call3<A, B, C> = Option<unsafe extern "C" fn(A, B, C) -> c_int>;
+
+c_interface! {
+    struct ibv_device { _operations: [Slot; 2], _types: [c_int; 2], name: [c_char; 64], _rest: () }
+    struct ibv_context {
+        _device: Slot,
+        _operations_0_to_10: [Slot; 11],
+        poll_cq as "ops.poll_cq": Call3<*mut ibv_cq, c_int, *mut ibv_wc>,
+        req_notify_cq as "ops.req_notify_cq": Call2<*mut ibv_cq, c_int>,
+        _operations_13_to_24: [Slot; 12],
+        post_send as "ops.post_send": Call3<*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr>,
+        post_recv as "ops.post_recv": Call3<*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr>,
+        _operations_27_to_31: [Slot; 5],
+        cmd_fd: c_int,
+        async_fd: c_int,
+        _vectors: c_int,
+        _mutex: libc::pthread_mutex_t,
+        abi_compat: usize,
+    }
+    struct ibv_device_attr_ex {
+        _identity: [u64; 12],
+        _vendor: [u32; 4],
+        max_qp_wr as "orig_attr.max_qp_wr": c_int,
+        device_cap_flags as "orig_attr.device_cap_flags": u32,
+        max_sge as "orig_attr.max_sge": c_int,
+        _other_limits: [c_int; 2],
+        max_cqe as "orig_attr.max_cqe": c_int,
+        _more_limits: [u64; 17],
+        hca_core_clock: u64,
+        _more_flags: u64,
+        max_tso as "tso_caps.max_tso": u32,
+        tso_qp_types as "tso_caps.supported_qpts": u32,
+        _rss: [u32; 9],
+        rate_limit_min as "packet_pacing_caps.qp_rate_limit_min": u32,
+        rate_limit_max as "packet_pacing_caps.qp_rate_limit_max": u32,
+        rate_limit_qp_types as "packet_pacing_caps.supported_qpts": u32,
+        _rest: (),
+    }
+    struct ibv_port_attr {
+        state: u32,
+        _sizes_and_addresses: [u32; 10],
+        _widths: [u8; 2],
+        link_layer: u8,
+        _flags: [u8; 17],
+        _rest: (),
+    }
+    struct ibv_async_event { element: usize, event_type: u32 }
+    struct ibv_pd { _rest: () }
+    struct ibv_mr { _owners: [Slot; 2], _range: [usize; 2], _handle: u32, lkey: u32, _rest: () }
+    struct ibv_ah { _rest: () }
+    struct ibv_ah_attr {
+        _route: [u64; 3],
+        dlid: u16,
+        sl: u8,
+        _path_bits_rate_and_global: [u8; 3],
+        port_num: u8,
+    }
+
+    const IBV_DEVICE_UD_IP_CSUM: u32 = 1 << 18;
+    const IBV_DEVICE_RAW_IP_CSUM: u32 = 1 << 26;
+    const IBV_PORT_ACTIVE: u32 = 4;
+    const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+    const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
+    const IBV_EVENT_CQ_ERR: u32 = 0;
+    const IBV_EVENT_QP_FATAL: u32 = 1;
+    const IBV_EVENT_DEVICE_FATAL: u32 = 8;
+    const IBV_EVENT_PORT_ACTIVE: u32 = 9;
+    const IBV_EVENT_PORT_ERR: u32 = 10;
+}
+
+/// The end of `verbs_context`, which lies just before the `ibv_context` and grows downwards.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct verbs_context_tail {
+    pub modify_qp_rate_limit: Call2<*mut ibv_qp, *mut ibv_qp_rate_limit_attr>,
+    _unused_first: [Slot; 13],
+    pub query_device_ex: Option<
+        unsafe extern "C" fn(*mut ibv_context, Slot, *mut ibv_device_attr_ex, usize) -> c_int,
+    >,
+    pub ibv_destroy_flow: Option<unsafe extern "C" fn(*mut ibv_flow) -> c_int>,
+    _unused_second: Slot,
+    pub ibv_create_flow: Call2<*mut ibv_qp, *mut ibv_flow_attr, *mut ibv_flow>,
+    _unused_third: [Slot; 2],
+    pub create_qp_ex: Call2<*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut ibv_qp>,
+    _unused_fourth: [Slot; 5],
+    pub sz: usize,
+}

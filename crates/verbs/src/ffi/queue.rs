@@ -1,0 +1,106 @@
+//! Queues, work requests and completions (`infiniband/verbs.h`).
+
+use std::ffi::{c_int, c_void};
+
+use super::*;
+
+c_interface! {
+    struct ibv_comp_channel { _context: usize, fd: c_int, _rest: () }
+    struct ibv_cq { _owners: [usize; 3], _handle: u32, cqe: c_int, _rest: () }
+    struct ibv_qp { _owners: [usize; 6], _handle: u32, qp_num: u32, _rest: () }
+    struct ibv_qp_cap {
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+    }
+    struct ibv_qp_init_attr_ex {
+        _context: usize,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        _srq: usize,
+        cap: ibv_qp_cap,
+        qp_type: u32,
+        _signal_all: c_int,
+        comp_mask: u32,
+        pd: *mut ibv_pd,
+        _xrcd: usize,
+        create_flags: u32,
+        max_tso_header: u16,
+        _rss: [u64; 4],
+        source_qpn: u32,
+        _send_operations: u64,
+    }
+    struct ibv_qp_attr {
+        qp_state: u32,
+        _other_states_and_key: [u32; 4],
+        _sequences_and_access: [u32; 4],
+        _capacities: ibv_qp_cap,
+        _paths: [ibv_ah_attr; 2],
+        _partitions_and_limits: [u8; 9],
+        port_num: u8,
+        _retries_and_rate: [u8; 14],
+    }
+    struct ibv_qp_rate_limit_attr {
+        rate_limit: u32,
+        max_burst_sz: u32,
+        typical_pkt_sz: u16,
+        _mask: u32,
+    }
+    struct ibv_sge { addr: u64, length: u32, lkey: u32 }
+    struct ibv_send_wr {
+        wr_id: u64,
+        next: *mut ibv_send_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+        opcode: u32,
+        send_flags: u32,
+        _immediate: u32,
+        ah as "wr.ud.ah": *mut ibv_ah,
+        remote_qpn as "wr.ud.remote_qpn": u32,
+        remote_qkey as "wr.ud.remote_qkey": u32,
+        _other_transports: [u64; 3],
+        hdr as "tso.hdr": *mut c_void,
+        hdr_sz as "tso.hdr_sz": u16,
+        mss as "tso.mss": u16,
+        _window: [u64; 4],
+    }
+    struct ibv_recv_wr {
+        wr_id: u64,
+        next: *mut ibv_recv_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+    }
+    struct ibv_wc {
+        wr_id: u64,
+        status: u32,
+        _opcode: u32,
+        vendor_err: u32,
+        byte_len: u32,
+        _immediate_and_queues: [u32; 3],
+        wc_flags: u32,
+        _source: [u16; 4],
+    }
+
+    const IBV_QPT_UD: u32 = 4;
+    const IBV_QPT_RAW_PACKET: u32 = 8;
+    const IBV_QP_INIT_ATTR_PD: u32 = 1 << 0;
+    const IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
+    const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
+    const IBV_QP_CREATE_SOURCE_QPN: u32 = 1 << 10;
+    const IBV_QP_STATE: c_int = 1 << 0;
+    const IBV_QP_PORT: c_int = 1 << 5;
+    const IBV_QPS_RESET: u32 = 0;
+    const IBV_QPS_INIT: u32 = 1;
+    const IBV_QPS_RTR: u32 = 2;
+    const IBV_QPS_RTS: u32 = 3;
+    const IBV_QPS_ERR: u32 = 6;
+    const IBV_WR_SEND: u32 = 2;
+    const IBV_WR_TSO: u32 = 10;
+    const IBV_SEND_SIGNALED: u32 = 1 << 1;
+    const IBV_SEND_INLINE: u32 = 1 << 3;
+    const IBV_SEND_IP_CSUM: u32 = 1 << 4;
+    const IBV_WC_SUCCESS: u32 = 0;
+    const IBV_WC_IP_CSUM_OK: u32 = 1 << 2;
+}

@@ -1,0 +1,204 @@
+//! Flow rules, which direct arriving packets to a queue pair.
+
+use std::net::IpAddr;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use shunt_device::{Delivery, FlowKey, Protocol};
+
+use crate::error::{created, destroyed, provided};
+use crate::ffi::*;
+use crate::{QueuePair, Result, Transport};
+
+/// What a rule matches in the Ethernet header.
+#[derive(Clone, Copy, Debug)]
+pub struct LinkMatch {
+    /// The interface's address. A multicast flow matches its group's address instead.
+    pub mac: [u8; 6],
+    /// The VLAN, if the interface is one.
+    pub vlan: Option<u16>,
+}
+
+/// What a rule matches and does.
+#[derive(Clone, Copy, Debug)]
+pub struct FlowRule {
+    /// The Ethernet header; `None` for IPoIB.
+    pub link: Option<LinkMatch>,
+    /// The addresses and ports.
+    pub flow: FlowKey,
+    /// Whether the kernel and other rules get the packet too.
+    pub delivery: Delivery,
+    /// What mlx5 completions then carry. Equal rules of two processes cannot have different tags.
+    pub tag: Option<u32>,
+}
+
+/// A rule in force, until this is dropped.
+#[derive(Debug)]
+pub struct Flow {
+    raw: NonNull<ibv_flow>,
+    queue_pair: Arc<QueuePair>,
+}
+
+// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
+unsafe impl Send for Flow {}
+
+impl Flow {
+    /// Directs what `rule` matches to `queue_pair`.
+    pub fn new(queue_pair: &Arc<QueuePair>, rule: &FlowRule) -> Result<Self> {
+        const ACTION: &str = "create a flow rule";
+        let create = queue_pair.context().extended().and_then(|all| all.ibv_create_flow);
+        let port = match queue_pair.transport {
+            Transport::Ethernet { port } | Transport::Ipoib { port, .. } => port,
+        };
+        let mut request = Request::new(rule, port);
+        // SAFETY: the queue pair is live, and the specifications follow the header as it says.
+        let raw = unsafe {
+            provided(ACTION, create)?(queue_pair.raw.as_ptr(), (&raw mut request).cast())
+        };
+        Ok(Self { raw: created(ACTION, raw)?, queue_pair: Arc::clone(queue_pair) })
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        if let Some(destroy) =
+            self.queue_pair.context().extended().and_then(|all| all.ibv_destroy_flow)
+        {
+            // SAFETY: the rule is live, and is not used again.
+            destroyed("destroy a flow rule", unsafe { destroy(self.raw.as_ptr()) });
+        }
+    }
+}
+
+/// A header, then specifications with no gaps.
+#[repr(C)]
+struct Request {
+    header: ibv_flow_attr,
+    specifications: [u8; Self::ROOM],
+}
+
+impl Request {
+    const ROOM: usize = size_of::<ibv_flow_spec_eth>()
+        + size_of::<ibv_flow_spec_ipv6>()
+        + size_of::<ibv_flow_spec_tcp_udp>()
+        + size_of::<ibv_flow_spec_action_tag>();
+
+    fn new(rule: &FlowRule, port: u8) -> Self {
+        let header = ibv_flow_attr {
+            size: size_of::<ibv_flow_attr>() as u16,
+            // There is no longest match within a priority, and 0 is the highest.
+            priority: rule.flow.remote.is_none().into(),
+            port,
+            flags: if rule.delivery == Delivery::Shared {
+                IBV_FLOW_ATTR_FLAGS_DONT_TRAP
+            } else {
+                0
+            },
+            ..Default::default()
+        };
+        let mut request = Self { header, specifications: [0; Self::ROOM] };
+        if let Some(link) = rule.link {
+            request.match_link(link, rule.flow.local.0);
+        }
+        request.match_addresses(rule.flow.local.0, rule.flow.remote.map(|(address, _)| address));
+        request.match_ports(&rule.flow);
+        if let Some(tag_id) = rule.tag {
+            let kind = IBV_FLOW_SPEC_ACTION_TAG;
+            request.push(|size| ibv_flow_spec_action_tag { kind, size, tag_id, _padding: 0 });
+        }
+        request
+    }
+
+    fn match_link(&mut self, link: LinkMatch, destination: IpAddr) {
+        const VLAN_ID: u16 = 0x0fff;
+        let filter = |dst_mac, ether_type: u16, vlan_tag: u16| ibv_flow_eth_filter {
+            dst_mac,
+            ether_type: ether_type.to_be(),
+            vlan_tag: vlan_tag.to_be(),
+            ..Default::default()
+        };
+        let ether_type = if destination.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
+        let mac = group_mac(destination).unwrap_or(link.mac);
+        self.push(|size| ibv_flow_spec_eth {
+            kind: IBV_FLOW_SPEC_ETH,
+            size,
+            val: filter(mac, ether_type as u16, link.vlan.unwrap_or(0) & VLAN_ID),
+            mask: filter([0xff; 6], 0xffff, link.vlan.map_or(0, |_| VLAN_ID)),
+            _padding: 0,
+        });
+    }
+
+    fn match_addresses(&mut self, destination: IpAddr, source: Option<IpAddr>) {
+        let source_mask = if source.is_some() { 0xff } else { 0 };
+        match destination {
+            IpAddr::V4(destination) => {
+                let src_ip =
+                    if let Some(IpAddr::V4(source)) = source { source.octets() } else { [0; 4] };
+                self.push(|size| ibv_flow_spec_ipv4 {
+                    kind: IBV_FLOW_SPEC_IPV4,
+                    size,
+                    _padding: 0,
+                    val: ibv_flow_ipv4_filter { src_ip, dst_ip: destination.octets() },
+                    mask: ibv_flow_ipv4_filter { src_ip: [source_mask; 4], dst_ip: [0xff; 4] },
+                });
+            }
+            IpAddr::V6(destination) => {
+                let src_ip =
+                    if let Some(IpAddr::V6(source)) = source { source.octets() } else { [0; 16] };
+                let filter =
+                    |src_ip, dst_ip| ibv_flow_ipv6_filter { src_ip, dst_ip, ..Default::default() };
+                self.push(|size| ibv_flow_spec_ipv6 {
+                    kind: IBV_FLOW_SPEC_IPV6,
+                    size,
+                    _padding: 0,
+                    val: filter(src_ip, destination.octets()),
+                    mask: filter([source_mask; 16], [0xff; 16]),
+                });
+            }
+        }
+    }
+
+    fn match_ports(&mut self, flow: &FlowKey) {
+        let source = flow.remote.map(|(_, port)| port);
+        self.push(|size| ibv_flow_spec_tcp_udp {
+            kind: match flow.protocol {
+                Protocol::Tcp => IBV_FLOW_SPEC_TCP,
+                Protocol::Udp => IBV_FLOW_SPEC_UDP,
+            },
+            size,
+            val: ibv_flow_tcp_udp_filter {
+                dst_port: flow.local.1.to_be(),
+                src_port: source.unwrap_or(0).to_be(),
+            },
+            mask: ibv_flow_tcp_udp_filter {
+                dst_port: 0xffff,
+                src_port: source.map_or(0, |_| 0xffff),
+            },
+            _padding: 0,
+        });
+    }
+
+    /// Appends the specification that `build` makes from its own size.
+    fn push<T>(&mut self, build: impl FnOnce(u16) -> T) {
+        let start = usize::from(self.header.size) - size_of::<ibv_flow_attr>();
+        let place = &mut self.specifications[start..][..size_of::<T>()];
+        // SAFETY: `place` has the size of a `T`.
+        unsafe { place.as_mut_ptr().cast::<T>().write_unaligned(build(size_of::<T>() as u16)) };
+        self.header.size += size_of::<T>() as u16;
+        self.header.num_of_specs += 1;
+    }
+}
+
+/// The Ethernet address of a multicast group (RFC 1112 §6.4, RFC 2464 §7).
+fn group_mac(address: IpAddr) -> Option<[u8; 6]> {
+    address.is_multicast().then(|| match address {
+        IpAddr::V4(group) => {
+            let [_, a, b, c] = group.octets();
+            [0x01, 0x00, 0x5e, a & 0x7f, b, c]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    })
+}

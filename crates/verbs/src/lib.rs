@@ -1,0 +1,24 @@
+//! Safe owners of rdma-core objects.
+//!
+//! libibverbs and libmlx5 are loaded when a [`Context`] is first opened, so a host without them
+//! still runs Shunt. Each owner keeps alive what its object rests on, and destroys it when dropped.
+//! A forked child must neither use nor drop its parent's owners: the kernel's objects are shared.
+//! Calls into rdma-core may change `errno`.
+
+mod completion;
+mod context;
+mod error;
+pub mod ffi;
+mod flow;
+mod library;
+mod memory;
+mod port;
+mod queue_pair;
+
+pub use completion::{CompletionChannel, CompletionQueue};
+pub use context::{Context, Event, Limits, PortStatus};
+pub use error::{Error, Result};
+pub use flow::{Flow, FlowRule, LinkMatch};
+pub use memory::{AddressHandle, MemoryRegion, ProtectionDomain};
+pub use port::{Port, Sysfs};
+pub use queue_pair::{QueuePair, QueueSizes, State, Transport};

@@ -1,0 +1,115 @@
+//! From a network interface to its RDMA device and port, by reading sysfs alone.
+
+use std::path::PathBuf;
+
+use shunt_sys::file;
+
+/// One port of an RDMA device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// The device's name, such as `mlx5_0`.
+    pub device: String,
+    /// The port, counted from 1.
+    pub number: u8,
+    /// The NUMA node that the card is attached to, if the machine has several.
+    pub node: Option<u32>,
+}
+
+impl Port {
+    /// Whether the card itself bonds its physical ports behind this one (hardware LAG).
+    pub fn is_lag(&self) -> bool {
+        self.device.contains("_bond_")
+    }
+}
+
+/// The kernel's description of RDMA devices.
+#[derive(Clone, Debug)]
+pub struct Sysfs {
+    devices: PathBuf,
+}
+
+impl Default for Sysfs {
+    /// The tree that libibverbs reads: `$SYSFS_PATH`, or else `/sys`.
+    fn default() -> Self {
+        Self::at(std::env::var_os("SYSFS_PATH").unwrap_or_else(|| "/sys".into()).into())
+    }
+}
+
+impl Sysfs {
+    /// The tree mounted at `root`.
+    pub fn at(root: PathBuf) -> Self {
+        Self { devices: root.join("class/infiniband") }
+    }
+
+    /// Whether the host has no RDMA device at all.
+    pub fn is_empty(&self) -> bool {
+        self.device_names().is_empty()
+    }
+
+    /// The port behind a physical or virtual function's interface.
+    ///
+    /// The index must agree too, because sysfs may show another network namespace's interfaces.
+    pub fn port_of(&self, interface: &str, index: u32) -> Option<Port> {
+        self.device_names().into_iter().find_map(|device| {
+            let read = |path: &str| file::read_text(self.devices.join(&device).join(path)).ok();
+            let attribute = |name| read(&format!("device/net/{interface}/{name}"));
+            attribute("ifindex").filter(|found| found.parse() == Ok(index))?;
+            // A switch's stand-in for a virtual function is listed here too, but has no port.
+            if attribute("phys_port_name").is_some_and(|name| name.contains("pf")) {
+                return None;
+            }
+            let number = attribute("dev_port")
+                .and_then(|port| port.parse::<u8>().ok()?.checked_add(1))
+                .filter(|number| read(&format!("ports/{number}/state")).is_some());
+            let node = read("device/numa_node").and_then(|node| node.parse().ok());
+            Some(Port { number: number.unwrap_or(1), node, device })
+        })
+    }
+
+    /// An attribute of an interface on `port`, such as `mode` or `address`.
+    pub fn attribute(&self, port: &Port, interface: &str, name: &str) -> Option<String> {
+        let interfaces = self.devices.join(&port.device).join("device/net");
+        file::read_text(interfaces.join(interface).join(name)).ok()
+    }
+
+    fn device_names(&self) -> Vec<String> {
+        file::list(&self.devices).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn interfaces_map_to_their_device_port_and_node() {
+        let root = std::env::temp_dir().join(format!("shunt-sysfs-{}", std::process::id()));
+        let sysfs = Sysfs::at(root.clone());
+        assert!(sysfs.is_empty());
+        for (path, text) in [
+            ("mlx5_0/device/numa_node", "1"),
+            ("mlx5_0/device/net/uplink/ifindex", "4"),
+            ("mlx5_0/device/net/uplink/phys_port_name", "p0"),
+            ("mlx5_0/device/net/representor/ifindex", "5"),
+            ("mlx5_0/device/net/representor/phys_port_name", "pf0vf0"),
+            ("mlx5_2/device/numa_node", "-1"),
+            ("mlx5_2/device/net/vf/ifindex", "6"),
+            ("mlx5_2/device/net/vf/dev_port", "1"),
+            ("mlx4_0/device/net/second/ifindex", "7"),
+            ("mlx4_0/device/net/second/dev_port", "1"),
+            ("mlx4_0/ports/2/state", "4: ACTIVE"),
+        ] {
+            let path = sysfs.devices.join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, format!("{text}\n")).unwrap();
+        }
+        let port = |device: &str, number, node| Some(Port { device: device.into(), number, node });
+
+        assert_eq!(sysfs.port_of("uplink", 4), port("mlx5_0", 1, Some(1)));
+        assert_eq!(sysfs.port_of("vf", 6), port("mlx5_2", 1, None));
+        assert_eq!(sysfs.port_of("second", 7), port("mlx4_0", 2, None));
+        assert_eq!(sysfs.port_of("representor", 5), None);
+        assert_eq!(sysfs.port_of("uplink", 9), None, "a namesake in another namespace");
+        std::fs::remove_dir_all(root).unwrap();
+    }
+}

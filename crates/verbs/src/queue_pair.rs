@@ -1,0 +1,258 @@
+//! A queue pair that carries packets.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use shunt_device::Pacing;
+
+use crate::error::{created, destroyed, provided, status};
+use crate::ffi::*;
+use crate::library::Lag;
+use crate::{CompletionQueue, Context, ProtectionDomain, Result};
+
+/// What a queue pair carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Whole Ethernet frames.
+    Ethernet {
+        /// The device's port, counted from 1.
+        port: u8,
+    },
+    /// IPoIB datagrams, sent and received in the name of the kernel's own queue pair. The
+    /// P_Key index and the Q_Key that arriving datagrams must have are that queue pair's.
+    Ipoib {
+        /// The device's port, counted from 1.
+        port: u8,
+        /// The kernel's queue pair, whose number is in the interface's hardware address.
+        underlay: u32,
+    },
+}
+
+/// The sizes of a queue pair, as asked for or as granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSizes {
+    /// Outstanding sends.
+    pub sends: u32,
+    /// Outstanding receives, each with one buffer.
+    pub receives: u32,
+    /// Pieces in one send.
+    pub pieces: u32,
+    /// Bytes that a send can carry in its descriptor.
+    pub inline: u32,
+    /// The longest headers of a send that the card cuts into segments; 0 if there are no such sends.
+    pub segmentation_header: u16,
+}
+
+/// A queue pair's state. It rises through the first four in order; any can fall to the first or last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum State {
+    /// Empty, with its counters at 0.
+    Reset = IBV_QPS_RESET,
+    /// Bound to its port.
+    Init = IBV_QPS_INIT,
+    /// Ready to receive (RTR).
+    Receiving = IBV_QPS_RTR,
+    /// Ready to send as well (RTS).
+    Sending = IBV_QPS_RTS,
+    /// Completing every request with an error.
+    Error = IBV_QPS_ERR,
+}
+
+/// A send queue and a receive queue. Post through this type or directly, never both.
+#[derive(Debug)]
+pub struct QueuePair {
+    pub(crate) raw: NonNull<ibv_qp>,
+    pub(crate) transport: Transport,
+    sizes: QueueSizes,
+    _completions: [Arc<CompletionQueue>; 2],
+    domain: Arc<ProtectionDomain>,
+}
+
+// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
+unsafe impl Send for QueuePair {}
+// SAFETY: as above.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    /// Makes a queue pair in the reset state.
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        transport: Transport,
+        sizes: QueueSizes,
+        sent: &Arc<CompletionQueue>,
+        received: &Arc<CompletionQueue>,
+    ) -> Result<Arc<Self>> {
+        const ACTION: &str = "create a packet queue pair";
+        let mut request = ibv_qp_init_attr_ex {
+            send_cq: sent.raw.as_ptr(),
+            recv_cq: received.raw.as_ptr(),
+            cap: ibv_qp_cap {
+                max_send_wr: sizes.sends,
+                max_recv_wr: sizes.receives,
+                max_send_sge: sizes.pieces,
+                max_recv_sge: 1,
+                max_inline_data: sizes.inline,
+            },
+            qp_type: IBV_QPT_RAW_PACKET,
+            comp_mask: IBV_QP_INIT_ATTR_PD,
+            pd: domain.raw.as_ptr(),
+            max_tso_header: sizes.segmentation_header,
+            ..Default::default()
+        };
+        if sizes.segmentation_header != 0 {
+            request.comp_mask |= IBV_QP_INIT_ATTR_MAX_TSO_HEADER;
+        }
+        if let Transport::Ipoib { underlay, .. } = transport {
+            request.qp_type = IBV_QPT_UD;
+            request.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+            request.create_flags = IBV_QP_CREATE_SOURCE_QPN;
+            request.source_qpn = underlay;
+        }
+        let context = &domain.context;
+        // SAFETY: the request names live objects, and starts as the plain call's request does.
+        let raw = unsafe {
+            if request.comp_mask == IBV_QP_INIT_ATTR_PD {
+                (context.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut request)
+            } else {
+                let create = provided(ACTION, context.extended().and_then(|all| all.create_qp_ex))?;
+                create(context.raw.as_ptr(), &mut request)
+            }
+        };
+        Ok(Arc::new(Self {
+            raw: created(ACTION, raw)?,
+            transport,
+            sizes: QueueSizes {
+                sends: request.cap.max_send_wr,
+                receives: request.cap.max_recv_wr,
+                pieces: request.cap.max_send_sge,
+                inline: request.cap.max_inline_data,
+                ..sizes
+            },
+            _completions: [Arc::clone(sent), Arc::clone(received)],
+            domain: Arc::clone(domain),
+        }))
+    }
+
+    /// The sizes that the device granted.
+    pub fn sizes(&self) -> QueueSizes {
+        self.sizes
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live, and this field does not change.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// Moves to `state`.
+    pub fn enter(&self, state: State) -> Result<()> {
+        let mut change = ibv_qp_attr { qp_state: state as u32, ..Default::default() };
+        let mut fields = IBV_QP_STATE;
+        if let (State::Init, Transport::Ethernet { port }) = (state, self.transport) {
+            change.port_num = port;
+            fields |= IBV_QP_PORT;
+        }
+        // SAFETY: the queue pair is live.
+        status("change a queue pair's state", unsafe {
+            (self.context().verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut change, fields)
+        })
+    }
+
+    /// Limits the rate of an Ethernet queue pair until it leaves [`State::Sending`]. 0 lifts it.
+    pub fn pace(&self, pacing: Pacing) -> Result<()> {
+        const ACTION: &str = "limit the send rate";
+        let limit = self.context().extended().and_then(|all| all.modify_qp_rate_limit);
+        let mut rate = ibv_qp_rate_limit_attr {
+            rate_limit: pacing.kilobits_per_second,
+            max_burst_sz: pacing.burst,
+            typical_pkt_sz: pacing.typical_packet,
+            ..Default::default()
+        };
+        // SAFETY: the queue pair is live.
+        status(ACTION, unsafe { provided(ACTION, limit)?(self.raw.as_ptr(), &mut rate) })
+    }
+
+    /// The physical port, counted from 1, that it is set to send from under hardware LAG.
+    pub fn lag_port(&self) -> Result<u8> {
+        let (mut configured, mut active) = (0, 0);
+        // SAFETY: the queue pair is live; libmlx5 refuses one that is not its own.
+        status("query the LAG port", unsafe {
+            (Lag::load()?.mlx5dv_query_qp_lag_port)(self.raw.as_ptr(), &mut configured, &mut active)
+        })?;
+        Ok(configured)
+    }
+
+    /// Sets that port. While it is down, the card uses the other one.
+    pub fn set_lag_port(&self, port: u8) -> Result<()> {
+        // SAFETY: the queue pair is live; libmlx5 refuses one that is not its own.
+        status("set the LAG port", unsafe {
+            (Lag::load()?.mlx5dv_modify_qp_lag_port)(self.raw.as_ptr(), port)
+        })
+    }
+
+    /// Posts `requests` with one doorbell, linking them first.
+    ///
+    /// # Safety
+    /// What they point at is valid now, and unless it is inline stays so until they complete.
+    #[inline]
+    pub unsafe fn post_sends(&self, requests: &mut [ibv_send_wr]) -> Result<()> {
+        const ACTION: &str = "post sends";
+        let Some(first) = link(requests, |request| &mut request.next) else { return Ok(()) };
+        // SAFETY: the context and the queue pair are live, and the caller vouches for the requests.
+        unsafe {
+            let post = provided(ACTION, (*self.context().raw.as_ptr()).post_send)?;
+            status(ACTION, post(self.raw.as_ptr(), first, &mut ptr::null_mut()))
+        }
+    }
+
+    /// Posts `requests`, linking them first.
+    ///
+    /// # Safety
+    /// Their pieces are valid now, and the card may write to the buffers until they complete.
+    #[inline]
+    pub unsafe fn post_receives(&self, requests: &mut [ibv_recv_wr]) -> Result<()> {
+        const ACTION: &str = "post receives";
+        let Some(first) = link(requests, |request| &mut request.next) else { return Ok(()) };
+        // SAFETY: the context and the queue pair are live, and the caller vouches for the requests.
+        unsafe {
+            let post = provided(ACTION, (*self.context().raw.as_ptr()).post_recv)?;
+            status(ACTION, post(self.raw.as_ptr(), first, &mut ptr::null_mut()))
+        }
+    }
+
+    /// Where an mlx5 queue pair lies.
+    pub fn expose(&self) -> Result<mlx5dv_qp> {
+        const ACTION: &str = "map an mlx5 queue pair";
+        let mlx5 = provided(ACTION, self.context().mlx5.as_ref())?;
+        let mut layout = mlx5dv_qp::default();
+        let mut request =
+            mlx5dv_obj { qp_in: self.raw.as_ptr(), qp_out: &mut layout, ..Default::default() };
+        // SAFETY: the queue pair is live, and libmlx5 reads only the part of the request that is named.
+        status(ACTION, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_QP) })?;
+        Ok(layout)
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &Context {
+        &self.domain.context
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: every rule that led to it held it alive, so none is left.
+        let outcome = unsafe { (self.context().verbs.ibv_destroy_qp)(self.raw.as_ptr()) };
+        destroyed("destroy a queue pair", outcome);
+    }
+}
+
+/// Chains `requests` in order, and returns the first.
+#[inline]
+fn link<T>(requests: &mut [T], next: impl Fn(&mut T) -> &mut *mut T) -> Option<*mut T> {
+    let first = requests.iter_mut().rfold(ptr::null_mut(), |following, request| {
+        *next(request) = following;
+        ptr::from_mut(request)
+    });
+    (!first.is_null()).then_some(first)
+}
