@@ -74,33 +74,32 @@ impl<const N: usize> Text<N> {
 }
 
 /// A socket address, or none.
-#[derive(Debug, FromBytes, IntoBytes)]
+#[derive(Clone, Debug, FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct Address {
-    ip: [AtomicU64; 2],
-    version: AtomicU32,
-    port: AtomicU32,
+    ip: [Counter; 2],
+    /// The port, and a bit above it that is set if there is an address.
+    port: Counter,
 }
 
 impl Address {
     /// Stores an address. An IPv4-mapped one is kept as IPv4.
     pub fn set(&self, address: impl Into<Option<SocketAddr>>) {
-        let Some(address) = address.into() else { return self.version.store(0, Relaxed) };
-        let (version, bits) = match address.ip().to_canonical() {
-            IpAddr::V4(ip) => (4, ip.to_ipv6_mapped().to_bits()),
-            IpAddr::V6(ip) => (6, ip.to_bits()),
+        let Some(address) = address.into() else { return self.port.set(0) };
+        let bits = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+            IpAddr::V6(ip) => ip.to_bits(),
         };
-        self.ip[0].store((bits >> 64) as u64, Relaxed);
-        self.ip[1].store(bits as u64, Relaxed);
-        self.port.store(address.port().into(), Relaxed);
-        self.version.store(version, Relaxed);
+        self.ip[0].set((bits >> 64) as u64);
+        self.ip[1].set(bits as u64);
+        self.port.set(1 << 16 | u64::from(address.port()));
     }
 
     /// The address.
     pub fn get(&self) -> Option<SocketAddr> {
-        let [high, low] = self.ip.each_ref().map(|half| u128::from(half.load(Relaxed)));
+        let [high, low] = self.ip.each_ref().map(|half| u128::from(half.get()));
         let ip = Ipv6Addr::from_bits(high << 64 | low).to_canonical();
-        (self.version.load(Relaxed) != 0).then(|| (ip, self.port.load(Relaxed) as u16).into())
+        Some(self.port.get()).filter(|port| *port != 0).map(|port| (ip, port as u16).into())
     }
 }
 
@@ -124,5 +123,25 @@ impl ReasonCell {
     /// The reason.
     pub fn get(&self) -> Option<Reason> {
         Reason::ALL.get(self.0.load(Relaxed).checked_sub(1)? as usize).copied()
+    }
+}
+
+// A clone is a copy of the value as it stands, which is what a reader's snapshots are made of.
+
+impl Clone for Counter {
+    fn clone(&self) -> Self {
+        Self(self.get().into())
+    }
+}
+
+impl<const N: usize> Clone for Text<N> {
+    fn clone(&self) -> Self {
+        Self(self.0.each_ref().map(|cell| cell.load(Relaxed).into()))
+    }
+}
+
+impl Clone for ReasonCell {
+    fn clone(&self) -> Self {
+        Self(self.0.load(Relaxed).into())
     }
 }

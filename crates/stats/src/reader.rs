@@ -43,7 +43,7 @@ pub struct Reader {
 }
 
 /// A process's counters at one moment.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Snapshot {
     /// Its id as the reader sees it.
     pub pid: u32,
@@ -130,6 +130,11 @@ impl Reader {
     /// The process's id.
     pub fn pid(&self) -> u32 {
         self.pid
+    }
+
+    /// The program's name.
+    pub fn program(&self) -> Result<String, ReadError> {
+        Ok(self.read::<Header>(0)?.process.program.get())
     }
 
     /// Whether the process still publishes here.

@@ -61,7 +61,7 @@ macro_rules! record {
         }
     ) => {
         $(#[$doc])*
-        #[derive(Debug, FromBytes, IntoBytes)]
+        #[derive(Clone, Debug, FromBytes, IntoBytes)]
         #[repr(C)]
         pub struct $name {
             $(#[doc = $help] pub $number: Counter,)*

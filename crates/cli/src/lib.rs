@@ -1,0 +1,62 @@
+//! The `shunt` command: launches programs under the library, checks hosts, and watches counters.
+//!
+//! It runs outside the accelerated program, and treats what such a program publishes as untrusted.
+
+mod executable;
+mod interrupt;
+mod library;
+mod run;
+mod stats;
+mod table;
+
+use std::path::Path;
+
+use clap::Parser;
+
+/// Kernel-bypass TCP and UDP for unmodified Linux programs
+#[derive(Parser)]
+#[command(name = "shunt", version)]
+enum Command {
+    /// Run a program with its traffic accelerated
+    Run(run::Arguments),
+    /// Show which sockets are accelerated, why the others are not, and their counters
+    Stats(stats::Arguments),
+    /// Watch traffic live
+    Top(stats::top::Arguments),
+}
+
+/// A failure with an exit status other than 1.
+#[derive(Debug)]
+struct Exit(i32, String);
+
+impl Exit {
+    /// The status for a wrong argument or setting, as clap has it.
+    const USAGE: i32 = 2;
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+/// Runs the command line and returns the exit status.
+pub fn main() -> i32 {
+    let invoked = std::env::args_os().next().unwrap_or_default();
+    let result = match Path::new(&invoked).file_name().and_then(|name| name.to_str()) {
+        Some("vma_stats" | "xlio_stats") => stats::vma::Arguments::parse().run(),
+        _ => match Command::parse() {
+            Command::Run(arguments) => arguments.run(),
+            Command::Stats(arguments) => arguments.run(),
+            Command::Top(arguments) => arguments.run(),
+        },
+    };
+    let Err(error) = result else { return 0 };
+    // SIGPIPE usually ends the command first, but it may be inherited as ignored.
+    if error.downcast_ref().map(std::io::Error::kind) != Some(std::io::ErrorKind::BrokenPipe) {
+        format!("{error:#}").lines().for_each(|line| eprintln!("shunt: {line}"));
+    }
+    error.downcast_ref().map_or(1, |Exit(status, _)| *status)
+}

@@ -1,0 +1,109 @@
+//! Which processes to report on, and their counters.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use shunt_settings::Settings;
+use shunt_stats::{Field, ReadError, Reader, Record, Snapshot};
+
+#[derive(clap::Args, Default)]
+pub(crate) struct Selection {
+    /// Only this process
+    #[arg(short, long)]
+    pub(crate) pid: Option<u32>,
+    /// Only programs with this name
+    #[arg(short, long)]
+    pub(crate) name: Option<String>,
+    /// Also look for counters here [default: SHUNT_STATS_DIR, or /dev/shm]
+    #[arg(short = 'k', long, value_name = "DIR")]
+    pub(crate) directory: Option<PathBuf>,
+}
+
+impl Selection {
+    /// The processes that can be read. One that cannot is an error only if it was asked for by pid.
+    pub(crate) fn readers(&self) -> Result<Vec<Reader>> {
+        let configured = || Settings::parse(std::env::vars_os()).settings.stats_dir;
+        let directory = self.directory.clone().or_else(configured).unwrap_or_default();
+        let mut readers = self.usable(shunt_stats::discover(&directory, self.pid))?;
+        if let Some(name) = &self.name {
+            readers.retain(|reader| reader.program().is_ok_and(|program| is_named(&program, name)));
+        }
+        match self.pid {
+            Some(pid) if readers.is_empty() && !PathBuf::from(format!("/proc/{pid}")).exists() => {
+                bail!("there is no process {pid}")
+            }
+            Some(pid) if readers.is_empty() => {
+                bail!(
+                    "process {pid} has no counters that you can read; try `shunt doctor --pid {pid}`"
+                )
+            }
+            _ => Ok(readers),
+        }
+    }
+
+    pub(crate) fn since_start(&self) -> Result<Vec<Snapshot>> {
+        self.usable(self.readers()?.iter().map(Reader::since_start))
+    }
+
+    pub(crate) fn since_zero(&self) -> Result<Vec<Snapshot>> {
+        self.usable(self.readers()?.iter().map(Reader::since_zero))
+    }
+
+    pub(crate) fn zero(&self) -> Result<()> {
+        self.usable(self.readers()?.iter().map(Reader::zero)).map(drop)
+    }
+
+    fn usable<T>(&self, results: impl IntoIterator<Item = Result<T, ReadError>>) -> Result<Vec<T>> {
+        let mut usable = Vec::new();
+        for result in results {
+            match result {
+                Ok(value) => usable.push(value),
+                Err(error) if self.pid.is_some() => bail!(error),
+                Err(error) => eprintln!("shunt: {error}"),
+            }
+        }
+        Ok(usable)
+    }
+}
+
+/// The kernel keeps only the first 15 bytes of a program's name.
+fn is_named(program: &str, name: &str) -> bool {
+    program == name || program.len() == 15 && name.starts_with(program)
+}
+
+/// Turns totals into growth per second.
+pub(crate) struct Rates {
+    earlier: Vec<Snapshot>,
+    then: Instant,
+}
+
+impl Rates {
+    pub(crate) fn start(selection: &Selection) -> Result<Self> {
+        Ok(Self { earlier: selection.since_start()?, then: Instant::now() })
+    }
+
+    /// The present, with each total as its rate since the last call.
+    pub(crate) fn next(&mut self, selection: &Selection) -> Result<Vec<Snapshot>> {
+        let Self { earlier, then } = std::mem::replace(self, Self::start(selection)?);
+        let seconds = (self.then - then).as_secs_f64();
+        let rates: Vec<_> = self.earlier.iter().map(Snapshot::clone).collect();
+        for rate in &rates {
+            if let Some(earlier) = earlier.iter().find(|earlier| earlier.pid == rate.pid) {
+                rate.subtract(earlier);
+            }
+            divide([&rate.process], seconds);
+            divide(rate.sockets.iter().chain([&rate.totals]), seconds);
+            divide(&rate.rings, seconds);
+        }
+        Ok(rates)
+    }
+}
+
+fn divide<'a, R: Record>(records: impl IntoIterator<Item = &'a R>, seconds: f64) {
+    for record in records {
+        for Field { of, .. } in R::totals() {
+            of(record).set((of(record).get() as f64 / seconds).round() as u64);
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Reports for people.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use shunt_stats::{Counter, Kind, Record, Snapshot, Socket};
+
+use super::{address_or, reason_name};
+use crate::table::{Table, brief};
+
+pub(super) const NOBODY: &str = "No process that you may see has opened a socket under Shunt.";
+
+/// `per` is `/s` if the totals are rates.
+pub(super) fn report(snapshots: &[Snapshot], per: &str, verbose: bool) -> String {
+    if snapshots.is_empty() {
+        return format!("{NOBODY}\n");
+    }
+    let sections = snapshots.iter().flat_map(|snapshot| {
+        [
+            summary(snapshot, per),
+            sockets(snapshot, per),
+            reasons(snapshot),
+            rings(snapshot, per),
+            groups(snapshot),
+            if verbose { details(snapshot, per) } else { String::new() },
+        ]
+    });
+    sections.filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// Packets on the accelerated path and through the kernel, both ways together.
+pub(super) fn packets(socket: &Socket) -> (u64, u64) {
+    (
+        sum([&socket.tx_packets, &socket.rx_packets]),
+        sum([&socket.kernel_tx_packets, &socket.kernel_rx_packets]),
+    )
+}
+
+pub(super) fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
+    counters.iter().fold(0, |sum, counter| sum.saturating_add(counter.get()))
+}
+
+/// The share of `part` in `part + rest`, rounded down so that 100% means all.
+pub(super) fn share(part: u64, rest: u64) -> String {
+    let permille = (u128::from(part) * 1000).checked_div(u128::from(part) + u128::from(rest));
+    permille.map_or("-".into(), |permille| format!("{}.{}%", permille / 10, permille % 10))
+}
+
+/// The interface of an accelerated socket, or the reason of one that is not.
+pub(super) fn path(socket: &Socket) -> String {
+    match reason_name(socket) {
+        Some(reason) => format!("kernel: {reason}"),
+        None => format!("shunt: {}", socket.interface.get()),
+    }
+}
+
+fn summary(snapshot: &Snapshot, per: &str) -> String {
+    let Snapshot { pid, process, totals, sockets, .. } = snapshot;
+    let (fast, slow) = packets(totals);
+    let accelerated = sockets.iter().filter(|socket| socket.accelerated()).count();
+    let mut text = format!(
+        "{} (pid {pid}): {accelerated} of {} sockets accelerated\n",
+        process.program.get(),
+        sockets.len()
+    );
+    let status = process.status.get();
+    if !status.is_empty() {
+        let _ = writeln!(text, "  {status}");
+    }
+    let _ =
+        writeln!(text, "  packets{per}: {fast} accelerated ({}), {slow} kernel", share(fast, slow));
+    let [adoptions, hand_backs, hits, sleeps, timeouts] = [
+        &totals.adoptions,
+        &totals.hand_backs,
+        &process.spin_hits,
+        &process.sleeps,
+        &process.timeouts,
+    ]
+    .map(Counter::get);
+    let _ = writeln!(text, "  adoptions{per}: {adoptions}, hand-backs{per}: {hand_backs}");
+    let _ =
+        writeln!(text, "  waits{per}: {hits} ended spinning, {sleeps} slept, {timeouts} timed out");
+    text
+}
+
+fn sockets(snapshot: &Snapshot, per: &str) -> String {
+    let counted = ["TX", "RX", "BYTES", "KERNEL-TX", "KERNEL-RX", "BYTES", "DROPS", "RETR"];
+    let counted = counted.map(|heading| format!(">{heading}{per}"));
+    let headings = [">FD", "PROTO", "LOCAL", "REMOTE", "PATH"];
+    let headings: Vec<_> = headings.into_iter().chain(counted.iter().map(|it| &**it)).collect();
+    let mut table = Table::new(&headings);
+    for socket in &snapshot.sockets {
+        let labels = [
+            socket.fd.get().to_string(),
+            socket.protocol_name().into(),
+            address_or(&socket.local, "-"),
+            address_or(&socket.remote, "-"),
+            path(socket),
+        ];
+        let numbers = [
+            socket.tx_packets.get(),
+            socket.rx_packets.get(),
+            sum([&socket.tx_bytes, &socket.rx_bytes]),
+            socket.kernel_tx_packets.get(),
+            socket.kernel_rx_packets.get(),
+            sum([&socket.kernel_tx_bytes, &socket.kernel_rx_bytes]),
+            sum([&socket.drops_buffer_full, &socket.drops_filtered]),
+            socket.retransmissions.get(),
+        ];
+        table.row(labels.into_iter().chain(numbers.map(brief)));
+    }
+    table.to_string()
+}
+
+fn reasons(snapshot: &Snapshot) -> String {
+    let reasons = snapshot.sockets.iter().filter_map(|socket| socket.reason.get());
+    let reasons: BTreeMap<_, _> = reasons.map(|it| (it.name(), it.sentence())).collect();
+    reasons.iter().map(|(name, sentence)| format!("{name}: {sentence}\n")).collect()
+}
+
+fn rings(snapshot: &Snapshot, per: &str) -> String {
+    let counted = ["TX", "RX", "WQES", "TX-CQES", "RX-CQES", "ERRORS", "DROPS"];
+    let counted = counted.map(|heading| format!(">{heading}{per}"));
+    let headings = ["RING", "DEVICE"].into_iter().chain(counted.iter().map(|it| &**it));
+    let mut table = Table::new(&headings.chain([">FREE-BUFFERS"]).collect::<Vec<_>>());
+    for ring in &snapshot.rings {
+        let numbers = [
+            ring.tx_packets.get(),
+            ring.rx_packets.get(),
+            ring.send_wqes.get(),
+            ring.send_completions.get(),
+            ring.receive_completions.get(),
+            ring.error_completions.get(),
+            sum([
+                &ring.receive_drops,
+                &ring.drops_malformed,
+                &ring.drops_checksum,
+                &ring.drops_martian,
+                &ring.drops_no_socket,
+            ]),
+        ];
+        let buffers = format!("{}/{}", ring.free_buffers.get(), ring.total_buffers.get());
+        let labels = [ring.interface.get(), ring.device.get()];
+        table.row(labels.into_iter().chain(numbers.map(brief)).chain([buffers]));
+    }
+    table.to_string()
+}
+
+pub(super) fn groups(snapshot: &Snapshot) -> String {
+    let mut members = BTreeMap::<_, Vec<_>>::new();
+    for group in &snapshot.groups {
+        let key = (address_or(&group.address, "-"), group.interface.get());
+        members.entry(key).or_default().push(group.fd.get().to_string());
+    }
+    let mut table = Table::new(&["GROUP", "INTERFACE", "FDS"]);
+    for ((group, interface), fds) in members {
+        table.row([group, interface, fds.join(",")]);
+    }
+    table.to_string()
+}
+
+/// Every counter of every socket and ring.
+pub(super) fn details(snapshot: &Snapshot, per: &str) -> String {
+    let sockets = snapshot.sockets.iter().map(|socket| {
+        let handed_back = socket.last_hand_back.get();
+        let handed_back = handed_back.map(|it| format!(", last handed back for {}", it.name()));
+        format!(
+            "fd {}, {} {} to {}, inode {}, {}{}\n{}",
+            socket.fd.get(),
+            socket.protocol_name(),
+            address_or(&socket.local, "-"),
+            address_or(&socket.remote, "-"),
+            socket.inode.get(),
+            path(socket),
+            handed_back.unwrap_or_default(),
+            numbers(socket, per)
+        )
+    });
+    let rings = snapshot.rings.iter().map(|ring| {
+        format!("ring on {}, {}\n{}", ring.interface.get(), ring.device.get(), numbers(ring, per))
+    });
+    sockets.chain(rings).collect::<Vec<_>>().join("\n")
+}
+
+fn numbers<R: Record>(record: &R, per: &str) -> String {
+    let cell = |field: &shunt_stats::Field<R>| {
+        let name = format!("{}{}", field.name, if field.kind == Kind::Total { per } else { "" });
+        format!("  {name:<22}{:>14}", (field.of)(record).get())
+    };
+    R::FIELDS.chunks(2).map(|pair| pair.iter().map(cell).collect::<String>() + "\n").collect()
+}

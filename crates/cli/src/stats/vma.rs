@@ -1,0 +1,198 @@
+//! What the command does when it is invoked as `vma_stats` or `xlio_stats`.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use shunt_stats::{Counter, Snapshot, Socket};
+
+use super::{Rates, Selection, address_or, csv, period, text, unix_time};
+use crate::Exit;
+use crate::table::Table;
+
+/// Shunt's counters, through libvma's vma_stats flags. `shunt stats` shows more
+#[derive(clap::Parser)]
+#[command(name = "vma_stats", version)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    selection: Selection,
+    /// Find the processes; this is the default
+    #[arg(short = 'f', long = "find_pid")]
+    _find_pid: bool,
+    /// Accepted and ignored: a dead process's counters are never shown
+    #[arg(short = 'F', long = "forbid_clean")]
+    _forbid_clean: bool,
+    /// The time between reports
+    #[arg(short, long, value_name = "SECONDS", value_parser = period, default_value = "1")]
+    interval: Duration,
+    /// The number of reports; 0 has no end
+    #[arg(short, long, default_value_t = 0)]
+    cycles: u64,
+    /// 1 basic, 2 with queues, 3 everything, 4 multicast groups, 5 like netstat
+    #[arg(short, long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=5))]
+    view: u8,
+    /// 1 totals, 2 rates
+    #[arg(short, long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
+    details: u8,
+    /// Only these descriptors, such as 3,10-14
+    #[arg(short, long, value_name = "LIST", value_delimiter = ',', value_parser = descriptors)]
+    sockets: Vec<RangeInclusive<u64>>,
+    /// Count from now on
+    #[arg(short, long)]
+    zero: bool,
+    /// Print every counter of one descriptor, or with 0 of all, and exit
+    #[arg(short = 'S', long = "fd_dump", num_args = 1..=2, value_names = ["FD", "LEVEL"])]
+    fd_dump: Vec<String>,
+    /// Also write each report to a file, as `shunt stats --csv` would
+    #[arg(short = 'C', long = "csv_file", value_name = "FILE")]
+    csv_file: Option<PathBuf>,
+    #[arg(
+        short = 'l',
+        long = "log_level",
+        short_alias = 'D',
+        alias = "details_level",
+        hide = true
+    )]
+    log_level: Option<String>,
+}
+
+impl Arguments {
+    pub(crate) fn run(mut self) -> Result<()> {
+        if self.log_level.is_some() {
+            let message = "a running process's logging cannot be changed; set SHUNT_LOG_LEVEL";
+            bail!(Exit(Exit::USAGE, message.into()));
+        }
+        if let Some(fd) = self.fd_dump.first() {
+            let fd =
+                fd.parse().map_err(|_| Exit(Exit::USAGE, format!("{fd:?} is no descriptor")))?;
+            self.sockets = if fd == 0 { Vec::new() } else { vec![fd..=fd] };
+            (self.view, self.cycles) = (3, 1);
+        }
+        if self.zero {
+            self.selection.zero()?;
+        }
+        let create = |path: &PathBuf| {
+            let file = File::create(path)
+                .and_then(|mut file| file.write_all(csv::heading().as_bytes()).map(|()| file));
+            file.with_context(|| format!("cannot write {}", path.display()))
+        };
+        let mut csv_file = self.csv_file.as_ref().map(create).transpose()?;
+        let mut rates = (self.details == 2).then(|| Rates::start(&self.selection)).transpose()?;
+        // The two views that are lists are printed once, as libvma prints them.
+        let endless = if self.view >= 4 { 1 } else { u64::MAX };
+        for round in 0..if self.cycles == 0 { endless } else { self.cycles } {
+            if round > 0 || rates.is_some() {
+                std::thread::sleep(self.interval);
+            }
+            let mut snapshots = match &mut rates {
+                Some(rates) => rates.next(&self.selection)?,
+                None => self.selection.since_zero()?,
+            };
+            ensure!(!snapshots.is_empty(), text::NOBODY);
+            for snapshot in &mut snapshots {
+                snapshot.sockets.retain(|socket| self.shows(socket));
+                writeln!(std::io::stdout(), "{}", self.view(snapshot))?;
+            }
+            if let Some(file) = &mut csv_file {
+                file.write_all(csv::rows(&snapshots, unix_time()).as_bytes())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn shows(&self, socket: &Socket) -> bool {
+        self.sockets.is_empty() || self.sockets.iter().any(|fds| fds.contains(&socket.fd.get()))
+    }
+
+    fn view(&self, snapshot: &Snapshot) -> String {
+        let per = if self.details == 2 { "/s" } else { "" };
+        let body = match self.view {
+            1 | 2 => traffic(snapshot, per, self.view == 2),
+            3 => text::details(snapshot, per),
+            4 => text::groups(snapshot),
+            _ => return netstat(snapshot),
+        };
+        format!("{} (pid {})\n{body}", snapshot.process.program.get(), snapshot.pid)
+    }
+}
+
+fn descriptors(text: &str) -> Result<RangeInclusive<u64>, std::num::ParseIntError> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Ok(first.trim().parse()?..=last.trim().parse()?)
+}
+
+fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
+    let counted =
+        ["pkt", "Kbyte", "eagain", "error", "os-pkt", "os-Kbyte"].map(|it| format!(">{it}{per}"));
+    let mut headings = vec![">fd", ""];
+    headings.extend(counted.iter().map(|heading| &**heading));
+    headings.extend(if queues { &[">cur", ">max", ">drop"][..] } else { &[] });
+    let mut table = Table::new(&headings);
+    let mut row = |fd: String, way: &str, counters: [&Counter; 6], queue: &[&Counter]| {
+        let [packets, bytes, eagains, errors, os_packets, os_bytes] = counters.map(Counter::get);
+        let numbers = [packets, bytes / 1024, eagains, errors, os_packets, os_bytes / 1024];
+        let numbers = numbers.into_iter().chain(queue.iter().map(|counter| counter.get()));
+        table.row([fd, way.into()].into_iter().chain(numbers.map(|number| number.to_string())));
+    };
+    for it in &snapshot.sockets {
+        row(
+            it.fd.get().to_string(),
+            "Rx:",
+            [
+                &it.rx_packets,
+                &it.rx_bytes,
+                &it.rx_eagains,
+                &it.rx_errors,
+                &it.kernel_rx_packets,
+                &it.kernel_rx_bytes,
+            ],
+            &[&it.rx_queue_bytes, &it.rx_queue_max_bytes, &it.drops_buffer_full],
+        );
+        row(
+            String::new(),
+            "Tx:",
+            [
+                &it.tx_packets,
+                &it.tx_bytes,
+                &it.tx_eagains,
+                &it.tx_errors,
+                &it.kernel_tx_packets,
+                &it.kernel_tx_bytes,
+            ],
+            &[&it.tx_queue_bytes],
+        );
+    }
+    let process = &snapshot.process;
+    format!("{table}poll hits: {}\n", text::share(process.spin_hits.get(), process.sleeps.get()))
+}
+
+fn netstat(snapshot: &Snapshot) -> String {
+    let mut table = Table::new(&[
+        "Proto",
+        "Offloaded",
+        ">Recv-Q",
+        ">Send-Q",
+        "Local Address",
+        "Foreign Address",
+        "Reason",
+        "Inode",
+        "PID/Program name",
+    ]);
+    for socket in &snapshot.sockets {
+        table.row([
+            socket.protocol_name().into(),
+            if socket.accelerated() { "Yes" } else { "No" }.into(),
+            socket.rx_queue_bytes.get().to_string(),
+            socket.tx_queue_bytes.get().to_string(),
+            address_or(&socket.local, "0.0.0.0:*"),
+            address_or(&socket.remote, "0.0.0.0:*"),
+            super::reason_name(socket).unwrap_or("-").into(),
+            socket.inode.get().to_string(),
+            format!("{}/{}", snapshot.pid, snapshot.process.program.get()),
+        ]);
+    }
+    table.to_string()
+}
