@@ -1,0 +1,138 @@
+//! The receive sequence space: the window to offer, and the size of the buffer behind it.
+
+use crate::{BufferLimit, MAX_WINDOW, MILLISECOND, Options, Seq, Snapshot};
+
+#[derive(Debug)]
+pub(crate) struct Receiver {
+    pub(crate) read_seq: Seq,
+    pub(crate) nxt: Seq,
+    /// The last acknowledgement sent.
+    pub(crate) wup: Seq,
+    /// One past the highest byte that the peer was ever invited to send.
+    pub(crate) edge: Seq,
+    pub(crate) scale: u8,
+    pub(crate) buffer: u32,
+    /// The largest window to offer.
+    pub(crate) clamp: u32,
+    /// The round trip as timestamp echoes show it, or zero.
+    pub(crate) rtt: u64,
+    last_echo: u32,
+    /// Where and when the current measurement of the reader's pace began.
+    measured_from: (Seq, u64),
+}
+
+impl Receiver {
+    pub(crate) fn new(snapshot: &Snapshot, now: u64) -> Self {
+        let nxt = snapshot.rcv_nxt;
+        let read_seq = nxt - nxt.beyond(snapshot.read_seq).min(MAX_WINDOW);
+        let wup = nxt - nxt.beyond(snapshot.rcv_wup).min(MAX_WINDOW);
+        Receiver {
+            read_seq,
+            nxt,
+            wup,
+            edge: (wup + snapshot.rcv_wnd.min(MAX_WINDOW)).later(nxt),
+            scale: snapshot.rcv_wscale.min(14),
+            buffer: 0,
+            clamp: 0,
+            rtt: 0,
+            last_echo: 0,
+            measured_from: (read_seq, now),
+        }
+    }
+
+    pub(crate) fn resize(&mut self, buffer: u32, options: &Options) {
+        self.buffer = buffer;
+        let unit = 1 << self.scale;
+        let wanted = options.window_clamp.unwrap_or(u32::MAX).min(self.capacity());
+        self.clamp = wanted.clamp(unit, u32::from(u16::MAX) << self.scale);
+    }
+
+    /// The part of the buffer that is offered to the peer. The kernel needs the other half for its
+    /// overhead when it takes the connection back.
+    #[inline]
+    fn capacity(&self) -> u32 {
+        (self.buffer / 2).max(1 << self.scale)
+    }
+
+    #[inline]
+    pub(crate) fn unread(&self) -> u32 {
+        self.nxt - self.read_seq
+    }
+
+    /// What is left of the window already offered.
+    #[inline]
+    pub(crate) fn window(&self) -> u32 {
+        self.edge - self.nxt
+    }
+
+    /// The window that free space justifies. A sliver counts as none (RFC 9293 §3.8.6.2.2).
+    #[inline]
+    pub(crate) fn justified_window(&self, mss: u32) -> u32 {
+        let capacity = self.capacity();
+        let free = capacity.saturating_sub(self.unread());
+        if free < capacity / 2 && free < mss.max(capacity / 16) {
+            return 0;
+        }
+        free.min(self.clamp) >> self.scale << self.scale
+    }
+
+    /// The header's window field.
+    #[inline]
+    pub(crate) fn window_field(&self, mss: u32) -> u16 {
+        let justified = self.justified_window(mss);
+        if justified >= self.window() {
+            (justified >> self.scale) as u16
+        } else {
+            self.held_field()
+        }
+    }
+
+    /// The field that keeps the edge where it is. Rounding up to the scale lets the edge creep, so
+    /// at the buffer's end it rounds down; bytes up to the edge are still taken (RFC 7323 §2.4).
+    fn held_field(&self) -> u16 {
+        let up = self.window().div_ceil(1 << self.scale);
+        let fits = self.unread().saturating_add(up << self.scale) <= self.buffer;
+        let field = if fits { up } else { self.window() >> self.scale };
+        field.min(u16::MAX.into()) as u16
+    }
+
+    #[inline]
+    pub(crate) fn advertised(&mut self, field: u16) {
+        self.wup = self.nxt;
+        self.edge = self.nxt + self.window().max(u32::from(field) << self.scale);
+    }
+
+    /// Whether reading has at least doubled a window that was getting small.
+    #[inline]
+    pub(crate) fn update_is_due(&self, mss: u32) -> bool {
+        self.window() <= self.clamp / 2 && self.justified_window(mss) >= (2 * self.window()).max(1)
+    }
+
+    /// Takes the first sample of the round trip that each echoed timestamp gives.
+    pub(crate) fn sample_rtt(&mut self, echo: u32, rtt: impl FnOnce() -> Option<u64>) {
+        if std::mem::replace(&mut self.last_echo, echo) != echo
+            && let Some(rtt) = rtt()
+        {
+            // A pause at the sender lengthens a sample, but nothing shortens one.
+            self.rtt = if self.rtt == 0 { rtt } else { rtt.min((7 * self.rtt + rtt) / 8) };
+        }
+    }
+
+    #[inline]
+    pub(crate) fn tuning_is_due(&self) -> bool {
+        self.read_seq - self.measured_from.0 > self.buffer / 4
+    }
+
+    /// The buffer that lets the sender double its rate twice before the next measurement.
+    pub(crate) fn tuned_buffer(&mut self, limit: BufferLimit, now: u64, sender_rtt: u64) -> u32 {
+        let rtt = if self.rtt == 0 { sender_rtt } else { self.rtt }.max(MILLISECOND);
+        let (from, since) = self.measured_from;
+        let elapsed = now.saturating_sub(since);
+        if elapsed < rtt {
+            return self.buffer;
+        }
+        self.measured_from = (self.read_seq, now);
+        let read_per_round_trip = u64::from(self.read_seq - from) * rtt / elapsed;
+        limit.grow(self.buffer, 2 * 4 * read_per_round_trip)
+    }
+}
