@@ -1,0 +1,143 @@
+//! A buddy allocator over a sealed, growing memory file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::MapFlags;
+use rustix::process::{Resource, getrlimit};
+use shunt_sys::{Errno, HiddenFd, Lock, Mapping, Result};
+
+/// The file is mapped in chunks of 4 MB. A larger block is a chunk of its own.
+const CHUNK_ORDER: u32 = 22;
+/// No block exceeds 1 GB, so sequence numbers within one always compare correctly.
+pub(crate) const LARGEST_ORDER: u32 = 30;
+
+#[derive(Debug)]
+pub(crate) struct Arena {
+    file: HiddenFd,
+    space: Lock<Space>,
+}
+
+#[derive(Debug, Default)]
+struct Space {
+    chunks: BTreeMap<u64, Mapping>,
+    /// The offsets of the free blocks of each order.
+    free: [BTreeSet<u64>; LARGEST_ORDER as usize + 1],
+    file_len: u64,
+}
+
+impl Arena {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = HiddenFd::new(fs::memfd_create(c"shunt-vault", flags)?)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(Arc::new(Self { file, space: Lock::default() }))
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// At least `len` bytes with any content, aligned to their size or to a page.
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block> {
+        if len > 1 << LARGEST_ORDER {
+            return Err(Errno::NOMEM);
+        }
+        let order = len.next_power_of_two().ilog2();
+        let chunk_order = order.max(CHUNK_ORDER);
+        let mut space = self.space.lock();
+        let smallest_free = (order..=chunk_order)
+            .find_map(|larger| Some((space.free[larger as usize].pop_first()?, larger)));
+        let (offset, found_order) = match smallest_free {
+            Some(found) => found,
+            None => (space.add_chunk(self.file(), chunk_order)?, chunk_order),
+        };
+        for half in order..found_order {
+            space.free[half as usize].insert(offset + (1 << half));
+        }
+        let start = space.address_of(offset).ok_or(Errno::NOMEM)?;
+        Ok(Block { start, order, offset, arena: Arc::clone(self) })
+    }
+
+    fn free(&self, offset: u64, order: u32) {
+        let mut space = self.space.lock();
+        let (mut merged, mut merged_order) = (offset, order);
+        while merged_order < CHUNK_ORDER
+            && space.free[merged_order as usize].remove(&(merged ^ (1 << merged_order)))
+        {
+            merged &= !(1 << merged_order);
+            merged_order += 1;
+        }
+        space.free[merged_order as usize].insert(merged);
+
+        let whole_pages = (rustix::param::page_size() as u64).max(1 << order);
+        if 1 << merged_order >= whole_pages {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // On failure the pages merely stay resident until the block is used again.
+            let _ = fs::fallocate(&self.file, punch, offset & !(whole_pages - 1), whole_pages);
+        }
+    }
+}
+
+impl Space {
+    fn add_chunk(&mut self, file: BorrowedFd<'_>, order: u32) -> Result<u64> {
+        let (offset, file_len) = (self.file_len, self.file_len + (1 << order));
+        // Past this limit the kernel would also send the program SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| file_len > limit) {
+            return Err(Errno::FBIG);
+        }
+        let mapping = Mapping::shared(file, offset, 1 << order, MapFlags::empty())?;
+        fs::ftruncate(file, file_len)?;
+        self.chunks.insert(offset, mapping);
+        self.file_len = file_len;
+        Ok(offset)
+    }
+
+    fn address_of(&self, offset: u64) -> Option<NonNull<u8>> {
+        let (chunk_offset, chunk) = self.chunks.range(..=offset).next_back()?;
+        NonNull::new(chunk.as_ptr().wrapping_add((offset - chunk_offset) as usize))
+    }
+}
+
+/// Sole ownership of a power of two of the arena's bytes.
+#[derive(Debug)]
+pub(crate) struct Block {
+    start: NonNull<u8>,
+    order: u32,
+    offset: u64,
+    arena: Arc<Arena>,
+}
+
+// SAFETY: a block is the only owner of its bytes, which belong to no thread.
+unsafe impl Send for Block {}
+// SAFETY: a shared block hands out only a raw pointer.
+unsafe impl Sync for Block {}
+
+impl Block {
+    #[inline]
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub(crate) fn order(&self) -> u32 {
+        self.order
+    }
+
+    /// Where the block is in the file.
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        &self.arena
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.arena.free(self.offset, self.order);
+    }
+}

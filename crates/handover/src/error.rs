@@ -1,0 +1,71 @@
+//! Why a socket is not adopted, and why a hand-back fails.
+
+use shunt_sys::Errno;
+
+/// Why a socket stays with the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Some bytes are not yet acknowledged.
+    #[error("the kernel's send queue is not empty")]
+    SendQueueBusy,
+    /// A segment landed while the socket was being frozen, or some wait behind a gap.
+    #[error("the kernel is still receiving")]
+    Receiving,
+    /// The program has yet to read past urgent data.
+    #[error("urgent data is pending")]
+    UrgentData,
+    /// It is not connected yet, or is closing.
+    #[error("the connection is not established")]
+    NotEstablished,
+    /// It uses the named feature, which the engine or hand-back would not preserve.
+    #[error("the socket uses {0}")]
+    Uses(&'static str),
+    /// The wire shows other addresses than the socket has.
+    #[error("the connection's addresses are translated")]
+    Translated,
+    /// It belongs to another network namespace than the [`Handover`](crate::Handover).
+    #[error("the socket is in another network namespace")]
+    ForeignNamespace,
+    /// Hand-back would need the named capability.
+    #[error("the thread lacks {0}")]
+    Lacks(&'static str),
+    /// A system call failed.
+    #[error("cannot take the socket over: {0}")]
+    System(#[from] Errno),
+}
+
+impl Refusal {
+    /// Whether it may pass without the program changing the socket.
+    pub fn is_temporary(self) -> bool {
+        matches!(self, Self::SendQueueBusy | Self::Receiving | Self::UrgentData)
+    }
+}
+
+/// The step at which a hand-back failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("hand-back cannot {step}: {error}")]
+pub struct Failure {
+    /// What it was doing.
+    pub step: &'static str,
+    /// What the kernel said.
+    pub error: Errno,
+}
+
+impl Failure {
+    pub(crate) fn at(step: &'static str) -> impl Fn(Errno) -> Self {
+        move |error| Self { step, error }
+    }
+
+    /// Whether it is for want of a route, an address or memory, which may come back.
+    pub fn is_temporary(self) -> bool {
+        matches!(
+            self.error,
+            Errno::NETUNREACH
+                | Errno::HOSTUNREACH
+                | Errno::ADDRNOTAVAIL
+                | Errno::NOMEM
+                | Errno::NOBUFS
+                | Errno::AGAIN
+        )
+    }
+}

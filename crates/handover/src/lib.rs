@@ -1,0 +1,84 @@
+//! Moves a live TCP connection out of a kernel socket and back into it, even after a crash.
+//!
+//! The caller owns steering and the engine, and calls this crate in steps:
+//!
+//! | Adopting | Handing back |
+//! |---|---|
+//! | [`Handover::inspect`] | [`Handover::restore`] |
+//! | [`Vault::stream`], [`Watcher::guard`] | [`Handover::replay_held`] |
+//! | *steer the flow* | *unsteer the flow* |
+//! | [`freeze`] | [`Handover::replay`] what the device still has |
+//! | [`collect_straggler`], a moment later | [`Handover::resume`], [`Watcher::release`] |
+//!
+//! # Invariants
+//! - At every instant either the socket or its [`Stream`] holds the whole connection, and the
+//!   stream's record says which. So [`watch`] can finish whatever a dead program had begun.
+//! - A frozen socket drops every segment, sends none, and fails every read and write.
+//! - Nothing blocks on a socket, raises a signal or changes a descriptor's flags.
+//!
+//! # What a hand-back keeps
+//! The kernel's disconnect keeps ECN, the timestamp clock, the least round-trip time and most
+//! options. Hand-back restores the MSS, scales, SACK, windows, buffer sizes and their locks, the
+//! window clamp and the timer bounds. These start afresh: `TCP_INFO`'s totals, the congestion state,
+//! the SACK scoreboard and an automatic flow label. `IPV6_V6ONLY` reads 1 on a connection over IPv6.
+
+mod arena;
+mod error;
+mod freeze;
+mod inject;
+mod inspect;
+mod kernel;
+mod limits;
+mod record;
+mod replay;
+mod restore;
+mod resume;
+mod ring;
+mod screen;
+mod settings;
+mod straggler;
+mod stream;
+mod vault;
+mod watcher;
+
+use std::net::Ipv4Addr;
+
+use rustix::thread::{CapabilitySet, capabilities};
+use shunt_netlink::Conntrack;
+use shunt_sys::Errno;
+
+pub use error::{Failure, Refusal};
+pub use freeze::{Origin, freeze};
+pub use inspect::Facts;
+pub use ring::ByteRing;
+pub use straggler::{Straggler, collect_straggler};
+pub use stream::{Progress, Stream, Switch};
+pub use vault::Vault;
+pub use watcher::{Command, PASSED_FD, Program, Watcher, watch};
+
+type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// What hand-back needs in one network namespace, opened before any socket depends on it.
+pub struct Handover {
+    injector: inject::Injector,
+    conntrack: Conntrack,
+    limits: limits::Limits,
+    /// `SO_NETNS_COOKIE`.
+    namespace: u64,
+}
+
+impl Handover {
+    /// Opens it in the calling thread's namespace. Without `CAP_NET_ADMIN` and `CAP_NET_RAW` it
+    /// gives `EPERM`; before Linux 5.14, `ENOPROTOOPT`.
+    pub fn open() -> Result<Self> {
+        let held = capabilities(None)?.effective;
+        if !held.contains(CapabilitySet::NET_ADMIN) {
+            return Err(Errno::PERM);
+        }
+        let injector = inject::Injector::open()?;
+        let socket = injector.socket(Ipv4Addr::UNSPECIFIED.into())?;
+        let namespace = kernel::get(socket, libc::SOL_SOCKET, kernel::SO_NETNS_COOKIE)?;
+        let limits = limits::Limits::read(socket);
+        Ok(Self { injector, conntrack: Conntrack::open()?, limits, namespace })
+    }
+}

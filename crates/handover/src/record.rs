@@ -1,0 +1,150 @@
+//! The layout of a connection's record in the vault. Any bit pattern is a value of these types.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// How far an adoption has come, and so what a watcher must do with the socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// The socket is the kernel's, untouched: do nothing.
+    Idle,
+    /// The socket still holds the whole connection: thaw it.
+    Freezing,
+    /// The stream holds the connection: restore the socket and resume it.
+    Frozen,
+    /// As `Frozen`, but the socket's own state and settings are no longer to be believed.
+    Rebuilding,
+    /// The socket holds the connection again: resume it.
+    Restored,
+}
+
+impl Phase {
+    pub(crate) fn decode(value: u32) -> Option<Self> {
+        let all = [Self::Idle, Self::Freezing, Self::Frozen, Self::Rebuilding, Self::Restored];
+        all.into_iter().find(|&phase| phase as u32 == value)
+    }
+}
+
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Record {
+    pub(crate) live: Live,
+    pub(crate) saved: Saved,
+}
+
+/// What changes with the traffic, in one cache line.
+#[derive(Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Live {
+    /// The oldest unacknowledged byte; in the high half, the peer's window from there.
+    pub(crate) acknowledged: AtomicU64,
+    pub(crate) sent: AtomicU32,
+    pub(crate) written: AtomicU32,
+    pub(crate) read: AtomicU32,
+    pub(crate) received: AtomicU32,
+    pub(crate) window_end: AtomicU32,
+    pub(crate) phase: AtomicU32,
+    pub(crate) send_ring: AtomicU64,
+    pub(crate) receive_ring: AtomicU64,
+}
+
+/// What freezing learns about a socket, for hand-back to put back.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Saved {
+    /// `SO_COOKIE`, which ties the record to one socket.
+    pub(crate) cookie: u64,
+    /// The frozen socket's count of received bytes, which only a straggler raises.
+    pub(crate) bytes_received: u64,
+    pub(crate) local: Endpoint,
+    pub(crate) remote: Endpoint,
+    pub(crate) bound_device: i32,
+    /// The frozen socket's own next byte to read, and next byte to receive.
+    pub(crate) kernel_read: u32,
+    pub(crate) kernel_received: u32,
+    pub(crate) largest_peer_window: u32,
+    pub(crate) mss_clamp: u32,
+    /// What `TCP_MAXSEG` read before the freeze.
+    pub(crate) mss: u32,
+    pub(crate) min_rtt_micros: u32,
+    /// The timestamp clock minus `CLOCK_MONOTONIC`, in the clock's own unit.
+    pub(crate) timestamp_offset: u32,
+    pub(crate) settings: Settings,
+    pub(crate) grown_send_buffer: i32,
+    pub(crate) grown_receive_buffer: i32,
+    /// `tcpi_options`.
+    pub(crate) negotiated: u8,
+    pub(crate) send_scale: u8,
+    pub(crate) receive_scale: u8,
+    /// The socket's state when hand-back began, which a straggling FIN or RST has changed.
+    pub(crate) last_state: u8,
+    pub(crate) initiated_here: u8,
+    pub(crate) switches: [u8; 4],
+    padding: [u8; 3],
+}
+
+/// Options that rebuilding a socket disturbs.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Settings {
+    pub(crate) send_buffer: i32,
+    pub(crate) receive_buffer: i32,
+    pub(crate) buffer_locks: i32,
+    pub(crate) window_clamp: i32,
+    pub(crate) unsent_lowat: i32,
+    /// 0 where the kernel lacks the option.
+    pub(crate) rto_min_micros: i32,
+    /// 0 where the kernel lacks the option.
+    pub(crate) ack_delay_micros: i32,
+}
+
+/// A socket address as the socket reports it, so perhaps IPv4-mapped.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Endpoint {
+    ip: [u8; 16],
+    flow_info: u32,
+    scope: u32,
+    port: u16,
+    is_ipv4: u16,
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        let (ip, flow_info, scope) = match address {
+            SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0, 0),
+            SocketAddr::V6(v6) => (*v6.ip(), v6.flowinfo(), v6.scope_id()),
+        };
+        let is_ipv4 = address.is_ipv4().into();
+        Self { ip: ip.octets(), flow_info, scope, port: address.port(), is_ipv4 }
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn address(self) -> SocketAddr {
+        match self.is_ipv4 {
+            0 => SocketAddrV6::new(self.ip.into(), self.port, self.flow_info, self.scope).into(),
+            _ => SocketAddr::new(self.wire_ip(), self.port),
+        }
+    }
+
+    pub(crate) fn wire_ip(self) -> IpAddr {
+        Ipv6Addr::from(self.ip).to_canonical()
+    }
+
+    pub(crate) fn port(self) -> u16 {
+        self.port
+    }
+
+    /// Where a raw socket must send to reach this address.
+    pub(crate) fn raw_destination(self) -> SocketAddr {
+        match self.wire_ip() {
+            IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, self.scope).into(),
+            ip => SocketAddr::new(ip, 0),
+        }
+    }
+}
+
+const _: () = assert!(size_of::<Live>() <= 64 && size_of::<Record>() <= 256);

@@ -1,0 +1,87 @@
+//! Gives a restored socket the segments that it missed.
+
+use std::os::fd::BorrowedFd;
+
+use shunt_sys::{Errno, Result};
+use shunt_tcp::{Seq, SeqRange};
+use smoltcp::wire::TcpControl;
+
+use crate::inject::Segment;
+use crate::kernel::{self, Info};
+use crate::record::Phase;
+use crate::{Handover, Stream};
+
+/// With its headers and the kernel's own, this much just fills a 16 KB allocation.
+const HELD_SEGMENT_LEN: usize = 15 * 1024;
+
+/// Every method here needs a stream that [`restore`](Self::restore) has succeeded on (`EINVAL`
+/// otherwise), and returns once the kernel has processed the segment. A failure, such as a
+/// loopback interface that is down, costs only the peer's retransmission.
+impl Handover {
+    /// Replays an IP packet from the peer. Its checksum is written anew, since offloads leave it
+    /// unfinished: pass only a packet that is known to be intact.
+    pub fn replay(&self, fd: BorrowedFd<'_>, stream: &Stream, packet: &[u8]) -> Result<()> {
+        check_restored(stream)?;
+        if self.injector.forward(stream.saved().remote, stream.saved().local, packet)? {
+            await_end(fd);
+        }
+        Ok(())
+    }
+
+    /// Replays bytes that the receive ring holds out of order.
+    pub fn replay_held(&self, stream: &Stream, held: SeqRange) -> Result<()> {
+        check_restored(stream)?;
+        let mut seq = held.start;
+        let slices = stream.receive_ring().slices(held.start, held.len() as usize);
+        for payload in slices.into_iter().flat_map(|slice| slice.chunks(HELD_SEGMENT_LEN)) {
+            self.inject(stream, Segment { seq, payload, ..from_peer(stream) })?;
+            seq += payload.len() as u32;
+        }
+        Ok(())
+    }
+
+    /// Replays a bare FIN whose sequence number is `seq`.
+    pub fn replay_fin(&self, fd: BorrowedFd<'_>, stream: &Stream, seq: Seq) -> Result<()> {
+        check_restored(stream)?;
+        self.inject(stream, Segment { control: TcpControl::Fin, seq, ..from_peer(stream) })?;
+        if seq == stream.progress().received {
+            await_end(fd);
+        }
+        Ok(())
+    }
+
+    /// Replays an RST whose sequence number is `seq`. The kernel judges it as it would any other.
+    pub fn replay_reset(&self, fd: BorrowedFd<'_>, stream: &Stream, seq: Seq) -> Result<()> {
+        check_restored(stream)?;
+        self.inject(stream, Segment::reset(seq))?;
+        await_end(fd);
+        Ok(())
+    }
+
+    pub(crate) fn inject(&self, stream: &Stream, segment: Segment<'_>) -> Result<()> {
+        self.injector.send(stream.saved().remote, stream.saved().local, segment)
+    }
+}
+
+/// The peer's latest ACK, as the stream knows it.
+pub(crate) fn from_peer(stream: &Stream) -> Segment<'static> {
+    let progress = stream.progress();
+    let scaled = progress.peer_window.checked_shr(stream.saved().send_scale.into()).unwrap_or(0);
+    Segment {
+        control: TcpControl::None,
+        seq: progress.received,
+        ack: Some(progress.acknowledged),
+        scaled_window: scaled.try_into().unwrap_or(u16::MAX),
+        echo: None,
+        payload: &[],
+    }
+}
+
+/// A socket that is being rebuilt is closed, and the kernel would answer the peer with a reset.
+fn check_restored(stream: &Stream) -> Result<()> {
+    if matches!(stream.phase(), Phase::Restored | Phase::Idle) { Ok(()) } else { Err(Errno::INVAL) }
+}
+
+fn await_end(fd: BorrowedFd<'_>) {
+    kernel::settles(|| Info::of(fd).is_ok_and(|info| info.state != kernel::ESTABLISHED));
+}

@@ -1,0 +1,93 @@
+//! A connection's bytes in one direction, indexed by sequence number.
+
+use std::ptr::NonNull;
+use std::slice;
+
+use shunt_sys::Result;
+use shunt_tcp::Seq;
+
+use crate::arena::Block;
+
+/// A power-of-two window onto a byte stream: byte `seq` is at `seq % capacity`.
+///
+/// It does not know which of its bytes are valid. A length beyond its capacity is cut to that.
+#[derive(Debug)]
+pub struct ByteRing {
+    mask: usize,
+    block: Block,
+}
+
+impl ByteRing {
+    /// The capacity of a new ring.
+    pub const SMALLEST: usize = 2048;
+
+    pub(crate) fn new(block: Block) -> Self {
+        Self { mask: (1 << block.order()) - 1, block }
+    }
+
+    /// How many consecutive bytes it holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.mask + 1
+    }
+
+    /// Its memory, page-aligned from a page's size up. Growing or shrinking moves it and discards
+    /// the old pages, so a device must be done with them by then.
+    #[inline]
+    pub fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.block.start(), self.capacity())
+    }
+
+    /// Stores `data` from `seq` on.
+    #[inline]
+    pub fn write(&mut self, seq: Seq, data: &[u8]) {
+        let [first, second] = self.slices_mut(seq, data.len());
+        let (before_wrap, rest) = data.split_at(first.len());
+        first.copy_from_slice(before_wrap);
+        if !second.is_empty() {
+            second.copy_from_slice(&rest[..second.len()]);
+        }
+    }
+
+    /// The `len` bytes from `seq` on. The second slice is empty unless they wrap.
+    #[inline]
+    pub fn slices(&self, seq: Seq, len: usize) -> [&[u8]; 2] {
+        // SAFETY: both parts lie within the block, which this ring owns.
+        self.parts(seq, len).map(|(start, len)| unsafe { slice::from_raw_parts(start, len) })
+    }
+
+    /// As [`slices`](Self::slices), to be filled in place.
+    #[inline]
+    pub fn slices_mut(&mut self, seq: Seq, len: usize) -> [&mut [u8]; 2] {
+        // SAFETY: as in `slices`; together they span at most the capacity, so they are disjoint.
+        self.parts(seq, len).map(|(start, len)| unsafe { slice::from_raw_parts_mut(start, len) })
+    }
+
+    #[inline]
+    fn parts(&self, seq: Seq, len: usize) -> [(*mut u8, usize); 2] {
+        let (base, index) = (self.block.start().as_ptr(), seq.0 as usize & self.mask);
+        let len = len.min(self.capacity());
+        let before_wrap = len.min(self.capacity() - index);
+        [(base.wrapping_add(index), before_wrap), (base, len - before_wrap)]
+    }
+
+    /// Another ring of at least `capacity`, with this one's `len` bytes from `seq` on.
+    pub(crate) fn resized(&self, capacity: usize, seq: Seq, len: usize) -> Result<Self> {
+        let mut resized = Self::new(self.block.arena().allocate(capacity)?);
+        let [first, second] = self.slices(seq, len);
+        resized.write(seq, first);
+        resized.write(seq + first.len() as u32, second);
+        Ok(resized)
+    }
+
+    /// Its offset in the vault, with the logarithm of its capacity in the low byte.
+    pub(crate) fn location(&self) -> u64 {
+        self.block.offset() | u64::from(self.block.order())
+    }
+
+    /// The offset and capacity in a [`location`](Self::location), unless it is absurd.
+    pub(crate) fn locate(location: u64) -> Option<(u64, usize)> {
+        let order = u32::from(location as u8);
+        (order <= crate::arena::LARGEST_ORDER).then(|| (location & !0xff, 1 << order))
+    }
+}

@@ -1,0 +1,114 @@
+//! Features of a socket that rule adoption out.
+
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::net::{self, RecvFlags};
+use shunt_sys::{Errno, option, raw};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::kernel::{self, Info};
+use crate::{Refusal, Result};
+
+const SIOCATMARK: libc::c_ulong = 0x8905;
+
+/// An integer option, the only value of it that is acceptable, and what any other means.
+type Rule = (i32, i32, i32, &'static str);
+
+const RULES: &[Rule] = &[
+    (SOL_TCP, libc::TCP_REPAIR, 0, "repair mode"),
+    (SOL_TCP, libc::TCP_INQ, 0, "TCP_INQ"),
+    (SOL_TCP, kernel::TCP_TX_DELAY, 0, "TCP_TX_DELAY"),
+    // It would put off the `connect` of hand-back.
+    (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),
+    (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "a peek offset"),
+    (SOL_SOCKET, libc::SO_TIMESTAMPING, 0, "timestamping"),
+    (SOL_SOCKET, libc::SO_TIMESTAMP, 0, "timestamping"),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS, 0, "timestamping"),
+    (SOL_SOCKET, kernel::SO_ZEROCOPY, 0, "SO_ZEROCOPY"),
+    // Its address may not be local, so a replayed segment would leave the host.
+    (SOL_IP, libc::IP_TRANSPARENT, 0, "a transparent proxy's address"),
+];
+const IPV4_RULE: Rule = (SOL_IP, libc::IP_MINTTL, 0, "a minimum TTL");
+const IPV6_RULE: Rule = (SOL_IPV6, libc::IPV6_MINHOPCOUNT, 0, "a minimum hop count");
+
+/// The start of `SO_MEMINFO`, in bytes (`linux/sock_diag.h`).
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Memory {
+    /// Segments received, in order or not.
+    pub(crate) received: u32,
+    _buffers_and_queues: [u32; 5],
+    /// Things attached to the socket.
+    attached: u32,
+}
+
+impl Memory {
+    pub(crate) fn of(fd: BorrowedFd<'_>) -> Result<Self> {
+        kernel::get(fd, SOL_SOCKET, kernel::SO_MEMINFO)
+    }
+}
+
+pub(crate) fn check_protocol(fd: BorrowedFd<'_>) -> Result<(), Refusal> {
+    match option::get(fd, SOL_SOCKET, libc::SO_PROTOCOL)? {
+        libc::IPPROTO_TCP => Ok(()),
+        libc::IPPROTO_MPTCP => Err(Refusal::Uses("Multipath TCP")),
+        _ => Err(Refusal::Uses("another protocol than TCP")),
+    }
+}
+
+pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Result<(), Refusal> {
+    let refuse_if = |used, feature| if used { Err(Refusal::Uses(feature)) } else { Ok(()) };
+    // A kernel that lacks an option has nothing set in it.
+    for &(level, name, acceptable, feature) in
+        RULES.iter().chain([if ipv4 { &IPV4_RULE } else { &IPV6_RULE }])
+    {
+        refuse_if(option::get(fd, level, name).is_ok_and(|value| value != acceptable), feature)?;
+    }
+    let is_set = |level, name| option::get_bytes(fd, level, name, &mut [0; 40]).unwrap_or(0) != 0;
+    refuse_if(is_set(SOL_TCP, libc::TCP_ULP), "an upper-layer protocol such as kernel TLS")?;
+    refuse_if(ipv4 && is_set(SOL_IP, libc::IP_OPTIONS), "IP options")?;
+    // Reading it would discard it, and so would hand-back. Too small a buffer only shows it.
+    let saved_syn = option::get_bytes(fd, SOL_TCP, libc::TCP_SAVED_SYN, &mut []);
+    refuse_if(saved_syn == Err(Errno::INVAL), "a saved SYN that it has not read")?;
+    refuse_if(info.has_accurate_ecn(), "accurate ECN")?;
+    refuse_if(fcntl_getfl(fd)?.contains(OFlags::ASYNC), "O_ASYNC")?;
+    if Memory::of(fd)?.attached != 0 {
+        return Err(Refusal::Uses(name_attachment(fd)));
+    }
+    Ok(())
+}
+
+/// No option reads a TCP-MD5 key back, but like these others it is charged to the socket.
+fn name_attachment(fd: BorrowedFd<'_>) -> &'static str {
+    const EXTENSION_HEADERS: [i32; 4] =
+        [libc::IPV6_HOPOPTS, libc::IPV6_RTHDRDSTOPTS, libc::IPV6_RTHDR, libc::IPV6_DSTOPTS];
+    let has_header = |name| option::get_bytes(fd, SOL_IPV6, name, &mut [0; 8]).unwrap_or(0) != 0;
+    if option::get_bytes(fd, SOL_SOCKET, libc::SO_GET_FILTER, &mut []) != Ok(0) {
+        "a socket filter"
+    } else if EXTENSION_HEADERS.into_iter().any(has_header) {
+        "IPv6 extension headers"
+    } else {
+        "a TCP-MD5 or TCP-AO key, or storage of a BPF program"
+    }
+}
+
+/// Whether an urgent byte is announced or lies in the receive queue, read or not. With
+/// `SO_OOBINLINE` one behind other bytes shows only in a peek that stops short.
+pub(crate) fn has_urgent_data(fd: BorrowedFd<'_>, unread: usize) -> Result<bool> {
+    let flags = RecvFlags::OOB | RecvFlags::PEEK | RecvFlags::DONTWAIT;
+    if net::recv(fd, &mut [0; 1], flags) != Err(Errno::INVAL)
+        || raw::ioctl_int(fd, SIOCATMARK)? != 0
+    {
+        return Ok(true);
+    }
+    if unread == 0 || option::get(fd, SOL_SOCKET, libc::SO_OOBINLINE)? != 0 {
+        return Ok(false);
+    }
+    // Once the byte has been read, its only trace is that `FIONREAD` counts up to it.
+    option::set(fd, SOL_SOCKET, libc::SO_OOBINLINE, 1)?;
+    let with_urgent = kernel::unread(fd);
+    option::set(fd, SOL_SOCKET, libc::SO_OOBINLINE, 0)?;
+    Ok(with_urgent? > kernel::unread(fd)?)
+}

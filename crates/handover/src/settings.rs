@@ -1,0 +1,87 @@
+//! The options that rebuilding a socket disturbs: noted before, and put back after.
+
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_SOCKET, SOL_TCP};
+use shunt_sys::{Errno, Result, option};
+
+use crate::Stream;
+use crate::kernel::{
+    RECEIVE_BUFFER_LOCKED, SEND_BUFFER_LOCKED, SO_BUF_LOCK, TCP_DELACK_MAX_US, TCP_RTO_MIN_US,
+};
+use crate::record::Settings;
+
+/// Where a disconnect leaves `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
+const DEFAULT_TIMER_MICROS: i32 = 200_000;
+
+impl Settings {
+    pub(crate) fn read(fd: BorrowedFd<'_>) -> Result<Self> {
+        Ok(Self {
+            send_buffer: option::get(fd, SOL_SOCKET, libc::SO_SNDBUF)?,
+            receive_buffer: option::get(fd, SOL_SOCKET, libc::SO_RCVBUF)?,
+            buffer_locks: option::get(fd, SOL_SOCKET, SO_BUF_LOCK)?,
+            window_clamp: option::get(fd, SOL_TCP, libc::TCP_WINDOW_CLAMP)?,
+            unsent_lowat: option::get(fd, SOL_TCP, libc::TCP_NOTSENT_LOWAT)?,
+            rto_min_micros: option::get(fd, SOL_TCP, TCP_RTO_MIN_US).unwrap_or(0),
+            ack_delay_micros: option::get(fd, SOL_TCP, TCP_DELACK_MAX_US).unwrap_or(0),
+        })
+    }
+
+    pub(crate) fn apply_timers(&self, fd: BorrowedFd<'_>) {
+        let timers =
+            [(TCP_RTO_MIN_US, self.rto_min_micros), (TCP_DELACK_MAX_US, self.ack_delay_micros)];
+        for (name, micros) in timers {
+            if micros != 0 && micros != DEFAULT_TIMER_MICROS {
+                // A route or a sysctl can give a value that the option does not accept.
+                let _ = option::set(fd, SOL_TCP, name, micros);
+            }
+        }
+    }
+}
+
+/// Makes room for whatever the stream holds.
+pub(crate) fn lift_limits(fd: BorrowedFd<'_>) -> Result<()> {
+    set_buffers(fd, i32::MAX, i32::MAX)?;
+    option::set(fd, SOL_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX)
+}
+
+/// Undoes [`lift_limits`]. A buffer may then be overfull, which the kernel takes as full.
+pub(crate) fn restore_limits(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
+    let (saved, progress) = (stream.saved(), stream.progress());
+    let Settings { mut send_buffer, mut receive_buffer, buffer_locks, mut window_clamp, .. } =
+        saved.settings;
+    if buffer_locks & SEND_BUFFER_LOCKED == 0 {
+        send_buffer = send_buffer.max(saved.grown_send_buffer);
+    }
+    if buffer_locks & RECEIVE_BUFFER_LOCKED == 0 {
+        receive_buffer = receive_buffer.max(saved.grown_receive_buffer);
+        // The kernel never promises more than its buffer, so only an engine's growth counts here.
+        let promised = i32::try_from(progress.window_end - progress.read).unwrap_or(i32::MAX);
+        if promised > receive_buffer {
+            receive_buffer = promised.saturating_add(promised / 4);
+        }
+        if receive_buffer > saved.settings.receive_buffer {
+            window_clamp = window_clamp.max(promised);
+        }
+    }
+    set_buffers(fd, send_buffer, receive_buffer)?;
+    option::set(fd, SOL_SOCKET, SO_BUF_LOCK, buffer_locks)?;
+    option::set(fd, SOL_TCP, libc::TCP_NOTSENT_LOWAT, saved.settings.unsent_lowat)?;
+    // Last, because setting the receive buffer moves the clamp.
+    option::set(fd, SOL_TCP, libc::TCP_WINDOW_CLAMP, window_clamp.max(1))
+}
+
+/// Takes sizes as `getsockopt` reports them, which is twice what `setsockopt` is given.
+fn set_buffers(fd: BorrowedFd<'_>, send: i32, receive: i32) -> Result<()> {
+    let buffers = [
+        (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF, send),
+        (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, receive),
+    ];
+    buffers.into_iter().try_for_each(|(forced, capped, size)| {
+        match option::set(fd, SOL_SOCKET, forced, size / 2) {
+            // Root of a user namespace: see `Limits`.
+            Err(Errno::PERM) => option::set(fd, SOL_SOCKET, capped, size / 2),
+            set => set,
+        }
+    })
+}

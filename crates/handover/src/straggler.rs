@@ -1,0 +1,57 @@
+//! Segments that were already inside the kernel when a socket froze.
+//!
+//! The kernel acknowledges such a segment, so the peer never sends it again.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::net::{self, RecvFlags};
+use shunt_sys::Result;
+use shunt_tcp::Seq;
+
+use crate::Stream;
+use crate::kernel::{self, Info, Queue};
+use crate::record::Phase;
+
+/// What a frozen socket had that its stream lacked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Straggler {
+    /// Bytes now added to the receive ring and published: tell the engine.
+    pub len: usize,
+    /// A FIN or an RST came: hand the connection back, which replays it.
+    pub ended: bool,
+}
+
+/// Moves what has landed in a frozen socket into its stream. Call it shortly after freezing;
+/// hand-back looks once more by itself. Finding nothing costs one system call.
+pub fn collect_straggler(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<Straggler> {
+    if stream.phase() != Phase::Frozen {
+        return Ok(Straggler::default());
+    }
+    let info = Info::of(fd)?;
+    stream.saved_mut().last_state = info.state;
+    let len = if kernel_is_ahead(&info, stream) { collect_bytes(fd, stream)? } else { 0 };
+    Ok(Straggler { len, ended: info.state != kernel::ESTABLISHED })
+}
+
+fn collect_bytes(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<usize> {
+    // Peeking always starts at the front, where the bytes from before the freeze still are.
+    let mut bytes = vec![0; kernel::unread(fd)?];
+    if bytes.is_empty() {
+        return Ok(0);
+    }
+    kernel::select(fd, Queue::Receive)?;
+    let peeked = net::recv(fd, &mut bytes[..], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+    kernel::select(fd, Queue::None)?;
+    let progress = stream.progress();
+    let known = (progress.received - Seq(stream.saved().kernel_read)) as usize;
+    let late = bytes.get(known..peeked?.0).unwrap_or_default();
+    stream.reserve_receive(progress.unread() + late.len())?;
+    stream.receive_ring_mut().write(progress.received, late);
+    stream.publish_received(progress.received + late.len() as u32);
+    Ok(late.len())
+}
+
+fn kernel_is_ahead(info: &Info, stream: &Stream) -> bool {
+    let by_engine = stream.progress().received - Seq(stream.saved().kernel_received);
+    info.bytes_received.wrapping_sub(stream.saved().bytes_received) > u64::from(by_engine)
+}

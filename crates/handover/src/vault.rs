@@ -1,0 +1,107 @@
+//! The memory that a program shares with its watcher.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use shunt_sys::{Errno, Result};
+use shunt_tcp::Seq;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::arena::Arena;
+use crate::record::{Phase, Record};
+use crate::{ByteRing, Progress, Stream};
+
+/// A sealed memory file that holds every [`Stream`] of a process. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Vault {
+    arena: Arc<Arena>,
+}
+
+impl Vault {
+    /// An empty vault, which grows on demand.
+    pub fn new() -> Result<Self> {
+        Ok(Self { arena: Arena::new()? })
+    }
+
+    /// A blank stream, to guard and then to freeze a socket into. It takes 4,352 bytes.
+    pub fn stream(&self) -> Result<Stream> {
+        let ring = || self.arena.allocate(ByteRing::SMALLEST).map(ByteRing::new);
+        Ok(Stream::new(self.arena.allocate(size_of::<Record>())?, ring()?, ring()?))
+    }
+
+    /// The bytes of memory that it occupies now.
+    pub fn resident(&self) -> Result<u64> {
+        const STAT_BLOCK: u64 = 512;
+        Ok(rustix::fs::fstat(self.file())?.st_blocks as u64 * STAT_BLOCK)
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.arena.file()
+    }
+
+    /// Copies a stream out of a dead program's vault, believing nothing in it. `None` if it does
+    /// not hold the socket with this `cookie`; `EINVAL` if it contradicts itself.
+    pub(crate) fn import(
+        &self,
+        foreign: BorrowedFd<'_>,
+        offset: u64,
+        cookie: u64,
+    ) -> Result<Option<Stream>> {
+        let mut record = Record::new_zeroed();
+        read_exactly(foreign, offset, record.as_mut_bytes())?;
+        let phase = Phase::decode(*record.live.phase.get_mut()).ok_or(Errno::INVAL)?;
+        if phase == Phase::Idle || record.saved.cookie != cookie {
+            return Ok(None);
+        }
+        let (mut stream, progress) = (self.stream()?, Progress::of(&record.live));
+        *stream.saved_mut() = record.saved;
+        stream.publish_all(&progress);
+        stream.enter(phase);
+        if matches!(phase, Phase::Frozen | Phase::Rebuilding) {
+            let send = locate(record.live.send_ring.into_inner(), progress.queued())?;
+            let receive = locate(record.live.receive_ring.into_inner(), progress.unread())?;
+            stream.reserve_send(progress.queued())?;
+            stream.reserve_receive(progress.unread())?;
+            copy_ring(
+                foreign,
+                send,
+                stream.send_ring_mut(),
+                progress.acknowledged,
+                progress.queued(),
+            )?;
+            copy_ring(
+                foreign,
+                receive,
+                stream.receive_ring_mut(),
+                progress.read,
+                progress.unread(),
+            )?;
+        }
+        Ok(Some(stream))
+    }
+}
+
+fn locate(location: u64, held: usize) -> Result<(u64, usize)> {
+    ByteRing::locate(location).filter(|&(_, capacity)| held <= capacity).ok_or(Errno::INVAL)
+}
+
+fn copy_ring(
+    foreign: BorrowedFd<'_>,
+    (offset, capacity): (u64, usize),
+    ring: &mut ByteRing,
+    mut seq: Seq,
+    mut len: usize,
+) -> Result<()> {
+    while len > 0 {
+        let index = seq.0 as usize % capacity;
+        let [piece, _] = ring.slices_mut(seq, len.min(capacity - index));
+        read_exactly(foreign, offset.saturating_add(index as u64), piece)?;
+        (seq, len) = (seq + piece.len() as u32, len - piece.len());
+    }
+    Ok(())
+}
+
+fn read_exactly(file: BorrowedFd<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
+    let len = into.len();
+    if rustix::io::pread(file, into, offset)? == len { Ok(()) } else { Err(Errno::INVAL) }
+}

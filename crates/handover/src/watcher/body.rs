@@ -1,0 +1,166 @@
+//! What the watcher process does.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::process::{self, Resource};
+use shunt_sys::{Errno, Result, Transient, raw};
+
+use super::channel::{self, Deadline, Header, Message};
+use super::{CHANNEL_FD, PASSED_FD, signals};
+use crate::kernel::{self, Repair};
+use crate::record::Phase;
+use crate::{Handover, Stream, Vault, resume};
+
+/// Descriptors that the watcher keeps for its own use.
+const RESERVED_FDS: u64 = 32;
+/// How long a dying program may take to close its own anchors. One that execs never ends.
+const EXIT_PATIENCE: Duration = Duration::from_millis(250);
+
+/// The body of a process that [`Watcher::spawn`](crate::Watcher::spawn) started. It needs no
+/// arguments, environment or Rust start-up code.
+///
+/// Returns the exit status: 0, or 1 if it could not start or had to reset a connection. Exit at
+/// once: that is what closes the sockets, so that none lingers, as in the program's own death.
+pub fn watch() -> i32 {
+    let channel = raw::program_fd(CHANNEL_FD);
+    let mut ward = match Ward::meet(channel) {
+        Ok(ward) => ward,
+        Err(error) => {
+            let _ = answer(channel, channel::UNABLE, error.raw_os_error() as u64);
+            return 1;
+        }
+    };
+    let limit = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    // A program that has died already is noticed below.
+    let _ = answer(channel, channel::READY, limit.saturating_sub(RESERVED_FDS));
+    loop {
+        match channel::receive(channel, Deadline::NEVER) {
+            Ok(message) => ward.obey(channel, message),
+            Err(Errno::PIPE) => break,
+            // The program lives, so its connections are not for taking.
+            Err(_) => return 1,
+        }
+    }
+    let resets = ward.hand_back_all();
+    if !ward.remove_at_end.is_empty() {
+        let _ = rustix::fs::unlink(&ward.remove_at_end[..]);
+    }
+    std::mem::forget(ward.sockets);
+    i32::from(resets != 0)
+}
+
+fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
+    channel::send(channel, Header { kind, value }, &[], &[], Deadline::NEVER)
+}
+
+/// What the watcher holds for its program.
+struct Ward {
+    program: Transient,
+    program_vault: Transient,
+    /// For checked copies of the program's streams.
+    own_vault: Vault,
+    handover: Handover,
+    /// Named only at the start, while the program still has the watcher's privileges.
+    remove_at_end: Vec<u8>,
+    anchors: BTreeMap<u64, Vec<Transient>>,
+    /// By the offsets of their records.
+    sockets: BTreeMap<u64, Transient>,
+}
+
+impl Ward {
+    fn meet(channel: BorrowedFd<'_>) -> Result<Self> {
+        signals::settle()?;
+        // SAFETY: the descriptor served only to start this process.
+        let _ = unsafe { raw::close(PASSED_FD) };
+        process::chdir(c"/")?;
+        rustix::thread::set_name(c"shunt-watcher")?;
+        let hello = channel::receive(channel, Deadline::NEVER)?;
+        let (channel::HELLO, Ok([program_vault, program])) =
+            (hello.header.kind, <[Transient; 2]>::try_from(hello.fds))
+        else {
+            return Err(Errno::PROTO);
+        };
+        Ok(Self {
+            program,
+            program_vault,
+            own_vault: Vault::new()?,
+            handover: Handover::open()?,
+            remove_at_end: hello.payload,
+            anchors: BTreeMap::new(),
+            sockets: BTreeMap::new(),
+        })
+    }
+
+    fn obey(&mut self, channel: BorrowedFd<'_>, mut message: Message) {
+        let Header { kind, value } = message.header;
+        match kind {
+            channel::ANCHORS if message.fds.is_empty() => drop(self.anchors.remove(&value)),
+            channel::ANCHORS => drop(self.anchors.insert(value, message.fds)),
+            channel::GUARD => self.sockets.extend(message.fds.pop().map(|fd| (value, fd))),
+            channel::RELEASE => {
+                for &record in message.payload.as_chunks().0 {
+                    self.sockets.remove(&u64::from_ne_bytes(record));
+                }
+                let _ = answer(channel, channel::RELEASED, value);
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns how many connections it had to reset.
+    fn hand_back_all(&mut self) -> usize {
+        let (mut restored, mut resets) = (Vec::new(), 0);
+        for (&record, socket) in &self.sockets {
+            let (fd, foreign) = (socket.as_fd(), self.program_vault.as_fd());
+            let imported = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)
+                .and_then(|cookie| self.own_vault.import(foreign, record, cookie));
+            match imported {
+                Ok(Some(mut stream)) => match restore(&mut self.handover, fd, &mut stream) {
+                    true => restored.push((fd, stream)),
+                    false => resets += 1,
+                },
+                Ok(None) if !is_in_repair(fd) => {}
+                // Nothing is known of the connection, so the socket's stale reset must do.
+                Ok(None) | Err(_) => {
+                    let _ = kernel::undeafen(fd).and(kernel::repair(fd, Repair::OffSilently));
+                    resume::abort(fd);
+                    resets += 1;
+                }
+            }
+        }
+
+        if !restored.is_empty() && !self.anchors.is_empty() {
+            // Steering ends with the last copy of an anchor, and the channel may have closed first.
+            let _ = Deadline::after(EXIT_PATIENCE).wait(self.program.as_fd(), PollFlags::IN);
+        }
+        self.anchors.clear();
+
+        for (fd, stream) in restored {
+            if stream.phase() == Phase::Restored && self.handover.resume(fd, &stream).is_err() {
+                self.handover.reset(fd, &stream);
+                resets += 1;
+            }
+        }
+        resets
+    }
+}
+
+/// Brings a socket to where only resuming can be left. `false` if it had to be reset.
+fn restore(handover: &mut Handover, fd: BorrowedFd<'_>, stream: &mut Stream) -> bool {
+    let restored = match stream.phase() {
+        Phase::Idle | Phase::Restored => true,
+        Phase::Freezing => resume::thaw(fd, stream).is_ok(),
+        Phase::Frozen | Phase::Rebuilding => handover.restore(fd, stream).is_ok(),
+    };
+    if !restored {
+        handover.reset(fd, stream);
+    }
+    restored
+}
+
+fn is_in_repair(fd: BorrowedFd<'_>) -> bool {
+    shunt_sys::option::get(fd, libc::SOL_TCP, libc::TCP_REPAIR).is_ok_and(|on| on != 0)
+}

@@ -1,0 +1,123 @@
+//! The messages between a program and its watcher, on a Unix sequenced-packet socket.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use shunt_sys::{Clock, Errno, Result, Transient};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// The most descriptors in one message (`SCM_MAX_FD`).
+const MOST_FDS: usize = 253;
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MOST_FDS));
+/// The longest payload, which is also the longest path.
+pub(super) const LONGEST_PAYLOAD: usize = 4096;
+
+/// Carries the vault and the program's pidfd; the payload is a file to remove at the end.
+pub(super) const HELLO: u64 = 1;
+/// Answers `HELLO`; the value is how many descriptors the watcher can hold.
+pub(super) const READY: u64 = 2;
+/// Answers `HELLO`; the value is an error number.
+pub(super) const UNABLE: u64 = 3;
+/// Replaces the anchors that the value names with those carried, if any.
+pub(super) const ANCHORS: u64 = 4;
+/// Carries a socket; the value is its record's offset in the vault.
+pub(super) const GUARD: u64 = 5;
+/// The payload lists records whose sockets to close; the value is a serial number.
+pub(super) const RELEASE: u64 = 6;
+/// Answers `RELEASE` with its serial number.
+pub(super) const RELEASED: u64 = 7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Header {
+    pub(super) kind: u64,
+    pub(super) value: u64,
+}
+
+pub(super) struct Message {
+    pub(super) header: Header,
+    pub(super) payload: Vec<u8>,
+    pub(super) fds: Vec<Transient>,
+}
+
+/// A time on `CLOCK_MONOTONIC`, in microseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline(u64);
+
+impl Deadline {
+    pub(super) const NEVER: Self = Self(u64::MAX);
+
+    pub(super) fn after(wait: std::time::Duration) -> Self {
+        Self(Clock::exact().saturating_add(wait.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+
+    /// Sleeps until `fd` has one of `events`, or else gives `ETIMEDOUT`.
+    pub(super) fn wait(self, fd: BorrowedFd<'_>, events: PollFlags) -> Result<()> {
+        loop {
+            let left = self.0.saturating_sub(Clock::exact());
+            let left = Timespec {
+                tv_sec: (left / 1_000_000) as _,
+                tv_nsec: (left % 1_000_000 * 1000) as _,
+            };
+            match poll(&mut [PollFd::from_borrowed_fd(fd, events)], Some(&left)) {
+                Ok(0) => return Err(Errno::TIMEDOUT),
+                Err(Errno::INTR) => {}
+                ready => return ready.map(drop),
+            }
+        }
+    }
+}
+
+pub(super) fn send(
+    channel: BorrowedFd<'_>,
+    header: Header,
+    payload: &[u8],
+    fds: &[BorrowedFd<'_>],
+    deadline: Deadline,
+) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let fits = fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds));
+    if !fits || payload.len() > LONGEST_PAYLOAD {
+        return Err(Errno::MSGSIZE);
+    }
+    let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(payload)];
+    loop {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        match net::sendmsg(channel, &parts, &mut control, flags) {
+            Err(Errno::AGAIN) => deadline.wait(channel, PollFlags::OUT)?,
+            sent => return sent.map(drop),
+        }
+    }
+}
+
+/// The next message, or `EPIPE` once the other end is closed and all its messages are read.
+pub(super) fn receive(channel: BorrowedFd<'_>, deadline: Deadline) -> Result<Message> {
+    let (mut header, mut payload) = (Header::new_zeroed(), [0; LONGEST_PAYLOAD]);
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len = loop {
+        deadline.wait(channel, PollFlags::IN)?;
+        let mut parts = [IoSliceMut::new(header.as_mut_bytes()), IoSliceMut::new(&mut payload)];
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        match net::recvmsg(channel, &mut parts, &mut control, flags) {
+            // An end that closed with replies unread reports a reset before its last messages.
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => {}
+            received => break received?.bytes,
+        }
+    };
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights.map(Transient::from));
+        }
+    }
+    let payload_len = len.checked_sub(size_of::<Header>()).ok_or(Errno::PIPE)?;
+    Ok(Message { header, payload: payload[..payload_len].to_vec(), fds })
+}

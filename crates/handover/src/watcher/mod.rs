@@ -1,0 +1,183 @@
+//! The process that hands a program's connections back when the program dies.
+
+mod body;
+mod channel;
+mod signals;
+mod spawn;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::process::{self, Pid, PidfdFlags};
+use shunt_sys::{Errno, HiddenFd, Result, Transient};
+use zerocopy::IntoBytes;
+
+pub use body::watch;
+use channel::{Deadline, Header};
+
+use crate::{Stream, Vault};
+
+const CHANNEL_FD: RawFd = 3;
+/// The number that [`Command::passed`] has in the watcher.
+pub const PASSED_FD: RawFd = 4;
+/// How long a watcher may take to start, or to make room in its channel.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// An executable.
+#[derive(Clone, Copy, Debug)]
+pub enum Program<'a> {
+    /// By an open descriptor.
+    Fd(BorrowedFd<'a>),
+    /// By its path.
+    Path(&'a CStr),
+}
+
+/// How to start a process that calls [`watch`].
+#[derive(Clone, Copy, Debug)]
+pub struct Command<'a> {
+    /// What to execute.
+    pub program: Program<'a>,
+    /// Its arguments, from the zeroth on.
+    pub argv: &'a [&'a CStr],
+    /// A descriptor that it finds at [`PASSED_FD`].
+    pub passed: Option<BorrowedFd<'a>>,
+    /// The absolute path of a file that it removes when it ends.
+    pub remove_at_end: Option<&'a CStr>,
+}
+
+/// The program's end of its watcher. Dropping it, or an exec, counts as the program's death.
+#[derive(Debug)]
+pub struct Watcher {
+    channel: HiddenFd,
+    pid: Pid,
+    /// How many descriptors the watcher can hold. It could not report one too many in time.
+    capacity: usize,
+    guarded: BTreeSet<u64>,
+    anchor_counts: BTreeMap<u64, usize>,
+    serial: u64,
+}
+
+impl Watcher {
+    /// Starts a watcher of `vault`, in the calling thread's namespaces and with its network
+    /// capabilities, and waits until it is ready.
+    ///
+    /// It is nobody's visible child, unless the program is process 1, which inherits all orphans.
+    pub fn spawn(command: &Command<'_>, vault: &Vault) -> Result<Self> {
+        let (ours, theirs) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        let theirs = Transient::from(theirs);
+        let ours = HiddenFd::new(ours)?;
+        let this_process =
+            Transient::from(process::pidfd_open(process::getpid(), PidfdFlags::empty())?);
+
+        let deadline = Deadline::after(PATIENCE);
+        let hello = Header { kind: channel::HELLO, value: 0 };
+        let path = command.remove_at_end.map_or(&[][..], CStr::to_bytes);
+        channel::send(ours.as_fd(), hello, path, &[vault.file(), this_process.as_fd()], deadline)?;
+        let pid = spawn::detached(command, theirs.as_fd())?;
+        drop((theirs, this_process));
+
+        match channel::receive(ours.as_fd(), deadline)?.header {
+            Header { kind: channel::READY, value } => Ok(Self {
+                channel: ours,
+                pid,
+                capacity: value as usize,
+                guarded: BTreeSet::new(),
+                anchor_counts: BTreeMap::new(),
+                serial: 0,
+            }),
+            Header { kind: channel::UNABLE, value: error @ 1..4096 } => {
+                Err(Errno::from_raw_os_error(error as i32))
+            }
+            _ => Err(Errno::PROTO),
+        }
+    }
+
+    /// The watcher's process id.
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    /// Whether the watcher still runs. Costs one system call.
+    pub fn alive(&self) -> bool {
+        let hung_up = Deadline::after(Duration::ZERO).wait(self.channel.as_fd(), PollFlags::RDHUP);
+        hung_up.is_err()
+    }
+
+    /// Has the watcher hold the descriptors that keep a device's steering alive, so that the
+    /// kernel sees no segment before its socket is rebuilt. Replaces those held under `id`.
+    pub fn hold_anchors(&mut self, id: u64, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.check_room(fds.len())?;
+        self.tell(Header { kind: channel::ANCHORS, value: id }, fds)?;
+        match fds.len() {
+            0 => self.anchor_counts.remove(&id),
+            count => self.anchor_counts.insert(id, count),
+        };
+        Ok(())
+    }
+
+    /// Has the watcher close the anchors held under `id`, without waiting for it.
+    pub fn drop_anchors(&mut self, id: u64) -> Result<()> {
+        self.hold_anchors(id, &[])
+    }
+
+    /// Gives the watcher a duplicate of the socket that `stream` is about to freeze. Does not wait
+    /// for an answer. `EMFILE` means that the watcher is full, `EPIPE` that it is gone.
+    pub fn guard(&mut self, stream: &Stream, fd: BorrowedFd<'_>) -> Result<()> {
+        self.check_room(1)?;
+        self.tell(Header { kind: channel::GUARD, value: stream.record_offset() }, &[fd])?;
+        self.guarded.insert(stream.record_offset());
+        Ok(())
+    }
+
+    /// Returns once the watcher has closed its duplicate of the socket, or has died.
+    ///
+    /// After `ETIMEDOUT` the duplicate may linger, but the stream is safe to drop.
+    pub fn release(&mut self, stream: &Stream, timeout: Duration) -> Result<()> {
+        self.release_all([stream], timeout)
+    }
+
+    /// [`release`](Self::release) for many streams, with one round trip for every 512.
+    pub fn release_all<'a>(
+        &mut self,
+        streams: impl IntoIterator<Item = &'a Stream>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let mut records: Vec<u64> = streams.into_iter().map(Stream::record_offset).collect();
+        records.retain(|record| self.guarded.remove(record));
+        let deadline = Deadline::after(timeout);
+        let mut batches = records.as_bytes().chunks(channel::LONGEST_PAYLOAD);
+        match batches.try_for_each(|batch| self.release_batch(batch, deadline)) {
+            Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            released => released,
+        }
+    }
+
+    fn release_batch(&mut self, records: &[u8], deadline: Deadline) -> Result<()> {
+        self.serial += 1;
+        let (fd, value) = (self.channel.as_fd(), self.serial);
+        channel::send(fd, Header { kind: channel::RELEASE, value }, records, &[], deadline)?;
+        // Answers to requests that timed out may come first.
+        while channel::receive(fd, deadline)?.header != (Header { kind: channel::RELEASED, value })
+        {
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, more: usize) -> Result<()> {
+        let held = self.guarded.len() + self.anchor_counts.values().sum::<usize>();
+        if held + more > self.capacity { Err(Errno::MFILE) } else { Ok(()) }
+    }
+
+    fn tell(&self, header: Header, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        channel::send(self.channel.as_fd(), header, &[], fds, Deadline::after(PATIENCE))
+    }
+}

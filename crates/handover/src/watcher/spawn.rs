@@ -1,0 +1,204 @@
+//! Starts a process that its starter cannot see.
+//!
+//! A first clone has no exit signal, so only a wait that asks for clones finds it. It clones the
+//! watcher and exits, which leaves the watcher to init. Both borrow the program's memory until they
+//! exit or exec, so they run on stacks of their own and touch neither the heap nor thread locals.
+
+use std::arch::asm;
+use std::convert::Infallible;
+use std::ffi::{CStr, c_char};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
+use std::ptr;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mm::MapFlags;
+use rustix::process::{self, Pid, Resource, Rlimit};
+use rustix::thread::{self, CapabilitySet};
+use shunt_sys::{Errno, Mapping, Result, raw};
+
+use super::{CHANNEL_FD, Command, PASSED_FD, Program, signals};
+
+const STACK_LEN: usize = 64 * 1024;
+const PROGRAM_FD: RawFd = 5;
+const FIRST_UNUSED_FD: RawFd = 6;
+/// The default of `fs.nr_open`.
+const MOST_DESCRIPTORS: u64 = 1 << 20;
+
+struct Plan<'a> {
+    command: &'a Command<'a>,
+    argv: Vec<*const c_char>,
+    channel: BorrowedFd<'a>,
+    watcher_stack: Mapping,
+    pid: AtomicI32,
+    error: AtomicI32,
+}
+
+/// Runs `command` with `channel` at [`CHANNEL_FD`] and every signal blocked.
+pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result<Pid> {
+    let plan = Plan {
+        command,
+        argv: command.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
+        channel,
+        watcher_stack: Mapping::anonymous(STACK_LEN, MapFlags::STACK)?,
+        pid: AtomicI32::new(0),
+        error: AtomicI32::new(0),
+    };
+    let stack = Mapping::anonymous(STACK_LEN, MapFlags::STACK)?;
+
+    // A subreaper would inherit the watcher in place of init.
+    let subreaper = process::child_subreaper()?;
+    let mask = signals::set_mask(signals::ALL)?;
+    if subreaper.is_some() {
+        let _ = process::set_child_subreaper(None);
+    }
+    // SAFETY: the stack is unused, and the function keeps to the module's rules.
+    let cloned = unsafe { clone(libc::CLONE_FILES, &stack, go_between, &plan) };
+    if let Ok(pid) = cloned {
+        // SAFETY: no status or usage is asked for.
+        let _ = unsafe { raw::syscall(libc::SYS_wait4, [pid, 0, libc::__WCLONE as usize, 0]) };
+    }
+    if subreaper.is_some() {
+        let _ = process::set_child_subreaper(subreaper);
+    }
+    signals::set_mask(mask)?;
+
+    cloned?;
+    match plan.error.load(Relaxed) {
+        0 => Pid::from_raw(plan.pid.load(Relaxed)).ok_or(Errno::CHILD),
+        error => Err(Errno::from_raw_os_error(error)),
+    }
+}
+
+extern "C" fn go_between(plan: &Plan<'_>) -> ! {
+    // SAFETY: the stack is unused, and the function keeps to the module's rules.
+    match unsafe { clone(libc::SIGCHLD, &plan.watcher_stack, become_watcher, plan) } {
+        Ok(pid) => plan.pid.store(pid as i32, Relaxed),
+        Err(error) => plan.error.store(error.raw_os_error(), Relaxed),
+    }
+    exit()
+}
+
+extern "C" fn become_watcher(plan: &Plan<'_>) -> ! {
+    let Err(error) = execute(plan);
+    plan.error.store(error.raw_os_error(), Relaxed);
+    exit()
+}
+
+fn execute(plan: &Plan<'_>) -> Result<Infallible> {
+    process::setsid()?;
+    raise_descriptor_limit();
+    pass_capabilities()?;
+    let (program, directory, path, flags): (_, _, &CStr, _) = match plan.command.program {
+        Program::Fd(fd) => (Some(fd), PROGRAM_FD, c"", libc::AT_EMPTY_PATH),
+        Program::Path(path) => (None, libc::AT_FDCWD, path, 0),
+    };
+    keep_only([
+        (Some(plan.channel), CHANNEL_FD, 0),
+        (plan.command.passed, PASSED_FD, 0),
+        (program, PROGRAM_FD, libc::O_CLOEXEC),
+    ])?;
+    let environment = [ptr::null::<c_char>()];
+    let arguments = [
+        directory as usize,
+        path.as_ptr() as usize,
+        plan.argv.as_ptr() as usize,
+        environment.as_ptr() as usize,
+        flags as usize,
+    ];
+    // SAFETY: the path and both lists end with null.
+    unsafe { raw::syscall(libc::SYS_execveat, arguments) }?;
+    Err(Errno::NOEXEC)
+}
+
+/// Leaves `/dev/null` as stdio and each descriptor at its number with its flags, and nothing else.
+fn keep_only(kept: [(Option<BorrowedFd<'_>>, RawFd, i32); 3]) -> Result<()> {
+    // Out of the way first: one's source may be another's target.
+    let mut sources = [None; 3];
+    for (source, (fd, ..)) in sources.iter_mut().zip(kept) {
+        if let Some(fd) = fd {
+            *source = Some(rustix::io::fcntl_dupfd_cloexec(fd, FIRST_UNUSED_FD)?.into_raw_fd());
+        }
+    }
+    close_range(0, FIRST_UNUSED_FD - 1)?;
+    let null = rustix::fs::open(c"/dev/null", OFlags::RDWR, Mode::empty())?.into_raw_fd();
+    duplicate(null, libc::STDOUT_FILENO, 0)?;
+    duplicate(null, libc::STDERR_FILENO, 0)?;
+    for (source, (_, target, flags)) in sources.into_iter().zip(kept) {
+        if let Some(source) = source {
+            duplicate(source, target, flags)?;
+        }
+    }
+    close_range(FIRST_UNUSED_FD, RawFd::MAX)
+}
+
+fn duplicate(source: impl AsRawFd, target: RawFd, flags: i32) -> Result<()> {
+    let arguments = [source.as_raw_fd() as usize, target as usize, flags as usize];
+    // SAFETY: this clone has its own descriptor table, which no Rust value relies on.
+    unsafe { raw::syscall(libc::SYS_dup3, arguments) }.map(drop)
+}
+
+fn close_range(first: RawFd, last: RawFd) -> Result<()> {
+    // SAFETY: as in `duplicate`.
+    unsafe { raw::syscall(libc::SYS_close_range, [first as usize, last as usize, 0]) }.map(drop)
+}
+
+/// As far as the kernel allows. The watcher reports the limit that it ends up with.
+fn raise_descriptor_limit() {
+    let hard = process::getrlimit(Resource::Nofile).maximum;
+    let raise = |to| process::setrlimit(Resource::Nofile, Rlimit { current: to, maximum: to });
+    let _ = raise(hard.max(Some(MOST_DESCRIPTORS))).or_else(|_| raise(hard));
+}
+
+/// Without root, only ambient capabilities survive an exec.
+fn pass_capabilities() -> Result<()> {
+    let mut sets = thread::capabilities(None)?;
+    let passed = sets.permitted
+        & (CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE);
+    sets.inheritable = passed;
+    // Root needs none of this, and otherwise the watcher itself reports what it lacks.
+    if thread::set_capabilities(None, sets).is_ok() {
+        for capability in passed {
+            let _ = thread::configure_capability_in_ambient_set(capability, true);
+        }
+    }
+    Ok(())
+}
+
+fn exit() -> ! {
+    loop {
+        // SAFETY: this ends only the calling clone.
+        let _ = unsafe { raw::syscall(libc::SYS_exit, [127]) };
+    }
+}
+
+/// Runs `body` in a new process that shares this memory, and waits until it exits or execs.
+///
+/// # Safety
+/// Nothing else uses `stack`, signals are blocked, and `body` keeps to the module's rules.
+unsafe fn clone(
+    flags: i32,
+    stack: &Mapping,
+    body: extern "C" fn(&Plan<'_>) -> !,
+    plan: &Plan<'_>,
+) -> Result<usize> {
+    let flags = (flags | libc::CLONE_VM | libc::CLONE_VFORK) as usize;
+    let top = stack.as_ptr().wrapping_add(stack.len());
+    let result: isize;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the child leaves for `body` on its own stack and never comes back to this frame.
+    unsafe {
+        asm!("syscall", "test rax, rax", "jnz 2f", "xor ebp, ebp", "mov rdi, r13", "call r12", "2:",
+            inlateout("rax") libc::SYS_clone as isize => result, in("rdi") flags, in("rsi") top,
+            in("r12") body, in("r13") ptr::from_ref(plan), lateout("rcx") _, lateout("r11") _);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the child leaves for `body` on its own stack and never comes back to this frame.
+    unsafe {
+        asm!("svc 0", "cbnz x0, 2f", "mov x29, xzr", "mov x0, x10", "blr x9", "2:",
+            in("x8") libc::SYS_clone, inlateout("x0") flags => result, in("x1") top,
+            in("x9") body, in("x10") ptr::from_ref(plan));
+    }
+    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result as i32))
+}
