@@ -1,0 +1,89 @@
+"""Benchmarks and bulk transfers arrive intact, and the kernel sees under 1% of them."""
+
+import pytest
+
+from clients import number_after
+from lab import PORT, Lab, Meter
+from streams import MEGABYTE, End, Tools, finish
+
+GIGABYTE = 1 << 30
+GROUP = "239.7.7.7"
+
+either_peer = pytest.mark.parametrize("both", [False, True], ids=["kernel_peer", "shunt_peer"])
+
+
+def meters(lab: Lab, both: bool) -> list[Meter]:
+    return [Meter(lab.near), Meter(lab.far)] if both else [Meter(lab.near)]
+
+
+@either_peer
+@pytest.mark.parametrize("transport", ["udp", "multicast", "tcp"])
+def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
+    for host in lab.near, lab.far:
+        host.sh("ip route add 239.0.0.0/8 dev wire0")
+    options = ["--ip", GROUP if transport == "multicast" else lab.near.address, "--port", PORT]
+    options += ["--tcp"] * (transport == "tcp")
+    lab.near.serve("sockperf", "server", *options, shunt=True)
+    watching = meters(lab, both)
+
+    # sockperf runs for a time, not a count: on a busy machine it takes longer to reach one.
+    for seconds in 1, 5, 25:
+        client = ("sockperf", "ping-pong", *options, "--data-integrity", "--msg-size", 200)
+        report = lab.far.start(*client, "--time", seconds, shunt=both).finish()
+        replies = number_after(r"\[Total Run\].*ReceivedMessages=", report)
+        assert "ERROR" not in report
+        for fault in "dropped", "duplicated", "out-of-order":
+            assert number_after(f"# {fault} messages = ", report) == 0
+        if replies >= 10_000:
+            break
+
+    for meter in watching:
+        meter.assert_packets_bypassed(2 * replies, 0.99)
+
+
+@either_peer
+def test_redis_benchmark(lab: Lab, both: bool) -> None:
+    requests = 20_000
+    lab.near.serve("redis-server", "--port", PORT, "--protected-mode", "no", shunt=True)
+    target = ("-h", lab.near.address, "-p", PORT)
+    watching = meters(lab, both)
+
+    load = ("-c", 4, "-n", requests, "-t", "set,incr", "-q")
+    lab.far.start("redis-benchmark", *target, *load, shunt=both).finish()
+
+    for meter in watching:
+        meter.assert_packets_bypassed(4 * requests, 0.99)
+    count = lab.far.start("redis-cli", *target, "get", "counter:__rand_int__").finish()
+    assert int(count) == requests
+
+
+@either_peer
+@pytest.mark.parametrize("direction", ["sent", "received"])
+def test_a_gigabyte(lab: Lab, tools: Tools, direction: str, both: bool) -> None:
+    # An end that has shut its half down belongs to the kernel, so the receiver stays open.
+    roles = [("--send", GIGABYTE), ("--quiet",)]
+    near_role, far_role = roles if direction == "sent" else roles[::-1]
+    watching = meters(lab, both)
+
+    near = End(tools, lab.near, lab.near.address, *near_role, shunt=True, adopt="always")
+    far = End(tools, lab.far, lab.near.address, *far_role, shunt=both, adopt="always")
+
+    assert finish(near, far) == GIGABYTE
+    for meter in watching:
+        meter.assert_bytes_bypassed(GIGABYTE, 0.99)
+
+
+@either_peer
+@pytest.mark.parametrize("form", ["ipv6", "mapped"])
+def test_both_ways_at_once(lab: Lab, tools: Tools, form: str, both: bool) -> None:
+    own = lab.near.addresses[6] if form == "ipv6" else lab.near.address
+    dialled = own if form == "ipv6" else f"::ffff:{own}"
+    watching = meters(lab, both)
+    near = End(tools, lab.near, own, shunt=True, adopt="always")
+    far = End(tools, lab.far, dialled, shunt=both, adopt="always")
+
+    carried = far.carry(32 * MEGABYTE)
+
+    for meter in watching:
+        meter.assert_bytes_bypassed(carried, 0.99)
+    finish(near, far)
