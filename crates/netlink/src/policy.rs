@@ -10,6 +10,7 @@ use crate::message::{self, NLM_F_DUMP, NetfilterHeader, Request};
 use crate::socket::{self, Socket};
 
 const NFT_MSG_GETCHAIN: u16 = 0x0a04;
+const NFTA_CHAIN_TABLE: u16 = 1;
 const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
 const NFTA_CHAIN_USE: u16 = 6;
@@ -26,6 +27,9 @@ const NF_INET_POST_ROUTING: u32 = 4;
 
 const XFRM_MSG_GETSPDINFO: u16 = 0x25;
 const XFRMA_SPD_INFO: u16 = 1;
+
+/// Starts the names of the netdev tables with which Shunt itself steers where there is no tcx.
+const OWN_TABLE_PREFIX: &[u8] = b"shunt-";
 
 const PROC_NET: &CStr = c"/proc/thread-self/net";
 const LEGACY_TABLE_LISTS: [&CStr; 2] =
@@ -109,7 +113,10 @@ fn nftables(netfilter: &mut Socket) -> Result<Policy> {
 fn chain_effect(body: &[u8]) -> Option<Policy> {
     let (header, chain) = message::split::<NetfilterHeader>(body)?;
     let hook = chain.nested(NFTA_CHAIN_HOOK).big_endian(NFTA_HOOK_HOOKNUM)?;
+    let is_own =
+        chain.text(NFTA_CHAIN_TABLE).is_some_and(|name| name.starts_with(OWN_TABLE_PREFIX));
     let is_input = match (header.family, hook) {
+        (NFPROTO_NETDEV, _) if is_own => return None,
         (NFPROTO_NETDEV, _) => hook == NF_NETDEV_INGRESS,
         (NFPROTO_ARP, _) | (_, NF_INET_FORWARD) => return None,
         (_, hook) => !matches!(hook, NF_INET_LOCAL_OUT | NF_INET_POST_ROUTING),

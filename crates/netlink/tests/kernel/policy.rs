@@ -32,6 +32,17 @@ fn a_chain_counts_if_it_can_touch_this_hosts_packets() {
 }
 
 #[test]
+fn shunts_own_steering_is_no_firewall() {
+    lab::enter();
+
+    sh("nft 'table netdev shunt-1 {
+            chain c { type filter hook ingress device wire priority 0; udp dport 1 drop; }
+        }'");
+
+    assert_eq!(Policy::read(), NOTHING);
+}
+
+#[test]
 fn legacy_tables_count_once_they_are_used() {
     lab::enter();
 
