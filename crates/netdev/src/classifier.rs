@@ -67,8 +67,25 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
     asm.load(U32, R0, R0, 0);
 }
 
+/// Emits a copy of the frame's bytes to the stack, which jumps to `short` if it lacks them.
+pub(crate) fn read(
+    asm: &mut Assembler,
+    reader: Helper,
+    to: i16,
+    from: impl Into<Operand>,
+    len: i32,
+    short: Label,
+) {
+    asm.set(R1, CONTEXT);
+    asm.set(R2, from);
+    asm.set_to_stack(R3, to);
+    asm.set(R4, len);
+    asm.call(reader);
+    asm.jump_if(R0, NotEqual, 0, short);
+}
+
 /// A 16-bit field's value as a load from the packet gives it.
-pub(crate) fn big_endian(value: i32) -> i32 {
+fn big_endian(value: i32) -> i32 {
     (value as u16).to_be().into()
 }
 
@@ -79,14 +96,8 @@ struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
-    /// Copies bytes of the frame to the stack; a frame too short for that is a miss.
     fn read(&mut self, to: i16, from: impl Into<Operand>, len: i32) {
-        self.asm.set(R1, CONTEXT);
-        self.asm.set(R2, from);
-        self.asm.set_to_stack(R3, to);
-        self.asm.set(R4, len);
-        self.asm.call(self.reader);
-        self.asm.jump_if(R0, NotEqual, 0, self.miss);
+        read(self.asm, self.reader, to, from, len, self.miss);
     }
 
     fn ipv4(&mut self, transport: Label) {

@@ -20,6 +20,8 @@ pub struct Config {
     /// Whether `packet` sends straight to the driver while the driver keeps up. Such frames miss
     /// the interface's queueing discipline, tc egress programs and `tcpdump`.
     pub bypass_qdisc: bool,
+    /// Whether `packet` uses tcx where the kernel has it. Otherwise it uses nftables.
+    pub use_tcx: bool,
 }
 
 impl Config {
@@ -33,6 +35,7 @@ impl Config {
             send_slots: 64,
             max_flows: 65_536,
             bypass_qdisc: true,
+            use_tcx: true,
         }
     }
 

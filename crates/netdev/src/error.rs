@@ -30,6 +30,17 @@ pub enum OpenError {
          run fewer accelerated processes on it"
     )]
     TooManyPrograms,
+    /// The kernel has no way to keep frames from its own protocols.
+    #[error(
+        "the kernel has neither tcx (Linux 6.6) nor nftables' netdev family with owned tables (Linux 5.13)"
+    )]
+    NoHook,
+    /// `xdp` cannot own the interface's queues.
+    #[error("{0}; use the packet device")]
+    NoXdp(&'static str),
+    /// `xdp` cannot pin its buffers.
+    #[error("cannot lock the XDP buffers in memory; raise `ulimit -l` or grant CAP_IPC_LOCK")]
+    LockedMemory,
     /// A system call failed for another reason.
     #[error("cannot {step}: {errno}")]
     System {
@@ -45,8 +56,11 @@ impl From<OpenError> for io::Error {
         let kind = match error {
             OpenError::Config(_) => io::ErrorKind::InvalidInput,
             OpenError::NoInterface(_) => io::ErrorKind::NotFound,
-            OpenError::NotEthernet(_) => io::ErrorKind::Unsupported,
+            OpenError::NotEthernet(_) | OpenError::NoHook | OpenError::NoXdp(_) => {
+                io::ErrorKind::Unsupported
+            }
             OpenError::Privilege { .. } => io::ErrorKind::PermissionDenied,
+            OpenError::LockedMemory => io::ErrorKind::QuotaExceeded,
             OpenError::TooManyPrograms => io::ErrorKind::ResourceBusy,
             OpenError::System { errno, .. } => errno.kind(),
         };

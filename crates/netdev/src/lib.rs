@@ -1,4 +1,4 @@
-//! Devices for any Ethernet interface.
+//! Devices for any Ethernet interface: [`PacketDevice`] and [`XdpDevice`].
 //!
 //! Invariants:
 //! - One decision settles each arriving packet, so while rules change no packet of an exclusive
@@ -12,7 +12,10 @@ mod error;
 mod link;
 mod packet;
 mod rules;
+mod wake;
+mod xdp;
 
 pub use config::Config;
 pub use error::OpenError;
 pub use packet::PacketDevice;
+pub use xdp::XdpDevice;

@@ -2,8 +2,10 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use shunt_device::Health;
-use shunt_sys::{Errno, raw};
+use shunt_sys::{Errno, HiddenFd, raw};
+use zerocopy::IntoBytes;
 
 use crate::OpenError;
 use crate::error::Step;
@@ -39,8 +41,20 @@ impl Request {
     }
 }
 
-/// Checks that the interface exists and is Ethernet, and returns its name.
-pub(crate) fn ethernet_name(socket: impl AsFd, ifindex: u32) -> Result<String, OpenError> {
+/// A socket to ask through, for a device whose own sockets answer no questions.
+pub(crate) fn control_socket() -> Result<HiddenFd, OpenError> {
+    socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        .and_then(HiddenFd::new)
+        .step("open a socket")
+}
+
+pub(crate) struct Ethernet {
+    pub(crate) name: String,
+    pub(crate) mac: [u8; 6],
+}
+
+/// Checks that the interface exists and is Ethernet.
+pub(crate) fn ethernet(socket: impl AsFd, ifindex: u32) -> Result<Ethernet, OpenError> {
     let answer = Request::named_by_index(&socket, ifindex)
         // SAFETY: this request follows no pointer.
         .and_then(|request| unsafe { request.ask(&socket, libc::SIOCGIFHWADDR) });
@@ -48,10 +62,45 @@ pub(crate) fn ethernet_name(socket: impl AsFd, ifindex: u32) -> Result<String, O
         return Err(OpenError::NoInterface(ifindex));
     }
     let answer = answer.step("read the interface's type")?;
-    if answer.value[0] as u16 != libc::ARPHRD_ETHER {
+    let [low, high, mac @ ..] = answer.value[0].to_ne_bytes();
+    if u16::from_ne_bytes([low, high]) != libc::ARPHRD_ETHER {
         return Err(OpenError::NotEthernet(answer.name()));
     }
-    Ok(answer.name())
+    Ok(Ethernet { name: answer.name(), mac })
+}
+
+/// How many queues the interface receives on; at least one.
+pub(crate) fn receive_queues(socket: impl AsFd, ifindex: u32) -> Result<u32, Errno> {
+    match ethtool(socket, ifindex, Ethtool::Channels) {
+        Ok([_, _, _, _, _, receive, _, _, combined, ..]) => {
+            Ok(receive.saturating_add(combined).max(1))
+        }
+        Err(Errno::OPNOTSUPP) => Ok(1),
+        Err(errno) => Err(errno),
+    }
+}
+
+pub(crate) fn is_veth(socket: impl AsFd, ifindex: u32) -> bool {
+    ethtool(socket, ifindex, Ethtool::Driver)
+        .is_ok_and(|answer| answer[1..].as_bytes().starts_with(b"veth\0"))
+}
+
+/// Questions whose answers fit 64 words.
+enum Ethtool {
+    /// `struct ethtool_drvinfo`.
+    Driver = 0x03,
+    /// `struct ethtool_channels`.
+    Channels = 0x3c,
+}
+
+fn ethtool(socket: impl AsFd, ifindex: u32, question: Ethtool) -> Result<[u32; 64], Errno> {
+    let mut answer = [0; 64];
+    answer[0] = question as u32;
+    let mut request = Request::named_by_index(&socket, ifindex)?;
+    request.value[0] = answer.as_mut_ptr() as u64;
+    // SAFETY: the value points at room for the answer.
+    unsafe { request.ask(socket, libc::SIOCETHTOOL) }?;
+    Ok(answer)
 }
 
 /// Whether the interface is up and has a carrier.

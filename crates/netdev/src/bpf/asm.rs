@@ -73,6 +73,8 @@ pub(crate) enum Condition {
 pub(crate) enum Helper {
     MapLookup = 1,
     SkbLoadBytes = 26,
+    RedirectMap = 51,
+    XdpLoadBytes = 189,
 }
 
 /// A place to jump to.

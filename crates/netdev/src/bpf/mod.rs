@@ -24,6 +24,7 @@ pub(crate) enum MapKind {
     /// Allocates entries as they are added.
     Hash = 1,
     PerCpuArray = 6,
+    XdpSockets = 17,
 }
 
 /// From `enum bpf_prog_type`.
@@ -31,6 +32,7 @@ pub(crate) enum MapKind {
 pub(crate) enum ProgramKind {
     SocketFilter = 1,
     TrafficControl = 3,
+    Xdp = 6,
 }
 
 /// Where on an interface a program runs.
@@ -38,6 +40,8 @@ pub(crate) enum ProgramKind {
 pub(crate) enum Hook {
     /// Ahead of the other tc ingress programs.
     TcxIngress,
+    /// In the driver, before the kernel builds a socket buffer.
+    XdpDriver,
 }
 
 /// A map with 32-bit values.
@@ -110,8 +114,11 @@ impl Program {
     pub(crate) fn attach(&self, ifindex: u32, hook: Hook) -> Result<HiddenFd> {
         const TCX_INGRESS: u32 = 46;
         const BEFORE_ALL: u32 = 1 << 3;
+        const XDP: u32 = 37;
+        const IN_DRIVER: u32 = 1 << 2;
         let (attach_type, flags) = match hook {
             Hook::TcxIngress => (TCX_INGRESS, BEFORE_ALL),
+            Hook::XdpDriver => (XDP, IN_DRIVER),
         };
         let attributes = [self.0.as_raw_fd() as u32, ifindex, attach_type, flags];
         // SAFETY: the attributes hold no pointer.

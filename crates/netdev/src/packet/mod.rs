@@ -1,19 +1,21 @@
 //! The `packet` device: an `AF_PACKET` ring, on any interface, shared with any other process.
 
 mod filter;
+mod nftables;
 mod ring;
 mod sender;
 mod socket;
 mod tcx;
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::{io, iter};
 
 use shunt_device::{
     Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, Received, SendError,
 };
 use shunt_sys::HiddenFd;
 
+use self::nftables::Nftables;
 use self::ring::ReceiveRing;
 use self::sender::{SEGMENTATION_LIMIT, Sender};
 use self::socket::PacketSocket;
@@ -27,10 +29,27 @@ use crate::{Config, OpenError, link};
 pub struct PacketDevice {
     ring: ReceiveRing,
     sender: Sender,
-    tcx_link: HiddenFd,
+    diversion: Diversion,
     rules: Rules,
     health: Health,
     config: Config,
+}
+
+/// What keeps exclusive flows from the kernel.
+#[derive(Debug)]
+enum Diversion {
+    Tcx { link: HiddenFd },
+    Nftables(Box<Nftables>),
+}
+
+impl Diversion {
+    #[inline]
+    fn send_socket<'a>(&'a self, ring: &'a ReceiveRing) -> &'a PacketSocket {
+        match self {
+            Self::Tcx { .. } => &ring.socket,
+            Self::Nftables(nftables) => &nftables.send_socket,
+        }
+    }
 }
 
 impl PacketDevice {
@@ -38,20 +57,41 @@ impl PacketDevice {
     pub fn open(config: &Config) -> Result<Self, OpenError> {
         let config = config.checked()?;
         let socket = PacketSocket::new()?;
-        let interface = link::ethernet_name(&socket, config.ifindex)?;
+        let interface = link::ethernet(&socket, config.ifindex)?.name;
         let rules = Rules::new(config.max_flows)?;
-        let (tcx_link, filter) = tcx::attach(config.ifindex, &rules)?;
-        // Only a socket that asks for every protocol is served before tc.
-        let ring = ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &filter)?;
-        let sender = Sender::new(&ring.socket, &config)?;
-        tracing::debug!(interface, slots = ring.slot_count(), "opened a packet device");
-        Ok(Self { ring, sender, tcx_link, rules, health: Health::Up, config })
+        let tcx = if config.use_tcx { tcx::attach(config.ifindex, &rules)? } else { None };
+        tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
+        let (diversion, ring) = if let Some((link, filter)) = tcx {
+            // Only a socket that asks for every protocol is served before tc.
+            (Diversion::Tcx { link }, ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &filter)?)
+        } else {
+            let (nftables, ring) = Nftables::new(socket, &interface, &config, &rules)?;
+            (Diversion::Nftables(Box::new(nftables)), ring)
+        };
+        let sender = Sender::new(diversion.send_socket(&ring), &config)?;
+        Ok(Self { ring, sender, diversion, rules, health: Health::Up, config })
+    }
+
+    fn rings(&self) -> impl Iterator<Item = &ReceiveRing> {
+        iter::once(&self.ring).chain(match &self.diversion {
+            Diversion::Tcx { .. } => None,
+            Diversion::Nftables(nftables) => Some(&nftables.ipv6_ring),
+        })
+    }
+
+    fn rings_mut(&mut self) -> impl Iterator<Item = &mut ReceiveRing> {
+        iter::once(&mut self.ring).chain(match &mut self.diversion {
+            Diversion::Tcx { .. } => None,
+            Diversion::Nftables(nftables) => Some(&mut nftables.ipv6_ring),
+        })
     }
 
     #[cold]
     fn check_link(&mut self) {
         self.sender.troubled = false;
-        self.ring.socket.take_error();
+        self.rings().for_each(|ring| _ = ring.socket.take_error());
+        // Left there, the error would fail the first send after the link comes back.
+        self.diversion.send_socket(&self.ring).take_error();
         self.health = if self.ring.socket.is_orphaned() {
             Health::Failed
         } else {
@@ -74,50 +114,67 @@ impl Device for PacketDevice {
         if self.health != Health::Up {
             return Err(SendError::Down);
         }
-        self.sender.send(&self.ring.socket, frame)
+        self.sender.send(self.diversion.send_socket(&self.ring), frame)
     }
 
     #[inline]
     fn flush(&mut self) {
-        self.sender.flush(&self.ring.socket);
+        self.sender.flush(self.diversion.send_socket(&self.ring));
     }
 
     #[inline]
     fn receive(&mut self) -> Option<Received<'_>> {
-        self.ring.receive()
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => self.ring.receive(),
+            Diversion::Nftables(nftables) => nftables.receive(&mut self.ring),
+        }
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
-        self.rules.insert(&Key::new(flow)?, delivery)
+        let key = Key::new(flow)?;
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => self.rules.insert(&key, delivery),
+            Diversion::Nftables(nftables) => nftables.steer(&self.rules, &key, delivery),
+        }
     }
 
     fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
-        self.rules.remove(&Key::new(flow)?)
+        let key = Key::new(flow)?;
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => self.rules.remove(&key),
+            Diversion::Nftables(nftables) => nftables.unsteer(&self.rules, &key),
+        }
     }
 
     fn arm(&mut self) -> bool {
-        if self.ring.has_frame() {
+        if self.rings_mut().any(ReceiveRing::has_frame) {
             return false;
         }
-        if self.ring.socket.take_error() {
+        if self.rings().any(|ring| ring.socket.take_error()) {
             self.check_link();
         }
         true
     }
 
     fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.ring.socket.as_fd()
+        match &self.diversion {
+            Diversion::Tcx { .. } => self.ring.socket.as_fd(),
+            Diversion::Nftables(nftables) => nftables.wake.as_fd(),
+        }
     }
 
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.ring.socket.as_fd(), self.tcx_link.as_fd()]
+        match &self.diversion {
+            Diversion::Tcx { link } => vec![self.ring.socket.as_fd(), link.as_fd()],
+            Diversion::Nftables(nftables) => vec![nftables.anchor()],
+        }
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {
         self.flush();
         if thorough {
-            self.ring.collect_drops();
-            self.sender.retry_direct_path(&self.ring.socket);
+            self.rings_mut().for_each(ReceiveRing::collect_drops);
+            self.sender.retry_direct_path(self.diversion.send_socket(&self.ring));
         }
         if thorough || self.sender.troubled || self.health == Health::Down {
             self.check_link();
@@ -126,17 +183,18 @@ impl Device for PacketDevice {
     }
 
     fn counters(&self) -> Counters {
-        let total = self.ring.slot_count() + self.sender.slot_count();
+        let sum = |count: fn(&ReceiveRing) -> u64| self.rings().map(count).sum::<u64>();
+        let total = sum(|ring| ring.slot_count() as u64) + self.sender.slot_count() as u64;
         Counters {
             send_wqes: self.sender.queued,
             send_completions: self.sender.sent + self.sender.refused,
-            receive_completions: self.ring.received,
+            receive_completions: sum(|ring| ring.received),
             error_completions: self.sender.refused,
             doorbells: self.sender.system_calls,
             send_full: self.sender.full,
-            receive_drops: self.ring.dropped,
-            free_buffers: (total - self.ring.waiting() - self.sender.waiting()) as u64,
-            total_buffers: total as u64,
+            receive_drops: sum(|ring| ring.dropped),
+            free_buffers: total - sum(|ring| ring.waiting() as u64) - self.sender.waiting() as u64,
+            total_buffers: total,
         }
     }
 }

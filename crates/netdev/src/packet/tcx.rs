@@ -20,17 +20,22 @@ use crate::rules::{EXCLUSIVE, Rules, SHARED};
 const TCX_NEXT: i32 = -1;
 const TCX_DROP: i32 = 2;
 
-/// Attaches the tc program. Returns its link, and the filter that the ring must have.
-pub(super) fn attach(ifindex: u32, rules: &Rules) -> Result<(HiddenFd, Program), OpenError> {
+/// Attaches the tc program. Returns its link, and the filter that the ring must have, or
+/// `None` if the kernel has no tcx.
+pub(super) fn attach(
+    ifindex: u32,
+    rules: &Rules,
+) -> Result<Option<(HiddenFd, Program)>, OpenError> {
     let verdict =
         Map::new::<u32>(MapKind::PerCpuArray, 1).privileged_step("create a BPF map", "CAP_BPF")?;
-    let filter = filter::load(deciding_filter(rules, &verdict))?;
     let dropper = Program::load(ProgramKind::TrafficControl, dropper(&verdict))
         .privileged_step("load a tc program", "CAP_NET_ADMIN")?;
-    match dropper.attach(ifindex, Hook::TcxIngress) {
-        Err(Errno::RANGE) => Err(OpenError::TooManyPrograms),
-        link => Ok((link.privileged_step("attach a tc program", "CAP_NET_ADMIN")?, filter)),
-    }
+    let link = match dropper.attach(ifindex, Hook::TcxIngress) {
+        Err(Errno::INVAL) => return Ok(None),
+        Err(Errno::RANGE) => return Err(OpenError::TooManyPrograms),
+        link => link.privileged_step("attach a tc program", "CAP_NET_ADMIN")?,
+    };
+    Ok(Some((link, filter::load(deciding_filter(rules, &verdict))?)))
 }
 
 fn deciding_filter(rules: &Rules, verdict: &Map) -> Assembler {

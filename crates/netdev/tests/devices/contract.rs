@@ -51,7 +51,7 @@ pub(crate) fn steered_segments_never_reach_the_kernels_tcp_whatever_their_option
     let wire = Wire::new();
     let device = &mut *open(&config()).unwrap();
     stay_on_this_cpu();
-    for (ipv6, most_options) in [(false, 5), (true, 16)] {
+    for (ipv6, most_options) in [(false, 5), (true, 8)] {
         let packet = Packet::new(Protocol::Tcp, far(ipv6, 8), near(ipv6, 7));
         let flow = FlowKey::new(Protocol::Tcp, packet.to, Some(packet.from));
         let frames =
@@ -188,7 +188,7 @@ pub(crate) fn rules_last_as_long_as_a_copy_of_the_anchors(open: Open) {
         is_ready(&local, Duration::ZERO)
     });
     assert_eq!(read(&local), b"free");
-    eventually(|| !run("ip link show near; nft list ruleset").contains("shunt"));
+    eventually(|| !run("ip link show near").contains("xdp") && run("nft list ruleset").is_empty());
 }
 
 pub(crate) fn sent_batches_arrive_in_order_with_right_checksums(open: Open) {

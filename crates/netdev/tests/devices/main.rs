@@ -3,6 +3,7 @@
 mod contract;
 mod packet;
 mod wire;
+mod xdp;
 
 /// Makes a test of each named function, for the device that `open` in the calling module gives.
 macro_rules! tests {
@@ -68,4 +69,53 @@ mod packet_with_tcx {
             results.into_iter().for_each(|device| _ = scope.spawn(|| drop(device)));
         });
     }
+}
+
+mod packet_with_nftables {
+    use shunt_device::Device;
+    use shunt_netdev::{Config, OpenError, PacketDevice};
+
+    use crate::wire::{Wire, config, eventually, run};
+
+    fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
+        Ok(Box::new(PacketDevice::open(&Config { use_tcx: false, ..*config })?))
+    }
+
+    contract_tests!();
+    packet_tests!();
+
+    #[test]
+    fn the_table_is_listed_until_its_last_holder_is_killed() {
+        let _wire = Wire::new();
+        let device = open(&config()).unwrap();
+        let anchor = device.anchors()[0].try_clone_to_owned().unwrap();
+        let mut holder =
+            std::process::Command::new("sleep").arg("60").stdin(anchor).spawn().unwrap();
+        drop(device);
+        let listed = run("nft list ruleset");
+
+        holder.kill().unwrap();
+        holder.wait().unwrap();
+
+        assert!(listed.contains("table netdev shunt-"), "{listed}");
+        eventually(|| run("nft list ruleset").is_empty());
+    }
+}
+
+mod xdp_in_copy_mode {
+    use shunt_device::Device;
+    use shunt_netdev::{Config, OpenError, XdpDevice};
+
+    fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
+        Ok(Box::new(XdpDevice::open(config)?))
+    }
+
+    contract_tests!();
+    tests!(xdp:
+        every_queue_is_served,
+        a_peers_merged_datagrams_arrive_one_by_one,
+        a_shared_flow_is_refused_and_stays_with_the_kernel,
+        where_it_cannot_own_the_queues_it_says_why_and_packet_works,
+        a_new_address_fails_the_device,
+    );
 }

@@ -1,0 +1,127 @@
+//! Keeping frames from the kernel with nftables, where there is no tcx.
+//!
+//! nftables cannot read a filter's verdict, so here it decides and the filter follows. It gives an
+//! exclusive flow's frame this device's mark and the type "for another host", which makes IP
+//! discard it. Sockets that ask for one protocol are served after nftables and still get such a
+//! frame, so there is a ring for each IP version. Shared flows are the filter's business alone.
+
+mod encode;
+mod table;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use shunt_device::{Delivery, Received};
+use shunt_sys::{Errno, HiddenFd};
+
+use self::table::Table;
+use super::filter::{self, ACCEPT, PACKET_TYPE, REJECT};
+use super::ring::ReceiveRing;
+use super::socket::PacketSocket;
+use crate::bpf::asm::Assembler;
+use crate::bpf::asm::Condition::{Equal, NotEqual};
+use crate::bpf::asm::Register::{R0, R1, Stack};
+use crate::bpf::asm::Width::U32;
+use crate::classifier::{CONTEXT, SCRATCH};
+use crate::error::Step;
+use crate::rules::{Key, Rules, SHARED};
+use crate::{Config, OpenError, wake};
+
+// Offsets in `struct __sk_buff`.
+const MARK: i16 = 8;
+const INTERFACE: i16 = 40;
+
+/// All that a device needs beside its IPv4 ring.
+#[derive(Debug)]
+pub(super) struct Nftables {
+    table: Table,
+    pub(super) wake: HiddenFd,
+    pub(super) ipv6_ring: ReceiveRing,
+    /// A ring's socket would stamp its own protocol on every frame that it sends.
+    pub(super) send_socket: PacketSocket,
+    ipv6_goes_first: bool,
+}
+
+impl Nftables {
+    /// Also returns the IPv4 ring, which it builds on `socket`.
+    pub(super) fn new(
+        socket: PacketSocket,
+        interface: &str,
+        config: &Config,
+        rules: &Rules,
+    ) -> Result<(Self, ReceiveRing), OpenError> {
+        let table = match Table::new(interface, config.mtu) {
+            Err(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::NOENT | Errno::INVAL) => {
+                Err(OpenError::NoHook)
+            }
+            table => table.privileged_step("create an nftables table", "CAP_NET_ADMIN"),
+        }?;
+        let filter = filter::load(following_filter(rules, config.ifindex, table.mark))?;
+        let half = Config { receive_memory: config.receive_memory / 2, ..*config };
+        let ipv4_ring = ReceiveRing::new(socket, &half, libc::ETH_P_IP, &filter)?;
+        let ipv6_ring = ReceiveRing::new(PacketSocket::new()?, &half, libc::ETH_P_IPV6, &filter)?;
+        let wake = wake::any_of([ipv4_ring.socket.as_fd(), ipv6_ring.socket.as_fd()])?;
+        let send_socket = PacketSocket::new()?;
+        send_socket.bind(config.ifindex, 0)?;
+        Ok((Self { table, wake, ipv6_ring, send_socket, ipv6_goes_first: false }, ipv4_ring))
+    }
+
+    /// Serves the rings in turn, so that neither starves the other.
+    pub(super) fn receive<'a>(
+        &'a mut self,
+        ipv4_ring: &'a mut ReceiveRing,
+    ) -> Option<Received<'a>> {
+        self.ipv6_goes_first ^= true;
+        let ipv6_is_due = self.ipv6_goes_first || !ipv4_ring.has_frame();
+        if ipv6_is_due && self.ipv6_ring.has_frame() {
+            self.ipv6_ring.receive()
+        } else {
+            ipv4_ring.receive()
+        }
+    }
+
+    pub(super) fn steer(&mut self, rules: &Rules, key: &Key, delivery: Delivery) -> io::Result<()> {
+        let old = self.table.get(key.into());
+        // While the table changes, the filter must keep taking a flow that was or will be shared.
+        rules.insert(key, old.filter(|&old| old == Delivery::Shared).unwrap_or(delivery))?;
+        let outcome = self.table.set(key.into(), Some(delivery));
+        match self.table.get(key.into()) {
+            Some(in_force) => rules.insert(key, in_force)?,
+            None => rules.remove(key)?,
+        }
+        Ok(outcome?)
+    }
+
+    pub(super) fn unsteer(&mut self, rules: &Rules, key: &Key) -> io::Result<()> {
+        self.table.set(key.into(), None)?;
+        rules.remove(key)
+    }
+
+    pub(super) fn anchor(&self) -> BorrowedFd<'_> {
+        self.table.as_fd()
+    }
+}
+
+fn following_filter(rules: &Rules, ifindex: u32, mark: u32) -> Assembler {
+    let mut asm = Assembler::default();
+    let [not_diverted, accept, reject] = asm.labels();
+    asm.set(CONTEXT, R1);
+    asm.load(U32, R0, CONTEXT, PACKET_TYPE);
+    asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_OTHERHOST), not_diverted);
+    // Through the stack, because a constant in a comparison would be sign-extended.
+    asm.store(U32, Stack, SCRATCH, mark as i32);
+    asm.load(U32, R1, Stack, SCRATCH);
+    asm.load(U32, R0, CONTEXT, MARK);
+    asm.jump_if(R0, Equal, R1, accept);
+    asm.place(not_diverted);
+    // This late, the ring is also offered the frames of VLANs on top of the interface.
+    asm.load(U32, R0, CONTEXT, INTERFACE);
+    asm.jump_if(R0, NotEqual, ifindex as i32, reject);
+    filter::emit_match(&mut asm, rules, reject);
+    asm.jump_if(R0, NotEqual, SHARED, reject);
+    asm.place(accept);
+    asm.exit_with(ACCEPT);
+    asm.place(reject);
+    asm.exit_with(REJECT);
+    asm
+}

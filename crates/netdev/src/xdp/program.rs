@@ -1,0 +1,76 @@
+//! The XDP program, which hands steered frames to their queue's socket and passes the rest.
+
+use shunt_sys::{Errno, HiddenFd};
+
+use crate::OpenError;
+use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
+use crate::bpf::asm::Register::{R0, R1, R2, R3, Stack};
+use crate::bpf::asm::Width::{U8, U16, U32, U64};
+use crate::bpf::asm::{Assembler, Helper, Label};
+use crate::bpf::{Hook, Map, Program, ProgramKind};
+use crate::classifier::{self, CONTEXT};
+use crate::error::Step;
+use crate::rules::Rules;
+
+const XDP_DROP: i32 = 1;
+const XDP_PASS: i32 = 2;
+/// The offset in `struct xdp_md`.
+const QUEUE_INDEX: i16 = 16;
+
+/// Attaches the program in the interface's driver, and returns its link.
+pub(super) fn attach(
+    ifindex: u32,
+    mac: [u8; 6],
+    rules: &Rules,
+    sockets: &Map,
+) -> Result<HiddenFd, OpenError> {
+    let program = match Program::load(ProgramKind::Xdp, assemble(mac, rules, sockets)) {
+        Err(Errno::INVAL) => Err(OpenError::NoXdp("the kernel is older than Linux 5.18")),
+        program => program.privileged_step("load an XDP program", "CAP_NET_ADMIN"),
+    }?;
+    match program.attach(ifindex, Hook::XdpDriver) {
+        Err(Errno::BUSY | Errno::EXIST) => {
+            Err(OpenError::NoXdp("the interface already has an XDP program"))
+        }
+        Err(Errno::OPNOTSUPP) => Err(OpenError::NoXdp(
+            "the interface's driver does not run XDP programs as it is set up",
+        )),
+        link => link.privileged_step("attach an XDP program", "CAP_NET_ADMIN"),
+    }
+}
+
+fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map) -> Assembler {
+    let mut asm = Assembler::default();
+    let [pass] = asm.labels();
+    asm.set(CONTEXT, R1);
+    require_destination(&mut asm, mac, pass);
+    classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, pass);
+    asm.set_to_map(R1, sockets);
+    asm.load(U32, R2, CONTEXT, QUEUE_INDEX);
+    // With no socket on this queue, as after the owner's death, the kernel still must not see it.
+    asm.set(R3, XDP_DROP);
+    asm.call(Helper::RedirectMap);
+    asm.exit_with(R0);
+    asm.place(pass);
+    asm.exit_with(XDP_PASS);
+    asm
+}
+
+/// Jumps to `other` unless the frame is for `mac` or for a multicast group.
+fn require_destination(asm: &mut Assembler, mac: [u8; 6], other: Label) {
+    const DESTINATION: i16 = -8;
+    const GROUP_BIT: i32 = 1;
+    let [group, done] = asm.labels();
+    asm.store(U64, Stack, DESTINATION, 0);
+    classifier::read(asm, Helper::XdpLoadBytes, DESTINATION, 0, 6, other);
+    asm.load(U8, R0, Stack, DESTINATION);
+    asm.jump_if(R0, AnyBitOf, GROUP_BIT, group);
+    for (offset, pair) in (DESTINATION..).step_by(2).zip(mac.as_chunks().0) {
+        asm.load(U16, R0, Stack, offset);
+        asm.jump_if(R0, NotEqual, i32::from(u16::from_ne_bytes(*pair)), other);
+    }
+    asm.jump(done);
+    asm.place(group);
+    asm.jump_if(R0, Equal, 0xff, other);
+    asm.place(done);
+}

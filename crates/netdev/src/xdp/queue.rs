@@ -1,0 +1,268 @@
+//! One of an interface's queues: an `AF_XDP` socket, its buffers and its rings.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use rustix::mm::MapFlags;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use shunt_device::{Counters, Frame, SendError, checksum};
+use shunt_sys::{Errno, HiddenFd, Mapping, option, raw};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::ring::{Consumer, Producer, Role};
+use crate::OpenError;
+use crate::error::Step;
+
+/// The kernel frees a closed socket's queue a little later, so a busy queue is tried again.
+const BIND_ATTEMPTS: usize = 100;
+const BIND_PAUSE: Duration = Duration::from_millis(5);
+
+/// `struct xdp_desc`.
+#[derive(Debug, FromBytes)]
+#[repr(C)]
+struct Descriptor {
+    address: u64,
+    len: u32,
+    options: u32,
+}
+
+/// The size of a queue's buffers, and how many it has for each direction. All are powers of two.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Buffers {
+    pub(super) len: usize,
+    pub(super) receive: usize,
+    pub(super) send: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    arrived: Consumer<Descriptor>,
+    fill: Producer<u64>,
+    outgoing: Producer<Descriptor>,
+    completed: Consumer<u64>,
+    pub(super) socket: HiddenFd,
+    /// The receive buffers, then the send buffers. The kernel pins it for as long as it needs it.
+    memory: Mapping,
+    buffers: Buffers,
+    lent: Option<u64>,
+    idle_send_buffers: Vec<u64>,
+    pub(super) zero_copy: bool,
+    busy_polls: bool,
+    /// Set when the kernel refuses to send, which may mean that the link is down.
+    pub(super) troubled: bool,
+    counters: Counters,
+}
+
+pub(super) fn socket() -> Result<HiddenFd, OpenError> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    match net::socket_with(AddressFamily::XDP, SocketType::RAW, flags, None) {
+        Err(Errno::AFNOSUPPORT) => Err(OpenError::NoXdp("the kernel lacks AF_XDP")),
+        socket => {
+            socket.and_then(HiddenFd::new).privileged_step("open an XDP socket", "CAP_NET_RAW")
+        }
+    }
+}
+
+impl Queue {
+    /// Takes queue `index` of an interface, without copying if its driver can.
+    pub(super) fn new(
+        socket: HiddenFd,
+        ifindex: u32,
+        index: u32,
+        buffers: Buffers,
+    ) -> Result<Self, OpenError> {
+        let total = buffers.receive + buffers.send;
+        let memory =
+            Mapping::anonymous(total * buffers.len, MapFlags::empty()).step("map XDP buffers")?;
+        // `struct xdp_umem_reg`, with no headroom.
+        let region = [memory.as_ptr() as u64, memory.len() as u64, buffers.len as u64];
+        match option::set_bytes(&socket, libc::SOL_XDP, libc::XDP_UMEM_REG, region.as_bytes()) {
+            Err(Errno::NOBUFS | Errno::PERM) => return Err(OpenError::LockedMemory),
+            result => result.step("register XDP buffers")?,
+        }
+        let mut addresses = (0..memory.len() as u64).step_by(buffers.len);
+        let step = "set up an XDP ring";
+        let mut fill = Producer::new(&socket, Role::Fill, buffers.receive).step(step)?;
+        addresses.by_ref().take(buffers.receive).for_each(|address| fill.push(address));
+        let arrived = Consumer::new(&socket, Role::Receive, buffers.receive).step(step)?;
+        let outgoing = Producer::new(&socket, Role::Send, buffers.send).step(step)?;
+        let completed = Consumer::new(&socket, Role::Completion, buffers.send).step(step)?;
+        bind(&socket, ifindex, index)?;
+        let options =
+            option::get(&socket, libc::SOL_XDP, libc::XDP_OPTIONS).step("read XDP options")?;
+        let zero_copy = options as u32 & libc::XDP_OPTIONS_ZEROCOPY != 0;
+        Ok(Self {
+            busy_polls: zero_copy && prefer_busy_polling(&socket).is_ok(),
+            arrived,
+            fill,
+            outgoing,
+            completed,
+            socket,
+            memory,
+            buffers,
+            lent: None,
+            idle_send_buffers: addresses.collect(),
+            zero_copy,
+            troubled: false,
+            counters: Counters { total_buffers: total as u64, ..Counters::default() },
+        })
+    }
+
+    /// Takes back the lent frame, and tells whether another waits.
+    #[inline]
+    pub(super) fn has_frame(&mut self) -> bool {
+        if let Some(address) = self.lent.take() {
+            self.fill.push(address);
+        }
+        self.arrived.waiting() != 0
+    }
+
+    /// Lends the next frame. Call [`has_frame`](Self::has_frame) first.
+    #[inline]
+    pub(super) fn receive(&mut self) -> Option<&[u8]> {
+        let Descriptor { address, len, .. } = self.arrived.pop()?;
+        self.lent = Some(address);
+        self.counters.receive_completions += 1;
+        // SAFETY: the kernel wrote this frame in `memory`, and leaves it until its buffer is back.
+        Some(unsafe {
+            std::slice::from_raw_parts(self.memory.as_ptr().add(address as usize), len as usize)
+        })
+    }
+
+    /// Runs the driver's receive path in this thread, if that is how it is run or it has stopped.
+    #[inline]
+    pub(super) fn drive(&self) {
+        if self.busy_polls || self.fill.needs_wakeup() {
+            let _ = net::recv(&self.socket, &mut [0; 0], RecvFlags::DONTWAIT);
+        }
+    }
+
+    #[inline]
+    pub(super) fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        if self.idle_send_buffers.is_empty() {
+            self.flush();
+            self.reclaim();
+        }
+        let Some(&address) = self.idle_send_buffers.last() else {
+            self.counters.send_full += 1;
+            return Err(SendError::Full);
+        };
+        // SAFETY: an idle buffer lies in `memory`, and the kernel does not use it.
+        let buffer = unsafe {
+            std::slice::from_raw_parts_mut(
+                self.memory.as_ptr().add(address as usize),
+                self.buffers.len,
+            )
+        };
+        let bytes = buffer.get_mut(..frame.total_len()).ok_or(SendError::TooLong)?;
+        let (headers, payload) = bytes.split_at_mut(frame.headers.len());
+        let (start, wrapped) = payload.split_at_mut(frame.payload[0].len());
+        headers.copy_from_slice(frame.headers);
+        start.copy_from_slice(frame.payload[0]);
+        wrapped.copy_from_slice(frame.payload[1]);
+        if !checksum::finish_frame(frame, headers) {
+            return Err(SendError::TooLong);
+        }
+        if !frame.dummy {
+            self.idle_send_buffers.pop();
+            self.outgoing.push(Descriptor { address, len: frame.total_len() as u32, options: 0 });
+            self.counters.send_wqes += 1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        if self.outgoing.waiting() != 0 {
+            self.transmit();
+        }
+    }
+
+    /// Takes back the buffers whose frames have left.
+    pub(super) fn reclaim(&mut self) {
+        while let Some(address) = self.completed.pop() {
+            self.idle_send_buffers.push(address);
+            self.counters.send_completions += 1;
+        }
+    }
+
+    /// Reads how many frames the kernel found no buffer for.
+    pub(super) fn collect_drops(&mut self) {
+        let mut statistics = [0_u64; 6];
+        if option::get_bytes(
+            &self.socket,
+            libc::SOL_XDP,
+            libc::XDP_STATISTICS,
+            statistics.as_mut_bytes(),
+        )
+        .is_ok()
+        {
+            let [dropped, _, _, ring_full, ..] = statistics;
+            self.counters.receive_drops = dropped + ring_full;
+        }
+    }
+
+    /// Whether the interface has left the namespace. Says so once.
+    pub(super) fn was_orphaned(&self) -> bool {
+        option::get(&self.socket, libc::SOL_SOCKET, libc::SO_ERROR) == Ok(libc::ENETDOWN)
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let receiving = self.buffers.receive - self.arrived.waiting() as usize;
+        Counters {
+            free_buffers: (receiving + self.idle_send_buffers.len()) as u64,
+            ..self.counters
+        }
+    }
+
+    /// In copy mode each call sends a few dozen frames at most, so this repeats while that helps.
+    fn transmit(&mut self) {
+        // The index just published must be visible before the driver's flag is read.
+        fence(Ordering::SeqCst);
+        while self.busy_polls || self.outgoing.needs_wakeup() {
+            let before = self.outgoing.waiting();
+            self.counters.doorbells += 1;
+            match net::send(&self.socket, &[], SendFlags::DONTWAIT) {
+                Ok(_) | Err(Errno::AGAIN | Errno::NOBUFS) => {}
+                Err(errno) => {
+                    // This one means that the driver dropped a frame.
+                    self.counters.error_completions += u64::from(errno == Errno::BUSY);
+                    self.troubled = true;
+                }
+            }
+            if self.zero_copy || !(1..before).contains(&self.outgoing.waiting()) {
+                break;
+            }
+        }
+        self.reclaim();
+    }
+}
+
+fn bind(socket: &HiddenFd, ifindex: u32, index: u32) -> Result<(), OpenError> {
+    let address = libc::sockaddr_xdp {
+        sxdp_family: libc::AF_XDP as u16,
+        sxdp_flags: libc::XDP_USE_NEED_WAKEUP,
+        sxdp_ifindex: ifindex,
+        sxdp_queue_id: index,
+        sxdp_shared_umem_fd: 0,
+    };
+    let arguments =
+        [socket.as_raw_fd() as usize, &raw const address as usize, size_of_val(&address)];
+    for _ in 0..BIND_ATTEMPTS {
+        // SAFETY: the kernel only reads the address.
+        match unsafe { raw::syscall(libc::SYS_bind, arguments) } {
+            Err(Errno::BUSY) => std::thread::sleep(BIND_PAUSE),
+            result => return result.map(drop).step("bind an XDP socket"),
+        }
+    }
+    Err(OpenError::NoXdp("another XDP socket holds one of the interface's queues"))
+}
+
+fn prefer_busy_polling(socket: impl AsFd) -> Result<(), Errno> {
+    const MICROSECONDS: i32 = 20;
+    const FRAMES: i32 = 64;
+    option::set(&socket, libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
+    option::set(&socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL, MICROSECONDS)?;
+    option::set(&socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, FRAMES)
+}

@@ -1,0 +1,88 @@
+//! What `xdp` does beyond the contract.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+
+use shunt_device::Delivery::{Exclusive, Shared};
+use shunt_device::{Checksum, Health};
+use shunt_netdev::{Config, OpenError, PacketDevice};
+use shunt_sys::option;
+
+use crate::contract::Open;
+use crate::wire::*;
+
+pub(crate) fn every_queue_is_served(open: Open) {
+    let wire = Wire::with_options("numtxqueues 4 numrxqueues 4");
+    let device = &mut *open(&config()).unwrap();
+    device.steer(&udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
+
+    // Each socket's hash picks its queue.
+    for number in 0..200 {
+        wire.far_socket(far(false, 1000 + u16::from(number)))
+            .send_to(&[number], near(false, 7))
+            .unwrap();
+    }
+
+    let seen: BTreeSet<_> = (0..200).map(|_| take(device).udp_payload()[0]).collect();
+    assert_eq!(seen.len(), 200);
+    let statistics = run("ethtool -S near");
+    assert!(
+        statistics.contains("rx_queue_3_xdp_redirect") && !statistics.contains("xdp_redirect: 0\n")
+    );
+}
+
+pub(crate) fn a_peers_merged_datagrams_arrive_one_by_one(open: Open) {
+    let wire = Wire::new();
+    let device = &mut *open(&config()).unwrap();
+    device.steer(&udp_flow(near(true, 7), None), Exclusive, 1).unwrap();
+    let peer = wire.far_socket(far(true, 8));
+    option::set(&peer, libc::SOL_UDP, libc::UDP_SEGMENT, 1200).unwrap();
+
+    peer.send_to(&pattern(64_000, 0), near(true, 7)).unwrap();
+
+    for expected in pattern(64_000, 0).chunks(1200) {
+        let frame = take(device);
+        assert_eq!((frame.udp_payload(), frame.checksum), (expected, Checksum::Trusted));
+    }
+}
+
+pub(crate) fn a_shared_flow_is_refused_and_stays_with_the_kernel(open: Open) {
+    let wire = Wire::new();
+    let device = &mut *open(&config()).unwrap();
+    let local = udp_socket(near(false, 7));
+
+    let error = device.steer(&udp_flow(near(false, 7), None), Shared, 1).unwrap_err();
+
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    wire.far_socket(far(false, 8)).send_to(b"kernel", near(false, 7)).unwrap();
+    assert_eq!(read(&local), b"kernel");
+}
+
+pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: Open) {
+    let wire = Wire::new();
+    run("ip link add bridge0 index 30 type bridge");
+    let refusal = |config| match open(&config) {
+        Err(OpenError::NoXdp(reason)) => reason,
+        other => panic!("{:?}", other.err()),
+    };
+    assert!(refusal(Config::new(30, 1500)).contains("driver does not run XDP"));
+    assert!(refusal(Config { mtu: 9000, ..config() }).contains("MTU"));
+    // The queues of a device that has just closed are free for the next.
+    drop(open(&config()).unwrap());
+    eventually(|| !run("ip link show near").contains("xdp"));
+    let _owner = open(&config()).unwrap();
+    assert!(refusal(config()).contains("already has an XDP program"));
+
+    let second = &mut PacketDevice::open(&config()).unwrap();
+    shunt_device::Device::steer(second, &udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
+    wire.far_socket(far(false, 8)).send_to(b"packet", near(false, 7)).unwrap();
+    assert_eq!(take(second).udp_payload(), b"packet");
+}
+
+pub(crate) fn a_new_address_fails_the_device(open: Open) {
+    let _wire = Wire::new();
+    let device = &mut *open(&config()).unwrap();
+    assert_eq!(device.maintain(true), Health::Up);
+    run("ip link set near address 2:0:0:0:0:9");
+    assert_eq!(device.maintain(true), Health::Failed);
+}
