@@ -12,16 +12,18 @@ use rustix::process::{Resource, getrlimit};
 use crate::{Errno, Result, raw};
 
 const SLOT_COUNT: usize = 8192;
-/// Hidden descriptors start below this number at most: higher ones would swell the kernel's table.
-const CEILING: u64 = 8192;
+/// Hidden descriptors start just below this. Higher ones would grow the kernel's table, which is
+/// all that keeps a careless `select(getdtablesize(), ..)` inside its `fd_set`.
+const CEILING: u64 = libc::FD_SETSIZE as u64;
 /// Marks a slot whose descriptor a C library knows by number, so that it cannot move.
 const PINNED: i32 = 1 << 30;
 
 /// Each slot holds its descriptor plus one, or 0 when free.
 static SLOTS: [AtomicI32; SLOT_COUNT] = [const { AtomicI32::new(0) }; SLOT_COUNT];
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
-/// No hidden descriptor has ever had a lower number, which settles most look-ups at once.
+/// No hidden descriptor has ever lain outside these bounds, which settles most look-ups at once.
 static LOWEST: AtomicI32 = AtomicI32::new(i32::MAX);
+static HIGHEST: AtomicI32 = AtomicI32::new(0);
 
 /// An owned descriptor at a high number, close-on-exec.
 #[derive(Debug)]
@@ -110,7 +112,7 @@ pub fn unprotect(fd: RawFd) {
 /// Whether `fd` is one of Shunt's.
 #[inline]
 pub fn contains(fd: RawFd) -> bool {
-    fd >= LOWEST.load(Relaxed) && slot_of(fd).is_some()
+    fd >= LOWEST.load(Relaxed) && fd <= HIGHEST.load(Relaxed) && slot_of(fd).is_some()
 }
 
 /// The numbers of all hidden descriptors, ascending.
@@ -131,7 +133,7 @@ pub fn vacate(fd: RawFd) -> Result<()> {
         return Err(Errno::BUSY);
     }
     let moved = duplicate_high(raw::program_fd(fd))?;
-    LOWEST.fetch_min(moved.0, Relaxed);
+    widen_bounds(moved.0);
     if slot.compare_exchange(fd + 1, moved.0 + 1, AcqRel, Acquire).is_ok() {
         std::mem::forget(moved);
     }
@@ -164,8 +166,13 @@ fn slot_of(fd: RawFd) -> Option<&'static AtomicI32> {
     used().iter().find(|slot| fd >= 0 && number(slot.load(Acquire)) == fd)
 }
 
-fn claim_slot(fd: RawFd, flags: i32) -> Result<&'static AtomicI32> {
+fn widen_bounds(fd: RawFd) {
     LOWEST.fetch_min(fd, Relaxed);
+    HIGHEST.fetch_max(fd, Relaxed);
+}
+
+fn claim_slot(fd: RawFd, flags: i32) -> Result<&'static AtomicI32> {
+    widen_bounds(fd);
     let claim =
         |slot: &AtomicI32| slot.compare_exchange(0, (fd + 1) | flags, AcqRel, Relaxed).is_ok();
     let index = SLOTS.iter().position(claim).ok_or(Errno::MFILE)?;
@@ -173,11 +180,11 @@ fn claim_slot(fd: RawFd, flags: i32) -> Result<&'static AtomicI32> {
     Ok(&SLOTS[index])
 }
 
-/// Copies `fd` to a number near the limit, reaching lower only as those fill up.
+/// Copies `fd` to a number near the ceiling, reaching lower only when nothing above is free.
 fn duplicate_high(fd: BorrowedFd<'_>) -> Result<Transient> {
     const FIRST_AFTER_STDIO: RawFd = 3;
     let top = getrlimit(Resource::Nofile).current.unwrap_or(CEILING).min(CEILING) as RawFd;
-    let mut room = 32;
+    let mut room = 64.min(top / 4).max(1);
     loop {
         let from = (top - room).max(FIRST_AFTER_STDIO);
         match rustix::io::fcntl_dupfd_cloexec(fd, from) {

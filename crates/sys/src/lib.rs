@@ -11,6 +11,7 @@ mod mapping;
 pub mod netns;
 pub mod option;
 pub mod raw;
+mod static_ref;
 mod tripwire;
 
 pub use clock::{Clock, realtime_nanos};
@@ -18,4 +19,5 @@ pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};
 pub use mapping::Mapping;
 pub use rustix::io::{Errno, Result};
+pub use static_ref::StaticRef;
 pub use tripwire::Tripwire;
