@@ -2,14 +2,18 @@
 //!
 //! It runs outside the accelerated program, and treats what such a program publishes as untrusted.
 
+mod config;
+mod doctor;
+mod dump;
 mod executable;
 mod interrupt;
 mod library;
+mod manual;
 mod run;
 mod stats;
 mod table;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
 
@@ -23,6 +27,17 @@ enum Command {
     Stats(stats::Arguments),
     /// Watch traffic live
     Top(stats::top::Arguments),
+    /// Check this host, or one process, and print the fix for each finding
+    Doctor(doctor::Arguments),
+    /// Show the effective settings and where each came from, or check a file
+    Config(config::Arguments),
+    /// Capture a process's accelerated packets, which tcpdump cannot see, as pcapng
+    Dump(dump::Arguments),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    Man { directory: PathBuf },
 }
 
 /// A failure with an exit status other than 1.
@@ -51,6 +66,11 @@ pub fn main() -> i32 {
             Command::Run(arguments) => arguments.run(),
             Command::Stats(arguments) => arguments.run(),
             Command::Top(arguments) => arguments.run(),
+            Command::Doctor(arguments) => arguments.run(),
+            Command::Config(arguments) => arguments.run(),
+            Command::Dump(arguments) => arguments.run(),
+            Command::Completions { shell } => manual::completions(shell),
+            Command::Man { directory } => manual::write_pages(&directory),
         },
     };
     let Err(error) = result else { return 0 };

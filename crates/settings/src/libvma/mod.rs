@@ -55,6 +55,8 @@ pub(crate) fn apply(variables: &[Variable], parsed: &mut Parsed) {
             Reading::TextOrNone => Ok(if value.is_empty() { "none" } else { value }.to_owned()),
             Reading::Flag => Ok(u8::from(number != 0).to_string()),
             Reading::Clamped(least, most) => Ok(number.clamp(least, most).to_string()),
+            Reading::SegmentSize { .. } if number <= 0 => continue,
+            Reading::SegmentSize { headers } => Ok((number - headers).clamp(88, 32767).to_string()),
             Reading::Custom(translate) => translate(value, number),
             Reading::Spin { nanos_each } => {
                 let budget = match number {

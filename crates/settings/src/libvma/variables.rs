@@ -1,6 +1,8 @@
 //! What each of libvma's variables means here.
 
-use Reading::{Buffers, Bytes, Clamped, Custom, Flag, RingLogic, Spin, Text, TextOrNone};
+use Reading::{
+    Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Spin, Text, TextOrNone,
+};
 
 /// A setting's value, or what the variable should have held.
 type Translation = Result<String, &'static str>;
@@ -18,6 +20,10 @@ pub(super) enum Reading {
     /// A count of spins, or -1 for no end.
     Spin {
         nanos_each: i64,
+    },
+    /// 0 leaves it to be derived.
+    SegmentSize {
+        headers: i64,
     },
     Buffers,
     RingLogic,
@@ -58,8 +64,8 @@ pub(super) const EFFECTIVE: &[(&str, &str, Reading)] = &[
     ("TSO", "SHUNT_TSO", Custom(three_state)),
     ("RX_BYTES_MIN", "SHUNT_UDP_BUFFER_MIN", Bytes(0, 1 << 30)),
     ("TX_MC_LOOPBACK", "SHUNT_MULTICAST_LOOP", Flag),
-    ("MTU", "SHUNT_TCP_MSS", Custom(|_, mtu| segment_size(mtu - 40))),
-    ("MSS", "SHUNT_TCP_MSS", Custom(|_, mss| segment_size(mss))),
+    ("MTU", "SHUNT_TCP_MSS", SegmentSize { headers: 40 }),
+    ("MSS", "SHUNT_TCP_MSS", SegmentSize { headers: 0 }),
     ("TCP_NODELAY", "SHUNT_TCP_NODELAY", Flag),
     ("TCP_QUICKACK", "SHUNT_TCP_QUICKACK", Flag),
     ("TCP_CC_ALGO", "SHUNT_TCP_CONGESTION", Custom(congestion)),
@@ -98,10 +104,6 @@ fn huge_pages(text: &str, kind: i64) -> Translation {
 
 fn three_state(text: &str, number: i64) -> Translation {
     Ok(if number == -1 || text.eq_ignore_ascii_case("auto") { "on" } else { text }.into())
-}
-
-fn segment_size(bytes: i64) -> Translation {
-    Ok(if bytes <= 0 { "auto".into() } else { bytes.clamp(88, 32767).to_string() })
 }
 
 /// libvma's 2, no congestion control, is not offered; CUBIC backs off least.

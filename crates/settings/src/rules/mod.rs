@@ -111,9 +111,8 @@ impl Rules {
         let default =
             || DEFAULT_FILES.iter().map(Path::new).find(|it| rustix::fs::stat(*it).is_ok());
         if let Some(path) = settings.rules_file.as_deref().or_else(default) {
-            rules
-                .read(&Self::file_text(path)?, |rules, rule| rules.push(rule))
-                .map_err(|error| RulesError::Syntax(path.into(), error))?;
+            let text = Self::file_text(path)?;
+            rules.extend(&text).map_err(|error| RulesError::Syntax(path.into(), error))?;
             rules.file = Some(path.into());
         }
         Ok(rules)
@@ -126,6 +125,11 @@ impl Rules {
             Err(Errno::FBIG) => Err(RulesError::TooLarge(path.into())),
             Err(errno) => Err(RulesError::Unreadable(path.into(), errno)),
         }
+    }
+
+    /// Adds groups and rules after those that it has. Adds nothing if the text has a mistake.
+    pub fn extend(&mut self, text: &str) -> Result<(), SyntaxError> {
+        self.read(text, Vec::push)
     }
 
     /// Adds rules ahead of the others in the group named last, as libvma's `add_conf_rule` does.

@@ -1,0 +1,149 @@
+//! Interfaces, and what the firewall means for Shunt.
+
+use shunt_netlink::{Link, LinkKind, Netlink, Policy};
+use shunt_settings::Settings;
+use shunt_verbs::{Port, Sysfs};
+
+use super::Findings;
+use super::Level::{Note, Problem, Warning};
+
+/// A check's name, what is wrong with the interface, and the fix.
+type Fault = (&'static str, String, String);
+
+pub(super) fn check(settings: &Settings, findings: &mut Findings) {
+    let listed = Netlink::open().and_then(|mut netlink| Ok((netlink.links()?, netlink)));
+    match listed {
+        Ok((links, mut netlink)) => {
+            interfaces(&settings.interfaces, &links, &mut netlink, findings)
+        }
+        Err(error) => findings.add(
+            Problem,
+            "netlink",
+            format!("cannot list interfaces: {error}"),
+            "allow AF_NETLINK sockets: RestrictAddressFamilies= in a systemd unit",
+        ),
+    }
+    firewall(settings, findings);
+}
+
+fn interfaces(named: &[String], links: &[Link], netlink: &mut Netlink, findings: &mut Findings) {
+    for name in named.iter().filter(|name| !links.iter().any(|link| link.name == **name)) {
+        let known: Vec<_> = links.iter().map(|link| &*link.name).collect();
+        let fix = format!("name one of {}", known.join(", "));
+        findings.add(Problem, "interface_missing", format!("there is no interface {name}"), fix);
+    }
+    let wanted = |link: &&Link| match named {
+        [] => link.kind != LinkKind::Loopback,
+        _ => named.contains(&link.name),
+    };
+    let mut usable = 0;
+    for link in links.iter().filter(wanted) {
+        let name = &link.name;
+        if let Some((check, fault, fix)) = fault(link, links, netlink) {
+            findings.add(
+                if named.is_empty() { Note } else { Problem },
+                check,
+                format!("{name} {fault}"),
+                fix,
+            );
+            continue;
+        }
+        usable += 1;
+        match card(link, links) {
+            Some(Port { device, number, .. }) => {
+                findings
+                    .ok("interface", format!("{name} is on the RDMA card {device}, port {number}"));
+            }
+            None if named.is_empty() => findings.add(
+                Note,
+                "interface_unnamed",
+                format!("{name} has no RDMA card, so Shunt uses it only if it is named"),
+                format!("shunt run --interface {name} -- PROGRAM"),
+            ),
+            None => findings.ok("interface", format!("{name} can use the packet device")),
+        }
+    }
+    if named.is_empty() && usable == 0 {
+        let fix = "bring an Ethernet interface up and give it an address";
+        findings.add(Problem, "no_interface", "no interface can be accelerated", fix);
+    }
+}
+
+fn fault(link: &Link, links: &[Link], netlink: &mut Netlink) -> Option<Fault> {
+    let name = &link.name;
+    let has_address = netlink.addresses(link.index).is_ok_and(|addresses| !addresses.is_empty());
+    let master = links.iter().find(|other| Some(other.index) == link.master);
+    Some(if matches!(link.kind, LinkKind::Loopback | LinkKind::Tunnel | LinkKind::Other) {
+        let fault = "does not carry plain Ethernet or InfiniBand frames to another host";
+        ("interface_kind", fault.into(), "name the NIC that the traffic uses".into())
+    } else if !link.up {
+        ("interface_down", "is down".into(), format!("ip link set {name} up"))
+    } else if !link.running {
+        ("interface_carrier", "has no carrier".into(), "check the cable and the far end".into())
+    } else if let Some(Link { name: master, .. }) = master {
+        ("interface_member", format!("belongs to {master}"), format!("name {master} instead"))
+    } else if !has_address {
+        (
+            "interface_address",
+            "has no address".into(),
+            format!("ip address add ADDRESS/LENGTH dev {name}"),
+        )
+    } else {
+        return None;
+    })
+}
+
+/// The RDMA port under an interface, also through a VLAN and a bond.
+fn card(link: &Link, links: &[Link]) -> Option<Port> {
+    let beneath = |other: &&Link| match link.kind {
+        LinkKind::Vlan { parent, .. } => parent == Some(other.index),
+        LinkKind::Bond { .. } => other.master == Some(link.index),
+        _ => false,
+    };
+    let own = Sysfs::default().port_of(&link.name, link.index);
+    own.or_else(|| links.iter().filter(beneath).find_map(|lower| card(lower, links)))
+}
+
+fn firewall(settings: &Settings, findings: &mut Findings) {
+    let held = rustix::thread::capabilities(None).map(|sets| sets.effective);
+    if !held.is_ok_and(|held| held.contains(rustix::thread::CapabilitySet::NET_ADMIN)) {
+        let message = "the firewall cannot be read without CAP_NET_ADMIN";
+        return findings.add(Note, "firewall_unread", message, "sudo shunt doctor");
+    }
+    let policy = Policy::read();
+    if policy == Policy::default() {
+        findings.ok("firewall", "no firewall rule or IPsec policy is in the way");
+    }
+    if policy.filters_input && !settings.udp_skip_firewall {
+        findings.add(
+            Warning,
+            "firewall_input",
+            "input is filtered, so UDP is accelerated only from sources that the kernel has let through",
+            "none needed; SHUNT_UDP_SKIP_FIREWALL=1 accelerates every source, unfiltered",
+        );
+    }
+    if policy.filters_output {
+        findings.add(
+            Note,
+            "firewall_output",
+            "output is filtered; the rules see a flow's start, but not its accelerated packets",
+            "keep flows that need rate limits or accounting on the kernel with a `use os` rule",
+        );
+    }
+    if policy.translates {
+        findings.add(
+            Warning,
+            "nat",
+            "addresses are translated; the flows that are stay on the kernel",
+            "exempt the program's flows from NAT, or give its container the host's network",
+        );
+    }
+    if policy.ipsec {
+        findings.add(
+            Warning,
+            "ipsec",
+            "there are IPsec policies, which keep traffic on the kernel",
+            "run the program in a network namespace without them (`ip xfrm policy` lists them)",
+        );
+    }
+}

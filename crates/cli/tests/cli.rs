@@ -1,0 +1,223 @@
+//! The command against counters that this process publishes. tests/e2e has it with the library.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard};
+
+use serde_json::{Value, json};
+use shunt_stats::{Group, Publisher, Reason, Ring, Slot, Socket};
+
+const SHUNT: &str = env!("CARGO_BIN_EXE_shunt");
+const AWKWARD_NAME: &str = "=a,\"b\\\x1b[2J\n";
+
+/// The exit status, standard output and standard error of a shell command that may use `$SHUNT`.
+fn shell(script: &str) -> (i32, String, String) {
+    let output = Command::new("bash")
+        .args(["-o", "pipefail", "-c", script])
+        .env_clear()
+        .envs([
+            ("SHUNT", SHUNT),
+            ("PATH", "/usr/bin:/bin"),
+            ("PID", &std::process::id().to_string()),
+        ])
+        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+fn stdout(script: &str) -> String {
+    let (status, stdout, stderr) = shell(script);
+    assert_eq!(status, 0, "{script}: {stdout}{stderr}");
+    stdout
+}
+
+/// A directory for one test's files.
+fn scratch(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = std::fs::remove_dir_all(&path);
+    std::fs::create_dir_all(&path).unwrap();
+    path
+}
+
+/// A process has one set of counters, so the tests that need them take turns.
+struct Published {
+    _slots: ([Slot<Socket>; 2], Slot<Ring>, Slot<Group>),
+    _turn: MutexGuard<'static, ()>,
+}
+
+fn publish() -> Published {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let publisher = Publisher::create(Some(&scratch("counters"))).unwrap();
+    publisher.process().program.set(AWKWARD_NAME);
+    let [fast, slow] = [(3, 6), (4, 17)].map(|(fd, protocol)| {
+        let socket = publisher.socket();
+        socket.fd.set(fd);
+        socket.protocol.set(protocol);
+        socket
+    });
+    fast.local.set("[fd00::1]:80".parse().ok());
+    fast.interface.set("eth1");
+    fast.reason.set(None);
+    fast.tx_packets.add(900);
+    fast.rtt_us.set(25);
+    slow.reason.set(Reason::Rule);
+    slow.kernel_rx_packets.add(100);
+    let (ring, group) = (publisher.ring(), publisher.group());
+    ring.device.set("mlx5");
+    ring.send_wqes.set(901);
+    group.address.set("239.1.1.1:5000".parse().ok());
+    group.fd.set(4);
+    Published { _slots: ([fast, slow], ring, group), _turn: turn }
+}
+
+fn report(flags: &str) -> Value {
+    let report: Value = stdout(&format!("$SHUNT stats --pid $PID --json {flags}")).parse().unwrap();
+    report["processes"][0].clone()
+}
+
+#[test]
+fn json_has_every_path_and_reason_and_zero_starts_again() {
+    let _published = publish();
+    let process = report("");
+    for (pointer, value) in [
+        ("/pid", json!(std::process::id())),
+        ("/status", json!(null)),
+        ("/totals/kernel_rx_packets", json!(100)),
+        ("/sockets/0/local", json!("[fd00::1]:80")),
+        ("/sockets/0/accelerated", json!(true)),
+        ("/sockets/0/tx_packets", json!(900)),
+        ("/sockets/1/protocol", json!("udp")),
+        ("/sockets/1/reason", json!("rule")),
+        ("/rings/0/send_wqes", json!(901)),
+        ("/groups/0/group", json!("239.1.1.1")),
+    ] {
+        assert_eq!(process.pointer(pointer), Some(&value), "{pointer}");
+    }
+    report("--zero");
+    assert_eq!(report("")["totals"]["tx_packets"], 0);
+    assert!(stdout("$SHUNT stats -p $PID --prometheus").contains("} 900\n"));
+}
+
+#[test]
+fn text_explains_each_socket_and_shows_rates() {
+    let _published = publish();
+    let text = stdout("$SHUNT stats --pid $PID --verbose");
+    for expected in ["900 accelerated (90.0%), 100 kernel", "shunt: eth1", "kernel: rule", "rtt_us"]
+    {
+        assert!(text.contains(expected), "{text}");
+    }
+    assert!(text.contains(Reason::Rule.sentence()) && !text.contains('\x1b'));
+    let rates = stdout("$SHUNT stats --pid $PID --interval 10ms --count 2");
+    assert_eq!(rates.matches("packets/s: 0 accelerated").count(), 2, "{rates}");
+}
+
+#[test]
+fn csv_keeps_a_name_in_one_field_and_out_of_formulas() {
+    let _published = publish();
+    let csv = stdout("$SHUNT stats --pid $PID --csv");
+    let lines: Vec<_> = csv.lines().collect();
+    assert_eq!(lines.len(), 3);
+    assert!(
+        lines[1].contains(r#","'=a,""b\?[2J?",3,0,tcp,[fd00::1]:80,,eth1,true,,,900,"#),
+        "{csv}"
+    );
+    assert_eq!(lines[0].matches(',').count() + 1, lines[1].matches(',').count());
+}
+
+#[test]
+fn promtool_accepts_the_export_and_the_server_is_on_loopback() {
+    let _published = publish();
+    stdout("$SHUNT stats --pid $PID --prometheus --verbose | promtool check metrics");
+
+    let pid = std::process::id().to_string();
+    let mut server = Command::new(SHUNT);
+    let server = server.args(["stats", "--pid", &pid, "--verbose", "--listen", "0"]);
+    let mut server = server.stderr(Stdio::piped()).spawn().unwrap();
+    let (mut announced, mut response) = (String::new(), String::new());
+    let scraped =
+        BufReader::new(server.stderr.take().unwrap()).read_line(&mut announced).and_then(|_| {
+            let mut client = TcpStream::connect(announced.split('/').nth(2).unwrap_or_default())?;
+            client.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")?;
+            client.read_to_string(&mut response)
+        });
+    server.kill().and_then(|()| server.wait()).and(scraped).unwrap();
+    assert!(announced.contains("http://127.0.0.1:"), "{announced}");
+    assert!(
+        response.starts_with("HTTP/1.1 200") && response.contains("} 0.000025\n"),
+        "{response}"
+    );
+}
+
+#[test]
+fn as_vma_stats_it_takes_that_tool_s_flags() {
+    let _published = publish();
+    let words = |flags: &str| {
+        let text = stdout(&format!("exec -a vma_stats $SHUNT -p $PID {flags}"));
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let basic = words("-c 1 -v 1 -s 1-3,9");
+    assert!(basic.contains("3 Rx: 0 0 0 0 0 0 Tx: 900 ") && !basic.contains("4 Rx:"), "{basic}");
+    assert!(words("-v 4").contains("239.1.1.1:5000 4"));
+    assert!(words("-v 5").contains("tcp Yes 0 0 [fd00::1]:80"));
+    assert!(words("-S 4").contains("kernel_rx_packets 100"));
+    assert!(!words("-z -c 1").contains(" 900 "));
+}
+
+#[test]
+fn a_process_without_counters_is_an_error() {
+    let (status, _, stderr) = shell("$SHUNT stats --pid $$; exit $?");
+    assert!(status == 1 && stderr.contains("shunt doctor --pid"), "{stderr}");
+    assert!(shell("$SHUNT stats --pid 999999999").2.contains("there is no process"));
+}
+
+#[test]
+fn run_passes_on_its_flags_its_preloads_and_its_signal_dispositions() {
+    let prefix = scratch("pre fix");
+    let script = format!(
+        "cd '{}' && mkdir bin lib && cp $SHUNT bin && cc -shared -x c /dev/null -o lib/libshunt.so
+        trap '' PIPE
+        LD_PRELOAD=libm.so.6 bin/shunt run -i a -i b --device packet -- sh -c \
+            'echo $SHUNT_INTERFACES $SHUNT_DEVICE $LD_PRELOAD; grep -c libshunt /proc/$$/maps >&2
+             kill -PIPE $$; exit 7'",
+        prefix.display()
+    );
+    let (status, stdout, stderr) = shell(&script);
+    assert_eq!((status, &*stdout), (7, "a,b packet libshunt.so:libm.so.6\n"), "{stderr}");
+    assert!(stderr.trim().parse::<u32>().unwrap() > 0);
+    assert_eq!(shell(&format!("'{}/bin/shunt' run absent", prefix.display())).0, 127);
+}
+
+#[test]
+fn run_refuses_wrong_settings() {
+    for (script, message) in [
+        ("$SHUNT run --device mlx4", "--device: \"mlx4\" is not valid; expected auto, mlx5"),
+        ("SHUNT_SPINN=0 $SHUNT run", "did you mean SHUNT_SPIN?"),
+        ("$SHUNT run --rules /absent", "cannot read the rules file /absent"),
+        ("VMA_CONFIG_FILE=Cargo.toml $SHUNT run", "Cargo.toml: line 1, column 1: expected use"),
+    ] {
+        let (status, stdout, stderr) = shell(&format!("{script} -- echo started"));
+        assert!(status == 2 && stdout.is_empty() && stderr.contains(message), "{stderr}");
+    }
+}
+
+#[test]
+fn config_shows_sources_and_checks_both_kinds_of_file() {
+    let config: Value = stdout("VMA_SPEC=latency VMA_FORK=1 $SHUNT config --json").parse().unwrap();
+    assert_eq!(config["settings"]["SHUNT_SPIN"], json!({ "value": "forever", "from": "VMA_SPEC" }));
+    assert!(config["no_effect"]["VMA_FORK"].is_string());
+    assert!(stdout("$SHUNT config --check config/shunt.conf").contains("use os tcp_server *:22\n"));
+    assert!(stdout("$SHUNT config --check config/shunt.env").contains("eth1"));
+    let (status, _, stderr) = shell("$SHUNT config --check <(printf 'A=1\\n\\nSHUNT_TSO=2')");
+    assert!(status == 2 && stderr.contains("line 3: SHUNT_TSO"), "{stderr}");
+}
+
+#[test]
+fn the_manual_of_settings_is_current() {
+    let current = stdout("$SHUNT config --markdown") == include_str!("../../../docs/settings.md");
+    assert!(current, "run `shunt config --markdown > docs/settings.md`");
+}
