@@ -74,11 +74,6 @@ impl CompletionQueue {
         }
     }
 
-    /// How many entries the ring holds.
-    pub fn capacity(&self) -> u32 {
-        self.entries
-    }
-
     /// Whether [`poll`](Self::poll) would return an entry.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {

@@ -24,11 +24,6 @@ impl PacketOptions {
 }
 
 impl SendQueue {
-    /// The longest frame that [`post_inline`](Self::post_inline) fits into a WQE of `wqe_size`.
-    pub const fn inline_capacity(wqe_size: usize) -> usize {
-        wqe_size.saturating_sub(SEGMENT + INLINE_OVERHEAD)
-    }
-
     /// Posts a frame that is copied whole into the WQE. `headers` holds more than 18 bytes.
     #[inline(always)]
     pub fn post_inline(

@@ -77,12 +77,10 @@ impl ReceiveQueue {
         self.record.store(self.posted & 0xffff);
     }
 
-    /// Takes in a completion, good or bad, and returns its slot.
+    /// Takes in a completion, good or bad, for the next slot.
     #[inline(always)]
-    pub fn complete(&mut self) -> u32 {
-        let slot = self.next_slot();
+    pub fn complete(&mut self) {
         self.completed = self.completed.wrapping_add(1);
-        slot
     }
 
     /// The slot that completes next.

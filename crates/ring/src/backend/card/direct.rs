@@ -1,0 +1,300 @@
+//! The mlx5 data path: frames become WQEs and CQEs become frames, with no library in between.
+
+use std::ptr::NonNull;
+
+use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
+use shunt_device::{Checksum, Counters, Frame, MemoryKey, Received, SendError};
+use shunt_mlx5::cqe::Syndrome;
+use shunt_mlx5::wqe::DataSegment;
+use shunt_mlx5::{BadGeometry, prefetch};
+use shunt_qp_mgr::{
+    PacketOptions, PostError, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy, SendQueue,
+    Tracking,
+};
+
+use super::{Buffers, Plan, Queues, vlan};
+
+/// Where a queue pair and its two completion queues lie.
+pub(crate) struct DirectMemory {
+    pub(crate) send: SendMemory,
+    pub(crate) receive: ReceiveMemory,
+    pub(crate) sent: CompletionMemory,
+    pub(crate) received: CompletionMemory,
+}
+
+pub(crate) struct DirectQueues {
+    send: SendQueue,
+    receive: ReceiveQueue,
+    sent: CompletionQueue,
+    received: CompletionQueue,
+    buffers: Buffers,
+    /// Frames shorter than this take the short way. It is 0 while closed and on a VLAN.
+    short_way_below: usize,
+    /// Receives are posted when fewer than this many are outstanding. It is 0 while closed.
+    refill_below: u32,
+    open: bool,
+    /// The send buffers' mark when a completion was last asked for on their account.
+    signalled_mark: u32,
+    fault: Option<String>,
+    counters: Counters,
+    plan: Plan,
+}
+
+impl DirectQueues {
+    /// # Safety
+    /// `memory` describes new queues, stays mapped while this is used, and has no other user.
+    pub(crate) unsafe fn new(
+        memory: DirectMemory,
+        buffers: Buffers,
+        plan: &Plan,
+    ) -> Result<Self, BadGeometry> {
+        let entries = memory.receive.entries;
+        if entries != buffers.receive.count() || entries > memory.received.entries {
+            return Err(BadGeometry("receive queue size"));
+        }
+        let policy = SendPolicy {
+            signal_every: plan.signal_interval(),
+            blueflame: plan.blueflame,
+            completion_entries: memory.sent.entries,
+        };
+        let pool = &buffers.receive;
+        let buffer = |slot| pointer(pool.buffer(slot).as_ptr(), pool.size(), buffers.key);
+        // SAFETY: the caller vouches for the queues, and each receive slot has a buffer to itself.
+        unsafe {
+            Ok(Self {
+                send: SendQueue::new(memory.send, policy)?,
+                receive: ReceiveQueue::new(memory.receive, buffer)?,
+                sent: CompletionQueue::new(memory.sent)?,
+                received: CompletionQueue::new(memory.received)?,
+                buffers,
+                short_way_below: 0,
+                refill_below: 0,
+                open: false,
+                signalled_mark: 0,
+                fault: None,
+                counters: Counters::default(),
+                plan: *plan,
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn post_inline(&mut self, headers: &[u8], frame: &Frame<'_>) -> Result<(), PostError> {
+        let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
+        self.send.post_inline(headers, frame.payload, options(frame), tracking)
+    }
+
+    #[inline(never)]
+    fn send_long_way(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        if !self.open {
+            return Err(SendError::Down);
+        }
+        let segment_size = self.plan.admit(frame)?;
+        let mut room;
+        let headers = match self.plan.offer.vlan {
+            Some(id) => {
+                room = [0; Plan::LONGEST_HEADERS];
+                vlan::tag(frame.headers, id, &mut room)
+            }
+            None => frame.headers,
+        };
+        if segment_size == 0 && headers.len() + frame.payload_len() <= self.plan.inline_limit {
+            return self.post_inline(headers, frame).map_err(refusal);
+        }
+
+        let before = self.buffers.send.mark();
+        let pieces = match frame.key {
+            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
+            key => {
+                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
+                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
+            }
+        };
+        // Long payloads use up the buffers well before the count of sends asks for a completion.
+        let mark = self.buffers.send.mark();
+        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
+        let tracking = Tracking { mark, signal };
+        let outcome =
+            self.send.post_gather(headers, &pieces, segment_size, options(frame), tracking);
+        match outcome {
+            Ok(()) if signal => self.signalled_mark = mark,
+            Ok(()) => {}
+            Err(_) => self.buffers.send.release_since(before),
+        }
+        outcome.map_err(refusal)
+    }
+
+    #[inline]
+    fn copy_payload(&mut self, frame: &Frame<'_>) -> Result<DataSegment, SendError> {
+        let len = frame.payload_len();
+        let start = self.buffers.send.take(len).ok_or(SendError::Full)?;
+        // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
+        let buffer = unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() };
+        let (first, second) = buffer.split_at_mut(frame.payload[0].len());
+        first.copy_from_slice(frame.payload[0]);
+        if !second.is_empty() {
+            second.copy_from_slice(frame.payload[1]);
+        }
+        Ok(pointer(start.as_ptr(), len, self.buffers.key))
+    }
+
+    /// The completion queue comes first, so that it has room for whatever the new buffers bring.
+    #[cold]
+    fn post_receives(&mut self) {
+        self.received.release();
+        self.receive.refill();
+    }
+
+    #[cold]
+    fn note_error(&mut self, queue: &str, syndrome: Syndrome) {
+        self.counters.error_completions += 1;
+        self.fault.get_or_insert_with(|| format!("a {queue} failed: {syndrome}"));
+        // The card would only flush whatever else is posted.
+        self.close();
+    }
+}
+
+impl Queues for DirectQueues {
+    const GATHERS: bool = true;
+
+    #[inline(always)]
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        if frame.total_len() < self.short_way_below && frame.segment_size == 0 {
+            self.post_inline(frame.headers, frame).map_err(refusal)
+        } else {
+            self.send_long_way(frame)
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) -> bool {
+        let rang = self.send.ring();
+        self.counters.doorbells += u64::from(rang);
+        rang
+    }
+
+    fn signal(&mut self) {
+        self.send.signal(self.buffers.send.mark());
+    }
+
+    fn reap(&mut self) {
+        let before = self.counters.send_completions;
+        while let Some(completion) = self.sent.poll() {
+            let (counter, error) = (completion.wqe_counter(), completion.error());
+            self.counters.send_completions += 1;
+            if let Some(mark) = self.send.complete(counter) {
+                self.buffers.send.release_before(mark);
+            }
+            if let Some(syndrome) = error {
+                self.note_error("send", syndrome);
+            }
+        }
+        if self.counters.send_completions != before {
+            self.sent.release();
+        }
+    }
+
+    fn sends_are_done(&self) -> bool {
+        self.send.is_idle()
+    }
+
+    #[inline(always)]
+    fn has_received(&mut self) -> bool {
+        self.received.is_ready()
+    }
+
+    #[inline(always)]
+    fn receive(&mut self) -> Option<Received<'_>> {
+        if self.receive.outstanding() < self.refill_below {
+            self.post_receives();
+        }
+        let start = self.buffers.receive.buffer(self.receive.next_slot());
+        // While the completion is on its way, so is the frame's start.
+        prefetch(start.as_ptr());
+        let completion = self.received.poll()?;
+        self.receive.complete();
+        self.counters.receive_completions += 1;
+        if let Some(syndrome) = completion.error() {
+            self.note_error("receive", syndrome);
+            return None;
+        }
+        let len = (completion.byte_count() as usize).min(self.buffers.receive.size());
+        // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
+        let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() };
+        let verified = completion.checksums_verified();
+        Some(Received {
+            bytes: vlan::untag(bytes),
+            checksum: if verified { Checksum::Trusted } else { Checksum::Unverified },
+            tag: completion.flow_tag(),
+            segment_size: 0,
+            system_time: 0,
+            hardware_time: completion.timestamp(),
+        })
+    }
+
+    fn refill(&mut self) {
+        if self.open && self.receive.outstanding() < self.receive.capacity() {
+            self.post_receives();
+        }
+    }
+
+    fn arm(&mut self, wakeups: u32) -> bool {
+        self.refill();
+        self.received.arm(wakeups)
+    }
+
+    fn discard_received(&mut self) -> bool {
+        while self.has_received() {
+            self.counters.receive_drops += u64::from(self.receive().is_some());
+        }
+        self.received.release();
+        self.receive.outstanding() == 0
+    }
+
+    fn fault(&self) -> Option<&str> {
+        self.fault.as_deref()
+    }
+
+    fn open(&mut self) {
+        (self.open, self.fault) = (true, None);
+        let untagged = self.plan.offer.vlan.is_none();
+        self.short_way_below = if untagged { self.plan.inline_limit + 1 } else { 0 };
+        self.refill_below = self.receive.capacity() - self.plan.receive_batch() + 1;
+        self.refill();
+    }
+
+    fn close(&mut self) {
+        (self.open, self.short_way_below, self.refill_below) = (false, 0, 0);
+    }
+
+    fn reset(&mut self) {
+        self.reap();
+        self.discard_received();
+        self.send.reset();
+        self.receive.reset();
+        self.buffers.send.release_before(self.buffers.send.mark());
+    }
+
+    fn counters(&self) -> Counters {
+        let (free_buffers, total_buffers) = self.buffers.census(self.receive.outstanding());
+        Counters { send_wqes: self.send.posted(), free_buffers, total_buffers, ..self.counters }
+    }
+}
+
+#[inline(always)]
+fn options(frame: &Frame<'_>) -> PacketOptions {
+    PacketOptions { checksums: true, dummy: frame.dummy }
+}
+
+#[inline(always)]
+fn pointer(start: *const u8, len: usize, key: u32) -> DataSegment {
+    DataSegment::new(start.expose_provenance() as u64, len as u32, key)
+}
+
+#[inline(always)]
+fn refusal(error: PostError) -> SendError {
+    match error {
+        PostError::Full => SendError::Full,
+        PostError::BadSize => SendError::TooLong,
+    }
+}

@@ -1,0 +1,101 @@
+//! The two halves of a card device.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use shunt_device::{Counters, Delivery, FlowKey, Frame, MemoryKey, Pacing, Received, SendError};
+use shunt_verbs::State;
+
+/// Something that a card reports outside its completion queues.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Notice {
+    /// The link came up or went down.
+    Link(bool),
+    /// The queue pair entered the error state.
+    QueueError,
+    /// The queue pair will never carry the interface's traffic again, for this reason.
+    Lost(&'static str),
+}
+
+/// The commands and events of one queue pair. None of them is on a real card's hot path.
+pub(crate) trait Control {
+    /// A flow rule in force.
+    type Rule;
+    /// Whether the card runs only inside the last four calls.
+    const STEPPED: bool = false;
+
+    fn enter(&mut self, state: State) -> io::Result<()>;
+    /// `tag` is 0 for none.
+    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<Self::Rule>;
+    fn remove_rule(&mut self, rule: Self::Rule) -> io::Result<()>;
+    /// # Safety
+    /// As for [`shunt_device::Device::register`].
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey>;
+    fn deregister(&mut self, key: MemoryKey);
+    /// The limit lasts until the queue pair changes state.
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()>;
+    fn next_notice(&mut self) -> Option<Notice>;
+    /// Consumes the receive queue's events, and returns their number.
+    fn read_wakeups(&mut self) -> u32;
+    fn wake_fd(&self) -> BorrowedFd<'_>;
+    fn anchors(&self) -> Vec<BorrowedFd<'_>>;
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
+
+    /// As [`Received::system_time`].
+    fn system_time(&self, _ticks: u64) -> u64 {
+        0
+    }
+
+    /// Frames that found no receive buffer, if the card counts them for each queue.
+    fn receive_drops(&self) -> u64 {
+        0
+    }
+
+    fn after_doorbell(&mut self) {}
+
+    fn before_poll(&mut self) {}
+
+    /// Returns false if the caller must not sleep.
+    fn before_sleep(&mut self) -> bool {
+        true
+    }
+
+    fn maintain(&mut self, _thorough: bool) {}
+}
+
+/// The data path of one queue pair, with its buffers. It starts closed.
+pub(crate) trait Queues {
+    /// Whether it heeds [`Frame::key`].
+    const GATHERS: bool;
+
+    /// Reads no completions: `Full` may only mean that [`reap`](Self::reap) is due.
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
+    /// Returns whether it rang the doorbell.
+    fn flush(&mut self) -> bool;
+    /// Makes sure that, once flushed, every send buffer will come back.
+    fn signal(&mut self);
+    /// Reads send completions, and frees what they cover.
+    fn reap(&mut self);
+    /// Whether every send completion that was asked for has been read.
+    fn sends_are_done(&self) -> bool;
+
+    fn has_received(&mut self) -> bool;
+    fn receive(&mut self) -> Option<Received<'_>>;
+    /// Posts the receive buffers that are waiting for a full batch.
+    fn refill(&mut self);
+    /// As [`shunt_device::Device::arm`], given the number of events read since the last call.
+    fn arm(&mut self, wakeups: u32) -> bool;
+    /// Discards what has arrived, and returns whether the card has no receive buffer left.
+    fn discard_received(&mut self) -> bool;
+
+    /// The first error since the queues were opened.
+    fn fault(&self) -> Option<&str>;
+    /// Starts to accept sends and to post receives. The queue pair is ready for both.
+    fn open(&mut self);
+    /// Stops both.
+    fn close(&mut self);
+    /// Takes back every buffer and counts from 0. The queue pair has been reset, or is dead.
+    fn reset(&mut self);
+    fn counters(&self) -> Counters;
+}

@@ -1,0 +1,160 @@
+//! Queue and buffer sizes: what the settings ask for, cut to what the card and the memory allow.
+
+use std::ptr::NonNull;
+
+use shunt_device::{
+    Arena, BufferPool, Capabilities, ETHERNET_HEADER_LEN, Frame, Placement, Protocol, SendError,
+};
+use shunt_settings::Settings;
+
+use super::vlan;
+use crate::backend::error::Cause;
+
+/// One ring's buffers, unless `SHUNT_MEMORY` says otherwise.
+const DEFAULT_MEMORY: usize = 8 << 20;
+const SMALLEST_QUEUE: u32 = 16;
+/// What a buffer holds beside the IP packet: enough for two VLAN tags, or IPoIB's 44 bytes.
+const HEADROOM: usize = 64;
+
+/// What a card and its interface allow.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Offer {
+    pub(crate) mtu: usize,
+    /// The physical port's MTU. A longer frame than its buffer would fail the receive queue.
+    pub(crate) port_mtu: usize,
+    pub(crate) queue_depth: u32,
+    /// The largest frame that the card cuts into segments, or 0.
+    pub(crate) segmentation: usize,
+    pub(crate) pacing: bool,
+    pub(crate) clock: bool,
+    pub(crate) vlan: Option<u16>,
+    pub(crate) node: Option<u32>,
+}
+
+/// The sizes of one device. Both queue depths are powers of two, and count buffers too.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plan {
+    pub(crate) offer: Offer,
+    pub(crate) sends: u32,
+    pub(crate) receives: u32,
+    pub(crate) inline_limit: usize,
+    pub(crate) blueflame: bool,
+    signal_interval: u32,
+    receive_batch: u32,
+    buffer_size: usize,
+    huge_pages: bool,
+}
+
+impl Plan {
+    /// The longest headers of a frame, as the card gets them.
+    pub(crate) const LONGEST_HEADERS: usize = 114 + vlan::TAG_LEN;
+
+    pub(crate) fn new(offer: &Offer, settings: &Settings) -> Self {
+        let depth = |name, asked: u32| {
+            if asked > offer.queue_depth {
+                tracing::warn!("{name} is {asked}, but the card allows {}", offer.queue_depth);
+            }
+            1 << asked.min(offer.queue_depth).max(SMALLEST_QUEUE).ilog2()
+        };
+        let mut plan = Self {
+            offer: Offer {
+                segmentation: if settings.tso { offer.segmentation } else { 0 },
+                ..*offer
+            },
+            sends: depth("SHUNT_SEND_QUEUE", settings.send_queue),
+            receives: depth("SHUNT_RECEIVE_QUEUE", settings.receive_queue),
+            inline_limit: settings.inline_limit.min(offer.mtu + ETHERNET_HEADER_LEN),
+            blueflame: settings.blueflame,
+            signal_interval: settings.signal_interval,
+            receive_batch: settings.receive_batch,
+            buffer_size: BufferPool::size_for(offer.port_mtu.max(offer.mtu) + HEADROOM),
+            huge_pages: settings.huge_pages,
+        };
+        // Unless memory is limited outright, a user who asks for deeper queues gets them.
+        let defaults = Settings::default();
+        let growth =
+            (plan.sends + plan.receives).div_ceil(defaults.send_queue + defaults.receive_queue);
+        let memory = settings.memory.unwrap_or(DEFAULT_MEMORY * growth as usize);
+        while plan.memory() > memory && plan.sends.max(plan.receives) > SMALLEST_QUEUE {
+            if plan.receives > 2 * plan.sends || plan.sends == SMALLEST_QUEUE {
+                plan.receives /= 2;
+            } else {
+                plan.sends /= 2;
+            }
+        }
+        plan
+    }
+
+    pub(crate) fn signal_interval(&self) -> u32 {
+        self.signal_interval.clamp(1, self.sends / 2)
+    }
+
+    pub(crate) fn receive_batch(&self) -> u32 {
+        self.receive_batch.clamp(1, self.receives / 2)
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            mtu: self.offer.mtu,
+            segmentation_limit: self.segmentation_limit(),
+            pacing: self.offer.pacing,
+            hardware_time: self.offer.clock,
+        }
+    }
+
+    /// Checks a frame's size. Returns the size to cut it to, or 0 if it leaves as it is.
+    #[inline]
+    pub(crate) fn admit(&self, frame: &Frame<'_>) -> Result<u16, SendError> {
+        let cut = frame.segment_size != 0 && frame.payload_len() > frame.segment_size.into();
+        let on_wire = if cut { frame.segment_size.into() } else { frame.payload_len() };
+        let fits = (42..=Self::LONGEST_HEADERS - vlan::TAG_LEN).contains(&frame.headers.len())
+            && frame.headers.len() + on_wire <= self.offer.mtu + ETHERNET_HEADER_LEN
+            && (!cut
+                || frame.protocol == Protocol::Tcp
+                    && frame.payload_len() <= self.segmentation_limit());
+        if !fits {
+            return Err(SendError::TooLong);
+        }
+        Ok(if cut { frame.segment_size } else { 0 })
+    }
+
+    /// The IP length field must hold it, and the send buffers four such payloads.
+    #[inline]
+    fn segmentation_limit(&self) -> usize {
+        let frame = self.offer.segmentation.min(u16::MAX.into());
+        frame.saturating_sub(Self::LONGEST_HEADERS).min(self.sends as usize / 4 * self.buffer_size)
+    }
+
+    fn memory(&self) -> usize {
+        (self.sends + self.receives) as usize * self.buffer_size
+    }
+}
+
+/// A device's buffers, all in one registered arena.
+pub(crate) struct Buffers {
+    pub(crate) send: BufferPool,
+    pub(crate) receive: BufferPool,
+    pub(crate) key: u32,
+}
+
+impl Buffers {
+    /// `register` gives the card the arena, which stays mapped as long as the buffers exist.
+    pub(crate) fn new(
+        plan: &Plan,
+        register: impl FnOnce(NonNull<[u8]>) -> Result<u32, Cause>,
+    ) -> Result<Self, Cause> {
+        let placement = Placement { huge_pages: plan.huge_pages, node: plan.offer.node };
+        let mut arena = Arena::new(plan.memory(), placement).map_err(Cause::Memory)?;
+        Ok(Self {
+            send: arena.pool(plan.sends, plan.buffer_size).map_err(Cause::Memory)?,
+            receive: arena.pool(plan.receives, plan.buffer_size).map_err(Cause::Memory)?,
+            key: register(arena.memory())?,
+        })
+    }
+
+    /// The counters' free and total buffers, given how many receive buffers the card has.
+    pub(crate) fn census(&self, posted_receives: u32) -> (u64, u64) {
+        let free = self.send.free() + self.receive.count().saturating_sub(posted_receives);
+        (free.into(), (self.send.count() + self.receive.count()).into())
+    }
+}

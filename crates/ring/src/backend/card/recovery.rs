@@ -1,0 +1,156 @@
+//! A queue pair's life: up, down on an error or a lost link, and up again.
+//!
+//! ```text
+//! Running ──error, link down──▶ Draining ──all completed──▶ Stopped ──link up──▶ Running
+//! ```
+//! Each step is short, so housekeeping never waits for the card. Any state may end in `Failed`.
+
+use std::io;
+
+use shunt_device::Health;
+use shunt_sys::Clock;
+use shunt_verbs::State;
+
+use super::{CardDevice, Control, Notice, Queues};
+
+/// How long the card gets to complete what is outstanding before a reset takes it back by force.
+const PATIENCE_MICROS: u64 = 500_000;
+/// So many errors within one window mean a cause that restarting does not cure.
+const MOST_ERRORS: u32 = 32;
+const ERROR_WINDOW_MICROS: u64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// In the error state, where the card completes every request.
+    Draining {
+        deadline: u64,
+    },
+    /// In the reset state, with every buffer back.
+    Stopped,
+    Failed,
+}
+
+pub(super) struct Service {
+    phase: Phase,
+    link_up: bool,
+    errors: u32,
+    window_start: u64,
+}
+
+impl Service {
+    pub(super) fn new(link_up: bool) -> Self {
+        Self { phase: Phase::Stopped, link_up, errors: 0, window_start: 0 }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.phase == Phase::Running
+    }
+
+    /// Returns false if there have been too many.
+    fn count_error(&mut self) -> bool {
+        let now = Clock::exact();
+        if now - self.window_start > ERROR_WINDOW_MICROS {
+            (self.window_start, self.errors) = (now, 0);
+        }
+        self.errors += 1;
+        self.errors < MOST_ERRORS
+    }
+}
+
+impl<C: Control, Q: Queues> CardDevice<C, Q> {
+    pub(super) fn bring_up(&mut self) -> io::Result<()> {
+        for state in [State::Init, State::Receiving, State::Sending] {
+            self.control.enter(state)?;
+        }
+        if self.pacing.is_some() {
+            self.control.pace(self.pacing)?;
+        }
+        self.queues.open();
+        self.service.phase = Phase::Running;
+        Ok(())
+    }
+
+    /// Moves on as far as it can without waiting.
+    pub(super) fn recover(&mut self, thorough: bool) -> Health {
+        let healthy = self.service.is_running() && self.queues.fault().is_none();
+        let look = thorough || !healthy || C::STEPPED;
+        if look
+            && self.service.phase != Phase::Failed
+            && let Err(error) = self.advance()
+        {
+            self.fail(&error);
+        }
+        match self.service.phase {
+            Phase::Running => Health::Up,
+            Phase::Draining { .. } | Phase::Stopped => Health::Down,
+            Phase::Failed => Health::Failed,
+        }
+    }
+
+    /// Returns once the card will read no memory that a send so far points at.
+    pub(super) fn await_sends(&mut self) {
+        let deadline = Clock::exact() + PATIENCE_MICROS;
+        while matches!(self.service.phase, Phase::Running | Phase::Draining { .. }) {
+            self.reclaim();
+            if self.queues.sends_are_done() {
+                return;
+            }
+            if Clock::exact() < deadline {
+                rustix::thread::sched_yield();
+            } else if let Err(error) = self.stop() {
+                self.fail(&error);
+            }
+        }
+    }
+
+    fn advance(&mut self) -> io::Result<()> {
+        let mut error = self.queues.fault().map(str::to_owned);
+        while let Some(notice) = self.control.next_notice() {
+            match notice {
+                Notice::Link(up) => self.service.link_up = up,
+                Notice::QueueError => error = error.or(Some("the card reported an error".into())),
+                Notice::Lost(reason) => return Err(io::Error::other(reason)),
+            }
+        }
+        if self.service.is_running() && (error.is_some() || !self.service.link_up) {
+            match error {
+                Some(error) if !self.service.count_error() => return Err(io::Error::other(error)),
+                Some(error) => tracing::warn!("restarting a queue pair: {error}"),
+                None => tracing::info!("the port is down"),
+            }
+            self.queues.close();
+            self.control.enter(State::Error)?;
+            self.service.phase = Phase::Draining { deadline: Clock::exact() + PATIENCE_MICROS };
+        }
+        if let Phase::Draining { deadline } = self.service.phase {
+            self.reclaim();
+            let drained = self.queues.discard_received() && self.queues.sends_are_done();
+            if drained || Clock::exact() > deadline {
+                self.stop()?;
+            }
+        }
+        if self.service.phase == Phase::Stopped && self.service.link_up {
+            self.bring_up()?;
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> io::Result<()> {
+        self.queues.close();
+        self.control.enter(State::Reset)?;
+        self.queues.reset();
+        self.service.phase = Phase::Stopped;
+        Ok(())
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: &io::Error) {
+        tracing::warn!("giving up a queue pair: {cause}");
+        // A card that refuses even this is dead, and touches no buffer either.
+        if self.stop().is_err() {
+            self.queues.reset();
+        }
+        self.service.phase = Phase::Failed;
+    }
+}

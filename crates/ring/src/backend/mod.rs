@@ -1,0 +1,173 @@
+//! Every kind of device behind one type, so that the hot path needs no dynamic dispatch.
+
+mod card;
+mod error;
+mod model;
+mod open;
+mod rdma;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use shunt_device::{
+    Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, MemoryKey, Pacing, Received,
+    SendError,
+};
+use shunt_netdev::{PacketDevice, XdpDevice};
+use shunt_netlink::Mac;
+
+use self::card::{CardDevice, DirectQueues};
+pub use self::error::OpenError;
+use self::model::ModelControl;
+pub use self::rdma::IpoibPeer;
+use self::rdma::{RdmaControl, VerbsQueues};
+
+/// The device behind a ring.
+pub struct Backend(AnyDevice);
+
+#[expect(clippy::large_enum_variant, reason = "a ring has one, and a box would cost a load")]
+#[repr(u8)]
+enum AnyDevice {
+    Mlx5(CardDevice<RdmaControl, DirectQueues>),
+    Verbs(CardDevice<RdmaControl, VerbsQueues>),
+    Packet(PacketDevice),
+    Xdp(XdpDevice),
+    Model(CardDevice<ModelControl, DirectQueues>),
+}
+
+/// Which device a [`Backend`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// ConnectX queues, driven directly.
+    Mlx5,
+    /// An RDMA NIC, through libibverbs.
+    Verbs,
+    /// An AF_PACKET ring.
+    Packet,
+    /// An AF_XDP socket.
+    Xdp,
+    /// The mlx5 path on a software ConnectX.
+    Model,
+}
+
+impl DeviceKind {
+    /// Its name in `SHUNT_DEVICE`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mlx5 => "mlx5",
+            Self::Verbs => "verbs",
+            Self::Packet => "packet",
+            Self::Xdp => "xdp",
+            Self::Model => "model",
+        }
+    }
+}
+
+macro_rules! dispatch {
+    ($any:expr, $device:ident => $call:expr) => {
+        match $any {
+            AnyDevice::Mlx5($device) => $call,
+            AnyDevice::Verbs($device) => $call,
+            AnyDevice::Packet($device) => $call,
+            AnyDevice::Xdp($device) => $call,
+            AnyDevice::Model($device) => $call,
+        }
+    };
+}
+
+impl Backend {
+    /// Which device this is.
+    pub fn kind(&self) -> DeviceKind {
+        match self.0 {
+            AnyDevice::Mlx5(_) => DeviceKind::Mlx5,
+            AnyDevice::Verbs(_) => DeviceKind::Verbs,
+            AnyDevice::Packet(_) => DeviceKind::Packet,
+            AnyDevice::Xdp(_) => DeviceKind::Xdp,
+            AnyDevice::Model(_) => DeviceKind::Model,
+        }
+    }
+
+    /// The software card behind the `model` device, to inspect or to make fail.
+    pub fn model(&mut self) -> Option<&mut shunt_model::Card> {
+        match &mut self.0 {
+            AnyDevice::Model(device) => Some(&mut device.control.card),
+            _ => None,
+        }
+    }
+
+    /// Makes an IPoIB neighbour reachable. Frames to it carry the returned destination address.
+    pub fn add_ipoib_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
+        match &mut self.0 {
+            AnyDevice::Verbs(device) => device.queues.add_peer(peer),
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+}
+
+impl Device for Backend {
+    #[inline]
+    fn capabilities(&self) -> Capabilities {
+        dispatch!(&self.0, device => device.capabilities())
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        dispatch!(&mut self.0, device => device.send(frame))
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        dispatch!(&mut self.0, device => device.flush())
+    }
+
+    #[inline(always)]
+    fn receive(&mut self) -> Option<Received<'_>> {
+        dispatch!(&mut self.0, device => device.receive())
+    }
+
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        dispatch!(&mut self.0, device => device.steer(flow, delivery, tag))
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        dispatch!(&mut self.0, device => device.unsteer(flow))
+    }
+
+    fn arm(&mut self) -> bool {
+        dispatch!(&mut self.0, device => device.arm())
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        dispatch!(&self.0, device => device.wake_fd())
+    }
+
+    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+        dispatch!(&self.0, device => device.anchors())
+    }
+
+    fn maintain(&mut self, thorough: bool) -> Health {
+        dispatch!(&mut self.0, device => device.maintain(thorough))
+    }
+
+    fn counters(&self) -> Counters {
+        dispatch!(&self.0, device => device.counters())
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch!(&mut self.0, device => device.register(memory)) }
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        dispatch!(&mut self.0, device => device.deregister(key))
+    }
+
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
+        dispatch!(&mut self.0, device => device.pace(pacing))
+    }
+
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
+        dispatch!(&mut self.0, device => device.hardware_nanos(ticks))
+    }
+}

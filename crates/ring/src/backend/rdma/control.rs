@@ -1,0 +1,147 @@
+//! rdma-core as a control plane.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
+use shunt_mlx5::ClockSnapshot;
+use shunt_netlink::{LinkKind, Netlink};
+use shunt_verbs::{
+    CompletionChannel, Context, Event, Flow, FlowRule, LinkMatch, MemoryRegion, ProtectionDomain,
+    QueuePair, State,
+};
+
+use super::Attachment;
+use crate::backend::card::{Control, Notice};
+
+pub(crate) struct RdmaControl {
+    pub(super) queue_pair: Arc<QueuePair>,
+    /// The buffers' arena, then whatever the layers above have registered.
+    pub(super) regions: Vec<MemoryRegion>,
+    pub(super) channel: Arc<CompletionChannel>,
+    pub(super) domain: Arc<ProtectionDomain>,
+    pub(super) context: Arc<Context>,
+    pub(super) attachment: Attachment,
+    /// Open if the kernel may fail the interface over to another port.
+    pub(super) netlink: Option<Netlink>,
+    /// Whether the data path can read a rule's tag.
+    pub(super) tags: bool,
+    pub(super) rate_range: Option<(u32, u32)>,
+    /// Under hardware LAG, the physical port that the kernel first dealt to the queue pair.
+    pub(super) lag_port: Option<u8>,
+    pub(super) clock: Option<ClockSnapshot>,
+}
+
+impl RdmaControl {
+    /// The kernel deals out ports anew at each start, which would upset the rings' even spread.
+    fn keep_lag_port(&mut self) {
+        let outcome = match self.lag_port {
+            Some(port) => self.queue_pair.set_lag_port(port),
+            None => self.queue_pair.lag_port().map(|port| self.lag_port = Some(port)),
+        };
+        if let Err(error) = outcome {
+            tracing::debug!("the kernel chooses the LAG port: {error}");
+        }
+    }
+
+    fn has_failed_over(&mut self) -> bool {
+        let (Some(netlink), Some(failover)) = (&mut self.netlink, self.attachment.failover) else {
+            return false;
+        };
+        netlink.link(failover.bond).is_ok_and(|bond| {
+            matches!(bond.kind, LinkKind::Bond { active: Some(now), .. } if now != failover.active)
+        })
+    }
+}
+
+impl Control for RdmaControl {
+    type Rule = Flow;
+
+    fn enter(&mut self, state: State) -> io::Result<()> {
+        self.queue_pair.enter(state)?;
+        if state == State::Sending && self.attachment.port.is_lag() {
+            self.keep_lag_port();
+        }
+        Ok(())
+    }
+
+    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<Flow> {
+        let Attachment { mac, vlan, underlay, .. } = self.attachment;
+        if underlay.is_some() && flow.local.0.is_multicast() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "IPoIB multicast"));
+        }
+        let rule = FlowRule {
+            link: underlay.is_none().then_some(LinkMatch { mac, vlan }),
+            flow: *flow,
+            delivery,
+            tag: (self.tags && tag != 0).then_some(tag),
+        };
+        Ok(Flow::new(&self.queue_pair, &rule)?)
+    }
+
+    fn remove_rule(&mut self, rule: Flow) -> io::Result<()> {
+        drop(rule);
+        Ok(())
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
+        // SAFETY: the caller keeps the memory mapped, and no forked child uses Shunt's mappings.
+        let region = unsafe { MemoryRegion::new(&self.domain, memory, false) }?;
+        let key = MemoryKey(region.key());
+        self.regions.push(region);
+        Ok(key)
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        self.regions.retain(|region| region.key() != key.0);
+    }
+
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
+        let Some(pacing) = pacing else { return Ok(self.queue_pair.pace(Pacing::default())?) };
+        let (lowest, highest) = self.rate_range.ok_or(io::ErrorKind::Unsupported)?;
+        if pacing.kilobits_per_second < lowest.max(1) {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "the card cannot go so slowly"));
+        }
+        let kilobits_per_second = pacing.kilobits_per_second.min(highest);
+        let rate_alone = Pacing { kilobits_per_second, ..Pacing::default() };
+        let whole = Pacing { kilobits_per_second, ..pacing };
+        match self.queue_pair.pace(whole) {
+            // Burst and packet size are a capability of their own, which no query reveals.
+            Err(_) if whole != rate_alone => Ok(self.queue_pair.pace(rate_alone)?),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        let own = self.attachment.port.number;
+        while let Some(event) = self.context.next_event() {
+            match event {
+                Event::PortDown(port) if port == own => return Some(Notice::Link(false)),
+                Event::PortUp(port) if port == own => return Some(Notice::Link(true)),
+                Event::PortDown(_) | Event::PortUp(_) => {}
+                Event::QueueError => return Some(Notice::QueueError),
+                Event::Fatal => return Some(Notice::Lost("the card has failed")),
+            }
+        }
+        self.has_failed_over().then_some(Notice::Lost("the bond has moved to another port"))
+    }
+
+    fn read_wakeups(&mut self) -> u32 {
+        self.channel.read_events()
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.context.command_fd()]
+    }
+
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.clock = self.context.clock().or(self.clock);
+        self.clock.map(|clock| clock.nanos_at(ticks))
+    }
+}

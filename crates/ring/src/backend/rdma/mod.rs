@@ -1,0 +1,191 @@
+//! The `mlx5` and `verbs` devices: queues that rdma-core creates on a real card.
+
+mod attachment;
+mod control;
+mod ipoib;
+mod queues;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use shunt_cq_mgr::CompletionMemory;
+use shunt_mlx5::BadGeometry;
+use shunt_netlink::Netlink;
+use shunt_qp_mgr::{ReceiveMemory, SendMemory};
+use shunt_settings::{DeviceChoice, Settings};
+use shunt_verbs::{
+    CompletionChannel, CompletionQueue, Context, MemoryRegion, ProtectionDomain, QueuePair,
+    QueueSizes, Transport,
+};
+
+pub(super) use self::attachment::Attachment;
+pub(super) use self::control::RdmaControl;
+pub use self::ipoib::IpoibPeer;
+use self::ipoib::Peers;
+pub(super) use self::queues::VerbsQueues;
+use super::AnyDevice;
+use super::card::{Buffers, CardDevice, DirectMemory, DirectQueues, Offer, Plan};
+use super::error::Cause;
+
+/// A payload that wraps in its ring is two pieces.
+const GATHER_PIECES: u32 = 2;
+/// An inline limit that every mlx5 card takes, in a WQE of four blocks.
+const MODEST_INLINE: u32 = 204;
+const BLOCKS_PER_SEND: u32 = 4;
+
+/// A queue pair and its completion queues.
+struct Objects {
+    queue_pair: Arc<QueuePair>,
+    sent: Arc<CompletionQueue>,
+    received: Arc<CompletionQueue>,
+}
+
+/// Each device opens a context of its own, so that its doorbell register is shared with nothing.
+pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, Cause> {
+    let context = Context::open(&attachment.port.device)?;
+    let port = attachment.port.number;
+    let (limits, status) = (context.limits()?, context.port(port)?);
+    let (transport, checksums) = match attachment.underlay {
+        Some(underlay) if !status.ethernet => {
+            (Transport::Ipoib { port, underlay }, limits.ipoib_checksums)
+        }
+        None if status.ethernet => (Transport::Ethernet { port }, limits.ethernet_checksums),
+        _ => return Err(Cause::NoCard),
+    };
+    let can_be_direct =
+        context.is_mlx5() && status.ethernet && checksums && limits.pieces >= GATHER_PIECES;
+    let direct = match settings.device {
+        DeviceChoice::Mlx5 if !can_be_direct => return Err(Cause::NotMlx5),
+        choice => can_be_direct && choice != DeviceChoice::Verbs,
+    };
+    let offer = Offer {
+        mtu: attachment.mtu as usize,
+        port_mtu: attachment.port_mtu as usize,
+        queue_depth: limits.queue_depth.min(limits.completions),
+        segmentation: if status.ethernet && checksums { limits.segmentation as usize } else { 0 },
+        pacing: status.ethernet && limits.pacing.is_some(),
+        clock: direct && limits.clock && context.clock().is_some(),
+        vlan: attachment.vlan,
+        node: attachment.port.node,
+    };
+    let mut plan = Plan::new(&offer, settings);
+
+    let domain = ProtectionDomain::new(&context)?;
+    let channel = CompletionChannel::new(&context)?;
+    let completions = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
+    let sent = CompletionQueue::new(&context, completions.min(limits.completions), None)?;
+    let received = CompletionQueue::new(&context, plan.receives, Some(&channel))?;
+    plan.sends = plan.sends.min(1 << sent.capacity().max(16).ilog2());
+    plan.receives = plan.receives.min(1 << received.capacity().max(16).ilog2());
+    let pieces = if direct { GATHER_PIECES } else { 1 };
+    let queue_pair = fit_queue_pair(&mut plan, pieces, |sizes| {
+        QueuePair::new(&domain, transport, sizes, &sent, &received)
+    })?;
+    let mut regions = Vec::new();
+    let buffers = Buffers::new(&plan, |arena| {
+        // SAFETY: the arena is a mapping of its own, which the device unmaps after the region.
+        let region = unsafe { MemoryRegion::new(&domain, arena, true) }?;
+        let key = region.key();
+        regions.push(region);
+        Ok(key)
+    })?;
+
+    let peers = attachment.underlay.map(|_| Peers::new(&domain, port));
+    let control = RdmaControl {
+        queue_pair: Arc::clone(&queue_pair),
+        regions,
+        channel,
+        domain,
+        context,
+        attachment: attachment.clone(),
+        netlink: attachment.failover.map(|_| Netlink::open()).transpose().map_err(Cause::Links)?,
+        tags: direct,
+        rate_range: limits.pacing,
+        lag_port: None,
+        clock: None,
+    };
+    let objects = Objects { queue_pair, sent, received };
+    Ok(if direct {
+        // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
+        let queues = unsafe { DirectQueues::new(expose(&objects)?, buffers, &plan) }?;
+        AnyDevice::Mlx5(CardDevice::start(control, queues, plan.capabilities(), status.active)?)
+    } else {
+        let queues = VerbsQueues::new(objects, buffers, &plan, checksums, peers);
+        AnyDevice::Verbs(CardDevice::start(control, queues, plan.capabilities(), status.active)?)
+    })
+}
+
+/// No query gives the largest inline send, or how it limits the depth: ask for less until it fits.
+fn fit_queue_pair(
+    plan: &mut Plan,
+    pieces: u32,
+    create: impl Fn(QueueSizes) -> shunt_verbs::Result<Arc<QueuePair>>,
+) -> Result<Arc<QueuePair>, Cause> {
+    let segments = plan.offer.segmentation != 0;
+    let asked = QueueSizes {
+        sends: plan.sends,
+        receives: plan.receives,
+        pieces,
+        inline: plan.inline_limit as u32,
+        segmentation_header: if segments { Plan::LONGEST_HEADERS as u16 } else { 0 },
+    };
+    let mut sizes = asked;
+    let queue_pair = loop {
+        match create(sizes) {
+            Err(error) if !error.is_about_size() => return Err(error.into()),
+            Err(_) if sizes.inline > MODEST_INLINE => sizes.inline = MODEST_INLINE,
+            Err(_) if sizes.sends > 512 => sizes.sends /= 2,
+            Err(_) if sizes.inline != 0 => sizes.inline = 0,
+            outcome => break outcome?,
+        }
+    };
+    if sizes != asked {
+        tracing::warn!(
+            "the card refused {} sends of {} inline bytes; using {} of {}",
+            asked.sends,
+            asked.inline,
+            sizes.sends,
+            sizes.inline
+        );
+    }
+    plan.sends = sizes.sends;
+    plan.inline_limit = plan.inline_limit.min(queue_pair.sizes().inline as usize);
+    Ok(queue_pair)
+}
+
+fn expose(objects: &Objects) -> Result<DirectMemory, Cause> {
+    let queues = objects.queue_pair.expose()?;
+    let completions = |queue: &CompletionQueue| -> Result<_, Cause> {
+        let layout = queue.expose()?;
+        Ok(CompletionMemory {
+            ring: address(layout.buf)?,
+            entries: layout.cqe_cnt,
+            entry_size: layout.cqe_size,
+            record: address(layout.dbrec)?,
+            page: address(layout.cq_uar)?,
+            number: layout.cqn,
+        })
+    };
+    Ok(DirectMemory {
+        send: SendMemory {
+            ring: address(queues.sq_buf)?,
+            blocks: queues.sq_wqe_cnt,
+            record: address(queues.dbrec)?,
+            register: address(queues.bf_reg)?,
+            blueflame_size: queues.bf_size,
+            number: objects.queue_pair.number(),
+        },
+        receive: ReceiveMemory {
+            ring: address(queues.rq_buf)?,
+            entries: queues.rq_wqe_cnt,
+            stride: queues.rq_stride,
+            record: address(queues.dbrec)?,
+        },
+        sent: completions(&objects.sent)?,
+        received: completions(&objects.received)?,
+    })
+}
+
+fn address<T>(pointer: *mut T) -> Result<NonNull<T>, BadGeometry> {
+    NonNull::new(pointer).ok_or(BadGeometry("queue address"))
+}

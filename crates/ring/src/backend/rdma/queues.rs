@@ -1,0 +1,363 @@
+//! The `verbs` data path: batches of work requests, through the NIC's own driver library.
+//!
+//! Verbs has no NOP with which to reclaim an idle queue. So inline sends, which hold nothing, are
+//! signalled one in N, and a batch that holds buffers has its last send signalled.
+
+use std::fmt::Display;
+use std::io;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use shunt_device::{Checksum, Counters, Frame, Received, SendError, checksum};
+use shunt_netlink::Mac;
+use shunt_verbs::ffi::{
+    IBV_SEND_INLINE, IBV_SEND_IP_CSUM, IBV_SEND_SIGNALED, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS,
+    IBV_WR_SEND, IBV_WR_TSO, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc,
+};
+
+use super::Objects;
+use super::ipoib::{self, IpoibPeer, Peers};
+use crate::backend::card::{Buffers, Plan, Queues, vlan};
+
+/// The most requests or completions in one call.
+const BATCH: usize = 16;
+const LONGEST_INLINE: usize = 1024;
+
+/// What requests point at until they are posted, and completions until they are handled.
+struct Scratch {
+    requests: [ibv_send_wr; BATCH],
+    pieces: [ibv_sge; BATCH],
+    /// An inline frame, or the headers of one to be cut into segments.
+    bytes: [[u8; LONGEST_INLINE]; BATCH],
+    arrivals: [ibv_wc; BATCH],
+}
+
+// SAFETY: the pointers in it lead to the queues' own memory, which moves between threads with it.
+unsafe impl Send for Scratch {}
+
+pub(crate) struct VerbsQueues {
+    objects: Objects,
+    peers: Option<Peers>,
+    buffers: Buffers,
+    scratch: Box<Scratch>,
+    /// Sends in `scratch` that are not posted yet.
+    batched: usize,
+    /// The arrivals in `scratch` that are not handed out yet.
+    unread: Range<usize>,
+    /// Counts of sends, which wrap: all, up to the last signalled one, and completed.
+    sends: u32,
+    signalled: u32,
+    completed: u32,
+    /// The send buffers' mark at the last signalled send.
+    signalled_mark: u32,
+    /// Counts of receives, which wrap.
+    posted: u32,
+    consumed: u32,
+    open: bool,
+    offloads_checksums: bool,
+    fault: Option<String>,
+    counters: Counters,
+    plan: Plan,
+}
+
+impl VerbsQueues {
+    pub(super) fn new(
+        objects: Objects,
+        buffers: Buffers,
+        plan: &Plan,
+        offloads_checksums: bool,
+        peers: Option<Peers>,
+    ) -> Self {
+        Self {
+            objects,
+            peers,
+            buffers,
+            scratch: Box::new(Scratch {
+                requests: Default::default(),
+                pieces: Default::default(),
+                bytes: [[0; LONGEST_INLINE]; BATCH],
+                arrivals: Default::default(),
+            }),
+            batched: 0,
+            unread: 0..0,
+            sends: 0,
+            signalled: 0,
+            completed: 0,
+            signalled_mark: 0,
+            posted: 0,
+            consumed: 0,
+            open: false,
+            offloads_checksums,
+            fault: None,
+            counters: Counters::default(),
+            plan: *plan,
+        }
+    }
+
+    pub(crate) fn add_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
+        self.peers.as_mut().ok_or(io::ErrorKind::Unsupported)?.add(peer)
+    }
+
+    /// Writes the next request of the batch, which has room for it.
+    fn prepare(&mut self, frame: &Frame<'_>, mss: u16) -> Result<(), SendError> {
+        let Scratch { requests, pieces, bytes, .. } = &mut *self.scratch;
+        let (request, bytes) = (&mut requests[self.batched], &mut bytes[self.batched]);
+        (request.opcode, request.send_flags) = (IBV_WR_SEND, 0);
+
+        let (mut copy, mut room) = ([0; Plan::LONGEST_HEADERS], [0; Plan::LONGEST_HEADERS]);
+        let headers = &mut copy[..frame.headers.len()];
+        headers.copy_from_slice(frame.headers);
+        // Verbs promises the offload for IPv4 only, except as a part of segmentation.
+        if mss != 0 || self.offloads_checksums && !frame.ipv6 {
+            request.send_flags |= IBV_SEND_IP_CSUM;
+        } else if !checksum::finish_frame(frame, headers) {
+            return Err(SendError::TooLong);
+        }
+        let mut headers = match (&self.peers, self.plan.offer.vlan) {
+            (Some(peers), _) => peers.address(headers, request).ok_or(SendError::Down)?,
+            (None, Some(id)) => vlan::tag(headers, id, &mut room),
+            (None, None) => headers,
+        };
+        if mss != 0 {
+            bytes[..headers.len()].copy_from_slice(headers);
+            request.opcode = IBV_WR_TSO;
+            (request.hdr, request.hdr_sz) = (bytes.as_mut_ptr().cast(), headers.len() as u16);
+            request.mss = mss;
+            headers = &[];
+        }
+
+        let len = headers.len() + frame.payload_len();
+        let mut rest = if mss == 0 && len <= self.plan.inline_limit.min(LONGEST_INLINE) {
+            request.send_flags |= IBV_SEND_INLINE;
+            &mut bytes[..len]
+        } else {
+            let start = self.buffers.send.take(len).ok_or(SendError::Full)?;
+            // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
+            unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() }
+        };
+        pieces[self.batched] = piece(rest.as_ptr(), len, self.buffers.key);
+        for part in [headers, frame.payload[0], frame.payload[1]] {
+            let (place, after) = rest.split_at_mut(part.len());
+            place.copy_from_slice(part);
+            rest = after;
+        }
+        Ok(())
+    }
+
+    /// Signals the batch's last send. Its completion carries the count of sends and the mark.
+    fn signal_last(&mut self) {
+        if let Some(request) = self.scratch.requests[..self.batched].last_mut() {
+            (self.signalled, self.signalled_mark) = (self.sends, self.buffers.send.mark());
+            request.send_flags |= IBV_SEND_SIGNALED;
+        }
+    }
+
+    fn outstanding_receives(&self) -> u32 {
+        self.posted.wrapping_sub(self.consumed)
+    }
+
+    #[cold]
+    fn note_error(&mut self, error: impl Display) {
+        self.fault.get_or_insert_with(|| error.to_string());
+        self.open = false;
+    }
+
+    /// Returns whether the completion is a good one.
+    #[inline]
+    fn check(&mut self, queue: &str, completion: &ibv_wc) -> bool {
+        let ibv_wc { status, vendor_err, .. } = *completion;
+        if status != IBV_WC_SUCCESS {
+            self.counters.error_completions += 1;
+            self.note_error(format_args!("a {queue} failed: status {status}, vendor {vendor_err}"));
+        }
+        status == IBV_WC_SUCCESS
+    }
+}
+
+impl Queues for VerbsQueues {
+    const GATHERS: bool = false;
+
+    #[inline(never)]
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        if self.batched == BATCH {
+            self.flush();
+        }
+        if !self.open {
+            return Err(SendError::Down);
+        }
+        let mss = self.plan.admit(frame)?;
+        if self.sends.wrapping_sub(self.completed) >= self.plan.sends {
+            return Err(SendError::Full);
+        }
+        let before = self.buffers.send.mark();
+        self.prepare(frame, mss)?;
+        if frame.dummy {
+            self.buffers.send.release_since(before);
+            return Ok(());
+        }
+        self.sends = self.sends.wrapping_add(1);
+        let id = u64::from(self.sends) << 32 | u64::from(self.buffers.send.mark());
+        self.scratch.requests[self.batched].wr_id = id;
+        self.batched += 1;
+        self.counters.send_wqes += 1;
+        if self.sends.wrapping_sub(self.signalled) >= self.plan.signal_interval() {
+            self.signal_last();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn flush(&mut self) -> bool {
+        if self.batched == 0 {
+            return false;
+        }
+        if self.buffers.send.mark() != self.signalled_mark {
+            self.signal_last();
+        }
+        let Scratch { requests, pieces, .. } = &mut *self.scratch;
+        let requests = &mut requests[..std::mem::take(&mut self.batched)];
+        for (request, piece) in requests.iter_mut().zip(pieces) {
+            (request.sg_list, request.num_sge) = (piece, 1);
+        }
+        // SAFETY: inline bytes are in `scratch`, and the rest in buffers that a completion frees.
+        if let Err(error) = unsafe { self.objects.queue_pair.post_sends(requests) } {
+            self.note_error(error);
+        }
+        self.counters.doorbells += 1;
+        true
+    }
+
+    fn signal(&mut self) {
+        self.signal_last();
+    }
+
+    fn reap(&mut self) {
+        let mut completions = [ibv_wc::default(); BATCH];
+        loop {
+            let count = match self.objects.sent.poll(&mut completions) {
+                Ok(0) => return,
+                Ok(count) => count,
+                Err(error) => return self.note_error(error),
+            };
+            self.counters.send_completions += count as u64;
+            for completion in completions.iter().take(count) {
+                self.check("send", completion);
+                self.completed = (completion.wr_id >> 32) as u32;
+                self.buffers.send.release_before(completion.wr_id as u32);
+            }
+        }
+    }
+
+    fn sends_are_done(&self) -> bool {
+        self.sends.wrapping_sub(self.completed) <= self.sends.wrapping_sub(self.signalled)
+    }
+
+    fn has_received(&mut self) -> bool {
+        if self.unread.is_empty() {
+            match self.objects.received.poll(&mut self.scratch.arrivals) {
+                Ok(count) => self.unread = 0..count.min(BATCH),
+                Err(error) => self.note_error(error),
+            }
+        }
+        !self.unread.is_empty()
+    }
+
+    #[inline(never)]
+    fn receive(&mut self) -> Option<Received<'_>> {
+        if self.outstanding_receives() <= self.plan.receives - self.plan.receive_batch() {
+            self.refill();
+        }
+        self.has_received();
+        let completion = self.scratch.arrivals[self.unread.next()?];
+        self.consumed = self.consumed.wrapping_add(1);
+        self.counters.receive_completions += 1;
+        if !self.check("receive", &completion) {
+            return None;
+        }
+        let pool = &self.buffers.receive;
+        let (start, len) = (pool.buffer(completion.wr_id as u32), completion.byte_len as usize);
+        // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
+        let bytes = unsafe { NonNull::slice_from_raw_parts(start, len.min(pool.size())).as_mut() };
+        let verified = completion.wc_flags & IBV_WC_IP_CSUM_OK != 0;
+        Some(Received {
+            bytes: if self.peers.is_some() {
+                ipoib::as_ethernet(bytes)
+            } else {
+                vlan::untag(bytes)
+            },
+            checksum: if verified { Checksum::Trusted } else { Checksum::Unverified },
+            tag: 0,
+            segment_size: 0,
+            system_time: 0,
+            hardware_time: 0,
+        })
+    }
+
+    fn refill(&mut self) {
+        while self.open && self.outstanding_receives() < self.plan.receives {
+            let count = BATCH.min((self.plan.receives - self.outstanding_receives()) as usize);
+            let mut pieces = [ibv_sge::default(); BATCH];
+            let mut requests = [ibv_recv_wr::default(); BATCH];
+            let pool = &self.buffers.receive;
+            for (request, place) in requests[..count].iter_mut().zip(&mut pieces) {
+                *place = piece(pool.buffer(self.posted).as_ptr(), pool.size(), self.buffers.key);
+                (request.wr_id, request.sg_list, request.num_sge) = (self.posted.into(), place, 1);
+                self.posted = self.posted.wrapping_add(1);
+            }
+            // SAFETY: receives complete in order, so these buffers have been handed out and are free.
+            let posted = unsafe { self.objects.queue_pair.post_receives(&mut requests[..count]) };
+            if let Err(error) = posted {
+                self.note_error(error);
+            }
+        }
+    }
+
+    fn arm(&mut self, _wakeups: u32) -> bool {
+        self.refill();
+        if self.has_received() {
+            return false;
+        }
+        if let Err(error) = self.objects.received.arm() {
+            self.note_error(error);
+        }
+        !self.has_received()
+    }
+
+    fn discard_received(&mut self) -> bool {
+        while self.has_received() {
+            self.counters.receive_drops += u64::from(self.receive().is_some());
+        }
+        self.outstanding_receives() == 0
+    }
+
+    fn fault(&self) -> Option<&str> {
+        self.fault.as_deref()
+    }
+
+    fn open(&mut self) {
+        (self.open, self.fault) = (true, None);
+        self.refill();
+    }
+
+    fn close(&mut self) {
+        self.open = false;
+    }
+
+    fn reset(&mut self) {
+        self.reap();
+        self.discard_received();
+        (self.batched, self.sends, self.signalled, self.completed) = (0, 0, 0, 0);
+        (self.posted, self.consumed) = (0, 0);
+        self.signalled_mark = self.buffers.send.mark();
+        self.buffers.send.release_before(self.signalled_mark);
+    }
+
+    fn counters(&self) -> Counters {
+        let (free_buffers, total_buffers) = self.buffers.census(self.outstanding_receives());
+        Counters { free_buffers, total_buffers, ..self.counters }
+    }
+}
+
+fn piece(start: *const u8, len: usize, key: u32) -> ibv_sge {
+    ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: key }
+}

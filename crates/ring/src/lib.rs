@@ -1,0 +1,5 @@
+//! One device queue on one interface.
+
+mod backend;
+
+pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};
