@@ -1,0 +1,5 @@
+//! The card devices from the `Device` trait down.
+
+mod frames;
+mod model;
+mod recovery;
