@@ -17,6 +17,8 @@ use crate::error::Step;
 /// The kernel frees a closed socket's queue a little later, so a busy queue is tried again.
 const BIND_ATTEMPTS: usize = 100;
 const BIND_PAUSE: Duration = Duration::from_millis(5);
+/// In copy mode, one system call sends at most this many frames.
+const COPY_BATCH: u32 = 32;
 
 /// `struct xdp_desc`.
 #[derive(Debug, FromBytes)]
@@ -216,23 +218,25 @@ impl Queue {
         }
     }
 
-    /// In copy mode each call sends a few dozen frames at most, so this repeats while that helps.
     fn transmit(&mut self) {
         // The index just published must be visible before the driver's flag is read.
         fence(Ordering::SeqCst);
+        // Counted ahead, because older kernels show their progress only once they have caught up.
+        let mut batches_left = self.outgoing.waiting() / COPY_BATCH;
         while self.busy_polls || self.outgoing.needs_wakeup() {
-            let before = self.outgoing.waiting();
             self.counters.doorbells += 1;
             match net::send(&self.socket, &[], SendFlags::DONTWAIT) {
-                Ok(_) | Err(Errno::AGAIN | Errno::NOBUFS) => {}
-                Err(errno) => {
-                    // This one means that the driver dropped a frame.
-                    self.counters.error_completions += u64::from(errno == Errno::BUSY);
+                Err(Errno::AGAIN) if !self.zero_copy && batches_left > 0 => batches_left -= 1,
+                Ok(_) | Err(Errno::AGAIN | Errno::NOBUFS) => break,
+                // The driver dropped one frame, and the rest still wait.
+                Err(Errno::BUSY) if !self.zero_copy => {
+                    self.counters.error_completions += 1;
                     self.troubled = true;
                 }
-            }
-            if self.zero_copy || !(1..before).contains(&self.outgoing.waiting()) {
-                break;
+                Err(_) => {
+                    self.troubled = true;
+                    break;
+                }
             }
         }
         self.reclaim();

@@ -120,9 +120,13 @@ pub(crate) fn each_datagram_goes_one_way_while_its_rule_comes_and_goes(open: Ope
     let flow = udp_flow(near(false, 7), None);
     let (mut seen, mut by_device) = (BTreeSet::new(), 0);
     let arrived = AtomicUsize::new(0);
+    // Apart, so that the rule can change while the kernel is working on a datagram.
+    let [sending_cpu, steering_cpu] = two_cpus();
+    stay_on(steering_cpu);
 
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            stay_on(sending_cpu);
             for number in 0..COUNT {
                 eventually(|| number < arrived.load(Relaxed) + WINDOW);
                 peer.send_to(&number.to_ne_bytes(), near(false, 7)).unwrap();

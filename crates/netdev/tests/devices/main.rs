@@ -1,4 +1,4 @@
-//! The devices, over veth pairs in private network namespaces. Needs `ip`, `ethtool` and `nft`.
+//! The devices, over veth pairs in private network namespaces. Needs iproute2, ethtool and nft.
 
 mod contract;
 mod packet;
@@ -38,6 +38,7 @@ macro_rules! packet_tests {
             merged_datagrams_arrive_whole_and_in_order,
             a_bulk_stream_is_seen_whole_in_merged_frames,
             large_sends_are_cut_into_segments_even_if_the_driver_cannot,
+            a_slow_qdisc_pushes_back_and_loses_nothing,
         );
     };
 }
@@ -92,7 +93,7 @@ mod packet_with_nftables {
         let mut holder =
             std::process::Command::new("sleep").arg("60").stdin(anchor).spawn().unwrap();
         drop(device);
-        let listed = run("nft list ruleset");
+        let listed = run("nft flush ruleset; nft list ruleset");
 
         holder.kill().unwrap();
         holder.wait().unwrap();

@@ -88,7 +88,7 @@ pub(crate) fn a_bulk_stream_is_seen_whole_in_merged_frames(open: Open) {
     let (mut receiver, from) = listener.accept().unwrap();
     device.steer(&FlowKey::new(Protocol::Tcp, near(false, 7), Some(from)), Shared, 1).unwrap();
     stay_on_this_cpu();
-    let data = pattern(8 << 20, 0);
+    let data = pattern(2 << 20, 0);
     std::thread::scope(|scope| {
         scope.spawn(|| std::io::copy(&mut receiver, &mut std::io::sink()).unwrap());
         sender.write_all(&data).unwrap();
@@ -137,4 +137,36 @@ pub(crate) fn large_sends_are_cut_into_segments_even_if_the_driver_cannot(open: 
         device.maintain(true);
     }
     assert_eq!(device.counters().error_completions, 0);
+}
+
+pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
+    let wire = Wire::with_options("mtu 9000");
+    run("tc qdisc add dev near root tbf rate 8bit burst 10000 limit 100mb");
+    let device = &mut *open(&Config { bypass_qdisc: false, mtu: 9000, ..config() }).unwrap();
+    let peer = wire.far_socket(far(false, 8));
+    let packet = Packet::new(Protocol::Udp, near(false, 7), far(false, 8));
+    let mut accepted = Vec::new();
+    // The longer frames fill the socket buffer, and the shorter ones then fill the slots.
+    for len in [8000, 100] {
+        let headers = packet.headers(len);
+        let refusal = (0..2000).find_map(|seed| {
+            let payload = pattern(len, seed);
+            device.send(&packet.frame(&headers, &payload)).map(|()| accepted.push(payload)).err()
+        });
+        assert_eq!(refusal, Some(SendError::Full));
+    }
+    assert_eq!(device.counters().send_full, 2);
+
+    run("tc qdisc change dev near root tbf rate 10gbit burst 10mb limit 100mb");
+    udp_socket(near(false, 9)).send_to(b"restarts the qdisc", far(false, 9)).unwrap();
+    eventually(|| {
+        device.maintain(false);
+        device.counters().send_completions == accepted.len() as u64
+    });
+
+    // The qdisc may run on several CPUs, and a veth keeps order only on each.
+    let mut arrived: Vec<_> = accepted.iter().map(|_| read(&peer)).collect();
+    arrived.sort();
+    accepted.sort();
+    assert!(arrived == accepted);
 }

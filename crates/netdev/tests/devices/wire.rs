@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SendFlags, SocketType};
 use rustix::thread::{
-    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getcpu, sched_setaffinity,
+    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getaffinity, sched_getcpu,
+    sched_setaffinity,
 };
 use shunt_device::{Checksum, Device, FlowKey, Frame, Protocol, checksum};
 use shunt_netdev::Config;
@@ -102,8 +103,19 @@ pub(crate) fn config() -> Config {
 
 /// Keeps this thread's packets in order: a veth delivers on the sender's CPU.
 pub(crate) fn stay_on_this_cpu() {
+    stay_on(sched_getcpu());
+}
+
+/// The first and last CPUs that this thread may use.
+pub(crate) fn two_cpus() -> [usize; 2] {
+    let allowed = sched_getaffinity(None).unwrap();
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    [cpus[0], cpus[cpus.len() - 1]]
+}
+
+pub(crate) fn stay_on(cpu: usize) {
     let mut cpus = CpuSet::new();
-    cpus.set(sched_getcpu());
+    cpus.set(cpu);
     sched_setaffinity(None, &cpus).unwrap();
 }
 
