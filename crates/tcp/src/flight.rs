@@ -24,10 +24,21 @@ pub(crate) enum Fate {
 pub(crate) struct Record {
     pub(crate) range: SeqRange,
     pub(crate) sent_at: u64,
+    /// Retransmissions before this transmission. It orders those that share a `sent_at`.
+    generation: u16,
     pub(crate) segments: u32,
     pub(crate) fate: Fate,
     /// Whether an acknowledgement could be for an earlier transmission than `sent_at`.
     pub(crate) ambiguous: bool,
+}
+
+/// Compares as transmissions left: the greater was sent later.
+pub(crate) type SendOrder = (u64, u16, Seq);
+
+impl Record {
+    pub(crate) fn order(&self) -> SendOrder {
+        (self.sent_at, self.generation, self.range.end)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -37,6 +48,7 @@ pub(crate) struct Flight {
     segments: [u32; 4],
     /// The end of the highest selectively acknowledged record, while there is one.
     sacked_end: Seq,
+    generation: u16,
 }
 
 impl Flight {
@@ -81,8 +93,15 @@ impl Flight {
 
     #[inline]
     pub(crate) fn push(&mut self, range: SeqRange, segments: u32, now: u64, ambiguous: bool) {
-        let fate = Fate::InFlight;
-        self.records.push_back(Record { range, sent_at: now, segments, fate, ambiguous });
+        let (fate, generation) = (Fate::InFlight, self.generation);
+        self.records.push_back(Record {
+            range,
+            sent_at: now,
+            generation,
+            segments,
+            fate,
+            ambiguous,
+        });
         self.segments[fate as usize] += segments;
     }
 
@@ -230,6 +249,8 @@ impl Flight {
 
     pub(crate) fn resent(&mut self, index: usize, now: u64) {
         let record = &mut self.records[index];
+        self.generation = self.generation.wrapping_add(1);
+        record.generation = self.generation;
         record.sent_at = now;
         record.ambiguous = true;
         if record.fate == Fate::Lost {

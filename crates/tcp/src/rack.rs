@@ -1,8 +1,7 @@
 //! Loss detection by time: a segment is lost once a later one has been delivered and a round trip
 //! and a reordering allowance have passed (RFC 8985 §6).
 
-use crate::Seq;
-use crate::flight::{Fate, Flight, Record};
+use crate::flight::{Fate, Flight, Record, SendOrder};
 use crate::rtt::Rtt;
 
 /// RFC 5681's `DupThresh`.
@@ -12,8 +11,8 @@ const WIDENING_LIFETIME: u8 = 16;
 
 #[derive(Debug, Default)]
 pub(crate) struct Rack {
-    /// When the most recently sent of the delivered segments left, and where it ends.
-    newest: Option<(u64, Seq)>,
+    /// The most recently sent of the delivered segments.
+    newest: Option<SendOrder>,
     /// That segment's round trip.
     rtt: u64,
     pub(crate) reordering_seen: bool,
@@ -31,14 +30,14 @@ impl Rack {
             return;
         }
         if !self.overtook(record) {
-            self.newest = Some((record.sent_at, record.range.end));
+            self.newest = Some(record.order());
             self.rtt = elapsed;
         }
     }
 
     /// Whether something sent after `record` has been delivered.
     fn overtook(&self, record: &Record) -> bool {
-        self.newest.is_some_and(|newest| newest > (record.sent_at, record.range.end))
+        self.newest > Some(record.order())
     }
 
     /// Widens the allowance after a needless retransmission, at most once per round trip.

@@ -12,7 +12,7 @@ pub(crate) struct Receiver {
     pub(crate) edge: Seq,
     pub(crate) scale: u8,
     pub(crate) buffer: u32,
-    /// The largest window to offer.
+    /// The largest window to offer: a multiple of the scale, within the capacity.
     pub(crate) clamp: u32,
     /// The round trip as timestamp echoes show it, or zero.
     pub(crate) rtt: u64,
@@ -44,7 +44,7 @@ impl Receiver {
         self.buffer = buffer;
         let unit = 1 << self.scale;
         let wanted = options.window_clamp.unwrap_or(u32::MAX).min(self.capacity());
-        self.clamp = wanted.clamp(unit, u32::from(u16::MAX) << self.scale);
+        self.clamp = wanted.clamp(unit, u32::from(u16::MAX) << self.scale) / unit * unit;
     }
 
     /// The part of the buffer that is offered to the peer. The kernel needs the other half for its
@@ -68,6 +68,9 @@ impl Receiver {
     /// The window that free space justifies. A sliver counts as none (RFC 9293 §3.8.6.2.2).
     #[inline]
     pub(crate) fn justified_window(&self, mss: u32) -> u32 {
+        if self.unread() == 0 {
+            return self.clamp;
+        }
         let capacity = self.capacity();
         let free = capacity.saturating_sub(self.unread());
         if free < capacity / 2 && free < mss.max(capacity / 16) {

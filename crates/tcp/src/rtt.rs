@@ -9,6 +9,8 @@ const INITIAL_RTO: u64 = SECOND;
 pub(crate) const TIMER_SLACK: u64 = 2 * MILLISECOND;
 /// `tcp_min_rtt_wlen`: a minimum is forgotten after this long, in case the path has changed.
 const MINIMUM_LIFETIME: u64 = 300 * SECOND;
+/// See [`Rtt::skips`].
+const SKIPPED_SAMPLES: u8 = 7;
 
 #[derive(Debug)]
 pub(crate) struct Rtt {
@@ -23,6 +25,7 @@ pub(crate) struct Rtt {
     minimum: u64,
     minimum_expiry: u64,
     rto: u64,
+    skips_left: u8,
 }
 
 impl Rtt {
@@ -38,11 +41,22 @@ impl Rtt {
             round_end: snd_nxt,
             minimum: u32::MAX.into(),
             minimum_expiry: 0,
+            skips_left: 0,
             rto: if smoothed == 0 { INITIAL_RTO } else { (smoothed + margin).min(MAX_RTO) },
         }
     }
 
+    /// Whether the fast path may leave this sample out. Round trips far below the timeout's floor
+    /// hardly move it, so one in eight of them is enough.
     #[inline]
+    pub(crate) fn skips(&mut self, rtt: u64) -> bool {
+        let skip = self.skips_left > 0 && rtt < MIN_RTO / 4;
+        if skip {
+            self.skips_left -= 1;
+        }
+        skip
+    }
+
     pub(crate) fn sample(&mut self, rtt: u64, now: u64, snd_una: Seq, snd_nxt: Seq) {
         let rtt = rtt.clamp(1, MAX_RTO);
         if rtt <= self.minimum || now > self.minimum_expiry {
@@ -62,16 +76,11 @@ impl Rtt {
             }
             self.deviation_x4 = self.deviation_x4.wrapping_add_signed(change);
         }
-        // On a fast network the margin rests on its floor, and there is nothing to track.
-        if self.deviation_x4 > MIN_RTO || self.margin > MIN_RTO {
-            self.track_margin(snd_una, snd_nxt);
-        } else {
-            self.round_end = snd_nxt;
-        }
+        self.track_margin(snd_una, snd_nxt);
         self.rto = (self.smoothed() + self.margin).min(MAX_RTO);
+        self.skips_left = if self.margin == MIN_RTO { SKIPPED_SAMPLES } else { 0 };
     }
 
-    #[cold]
     fn track_margin(&mut self, snd_una: Seq, snd_nxt: Seq) {
         self.round_peak = self.round_peak.max(self.deviation_x4);
         self.margin = self.margin.max(self.round_peak);

@@ -62,11 +62,14 @@ impl<'a> Segment<'a> {
         let options_len = (usize::from(header[12] >> 4) * 4).checked_sub(HEADER_LEN)?;
         let (options, payload) = rest.split_at_checked(options_len)?;
         let mark = if congestion_experienced { flag::CONGESTION_EXPERIENCED } else { 0 };
-        let (stamp, sack, found) = match options.split_first_chunk() {
-            None => (None, &[][..], 0),
-            Some((&TIMESTAMP_PREFIX, body)) if body.len() == 8 => (Some(stamp(body)), &[][..], 0),
-            Some(_) => parse_options(options),
-        };
+        let (stamp, sack, found) =
+            if options.len() == TIMESTAMP_LEN && options[..4] == TIMESTAMP_PREFIX {
+                (Some(stamp(&options[4..])), &[][..], 0)
+            } else if options.is_empty() {
+                (None, &[][..], 0)
+            } else {
+                parse_options(options)
+            };
         Some(Segment {
             seq: Seq(word(header, 4)),
             ack: Seq(word(header, 8)),

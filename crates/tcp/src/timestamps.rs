@@ -1,7 +1,7 @@
 //! The timestamp clock and protection against wrapped sequence numbers (RFC 7323).
 
 use crate::segment::Stamp;
-use crate::{MILLISECOND, SECOND, Timestamps};
+use crate::{MILLISECOND, SECOND, Seq, Timestamps};
 
 /// Linux's `TCP_PAWS_WRAP`: after this long, a peer's microsecond clock may have wrapped.
 const RECENT_LIFETIME: u64 = 2147 * SECOND;
@@ -40,13 +40,15 @@ impl StampClock {
     }
 
     /// How many of the peer's ticks `value` is older than the one being echoed.
-    #[inline]
     pub(crate) fn lag(&self, value: u32, now: u64) -> u32 {
-        let lag = self.recent.wrapping_sub(value) as i32;
-        if lag <= 0 || self.recent == 0 || now.saturating_sub(self.recent_at) >= RECENT_LIFETIME {
-            return 0;
-        }
-        lag as u32
+        let unknown = self.recent == 0 || now.saturating_sub(self.recent_at) >= RECENT_LIFETIME;
+        if unknown { 0 } else { Seq(self.recent).beyond(Seq(value)) }
+    }
+
+    /// A cheaper test that `lag` is zero, which may wrongly say no.
+    #[inline]
+    pub(crate) fn is_current(&self, value: u32) -> bool {
+        Seq(value) >= Seq(self.recent)
     }
 
     #[inline]

@@ -144,7 +144,8 @@ impl Connection {
         let lost_before = self.flight.count(Fate::Lost);
         let look_again = self.detect_loss(now, news.advanced);
         if !self.recovery.is_reducing() {
-            if self.congestion.in_use() && news.delivered > 0 {
+            let in_order = news.advanced || self.rack.reordering_seen;
+            if self.congestion.in_use() && in_order && news.delivered > 0 {
                 self.open_window(now, news.delivered, sample);
             }
         } else if news.delivered > 0 {
@@ -233,7 +234,6 @@ impl Connection {
     }
 
     /// Grows a congestion window that is in use, and the send buffer with it.
-    #[inline(never)]
     pub(super) fn open_window(&mut self, now: u64, delivered: u32, sample: Option<u64>) {
         if let Some(sample) = sample {
             self.congestion.watch_delay(sample, &self.rtt, (self.sender.una, self.sender.nxt));

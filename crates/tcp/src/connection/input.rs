@@ -26,7 +26,7 @@ impl Connection {
     ) -> Outcome {
         self.totals.segs_in.tally(1);
         let mut outcome = Outcome::default();
-        if !self.is_predicted(now, segment) {
+        if !self.is_predicted(segment) {
             // The copy keeps the caller's segment in registers on the predicted path.
             let segment = *segment;
             let Some(new) = self.admit(now, &segment, &mut outcome) else { return outcome };
@@ -59,17 +59,20 @@ impl Connection {
 
     /// Whether the segment is the next in order, acknowledges everything and says nothing else.
     #[inline]
-    fn is_predicted(&self, now: u64, segment: &Segment) -> bool {
+    fn is_predicted(&self, segment: &Segment) -> bool {
         self.calm
             && segment.flags & !flag::PSH == flag::ACK
             && segment.seq == self.receiver.nxt
             && segment.ack == self.sender.nxt
             && segment.payload.len() <= self.receiver.window() as usize
-            && self.timestamp_lag(now, segment) == 0
+            && self
+                .clock
+                .as_ref()
+                .zip(segment.stamp)
+                .is_none_or(|(clock, stamp)| clock.is_current(stamp.value))
             && (!segment.payload.is_empty() || segment.ack != self.sender.una)
     }
 
-    #[inline]
     fn timestamp_lag(&self, now: u64, segment: &Segment) -> u32 {
         match (&self.clock, segment.stamp) {
             (Some(clock), Some(stamp)) => clock.lag(stamp.value, now),
@@ -80,19 +83,28 @@ impl Connection {
     /// The predicted acknowledgement. Returns whether anything was outstanding.
     #[inline]
     fn acknowledge_everything(&mut self, now: u64) -> bool {
-        let Some(first) = self.flight.first() else { return false };
-        let sample = now.saturating_sub(first.sent_at);
-        let segments = self.flight.count(Fate::InFlight);
+        if self.flight.is_empty() {
+            return false;
+        }
         self.totals.bytes_acked.tally(self.sender.outstanding().len());
-        self.totals.delivered.tally(segments);
+        self.totals.delivered.tally(self.flight.count(Fate::InFlight));
         self.sender.una = self.sender.nxt;
-        self.flight.clear();
         self.timers.sender = NEVER;
+        if self.congestion.in_use() || !self.rtt.skips(now.wrapping_sub(self.sender.last_data)) {
+            self.learn_from_flight(now);
+        }
+        self.flight.clear();
+        true
+    }
+
+    #[inline(never)]
+    fn learn_from_flight(&mut self, now: u64) {
+        let Some(first) = self.flight.first() else { return };
+        let sample = now.saturating_sub(first.sent_at);
         self.rtt.sample(sample, now, self.sender.una, self.sender.nxt);
         if self.congestion.in_use() {
-            self.open_window(now, segments, Some(sample));
+            self.open_window(now, self.flight.count(Fate::InFlight), Some(sample));
         }
-        true
     }
 
     /// Does all that comes before storing payload. Returns the bytes to store, if any.

@@ -31,30 +31,40 @@ impl Connection {
     pub fn transmit(&mut self, now: u64, mut emit: impl FnMut(&Outgoing) -> bool) {
         let (seq, len) = (self.sender.nxt, self.sender.unsent());
         let idle = now.saturating_sub(self.sender.last_data);
-        let lone_small_segment = self.calm
-            && self.flight.is_empty()
+        let alone = self.flight.is_empty();
+        let one_small_segment = self.calm
             && self.flight.has_room()
-            && (1..self.mss).contains(&len)
-            && len <= self.sender.window
+            && len.wrapping_sub(1) < self.mss - 1
             && !(self.options.cork | self.sender.more)
-            && idle <= self.rtt.rto();
-        if !lone_small_segment {
+            && if alone {
+                len <= self.sender.window && idle <= self.rtt.rto()
+            } else {
+                self.options.nodelay
+                    && len <= self.sender.room_from(seq)
+                    && self.flight.count(Fate::InFlight) < self.congestion.cwnd()
+            };
+        if !one_small_segment {
             return self.transmit_in_general(now, &mut emit);
         }
         let mut segment = self.bare_segment(now, seq);
         segment.len = len as usize;
         segment.flags |= flag::PSH;
         segment.ect = self.ecn;
-        if emit(&segment) {
-            self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
-            self.sender.nxt = seq + len;
-            self.sender.small_end = seq + len;
-            self.may_send = false;
-            self.header_sent(segment.window);
-            self.payload_sent(now, len, 1);
+        if !emit(&segment) {
+            return;
+        }
+        self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
+        self.sender.nxt = seq + len;
+        self.sender.small_end = seq + len;
+        self.may_send = false;
+        self.header_sent(segment.window);
+        self.payload_sent(now, len, 1);
+        self.congestion.note_use(self.flight.count(Fate::InFlight), seq + len);
+        if alone {
             self.congestion.skip_idle(idle);
-            self.congestion.note_use(1, seq + len);
             self.time_lone_segment(now);
+        } else {
+            self.time_new_data(now, false);
         }
     }
 
@@ -141,6 +151,7 @@ impl Connection {
             self.resend(now, index, SeqRange { start: lost.start, end: lost.start + len }, emit)?;
             let stamp = self.clock.as_ref().map(|clock| clock.value(now));
             self.recovery.note_retransmission(len.div_ceil(self.mss), stamp);
+            self.congestion.note_use(self.in_flight(), self.sender.nxt);
             if index == 0 {
                 self.time_retransmitted_head(now);
             }
