@@ -1,0 +1,14 @@
+//! The engine against a scripted peer, against itself over a bad link, and against noise.
+
+mod acknowledging;
+mod congestion;
+mod link;
+mod noise;
+mod peer;
+mod receiving;
+mod recovery;
+mod sending;
+mod timers;
+mod transfers;
+mod validation;
+mod wire;

@@ -1,0 +1,217 @@
+//! Which of the written bytes leave, when, and in what shape.
+
+use shunt_tcp::{BufferLimit, Options, Seq, Snapshot, Timestamps};
+
+use crate::peer::{Bench, MS, MSS, RTO, RTT, ack, nodelay, plain, spans, stamped};
+use crate::wire::{ACK, PSH, Packet};
+
+#[test]
+fn only_the_last_segment_of_a_write_is_pushed() {
+    let sent = Bench::established().write(2500);
+
+    assert_eq!(spans(&sent), [(0, MSS), (MSS, MSS), (2000, 500)]);
+    assert_eq!(sent.iter().map(|it| it.flags).collect::<Vec<_>>(), [ACK, ACK, ACK | PSH]);
+}
+
+#[test]
+fn the_fast_path_does_what_the_general_path_does() {
+    let mut bench = Bench::new(Snapshot { ecn: true, ..stamped() }, nodelay());
+    let general = bench.write(64);
+    let general_wait = bench.engine.deadline().unwrap() - bench.now;
+    bench.now += RTT;
+    assert!(bench.feed(ack(64)).write_space);
+    assert_eq!(bench.engine.deadline(), None);
+
+    let fast = bench.write(64);
+
+    assert_eq!(fast, [Packet { seq: 64, stamp: Some((5010, 0)), ..general[0].clone() }]);
+    assert_eq!(bench.engine.deadline(), Some(bench.now + general_wait));
+    let totals = bench.info().totals;
+    assert_eq!((totals.bytes_sent, totals.bytes_acked, totals.data_segs_out), (128, 64, 2));
+}
+
+#[test]
+fn small_segments_stop_at_either_window() {
+    for (snd_wnd, sent) in [(60_000, 10), (45, 4)] {
+        let mut bench = Bench::new(Snapshot { snd_wnd, ..plain() }, nodelay());
+
+        assert_eq!((0..20).flat_map(|_| bench.write(10)).count(), sent);
+    }
+}
+
+#[test]
+fn nagle_holds_a_small_segment_only_behind_another_small_one() {
+    let mut bench = Bench::new(plain(), Options::default());
+    assert_eq!(spans(&bench.write(1100)), [(0, MSS), (MSS, 100)]);
+
+    assert_eq!(bench.write(10), []);
+    assert_eq!(bench.write(10), []);
+    assert_eq!(bench.answer_to(ack(MSS)), []);
+
+    assert_eq!(spans(&bench.answer_to(ack(1100))), [(1100, 20)]);
+}
+
+#[test]
+fn setting_nodelay_releases_what_nagle_held() {
+    let mut bench = Bench::new(plain(), Options::default());
+    bench.write(10);
+    bench.write(10);
+
+    bench.engine.set_options(&nodelay());
+
+    assert_eq!(spans(&bench.sent()), [(10, 10)]);
+}
+
+#[test]
+fn a_cork_passes_full_segments_and_holds_the_rest_until_removed() {
+    let mut bench = Bench::new(plain(), Options { cork: true, ..nodelay() });
+    assert_eq!(bench.write(600), []);
+    assert_eq!(spans(&bench.write(600)), [(0, MSS)]);
+
+    bench.engine.set_options(&nodelay());
+
+    assert_eq!(spans(&bench.sent()), [(MSS, 200)]);
+}
+
+#[test]
+fn more_is_awaited_for_200_ms_at_most() {
+    let mut bench = Bench::established();
+    bench.engine.written(10, true);
+    assert_eq!(bench.sent(), []);
+    assert_eq!(spans(&bench.write(5)), [(0, 15)]);
+    bench.feed(ack(15));
+
+    bench.engine.written(10, true);
+    assert_eq!(bench.sent(), []);
+    bench.now += 150 * MS;
+    bench.engine.written(10, true);
+    assert_eq!(bench.sent(), []);
+
+    assert_eq!(bench.expire(), (50 * MS, None));
+    assert_eq!(spans(&bench.sent()), [(15, 20)]);
+}
+
+/// RFC 9293 §3.8.6.2.1.
+#[test]
+fn a_sliver_of_window_is_used_only_after_a_timeout() {
+    let mut bench = Bench::new(Snapshot { snd_wnd: 300, max_window: 60_000, ..plain() }, nodelay());
+    assert_eq!(bench.write(2 * MSS), []);
+
+    assert_eq!(bench.expire(), (RTO, None));
+
+    assert_eq!(spans(&bench.sent()), [(0, 300)]);
+}
+
+#[test]
+fn a_peer_whose_whole_window_is_under_a_segment_is_not_kept_waiting() {
+    let mut bench = Bench::new(Snapshot { snd_wnd: 300, ..plain() }, nodelay());
+
+    assert_eq!(spans(&bench.write(2 * MSS)), [(0, 300)]);
+}
+
+#[test]
+fn the_peers_window_is_scaled_and_an_overtaken_one_is_ignored() {
+    let mut bench = Bench::new(Snapshot { snd_wscale: 7, ..plain() }, nodelay());
+
+    bench.feed(Packet { seq: 10, window: 3, ..ack(0) });
+    bench.feed(Packet { seq: 0, window: 900, ..ack(0) });
+
+    assert_eq!(bench.engine.snd_wnd(), 3 << 7);
+}
+
+#[test]
+fn an_offloaded_segment_spans_many_and_is_split_by_sack() {
+    let options = Options { segmentation_limit: 8500, ..nodelay() };
+    let mut bench = Bench::new(Snapshot { cwnd: 40, ..plain() }, options);
+    let sent = bench.write(8300);
+    assert_eq!(spans(&sent), [(0, 8000), (8000, 300)]);
+    assert_eq!((sent[0].segment_size, sent[1].segment_size), (1000, 0));
+    bench.now += RTT;
+
+    let repair = bench.answer_to(crate::peer::sack(2000, &[(4000, 8300)]));
+
+    assert_eq!(spans(&repair), [(2000, 2000)]);
+    assert_eq!((bench.info().sacked, bench.info().retrans), (5, 2));
+}
+
+#[test]
+fn what_a_full_device_refuses_is_still_owed() {
+    let mut bench = Bench::established();
+    bench.engine.written(3 * MSS as usize, false);
+
+    bench.engine.transmit(bench.now, |outgoing| outgoing.seq == Seq(0));
+
+    assert_eq!((bench.engine.snd_nxt(), bench.info().totals.segs_out), (Seq(MSS), 1));
+    assert_eq!(spans(&bench.sent()), [(MSS, MSS), (2 * MSS, MSS)]);
+}
+
+#[test]
+fn a_smaller_mss_applies_to_retransmissions_too() {
+    let mut bench = Bench::with_flight(Snapshot { sack: false, ..plain() }, 1);
+
+    bench.engine.set_mss(600);
+    bench.expire();
+
+    assert_eq!(spans(&bench.sent()), [(0, 600)]);
+    assert_eq!(spans(&bench.answer_to(ack(600))), [(600, 400)]);
+}
+
+#[test]
+fn writable_needs_a_third_of_the_buffer() {
+    let send_buffer = BufferLimit { size: 9000, locked: true, max: 1 << 20 };
+    let mut bench = Bench::new(plain(), Options { send_buffer, ..nodelay() });
+    bench.write(9000);
+    assert_eq!(bench.engine.send_space(), 0);
+
+    bench.feed(ack(2000));
+    assert_eq!((bench.engine.send_space(), bench.engine.writable()), (2000, false));
+    bench.feed(ack(3000));
+    assert_eq!((bench.engine.send_space(), bench.engine.writable()), (3000, true));
+}
+
+#[test]
+fn notsent_lowat_counts_only_unsent_bytes() {
+    let mut bench = Bench::new(plain(), Options { notsent_lowat: Some(4000), ..nodelay() });
+    bench.write(10 * MSS);
+    assert!(bench.engine.writable());
+
+    bench.write(2000);
+    assert!(!bench.engine.writable() && bench.engine.send_space() > 0);
+    bench.write(2000);
+    assert_eq!(bench.engine.send_space(), 0);
+}
+
+#[test]
+fn timestamps_continue_from_the_kernels_clock() {
+    for (microseconds, later) in [(false, 2), (true, 2999)] {
+        let timestamps = Some(Timestamps { value: u32::MAX, microseconds });
+        let mut bench = Bench::new(Snapshot { timestamps, ..stamped() }, nodelay());
+        bench.now += 3 * MS;
+
+        assert_eq!(bench.write(1)[0].stamp, Some((later, 0)));
+        assert_eq!(bench.engine.snapshot(bench.now).timestamps.unwrap().value, later);
+    }
+}
+
+#[test]
+fn a_snapshot_survives_the_round_trip() {
+    let snapshot = Snapshot {
+        snd_una: Seq(u32::MAX - 5),
+        snd_nxt: Seq(100),
+        write_end: Seq(900),
+        snd_wl1: Seq(40),
+        max_window: 70_000,
+        read_seq: Seq(10),
+        rcv_wup: Seq(30),
+        rcv_nxt: Seq(50),
+        snd_wscale: 3,
+        rcv_wscale: 9,
+        rttvar: 44,
+        cwnd: 17,
+        ssthresh: 12,
+        ..stamped()
+    };
+    let bench = Bench::new(snapshot, nodelay());
+
+    assert_eq!(bench.engine.snapshot(bench.now), snapshot);
+}
