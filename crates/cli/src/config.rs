@@ -121,6 +121,11 @@ fn assignment(line: &str) -> Option<(&str, &str)> {
 fn check_variables(lines: &[(usize, &str)]) -> (String, Vec<String>) {
     let mut mistakes = Vec::new();
     for (number, line) in lines {
+        // systemd and Docker take the comment for part of the value.
+        if line.contains(" #") && !line.ends_with(['"', '\'']) {
+            mistakes.push(format!("line {number}: a comment needs a line of its own"));
+            continue;
+        }
         match assignment(line).map(|pair| Settings::parse([pair]).warnings) {
             Some(warnings) => {
                 mistakes.extend(warnings.iter().map(|it| format!("line {number}: {it}")))

@@ -77,7 +77,8 @@ pub(crate) fn linkage(path: &Path) -> Option<Obstacle> {
         return Some(Obstacle::ThirtyTwoBit);
     }
     // The loader itself names no interpreter either, and it does honour LD_PRELOAD.
-    if path.canonicalize().ok()?.file_name()?.as_encoded_bytes().starts_with(b"ld-") {
+    let target = path.read_link().unwrap_or_else(|_| path.into());
+    if target.file_name()?.as_encoded_bytes().starts_with(b"ld-") {
         return None;
     }
     let table = field(std::mem::offset_of!(libc::Elf64_Ehdr, e_phoff), 8)?;

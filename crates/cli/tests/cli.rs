@@ -212,8 +212,10 @@ fn config_shows_sources_and_checks_both_kinds_of_file() {
     assert!(config["no_effect"]["VMA_FORK"].is_string());
     assert!(stdout("$SHUNT config --check config/shunt.conf").contains("use os tcp_server *:22\n"));
     assert!(stdout("$SHUNT config --check config/shunt.env").contains("eth1"));
-    let (status, _, stderr) = shell("$SHUNT config --check <(printf 'A=1\\n\\nSHUNT_TSO=2')");
+    let (status, _, stderr) =
+        shell("$SHUNT config --check <(printf 'A=1\\n\\nSHUNT_TSO=2\\nSHUNT_LOG_FILE=x # y')");
     assert!(status == 2 && stderr.contains("line 3: SHUNT_TSO"), "{stderr}");
+    assert!(stderr.contains("line 4: a comment needs"), "{stderr}");
 }
 
 #[test]

@@ -276,7 +276,7 @@ impl Syntax<Vec<String>> for Interfaces {
         const LONGEST_NAME: usize = 15;
         let mut names = Vec::<String>::new();
         for name in items(text) {
-            if name.len() > LONGEST_NAME || name.contains(['/', ':']) {
+            if name.len() > LONGEST_NAME || name.contains(['/', ':', '#']) {
                 return None;
             }
             if !names.iter().any(|known| known == name) {

@@ -73,6 +73,7 @@ fn a_wrong_value_keeps_the_default_and_names_the_choices() {
         ("SHUNT_SERVICE_CPUS=0-99999999999", "2,6-9"),
         ("SHUNT_SERVICE_CPUS=0x0", "2,6-9"),
         ("SHUNT_INTERFACES=../eth0", "eth0,eth1"),
+        ("SHUNT_INTERFACES=eth0 # fast", "eth0,eth1"),
         ("SHUNT_INTERFACE=eth0", "did you mean SHUNT_INTERFACES?"),
         ("SHUNT_LOG=debug", "did you mean SHUNT_LOG_"),
         ("SHUNT_WHATEVER=1", "`shunt config` lists them"),

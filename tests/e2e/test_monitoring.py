@@ -1,0 +1,138 @@
+"""Counters, `shunt top` and captures show the traffic that a test sent."""
+
+import json
+import signal
+import socket
+import subprocess
+from typing import Any
+
+import pytest
+
+from clients import receive_exactly
+from lab import PORT, SHUNT, Lab, Process, wait_until
+
+pytestmark = pytest.mark.needs_shunt
+
+MESSAGE = bytes(range(100))
+transports = pytest.mark.parametrize("transport", ["tcp", "udp"])
+
+
+def serve(lab: Lab, transport: str, **settings: str) -> tuple[Process, socket.socket]:
+    """A server that echoes in one process, and its client."""
+    listen = f"{transport}-listen:{PORT}"
+    server = lab.near.serve("socat", listen, "pipe", shunt=True, **settings)
+    kind = socket.SOCK_STREAM if transport == "tcp" else socket.SOCK_DGRAM
+    return server, lab.far.connect(lab.near, kind)
+
+
+def exchange(client: socket.socket, rounds: int) -> None:
+    for _ in range(rounds):
+        client.sendall(MESSAGE)
+        assert receive_exactly(client, len(MESSAGE)) == MESSAGE
+
+
+def accelerate(server: Process, client: socket.socket) -> None:
+    def is_accelerated() -> bool:
+        exchange(client, 50)
+        return any(each["accelerated"] for each in server.sockets())
+
+    wait_until("the socket is accelerated", is_accelerated)
+    exchange(client, 50)
+
+
+def stats(server: Process, *flags: str) -> str:
+    return subprocess.check_output(
+        [SHUNT, "stats", "--pid", str(server.popen.pid), *flags], text=True
+    )
+
+
+def process_report(server: Process) -> Any:
+    return json.loads(stats(server, "--json"))["processes"][0]
+
+
+@transports
+def test_counters_equal_the_traffic_on_both_paths_together(lab: Lab, transport: str) -> None:
+    server, client = serve(lab, transport)
+
+    exchange(client, 1000)
+
+    def both_paths(name: str) -> int:
+        totals = process_report(server)["totals"]
+        return int(totals[name] + totals[f"kernel_{name}"])
+
+    # A reply can arrive before its sender has counted it.
+    wait_until("the last reply is counted", lambda: both_paths("tx_bytes") >= 1000 * len(MESSAGE))
+    assert both_paths("tx_bytes") == both_paths("rx_bytes") == 1000 * len(MESSAGE)
+    assert both_paths("tx_packets") == both_paths("rx_packets") == 1000
+    totals = process_report(server)["totals"]
+    assert totals["tx_packets"] > 0 and totals["rx_packets"] > 0 and totals["adoptions"] >= 1
+    wait_until(
+        "the ring has counted them too",
+        lambda: process_report(server)["rings"][0]["tx_packets"] >= totals["tx_packets"],
+    )
+    (ring,) = process_report(server)["rings"]
+    assert (ring["interface"], ring["device"]) == ("wire0", lab.device)
+    export = stats(server, "--prometheus", "--verbose")
+    subprocess.run(["promtool", "check", "metrics"], input=export, text=True, check=True)
+
+
+@transports
+def test_tshark_finds_a_capture_sound(lab: Lab, transport: str) -> None:
+    server, client = serve(lab, transport, adopt="always")
+    accelerate(server, client)
+    capture = lab.folder / "capture.pcapng"
+    dump = lab.far.start(SHUNT, "dump", "--pid", server.popen.pid, "-w", capture)
+    wait_until("the capture has begun", lambda: "capturing" in dump.stderr)
+
+    exchange(client, 200)
+    dump.popen.send_signal(signal.SIGINT)
+    dump.finish()
+
+    checks = [f"-o{layer}.check_checksum:TRUE" for layer in ("ip", transport)]
+    names = ["ip.checksum.status", f"{transport}.checksum.status", "frame.interface_name"]
+    names += ["tcp.analysis.lost_segment", "frame.packet_flags_direction", f"{transport}.payload"]
+    fields = [word for name in names for word in ("-e", name)]
+    listing = subprocess.check_output(["tshark", "-nr", capture, *checks, "-Tfields", *fields])
+    rows = [line.split("\t") for line in listing.decode().splitlines()]
+    good = "1"
+    assert {tuple(row[:4]) for row in rows} == {(good, good, "wire0", "")}
+    for direction in 1, 2:
+        messages = [row for row in rows if int(row[4], 0) == direction and row[5] == MESSAGE.hex()]
+        # A busy machine can cause a retransmission, which the capture rightly shows.
+        assert len(messages) >= 200 if transport == "tcp" else len(messages) == 200
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_top_shows_the_socket_in_80_columns_and_quits(lab: Lab) -> None:
+    server, client = serve(lab, "tcp", adopt="always")
+    accelerate(server, client)
+    tmux = f"tmux -u -f /dev/null -S {lab.folder}/tmux"
+    top = f"{SHUNT} top --pid {server.popen.pid} --interval 100ms; echo status $?; cat"
+    lab.far.sh(f"{tmux} new-session -d -x 80 -y 24 '{top}'")
+
+    def shows(*texts: str) -> bool:
+        exchange(client, 10)
+        screen = lab.far.sh(f"{tmux} capture-pane -p")
+        return all(text in screen for text in texts)
+
+    wait_until("top draws", lambda: shows("socat", "shunt: wire0", "█", "SPIN-HITS", "q quits"))
+    lab.far.sh(f"{tmux} send-keys q")
+    wait_until("top quits", lambda: shows("status 0"))
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_a_closed_socket_is_logged_and_the_counters_go_with_the_process(lab: Lab) -> None:
+    log = lab.folder / "closed.%d"
+    server = lab.near.serve(
+        "redis-server", "--port", PORT, "--protected-mode", "no", shunt=True, stats_file=str(log)
+    )
+    with lab.far.connect(lab.near) as client:
+        client.sendall(b"PING\r\n")
+        assert receive_exactly(client, 7) == b"+PONG\r\n"
+
+    written = log.with_suffix(f".{server.popen.pid}")
+    wait_until("the socket is logged", lambda: "kernel_tx_bytes=7 " in written.read_text())
+    assert len(list(lab.stats_folder.iterdir())) == 1
+    server.popen.terminate()
+    server.finish()
+    assert not list(lab.stats_folder.iterdir())
