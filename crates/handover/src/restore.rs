@@ -41,8 +41,9 @@ impl Handover {
     /// The first step of hand-back, while the flow is still steered: puts all of the stream's
     /// published state and bytes, sent or not, into the socket. Never blocks.
     ///
-    /// After a failure the stream still holds the connection and the flow must stay steered. The
-    /// engine may carry on and try again later, or [`reset`](Self::reset) can end it.
+    /// After a failure the socket may be closed, but the stream still holds the connection and the
+    /// flow must stay steered. The engine may carry on and try again later, or
+    /// [`reset`](Self::reset) can end it.
     pub fn restore(&mut self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Failure> {
         self.restore_with(fd, stream, false)
     }
@@ -89,6 +90,7 @@ impl Handover {
             // Half a connection would retransmit on its own.
             Err(_) => {
                 let _ = kernel::repair(fd, Repair::On).and_then(|()| net::connect_unspec(fd));
+                let _ = settings::restore_limits(fd, stream);
             }
         }
         rebuilt

@@ -8,7 +8,7 @@ use shunt_sys::Errno;
 use crate::inject::Segment;
 use crate::kernel::{self, Repair};
 use crate::record::Phase;
-use crate::{Failure, Handover, Result, Stream, Switch, replay, settings};
+use crate::{Failure, Handover, Result, Stream, Switch, replay};
 
 /// Further than the largest window reaches, and not so far as to look old.
 const BEYOND_ANY_WINDOW: u32 = 3 << 29;
@@ -51,9 +51,6 @@ impl Handover {
         // challenges a near miss, which the kernel answers with an exact reset.
         for seq in [progress.sent, progress.acknowledged] {
             let _ = self.injector.send(saved.local, saved.remote, Segment::reset(seq));
-        }
-        if stream.phase() == Phase::Rebuilding {
-            let _ = settings::restore_limits(fd, stream);
         }
         let _ = thaw(fd, stream);
         abort(fd);

@@ -39,8 +39,8 @@ impl Vault {
         self.arena.file()
     }
 
-    /// Copies a stream out of a dead program's vault, believing nothing in it. `None` if it does
-    /// not hold the socket with this `cookie`; `EINVAL` if it contradicts itself.
+    /// Copies a stream out of a dead program's vault, believing nothing in it. `None` if it holds
+    /// no connection; `EINVAL` if it contradicts itself or is not for the socket with `cookie`.
     pub(crate) fn import(
         &self,
         foreign: BorrowedFd<'_>,
@@ -50,8 +50,11 @@ impl Vault {
         let mut record = Record::new_zeroed();
         read_exactly(foreign, offset, record.as_mut_bytes())?;
         let phase = Phase::decode(*record.live.phase.get_mut()).ok_or(Errno::INVAL)?;
-        if phase == Phase::Idle || record.saved.cookie != cookie {
+        if phase == Phase::Idle {
             return Ok(None);
+        }
+        if record.saved.cookie != cookie {
+            return Err(Errno::INVAL);
         }
         let (mut stream, progress) = (self.stream()?, Progress::of(&record.live));
         *stream.saved_mut() = record.saved;

@@ -112,7 +112,7 @@ impl Ward {
 
     /// Returns how many connections it had to reset.
     fn hand_back_all(&mut self) -> usize {
-        let (mut restored, mut resets) = (Vec::new(), 0);
+        let (mut restored, mut unknown, mut resets) = (Vec::new(), Vec::new(), 0);
         for (&record, socket) in &self.sockets {
             let (fd, foreign) = (socket.as_fd(), self.program_vault.as_fd());
             let imported = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)
@@ -122,13 +122,8 @@ impl Ward {
                     true => restored.push((fd, stream)),
                     false => resets += 1,
                 },
-                Ok(None) if !is_in_repair(fd) => {}
-                // Nothing is known of the connection, so the socket's stale reset must do.
-                Ok(None) | Err(_) => {
-                    let _ = kernel::undeafen(fd).and(kernel::repair(fd, Repair::OffSilently));
-                    resume::abort(fd);
-                    resets += 1;
-                }
+                Ok(None) => {}
+                Err(_) => unknown.push(fd),
             }
         }
 
@@ -143,6 +138,12 @@ impl Ward {
                 self.handover.reset(fd, &stream);
                 resets += 1;
             }
+        }
+        // Nothing is known of these connections, so the sockets' own stale resets must do.
+        for fd in unknown.into_iter().filter(|&fd| is_in_repair(fd)) {
+            let _ = kernel::undeafen(fd).and(kernel::repair(fd, Repair::OffSilently));
+            resume::abort(fd);
+            resets += 1;
         }
         resets
     }

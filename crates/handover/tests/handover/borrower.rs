@@ -1,0 +1,218 @@
+//! The least socket layer that can borrow one connection: a device, the engine and this crate.
+
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use shunt_device::{Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
+use shunt_handover::{Facts, Handover, Origin, Refusal, Stream, Vault, Watcher};
+use shunt_netdev::{Config, PacketDevice};
+use shunt_sys::Clock;
+use shunt_tcp::{Connection, HandBack, Outgoing, Segment};
+
+use crate::network::{FAR_MAC, IFINDEX, NEAR_MAC, PATIENCE, wait_until};
+use crate::traffic::Dice;
+
+pub(crate) struct Borrower {
+    pub(crate) device: PacketDevice,
+    pub(crate) handover: Handover,
+    pub(crate) vault: Vault,
+    pub(crate) watcher: Option<Watcher>,
+    pub(crate) origin: Origin,
+    /// The share of arriving frames to lose.
+    pub(crate) loss_percent: usize,
+    dice: Dice,
+}
+
+pub(crate) struct Loan<'a> {
+    pub(crate) fd: BorrowedFd<'a>,
+    pub(crate) facts: Facts,
+    pub(crate) stream: Stream,
+    pub(crate) engine: Connection,
+    pub(crate) ending: Option<HandBack>,
+}
+
+impl Borrower {
+    pub(crate) fn new() -> Self {
+        let config = Config { receive_slots: 512, max_flows: 16, ..Config::new(IFINDEX, 1500) };
+        Self {
+            device: PacketDevice::open(&config).unwrap(),
+            handover: Handover::open().unwrap(),
+            vault: Vault::new().unwrap(),
+            watcher: None,
+            origin: Origin::Accepted,
+            loss_percent: 0,
+            dice: Dice(1),
+        }
+    }
+
+    pub(crate) fn try_adopt<'a>(&mut self, socket: &'a TcpStream) -> Result<Loan<'a>, Refusal> {
+        let fd = socket.as_fd();
+        let facts = self.handover.inspect(fd)?;
+        let mut stream = self.vault.stream().unwrap();
+        if let Some(watcher) = &mut self.watcher {
+            watcher.guard(&stream, fd).unwrap();
+        }
+        self.device.steer(&flow(&facts), Delivery::Exclusive, 1).unwrap();
+        let now = Clock::exact();
+        match shunt_handover::freeze(fd, &facts, self.origin, &mut stream, now) {
+            Ok(snapshot) => {
+                let engine = Connection::new(&snapshot, &facts.options, now);
+                Ok(Loan { fd, facts, stream, engine, ending: None })
+            }
+            Err(refusal) => {
+                self.unsteer(&facts, &stream, fd);
+                self.release(&stream);
+                Err(refusal)
+            }
+        }
+    }
+
+    pub(crate) fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Loan<'a> {
+        let mut loan = None;
+        wait_until("the socket is adopted", || {
+            match self.try_adopt(socket) {
+                Ok(adopted) => loan = Some(adopted),
+                Err(refusal) => assert!(refusal.is_temporary(), "{refusal}"),
+            }
+            loan.is_some()
+        });
+        loan.unwrap()
+    }
+
+    /// Takes in what has arrived, runs the timers and sends what is due.
+    pub(crate) fn turn(&mut self, loan: &mut Loan<'_>) {
+        while let Some(frame) = self.device.receive() {
+            if self.dice.below(100) >= self.loss_percent {
+                loan.take_in(&frame.bytes[ETHERNET_HEADER_LEN..]);
+            }
+        }
+        let Loan { facts, stream, engine, .. } = loan;
+        engine.handle_timeout(Clock::exact());
+        engine.transmit(Clock::exact(), |outgoing| {
+            stream.publish_sent(stream.progress().sent.later(outgoing.seq + outgoing.len as u32));
+            let frame = Frame {
+                headers: &headers(facts, outgoing),
+                payload: stream.send_ring().slices(outgoing.seq, outgoing.len),
+                protocol: Protocol::Tcp,
+                ipv6: facts.local.ip().to_canonical().is_ipv6(),
+                key: None,
+                segment_size: 0,
+                dummy: false,
+            };
+            self.device.send(&frame).is_ok()
+        });
+        stream.publish_window_end(engine.window_edge());
+        self.device.flush();
+    }
+
+    pub(crate) fn turn_until(
+        &mut self,
+        loan: &mut Loan<'_>,
+        mut done: impl FnMut(&mut Loan) -> bool,
+    ) {
+        wait_until("the engine gets there", || {
+            self.turn(loan);
+            done(loan)
+        });
+    }
+
+    pub(crate) fn hand_back(&mut self, mut loan: Loan<'_>) {
+        loan.stream.set_grown_buffers(loan.engine.send_buffer(), loan.engine.receive_buffer());
+        self.handover.restore(loan.fd, &mut loan.stream).unwrap();
+        self.finish(loan);
+    }
+
+    /// Everything after `restore`.
+    pub(crate) fn finish(&mut self, loan: Loan<'_>) {
+        let Loan { fd, facts, stream, engine, ending } = loan;
+        for &held in engine.out_of_order() {
+            self.handover.replay_held(&stream, held).unwrap();
+        }
+        match ending {
+            Some(HandBack::Fin) => self.handover.replay_fin(fd, &stream, engine.rcv_nxt()).unwrap(),
+            Some(_) => self.handover.replay_reset(fd, &stream, engine.rcv_nxt()).unwrap(),
+            None => {}
+        }
+        self.unsteer(&facts, &stream, fd);
+        self.handover.resume(fd, &stream).unwrap();
+        self.release(&stream);
+    }
+
+    pub(crate) fn unsteer(&mut self, facts: &Facts, stream: &Stream, fd: BorrowedFd<'_>) {
+        self.device.unsteer(&flow(facts)).unwrap();
+        while let Some(frame) = self.device.receive() {
+            // A frame of an earlier connection is refused.
+            let _ = self.handover.replay(fd, stream, &frame.bytes[ETHERNET_HEADER_LEN..]);
+        }
+    }
+
+    fn release(&mut self, stream: &Stream) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.release(stream, PATIENCE).unwrap();
+        }
+    }
+}
+
+impl Loan<'_> {
+    /// Writes as much as there is room for.
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> usize {
+        let (len, end) = (bytes.len().min(self.engine.send_space()), self.engine.write_end());
+        self.stream.reserve_send(self.stream.progress().queued() + len).unwrap();
+        self.stream.send_ring_mut().write(end, &bytes[..len]);
+        self.stream.publish_written(end + len as u32);
+        self.engine.written(len, false);
+        len
+    }
+
+    pub(crate) fn read(&mut self, most: usize) -> Vec<u8> {
+        let len = most.min(self.engine.readable());
+        let bytes = self.stream.receive_ring().slices(self.engine.read_seq(), len).concat();
+        self.engine.consumed(len);
+        self.stream.publish_read(self.engine.read_seq());
+        bytes
+    }
+
+    fn take_in(&mut self, packet: &[u8]) {
+        let Self { facts, stream, engine, ending, .. } = self;
+        let word = |bytes: &[u8], at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
+        let tcp = match packet[0] >> 4 {
+            4 => &packet[20..word(packet, 2).into()],
+            _ => &packet[40..][..word(packet, 4).into()],
+        };
+        if (word(tcp, 0), word(tcp, 2)) != (facts.remote.port(), facts.local.port()) {
+            return;
+        }
+        let (segment, read) = (Segment::parse(tcp, false).unwrap(), engine.read_seq());
+        let outcome = engine.handle_segment(Clock::exact(), &segment, |seq, bytes, _| {
+            stream.reserve_receive((seq - read) as usize + bytes.len()).unwrap();
+            stream.receive_ring_mut().write(seq, bytes);
+            true
+        });
+        stream.publish_received(engine.rcv_nxt());
+        stream.publish_acknowledged(engine.snd_una(), engine.snd_wnd());
+        *ending = ending.or(outcome.hand_back);
+    }
+}
+
+pub(crate) fn flow(facts: &Facts) -> FlowKey {
+    FlowKey::new(Protocol::Tcp, facts.local, Some(facts.remote))
+}
+
+fn headers(facts: &Facts, outgoing: &Outgoing<'_>) -> Vec<u8> {
+    let mut tcp = [0; 60];
+    let tcp_len = outgoing.write_header(&mut tcp);
+    tcp[..2].copy_from_slice(&facts.local.port().to_be_bytes());
+    tcp[2..4].copy_from_slice(&facts.remote.port().to_be_bytes());
+    let octets = |address: SocketAddr| match address.ip().to_canonical() {
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let (source, destination) = (octets(facts.local), octets(facts.remote));
+    let macs = if source.ends_with(&[1]) { [FAR_MAC, NEAR_MAC] } else { [NEAR_MAC, FAR_MAC] };
+    let len = |header: usize| ((header + tcp_len + outgoing.len) as u16).to_be_bytes();
+    let type_and_ip = match source.len() {
+        4 => [&[0x08, 0, 0x45, 0][..], &len(20), &[0, 0, 0x40, 0, 64, 6, 0, 0]].concat(),
+        _ => [&[0x86, 0xdd, 0x60, 0, 0, 0][..], &len(0), &[6, 64]].concat(),
+    };
+    [macs.as_flattened(), &type_and_ip, &source, &destination, &tcp[..tcp_len]].concat()
+}

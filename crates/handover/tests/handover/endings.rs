@@ -1,0 +1,125 @@
+//! Connections that end during a loan.
+
+use std::io::{ErrorKind, Read};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use shunt_device::Device;
+use shunt_handover::collect_straggler;
+
+use crate::borrower::{Borrower, flow};
+use crate::hand_back::let_stragglers_in;
+use crate::network::{Family, Network, shell, tcp_info, wait_until};
+use crate::traffic::{expect, pattern, send};
+
+const CLOSE: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
+
+pub(crate) fn next_read(mut socket: &TcpStream) -> Result<usize, ErrorKind> {
+    socket.read(&mut [0]).map_err(|error| error.kind())
+}
+
+fn abort(socket: TcpStream) {
+    rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)).unwrap();
+}
+
+#[test]
+fn a_fin_follows_the_unread_bytes() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    for family in Family::ALL {
+        let (near, far) = network.accepted(family);
+        let mut loan = borrower.adopt(&near);
+        send(&far, 0..2000);
+        far.shutdown(std::net::Shutdown::Write).unwrap();
+        borrower.turn_until(&mut loan, |loan| loan.ending.is_some());
+        borrower.hand_back(loan);
+
+        assert_eq!(tcp_info(&near).tcpi_state, CLOSE_WAIT);
+        expect(&near, 0..2000);
+        assert_eq!(next_read(&near), Ok(0));
+        send(&near, 0..100);
+        expect(&far, 0..100);
+    }
+}
+
+#[test]
+fn a_reset_is_not_swallowed_by_the_unsent_bytes() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    for family in Family::ALL {
+        let (near, far) = network.connected(family);
+        let mut loan = borrower.adopt(&near);
+        send(&far, 0..300);
+        abort(far);
+        borrower.turn_until(&mut loan, |loan| loan.ending.is_some());
+        loan.write(&pattern(0..5000));
+        borrower.hand_back(loan);
+
+        assert_eq!(tcp_info(&near).tcpi_state, CLOSE);
+        expect(&near, 0..300);
+        assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));
+    }
+}
+
+#[test]
+fn a_straggling_reset_is_replayed() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (near, far) = network.accepted(Family::V4);
+    let mut loan = borrower.adopt(&near);
+    let_stragglers_in(&mut borrower, &loan, || {
+        send(&far, 0..300);
+        abort(far);
+        wait_until("the reset arrives", || tcp_info(&near).tcpi_state == CLOSE);
+    });
+    assert!(collect_straggler(loan.fd, &mut loan.stream).unwrap().ended);
+    borrower.hand_back(loan);
+    expect(&near, 0..300);
+    assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));
+}
+
+#[test]
+fn a_timed_out_connection_gives_its_unread_bytes_and_then_etimedout() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    for (family, queued, peer_window) in
+        [(Family::V4, 0, 9000), (Family::V6, 3000, 9000), (Family::V4, 3000, 0)]
+    {
+        let (near, far) = network.accepted(family);
+        let mut loan = borrower.adopt(&near);
+        send(&far, 0..300);
+        borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 300);
+        loan.write(&pattern(0..queued));
+        loan.stream.publish_acknowledged(loan.engine.snd_una(), peer_window);
+        borrower.handover.restore_timed_out(loan.fd, &mut loan.stream).unwrap();
+        borrower.finish(loan);
+
+        expect(&near, 0..300);
+        assert_eq!(next_read(&near), Err(ErrorKind::TimedOut));
+    }
+}
+
+#[test]
+fn the_last_resort_resets_both_ends() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (near, far) = network.accepted(Family::V6);
+    let mut loan = borrower.adopt(&near);
+    loan.write(&pattern(0..5000));
+    borrower.turn_until(&mut loan, |loan| loan.stream.progress().queued() == 0);
+    borrower.device.unsteer(&flow(&loan.facts)).unwrap();
+    borrower.handover.reset(loan.fd, &loan.stream);
+
+    expect(&far, 0..5000);
+    assert_eq!(next_read(&far), Err(ErrorKind::ConnectionReset));
+    assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));
+    assert_eq!(next_read(&near), Ok(0));
+}
+
+#[test]
+fn a_socket_that_lost_its_address_is_aborted() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (near, _far) = network.accepted(Family::V4);
+    let mut loan = borrower.adopt(&near);
+    shell("ip address del 10.9.0.1/24 dev wire");
+    let failure = borrower.handover.restore(loan.fd, &mut loan.stream).unwrap_err();
+    assert_eq!(failure.step, "bind");
+    borrower.handover.reset(loan.fd, &loan.stream);
+    assert_eq!(next_read(&near), Err(ErrorKind::ConnectionAborted));
+}

@@ -1,0 +1,28 @@
+//! Real sockets in private network namespaces, borrowed by the real engine and device.
+
+mod borrower;
+mod cycles;
+mod endings;
+mod hand_back;
+mod network;
+mod owner;
+mod refusals;
+mod traffic;
+mod vault;
+mod watcher;
+
+use std::ffi::{CStr, c_char, c_int};
+
+/// Lets this binary also be the watcher and the program that dies, chosen by its zeroth argument.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static PLAY_ROLE: extern "C" fn(c_int, *const *const c_char) = play_role;
+
+extern "C" fn play_role(_count: c_int, arguments: *const *const c_char) {
+    // SAFETY: glibc passes `argv` to initialisers.
+    match unsafe { CStr::from_ptr(*arguments) }.to_bytes() {
+        b"watcher" => std::process::exit(shunt_handover::watch()),
+        b"owner" => owner::run(),
+        _ => {}
+    }
+}
