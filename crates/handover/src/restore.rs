@@ -49,8 +49,8 @@ impl Handover {
     }
 
     /// [`restore`](Self::restore) for a connection that has timed out. The socket hears nothing
-    /// more, and the kernel ends it with `ETIMEDOUT` at its first retransmission timeout: in about
-    /// 30 ms, or 200 ms before Linux 6.15, or up to 3 s without timestamps.
+    /// more, and the kernel ends it with `ETIMEDOUT` at its first retransmission timeout: in some tens
+    /// of ms, or 200 ms before Linux 6.15, or up to 3 s without timestamps.
     pub fn restore_timed_out(
         &mut self,
         fd: BorrowedFd<'_>,
