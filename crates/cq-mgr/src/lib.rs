@@ -85,12 +85,12 @@ impl CompletionQueue {
     /// The next entry, if the card has written it.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<&Cqe> {
+        let entry = self.next_entry();
         if !self.is_ready() {
             return None;
         }
-        barrier::from_device();
-        let entry = self.next_entry();
         self.consumed = self.consumed.wrapping_add(1);
+        barrier::from_device();
         // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
         Some(unsafe { entry.cast().as_ref() })
     }

@@ -1,5 +1,7 @@
 //! Raw-packet WQEs, laid out as libmlx5 lays them out.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use shunt_mlx5::wqe::{
     DataSegment, EthernetSegment, InlineSegment, MIN_INLINE_HEADER, Opcode, SEGMENT,
 };
@@ -25,7 +27,7 @@ impl PacketOptions {
 
 impl SendQueue {
     /// Posts a frame that is copied whole into the WQE. `headers` holds more than 18 bytes.
-    #[inline(always)]
+    #[inline]
     pub fn post_inline(
         &mut self,
         headers: &[u8],
@@ -33,30 +35,26 @@ impl SendQueue {
         options: PacketOptions,
         tracking: Tracking,
     ) -> Result<(), PostError> {
-        let Some((link, rest @ [_, ..])) = headers.split_first_chunk::<MIN_INLINE_HEADER>() else {
-            return Err(PostError::BadSize);
-        };
-        let data_len = rest.len().saturating_add(payload[0].len() + payload[1].len());
-        let body_len = data_len.saturating_add(INLINE_OVERHEAD + MIN_INLINE_HEADER);
-        let ethernet = EthernetSegment::new(options.checksums, 0, MIN_INLINE_HEADER as u16);
-        self.post(
+        let frame = InlineFrame::new(headers, payload, options).ok_or(PostError::BadSize)?;
+        self.post(options.opcode(Opcode::Send), frame.body_len(), tracking, |body| {
+            frame.write(body)
+        })
+    }
+
+    /// As [`post_inline`](Self::post_inline), through [`post_quickly`](Self::post_quickly).
+    #[inline(always)]
+    pub fn post_inline_quickly(
+        &mut self,
+        headers: &[u8],
+        payload: &[u8],
+        options: PacketOptions,
+    ) -> bool {
+        let Some(frame) = InlineFrame::new(headers, [payload, &[]], options) else { return false };
+        self.post_quickly(
             options.opcode(Opcode::Send),
-            body_len,
-            tracking,
+            frame.body_len(),
             #[inline(always)]
-            |body| {
-                // SAFETY: `body` has `body_len` bytes, the sum of these pieces.
-                unsafe {
-                    let to = append(body.as_mut_ptr(), ethernet.as_bytes());
-                    let to = append(to, link);
-                    let to = append(to, InlineSegment::new(data_len as u32).as_bytes());
-                    let to = append_short(to, rest);
-                    let to = append_short(to, payload[0]);
-                    if !payload[1].is_empty() {
-                        append(to, payload[1]);
-                    }
-                }
-            },
+            |body| frame.write(body),
         )
     }
 
@@ -94,8 +92,52 @@ impl SendQueue {
     }
 }
 
-/// What an inline WQE holds beside its control segment and its frame.
-const INLINE_OVERHEAD: usize = size_of::<EthernetSegment>() + size_of::<InlineSegment>();
+/// A frame to be written as an Ethernet segment with its first 18 bytes, and an inline segment.
+#[derive(Clone, Copy)]
+struct InlineFrame<'a> {
+    start: &'a [u8; MIN_INLINE_HEADER],
+    other_headers: &'a [u8],
+    payload: [&'a [u8]; 2],
+    checksums: bool,
+}
+
+impl<'a> InlineFrame<'a> {
+    #[inline(always)]
+    fn new(headers: &'a [u8], payload: [&'a [u8]; 2], options: PacketOptions) -> Option<Self> {
+        let (start, other_headers) = headers.split_first_chunk()?;
+        let checksums = options.checksums;
+        (!other_headers.is_empty()).then_some(Self { start, other_headers, payload, checksums })
+    }
+
+    /// No sum of slices' lengths overflows: a 64-bit address space is far from full.
+    #[inline(always)]
+    fn data_len(&self) -> usize {
+        self.other_headers.len() + self.payload[0].len() + self.payload[1].len()
+    }
+
+    #[inline(always)]
+    fn body_len(&self) -> usize {
+        size_of::<EthernetSegment>()
+            + MIN_INLINE_HEADER
+            + size_of::<InlineSegment>()
+            + self.data_len()
+    }
+
+    #[inline(always)]
+    fn write(&self, body: &mut [u8]) {
+        let Some(body) = body.get_mut(..self.body_len()) else { return };
+        let ethernet = EthernetSegment::new(self.checksums, 0, MIN_INLINE_HEADER as u16);
+        // SAFETY: `body` is as long as these pieces together.
+        unsafe {
+            let to = append(body.as_mut_ptr(), ethernet.as_bytes());
+            let to = append(to, self.start);
+            let to = append(to, InlineSegment::new(self.data_len() as u32).as_bytes());
+            let to = append_short(to, self.other_headers);
+            let to = append_short(to, self.payload[0]);
+            append_short(to, self.payload[1]);
+        }
+    }
+}
 
 /// Copies `bytes` to `to` and returns where they end.
 ///
@@ -110,23 +152,47 @@ unsafe fn append(to: *mut u8, bytes: &[u8]) -> *mut u8 {
     }
 }
 
-/// As [`append`], but a usual header or message takes two overlapping moves in place of a call.
+/// As [`append`], but with overlapping moves in place of a call, which is quicker for few bytes.
 ///
 /// # Safety
 /// As for [`append`].
 #[inline(always)]
 unsafe fn append_short(to: *mut u8, bytes: &[u8]) -> *mut u8 {
-    let len = bytes.len();
-    // SAFETY: each arm writes within `len` bytes of `to`.
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    // SAFETY: every move ends at or before `len`.
     unsafe {
-        let both_ends = |width: usize| {
-            append(to, &bytes[..width]);
-            append(to.add(len - width), &bytes[len - width..])
-        };
-        match len {
-            33..=64 => both_ends(32),
-            16..=32 => both_ends(16),
-            _ => append(to, bytes),
+        if len > 32 {
+            move_bytes::<32>(from, to, 0);
+            let mut done = 32;
+            while done + 32 < len {
+                move_bytes::<32>(from, to, done);
+                // Keeps the compiler from turning the loop back into a call.
+                compiler_fence(Ordering::Release);
+                done += 32;
+            }
+            move_bytes::<32>(from, to, len - 32);
+        } else if len >= 16 {
+            move_bytes::<16>(from, to, 0);
+            move_bytes::<16>(from, to, len - 16);
+        } else if len >= 8 {
+            move_bytes::<8>(from, to, 0);
+            move_bytes::<8>(from, to, len - 8);
+        } else if len >= 4 {
+            move_bytes::<4>(from, to, 0);
+            move_bytes::<4>(from, to, len - 4);
+        } else if len != 0 {
+            move_bytes::<1>(from, to, 0);
+            move_bytes::<1>(from, to, len / 2);
+            move_bytes::<1>(from, to, len - 1);
         }
+        to.add(len)
     }
+}
+
+/// # Safety
+/// `N` bytes at `offset` are readable from `from` and writable from `to`, and do not overlap.
+#[inline(always)]
+unsafe fn move_bytes<const N: usize>(from: *const u8, to: *mut u8, offset: usize) {
+    // SAFETY: this function's contract.
+    unsafe { to.add(offset).copy_from_nonoverlapping(from.add(offset), N) }
 }

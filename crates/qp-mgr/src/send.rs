@@ -7,6 +7,8 @@ use shunt_mlx5::doorbell::{Record, SendRegister};
 use shunt_mlx5::wqe::{BLOCK, ControlSegment, MAX_SEGMENTS, Opcode, SEGMENT};
 use shunt_mlx5::{BadGeometry, barrier};
 
+const LONGEST_BODY: usize = (MAX_SEGMENTS - 1) * SEGMENT;
+
 /// Where a send queue lies, as its creator reports.
 #[derive(Clone, Copy, Debug)]
 pub struct SendMemory {
@@ -60,14 +62,16 @@ pub enum PostError {
 #[derive(Clone, Copy, Debug)]
 struct Signalled {
     first: u16,
-    end: u16,
+    end: u32,
     mark: u32,
 }
 
 /// Where a WQE that runs off the ring's end is put together.
 #[derive(Debug)]
 #[repr(align(64))]
-struct Staging([u8; (MAX_SEGMENTS + 1) * SEGMENT]);
+struct Staging {
+    _bytes: [u8; (MAX_SEGMENTS + 1) * SEGMENT],
+}
 
 /// The posting end of a send queue.
 ///
@@ -75,24 +79,29 @@ struct Staging([u8; (MAX_SEGMENTS + 1) * SEGMENT]);
 #[derive(Debug)]
 pub struct SendQueue {
     ring: NonNull<u8>,
-    blocks: u16,
-    usable_blocks: u16,
-    /// Block counters, which wrap: `tail <= rung <= last or head`, and `last < head`.
-    head: u16,
-    last: u16,
-    rung: u16,
-    tail: u16,
+    blocks: u32,
+    usable_blocks: u32,
+    /// Blocks written, told to the card, and completed. The card sees the low 16 bits.
+    head: u32,
+    rung: u32,
+    tail: u32,
+    /// How many blocks from `head` on are known to be free, and short of the ring's end.
+    straight: u32,
+    /// The latest WQE, in one piece, and its length.
+    last: NonNull<u8>,
+    last_blocks: u32,
     /// Posts left up to and including the next signalled one.
     until_signal: u32,
     signal_every: u32,
-    blueflame_blocks: u16,
+    blueflame_blocks: u32,
     number: u32,
     /// WQEs up to the latest signalled one.
     counted_wqes: u64,
     record: Record,
     register: SendRegister,
     signalled: VecDeque<Signalled>,
-    staging: Box<Staging>,
+    /// One element. Unlike a box, a vector may move while `last` points into it.
+    staging: Vec<Staging>,
 }
 
 // SAFETY: the queue is its memory's only user in the process, and is tied to no thread.
@@ -110,36 +119,38 @@ impl SendQueue {
         }
         let half = memory.blueflame_size as usize;
         let addresses = memory.ring.addr().get() | memory.register.addr().get();
-        if !(addresses | half).is_multiple_of(BLOCK) || half > size_of::<Staging>() {
+        if !(addresses | half).is_multiple_of(BLOCK) {
             return Err(BadGeometry("send queue alignment or BlueFlame size"));
         }
         // Several completions are due in each lap, so the ring seldom fills for want of one.
         let signal_every = policy.signal_every.clamp(1, usable_blocks / 4);
         Ok(Self {
             ring: memory.ring,
-            blocks: memory.blocks as u16,
-            usable_blocks: usable_blocks as u16,
+            blocks: memory.blocks,
+            usable_blocks,
             head: 0,
-            last: 0,
             rung: 0,
             tail: 0,
+            straight: 0,
+            last: memory.ring,
+            last_blocks: 0,
             until_signal: signal_every,
             signal_every,
-            blueflame_blocks: if policy.blueflame { (half / BLOCK) as u16 } else { 0 },
+            blueflame_blocks: if policy.blueflame { (half / BLOCK) as u32 } else { 0 },
             number: memory.number,
             counted_wqes: 0,
             // SAFETY: the caller vouches for the record.
             record: unsafe { Record::new(memory.record, Record::SEND) },
             // SAFETY: the caller vouches for the register, whose shape was checked above.
             register: unsafe { SendRegister::new(memory.register, half) },
-            signalled: VecDeque::with_capacity(memory.blocks as usize),
-            staging: Box::new(Staging([0; size_of::<Staging>()])),
+            signalled: VecDeque::with_capacity(usable_blocks as usize),
+            staging: vec![Staging { _bytes: [0; size_of::<Staging>()] }],
         })
     }
 
     /// Posts a WQE. `fill` writes the `body_len` bytes after its control segment, and gets exactly
     /// that many. The card learns of it at the next [`ring`](Self::ring).
-    #[inline(always)]
+    #[inline]
     pub fn post(
         &mut self,
         opcode: Opcode,
@@ -147,15 +158,49 @@ impl SendQueue {
         tracking: Tracking,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), PostError> {
-        if body_len > (MAX_SEGMENTS - 1) * SEGMENT {
+        if body_len > LONGEST_BODY || blocks_for(body_len) >= self.usable_blocks {
             return Err(PostError::BadSize);
         }
-        let blocks = (SEGMENT + body_len).div_ceil(BLOCK);
-        if usize::from(self.head.wrapping_sub(self.tail)) + blocks >= self.usable_blocks.into() {
-            return Err(self.refusal(blocks));
+        let (blocks, free) = (blocks_for(body_len), self.usable_blocks - self.outstanding());
+        if blocks >= free {
+            return Err(PostError::Full);
         }
-        self.write(opcode, body_len, tracking, fill);
+        let signal = tracking.signal || self.until_signal == 1;
+        if signal {
+            self.await_completion(blocks, tracking.mark);
+        } else {
+            self.until_signal -= 1;
+        }
+        let to_end = self.blocks - (self.head & (self.blocks - 1));
+        self.straight = to_end.min(free - 1).saturating_sub(blocks);
+        let place = if blocks > to_end { self.staging_area() } else { self.block(self.head) };
+        self.write(place, opcode, body_len, signal, fill);
+        if blocks > to_end {
+            self.unstage();
+        }
         Ok(())
+    }
+
+    /// As [`post`](Self::post) in the usual case: unsignalled, in one piece, and with room known to
+    /// be free. In any other it does nothing and returns false. It makes no call.
+    #[inline(always)]
+    pub fn post_quickly(
+        &mut self,
+        opcode: Opcode,
+        body_len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        if body_len > LONGEST_BODY {
+            return false;
+        }
+        let Some(straight) = self.straight.checked_sub(blocks_for(body_len)) else { return false };
+        if self.until_signal == 1 {
+            return false;
+        }
+        self.straight = straight;
+        self.until_signal -= 1;
+        self.write(self.block(self.head), opcode, body_len, false, fill);
+        true
     }
 
     /// Makes sure that a completion is due for everything posted, with a NOP if need be.
@@ -163,29 +208,28 @@ impl SendQueue {
     /// `mark` is as in [`Tracking`]. Follow it with [`ring`](Self::ring).
     pub fn signal(&mut self, mark: u32) {
         if self.until_signal != self.signal_every {
-            self.write(Opcode::Nop, 0, Tracking { mark, signal: true }, |_| ());
+            self.await_completion(1, mark);
+            self.straight = 0;
+            self.write(self.block(self.head), Opcode::Nop, 0, true, |_| ());
         }
     }
 
     /// Tells the card about every WQE posted since the last call. Returns whether there was any.
     #[inline(always)]
     pub fn ring(&mut self) -> bool {
-        if self.rung == self.head {
+        let blocks = self.head.wrapping_sub(self.rung);
+        if blocks == 0 {
             return false;
         }
-        let (lone, blocks) = (self.rung == self.last, self.head.wrapping_sub(self.last));
-        let wqe = self.block(self.last);
-        let wraps = self.wraps(self.last, blocks.into());
         self.rung = self.head;
         barrier::to_device();
-        self.record.store(self.head.into());
-        if lone && blocks <= self.blueflame_blocks {
-            let whole = if wraps { self.staged() } else { wqe };
-            // SAFETY: the WQE is whole in the ring or still in the staging area, and fits a half.
-            unsafe { self.register.push(whole, blocks.into()) };
+        self.record.store(self.head & 0xffff);
+        if blocks == self.last_blocks && blocks <= self.blueflame_blocks {
+            // SAFETY: `last` is the only new WQE, whole and aligned, and it fits a half.
+            unsafe { self.register.push(self.last, blocks as usize) };
         } else {
-            // SAFETY: a block is aligned and longer than 8 bytes.
-            self.register.ring(unsafe { wqe.cast().read() });
+            // SAFETY: a WQE is aligned and longer than 8 bytes.
+            self.register.ring(unsafe { self.last.cast().read() });
         }
         true
     }
@@ -215,75 +259,69 @@ impl SendQueue {
     pub fn reset(&mut self) {
         self.counted_wqes = self.posted();
         self.until_signal = self.signal_every;
-        (self.head, self.last, self.rung, self.tail) = (0, 0, 0, 0);
+        (self.head, self.rung, self.tail, self.straight) = (0, 0, 0, 0);
         self.signalled.clear();
         self.record.store(0);
     }
 
-    /// The caller has checked that the WQE is of a legal size and that there is room.
+    /// `place` is the staging area, or the block at `head` with enough free ones in a row after it.
     #[inline(always)]
     fn write(
         &mut self,
+        place: NonNull<u8>,
         opcode: Opcode,
         body_len: usize,
-        tracking: Tracking,
+        signal: bool,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let segments = (SEGMENT + body_len).div_ceil(SEGMENT);
-        let blocks = (SEGMENT + body_len).div_ceil(BLOCK);
-        let first = self.head;
-        let wraps = self.wraps(first, blocks);
-        let wqe = if wraps { self.staged() } else { self.block(first) };
-        self.last = first;
-        self.head = first.wrapping_add(blocks as u16);
-        self.until_signal -= 1;
-        let signal = tracking.signal || self.until_signal == 0;
-        let control = ControlSegment::new(opcode, first, self.number, segments, signal);
-        // SAFETY: `wqe` has room for `blocks`, which the card does not own, so they are ours alone.
+        let segments = (body_len + (2 * SEGMENT - 1)) / SEGMENT;
+        let control = ControlSegment::new(opcode, self.head as u16, self.number, segments, signal);
+        (self.last, self.last_blocks) = (place, blocks_for(body_len));
+        self.head = self.head.wrapping_add(self.last_blocks);
+        // SAFETY: the card does not own the place, which is long enough, so it is ours alone.
         fill(unsafe {
-            wqe.cast().write(control);
-            NonNull::slice_from_raw_parts(wqe.add(SEGMENT), body_len).as_mut()
+            place.cast().write(control);
+            NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
         });
-        if signal || wraps {
-            self.finish_rare(signal, wraps, tracking.mark);
-        }
     }
 
-    #[cold]
-    fn finish_rare(&mut self, signal: bool, wraps: bool, mark: u32) {
-        if wraps {
-            let blocks = self.head.wrapping_sub(self.last);
-            for (index, block) in (0..blocks).zip(self.staging.0.chunks_exact(BLOCK)) {
-                let to = self.block(self.last.wrapping_add(index));
-                // SAFETY: the block belongs to the WQE being posted.
-                unsafe { to.copy_from_nonoverlapping(NonNull::from(block).cast(), BLOCK) };
-            }
-        }
-        if signal {
-            self.signalled.push_back(Signalled { first: self.last, end: self.head, mark });
-            self.counted_wqes = self.posted();
-            self.until_signal = self.signal_every;
-        }
+    fn outstanding(&self) -> u32 {
+        self.head.wrapping_sub(self.tail)
     }
 
+    /// Accounts for a signalled WQE that is about to begin.
+    fn await_completion(&mut self, blocks: u32, mark: u32) {
+        let (first, end) = (self.head as u16, self.head.wrapping_add(blocks));
+        self.signalled.push_back(Signalled { first, end, mark });
+        self.counted_wqes = self.posted() + 1;
+        self.until_signal = self.signal_every;
+    }
+
+    /// Copies the latest WQE from the staging area into the ring.
     #[cold]
-    fn refusal(&self, blocks: usize) -> PostError {
-        if blocks < self.usable_blocks.into() { PostError::Full } else { PostError::BadSize }
+    fn unstage(&mut self) {
+        let first = self.head.wrapping_sub(self.last_blocks);
+        for index in 0..self.last_blocks {
+            let to = self.block(first.wrapping_add(index));
+            // SAFETY: both blocks belong to the WQE being posted.
+            unsafe { to.copy_from_nonoverlapping(self.last.add(index as usize * BLOCK), BLOCK) };
+        }
     }
 
     #[inline(always)]
-    fn wraps(&self, first: u16, blocks: usize) -> bool {
-        usize::from(first & (self.blocks - 1)) + blocks > self.blocks.into()
-    }
-
-    #[inline(always)]
-    fn block(&self, counter: u16) -> NonNull<u8> {
+    fn block(&self, counter: u32) -> NonNull<u8> {
         // SAFETY: the index is masked to the ring.
-        unsafe { self.ring.add(usize::from(counter & (self.blocks - 1)) * BLOCK) }
+        unsafe { self.ring.add((counter & (self.blocks - 1)) as usize * BLOCK) }
     }
 
-    #[inline(always)]
-    fn staged(&mut self) -> NonNull<u8> {
-        NonNull::from(&mut self.staging.0).cast()
+    fn staging_area(&mut self) -> NonNull<u8> {
+        // SAFETY: a vector's pointer is never null.
+        unsafe { NonNull::new_unchecked(self.staging.as_mut_ptr().cast()) }
     }
+}
+
+/// The blocks that a control segment and `body_len` bytes take. `div_ceil` would cost more.
+#[inline(always)]
+fn blocks_for(body_len: usize) -> u32 {
+    ((body_len + (SEGMENT + BLOCK - 1)) / BLOCK) as u32
 }

@@ -8,7 +8,11 @@ use crate::{PacketOptions, PostError, Tracking};
 
 /// Posts a WQE of `len` bytes after its control segment, all of them the low byte of `mark`.
 fn post(queue: &mut SendQueue, len: usize, mark: u32) -> Result<(), PostError> {
-    queue.post(Opcode::Send, len, Tracking { mark, signal: false }, |body| body.fill(mark as u8))
+    let fill = |body: &mut [u8]| body.fill(mark as u8);
+    if queue.post_quickly(Opcode::Send, len, fill) {
+        return Ok(());
+    }
+    queue.post(Opcode::Send, len, Tracking { mark, signal: false }, fill)
 }
 
 #[test]

@@ -88,6 +88,13 @@ fn inline_send_however_its_bytes_are_divided_and_across_the_end_of_the_ring() {
 }
 
 #[test]
+fn inline_send_by_the_quick_way() {
+    let ((memory, mut queue), frame) = (queue_at(1), source(60));
+    assert!(queue.post_inline_quickly(&frame[..42], &frame[42..], PacketOptions::default()));
+    assert_bytes(&memory.wqe(1, 2), &format!("0000010a {INLINE_AFTER_FIRST_WORD}"));
+}
+
+#[test]
 fn segmented_send() {
     let (memory, mut queue) = queue_at(3);
     queue.post_gather(&source(54), &[piece(256, 4000)], 1460, CHECKSUMS, SIGNALLED).unwrap();

@@ -76,6 +76,24 @@ macro_rules! dispatch {
     };
 }
 
+/// Only `mlx5` is inlined into callers. Beside the other devices' work, a call is nothing.
+impl AnyDevice {
+    #[inline(never)]
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        dispatch!(self, device => device.send(frame))
+    }
+
+    #[inline(never)]
+    fn flush(&mut self) {
+        dispatch!(self, device => device.flush())
+    }
+
+    #[inline(never)]
+    fn receive(&mut self) -> Option<Received<'_>> {
+        dispatch!(self, device => device.receive())
+    }
+}
+
 impl Backend {
     /// Which device this is.
     pub fn kind(&self) -> DeviceKind {
@@ -113,17 +131,26 @@ impl Device for Backend {
 
     #[inline(always)]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        dispatch!(&mut self.0, device => device.send(frame))
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.send(frame),
+            other => other.send(frame),
+        }
     }
 
     #[inline(always)]
     fn flush(&mut self) {
-        dispatch!(&mut self.0, device => device.flush())
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.flush(),
+            other => other.flush(),
+        }
     }
 
     #[inline(always)]
     fn receive(&mut self) -> Option<Received<'_>> {
-        dispatch!(&mut self.0, device => device.receive())
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.receive(),
+            other => other.receive(),
+        }
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {

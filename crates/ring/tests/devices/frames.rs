@@ -74,9 +74,10 @@ impl Talk {
         [&mac(to)[..], &mac(from), &network, &transport].concat()
     }
 
-    /// A plain frame to send, its payload in two pieces.
+    /// A plain frame to send, its payload in two pieces for one length in three.
     pub(crate) fn frame<'a>(self, headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
-        let (first, second) = payload.split_at(payload.len() - payload.len() / 3);
+        let len = payload.len();
+        let (first, second) = payload.split_at(if len % 3 == 1 { len / 2 } else { len });
         let Self { protocol, ipv6 } = self;
         let payload = [first, second];
         Frame { headers, payload, protocol, ipv6, key: None, segment_size: 0, dummy: false }

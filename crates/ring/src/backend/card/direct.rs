@@ -28,8 +28,8 @@ pub(crate) struct DirectQueues {
     sent: CompletionQueue,
     received: CompletionQueue,
     buffers: Buffers,
-    /// Frames shorter than this take the short way. It is 0 while closed and on a VLAN.
-    short_way_below: usize,
+    /// Frames shorter than this may be sent quickly. It is 0 while closed and on a VLAN.
+    quick_below: usize,
     /// Receives are posted when fewer than this many are outstanding. It is 0 while closed.
     refill_below: u32,
     open: bool,
@@ -67,7 +67,7 @@ impl DirectQueues {
                 sent: CompletionQueue::new(memory.sent)?,
                 received: CompletionQueue::new(memory.received)?,
                 buffers,
-                short_way_below: 0,
+                quick_below: 0,
                 refill_below: 0,
                 open: false,
                 signalled_mark: 0,
@@ -76,52 +76,6 @@ impl DirectQueues {
                 plan: *plan,
             })
         }
-    }
-
-    #[inline(always)]
-    fn post_inline(&mut self, headers: &[u8], frame: &Frame<'_>) -> Result<(), PostError> {
-        let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
-        self.send.post_inline(headers, frame.payload, options(frame), tracking)
-    }
-
-    #[inline(never)]
-    fn send_long_way(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        if !self.open {
-            return Err(SendError::Down);
-        }
-        let segment_size = self.plan.admit(frame)?;
-        let mut room;
-        let headers = match self.plan.offer.vlan {
-            Some(id) => {
-                room = [0; Plan::LONGEST_HEADERS];
-                vlan::tag(frame.headers, id, &mut room)
-            }
-            None => frame.headers,
-        };
-        if segment_size == 0 && headers.len() + frame.payload_len() <= self.plan.inline_limit {
-            return self.post_inline(headers, frame).map_err(refusal);
-        }
-
-        let before = self.buffers.send.mark();
-        let pieces = match frame.key {
-            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
-            key => {
-                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
-                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
-            }
-        };
-        // Long payloads use up the buffers well before the count of sends asks for a completion.
-        let mark = self.buffers.send.mark();
-        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
-        let tracking = Tracking { mark, signal };
-        let outcome =
-            self.send.post_gather(headers, &pieces, segment_size, options(frame), tracking);
-        match outcome {
-            Ok(()) if signal => self.signalled_mark = mark,
-            Ok(()) => {}
-            Err(_) => self.buffers.send.release_since(before),
-        }
-        outcome.map_err(refusal)
     }
 
     #[inline]
@@ -158,12 +112,52 @@ impl Queues for DirectQueues {
     const GATHERS: bool = true;
 
     #[inline(always)]
+    fn send_quickly(&mut self, frame: &Frame<'_>) -> bool {
+        let [payload, []] = frame.payload else { return false };
+        frame.headers.len() + payload.len() < self.quick_below
+            && frame.segment_size == 0
+            && self.send.post_inline_quickly(frame.headers, payload, options(frame))
+    }
+
+    #[inline]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        if frame.total_len() < self.short_way_below && frame.segment_size == 0 {
-            self.post_inline(frame.headers, frame).map_err(refusal)
-        } else {
-            self.send_long_way(frame)
+        if !self.open {
+            return Err(SendError::Down);
         }
+        let segment_size = self.plan.admit(frame)?;
+        let mut room;
+        let headers = match self.plan.offer.vlan {
+            Some(id) => {
+                room = [0; Plan::LONGEST_HEADERS];
+                vlan::tag(frame.headers, id, &mut room)
+            }
+            None => frame.headers,
+        };
+        let before = self.buffers.send.mark();
+        if segment_size == 0 && headers.len() + frame.payload_len() <= self.plan.inline_limit {
+            let tracking = Tracking { mark: before, signal: false };
+            let outcome = self.send.post_inline(headers, frame.payload, options(frame), tracking);
+            return outcome.map_err(refusal);
+        }
+        let pieces = match frame.key {
+            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
+            key => {
+                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
+                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
+            }
+        };
+        // Long payloads use up the buffers well before the count of sends asks for a completion.
+        let mark = self.buffers.send.mark();
+        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
+        let tracking = Tracking { mark, signal };
+        let outcome =
+            self.send.post_gather(headers, &pieces, segment_size, options(frame), tracking);
+        match outcome {
+            Ok(()) if signal => self.signalled_mark = mark,
+            Ok(()) => {}
+            Err(_) => self.buffers.send.release_since(before),
+        }
+        outcome.map_err(refusal)
     }
 
     #[inline(always)]
@@ -258,13 +252,13 @@ impl Queues for DirectQueues {
     fn open(&mut self) {
         (self.open, self.fault) = (true, None);
         let untagged = self.plan.offer.vlan.is_none();
-        self.short_way_below = if untagged { self.plan.inline_limit + 1 } else { 0 };
+        self.quick_below = if untagged { self.plan.inline_limit + 1 } else { 0 };
         self.refill_below = self.receive.capacity() - self.plan.receive_batch() + 1;
         self.refill();
     }
 
     fn close(&mut self) {
-        (self.open, self.short_way_below, self.refill_below) = (false, 0, 0);
+        (self.open, self.quick_below, self.refill_below) = (false, 0, 0);
     }
 
     fn reset(&mut self) {

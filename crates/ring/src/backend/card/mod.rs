@@ -57,6 +57,14 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
         Ok(device)
     }
 
+    #[inline(never)]
+    fn send_any(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        match self.queues.send(frame) {
+            Err(SendError::Full) => self.send_when_full(frame),
+            outcome => outcome,
+        }
+    }
+
     /// Completions are read only here and in housekeeping, which keeps them off the usual send.
     #[cold]
     fn send_when_full(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
@@ -87,10 +95,7 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
 
     #[inline(always)]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        match self.queues.send(frame) {
-            Err(SendError::Full) => self.send_when_full(frame),
-            outcome => outcome,
-        }
+        if self.queues.send_quickly(frame) { Ok(()) } else { self.send_any(frame) }
     }
 
     #[inline(always)]

@@ -69,6 +69,11 @@ pub(crate) trait Queues {
     /// Whether it heeds [`Frame::key`].
     const GATHERS: bool;
 
+    /// Sends the frame if that is a matter of a few instructions, and says whether it did.
+    fn send_quickly(&mut self, _frame: &Frame<'_>) -> bool {
+        false
+    }
+
     /// Reads no completions: `Full` may only mean that [`reap`](Self::reap) is due.
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
     /// Returns whether it rang the doorbell.
