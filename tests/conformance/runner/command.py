@@ -1,0 +1,81 @@
+"""Run each scenario on the kernel's sockets, then under a wrapper, and compare."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+from runner.execution import SUITE, Scenario, execute
+from runner.orphans import Orphans
+from runner.verdict import baseline_faults, compare
+from support.loading import load
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--wrap", default="", metavar="'COMMAND PREFIX'", help="what the subject runs under")
+    add("--both", action="store_true", help="wrap the peer too")
+    add("--dir", type=Path, default=SUITE / "scenarios", help="where the scenarios are")
+    add("--no-bypass-check", action="store_true", help="compare behaviour only")
+    add("-v", "--verbose", action="store_true", help="print observations that agree")
+    add("names", nargs="*", metavar="NAME", help="a topic, a scenario or a glob")
+    return parser
+
+
+def matches(scenario: Scenario, wanted: str) -> bool:
+    return any(fnmatch(name, wanted) for name in (scenario.topic, scenario.name, str(scenario)))
+
+
+def choose(parser: argparse.ArgumentParser, directory: Path, names: list[str]) -> list[Scenario]:
+    paths = sorted(directory.absolute().glob("[!.]*.py"))
+    found = [Scenario(path, name) for path in paths for name in load(str(path))]
+    for wanted in names:
+        if not any(matches(scenario, wanted) for scenario in found):
+            parser.error(f"no scenario in {directory} matches {wanted!r}")
+    return [scenario for scenario in found if any(matches(scenario, name) for name in names)]
+
+
+def isolate() -> None:
+    """Starts this command again in namespaces of its own, unless that has been done."""
+    if os.environ.pop("CONFORMANCE_UNSHARED", None) == str(os.getpid()):
+        return
+    os.environ["CONFORMANCE_UNSHARED"] = str(os.getpid())
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
+    user = ["--user", "--map-root-user"] if os.geteuid() else []
+    command = [sys.executable, "-B", str(SUITE / "run"), *sys.argv[1:]]
+    os.execvp("unshare", ["unshare", *user, "--mount", "--net", *command])
+
+
+def judge(scenario: Scenario, args: argparse.Namespace, orphans: Orphans) -> tuple[str, list[str]]:
+    kernel = execute(scenario, {}, orphans)
+    if faults := baseline_faults(kernel):
+        return "error", ["in the kernel run:", *faults, *kernel.output]
+    wrapper = shlex.split(args.wrap)
+    wrapped = execute(scenario, {"subject": wrapper, "peer": wrapper if args.both else []}, orphans)
+    verdict, detail = compare(kernel, wrapped, check_bypass=not args.no_bypass_check)
+    return verdict, kernel.notes if verdict == "same" and args.verbose else detail
+
+
+def main() -> int:
+    parser = make_parser()
+    args = parser.parse_intermixed_args()
+    chosen = choose(parser, args.dir, args.names or ["*"])
+    isolate()
+    orphans = Orphans()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+
+    passed = 0
+    for scenario in chosen:
+        try:
+            verdict, detail = judge(scenario, args, orphans)
+        except (FileNotFoundError, PermissionError) as error:
+            parser.error(str(error))
+        passed += verdict == "same"
+        indented = (" " * 15 + line for line in detail)
+        print(f"{verdict:<13}{scenario}", *indented, sep="\n", flush=True)
+    print(f"{passed} passed, {len(chosen) - passed} failed")
+    return int(passed != len(chosen))

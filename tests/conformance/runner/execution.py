@@ -1,0 +1,123 @@
+"""One execution of one scenario."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.orphans import Orphans
+from runner.wire import ROLES, enter, make_wire
+
+SUITE = Path(__file__).resolve().parent.parent
+TIMEOUT = 10.0  # seconds for both halves
+GRACE = 0.5  # seconds left to one half once the other has failed
+
+
+@dataclass(frozen=True)
+class Scenario:
+    path: Path
+    name: str
+
+    @property
+    def topic(self) -> str:
+        return self.path.stem
+
+    def __str__(self) -> str:
+        return f"{self.topic}.{self.name}"
+
+
+@dataclass
+class Report:
+    notes: list[str] = field(default_factory=list)
+    # For each of the subject's warm-ups: packets that its kernel counted, and packets in all.
+    warmups: list[tuple[int, int]] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
+
+
+class Player:
+    """The process that plays one half."""
+
+    def __init__(
+        self, scenario: Scenario, role: str, wrapper: list[str], namespace: int, directory: Path
+    ) -> None:
+        self.role = role
+        self.log, self.output = directory / f"{role}.log", directory / f"{role}.out"
+        self.status: int | None = None
+        arguments = [SUITE / "play.py", scenario.path, scenario.name, role, directory]
+        with self.output.open("wb") as out:
+            self.process = subprocess.Popen(
+                [*wrapper, sys.executable, "-BS", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=out,
+                start_new_session=True,
+                preexec_fn=lambda: enter(namespace),
+            )
+
+    def reap(self) -> None:
+        status = self.process.wait()
+        self.status = 128 - status if status < 0 else status
+
+    def records(self) -> list[Any]:
+        lines = self.log.read_text().splitlines(keepends=True) if self.log.exists() else []
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def ended_as_planned(self) -> bool:
+        return ["end", self.status] in self.records()
+
+    def add_to(self, report: Report) -> None:
+        for kind, value in self.records():
+            if kind == "note":
+                report.notes.append(f"{self.role}: {value}")
+            elif kind == "warm" and self.role == "subject":
+                report.warmups.append(tuple(value))
+            elif kind == "raised":
+                report.faults.append(f"{self.role} raised {value}")
+        if self.status is None:
+            limit = f"limit {TIMEOUT:.0f} s, less once the other half fails"
+            report.faults.append(f"{self.role} did not finish ({limit})")
+        elif not self.ended_as_planned():
+            report.faults.append(f"{self.role} ended early or badly, status {self.status}")
+        printed = self.output.read_text(errors="replace").splitlines()
+        report.output += [f"{self.role} printed: {line}" for line in printed[-8:]]
+
+
+def await_players(players: list[Player]) -> None:
+    deadline = time.monotonic() + TIMEOUT
+    waiting = {os.pidfd_open(player.process.pid): player for player in players}
+    while waiting and (left := deadline - time.monotonic()) > 0:
+        for fd in select.select(list(waiting), [], [], left)[0]:
+            player = waiting.pop(fd)
+            os.close(fd)
+            player.reap()
+            if not player.ended_as_planned():
+                deadline = min(deadline, time.monotonic() + GRACE)
+    for fd in waiting:
+        os.close(fd)
+
+
+def execute(scenario: Scenario, wrappers: dict[str, list[str]], orphans: Orphans) -> Report:
+    """Plays both halves on a fresh wire, each under its role's wrapper if it has one."""
+    namespaces, report = make_wire(), Report()
+    with tempfile.TemporaryDirectory(prefix="conformance-") as directory:
+        try:
+            players = [
+                Player(scenario, role, wrappers.get(role, []), namespaces[role], Path(directory))
+                for role in ROLES
+            ]
+            await_players(players)
+        finally:
+            orphans.end()
+            for fd in namespaces.values():
+                os.close(fd)
+        for player in players:
+            player.process.poll()  # or subprocess would later wait for a reused process id
+            player.add_to(report)
+    return report

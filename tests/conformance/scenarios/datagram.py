@@ -1,0 +1,327 @@
+"""UDP unicast."""
+
+import os
+import select
+import struct
+import time
+from ctypes import c_long
+from socket import (
+    IP_RECVTOS,
+    IP_TOS,
+    IP_TTL,
+    IPPROTO_IP,
+    IPPROTO_IPV6,
+    IPPROTO_UDP,
+    IPV6_HOPLIMIT,
+    IPV6_RECVHOPLIMIT,
+    IPV6_RECVPKTINFO,
+    IPV6_RECVTCLASS,
+    IPV6_TCLASS,
+    IPV6_UNICAST_HOPS,
+    IPV6_V6ONLY,
+    MSG_DONTWAIT,
+    MSG_MORE,
+    MSG_PEEK,
+    MSG_TRUNC,
+    SO_REUSEPORT,
+    SOL_SOCKET,
+    socket,
+)
+
+from support.clib import buffer, c
+from support.constants import (
+    IP_PKTINFO,
+    IP_RECVTTL,
+    MSG_WAITFORONE,
+    PATIENCE,
+    PEER,
+    PEER6,
+    PORT,
+    QUIET,
+    SO_TIMESTAMP,
+    SUBJECT,
+    UDP_CORK,
+)
+from support.half import Half
+from support.messages import Batch
+from support.readiness import pending, ready, state
+from support.results import outcome
+from support.sockets import bound, option, so_error
+from support.threads import Blocked
+from support.transfer import collect, pattern
+
+
+class truncation_and_empty:
+    """Short reads drop the tail, MSG_TRUNC tells the true size, and empty datagrams count."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        ready(s)
+        t.call("FIONREAD is the first size", pending, s)
+        t.call("size by peek", c.recv, s, None, 0, MSG_PEEK | MSG_TRUNC)
+        t.call("short recvmsg", s.recvmsg, 4)
+        t.note("empty one: poll, FIONREAD", (ready(s), pending(s)))
+        t.call("empty recvfrom", s.recvfrom, 9)
+        t.call("short read with MSG_TRUNC", c.recv, s, buffer(3), 3, MSG_TRUNC)
+        t.call("then", s.recv, 9, MSG_DONTWAIT)
+        t.call("send empty", s.send, b"")
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        for data in (b"0123456789", b"", pattern(700)):
+            s.send(data)
+        t.note("got", collect(s, 1))
+
+
+class fragments:
+    """Datagrams around the MTU and up to 65507 bytes cross intact; one byte more is refused."""
+
+    SIZES = (1471, 1472, 1473, 2952, 2953, 20001, 65507)
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        for size in fragments.SIZES:
+            t.note("sent, echoed", (s.send(pattern(size)), s.recv(70000)))
+        t.call("too large", s.send, pattern(65508))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        for _ in fragments.SIZES:
+            s.send(t.note("got", s.recv(70000))[::-1])
+
+
+class port_unreachable:
+    """ICMP port unreachable reaches a connected socket as POLLERR and one ECONNREFUSED."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        t.wait("closed")
+        t.call("send", s.send, b"anyone")
+        t.note("poll", ready(s))
+        t.call("recv", s.recv, 9, MSG_DONTWAIT)
+        t.call("recv", s.recv, 9, MSG_DONTWAIT)
+        reader = Blocked(s.recv, 9)
+        s.send(b"again")
+        t.note("blocked recv", reader.result())
+        t.note("state, SO_ERROR", (state(s), so_error(s)))
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.udp().close()
+        t.post("closed")
+        t.meet()
+
+
+class batches:
+    """recvmmsg sets flags per message, honours MSG_WAITFORONE, and times out only on an arrival."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        out = Batch([b"a", b"", pattern(900)])
+        t.call("sendmmsg", c.sendmmsg, s, out.headers, 3, 0)
+        b = Batch([bytes(8)] * 3)
+        t.note("three", b.results(c.recvmmsg(s, b.headers, 3, 0, None)))
+        t.call("none", c.recvmmsg, s, b.headers, 3, MSG_DONTWAIT, None)
+        t.meet()
+        t.note("wait for one", b.results(c.recvmmsg(s, b.headers, 3, MSG_WAITFORONE, None)))
+        reader = Blocked(c.recvmmsg, s, b.headers, 3, 0, (c_long * 2)(0, 1000000))
+        t.note("past its timeout", reader.result(QUIET))
+        t.meet()
+        t.note("after an arrival", reader.result())
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        t.note("got", [s.recv(999) for _ in range(3)])
+        for data in (b"fits", b"does not fit", b"fits too"):
+            s.send(data)
+        for data in (b"one", b"late"):
+            t.meet()
+            s.send(data)
+
+
+class ancillary_data:
+    """IP_PKTINFO, TTL, TOS and SO_TIMESTAMP arrive as control messages; no room gives
+    MSG_CTRUNC."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp(
+            *(option(IPPROTO_IP, o) for o in (IP_PKTINFO, IP_RECVTTL, IP_RECVTOS)),
+            option(SOL_SOCKET, SO_TIMESTAMP),
+            connected=False,
+        )
+        before = time.time()
+        t.meet()
+        data, control, flags, source = s.recvmsg(99, 256)
+        t.note("message", (data, flags, source))
+        for level, kind, value in control:
+            if (level, kind) == (SOL_SOCKET, SO_TIMESTAMP):
+                seconds, micros = struct.unpack("ll", value)
+                value = before - 0.001 <= seconds + micros / 1e6 <= time.time() + 0.001
+            t.note(f"control {level}/{kind}", value)
+        t.call("no room", s.recvmsg, 99, 0)
+        s.sendmsg([b"out"], [(IPPROTO_IP, IP_TTL, struct.pack("i", 9))], 0, (PEER, PORT))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp(
+            option(IPPROTO_IP, IP_TTL, 17),
+            option(IPPROTO_IP, IP_TOS, 0x28),
+            option(IPPROTO_IP, IP_RECVTTL),
+        )
+        t.meet()
+        s.send(b"one")
+        s.send(b"two")
+        t.call("got", s.recvmsg, 99, 256)
+
+
+class shared_port:
+    """On a shared port a connected socket takes its own flow and SO_REUSEPORT spreads the rest."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        share = option(SOL_SOCKET, SO_REUSEPORT)
+        mine = t.udp(share)
+        others = [bound(SUBJECT, share) for _ in range(2)]
+        t.call("bind without the option", bound, SUBJECT)
+        t.meet()
+        got: dict[socket, list[bytes]] = {s: [] for s in [mine] + others}
+        while readable := select.select(
+            list(got), [], [], PATIENCE if sum(map(len, got.values())) < 81 else QUIET
+        )[0]:
+            for s in readable:
+                got[s].append(s.recv(9))
+        t.note("connected socket", got[mine])
+        a, b = (got[s] for s in others)
+        t.note("total, both used, flows split", (len(a + b), bool(a and b), len(set(a) & set(b))))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        t.meet()
+        s.send(b"own")
+        for flow in range(40):
+            with bound(PEER, port=PORT + 1 + flow) as other:
+                other.sendto(b"%d" % flow, (SUBJECT, PORT))
+                other.sendto(b"%d" % flow, (SUBJECT, PORT))
+
+
+class ipv6_and_mapped:
+    """A dual-stack socket exchanges small and fragmented datagrams with IPv6 and IPv4 peers."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = bound(
+            "::", option(IPPROTO_IPV6, IPV6_V6ONLY, 0), option(IPPROTO_IPV6, IPV6_RECVPKTINFO)
+        )
+        for there in (PEER6, "::ffff:" + PEER):
+            t.warm(s, (there, PORT))
+            for size in (5, 9000):
+                s.sendto(pattern(size), (there, PORT))
+                t.call("echo", s.recvmsg, 9999, 256)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        for v6 in (True, False):
+            s = t.udp(v6=v6)
+            for _ in range(2):
+                s.send(t.note("got", s.recv(9999)))
+
+
+class fragments_keep_their_place:
+    """Small and fragmented datagrams of one flow stay in order, in both directions."""
+
+    SIZES = (10, 4000, 11, 12, 9000, 3000, 13, 1473, 14)
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        for size in fragments_keep_their_place.SIZES:
+            s.send(pattern(size))
+        t.meet()
+        t.note("sizes", [len(s.recv(9999)) for _ in fragments_keep_their_place.SIZES])
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        got = [s.recv(9999) for _ in fragments_keep_their_place.SIZES]
+        t.note("sizes", [len(data) for data in got])
+        for data in got:
+            s.send(data)
+        t.meet()
+
+
+class pieces_make_one_datagram:
+    """MSG_MORE and UDP_CORK join sends, and an ordinary send completes what was begun."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        t.note("MSG_MORE", (s.send(b"a", MSG_MORE), s.send(b"b", MSG_MORE), s.send(b"c")))
+        s.setsockopt(IPPROTO_UDP, UDP_CORK, 1)
+        t.note("corked", (s.send(b"d"), os.write(s.fileno(), b"e")))
+        s.setsockopt(IPPROTO_UDP, UDP_CORK, 0)
+        s.send(b"f")
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.note("got", collect(t.udp(), 3))
+
+
+class connect_changes_the_source:
+    """connect() narrows a socket to one source, moves it to another, and AF_UNSPEC widens it."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp(connected=False)
+        for port, expected in ((PORT, 1), (PORT + 1, 1), (None, 2)):
+            if port:
+                s.connect((PEER, port))
+            else:
+                c.connect(s, bytes(16), 16)
+            t.note("peer name, send", (outcome(s.getpeername), outcome(s.send, b"out")))
+            t.meet()
+            t.note("got", collect(s, expected))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        first, second = t.udp(connected=False), bound(PEER, port=PORT + 1)
+        for _ in range(3):
+            t.meet()
+            first.sendto(b"first", (SUBJECT, PORT))
+            second.sendto(b"second", (SUBJECT, PORT))
+        t.note("got", (collect(first, 1), collect(second, 1)))
+
+
+class connected_ipv6_control_messages:
+    """IPv6 hop limit and traffic class travel both ways, set per socket or per message."""
+
+    WANTED = (option(IPPROTO_IPV6, IPV6_RECVHOPLIMIT), option(IPPROTO_IPV6, IPV6_RECVTCLASS))
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp(*connected_ipv6_control_messages.WANTED, v6=True)
+        s.setsockopt(IPPROTO_IPV6, IPV6_UNICAST_HOPS, 21)
+        s.setsockopt(IPPROTO_IPV6, IPV6_TCLASS, 0x48)
+        s.send(b"per socket")
+        t.call("reply", s.recvmsg, 99, 256)
+        s.sendmsg([b"per message"], [(IPPROTO_IPV6, IPV6_HOPLIMIT, struct.pack("i", 3))])
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp(
+            *connected_ipv6_control_messages.WANTED,
+            option(IPPROTO_IPV6, IPV6_TCLASS, 0x20),
+            v6=True,
+        )
+        t.call("got", s.recvmsg, 99, 256)
+        s.send(b"reply")
+        t.call("got", s.recvmsg, 99, 256)

@@ -1,0 +1,142 @@
+"""Sockets shared between threads."""
+
+import select
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from select import EPOLLIN, EPOLLONESHOT
+from socket import SHUT_RD, SHUT_RDWR, create_connection, socket
+
+from support.constants import PATIENCE, PEER, PORT
+from support.half import Half
+from support.readiness import arrived, events, ready
+from support.results import show
+from support.sockets import tight
+from support.threads import Blocked
+from support.transfer import exactly, pattern, to_end
+
+
+def echo(s: socket) -> None:
+    while data := s.recv(1 << 16):
+        s.sendall(data)
+
+
+class one_sends_while_one_receives:
+    """A megabyte goes out from one thread while another reads the echo."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, data = t.connect(), pattern(1 << 20)
+        reader = Blocked(exactly, s, len(data))
+        s.sendall(data)
+        t.note("intact", reader.result(2 * PATIENCE) == data)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        echo(t.accept())
+
+
+class a_connection_each:
+    """Threads converse at once on connections that another thread made."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        def converse(s: socket) -> bool:
+            requests = [b"%d:%d" % (s.fileno(), i) for i in range(100)]
+            with s:
+                return all(s.send(data) and exactly(s, len(data)) == data for data in requests)
+
+        sockets = [t.connect()] + [create_connection((PEER, PORT)) for _ in range(3)]
+        t.note("intact", list(ThreadPoolExecutor(4).map(converse, sockets)))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        sockets = [t.accept()] + [t.listener.accept()[0] for _ in range(3)]
+        list(ThreadPoolExecutor(4).map(echo, sockets))
+
+
+class writers_share_a_stream:
+    """Small writes from several threads stay whole, and each thread's stay in order."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+
+        def write(writer: int) -> int:
+            return sum(s.send(struct.pack("BB6x", writer, i)) for i in range(200))
+
+        t.note("sent", list(ThreadPoolExecutor(4).map(write, range(4))))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        records = list(struct.iter_unpack("BB6x", to_end(t.accept())[0]))
+        orders = [[i for who, i in records if who == writer] for writer in range(4)]
+        t.note("in order", [order == list(range(200)) for order in orders])
+
+
+class readers_share_datagrams:
+    """Threads blocked on copies of one socket get one datagram each."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        readers = [Blocked(copy.recv, 9) for copy in (s, s.dup(), s.dup())]
+        t.meet()
+        t.note("got", sorted(show(reader.result()) for reader in readers))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        t.meet()
+        for data in (b"a", b"b", b"c"):
+            s.send(data)
+
+
+class added_under_a_waiter:
+    """A thread asleep in epoll_wait sees what another adds, re-arms, or adds before data comes."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, ep = t.connect(), select.epoll()
+        arrived(s, 3)
+        for change in (ep.register, ep.modify):
+            waiter = Blocked(events, ep)
+            change(s, EPOLLIN | EPOLLONESHOT)
+            t.note(change.__name__, waiter.result())
+        ep.unregister(s)
+        s.recv(9)
+        waiter = Blocked(events, ep)
+        ep.register(s, EPOLLIN)
+        t.meet()
+        t.note("later data", (waiter.result(), s.recv(9)))
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept()
+        for data in (b"one", b"two"):
+            s.send(data)
+            t.meet()
+
+
+class shutdown_wakes_the_blocked:
+    """shutdown wakes a reader, a poll and a writer in other threads, on TCP and on UDP."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        datagrams, stream = t.udp(), t.connect(tight)
+        data = pattern(1 << 21)
+        waiters = [Blocked(datagrams.recv, 9), Blocked(stream.recv, 9), Blocked(ready, stream)]
+        writer = Blocked(stream.send, data)
+        t.wait("sending")
+        datagrams.shutdown(SHUT_RD)
+        stream.shutdown(SHUT_RDWR)
+        t.note("woken with", [waiter.result() for waiter in waiters])
+        t.note("wrote a part", 0 < writer.result() < len(data))
+        t.post("filled", writer.result())
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.udp()
+        s = t.accept(tight)
+        t.post("sending", ready(s))
+        t.expect_pattern(s)

@@ -1,0 +1,49 @@
+"""Asking poll, epoll and FIONREAD, with the answers in words."""
+
+import fcntl
+import select
+import struct
+import termios
+from select import POLLIN, POLLOUT, POLLPRI, POLLRDHUP
+
+from support.clib import Descriptor
+from support.constants import PATIENCE
+from support.results import until
+
+EVENT_NAMES = {
+    getattr(select, f"POLL{name}"): name
+    for name in ("IN", "PRI", "OUT", "ERR", "HUP", "NVAL", "RDHUP")
+}
+
+
+def mask(bits: int) -> str:
+    names = (EVENT_NAMES.get(1 << i, hex(1 << i)) for i in range(32) if bits >> i & 1)
+    return "|".join(names) or "none"
+
+
+def ready(s: Descriptor, want: int = POLLIN, limit: float = PATIENCE) -> str:
+    poller = select.poll()
+    poller.register(s, want)
+    return mask(sum(bits for _, bits in poller.poll(limit * 1000)))
+
+
+def state(s: Descriptor) -> str:
+    return ready(s, POLLIN | POLLPRI | POLLOUT | POLLRDHUP, 0)
+
+
+def watch(s: Descriptor, want: int) -> select.epoll:
+    ep = select.epoll()
+    ep.register(s, want)
+    return ep
+
+
+def events(ep: select.epoll, limit: float = PATIENCE) -> list[str]:
+    return sorted(mask(bits) for _, bits in ep.poll(limit))
+
+
+def pending(s: Descriptor) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(s, termios.FIONREAD, bytes(4)))[0])
+
+
+def arrived(s: Descriptor, size: int) -> None:
+    assert until(lambda: pending(s) >= size), f"FIONREAD never reached {size}"
