@@ -8,6 +8,7 @@ use shunt_sys::realtime_nanos;
 
 use crate::cq::{Completion, Cq};
 use crate::doorbell::Rang;
+use crate::fabric::Fabric;
 use crate::fault::Faults;
 use crate::qp::Qp;
 use crate::regions::Regions;
@@ -44,6 +45,8 @@ pub struct Counters {
     pub lso_wqes: u64,
     /// Frames sent.
     pub frames_sent: u64,
+    /// Requests served for reliable connections.
+    pub requests_served: u64,
     /// Frames written to receive buffers.
     pub frames_received: u64,
     /// Frames dropped for want of a receive WQE.
@@ -81,7 +84,9 @@ pub(crate) struct Core {
     carrier: bool,
     events: VecDeque<Event>,
     first_violation: Option<Violation>,
-    wake: Wake,
+    pub(crate) wake: Wake,
+    /// What has been sent, while capturing.
+    pub(crate) captured: Option<Vec<Vec<u8>>>,
 }
 
 /// A software ConnectX with one port. The crate's documentation says how to drive it.
@@ -93,6 +98,7 @@ pub struct Card {
     pub(crate) execution: Execution,
     pub(crate) scratch: Scratch,
     pub(crate) destinations: Vec<Destination>,
+    pub(crate) fabric: Fabric,
     pub(crate) next_cq: u32,
     pub(crate) next_qp: u32,
 }
@@ -117,6 +123,7 @@ impl Card {
             carrier: true,
             events: VecDeque::new(),
             first_violation: None,
+            captured: None,
             wake: Wake::new(&port.wake_fds())?,
         };
         Ok(Self {
@@ -128,7 +135,8 @@ impl Card {
             scratch: Scratch::new(config.lso_limit),
             destinations: Vec::with_capacity(8),
             next_cq: 4,
-            next_qp: 0x106,
+            next_qp: 0,
+            fabric: Fabric::default(),
         })
     }
 
@@ -142,6 +150,9 @@ impl Card {
     /// Moves arrived frames into receive queues, and carries on with sends that had to wait.
     #[inline(never)]
     pub fn before_poll(&mut self) {
+        if self.fabric.is_joined() {
+            self.serve_fabric();
+        }
         self.after_doorbell();
         self.receive();
     }
@@ -252,6 +263,19 @@ impl Card {
     #[inline]
     pub fn system_time(&self, ticks: u64) -> u64 {
         ticks.wrapping_add(self.core.epoch)
+    }
+
+    /// The card's clock now.
+    pub fn ticks(&self) -> u64 {
+        realtime_nanos().wrapping_sub(self.core.epoch)
+    }
+
+    /// Starts keeping a copy of each frame and datagram sent, and returns those kept so far.
+    ///
+    /// A datagram has 26 bytes in front: 12 of zero, EtherType 0x88b5, then destination QP (4),
+    /// Q_Key (4), DLID (2), service level (1) and zero (1), all big-endian.
+    pub fn capture(&mut self) -> Vec<Vec<u8>> {
+        self.core.captured.replace(Vec::new()).unwrap_or_default()
     }
 
     /// The totals so far.

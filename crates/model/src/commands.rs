@@ -9,10 +9,13 @@ use shunt_sys::{Errno, Mapping};
 use crate::config::{LARGEST_COMPLETION_QUEUE, LARGEST_WORK_QUEUE};
 use crate::cq::Cq;
 use crate::doorbell::HALF;
+use crate::fabric::PLACE_SHIFT;
 use crate::qp::{Pacer, Qp};
 use crate::regions::Region;
 use crate::wqe::{BLOCK, SEGMENT};
-use crate::{Access, Card, CqLayout, Error, QpLayout, QpRequest, QpState, Rule, RuleId};
+use crate::{
+    Access, Attachment, Card, CqLayout, Error, QpKind, QpLayout, QpRequest, QpState, Rule, RuleId,
+};
 
 /// The doorbell page comes first in a queue's memory, and holds the doorbell record too.
 const PAGE: usize = 4096;
@@ -55,6 +58,11 @@ impl Card {
 
     /// Creates a raw-packet QP in RESET.
     pub fn create_qp(&mut self, request: &QpRequest) -> Result<QpLayout, Error> {
+        self.create_qp_of(QpKind::RawPacket, request)
+    }
+
+    /// Creates a QP of any kind in RESET.
+    pub fn create_qp_of(&mut self, kind: QpKind, request: &QpRequest) -> Result<QpLayout, Error> {
         self.begin_command()?;
         self.cq_index(request.send_cq).and(self.cq_index(request.receive_cq))?;
         let round_up = |count: u32| count.min(2 * LARGEST_WORK_QUEUE).next_power_of_two();
@@ -65,7 +73,7 @@ impl Card {
         let send_len = send_blocks as usize * BLOCK;
         let (memory, at) = allocate(send_len + (receive_wqes * receive_stride) as usize)?;
         let layout = QpLayout {
-            number: self.next_qp,
+            number: self.unused_qp_number()?,
             record: at(RECORD_AT).cast(),
             send_buffer: at(PAGE),
             send_blocks,
@@ -75,11 +83,11 @@ impl Card {
             register: at(REGISTER_AT),
             blueflame_size: if self.core.config.blueflame { HALF as u32 } else { 0 },
         };
+        let QpRequest { send_cq, receive_cq, .. } = *request;
+        let owner =
+            Attachment { kind, domain: 0, user_index: 0, send_cq, receive_cq, registers: 1 };
         // SAFETY: the layout lies within `memory`, which the QP owns.
-        self.add_qp(unsafe {
-            Qp::new(&layout, [request.send_cq, request.receive_cq], Some(memory))
-        });
-        self.next_qp += 1;
+        self.add_qp(unsafe { Qp::new(&layout, &owner, Some(memory)) });
         Ok(layout)
     }
 
@@ -188,6 +196,20 @@ impl Card {
         faults.commands_until_failure =
             faults.commands_until_failure.and_then(|n| n.checked_sub(1));
         if chosen || faults.fatal { Err(Error::Failed) } else { Ok(()) }
+    }
+
+    /// A QP number's upper half is the card's place on the fabric, by which packets find it.
+    pub(crate) fn unused_qp_number(&mut self) -> Result<u32, Error> {
+        const FIRST: u32 = 0x106;
+        const COUNT: u32 = (1 << PLACE_SHIFT) - 1 - FIRST;
+        for _ in 0..COUNT {
+            let number = self.fabric.place() << PLACE_SHIFT | (FIRST + self.next_qp);
+            self.next_qp = (self.next_qp + 1) % COUNT;
+            if self.qp_state(number).is_none() {
+                return Ok(number);
+            }
+        }
+        Err(Errno::NOMEM.into())
     }
 
     pub(crate) fn add_qp(&mut self, mut qp: Qp) {

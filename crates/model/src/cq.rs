@@ -8,6 +8,8 @@ use crate::Violation;
 use crate::memory::{Window, put};
 
 pub(crate) const CQE_LEN: usize = 64;
+/// The longest message that fits inside an entry.
+pub(crate) const ROOM_IN_CQE: usize = 32;
 const ARM_REGISTER: usize = 0x20;
 const ARM_RECORD: usize = 4;
 const INDEX_MASK: u32 = 0xff_ffff;
@@ -37,14 +39,16 @@ unsafe impl Send for CqLayout {}
 /// The opcodes of completions.
 pub(crate) mod opcode {
     pub(crate) const SENT: u8 = 0;
+    pub(crate) const WRITTEN_WITH_IMMEDIATE: u8 = 1;
     pub(crate) const RECEIVED: u8 = 2;
+    pub(crate) const RECEIVED_WITH_IMMEDIATE: u8 = 3;
     pub(crate) const SEND_ERROR: u8 = 13;
     pub(crate) const RECEIVE_ERROR: u8 = 14;
 }
 
 /// One completion, not yet in a queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Completion {
+pub(crate) struct Completion<'a> {
     pub(crate) opcode: u8,
     pub(crate) counter: u16,
     pub(crate) user_index: u32,
@@ -59,6 +63,10 @@ pub(crate) struct Completion {
     pub(crate) timestamp: u64,
     pub(crate) syndrome: u8,
     pub(crate) solicited: bool,
+    /// For a datagram: the sender's LID.
+    pub(crate) source_lid: u16,
+    /// A short message that the entry carries in place of a buffer.
+    pub(crate) message: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +135,11 @@ impl Cq {
         }
     }
 
+    pub(crate) fn is_invalidated(&self) -> bool {
+        let last_word = |entry| self.entries.load32(entry * self.entry_size - 4);
+        (1..=self.count as usize).all(|entry| last_word(entry) & 0xf0 == 0xf0)
+    }
+
     /// Writes a completion, and says whether that raised an event.
     #[inline]
     pub(crate) fn push(&mut self, completion: &Completion) -> Result<bool, Violation> {
@@ -138,6 +151,7 @@ impl Cq {
         put(&mut entry, 24, completion.source.to_be_bytes());
         put(&mut entry, 28, completion.packet_flags);
         put(&mut entry, 32, completion.user_index.to_be_bytes());
+        put(&mut entry, 22, completion.source_lid.to_be_bytes());
         put(&mut entry, 36, completion.immediate.to_be_bytes());
         put(&mut entry, 44, completion.byte_count.to_be_bytes());
         put(&mut entry, 48, (completion.timestamp | u64::from(completion.syndrome)).to_be_bytes());
@@ -145,6 +159,13 @@ impl Cq {
         put(&mut entry, 60, completion.counter.to_be_bytes());
         let owner = u8::from(self.producer & self.count != 0);
         entry[63] = completion.opcode << 4 | u8::from(completion.solicited) << 1 | owner;
+        if !completion.message.is_empty() {
+            entry[..ROOM_IN_CQE]
+                .iter_mut()
+                .zip(completion.message)
+                .for_each(|(to, from)| *to = *from);
+            entry[63] |= 1 << 2;
+        }
         self.entries.publish((self.producer as usize + 1) * self.entry_size - CQE_LEN, &entry);
         self.producer = self.producer.wrapping_add(1);
 

@@ -29,22 +29,27 @@ pub(crate) struct Register {
 
 impl Register {
     /// # Safety
-    /// Both halves at `start` stay valid while the register lives.
-    pub(crate) unsafe fn new(start: NonNull<u8>, blueflame: bool) -> Self {
+    /// `count` registers at `start`, one or two, stay valid while this one lives.
+    pub(crate) unsafe fn new(start: NonNull<u8>, count: usize, blueflame: bool) -> Self {
         // SAFETY: the caller vouches for the memory.
-        let window = unsafe { Window::new(start, 2 * HALF) };
+        let window = unsafe { Window::new(start, count * 2 * HALF) };
         let address = start.addr().get();
         Self { shared: false, address, window, blueflame, last_half: None, clean: None }
     }
 
     pub(crate) fn reset(&mut self) {
         if !self.shared {
-            for half in [0, HALF] {
+            for half in self.halves() {
                 self.window.store64(half, 0);
                 self.wipe(half, HALF);
             }
         }
         (self.last_half, self.clean) = (None, Some((0, 0)));
+    }
+
+    #[inline]
+    fn halves(&self) -> impl Iterator<Item = usize> {
+        (0..self.window.len()).step_by(HALF)
     }
 
     #[inline]
@@ -102,8 +107,8 @@ impl Qp {
     #[inline]
     fn latest_doorbell(&self, record: u16) -> Option<(usize, Control)> {
         let distance = |control: &Control| control.index.wrapping_sub(self.rung);
-        [0, HALF]
-            .into_iter()
+        self.register
+            .halves()
             .map(|half| (half, self.register.window.load64(half)))
             .filter(|&(_, word)| word != 0)
             .map(|(half, word)| (half, Control::decode(word)))

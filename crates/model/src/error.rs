@@ -61,6 +61,11 @@ pub(crate) mod syndrome {
     pub(crate) const LOCAL_OPERATION: u8 = 0x02;
     pub(crate) const LOCAL_PROTECTION: u8 = 0x04;
     pub(crate) const FLUSHED: u8 = 0x05;
+    pub(crate) const INVALID_REQUEST: u8 = 0x12;
+    pub(crate) const REMOTE_ACCESS: u8 = 0x13;
+    pub(crate) const REMOTE_OPERATION: u8 = 0x14;
+    pub(crate) const RETRIES_EXHAUSTED: u8 = 0x15;
+    pub(crate) const RNR_RETRIES_EXHAUSTED: u8 = 0x16;
 }
 
 /// Something that a driver did and a card does not allow.

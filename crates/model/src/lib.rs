@@ -15,12 +15,14 @@
 //!
 //! These are never inlined, so that a profiler can leave the model's cost out.
 
+mod attach;
 mod card;
 mod commands;
 mod config;
 mod cq;
 mod doorbell;
 mod error;
+mod fabric;
 mod fault;
 mod memory;
 mod packet;
@@ -33,12 +35,14 @@ mod steering;
 mod wake;
 mod wqe;
 
+pub use attach::Attachment;
 pub use card::{Card, Counters, Event, Objects};
 pub use config::Config;
 pub use cq::CqLayout;
 pub use error::{Error, Violation};
+pub use fabric::{Address, Connection, Route};
 pub use fault::{Execution, Fault};
 pub use port::{Arrival, CableError, InterfacePort, MemoryPort, Port};
-pub use qp::{QpLayout, QpRequest, QpState};
+pub use qp::{QpKind, QpLayout, QpRequest, QpState};
 pub use regions::Access;
 pub use steering::{Match, Rule, RuleId};

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use shunt_device::{FlowKey, Protocol};
 
 use crate::memory::{array, be16, be32, put};
+use crate::wqe::Ethernet;
 
 pub(crate) const ETHERNET_HEADER: usize = 14;
 pub(crate) const VLAN_TYPE: u16 = 0x8100;
@@ -108,8 +109,19 @@ impl Packet {
         })
     }
 
+    /// Fills in the checksums that a WQE asks for.
     #[inline]
-    pub(crate) fn fill_ip_checksum(&self, frame: &mut [u8]) {
+    pub(crate) fn fill_checksums(&self, frame: &mut [u8], wqe: &Ethernet<'_>) {
+        if wqe.ip_checksum {
+            self.fill_ip_checksum(frame);
+        }
+        if wqe.transport_checksum {
+            self.fill_transport_checksum(frame);
+        }
+    }
+
+    #[inline]
+    fn fill_ip_checksum(&self, frame: &mut [u8]) {
         if !self.ipv6 {
             put(frame, self.network + 10, [0; 2]);
             let checksum = !fold(sum(&frame[self.network..self.transport]));

@@ -6,9 +6,10 @@ use shunt_device::Pacing;
 use shunt_sys::{Clock, Mapping};
 
 use crate::doorbell::Register;
+use crate::fabric::Transport;
 use crate::memory::Window;
 use crate::wqe::BLOCK;
-use crate::{Error, Violation};
+use crate::{Attachment, Error, Violation};
 
 const RECEIVE_RECORD: usize = 0;
 pub(crate) const SEND_RECORD: usize = 4;
@@ -28,7 +29,26 @@ pub enum QpState {
     Error,
 }
 
-/// The raw-packet QP to create. Sizes are rounded up to powers of two.
+/// What a QP carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpKind {
+    /// Ethernet frames.
+    RawPacket,
+    /// A reliable connection (RC).
+    Reliable {
+        /// Whether a message of up to 32 bytes arrives inside its CQE, not in its buffer.
+        scatter_to_cqe: bool,
+    },
+    /// Unreliable datagrams (UD).
+    Datagram,
+    /// IP over InfiniBand: datagrams under another QP's number, received by flow rules.
+    Ipoib {
+        /// That number.
+        source_qp: u32,
+    },
+}
+
+/// The QP to create. Sizes are rounded up to powers of two.
 #[derive(Clone, Copy, Debug)]
 pub struct QpRequest {
     /// The number of the CQ for sends.
@@ -72,7 +92,9 @@ unsafe impl Send for QpLayout {}
 #[derive(Debug)]
 pub(crate) struct Qp {
     pub(crate) number: u32,
+    pub(crate) kind: QpKind,
     pub(crate) state: QpState,
+    pub(crate) transport: Box<Transport>,
     pub(crate) domain: u32,
     pub(crate) user_index: u32,
     pub(crate) send_cq: u32,
@@ -102,7 +124,11 @@ pub(crate) struct Qp {
 impl Qp {
     /// # Safety
     /// The layout has been checked, and its memory stays valid while the QP lives.
-    pub(crate) unsafe fn new(layout: &QpLayout, cqs: [u32; 2], memory: Option<Mapping>) -> Self {
+    pub(crate) unsafe fn new(
+        layout: &QpLayout,
+        owner: &Attachment,
+        memory: Option<Mapping>,
+    ) -> Self {
         let receive_stride = layout.receive_stride as usize;
         // SAFETY: the caller vouches for all four. An empty queue is never read.
         let (record, register, send_ring, receive_ring) = unsafe {
@@ -110,7 +136,7 @@ impl Qp {
             let ring = |start, len| if len == 0 { record } else { Window::new(start, len) };
             (
                 record,
-                Register::new(layout.register, layout.blueflame_size != 0),
+                Register::new(layout.register, owner.registers, layout.blueflame_size != 0),
                 ring(layout.send_buffer, layout.send_blocks as usize * BLOCK),
                 ring(layout.receive_buffer, layout.receive_wqes as usize * receive_stride),
             )
@@ -118,10 +144,12 @@ impl Qp {
         Self {
             number: layout.number,
             state: QpState::Reset,
-            domain: 0,
-            user_index: 0,
-            send_cq: cqs[0],
-            receive_cq: cqs[1],
+            kind: owner.kind,
+            transport: Box::default(),
+            domain: owner.domain,
+            user_index: owner.user_index,
+            send_cq: owner.send_cq,
+            receive_cq: owner.receive_cq,
             record,
             register,
             send_ring,
@@ -166,6 +194,7 @@ impl Qp {
             self.register.reset();
             (self.executed, self.rung, self.received, self.frames_sent) = (0, 0, 0, 0);
             self.bad_doorbell = None;
+            *self.transport = Transport::default();
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::error::syndrome;
 use crate::packet::Packet;
 use crate::qp::Qp;
 use crate::wqe::{self, SEGMENT, TERMINATOR_KEY};
-use crate::{Access, Card, QpState, Violation};
+use crate::{Access, Card, QpKind, QpState, Violation};
 
 /// The most frames that one step takes from the port.
 const BURST: usize = 32;
@@ -35,7 +35,8 @@ impl Card {
                 destinations.clear();
             }
             let gets_it = |qp: &Qp| {
-                let live = !matches!(qp.state, QpState::Reset | QpState::Error);
+                let live = qp.kind == QpKind::RawPacket
+                    && !matches!(qp.state, QpState::Reset | QpState::Error);
                 destinations.iter().find(|to| live && to.qp == qp.number).map(|to| to.tag)
             };
             if arrival.can_wait
@@ -118,15 +119,12 @@ impl Core {
         for at in (start..start + qp.receive_stride).step_by(SEGMENT) {
             let mut segment = [0; SEGMENT];
             qp.receive_ring.read(at, &mut segment);
-            let mut target = wqe::pointer(&segment);
+            let target = wqe::pointer(&segment);
             if target.key == TERMINATOR_KEY {
                 break;
             }
             // The whole list is checked, so a missing terminator shows even with a short message.
-            let skipped = skip.min(target.len);
-            skip -= skipped;
-            target.len -= skipped;
-            target.address = target.address.wrapping_add(skipped as u64);
+            let target = target.after(&mut skip);
             bytes =
                 &bytes[self.regions.write((qp.domain, Access::LOCAL_WRITE), target, bytes)?..];
         }

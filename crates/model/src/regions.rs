@@ -34,6 +34,16 @@ pub(crate) struct Pointer {
     pub(crate) address: u64,
 }
 
+impl Pointer {
+    /// What is left after up to `skip` bytes, which are taken off `skip`.
+    #[inline]
+    pub(crate) fn after(self, skip: &mut usize) -> Self {
+        let skipped = self.len.min(*skip);
+        *skip -= skipped;
+        Self { len: self.len - skipped, address: self.address.wrapping_add(skipped as u64), ..self }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Region {
     pub(crate) memory: NonNull<[u8]>,

@@ -9,7 +9,7 @@ use crate::error::syndrome;
 use crate::packet::{ETHERNET_HEADER, Packet};
 use crate::qp::Qp;
 use crate::wqe::{BLOCK, Control, Data, Ethernet, MOST_SEGMENTS, Piece, SEGMENT, Wqe, opcode};
-use crate::{Access, Card, Port, QpState, Violation};
+use crate::{Access, Card, Port, QpKind, QpState, Violation};
 
 /// The shortest frame on a wire, without its FCS.
 const SHORTEST_FRAME: usize = 60;
@@ -30,6 +30,13 @@ impl Scratch {
             segment: Vec::with_capacity(LARGEST_MTU + FRAME_OVERHEAD),
         }
     }
+}
+
+/// A WQE that succeeded.
+#[derive(Clone, Copy, Debug)]
+struct Done {
+    signalled: bool,
+    byte_count: u32,
 }
 
 /// Why a WQE did not complete successfully.
@@ -56,13 +63,15 @@ impl Card {
         while done < budget && self.qps[index].executed != self.qps[index].rung {
             let qp = &self.qps[index];
             let control = Control::decode(qp.send_ring.load64(usize::from(qp.executed) * BLOCK));
-            let (signalled, syndrome) = match self.execute_wqe(index, control) {
-                Ok(signalled) => (signalled, 0),
+            const REPORTED: Done = Done { signalled: true, byte_count: 0 };
+            let (Done { signalled, byte_count }, syndrome) = match self.execute_wqe(index, control)
+            {
+                Ok(done) => (done, 0),
                 Err(Stop::Wait) => break,
-                Err(Stop::Failed(syndrome)) => (true, syndrome),
+                Err(Stop::Failed(syndrome)) => (REPORTED, syndrome),
                 Err(Stop::Refused(violation)) => {
                     self.core.blame(violation);
-                    (true, violation.syndrome())
+                    (REPORTED, violation.syndrome())
                 }
             };
             let qp = &mut self.qps[index];
@@ -78,6 +87,7 @@ impl Card {
                     counter,
                     origin: u32::from(control.opcode) << 24 | qp.number,
                     syndrome,
+                    byte_count,
                     ..Completion::default()
                 };
                 self.core.complete(qp, qp.send_cq, completion);
@@ -93,13 +103,15 @@ impl Card {
         done
     }
 
-    /// Executes the QP's next WQE, and says whether it asks for a completion.
     #[inline]
-    fn execute_wqe(&mut self, index: usize, control: Control) -> Result<bool, Stop> {
+    fn execute_wqe(&mut self, index: usize, control: Control) -> Result<Done, Stop> {
         let qp = &mut self.qps[index];
         check(qp, control)?;
         if let Some(syndrome) = self.core.faults.send_error.take() {
             return Err(Stop::Failed(syndrome));
+        }
+        if qp.kind != QpKind::RawPacket {
+            return self.execute_on_fabric(index, control);
         }
         let Scratch { wqe, message, segment } = &mut self.scratch;
         let bytes = &mut wqe[..control.segments * SEGMENT];
@@ -113,7 +125,21 @@ impl Card {
             opcode::MULTI_PACKET => wire.send_each(Ethernet::decode(wqe.body)?, message)?,
             _ => return Err(Violation::Opcode.into()),
         }
-        Ok(wqe.signalled)
+        Ok(Done { signalled: wqe.signalled, byte_count: 0 })
+    }
+
+    #[inline(never)]
+    fn execute_on_fabric(&mut self, index: usize, control: Control) -> Result<Done, Stop> {
+        let qp = &self.qps[index];
+        let bytes = &mut [0; LARGEST_WQE][..control.segments * SEGMENT];
+        qp.send_ring.read(usize::from(qp.executed) * BLOCK, bytes);
+        let wqe = Wqe::decode(bytes)?;
+        let byte_count = match qp.kind {
+            _ if wqe.opcode == opcode::NOP => 0,
+            QpKind::Reliable { .. } => self.request(index, &wqe)?,
+            _ => self.send_datagram(index, &wqe)?,
+        };
+        Ok(Done { signalled: wqe.signalled, byte_count })
     }
 }
 
@@ -205,12 +231,7 @@ impl Wire<'_> {
             return Err(Violation::Length.into());
         }
         if let Some(packet) = Packet::parse(frame) {
-            if wqe.ip_checksum {
-                packet.fill_ip_checksum(frame);
-            }
-            if wqe.transport_checksum {
-                packet.fill_transport_checksum(frame);
-            }
+            packet.fill_checksums(frame, wqe);
         }
         self.transmit(frame, wqe.ip_checksum && wqe.transport_checksum)
     }
@@ -258,6 +279,9 @@ impl Wire<'_> {
         }
         if let Some(pacer) = &mut self.qp.pacer {
             pacer.charge(frame.len());
+        }
+        if let Some(captured) = &mut self.core.captured {
+            captured.push(frame.clone());
         }
         self.qp.frames_sent += 1;
         self.core.counters.frames_sent += 1;

@@ -18,10 +18,13 @@ impl Wake {
     pub(crate) fn new(sources: &[BorrowedFd<'_>]) -> Result<Self> {
         let set = HiddenFd::new(epoll::create(CreateFlags::CLOEXEC)?)?;
         let signal = HiddenFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
-        for source in sources.iter().chain([&signal.as_fd()]) {
-            epoll::add(&set, source, EventData::new_u64(0), EventFlags::IN)?;
-        }
-        Ok(Self { set, signal, raised: false })
+        let wake = Self { set, signal, raised: false };
+        sources.iter().chain([&wake.signal.as_fd()]).try_for_each(|source| wake.add(*source))?;
+        Ok(wake)
+    }
+
+    pub(crate) fn add(&self, source: BorrowedFd<'_>) -> Result<()> {
+        epoll::add(&self.set, source, EventData::new_u64(0), EventFlags::IN)
     }
 
     #[cold]

@@ -16,7 +16,11 @@ const INLINE: u32 = 1 << 31;
 
 pub(crate) mod opcode {
     pub(crate) const NOP: u8 = 0x00;
+    pub(crate) const WRITE: u8 = 0x08;
+    pub(crate) const WRITE_WITH_IMMEDIATE: u8 = 0x09;
     pub(crate) const SEND: u8 = 0x0a;
+    pub(crate) const SEND_WITH_IMMEDIATE: u8 = 0x0b;
+    pub(crate) const READ: u8 = 0x10;
     pub(crate) const LSO: u8 = 0x0e;
     pub(crate) const MULTI_PACKET: u8 = 0x29;
 }
@@ -59,6 +63,8 @@ impl Control {
 pub(crate) struct Wqe<'a> {
     pub(crate) opcode: u8,
     pub(crate) signalled: bool,
+    pub(crate) solicited: bool,
+    pub(crate) immediate: u32,
     /// The segments after the control segment.
     pub(crate) body: &'a [u8],
 }
@@ -67,7 +73,9 @@ impl<'a> Wqe<'a> {
     #[inline]
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
         const SIGNALLED: u8 = 0x08;
-        const KNOWN_FLAGS: u8 = 0xe0 | SIGNALLED | 0x02;
+        const SOLICITED: u8 = 0x02;
+        const FENCES: u8 = 0xe0;
+        const KNOWN_FLAGS: u8 = FENCES | SIGNALLED | SOLICITED;
         let control = Control::decode(be64(bytes, 0));
         let [signature, reserved @ .., flags] = array::<4>(bytes, 8);
         if control.modifier != 0 {
@@ -77,7 +85,13 @@ impl<'a> Wqe<'a> {
             return Err(Violation::Reserved);
         }
         let body = bytes.get(SEGMENT..).ok_or(Violation::Size)?;
-        Ok(Self { opcode: control.opcode, signalled: flags & SIGNALLED != 0, body })
+        Ok(Self {
+            opcode: control.opcode,
+            signalled: flags & SIGNALLED != 0,
+            solicited: flags & SOLICITED != 0,
+            immediate: be32(bytes, 12),
+            body,
+        })
     }
 }
 
