@@ -44,3 +44,54 @@ fn layouts_and_constants_are_those_of_the_installed_headers() {
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success(), "a layout differs, or libibverbs-dev is missing");
 }
+
+#[cfg(feature = "oracle")]
+#[test]
+fn layouts_are_those_of_rdma_sys() {
+    macro_rules! same {
+        ($($name:ident { $($field:ident $(as $($path:ident).+)?),* })*) => {$($(
+            let theirs = same!(@offset $name, $($($path).+,)? $field);
+            assert_eq!(offset_of!($name, $field), theirs, stringify!($name, $field));
+        )*)*};
+        (@offset $name:ident, $($path:ident).+ $(, $unused:ident)?) => {
+            offset_of!(rdma_sys::$name, $($path).+)
+        };
+    }
+    same! {
+        ibv_device { name }
+        ibv_context {
+            poll_cq as ops.poll_cq, req_notify_cq as ops.req_notify_cq, post_send as ops.post_send,
+            post_recv as ops.post_recv, cmd_fd, async_fd, abi_compat
+        }
+        ibv_device_attr_ex {
+            max_qp_wr as orig_attr.max_qp_wr, device_cap_flags as orig_attr.device_cap_flags,
+            max_sge as orig_attr.max_sge, max_cqe as orig_attr.max_cqe, hca_core_clock,
+            max_tso as tso_caps.max_tso, rate_limit_min as packet_pacing_caps.qp_rate_limit_min
+        }
+        ibv_port_attr { state, link_layer }
+        ibv_async_event { element, event_type }
+        ibv_mr { lkey }
+        ibv_ah_attr { dlid, sl, port_num }
+        ibv_comp_channel { fd }
+        ibv_cq { cqe }
+        ibv_qp { qp_num }
+        ibv_qp_init_attr_ex {
+            send_cq, recv_cq, cap, qp_type, comp_mask, pd, create_flags, max_tso_header, source_qpn
+        }
+        ibv_qp_attr { qp_state, port_num }
+        ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz }
+        ibv_sge { addr, length, lkey }
+        ibv_send_wr {
+            wr_id, next, sg_list, num_sge, opcode, send_flags, ah as wr.ud.ah,
+            remote_qpn as wr.ud.remote_qpn, remote_qkey as wr.ud.remote_qkey, hdr as bind_mw_tso_union
+        }
+        ibv_recv_wr { wr_id, next, sg_list, num_sge }
+        ibv_wc { wr_id, status, vendor_err, byte_len, wc_flags }
+        ibv_flow_attr { size, priority, num_of_specs, port, flags }
+        ibv_flow_spec_eth { size, val, mask }
+        ibv_flow_spec_ipv4 { size, val, mask }
+        ibv_flow_spec_ipv6 { size, val, mask }
+        ibv_flow_spec_tcp_udp { size, val, mask }
+        ibv_flow_spec_action_tag { size, tag_id }
+    }
+}
