@@ -56,6 +56,9 @@ library!(Verbs from c"libibverbs.so.1" {
     c"IBVERBS_1.1" fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
     c"IBVERBS_1.1" fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
     c"IBVERBS_1.1" fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    c"IBVERBS_1.1" fn ibv_query_qp(
+        *mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr_ex
+    ) -> c_int;
     c"IBVERBS_1.1" fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
 });
 

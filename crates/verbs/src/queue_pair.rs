@@ -147,6 +147,14 @@ impl QueuePair {
 
     /// Moves to `state`.
     pub fn enter(&self, state: State) -> Result<()> {
+        if matches!(state, State::Error | State::Reset) {
+            // The kernel tells the card which state to leave, and only a query shows it that the
+            // card has entered the error state by itself. A failure here changes nothing.
+            let (mut now, mut created) = Default::default();
+            let query = self.context().verbs.ibv_query_qp;
+            // SAFETY: the queue pair is live, and `created` starts as the plain request does.
+            unsafe { query(self.raw.as_ptr(), &mut now, IBV_QP_STATE, &mut created) };
+        }
         let mut change = ibv_qp_attr { qp_state: state as u32, ..Default::default() };
         let mut fields = IBV_QP_STATE;
         if let (State::Init, Transport::Ethernet { port }) = (state, self.transport) {

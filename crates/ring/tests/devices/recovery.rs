@@ -82,7 +82,7 @@ fn a_dead_card_fails_for_good_with_every_buffer_back() {
 
 #[test]
 fn a_command_that_fails_during_a_restart_fails_the_device() {
-    for succeeding in 0..5 {
+    for succeeding in 1..5 {
         let (mut rig, _) = busy();
         rig.card().inject(Fault::QpFatal);
         rig.card().inject(Fault::FailCommand(succeeding));
@@ -90,6 +90,15 @@ fn a_command_that_fails_during_a_restart_fails_the_device() {
         assert_eq!(rig.device.maintain(true), Health::Failed);
         assert!(all_buffers_are_free(&rig));
     }
+}
+
+#[test]
+fn a_queue_pair_that_refuses_the_error_state_is_reset_without_draining() {
+    let (mut rig, free) = busy();
+    rig.card().inject(Fault::QpFatal);
+    rig.card().inject(Fault::FailCommand(0));
+    assert_eq!(rig.device.maintain(true), Health::Up);
+    assert_eq!(rig.device.counters().free_buffers, free);
 }
 
 #[test]

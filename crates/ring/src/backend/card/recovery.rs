@@ -120,13 +120,14 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
                 None => tracing::info!("the port is down"),
             }
             self.queues.close();
-            self.control.enter(State::Error)?;
-            self.service.phase = Phase::Draining { deadline: Clock::exact() + PATIENCE_MICROS };
+            // A queue that has failed by itself may refuse; a reset then has to do alone.
+            let patience = self.control.enter(State::Error).map_or(0, |()| PATIENCE_MICROS);
+            self.service.phase = Phase::Draining { deadline: Clock::exact() + patience };
         }
         if let Phase::Draining { deadline } = self.service.phase {
             self.reclaim();
             let drained = self.queues.discard_received() && self.queues.sends_are_done();
-            if drained || Clock::exact() > deadline {
+            if drained || Clock::exact() >= deadline {
                 self.stop()?;
             }
         }
