@@ -1,0 +1,274 @@
+//! One open device: its card, its objects, and what happens between commands.
+
+use std::path::PathBuf;
+
+use shunt_device::Pacing;
+use shunt_model::{Card, Error, Event, Execution, Fault, InterfacePort, MemoryPort};
+use shunt_sys::{Clock, Errno, HiddenFd};
+
+use crate::Result;
+use crate::capture::Capture;
+use crate::control::{ControlFile, Environment, Settings};
+use crate::desk::Job;
+use crate::events::EventPipe;
+use crate::identity::Identity;
+use crate::objects::{Object, Objects};
+use crate::pages::Pages;
+use crate::request::DRIVER;
+use crate::status::StatusFile;
+
+const TICK_MICROS: u64 = 2000;
+const TICKS_BETWEEN_THOROUGH: u64 = 16;
+
+/// Values of `ibv_event_type`.
+mod event_type {
+    pub(super) const CQ_ERROR: u32 = 0;
+    pub(super) const QP_FATAL: u32 = 1;
+    pub(super) const DEVICE_FATAL: u32 = 8;
+    pub(super) const PORT_ACTIVE: u32 = 9;
+    pub(super) const PORT_ERROR: u32 = 10;
+}
+
+pub(crate) struct Context {
+    pub(crate) card: Card,
+    pub(crate) settings: Settings,
+    pub(crate) identity: Identity,
+    pub(crate) pages: Pages,
+    pub(crate) objects: Objects,
+    pub(crate) channels: Vec<EventPipe>,
+    pub(crate) async_events: Option<EventPipe>,
+    pub(crate) status: StatusFile,
+    pub(crate) complaints: Vec<String>,
+    /// Why the card has no Ethernet port, if it has none.
+    pub(crate) unplugged: Option<String>,
+    pub(crate) is_devx: bool,
+    pub(crate) is_dead: bool,
+    pub(crate) calls: u64,
+    pub(crate) failed_calls: u64,
+    /// The rate limit that was set last.
+    pub(crate) pacing: Pacing,
+    pub(crate) last_lag_port: u8,
+    /// The fabric, until the card has joined it.
+    fabric: Option<PathBuf>,
+    control: ControlFile,
+    capture: Option<Capture>,
+    has_reported_violation: bool,
+    next_tick: u64,
+    ticks: u64,
+}
+
+impl Context {
+    pub(crate) fn open(environment: Environment, device: u32) -> Result<Self, String> {
+        let directory = &environment.directory;
+        let unusable = |errno| format!("cannot use {}: {errno}", directory.display());
+        let identity = Identity::read(directory, device).map_err(unusable)?;
+        let mut control = ControlFile::open(&directory.join("control")).map_err(unusable)?;
+        let mut settings = Settings::default();
+        let faults = settings.apply(&environment.words, &identity.name)?;
+        let past = settings.apply(&control.news(), &identity.name)?;
+        let (card, unplugged) =
+            make_card(&identity, &settings).map_err(|error| error.to_string())?;
+        let capture = settings.capture.as_deref().map(Capture::open).transpose();
+        let mut context = Self {
+            card,
+            identity,
+            pages: Pages::new().map_err(unusable)?,
+            objects: Objects::default(),
+            channels: Vec::new(),
+            async_events: None,
+            status: StatusFile::create(&directory.join("status")).map_err(unusable)?,
+            complaints: Vec::new(),
+            unplugged,
+            is_devx: false,
+            is_dead: false,
+            calls: 0,
+            failed_calls: 0,
+            pacing: Pacing::default(),
+            last_lag_port: 2,
+            fabric: Some(settings.fabric.clone().unwrap_or_else(|| directory.join("fabric"))),
+            control,
+            capture: capture.map_err(|errno| format!("cannot open the capture file: {errno}"))?,
+            has_reported_violation: false,
+            next_tick: 0,
+            ticks: 0,
+            settings,
+        };
+        // Of the faults that came before this context, only the link's state lasts.
+        let lasting =
+            past.into_iter().filter(|fault| matches!(fault, Fault::PortDown | Fault::PortUp));
+        context.obey(faults.into_iter().chain(lasting).collect());
+        context.step();
+        Ok(context)
+    }
+
+    /// Runs the card once, and says whether it did anything.
+    pub(crate) fn step(&mut self) -> bool {
+        let before = self.card.counters();
+        let now = Clock::exact();
+        if now >= self.next_tick {
+            self.next_tick = now + TICK_MICROS;
+            self.tick();
+        }
+        self.pages.tick(&self.card);
+        self.card.before_poll();
+        self.card.take_armings();
+        self.publish();
+        self.card.counters() != before
+    }
+
+    /// Catches up with everything that the program and the test have done so far.
+    pub(crate) fn settle(&mut self) {
+        self.read_control();
+        self.step();
+        self.report_status();
+    }
+
+    pub(crate) fn command(&mut self, job: &mut Job, pipe: Option<HiddenFd>) -> Result<()> {
+        self.read_control();
+        self.step();
+        let result = match (job.request.object, job.request.method) {
+            (0, 0) => self.write_command(job, pipe),
+            (DRIVER.., _) => self.driver_method(&mut job.request),
+            // libibverbs then falls back to the write commands.
+            _ => Err(Errno::PROTONOSUPPORT),
+        };
+        self.step();
+        self.report_status();
+        result
+    }
+
+    /// Counts a command that is not a destroying one, and fails it if its turn has come.
+    pub(crate) fn begin_call(&mut self) -> Result<()> {
+        self.calls += 1;
+        let chosen = self.settings.fail_call == 1;
+        self.settings.fail_call = self.settings.fail_call.saturating_sub(1);
+        self.failed_calls += u64::from(chosen);
+        if chosen || self.is_dead { Err(Errno::IO) } else { Ok(()) }
+    }
+
+    pub(crate) fn join_fabric(&mut self) -> Result<()> {
+        let Some(directory) = &self.fabric else { return Ok(()) };
+        if let Err(error) = self.card.join_fabric(self.identity.address.clone(), Some(directory)) {
+            self.complaints
+                .push(format!("cannot join the fabric {}: {error}", directory.display()));
+            return Err(error.errno());
+        }
+        self.fabric = None;
+        Ok(())
+    }
+
+    /// Destroys an object, and says how many completion and asynchronous events were read for it.
+    pub(crate) fn destroy(
+        &mut self,
+        handle: u32,
+        is_kind: fn(&Object) -> bool,
+    ) -> Result<[u32; 2]> {
+        let (destroyed, subject, channel) = match self.objects.remove(handle, is_kind)? {
+            Object::Cq(cq) => (self.card.destroy_cq(cq.number), cq.user_handle, cq.channel),
+            Object::Qp(qp) => (self.card.destroy_qp(qp.number), qp.user_handle, None),
+            Object::Region { key, .. } => (self.card.deregister(key), None, None),
+            Object::Flow(rule) => (self.card.destroy_rule(rule), None, None),
+            Object::Uar(page) => {
+                self.pages.free(page);
+                (Ok(()), None, None)
+            }
+            Object::Domain | Object::AddressHandle | Object::Umem(_) => (Ok(()), None, None),
+        };
+        destroyed.map_err(Error::errno)?;
+        let channel = self.channels.iter_mut().find(|pipe| Some(pipe.inode) == channel);
+        let pipes = [channel, self.async_events.as_mut()];
+        Ok(pipes.map(|pipe| pipe.zip(subject).map_or(0, |(pipe, subject)| pipe.retract(subject))))
+    }
+
+    fn tick(&mut self) {
+        let thorough = self.ticks.is_multiple_of(TICKS_BETWEEN_THOROUGH);
+        self.ticks += 1;
+        self.read_control();
+        self.card.maintain(thorough);
+        if thorough {
+            self.pages.refresh_clock_info(&self.card);
+            self.report_status();
+        }
+    }
+
+    fn read_control(&mut self) {
+        let news = self.control.news();
+        if !news.is_empty() {
+            match self.settings.apply(&news, &self.identity.name) {
+                Ok(faults) => self.obey(faults),
+                Err(complaint) => self.complaints.push(complaint),
+            }
+        }
+    }
+
+    fn obey(&mut self, faults: Vec<Fault>) {
+        self.card.set_execution(match self.settings.late {
+            _ if self.settings.hold => Execution::Held,
+            Some(seed) => Execution::Late { seed },
+            None => Execution::Prompt,
+        });
+        faults.into_iter().for_each(|fault| self.card.inject(fault));
+    }
+
+    /// Passes on what the card has to tell.
+    fn publish(&mut self) {
+        if let Some(capture) = &self.capture
+            && let Err(errno) = self.card.capture().iter().try_for_each(|frame| capture.add(frame))
+        {
+            self.complaints.push(format!("cannot write the capture file: {errno}"));
+        }
+        while let Some(number) = self.card.take_completion_event() {
+            let Some((_, cq)) = self.objects.numbered_cq(number) else { continue };
+            let channel = self.channels.iter_mut().find(|pipe| Some(pipe.inode) == cq.channel);
+            channel.zip(cq.user_handle).into_iter().for_each(|(pipe, handle)| pipe.post(handle, 0));
+        }
+        while let Some(event) = self.card.take_event() {
+            self.is_dead |= event == Event::DeviceFatal;
+            if let (Some((subject, kind)), Some(pipe)) =
+                (self.describe(event), &mut self.async_events)
+            {
+                pipe.post(subject, kind);
+            }
+        }
+        if let Some(violation) = self.card.first_violation()
+            && !std::mem::replace(&mut self.has_reported_violation, true)
+        {
+            self.complaints.push(format!("the card refused the driver's work: {violation}"));
+        }
+    }
+
+    fn describe(&self, event: Event) -> Option<(u64, u32)> {
+        const PORT: u64 = 1;
+        Some(match event {
+            Event::PortDown => (PORT, event_type::PORT_ERROR),
+            Event::PortUp => (PORT, event_type::PORT_ACTIVE),
+            Event::DeviceFatal => (0, event_type::DEVICE_FATAL),
+            Event::CqError(number) => {
+                (self.objects.numbered_cq(number)?.1.user_handle?, event_type::CQ_ERROR)
+            }
+            Event::QpFatal(number) => self.objects.iter().find_map(|object| match object {
+                Object::Qp(qp) if qp.number == number => {
+                    Some((qp.user_handle?, event_type::QP_FATAL))
+                }
+                _ => None,
+            })?,
+        })
+    }
+}
+
+/// A card on its interface, or else on nothing, with the reason.
+fn make_card(identity: &Identity, settings: &Settings) -> Result<(Card, Option<String>), Error> {
+    let port = if identity.is_infiniband() {
+        Err(std::io::Error::other("the port is InfiniBand"))
+    } else {
+        let link = identity.link().map_err(Into::into);
+        link.and_then(|link| InterfacePort::open(&link, settings.cable.as_deref()))
+    };
+    Ok(match port {
+        Ok(port) => (Card::new(settings.card, port)?, None),
+        Err(error) => {
+            let reason = format!("no raw packets on {}: {error}", identity.interface);
+            (Card::new(settings.card, MemoryPort::pair(0)?.0)?, Some(reason))
+        }
+    })
+}

@@ -1,0 +1,224 @@
+//! Where the program's threads hand commands to a context's thread, and wait for the answer.
+
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+
+use rustix::fs::{FileType, Mode};
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::thread::{CapabilitySet, futex};
+use shunt_sys::{Errno, Lock, Result, Transient, raw};
+
+use crate::control::Environment;
+use crate::request::Request;
+use crate::{pages, verbs, worker};
+
+const MOST_CONTEXTS: usize = 256;
+
+/// Fixed, so that a look-up takes no lock that a `fork` could leave held.
+static DESKS: [Desk; MOST_CONTEXTS] = [const { Desk::vacant() }; MOST_CONTEXTS];
+
+/// A command, with what only the calling thread can know.
+pub(crate) struct Job {
+    pub(crate) request: Request,
+    pub(crate) may_use_raw_packets: bool,
+    /// The program's number for the event descriptor that the command creates.
+    pub(crate) new_fd: RawFd,
+    /// The inode of the completion channel that the command names.
+    pub(crate) channel: Option<u64>,
+}
+
+pub(crate) struct Desk {
+    /// The process that owns it, or 0 while vacant.
+    process: AtomicI32,
+    /// The inode of the socket that the program holds.
+    inode: AtomicU64,
+    device: AtomicU32,
+    pub(crate) pages: AtomicUsize,
+    turn: Lock<()>,
+    job: AtomicPtr<Job>,
+    /// Set to ask for a step and a status report, with no command.
+    settling: AtomicU32,
+    /// 0 while the caller waits; then one more than the error number.
+    answer: AtomicU32,
+    /// Lines for standard error, which the context's thread does not have.
+    complaints: Lock<String>,
+}
+
+impl Desk {
+    const fn vacant() -> Self {
+        Self {
+            process: AtomicI32::new(0),
+            inode: AtomicU64::new(0),
+            device: AtomicU32::new(0),
+            pages: AtomicUsize::new(0),
+            turn: Lock::new(()),
+            job: AtomicPtr::new(ptr::null_mut()),
+            settling: AtomicU32::new(0),
+            answer: AtomicU32::new(0),
+            complaints: Lock::new(String::new()),
+        }
+    }
+
+    /// Starts a context on `uverbsN`, and returns the program's descriptor for it.
+    pub(crate) fn open(device: u32) -> Result<OwnedFd> {
+        let environment = Environment::read().ok_or(Errno::NOENT)?;
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        let (near, far) = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
+        let (far, inode) = (Transient::from(far), rustix::fs::fstat(&near)?.st_ino);
+        let claim = |desk: &&Self| desk.process.compare_exchange(0, pid(), AcqRel, Relaxed).is_ok();
+        let desk = DESKS.iter().find(claim).ok_or(Errno::MFILE)?;
+        let turn = desk.turn.lock();
+        desk.device.store(device, Relaxed);
+        desk.inode.store(inode, Release);
+        desk.answer.store(0, Relaxed);
+        let started = worker::start(desk, environment, far.as_raw_fd()).and_then(|()| desk.wait());
+        drop(turn);
+        started.inspect_err(|_| desk.vacate()).map(|()| near)
+    }
+
+    /// This process's contexts. A forked child has none of its parent's.
+    pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
+        DESKS.iter().filter(|desk| desk.inode.load(Acquire) != 0 && desk.is_ours())
+    }
+
+    pub(crate) fn of(fd: RawFd) -> Option<&'static Self> {
+        let status = rustix::fs::fstat(raw::program_fd(fd)).ok()?;
+        Self::of_file(status.st_mode, status.st_ino)
+    }
+
+    pub(crate) fn of_file(mode: u32, inode: u64) -> Option<&'static Self> {
+        let is_socket = FileType::from_raw_mode(mode) == FileType::Socket;
+        DESKS.iter().take_while(|_| is_socket).find(|desk| desk.inode.load(Acquire) == inode)
+    }
+
+    pub(crate) fn device(&self) -> u32 {
+        self.device.load(Relaxed)
+    }
+
+    /// Maps one of the card's pages, as `mmap` of the device would.
+    pub(crate) fn map(&self, offset: u64, len: usize) -> Result<usize> {
+        if !self.is_ours() {
+            return Err(Errno::ACCESS);
+        }
+        // SAFETY: the context keeps its pages while the program holds its descriptor.
+        unsafe { pages::map_again(self.pages.load(Acquire), offset, len) }
+    }
+
+    /// Has the context's thread run a command.
+    pub(crate) fn submit(&self, fd: RawFd, request: Request) -> Result<()> {
+        if !self.is_ours() {
+            complain("a forked child used its parent's verbs context");
+            return Err(Errno::ACCESS);
+        }
+        let pipe = verbs::creates_event_fd(&request).then(event_pipe).transpose()?;
+        let (reader, writer) =
+            pipe.map(|(reader, writer)| (reader, Transient::from(writer))).unzip();
+        let inode = |channel| rustix::fs::fstat(raw::program_fd(channel)).map(|file| file.st_ino);
+        let capabilities = rustix::thread::capabilities(None)?.effective;
+        let mut job = Job {
+            may_use_raw_packets: capabilities.contains(CapabilitySet::NET_RAW),
+            new_fd: reader.as_ref().map_or(-1, AsRawFd::as_raw_fd),
+            channel: verbs::named_channel(&request).map(inode).transpose()?,
+            request,
+        };
+        let _turn = self.turn.lock();
+        self.answer.store(0, Relaxed);
+        self.job.store(&raw mut job, Release);
+        send_byte(raw::program_fd(fd), writer.as_ref().map(AsFd::as_fd).as_slice())?;
+        self.wait()?;
+        let _programs_now = reader.map(IntoRawFd::into_raw_fd);
+        Ok(())
+    }
+
+    /// Waits until the card has seen every doorbell so far, as a real one would have by now.
+    pub(crate) fn settle(&self) {
+        // An exit from a signal handler may have interrupted a command.
+        if let Some(_turn) = self.turn.try_lock().filter(|_| self.inode.load(Acquire) != 0) {
+            self.answer.store(0, Relaxed);
+            self.settling.store(1, Release);
+            let _ = self.wait();
+        }
+    }
+
+    /// Runs the command that a byte on the socket has announced.
+    pub(crate) fn serve(&self, run: impl FnOnce(&mut Job) -> Result<()>) {
+        // SAFETY: the submitter leaves its job alone until it is answered.
+        if let Some(job) = unsafe { self.job.swap(ptr::null_mut(), Acquire).as_mut() } {
+            self.answer(run(job));
+        }
+    }
+
+    pub(crate) fn is_asked_to_settle(&self) -> bool {
+        self.settling.swap(0, Acquire) != 0
+    }
+
+    pub(crate) fn answer(&self, result: Result<()>) {
+        self.answer.store(1 + result.err().map_or(0, Errno::raw_os_error) as u32, Release);
+        let _ = futex::wake(&self.answer, futex::Flags::PRIVATE, 1);
+    }
+
+    pub(crate) fn pass_on(&self, complaints: impl IntoIterator<Item = String>) {
+        self.complaints.lock().extend(complaints.into_iter().map(|line| line + "\n"));
+    }
+
+    pub(crate) fn vacate(&self) {
+        self.inode.store(0, Release);
+        // Someone may have asked to settle just now.
+        while self.turn.try_lock().is_none() {
+            self.answer(Err(Errno::IO));
+            rustix::thread::sched_yield();
+        }
+        self.settling.store(0, Relaxed);
+        self.process.store(0, Release);
+    }
+
+    fn is_ours(&self) -> bool {
+        self.process.load(Acquire) == pid()
+    }
+
+    fn wait(&self) -> Result<()> {
+        let answer = loop {
+            match self.answer.load(Acquire) {
+                0 => _ = futex::wait(&self.answer, futex::Flags::PRIVATE, 0, None),
+                answer => break answer as i32 - 1,
+            }
+        };
+        std::mem::take(&mut *self.complaints.lock()).lines().for_each(complain);
+        if answer == 0 { Ok(()) } else { Err(Errno::from_raw_os_error(answer)) }
+    }
+}
+
+/// Sends one byte, with these descriptors.
+pub(crate) fn send_byte(socket: BorrowedFd<'_>, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::TOOMANYREFS);
+    }
+    let byte = [IoSlice::new(&[0])];
+    rustix::io::retry_on_intr(|| {
+        rustix::net::sendmsg(socket, &byte, &mut control, SendFlags::NOSIGNAL).map(drop)
+    })
+}
+
+fn event_pipe() -> Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    // It is opened anew to retract events, perhaps after the program has changed its user.
+    rustix::fs::fchmod(&writer, Mode::from_raw_mode(0o666))?;
+    Ok((reader, writer))
+}
+
+fn complain(line: &str) {
+    let _ = rustix::io::write(raw::program_fd(2), format!("stand-in: {line}\n").as_bytes());
+}
+
+fn pid() -> i32 {
+    rustix::process::getpid().as_raw_nonzero().get()
+}

@@ -1,0 +1,28 @@
+//! A library for tests that presents the model as the kernel's uverbs interface, so that the real
+//! libibverbs and libmlx5 run on it. `scripts/with-model` preloads it; README.md has its controls.
+//!
+//! Each open of `/dev/infiniband/uverbsN` starts a thread that plays the kernel and the card.
+//! That thread has a descriptor table of its own, so nothing that the program closes can harm it,
+//! and a forked child inherits nothing of it. The program gets one end of a socket pair. The port's
+//! anchors wait unread in that socket, so steering lasts as long as any process holds a duplicate.
+//!
+//! Like a kernel, it checks every command. Unlike one, it trusts the pointers inside them.
+
+mod abi;
+mod capture;
+mod context;
+mod control;
+mod desk;
+mod devx;
+mod events;
+mod hooks;
+mod identity;
+mod objects;
+mod pages;
+mod request;
+mod status;
+mod verbs;
+mod worker;
+
+/// Most failures are the error number that the kernel would give.
+type Result<T, E = shunt_sys::Errno> = std::result::Result<T, E>;

@@ -1,0 +1,115 @@
+//! The pages that libmlx5 maps from the device: two for the clock, and the doorbell pages (UARs).
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rustix::mm::{self, Advice, MremapFlags};
+use rustix::param::page_size;
+use shunt_model::Card;
+use shunt_sys::{Errno, Mapping, Result};
+
+const CLOCK_INFO: usize = 0;
+const CORE_CLOCK: usize = 1;
+const FIRST_UAR: usize = 2;
+const PAGES: usize = 256;
+/// `mmap` offsets, in pages. The first two are fixed by `mlx5_ib_mmap_cmd`.
+const CLOCK_INFO_OFFSET: usize = 7 << 8;
+const CORE_CLOCK_OFFSET: usize = 5 << 8;
+const UAR_OFFSET: usize = 1 << 16;
+const CLOCK_SHIFT: u64 = 23;
+const CLOCK_MASK: u64 = (1 << 41) - 1;
+
+/// A doorbell page.
+#[derive(Clone, Copy)]
+pub(crate) struct Uar {
+    pub(crate) start: NonNull<u8>,
+    /// Whether it combines writes, as BlueFlame needs.
+    pub(crate) blueflame: bool,
+}
+
+pub(crate) struct Pages {
+    memory: Mapping,
+    uars: [Option<Uar>; PAGES],
+}
+
+impl Pages {
+    pub(crate) fn new() -> Result<Self> {
+        let memory = Mapping::shared_with_children(PAGES * page_size())?;
+        // SAFETY: the range is this mapping. A child inherits no device page from the kernel either.
+        unsafe { mm::madvise(memory.as_ptr().cast(), memory.len(), Advice::LinuxDontFork) }?;
+        Ok(Self { memory, uars: [None; PAGES] })
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.memory.as_ptr() as usize
+    }
+
+    /// Allocates a doorbell page, and returns its number and its `mmap` offset.
+    pub(crate) fn allocate(&mut self, blueflame: bool) -> Result<(u32, u64)> {
+        let page =
+            (FIRST_UAR..PAGES).find(|page| self.uars[*page].is_none()).ok_or(Errno::NOMEM)?;
+        self.uars[page] = Some(Uar { start: self.start(page), blueflame });
+        Ok((page as u32, ((UAR_OFFSET + page) * page_size()) as u64))
+    }
+
+    pub(crate) fn free(&mut self, page: u32) {
+        self.uars.get_mut(page as usize).and_then(Option::take);
+    }
+
+    pub(crate) fn uar(&self, page: u32) -> Option<Uar> {
+        *self.uars.get(page as usize)?
+    }
+
+    pub(crate) fn any_allocated(&self) -> bool {
+        self.uars.iter().any(Option::is_some)
+    }
+
+    /// Shows the card's clock in the register that `ibv_query_rt_values_ex` reads.
+    pub(crate) fn tick(&self, card: &Card) {
+        self.words(CORE_CLOCK)[0].store(card.ticks().to_be(), Relaxed);
+    }
+
+    /// Writes a new `mlx5_ib_clock_info`. Its first word is odd meanwhile.
+    pub(crate) fn refresh_clock_info(&self, card: &Card) {
+        let [sign, nanos, cycles, _fraction, scale, mask, overflow_period] = self.words(CLOCK_INFO);
+        let ticks = card.ticks();
+        sign.fetch_add(1, SeqCst);
+        nanos.store(card.system_time(ticks), SeqCst);
+        cycles.store(ticks, SeqCst);
+        scale.store(CLOCK_SHIFT << 32 | ((1_000_000 << CLOCK_SHIFT) / Card::CLOCK_KHZ), SeqCst);
+        mask.store(CLOCK_MASK, SeqCst);
+        overflow_period.store(1000, SeqCst);
+        sign.fetch_add(1, SeqCst);
+    }
+
+    fn start(&self, page: usize) -> NonNull<u8> {
+        self.memory.memory().cast::<u8>().map_addr(|start| start.saturating_add(page * page_size()))
+    }
+
+    fn words(&self, page: usize) -> &[AtomicU64; 7] {
+        // SAFETY: the page lies within the mapping, and is only ever accessed atomically here.
+        unsafe { self.start(page).cast().as_ref() }
+    }
+}
+
+/// Makes a second mapping of the page at `offset`, for the program to own.
+///
+/// # Safety
+/// `pages` is the [`Pages::address`] of a live value.
+pub(crate) unsafe fn map_again(pages: usize, offset: u64, len: usize) -> Result<usize> {
+    let page = match offset as usize / page_size() {
+        CLOCK_INFO_OFFSET => CLOCK_INFO,
+        CORE_CLOCK_OFFSET => CORE_CLOCK,
+        offset if (UAR_OFFSET + FIRST_UAR..UAR_OFFSET + PAGES).contains(&offset) => {
+            offset - UAR_OFFSET
+        }
+        _ => return Err(Errno::INVAL),
+    };
+    if len != page_size() {
+        return Err(Errno::INVAL);
+    }
+    // SAFETY: with an old length of 0, the kernel leaves a shared mapping alone and duplicates it.
+    let copy = unsafe { mm::mremap((pages + page * len) as *mut _, 0, len, MremapFlags::MAYMOVE) };
+    copy.map(|copy| copy as usize)
+}

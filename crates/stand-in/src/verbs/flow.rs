@@ -1,0 +1,152 @@
+//! Flow rules. The model matches whole fields, so a partial mask is refused.
+
+use std::net::IpAddr;
+
+use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_model::{Error, Match, QpKind, Rule};
+use shunt_sys::{Errno, Result};
+
+use super::{CORE_IN, CORE_OUT, core};
+use crate::abi::CreateFlow;
+use crate::context::Context;
+use crate::desk::Job;
+use crate::objects::Object;
+use crate::request::extend;
+
+// Values of `ibv_flow_spec_type`.
+const ETHERNET: u32 = 0x20;
+const IPV4: u32 = 0x30;
+const IPV6: u32 = 0x31;
+const TCP: u32 = 0x40;
+const UDP: u32 = 0x41;
+const TAG: u32 = 0x1000;
+const DONT_TRAP: u32 = 1 << 1;
+const SPECIFICATION_HEADER: usize = 8;
+
+impl Context {
+    pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
+        let wish: CreateFlow = core(&job.request);
+        let qp = *self.objects.qp(wish.qp)?;
+        let mut bytes =
+            job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
+        if !job.may_use_raw_packets {
+            return Err(Errno::PERM);
+        }
+        if wish.port != 1 || wish.flags & !DONT_TRAP != 0 || usize::from(wish.size) != bytes.len() {
+            return Err(Errno::INVAL);
+        }
+        if wish.priority > 15 {
+            return Err(Errno::NOMEM);
+        }
+        if wish.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let mut fields = Fields::default();
+        for _ in 0..wish.specifications {
+            let (kind, [.., size, _]) = (extend::<u32>(bytes), extend::<[u16; 4]>(bytes));
+            let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
+            fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
+            bytes = rest;
+        }
+        let delivery = if wish.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
+        let rule =
+            Rule { matches: fields.matches()?, delivery, tag: fields.tag, priority: wish.priority };
+        let rule = self.card.create_rule(qp.number, rule).map_err(Error::errno)?;
+        job.request.output(CORE_OUT, &[0, self.objects.insert(Object::Flow(rule), &[wish.qp])]);
+        Ok(())
+    }
+}
+
+/// What a rule's specifications ask for.
+#[derive(Default)]
+struct Fields {
+    mac: Option<[u8; 6]>,
+    ether_type: Option<u16>,
+    vlan: Option<u16>,
+    /// Source, then destination.
+    addresses: [Option<IpAddr>; 2],
+    ports: [Option<u16>; 2],
+    protocol: Option<Protocol>,
+    tag: u32,
+}
+
+impl Fields {
+    fn add(&mut self, kind: u32, body: &[u8]) -> Result<()> {
+        let filter = Filter(body.split_at(body.len() / 2));
+        match kind {
+            ETHERNET => {
+                // A source address is not matched: a port here has one peer.
+                self.mac = filter.field(0)?;
+                self.ether_type = filter.field(12)?.map(u16::from_be_bytes);
+                let [value, mask] = filter.raw(14).map(u16::from_be_bytes);
+                self.vlan = match mask {
+                    0 => None,
+                    0x0fff | 0xffff => Some(value & 0xfff),
+                    _ => return Err(Errno::OPNOTSUPP),
+                };
+            }
+            IPV4 => {
+                self.addresses =
+                    [filter.field::<4>(0)?, filter.field(4)?].map(|ip| ip.map(Into::into));
+                filter.ignores_from(9)?;
+            }
+            IPV6 => {
+                self.addresses =
+                    [filter.field::<16>(0)?, filter.field(16)?].map(|ip| ip.map(Into::into));
+                filter.ignores_from(37)?;
+            }
+            TCP | UDP => {
+                self.protocol = Some(if kind == TCP { Protocol::Tcp } else { Protocol::Udp });
+                self.ports =
+                    [filter.field(2)?, filter.field(0)?].map(|port| port.map(u16::from_be_bytes));
+            }
+            TAG => self.tag = extend(body),
+            _ => return Err(Errno::OPNOTSUPP),
+        }
+        Ok(())
+    }
+
+    fn matches(&self) -> Result<Match> {
+        let flow = match (self.protocol, self.addresses, self.ports) {
+            (None, [None, None], _) => None,
+            (Some(protocol), [source, Some(address)], [source_port, Some(port)])
+                if source.is_some() == source_port.is_some() =>
+            {
+                let ether_type = if address.is_ipv4() { 0x0800 } else { 0x86dd };
+                if self.ether_type.is_some_and(|named| named != ether_type) {
+                    return Err(Errno::INVAL);
+                }
+                Some(FlowKey { protocol, local: (address, port), remote: source.zip(source_port) })
+            }
+            _ => return Err(Errno::OPNOTSUPP),
+        };
+        Ok(Match { flow, mac: self.mac, vlan: self.vlan })
+    }
+}
+
+/// A specification's values and masks.
+struct Filter<'a>((&'a [u8], &'a [u8]));
+
+impl Filter<'_> {
+    fn raw<const N: usize>(&self, offset: usize) -> [[u8; N]; 2] {
+        let (values, masks) = self.0;
+        [values, masks].map(|bytes| extend(bytes.get(offset..).unwrap_or_default()))
+    }
+
+    fn field<const N: usize>(&self, offset: usize) -> Result<Option<[u8; N]>> {
+        match self.raw(offset) {
+            [_, mask] if mask == [0; N] => Ok(None),
+            [value, mask] if mask == [0xff; N] => Ok(Some(value)),
+            _ => Err(Errno::OPNOTSUPP),
+        }
+    }
+
+    fn ignores_from(&self, offset: usize) -> Result<()> {
+        let (_, masks) = self.0;
+        if masks.iter().skip(offset).all(|mask| *mask == 0) {
+            Ok(())
+        } else {
+            Err(Errno::OPNOTSUPP)
+        }
+    }
+}

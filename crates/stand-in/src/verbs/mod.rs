@@ -1,0 +1,115 @@
+//! The write commands of `ib_user_verbs.h`, which arrive wrapped in `UVERBS_METHOD_INVOKE_WRITE`.
+
+mod device;
+mod flow;
+mod memory;
+mod queues;
+mod states;
+
+use std::os::fd::RawFd;
+
+use shunt_sys::{Errno, HiddenFd, Result};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::abi::CreateCq;
+use crate::context::Context;
+use crate::desk::Job;
+use crate::events::EventPipe;
+use crate::objects::Object;
+use crate::request::{DRIVER, Request, extend};
+
+const CORE_IN: u16 = 0;
+const CORE_OUT: u16 = 1;
+const COMMAND: u16 = 2;
+const DRIVER_IN: u16 = DRIVER;
+const DRIVER_OUT: u16 = DRIVER + 1;
+const EXTENDED: u32 = 1 << 31;
+
+const GET_CONTEXT: u32 = 0;
+const QUERY_DEVICE: u32 = 1;
+const QUERY_PORT: u32 = 2;
+const ALLOC_PD: u32 = 3;
+const DEALLOC_PD: u32 = 4;
+const CREATE_AH: u32 = 5;
+const DESTROY_AH: u32 = 8;
+const REG_MR: u32 = 9;
+const DEREG_MR: u32 = 13;
+const CREATE_COMP_CHANNEL: u32 = 17;
+const CREATE_CQ: u32 = 18;
+const DESTROY_CQ: u32 = 20;
+const CREATE_QP: u32 = 24;
+const QUERY_QP: u32 = 25;
+const MODIFY_QP: u32 = 26;
+const DESTROY_QP: u32 = 27;
+const ATTACH_MCAST: u32 = 30;
+const DETACH_MCAST: u32 = 31;
+const CREATE_FLOW: u32 = 50;
+const DESTROY_FLOW: u32 = 51;
+
+/// Whether the command gives the program a new event descriptor.
+pub(crate) fn creates_event_fd(request: &Request) -> bool {
+    matches!(command(request), Some(GET_CONTEXT | CREATE_COMP_CHANNEL))
+}
+
+/// The completion channel that the command names.
+pub(crate) fn named_channel(request: &Request) -> Option<RawFd> {
+    let channel = (command(request)? == CREATE_CQ).then(|| core::<CreateCq>(request).channel);
+    channel.filter(|fd| *fd >= 0)
+}
+
+fn command(request: &Request) -> Option<u32> {
+    ((request.object, request.method) == (0, 0)).then(|| request.input::<u32>(COMMAND) & !EXTENDED)
+}
+
+/// The command's own structure, past the response pointer of a classic one that has a response.
+fn core<T: FromBytes + IntoBytes>(request: &Request) -> T {
+    let has_pointer = request.input::<u32>(COMMAND) & EXTENDED == 0 && request.room(CORE_OUT) != 0;
+    extend(request.bytes(CORE_IN).get(if has_pointer { 8 } else { 0 }..).unwrap_or_default())
+}
+
+impl Context {
+    pub(crate) fn write_command(&mut self, job: &mut Job, pipe: Option<HiddenFd>) -> Result<()> {
+        let request = &mut job.request;
+        let command = command(request).ok_or(Errno::INVAL)?;
+        let [first, second] = core::<[u32; 2]>(request);
+        let events = match command {
+            // libibverbs starts by asking, with no room for the answer, whether this ioctl exists.
+            QUERY_DEVICE if request.room(CORE_OUT) == 0 => return Err(Errno::NOSPC),
+            DEALLOC_PD => self.destroy(first, |it| matches!(it, Object::Domain))?,
+            DESTROY_AH => self.destroy(first, |it| matches!(it, Object::AddressHandle))?,
+            DEREG_MR => self.destroy(first, |it| matches!(it, Object::Region { .. }))?,
+            DESTROY_CQ => self.destroy(first, |it| matches!(it, Object::Cq(_)))?,
+            DESTROY_QP => [self.destroy(first, |it| matches!(it, Object::Qp(_)))?[1], 0],
+            DESTROY_FLOW => self.destroy(second, |it| matches!(it, Object::Flow(_)))?,
+            DETACH_MCAST => return self.set_membership(request, false),
+            _ => return self.set_up(command, job, pipe),
+        };
+        request.output(CORE_OUT, &events);
+        Ok(())
+    }
+
+    fn set_up(&mut self, command: u32, job: &mut Job, pipe: Option<HiddenFd>) -> Result<()> {
+        self.begin_call()?;
+        let events = |words| EventPipe::new(pipe.ok_or(Errno::MFILE)?, words);
+        match command {
+            GET_CONTEXT => self.get_context(job, events(2)?),
+            QUERY_DEVICE => self.query_device(&mut job.request),
+            QUERY_PORT => self.query_port(&mut job.request),
+            ALLOC_PD => self.allocate_domain(&mut job.request),
+            REG_MR => self.register_memory(&mut job.request),
+            CREATE_AH => self.create_address_handle(&mut job.request),
+            CREATE_COMP_CHANNEL => {
+                self.channels.push(events(1)?);
+                job.request.output(CORE_OUT, &job.new_fd);
+                Ok(())
+            }
+            CREATE_CQ => self.create_cq(job),
+            CREATE_QP => self.create_qp(job),
+            QUERY_QP => self.query_qp(&mut job.request),
+            MODIFY_QP => self.modify_qp(&mut job.request),
+            ATTACH_MCAST => self.set_membership(&job.request, true),
+            CREATE_FLOW => self.create_flow(job),
+            _ => Err(Errno::OPNOTSUPP),
+        }
+    }
+}

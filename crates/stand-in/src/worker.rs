@@ -1,0 +1,142 @@
+//! A context's thread: it answers commands and, in between, runs the card.
+
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Release;
+use std::{ptr, thread};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use shunt_sys::{Clock, Errno, HiddenFd, Result, raw};
+
+use crate::context::Context;
+use crate::control::Environment;
+use crate::desk::{Desk, send_byte};
+
+/// A doorbell wakes nobody, so the thread looks more often the more recently it had work.
+const SHORTEST_NAP_MICROS: u64 = 10;
+const LONGEST_NAP_MICROS: u64 = 1000;
+
+/// Starts the thread, which answers at the desk once it has its own copy of `socket`.
+pub(crate) fn start(desk: &'static Desk, environment: Environment, socket: RawFd) -> Result<()> {
+    let run = move || match prepare(desk, environment, socket) {
+        Ok(worker) => worker.run(),
+        Err(errno) => desk.answer(Err(errno)),
+    };
+    // SAFETY: the sets are plain data. The new thread inherits the mask, so no handler runs on it.
+    let spawned = unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = thread::Builder::new().name("stand-in".into()).spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        spawned
+    };
+    spawned.map(drop).map_err(|_| Errno::AGAIN)
+}
+
+fn prepare(desk: &'static Desk, environment: Environment, socket: RawFd) -> Result<Worker> {
+    let number = socket as usize;
+    // SAFETY: the first call gives this thread a table of its own, in which it owns everything.
+    unsafe {
+        let unshare = libc::CLOSE_RANGE_UNSHARE as usize;
+        raw::syscall(libc::SYS_close_range, [number + 1, u32::MAX as usize, unshare])?;
+        raw::syscall(libc::SYS_close_range, [0, number.saturating_sub(1), 0])?;
+    }
+    ask_to_wake_promptly();
+    let context = Context::open(environment, desk.device()).map_err(|complaint| {
+        desk.pass_on([complaint]);
+        Errno::INVAL
+    })?;
+    let socket = raw::program_fd(socket);
+    send_byte(socket, &context.card.anchors())?;
+    desk.pages.store(context.pages.address(), Release);
+    Ok(Worker { desk, context, socket: Some(socket) })
+}
+
+/// The program may be spinning on this thread's processor, waiting for a completion. A short time
+/// slice lets the thread preempt it. Kernels that refuse only make the card slower.
+fn ask_to_wake_promptly() {
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        sched_nice: rustix::process::getpriority_process(None).unwrap_or(0),
+        sched_priority: 0,
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads the attributes.
+    let _ =
+        unsafe { raw::syscall(libc::SYS_sched_setattr, [0, &raw const attributes as usize, 0]) };
+}
+
+struct Worker {
+    desk: &'static Desk,
+    context: Context,
+    /// Until every copy of the program's end is closed.
+    socket: Option<BorrowedFd<'static>>,
+}
+
+impl Worker {
+    fn run(mut self) {
+        self.desk.answer(Ok(()));
+        let mut last_work = Clock::exact();
+        // As in the kernel, a mapped doorbell page keeps a context alive after its descriptor.
+        while self.socket.is_some() || self.context.pages.any_allocated() {
+            if self.desk.is_asked_to_settle() {
+                self.context.settle();
+                self.desk.pass_on(self.context.complaints.drain(..));
+                self.desk.answer(Ok(()));
+            }
+            let worked = self.context.step();
+            let now = Clock::exact();
+            if worked {
+                last_work = now;
+            }
+            let nap = ((now - last_work) / 16).clamp(SHORTEST_NAP_MICROS, LONGEST_NAP_MICROS);
+            if self.nap(if worked || self.context.settings.spin { 0 } else { nap }) {
+                self.take_command();
+                last_work = Clock::exact();
+            }
+        }
+        self.context.settle();
+        self.desk.vacate();
+    }
+
+    /// Says whether the socket needs attention.
+    fn nap(&mut self, micros: u64) -> bool {
+        // A frame that waits for a receive WQE keeps the card's descriptor readable.
+        let watch_card = micros != 0 && self.context.card.before_sleep();
+        let card = watch_card.then(|| self.context.card.wake_fd());
+        let fds = self.socket.into_iter().chain(card);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let _ = poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: micros as i64 * 1000 }));
+        self.socket.is_some() && !fds[0].revents().is_empty()
+    }
+
+    fn take_command(&mut self) {
+        let Some(socket) = self.socket else { return };
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut byte = [0];
+        let into = &mut [IoSliceMut::new(&mut byte)];
+        match rustix::net::recvmsg(socket.as_fd(), into, &mut control, RecvFlags::DONTWAIT) {
+            Ok(message) if message.bytes != 0 => {}
+            Err(Errno::AGAIN | Errno::INTR) => return,
+            _ => return self.socket = None,
+        }
+        let pipe = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => HiddenFd::new(fds.next()?).ok(),
+            _ => None,
+        });
+        self.desk.serve(|job| {
+            let result = self.context.command(job, pipe);
+            self.desk.pass_on(self.context.complaints.drain(..));
+            result
+        });
+    }
+}
