@@ -12,7 +12,6 @@ use crate::backend::error::Cause;
 
 /// One ring's buffers, unless `SHUNT_MEMORY` says otherwise.
 const DEFAULT_MEMORY: usize = 8 << 20;
-const SMALLEST_QUEUE: u32 = 16;
 /// What a buffer holds beside the IP packet: enough for two VLAN tags, or IPoIB's 44 bytes.
 const HEADROOM: usize = 64;
 
@@ -46,6 +45,7 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    pub(crate) const SMALLEST_QUEUE: u32 = 16;
     /// The longest headers of a frame, as the card gets them.
     pub(crate) const LONGEST_HEADERS: usize = 114 + vlan::TAG_LEN;
 
@@ -54,7 +54,7 @@ impl Plan {
             if asked > offer.queue_depth {
                 tracing::warn!("{name} is {asked}, but the card allows {}", offer.queue_depth);
             }
-            1 << asked.min(offer.queue_depth).max(SMALLEST_QUEUE).ilog2()
+            1 << asked.min(offer.queue_depth).max(Self::SMALLEST_QUEUE).ilog2()
         };
         let mut plan = Self {
             offer: Offer {
@@ -75,8 +75,8 @@ impl Plan {
         let growth =
             (plan.sends + plan.receives).div_ceil(defaults.send_queue + defaults.receive_queue);
         let memory = settings.memory.unwrap_or(DEFAULT_MEMORY * growth as usize);
-        while plan.memory() > memory && plan.sends.max(plan.receives) > SMALLEST_QUEUE {
-            if plan.receives > 2 * plan.sends || plan.sends == SMALLEST_QUEUE {
+        while plan.memory() > memory && plan.sends.max(plan.receives) > Self::SMALLEST_QUEUE {
+            if plan.receives > 2 * plan.sends || plan.sends == Self::SMALLEST_QUEUE {
                 plan.receives /= 2;
             } else {
                 plan.sends /= 2;

@@ -25,6 +25,13 @@ pub(super) struct Failover {
     pub(super) active: u32,
 }
 
+impl Failover {
+    /// With no member active there is nowhere else to go, and the port may yet come back.
+    pub(super) fn still_holds(self, bond: &Link) -> bool {
+        matches!(bond.kind, LinkKind::Bond { active, .. } if active.is_none_or(|now| now == self.active))
+    }
+}
+
 impl Attachment {
     /// Looks at the host's sysfs and, if need be, its other interfaces.
     pub(crate) fn of(link: &Link) -> Result<Self, Cause> {
@@ -101,4 +108,26 @@ fn underlay(link: &Link, port: &Port, sysfs: &Sysfs) -> Result<u32, Cause> {
     let address = attribute("address").ok_or(Cause::NoCard)?;
     let digits: String = address.split(':').skip(1).take(3).collect();
     u32::from_str_radix(&digits, 16).map_err(|_| Cause::NoCard)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bond_has_failed_over_once_another_member_is_active() {
+        let bond = |active| Link {
+            index: 9,
+            name: "bond0".into(),
+            mac: [0; 6],
+            mtu: 1500,
+            up: true,
+            running: true,
+            kind: LinkKind::Bond { mode: BondMode::ActiveBackup, active },
+            master: None,
+        };
+        let failover = Failover { bond: 9, active: 3 };
+        assert!(failover.still_holds(&bond(Some(3))) && failover.still_holds(&bond(None)));
+        assert!(!failover.still_holds(&bond(Some(4))));
+    }
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
 use shunt_mlx5::ClockSnapshot;
-use shunt_netlink::{LinkKind, Netlink};
+use shunt_netlink::Netlink;
+use shunt_sys::Errno;
 use shunt_verbs::{
     CompletionChannel, Context, Event, Flow, FlowRule, LinkMatch, MemoryRegion, ProtectionDomain,
     QueuePair, State,
@@ -50,9 +51,10 @@ impl RdmaControl {
         let (Some(netlink), Some(failover)) = (&mut self.netlink, self.attachment.failover) else {
             return false;
         };
-        netlink.link(failover.bond).is_ok_and(|bond| {
-            matches!(bond.kind, LinkKind::Bond { active: Some(now), .. } if now != failover.active)
-        })
+        match netlink.link(failover.bond) {
+            Ok(bond) => !failover.still_holds(&bond),
+            Err(errno) => errno == Errno::NODEV,
+        }
     }
 }
 

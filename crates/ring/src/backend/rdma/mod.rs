@@ -75,8 +75,8 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
     let completions = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
     let sent = CompletionQueue::new(&context, completions.min(limits.completions), None)?;
     let received = CompletionQueue::new(&context, plan.receives, Some(&channel))?;
-    plan.sends = plan.sends.min(1 << sent.capacity().max(16).ilog2());
-    plan.receives = plan.receives.min(1 << received.capacity().max(16).ilog2());
+    plan.sends = plan.sends.min(1 << sent.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
+    plan.receives = plan.receives.min(1 << received.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
     let pieces = if direct { GATHER_PIECES } else { 1 };
     let queue_pair = fit_queue_pair(&mut plan, pieces, |sizes| {
         QueuePair::new(&domain, transport, sizes, &sent, &received)
@@ -134,8 +134,8 @@ fn fit_queue_pair(
         match create(sizes) {
             Err(error) if !error.is_about_size() => return Err(error.into()),
             Err(_) if sizes.inline > MODEST_INLINE => sizes.inline = MODEST_INLINE,
-            Err(_) if sizes.sends > 512 => sizes.sends /= 2,
-            Err(_) if sizes.inline != 0 => sizes.inline = 0,
+            Err(_) if sizes.sends > Plan::SMALLEST_QUEUE => sizes.sends /= 2,
+            Err(_) if sizes.inline != 0 => sizes = QueueSizes { inline: 0, ..asked },
             outcome => break outcome?,
         }
     };

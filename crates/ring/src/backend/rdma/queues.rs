@@ -179,7 +179,8 @@ impl Queues for VerbsQueues {
 
     #[inline(never)]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        if self.batched == BATCH {
+        // In a chain, libmlx5 skips as much of a payload to be cut as it inlined of the send before.
+        if self.batched == BATCH || frame.segment_size != 0 {
             self.flush();
         }
         if !self.open {
