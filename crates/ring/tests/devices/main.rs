@@ -1,5 +1,9 @@
 //! The card devices from the `Device` trait down.
 
+mod cards;
+mod choice;
 mod frames;
+mod host;
+mod links;
 mod model;
 mod recovery;
