@@ -9,6 +9,8 @@ use core::ptr::NonNull;
 use crate::barrier;
 use crate::wqe::BLOCK;
 
+const VECTORS_PER_BLOCK: usize = BLOCK / size_of::<Vector>();
+
 /// One word of a doorbell record.
 #[derive(Debug)]
 pub struct Record(NonNull<u32>);
@@ -47,6 +49,9 @@ pub struct SendRegister {
 }
 
 impl SendRegister {
+    /// The longest WQE that [`push`](Self::push) takes, which fills any present card's buffer.
+    pub const MOST_BLOCKS: usize = 4;
+
     /// `half` is the size of a BlueFlame buffer, or 0 if there is none.
     ///
     /// # Safety
@@ -68,22 +73,20 @@ impl SendRegister {
     /// Hands the card a whole WQE (BlueFlame), which saves it a read across the bus.
     ///
     /// # Safety
-    /// `wqe` is aligned to a block and readable for `blocks`: at least one, and at most a half.
+    /// `wqe` is aligned to a block and readable for `blocks`: at least one, and no more than
+    /// fit a half or [`MOST_BLOCKS`](Self::MOST_BLOCKS).
     #[inline(always)]
     pub unsafe fn push(&mut self, wqe: NonNull<u8>, blocks: usize) {
         barrier::flush_stores();
         // SAFETY: both ranges are aligned and long enough, by this contract and `new`'s.
         unsafe {
-            let end = wqe.add(blocks * BLOCK).cast::<Vector>();
-            let mut from = wqe.cast::<Vector>();
-            let mut to = self.base.add(self.offset).cast::<Vector>();
-            loop {
+            let (from, to) = (wqe.cast::<Vector>(), self.base.add(self.offset).cast::<Vector>());
+            for block in 0..Self::MOST_BLOCKS {
                 // Volatile, because the card needs whole blocks in ascending order.
-                for _ in 0..BLOCK / size_of::<Vector>() {
-                    to.write_volatile(from.read());
-                    (from, to) = (from.add(1), to.add(1));
+                for index in block * VECTORS_PER_BLOCK..(block + 1) * VECTORS_PER_BLOCK {
+                    to.add(index).write_volatile(from.add(index).read());
                 }
-                if from == end {
+                if block + 1 == blocks {
                     break;
                 }
             }

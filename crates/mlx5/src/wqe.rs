@@ -30,8 +30,8 @@ pub enum Opcode {
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ControlSegment {
-    counter_and_opcode: U32,
-    queue_and_segments: U32,
+    /// Counter (16 bits), opcode (8), queue number (24) and segments (8).
+    head: U64,
     flags: U32,
     immediate: U32,
 }
@@ -43,8 +43,12 @@ impl ControlSegment {
     #[inline(always)]
     pub fn new(opcode: Opcode, counter: u16, queue: u32, segments: usize, signal: bool) -> Self {
         Self {
-            counter_and_opcode: U32::new(u32::from(counter) << 8 | opcode as u32),
-            queue_and_segments: U32::new(queue << 8 | segments as u32),
+            head: U64::new(
+                u64::from(counter) << 40
+                    | (opcode as u64) << 32
+                    | u64::from(queue << 8)
+                    | segments as u64,
+            ),
             flags: U32::new(if signal { Self::WANT_COMPLETION } else { 0 }),
             immediate: U32::ZERO,
         }

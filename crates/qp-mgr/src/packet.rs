@@ -1,5 +1,6 @@
 //! Raw-packet WQEs, laid out as libmlx5 lays them out.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use shunt_mlx5::wqe::{
@@ -8,6 +9,10 @@ use shunt_mlx5::wqe::{
 use zerocopy::IntoBytes;
 
 use crate::{PostError, SendQueue, Tracking};
+
+/// From UDP over IPv4 to TCP over IPv6 with every option.
+const USUAL_HEADERS: RangeInclusive<usize> = 42..=114;
+const LONGEST_QUICK_PAYLOAD: usize = 512;
 
 /// How the card treats one frame.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +54,10 @@ impl SendQueue {
         payload: &[u8],
         options: PacketOptions,
     ) -> bool {
+        // Knowing this much spares the copies their rarer cases.
+        if !(USUAL_HEADERS.contains(&headers.len()) && payload.len() <= LONGEST_QUICK_PAYLOAD) {
+            return false;
+        }
         let Some(frame) = InlineFrame::new(headers, [payload, &[]], options) else { return false };
         self.post_quickly(
             options.opcode(Opcode::Send),
@@ -79,10 +88,7 @@ impl SendQueue {
         self.post(options.opcode(opcode), body_len, tracking, |body| {
             // SAFETY: `body` has `ethernet_len` bytes for the first two, and a segment per piece.
             unsafe {
-                let to = append(body.as_mut_ptr(), ethernet.as_bytes());
-                // The segment's last two bytes, which stay zero if there are no headers.
-                append(to, &[0; 2]);
-                append_short(to, headers);
+                append_short(append_ethernet(body.as_mut_ptr(), ethernet), headers);
                 let mut to = body.as_mut_ptr().add(ethernet_len);
                 for piece in pieces {
                     to = append(to, piece.as_bytes());
@@ -129,7 +135,7 @@ impl<'a> InlineFrame<'a> {
         let ethernet = EthernetSegment::new(self.checksums, 0, MIN_INLINE_HEADER as u16);
         // SAFETY: `body` is as long as these pieces together.
         unsafe {
-            let to = append(body.as_mut_ptr(), ethernet.as_bytes());
+            let to = append_ethernet(body.as_mut_ptr(), ethernet);
             let to = append(to, self.start);
             let to = append(to, InlineSegment::new(self.data_len() as u32).as_bytes());
             let to = append_short(to, self.other_headers);
@@ -149,6 +155,21 @@ unsafe fn append(to: *mut u8, bytes: &[u8]) -> *mut u8 {
     unsafe {
         to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         to.add(bytes.len())
+    }
+}
+
+/// Writes a whole segment, in one move, and returns where its inline header starts.
+///
+/// # Safety
+/// `to` is writable for a segment.
+#[inline(always)]
+unsafe fn append_ethernet(to: *mut u8, ethernet: EthernetSegment) -> *mut u8 {
+    let mut segment = [0; SEGMENT];
+    segment[..size_of::<EthernetSegment>()].copy_from_slice(ethernet.as_bytes());
+    // SAFETY: this function's contract.
+    unsafe {
+        append(to, &segment);
+        to.add(size_of::<EthernetSegment>())
     }
 }
 

@@ -122,6 +122,7 @@ impl SendQueue {
         if !(addresses | half).is_multiple_of(BLOCK) {
             return Err(BadGeometry("send queue alignment or BlueFlame size"));
         }
+        let pushable = (half / BLOCK).min(SendRegister::MOST_BLOCKS);
         // Several completions are due in each lap, so the ring seldom fills for want of one.
         let signal_every = policy.signal_every.clamp(1, usable_blocks / 4);
         Ok(Self {
@@ -136,7 +137,7 @@ impl SendQueue {
             last_blocks: 0,
             until_signal: signal_every,
             signal_every,
-            blueflame_blocks: if policy.blueflame { (half / BLOCK) as u32 } else { 0 },
+            blueflame_blocks: if policy.blueflame { pushable as u32 } else { 0 },
             number: memory.number,
             counted_wqes: 0,
             // SAFETY: the caller vouches for the record.
@@ -199,7 +200,9 @@ impl SendQueue {
         }
         self.straight = straight;
         self.until_signal -= 1;
-        self.write(self.block(self.head), opcode, body_len, false, fill);
+        // SAFETY: there are straight blocks only after a WQE that ends inside the ring.
+        let place = unsafe { self.last.add(self.last_blocks as usize * BLOCK) };
+        self.write(place, opcode, body_len, false, fill);
         true
     }
 
@@ -225,7 +228,7 @@ impl SendQueue {
         barrier::to_device();
         self.record.store(self.head & 0xffff);
         if blocks == self.last_blocks && blocks <= self.blueflame_blocks {
-            // SAFETY: `last` is the only new WQE, whole and aligned, and it fits a half.
+            // SAFETY: `last` is the only new WQE, whole and aligned, and short enough.
             unsafe { self.register.push(self.last, blocks as usize) };
         } else {
             // SAFETY: a WQE is aligned and longer than 8 bytes.

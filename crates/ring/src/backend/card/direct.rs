@@ -162,9 +162,11 @@ impl Queues for DirectQueues {
 
     #[inline(always)]
     fn flush(&mut self) -> bool {
-        let rang = self.send.ring();
-        self.counters.doorbells += u64::from(rang);
-        rang
+        if !self.send.ring() {
+            return false;
+        }
+        self.counters.doorbells += 1;
+        true
     }
 
     fn signal(&mut self) {
