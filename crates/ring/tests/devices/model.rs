@@ -292,6 +292,11 @@ fn a_rate_is_set_only_when_it_changes_and_again_after_a_restart() {
     assert_eq!(rig.device.maintain(true), Health::Up);
     assert_eq!(rig.card().counters().rate_changes, 2);
 
+    rig.card().inject(Fault::PortDown);
+    assert_eq!(rig.device.maintain(true), Health::Down);
+    rig.device.pace(None).unwrap();
+    assert_eq!(rig.device.pace(pacing).unwrap_err().kind(), ErrorKind::NetworkDown);
+
     let mut unable = Rig::on(Config { pacing: false, ..Config::default() }, 1500, &small_queues());
     assert!(!unable.device.capabilities().pacing);
     assert_eq!(unable.device.pace(pacing).unwrap_err().kind(), ErrorKind::Unsupported);

@@ -182,8 +182,13 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         if !self.capabilities.pacing {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        if pacing != self.pacing && self.service.is_running() {
-            self.control.pace(pacing)?;
+        if pacing != self.pacing {
+            match pacing {
+                _ if self.service.is_running() => self.control.pace(pacing)?,
+                // Only a running card can say whether it takes the rate.
+                Some(_) => return Err(io::ErrorKind::NetworkDown.into()),
+                None => {}
+            }
         }
         self.pacing = pacing;
         Ok(())
