@@ -183,6 +183,9 @@ impl Card {
             health => self.core.carrier = health == Health::Up,
         }
         self.core.update_link();
+        if thorough {
+            self.forget_retired_rules();
+        }
         self.after_doorbell();
     }
 

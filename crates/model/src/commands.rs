@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use rustix::mm::MapFlags;
 use shunt_device::Pacing;
-use shunt_sys::{Errno, Mapping};
+use shunt_sys::{Clock, Errno, Mapping};
 
 use crate::config::{LARGEST_COMPLETION_QUEUE, LARGEST_WORK_QUEUE};
 use crate::cq::Cq;
@@ -180,14 +180,22 @@ impl Card {
 
     /// Removes a rule. Frames that arrived before the call still reach its QP.
     pub fn destroy_rule(&mut self, id: RuleId) -> Result<(), Error> {
-        let rule = self.steering.retire(id).ok_or(Error::Unknown("flow rule"))?;
+        self.receive();
+        let rule = self.steering.retire(id, Clock::exact()).ok_or(Error::Unknown("flow rule"))?;
         let released = if self.steering.has(&rule.matches) {
             Ok(())
         } else {
             self.port.unsteer(&rule.matches)
         };
         while self.receive() {}
+        self.forget_retired_rules();
         released.map_err(port_error)
+    }
+
+    pub(crate) fn forget_retired_rules(&mut self) {
+        if self.port.peek().is_none() {
+            self.steering.sweep(Clock::exact().saturating_sub(self.port.straggling_micros()));
+        }
     }
 
     pub(crate) fn begin_command(&mut self) -> Result<(), Error> {

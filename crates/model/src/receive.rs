@@ -21,10 +21,7 @@ impl Card {
     pub(crate) fn receive(&mut self) -> bool {
         let Self { core, qps, steering, port, destinations, scratch, .. } = self;
         for _ in 0..BURST {
-            let Some(arrival) = port.peek() else {
-                steering.sweep();
-                return false;
-            };
+            let Some(arrival) = port.peek() else { return false };
             let (mut frame, mut trusted) = (arrival.bytes, arrival.trusted);
             let packet = Packet::parse(frame);
             steering.route(frame, packet.and_then(|packet| packet.flow(frame)), destinations);

@@ -1,5 +1,7 @@
 //! Flow rules: which QPs get an arriving frame.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 use shunt_device::{Delivery, FlowKey};
 
@@ -55,7 +57,7 @@ struct Entry {
     id: RuleId,
     rule: Rule,
     qp: u32,
-    /// Destroyed, but the port may still hold frames that arrived before then.
+    /// Destroyed, but the port may still give frames that it took before then.
     retired: bool,
 }
 
@@ -70,7 +72,8 @@ pub(crate) struct Destination {
 pub(crate) struct Steering {
     by_flow: FxHashMap<Option<FlowKey>, Vec<Entry>>,
     live: FxHashMap<RuleId, (Rule, u32)>,
-    retired: Vec<Option<FlowKey>>,
+    /// Oldest first, each with the time at which it retired.
+    retired: VecDeque<(u64, RuleId, Option<FlowKey>)>,
     /// How many entries have no flow, and how many have a flow with no source.
     wide: [usize; 2],
     next_id: u64,
@@ -117,20 +120,20 @@ impl Steering {
         id
     }
 
-    pub(crate) fn retire(&mut self, id: RuleId) -> Option<Rule> {
+    pub(crate) fn retire(&mut self, id: RuleId, now: u64) -> Option<Rule> {
         let (rule, _) = self.live.remove(&id)?;
         self.edit(rule.matches.flow, |entries| {
             entries.iter_mut().for_each(|entry| entry.retired |= entry.id == id);
         });
-        self.retired.push(rule.matches.flow);
+        self.retired.push_back((now, id, rule.matches.flow));
         Some(rule)
     }
 
-    /// Forgets retired rules. Call it when the port is empty.
-    #[inline]
-    pub(crate) fn sweep(&mut self) {
-        while let Some(flow) = self.retired.pop() {
-            self.edit(flow, |entries| entries.retain(|entry| !entry.retired));
+    /// Forgets the rules that had retired by `time`.
+    pub(crate) fn sweep(&mut self, time: u64) {
+        while let Some(&(_, id, flow)) = self.retired.front().filter(|(at, ..)| *at <= time) {
+            self.retired.pop_front();
+            self.edit(flow, |entries| entries.retain(|entry| entry.id != id));
         }
     }
 
@@ -148,10 +151,13 @@ impl Steering {
         if self.wide[0] != 0 {
             lists[2] = find(None);
         }
-        let matching = || lists.into_iter().flatten().filter(|e| e.rule.matches.fits_link(frame));
+        let fitting = || lists.into_iter().flatten().filter(|it| it.rule.matches.fits_link(frame));
+        // A retired rule gets only what no live one wants.
+        let retired = fitting().all(|entry| entry.retired);
+        let matching = || fitting().filter(|entry| entry.retired == retired);
         let taker = matching()
             .filter(|entry| entry.rule.delivery == Delivery::Exclusive)
-            .min_by_key(|entry| (entry.retired, entry.rule.priority));
+            .min_by_key(|entry| entry.rule.priority);
         into.clear();
         for entry in matching() {
             let gets_it = taker.is_none_or(|taker| match entry.rule.delivery {

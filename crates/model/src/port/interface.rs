@@ -127,6 +127,11 @@ impl Port for InterfacePort {
         released
     }
 
+    /// The kernel may be stalled between judging a frame and putting it in the ring.
+    fn straggling_micros(&self) -> u64 {
+        1_000_000
+    }
+
     fn arm(&mut self) -> bool {
         self.set_aside.is_empty() && self.cable.as_mut().is_none_or(Cable::arm) && self.link.arm()
     }

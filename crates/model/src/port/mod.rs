@@ -58,6 +58,12 @@ pub trait Port: Send {
         Ok(())
     }
 
+    /// How long after [`unsteer`](Self::unsteer) a frame that it was taking may still appear.
+    /// A port that takes everything, steered or not, leaves this at 0.
+    fn straggling_micros(&self) -> u64 {
+        0
+    }
+
     /// Asks for one of [`wake_fds`](Self::wake_fds) to turn readable at the next frame, and
     /// consumes earlier wake-ups. False if a frame is waiting already.
     fn arm(&mut self) -> bool;
