@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
 
 use rustix::fs::{FileType, Mode};
 use rustix::net::{
@@ -40,7 +40,8 @@ pub(crate) struct Desk {
     /// The inode of the socket that the program holds.
     inode: AtomicU64,
     device: AtomicU32,
-    pub(crate) pages: AtomicUsize,
+    /// The path of the card's pages.
+    pub(crate) pages: Lock<String>,
     turn: Lock<()>,
     job: AtomicPtr<Job>,
     /// Set to ask for a step and a status report, with no command.
@@ -57,7 +58,7 @@ impl Desk {
             process: AtomicI32::new(0),
             inode: AtomicU64::new(0),
             device: AtomicU32::new(0),
-            pages: AtomicUsize::new(0),
+            pages: Lock::new(String::new()),
             turn: Lock::new(()),
             job: AtomicPtr::new(ptr::null_mut()),
             settling: AtomicU32::new(0),
@@ -107,8 +108,7 @@ impl Desk {
         if !self.is_ours() {
             return Err(Errno::ACCESS);
         }
-        // SAFETY: the context keeps its pages while the program holds its descriptor.
-        unsafe { pages::map_again(self.pages.load(Acquire), offset, len) }
+        pages::map_again(&self.pages.lock(), offset, len)
     }
 
     /// Has the context's thread run a command.

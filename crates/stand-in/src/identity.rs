@@ -24,7 +24,9 @@ impl Identity {
         let interface = file::list(root.join("device/net"))?.pop().ok_or(Errno::NODEV)?;
         let number = |path: &str| {
             let digits = read(path)?.trim_start_matches("0x").replace(':', "");
-            u64::from_str_radix(&digits, 16).map_err(|_| Errno::INVAL)
+            // An IPoIB address has 20 bytes, of which the last 8 tell ports apart.
+            let last = digits.get(digits.len().saturating_sub(16)..).unwrap_or_default();
+            u64::from_str_radix(last, 16).map_err(|_| Errno::INVAL)
         };
         let [_, _, mac @ ..] = number(&format!("device/net/{interface}/address"))?.to_be_bytes();
         let gids = (0..)

@@ -1,13 +1,16 @@
 //! The pages that libmlx5 maps from the device: two for the clock, and the doorbell pages (UARs).
 
+use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use rustix::mm::{self, Advice, MremapFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
+use rustix::mm::MapFlags;
 use rustix::param::page_size;
 use shunt_model::Card;
-use shunt_sys::{Errno, Mapping, Result};
+use shunt_sys::{Errno, HiddenFd, Mapping, Result, Transient};
 
 const CLOCK_INFO: usize = 0;
 const CORE_CLOCK: usize = 1;
@@ -29,20 +32,22 @@ pub(crate) struct Uar {
 }
 
 pub(crate) struct Pages {
+    /// How threads with another descriptor table can open the pages.
+    pub(crate) path: String,
     memory: Mapping,
     uars: [Option<Uar>; PAGES],
+    _file: HiddenFd,
 }
 
 impl Pages {
     pub(crate) fn new() -> Result<Self> {
-        let memory = Mapping::shared_with_children(PAGES * page_size())?;
-        // SAFETY: the range is this mapping. A child inherits no device page from the kernel either.
-        unsafe { mm::madvise(memory.as_ptr().cast(), memory.len(), Advice::LinuxDontFork) }?;
-        Ok(Self { memory, uars: [None; PAGES] })
-    }
-
-    pub(crate) fn address(&self) -> usize {
-        self.memory.as_ptr() as usize
+        let (file, len) =
+            (HiddenFd::new(memfd_create("card", MemfdFlags::CLOEXEC)?)?, PAGES * page_size());
+        rustix::fs::ftruncate(&file, len as u64)?;
+        let thread = rustix::fs::readlink("/proc/thread-self", Vec::new())?;
+        let path = format!("/proc/{}/fd/{}", thread.to_string_lossy(), file.as_raw_fd());
+        let memory = Mapping::shared(&file, 0, len, MapFlags::empty())?;
+        Ok(Self { path, memory, uars: [None; PAGES], _file: file })
     }
 
     /// Allocates a doorbell page, and returns its number and its `mmap` offset.
@@ -94,10 +99,7 @@ impl Pages {
 }
 
 /// Makes a second mapping of the page at `offset`, for the program to own.
-///
-/// # Safety
-/// `pages` is the [`Pages::address`] of a live value.
-pub(crate) unsafe fn map_again(pages: usize, offset: u64, len: usize) -> Result<usize> {
+pub(crate) fn map_again(path: &str, offset: u64, len: usize) -> Result<usize> {
     let page = match offset as usize / page_size() {
         CLOCK_INFO_OFFSET => CLOCK_INFO,
         CORE_CLOCK_OFFSET => CORE_CLOCK,
@@ -109,7 +111,8 @@ pub(crate) unsafe fn map_again(pages: usize, offset: u64, len: usize) -> Result<
     if len != page_size() {
         return Err(Errno::INVAL);
     }
-    // SAFETY: with an old length of 0, the kernel leaves a shared mapping alone and duplicates it.
-    let copy = unsafe { mm::mremap((pages + page * len) as *mut _, 0, len, MremapFlags::MAYMOVE) };
-    copy.map(|copy| copy as usize)
+    let file =
+        Transient::from(rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
+    let copy = Mapping::shared(file, (page * len) as u64, len, MapFlags::empty())?;
+    Ok(ManuallyDrop::new(copy).as_ptr() as usize)
 }

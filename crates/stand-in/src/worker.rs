@@ -3,7 +3,6 @@
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::sync::atomic::Ordering::Release;
 use std::{ptr, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -51,7 +50,7 @@ fn prepare(desk: &'static Desk, environment: Environment, socket: RawFd) -> Resu
     })?;
     let socket = raw::program_fd(socket);
     send_byte(socket, &context.card.anchors())?;
-    desk.pages.store(context.pages.address(), Release);
+    desk.pages.lock().clone_from(&context.pages.path);
     Ok(Worker { desk, context, socket: Some(socket) })
 }
 
