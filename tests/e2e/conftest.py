@@ -21,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--device",
         action="append",
-        choices=["packet", "model", "kernel"],
+        choices=["packet", "model", "mlx5", "kernel"],
         help="run on this device alone; `kernel` checks the tests themselves, without Shunt",
     )
 

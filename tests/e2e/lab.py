@@ -18,6 +18,11 @@ from kernel import Namespace
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE / "programs"
 SHUNT = Path(os.environ.get("SHUNT_BUILD_DIR", HERE.parents[1] / "target/release")) / "shunt"
+# Lets the real rdma-core, and so the `mlx5` device, find a card behind `wire0`.
+WITH_MODEL = (
+    *(HERE.parents[1] / "scripts/with-model", "--interface", "wire0"),
+    *("--library", SHUNT.with_name("libshunt_stand_in.so")),
+)
 # The caller's settings and proxies must not reach the programs under test.
 ENVIRONMENT = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", "LC_ALL": "C"}
 PORT = 7000
@@ -108,6 +113,8 @@ class Host:
         """Starts a program, under Shunt if asked. `adopt="always"` sets SHUNT_ADOPT, and so on."""
         if shunt and self.lab.has_shunt:
             argv = (SHUNT, "run", "--interface", "wire0", "--device", self.lab.device, "--", *argv)
+            if self.lab.device == "mlx5":
+                argv = (*WITH_MODEL, "--dir", tempfile.mkdtemp(dir=self.lab.folder), "--", *argv)
         settings["stats_dir"] = str(self.lab.stats_folder)
         variables = {f"SHUNT_{name.upper()}": value for name, value in settings.items()}
         with self.namespace.entered():

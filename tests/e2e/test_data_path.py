@@ -73,6 +73,17 @@ def test_a_gigabyte(lab: Lab, tools: Tools, direction: str, both: bool) -> None:
         meter.assert_bytes_bypassed(GIGABYTE, 0.99)
 
 
+@pytest.mark.needs_shunt
+@pytest.mark.parametrize("device", ["mlx5"])
+def test_queues_made_by_the_real_rdma_core(lab: Lab, tools: Tools) -> None:
+    near = End(tools, lab.near, lab.near.address, shunt=True, adopt="always")
+    far = End(tools, lab.far, lab.near.address)
+
+    near.assert_settles_on_the_fast_path()
+
+    finish(near, far)
+
+
 @either_peer
 @pytest.mark.parametrize("form", ["ipv6", "mapped"])
 def test_both_ways_at_once(lab: Lab, tools: Tools, form: str, both: bool) -> None:

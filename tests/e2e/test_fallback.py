@@ -1,5 +1,7 @@
 """Where Shunt cannot work, the program runs on the kernel after one line that says why."""
 
+import subprocess
+
 import pytest
 
 from lab import PORT, SHUNT, Lab, Meter
@@ -37,6 +39,13 @@ def test_a_device_that_the_interface_lacks_is_named(lab: Lab, tools: Tools) -> N
     line = complaint(lab, tools, SHUNT, "run", "--interface", "wire0", "--device", lab.device)
 
     assert "wire0" in line and "mlx5" in line
+
+
+def test_the_library_loads_on_a_host_without_rdma_core() -> None:
+    needed = subprocess.check_output(["ldd", SHUNT.with_name("libshunt.so")], text=True)
+
+    assert "libc.so" in needed
+    assert not any(name in needed for name in ("libibverbs", "libmlx5", "librdmacm"))
 
 
 def test_a_missing_interface_is_named(lab: Lab, tools: Tools) -> None:
