@@ -153,7 +153,9 @@ impl Card {
         if self.fabric.is_joined() {
             self.serve_fabric();
         }
-        self.after_doorbell();
+        if !self.qps.iter().all(Qp::is_idle) {
+            self.after_doorbell();
+        }
         self.receive();
     }
 
@@ -204,8 +206,12 @@ impl Card {
             if qp.executed != qp.rung {
                 done += self.run_send_queue(index, budget - done);
             }
-            if self.qps[index].state == QpState::Error {
-                self.core.flush_receives(&mut self.qps[index]);
+            let qp = &mut self.qps[index];
+            if let Err(violation) = qp.check_register() {
+                qp.bad_doorbell = Some(violation);
+            }
+            if qp.state == QpState::Error {
+                self.core.flush_receives(qp);
             }
         }
         done
@@ -304,7 +310,7 @@ impl Card {
 
 impl Core {
     /// Writes a completion for `qp`, which fails if the queue has overrun.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, qp: &mut Qp, cq: u32, completion: Completion) {
         let Some(cq) = self.cqs.iter_mut().find(|candidate| candidate.number == cq) else { return };
         if !cq.overrun {

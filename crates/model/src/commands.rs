@@ -180,16 +180,21 @@ impl Card {
 
     /// Removes a rule. Frames that arrived before the call still reach its QP.
     pub fn destroy_rule(&mut self, id: RuleId) -> Result<(), Error> {
-        self.receive();
+        self.drain_port();
         let rule = self.steering.retire(id, Clock::exact()).ok_or(Error::Unknown("flow rule"))?;
         let released = if self.steering.has(&rule.matches) {
             Ok(())
         } else {
             self.port.unsteer(&rule.matches)
         };
-        while self.receive() {}
+        self.drain_port();
         self.forget_retired_rules();
         released.map_err(port_error)
+    }
+
+    fn drain_port(&mut self) {
+        const MOST_STEPS: usize = 1 << 12;
+        (0..MOST_STEPS).all(|_| self.receive());
     }
 
     pub(crate) fn forget_retired_rules(&mut self) {

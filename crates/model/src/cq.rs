@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use shunt_sys::Mapping;
 
 use crate::Violation;
-use crate::memory::{Window, put};
+use crate::memory::{Window, be64};
 
 pub(crate) const CQE_LEN: usize = 64;
 /// The longest message that fits inside an entry.
@@ -131,7 +131,7 @@ impl Cq {
     /// Marks every entry as not yet written.
     pub(crate) fn invalidate(&self) {
         for entry in 1..=self.count as usize {
-            self.entries.publish(entry * self.entry_size - 1, &[0xf0]);
+            self.entries.store64(entry * self.entry_size - 8, 0xf0);
         }
     }
 
@@ -141,32 +141,30 @@ impl Cq {
     }
 
     /// Writes a completion, and says whether that raised an event.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, completion: &Completion) -> Result<bool, Violation> {
         if self.producer.wrapping_sub(self.record.load32(0)) & INDEX_MASK >= self.count {
             self.overrun = true;
             return Err(Violation::CqOverrun);
         }
-        let mut entry = [0; CQE_LEN];
-        put(&mut entry, 24, completion.source.to_be_bytes());
-        put(&mut entry, 28, completion.packet_flags);
-        put(&mut entry, 32, completion.user_index.to_be_bytes());
-        put(&mut entry, 22, completion.source_lid.to_be_bytes());
-        put(&mut entry, 36, completion.immediate.to_be_bytes());
-        put(&mut entry, 44, completion.byte_count.to_be_bytes());
-        put(&mut entry, 48, (completion.timestamp | u64::from(completion.syndrome)).to_be_bytes());
-        put(&mut entry, 56, completion.origin.to_be_bytes());
-        put(&mut entry, 60, completion.counter.to_be_bytes());
         let owner = u8::from(self.producer & self.count != 0);
-        entry[63] = completion.opcode << 4 | u8::from(completion.solicited) << 1 | owner;
+        let last_byte = completion.opcode << 4 | u8::from(completion.solicited) << 1 | owner;
+        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+        // Word n covers the bytes from 8n.
+        let mut entry = [
+            0,
+            0,
+            completion.source_lid.into(),
+            pair(completion.source, u32::from(u16::from_be_bytes(completion.packet_flags)) << 16),
+            pair(completion.user_index, completion.immediate),
+            completion.byte_count.into(),
+            completion.timestamp | u64::from(completion.syndrome),
+            pair(completion.origin, u32::from(completion.counter) << 16 | u32::from(last_byte)),
+        ];
         if !completion.message.is_empty() {
-            entry[..ROOM_IN_CQE]
-                .iter_mut()
-                .zip(completion.message)
-                .for_each(|(to, from)| *to = *from);
-            entry[63] |= 1 << 2;
+            entry = with_message(entry, completion.message);
         }
-        self.entries.publish((self.producer as usize + 1) * self.entry_size - CQE_LEN, &entry);
+        self.entries.publish((self.producer as usize + 1) * self.entry_size - CQE_LEN, entry);
         self.producer = self.producer.wrapping_add(1);
 
         let urgent = completion.solicited || completion.syndrome != 0;
@@ -215,4 +213,16 @@ impl Cq {
         }
         condition
     }
+}
+
+/// Puts a short message at the start of an entry, and marks its format.
+#[cold]
+fn with_message(mut entry: [u64; 8], message: &[u8]) -> [u64; 8] {
+    let mut bytes = [0; ROOM_IN_CQE];
+    bytes.iter_mut().zip(message).for_each(|(to, from)| *to = *from);
+    for (index, word) in entry[..ROOM_IN_CQE / 8].iter_mut().enumerate() {
+        *word = be64(&bytes, index * 8);
+    }
+    entry[7] |= 1 << 2;
+    entry
 }

@@ -6,14 +6,14 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{Ordering, fence};
 
-use crate::Violation;
 use crate::memory::Window;
 use crate::qp::{Qp, SEND_RECORD};
 use crate::wqe::{BLOCK, Control, SEGMENT};
+use crate::{QpState, Violation};
 
 /// The size of each half of a register.
 pub(crate) const HALF: usize = 256;
-const UNWRITTEN: u64 = 0xa55a_c33c_9669_f00f;
+const UNWRITTEN: u64 = 0xa5a5_a5a5_a5a5_a5a5;
 
 #[derive(Debug)]
 pub(crate) struct Register {
@@ -23,6 +23,8 @@ pub(crate) struct Register {
     window: Window,
     blueflame: bool,
     last_half: Option<usize>,
+    /// The half that rang last, until it has been compared with the queue.
+    unchecked: Option<usize>,
     /// A half that is known to hold the pattern, and the send counter at which it did.
     clean: Option<(usize, u16)>,
 }
@@ -34,27 +36,30 @@ impl Register {
         // SAFETY: the caller vouches for the memory.
         let window = unsafe { Window::new(start, count * 2 * HALF) };
         let address = start.addr().get();
-        Self { shared: false, address, window, blueflame, last_half: None, clean: None }
+        Self {
+            shared: false,
+            address,
+            window,
+            blueflame,
+            last_half: None,
+            unchecked: None,
+            clean: None,
+        }
     }
 
     pub(crate) fn reset(&mut self) {
         if !self.shared {
-            for half in self.halves() {
-                self.window.store64(half, 0);
-                self.wipe(half, HALF);
-            }
+            (0..self.window.len()).step_by(HALF).for_each(|half| self.clear(half, HALF));
         }
         (self.last_half, self.clean) = (None, Some((0, 0)));
     }
 
+    /// Empties the start of a half that the driver is not writing.
     #[inline]
-    fn halves(&self) -> impl Iterator<Item = usize> {
-        (0..self.window.len()).step_by(HALF)
-    }
-
-    #[inline]
-    fn wipe(&self, half: usize, len: usize) {
-        (8..len).step_by(8).for_each(|word| self.window.store64(half + word, UNWRITTEN));
+    fn clear(&self, half: usize, len: usize) {
+        const PATTERN: [u8; BLOCK] = [UNWRITTEN as u8; BLOCK];
+        (0..len.div_ceil(BLOCK)).for_each(|block| self.window.store(half + block * BLOCK, PATTERN));
+        self.window.store64(half, 0);
     }
 }
 
@@ -67,6 +72,12 @@ pub(crate) enum Rang {
 }
 
 impl Qp {
+    /// Whether there is nothing to execute and nothing to flush.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.send_record() == self.executed && self.state != QpState::Error
+    }
+
     /// Advances `rung` over the WQEs that both the record and the register announce.
     #[inline]
     pub(crate) fn take_doorbell(&mut self, concurrent: bool) -> Rang {
@@ -88,7 +99,9 @@ impl Qp {
                 if concurrent {
                     self.compare_racing(half, control, before)
                 } else {
-                    self.compare(half, control)
+                    self.register.unchecked = Some(half);
+                    let copied = self.register.window.load64(half + 8) != UNWRITTEN;
+                    Ok(if copied { Rang::BlueFlame } else { Rang::Doorbell })
                 }
             } else {
                 Ok(Rang::No)
@@ -106,14 +119,16 @@ impl Qp {
 
     #[inline]
     fn latest_doorbell(&self, record: u16) -> Option<(usize, Control)> {
-        let distance = |control: &Control| control.index.wrapping_sub(self.rung);
-        self.register
-            .halves()
-            .map(|half| (half, self.register.window.load64(half)))
-            .filter(|&(_, word)| word != 0)
-            .map(|(half, word)| (half, Control::decode(word)))
-            .filter(|(_, control)| distance(control) < record.wrapping_sub(self.rung))
-            .max_by_key(|(_, control)| distance(control))
+        let (window, mut latest) = (self.register.window, None);
+        let (mut least, beyond) = (0, record.wrapping_sub(self.rung));
+        for half in (0..window.len() / HALF).map(|index| index * HALF) {
+            let word = window.load64(half);
+            let distance = Control::decode(word).index.wrapping_sub(self.rung);
+            if word != 0 && (least..beyond).contains(&distance) {
+                (least, latest) = (distance, Some((half, word)));
+            }
+        }
+        latest.map(|(half, word)| (half, Control::decode(word)))
     }
 
     #[inline]
@@ -121,27 +136,27 @@ impl Qp {
         self.send_ring.load64(usize::from(control.index) * BLOCK + offset)
     }
 
+    /// Compares the latest doorbell with the queue, if that is still to do. It is left until the
+    /// first frame has gone, so that it does not add to latency; a card sends a wrong copy too.
+    ///
     /// The driver is at rest, so the register holds either 8 bytes or the whole WQE.
     #[inline]
-    fn compare(&mut self, half: usize, control: Control) -> Result<Rang, Violation> {
+    pub(crate) fn check_register(&mut self) -> Result<(), Violation> {
+        let Some(half) = self.register.unchecked.take() else { return Ok(()) };
         let register = self.register.window;
+        let control = Control::decode(register.load64(half));
         let repeated = self.register.last_half.replace(half) == Some(half);
         let copied = register.load64(half + 8) != UNWRITTEN;
-        let len = if copied { control.segments * SEGMENT } else { 8 };
-        let equal = (0..len.clamp(8, HALF))
-            .step_by(8)
-            .all(|word| register.load64(half + word) == self.queued_word(control, word));
-        register.store64(half, 0);
-        if copied {
-            self.register.wipe(half, len.next_multiple_of(BLOCK).min(HALF));
-        }
+        let len = if copied { control.segments * SEGMENT } else { 0 };
+        let (queue, start) = (self.send_ring, usize::from(control.index) * BLOCK);
+        let differs = |at| register.load::<SEGMENT>(half + at) != queue.load(start + at);
+        let equal = register.load64(half) == self.queued_word(control, 0)
+            && !(0..len.min(HALF) / SEGMENT).any(|segment| differs(segment * SEGMENT));
+        self.register.clear(half, if copied { len.clamp(BLOCK, HALF) } else { 0 });
         if copied && (repeated || len > HALF || !self.register.blueflame) {
-            Err(Violation::BlueFlame)
-        } else if !equal {
-            Err(Violation::Doorbell)
-        } else {
-            Ok(if copied { Rang::BlueFlame } else { Rang::Doorbell })
+            return Err(Violation::BlueFlame);
         }
+        if equal { Ok(()) } else { Err(Violation::Doorbell) }
     }
 
     /// The driver may be writing. A copy can be judged only if it is the sole write since its half
@@ -159,7 +174,9 @@ impl Qp {
             equal &= value == UNWRITTEN || value == self.queued_word(control, word);
         }
         let sole = self.register.clean == Some((half, before)) && control.index == before;
-        self.register.wipe(half ^ HALF, HALF);
+        (8..HALF)
+            .step_by(8)
+            .for_each(|word| self.register.window.store64((half ^ HALF) + word, UNWRITTEN));
         fence(Ordering::SeqCst);
         let undisturbed = self.send_record() == self.rung;
         self.register.clean = undisturbed.then_some((half ^ HALF, self.rung));

@@ -71,6 +71,13 @@ pub(crate) struct Faults {
     pub(crate) commands_until_failure: Option<u32>,
 }
 
+impl Faults {
+    #[inline]
+    pub(crate) fn affect_arrivals(&self) -> bool {
+        self.fatal | self.corrupt_received | (self.drop_received != 0)
+    }
+}
+
 impl Card {
     /// Chooses when WQEs execute from now on.
     pub fn set_execution(&mut self, execution: Execution) {

@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// A window on shared memory. Offsets wrap at its length, as a ring's do, so none is out of range.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ unsafe impl Send for Window {}
 impl Window {
     /// # Safety
     /// `len` is a power of two, at least 8. So many bytes at `start`, which is aligned to 8, stay
-    /// readable and writable while the window is used, and no Rust reference covers them.
+    /// readable and writable while the window is used, and no mutable reference covers them.
     pub(crate) unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
         Self { start, mask: len - 1 }
     }
@@ -26,8 +26,39 @@ impl Window {
         self.mask + 1
     }
 
+    /// The bytes at `offset`, in place unless they wrap, and then copied to `spare`.
     #[inline]
-    pub(crate) fn read(self, offset: usize, into: &mut [u8]) {
+    pub(crate) fn view(self, offset: usize, spare: &mut [u8]) -> &[u8] {
+        let offset = offset & self.mask;
+        if offset + spare.len() > self.len() {
+            self.read(offset, spare);
+            return spare;
+        }
+        // SAFETY: the range lies within the window, and a driver leaves a posted WQE alone.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(offset), spare.len()) }
+    }
+
+    /// An aligned block, which no one else is writing. `N` is a power of two.
+    #[inline]
+    pub(crate) fn load<const N: usize>(self, offset: usize) -> [u8; N] {
+        if N > self.len() {
+            return [0; N];
+        }
+        // SAFETY: the block is in range.
+        unsafe { self.start.add(offset & self.mask & !(N - 1)).cast().read() }
+    }
+
+    /// Stores an aligned block, which no one else is reading. `N` is a power of two.
+    #[inline]
+    pub(crate) fn store<const N: usize>(self, offset: usize, bytes: [u8; N]) {
+        if N <= self.len() {
+            // SAFETY: the block is in range.
+            unsafe { self.start.add(offset & self.mask & !(N - 1)).cast().write(bytes) }
+        }
+    }
+
+    #[cold]
+    fn read(self, offset: usize, into: &mut [u8]) {
         let offset = offset & self.mask;
         let first = into.len().min(self.len() - offset);
         let second = (into.len() - first).min(self.len());
@@ -40,16 +71,17 @@ impl Window {
         }
     }
 
-    /// Writes within one aligned block of `N` bytes, the last of them last.
+    /// Writes one aligned block of 64-bit big-endian words, the last of them last.
     #[inline]
-    pub(crate) fn publish<const N: usize>(self, offset: usize, bytes: &[u8; N]) {
-        let offset = offset & self.mask;
-        if offset + N <= self.len() {
-            // SAFETY: the range was just checked.
-            unsafe {
-                let target = self.start.as_ptr().add(offset);
-                ptr::copy_nonoverlapping(bytes.as_ptr(), target, N - 1);
-                AtomicU8::from_ptr(target.add(N - 1)).store(bytes[N - 1], Release);
+    pub(crate) fn publish<const N: usize>(self, offset: usize, words: [u64; N]) {
+        let (block, offset) = (N * 8, offset & self.mask & !(N * 8 - 1));
+        if block <= self.len() {
+            for (index, word) in words.into_iter().enumerate() {
+                // SAFETY: the block is in range and aligned.
+                let target = unsafe {
+                    AtomicU64::from_ptr(self.start.as_ptr().add(offset + index * 8).cast())
+                };
+                target.store(word.to_be(), Release);
             }
         }
     }

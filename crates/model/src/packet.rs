@@ -1,9 +1,8 @@
 //! What the card understands of a frame: headers, checksums and segmentation.
 
-use std::net::IpAddr;
+use shunt_device::Protocol;
 
-use shunt_device::{FlowKey, Protocol};
-
+use crate::flow::Flow;
 use crate::memory::{array, be16, be32, put};
 use crate::wqe::Ethernet;
 
@@ -39,14 +38,14 @@ pub(crate) struct Packet {
 
 impl Packet {
     /// Parses an Ethernet frame.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(frame: &[u8]) -> Option<Self> {
         let network = ETHERNET_HEADER + if vlan(frame).is_some() { 4 } else { 0 };
         Self::parse_ip(frame, be16(frame, network - 2), network)
     }
 
     /// Parses the packet that starts at `network`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse_ip(frame: &[u8], ether_type: u16, network: usize) -> Option<Self> {
         let ip = frame.get(network..).filter(|ip| ip.len() >= 20)?;
         let (ipv6, header_len, len, next, fragment) = match (ether_type, ip[0] >> 4) {
@@ -88,24 +87,24 @@ impl Packet {
         })
     }
 
+    #[inline]
+    pub(crate) fn is_untagged(&self) -> bool {
+        self.network == ETHERNET_HEADER
+    }
+
     /// The length of the IP and transport headers.
     pub(crate) fn headers_len(&self) -> usize {
         self.payload - self.network
     }
 
     /// The flow, as the frame's receiver would name it.
-    #[inline]
-    pub(crate) fn flow(&self, frame: &[u8]) -> Option<FlowKey> {
-        let at = self.network;
-        let (source, destination): (IpAddr, IpAddr) = if self.ipv6 {
-            (array::<16>(frame, at + 8).into(), array::<16>(frame, at + 24).into())
+    #[inline(always)]
+    pub(crate) fn flow(&self, frame: &[u8]) -> Option<Flow> {
+        let (protocol, at, ports) = (self.protocol?, self.network, array(frame, self.transport));
+        Some(if self.ipv6 {
+            Flow::ipv6(protocol, [array(frame, at + 8), array(frame, at + 24)], ports)
         } else {
-            (array::<4>(frame, at + 12).into(), array::<4>(frame, at + 16).into())
-        };
-        Some(FlowKey {
-            protocol: self.protocol?,
-            local: (destination, be16(frame, self.transport + 2)),
-            remote: Some((source, be16(frame, self.transport))),
+            Flow::ipv4(protocol, [array(frame, at + 12), array(frame, at + 16)], ports)
         })
     }
 
@@ -123,8 +122,8 @@ impl Packet {
     #[inline]
     fn fill_ip_checksum(&self, frame: &mut [u8]) {
         if !self.ipv6 {
-            put(frame, self.network + 10, [0; 2]);
-            let checksum = !fold(sum(&frame[self.network..self.transport]));
+            let header = sum(&frame[self.network..self.transport]);
+            let checksum = !fold(header + cancel(frame, self.network + 10));
             put(frame, self.network + 10, checksum.to_ne_bytes());
         }
     }
@@ -133,8 +132,7 @@ impl Packet {
     pub(crate) fn fill_transport_checksum(&self, frame: &mut [u8]) {
         let Some(protocol) = self.protocol else { return };
         let field = self.transport + if protocol == Protocol::Tcp { 16 } else { 6 };
-        put(frame, field, [0; 2]);
-        let checksum = match !self.transport_sum(frame, protocol) {
+        let checksum = match !fold(self.transport_sum(frame, protocol) + cancel(frame, field)) {
             // RFC 768: zero means that there is no checksum.
             0 if protocol == Protocol::Udp => 0xffff,
             checksum => checksum,
@@ -143,14 +141,14 @@ impl Packet {
     }
 
     /// Bytes 28 and 29 of the frame's CQE. `trusted` skips the arithmetic.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn completion_flags(&self, frame: &[u8], trusted: bool) -> [u8; 2] {
         let ip_ok =
             trusted || self.ipv6 || fold(sum(&frame[self.network..self.transport])) == 0xffff;
         let transport_ok = self.protocol.is_some_and(|protocol| {
             let absent =
                 protocol == Protocol::Udp && !self.ipv6 && be16(frame, self.transport + 6) == 0;
-            trusted || absent || self.transport_sum(frame, protocol) == 0xffff
+            trusted || absent || fold(self.transport_sum(frame, protocol)) == 0xffff
         });
         let options = !self.ipv6 && self.transport - self.network > 20;
         let transport = match self.protocol {
@@ -173,7 +171,7 @@ impl Packet {
     }
 
     /// Builds frame `number` of those in `into`, with its checksums.
-    pub(crate) fn cut(&self, frame: &[u8], size: usize, number: usize, into: &mut Vec<u8>) {
+    pub(crate) fn cut(&self, frame: &[u8], size: usize, number: usize, into: &mut Vec<u8>) -> Self {
         let start = (self.payload + number * size).min(self.end);
         let end = (start + size).min(self.end);
         into.clear();
@@ -197,31 +195,44 @@ impl Packet {
         }
         piece.fill_ip_checksum(into);
         piece.fill_transport_checksum(into);
+        piece
     }
 
-    #[inline]
-    fn transport_sum(&self, frame: &[u8], protocol: Protocol) -> u16 {
-        let addresses = if self.ipv6 { 8..40 } else { 12..20 };
+    #[inline(always)]
+    fn transport_sum(&self, frame: &[u8], protocol: Protocol) -> u64 {
+        let addresses = if self.ipv6 {
+            sum(&array::<32>(frame, self.network + 8))
+        } else {
+            sum(&array::<8>(frame, self.network + 12))
+        };
         let segment = &frame[self.transport..self.end];
         let rest = (protocol as u16).to_be() as u64 + (segment.len() as u16).to_be() as u64;
-        fold(sum(&frame[self.network..][addresses]) + rest + sum(segment))
+        addresses + rest + sum(segment)
     }
 }
 
 /// RFC 1071's sum, unfolded and in the processor's byte order.
-#[inline]
+#[inline(always)]
 fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks::<4>();
-    let mut last = [0; 4];
-    last.iter_mut().zip(rest).for_each(|(to, from)| *to = *from);
-    words.iter().map(|word| u64::from(u32::from_ne_bytes(*word))).fold(0, u64::wrapping_add)
-        + u64::from(u32::from_ne_bytes(last))
+    let last = match *rest {
+        [a] => [a, 0, 0, 0],
+        [a, b] => [a, b, 0, 0],
+        [a, b, c] => [a, b, c, 0],
+        _ => [0; 4],
+    };
+    let value = |word: &[u8; 4]| u64::from(u32::from_ne_bytes(*word));
+    words.iter().map(value).fold(value(&last), u64::wrapping_add)
+}
+
+/// What to add to a sum to take out the 16-bit field at `offset`.
+#[inline]
+fn cancel(frame: &[u8], offset: usize) -> u64 {
+    (!u16::from_ne_bytes(array(frame, offset))).into()
 }
 
 #[inline]
-fn fold(mut sum: u64) -> u16 {
-    while sum > 0xffff {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
+fn fold(sum: u64) -> u16 {
+    let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
 }

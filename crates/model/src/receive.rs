@@ -7,8 +7,9 @@ use crate::cq::{Completion, opcode};
 use crate::error::syndrome;
 use crate::packet::Packet;
 use crate::qp::Qp;
+use crate::steering::{Destination, Steering};
 use crate::wqe::{self, SEGMENT, TERMINATOR_KEY};
-use crate::{Access, Card, QpKind, QpState, Violation};
+use crate::{Access, Arrival, Card, QpKind, QpState, Violation};
 
 /// The most frames that one step takes from the port.
 const BURST: usize = 32;
@@ -16,58 +17,101 @@ const BURST: usize = 32;
 const NOT_IP: [u8; 2] = [1, 0];
 
 impl Card {
-    /// Takes frames from the port, and says whether it stopped only because it had taken many.
-    #[inline]
+    /// Takes frames from the port, and says whether there may be more to take at once.
+    #[inline(always)]
     pub(crate) fn receive(&mut self) -> bool {
         let Self { core, qps, steering, port, destinations, scratch, .. } = self;
         for _ in 0..BURST {
             let Some(arrival) = port.peek() else { return false };
-            let (mut frame, mut trusted) = (arrival.bytes, arrival.trusted);
-            let packet = Packet::parse(frame);
-            steering.route(frame, packet.and_then(|packet| packet.flow(frame)), destinations);
-            if core.faults.fatal || !core.link_up {
-                destinations.clear();
-            } else if core.faults.drop_received != 0 && !destinations.is_empty() {
-                core.faults.drop_received -= 1;
-                destinations.clear();
-            }
-            let gets_it = |qp: &Qp| {
-                let live = qp.kind == QpKind::RawPacket
-                    && !matches!(qp.state, QpState::Reset | QpState::Error);
-                destinations.iter().find(|to| live && to.qp == qp.number).map(|to| to.tag)
-            };
-            if arrival.can_wait
-                && qps.iter().any(|qp| gets_it(qp).is_some() && qp.receives_posted() == 0)
-            {
+            let taken = core.take_familiar(qps, steering, &arrival).is_some()
+                || core.take(qps, steering, &arrival, destinations, &mut scratch.message);
+            if !taken {
                 return false;
             }
-            if core.faults.corrupt_received && !destinations.is_empty() {
-                core.faults.corrupt_received = false;
-                let last = packet.map_or(frame.len(), |packet| packet.end).saturating_sub(1);
-                scratch.message.clear();
-                scratch.message.extend_from_slice(frame);
-                scratch.message.iter_mut().skip(last).take(1).for_each(|byte| *byte ^= 0xff);
-                (frame, trusted) = (&scratch.message, false);
+            if !port.consume() {
+                break;
             }
-            let completion = Completion {
-                opcode: opcode::RECEIVED,
-                packet_flags: packet
-                    .map_or(NOT_IP, |packet| packet.completion_flags(frame, trusted)),
-                timestamp: core.timestamp(arrival.system_time),
-                ..Completion::default()
-            };
-            for qp in qps.iter_mut() {
-                if let Some(tag) = gets_it(qp) {
-                    core.deliver(qp, frame, Completion { origin: tag, ..completion });
-                }
-            }
-            port.consume();
         }
         true
     }
 }
 
 impl Core {
+    /// Delivers a frame from the cable without reading it, if its flow has been routed before and
+    /// nothing stands in the way.
+    #[inline(always)]
+    fn take_familiar(
+        &mut self,
+        qps: &mut [Qp],
+        steering: &Steering,
+        arrival: &Arrival<'_>,
+    ) -> Option<()> {
+        let digest = arrival.digest.filter(|_| self.link_up && !self.faults.affect_arrivals())?;
+        let to = steering.recall(digest.fingerprint)?;
+        let qp = qps.iter_mut().find(|qp| qp.is_named_by(&to) && qp.receives_posted() != 0)?;
+        let completion = self.frame_completion(arrival, digest.packet_flags);
+        self.deliver(qp, arrival.bytes, Completion { origin: to.tag, ..completion });
+        Some(())
+    }
+
+    /// Delivers or drops a frame. False leaves it waiting for a receive WQE.
+    #[inline(never)]
+    fn take(
+        &mut self,
+        qps: &mut [Qp],
+        steering: &mut Steering,
+        arrival: &Arrival<'_>,
+        destinations: &mut Vec<Destination>,
+        spare: &mut Vec<u8>,
+    ) -> bool {
+        let mut frame = arrival.bytes;
+        let packet = Packet::parse(frame);
+        steering.route(frame, packet.and_then(|packet| packet.flow(frame)), destinations);
+        if let Some(digest) = arrival.digest {
+            steering.remember(digest.fingerprint, destinations);
+        }
+        if self.faults.fatal || !self.link_up || destinations.is_empty() {
+            return true;
+        }
+        if self.faults.drop_received != 0 {
+            self.faults.drop_received -= 1;
+            return true;
+        }
+        let tag = |qp: &Qp| destinations.iter().find(|to| qp.is_named_by(to)).map(|to| to.tag);
+        if arrival.can_wait && qps.iter().any(|qp| tag(qp).is_some() && qp.receives_posted() == 0) {
+            return false;
+        }
+        let corrupt = std::mem::take(&mut self.faults.corrupt_received);
+        if corrupt {
+            let last = packet.map_or(frame.len(), |packet| packet.end).saturating_sub(1);
+            frame.clone_into(spare);
+            spare.iter_mut().skip(last).take(1).for_each(|byte| *byte ^= 0xff);
+            frame = spare;
+        }
+        let flags = match (arrival.digest, packet) {
+            (Some(digest), _) if !corrupt => digest.packet_flags,
+            (_, Some(packet)) => packet.completion_flags(frame, arrival.trusted && !corrupt),
+            (_, None) => NOT_IP,
+        };
+        let completion = self.frame_completion(arrival, flags);
+        for qp in qps {
+            if let Some(origin) = tag(qp) {
+                self.deliver(qp, frame, Completion { origin, ..completion });
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn frame_completion(
+        &self,
+        arrival: &Arrival<'_>,
+        packet_flags: [u8; 2],
+    ) -> Completion<'static> {
+        let timestamp = self.timestamp(arrival.system_time);
+        Completion { opcode: opcode::RECEIVED, packet_flags, timestamp, ..Completion::default() }
+    }
+
     /// The card's clock at `system_time`, or now if that is 0.
     #[inline]
     pub(crate) fn timestamp(&self, system_time: u64) -> u64 {
@@ -79,7 +123,7 @@ impl Core {
     }
 
     /// Receives a whole message into the QP's next WQE, or drops it if there is none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deliver(&mut self, qp: &mut Qp, message: &[u8], completion: Completion) {
         if qp.receives_posted() == 0 {
             self.counters.out_of_buffer += 1;
@@ -91,7 +135,7 @@ impl Core {
 
     /// Writes `bytes` at `offset` into the buffers of the QP's next WQE. If that fails, so does the
     /// WQE, and this is its syndrome.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn scatter(&mut self, qp: &mut Qp, offset: usize, bytes: &[u8]) -> Result<(), u8> {
         let syndrome = match self.faults.receive_error.take() {
             Some(syndrome) => syndrome,
@@ -107,16 +151,14 @@ impl Core {
         Err(syndrome)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_buffers(&self, qp: &Qp, mut skip: usize, mut bytes: &[u8]) -> Result<(), Violation> {
         if qp.receives_posted() > qp.receive_wqes {
             return Err(Violation::QueueOverrun);
         }
         let start = usize::from(qp.received) * qp.receive_stride;
         for at in (start..start + qp.receive_stride).step_by(SEGMENT) {
-            let mut segment = [0; SEGMENT];
-            qp.receive_ring.read(at, &mut segment);
-            let target = wqe::pointer(&segment);
+            let target = wqe::pointer(&qp.receive_ring.load::<SEGMENT>(at));
             if target.key == TERMINATOR_KEY {
                 break;
             }
@@ -128,7 +170,7 @@ impl Core {
         if bytes.is_empty() { Ok(()) } else { Err(Violation::Length) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish_receive(&mut self, qp: &mut Qp, completion: Completion) {
         let counter = qp.received;
         qp.received = counter.wrapping_add(1);
@@ -147,5 +189,15 @@ impl Core {
     fn fail_receive(&mut self, qp: &mut Qp, syndrome: u8) {
         let (opcode, origin) = (opcode::RECEIVE_ERROR, qp.number);
         self.finish_receive(qp, Completion { opcode, origin, syndrome, ..Completion::default() });
+    }
+}
+
+impl Qp {
+    /// Whether a rule's frames reach this QP. A raw QP's receive queue is live from INIT.
+    #[inline]
+    fn is_named_by(&self, destination: &Destination) -> bool {
+        destination.qp == self.number
+            && self.kind == QpKind::RawPacket
+            && !matches!(self.state, QpState::Reset | QpState::Error)
     }
 }

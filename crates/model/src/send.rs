@@ -9,7 +9,7 @@ use crate::error::syndrome;
 use crate::packet::{ETHERNET_HEADER, Packet};
 use crate::qp::Qp;
 use crate::wqe::{BLOCK, Control, Data, Ethernet, MOST_SEGMENTS, Piece, SEGMENT, Wqe, opcode};
-use crate::{Access, Card, Port, QpKind, QpState, Violation};
+use crate::{Access, Card, Departure, Port, QpKind, QpState, Violation};
 
 /// The shortest frame on a wire, without its FCS.
 const SHORTEST_FRAME: usize = 60;
@@ -39,6 +39,9 @@ struct Done {
     byte_count: u32,
 }
 
+/// A failed WQE completes whether or not it asked to.
+const REPORTED: Done = Done { signalled: true, byte_count: 0 };
+
 /// Why a WQE did not complete successfully.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stop {
@@ -63,9 +66,11 @@ impl Card {
         while done < budget && self.qps[index].executed != self.qps[index].rung {
             let qp = &self.qps[index];
             let control = Control::decode(qp.send_ring.load64(usize::from(qp.executed) * BLOCK));
-            const REPORTED: Done = Done { signalled: true, byte_count: 0 };
-            let (Done { signalled, byte_count }, syndrome) = match self.execute_wqe(index, control)
-            {
+            let outcome = self.execute_wqe(index, control).and_then(|done| {
+                self.qps[index].check_register()?;
+                Ok(done)
+            });
+            let (Done { signalled, byte_count }, syndrome) = match outcome {
                 Ok(done) => (done, 0),
                 Err(Stop::Wait) => break,
                 Err(Stop::Failed(syndrome)) => (REPORTED, syndrome),
@@ -99,7 +104,7 @@ impl Card {
             pacer.rest();
         }
         self.core.counters.wqes += done as u64;
-        self.port.flush();
+
         done
     }
 
@@ -114,9 +119,8 @@ impl Card {
             return self.execute_on_fabric(index, control);
         }
         let Scratch { wqe, message, segment } = &mut self.scratch;
-        let bytes = &mut wqe[..control.segments * SEGMENT];
-        qp.send_ring.read(usize::from(qp.executed) * BLOCK, bytes);
-        let wqe = Wqe::decode(bytes)?;
+        let spare = &mut wqe[..control.segments * SEGMENT];
+        let wqe = Wqe::decode(qp.send_ring.view(usize::from(qp.executed) * BLOCK, spare))?;
         let mut wire = Wire { core: &mut self.core, port: &mut *self.port, qp };
         match wqe.opcode {
             opcode::NOP => {}
@@ -131,9 +135,8 @@ impl Card {
     #[inline(never)]
     fn execute_on_fabric(&mut self, index: usize, control: Control) -> Result<Done, Stop> {
         let qp = &self.qps[index];
-        let bytes = &mut [0; LARGEST_WQE][..control.segments * SEGMENT];
-        qp.send_ring.read(usize::from(qp.executed) * BLOCK, bytes);
-        let wqe = Wqe::decode(bytes)?;
+        let spare = &mut [0; LARGEST_WQE][..control.segments * SEGMENT];
+        let wqe = Wqe::decode(qp.send_ring.view(usize::from(qp.executed) * BLOCK, spare))?;
         let byte_count = match qp.kind {
             _ if wqe.opcode == opcode::NOP => 0,
             QpKind::Reliable { .. } => self.request(index, &wqe)?,
@@ -167,7 +170,7 @@ fn check(qp: &mut Qp, control: Control) -> Result<(), Stop> {
 
 impl Core {
     /// Puts `header` and then the data in `into`, up to `limit` bytes in all.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather<'a>(
         &self,
         qp: &Qp,
@@ -207,6 +210,7 @@ impl Wire<'_> {
     }
 
     /// An enhanced multi-packet WQE: each data segment is a frame.
+    #[inline(never)]
     fn send_each(&mut self, wqe: Ethernet<'_>, frame: &mut Vec<u8>) -> Result<(), Stop> {
         if self.core.config.min_inline != 0 || !wqe.header.is_empty() {
             return Err(Violation::InlineHeader.into());
@@ -230,12 +234,14 @@ impl Wire<'_> {
         if frame.len() < ETHERNET_HEADER {
             return Err(Violation::Length.into());
         }
-        if let Some(packet) = Packet::parse(frame) {
+        let packet = Packet::parse(frame);
+        if let Some(packet) = &packet {
             packet.fill_checksums(frame, wqe);
         }
-        self.transmit(frame, wqe.ip_checksum && wqe.transport_checksum)
+        self.transmit(frame, packet.as_ref(), wqe.ip_checksum && wqe.transport_checksum)
     }
 
+    #[inline(never)]
     fn send_segments(
         &mut self,
         wqe: Ethernet<'_>,
@@ -257,24 +263,36 @@ impl Wire<'_> {
             return Err(Violation::Length.into());
         }
         for number in self.qp.frames_sent..packet.segment_count(wqe.mss) {
-            packet.cut(whole, wqe.mss, number, frame);
-            self.transmit(frame, true)?;
+            let piece = packet.cut(whole, wqe.mss, number, frame);
+            self.transmit(frame, Some(&piece), true)?;
         }
         self.core.counters.lso_wqes += 1;
         Ok(())
     }
 
-    #[inline]
-    fn transmit(&mut self, frame: &mut Vec<u8>, checksummed: bool) -> Result<(), Stop> {
+    #[inline(always)]
+    fn transmit(
+        &mut self,
+        frame: &mut Vec<u8>,
+        packet: Option<&Packet>,
+        checksummed: bool,
+    ) -> Result<(), Stop> {
         if self.qp.pacer.as_mut().is_some_and(|pacer| !pacer.admits()) {
             return Err(Stop::Wait);
         }
         if frame.len() < SHORTEST_FRAME {
             frame.resize(SHORTEST_FRAME, 0);
         }
+        let flow = match packet {
+            Some(packet) if packet.is_untagged() => {
+                let flags = packet.completion_flags(frame, checksummed);
+                packet.flow(frame).map(|flow| (flow, flags))
+            }
+            _ => None,
+        };
         if self.core.faults.drop_sent != 0 {
             self.core.faults.drop_sent -= 1;
-        } else if self.core.link_up && !self.port.transmit(frame, checksummed) {
+        } else if self.core.link_up && !self.port.transmit(&Departure { bytes: frame, flow }) {
             return Err(Stop::Wait);
         }
         if let Some(pacer) = &mut self.qp.pacer {

@@ -5,7 +5,10 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use shunt_device::{Delivery, FlowKey};
 
+use crate::flow::Flow;
 use crate::{Error, packet};
+
+const RECENT: usize = 32;
 
 /// The frames that a rule matches. An absent field matches anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -19,6 +22,10 @@ pub struct Match {
 }
 
 impl Match {
+    fn key(&self) -> Flow {
+        self.flow.map(Flow::from).unwrap_or_default()
+    }
+
     /// Whether the frame's Ethernet header fits.
     #[inline]
     pub(crate) fn fits_link(&self, frame: &[u8]) -> bool {
@@ -66,16 +73,23 @@ struct Entry {
 pub(crate) struct Destination {
     pub(crate) qp: u32,
     pub(crate) tag: u32,
+    priority: u16,
+    delivery: Delivery,
+    retired: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Steering {
-    by_flow: FxHashMap<Option<FlowKey>, Vec<Entry>>,
+    by_flow: FxHashMap<Flow, Vec<Entry>>,
     live: FxHashMap<RuleId, (Rule, u32)>,
     /// Oldest first, each with the time at which it retired.
-    retired: VecDeque<(u64, RuleId, Option<FlowKey>)>,
-    /// How many entries have no flow, and how many have a flow with no source.
-    wide: [usize; 2],
+    retired: VecDeque<(u64, RuleId, Match)>,
+    /// How many entries have a whole flow, one with no source, and none, to spare look-ups.
+    counts: [usize; 3],
+    /// How many entries look at the Ethernet header.
+    link_rules: usize,
+    /// Flows' fingerprints, each with the only QP that gets the flow. Any change empties it.
+    recent: [Option<(u64, Destination)>; RECENT],
     next_id: u64,
 }
 
@@ -113,7 +127,7 @@ impl Steering {
         self.next_id += 1;
         let id = RuleId(self.next_id);
         self.live.insert(id, (rule, qp));
-        self.edit(rule.matches.flow, |entries| {
+        self.edit(&rule.matches, |entries| {
             entries.retain(|entry| !entry.retired || entry.rule.matches != rule.matches);
             entries.push(Entry { id, rule, qp, retired: false });
         });
@@ -122,71 +136,98 @@ impl Steering {
 
     pub(crate) fn retire(&mut self, id: RuleId, now: u64) -> Option<Rule> {
         let (rule, _) = self.live.remove(&id)?;
-        self.edit(rule.matches.flow, |entries| {
+        self.edit(&rule.matches, |entries| {
             entries.iter_mut().for_each(|entry| entry.retired |= entry.id == id);
         });
-        self.retired.push_back((now, id, rule.matches.flow));
+        self.retired.push_back((now, id, rule.matches));
         Some(rule)
     }
 
     /// Forgets the rules that had retired by `time`.
     pub(crate) fn sweep(&mut self, time: u64) {
-        while let Some(&(_, id, flow)) = self.retired.front().filter(|(at, ..)| *at <= time) {
+        while let Some(&(_, id, matches)) = self.retired.front().filter(|(at, ..)| *at <= time) {
             self.retired.pop_front();
-            self.edit(flow, |entries| entries.retain(|entry| entry.id != id));
+            self.edit(&matches, |entries| entries.retain(|entry| entry.id != id));
+        }
+    }
+
+    /// Who got the last frame of the flow with this fingerprint, if that is remembered.
+    #[inline]
+    pub(crate) fn recall(&self, fingerprint: u64) -> Option<Destination> {
+        let (known, destination) = self.recent[(fingerprint >> 32) as usize % RECENT]?;
+        (known == fingerprint).then_some(destination)
+    }
+
+    pub(crate) fn remember(&mut self, fingerprint: u64, destinations: &[Destination]) {
+        if let ([only], 0) = (destinations, self.link_rules) {
+            self.recent[(fingerprint >> 32) as usize % RECENT] = Some((fingerprint, *only));
         }
     }
 
     /// Lists who gets a frame of this flow.
     #[inline]
-    pub(crate) fn route(&self, frame: &[u8], flow: Option<FlowKey>, into: &mut Vec<Destination>) {
-        let find = |key| self.by_flow.get(&key).map_or(&[][..], Vec::as_slice);
-        let mut lists = [&[][..]; 3];
+    pub(crate) fn route(&self, frame: &[u8], flow: Option<Flow>, into: &mut Vec<Destination>) {
+        into.clear();
         if let Some(flow) = flow {
-            lists[0] = find(Some(flow));
-            if self.wide[1] != 0 {
-                lists[1] = find(Some(FlowKey { remote: None, ..flow }));
+            if self.counts[0] != 0 {
+                self.collect(frame, flow, into);
+            }
+            if self.counts[1] != 0 {
+                self.collect(frame, flow.with_any_source(), into);
             }
         }
-        if self.wide[0] != 0 {
-            lists[2] = find(None);
+        if self.counts[2] != 0 {
+            self.collect(frame, Flow::default(), into);
         }
-        let fitting = || lists.into_iter().flatten().filter(|it| it.rule.matches.fits_link(frame));
-        // A retired rule gets only what no live one wants.
-        let retired = fitting().all(|entry| entry.retired);
-        let matching = || fitting().filter(|entry| entry.retired == retired);
-        let taker = matching()
-            .filter(|entry| entry.rule.delivery == Delivery::Exclusive)
-            .min_by_key(|entry| entry.rule.priority);
-        into.clear();
-        for entry in matching() {
-            let gets_it = taker.is_none_or(|taker| match entry.rule.delivery {
-                Delivery::Shared => entry.rule.priority <= taker.rule.priority,
-                Delivery::Exclusive => entry.rule == taker.rule,
-            });
-            if gets_it {
-                into.push(Destination { qp: entry.qp, tag: entry.rule.tag });
+        if into.len() > 1 {
+            arbitrate(into);
+        }
+    }
+
+    #[inline(always)]
+    fn collect(&self, frame: &[u8], key: Flow, into: &mut Vec<Destination>) {
+        let Some(entries) = self.by_flow.get(&key) else { return };
+        for &Entry { ref rule, qp, retired, .. } in entries {
+            if rule.matches.fits_link(frame) {
+                let Rule { tag, priority, delivery, .. } = *rule;
+                into.push(Destination { qp, tag, priority, delivery, retired });
             }
         }
     }
 
     fn live_entries<'a>(&'a self, matches: &'a Match) -> impl Iterator<Item = &'a Entry> {
-        let entries = self.by_flow.get(&matches.flow).into_iter().flatten();
+        let entries = self.by_flow.get(&matches.key()).into_iter().flatten();
         entries.filter(move |entry| !entry.retired && entry.rule.matches == *matches)
     }
 
     #[cold]
-    fn edit(&mut self, flow: Option<FlowKey>, change: impl FnOnce(&mut Vec<Entry>)) {
-        let entries = self.by_flow.entry(flow).or_default();
-        let before = entries.len();
+    fn edit(&mut self, matches: &Match, change: impl FnOnce(&mut Vec<Entry>)) {
+        let count = &mut self.counts[matches.flow.map_or(2, |flow| flow.remote.is_none().into())];
+        let entries = self.by_flow.entry(matches.key()).or_default();
+        let link_rules = |entries: &[Entry]| {
+            let matches = entries.iter().map(|entry| entry.rule.matches);
+            matches.filter(|it| it.mac.is_some() || it.vlan.is_some()).count()
+        };
+        *count -= entries.len();
+        self.link_rules -= link_rules(entries);
         change(entries);
-        let after = entries.len();
-        if after == 0 {
-            self.by_flow.remove(&flow);
+        *count += entries.len();
+        self.link_rules += link_rules(entries);
+        self.recent = [None; RECENT];
+        if entries.is_empty() {
+            self.by_flow.remove(&matches.key());
         }
-        if flow.is_none_or(|flow| flow.remote.is_none()) {
-            let count = &mut self.wide[usize::from(flow.is_some())];
-            *count = *count + after - before;
-        }
+    }
+}
+
+/// Keeps the rules that a search by priority reaches: it ends at the first that takes the frame.
+fn arbitrate(candidates: &mut Vec<Destination>) {
+    // A retired rule gets only what no live one wants.
+    if candidates.iter().any(|candidate| !candidate.retired) {
+        candidates.retain(|candidate| !candidate.retired);
+    }
+    let takers = candidates.iter().filter(|candidate| candidate.delivery == Delivery::Exclusive);
+    if let Some(last) = takers.map(|taker| taker.priority).min() {
+        candidates.retain(|candidate| candidate.priority <= last);
     }
 }

@@ -107,7 +107,7 @@ pub(crate) struct Ethernet<'a> {
 }
 
 impl<'a> Ethernet<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
         const HEADER_AT: usize = 14;
         let end = HEADER_AT + usize::from(be16(bytes, 12));

@@ -9,7 +9,7 @@ use shunt_device::{Delivery, Health};
 
 use super::cable::{Cable, Sent};
 use super::link::{Link, untagged_flow};
-use super::{Arrival, Port};
+use super::{Arrival, Departure, Port};
 use crate::Match;
 
 /// Bounds the frames that one change of rules sets aside, however fast they keep coming.
@@ -49,16 +49,16 @@ impl InterfacePort {
         Ok(Self { link, cable, set_aside: VecDeque::new(), peeked: Source::Link })
     }
 
-    #[inline]
+    #[inline(always)]
     fn peek_wires(&mut self) -> Option<Arrival<'_>> {
         // The cable is looked at first: whatever was sent before its frame is then in the link.
-        let on_cable = self.cable.as_ref().is_some_and(Cable::ready);
+        let on_cable = self.cable.as_ref().and_then(Cable::arrival);
         if self.link.ready() {
             self.peeked = Source::Link;
             return Some(self.link.arrival());
         }
         self.peeked = Source::Cable;
-        self.cable.as_ref().filter(|_| on_cable).map(Cable::arrival)
+        on_cable
     }
 }
 
@@ -73,14 +73,14 @@ impl Port for InterfacePort {
         self.link.mtu
     }
 
-    fn transmit(&mut self, frame: &[u8], checksummed: bool) -> bool {
-        match self.cable.as_mut().map(|cable| cable.send(frame, checksummed)) {
+    fn transmit(&mut self, frame: &Departure<'_>) -> bool {
+        match self.cable.as_mut().map(|cable| cable.send(frame)) {
             Some(Sent::Yes) => true,
             Some(Sent::NoRoom) => {
                 self.maintain(false);
                 false
             }
-            Some(Sent::NotSteered) | None => self.link.transmit(frame),
+            Some(Sent::NotSteered) | None => self.link.transmit(frame.bytes),
         }
     }
 
@@ -90,15 +90,17 @@ impl Port for InterfacePort {
         }
         self.peeked = Source::SetAside;
         let &SetAside { ref bytes, trusted, system_time } = self.set_aside.front()?;
-        Some(Arrival { bytes, trusted, can_wait: true, system_time })
+        Some(Arrival { bytes, trusted, can_wait: true, system_time, digest: None })
     }
 
-    fn consume(&mut self) {
+    fn consume(&mut self) -> bool {
         match self.peeked {
             Source::SetAside => drop(self.set_aside.pop_front()),
             Source::Link => self.link.consume(),
             Source::Cable => self.cable.iter_mut().for_each(Cable::consume),
         }
+        // A look at the cable's next slot is a cache miss.
+        !matches!(self.peeked, Source::Cable)
     }
 
     fn steer(&mut self, matches: &Match, delivery: Delivery) -> io::Result<()> {
@@ -106,7 +108,7 @@ impl Port for InterfacePort {
         if let (Some(cable), Some(flow)) = (&mut self.cable, untagged_flow(matches))
             && delivery == Delivery::Exclusive
         {
-            cable.announce(&flow);
+            cable.announce(flow.into());
         }
         Ok(())
     }
@@ -122,7 +124,7 @@ impl Port for InterfacePort {
             self.set_aside.push_back(frame);
         }
         if let Some(cable) = &mut self.cable {
-            cable.withdraw(&flow, |arrival| self.set_aside.push_back(arrival.into()));
+            cable.withdraw(flow.into(), |arrival| self.set_aside.push_back(arrival.into()));
         }
         released
     }

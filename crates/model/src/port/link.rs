@@ -14,6 +14,7 @@ use super::Arrival;
 use super::raw_socket::RawSocket;
 use crate::Match;
 use crate::config::{FRAME_OVERHEAD, LARGEST_MTU};
+use crate::flow::Flow;
 use crate::packet::{self, Packet};
 
 /// The card applies its own rules' tags.
@@ -34,7 +35,7 @@ pub(super) struct Link {
     device: PacketDevice,
     socket: RawSocket,
     /// How many matches need each flow that the device steers.
-    steered: FxHashMap<FlowKey, usize>,
+    steered: FxHashMap<Flow, usize>,
     /// Matches that the device cannot express. Their frames are copied, and the kernel keeps its own.
     copied: Vec<Match>,
     listening: bool,
@@ -72,30 +73,14 @@ impl Link {
     /// Whether a frame is on offer.
     #[inline]
     pub(super) fn ready(&mut self) -> bool {
-        for _ in 0..MOST_SKIPPED {
-            if !self.frame.is_empty() {
-                return true;
-            }
-            if self.cutting.is_some() {
-                self.cut();
-            } else if let Some(received) = self.device.receive() {
-                self.whole.clear();
-                self.whole.extend_from_slice(received.bytes);
-                self.trusted = received.checksum == Checksum::Trusted;
-                self.system_time = received.system_time;
-                let segment_size = received.segment_size.into();
-                self.take_whole(segment_size);
-            } else if !self.listening || !self.copy() {
-                break;
-            }
-        }
-        !self.frame.is_empty()
+        let idle = self.frame.is_empty() && self.cutting.is_none() && !self.listening;
+        (!idle || self.fetch()) && self.prepare()
     }
 
     #[inline]
     pub(super) fn arrival(&self) -> Arrival<'_> {
         let Self { trusted, system_time, .. } = *self;
-        Arrival { bytes: &self.frame, trusted, can_wait: true, system_time }
+        Arrival { bytes: &self.frame, trusted, can_wait: true, system_time, digest: None }
     }
 
     #[inline]
@@ -105,10 +90,10 @@ impl Link {
 
     pub(super) fn steer(&mut self, matches: &Match, delivery: Delivery) -> io::Result<()> {
         if let Some(flow) = untagged_flow(matches) {
-            if !self.steered.contains_key(&flow) {
+            if !self.steered.contains_key(&flow.into()) {
                 self.device.steer(&flow, delivery, ANY_TAG)?;
             }
-            *self.steered.entry(flow).or_default() += 1;
+            *self.steered.entry(flow.into()).or_default() += 1;
         } else {
             self.socket.listen()?;
             self.listening = true;
@@ -120,10 +105,10 @@ impl Link {
     pub(super) fn unsteer(&mut self, matches: &Match) -> io::Result<()> {
         self.copied.retain(|copied| copied != matches);
         let Some(flow) = untagged_flow(matches) else { return Ok(()) };
-        match self.steered.remove(&flow) {
+        match self.steered.remove(&flow.into()) {
             None => {}
             Some(1) => self.device.unsteer(&flow)?,
-            Some(count) => drop(self.steered.insert(flow, count - 1)),
+            Some(count) => drop(self.steered.insert(flow.into(), count - 1)),
         }
         Ok(())
     }
@@ -148,15 +133,43 @@ impl Link {
         self.device.maintain(thorough)
     }
 
+    /// Takes one frame from the device, if there is one.
+    #[inline]
+    fn fetch(&mut self) -> bool {
+        let Some(received) = self.device.receive() else { return false };
+        self.whole.clear();
+        self.whole.extend_from_slice(received.bytes);
+        self.trusted = received.checksum == Checksum::Trusted;
+        self.system_time = received.system_time;
+        let segment_size = received.segment_size.into();
+        self.take_whole(segment_size);
+        true
+    }
+
+    #[inline(never)]
+    fn prepare(&mut self) -> bool {
+        for _ in 0..MOST_SKIPPED {
+            if !self.frame.is_empty() {
+                break;
+            } else if self.cutting.is_some() {
+                self.cut();
+            } else if !(self.fetch() || self.listening && self.copy()) {
+                break;
+            }
+        }
+        !self.frame.is_empty()
+    }
+
     /// Reads one frame from the plain socket, if there is one, and keeps it if it is wanted.
     #[cold]
     fn copy(&mut self) -> bool {
         let Some(unfinished) = self.socket.receive(&mut self.whole) else { return false };
         let frame = &self.whole;
         let flow = Packet::parse(frame).and_then(|packet| packet.flow(frame));
-        let keys = [flow, flow.map(|flow| FlowKey { remote: None, ..flow })];
+        let keys = [flow, flow.map(Flow::with_any_source)];
         let wanted = |matches: &Match| {
-            matches.fits_link(frame) && (matches.flow.is_none() || keys.contains(&matches.flow))
+            matches.fits_link(frame)
+                && (matches.flow.is_none() || keys.contains(&matches.flow.map(Flow::from)))
         };
         let device_has_it = packet::vlan(frame).is_none()
             && keys.iter().flatten().any(|key| self.steered.contains_key(key));
@@ -167,6 +180,7 @@ impl Link {
         true
     }
 
+    #[inline(never)]
     fn take_whole(&mut self, segment_size: usize) {
         let packet = Packet::parse(&self.whole);
         if let Some(packet) = packet.filter(|packet| packet.protocol.is_some()) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use shunt_sys::{HiddenFd, Lock, Result};
 
-use super::{Arrival, Port};
+use super::{Arrival, Departure, Port};
 
 /// The frames on their way to one end.
 #[derive(Debug)]
@@ -61,19 +61,20 @@ impl Port for MemoryPort {
         self.mtu
     }
 
-    fn transmit(&mut self, frame: &[u8], _checksummed: bool) -> bool {
-        self.send(frame);
+    fn transmit(&mut self, frame: &Departure<'_>) -> bool {
+        self.send(frame.bytes);
         true
     }
 
     fn peek(&mut self) -> Option<Arrival<'_>> {
         self.current = self.current.take().or_else(|| self.recv());
         let bytes = self.current.as_deref()?;
-        Some(Arrival { bytes, trusted: false, can_wait: false, system_time: 0 })
+        Some(Arrival { bytes, trusted: false, can_wait: false, system_time: 0, digest: None })
     }
 
-    fn consume(&mut self) {
+    fn consume(&mut self) -> bool {
         self.current = None;
+        true
     }
 
     fn arm(&mut self) -> bool {

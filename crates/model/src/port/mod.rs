@@ -15,6 +15,7 @@ pub use memory::MemoryPort;
 use shunt_device::{Delivery, Health};
 
 use crate::Match;
+use crate::flow::Flow;
 
 /// A frame as a wire would carry it: within the MTU, its checksums finished.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,27 @@ pub struct Arrival<'a> {
     pub can_wait: bool,
     /// When it arrived, in nanoseconds of `CLOCK_REALTIME`; 0 for now.
     pub system_time: u64,
+    /// What its sender says of it.
+    pub digest: Option<Digest>,
+}
+
+/// What the sending card found in an untagged TCP or UDP frame. It crosses the cable with the frame,
+/// which spares the receiving card most of its work.
+#[derive(Clone, Copy, Debug)]
+pub struct Digest {
+    /// The fingerprint of the frame's flow.
+    pub(crate) fingerprint: u64,
+    /// Bytes 28 and 29 of its CQE.
+    pub(crate) packet_flags: [u8; 2],
+}
+
+/// A frame on its way out.
+#[derive(Clone, Copy, Debug)]
+pub struct Departure<'a> {
+    /// The frame, without its FCS.
+    pub bytes: &'a [u8],
+    /// Its flow and its CQE's flags, if it is untagged TCP or UDP.
+    pub(crate) flow: Option<(Flow, [u8; 2])>,
 }
 
 /// A wire.
@@ -35,18 +57,15 @@ pub trait Port: Send {
     /// The largest IP packet that it carries.
     fn mtu(&self) -> usize;
 
-    /// Sends a frame, no later than the next [`flush`](Self::flush). False if there is no room yet.
-    /// `checksummed` says that the card computed its checksums.
-    fn transmit(&mut self, frame: &[u8], checksummed: bool) -> bool;
-
-    /// Sends whatever is queued.
-    fn flush(&mut self) {}
+    /// Sends a frame. False if there is no room yet.
+    fn transmit(&mut self, frame: &Departure<'_>) -> bool;
 
     /// The oldest frame not yet consumed.
     fn peek(&mut self) -> Option<Arrival<'_>>;
 
-    /// Discards the frame that [`peek`](Self::peek) gave.
-    fn consume(&mut self);
+    /// Discards the frame that [`peek`](Self::peek) gave. Returns false if the card should let
+    /// its driver see that frame before it looks for another.
+    fn consume(&mut self) -> bool;
 
     /// Starts taking frames that match. The card asks once for each distinct match.
     fn steer(&mut self, _matches: &Match, _delivery: Delivery) -> io::Result<()> {

@@ -14,7 +14,7 @@ use shunt_sys::{Errno, HiddenFd, Mapping, raw};
 use super::lane::{Lane, SLOTS};
 
 /// The last character is the format's version.
-const MAGIC: &[u8; 16] = b"shunt cable v001";
+const MAGIC: &[u8; 16] = b"shunt cable v002";
 const LANES_AT: usize = 4096;
 const FILE_LEN: usize = LANES_AT + 2 * size_of::<Lane>();
 /// The byte that is locked while an end changes hands.

@@ -3,25 +3,24 @@
 //! The far end is not trusted with this process's memory: every index and length is bounded.
 
 use std::cell::UnsafeCell;
-use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use shunt_device::FlowKey;
-
 use crate::config::{FRAME_OVERHEAD, LARGEST_MTU};
+use crate::flow::Flow;
+use crate::port::Digest;
 
 pub(super) const SLOTS: u32 = 512;
 const BUCKETS: usize = 4096;
 /// The frame's bytes that share a cache line with the stamp.
-const FIRST_LINE: usize = 56;
+const FIRST_LINE: usize = 48;
 
 /// In `state`: the receiver wants to be woken.
 pub(super) const SLEEPING: u64 = 1 << 32;
 /// In `state`: counts withdrawals, so that a claim based on an older table fails.
 const GENERATION: u64 = 1 << 33;
 const STAMPED: u64 = 1 << 31;
-const CHECKSUMMED: u64 = 1 << 30;
+const LEN_BITS: u32 = 14;
 
 /// Keeps a value away from its neighbours' cache lines, and from the lines prefetched with them.
 #[repr(C, align(128))]
@@ -31,7 +30,28 @@ pub(super) struct Apart<T>(pub(super) T);
 struct Slot {
     /// The frame's sequence number, flags and length. It is written last.
     stamp: AtomicU64,
+    fingerprint: AtomicU64,
     frame: UnsafeCell<[u8; LARGEST_MTU + FRAME_OVERHEAD]>,
+}
+
+impl Slot {
+    /// Asks for the two lines after the stamp's, so that a short frame costs one miss, not two.
+    #[inline]
+    fn prefetch(&self) {
+        for line in [1, 2] {
+            let address = std::ptr::from_ref(self).cast::<i8>().wrapping_add(line * 64);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch has no effect but on the caches.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address);
+            }
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: as above.
+            unsafe {
+                std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+            }
+        }
+    }
 }
 
 #[repr(C)]
@@ -52,22 +72,21 @@ impl Lane {
     }
 
     #[inline]
-    pub(super) fn steers(&self, flow: &FlowKey) -> bool {
-        let print = fingerprint(flow);
+    pub(super) fn steers(&self, print: u64) -> bool {
         self.bucket(print).iter().any(|entry| entry.load(Relaxed) == print)
     }
 
     /// Adds a flow. One that finds its bucket full keeps to the interface.
-    pub(super) fn announce(&self, flow: &FlowKey) {
-        let print = fingerprint(flow);
+    pub(super) fn announce(&self, flow: Flow) {
+        let print = flow.fingerprint();
         if let Some(vacant) = self.bucket(print).iter().find(|entry| entry.load(Relaxed) == 0) {
             vacant.store(print, Release);
         }
     }
 
     /// Removes a flow, and returns the count of slots claimed while it was there.
-    pub(super) fn withdraw(&self, flow: &FlowKey) -> u32 {
-        let print = fingerprint(flow);
+    pub(super) fn withdraw(&self, flow: Flow) -> u32 {
+        let print = flow.fingerprint();
         if let Some(entry) = self.bucket(print).iter().find(|entry| entry.load(Relaxed) == print) {
             entry.store(0, Relaxed);
         }
@@ -83,7 +102,7 @@ impl Lane {
 
     /// Fills a claimed slot.
     #[inline]
-    pub(super) fn write(&self, sequence: u32, frame: &[u8], checksummed: bool) {
+    pub(super) fn write(&self, sequence: u32, frame: &[u8], digest: Digest) {
         let slot = self.slot(sequence);
         let len = frame.len().min(size_of_val(&slot.frame));
         let start = slot.frame.get().cast::<u8>();
@@ -98,28 +117,34 @@ impl Lane {
                 None => start.copy_from_nonoverlapping(frame.as_ptr(), len),
             }
         }
-        let flags = STAMPED | if checksummed { CHECKSUMMED } else { 0 };
+        slot.fingerprint.store(digest.fingerprint, Relaxed);
+        let flags = STAMPED | u64::from(u16::from_le_bytes(digest.packet_flags)) << LEN_BITS;
         slot.stamp.store(u64::from(sequence) << 32 | flags | len as u64, Release);
+        // Each slot is on a page of its own, and the next frame should not wait for its translation.
+        self.slot(sequence.wrapping_add(1)).prefetch();
     }
 
-    /// The frame with this sequence number and whether it is checksummed, once it is written.
+    /// The frame with this sequence number , once it is written.
     #[inline]
-    pub(super) fn read(&self, sequence: u32) -> Option<(&[u8], bool)> {
+    pub(super) fn read(&self, sequence: u32) -> Option<(&[u8], Digest)> {
         let slot = self.slot(sequence);
+        slot.prefetch();
         let stamp = slot.stamp.load(Acquire);
         if stamp >> 31 != u64::from(sequence) << 1 | 1 {
             return None;
         }
         // SAFETY: the sender leaves a stamped slot alone until it is consumed.
         let frame = unsafe { &*slot.frame.get() };
-        Some((frame.get(..usize::from(stamp as u16)).unwrap_or(&[]), stamp & CHECKSUMMED != 0))
+        let packet_flags = ((stamp >> LEN_BITS) as u16).to_le_bytes();
+        let digest = Digest { fingerprint: slot.fingerprint.load(Relaxed), packet_flags };
+        Some((frame.get(..stamp as usize % (1 << LEN_BITS)).unwrap_or(&[]), digest))
     }
 
     /// Fills, with nothing, the slot that a sender had claimed when it died.
     pub(super) fn seal(&self) {
         let last = self.claimed().wrapping_sub(1);
         if self.read(last).is_none() {
-            self.write(last, &[], false);
+            self.write(last, &[], Digest { fingerprint: 0, packet_flags: [0; 2] });
         }
     }
 
@@ -132,22 +157,4 @@ impl Lane {
     fn bucket(&self, print: u64) -> &[AtomicU64; 8] {
         &self.flows[(print >> 32) as usize % BUCKETS]
     }
-}
-
-/// A 64-bit hash that is the same in every process, and never 0.
-#[inline]
-fn fingerprint(flow: &FlowKey) -> u64 {
-    let mix = |hash: u64, word: u64| {
-        let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
-        product as u64 ^ (product >> 64) as u64
-    };
-    let mix_endpoint = |hash, (address, port): (IpAddr, u16)| match address {
-        IpAddr::V4(address) => mix(hash, u64::from(address.to_bits()) << 16 | u64::from(port)),
-        IpAddr::V6(address) => {
-            let bits = address.to_bits();
-            mix(mix(mix(hash, (bits >> 64) as u64), bits as u64), port.into())
-        }
-    };
-    let local = mix_endpoint(mix(0, flow.protocol as u64), flow.local);
-    flow.remote.map_or(local, |remote| mix_endpoint(local, remote)) | 1
 }

@@ -14,11 +14,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 pub use file::CableError;
 use file::End;
 use lane::{SLEEPING, SLOTS};
-use shunt_device::FlowKey;
 use shunt_sys::Clock;
 
-use super::Arrival;
-use crate::packet::{self, Packet};
+use super::{Arrival, Departure, Digest};
+use crate::flow::Flow;
 
 /// How long frames lie unread before the sender asks whether the far end still lives.
 const SUSPICION_MICROS: u64 = 1000;
@@ -51,15 +50,13 @@ impl Cable {
     }
 
     #[inline]
-    pub(super) fn send(&mut self, frame: &[u8], checksummed: bool) -> Sent {
-        let packet = Packet::parse(frame).filter(|_| packet::vlan(frame).is_none());
-        let Some(flow) = packet.and_then(|packet| packet.flow(frame)) else {
-            return Sent::NotSteered;
-        };
+    pub(super) fn send(&mut self, frame: &Departure<'_>) -> Sent {
+        let Some((flow, packet_flags)) = frame.flow else { return Sent::NotSteered };
+        let fingerprint = flow.fingerprint();
         loop {
             let lane = self.end.outgoing();
             let state = lane.state.0.load(Acquire);
-            if !lane.steers(&flow) && !lane.steers(&FlowKey { remote: None, ..flow }) {
+            if !lane.steers(fingerprint) && !lane.steers(flow.with_any_source().fingerprint()) {
                 return Sent::NotSteered;
             }
             let sequence = state as u32;
@@ -73,7 +70,7 @@ impl Cable {
             let claimed =
                 state & !(SLEEPING | u64::from(u32::MAX)) | u64::from(sequence.wrapping_add(1));
             if lane.state.0.compare_exchange(state, claimed, SeqCst, Relaxed).is_ok() {
-                lane.write(sequence, frame, checksummed);
+                lane.write(sequence, frame.bytes, Digest { fingerprint, packet_flags });
                 if state & SLEEPING != 0 {
                     // A full FIFO wakes its reader just as well.
                     let _ = rustix::io::write(&self.end.far_bell, &[0]);
@@ -83,17 +80,17 @@ impl Cable {
         }
     }
 
-    /// Whether a frame has arrived.
+    /// The next frame. It is empty, and matches no rule, if its sender died over it.
     #[inline]
-    pub(super) fn ready(&self) -> bool {
-        self.end.incoming().read(self.next).is_some()
-    }
-
-    /// The frame that has arrived. It is empty, and matches no rule, if its sender died over it.
-    #[inline]
-    pub(super) fn arrival(&self) -> Arrival<'_> {
-        let (bytes, trusted) = self.end.incoming().read(self.next).unwrap_or_default();
-        Arrival { bytes, trusted, can_wait: true, system_time: 0 }
+    pub(super) fn arrival(&self) -> Option<Arrival<'_>> {
+        let (bytes, digest) = self.end.incoming().read(self.next)?;
+        Some(Arrival {
+            bytes,
+            trusted: false,
+            can_wait: true,
+            system_time: 0,
+            digest: Some(digest),
+        })
     }
 
     #[inline]
@@ -102,24 +99,24 @@ impl Cable {
         self.end.incoming().consumed.0.store(self.next, Release);
     }
 
-    pub(super) fn announce(&self, flow: &FlowKey) {
+    pub(super) fn announce(&self, flow: Flow) {
         self.end.incoming().announce(flow);
     }
 
     /// Stops the far end sending `flow` this way, and gives `keep` all that it had sent by then.
-    pub(super) fn withdraw(&mut self, flow: &FlowKey, mut keep: impl FnMut(Arrival<'_>)) {
+    pub(super) fn withdraw(&mut self, flow: Flow, mut keep: impl FnMut(Arrival<'_>)) {
         let unread = self.end.incoming().withdraw(flow).wrapping_sub(self.next).min(SLOTS);
         let deadline = Clock::exact() + PATIENCE_MICROS;
         for _ in 0..unread {
             // The sender may be between claiming the last slot and filling it.
-            while !self.ready() {
+            while self.arrival().is_none() {
                 if Clock::exact() > deadline {
                     return;
                 }
                 self.seal_if_abandoned();
                 rustix::thread::sched_yield();
             }
-            keep(self.arrival());
+            self.arrival().into_iter().for_each(&mut keep);
             self.consume();
         }
     }
@@ -127,7 +124,7 @@ impl Cable {
     pub(super) fn arm(&mut self) -> bool {
         let _ = rustix::io::read(&self.end.own_bell, &mut [0; 256]);
         let empty = self.end.incoming().state.0.fetch_or(SLEEPING, SeqCst) as u32 == self.next;
-        if !empty && !self.ready() {
+        if !empty && self.arrival().is_none() {
             self.seal_if_abandoned();
         }
         empty
