@@ -295,7 +295,6 @@ static void orphaned_rule(void) {
     CHECK(wait(&status) > 0 && status == SIGKILL && !recvmsg(pair[1], &message, 0) && set_up(&near, 0, 0));
     uint8_t byte;
     send_datagram(1);
-    usleep(50000);
     close(*duplicate);
     AWAIT((send_datagram(2), recv(kernel, &byte, 1, MSG_DONTWAIT) == 1));
     CHECK(byte == 2);
