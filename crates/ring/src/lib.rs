@@ -1,5 +1,19 @@
-//! One device queue on one interface.
+//! A [`Ring`]: one device queue on one interface, its flow table, and the packet formats.
+//!
+//! - A packet reaches its owner only after its lengths, checksums and source have been checked.
+//! - A flow tag is a hint. The headers always decide.
+//! - Nothing that the device took from the kernel is lost for want of an owner: it is passed on as
+//!   a stray, for the caller to replay.
 
+mod address;
 mod backend;
+mod flows;
+mod headers;
+mod packet;
+mod ring;
 
+pub use address::Ip;
 pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};
+pub use headers::{Envelope, Headers};
+pub use packet::{Packet, UDP_HEADER_LEN};
+pub use ring::{Receiver, Ring};

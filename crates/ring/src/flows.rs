@@ -1,0 +1,121 @@
+//! The flow table: which sockets a received packet belongs to.
+
+use std::collections::HashMap;
+
+use foldhash::fast::RandomState;
+use shunt_device::{FlowKey, Protocol};
+use smallvec::SmallVec;
+
+use crate::{Ip, Packet};
+
+/// A [`FlowKey`] in the form that packets are compared in. Any source is `::` and port 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    local: Ip,
+    remote: Ip,
+    local_port: u16,
+    remote_port: u16,
+    protocol: Protocol,
+}
+
+impl From<&FlowKey> for Key {
+    fn from(flow: &FlowKey) -> Self {
+        let (remote, remote_port) = flow.remote.map_or_else(Default::default, |(ip, port)| (ip.into(), port));
+        Self { local: flow.local.0.into(), remote, local_port: flow.local.1, remote_port, protocol: flow.protocol }
+    }
+}
+
+/// One steered flow.
+#[derive(Debug)]
+pub(crate) struct Flow {
+    key: Key,
+    pub(crate) any_source: bool,
+    /// Empty in a free entry, and more than one only for multicast.
+    pub(crate) owners: SmallVec<[u32; 2]>,
+}
+
+impl Flow {
+    #[inline(always)]
+    fn matches(&self, packet: &Packet<'_>) -> bool {
+        let key = &self.key;
+        key.local_port == packet.destination_port
+            && key.protocol == packet.protocol
+            && key.local == packet.destination
+            && (self.any_source || key.remote_port == packet.source_port && key.remote == packet.source)
+    }
+}
+
+/// A flow's tag is its index plus one.
+#[derive(Debug, Default)]
+pub(crate) struct Flows {
+    entries: Vec<Flow>,
+    indices: HashMap<Key, u32, RandomState>,
+    free: Vec<u32>,
+    /// The tag of the last flow found, which stands in where a device reports none.
+    recent: u32,
+}
+
+impl Flows {
+    #[inline(always)]
+    pub(crate) fn find(&mut self, packet: &Packet<'_>) -> Option<&Flow> {
+        let tag = if packet.frame.tag == 0 { self.recent } else { packet.frame.tag };
+        let mut index = tag.wrapping_sub(1) as usize;
+        if !self.entries.get(index).is_some_and(|flow| flow.matches(packet) && !flow.owners.is_empty()) {
+            index = self.search(packet)?;
+        }
+        self.entries.get(index)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, packet: &Packet<'_>) -> Option<usize> {
+        let exact = Key {
+            local: packet.destination,
+            remote: packet.source,
+            local_port: packet.destination_port,
+            remote_port: packet.source_port,
+            protocol: packet.protocol,
+        };
+        let any_source = Key { remote: Ip::default(), remote_port: 0, ..exact };
+        let index = *self.indices.get(&exact).or_else(|| self.indices.get(&any_source))?;
+        self.recent = index + 1;
+        Some(index as usize)
+    }
+
+    pub(crate) fn owners(&self, flow: &FlowKey) -> &[u32] {
+        self.indices.get(&flow.into()).map_or(&[], |&index| &self.entries[index as usize].owners)
+    }
+
+    /// Returns the flow's tag.
+    pub(crate) fn add(&mut self, flow: &FlowKey, owner: u32) -> u32 {
+        let key = Key::from(flow);
+        let index = *self.indices.entry(key).or_insert_with(|| {
+            let entry = Flow { key, any_source: flow.remote.is_none(), owners: SmallVec::new() };
+            match self.free.pop() {
+                Some(index) => {
+                    self.entries[index as usize] = entry;
+                    index
+                }
+                None => {
+                    self.entries.push(entry);
+                    self.entries.len() as u32 - 1
+                }
+            }
+        });
+        self.entries[index as usize].owners.push(owner);
+        index + 1
+    }
+
+    pub(crate) fn remove(&mut self, flow: &FlowKey, owner: u32) {
+        let Some(&index) = self.indices.get(&flow.into()) else { return };
+        let owners = &mut self.entries[index as usize].owners;
+        owners.retain(|other| *other != owner);
+        if owners.is_empty() {
+            self.indices.remove(&flow.into());
+            self.free.push(index);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.indices.is_empty()
+    }
+}

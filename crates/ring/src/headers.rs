@@ -1,0 +1,126 @@
+//! Prebuilt headers, of which a send changes only the lengths and the transport's own fields.
+
+use std::net::{IpAddr, SocketAddr};
+
+use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol};
+use shunt_netlink::Mac;
+
+use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, UDP_HEADER_LEN};
+
+const IP: usize = ETHERNET_HEADER_LEN;
+const LONGEST_TCP_HEADER: usize = 60;
+const ECT_0: u8 = 0b10;
+
+/// What a flow's IP headers say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The transport protocol.
+    pub protocol: Protocol,
+    /// The sender. An IPv4-mapped address counts as IPv4.
+    pub source: SocketAddr,
+    /// The receiver, of the same family.
+    pub destination: SocketAddr,
+    /// The TTL or hop limit.
+    pub hop_limit: u8,
+    /// The TOS or traffic class.
+    pub traffic_class: u8,
+    /// The IPv6 flow label.
+    pub flow_label: u32,
+    /// IPv4's DF flag.
+    pub dont_fragment: bool,
+}
+
+/// One flow's Ethernet, IP and transport headers.
+#[derive(Clone, Debug)]
+pub struct Headers {
+    bytes: [u8; 128],
+    ipv6: bool,
+    protocol: Protocol,
+    identification: u16,
+    ect: bool,
+}
+
+impl Headers {
+    /// Builds the headers. `identification` is the first IPv4 packet's.
+    pub fn new(envelope: &Envelope, source: Mac, destination: Mac, identification: u16) -> Self {
+        let Envelope { protocol, hop_limit, traffic_class, .. } = *envelope;
+        let mut fields = [destination, source].concat();
+        let addresses = (envelope.source.ip().to_canonical(), envelope.destination.ip().to_canonical());
+        if let (IpAddr::V4(source), IpAddr::V4(destination)) = addresses {
+            let flags = if envelope.dont_fragment { 0x40 } else { 0 };
+            fields.extend(ETHERTYPE_IPV4);
+            fields.extend([0x45, traffic_class, 0, 0, 0, 0, flags, 0, hop_limit, protocol as u8, 0, 0]);
+            fields.extend([source.octets(), destination.octets()].concat());
+        } else {
+            fields.extend(ETHERTYPE_IPV6);
+            fields.extend((6 << 28 | u32::from(traffic_class) << 20 | envelope.flow_label & 0xf_ffff).to_be_bytes());
+            fields.extend([0, 0, protocol as u8, hop_limit]);
+            fields.extend([addresses.0, addresses.1].map(|address| crate::Ip::from(address).octets()).concat());
+        }
+        let ipv6 = fields.len() > IP + 20;
+        fields.extend([envelope.source.port(), envelope.destination.port()].map(u16::to_be_bytes).concat());
+        let mut bytes = [0; 128];
+        bytes[..fields.len()].copy_from_slice(&fields);
+        Self { bytes, ipv6, protocol, identification, ect: false }
+    }
+
+    /// Sends later frames to another neighbour.
+    pub fn redirect(&mut self, destination: Mac) {
+        self.bytes[..destination.len()].copy_from_slice(&destination);
+    }
+
+    /// The length of the IP header.
+    #[inline]
+    pub fn ip_len(&self) -> usize {
+        if self.ipv6 { 40 } else { 20 }
+    }
+
+    /// The room for a TCP header, with the ports filled in.
+    #[inline]
+    pub fn tcp_mut(&mut self) -> &mut [u8; LONGEST_TCP_HEADER] {
+        let start = IP + self.ip_len();
+        self.bytes[start..].first_chunk_mut().expect("the buffer holds the longest headers")
+    }
+
+    /// Marks later TCP packets as capable of ECN, or not.
+    #[inline]
+    pub fn set_ect(&mut self, ect: bool) {
+        if ect != self.ect {
+            self.ect = ect;
+            self.bytes[IP + 1] ^= if self.ipv6 { ECT_0 << 4 } else { ECT_0 };
+        }
+    }
+
+    /// The frame of a UDP datagram, which must fit an IP packet.
+    #[inline(always)]
+    pub fn datagram<'a>(&'a mut self, payload: [&'a [u8]; 2]) -> Frame<'a> {
+        let (at, len) = (IP + self.ip_len() + 4, UDP_HEADER_LEN + payload[0].len() + payload[1].len());
+        self.bytes[at..at + 2].copy_from_slice(&(len as u16).to_be_bytes());
+        self.frame(UDP_HEADER_LEN, payload, 0)
+    }
+
+    /// The frame whose transport header, of `header_len` bytes, is in place.
+    #[inline(always)]
+    pub fn frame<'a>(&'a mut self, header_len: usize, payload: [&'a [u8]; 2], segment_size: u16) -> Frame<'a> {
+        let header_len = header_len.min(LONGEST_TCP_HEADER);
+        let payload_len = payload[0].len() + payload[1].len();
+        let len = (header_len + payload_len) as u16;
+        if self.ipv6 {
+            self.bytes[IP + 4..IP + 6].copy_from_slice(&len.to_be_bytes());
+        } else {
+            let word = u32::from(len.wrapping_add(20)) << 16 | u32::from(self.identification);
+            self.bytes[IP + 2..IP + 6].copy_from_slice(&word.to_be_bytes());
+            let packets = if segment_size == 0 { 1 } else { payload_len.div_ceil(segment_size.into()) };
+            self.identification = self.identification.wrapping_add(packets as u16);
+        }
+        Frame {
+            headers: &self.bytes[..IP + self.ip_len() + header_len],
+            payload,
+            protocol: self.protocol,
+            ipv6: self.ipv6,
+            key: None,
+            segment_size,
+            dummy: false,
+        }
+    }
+}
