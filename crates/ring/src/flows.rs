@@ -20,8 +20,15 @@ struct Key {
 
 impl From<&FlowKey> for Key {
     fn from(flow: &FlowKey) -> Self {
-        let (remote, remote_port) = flow.remote.map_or_else(Default::default, |(ip, port)| (ip.into(), port));
-        Self { local: flow.local.0.into(), remote, local_port: flow.local.1, remote_port, protocol: flow.protocol }
+        let (remote, remote_port) =
+            flow.remote.map_or_else(Default::default, |(ip, port)| (ip.into(), port));
+        Self {
+            local: flow.local.0.into(),
+            remote,
+            local_port: flow.local.1,
+            remote_port,
+            protocol: flow.protocol,
+        }
     }
 }
 
@@ -41,7 +48,8 @@ impl Flow {
         key.local_port == packet.destination_port
             && key.protocol == packet.protocol
             && key.local == packet.destination
-            && (self.any_source || key.remote_port == packet.source_port && key.remote == packet.source)
+            && (self.any_source
+                || key.remote_port == packet.source_port && key.remote == packet.source)
     }
 }
 
@@ -60,7 +68,11 @@ impl Flows {
     pub(crate) fn find(&mut self, packet: &Packet<'_>) -> Option<&Flow> {
         let tag = if packet.frame.tag == 0 { self.recent } else { packet.frame.tag };
         let mut index = tag.wrapping_sub(1) as usize;
-        if !self.entries.get(index).is_some_and(|flow| flow.matches(packet) && !flow.owners.is_empty()) {
+        if !self
+            .entries
+            .get(index)
+            .is_some_and(|flow| flow.matches(packet) && !flow.owners.is_empty())
+        {
             index = self.search(packet)?;
         }
         self.entries.get(index)

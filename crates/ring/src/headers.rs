@@ -45,20 +45,43 @@ impl Headers {
     pub fn new(envelope: &Envelope, source: Mac, destination: Mac, identification: u16) -> Self {
         let Envelope { protocol, hop_limit, traffic_class, .. } = *envelope;
         let mut fields = [destination, source].concat();
-        let addresses = (envelope.source.ip().to_canonical(), envelope.destination.ip().to_canonical());
+        let addresses =
+            (envelope.source.ip().to_canonical(), envelope.destination.ip().to_canonical());
         if let (IpAddr::V4(source), IpAddr::V4(destination)) = addresses {
             let flags = if envelope.dont_fragment { 0x40 } else { 0 };
             fields.extend(ETHERTYPE_IPV4);
-            fields.extend([0x45, traffic_class, 0, 0, 0, 0, flags, 0, hop_limit, protocol as u8, 0, 0]);
+            fields.extend([
+                0x45,
+                traffic_class,
+                0,
+                0,
+                0,
+                0,
+                flags,
+                0,
+                hop_limit,
+                protocol as u8,
+                0,
+                0,
+            ]);
             fields.extend([source.octets(), destination.octets()].concat());
         } else {
             fields.extend(ETHERTYPE_IPV6);
-            fields.extend((6 << 28 | u32::from(traffic_class) << 20 | envelope.flow_label & 0xf_ffff).to_be_bytes());
+            fields.extend(
+                (6 << 28 | u32::from(traffic_class) << 20 | envelope.flow_label & 0xf_ffff)
+                    .to_be_bytes(),
+            );
             fields.extend([0, 0, protocol as u8, hop_limit]);
-            fields.extend([addresses.0, addresses.1].map(|address| crate::Ip::from(address).octets()).concat());
+            fields.extend(
+                [addresses.0, addresses.1]
+                    .map(|address| crate::Ip::from(address).octets())
+                    .concat(),
+            );
         }
         let ipv6 = fields.len() > IP + 20;
-        fields.extend([envelope.source.port(), envelope.destination.port()].map(u16::to_be_bytes).concat());
+        fields.extend(
+            [envelope.source.port(), envelope.destination.port()].map(u16::to_be_bytes).concat(),
+        );
         let mut bytes = [0; 128];
         bytes[..fields.len()].copy_from_slice(&fields);
         Self { bytes, ipv6, protocol, identification, ect: false }
@@ -94,14 +117,20 @@ impl Headers {
     /// The frame of a UDP datagram, which must fit an IP packet.
     #[inline(always)]
     pub fn datagram<'a>(&'a mut self, payload: [&'a [u8]; 2]) -> Frame<'a> {
-        let (at, len) = (IP + self.ip_len() + 4, UDP_HEADER_LEN + payload[0].len() + payload[1].len());
+        let (at, len) =
+            (IP + self.ip_len() + 4, UDP_HEADER_LEN + payload[0].len() + payload[1].len());
         self.bytes[at..at + 2].copy_from_slice(&(len as u16).to_be_bytes());
         self.frame(UDP_HEADER_LEN, payload, 0)
     }
 
     /// The frame whose transport header, of `header_len` bytes, is in place.
     #[inline(always)]
-    pub fn frame<'a>(&'a mut self, header_len: usize, payload: [&'a [u8]; 2], segment_size: u16) -> Frame<'a> {
+    pub fn frame<'a>(
+        &'a mut self,
+        header_len: usize,
+        payload: [&'a [u8]; 2],
+        segment_size: u16,
+    ) -> Frame<'a> {
         let header_len = header_len.min(LONGEST_TCP_HEADER);
         let payload_len = payload[0].len() + payload[1].len();
         let len = (header_len + payload_len) as u16;
@@ -110,7 +139,8 @@ impl Headers {
         } else {
             let word = u32::from(len.wrapping_add(20)) << 16 | u32::from(self.identification);
             self.bytes[IP + 2..IP + 6].copy_from_slice(&word.to_be_bytes());
-            let packets = if segment_size == 0 { 1 } else { payload_len.div_ceil(segment_size.into()) };
+            let packets =
+                if segment_size == 0 { 1 } else { payload_len.div_ceil(segment_size.into()) };
             self.identification = self.identification.wrapping_add(packets as u16);
         }
         Frame {

@@ -54,7 +54,8 @@ struct Network<'a> {
 impl<'a> Packet<'a> {
     #[inline(always)]
     pub(crate) fn parse(frame: &'a Received<'a>) -> Result<Self, Flaw<'a>> {
-        let (ethernet, rest) = frame.bytes.split_first_chunk::<ETHERNET_HEADER_LEN>().ok_or(Flaw::Malformed)?;
+        let (ethernet, rest) =
+            frame.bytes.split_first_chunk::<ETHERNET_HEADER_LEN>().ok_or(Flaw::Malformed)?;
         let network = match [ethernet[12], ethernet[13]] {
             ETHERTYPE_IPV4 => ipv4(rest),
             ethertype => other_network(ethertype, rest),
@@ -66,7 +67,10 @@ impl<'a> Packet<'a> {
         } else if network.protocol == Protocol::Udp as u8 {
             let len = usize::from(u16::from_be_bytes([header[4], header[5]]));
             if len != transport.len() {
-                transport = transport.get(..len).filter(|_| len >= UDP_HEADER_LEN).ok_or(Flaw::Malformed)?;
+                transport = transport
+                    .get(..len)
+                    .filter(|_| len >= UDP_HEADER_LEN)
+                    .ok_or(Flaw::Malformed)?;
             }
             Protocol::Udp
         } else {
@@ -108,7 +112,9 @@ impl<'a> Packet<'a> {
 fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     const FRAGMENT_BITS: u16 = 0x3fff;
     let header = bytes.first_chunk::<20>().ok_or(Flaw::Malformed)?;
-    let ip = bytes.get(..usize::from(u16::from_be_bytes([header[2], header[3]]))).ok_or(Flaw::Malformed)?;
+    let ip = bytes
+        .get(..usize::from(u16::from_be_bytes([header[2], header[3]])))
+        .ok_or(Flaw::Malformed)?;
     if !(0x45..0x50).contains(&header[0]) {
         return Err(Flaw::Malformed);
     }
@@ -117,7 +123,13 @@ fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     }
     let address = |at: usize| Ip::v4([header[at], header[at + 1], header[at + 2], header[at + 3]]);
     let header_len = usize::from(header[0] & 0x0f) * 4;
-    Ok(Network { ip, header_len, protocol: header[9], source: address(12), destination: address(16) })
+    Ok(Network {
+        ip,
+        header_len,
+        protocol: header[9],
+        source: address(12),
+        destination: address(16),
+    })
 }
 
 #[inline(never)]
@@ -134,8 +146,13 @@ fn other_network(ethertype: [u8; 2], bytes: &[u8]) -> Result<Network<'_>, Flaw<'
 #[inline]
 fn ipv6(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     const HEADER_LEN: usize = 40;
-    let header = bytes.first_chunk::<HEADER_LEN>().filter(|header| header[0] >> 4 == 6).ok_or(Flaw::Malformed)?;
-    let ip = bytes.get(..HEADER_LEN + usize::from(u16::from_be_bytes([header[4], header[5]]))).ok_or(Flaw::Malformed)?;
+    let header = bytes
+        .first_chunk::<HEADER_LEN>()
+        .filter(|header| header[0] >> 4 == 6)
+        .ok_or(Flaw::Malformed)?;
+    let ip = bytes
+        .get(..HEADER_LEN + usize::from(u16::from_be_bytes([header[4], header[5]])))
+        .ok_or(Flaw::Malformed)?;
     let (mut protocol, mut header_len) = (header[6], HEADER_LEN);
     while IPV6_EXTENSIONS.contains(&protocol) {
         let Some(&[next, units, ..]) = ip.get(header_len..) else { return Err(Flaw::Malformed) };

@@ -38,7 +38,14 @@ impl Ring {
         counters.interface.set(&link.name);
         counters.device.set(device.kind().name());
         let capture = publisher.capture();
-        let ring = Self { device, flows: Flows::default(), link, own_addresses: Vec::new(), counters, capture };
+        let ring = Self {
+            device,
+            flows: Flows::default(),
+            link,
+            own_addresses: Vec::new(),
+            counters,
+            capture,
+        };
         ring.publish_counters();
         ring
     }
@@ -103,7 +110,11 @@ impl Ring {
             self.counters.tx_packets.add(1);
             self.counters.tx_bytes.add(frame.total_len() as u64);
             if self.capture.wanted() {
-                self.capture.record(Direction::Out, &self.link.name, &[frame.headers, frame.payload[0], frame.payload[1]]);
+                self.capture.record(
+                    Direction::Out,
+                    &self.link.name,
+                    &[frame.headers, frame.payload[0], frame.payload[1]],
+                );
             }
         }
         Ok(())
@@ -127,10 +138,16 @@ impl Ring {
         }
         match Packet::parse(&frame) {
             Ok(packet) => match self.flows.find(&packet) {
-                Some(flow) if flow.any_source && is_martian(packet.source, &self.own_addresses) => counters.drops_martian.add(1),
-                Some(flow) => flow.owners.iter().for_each(|&owner| receiver.deliver(owner, &packet)),
+                Some(flow) if flow.any_source && is_martian(packet.source, &self.own_addresses) => {
+                    counters.drops_martian.add(1)
+                }
+                Some(flow) => {
+                    flow.owners.iter().for_each(|&owner| receiver.deliver(owner, &packet))
+                }
                 // The kernel got its own copy of a multicast packet.
-                None if packet.destination.canonical().is_multicast() => counters.drops_no_socket.add(1),
+                None if packet.destination.canonical().is_multicast() => {
+                    counters.drops_no_socket.add(1)
+                }
                 None => receiver.stray(packet.ip, frame.segment_size),
             },
             Err(Flaw::Fragment(ip)) => receiver.stray(ip, 0),
@@ -162,5 +179,6 @@ fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
         let source = source.canonical();
         return source.is_multicast() || source.is_loopback();
     }
-    matches!(source.v4_octets(), [0, 0, 0, 0] | [127 | 224..240, ..] | [255, 255, 255, 255]) || own_addresses.contains(&source)
+    matches!(source.v4_octets(), [0, 0, 0, 0] | [127 | 224..240, ..] | [255, 255, 255, 255])
+        || own_addresses.contains(&source)
 }

@@ -50,6 +50,17 @@ impl Clock {
         self.latest
     }
 
+    /// The last value that [`now`](Self::now) gave.
+    #[inline]
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
+    /// Never gives less than `now` again.
+    pub fn catch_up(&mut self, now: u64) {
+        self.latest = self.latest.max(now);
+    }
+
     /// Microseconds of `CLOCK_MONOTONIC`, straight from the kernel.
     #[inline]
     pub fn exact() -> u64 {

@@ -18,6 +18,9 @@ pub use clock::{Clock, realtime_nanos};
 pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};
 pub use mapping::Mapping;
-pub use rustix::io::{Errno, Result};
+pub use rustix::io::Errno;
 pub use static_ref::StaticRef;
 pub use tripwire::Tripwire;
+
+/// A result whose error is, unless stated, the kernel's.
+pub type Result<T, E = Errno> = std::result::Result<T, E>;

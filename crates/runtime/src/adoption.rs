@@ -1,0 +1,107 @@
+//! Adopting a socket onto the stack that the ring policy gives it.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use shunt_settings::RingPolicy;
+pub(crate) use shunt_sockets::Occasion;
+use shunt_sockets::{Adoption, STACK_LIMIT};
+use shunt_sys::{Clock, raw};
+
+use crate::descriptors::Place;
+use crate::process::Process;
+use crate::thread::Thread;
+
+/// Microseconds that a bulk sender is held, at most, for the kernel to finish sending.
+const LONGEST_HOLD: u64 = 20_000;
+/// Microseconds that it is held while the kernel makes no progress.
+const LONGEST_STALL: u64 = 2_000;
+
+impl Process {
+    /// Adopts the socket behind `fd` if its time has come. Returns whether it is adopted.
+    #[cold]
+    pub(crate) fn adopt_if_due(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+        mut occasion: Occasion,
+    ) -> bool {
+        let Some(mut socket) = self.lock(fd) else { return false };
+        if !socket.stack.is_due(socket.id, occasion) {
+            return socket.stack.is_adopted(socket.id);
+        }
+        let current = socket.place();
+        drop(socket);
+        let home = self.home_for(thread, current.stack);
+        if home != current.stack {
+            self.migrate(fd, current, home);
+        }
+        loop {
+            match self.lock(fd).map(|mut socket| socket.stack.adopt(socket.id, occasion)) {
+                Some(Adoption::HoldWrites) => {
+                    hold_writes(thread, fd);
+                    occasion = Occasion::AfterHold;
+                }
+                adoption => return adoption == Some(Adoption::Adopted),
+            }
+        }
+    }
+
+    fn home_for(&'static self, thread: &Thread, current: u8) -> u8 {
+        let settings = self.host().settings();
+        let deal = || {
+            let mut registry = self.registry.lock();
+            registry.stacks_dealt += 1;
+            ((registry.stacks_dealt - 1) % (settings.ring_limit as usize).clamp(1, STACK_LIMIT))
+                as u8
+        };
+        match settings.rings {
+            RingPolicy::Interface => 0,
+            RingPolicy::Socket if current != 0 => current,
+            RingPolicy::Socket => deal(),
+            RingPolicy::Thread => {
+                if thread.stack.load(Relaxed) == 0 {
+                    thread.stack.store(deal() + 1, Relaxed);
+                }
+                thread.stack.load(Relaxed) - 1
+            }
+        }
+    }
+
+    /// Moves a socket that is on the kernel, if nobody is using it.
+    fn migrate(&'static self, fd: RawFd, from: Place, to: u8) {
+        let (source, target) = (self.open_stack(from.stack), self.open_stack(to));
+        let (mut source, mut target) = if from.stack < to {
+            (source.lock(), target.lock())
+        } else {
+            let target = target.lock();
+            (source.lock(), target)
+        };
+        if self.descriptors.socket(fd) == Some(from)
+            && let Some(id) = source.migrate(from.id, &mut target)
+        {
+            target
+                .descriptors(id)
+                .for_each(|fd| self.descriptors.put_socket(fd, Place { stack: to, id }));
+        }
+    }
+}
+
+/// Waits briefly for the kernel's send queue to empty, which under a bulk sender it never does.
+fn hold_writes(thread: &Thread, fd: RawFd) {
+    let started = Clock::exact();
+    let (mut least, mut progressed) = (i32::MAX, started);
+    while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), libc::TIOCOUTQ) {
+        let now = Clock::exact();
+        if queued < least {
+            (least, progressed) = (queued, now);
+        }
+        if now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL {
+            return;
+        }
+        if thread.sleep(&mut [], Some(Duration::from_micros(20))).is_err() {
+            return;
+        }
+    }
+}

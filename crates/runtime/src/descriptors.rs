@@ -1,0 +1,105 @@
+//! The table from descriptor numbers to the sockets and epoll sets that Shunt tracks.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use shunt_sockets::{EpollSet, SocketId};
+use shunt_sys::StaticRef;
+
+/// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
+const DESCRIPTOR_LIMIT: usize = 1 << 20;
+pub(crate) const SET_LIMIT: usize = 1 << 14;
+
+const SOCKET: u32 = 1 << 31;
+const SET: u32 = 1 << 30;
+const STACK_SHIFT: u32 = 24;
+const INDEX_MASK: u32 = (1 << STACK_SHIFT) - 1;
+
+/// Where a socket lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) stack: u8,
+    pub(crate) id: SocketId,
+}
+
+/// What each descriptor is. It is all zeros at first, so only the pages in use take memory.
+#[derive(Debug)]
+pub struct Descriptors {
+    entries: [AtomicU32; DESCRIPTOR_LIMIT],
+    /// No descriptor from this number up has ever been tracked.
+    end: AtomicUsize,
+    pub(crate) sets: [StaticRef<EpollSet>; SET_LIMIT],
+}
+
+impl Descriptors {
+    /// An empty table, too large for anything but a static.
+    #[expect(clippy::new_without_default, reason = "it must never be built on a stack")]
+    pub const fn new() -> Self {
+        Self {
+            entries: [const { AtomicU32::new(0) }; DESCRIPTOR_LIMIT],
+            end: AtomicUsize::new(0),
+            sets: [const { StaticRef::new() }; SET_LIMIT],
+        }
+    }
+
+    /// Whether calls on `fd` concern Shunt.
+    #[inline(always)]
+    pub fn is_tracked(&self, fd: RawFd) -> bool {
+        self.entry(fd) != 0
+    }
+
+    /// Whether nothing has ever been tracked.
+    #[inline(always)]
+    pub fn is_unused(&self) -> bool {
+        self.end.load(Relaxed) == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn socket(&self, fd: RawFd) -> Option<Place> {
+        let entry = self.entry(fd);
+        let place =
+            Place { stack: (entry >> STACK_SHIFT) as u8 & 63, id: SocketId(entry & INDEX_MASK) };
+        (entry & SOCKET != 0).then_some(place)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, fd: RawFd) -> Option<&'static EpollSet> {
+        let entry = self.entry(fd);
+        if entry & SET == 0 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
+    }
+
+    pub(crate) fn has_room_for(&self, fd: RawFd) -> bool {
+        (fd as usize) < DESCRIPTOR_LIMIT
+    }
+
+    pub(crate) fn put_socket(&self, fd: RawFd, place: Place) {
+        self.put(fd, SOCKET | u32::from(place.stack) << STACK_SHIFT | place.id.0);
+    }
+
+    pub(crate) fn put_set(&self, fd: RawFd, set: &EpollSet) {
+        self.put(fd, SET | set.index() as u32);
+    }
+
+    pub(crate) fn clear(&self, fd: RawFd) {
+        self.put(fd, 0);
+    }
+
+    /// The tracked descriptors from `first` to `last`.
+    pub(crate) fn tracked(&self, first: u32, last: u32) -> impl Iterator<Item = RawFd> {
+        let end = self.end.load(Acquire).min(last as usize + 1);
+        (first as usize..end).map(|fd| fd as RawFd).filter(|&fd| self.is_tracked(fd))
+    }
+
+    #[inline(always)]
+    fn entry(&self, fd: RawFd) -> u32 {
+        self.entries.get(fd as u32 as usize).map_or(0, |entry| entry.load(Acquire))
+    }
+
+    fn put(&self, fd: RawFd, value: u32) {
+        if let Some(entry) = self.entries.get(fd as usize) {
+            self.end.fetch_max(fd as usize + 1, Release);
+            entry.store(value, Release);
+        }
+    }
+}

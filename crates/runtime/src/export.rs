@@ -1,0 +1,112 @@
+//! Giving sockets up to holders that Shunt cannot see: other programs, stdio, the end of this one.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::io::FdFlags;
+use shunt_sockets::Outbox;
+use shunt_stats::Reason;
+use shunt_sys::raw;
+
+use crate::process::Process;
+
+/// A `vfork` child looks this often, at most this many times, for its parent's hand-back.
+const VFORK_NAP: Duration = Duration::from_micros(200);
+const VFORK_NAPS: usize = 25_000;
+
+impl Process {
+    /// Leaves the socket or epoll set behind `fd` to the kernel for good.
+    pub fn export(&self, fd: RawFd, reason: Reason) {
+        if let Some(mut socket) = self.lock(fd) {
+            socket.stack.bar(socket.id, reason);
+        } else if let Some(set) = self.descriptors.set(fd) {
+            self.expose(set);
+        }
+    }
+
+    /// Exports everything.
+    pub fn export_all(&self, reason: Reason) {
+        self.descriptors.tracked(0, u32::MAX).for_each(|fd| self.export(fd, reason));
+    }
+
+    /// Exports what a program started now would inherit.
+    pub fn export_inheritable(&self) {
+        for fd in self.descriptors.tracked(0, u32::MAX) {
+            if rustix::io::fcntl_getfd(raw::program_fd(fd))
+                .is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+            {
+                self.export(fd, Reason::Inherited);
+            }
+        }
+    }
+
+    /// Exports what `message` passes with `SCM_RIGHTS`.
+    pub fn export_passed(&self, message: &Outbox<'_>) {
+        message.passed_descriptors().for_each(|fd| self.export(fd, Reason::Passed));
+    }
+
+    /// Exports on behalf of a `vfork` child. Its descriptors are no longer its parent's, so the
+    /// parent's service thread does the work.
+    pub fn export_from_vfork_child(&self, fd: RawFd) {
+        for _ in 0..VFORK_NAPS {
+            let Some(mut socket) = self.find(fd) else { return };
+            if socket.stack.request_export(socket.id) {
+                return;
+            }
+            drop(socket);
+            std::thread::sleep(VFORK_NAP);
+        }
+    }
+
+    /// The process is about to replace its program, though that may yet fail.
+    pub fn before_exec(&self) {
+        self.export_inheritable();
+        self.let_go();
+    }
+
+    /// The process is about to end.
+    pub fn before_exit(&self) {
+        if let Some(host) = self.host.get() {
+            host.stop(Reason::Exiting);
+        }
+        self.let_go();
+    }
+
+    /// `daemon` has returned, in the new process or, having failed, in the old.
+    pub fn after_daemon(&self, replaced_stdio: bool) {
+        if let Some(host) = self.host.get() {
+            host.restart_after(Reason::Exiting);
+        }
+        if replaced_stdio {
+            self.descriptors.tracked(0, libc::STDERR_FILENO as u32).for_each(|fd| self.closing(fd));
+        }
+    }
+
+    fn let_go(&self) {
+        let Some(host) = self.host.get().filter(|_| !self.retired.load(Relaxed)) else { return };
+        self.stacks().for_each(|stack| stack.lock().let_go());
+        self.registry.lock().sets.iter().for_each(|set| set.let_go());
+        host.unpublish();
+    }
+
+    /// Hands every socket back, and adopts none again.
+    pub fn stop_accelerating(&self, reason: Reason) {
+        if let Some(host) = self.host.get() {
+            host.stop(reason);
+            self.stacks().for_each(|stack| stack.lock().hand_back_all(reason));
+        }
+    }
+
+    /// Leaves the process altogether: from now on Shunt makes no system call of its own.
+    pub fn retire(&self, reason: Reason) {
+        self.stop_accelerating(reason);
+        self.export_all(reason);
+        self.pause();
+        self.retired.store(true, Relaxed);
+        self.descriptors.tracked(0, u32::MAX).for_each(|fd| self.closing(fd));
+        if let Some(host) = self.host.get() {
+            host.set_status(reason.sentence());
+        }
+    }
+}

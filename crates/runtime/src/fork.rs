@@ -1,0 +1,46 @@
+//! `fork`: the parent keeps what it had, and the child starts with plain kernel sockets.
+
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+
+use shunt_sockets::{HostHold, SetHold, Sharing, Stack};
+use shunt_sys::{Guard, hidden};
+
+use crate::process::{Process, Registry, own_pid};
+
+/// Holds every lock, so that the child gets a copy with nothing half done.
+pub struct Forking {
+    _gate: Guard<'static, ()>,
+    registry: Guard<'static, Registry>,
+    stacks: Vec<Guard<'static, Stack>>,
+    sets: Vec<SetHold>,
+    host: HostHold,
+}
+
+impl Process {
+    /// Gives every socket and epoll set a record that parent and child share.
+    pub fn before_fork(&'static self) -> Forking {
+        let host = self.host();
+        let gate = self.service.gate.lock();
+        let registry = self.registry.lock();
+        let mut stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
+        let mut sharing = Sharing::new(host);
+        stacks.iter_mut().for_each(|stack| stack.share_sockets(&mut sharing));
+        let sets = registry.sets.iter().map(|set| set.share(&mut sharing)).collect();
+        Forking { _gate: gate, registry, stacks, sets, host: host.hold() }
+    }
+
+    /// Drops all that belongs to the parent: its rings, its watcher, its counters, its threads.
+    pub fn after_fork_in_child(&'static self, mut forking: Forking) {
+        self.pid.store(own_pid(), Relaxed);
+        forking.host.start_afresh();
+        forking.stacks.iter_mut().for_each(|stack| stack.start_afresh());
+        forking.sets.iter_mut().for_each(SetHold::start_afresh);
+        mem::forget(mem::take(&mut forking.registry.idle_wakers));
+        self.service.start_afresh();
+        self.registry.forget_waiters();
+        self.stacks().for_each(shunt_sys::Lock::forget_waiters);
+        // SAFETY: everything that owned a hidden descriptor has just been forgotten.
+        unsafe { hidden::close_all() };
+    }
+}

@@ -1,0 +1,35 @@
+//! One process under Shunt: its descriptor table, its waits, the service thread, fork and exec.
+//!
+//! - Every method of [`Process`] runs between [`Thread::enter`] and [`Thread::leave`], so no signal
+//!   handler interrupts it, and a wait returns to its caller before a handler runs.
+//! - A descriptor's table entry changes only under the lock of the stack that holds its socket.
+//! - Locks are taken in this order: service gate, registry, stacks by index, then any one of the
+//!   locks inside an epoll set or the host.
+
+mod adoption;
+mod descriptors;
+mod epoll;
+mod export;
+mod fork;
+mod identity;
+mod lifecycle;
+mod log;
+mod poll;
+mod process;
+mod select;
+mod service;
+mod thread;
+mod transfer;
+mod wait;
+
+pub use descriptors::Descriptors;
+pub use fork::Forking;
+pub use identity::Keeping;
+pub use process::{Locked, Process};
+pub use select::FdSets;
+pub use shunt_handover::watch;
+pub use shunt_sockets::{Addressee, Direction, FileRange, Inbox, KernelCall, Outbox, Ticket};
+pub use shunt_stats::Reason;
+pub use thread::{Caller, ChildKind, Thread};
+pub use transfer::Outcome;
+pub use wait::{Patience, Waited};

@@ -1,0 +1,94 @@
+//! Where `tracing` events go: one line each, to stderr or the log file, never to stdout.
+
+use std::fmt::{self, Write};
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+use shunt_settings::{LogLevel, PathTemplate, Settings};
+use shunt_sys::Transient;
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Metadata, Subscriber, span};
+
+use crate::process::own_pid;
+
+/// Starts logging, which includes any panic's message.
+pub(crate) fn start(settings: &Settings) {
+    let level = match settings.log_level {
+        LogLevel::Off => LevelFilter::OFF,
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+        LogLevel::Trace => LevelFilter::TRACE,
+    };
+    let _ = tracing::subscriber::set_global_default(Log { level, file: settings.log_file.clone() });
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!(
+            "internal error, so sockets return to the kernel: {}",
+            panic.to_string().replace('\n', " ")
+        );
+    }));
+}
+
+struct Log {
+    level: LevelFilter,
+    file: Option<PathTemplate>,
+}
+
+impl Log {
+    /// Opens the file for each line: lines are rare, and no descriptor is left for a fork to mind.
+    fn append(path: &PathBuf, line: &str) -> shunt_sys::Result<usize> {
+        let flags =
+            OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
+        let file = Transient::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o644))?);
+        rustix::io::write(file, line.as_bytes())
+    }
+}
+
+impl Subscriber for Log {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.level >= *metadata.level()
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.level)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let pid = own_pid();
+        let mut line = Line(if self.level > LevelFilter::INFO {
+            format!("shunt[{pid}]:")
+        } else {
+            "shunt:".into()
+        });
+        event.record(&mut line);
+        let mut line = line.0;
+        if let Some(path) = self.file.as_ref().map(|file| file.for_process(pid as u32)) {
+            let Err(error) = Self::append(&path, &format!("{line}\n")) else { return };
+            let _ = write!(line, " (cannot write {}: {error})", path.display());
+        }
+        line.push('\n');
+        let _ = rustix::io::write(shunt_sys::raw::program_fd(libc::STDERR_FILENO), line.as_bytes());
+    }
+
+    // Shunt logs events only, so spans need no identity.
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+struct Line(String);
+
+impl Visit for Line {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        let _ = match field.name() {
+            "message" => write!(self.0, " {value:?}"),
+            name => write!(self.0, " {name}={value:?}"),
+        };
+    }
+}

@@ -1,0 +1,188 @@
+//! `poll`, over adopted sockets and the kernel's descriptors together.
+
+use libc::pollfd;
+use shunt_sockets::{KernelCall, SleepList, Ticket, Waker, poll_now};
+use shunt_sys::{Errno, Result};
+use smallvec::SmallVec;
+
+use crate::descriptors::Place;
+use crate::process::Process;
+use crate::thread::Thread;
+use crate::wait::{Condition, Look, Patience, Waited};
+
+/// Reported whether asked for or not.
+const ALWAYS_REPORTED: i16 = libc::POLLERR | libc::POLLHUP;
+
+/// Which results end the wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Convention {
+    Poll,
+    /// A hang-up or an error counts only in the sets that `select` reports it in.
+    Select,
+}
+
+impl Process {
+    /// Serves `poll`.
+    pub fn poll(
+        &'static self,
+        thread: &Thread,
+        entries: &mut [pollfd],
+        patience: Patience,
+    ) -> Waited {
+        self.poll_entries(thread, entries, patience, Convention::Poll)
+    }
+
+    pub(crate) fn poll_entries(
+        &'static self,
+        thread: &Thread,
+        entries: &mut [pollfd],
+        patience: Patience,
+        convention: Convention,
+    ) -> Waited {
+        let mut poll = Poll {
+            process: self,
+            entries,
+            convention,
+            stacks: 0,
+            adopted: SmallVec::new(),
+            kernel: SmallVec::new(),
+            kernel_indices: SmallVec::new(),
+            tickets: SmallVec::new(),
+            enlisted: SmallVec::new(),
+        };
+        (0..poll.entries.len()).for_each(|index| poll.classify(index));
+        let result = match poll.check(Look::Thorough) {
+            Some(result) => Ok(Some(result)),
+            None => self.wait_for_readiness(thread, patience, &mut poll),
+        };
+        for ticket in poll.tickets {
+            self.leave_kernel(thread, ticket, KernelCall::Other);
+        }
+        result.map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0))))
+    }
+}
+
+struct Poll<'a> {
+    process: &'static Process,
+    entries: &'a mut [pollfd],
+    convention: Convention,
+    stacks: u64,
+    /// Each adopted socket's entry, and its place.
+    adopted: SmallVec<[(usize, Place); 8]>,
+    /// The other entries, and where each belongs.
+    kernel: SmallVec<[pollfd; 8]>,
+    kernel_indices: SmallVec<[usize; 8]>,
+    /// Keep the sockets among them from being adopted while the kernel polls them.
+    tickets: SmallVec<[Ticket; 4]>,
+    /// The sockets that know of this thread's sleep.
+    enlisted: SmallVec<[Place; 8]>,
+}
+
+impl Poll<'_> {
+    fn classify(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
+        entry.revents = 0;
+        if let Some(mut socket) = self.process.lock(entry.fd) {
+            if socket.stack.seen_waiting(socket.id) {
+                self.stacks |= 1 << socket.stack.index();
+                return self.adopted.push((index, socket.place()));
+            }
+            self.tickets.push(socket.stack.enter_kernel(socket.id));
+        } else if let Some(set) = self.process.descriptors.set(entry.fd) {
+            self.process.expose(set);
+        }
+        if entry.fd >= 0 {
+            self.kernel.push(*entry);
+            self.kernel_indices.push(index);
+        }
+    }
+
+    /// Fills in the adopted sockets' results. Returns whether any had to be classified again.
+    fn check_adopted(&mut self, look: Look) -> bool {
+        let mut departed = SmallVec::<[usize; 4]>::new();
+        for stack in self.process.stacks_in(self.stacks) {
+            let Some(mut stack) = look.lock(stack) else { continue };
+            stack.poll();
+            self.adopted.retain(|&mut (index, place)| {
+                if place.stack != stack.index() {
+                    return true;
+                }
+                let entry = &mut self.entries[index];
+                let unchanged = self.process.descriptors.socket(entry.fd) == Some(place);
+                match unchanged.then(|| stack.readiness(place.id)).flatten() {
+                    Some(ready) => entry.revents = ready as i16 & (entry.events | ALWAYS_REPORTED),
+                    None => departed.push(index),
+                }
+                departed.last() != Some(&index)
+            });
+        }
+        departed.iter().for_each(|&index| self.classify(index));
+        !departed.is_empty()
+    }
+
+    fn check_kernel(&mut self) -> Result<()> {
+        match poll_now(&mut self.kernel) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error),
+        }
+        for (polled, &index) in self.kernel.iter_mut().zip(&self.kernel_indices) {
+            self.entries[index].revents = polled.revents;
+            if polled.revents != 0 && !self.convention.counts(polled) {
+                // It would end every sleep at once, for a result that `select` does not report.
+                polled.fd = -1;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Convention {
+    fn counts(self, entry: &pollfd) -> bool {
+        entry.revents != 0 && (self == Self::Poll || crate::select::is_reported(entry))
+    }
+}
+
+impl Condition for Poll<'_> {
+    type Output = Result<usize>;
+
+    fn stacks(&self) -> u64 {
+        self.stacks
+    }
+
+    fn check(&mut self, mut look: Look) -> Option<Result<usize>> {
+        while self.check_adopted(look) {
+            look = Look::Thorough;
+        }
+        if look != Look::Spin
+            && !self.kernel.is_empty()
+            && let Err(error) = self.check_kernel()
+        {
+            return Some(Err(error));
+        }
+        let ready = self.entries.iter().filter(|entry| self.convention.counts(entry)).count();
+        (ready > 0).then_some(Ok(ready))
+    }
+
+    fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        for &(index, place) in &self.adopted {
+            if let Some(stack) = self.process.stack(place.stack) {
+                stack.lock().enlist(
+                    place.id,
+                    waker,
+                    (self.entries[index].events | ALWAYS_REPORTED) as u16 as u32,
+                    None,
+                );
+            }
+        }
+        self.kernel.iter().for_each(|entry| sleep.watch(entry.fd, entry.events));
+        self.enlisted = self.adopted.iter().map(|&(_, place)| place).collect();
+    }
+
+    fn delist(&mut self, waker: &'static Waker) {
+        for place in self.enlisted.drain(..) {
+            if let Some(stack) = self.process.stack(place.stack) {
+                stack.lock().delist(place.id, waker);
+            }
+        }
+    }
+}

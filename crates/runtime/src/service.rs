@@ -1,0 +1,181 @@
+//! The service thread: it opens rings, and runs timers and drains rings while the program does not.
+
+use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use shunt_sockets::{Host, SleepList, Waker};
+use shunt_sys::{Clock, Lock, StaticRef, file};
+
+use crate::process::Process;
+use crate::thread::with_signals_blocked;
+
+/// All in microseconds. A stack that the program has not polled for a tick is the service's to run.
+const TICK: u64 = 5_000;
+const IDLE_TICK: u64 = 25_000;
+const IDLE_AFTER: u64 = 1_000_000;
+const INSPECTION_INTERVAL: u64 = 100_000;
+const LONELINESS_INTERVAL: u64 = 1_000_000;
+const STACK_SIZE: usize = 512 << 10;
+
+pub(crate) struct Service {
+    /// Held while the thread works, so that it is asleep whenever anyone else holds it.
+    pub(crate) gate: Lock<()>,
+    /// Locked only by holders of a stack's lock, and to stop the thread.
+    thread: Lock<Option<JoinHandle<()>>>,
+    bell: StaticRef<Waker>,
+    stopping: AtomicBool,
+}
+
+impl Service {
+    pub(crate) const fn new() -> Self {
+        Self {
+            gate: Lock::new(()),
+            thread: Lock::new(None),
+            bell: StaticRef::new(),
+            stopping: AtomicBool::new(false),
+        }
+    }
+
+    /// Ends the thread. The caller holds no lock.
+    pub(crate) fn stop(&self) {
+        let thread = self.thread.lock().take();
+        if let Some(thread) = thread {
+            self.stopping.store(true, Release);
+            self.bell.get().inspect(|bell| bell.wake());
+            let _ = thread.join();
+            self.stopping.store(false, Release);
+        }
+    }
+
+    /// Forgets the parent's thread, in a forked child.
+    pub(crate) fn start_afresh(&self) {
+        mem::forget(self.thread.lock().take());
+        self.bell.set(None);
+        self.stopping.store(false, Release);
+    }
+}
+
+/// When things were last done, in microseconds.
+#[derive(Default)]
+struct Schedule {
+    traffic: u64,
+    inspection: u64,
+    loneliness: u64,
+    hand_back_requests: u32,
+}
+
+impl Process {
+    /// Starts the thread, or wakes it. Returns false if it cannot run.
+    pub(crate) fn summon_service(&'static self) -> bool {
+        let mut thread = self.service.thread.lock();
+        let Some(bell) = self.service.bell.get().or_else(Waker::open) else { return false };
+        self.service.bell.set(Some(bell));
+        if thread.is_none() {
+            let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);
+            let spawned = with_signals_blocked(|| builder.spawn(move || self.serve(bell)));
+            *thread = spawned
+                .inspect_err(|error| tracing::warn!("cannot start the service thread: {error}"))
+                .ok();
+        }
+        bell.wake();
+        thread.is_some()
+    }
+
+    fn serve(&'static self, bell: &'static Waker) {
+        let (thread, host) = ((self.current_thread)(), self.host());
+        thread.enter();
+        pin(host);
+        let mut schedule = Schedule::default();
+        while !self.service.stopping.load(Acquire) {
+            let mut list = SleepList::new(bell);
+            let round = std::panic::AssertUnwindSafe(|| {
+                let _gate = self.service.gate.lock();
+                self.tend(host, &mut schedule, &mut list);
+            });
+            if std::panic::catch_unwind(round).is_err() {
+                return self.stop_accelerating(shunt_stats::Reason::InternalError);
+            }
+            if is_due(&mut schedule.loneliness, LONELINESS_INTERVAL) && is_last_thread() {
+                return self.before_exit();
+            }
+            let timeout = list.longest();
+            let _ = thread.sleep(list.entries(), timeout);
+            list.consume_wake_up();
+        }
+    }
+
+    fn tend(&'static self, host: &'static Host, schedule: &mut Schedule, list: &mut SleepList) {
+        while let Some((index, opened)) = host.open_wanted_ring() {
+            self.stack(index).inspect(|stack| stack.lock().install_ring(opened));
+        }
+        let requests = host.hand_back_requests();
+        let requested = mem::replace(&mut schedule.hand_back_requests, requests) != requests;
+        let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
+        let now = Clock::exact();
+        for index in 0..shunt_sockets::STACK_LIMIT as u8 {
+            let Some(stack) = self.stack(index) else { continue };
+            let neglected = now.saturating_sub(host.last_attended(index)) >= TICK;
+            if !neglected {
+                schedule.traffic = now;
+            }
+            if neglected || requested || inspecting {
+                let mut stack = stack.lock();
+                if requested {
+                    stack.hand_back_shared();
+                }
+                if inspecting {
+                    stack.inspect();
+                }
+                if neglected && stack.stand_in(list) {
+                    schedule.traffic = now;
+                }
+            }
+        }
+        list.limit(Duration::from_micros(if now - schedule.traffic < IDLE_AFTER {
+            TICK
+        } else {
+            IDLE_TICK
+        }));
+    }
+}
+
+fn is_due(last: &mut u64, interval: u64) -> bool {
+    let now = Clock::exact();
+    let due = now - *last >= interval;
+    if due {
+        *last = now;
+    }
+    due
+}
+
+fn pin(host: &Host) {
+    let cpus = &host.settings().service_cpus;
+    if cpus.is_empty() {
+        return;
+    }
+    let mut set = CpuSet::new();
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
+    if let Err(error) = sched_setaffinity(None, &set) {
+        tracing::warn!("SHUNT_SERVICE_CPUS: cannot run the service thread on {cpus:?}: {error}");
+    }
+}
+
+/// The main thread's state letter, and the number of threads.
+fn process_state() -> Option<(char, usize)> {
+    let stat = file::read_text("/proc/self/stat").ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    Some((fields.next()?.chars().next()?, fields.nth(16)?.parse().ok()?))
+}
+
+pub(crate) fn thread_count() -> Option<usize> {
+    process_state().map(|(_, threads)| threads)
+}
+
+/// After `pthread_exit` in `main`, a process ends with its last thread, which must not be this one.
+fn is_last_thread() -> bool {
+    process_state() == Some(('Z', 2))
+}

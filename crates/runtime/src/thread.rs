@@ -1,0 +1,236 @@
+//! What Shunt knows about one thread, including the signals that wait for it to leave Shunt.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fence};
+use std::time::Duration;
+
+use shunt_sockets::Waker;
+use shunt_sys::{Errno, Result, StaticRef, raw};
+
+const ALL_SIGNALS: u64 = u64::MAX;
+
+/// Who is calling one of Shunt's symbols.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// The program.
+    Program,
+    /// Shunt itself, or a library that it called.
+    Shunt,
+    /// A child that shares the program's memory but has its own descriptors.
+    VforkChild,
+    /// A child for which no fork handler ran.
+    BareChild,
+}
+
+/// A child that will run on this thread's state without Shunt having set it up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChildKind {
+    /// See [`Caller::VforkChild`].
+    Vfork = 1,
+    /// See [`Caller::BareChild`].
+    Bare = 2,
+}
+
+/// One thread's state. All zeros is its initial value. It is atomic for the sake of signal handlers.
+#[derive(Debug)]
+pub struct Thread {
+    inside: AtomicBool,
+    expected_child: AtomicU8,
+    cancelled: AtomicBool,
+    /// Signals that are pending and blocked only because they arrived inside Shunt.
+    deferred: AtomicU64,
+    /// One of them has a handler without `SA_RESTART`.
+    forbids_restart: AtomicBool,
+    /// The mask that a `ppoll`-like call puts back once the handlers have run.
+    saved_mask: AtomicU64,
+    has_saved_mask: AtomicBool,
+    /// The timeout that the kernel reads when this thread sleeps. A signal zeroes it, which closes
+    /// the race with going to sleep at no cost in system calls.
+    nap: [AtomicI64; 2],
+    pub(crate) waker: StaticRef<Waker>,
+    /// One more than the index of this thread's stack, once it has one.
+    pub(crate) stack: AtomicU8,
+    /// Waits in a row that spinning did not end.
+    pub(crate) futile_spins: AtomicU8,
+}
+
+impl Thread {
+    /// Whether a call needs more thought than [`enter`](Self::enter).
+    #[inline(always)]
+    pub fn is_unusual(&self) -> bool {
+        self.is_inside() | (self.expected_child.load(Relaxed) != 0) | self.cancelled.load(Relaxed)
+    }
+
+    /// Whether the thread is running Shunt's code.
+    #[inline(always)]
+    pub fn is_inside(&self) -> bool {
+        self.inside.load(Relaxed)
+    }
+
+    /// From now on, signal handlers wait.
+    #[inline(always)]
+    pub fn enter(&self) {
+        self.inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+    }
+
+    /// Lets the handlers that waited run. They may never return.
+    #[inline(always)]
+    pub fn leave(&self) {
+        compiler_fence(SeqCst);
+        if !self.is_interrupted() {
+            self.inside.store(false, Relaxed);
+            compiler_fence(SeqCst);
+        }
+        if self.is_interrupted() {
+            self.deliver();
+        }
+    }
+
+    #[cold]
+    fn deliver(&self) {
+        let mask = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
+        let saved = self.has_saved_mask.swap(false, Relaxed).then(|| self.saved_mask.load(Relaxed));
+        self.forbids_restart.store(false, Relaxed);
+        self.inside.store(false, Relaxed);
+        set_mask(mask);
+        saved.map(set_mask);
+    }
+
+    /// Queues a signal again for when the thread leaves. The caller, a signal handler, also blocks
+    /// it in the interrupted context.
+    pub fn defer(&self, info: &libc::siginfo_t, restarts: bool) {
+        let bit = 1 << (info.si_signo - 1);
+        change_mask(libc::SIG_BLOCK, bit);
+        self.deferred.fetch_or(bit, Relaxed);
+        self.forbids_restart.fetch_or(!restarts, Relaxed);
+        self.nap.iter().for_each(|part| part.store(0, Relaxed));
+        let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
+        let [process, thread] = [process, thread].map(|id| id.as_raw_nonzero().get() as usize);
+        let arguments =
+            [process, thread, info.si_signo as usize, std::ptr::from_ref(info) as usize];
+        // SAFETY: the kernel only reads the record.
+        let _ = unsafe { raw::syscall(libc::SYS_rt_tgsigqueueinfo, arguments) };
+    }
+
+    /// Notes that the next call may come from a child.
+    pub fn expect_child(&self, kind: ChildKind) {
+        // A child's own children are no closer to the program than it is.
+        self.expected_child.fetch_max(kind as u8, Relaxed);
+    }
+
+    /// Tells the thread, from another, that `pthread_cancel` is about to be called on it.
+    pub fn request_cancellation(&self) {
+        self.cancelled.store(true, SeqCst);
+        if let Some(waker) = self.waker.get() {
+            waker.wake();
+        }
+    }
+
+    pub(crate) fn caller(&self, is_own_process: impl FnOnce() -> bool) -> Caller {
+        match self.expected_child.load(Relaxed) {
+            _ if self.is_inside() => Caller::Shunt,
+            0 => Caller::Program,
+            _ if is_own_process() => {
+                self.expected_child.store(0, Relaxed);
+                Caller::Program
+            }
+            kind if kind == ChildKind::Vfork as u8 => Caller::VforkChild,
+            _ => Caller::BareChild,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.deferred.load(Relaxed) != 0
+    }
+
+    pub(crate) fn may_restart(&self) -> bool {
+        !self.forbids_restart.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn must_cancel(&self) -> bool {
+        self.cancelled.load(SeqCst) && cancellation_is_enabled()
+    }
+
+    /// Runs a wait under a temporary signal mask. If `interrupted` by its result, the handlers run
+    /// under that mask too, as they do in the kernel.
+    pub(crate) fn with_mask<T>(
+        &self,
+        mask: u64,
+        wait: impl FnOnce() -> T,
+        interrupted: impl FnOnce(&T) -> bool,
+    ) -> T {
+        let original = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
+        set_mask(mask);
+        let result = wait();
+        if interrupted(&result) && self.is_interrupted() {
+            self.saved_mask.store(original, Relaxed);
+            self.has_saved_mask.store(true, Relaxed);
+        } else {
+            set_mask(original);
+            self.deferred.fetch_and(!original, Relaxed);
+        }
+        result
+    }
+
+    /// Sleeps in `ppoll`, but not past a deferred signal.
+    pub(crate) fn sleep(
+        &self,
+        entries: &mut [libc::pollfd],
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        // Even a sleep without a limit needs a timeout for a signal to zero.
+        let timeout = timeout.unwrap_or(Duration::MAX);
+        self.nap[0].store(timeout.as_secs().min(i64::MAX as u64) as i64, Relaxed);
+        self.nap[1].store(timeout.subsec_nanos().into(), Relaxed);
+        compiler_fence(SeqCst);
+        if self.is_interrupted() {
+            return Err(Errno::INTR);
+        }
+        let arguments =
+            [entries.as_mut_ptr() as usize, entries.len(), self.nap.as_ptr() as usize, 0, 0];
+        // SAFETY: the kernel writes only to the entries and the timeout, which is laid out as a `timespec`.
+        unsafe { raw::syscall(libc::SYS_ppoll, arguments) }
+    }
+}
+
+/// Runs `spawn` with every signal blocked that glibc lets a thread block, for a new thread to inherit.
+pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    const GLIBC_INTERNAL: u64 = 0b11 << 31;
+    let previous = set_mask(ALL_SIGNALS & !GLIBC_INTERNAL);
+    let result = spawn();
+    set_mask(previous);
+    result
+}
+
+fn set_mask(mask: u64) -> u64 {
+    change_mask(libc::SIG_SETMASK, mask)
+}
+
+/// Returns the previous mask.
+fn change_mask(how: i32, mask: u64) -> u64 {
+    let mut previous = 0_u64;
+    let arguments =
+        [how as usize, &raw const mask as usize, &raw mut previous as usize, size_of::<u64>()];
+    // SAFETY: both pointers are to locals of the size given.
+    let _ = unsafe { raw::syscall(libc::SYS_rt_sigprocmask, arguments) };
+    previous
+}
+
+#[cold]
+fn cancellation_is_enabled() -> bool {
+    const ENABLE: i32 = 0;
+    const DISABLE: i32 = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, previous: *mut i32) -> i32;
+    }
+    let mut state = DISABLE;
+    // SAFETY: the state is put back as it was; with deferred cancellation neither call acts on it.
+    unsafe {
+        pthread_setcancelstate(DISABLE, &mut state);
+        pthread_setcancelstate(state, &mut 0);
+    }
+    state == ENABLE
+}

@@ -1,0 +1,175 @@
+//! Sending and receiving: the fast path, the wait if it blocks, or the way to the kernel.
+
+use std::os::fd::RawFd;
+
+use shunt_sockets::{Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker};
+use shunt_sys::{Errno, Lock, Result};
+
+use crate::adoption::Occasion;
+use crate::process::{Locked, Process};
+use crate::thread::Thread;
+use crate::wait::{Condition, Look, Stop};
+
+/// How a data call goes on.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// It is over.
+    Done(Result<usize>),
+    /// Let signal handlers and cancellation have their turn, then ask again.
+    Restart,
+    /// The kernel makes it; report to [`Process::leave_kernel`] afterwards.
+    Kernel(Ticket),
+    /// The descriptor is not a socket of Shunt's.
+    Untracked,
+}
+
+impl Process {
+    /// Sends or receives on `fd`.
+    #[inline(always)]
+    pub fn transfer<T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+        transfer: &mut T,
+    ) -> Outcome {
+        let Some(mut socket) = self.find(fd) else { return Outcome::Untracked };
+        match transfer.attempt(&mut socket.stack, socket.id) {
+            Progress::Done(result) => Outcome::Done(result),
+            Progress::Blocked => self.block(thread, socket, transfer),
+            Progress::Kernel => self.leave_fast_path(thread, fd, socket, transfer),
+        }
+    }
+
+    #[cold]
+    fn leave_fast_path<T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+        mut socket: Locked<'static>,
+        transfer: &mut T,
+    ) -> Outcome {
+        let occasion =
+            if T::DIRECTION == Direction::Send { Occasion::Sending } else { Occasion::Receiving };
+        if transfer.transferred() > 0 {
+            return self.block(thread, socket, transfer);
+        }
+        if socket.stack.is_unclaimed(socket.id) || socket.stack.is_due(socket.id, occasion) {
+            drop(socket);
+            let adopted = self.adopt_if_due(thread, fd, occasion);
+            let Some(found) = self.lock(fd) else { return Outcome::Untracked };
+            socket = found;
+            if adopted || socket.stack.is_adopted(socket.id) {
+                match transfer.attempt(&mut socket.stack, socket.id) {
+                    Progress::Done(result) => return Outcome::Done(result),
+                    Progress::Kernel if transfer.transferred() == 0 => {}
+                    Progress::Blocked | Progress::Kernel => {
+                        return self.block(thread, socket, transfer);
+                    }
+                }
+            }
+        }
+        Outcome::Kernel(socket.stack.enter_kernel(socket.id))
+    }
+
+    #[inline(never)]
+    fn block<T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        mut socket: Locked<'static>,
+        transfer: &mut T,
+    ) -> Outcome {
+        let (place, timeout) = (socket.place(), socket.stack.timeout(socket.id, T::DIRECTION));
+        let Some(stack) = self.stack(place.stack) else { return Outcome::Untracked };
+        socket.stack.pin(place.id);
+        drop(socket);
+
+        let mut blocked = Blocked { stack, place, transfer };
+        let stop = match self.wait(thread, timeout, &mut blocked) {
+            Ok(result) => return Outcome::Done(result),
+            Err(stop) => stop,
+        };
+        let mut stack = stack.lock();
+        let outcome = match (stop, transfer.transferred()) {
+            (_, count @ 1..) => Outcome::Done(Ok(count)),
+            (Stop::TimedOut, _) => Outcome::Done(Err(Errno::AGAIN)),
+            (Stop::Cancelled, _) => Outcome::Restart,
+            (Stop::Interrupted, _) if timeout.is_none() && thread.may_restart() => Outcome::Restart,
+            (Stop::Interrupted, _) => Outcome::Done(Err(Errno::INTR)),
+            (Stop::Failed(error), _) => Outcome::Done(Err(error)),
+        };
+        if let Outcome::Done(result) = outcome {
+            stack.count_accelerated(place.id, T::DIRECTION, result);
+        }
+        stack.unpin(place.id);
+        outcome
+    }
+
+    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
+    /// the kernel. Stores each one's length, and returns how many went.
+    pub fn send_batch<'a>(
+        &self,
+        fd: RawFd,
+        messages: impl Iterator<Item = (Outbox<'a>, &'a mut u32)>,
+    ) -> usize {
+        self.find(fd).map_or(0, |mut socket| socket.stack.send_batch(socket.id, messages))
+    }
+
+    /// Starts a batch: `Ok` if the socket is adopted, or else the ticket for the kernel's call.
+    pub fn enter_kernel_unless_adopted(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+    ) -> Result<(), Option<Ticket>> {
+        self.adopt_if_due(thread, fd, Occasion::Receiving);
+        let mut socket = self.lock(fd).ok_or(None)?;
+        if socket.stack.is_adopted(socket.id) {
+            Ok(())
+        } else {
+            Err(Some(socket.stack.enter_kernel(socket.id)))
+        }
+    }
+
+    /// The kernel has finished the call that `ticket` was given for.
+    pub fn leave_kernel(&'static self, thread: &Thread, ticket: Ticket, call: KernelCall) {
+        let fd =
+            self.stack(ticket.stack()).and_then(|stack| stack.lock().leave_kernel(ticket, call));
+        if let (Some(fd), KernelCall::Connected { .. }) = (fd, call) {
+            self.renamed(thread, fd);
+        }
+    }
+}
+
+/// A call that waits for its socket, which stays pinned until the call is done.
+struct Blocked<'a, T> {
+    stack: &'static Lock<shunt_sockets::Stack>,
+    place: crate::descriptors::Place,
+    transfer: &'a mut T,
+}
+
+impl<T: Transfer> Condition for Blocked<'_, T> {
+    type Output = Result<usize>;
+
+    fn stacks(&self) -> u64 {
+        1 << self.place.stack
+    }
+
+    #[inline]
+    fn check(&mut self, look: Look) -> Option<Result<usize>> {
+        let mut stack = look.lock(self.stack)?;
+        let result = match self.transfer.attempt(&mut stack, self.place.id) {
+            Progress::Done(result) => result,
+            Progress::Blocked => return None,
+            Progress::Kernel => self.transfer.attempt_on_kernel(&mut stack, self.place.id)?,
+        };
+        stack.unpin(self.place.id);
+        Some(result)
+    }
+
+    fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        self.stack.lock().enlist(self.place.id, waker, T::DIRECTION.events(), Some(sleep));
+    }
+
+    fn delist(&mut self, waker: &'static Waker) {
+        self.stack.lock().delist(self.place.id, waker);
+    }
+}

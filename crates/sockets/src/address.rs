@@ -1,0 +1,131 @@
+//! Socket addresses as C programs pass them.
+
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::BorrowedFd;
+
+use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
+use shunt_ring::Ip;
+
+/// A `sockaddr_in` or `sockaddr_in6`, or with family 0 the absence of one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Name {
+    pub(crate) ip: Ip,
+    pub(crate) scope: u32,
+    pub(crate) port: u16,
+    pub(crate) family: u16,
+}
+
+impl Name {
+    pub(crate) fn address(self) -> SocketAddr {
+        match self.ip.canonical() {
+            std::net::IpAddr::V6(ip) => SocketAddrV6::new(ip, self.port, 0, self.scope).into(),
+            ip => (ip, self.port).into(),
+        }
+    }
+
+    /// The C form, and its length.
+    #[inline]
+    pub(crate) fn to_c(self) -> ([u8; size_of::<sockaddr_in6>()], usize) {
+        let mut bytes = [0; size_of::<sockaddr_in6>()];
+        bytes[..2].copy_from_slice(&self.family.to_ne_bytes());
+        bytes[2..4].copy_from_slice(&self.port.to_be_bytes());
+        if self.family == libc::AF_INET as u16 {
+            bytes[4..8].copy_from_slice(&self.ip.v4_octets());
+            return (bytes, size_of::<sockaddr_in>());
+        }
+        bytes[8..24].copy_from_slice(&self.ip.octets());
+        if Ipv6Addr::from(self.ip.octets()).is_unicast_link_local() {
+            bytes[24..].copy_from_slice(&self.scope.to_ne_bytes());
+        }
+        (bytes, size_of::<sockaddr_in6>())
+    }
+
+    /// `None` for another family, or a length that the kernel might refuse.
+    #[inline]
+    pub(crate) fn from_c(bytes: &[u8]) -> Option<Self> {
+        let head = bytes.first_chunk::<{ size_of::<sockaddr_in>() }>()?;
+        let (family, port) =
+            (u16::from_ne_bytes([head[0], head[1]]), u16::from_be_bytes([head[2], head[3]]));
+        let (ip, scope) = match i32::from(family) {
+            libc::AF_INET => (Ip::v4([head[4], head[5], head[6], head[7]]), 0),
+            libc::AF_INET6 => {
+                let (ip, scope) = bytes.get(8..28)?.split_first_chunk::<16>()?;
+                (Ip::v6(*ip), u32::from_ne_bytes(*scope.first_chunk()?))
+            }
+            _ => return None,
+        };
+        Some(Self { ip, scope, port, family })
+    }
+}
+
+/// The address argument of a call, as yet unread.
+#[derive(Clone, Copy, Debug)]
+pub struct Addressee<'a> {
+    bytes: &'a [u8],
+    /// The kernel would refuse it without looking at it.
+    pub(crate) invalid: bool,
+}
+
+impl Addressee<'_> {
+    pub(crate) const NONE: Self = Self { bytes: &[], invalid: false };
+
+    /// # Safety
+    /// `address` is null or readable for `len` bytes while the value lives.
+    #[inline(always)]
+    pub unsafe fn new(address: *const sockaddr, len: socklen_t) -> Self {
+        if address.is_null() {
+            Self::NONE
+        } else if len == 0 || len as usize > size_of::<sockaddr_storage>() {
+            Self { bytes: &[], invalid: true }
+        } else {
+            // SAFETY: the caller vouches for the range.
+            Self {
+                bytes: unsafe { std::slice::from_raw_parts(address.cast(), len as usize) },
+                invalid: false,
+            }
+        }
+    }
+
+    /// The address, if it is an Internet one.
+    pub fn read(self) -> Option<SocketAddr> {
+        Name::from_c(self.bytes).map(Name::address)
+    }
+
+    /// The default name if there is no address; `None` if it is not one that Shunt understands.
+    #[inline(always)]
+    pub(crate) fn name(self) -> Option<Name> {
+        if self.bytes.is_empty() { Some(Name::default()) } else { Name::from_c(self.bytes) }
+    }
+
+    pub(crate) fn as_raw(self) -> (*const u8, usize) {
+        (
+            if self.bytes.is_empty() { std::ptr::null() } else { self.bytes.as_ptr() },
+            self.bytes.len(),
+        )
+    }
+}
+
+/// A socket's own address, unmapped.
+pub(crate) fn local_of(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+    rustix::net::getsockname(fd).ok()?.try_into().ok().map(unmapped)
+}
+
+/// A socket's peer, unmapped.
+pub(crate) fn peer_of(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+    rustix::net::getpeername(fd).ok()??.try_into().ok().map(unmapped)
+}
+
+pub(crate) fn unmapped(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip.is_ipv4() => (ip, address.port()).into(),
+        _ => address,
+    }
+}
+
+/// The interface that a link-local address names.
+pub(crate) fn scope_of(address: SocketAddr) -> Option<u32> {
+    let SocketAddr::V6(address) = address else { return None };
+    let link_scope =
+        address.ip().is_unicast_link_local() || address.ip().segments()[0] & 0xff0f == 0xff02;
+    Some(address.scope_id()).filter(|&scope| link_scope && scope != 0)
+}

@@ -1,0 +1,135 @@
+//! Work that waits until no frame is on loan, or until its time.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::mem;
+
+use shunt_device::{Device, Health};
+use shunt_stats::Reason;
+
+use crate::{MILLISECOND, NEVER, SocketId, Stack};
+
+const MAINTENANCE_INTERVAL: u64 = 5 * MILLISECOND;
+
+/// A packet for the kernel.
+pub(crate) struct Stray {
+    pub(crate) packet: Vec<u8>,
+    pub(crate) segment_size: u16,
+    pub(crate) port: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Agenda {
+    /// No later than anything below is due, so that one comparison settles the usual case.
+    due: u64,
+    /// Connections with something to send.
+    output: Vec<SocketId>,
+    spare_output: Vec<SocketId>,
+    hand_backs: Vec<(SocketId, Reason)>,
+    strays: Vec<Stray>,
+    /// A timer that is put off stays here until its old time, when its socket sets it anew.
+    timers: BinaryHeap<Reverse<(u64, SocketId)>>,
+    maintenance: u64,
+}
+
+impl Agenda {
+    #[inline(always)]
+    pub(crate) fn is_due(&self, now: u64) -> bool {
+        now >= self.due
+    }
+
+    #[inline]
+    pub(crate) fn add_output(&mut self, id: SocketId) {
+        self.output.push(id);
+        self.due = 0;
+    }
+
+    pub(crate) fn has_output(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    pub(crate) fn add_hand_back(&mut self, id: SocketId, reason: Reason) {
+        self.hand_backs.push((id, reason));
+        self.due = 0;
+    }
+
+    pub(crate) fn add_stray(&mut self, stray: Stray) {
+        self.strays.push(stray);
+        self.due = 0;
+    }
+
+    pub(crate) fn add_timer(&mut self, id: SocketId, at: u64) {
+        self.timers.push(Reverse((at, id)));
+        self.due = self.due.min(at);
+    }
+
+    pub(crate) fn next_timer(&self) -> u64 {
+        self.timers.peek().map_or(NEVER, |Reverse((at, _))| *at)
+    }
+
+    fn take_expired(&mut self, now: u64) -> Option<(u64, SocketId)> {
+        (self.next_timer() <= now).then(|| self.timers.pop())?.map(|Reverse(timer)| timer)
+    }
+}
+
+impl Stack {
+    /// Does all that is due.
+    #[inline(never)]
+    pub(crate) fn settle(&mut self) {
+        let now = self.clock.now();
+        // Bounded, since a timer that cannot be served yet comes back already expired.
+        for _ in 0..self.agenda.timers.len() {
+            let Some((at, id)) = self.agenda.take_expired(now) else { break };
+            self.expire(id, at, now);
+        }
+        if now >= self.agenda.maintenance {
+            self.agenda.maintenance = now + MAINTENANCE_INTERVAL;
+            self.maintain_devices(false);
+        }
+        self.send_output(now);
+        // A hand-back drains the rings, which can lead to more of everything.
+        while let Some((id, reason)) = self.agenda.hand_backs.pop() {
+            self.try_hand_back(id, reason);
+            self.send_output(now);
+        }
+        if !self.agenda.strays.is_empty() {
+            self.replay_strays();
+        }
+        let agenda = &mut self.agenda;
+        agenda.due =
+            if agenda.has_output() { 0 } else { agenda.next_timer().min(agenda.maintenance) };
+    }
+
+    /// Sends for every waiting connection, under one doorbell for each ring.
+    fn send_output(&mut self, now: u64) {
+        if !self.agenda.has_output() {
+            return;
+        }
+        let spare = mem::take(&mut self.agenda.spare_output);
+        let mut waiting = mem::replace(&mut self.agenda.output, spare);
+        waiting.drain(..).for_each(|id| self.transmit_waiting(id, now));
+        self.agenda.spare_output = waiting;
+        self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
+    }
+
+    #[cold]
+    fn replay_strays(&mut self) {
+        for mut stray in mem::take(&mut self.agenda.strays) {
+            let interface =
+                Self::port(&mut self.ports, stray.port).map_or(0, |port| port.ring.link().index);
+            if let Some(network) = &self.network {
+                network.replay.send_merged(&mut stray.packet, stray.segment_size.into(), interface);
+            }
+        }
+    }
+
+    /// Lets each device tidy up. One that is out of service loses its sockets at the next upkeep.
+    pub(crate) fn maintain_devices(&mut self, thorough: bool) {
+        for port in self.ports.iter_mut().flatten() {
+            let health = port.ring.device().maintain(thorough);
+            port.device_up = health == Health::Up;
+            port.condemned |= health == Health::Failed;
+            port.ring.publish_counters();
+        }
+    }
+}

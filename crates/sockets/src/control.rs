@@ -1,0 +1,212 @@
+//! Options, `ioctl`, `fcntl` and `shutdown`, on any path.
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
+use shunt_device::{Pacing, Protocol};
+use shunt_settings::Settings;
+use shunt_stats::Reason;
+use shunt_sys::{Result, option};
+
+use crate::socket::{Path, Socket};
+use crate::{SocketId, Stack};
+
+const SO_RCVTIMEO_NEW: i32 = 66;
+const SO_SNDTIMEO_NEW: i32 = 67;
+const BYTES_PER_KILOBIT: u64 = 125;
+
+/// An integer option's value.
+pub(crate) fn int(value: &[u8]) -> Option<i32> {
+    value.first_chunk().copied().map(i32::from_ne_bytes)
+}
+
+/// Writes as much of `bytes` at `offset` as `value` has room for.
+pub(crate) fn put(value: &mut [u8], offset: usize, bytes: &[u8]) {
+    value.iter_mut().skip(offset).zip(bytes).for_each(|(to, from)| *to = *from);
+}
+
+pub(crate) fn is_timeout(level: i32, name: i32) -> bool {
+    level == SOL_SOCKET
+        && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW)
+}
+
+/// libvma's `vma_rate_limit_t`, which programs pass as `SO_MAX_PACING_RATE`.
+fn rate_limit(value: &[u8]) -> Option<Pacing> {
+    let &[a, b, c, d, e, f, g, h, i, j, _, _] = value else { return None };
+    let (rate, burst) = (u32::from_ne_bytes([a, b, c, d]), u32::from_ne_bytes([e, f, g, h]));
+    Some(Pacing { kilobits_per_second: rate, burst, typical_packet: u16::from_ne_bytes([i, j]) })
+}
+
+impl Socket {
+    /// Gives a new socket the options that the settings ask for. One that the kernel refuses
+    /// leaves the kernel's default, as it would for the program.
+    pub(crate) fn apply_defaults(&self, settings: &Settings) {
+        let set = |level, name, value| _ = option::set(self.fd(), level, name, value);
+        if self.transport.protocol == Protocol::Udp {
+            self.raise_receive_buffer(settings);
+            if !settings.multicast_loop {
+                set(SOL_IP, libc::IP_MULTICAST_LOOP, 0);
+                set(SOL_IPV6, libc::IPV6_MULTICAST_LOOP, 0);
+            }
+            return;
+        }
+        let switches = [
+            (libc::TCP_NODELAY, settings.tcp_nodelay),
+            (libc::TCP_QUICKACK, settings.tcp_quickack),
+        ];
+        switches.into_iter().filter(|&(_, on)| on).for_each(|(name, _)| set(SOL_TCP, name, 1));
+        settings.tcp_mss.inspect(|&mss| set(SOL_TCP, libc::TCP_MAXSEG, mss as i32));
+        if let Some(algorithm) = settings.tcp_congestion {
+            let _ = option::set_bytes(
+                self.fd(),
+                SOL_TCP,
+                libc::TCP_CONGESTION,
+                algorithm.name().as_bytes(),
+            );
+        }
+    }
+
+    fn raise_receive_buffer(&self, settings: &Settings) {
+        let (fd, floor) = (self.fd(), settings.udp_buffer_min as i32);
+        if floor != 0 && option::get(fd, SOL_SOCKET, libc::SO_RCVBUF).is_ok_and(|size| size < floor)
+        {
+            // The kernel doubles what it is given.
+            let set = |name| option::set(fd, SOL_SOCKET, name, (floor + 1) / 2);
+            let _ = set(libc::SO_RCVBUFFORCE).or_else(|_| set(libc::SO_RCVBUF));
+        }
+    }
+
+    /// Takes on the kernel's rate, in bytes a second, keeping any burst that the program gave.
+    pub(crate) fn read_pacing(&mut self, rate: Option<u64>) {
+        let kilobits = rate
+            .filter(|&rate| rate != u64::MAX && rate != 0)
+            .and_then(|rate| u32::try_from(rate.div_ceil(BYTES_PER_KILOBIT)).ok());
+        self.pacing = kilobits.map(|kilobits_per_second| Pacing {
+            kilobits_per_second,
+            ..self.pacing.unwrap_or_default()
+        });
+    }
+
+    fn set_pacing(&mut self, value: &[u8], kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+        if let Some(pacing) = rate_limit(value) {
+            let rate = Some(u64::from(pacing.kilobits_per_second) * BYTES_PER_KILOBIT)
+                .filter(|&rate| rate != 0);
+            option::set_bytes(
+                self.fd(),
+                SOL_SOCKET,
+                libc::SO_MAX_PACING_RATE,
+                &rate.unwrap_or(u64::MAX).to_ne_bytes(),
+            )?;
+            self.pacing = Some(pacing);
+        } else {
+            kernel()?;
+        }
+        let mut rate = [0; 8];
+        option::get_bytes(self.fd(), SOL_SOCKET, libc::SO_MAX_PACING_RATE, &mut rate)?;
+        self.read_pacing(Some(u64::from_ne_bytes(rate)));
+        Ok(0)
+    }
+
+    /// Shunt has begun to carry its traffic.
+    pub(crate) fn note_accelerated(&self, interface: &str) {
+        if !self.counters.accelerated() {
+            self.counters.adoptions.add(1);
+            self.counters.interface.set(interface);
+            self.counters.reason.set(None);
+            self.publish_names();
+        }
+    }
+}
+
+impl Stack {
+    /// Serves `setsockopt`. `kernel` makes the call as the program did.
+    pub fn set_option(
+        &mut self,
+        id: SocketId,
+        level: i32,
+        name: i32,
+        value: &[u8],
+        kernel: impl Fn() -> Result<usize>,
+    ) -> Result<usize> {
+        if let Some(served) = self.set_stream_option(id, (level, name), value, &kernel) {
+            return served;
+        }
+        self.before_datagram_option(id, (level, name));
+        let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
+        match (level, name) {
+            (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => socket.set_pacing(value, kernel),
+            _ => kernel(),
+        }?;
+        match (level, name) {
+            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => {
+                socket.window_clamp =
+                    int(value).filter(|&clamp| clamp > 0).map(|clamp| clamp as u32)
+            }
+            (SOL_IP, libc::IP_TTL) | (SOL_IPV6, libc::IPV6_UNICAST_HOPS) => {
+                socket.chose_hop_limit = true
+            }
+            (SOL_SOCKET, libc::SO_RCVBUF) if socket.transport.protocol == Protocol::Udp => {
+                socket.raise_receive_buffer(self.host.settings())
+            }
+            // No announcement and no option shows a policy that one socket has to itself.
+            (SOL_IP, libc::IP_XFRM_POLICY | libc::IP_IPSEC_POLICY)
+            | (SOL_IPV6, libc::IPV6_XFRM_POLICY | libc::IPV6_IPSEC_POLICY) => {
+                socket.candidacy.hereditary = Some(Reason::Ipsec);
+                self.bar(id, Reason::Ipsec);
+            }
+            _ => {}
+        }
+        self.after_datagram_option(id, (level, name), value);
+        Ok(0)
+    }
+
+    /// Serves `getsockopt`. `kernel` makes the call and returns the bytes that it gave the program.
+    pub fn get_option<'a>(
+        &mut self,
+        id: SocketId,
+        level: i32,
+        name: i32,
+        kernel: impl FnOnce() -> Result<&'a mut [u8]>,
+    ) -> Result<()> {
+        match self.sockets.get(id).map(|socket| &socket.path) {
+            Some(Path::Stream(_)) => self.get_stream_option(id, (level, name), kernel),
+            Some(Path::Datagram(_)) => self.get_datagram_option(id, (level, name), kernel),
+            _ => kernel().map(drop),
+        }
+    }
+
+    /// The answer to an `ioctl`, unless the kernel has it.
+    pub fn query(&mut self, id: SocketId, request: libc::c_ulong) -> Option<i32> {
+        if self.is_adopted(id) {
+            self.poll();
+        }
+        match &self.sockets.get(id)?.path {
+            Path::Stream(connection) => connection.query(request),
+            _ => self.query_datagram(id, request),
+        }
+    }
+
+    /// The program has changed the socket's status flags.
+    pub fn status_changed(&mut self, id: SocketId) {
+        if let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.is_adopted()) {
+            socket.read_blocking();
+        }
+    }
+
+    /// Serves `shutdown`, which is always the kernel's.
+    pub fn shut_down(
+        &mut self,
+        id: SocketId,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        self.hand_back(id, Reason::Closing);
+        let result = kernel();
+        // An unconnected datagram socket is shut down although the call fails.
+        if self
+            .sockets
+            .get(id)
+            .is_some_and(|socket| result.is_ok() || socket.transport.protocol == Protocol::Udp)
+        {
+            self.bar(id, Reason::Closing);
+        }
+        result
+    }
+}

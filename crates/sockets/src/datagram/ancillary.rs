@@ -1,0 +1,213 @@
+//! Control messages: those that a received datagram gets, and those that change a sent one.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use shunt_ring::Ip;
+use shunt_sys::option;
+
+use super::queue::Arrival;
+use crate::address::Name;
+use crate::control::int;
+use crate::inbox::{Controls, control_messages};
+
+/// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
+const OPTIONS: [(i32, i32); 10] = [
+    (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS),
+    (SOL_IPV6, libc::IPV6_RECVPKTINFO),
+    (SOL_IP, libc::IP_PKTINFO),
+    (SOL_IP, libc::IP_RECVTTL),
+    (SOL_IP, libc::IP_RECVTOS),
+    (SOL_IP, libc::IP_RECVORIGDSTADDR),
+    (SOL_IPV6, libc::IPV6_RECVHOPLIMIT),
+    (SOL_IPV6, libc::IPV6_RECVTCLASS),
+    (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
+];
+const SOFTWARE_STAMP: u32 = 1 << 10;
+const HARDWARE_STAMP: u32 = 1 << 11;
+
+/// The control messages that a socket has asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wanted(u32);
+
+/// What the control messages say that an [`Arrival`] does not.
+pub(super) struct Context {
+    pub(super) interface: u32,
+    /// The address that a reply would come from.
+    pub(super) reply_from: Ip,
+    pub(super) local_port: u16,
+    pub(super) system_nanos: u64,
+    pub(super) hardware_nanos: Option<u64>,
+}
+
+impl Wanted {
+    pub(super) fn read(fd: BorrowedFd<'_>, ipv6: bool) -> Self {
+        let get = |(level, name)| {
+            if level == SOL_IPV6 && !ipv6 {
+                0
+            } else {
+                option::get(fd, level, name).unwrap_or(0) as u32
+            }
+        };
+        let stamping = get((SOL_SOCKET, libc::SO_TIMESTAMPING));
+        let stamps = [
+            (libc::SOF_TIMESTAMPING_SOFTWARE, SOFTWARE_STAMP),
+            (libc::SOF_TIMESTAMPING_RAW_HARDWARE, HARDWARE_STAMP),
+        ];
+        let stamps: u32 =
+            stamps.into_iter().filter(|(flag, _)| stamping & flag != 0).map(|(_, bit)| bit).sum();
+        Self(
+            OPTIONS
+                .into_iter()
+                .enumerate()
+                .map(|(bit, option)| u32::from(get(option) != 0) << bit)
+                .sum::<u32>()
+                | stamps,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(super) fn hardware_stamp(self) -> bool {
+        self.0 & HARDWARE_STAMP != 0
+    }
+
+    /// Adds the messages, in the kernel's order.
+    pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
+        let wants = |level, name| {
+            OPTIONS
+                .iter()
+                .position(|option| *option == (level, name))
+                .is_some_and(|bit| self.0 >> bit & 1 != 0)
+        };
+        self.fill_stamps(
+            controls,
+            context,
+            wants(SOL_SOCKET, libc::SO_TIMESTAMP),
+            wants(SOL_SOCKET, libc::SO_TIMESTAMPNS),
+        );
+        let mut add = |level, option, kind, value: &[&[u8]]| {
+            if wants(level, option) {
+                let mut joined = smallvec::SmallVec::<[u8; 32]>::new();
+                value.iter().for_each(|part| joined.extend_from_slice(part));
+                controls.add(level, kind, &joined);
+            }
+        };
+        let (interface, hop_limit) =
+            (context.interface.to_ne_bytes(), i32::from(arrival.hop_limit).to_ne_bytes());
+        let (ip, ipv4) = (arrival.destination, arrival.destination.is_v4());
+        let family = if ipv4 { libc::AF_INET } else { libc::AF_INET6 } as u16;
+        let (name, len) =
+            Name { ip, scope: context.interface, port: context.local_port, family }.to_c();
+        add(SOL_IPV6, libc::IPV6_RECVPKTINFO, libc::IPV6_PKTINFO, &[&ip.octets(), &interface]);
+        if ipv4 {
+            add(
+                SOL_IP,
+                libc::IP_PKTINFO,
+                libc::IP_PKTINFO,
+                &[&interface, &context.reply_from.v4_octets(), &ip.v4_octets()],
+            );
+            add(SOL_IP, libc::IP_RECVTTL, libc::IP_TTL, &[&hop_limit]);
+            add(SOL_IP, libc::IP_RECVTOS, libc::IP_TOS, &[&[arrival.traffic_class]]);
+            add(SOL_IP, libc::IP_RECVORIGDSTADDR, libc::IP_ORIGDSTADDR, &[&name[..len]]);
+        } else {
+            add(SOL_IPV6, libc::IPV6_RECVHOPLIMIT, libc::IPV6_HOPLIMIT, &[&hop_limit]);
+            add(
+                SOL_IPV6,
+                libc::IPV6_RECVTCLASS,
+                libc::IPV6_TCLASS,
+                &[&i32::from(arrival.traffic_class).to_ne_bytes()],
+            );
+            add(SOL_IPV6, libc::IPV6_RECVORIGDSTADDR, libc::IPV6_ORIGDSTADDR, &[&name[..len]]);
+        }
+    }
+
+    fn fill_stamps(
+        self,
+        controls: &mut Controls<'_>,
+        context: &Context,
+        micros: bool,
+        nanos: bool,
+    ) {
+        let time = |nanos: u64, unit: u64| {
+            [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit].map(u64::to_ne_bytes)
+        };
+        if nanos {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMPNS,
+                time(context.system_nanos, 1).as_flattened(),
+            );
+        } else if micros {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMP,
+                time(context.system_nanos, 1000).as_flattened(),
+            );
+        }
+        let software = if self.0 & SOFTWARE_STAMP != 0 { context.system_nanos } else { 0 };
+        let stamps = [software, 0, context.hardware_nanos.unwrap_or(0)];
+        if stamps != [0; 3] {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMPING,
+                stamps.map(|stamp| time(stamp, 1)).as_flattened().as_flattened(),
+            );
+        }
+    }
+}
+
+/// What a send's control messages change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Overrides {
+    pub(super) source: Option<IpAddr>,
+    pub(super) interface: u32,
+    pub(super) hop_limit: Option<u8>,
+    pub(super) traffic_class: Option<u8>,
+    /// The IP version that the messages are for, or 0 if there are none.
+    pub(super) version: u8,
+}
+
+impl Overrides {
+    /// `None` if there is a message that the fast path does not serve.
+    pub(super) fn parse(control: &[u8]) -> Option<Self> {
+        let mut overrides = Self::default();
+        let byte = |value: &[u8]| {
+            int(value)
+                .filter(|_| value.len() == size_of::<i32>())
+                .and_then(|value| u8::try_from(value).ok())
+        };
+        for message in control_messages(control) {
+            let (level, kind, value) = message?;
+            match (level, kind, value) {
+                (SOL_IP, libc::IP_PKTINFO, &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
+                    (overrides.interface, overrides.source) =
+                        (u32::from_ne_bytes([i, j, k, l]), Some([a, b, c, d].into()));
+                }
+                (SOL_IPV6, libc::IPV6_PKTINFO, _) if value.len() == 20 => {
+                    overrides.source = Some(Ip::v6(*value.first_chunk()?).canonical());
+                    overrides.interface = u32::from_ne_bytes(*value.last_chunk()?);
+                }
+                (SOL_IP, libc::IP_TTL, _) | (SOL_IPV6, libc::IPV6_HOPLIMIT, _) => {
+                    overrides.hop_limit = Some(byte(value)?)
+                }
+                (SOL_IP, libc::IP_TOS, &[class]) => overrides.traffic_class = Some(class),
+                (SOL_IP, libc::IP_TOS, _) | (SOL_IPV6, libc::IPV6_TCLASS, _) => {
+                    overrides.traffic_class = Some(byte(value)?)
+                }
+                _ => return None,
+            }
+            let version = if level == SOL_IP { 4 } else { 6 };
+            if ![0, version].contains(&std::mem::replace(&mut overrides.version, version)) {
+                return None;
+            }
+        }
+        overrides.source.take_if(|source| source.is_unspecified());
+        Some(overrides)
+    }
+}

@@ -1,0 +1,232 @@
+//! An adopted UDP socket. Its kernel socket stays live, and carries whatever the rings do not.
+//!
+//! Shunt only repeats what the kernel has done once: it sends to a destination that the kernel has
+//! accepted, and steers a flow that the kernel has delivered to this socket.
+
+mod ancillary;
+mod filter;
+mod multicast;
+mod options;
+mod queue;
+mod receive;
+mod send;
+mod steering;
+
+use std::os::fd::BorrowedFd;
+
+use rustix::event::epoll;
+use shunt_device::Protocol;
+use shunt_ring::{Envelope, Headers};
+use shunt_stats::Reason;
+
+pub(crate) use self::filter::detach_filter;
+pub(crate) use self::multicast::Multicast;
+use self::options::Options;
+pub(crate) use self::options::shares_port;
+use self::queue::Queue;
+use self::send::Destinations;
+pub(crate) use self::send::Trial;
+use self::steering::Steering;
+use crate::interest::{FAILED, READABLE, WRITABLE};
+use crate::rings::Urgency;
+use crate::sleep::kernel_events;
+use crate::socket::{Path, Socket};
+use crate::{SocketId, Stack};
+
+/// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
+const FUTILE_MESSAGES: u32 = 256;
+
+pub(crate) struct Datagram {
+    /// What the kernel socket has: data, or an error.
+    kernel_events: u32,
+    /// The kernel holds the start of a datagram that was sent with `MSG_MORE`.
+    corked: bool,
+    options: Options,
+    queue: Queue,
+    destinations: Destinations,
+    steering: Steering,
+    futile_messages: u32,
+}
+
+impl Datagram {
+    #[inline]
+    pub(crate) fn readiness(&self) -> u32 {
+        let readable = if self.queue.is_empty() { 0 } else { READABLE };
+        readable | self.kernel_events | WRITABLE | libc::EPOLLWRBAND as u32
+    }
+
+    /// Asks the kernel what its socket has left, after a call that took something from it.
+    fn recheck_kernel(&mut self, fd: BorrowedFd<'_>) {
+        self.kernel_events = kernel_events(fd, READABLE);
+        self.steering.kernel_is_older &= self.kernel_events & READABLE != 0;
+    }
+
+    fn uses_a_ring(&self) -> bool {
+        !self.steering.flows.is_empty() || self.destinations.any_is_fast()
+    }
+}
+
+impl Socket {
+    fn datagram(&mut self) -> Option<&mut Datagram> {
+        if let Path::Datagram(datagram) = &mut self.path { Some(datagram) } else { None }
+    }
+
+    /// Shows why one of its flows stays on the kernel, unless another is accelerated.
+    fn note_refusal(&mut self, reason: Reason) {
+        if self.datagram().is_some_and(|datagram| !datagram.uses_a_ring()) {
+            self.set_reason(reason);
+        }
+    }
+}
+
+impl Stack {
+    fn datagram(&mut self, id: SocketId) -> Option<&mut Datagram> {
+        self.sockets.get_mut(id)?.datagram()
+    }
+
+    pub(crate) fn adopt_datagram(&mut self, id: SocketId) -> Result<(), Reason> {
+        let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
+        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency(Protocol::Udp));
+        let options = Options::read(socket)?;
+        if urgency == Urgency::Now {
+            for link in self.host.usable_links()? {
+                // An interface that refuses says why when a flow needs it.
+                let _ = self.shared_port(link.index, urgency);
+            }
+        }
+        if !(self.host.summon_service)() {
+            return Err(Reason::NoResources);
+        }
+        self.seize(id, 0)?;
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        let watch =
+            |set| epoll::add(set, fd, epoll::EventData::new_u64(id.0.into()), flags).is_ok();
+        if !self.network.as_ref().is_some_and(|network| watch(&network.kernel_side)) {
+            self.relinquish(id);
+            return Err(Reason::NoResources);
+        }
+        receive::start_kernel_stamps(fd);
+        let datagram = Datagram {
+            kernel_events: kernel_events(fd, READABLE),
+            corked: false,
+            options,
+            queue: Queue::default(),
+            destinations: Destinations::default(),
+            steering: Steering::default(),
+            futile_messages: 0,
+        };
+        self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(Box::new(datagram));
+        Ok(())
+    }
+
+    /// Gives the kernel the socket's flows, and what it has received but not read.
+    pub(crate) fn return_datagram(&mut self, id: SocketId) -> bool {
+        // What the kernel gets from now on must queue behind what is here already.
+        self.drain_rings();
+        self.replay_queue(id);
+        self.unsteer(id, |_| true);
+        self.replay_queue(id);
+        let Some(socket) = self.sockets.get_mut(id) else { return false };
+        if let Some(network) = &self.network {
+            let _ = epoll::delete(&network.kernel_side, socket.fd());
+        }
+        socket.path = Path::Kernel;
+        true
+    }
+
+    fn replay_queue(&mut self, id: SocketId) {
+        let (Some(socket), Some(network)) = (self.sockets.get_mut(id), &self.network) else {
+            return;
+        };
+        let Path::Datagram(datagram) = &mut socket.path else { return };
+        while let Some((arrival, payload)) = datagram.queue.front() {
+            let envelope = Envelope {
+                protocol: Protocol::Udp,
+                source: (arrival.source.canonical(), arrival.source_port).into(),
+                destination: (arrival.destination.canonical(), datagram.options.local.port())
+                    .into(),
+                hop_limit: arrival.hop_limit,
+                traffic_class: arrival.traffic_class,
+                flow_label: 0,
+                dont_fragment: false,
+            };
+            if envelope.destination.ip().is_multicast() {
+                // A replay would reach the group's other members a second time.
+                socket.counters.drops_filtered.add(1);
+            } else {
+                let mut headers = Headers::new(&envelope, [0; 6], [0; 6], 0);
+                let frame = headers.datagram(payload);
+                let mut packet =
+                    [&frame.headers[shunt_device::ETHERNET_HEADER_LEN..], payload[0], payload[1]]
+                        .concat();
+                let interface = Self::port(&mut self.ports, arrival.port.into())
+                    .map_or(0, |port| port.ring.link().index);
+                network.replay.send(&mut packet, interface);
+            }
+            datagram.queue.pop();
+        }
+    }
+
+    /// The socket is closing, so nobody will read what it holds, unless a forked process has it too.
+    pub(crate) fn discard_unshared_datagrams(&mut self, id: SocketId) {
+        if let Some(datagram) = self
+            .sockets
+            .get_mut(id)
+            .filter(|socket| socket.share.is_none())
+            .and_then(Socket::datagram)
+        {
+            (datagram.queue, datagram.options.receive_buffer) = (Queue::default(), 0);
+        }
+    }
+
+    /// The kernel socket has gained `events`.
+    pub(crate) fn note_kernel_events(&mut self, id: SocketId, events: u32) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let Some(datagram) = socket.datagram() else { return };
+        let gained = events & FAILED | if events & READABLE != 0 { READABLE } else { 0 };
+        datagram.kernel_events |= gained;
+        socket.notify(id, gained, &mut self.ready);
+        if gained & FAILED != 0 {
+            // The error may be that of a smaller path MTU.
+            self.refresh_destinations(id);
+        }
+    }
+
+    /// Has the kernel judge every source and destination anew.
+    pub(crate) fn relearn(&mut self, id: SocketId) {
+        self.unsteer(id, |_| true);
+        if let Some(datagram) = self.datagram(id) {
+            datagram.destinations.clear();
+        }
+    }
+
+    /// Counts a message that went through the kernel, and gives up on a socket that has no other kind.
+    fn note_kernel_message(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let reason = socket.candidacy.reason;
+        let Some(datagram) = socket.datagram() else { return };
+        datagram.futile_messages += u32::from(reason != Reason::Opening);
+        if datagram.futile_messages > FUTILE_MESSAGES {
+            datagram.futile_messages = 0;
+            if !datagram.uses_a_ring() && datagram.queue.is_empty() && !datagram.corked {
+                self.hand_back(id, reason);
+            }
+        }
+    }
+
+    /// The service thread's look at a socket.
+    pub(crate) fn visit_datagram(&mut self, id: SocketId, now: u64) {
+        let Some(socket) = self.sockets.get(id) else { return };
+        if let Path::Datagram(datagram) = &socket.path {
+            socket.counters.rx_queue_bytes.set(datagram.queue.bytes() as u64);
+            self.age_destinations(id, now);
+        }
+    }
+}
+
+/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
+pub(crate) fn first_identification() -> u16 {
+    let mut bytes = [0; 2];
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    u16::from_ne_bytes(bytes)
+}

@@ -1,0 +1,194 @@
+//! The groups that a socket has joined, and the interface that it sends to groups on.
+//!
+//! The kernel keeps both but gives neither back in full, so they are noted as the program sets them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+
+use libc::{SOL_IP, SOL_IPV6};
+use shunt_netlink::{Netlink, RouteQuery};
+use shunt_stats::{Group, Slot};
+
+use crate::address::Name;
+use crate::control::int;
+use crate::{SocketId, Stack};
+
+const IPV6_MULTICAST_ALL: i32 = 29;
+
+pub(super) fn joins(level: i32, name: i32) -> bool {
+    matches!(
+        (level, name),
+        (SOL_IP, libc::IP_ADD_MEMBERSHIP | libc::IP_ADD_SOURCE_MEMBERSHIP)
+            | (SOL_IPV6, libc::IPV6_ADD_MEMBERSHIP)
+            | (SOL_IP | SOL_IPV6, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP)
+    )
+}
+
+fn leaves(level: i32, name: i32) -> bool {
+    matches!(
+        (level, name),
+        (SOL_IP, libc::IP_DROP_MEMBERSHIP)
+            | (SOL_IPV6, libc::IPV6_DROP_MEMBERSHIP)
+            | (SOL_IP | SOL_IPV6, libc::MCAST_LEAVE_GROUP)
+    )
+}
+
+fn names_sources(level: i32, name: i32) -> bool {
+    matches!(
+        (level, name),
+        (
+            SOL_IP,
+            libc::IP_ADD_SOURCE_MEMBERSHIP | libc::IP_DROP_SOURCE_MEMBERSHIP | libc::IP_MSFILTER
+        ) | (SOL_IP, libc::IP_BLOCK_SOURCE | libc::IP_UNBLOCK_SOURCE)
+            | (
+                SOL_IP | SOL_IPV6,
+                libc::MCAST_JOIN_SOURCE_GROUP
+                    | libc::MCAST_LEAVE_SOURCE_GROUP
+                    | libc::MCAST_MSFILTER
+            )
+            | (SOL_IP | SOL_IPV6, libc::MCAST_BLOCK_SOURCE | libc::MCAST_UNBLOCK_SOURCE)
+    )
+}
+
+/// Whether the option can make a socket hear less than it did.
+pub(super) fn narrows(level: i32, name: i32) -> bool {
+    leaves(level, name)
+        || names_sources(level, name)
+        || matches!(
+            (level, name),
+            (SOL_IP, libc::IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL)
+        )
+}
+
+/// How a request names an interface. With neither, the routing table chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Via {
+    index: Option<u32>,
+    address: Option<IpAddr>,
+}
+
+impl Via {
+    fn new(index: Option<i32>, address: Option<&[u8]>) -> Self {
+        let address =
+            address.and_then(<[u8]>::first_chunk::<4>).map(|&address| Ipv4Addr::from(address));
+        Self {
+            index: index.filter(|&index| index > 0).map(|index| index as u32),
+            address: address.filter(|address| !address.is_unspecified()).map(IpAddr::V4),
+        }
+    }
+}
+
+struct Membership {
+    group: IpAddr,
+    via: Via,
+    published: Option<Slot<Group>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Multicast {
+    memberships: Vec<Membership>,
+    /// For IPv4 and for IPv6.
+    egress: [Via; 2],
+    /// Only the kernel knows which sources it wants.
+    pub(super) filters_sources: bool,
+}
+
+impl Multicast {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.memberships.is_empty()
+    }
+
+    pub(crate) fn start_afresh(&mut self) {
+        self.memberships
+            .iter_mut()
+            .for_each(|membership| std::mem::forget(membership.published.take()));
+    }
+
+    /// The interface and the source address that the program chose for sending.
+    pub(super) fn egress(&self, ipv4: bool) -> (Option<u32>, Option<IpAddr>) {
+        let via = self.egress[usize::from(!ipv4)];
+        (via.index, via.address)
+    }
+
+    /// The interfaces on which the socket has joined `group`.
+    pub(super) fn interfaces(&self, group: IpAddr, netlink: &mut Netlink) -> Vec<u32> {
+        let joined = self.memberships.iter().filter(|membership| membership.group == group);
+        let route = |via: Via| RouteQuery { source: via.address, ..RouteQuery::to(group) };
+        joined
+            .filter_map(|Membership { via, .. }| {
+                via.index.or_else(|| Some(netlink.route(&route(*via)).ok()?.interface))
+            })
+            .collect()
+    }
+}
+
+/// The group and the interface of a join or a leave that the kernel has accepted.
+fn parse_request(level: i32, name: i32, value: &[u8]) -> Option<(IpAddr, Via)> {
+    let int_at = |offset: usize| value.get(offset..).and_then(int);
+    match (level, name) {
+        // `group_req` and `group_source_req`
+        (_, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP | libc::MCAST_LEAVE_GROUP) => {
+            Some((Name::from_c(value.get(8..)?)?.ip.canonical(), Via::new(int_at(0), None)))
+        }
+        // `ipv6_mreq`
+        (SOL_IPV6, _) => {
+            Some((IpAddr::from(*value.first_chunk::<16>()?), Via::new(int_at(16), None)))
+        }
+        // `ip_mreq_source`, whose third word is the source
+        (_, libc::IP_ADD_SOURCE_MEMBERSHIP) => {
+            Some((IpAddr::from(*value.first_chunk::<4>()?), Via::new(None, value.get(4..))))
+        }
+        // `ip_mreq` and `ip_mreqn`
+        _ => Some((IpAddr::from(*value.first_chunk::<4>()?), Via::new(int_at(8), value.get(4..)))),
+    }
+}
+
+impl Stack {
+    pub(super) fn note_multicast_option(
+        &mut self,
+        id: SocketId,
+        (level, name): (i32, i32),
+        value: &[u8],
+    ) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let (fd, port, multicast) =
+            (socket.fd(), socket.local.map_or(0, |local| local.port()), &mut socket.multicast);
+        multicast.filters_sources |= names_sources(level, name);
+        match (level, name) {
+            (SOL_IP, libc::IP_MULTICAST_IF) if value.len() < 8 => {
+                multicast.egress[0] = Via::new(None, Some(value))
+            }
+            (SOL_IP, libc::IP_MULTICAST_IF) => {
+                multicast.egress[0] = Via::new(value.get(8..).and_then(int), value.get(4..))
+            }
+            (SOL_IPV6, libc::IPV6_MULTICAST_IF) => multicast.egress[1] = Via::new(int(value), None),
+            _ => {}
+        }
+        let Some((group, via)) = (joins(level, name) || leaves(level, name))
+            .then(|| parse_request(level, name, value))
+            .flatten()
+        else {
+            return;
+        };
+        let memberships = &mut multicast.memberships;
+        let same = memberships
+            .iter()
+            .position(|membership| (membership.group, membership.via) == (group, via));
+        if leaves(level, name) {
+            // A leave may name the interface in another way than the join did.
+            same.or_else(|| memberships.iter().position(|membership| membership.group == group))
+                .map(|index| memberships.remove(index));
+        } else if same.is_none() {
+            let published =
+                self.host.publisher().map(shunt_stats::Publisher::group).inspect(|slot| {
+                    slot.address.set(SocketAddr::new(group, port));
+                    slot.fd.set(fd.as_raw_fd() as u64);
+                });
+            memberships.push(Membership { group, via, published });
+        }
+        // A kernel that does not announce joins must still let this one hear its neighbours.
+        if self.network.as_ref().is_some_and(|network| !network.monitor.reports_membership()) {
+            self.sockets.ids().for_each(|id| self.refresh_destinations(id));
+        }
+    }
+}

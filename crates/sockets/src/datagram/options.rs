@@ -1,0 +1,188 @@
+//! The options of a UDP socket that the fast path acts on.
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use libc::SOL_SOCKET;
+use shunt_device::Protocol;
+use shunt_stats::Reason;
+use shunt_sys::{Result, option};
+
+use super::ancillary::Wanted;
+use super::multicast;
+use crate::address::{local_of, peer_of};
+use crate::control::is_timeout;
+use crate::socket::Socket;
+use crate::{SocketId, Stack};
+
+const SIOCGSTAMP: libc::c_ulong = 0x8906;
+const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
+/// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
+const TRANSMIT_STAMPS: i32 = 1 | 1 << 1 | 1 << 8 | 1 << 9 | 1 << 18;
+
+/// What a change of option calls for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effect {
+    Nothing,
+    /// Reading the options again.
+    Reading,
+    /// That, and having the kernel judge each destination again.
+    Sending,
+    /// That, and each source too.
+    Everything,
+    /// Forgetting the multicast flows, of which it may want fewer.
+    Narrowing,
+    /// Leaving the socket to the kernel.
+    Unserved,
+}
+
+fn effect_of(level: i32, name: i32) -> Effect {
+    use libc::*;
+    match (level, name) {
+        _ if multicast::joins(level, name) => Effect::Nothing,
+        _ if multicast::narrows(level, name) => Effect::Narrowing,
+        _ if is_timeout(level, name) => Effect::Reading,
+        (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE | SO_DEBUG)
+        | (SOL_SOCKET, SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
+        | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
+        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG)
+        // Whole datagrams are always a valid answer to a request for merged ones.
+        | (SOL_UDP, UDP_GRO) => Effect::Nothing,
+        (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
+        | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
+        | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR) => Effect::Reading,
+        (SOL_SOCKET, SO_MARK | SO_MAX_PACING_RATE)
+        | (SOL_IP, IP_TOS | IP_TTL | IP_MTU_DISCOVER | IP_MULTICAST_IF | IP_MULTICAST_TTL | IP_MULTICAST_LOOP)
+        | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
+        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP) => Effect::Sending,
+        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_INCOMING_CPU)
+        | (SOL_IPV6, IPV6_V6ONLY) => Effect::Everything,
+        _ => Effect::Unserved,
+    }
+}
+
+/// Whether another socket could be bound to its address and port.
+pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
+    [libc::SO_REUSEADDR, libc::SO_REUSEPORT]
+        .into_iter()
+        .any(|name| option::get(fd, SOL_SOCKET, name) != Ok(0))
+}
+
+/// What arriving datagrams depend on. Those for sending are read as each destination is resolved.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub(super) wanted: Wanted,
+    pub(super) family: u16,
+    pub(super) receive_buffer: usize,
+    pub(super) local: SocketAddr,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) bound_device: Option<u32>,
+}
+
+impl Options {
+    pub(super) fn read(socket: &Socket) -> Result<Self, Reason> {
+        let fd = socket.fd();
+        let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
+        if get(libc::SO_TIMESTAMPING) & TRANSMIT_STAMPS != 0 {
+            return Err(Reason::SocketOption);
+        }
+        Ok(Self {
+            wanted: Wanted::read(fd, socket.transport.ipv6),
+            family: socket.transport.family(),
+            receive_buffer: get(libc::SO_RCVBUF) as usize,
+            local: local_of(fd).ok_or(Reason::NotConnected)?,
+            peer: peer_of(fd),
+            bound_device: Some(get(libc::SO_BINDTOIFINDEX) as u32).filter(|&index| index != 0),
+        })
+    }
+}
+
+impl Stack {
+    fn is_udp(&self, id: SocketId) -> bool {
+        self.sockets.get(id).is_some_and(|socket| socket.transport.protocol == Protocol::Udp)
+    }
+
+    /// What has arrived so far must be judged by the old options.
+    pub(crate) fn before_datagram_option(&mut self, id: SocketId, (level, name): (i32, i32)) {
+        if self.datagram(id).is_some() {
+            match effect_of(level, name) {
+                Effect::Narrowing => self.unsteer(id, |flow| flow.key.local.0.is_multicast()),
+                Effect::Everything => self.relearn(id),
+                Effect::Unserved => self.hand_back(id, Reason::SocketOption),
+                Effect::Nothing | Effect::Reading | Effect::Sending => {}
+            }
+        }
+    }
+
+    /// The kernel has accepted an option.
+    pub(crate) fn after_datagram_option(
+        &mut self,
+        id: SocketId,
+        (level, name): (i32, i32),
+        value: &[u8],
+    ) {
+        if !self.is_udp(id) {
+            return;
+        }
+        self.note_multicast_option(id, (level, name), value);
+        let effect = effect_of(level, name);
+        if let Some(datagram) = self.datagram(id).filter(|_| effect == Effect::Sending) {
+            datagram.destinations.clear();
+        }
+        match effect {
+            Effect::Unserved if (level, name) == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {
+                self.bar(id, Reason::Filter)
+            }
+            Effect::Unserved => self.bar(id, Reason::SocketOption),
+            Effect::Reading | Effect::Everything => self.reread_datagram_options(id),
+            Effect::Nothing | Effect::Narrowing | Effect::Sending => {}
+        }
+    }
+
+    pub(crate) fn reread_datagram_options(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.is_adopted()) else {
+            return;
+        };
+        socket.read_blocking();
+        match (Options::read(socket), socket.datagram()) {
+            (Ok(options), Some(datagram)) => {
+                datagram.options = options;
+                socket.local = Some(options.local);
+                socket.publish_names();
+            }
+            (Err(reason), _) => self.hand_back(id, reason),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn get_datagram_option<'a>(
+        &mut self,
+        id: SocketId,
+        option: (i32, i32),
+        kernel: impl FnOnce() -> Result<&'a mut [u8]>,
+    ) -> Result<()> {
+        if option == (SOL_SOCKET, libc::SO_GET_FILTER) {
+            self.unsteer(id, |flow| flow.key.local.0.is_multicast());
+        }
+        let result = kernel().map(drop);
+        if option == (SOL_SOCKET, libc::SO_ERROR)
+            && let Some(socket) = self.sockets.get_mut(id)
+        {
+            let fd = socket.fd();
+            socket.datagram().into_iter().for_each(|datagram| datagram.recheck_kernel(fd));
+        }
+        result
+    }
+
+    pub(crate) fn query_datagram(&mut self, id: SocketId, request: libc::c_ulong) -> Option<i32> {
+        match request {
+            libc::FIONREAD => self.next_queued_len(id).map(i32::from),
+            // These ask when the last datagram arrived, which only the kernel remembers.
+            SIOCGSTAMP | SIOCGSTAMPNS if self.is_udp(id) => {
+                self.bar(id, Reason::UnusualCall);
+                None
+            }
+            _ => None,
+        }
+    }
+}

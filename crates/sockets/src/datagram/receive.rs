@@ -1,0 +1,244 @@
+//! Receiving datagrams from the rings and from the kernel, in the order of their arrival.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use shunt_device::Device;
+use shunt_ring::{Packet, UDP_HEADER_LEN};
+use shunt_sys::{Clock, Errno, Result, raw, realtime_nanos};
+
+use super::Datagram;
+use super::ancillary::Context;
+use super::queue::Arrival;
+use super::steering::peek;
+use crate::address::Name;
+use crate::interest::{FAILED, READABLE};
+use crate::poll::{Input, Reader};
+use crate::socket::Path;
+use crate::{Direction, Inbox, Progress, SocketId, Stack};
+
+const SIOCGSTAMPNS: usize = 0x8907;
+
+impl Datagram {
+    /// Takes one packet, and returns the events that the socket gains by it.
+    #[inline(always)]
+    pub(crate) fn input(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        input: &mut Input<'_, '_, '_>,
+        counters: &shunt_stats::Socket,
+    ) -> u32 {
+        if self.steering.has_groups && !self.steering.accepts(packet) {
+            return 0;
+        }
+        let payload = packet.transport.get(UDP_HEADER_LEN..).unwrap_or_default();
+        let is_next =
+            self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty();
+        match input.reader.as_deref_mut() {
+            Some(reader)
+                if reader.id == id
+                    && is_next
+                    && packet.frame.segment_size == 0
+                    && !input.tripwire.tripped() =>
+            {
+                let source = Name {
+                    ip: packet.source,
+                    scope: input.interface,
+                    port: packet.source_port,
+                    family: self.options.family,
+                };
+                reader.served = Some(hand_over(reader.inbox, [payload, &[]], source, |_| {}));
+                0
+            }
+            _ => self.enqueue(packet, payload, input, counters),
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue(
+        &mut self,
+        packet: &Packet<'_>,
+        payload: &[u8],
+        input: &Input<'_, '_, '_>,
+        counters: &shunt_stats::Socket,
+    ) -> u32 {
+        let mut push = |payload: &[u8]| {
+            let arrival = Arrival {
+                source: packet.source,
+                destination: packet.destination,
+                system_time: packet.frame.system_time,
+                polled_at: input.now,
+                hardware_time: packet.frame.hardware_time,
+                len: payload.len() as u16,
+                source_port: packet.source_port,
+                port: input.port as u16,
+                hop_limit: packet.hop_limit(),
+                traffic_class: packet.traffic_class(),
+            };
+            let queued = self.queue.push(arrival, payload, self.options.receive_buffer);
+            counters.drops_buffer_full.add((!queued).into());
+            queued
+        };
+        let queued = match usize::from(packet.frame.segment_size) {
+            size if size == 0 || size >= payload.len() => push(payload),
+            size => payload.chunks(size).fold(false, |any, piece| push(piece) | any),
+        };
+        counters.rx_queue_max_bytes.raise(self.queue.bytes() as u64);
+        if queued { READABLE } else { 0 }
+    }
+
+    /// Whether the kernel's socket has what the program must see next.
+    fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
+        let Some((arrival, _)) = self.queue.front() else { return Ok(true) };
+        if self.kernel_events & FAILED != 0 || self.steering.kernel_is_older {
+            return Ok(true);
+        }
+        match peek(fd, &mut []) {
+            Ok(peeked) => Ok(peeked
+                .system_time
+                .or_else(|| last_kernel_stamp(fd))
+                .is_none_or(|stamp| stamp <= system_nanos(arrival))),
+            Err(Errno::AGAIN) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// Gives a call its datagram, and returns the call's result.
+#[inline(always)]
+fn hand_over(
+    inbox: &mut Inbox<'_>,
+    payload: [&[u8]; 2],
+    source: Name,
+    controls: impl FnOnce(&mut crate::inbox::Controls<'_>),
+) -> usize {
+    let (len, room) = (payload[0].len() + payload[1].len(), inbox.pieces.remaining);
+    payload.into_iter().for_each(|piece| inbox.put(piece));
+    inbox.put_source(|| Some(source));
+    inbox.put_details(if len > room { libc::MSG_TRUNC } else { 0 }, controls);
+    if inbox.has(libc::MSG_TRUNC) { len } else { len.min(room) }
+}
+
+impl Stack {
+    #[inline(always)]
+    pub(crate) fn receive_datagram(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        if self.datagram(id).is_some_and(|datagram| datagram.queue.is_empty())
+            || self.tripwire.tripped()
+        {
+            let direct = !inbox.has(libc::MSG_PEEK);
+            let mut reader = Reader { id, inbox, served: None };
+            self.poll_for(Some(&mut reader).filter(|_| direct));
+            if let (Some(len), Some(socket)) = (reader.served, self.sockets.get(id)) {
+                return socket.done(Direction::Receive, Ok(len));
+            }
+        }
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        match socket.datagram() {
+            Some(datagram) if datagram.kernel_events != 0 => self.receive_from_either(id, inbox),
+            Some(datagram) if !datagram.queue.is_empty() => self.receive_queued(id, inbox),
+            Some(_) => socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT)),
+            None => Progress::Kernel,
+        }
+    }
+
+    #[inline(never)]
+    fn receive_queued(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        let Path::Datagram(datagram) = &mut socket.path else { return Progress::Kernel };
+        let Some((arrival, payload)) = datagram.queue.front() else {
+            return socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT));
+        };
+        let (options, mut port) =
+            (&datagram.options, Self::port(&mut self.ports, arrival.port.into()));
+        let interface = port.as_ref().map_or(0, |port| port.ring.link().index);
+        let source = Name {
+            ip: arrival.source,
+            scope: interface,
+            port: arrival.source_port,
+            family: options.family,
+        };
+        let len = hand_over(inbox, payload, source, |controls| {
+            if !options.wanted.is_empty() {
+                let stamped = port.as_mut().filter(|_| options.wanted.hardware_stamp());
+                let context = Context {
+                    interface,
+                    reply_from: datagram.steering.reply_from(arrival),
+                    local_port: options.local.port(),
+                    system_nanos: system_nanos(arrival),
+                    hardware_nanos: stamped
+                        .and_then(|port| port.ring.device().hardware_nanos(arrival.hardware_time)),
+                };
+                options.wanted.fill(controls, arrival, &context);
+            }
+        });
+        if !inbox.has(libc::MSG_PEEK) {
+            datagram.queue.pop();
+        }
+        socket.done(Direction::Receive, Ok(len))
+    }
+
+    /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
+    #[cold]
+    fn receive_from_either(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        self.poll();
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        let fd = socket.fd();
+        let Some(datagram) = socket.datagram() else { return Progress::Kernel };
+        if inbox.follows_others && datagram.kernel_events & FAILED != 0 {
+            return Progress::Done(Err(Errno::AGAIN));
+        }
+        // Any peek may be the one that is told of an error.
+        let result = datagram.kernel_is_next(fd).and_then(|kernel_is_next| {
+            if !kernel_is_next {
+                return Err(Errno::AGAIN);
+            }
+            self.learn_from_kernel(id)?;
+            inbox.receive_from_kernel(fd)
+        });
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        socket.datagram().into_iter().for_each(|datagram| datagram.recheck_kernel(fd));
+        if result == Err(Errno::AGAIN) {
+            return self.receive_queued(id, inbox);
+        }
+        socket.count_kernel(Direction::Receive, result, 1);
+        self.note_kernel_message(id);
+        Progress::Done(result)
+    }
+
+    /// The length of the next datagram, if a ring brought it.
+    pub(super) fn next_queued_len(&mut self, id: SocketId) -> Option<u16> {
+        let fd = self.sockets.get(id)?.fd();
+        let datagram = self.datagram(id)?;
+        // An error is not a datagram, and a peek would consume it.
+        let kernel_first =
+            datagram.kernel_events == READABLE && datagram.kernel_is_next(fd) == Ok(true);
+        datagram.queue.front().filter(|_| !kernel_first).map(|(arrival, _)| arrival.len)
+    }
+}
+
+fn system_nanos(arrival: &Arrival) -> u64 {
+    match arrival.system_time {
+        0 => {
+            realtime_nanos().saturating_sub(Clock::exact().saturating_sub(arrival.polled_at) * 1000)
+        }
+        known => known,
+    }
+}
+
+/// Has the kernel note when each datagram arrives, which asking for the last one's time does.
+pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
+    last_kernel_stamp(fd);
+}
+
+fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
+    let mut time = [0_u64; 2];
+    // SAFETY: the kernel writes one `timespec`.
+    unsafe {
+        raw::syscall(
+            libc::SYS_ioctl,
+            [fd.as_raw_fd() as usize, SIOCGSTAMPNS, time.as_mut_ptr() as usize],
+        )
+    }
+    .ok()?;
+    Some(time[0] * 1_000_000_000 + time[1])
+}

@@ -1,0 +1,217 @@
+//! Where a receive call wants its data, its sender's address and its control messages.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+use libc::{cmsghdr, iovec, msghdr, sockaddr, socklen_t};
+use shunt_sys::{Result, raw};
+
+use crate::address::Name;
+use crate::pieces::Pieces;
+
+/// The flags that the fast path serves, or that mean nothing to a receive.
+const SERVED_FLAGS: i32 = libc::MSG_PEEK
+    | libc::MSG_TRUNC
+    | libc::MSG_DONTWAIT
+    | libc::MSG_WAITALL
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_CMSG_CLOEXEC;
+
+/// The arguments of one receive call, and how far it has come.
+#[derive(Debug)]
+pub struct Inbox<'a> {
+    pub(crate) pieces: Pieces<'a>,
+    pub(crate) flags: i32,
+    /// The bytes that satisfy a stream's reader.
+    pub(crate) goal: usize,
+    /// The bytes that a peek has copied, which do not move the position.
+    pub(crate) peeked: usize,
+    /// Earlier messages of a batch are in hand, so a pending error must wait for the next call.
+    pub(crate) follows_others: bool,
+    name: *mut u8,
+    name_len: *mut socklen_t,
+    header: *mut msghdr,
+}
+
+impl<'a> Inbox<'a> {
+    #[inline(always)]
+    fn of(pieces: Pieces<'a>, flags: i32) -> Self {
+        let (name, name_len, header) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        Self { pieces, flags, goal: 0, peeked: 0, follows_others: false, name, name_len, header }
+    }
+
+    /// # Safety
+    /// As for recv(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn new(buffer: *mut c_void, len: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the buffer.
+        Self::of(unsafe { Pieces::one(buffer.cast(), len) }, flags)
+    }
+
+    /// # Safety
+    /// As for readv(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the vectors.
+        Self::of(unsafe { Pieces::many(vectors, count) }, flags)
+    }
+
+    /// # Safety
+    /// As for recvmsg(2), while the value lives; `header` is not null.
+    #[inline]
+    pub unsafe fn from_message(header: *mut msghdr, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the header and all that it points at.
+        unsafe {
+            let inbox = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
+            Self {
+                header,
+                ..inbox.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
+            }
+        }
+    }
+
+    /// Also asks for the sender's address.
+    ///
+    /// # Safety
+    /// As for recvfrom(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn with_source(mut self, name: *mut sockaddr, len: *mut socklen_t) -> Self {
+        if !name.is_null() {
+            // SAFETY: the caller vouches for the length.
+            self.pieces.invalid |= unsafe { len.as_ref() }.is_none_or(|&len| (len as i32) < 0);
+            (self.name, self.name_len) = (name.cast(), len);
+        }
+        self
+    }
+
+    /// Marks this as a later message of a batch.
+    pub fn following_others(self, follows_others: bool) -> Self {
+        Self { follows_others, ..self }
+    }
+
+    /// Whether its buffers are valid and hold nothing.
+    pub fn has_no_room(&self) -> bool {
+        self.pieces.remaining == 0 && !self.pieces.invalid
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_unusual(&self) -> bool {
+        self.pieces.invalid | (self.flags & !SERVED_FLAGS != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flag: i32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// Copies as much of `bytes` as there is room for. The call must not be unusual.
+    #[inline(always)]
+    pub(crate) fn put(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() && self.pieces.remaining != 0 {
+            let (to, len) = self.pieces.advance(bytes.len());
+            // SAFETY: the constructor's caller vouched for the piece, which is not Shunt's memory.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, len) };
+            bytes = &bytes[len..];
+        }
+    }
+
+    /// Reports the sender, if asked to. A stream has none.
+    #[inline(always)]
+    pub(crate) fn put_source(&mut self, source: impl FnOnce() -> Option<Name>) {
+        if self.name.is_null() {
+            return;
+        }
+        let (bytes, len) = source().map_or(([0; _], 0), Name::to_c);
+        // SAFETY: the constructor's caller vouched for the length, and for that many bytes.
+        unsafe {
+            let room = self.name_len.replace(len as socklen_t) as usize;
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.name, len.min(room));
+        }
+    }
+
+    /// Reports the message's flags, and the control messages that `fill` adds.
+    #[inline(always)]
+    pub(crate) fn put_details(&mut self, flags: i32, fill: impl FnOnce(&mut Controls<'_>)) {
+        // SAFETY: the constructor's caller vouched for the header.
+        let Some(header) = (unsafe { self.header.as_mut() }) else { return };
+        let room = std::mem::take(&mut header.msg_controllen);
+        header.msg_flags = flags | self.flags & libc::MSG_CMSG_CLOEXEC;
+        fill(&mut Controls { room: if header.msg_control.is_null() { 0 } else { room }, header });
+    }
+
+    /// Receives from the kernel into what room is left, without blocking.
+    pub(crate) fn receive_from_kernel(&mut self, fd: BorrowedFd<'_>) -> Result<usize> {
+        let mut vectors = self.pieces.vectors();
+        // SAFETY: all zeros is a valid header. The constructor's caller vouched for every pointer.
+        unsafe {
+            let mut message: msghdr = self.header.as_ref().copied().unwrap_or(std::mem::zeroed());
+            (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
+            (message.msg_name, message.msg_namelen) =
+                (self.name.cast(), self.name_len.as_ref().copied().unwrap_or(0));
+            let flags = (self.flags | libc::MSG_DONTWAIT) as usize;
+            let len = raw::syscall(
+                libc::SYS_recvmsg,
+                [fd.as_raw_fd() as usize, &raw mut message as usize, flags],
+            )?;
+            if let Some(header) = self.header.as_mut() {
+                (header.msg_controllen, header.msg_flags) =
+                    (message.msg_controllen, message.msg_flags);
+            }
+            if !self.name.is_null() {
+                *self.name_len = message.msg_namelen;
+            }
+            Ok(len)
+        }
+    }
+}
+
+/// A message's control buffer, filled as the kernel's `put_cmsg` does.
+pub(crate) struct Controls<'a> {
+    header: &'a mut msghdr,
+    room: usize,
+}
+
+impl Controls<'_> {
+    pub(crate) fn add(&mut self, level: i32, kind: i32, value: &[u8]) {
+        const HEADER_LEN: usize = size_of::<cmsghdr>();
+        let (used, whole) = (self.header.msg_controllen, HEADER_LEN + value.len());
+        let len = whole.min(self.room - used);
+        if len < whole {
+            self.header.msg_flags |= libc::MSG_CTRUNC;
+        }
+        if len < HEADER_LEN {
+            return;
+        }
+        // SAFETY: `len` bytes from `used` lie within the buffer that the caller vouched for.
+        unsafe {
+            let at = self.header.msg_control.cast::<u8>().add(used);
+            at.cast::<cmsghdr>().write_unaligned(cmsghdr {
+                cmsg_len: len,
+                cmsg_level: level,
+                cmsg_type: kind,
+            });
+            ptr::copy_nonoverlapping(value.as_ptr(), at.add(HEADER_LEN), len - HEADER_LEN);
+        }
+        self.header.msg_controllen =
+            self.room.min(used + whole.next_multiple_of(size_of::<usize>()));
+    }
+}
+
+/// The level, kind and value of each control message in `buffer`; `None` where one is broken.
+pub(crate) fn control_messages(
+    mut buffer: &[u8],
+) -> impl Iterator<Item = Option<(i32, i32, &[u8])>> {
+    const HEADER_LEN: usize = size_of::<cmsghdr>();
+    std::iter::from_fn(move || {
+        let (len, rest) = buffer.first_chunk::<HEADER_LEN>()?.split_first_chunk()?;
+        let (len, int) = (usize::from_ne_bytes(*len), |at: usize| {
+            i32::from_ne_bytes([0, 1, 2, 3].map(|i| rest[at + i]))
+        });
+        let message = buffer.get(HEADER_LEN..len).map(|value| (int(0), int(4), value));
+        buffer = message
+            .and_then(|_| buffer.get(len.next_multiple_of(size_of::<usize>())..))
+            .unwrap_or_default();
+        Some(message)
+    })
+}

@@ -1,0 +1,266 @@
+//! A socket's entries in epoll sets, and the lists of those that are ready.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use shunt_stats::Reason;
+use shunt_sys::{Errno, Result, raw};
+
+use crate::socket::Socket;
+use crate::{EpollSet, SocketId, Stack};
+
+pub(crate) const READABLE: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+pub(crate) const WRITABLE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+pub(crate) const FAILED: u32 = (libc::EPOLLERR | libc::EPOLLHUP) as u32;
+const EDGE: u32 = libc::EPOLLET as u32;
+const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+/// Their rules are left to the kernel.
+const UNUSUAL: u32 = (libc::EPOLLEXCLUSIVE | libc::EPOLLWAKEUP) as u32;
+
+/// One entry, which the kernel keys by the socket and the descriptor that it was added with.
+#[derive(Debug)]
+pub(crate) struct Interest {
+    pub(crate) set: &'static EpollSet,
+    pub(crate) fd: RawFd,
+    events: u32,
+    data: u64,
+    /// Tells it from an earlier entry that a ready list may still name.
+    serial: u32,
+    queued: bool,
+    /// A one-shot entry that Shunt reported. The kernel cannot be given one in that state, so it
+    /// stays out of the kernel's set until it is armed again.
+    spent: bool,
+}
+
+impl Interest {
+    /// Whether it may have fired in the kernel, which does not say.
+    pub(crate) fn is_inscrutable(&self) -> bool {
+        self.events & ONE_SHOT != 0 && !self.spent
+    }
+
+    pub(crate) fn is_unusual(&self) -> bool {
+        self.events & UNUSUAL != 0
+    }
+
+    fn tell_kernel(&self, operation: i32) -> Result<usize> {
+        let event = epoll_event { events: self.events, u64: self.data };
+        let arguments = [
+            self.set.fd() as usize,
+            operation as usize,
+            self.fd as usize,
+            &raw const event as usize,
+        ];
+        // SAFETY: the kernel only reads the event.
+        unsafe { raw::syscall(libc::SYS_epoll_ctl, arguments) }
+    }
+}
+
+/// For each set, the adopted members that may be ready.
+#[derive(Debug, Default)]
+pub(crate) struct ReadyLists {
+    lists: Vec<VecDeque<(SocketId, u32)>>,
+    serial: u32,
+}
+
+impl ReadyLists {
+    #[inline]
+    fn of(&mut self, set: &EpollSet) -> &mut VecDeque<(SocketId, u32)> {
+        if set.index() >= self.lists.len() {
+            self.lists.resize_with(set.index() + 1, VecDeque::new);
+        }
+        &mut self.lists[set.index()]
+    }
+
+    #[inline]
+    fn offer(&mut self, id: SocketId, interest: &mut Interest, events: u32) {
+        if (interest.events | FAILED) & events != 0 && !interest.queued && !interest.spent {
+            interest.queued = true;
+            self.of(interest.set).push_back((id, interest.serial));
+            interest.set.wake();
+        }
+    }
+
+    pub(crate) fn renumber(&mut self, interest: &mut Interest) {
+        self.serial = self.serial.wrapping_add(1);
+        interest.serial = self.serial;
+    }
+}
+
+impl Socket {
+    /// Tells its sets and its sleepers that it has gained `events`.
+    #[inline(always)]
+    pub(crate) fn notify(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
+        self.interests.iter_mut().for_each(|interest| ready.offer(id, interest, events));
+        self.notify_sleepers(events);
+    }
+
+    #[inline(always)]
+    pub(crate) fn notify_sleepers(&self, events: u32) {
+        self.sleepers
+            .iter()
+            .filter(|(_, wanted)| (wanted | FAILED) & events != 0)
+            .for_each(|(waker, _)| waker.wake());
+    }
+
+    /// Takes it out of the kernel's sets, all or none.
+    pub(crate) fn leave_kernel_sets(&self) -> Result<()> {
+        let entered = || self.interests.iter().filter(|interest| !interest.spent);
+        for (removed, interest) in entered().enumerate() {
+            if let Err(error) = interest.tell_kernel(EPOLL_CTL_DEL) {
+                entered()
+                    .take(removed)
+                    .for_each(|interest| _ = interest.tell_kernel(EPOLL_CTL_ADD));
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn rejoin_kernel_sets(&mut self) {
+        for interest in self.interests.iter_mut().filter(|interest| !interest.spent) {
+            interest.queued = false;
+            if let Err(error) = interest.tell_kernel(EPOLL_CTL_ADD) {
+                tracing::error!(
+                    "cannot return descriptor {} to its epoll set: {error}",
+                    interest.fd
+                );
+            }
+        }
+    }
+}
+
+impl Stack {
+    /// Serves `epoll_ctl`. `set` is `None` if Shunt does not track it.
+    pub fn change_interest(
+        &mut self,
+        id: SocketId,
+        set: Option<&'static EpollSet>,
+        operation: i32,
+        fd: RawFd,
+        event: Option<epoll_event>,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let known = matches!(
+            (operation, event),
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(_)) | (EPOLL_CTL_DEL, _)
+        );
+        let Some(set) = set.filter(|_| known) else {
+            self.hand_back(id, Reason::Epoll);
+            return kernel().inspect(|_| self.bar(id, Reason::Epoll));
+        };
+        let (events, data) = event.map_or((0, 0), |event| (event.events, event.u64));
+        set.note_socket();
+        if operation != EPOLL_CTL_DEL
+            && (events & UNUSUAL != 0 || set.has_kernel_waiters() || !set.is_private())
+        {
+            self.hand_back(id, Reason::Epoll);
+        }
+        let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
+        let adopted = socket.is_adopted();
+        let mut index = socket
+            .interests
+            .iter()
+            .position(|interest| ptr::eq(interest.set, set) && interest.fd == fd);
+        let spent = index.is_some_and(|index| socket.interests[index].spent);
+        match (operation, index) {
+            _ if !adopted && !spent => _ = kernel()?,
+            (EPOLL_CTL_ADD, Some(_)) => return Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => return Err(Errno::NOENT),
+            _ => {}
+        }
+        if operation == EPOLL_CTL_DEL {
+            let removed = index.map(|index| socket.interests.swap_remove(index));
+            let list = self.ready.of(set);
+            list.pop_back_if(|last| removed.is_some_and(|removed| *last == (id, removed.serial)));
+            return Ok(0);
+        }
+        socket.candidacy.seen_waiting = true;
+        let ready = socket.readiness().unwrap_or(0);
+        let index = *index.get_or_insert_with(|| {
+            let mut interest =
+                Interest { set, fd, events, data, serial: 0, queued: false, spent: false };
+            self.ready.renumber(&mut interest);
+            socket.interests.push(interest);
+            socket.interests.len() - 1
+        });
+        let interest = &mut socket.interests[index];
+        (interest.events, interest.data, interest.spent) = (events, data, false);
+        if adopted {
+            set.note_stack(self.index);
+            self.ready.offer(id, interest, ready);
+        } else if spent {
+            interest.tell_kernel(EPOLL_CTL_ADD)?;
+        }
+        Ok(0)
+    }
+
+    /// Takes the events of `set`'s members in this stack.
+    #[inline]
+    pub fn collect(&mut self, set: &EpollSet, events: &mut [MaybeUninit<epoll_event>]) -> usize {
+        let (list, mut count) = (self.ready.of(set), 0);
+        // Level-triggered members go round to the back, and must not be met twice.
+        for _ in 0..list.len() {
+            let Some(slot) = events.get_mut(count) else { break };
+            let Some((id, serial)) = list.pop_front() else { break };
+            let Some(socket) = self.sockets.get_mut(id) else { continue };
+            let ready = socket.readiness().unwrap_or(0);
+            let Some(interest) = socket
+                .interests
+                .iter_mut()
+                .find(|interest| interest.serial == serial && interest.queued)
+            else {
+                continue;
+            };
+            let ready = ready & (interest.events | FAILED);
+            interest.queued = ready != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
+            if interest.queued {
+                list.push_back((id, serial));
+            }
+            if ready != 0 {
+                interest.spent = interest.events & ONE_SHOT != 0;
+                slot.write(epoll_event { events: ready, u64: interest.data });
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// How many of `set`'s members in this stack may be ready.
+    pub fn count_ready(&mut self, set: &EpollSet) -> usize {
+        self.poll();
+        self.ready.of(set).len()
+    }
+
+    /// The last descriptor of `set` is closing.
+    pub fn forget_set(&mut self, set: &EpollSet) {
+        for id in self.sockets.ids() {
+            let shared = |socket: &Socket| {
+                socket.interests.iter().any(|interest| ptr::eq(interest.set, set))
+                    && !set.is_private()
+            };
+            if self.sockets.get(id).is_some_and(shared) {
+                // The set lives on in another process, with this socket in it.
+                self.bar(id, Reason::Epoll);
+            }
+            if let Some(socket) = self.sockets.get_mut(id) {
+                socket.interests.retain(|interest| !ptr::eq(interest.set, set));
+            }
+        }
+        *self.ready.of(set) = VecDeque::new();
+    }
+
+    /// Starts serving a newly adopted socket's entries. An edge that the kernel had yet to report
+    /// cannot be told from one that it had, so whatever is ready is reported again.
+    pub(crate) fn take_over_interests(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        for interest in &mut socket.interests {
+            interest.set.note_stack(self.index);
+            self.ready.renumber(interest);
+        }
+        let ready = socket.readiness().unwrap_or(0);
+        socket.notify(id, ready, &mut self.ready);
+    }
+}

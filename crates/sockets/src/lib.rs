@@ -1,0 +1,57 @@
+//! What a TCP or UDP socket does, and when it is adopted or handed back.
+//!
+//! A [`Stack`] holds sockets and one ring for each interface that they use, under its caller's lock.
+//!
+//! - Every socket is a real kernel socket. An adopted one is in no kernel epoll set.
+//! - No method waits for the network: one that would says so, and the caller waits.
+//! - Nothing is sent or handed back while a received frame is on loan. Such work goes on the
+//!   agenda, which is settled before the method returns.
+//! - A socket is adopted only when everything that its hand-back needs is at hand.
+
+mod address;
+mod adoption;
+mod agenda;
+mod control;
+mod datagram;
+mod epoll_set;
+mod host;
+mod inbox;
+mod interest;
+mod network;
+mod outbox;
+mod pieces;
+mod poll;
+mod privileges;
+mod replay;
+mod rings;
+mod share;
+mod sleep;
+mod socket;
+mod stack;
+mod stream;
+mod survey;
+mod transfer;
+mod upkeep;
+mod watch;
+
+pub use address::Addressee;
+pub use adoption::{Adoption, Occasion};
+pub use epoll_set::{EpollSet, SetHold};
+pub use host::{Host, HostHold, STACK_LIMIT};
+pub use inbox::Inbox;
+pub use outbox::Outbox;
+pub use privileges::NEEDED_CAPABILITIES;
+pub use rings::OpenedRing;
+pub use share::{OwnedElsewhere, Sharing};
+pub use sleep::{SleepList, Waker, poll_now};
+pub use socket::{Origin, SocketId, Transport};
+pub use stack::Stack;
+pub use stream::FileRange;
+pub use transfer::{Direction, KernelCall, Progress, Ticket, Transfer};
+
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+
+/// Times and spans are microseconds of `CLOCK_MONOTONIC`.
+const MILLISECOND: u64 = 1_000;
+const SECOND: u64 = 1_000_000;
+const NEVER: u64 = u64::MAX;

@@ -1,0 +1,149 @@
+//! What a send call offers: its data, its destination and its control messages.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::slice;
+
+use libc::{iovec, msghdr, sockaddr, socklen_t};
+use shunt_sys::{Result, raw};
+
+use crate::address::Addressee;
+use crate::inbox::control_messages;
+use crate::pieces::Pieces;
+
+/// libvma's flag for a send that warms the path and puts nothing on the wire.
+pub(crate) const MSG_DUMMY: i32 = 0x400;
+/// The flags that the fast path serves, or that change nothing on the wire.
+const SERVED_FLAGS: i32 =
+    libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_CONFIRM | libc::MSG_EOR;
+
+/// The arguments of one send call, and how far it has come.
+#[derive(Debug)]
+pub struct Outbox<'a> {
+    pub(crate) pieces: Pieces<'a>,
+    pub(crate) flags: i32,
+    pub(crate) to: Addressee<'a>,
+    pub(crate) control: &'a [u8],
+}
+
+impl<'a> Outbox<'a> {
+    /// # Safety
+    /// As for send(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn new(buffer: *const c_void, len: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the buffer, which an outbox only reads.
+        Self {
+            pieces: unsafe { Pieces::one(buffer.cast_mut().cast(), len) },
+            flags,
+            to: Addressee::NONE,
+            control: &[],
+        }
+    }
+
+    /// # Safety
+    /// As for writev(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the vectors.
+        Self {
+            pieces: unsafe { Pieces::many(vectors, count) },
+            flags,
+            to: Addressee::NONE,
+            control: &[],
+        }
+    }
+
+    /// # Safety
+    /// As for sendmsg(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_message(header: &msghdr, flags: i32) -> Self {
+        // SAFETY: the caller vouches for all that the header points at.
+        unsafe {
+            let mut outbox = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
+            if header.msg_namelen != 0 {
+                outbox = outbox.with_destination(header.msg_name.cast(), header.msg_namelen);
+            }
+            if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
+                outbox.pieces.invalid |= header.msg_controllen != 0;
+            } else {
+                outbox.control =
+                    slice::from_raw_parts(header.msg_control.cast(), header.msg_controllen);
+            }
+            outbox
+        }
+    }
+
+    /// Names the receiver.
+    ///
+    /// # Safety
+    /// As for sendto(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn with_destination(mut self, address: *const sockaddr, len: socklen_t) -> Self {
+        // SAFETY: the caller vouches for the address.
+        self.to = unsafe { Addressee::new(address, len) };
+        self
+    }
+
+    /// The bytes that are left to send.
+    pub fn len(&self) -> usize {
+        self.pieces.remaining
+    }
+
+    /// Whether its buffers are valid and hold nothing.
+    pub fn is_empty(&self) -> bool {
+        self.pieces.remaining == 0 && !self.pieces.invalid
+    }
+
+    /// The descriptors that it passes with `SCM_RIGHTS`.
+    pub fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
+        control_messages(self.control)
+            .flatten()
+            .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
+            .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))
+    }
+
+    /// Whether it has anything that the fast path does not serve, `also_served` flags aside.
+    #[inline(always)]
+    pub(crate) fn is_unusual(&self, also_served: i32) -> bool {
+        self.pieces.invalid | (self.flags & !(SERVED_FLAGS | also_served) != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flag: i32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// All that is left, if it is in one piece. The call must not be unusual.
+    #[inline(always)]
+    pub(crate) fn contiguous(&self) -> Option<&'a [u8]> {
+        let mut rest = Self { pieces: self.pieces, ..*self };
+        Some(rest.take(usize::MAX)).filter(|_| rest.len() == 0)
+    }
+
+    /// The next contiguous bytes, `limit` at most. The call must not be unusual.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, limit: usize) -> &'a [u8] {
+        match self.pieces.advance(limit) {
+            (_, 0) => &[],
+            // SAFETY: the constructor's caller vouched for the piece.
+            (start, len) => unsafe { slice::from_raw_parts(start, len) },
+        }
+    }
+
+    /// Gives the kernel what is left, without blocking.
+    pub(crate) fn send_to_kernel(&self, fd: BorrowedFd<'_>, extra_flags: i32) -> Result<usize> {
+        let (mut vectors, (name, name_len)) = (self.pieces.vectors(), self.to.as_raw());
+        // SAFETY: all zeros is a valid header. The constructor's caller vouched for every pointer.
+        unsafe {
+            let mut message: msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
+            (message.msg_name, message.msg_namelen) =
+                (name.cast_mut().cast(), name_len as socklen_t);
+            let flags = (self.flags | extra_flags | libc::MSG_DONTWAIT) as usize;
+            raw::syscall(
+                libc::SYS_sendmsg,
+                [fd.as_raw_fd() as usize, &raw const message as usize, flags],
+            )
+        }
+    }
+}

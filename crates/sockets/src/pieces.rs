@@ -1,0 +1,101 @@
+//! A position in a program's buffer, or in its list of buffers.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use libc::iovec;
+
+/// The kernel moves at most this much in one call (`MAX_RW_COUNT`).
+pub(crate) const LONGEST_TRANSFER: usize = 0x7fff_f000;
+/// Nothing is ever mapped here, so such a pointer is a null one with an offset.
+const FIRST_PAGE: usize = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pieces<'a> {
+    current: *mut u8,
+    current_len: usize,
+    later: &'a [iovec],
+    /// The bytes from the position on.
+    pub(crate) remaining: usize,
+    /// The bytes before it.
+    pub(crate) done: usize,
+    /// The kernel would refuse these buffers, or cut them short.
+    pub(crate) invalid: bool,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+#[inline(always)]
+fn is_invalid(start: *const u8, len: usize) -> bool {
+    len > LONGEST_TRANSFER
+        || (start.addr().wrapping_sub(FIRST_PAGE) > isize::MAX as usize && len != 0)
+}
+
+impl<'a> Pieces<'a> {
+    /// # Safety
+    /// Unless it is plainly invalid, the range stays accessible for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn one(start: *mut u8, len: usize) -> Self {
+        let invalid = is_invalid(start, len);
+        Self {
+            current: start,
+            current_len: len,
+            later: &[],
+            remaining: len,
+            done: 0,
+            invalid,
+            memory: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// Unless they are plainly invalid, the list and each of its ranges stay accessible for `'a`.
+    #[inline]
+    pub(crate) unsafe fn many(vectors: *const iovec, count: usize) -> Self {
+        // SAFETY: an empty range is always accessible.
+        let empty = unsafe { Self::one(ptr::null_mut(), 0) };
+        if count == 0 {
+            return empty;
+        }
+        if count > libc::UIO_MAXIOV as usize || is_invalid(vectors.cast(), count) {
+            return Self { invalid: true, ..empty };
+        }
+        // SAFETY: the caller vouches for the list.
+        let later = unsafe { std::slice::from_raw_parts(vectors, count) };
+        let remaining =
+            later.iter().fold(0_usize, |sum, vector| sum.saturating_add(vector.iov_len));
+        let invalid = remaining > LONGEST_TRANSFER
+            || later.iter().any(|vector| is_invalid(vector.iov_base.cast(), vector.iov_len));
+        Self { later, remaining, invalid, ..empty }
+    }
+
+    /// Moves past up to `limit` contiguous bytes and returns them; none only at the end.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, limit: usize) -> (*mut u8, usize) {
+        while self.current_len == 0
+            && let Some((next, later)) = self.later.split_first()
+        {
+            (self.current, self.current_len, self.later) =
+                (next.iov_base.cast(), next.iov_len, later);
+        }
+        let (start, len) = (self.current, self.current_len.min(limit));
+        self.current = start.wrapping_add(len);
+        self.current_len -= len;
+        self.remaining -= len;
+        self.done += len;
+        (start, len)
+    }
+
+    pub(crate) fn skip(&mut self, len: usize) {
+        let end = self.done + len.min(self.remaining);
+        while self.done < end {
+            self.advance(end - self.done);
+        }
+    }
+
+    /// The rest, for a system call.
+    pub(crate) fn vectors(&self) -> smallvec::SmallVec<[iovec; 4]> {
+        let current = (self.current_len != 0)
+            .then_some(iovec { iov_base: self.current.cast(), iov_len: self.current_len });
+        current.into_iter().chain(self.later.iter().copied()).collect()
+    }
+}

@@ -1,0 +1,149 @@
+//! Taking frames from the rings to their sockets.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use shunt_ring::{Packet, Receiver};
+use shunt_sys::Tripwire;
+
+use crate::agenda::{Agenda, Stray};
+use crate::interest::ReadyLists;
+use crate::socket::{Path, Sockets};
+use crate::{Inbox, SocketId, Stack};
+
+/// Frames taken from one ring before their answers are sent.
+const BATCH: usize = 32;
+/// Enough batches to empty a ring, and few enough that a flood cannot hold the caller.
+const BATCHES: usize = 64;
+/// Enough batches to empty the largest ring.
+const DRAINING_BATCHES: usize = 2 * 32_768 / BATCH;
+
+/// A receive call whose socket's data may go straight into its buffer.
+pub(crate) struct Reader<'a, 'call> {
+    pub(crate) id: SocketId,
+    pub(crate) inbox: &'a mut Inbox<'call>,
+    /// It wants nothing more. For a datagram socket this holds the call's result.
+    pub(crate) served: Option<usize>,
+}
+
+/// All that a packet's delivery may touch.
+pub(crate) struct Input<'a, 'reader, 'call> {
+    pub(crate) agenda: &'a mut Agenda,
+    pub(crate) ready: &'a mut ReadyLists,
+    pub(crate) tripwire: &'a Tripwire,
+    pub(crate) reader: Option<&'a mut Reader<'reader, 'call>>,
+    pub(crate) now: u64,
+    /// The ring, and its interface.
+    pub(crate) port: usize,
+    pub(crate) interface: u32,
+}
+
+struct Dispatch<'a, 'reader, 'call> {
+    sockets: &'a mut Sockets,
+    input: Input<'a, 'reader, 'call>,
+}
+
+impl Receiver for Dispatch<'_, '_, '_> {
+    #[inline(always)]
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) {
+        let id = SocketId(owner);
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let gained = match &mut socket.path {
+            Path::Stream(connection) => connection.input(id, packet, &mut self.input),
+            Path::Datagram(datagram) => {
+                datagram.input(id, packet, &mut self.input, &socket.counters)
+            }
+            Path::Kernel => 0,
+        };
+        if gained != 0 {
+            socket.notify(id, gained, self.input.ready);
+        }
+    }
+
+    #[cold]
+    fn stray(&mut self, ip: &[u8], segment_size: u16) {
+        self.input.agenda.add_stray(Stray {
+            packet: ip.to_vec(),
+            segment_size,
+            port: self.input.port,
+        });
+    }
+}
+
+impl Stack {
+    /// Takes what has arrived, and does all that is due.
+    #[inline]
+    pub fn poll(&mut self) {
+        self.poll_for(None);
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll_for(&mut self, reader: Option<&mut Reader<'_, '_>>) {
+        self.polled_at = self.clock.now();
+        self.attended.store(self.polled_at, Relaxed);
+        self.run(self.polled_at, reader);
+    }
+
+    /// Returns whether any frame had arrived.
+    #[inline(always)]
+    pub(crate) fn run(&mut self, mut now: u64, mut reader: Option<&mut Reader<'_, '_>>) -> bool {
+        if self.tripwire.tripped() {
+            self.hear_kernel();
+        }
+        let mut any = false;
+        for _ in 0..BATCHES {
+            let most = self.take_batch(now, reader.as_deref_mut());
+            any |= most != 0;
+            if self.agenda.is_due(now) {
+                self.settle();
+            }
+            if most < BATCH || reader.as_ref().is_some_and(|reader| reader.served.is_some()) {
+                break;
+            }
+            now = self.clock.now();
+        }
+        any
+    }
+
+    /// Takes every frame that is waiting, leaving what follows from them on the agenda.
+    pub(crate) fn drain_rings(&mut self) {
+        let now = self.clock.now();
+        let _ = (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH);
+    }
+
+    /// Returns the most frames that any ring had.
+    #[inline(never)]
+    fn take_batch(&mut self, now: u64, reader: Option<&mut Reader<'_, '_>>) -> usize {
+        let input = Input {
+            agenda: &mut self.agenda,
+            ready: &mut self.ready,
+            tripwire: &self.tripwire,
+            reader,
+            now,
+            port: 0,
+            interface: 0,
+        };
+        let (mut dispatch, mut most) = (Dispatch { sockets: &mut self.sockets, input }, 0);
+        for port in &mut self.ports {
+            if let Some(port) = port {
+                dispatch.input.interface = port.ring.link().index;
+                let mut taken = 0;
+                while taken < BATCH && port.ring.receive(&mut dispatch) {
+                    taken += 1;
+                    if dispatch.input.reader.as_ref().is_some_and(|reader| reader.served.is_some())
+                    {
+                        break;
+                    }
+                }
+                most = most.max(taken);
+            }
+            dispatch.input.port += 1;
+        }
+        most
+    }
+
+    /// What `poll` would report for an adopted socket; `None` if it is on the kernel.
+    #[inline]
+    pub fn readiness(&mut self, id: SocketId) -> Option<u32> {
+        self.sockets.get_mut(id)?.readiness()
+    }
+}

@@ -1,0 +1,222 @@
+//! Opening and closing a stack's rings.
+
+use shunt_device::{Device, Pacing};
+use shunt_netlink::{Link, LinkKind};
+use shunt_ring::{Backend, Ring};
+use shunt_stats::Reason;
+
+use crate::network::LinkState;
+use crate::{Host, SECOND, SocketId, Stack};
+
+/// How long an interface without a ring is left alone, unless it changes.
+const RETRY_AFTER: u64 = 5 * SECOND;
+
+/// A ring in a stack.
+pub(crate) struct Port {
+    pub(crate) ring: Ring,
+    /// A rate limits a whole send queue, so each paced socket has a ring to itself.
+    pub(crate) paced: Option<(SocketId, Pacing)>,
+    /// The watcher that holds its flow rules, or 0.
+    pub(crate) watcher: i32,
+    pub(crate) link_running: bool,
+    pub(crate) device_up: bool,
+    /// It closes as soon as nothing uses it.
+    pub(crate) condemned: bool,
+}
+
+impl Port {
+    pub(crate) fn is_serviceable(&self) -> bool {
+        self.link_running && self.device_up && !self.condemned
+    }
+
+    /// Unique among open ports, which are boxed.
+    pub(crate) fn anchor_id(&self) -> u64 {
+        std::ptr::from_ref(self).addr() as u64
+    }
+}
+
+/// A ring for the service thread to open.
+pub(crate) struct Wanted {
+    stack: u8,
+    link: Link,
+    with_watcher: bool,
+}
+
+/// The outcome of opening a ring.
+pub struct OpenedRing {
+    link: Link,
+    device: Result<Backend, Reason>,
+}
+
+/// How a ring that does not exist yet is got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// Within this call, which takes milliseconds.
+    Now,
+    /// By the service thread.
+    Soon { with_watcher: bool },
+}
+
+impl Host {
+    /// Opens one ring that a stack has asked for, with no lock held, and names that stack.
+    pub fn open_wanted_ring(&self) -> Option<(u8, OpenedRing)> {
+        let wanted = self.state.lock().wanted.pop()?;
+        let _raised = self.raise();
+        let opened = self.open_ring(wanted.link);
+        if wanted.with_watcher && opened.device.is_ok() {
+            // It has reported a failure, and adoption will try again.
+            let _ = self.start_watcher();
+        }
+        Some((wanted.stack, opened))
+    }
+
+    fn open_ring(&self, link: Link) -> OpenedRing {
+        let device = Backend::open(&link, self.settings()).map_err(|error| {
+            self.report(error.to_string());
+            Reason::NoDevice
+        });
+        if let Ok(device) = &device {
+            tracing::info!("{}: accelerating with the {} device", link.name, device.kind().name());
+            self.report_success();
+        }
+        OpenedRing { link, device }
+    }
+}
+
+impl Stack {
+    #[inline(always)]
+    pub(crate) fn port(ports: &mut [Option<Box<Port>>], index: usize) -> Option<&mut Port> {
+        ports.get_mut(index)?.as_deref_mut()
+    }
+
+    fn find_port(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
+        let fits = |port: &Port| {
+            port.ring.link().index == interface && port.paced.map(|(id, _)| id) == paced_for
+        };
+        self.ports.iter().position(|port| port.as_deref().is_some_and(fits))
+    }
+
+    /// The ring that sockets share on `interface`.
+    pub(crate) fn shared_port(
+        &mut self,
+        interface: u32,
+        urgency: Urgency,
+    ) -> Result<usize, Reason> {
+        if self.find_port(interface, None).is_none() {
+            self.ask_for_ring(interface, urgency)?;
+        }
+        let index = self.find_port(interface, None).ok_or(Reason::NoDevice)?;
+        Self::port(&mut self.ports, index)
+            .filter(|port| port.is_serviceable())
+            .map(|_| index)
+            .ok_or(Reason::DeviceFailed)
+    }
+
+    fn ask_for_ring(&mut self, interface: u32, urgency: Urgency) -> Result<(), Reason> {
+        let (now, host, stack) = (self.clock.now(), self.host, self.index);
+        let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
+        match network.links.get(&interface) {
+            Some(LinkState::Opening) => return Err(Reason::Opening),
+            Some(&LinkState::Refused { reason, until }) if now < until => return Err(reason),
+            _ => {}
+        }
+        let link = network.netlink.link(interface).map_err(|_| Reason::Unresolved)?;
+        if !Backend::eligible(&link, host.settings()) {
+            let reason =
+                if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
+            network
+                .links
+                .insert(interface, LinkState::Refused { reason, until: now + RETRY_AFTER });
+            return Err(reason);
+        }
+        if !link.running {
+            return Err(Reason::Unresolved);
+        }
+        let Urgency::Soon { with_watcher } = urgency else {
+            self.install_ring(host.open_ring(link));
+            return if (host.summon_service)() { Ok(()) } else { Err(Reason::NoResources) };
+        };
+        network.links.insert(interface, LinkState::Opening);
+        host.state.lock().wanted.push(Wanted { stack, link, with_watcher });
+        if (host.summon_service)() { Err(Reason::Opening) } else { Err(Reason::NoResources) }
+    }
+
+    /// Puts a newly opened ring to work.
+    pub fn install_ring(&mut self, opened: OpenedRing) {
+        let (interface, until) = (opened.link.index, self.clock.now() + RETRY_AFTER);
+        let installed = self.install(opened, None);
+        let Some(network) = &mut self.network else { return };
+        match installed {
+            Ok(_) | Err(Reason::PathChanged) => network.links.remove(&interface),
+            Err(reason) => network.links.insert(interface, LinkState::Refused { reason, until }),
+        };
+    }
+
+    fn install(
+        &mut self,
+        OpenedRing { link, device }: OpenedRing,
+        paced: Option<(SocketId, Pacing)>,
+    ) -> Result<usize, Reason> {
+        let (device, network) = (device?, self.network.as_mut().ok_or(Reason::NoDevice)?);
+        if network.netlink.link(link.index).as_ref() != Ok(&link) {
+            return Err(Reason::PathChanged);
+        }
+        let addresses = network.netlink.addresses(link.index).unwrap_or_default();
+        let mut ring = Ring::new(device, link, self.host.publisher().ok_or(Reason::NoResources)?);
+        ring.set_own_addresses(&addresses);
+        let index = self.ports.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.ports.push(None);
+            self.ports.len() - 1
+        });
+        self.ports[index] = Some(Box::new(Port {
+            ring,
+            paced,
+            watcher: 0,
+            link_running: true,
+            device_up: true,
+            condemned: false,
+        }));
+        self.sleepers.rouse_leader();
+        Ok(index)
+    }
+
+    /// The ring that a socket sends on: the `shared` one, or its own if it is paced.
+    pub(crate) fn sending_port(&mut self, id: SocketId, shared: usize) -> Result<usize, Reason> {
+        let Some(pacing) = self.sockets.get(id).and_then(|socket| socket.pacing) else {
+            return Ok(shared);
+        };
+        let ring = &mut Self::port(&mut self.ports, shared).ok_or(Reason::NoDevice)?.ring;
+        if !ring.device().capabilities().pacing {
+            return Err(Reason::Pacing);
+        }
+        let link = ring.link().clone();
+        let index = match self.find_port(link.index, Some(id)) {
+            Some(index) => index,
+            None => self.install(self.host.open_ring(link), Some((id, Pacing::default())))?,
+        };
+        let port = Self::port(&mut self.ports, index)
+            .filter(|port| port.is_serviceable())
+            .ok_or(Reason::DeviceFailed)?;
+        if port.paced != Some((id, pacing)) {
+            port.ring.device().pace(Some(pacing)).map_err(|_| Reason::Pacing)?;
+            port.paced = Some((id, pacing));
+        }
+        Ok(index)
+    }
+
+    /// Closes the rings of a paced socket that is on the kernel.
+    pub(crate) fn close_paced_ring(&mut self, id: SocketId) {
+        self.close_ports(|port| port.paced.is_some_and(|(owner, _)| owner == id));
+    }
+
+    pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&Port) -> bool) {
+        for slot in &mut self.ports {
+            if let Some(port) = slot.take_if(|port| is_done(port)) {
+                let _raised = self.host.raise();
+                self.host.release_anchors(&port);
+                self.sleepers.rouse_leader();
+                drop(port);
+            }
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Sleeping threads: what they sleep on, who wakes them, and which of them watches the rings.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use libc::pollfd;
+use rustix::event::{EventfdFlags, eventfd};
+use shunt_device::Device;
+use shunt_sys::{HiddenFd, Result, raw};
+use smallvec::SmallVec;
+
+use crate::socket::Path;
+use crate::{MILLISECOND, SocketId, Stack};
+
+/// A sleeper runs timers that are this near itself; the service thread's tick would be too coarse.
+const NEAR_TIMER: u64 = 20 * MILLISECOND;
+/// How soon a send is tried again when the device was full.
+const FULL_DEVICE_NAP: Duration = Duration::from_micros(50);
+
+/// Ends one thread's sleep. Wakers are pooled and never freed.
+#[derive(Debug)]
+pub struct Waker {
+    event: Option<HiddenFd>,
+    signalled: AtomicBool,
+}
+
+impl Waker {
+    /// A new waker, unless descriptors have run out.
+    pub fn open() -> Option<&'static Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .and_then(HiddenFd::new)
+            .ok()?;
+        Some(Box::leak(Box::new(Self { event: Some(event), signalled: AtomicBool::new(false) })))
+    }
+
+    /// A waker that wakes nobody. Its sleeper has to look again by itself.
+    pub fn deaf() -> &'static Self {
+        static DEAF: Waker = Waker { event: None, signalled: AtomicBool::new(true) };
+        &DEAF
+    }
+
+    /// Ends the current sleep, or else the next.
+    pub fn wake(&self) {
+        if let Some(event) = self.event.as_ref().filter(|_| !self.signalled.swap(true, SeqCst)) {
+            let _ = rustix::io::write(event, &1_u64.to_ne_bytes());
+        }
+    }
+}
+
+/// What one sleep waits for, and how long it may last.
+#[derive(Debug)]
+pub struct SleepList {
+    waker: &'static Waker,
+    entries: SmallVec<[pollfd; 8]>,
+    longest: Option<Duration>,
+}
+
+impl SleepList {
+    /// A sleep that only `waker` ends.
+    pub fn new(waker: &'static Waker) -> Self {
+        let mut list = Self { waker, entries: SmallVec::new(), longest: None };
+        list.watch(waker.event.as_ref().map_or(-1, AsRawFd::as_raw_fd), libc::POLLIN);
+        list
+    }
+
+    /// Also ends it when `fd` has `events`.
+    pub fn watch(&mut self, fd: RawFd, events: i16) {
+        self.entries.push(pollfd { fd, events, revents: 0 });
+    }
+
+    /// Also ends it after `duration`.
+    pub fn limit(&mut self, duration: Duration) {
+        self.longest = Some(self.longest.map_or(duration, |longest| longest.min(duration)));
+    }
+
+    /// The least of its limits.
+    pub fn longest(&self) -> Option<Duration> {
+        self.longest
+    }
+
+    /// The descriptors, for `ppoll`.
+    pub fn entries(&mut self) -> &mut [pollfd] {
+        &mut self.entries
+    }
+
+    /// Whether its waker works.
+    pub fn can_be_woken(&self) -> bool {
+        self.waker.event.is_some()
+    }
+
+    /// Makes the waker ready for another sleep, if it ended this one.
+    pub fn consume_wake_up(&self) {
+        if let Some(event) = self.waker.event.as_ref().filter(|_| self.entries[0].revents != 0) {
+            let _ = rustix::io::read(event, &mut [0; 8]);
+            self.waker.signalled.store(false, SeqCst);
+        }
+    }
+}
+
+/// Polls kernel descriptors without waiting.
+pub fn poll_now(entries: &mut [pollfd]) -> Result<usize> {
+    let mut timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the kernel writes only to the entries and the timeout.
+    unsafe {
+        raw::syscall(
+            libc::SYS_ppoll,
+            [entries.as_mut_ptr() as usize, entries.len(), &raw mut timeout as usize, 0, 0],
+        )
+    }
+}
+
+/// Which of `events` the kernel reports for `fd` now.
+pub(crate) fn kernel_events(fd: impl AsRawFd, events: u32) -> u32 {
+    let mut entry = [pollfd { fd: fd.as_raw_fd(), events: events as i16, revents: 0 }];
+    poll_now(&mut entry).map_or(0, |_| entry[0].revents as u16 as u32)
+}
+
+/// The threads asleep on one stack. Only the leader watches its rings, so that a packet wakes one
+/// thread and whoever it is for, not all of them.
+#[derive(Debug, Default)]
+pub(crate) struct Sleepers {
+    leader: Option<&'static Waker>,
+    followers: Vec<&'static Waker>,
+}
+
+impl Sleepers {
+    pub(crate) fn has_leader(&self) -> bool {
+        self.leader.is_some()
+    }
+
+    /// Has the leader look again at what there is to watch.
+    pub(crate) fn rouse_leader(&self) {
+        self.leader.inspect(|leader| leader.wake());
+    }
+}
+
+impl Stack {
+    /// Has `waker` woken when the socket gains any of `events` or changes path. If it is on the
+    /// kernel, `sleep` gets its descriptor.
+    pub fn enlist(
+        &mut self,
+        id: SocketId,
+        waker: &'static Waker,
+        events: u32,
+        sleep: Option<&mut SleepList>,
+    ) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        socket.sleepers.push((waker, events));
+        if let (Path::Kernel, Some(sleep)) = (&socket.path, sleep) {
+            sleep.watch(socket.fd().as_raw_fd(), events as i16);
+        }
+    }
+
+    /// Undoes [`enlist`](Self::enlist).
+    pub fn delist(&mut self, id: SocketId, waker: &'static Waker) {
+        if let Some(socket) = self.sockets.get_mut(id) {
+            socket.sleepers.retain(|(other, _)| !ptr::eq(*other, waker));
+        }
+    }
+
+    /// A thread that waits for this stack's sockets is about to sleep.
+    pub fn begin_sleep(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        if self.sleepers.has_leader() {
+            return self.sleepers.followers.push(waker);
+        }
+        self.sleepers.leader = Some(waker);
+        self.watch_rings(sleep);
+    }
+
+    /// Undoes [`begin_sleep`](Self::begin_sleep).
+    pub fn end_sleep(&mut self, waker: &'static Waker) {
+        let Sleepers { leader, followers } = &mut self.sleepers;
+        if leader.take_if(|leader| ptr::eq(*leader, waker)).is_none()
+            && let Some(index) = followers.iter().position(|other| ptr::eq(*other, waker))
+        {
+            followers.swap_remove(index);
+        }
+    }
+
+    /// A thread that slept returns to the program, so another may have to lead.
+    pub fn pass_on_watch(&mut self) {
+        if let (None, Some(follower)) = (self.sleepers.leader, self.sleepers.followers.last()) {
+            follower.wake();
+        }
+    }
+
+    pub(crate) fn watch_rings(&mut self, sleep: &mut SleepList) {
+        for port in self.ports.iter_mut().flatten() {
+            if !port.ring.device().arm() {
+                sleep.limit(Duration::ZERO);
+            }
+            sleep.watch(port.ring.device().wake_fd().as_raw_fd(), libc::POLLIN);
+        }
+        if let Some(network) = &self.network {
+            sleep.watch(network.kernel_side.as_raw_fd(), libc::POLLIN);
+        }
+        if self.agenda.has_output() {
+            sleep.limit(FULL_DEVICE_NAP);
+        }
+        let until_timer = self.agenda.next_timer().saturating_sub(self.clock.now());
+        if until_timer < NEAR_TIMER {
+            sleep.limit(Duration::from_micros(until_timer));
+        }
+    }
+}

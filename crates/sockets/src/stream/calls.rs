@@ -1,0 +1,225 @@
+//! Reading and writing an adopted connection.
+
+use shunt_device::Device;
+use shunt_handover::ByteRing;
+use shunt_ring::Ring;
+use shunt_stats::Reason;
+use shunt_sys::Result;
+use shunt_tcp::Seq;
+
+use super::Connection;
+use crate::poll::Reader;
+use crate::socket::Path;
+use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack, Transfer};
+
+/// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
+const STALE_POLL: u64 = 100;
+/// The most that is copied before some of it is sent.
+const CHUNK: usize = 128 << 10;
+/// Registering memory with a card is slow, and pays only for a bulk sender.
+const SMALLEST_REGISTERED_RING: usize = 256 << 10;
+
+/// The bytes that a call writes to a connection.
+pub(super) trait Source: Transfer {
+    fn remaining(&self) -> usize;
+
+    /// Moves up to `len` bytes to `seq` in `ring`, and returns how many. Fewer means the end.
+    fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize>;
+
+    fn flags(&self) -> i32;
+}
+
+impl Source for Outbox<'_> {
+    #[inline(always)]
+    fn remaining(&self) -> usize {
+        self.pieces.remaining
+    }
+
+    #[inline(always)]
+    fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize> {
+        let mut copied = 0;
+        while copied < len {
+            let piece = self.take(len - copied);
+            ring.write(seq + copied as u32, piece);
+            copied += piece.len();
+        }
+        Ok(len)
+    }
+
+    #[inline(always)]
+    fn flags(&self) -> i32 {
+        self.flags
+    }
+}
+
+impl Connection {
+    /// Gives `inbox` what waits in the ring.
+    #[inline]
+    fn read(&mut self, inbox: &mut Inbox<'_>) {
+        let (seq, len) =
+            (self.engine.read_seq(), self.engine.readable().min(inbox.pieces.remaining));
+        let start = inbox.pieces;
+        if inbox.has(libc::MSG_TRUNC) {
+            inbox.pieces.skip(len);
+        } else {
+            self.stream
+                .receive_ring()
+                .slices(seq, len)
+                .into_iter()
+                .for_each(|piece| inbox.put(piece));
+        }
+        if inbox.has(libc::MSG_PEEK) {
+            (inbox.pieces, inbox.peeked) = (start, len);
+        } else {
+            self.stream.publish_read(seq + len as u32);
+            self.engine.consumed(len);
+        }
+    }
+
+    /// Makes the send ring hold `capacity` bytes.
+    #[cold]
+    fn grow_send_ring(&mut self, capacity: usize, ring: &mut Ring) -> Result<()> {
+        self.deregister(ring);
+        let grown = self.stream.reserve_send(capacity);
+        if self.stream.send_ring().capacity() >= SMALLEST_REGISTERED_RING {
+            // SAFETY: every path that moves or frees the send ring deregisters it first.
+            self.key = unsafe { ring.device().register(self.stream.send_ring().memory()) };
+        }
+        grown
+    }
+
+    pub(super) fn deregister(&mut self, ring: &mut Ring) {
+        if let Some(key) = self.key.take() {
+            ring.device().deregister(key);
+        }
+    }
+
+    /// Takes one chunk from `source` and sends what may leave. Returns the bytes taken.
+    #[inline(always)]
+    fn write(&mut self, source: &mut impl Source, now: u64, ring: &mut Ring) -> Result<usize> {
+        let (space, end) = (self.engine.send_space(), self.engine.write_end());
+        let mut len = space.min(source.remaining()).min(CHUNK);
+        let queued = (end - self.engine.snd_una()) as usize;
+        if queued + len > self.stream.send_ring().capacity()
+            && self.grow_send_ring(queued + len, ring).is_err()
+        {
+            len = self.stream.send_ring().capacity() - queued;
+        }
+        if len != 0 {
+            len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
+            self.stream.publish_written(end + len as u32);
+            let more =
+                source.flags() & libc::MSG_MORE != 0 || (source.remaining() != 0 && len < space);
+            self.engine.written(len, more);
+            self.transmit(now, ring);
+            ring.flush();
+        }
+        Ok(len)
+    }
+}
+
+impl Stack {
+    #[inline(always)]
+    pub(crate) fn receive_stream(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) else {
+            return Progress::Kernel;
+        };
+        let whole = inbox.pieces.remaining + inbox.pieces.done;
+        let goal = if inbox.has(libc::MSG_WAITALL) {
+            whole
+        } else {
+            connection.engine.options().receive_lowat as usize
+        };
+        inbox.goal = goal.min(whole).max(1);
+        if connection.engine.readable() < inbox.pieces.remaining.max(1) {
+            let direct = !inbox.has(libc::MSG_PEEK | libc::MSG_TRUNC);
+            self.poll_for(Some(&mut Reader { id, inbox, served: None }).filter(|_| direct));
+        }
+
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        let (adopted, mut available) = (socket.is_adopted(), 0);
+        if let Path::Stream(connection) = &mut socket.path {
+            available = connection.engine.readable();
+            if available != 0 {
+                connection.read(inbox);
+                connection.plan(id, &mut self.agenda);
+            }
+        }
+        let moved = inbox.transferred();
+        let progress = if moved >= inbox.goal || (whole == 0 && available != 0) {
+            socket.done(Direction::Receive, Ok(moved))
+        } else if !adopted && moved == 0 {
+            return Progress::Kernel;
+        } else {
+            socket.stalled(Direction::Receive, moved, inbox.has(libc::MSG_DONTWAIT))
+        };
+        if let Progress::Done(Ok(_)) = progress {
+            inbox.put_source(|| None);
+            inbox.put_details(0, |_| {});
+        }
+        if self.agenda.has_output() {
+            self.settle();
+        }
+        progress
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_stream(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
+        if outbox.is_unusual(0) | outbox.to.invalid | !outbox.control.is_empty() {
+            self.hand_back(
+                id,
+                if outbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
+            );
+            return Progress::Kernel;
+        }
+        self.write_stream(id, outbox)
+    }
+
+    #[inline(always)]
+    pub(super) fn write_stream(&mut self, id: SocketId, source: &mut impl Source) -> Progress {
+        let now = self.clock.now();
+        let mut polled = now - self.polled_at > STALE_POLL;
+        if polled {
+            self.poll();
+        }
+        loop {
+            let now = self.clock.latest();
+            let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+            let (moved, dont_wait) =
+                (source.transferred(), source.flags() & libc::MSG_DONTWAIT != 0);
+            let Path::Stream(connection) = &mut socket.path else {
+                return if moved == 0 {
+                    Progress::Kernel
+                } else {
+                    socket.stalled(Direction::Send, moved, dont_wait)
+                };
+            };
+            let Some(port) = Self::port(&mut self.ports, connection.port) else {
+                return Progress::Kernel;
+            };
+            let written = connection.write(source, now, &mut port.ring);
+            connection.plan(id, &mut self.agenda);
+            let held = connection.engine.snd_nxt() != connection.engine.write_end();
+            let progress = match written {
+                Err(error) => {
+                    socket.done(Direction::Send, if moved == 0 { Err(error) } else { Ok(moved) })
+                }
+                Ok(len) if source.remaining() == 0 => socket.done(Direction::Send, Ok(moved + len)),
+                Ok(0) if polled => {
+                    connection.wants_space = true;
+                    return socket.stalled(Direction::Send, moved, dont_wait);
+                }
+                Ok(_) => {
+                    self.poll();
+                    polled = true;
+                    continue;
+                }
+            };
+            // The acknowledgement that releases it may be waiting already.
+            if held && !polled {
+                self.poll();
+            }
+            return progress;
+        }
+    }
+}

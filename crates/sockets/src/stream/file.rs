@@ -1,0 +1,125 @@
+//! `sendfile`: the file is read straight into the send ring.
+
+use std::io::IoSliceMut;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use rustix::fs::{FileType, OFlags, SeekFrom};
+use shunt_handover::ByteRing;
+use shunt_stats::Reason;
+use shunt_sys::{Result, raw};
+use shunt_tcp::Seq;
+
+use super::calls::Source;
+use crate::pieces::LONGEST_TRANSFER;
+use crate::socket::Path;
+use crate::{Direction, Outbox, Progress, SocketId, Stack, Transfer};
+
+/// The arguments of one `sendfile` call, and how far it has come.
+#[derive(Debug)]
+pub struct FileRange<'a> {
+    file: BorrowedFd<'static>,
+    /// Without one, the file's own position is used and moved.
+    offset: Option<&'a mut i64>,
+    remaining: usize,
+    done: usize,
+    checked: bool,
+}
+
+impl<'a> FileRange<'a> {
+    /// Up to `len` bytes of `file`.
+    pub fn new(file: RawFd, offset: Option<&'a mut i64>, len: usize) -> Self {
+        Self { file: raw::program_fd(file), offset, remaining: len, done: 0, checked: false }
+    }
+
+    /// Whether it is a plain file, and the kernel would find no fault with the range.
+    fn is_ordinary(&self) -> bool {
+        let start = self.offset.as_deref().copied().unwrap_or(0);
+        (1..=isize::MAX as usize).contains(&self.remaining)
+            && start >= 0
+            && start.checked_add(self.remaining.min(LONGEST_TRANSFER) as i64).is_some()
+            && rustix::fs::fstat(self.file).is_ok_and(|status| {
+                FileType::from_raw_mode(status.st_mode) == FileType::RegularFile
+                    && status.st_size > 0
+            })
+            && rustix::fs::fcntl_getfl(self.file).is_ok_and(|flags| {
+                !flags.intersects(OFlags::DIRECT | OFlags::WRONLY | OFlags::PATH)
+            })
+    }
+
+    fn read(&mut self, pieces: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        let len = match &self.offset {
+            Some(offset) => rustix::io::preadv(self.file, pieces, **offset as u64),
+            None => rustix::io::readv(self.file, pieces),
+        }?;
+        self.offset.iter_mut().for_each(|offset| **offset += len as i64);
+        let is_short = len < pieces.iter().map(|piece| piece.len()).sum();
+        self.remaining = if is_short { 0 } else { self.remaining - len };
+        self.done += len;
+        Ok(len)
+    }
+
+    fn unread(&mut self, len: usize) {
+        (self.remaining, self.done) = (self.remaining + len, self.done - len);
+        match &mut self.offset {
+            Some(offset) => **offset -= len as i64,
+            None => drop(rustix::fs::seek(self.file, SeekFrom::Current(-(len as i64)))),
+        }
+    }
+}
+
+impl Source for FileRange<'_> {
+    fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize> {
+        self.read(&mut ring.slices_mut(seq, len).map(IoSliceMut::new))
+    }
+
+    fn flags(&self) -> i32 {
+        0
+    }
+}
+
+impl Transfer for FileRange<'_> {
+    const DIRECTION: Direction = Direction::Send;
+
+    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        if !matches!(stack.sockets.get(id).map(|socket| &socket.path), Some(Path::Stream(_))) {
+            return Progress::Kernel;
+        }
+        if !self.checked && !self.is_ordinary() {
+            stack.hand_back(id, Reason::UnusualCall);
+            return Progress::Kernel;
+        }
+        (self.checked, self.remaining) = (true, self.remaining.min(LONGEST_TRANSFER));
+        stack.write_stream(id, self)
+    }
+
+    /// The kernel's own `sendfile` cannot be told not to block, so this copies.
+    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
+        let (socket, mut chunk) = (stack.sockets.get(id)?, vec![0; 64 << 10]);
+        let outcome = loop {
+            let (earlier, room) = (self.done, self.remaining.min(chunk.len()));
+            let len = match self.read(&mut [IoSliceMut::new(&mut chunk[..room])]) {
+                Ok(len @ 1..) => len,
+                end => break end,
+            };
+            // SAFETY: the chunk outlives the outbox.
+            let mut outbox = unsafe { Outbox::new(chunk.as_ptr().cast(), len, 0) };
+            outbox.pieces.done = earlier;
+            let result = super::finish_send(socket.fd(), &mut outbox);
+            self.unread(outbox.len());
+            if outbox.len() != 0 {
+                break result?;
+            }
+        };
+        let result = if self.done == 0 { outcome } else { Ok(self.done) };
+        socket.count_kernel(Direction::Send, result, 1);
+        Some(result)
+    }
+
+    fn transferred(&self) -> usize {
+        self.done
+    }
+}

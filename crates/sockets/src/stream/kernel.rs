@@ -1,0 +1,48 @@
+//! Finishing in the kernel a blocked call that began on the fast path. `None` means "wait on".
+//!
+//! A call that has moved bytes reports those, and leaves an error for the next call to find.
+
+use std::os::fd::BorrowedFd;
+
+use shunt_sys::{Errno, Result, raw};
+
+use crate::interest::FAILED;
+use crate::sleep::kernel_events;
+use crate::{Inbox, Outbox, Transfer};
+
+pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Option<Result<usize>> {
+    loop {
+        let moved = inbox.transferred();
+        if moved != 0
+            && kernel_events(fd, 0) & FAILED != 0
+            && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
+        {
+            return Some(Ok(moved));
+        }
+        match inbox.receive_from_kernel(fd) {
+            Ok(len @ 1..) if inbox.has(libc::MSG_PEEK) => {
+                inbox.peeked = len;
+                let has_ended = kernel_events(fd, libc::POLLRDHUP as u32) != 0;
+                return (len >= inbox.goal || has_ended).then_some(Ok(len));
+            }
+            Ok(len @ 1..) if moved + len < inbox.goal => inbox.pieces.skip(len),
+            Ok(len) => return Some(Ok(moved + len)),
+            Err(Errno::AGAIN) => return None,
+            Err(error) => return Some(if moved == 0 { Err(error) } else { Ok(moved) }),
+        }
+    }
+}
+
+pub(crate) fn finish_send(fd: BorrowedFd<'_>, outbox: &mut Outbox<'_>) -> Option<Result<usize>> {
+    loop {
+        let moved = outbox.transferred();
+        if moved != 0 && (outbox.len() == 0 || kernel_events(fd, 0) & FAILED != 0) {
+            return Some(Ok(moved));
+        }
+        match outbox.send_to_kernel(fd, if moved == 0 { 0 } else { libc::MSG_NOSIGNAL }) {
+            Ok(len @ 1..) => outbox.pieces.skip(len),
+            Err(Errno::AGAIN) => return None,
+            ended => return Some(if moved == 0 { ended } else { Ok(moved) }),
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! An adopted TCP connection: the engine, joined to its bytes and its ring.
+
+mod calls;
+mod file;
+mod handover;
+mod kernel;
+mod options;
+
+use shunt_device::{FlowKey, Frame, MemoryKey, SendError};
+use shunt_handover::Stream;
+use shunt_netlink::{Mac, Route, RouteQuery};
+use shunt_ring::{Headers, Packet, Ring};
+use shunt_stats::Reason;
+use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
+
+pub use self::file::FileRange;
+pub(crate) use self::kernel::{finish_receive, finish_send};
+use crate::agenda::Agenda;
+use crate::interest::{READABLE, WRITABLE};
+use crate::network::Neighbour;
+use crate::poll::{Input, Reader};
+use crate::socket::Path;
+use crate::{NEVER, Outbox, SocketId, Stack};
+
+/// More packets than this, behind one that ends the connection, are dropped.
+const MOST_LATE_PACKETS: usize = 4096;
+
+/// What the kernel is shown once it has the connection again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    Nothing,
+    Fin,
+    Reset,
+    TimedOut,
+}
+
+/// A connection on its way back to the kernel. The engine sees no more packets.
+struct Departure {
+    reason: Reason,
+    ending: Ending,
+    late: Vec<Vec<u8>>,
+}
+
+pub(crate) struct Connection {
+    engine: shunt_tcp::Connection,
+    stream: Stream,
+    headers: Headers,
+    pub(crate) port: usize,
+    /// Set while the device may read the send ring in place.
+    key: Option<MemoryKey>,
+    /// The time of its entry among the agenda's timers.
+    timer: u64,
+    on_agenda: bool,
+    /// The program has found it unwritable, and is owed an event when that changes.
+    wants_space: bool,
+    departure: Option<Box<Departure>>,
+    pub(crate) watcher: i32,
+    upkeep: Upkeep,
+}
+
+/// What only hand-back and the service thread look at.
+struct Upkeep {
+    flow: FlowKey,
+    query: RouteQuery,
+    route: Route,
+    /// When to look for a segment that landed in the kernel as the socket froze.
+    straggler_at: u64,
+    /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
+    kernel_drops: Option<u32>,
+    /// Its positions in both streams, and since when it has been there.
+    position: (Seq, Seq),
+    still_since: u64,
+    retransmissions: u32,
+    /// A hand-back that has to wait for a route.
+    postponed: Option<Reason>,
+}
+
+impl Connection {
+    #[inline]
+    pub(crate) fn readiness(&mut self) -> u32 {
+        let writable = self.engine.writable();
+        self.wants_space |= !writable;
+        (if self.engine.read_ready() { READABLE } else { 0 }) | if writable { WRITABLE } else { 0 }
+    }
+
+    /// Takes one segment, and returns the events that the socket gains by it.
+    #[inline(always)]
+    pub(crate) fn input(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        input: &mut Input<'_, '_, '_>,
+    ) -> u32 {
+        const CONGESTION_EXPERIENCED: u8 = 0b11;
+        if self.departure.is_some() {
+            self.keep_for_kernel(packet);
+            return 0;
+        }
+        let marked = packet.traffic_class() & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED;
+        let Some(segment) = Segment::parse(packet.transport, marked) else { return 0 };
+        let (read, stream) = (self.engine.read_seq(), &mut self.stream);
+        let reader = input.reader.as_deref_mut().filter(|reader| reader.id == id);
+        let mut taken = 0;
+        let outcome =
+            self.engine.handle_segment(input.now, &segment, |seq, bytes, _| match reader {
+                Some(Reader { inbox, served, .. })
+                    if seq == read && bytes.len() <= inbox.pieces.remaining =>
+                {
+                    inbox.put(bytes);
+                    taken = bytes.len();
+                    stream.publish_read(seq + taken as u32);
+                    *served = (inbox.pieces.remaining == 0).then_some(taken);
+                    true
+                }
+                _ => store(stream, read, seq, bytes),
+            });
+        if taken != 0 {
+            self.engine.consumed(taken);
+        }
+        if outcome.hand_back == Some(HandBack::Urgent) {
+            self.depart(id, Reason::UrgentData, Ending::Nothing, input.agenda);
+            self.keep_for_kernel(packet);
+        }
+        self.absorb(id, outcome, input.agenda)
+    }
+
+    /// Publishes what the engine has learnt, plans what follows, and returns the events gained.
+    #[inline(always)]
+    fn absorb(&mut self, id: SocketId, outcome: Outcome, agenda: &mut Agenda) -> u32 {
+        self.stream.publish_acknowledged(self.engine.snd_una(), self.engine.snd_wnd());
+        self.stream.publish_received(self.engine.rcv_nxt());
+        match outcome.hand_back {
+            None | Some(HandBack::Urgent) => self.plan(id, agenda),
+            Some(HandBack::Fin) => self.depart(id, Reason::Closing, Ending::Fin, agenda),
+            Some(HandBack::Reset) => self.depart(id, Reason::Closing, Ending::Reset, agenda),
+        }
+        let mut gained = if outcome.readable && self.engine.read_ready() { READABLE } else { 0 };
+        if self.wants_space && self.engine.writable() {
+            self.wants_space = false;
+            gained |= WRITABLE;
+        }
+        gained
+    }
+
+    #[cold]
+    fn keep_for_kernel(&mut self, packet: &Packet<'_>) {
+        if let Some(departure) =
+            self.departure.as_mut().filter(|departure| departure.late.len() < MOST_LATE_PACKETS)
+        {
+            departure.late.push(packet.ip.to_vec());
+        }
+    }
+
+    #[cold]
+    fn depart(&mut self, id: SocketId, reason: Reason, ending: Ending, agenda: &mut Agenda) {
+        self.departure
+            .get_or_insert_with(|| Box::new(Departure { reason, ending, late: Vec::new() }));
+        agenda.add_hand_back(id, reason);
+    }
+
+    /// Puts whatever the engine wants, to send or to be woken, on the agenda.
+    #[inline(always)]
+    fn plan(&mut self, id: SocketId, agenda: &mut Agenda) {
+        if self.engine.wants_transmit() && !self.on_agenda {
+            self.on_agenda = true;
+            agenda.add_output(id);
+        }
+        if let Some(at) = self.engine.deadline().filter(|&at| at < self.timer) {
+            self.timer = at;
+            agenda.add_timer(id, at);
+        }
+    }
+
+    /// Queues every segment that may leave now. The caller rings the doorbell, and then plans.
+    #[inline(always)]
+    fn transmit(&mut self, now: u64, ring: &mut Ring) {
+        let Self { engine, stream, headers, key, .. } = self;
+        let mut sent = engine.snd_nxt();
+        engine.transmit(now, |outgoing| {
+            sent = sent.later(outgoing.seq + outgoing.len as u32);
+            stream.publish_sent(sent);
+            let header_len = outgoing.write_header(headers.tcp_mut());
+            headers.set_ect(outgoing.ect);
+            let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
+            let frame =
+                Frame { key: *key, ..headers.frame(header_len, payload, outgoing.segment_size) };
+            // A frame that can never go counts as lost, which leads to a hand-back.
+            ring.send(&frame) != Err(SendError::Full)
+        });
+        stream.publish_window_end(engine.window_edge());
+    }
+
+    /// A frame like the next one that `outbox` would make.
+    pub(crate) fn dummy<'a, 'call: 'a>(
+        &'a mut self,
+        outbox: &mut Outbox<'call>,
+    ) -> (usize, Frame<'a>) {
+        const HEADER_WITH_TIMESTAMP: usize = 32;
+        const SMALLEST_SEGMENT: usize = 536;
+        (
+            self.port,
+            self.headers.frame(HEADER_WITH_TIMESTAMP, [outbox.take(SMALLEST_SEGMENT), &[]], 0),
+        )
+    }
+
+    pub(crate) fn neighbour_moved(&mut self, neighbour: Neighbour, mac: Mac) {
+        if neighbour == (self.upkeep.route.interface, self.upkeep.route.next_hop) {
+            self.headers.redirect(mac);
+        }
+    }
+}
+
+/// Puts received bytes in their place in the ring. Returns false if it cannot grow to hold them.
+#[inline]
+fn store(stream: &mut Stream, read: Seq, seq: Seq, bytes: &[u8]) -> bool {
+    let reach = (seq - read) as usize + bytes.len();
+    let fits = reach <= stream.receive_ring().capacity() || stream.reserve_receive(reach).is_ok();
+    if fits {
+        stream.receive_ring_mut().write(seq, bytes);
+    }
+    fits
+}
+
+impl Stack {
+    /// Sends for a connection that was on the agenda.
+    pub(crate) fn transmit_waiting(&mut self, id: SocketId, now: u64) {
+        let Some(Path::Stream(connection)) =
+            self.sockets.get_mut(id).map(|socket| &mut socket.path)
+        else {
+            return;
+        };
+        connection.on_agenda = false;
+        if let Some(port) =
+            Self::port(&mut self.ports, connection.port).filter(|_| connection.departure.is_none())
+        {
+            connection.transmit(now, &mut port.ring);
+            connection.plan(id, &mut self.agenda);
+        }
+    }
+
+    /// Runs the timer that was set for `at`, unless an earlier one has replaced it.
+    pub(crate) fn expire(&mut self, id: SocketId, at: u64, now: u64) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        let Path::Stream(connection) = &mut socket.path else { return };
+        if connection.departure.is_some() {
+            return;
+        }
+        if at == connection.upkeep.straggler_at {
+            let gained = connection.collect_straggler(id, fd, &mut self.agenda);
+            socket.notify(id, gained, &mut self.ready);
+            return self.expire(id, at, now);
+        }
+        if at == connection.timer {
+            connection.timer = NEVER;
+            match connection.engine.handle_timeout(now) {
+                Some(Stall::TimedOut) => {
+                    return connection.depart(
+                        id,
+                        Reason::Closing,
+                        Ending::TimedOut,
+                        &mut self.agenda,
+                    );
+                }
+                Some(Stall::Retransmissions) => self.agenda.add_hand_back(id, Reason::Stalled),
+                None => {}
+            }
+            connection.plan(id, &mut self.agenda);
+        }
+    }
+}

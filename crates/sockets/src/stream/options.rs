@@ -1,0 +1,209 @@
+//! Options and queries on an adopted connection, whose frozen socket would misreport them.
+
+use libc::{SOL_SOCKET, SOL_TCP};
+use shunt_handover::Switch;
+use shunt_stats::Reason;
+use shunt_sys::Result;
+use shunt_tcp::{Info, Options};
+
+use super::Connection;
+use crate::control::{int, is_timeout, put};
+use crate::socket::Path;
+use crate::{SocketId, Stack};
+
+const SIOCOUTQNSD: libc::c_ulong = 0x894b;
+const SO_MEMINFO: i32 = 55;
+const TCP_ZEROCOPY_RECEIVE: i32 = 35;
+
+/// Whether the frozen socket can store the option, for the engine to read back.
+fn is_stored(level: i32, name: i32) -> bool {
+    use libc::{
+        SO_BUSY_POLL, SO_LINGER, SO_PRIORITY, SO_RCVBUF, SO_RCVBUFFORCE, SO_RCVLOWAT, SO_SNDBUF,
+        SO_SNDBUFFORCE,
+    };
+    use libc::{
+        TCP_CONGESTION, TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_LINGER2, TCP_NOTSENT_LOWAT,
+        TCP_USER_TIMEOUT,
+    };
+    is_timeout(level, name)
+        || matches!(
+            (level, name),
+            (SOL_SOCKET, SO_LINGER | SO_RCVLOWAT | SO_PRIORITY | SO_BUSY_POLL)
+                | (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF | SO_SNDBUFFORCE | SO_RCVBUFFORCE)
+                | (SOL_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT | TCP_USER_TIMEOUT)
+                | (SOL_TCP, TCP_NOTSENT_LOWAT | TCP_CONGESTION | TCP_LINGER2)
+        )
+}
+
+/// Whether only a live kernel socket has the answer.
+fn needs_kernel(level: i32, name: i32) -> bool {
+    use libc::{
+        TCP_CC_INFO, TCP_QUEUE_SEQ, TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_REPAIR_WINDOW, TCP_TIMESTAMP,
+    };
+    matches!(
+        (level, name),
+        (SOL_SOCKET, libc::SO_GET_FILTER | SO_MEMINFO)
+            | (SOL_TCP, TCP_REPAIR | TCP_REPAIR_QUEUE | TCP_QUEUE_SEQ | TCP_REPAIR_WINDOW)
+            | (SOL_TCP, TCP_TIMESTAMP | TCP_CC_INFO | TCP_ZEROCOPY_RECEIVE)
+    )
+}
+
+impl Connection {
+    /// The answer to an `ioctl` that asks for a number.
+    pub(crate) fn query(&self, request: libc::c_ulong) -> Option<i32> {
+        match request {
+            libc::FIONREAD => Some(self.engine.readable() as i32),
+            libc::TIOCOUTQ => Some((self.engine.write_end() - self.engine.snd_una()) as i32),
+            SIOCOUTQNSD => Some((self.engine.write_end() - self.engine.snd_nxt()) as i32),
+            _ => None,
+        }
+    }
+
+    /// Replaces what the frozen socket said of an option with the truth.
+    fn correct(&self, level: i32, name: i32, value: &mut [u8], now: u64) {
+        let truth = match (level, name) {
+            (SOL_TCP, libc::TCP_INFO) => return overlay_info(value, &self.engine.info(now)),
+            (SOL_TCP, libc::TCP_MAXSEG) => self.stream.max_segment(),
+            (SOL_TCP, libc::TCP_QUICKACK) => self.engine.is_quick_ack().into(),
+            (SOL_SOCKET, libc::SO_SNDBUF) => self.engine.send_buffer(),
+            (SOL_SOCKET, libc::SO_RCVBUF) => self.engine.receive_buffer(),
+            _ => match Switch::of(level, name) {
+                Some(switch) => self.stream.switch(switch).into(),
+                None => return,
+            },
+        };
+        put(value, 0, &truth.to_ne_bytes());
+    }
+}
+
+impl Stack {
+    /// Serves `setsockopt`, or returns `None` once the socket is back in the kernel's hands.
+    pub(crate) fn set_stream_option(
+        &mut self,
+        id: SocketId,
+        (level, name): (i32, i32),
+        value: &[u8],
+        kernel: impl Fn() -> Result<usize>,
+    ) -> Option<Result<usize>> {
+        let socket = self.sockets.get_mut(id)?;
+        let fd = socket.fd();
+        let Path::Stream(connection) = &mut socket.path else { return None };
+        let (engine, mut reread) = (&mut connection.engine, false);
+        match (Switch::of(level, name), int(value).map(|value| value != 0)) {
+            (Some(switch), Some(on)) => {
+                connection.stream.set_switch(switch, on);
+                let [nodelay, cork] =
+                    [Switch::NoDelay, Switch::Cork].map(|switch| connection.stream.switch(switch));
+                engine.set_options(&Options { nodelay, cork, ..*engine.options() });
+                if (switch, on) == (Switch::NoDelay, true) {
+                    engine.push();
+                }
+                reread = switch == Switch::KeepAlive;
+            }
+            (None, Some(on)) if (level, name) == (SOL_TCP, libc::TCP_QUICKACK) => {
+                engine.quick_ack(on)
+            }
+            _ if is_stored(level, name) => match kernel() {
+                Ok(_) => reread = true,
+                failed => return Some(failed),
+            },
+            _ => {
+                self.hand_back(id, Reason::SocketOption);
+                return None;
+            }
+        }
+        if reread
+            && let Some(Ok(options)) = self
+                .network
+                .as_ref()
+                .map(|network| network.handover.read_options(fd, &connection.stream))
+        {
+            let Options { segmentation_limit, window_clamp, .. } = *engine.options();
+            engine.set_options(&Options { segmentation_limit, window_clamp, ..options });
+        }
+        connection.plan(id, &mut self.agenda);
+        // As in the kernel, a threshold that is met already is an event.
+        let gained = match (level, name) {
+            (SOL_SOCKET, libc::SO_RCVLOWAT) => connection.readiness() & crate::interest::READABLE,
+            _ if reread && connection.wants_space => {
+                connection.readiness() & crate::interest::WRITABLE
+            }
+            _ => 0,
+        };
+        if gained != 0 {
+            socket.notify(id, gained, &mut self.ready);
+        }
+        if is_timeout(level, name) {
+            socket.read_blocking();
+        }
+        if self.agenda.has_output() {
+            self.settle();
+        }
+        Some(Ok(0))
+    }
+
+    /// Serves `getsockopt`. `kernel` makes the call and returns the bytes that it gave the program.
+    pub(crate) fn get_stream_option<'a>(
+        &mut self,
+        id: SocketId,
+        (level, name): (i32, i32),
+        kernel: impl FnOnce() -> Result<&'a mut [u8]>,
+    ) -> Result<()> {
+        if needs_kernel(level, name) {
+            self.hand_back(id, Reason::UnusualCall);
+        } else if matches!((level, name), (SOL_SOCKET, libc::SO_ERROR) | (SOL_TCP, libc::TCP_INFO))
+        {
+            self.poll();
+        }
+        let value = kernel()?;
+        if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) {
+            connection.correct(level, name, value, self.clock.now());
+        }
+        Ok(())
+    }
+}
+
+/// Writes the engine's values at their offsets in `struct tcp_info` (linux/tcp.h).
+fn overlay_info(value: &mut [u8], info: &Info) {
+    let (totals, millis) = (&info.totals, |micros: u64| (micros / 1000) as u32);
+    put(value, 1, &[info.ca_state as u8, info.retransmits, info.probes, info.backoff]);
+    let words = [
+        (8, info.rto),
+        (12, info.ato),
+        (16, info.snd_mss),
+        (24, info.unacked),
+        (28, info.sacked),
+        (32, info.lost),
+        (36, info.retrans),
+        (44, millis(info.last_data_sent)),
+        (52, millis(info.last_data_recv)),
+        (56, millis(info.last_ack_recv)),
+        (64, info.rcv_ssthresh),
+        (68, info.rtt),
+        (72, info.rttvar),
+        (76, info.snd_ssthresh),
+        (80, info.snd_cwnd),
+        (92, info.rcv_rtt),
+        (100, totals.total_retrans),
+        (136, totals.segs_out),
+        (140, totals.segs_in),
+        (144, info.notsent_bytes),
+        (148, info.min_rtt),
+        (152, totals.data_segs_in),
+        (156, totals.data_segs_out),
+        (192, totals.delivered),
+        (216, totals.dsack_dups),
+        (220, totals.reord_seen),
+        (224, totals.rcv_ooopack),
+        (228, info.snd_wnd),
+        (232, info.rcv_wnd),
+    ];
+    words.iter().for_each(|(at, word)| put(value, *at, &word.to_ne_bytes()));
+    let counts = [
+        (120, totals.bytes_acked),
+        (128, totals.bytes_received),
+        (200, totals.bytes_sent),
+        (208, totals.bytes_retrans),
+    ];
+    counts.iter().for_each(|(at, count)| put(value, *at, &count.to_ne_bytes()));
+}

@@ -1,0 +1,340 @@
+//! The data calls: choosing their path, and counting them on either.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use shunt_device::Protocol;
+use shunt_stats::Reason;
+use shunt_sys::{Errno, Result};
+
+use crate::datagram::Trial;
+use crate::interest::{READABLE, WRITABLE};
+use crate::outbox::MSG_DUMMY;
+use crate::socket::{Path, Socket};
+use crate::{Inbox, Outbox, SocketId, Stack};
+
+/// Which way a call moves data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// To the program.
+    Receive,
+    /// From it.
+    Send,
+}
+
+impl Direction {
+    /// The events that let a blocked call go on.
+    pub fn events(self) -> u32 {
+        if self == Self::Receive { READABLE } else { WRITABLE }
+    }
+}
+
+/// How far one attempt at a call got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The call is over, and counted.
+    Done(Result<usize>),
+    /// It has to wait.
+    Blocked,
+    /// It is the kernel's to make.
+    Kernel,
+}
+
+/// A call that moves data, and can be attempted until it is done.
+pub trait Transfer {
+    /// Which way.
+    const DIRECTION: Direction;
+
+    /// Goes as far as the fast path can without waiting.
+    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress;
+
+    /// Goes as far as the kernel can without waiting, for a blocked call whose socket was handed
+    /// back. `None` means that it has to wait on.
+    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>>;
+
+    /// The bytes moved so far.
+    fn transferred(&self) -> usize;
+}
+
+impl Transfer for Inbox<'_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline(always)]
+    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        match stack.sockets.get(id).map(|socket| &socket.path) {
+            Some(Path::Kernel) | None => Progress::Kernel,
+            Some(_) if self.is_unusual() => stack.receive_unusual(id, self),
+            Some(Path::Stream(_)) => stack.receive_stream(id, self),
+            Some(Path::Datagram(_)) => stack.receive_datagram(id, self),
+        }
+    }
+
+    #[cold]
+    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
+        let socket = stack.sockets.get(id)?;
+        let result = match socket.transport.protocol {
+            Protocol::Tcp => crate::stream::finish_receive(socket.fd(), self)?,
+            Protocol::Udp => Some(self.receive_from_kernel(socket.fd()))
+                .filter(|result| *result != Err(Errno::AGAIN))?,
+        };
+        socket.count_kernel(Direction::Receive, result, 1);
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn transferred(&self) -> usize {
+        self.pieces.done + self.peeked
+    }
+}
+
+impl Transfer for Outbox<'_> {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline(always)]
+    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        match stack.sockets.get(id).map(|socket| &socket.path) {
+            Some(_) if self.has(MSG_DUMMY) => stack.send_dummy(id, self),
+            Some(Path::Stream(_)) => stack.send_stream(id, self),
+            Some(Path::Datagram(_)) => stack.send_datagram::<true>(id, self),
+            Some(Path::Kernel) | None => Progress::Kernel,
+        }
+    }
+
+    #[cold]
+    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
+        let socket = stack.sockets.get(id)?;
+        let result = crate::stream::finish_send(socket.fd(), self)?;
+        socket.count_kernel(Direction::Send, result, 1);
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn transferred(&self) -> usize {
+        self.pieces.done
+    }
+}
+
+/// Leave to be inside a kernel call on a socket, which is not adopted meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    stack: u8,
+    id: SocketId,
+    generation: u32,
+    trial: Option<Trial>,
+}
+
+impl Ticket {
+    /// The stack to return it to.
+    pub fn stack(self) -> u8 {
+        self.stack
+    }
+}
+
+/// What the kernel did under a [`Ticket`].
+#[derive(Clone, Copy, Debug)]
+pub enum KernelCall {
+    /// It moved data.
+    Transfer {
+        /// Which way.
+        direction: Direction,
+        /// The bytes, or the error.
+        result: Result<usize>,
+        /// How many messages those bytes were.
+        messages: u32,
+    },
+    /// It was asked to connect.
+    Connected {
+        /// What it answered.
+        result: Result<usize>,
+        /// Where to, if that was an Internet address.
+        to: Option<SocketAddr>,
+    },
+    /// Something else.
+    Other,
+}
+
+impl Socket {
+    #[inline(always)]
+    pub(crate) fn count_accelerated(&self, direction: Direction, result: Result<usize>) {
+        let counters = &*self.counters;
+        match (direction, result) {
+            (Direction::Send, Ok(len)) => {
+                (counters.tx_packets.add(1), counters.tx_bytes.add(len as u64)).0
+            }
+            (Direction::Receive, Ok(len)) => {
+                (counters.rx_packets.add(1), counters.rx_bytes.add(len as u64)).0
+            }
+            (_, Err(error)) => self.count_failure(direction, error),
+        }
+    }
+
+    pub(crate) fn count_kernel(&self, direction: Direction, result: Result<usize>, messages: u32) {
+        let counters = &*self.counters;
+        let (packets, bytes) = match direction {
+            Direction::Send => (&counters.kernel_tx_packets, &counters.kernel_tx_bytes),
+            Direction::Receive => (&counters.kernel_rx_packets, &counters.kernel_rx_bytes),
+        };
+        match result {
+            // The end of a stream is no message.
+            Ok(0) if self.transport.protocol == Protocol::Tcp => {}
+            Ok(len) => {
+                packets.add(messages.into());
+                bytes.add(len as u64);
+            }
+            Err(error) => self.count_failure(direction, error),
+        }
+    }
+
+    #[inline]
+    fn count_failure(&self, direction: Direction, error: Errno) {
+        let counters = &*self.counters;
+        match (direction, error == Errno::AGAIN) {
+            (Direction::Send, true) => counters.tx_eagains.add(1),
+            (Direction::Send, false) => counters.tx_errors.add(1),
+            (Direction::Receive, true) => counters.rx_eagains.add(1),
+            (Direction::Receive, false) => counters.rx_errors.add(1),
+        }
+    }
+
+    /// Ends a call on the fast path.
+    #[inline(always)]
+    pub(crate) fn done(&self, direction: Direction, result: Result<usize>) -> Progress {
+        self.count_accelerated(direction, result);
+        Progress::Done(result)
+    }
+
+    /// A call can go no further now, having moved `moved` bytes.
+    #[inline(always)]
+    pub(crate) fn stalled(&self, direction: Direction, moved: usize, dont_wait: bool) -> Progress {
+        if self.nonblocking | dont_wait {
+            self.done(direction, if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) })
+        } else {
+            Progress::Blocked
+        }
+    }
+}
+
+impl Stack {
+    /// `SO_RCVTIMEO` or `SO_SNDTIMEO` of an adopted socket.
+    #[inline]
+    pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {
+        self.sockets.get(id)?.timeouts[direction as usize]
+    }
+
+    /// Counts a call that ended while it was waiting.
+    pub fn count_accelerated(&self, id: SocketId, direction: Direction, result: Result<usize>) {
+        self.sockets.get(id).inspect(|socket| socket.count_accelerated(direction, result));
+    }
+
+    #[cold]
+    fn receive_unusual(&mut self, id: SocketId, inbox: &Inbox<'_>) -> Progress {
+        // The error queue is the kernel's anyway, and reading it never blocks.
+        if !inbox.has(libc::MSG_ERRQUEUE) {
+            self.hand_back(
+                id,
+                if inbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
+            );
+        }
+        Progress::Kernel
+    }
+
+    /// Runs as much of the send path as is open to the socket, and sends nothing.
+    #[cold]
+    fn send_dummy(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
+        let len = outbox.len();
+        if outbox.pieces.invalid {
+            return Progress::Done(Err(Errno::FAULT));
+        }
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        socket.counters.dummy_sends.add(1);
+        let warmed = match &mut socket.path {
+            Path::Stream(connection) => Some(connection.dummy(outbox)),
+            Path::Datagram(datagram) => datagram.dummy(outbox),
+            Path::Kernel => None,
+        };
+        if let Some((port, frame)) = warmed
+            && let Some(port) = Self::port(&mut self.ports, port)
+            && port.ring.send(&shunt_device::Frame { dummy: true, ..frame }).is_ok()
+        {
+            port.ring.flush();
+        }
+        Progress::Done(Ok(len))
+    }
+
+    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
+    /// the kernel. Stores each one's length, and returns how many went.
+    pub fn send_batch<'a>(
+        &mut self,
+        id: SocketId,
+        messages: impl Iterator<Item = (Outbox<'a>, &'a mut u32)>,
+    ) -> usize {
+        let mut sent = 0;
+        for (mut outbox, length) in messages {
+            let Progress::Done(Ok(len)) = self.send_datagram::<false>(id, &mut outbox) else {
+                break;
+            };
+            *length = len as u32;
+            sent += 1;
+        }
+        self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
+        sent
+    }
+
+    /// A call that may block is about to use the socket in the kernel.
+    #[inline]
+    pub fn enter_kernel(&mut self, id: SocketId) -> Ticket {
+        let (mut generation, mut trial) = (0, None);
+        if let Some(socket) = self.sockets.get_mut(id) {
+            socket.candidacy.in_kernel += 1;
+            generation = socket.generation;
+            if let Path::Datagram(datagram) = &mut socket.path {
+                trial = datagram.take_trial();
+            }
+        }
+        Ticket { stack: self.index, id, generation, trial }
+    }
+
+    /// As [`enter_kernel`](Self::enter_kernel), for a call that needs the socket handed back.
+    pub fn enter_kernel_for(&mut self, id: SocketId, reason: Reason) -> Ticket {
+        self.hand_back(id, reason);
+        self.enter_kernel(id)
+    }
+
+    /// The program is about to `connect`. `None` if that cannot change the socket.
+    pub fn enter_connect(&mut self, id: SocketId, to: Option<SocketAddr>) -> Option<Ticket> {
+        match self.sockets.get(id)?.path {
+            Path::Stream(_) if to.is_some() => return None,
+            Path::Stream(_) => self.hand_back(id, Reason::UnusualCall),
+            Path::Datagram(_) => self.relearn(id),
+            Path::Kernel => {}
+        }
+        Some(self.enter_kernel(id))
+    }
+
+    /// The call is over. Returns the socket's descriptor if its addresses may have changed.
+    pub fn leave_kernel(&mut self, ticket: Ticket, call: KernelCall) -> Option<RawFd> {
+        let socket = self
+            .sockets
+            .get_mut(ticket.id)
+            .filter(|socket| socket.generation == ticket.generation)?;
+        socket.candidacy.in_kernel = socket.candidacy.in_kernel.saturating_sub(1);
+        match call {
+            KernelCall::Transfer { direction, result, messages } => {
+                socket.count_kernel(direction, result, messages);
+                if matches!(result, Ok(_) | Err(Errno::AGAIN)) {
+                    socket.candidacy.count(if result.is_ok() { messages } else { 0 });
+                }
+                if let Path::Datagram(_) = socket.path {
+                    self.after_kernel_transfer(ticket.id, ticket.trial, result);
+                }
+                None
+            }
+            KernelCall::Connected { result: Ok(_) | Err(Errno::INPROGRESS | Errno::INTR), to } => {
+                socket.remote = to;
+                socket.descriptors.first().copied()
+            }
+            KernelCall::Connected { .. } | KernelCall::Other => None,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The process's watcher, and the memory that it shares with it.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use shunt_device::Device;
+use shunt_handover::{Command, PASSED_FD, Program, Stream, Vault, Watcher};
+use shunt_stats::Reason;
+use shunt_sys::{Errno, HiddenFd, Result};
+
+use crate::Host;
+use crate::rings::Port;
+
+#[cfg(target_arch = "x86_64")]
+const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
+#[cfg(target_arch = "aarch64")]
+const LOADER: &CStr = c"/lib/ld-linux-aarch64.so.1";
+/// A stopped watcher must not stop the program for good.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// This library, which the loader runs as the watcher program.
+    library: Option<PathBuf>,
+    library_file: Option<HiddenFd>,
+    /// It outlives any one watcher, so that no two streams ever have the same place.
+    vault: Option<Vault>,
+    watcher: Option<Watcher>,
+}
+
+impl Watch {
+    pub(crate) fn start_afresh(&mut self) {
+        std::mem::forget((self.library_file.take(), self.vault.take(), self.watcher.take()));
+    }
+
+    fn open_library(&mut self) -> Result<()> {
+        if self.library_file.is_none() {
+            let file = rustix::fs::open(
+                self.library.as_ref().ok_or(Errno::NOENT)?,
+                OFlags::RDONLY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            self.library_file = Some(HiddenFd::new(file)?);
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, remove_at_end: Option<&CStr>) -> Result<()> {
+        self.open_library()?;
+        let vault = self.vault.take().map_or_else(Vault::new, Ok)?;
+        let library =
+            CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
+        let passed = self.library_file.as_ref().map(AsFd::as_fd);
+        let command = Command {
+            program: Program::Path(LOADER),
+            argv: &[c"shunt-watcher", &library],
+            passed,
+            remove_at_end,
+        };
+        let watcher = Watcher::spawn(&command, &vault);
+        self.vault = Some(vault);
+        self.watcher = Some(watcher?);
+        Ok(())
+    }
+}
+
+impl Host {
+    /// Tells it where `libshunt.so` is.
+    pub fn set_library(&self, path: PathBuf) {
+        self.state.lock().watch.library = Some(path);
+    }
+
+    /// Opens the library now, since another user may not be able to reach it.
+    pub fn hold_library_open(&self) {
+        // A failure shows when the watcher is needed.
+        let _ = self.state.lock().watch.open_library();
+    }
+
+    /// Lets the watcher end. No socket may be adopted.
+    pub fn dismiss_watcher(&self) {
+        self.state.lock().watch.watcher = None;
+    }
+
+    pub(crate) fn start_watcher(&self) -> Result<(), Reason> {
+        let counters = self
+            .publisher()
+            .and_then(|publisher| CString::new(publisher.path()?.as_os_str().as_bytes()).ok());
+        let mut state = self.state.lock();
+        let started = if state.watch.watcher.is_some() {
+            Ok(())
+        } else {
+            state.watch.start(counters.as_deref())
+        };
+        drop(state);
+        started.map_err(|error| {
+            self.report(format!("cannot start the watcher that TCP needs ({error}); it needs /proc, and libshunt.so where it may be executed"));
+            Reason::NoWatcher
+        })
+    }
+
+    /// The watcher's process ID, or 0.
+    pub(crate) fn watcher_pid(&self) -> i32 {
+        self.state
+            .lock()
+            .watch
+            .watcher
+            .as_ref()
+            .map_or(0, |watcher| watcher.pid().as_raw_nonzero().get())
+    }
+
+    /// As [`watcher_pid`](Self::watcher_pid), after checking that it still runs.
+    pub(crate) fn live_watcher_pid(&self) -> i32 {
+        if self.state.lock().watch.watcher.take_if(|watcher| !watcher.alive()).is_some() {
+            tracing::warn!(
+                "the watcher has died, so connections return to the kernel until another runs"
+            );
+        }
+        self.watcher_pid()
+    }
+
+    /// A stream for `fd`, of which the watcher now knows, as it does of `port`'s flow rules.
+    pub(crate) fn guard(&self, fd: BorrowedFd<'_>, port: &mut Port) -> Result<Stream, Reason> {
+        self.start_watcher()?;
+        let watch = &mut self.state.lock().watch;
+        let (Some(vault), Some(watcher)) = (&watch.vault, &mut watch.watcher) else {
+            return Err(Reason::NoWatcher);
+        };
+        let reason =
+            |error| if error == Errno::PIPE { Reason::NoWatcher } else { Reason::NoResources };
+        let pid = watcher.pid().as_raw_nonzero().get();
+        if port.watcher != pid {
+            watcher
+                .hold_anchors(port.anchor_id(), &port.ring.device().anchors())
+                .map_err(reason)?;
+            port.watcher = pid;
+        }
+        let stream = vault.stream().map_err(reason)?;
+        watcher.guard(&stream, fd).map_err(reason).map(|()| stream)
+    }
+
+    /// Returns once the watcher no longer holds the stream's socket open.
+    pub(crate) fn release(&self, stream: Stream) {
+        if let Some(Err(error)) = self
+            .state
+            .lock()
+            .watch
+            .watcher
+            .as_mut()
+            .map(|watcher| watcher.release(&stream, RELEASE_PATIENCE))
+        {
+            tracing::warn!("the watcher does not answer, so a closed socket may linger: {error}");
+        }
+    }
+
+    pub(crate) fn release_anchors(&self, port: &Port) {
+        if let Some(watcher) =
+            self.state.lock().watch.watcher.as_mut().filter(|_| port.watcher != 0)
+        {
+            // A watcher that is gone holds nothing.
+            let _ = watcher.drop_anchors(port.anchor_id());
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! `sendmmsg` and `recvmmsg`.
+
+use std::ffi::{c_int, c_uint};
+use std::time::Duration;
+
+use libc::{mmsghdr, timespec};
+use shunt_runtime::{Direction, Inbox, KernelCall, Outbox, Ticket};
+use shunt_sys::Clock;
+
+use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
+use crate::receive::receive;
+use crate::send::{export_passed_descriptors, sendmsg};
+use crate::{DESCRIPTORS, PROCESS, next, wait};
+
+/// The kernel sends at most this many messages in a call (`UIO_MAXIOV`).
+const LONGEST_BATCH: c_uint = 1024;
+
+/// Who runs a batch.
+enum Path {
+    Kernel(Option<Ticket>),
+    Shunt,
+}
+
+fn choose_path(fd: c_int) -> Path {
+    if !DESCRIPTORS.is_tracked(fd) {
+        return Path::Kernel(None);
+    }
+    match inside_cancellable(fd, |thread| PROCESS.enter_kernel_unless_adopted(thread, fd)) {
+        Some(Ok(())) => Path::Shunt,
+        Some(Err(ticket)) => Path::Kernel(ticket),
+        None => Path::Kernel(None),
+    }
+}
+
+/// What the kernel did with a batch: its bytes, or its error, and its message count.
+unsafe fn tally(messages: *const mmsghdr, result: c_int) -> (shunt_sys::Result<usize>, u32) {
+    // SAFETY: the kernel has just filled in that many messages.
+    let bytes =
+        |count| (0..count).map(|index| unsafe { (*messages.add(index)).msg_len as usize }).sum();
+    (from_c(result as isize).map(bytes), result.max(0) as u32)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sendmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the caller vouches for the messages, and libc gets them untouched.
+    unsafe {
+        if messages.is_null() || count == 0 {
+            return next::sendmmsg(fd, messages, count, flags);
+        }
+        let batch = std::slice::from_raw_parts_mut(messages, count.min(LONGEST_BATCH) as usize);
+        batch.iter().for_each(|message| export_passed_descriptors(fd, &message.msg_hdr));
+        let Path::Kernel(ticket) = choose_path(fd) else { return send_each(fd, batch, flags) };
+        let sent = next::sendmmsg(fd, messages, count, flags);
+        if let Some(ticket) = ticket {
+            let (result, messages) = tally(messages, sent);
+            finish(ticket, KernelCall::Transfer { direction: Direction::Send, result, messages });
+        }
+        sent
+    }
+}
+
+unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
+    let (mut sent, saved_errno) = (0, errno());
+    while sent < batch.len() {
+        let rest = batch[sent..].iter_mut().map(|message| {
+            // SAFETY: the caller vouches for each message.
+            (unsafe { Outbox::from_message(&message.msg_hdr, flags) }, &mut message.msg_len)
+        });
+        sent += inside_cancellable(fd, |_| PROCESS.send_batch(fd, rest)).unwrap_or(0);
+        // The fast path stopped short of this message, which may block or need the kernel.
+        let Some(message) = batch.get_mut(sent) else { break };
+        // SAFETY: the caller vouches for the message.
+        let (len, whole) = unsafe {
+            (sendmsg(fd, &message.msg_hdr, flags), Outbox::from_message(&message.msg_hdr, 0).len())
+        };
+        if len < 0 && sent == 0 {
+            return -1;
+        } else if len < 0 {
+            break;
+        }
+        message.msg_len = len as c_uint;
+        sent += 1;
+        if (len as usize) < whole {
+            break;
+        }
+    }
+    set_errno(saved_errno);
+    sent as c_int
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn recvmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> c_int {
+    // SAFETY: the caller vouches for the messages and the timeout, and libc gets them untouched.
+    unsafe {
+        let limit = wait::duration(timeout.as_ref());
+        let (Ok(limit), false) = (limit, messages.is_null() || count == 0) else {
+            return next::recvmmsg(fd, messages, count, flags, timeout);
+        };
+        let Path::Kernel(ticket) = choose_path(fd) else {
+            return receive_each(fd, messages, count as usize, flags, limit.zip(timeout.as_mut()));
+        };
+        let received = next::recvmmsg(fd, messages, count, flags, timeout);
+        if let Some(ticket) = ticket {
+            let (result, messages) = tally(messages, received);
+            finish(
+                ticket,
+                KernelCall::Transfer { direction: Direction::Receive, result, messages },
+            );
+        }
+        received
+    }
+}
+
+unsafe fn receive_each(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: usize,
+    batch_flags: c_int,
+    mut timeout: Option<(Duration, &mut timespec)>,
+) -> c_int {
+    let (mut received, saved_errno) = (0, errno());
+    let started = if timeout.is_some() { Clock::exact() } else { 0 };
+    let mut flags = batch_flags & !libc::MSG_WAITFORONE;
+    while received < count {
+        // SAFETY: the caller vouches for `count` messages.
+        unsafe {
+            let header = &raw mut (*messages.add(received)).msg_hdr;
+            let inbox = Inbox::from_message(header, flags).following_others(received > 0);
+            match receive(fd, inbox, || next::recvmsg(fd, header, flags)) {
+                ..0 if received == 0 => return -1,
+                ..0 => break,
+                len => (*messages.add(received)).msg_len = len as c_uint,
+            }
+        }
+        received += 1;
+        if batch_flags & libc::MSG_WAITFORONE != 0 {
+            flags |= libc::MSG_DONTWAIT;
+        }
+        // As in the kernel, the timeout is looked at only after an arrival.
+        if let Some((limit, left)) = &mut timeout {
+            let remaining = limit.saturating_sub(Duration::from_micros(Clock::exact() - started));
+            **left = wait::to_timespec(remaining);
+            if remaining.is_zero() {
+                break;
+            }
+        }
+    }
+    set_errno(saved_errno);
+    received as c_int
+}
+
+crate::hooks::aliases! { __sendmmsg = sendmmsg }

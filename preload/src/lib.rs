@@ -1,0 +1,35 @@
+//! `libshunt.so`: the libc symbols through which a program reaches its sockets.
+//!
+//! Each symbol chooses a path, turns C arguments into Rust values and calls `shunt-runtime`. Its
+//! safety contract is that of the libc function of the same name.
+//!
+//! - A descriptor that Shunt does not track goes straight to libc.
+//! - Shunt's code runs only within `enter::inside`, where signal handlers wait and panics stop.
+//! - No value with a destructor is alive across a call into libc that can block, because
+//!   cancellation and `siglongjmp` may leave such a call for good.
+
+#![expect(clippy::missing_safety_doc, reason = "each symbol has its libc namesake's contract")]
+#![allow(unreachable_pub, reason = "the linker exports these symbols, whatever their Rust path")]
+
+mod allocator;
+mod batches;
+mod descriptors;
+mod enter;
+mod hooks;
+mod identity;
+mod next;
+mod options;
+mod process;
+mod receive;
+mod send;
+mod signals;
+mod sockets;
+mod syscall;
+mod thread;
+mod wait;
+mod watcher;
+
+use shunt_runtime::{Descriptors, Process};
+
+static DESCRIPTORS: Descriptors = Descriptors::new();
+static PROCESS: Process = Process::new(&DESCRIPTORS, thread::current);

@@ -1,0 +1,158 @@
+//! The functions that Shunt's symbols hide: usually libc's.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use libc::{
+    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pollfd, pthread_t,
+    sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
+};
+
+/// A function's address, found on first use.
+pub(crate) struct Symbol {
+    name: &'static CStr,
+    address: AtomicPtr<c_void>,
+}
+
+impl Symbol {
+    pub(crate) const fn new(name_with_nul: &'static str) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name_with_nul.as_bytes()) else {
+            panic!("not a C string")
+        };
+        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() { self.resolve() } else { address }
+    }
+
+    #[cold]
+    fn resolve(&self) -> *mut c_void {
+        extern "C" fn missing() -> isize {
+            crate::enter::fail(shunt_sys::Errno::NOSYS)
+        }
+        // SAFETY: the name is a C string. `RTLD_NEXT` misses what `dlopen` loaded, or what came before it.
+        let found = unsafe {
+            let mut found = libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr());
+            for library in [c"libc.so.6", c"liburing.so.2", c"liburing.so.1"] {
+                if found.is_null() {
+                    let loaded =
+                        libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                    found = if loaded.is_null() {
+                        found
+                    } else {
+                        libc::dlsym(loaded, self.name.as_ptr())
+                    };
+                    libc::dlerror();
+                }
+            }
+            found
+        };
+        let address = if found.is_null() { missing as *mut c_void } else { found };
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(; $($extra:ident: $extra_type:ty),*)?) -> $result:ty;)*) => {
+        #[expect(non_upper_case_globals, reason = "named after the functions")]
+        mod symbols {
+            $(pub(super) static $name: super::Symbol = super::Symbol::new(concat!(stringify!($name), "\0"));)*
+        }
+
+        /// Finds every function now, since `dlsym` is unsafe in a signal handler or a `vfork` child.
+        pub(crate) fn resolve_all() {
+            $(symbols::$name.address();)*
+        }
+
+        $(
+            #[inline(always)]
+            #[allow(non_snake_case, clippy::too_many_arguments, reason = "libc's names and signatures")]
+            pub(crate) unsafe fn $name($($argument: $type),* $($(, $extra: $extra_type)*)?) -> $result {
+                type Function = functions!(@type ($($type),*) ($($($extra_type)*)?) $result);
+                // SAFETY: the symbol has this signature, and the caller meets its contract.
+                unsafe {
+                    let function = std::mem::transmute::<*mut c_void, Function>(symbols::$name.address());
+                    function($($argument),* $($(, $extra)*)?)
+                }
+            }
+        )*
+    };
+    (@type ($($type:ty),*) () $result:ty) => { unsafe extern "C-unwind" fn($($type),*) -> $result };
+    (@type ($($type:ty),*) ($($variadic:ty)+) $result:ty) => { unsafe extern "C-unwind" fn($($type),*, ...) -> $result };
+}
+
+// Arguments after a semicolon are variadic.
+functions! {
+    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn listen(fd: c_int, backlog: c_int) -> c_int;
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn shutdown(fd: c_int, how: c_int) -> c_int;
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int;
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
+    fn fcntl(fd: c_int, command: c_int; argument: usize) -> c_int;
+    fn ioctl(fd: c_int, request: c_ulong; argument: usize) -> c_int;
+
+    fn close(fd: c_int) -> c_int;
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int;
+    fn closefrom(first: c_int) -> ();
+    fn fclose(stream: *mut FILE) -> c_int;
+    fn dup(fd: c_int) -> c_int;
+    fn dup2(fd: c_int, target: c_int) -> c_int;
+    fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
+
+    fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize;
+    fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize;
+    fn preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> isize;
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize;
+    fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize;
+    fn pwritev2(fd: c_int, vectors: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize;
+    fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize;
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
+    fn sendfile(fd: c_int, file: c_int, offset: *mut off_t, len: usize) -> isize;
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize, flags: c_uint) -> isize;
+    fn __chk_fail() -> ();
+
+    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
+    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn epoll_create(size: c_int) -> c_int;
+    fn epoll_create1(flags: c_int) -> c_int;
+    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+
+    fn sigaction(signal: c_int, action: *const libc::sigaction, previous: *mut libc::sigaction) -> c_int;
+    fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn pthread_cancel(thread: pthread_t) -> c_int;
+    fn pthread_testcancel() -> ();
+
+    fn _exit(status: c_int) -> ();
+    fn daemon(keep_directory: c_int, keep_stdio: c_int) -> c_int;
+    fn setuid(user: uid_t) -> c_int;
+    fn seteuid(effective: uid_t) -> c_int;
+    fn setreuid(real: uid_t, effective: uid_t) -> c_int;
+    fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int;
+    fn capset(header: *mut c_void, data: *const c_void) -> c_int;
+    fn setns(fd: c_int, kind: c_int) -> c_int;
+    fn unshare(flags: c_int) -> c_int;
+    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
+    fn syscall(number: libc::c_long; a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> libc::c_long;
+}

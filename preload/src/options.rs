@@ -1,0 +1,128 @@
+//! Socket options, `fcntl` and `ioctl`.
+
+use std::ffi::{c_int, c_ulong, c_void};
+
+use libc::socklen_t;
+use shunt_runtime::Reason;
+use shunt_sys::Errno;
+
+use crate::descriptors::{duplicate, is_hidden};
+use crate::enter::{fail, from_c, inside_for, on_socket, to_c};
+use crate::{DESCRIPTORS, next};
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn setsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: socklen_t,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::setsockopt(fd, level, name, value, len) };
+    on_socket(fd, |socket| {
+        let readable = !value.is_null() && (len as c_int) >= 0;
+        // SAFETY: the caller vouches for the value.
+        let value = if readable {
+            unsafe { std::slice::from_raw_parts(value.cast(), len as usize) }
+        } else {
+            &[]
+        };
+        socket.stack.set_option(socket.id, level, name, value, || from_c(kernel() as isize))
+    })
+    .map_or_else(kernel, |result| to_c(result) as c_int)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn getsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::getsockopt(fd, level, name, value, len) };
+    on_socket(fd, |socket| {
+        socket.stack.get_option(socket.id, level, name, || {
+            from_c(kernel() as isize)?;
+            // SAFETY: the kernel has just accepted both pointers and written `len` bytes of value.
+            Ok(unsafe {
+                match len.as_ref() {
+                    Some(&len) if !value.is_null() => {
+                        std::slice::from_raw_parts_mut(value.cast(), len as usize)
+                    }
+                    _ => &mut [],
+                }
+            })
+        })
+    })
+    .map_or_else(kernel, |result| to_c(result.map(|()| 0)) as c_int)
+}
+
+/// Variadic in C. On both supported ABIs a third word arrives where a named argument would.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::fcntl(fd, command, argument) };
+    if is_hidden(fd) {
+        return fail(Errno::BADF) as c_int;
+    }
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, kernel),
+        libc::F_SETFL => set_status(fd, argument as c_int & libc::O_ASYNC != 0, kernel),
+        libc::F_SETFD => set_inheritance(fd, argument as c_int & libc::FD_CLOEXEC == 0, kernel),
+        _ => kernel(),
+    }
+}
+
+/// Variadic in C, like [`fcntl`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::ioctl(fd, request, argument) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // The kernel ignores the upper half, which callers often fill by sign extension.
+    let request = c_ulong::from(request as u32);
+    // SAFETY: for each request below that uses it, the caller vouches for one `int`.
+    let value = || unsafe { (argument as *mut c_int).as_mut() };
+    match request {
+        libc::FIONBIO => set_status(fd, false, kernel),
+        libc::FIOASYNC => set_status(fd, value().is_some_and(|on| *on != 0), kernel),
+        libc::FIONCLEX => set_inheritance(fd, true, kernel),
+        _ => match on_socket(fd, |socket| socket.stack.query(socket.id, request))
+            .flatten()
+            .map(|n| (n, value()))
+        {
+            Some((answer, Some(value))) => {
+                *value = answer;
+                0
+            }
+            _ => kernel(),
+        },
+    }
+}
+
+fn set_status(fd: c_int, signal_driven: bool, kernel: impl Fn() -> c_int) -> c_int {
+    on_socket(fd, |socket| {
+        if signal_driven {
+            socket.stack.bar(socket.id, Reason::SignalDriven);
+        }
+        let result = from_c(kernel() as isize);
+        socket.stack.status_changed(socket.id);
+        result
+    })
+    .map_or_else(kernel, |result| to_c(result) as c_int)
+}
+
+fn set_inheritance(fd: c_int, inheritable: bool, kernel: impl FnOnce() -> c_int) -> c_int {
+    if inheritable && DESCRIPTORS.is_tracked(fd) {
+        // Only a `vfork` child has anything to do: it is about to pass the socket on.
+        inside_for(fd, |_| ());
+    }
+    kernel()
+}
+
+crate::hooks::aliases! { fcntl64 = fcntl, __fcntl = fcntl }

@@ -1,0 +1,97 @@
+//! The start of the process, `fork`, and its end.
+
+use std::ffi::{CStr, c_int};
+
+use dlmalloc::Dlmalloc;
+use shunt_runtime::{Caller, Forking};
+use shunt_sys::{Guard, Lock};
+
+use crate::allocator::HEAP;
+use crate::enter::inside;
+use crate::{PROCESS, hooks, next, thread};
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = start;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = end;
+
+/// What the forking thread holds between the fork handlers.
+static FORK: Lock<Option<(Forking, Guard<'static, Dlmalloc>)>> = Lock::new(None);
+
+extern "C" fn start() {
+    next::resolve_all();
+    hooks::resolve_all();
+    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        )
+    };
+    if inside(|_| PROCESS.start(library_path())) == Some(false) {
+        // SAFETY: the user asked for this with SHUNT_STRICT, and the program has not started.
+        unsafe { next::_exit(1) }
+    }
+}
+
+fn library_path() -> Option<&'static CStr> {
+    // SAFETY: `dladdr` fills in the zeroed record, whose name lives as long as the library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        let known = libc::dladdr(start as *const _, &mut found) != 0 && !found.dli_fname.is_null();
+        known.then(|| CStr::from_ptr(found.dli_fname))
+    }
+}
+
+pub(crate) extern "C" fn end() {
+    inside(|_| PROCESS.before_exit());
+}
+
+pub(crate) extern "C" fn before_fork() {
+    let thread = thread::current();
+    if PROCESS.caller(thread) == Caller::Program {
+        thread.enter();
+        let forking = PROCESS.before_fork();
+        *FORK.lock() = Some((forking, HEAP.freeze()));
+    }
+}
+
+fn after_fork(resume: impl FnOnce(Forking)) {
+    let held = FORK.lock().take();
+    if let Some((forking, heap)) = held {
+        drop(heap);
+        resume(forking);
+        thread::current().leave();
+    }
+}
+
+pub(crate) extern "C" fn after_fork_in_parent() {
+    after_fork(drop);
+}
+
+pub(crate) extern "C" fn after_fork_in_child() {
+    after_fork(|forking| PROCESS.after_fork_in_child(forking));
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn _exit(status: c_int) {
+    end();
+    // SAFETY: libc gets the caller's argument untouched.
+    unsafe { next::_exit(status) }
+}
+
+/// glibc ends the first process with an `_exit` of its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn daemon(keep_directory: c_int, keep_stdio: c_int) -> c_int {
+    end();
+    // SAFETY: libc gets the caller's arguments untouched.
+    let result = unsafe { next::daemon(keep_directory, keep_stdio) };
+    inside(|_| PROCESS.after_daemon(result == 0 && keep_stdio == 0));
+    result
+}
+
+hooks::aliases! { _Exit = _exit }

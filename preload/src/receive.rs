@@ -1,0 +1,164 @@
+//! The `read` and `recv` families.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
+use shunt_runtime::{Direction, Inbox, Outcome, Reason};
+
+use crate::enter::{inside_cancellable, on_kernel, settle};
+use crate::{DESCRIPTORS, PROCESS, next};
+
+#[inline(never)]
+fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
+    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, inbox))
+}
+
+#[inline(always)]
+pub(crate) fn receive(fd: c_int, mut inbox: Inbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    settle(|| attempt(fd, &mut inbox), kernel, Direction::Receive)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::read(fd, buffer, len) };
+    // Reading nothing succeeds at once and consumes nothing, on any socket.
+    if !DESCRIPTORS.is_tracked(fd) || len == 0 {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer.
+    receive(fd, unsafe { Inbox::new(buffer, len, 0) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn recv(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::recv(fd, buffer, len, flags) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer.
+    receive(fd, unsafe { Inbox::new(buffer, len, flags) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn recvfrom(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::recvfrom(fd, buffer, len, flags, from, from_len) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer and the address.
+    receive(fd, unsafe { Inbox::new(buffer, len, flags).with_source(from, from_len) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::recvmsg(fd, message, flags) };
+    if !DESCRIPTORS.is_tracked(fd) || message.is_null() {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the header and all that it points at.
+    receive(fd, unsafe { Inbox::from_message(message, flags) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
+    unsafe { read_vectors(fd, vectors, count, move || next::readv(fd, vectors, count)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn preadv2(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::preadv2(fd, vectors, count, offset, flags) };
+    if offset != -1 || flags != 0 {
+        return on_kernel(fd, Reason::UnusualCall, kernel);
+    }
+    // SAFETY: the caller vouches for the vectors.
+    unsafe { read_vectors(fd, vectors, count, kernel) }
+}
+
+#[inline(always)]
+unsafe fn read_vectors(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the vectors.
+    let inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
+    if inbox.has_no_room() { kernel() } else { receive(fd, inbox, kernel) }
+}
+
+/// Ends the program as glibc's fortified functions do when a buffer is too small.
+pub(crate) fn check_room(len: usize, room: usize) {
+    if len > room {
+        // SAFETY: it takes no arguments.
+        unsafe { next::__chk_fail() }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn __read_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+) -> isize {
+    check_room(len, room);
+    // SAFETY: the same contract.
+    unsafe { read(fd, buffer, len) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn __recv_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+    flags: c_int,
+) -> isize {
+    check_room(len, room);
+    // SAFETY: the same contract.
+    unsafe { recv(fd, buffer, len, flags) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn __recvfrom_chk(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    room: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    check_room(len, room);
+    // SAFETY: the same contract.
+    unsafe { recvfrom(fd, buffer, len, flags, from, from_len) }
+}
+
+crate::hooks::aliases! { __read = read, __recv = recv, preadv64v2 = preadv2 }

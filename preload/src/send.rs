@@ -1,0 +1,168 @@
+//! The `write` and `send` families, `sendfile` and `splice`.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
+use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
+
+use crate::enter::{inside, inside_cancellable, inside_for, on_kernel, settle};
+use crate::{DESCRIPTORS, PROCESS, next};
+
+#[inline(never)]
+fn attempt(fd: c_int, outbox: &mut Outbox<'_>) -> Option<Outcome> {
+    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, outbox))
+}
+
+#[inline(always)]
+fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    settle(|| attempt(fd, &mut outbox), kernel, Direction::Send)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::write(fd, buffer, len) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer.
+    transmit(fd, unsafe { Outbox::new(buffer, len, 0) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn send(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::send(fd, buffer, len, flags) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer.
+    transmit(fd, unsafe { Outbox::new(buffer, len, flags) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sendto(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_len: socklen_t,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::sendto(fd, buffer, len, flags, to, to_len) };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer and the address.
+    transmit(fd, unsafe { Outbox::new(buffer, len, flags).with_destination(to, to_len) }, kernel)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::sendmsg(fd, message, flags) };
+    if message.is_null() {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the header and all that it points at.
+    unsafe {
+        export_passed_descriptors(fd, &*message);
+        if !DESCRIPTORS.is_tracked(fd) {
+            return kernel();
+        }
+        transmit(fd, Outbox::from_message(&*message, flags), kernel)
+    }
+}
+
+/// Gives up the sockets that `message` passes with `SCM_RIGHTS`: their new holder is out of sight.
+#[inline(always)]
+pub(crate) unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
+    if message.msg_controllen != 0 && !DESCRIPTORS.is_tracked(fd) {
+        // SAFETY: the caller vouches for the control messages.
+        inside(|_| PROCESS.export_passed(&unsafe { Outbox::from_message(message, 0) }));
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
+    unsafe { write_vectors(fd, vectors, count, move || next::writev(fd, vectors, count)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pwritev2(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::pwritev2(fd, vectors, count, offset, flags) };
+    if offset != -1 || flags != 0 {
+        return on_kernel(fd, Reason::UnusualCall, kernel);
+    }
+    // SAFETY: the caller vouches for the vectors.
+    unsafe { write_vectors(fd, vectors, count, kernel) }
+}
+
+#[inline(always)]
+unsafe fn write_vectors(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the vectors.
+    let outbox = unsafe { Outbox::from_vectors(vectors, count as usize, 0) };
+    // Unlike `write`, an empty `writev` never reaches the socket.
+    if outbox.is_empty() { kernel() } else { transmit(fd, outbox, kernel) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sendfile(
+    fd: c_int,
+    file: c_int,
+    offset: *mut off_t,
+    len: usize,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || {
+        on_kernel(file, Reason::Splice, || unsafe { next::sendfile(fd, file, offset, len) })
+    };
+    if !DESCRIPTORS.is_tracked(fd) {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the offset.
+    let mut range = FileRange::new(file, unsafe { offset.as_mut() }, len);
+    settle(
+        || inside_for(fd, |thread| PROCESS.transfer(thread, fd, &mut range)),
+        kernel,
+        Direction::Send,
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn splice(
+    from: c_int,
+    from_offset: *mut off_t,
+    to: c_int,
+    to_offset: *mut off_t,
+    len: usize,
+    flags: c_uint,
+) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::splice(from, from_offset, to, to_offset, len, flags) };
+    on_kernel(from, Reason::Splice, || on_kernel(to, Reason::Splice, kernel))
+}
+
+crate::hooks::aliases! { __write = write, __send = send, pwritev64v2 = pwritev2, sendfile64 = sendfile }

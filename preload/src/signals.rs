@@ -1,0 +1,157 @@
+//! Signal handlers and cancellation.
+//!
+//! Every handler is wrapped. A signal that arrives while its thread is inside Shunt is queued again
+//! and blocked until the thread leaves, as if Shunt were the kernel. So a handler may call socket
+//! functions or jump away, and a spinning wait knows when to fail with `EINTR`.
+
+use std::ffi::{c_int, c_void};
+use std::mem::{transmute, zeroed};
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use libc::{SA_SIGINFO, SIG_DFL, SIG_ERR, SIG_IGN, sighandler_t, siginfo_t};
+use shunt_runtime::Caller;
+
+use crate::enter::{errno, set_errno};
+use crate::{PROCESS, next, thread};
+
+const SIG_HOLD: sighandler_t = 2;
+/// Set in a [`HANDLERS`] entry if the program asked for `SA_SIGINFO`. No user address has this bit.
+const WANTS_INFO: usize = 1 << 63;
+
+/// The program's handler for each signal.
+static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
+
+type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+
+unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid signal, record and context. A one-argument handler ignores
+    // the other two registers.
+    unsafe {
+        if thread::current().is_inside() && !is_fault(signal, &*info) {
+            return defer(signal, &*info, &mut *context.cast());
+        }
+        let handler = HANDLERS[signal as usize].load(Acquire) & !WANTS_INFO;
+        transmute::<usize, Handler>(handler)(signal, info, context);
+    }
+}
+
+/// Whether the interrupted instruction itself raised the signal, so that it cannot wait.
+fn is_fault(signal: c_int, info: &siginfo_t) -> bool {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    signal == SIGABRT
+        || (info.si_code > 0
+            && matches!(signal, SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGTRAP | SIGSYS))
+}
+
+unsafe fn defer(signal: c_int, info: &siginfo_t, context: &mut libc::ucontext_t) {
+    let saved_errno = errno();
+    // SAFETY: all zeros is a valid action, and each pointer is to a local or to the kernel's frame.
+    unsafe {
+        let mut action: libc::sigaction = zeroed();
+        next::sigaction(signal, ptr::null(), &mut action);
+        if action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction == SIG_DFL {
+            action.sa_sigaction = trampoline as Handler as usize;
+            next::sigaction(signal, &action, ptr::null_mut());
+        }
+        libc::sigaddset(&mut context.uc_sigmask, signal);
+        thread::current().defer(info, action.sa_flags & libc::SA_RESTART != 0);
+    }
+    set_errno(saved_errno);
+}
+
+fn entry(signal: c_int) -> Option<&'static AtomicUsize> {
+    HANDLERS.get(usize::try_from(signal).ok()?)
+}
+
+/// A `vfork` child shares the table with its parent, and is about to exec: it goes unwrapped.
+fn may_wrap(handler: sighandler_t) -> bool {
+    ![SIG_DFL, SIG_IGN, SIG_ERR, SIG_HOLD, trampoline as Handler as usize].contains(&handler)
+        && PROCESS.caller(thread::current()) != Caller::VforkChild
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sigaction(
+    signal: c_int,
+    action: *const libc::sigaction,
+    previous: *mut libc::sigaction,
+) -> c_int {
+    // SAFETY: the caller vouches for both pointers, and libc gets them or a local copy.
+    unsafe {
+        let Some(entry) = entry(signal) else { return next::sigaction(signal, action, previous) };
+        let mut replaced = entry.load(Acquire);
+        let wrapped =
+            action.as_ref().filter(|action| may_wrap(action.sa_sigaction)).map(|action| {
+                let wants_info = if action.sa_flags & SA_SIGINFO != 0 { WANTS_INFO } else { 0 };
+                replaced = entry.swap(action.sa_sigaction | wants_info, AcqRel);
+                libc::sigaction {
+                    sa_sigaction: trampoline as Handler as usize,
+                    sa_flags: action.sa_flags | SA_SIGINFO,
+                    ..*action
+                }
+            });
+        let result =
+            next::sigaction(signal, wrapped.as_ref().map_or(action, ptr::from_ref), previous);
+        if let Some(previous) = previous.as_mut().filter(|_| result == 0)
+            && previous.sa_sigaction == trampoline as Handler as usize
+        {
+            previous.sa_sigaction = replaced & !WANTS_INFO;
+            if replaced & WANTS_INFO == 0 {
+                previous.sa_flags &= !SA_SIGINFO;
+            }
+        }
+        result
+    }
+}
+
+/// Lets one of libc's older functions install a handler its own way, then wraps the result.
+unsafe fn install_then_wrap(
+    signal: c_int,
+    handler: sighandler_t,
+    install: impl FnOnce() -> sighandler_t,
+) -> sighandler_t {
+    let replaced = entry(signal).map_or(0, |entry| entry.load(Acquire) & !WANTS_INFO);
+    let previous = install();
+    if previous != SIG_ERR && may_wrap(handler) {
+        // SAFETY: all zeros is a valid action, and both pointers are to it.
+        unsafe {
+            let mut action = zeroed();
+            next::sigaction(signal, ptr::null(), &mut action);
+            sigaction(signal, &action, ptr::null_mut());
+        }
+    }
+    if previous == trampoline as Handler as usize { replaced } else { previous }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: libc gets the caller's arguments untouched.
+    unsafe { install_then_wrap(signal, handler, || next::signal(signal, handler)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: libc gets the caller's arguments untouched.
+    unsafe { install_then_wrap(signal, handler, || next::sysv_signal(signal, handler)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: libc gets the caller's arguments untouched.
+    unsafe { install_then_wrap(signal, handler, || next::sigset(signal, handler)) }
+}
+
+/// glibc interrupts only its own system calls, so a thread that waits in Shunt must be told.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pthread_cancel(target: libc::pthread_t) -> c_int {
+    // SAFETY: the caller vouches for the thread, which cannot end of this request before it is made.
+    unsafe {
+        if target != 0 {
+            thread::of(target).request_cancellation();
+        }
+        next::pthread_cancel(target)
+    }
+}
+
+crate::hooks::aliases! { __sigaction = sigaction, bsd_signal = signal, ssignal = signal, __sysv_signal = sysv_signal }

@@ -1,0 +1,97 @@
+//! Making, naming, connecting and shutting down sockets. The kernel does each; Shunt takes note.
+
+use std::ffi::c_int;
+
+use libc::{sockaddr, socklen_t};
+use shunt_runtime::{Addressee, KernelCall};
+
+use crate::enter::{finish, from_c, inside, on_socket, to_c};
+use crate::{DESCRIPTORS, PROCESS, next};
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let fd = unsafe { next::socket(domain, kind, protocol) };
+    if fd >= 0 {
+        inside(|_| PROCESS.socket_created(fd, domain, kind, protocol));
+    }
+    fd
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let result = unsafe { next::bind(fd, address, len) };
+    if result == 0 && DESCRIPTORS.is_tracked(fd) {
+        inside(|thread| PROCESS.renamed(thread, fd));
+    }
+    result
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn listen(fd: c_int, backlog: c_int) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let result = unsafe { next::listen(fd, backlog) };
+    if result == 0 {
+        on_socket(fd, |socket| socket.stack.listening(socket.id));
+    }
+    result
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn accept(
+    fd: c_int,
+    address: *mut sockaddr,
+    len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    accepted(fd, unsafe { next::accept(fd, address, len) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn accept4(
+    fd: c_int,
+    address: *mut sockaddr,
+    len: *mut socklen_t,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    accepted(fd, unsafe { next::accept4(fd, address, len, flags) })
+}
+
+fn accepted(listener: c_int, fd: c_int) -> c_int {
+    if fd >= 0 {
+        inside(|thread| PROCESS.accepted(thread, listener, fd));
+    }
+    fd
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn connect(
+    fd: c_int,
+    address: *const sockaddr,
+    len: socklen_t,
+) -> c_int {
+    // SAFETY: the caller vouches for the address.
+    let to = unsafe { Addressee::new(address, len) };
+    let ticket = on_socket(fd, |socket| socket.stack.enter_connect(socket.id, to.read())).flatten();
+    // SAFETY: libc gets the caller's arguments untouched.
+    let result = unsafe { next::connect(fd, address, len) };
+    if let Some(ticket) = ticket {
+        finish(ticket, KernelCall::Connected { result: from_c(result as isize), to: to.read() });
+    }
+    result
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::shutdown(fd, how) };
+    if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
+        return kernel();
+    }
+    on_socket(fd, |socket| socket.stack.shut_down(socket.id, || from_c(kernel() as isize)))
+        .map_or_else(kernel, |result| to_c(result) as c_int)
+}
+
+crate::hooks::aliases! { __connect = connect, __socket = socket }

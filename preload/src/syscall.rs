@@ -1,0 +1,157 @@
+//! libc's `syscall()`, through which programs reach the same calls by number.
+
+use std::ffi::{c_int, c_long};
+use std::time::Duration;
+
+use libc::{sigset_t, timespec};
+use shunt_sys::Clock;
+
+use crate::{
+    batches, descriptors, hooks, identity, next, options, process, receive, send, sockets, wait,
+};
+
+/// Variadic in C. On both supported ABIs the words arrive where named arguments would.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        if number == libc::SYS_futex {
+            return next::syscall(number, a, b, c, d, e, f);
+        }
+        dispatch(number, [a, b, c, d, e, f])
+    }
+}
+
+#[inline(never)]
+unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
+    let [a, b, c, d, e, f] = arguments;
+    macro_rules! call {
+        ($function:path: $($argument:ident)*) => { $function($($argument as _),*) as c_long };
+    }
+    // SAFETY: the caller vouches for the arguments, and each function takes its system call's.
+    unsafe {
+        let kernel = || next::syscall(number, a, b, c, d, e, f);
+        let kernel_int = || kernel() as c_int;
+        match number {
+            libc::SYS_read => call!(receive::read: a b c),
+            libc::SYS_readv => call!(receive::readv: a b c),
+            libc::SYS_preadv2 => call!(receive::preadv2: a b c d f),
+            libc::SYS_recvfrom => call!(receive::recvfrom: a b c d e f),
+            libc::SYS_recvmsg => call!(receive::recvmsg: a b c),
+            libc::SYS_recvmmsg => call!(batches::recvmmsg: a b c d e),
+            libc::SYS_write => call!(send::write: a b c),
+            libc::SYS_writev => call!(send::writev: a b c),
+            libc::SYS_pwritev2 => call!(send::pwritev2: a b c d f),
+            libc::SYS_sendto => call!(send::sendto: a b c d e f),
+            libc::SYS_sendmsg => call!(send::sendmsg: a b c),
+            libc::SYS_sendmmsg => call!(batches::sendmmsg: a b c d),
+            SYS_SENDFILE => call!(send::sendfile: a b c d),
+            libc::SYS_splice => call!(send::splice: a b c d e f),
+            libc::SYS_socket => call!(sockets::socket: a b c),
+            libc::SYS_bind => call!(sockets::bind: a b c),
+            libc::SYS_listen => call!(sockets::listen: a b),
+            libc::SYS_accept => call!(sockets::accept: a b c),
+            libc::SYS_accept4 => call!(sockets::accept4: a b c d),
+            libc::SYS_connect => call!(sockets::connect: a b c),
+            libc::SYS_shutdown => call!(sockets::shutdown: a b),
+            libc::SYS_getsockopt => call!(options::getsockopt: a b c d e),
+            libc::SYS_setsockopt => call!(options::setsockopt: a b c d e),
+            libc::SYS_fcntl => call!(options::fcntl: a b c),
+            libc::SYS_ioctl => call!(options::ioctl: a b c),
+            libc::SYS_close => call!(descriptors::close: a),
+            libc::SYS_close_range => call!(descriptors::close_range: a b c),
+            libc::SYS_dup => call!(descriptors::dup: a),
+            libc::SYS_dup3 => call!(descriptors::dup3: a b c),
+            libc::SYS_epoll_create1 => call!(wait::epoll_create1: a),
+            libc::SYS_epoll_ctl => call!(wait::epoll_ctl: a b c d),
+            libc::SYS_epoll_pwait if fits(e, f) => call!(wait::epoll_pwait: a b c d e),
+            libc::SYS_epoll_pwait2 if fits(e, f) => call!(wait::epoll_pwait2: a b c d e),
+            libc::SYS_ppoll if fits(d, e) => counting_down(c, || call!(wait::ppoll: a b c d)),
+            libc::SYS_pselect6 => {
+                match (f as *const [usize; 2]).as_ref().copied().unwrap_or_default() {
+                    [mask, size] if fits(mask, size) => {
+                        let mask = mask as *const sigset_t;
+                        counting_down(e, || call!(wait::pselect: a b c d e mask))
+                    }
+                    _ => kernel(),
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_dup2 => call!(descriptors::dup2: a b),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_poll => call!(wait::poll: a b c),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_select => call!(wait::select: a b c d e),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_create => call!(wait::epoll_create: a),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_wait => call!(wait::epoll_wait: a b c d),
+            libc::SYS_setuid => identity::change_user(a as _, kernel_int).into(),
+            libc::SYS_setreuid | libc::SYS_setresuid => {
+                identity::change_user(b as _, kernel_int).into()
+            }
+            libc::SYS_capset | libc::SYS_setns => identity::at_rest(kernel_int).into(),
+            libc::SYS_unshare => call!(identity::unshare: a),
+            _ => {
+                take_note(number, arguments);
+                kernel()
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+const SYS_SENDFILE: c_long = libc::SYS_sendfile;
+#[cfg(target_arch = "aarch64")]
+const SYS_SENDFILE: c_long = 71;
+
+/// Prepares for a call that the kernel then makes unchanged.
+unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
+    match number {
+        libc::SYS_execve | libc::SYS_execveat => hooks::before_exec([a, b, c]),
+        libc::SYS_exit_group => process::end(),
+        libc::SYS_prctl => hooks::before_prctl([a, b, c]),
+        libc::SYS_seccomp if a as u32 <= libc::SECCOMP_SET_MODE_FILTER => {
+            hooks::before_prctl([libc::PR_SET_SECCOMP as usize, a + 1, c]);
+        }
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_fork => hooks::before_bare_fork([a, b, c]),
+        libc::SYS_clone => hooks::before_clone_with(a as c_int),
+        // SAFETY: the caller vouches for `struct clone_args`, which starts with the flags.
+        libc::SYS_clone3 if a != 0 => {
+            hooks::before_clone_with(unsafe { *(a as *const u64) } as c_int)
+        }
+        libc::SYS_io_uring_setup => hooks::before_io_uring([a, b, c]),
+        _ => {}
+    }
+}
+
+/// Whether the kernel would accept a signal mask of this size.
+fn fits(mask: usize, size: usize) -> bool {
+    mask == 0 || size == size_of::<u64>()
+}
+
+/// Unlike their libc wrappers, the system calls leave the time that remains in `timeout`.
+unsafe fn counting_down(timeout: usize, call: impl FnOnce() -> c_long) -> c_long {
+    let (timeout, started) = (timeout as *mut timespec, Clock::exact());
+    let result = call();
+    // SAFETY: the caller vouches for the timeout.
+    unsafe {
+        if let Ok(Some(limit)) = wait::duration(timeout.as_ref())
+            && !limit.is_zero()
+        {
+            *timeout = wait::to_timespec(
+                limit.saturating_sub(Duration::from_micros(Clock::exact() - started)),
+            );
+        }
+    }
+    result
+}
