@@ -11,7 +11,9 @@ use zerocopy::big_endian::{U16, U32, U64};
 pub struct Cqe {
     _hashes: [u8; 28],
     verified: u8,
-    _header_types: [u8; 15],
+    _header_types: [u8; 7],
+    immediate: U32,
+    _application: [u8; 4],
     byte_count: U32,
     /// In an error entry, the last byte is the syndrome and the one before it the vendor's.
     timestamp: U64,
@@ -24,6 +26,7 @@ pub struct Cqe {
 const _: () = {
     assert!(size_of::<Cqe>() == 64);
     assert!(offset_of!(Cqe, verified) == 28);
+    assert!(offset_of!(Cqe, immediate) == 36);
     assert!(offset_of!(Cqe, byte_count) == 44);
     assert!(offset_of!(Cqe, timestamp) == 48);
     assert!(offset_of!(Cqe, queue_or_tag) == 56);
@@ -35,6 +38,11 @@ impl Cqe {
     /// The offset of the byte that the card writes last.
     pub const OWNERSHIP_BYTE: usize = offset_of!(Cqe, opcode_and_owner);
 
+    /// That byte in an entry that the card has never written.
+    pub const FRESH: u8 = Self::NEVER_WRITTEN << 4;
+
+    const WRITTEN_WITH_IMMEDIATE: u8 = 1;
+    const RECEIVED_WITH_IMMEDIATE: u8 = 3;
     const SEND_ERROR: u8 = 13;
     const NEVER_WRITTEN: u8 = 15;
     const IP_AND_TRANSPORT_VERIFIED: u8 = 0x02 | 0x04;
@@ -65,6 +73,14 @@ impl Cqe {
     #[inline(always)]
     pub fn byte_count(&self) -> u32 {
         self.byte_count.get()
+    }
+
+    /// The immediate that came with a message or an RDMA WRITE, if any did.
+    #[inline(always)]
+    pub fn immediate(&self) -> Option<u32> {
+        let opcode = self.opcode_and_owner >> 4;
+        matches!(opcode, Self::WRITTEN_WITH_IMMEDIATE | Self::RECEIVED_WITH_IMMEDIATE)
+            .then(|| self.immediate.get())
     }
 
     /// Whether the card found both checksums right. If not, it may not have looked.
@@ -102,6 +118,13 @@ impl fmt::Display for Syndrome {
             0x02 => "malformed descriptor",
             0x04 => "bad memory key or range",
             0x05 => "flushed after an earlier error",
+            0x10 => "bad response",
+            0x11 => "local access error",
+            0x12 => "remote invalid request error",
+            0x13 => "remote access error",
+            0x14 => "remote operation error",
+            0x15 => "transport retry counter exceeded",
+            0x16 => "RNR retry counter exceeded",
             _ => "device error",
         };
         write!(f, "{name} (syndrome {:#04x}, vendor {:#04x})", self.cause, self.vendor)

@@ -55,8 +55,8 @@ impl SendRegister {
     /// `half` is the size of a BlueFlame buffer, or 0 if there is none.
     ///
     /// # Safety
-    /// `base` is aligned to a block, and writable by this value alone for `2 * half` bytes (at least
-    /// 8) while it is used. `half` is a whole number of blocks.
+    /// `base` is aligned to a block, and writable for `2 * half` bytes (at least 8) while it is
+    /// used: by this value alone, unless `half` is 0. `half` is a whole number of blocks.
     pub unsafe fn new(base: NonNull<u8>, half: usize) -> Self {
         Self { base, half, offset: 0 }
     }
@@ -68,6 +68,14 @@ impl SendRegister {
         // SAFETY: `offset` is 0 or `half`, within `new`'s contract.
         unsafe { self.base.add(self.offset).cast::<u64>().write_volatile(head) };
         self.finish();
+    }
+
+    /// As [`ring`](Self::ring) for a register that is mapped uncached, and so needs no flush.
+    #[inline(always)]
+    pub fn ring_uncached(&mut self, head: u64) {
+        barrier::to_device();
+        // SAFETY: `new`'s contract.
+        unsafe { self.base.cast::<u64>().write_volatile(head) };
     }
 
     /// Hands the card a whole WQE (BlueFlame), which saves it a read across the bus.

@@ -1,4 +1,4 @@
-//! What a ConnectX-4 or later reads and writes: descriptors, completions and doorbells.
+//! What a ConnectX-4 or later reads and writes: descriptors, completions, doorbells and commands.
 //!
 //! Everything that the card sees is big-endian, and each layout's offsets are checked at compile
 //! time. This crate keeps no queue state; `shunt-qp-mgr` and `shunt-cq-mgr` do.
@@ -6,6 +6,7 @@
 pub mod barrier;
 mod clock;
 pub mod cqe;
+pub mod devx;
 pub mod doorbell;
 pub mod wqe;
 

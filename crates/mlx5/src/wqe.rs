@@ -20,10 +20,18 @@ pub const MIN_INLINE_HEADER: usize = 18;
 pub enum Opcode {
     /// Nothing; the card skips the WQE, whatever its length.
     Nop = 0x00,
+    /// An RDMA WRITE.
+    Write = 0x08,
+    /// An RDMA WRITE that also completes a receive, with an immediate.
+    WriteWithImmediate = 0x09,
     /// One packet or message.
     Send = 0x0a,
+    /// A message with an immediate.
+    SendWithImmediate = 0x0b,
     /// A TCP payload that the card cuts into segments.
     Segment = 0x0e,
+    /// An RDMA READ.
+    Read = 0x10,
 }
 
 /// Starts every send WQE (`mlx5_wqe_ctrl_seg`).
@@ -37,6 +45,9 @@ pub struct ControlSegment {
 }
 
 impl ControlSegment {
+    /// The offset of the immediate, which [`new`](Self::new) leaves 0.
+    pub const IMMEDIATE: usize = offset_of!(Self, immediate);
+
     const WANT_COMPLETION: u32 = 0x08;
 
     /// The head of a WQE of `segments`, this one included, whose first block is number `counter`.
@@ -84,6 +95,23 @@ impl EthernetSegment {
     }
 }
 
+/// Names the peer's memory in an RDMA WRITE or READ (`mlx5_wqe_raddr_seg`).
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RemoteSegment {
+    address: U64,
+    memory_key: U32,
+    reserved: U32,
+}
+
+impl RemoteSegment {
+    /// The memory from `address` on.
+    #[inline(always)]
+    pub fn new(address: u64, memory_key: u32) -> Self {
+        Self { address: U64::new(address), memory_key: U32::new(memory_key), reserved: U32::ZERO }
+    }
+}
+
 /// Points the card at registered memory (`mlx5_wqe_data_seg`).
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
@@ -126,6 +154,9 @@ impl InlineSegment {
 const _: () = {
     assert!(size_of::<ControlSegment>() == SEGMENT);
     assert!(offset_of!(ControlSegment, flags) == 8);
+    assert!(ControlSegment::IMMEDIATE == 12);
+    assert!(size_of::<RemoteSegment>() == SEGMENT);
+    assert!(offset_of!(RemoteSegment, memory_key) == 8);
     assert!(size_of::<EthernetSegment>() == 14);
     assert!(offset_of!(EthernetSegment, checksum_flags) == 4);
     assert!(offset_of!(EthernetSegment, segment_size) == 6);

@@ -18,7 +18,7 @@ pub struct SendMemory {
     pub blocks: u32,
     /// The queue pair's doorbell record, both words.
     pub record: NonNull<u32>,
-    /// The doorbell register, which no other queue uses.
+    /// The doorbell register, which no other queue uses unless it has no BlueFlame buffers.
     pub register: NonNull<u8>,
     /// The size of each of its two BlueFlame buffers, or 0.
     pub blueflame_size: u32,
@@ -220,21 +220,27 @@ impl SendQueue {
     /// Tells the card about every WQE posted since the last call. Returns whether there was any.
     #[inline(always)]
     pub fn ring(&mut self) -> bool {
-        let blocks = self.head.wrapping_sub(self.rung);
+        let blocks = self.publish();
         if blocks == 0 {
             return false;
         }
-        self.rung = self.head;
-        barrier::to_device();
-        self.record.store(self.head & 0xffff);
         if blocks == self.last_blocks && blocks <= self.blueflame_blocks {
             // SAFETY: `last` is the only new WQE, whole and aligned, and short enough.
             unsafe { self.register.push(self.last, blocks as usize) };
         } else {
-            // SAFETY: a WQE is aligned and longer than 8 bytes.
-            self.register.ring(unsafe { self.last.cast().read() });
+            self.register.ring(self.last_head());
         }
         true
+    }
+
+    /// As [`ring`](Self::ring), for a register that is mapped uncached.
+    #[inline]
+    pub fn ring_uncached(&mut self) -> bool {
+        let any = self.publish() != 0;
+        if any {
+            self.register.ring_uncached(self.last_head());
+        }
+        any
     }
 
     /// Takes in a completion, good or bad. If its WQE was signalled, frees that one and all before
@@ -265,6 +271,33 @@ impl SendQueue {
         (self.head, self.rung, self.tail, self.straight) = (0, 0, 0, 0);
         self.signalled.clear();
         self.record.store(0);
+    }
+
+    /// Gives the latest WQE an immediate. Call it straight after [`post`](Self::post).
+    pub(crate) fn set_immediate(&mut self, immediate: u32) {
+        // They differ if it was staged, and BlueFlame copies from the first.
+        for start in [self.last, self.block(self.head.wrapping_sub(self.last_blocks))] {
+            // SAFETY: a control segment lies there, which the card has not been told about.
+            unsafe { start.add(ControlSegment::IMMEDIATE).cast().write(immediate.to_be()) };
+        }
+    }
+
+    /// Brings the doorbell record up to date, and returns how many blocks are new to the card.
+    #[inline(always)]
+    fn publish(&mut self) -> u32 {
+        let blocks = self.head.wrapping_sub(self.rung);
+        if blocks != 0 {
+            self.rung = self.head;
+            barrier::to_device();
+            self.record.store(self.head & 0xffff);
+        }
+        blocks
+    }
+
+    #[inline(always)]
+    fn last_head(&self) -> u64 {
+        // SAFETY: a WQE is aligned and longer than 8 bytes.
+        unsafe { self.last.cast().read() }
     }
 
     /// `place` is the staging area, or the block at `head` with enough free ones in a row after it.

@@ -1,6 +1,6 @@
 //! Completion queues, and the channel that carries their events.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -105,6 +105,29 @@ impl CompletionQueue {
             tracing::warn!("the device refused a completion queue of {entries}; using {size}");
         }
         Ok(Arc::new(Self { raw, _channel: channel.cloned(), context: Arc::clone(context) }))
+    }
+
+    /// Makes a queue of at least `entries` and no channel, by the extended call if there is one.
+    pub fn extended(context: &Arc<Context>, entries: u32) -> Result<Arc<Self>> {
+        let Some(create) = context.extended().and_then(|all| all.create_cq_ex) else {
+            return Self::new(context, entries, None);
+        };
+        let wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM;
+        let mut request = ibv_cq_init_attr_ex { cqe: entries, wc_flags, ..Default::default() };
+        // SAFETY: the context is open.
+        let raw = unsafe { create(context.raw.as_ptr(), &mut request) };
+        match created("create a completion queue", raw) {
+            Err(Error::Call { errno: libc::EOPNOTSUPP, .. }) => Self::new(context, entries, None),
+            raw => Ok(Arc::new(Self { raw: raw?, _channel: None, context: Arc::clone(context) })),
+        }
+    }
+
+    /// Why `completion` failed, in libibverbs' words.
+    pub fn explain(&self, completion: &ibv_wc) -> String {
+        let ibv_wc { status, vendor_err, .. } = *completion;
+        // SAFETY: it returns a static C string for any value.
+        let name = unsafe { CStr::from_ptr((self.context.verbs.ibv_wc_status_str)(status)) };
+        format!("{} (status {status}, vendor {vendor_err:#04x})", name.to_string_lossy())
     }
 
     /// How many entries it holds.

@@ -12,7 +12,7 @@ use shunt_sys::{Errno, hidden, raw};
 use crate::error::{created, destroyed, provided, status};
 use crate::ffi::*;
 use crate::library::{Mlx5, Verbs};
-use crate::{Error, Result};
+use crate::{Error, Mtu, Result};
 
 /// An open RDMA device. Each has doorbell registers of its own.
 #[derive(Debug)]
@@ -47,6 +47,8 @@ pub struct Limits {
     pub pacing: Option<(u32, u32)>,
     /// Whether it stamps completions.
     pub clock: bool,
+    /// The most RDMA READs that a queue pair can have under way, at either end.
+    pub reads: u32,
 }
 
 /// A port as it stands.
@@ -56,6 +58,12 @@ pub struct PortStatus {
     pub active: bool,
     /// Whether it is Ethernet, not InfiniBand.
     pub ethernet: bool,
+    /// Its InfiniBand address.
+    pub lid: u16,
+    /// Whether InfiniBand peers must address it by GID as well.
+    pub needs_gid: bool,
+    /// The largest payload of a packet.
+    pub mtu: Mtu,
 }
 
 /// Something that befell a device.
@@ -74,6 +82,15 @@ pub enum Event {
 impl Context {
     /// Opens the device with this name, such as `mlx5_0`.
     pub fn open(name: &str) -> Result<Arc<Self>> {
+        // SAFETY: the device is in a live list.
+        Self::open_with(name, |verbs, device| unsafe { (verbs.ibv_open_device)(device) })
+    }
+
+    /// `open` gets the device while it is listed, and returns a new context or null.
+    pub(crate) fn open_with(
+        name: &str,
+        open: impl FnOnce(&Verbs, *mut ibv_device) -> *mut ibv_context,
+    ) -> Result<Arc<Self>> {
         let verbs = Verbs::load()?;
         // Before Linux 5.12 a fork would leave the card with the old copy of libmlx5's queues.
         // SAFETY: it takes no arguments, and may be called again.
@@ -92,7 +109,7 @@ impl Context {
             });
             let opened = device.ok_or_else(unlisted).and_then(|device| {
                 let mlx5 = Mlx5::load().ok().filter(|mlx5| (mlx5.mlx5dv_is_supported)(device));
-                Ok((created("open the RDMA device", (verbs.ibv_open_device)(device))?, mlx5))
+                Ok((created("open the RDMA device", open(&verbs, device))?, mlx5))
             });
             (verbs.ibv_free_device_list)(list.as_ptr());
             opened?
@@ -135,6 +152,7 @@ impl Context {
             pacing: (raw_packets(device.rate_limit_qp_types) && device.rate_limit_max != 0)
                 .then_some((device.rate_limit_min, device.rate_limit_max)),
             clock: device.hca_core_clock != 0,
+            reads: count(device.max_qp_rd_atom.min(device.max_qp_init_rd_atom)),
         })
     }
 
@@ -148,6 +166,9 @@ impl Context {
         Ok(PortStatus {
             active: port.state == IBV_PORT_ACTIVE,
             ethernet: port.link_layer == IBV_LINK_LAYER_ETHERNET,
+            lid: port.lid,
+            needs_gid: port.flags & IBV_QPF_GRH_REQUIRED != 0,
+            mtu: Mtu::from_code(port.active_mtu),
         })
     }
 

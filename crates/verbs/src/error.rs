@@ -27,6 +27,16 @@ pub enum Error {
         /// The reason given.
         errno: c_int,
     },
+    /// The card's firmware refused a command.
+    #[error("the firmware refused {command}: status {status:#04x}, syndrome {syndrome:#010x}")]
+    Firmware {
+        /// The command's name.
+        command: &'static str,
+        /// The kind of failure.
+        status: u8,
+        /// Which check failed, for the vendor's support.
+        syndrome: u32,
+    },
 }
 
 impl Error {
@@ -41,6 +51,7 @@ impl From<Error> for io::Error {
         let kind = match error {
             Error::Call { errno, .. } => io::Error::from_raw_os_error(errno).kind(),
             Error::NotInstalled(_) | Error::NotListed(_) => io::ErrorKind::NotFound,
+            Error::Firmware { .. } => io::ErrorKind::Other,
         };
         Self::new(kind, error)
     }
@@ -52,6 +63,9 @@ fn advice(errno: c_int) -> &'static str {
         libc::EACCES => "; give this user access to /dev/infiniband",
         libc::ENOMEM => "; raise the locked-memory limit (ulimit -l) or lower SHUNT_MEMORY",
         libc::EOPNOTSUPP | libc::EPROTONOSUPPORT => "; the card or its driver lacks this feature",
+        libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH => {
+            "; the peer's address must be reachable from this port"
+        }
         _ => "; see the kernel's log (dmesg)",
     }
 }

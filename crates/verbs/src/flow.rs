@@ -8,7 +8,7 @@ use shunt_device::{Delivery, FlowKey, Protocol};
 
 use crate::error::{created, destroyed, provided};
 use crate::ffi::*;
-use crate::{QueuePair, Result, Transport};
+use crate::{Error, QueuePair, Result, Transport};
 
 /// What a rule matches in the Ethernet header.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +49,7 @@ impl Flow {
         let create = queue_pair.context().extended().and_then(|all| all.ibv_create_flow);
         let port = match queue_pair.transport {
             Transport::Ethernet { port } | Transport::Ipoib { port, .. } => port,
+            Transport::Reliable => return Err(Error::Call { action: ACTION, errno: libc::EINVAL }),
         };
         let mut request = Request::new(rule, port);
         // SAFETY: the queue pair is live, and the specifications follow the header as it says.

@@ -7,6 +7,7 @@
 
 mod completion;
 mod context;
+pub mod devx;
 mod error;
 pub mod ffi;
 mod flow;
@@ -14,11 +15,13 @@ mod library;
 mod memory;
 mod port;
 mod queue_pair;
+mod reliable;
 
 pub use completion::{CompletionChannel, CompletionQueue};
 pub use context::{Context, Event, Limits, PortStatus};
 pub use error::{Error, Result};
 pub use flow::{Flow, FlowRule, LinkMatch};
-pub use memory::{AddressHandle, MemoryRegion, ProtectionDomain};
-pub use port::{Port, Sysfs};
+pub use memory::{AddressHandle, MemoryRegion, PeerAccess, ProtectionDomain};
+pub use port::{Gid, Port, Sysfs};
 pub use queue_pair::{QueuePair, QueueSizes, State, Transport};
+pub use reliable::{GlobalPath, Mtu, Path, Peering};

@@ -3,7 +3,7 @@
 //! Symbols are asked for by version, because older ones with other layouts share their names.
 //! Neither library is ever unloaded: providers register themselves with libibverbs for good.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use crate::ffi::*;
 use crate::{Error, Result};
@@ -60,6 +60,7 @@ library!(Verbs from c"libibverbs.so.1" {
         *mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr_ex
     ) -> c_int;
     c"IBVERBS_1.1" fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    c"IBVERBS_1.1" fn ibv_wc_status_str(u32) -> *const c_char;
 });
 
 library!(Mlx5 from c"libmlx5.so.1" {
@@ -72,6 +73,27 @@ library!(Mlx5 from c"libmlx5.so.1" {
 library!(Lag from c"libmlx5.so.1" {
     c"MLX5_1.14" fn mlx5dv_query_qp_lag_port(*mut ibv_qp, *mut u8, *mut u8) -> c_int;
     c"MLX5_1.14" fn mlx5dv_modify_qp_lag_port(*mut ibv_qp, u8) -> c_int;
+});
+
+library!(Commands from c"libmlx5.so.1" {
+    c"MLX5_1.7" fn mlx5dv_open_device(*mut ibv_device, *mut mlx5dv_context_attr) -> *mut ibv_context;
+    c"MLX5_1.7" fn mlx5dv_devx_query_eqn(*mut ibv_context, u32, *mut u32) -> c_int;
+    c"MLX5_1.7" fn mlx5dv_devx_general_cmd(
+        *mut ibv_context, *const u8, usize, *mut u8, usize
+    ) -> c_int;
+    c"MLX5_1.7" fn mlx5dv_devx_obj_create(
+        *mut ibv_context, *const u8, usize, *mut u8, usize
+    ) -> *mut mlx5dv_devx_obj;
+    c"MLX5_1.7" fn mlx5dv_devx_obj_modify(
+        *mut mlx5dv_devx_obj, *const u8, usize, *mut u8, usize
+    ) -> c_int;
+    c"MLX5_1.7" fn mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
+    c"MLX5_1.7" fn mlx5dv_devx_umem_reg(
+        *mut ibv_context, *mut u8, usize, c_int
+    ) -> *mut mlx5dv_devx_umem;
+    c"MLX5_1.7" fn mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
+    c"MLX5_1.7" fn mlx5dv_devx_alloc_uar(*mut ibv_context, u32) -> *mut mlx5dv_devx_uar;
+    c"MLX5_1.7" fn mlx5dv_devx_free_uar(*mut mlx5dv_devx_uar);
 });
 
 fn open(file: &CStr) -> Result<*mut c_void> {
@@ -105,6 +127,7 @@ mod tests {
         Verbs::load().unwrap();
         Mlx5::load().unwrap();
         Lag::load().unwrap();
+        Commands::load().unwrap();
     }
 
     #[test]

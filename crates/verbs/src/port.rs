@@ -1,5 +1,6 @@
 //! From a network interface to its RDMA device and port, by reading sysfs alone.
 
+use std::net::Ipv6Addr;
 use std::path::PathBuf;
 
 use shunt_sys::file;
@@ -20,6 +21,17 @@ impl Port {
     pub fn is_lag(&self) -> bool {
         self.device.contains("_bond_")
     }
+}
+
+/// An entry in a port's table of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    /// Its place in the table.
+    pub index: u8,
+    /// The GID. On RoCE v2 it is an IP address, mapped if it is IPv4.
+    pub address: Ipv6Addr,
+    /// Whether it is for RoCE v2, not for RoCE v1 or InfiniBand.
+    pub roce_v2: bool,
 }
 
 /// The kernel's description of RDMA devices.
@@ -72,9 +84,41 @@ impl Sysfs {
         file::read_text(interfaces.join(interface).join(name)).ok()
     }
 
+    /// Every port of every device, in order, as the device's name and the port's number.
+    pub fn ports(&self) -> Vec<(String, u8)> {
+        let mut ports = Vec::new();
+        for device in self.device_names() {
+            let numbers = numbered(self.devices.join(&device).join("ports"));
+            ports.extend(numbers.into_iter().map(|number| (device.clone(), number)));
+        }
+        ports.sort();
+        ports
+    }
+
+    /// The entries in use in a port's table of addresses, in order.
+    pub fn gids(&self, device: &str, port: u8) -> Vec<Gid> {
+        let port = self.devices.join(device).join(format!("ports/{port}"));
+        let entry = |index| {
+            let read = |table| file::read_text(port.join(format!("{table}/{index}"))).ok();
+            let address: Ipv6Addr = read("gids")?.parse().ok()?;
+            let roce_v2 = read("gid_attrs/types")? == "RoCE v2";
+            // An unused InfiniBand entry shows the subnet's prefix alone.
+            (address.to_bits() as u64 != 0).then_some(Gid { index, address, roce_v2 })
+        };
+        numbered(port.join("gids")).into_iter().filter_map(entry).collect()
+    }
+
     fn device_names(&self) -> Vec<String> {
         file::list(&self.devices).unwrap_or_default()
     }
+}
+
+/// The numbers that name a directory's entries, in order.
+fn numbered(directory: PathBuf) -> Vec<u8> {
+    let names = file::list(directory).unwrap_or_default();
+    let mut numbers: Vec<u8> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    numbers.sort_unstable();
+    numbers
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
-//! A queue pair that carries packets.
+//! A queue pair that carries packets or a reliable connection.
 
+use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -26,6 +27,8 @@ pub enum Transport {
         /// The kernel's queue pair, whose number is in the interface's hardware address.
         underlay: u32,
     },
+    /// Messages and RDMA over a reliable connection (RC); see [`QueuePair::connect`].
+    Reliable,
 }
 
 /// The sizes of a queue pair, as asked for or as granted.
@@ -83,7 +86,7 @@ impl QueuePair {
         sent: &Arc<CompletionQueue>,
         received: &Arc<CompletionQueue>,
     ) -> Result<Arc<Self>> {
-        const ACTION: &str = "create a packet queue pair";
+        const ACTION: &str = "create a queue pair";
         let mut request = ibv_qp_init_attr_ex {
             send_cq: sent.raw.as_ptr(),
             recv_cq: received.raw.as_ptr(),
@@ -109,14 +112,18 @@ impl QueuePair {
             request.create_flags = IBV_QP_CREATE_SOURCE_QPN;
             request.source_qpn = underlay;
         }
+        let reliable = transport == Transport::Reliable;
+        if reliable {
+            request.qp_type = IBV_QPT_RC;
+        }
         let context = &domain.context;
+        let extended = context.extended().and_then(|all| all.create_qp_ex);
         // SAFETY: the request names live objects, and starts as the plain call's request does.
         let raw = unsafe {
-            if request.comp_mask == IBV_QP_INIT_ATTR_PD {
+            if request.comp_mask == IBV_QP_INIT_ATTR_PD && !(reliable && extended.is_some()) {
                 (context.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut request)
             } else {
-                let create = provided(ACTION, context.extended().and_then(|all| all.create_qp_ex))?;
-                create(context.raw.as_ptr(), &mut request)
+                provided(ACTION, extended)?(context.raw.as_ptr(), &mut request)
             }
         };
         Ok(Arc::new(Self {
@@ -161,8 +168,17 @@ impl QueuePair {
             change.port_num = port;
             fields |= IBV_QP_PORT;
         }
+        self.modify("change a queue pair's state", change, fields)
+    }
+
+    pub(crate) fn modify(
+        &self,
+        action: &'static str,
+        mut change: ibv_qp_attr,
+        fields: c_int,
+    ) -> Result<()> {
         // SAFETY: the queue pair is live.
-        status("change a queue pair's state", unsafe {
+        status(action, unsafe {
             (self.context().verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut change, fields)
         })
     }

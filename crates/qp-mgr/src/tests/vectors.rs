@@ -2,10 +2,10 @@
 //!
 //! The source is a buffer at 0x10000000 with key 0x3034, whose byte i is i.
 
-use shunt_mlx5::wqe::{DataSegment, Opcode};
+use shunt_mlx5::wqe::{DataSegment, Opcode, RemoteSegment};
 
 use super::*;
-use crate::{PacketOptions, ReceiveMemory, ReceiveQueue, Tracking};
+use crate::{PacketOptions, Payload, ReceiveMemory, ReceiveQueue, Reliable, Tracking};
 
 const CHECKSUMS: PacketOptions = PacketOptions { checksums: true, dummy: false };
 const SIGNALLED: Tracking = Tracking { mark: 0, signal: true };
@@ -131,4 +131,35 @@ fn receive_with_room_for_two_pieces_ends_its_list() {
         "00000800 00003034 00000000 10001000  00000000 00000100 00000000 00000000",
     );
     assert_eq!(memory.record(0), 1);
+}
+
+#[test]
+fn reliable_write_with_an_immediate_and_inline_send() {
+    let (memory, mut queue) = queue_at(0);
+    let to = RemoteSegment::new(0x1122_3344_5566_7788, 0xabcd);
+    let write = Reliable::Write(to, Some(0x0102_0304));
+    queue.post_reliable(write, Payload::Pointer(piece(0, 256)), SIGNALLED).unwrap();
+    queue.post_reliable(Reliable::Send(None), Payload::Inline(&source(8)), SIGNALLED).unwrap();
+    queue.ring_uncached();
+
+    assert_bytes(
+        &memory.wqe(0, 1),
+        "00000009 00010603 00000008 01020304  11223344 55667788 0000abcd 00000000
+         00000100 00003034 00000000 10000000",
+    );
+    let send = "0000010a 00010602 00000008 00000000  80000008 00010203 04050607";
+    assert_bytes(&memory.wqe(1, 1), send);
+    assert_bytes(&memory.read(REGISTER, 12), "0000010a 00010602 eeeeeeee");
+    assert_eq!(memory.record(1), 2);
+}
+
+#[test]
+fn an_immediate_reaches_both_the_ring_and_blueflame_when_its_wqe_wraps() {
+    let (memory, mut queue) = queue_at(15);
+    queue.post_reliable(Reliable::Send(Some(7)), Payload::Inline(&source(92)), SIGNALLED).unwrap();
+    queue.ring();
+
+    let start = "00000f0b 00010607 00000008 00000007  8000005c 00010203";
+    assert_bytes(&memory.wqe(15, 2), start);
+    assert_bytes(&memory.read(REGISTER + BLUEFLAME, 64), start);
 }

@@ -33,7 +33,11 @@ c_interface! {
         max_sge as "orig_attr.max_sge": c_int,
         _other_limits: [c_int; 2],
         max_cqe as "orig_attr.max_cqe": c_int,
-        _more_limits: [u64; 17],
+        _regions_and_domains: [c_int; 2],
+        max_qp_rd_atom as "orig_attr.max_qp_rd_atom": c_int,
+        _other_reads: [c_int; 2],
+        max_qp_init_rd_atom as "orig_attr.max_qp_init_rd_atom": c_int,
+        _more_limits: [u64; 14],
         hca_core_clock: u64,
         _more_flags: u64,
         max_tso as "tso_caps.max_tso": u32,
@@ -46,21 +50,31 @@ c_interface! {
     }
     struct ibv_port_attr {
         state: u32,
-        _sizes_and_addresses: [u32; 10],
-        _widths: [u8; 2],
+        _largest_mtu: u32,
+        active_mtu: u32,
+        _tables_and_counters: [u16; 11],
+        lid: u16,
+        _subnet_and_link: [u8; 10],
         link_layer: u8,
-        _flags: [u8; 17],
+        flags: u8,
+        _more_flags: [u8; 16],
         _rest: (),
     }
     struct ibv_async_event { element: usize, event_type: u32 }
     struct ibv_pd { _rest: () }
-    struct ibv_mr { _owners: [Slot; 2], _range: [usize; 2], _handle: u32, lkey: u32, _rest: () }
+    struct ibv_mr { _owners: [Slot; 2], _range: [usize; 2], _handle: u32, lkey: u32, rkey: u32 }
     struct ibv_ah { _rest: () }
     struct ibv_ah_attr {
-        _route: [u64; 3],
+        _alignment: [u64; 0],
+        dgid as "grh.dgid": [u8; 16],
+        _flow_label: u32,
+        sgid_index as "grh.sgid_index": u8,
+        hop_limit as "grh.hop_limit": u8,
+        _traffic_class: u16,
         dlid: u16,
         sl: u8,
-        _path_bits_rate_and_global: [u8; 3],
+        _path_bits_and_rate: [u8; 2],
+        is_global: u8,
         port_num: u8,
     }
 
@@ -69,6 +83,9 @@ c_interface! {
     const IBV_PORT_ACTIVE: u32 = 4;
     const IBV_LINK_LAYER_ETHERNET: u8 = 2;
     const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
+    const IBV_ACCESS_REMOTE_WRITE: c_int = 1 << 1;
+    const IBV_ACCESS_REMOTE_READ: c_int = 1 << 2;
+    const IBV_QPF_GRH_REQUIRED: u8 = 1;
     const IBV_EVENT_CQ_ERR: u32 = 0;
     const IBV_EVENT_QP_FATAL: u32 = 1;
     const IBV_EVENT_DEVICE_FATAL: u32 = 8;
@@ -81,7 +98,10 @@ c_interface! {
 #[repr(C)]
 pub struct verbs_context_tail {
     pub modify_qp_rate_limit: Call2<*mut ibv_qp, *mut ibv_qp_rate_limit_attr>,
-    _unused_first: [Slot; 13],
+    _unused_first: [Slot; 11],
+    /// What it returns starts as an `ibv_cq` does.
+    pub create_cq_ex: Call2<*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut ibv_cq>,
+    _private: Slot,
     pub query_device_ex: Option<
         unsafe extern "C" fn(*mut ibv_context, Slot, *mut ibv_device_attr_ex, usize) -> c_int,
     >,

@@ -30,8 +30,20 @@ c_interface! {
         qp_out as "qp.out": *mut mlx5dv_qp,
         cq_in as "cq.in": *mut ibv_cq,
         cq_out as "cq.out": *mut mlx5dv_cq,
+        _other_objects: [usize; 6],
+        ah_in as "ah.in": *mut ibv_ah,
+        ah_out as "ah.out": *mut mlx5dv_ah,
+        pd_in as "pd.in": *mut ibv_pd,
+        pd_out as "pd.out": *mut mlx5dv_pd,
         _rest: (),
     }
+    struct mlx5dv_ah { av: *mut mlx5_wqe_av, _mask: u64 }
+    struct mlx5_wqe_av { _keys_and_lid: [u8; 20], rmac: [u8; 6], _rest: () }
+    struct mlx5dv_pd { pdn: u32, _mask: u64 }
+    struct mlx5dv_context_attr { flags: u32, _mask: u64 }
+    struct mlx5dv_devx_obj { _rest: () }
+    struct mlx5dv_devx_umem { umem_id: u32 }
+    struct mlx5dv_devx_uar { reg_addr: *mut u8, base_addr: *mut u8, page_id: u32, _rest: () }
     struct mlx5dv_clock_info {
         nsec: u64,
         last_cycles: u64,
@@ -43,4 +55,9 @@ c_interface! {
 
     const MLX5DV_OBJ_QP: u64 = 1 << 0;
     const MLX5DV_OBJ_CQ: u64 = 1 << 1;
+    const MLX5DV_OBJ_AH: u64 = 1 << 5;
+    const MLX5DV_OBJ_PD: u64 = 1 << 6;
+    const MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
+    const MLX5DV_UAR_ALLOC_TYPE_BF: u32 = 0;
+    const MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
 }

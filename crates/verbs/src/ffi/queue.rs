@@ -7,6 +7,12 @@ use super::*;
 c_interface! {
     struct ibv_comp_channel { _context: usize, fd: c_int, _rest: () }
     struct ibv_cq { _owners: [usize; 3], _handle: u32, cqe: c_int, _rest: () }
+    struct ibv_cq_init_attr_ex {
+        cqe: u32,
+        _context_channel_and_vector: [usize; 3],
+        wc_flags: u64,
+        _options: [usize; 2],
+    }
     struct ibv_qp { _owners: [usize; 6], _handle: u32, qp_num: u32, _rest: () }
     struct ibv_qp_cap {
         max_send_wr: u32,
@@ -34,13 +40,25 @@ c_interface! {
     }
     struct ibv_qp_attr {
         qp_state: u32,
-        _other_states_and_key: [u32; 4],
-        _sequences_and_access: [u32; 4],
+        _current_state: u32,
+        path_mtu: u32,
+        _migration_and_key: [u32; 2],
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: c_int,
         _capacities: ibv_qp_cap,
-        _paths: [ibv_ah_attr; 2],
-        _partitions_and_limits: [u8; 9],
+        ah_attr: ibv_ah_attr,
+        _other_path: ibv_ah_attr,
+        _partitions_and_draining: [u8; 6],
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
         port_num: u8,
-        _retries_and_rate: [u8; 14],
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        _other_port_and_rate: [u8; 11],
     }
     struct ibv_qp_rate_limit_attr {
         rate_limit: u32,
@@ -56,7 +74,7 @@ c_interface! {
         num_sge: c_int,
         opcode: u32,
         send_flags: u32,
-        _immediate: u32,
+        imm_data: u32,
         ah as "wr.ud.ah": *mut ibv_ah,
         remote_qpn as "wr.ud.remote_qpn": u32,
         remote_qkey as "wr.ud.remote_qkey": u32,
@@ -78,11 +96,13 @@ c_interface! {
         _opcode: u32,
         vendor_err: u32,
         byte_len: u32,
-        _immediate_and_queues: [u32; 3],
+        imm_data: u32,
+        _queues: [u32; 2],
         wc_flags: u32,
         _source: [u16; 4],
     }
 
+    const IBV_QPT_RC: u32 = 2;
     const IBV_QPT_UD: u32 = 4;
     const IBV_QPT_RAW_PACKET: u32 = 8;
     const IBV_QP_INIT_ATTR_PD: u32 = 1 << 0;
@@ -90,17 +110,45 @@ c_interface! {
     const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
     const IBV_QP_CREATE_SOURCE_QPN: u32 = 1 << 10;
     const IBV_QP_STATE: c_int = 1 << 0;
+    const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
+    const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
     const IBV_QP_PORT: c_int = 1 << 5;
+    const IBV_QP_AV: c_int = 1 << 7;
+    const IBV_QP_PATH_MTU: c_int = 1 << 8;
+    const IBV_QP_TIMEOUT: c_int = 1 << 9;
+    const IBV_QP_RETRY_CNT: c_int = 1 << 10;
+    const IBV_QP_RNR_RETRY: c_int = 1 << 11;
+    const IBV_QP_RQ_PSN: c_int = 1 << 12;
+    const IBV_QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
+    const IBV_QP_MIN_RNR_TIMER: c_int = 1 << 15;
+    const IBV_QP_SQ_PSN: c_int = 1 << 16;
+    const IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
+    const IBV_QP_DEST_QPN: c_int = 1 << 20;
     const IBV_QPS_RESET: u32 = 0;
     const IBV_QPS_INIT: u32 = 1;
     const IBV_QPS_RTR: u32 = 2;
     const IBV_QPS_RTS: u32 = 3;
     const IBV_QPS_ERR: u32 = 6;
+    const IBV_WR_RDMA_WRITE: u32 = 0;
+    const IBV_WR_RDMA_WRITE_WITH_IMM: u32 = 1;
     const IBV_WR_SEND: u32 = 2;
+    const IBV_WR_SEND_WITH_IMM: u32 = 3;
+    const IBV_WR_RDMA_READ: u32 = 4;
     const IBV_WR_TSO: u32 = 10;
     const IBV_SEND_SIGNALED: u32 = 1 << 1;
     const IBV_SEND_INLINE: u32 = 1 << 3;
     const IBV_SEND_IP_CSUM: u32 = 1 << 4;
     const IBV_WC_SUCCESS: u32 = 0;
+    const IBV_WC_WITH_IMM: u32 = 1 << 1;
     const IBV_WC_IP_CSUM_OK: u32 = 1 << 2;
+    const IBV_WC_EX_WITH_BYTE_LEN: u64 = 1 << 0;
+    const IBV_WC_EX_WITH_IMM: u64 = 1 << 1;
+}
+
+impl ibv_send_wr {
+    /// Sets `wr.rdma`, which shares a union with `wr.ud`.
+    #[inline]
+    pub fn set_remote(&mut self, remote_addr: u64, rkey: u32) {
+        (self.ah, self.remote_qpn) = (std::ptr::without_provenance_mut(remote_addr as usize), rkey);
+    }
 }

@@ -18,6 +18,7 @@ macro_rules! tail_distances {
 fn layouts_and_constants_are_those_of_the_installed_headers() {
     let tail = tail_distances!(
         modify_qp_rate_limit,
+        create_cq_ex,
         query_device_ex,
         ibv_destroy_flow,
         ibv_create_flow,
@@ -30,9 +31,16 @@ fn layouts_and_constants_are_those_of_the_installed_headers() {
     });
     // `ibv_query_port` fills a struct whose size it is not told.
     let room = (format!("sizeof(struct ibv_port_attr) <= {}", size_of::<ibv_port_attr>()), 1);
+    let unions = [
+        ("offsetof(struct ibv_send_wr, wr.rdma.remote_addr)", offset_of!(ibv_send_wr, ah)),
+        ("offsetof(struct ibv_send_wr, wr.rdma.rkey)", offset_of!(ibv_send_wr, remote_qpn)),
+        ("offsetof(struct ibv_cq_ex, cqe)", offset_of!(ibv_cq, cqe)),
+    ];
+    let others = unions.map(|(offset, value)| (offset.to_owned(), value as u64));
     let modules = [device::claims(), queue::claims(), flow::claims(), mlx5dv::claims()];
     let mut source = "#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n".to_owned();
-    for (expression, value) in modules.into_iter().flatten().chain(tail).chain([room]) {
+    for (expression, value) in modules.into_iter().flatten().chain(tail).chain(others).chain([room])
+    {
         source += &format!("_Static_assert(({expression}) == {value}, \"{expression}\");\n");
     }
 
