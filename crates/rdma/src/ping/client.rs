@@ -1,0 +1,80 @@
+//! The side that starts each batch, times it and checks it.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+
+use super::channel::{Channel, Kind};
+use super::payload::Payloads;
+use super::session::{Run, Session};
+use super::{Operation, Plan, Report, Side, Timing};
+use crate::{Adapter, Error, Mtu, Result};
+
+/// How often a listener that sees no message hears that the client lives.
+const BUSY_EVERY: Duration = Duration::from_millis(100);
+
+pub(super) fn run(channel: &Channel, side: &Side, plan: &Plan) -> Result<Report> {
+    plan.check()?;
+    let adapter = Adapter::open(&side.selection, side.api)?;
+    channel.send_plan(plan)?;
+    let (mut mtu, mut timings) = (adapter.status.mtu, Vec::new());
+    for operation in plan.in_order() {
+        let timing;
+        (timing, mtu) = measure(Run { channel, side, adapter: &adapter, plan }, operation)?;
+        timings.push(timing);
+    }
+    Ok(Report { adapter, plan: plan.clone(), mtu, timings })
+}
+
+fn measure(run: Run<'_>, operation: Operation) -> Result<(Timing, Mtu)> {
+    let Run { channel, plan, .. } = run;
+    let inbox = run.buffer(false, operation == Operation::WriteImmediate)?;
+    let mut outbox = run.buffer(false, false)?;
+    let mut session = Session::open(run, &inbox)?;
+    let mut payloads = Payloads::new(plan.size);
+    let mut round_trips = Histogram::new(3).map_err(|error| Error::Invalid(error.to_string()))?;
+    let (mut elapsed, mut heard) = (Duration::ZERO, Instant::now());
+    for batch in plan.batches() {
+        // A read lands in the outbox, on top of a payload that differs from the one expected.
+        for number in batch.clone() {
+            let content = if operation == Operation::Read { !number } else { number };
+            payloads.put(content, &mut outbox, plan.offset(number))?;
+        }
+        let mut requests = Vec::new();
+        session.prepare(&mut requests, operation, batch.clone(), &outbox)?;
+
+        let start = Instant::now();
+        session.perform(&requests)?;
+        if operation.is_echoed() {
+            session.receive(operation, batch.clone())?;
+        }
+        let round_trip = start.elapsed();
+        elapsed += round_trip;
+        // The histogram grows to hold any value.
+        let _ = round_trips.record(round_trip.as_nanos() as u64);
+
+        if operation == Operation::Write {
+            session.prepare(&mut requests, Operation::Read, batch.clone(), &inbox)?;
+            session.perform(&requests)?;
+        }
+        for number in batch {
+            let offset = plan.offset(number);
+            match operation {
+                Operation::Read => {
+                    payloads.check(number % u64::from(plan.slots()), &outbox, offset)
+                }
+                _ => payloads.check(number, &inbox, offset),
+            }?;
+        }
+        session.connection.refill()?;
+        if !operation.is_echoed() && heard.elapsed() >= BUSY_EVERY {
+            channel.say(Kind::Busy)?;
+            heard = Instant::now();
+        }
+    }
+    channel.say(Kind::Done)?;
+    channel.hear(Kind::Done)?;
+    let crossings = 1 + u64::from(operation.is_echoed());
+    let bytes = crossings * u64::from(plan.count) * u64::from(plan.size);
+    Ok((Timing { operation, round_trips, elapsed, bytes }, session.mtu))
+}

@@ -1,0 +1,48 @@
+//! The side that echoes. It registers one buffer at a time, with only the access that is needed.
+
+use super::channel::{Channel, Kind};
+use super::payload::Payloads;
+use super::session::{Run, Session};
+use super::{Operation, Report, Side};
+use crate::{Adapter, Mtu, Result};
+
+pub(super) fn run(channel: &Channel, side: &Side) -> Result<Report> {
+    let plan = channel.receive_plan()?;
+    let adapter = Adapter::open(&side.selection, side.api)?;
+    let mut mtu = adapter.status.mtu;
+    for operation in plan.in_order() {
+        mtu = answer(Run { channel, side, adapter: &adapter, plan: &plan }, operation)?;
+    }
+    Ok(Report { adapter, plan, mtu, timings: Vec::new() })
+}
+
+fn answer(run: Run<'_>, operation: Operation) -> Result<Mtu> {
+    let Run { channel, plan, .. } = run;
+    let writes = matches!(operation, Operation::Write | Operation::WriteImmediate);
+    // The client checks a plain write by reading it back.
+    let mut inbox = run.buffer(!operation.is_echoed(), writes)?;
+    let mut payloads = Payloads::new(plan.size);
+    let (count, slots) = (u64::from(plan.count), u64::from(plan.slots()));
+    if operation == Operation::Read {
+        (0..slots).try_for_each(|slot| payloads.put(slot, &mut inbox, plan.offset(slot)))?;
+    }
+    let mut session = Session::open(run, &inbox)?;
+    if operation.is_echoed() {
+        let mut requests = Vec::new();
+        for batch in plan.batches() {
+            session.prepare(&mut requests, operation, batch.clone(), &inbox)?;
+            session.receive(operation, batch)?;
+            session.perform(&requests)?;
+            session.connection.refill()?;
+        }
+    }
+    channel.hear(Kind::Done)?;
+    if operation != Operation::Read {
+        // An echo would hide a fault that the way back undoes.
+        for number in count.saturating_sub(slots)..count {
+            payloads.check(number, &inbox, plan.offset(number))?;
+        }
+    }
+    channel.say(Kind::Done)?;
+    Ok(session.mtu)
+}

@@ -1,0 +1,66 @@
+//! Waiting for a card, but never for ever.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use shunt_verbs::{Context, Event};
+
+use crate::{Error, Result};
+
+/// Polls between two readings of the clock.
+const BURST: u32 = 256;
+/// How long to keep the processor before offering it to others, such as a software card.
+const SPIN: Duration = Duration::from_micros(50);
+/// The time between looks at what takes a system call to see.
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
+/// A device's health. Its fatal event comes once, so all who wait on it share one of these.
+#[derive(Debug)]
+pub(crate) struct Health {
+    context: Arc<Context>,
+    fatal: AtomicBool,
+}
+
+impl Health {
+    pub(crate) fn new(context: &Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context: Arc::clone(context), fatal: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if std::iter::from_fn(|| self.context.next_event()).any(|event| event == Event::Fatal) {
+            self.fatal.store(true, Ordering::Relaxed);
+        }
+        if self.fatal.load(Ordering::Relaxed) { Err(Error::Fatal) } else { Ok(()) }
+    }
+
+    /// Polls until there is a value. `look` is asked now and then for another reason to give up.
+    pub(crate) fn wait<T>(
+        &self,
+        (what, timeout): (&'static str, Duration),
+        mut look: impl FnMut() -> Result<()>,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (mut start, mut waited, mut looked) = (None, Duration::ZERO, Duration::ZERO);
+        loop {
+            for _ in 0..BURST {
+                if let Some(value) = poll()? {
+                    return Ok(value);
+                }
+            }
+            // Judged by the reading before the polls, in case this thread was not running since.
+            if waited >= timeout {
+                return Err(Error::Timeout(what, timeout));
+            }
+            waited = start.get_or_insert_with(Instant::now).elapsed();
+            if waited >= looked + LOOK_EVERY {
+                looked = waited;
+                self.check()?;
+                look()?;
+            }
+            if waited >= SPIN {
+                std::thread::yield_now();
+            }
+        }
+    }
+}

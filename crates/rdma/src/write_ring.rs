@@ -1,0 +1,227 @@
+//! The fenced write ring: how mlx5 software steering writes its tables into device memory.
+//!
+//! An update is an RDMA WRITE and an RDMA READ of the same bytes, under one doorbell. A write is
+//! acknowledged once it has arrived, but a read is answered only after earlier writes have landed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shunt_qp_mgr::Payload;
+use shunt_sys::Lock;
+
+use crate::devx::Queues;
+use crate::error::within;
+use crate::wait::Health;
+use crate::{Action, Adapter, Buffer, Doorbell, Error, PeerAccess, Remote, Result};
+
+/// The shape of a set of rings.
+#[derive(Clone, Copy, Debug)]
+pub struct RingOptions {
+    /// How many rings there are, up to 64.
+    pub rings: usize,
+    /// One WQE in this many is signalled, up to 1024. An update is two WQEs.
+    pub signal_every: u32,
+    /// A longer update goes in chunks of this length, up to 16 MiB.
+    pub largest_send: usize,
+    /// The kind of doorbell; by default cached, if the host has that.
+    pub doorbell: Option<Doorbell>,
+    /// How long to wait for a completion.
+    pub timeout: Duration,
+}
+
+impl Default for RingOptions {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(10);
+        Self { rings: 1, signal_every: 16, largest_send: 4096, doorbell: None, timeout }
+    }
+}
+
+/// Where an update goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rings {
+    /// To the ring with this index.
+    One(usize),
+    /// To every ring, so that it lands before whatever is later given to any of them. A slow ring's
+    /// copy can undo a later update of the same bytes, unless that goes to all rings too.
+    All,
+}
+
+/// Queue pairs that are connected to themselves, and write memory of the same adapter. That memory
+/// must allow peers both to write and to read.
+///
+/// Each ring has its own lock and keeps its updates in order; there is no order between rings. An
+/// update's failure shows in a later call, and then in every call on that ring. Dropping the rings
+/// abandons what has not landed, so [`drain`](Self::drain) first.
+#[derive(Debug)]
+pub struct WriteRings {
+    rings: Vec<Lock<Ring>>,
+    largest_send: usize,
+    doorbell: Doorbell,
+    forced_loopback: bool,
+}
+
+#[derive(Debug)]
+struct Ring {
+    /// Dropped before the buffer.
+    queues: Queues,
+    /// `slots` for updates that do not go inline, then one that all fences read into.
+    staging: Buffer,
+    slots: usize,
+    next_slot: usize,
+    /// WQEs, counted with wrapping.
+    posted: u32,
+    completed: u32,
+    failure: Option<Error>,
+    health: Arc<Health>,
+    options: RingOptions,
+}
+
+impl WriteRings {
+    /// Makes the rings on an adapter that was opened for DevX.
+    pub fn new(adapter: &Adapter, options: &RingOptions) -> Result<Self> {
+        within("the number of rings", options.rings as u64, 64)?;
+        within("the signalling interval", options.signal_every.into(), 1024)?;
+        within("the largest send", options.largest_send as u64, 16 << 20)?;
+        let (first, forced_loopback) = Ring::new(adapter, *options)?;
+        let doorbell = first.queues.doorbell;
+        let mut rings = vec![Lock::new(first)];
+        for _ in 1..options.rings {
+            let alike = RingOptions { doorbell: Some(doorbell), ..*options };
+            rings.push(Lock::new(Ring::new(adapter, alike)?.0));
+        }
+        Ok(Self { rings, largest_send: options.largest_send, doorbell, forced_loopback })
+    }
+
+    /// The kind of doorbell in use.
+    pub fn doorbell(&self) -> Doorbell {
+        self.doorbell
+    }
+
+    /// Whether the card forces the loopback. If not, the rings address their own port.
+    pub fn is_loopback_forced(&self) -> bool {
+        self.forced_loopback
+    }
+
+    /// Writes `bytes` at `to`. They are copied before this returns.
+    pub fn write(&self, rings: Rings, to: Remote, bytes: &[u8]) -> Result<()> {
+        self.on(rings, |ring| ring.write(to, bytes))
+    }
+
+    /// Writes `count` copies of `entry` from `to` on. A chunk holds whole entries, if one fits.
+    pub fn fill(&self, rings: Rings, to: Remote, entry: &[u8], count: usize) -> Result<()> {
+        let total = entry.len().checked_mul(count);
+        let total = total.ok_or_else(|| Error::Invalid("the table is too large".into()))?;
+        let per_chunk = self.largest_send.checked_div(entry.len()).unwrap_or(0);
+        let chunk = entry.repeat(per_chunk.min(count).max(1));
+        self.on(rings, |ring| {
+            (0..total).step_by(chunk.len().max(1)).try_for_each(|offset| {
+                ring.write(to.at(offset), &chunk[..chunk.len().min(total - offset)])
+            })
+        })
+    }
+
+    /// Returns when every update given so far has landed.
+    pub fn drain(&self) -> Result<()> {
+        self.on(Rings::All, Ring::drain)
+    }
+
+    /// A ring's failure does not keep the work from the others.
+    fn on(&self, rings: Rings, work: impl Fn(&mut Ring) -> Result<()>) -> Result<()> {
+        let chosen = match rings {
+            Rings::All => &self.rings[..],
+            Rings::One(index) => {
+                self.rings.get(index).map(std::slice::from_ref).ok_or_else(|| {
+                    Error::Invalid(format!("there is no ring {index} among {}", self.rings.len()))
+                })?
+            }
+        };
+        let mut outcome = Ok(());
+        for ring in chosen {
+            let ring = &mut *ring.lock();
+            if ring.failure.is_none() {
+                ring.failure = work(ring).err();
+            }
+            outcome = outcome.and(ring.failure.clone().map_or(Ok(()), Err));
+        }
+        outcome
+    }
+}
+
+impl Ring {
+    fn new(adapter: &Adapter, options: RingOptions) -> Result<(Self, bool)> {
+        // Fewer than 2N WQEs are pending when an update starts. So at most N of them are writes,
+        // and N + 1 slots used in turn are never overwritten in flight. The send queue signals
+        // as seldom as asked only if it has four blocks for each of the N.
+        let (every, slots) = (options.signal_every, options.signal_every as usize + 1);
+        let (queues, forced) = Queues::looped(adapter, 4 * every, every, options.doorbell)?;
+        let longest = 1 << queues.log_largest_message;
+        within("on this card, the largest send", options.largest_send as u64, longest)?;
+        let ring = Self {
+            queues,
+            staging: adapter.buffer((slots + 1) * options.largest_send, PeerAccess::default())?,
+            slots,
+            next_slot: 0,
+            posted: 0,
+            completed: 0,
+            failure: None,
+            health: Arc::clone(&adapter.health),
+            options,
+        };
+        Ok((ring, forced))
+    }
+
+    fn write(&mut self, to: Remote, bytes: &[u8]) -> Result<()> {
+        let largest = self.options.largest_send;
+        let mut chunks = bytes.chunks(largest).enumerate();
+        chunks.try_for_each(|(index, chunk)| self.update(to.at(index * largest), chunk))
+    }
+
+    fn update(&mut self, to: Remote, bytes: &[u8]) -> Result<()> {
+        let (threshold, slot_len) = (self.options.signal_every, self.options.largest_send);
+        if self.pending() >= 2 * threshold {
+            self.wait_until_below(threshold)?;
+        } else if self.pending() >= threshold {
+            self.reap()?;
+        }
+        let payload = if bytes.len() <= self.queues.inline {
+            Payload::Inline(bytes)
+        } else {
+            let offset = self.next_slot * slot_len;
+            self.next_slot = (self.next_slot + 1) % self.slots;
+            self.staging.write(offset, bytes)?;
+            Payload::Pointer(self.staging.span(offset, bytes.len())?.segment())
+        };
+        let sink = self.staging.span(self.slots * slot_len, bytes.len())?.segment();
+        for (action, payload) in
+            [(Action::Write(to, None), payload), (Action::Read(to), Payload::Pointer(sink))]
+        {
+            self.posted = self.posted.wrapping_add(1);
+            self.queues.post(action, payload, self.posted)?;
+        }
+        self.queues.ring();
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.queues.signal(self.posted);
+        self.wait_until_below(1)
+    }
+
+    fn pending(&self) -> u32 {
+        self.posted.wrapping_sub(self.completed)
+    }
+
+    /// Takes in one completion, if there is any.
+    fn reap(&mut self) -> Result<()> {
+        self.completed = self.queues.poll_sent()?.unwrap_or(self.completed);
+        Ok(())
+    }
+
+    fn wait_until_below(&mut self, limit: u32) -> Result<()> {
+        let patience = ("a completion", self.options.timeout);
+        while self.pending() >= limit {
+            self.completed = self.health.wait(patience, || Ok(()), || self.queues.poll_sent())?;
+        }
+        Ok(())
+    }
+}
