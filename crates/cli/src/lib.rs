@@ -9,6 +9,7 @@ mod executable;
 mod interrupt;
 mod library;
 mod manual;
+mod rdma;
 mod run;
 mod stats;
 mod table;
@@ -33,6 +34,9 @@ enum Command {
     Config(config::Arguments),
     /// Capture a process's accelerated packets, which tcpdump cannot see, as pcapng
     Dump(dump::Arguments),
+    /// Check an RDMA card and its fabric, without the socket layer
+    #[command(subcommand)]
+    Rdma(rdma::Tool),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory
@@ -69,6 +73,7 @@ pub fn main() -> i32 {
             Command::Doctor(arguments) => arguments.run(),
             Command::Config(arguments) => arguments.run(),
             Command::Dump(arguments) => arguments.run(),
+            Command::Rdma(tool) => tool.run(),
             Command::Completions { shell } => manual::completions(shell),
             Command::Man { directory } => manual::write_pages(&directory),
         },

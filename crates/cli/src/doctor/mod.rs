@@ -1,5 +1,6 @@
 //! `shunt doctor`: what stands between a program and acceleration, and the fix for each thing.
 
+mod card;
 mod host;
 mod network;
 mod process;

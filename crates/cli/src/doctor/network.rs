@@ -36,7 +36,7 @@ fn interfaces(named: &[String], links: &[Link], netlink: &mut Netlink, findings:
         [] => link.kind != LinkKind::Loopback,
         _ => named.contains(&link.name),
     };
-    let mut usable = 0;
+    let (mut usable, mut tested) = (0, Vec::new());
     for link in links.iter().filter(wanted) {
         let name = &link.name;
         if let Some((check, fault, fix)) = fault(link, links, netlink) {
@@ -50,9 +50,14 @@ fn interfaces(named: &[String], links: &[Link], netlink: &mut Netlink, findings:
         }
         usable += 1;
         match card(link, links) {
-            Some(Port { device, number, .. }) => {
+            Some(port) => {
+                let Port { device, number, .. } = &port;
                 findings
                     .ok("interface", format!("{name} is on the RDMA card {device}, port {number}"));
+                if !tested.contains(&port) {
+                    super::card::self_test(&port, findings);
+                    tested.push(port);
+                }
             }
             None if named.is_empty() => findings.add(
                 Note,
