@@ -86,6 +86,8 @@ impl Arguments {
             eprintln!("shunt: running on the kernel: {message}");
         }
         preload(&library::find()?, &mut environment)?;
+        // This process then says why there is no device, and its descendants need not repeat it.
+        environment.insert("SHUNT_INTERNAL_LAUNCHED".into(), std::process::id().to_string().into());
 
         let error = exec(&self.command, &environment);
         let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
