@@ -8,7 +8,6 @@
 //! - No value with a destructor is alive across a call into libc that can block, because
 //!   cancellation and `siglongjmp` may leave such a call for good.
 
-#![expect(clippy::missing_safety_doc, reason = "each symbol has its libc namesake's contract")]
 #![allow(unreachable_pub, reason = "the linker exports these symbols, whatever their Rust path")]
 
 mod allocator;

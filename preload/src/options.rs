@@ -22,8 +22,8 @@ pub unsafe extern "C-unwind" fn setsockopt(
     let kernel = || unsafe { next::setsockopt(fd, level, name, value, len) };
     on_socket(fd, |socket| {
         let readable = !value.is_null() && (len as c_int) >= 0;
-        // SAFETY: the caller vouches for the value.
         let value = if readable {
+            // SAFETY: the caller vouches for the value.
             unsafe { std::slice::from_raw_parts(value.cast(), len as usize) }
         } else {
             &[]

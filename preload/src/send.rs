@@ -136,9 +136,8 @@ pub unsafe extern "C-unwind" fn sendfile(
     len: usize,
 ) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || {
-        on_kernel(file, Reason::Splice, || unsafe { next::sendfile(fd, file, offset, len) })
-    };
+    let call = move || unsafe { next::sendfile(fd, file, offset, len) };
+    let kernel = move || on_kernel(file, Reason::Splice, call);
     if !DESCRIPTORS.is_tracked(fd) {
         return kernel();
     }

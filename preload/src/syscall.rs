@@ -125,8 +125,8 @@ unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_fork => hooks::before_bare_fork([a, b, c]),
         libc::SYS_clone => hooks::before_clone_with(a as c_int),
-        // SAFETY: the caller vouches for `struct clone_args`, which starts with the flags.
         libc::SYS_clone3 if a != 0 => {
+            // SAFETY: the caller vouches for `struct clone_args`, which starts with the flags.
             hooks::before_clone_with(unsafe { *(a as *const u64) } as c_int)
         }
         libc::SYS_io_uring_setup => hooks::before_io_uring([a, b, c]),

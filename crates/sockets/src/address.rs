@@ -79,10 +79,8 @@ impl Addressee<'_> {
             Self { bytes: &[], invalid: true }
         } else {
             // SAFETY: the caller vouches for the range.
-            Self {
-                bytes: unsafe { std::slice::from_raw_parts(address.cast(), len as usize) },
-                invalid: false,
-            }
+            let bytes = unsafe { std::slice::from_raw_parts(address.cast(), len as usize) };
+            Self { bytes, invalid: false }
         }
     }
 

@@ -174,7 +174,9 @@ impl Stack {
         if operation == EPOLL_CTL_DEL {
             let removed = index.map(|index| socket.interests.swap_remove(index));
             let list = self.ready.of(set);
-            list.pop_back_if(|last| removed.is_some_and(|removed| *last == (id, removed.serial)));
+            if list.back().copied() == removed.map(|removed| (id, removed.serial)) {
+                list.pop_back();
+            }
             return Ok(0);
         }
         socket.candidacy.seen_waiting = true;

@@ -27,17 +27,17 @@ pub struct Outbox<'a> {
 }
 
 impl<'a> Outbox<'a> {
+    #[inline(always)]
+    fn of(pieces: Pieces<'a>, flags: i32) -> Self {
+        Self { pieces, flags, to: Addressee::NONE, control: &[] }
+    }
+
     /// # Safety
     /// As for send(2), while the value lives.
     #[inline(always)]
     pub unsafe fn new(buffer: *const c_void, len: usize, flags: i32) -> Self {
         // SAFETY: the caller vouches for the buffer, which an outbox only reads.
-        Self {
-            pieces: unsafe { Pieces::one(buffer.cast_mut().cast(), len) },
-            flags,
-            to: Addressee::NONE,
-            control: &[],
-        }
+        Self::of(unsafe { Pieces::one(buffer.cast_mut().cast(), len) }, flags)
     }
 
     /// # Safety
@@ -45,12 +45,7 @@ impl<'a> Outbox<'a> {
     #[inline]
     pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
         // SAFETY: the caller vouches for the vectors.
-        Self {
-            pieces: unsafe { Pieces::many(vectors, count) },
-            flags,
-            to: Addressee::NONE,
-            control: &[],
-        }
+        Self::of(unsafe { Pieces::many(vectors, count) }, flags)
     }
 
     /// # Safety
@@ -117,7 +112,7 @@ impl<'a> Outbox<'a> {
     #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<&'a [u8]> {
         let mut rest = Self { pieces: self.pieces, ..*self };
-        Some(rest.take(usize::MAX)).filter(|_| rest.len() == 0)
+        Some(rest.take(usize::MAX)).filter(|_| rest.is_empty())
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

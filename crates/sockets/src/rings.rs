@@ -89,6 +89,10 @@ impl Stack {
         ports.get_mut(index)?.as_deref_mut()
     }
 
+    pub(crate) fn is_serviceable(&self, port: usize) -> bool {
+        self.ports.get(port).and_then(Option::as_deref).is_some_and(Port::is_serviceable)
+    }
+
     fn find_port(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
         let fits = |port: &Port| {
             port.ring.link().index == interface && port.paced.map(|(id, _)| id) == paced_for

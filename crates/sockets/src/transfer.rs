@@ -11,8 +11,11 @@ use shunt_sys::{Errno, Result};
 use crate::datagram::Trial;
 use crate::interest::{READABLE, WRITABLE};
 use crate::outbox::MSG_DUMMY;
+use crate::sleep::kernel_events;
 use crate::socket::{Path, Socket};
 use crate::{Inbox, Outbox, SocketId, Stack};
+
+const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;
 
 /// Which way a call moves data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,8 +78,13 @@ impl Transfer for Inbox<'_> {
         let socket = stack.sockets.get(id)?;
         let result = match socket.transport.protocol {
             Protocol::Tcp => crate::stream::finish_receive(socket.fd(), self)?,
-            Protocol::Udp => Some(self.receive_from_kernel(socket.fd()))
-                .filter(|result| *result != Err(Errno::AGAIN))?,
+            Protocol::Udp => match self.receive_from_kernel(socket.fd()) {
+                // Only a blocking receive is told that a datagram socket is shut down.
+                Err(Errno::AGAIN) => {
+                    (kernel_events(socket.fd(), SHUT_DOWN) & SHUT_DOWN != 0).then_some(Ok(0))?
+                }
+                result => result,
+            },
         };
         socket.count_kernel(Direction::Receive, result, 1);
         Some(result)

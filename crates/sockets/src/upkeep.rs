@@ -57,12 +57,8 @@ impl Stack {
                 Some(Path::Stream(connection)) if connection.watcher != watcher => {
                     self.try_hand_back(id, Reason::NoWatcher)
                 }
-                Some(Path::Stream(connection)) => {
-                    if Self::port(&mut self.ports, connection.port)
-                        .is_none_or(|port| !port.is_serviceable())
-                    {
-                        self.try_hand_back(id, Reason::DeviceFailed);
-                    }
+                Some(Path::Stream(connection)) if !self.is_serviceable(connection.port) => {
+                    self.try_hand_back(id, Reason::DeviceFailed);
                 }
                 Some(Path::Datagram(_)) => {
                     self.refresh_destinations(id);

@@ -211,10 +211,10 @@ impl Stack {
         }
         let start = outbox.pieces;
         let mut payload = [outbox.take(len), outbox.take(len)];
-        if outbox.len() != 0 {
+        if !outbox.is_empty() {
             self.scratch.clear();
             payload.iter().for_each(|piece| self.scratch.extend_from_slice(piece));
-            while outbox.len() != 0 {
+            while !outbox.is_empty() {
                 self.scratch.extend_from_slice(outbox.take(len));
             }
             payload = [&self.scratch, &[]];

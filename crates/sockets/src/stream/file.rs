@@ -110,7 +110,7 @@ impl Transfer for FileRange<'_> {
             outbox.pieces.done = earlier;
             let result = super::finish_send(socket.fd(), &mut outbox);
             self.unread(outbox.len());
-            if outbox.len() != 0 {
+            if !outbox.is_empty() {
                 break result?;
             }
         };

@@ -274,7 +274,7 @@ impl Stack {
             return true;
         };
         let Upkeep { query, route, .. } = &connection.upkeep;
-        Self::port(&mut self.ports, connection.port).is_some_and(|port| port.is_serviceable())
+        self.is_serviceable(connection.port)
             && self.network.as_mut().is_some_and(|network| network.route(query) == Ok(*route))
     }
 

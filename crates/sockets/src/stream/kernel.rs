@@ -36,7 +36,7 @@ pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Optio
 pub(crate) fn finish_send(fd: BorrowedFd<'_>, outbox: &mut Outbox<'_>) -> Option<Result<usize>> {
     loop {
         let moved = outbox.transferred();
-        if moved != 0 && (outbox.len() == 0 || kernel_events(fd, 0) & FAILED != 0) {
+        if moved != 0 && (outbox.is_empty() || kernel_events(fd, 0) & FAILED != 0) {
             return Some(Ok(moved));
         }
         match outbox.send_to_kernel(fd, if moved == 0 { 0 } else { libc::MSG_NOSIGNAL }) {
