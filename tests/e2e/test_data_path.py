@@ -24,17 +24,18 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
     options = ["--ip", GROUP if transport == "multicast" else lab.near.address, "--port", PORT]
     options += ["--tcp"] * (transport == "tcp")
     lab.near.serve("sockperf", "server", *options, shunt=True)
-    watching = meters(lab, both)
 
-    # sockperf runs for a time, not a count: on a busy machine it takes longer to reach one.
+    # The kernel carries the messages until the ring has opened. sockperf runs for a time, not a
+    # count, so on a busy machine it needs longer to make those a small share.
     for seconds in 1, 5, 25:
+        watching = meters(lab, both)
         client = ("sockperf", "ping-pong", *options, "--data-integrity", "--msg-size", 200)
         report = lab.far.start(*client, "--time", seconds, shunt=both).finish()
         replies = number_after(r"\[Total Run\].*ReceivedMessages=", report)
         assert "ERROR" not in report
         for fault in "dropped", "duplicated", "out-of-order":
             assert number_after(f"# {fault} messages = ", report) == 0
-        if replies >= 10_000:
+        if not lab.has_shunt or all(meter.packets() < 0.02 * replies for meter in watching):
             break
 
     for meter in watching:
