@@ -36,10 +36,14 @@ def test_sockperf_is_accelerated_on_exactly_the_allowed_ports(lab: Lab, transpor
         server = lab.near.start(*PRELOAD, *libvma, "sockperf", "server", *where)
         wait_until("it listens", lambda: lab.near.sh(f"ss -Hlntu sport = {port}"))  # noqa: B023
 
-        lab.far.start("sockperf", "ping-pong", *where, "--time", 1).finish()
+        # A busy machine may spend all of a short run opening the ring.
+        for seconds in 1, 5, 25:
+            lab.far.start("sockperf", "ping-pong", *where, "--time", seconds).finish()
+            report = lab.far.start(SHUNT, "stats", "--json", "--pid", server.popen.pid).finish()
+            totals = json.loads(report)["processes"][0]["totals"]
+            if port != PORT or totals["rx_packets"] > totals["kernel_rx_packets"]:
+                break
 
-        report = lab.far.start(SHUNT, "stats", "--json", "--pid", server.popen.pid).finish()
-        totals = json.loads(report)["processes"][0]["totals"]
         if port == PORT:
             assert totals["rx_packets"] > totals["kernel_rx_packets"]
         else:

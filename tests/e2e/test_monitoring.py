@@ -4,12 +4,13 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 from typing import Any
 
 import pytest
 
 from clients import receive_exactly
-from lab import PORT, SHUNT, Lab, Process, wait_until
+from lab import PORT, PROGRAMS, SHUNT, Lab, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 
@@ -19,8 +20,11 @@ transports = pytest.mark.parametrize("transport", ["tcp", "udp"])
 
 def serve(lab: Lab, transport: str, **settings: str) -> tuple[Process, socket.socket]:
     """A server that echoes in one process, and its client."""
-    listen = f"{transport}-listen:{PORT}"
-    server = lab.near.serve("socat", listen, "pipe", shunt=True, **settings)
+    programs = {
+        "tcp": ("socat", f"tcp-listen:{PORT}", "pipe"),
+        "udp": (sys.executable, PROGRAMS / "udp_echo.py", PORT),
+    }
+    server = lab.near.serve(*programs[transport], shunt=True, **settings)
     kind = socket.SOCK_STREAM if transport == "tcp" else socket.SOCK_DGRAM
     return server, lab.far.connect(lab.near, kind)
 
@@ -31,13 +35,19 @@ def exchange(client: socket.socket, rounds: int) -> None:
         assert receive_exactly(client, len(MESSAGE)) == MESSAGE
 
 
-def accelerate(server: Process, client: socket.socket) -> None:
+def accelerate(server: Process, client: socket.socket) -> int:
+    """Exchanges messages until Shunt carries them, and returns how many were sent."""
+    rounds = 0
+
     def is_accelerated() -> bool:
+        nonlocal rounds
         exchange(client, 50)
+        rounds += 50
         return any(each["accelerated"] for each in server.sockets())
 
     wait_until("the socket is accelerated", is_accelerated)
-    exchange(client, 50)
+    exchange(client, 500)
+    return rounds + 500
 
 
 def stats(server: Process, *flags: str) -> str:
@@ -54,16 +64,16 @@ def process_report(server: Process) -> Any:
 def test_counters_equal_the_traffic_on_both_paths_together(lab: Lab, transport: str) -> None:
     server, client = serve(lab, transport)
 
-    exchange(client, 1000)
+    rounds = accelerate(server, client)
 
     def both_paths(name: str) -> int:
         totals = process_report(server)["totals"]
         return int(totals[name] + totals[f"kernel_{name}"])
 
     # A reply can arrive before its sender has counted it.
-    wait_until("the last reply is counted", lambda: both_paths("tx_bytes") >= 1000 * len(MESSAGE))
-    assert both_paths("tx_bytes") == both_paths("rx_bytes") == 1000 * len(MESSAGE)
-    assert both_paths("tx_packets") == both_paths("rx_packets") == 1000
+    wait_until("the last reply is counted", lambda: both_paths("tx_bytes") >= rounds * len(MESSAGE))
+    assert both_paths("tx_bytes") == both_paths("rx_bytes") == rounds * len(MESSAGE)
+    assert both_paths("tx_packets") == both_paths("rx_packets") == rounds
     totals = process_report(server)["totals"]
     assert totals["tx_packets"] > 0 and totals["rx_packets"] > 0 and totals["adoptions"] >= 1
     wait_until(

@@ -33,15 +33,21 @@ def packages(tmp_path_factory: pytest.TempPathFactory) -> Path:
 )
 def test_it_accelerates_sockperf(lab: Lab, packages: Path, unpack: str, user: list[str]) -> None:
     lab.near.sh(f"cd {lab.folder}; {unpack.format(packages)}")
-    for pattern in "include/*.h", "share/man/man1/shunt.1.gz", "share/bash-completion/*/shunt":
+    headers = [f"include/{path.name}" for path in (HERE.parents[1] / "preload").rglob("*.h")]
+    for pattern in *headers, "share/man/man1/shunt.1.gz", "share/bash-completion/*/shunt":
         assert list(lab.folder.glob(pattern)), pattern
     where = ("--tcp", "--ip", lab.near.address, "--port", PORT)
     shunt = (lab.folder / "bin/shunt", "run", "--adopt", "always", "--interface", "wire0")
     server = lab.near.serve(*user, *shunt, "sockperf", "server", *where)
-    meter = Meter(lab.near)
 
-    report = lab.far.start("sockperf", "ping-pong", *where, "--time", 1).finish()
+    # A busy machine may spend all of a short run opening the ring.
+    for seconds in 1, 5, 25:
+        meter = Meter(lab.near)
+        report = lab.far.start("sockperf", "ping-pong", *where, "--time", seconds).finish()
+        replies = number_after(r"Total Run.*ReceivedMessages=", report)
+        if meter.packets() < replies:
+            break
 
-    meter.assert_packets_bypassed(2 * number_after(r"Total Run.*ReceivedMessages=", report), 0.5)
+    meter.assert_packets_bypassed(2 * replies, 0.5)
     vma_stats = lab.folder / "libexec/shunt/vma_stats"
     assert "sockperf" in lab.near.start(*user, vma_stats, "-p", server.popen.pid, "-c", 1).finish()
