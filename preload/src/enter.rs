@@ -36,8 +36,10 @@ pub(crate) fn inside_cancellable<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) 
         if !admit(thread, fd) {
             return None;
         }
-        // SAFETY: no frame between here and the program has anything to drop.
-        unsafe { next::pthread_testcancel() };
+        if PROCESS.take_cancellation(thread) {
+            // SAFETY: no frame between here and the program has anything to drop.
+            unsafe { next::pthread_testcancel() };
+        }
     }
     guarded(thread, work)
 }

@@ -104,11 +104,12 @@ hooks! {
     before_spawn: posix_spawn posix_spawnp system popen wordexp;
     before_spawn_action: posix_spawn_file_actions_adddup2;
     before_vfork: vfork __vfork;
-    before_clone: clone;
+    before_clone: clone __clone;
     before_bare_fork: _Fork;
     before_stdio: fdopen dprintf vdprintf __dprintf_chk __vdprintf_chk;
     before_aio: aio_read aio_write aio_read64 aio_write64;
     before_aio_list: lio_listio lio_listio64;
+    before_source_filter: setsourcefilter setipv4sourcefilter;
     before_prctl: prctl;
     before_io_uring [loaded_later]: io_uring_setup io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem;
 }
@@ -154,6 +155,11 @@ pub(crate) fn before_bare_fork(_: Arguments) {
 
 fn before_stdio([fd, ..]: Arguments) {
     export(fd as c_int, Reason::Stdio);
+}
+
+/// glibc sets the option without passing through `setsockopt`.
+fn before_source_filter([fd, ..]: Arguments) {
+    export(fd as c_int, Reason::UnusualCall);
 }
 
 fn before_aio([request, ..]: Arguments) {

@@ -74,7 +74,7 @@ pub unsafe extern "C-unwind" fn setns(fd: c_int, kind: c_int) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn unshare(flags: c_int) -> c_int {
     if flags & libc::CLONE_FILES != 0 {
-        inside(|_| PROCESS.retire(shunt_runtime::Reason::UnusualCall));
+        inside(|_| PROCESS.before_splitting_table());
     }
     // SAFETY: libc gets the caller's argument untouched.
     at_rest(|| unsafe { next::unshare(flags) })

@@ -25,6 +25,7 @@ mod signals;
 mod sockets;
 mod syscall;
 mod thread;
+mod threads;
 mod wait;
 mod watcher;
 

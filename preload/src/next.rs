@@ -34,6 +34,7 @@ impl Symbol {
         extern "C" fn missing() -> isize {
             crate::enter::fail(shunt_sys::Errno::NOSYS)
         }
+        let saved_errno = crate::enter::errno();
         // SAFETY: the name is a C string. `RTLD_NEXT` misses what `dlopen` loaded, or what came before it.
         let found = unsafe {
             let mut found = libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr());
@@ -51,6 +52,7 @@ impl Symbol {
             }
             found
         };
+        crate::enter::set_errno(saved_errno);
         let address = if found.is_null() { missing as *mut c_void } else { found };
         self.address.store(address, Relaxed);
         address
@@ -95,6 +97,8 @@ functions! {
     fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
     fn shutdown(fd: c_int, how: c_int) -> c_int;
+    fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int;
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
     fn fcntl(fd: c_int, command: c_int; argument: usize) -> c_int;
@@ -141,6 +145,7 @@ functions! {
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn pthread_create(id: *mut pthread_t, attributes: *const libc::pthread_attr_t, routine: crate::threads::Routine, argument: *mut c_void) -> c_int;
     fn pthread_cancel(thread: pthread_t) -> c_int;
     fn pthread_testcancel() -> ();
 

@@ -1,4 +1,4 @@
-//! Signal handlers and cancellation.
+//! Signal handlers.
 //!
 //! Every handler is wrapped. A signal that arrives while its thread is inside Shunt is queued again
 //! and blocked until the thread leaves, as if Shunt were the kernel. So a handler may call socket
@@ -29,7 +29,7 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     // SAFETY: the kernel passes a valid signal, record and context. A one-argument handler ignores
     // the other two registers.
     unsafe {
-        if thread::current().is_inside() && !is_fault(signal, &*info) {
+        if thread::current().defers_signals() && !is_fault(signal, &*info) {
             return defer(signal, &*info, &mut *context.cast());
         }
         let handler = HANDLERS[signal as usize].load(Acquire) & !WANTS_INFO;
@@ -93,15 +93,24 @@ pub unsafe extern "C-unwind" fn sigaction(
             });
         let result =
             next::sigaction(signal, wrapped.as_ref().map_or(action, ptr::from_ref), previous);
-        if let Some(previous) = previous.as_mut().filter(|_| result == 0)
-            && previous.sa_sigaction == trampoline as Handler as usize
-        {
-            previous.sa_sigaction = replaced & !WANTS_INFO;
-            if replaced & WANTS_INFO == 0 {
-                previous.sa_flags &= !SA_SIGINFO;
-            }
+        if let Some(previous) = previous.as_mut().filter(|_| result == 0) {
+            unwrap(previous, replaced);
         }
         result
+    }
+}
+
+/// Turns the kernel's record of an action back into the program's, given its [`HANDLERS`] entry.
+fn unwrap(action: &mut libc::sigaction, entry: usize) {
+    let wrapped = action.sa_sigaction == trampoline as Handler as usize;
+    // A one-shot handler leaves its flags behind.
+    let spent =
+        action.sa_sigaction == SIG_DFL && action.sa_flags & libc::SA_RESETHAND != 0 && entry != 0;
+    if wrapped {
+        action.sa_sigaction = entry & !WANTS_INFO;
+    }
+    if (wrapped || spent) && entry & WANTS_INFO == 0 {
+        action.sa_flags &= !SA_SIGINFO;
     }
 }
 
@@ -140,18 +149,6 @@ pub unsafe extern "C-unwind" fn sysv_signal(signal: c_int, handler: sighandler_t
 pub unsafe extern "C-unwind" fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: libc gets the caller's arguments untouched.
     unsafe { install_then_wrap(signal, handler, || next::sigset(signal, handler)) }
-}
-
-/// glibc interrupts only its own system calls, so a thread that waits in Shunt must be told.
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn pthread_cancel(target: libc::pthread_t) -> c_int {
-    // SAFETY: the caller vouches for the thread, which cannot end of this request before it is made.
-    unsafe {
-        if target != 0 {
-            thread::of(target).request_cancellation();
-        }
-        next::pthread_cancel(target)
-    }
 }
 
 crate::hooks::aliases! { __sigaction = sigaction, bsd_signal = signal, ssignal = signal, __sysv_signal = sysv_signal }

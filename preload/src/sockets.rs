@@ -94,4 +94,29 @@ pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
         .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn getsockname(
+    fd: c_int,
+    address: *mut sockaddr,
+    len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    while_connected(fd, || unsafe { next::getsockname(fd, address, len) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn getpeername(
+    fd: c_int,
+    address: *mut sockaddr,
+    len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    while_connected(fd, || unsafe { next::getpeername(fd, address, len) })
+}
+
+/// Keeps `kernel` clear of a hand-back, during which the socket is briefly without addresses.
+fn while_connected(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
+    on_socket(fd, |_| from_c(kernel() as isize)).map_or_else(kernel, |result| to_c(result) as c_int)
+}
+
 crate::hooks::aliases! { __connect = connect, __socket = socket }

@@ -62,6 +62,8 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_accept4 => call!(sockets::accept4: a b c d),
             libc::SYS_connect => call!(sockets::connect: a b c),
             libc::SYS_shutdown => call!(sockets::shutdown: a b),
+            libc::SYS_getsockname => call!(sockets::getsockname: a b c),
+            libc::SYS_getpeername => call!(sockets::getpeername: a b c),
             libc::SYS_getsockopt => call!(options::getsockopt: a b c d e),
             libc::SYS_setsockopt => call!(options::setsockopt: a b c d e),
             libc::SYS_fcntl => call!(options::fcntl: a b c),

@@ -9,8 +9,9 @@ pub(crate) use shunt_sockets::Occasion;
 use shunt_sockets::{Adoption, STACK_LIMIT};
 use shunt_sys::{Clock, raw};
 
+use crate::cancellation::uncancellable;
 use crate::descriptors::Place;
-use crate::process::Process;
+use crate::process::{Locked, Process};
 use crate::thread::Thread;
 
 /// Microseconds that a bulk sender is held, at most, for the kernel to finish sending.
@@ -38,7 +39,8 @@ impl Process {
             self.migrate(fd, current, home);
         }
         loop {
-            match self.lock(fd).map(|mut socket| socket.stack.adopt(socket.id, occasion)) {
+            let adopt = |mut socket: Locked<'_>| socket.stack.adopt(socket.id, occasion);
+            match uncancellable(|| self.lock(fd).map(adopt)) {
                 Some(Adoption::HoldWrites) => {
                     hold_writes(thread, fd);
                     occasion = Occasion::AfterHold;

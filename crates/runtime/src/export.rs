@@ -9,11 +9,11 @@ use shunt_sockets::Outbox;
 use shunt_stats::Reason;
 use shunt_sys::raw;
 
+use crate::nap;
 use crate::process::Process;
 
-/// A `vfork` child looks this often, at most this many times, for its parent's hand-back.
-const VFORK_NAP: Duration = Duration::from_micros(200);
-const VFORK_NAPS: usize = 25_000;
+/// How long a `vfork` child waits for its parent's hand-back.
+const VFORK_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Process {
     /// Leaves the socket or epoll set behind `fd` to the kernel for good.
@@ -49,14 +49,9 @@ impl Process {
     /// Exports on behalf of a `vfork` child. Its descriptors are no longer its parent's, so the
     /// parent's service thread does the work.
     pub fn export_from_vfork_child(&self, fd: RawFd) {
-        for _ in 0..VFORK_NAPS {
-            let Some(mut socket) = self.find(fd) else { return };
-            if socket.stack.request_export(socket.id) {
-                return;
-            }
-            drop(socket);
-            std::thread::sleep(VFORK_NAP);
-        }
+        nap::until(VFORK_PATIENCE, || {
+            self.find(fd).is_none_or(|mut socket| socket.stack.request_export(socket.id))
+        });
     }
 
     /// The process is about to replace its program, though that may yet fail.

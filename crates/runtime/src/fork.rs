@@ -1,6 +1,5 @@
 //! `fork`: the parent keeps what it had, and the child starts with plain kernel sockets.
 
-use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_sockets::{HostHold, SetHold, Sharing, Stack};
@@ -36,7 +35,9 @@ impl Process {
         forking.host.start_afresh();
         forking.stacks.iter_mut().for_each(|stack| stack.start_afresh());
         forking.sets.iter_mut().for_each(SetHold::start_afresh);
-        mem::forget(mem::take(&mut forking.registry.idle_wakers));
+        forking.registry.wakers.clear();
+        forking.registry.idle_wakers.clear();
+        self.cancellers.store(0, Relaxed);
         self.service.start_afresh();
         self.registry.forget_waiters();
         self.stacks().for_each(shunt_sys::Lock::forget_waiters);

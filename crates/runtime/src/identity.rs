@@ -11,6 +11,8 @@ use rustix::thread::{
 use shunt_sockets::NEEDED_CAPABILITIES;
 use shunt_stats::Reason;
 
+use crate::cancellation::uncancellable;
+use crate::nap;
 use crate::process::Process;
 use crate::service::thread_count;
 
@@ -24,8 +26,10 @@ impl Process {
         let Some(host) = self.host.get().filter(|_| !self.retired.load(Relaxed)) else { return };
         host.pause();
         self.stacks().for_each(|stack| stack.lock().hand_back_all(Reason::Namespace));
-        self.service.stop();
-        self.stacks().for_each(|stack| stack.lock().close_network());
+        uncancellable(|| {
+            self.service.stop();
+            self.stacks().for_each(|stack| stack.lock().close_network());
+        });
         host.dismiss_watcher();
     }
 
@@ -45,12 +49,8 @@ impl Process {
         }
         // Capabilities belong to threads, and only a thread itself can keep or trim its own.
         // A thread that has just been joined lingers in the count for a moment.
-        let alone = (0..50).any(|_| {
-            thread_count().is_none_or(|count| count == 1) || {
-                std::thread::sleep(Duration::from_micros(200));
-                false
-            }
-        });
+        let alone =
+            nap::until(Duration::from_millis(10), || thread_count().is_none_or(|count| count == 1));
         if !alone {
             tracing::warn!(
                 "SHUNT_KEEP_CAPABILITIES has no effect: the program started threads before it changed user"

@@ -7,6 +7,7 @@
 //!   locks inside an epoll set or the host.
 
 mod adoption;
+mod cancellation;
 mod descriptors;
 mod epoll;
 mod export;
@@ -14,10 +15,12 @@ mod fork;
 mod identity;
 mod lifecycle;
 mod log;
+mod nap;
 mod poll;
 mod process;
 mod select;
 mod service;
+mod status;
 mod thread;
 mod transfer;
 mod wait;

@@ -10,6 +10,7 @@ use shunt_sys::{Errno, Result, hidden, raw};
 use crate::adoption::Occasion;
 use crate::descriptors::{Place, SET_LIMIT};
 use crate::process::Process;
+use crate::service::thread_count;
 use crate::thread::Thread;
 
 impl Process {
@@ -134,12 +135,28 @@ impl Process {
         }
         rustix::io::fcntl_getfd(raw::program_fd(fd))?;
         if hidden::contains(target) {
-            let _gate = self.service.gate.lock();
-            let _stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
-            return hidden::vacate(target);
+            self.vacate(target)?;
+            // The kernel looks a sleeper's descriptors up again each time that it wakes.
+            self.rouse_sleepers();
         }
         self.closing(target);
         Ok(())
+    }
+
+    fn vacate(&self, fd: RawFd) -> Result<()> {
+        let _gate = self.service.gate.lock();
+        let _stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
+        hidden::vacate(fd)
+    }
+
+    /// The calling thread is about to get a descriptor table of its own.
+    pub fn before_splitting_table(&self) {
+        // Shunt has one table for the process, which is no longer true if there is another thread.
+        self.pause();
+        if thread_count() != Some(1) {
+            self.retire(Reason::UnusualCall);
+        }
+        self.resume();
     }
 
     /// Serves `close_range`, sparing Shunt's own descriptors.
@@ -150,6 +167,9 @@ impl Process {
                 raw::syscall(libc::SYS_close_range, [first as usize, last as usize, flags as usize])
             }
         };
+        if flags & libc::CLOSE_RANGE_UNSHARE != 0 {
+            self.before_splitting_table();
+        }
         // Asking for an empty range first shows whether this kernel has the call at all.
         close(u32::MAX, u32::MAX)?;
         self.descriptors.tracked(first, last).for_each(|fd| self.closing(fd));

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use shunt_settings::Settings;
 use shunt_sockets::{EpollSet, Host, STACK_LIMIT, SocketId, Stack, Waker};
@@ -26,6 +26,8 @@ pub struct Process {
     pub(crate) pid: AtomicI32,
     /// Set once Shunt may make no more system calls of its own.
     pub(crate) retired: AtomicBool,
+    /// Calls of `pthread_cancel` under way.
+    pub(crate) cancellers: AtomicU32,
     pub(crate) host: StaticRef<Host>,
     stacks: [StaticRef<Lock<Stack>>; STACK_LIMIT],
     pub(crate) registry: Lock<Registry>,
@@ -36,6 +38,7 @@ pub struct Process {
 pub(crate) struct Registry {
     pub(crate) sets: Vec<&'static EpollSet>,
     pub(crate) idle_sets: Vec<&'static EpollSet>,
+    pub(crate) wakers: Vec<&'static Waker>,
     pub(crate) idle_wakers: Vec<&'static Waker>,
     pub(crate) stacks_dealt: usize,
 }
@@ -59,11 +62,13 @@ impl Process {
             current_thread,
             pid: AtomicI32::new(0),
             retired: AtomicBool::new(false),
+            cancellers: AtomicU32::new(0),
             host: StaticRef::new(),
             stacks: [const { StaticRef::new() }; STACK_LIMIT],
             registry: Lock::new(Registry {
                 sets: Vec::new(),
                 idle_sets: Vec::new(),
+                wakers: Vec::new(),
                 idle_wakers: Vec::new(),
                 stacks_dealt: 0,
             }),

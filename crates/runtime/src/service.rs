@@ -6,11 +6,14 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::process::{Pid, getpid};
+use rustix::thread::{CpuSet, gettid, sched_setaffinity};
 use shunt_sockets::{Host, SleepList, Waker};
-use shunt_sys::{Clock, Lock, StaticRef, file};
+use shunt_sys::{Clock, HiddenFd, Lock, StaticRef, raw};
 
+use crate::nap;
 use crate::process::Process;
+use crate::status::{self, Status};
 use crate::thread::with_signals_blocked;
 
 /// All in microseconds. A stack that the program has not polled for a tick is the service's to run.
@@ -25,7 +28,7 @@ pub(crate) struct Service {
     /// Held while the thread works, so that it is asleep whenever anyone else holds it.
     pub(crate) gate: Lock<()>,
     /// Locked only by holders of a stack's lock, and to stop the thread.
-    thread: Lock<Option<JoinHandle<()>>>,
+    thread: Lock<Option<JoinHandle<Pid>>>,
     bell: StaticRef<Waker>,
     stopping: AtomicBool,
 }
@@ -46,9 +49,19 @@ impl Service {
         if let Some(thread) = thread {
             self.stopping.store(true, Release);
             self.bell.get().inspect(|bell| bell.wake());
-            let _ = thread.join();
+            if let Ok(id) = thread.join() {
+                // `unshare` and `setns` refuse while the kernel still counts the thread.
+                nap::until(Duration::from_secs(1), || !exists(id));
+            }
             self.stopping.store(false, Release);
         }
+    }
+
+    /// What wakes the thread, if there is one.
+    pub(crate) fn running_bell(&self) -> Option<&'static Waker> {
+        self.bell
+            .get()
+            .filter(|_| self.thread.lock().as_ref().is_some_and(|thread| !thread.is_finished()))
     }
 
     /// Forgets the parent's thread, in a forked child.
@@ -75,8 +88,15 @@ impl Process {
         let Some(bell) = self.service.bell.get().or_else(Waker::open) else { return false };
         self.service.bell.set(Some(bell));
         if thread.is_none() {
+            // Opened by the thread itself, it would take a number that the program may be counting on.
+            let status = status::open("self").and_then(HiddenFd::duplicate).ok();
             let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);
-            let spawned = with_signals_blocked(|| builder.spawn(move || self.serve(bell)));
+            let spawned = with_signals_blocked(|| {
+                builder.spawn(move || {
+                    self.serve(bell, status);
+                    gettid()
+                })
+            });
             *thread = spawned
                 .inspect_err(|error| tracing::warn!("cannot start the service thread: {error}"))
                 .ok();
@@ -85,7 +105,7 @@ impl Process {
         thread.is_some()
     }
 
-    fn serve(&'static self, bell: &'static Waker) {
+    fn serve(&'static self, bell: &'static Waker, status: Option<HiddenFd>) {
         let (thread, host) = ((self.current_thread)(), self.host());
         thread.enter();
         pin(host);
@@ -99,7 +119,9 @@ impl Process {
             if std::panic::catch_unwind(round).is_err() {
                 return self.stop_accelerating(shunt_stats::Reason::InternalError);
             }
-            if is_due(&mut schedule.loneliness, LONELINESS_INTERVAL) && is_last_thread() {
+            if is_due(&mut schedule.loneliness, LONELINESS_INTERVAL)
+                && status.as_ref().is_some_and(is_last_thread)
+            {
                 return self.before_exit();
             }
             let timeout = list.longest();
@@ -164,18 +186,17 @@ fn pin(host: &Host) {
     }
 }
 
-/// The main thread's state letter, and the number of threads.
-fn process_state() -> Option<(char, usize)> {
-    let stat = file::read_text("/proc/self/stat").ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()?.chars().next()?, fields.nth(16)?.parse().ok()?))
+fn exists(thread: Pid) -> bool {
+    let ids = [getpid(), thread].map(|id| id.as_raw_nonzero().get() as usize);
+    // SAFETY: signal 0 is never sent.
+    unsafe { raw::syscall(libc::SYS_tgkill, [ids[0], ids[1], 0]) }.is_ok()
 }
 
-pub(crate) fn thread_count() -> Option<usize> {
-    process_state().map(|(_, threads)| threads)
+pub(crate) fn thread_count() -> Option<u64> {
+    Status::of("self").ok().map(|status| status.threads)
 }
 
 /// After `pthread_exit` in `main`, a process ends with its last thread, which must not be this one.
-fn is_last_thread() -> bool {
-    process_state() == Some(('Z', 2))
+fn is_last_thread(status: &HiddenFd) -> bool {
+    Status::read(status).is_ok_and(|status| status.main_thread_ended && status.threads == 2)
 }

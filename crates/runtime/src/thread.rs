@@ -36,11 +36,13 @@ pub enum ChildKind {
 pub struct Thread {
     inside: AtomicBool,
     expected_child: AtomicU8,
-    cancelled: AtomicBool,
+    pub(crate) cancelled: AtomicBool,
+    /// It has seen the request, and has cancellation disabled.
+    pub(crate) refuses_cancellation: AtomicBool,
     /// Signals that are pending and blocked only because they arrived inside Shunt.
     deferred: AtomicU64,
-    /// One of them has a handler without `SA_RESTART`.
-    forbids_restart: AtomicBool,
+    /// The signals whose handlers lacked `SA_RESTART` when they were last deferred.
+    interrupting: AtomicU64,
     /// The mask that a `ppoll`-like call puts back once the handlers have run.
     saved_mask: AtomicU64,
     has_saved_mask: AtomicBool,
@@ -67,6 +69,11 @@ impl Thread {
         self.inside.load(Relaxed)
     }
 
+    /// Whether a handler must wait: the thread is inside, or has yet to let earlier ones run.
+    pub fn defers_signals(&self) -> bool {
+        self.is_inside() || self.is_interrupted()
+    }
+
     /// From now on, signal handlers wait.
     #[inline(always)]
     pub fn enter(&self) {
@@ -91,7 +98,6 @@ impl Thread {
     fn deliver(&self) {
         let mask = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
         let saved = self.has_saved_mask.swap(false, Relaxed).then(|| self.saved_mask.load(Relaxed));
-        self.forbids_restart.store(false, Relaxed);
         self.inside.store(false, Relaxed);
         set_mask(mask);
         saved.map(set_mask);
@@ -103,7 +109,11 @@ impl Thread {
         let bit = 1 << (info.si_signo - 1);
         change_mask(libc::SIG_BLOCK, bit);
         self.deferred.fetch_or(bit, Relaxed);
-        self.forbids_restart.fetch_or(!restarts, Relaxed);
+        if restarts {
+            self.interrupting.fetch_and(!bit, Relaxed);
+        } else {
+            self.interrupting.fetch_or(bit, Relaxed);
+        }
         self.nap.iter().for_each(|part| part.store(0, Relaxed));
         let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
         let [process, thread] = [process, thread].map(|id| id.as_raw_nonzero().get() as usize);
@@ -117,14 +127,6 @@ impl Thread {
     pub fn expect_child(&self, kind: ChildKind) {
         // A child's own children are no closer to the program than it is.
         self.expected_child.fetch_max(kind as u8, Relaxed);
-    }
-
-    /// Tells the thread, from another, that `pthread_cancel` is about to be called on it.
-    pub fn request_cancellation(&self) {
-        self.cancelled.store(true, SeqCst);
-        if let Some(waker) = self.waker.get() {
-            waker.wake();
-        }
     }
 
     pub(crate) fn caller(&self, is_own_process: impl FnOnce() -> bool) -> Caller {
@@ -146,12 +148,7 @@ impl Thread {
     }
 
     pub(crate) fn may_restart(&self) -> bool {
-        !self.forbids_restart.load(Relaxed)
-    }
-
-    #[inline]
-    pub(crate) fn must_cancel(&self) -> bool {
-        self.cancelled.load(SeqCst) && cancellation_is_enabled()
+        self.deferred.load(Relaxed) & self.interrupting.load(Relaxed) == 0
     }
 
     /// Runs a wait under a temporary signal mask. If `interrupted` by its result, the handlers run
@@ -217,20 +214,4 @@ fn change_mask(how: i32, mask: u64) -> u64 {
     // SAFETY: both pointers are to locals of the size given.
     let _ = unsafe { raw::syscall(libc::SYS_rt_sigprocmask, arguments) };
     previous
-}
-
-#[cold]
-fn cancellation_is_enabled() -> bool {
-    const ENABLE: i32 = 0;
-    const DISABLE: i32 = 1;
-    unsafe extern "C" {
-        fn pthread_setcancelstate(state: i32, previous: *mut i32) -> i32;
-    }
-    let mut state = DISABLE;
-    // SAFETY: the state is put back as it was; with deferred cancellation neither call acts on it.
-    unsafe {
-        pthread_setcancelstate(DISABLE, &mut state);
-        pthread_setcancelstate(state, &mut 0);
-    }
-    state == ENABLE
 }

@@ -21,6 +21,7 @@ const WAITS_PER_PROBE: u8 = 32;
 const LONGEST_ADAPTIVE_SPIN: Duration = Duration::from_millis(1);
 /// How often a thread that could not get a waker looks again.
 const BLIND_NAP: Duration = Duration::from_millis(1);
+const ROUSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long a readiness call may wait, and under which signal mask.
 #[derive(Clone, Copy, Debug)]
@@ -232,7 +233,23 @@ impl Process {
 
     fn take_waker(&self) -> &'static Waker {
         let mut registry = self.registry.lock();
-        registry.idle_wakers.pop().or_else(Waker::open).unwrap_or(Waker::deaf())
+        let idle = registry.idle_wakers.pop();
+        idle.or_else(|| Waker::open().inspect(|waker| registry.wakers.push(waker)))
+            .unwrap_or(Waker::deaf())
+    }
+
+    /// Has every sleeping thread look up anew what it sleeps on. The caller holds no lock.
+    pub(crate) fn rouse_sleepers(&self) {
+        let mut wakers = self.registry.lock().wakers.clone();
+        wakers.extend(self.service.running_bell());
+        wakers.iter().for_each(|waker| waker.wake());
+        crate::nap::until(ROUSING_PATIENCE, || {
+            let idle = &self.registry.lock().idle_wakers;
+            wakers.retain(|&waker| {
+                waker.is_signalled() && !idle.iter().any(|&other| std::ptr::eq(other, waker))
+            });
+            wakers.is_empty()
+        });
     }
 
     fn return_waker(&self, waker: &'static Waker) {

@@ -261,6 +261,11 @@ impl Stack {
         for interest in &mut socket.interests {
             interest.set.note_stack(self.index);
             self.ready.renumber(interest);
+            // A forked child has its parent's entries, but not its ready lists.
+            interest.queued = false;
+            // An armed one-shot entry is taken over only on its way to being armed again, and must
+            // not fire both before and after that.
+            interest.spent |= interest.is_inscrutable();
         }
         let ready = socket.readiness().unwrap_or(0);
         socket.notify(id, ready, &mut self.ready);

@@ -8,9 +8,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32};
-use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Mapping, Transient};
 
@@ -19,7 +19,7 @@ use crate::socket::Path;
 use crate::{Host, SocketId, Stack};
 
 const RECORDS_PER_BLOCK: usize = 1024;
-const OWNER_NAP: Duration = Duration::from_micros(200);
+const OWNER_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
 
 #[repr(C)]
 struct Record {
@@ -111,7 +111,8 @@ impl OwnedElsewhere {
             if has_ended(owner) && has_ended(record.watcher.load(SeqCst)) {
                 let _ = record.owner.compare_exchange(owner, 0, SeqCst, SeqCst);
             }
-            std::thread::sleep(OWNER_NAP);
+            // libc's sleeps are cancellation points.
+            let _ = nanosleep(&OWNER_NAP);
         }
     }
 }

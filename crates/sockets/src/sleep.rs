@@ -42,6 +42,11 @@ impl Waker {
         &DEAF
     }
 
+    /// Whether its sleeper has yet to notice a [`wake`](Self::wake).
+    pub fn is_signalled(&self) -> bool {
+        self.signalled.load(SeqCst)
+    }
+
     /// Ends the current sleep, or else the next.
     pub fn wake(&self) {
         if let Some(event) = self.event.as_ref().filter(|_| !self.signalled.swap(true, SeqCst)) {

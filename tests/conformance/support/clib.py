@@ -47,13 +47,13 @@ def c_recv(s: Descriptor, size: int = 100, flags: int = 0) -> bytes:
     return space.raw[:count]
 
 
-def build_handlers(directory: str) -> ctypes.CDLL:
-    """Compiles and loads handlers.c. Python's own handlers run only after a call has returned."""
+def build_handlers(directory: str, name: str = "handlers") -> ctypes.CDLL:
+    """Compiles and loads NAME.c. Python's own handlers run only after a call has returned."""
     source, library = (
-        os.path.join(os.path.dirname(__file__), "handlers.c"),
-        f"{directory}/handlers.so",
+        os.path.join(os.path.dirname(__file__), f"{name}.c"),
+        f"{directory}/{name}.so",
     )
     command = ["cc", "-shared", "-fPIC", "-o", library, source]
     compiler = os.posix_spawnp("cc", command, {"PATH": os.environ["PATH"]})
-    assert os.waitpid(compiler, 0)[1] == 0, "cc could not build handlers.c"
+    assert os.waitpid(compiler, 0)[1] == 0, f"cc could not build {name}.c"
     return ctypes.CDLL(library)

@@ -1,0 +1,58 @@
+//! Starting and cancelling threads.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{pthread_attr_t, pthread_t};
+use shunt_runtime::{Caller, ChildKind};
+
+use crate::{PROCESS, next, thread};
+
+pub(crate) type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+type Start = (Routine, *mut c_void);
+
+/// A child for which no fork handler ran has none of Shunt's mappings, so its threads stay out too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pthread_create(
+    id: *mut pthread_t,
+    attributes: *const pthread_attr_t,
+    routine: Routine,
+    argument: *mut c_void,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments, or a routine that passes them on. The block is from
+    // libc's heap because Shunt's may have been locked when this process was made.
+    unsafe {
+        if PROCESS.caller(thread::current()) != Caller::BareChild {
+            return next::pthread_create(id, attributes, routine, argument);
+        }
+        let start = libc::malloc(size_of::<Start>());
+        if start.is_null() {
+            return libc::EAGAIN;
+        }
+        start.cast::<Start>().write((routine, argument));
+        let result = next::pthread_create(id, attributes, start_in_bare_child, start);
+        if result != 0 {
+            libc::free(start);
+        }
+        result
+    }
+}
+
+unsafe extern "C-unwind" fn start_in_bare_child(start: *mut c_void) -> *mut c_void {
+    thread::current().expect_child(ChildKind::Bare);
+    // SAFETY: `pthread_create` filled the block in, and gave it up to this thread.
+    unsafe {
+        let (routine, argument) = start.cast::<Start>().read();
+        libc::free(start);
+        routine(argument)
+    }
+}
+
+/// glibc interrupts only its own system calls, so a thread that waits in Shunt must be told.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pthread_cancel(target: pthread_t) -> c_int {
+    // SAFETY: the caller vouches for the thread, which cannot end of this request before it is made.
+    unsafe {
+        let cancel = || next::pthread_cancel(target);
+        if target == 0 { cancel() } else { PROCESS.cancel(thread::of(target), cancel) }
+    }
+}
