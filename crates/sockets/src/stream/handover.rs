@@ -60,14 +60,15 @@ impl Stack {
         let (origin, urgency) = (socket.origin, socket.candidacy.urgency(Protocol::Tcp));
         let resolved = self.resolve(&query, urgency);
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.candidacy.routed = resolved.is_ok();
-        let hop = resolved?;
-        let facts = self
-            .network
-            .as_mut()
-            .ok_or(Reason::NoDevice)?
-            .handover
-            .inspect(fd)
-            .map_err(reason_for)?;
+        let handover = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.handover;
+        let hop = resolved.map_err(|reason| match reason {
+            // The kernel never resolves an address that it translates before sending.
+            Reason::Unresolved if matches!(handover.inspect(fd), Err(Refusal::Translated)) => {
+                Reason::Nat
+            }
+            _ => reason,
+        })?;
+        let facts = handover.inspect(fd).map_err(reason_for)?;
         if facts.max_pacing_rate.is_some() {
             self.sockets.get_mut(id).ok_or(Reason::Closing)?.read_pacing(facts.max_pacing_rate);
         }
