@@ -35,7 +35,8 @@ pub fn watch() -> i32 {
     };
     let limit = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     // A program that has died already is noticed below.
-    let _ = answer(channel, channel::READY, limit.saturating_sub(RESERVED_FDS));
+    let capacity = limit.saturating_sub(RESERVED_FDS).min(u32::MAX.into());
+    let _ = answer(channel, channel::READY, u64::from(std::process::id()) << 32 | capacity);
     loop {
         match channel::receive(channel, Deadline::NEVER) {
             Ok(message) => ward.obey(channel, message),
@@ -58,7 +59,7 @@ fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
 
 /// What the watcher holds for its program.
 struct Ward {
-    program: Transient,
+    program: Option<Transient>,
     program_vault: Transient,
     /// For checked copies of the program's streams.
     own_vault: Vault,
@@ -78,13 +79,12 @@ impl Ward {
         process::chdir(c"/")?;
         rustix::thread::set_name(c"shunt-watcher")?;
         let hello = channel::receive(channel, Deadline::NEVER)?;
-        let (channel::HELLO, Ok([program_vault, program])) =
-            (hello.header.kind, <[Transient; 2]>::try_from(hello.fds))
-        else {
+        let mut fds = hello.fds.into_iter();
+        let (channel::HELLO, Some(program_vault)) = (hello.header.kind, fds.next()) else {
             return Err(Errno::PROTO);
         };
         Ok(Self {
-            program,
+            program: fds.next(),
             program_vault,
             own_vault: Vault::new()?,
             handover: Handover::open()?,
@@ -129,7 +129,12 @@ impl Ward {
 
         if !restored.is_empty() && !self.anchors.is_empty() {
             // Steering ends with the last copy of an anchor, and the channel may have closed first.
-            let _ = Deadline::after(EXIT_PATIENCE).wait(self.program.as_fd(), PollFlags::IN);
+            match &self.program {
+                Some(program) => {
+                    _ = Deadline::after(EXIT_PATIENCE).wait(program.as_fd(), PollFlags::IN)
+                }
+                None => std::thread::sleep(EXIT_PATIENCE),
+            }
         }
         self.anchors.clear();
 

@@ -20,7 +20,7 @@ pub(super) const LONGEST_PAYLOAD: usize = 4096;
 
 /// Carries the vault and the program's pidfd; the payload is a file to remove at the end.
 pub(super) const HELLO: u64 = 1;
-/// Answers `HELLO`; the value is how many descriptors the watcher can hold.
+/// Answers `HELLO`; the value is the watcher's process ID above how many descriptors it can hold.
 pub(super) const READY: u64 = 2;
 /// Answers `HELLO`; the value is an error number.
 pub(super) const UNABLE: u64 = 3;

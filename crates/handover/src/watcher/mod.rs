@@ -75,21 +75,24 @@ impl Watcher {
         )?;
         let theirs = Transient::from(theirs);
         let ours = HiddenFd::new(ours)?;
+        // Valgrind lacks this call. The watcher then waits out its patience after a crash.
         let this_process =
-            Transient::from(process::pidfd_open(process::getpid(), PidfdFlags::empty())?);
+            process::pidfd_open(process::getpid(), PidfdFlags::empty()).map(Transient::from).ok();
 
         let deadline = Deadline::after(PATIENCE);
         let hello = Header { kind: channel::HELLO, value: 0 };
         let path = command.remove_at_end.map_or(&[][..], CStr::to_bytes);
-        channel::send(ours.as_fd(), hello, path, &[vault.file(), this_process.as_fd()], deadline)?;
+        let fds: Vec<_> =
+            [vault.file()].into_iter().chain(this_process.as_ref().map(AsFd::as_fd)).collect();
+        channel::send(ours.as_fd(), hello, path, &fds, deadline)?;
         let pid = spawn::detached(command, theirs.as_fd())?;
         drop((theirs, this_process));
 
         match channel::receive(ours.as_fd(), deadline)?.header {
             Header { kind: channel::READY, value } => Ok(Self {
                 channel: ours,
-                pid,
-                capacity: value as usize,
+                pid: pid.or(Pid::from_raw((value >> 32) as i32 & i32::MAX)).ok_or(Errno::PROTO)?,
+                capacity: value as u32 as usize,
                 guarded: BTreeSet::new(),
                 anchor_counts: BTreeMap::new(),
                 serial: 0,

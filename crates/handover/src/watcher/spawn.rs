@@ -35,8 +35,9 @@ struct Plan<'a> {
     error: AtomicI32,
 }
 
-/// Runs `command` with `channel` at [`CHANNEL_FD`] and every signal blocked.
-pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result<Pid> {
+/// Runs `command` with `channel` at [`CHANNEL_FD`] and every signal blocked. Returns its
+/// process ID, which is unknown under Valgrind, where these clones do not share memory.
+pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result<Option<Pid>> {
     let plan = Plan {
         command,
         argv: command.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
@@ -54,7 +55,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
         let _ = process::set_child_subreaper(None);
     }
     // SAFETY: the stack is unused, and the function keeps to the module's rules.
-    let cloned = unsafe { clone(libc::CLONE_FILES, &stack, go_between, &plan) };
+    let cloned = unsafe { clone(0, &stack, go_between, &plan) };
     if let Ok(pid) = cloned {
         // SAFETY: no status or usage is asked for.
         let _ = unsafe { raw::syscall(libc::SYS_wait4, [pid, 0, libc::__WCLONE as usize, 0]) };
@@ -66,7 +67,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
 
     cloned?;
     match plan.error.load(Relaxed) {
-        0 => Pid::from_raw(plan.pid.load(Relaxed)).ok_or(Errno::CHILD),
+        0 => Ok(Pid::from_raw(plan.pid.load(Relaxed))),
         error => Err(Errno::from_raw_os_error(error)),
     }
 }
