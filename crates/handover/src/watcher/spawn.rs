@@ -13,7 +13,6 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::mm::MapFlags;
 use rustix::process::{self, Pid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet};
 use shunt_sys::{Errno, Mapping, Result, raw};
@@ -42,11 +41,11 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
         command,
         argv: command.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
         channel,
-        watcher_stack: Mapping::anonymous(STACK_LEN, MapFlags::STACK)?,
+        watcher_stack: Mapping::shared_with_children(STACK_LEN)?,
         pid: AtomicI32::new(0),
         error: AtomicI32::new(0),
     };
-    let stack = Mapping::anonymous(STACK_LEN, MapFlags::STACK)?;
+    let stack = Mapping::shared_with_children(STACK_LEN)?;
 
     // A subreaper would inherit the watcher in place of init.
     let subreaper = process::child_subreaper()?;
