@@ -136,8 +136,8 @@ unsafe fn receive_each(
         // SAFETY: the caller vouches for `count` messages.
         unsafe {
             let header = &raw mut (*messages.add(received)).msg_hdr;
-            let inbox = Inbox::from_message(header, flags).following_others(received > 0);
-            match receive(fd, inbox, || next::recvmsg(fd, header, flags)) {
+            let mut inbox = Inbox::from_message(header, flags).following_others(received > 0);
+            match receive(fd, &mut inbox, || next::recvmsg(fd, header, flags)) {
                 ..0 if received == 0 => return -1,
                 ..0 => break,
                 len => (*messages.add(received)).msg_len = len as c_uint,

@@ -1,5 +1,6 @@
 //! Crossing between the program and Shunt: signals, cancellation, panics and `errno`.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -55,10 +56,17 @@ fn admit(thread: &Thread, fd: c_int) -> bool {
 
 #[inline(always)]
 fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
-    let saved_errno = errno();
+    // SAFETY: the location is this thread's, always valid, and never borrowed by anyone else.
+    let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
+    let saved_errno = errno.get();
     thread.enter();
-    let result = catch_unwind(AssertUnwindSafe(|| work(thread))).map_err(recover).ok();
-    set_errno(saved_errno);
+    let result = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || work(thread),
+    ))
+    .map_err(recover)
+    .ok();
+    errno.set(saved_errno);
     thread.leave();
     result
 }

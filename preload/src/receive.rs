@@ -14,8 +14,8 @@ fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
 }
 
 #[inline(always)]
-pub(crate) fn receive(fd: c_int, mut inbox: Inbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
-    settle(|| attempt(fd, &mut inbox), kernel, Direction::Receive)
+pub(crate) fn receive(fd: c_int, inbox: &mut Inbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    settle(|| attempt(fd, inbox), kernel, Direction::Receive)
 }
 
 #[unsafe(no_mangle)]
@@ -27,7 +27,7 @@ pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize)
         return kernel();
     }
     // SAFETY: the caller vouches for the buffer.
-    receive(fd, unsafe { Inbox::new(buffer, len, 0) }, kernel)
+    receive(fd, &mut unsafe { Inbox::new(buffer, len, 0) }, kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -43,7 +43,7 @@ pub unsafe extern "C-unwind" fn recv(
         return kernel();
     }
     // SAFETY: the caller vouches for the buffer.
-    receive(fd, unsafe { Inbox::new(buffer, len, flags) }, kernel)
+    receive(fd, &mut unsafe { Inbox::new(buffer, len, flags) }, kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -61,7 +61,7 @@ pub unsafe extern "C-unwind" fn recvfrom(
         return kernel();
     }
     // SAFETY: the caller vouches for the buffer and the address.
-    receive(fd, unsafe { Inbox::new(buffer, len, flags).with_source(from, from_len) }, kernel)
+    receive(fd, &mut unsafe { Inbox::new(buffer, len, flags).with_source(from, from_len) }, kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -72,7 +72,7 @@ pub unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: 
         return kernel();
     }
     // SAFETY: the caller vouches for the header and all that it points at.
-    receive(fd, unsafe { Inbox::from_message(message, flags) }, kernel)
+    receive(fd, &mut unsafe { Inbox::from_message(message, flags) }, kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -109,8 +109,8 @@ unsafe fn read_vectors(
         return kernel();
     }
     // SAFETY: the caller vouches for the vectors.
-    let inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
-    if inbox.has_no_room() { kernel() } else { receive(fd, inbox, kernel) }
+    let mut inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
+    if inbox.has_no_room() { kernel() } else { receive(fd, &mut inbox, kernel) }
 }
 
 /// Ends the program as glibc's fortified functions do when a buffer is too small.

@@ -1,6 +1,7 @@
 //! The `write` and `send` families, `sendfile` and `splice`.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
@@ -18,50 +19,56 @@ fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -
     settle(|| attempt(fd, &mut outbox), kernel, Direction::Send)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::write(fd, buffer, len) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the buffer.
-    transmit(fd, unsafe { Outbox::new(buffer, len, 0) }, kernel)
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn send(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::send(fd, buffer, len, flags) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the buffer.
-    transmit(fd, unsafe { Outbox::new(buffer, len, flags) }, kernel)
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn sendto(
+/// The short way, for a plain message that can go whole and now. If it cannot, nothing happens.
+#[inline(never)]
+unsafe fn send_at_once(
     fd: c_int,
     buffer: *const c_void,
     len: usize,
     flags: c_int,
     to: *const sockaddr,
     to_len: socklen_t,
-) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::sendto(fd, buffer, len, flags, to, to_len) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
+) -> bool {
     // SAFETY: the caller vouches for the buffer and the address.
-    transmit(fd, unsafe { Outbox::new(buffer, len, flags).with_destination(to, to_len) }, kernel)
+    let outbox = unsafe { Outbox::new(buffer, len, flags).with_destination(to, to_len) };
+    inside_cancellable(
+        fd,
+        #[inline(always)]
+        move |_| PROCESS.send_at_once(fd, outbox),
+    ) == Some(true)
 }
+
+/// Defines a function that sends one buffer. Its general way is a function apart, so that the short
+/// one, and a descriptor that is not Shunt's, pay nothing for it.
+macro_rules! send_one_buffer {
+    ($name:ident($fd:ident, $buffer:ident, $len:ident $(, $more:ident: $type:ty)*), $flags:expr, $to:expr, $to_len:expr) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($fd: c_int, $buffer: *const c_void, $len: usize $(, $more: $type)*) -> isize {
+            #[inline(never)]
+            unsafe fn generally($fd: c_int, $buffer: *const c_void, $len: usize $(, $more: $type)*) -> isize {
+                // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+                unsafe {
+                    let outbox = Outbox::new($buffer, $len, $flags).with_destination($to, $to_len);
+                    transmit($fd, outbox, || next::$name($fd, $buffer, $len $(, $more)*))
+                }
+            }
+            // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+            unsafe {
+                if !DESCRIPTORS.is_tracked($fd) {
+                    next::$name($fd, $buffer, $len $(, $more)*)
+                } else if send_at_once($fd, $buffer, $len, $flags, $to, $to_len) {
+                    $len as isize
+                } else {
+                    generally($fd, $buffer, $len $(, $more)*)
+                }
+            }
+        }
+    };
+}
+
+send_one_buffer!(write(fd, buffer, len), 0, ptr::null(), 0);
+send_one_buffer!(send(fd, buffer, len, flags: c_int), flags, ptr::null(), 0);
+send_one_buffer!(sendto(fd, buffer, len, flags: c_int, to: *const sockaddr, to_len: socklen_t), flags, to, to_len);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {

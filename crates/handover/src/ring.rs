@@ -39,7 +39,7 @@ impl ByteRing {
     }
 
     /// Stores `data` from `seq` on.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, seq: Seq, data: &[u8]) {
         let [first, second] = self.slices_mut(seq, data.len());
         let (before_wrap, rest) = data.split_at(first.len());

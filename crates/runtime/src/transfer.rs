@@ -24,6 +24,13 @@ pub enum Outcome {
 }
 
 impl Process {
+    /// Sends the whole of a plain message without waiting, or else does nothing.
+    #[inline(always)]
+    pub fn send_at_once(&self, fd: RawFd, outbox: Outbox<'_>) -> bool {
+        let Some(mut socket) = self.find(fd) else { return false };
+        socket.stack.send_at_once(socket.id, outbox)
+    }
+
     /// Sends or receives on `fd`.
     #[inline(always)]
     pub fn transfer<T: Transfer>(

@@ -129,7 +129,9 @@ impl Stack {
             let health = port.ring.device().maintain(thorough);
             port.device_up = health == Health::Up;
             port.condemned |= health == Health::Failed;
-            port.ring.publish_counters();
+            if thorough {
+                port.ring.publish_counters();
+            }
         }
     }
 }

@@ -224,6 +224,17 @@ impl Socket {
 }
 
 impl Stack {
+    /// Sends the whole of a plain message without waiting, or else does nothing. The outbox is
+    /// taken by value, so that it can stay in registers.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, id: SocketId, outbox: Outbox<'_>) -> bool {
+        match self.sockets.get(id).map(|socket| &socket.path) {
+            Some(Path::Stream(_)) => self.send_stream_at_once(id, outbox),
+            Some(Path::Datagram(_)) => self.send_datagram_at_once::<true>(id, &outbox),
+            Some(Path::Kernel) | None => false,
+        }
+    }
+
     /// `SO_RCVTIMEO` or `SO_SNDTIMEO` of an adopted socket.
     #[inline]
     pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {

@@ -137,19 +137,30 @@ impl Stack {
         id: SocketId,
         outbox: &mut Outbox<'_>,
     ) -> Progress {
-        let (len, name) = (outbox.len(), outbox.to.name());
-        let plain = !(outbox.is_unusual(0)
-            | outbox.has(libc::MSG_MORE)
-            | outbox.to.invalid
-            | self.tripwire.tripped());
-        if let (true, [], Some(name)) = (plain, outbox.control, name)
+        if self.send_datagram_at_once::<FLUSH>(id, outbox) {
+            return Progress::Done(Ok(outbox.len()));
+        }
+        self.send_datagram_slowly(id, outbox, FLUSH).unwrap_or(Progress::Kernel)
+    }
+
+    /// Sends a plain datagram in one piece to where the last one went, or else does nothing.
+    #[inline(always)]
+    pub(crate) fn send_datagram_at_once<const FLUSH: bool>(
+        &mut self,
+        id: SocketId,
+        outbox: &Outbox<'_>,
+    ) -> bool {
+        if !(outbox.is_unusual(0) || outbox.has(libc::MSG_MORE) || outbox.to.invalid)
+            && outbox.control.is_empty()
+            && !self.tripwire.tripped()
+            && let Some(name) = outbox.to.name()
             && let Some(payload) = outbox.contiguous()
             && let Some(socket) = self.sockets.get_mut(id)
-            && let Some(datagram) = socket
-                .datagram()
-                .filter(|datagram| !datagram.corked && datagram.kernel_events & FAILED == 0)
-            && let Some(fast) =
-                datagram.destinations.recent(name).filter(|fast| len <= fast.longest_payload)
+            && let Some(datagram) = socket.datagram()
+            && !datagram.corked
+            && datagram.kernel_events & FAILED == 0
+            && let Some(fast) = datagram.destinations.recent(name)
+            && payload.len() <= fast.longest_payload
             && let Some(port) = Self::port(&mut self.ports, fast.port)
             && port.ring.send(&fast.headers.datagram([payload, &[]])).is_ok()
         {
@@ -157,9 +168,10 @@ impl Stack {
                 port.ring.flush();
             }
             fast.used = true;
-            return socket.done(Direction::Send, Ok(len));
+            socket.count_accelerated(Direction::Send, Ok(payload.len()));
+            return true;
         }
-        self.send_datagram_slowly(id, outbox, FLUSH).unwrap_or(Progress::Kernel)
+        false
     }
 
     /// Every other case. `None` leaves the datagram to the kernel.

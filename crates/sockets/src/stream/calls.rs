@@ -99,7 +99,7 @@ impl Connection {
     fn write(&mut self, source: &mut impl Source, now: u64, ring: &mut Ring) -> Result<usize> {
         let (space, end) = (self.engine.send_space(), self.engine.write_end());
         let mut len = space.min(source.remaining()).min(CHUNK);
-        let queued = (end - self.engine.snd_una()) as usize;
+        let queued = self.queued();
         if queued + len > self.stream.send_ring().capacity()
             && self.grow_send_ring(queued + len, ring).is_err()
         {
@@ -107,14 +107,32 @@ impl Connection {
         }
         if len != 0 {
             len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
-            self.stream.publish_written(end + len as u32);
             let more =
                 source.flags() & libc::MSG_MORE != 0 || (source.remaining() != 0 && len < space);
-            self.engine.written(len, more);
-            self.transmit(now, ring);
-            ring.flush();
+            self.commit(len, more, now, ring);
         }
         Ok(len)
+    }
+
+    /// `len` more bytes are in the send ring: sends what may leave.
+    #[inline(always)]
+    fn commit(&mut self, len: usize, more: bool, now: u64, ring: &mut Ring) {
+        self.stream.publish_written(self.engine.write_end() + len as u32);
+        self.engine.written(len, more);
+        self.transmit(now, ring);
+        ring.flush();
+    }
+
+    /// The bytes written and not acknowledged.
+    #[inline(always)]
+    pub(super) fn queued(&self) -> usize {
+        (self.engine.write_end() - self.engine.snd_una()) as usize
+    }
+
+    /// Whether some bytes wait to be sent, perhaps for an acknowledgement that has arrived.
+    #[inline(always)]
+    fn is_holding(&self) -> bool {
+        self.engine.snd_nxt() != self.engine.write_end()
     }
 }
 
@@ -163,6 +181,33 @@ impl Stack {
         progress
     }
 
+    /// Takes the whole of a short message for which the ring has room, or else does nothing.
+    #[inline(always)]
+    pub(crate) fn send_stream_at_once(&mut self, id: SocketId, outbox: Outbox<'_>) -> bool {
+        let now = self.clock.now();
+        if !(outbox.is_unusual(0) || outbox.to.invalid)
+            && outbox.control.is_empty()
+            && now - self.polled_at <= STALE_POLL
+            && let Some(bytes) = outbox.contiguous()
+            && let Some(socket) = self.sockets.get_mut(id)
+            && let Path::Stream(connection) = &mut socket.path
+            && (1..=connection.engine.send_space().min(CHUNK)).contains(&bytes.len())
+            && connection.queued() + bytes.len() <= connection.stream.send_ring().capacity()
+            && let Some(port) = Self::port(&mut self.ports, connection.port)
+        {
+            connection.stream.send_ring_mut().write(connection.engine.write_end(), bytes);
+            connection.commit(bytes.len(), outbox.has(libc::MSG_MORE), now, &mut port.ring);
+            connection.plan(id, &mut self.agenda);
+            let held = connection.is_holding();
+            socket.count_accelerated(Direction::Send, Ok(bytes.len()));
+            if held {
+                self.poll();
+            }
+            return true;
+        }
+        false
+    }
+
     #[inline(always)]
     pub(crate) fn send_stream(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
         if outbox.is_unusual(0) | outbox.to.invalid | !outbox.control.is_empty() {
@@ -199,7 +244,7 @@ impl Stack {
             };
             let written = connection.write(source, now, &mut port.ring);
             connection.plan(id, &mut self.agenda);
-            let held = connection.engine.snd_nxt() != connection.engine.write_end();
+            let held = connection.is_holding();
             let progress = match written {
                 Err(error) => {
                     socket.done(Direction::Send, if moved == 0 { Err(error) } else { Ok(moved) })
@@ -215,7 +260,6 @@ impl Stack {
                     continue;
                 }
             };
-            // The acknowledgement that releases it may be waiting already.
             if held && !polled {
                 self.poll();
             }

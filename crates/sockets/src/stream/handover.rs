@@ -335,7 +335,7 @@ impl Connection {
         let info = self.engine.info(now);
         counters.rtt_us.set(info.rtt.into());
         counters.cwnd_bytes.set(u64::from(info.snd_cwnd) * u64::from(info.snd_mss));
-        counters.tx_queue_bytes.set((self.engine.write_end() - self.engine.snd_una()).into());
+        counters.tx_queue_bytes.set(self.queued() as u64);
         counters.rx_queue_bytes.set(self.engine.readable() as u64);
         counters.rx_queue_max_bytes.raise(self.engine.readable() as u64);
         let total = info.totals.total_retrans;

@@ -101,8 +101,11 @@ impl Connection {
         let (read, stream) = (self.engine.read_seq(), &mut self.stream);
         let reader = input.reader.as_deref_mut().filter(|reader| reader.id == id);
         let mut taken = 0;
-        let outcome =
-            self.engine.handle_segment(input.now, &segment, |seq, bytes, _| match reader {
+        let outcome = self.engine.handle_segment(
+            input.now,
+            &segment,
+            #[inline(always)]
+            |seq, bytes, _| match reader {
                 Some(Reader { inbox, served, .. })
                     if seq == read && bytes.len() <= inbox.pieces.remaining =>
                 {
@@ -113,7 +116,8 @@ impl Connection {
                     true
                 }
                 _ => store(stream, read, seq, bytes),
-            });
+            },
+        );
         if taken != 0 {
             self.engine.consumed(taken);
         }
@@ -176,17 +180,23 @@ impl Connection {
     fn transmit(&mut self, now: u64, ring: &mut Ring) {
         let Self { engine, stream, headers, key, .. } = self;
         let mut sent = engine.snd_nxt();
-        engine.transmit(now, |outgoing| {
-            sent = sent.later(outgoing.seq + outgoing.len as u32);
-            stream.publish_sent(sent);
-            let header_len = outgoing.write_header(headers.tcp_mut());
-            headers.set_ect(outgoing.ect);
-            let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
-            let frame =
-                Frame { key: *key, ..headers.frame(header_len, payload, outgoing.segment_size) };
-            // A frame that can never go counts as lost, which leads to a hand-back.
-            ring.send(&frame) != Err(SendError::Full)
-        });
+        engine.transmit(
+            now,
+            #[inline(always)]
+            |outgoing| {
+                sent = sent.later(outgoing.seq + outgoing.len as u32);
+                stream.publish_sent(sent);
+                let header_len = outgoing.write_header(headers.tcp_mut());
+                headers.set_ect(outgoing.ect);
+                let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
+                let frame = Frame {
+                    key: *key,
+                    ..headers.frame(header_len, payload, outgoing.segment_size)
+                };
+                // A frame that can never go counts as lost, which leads to a hand-back.
+                ring.send(&frame) != Err(SendError::Full)
+            },
+        );
         stream.publish_window_end(engine.window_edge());
     }
 

@@ -53,7 +53,7 @@ impl Connection {
     pub(crate) fn query(&self, request: libc::c_ulong) -> Option<i32> {
         match request {
             libc::FIONREAD => Some(self.engine.readable() as i32),
-            libc::TIOCOUTQ => Some((self.engine.write_end() - self.engine.snd_una()) as i32),
+            libc::TIOCOUTQ => Some(self.queued() as i32),
             SIOCOUTQNSD => Some((self.engine.write_end() - self.engine.snd_nxt()) as i32),
             _ => None,
         }

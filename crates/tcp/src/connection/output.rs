@@ -27,7 +27,7 @@ impl Connection {
 
     /// Gives `emit` each segment that should leave now. If `emit` returns false, that segment
     /// counts as not sent, and [`wants_transmit`](Self::wants_transmit) stays true.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self, now: u64, mut emit: impl FnMut(&Outgoing) -> bool) {
         let (seq, len) = (self.sender.nxt, self.sender.unsent());
         let idle = now.saturating_sub(self.sender.last_data);
