@@ -20,7 +20,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let status = Command::new(variable("CARGO")?)
         .current_dir(workspace)
         .args(["build", "--package", "shunt-preload"])
-        .args(workspace.join("Cargo.lock").exists().then_some("--locked"))
         .args(release.then_some("--release"))
         .args(["--target".as_ref(), &*target, "--target-dir".as_ref(), out.as_os_str()])
         .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
