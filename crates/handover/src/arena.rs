@@ -41,7 +41,7 @@ impl Arena {
         self.file.as_fd()
     }
 
-    /// At least `len` bytes with any content, aligned to their size or to a page.
+    /// At least `len` bytes with any content, aligned to their size or else to a page.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block> {
         if len > 1 << LARGEST_ORDER {
             return Err(Errno::NOMEM);
@@ -73,11 +73,13 @@ impl Arena {
         }
         space.free[merged_order as usize].insert(merged);
 
-        let whole_pages = (rustix::param::page_size() as u64).max(1 << order);
+        let page = rustix::param::page_size() as u64;
+        let whole_pages = page.max(1 << order);
         if 1 << merged_order >= whole_pages {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // A block larger than a chunk is not aligned to its size, so round to a page only.
             // On failure the pages merely stay resident until the block is used again.
-            let _ = fs::fallocate(&self.file, punch, offset & !(whole_pages - 1), whole_pages);
+            let _ = fs::fallocate(&self.file, punch, offset & !(page - 1), whole_pages);
         }
     }
 }
@@ -139,5 +141,30 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         self.arena.free(self.offset, self.order);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn freeing_a_block_of_any_size_leaves_the_others_alone() {
+        for order in 8..=25 {
+            let arena = Arena::new().unwrap();
+            let [before, freed, after] =
+                [256, 1 << order, 256].map(|len| arena.allocate(len).unwrap());
+            for block in [&before, &after] {
+                rustix::io::pwrite(arena.file(), &[7; 256], block.offset()).unwrap();
+            }
+
+            drop(freed);
+
+            for block in [&before, &after] {
+                let mut bytes = [0; 256];
+                rustix::io::pread(arena.file(), &mut bytes, block.offset()).unwrap();
+                assert_eq!(bytes, [7; 256], "after freeing 2^{order} bytes");
+            }
+        }
     }
 }
