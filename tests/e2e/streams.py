@@ -59,6 +59,9 @@ class End:
         wait_until("the stream moves on", has_moved)
         return sum(self.counts()) - sum(before)
 
+    def wait_for_total(self, total: int) -> None:
+        wait_until(f"{total} bytes have passed", lambda: sum(self.counts()) >= total)
+
     def assert_settles_on_the_fast_path(self) -> None:
         """A stretch of the stream, sooner or later, passes the kernel by."""
 
