@@ -47,11 +47,16 @@ pub(crate) fn inside_cancellable<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) 
 
 #[cold]
 fn admit(thread: &Thread, fd: c_int) -> bool {
-    let caller = PROCESS.caller(thread);
-    if caller == Caller::VforkChild {
-        guarded(thread, |_| PROCESS.export_from_vfork_child(fd));
+    inside_vfork_child(|| PROCESS.export_from_vfork_child(fd));
+    PROCESS.caller(thread) == Caller::Program
+}
+
+/// Runs Shunt's code only if the caller is a `vfork` child.
+pub(crate) fn inside_vfork_child(work: impl FnOnce()) {
+    let thread = thread::current();
+    if PROCESS.caller(thread) == Caller::VforkChild {
+        guarded(thread, |_| work());
     }
-    caller == Caller::Program
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use shunt_runtime::{ChildKind, Reason};
 
-use crate::enter::{inside, inside_for};
+use crate::enter::{inside, inside_for, inside_vfork_child};
 use crate::next::Symbol;
 use crate::{DESCRIPTORS, PROCESS, thread};
 
@@ -101,7 +101,6 @@ macro_rules! hooks {
 
 hooks! {
     before_exec: execve execv execvp execvpe execl execlp execle fexecve execveat;
-    before_spawn: posix_spawn posix_spawnp system popen wordexp;
     before_spawn_action: posix_spawn_file_actions_adddup2;
     before_vfork: vfork __vfork;
     before_clone: clone __clone;
@@ -119,18 +118,15 @@ type Arguments = [usize; 3];
 
 pub(crate) fn before_exec(_: Arguments) {
     inside(|_| PROCESS.before_exec());
-}
-
-fn before_spawn(_: Arguments) {
-    inside(|_| PROCESS.export_inheritable());
+    inside_vfork_child(|| PROCESS.renew_loans());
 }
 
 fn before_spawn_action([_, fd, _]: Arguments) {
     export(fd as c_int, Reason::Inherited);
 }
 
-pub(crate) fn before_vfork(arguments: Arguments) {
-    before_spawn(arguments);
+pub(crate) fn before_vfork(_: Arguments) {
+    inside(|_| PROCESS.before_vfork());
     thread::current().expect_child(ChildKind::Vfork);
 }
 

@@ -23,6 +23,7 @@ mod receive;
 mod send;
 mod signals;
 mod sockets;
+mod spawn;
 mod syscall;
 mod thread;
 mod threads;

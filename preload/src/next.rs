@@ -150,6 +150,9 @@ functions! {
     fn pthread_testcancel() -> ();
 
     fn _exit(status: c_int) -> ();
+    fn system(command: *const c_char) -> c_int;
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+    fn wordexp(words: *const c_char, expanded: *mut c_void, flags: c_int) -> c_int;
     fn daemon(keep_directory: c_int, keep_stdio: c_int) -> c_int;
     fn setuid(user: uid_t) -> c_int;
     fn seteuid(effective: uid_t) -> c_int;

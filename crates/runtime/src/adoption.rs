@@ -39,7 +39,11 @@ impl Process {
             self.migrate(fd, current, home);
         }
         loop {
-            let adopt = |mut socket: Locked<'_>| socket.stack.adopt(socket.id, occasion);
+            let adopt = |mut socket: Locked<'_>| {
+                let adoption = socket.stack.adopt(socket.id, occasion);
+                self.recall_loans(&socket);
+                adoption
+            };
             match uncancellable(|| self.lock(fd).map(adopt)) {
                 Some(Adoption::HoldWrites) => {
                     hold_writes(thread, fd);

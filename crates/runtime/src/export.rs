@@ -4,16 +4,14 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::io::FdFlags;
 use shunt_sockets::Outbox;
 use shunt_stats::Reason;
-use shunt_sys::raw;
 
 use crate::nap;
 use crate::process::Process;
 
 /// How long a `vfork` child waits for its parent's hand-back.
-const VFORK_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const VFORK_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Process {
     /// Leaves the socket or epoll set behind `fd` to the kernel for good.
@@ -30,17 +28,6 @@ impl Process {
         self.descriptors.tracked(0, u32::MAX).for_each(|fd| self.export(fd, reason));
     }
 
-    /// Exports what a program started now would inherit.
-    pub fn export_inheritable(&self) {
-        for fd in self.descriptors.tracked(0, u32::MAX) {
-            if rustix::io::fcntl_getfd(raw::program_fd(fd))
-                .is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
-            {
-                self.export(fd, Reason::Inherited);
-            }
-        }
-    }
-
     /// Exports what `message` passes with `SCM_RIGHTS`.
     pub fn export_passed(&self, message: &Outbox<'_>) {
         message.passed_descriptors().for_each(|fd| self.export(fd, Reason::Passed));
@@ -55,8 +42,8 @@ impl Process {
     }
 
     /// The process is about to replace its program, though that may yet fail.
-    pub fn before_exec(&self) {
-        self.export_inheritable();
+    pub fn before_exec(&'static self) {
+        self.lend_to_successor();
         self.let_go();
     }
 

@@ -39,6 +39,7 @@ impl Process {
         forking.registry.idle_wakers.clear();
         self.cancellers.store(0, Relaxed);
         self.service.start_afresh();
+        self.loans.start_afresh();
         self.registry.forget_waiters();
         self.stacks().for_each(shunt_sys::Lock::forget_waiters);
         // SAFETY: everything that owned a hidden descriptor has just been forgotten.

@@ -11,6 +11,7 @@ use shunt_sockets::{EpollSet, Host, STACK_LIMIT, SocketId, Stack, Waker};
 use shunt_sys::{Guard, Lock, StaticRef};
 
 use crate::descriptors::{Descriptors, Place};
+use crate::loans::Loans;
 use crate::service::Service;
 use crate::thread::{Caller, Thread};
 
@@ -32,6 +33,7 @@ pub struct Process {
     stacks: [StaticRef<Lock<Stack>>; STACK_LIMIT],
     pub(crate) registry: Lock<Registry>,
     pub(crate) service: Service,
+    pub(crate) loans: Loans,
 }
 
 /// What is handed out and taken back off the hot path.
@@ -73,6 +75,7 @@ impl Process {
                 stacks_dealt: 0,
             }),
             service: Service::new(),
+            loans: Loans::new(),
         }
     }
 

@@ -134,6 +134,7 @@ impl Process {
         while let Some((index, opened)) = host.open_wanted_ring() {
             self.stack(index).inspect(|stack| stack.lock().install_ring(opened));
         }
+        self.end_loans();
         let requests = host.hand_back_requests();
         let requested = mem::replace(&mut schedule.hand_back_requests, requests) != requests;
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);

@@ -8,12 +8,19 @@ use shunt_sys::{Errno, Result, Transient};
 
 /// Fields are numbered as in proc_pid_stat(5).
 const STATE: usize = 3;
+const FLAGS: usize = 9;
 const THREADS: usize = 20;
+const START_TIME: usize = 22;
+const PF_KTHREAD: u64 = 0x0020_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Status {
     pub(crate) main_thread_ended: bool,
     pub(crate) threads: u64,
+    /// It is one of the kernel's own threads.
+    pub(crate) in_kernel: bool,
+    /// In clock ticks since boot.
+    pub(crate) started: u64,
 }
 
 /// Opens the file of `process`, which is a process ID or `self`.
@@ -39,7 +46,12 @@ impl Status {
         let fields = line.rsplit_once(") ")?.1;
         let field = |index: usize| fields.split(' ').nth(index - STATE);
         let number = |index| field(index)?.parse::<u64>().ok();
-        Some(Self { main_thread_ended: field(STATE)? == "Z", threads: number(THREADS)? })
+        Some(Self {
+            main_thread_ended: field(STATE)? == "Z",
+            threads: number(THREADS)?,
+            in_kernel: number(FLAGS)? & PF_KTHREAD != 0,
+            started: number(START_TIME)?,
+        })
     }
 }
 
@@ -52,6 +64,7 @@ mod tests {
         let line = "7 (a) R 1 (b) Z 1 7 7 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 3 0 5512 1 2";
         let status = Status::parse(line).unwrap();
         assert_eq!((status.main_thread_ended, status.threads), (true, 3));
+        assert_eq!((status.in_kernel, status.started), (false, 5512));
         assert_eq!(Status::parse("7 (cut short) S 1"), None);
     }
 }

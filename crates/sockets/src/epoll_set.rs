@@ -10,7 +10,7 @@ use libc::epoll_event;
 use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
 
 use crate::share::Share;
-use crate::{Sharing, Waker};
+use crate::{Identity, Loan, Sharing, Waker};
 
 /// Whose turn it is when more is ready than a caller has room for.
 #[derive(Debug, Default)]
@@ -35,7 +35,7 @@ pub struct EpollSet {
     kernel_waiters: AtomicU32,
     /// Something out of Shunt's sight may wait on it.
     exposed: AtomicBool,
-    forked: AtomicBool,
+    shared: AtomicBool,
     unclaimed: AtomicBool,
     has_sleepers: AtomicBool,
     tripwire: Tripwire,
@@ -103,7 +103,7 @@ impl EpollSet {
             share.leave();
         }
         self.stacks.store(0, SeqCst);
-        for flag in [&self.has_sockets, &self.exposed, &self.forked, &self.unclaimed] {
+        for flag in [&self.has_sockets, &self.exposed, &self.shared, &self.unclaimed] {
             flag.store(false, SeqCst);
         }
     }
@@ -186,13 +186,33 @@ impl EpollSet {
 
     /// Gives it a shared record, and keeps it still until the `fork` is over.
     pub fn share(&'static self, sharing: &mut Sharing) -> SetHold {
+        SetHold { set: self, inner: self.with_record(sharing) }
+    }
+
+    /// Lends it to the processes that start from `since` on. Its members must then be handed back.
+    pub fn lend(&self, since: u64, sharing: &mut Sharing) {
+        self.with_record(sharing).share.as_ref().inspect(|share| share.lend(since));
+    }
+
+    /// As [`lend`](Self::lend), if it has a record.
+    pub fn renew_loan(&self, since: u64) {
+        self.inner.lock().share.as_ref().inspect(|share| share.lend(since));
+    }
+
+    /// Its loan, if it is lent.
+    pub fn loan(&self) -> Option<Loan> {
+        Loan::of(self.inner.lock().share.as_ref()?, || Some(Identity::Set { fd: self.fd() }))
+    }
+
+    /// A set that can get no record never counts as private.
+    fn with_record(&self, sharing: &mut Sharing) -> Guard<'_, Inner> {
         let mut inner = self.inner.lock();
         if inner.share.is_none() && !inner.descriptors.is_empty() {
             inner.share = sharing.record();
             inner.share.iter_mut().filter(|_| !sharing.parent_is_leaving()).for_each(Share::join);
-            self.forked.store(true, SeqCst);
+            self.shared.store(true, SeqCst);
         }
-        SetHold { set: self, inner }
+        inner
     }
 
     pub(crate) fn fd(&self) -> RawFd {
@@ -225,7 +245,7 @@ impl EpollSet {
     #[inline]
     pub(crate) fn is_private(&self) -> bool {
         !self.exposed.load(SeqCst)
-            && (!self.forked.load(SeqCst)
+            && (!self.shared.load(SeqCst)
                 || self.inner.lock().share.as_ref().is_some_and(Share::is_sole_user))
     }
 

@@ -1,4 +1,4 @@
-//! Sockets and epoll sets that have crossed a `fork`.
+//! Sockets and epoll sets that have crossed a `fork`, or have been lent.
 //!
 //! Each gets a record in memory that its holders share. A process counts itself as a user before
 //! its first use, and may adopt only while it is the only one. An adopter sets `owner` and then
@@ -14,6 +14,7 @@ use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Mapping, Transient};
 
+use crate::loan::Terms;
 use crate::sleep::kernel_events;
 use crate::socket::Path;
 use crate::{Host, SocketId, Stack};
@@ -27,6 +28,7 @@ struct Record {
     /// The process that has the socket adopted, and its watcher; 0 for none.
     owner: AtomicI32,
     watcher: AtomicI32,
+    terms: Terms,
 }
 
 /// A word that a process and all its forked descendants share: it counts requests for hand-back.
@@ -76,7 +78,25 @@ impl Share {
     }
 
     pub(crate) fn is_sole_user(&self) -> bool {
-        self.counted && self.record().users.load(SeqCst) == 1
+        self.counted && self.record().users.load(SeqCst) == 1 && !self.is_lent()
+    }
+
+    pub(crate) fn terms(&self) -> &Terms {
+        &self.record().terms
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.terms().current().is_some()
+    }
+
+    /// Begins or renews a loan, and asks any owner to hand back.
+    pub(crate) fn lend(&self, since: u64) {
+        self.terms().renew(since);
+        self.family.requests().fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.record().owner.load(SeqCst) != 0
     }
 
     /// Becomes the owner, unless another process is a user.
@@ -126,7 +146,7 @@ fn has_ended(pid: i32) -> bool {
     }
 }
 
-/// Hands out records for one `fork`.
+/// Hands out records for one `fork` or one round of loans.
 pub struct Sharing {
     host: &'static Host,
     block: Option<Arc<Mapping>>,
@@ -181,7 +201,7 @@ impl Stack {
         let socket = self.sockets.get_mut(id)?;
         if let Some(share) = &mut socket.share {
             share.join();
-            if share.record().owner.load(SeqCst) != 0 {
+            if share.is_owned() {
                 return Some(OwnedElsewhere(share.clone()));
             }
         }
@@ -192,6 +212,16 @@ impl Stack {
         }
         socket.publish(self.host);
         None
+    }
+
+    /// What to wait for, if another process has the socket adopted.
+    pub fn other_owner(&self, id: SocketId) -> Option<OwnedElsewhere> {
+        let share = self.share_of(id).filter(|share| share.is_owned() && !self.is_adopted(id))?;
+        Some(OwnedElsewhere(share.clone()))
+    }
+
+    pub(crate) fn share_of(&self, id: SocketId) -> Option<&Share> {
+        self.sockets.get(id)?.share.as_ref()
     }
 
     /// Gives a record to each socket that could be adopted, before a `fork`.
@@ -245,7 +275,7 @@ impl Stack {
         }
         let owned_elsewhere = socket.share.as_mut().is_some_and(|share| {
             share.join();
-            share.record().owner.load(SeqCst) != 0
+            share.is_owned()
         });
         if !owned_elsewhere {
             socket.bar(Reason::Inherited);

@@ -187,7 +187,9 @@ impl Socket {
 
     /// Fails if it has a user or a waiter that Shunt cannot serve.
     pub(crate) fn check_privacy(&self) -> Result<(), Reason> {
-        if self.share.as_ref().is_some_and(|share| !share.is_sole_user()) {
+        if self.share.as_ref().is_some_and(Share::is_lent) {
+            Err(Reason::Inherited)
+        } else if self.share.as_ref().is_some_and(|share| !share.is_sole_user()) {
             Err(Reason::Shared)
         } else if self
             .interests

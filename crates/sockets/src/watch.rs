@@ -103,7 +103,7 @@ impl Host {
     }
 
     /// The watcher's process ID, or 0.
-    pub(crate) fn watcher_pid(&self) -> i32 {
+    pub fn watcher_pid(&self) -> i32 {
         self.state
             .lock()
             .watch

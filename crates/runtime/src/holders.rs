@@ -1,0 +1,164 @@
+//! Finding out, from `/proc`, whether another process still holds a file that it inherited.
+//!
+//! Only a process that started after the file was lent can have inherited it, so only those are
+//! searched. Whatever cannot be seen counts as held.
+
+use std::collections::BTreeSet;
+use std::os::fd::RawFd;
+
+use rustix::time::{ClockId, clock_gettime};
+use shunt_sockets::Identity;
+use shunt_sys::{Errno, file, raw};
+
+use crate::process::own_pid;
+use crate::status::Status;
+
+/// `USER_HZ`, on both supported architectures.
+const TICKS_PER_SECOND: u64 = 100;
+/// A holder may fork and end during a search, so it goes on until a listing has nobody new.
+const MOST_LISTINGS: usize = 16;
+const KCMP_FILE: usize = 0;
+
+/// The time, in the clock ticks since boot by which `/proc` dates processes.
+pub(crate) fn now() -> u64 {
+    let time = clock_gettime(ClockId::Boottime);
+    time.tv_sec as u64 * TICKS_PER_SECOND + time.tv_nsec as u64 * TICKS_PER_SECOND / 1_000_000_000
+}
+
+/// Keeps the `files` that no other process holds. `describe` gives each one's identity and when it
+/// was lent. The process `trusted` is not searched.
+pub(crate) fn retain_unheld<T>(
+    files: &mut Vec<T>,
+    describe: impl Fn(&T) -> (Identity, u64),
+    trusted: i32,
+) {
+    let own = own_pid();
+    // The `/proc` of another PID namespace would show other processes under these numbers.
+    let faithful = rustix::fs::readlink("/proc/self", Vec::new())
+        .is_ok_and(|name| name.to_bytes() == own.to_string().as_bytes());
+    let mut searched = BTreeSet::from([own, trusted]);
+    for _ in 0..MOST_LISTINGS {
+        let (Ok(names), true) = (file::list("/proc"), faithful) else { break };
+        let before = searched.len();
+        for pid in names.iter().filter_map(|name| name.parse().ok()) {
+            if !files.is_empty() && searched.insert(pid) {
+                search(pid, files, &describe);
+            }
+        }
+        if searched.len() == before {
+            return;
+        }
+    }
+    files.clear();
+}
+
+fn search<T>(pid: i32, files: &mut Vec<T>, describe: impl Fn(&T) -> (Identity, u64)) {
+    let status = match Status::of(pid) {
+        Ok(status) => status,
+        Err(Errno::NOENT | Errno::SRCH) => return,
+        Err(_) => return files.clear(),
+    };
+    let is_heir = |file: &T| status.started >= describe(file).1;
+    let is_zombie = status.main_thread_ended && status.threads == 1;
+    if status.in_kernel || is_zombie || !files.iter().any(is_heir) {
+        return;
+    }
+    // Without its main thread, a process shows no descriptors.
+    let table = if status.main_thread_ended { None } else { Table::of(pid) };
+    files.retain(|file| {
+        !is_heir(file) || table.as_ref().is_some_and(|table| !table.holds(describe(file).0))
+    });
+}
+
+/// One process's sockets and epoll sets.
+struct Table {
+    pid: i32,
+    socket_inodes: BTreeSet<u64>,
+    sets: BTreeSet<RawFd>,
+}
+
+impl Table {
+    /// Reads it twice, since a descriptor that moves meanwhile can slip past one reading.
+    fn of(pid: i32) -> Option<Self> {
+        let mut table = Self { pid, socket_inodes: BTreeSet::new(), sets: BTreeSet::new() };
+        match table.read().and_then(|()| table.read()) {
+            Ok(()) | Err(Errno::NOENT | Errno::SRCH) => Some(table),
+            Err(_) => None,
+        }
+    }
+
+    fn read(&mut self) -> Result<(), Errno> {
+        let directory = format!("/proc/{}/fd", self.pid);
+        for fd in file::list(&directory)?.iter().filter_map(|name| name.parse::<RawFd>().ok()) {
+            let target = match rustix::fs::readlink(format!("{directory}/{fd}"), Vec::new()) {
+                Err(Errno::NOENT) => continue,
+                target => target?,
+            };
+            let target = target.to_string_lossy();
+            let inode = target.strip_prefix("socket:[").and_then(|rest| rest.strip_suffix(']'));
+            self.socket_inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
+            if target == "anon_inode:[eventpoll]" {
+                self.sets.insert(fd);
+            }
+        }
+        Ok(())
+    }
+
+    fn holds(&self, file: Identity) -> bool {
+        match file {
+            Identity::Socket { inode } => self.socket_inodes.contains(&inode),
+            Identity::Set { fd } => self.sets.iter().any(|&theirs| {
+                let arguments = [
+                    own_pid() as usize,
+                    self.pid as usize,
+                    KCMP_FILE,
+                    fd as usize,
+                    theirs as usize,
+                ];
+                // SAFETY: it takes no pointer and changes nothing.
+                !matches!(unsafe { raw::syscall(libc::SYS_kcmp, arguments) }, Ok(1..))
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+    use std::os::fd::{AsRawFd, OwnedFd};
+    use std::process::{Command, Stdio};
+
+    use rustix::event::epoll;
+
+    use super::*;
+
+    /// Whether a child holds `file`, as one lent at `since`, if its standard output is `given`.
+    fn child_holds(file: Identity, since: u64, given: &OwnedFd) -> bool {
+        let mut command = Command::new("cat");
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(given.try_clone().unwrap()).spawn().unwrap();
+        let mut files = vec![(file, since)];
+        search(child.id() as i32, &mut files, |&file| file);
+        child.wait().unwrap();
+        files.is_empty()
+    }
+
+    #[test]
+    fn only_a_younger_process_with_that_very_socket_holds_it() {
+        let [lent, other] =
+            [(); 2].map(|()| OwnedFd::from(UdpSocket::bind("127.0.0.1:0").unwrap()));
+        let file = Identity::Socket { inode: rustix::fs::fstat(&lent).unwrap().st_ino };
+        assert!(child_holds(file, now(), &lent));
+        assert!(!child_holds(file, now(), &other));
+        assert!(!child_holds(file, u64::MAX, &lent));
+    }
+
+    #[test]
+    fn a_child_with_the_epoll_set_holds_it() {
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let socket = OwnedFd::from(UdpSocket::bind("127.0.0.1:0").unwrap());
+        let file = Identity::Set { fd: set.as_raw_fd() };
+        assert!(child_holds(file, now(), &set));
+        assert!(!child_holds(file, now(), &socket));
+    }
+}

@@ -1,0 +1,150 @@
+//! Lending sockets to programs that may have inherited them. Nobody adopts what is on loan.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use shunt_stats::Reason;
+
+use crate::share::Share;
+use crate::socket::Socket;
+use crate::{Sharing, SocketId, Stack};
+
+const RENEWAL_BITS: u32 = 20;
+const RENEWALS: u64 = (1 << RENEWAL_BITS) - 1;
+
+/// Zero if there is no loan; else the earliest start of any heir, above a count of renewals.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Terms(AtomicU64);
+
+impl Terms {
+    pub(crate) fn renew(&self, since: u64) {
+        let _ = self.0.fetch_update(SeqCst, SeqCst, |old| {
+            let since = if old == 0 { since } else { since.min(old >> RENEWAL_BITS) };
+            Some(since << RENEWAL_BITS | ((old & RENEWALS) % RENEWALS + 1))
+        });
+    }
+
+    pub(crate) fn current(&self) -> Option<u64> {
+        Some(self.0.load(SeqCst)).filter(|&terms| terms != 0)
+    }
+
+    /// Ends the loan, unless it was renewed after `seen` was current.
+    fn end(&self, seen: u64) {
+        let _ = self.0.compare_exchange(seen, 0, SeqCst, SeqCst);
+    }
+}
+
+/// How to recognise a file among another process's descriptors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// A socket.
+    Socket {
+        /// Its inode number.
+        inode: u64,
+    },
+    /// An epoll set. They all have one inode.
+    Set {
+        /// This process's descriptor for it.
+        fd: RawFd,
+    },
+}
+
+/// A loan, as it stood when it was looked up.
+#[derive(Debug)]
+pub struct Loan {
+    /// What is lent.
+    pub identity: Identity,
+    share: Share,
+    terms: u64,
+}
+
+impl Loan {
+    pub(crate) fn of(share: &Share, identify: impl FnOnce() -> Option<Identity>) -> Option<Self> {
+        let terms = share.terms().current()?;
+        Some(Self { identity: identify()?, share: share.clone(), terms })
+    }
+
+    /// No process that started before this can have inherited it.
+    pub fn since(&self) -> u64 {
+        self.terms >> RENEWAL_BITS
+    }
+
+    /// Ends it, unless it has been renewed meanwhile.
+    pub fn end(&self) {
+        self.share.terms().end(self.terms);
+    }
+}
+
+impl Socket {
+    fn loan(&self) -> Option<Loan> {
+        Loan::of(self.share.as_ref()?, || {
+            rustix::fs::fstat(self.fd())
+                .ok()
+                .map(|status| Identity::Socket { inode: status.st_ino })
+        })
+    }
+}
+
+impl Stack {
+    /// Lends the socket to the processes that start from `since` on.
+    pub fn lend(&mut self, id: SocketId, since: u64, sharing: &mut Sharing) {
+        let unrecorded = |socket: &Socket| socket.share.is_none() && !socket.is_barred();
+        if self.sockets.get(id).is_some_and(unrecorded) {
+            self.hand_back(id, Reason::Inherited);
+            match (self.sockets.get_mut(id), sharing.record()) {
+                (Some(socket), Some(share)) => socket.share.insert(share).join(),
+                _ => self.bar(id, Reason::Inherited),
+            }
+        }
+        self.renew_loan(id, since);
+    }
+
+    /// As [`lend`](Self::lend) for a socket that has a record, leaving the hand-back to its owner.
+    pub fn renew_loan(&self, id: SocketId, since: u64) {
+        self.share_of(id).inspect(|share| share.lend(since));
+    }
+
+    /// Whether no process has the socket adopted, as far as a loan requires.
+    pub fn is_handed_over(&self, id: SocketId) -> bool {
+        self.share_of(id).is_none_or(|share| !share.is_owned())
+    }
+
+    /// Whether the end of a loan, its own or an epoll set's, could get the socket adopted.
+    pub fn awaits_loan(&self, id: SocketId) -> bool {
+        let is_lent = |socket: &Socket| {
+            socket.share.as_ref().is_some_and(Share::is_lent)
+                || socket.interests.iter().any(|interest| interest.set.loan().is_some())
+        };
+        self.sockets.get(id).is_some_and(is_lent) && self.host.check_adopting().is_ok()
+    }
+
+    /// The loans of the sockets that could otherwise be adopted.
+    pub fn loans(&self) -> impl Iterator<Item = Loan> {
+        let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
+        sockets.filter(|socket| !socket.is_barred()).filter_map(Socket::loan)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_renewal_keeps_the_earliest_start_and_outlives_an_older_search() {
+        let terms = Terms::default();
+        terms.renew(0);
+        let searched = terms.current().unwrap();
+        terms.renew(500);
+
+        terms.end(searched);
+
+        let renewed = terms.current().unwrap();
+        assert_eq!(renewed >> RENEWAL_BITS, 0);
+        terms.end(renewed);
+        assert_eq!(terms.current(), None);
+        terms.renew(900);
+        assert_eq!(terms.current().unwrap() >> RENEWAL_BITS, 900);
+    }
+}

@@ -1,0 +1,75 @@
+//! Starting another program from within libc, whose child Shunt never sees.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use libc::FILE;
+
+use crate::enter::inside;
+use crate::next::Symbol;
+use crate::{PROCESS, next};
+
+fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
+    let begun = inside(|_| PROCESS.before_spawn()).is_some();
+    let result = spawn();
+    if begun {
+        PROCESS.after_spawn();
+    }
+    result
+}
+
+/// The `posix_spawn` family. Older releases of glibc lack half of it, so each is found at first use.
+macro_rules! spawners {
+    ($($name:ident)+) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name(
+            child: *mut c_int,
+            program: *const c_char,
+            actions: *const c_void,
+            attributes: *const c_void,
+            arguments: *const *const c_char,
+            environment: *const *const c_char,
+        ) -> c_int {
+            static NEXT: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
+            // SAFETY: the symbol has this signature, and gets the caller's arguments untouched.
+            let result = spawning(|| unsafe {
+                let next = std::mem::transmute::<*mut c_void, Spawner>(NEXT.address());
+                next(child, program, actions, attributes, arguments, environment)
+            });
+            // These return the error number; only a missing symbol gives -1.
+            if result == -1 { libc::ENOSYS } else { result }
+        }
+    )+};
+}
+
+type Spawner = unsafe extern "C-unwind" fn(
+    *mut c_int,
+    *const c_char,
+    *const c_void,
+    *const c_void,
+    *const *const c_char,
+    *const *const c_char,
+) -> c_int;
+
+spawners!(posix_spawn posix_spawnp pidfd_spawn pidfd_spawnp);
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
+    // SAFETY: libc gets the caller's argument untouched.
+    spawning(|| unsafe { next::system(command) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
+    // SAFETY: libc gets the caller's arguments untouched.
+    spawning(|| unsafe { next::popen(command, mode) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn wordexp(
+    words: *const c_char,
+    expanded: *mut c_void,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: libc gets the caller's arguments untouched.
+    spawning(|| unsafe { next::wordexp(words, expanded, flags) })
+}
