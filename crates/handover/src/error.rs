@@ -20,6 +20,15 @@ pub enum Refusal {
     /// It uses the named feature, which the engine or hand-back would not preserve.
     #[error("the socket uses {0}")]
     Uses(&'static str),
+    /// It has a socket filter, which hand-back would replace.
+    #[error("the socket has a filter")]
+    Filter,
+    /// It has a TCP-MD5 or TCP-AO key, or something that cannot be told from one.
+    #[error("the socket has a TCP-MD5 or TCP-AO key, or storage of a BPF program")]
+    Keyed,
+    /// It has an upper-layer protocol.
+    #[error("the socket uses an upper-layer protocol such as kernel TLS")]
+    UpperLayer,
     /// The wire shows other addresses than the socket has.
     #[error("the connection's addresses are translated")]
     Translated,

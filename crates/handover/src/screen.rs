@@ -67,7 +67,9 @@ pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Res
         refuse_if(option::get(fd, level, name).is_ok_and(|value| value != acceptable), feature)?;
     }
     let is_set = |level, name| option::get_bytes(fd, level, name, &mut [0; 40]).unwrap_or(0) != 0;
-    refuse_if(is_set(SOL_TCP, libc::TCP_ULP), "an upper-layer protocol such as kernel TLS")?;
+    if is_set(SOL_TCP, libc::TCP_ULP) {
+        return Err(Refusal::UpperLayer);
+    }
     refuse_if(ipv4 && is_set(SOL_IP, libc::IP_OPTIONS), "IP options")?;
     // Reading it would discard it, and so would hand-back. Too small a buffer only shows it.
     let saved_syn = option::get_bytes(fd, SOL_TCP, libc::TCP_SAVED_SYN, &mut []);
@@ -75,22 +77,22 @@ pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Res
     refuse_if(info.has_accurate_ecn(), "accurate ECN")?;
     refuse_if(fcntl_getfl(fd)?.contains(OFlags::ASYNC), "O_ASYNC")?;
     if Memory::of(fd)?.attached != 0 {
-        return Err(Refusal::Uses(name_attachment(fd)));
+        return Err(name_attachment(fd));
     }
     Ok(())
 }
 
 /// No option reads a TCP-MD5 key back, but like these others it is charged to the socket.
-fn name_attachment(fd: BorrowedFd<'_>) -> &'static str {
+fn name_attachment(fd: BorrowedFd<'_>) -> Refusal {
     const EXTENSION_HEADERS: [i32; 4] =
         [libc::IPV6_HOPOPTS, libc::IPV6_RTHDRDSTOPTS, libc::IPV6_RTHDR, libc::IPV6_DSTOPTS];
     let has_header = |name| option::get_bytes(fd, SOL_IPV6, name, &mut [0; 8]).unwrap_or(0) != 0;
     if option::get_bytes(fd, SOL_SOCKET, libc::SO_GET_FILTER, &mut []) != Ok(0) {
-        "a socket filter"
+        Refusal::Filter
     } else if EXTENSION_HEADERS.into_iter().any(has_header) {
-        "IPv6 extension headers"
+        Refusal::Uses("IPv6 extension headers")
     } else {
-        "a TCP-MD5 or TCP-AO key, or storage of a BPF program"
+        Refusal::Keyed
     }
 }
 

@@ -275,7 +275,7 @@ impl Stack {
             (Reason::Busy, Occasion::AfterHold) | (Reason::Shared, _) => {
                 candidacy.back_off(first_delay(self.host), now)
             }
-            (Reason::Busy | Reason::UnseenWaiter, _) => {}
+            (Reason::Busy | Reason::UnseenWaiter, _) | (Reason::NotConnected, Occasion::Named) => {}
             (Reason::Opening, _) => candidacy.not_before = now + MILLISECOND,
             _ => candidacy.back_off(first_delay(self.host).max(MILLISECOND), now),
         }
@@ -380,7 +380,7 @@ impl Stack {
         }
         socket.set_reason(reason);
         let candidacy = &mut socket.candidacy;
-        if now - candidacy.adopted_at > LONGEST_BACK_OFF {
+        if now.saturating_sub(candidacy.adopted_at) > LONGEST_BACK_OFF {
             candidacy.setbacks = 0;
         }
         if candidacy.not_before != NEVER {

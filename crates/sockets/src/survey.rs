@@ -74,7 +74,7 @@ impl Host {
     pub(crate) fn usable_links(&self) -> Result<Vec<Link>, Reason> {
         let now = Clock::exact();
         if let Some((found, at)) = &self.state.lock().survey.found
-            && (found.is_ok() || now - at < FAILURE_LIFETIME)
+            && (found.is_ok() || now.saturating_sub(*at) < FAILURE_LIFETIME)
         {
             return found.clone();
         }

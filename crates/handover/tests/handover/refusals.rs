@@ -105,7 +105,7 @@ fn each_unsupported_feature_is_named() {
     let (near, _far) = network.accepted(Family::V4);
     let accept_all = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: u32::MAX };
     option::attach_filter(&near, &[accept_all]).unwrap();
-    assert_eq!(refusal(&near), Refusal::Uses("a socket filter"));
+    assert_eq!(refusal(&near), Refusal::Filter);
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::fcntl(near.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC) }, 0);
     assert_eq!(refusal(&near), Refusal::Uses("O_ASYNC"));
