@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
-use shunt_device::{FlowKey, Protocol};
+use shunt_device::{Delivery, FlowKey, Protocol};
 use smallvec::SmallVec;
 
 use crate::{Ip, Packet};
@@ -37,6 +37,7 @@ impl From<&FlowKey> for Key {
 pub(crate) struct Flow {
     key: Key,
     pub(crate) any_source: bool,
+    delivery: Delivery,
     /// Empty in a free entry, and more than one only for multicast.
     pub(crate) owners: SmallVec<[u32; 2]>,
 }
@@ -97,11 +98,16 @@ impl Flows {
         self.indices.get(&flow.into()).map_or(&[], |&index| &self.entries[index as usize].owners)
     }
 
+    pub(crate) fn delivery(&self, flow: &FlowKey) -> Option<Delivery> {
+        self.indices.get(&flow.into()).map(|&index| self.entries[index as usize].delivery)
+    }
+
     /// Returns the flow's tag.
-    pub(crate) fn add(&mut self, flow: &FlowKey, owner: u32) -> u32 {
+    pub(crate) fn add(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> u32 {
         let key = Key::from(flow);
         let index = *self.indices.entry(key).or_insert_with(|| {
-            let entry = Flow { key, any_source: flow.remote.is_none(), owners: SmallVec::new() };
+            let entry =
+                Flow { key, any_source: flow.remote.is_none(), delivery, owners: SmallVec::new() };
             match self.free.pop() {
                 Some(index) => {
                     self.entries[index as usize] = entry;

@@ -11,6 +11,8 @@ mod flows;
 mod headers;
 mod packet;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 pub use address::Ip;
 pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};

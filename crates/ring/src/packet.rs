@@ -101,6 +101,15 @@ impl<'a> Packet<'a> {
         }
     }
 
+    /// Whether it has neither IP options nor extension headers.
+    #[inline]
+    pub fn has_plain_header(&self) -> bool {
+        match *self.ip {
+            [first @ 0x40..0x50, ..] => first == 0x45,
+            _ => self.ip.get(6) == Some(&(self.protocol as u8)),
+        }
+    }
+
     /// The TTL or hop limit.
     #[inline]
     pub fn hop_limit(&self) -> u8 {

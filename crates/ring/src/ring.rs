@@ -82,9 +82,14 @@ impl Ring {
         if !first && !flow.local.0.is_multicast() {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
-        let tag = self.flows.add(flow, owner);
+        let tag = self.flows.add(flow, delivery, owner);
         let steered = if first { self.device.steer(flow, delivery, tag) } else { Ok(()) };
         steered.inspect_err(|_| self.flows.remove(flow, owner))
+    }
+
+    /// How a flow is steered, which its first owner chose.
+    pub fn delivery(&self, flow: &FlowKey) -> Option<Delivery> {
+        self.flows.delivery(flow)
     }
 
     /// Gives the kernel a flow that only `owner` has. Packets that the device took earlier still
@@ -174,7 +179,7 @@ impl Ring {
 
 /// The sources that Linux refuses on arrival.
 #[inline]
-fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
+pub(crate) fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
     if !source.is_v4() {
         let source = source.canonical();
         return source.is_multicast() || source.is_loopback();

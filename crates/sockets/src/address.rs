@@ -34,7 +34,7 @@ impl Name {
             return (bytes, size_of::<sockaddr_in>());
         }
         bytes[8..24].copy_from_slice(&self.ip.octets());
-        if Ipv6Addr::from(self.ip.octets()).is_unicast_link_local() {
+        if has_link_scope(self.ip.octets().into()) {
             bytes[24..].copy_from_slice(&self.scope.to_ne_bytes());
         }
         (bytes, size_of::<sockaddr_in6>())
@@ -123,7 +123,10 @@ pub(crate) fn unmapped(address: SocketAddr) -> SocketAddr {
 /// The interface that a link-local address names.
 pub(crate) fn scope_of(address: SocketAddr) -> Option<u32> {
     let SocketAddr::V6(address) = address else { return None };
-    let link_scope =
-        address.ip().is_unicast_link_local() || address.ip().segments()[0] & 0xff0f == 0xff02;
-    Some(address.scope_id()).filter(|&scope| link_scope && scope != 0)
+    Some(address.scope_id()).filter(|&scope| has_link_scope(*address.ip()) && scope != 0)
+}
+
+#[inline]
+fn has_link_scope(ip: Ipv6Addr) -> bool {
+    ip.is_unicast_link_local() || ip.segments()[0] & 0xff0f == 0xff02
 }

@@ -231,7 +231,7 @@ impl Stack {
             let reason = socket.candidacy.reason;
             self.hand_back(id, reason);
         }
-        self.reread_datagram_options(id);
+        self.datagram_renamed(id);
         shared_port
     }
 

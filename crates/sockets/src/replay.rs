@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use libc::{SOL_IP, SOL_IPV6};
 use rustix::net::{
     AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with,
 };
@@ -70,11 +71,47 @@ impl Replay {
             ),
         };
         // A multicast packet would go out on the wire again.
-        if let Some((socket, to)) = target.filter(|(_, to)| !to.ip().is_multicast())
-            && let Err(error) = sendto(socket, packet, SendFlags::empty(), &to)
-        {
-            tracing::debug!(%error, "cannot replay a packet to the kernel");
+        if let Some((socket, to)) = target.filter(|(_, to)| !to.ip().is_multicast()) {
+            transmit(socket, packet, to);
         }
+    }
+
+    /// Replays a group's datagram to this host's members on `interface`. With no hops left it is
+    /// looped back, and goes no further.
+    pub(crate) fn send_to_members(&self, packet: &mut [u8], interface: u32) {
+        let target = match (&mut *packet, &self.ipv6) {
+            ([0x45, _, _, _, _, _, _, _, hop_limit, ..], _) => {
+                *hop_limit = 0;
+                // `ip_mreqn`
+                let request = [0, 0, interface].map(u32::to_ne_bytes);
+                option::set_bytes(
+                    self.ipv4.as_fd(),
+                    SOL_IP,
+                    libc::IP_MULTICAST_IF,
+                    request.as_flattened(),
+                )
+                .ok()
+                .and_then(|_| Some((&self.ipv4, (address::<4>(packet, 16)?, 0).into())))
+            }
+            ([0x60..0x70, _, _, _, _, _, _, hop_limit, ..], Some(socket)) => {
+                *hop_limit = 0;
+                option::set(socket.as_fd(), SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
+                    .ok()
+                    .and_then(|_| address::<16>(packet, 24))
+                    .map(|group| (socket, SocketAddrV6::new(group.into(), 0, 0, interface).into()))
+            }
+            _ => None,
+        };
+        if let Some((socket, to)) = target {
+            checksum::finish_packet(packet);
+            transmit(socket, packet, to);
+        }
+    }
+}
+
+fn transmit(socket: &HiddenFd, packet: &[u8], to: SocketAddr) {
+    if let Err(error) = sendto(socket, packet, SendFlags::empty(), &to) {
+        tracing::debug!(%error, "cannot replay a packet to the kernel");
     }
 }
 

@@ -217,6 +217,7 @@ impl Socket {
         self.counters.fd.set(self.fd().as_raw_fd() as u64);
         self.counters.local.set(self.local);
         self.counters.remote.set(self.remote);
+        self.multicast.publish(self.fd(), self.local);
     }
 
     pub(crate) fn unpublish(&mut self) {

@@ -211,3 +211,114 @@ impl Overrides {
         Some(overrides)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+    use std::os::fd::AsFd;
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Inbox;
+    use crate::datagram::queue::tests::arrival;
+
+    /// The control bytes and the flags that `receive` leaves, given `room` bytes.
+    fn controls(room: usize, receive: impl FnOnce(&mut Inbox<'_>)) -> (Vec<u8>, i32) {
+        let mut buffer = vec![0; room];
+        // SAFETY: all zeros is a valid header, and it then points only at `buffer`.
+        let header = unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_control, header.msg_controllen) = (buffer.as_mut_ptr().cast(), room);
+            receive(&mut Inbox::from_message(&raw mut header, 0));
+            header
+        };
+        (buffer[..header.msg_controllen].to_vec(), header.msg_flags)
+    }
+
+    fn message(level: i32, kind: i32, value: &[u8]) -> Vec<u8> {
+        let len = size_of::<libc::cmsghdr>() + value.len();
+        let mut bytes =
+            [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+        bytes.resize(len.next_multiple_of(8), 0);
+        bytes
+    }
+
+    #[test]
+    fn messages_are_the_kernels_byte_for_byte_in_any_room() {
+        for (bound, to) in [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "127.0.0.1"), ("[::]:0", "::1")]
+        {
+            let (socket, to) = (UdpSocket::bind(bound).unwrap(), to.parse::<IpAddr>().unwrap());
+            let (fd, local) = (socket.as_fd(), socket.local_addr().unwrap());
+            socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            for &(level, name) in OPTIONS
+                .iter()
+                .filter(|(level, _)| *level == SOL_IP || *level == SOL_IPV6 && local.is_ipv6())
+            {
+                option::set(fd, level, name, 1).unwrap();
+            }
+            let sender = UdpSocket::bind((to, 0)).unwrap();
+            let (level, hops, class) = match to {
+                IpAddr::V4(_) => (SOL_IP, libc::IP_TTL, libc::IP_TOS),
+                IpAddr::V6(_) => (SOL_IPV6, libc::IPV6_UNICAST_HOPS, libc::IPV6_TCLASS),
+            };
+            let arrival = Arrival { destination: to.into(), ..arrival(1, 0) };
+            option::set(sender.as_fd(), level, hops, arrival.hop_limit.into()).unwrap();
+            option::set(sender.as_fd(), level, class, arrival.traffic_class.into()).unwrap();
+            let context = Context {
+                interface: 1,
+                reply_from: to.into(),
+                local_port: local.port(),
+                system_nanos: 0,
+                hardware_nanos: None,
+            };
+            let wanted = Wanted::read(fd, local.is_ipv6());
+
+            for room in 0..200 {
+                sender.send_to(&[], (to, local.port())).unwrap();
+                socket.peek(&mut []).unwrap();
+                let kernels = controls(room, |inbox| _ = inbox.receive_from_kernel(fd).unwrap());
+                let own = controls(room, |inbox| {
+                    inbox.put_details(0, |controls| wanted.fill(controls, &arrival, &context))
+                });
+                assert_eq!(own, kernels, "to {to} on {bound}, with {room} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn overrides_are_read_and_anything_else_is_left_to_the_kernel() {
+        let hops = |value: i32| message(SOL_IP, libc::IP_TTL, &value.to_ne_bytes());
+        let info = message(
+            SOL_IP,
+            libc::IP_PKTINFO,
+            &[&3_u32.to_ne_bytes()[..], &[10, 0, 0, 1], &[9; 4]].concat(),
+        );
+        assert_eq!(
+            Overrides::parse(&[hops(9), message(SOL_IP, libc::IP_TOS, &[0x10]), info].concat()),
+            Some(Overrides {
+                source: Some([10, 0, 0, 1].into()),
+                interface: 3,
+                hop_limit: Some(9),
+                traffic_class: Some(0x10),
+                version: 4
+            })
+        );
+        let both_versions =
+            [hops(9), message(SOL_IPV6, libc::IPV6_HOPLIMIT, &9_i32.to_ne_bytes())].concat();
+        let segments = message(libc::SOL_UDP, libc::UDP_SEGMENT, &[0, 1]);
+        for control in [hops(256), hops(-1), hops(9)[..18].to_vec(), both_versions, segments] {
+            assert_eq!(Overrides::parse(&control), None, "{control:?}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_is_accepted_only_if_its_length_fits(len in prop_oneof![0..40_usize, any::<usize>()]) {
+            let mut control = message(SOL_IP, libc::IP_TTL, &9_i32.to_ne_bytes());
+            control[..8].copy_from_slice(&len.to_ne_bytes());
+            prop_assert_eq!(Overrides::parse(&control).is_some(), len == 20);
+        }
+    }
+}

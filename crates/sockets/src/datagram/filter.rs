@@ -5,13 +5,13 @@
 use std::os::fd::BorrowedFd;
 
 use libc::{
-    BPF_ABS, BPF_B, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET, BPF_W, sock_filter,
+    BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET, BPF_W, sock_filter,
 };
 use libc::{SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_PKTTYPE, SKF_NET_OFF};
-use shunt_ring::Ip;
+use shunt_ring::{Ip, UDP_HEADER_LEN};
 use shunt_sys::option;
 
-use super::steering::Flow;
+use super::steering::{Flow, Source};
 
 /// As many IPv6 sources as fit the 4,096 instructions of a classic program.
 pub(super) const MOST_FILTERED: usize = 150;
@@ -27,7 +27,7 @@ fn instruction(code: u32, jump_if_true: u8, jump_if_false: u8, k: u32) -> sock_f
 }
 
 /// The tests for one source of one group. The filter sees the datagram from its UDP header on.
-fn tests(flow: &Flow, source: Ip, mtu: u32) -> Vec<Test> {
+fn tests(flow: &Flow, source: &Source) -> Vec<Test> {
     let group = Ip::from(flow.key.local.0);
     let byte = |offset, value| Test::Equals { size: BPF_B, offset: SKF_NET_OFF + offset, value };
     let word = |offset, bytes: [u8; 4]| Test::Equals {
@@ -38,13 +38,13 @@ fn tests(flow: &Flow, source: Ip, mtu: u32) -> Vec<Test> {
     let words = |offset: i32, ip: Ip| {
         (0..4).map(move |index| word(offset + 4 * index as i32, ip.octets().as_chunks().0[index]))
     };
-    // A ring leaves IP options and extension headers to the kernel.
+    // The kernel delivers what has IP options or extension headers.
     let mut tests: Vec<_> = match group.is_v4() {
-        true => vec![word(16, group.v4_octets()), word(12, source.v4_octets()), byte(0, 0x45)],
+        true => vec![word(16, group.v4_octets()), word(12, source.ip.v4_octets()), byte(0, 0x45)],
         false => [byte(6, libc::IPPROTO_UDP as u32)]
             .into_iter()
             .chain(words(24, group))
-            .chain(words(8, source))
+            .chain(words(8, source.ip))
             .collect(),
     };
     tests.push(Test::Equals {
@@ -52,7 +52,12 @@ fn tests(flow: &Flow, source: Ip, mtu: u32) -> Vec<Test> {
         offset: SKF_AD_OFF + SKF_AD_IFINDEX,
         value: flow.interface,
     });
-    tests.push(Test::NoLongerThan(mtu - if group.is_v4() { 20 } else { 40 }));
+    tests.extend(source.port.map(|port| Test::Equals {
+        size: BPF_H,
+        offset: 0,
+        value: port.into(),
+    }));
+    tests.push(Test::NoLongerThan((UDP_HEADER_LEN + source.longest) as u32));
     tests
 }
 
@@ -67,9 +72,9 @@ pub(super) fn install(fd: BorrowedFd<'_>, flows: &[Flow]) -> bool {
     let preamble = program.len();
     // A load past the end drops the datagram. IPv4's tests stay within any IP header, and IPv6's
     // look beyond only after a byte that is never 17 in an IPv4 header: the flags of a whole datagram.
-    for (flow, mtu) in flows.iter().filter_map(|flow| Some((flow, flow.filtered_up_to?))) {
-        for &(source, _) in &flow.sources {
-            let tests = tests(flow, source, mtu);
+    for flow in flows.iter().filter(|flow| flow.shared) {
+        for source in &flow.sources {
+            let tests = tests(flow, source);
             for (index, test) in tests.iter().enumerate() {
                 let to_next = (2 * (tests.len() - index) - 1) as u8;
                 program.extend(match *test {

@@ -4,11 +4,17 @@
 //! accepted, and steers a flow that the kernel has delivered to this socket.
 
 mod ancillary;
+mod destinations;
 mod filter;
+mod groups;
+mod hand_back;
+mod learning;
 mod multicast;
 mod options;
+mod peek;
 mod queue;
 mod receive;
+mod resolution;
 mod send;
 mod steering;
 
@@ -16,16 +22,16 @@ use std::os::fd::BorrowedFd;
 
 use rustix::event::epoll;
 use shunt_device::Protocol;
-use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
 
+use self::destinations::Destinations;
+pub(crate) use self::destinations::Trial;
 pub(crate) use self::filter::detach_filter;
 pub(crate) use self::multicast::Multicast;
 use self::options::Options;
 pub(crate) use self::options::shares_port;
 use self::queue::Queue;
-use self::send::Destinations;
-pub(crate) use self::send::Trial;
+pub(crate) use self::resolution::first_identification;
 use self::steering::Steering;
 use crate::interest::{FAILED, READABLE, WRITABLE};
 use crate::rings::Urgency;
@@ -58,7 +64,9 @@ impl Datagram {
     /// Asks the kernel what its socket has left, after a call that took something from it.
     fn recheck_kernel(&mut self, fd: BorrowedFd<'_>) {
         self.kernel_events = kernel_events(fd, READABLE);
-        self.steering.kernel_is_older &= self.kernel_events & READABLE != 0;
+        if self.kernel_events & READABLE == 0 {
+            self.steering.note_kernel_is_empty();
+        }
     }
 
     fn uses_a_ring(&self) -> bool {
@@ -105,7 +113,7 @@ impl Stack {
             self.relinquish(id);
             return Err(Reason::NoResources);
         }
-        receive::start_kernel_stamps(fd);
+        peek::start_kernel_stamps(fd);
         let datagram = Datagram {
             kernel_events: kernel_events(fd, READABLE),
             corked: false,
@@ -116,67 +124,8 @@ impl Stack {
             futile_messages: 0,
         };
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(Box::new(datagram));
+        self.doubt_backlog(id);
         Ok(())
-    }
-
-    /// Gives the kernel the socket's flows, and what it has received but not read.
-    pub(crate) fn return_datagram(&mut self, id: SocketId) -> bool {
-        // What the kernel gets from now on must queue behind what is here already.
-        self.drain_rings();
-        self.replay_queue(id);
-        self.unsteer(id, |_| true);
-        self.replay_queue(id);
-        let Some(socket) = self.sockets.get_mut(id) else { return false };
-        if let Some(network) = &self.network {
-            let _ = epoll::delete(&network.kernel_side, socket.fd());
-        }
-        socket.path = Path::Kernel;
-        true
-    }
-
-    fn replay_queue(&mut self, id: SocketId) {
-        let (Some(socket), Some(network)) = (self.sockets.get_mut(id), &self.network) else {
-            return;
-        };
-        let Path::Datagram(datagram) = &mut socket.path else { return };
-        while let Some((arrival, payload)) = datagram.queue.front() {
-            let envelope = Envelope {
-                protocol: Protocol::Udp,
-                source: (arrival.source.canonical(), arrival.source_port).into(),
-                destination: (arrival.destination.canonical(), datagram.options.local.port())
-                    .into(),
-                hop_limit: arrival.hop_limit,
-                traffic_class: arrival.traffic_class,
-                flow_label: 0,
-                dont_fragment: false,
-            };
-            if envelope.destination.ip().is_multicast() {
-                // A replay would reach the group's other members a second time.
-                socket.counters.drops_filtered.add(1);
-            } else {
-                let mut headers = Headers::new(&envelope, [0; 6], [0; 6], 0);
-                let frame = headers.datagram(payload);
-                let mut packet =
-                    [&frame.headers[shunt_device::ETHERNET_HEADER_LEN..], payload[0], payload[1]]
-                        .concat();
-                let interface = Self::port(&mut self.ports, arrival.port.into())
-                    .map_or(0, |port| port.ring.link().index);
-                network.replay.send(&mut packet, interface);
-            }
-            datagram.queue.pop();
-        }
-    }
-
-    /// The socket is closing, so nobody will read what it holds, unless a forked process has it too.
-    pub(crate) fn discard_unshared_datagrams(&mut self, id: SocketId) {
-        if let Some(datagram) = self
-            .sockets
-            .get_mut(id)
-            .filter(|socket| socket.share.is_none())
-            .and_then(Socket::datagram)
-        {
-            (datagram.queue, datagram.options.receive_buffer) = (Queue::default(), 0);
-        }
     }
 
     /// The kernel socket has gained `events`.
@@ -195,6 +144,7 @@ impl Stack {
     /// Has the kernel judge every source and destination anew.
     pub(crate) fn relearn(&mut self, id: SocketId) {
         self.unsteer(id, |_| true);
+        self.doubt_backlog(id);
         if let Some(datagram) = self.datagram(id) {
             datagram.destinations.clear();
         }
@@ -222,11 +172,4 @@ impl Stack {
             self.age_destinations(id, now);
         }
     }
-}
-
-/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
-pub(crate) fn first_identification() -> u16 {
-    let mut bytes = [0; 2];
-    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
-    u16::from_ne_bytes(bytes)
 }

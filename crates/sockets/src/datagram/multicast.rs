@@ -3,7 +3,7 @@
 //! The kernel keeps both but gives neither back in full, so they are noted as the program sets them.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{SOL_IP, SOL_IPV6};
 use shunt_netlink::{Netlink, RouteQuery};
@@ -14,6 +14,8 @@ use crate::control::int;
 use crate::{SocketId, Stack};
 
 const IPV6_MULTICAST_ALL: i32 = 29;
+/// For asking which interface has an address: the route to any group from there names it.
+const ANY_GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1));
 
 pub(super) fn joins(level: i32, name: i32) -> bool {
     matches!(
@@ -76,11 +78,17 @@ impl Via {
             address: address.filter(|address| !address.is_unspecified()).map(IpAddr::V4),
         }
     }
+
+    /// The interface that the kernel chooses for `group`, which it does once, when it is asked.
+    fn interface(self, group: IpAddr, netlink: Option<&mut Netlink>) -> Option<u32> {
+        let query = RouteQuery { source: self.address, ..RouteQuery::to(group) };
+        self.index.or_else(|| Some(netlink?.route(&query).ok()?.interface))
+    }
 }
 
 struct Membership {
     group: IpAddr,
-    via: Via,
+    interface: Option<u32>,
     published: Option<Slot<Group>>,
 }
 
@@ -111,14 +119,19 @@ impl Multicast {
     }
 
     /// The interfaces on which the socket has joined `group`.
-    pub(super) fn interfaces(&self, group: IpAddr, netlink: &mut Netlink) -> Vec<u32> {
+    pub(super) fn interfaces(&self, group: IpAddr) -> Vec<u32> {
         let joined = self.memberships.iter().filter(|membership| membership.group == group);
-        let route = |via: Via| RouteQuery { source: via.address, ..RouteQuery::to(group) };
-        joined
-            .filter_map(|Membership { via, .. }| {
-                via.index.or_else(|| Some(netlink.route(&route(*via)).ok()?.interface))
-            })
-            .collect()
+        joined.filter_map(|membership| membership.interface).collect()
+    }
+
+    /// Shows the socket's present descriptor and port beside each group.
+    pub(crate) fn publish(&self, fd: BorrowedFd<'_>, local: Option<SocketAddr>) {
+        for Membership { group, published, .. } in &self.memberships {
+            if let Some(slot) = published {
+                slot.address.set(SocketAddr::new(*group, local.map_or(0, |local| local.port())));
+                slot.fd.set(fd.as_raw_fd() as u64);
+            }
+        }
     }
 }
 
@@ -151,40 +164,44 @@ impl Stack {
         value: &[u8],
     ) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
-        let (fd, port, multicast) =
-            (socket.fd(), socket.local.map_or(0, |local| local.port()), &mut socket.multicast);
+        let (fd, multicast) = (socket.fd(), &mut socket.multicast);
         multicast.filters_sources |= names_sources(level, name);
-        match (level, name) {
+        let request = match (level, name) {
+            (SOL_IPV6, libc::IPV6_MULTICAST_IF) => {
+                return multicast.egress[1] = Via::new(int(value), None);
+            }
             (SOL_IP, libc::IP_MULTICAST_IF) if value.len() < 8 => {
-                multicast.egress[0] = Via::new(None, Some(value))
+                Some((ANY_GROUP, Via::new(None, Some(value))))
             }
             (SOL_IP, libc::IP_MULTICAST_IF) => {
-                multicast.egress[0] = Via::new(value.get(8..).and_then(int), value.get(4..))
+                Some((ANY_GROUP, Via::new(value.get(8..).and_then(int), value.get(4..))))
             }
-            (SOL_IPV6, libc::IPV6_MULTICAST_IF) => multicast.egress[1] = Via::new(int(value), None),
-            _ => {}
-        }
-        let Some((group, via)) = (joins(level, name) || leaves(level, name))
-            .then(|| parse_request(level, name, value))
-            .flatten()
-        else {
-            return;
+            _ if joins(level, name) || leaves(level, name) => parse_request(level, name, value),
+            _ => None,
         };
+        let Some((group, via)) = request else { return };
+        let mut own = self.network.is_none().then(Netlink::open).and_then(Result::ok);
+        let mut netlink =
+            self.network.as_mut().map(|network| &mut network.netlink).or(own.as_mut());
+        let interface = via.interface(group, netlink.as_deref_mut());
+        if (level, name) == (SOL_IP, libc::IP_MULTICAST_IF) {
+            multicast.egress[0] = Via { index: interface.filter(|_| via != Via::default()), ..via };
+            return;
+        }
         let memberships = &mut multicast.memberships;
         let same = memberships
             .iter()
-            .position(|membership| (membership.group, membership.via) == (group, via));
+            .position(|membership| (membership.group, membership.interface) == (group, interface));
         if leaves(level, name) {
-            // A leave may name the interface in another way than the join did.
+            // A leave that names no interface takes whichever membership there is.
             same.or_else(|| memberships.iter().position(|membership| membership.group == group))
                 .map(|index| memberships.remove(index));
         } else if same.is_none() {
-            let published =
-                self.host.publisher().map(shunt_stats::Publisher::group).inspect(|slot| {
-                    slot.address.set(SocketAddr::new(group, port));
-                    slot.fd.set(fd.as_raw_fd() as u64);
-                });
-            memberships.push(Membership { group, via, published });
+            let link = netlink.zip(interface).and_then(|(netlink, index)| netlink.link(index).ok());
+            let published = self.host.publisher().map(shunt_stats::Publisher::group);
+            published.iter().zip(link).for_each(|(slot, link)| slot.interface.set(&link.name));
+            memberships.push(Membership { group, interface, published });
+            multicast.publish(fd, socket.local);
         }
         // A kernel that does not announce joins must still let this one hear its neighbours.
         if self.network.as_ref().is_some_and(|network| !network.monitor.reports_membership()) {

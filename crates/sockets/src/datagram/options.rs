@@ -39,23 +39,43 @@ enum Effect {
 fn effect_of(level: i32, name: i32) -> Effect {
     use libc::*;
     match (level, name) {
-        _ if multicast::joins(level, name) => Effect::Nothing,
+        // A join that names a source replaces one that was for all sources.
         _ if multicast::narrows(level, name) => Effect::Narrowing,
+        _ if multicast::joins(level, name) => Effect::Nothing,
         _ if is_timeout(level, name) => Effect::Reading,
-        (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE | SO_DEBUG)
+        (
+            SOL_SOCKET,
+            SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE | SO_DEBUG,
+        )
         | (SOL_SOCKET, SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
         | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
-        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG)
-        // Whole datagrams are always a valid answer to a request for merged ones.
-        | (SOL_UDP, UDP_GRO) => Effect::Nothing,
-        (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
+        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
+        // Whole datagrams are a valid answer to a request for merged ones, but a group's filter
+        // cannot judge what is merged.
+        (SOL_UDP, UDP_GRO) => Effect::Narrowing,
+        (
+            SOL_SOCKET,
+            SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING,
+        )
         | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
-        | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR) => Effect::Reading,
+        | (
+            SOL_IPV6,
+            IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR,
+        ) => Effect::Reading,
         (SOL_SOCKET, SO_MARK | SO_MAX_PACING_RATE)
-        | (SOL_IP, IP_TOS | IP_TTL | IP_MTU_DISCOVER | IP_MULTICAST_IF | IP_MULTICAST_TTL | IP_MULTICAST_LOOP)
+        | (
+            SOL_IP,
+            IP_TOS | IP_TTL | IP_MTU_DISCOVER | IP_MULTICAST_IF | IP_MULTICAST_TTL
+            | IP_MULTICAST_LOOP,
+        )
         | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
-        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP) => Effect::Sending,
-        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_INCOMING_CPU)
+        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP) => {
+            Effect::Sending
+        }
+        (
+            SOL_SOCKET,
+            SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_INCOMING_CPU,
+        )
         | (SOL_IPV6, IPV6_V6ONLY) => Effect::Everything,
         _ => Effect::Unserved,
     }
@@ -134,12 +154,20 @@ impl Stack {
                 self.bar(id, Reason::Filter)
             }
             Effect::Unserved => self.bar(id, Reason::SocketOption),
-            Effect::Reading | Effect::Everything => self.reread_datagram_options(id),
-            Effect::Nothing | Effect::Narrowing | Effect::Sending => {}
+            Effect::Reading => self.reread_datagram_options(id),
+            Effect::Everything => self.datagram_renamed(id),
+            Effect::Narrowing => self.doubt_backlog(id),
+            Effect::Nothing | Effect::Sending => {}
         }
     }
 
-    pub(crate) fn reread_datagram_options(&mut self, id: SocketId) {
+    /// Something has changed that decides which datagrams the kernel gives the socket.
+    pub(crate) fn datagram_renamed(&mut self, id: SocketId) {
+        self.reread_datagram_options(id);
+        self.doubt_backlog(id);
+    }
+
+    pub(super) fn reread_datagram_options(&mut self, id: SocketId) {
         let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.is_adopted()) else {
             return;
         };

@@ -6,6 +6,8 @@ use shunt_ring::Ip;
 
 /// What a datagram is charged beyond its bytes, so that empty ones are bounded too.
 const OVERHEAD: usize = 256;
+/// `SO_TIMESTAMP` rounds to this many nanoseconds.
+const COARSEST_STAMP: u64 = 1000;
 
 /// All that is known of a datagram but its bytes.
 #[derive(Clone, Copy, Debug)]
@@ -74,13 +76,23 @@ impl Queue {
         }
     }
 
-    /// Removes the first datagram after `skip` others that is from `source` and holds `payload`.
-    pub(super) fn remove_copy(&mut self, skip: usize, source: (Ip, u16), payload: &[u8]) {
+    /// Removes the first datagram after `skip` others that is from `source` and holds `payload`,
+    /// unless it is known to have come at another time than `stamp`.
+    pub(super) fn remove_copy(
+        &mut self,
+        skip: usize,
+        source: (Ip, u16),
+        stamp: Option<u64>,
+        payload: &[u8],
+    ) {
         let mut start = 0;
         for (index, arrival) in self.arrivals.iter().enumerate() {
             let range = start..start + usize::from(arrival.len);
             if index >= skip
                 && (arrival.source, arrival.source_port) == source
+                && stamp.is_none_or(|stamp| {
+                    arrival.system_time == 0 || arrival.system_time.abs_diff(stamp) < COARSEST_STAMP
+                })
                 && self.payloads.range(range.clone()).eq(payload)
             {
                 self.arrivals.remove(index);
@@ -88,6 +100,80 @@ impl Queue {
                 return;
             }
             start = range.end;
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    pub(crate) fn arrival(source_port: u16, len: usize) -> Arrival {
+        Arrival {
+            source: Ip::v4([10, 0, 0, 2]),
+            destination: Ip::v4([239, 1, 2, 3]),
+            system_time: 5_000,
+            polled_at: 0,
+            hardware_time: 0,
+            len: len as u16,
+            source_port,
+            port: 0,
+            hop_limit: 7,
+            traffic_class: 0x28,
+        }
+    }
+
+    fn take(queue: &mut Queue) -> Option<(u16, Vec<u8>)> {
+        let front = queue.front().map(|(arrival, payload)| (arrival.source_port, payload.concat()));
+        queue.pop();
+        front
+    }
+
+    #[test]
+    fn empty_datagrams_fill_it_too_and_one_may_overshoot() {
+        let mut queue = Queue::default();
+        let taken = (0..100).filter(|_| queue.push(arrival(1, 0), &[], 4 * OVERHEAD)).count();
+        assert_eq!(taken, 4);
+        queue.pop();
+        assert!(queue.push(arrival(1, 9000), &[0; 9000], 4 * OVERHEAD));
+        assert!(!queue.push(arrival(1, 0), &[], 4 * OVERHEAD));
+    }
+
+    #[test]
+    fn the_same_bytes_at_another_time_are_no_copy() {
+        let (mut queue, sent) = (Queue::default(), arrival(1, 4));
+        queue.push(sent, b"beat", usize::MAX);
+        queue.remove_copy(0, (sent.source, 1), Some(9_000), b"beat");
+        assert_eq!(queue.len(), 1);
+        queue.remove_copy(0, (sent.source, 1), Some(5_000), b"beat");
+        assert!(queue.is_empty());
+    }
+
+    proptest! {
+        #[test]
+        fn it_behaves_as_a_list_of_datagrams(
+            steps in prop::collection::vec((0..4, 0..2_u16, 0..3_u8, prop::sample::select(&[0, 1, 37][..]), 0..3_usize), 0..200),
+        ) {
+            let (mut queue, mut list) = (Queue::default(), VecDeque::new());
+            for (action, port, byte, len, skip) in steps {
+                let payload: Vec<u8> = (byte..).take(len).collect();
+                match action {
+                    0 => prop_assert_eq!(take(&mut queue), list.pop_front()),
+                    1 => {
+                        queue.remove_copy(skip, (arrival(0, 0).source, port), None, &payload);
+                        let copy = (port, payload);
+                        (skip..list.len()).find(|&index| list[index] == copy).map(|index| list.remove(index));
+                    }
+                    _ => {
+                        prop_assert!(queue.push(arrival(port, len), &payload, usize::MAX));
+                        list.push_back((port, payload));
+                    }
+                }
+                prop_assert_eq!(queue.bytes(), list.iter().map(|(_, payload)| payload.len()).sum::<usize>());
+            }
+            prop_assert_eq!(std::iter::from_fn(|| take(&mut queue)).collect::<VecDeque<_>>(), list);
         }
     }
 }

@@ -1,22 +1,20 @@
 //! Receiving datagrams from the rings and from the kernel, in the order of their arrival.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use shunt_device::Device;
 use shunt_ring::{Packet, UDP_HEADER_LEN};
-use shunt_sys::{Clock, Errno, Result, raw, realtime_nanos};
+use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::Datagram;
 use super::ancillary::Context;
+use super::peek::peek;
 use super::queue::Arrival;
-use super::steering::peek;
 use crate::address::Name;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
 use crate::socket::Path;
 use crate::{Direction, Inbox, Progress, SocketId, Stack};
-
-const SIOCGSTAMPNS: usize = 0x8907;
 
 impl Datagram {
     /// Takes one packet, and returns the events that the socket gains by it.
@@ -28,7 +26,7 @@ impl Datagram {
         input: &mut Input<'_, '_, '_>,
         counters: &shunt_stats::Socket,
     ) -> u32 {
-        if self.steering.has_groups && !self.steering.accepts(packet) {
+        if self.steering.has_groups && !self.steering.accepts(packet, input.port) {
             return 0;
         }
         let payload = packet.transport.get(UDP_HEADER_LEN..).unwrap_or_default();
@@ -37,6 +35,7 @@ impl Datagram {
         match input.reader.as_deref_mut() {
             Some(reader)
                 if reader.id == id
+                    && reader.served.is_none()
                     && is_next
                     && packet.frame.segment_size == 0
                     && !input.tripwire.tripped() =>
@@ -63,6 +62,11 @@ impl Datagram {
         counters: &shunt_stats::Socket,
     ) -> u32 {
         let mut push = |payload: &[u8]| {
+            if packet.frame.segment_size != 0
+                && !self.steering.takes(packet, input.port, payload.len())
+            {
+                return false;
+            }
             let arrival = Arrival {
                 source: packet.source,
                 destination: packet.destination,
@@ -90,14 +94,15 @@ impl Datagram {
     /// Whether the kernel's socket has what the program must see next.
     fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         let Some((arrival, _)) = self.queue.front() else { return Ok(true) };
-        if self.kernel_events & FAILED != 0 || self.steering.kernel_is_older {
+        // Only a device that stamps as the kernel does can be compared with it to the microsecond.
+        let by_default = self.steering.kernel_is_older;
+        if self.kernel_events & FAILED != 0 || (by_default && arrival.system_time == 0) {
             return Ok(true);
         }
         match peek(fd, &mut []) {
-            Ok(peeked) => Ok(peeked
-                .system_time
-                .or_else(|| last_kernel_stamp(fd))
-                .is_none_or(|stamp| stamp <= system_nanos(arrival))),
+            Ok(peeked) => {
+                Ok(peeked.system_time.map_or(by_default, |stamp| stamp <= system_nanos(arrival)))
+            }
             Err(Errno::AGAIN) => Ok(false),
             Err(error) => Err(error),
         }
@@ -223,22 +228,4 @@ fn system_nanos(arrival: &Arrival) -> u64 {
         }
         known => known,
     }
-}
-
-/// Has the kernel note when each datagram arrives, which asking for the last one's time does.
-pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
-    last_kernel_stamp(fd);
-}
-
-fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
-    let mut time = [0_u64; 2];
-    // SAFETY: the kernel writes one `timespec`.
-    unsafe {
-        raw::syscall(
-            libc::SYS_ioctl,
-            [fd.as_raw_fd() as usize, SIOCGSTAMPNS, time.as_mut_ptr() as usize],
-        )
-    }
-    .ok()?;
-    Some(time[0] * 1_000_000_000 + time[1])
 }

@@ -1,0 +1,178 @@
+//! Moving a group's sources between the kernel and the rings, which both get its datagrams.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_ring::{Ip, UDP_HEADER_LEN};
+use shunt_stats::Reason;
+
+use super::filter::{self, MOST_FILTERED};
+use super::peek::{Peeked, Walk};
+use super::steering::{Flow, Source};
+use crate::socket::Socket;
+use crate::{SocketId, Stack};
+
+/// The longest payload in an IP packet of `mtu` bytes.
+fn longest_payload(ip: Ip, mtu: usize) -> usize {
+    mtu.saturating_sub(UDP_HEADER_LEN + if ip.is_v4() { 20 } else { 40 })
+}
+
+/// The longest payload that no path fragments (RFC 791 §3.1, RFC 8200 §5).
+fn always_whole(ip: Ip) -> usize {
+    longest_payload(ip, if ip.is_v4() { 576 } else { 1280 })
+}
+
+impl Stack {
+    /// If the datagram's source is steered already, lets the rings deliver every length that they
+    /// have seen from it, and says whether that is more than before.
+    pub(super) fn widen_known_source(
+        &mut self,
+        id: SocketId,
+        peeked: &Peeked,
+        group: IpAddr,
+    ) -> Option<Result<bool, Reason>> {
+        let mut flows = self.datagram(id)?.steering.flows.clone();
+        let (mut known, mut widened) = (false, false);
+        for flow in flows.iter_mut().filter(|flow| flow.key.local.0 == group) {
+            let mtu = Self::port(&mut self.ports, flow.port).map_or(0, |port| port.ring.link().mtu);
+            for source in flow
+                .sources
+                .iter_mut()
+                .filter(|source| source.is(peeked.source.ip, peeked.source.port))
+            {
+                let longest = source.longest_seen.min(longest_payload(source.ip, mtu as usize));
+                known |= peeked.interface.is_none_or(|interface| interface == flow.interface);
+                widened |= longest > source.longest;
+                source.longest = source.longest.max(longest);
+            }
+        }
+        known.then(|| if widened { self.switch_to(id, flows).map(|()| true) } else { Ok(false) })
+    }
+
+    /// Steers the datagram's source, on the interfaces where the socket has joined the group.
+    pub(super) fn steer_group(
+        &mut self,
+        id: SocketId,
+        key: FlowKey,
+        peeked: &Peeked,
+        reply_from: Option<IpAddr>,
+        unfiltered: bool,
+    ) -> Result<bool, Reason> {
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        let urgency = socket.candidacy.urgency(Protocol::Udp);
+        let takes_all = unfiltered && !socket.multicast.filters_sources;
+        let mut interfaces = socket.multicast.interfaces(key.local.0);
+        interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));
+        // The kernel's verdict on a source holds only for the interface that it came by.
+        if interfaces.is_empty() || (interfaces.len() > 1 && !takes_all) {
+            return Err(Reason::Interface);
+        }
+        let flows = &socket.datagram().ok_or(Reason::Closing)?.steering.flows;
+        if flows.iter().map(|flow| flow.sources.len()).sum::<usize>() + interfaces.len()
+            > MOST_FILTERED
+        {
+            return Err(Reason::NoResources);
+        }
+        let ports = interfaces
+            .iter()
+            .map(|&interface| self.shared_port(interface, urgency))
+            .collect::<Result<Vec<_>, _>>()?;
+        let exclusive = takes_all && self.host.settings().multicast_exclusive;
+        for &port in &ports {
+            self.open_group(id, key, port, exclusive)?;
+        }
+
+        let mut flows = self.datagram(id).ok_or(Reason::Closing)?.steering.flows.clone();
+        let (ip, netlink) =
+            (peeked.source.ip, &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink);
+        for flow in flows.iter_mut().filter(|flow| flow.key == key && ports.contains(&flow.port)) {
+            // With no route back, the kernel offers the interface's first address.
+            let reply_from = reply_from.or_else(|| {
+                netlink.addresses(flow.interface).ok()?.into_iter().find(IpAddr::is_ipv4)
+            });
+            flow.sources.push(Source {
+                ip,
+                port: (!unfiltered).then_some(peeked.source.port),
+                reply_from: reply_from.map_or(Ip::v4([0; 4]), Ip::from),
+                longest: always_whole(ip),
+                longest_seen: 0,
+            });
+        }
+        self.switch_to(id, flows)?;
+        if let (Some(socket), Some(port)) =
+            (self.sockets.get(id), Self::port(&mut self.ports, ports[0]))
+        {
+            socket.note_accelerated(&port.ring.link().name);
+        }
+        Ok(true)
+    }
+
+    /// Has a ring receive a group. Unless it alone does, it delivers no source yet.
+    fn open_group(
+        &mut self,
+        id: SocketId,
+        key: FlowKey,
+        port: usize,
+        exclusive: bool,
+    ) -> Result<(), Reason> {
+        let steering = &mut self
+            .sockets
+            .get_mut(id)
+            .and_then(Socket::datagram)
+            .ok_or(Reason::Closing)?
+            .steering;
+        if steering.flows.iter().any(|flow| flow.key == key && flow.port == port) {
+            return Ok(());
+        }
+        let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
+        let wanted = if exclusive { Delivery::Exclusive } else { Delivery::Shared };
+        ring.steer(&key, wanted, id.0).map_err(|_| Reason::NoResources)?;
+        let shared = !exclusive || ring.delivery(&key) == Some(Delivery::Shared);
+        steering.flows.push(Flow {
+            key,
+            port,
+            interface: ring.link().index,
+            sources: Vec::new(),
+            shared,
+        });
+        steering.has_groups = true;
+        Ok(())
+    }
+
+    /// Has the rings deliver the sources in `flows`. If the kernel refuses the filter, nothing changes.
+    fn switch_to(&mut self, id: SocketId, flows: Vec<Flow>) -> Result<(), Reason> {
+        let mut result = Err(Reason::NoResources);
+        self.with_both_delivering(id, |stack, fd| {
+            if let Some(datagram) = stack.datagram(id).filter(|_| filter::install(fd, &flows)) {
+                (datagram.steering.flows, datagram.steering.kernel_is_older) = (flows, true);
+                result = Ok(());
+            }
+        });
+        result
+    }
+
+    /// Moves multicast between ring and kernel. Both deliver for a moment, so that nothing is lost,
+    /// and whatever both delivered is then taken out of the queue.
+    pub(super) fn with_both_delivering(
+        &mut self,
+        id: SocketId,
+        switch: impl FnOnce(&mut Self, BorrowedFd<'_>),
+    ) {
+        let Some(fd) = self.sockets.get(id).map(Socket::fd) else { return };
+        // A ring gets a datagram before the kernel does. So once the walk is at the end and the
+        // rings are empty, in that order, no datagram that it has passed can turn up on a ring.
+        let mut walk = Walk::start(fd);
+        walk.iter_mut().for_each(|walk| walk.go_on(|_, _| {}));
+        self.drain_rings();
+        let earlier = self.datagram(id).map_or(0, |datagram| datagram.queue.len());
+        switch(self, fd);
+        self.drain_rings();
+        if let (Some(datagram), Some(walk)) = (self.datagram(id), &mut walk) {
+            walk.go_on(|peeked, payload| {
+                let source = (peeked.source.ip, peeked.source.port);
+                datagram.queue.remove_copy(earlier, source, peeked.system_time, payload);
+            });
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Steering the flows that the kernel is seen to deliver.
+
+use std::net::{IpAddr, SocketAddr};
+
+use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_netlink::{RouteKind, RouteQuery};
+use shunt_settings::{Adopt, Role};
+use shunt_stats::Reason;
+use shunt_sys::{Result, option};
+
+use super::peek::{Peeked, peek_with_destination};
+use super::shares_port;
+use super::steering::Flow;
+use crate::address::scope_of;
+use crate::interest::FAILED;
+use crate::network::Network;
+use crate::{SocketId, Stack};
+
+const MOST_FLOWS: usize = 4096;
+/// While nothing is learnt, at most this many datagrams pass between two looks.
+const LONGEST_PAUSE: u32 = 64;
+
+impl Network {
+    pub(super) fn is_own_address(&mut self, address: IpAddr, interface: u32) -> bool {
+        let link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+        let query =
+            RouteQuery { interface: link_local.then_some(interface), ..RouteQuery::to(address) };
+        self.netlink.route(&query).is_ok_and(|route| route.kind == RouteKind::Local)
+    }
+
+    pub(super) fn check_untranslated(
+        &mut self,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<(), Reason> {
+        if !self.policy.translates {
+            return Ok(());
+        }
+        match self.conntrack.lookup(Protocol::Udp as u8, local, remote) {
+            Ok(entry) if entry.is_none_or(|entry| !entry.translated) => Ok(()),
+            _ => Err(Reason::Nat),
+        }
+    }
+}
+
+impl Stack {
+    /// Steers the flow of the datagram that the kernel is about to deliver, now and then.
+    pub(super) fn learn_from_kernel(&mut self, id: SocketId) -> Result<()> {
+        let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
+        let (fd, ipv6) = (socket.fd(), socket.transport.ipv6);
+        let Some(datagram) =
+            socket.datagram().filter(|datagram| datagram.kernel_events & FAILED == 0)
+        else {
+            return Ok(());
+        };
+        if let Some(later) = datagram.steering.until_look.checked_sub(1) {
+            datagram.steering.until_look = later;
+            return Ok(());
+        }
+        let peeked = peek_with_destination(fd, ipv6)?;
+        if let Some(limit) = datagram.steering.doubtful_before
+            && peeked.system_time.is_none_or(|stamp| stamp <= limit)
+        {
+            return Ok(());
+        }
+        let _raised = self.host.raise();
+        let learnt = self.steer(id, &peeked);
+        let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
+        if let Some(steering) = socket.datagram().map(|datagram| &mut datagram.steering) {
+            let passing = matches!(learnt, Ok(true) | Err(Reason::Opening | Reason::Busy));
+            steering.pause = if passing { 0 } else { (2 * steering.pause).clamp(1, LONGEST_PAUSE) };
+            steering.until_look = steering.pause;
+        }
+        learnt.err().inspect(|&reason| socket.note_refusal(reason));
+        Ok(())
+    }
+
+    /// Returns whether the flow is new.
+    fn steer(&mut self, id: SocketId, peeked: &Peeked) -> Result<bool, Reason> {
+        let (source, destination) =
+            (peeked.source.address(), peeked.destination.ok_or(Reason::Unresolved)?);
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        if socket.candidacy.in_kernel != 0 {
+            return Err(Reason::Busy);
+        } else if socket.may_have_unseen_waiter() {
+            return Err(Reason::UnseenWaiter);
+        }
+        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency(Protocol::Udp));
+        let datagram = socket.datagram().ok_or(Reason::Closing)?;
+        let options = datagram.options;
+        let local = SocketAddr::new(destination, options.local.port());
+        let exact = FlowKey::new(Protocol::Udp, local, Some(source));
+        let any_source = FlowKey { remote: None, ..exact };
+        if destination.is_multicast()
+            && let Some(widened) = self.widen_known_source(id, peeked, destination)
+        {
+            return widened;
+        }
+        let flows = &self.datagram(id).ok_or(Reason::Closing)?.steering.flows;
+        if !destination.is_multicast()
+            && flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
+        {
+            return Ok(false);
+        } else if flows.len() >= MOST_FLOWS {
+            return Err(Reason::NoResources);
+        } else if self.host.decide(Role::UdpReceiver, Some(local), Some(source)) == Adopt::Never {
+            return Err(Reason::Rule);
+        }
+
+        let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
+        network.check_untranslated(local, source)?;
+        let back = network.route(&RouteQuery {
+            interface: scope_of(source).or(options.bound_device),
+            ..RouteQuery::to(source.ip())
+        });
+        let unfiltered = !network.policy.translates
+            && (!network.policy.filters_input || self.host.settings().udp_skip_firewall);
+        if destination.is_multicast() {
+            // A connected socket hears one port of one source, which a group's rule cannot express.
+            // With `UDP_GRO` the filter would see merged lengths.
+            let merges = option::get(fd, libc::SOL_UDP, libc::UDP_GRO) == Ok(1);
+            if options.peer.is_some()
+                || merges
+                || matches!(back, Err(Reason::Loopback | Reason::Ipsec))
+            {
+                return Err(back.err().unwrap_or(Reason::UnusualCall));
+            }
+            return self.steer_group(
+                id,
+                any_source,
+                peeked,
+                back.ok().map(|route| route.source),
+                unfiltered,
+            );
+        }
+        let back = back?;
+        let interface = peeked.interface.unwrap_or(back.interface);
+        // A broadcast is for every socket on the port.
+        if !network.is_own_address(destination, interface) {
+            return Err(Reason::Loopback);
+        }
+        let key = if unfiltered && options.peer.is_none() && !shares_port(fd) {
+            any_source
+        } else {
+            exact
+        };
+        let port = self.shared_port(interface, urgency)?;
+        let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
+        ring.steer(&key, Delivery::Exclusive, id.0).map_err(|_| Reason::NoResources)?;
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        socket.note_accelerated(&ring.link().name);
+        let steering = &mut socket.datagram().ok_or(Reason::Closing)?.steering;
+        steering.flows.push(Flow { key, port, interface, sources: Vec::new(), shared: false });
+        steering.kernel_is_older = true;
+        Ok(true)
+    }
+}

@@ -1,0 +1,145 @@
+//! Looking at the datagrams in a kernel socket without taking them.
+
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use shunt_ring::Ip;
+use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
+
+use crate::Inbox;
+use crate::address::Name;
+use crate::inbox::control_messages;
+
+const SIOCGSTAMPNS: usize = 0x8907;
+/// More datagrams than any receive buffer holds, so that a flood cannot keep a walk going.
+const LONGEST_WALK: usize = 1 << 16;
+
+/// The next datagram in a kernel socket.
+pub(super) struct Peeked {
+    pub(super) source: Name,
+    pub(super) len: usize,
+    /// Known only if the socket asks for it.
+    pub(super) destination: Option<IpAddr>,
+    /// Where it came in. For IPv4, known only if the socket was asking when it did.
+    pub(super) interface: Option<u32>,
+    /// When it came, in nanoseconds of `CLOCK_REALTIME`, unless the kernel was not yet noting that.
+    pub(super) system_time: Option<u64>,
+}
+
+/// Looks at the kernel's next datagram, copying what fits to `payload`.
+pub(super) fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
+    let asked_at = realtime_nanos();
+    let (mut name, mut control) = ([0_u8; 32], [0_u8; 512]);
+    let mut vector = libc::iovec { iov_base: payload.as_mut_ptr().cast(), iov_len: payload.len() };
+    // SAFETY: all zeros is a valid header, and it then points only at buffers that outlive the call.
+    let (len, header) = unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as u32);
+        (header.msg_iov, header.msg_iovlen) = (&raw mut vector, 1);
+        (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
+        (Inbox::from_message(&raw mut header, libc::MSG_PEEK).receive_from_kernel(fd)?, header)
+    };
+    let mut peeked = Peeked {
+        source: Name::from_c(&name).ok_or(Errno::AGAIN)?,
+        len,
+        destination: None,
+        interface: None,
+        system_time: None,
+    };
+    let index = |bytes: Option<&[u8; 4]>| {
+        bytes.copied().map(u32::from_ne_bytes).filter(|&index| index != 0)
+    };
+    let time = |value: &[u8], unit: u64| match value.as_chunks().0 {
+        [seconds, part, ..] => {
+            Some(u64::from_ne_bytes(*seconds) * 1_000_000_000 + u64::from_ne_bytes(*part) * unit)
+        }
+        _ => None,
+    };
+    for (level, kind, value) in control_messages(&control[..header.msg_controllen]).flatten() {
+        match (level, kind) {
+            (SOL_IP, libc::IP_PKTINFO) => {
+                peeked.destination = value.last_chunk::<4>().map(|&address| address.into());
+                peeked.interface = index(value.first_chunk());
+            }
+            (SOL_IPV6, libc::IPV6_PKTINFO) => {
+                peeked.destination =
+                    value.first_chunk().map(|&address| Ip::v6(address).canonical());
+                peeked.interface = index(value.last_chunk());
+            }
+            (SOL_SOCKET, libc::SCM_TIMESTAMP) => peeked.system_time = time(value, 1000),
+            (SOL_SOCKET, libc::SCM_TIMESTAMPNS | libc::SCM_TIMESTAMPING) => {
+                peeked.system_time = peeked.system_time.or(time(value, 1))
+            }
+            _ => {}
+        }
+    }
+    // For a datagram without a stamp, the kernel answers with the present time.
+    peeked.system_time = peeked
+        .system_time
+        .or_else(|| last_kernel_stamp(fd))
+        .filter(|&stamp| stamp < asked_at - asked_at % 1000);
+    Ok(peeked)
+}
+
+/// As [`peek`], with the destination whatever the socket asks for.
+pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, ipv6: bool) -> Result<Peeked> {
+    let (level, name) =
+        if ipv6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
+    let borrowed = option::get(fd, level, name) == Ok(0) && option::set(fd, level, name, 1).is_ok();
+    let peeked = peek(fd, &mut []);
+    if borrowed {
+        let _ = option::set(fd, level, name, 0);
+    }
+    peeked
+}
+
+/// A pass over a kernel socket's queue, which can go on as more arrives.
+pub(super) struct Walk<'a> {
+    fd: BorrowedFd<'a>,
+    payload: Vec<u8>,
+}
+
+impl<'a> Walk<'a> {
+    /// With an offset, each peek gives the next datagram.
+    pub(super) fn start(fd: BorrowedFd<'a>) -> Option<Self> {
+        option::set(fd, SOL_SOCKET, libc::SO_PEEK_OFF, 0).ok()?;
+        Some(Self { fd, payload: vec![0; u16::MAX.into()] })
+    }
+
+    /// Visits each datagram that has not been visited yet.
+    pub(super) fn go_on(&mut self, mut visit: impl FnMut(&Peeked, &[u8])) {
+        for _ in 0..LONGEST_WALK {
+            match peek(self.fd, &mut self.payload) {
+                Ok(peeked) => visit(&peeked, &self.payload[..peeked.len]),
+                Err(Errno::AGAIN) => return,
+                // An error from the network comes before the datagrams, once.
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl Drop for Walk<'_> {
+    fn drop(&mut self) {
+        let _ = option::set(self.fd, SOL_SOCKET, libc::SO_PEEK_OFF, -1);
+    }
+}
+
+/// Has the kernel note when each datagram arrives, which asking for the last one's time does.
+pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
+    last_kernel_stamp(fd);
+}
+
+fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
+    let mut time = [0_u64; 2];
+    // SAFETY: the kernel writes one `timespec`.
+    unsafe {
+        raw::syscall(
+            libc::SYS_ioctl,
+            [fd.as_raw_fd() as usize, SIOCGSTAMPNS, time.as_mut_ptr() as usize],
+        )
+    }
+    .ok()?;
+    Some(time[0] * 1_000_000_000 + time[1])
+}

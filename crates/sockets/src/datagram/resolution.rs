@@ -1,0 +1,146 @@
+//! Building the headers that the kernel would give a datagram to one destination.
+
+use std::net::{IpAddr, SocketAddr};
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use shunt_device::{Device, Protocol};
+use shunt_netlink::{RouteKind, RouteQuery};
+use shunt_ring::{Envelope, Headers, UDP_HEADER_LEN};
+use shunt_settings::{Adopt, Role};
+use shunt_stats::Reason;
+use shunt_sys::option;
+
+use super::ancillary::Overrides;
+use super::destinations::{Fast, Key};
+use crate::address::scope_of;
+use crate::socket::Socket;
+use crate::{SocketId, Stack};
+
+impl Stack {
+    pub(super) fn find_fast_way(&mut self, id: SocketId, key: Key) -> Result<Fast, Reason> {
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        let options = socket.datagram().ok_or(Reason::Closing)?.options;
+        let to = if key.name.family == 0 {
+            options.peer.ok_or(Reason::NotConnected)?
+        } else {
+            key.name.address()
+        };
+        if self.host.decide(Role::UdpSender, Some(options.local), Some(to)) == Adopt::Never {
+            return Err(Reason::Rule);
+        }
+        let (sending, urgency) =
+            (Sending::read(socket, to, key.overrides)?, socket.candidacy.urgency(Protocol::Udp));
+        let bound =
+            Some(options.local.ip()).filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
+        let query = RouteQuery {
+            source: key.overrides.source.or(bound).or(sending.multicast_source),
+            protocol: Protocol::Udp as u8,
+            source_port: options.local.port(),
+            destination_port: to.port(),
+            interface: scope_of(to)
+                .or(Some(key.overrides.interface).filter(|&index| index != 0))
+                .or(options.bound_device)
+                .or(sending.multicast_interface),
+            mark: sending.mark,
+            tos: sending.traffic_class,
+            uid: rustix::fs::fstat(socket.fd()).ok().map(|status| status.st_uid),
+            ..RouteQuery::to(to.ip())
+        };
+        let hop = self.resolve(&query, urgency)?;
+        if hop.route.kind == (RouteKind::Multicast { local_members: true })
+            && sending.multicast_loop
+        {
+            return Err(Reason::Loopback);
+        }
+        let source =
+            SocketAddr::new(query.source.unwrap_or(hop.route.source), options.local.port());
+        if source.is_ipv4() != to.is_ipv4() || source.ip().is_unspecified() {
+            return Err(Reason::Unresolved);
+        }
+        self.network.as_mut().ok_or(Reason::NoDevice)?.check_untranslated(source, to)?;
+        let port = self.sending_port(id, hop.port)?;
+        let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
+        let envelope = Envelope {
+            protocol: Protocol::Udp,
+            source,
+            destination: to,
+            hop_limit: sending.hop_limit.unwrap_or(hop.route.hop_limit),
+            traffic_class: sending.traffic_class,
+            flow_label: if sending.labels_flows { flow_label(source, to) } else { 0 },
+            dont_fragment: sending.dont_fragment,
+        };
+        let headers = Headers::new(&envelope, ring.link().mac, hop.mac, first_identification());
+        let mtu = ring.device().capabilities().mtu.min(hop.route.mtu as usize).min(u16::MAX.into());
+        let longest_payload = mtu.saturating_sub(headers.ip_len() + UDP_HEADER_LEN);
+        Ok(Fast { headers, port, longest_payload, neighbour: hop.neighbour(), used: false })
+    }
+}
+
+/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
+pub(crate) fn first_identification() -> u16 {
+    let mut bytes = [0; 2];
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    u16::from_ne_bytes(bytes)
+}
+
+/// As steady as the kernel's label for the flow, though not the same.
+fn flow_label(source: SocketAddr, destination: SocketAddr) -> u32 {
+    use std::hash::BuildHasher;
+    (foldhash::fast::FixedState::default().hash_one((source, destination)) as u32 & 0xf_ffff).max(1)
+}
+
+/// The options that shape a datagram to one destination.
+struct Sending {
+    hop_limit: Option<u8>,
+    traffic_class: u8,
+    mark: u32,
+    dont_fragment: bool,
+    labels_flows: bool,
+    multicast_loop: bool,
+    multicast_interface: Option<u32>,
+    multicast_source: Option<IpAddr>,
+}
+
+impl Sending {
+    fn read(socket: &Socket, to: SocketAddr, overrides: Overrides) -> Result<Self, Reason> {
+        let (ipv4, multicast) = (to.is_ipv4(), to.ip().is_multicast());
+        if ![0, if ipv4 { 4 } else { 6 }].contains(&overrides.version) {
+            return Err(Reason::UnusualCall);
+        }
+        let get = |ipv4_name, ipv6_name| {
+            let (level, name) = if ipv4 { (SOL_IP, ipv4_name) } else { (SOL_IPV6, ipv6_name) };
+            option::get(socket.fd(), level, name).map_err(|_| Reason::SocketOption)
+        };
+        let hop_limit = match (overrides.hop_limit, multicast) {
+            (Some(limit), _) => Some(limit),
+            (None, true) => Some(get(libc::IP_MULTICAST_TTL, libc::IPV6_MULTICAST_HOPS)? as u8),
+            (None, false) if socket.chose_hop_limit => {
+                Some(get(libc::IP_TTL, libc::IPV6_UNICAST_HOPS)? as u8)
+            }
+            (None, false) => None,
+        };
+        // Such a datagram never leaves the host.
+        if hop_limit == Some(0) {
+            return Err(Reason::Loopback);
+        }
+        let discovery = get(libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER)?;
+        let (multicast_interface, multicast_source) =
+            if multicast { socket.multicast.egress(ipv4) } else { (None, None) };
+        Ok(Self {
+            hop_limit,
+            traffic_class: overrides
+                .traffic_class
+                .unwrap_or(get(libc::IP_TOS, libc::IPV6_TCLASS)? as u8),
+            mark: option::get(socket.fd(), SOL_SOCKET, libc::SO_MARK).unwrap_or(0) as u32,
+            dont_fragment: matches!(
+                discovery,
+                libc::IP_PMTUDISC_WANT | libc::IP_PMTUDISC_DO | libc::IP_PMTUDISC_PROBE
+            ),
+            labels_flows: !ipv4
+                && option::get(socket.fd(), SOL_IPV6, libc::IPV6_AUTOFLOWLABEL) == Ok(1),
+            multicast_loop: get(libc::IP_MULTICAST_LOOP, libc::IPV6_MULTICAST_LOOP)? != 0,
+            multicast_interface,
+            multicast_source,
+        })
+    }
+}
