@@ -8,7 +8,7 @@ import re
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +44,9 @@ class Match:
         self.lab, self.contender, self.seconds = lab, contender, seconds
         self.address = lab.near.address
 
-    def run(self, server: list[object], client: list[object], profile: str = "default") -> str:
+    def run(
+        self, server: Sequence[object], client: Sequence[object], profile: str = "default"
+    ) -> str:
         variables = self.contender.variables | {"SHUNT_PROFILE": profile}
         if self.contender.name == "model":
             variables["SHUNT_MODEL_CABLE"] = str(self.lab.folder / "cable")

@@ -3,12 +3,14 @@
 import random
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 
 import pytest
 
-from lab import PATIENCE, PORT, Lab, Meter, wait_until
+from clients import echo
+from lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, wait_until
 from streams import MEGABYTE, End, Tools
 
 # For each of three signals on two devices: over 200 in all.
@@ -86,3 +88,15 @@ def test_the_peer_gets_every_accepted_byte(lab: Lab, tools: Tools, name: str) ->
     with suppress(AssertionError):
         wait_until("nothing is left", lambda: not traces(lab))
     assert traces(lab) == {}
+
+
+def test_a_killed_udp_server_leaves_nothing(lab: Lab) -> None:
+    program = (sys.executable, PROGRAMS / "udp_echo.py", PORT)
+    server = lab.near.serve(*program, shunt=True, adopt="always")
+    meter = Meter(lab.near)
+    meter.assert_packets_bypassed(echo([lab.far.connect(lab.near, socket.SOCK_DGRAM)], 200), 0.95)
+
+    server.popen.kill()
+    server.popen.wait()
+
+    wait_until("nothing is left", lambda: not traces(lab))

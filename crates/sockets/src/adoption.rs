@@ -120,12 +120,8 @@ impl Candidacy {
         self.seen_waiting |= self.would_block >= SPUN_ON;
     }
 
-    pub(crate) fn urgency(&self, protocol: Protocol) -> Urgency {
-        if self.immediate {
-            Urgency::Now
-        } else {
-            Urgency::Soon { with_watcher: protocol == Protocol::Tcp }
-        }
+    pub(crate) fn urgency(&self) -> Urgency {
+        if self.immediate { Urgency::Now } else { Urgency::Soon }
     }
 
     fn back_off(&mut self, first: u64, now: u64) {
@@ -361,7 +357,8 @@ impl Stack {
 
     /// Gives every socket to the kernel now.
     pub fn hand_back_all(&mut self, reason: Reason) {
-        self.sockets.ids().for_each(|id| self.hand_back(id, reason));
+        self.sockets.ids().for_each(|id| self.give_up(id, reason, true));
+        self.settle();
     }
 
     fn give_up(&mut self, id: SocketId, reason: Reason, at_any_price: bool) {

@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::mem;
 
 use shunt_device::{Device, Health};
+use shunt_handover::Stream;
 use shunt_stats::Reason;
 
 use crate::{MILLISECOND, NEVER, SocketId, Stack};
@@ -27,6 +28,8 @@ pub(crate) struct Agenda {
     spare_output: Vec<SocketId>,
     hand_backs: Vec<(SocketId, Reason)>,
     strays: Vec<Stray>,
+    /// Of connections that are back in the kernel. The watcher lets go of them in one exchange.
+    returned: Vec<Stream>,
     /// A timer that is put off stays here until its old time, when its socket sets it anew.
     timers: BinaryHeap<Reverse<(u64, SocketId)>>,
     maintenance: u64,
@@ -55,6 +58,11 @@ impl Agenda {
 
     pub(crate) fn add_stray(&mut self, stray: Stray) {
         self.strays.push(stray);
+        self.due = 0;
+    }
+
+    pub(crate) fn add_returned(&mut self, stream: Stream) {
+        self.returned.push(stream);
         self.due = 0;
     }
 
@@ -91,6 +99,9 @@ impl Stack {
         while let Some((id, reason)) = self.agenda.hand_backs.pop() {
             self.try_hand_back(id, reason);
             self.send_output(now);
+        }
+        if !self.agenda.returned.is_empty() {
+            self.host.release(&mem::take(&mut self.agenda.returned));
         }
         if !self.agenda.strays.is_empty() {
             self.replay_strays();

@@ -39,7 +39,6 @@ impl Port {
 pub(crate) struct Wanted {
     stack: u8,
     link: Link,
-    with_watcher: bool,
 }
 
 /// The outcome of opening a ring.
@@ -54,7 +53,7 @@ pub(crate) enum Urgency {
     /// Within this call, which takes milliseconds.
     Now,
     /// By the service thread.
-    Soon { with_watcher: bool },
+    Soon,
 }
 
 impl Host {
@@ -62,12 +61,7 @@ impl Host {
     pub fn open_wanted_ring(&self) -> Option<(u8, OpenedRing)> {
         let wanted = self.state.lock().wanted.pop()?;
         let _raised = self.raise();
-        let opened = self.open_ring(wanted.link);
-        if wanted.with_watcher && opened.device.is_ok() {
-            // It has reported a failure, and adoption will try again.
-            let _ = self.start_watcher();
-        }
-        Some((wanted.stack, opened))
+        Some((wanted.stack, self.open_ring(wanted.link)))
     }
 
     fn open_ring(&self, link: Link) -> OpenedRing {
@@ -78,6 +72,8 @@ impl Host {
         if let Ok(device) = &device {
             tracing::info!("{}: accelerating with the {} device", link.name, device.kind().name());
             self.report_success();
+            // Even without TCP it has a job: removing the counters' file after a crash.
+            let _ = self.start_watcher();
         }
         OpenedRing { link, device }
     }
@@ -136,12 +132,12 @@ impl Stack {
         if !link.running {
             return Err(Reason::Unresolved);
         }
-        let Urgency::Soon { with_watcher } = urgency else {
+        if urgency == Urgency::Now {
             self.install_ring(host.open_ring(link));
             return if (host.summon_service)() { Ok(()) } else { Err(Reason::NoResources) };
-        };
+        }
         network.links.insert(interface, LinkState::Opening);
-        host.state.lock().wanted.push(Wanted { stack, link, with_watcher });
+        host.state.lock().wanted.push(Wanted { stack, link });
         if (host.summon_service)() { Err(Reason::Opening) } else { Err(Reason::NoResources) }
     }
 

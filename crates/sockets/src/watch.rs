@@ -82,24 +82,17 @@ impl Host {
 
     /// Lets the watcher end. No socket may be adopted.
     pub fn dismiss_watcher(&self) {
-        self.state.lock().watch.watcher = None;
+        if let Some(watcher) = self.state.lock().watch.watcher.take() {
+            watcher.dismiss();
+        }
     }
 
-    pub(crate) fn start_watcher(&self) -> Result<(), Reason> {
+    pub(crate) fn start_watcher(&self) -> Result<()> {
         let counters = self
             .publisher()
             .and_then(|publisher| CString::new(publisher.path()?.as_os_str().as_bytes()).ok());
-        let mut state = self.state.lock();
-        let started = if state.watch.watcher.is_some() {
-            Ok(())
-        } else {
-            state.watch.start(counters.as_deref())
-        };
-        drop(state);
-        started.map_err(|error| {
-            self.report(format!("cannot start the watcher that TCP needs ({error}); it needs /proc, and libshunt.so where it may be executed"));
-            Reason::NoWatcher
-        })
+        let watch = &mut self.state.lock().watch;
+        if watch.watcher.is_some() { Ok(()) } else { watch.start(counters.as_deref()) }
     }
 
     /// The watcher's process ID, or 0.
@@ -124,7 +117,13 @@ impl Host {
 
     /// A stream for `fd`, of which the watcher now knows, as it does of `port`'s flow rules.
     pub(crate) fn guard(&self, fd: BorrowedFd<'_>, port: &mut Port) -> Result<Stream, Reason> {
-        self.start_watcher()?;
+        self.start_watcher().map_err(|error| {
+            self.report(format!(
+                "cannot start the watcher that TCP needs ({error}); it needs /proc, and \
+                 libshunt.so where it may be executed"
+            ));
+            Reason::NoWatcher
+        })?;
         let watch = &mut self.state.lock().watch;
         let (Some(vault), Some(watcher)) = (&watch.vault, &mut watch.watcher) else {
             return Err(Reason::NoWatcher);
@@ -142,15 +141,15 @@ impl Host {
         watcher.guard(&stream, fd).map_err(reason).map(|()| stream)
     }
 
-    /// Returns once the watcher no longer holds the stream's socket open.
-    pub(crate) fn release(&self, stream: Stream) {
+    /// Returns once the watcher no longer holds the streams' sockets open.
+    pub(crate) fn release(&self, streams: &[Stream]) {
         if let Some(Err(error)) = self
             .state
             .lock()
             .watch
             .watcher
             .as_mut()
-            .map(|watcher| watcher.release(&stream, RELEASE_PATIENCE))
+            .map(|watcher| watcher.release_all(streams, RELEASE_PATIENCE))
         {
             tracing::warn!("the watcher does not answer, so a closed socket may linger: {error}");
         }

@@ -99,6 +99,7 @@ impl Ward {
         match kind {
             channel::ANCHORS if message.fds.is_empty() => drop(self.anchors.remove(&value)),
             channel::ANCHORS => drop(self.anchors.insert(value, message.fds)),
+            channel::DISMISS => self.remove_at_end.clear(),
             channel::GUARD => self.sockets.extend(message.fds.pop().map(|fd| (value, fd))),
             channel::RELEASE => {
                 for &record in message.payload.as_chunks().0 {

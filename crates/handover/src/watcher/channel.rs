@@ -32,6 +32,8 @@ pub(super) const GUARD: u64 = 5;
 pub(super) const RELEASE: u64 = 6;
 /// Answers `RELEASE` with its serial number.
 pub(super) const RELEASED: u64 = 7;
+/// The program lives on without a watcher, so its file must stay.
+pub(super) const DISMISS: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

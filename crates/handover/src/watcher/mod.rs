@@ -104,6 +104,12 @@ impl Watcher {
         }
     }
 
+    /// Ends the watcher of a program that lives on. It leaves [`Command::remove_at_end`] alone.
+    pub fn dismiss(self) {
+        // A watcher that is gone removes nothing either.
+        let _ = self.tell(Header { kind: channel::DISMISS, value: 0 }, &[]);
+    }
+
     /// The watcher's process id.
     pub fn pid(&self) -> Pid {
         self.pid

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_device::{Delivery, FlowKey};
 use shunt_ring::{Ip, UDP_HEADER_LEN};
 use shunt_stats::Reason;
 
@@ -60,7 +60,7 @@ impl Stack {
         unfiltered: bool,
     ) -> Result<bool, Reason> {
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
-        let urgency = socket.candidacy.urgency(Protocol::Udp);
+        let urgency = socket.candidacy.urgency();
         let takes_all = unfiltered && !socket.multicast.filters_sources;
         let mut interfaces = socket.multicast.interfaces(key.local.0);
         interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));

@@ -85,7 +85,7 @@ impl Stack {
         } else if socket.may_have_unseen_waiter() {
             return Err(Reason::UnseenWaiter);
         }
-        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency(Protocol::Udp));
+        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency());
         let datagram = socket.datagram().ok_or(Reason::Closing)?;
         let options = datagram.options;
         let local = SocketAddr::new(destination, options.local.port());

@@ -21,7 +21,6 @@ mod steering;
 use std::os::fd::BorrowedFd;
 
 use rustix::event::epoll;
-use shunt_device::Protocol;
 use shunt_stats::Reason;
 
 use self::destinations::Destinations;
@@ -94,7 +93,7 @@ impl Stack {
 
     pub(crate) fn adopt_datagram(&mut self, id: SocketId) -> Result<(), Reason> {
         let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
-        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency(Protocol::Udp));
+        let (fd, urgency) = (socket.fd(), socket.candidacy.urgency());
         let options = Options::read(socket)?;
         if urgency == Urgency::Now {
             for link in self.host.usable_links()? {

@@ -29,7 +29,7 @@ impl Stack {
             return Err(Reason::Rule);
         }
         let (sending, urgency) =
-            (Sending::read(socket, to, key.overrides)?, socket.candidacy.urgency(Protocol::Udp));
+            (Sending::read(socket, to, key.overrides)?, socket.candidacy.urgency());
         let bound =
             Some(options.local.ip()).filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
         let query = RouteQuery {

@@ -57,7 +57,7 @@ impl Stack {
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
         socket.remote = Some(crate::address::peer_of(socket.fd()).ok_or(Reason::NotConnected)?);
         let (fd, query) = (socket.fd(), socket.route_query().ok_or(Reason::NotConnected)?);
-        let (origin, urgency) = (socket.origin, socket.candidacy.urgency(Protocol::Tcp));
+        let (origin, urgency) = (socket.origin, socket.candidacy.urgency());
         let resolved = self.resolve(&query, urgency);
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.candidacy.routed = resolved.is_ok();
         let handover = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.handover;
@@ -104,7 +104,7 @@ impl Stack {
                 self.start_engine(id, hop, &facts, (&snapshot, now), stream, upkeep, watcher)
             }
             Err(reason) => {
-                self.host.release(stream);
+                self.host.release(&[stream]);
                 Err(reason)
             }
         }
@@ -265,7 +265,7 @@ impl Stack {
             handover.reset(fd, &stream);
             reason = Reason::HandBackFailed;
         }
-        self.host.release(stream);
+        self.agenda.add_returned(stream);
         Some(reason)
     }
 
