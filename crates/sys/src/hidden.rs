@@ -4,8 +4,9 @@
 //! slot in it, not a number, so the descriptor can move when the program claims that number.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -15,11 +16,14 @@ const SLOT_COUNT: usize = 8192;
 /// Hidden descriptors start just below this. Higher ones would grow the kernel's table, which is
 /// all that keeps a careless `select(getdtablesize(), ..)` inside its `fd_set`.
 const CEILING: u64 = libc::FD_SETSIZE as u64;
-/// Marks a slot whose descriptor a C library knows by number, so that it cannot move.
-const PINNED: i32 = 1 << 30;
+/// Marks a slot whose home is being changed.
+const BUSY: i32 = 1 << 30;
 
 /// Each slot holds its descriptor plus one, or 0 when free.
 static SLOTS: [AtomicI32; SLOT_COUNT] = [const { AtomicI32::new(0) }; SLOT_COUNT];
+/// For each slot, where a C library keeps the descriptor's number, or null.
+static HOMES: [AtomicPtr<RawFd>; SLOT_COUNT] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; SLOT_COUNT];
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// No hidden descriptor has ever lain outside these bounds, which settles most look-ups at once.
 static LOWEST: AtomicI32 = AtomicI32::new(i32::MAX);
@@ -40,7 +44,7 @@ impl HiddenFd {
     /// A hidden copy of `fd`.
     pub fn duplicate(fd: impl AsFd) -> Result<Self> {
         let high = duplicate_high(fd.as_fd())?;
-        let slot = claim_slot(high.0, 0)?;
+        let slot = &SLOTS[claim_slot(high.0)?];
         std::mem::forget(high);
         Ok(Self { slot })
     }
@@ -97,14 +101,30 @@ impl Drop for Transient {
     }
 }
 
-/// Hides a descriptor that a C library owns, where it is. Call [`unprotect`] before it closes.
-pub fn protect(fd: RawFd) -> Result<()> {
-    claim_slot(fd, PINNED).map(drop)
+/// Moves a descriptor that a C library owns out of the program's way. The library keeps its number
+/// at `home`, which is rewritten now and at each later move.
+///
+/// # Safety
+/// `home` holds the only record of an open descriptor, and stays valid until [`unprotect`].
+pub unsafe fn protect(home: NonNull<RawFd>) -> Result<()> {
+    // SAFETY: this function's contract.
+    let high = duplicate_high(raw::program_fd(unsafe { home.read() }))?;
+    let index = claim_slot(high.0)?;
+    // SAFETY: as above. The library now has the copy, so the original is ours to close.
+    drop(Transient(unsafe { home.replace(high.0) }));
+    HOMES[index].store(home.as_ptr(), Release);
+    std::mem::forget(high);
+    Ok(())
 }
 
-/// Undoes [`protect`].
-pub fn unprotect(fd: RawFd) {
-    if let Some(slot) = slot_of(fd) {
+/// Undoes [`protect`], before the library closes the descriptor.
+pub fn unprotect(home: NonNull<RawFd>) {
+    let mut slots = used().iter().zip(&HOMES);
+    if let Some((slot, known)) = slots.find(|(_, known)| known.load(Acquire) == home.as_ptr()) {
+        while slot.fetch_or(BUSY, AcqRel) & BUSY != 0 {
+            rustix::thread::sched_yield();
+        }
+        known.store(ptr::null_mut(), Relaxed);
         slot.store(0, Release);
     }
 }
@@ -112,7 +132,7 @@ pub fn unprotect(fd: RawFd) {
 /// Whether `fd` is one of Shunt's.
 #[inline]
 pub fn contains(fd: RawFd) -> bool {
-    fd >= LOWEST.load(Relaxed) && fd <= HIGHEST.load(Relaxed) && slot_of(fd).is_some()
+    fd >= LOWEST.load(Relaxed) && fd <= HIGHEST.load(Relaxed) && index_of(fd).is_some()
 }
 
 /// The numbers of all hidden descriptors, ascending.
@@ -126,15 +146,16 @@ pub fn numbers() -> Vec<RawFd> {
 /// Frees the number `fd` for the program by moving the hidden descriptor that has it.
 ///
 /// The old copy stays open, so a call in progress on it finishes; the program's `dup2` replaces it.
-/// A protected descriptor cannot move, and gives `EBUSY`.
 pub fn vacate(fd: RawFd) -> Result<()> {
-    let Some(slot) = slot_of(fd) else { return Ok(()) };
-    if slot.load(Acquire) & PINNED != 0 {
-        return Err(Errno::BUSY);
-    }
+    let Some(index) = index_of(fd) else { return Ok(()) };
     let moved = duplicate_high(raw::program_fd(fd))?;
     widen_bounds(moved.0);
-    if slot.compare_exchange(fd + 1, moved.0 + 1, AcqRel, Acquire).is_ok() {
+    if SLOTS[index].compare_exchange(fd + 1, (moved.0 + 1) | BUSY, AcqRel, Acquire).is_ok() {
+        if let Some(home) = NonNull::new(HOMES[index].load(Acquire)) {
+            // SAFETY: a home is valid until `unprotect`, which waits while the slot is busy.
+            unsafe { home.write(moved.0) };
+        }
+        SLOTS[index].store(moved.0 + 1, Release);
         std::mem::forget(moved);
     }
     Ok(())
@@ -145,7 +166,8 @@ pub fn vacate(fd: RawFd) -> Result<()> {
 /// # Safety
 /// No [`HiddenFd`] that exists now is used or dropped afterwards.
 pub unsafe fn close_all() {
-    for slot in used() {
+    for (slot, home) in used().iter().zip(&HOMES) {
+        home.store(ptr::null_mut(), Relaxed);
         match number(slot.swap(0, AcqRel)) {
             -1 => {}
             fd => drop(Transient(fd)),
@@ -155,15 +177,15 @@ pub unsafe fn close_all() {
 
 #[inline]
 fn number(slot_value: i32) -> RawFd {
-    (slot_value & !PINNED) - 1
+    (slot_value & !BUSY) - 1
 }
 
 fn used() -> &'static [AtomicI32] {
     &SLOTS[..SLOTS_USED.load(Acquire)]
 }
 
-fn slot_of(fd: RawFd) -> Option<&'static AtomicI32> {
-    used().iter().find(|slot| fd >= 0 && number(slot.load(Acquire)) == fd)
+fn index_of(fd: RawFd) -> Option<usize> {
+    used().iter().position(|slot| fd >= 0 && number(slot.load(Acquire)) == fd)
 }
 
 fn widen_bounds(fd: RawFd) {
@@ -171,13 +193,12 @@ fn widen_bounds(fd: RawFd) {
     HIGHEST.fetch_max(fd, Relaxed);
 }
 
-fn claim_slot(fd: RawFd, flags: i32) -> Result<&'static AtomicI32> {
+fn claim_slot(fd: RawFd) -> Result<usize> {
     widen_bounds(fd);
-    let claim =
-        |slot: &AtomicI32| slot.compare_exchange(0, (fd + 1) | flags, AcqRel, Relaxed).is_ok();
+    let claim = |slot: &AtomicI32| slot.compare_exchange(0, fd + 1, AcqRel, Relaxed).is_ok();
     let index = SLOTS.iter().position(claim).ok_or(Errno::MFILE)?;
     SLOTS_USED.fetch_max(index + 1, AcqRel);
-    Ok(&SLOTS[index])
+    Ok(index)
 }
 
 /// Copies `fd` to a number near the ceiling, reaching lower only when nothing above is free.
@@ -215,11 +236,23 @@ mod tests {
     }
 
     #[test]
-    fn a_protected_descriptor_refuses_to_move() {
-        let owned = eventfd(0, EventfdFlags::empty()).unwrap();
-        protect(owned.as_raw_fd()).unwrap();
-        assert_eq!(vacate(owned.as_raw_fd()), Err(Errno::BUSY));
-        unprotect(owned.as_raw_fd());
-        assert!(!contains(owned.as_raw_fd()));
+    fn a_librarys_record_of_a_protected_descriptor_follows_each_move() {
+        let mut record = eventfd(7, EventfdFlags::empty()).unwrap().into_raw_fd();
+        let home = NonNull::from(&mut record);
+        // SAFETY: `record` outlives its protection, and is reached only through `home`.
+        let [first, second] = unsafe {
+            protect(home).unwrap();
+            let first = home.read();
+            vacate(first).unwrap();
+            [first, home.read()]
+        };
+        assert!(first > 200 && !contains(first) && contains(second));
+
+        unprotect(home);
+
+        assert!(!contains(second));
+        let mut count = [0; 8];
+        rustix::io::read(Transient(second), &mut count).unwrap();
+        assert_eq!(u64::from_ne_bytes(count), 7);
     }
 }

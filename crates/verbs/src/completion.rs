@@ -1,7 +1,8 @@
 //! Completion queues, and the channel that carries their events.
 
 use std::ffi::{CStr, c_int};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -43,8 +44,14 @@ impl CompletionChannel {
         let raw = unsafe { (context.verbs.ibv_create_comp_channel)(context.raw.as_ptr()) };
         let raw = created("create a completion channel", raw)?;
         let channel = Self { raw, context: Arc::clone(context) };
-        adopt_event_descriptor(channel.as_fd().as_raw_fd())?;
+        // SAFETY: libibverbs reads the field at each use, and the channel's drop unprotects it.
+        unsafe { adopt_event_descriptor(channel.descriptor()) }?;
         Ok(Arc::new(channel))
+    }
+
+    fn descriptor(&self) -> NonNull<RawFd> {
+        // SAFETY: the channel is live, and this is its field.
+        unsafe { self.raw.byte_add(offset_of!(ibv_comp_channel, fd)).cast() }
     }
 
     /// Consumes the events that have come, and returns their number. Never blocks.
@@ -71,7 +78,7 @@ impl AsFd for CompletionChannel {
 
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        hidden::unprotect(self.as_fd().as_raw_fd());
+        hidden::unprotect(self.descriptor());
         // SAFETY: every queue on the channel held it alive, so none is left.
         let outcome = unsafe { (self.context.verbs.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
         destroyed("destroy a completion channel", outcome);

@@ -1,6 +1,7 @@
 //! An open device: its limits, its ports, its events and its clock.
 
 use std::ffi::{CStr, c_int};
+use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -116,8 +117,11 @@ impl Context {
         };
         let context = Self { raw, verbs, mlx5 };
         let [commands, events] = context.descriptors();
-        hidden::protect(commands).map_err(descriptor_error)?;
-        adopt_event_descriptor(events)?;
+        // SAFETY: libibverbs reads these fields at each use, and the context's drop unprotects them.
+        unsafe {
+            hidden::protect(commands).map_err(descriptor_error)?;
+            adopt_event_descriptor(events)?;
+        }
         Ok(Arc::new(context))
     }
 
@@ -128,7 +132,8 @@ impl Context {
 
     /// The descriptor that the kernel ties all objects to. Rules last while any copy is open.
     pub fn command_fd(&self) -> BorrowedFd<'_> {
-        raw::program_fd(self.descriptors()[0])
+        // SAFETY: the context is open.
+        raw::program_fd(unsafe { self.descriptors()[0].read() })
     }
 
     /// What the device offers.
@@ -223,9 +228,10 @@ impl Context {
         }
     }
 
-    fn descriptors(&self) -> [RawFd; 2] {
-        // SAFETY: the context is open, and these fields do not change.
-        unsafe { [(*self.raw.as_ptr()).cmd_fd, (*self.raw.as_ptr()).async_fd] }
+    fn descriptors(&self) -> [NonNull<RawFd>; 2] {
+        // SAFETY: the context is open, and these are its fields.
+        [offset_of!(ibv_context, cmd_fd), offset_of!(ibv_context, async_fd)]
+            .map(|offset| unsafe { self.raw.byte_add(offset).cast() })
     }
 }
 
@@ -238,10 +244,16 @@ impl Drop for Context {
 }
 
 /// Hides one of rdma-core's event descriptors from the program, and makes it non-blocking.
-pub(crate) fn adopt_event_descriptor(fd: RawFd) -> Result<()> {
-    rustix::fs::fcntl_setfl(raw::program_fd(fd), OFlags::NONBLOCK)
-        .and_then(|()| hidden::protect(fd))
-        .map_err(descriptor_error)
+///
+/// # Safety
+/// As for [`hidden::protect`].
+pub(crate) unsafe fn adopt_event_descriptor(home: NonNull<RawFd>) -> Result<()> {
+    // SAFETY: this function's contract.
+    unsafe {
+        rustix::fs::fcntl_setfl(raw::program_fd(home.read()), OFlags::NONBLOCK)
+            .and_then(|()| hidden::protect(home))
+            .map_err(descriptor_error)
+    }
 }
 
 fn descriptor_error(errno: Errno) -> Error {
