@@ -78,7 +78,12 @@ impl Core {
             return true;
         }
         let tag = |qp: &Qp| destinations.iter().find(|to| qp.is_named_by(to)).map(|to| to.tag);
-        if arrival.can_wait && qps.iter().any(|qp| tag(qp).is_some() && qp.receives_posted() == 0) {
+        // A driver on another thread expects nothing more once it has removed a rule.
+        let outstayed = self.config.concurrent && destinations.iter().all(|to| to.retired);
+        if arrival.can_wait
+            && !outstayed
+            && qps.iter().any(|qp| tag(qp).is_some() && qp.receives_posted() == 0)
+        {
             return false;
         }
         let corrupt = std::mem::take(&mut self.faults.corrupt_received);

@@ -75,7 +75,7 @@ pub(crate) struct Destination {
     pub(crate) tag: u32,
     priority: u16,
     delivery: Delivery,
-    retired: bool,
+    pub(crate) retired: bool,
 }
 
 #[derive(Debug, Default)]

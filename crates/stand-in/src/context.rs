@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use shunt_device::Pacing;
-use shunt_model::{Card, Error, Event, Execution, Fault, InterfacePort, MemoryPort};
+use shunt_model::{Card, Error, Event, Execution, Fault, MemoryPort};
 use shunt_sys::{Clock, Errno, HiddenFd};
 
 use crate::Result;
@@ -261,8 +261,7 @@ fn make_card(identity: &Identity, settings: &Settings) -> Result<(Card, Option<S
     let port = if identity.is_infiniband() {
         Err(std::io::Error::other("the port is InfiniBand"))
     } else {
-        let link = identity.link().map_err(Into::into);
-        link.and_then(|link| InterfacePort::open(&link, settings.cable.as_deref()))
+        identity.open_port(settings.cable.as_deref())
     };
     Ok(match port {
         Ok(port) => (Card::new(settings.card, port)?, None),

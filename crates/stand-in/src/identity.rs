@@ -1,12 +1,12 @@
 //! Who a device is, read from the sysfs tree that `scripts/with-model` builds.
 
+use std::io;
 use std::net::Ipv6Addr;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use rustix::net::{AddressFamily, SocketType};
-use shunt_model::Address;
-use shunt_sys::{Errno, Result, Transient, file, raw};
+use shunt_model::{Address, InterfacePort};
+use shunt_netlink::{Link, LinkKind, Netlink};
+use shunt_sys::{Errno, Result, file};
 
 pub(crate) struct Identity {
     pub(crate) name: String,
@@ -42,18 +42,19 @@ impl Identity {
         self.address.lid != 0
     }
 
-    /// The interface as it is now, in the calling thread's namespace.
-    pub(crate) fn link(&self) -> Result<shunt_netdev::Config> {
-        let socket =
-            Transient::from(rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?);
-        let index = rustix::net::netdevice::name_to_index(&socket, &self.interface)?;
-        let mut request = [0_u8; size_of::<libc::ifreq>()];
-        request.iter_mut().zip(self.interface.bytes()).for_each(|(to, from)| *to = from);
-        let arguments =
-            [socket.as_raw_fd() as usize, libc::SIOCGIFMTU as usize, request.as_mut_ptr() as usize];
-        // SAFETY: the kernel writes within the request.
-        unsafe { raw::syscall(libc::SYS_ioctl, arguments) }?;
-        let mtu: u32 = crate::request::extend(&request[libc::IFNAMSIZ..]);
-        Ok(shunt_netdev::Config::new(index, mtu as usize))
+    /// A port on the interface and its VLANs as they are now, in the calling thread's namespace.
+    pub(crate) fn open_port(&self, cable: Option<&Path>) -> io::Result<InterfacePort> {
+        let config = |link: &Link| shunt_netdev::Config::new(link.index, link.mtu as usize);
+        let links = Netlink::open()?.links()?;
+        let own = links.iter().find(|link| link.name == self.interface).ok_or(Errno::NODEV)?;
+        let mut port = InterfacePort::open(&config(own), cable)?;
+        for link in &links {
+            if let LinkKind::Vlan { id, parent: Some(parent) } = link.kind
+                && [Some(own.index), own.master].contains(&Some(parent))
+            {
+                port.add_vlan(id, &config(link))?;
+            }
+        }
+        Ok(port)
     }
 }

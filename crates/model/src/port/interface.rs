@@ -49,6 +49,11 @@ impl InterfacePort {
         Ok(Self { link, cable, set_aside: VecDeque::new(), peeked: Source::Link })
     }
 
+    /// Names the kernel's interface for a VLAN, so that the VLAN's rules keep frames from the kernel.
+    pub fn add_vlan(&mut self, id: u16, config: &shunt_netdev::Config) -> io::Result<()> {
+        self.link.add_vlan(id, config)
+    }
+
     #[inline(always)]
     fn peek_wires(&mut self) -> Option<Arrival<'_>> {
         // The cable is looked at first: whatever was sent before its frame is then in the link.

@@ -33,10 +33,12 @@ struct Cutting {
 pub(super) struct Link {
     pub(super) mtu: usize,
     device: PacketDevice,
+    /// The kernel's VLAN interfaces above this one, where a tagged flow can be kept from it.
+    vlans: Vec<(u16, PacketDevice)>,
     socket: RawSocket,
-    /// How many matches need each flow that the device steers.
-    steered: FxHashMap<Flow, usize>,
-    /// Matches that the device cannot express. Their frames are copied, and the kernel keeps its own.
+    /// How many matches need each flow that a device steers, by VLAN.
+    steered: FxHashMap<(Option<u16>, Flow), usize>,
+    /// Matches that no device can express. Their frames are copied, and the kernel keeps its own.
     copied: Vec<Match>,
     listening: bool,
     /// The frame as the kernel gave it.
@@ -54,6 +56,7 @@ impl Link {
         Ok(Self {
             mtu: device.capabilities().mtu.min(LARGEST_MTU),
             device,
+            vlans: Vec::new(),
             socket: RawSocket::open(config.ifindex)?,
             steered: FxHashMap::default(),
             copied: Vec::new(),
@@ -66,6 +69,11 @@ impl Link {
         })
     }
 
+    pub(super) fn add_vlan(&mut self, id: u16, config: &shunt_netdev::Config) -> io::Result<()> {
+        self.vlans.push((id, PacketDevice::open(config)?));
+        Ok(())
+    }
+
     pub(super) fn transmit(&self, frame: &[u8]) -> bool {
         self.socket.send(frame)
     }
@@ -73,7 +81,8 @@ impl Link {
     /// Whether a frame is on offer.
     #[inline]
     pub(super) fn ready(&mut self) -> bool {
-        let idle = self.frame.is_empty() && self.cutting.is_none() && !self.listening;
+        let one_source = !self.listening && self.vlans.is_empty();
+        let idle = self.frame.is_empty() && self.cutting.is_none() && one_source;
         (!idle || self.fetch()) && self.prepare()
     }
 
@@ -89,11 +98,14 @@ impl Link {
     }
 
     pub(super) fn steer(&mut self, matches: &Match, delivery: Delivery) -> io::Result<()> {
-        if let Some(flow) = untagged_flow(matches) {
-            if !self.steered.contains_key(&flow.into()) {
-                self.device.steer(&flow, delivery, ANY_TAG)?;
+        if let Some((flow, device)) =
+            matches.flow.zip(device_of(&mut self.device, &mut self.vlans, matches))
+        {
+            let key = (matches.vlan, flow.into());
+            if !self.steered.contains_key(&key) {
+                device.steer(&flow, delivery, ANY_TAG)?;
             }
-            *self.steered.entry(flow.into()).or_default() += 1;
+            *self.steered.entry(key).or_default() += 1;
         } else {
             self.socket.listen()?;
             self.listening = true;
@@ -104,25 +116,30 @@ impl Link {
 
     pub(super) fn unsteer(&mut self, matches: &Match) -> io::Result<()> {
         self.copied.retain(|copied| copied != matches);
-        let Some(flow) = untagged_flow(matches) else { return Ok(()) };
-        match self.steered.remove(&flow.into()) {
+        let device = device_of(&mut self.device, &mut self.vlans, matches);
+        let Some((flow, device)) = matches.flow.zip(device) else { return Ok(()) };
+        let key = (matches.vlan, flow.into());
+        match self.steered.remove(&key) {
             None => {}
-            Some(1) => self.device.unsteer(&flow)?,
-            Some(count) => drop(self.steered.insert(flow.into(), count - 1)),
+            Some(1) => device.unsteer(&flow)?,
+            Some(count) => drop(self.steered.insert(key, count - 1)),
         }
         Ok(())
     }
 
     pub(super) fn arm(&mut self) -> bool {
-        self.frame.is_empty() && self.cutting.is_none() && self.device.arm()
+        self.frame.is_empty()
+            && self.cutting.is_none()
+            && self.device.arm()
+            && self.vlans.iter_mut().all(|(_, device)| device.arm())
     }
 
     pub(super) fn wake_fds(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.device.wake_fd(), self.socket.as_fd()]
+        self.devices().map(Device::wake_fd).chain([self.socket.as_fd()]).collect()
     }
 
     pub(super) fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.device.anchors()
+        self.devices().flat_map(Device::anchors).collect()
     }
 
     pub(super) fn maintain(&mut self, thorough: bool) -> Health {
@@ -130,7 +147,12 @@ impl Link {
             // A link going down leaves an error on the socket, which would keep waking sleepers.
             let _ = rustix::net::sockopt::socket_error(&self.socket);
         }
+        self.vlans.iter_mut().for_each(|(_, device)| _ = device.maintain(thorough));
         self.device.maintain(thorough)
+    }
+
+    fn devices(&self) -> impl Iterator<Item = &PacketDevice> {
+        std::iter::once(&self.device).chain(self.vlans.iter().map(|(_, device)| device))
     }
 
     /// Takes one frame from the device, if there is one.
@@ -146,6 +168,23 @@ impl Link {
         true
     }
 
+    /// Takes one frame from a VLAN's device, if there is one, and gives it back its tag.
+    #[inline(never)]
+    fn fetch_tagged(&mut self) -> bool {
+        let next = self.vlans.iter_mut().find_map(|(id, device)| Some((*id, device.receive()?)));
+        let Some((id, received)) = next else { return false };
+        let (addresses, rest) = received.bytes.split_at(received.bytes.len().min(12));
+        self.whole.clear();
+        for part in [addresses, &packet::VLAN_TYPE.to_be_bytes(), &id.to_be_bytes(), rest] {
+            self.whole.extend_from_slice(part);
+        }
+        self.trusted = received.checksum == Checksum::Trusted;
+        self.system_time = received.system_time;
+        let segment_size = received.segment_size.into();
+        self.take_whole(segment_size);
+        true
+    }
+
     #[inline(never)]
     fn prepare(&mut self) -> bool {
         for _ in 0..MOST_SKIPPED {
@@ -153,7 +192,7 @@ impl Link {
                 break;
             } else if self.cutting.is_some() {
                 self.cut();
-            } else if !(self.fetch() || self.listening && self.copy()) {
+            } else if !(self.fetch() || self.fetch_tagged() || self.listening && self.copy()) {
                 break;
             }
         }
@@ -171,8 +210,9 @@ impl Link {
             matches.fits_link(frame)
                 && (matches.flow.is_none() || keys.contains(&matches.flow.map(Flow::from)))
         };
-        let device_has_it = packet::vlan(frame).is_none()
-            && keys.iter().flatten().any(|key| self.steered.contains_key(key));
+        let vlan = packet::vlan(frame);
+        let device_has_it =
+            keys.iter().flatten().any(|&key| self.steered.contains_key(&(vlan, key)));
         if self.copied.iter().any(wanted) && !device_has_it {
             (self.trusted, self.system_time) = (unfinished, 0);
             self.take_whole(0);
@@ -215,7 +255,17 @@ impl Link {
     }
 }
 
-/// The match's flow, if the device and the cable can steer by it.
+/// The device that sees the frames of the match's VLAN, or of none.
+fn device_of<'a>(
+    untagged: &'a mut PacketDevice,
+    vlans: &'a mut [(u16, PacketDevice)],
+    matches: &Match,
+) -> Option<&'a mut PacketDevice> {
+    let Some(wanted) = matches.vlan else { return Some(untagged) };
+    vlans.iter_mut().find(|(id, _)| *id == wanted).map(|(_, device)| device)
+}
+
+/// The match's flow, if the cable can steer by it.
 pub(super) fn untagged_flow(matches: &Match) -> Option<FlowKey> {
     matches.flow.filter(|_| matches.vlan.is_none())
 }

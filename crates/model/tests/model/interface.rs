@@ -9,8 +9,8 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::{CpuSet, LinkNameSpaceType, move_into_link_name_space};
-use shunt_device::{FlowKey, Protocol};
-use shunt_model::{Config, Event, InterfacePort};
+use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_model::{Config, Event, InterfacePort, Match, Port};
 
 use crate::driver::{Driver, PATIENCE, eventually};
 use crate::frames::{address, has_right_checksums, udp_to, unfinished};
@@ -149,6 +149,29 @@ fn merged_frames_arrive_as_a_wire_would_have_carried_them() {
         driver.card.destroy_rule(rule).unwrap();
         while driver.next_frame().is_some() {}
     }
+}
+
+/// Not every kernel has VLANs, so here the veth plays a VLAN's interface above an idle one.
+#[test]
+fn a_vlans_flow_gets_its_tag_back_and_bypasses_the_kernel() {
+    let hosts = Hosts::new();
+    let (peer, own) = (hosts.socket(false, 2, 9), hosts.socket(false, 1, 7));
+    ip("link add trunk index 20 up type veth peer name idle");
+    ip("link set idle up");
+    eventually(|| ip("link show trunk").contains("state UP").then_some(()));
+    let mut port = InterfacePort::open(&shunt_netdev::Config::new(20, 1500), None).unwrap();
+    port.add_vlan(42, &shunt_netdev::Config::new(11, 1500)).unwrap();
+    let matches = Match { flow: Some(udp_to(1, 7)), vlan: Some(42), mac: None };
+
+    port.steer(&matches, Delivery::Exclusive).unwrap();
+    peer.send_to(b"card", address(false, 1, 7)).unwrap();
+    let frame = eventually(|| port.peek().map(|arrival| arrival.bytes.to_vec()));
+    port.unsteer(&matches).unwrap();
+    peer.send_to(b"kernel", address(false, 1, 7)).unwrap();
+
+    assert_eq!(frame[12..18], [0x81, 0, 0, 42, 8, 0]);
+    assert!(frame.ends_with(b"card"));
+    assert_eq!(own.recv(&mut [0; 9]).unwrap(), 6);
 }
 
 #[test]
