@@ -26,6 +26,12 @@ pub trait Device {
     /// Rings the doorbell for everything queued. Cheap when nothing is.
     fn flush(&mut self);
 
+    /// Flushes, and waits until the frames have left: the kernel's next one cannot overtake them,
+    /// and closing the device loses none. It gives up on a queue that takes half a second.
+    fn finish_sends(&mut self) {
+        self.flush();
+    }
+
     /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
     fn receive(&mut self) -> Option<Received<'_>>;
 

@@ -95,6 +95,32 @@ impl EthernetSegment {
     }
 }
 
+/// Says where an unreliable datagram goes (`mlx5_wqe_av`).
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AddressVector {
+    queue_key: U32,
+    reserved: U32,
+    queue_pair: U32,
+    path: [u8; 36],
+}
+
+impl AddressVector {
+    /// Marks the vector as the long form, which is the only one that cards take.
+    const EXTENDED: u32 = 1 << 31;
+
+    /// To a queue pair at the end of the path that an address handle's `vector` describes.
+    pub fn new(vector: [u8; 48], queue_pair: u32, queue_key: u32) -> Self {
+        let [_, _, _, _, _, _, _, _, _, _, _, _, path @ ..] = vector;
+        Self {
+            queue_key: U32::new(queue_key),
+            reserved: U32::ZERO,
+            queue_pair: U32::new(Self::EXTENDED | queue_pair),
+            path,
+        }
+    }
+}
+
 /// Names the peer's memory in an RDMA WRITE or READ (`mlx5_wqe_raddr_seg`).
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
@@ -155,6 +181,8 @@ const _: () = {
     assert!(size_of::<ControlSegment>() == SEGMENT);
     assert!(offset_of!(ControlSegment, flags) == 8);
     assert!(ControlSegment::IMMEDIATE == 12);
+    assert!(size_of::<AddressVector>() == 3 * SEGMENT);
+    assert!(offset_of!(AddressVector, queue_pair) == 8);
     assert!(size_of::<RemoteSegment>() == SEGMENT);
     assert!(offset_of!(RemoteSegment, memory_key) == 8);
     assert!(size_of::<EthernetSegment>() == 14);

@@ -4,11 +4,13 @@
 //! reads completions; its user passes on what `shunt-cq-mgr` finds. [`SendQueue::post`] serves any
 //! transport, and the WQEs of raw packets and reliable connections are built on it.
 
+mod ipoib;
 mod packet;
 mod receive;
 mod reliable;
 mod send;
 
+pub use ipoib::IpoibPayload;
 pub use packet::PacketOptions;
 pub use receive::{ReceiveMemory, ReceiveQueue};
 pub use reliable::{Payload, Reliable};

@@ -25,7 +25,7 @@ pub struct PacketOptions {
 
 impl PacketOptions {
     #[inline(always)]
-    fn opcode(self, unless_dummy: Opcode) -> Opcode {
+    pub(crate) fn opcode(self, unless_dummy: Opcode) -> Opcode {
         if self.dummy { Opcode::Nop } else { unless_dummy }
     }
 }

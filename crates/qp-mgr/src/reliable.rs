@@ -51,13 +51,7 @@ impl SendQueue {
             Payload::Pointer(piece) if !piece.is_empty() => [remote, piece.as_bytes(), &[]],
             _ => [remote, &[], &[]],
         };
-        self.post(opcode, parts.iter().map(|part| part.len()).sum(), tracking, |mut body| {
-            for part in parts {
-                if let Some(place) = body.split_off_mut(..part.len()) {
-                    place.copy_from_slice(part);
-                }
-            }
-        })?;
+        self.post_parts(opcode, &parts, tracking)?;
         if let Some(immediate) = immediate {
             self.set_immediate(immediate);
         }

@@ -182,6 +182,23 @@ impl SendQueue {
         Ok(())
     }
 
+    /// As [`post`](Self::post), for a body that is these parts end to end.
+    #[inline(always)]
+    pub(crate) fn post_parts(
+        &mut self,
+        opcode: Opcode,
+        parts: &[&[u8]],
+        tracking: Tracking,
+    ) -> Result<(), PostError> {
+        self.post(opcode, parts.iter().map(|part| part.len()).sum(), tracking, |mut body| {
+            for part in parts {
+                if let Some(place) = body.split_off_mut(..part.len()) {
+                    place.copy_from_slice(part);
+                }
+            }
+        })
+    }
+
     /// As [`post`](Self::post) in the usual case: unsignalled, in one piece, and with room known to
     /// be free. In any other it does nothing and returns false. It makes no call.
     #[inline(always)]

@@ -159,16 +159,25 @@ impl AddressHandle {
     /// The MAC address that an mlx5 RoCE port sends to along `path`: the peer's, or a router's.
     /// The kernel looks it up, and may wait for an answer from the network.
     pub fn next_hop(domain: &Arc<ProtectionDomain>, path: &Path) -> Result<[u8; 6]> {
-        const ACTION: &str = "find the peer's MAC address";
-        let mlx5 = provided(ACTION, domain.context.mlx5.as_ref())?;
-        let handle = Self::create(domain, path.attributes())?;
+        Ok(Self::create(domain, path.attributes())?.expose()?.rmac)
+    }
+
+    /// The path as an mlx5 card's WQEs carry it.
+    pub fn vector(&self) -> Result<[u8; 48]> {
+        // SAFETY: the structure is nothing but bytes.
+        self.expose().map(|vector| unsafe { std::mem::transmute(vector) })
+    }
+
+    fn expose(&self) -> Result<mlx5_wqe_av> {
+        const ACTION: &str = "read an address handle";
+        let mlx5 = provided(ACTION, self.domain.context.mlx5.as_ref())?;
         let mut layout = mlx5dv_ah::default();
         let mut request =
-            mlx5dv_obj { ah_in: handle.as_ptr(), ah_out: &mut layout, ..Default::default() };
+            mlx5dv_obj { ah_in: self.as_ptr(), ah_out: &mut layout, ..Default::default() };
         // SAFETY: the handle is live, and libmlx5 points `av` into it.
         unsafe {
             status(ACTION, (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_AH))?;
-            Ok((*layout.av).rmac)
+            Ok(layout.av.read())
         }
     }
 

@@ -24,7 +24,7 @@ pub(super) enum Cause {
          SHUNT_INTERFACES (--interface) with SHUNT_DEVICE=auto"
     )]
     NoCard,
-    #[error("the mlx5 device needs a ConnectX-4 or later on Ethernet; use SHUNT_DEVICE=auto")]
+    #[error("the mlx5 device needs a ConnectX-4 or later; use SHUNT_DEVICE=auto")]
     NotMlx5,
     #[error(
         "this bond spreads traffic over ports that the card does not bond itself; use \

@@ -17,10 +17,10 @@ use shunt_device::{
 use shunt_netdev::{PacketDevice, XdpDevice};
 use shunt_netlink::Mac;
 
+pub use self::card::ipoib::IpoibPeer;
 use self::card::{CardDevice, DirectQueues};
 pub use self::error::OpenError;
 use self::model::ModelControl;
-pub use self::rdma::IpoibPeer;
 use self::rdma::{RdmaControl, VerbsQueues};
 
 /// The device behind a ring.
@@ -116,10 +116,12 @@ impl Backend {
 
     /// Makes an IPoIB neighbour reachable. Frames to it carry the returned destination address.
     pub fn add_ipoib_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
-        match &mut self.0 {
-            AnyDevice::Verbs(device) => device.queues.add_peer(peer),
-            _ => Err(io::ErrorKind::Unsupported.into()),
-        }
+        let peers = match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.queues.peers.as_mut(),
+            AnyDevice::Verbs(device) => device.queues.peers.as_mut(),
+            _ => None,
+        };
+        peers.ok_or(io::ErrorKind::Unsupported)?.add(peer)
     }
 }
 
@@ -151,6 +153,10 @@ impl Device for Backend {
             AnyDevice::Mlx5(device) => device.receive(),
             other => other.receive(),
         }
+    }
+
+    fn finish_sends(&mut self) {
+        dispatch!(&mut self.0, device => device.finish_sends())
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {

@@ -73,7 +73,7 @@ pub(super) fn open(
         received: completion_memory(received),
     };
     // SAFETY: the card owns the queues' memory, and the device keeps the two together.
-    let direct = unsafe { DirectQueues::new(memory, buffers, &plan) }?;
+    let direct = unsafe { DirectQueues::new(memory, buffers, &plan, None) }?;
     let link_up = card.link_up();
     let control = ModelControl { card, queue_pair: queues.number };
     Ok(CardDevice::start(control, direct, plan.capabilities(), link_up)?)

@@ -56,11 +56,7 @@ fn wire_after_random_sends(host: &Host, device: DeviceChoice, name: &str) -> Vec
     let memory = pattern(0, 12_000);
     // SAFETY: `memory` outlives its registration.
     let key = unsafe { device.register(NonNull::from(&memory[..])) };
-    let mut seed = 0x5eed_u64;
-    let mut random = |below: usize| {
-        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (seed >> 33) as usize % below
-    };
+    let mut random = seeded_random();
     let mut frames = 0;
     for _ in 0..400 {
         let talk = TALKS[random(4)];

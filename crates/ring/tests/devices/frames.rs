@@ -113,3 +113,12 @@ pub(crate) fn padded(mut frame: Vec<u8>) -> Vec<u8> {
 pub(crate) fn tagged(frame: &[u8], tag: u16) -> Vec<u8> {
     [&frame[..12], &[0x81, 0], &tag.to_be_bytes(), &frame[12..]].concat()
 }
+
+/// Gives numbers below its argument, the same ones in every run.
+pub(crate) fn seeded_random() -> impl FnMut(usize) -> usize {
+    let mut seed = 0x5eed_u64;
+    move |below: usize| {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (seed >> 33) as usize % below
+    }
+}

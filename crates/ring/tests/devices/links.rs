@@ -1,6 +1,7 @@
 //! VLANs, bonds and IPoIB. The kernel need not have them: the tests describe the interfaces.
 
 use std::fs;
+use std::ptr::NonNull;
 
 use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Health, SendError};
 use shunt_netlink::{BondMode, Link, LinkKind};
@@ -125,35 +126,97 @@ fn ipoib_link(on: &Host, name: &str, host: u8, mode: &str) -> Link {
 }
 
 #[test]
+fn shunts_datagram_wqes_put_the_same_frames_on_the_wire_as_libmlx5s() {
+    Host::run(&["--infiniband", "17"], |host| {
+        for min_inline in [0, 18] {
+            host.control(&format!("min_inline={min_inline}"));
+            let [ours, theirs] = BOTH.map(|device| {
+                wire_after_random_datagrams(host, device, &format!("{device:?}{min_inline}"))
+            });
+            assert_eq!(ours.len(), theirs.len());
+            ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+        }
+    });
+}
+
+/// Sends the same seeded mix to three peers, many times round the queue.
+fn wire_after_random_datagrams(host: &Host, device: DeviceChoice, name: &str) -> Vec<Vec<u8>> {
+    let capture = host.share_file("capture", name);
+    let link = ipoib_link(host, "near", NEAR, "datagram");
+    let mut device = Backend::open(&link, &settings(device)).unwrap();
+    let addresses = [1, 2, 3].map(|number: u8| {
+        let (queue_pair, queue_key) = (0x1_0000 * u32::from(number) + 9, 0xb00 + u32::from(number));
+        let peer = IpoibPeer {
+            queue_pair,
+            queue_key,
+            lid: 300 * u16::from(number),
+            service_level: number,
+        };
+        device.add_ipoib_peer(&peer).unwrap()
+    });
+    let memory = pattern(0, 6000);
+    // SAFETY: `memory` outlives its registration.
+    let key = unsafe { device.register(NonNull::from(&memory[..])) };
+    let (mut random, mut frames) = (seeded_random(), 0);
+    for _ in 0..400 {
+        let (talk, len) = (TALKS[random(4)], [0, random(200), random(1900)][random(3)]);
+        let mut headers = talk.headers(NEAR, len, 0);
+        headers[..6].copy_from_slice(&addresses[random(3)]);
+        let frame = Frame {
+            key: [key, None][random(2)],
+            dummy: random(20) == 0,
+            ..talk.frame(&headers, &memory[random(4000)..][..len])
+        };
+        queue(&mut device, &frame);
+        frames += usize::from(!frame.dummy);
+        if random(3) == 0 {
+            device.flush();
+        }
+    }
+    device.flush();
+    eventually(|| (captured(&capture).len() >= frames).then_some(()));
+    key.into_iter().for_each(|key| device.deregister(key));
+    drop(device);
+    assert_eq!(host.status("frames_sent"), frames as u64);
+    captured(&capture)
+}
+
+#[test]
 fn ipoib_datagrams_pass_between_two_ports_as_ethernet_frames() {
     Host::run(&["--infiniband", "17"], |host| {
-        let settings = settings(DeviceChoice::Auto);
-        let capture = host.share_file("mlx5_0:capture", "sent");
-        let [mut near, mut far] = [("near", NEAR), ("far", FAR)].map(|(name, number)| {
-            Backend::open(&ipoib_link(host, name, number, "datagram"), &settings).unwrap()
-        });
-        let peer = IpoibPeer { queue_pair: 0x48 + 2, queue_key: 0xb1b, lid: 18, service_level: 3 };
-        let address = near.add_ipoib_peer(&peer).unwrap();
-        assert_eq!(near.add_ipoib_peer(&peer).unwrap(), address);
-        for (talk, len) in TALKS.into_iter().zip([20, 2004, 1000, 64]) {
-            let flow = FlowKey::new(talk.protocol, talk.address(FAR), None);
-            far.steer(&flow, Delivery::Exclusive, 1).unwrap();
-            let (payload, mut headers) = (pattern(len, len), talk.headers(NEAR, len, 0));
-            assert_eq!(near.send(&talk.frame(&headers, &payload)), Err(SendError::Down));
-            headers[..6].copy_from_slice(&address);
-            queue(&mut near, &talk.frame(&headers, &payload));
-            near.flush();
+        BOTH.into_iter().for_each(|device| {
+            let settings = settings(device);
+            let capture = host.share_file("mlx5_0:capture", &format!("{device:?}"));
+            let [mut near, mut far] = [("near", NEAR), ("far", FAR)].map(|(name, number)| {
+                Backend::open(&ipoib_link(host, name, number, "datagram"), &settings).unwrap()
+            });
+            let peer =
+                IpoibPeer { queue_pair: 0x48 + 2, queue_key: 0xb1b, lid: 18, service_level: 3 };
+            let address = near.add_ipoib_peer(&peer).unwrap();
+            assert_eq!(near.add_ipoib_peer(&peer).unwrap(), address);
+            for (talk, len) in TALKS.into_iter().zip([20, 2004, 1000, 64]) {
+                let flow = FlowKey::new(talk.protocol, talk.address(FAR), None);
+                far.steer(&flow, Delivery::Exclusive, 1).unwrap();
+                let (payload, mut headers) = (pattern(len, len), talk.headers(NEAR, len, 0));
+                assert_eq!(near.send(&talk.frame(&headers, &payload)), Err(SendError::Down));
+                headers[..6].copy_from_slice(&address);
+                queue(&mut near, &talk.frame(&headers, &payload));
+                near.flush();
 
-            let (frame, checksum) = receive(&mut far);
-            assert_eq!(frame, [&[0; 12], &talk.on_wire(NEAR, &payload)[12..]].concat());
-            assert_eq!(checksum == Checksum::Trusted, !talk.ipv6);
-        }
-        synchronise(&mut near);
-        let queue_pair_key_lid_level_and_header =
-            [0, 0, 0, 0x4a, 0, 0, 0xb, 0x1b, 0, 18, 3, 0, 8, 0, 0, 0];
-        assert_eq!(captured(&capture)[0][14..30], queue_pair_key_lid_level_and_header);
+                let (frame, checksum) = receive(&mut far);
+                assert_eq!(frame, [&[0; 12], &talk.on_wire(NEAR, &payload)[12..]].concat());
+                assert_eq!(
+                    checksum == Checksum::Trusted,
+                    !talk.ipv6 || device == DeviceChoice::Mlx5
+                );
+            }
+            synchronise(&mut near);
+            let queue_pair_key_lid_level_and_header =
+                [0, 0, 0, 0x4a, 0, 0, 0xb, 0x1b, 0, 18, 3, 0, 8, 0, 0, 0];
+            assert_eq!(captured(&capture)[0][14..30], queue_pair_key_lid_level_and_header);
 
-        let connected = Backend::open(&ipoib_link(host, "near", NEAR, "connected"), &settings);
-        assert!(connected.err().unwrap().to_string().contains("datagram mode"));
+            let connected = Backend::open(&ipoib_link(host, "near", NEAR, "connected"), &settings);
+            assert!(connected.err().unwrap().to_string().contains("datagram mode"));
+        })
     });
 }

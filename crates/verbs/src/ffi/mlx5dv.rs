@@ -38,7 +38,7 @@ c_interface! {
         _rest: (),
     }
     struct mlx5dv_ah { av: *mut mlx5_wqe_av, _mask: u64 }
-    struct mlx5_wqe_av { _keys_and_lid: [u8; 20], rmac: [u8; 6], _rest: () }
+    struct mlx5_wqe_av { _keys_and_lid: [u8; 20], rmac: [u8; 6], _global_route: [u8; 22] }
     struct mlx5dv_pd { pdn: u32, _mask: u64 }
     struct mlx5dv_context_attr { flags: u32, _mask: u64 }
     struct mlx5dv_devx_obj { _rest: () }

@@ -8,10 +8,11 @@ use shunt_mlx5::cqe::Syndrome;
 use shunt_mlx5::wqe::DataSegment;
 use shunt_mlx5::{BadGeometry, prefetch};
 use shunt_qp_mgr::{
-    PacketOptions, PostError, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy, SendQueue,
-    Tracking,
+    IpoibPayload, PacketOptions, PostError, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy,
+    SendQueue, Tracking,
 };
 
+use super::ipoib::{self, Peers};
 use super::{Buffers, Plan, Queues, vlan};
 
 /// Where a queue pair and its two completion queues lie.
@@ -28,7 +29,9 @@ pub(crate) struct DirectQueues {
     sent: CompletionQueue,
     received: CompletionQueue,
     buffers: Buffers,
-    /// Frames shorter than this may be sent quickly. It is 0 while closed and on a VLAN.
+    /// Present on IPoIB.
+    pub(crate) peers: Option<Peers>,
+    /// Frames shorter than this may be sent quickly. It is 0 while closed, on a VLAN and on IPoIB.
     quick_below: usize,
     /// Receives are posted when fewer than this many are outstanding. It is 0 while closed.
     refill_below: u32,
@@ -47,6 +50,7 @@ impl DirectQueues {
         memory: DirectMemory,
         buffers: Buffers,
         plan: &Plan,
+        peers: Option<Peers>,
     ) -> Result<Self, BadGeometry> {
         let entries = memory.receive.entries;
         if entries != buffers.receive.count() || entries > memory.received.entries {
@@ -67,6 +71,7 @@ impl DirectQueues {
                 sent: CompletionQueue::new(memory.sent)?,
                 received: CompletionQueue::new(memory.received)?,
                 buffers,
+                peers,
                 quick_below: 0,
                 refill_below: 0,
                 open: false,
@@ -90,6 +95,55 @@ impl DirectQueues {
             second.copy_from_slice(frame.payload[1]);
         }
         Ok(pointer(start.as_ptr(), len, self.buffers.key))
+    }
+
+    /// Has `post` point the card at the payload: where it lies if it has a key, or else at a copy.
+    #[inline(always)]
+    fn send_pointers(
+        &mut self,
+        frame: &Frame<'_>,
+        post: impl FnOnce(&mut SendQueue, [DataSegment; 2], Tracking) -> Result<(), PostError>,
+    ) -> Result<(), SendError> {
+        let before = self.buffers.send.mark();
+        let pieces = match frame.key {
+            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
+            key => {
+                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
+                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
+            }
+        };
+        // Long payloads use up the buffers well before the count of sends asks for a completion.
+        let mark = self.buffers.send.mark();
+        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
+        let outcome = post(&mut self.send, pieces, Tracking { mark, signal });
+        match outcome {
+            Ok(()) if signal => self.signalled_mark = mark,
+            Ok(()) => {}
+            Err(_) => self.buffers.send.release_since(before),
+        }
+        outcome.map_err(refusal)
+    }
+
+    /// Sends a frame that [`Plan::admit`] has passed.
+    #[inline(never)]
+    fn send_ipoib(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        let mut room = [0; Plan::LONGEST_HEADERS];
+        let headers = &mut room[..frame.headers.len()];
+        headers.copy_from_slice(frame.headers);
+        let addressed = self.peers.as_ref().and_then(|peers| peers.address(headers));
+        let (known, headers) = addressed.ok_or(SendError::Down)?;
+        let to = known.vector.ok_or(SendError::Down)?;
+        let post = |queue: &mut SendQueue, payload, tracking| {
+            queue.post_ipoib(&to, headers, payload, options(frame), tracking)
+        };
+        if headers.len() + frame.payload_len() <= self.plan.inline_limit {
+            let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
+            return post(&mut self.send, IpoibPayload::Inline(frame.payload), tracking)
+                .map_err(refusal);
+        }
+        self.send_pointers(frame, |queue, pieces, tracking| {
+            post(queue, IpoibPayload::Pointers(pieces), tracking)
+        })
     }
 
     /// The completion queue comes first, so that it has room for whatever the new buffers bring.
@@ -125,6 +179,9 @@ impl Queues for DirectQueues {
             return Err(SendError::Down);
         }
         let segment_size = self.plan.admit(frame)?;
+        if self.peers.is_some() {
+            return self.send_ipoib(frame);
+        }
         let mut room;
         let headers = match self.plan.offer.vlan {
             Some(id) => {
@@ -133,31 +190,14 @@ impl Queues for DirectQueues {
             }
             None => frame.headers,
         };
-        let before = self.buffers.send.mark();
         if segment_size == 0 && headers.len() + frame.payload_len() <= self.plan.inline_limit {
-            let tracking = Tracking { mark: before, signal: false };
+            let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
             let outcome = self.send.post_inline(headers, frame.payload, options(frame), tracking);
             return outcome.map_err(refusal);
         }
-        let pieces = match frame.key {
-            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
-            key => {
-                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
-                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
-            }
-        };
-        // Long payloads use up the buffers well before the count of sends asks for a completion.
-        let mark = self.buffers.send.mark();
-        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
-        let tracking = Tracking { mark, signal };
-        let outcome =
-            self.send.post_gather(headers, &pieces, segment_size, options(frame), tracking);
-        match outcome {
-            Ok(()) if signal => self.signalled_mark = mark,
-            Ok(()) => {}
-            Err(_) => self.buffers.send.release_since(before),
-        }
-        outcome.map_err(refusal)
+        self.send_pointers(frame, |queue, pieces, tracking| {
+            queue.post_gather(headers, &pieces, segment_size, options(frame), tracking)
+        })
     }
 
     #[inline(always)]
@@ -218,10 +258,14 @@ impl Queues for DirectQueues {
         // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
         let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() };
         let verified = completion.checksums_verified();
+        let (bytes, tag) = match self.peers {
+            None => (vlan::untag(bytes), completion.flow_tag()),
+            Some(_) => (ipoib::as_ethernet(bytes), 0),
+        };
         Some(Received {
-            bytes: vlan::untag(bytes),
+            bytes,
             checksum: if verified { Checksum::Trusted } else { Checksum::Unverified },
-            tag: completion.flow_tag(),
+            tag,
             segment_size: 0,
             system_time: 0,
             hardware_time: completion.timestamp(),
@@ -253,8 +297,8 @@ impl Queues for DirectQueues {
 
     fn open(&mut self) {
         (self.open, self.fault) = (true, None);
-        let untagged = self.plan.offer.vlan.is_none();
-        self.quick_below = if untagged { self.plan.inline_limit + 1 } else { 0 };
+        let plain = self.plan.offer.vlan.is_none() && self.peers.is_none();
+        self.quick_below = if plain { self.plan.inline_limit + 1 } else { 0 };
         self.refill_below = self.receive.capacity() - self.plan.receive_batch() + 1;
         self.refill();
     }

@@ -1,6 +1,7 @@
 //! A device on a card's queue pair: any data path, under any control plane.
 
 mod direct;
+pub(super) mod ipoib;
 mod parts;
 mod plan;
 mod recovery;
@@ -112,6 +113,12 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         }
         let frame = self.queues.receive()?;
         Some(Received { system_time: self.control.system_time(frame.hardware_time), ..frame })
+    }
+
+    fn finish_sends(&mut self) {
+        if self.await_completions() && self.queues.has_unsignalled_sends() {
+            self.control.round_trip();
+        }
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {

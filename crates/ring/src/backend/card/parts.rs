@@ -42,6 +42,9 @@ pub(crate) trait Control {
     fn anchors(&self) -> Vec<BorrowedFd<'_>>;
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
 
+    /// Has the card answer a command, which takes far longer than a send that is under way.
+    fn round_trip(&mut self) {}
+
     /// As [`Received::system_time`].
     fn system_time(&self, _ticks: u64) -> u64 {
         0
@@ -84,6 +87,10 @@ pub(crate) trait Queues {
     fn reap(&mut self);
     /// Whether every send completion that was asked for has been read.
     fn sends_are_done(&self) -> bool;
+    /// Whether sends follow the last one that was, or could be, signalled.
+    fn has_unsignalled_sends(&self) -> bool {
+        false
+    }
 
     fn has_received(&mut self) -> bool;
     fn receive(&mut self) -> Option<Received<'_>>;

@@ -90,18 +90,27 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
 
     /// Returns once the card will read no memory that a send so far points at.
     pub(super) fn await_sends(&mut self) {
+        if !self.await_completions()
+            && let Err(error) = self.stop()
+        {
+            self.fail(&error);
+        }
+    }
+
+    /// Asks for the sends so far to complete, and says whether they did in good time.
+    pub(super) fn await_completions(&mut self) -> bool {
         let deadline = Clock::exact() + PATIENCE_MICROS;
         while matches!(self.service.phase, Phase::Running | Phase::Draining { .. }) {
             self.reclaim();
             if self.queues.sends_are_done() {
-                return;
+                break;
             }
-            if Clock::exact() < deadline {
-                rustix::thread::sched_yield();
-            } else if let Err(error) = self.stop() {
-                self.fail(&error);
+            if Clock::exact() >= deadline {
+                return false;
             }
+            rustix::thread::sched_yield();
         }
+        true
     }
 
     fn advance(&mut self) -> io::Result<()> {

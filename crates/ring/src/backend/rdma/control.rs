@@ -130,6 +130,11 @@ impl Control for RdmaControl {
         self.has_failed_over().then_some(Notice::Lost("the bond has moved to another port"))
     }
 
+    fn round_trip(&mut self) {
+        // The answer does not matter, and a dead card has nothing under way.
+        let _ = self.context.port(self.attachment.port.number);
+    }
+
     fn read_wakeups(&mut self) -> u32 {
         self.channel.read_events()
     }

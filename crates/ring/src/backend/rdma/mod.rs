@@ -2,7 +2,6 @@
 
 mod attachment;
 mod control;
-mod ipoib;
 mod queues;
 
 use std::ptr::NonNull;
@@ -20,10 +19,9 @@ use shunt_verbs::{
 
 pub(super) use self::attachment::Attachment;
 pub(super) use self::control::RdmaControl;
-pub use self::ipoib::IpoibPeer;
-use self::ipoib::Peers;
 pub(super) use self::queues::VerbsQueues;
 use super::AnyDevice;
+use super::card::ipoib::Peers;
 use super::card::{Buffers, CardDevice, DirectMemory, DirectQueues, Offer, Plan};
 use super::error::Cause;
 
@@ -52,8 +50,7 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
         None if status.ethernet => (Transport::Ethernet { port }, limits.ethernet_checksums),
         _ => return Err(Cause::NoCard),
     };
-    let can_be_direct =
-        context.is_mlx5() && status.ethernet && checksums && limits.pieces >= GATHER_PIECES;
+    let can_be_direct = context.is_mlx5() && checksums && limits.pieces >= GATHER_PIECES;
     let direct = match settings.device {
         DeviceChoice::Mlx5 if !can_be_direct => return Err(Cause::NotMlx5),
         choice => can_be_direct && choice != DeviceChoice::Verbs,
@@ -99,7 +96,7 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
         context,
         attachment: attachment.clone(),
         netlink: attachment.failover.map(|_| Netlink::open()).transpose().map_err(Cause::Links)?,
-        tags: direct,
+        tags: direct && status.ethernet,
         rate_range: limits.pacing,
         lag_port: None,
         clock: None,
@@ -107,7 +104,7 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
     let objects = Objects { queue_pair, sent, received };
     Ok(if direct {
         // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
-        let queues = unsafe { DirectQueues::new(expose(&objects)?, buffers, &plan) }?;
+        let queues = unsafe { DirectQueues::new(expose(&objects)?, buffers, &plan, peers) }?;
         AnyDevice::Mlx5(CardDevice::start(control, queues, plan.capabilities(), status.active)?)
     } else {
         let queues = VerbsQueues::new(objects, buffers, &plan, checksums, peers);

@@ -4,19 +4,17 @@
 //! signalled one in N, and a batch that holds buffers has its last send signalled.
 
 use std::fmt::Display;
-use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 
 use shunt_device::{Checksum, Counters, Frame, Received, SendError, checksum};
-use shunt_netlink::Mac;
 use shunt_verbs::ffi::{
     IBV_SEND_INLINE, IBV_SEND_IP_CSUM, IBV_SEND_SIGNALED, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS,
     IBV_WR_SEND, IBV_WR_TSO, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc,
 };
 
 use super::Objects;
-use super::ipoib::{self, IpoibPeer, Peers};
+use crate::backend::card::ipoib::{self, Known, Peers};
 use crate::backend::card::{Buffers, Plan, Queues, vlan};
 
 /// The most requests or completions in one call.
@@ -37,7 +35,7 @@ unsafe impl Send for Scratch {}
 
 pub(crate) struct VerbsQueues {
     objects: Objects,
-    peers: Option<Peers>,
+    pub(crate) peers: Option<Peers>,
     buffers: Buffers,
     scratch: Box<Scratch>,
     /// Sends in `scratch` that are not posted yet.
@@ -94,10 +92,6 @@ impl VerbsQueues {
         }
     }
 
-    pub(crate) fn add_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
-        self.peers.as_mut().ok_or(io::ErrorKind::Unsupported)?.add(peer)
-    }
-
     /// Writes the next request of the batch, which has room for it.
     fn prepare(&mut self, frame: &Frame<'_>, mss: u16) -> Result<(), SendError> {
         let Scratch { requests, pieces, bytes, .. } = &mut *self.scratch;
@@ -114,7 +108,13 @@ impl VerbsQueues {
             return Err(SendError::TooLong);
         }
         let mut headers = match (&self.peers, self.plan.offer.vlan) {
-            (Some(peers), _) => peers.address(headers, request).ok_or(SendError::Down)?,
+            (Some(peers), _) => {
+                let (Known { peer, handle, .. }, headers) =
+                    peers.address(headers).ok_or(SendError::Down)?;
+                request.ah = handle.as_ptr();
+                (request.remote_qpn, request.remote_qkey) = (peer.queue_pair, peer.queue_key);
+                headers
+            }
             (None, Some(id)) => vlan::tag(headers, id, &mut room),
             (None, None) => headers,
         };
@@ -251,6 +251,10 @@ impl Queues for VerbsQueues {
 
     fn sends_are_done(&self) -> bool {
         self.sends.wrapping_sub(self.completed) <= self.sends.wrapping_sub(self.signalled)
+    }
+
+    fn has_unsignalled_sends(&self) -> bool {
+        self.sends != self.signalled
     }
 
     fn has_received(&mut self) -> bool {

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use shunt_device::ETHERNET_HEADER_LEN;
+use shunt_mlx5::wqe::AddressVector;
 use shunt_netlink::Mac;
-use shunt_verbs::ffi::ibv_send_wr;
 use shunt_verbs::{AddressHandle, ProtectionDomain};
 
 /// The EtherType and two zero bytes.
@@ -29,48 +29,54 @@ pub struct IpoibPeer {
     pub service_level: u8,
 }
 
+/// A neighbour, as each data path addresses it.
+pub(crate) struct Known {
+    pub(crate) peer: IpoibPeer,
+    pub(crate) handle: AddressHandle,
+    /// Present on an mlx5 card.
+    pub(crate) vector: Option<AddressVector>,
+}
+
 /// The neighbours so far. None is forgotten, since a send in flight may use its handle.
-pub(super) struct Peers {
-    known: Vec<(IpoibPeer, AddressHandle)>,
+pub(crate) struct Peers {
+    known: Vec<Known>,
     domain: Arc<ProtectionDomain>,
     port: u8,
 }
 
 impl Peers {
-    pub(super) fn new(domain: &Arc<ProtectionDomain>, port: u8) -> Self {
+    pub(crate) fn new(domain: &Arc<ProtectionDomain>, port: u8) -> Self {
         Self { known: Vec::new(), domain: Arc::clone(domain), port }
     }
 
-    pub(super) fn add(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
-        let index = self.known.iter().position(|(known, _)| known == peer);
+    pub(crate) fn add(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
+        let index = self.known.iter().position(|known| known.peer == *peer);
         let index = index.unwrap_or(self.known.len());
         if index == self.known.len() {
             let handle = AddressHandle::new(&self.domain, self.port, peer.lid, peer.service_level)?;
-            self.known.push((*peer, handle));
+            let vector = handle.vector().ok();
+            let vector =
+                vector.map(|path| AddressVector::new(path, peer.queue_pair, peer.queue_key));
+            self.known.push(Known { peer: *peer, handle, vector });
         }
         let ([a, b], [c, d, e, f]) = (ADDRESS_PREFIX, (index as u32).to_be_bytes());
         Ok([a, b, c, d, e, f])
     }
 
-    /// Addresses `request` to the peer that `headers` name, and returns them as IPoIB's.
-    pub(super) fn address<'a>(
-        &self,
-        headers: &'a mut [u8],
-        request: &mut ibv_send_wr,
-    ) -> Option<&'a [u8]> {
+    /// The peer that `headers` name, and the headers as IPoIB's.
+    pub(crate) fn address<'a>(&self, headers: &'a mut [u8]) -> Option<(&Known, &'a [u8])> {
         let index = u32::from_be_bytes(*headers.strip_prefix(&ADDRESS_PREFIX)?.first_chunk()?);
-        let (peer, handle) = self.known.get(index as usize)?;
-        request.ah = handle.as_ptr();
-        (request.remote_qpn, request.remote_qkey) = (peer.queue_pair, peer.queue_key);
+        let known = self.known.get(index as usize)?;
         let headers = headers.get_mut(ETHERNET_HEADER_LEN - HEADER_LEN..)?;
         let header = headers.first_chunk_mut::<HEADER_LEN>()?;
         *header = [header[2], header[3], 0, 0];
-        Some(headers)
+        Some((known, headers))
     }
 }
 
 /// A received datagram as an Ethernet frame whose addresses are zero.
-pub(super) fn as_ethernet(buffer: &mut [u8]) -> &[u8] {
+#[inline(never)]
+pub(crate) fn as_ethernet(buffer: &mut [u8]) -> &[u8] {
     let start = ROUTE_HEADER_LEN + HEADER_LEN - ETHERNET_HEADER_LEN;
     let Some(frame) = buffer.get_mut(start..).filter(|frame| frame.len() >= ETHERNET_HEADER_LEN)
     else {
