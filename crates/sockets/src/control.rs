@@ -131,6 +131,7 @@ impl Stack {
         }
         self.before_datagram_option(id, (level, name));
         let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
+        let was_paced = socket.pacing.is_some();
         match (level, name) {
             (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => socket.set_pacing(value, kernel),
             _ => kernel(),
@@ -155,7 +156,18 @@ impl Stack {
             _ => {}
         }
         self.after_datagram_option(id, (level, name), value);
+        if (level, name) == (SOL_SOCKET, libc::SO_MAX_PACING_RATE) {
+            self.after_new_rate(id, was_paced);
+        }
         Ok(0)
+    }
+
+    /// A socket that starts or stops being paced changes rings. None of its routes is cached now.
+    fn after_new_rate(&mut self, id: SocketId, was_paced: bool) {
+        if self.sockets.get(id).is_some_and(|socket| socket.pacing.is_some() != was_paced) {
+            self.finish_sends(id);
+            self.close_paced_ring(id);
+        }
     }
 
     /// Serves `getsockopt`. `kernel` makes the call and returns the bytes that it gave the program.

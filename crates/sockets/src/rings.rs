@@ -204,7 +204,19 @@ impl Stack {
         Ok(index)
     }
 
-    /// Closes the rings of a paced socket that is on the kernel.
+    /// Lets a socket's datagrams leave their rings, before its next one goes another way.
+    pub(crate) fn finish_sends(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let sent = socket.counters.tx_packets.get();
+        if std::mem::replace(&mut socket.finished_sends, sent) != sent {
+            let ports = self.ports.iter_mut().flatten();
+            for port in ports.filter(|port| port.paced.is_none_or(|(owner, _)| owner == id)) {
+                port.ring.device().finish_sends();
+            }
+        }
+    }
+
+    /// Closes the rings of a socket that no longer sends on them.
     pub(crate) fn close_paced_ring(&mut self, id: SocketId) {
         self.close_ports(|port| port.paced.is_some_and(|(owner, _)| owner == id));
     }

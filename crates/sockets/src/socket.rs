@@ -114,6 +114,8 @@ pub(crate) struct Socket {
     pub(crate) window_clamp: Option<u32>,
     pub(crate) chose_hop_limit: bool,
     pub(crate) pacing: Option<Pacing>,
+    /// Its count of accelerated sends when all were last known to have left.
+    pub(crate) finished_sends: u64,
     pub(crate) multicast: Multicast,
 }
 
@@ -146,6 +148,7 @@ impl Socket {
             window_clamp: None,
             chose_hop_limit: false,
             pacing: None,
+            finished_sends: 0,
             multicast: Multicast::default(),
         }
     }

@@ -20,6 +20,7 @@ const LONGEST_TABLE: usize = 16 << 20;
 impl Stack {
     /// Gives the kernel the socket's flows, and what it has received but not read.
     pub(crate) fn return_datagram(&mut self, id: SocketId) -> bool {
+        self.finish_sends(id);
         // What the kernel gets from now on must queue behind what is here already.
         for _ in 0..CATCH_UP_ROUNDS {
             self.drain_rings();

@@ -43,7 +43,7 @@ impl Stack {
         if self.send_datagram_at_once::<FLUSH>(id, outbox) {
             return Progress::Done(Ok(outbox.len()));
         }
-        self.send_datagram_slowly(id, outbox, FLUSH).unwrap_or(Progress::Kernel)
+        self.send_datagram_otherwise(id, outbox, FLUSH)
     }
 
     /// Sends a plain datagram in one piece to where the last one went, or else does nothing.
@@ -77,8 +77,20 @@ impl Stack {
         false
     }
 
-    /// Every other case. `None` leaves the datagram to the kernel.
     #[inline(never)]
+    fn send_datagram_otherwise(
+        &mut self,
+        id: SocketId,
+        outbox: &mut Outbox<'_>,
+        flush: bool,
+    ) -> Progress {
+        self.send_datagram_slowly(id, outbox, flush).unwrap_or_else(|| {
+            self.finish_sends(id);
+            Progress::Kernel
+        })
+    }
+
+    /// Every other case. `None` leaves the datagram to the kernel.
     fn send_datagram_slowly(
         &mut self,
         id: SocketId,
