@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("clients", "lab", "streams")
+pytest.register_assert_rewrite("cards", "clients", "lab", "streams")
 
 from lab import PROGRAMS, SHUNT, Lab, RoutedLab  # noqa: E402
 from streams import Tools  # noqa: E402
@@ -21,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--device",
         action="append",
-        choices=["packet", "model", "mlx5", "kernel"],
+        choices=["packet", "model", "mlx5", "verbs", "kernel"],
         help="run on this device alone; `kernel` checks the tests themselves, without Shunt",
     )
 
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marks = metafunc.definition.iter_markers("parametrize")
-    if "device" in metafunc.fixturenames and all(mark.args[0] != "device" for mark in marks):
+    if "device" in metafunc.fixturenames and all("device" not in mark.args[0] for mark in marks):
         metafunc.parametrize("device", metafunc.config.getoption("device") or ["packet", "model"])
 
 

@@ -43,6 +43,7 @@ class Process:
 
     def __init__(self, argv: Sequence[object], settings: dict[str, str], folder: Path) -> None:
         self.argv = [str(word) for word in argv]
+        self.card_folder: Path | None = None
         self._files = Path(tempfile.mkdtemp(dir=folder))
         with open(self._files / "out", "w") as out, open(self._files / "err", "w") as err:
             self.popen = subprocess.Popen(
@@ -75,13 +76,16 @@ class Process:
         assert self.popen.wait(PATIENCE) == 0, f"failed: {self}"
         return self.stdout
 
-    def sockets(self) -> list[dict[str, Any]]:
-        """Its sockets, as `shunt stats` reports them."""
+    def report(self) -> dict[str, Any]:
+        """What `shunt stats` says of it."""
         self.assert_running()
         command = [str(SHUNT), "stats", "--pid", str(self.popen.pid), "--json"]
         report = subprocess.check_output(command, env=ENVIRONMENT)
         (process,) = json.loads(report)["processes"]
-        return list(process["sockets"])
+        return dict(process)
+
+    def sockets(self) -> list[dict[str, Any]]:
+        return list(self.report()["sockets"])
 
     def __str__(self) -> str:
         output = self.stdout[-1500:] + self.stderr[-3000:]
@@ -111,14 +115,17 @@ class Host:
 
     def start(self, *argv: object, shunt: bool = False, **settings: str) -> Process:
         """Starts a program, under Shunt if asked. `adopt="always"` sets SHUNT_ADOPT, and so on."""
+        card_folder = None
         if shunt and self.lab.has_shunt:
             argv = (SHUNT, "run", "--interface", "wire0", "--device", self.lab.device, "--", *argv)
-            if self.lab.device == "mlx5":
-                argv = (*WITH_MODEL, "--dir", tempfile.mkdtemp(dir=self.lab.folder), "--", *argv)
+            if self.lab.device in ("mlx5", "verbs"):
+                card_folder = Path(tempfile.mkdtemp(dir=self.lab.folder))
+                argv = (*WITH_MODEL, "--dir", card_folder, "--", *argv)
         settings["stats_dir"] = str(self.lab.stats_folder)
         variables = {f"SHUNT_{name.upper()}": value for name, value in settings.items()}
         with self.namespace.entered():
             self.lab.processes.append(Process(argv, variables, self.lab.folder))
+        self.lab.processes[-1].card_folder = card_folder
         return self.lab.processes[-1]
 
     def serve(self, *argv: object, shunt: bool = False, **settings: str) -> Process:

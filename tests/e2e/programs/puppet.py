@@ -1,0 +1,61 @@
+"""A client of an echo server that obeys its standard input: puppet.py udp|tcp ADDRESS PORT.
+
+Each line is a JSON list, of a function below and its arguments. Each gets a line with the result.
+"""
+
+import json
+import os
+import socket
+import struct
+import sys
+import time
+
+MSG_DUMMY = 0x400
+
+kind = {"udp": socket.SOCK_DGRAM, "tcp": socket.SOCK_STREAM}[sys.argv[1]]
+client = socket.socket(socket.AF_INET, kind)
+client.connect((sys.argv[2], int(sys.argv[3])))
+
+
+def set_option(name: int, value: str) -> None:
+    client.setsockopt(socket.SOL_SOCKET, name, bytes.fromhex(value))
+
+
+def get_option(name: int) -> int:
+    return int.from_bytes(client.getsockopt(socket.SOL_SOCKET, name, 8), sys.byteorder)
+
+
+def echo(rounds: int) -> None:
+    for _ in range(rounds):
+        message = os.urandom(100)
+        client.sendall(message)
+        assert client.recv(len(message), socket.MSG_WAITALL) == message
+
+
+def send_dummies(count: int) -> list[int]:
+    return [client.send(b"dummy", MSG_DUMMY) for _ in range(count)]
+
+
+def time_an_echo() -> list[int]:
+    """Nanoseconds: before it, its software and hardware timestamps, and after it."""
+    before = time.time_ns()
+    client.send(b"when")
+    _, [(_, _, stamps)], _, _ = client.recvmsg(100, 100)
+    software, _, hardware = (s * 10**9 + ns for s, ns in struct.iter_unpack("qq", stamps))
+    return [before, software, hardware, time.time_ns()]
+
+
+def open_files(count: int) -> list[int]:
+    return [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]
+
+
+def claim_high_numbers() -> None:
+    """Takes every number that Shunt or rdma-core has, and gives it up again."""
+    for number in map(int, os.listdir("/proc/self/fd")):
+        if number > 100:
+            os.close(os.dup2(0, number))
+
+
+for line in sys.stdin:
+    function, *arguments = json.loads(line)
+    print(json.dumps(globals()[function](*arguments)), flush=True)
