@@ -126,16 +126,15 @@ impl Stack {
         value: &[u8],
         kernel: impl Fn() -> Result<usize>,
     ) -> Result<usize> {
+        if (level, name) == (SOL_SOCKET, libc::SO_MAX_PACING_RATE) {
+            return self.set_rate(id, value, kernel);
+        }
         if let Some(served) = self.set_stream_option(id, (level, name), value, &kernel) {
             return served;
         }
         self.before_datagram_option(id, (level, name));
         let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
-        let was_paced = socket.pacing.is_some();
-        match (level, name) {
-            (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => socket.set_pacing(value, kernel),
-            _ => kernel(),
-        }?;
+        kernel()?;
         match (level, name) {
             (SOL_TCP, libc::TCP_WINDOW_CLAMP) => {
                 socket.window_clamp =
@@ -156,18 +155,32 @@ impl Stack {
             _ => {}
         }
         self.after_datagram_option(id, (level, name), value);
-        if (level, name) == (SOL_SOCKET, libc::SO_MAX_PACING_RATE) {
-            self.after_new_rate(id, was_paced);
-        }
         Ok(0)
     }
 
-    /// A socket that starts or stops being paced changes rings. None of its routes is cached now.
-    fn after_new_rate(&mut self, id: SocketId, was_paced: bool) {
-        if self.sockets.get(id).is_some_and(|socket| socket.pacing.is_some() != was_paced) {
+    /// A new rate changes a paced ring in place. To start or stop being paced is to change rings.
+    fn set_rate(
+        &mut self,
+        id: SocketId,
+        value: &[u8],
+        kernel: impl Fn() -> Result<usize>,
+    ) -> Result<usize> {
+        let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
+        let was_paced = socket.pacing.is_some();
+        socket.set_pacing(value, kernel)?;
+        let changes_rings = socket.pacing.is_some() != was_paced;
+        if let Path::Stream(connection) = &socket.path {
+            let port = connection.port;
+            if changes_rings || self.sending_port(id, port) != Ok(port) {
+                self.hand_back(id, Reason::SocketOption);
+            }
+        }
+        self.after_datagram_option(id, (SOL_SOCKET, libc::SO_MAX_PACING_RATE), value);
+        if changes_rings {
             self.finish_sends(id);
             self.close_paced_ring(id);
         }
+        Ok(0)
     }
 
     /// Serves `getsockopt`. `kernel` makes the call and returns the bytes that it gave the program.
