@@ -38,9 +38,9 @@ class Puppet:
     def __init__(self, lab: Lab, transport: str, **settings: str) -> None:
         self._host = lab.near
         if transport == "udp":
-            lab.far.serve(sys.executable, "-S", PROGRAMS / "udp_echo.py", PORT)
+            self.server = lab.far.serve(sys.executable, "-S", PROGRAMS / "udp_echo.py", PORT)
         else:
-            lab.far.serve("socat", f"TCP-LISTEN:{PORT},nodelay", "PIPE")
+            self.server = lab.far.serve("socat", f"TCP-LISTEN:{PORT},nodelay", "PIPE")
         argv = (sys.executable, "-S", PROGRAMS / "puppet.py", transport, lab.far.address, PORT)
         self.process = lab.near.start(*argv, shunt=True, adopt="always", **settings)
 

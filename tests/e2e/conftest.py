@@ -37,7 +37,10 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marks = metafunc.definition.iter_markers("parametrize")
     if "device" in metafunc.fixturenames and all("device" not in mark.args[0] for mark in marks):
-        metafunc.parametrize("device", metafunc.config.getoption("device") or ["packet", "model"])
+        devices = ["packet", "model"]
+        if metafunc.definition.get_closest_marker("on_cards_too"):
+            devices += ["mlx5", "verbs"]
+        metafunc.parametrize("device", metafunc.config.getoption("device") or devices)
 
 
 @pytest.fixture

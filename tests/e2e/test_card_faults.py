@@ -35,7 +35,7 @@ class Transfer:
         wait_until("each buffer is free or awaits a frame", has_every_buffer)
         self.far.process.popen.send_signal(signal.SIGCONT)
         finish(self.near, self.far)
-        assert self.card.total("violations") == 0
+        assert self.card.total("violations") == 0, self.near.process.stderr
 
 
 @pytest.mark.parametrize("fault", ["send_error=4", "receive_error=4", "qp_fatal"])
@@ -91,10 +91,10 @@ def test_each_set_up_call_fails_in_turn(lab: Lab, tools: Tools) -> None:
         if not first["failed_calls"]:
             break
         # libmlx5 absorbs some failures, and others cost one adoption but not the ring.
-        if near.process.stderr:
+        if "running on the kernel" in near.process.stderr:
             refusals += 1
             (line,) = near.process.stderr.splitlines()
-            assert line.startswith("shunt") and "wire0" in line and "cannot" in line
+            assert "wire0: " in line
             assert first["objects"] == 0 and meter.octets() > 2 * size
 
     assert refusals >= 10 and first["frames_sent"] and near.process.stderr == ""

@@ -1,5 +1,6 @@
 """Programs on the real rdma-core, with the stand-in as the card: finding it, and its features."""
 
+import socket
 import struct
 
 import pytest
@@ -19,7 +20,7 @@ either_transport = pytest.mark.parametrize("transport", ["udp", "tcp"])
 @pytest.mark.parametrize("device", ["mlx5"])
 @pytest.mark.parametrize("launcher", ["shunt_run", "ld_preload"])
 def test_a_connectx_needs_no_setting(lab: Lab, launcher: str) -> None:
-    launch = (*WITH_MODEL, "--", SHUNT, "run", "--")
+    launch: tuple[object, ...] = (*WITH_MODEL, "--", SHUNT, "run", "--")
     if launcher == "ld_preload":
         launch = ("env", f"LD_PRELOAD={SHUNT.with_name('libshunt.so')}", *WITH_MODEL, "--")
     server = lab.near.serve(*launch, "redis-server", "--port", PORT, "--protected-mode", "no")
@@ -83,6 +84,9 @@ def test_each_form_of_a_rate_reaches_the_card_when_it_changes(lab: Lab, transpor
         held = (figures for figures in puppet.card.opens() if figures["qps"] and figures["rate"])
         return [tuple(figures[name] for name in names) for figures in held]
 
+    def await_limits(*wanted: tuple[int, ...]) -> None:
+        wait_until(f"the card's limits are {wanted}", lambda: limits() == list(wanted))
+
     # The kernel's forms are in bytes a second; libvma's and the card's in kilobits.
     forms = [
         (struct.pack("I", 12_500_000), (100_000, 0, 0)),
@@ -93,9 +97,11 @@ def test_each_form_of_a_rate_reaches_the_card_when_it_changes(lab: Lab, transpor
         for _ in range(3):
             puppet.call("set_option", SO_MAX_PACING_RATE, value.hex())
             puppet.settle()
-        wait_until(f"the card has {limit}", lambda limit=limit: limits() == [limit])
+        await_limits(limit)
         assert puppet.card.total("rate_changes") == changes
         assert puppet.call("get_option", SO_MAX_PACING_RATE) == limit[0] * 125
+
+    assert puppet.process.sockets()[0]["hand_backs"] == (transport == "tcp")
 
     def sent() -> int:
         return sum(figures["frames_sent"] for figures in puppet.card.opens() if figures["rate"])
@@ -106,7 +112,7 @@ def test_each_form_of_a_rate_reaches_the_card_when_it_changes(lab: Lab, transpor
 
     puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("i", -1).hex())
     puppet.settle()
-    wait_until("the limit has gone", lambda: not limits())
+    await_limits()
 
 
 @pytest.mark.parametrize("device", ["mlx5", "packet"])
@@ -122,7 +128,7 @@ def test_the_kernel_paces_where_the_device_cannot(lab: Lab, transport: str) -> N
     assert meter.read()["UdpOutDatagrams" if transport == "udp" else "TcpOutSegs"] >= 200
     assert puppet.call("get_option", SO_MAX_PACING_RATE) == 12_500_000
     if transport == "tcp":
-        assert [socket["reason"] for socket in puppet.process.sockets()] == ["pacing"]
+        assert [it["reason"] for it in puppet.process.sockets()] == ["pacing"]
 
     puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("i", -1).hex())
     puppet.settle()
@@ -148,6 +154,22 @@ def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool)
 
 
 @on_both
+def test_the_kernels_datagrams_wait_for_the_cards(lab: Lab) -> None:
+    puppet = Puppet(lab, "udp")
+    puppet.settle()
+    puppet.server.popen.kill()
+    puppet.server.popen.wait()
+    receiver = lab.far.open_socket(socket.SOCK_DGRAM)
+    receiver.bind((lab.far.address, PORT))
+    # Those above the MTU are the kernel's to send.
+    sizes = [10, 4000, 11, 1400, 3000, 12, 1473, 1300, 13] * 3
+
+    puppet.call("send_and_close", sizes)
+
+    assert [len(receiver.recv(9999)) for _ in sizes] == sizes
+
+
+@on_both
 @either_transport
 def test_dummy_sends_put_nothing_on_the_wire(lab: Lab, transport: str) -> None:
     capture = lab.folder / "sent.pcap"
@@ -158,7 +180,7 @@ def test_dummy_sends_put_nothing_on_the_wire(lab: Lab, transport: str) -> None:
 
     # The server would echo a dummy, in place of what these expect.
     assert puppet.is_bypassed()
-    assert [socket["dummy_sends"] for socket in puppet.process.sockets()] == [1000]
+    assert [it["dummy_sends"] for it in puppet.process.sockets()] == [1000]
     puppet.process.finish()
     (figures,) = puppet.card.opens()
     assert figures["frames_sent"] >= 20 and b"dummy" not in capture.read_bytes()

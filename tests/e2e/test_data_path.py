@@ -16,6 +16,7 @@ def meters(lab: Lab, both: bool) -> list[Meter]:
     return [Meter(lab.near), Meter(lab.far)] if both else [Meter(lab.near)]
 
 
+@pytest.mark.on_cards_too
 @either_peer
 @pytest.mark.parametrize("transport", ["udp", "multicast", "tcp"])
 def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
@@ -42,6 +43,7 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
         meter.assert_packets_bypassed(2 * replies, 0.99)
 
 
+@pytest.mark.on_cards_too
 @either_peer
 def test_redis_benchmark(lab: Lab, both: bool) -> None:
     requests = 20_000
@@ -76,17 +78,6 @@ def test_a_gigabyte(lab: Lab, tools: Tools, direction: str, both: bool) -> None:
     assert finish(near, far) == GIGABYTE
     for meter in watching:
         meter.assert_bytes_bypassed(GIGABYTE, 0.99)
-
-
-@pytest.mark.needs_shunt
-@pytest.mark.parametrize("device", ["mlx5"])
-def test_queues_made_by_the_real_rdma_core(lab: Lab, tools: Tools) -> None:
-    near = End(tools, lab.near, lab.near.address, shunt=True, adopt="always")
-    far = End(tools, lab.far, lab.near.address)
-
-    near.assert_settles_on_the_fast_path()
-
-    finish(near, far)
 
 
 @either_peer

@@ -21,6 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--both", action="store_true", help="wrap the peer too")
     add("--dir", type=Path, default=SUITE / "scenarios", help="where the scenarios are")
     add("--no-bypass-check", action="store_true", help="compare behaviour only")
+    add("--except", dest="left_out", action="append", default=[], metavar="NAME", help="omit these")
     add("-v", "--verbose", action="store_true", help="print observations that agree")
     add("names", nargs="*", metavar="NAME", help="a topic, a scenario or a glob")
     return parser
@@ -64,6 +65,8 @@ def main() -> int:
     parser = make_parser()
     args = parser.parse_intermixed_args()
     chosen = choose(parser, args.dir, args.names or ["*"])
+    left_out = choose(parser, args.dir, args.left_out)
+    chosen = [scenario for scenario in chosen if scenario not in left_out]
     isolate()
     orphans = Orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

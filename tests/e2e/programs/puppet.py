@@ -32,6 +32,12 @@ def echo(rounds: int) -> None:
         assert client.recv(len(message), socket.MSG_WAITALL) == message
 
 
+def send_and_close(sizes: list[int]) -> None:
+    for size in sizes:
+        client.send(bytes(size))
+    client.close()
+
+
 def send_dummies(count: int) -> list[int]:
     return [client.send(b"dummy", MSG_DUMMY) for _ in range(count)]
 
