@@ -35,6 +35,9 @@ pub trait Device {
     /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
     fn receive(&mut self) -> Option<Received<'_>>;
 
+    /// Waits until each frame of which the kernel has had its own copy can be received here too.
+    fn catch_up(&mut self) {}
+
     /// Directs a flow to this device. The rule is in force when the call returns.
     ///
     /// `tag` is below 2^24 and not 0; a device may report it in [`Received::tag`].

@@ -192,7 +192,8 @@ impl Card {
         released.map_err(port_error)
     }
 
-    fn drain_port(&mut self) {
+    /// Takes every frame that has arrived, as far as there are receive WQEs for them.
+    pub fn drain_port(&mut self) {
         const MOST_STEPS: usize = 1 << 12;
         (0..MOST_STEPS).all(|_| self.receive());
     }

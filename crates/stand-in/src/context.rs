@@ -125,6 +125,7 @@ impl Context {
 
     pub(crate) fn command(&mut self, job: &mut Job, pipe: Option<HiddenFd>) -> Result<()> {
         self.read_control();
+        self.card.drain_port();
         self.step();
         let result = match (job.request.object, job.request.method) {
             (0, 0) => self.write_command(job, pipe),

@@ -159,6 +159,10 @@ impl Device for Backend {
         dispatch!(&mut self.0, device => device.finish_sends())
     }
 
+    fn catch_up(&mut self) {
+        dispatch!(&mut self.0, device => device.catch_up())
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         dispatch!(&mut self.0, device => device.steer(flow, delivery, tag))
     }

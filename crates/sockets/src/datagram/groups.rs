@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::{Delivery, FlowKey};
+use shunt_device::{Delivery, Device, FlowKey};
 use shunt_ring::{Ip, UDP_HEADER_LEN};
 use shunt_stats::Reason;
 
@@ -152,6 +152,11 @@ impl Stack {
         result
     }
 
+    fn catch_up_with_kernel(&mut self) {
+        self.ports.iter_mut().flatten().for_each(|port| port.ring.device().catch_up());
+        self.drain_rings();
+    }
+
     /// Moves multicast between ring and kernel. Both deliver for a moment, so that nothing is lost,
     /// and whatever both delivered is then taken out of the queue.
     pub(super) fn with_both_delivering(
@@ -160,14 +165,14 @@ impl Stack {
         switch: impl FnOnce(&mut Self, BorrowedFd<'_>),
     ) {
         let Some(fd) = self.sockets.get(id).map(Socket::fd) else { return };
-        // A ring gets a datagram before the kernel does. So once the walk is at the end and the
-        // rings are empty, in that order, no datagram that it has passed can turn up on a ring.
+        // Once the walk is at the end and the rings have caught up and are empty, in that order,
+        // no datagram that it has passed can turn up on a ring.
         let mut walk = Walk::start(fd);
         walk.iter_mut().for_each(|walk| walk.go_on(|_, _| {}));
-        self.drain_rings();
+        self.catch_up_with_kernel();
         let earlier = self.datagram(id).map_or(0, |datagram| datagram.queue.len());
         switch(self, fd);
-        self.drain_rings();
+        self.catch_up_with_kernel();
         if let (Some(datagram), Some(walk)) = (self.datagram(id), &mut walk) {
             walk.go_on(|peeked, payload| {
                 let source = (peeked.source.ip, peeked.source.port);

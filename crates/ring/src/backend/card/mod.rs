@@ -121,6 +121,10 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         }
     }
 
+    fn catch_up(&mut self) {
+        self.control.round_trip();
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         let Entry::Vacant(place) = self.rules.entry(*flow) else {
             return Err(io::ErrorKind::AlreadyExists.into());

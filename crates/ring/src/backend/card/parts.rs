@@ -42,7 +42,7 @@ pub(crate) trait Control {
     fn anchors(&self) -> Vec<BorrowedFd<'_>>;
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
 
-    /// Has the card answer a command, which takes far longer than a send that is under way.
+    /// Has the card answer a command, which takes far longer than any frame that is under way.
     fn round_trip(&mut self) {}
 
     /// As [`Received::system_time`].
