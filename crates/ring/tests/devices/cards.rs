@@ -245,7 +245,7 @@ fn a_port_that_is_down_at_first_is_used_once_it_is_up() {
 
 fn descriptors() -> Vec<i32> {
     let is_open = |fd: &i32| std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok();
-    (0..256).filter(is_open).collect()
+    (0..1024).filter(is_open).collect()
 }
 
 #[test]
@@ -280,6 +280,7 @@ fn rdma_cores_descriptors_are_hidden_while_the_device_is_open() {
         let mut new = descriptors();
         new.retain(|fd| !before.contains(fd));
         assert_eq!(new.len(), 3, "commands, events and completions");
+        assert!(new[0] > 200, "{new:?} are in the program's way");
         assert_eq!(shunt_sys::hidden::numbers(), new);
         drop(device);
         assert_eq!(shunt_sys::hidden::numbers(), []);
