@@ -47,12 +47,14 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
 @either_peer
 def test_redis_benchmark(lab: Lab, both: bool) -> None:
     requests = 20_000
-    lab.near.serve("redis-server", "--port", PORT, "--protected-mode", "no", shunt=True)
+    # The stand-in is slow to open, and the kernel would carry the requests meanwhile.
+    eager = {"adopt": "always"} if lab.device in ("mlx5", "verbs") else {}
+    lab.near.serve("redis-server", "--port", PORT, "--protected-mode", "no", shunt=True, **eager)
     target = ("-h", lab.near.address, "-p", PORT)
     watching = meters(lab, both)
 
     load = ("-c", 4, "-n", requests, "-t", "set,incr", "-q")
-    lab.far.start("redis-benchmark", *target, *load, shunt=both).finish()
+    lab.far.start("redis-benchmark", *target, *load, shunt=both, **eager).finish()
 
     for meter in watching:
         meter.assert_packets_bypassed(4 * requests, 0.99)

@@ -58,7 +58,7 @@ fn wire_after_random_sends(host: &Host, device: DeviceChoice, name: &str) -> Vec
     let key = unsafe { device.register(NonNull::from(&memory[..])) };
     let mut random = seeded_random();
     let mut frames = 0;
-    for _ in 0..400 {
+    for _ in 0..2500 {
         let talk = TALKS[random(4)];
         let cut = talk.protocol == Protocol::Tcp && random(3) == 0;
         let len = if cut { 1 + random(8000) } else { [random(200), random(1400)][random(2)] };

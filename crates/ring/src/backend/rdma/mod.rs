@@ -3,6 +3,7 @@
 mod attachment;
 mod control;
 mod queues;
+mod wrap;
 
 use std::ptr::NonNull;
 use std::sync::Arc;

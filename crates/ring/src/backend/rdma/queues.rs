@@ -13,7 +13,7 @@ use shunt_verbs::ffi::{
     IBV_WR_SEND, IBV_WR_TSO, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc,
 };
 
-use super::Objects;
+use super::{Objects, wrap};
 use crate::backend::card::ipoib::{self, Known, Peers};
 use crate::backend::card::{Buffers, Plan, Queues, vlan};
 
@@ -187,6 +187,16 @@ impl Queues for VerbsQueues {
             return Err(SendError::Down);
         }
         let mss = self.plan.admit(frame)?;
+        if mss != 0 && !frame.dummy && wrap::is_near(&self.objects.queue_pair) {
+            // Room for all that it may become, so that no part goes twice.
+            if self.sends.wrapping_sub(self.completed) + 3 > self.plan.sends
+                || self.buffers.send.free() < self.buffers.send.count() / 2
+            {
+                return Err(SendError::Full);
+            }
+            let mut rooms = [[0; Plan::LONGEST_HEADERS]; 2];
+            return wrap::split(frame, &mut rooms).iter().try_for_each(|part| self.send(part));
+        }
         if self.sends.wrapping_sub(self.completed) >= self.plan.sends {
             return Err(SendError::Full);
         }
