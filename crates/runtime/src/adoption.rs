@@ -11,6 +11,7 @@ use shunt_sys::{Clock, raw};
 
 use crate::cancellation::uncancellable;
 use crate::descriptors::Place;
+use crate::headroom::with_headroom;
 use crate::process::{Locked, Process};
 use crate::thread::Thread;
 
@@ -44,7 +45,7 @@ impl Process {
                 self.recall_loans(&socket);
                 adoption
             };
-            match uncancellable(|| self.lock(fd).map(adopt)) {
+            match uncancellable(|| with_headroom(|| self.lock(fd).map(adopt))) {
                 Some(Adoption::HoldWrites) => {
                     hold_writes(thread, fd);
                     occasion = Occasion::AfterHold;

@@ -12,6 +12,7 @@ mod descriptors;
 mod epoll;
 mod export;
 mod fork;
+mod headroom;
 mod holders;
 mod identity;
 mod lifecycle;

@@ -8,6 +8,8 @@ use shunt_sockets::Waker;
 use shunt_sys::{Errno, Result, StaticRef, raw};
 
 const ALL_SIGNALS: u64 = u64::MAX;
+/// How often a thread that nothing can wake looks again.
+pub(crate) const BLIND_NAP: Duration = Duration::from_millis(1);
 
 /// Who is calling one of Shunt's symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,12 +174,23 @@ impl Thread {
         result
     }
 
-    /// Sleeps in `ppoll`, but not past a deferred signal.
+    /// Sleeps in `ppoll`, but not past a deferred signal. It may end early, with any count but 0.
     pub(crate) fn sleep(
         &self,
         entries: &mut [libc::pollfd],
         timeout: Option<Duration>,
     ) -> Result<usize> {
+        match self.ppoll(entries, timeout) {
+            // A sandbox has lowered RLIMIT_NOFILE to less than the number of entries.
+            Err(Errno::INVAL) => {
+                let nap = timeout.map_or(BLIND_NAP, |timeout| timeout.min(BLIND_NAP));
+                self.ppoll(&mut [], Some(nap)).map(|_| 1)
+            }
+            result => result,
+        }
+    }
+
+    fn ppoll(&self, entries: &mut [libc::pollfd], timeout: Option<Duration>) -> Result<usize> {
         // Even a sleep without a limit needs a timeout for a signal to zero.
         let timeout = timeout.unwrap_or(Duration::MAX);
         self.nap[0].store(timeout.as_secs().min(i64::MAX as u64) as i64, Relaxed);

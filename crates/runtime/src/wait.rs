@@ -9,7 +9,7 @@ use shunt_sockets::{EpollSet, SleepList, Stack, Waker};
 use shunt_sys::{Clock, Errno, Guard, Lock, Result};
 
 use crate::process::Process;
-use crate::thread::Thread;
+use crate::thread::{BLIND_NAP, Thread};
 
 /// Spins between looks at the clock.
 const SPINS_PER_CLOCK_READ: u32 = 16;
@@ -19,8 +19,6 @@ const FUTILE_SPINS_TOLERATED: u8 = 4;
 const WAITS_PER_PROBE: u8 = 32;
 /// A longer budget is a deliberate choice, and is always spent.
 const LONGEST_ADAPTIVE_SPIN: Duration = Duration::from_millis(1);
-/// How often a thread that could not get a waker looks again.
-const BLIND_NAP: Duration = Duration::from_millis(1);
 const ROUSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long a readiness call may wait, and under which signal mask.

@@ -1,18 +1,19 @@
-"""What one thread or process does while another is in the middle of something."""
+"""Threads and processes that get in each other's way, or run short of something."""
 
 import os
 import resource
 import threading
 import time
 from select import EPOLLIN, EPOLLONESHOT, epoll
-from socket import SHUT_WR, create_connection, socket
+from socket import SHUT_WR, create_connection, inet_aton, socket
 
 from support.clib import build_handlers, c
-from support.constants import PORT, QUIET, SUBJECT
+from support.constants import PEER, PORT, QUIET, SUBJECT
 from support.half import Half
 from support.processes import gone
 from support.readiness import arrived, events, watch
 from support.results import outcome, until
+from support.sockets import listener
 from support.threads import Blocked
 from support.transfer import exactly, to_end
 
@@ -209,3 +210,42 @@ class table_of_its_own:
         s = t.accept()
         echo(s)
         t.meet()
+
+
+class no_descriptors_allowed:
+    """A sandbox sets RLIMIT_NOFILE to 0, and a blocking recv still waits for its data."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        s.send(b"ready")
+        received = outcome(s.recv, 9)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        t.note("received", received)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept()
+        s.recv(9)
+        time.sleep(QUIET)
+        s.send(b"late")
+
+
+class coroutine_with_little_stack:
+    """A coroutine with 12 KiB of stack opens, uses and closes the process's first connection."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        threads = build_handlers(t.dir, "pthreads")
+        t.meet()
+        t.note("round trips", threads.converse_on_a_small_stack(inet_aton(PEER), PORT))
+        t.udp()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        door = listener(PEER)
+        t.meet()
+        echo(door.accept()[0])
+        t.udp()

@@ -1,13 +1,15 @@
-/* Threads that are cancelled, or born, at awkward moments. */
+/* Threads that are cancelled or born at awkward moments, or have little stack. */
 #define _GNU_SOURCE
 #include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 static int the_socket, clean_up_result;
@@ -129,4 +131,31 @@ int nameless_moments(int fd) {
         ended = poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0);
     }
     return failures;
+}
+
+static struct sockaddr_in server;
+static int round_trips;
+
+static void converse(void) {
+    char byte = 0;
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    connect(fd, (struct sockaddr *)&server, sizeof server);
+    while (round_trips < 200 && send(fd, &byte, 1, 0) == 1 && recv(fd, &byte, 1, 0) == 1)
+        if (++round_trips == 100) usleep(100000);
+    close(fd);
+}
+
+/* Lives a connection's whole life in a coroutine with 12 KiB of stack. Returns its round trips. */
+int converse_on_a_small_stack(const struct in_addr *address, int port) {
+    enum { GUARD = 1 << 16, SIZE = 12 << 10 };
+    static ucontext_t caller, coroutine;
+    char *memory = mmap(0, GUARD + SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(memory + GUARD, SIZE, PROT_READ | PROT_WRITE);
+    server = (struct sockaddr_in){AF_INET, htons(port), *address, {0}};
+    getcontext(&coroutine);
+    coroutine.uc_stack = (stack_t){.ss_sp = memory + GUARD, .ss_size = SIZE};
+    coroutine.uc_link = &caller;
+    makecontext(&coroutine, converse, 0);
+    swapcontext(&caller, &coroutine);
+    return round_trips;
 }

@@ -1,0 +1,68 @@
+//! Running deep code on a stack of Shunt's own, since the program's may be a small coroutine's.
+
+use std::arch::asm;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+/// Opening a ring takes about 40 KiB. Only the pages in use take memory.
+const SIZE: usize = 512 << 10;
+
+/// Runs `work` on a fresh stack. Signal handlers must be deferred meanwhile.
+pub(crate) fn with_headroom<T>(work: impl FnOnce() -> T) -> T {
+    let (mut work, mut result) = (Some(work), None);
+    // No unwinder can follow the switch, so a panic is carried across it.
+    switch(&mut || result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
+    match result {
+        Some(Ok(result)) => result,
+        Some(Err(panic)) => resume_unwind(panic),
+        None => unreachable!("the switch calls its closure"),
+    }
+}
+
+fn switch(mut call: &mut dyn FnMut()) {
+    extern "C" fn enter(call: &mut &mut dyn FnMut()) {
+        call();
+    }
+    let mut stack = Box::<[u128]>::new_uninit_slice(SIZE / size_of::<u128>());
+    let top = stack.as_mut_ptr_range().end;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the stack is aligned to 16 and outlives the call, which preserves the saved pointer.
+    unsafe {
+        asm!(
+            "mov r12, rsp", "mov rsp, {top}", "call {enter}", "mov rsp, r12",
+            top = in(reg) top, enter = sym enter, in("rdi") &raw mut call, out("r12") _,
+            clobber_abi("C"),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the stack is aligned to 16 and outlives the call, which preserves the saved pointer.
+    unsafe {
+        asm!(
+            "mov x20, sp", "mov sp, {top}", "bl {enter}", "mov sp, x20",
+            top = in(reg) top, enter = sym enter, in("x0") &raw mut call, out("x20") _,
+            clobber_abi("C"),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::*;
+
+    #[test]
+    fn work_too_deep_for_its_thread_returns_its_result() {
+        #[inline(never)]
+        fn deep() -> usize {
+            black_box(&[black_box(1_u8); 200 << 10]).iter().map(|&byte| usize::from(byte)).sum()
+        }
+        let thread = std::thread::Builder::new().stack_size(32 << 10);
+        assert_eq!(thread.spawn(|| with_headroom(deep)).unwrap().join().unwrap(), 200 << 10);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller() {
+        let panic = catch_unwind(|| with_headroom(|| resume_unwind(Box::new(7)))).unwrap_err();
+        assert_eq!(panic.downcast_ref(), Some(&7));
+    }
+}
