@@ -72,12 +72,27 @@ impl Process {
 
     #[inline]
     fn claim_set(&'static self, fd: RawFd) -> Option<&'static EpollSet> {
-        self.descriptors.set(fd).inspect(|set| set.claim())
+        self.descriptors.set(fd).inspect(|set| self.claim(set))
+    }
+
+    #[inline]
+    fn claim(&self, set: &EpollSet) {
+        if set.is_unclaimed() {
+            self.claim_with_members(set);
+        }
+    }
+
+    /// Members that a relative has adopted are missing from the kernel's set until it hands back.
+    #[cold]
+    fn claim_with_members(&self, set: &EpollSet) {
+        set.claim();
+        let members: Vec<_> = self.stacks().flat_map(|stack| stack.lock().members(set)).collect();
+        members.into_iter().for_each(|fd| drop(self.lock(fd)));
     }
 
     /// Something that only the kernel serves is waiting on `set`, so its members must be there.
     pub(crate) fn expose(&self, set: &'static EpollSet) {
-        set.claim();
+        self.claim(set);
         if set.expose() {
             self.stacks().for_each(|stack| stack.lock().hand_back_shared());
         }

@@ -91,7 +91,7 @@ impl Process {
             if let Some(owned) =
                 self.find(fd).and_then(|socket| socket.stack.other_owner(socket.id))
             {
-                owned.await_hand_back();
+                self.await_hand_back(fd, owned);
             }
         }
     }

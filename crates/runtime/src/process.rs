@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use shunt_settings::Settings;
-use shunt_sockets::{EpollSet, Host, STACK_LIMIT, SocketId, Stack, Waker};
+use shunt_sockets::{EpollSet, Host, OwnedElsewhere, STACK_LIMIT, SocketId, Stack, Waker};
 use shunt_sys::{Guard, Lock, StaticRef};
 
 use crate::descriptors::{Descriptors, Place};
@@ -173,7 +173,15 @@ impl Process {
             let mut socket = self.find(fd)?;
             let Some(owned_elsewhere) = socket.stack.claim(socket.id) else { return Some(socket) };
             drop(socket);
-            owned_elsewhere.await_hand_back();
+            self.await_hand_back(fd, owned_elsewhere);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn await_hand_back(&self, fd: RawFd, socket: OwnedElsewhere) {
+        let owner_died = socket.await_hand_back();
+        if owner_died && let Some(socket) = self.find(fd) {
+            socket.stack.restore_interests(socket.id);
         }
     }
 }

@@ -168,12 +168,15 @@ impl EpollSet {
     }
 
     /// Counts this process as a user of a set that it inherited.
-    #[inline]
     pub fn claim(&self) {
-        if self.unclaimed.load(Relaxed) {
-            self.inner.lock().share.iter_mut().for_each(Share::join);
-            self.unclaimed.store(false, SeqCst);
-        }
+        self.inner.lock().share.iter_mut().for_each(Share::join);
+        self.unclaimed.store(false, SeqCst);
+    }
+
+    /// Whether [`claim`](Self::claim) has anything to do.
+    #[inline]
+    pub fn is_unclaimed(&self) -> bool {
+        self.unclaimed.load(Relaxed)
     }
 
     /// The process is about to end or exec.

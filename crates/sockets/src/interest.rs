@@ -236,6 +236,26 @@ impl Stack {
         self.ready.of(set).len()
     }
 
+    /// A descriptor for each of `set`'s members in this stack.
+    pub fn members(&self, set: &EpollSet) -> Vec<RawFd> {
+        let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
+        sockets
+            .filter(|socket| socket.interests.iter().any(|interest| ptr::eq(interest.set, set)))
+            .filter_map(|socket| socket.descriptors.first().copied())
+            .collect()
+    }
+
+    /// Returns the socket to the kernel's sets, which its owner did not live to do.
+    pub fn restore_interests(&self, id: SocketId) {
+        let Some(socket) = self.sockets.get(id).filter(|socket| !socket.is_adopted()) else {
+            return;
+        };
+        for interest in socket.interests.iter().filter(|interest| !interest.spent) {
+            // It is there already if the set was this process's alone.
+            let _ = interest.tell_kernel(EPOLL_CTL_ADD);
+        }
+    }
+
     /// The last descriptor of `set` is closing.
     pub fn forget_set(&mut self, set: &EpollSet) {
         for id in self.sockets.ids() {

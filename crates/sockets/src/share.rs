@@ -124,16 +124,21 @@ impl Share {
 pub struct OwnedElsewhere(Share);
 
 impl OwnedElsewhere {
-    /// Returns once the owner, or after its death its watcher, has handed the socket back.
-    pub fn await_hand_back(self) {
+    /// Returns once the owner, or after its death its watcher, has handed the socket back. The
+    /// first holder to learn of such a death gets `true`.
+    pub fn await_hand_back(self) -> bool {
         let record = self.0.record();
         while let owner @ 1.. = record.owner.load(SeqCst) {
-            if has_ended(owner) && has_ended(record.watcher.load(SeqCst)) {
-                let _ = record.owner.compare_exchange(owner, 0, SeqCst, SeqCst);
+            if has_ended(owner)
+                && has_ended(record.watcher.load(SeqCst))
+                && record.owner.compare_exchange(owner, 0, SeqCst, SeqCst).is_ok()
+            {
+                return true;
             }
             // libc's sleeps are cancellation points.
             let _ = nanosleep(&OWNER_NAP);
         }
+        false
     }
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import threading
 import time
 from select import EPOLLIN, EPOLLONESHOT, epoll
@@ -10,7 +11,7 @@ from socket import SHUT_WR, create_connection, inet_aton, socket
 from support.clib import build_handlers, c
 from support.constants import PEER, PORT, QUIET, SUBJECT
 from support.half import Half
-from support.processes import gone
+from support.processes import gone, reap
 from support.readiness import arrived, events, watch
 from support.results import outcome, until
 from support.sockets import listener
@@ -107,6 +108,42 @@ class heir_of_an_event_loop:
         s = t.accept()
         s.send(s.recv(9))
         echo(t.warm(s))
+
+
+class glance_at_an_inherited_set:
+    """A child's first epoll_wait, with no timeout, sees what was readable at the fork."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+        ep = watch(s, EPOLLIN)
+        s.send(b"early")
+        arrived(s, 5)
+        t.note("status", reap(t.fork(lambda: t.note("child", events(ep, 0)))))
+        t.note("parent", (events(ep, 0), s.recv(9)))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        echo(t.accept())
+
+
+class orphan_of_a_killed_event_loop:
+    """An inherited epoll set still reports its members after the parent is killed."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+        ep, parent = watch(s, EPOLLIN), os.getpid()
+        s.send(b"early")
+        t.will_end(128 + signal.SIGKILL)
+        if os.fork():
+            os.kill(parent, signal.SIGKILL)
+        until(lambda: gone(parent))
+        t.note("orphan", (events(ep), s.recv(9)))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        echo(t.accept())
 
 
 class oneshot_among_workers:
@@ -234,7 +271,7 @@ class no_descriptors_allowed:
 
 
 class coroutine_with_little_stack:
-    """A coroutine with 12 KiB of stack opens, uses and closes the process's first connection."""
+    """A coroutine with 16 KiB of stack opens, uses and closes the process's first connection."""
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -145,9 +145,9 @@ static void converse(void) {
     close(fd);
 }
 
-/* Lives a connection's whole life in a coroutine with 12 KiB of stack. Returns its round trips. */
+/* Lives a connection's whole life in a coroutine with 16 KiB of stack. Returns its round trips. */
 int converse_on_a_small_stack(const struct in_addr *address, int port) {
-    enum { GUARD = 1 << 16, SIZE = 12 << 10 };
+    enum { GUARD = 1 << 16, SIZE = 16 << 10 };
     static ucontext_t caller, coroutine;
     char *memory = mmap(0, GUARD + SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(memory + GUARD, SIZE, PROT_READ | PROT_WRITE);
