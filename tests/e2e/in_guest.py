@@ -7,14 +7,12 @@ import random
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lab import HERE, PORT, PROGRAMS, SHUNT, Host, Lab, Meter, Process, wait_until
-from streams import End, Tools, finish
-
-ROUND_TRIPS = 200
+from streams import MEGABYTE, End, Tools, finish
 
 
 class CardHost(Host):
@@ -76,22 +74,35 @@ def wait_for(host: Host, command: str, text: str) -> None:
     wait_until(f"`{command}` says {text}", lambda: text in host.sh(command))
 
 
-def assert_udp_settles_on_the_fast_path(lab: Lab, client: socket.socket) -> None:
-    """Datagrams may be lost in a failover, but sooner or later a whole run is echoed, unseen."""
+def assert_settles_on_the_fast_path(lab: Lab, program: Process, carry: Callable[[], int]) -> None:
+    """Sooner or later, the bytes that `carry` moves each way pass the kernel by."""
+    # The stand-in, unlike a card, leaves the kernel a copy of what a VLAN's rule takes.
+    counters = ["IpExtOutOctets"] + ["IpExtInOctets"] * (lab.device != "mlx5")
+
+    def received_directly() -> int:
+        return sum(int(each["rx_bytes"]) for each in program.sockets())
 
     def is_bypassed() -> bool:
-        meter = Meter(lab.near)
-        with suppress(TimeoutError):
-            for size in range(ROUND_TRIPS):
-                message = random.randbytes(8 + 7 * size)
-                client.send(message)
-                while client.recv(2048) != message:
-                    pass
-            seen = meter.read()
-            return seen["UdpInDatagrams"] + seen["UdpOutDatagrams"] < 0.05 * ROUND_TRIPS
-        return False
+        before, meter = received_directly(), Meter(lab.near)
+        carried = carry()
+        seen = sum(meter.read()[name] for name in counters)
+        return seen < 0.05 * carried and received_directly() - before > 0.9 * carried
 
-    wait_until("the kernel no longer carries the datagrams", is_bypassed)
+    # A program has no counters before its first traffic.
+    wait_until("traffic passes", carry)
+    wait_until(f"the kernel no longer carries the traffic of {program}", is_bypassed)
+
+
+def echo_datagrams(client: socket.socket) -> int:
+    """Returns the bytes echoed, or 0 if a datagram is lost, as one may be in a failover."""
+    messages = [random.randbytes(size) for size in range(8, 1400, 7)]
+    with suppress(TimeoutError):
+        for message in messages:
+            client.send(message)
+            while client.recv(2048) != message:
+                pass
+        return sum(map(len, messages))
+    return 0
 
 
 def check(lab: VlanLab, stream: Path) -> None:
@@ -99,17 +110,17 @@ def check(lab: VlanLab, stream: Path) -> None:
     tools = Tools(stream, stream, stream, lab.write("pattern", random.randbytes(1_000_003)))
     failovers = [("cable1", "cable2"), ("cable2", "cable1")] if len(lab.cables) > 1 else []
     echo = (sys.executable, PROGRAMS / "udp_echo.py", PORT)
-    lab.near.serve(*echo, shunt=True)
+    server = lab.near.serve(*echo, shunt=True)
     client = lab.far.connect(lab.near, socket.SOCK_DGRAM)
     client.settimeout(2)
     far = End(tools, lab.far, lab.far.address, "--echo")
-    near = End(tools, lab.near, lab.far.address, "--bursts", 100_000, shunt=True)
+    near = End(tools, lab.near, lab.far.address, "--bursts", 20_000, shunt=True)
 
     for failover in [None, *failovers]:
         if failover:
             lab.fail_over(*failover)
-        near.assert_settles_on_the_fast_path()
-        assert_udp_settles_on_the_fast_path(lab, client)
+        assert_settles_on_the_fast_path(lab, near.process, lambda: near.carry(MEGABYTE) // 2)
+        assert_settles_on_the_fast_path(lab, server, lambda: echo_datagrams(client))
         print(f"{lab.device}: TCP and UDP pass the kernel by on {(failover or lab.cables[:1])[-1]}")
     print(f"{lab.device}: {finish(near, far)} bytes arrived intact")
 
