@@ -114,7 +114,7 @@ pub unsafe extern "C-unwind" fn recvmmsg(
         if let Some(ticket) = ticket {
             let (result, messages) = tally(messages, received);
             finish(
-                ticket,
+                ticket.counting(Direction::receives_traffic(flags)),
                 KernelCall::Transfer { direction: Direction::Receive, result, messages },
             );
         }

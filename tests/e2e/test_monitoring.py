@@ -87,6 +87,68 @@ def test_counters_equal_the_traffic_on_both_paths_together(lab: Lab, transport: 
 
 
 @transports
+@pytest.mark.parametrize("adopt", ["never", "auto"])
+def test_a_peek_is_not_counted(lab: Lab, transport: str, adopt: str) -> None:
+    program = (sys.executable, PROGRAMS / "peeking_echo.py", transport, PORT)
+    server = lab.near.serve(*program, shunt=True, adopt=adopt)
+    kind = socket.SOCK_STREAM if transport == "tcp" else socket.SOCK_DGRAM
+    client = lab.far.connect(lab.near, kind)
+
+    rounds = 100
+    exchange(client, rounds)
+    if adopt == "auto":
+        rounds += accelerate(server, client)
+
+    totals = process_report(server)["totals"]
+    assert totals["rx_packets"] + totals["kernel_rx_packets"] == rounds
+    assert totals["rx_bytes"] + totals["kernel_rx_bytes"] == rounds * len(MESSAGE)
+
+
+@pytest.mark.parametrize(("spin", "counter"), [("forever", "poll_hits"), ("0", "poll_misses")])
+def test_a_blocked_receive_is_a_poll_hit_or_a_miss(lab: Lab, spin: str, counter: str) -> None:
+    server, client = serve(lab, "udp", spin=spin, adopt="always")
+
+    def is_counted() -> bool:
+        exchange(client, 5)
+        report = process_report(server)
+        return bool(report["totals"][counter] and (spin != "0" or report["waits"]["interrupts"]))
+
+    wait_until("the waits are counted", is_counted)
+    totals = process_report(server)["totals"]
+    assert totals["poll_misses" if counter == "poll_hits" else "poll_hits"] == 0
+
+
+def test_unread_datagrams_show_as_the_queue_s_depth(lab: Lab) -> None:
+    program = (sys.executable, PROGRAMS / "peeking_echo.py", "udp", PORT)
+    server = lab.near.serve(*program, shunt=True)
+    client = lab.far.connect(lab.near, socket.SOCK_DGRAM)
+    accelerate(server, client)
+
+    def depths() -> list[tuple[int, int]]:
+        return [(it["rx_queue_packets"], it["rx_queue_max_packets"]) for it in server.sockets()]
+
+    for message in b"pause", *[MESSAGE] * 7:
+        client.send(message)
+        wait_until("the server pauses", lambda: "paused" in server.stdout)
+    wait_until("they are queued", lambda: depths() == [(7, 7)])
+    server.close_input()
+    wait_until("they are read", lambda: depths() == [(0, 7)])
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_vma_stats_changes_the_log_level(lab: Lab) -> None:
+    server, client = serve(lab, "udp")
+    accelerate(server, client)
+    vma_stats = lab.folder / "vma_stats"
+    vma_stats.symlink_to(SHUNT)
+    assert server.stderr == ""
+
+    lab.near.start(vma_stats, "-p", server.popen.pid, "-l", "details", "-c", 1).finish()
+
+    wait_until("it logs more", lambda: "the log level is now info" in server.stderr)
+
+
+@transports
 def test_tshark_finds_a_capture_sound(lab: Lab, transport: str) -> None:
     server, client = serve(lab, transport, adopt="always")
     accelerate(server, client)

@@ -161,11 +161,15 @@ fn as_vma_stats_it_takes_that_tool_s_flags() {
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     };
     let basic = words("-c 1 -v 1 -s 1-3,9");
-    assert!(basic.contains("3 Rx: 0 0 0 0 0 0 Tx: 900 ") && !basic.contains("4 Rx:"), "{basic}");
+    assert!(basic.contains("3 Rx: 0 0 0 0 0 0 - Tx: 900 ") && !basic.contains("4 Rx:"), "{basic}");
     assert!(words("-v 4").contains("239.1.1.1:5000 4"));
     assert!(words("-v 5").contains("tcp Yes 0 0 [fd00::1]:80"));
     assert!(words("-S 4").contains("kernel_rx_packets 100"));
     assert!(!words("-z -c 1").contains(" 900 "));
+    for (flag, message) in [("-l loud", "details, debug"), ("-D 2", "one format")] {
+        let (status, _, stderr) = shell(&format!("exec -a vma_stats $SHUNT -p $PID -c 1 {flag}"));
+        assert!(status == 2 && stderr.contains(message), "{stderr}");
+    }
 }
 
 #[test]

@@ -2,9 +2,11 @@
 
 use std::fmt::{self, Write};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{Mode, OFlags};
-use shunt_settings::{LogLevel, PathTemplate, Settings};
+use shunt_settings::{PathTemplate, Settings};
 use shunt_sys::Transient;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
@@ -12,17 +14,23 @@ use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::process::own_pid;
 
+/// In the order of [`shunt_settings::LogLevel`].
+const LEVELS: [LevelFilter; 6] = [
+    LevelFilter::OFF,
+    LevelFilter::ERROR,
+    LevelFilter::WARN,
+    LevelFilter::INFO,
+    LevelFilter::DEBUG,
+    LevelFilter::TRACE,
+];
+
 /// Starts logging, which includes any panic's message.
 pub(crate) fn start(settings: &Settings) {
-    let level = match settings.log_level {
-        LogLevel::Off => LevelFilter::OFF,
-        LogLevel::Error => LevelFilter::ERROR,
-        LogLevel::Warn => LevelFilter::WARN,
-        LogLevel::Info => LevelFilter::INFO,
-        LogLevel::Debug => LevelFilter::DEBUG,
-        LogLevel::Trace => LevelFilter::TRACE,
+    let log = Log {
+        level: AtomicUsize::new(settings.log_level as usize),
+        file: settings.log_file.clone(),
     };
-    let _ = tracing::subscriber::set_global_default(Log { level, file: settings.log_file.clone() });
+    let _ = tracing::subscriber::set_global_default(log);
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(
             "internal error, so sockets return to the kernel: {}",
@@ -31,12 +39,30 @@ pub(crate) fn start(settings: &Settings) {
     }));
 }
 
+/// Follows the `log_level` that a command has written among the process's counters, if any.
+pub(crate) fn change_level(request: u64) {
+    let level = (request as usize).wrapping_sub(1);
+    let Some(filter) = LEVELS.get(level) else { return };
+    let changed = tracing::dispatcher::get_default(|dispatch| {
+        dispatch.downcast_ref::<Log>().is_some_and(|log| log.level.swap(level, Relaxed) != level)
+    });
+    if changed {
+        tracing::callsite::rebuild_interest_cache();
+        tracing::info!("the log level is now {filter}");
+    }
+}
+
 struct Log {
-    level: LevelFilter,
+    /// An index into [`LEVELS`].
+    level: AtomicUsize,
     file: Option<PathTemplate>,
 }
 
 impl Log {
+    fn level(&self) -> LevelFilter {
+        LEVELS[self.level.load(Relaxed)]
+    }
+
     /// Opens the file for each line: lines are rare, and no descriptor is left for a fork to mind.
     fn append(path: &PathBuf, line: &str) -> shunt_sys::Result<usize> {
         let flags =
@@ -48,16 +74,16 @@ impl Log {
 
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        self.level >= *metadata.level()
+        self.level() >= *metadata.level()
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.level)
+        Some(self.level())
     }
 
     fn event(&self, event: &Event<'_>) {
         let pid = own_pid();
-        let mut line = Line(if self.level > LevelFilter::INFO {
+        let mut line = Line(if self.level() > LevelFilter::INFO {
             format!("shunt[{pid}]:")
         } else {
             "shunt:".into()

@@ -17,7 +17,7 @@ use crate::status::{self, Status};
 use crate::thread::with_signals_blocked;
 
 /// All in microseconds. A stack that the program has not polled for a tick is the service's to run.
-const TICK: u64 = 5_000;
+const SHORTEST_TICK: u64 = 1_000;
 const IDLE_TICK: u64 = 25_000;
 const IDLE_AFTER: u64 = 1_000_000;
 const INSPECTION_INTERVAL: u64 = 100_000;
@@ -126,6 +126,7 @@ impl Process {
             }
             let timeout = list.longest();
             let _ = thread.sleep(list.entries(), timeout);
+            list.count_interrupts(host);
             list.consume_wake_up();
         }
     }
@@ -138,10 +139,15 @@ impl Process {
         let requests = host.hand_back_requests();
         let requested = mem::replace(&mut schedule.hand_back_requests, requests) != requests;
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
+        if let Some(counters) = host.counters().filter(|_| inspecting) {
+            crate::log::change_level(counters.log_level.get());
+        }
+        let tick =
+            (host.settings().service_interval.as_micros() as u64).clamp(SHORTEST_TICK, IDLE_TICK);
         let now = Clock::exact();
         for index in 0..shunt_sockets::STACK_LIMIT as u8 {
             let Some(stack) = self.stack(index) else { continue };
-            let neglected = now.saturating_sub(host.last_attended(index)) >= TICK;
+            let neglected = now.saturating_sub(host.last_attended(index)) >= tick;
             if !neglected {
                 schedule.traffic = now;
             }
@@ -159,7 +165,7 @@ impl Process {
             }
         }
         list.limit(Duration::from_micros(if now - schedule.traffic < IDLE_AFTER {
-            TICK
+            tick
         } else {
             IDLE_TICK
         }));

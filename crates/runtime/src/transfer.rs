@@ -75,7 +75,7 @@ impl Process {
                 }
             }
         }
-        Outcome::Kernel(socket.stack.enter_kernel(socket.id))
+        Outcome::Kernel(socket.stack.enter_kernel(socket.id).counting(transfer.is_traffic()))
     }
 
     #[inline(never)]
@@ -90,7 +90,8 @@ impl Process {
         socket.stack.pin(place.id);
         drop(socket);
 
-        let mut blocked = Blocked { stack, place, transfer };
+        let mut blocked =
+            Blocked { stack, place, transfer, polling: T::DIRECTION == Direction::Receive };
         let stop = match self.wait(thread, timeout, &mut blocked) {
             Ok(result) => return Outcome::Done(result),
             Err(stop) => stop,
@@ -104,7 +105,9 @@ impl Process {
             (Stop::Interrupted, _) => Outcome::Done(Err(Errno::INTR)),
             (Stop::Failed(error), _) => Outcome::Done(Err(error)),
         };
-        if let Outcome::Done(result) = outcome {
+        if let Outcome::Done(result) = outcome
+            && (result.is_err() || transfer.is_traffic())
+        {
             stack.count_accelerated(place.id, T::DIRECTION, result);
         }
         stack.unpin(place.id);
@@ -151,6 +154,8 @@ struct Blocked<'a, T> {
     stack: &'static Lock<shunt_sockets::Stack>,
     place: crate::descriptors::Place,
     transfer: &'a mut T,
+    /// It is a receive that has not gone to sleep yet.
+    polling: bool,
 }
 
 impl<T: Transfer> Condition for Blocked<'_, T> {
@@ -168,12 +173,19 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
             Progress::Blocked => return None,
             Progress::Kernel => self.transfer.attempt_on_kernel(&mut stack, self.place.id)?,
         };
+        if self.polling {
+            stack.count_poll(self.place.id, true);
+        }
         stack.unpin(self.place.id);
         Some(result)
     }
 
     fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
-        self.stack.lock().enlist(self.place.id, waker, T::DIRECTION.events(), Some(sleep));
+        let mut stack = self.stack.lock();
+        if std::mem::take(&mut self.polling) {
+            stack.count_poll(self.place.id, false);
+        }
+        stack.enlist(self.place.id, waker, T::DIRECTION.events(), Some(sleep));
     }
 
     fn delist(&mut self, waker: &'static Waker) {

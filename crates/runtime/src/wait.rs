@@ -190,6 +190,7 @@ impl Process {
             let checked = if stacks == 0 { None } else { condition.check(Look::Thorough) };
             let slept =
                 if checked.is_none() { self.nap(thread, deadline, &mut list) } else { Ok(()) };
+            list.count_interrupts(self.host());
             list.consume_wake_up();
             self.stacks_in(stacks).for_each(|stack| stack.lock().end_sleep(waker));
             condition.delist(waker);

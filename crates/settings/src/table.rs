@@ -93,10 +93,15 @@ settings! {
         "SHUNT_SPIN" spin: Spin = Spin::For(Duration::from_micros(50)), Budget;
         /// Polls of the rings for each look at kernel descriptors while spinning.
         "SHUNT_KERNEL_POLL_RATIO" kernel_poll_ratio: Option<u32> = None, Or("auto", Count(1, 65536));
+        /// A TCP send first polls for acknowledgements if nothing has for this long; 0 is always.
+        "SHUNT_SEND_POLL_INTERVAL" send_poll_interval: Duration = Duration::from_micros(100), Span;
         /// What gets a ring of its own on each interface.
         "SHUNT_RINGS" rings: RingPolicy = RingPolicy::Interface, choice::<RingPolicy>();
         /// The most rings on one interface. Further threads or sockets share them.
         "SHUNT_RING_LIMIT" ring_limit: u32 = 16, Count(1, 256);
+        /// How long the program may leave its rings alone before the service thread drains them and
+        /// runs their timers. It is kept between 1 ms and 25 ms, for the sake of TCP's timers.
+        "SHUNT_SERVICE_INTERVAL" service_interval: Duration = Duration::from_millis(5), Span;
         /// The CPUs that the service thread may run on.
         "SHUNT_SERVICE_CPUS" service_cpus: Vec<usize> = Vec::new(), Cpus;
     }

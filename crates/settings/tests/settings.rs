@@ -137,6 +137,12 @@ fn libvma_variables_are_read_as_libvma_reads_them() {
     assert_eq!(settings("VMA_MTU=1500|VMA_MSS=900").tcp_mss, Some(900));
     assert_eq!(settings("VMA_TRACELEVEL=4").log_level, LogLevel::Debug);
     assert!(settings("VMA_EXCEPTION_HANDLING=-2").strict);
+    assert!(settings("VMA_RX_POLL_ON_TX_TCP=1").send_poll_interval.is_zero());
+    assert_eq!(settings("VMA_RX_POLL_ON_TX_TCP=0"), Settings::default());
+    for (given, millis) in [(10, 10), (100, 25), (0, 25)] {
+        let interval = settings(&format!("VMA_PROGRESS_ENGINE_INTERVAL={given}")).service_interval;
+        assert_eq!(interval.as_millis(), millis);
+    }
 }
 
 #[test]

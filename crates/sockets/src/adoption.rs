@@ -374,6 +374,7 @@ impl Stack {
         if socket.counters.accelerated() {
             socket.counters.hand_backs.add(1);
             socket.counters.last_hand_back.set(reason);
+            socket.counters.clear_queues();
         }
         socket.set_reason(reason);
         let candidacy = &mut socket.candidacy;

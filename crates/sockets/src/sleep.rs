@@ -13,7 +13,7 @@ use shunt_sys::{HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
 use crate::socket::Path;
-use crate::{MILLISECOND, SocketId, Stack};
+use crate::{Host, MILLISECOND, SocketId, Stack};
 
 /// A sleeper runs timers that are this near itself; the service thread's tick would be too coarse.
 const NEAR_TIMER: u64 = 20 * MILLISECOND;
@@ -60,13 +60,16 @@ impl Waker {
 pub struct SleepList {
     waker: &'static Waker,
     entries: SmallVec<[pollfd; 8]>,
+    /// Which of the entries are rings.
+    rings: SmallVec<[usize; 4]>,
     longest: Option<Duration>,
 }
 
 impl SleepList {
     /// A sleep that only `waker` ends.
     pub fn new(waker: &'static Waker) -> Self {
-        let mut list = Self { waker, entries: SmallVec::new(), longest: None };
+        let mut list =
+            Self { waker, entries: SmallVec::new(), rings: SmallVec::new(), longest: None };
         list.watch(waker.event.as_ref().map_or(-1, AsRawFd::as_raw_fd), libc::POLLIN);
         list
     }
@@ -94,6 +97,14 @@ impl SleepList {
     /// Whether its waker works.
     pub fn can_be_woken(&self) -> bool {
         self.waker.event.is_some()
+    }
+
+    /// Counts the rings that ended this sleep.
+    pub fn count_interrupts(&self, host: &Host) {
+        let woken = self.rings.iter().filter(|&&ring| self.entries[ring].revents != 0).count();
+        if let Some(counters) = host.counters().filter(|_| woken != 0) {
+            counters.interrupts.add_shared(woken as u64);
+        }
     }
 
     /// Makes the waker ready for another sleep, if it ended this one.
@@ -197,6 +208,7 @@ impl Stack {
             if !port.ring.device().arm() {
                 sleep.limit(Duration::ZERO);
             }
+            sleep.rings.push(sleep.entries.len());
             sleep.watch(port.ring.device().wake_fd().as_raw_fd(), libc::POLLIN);
         }
         if let Some(network) = &self.network {

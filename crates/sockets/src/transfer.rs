@@ -31,6 +31,12 @@ impl Direction {
     pub fn events(self) -> u32 {
         if self == Self::Receive { READABLE } else { WRITABLE }
     }
+
+    /// Whether a receive with `flags` takes traffic, which a peek and the error queue do not.
+    #[inline(always)]
+    pub fn receives_traffic(flags: i32) -> bool {
+        flags & (libc::MSG_PEEK | libc::MSG_ERRQUEUE) == 0
+    }
 }
 
 /// How far one attempt at a call got.
@@ -58,6 +64,11 @@ pub trait Transfer {
 
     /// The bytes moved so far.
     fn transferred(&self) -> usize;
+
+    /// Whether its bytes count as traffic.
+    fn is_traffic(&self) -> bool {
+        true
+    }
 }
 
 impl Transfer for Inbox<'_> {
@@ -86,13 +97,18 @@ impl Transfer for Inbox<'_> {
                 result => result,
             },
         };
-        socket.count_kernel(Direction::Receive, result, 1);
+        socket.count_kernel(Direction::Receive, result, self.is_traffic().into());
         Some(result)
     }
 
     #[inline(always)]
     fn transferred(&self) -> usize {
         self.pieces.done + self.peeked
+    }
+
+    #[inline(always)]
+    fn is_traffic(&self) -> bool {
+        Direction::receives_traffic(self.flags)
     }
 }
 
@@ -130,12 +146,18 @@ pub struct Ticket {
     id: SocketId,
     generation: u32,
     trial: Option<Trial>,
+    is_traffic: bool,
 }
 
 impl Ticket {
     /// The stack to return it to.
     pub fn stack(self) -> u8 {
         self.stack
+    }
+
+    /// Says whether the call's bytes count as traffic.
+    pub fn counting(self, is_traffic: bool) -> Self {
+        Self { is_traffic, ..self }
     }
 }
 
@@ -184,6 +206,7 @@ impl Socket {
             Direction::Receive => (&counters.kernel_rx_packets, &counters.kernel_rx_bytes),
         };
         match result {
+            Ok(_) if messages == 0 => {}
             // The end of a stream is no message.
             Ok(0) if self.transport.protocol == Protocol::Tcp => {}
             Ok(len) => {
@@ -210,6 +233,15 @@ impl Socket {
     pub(crate) fn done(&self, direction: Direction, result: Result<usize>) -> Progress {
         self.count_accelerated(direction, result);
         Progress::Done(result)
+    }
+
+    /// Ends a receive on the fast path that may have been a peek.
+    #[inline(always)]
+    pub(crate) fn received(&self, inbox: &Inbox<'_>, len: usize) -> Progress {
+        if inbox.is_traffic() {
+            self.count_accelerated(Direction::Receive, Ok(len));
+        }
+        Progress::Done(Ok(len))
     }
 
     /// A call can go no further now, having moved `moved` bytes.
@@ -244,6 +276,14 @@ impl Stack {
     /// Counts a call that ended while it was waiting.
     pub fn count_accelerated(&self, id: SocketId, direction: Direction, result: Result<usize>) {
         self.sockets.get(id).inspect(|socket| socket.count_accelerated(direction, result));
+    }
+
+    /// Counts a blocked receive that has ended while spinning, or else is about to sleep.
+    #[inline]
+    pub fn count_poll(&self, id: SocketId, hit: bool) {
+        if let Some(Socket { counters, .. }) = self.sockets.get(id) {
+            if hit { &counters.poll_hits } else { &counters.poll_misses }.add(1);
+        }
     }
 
     #[cold]
@@ -311,7 +351,7 @@ impl Stack {
                 trial = datagram.take_trial();
             }
         }
-        Ticket { stack: self.index, id, generation, trial }
+        Ticket { stack: self.index, id, generation, trial, is_traffic: true }
     }
 
     /// As [`enter_kernel`](Self::enter_kernel), for a call that needs the socket handed back.
@@ -340,6 +380,7 @@ impl Stack {
         socket.candidacy.in_kernel = socket.candidacy.in_kernel.saturating_sub(1);
         match call {
             KernelCall::Transfer { direction, result, messages } => {
+                let messages = if ticket.is_traffic { messages } else { 0 };
                 socket.count_kernel(direction, result, messages);
                 if matches!(result, Ok(_) | Err(Errno::AGAIN)) {
                     socket.candidacy.count(if result.is_ok() { messages } else { 0 });

@@ -168,6 +168,14 @@ impl Reader {
         self.write(BASELINE, header.as_mut_bytes())
     }
 
+    /// Asks the process to log at the level with this number.
+    pub fn request_log_level(&self, level: u8) -> Result<(), ReadError> {
+        self.write(
+            std::mem::offset_of!(Header, process.log_level),
+            (u64::from(level) + 1).as_bytes(),
+        )
+    }
+
     /// A socket that closes during the copy would be counted twice or not at all, so try again.
     fn steady_image(&self) -> Result<Image, ReadError> {
         const RETRIES: usize = 16;

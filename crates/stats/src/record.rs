@@ -91,6 +91,8 @@ record! {
         program: Text<64>,
         /// One line on why no device is in use; empty when there is nothing to say.
         status: Text<512>,
+        /// One more than the number of the log level that a reader asks for; 0 if none has.
+        log_level: Counter,
     } numbers {
         /// Waits that ended while they were spinning.
         spin_hits: Total,
@@ -98,6 +100,8 @@ record! {
         sleeps: Total,
         /// Waits that ran out of time.
         timeouts: Total,
+        /// Times that a ring woke a sleeping thread.
+        interrupts: Total,
     }
 }
 
@@ -157,10 +161,20 @@ record! {
         hand_backs: Total,
         /// Sends that only warmed the path.
         dummy_sends: Total,
+        /// Blocked receives that ended while they were spinning.
+        poll_hits: Total,
+        /// Blocked receives that went to sleep.
+        poll_misses: Total,
         /// Bytes that the program has yet to read.
         rx_queue_bytes: Gauge,
         /// The most bytes that have waited to be read.
         rx_queue_max_bytes: Gauge,
+        /// Datagrams that the program has yet to read.
+        rx_queue_packets: Gauge,
+        /// The most datagrams that have waited to be read.
+        rx_queue_max_packets: Gauge,
+        /// Zero-copy buffers that the program has been lent and has not freed.
+        zero_copy_buffers: Gauge,
         /// Bytes unsent or unacknowledged.
         tx_queue_bytes: Gauge,
         /// The smoothed round-trip time in microseconds.
@@ -174,6 +188,13 @@ impl Socket {
     /// Whether Shunt carries its traffic now.
     pub fn accelerated(&self) -> bool {
         self.reason.is_none()
+    }
+
+    /// Shunt holds none of its data any more.
+    pub fn clear_queues(&self) {
+        for gauge in [&self.rx_queue_bytes, &self.rx_queue_packets, &self.tx_queue_bytes] {
+            gauge.set(0);
+        }
     }
 
     /// `tcp` or `udp`.

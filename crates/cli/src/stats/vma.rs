@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use shunt_settings::{LogLevel, Settings};
 use shunt_stats::{Counter, Snapshot, Socket};
 
 use super::{Rates, Selection, address_or, csv, period, text, unix_time};
@@ -49,21 +50,30 @@ pub(crate) struct Arguments {
     /// Also write each report to a file, as `shunt stats --csv` would
     #[arg(short = 'C', long = "csv_file", value_name = "FILE")]
     csv_file: Option<PathBuf>,
-    #[arg(
-        short = 'l',
-        long = "log_level",
-        short_alias = 'D',
-        alias = "details_level",
-        hide = true
-    )]
-    log_level: Option<String>,
+    /// Change how much the running process logs; takes VMA_TRACELEVEL's words
+    #[arg(short, long = "log_level", value_name = "LEVEL", value_parser = log_level)]
+    log_level: Option<LogLevel>,
+    #[arg(short = 'D', long = "details_level", hide = true)]
+    details_level: Option<String>,
 }
 
 impl Arguments {
     pub(crate) fn run(mut self) -> Result<()> {
-        if self.log_level.is_some() {
-            let message = "a running process's logging cannot be changed; set SHUNT_LOG_LEVEL";
+        if self.details_level.is_some() {
+            let message =
+                "-D has no effect: the log has one format, with the pid from `-l debug` up";
             bail!(Exit(Exit::USAGE, message.into()));
+        }
+        if let Some(level) = self.log_level {
+            for reader in self.selection.readers()? {
+                reader.request_log_level(level as u8)?;
+                if reader.since_start()?.rings.is_empty() {
+                    eprintln!(
+                        "process {} changes its log level once it opens a ring",
+                        reader.pid()
+                    );
+                }
+            }
         }
         if let Some(fd) = self.fd_dump.first() {
             let fd =
@@ -119,6 +129,11 @@ impl Arguments {
     }
 }
 
+fn log_level(word: &str) -> Result<LogLevel, String> {
+    let parsed = Settings::parse([("VMA_TRACELEVEL", word)]);
+    parsed.warnings.first().map_or(Ok(parsed.settings.log_level), |wrong| Err(wrong.to_string()))
+}
+
 fn descriptors(text: &str) -> Result<RangeInclusive<u64>, std::num::ParseIntError> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Ok(first.trim().parse()?..=last.trim().parse()?)
@@ -129,14 +144,23 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
         ["pkt", "Kbyte", "eagain", "error", "os-pkt", "os-Kbyte"].map(|it| format!(">{it}{per}"));
     let mut headings = vec![">fd", ""];
     headings.extend(counted.iter().map(|heading| &**heading));
-    headings.extend(if queues { &[">cur", ">max", ">drop"][..] } else { &[] });
+    headings.push(">poll%");
+    headings.extend(if queues {
+        &[">cur", ">max", ">drop", ">cur-pkt", ">max-pkt"][..]
+    } else {
+        &[]
+    });
     let mut table = Table::new(&headings);
-    let mut row = |fd: String, way: &str, counters: [&Counter; 6], queue: &[&Counter]| {
-        let [packets, bytes, eagains, errors, os_packets, os_bytes] = counters.map(Counter::get);
-        let numbers = [packets, bytes / 1024, eagains, errors, os_packets, os_bytes / 1024];
-        let numbers = numbers.into_iter().chain(queue.iter().map(|counter| counter.get()));
-        table.row([fd, way.into()].into_iter().chain(numbers.map(|number| number.to_string())));
-    };
+    let mut row =
+        |fd: String, way: &str, counters: [&Counter; 6], polls: String, queue: &[&Counter]| {
+            let [packets, bytes, eagains, errors, os_packets, os_bytes] =
+                counters.map(Counter::get);
+            let numbers = [packets, bytes / 1024, eagains, errors, os_packets, os_bytes / 1024];
+            let queue = queue.iter().filter(|_| queues).map(|counter| counter.get().to_string());
+            let cells =
+                [fd, way.into()].into_iter().chain(numbers.map(|number| number.to_string()));
+            table.row(cells.chain([polls]).chain(queue));
+        };
     for it in &snapshot.sockets {
         row(
             it.fd.get().to_string(),
@@ -149,7 +173,14 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
                 &it.kernel_rx_packets,
                 &it.kernel_rx_bytes,
             ],
-            &[&it.rx_queue_bytes, &it.rx_queue_max_bytes, &it.drops_buffer_full],
+            text::share(it.poll_hits.get(), it.poll_misses.get()),
+            &[
+                &it.rx_queue_bytes,
+                &it.rx_queue_max_bytes,
+                &it.drops_buffer_full,
+                &it.rx_queue_packets,
+                &it.rx_queue_max_packets,
+            ],
         );
         row(
             String::new(),
@@ -162,11 +193,13 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
                 &it.kernel_tx_packets,
                 &it.kernel_tx_bytes,
             ],
+            String::new(),
             &[&it.tx_queue_bytes],
         );
     }
     let process = &snapshot.process;
-    format!("{table}poll hits: {}\n", text::share(process.spin_hits.get(), process.sleeps.get()))
+    let hits = text::share(process.spin_hits.get(), process.sleeps.get());
+    format!("{table}poll hits: {hits}, interrupts{per}: {}\n", process.interrupts.get())
 }
 
 fn netstat(snapshot: &Snapshot) -> String {

@@ -7,13 +7,17 @@ const LATENCY: &str = "RX_POLL=-1 SELECT_POLL=-1 TCP_NODELAY=1 INTERNAL_THREAD_A
 
 /// Spellings, then presets. `latency` makes libvma look at the kernel on every poll, because its
 /// own kernel sockets starve otherwise; Shunt's do not, so that preset is left out.
+/// So is its slow progress engine: here the same thread runs TCP's timers.
 const SPECS: &[(&[&str], &[&str])] = &[
     (&["none", "0", ""], &[]),
     (&["latency", "15"], &[LATENCY]),
     (&["ultra-latency", "ultra_latency", "10"], &[LATENCY, "RX_BUFS=1024 TX_BUFS=512"]),
     (
         &["multi_ring_latency"],
-        &["RX_POLL=-1 SELECT_POLL=-1 RING_ALLOCATION_LOGIC_RX=20 MEM_ALLOC_TYPE=2"],
+        &[
+            "RX_POLL=-1 SELECT_POLL=-1 RING_ALLOCATION_LOGIC_RX=20 MEM_ALLOC_TYPE=2",
+            "RX_POLL_ON_TX_TCP=1",
+        ],
     ),
     (&["29west", "29"], &["RX_POLL=0 SELECT_POLL=100000 SELECT_POLL_OS_RATIO=100"]),
     (&["wombat_fh", "554"], &["RX_POLL=0 SELECT_POLL=0"]),

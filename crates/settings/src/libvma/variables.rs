@@ -47,6 +47,8 @@ pub(super) const EFFECTIVE: &[(&str, &str, Reading)] = &[
     ("RX_UDP_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
     ("RX_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
     ("SELECT_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
+    ("RX_POLL_ON_TX_TCP", "SHUNT_SEND_POLL_INTERVAL", Custom(|_, on| word(on != 0, "0", "100us"))),
+    ("PROGRESS_ENGINE_INTERVAL", "SHUNT_SERVICE_INTERVAL", Custom(service_interval)),
     ("INTERNAL_THREAD_AFFINITY", "SHUNT_SERVICE_CPUS", Text),
     ("RING_ALLOCATION_LOGIC_RX", "SHUNT_RINGS", RingLogic),
     ("RING_ALLOCATION_LOGIC_TX", "SHUNT_RINGS", RingLogic),
@@ -94,6 +96,11 @@ fn poll_ratio(_: &str, ratio: i64) -> Translation {
     Ok(if ratio <= 0 { 65536 } else { ratio.min(65536) }.to_string())
 }
 
+/// libvma's 0 means never, which would stop TCP's timers: it gets the longest interval.
+fn service_interval(_: &str, millis: i64) -> Translation {
+    Ok(format!("{}ms", if millis <= 0 { 25 } else { millis.min(25) }))
+}
+
 fn ring_limit(_: &str, limit: i64) -> Translation {
     Ok(if limit <= 0 { 256 } else { limit.min(256) }.to_string())
 }
@@ -120,9 +127,9 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "One wait loop serves every call; SHUNT_SPIN and SHUNT_KERNEL_POLL_RATIO tune it.",
     ),
     (
-        "RX_POLL_ON_TX_TCP RX_CQ_DRAIN_RATE_NSEC PROGRESS_ENGINE_INTERVAL PROGRESS_ENGINE_WCE_MAX \
-         TIMER_RESOLUTION_MSEC TCP_TIMER_RESOLUTION_MSEC TCP_CTL_THREAD INTERNAL_THREAD_ARM_CQ",
-        "The service thread always runs timers and drains rings that the program neglects.",
+        "RX_CQ_DRAIN_RATE_NSEC PROGRESS_ENGINE_WCE_MAX TIMER_RESOLUTION_MSEC \
+         TCP_TIMER_RESOLUTION_MSEC TCP_CTL_THREAD INTERNAL_THREAD_ARM_CQ",
+        "The service thread runs timers and drains neglected rings; SHUNT_SERVICE_INTERVAL tunes it.",
     ),
     ("INTERNAL_THREAD_CPUSET", "Use SHUNT_SERVICE_CPUS."),
     ("RING_MIGRATION_RATIO_RX RING_MIGRATION_RATIO_TX", "A socket keeps the ring that adopted it."),
@@ -133,7 +140,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     ),
     (
         "TX_NONBLOCKED_EAGAINS",
-        "A UDP send without room behaves as on the kernel; it is never dropped in silence.",
+        "A UDP send that finds the ring full waits briefly, and is then left to the kernel.",
     ),
     (
         "TCP_3T_RULES TCP_2T_RULES UDP_3T_RULES ETH_MC_L2_ONLY_RULES MC_FORCE_FLOWTAG \
@@ -152,7 +159,10 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "The kernel resolves neighbours and joins groups.",
     ),
     ("FORK", "fork is always safe."),
-    ("HW_TS_CONVERSION", "SO_TIMESTAMPING reports the card's own clock, as the kernel does."),
+    (
+        "HW_TS_CONVERSION",
+        "Stamps are on the card's clock, as the kernel's are; phc2sys syncs it to the system's.",
+    ),
     ("SOCKETXTREME", "Shunt does not offer SocketXtreme, and its capability mask says so."),
     ("HANDLE_SIGINTR HANDLE_SIGSEGV", "Signals are the program's own."),
     ("VMAD_NOTIFY_DIR SERVICE_NOTIFY_DIR SERVICE_ENABLE", "Shunt needs no daemon."),

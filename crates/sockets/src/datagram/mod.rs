@@ -168,6 +168,7 @@ impl Stack {
         let Some(socket) = self.sockets.get(id) else { return };
         if let Path::Datagram(datagram) = &socket.path {
             socket.counters.rx_queue_bytes.set(datagram.queue.bytes() as u64);
+            socket.counters.rx_queue_packets.set(datagram.queue.len() as u64);
             self.age_destinations(id, now);
         }
     }

@@ -10,6 +10,7 @@ use super::Datagram;
 use super::ancillary::Context;
 use super::peek::peek;
 use super::queue::Arrival;
+use crate::Transfer;
 use crate::address::Name;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
@@ -88,6 +89,7 @@ impl Datagram {
             size => payload.chunks(size).fold(false, |any, piece| push(piece) | any),
         };
         counters.rx_queue_max_bytes.raise(self.queue.bytes() as u64);
+        counters.rx_queue_max_packets.raise(self.queue.len() as u64);
         if queued { READABLE } else { 0 }
     }
 
@@ -179,7 +181,7 @@ impl Stack {
         if !inbox.has(libc::MSG_PEEK) {
             datagram.queue.pop();
         }
-        socket.done(Direction::Receive, Ok(len))
+        socket.received(inbox, len)
     }
 
     /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
@@ -205,7 +207,7 @@ impl Stack {
         if result == Err(Errno::AGAIN) {
             return self.receive_queued(id, inbox);
         }
-        socket.count_kernel(Direction::Receive, result, 1);
+        socket.count_kernel(Direction::Receive, result, inbox.is_traffic().into());
         self.note_kernel_message(id);
         Progress::Done(result)
     }

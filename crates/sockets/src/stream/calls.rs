@@ -12,8 +12,6 @@ use crate::poll::Reader;
 use crate::socket::Path;
 use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack, Transfer};
 
-/// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
-const STALE_POLL: u64 = 100;
 /// The most that is copied before some of it is sent.
 const CHUNK: usize = 128 << 10;
 /// Registering memory with a card is slow, and pays only for a bulk sender.
@@ -165,9 +163,11 @@ impl Stack {
         }
         let moved = inbox.transferred();
         let progress = if moved >= inbox.goal || (whole == 0 && available != 0) {
-            socket.done(Direction::Receive, Ok(moved))
+            socket.received(inbox, moved)
         } else if !adopted && moved == 0 {
             return Progress::Kernel;
+        } else if moved != 0 && (socket.nonblocking || inbox.has(libc::MSG_DONTWAIT)) {
+            socket.received(inbox, moved)
         } else {
             socket.stalled(Direction::Receive, moved, inbox.has(libc::MSG_DONTWAIT))
         };
@@ -187,7 +187,7 @@ impl Stack {
         let now = self.clock.now();
         if !(outbox.is_unusual(0) || outbox.to.invalid)
             && outbox.control.is_empty()
-            && now - self.polled_at <= STALE_POLL
+            && now - self.polled_at < self.stale_poll
             && let Some(bytes) = outbox.contiguous()
             && let Some(socket) = self.sockets.get_mut(id)
             && let Path::Stream(connection) = &mut socket.path
@@ -223,7 +223,7 @@ impl Stack {
     #[inline(always)]
     pub(super) fn write_stream(&mut self, id: SocketId, source: &mut impl Source) -> Progress {
         let now = self.clock.now();
-        let mut polled = now - self.polled_at > STALE_POLL;
+        let mut polled = now - self.polled_at >= self.stale_poll;
         if polled {
             self.poll();
         }
