@@ -30,6 +30,7 @@ impl Process {
             self.service.stop();
             self.stacks().for_each(|stack| stack.lock().close_network());
         });
+        self.loans.withdraw_request();
         host.dismiss_watcher();
     }
 

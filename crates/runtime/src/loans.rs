@@ -5,9 +5,10 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::io::FdFlags;
+use rustix::time::{ClockId, clock_gettime};
 use shunt_sockets::{Loan, Sharing};
 use shunt_sys::{Clock, raw};
 
@@ -16,29 +17,57 @@ use crate::process::{Locked, Process};
 use crate::status::Status;
 use crate::{holders, nap};
 
-/// The service thread rests this many times as long as a search took.
-const REST: u64 = 20;
+/// The service thread rests at least this many times the processor time that a search took.
+const REST_FACTOR: u64 = 20;
+/// In microseconds. The rest also doubles with each search.
+const SHORTEST_REST: u64 = 10_000;
+const LONGEST_REST: u64 = 10_000_000;
 
 pub(crate) struct Loans {
     /// Calls whose child may not exist yet, so that no search could find it.
     spawns: AtomicU32,
     /// A loan is all that keeps a busy socket on the kernel.
     search_wanted: AtomicBool,
-    next_search: AtomicU64,
+}
+
+/// When the service thread may search again.
+#[derive(Default)]
+pub(crate) struct Searches {
+    ended: u64,
+    cost: u64,
+    back_off: u64,
+}
+
+impl Searches {
+    /// There may be a new loan, of which the earlier searches say nothing.
+    pub(crate) fn reset_back_off(&mut self) {
+        self.back_off = 0;
+    }
+
+    fn is_due(&self, now: u64) -> bool {
+        now >= self.ended + self.back_off.max(REST_FACTOR * self.cost)
+    }
+
+    fn record(&mut self, now: u64, cost: u64) {
+        let back_off = (2 * self.back_off).clamp(SHORTEST_REST, LONGEST_REST);
+        *self = Self { ended: now, cost, back_off };
+    }
 }
 
 impl Loans {
     pub(crate) const fn new() -> Self {
-        Self {
-            spawns: AtomicU32::new(0),
-            search_wanted: AtomicBool::new(false),
-            next_search: AtomicU64::new(0),
-        }
+        Self { spawns: AtomicU32::new(0), search_wanted: AtomicBool::new(false) }
     }
 
     /// Forgets the calls of the parent's threads, in a forked child.
     pub(crate) fn start_afresh(&self) {
         self.spawns.store(0, SeqCst);
+        self.withdraw_request();
+    }
+
+    /// The service thread is gone, so the next request must summon another.
+    pub(crate) fn withdraw_request(&self) {
+        self.search_wanted.store(false, SeqCst);
     }
 }
 
@@ -109,22 +138,19 @@ impl Process {
         self.descriptors.tracked(0, u32::MAX).filter(survives).collect()
     }
 
-    /// Adoption has been refused, and backs off. Asks for a search if a loan is to blame.
+    /// Adoption has been tried. Asks for a search if a loan stood in its way.
     pub(crate) fn recall_loans(&'static self, socket: &Locked<'_>) {
-        if socket.stack.awaits_loan(socket.id) {
-            self.loans.search_wanted.store(true, SeqCst);
+        if socket.stack.awaits_loan(socket.id) && !self.loans.search_wanted.swap(true, SeqCst) {
             self.summon_service();
         }
     }
 
     /// Ends the loans of all that no other process holds, if a search is wanted and due.
-    pub(crate) fn end_loans(&'static self) {
-        let started = Clock::exact();
-        if started < self.loans.next_search.load(SeqCst)
-            || !self.loans.search_wanted.swap(false, SeqCst)
-        {
+    pub(crate) fn end_loans(&'static self, searches: &mut Searches) {
+        if !searches.is_due(Clock::exact()) || !self.loans.search_wanted.swap(false, SeqCst) {
             return;
         }
+        let before = processor_time();
         let mut loans: Vec<Loan> =
             self.registry.lock().sets.iter().filter_map(|set| set.loan()).collect();
         self.stacks().for_each(|stack| loans.extend(stack.lock().loans()));
@@ -134,12 +160,33 @@ impl Process {
             holders::retain_unheld(&mut loans, describe, self.host().watcher_pid());
             loans.iter().for_each(Loan::end);
         }
-        let ended = Clock::exact();
-        self.loans.next_search.store(ended + REST * (ended - started), SeqCst);
+        searches.record(Clock::exact(), processor_time() - before);
     }
 }
 
 /// When this process started; failing that, at boot.
 fn own_start() -> u64 {
     Status::of("self").map_or(0, |status| status.started)
+}
+
+/// This thread's, in microseconds.
+fn processor_time() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn searches_back_off_until_a_new_loan_but_never_outrun_their_cost() {
+        let mut searches = Searches::default();
+        (0..3).for_each(|_| searches.record(0, 100));
+        assert!(!searches.is_due(4 * SHORTEST_REST - 1) && searches.is_due(4 * SHORTEST_REST));
+
+        searches.reset_back_off();
+
+        assert!(!searches.is_due(100 * REST_FACTOR - 1) && searches.is_due(100 * REST_FACTOR));
+    }
 }

@@ -11,6 +11,7 @@ use rustix::thread::{CpuSet, gettid, sched_setaffinity};
 use shunt_sockets::{Host, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Lock, StaticRef, raw};
 
+use crate::loans::Searches;
 use crate::nap;
 use crate::process::Process;
 use crate::status::{self, Status};
@@ -79,6 +80,7 @@ struct Schedule {
     inspection: u64,
     loneliness: u64,
     hand_back_requests: u32,
+    searches: Searches,
 }
 
 impl Process {
@@ -135,9 +137,12 @@ impl Process {
         while let Some((index, opened)) = host.open_wanted_ring() {
             self.stack(index).inspect(|stack| stack.lock().install_ring(opened));
         }
-        self.end_loans();
         let requests = host.hand_back_requests();
         let requested = mem::replace(&mut schedule.hand_back_requests, requests) != requests;
+        if requested {
+            schedule.searches.reset_back_off();
+        }
+        self.end_loans(&mut schedule.searches);
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
         if let Some(counters) = host.counters().filter(|_| inspecting) {
             crate::log::change_level(counters.log_level.get());

@@ -252,6 +252,7 @@ impl Stack {
             return if self.is_adopted(id) { Adoption::Adopted } else { Adoption::Refused };
         }
         let (result, now) = (self.take_over(id), self.clock.now());
+        let on_loan = result.is_err() && self.awaits_loan(id);
         let Some(socket) = self.sockets.get_mut(id) else { return Adoption::Refused };
         let Err(reason) = result else {
             (socket.candidacy.adopted_at, socket.candidacy.busy_sends) = (now, 0);
@@ -262,6 +263,8 @@ impl Stack {
         socket.set_reason(reason);
         let candidacy = &mut socket.candidacy;
         match (reason, occasion) {
+            // The search that ends a loan has a back-off of its own.
+            _ if on_loan => candidacy.not_before = now + 20 * MILLISECOND,
             (Reason::Busy, Occasion::Sending) if candidacy.in_kernel == 0 => {
                 candidacy.busy_sends = (candidacy.busy_sends + 1) % BUSY_SENDS;
                 if candidacy.busy_sends == 0 {
