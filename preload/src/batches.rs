@@ -10,7 +10,7 @@ use shunt_sys::Clock;
 use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
 use crate::receive::receive;
 use crate::send::{export_passed_descriptors, sendmsg};
-use crate::{DESCRIPTORS, PROCESS, next, wait};
+use crate::{DESCRIPTORS, PROCESS, extra, next, wait};
 
 /// The kernel sends at most this many messages in a call (`UIO_MAXIOV`).
 const LONGEST_BATCH: c_uint = 1024;
@@ -107,7 +107,8 @@ pub unsafe extern "C-unwind" fn recvmmsg(
         let (Ok(limit), false) = (limit, messages.is_null() || count == 0) else {
             return next::recvmmsg(fd, messages, count, flags, timeout);
         };
-        let Path::Kernel(ticket) = choose_path(fd) else {
+        let screened = extra::has_callbacks() && extra::is_screened(fd);
+        let Path::Kernel(ticket) = (if screened { Path::Shunt } else { choose_path(fd) }) else {
             return receive_each(fd, messages, count as usize, flags, limit.zip(timeout.as_mut()));
         };
         let received = next::recvmmsg(fd, messages, count, flags, timeout);

@@ -14,6 +14,7 @@ mod allocator;
 mod batches;
 mod descriptors;
 mod enter;
+mod extra;
 mod hooks;
 mod identity;
 mod next;

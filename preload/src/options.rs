@@ -43,6 +43,10 @@ pub unsafe extern "C-unwind" fn getsockopt(
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::getsockopt(fd, level, name, value, len) };
+    // SAFETY: the caller vouches for the value and its length.
+    if unsafe { crate::extra::give_api(fd, (level, name), value, len) } {
+        return 0;
+    }
     on_socket(fd, |socket| {
         socket.stack.get_option(socket.id, level, name, || {
             from_c(kernel() as isize)?;

@@ -6,7 +6,7 @@ use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, Inbox, Outcome, Reason};
 
 use crate::enter::{inside_cancellable, on_kernel, settle};
-use crate::{DESCRIPTORS, PROCESS, next};
+use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 #[inline(never)]
 fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
@@ -15,6 +15,18 @@ fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
 
 #[inline(always)]
 pub(crate) fn receive(fd: c_int, inbox: &mut Inbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    if extra::has_callbacks() {
+        return extra::receive_screened(fd, inbox, kernel);
+    }
+    receive_unscreened(fd, inbox, kernel)
+}
+
+#[inline(always)]
+pub(crate) fn receive_unscreened(
+    fd: c_int,
+    inbox: &mut Inbox<'_>,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
     settle(|| attempt(fd, inbox), kernel, Direction::Receive)
 }
 

@@ -10,7 +10,7 @@ use shunt_sys::{Clock, Errno, Result};
 
 use crate::enter::{from_c, inside, inside_cancellable, inside_for, to_c};
 use crate::receive::check_room;
-use crate::{DESCRIPTORS, PROCESS, next};
+use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// More entries than any process may have descriptors: the kernel refuses such a call.
 const MOST_ENTRIES: nfds_t = 1 << 30;
@@ -40,7 +40,10 @@ unsafe fn patience(timeout: Option<Duration>, mask: *const sigset_t) -> Patience
 }
 
 #[inline(always)]
-fn wait(mut attempt: impl FnMut(&Thread) -> Waited, kernel: impl FnOnce() -> c_int) -> c_int {
+pub(crate) fn wait(
+    mut attempt: impl FnMut(&Thread) -> Waited,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
     loop {
         match inside_cancellable(-1, &mut attempt) {
             Some(Waited::Done(result)) => return to_c(result) as c_int,
@@ -68,6 +71,10 @@ unsafe fn poll_entries(
     let entries = unsafe { slice::from_raw_parts_mut(entries, count as usize) };
     if !entries.iter().any(|entry| DESCRIPTORS.is_tracked(entry.fd)) {
         return kernel();
+    }
+    if extra::has_callbacks() {
+        // SAFETY: the same contract.
+        return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, patience) };
     }
     wait(|thread| PROCESS.poll(thread, entries, patience), kernel)
 }
@@ -127,6 +134,10 @@ unsafe fn select_sets(
 ) -> c_int {
     if count < 0 || DESCRIPTORS.is_unused() {
         return kernel();
+    }
+    if extra::has_callbacks() && count as usize <= libc::FD_SETSIZE {
+        // SAFETY: the same contract.
+        return unsafe { extra::select_screened(count, sets, patience) };
     }
     // SAFETY: the caller vouches for the sets.
     wait(
@@ -241,6 +252,10 @@ unsafe fn wait_on_set(
 ) -> c_int {
     if !DESCRIPTORS.is_tracked(set) || events.is_null() || !(1..=MOST_EVENTS).contains(&room) {
         return kernel();
+    }
+    if extra::has_callbacks() {
+        // SAFETY: the same contract.
+        return unsafe { extra::wait_on_set_screened(set, events, room, patience) };
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };

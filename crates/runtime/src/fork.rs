@@ -38,6 +38,7 @@ impl Process {
         forking.registry.wakers.clear();
         forking.registry.idle_wakers.clear();
         self.cancellers.store(0, Relaxed);
+        std::mem::forget(forking.registry.ring_descriptor.take());
         self.service.start_afresh();
         self.loans.start_afresh();
         self.registry.forget_waiters();

@@ -11,6 +11,7 @@ mod cancellation;
 mod descriptors;
 mod epoll;
 mod export;
+mod extra;
 mod fork;
 mod headroom;
 mod holders;
@@ -34,7 +35,9 @@ pub use identity::Keeping;
 pub use process::{Locked, Process};
 pub use select::FdSets;
 pub use shunt_handover::watch;
-pub use shunt_sockets::{Addressee, Direction, FileRange, Inbox, KernelCall, Outbox, Ticket};
+pub use shunt_sockets::{
+    Addressee, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, Outbox, Ticket,
+};
 pub use shunt_stats::Reason;
 pub use thread::{Caller, ChildKind, Thread};
 pub use transfer::Outcome;

@@ -52,6 +52,9 @@ impl Process {
             self.host().survey_devices();
             let mut stack = self.open_stack(0).lock();
             if let Some(id) = stack.open(fd, transport, origin) {
+                (self.current_thread)()
+                    .preference()
+                    .inspect(|&accelerated| stack.prefer(id, accelerated));
                 self.descriptors.put_socket(fd, Place { stack: 0, id });
             }
         }

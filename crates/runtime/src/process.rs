@@ -11,6 +11,7 @@ use shunt_sockets::{EpollSet, Host, OwnedElsewhere, STACK_LIMIT, SocketId, Stack
 use shunt_sys::{Guard, Lock, StaticRef};
 
 use crate::descriptors::{Descriptors, Place};
+use crate::extra::RingDescriptor;
 use crate::loans::Loans;
 use crate::service::Service;
 use crate::thread::{Caller, Thread};
@@ -43,6 +44,7 @@ pub(crate) struct Registry {
     pub(crate) wakers: Vec<&'static Waker>,
     pub(crate) idle_wakers: Vec<&'static Waker>,
     pub(crate) stacks_dealt: usize,
+    pub(crate) ring_descriptor: Option<RingDescriptor>,
 }
 
 /// A socket, with its stack locked.
@@ -73,6 +75,7 @@ impl Process {
                 wakers: Vec::new(),
                 idle_wakers: Vec::new(),
                 stacks_dealt: 0,
+                ring_descriptor: None,
             }),
             service: Service::new(),
             loans: Loans::new(),

@@ -56,6 +56,8 @@ pub struct Thread {
     pub(crate) stack: AtomicU8,
     /// Waits in a row that spinning did not end.
     pub(crate) futile_spins: AtomicU8,
+    /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
+    pub(crate) preference: AtomicU8,
 }
 
 impl Thread {

@@ -157,7 +157,7 @@ impl Socket {
     pub(crate) fn reconsider(&mut self, host: &Host) {
         self.local = local_of(self.fd());
         self.publish_names();
-        let decide = |role| host.decide(role, self.local, self.remote);
+        let decide = |role| host.decide(role, self.local, self.remote, self.adopt);
         let adopt = match (self.transport.protocol, self.origin, self.remote) {
             _ if self.is_barred() => return,
             (Protocol::Tcp, _, None) => return,

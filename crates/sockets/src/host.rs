@@ -128,19 +128,20 @@ impl Host {
         }
     }
 
-    /// What the rules, and failing them `SHUNT_ADOPT`, say of a socket in `role`.
+    /// What the rules, and failing them `default`, say of a socket in `role`.
     pub(crate) fn decide(
         &self,
         role: Role,
         local: Option<SocketAddr>,
         remote: Option<SocketAddr>,
+        default: Adopt,
     ) -> Adopt {
         let known =
             |address: Option<SocketAddr>| address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         match self.with_rules(|rules| rules.decide(role, known(local), known(remote))) {
             Some(Verdict::Accelerate) => Adopt::Always,
             Some(Verdict::Kernel) => Adopt::Never,
-            None => self.settings.adopt,
+            None => default,
         }
     }
 

@@ -25,8 +25,8 @@ const UNUSUAL: u32 = (libc::EPOLLEXCLUSIVE | libc::EPOLLWAKEUP) as u32;
 pub(crate) struct Interest {
     pub(crate) set: &'static EpollSet,
     pub(crate) fd: RawFd,
-    events: u32,
-    data: u64,
+    pub(crate) events: u32,
+    pub(crate) data: u64,
     /// Tells it from an earlier entry that a ready list may still name.
     serial: u32,
     queued: bool,

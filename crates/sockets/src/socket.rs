@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use shunt_device::{Pacing, Protocol};
+use shunt_settings::Adopt;
 use shunt_stats::{Reason, Slot};
 use shunt_sys::{HiddenFd, option, raw};
 use smallvec::SmallVec;
@@ -15,7 +16,7 @@ use crate::datagram::{Datagram, Multicast};
 use crate::interest::Interest;
 use crate::share::Share;
 use crate::stream::Connection;
-use crate::{Host, Waker};
+use crate::{Extra, Host, Waker};
 
 /// The descriptor table has 24 bits for a socket's number.
 const SOCKET_LIMIT: usize = 1 << 24;
@@ -117,6 +118,9 @@ pub(crate) struct Socket {
     /// Its count of accelerated sends when all were last known to have left.
     pub(crate) finished_sends: u64,
     pub(crate) multicast: Multicast,
+    /// What holds where no rule does.
+    pub(crate) adopt: Adopt,
+    pub(crate) extra: Option<Box<Extra>>,
 }
 
 impl Socket {
@@ -150,6 +154,8 @@ impl Socket {
             pacing: None,
             finished_sends: 0,
             multicast: Multicast::default(),
+            adopt: host.settings().adopt,
+            extra: None,
         }
     }
 
@@ -235,6 +241,7 @@ impl Socket {
             self.pinned_fd.take(),
         ));
         self.multicast.start_afresh();
+        self.extra.iter_mut().for_each(|extra| extra.screener = None);
         self.sleepers.clear();
         self.share.iter_mut().for_each(Share::start_afresh);
         self.candidacy.start_afresh();

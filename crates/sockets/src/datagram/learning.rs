@@ -86,6 +86,7 @@ impl Stack {
             return Err(Reason::UnseenWaiter);
         }
         let (fd, urgency) = (socket.fd(), socket.candidacy.urgency());
+        let adopt = socket.adopt;
         let datagram = socket.datagram().ok_or(Reason::Closing)?;
         let options = datagram.options;
         let local = SocketAddr::new(destination, options.local.port());
@@ -103,7 +104,9 @@ impl Stack {
             return Ok(false);
         } else if flows.len() >= MOST_FLOWS {
             return Err(Reason::NoResources);
-        } else if self.host.decide(Role::UdpReceiver, Some(local), Some(source)) == Adopt::Never {
+        } else if self.host.decide(Role::UdpReceiver, Some(local), Some(source), adopt)
+            == Adopt::Never
+        {
             return Err(Reason::Rule);
         }
 

@@ -93,6 +93,15 @@ impl Datagram {
         if queued { READABLE } else { 0 }
     }
 
+    /// The destination and the details of the next queued datagram, if it is `len` bytes long.
+    pub(crate) fn describe_next(&self, len: usize) -> Option<(shunt_ring::Ip, crate::Details)> {
+        let (arrival, _) =
+            self.queue.front().filter(|(arrival, _)| usize::from(arrival.len) == len)?;
+        let (system_nanos, waiting) =
+            (system_nanos(arrival), (self.queue.len() - 1, self.queue.bytes() - len));
+        Some((arrival.destination, crate::Details { system_nanos, waiting, ..Default::default() }))
+    }
+
     /// Whether the kernel's socket has what the program must see next.
     fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         let Some((arrival, _)) = self.queue.front() else { return Ok(true) };

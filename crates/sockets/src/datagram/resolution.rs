@@ -25,7 +25,9 @@ impl Stack {
         } else {
             key.name.address()
         };
-        if self.host.decide(Role::UdpSender, Some(options.local), Some(to)) == Adopt::Never {
+        if self.host.decide(Role::UdpSender, Some(options.local), Some(to), socket.adopt)
+            == Adopt::Never
+        {
             return Err(Reason::Rule);
         }
         let (sending, urgency) =

@@ -1,0 +1,118 @@
+/* Shunt's extra API, which has libvma's names and binary interface.
+ *
+ * Nothing needs linking. Without libshunt.so, vma_get_api() returns NULL.
+ * Unless noted, a function returns 0, or -1 with errno set.
+ */
+#ifndef SHUNT_EXTRA_H
+#define SHUNT_EXTRA_H
+
+#include <netinet/in.h>
+#include <pthread.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <time.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SO_VMA_GET_API 2800
+
+#define MSG_VMA_ZCOPY 0x00040000       /* out: the buffer holds a vma_packets_t */
+#define MSG_VMA_ZCOPY_FORCE 0x01000000 /* in: fail rather than put data in the buffer */
+#define VMA_SND_FLAGS_DUMMY 0x400      /* send flag: warm the send path, and send nothing */
+
+/* The bits of vma_extra_supported_mask that Shunt sets. */
+#define VMA_EXTRA_API_REGISTER_RECV_CALLBACK (1 << 0)
+#define VMA_EXTRA_API_RECVFROM_ZCOPY (1 << 1)
+#define VMA_EXTRA_API_FREE_PACKETS (1 << 2)
+#define VMA_EXTRA_API_ADD_CONF_RULE (1 << 3)
+#define VMA_EXTRA_API_THREAD_OFFLOAD (1 << 4)
+#define VMA_EXTRA_API_DUMP_FD_STATS (1 << 5)
+#define VMA_EXTRA_API_GET_SOCKET_RINGS_NUM (1 << 10)
+#define VMA_EXTRA_API_GET_SOCKET_RINGS_FDS (1 << 11)
+#define VMA_EXTRA_API_MODIFY_RING (1 << 20)
+
+/* A lent message. It stays valid until free_packets(), or until its socket closes. */
+struct __attribute__((packed)) vma_packet_t {
+    void *packet_id;
+    size_t sz_iov;
+    struct iovec iov[];
+};
+
+struct __attribute__((packed)) vma_packets_t {
+    size_t n_packet_num; /* always 1 */
+    struct vma_packet_t pkts[];
+};
+
+/* Valid until the callback returns. On an AF_INET6 socket both addresses are sockaddr_in6. */
+struct __attribute__((packed)) vma_info_t {
+    size_t struct_sz;
+    void *packet_id;
+    struct sockaddr_in *src;
+    struct sockaddr_in *dst;
+    size_t payload_sz;
+    uint32_t socket_ready_queue_pkt_count;
+    uint32_t socket_ready_queue_byte_count;
+    struct timespec hw_timestamp; /* always 0 */
+    struct timespec sw_timestamp;
+};
+
+typedef enum {
+    VMA_PACKET_DROP, /* discard the message */
+    VMA_PACKET_RECV, /* let the program read it */
+    VMA_PACKET_HOLD  /* lend it; the program passes packet_id to free_packets() later */
+} vma_recv_callback_retval_t;
+
+typedef vma_recv_callback_retval_t (*vma_recv_callback_t)(int fd, size_t sz_iov, struct iovec iov[],
+                                                          struct vma_info_t *info, void *context);
+
+#define VMA_MODIFY_RING_CQ_ARM (1 << 1)
+
+struct vma_modify_ring_attr {
+    uint32_t comp_bit_mask; /* VMA_MODIFY_RING_CQ_ARM */
+    int ring_fd;
+    uint32_t unused[2];
+};
+
+/* The `absent` entries stand for libvma's other functions, and fail with EOPNOTSUPP. */
+struct __attribute__((packed)) vma_api_t {
+    /* Has `callback` judge each message of a TCP or UDP socket. NULL removes it. */
+    int (*register_recv_callback)(int fd, vma_recv_callback_t callback, void *context);
+    /* As recvfrom(), but `buffer` gets a vma_packets_t if MSG_VMA_ZCOPY is set in *flags. */
+    int (*recvfrom_zcopy)(int fd, void *buffer, size_t len, int *flags, struct sockaddr *from,
+                          socklen_t *from_len);
+    /* Ends loans. For TCP each record is followed by its sz_iov vectors; for UDP none is. */
+    int (*free_packets)(int fd, struct vma_packet_t *packets, size_t count);
+    /* Puts a line in the grammar of the rules file before all other rules. */
+    int (*add_conf_rule)(const char *line);
+    /* Chooses whether the sockets that a thread makes from now on are accelerated. */
+    int (*thread_offload)(int offload, pthread_t thread);
+    int (*absent_1)(void);
+    /* Returns 1, or 0 for a descriptor that will never be accelerated. */
+    int (*get_socket_rings_num)(int fd);
+    /* Stores the descriptor to sleep on, and returns how many it stored. */
+    int (*get_socket_rings_fds)(int fd, int *ring_fds, int capacity);
+    int (*absent_2[4])(void);
+    /* Logs the counters of a socket, or with 0 of every socket. */
+    int (*dump_fd_stats)(int fd, int log_level);
+    int (*absent_3[5])(void);
+    /* Arms a ring descriptor. Returns 1 if there may be something to read first. */
+    int (*vma_modify_ring)(struct vma_modify_ring_attr *attributes);
+    uint64_t vma_extra_supported_mask;
+    int (*absent_4)(void);
+};
+
+static inline struct vma_api_t *vma_get_api(void) {
+    struct vma_api_t *api = NULL;
+    socklen_t len = sizeof api;
+    return getsockopt(-1, SOL_SOCKET, SO_VMA_GET_API, &api, &len) == 0 ? api : NULL;
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

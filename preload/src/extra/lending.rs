@@ -1,0 +1,124 @@
+//! `recvfrom_zcopy` and `free_packets`: receiving into memory that the socket lends.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{iovec, sockaddr, socklen_t};
+use shunt_runtime::LONGEST_LOAN;
+use shunt_sys::{Errno, Result};
+
+use super::{answer, with_extra};
+use crate::enter::{fail, from_c, to_c};
+use crate::receive::recvfrom;
+
+const MSG_VMA_ZCOPY: c_int = 0x0004_0000;
+const MSG_VMA_ZCOPY_FORCE: c_int = 0x0100_0000;
+
+/// `vma_packet_t`, without the vectors that follow it.
+#[repr(C, packed)]
+pub(super) struct Packet {
+    id: *mut u8,
+    vectors: usize,
+}
+
+/// The start of `vma_packets_t`.
+#[repr(C, packed)]
+struct Packets {
+    count: usize,
+    first: Packet,
+}
+
+/// Lends the [`LONGEST_LOAN`] bytes that `receive` is given, up to the length that it returns.
+/// `None` if `fd` can lend nothing.
+pub(super) fn lend(
+    fd: c_int,
+    receive: impl FnOnce(*mut u8) -> isize,
+) -> Option<Result<(*mut u8, usize)>> {
+    let room = with_extra(fd, |extra, _| extra.loans.reserve())??;
+    let result = from_c(receive(room));
+    with_extra(fd, |extra, _| extra.loans.settle(room, result.ok()));
+    Some(result.map(|len| (room, len)))
+}
+
+pub(super) fn free(fd: c_int, loan: *mut u8) {
+    with_extra(fd, |extra, _| extra.loans.free(loan));
+}
+
+pub(super) unsafe extern "C-unwind" fn recvfrom_zcopy(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: *mut c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> c_int {
+    // SAFETY: the caller vouches for the flags.
+    let Some(flags) = (unsafe { flags.as_mut() }).filter(|_| !buffer.is_null()) else {
+        return fail(Errno::FAULT) as c_int;
+    };
+    *flags &= !MSG_VMA_ZCOPY;
+    let (forced, plain) = (*flags & MSG_VMA_ZCOPY_FORCE != 0, *flags & !MSG_VMA_ZCOPY_FORCE);
+    // SAFETY: the caller vouches for the buffer and the address.
+    let copy = || unsafe {
+        recvfrom(fd, buffer, len.min(c_int::MAX as usize), plain, from, from_len) as c_int
+    };
+    let Some(is_stream) = with_extra(fd, |_, is_stream| is_stream)
+        .filter(|_| plain & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0)
+    else {
+        return copy();
+    };
+    let has_vector = len >= size_of::<Packets>() + size_of::<iovec>();
+    if len < size_of::<Packets>() || (is_stream && !has_vector) {
+        return fail(Errno::NOBUFS) as c_int;
+    }
+    // These two would apply to the loan's length, which is not the program's choice.
+    let lending = plain & !(libc::MSG_WAITALL | libc::MSG_TRUNC);
+    // SAFETY: the room is that long, and the caller vouches for the address.
+    let (loan, received) = match lend(fd, |room| unsafe {
+        recvfrom(fd, room.cast(), LONGEST_LOAN, lending, from, from_len)
+    }) {
+        Some(Ok((loan, 0))) if is_stream => {
+            free(fd, loan);
+            return 0;
+        }
+        Some(Ok(lent)) => lent,
+        Some(Err(error)) => return fail(error) as c_int,
+        None if forced => return fail(Errno::NOBUFS) as c_int,
+        None => return copy(),
+    };
+    // SAFETY: the caller vouches for `len` bytes, which hold what is written.
+    unsafe {
+        let packets = buffer.cast::<Packets>();
+        packets.write(Packets { count: 1, first: Packet { id: loan, vectors: has_vector.into() } });
+        if has_vector {
+            packets
+                .add(1)
+                .cast::<iovec>()
+                .write_unaligned(iovec { iov_base: loan.cast(), iov_len: received });
+        }
+    }
+    *flags |= MSG_VMA_ZCOPY | if has_vector { 0 } else { libc::MSG_TRUNC };
+    to_c(Ok(received)) as c_int
+}
+
+pub(super) unsafe extern "C" fn free_packets(
+    fd: c_int,
+    mut packet: *const Packet,
+    count: usize,
+) -> c_int {
+    answer(with_extra(fd, |extra, is_stream| {
+        for _ in 0..count {
+            // SAFETY: the caller vouches for `count` records.
+            let &Packet { id, vectors } = unsafe { packet.as_ref() }.ok_or(Errno::FAULT)?;
+            if !extra.loans.free(id) {
+                return Err(Errno::NOENT);
+            }
+            // As in libvma, only a stream's records have their vectors between them.
+            packet = packet
+                .wrapping_add(1)
+                .cast::<iovec>()
+                .wrapping_add(if is_stream { vectors } else { 0 })
+                .cast();
+        }
+        Ok(0)
+    }))
+}

@@ -1,0 +1,182 @@
+//! libvma's extra API: the table that `vma_get_api` returns. `include/shunt_extra.h` declares it.
+
+mod callback;
+mod lending;
+mod readiness;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use libc::socklen_t;
+use shunt_runtime::Extra;
+use shunt_sys::{Errno, Result};
+
+pub(crate) use self::callback::{has_callbacks, is_screened, receive_screened};
+pub(crate) use self::readiness::{poll_screened, select_screened, wait_on_set_screened};
+use crate::enter::{fail, inside, on_socket, to_c};
+use crate::{PROCESS, thread};
+
+const SO_VMA_GET_API: c_int = 2800;
+/// The callback, zero-copy receive, `free_packets`, rules, `thread_offload` and `dump_fd_stats`;
+/// the number of rings and their descriptors; `vma_modify_ring`.
+const SUPPORTED: u64 = 0x3f | 0b11 << 10 | 1 << 20;
+const ARM_RING: u32 = 2;
+/// libvma's log levels.
+const LEVEL_NONE: c_int = -1;
+const LEVEL_INFO: c_int = 3;
+
+/// An entry that fails whatever its arguments are.
+type Absent = extern "C" fn() -> c_int;
+
+/// `vma_api_t`.
+#[repr(C)]
+struct Api {
+    register_recv_callback: extern "C" fn(c_int, Option<callback::Callback>, *mut c_void) -> c_int,
+    recvfrom_zcopy: unsafe extern "C-unwind" fn(
+        c_int,
+        *mut c_void,
+        usize,
+        *mut c_int,
+        *mut libc::sockaddr,
+        *mut socklen_t,
+    ) -> c_int,
+    free_packets: unsafe extern "C" fn(c_int, *const lending::Packet, usize) -> c_int,
+    add_conf_rule: unsafe extern "C" fn(*const c_char) -> c_int,
+    thread_offload: unsafe extern "C" fn(c_int, libc::pthread_t) -> c_int,
+    socketxtreme_poll: Absent,
+    get_socket_rings_num: extern "C" fn(c_int) -> c_int,
+    get_socket_rings_fds: unsafe extern "C" fn(c_int, *mut c_int, c_int) -> c_int,
+    send_ring_and_socketxtreme_buffers: [Absent; 4],
+    dump_fd_stats: extern "C" fn(c_int, c_int) -> c_int,
+    profiles_and_direct_access: [Absent; 5],
+    vma_modify_ring: unsafe extern "C" fn(*const RingChange) -> c_int,
+    supported: u64,
+    ioctl: Absent,
+}
+
+const _: () = {
+    assert!(size_of::<Api>() == 168);
+    assert!(std::mem::offset_of!(Api, dump_fd_stats) == 96);
+    assert!(std::mem::offset_of!(Api, supported) == 152);
+};
+
+/// The start of `vma_modify_ring_attr`.
+#[repr(C)]
+struct RingChange {
+    what: u32,
+    ring_fd: c_int,
+}
+
+static API: Api = Api {
+    register_recv_callback: callback::register,
+    recvfrom_zcopy: lending::recvfrom_zcopy,
+    free_packets: lending::free_packets,
+    add_conf_rule,
+    thread_offload,
+    socketxtreme_poll: absent,
+    get_socket_rings_num,
+    get_socket_rings_fds,
+    send_ring_and_socketxtreme_buffers: [absent; 4],
+    dump_fd_stats,
+    profiles_and_direct_access: [absent; 5],
+    vma_modify_ring,
+    supported: SUPPORTED,
+    ioctl: absent,
+};
+
+/// Answers the `getsockopt` that asks for the table. Returns false for any other.
+///
+/// # Safety
+/// As for getsockopt(2).
+pub(crate) unsafe fn give_api(
+    fd: c_int,
+    option: (c_int, c_int),
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> bool {
+    const LEN: socklen_t = size_of::<&Api>() as socklen_t;
+    // SAFETY: the caller vouches for the length, and for that many bytes of value.
+    unsafe {
+        let asks = (fd, option) == (-1, (libc::SOL_SOCKET, SO_VMA_GET_API))
+            && !value.is_null()
+            && len.as_ref().is_some_and(|&len| len >= LEN);
+        if asks {
+            value.cast::<&Api>().write_unaligned(&API);
+            *len = LEN;
+        }
+        asks
+    }
+}
+
+/// Runs `work` on a socket's part in the API, and tells it whether the socket is a stream.
+fn with_extra<T>(fd: c_int, work: impl FnOnce(&mut Extra, bool) -> T) -> Option<T> {
+    on_socket(fd, |socket| {
+        socket.stack.extra(socket.id).map(|(extra, is_stream)| work(extra, is_stream))
+    })
+    .flatten()
+}
+
+/// In libc's convention. `None` is a call that Shunt has no part in.
+fn answer(result: Option<Result<usize>>) -> c_int {
+    to_c(result.unwrap_or(Err(Errno::INVAL))) as c_int
+}
+
+extern "C" fn absent() -> c_int {
+    fail(Errno::OPNOTSUPP) as c_int
+}
+
+unsafe extern "C" fn add_conf_rule(line: *const c_char) -> c_int {
+    // SAFETY: the caller vouches for the string.
+    let line = (!line.is_null()).then(|| unsafe { CStr::from_ptr(line) });
+    answer(line.and_then(|line| inside(|_| PROCESS.add_rule(&line.to_string_lossy()).map(|()| 0))))
+}
+
+unsafe extern "C" fn thread_offload(offload: c_int, id: libc::pthread_t) -> c_int {
+    if id == 0 {
+        return answer(None);
+    }
+    // SAFETY: the caller vouches for the thread.
+    unsafe { thread::of(id) }.prefer(offload != 0);
+    0
+}
+
+extern "C" fn get_socket_rings_num(fd: c_int) -> c_int {
+    on_socket(fd, |socket| socket.stack.may_accelerate(socket.id)).unwrap_or(false).into()
+}
+
+unsafe extern "C" fn get_socket_rings_fds(fd: c_int, ring_fds: *mut c_int, room: c_int) -> c_int {
+    if ring_fds.is_null() || room < 1 {
+        return answer(None);
+    } else if get_socket_rings_num(fd) == 0 {
+        return 0;
+    }
+    answer(inside(|_| {
+        // SAFETY: the caller vouches for `room` entries.
+        PROCESS.ring_descriptor(fd).map(|ring_fd| unsafe { *ring_fds = ring_fd }).map(|()| 1)
+    }))
+}
+
+unsafe extern "C" fn vma_modify_ring(change: *const RingChange) -> c_int {
+    // SAFETY: the caller vouches for the record.
+    match unsafe { change.as_ref() } {
+        Some(&RingChange { what: ARM_RING, ring_fd }) => answer(inside(|_| {
+            PROCESS.arm_ring_descriptor(ring_fd).map(|quiet| usize::from(!quiet))
+        })),
+        Some(_) => absent(),
+        None => answer(None),
+    }
+}
+
+/// libvma shows everything up to its `info` level by default, as Shunt does its warnings.
+extern "C" fn dump_fd_stats(fd: c_int, level: c_int) -> c_int {
+    answer(inside(|_| {
+        let lines = PROCESS.describe(Some(fd).filter(|&fd| fd != 0));
+        for line in &lines {
+            match level {
+                ..=LEVEL_NONE => {}
+                0..=LEVEL_INFO => tracing::warn!("{line}"),
+                _ => tracing::debug!("{line}"),
+            }
+        }
+        if lines.is_empty() && fd != 0 { Err(Errno::INVAL) } else { Ok(0) }
+    }))
+}
