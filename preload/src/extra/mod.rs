@@ -110,7 +110,9 @@ pub(crate) unsafe fn give_api(
 /// Runs `work` on a socket's part in the API, and tells it whether the socket is a stream.
 fn with_extra<T>(fd: c_int, work: impl FnOnce(&mut Extra, bool) -> T) -> Option<T> {
     on_socket(fd, |socket| {
-        socket.stack.extra(socket.id).map(|(extra, is_stream)| work(extra, is_stream))
+        let result = socket.stack.extra(socket.id).map(|(extra, is_stream)| work(extra, is_stream));
+        socket.stack.publish_loans(socket.id);
+        result
     })
     .flatten()
 }

@@ -78,6 +78,13 @@ impl Stack {
         Some((socket.extra.get_or_insert_default(), socket.transport.protocol == Protocol::Tcp))
     }
 
+    /// Shows how many buffers the socket has lent among its counters.
+    pub fn publish_loans(&self, id: SocketId) {
+        if let Some(Socket { extra: Some(extra), counters, .. }) = self.sockets.get(id) {
+            counters.zero_copy_buffers.set(extra.loans.count() as u64);
+        }
+    }
+
     /// Describes the message of `len` bytes that a peek has just given.
     pub fn describe_next(&self, id: SocketId, len: usize) -> Option<Details> {
         let socket = self.sockets.get(id)?;
