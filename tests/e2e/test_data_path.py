@@ -16,6 +16,11 @@ def meters(lab: Lab, both: bool) -> list[Meter]:
     return [Meter(lab.near), Meter(lab.far)] if both else [Meter(lab.near)]
 
 
+def eager_on_a_card(lab: Lab) -> dict[str, str]:
+    """The stand-in is slow to open, and the kernel would carry the messages meanwhile."""
+    return {"adopt": "always"} if lab.device in ("mlx5", "verbs") else {}
+
+
 @pytest.mark.on_cards_too
 @either_peer
 @pytest.mark.parametrize("transport", ["udp", "multicast", "tcp"])
@@ -24,14 +29,15 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
         host.sh("ip route add 239.0.0.0/8 dev wire0")
     options = ["--ip", GROUP if transport == "multicast" else lab.near.address, "--port", PORT]
     options += ["--tcp"] * (transport == "tcp")
-    lab.near.serve("sockperf", "server", *options, shunt=True)
+    eager = eager_on_a_card(lab)
+    lab.near.serve("sockperf", "server", *options, shunt=True, **eager)
 
     # The kernel carries the messages until the ring has opened. sockperf runs for a time, not a
     # count, so on a busy machine it needs longer to make those a small share.
     for seconds in 1, 5, 25:
         watching = meters(lab, both)
         client = ("sockperf", "ping-pong", *options, "--data-integrity", "--msg-size", 200)
-        report = lab.far.start(*client, "--time", seconds, shunt=both).finish()
+        report = lab.far.start(*client, "--time", seconds, shunt=both, **eager).finish()
         replies = number_after(r"\[Total Run\].*ReceivedMessages=", report)
         assert "ERROR" not in report
         for fault in "dropped", "duplicated", "out-of-order":
@@ -47,8 +53,7 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
 @either_peer
 def test_redis_benchmark(lab: Lab, both: bool) -> None:
     requests = 20_000
-    # The stand-in is slow to open, and the kernel would carry the requests meanwhile.
-    eager = {"adopt": "always"} if lab.device in ("mlx5", "verbs") else {}
+    eager = eager_on_a_card(lab)
     lab.near.serve("redis-server", "--port", PORT, "--protected-mode", "no", shunt=True, **eager)
     target = ("-h", lab.near.address, "-p", PORT)
     watching = meters(lab, both)
