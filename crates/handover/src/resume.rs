@@ -54,6 +54,21 @@ impl Handover {
         }
         let _ = thaw(fd, stream);
         abort(fd);
+        self.solicit_reset(stream);
+    }
+
+    /// Follows a reset that may have missed, because the peer never got some of what counts as
+    /// sent. Its challenge to a near miss is rate-limited, but it always acknowledges an old byte,
+    /// and the kernel answers that with an exact reset.
+    pub(crate) fn solicit_reset(&self, stream: &Stream) {
+        let (saved, progress) = (stream.saved(), stream.progress());
+        let old_byte = Segment {
+            seq: progress.acknowledged - 1,
+            ack: Some(progress.received),
+            payload: &[0],
+            ..replay::from_peer(stream)
+        };
+        let _ = self.injector.send(saved.local, saved.remote, old_byte);
     }
 }
 

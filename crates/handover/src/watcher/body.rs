@@ -120,7 +120,7 @@ impl Ward {
                 .and_then(|cookie| self.own_vault.import(foreign, record, cookie));
             match imported {
                 Ok(Some(mut stream)) => match restore(&mut self.handover, fd, &mut stream) {
-                    true => restored.push((fd, stream)),
+                    true => restored.push((record, fd, stream)),
                     false => resets += 1,
                 },
                 Ok(None) => {}
@@ -139,10 +139,13 @@ impl Ward {
         }
         self.anchors.clear();
 
-        for (fd, stream) in restored {
+        let mut aborting = Vec::new();
+        for (record, fd, stream) in restored {
             if stream.phase() == Phase::Restored && self.handover.resume(fd, &stream).is_err() {
                 self.handover.reset(fd, &stream);
                 resets += 1;
+            } else if closes_with_reset(fd) {
+                aborting.push((record, stream));
             }
         }
         // Nothing is known of these connections, so the sockets' own stale resets must do.
@@ -151,8 +154,18 @@ impl Ward {
             resume::abort(fd);
             resets += 1;
         }
+        for (record, stream) in aborting {
+            self.sockets.remove(&record);
+            self.handover.solicit_reset(&stream);
+        }
         resets
     }
+}
+
+/// Such a close never lingers.
+fn closes_with_reset(fd: BorrowedFd<'_>) -> bool {
+    kernel::unread(fd).is_ok_and(|unread| unread != 0)
+        || rustix::net::sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO))
 }
 
 /// Brings a socket to where only resuming can be left. `false` if it had to be reset.
