@@ -1,9 +1,10 @@
 //! Following the kernel's routes, neighbours, interfaces and firewall.
 
 use std::mem::MaybeUninit;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::event::{Timespec, epoll};
+use shunt_device::Protocol;
 use shunt_handover::Handover;
 use shunt_netlink::{
     Change, Conntrack, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
@@ -93,6 +94,21 @@ impl Network {
             RouteKind::Unicast | RouteKind::Multicast { .. } => Ok(route),
             RouteKind::Local | RouteKind::Broadcast => Err(Reason::Loopback),
             RouteKind::Other => Err(Reason::Tunnel),
+        }
+    }
+
+    pub(crate) fn check_untranslated(
+        &mut self,
+        protocol: Protocol,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<(), Reason> {
+        if !self.policy.translates {
+            return Ok(());
+        }
+        match self.conntrack.lookup(protocol as u8, local, remote) {
+            Ok(entry) if entry.is_none_or(|entry| !entry.translated) => Ok(()),
+            _ => Err(Reason::Nat),
         }
     }
 

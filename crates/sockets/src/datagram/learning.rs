@@ -27,20 +27,6 @@ impl Network {
             RouteQuery { interface: link_local.then_some(interface), ..RouteQuery::to(address) };
         self.netlink.route(&query).is_ok_and(|route| route.kind == RouteKind::Local)
     }
-
-    pub(super) fn check_untranslated(
-        &mut self,
-        local: SocketAddr,
-        remote: SocketAddr,
-    ) -> Result<(), Reason> {
-        if !self.policy.translates {
-            return Ok(());
-        }
-        match self.conntrack.lookup(Protocol::Udp as u8, local, remote) {
-            Ok(entry) if entry.is_none_or(|entry| !entry.translated) => Ok(()),
-            _ => Err(Reason::Nat),
-        }
-    }
 }
 
 impl Stack {
@@ -111,7 +97,7 @@ impl Stack {
         }
 
         let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
-        network.check_untranslated(local, source)?;
+        network.check_untranslated(Protocol::Udp, local, source)?;
         let back = network.route(&RouteQuery {
             interface: scope_of(source).or(options.bound_device),
             ..RouteQuery::to(source.ip())

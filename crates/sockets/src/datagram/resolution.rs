@@ -59,7 +59,11 @@ impl Stack {
         if source.is_ipv4() != to.is_ipv4() || source.ip().is_unspecified() {
             return Err(Reason::Unresolved);
         }
-        self.network.as_mut().ok_or(Reason::NoDevice)?.check_untranslated(source, to)?;
+        self.network.as_mut().ok_or(Reason::NoDevice)?.check_untranslated(
+            Protocol::Udp,
+            source,
+            to,
+        )?;
         let port = self.sending_port(id, hop.port)?;
         let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
         let envelope = Envelope {

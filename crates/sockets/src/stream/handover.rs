@@ -58,16 +58,15 @@ impl Stack {
         socket.remote = Some(crate::address::peer_of(socket.fd()).ok_or(Reason::NotConnected)?);
         let (fd, query) = (socket.fd(), socket.route_query().ok_or(Reason::NotConnected)?);
         let (origin, urgency) = (socket.origin, socket.candidacy.urgency());
+        if let (Some(network), Some(local), Some(remote)) =
+            (&mut self.network, socket.local, socket.remote)
+        {
+            network.check_untranslated(Protocol::Tcp, local, remote)?;
+        }
         let resolved = self.resolve(&query, urgency);
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.candidacy.routed = resolved.is_ok();
+        let hop = resolved?;
         let handover = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.handover;
-        let hop = resolved.map_err(|reason| match reason {
-            // The kernel never resolves an address that it translates before sending.
-            Reason::Unresolved if matches!(handover.inspect(fd), Err(Refusal::Translated)) => {
-                Reason::Nat
-            }
-            _ => reason,
-        })?;
         let facts = handover.inspect(fd).map_err(reason_for)?;
         if facts.max_pacing_rate.is_some() {
             self.sockets.get_mut(id).ok_or(Reason::Closing)?.read_pacing(facts.max_pacing_rate);
