@@ -52,19 +52,24 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
 @pytest.mark.on_cards_too
 @either_peer
 def test_redis_benchmark(lab: Lab, both: bool) -> None:
-    requests = 20_000
     eager = eager_on_a_card(lab)
     lab.near.serve("redis-server", "--port", PORT, "--protected-mode", "no", shunt=True, **eager)
     target = ("-h", lab.near.address, "-p", PORT)
-    watching = meters(lab, both)
 
-    load = ("-c", 4, "-n", requests, "-t", "set,incr", "-q")
-    lab.far.start("redis-benchmark", *target, *load, shunt=both, **eager).finish()
+    # The kernel carries the requests until the ring has opened, so a busy machine needs more.
+    sent = 0
+    for requests in 20_000, 100_000, 400_000:
+        watching = meters(lab, both)
+        load = ("-c", 4, "-n", requests, "-t", "set,incr", "-q")
+        lab.far.start("redis-benchmark", *target, *load, shunt=both, **eager).finish()
+        sent += requests
+        if not lab.has_shunt or all(meter.packets() < 0.03 * requests for meter in watching):
+            break
 
     for meter in watching:
         meter.assert_packets_bypassed(4 * requests, 0.99)
     count = lab.far.start("redis-cli", *target, "get", "counter:__rand_int__").finish()
-    assert int(count) == requests
+    assert int(count) == sent
 
 
 @either_peer

@@ -47,11 +47,13 @@ def is_adopted(server: Process, count: int) -> bool:
 
 
 def test_a_program_without_a_socket_gets_no_thread_and_no_file(lab: Lab) -> None:
-    script = "ls /proc/$$/task /proc/$$/fd $SHUNT_STATS_DIR | grep -c '^[^/]'; true"
+    program = lab.near.start("sh", "-c", "echo started; read line; true", shunt=True)
+    wait_until("it has started", lambda: program.stdout)
 
-    counts = [lab.near.start("sh", "-c", script, shunt=shunt).finish() for shunt in (False, True)]
-
-    assert counts[0] == counts[1]
+    assert os.listdir(f"/proc/{program.popen.pid}/task") == [str(program.popen.pid)]
+    assert sorted(os.listdir(f"/proc/{program.popen.pid}/fd")) == ["0", "1", "2"]
+    assert list(lab.stats_folder.iterdir()) == []
+    program.finish()
 
 
 def test_one_accelerated_socket_takes_under_24_mib(lab: Lab) -> None:
