@@ -234,7 +234,12 @@ def threads_share_a_callback() -> None:
 def rules_and_threads() -> None:
     made: list[socket] = []
     go = threading.Event()
-    other = threading.Thread(target=lambda: go.wait() and made.append(connect(SOCK_DGRAM)))
+
+    def connect_when_told() -> None:
+        go.wait()
+        made.append(connect(SOCK_DGRAM))
+
+    other = threading.Thread(target=connect_when_told)
     other.start()
     assert call(OFFLOAD, 0, other.ident) == 0
     go.set()
