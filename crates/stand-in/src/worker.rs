@@ -113,8 +113,13 @@ impl Worker {
         let card = watch_card.then(|| self.context.card.wake_fd());
         let fds = self.socket.into_iter().chain(card);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let _ = poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: micros as i64 * 1000 }));
-        self.socket.is_some() && !fds[0].revents().is_empty()
+        let pause = Timespec { tv_sec: 0, tv_nsec: micros as i64 * 1000 };
+        // `poll` refuses more entries than RLIMIT_NOFILE, which a sandbox sets to 0.
+        let blind = poll(&mut fds, Some(&pause)) == Err(Errno::INVAL);
+        if blind {
+            let _ = poll(&mut [], Some(&pause));
+        }
+        self.socket.is_some() && (blind || !fds[0].revents().is_empty())
     }
 
     fn take_command(&mut self) {
