@@ -275,8 +275,9 @@ class immediate_exit_over_ipv6:
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight, v6=True)
-        t.post("filled", fill(s))
+        size = fill(s)
         t.note("state", state(s))
+        t.post("filled", size)  # only now, since the peer starts to drain the socket
         t.will_end()
         os._exit(0)
 
