@@ -14,7 +14,8 @@ use crate::rules::{Key, Rules};
 
 /// Holds the program's context throughout.
 pub(crate) const CONTEXT: Register = R6;
-const PROTOCOL: Register = R7;
+/// Holds the transport protocol after a match.
+pub(crate) const PROTOCOL: Register = R7;
 const TRANSPORT_OFFSET: Register = R8;
 
 /// A longer chain of IPv6 extension headers goes to the kernel.

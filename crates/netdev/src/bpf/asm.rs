@@ -73,8 +73,11 @@ pub(crate) enum Condition {
 pub(crate) enum Helper {
     MapLookup = 1,
     SkbLoadBytes = 26,
+    XdpAdjustHead = 44,
     RedirectMap = 51,
     XdpLoadBytes = 189,
+    XdpStoreBytes = 190,
+    TaiNanos = 208,
 }
 
 /// A place to jump to.

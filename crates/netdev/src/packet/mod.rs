@@ -5,6 +5,7 @@ mod nftables;
 mod ring;
 mod sender;
 mod socket;
+mod tap;
 mod tcx;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,6 +20,7 @@ use self::nftables::Nftables;
 use self::ring::ReceiveRing;
 use self::sender::{SEGMENTATION_LIMIT, Sender};
 use self::socket::PacketSocket;
+pub(crate) use self::tap::Tap;
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link};
 

@@ -28,7 +28,7 @@ const OVERSIZE_BACKLOG: i32 = 16 << 20;
 
 /// A packet socket and its ring.
 #[derive(Debug)]
-pub(super) struct ReceiveRing {
+pub(crate) struct ReceiveRing {
     slots: Mapping,
     slot_len: usize,
     /// The offset of the slot that is lent out, or else of the one to be filled next.
@@ -37,8 +37,8 @@ pub(super) struct ReceiveRing {
     /// Holds the lent frame if it did not fit its slot.
     oversize: Mapping,
     pub(super) socket: PacketSocket,
-    pub(super) received: u64,
-    pub(super) dropped: u64,
+    pub(crate) received: u64,
+    pub(crate) dropped: u64,
 }
 
 impl ReceiveRing {
@@ -83,7 +83,7 @@ impl ReceiveRing {
 
     /// Takes back the lent frame, and tells whether another waits.
     #[inline]
-    pub(super) fn has_frame(&mut self) -> bool {
+    pub(crate) fn has_frame(&mut self) -> bool {
         if self.lent {
             self.lent = false;
             // Release: the frame has been read before the kernel may overwrite it.
@@ -94,16 +94,13 @@ impl ReceiveRing {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self) -> Option<Received<'_>> {
+    pub(crate) fn receive(&mut self) -> Option<Received<'_>> {
         let (header, with_offloads) = loop {
             if !self.has_frame() {
                 return None;
             }
             self.lent = true;
-            // SAFETY: the position is a slot's start, and the kernel leaves a filled slot alone.
-            let slot = unsafe { self.slots.as_ptr().add(self.position) };
-            // SAFETY: as above; slots are aligned, and start with this header.
-            let header = unsafe { slot.cast::<tpacket2_hdr>().read() };
+            let (slot, header) = (self.slots.as_ptr().wrapping_add(self.position), self.header());
             let (start, len) = if header.tp_snaplen == header.tp_len {
                 let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
                 (start, Offloads::LEN + header.tp_len as usize)
@@ -126,13 +123,18 @@ impl ReceiveRing {
             checksum: if trusted { Checksum::Trusted } else { Checksum::Unverified },
             tag: 0,
             segment_size: offloads.segment_size,
-            system_time: u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec),
+            system_time: system_time(&header),
             hardware_time: 0,
         })
     }
 
+    /// When the frame that [`has_frame`](Self::has_frame) found arrived.
+    pub(crate) fn next_system_time(&self) -> u64 {
+        system_time(&self.header())
+    }
+
     /// Adds the frames that the kernel found no slot for to `dropped`.
-    pub(super) fn collect_drops(&mut self) {
+    pub(crate) fn collect_drops(&mut self) {
         let mut seen_and_dropped = [0_u32; 2];
         let answer = seen_and_dropped.as_mut_bytes();
         if option::get_bytes(&self.socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, answer)
@@ -142,12 +144,12 @@ impl ReceiveRing {
         }
     }
 
-    pub(super) fn slot_count(&self) -> usize {
+    pub(crate) fn slot_count(&self) -> usize {
         self.slots.len() / self.slot_len
     }
 
     /// How many frames wait, not counting a lent one.
-    pub(super) fn waiting(&self) -> usize {
+    pub(crate) fn waiting(&self) -> usize {
         let positions = std::iter::successors(Some(self.position), |&at| Some(self.after(at)));
         let unlent = positions.take(self.slot_count()).skip(self.lent.into());
         unlent.take_while(|&at| self.is_filled(at)).count()
@@ -173,6 +175,13 @@ impl ReceiveRing {
         None
     }
 
+    /// Of the present slot, which must be filled.
+    #[inline]
+    fn header(&self) -> tpacket2_hdr {
+        // SAFETY: an aligned slot starts with this header, and the kernel leaves a filled one alone.
+        unsafe { self.slots.as_ptr().add(self.position).cast::<tpacket2_hdr>().read() }
+    }
+
     #[inline]
     fn after(&self, position: usize) -> usize {
         let next = position + self.slot_len;
@@ -190,4 +199,9 @@ impl ReceiveRing {
         // SAFETY: positions are slots' starts, where the kernel keeps an aligned status word.
         unsafe { AtomicU32::from_ptr(self.slots.as_ptr().add(position).cast()) }
     }
+}
+
+#[inline]
+fn system_time(header: &tpacket2_hdr) -> u64 {
+    u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec)
 }

@@ -3,9 +3,11 @@
 mod program;
 mod queue;
 mod ring;
+mod stamp;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use shunt_device::{
     Capabilities, Checksum, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame,
@@ -14,30 +16,38 @@ use shunt_device::{
 use shunt_sys::HiddenFd;
 
 use self::queue::{Buffers, Queue};
+use self::stamp::LeapSeconds;
 use crate::bpf::{Map, MapKind};
 use crate::error::Step;
+use crate::packet::Tap;
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link, wake};
 
-/// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header and a VLAN tag.
-const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + 4;
+/// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header, and a stamp or a VLAN tag.
+const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + stamp::LEN;
 const BUFFER_LENS: [usize; 2] = [2048, 4096];
 const FEWEST_RECEIVE_BUFFERS: usize = 64;
 /// Sent frames keep their buffers until the driver has finished with them.
 const FEWEST_SEND_BUFFERS: usize = 256;
+const SEND_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A device that owns an interface's XDP hook and takes steered frames inside its driver.
 ///
-/// It steers [`Delivery::Exclusive`] flows only: XDP cannot give the kernel a copy.
+/// XDP cannot copy a frame, so it passes a [`Delivery::Shared`] flow on, and a packet socket takes
+/// the copy.
 #[derive(Debug)]
 pub struct XdpDevice {
     /// Never empty. The first one also sends.
     queues: Box<[Queue]>,
     /// The queue that was looked at last.
     turn: usize,
-    /// Watches all the sockets, if there are several.
-    wake: Option<HiddenFd>,
+    tap: Tap,
+    /// The tap's frame goes first if the next queue's has no stamp to compare.
+    tap_is_due: bool,
+    /// Watches all the sockets.
+    wake: HiddenFd,
     link: HiddenFd,
+    leap_seconds: LeapSeconds,
     rules: Rules,
     control: HiddenFd,
     mac: [u8; 6],
@@ -75,9 +85,9 @@ impl XdpDevice {
         };
         let queues =
             (0..).zip(queue_sockets).map(open_queue).collect::<Result<Box<[_]>, OpenError>>()?;
-        let wake = (count > 1)
-            .then(|| wake::any_of(queues.iter().map(|it| it.socket.as_fd())))
-            .transpose()?;
+        let tap =
+            Tap::new(&Config { receive_memory: config.receive_memory / 4, ..config }, &rules)?;
+        let wake = wake::any_of(queues.iter().map(|it| it.socket.as_fd()).chain([tap.as_fd()]))?;
         tracing::debug!(
             interface = name,
             queues = count,
@@ -87,8 +97,11 @@ impl XdpDevice {
         Ok(Self {
             queues,
             turn: 0,
+            tap,
+            tap_is_due: false,
             wake,
             link,
+            leap_seconds: LeapSeconds::now(),
             rules,
             control,
             mac,
@@ -104,8 +117,18 @@ impl XdpDevice {
         &mut self.queues[self.turn]
     }
 
+    /// Chooses between the tap's frame and the present queue's.
+    fn tap_goes_first(&mut self) -> bool {
+        self.tap_is_due ^= true;
+        match self.leap_seconds.split(self.queues[self.turn].peek().unwrap_or_default()) {
+            (0, _) => self.tap_is_due,
+            (system_time, _) => self.tap.ring.next_system_time() < system_time,
+        }
+    }
+
     #[cold]
     fn check_link(&mut self) {
+        self.tap.take_error();
         self.queues[0].troubled = false;
         let (socket, ifindex) = (&self.control, self.config.ifindex);
         // The program and the sockets were made for the address and the queues as they were.
@@ -123,7 +146,7 @@ impl XdpDevice {
 /// The first queue's buffers.
 fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
     let len = BUFFER_LENS.into_iter().find(|len| config.mtu + BUFFER_OVERHEAD <= *len);
-    let len = len.ok_or(OpenError::NoXdp("the MTU is above 3822, too large for an XDP buffer"))?;
+    let len = len.ok_or(OpenError::NoXdp("the MTU is above 3816, too large for an XDP buffer"))?;
     let room = config.receive_memory / len / queues;
     if room < FEWEST_RECEIVE_BUFFERS {
         return Err(OpenError::NoXdp("the interface has too many queues for the receive memory"));
@@ -154,32 +177,36 @@ impl Device for XdpDevice {
         self.queues[0].flush();
     }
 
+    fn finish_sends(&mut self) {
+        let (queue, start) = (&mut self.queues[0], Instant::now());
+        while !queue.has_finished_sending() && !queue.troubled && start.elapsed() < SEND_PATIENCE {
+            std::hint::spin_loop();
+        }
+    }
+
     #[inline]
     fn receive(&mut self) -> Option<Received<'_>> {
+        // Whichever has a frame, the other is asked afterwards, so no older frame is missed.
+        let tap_had_frame = self.tap.has_frame();
         if !(0..self.queues.len()).any(|_| self.next_queue().has_frame()) {
             self.next_queue().drive();
-            return None;
+            return if tap_had_frame { self.tap.ring.receive() } else { None };
         }
-        let bytes = self.queues[self.turn].receive()?;
+        if self.tap.has_frame() && self.tap_goes_first() {
+            return self.tap.ring.receive();
+        }
+        let (system_time, bytes) = self.leap_seconds.split(self.queues[self.turn].receive()?);
         let never_had_checksum =
             |packet| checksum::is_unfinished(packet) && checksum::verify_ip_header(packet);
         let trusted =
             self.is_veth && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(never_had_checksum);
         let checksum = if trusted { Checksum::Trusted } else { Checksum::Unverified };
-        Some(Received {
-            bytes,
-            checksum,
-            tag: 0,
-            segment_size: 0,
-            system_time: 0,
-            hardware_time: 0,
-        })
+        Some(Received { bytes, checksum, tag: 0, segment_size: 0, system_time, hardware_time: 0 })
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
         if delivery == Delivery::Shared {
-            let problem = "xdp cannot share a flow with the kernel; the packet device can";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+            self.tap.listen()?;
         }
         self.rules.insert(&Key::new(flow)?, delivery)
     }
@@ -189,15 +216,19 @@ impl Device for XdpDevice {
     }
 
     fn arm(&mut self) -> bool {
-        self.queues.iter_mut().all(|queue| {
-            let is_empty = !queue.has_frame();
-            queue.drive();
-            is_empty
-        })
+        if self.tap.take_error() {
+            self.check_link();
+        }
+        !self.tap.has_frame()
+            && self.queues.iter_mut().all(|queue| {
+                let is_empty = !queue.has_frame();
+                queue.drive();
+                is_empty
+            })
     }
 
     fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.wake.as_ref().unwrap_or(&self.queues[0].socket).as_fd()
+        self.wake.as_fd()
     }
 
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
@@ -212,6 +243,8 @@ impl Device for XdpDevice {
         self.queues[0].reclaim();
         if thorough {
             self.queues.iter_mut().for_each(Queue::collect_drops);
+            self.tap.ring.collect_drops();
+            self.leap_seconds = LeapSeconds::now();
         }
         if thorough || self.queues[0].troubled || self.health == Health::Down {
             self.check_link();
@@ -220,14 +253,21 @@ impl Device for XdpDevice {
     }
 
     fn counters(&self) -> Counters {
-        self.queues[1..].iter().map(Queue::counters).fold(self.queues[0].counters(), |sum, it| {
-            Counters {
-                receive_completions: sum.receive_completions + it.receive_completions,
-                receive_drops: sum.receive_drops + it.receive_drops,
-                free_buffers: sum.free_buffers + it.free_buffers,
-                total_buffers: sum.total_buffers + it.total_buffers,
-                ..sum
-            }
+        let ring = &self.tap.ring;
+        let tap = Counters {
+            receive_completions: ring.received,
+            receive_drops: ring.dropped,
+            free_buffers: (ring.slot_count() - ring.waiting()) as u64,
+            total_buffers: ring.slot_count() as u64,
+            ..Counters::default()
+        };
+        let receivers = self.queues[1..].iter().map(Queue::counters).chain([tap]);
+        receivers.fold(self.queues[0].counters(), |sum, it| Counters {
+            receive_completions: sum.receive_completions + it.receive_completions,
+            receive_drops: sum.receive_drops + it.receive_drops,
+            free_buffers: sum.free_buffers + it.free_buffers,
+            total_buffers: sum.total_buffers + it.total_buffers,
+            ..sum
         })
     }
 }

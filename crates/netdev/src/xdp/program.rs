@@ -1,7 +1,8 @@
-//! The XDP program, which hands steered frames to their queue's socket and passes the rest.
+//! The XDP program, which hands exclusive flows to their queue's socket and passes the rest.
 
 use shunt_sys::{Errno, HiddenFd};
 
+use super::stamp;
 use crate::OpenError;
 use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
 use crate::bpf::asm::Register::{R0, R1, R2, R3, Stack};
@@ -10,7 +11,7 @@ use crate::bpf::asm::{Assembler, Helper, Label};
 use crate::bpf::{Hook, Map, Program, ProgramKind};
 use crate::classifier::{self, CONTEXT};
 use crate::error::Step;
-use crate::rules::Rules;
+use crate::rules::{EXCLUSIVE, Rules};
 
 const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
@@ -24,7 +25,9 @@ pub(super) fn attach(
     rules: &Rules,
     sockets: &Map,
 ) -> Result<HiddenFd, OpenError> {
-    let program = match Program::load(ProgramKind::Xdp, assemble(mac, rules, sockets)) {
+    let load = |stamps| Program::load(ProgramKind::Xdp, assemble(mac, rules, sockets, stamps));
+    // Stamping needs Linux 6.1.
+    let program = match load(true).or_else(|_| load(false)) {
         Err(Errno::INVAL) => Err(OpenError::NoXdp("the kernel is older than Linux 5.18")),
         program => program.privileged_step("load an XDP program", "CAP_NET_ADMIN"),
     }?;
@@ -39,12 +42,16 @@ pub(super) fn attach(
     }
 }
 
-fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map) -> Assembler {
+fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map, stamps: bool) -> Assembler {
     let mut asm = Assembler::default();
     let [pass] = asm.labels();
     asm.set(CONTEXT, R1);
     require_destination(&mut asm, mac, pass);
     classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, pass);
+    asm.jump_if(R0, NotEqual, EXCLUSIVE, pass);
+    if stamps {
+        stamp::emit(&mut asm);
+    }
     asm.set_to_map(R1, sockets);
     asm.load(U32, R2, CONTEXT, QUEUE_INDEX);
     // With no socket on this queue, as after the owner's death, the kernel still must not see it.

@@ -120,16 +120,18 @@ impl Queue {
         self.arrived.waiting() != 0
     }
 
+    /// The next frame, which stays the next.
+    pub(super) fn peek(&self) -> Option<&[u8]> {
+        self.arrived.peek().map(|descriptor| self.frame(&descriptor))
+    }
+
     /// Lends the next frame. Call [`has_frame`](Self::has_frame) first.
     #[inline]
     pub(super) fn receive(&mut self) -> Option<&[u8]> {
-        let Descriptor { address, len, .. } = self.arrived.pop()?;
-        self.lent = Some(address);
+        let descriptor = self.arrived.pop()?;
+        self.lent = Some(descriptor.address);
         self.counters.receive_completions += 1;
-        // SAFETY: the kernel wrote this frame in `memory`, and leaves it until its buffer is back.
-        Some(unsafe {
-            std::slice::from_raw_parts(self.memory.as_ptr().add(address as usize), len as usize)
-        })
+        Some(self.frame(&descriptor))
     }
 
     /// Runs the driver's receive path in this thread, if that is how it is run or it has stopped.
@@ -181,6 +183,17 @@ impl Queue {
         }
     }
 
+    /// Flushes, and tells whether the driver has nothing left that the kernel could overtake.
+    pub(super) fn has_finished_sending(&mut self) -> bool {
+        if self.zero_copy && self.idle_send_buffers.len() < self.buffers.send {
+            // Some drivers report completions only when they are run.
+            self.transmit();
+            return self.idle_send_buffers.len() == self.buffers.send;
+        }
+        self.flush();
+        self.outgoing.waiting() == 0
+    }
+
     /// Takes back the buffers whose frames have left.
     pub(super) fn reclaim(&mut self) {
         while let Some(address) = self.completed.pop() {
@@ -215,6 +228,15 @@ impl Queue {
         Counters {
             free_buffers: (receiving + self.idle_send_buffers.len()) as u64,
             ..self.counters
+        }
+    }
+
+    /// The frame that an entry of `arrived` names.
+    #[inline]
+    fn frame(&self, &Descriptor { address, len, .. }: &Descriptor) -> &[u8] {
+        // SAFETY: the kernel wrote this frame in `memory`, and leaves it until its buffer is back.
+        unsafe {
+            std::slice::from_raw_parts(self.memory.as_ptr().add(address as usize), len as usize)
         }
     }
 

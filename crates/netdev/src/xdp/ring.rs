@@ -74,13 +74,11 @@ impl<T> Ring<T> {
         unsafe { AtomicU32::from_ptr(self.memory.as_ptr().add(offset).cast()) }
     }
 
-    /// This side's entry, which it moves past.
+    /// This side's entry.
     #[inline]
-    fn advance(&mut self) -> *mut T {
+    fn entry(&self) -> *mut T {
         let entries = self.memory.as_ptr().wrapping_add(self.offsets.entries).cast::<T>();
-        let entry = entries.wrapping_add((self.next & self.mask) as usize);
-        self.next = self.next.wrapping_add(1);
-        entry
+        entries.wrapping_add((self.next & self.mask) as usize)
     }
 }
 
@@ -96,7 +94,8 @@ impl<T> Producer<T> {
     #[inline]
     pub(super) fn push(&mut self, entry: T) {
         // SAFETY: the entry lies in the mapping.
-        unsafe { self.0.advance().write(entry) };
+        unsafe { self.0.entry().write(entry) };
+        self.0.next = self.0.next.wrapping_add(1);
         // Release: the kernel sees the entry, and its frame, before the index.
         self.0.word(self.0.offsets.producer).store(self.0.next, Release);
     }
@@ -130,12 +129,15 @@ impl<T: FromBytes> Consumer<T> {
     }
 
     #[inline]
-    pub(super) fn pop(&mut self) -> Option<T> {
-        if self.waiting() == 0 {
-            return None;
-        }
+    pub(super) fn peek(&self) -> Option<T> {
         // SAFETY: the entry lies in the mapping, and any bytes make a `T`.
-        let entry = unsafe { self.0.advance().read() };
+        (self.waiting() != 0).then(|| unsafe { self.0.entry().read() })
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<T> {
+        let entry = self.peek()?;
+        self.0.next = self.0.next.wrapping_add(1);
         // Release: the entry has been read before the kernel may overwrite it.
         self.0.word(self.0.offsets.consumer).store(self.0.next, Release);
         Some(entry)

@@ -115,7 +115,9 @@ mod xdp_in_copy_mode {
     tests!(xdp:
         every_queue_is_served,
         a_peers_merged_datagrams_arrive_one_by_one,
-        a_shared_flow_is_refused_and_stays_with_the_kernel,
+        shared_and_exclusive_flows_arrive_in_order_with_their_times,
+        a_shared_flow_wakes_the_device_again_after_the_link_was_down,
+        the_longest_frame_fits_beside_its_stamp,
         where_it_cannot_own_the_queues_it_says_why_and_packet_works,
         a_new_address_fails_the_device,
     );

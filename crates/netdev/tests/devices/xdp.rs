@@ -1,12 +1,12 @@
 //! What `xdp` does beyond the contract.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
+use std::time::Duration;
 
 use shunt_device::Delivery::{Exclusive, Shared};
-use shunt_device::{Checksum, Health};
+use shunt_device::{Checksum, Health, Protocol};
 use shunt_netdev::{Config, OpenError, PacketDevice};
-use shunt_sys::option;
+use shunt_sys::{option, realtime_nanos};
 
 use crate::contract::Open;
 use crate::wire::*;
@@ -46,16 +46,60 @@ pub(crate) fn a_peers_merged_datagrams_arrive_one_by_one(open: Open) {
     }
 }
 
-pub(crate) fn a_shared_flow_is_refused_and_stays_with_the_kernel(open: Open) {
+pub(crate) fn shared_and_exclusive_flows_arrive_in_order_with_their_times(open: Open) {
+    let wire = Wire::new();
+    stay_on_this_cpu();
+    let device = &mut *open(&config()).unwrap();
+    let (local, peer) = (udp_socket(near(false, 7)), wire.far_socket(far(false, 8)));
+    device.steer(&udp_flow(near(false, 6), None), Exclusive, 1).unwrap();
+    device.steer(&udp_flow(near(false, 7), None), Shared, 2).unwrap();
+    let ports = [7, 7, 7, 6, 6, 6, 7, 6, 7];
+
+    let mut earlier = realtime_nanos();
+    for (number, port) in (0..).zip(ports) {
+        peer.send_to(&[number], near(false, port)).unwrap();
+        // A driver's batch would stamp the kernel's frames after the device's.
+        if port == 7 {
+            assert_eq!(read(&local), [number]);
+        }
+    }
+
+    for number in 0..ports.len() as u8 {
+        let frame = take(device);
+        assert_eq!(frame.udp_payload(), [number]);
+        assert!((earlier..=realtime_nanos()).contains(&frame.system_time));
+        earlier = frame.system_time;
+    }
+    assert_eq!(device.counters().receive_completions, ports.len() as u64);
+}
+
+pub(crate) fn a_shared_flow_wakes_the_device_again_after_the_link_was_down(open: Open) {
     let wire = Wire::new();
     let device = &mut *open(&config()).unwrap();
-    let local = udp_socket(near(false, 7));
+    device.steer(&udp_flow(near(false, 7), None), Shared, 1).unwrap();
 
-    let error = device.steer(&udp_flow(near(false, 7), None), Shared, 1).unwrap_err();
+    run("ip link set near down; ip link set near up");
+    eventually(|| device.arm() && device.maintain(false) == Health::Up);
+    assert!(!is_ready(device.wake_fd(), Duration::ZERO));
 
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
-    wire.far_socket(far(false, 8)).send_to(b"kernel", near(false, 7)).unwrap();
-    assert_eq!(read(&local), b"kernel");
+    let datagram = Packet::new(Protocol::Udp, far(false, 8), near(false, 7)).bytes(b"again");
+    eventually(|| wire.far(|| run("ip link show far")).contains("state UP"));
+    wire.inject(&[datagram]);
+    assert_eq!(take(device).udp_payload(), b"again");
+}
+
+pub(crate) fn the_longest_frame_fits_beside_its_stamp(open: Open) {
+    for mtu in [1768, 3400] {
+        let wire = Wire::with_options(&format!("mtu {mtu}"));
+        let device = &mut *open(&Config { mtu, ..config() }).unwrap();
+        device.steer(&udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
+        let payload = pattern(mtu - 28, 0);
+
+        wire.far_socket(far(false, 8)).send_to(&payload, near(false, 7)).unwrap();
+
+        let frame = take(device);
+        assert!(frame.udp_payload() == payload && frame.system_time != 0, "at MTU {mtu}");
+    }
 }
 
 pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: Open) {
