@@ -204,7 +204,7 @@ fn a_malformed_or_silent_peer_gets_an_error() {
         (plan(u32::MAX), "sent a bad plan"),
         (frame(5, &[]), "malformed"),
         ([plan(64), frame(2, &[0xff; 99])].concat(), "malformed"),
-        (frame(6, b"\x1b[2J"), "the peer says: ?[2J"),
+        (frame(6, "\x1b[2J\u{202e}".as_bytes()), "the peer says: ?[2J?"),
     ] {
         let timeout = if cause.starts_with("gave up") { 0.2 } else { 60.0 };
         let mut listener = lab.start(1, "", &format!("rdma ping --listen --timeout {timeout}"));

@@ -277,7 +277,8 @@ impl Stream {
         publish(&self.live().phase, phase as u32);
     }
 
-    pub(crate) fn record_offset(&self) -> u64 {
+    /// Where its record lies in the vault's file.
+    pub fn record_offset(&self) -> u64 {
         self.record.offset()
     }
 

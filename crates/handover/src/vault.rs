@@ -35,13 +35,14 @@ impl Vault {
         Ok(rustix::fs::fstat(self.file())?.st_blocks as u64 * STAT_BLOCK)
     }
 
-    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+    /// The memory file, for the watcher to [`import`](Self::import) from.
+    pub fn file(&self) -> BorrowedFd<'_> {
         self.arena.file()
     }
 
     /// Copies a stream out of a dead program's vault, believing nothing in it. `None` if it holds
     /// no connection; `EINVAL` if it contradicts itself or is not for the socket with `cookie`.
-    pub(crate) fn import(
+    pub fn import(
         &self,
         foreign: BorrowedFd<'_>,
         offset: u64,

@@ -54,7 +54,7 @@ impl Endpoint {
     pub(crate) const LARGEST_NUMBER: u32 = 0xff_ffff;
 
     /// How this end, on `port` and with the GID at `source_index`, reaches `peer`.
-    pub(crate) fn peering(&self, port: u8, source_index: u8, peer: &Self) -> Result<Peering> {
+    pub fn peering(&self, port: u8, source_index: u8, peer: &Self) -> Result<Peering> {
         if peer.queue.max(peer.psn) > Self::LARGEST_NUMBER || peer.reads == 0 {
             return Err(Error::Peer("described a queue pair that cannot exist".into()));
         }

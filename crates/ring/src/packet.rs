@@ -35,7 +35,7 @@ pub struct Packet<'a> {
 
 /// Why a frame is not a [`Packet`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flaw<'a> {
+pub enum Flaw<'a> {
     Malformed,
     Checksum,
     /// A card may steer a first fragment, which only the kernel can join to the rest.
@@ -52,8 +52,9 @@ struct Network<'a> {
 }
 
 impl<'a> Packet<'a> {
+    /// Checks a frame's lengths and, unless the device has, its checksums.
     #[inline(always)]
-    pub(crate) fn parse(frame: &'a Received<'a>) -> Result<Self, Flaw<'a>> {
+    pub fn parse(frame: &'a Received<'a>) -> Result<Self, Flaw<'a>> {
         let (ethernet, rest) =
             frame.bytes.split_first_chunk::<ETHERNET_HEADER_LEN>().ok_or(Flaw::Malformed)?;
         let network = match [ethernet[12], ethernet[13]] {

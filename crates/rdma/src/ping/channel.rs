@@ -17,8 +17,10 @@ use crate::{Endpoint, Error, Fabric, Mtu, Remote, Result};
 const MAGIC: [u8; 7] = *b"ShuntR1";
 const BODY: usize = 248;
 
+/// What a frame says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub enum Kind {
+    /// What the client asks for.
     Plan = 1,
     /// One end of a connection, and its inbox.
     Offer = 2,
@@ -65,13 +67,15 @@ struct OfferBody {
     inbox_key: U32,
 }
 
-pub(super) struct Channel {
+/// One side's end of the conversation, which distrusts the other.
+pub struct Channel {
     socket: OwnedFd,
     timeout: Duration,
 }
 
 impl Channel {
-    pub(super) fn new(socket: OwnedFd, timeout: Duration) -> Self {
+    /// Talks over a stream socket, and waits up to `timeout` for each frame.
+    pub fn new(socket: OwnedFd, timeout: Duration) -> Self {
         Self { socket, timeout }
     }
 
@@ -82,7 +86,8 @@ impl Channel {
         })
     }
 
-    pub(super) fn send_plan(&self, plan: &Plan) -> Result<()> {
+    /// Asks the listener for `plan`.
+    pub fn send_plan(&self, plan: &Plan) -> Result<()> {
         let body = PlanBody {
             operations: plan.in_order().map(|operation| 1 << operation as u8).sum(),
             size: plan.size.into(),
@@ -92,7 +97,8 @@ impl Channel {
         self.send(Kind::Plan, body.as_bytes())
     }
 
-    pub(super) fn receive_plan(&self) -> Result<Plan> {
+    /// The client's plan, checked.
+    pub fn receive_plan(&self) -> Result<Plan> {
         let body: PlanBody = self.receive(Kind::Plan)?;
         let asked = |operation: &Operation| body.operations >> *operation as u8 & 1 == 1;
         let plan = Plan {
@@ -106,7 +112,7 @@ impl Channel {
     }
 
     /// Sends this end and its inbox, and returns the peer's.
-    pub(super) fn swap_offers(&self, end: &Endpoint, inbox: Remote) -> Result<(Endpoint, Remote)> {
+    pub fn swap_offers(&self, end: &Endpoint, inbox: Remote) -> Result<(Endpoint, Remote)> {
         let ours = OfferBody {
             fabric: end.fabric as u8,
             needs_gid: end.needs_gid.into(),
@@ -144,12 +150,12 @@ impl Channel {
     }
 
     /// Waits until the peer says it.
-    pub(super) fn hear(&self, kind: Kind) -> Result<()> {
+    pub fn hear(&self, kind: Kind) -> Result<()> {
         self.receive(kind)
     }
 
     /// Fails if the peer has given up or left. It consumes nothing else.
-    pub(super) fn look(&self) -> Result<()> {
+    pub fn look(&self) -> Result<()> {
         let mut start = [0; MAGIC.len() + 1];
         match recv(&self.socket, &mut start, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
             Ok((0, _)) => Err(left()),
@@ -203,7 +209,8 @@ impl Channel {
         }
         if frame.kind == Kind::Failed as u8 {
             let reason = String::from_utf8_lossy(&frame.body);
-            let reason = reason.trim_end_matches('\0').replace(char::is_control, "?");
+            let may_steer_a_terminal = |c: char| !c.is_alphanumeric() && !matches!(c, ' '..='~');
+            let reason = reason.trim_end_matches('\0').replace(may_steer_a_terminal, "?");
             return Err(Error::Peer(format!("says: {reason}")));
         }
         Ok(frame)

@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use channel::Channel;
+pub use channel::{Channel, Kind};
 use hdrhistogram::Histogram;
 pub use plan::{Operation, Plan};
 
