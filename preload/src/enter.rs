@@ -1,11 +1,10 @@
 //! Crossing between the program and Shunt: signals, cancellation, panics and `errno`.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
-use shunt_sys::{Errno, Result};
+use shunt_sys::{Errno, Result, keeping_errno};
 
 use crate::{DESCRIPTORS, PROCESS, next, thread};
 
@@ -61,26 +60,45 @@ pub(crate) fn inside_vfork_child(work: impl FnOnce()) {
 
 #[inline(always)]
 fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
-    // SAFETY: the location is this thread's, always valid, and never borrowed by anyone else.
-    let errno = unsafe { &*libc::__errno_location().cast::<Cell<c_int>>() };
-    let saved_errno = errno.get();
     thread.enter();
-    let result = catch_unwind(AssertUnwindSafe(
+    let result = keeping_errno(
+        #[inline(always)]
+        || contained(thread, work),
+    );
+    thread.leave();
+    result
+}
+
+/// As [`inside`], for work that leaves `errno` alone. It refuses a thread with anything unusual.
+#[inline(always)]
+pub(crate) fn inside_briefly<T>(work: impl FnOnce(&Thread) -> Option<T>) -> Option<T> {
+    let thread = thread::current();
+    if thread.is_unusual() {
+        return None;
+    }
+    thread.enter();
+    let result = contained(thread, work).flatten();
+    thread.leave();
+    result
+}
+
+/// `None` after a panic.
+#[inline(always)]
+fn contained<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(
         #[inline(always)]
         || work(thread),
     ))
     .map_err(recover)
-    .ok();
-    errno.set(saved_errno);
-    thread.leave();
-    result
+    .ok()
 }
 
 #[cold]
 fn recover(panic: Box<dyn std::any::Any + Send>) {
     drop(panic);
     // A second panic leaves the sockets to the watcher.
-    let _ = catch_unwind(AssertUnwindSafe(|| PROCESS.stop_accelerating(Reason::InternalError)));
+    let stop = AssertUnwindSafe(|| PROCESS.stop_accelerating(Reason::InternalError));
+    let _ = keeping_errno(|| catch_unwind(stop));
 }
 
 /// Runs a short call on a tracked socket under its lock; `None` if `fd` is not one.
@@ -125,6 +143,47 @@ pub(crate) fn settle(
         }
     }
 }
+
+/// Defines a data call on one buffer, given its description, and when it is libc's regardless.
+///
+/// It is three functions, so that a descriptor that is not Shunt's pays nothing for the short way,
+/// and the short way nothing for the rest. The module supplies `is_screened` and `go_on`.
+macro_rules! one_buffer_call {
+    ($name:ident($fd:ident $(, $argument:ident: $type:ty)*) = $transfer:expr $(, unless $plain:expr)?) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($fd: c_int $(, $argument: $type)*) -> isize {
+            #[inline(never)]
+            unsafe extern "C-unwind" fn tracked($fd: c_int $(, $argument: $type)*) -> isize {
+                let mut call = shunt_runtime::Process::describe($fd, ($($argument,)*), #[inline(always)] |($($argument,)*)| {
+                    // SAFETY: the caller vouches for the arguments.
+                    unsafe { $transfer }
+                });
+                let moved = if is_screened() {
+                    None
+                } else {
+                    inside_briefly(#[inline(always)] |thread| PROCESS.transfer_described(thread, &mut call))
+                };
+                // SAFETY: as above.
+                moved.map_or_else(|| unsafe { the_rest(call.outcome, call.fd, call.arguments) }, |len| len as isize)
+            }
+            #[cold]
+            #[inline(never)]
+            unsafe fn the_rest(first: Outcome, $fd: c_int, ($($argument,)*): ($($type,)*)) -> isize {
+                // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+                unsafe { go_on(first, $fd, &mut $transfer, || next::$name($fd $(, $argument)*)) }
+            }
+            // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+            unsafe {
+                if !DESCRIPTORS.is_tracked($fd) $(|| $plain)? {
+                    next::$name($fd $(, $argument)*)
+                } else {
+                    tracked($fd $(, $argument)*)
+                }
+            }
+        }
+    };
+}
+pub(crate) use one_buffer_call;
 
 #[inline(never)]
 pub(crate) fn finish(ticket: Ticket, call: KernelCall) {

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, Inbox, Outcome, Reason};
 
-use crate::enter::{inside_cancellable, on_kernel, settle};
+use crate::enter::{inside_briefly, inside_cancellable, on_kernel, one_buffer_call, settle};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 #[inline(never)]
@@ -30,51 +30,32 @@ pub(crate) fn receive_unscreened(
     settle(|| attempt(fd, inbox), kernel, Direction::Receive)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::read(fd, buffer, len) };
-    // Reading nothing succeeds at once and consumes nothing, on any socket.
-    if !DESCRIPTORS.is_tracked(fd) || len == 0 {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the buffer.
-    receive(fd, &mut unsafe { Inbox::new(buffer, len, 0) }, kernel)
+#[inline(always)]
+fn is_screened() -> bool {
+    extra::has_callbacks()
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn recv(
+#[inline(always)]
+fn go_on(
+    first: Outcome,
     fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    flags: c_int,
+    inbox: &mut Inbox<'_>,
+    kernel: impl FnOnce() -> isize,
 ) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::recv(fd, buffer, len, flags) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
+    if let Outcome::Restart = first {
+        return receive(fd, inbox, kernel);
     }
-    // SAFETY: the caller vouches for the buffer.
-    receive(fd, &mut unsafe { Inbox::new(buffer, len, flags) }, kernel)
+    let mut first = Some(first);
+    settle(|| first.take(), kernel, Direction::Receive)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn recvfrom(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    flags: c_int,
-    from: *mut sockaddr,
-    from_len: *mut socklen_t,
-) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::recvfrom(fd, buffer, len, flags, from, from_len) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the buffer and the address.
-    receive(fd, &mut unsafe { Inbox::new(buffer, len, flags).with_source(from, from_len) }, kernel)
-}
+// Reading nothing succeeds at once and consumes nothing, on any socket.
+one_buffer_call!(read(fd, buffer: *mut c_void, len: usize) = Inbox::new(buffer, len, 0), unless len == 0);
+one_buffer_call!(recv(fd, buffer: *mut c_void, len: usize, flags: c_int) = Inbox::new(buffer, len, flags));
+one_buffer_call!(
+    recvfrom(fd, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
+        = Inbox::new(buffer, len, flags).with_source(from, from_len)
+);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {

@@ -1,12 +1,13 @@
 //! The `write` and `send` families, `sendfile` and `splice`.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::ptr;
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
 
-use crate::enter::{inside, inside_cancellable, inside_for, on_kernel, settle};
+use crate::enter::{
+    inside, inside_briefly, inside_cancellable, inside_for, on_kernel, one_buffer_call, settle,
+};
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[inline(never)]
@@ -19,56 +20,28 @@ fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -
     settle(|| attempt(fd, &mut outbox), kernel, Direction::Send)
 }
 
-/// The short way, for a plain message that can go whole and now. If it cannot, nothing happens.
-#[inline(never)]
-unsafe fn send_at_once(
+#[inline(always)]
+fn is_screened() -> bool {
+    false
+}
+
+#[inline(always)]
+fn go_on(
+    first: Outcome,
     fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-    to: *const sockaddr,
-    to_len: socklen_t,
-) -> bool {
-    // SAFETY: the caller vouches for the buffer and the address.
-    let outbox = unsafe { Outbox::new(buffer, len, flags).with_destination(to, to_len) };
-    inside_cancellable(
-        fd,
-        #[inline(always)]
-        move |_| PROCESS.send_at_once(fd, outbox),
-    ) == Some(true)
+    outbox: &mut Outbox<'_>,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    let mut first = Some(first);
+    settle(|| first.take().or_else(|| attempt(fd, outbox)), kernel, Direction::Send)
 }
 
-/// Defines a function that sends one buffer. Its general way is a function apart, so that the short
-/// one, and a descriptor that is not Shunt's, pay nothing for it.
-macro_rules! send_one_buffer {
-    ($name:ident($fd:ident, $buffer:ident, $len:ident $(, $more:ident: $type:ty)*), $flags:expr, $to:expr, $to_len:expr) => {
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C-unwind" fn $name($fd: c_int, $buffer: *const c_void, $len: usize $(, $more: $type)*) -> isize {
-            #[inline(never)]
-            unsafe fn generally($fd: c_int, $buffer: *const c_void, $len: usize $(, $more: $type)*) -> isize {
-                // SAFETY: the caller vouches for the arguments, which libc gets untouched.
-                unsafe {
-                    let outbox = Outbox::new($buffer, $len, $flags).with_destination($to, $to_len);
-                    transmit($fd, outbox, || next::$name($fd, $buffer, $len $(, $more)*))
-                }
-            }
-            // SAFETY: the caller vouches for the arguments, which libc gets untouched.
-            unsafe {
-                if !DESCRIPTORS.is_tracked($fd) {
-                    next::$name($fd, $buffer, $len $(, $more)*)
-                } else if send_at_once($fd, $buffer, $len, $flags, $to, $to_len) {
-                    $len as isize
-                } else {
-                    generally($fd, $buffer, $len $(, $more)*)
-                }
-            }
-        }
-    };
-}
-
-send_one_buffer!(write(fd, buffer, len), 0, ptr::null(), 0);
-send_one_buffer!(send(fd, buffer, len, flags: c_int), flags, ptr::null(), 0);
-send_one_buffer!(sendto(fd, buffer, len, flags: c_int, to: *const sockaddr, to_len: socklen_t), flags, to, to_len);
+one_buffer_call!(write(fd, buffer: *const c_void, len: usize) = Outbox::new(buffer, len, 0));
+one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = Outbox::new(buffer, len, flags));
+one_buffer_call!(
+    sendto(fd, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t)
+        = Outbox::new(buffer, len, flags).with_destination(to, to_len)
+);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {

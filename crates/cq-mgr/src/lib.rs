@@ -77,22 +77,32 @@ impl CompletionQueue {
     /// Whether [`poll`](Self::poll) would return an entry.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        // SAFETY: the byte is in the ring; the card may be writing it, hence the volatile read.
-        let ownership = unsafe { self.next_entry().add(Cqe::OWNERSHIP_BYTE).read_volatile() };
-        Cqe::is_ready(ownership, self.consumed & self.entries != 0)
+        self.written(self.consumed).is_some()
+    }
+
+    /// The entry that has `ahead` others before it, left in place, if the card has written it.
+    #[inline(always)]
+    pub fn peek(&self, ahead: u32) -> Option<&Cqe> {
+        let entry = self.written(self.consumed.wrapping_add(ahead))?;
+        barrier::from_device();
+        // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
+        Some(unsafe { entry.as_ref() })
+    }
+
+    /// Moves past the next entry, which [`peek`](Self::peek) has shown.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
     }
 
     /// The next entry, if the card has written it.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<&Cqe> {
-        let entry = self.next_entry();
-        if !self.is_ready() {
-            return None;
-        }
-        self.consumed = self.consumed.wrapping_add(1);
+        let entry = self.written(self.consumed)?;
+        self.skip();
         barrier::from_device();
         // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
-        Some(unsafe { entry.cast().as_ref() })
+        Some(unsafe { entry.as_ref() })
     }
 
     /// Lets the card reuse every entry read so far.
@@ -115,10 +125,14 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    fn next_entry(&self) -> NonNull<u8> {
-        let offset = (self.consumed & (self.entries - 1)) * self.entry_size;
-        // SAFETY: the index is masked to the ring.
-        unsafe { self.first.add(offset as usize) }
+    fn written(&self, index: u32) -> Option<NonNull<Cqe>> {
+        let offset = (index & (self.entries - 1)) * self.entry_size;
+        // SAFETY: the index is masked to the ring. The card may be writing, hence the volatile read.
+        let (entry, ownership) = unsafe {
+            let entry = self.first.add(offset as usize);
+            (entry, entry.add(Cqe::OWNERSHIP_BYTE).read_volatile())
+        };
+        Cqe::is_ready(ownership, index & self.entries != 0).then_some(entry.cast())
     }
 }
 

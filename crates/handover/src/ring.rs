@@ -41,12 +41,22 @@ impl ByteRing {
     /// Stores `data` from `seq` on.
     #[inline(always)]
     pub fn write(&mut self, seq: Seq, data: &[u8]) {
+        // SAFETY: the block is this ring's own.
+        let all = unsafe { self.memory().as_mut() };
+        let index = seq.0 as usize & self.mask;
+        match all.get_mut(index..index + data.len()) {
+            Some(place) => place.copy_from_slice(data),
+            None => self.write_around(seq, data),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_around(&mut self, seq: Seq, data: &[u8]) {
         let [first, second] = self.slices_mut(seq, data.len());
         let (before_wrap, rest) = data.split_at(first.len());
         first.copy_from_slice(before_wrap);
-        if !second.is_empty() {
-            second.copy_from_slice(&rest[..second.len()]);
-        }
+        second.copy_from_slice(&rest[..second.len()]);
     }
 
     /// The `len` bytes from `seq` on. The second slice is empty unless they wrap.

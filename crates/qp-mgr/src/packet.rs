@@ -54,12 +54,25 @@ impl SendQueue {
         payload: &[u8],
         options: PacketOptions,
     ) -> bool {
-        // Knowing this much spares the copies their rarer cases.
-        if !(USUAL_HEADERS.contains(&headers.len()) && payload.len() <= LONGEST_QUICK_PAYLOAD) {
-            return false;
-        }
-        let Some(frame) = InlineFrame::new(headers, [payload, &[]], options) else { return false };
+        let Some(frame) = InlineFrame::short(headers, payload, options) else { return false };
         self.post_quickly(
+            options.opcode(Opcode::Send),
+            frame.body_len(),
+            #[inline(always)]
+            |body| frame.write(body),
+        )
+    }
+
+    /// As [`post_inline`](Self::post_inline), through [`send_quickly`](Self::send_quickly).
+    #[inline(always)]
+    pub fn send_inline_quickly(
+        &mut self,
+        headers: &[u8],
+        payload: &[u8],
+        options: PacketOptions,
+    ) -> bool {
+        let Some(frame) = InlineFrame::short(headers, payload, options) else { return false };
+        self.send_quickly(
             options.opcode(Opcode::Send),
             frame.body_len(),
             #[inline(always)]
@@ -113,6 +126,15 @@ impl<'a> InlineFrame<'a> {
         let (start, other_headers) = headers.split_first_chunk()?;
         let checksums = options.checksums;
         (!other_headers.is_empty()).then_some(Self { start, other_headers, payload, checksums })
+    }
+
+    /// Knowing this much of the lengths spares the copies their rarer cases.
+    #[inline(always)]
+    fn short(headers: &'a [u8], payload: &'a [u8], options: PacketOptions) -> Option<Self> {
+        if !(USUAL_HEADERS.contains(&headers.len()) && payload.len() <= LONGEST_QUICK_PAYLOAD) {
+            return None;
+        }
+        Self::new(headers, [payload, &[]], options)
     }
 
     /// No sum of slices' lengths overflows: a 64-bit address space is far from full.

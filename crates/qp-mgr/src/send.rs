@@ -87,7 +87,7 @@ pub struct SendQueue {
     tail: u32,
     /// How many blocks from `head` on are known to be free, and short of the ring's end.
     straight: u32,
-    /// The latest WQE, in one piece, and its length.
+    /// The latest WQE that waits for the doorbell, in one piece, and its length.
     last: NonNull<u8>,
     last_blocks: u32,
     /// Posts left up to and including the next signalled one.
@@ -208,6 +208,39 @@ impl SendQueue {
         body_len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
+        if !self.take_straight(body_len) {
+            return false;
+        }
+        self.write(self.block(self.head), opcode, body_len, false, fill);
+        true
+    }
+
+    /// As [`post_quickly`](Self::post_quickly) and then [`ring`](Self::ring), unless other WQEs
+    /// wait for the doorbell.
+    #[inline(always)]
+    pub fn send_quickly(
+        &mut self,
+        opcode: Opcode,
+        body_len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let first = self.head;
+        if first != self.rung || !self.take_straight(body_len) {
+            return false;
+        }
+        let (place, blocks) = (self.block(first), blocks_for(body_len));
+        let head = first.wrapping_add(blocks);
+        (self.head, self.rung) = (head, head);
+        let control = self.control(opcode, first, body_len, false);
+        // SAFETY: the blocks are free, and in a row.
+        unsafe { write_wqe(place, control, body_len, fill) };
+        self.store_record(head);
+        self.announce_alone(place, blocks);
+        true
+    }
+
+    #[inline(always)]
+    fn take_straight(&mut self, body_len: usize) -> bool {
         if body_len > LONGEST_BODY {
             return false;
         }
@@ -217,9 +250,6 @@ impl SendQueue {
         }
         self.straight = straight;
         self.until_signal -= 1;
-        // SAFETY: there are straight blocks only after a WQE that ends inside the ring.
-        let place = unsafe { self.last.add(self.last_blocks as usize * BLOCK) };
-        self.write(place, opcode, body_len, false, fill);
         true
     }
 
@@ -241,13 +271,23 @@ impl SendQueue {
         if blocks == 0 {
             return false;
         }
-        if blocks == self.last_blocks && blocks <= self.blueflame_blocks {
-            // SAFETY: `last` is the only new WQE, whole and aligned, and short enough.
-            unsafe { self.register.push(self.last, blocks as usize) };
+        if blocks == self.last_blocks {
+            self.announce_alone(self.last, blocks);
         } else {
-            self.register.ring(self.last_head());
+            self.register.ring(head_of(self.last));
         }
         true
+    }
+
+    /// Writes to the register for the only new WQE, which lies at `wqe` in one piece.
+    #[inline(always)]
+    fn announce_alone(&mut self, wqe: NonNull<u8>, blocks: u32) {
+        if blocks <= self.blueflame_blocks {
+            // SAFETY: the WQE is whole and aligned, and short enough.
+            unsafe { self.register.push(wqe, blocks as usize) };
+        } else {
+            self.register.ring(head_of(wqe));
+        }
     }
 
     /// As [`ring`](Self::ring), for a register that is mapped uncached.
@@ -255,7 +295,7 @@ impl SendQueue {
     pub fn ring_uncached(&mut self) -> bool {
         let any = self.publish() != 0;
         if any {
-            self.register.ring_uncached(self.last_head());
+            self.register.ring_uncached(head_of(self.last));
         }
         any
     }
@@ -305,16 +345,21 @@ impl SendQueue {
         let blocks = self.head.wrapping_sub(self.rung);
         if blocks != 0 {
             self.rung = self.head;
-            barrier::to_device();
-            self.record.store(self.head & 0xffff);
+            self.store_record(self.head);
         }
         blocks
     }
 
     #[inline(always)]
-    fn last_head(&self) -> u64 {
-        // SAFETY: a WQE is aligned and longer than 8 bytes.
-        unsafe { self.last.cast().read() }
+    fn store_record(&mut self, head: u32) {
+        barrier::to_device();
+        self.record.store(head & 0xffff);
+    }
+
+    #[inline(always)]
+    fn control(&self, opcode: Opcode, first: u32, body_len: usize, signal: bool) -> ControlSegment {
+        let segments = (body_len + (2 * SEGMENT - 1)) / SEGMENT;
+        ControlSegment::new(opcode, first as u16, self.number, segments, signal)
     }
 
     /// `place` is the staging area, or the block at `head` with enough free ones in a row after it.
@@ -327,15 +372,11 @@ impl SendQueue {
         signal: bool,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let segments = (body_len + (2 * SEGMENT - 1)) / SEGMENT;
-        let control = ControlSegment::new(opcode, self.head as u16, self.number, segments, signal);
+        let control = self.control(opcode, self.head, body_len, signal);
         (self.last, self.last_blocks) = (place, blocks_for(body_len));
         self.head = self.head.wrapping_add(self.last_blocks);
-        // SAFETY: the card does not own the place, which is long enough, so it is ours alone.
-        fill(unsafe {
-            place.cast().write(control);
-            NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
-        });
+        // SAFETY: the card does not own the place, which is long enough.
+        unsafe { write_wqe(place, control, body_len, fill) };
     }
 
     fn outstanding(&self) -> u32 {
@@ -371,6 +412,29 @@ impl SendQueue {
         // SAFETY: a vector's pointer is never null.
         unsafe { NonNull::new_unchecked(self.staging.as_mut_ptr().cast()) }
     }
+}
+
+/// # Safety
+/// `place` is aligned, has room for the WQE, and is not the card's.
+#[inline(always)]
+unsafe fn write_wqe(
+    place: NonNull<u8>,
+    control: ControlSegment,
+    body_len: usize,
+    fill: impl FnOnce(&mut [u8]),
+) {
+    // SAFETY: this function's contract.
+    fill(unsafe {
+        place.cast().write(control);
+        NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
+    });
+}
+
+/// The first 8 bytes of one of the queue's WQEs.
+#[inline(always)]
+fn head_of(wqe: NonNull<u8>) -> u64 {
+    // SAFETY: a WQE is aligned and longer than 8 bytes.
+    unsafe { wqe.cast().read() }
 }
 
 /// The blocks that a control segment and `body_len` bytes take. `div_ceil` would cost more.

@@ -6,7 +6,10 @@ use foldhash::fast::RandomState;
 use shunt_device::{Delivery, FlowKey, Protocol};
 use smallvec::SmallVec;
 
+use crate::signature::Signature;
 use crate::{Ip, Packet};
+
+const NOBODY: u32 = u32::MAX;
 
 /// A [`FlowKey`] in the form that packets are compared in. Any source is `::` and port 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,9 +43,17 @@ pub(crate) struct Flow {
     delivery: Delivery,
     /// Empty in a free entry, and more than one only for multicast.
     pub(crate) owners: SmallVec<[u32; 2]>,
+    /// The owner if there is exactly one, or else a number that no owner has.
+    pub(crate) sole_owner: u32,
+    pub(crate) signature: Signature,
 }
 
 impl Flow {
+    fn change_owners(&mut self, change: impl FnOnce(&mut SmallVec<[u32; 2]>)) {
+        change(&mut self.owners);
+        self.sole_owner = if let [owner] = self.owners[..] { owner } else { NOBODY };
+    }
+
     #[inline(always)]
     fn matches(&self, packet: &Packet<'_>) -> bool {
         let key = &self.key;
@@ -67,8 +78,7 @@ pub(crate) struct Flows {
 impl Flows {
     #[inline(always)]
     pub(crate) fn find(&mut self, packet: &Packet<'_>) -> Option<&Flow> {
-        let tag = if packet.frame.tag == 0 { self.recent } else { packet.frame.tag };
-        let mut index = tag.wrapping_sub(1) as usize;
+        let mut index = self.likely_index(packet.frame.tag);
         if !self
             .entries
             .get(index)
@@ -77,6 +87,17 @@ impl Flows {
             index = self.search(packet)?;
         }
         self.entries.get(index)
+    }
+
+    /// The flow that a frame with this tag most likely belongs to. It may be a free entry.
+    #[inline(always)]
+    pub(crate) fn likely(&self, tag: u32) -> Option<&Flow> {
+        self.entries.get(self.likely_index(tag))
+    }
+
+    #[inline(always)]
+    fn likely_index(&self, tag: u32) -> usize {
+        if tag == 0 { self.recent } else { tag }.wrapping_sub(1) as usize
     }
 
     #[inline(never)]
@@ -106,8 +127,14 @@ impl Flows {
     pub(crate) fn add(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> u32 {
         let key = Key::from(flow);
         let index = *self.indices.entry(key).or_insert_with(|| {
-            let entry =
-                Flow { key, any_source: flow.remote.is_none(), delivery, owners: SmallVec::new() };
+            let entry = Flow {
+                key,
+                any_source: flow.remote.is_none(),
+                delivery,
+                owners: SmallVec::new(),
+                sole_owner: NOBODY,
+                signature: Signature::of(flow),
+            };
             match self.free.pop() {
                 Some(index) => {
                     self.entries[index as usize] = entry;
@@ -119,15 +146,15 @@ impl Flows {
                 }
             }
         });
-        self.entries[index as usize].owners.push(owner);
+        self.entries[index as usize].change_owners(|owners| owners.push(owner));
         index + 1
     }
 
     pub(crate) fn remove(&mut self, flow: &FlowKey, owner: u32) {
         let Some(&index) = self.indices.get(&flow.into()) else { return };
-        let owners = &mut self.entries[index as usize].owners;
-        owners.retain(|other| *other != owner);
-        if owners.is_empty() {
+        let entry = &mut self.entries[index as usize];
+        entry.change_owners(|owners| owners.retain(|other| *other != owner));
+        if entry.owners.is_empty() {
             self.indices.remove(&flow.into());
             self.free.push(index);
         }

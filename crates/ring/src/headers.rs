@@ -30,11 +30,19 @@ pub struct Envelope {
     pub dont_fragment: bool,
 }
 
+/// Where the transport header starts, which also tells the two IP versions apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+enum TransportStart {
+    Ipv4 = IP + 20,
+    Ipv6 = IP + 40,
+}
+
 /// One flow's Ethernet, IP and transport headers.
 #[derive(Clone, Debug)]
 pub struct Headers {
     bytes: [u8; 128],
-    ipv6: bool,
+    transport: TransportStart,
     protocol: Protocol,
     identification: u16,
     ect: bool,
@@ -78,13 +86,14 @@ impl Headers {
                     .concat(),
             );
         }
-        let ipv6 = fields.len() > IP + 20;
+        let transport =
+            if fields.len() > IP + 20 { TransportStart::Ipv6 } else { TransportStart::Ipv4 };
         fields.extend(
             [envelope.source.port(), envelope.destination.port()].map(u16::to_be_bytes).concat(),
         );
         let mut bytes = [0; 128];
         bytes[..fields.len()].copy_from_slice(&fields);
-        Self { bytes, ipv6, protocol, identification, ect: false }
+        Self { bytes, transport, protocol, identification, ect: false }
     }
 
     /// Sends later frames to another neighbour.
@@ -95,14 +104,25 @@ impl Headers {
     /// The length of the IP header.
     #[inline]
     pub fn ip_len(&self) -> usize {
-        if self.ipv6 { 40 } else { 20 }
+        self.transport as usize - IP
+    }
+
+    #[inline(always)]
+    fn is_ipv6(&self) -> bool {
+        self.transport == TransportStart::Ipv6
     }
 
     /// The room for a TCP header, with the ports filled in.
     #[inline]
     pub fn tcp_mut(&mut self) -> &mut [u8; LONGEST_TCP_HEADER] {
-        let start = IP + self.ip_len();
-        self.bytes[start..].first_chunk_mut().expect("the buffer holds the longest headers")
+        self.transport_mut()
+    }
+
+    #[inline(always)]
+    fn transport_mut(&mut self) -> &mut [u8; LONGEST_TCP_HEADER] {
+        self.bytes[self.transport as usize..]
+            .first_chunk_mut()
+            .expect("the buffer holds the longest headers")
     }
 
     /// Marks later TCP packets as capable of ECN, or not.
@@ -110,16 +130,15 @@ impl Headers {
     pub fn set_ect(&mut self, ect: bool) {
         if ect != self.ect {
             self.ect = ect;
-            self.bytes[IP + 1] ^= if self.ipv6 { ECT_0 << 4 } else { ECT_0 };
+            self.bytes[IP + 1] ^= if self.is_ipv6() { ECT_0 << 4 } else { ECT_0 };
         }
     }
 
     /// The frame of a UDP datagram, which must fit an IP packet.
     #[inline(always)]
     pub fn datagram<'a>(&'a mut self, payload: [&'a [u8]; 2]) -> Frame<'a> {
-        let (at, len) =
-            (IP + self.ip_len() + 4, UDP_HEADER_LEN + payload[0].len() + payload[1].len());
-        self.bytes[at..at + 2].copy_from_slice(&(len as u16).to_be_bytes());
+        let len = ((UDP_HEADER_LEN + payload[0].len() + payload[1].len()) as u16).to_be_bytes();
+        self.transport_mut()[4..6].copy_from_slice(&len);
         self.frame(UDP_HEADER_LEN, payload, 0)
     }
 
@@ -134,7 +153,7 @@ impl Headers {
         let header_len = header_len.min(LONGEST_TCP_HEADER);
         let payload_len = payload[0].len() + payload[1].len();
         let len = (header_len + payload_len) as u16;
-        if self.ipv6 {
+        if self.is_ipv6() {
             self.bytes[IP + 4..IP + 6].copy_from_slice(&len.to_be_bytes());
         } else {
             let word = u32::from(len.wrapping_add(20)) << 16 | u32::from(self.identification);
@@ -144,10 +163,10 @@ impl Headers {
             self.identification = self.identification.wrapping_add(packets as u16);
         }
         Frame {
-            headers: &self.bytes[..IP + self.ip_len() + header_len],
+            headers: &self.bytes[..self.transport as usize + header_len],
             payload,
             protocol: self.protocol,
-            ipv6: self.ipv6,
+            ipv6: self.is_ipv6(),
             key: None,
             segment_size,
             dummy: false,

@@ -9,13 +9,17 @@ mod address;
 mod backend;
 mod flows;
 mod headers;
+mod offer;
 mod packet;
 mod ring;
+mod signature;
 #[cfg(test)]
 mod tests;
 
 pub use address::Ip;
 pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};
 pub use headers::{Envelope, Headers};
+pub use offer::{Behind, Offered};
 pub use packet::{Packet, UDP_HEADER_LEN};
 pub use ring::{Receiver, Ring};
+pub use signature::Recognised;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use shunt_device::{Delivery, Device, FlowKey, Frame, SendError};
 use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
+use shunt_sys::keeping_errno;
 
 use crate::flows::Flows;
 use crate::packet::Flaw;
@@ -23,12 +24,12 @@ pub trait Receiver {
 
 /// One send queue and one receive queue on an interface, and the flows steered to them.
 pub struct Ring {
-    device: Backend,
-    flows: Flows,
+    pub(crate) device: Backend,
+    pub(crate) flows: Flows,
     link: Link,
-    own_addresses: Vec<Ip>,
-    counters: Slot<shunt_stats::Ring>,
-    capture: Capture,
+    pub(crate) own_addresses: Vec<Ip>,
+    pub(crate) counters: Slot<shunt_stats::Ring>,
+    pub(crate) capture: Capture,
 }
 
 impl Ring {
@@ -112,8 +113,7 @@ impl Ring {
     pub fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
         self.device.send(frame)?;
         if !frame.dummy {
-            self.counters.tx_packets.add(1);
-            self.counters.tx_bytes.add(frame.total_len() as u64);
+            self.count_sent(frame);
             if self.capture.wanted() {
                 self.capture.record(
                     Direction::Out,
@@ -123,6 +123,31 @@ impl Ring {
             }
         }
         Ok(())
+    }
+
+    /// As [`send`](Self::send) and then [`flush`](Self::flush), but quicker, and leaving `errno`
+    /// alone. The frame is no dummy. Returns false if the device refuses it.
+    #[inline(always)]
+    pub fn send_now(&mut self, frame: &Frame<'_>) -> bool {
+        if !self.capture.wanted() && self.device.send_now(frame) {
+            self.count_sent(frame);
+            return true;
+        }
+        // The copy keeps the caller's frame in registers on the way above.
+        self.send_and_flush(&Frame { dummy: false, ..*frame })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_and_flush(&mut self, frame: &Frame<'_>) -> bool {
+        keeping_errno(|| self.send(frame).map(|()| self.flush()).is_ok())
+    }
+
+    #[inline(always)]
+    fn count_sent(&self, frame: &Frame<'_>) {
+        let counters = &*self.counters;
+        counters.tx_packets.add(1);
+        counters.tx_bytes.add(frame.total_len() as u64);
     }
 
     /// Rings the doorbell.

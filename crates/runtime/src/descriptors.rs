@@ -23,6 +23,19 @@ pub(crate) struct Place {
     pub(crate) id: SocketId,
 }
 
+/// What a descriptor was at one instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Entry(u32);
+
+impl Entry {
+    #[inline(always)]
+    pub(crate) fn socket(self) -> Option<Place> {
+        let place =
+            Place { stack: (self.0 >> STACK_SHIFT) as u8 & 63, id: SocketId(self.0 & INDEX_MASK) };
+        (self.0 & SOCKET != 0).then_some(place)
+    }
+}
+
 /// What each descriptor is. It is all zeros at first, so only the pages in use take memory.
 #[derive(Debug)]
 pub struct Descriptors {
@@ -46,7 +59,7 @@ impl Descriptors {
     /// Whether calls on `fd` concern Shunt.
     #[inline(always)]
     pub fn is_tracked(&self, fd: RawFd) -> bool {
-        self.entry(fd) != 0
+        self.entry(fd) != Entry(0)
     }
 
     /// Whether nothing has ever been tracked.
@@ -57,15 +70,12 @@ impl Descriptors {
 
     #[inline(always)]
     pub(crate) fn socket(&self, fd: RawFd) -> Option<Place> {
-        let entry = self.entry(fd);
-        let place =
-            Place { stack: (entry >> STACK_SHIFT) as u8 & 63, id: SocketId(entry & INDEX_MASK) };
-        (entry & SOCKET != 0).then_some(place)
+        self.entry(fd).socket()
     }
 
     #[inline(always)]
     pub(crate) fn set(&self, fd: RawFd) -> Option<&'static EpollSet> {
-        let entry = self.entry(fd);
+        let Entry(entry) = self.entry(fd);
         if entry & SET == 0 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
     }
 
@@ -92,8 +102,8 @@ impl Descriptors {
     }
 
     #[inline(always)]
-    fn entry(&self, fd: RawFd) -> u32 {
-        self.entries.get(fd as u32 as usize).map_or(0, |entry| entry.load(Acquire))
+    pub(crate) fn entry(&self, fd: RawFd) -> Entry {
+        Entry(self.entries.get(fd as u32 as usize).map_or(0, |entry| entry.load(Acquire)))
     }
 
     fn put(&self, fd: RawFd, value: u32) {

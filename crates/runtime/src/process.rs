@@ -160,9 +160,10 @@ impl Process {
     #[inline(always)]
     pub(crate) fn find(&self, fd: RawFd) -> Option<Locked<'static>> {
         loop {
-            let place = self.descriptors.socket(fd)?;
+            let entry = self.descriptors.entry(fd);
+            let place = entry.socket()?;
             let stack = self.stack(place.stack)?.lock();
-            if self.descriptors.socket(fd) == Some(place) {
+            if self.descriptors.entry(fd) == entry {
                 return Some(Locked { stack, id: place.id });
             }
         }

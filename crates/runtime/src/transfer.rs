@@ -2,8 +2,10 @@
 
 use std::os::fd::RawFd;
 
-use shunt_sockets::{Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker};
-use shunt_sys::{Errno, Lock, Result};
+use shunt_sockets::{
+    AtOnce, Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker,
+};
+use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
 use crate::adoption::Occasion;
 use crate::process::{Locked, Process};
@@ -23,12 +25,58 @@ pub enum Outcome {
     Untracked,
 }
 
+/// A data call that a few values describe.
+pub struct Described<A, F> {
+    /// Its descriptor.
+    pub fd: RawFd,
+    /// Its other arguments.
+    pub arguments: A,
+    /// Makes a [`Transfer`] of them.
+    describe: F,
+    /// How it goes on, unless the short way has ended it.
+    pub outcome: Outcome,
+}
+
 impl Process {
-    /// Sends the whole of a plain message without waiting, or else does nothing.
+    /// A call for [`transfer_described`](Self::transfer_described).
     #[inline(always)]
-    pub fn send_at_once(&self, fd: RawFd, outbox: Outbox<'_>) -> bool {
-        let Some(mut socket) = self.find(fd) else { return false };
-        socket.stack.send_at_once(socket.id, outbox)
+    pub fn describe<A, T, F: Fn(A) -> T>(fd: RawFd, arguments: A, describe: F) -> Described<A, F> {
+        Described { fd, arguments, describe, outcome: Outcome::Restart }
+    }
+
+    /// As [`transfer`](Self::transfer), but leaving `errno` alone. Returns the bytes moved by the
+    /// short way, or else stores the outcome.
+    ///
+    /// The call is described anew for each way, so that on the short one it can stay in registers.
+    #[inline(always)]
+    pub fn transfer_described<A: Copy, T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        call: &mut Described<A, impl Fn(A) -> T>,
+    ) -> Option<usize> {
+        let (fd, mut transfer) = (call.fd, (call.describe)(call.arguments));
+        let mut socket = self.find(fd)?;
+        match transfer.at_once(&mut socket.stack, socket.id) {
+            AtOnce::Done(len) => return Some(len),
+            at_once => self.follow_up_described(thread, socket, call, at_once == AtOnce::Empty),
+        }
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_up_described<A: Copy, T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        socket: Locked<'static>,
+        call: &mut Described<A, impl Fn(A) -> T>,
+        empty: bool,
+    ) {
+        let at_once = if empty { AtOnce::Empty } else { AtOnce::Declined };
+        let follow_up = || {
+            self.follow_up(thread, call.fd, socket, &mut (call.describe)(call.arguments), at_once)
+        };
+        call.outcome = keeping_errno(follow_up);
     }
 
     /// Sends or receives on `fd`.
@@ -40,7 +88,22 @@ impl Process {
         transfer: &mut T,
     ) -> Outcome {
         let Some(mut socket) = self.find(fd) else { return Outcome::Untracked };
-        match transfer.attempt(&mut socket.stack, socket.id) {
+        match transfer.at_once(&mut socket.stack, socket.id) {
+            AtOnce::Done(len) => Outcome::Done(Ok(len)),
+            at_once => self.follow_up(thread, fd, socket, transfer, at_once),
+        }
+    }
+
+    #[inline(never)]
+    fn follow_up<T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+        mut socket: Locked<'static>,
+        transfer: &mut T,
+        at_once: AtOnce,
+    ) -> Outcome {
+        match transfer.follow_up(&mut socket.stack, socket.id, at_once) {
             Progress::Done(result) => Outcome::Done(result),
             Progress::Blocked => self.block(thread, socket, transfer),
             Progress::Kernel => self.leave_fast_path(thread, fd, socket, transfer),
@@ -168,7 +231,8 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
     #[inline]
     fn check(&mut self, look: Look) -> Option<Result<usize>> {
         let mut stack = look.lock(self.stack)?;
-        let result = match self.transfer.attempt(&mut stack, self.place.id) {
+        let at_once = self.transfer.at_once(&mut stack, self.place.id);
+        let result = match self.transfer.follow_up(&mut stack, self.place.id, at_once) {
             Progress::Done(result) => result,
             Progress::Blocked => return None,
             Progress::Kernel => self.transfer.attempt_on_kernel(&mut stack, self.place.id)?,

@@ -21,7 +21,7 @@ pub(crate) struct Stray {
 
 #[derive(Default)]
 pub(crate) struct Agenda {
-    /// No later than anything below is due, so that one comparison settles the usual case.
+    /// No later than anything below but maintenance is due, so that one comparison settles the usual case.
     due: u64,
     /// Connections with something to send.
     output: Vec<SocketId>,
@@ -38,6 +38,12 @@ pub(crate) struct Agenda {
 impl Agenda {
     #[inline(always)]
     pub(crate) fn is_due(&self, now: u64) -> bool {
+        self.is_pressing(now) || now >= self.maintenance
+    }
+
+    /// Whether more than the devices' maintenance is due.
+    #[inline(always)]
+    pub(crate) fn is_pressing(&self, now: u64) -> bool {
         now >= self.due
     }
 
@@ -107,8 +113,7 @@ impl Stack {
             self.replay_strays();
         }
         let agenda = &mut self.agenda;
-        agenda.due =
-            if agenda.has_output() { 0 } else { agenda.next_timer().min(agenda.maintenance) };
+        agenda.due = if agenda.has_output() { 0 } else { agenda.next_timer() };
     }
 
     /// Sends for every waiting connection, under one doorbell for each ring.

@@ -79,7 +79,7 @@ impl<'a> Inbox<'a> {
     pub unsafe fn with_source(mut self, name: *mut sockaddr, len: *mut socklen_t) -> Self {
         if !name.is_null() {
             // SAFETY: the caller vouches for the length.
-            self.pieces.invalid |= unsafe { len.as_ref() }.is_none_or(|&len| (len as i32) < 0);
+            self.pieces.faulty |= unsafe { len.as_ref() }.is_none_or(|&len| (len as i32) < 0);
             (self.name, self.name_len) = (name.cast(), len);
         }
         self
@@ -92,12 +92,12 @@ impl<'a> Inbox<'a> {
 
     /// Whether its buffers are valid and hold nothing.
     pub fn has_no_room(&self) -> bool {
-        self.pieces.remaining == 0 && !self.pieces.invalid
+        self.pieces.remaining == 0 && !self.pieces.is_invalid()
     }
 
     #[inline(always)]
     pub(crate) fn is_unusual(&self) -> bool {
-        self.pieces.invalid | (self.flags & !SERVED_FLAGS != 0)
+        self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
     }
 
     #[inline(always)]
@@ -105,14 +105,30 @@ impl<'a> Inbox<'a> {
         self.flags & flag != 0
     }
 
+    /// The room in its first buffer, if it has only begun and asks for nothing but data.
+    #[inline(always)]
+    pub(crate) fn plain_room(&mut self) -> Option<usize> {
+        const PLAIN_FLAGS: i32 = SERVED_FLAGS & !(libc::MSG_PEEK | libc::MSG_TRUNC);
+        if self.flags & !PLAIN_FLAGS != 0 {
+            return None;
+        }
+        self.pieces.first().map(|(_, len)| len)
+    }
+
+    /// Copies as much of `bytes` as one buffer has room for, and returns how much.
+    #[inline(always)]
+    pub(crate) fn put_piece(&mut self, bytes: &[u8]) -> usize {
+        let (to, len) = self.pieces.advance(bytes.len());
+        // SAFETY: the constructor's caller vouched for the piece, which is not Shunt's memory.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, len) };
+        len
+    }
+
     /// Copies as much of `bytes` as there is room for. The call must not be unusual.
     #[inline(always)]
     pub(crate) fn put(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() && self.pieces.remaining != 0 {
-            let (to, len) = self.pieces.advance(bytes.len());
-            // SAFETY: the constructor's caller vouched for the piece, which is not Shunt's memory.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, len) };
-            bytes = &bytes[len..];
+            bytes = &bytes[self.put_piece(bytes)..];
         }
     }
 

@@ -59,7 +59,7 @@ impl<'a> Outbox<'a> {
                 outbox = outbox.with_destination(header.msg_name.cast(), header.msg_namelen);
             }
             if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
-                outbox.pieces.invalid |= header.msg_controllen != 0;
+                outbox.pieces.faulty |= header.msg_controllen != 0;
             } else {
                 outbox.control =
                     slice::from_raw_parts(header.msg_control.cast(), header.msg_controllen);
@@ -86,7 +86,7 @@ impl<'a> Outbox<'a> {
 
     /// Whether its buffers are valid and hold nothing.
     pub fn is_empty(&self) -> bool {
-        self.pieces.remaining == 0 && !self.pieces.invalid
+        self.pieces.remaining == 0 && !self.pieces.is_invalid()
     }
 
     /// The descriptors that it passes with `SCM_RIGHTS`.
@@ -100,7 +100,7 @@ impl<'a> Outbox<'a> {
     /// Whether it has anything that the fast path does not serve, `also_served` flags aside.
     #[inline(always)]
     pub(crate) fn is_unusual(&self, also_served: i32) -> bool {
-        self.pieces.invalid | (self.flags & !(SERVED_FLAGS | also_served) != 0)
+        self.pieces.is_invalid() | (self.flags & !(SERVED_FLAGS | also_served) != 0)
     }
 
     #[inline(always)]
@@ -108,11 +108,18 @@ impl<'a> Outbox<'a> {
         self.flags & flag != 0
     }
 
-    /// All that is left, if it is in one piece. The call must not be unusual.
+    /// The whole message, if it is in one piece, has no sequel and asks for nothing unusual.
     #[inline(always)]
-    pub(crate) fn contiguous(&self) -> Option<&'a [u8]> {
-        let mut rest = Self { pieces: self.pieces, ..*self };
-        Some(rest.take(usize::MAX)).filter(|_| rest.is_empty())
+    pub(crate) fn plain(&self) -> Option<&'a [u8]> {
+        if self.flags & !(SERVED_FLAGS & !libc::MSG_MORE) != 0
+            || self.to.invalid
+            || !self.control.is_empty()
+        {
+            return None;
+        }
+        let (start, len) = { self.pieces }.first().filter(|&(_, len)| len == self.len())?;
+        // SAFETY: the constructor's caller vouched for the piece.
+        Some(unsafe { slice::from_raw_parts(start, len) })
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

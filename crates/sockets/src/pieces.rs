@@ -19,15 +19,19 @@ pub(crate) struct Pieces<'a> {
     pub(crate) remaining: usize,
     /// The bytes before it.
     pub(crate) done: usize,
-    /// The kernel would refuse these buffers, or cut them short.
-    pub(crate) invalid: bool,
+    /// The call has something wrong, which the current buffer may not show.
+    pub(crate) faulty: bool,
     memory: PhantomData<&'a mut [u8]>,
 }
 
 #[inline(always)]
 fn is_invalid(start: *const u8, len: usize) -> bool {
-    len > LONGEST_TRANSFER
-        || (start.addr().wrapping_sub(FIRST_PAGE) > isize::MAX as usize && len != 0)
+    len > LONGEST_TRANSFER || (!is_plausible(start) && len != 0)
+}
+
+#[inline(always)]
+fn is_plausible(start: *const u8) -> bool {
+    start.addr() as isize >= FIRST_PAGE as isize
 }
 
 impl<'a> Pieces<'a> {
@@ -35,14 +39,13 @@ impl<'a> Pieces<'a> {
     /// Unless it is plainly invalid, the range stays accessible for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn one(start: *mut u8, len: usize) -> Self {
-        let invalid = is_invalid(start, len);
         Self {
             current: start,
             current_len: len,
             later: &[],
             remaining: len,
             done: 0,
-            invalid,
+            faulty: false,
             memory: PhantomData,
         }
     }
@@ -57,27 +60,49 @@ impl<'a> Pieces<'a> {
             return empty;
         }
         if count > libc::UIO_MAXIOV as usize || is_invalid(vectors.cast(), count) {
-            return Self { invalid: true, ..empty };
+            return Self { faulty: true, ..empty };
         }
         // SAFETY: the caller vouches for the list.
         let later = unsafe { std::slice::from_raw_parts(vectors, count) };
         let remaining =
             later.iter().fold(0_usize, |sum, vector| sum.saturating_add(vector.iov_len));
-        let invalid = remaining > LONGEST_TRANSFER
+        let faulty = remaining > LONGEST_TRANSFER
             || later.iter().any(|vector| is_invalid(vector.iov_base.cast(), vector.iov_len));
-        Self { later, remaining, invalid, ..empty }
+        Self { later, remaining, faulty, ..empty }
     }
 
-    /// Moves past up to `limit` contiguous bytes and returns them; none only at the end.
+    /// Whether the kernel would refuse these buffers, or cut them short.
     #[inline(always)]
-    pub(crate) fn advance(&mut self, limit: usize) -> (*mut u8, usize) {
+    pub(crate) fn is_invalid(&self) -> bool {
+        self.faulty || is_invalid(self.current, self.current_len)
+    }
+
+    /// The first buffer, if the position is at the start and all is well.
+    #[inline(always)]
+    pub(crate) fn first(&mut self) -> Option<(*mut u8, usize)> {
+        let len = self.contiguous_len();
+        if self.faulty || self.done != 0 || !is_plausible(self.current) || len > LONGEST_TRANSFER {
+            return None;
+        }
+        Some((self.current, len))
+    }
+
+    /// How many bytes lie in a row from the position on; none only at the end.
+    #[inline(always)]
+    fn contiguous_len(&mut self) -> usize {
         while self.current_len == 0
             && let Some((next, later)) = self.later.split_first()
         {
             (self.current, self.current_len, self.later) =
                 (next.iov_base.cast(), next.iov_len, later);
         }
-        let (start, len) = (self.current, self.current_len.min(limit));
+        self.current_len
+    }
+
+    /// Moves past up to `limit` contiguous bytes and returns them; none only at the end.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, limit: usize) -> (*mut u8, usize) {
+        let (len, start) = (self.contiguous_len().min(limit), self.current);
         self.current = start.wrapping_add(len);
         self.current_len -= len;
         self.remaining -= len;

@@ -78,14 +78,25 @@ impl Stack {
 
     #[inline(always)]
     pub(crate) fn poll_for(&mut self, reader: Option<&mut Reader<'_, '_>>) {
-        self.polled_at = self.clock.now();
-        self.attended.store(self.polled_at, Relaxed);
-        self.run(self.polled_at, reader);
+        let now = self.clock.now();
+        self.note_poll(now);
+        self.take_all(now, reader);
     }
 
-    /// Returns whether any frame had arrived.
     #[inline(always)]
-    pub(crate) fn run(&mut self, mut now: u64, mut reader: Option<&mut Reader<'_, '_>>) -> bool {
+    pub(crate) fn note_poll(&mut self, now: u64) {
+        self.polled_at = now;
+        self.attended.store(now, Relaxed);
+    }
+
+    /// Polls on the program's behalf. Returns whether any frame had arrived.
+    pub(crate) fn run(&mut self, now: u64, reader: Option<&mut Reader<'_, '_>>) -> bool {
+        self.stood_in = true;
+        self.take_all(now, reader)
+    }
+
+    #[inline(always)]
+    fn take_all(&mut self, mut now: u64, mut reader: Option<&mut Reader<'_, '_>>) -> bool {
         if self.tripwire.tripped() {
             self.hear_kernel();
         }

@@ -27,6 +27,8 @@ pub struct Stack {
     /// When the program last polled, and a copy that the service thread reads without the lock.
     pub(crate) polled_at: u64,
     pub(crate) attended: &'static AtomicU64,
+    /// The service thread has polled, and no reader has caught up since.
+    pub(crate) stood_in: bool,
     /// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
     pub(crate) stale_poll: u64,
     /// Trips when the network's kernel side has news.
@@ -52,6 +54,7 @@ impl Stack {
             clock: Clock::default(),
             polled_at: 0,
             attended: host.attendance(index),
+            stood_in: false,
             stale_poll: host.settings().send_poll_interval.as_micros() as u64,
             tripwire: Tripwire::new(),
             network: None,

@@ -13,7 +13,7 @@ use crate::interest::{READABLE, WRITABLE};
 use crate::outbox::MSG_DUMMY;
 use crate::sleep::kernel_events;
 use crate::socket::{Path, Socket};
-use crate::{Inbox, Outbox, SocketId, Stack};
+use crate::{AtOnce, Inbox, Outbox, SocketId, Stack};
 
 const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;
 
@@ -55,6 +55,27 @@ pub trait Transfer {
     /// Which way.
     const DIRECTION: Direction;
 
+    /// As [`attempt`](Self::attempt) in the commonest cases, by the fewest instructions, and
+    /// leaving `errno` alone.
+    fn at_once(&mut self, _stack: &mut Stack, _id: SocketId) -> AtOnce {
+        AtOnce::Declined
+    }
+
+    /// Does what [`at_once`](Self::at_once) has left of an attempt.
+    #[inline(always)]
+    fn follow_up(&mut self, stack: &mut Stack, id: SocketId, at_once: AtOnce) -> Progress {
+        match at_once {
+            AtOnce::Done(len) => Progress::Done(Ok(len)),
+            AtOnce::Empty => stack.found_empty(id, self.dont_wait()),
+            AtOnce::Declined => self.attempt(stack, id),
+        }
+    }
+
+    /// Whether it is a receive with `MSG_DONTWAIT`.
+    fn dont_wait(&self) -> bool {
+        false
+    }
+
     /// Goes as far as the fast path can without waiting.
     fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress;
 
@@ -73,6 +94,16 @@ pub trait Transfer {
 
 impl Transfer for Inbox<'_> {
     const DIRECTION: Direction = Direction::Receive;
+
+    #[inline(always)]
+    fn at_once(&mut self, stack: &mut Stack, id: SocketId) -> AtOnce {
+        stack.receive_at_once(id, self).unwrap_or(AtOnce::Declined)
+    }
+
+    #[inline(always)]
+    fn dont_wait(&self) -> bool {
+        self.has(libc::MSG_DONTWAIT)
+    }
 
     #[inline(always)]
     fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
@@ -116,11 +147,16 @@ impl Transfer for Outbox<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline(always)]
+    fn at_once(&mut self, stack: &mut Stack, id: SocketId) -> AtOnce {
+        stack.send_at_once(id, self).map_or(AtOnce::Declined, AtOnce::Done)
+    }
+
+    #[inline(always)]
     fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
         match stack.sockets.get(id).map(|socket| &socket.path) {
             Some(_) if self.has(MSG_DUMMY) => stack.send_dummy(id, self),
             Some(Path::Stream(_)) => stack.send_stream(id, self),
-            Some(Path::Datagram(_)) => stack.send_datagram::<true>(id, self),
+            Some(Path::Datagram(_)) => stack.send_datagram(id, self, true),
             Some(Path::Kernel) | None => Progress::Kernel,
         }
     }
@@ -256,17 +292,6 @@ impl Socket {
 }
 
 impl Stack {
-    /// Sends the whole of a plain message without waiting, or else does nothing. The outbox is
-    /// taken by value, so that it can stay in registers.
-    #[inline(always)]
-    pub fn send_at_once(&mut self, id: SocketId, outbox: Outbox<'_>) -> bool {
-        match self.sockets.get(id).map(|socket| &socket.path) {
-            Some(Path::Stream(_)) => self.send_stream_at_once(id, outbox),
-            Some(Path::Datagram(_)) => self.send_datagram_at_once::<true>(id, &outbox),
-            Some(Path::Kernel) | None => false,
-        }
-    }
-
     /// `SO_RCVTIMEO` or `SO_SNDTIMEO` of an adopted socket.
     #[inline]
     pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {
@@ -302,7 +327,7 @@ impl Stack {
     #[cold]
     fn send_dummy(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
         let len = outbox.len();
-        if outbox.pieces.invalid {
+        if outbox.pieces.is_invalid() {
             return Progress::Done(Err(Errno::FAULT));
         }
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
@@ -330,7 +355,7 @@ impl Stack {
     ) -> usize {
         let mut sent = 0;
         for (mut outbox, length) in messages {
-            let Progress::Done(Ok(len)) = self.send_datagram::<false>(id, &mut outbox) else {
+            let Progress::Done(Ok(len)) = self.queue_datagram(id, &mut outbox) else {
                 break;
             };
             *length = len as u32;

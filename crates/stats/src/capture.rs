@@ -4,6 +4,7 @@
 //! When the ring is full the frame is counted and left out: the program never waits.
 
 use std::mem::offset_of;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use rustix::fs::{FallocateFlags, FlockOperation};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Counter;
 use crate::layout::{CAPTURE, CAPTURE_LEN, CaptureControl, Header};
 use crate::publisher::Shared;
 use crate::reader::{ReadError, Reader};
@@ -56,18 +58,26 @@ fn runs(position: u64, len: usize) -> [(usize, usize); 2] {
 /// The writing end.
 #[derive(Clone, Debug)]
 pub struct Capture {
+    /// The header's flag, one load away.
+    wanted: NonNull<Counter>,
     shared: Arc<Shared>,
 }
 
+// SAFETY: the pointer is to an atomic cell, in a mapping that `shared` keeps alive.
+unsafe impl Send for Capture {}
+// SAFETY: as above.
+unsafe impl Sync for Capture {}
+
 impl Capture {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared }
+        Self { wanted: NonNull::from(&shared.header().capture.wanted), shared }
     }
 
     /// Whether anybody is capturing. Call [`record`](Self::record) only then.
     #[inline]
     pub fn wanted(&self) -> bool {
-        self.shared.header().capture.wanted.get() != 0
+        // SAFETY: the pointer came from a reference into the mapping that `shared` keeps alive.
+        unsafe { self.wanted.as_ref() }.get() != 0
     }
 
     /// Copies the Ethernet frame that `pieces` make up. Never blocks and makes no system call.

@@ -38,7 +38,7 @@ impl Default for Clock {
 
 impl Clock {
     /// Microseconds of `CLOCK_MONOTONIC`, never less than before.
-    #[inline]
+    #[inline(always)]
     pub fn now(&mut self) -> u64 {
         let elapsed = ticks().wrapping_sub(self.base_ticks);
         let now = if elapsed < self.trusted_ticks {

@@ -1,9 +1,10 @@
 //! The operating system, for code that lives inside another program.
 //!
-//! Nothing here calls a libc symbol that Shunt interposes or touches `errno`. Descriptors are
+//! Nothing here calls a libc symbol that Shunt interposes or changes `errno`. Descriptors are
 //! hidden from the program, and neither they nor mappings outlive a `fork`.
 
 mod clock;
+mod errno;
 pub mod file;
 pub mod hidden;
 mod lock;
@@ -15,6 +16,7 @@ mod static_ref;
 mod tripwire;
 
 pub use clock::{Clock, realtime_nanos};
+pub use errno::keeping_errno;
 pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};
 pub use mapping::Mapping;

@@ -39,7 +39,7 @@ impl DelayedAck {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn data_received(&mut self, now: u64, rto: u64) {
         // After a pause the peer starts slowly again.
         if now > self.last_data + rto {
@@ -61,7 +61,9 @@ impl DelayedAck {
 
     #[inline]
     pub(crate) fn ack_sent(&mut self) {
-        self.quick = self.quick.saturating_sub((self.unacknowledged_segments > 0).into());
+        if self.quick != 0 && self.unacknowledged_segments != 0 {
+            self.quick -= 1;
+        }
         self.due = false;
         self.deadline = NEVER;
         self.unacknowledged_segments = 0;

@@ -16,6 +16,8 @@ pub struct Outgoing<'a> {
     pub ect: bool,
     /// Whether the payload has been sent before.
     pub retransmission: bool,
+    /// One past the highest byte that the peer may send once it has this segment.
+    pub window_end: Seq,
     pub(crate) ack: Seq,
     pub(crate) flags: u16,
     pub(crate) window: u16,
@@ -32,7 +34,7 @@ impl Outgoing<'_> {
 
     /// Writes the header from byte 4 on, leaving the ports alone and the checksum zero.
     /// Returns the length of the whole header.
-    #[inline]
+    #[inline(always)]
     pub fn write_header(&self, out: &mut [u8; 60]) -> usize {
         let len = self.header_len();
         let control = (len as u32) << 26 | u32::from(self.flags) << 16 | u32::from(self.window);

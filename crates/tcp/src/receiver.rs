@@ -66,7 +66,7 @@ impl Receiver {
     }
 
     /// The window that free space justifies. A sliver counts as none (RFC 9293 §3.8.6.2.2).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn justified_window(&self, mss: u32) -> u32 {
         if self.unread() == 0 {
             return self.clamp;
@@ -79,14 +79,15 @@ impl Receiver {
         free.min(self.clamp) >> self.scale << self.scale
     }
 
-    /// The header's window field.
-    #[inline]
-    pub(crate) fn window_field(&self, mss: u32) -> u16 {
+    /// The header's window field, and where the edge is once that has been sent.
+    #[inline(always)]
+    pub(crate) fn offer(&self, mss: u32) -> (u16, Seq) {
         let justified = self.justified_window(mss);
         if justified >= self.window() {
-            (justified >> self.scale) as u16
+            ((justified >> self.scale) as u16, self.nxt + justified)
         } else {
-            self.held_field()
+            let field = self.held_field();
+            (field, self.nxt + self.window().max(u32::from(field) << self.scale))
         }
     }
 
@@ -100,9 +101,8 @@ impl Receiver {
     }
 
     #[inline]
-    pub(crate) fn advertised(&mut self, field: u16) {
-        self.wup = self.nxt;
-        self.edge = self.nxt + self.window().max(u32::from(field) << self.scale);
+    pub(crate) fn advertised(&mut self, edge: Seq) {
+        (self.wup, self.edge) = (self.nxt, edge);
     }
 
     /// Whether reading has at least doubled a window that was getting small.

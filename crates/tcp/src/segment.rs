@@ -58,17 +58,32 @@ impl<'a> Segment<'a> {
     /// Returns `None` if the header is cut short or its length is impossible.
     #[inline]
     pub fn parse(bytes: &'a [u8], congestion_experienced: bool) -> Option<Self> {
+        let mark = if congestion_experienced { flag::CONGESTION_EXPERIENCED } else { 0 };
+        Self::parse_with(bytes, mark, |options| Some(parse_options(options)))
+    }
+
+    /// As [`parse`](Self::parse), for an unmarked segment with no option but the usual timestamp.
+    #[inline(always)]
+    pub fn parse_plain(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse_with(bytes, 0, |_| None)
+    }
+
+    #[inline(always)]
+    fn parse_with(
+        bytes: &'a [u8],
+        mark: u16,
+        unusual_options: impl FnOnce(&'a [u8]) -> Option<(Option<Stamp>, &'a [u8], u16)>,
+    ) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
         let options_len = (usize::from(header[12] >> 4) * 4).checked_sub(HEADER_LEN)?;
         let (options, payload) = rest.split_at_checked(options_len)?;
-        let mark = if congestion_experienced { flag::CONGESTION_EXPERIENCED } else { 0 };
         let (stamp, sack, found) =
             if options.len() == TIMESTAMP_LEN && options[..4] == TIMESTAMP_PREFIX {
                 (Some(stamp(&options[4..])), &[][..], 0)
             } else if options.is_empty() {
                 (None, &[][..], 0)
             } else {
-                parse_options(options)
+                unusual_options(options)?
             };
         Some(Segment {
             seq: Seq(word(header, 4)),
@@ -115,12 +130,12 @@ impl<'a> Segment<'a> {
 }
 
 /// The big-endian word at `offset`, which every caller has checked to be in range.
-#[inline]
+#[inline(always)]
 fn word(bytes: &[u8], offset: usize) -> u32 {
     u32::from_be_bytes([bytes[offset], bytes[offset + 1], bytes[offset + 2], bytes[offset + 3]])
 }
 
-#[inline]
+#[inline(always)]
 fn stamp(body: &[u8]) -> Stamp {
     Stamp { value: word(body, 0), echo: word(body, 4) }
 }

@@ -2,6 +2,7 @@
 
 mod card;
 mod error;
+mod express;
 mod model;
 mod open;
 mod rdma;
@@ -17,8 +18,9 @@ use shunt_device::{
 use shunt_netdev::{PacketDevice, XdpDevice};
 use shunt_netlink::Mac;
 
+use self::card::CardDevice;
+pub(crate) use self::card::DirectQueues;
 pub use self::card::ipoib::IpoibPeer;
-use self::card::{CardDevice, DirectQueues};
 pub use self::error::OpenError;
 use self::model::ModelControl;
 use self::rdma::{RdmaControl, VerbsQueues};

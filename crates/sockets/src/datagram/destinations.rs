@@ -81,7 +81,9 @@ impl Destinations {
     pub(super) fn recent(&mut self, name: Name) -> Option<&mut Fast> {
         match self.list.get_mut(self.recent)? {
             Destination { key, state: State::Fast(fast), .. }
-                if key.name == name && key.overrides.version == 0 =>
+                if key.name.family == name.family
+                    && (name.family == 0 || key.name == name)
+                    && key.overrides.version == 0 =>
             {
                 Some(fast)
             }

@@ -5,6 +5,7 @@
 
 mod ancillary;
 mod destinations;
+mod express;
 mod filter;
 mod groups;
 mod hand_back;
@@ -50,6 +51,8 @@ pub(crate) struct Datagram {
     queue: Queue,
     destinations: Destinations,
     steering: Steering,
+    /// The ring that last brought it a datagram.
+    pub(crate) recent_port: usize,
     futile_messages: u32,
 }
 
@@ -58,6 +61,12 @@ impl Datagram {
     pub(crate) fn readiness(&self) -> u32 {
         let readable = if self.queue.is_empty() { 0 } else { READABLE };
         readable | self.kernel_events | WRITABLE | libc::EPOLLWRBAND as u32
+    }
+
+    /// Whether the next datagram from a ring may go straight to a reader, as bytes alone.
+    #[inline(always)]
+    fn awaits_a_ring(&self) -> bool {
+        self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty()
     }
 
     /// Asks the kernel what its socket has left, after a call that took something from it.
@@ -120,6 +129,7 @@ impl Stack {
             queue: Queue::default(),
             destinations: Destinations::default(),
             steering: Steering::default(),
+            recent_port: 0,
             futile_messages: 0,
         };
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(Box::new(datagram));

@@ -31,13 +31,12 @@ impl Datagram {
             return 0;
         }
         let payload = packet.transport.get(UDP_HEADER_LEN..).unwrap_or_default();
-        let is_next =
-            self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty();
+        self.recent_port = input.port;
         match input.reader.as_deref_mut() {
             Some(reader)
                 if reader.id == id
                     && reader.served.is_none()
-                    && is_next
+                    && self.awaits_a_ring()
                     && packet.frame.segment_size == 0
                     && !input.tripwire.tripped() =>
             {
@@ -64,7 +63,7 @@ impl Datagram {
     ) -> u32 {
         let mut push = |payload: &[u8]| {
             if packet.frame.segment_size != 0
-                && !self.steering.takes(packet, input.port, payload.len())
+                && !self.steering.takes(packet.into(), input.port, payload.len())
             {
                 return false;
             }
@@ -190,7 +189,11 @@ impl Stack {
         if !inbox.has(libc::MSG_PEEK) {
             datagram.queue.pop();
         }
-        socket.received(inbox, len)
+        let (caught_up, progress) = (datagram.queue.is_empty(), socket.received(inbox, len));
+        if caught_up {
+            self.note_caught_up();
+        }
+        progress
     }
 
     /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.

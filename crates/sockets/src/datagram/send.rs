@@ -33,52 +33,23 @@ impl Datagram {
 }
 
 impl Stack {
-    /// Sends one datagram, and rings the doorbell if `FLUSH`.
+    /// Sends one datagram of a batch, whose doorbell the caller rings.
     #[inline(always)]
-    pub(crate) fn send_datagram<const FLUSH: bool>(
-        &mut self,
-        id: SocketId,
-        outbox: &mut Outbox<'_>,
-    ) -> Progress {
-        if self.send_datagram_at_once::<FLUSH>(id, outbox) {
-            return Progress::Done(Ok(outbox.len()));
-        }
-        self.send_datagram_otherwise(id, outbox, FLUSH)
-    }
-
-    /// Sends a plain datagram in one piece to where the last one went, or else does nothing.
-    #[inline(always)]
-    pub(crate) fn send_datagram_at_once<const FLUSH: bool>(
-        &mut self,
-        id: SocketId,
-        outbox: &Outbox<'_>,
-    ) -> bool {
-        if !(outbox.is_unusual(0) || outbox.has(libc::MSG_MORE) || outbox.to.invalid)
-            && outbox.control.is_empty()
-            && !self.tripwire.tripped()
-            && let Some(name) = outbox.to.name()
-            && let Some(payload) = outbox.contiguous()
+    pub(crate) fn queue_datagram(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
+        if !self.tripwire.tripped()
             && let Some(socket) = self.sockets.get_mut(id)
-            && let Some(datagram) = socket.datagram()
-            && !datagram.corked
-            && datagram.kernel_events & FAILED == 0
-            && let Some(fast) = datagram.destinations.recent(name)
-            && payload.len() <= fast.longest_payload
+            && let Some((fast, payload)) = socket.datagram().and_then(|it| it.recent_way(outbox))
             && let Some(port) = Self::port(&mut self.ports, fast.port)
             && port.ring.send(&fast.headers.datagram([payload, &[]])).is_ok()
         {
-            if FLUSH {
-                port.ring.flush();
-            }
-            fast.used = true;
-            socket.count_accelerated(Direction::Send, Ok(payload.len()));
-            return true;
+            return socket.done(Direction::Send, Ok(payload.len()));
         }
-        false
+        self.send_datagram(id, outbox, false)
     }
 
+    /// Sends any datagram, and rings the doorbell if `flush`.
     #[inline(never)]
-    fn send_datagram_otherwise(
+    pub(crate) fn send_datagram(
         &mut self,
         id: SocketId,
         outbox: &mut Outbox<'_>,
@@ -90,7 +61,7 @@ impl Stack {
         })
     }
 
-    /// Every other case. `None` leaves the datagram to the kernel.
+    /// `None` leaves the datagram to the kernel.
     fn send_datagram_slowly(
         &mut self,
         id: SocketId,

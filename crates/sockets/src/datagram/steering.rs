@@ -1,7 +1,7 @@
 //! The flows that a socket has taken from the kernel, and giving them back.
 
 use shunt_device::FlowKey;
-use shunt_ring::{Ip, Packet, UDP_HEADER_LEN};
+use shunt_ring::{Ip, Packet, Recognised, UDP_HEADER_LEN};
 use shunt_sys::realtime_nanos;
 
 use super::filter;
@@ -52,6 +52,30 @@ impl Flow {
     }
 }
 
+/// What a group's filter sees of a datagram, its length aside.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ends {
+    source: (Ip, u16),
+    destination: Ip,
+    has_plain_header: bool,
+}
+
+impl From<&Packet<'_>> for Ends {
+    #[inline]
+    fn from(packet: &Packet<'_>) -> Self {
+        let (source, destination) = ((packet.source, packet.source_port), packet.destination);
+        Self { source, destination, has_plain_header: packet.has_plain_header() }
+    }
+}
+
+impl From<&Recognised<'_>> for Ends {
+    #[inline(always)]
+    fn from(packet: &Recognised<'_>) -> Self {
+        let source = (packet.source(), packet.source_port());
+        Self { source, destination: packet.destination(), has_plain_header: true }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Steering {
     pub(super) has_groups: bool,
@@ -70,19 +94,18 @@ impl Steering {
     #[inline]
     pub(super) fn accepts(&mut self, packet: &Packet<'_>, port: usize) -> bool {
         packet.frame.segment_size != 0
-            || self.takes(packet, port, packet.transport.len() - UDP_HEADER_LEN)
+            || self.takes(packet.into(), port, packet.transport.len() - UDP_HEADER_LEN)
     }
 
     /// A shared group's rule takes everything. This keeps just what the filter drops.
-    pub(super) fn takes(&mut self, packet: &Packet<'_>, port: usize, len: usize) -> bool {
+    pub(super) fn takes(&mut self, ends: Ends, port: usize, len: usize) -> bool {
         let Some(flow) =
-            self.flows.iter_mut().find(|flow| flow.shared && flow.is_for(packet.destination, port))
+            self.flows.iter_mut().find(|flow| flow.shared && flow.is_for(ends.destination, port))
         else {
             return true;
         };
-        let source =
-            flow.sources.iter_mut().find(|source| source.is(packet.source, packet.source_port));
-        source.filter(|_| packet.has_plain_header()).is_some_and(|source| {
+        let source = flow.sources.iter_mut().find(|source| source.is(ends.source.0, ends.source.1));
+        source.filter(|_| ends.has_plain_header).is_some_and(|source| {
             source.longest_seen = source.longest_seen.max(len);
             len <= source.longest
         })

@@ -107,18 +107,12 @@ impl Connection {
             len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
             let more =
                 source.flags() & libc::MSG_MORE != 0 || (source.remaining() != 0 && len < space);
-            self.commit(len, more, now, ring);
+            self.stream.publish_written(end + len as u32);
+            self.engine.written(len, more);
+            self.transmit(now, ring);
+            ring.flush();
         }
         Ok(len)
-    }
-
-    /// `len` more bytes are in the send ring: sends what may leave.
-    #[inline(always)]
-    fn commit(&mut self, len: usize, more: bool, now: u64, ring: &mut Ring) {
-        self.stream.publish_written(self.engine.write_end() + len as u32);
-        self.engine.written(len, more);
-        self.transmit(now, ring);
-        ring.flush();
     }
 
     /// The bytes written and not acknowledged.
@@ -175,37 +169,13 @@ impl Stack {
             inbox.put_source(|| None);
             inbox.put_details(0, |_| {});
         }
+        if moved >= available {
+            self.note_caught_up();
+        }
         if self.agenda.has_output() {
             self.settle();
         }
         progress
-    }
-
-    /// Takes the whole of a short message for which the ring has room, or else does nothing.
-    #[inline(always)]
-    pub(crate) fn send_stream_at_once(&mut self, id: SocketId, outbox: Outbox<'_>) -> bool {
-        let now = self.clock.now();
-        if !(outbox.is_unusual(0) || outbox.to.invalid)
-            && outbox.control.is_empty()
-            && now - self.polled_at < self.stale_poll
-            && let Some(bytes) = outbox.contiguous()
-            && let Some(socket) = self.sockets.get_mut(id)
-            && let Path::Stream(connection) = &mut socket.path
-            && (1..=connection.engine.send_space().min(CHUNK)).contains(&bytes.len())
-            && connection.queued() + bytes.len() <= connection.stream.send_ring().capacity()
-            && let Some(port) = Self::port(&mut self.ports, connection.port)
-        {
-            connection.stream.send_ring_mut().write(connection.engine.write_end(), bytes);
-            connection.commit(bytes.len(), outbox.has(libc::MSG_MORE), now, &mut port.ring);
-            connection.plan(id, &mut self.agenda);
-            let held = connection.is_holding();
-            socket.count_accelerated(Direction::Send, Ok(bytes.len()));
-            if held {
-                self.poll();
-            }
-            return true;
-        }
-        false
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! An adopted TCP connection: the engine, joined to its bytes and its ring.
 
 mod calls;
+mod express;
 mod file;
 mod handover;
 mod kernel;
@@ -131,8 +132,7 @@ impl Connection {
     /// Publishes what the engine has learnt, plans what follows, and returns the events gained.
     #[inline(always)]
     fn absorb(&mut self, id: SocketId, outcome: Outcome, agenda: &mut Agenda) -> u32 {
-        self.stream.publish_acknowledged(self.engine.snd_una(), self.engine.snd_wnd());
-        self.stream.publish_received(self.engine.rcv_nxt());
+        self.publish_progress();
         match outcome.hand_back {
             None | Some(HandBack::Urgent) => self.plan(id, agenda),
             Some(HandBack::Fin) => self.depart(id, Reason::Closing, Ending::Fin, agenda),
@@ -144,6 +144,12 @@ impl Connection {
             gained |= WRITABLE;
         }
         gained
+    }
+
+    #[inline(always)]
+    fn publish_progress(&self) {
+        self.stream.publish_acknowledged(self.engine.snd_una(), self.engine.snd_wnd());
+        self.stream.publish_received(self.engine.rcv_nxt());
     }
 
     #[cold]

@@ -36,19 +36,10 @@ impl Connection {
             return self.finish_payload(now, &segment, stored.then_some(new), outcome);
         }
 
-        if let (Some(clock), Some(stamp)) = (&mut self.clock, segment.stamp)
-            && segment.seq == self.receiver.wup
-        {
-            clock.remember(stamp.value, now);
-        }
-        self.timers.last_heard = now;
-        self.sender.set_window(segment.seq, segment.window);
-        outcome.write_space = self.acknowledge_everything(now);
-        self.may_send |= self.sender.unsent() > 0;
+        outcome.write_space = self.take_predicted_header(now, segment);
         if !segment.payload.is_empty() {
             if store(segment.seq, segment.payload, true) {
-                self.note_payload(now, segment.len(), segment.stamp);
-                self.advance_receiver(segment.seq + segment.len());
+                self.take_predicted_payload(now, segment);
                 outcome.readable = true;
             } else {
                 self.discard(DropCause::NoMemory, &mut outcome);
@@ -57,8 +48,43 @@ impl Connection {
         outcome
     }
 
+    /// As [`handle_segment`](Self::handle_segment) and then [`consumed`](Self::consumed), if the
+    /// segment is the expected one and nothing is unread: the caller gives the program its
+    /// payload. Otherwise it does nothing, and returns false.
+    #[inline(always)]
+    pub fn read_through(&mut self, now: u64, segment: &Segment) -> bool {
+        if segment.payload.is_empty() || self.readable() != 0 || !self.is_predicted(segment) {
+            return false;
+        }
+        self.totals.segs_in.tally(1);
+        self.take_predicted_header(now, segment);
+        self.take_predicted_payload(now, segment);
+        self.consumed(segment.payload.len());
+        true
+    }
+
+    /// Returns whether it acknowledged anything.
+    #[inline(always)]
+    fn take_predicted_header(&mut self, now: u64, segment: &Segment) -> bool {
+        if let (Some(clock), Some(stamp)) = (&mut self.clock, segment.stamp)
+            && segment.seq == self.receiver.wup
+        {
+            clock.remember(stamp.value, now);
+        }
+        self.timers.last_heard = now;
+        self.sender.set_window(segment.seq, segment.window);
+        self.may_send |= self.sender.unsent() > 0;
+        self.acknowledge_everything(now)
+    }
+
+    #[inline(always)]
+    fn take_predicted_payload(&mut self, now: u64, segment: &Segment) {
+        self.note_payload(now, segment.len(), segment.stamp);
+        self.advance_receiver(segment.seq + segment.len());
+    }
+
     /// Whether the segment is the next in order, acknowledges everything and says nothing else.
-    #[inline]
+    #[inline(always)]
     fn is_predicted(&self, segment: &Segment) -> bool {
         self.calm
             && segment.flags & !flag::PSH == flag::ACK
@@ -81,7 +107,7 @@ impl Connection {
     }
 
     /// The predicted acknowledgement. Returns whether anything was outstanding.
-    #[inline]
+    #[inline(always)]
     fn acknowledge_everything(&mut self, now: u64) -> bool {
         if self.flight.is_empty() {
             return false;

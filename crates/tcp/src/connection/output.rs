@@ -29,43 +29,87 @@ impl Connection {
     /// counts as not sent, and [`wants_transmit`](Self::wants_transmit) stays true.
     #[inline(always)]
     pub fn transmit(&mut self, now: u64, mut emit: impl FnMut(&Outgoing) -> bool) {
-        let (seq, len) = (self.sender.nxt, self.sender.unsent());
-        let idle = now.saturating_sub(self.sender.last_data);
-        let alone = self.flight.is_empty();
-        let one_small_segment = self.calm
-            && self.flight.has_room()
-            && len.wrapping_sub(1) < self.mss - 1
-            && !(self.options.cork | self.sender.more)
-            && if alone {
-                len <= self.sender.window && idle <= self.rtt.rto()
-            } else {
-                self.options.nodelay
-                    && len <= self.sender.room_from(seq)
-                    && self.flight.count(Fate::InFlight) < self.congestion.cwnd()
-            };
-        if !one_small_segment {
+        let len = self.sender.unsent();
+        if self.sender.more || !self.small_segment_may_leave(now, len) {
             return self.transmit_in_general(now, &mut emit);
         }
+        self.send_small(now, len, emit);
+    }
+
+    /// Whether `len` more bytes would fit the send buffer, and leave at once as one small segment.
+    #[inline(always)]
+    pub fn may_write_through(&self, now: u64, len: usize) -> bool {
+        len < self.mss as usize
+            && self.sender.unsent() == 0
+            && self.sender.queued() + len as u32 <= self.sender.buffer
+            && self.small_segment_may_leave(now, len as u32)
+    }
+
+    /// As [`written`](Self::written) and then [`transmit`](Self::transmit), straight after
+    /// [`may_write_through`](Self::may_write_through) has agreed. Returns what `emit` did. Of the
+    /// deadlines, it moves none forward but [`send_deadline`](Self::send_deadline).
+    #[inline(always)]
+    pub fn write_through(
+        &mut self,
+        now: u64,
+        len: usize,
+        emit: impl FnOnce(&Outgoing) -> bool,
+    ) -> bool {
+        self.sender.write_end += len as u32;
+        self.sender.more = false;
+        let sent = self.send_small(now, len as u32, emit);
+        self.may_send = !sent;
+        sent
+    }
+
+    /// When the retransmission timer, or what stands in for it, next needs a look.
+    #[inline(always)]
+    pub fn send_deadline(&self) -> u64 {
+        self.timers.sender
+    }
+
+    #[inline(always)]
+    fn small_segment_may_leave(&self, now: u64, len: u32) -> bool {
+        self.calm
+            && self.flight.has_room()
+            && len != 0
+            && len < self.mss
+            && !self.options.cork
+            && if self.flight.is_empty() {
+                len <= self.sender.window && now <= self.sender.last_data + self.rtt.rto()
+            } else {
+                self.options.nodelay
+                    && len <= self.sender.room_from(self.sender.nxt)
+                    && self.flight.count(Fate::InFlight) < self.congestion.cwnd()
+            }
+    }
+
+    /// Sends all that is unsent, which is `len` bytes and [may leave](Self::small_segment_may_leave).
+    #[inline(always)]
+    fn send_small(&mut self, now: u64, len: u32, emit: impl FnOnce(&Outgoing) -> bool) -> bool {
+        let seq = self.sender.nxt;
         let mut segment = self.bare_segment(now, seq);
         segment.len = len as usize;
         segment.flags |= flag::PSH;
         segment.ect = self.ecn;
         if !emit(&segment) {
-            return;
+            return false;
         }
-        self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
+        if self.flight.is_empty() {
+            self.congestion.skip_idle(now.saturating_sub(self.sender.last_data));
+            self.time_lone_segment(now);
+            self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
+        } else {
+            self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
+            self.time_new_data(now, false);
+        }
         self.sender.nxt = seq + len;
         self.sender.small_end = seq + len;
         self.may_send = false;
-        self.header_sent(segment.window);
+        self.header_sent(segment.window_end);
         self.payload_sent(now, len, 1);
         self.congestion.note_use(self.flight.count(Fate::InFlight), seq + len);
-        if alone {
-            self.congestion.skip_idle(idle);
-            self.time_lone_segment(now);
-        } else {
-            self.time_new_data(now, false);
-        }
+        true
     }
 
     #[inline(never)]
@@ -244,8 +288,9 @@ impl Connection {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn bare_segment(&self, now: u64, seq: Seq) -> Outgoing<'static> {
+        let (window, window_end) = self.receiver.offer(self.mss);
         Outgoing {
             seq,
             len: 0,
@@ -254,7 +299,8 @@ impl Connection {
             retransmission: false,
             ack: self.receiver.nxt,
             flags: flag::ACK,
-            window: self.receiver.window_field(self.mss),
+            window,
+            window_end,
             stamp: self.clock.as_ref().map(|clock| clock.stamp(now)),
             sack: &[],
         }
@@ -291,7 +337,7 @@ impl Connection {
             return Err(DeviceFull);
         }
         self.reassembly.duplicate = None;
-        self.header_sent(segment.window);
+        self.header_sent(segment.window_end);
         let len = segment.len as u32;
         let segments = len.div_ceil(self.mss);
         if len == 0 {
@@ -303,9 +349,9 @@ impl Connection {
         Ok(segments)
     }
 
-    #[inline]
-    fn header_sent(&mut self, window: u16) {
-        self.receiver.advertised(window);
+    #[inline(always)]
+    fn header_sent(&mut self, window_end: Seq) {
+        self.receiver.advertised(window_end);
         self.acks.ack_sent();
     }
 

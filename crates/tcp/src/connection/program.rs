@@ -8,7 +8,7 @@ const WRITE_CHUNK: u32 = 64 * 1024;
 
 impl Connection {
     /// How many bytes a write may add now.
-    #[inline]
+    #[inline(always)]
     pub fn send_space(&self) -> usize {
         let free = self.sender.buffer.saturating_sub(self.sender.queued());
         let allowed = match self.options.notsent_lowat {
@@ -51,7 +51,7 @@ impl Connection {
     }
 
     /// The program took `len` bytes from [`read_seq`](Self::read_seq).
-    #[inline]
+    #[inline(always)]
     pub fn consumed(&mut self, len: usize) {
         self.receiver.read_seq += len.min(self.readable()) as u32;
         if self.receiver.tuning_is_due() {

@@ -46,7 +46,7 @@ pub(crate) struct DirectQueues {
 impl DirectQueues {
     /// # Safety
     /// `memory` describes new queues, stays mapped while this is used, and has no other user.
-    pub(crate) unsafe fn new(
+    pub(in crate::backend) unsafe fn new(
         memory: DirectMemory,
         buffers: Buffers,
         plan: &Plan,
@@ -80,6 +80,57 @@ impl DirectQueues {
                 counters: Counters::default(),
                 plan: *plan,
             })
+        }
+    }
+
+    /// As [`Queues::send_quickly`] and then [`Queues::flush`].
+    #[inline(always)]
+    pub(crate) fn send_now(&mut self, frame: &Frame<'_>) -> bool {
+        let Some(payload) = self.quick_payload(frame) else { return false };
+        let sent = self.send.send_inline_quickly(frame.headers, payload, options(frame));
+        if sent {
+            self.counters.doorbells += 1;
+        }
+        sent
+    }
+
+    #[inline(always)]
+    fn quick_payload<'a>(&self, frame: &Frame<'a>) -> Option<&'a [u8]> {
+        let [payload, []] = frame.payload else { return None };
+        (frame.total_len() < self.quick_below && frame.segment_size == 0).then_some(payload)
+    }
+
+    /// Whether a frame has arrived with this many still before it.
+    #[inline(always)]
+    pub(crate) fn has_arrived(&self, ahead: u32) -> bool {
+        self.received.peek(ahead).is_some()
+    }
+
+    /// `None` if nothing has arrived; or else the frame and its flow tag, if it is an Ethernet frame
+    /// that the card vouches for. A frame with a VLAN tag loses its first four bytes instead.
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<Option<(&[u8], u32)>> {
+        let start = self.buffers.receive.buffer(self.receive.next_slot());
+        prefetch(start.as_ptr());
+        let completion = self.received.peek(0)?;
+        if completion.error().is_some() || !completion.checksums_verified() || self.peers.is_some()
+        {
+            return Some(None);
+        }
+        let len = (completion.byte_count() as usize).min(self.buffers.receive.size());
+        // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
+        let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
+        Some(Some((vlan::past_tag(bytes), completion.flow_tag())))
+    }
+
+    /// Is done with the frame that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self) {
+        self.received.skip();
+        self.receive.complete();
+        self.counters.receive_completions += 1;
+        if self.receive.outstanding() < self.refill_below {
+            self.post_receives();
         }
     }
 
@@ -167,10 +218,8 @@ impl Queues for DirectQueues {
 
     #[inline(always)]
     fn send_quickly(&mut self, frame: &Frame<'_>) -> bool {
-        let [payload, []] = frame.payload else { return false };
-        frame.headers.len() + payload.len() < self.quick_below
-            && frame.segment_size == 0
-            && self.send.post_inline_quickly(frame.headers, payload, options(frame))
+        let Some(payload) = self.quick_payload(frame) else { return false };
+        self.send.post_inline_quickly(frame.headers, payload, options(frame))
     }
 
     #[inline]

@@ -18,7 +18,7 @@ use shunt_device::{
     SendError,
 };
 
-pub(super) use self::direct::{DirectMemory, DirectQueues};
+pub(crate) use self::direct::{DirectMemory, DirectQueues};
 pub(super) use self::parts::{Control, Notice, Queues};
 pub(super) use self::plan::{Buffers, Offer, Plan};
 use self::recovery::Service;

@@ -24,9 +24,20 @@ pub(crate) fn tag<'a>(headers: &[u8], vlan: u16, room: &'a mut HeaderRoom) -> &'
 /// The frame without its tag, if it has one. Even outside a VLAN it may, for its priority.
 #[inline(always)]
 pub(crate) fn untag(frame: &mut [u8]) -> &[u8] {
-    if frame.len() >= ADDRESSES_LEN + TAG_LEN && frame[ADDRESSES_LEN..][..2] == TAG_TYPE {
+    if is_tagged(frame) {
         frame.copy_within(..ADDRESSES_LEN, TAG_LEN);
         return &frame[TAG_LEN..];
     }
     frame
+}
+
+/// As [`untag`], for a reader that has no use for the addresses.
+#[inline(always)]
+pub(crate) fn past_tag(frame: &[u8]) -> &[u8] {
+    if is_tagged(frame) { &frame[TAG_LEN..] } else { frame }
+}
+
+#[inline(always)]
+fn is_tagged(frame: &[u8]) -> bool {
+    frame.len() >= ADDRESSES_LEN + TAG_LEN && frame[ADDRESSES_LEN..][..2] == TAG_TYPE
 }

@@ -1,0 +1,41 @@
+//! The way past the [`Device`](shunt_device::Device) trait, to queues that Shunt drives itself.
+
+use shunt_device::Frame;
+
+use super::card::{CardDevice, Control, DirectQueues};
+use super::{AnyDevice, Backend};
+
+impl Backend {
+    /// Sends a frame and rings the doorbell, if that is a matter of a few instructions and no call.
+    #[inline(always)]
+    pub(crate) fn send_now(&mut self, frame: &Frame<'_>) -> bool {
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.queues.send_now(frame),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_open_queues(&self) -> bool {
+        matches!(self.0, AnyDevice::Mlx5(_) | AnyDevice::Model(_))
+    }
+
+    /// The queues, if a frame can be looked at there and left in place.
+    #[inline(always)]
+    pub(crate) fn open_queues(&mut self) -> Option<&mut DirectQueues> {
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => Some(&mut device.queues),
+            AnyDevice::Model(device) => Some(stepped(device)),
+            _ => None,
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn stepped(device: &mut CardDevice<impl Control, DirectQueues>) -> &mut DirectQueues {
+    if !device.queues.has_arrived(0) {
+        device.control.before_poll();
+    }
+    &mut device.queues
+}

@@ -1,0 +1,70 @@
+//! Looking at a ring's next frame, and taking it only if it is the one that a reader waits for.
+
+use crate::backend::DirectQueues;
+use crate::ring::is_martian;
+use crate::{Recognised, Ring};
+
+/// What became of a ring's next frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offered<T> {
+    /// It was taken.
+    Taken(T),
+    /// None has arrived.
+    Nothing,
+    /// If there is one, it is left for [`Ring::receive`].
+    Left,
+}
+
+/// The frames behind the one on offer.
+#[derive(Clone, Copy)]
+pub struct Behind<'a>(&'a DirectQueues);
+
+impl Behind<'_> {
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        !self.0.has_arrived(1)
+    }
+}
+
+impl Ring {
+    /// Whether its device lets a frame be looked at and left in place.
+    #[inline(always)]
+    pub fn can_offer(&self) -> bool {
+        self.device.has_open_queues()
+    }
+
+    /// Whether it can tell at a glance that no frame has arrived.
+    #[inline(always)]
+    pub fn is_known_empty(&mut self) -> bool {
+        self.device.open_queues().is_some_and(|queues| !queues.has_arrived(0))
+    }
+
+    /// Offers the next frame to `take`, if it is an ordinary packet for `owner` alone. The frame
+    /// stays in place unless `take` returns something.
+    #[inline(always)]
+    pub fn offer<T>(
+        &mut self,
+        owner: u32,
+        take: impl FnOnce(Recognised<'_>, Behind<'_>) -> Option<T>,
+    ) -> Offered<T> {
+        let Some(queues) = self.device.open_queues() else { return Offered::Left };
+        let Some(next) = queues.peek() else { return Offered::Nothing };
+        if let Some((frame, tag)) = next
+            && let Some(flow) = self.flows.likely(tag)
+            && flow.sole_owner == owner
+            && let Some(packet) = flow.signature.recognise(frame)
+            && !(flow.any_source
+                && (packet.has_mapped_source() || is_martian(packet.source(), &self.own_addresses)))
+            && !self.capture.wanted()
+            && let Some(taken) = take(packet, Behind(queues))
+        {
+            let counters = &*self.counters;
+            counters.rx_packets.add(1);
+            counters.rx_bytes.add(frame.len() as u64);
+            queues.skip();
+            return Offered::Taken(taken);
+        }
+        Offered::Left
+    }
+}

@@ -1,0 +1,75 @@
+//! A plain datagram, in either direction, by the fewest instructions.
+
+use shunt_ring::{Offered, Ring, UDP_HEADER_LEN};
+use shunt_sys::Tripwire;
+
+use super::Datagram;
+use super::destinations::Fast;
+use super::steering::Ends;
+use crate::address::Name;
+use crate::interest::FAILED;
+use crate::rings::Port;
+use crate::{Inbox, Outbox, SocketId, Stack};
+
+impl Datagram {
+    /// The way for a plain datagram in one piece to where the last one went, and its payload.
+    #[inline(always)]
+    pub(super) fn recent_way<'a>(&mut self, outbox: &Outbox<'a>) -> Option<(&mut Fast, &'a [u8])> {
+        let (payload, name) = (outbox.plain()?, outbox.to.name()?);
+        if self.corked || self.kernel_events & FAILED != 0 {
+            return None;
+        }
+        let fast = self.destinations.recent(name)?;
+        fast.used = true;
+        (payload.len() <= fast.longest_payload).then_some((fast, payload))
+    }
+
+    /// Sends a datagram by the [recent way](Self::recent_way), or else does nothing.
+    #[inline(always)]
+    pub(crate) fn send_at_once(
+        &mut self,
+        outbox: &Outbox<'_>,
+        ports: &mut [Option<Box<Port>>],
+    ) -> Option<usize> {
+        let (fast, payload) = self.recent_way(outbox)?;
+        let ring = &mut Stack::port(ports, fast.port)?.ring;
+        ring.send_now(&fast.headers.datagram([payload, &[]])).then_some(payload.len())
+    }
+
+    /// Gives `inbox` the next frame of the [recent ring](Self::recent_port), if that is its due.
+    #[inline(always)]
+    pub(crate) fn receive_at_once(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+        ring: &mut Ring,
+        tripwire: &Tripwire,
+    ) -> Offered<usize> {
+        let Some(room) = inbox.plain_room().filter(|_| self.awaits_a_ring()) else {
+            return Offered::Left;
+        };
+        let scope = ring.link().index;
+        ring.offer(
+            id.0,
+            #[inline(always)]
+            |packet, _| {
+                let payload = &packet.transport[UDP_HEADER_LEN..];
+                // The kernel may hold a datagram that came before this one.
+                if payload.len() > room || tripwire.tripped() {
+                    return None;
+                }
+                if self.steering.has_groups
+                    && !self.steering.takes(Ends::from(&packet), self.recent_port, payload.len())
+                {
+                    return None;
+                }
+                inbox.put_source(|| {
+                    let (ip, port) = (packet.source(), packet.source_port());
+                    Some(Name { ip, scope, port, family: self.options.family })
+                });
+                inbox.put_details(0, |_| {});
+                Some(inbox.put_piece(payload))
+            },
+        )
+    }
+}

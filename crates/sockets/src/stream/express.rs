@@ -1,0 +1,95 @@
+//! A short message on a calm connection, in either direction, by the fewest instructions.
+
+use shunt_ring::{Offered, Ring};
+use shunt_tcp::Segment;
+
+use super::Connection;
+use crate::agenda::Agenda;
+use crate::{Inbox, SocketId};
+
+impl Connection {
+    /// Takes `bytes` and sends them as one segment, if nothing holds them back. `None` if it did
+    /// nothing, and false if the device refused the segment, which is then owed.
+    #[inline(always)]
+    pub(crate) fn send_at_once(
+        &mut self,
+        id: SocketId,
+        bytes: &[u8],
+        now: u64,
+        ring: &mut Ring,
+        agenda: &mut Agenda,
+    ) -> Option<bool> {
+        let Self { engine, stream, headers, .. } = self;
+        if !engine.may_write_through(now, bytes.len())
+            || (engine.write_end() - engine.snd_una()) as usize + bytes.len()
+                > stream.send_ring().capacity()
+        {
+            return None;
+        }
+        stream.send_ring_mut().write(engine.write_end(), bytes);
+        let sent = engine.write_through(
+            now,
+            bytes.len(),
+            #[inline(always)]
+            |outgoing| {
+                let end = outgoing.seq + outgoing.len as u32;
+                stream.publish_written(end);
+                stream.publish_sent(end);
+                stream.publish_window_end(outgoing.window_end);
+                let header_len = outgoing.write_header(headers.tcp_mut());
+                headers.set_ect(outgoing.ect);
+                ring.send_now(&headers.frame(header_len, [bytes, &[]], 0))
+            },
+        );
+        if !sent || self.engine.send_deadline() < self.timer {
+            self.plan_aside(id, agenda);
+        }
+        Some(sent)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn plan_aside(&mut self, id: SocketId, agenda: &mut Agenda) {
+        self.plan(id, agenda);
+    }
+
+    /// Gives `inbox` the ring's next frame, if that is the expected segment and satisfies it.
+    #[inline(always)]
+    pub(crate) fn receive_at_once(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+        now: u64,
+        ring: &mut Ring,
+        agenda: &mut Agenda,
+    ) -> Offered<usize> {
+        let Some(room) = inbox.plain_room().filter(|&room| room != 0) else { return Offered::Left };
+        if self.engine.readable() != 0 || self.wants_space || self.departure.is_some() {
+            return Offered::Left;
+        }
+        let engine = &mut self.engine;
+        let offered = ring.offer(
+            id.0,
+            #[inline(always)]
+            |packet, behind| {
+                let segment = Segment::parse_plain(packet.transport)?;
+                let (bytes, lowat) = (segment.payload(), engine.options().receive_lowat as usize);
+                // A call with room to spare gets all that has arrived.
+                let satisfies = bytes.len() == inbox.pieces.remaining
+                    || (bytes.len() >= lowat && !inbox.has(libc::MSG_WAITALL) && behind.is_empty());
+                (bytes.len() <= room && satisfies && engine.read_through(now, &segment)).then(
+                    #[inline(always)]
+                    || inbox.put_piece(bytes),
+                )
+            },
+        );
+        if let Offered::Taken(_) = offered {
+            self.stream.publish_read(self.engine.read_seq());
+            self.publish_progress();
+            self.plan(id, agenda);
+            inbox.put_source(|| None);
+            inbox.put_details(0, |_| {});
+        }
+        offered
+    }
+}
