@@ -154,7 +154,7 @@ macro_rules! one_buffer_call {
         pub unsafe extern "C-unwind" fn $name($fd: c_int $(, $argument: $type)*) -> isize {
             #[inline(never)]
             unsafe extern "C-unwind" fn tracked($fd: c_int $(, $argument: $type)*) -> isize {
-                let mut call = shunt_runtime::Process::describe($fd, ($($argument,)*), #[inline(always)] |($($argument,)*)| {
+                let mut call = shunt_runtime::Process::described($fd, ($($argument,)*), #[inline(always)] |($($argument,)*)| {
                     // SAFETY: the caller vouches for the arguments.
                     unsafe { $transfer }
                 });

@@ -40,7 +40,7 @@ pub struct Described<A, F> {
 impl Process {
     /// A call for [`transfer_described`](Self::transfer_described).
     #[inline(always)]
-    pub fn describe<A, T, F: Fn(A) -> T>(fd: RawFd, arguments: A, describe: F) -> Described<A, F> {
+    pub fn described<A, T, F: Fn(A) -> T>(fd: RawFd, arguments: A, describe: F) -> Described<A, F> {
         Described { fd, arguments, describe, outcome: Outcome::Restart }
     }
 
