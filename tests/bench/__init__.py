@@ -1,0 +1,1 @@
+"""Times Shunt and its rivals side by side: interleaved, pinned, and several times over."""

@@ -1,0 +1,50 @@
+"""Every measure: its name, who takes part, and the table that its figures go to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from bench import counts, crowd, footprint, latency, throughput
+from bench.contenders import Contender, Kind
+from bench.match import Figures, Match
+
+LATENCY, PROGRAMS, CALLS = "Latency", "Throughput", "Calls on the stand-in"
+FOOTPRINT = "Footprint"
+LIBRARIES = Kind.SHUNT | Kind.PEER | Kind.ON_CARD
+POLLERS = Kind.ON_WIRE | Kind.SPINNING
+
+
+@dataclass(frozen=True)
+class Measure:
+    table: str
+    run: Callable[[Match], Figures]
+    kinds: Kind
+    # A count needs no second round.
+    repeats: bool = True
+    only: str | None = None
+
+    def admits(self, contender: Contender) -> bool:
+        return contender.kind in self.kinds and self.only in (None, contender.name)
+
+
+MEASURES = {
+    "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE),
+    "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS),
+    "silence": Measure(LATENCY, latency.after_silence, POLLERS, repeats=False),
+    "pauses": Measure(LATENCY, latency.pauses, Kind.SHUNT),
+    "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),
+    "redis-50": Measure(PROGRAMS, partial(throughput.redis, 50), Kind.ON_WIRE),
+    "iperf3": Measure(PROGRAMS, throughput.iperf, Kind.ON_WIRE),
+    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE),
+    "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
+    "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
+    "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
+    "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),
+    "udp-counts": Measure(CALLS, partial(counts.messages, "udp"), Kind.ON_CARD, repeats=False),
+    "tcp-counts": Measure(CALLS, partial(counts.messages, "tcp"), Kind.ON_CARD, repeats=False),
+    "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD),
+    "foreign": Measure(FOOTPRINT, counts.foreign, LIBRARIES, repeats=False),
+    "no-socket": Measure(FOOTPRINT, footprint.without_a_socket, LIBRARIES, repeats=False),
+    "one-socket": Measure(FOOTPRINT, footprint.one_idle_socket, LIBRARIES, repeats=False),
+    "crowd": Measure(FOOTPRINT, crowd.among_idle_connections, Kind.SHUNT, repeats=False),
+}

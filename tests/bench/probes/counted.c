@@ -1,0 +1,133 @@
+/* Calls for callgrind to count. Each is made by a function named measured_*, and each round ends in
+ * a dump named for its phase.
+ *
+ *   counted udp|tcp ROUNDS ADDRESS PORT          send and recv against an echo server
+ *   counted udp|tcp ROUNDS ADDRESS PORT silent   the same pace, with no message
+ *   counted foreign ROUNDS                       calls on descriptors that are not network sockets
+ */
+#include "probe.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/uio.h>
+#include <valgrind/callgrind.h>
+
+#define MEASURED __attribute__((noipa)) static
+
+enum { WARM_UP = 40, PAUSE = 3 * MILLISECOND };
+/* On a busy machine a round can take so long that another thread does its receiving. */
+enum { STALL = 20 * MILLISECOND };
+
+static char out[MESSAGE], in[MESSAGE];
+
+MEASURED void measured_send(int fd) { send_message(fd, out); }
+
+MEASURED bool measured_recv(int fd) { return recv(fd, in, MESSAGE, 0) == MESSAGE; }
+
+/* Shows that system calls and allocations are seen when there are some. */
+MEASURED void measured_socket(void) { close(open_socket(SOCK_DGRAM)); }
+
+/* Other threads are counted throughout, and this one only within the measured functions. */
+static void start_counting(void) {
+    CALLGRIND_START_INSTRUMENTATION;
+    CALLGRIND_TOGGLE_COLLECT;
+}
+
+/* The dump is part of the pause, since anywhere else it would hold back the next call. */
+__attribute__((noipa)) static void pause_after(const char *phase) {
+    int64_t end = now() + PAUSE;
+    struct timespec until = {end / SECOND, end % SECOND};
+    CALLGRIND_DUMP_STATS_AT(phase);
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+}
+
+/* The reply arrives during the pause, so no waiting is counted. Nor is a call too soon. */
+static void echo_rounds(int fd, int rounds, const char *phase) {
+    bool stalled = false;
+    for (int round = 0; round < rounds; round++) {
+        int64_t start = now();
+        memset(out, round, MESSAGE);
+        measured_send(fd);
+        for (pause_after(stalled ? "stalled" : phase); !measured_recv(fd); pause_after("too-soon"))
+            if (errno != EAGAIN)
+                err(1, "recv");
+        stalled = now() - start > STALL;
+        if (memcmp(in, out, MESSAGE))
+            errx(1, "the echo differs");
+    }
+}
+
+static void count_messages(int fd, int rounds, bool silent) {
+    for (int round = 0; round < WARM_UP; round++)
+        exchange(fd, 0);
+    check(fcntl(fd, F_SETFL, O_NONBLOCK), "fcntl");
+    start_counting();
+    int64_t start = now();
+    echo_rounds(fd, WARM_UP, "warm-up");
+    echo_rounds(fd, silent ? 0 : rounds, "traffic");
+    for (int round = 0; silent && round < rounds; round++) {
+        pause_after("silence");
+        measured_recv(fd);
+    }
+    pause_after("end");
+    report("seconds", (double)(now() - start) / SECOND);
+    measured_socket();
+    pause_after("control");
+}
+
+static int pair[2], set, copy;
+static struct iovec vector = {in, MESSAGE};
+static struct msghdr header = {.msg_iov = &vector, .msg_iovlen = 1};
+static struct pollfd entry = {.events = POLLOUT};
+static struct epoll_event event = {.events = EPOLLOUT};
+
+#define FOREIGN_CALLS(X)                                                                           \
+    X(write, write(pair[0], out, MESSAGE))                                                         \
+    X(read, read(pair[1], in, MESSAGE))                                                            \
+    X(send, send(pair[0], out, MESSAGE, 0))                                                        \
+    X(recv, recv(pair[1], in, MESSAGE, 0))                                                         \
+    X(sendto, sendto(pair[0], out, MESSAGE, 0, NULL, 0))                                           \
+    X(recvfrom, recvfrom(pair[1], in, MESSAGE, 0, NULL, NULL))                                     \
+    X(writev, writev(pair[0], &vector, 1))                                                         \
+    X(readv, readv(pair[1], &vector, 1))                                                           \
+    X(sendmsg, sendmsg(pair[0], &header, 0))                                                       \
+    X(recvmsg, recvmsg(pair[1], &header, 0))                                                       \
+    X(fcntl, fcntl(pair[0], F_GETFL))                                                              \
+    X(ioctl, ioctl(pair[0], FIONREAD, in))                                                         \
+    X(getsockopt, getsockopt(pair[0], SOL_SOCKET, SO_TYPE, in, &(socklen_t){4}))                   \
+    X(setsockopt, setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, out, 4))                            \
+    X(poll, poll(&entry, 1, 0))                                                                    \
+    X(epoll_ctl, epoll_ctl(set, EPOLL_CTL_MOD, pair[0], &event))                                   \
+    X(epoll_wait, epoll_wait(set, &event, 1, 0))                                                   \
+    X(dup, copy = dup(pair[0]))                                                                    \
+    X(close, close(copy))
+
+#define DEFINE(name, call)                                                                         \
+    MEASURED void measured_foreign_##name(void) { check(call, #name); }
+FOREIGN_CALLS(DEFINE)
+
+static void count_foreign_calls(int rounds) {
+    /* A library may take a shorter way until the program has a network socket. */
+    open_socket(SOCK_DGRAM);
+    check(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), "socketpair");
+    entry.fd = pair[0];
+    set = check(epoll_create1(0), "epoll_create1");
+    check(epoll_ctl(set, EPOLL_CTL_ADD, pair[0], &event), "epoll_ctl");
+    start_counting();
+    for (int round = -1; round < rounds; round++) {
+#define CALL(name, call) measured_foreign_##name();
+        FOREIGN_CALLS(CALL)
+        pause_after(round < 0 ? "warm-up" : "traffic");
+    }
+}
+
+int main(int argc, char **argv) {
+    if (argc == 3 && is(argv[1], "foreign"))
+        count_foreign_calls(atoi(argv[2]));
+    else if (argc == 5 || argc == 6)
+        count_messages(dial(kind_of(argv[1]), endpoint(argv[3], argv[4])), atoi(argv[2]),
+                       argc == 6);
+    else
+        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [silent], or counted foreign ROUNDS");
+}

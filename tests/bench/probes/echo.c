@@ -1,0 +1,84 @@
+/* The server for the other probes. It runs until it is killed.
+ *
+ *   echo udp|threads|spin|epoll ADDRESS PORT
+ *
+ * The last three serve TCP: with a blocking thread for each connection, by spinning on one
+ * connection after another, or from one epoll set.
+ */
+#include "probe.h"
+
+#include <pthread.h>
+
+static void serve_datagrams(int fd) {
+    for (;;) {
+        char message[MESSAGE];
+        struct sockaddr_in from;
+        socklen_t len = sizeof from;
+        long got = check(recvfrom(fd, message, MESSAGE, 0, (struct sockaddr *)&from, &len), "recv");
+        check(sendto(fd, message, got, 0, (struct sockaddr *)&from, len), "sendto");
+    }
+}
+
+static bool echo_one(int fd, int flags) {
+    char message[MESSAGE];
+    bool open = receive_message(fd, message, flags);
+    if (open)
+        send_message(fd, message);
+    else
+        close(fd);
+    return open;
+}
+
+static int take(int listener) { return check(accept(listener, NULL, NULL), "accept"); }
+
+static void *serve_connection(void *fd) {
+    while (echo_one((intptr_t)fd, 0)) {}
+    return NULL;
+}
+
+static void serve_with_threads(int listener) {
+    for (;;) {
+        pthread_t thread;
+        intptr_t fd = take(listener);
+        if ((errno = pthread_create(&thread, NULL, serve_connection, (void *)fd)))
+            err(1, "pthread_create");
+        pthread_detach(thread);
+    }
+}
+
+static void serve_spinning(int listener) {
+    for (;;)
+        for (int fd = take(listener); echo_one(fd, MSG_DONTWAIT);) {}
+}
+
+static void serve_from_a_set(int listener) {
+    int set = check(epoll_create1(0), "epoll_create1");
+    watch(set, listener);
+    for (;;) {
+        struct epoll_event events[64];
+        for (int left = check(epoll_wait(set, events, 64, -1), "epoll_wait"); left--;) {
+            if (events[left].data.fd == listener)
+                watch(set, take(listener));
+            else
+                echo_one(events[left].data.fd, 0);
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    if (argc != 4)
+        errx(2, "usage: echo udp|threads|spin|epoll ADDRESS PORT");
+    struct sockaddr_in at = endpoint(argv[2], argv[3]);
+    int fd = open_socket(kind_of(argv[1]));
+    check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
+    if (is(argv[1], "udp"))
+        serve_datagrams(fd);
+    check(listen(fd, 1024), "listen");
+    if (is(argv[1], "threads"))
+        serve_with_threads(fd);
+    if (is(argv[1], "spin"))
+        serve_spinning(fd);
+    if (is(argv[1], "epoll"))
+        serve_from_a_set(fd);
+    errx(2, "no way of serving is called %s", argv[1]);
+}

@@ -1,0 +1,98 @@
+"""The figures that Shunt aims at, and whether a run has met them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypedDict
+
+from bench import counts, crowd, footprint, throughput
+from bench.latency import percentile_row
+from bench.results import Results
+
+KERNEL, SPINNING, PEERS = "kernel", "kernel-spinning", "each peer"
+MLX5, MODEL, ANY_NIC = ("mlx5",), ("model",), ("packet", "xdp")
+ON_WIRE = ANY_NIC + MODEL
+EVERY_DEVICE = ON_WIRE + MLX5
+# Less than once in a hundred messages: a list may grow for the last time.
+NEVER = 0.01
+
+
+@dataclass(frozen=True)
+class Target:
+    row: str
+    devices: tuple[str, ...]
+    limit: float
+    # If it is set, the limit is on the ratio to this contender.
+    against: str | None = None
+    at_least: bool = False
+    # A row whose figure is added to this one's.
+    plus: str | None = None
+
+
+class Verdict(TypedDict):
+    row: str
+    contender: str
+    against: str | None
+    value: float
+    limit: float
+    at_least: bool
+    met: bool
+
+
+def per_call(protocol: str, send: int, recv: int) -> Iterator[Target]:
+    moved = f"{protocol} exchange, on other threads (instructions)"
+    yield Target(f"{protocol} send (instructions)", MLX5, send)
+    yield Target(f"{protocol} recv (instructions)", MLX5, recv, plus=moved)
+    yield Target(f"{protocol} exchange (system calls)", MLX5, NEVER)
+    yield Target(f"{protocol} exchange (allocations)", MLX5, NEVER)
+    for call in "send", "recv":
+        yield Target(f"{protocol} {call} (ns inside)", MLX5, 0.5, PEERS)
+
+
+def ping_pong(protocol: str, share_on_any_nic: float) -> Iterator[Target]:
+    yield Target(percentile_row(protocol, 50), MODEL, 0.2, SPINNING)
+    yield Target(percentile_row(protocol, 50), ANY_NIC, share_on_any_nic, SPINNING)
+    yield Target(percentile_row(protocol, 50), ANY_NIC, 0.2, KERNEL)
+    for rank in 99, 99.9:
+        yield Target(percentile_row(protocol, rank), ON_WIRE, 1, SPINNING)
+
+
+TARGETS = [
+    *per_call("udp", send=280, recv=350),
+    *per_call("tcp", send=480, recv=700),
+    *ping_pong("udp", 0.8),
+    *ping_pong("tcp", 0.6),
+    Target(throughput.redis_row(1), ("packet",), 3, KERNEL, at_least=True),
+    Target(throughput.redis_row(50), ("packet",), 1.3, KERNEL, at_least=True),
+    Target(throughput.IPERF, ON_WIRE, 0.9, KERNEL, at_least=True),
+    Target(throughput.SHORT_CONNECTIONS, ON_WIRE, 0.9, KERNEL, at_least=True),
+    Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
+    Target(crowd.CROWDING, ON_WIRE, 1.2),
+    Target(crowd.PER_CONNECTION, ON_WIRE, 8000),
+    Target(counts.FOREIGN, EVERY_DEVICE, 30),
+    Target(footprint.START_UP, EVERY_DEVICE, 1000),
+    Target(footprint.THREADS, EVERY_DEVICE, 0),
+    Target(footprint.FILES, EVERY_DEVICE, 0),
+    Target(footprint.RESIDENT, EVERY_DEVICE, 24),
+    Target(footprint.IDLE_LOAD, EVERY_DEVICE, 1),
+]
+
+
+def judge(results: Results, peers: list[str]) -> Iterator[Verdict]:
+    """A target gets no verdict unless the run has all of its figures."""
+    for target in TARGETS:
+        medians = {name: each["median"] for name, each in results.get(target.row, {}).items()}
+        for against in peers if target.against == PEERS else [target.against]:
+            baseline = medians.get(against) if against else 1
+            for device in target.devices:
+                if baseline and device in medians:
+                    more = results[target.plus][device]["median"] if target.plus else 0
+                    value = (medians[device] + more) / baseline
+                    yield Verdict(
+                        row=target.row,
+                        contender=device,
+                        against=against,
+                        value=value,
+                        limit=target.limit,
+                        at_least=target.at_least,
+                        met=value >= target.limit if target.at_least else value <= target.limit,
+                    )
