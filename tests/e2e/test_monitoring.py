@@ -143,9 +143,10 @@ def test_vma_stats_changes_the_log_level(lab: Lab) -> None:
     vma_stats.symlink_to(SHUNT)
     assert server.stderr == ""
 
-    lab.near.start(vma_stats, "-p", server.popen.pid, "-l", "details", "-c", 1).finish()
+    lab.near.start(vma_stats, "-p", server.popen.pid, "-l", "details", "-D1", "-c1").finish()
 
     wait_until("it logs more", lambda: "the log level is now info" in server.stderr)
+    assert server.stderr.startswith("shunt[tid=")
 
 
 @transports

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use serde_json::{Map, json};
-use shunt_settings::{DEFINITIONS, Parsed, Rules, Settings};
+use shunt_settings::{DEFINITIONS, Honoured, Parsed, Rules, Settings};
 
 use crate::table::Table;
 use crate::{Exit, library, manual};
@@ -69,6 +69,13 @@ fn as_text(parsed: &Parsed) -> String {
     if let Some(file) = rules_file(&parsed.settings) {
         let _ = writeln!(text, "\nRules come from {file}.");
     }
+    if !parsed.habits.is_empty() {
+        text += "\nThese work as in libvma, without a setting:\n";
+    }
+    for Honoured { habit, value, origin } in &parsed.habits {
+        let (value, help) = (value.escape_debug(), habit.help.replace('`', ""));
+        let _ = writeln!(text, "  {}={value}, from {origin}: {help}", habit.name);
+    }
     if !parsed.ignored.is_empty() {
         text += "\nThese have no effect:\n";
     }
@@ -84,9 +91,13 @@ fn as_json(parsed: &Parsed) -> String {
         (it.name.to_owned(), json!({ "value": value, "from": source }))
     });
     let ignored = parsed.ignored.iter().map(|it| (it.variable.clone(), it.why.into()));
+    let habits = parsed.habits.iter().map(|Honoured { habit, value, origin }| {
+        (habit.name.to_owned(), json!({ "value": value, "from": origin }))
+    });
     let report = json!({
         "settings": settings.collect::<Map<_, _>>(),
         "rules_file": rules_file(&parsed.settings),
+        "libvma": habits.collect::<Map<_, _>>(),
         "no_effect": ignored.collect::<Map<_, _>>(),
         "mistakes": mistakes(parsed),
     });

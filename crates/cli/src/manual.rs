@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_mangen::roff::{Roff, bold, roman};
-use shunt_settings::{DEFINITIONS, LibvmaVariable, Profile, Settings, libvma_variables};
+use shunt_settings::{DEFINITIONS, HABITS, LibvmaVariable, Profile, Settings, libvma_variables};
 
 use crate::Command;
 
@@ -58,12 +58,23 @@ pub(crate) fn settings_page() -> String {
     }
     page += "\n## libvma's variables\n\nEach name takes the prefix `VMA_` or `XLIO_`. \
              [Migrating](migrating.md) says how they are read.\n\n| Variables | Effect |\n|---|---|\n";
-    let variables: Vec<LibvmaVariable> = libvma_variables().collect();
-    for alike in variables.chunk_by(|one, next| one.effect == next.effect) {
-        let names: Vec<_> = alike.iter().map(|variable| format!("`{}`", variable.name)).collect();
-        let effect =
-            alike[0].effect.map_or_else(|why| format!("None. {why}"), |it| format!("`{it}`"));
-        let _ = writeln!(page, "| {} | {effect} |", names.join(", "));
+    let help = |name| HABITS.iter().find(|habit| habit.name == name).map(|habit| habit.help);
+    let (setting, ignored): (Vec<_>, Vec<_>) = libvma_variables().partition(|it| it.effect.is_ok());
+    let rows = |page: &mut String, variables: &[LibvmaVariable]| {
+        for alike in variables.chunk_by(|one, next| one.effect == next.effect) {
+            let names: Vec<_> = alike.iter().map(|it| format!("`{}`", it.name)).collect();
+            let effect = match (alike[0].effect, help(alike[0].name)) {
+                (Ok(setting), Some(help)) => format!("`{setting}`. {help}"),
+                (Ok(setting), None) => format!("`{setting}`"),
+                (Err(why), _) => format!("None. {why}"),
+            };
+            let _ = writeln!(page, "| {} | {effect} |", names.join(", "));
+        }
+    };
+    rows(&mut page, &setting);
+    for habit in HABITS.iter().filter(|habit| setting.iter().all(|it| it.name != habit.name)) {
+        let _ = writeln!(page, "| `{}` | {} |", habit.name, habit.help);
     }
+    rows(&mut page, &ignored);
     page
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard};
 
 use serde_json::{Value, json};
-use shunt_stats::{Group, Publisher, Reason, Ring, Slot, Socket};
+use shunt_stats::{Call, Group, Publisher, Reason, Ring, Slot, Socket};
 
 const SHUNT: &str = env!("CARGO_BIN_EXE_shunt");
 const AWKWARD_NAME: &str = "=a,\"b\\\x1b[2J\n";
@@ -64,9 +64,15 @@ fn publish() -> Published {
     fast.interface.set("eth1");
     fast.reason.set(None);
     fast.tx_packets.add(900);
+    fast.tx_eagains.add(7);
+    fast.kernel_tx_eagains.add(2);
     fast.rtt_us.set(25);
     slow.reason.set(Reason::Rule);
     slow.kernel_rx_packets.add(100);
+    let set = publisher.epoll_set(0).unwrap();
+    for ready in [Some(2), Some(1), Some(1), Some(0), None] {
+        set.count(Call::Epoll(5), ready);
+    }
     let (ring, group) = (publisher.ring(), publisher.group());
     ring.device.set("mlx5");
     ring.send_wqes.set(901);
@@ -94,6 +100,8 @@ fn json_has_every_path_and_reason_and_zero_starts_again() {
         ("/sockets/1/protocol", json!("udp")),
         ("/sockets/1/reason", json!("rule")),
         ("/rings/0/send_wqes", json!(901)),
+        ("/multiplexers/0/fd", json!(5)),
+        ("/multiplexers/0/ready", json!(4)),
         ("/groups/0/group", json!("239.1.1.1")),
     ] {
         assert_eq!(process.pointer(pointer), Some(&value), "{pointer}");
@@ -161,12 +169,17 @@ fn as_vma_stats_it_takes_that_tool_s_flags() {
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     };
     let basic = words("-c 1 -v 1 -s 1-3,9");
-    assert!(basic.contains("3 Rx: 0 0 0 0 0 0 - Tx: 900 ") && !basic.contains("4 Rx:"), "{basic}");
+    assert!(
+        basic.contains("3 Rx: 0 0 0 0 - 0 0 0 0 Tx: 900 0 5 0 - 0 0 2 0")
+            && !basic.contains("4 Rx:"),
+        "{basic}"
+    );
+    assert!(basic.contains("epoll 5 5 4 0 1 1 0 75.0%"), "{basic}");
     assert!(words("-v 4").contains("239.1.1.1:5000 4"));
     assert!(words("-v 5").contains("tcp Yes 0 0 [fd00::1]:80"));
     assert!(words("-S 4").contains("kernel_rx_packets 100"));
     assert!(!words("-z -c 1").contains(" 900 "));
-    for (flag, message) in [("-l loud", "details, debug"), ("-D 2", "one format")] {
+    for (flag, message) in [("-l loud", "details, debug"), ("-D 4", "0..=3")] {
         let (status, _, stderr) = shell(&format!("exec -a vma_stats $SHUNT -p $PID -c 1 {flag}"));
         assert!(status == 2 && stderr.contains(message), "{stderr}");
     }
@@ -213,6 +226,7 @@ fn run_refuses_wrong_settings() {
 fn config_shows_sources_and_checks_both_kinds_of_file() {
     let config: Value = stdout("VMA_SPEC=latency VMA_FORK=1 $SHUNT config --json").parse().unwrap();
     assert_eq!(config["settings"]["SHUNT_SPIN"], json!({ "value": "forever", "from": "VMA_SPEC" }));
+    assert_eq!(config["libvma"]["RX_POLL"], json!({ "value": "-1", "from": "VMA_SPEC" }));
     assert!(config["no_effect"]["VMA_FORK"].is_string());
     assert!(stdout("$SHUNT config --check config/shunt.conf").contains("use os tcp_server *:22\n"));
     assert!(stdout("$SHUNT config --check config/shunt.env").contains("eth1"));

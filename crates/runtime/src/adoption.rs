@@ -14,13 +14,44 @@ use crate::descriptors::Place;
 use crate::headroom::with_headroom;
 use crate::process::{Locked, Process};
 use crate::thread::Thread;
+use crate::wait::Condition;
 
 /// Microseconds that a bulk sender is held, at most, for the kernel to finish sending.
 const LONGEST_HOLD: u64 = 20_000;
 /// Microseconds that it is held while the kernel makes no progress.
 const LONGEST_STALL: u64 = 2_000;
+/// The least microseconds between a thread's looks for sockets that belong on its ring.
+const MIGRATION_INTERVAL: u64 = 100_000;
 
 impl Process {
+    /// With a ring for each thread: now and then, tells the sockets of a wait who waits for them.
+    #[inline(never)]
+    pub(crate) fn attract(&'static self, thread: &Thread, now: u64, condition: &impl Condition) {
+        let (host, (waits, checked_at)) = (self.host(), &thread.migration_check);
+        let Some(due) = host.settings().habits.waits_per_migration_check else { return };
+        let count = waits.load(Relaxed).saturating_add(1);
+        waits.store(count, Relaxed);
+        let too_soon = now.saturating_sub(checked_at.load(Relaxed)) < MIGRATION_INTERVAL;
+        if count < due || too_soon || condition.stacks() == 0 {
+            return;
+        }
+        waits.store(0, Relaxed);
+        checked_at.store(now, Relaxed);
+        let home = self.home_for(thread, 0);
+        // Its own stack's sockets need to hear from it only if a stranger has asked for one.
+        let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
+        for stack in self.stacks_in(stacks) {
+            uncancellable(|| {
+                with_headroom(|| {
+                    let mut stack = stack.lock();
+                    for id in condition.sockets(&stack) {
+                        stack.note_waiter(id, home);
+                    }
+                })
+            });
+        }
+    }
+
     /// Adopts the socket behind `fd` if its time has come. Returns whether it is adopted.
     #[cold]
     pub(crate) fn adopt_if_due(
@@ -33,9 +64,9 @@ impl Process {
         if !socket.stack.is_due(socket.id, occasion) {
             return socket.stack.is_adopted(socket.id);
         }
-        let current = socket.place();
+        let (current, destination) = (socket.place(), socket.stack.destination(socket.id));
         drop(socket);
-        let home = self.home_for(thread, current.stack);
+        let home = destination.unwrap_or_else(|| self.home_for(thread, current.stack));
         if home != current.stack {
             self.migrate(fd, current, home);
         }

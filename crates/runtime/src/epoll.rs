@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::epoll_event;
-use shunt_sockets::{EpollSet, SleepList, Waker};
+use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
+use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result, file};
 
 use crate::adoption::Occasion;
@@ -60,14 +61,19 @@ impl Process {
             return Waited::Kernel(set);
         }
         let mut wait = SetWait { process: self, set, fd, events };
-        if let Some(result) = wait.check(Look::Thorough) {
-            return Waited::Done(result);
-        }
-        if patience.timeout == Some(Duration::ZERO) {
-            return Waited::Done(Ok(0));
-        }
-        self.wait_for_readiness(thread, patience, &mut wait)
-            .map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0))))
+        let waited = match wait.check(Look::Thorough) {
+            Some(result) => Waited::Done(result),
+            None if patience.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
+            None => self
+                .wait_for_readiness(thread, patience, &mut wait)
+                .map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0)))),
+        };
+        waited.counted(self.set_counters(set), Call::Epoll(fd as u32))
+    }
+
+    #[inline]
+    pub(crate) fn set_counters(&self, set: &EpollSet) -> Option<&'static Multiplexer> {
+        self.host.get()?.published()?.epoll_set(set.index())
     }
 
     #[inline]
@@ -127,10 +133,11 @@ impl SetWait<'_> {
     fn collect_kernel(&mut self, count: usize) -> Result<usize> {
         let room = &mut self.events[count..];
         if room.is_empty() {
-            Ok(count)
-        } else {
-            self.set.collect(self.fd, room).map(|more| count + more)
+            return Ok(count);
         }
+        let more = self.set.collect(self.fd, room)?;
+        self.counters().inspect(|counters| counters.kernel_ready.add(more as u64));
+        Ok(count + more)
     }
 
     /// Merges both sources so that, when room is short, they take turns as one list would.
@@ -182,6 +189,18 @@ impl SetWait<'_> {
 
 impl Condition for SetWait<'_> {
     type Output = Result<usize>;
+
+    const MULTIPLEXES: bool = true;
+
+    #[inline]
+    fn counters(&self) -> Option<&'static Multiplexer> {
+        self.process.set_counters(self.set)
+    }
+
+    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
+        let places = stack.members(self.set).into_iter();
+        places.filter_map(|fd| Some(self.process.descriptors.socket(fd)?.id)).collect()
+    }
 
     #[inline]
     fn stacks(&self) -> u64 {

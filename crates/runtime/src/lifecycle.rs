@@ -52,8 +52,10 @@ impl Process {
             self.host().survey_devices();
             let mut stack = self.open_stack(0).lock();
             if let Some(id) = stack.open(fd, transport, origin) {
+                let must_opt_in = origin == Origin::Created && self.host().settings().habits.opt_in;
                 (self.current_thread)()
                     .preference()
+                    .or(must_opt_in.then_some(false))
                     .inspect(|&accelerated| stack.prefer(id, accelerated));
                 self.descriptors.put_socket(fd, Place { stack: 0, id });
             }
@@ -96,6 +98,7 @@ impl Process {
         if set.remove_descriptor(fd) {
             stacks.iter_mut().for_each(|stack| stack.forget_set(set));
             set.reset();
+            self.set_counters(set).inspect(|counters| counters.clear());
             registry.idle_sets.push(set);
         }
     }

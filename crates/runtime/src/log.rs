@@ -28,9 +28,11 @@ const LEVELS: [LevelFilter; 6] = [
 pub(crate) fn start(settings: &Settings) {
     let log = Log {
         level: AtomicUsize::new(settings.log_level as usize),
+        details: AtomicUsize::new(settings.habits.log_details.map_or(0, |it| usize::from(it) + 1)),
         file: settings.log_file.clone(),
     };
     let _ = tracing::subscriber::set_global_default(log);
+    tracing::info!("version {} is loaded into process {}", env!("CARGO_PKG_VERSION"), own_pid());
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(
             "internal error, so sockets return to the kernel: {}",
@@ -39,28 +41,49 @@ pub(crate) fn start(settings: &Settings) {
     }));
 }
 
-/// Follows the `log_level` that a command has written among the process's counters, if any.
-pub(crate) fn change_level(request: u64) {
-    let level = (request as usize).wrapping_sub(1);
-    let Some(filter) = LEVELS.get(level) else { return };
+/// Follows what a command has written among the process's counters, if anything.
+pub(crate) fn follow_requests(counters: &shunt_stats::Process) {
+    let [level, details] = [&counters.log_level, &counters.log_details].map(|it| it.get() as usize);
+    let level = level.wrapping_sub(1);
     let changed = tracing::dispatcher::get_default(|dispatch| {
-        dispatch.downcast_ref::<Log>().is_some_and(|log| log.level.swap(level, Relaxed) != level)
+        dispatch.downcast_ref::<Log>().is_some_and(|log| {
+            if details != 0 {
+                log.details.store(details, Relaxed);
+            }
+            level < LEVELS.len() && log.level.swap(level, Relaxed) != level
+        })
     });
     if changed {
         tracing::callsite::rebuild_interest_cache();
-        tracing::info!("the log level is now {filter}");
+        tracing::info!("the log level is now {}", LEVELS[level]);
     }
 }
 
 struct Log {
     /// An index into [`LEVELS`].
     level: AtomicUsize,
+    /// One more than libvma's `LOG_DETAILS`, or 0 to go by the level.
+    details: AtomicUsize,
     file: Option<PathTemplate>,
 }
 
 impl Log {
     fn level(&self) -> LevelFilter {
         LEVELS[self.level.load(Relaxed)]
+    }
+
+    fn prefix(&self, pid: i32) -> String {
+        let thread = || rustix::thread::gettid().as_raw_pid();
+        match self.details.load(Relaxed) {
+            0 if self.level() > LevelFilter::INFO => format!("shunt[{pid}]:"),
+            0 | 1 => "shunt:".into(),
+            2 => format!("shunt[tid={}]:", thread()),
+            3 => format!("shunt[pid={pid} tid={}]:", thread()),
+            _ => {
+                let seconds = shunt_sys::realtime_nanos() as f64 / 1e9;
+                format!("shunt[time={seconds:.6} pid={pid} tid={}]:", thread())
+            }
+        }
     }
 
     /// Opens the file for each line: lines are rare, and no descriptor is left for a fork to mind.
@@ -83,11 +106,7 @@ impl Subscriber for Log {
 
     fn event(&self, event: &Event<'_>) {
         let pid = own_pid();
-        let mut line = Line(if self.level() > LevelFilter::INFO {
-            format!("shunt[{pid}]:")
-        } else {
-            "shunt:".into()
-        });
+        let mut line = Line(self.prefix(pid));
         event.record(&mut line);
         let mut line = line.0;
         if let Some(path) = self.file.as_ref().map(|file| file.for_process(pid as u32)) {

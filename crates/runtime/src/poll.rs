@@ -1,7 +1,10 @@
 //! `poll`, over adopted sockets and the kernel's descriptors together.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use libc::pollfd;
-use shunt_sockets::{KernelCall, SleepList, Ticket, Waker, poll_now};
+use shunt_sockets::{KernelCall, SleepList, SocketId, Stack, Ticket, Waker, poll_now};
+use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result};
 use smallvec::SmallVec;
 
@@ -51,14 +54,20 @@ impl Process {
             enlisted: SmallVec::new(),
         };
         (0..poll.entries.len()).for_each(|index| poll.classify(index));
-        let result = match poll.check(Look::Thorough) {
+        let result = match poll.check_first(thread) {
             Some(result) => Ok(Some(result)),
             None => self.wait_for_readiness(thread, patience, &mut poll),
         };
+        let counters = poll.counters();
         for ticket in poll.tickets {
             self.leave_kernel(thread, ticket, KernelCall::Other);
         }
-        result.map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0))))
+        result
+            .map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0))))
+            .counted(
+                counters,
+                if convention == Convention::Poll { Call::Poll } else { Call::Select },
+            )
     }
 }
 
@@ -97,6 +106,20 @@ impl Poll<'_> {
         }
     }
 
+    /// Asks the kernel too, unless libvma's `SELECT_SKIP_OS` lets a ready socket spare it that.
+    #[inline]
+    fn check_first(&mut self, thread: &Thread) -> Option<Result<usize>> {
+        let skipped = thread.kernel_skips.load(Relaxed);
+        if skipped < self.process.host().settings().habits.kernel_skips
+            && let Some(result) = self.check(Look::Spin)
+        {
+            thread.kernel_skips.store(skipped + 1, Relaxed);
+            return Some(result);
+        }
+        thread.kernel_skips.store(0, Relaxed);
+        self.check(Look::Thorough)
+    }
+
     /// Fills in the adopted sockets' results. Returns whether any had to be classified again.
     fn check_adopted(&mut self, look: Look) -> bool {
         let mut departed = SmallVec::<[usize; 4]>::new();
@@ -122,7 +145,8 @@ impl Poll<'_> {
 
     fn check_kernel(&mut self) -> Result<()> {
         match poll_now(&mut self.kernel) {
-            Ok(_) | Err(Errno::INTR) => {}
+            Ok(0) | Err(Errno::INTR) => {}
+            Ok(ready) => _ = self.counters().inspect(|it| it.kernel_ready.add(ready as u64)),
             Err(error) => return Err(error),
         }
         for (polled, &index) in self.kernel.iter_mut().zip(&self.kernel_indices) {
@@ -144,6 +168,19 @@ impl Convention {
 
 impl Condition for Poll<'_> {
     type Output = Result<usize>;
+
+    const MULTIPLEXES: bool = true;
+
+    #[inline]
+    fn counters(&self) -> Option<&'static Multiplexer> {
+        let published = self.process.host().published()?;
+        Some(published.poll_or_select(self.convention == Convention::Select))
+    }
+
+    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
+        let places = self.adopted.iter().map(|(_, place)| place);
+        places.filter(|place| place.stack == stack.index()).map(|place| place.id).collect()
+    }
 
     fn stacks(&self) -> u64 {
         self.stacks

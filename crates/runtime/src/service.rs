@@ -145,7 +145,7 @@ impl Process {
         self.end_loans(&mut schedule.searches);
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
         if let Some(counters) = host.counters().filter(|_| inspecting) {
-            crate::log::change_level(counters.log_level.get());
+            crate::log::follow_requests(counters);
         }
         let tick =
             (host.settings().service_interval.as_micros() as u64).clamp(SHORTEST_TICK, IDLE_TICK);

@@ -1,7 +1,7 @@
 //! What Shunt knows about one thread, including the signals that wait for it to leave Shunt.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 use std::time::Duration;
 
 use shunt_sockets::Waker;
@@ -58,6 +58,10 @@ pub struct Thread {
     pub(crate) futile_spins: AtomicU8,
     /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
     pub(crate) preference: AtomicU8,
+    /// Calls of `poll` in a row that have not asked the kernel.
+    pub(crate) kernel_skips: AtomicU32,
+    /// Its waits since it last looked for sockets on other threads' rings, and when that was.
+    pub(crate) migration_check: (AtomicU32, AtomicU64),
 }
 
 impl Thread {

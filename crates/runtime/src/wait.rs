@@ -4,8 +4,9 @@ use std::hint::spin_loop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use shunt_settings::Spin;
-use shunt_sockets::{EpollSet, SleepList, Stack, Waker};
+use shunt_settings::{RingPolicy, Spin};
+use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
+use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Clock, Errno, Guard, Lock, Result};
 
 use crate::process::Process;
@@ -43,6 +44,17 @@ pub enum Waited {
     Untracked,
 }
 
+impl Waited {
+    /// Counts it if it is over.
+    #[inline(always)]
+    pub(crate) fn counted(self, counters: Option<&Multiplexer>, call: Call) -> Self {
+        if let (Self::Done(result), Some(counters)) = (self, counters) {
+            counters.count(call, result.ok());
+        }
+        self
+    }
+}
+
 /// Why a wait ended without a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {
@@ -73,6 +85,19 @@ impl Look {
 /// Something to wait for.
 pub(crate) trait Condition {
     type Output;
+
+    /// Whether it is `select`, `poll` or `epoll_wait`, and no blocking send or receive.
+    const MULTIPLEXES: bool = false;
+
+    /// A multiplexer's counters.
+    fn counters(&self) -> Option<&'static Multiplexer> {
+        None
+    }
+
+    /// Those of its sockets that `stack` has.
+    fn sockets(&self, _stack: &Stack) -> Vec<SocketId> {
+        Vec::new()
+    }
 
     /// The stacks whose rings can bring it about, as a mask.
     fn stacks(&self) -> u64;
@@ -122,6 +147,9 @@ impl Process {
         let started = Clock::exact();
         let deadline = timeout.map(|timeout| started.saturating_add(micros(timeout)));
         let counters = self.host().counters();
+        if self.host().settings().rings == RingPolicy::Thread {
+            self.attract(thread, started, condition);
+        }
         if condition.stacks() != 0
             && let Some(output) = self.spin(thread, started, deadline, condition)?
         {
@@ -129,6 +157,7 @@ impl Process {
             return Ok(output);
         }
         let result = self.sleep(thread, deadline, condition);
+        condition.counters().inspect(|counters| counters.wake_ups.add(result.is_ok().into()));
         if let (Err(Stop::TimedOut), Some(counters)) = (&result, counters) {
             counters.timeouts.add_shared(1);
         }
@@ -144,7 +173,8 @@ impl Process {
         condition: &mut C,
     ) -> Result<Option<C::Output>, Stop> {
         let settings = self.host().settings();
-        let budget = match settings.spin {
+        let own_spin = settings.habits.transfer_spin.filter(|_| !C::MULTIPLEXES);
+        let budget = match own_spin.unwrap_or(settings.spin) {
             Spin::For(budget) if budget <= LONGEST_ADAPTIVE_SPIN && !is_worth_spinning(thread) => 0,
             Spin::For(budget) => micros(budget),
             Spin::Forever => u64::MAX,
@@ -165,7 +195,11 @@ impl Process {
                 spin_loop();
             }
             interruption(thread)?;
-            now = Clock::exact();
+            if settings.habits.yields {
+                rustix::thread::sched_yield();
+            }
+            let before = std::mem::replace(&mut now, Clock::exact());
+            condition.counters().inspect(|counters| counters.spin_us.add(now - before));
         }
         Ok(None)
     }

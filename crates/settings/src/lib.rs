@@ -12,8 +12,8 @@ mod syntax;
 mod table;
 mod values;
 
-pub use libvma::{LibvmaVariable, libvma_variables};
-pub use parse::{Ignored, Parsed, Source, Warning};
+pub use libvma::{FullRing, HABITS, Habit, Habits, LibvmaVariable, libvma_variables};
+pub use parse::{Honoured, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};
 pub use table::{DEFINITIONS, Definition, Settings};
 pub use values::{

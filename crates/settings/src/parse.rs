@@ -20,6 +20,8 @@ pub struct Parsed {
     pub warnings: Vec<Warning>,
     /// libvma's variables that are set and have no effect here.
     pub ignored: Vec<Ignored>,
+    /// libvma's variables that are in force without a setting of their own.
+    pub habits: Vec<Honoured>,
     sources: Vec<(&'static str, Source)>,
 }
 
@@ -49,6 +51,17 @@ pub struct Ignored {
     pub variable: String,
     /// Why not.
     pub why: &'static str,
+}
+
+/// One of libvma's variables that has changed [`Settings::habits`].
+#[derive(Clone, Debug)]
+pub struct Honoured {
+    /// What it does.
+    pub habit: &'static libvma::Habit,
+    /// Its value.
+    pub value: String,
+    /// The variable that gave it that value: itself, or a profile's.
+    pub origin: String,
 }
 
 pub(crate) struct Variable {
@@ -81,9 +94,8 @@ impl Settings {
                 None => parsed.warn(&name, "the value is not UTF-8".into()),
             }
         }
-        if !foreign.is_empty() {
-            libvma::apply(&foreign, &mut parsed);
-        }
+        let assignments = libvma::assignments(&foreign, &mut parsed);
+        libvma::apply(&assignments, &mut parsed);
         own.retain(|variable| !variable.value.is_empty());
         let profile = own.iter().rfind(|variable| variable.name == "SHUNT_PROFILE");
         if let Some(profile) = profile.and_then(|it| choice::<Profile>().parse(&it.value)) {
@@ -94,6 +106,7 @@ impl Settings {
         for Variable { name, value } in &own {
             parsed.set(name, value, name);
         }
+        libvma::apply_habits(&assignments, &mut parsed);
         let settings = &mut parsed.settings;
         settings.signal_interval = settings.signal_interval.min(settings.send_queue / 2);
         settings.receive_batch = settings.receive_batch.min(settings.receive_queue / 2);
@@ -106,6 +119,12 @@ impl Parsed {
     pub fn source(&self, definition: &Definition) -> Source {
         let last = self.sources.iter().rfind(|(name, _)| *name == definition.name);
         last.map_or(Source::Default, |(_, source)| source.clone())
+    }
+
+    /// Whether a `SHUNT_*` variable has given the setting `name` its value.
+    pub(crate) fn is_chosen(&self, name: &str) -> bool {
+        let is_own = |source: &Source| source.to_string().starts_with("SHUNT_");
+        self.sources.iter().any(|(set, source)| *set == name && is_own(source))
     }
 
     /// Gives the setting `name` a value on behalf of the variable `origin`.

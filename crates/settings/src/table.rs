@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::libvma::Habits;
 use crate::syntax::{
     Budget, Count, Cpus, Depth, Interfaces, Name, Or, Path, Size, Span, Syntax, Template, choice,
 };
@@ -35,11 +36,13 @@ macro_rules! settings {
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub struct Settings {
             $($($(#[doc = $help])+ pub $field: $type,)*)*
+            /// What libvma's variables ask for beyond these.
+            pub habits: Habits,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($($field: $default,)*)* }
+                Self { $($($field: $default,)*)* habits: Habits::default() }
             }
         }
 

@@ -125,7 +125,6 @@ fn libvma_variables_are_read_as_libvma_reads_them() {
 
     assert!(!settings("VMA_TCP_NODELAY=true").tcp_nodelay, "atoi makes this 0");
     assert!(settings("VMA_TCP_NODELAY=2x").tcp_nodelay);
-    assert_eq!(settings("VMA_RX_POLL=-1|VMA_SELECT_POLL=5").spin, Spin::Forever);
     assert_eq!(settings("VMA_RX_BUFS=1024|VMA_TX_BUFS=512").memory, Some(3 << 20));
     assert_eq!(settings("XLIO_MEMORY_LIMIT=128M").memory, Some(128 << 20));
     let rings = settings("VMA_RING_ALLOCATION_LOGIC_RX=20|VMA_RING_ALLOCATION_LOGIC_TX=0").rings;
@@ -143,6 +142,32 @@ fn libvma_variables_are_read_as_libvma_reads_them() {
         let interval = settings(&format!("VMA_PROGRESS_ENGINE_INTERVAL={given}")).service_interval;
         assert_eq!(interval.as_millis(), millis);
     }
+}
+
+#[test]
+fn blocking_calls_have_a_spin_of_their_own_unless_shunt_s_is_given() {
+    for (assignments, spin, transfer_spin) in [
+        ("VMA_RX_POLL=-1|VMA_SELECT_POLL=5", micros(5), Some(Spin::Forever)),
+        ("VMA_SPEC=29west", micros(100_000), Some(micros(0))),
+        ("VMA_SELECT_POLL=0", micros(0), Some(micros(10_000))),
+        ("VMA_RX_POLL=-1|SHUNT_SPIN=9us", micros(9), None),
+        ("VMA_SPEC=latency|SHUNT_PROFILE=efficient", micros(0), None),
+    ] {
+        let got = settings(assignments);
+        assert_eq!((got.spin, got.habits.transfer_spin), (spin, transfer_spin), "{assignments}");
+    }
+}
+
+#[test]
+fn every_habit_is_in_force_and_shunt_s_variables_win() {
+    for Habit { name, .. } in HABITS {
+        let changes = |value| settings(&format!("XLIO_{name}={value}")).habits != Habits::default();
+        assert!([0, 2, 3].into_iter().any(changes), "{name}");
+        assert_eq!(parse(&format!("VMA_{name}=1")).ignored, []);
+    }
+    let both =
+        "VMA_OFFLOADED_SOCKETS=0|SHUNT_ADOPT=auto|VMA_TCP_CC_ALGO=2|SHUNT_TCP_CONGESTION=reno";
+    assert_eq!(settings(both).habits, Habits::default());
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub struct Host {
     pauses: AtomicU32,
     pub(crate) changed_user: AtomicBool,
     pub(crate) kept_capabilities: AtomicBool,
+    /// The stacks that have a socket for which another stack's thread waits, as a mask.
+    pub(crate) contested: AtomicU64,
     attendance: [Attendance; STACK_LIMIT],
     pub(crate) state: Lock<State>,
 }
@@ -69,6 +71,7 @@ impl Host {
             pauses: AtomicU32::new(0),
             changed_user: AtomicBool::new(false),
             kept_capabilities: AtomicBool::new(false),
+            contested: AtomicU64::new(0),
             attendance: std::array::from_fn(|_| Attendance::default()),
             state: Lock::default(),
         }
@@ -86,6 +89,12 @@ impl Host {
         self.publisher.get().map(Publisher::process)
     }
 
+    /// All of the process's counters, once it has had a socket.
+    #[inline]
+    pub fn published(&self) -> Option<&'static Publisher> {
+        self.publisher.get()
+    }
+
     /// Makes the counters' file at first use.
     pub(crate) fn publisher(&self) -> Option<&'static Publisher> {
         self.publisher.get().or_else(|| {
@@ -101,6 +110,8 @@ impl Host {
             .inspect_err(|error| tracing::warn!("cannot keep counters: {error}"))
             .ok()?;
         publisher.process().status.set(status);
+        let listed = self.settings.habits.listed_sockets;
+        publisher.process().listed_sockets.set(listed.map_or(0, |most| u64::from(most) + 1));
         if let Some(path) =
             self.settings.stats_file.as_ref().map(|file| file.for_process(std::process::id()))
             && let Err(error) = publisher.log_closed_sockets(&path)

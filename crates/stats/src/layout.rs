@@ -5,13 +5,15 @@ use std::mem::offset_of;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::cell::Counter;
-use crate::record::{Group, Process, Record, Ring, Socket};
+use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 
 pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"SHUNTSTA");
 /// Changes with the layout, and with the meaning of a reason's number.
-pub(crate) const VERSION: u64 = 2;
+pub(crate) const VERSION: u64 = 3;
 /// The file is given memory in pieces of this size, which every page size divides.
 pub(crate) const CHUNK: usize = 1 << 16;
+/// Further epoll sets are not counted.
+const COUNTED_SETS: usize = 128;
 
 #[derive(Debug, FromBytes, IntoBytes)]
 #[repr(C)]
@@ -26,6 +28,8 @@ pub(crate) struct Header {
     pub(crate) folds: Counter,
     _own_cache_line: Counter,
     pub(crate) capture: CaptureControl,
+    /// `poll`, `select`, and then the epoll sets. Each is one cache line.
+    pub(crate) multiplexers: [Multiplexer; 2 + COUNTED_SETS],
     pub(crate) process: Process,
     pub(crate) closed: Socket,
 }
@@ -79,3 +83,4 @@ pub(crate) const MAPPED_LEN: usize = CAPTURE + CAPTURE_LEN;
 pub(crate) const BASELINE: usize = MAPPED_LEN;
 
 const _: () = assert!(size_of::<Header>() <= CHUNK && offset_of!(Header, capture) == 64);
+const _: () = assert!(size_of::<Multiplexer>() == 64 && offset_of!(Header, multiplexers) == 128);

@@ -20,4 +20,4 @@ pub use directory::discover;
 pub use publisher::{Publisher, Slot};
 pub use reader::{ReadError, Reader, Snapshot};
 pub use reason::Reason;
-pub use record::{Field, Group, Kind, Process, Record, Ring, Socket};
+pub use record::{Call, Field, Group, Kind, Multiplexer, Process, Record, Ring, Socket};

@@ -15,7 +15,7 @@ use shunt_sys::{HiddenFd, Lock, Mapping, Result};
 use crate::capture::Capture;
 use crate::cell::Counter;
 use crate::layout::{CHUNK, Header, MAGIC, MAPPED_LEN, Table, VERSION};
-use crate::record::{Group, Process, Record, Ring, Socket};
+use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 use crate::{Reason, directory};
 
 /// One process's counters. Clones share them; the file goes when the last clone and slot do.
@@ -102,6 +102,18 @@ impl Publisher {
     #[inline]
     pub fn process(&self) -> &Process {
         &self.shared.header().process
+    }
+
+    /// The record of `select`, or else of `poll`.
+    #[inline]
+    pub fn poll_or_select(&self, select: bool) -> &Multiplexer {
+        &self.shared.header().multiplexers[usize::from(select)]
+    }
+
+    /// The record of the process's `index`th epoll set, if there is room for it.
+    #[inline]
+    pub fn epoll_set(&self, index: usize) -> Option<&Multiplexer> {
+        self.shared.header().multiplexers[2..].get(index)
     }
 
     /// A socket's record, on the kernel as [`Reason::NotConnected`]. Its totals outlive it.

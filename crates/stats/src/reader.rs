@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::directory::WARY;
 use crate::layout::{BASELINE, Header, MAGIC, MAPPED_LEN, Table, VERSION};
-use crate::record::{Group, Process, Record, Ring, Socket};
+use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 
 /// Why a process's counters could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +57,8 @@ pub struct Snapshot {
     pub rings: Vec<Ring>,
     /// Its multicast memberships.
     pub groups: Vec<Group>,
+    /// Its calls of `poll` and `select`, and its epoll sets.
+    pub multiplexers: Vec<Multiplexer>,
 }
 
 impl Snapshot {
@@ -75,6 +77,7 @@ impl Snapshot {
         self.totals.subtract_totals(&earlier.totals);
         each(&self.sockets, &earlier.sockets);
         each(&self.rings, &earlier.rings);
+        each(&self.multiplexers, &earlier.multiplexers);
     }
 }
 
@@ -96,10 +99,12 @@ impl Image {
     fn into_snapshot(self, pid: u32) -> Snapshot {
         let (overflow, mut sockets) = self.records::<Socket>();
         let (rings, groups) = (self.records().1, self.records().1);
-        let Header { process, closed: totals, .. } = self.header;
+        let Header { process, closed: totals, multiplexers, .. } = self.header;
         sockets.iter().chain(&overflow).for_each(|socket| totals.add_totals(socket));
         sockets.sort_by_key(|socket| socket.fd.get());
-        Snapshot { pid, process, totals, sockets, rings, groups }
+        sockets.truncate((process.listed_sockets.get() as usize).wrapping_sub(1));
+        let multiplexers = multiplexers.into_iter().filter(|it| it.serial().get() != 0).collect();
+        Snapshot { pid, process, totals, sockets, rings, groups, multiplexers }
     }
 }
 
@@ -174,6 +179,12 @@ impl Reader {
             std::mem::offset_of!(Header, process.log_level),
             (u64::from(level) + 1).as_bytes(),
         )
+    }
+
+    /// Asks the process to start its log lines with this much detail, from 0 to 3.
+    pub fn request_log_details(&self, details: u8) -> Result<(), ReadError> {
+        let request = u64::from(details) + 1;
+        self.write(std::mem::offset_of!(Header, process.log_details), request.as_bytes())
     }
 
     /// A socket that closes during the copy would be counted twice or not at all, so try again.

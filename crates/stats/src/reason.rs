@@ -73,4 +73,14 @@ reasons! {
     NoResources = "no_resources", "Memory, descriptors or flow rules ran out.";
     HandBackFailed = "hand_back_failed", "The kernel refused to take it back, so it was reset.";
     InternalError = "internal_error", "Shunt failed; its log says how.";
+    Migrating = "migrating", "It is moving to the ring of the thread that waits for it.";
+}
+
+impl Reason {
+    /// Whether it stands for a call on the socket that the fast path does not serve.
+    pub fn is_unserved_call(self) -> bool {
+        use Reason::*;
+        matches!(self, SocketOption | Signed | UpperLayer | Filter | Pacing | UrgentData)
+            || matches!(self, Splice | UnusualCall | SignalDriven | Stdio)
+    }
 }

@@ -93,6 +93,10 @@ record! {
         status: Text<512>,
         /// One more than the number of the log level that a reader asks for; 0 if none has.
         log_level: Counter,
+        /// Likewise, for how much a log line's prefix says.
+        log_details: Counter,
+        /// One more than the most sockets that reports list; 0 for all.
+        listed_sockets: Counter,
     } numbers {
         /// Waits that ended while they were spinning.
         spin_hits: Total,
@@ -102,6 +106,77 @@ record! {
         timeouts: Total,
         /// Times that a ring woke a sleeping thread.
         interrupts: Total,
+    }
+}
+
+record! {
+    /// The calls of `poll`, of `select`, or on one epoll set, that involve a TCP or UDP socket.
+    /// Threads that share one may lose a count.
+    Multiplexer {} numbers {
+        /// Calls.
+        calls: Total,
+        /// Descriptors reported ready.
+        ready: Total,
+        /// Those of the ready descriptors that the kernel reported.
+        kernel_ready: Total,
+        /// Calls that found something only after a sleep.
+        wake_ups: Total,
+        /// Calls that found nothing.
+        timeouts: Total,
+        /// Calls that failed or were interrupted.
+        errors: Total,
+        /// Time spent spinning, in microseconds.
+        spin_us: Total,
+    }
+}
+
+/// Which call a [`Multiplexer`] counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// `poll` and `ppoll`.
+    Poll,
+    /// `select` and `pselect`.
+    Select,
+    /// A wait on the epoll set with this descriptor.
+    Epoll(u32),
+}
+
+impl Multiplexer {
+    /// Counts a call that has reported `ready` descriptors, or with `None` has failed.
+    #[inline(always)]
+    pub fn count(&self, call: Call, ready: Option<usize>) {
+        self.serial.set(match call {
+            Call::Poll => 1,
+            Call::Select => 2,
+            Call::Epoll(fd) => 3 + u64::from(fd),
+        });
+        self.calls.add(1);
+        match ready {
+            Some(0) => self.timeouts.add(1),
+            Some(count) => self.ready.add(count as u64),
+            None => self.errors.add(1),
+        }
+    }
+
+    /// Its set has closed.
+    pub fn clear(&self) {
+        self.serial.set(0);
+        Self::FIELDS.iter().for_each(|field| (field.of)(self).set(0));
+    }
+
+    /// The call's name, and the descriptor of an epoll set.
+    pub fn name(&self) -> (&'static str, Option<u64>) {
+        match self.serial.get() {
+            0 | 1 => ("poll", None),
+            2 => ("select", None),
+            serial => ("epoll", Some(serial - 3)),
+        }
+    }
+
+    /// Calls that found something without a sleep, and those that slept or found nothing.
+    pub fn hits_and_misses(&self) -> (u64, u64) {
+        let misses = self.wake_ups.get().saturating_add(self.timeouts.get());
+        (self.calls.get().saturating_sub(misses).saturating_sub(self.errors.get()), misses)
     }
 }
 
@@ -181,6 +256,26 @@ record! {
         rtt_us: Gauge,
         /// The congestion window in bytes.
         cwnd_bytes: Gauge,
+        /// Those of tx_eagains that the kernel returned.
+        kernel_tx_eagains: Total,
+        /// Those of rx_eagains that the kernel returned.
+        kernel_rx_eagains: Total,
+        /// Those of tx_errors that the kernel returned.
+        kernel_tx_errors: Total,
+        /// Those of rx_errors that the kernel returned.
+        kernel_rx_errors: Total,
+        /// Payload bytes dropped because the receive buffer was full.
+        rx_dropped_bytes: Total,
+        /// Datagrams dropped because the ring's send queue was full.
+        drops_send_full: Total,
+        /// Times that a socket left its ring for that of the thread that waits for it.
+        migrations: Total,
+        /// The size of the receive buffer.
+        rx_queue_limit_bytes: Gauge,
+        /// 1 if it had O_NONBLOCK when it was last accelerated.
+        nonblocking: Gauge,
+        /// The thread that last adopted it.
+        thread: Gauge,
     }
 }
 
@@ -249,6 +344,14 @@ record! {
         free_buffers: Gauge,
         /// All of the ring's buffers.
         total_buffers: Gauge,
+        /// TCP segments sent again.
+        retransmissions: Total,
+        /// Times that it was armed for a sleep.
+        interrupt_requests: Total,
+        /// Times that it woke a sleeping thread.
+        interrupts: Total,
+        /// The most frames that the service thread has drained at once.
+        drained_max_packets: Gauge,
     }
 }
 

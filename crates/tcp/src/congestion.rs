@@ -7,6 +7,8 @@ use crate::{Algorithm, Seq};
 /// RFC 6928.
 const INITIAL_WINDOW: u32 = 10;
 const MAX_WINDOW: u32 = 1 << 20;
+/// Stands for no limit: it is more than any send buffer holds.
+const UNLIMITED_WINDOW: u32 = 1 << 16;
 /// `TCP_INFINITE_SSTHRESH`.
 const NO_THRESHOLD: u32 = 0x7fff_ffff;
 
@@ -32,6 +34,7 @@ pub(crate) struct Saved {
 
 impl Congestion {
     pub(crate) fn new(algorithm: Algorithm, cwnd: u32, ssthresh: u32) -> Self {
+        let cwnd = if algorithm == Algorithm::Unlimited { UNLIMITED_WINDOW } else { cwnd };
         Congestion {
             algorithm,
             cwnd: if cwnd == 0 { INITIAL_WINDOW } else { cwnd.min(MAX_WINDOW) },
@@ -52,7 +55,9 @@ impl Congestion {
     }
 
     pub(crate) fn set_cwnd(&mut self, cwnd: u32) {
-        self.cwnd = cwnd.clamp(1, MAX_WINDOW);
+        if self.algorithm != Algorithm::Unlimited {
+            self.cwnd = cwnd.clamp(1, MAX_WINDOW);
+        }
     }
 
     /// Notes that `outstanding` segments, ending at `snd_nxt`, are unacknowledged.
@@ -84,7 +89,7 @@ impl Congestion {
             return;
         }
         let acks_per_step = match self.algorithm {
-            Algorithm::Reno => self.cwnd,
+            Algorithm::Reno | Algorithm::Unlimited => self.cwnd,
             Algorithm::Cubic => {
                 self.cubic.acks_per_step(self.cwnd, acked, now, rtt.minimum().min(rtt.smoothed()))
             }
@@ -110,6 +115,7 @@ impl Congestion {
         let threshold = match self.algorithm {
             Algorithm::Reno => self.cwnd / 2,
             Algorithm::Cubic => self.cubic.reduce(self.cwnd),
+            Algorithm::Unlimited => self.cwnd,
         };
         self.ssthresh = threshold.max(2);
         self.credit = 0;
@@ -117,7 +123,7 @@ impl Congestion {
 
     /// Starts again from one segment, after a retransmission timeout.
     pub(crate) fn collapse(&mut self) {
-        self.cwnd = 1;
+        self.set_cwnd(1);
         self.credit = 0;
         self.cubic = Cubic::default();
     }
@@ -140,6 +146,6 @@ impl Congestion {
     pub(crate) fn restart(&mut self, idle: u64, rto: u64) {
         self.ssthresh = self.save().ssthresh;
         let halvings = (idle.saturating_sub(1) / rto).min(31);
-        self.cwnd = (self.cwnd >> halvings).max(self.cwnd.min(INITIAL_WINDOW));
+        self.set_cwnd((self.cwnd >> halvings).max(self.cwnd.min(INITIAL_WINDOW)));
     }
 }

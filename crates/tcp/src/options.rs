@@ -67,6 +67,8 @@ pub enum Algorithm {
     Cubic,
     /// RFC 5681.
     Reno,
+    /// None: only the peer's window holds the sender back.
+    Unlimited,
 }
 
 /// The size of a socket buffer, and how far it may grow.

@@ -1,7 +1,7 @@
 //! Reports as JSON. docs/monitoring.md describes them; names are added but never changed.
 
 use serde_json::{Value, json};
-use shunt_stats::{Field, Group, Reason, Record, Ring, Snapshot, Socket};
+use shunt_stats::{Field, Group, Multiplexer, Reason, Record, Ring, Snapshot, Socket};
 
 use super::reason_name;
 
@@ -20,6 +20,7 @@ fn process(snapshot: &Snapshot) -> Value {
         "sockets": snapshot.sockets.iter().map(socket).collect::<Vec<_>>(),
         "rings": snapshot.rings.iter().map(ring).collect::<Vec<_>>(),
         "groups": snapshot.groups.iter().map(group).collect::<Vec<_>>(),
+        "multiplexers": snapshot.multiplexers.iter().map(multiplexer).collect::<Vec<_>>(),
     })
 }
 
@@ -51,6 +52,11 @@ fn group(group: &Group) -> Value {
         "interface": unless_empty(group.interface.get()),
         "fd": group.fd.get(),
     })
+}
+
+fn multiplexer(multiplexer: &Multiplexer) -> Value {
+    let (call, fd) = multiplexer.name();
+    with_numbers(json!({ "call": call, "fd": fd }), multiplexer, Multiplexer::FIELDS)
 }
 
 fn with_numbers<R: Record>(

@@ -2,6 +2,7 @@
 
 mod csv;
 mod json;
+mod netstat;
 mod prometheus;
 mod source;
 mod text;

@@ -15,6 +15,7 @@ use super::{Selection, address_or, reason_name};
 pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
     let (mut processes, mut totals, mut rings, mut sockets) = (vec![], vec![], vec![], vec![]);
     let (mut census, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
+    let mut multiplexers = Vec::new();
     for snapshot in snapshots {
         let program = escaped(&snapshot.process.program.get());
         let process = format!("pid=\"{}\",program=\"{program}\"", snapshot.pid);
@@ -27,6 +28,11 @@ pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
             let labels =
                 format!("{process},ring=\"{id}\",interface=\"{interface}\",device=\"{device}\"");
             rings.push((labels, ring));
+        }
+        for multiplexer in &snapshot.multiplexers {
+            let (call, fd) = multiplexer.name();
+            let fd = fd.map_or(String::new(), |fd| format!(",fd=\"{fd}\""));
+            multiplexers.push((format!("{process},call=\"{call}\"{fd}"), multiplexer));
         }
         for socket in &snapshot.sockets {
             let process = format!("{process},protocol=\"{}\"", socket.protocol_name());
@@ -49,6 +55,7 @@ pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
     family(&mut text, "shunt_multicast_memberships", "Groups joined.", "gauge", groups);
     families(&mut text, "shunt", Socket::totals(), &totals);
     families(&mut text, "shunt_wait", Record::FIELDS, &processes);
+    families(&mut text, "shunt_multiplexer", Record::FIELDS, &multiplexers);
     families(&mut text, "shunt_ring", Ring::FIELDS, &rings);
     families(&mut text, "shunt_socket", Socket::FIELDS, &sockets);
     text
@@ -62,17 +69,16 @@ fn families<R: Record>(
 ) {
     for Field { name, help, kind, of } in fields {
         let samples = records.iter().map(|(labels, record)| (labels, of(record).get()));
-        match (kind, name.strip_suffix("_us")) {
-            (Kind::Total, _) => {
-                family(text, &format!("{prefix}_{name}_total"), help, "counter", samples)
-            }
-            (Kind::Gauge, None) => {
-                family(text, &format!("{prefix}_{name}"), help, "gauge", samples)
-            }
-            (Kind::Gauge, Some(name)) => {
+        let (suffix, kind) = match kind {
+            Kind::Total => ("_total", "counter"),
+            Kind::Gauge => ("", "gauge"),
+        };
+        match name.strip_suffix("_us") {
+            None => family(text, &format!("{prefix}_{name}{suffix}"), help, kind, samples),
+            Some(name) => {
                 let samples = samples.map(|(labels, micros)| (labels, micros as f64 / 1e6));
                 let help = help.replace("microseconds", "seconds");
-                family(text, &format!("{prefix}_{name}_seconds"), &help, "gauge", samples);
+                family(text, &format!("{prefix}_{name}_seconds{suffix}"), &help, kind, samples);
             }
         }
     }

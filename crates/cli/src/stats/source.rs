@@ -95,6 +95,7 @@ impl Rates {
             divide([&rate.process], seconds);
             divide(rate.sockets.iter().chain([&rate.totals]), seconds);
             divide(&rate.rings, seconds);
+            divide(&rate.multiplexers, seconds);
         }
         Ok(rates)
     }

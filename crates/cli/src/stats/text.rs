@@ -21,6 +21,7 @@ pub(super) fn report(snapshots: &[Snapshot], per: &str, verbose: bool) -> String
             sockets(snapshot, per),
             reasons(snapshot),
             rings(snapshot, per),
+            multiplexers(snapshot, per),
             groups(snapshot),
             if verbose { details(snapshot, per) } else { String::new() },
         ]
@@ -38,6 +39,10 @@ pub(super) fn packets(socket: &Socket) -> (u64, u64) {
 
 pub(super) fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
     counters.iter().fold(0, |sum, counter| sum.saturating_add(counter.get()))
+}
+
+pub(super) fn drops(socket: &Socket) -> u64 {
+    sum([&socket.drops_buffer_full, &socket.drops_filtered, &socket.drops_send_full])
 }
 
 /// The share of `part` in `part + rest`, rounded down so that 100% means all.
@@ -104,7 +109,7 @@ fn sockets(snapshot: &Snapshot, per: &str) -> String {
             socket.kernel_tx_packets.get(),
             socket.kernel_rx_packets.get(),
             sum([&socket.kernel_tx_bytes, &socket.kernel_rx_bytes]),
-            sum([&socket.drops_buffer_full, &socket.drops_filtered]),
+            drops(socket),
             socket.retransmissions.get(),
         ];
         table.row(labels.into_iter().chain(numbers.map(brief)));
@@ -142,6 +147,21 @@ fn rings(snapshot: &Snapshot, per: &str) -> String {
         let buffers = format!("{}/{}", ring.free_buffers.get(), ring.total_buffers.get());
         let labels = [ring.interface.get(), ring.device.get()];
         table.row(labels.into_iter().chain(numbers.map(brief)).chain([buffers]));
+    }
+    table.to_string()
+}
+
+pub(super) fn multiplexers(snapshot: &Snapshot, per: &str) -> String {
+    let counted = ["CALLS", "READY", "KERNEL-READY", "TIMEOUTS", "ERRORS", "SPIN-MS"];
+    let counted = counted.map(|heading| format!(">{heading}{per}"));
+    let headings = ["WAIT"].into_iter().chain(counted.iter().map(|it| &**it));
+    let mut table = Table::new(&headings.chain([">HITS"]).collect::<Vec<_>>());
+    for it in &snapshot.multiplexers {
+        let ((call, fd), (hits, misses)) = (it.name(), it.hits_and_misses());
+        let name = fd.map_or(call.into(), |fd| format!("{call} {fd}"));
+        let numbers = [&it.calls, &it.ready, &it.kernel_ready, &it.timeouts, &it.errors];
+        let numbers = numbers.map(Counter::get).into_iter().chain([it.spin_us.get() / 1000]);
+        table.row([name].into_iter().chain(numbers.map(brief)).chain([share(hits, misses)]));
     }
     table.to_string()
 }

@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use shunt_settings::{LogLevel, Settings};
 use shunt_stats::{Counter, Snapshot, Socket};
 
-use super::{Rates, Selection, address_or, csv, period, text, unix_time};
+use super::{Rates, Selection, csv, netstat, period, text, unix_time};
 use crate::Exit;
 use crate::table::Table;
 
@@ -53,28 +53,15 @@ pub(crate) struct Arguments {
     /// Change how much the running process logs; takes VMA_TRACELEVEL's words
     #[arg(short, long = "log_level", value_name = "LEVEL", value_parser = log_level)]
     log_level: Option<LogLevel>,
-    #[arg(short = 'D', long = "details_level", hide = true)]
-    details_level: Option<String>,
+    /// Change how its log lines start: 0 plainly, 1 with the thread, 2 also the pid, 3 also the time
+    #[arg(short = 'D', long = "details_level", value_name = "LEVEL",
+          value_parser = clap::value_parser!(u8).range(0..=3))]
+    details_level: Option<u8>,
 }
 
 impl Arguments {
     pub(crate) fn run(mut self) -> Result<()> {
-        if self.details_level.is_some() {
-            let message =
-                "-D has no effect: the log has one format, with the pid from `-l debug` up";
-            bail!(Exit(Exit::USAGE, message.into()));
-        }
-        if let Some(level) = self.log_level {
-            for reader in self.selection.readers()? {
-                reader.request_log_level(level as u8)?;
-                if reader.since_start()?.rings.is_empty() {
-                    eprintln!(
-                        "process {} changes its log level once it opens a ring",
-                        reader.pid()
-                    );
-                }
-            }
-        }
+        self.change_logging()?;
         if let Some(fd) = self.fd_dump.first() {
             let fd =
                 fd.parse().map_err(|_| Exit(Exit::USAGE, format!("{fd:?} is no descriptor")))?;
@@ -113,6 +100,20 @@ impl Arguments {
         Ok(())
     }
 
+    fn change_logging(&self) -> Result<()> {
+        if self.log_level.is_none() && self.details_level.is_none() {
+            return Ok(());
+        }
+        for reader in self.selection.readers()? {
+            self.details_level.map(|details| reader.request_log_details(details)).transpose()?;
+            self.log_level.map(|level| reader.request_log_level(level as u8)).transpose()?;
+            if reader.since_start()?.rings.is_empty() {
+                eprintln!("process {} changes its logging once it opens a ring", reader.pid());
+            }
+        }
+        Ok(())
+    }
+
     fn shows(&self, socket: &Socket) -> bool {
         self.sockets.is_empty() || self.sockets.iter().any(|fds| fds.contains(&socket.fd.get()))
     }
@@ -123,9 +124,10 @@ impl Arguments {
             1 | 2 => traffic(snapshot, per, self.view == 2),
             3 => text::details(snapshot, per),
             4 => text::groups(snapshot),
-            _ => return netstat(snapshot),
+            _ => return netstat::report(snapshot),
         };
-        format!("{} (pid {})\n{body}", snapshot.process.program.get(), snapshot.pid)
+        let waits = if self.view < 4 { text::multiplexers(snapshot, per) } else { String::new() };
+        format!("{} (pid {})\n{body}{waits}", snapshot.process.program.get(), snapshot.pid)
     }
 }
 
@@ -140,92 +142,53 @@ fn descriptors(text: &str) -> Result<RangeInclusive<u64>, std::num::ParseIntErro
 }
 
 fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
-    let counted =
-        ["pkt", "Kbyte", "eagain", "error", "os-pkt", "os-Kbyte"].map(|it| format!(">{it}{per}"));
-    let mut headings = vec![">fd", ""];
-    headings.extend(counted.iter().map(|heading| &**heading));
-    headings.push(">poll%");
-    headings.extend(if queues {
-        &[">cur", ">max", ">drop", ">cur-pkt", ">max-pkt"][..]
-    } else {
-        &[]
-    });
-    let mut table = Table::new(&headings);
-    let mut row =
-        |fd: String, way: &str, counters: [&Counter; 6], polls: String, queue: &[&Counter]| {
-            let [packets, bytes, eagains, errors, os_packets, os_bytes] =
-                counters.map(Counter::get);
-            let numbers = [packets, bytes / 1024, eagains, errors, os_packets, os_bytes / 1024];
-            let queue = queue.iter().filter(|_| queues).map(|counter| counter.get().to_string());
-            let cells =
-                [fd, way.into()].into_iter().chain(numbers.map(|number| number.to_string()));
-            table.row(cells.chain([polls]).chain(queue));
-        };
+    let counted = ["pkt", "Kbyte", "eagain", "error"];
+    let counted = |prefix| counted.map(|it| format!(">{prefix}{it}{per}"));
+    let mut headings = vec![">fd".into(), String::new()];
+    headings.extend(counted("").into_iter().chain([">poll%".into()]));
+    headings.extend([">cur", ">max", ">drop"].map(String::from).into_iter().filter(|_| queues));
+    headings.extend(counted("os-"));
+    let mut table = Table::new(&headings.iter().map(|it| &**it).collect::<Vec<_>>());
+    // The first two of `fast` are the accelerated path's; its failures include the kernel's.
+    let mut row = |labels: [String; 3], fast: [&Counter; 4], os: [&Counter; 4], queue: [u64; 3]| {
+        let [fd, way, polls] = labels;
+        let ([packets, bytes, eagains, errors], mut os) =
+            (fast.map(Counter::get), os.map(Counter::get));
+        let fast =
+            [packets, bytes / 1024, eagains.saturating_sub(os[2]), errors.saturating_sub(os[3])];
+        os[1] /= 1024;
+        let mut cells = vec![fd, way];
+        cells.extend(fast.iter().map(u64::to_string).chain([polls]));
+        cells.extend(queue.iter().filter(|_| queues).chain(&os).map(u64::to_string));
+        table.row(cells);
+    };
     for it in &snapshot.sockets {
+        let polls = text::share(it.poll_hits.get(), it.poll_misses.get());
         row(
-            it.fd.get().to_string(),
-            "Rx:",
+            [it.fd.get().to_string(), "Rx:".into(), polls],
+            [&it.rx_packets, &it.rx_bytes, &it.rx_eagains, &it.rx_errors],
             [
-                &it.rx_packets,
-                &it.rx_bytes,
-                &it.rx_eagains,
-                &it.rx_errors,
                 &it.kernel_rx_packets,
                 &it.kernel_rx_bytes,
+                &it.kernel_rx_eagains,
+                &it.kernel_rx_errors,
             ],
-            text::share(it.poll_hits.get(), it.poll_misses.get()),
-            &[
-                &it.rx_queue_bytes,
-                &it.rx_queue_max_bytes,
-                &it.drops_buffer_full,
-                &it.rx_queue_packets,
-                &it.rx_queue_max_packets,
-            ],
+            [&it.rx_queue_packets, &it.rx_queue_max_packets, &it.drops_buffer_full]
+                .map(Counter::get),
         );
         row(
-            String::new(),
-            "Tx:",
+            [String::new(), "Tx:".into(), "-".into()],
+            [&it.tx_packets, &it.tx_bytes, &it.tx_eagains, &it.tx_errors],
             [
-                &it.tx_packets,
-                &it.tx_bytes,
-                &it.tx_eagains,
-                &it.tx_errors,
                 &it.kernel_tx_packets,
                 &it.kernel_tx_bytes,
+                &it.kernel_tx_eagains,
+                &it.kernel_tx_errors,
             ],
-            String::new(),
-            &[&it.tx_queue_bytes],
+            [0, 0, it.drops_send_full.get()],
         );
     }
     let process = &snapshot.process;
     let hits = text::share(process.spin_hits.get(), process.sleeps.get());
     format!("{table}poll hits: {hits}, interrupts{per}: {}\n", process.interrupts.get())
-}
-
-fn netstat(snapshot: &Snapshot) -> String {
-    let mut table = Table::new(&[
-        "Proto",
-        "Offloaded",
-        ">Recv-Q",
-        ">Send-Q",
-        "Local Address",
-        "Foreign Address",
-        "Reason",
-        "Inode",
-        "PID/Program name",
-    ]);
-    for socket in &snapshot.sockets {
-        table.row([
-            socket.protocol_name().into(),
-            if socket.accelerated() { "Yes" } else { "No" }.into(),
-            socket.rx_queue_bytes.get().to_string(),
-            socket.tx_queue_bytes.get().to_string(),
-            address_or(&socket.local, "0.0.0.0:*"),
-            address_or(&socket.remote, "0.0.0.0:*"),
-            super::reason_name(socket).unwrap_or("-").into(),
-            socket.inode.get().to_string(),
-            format!("{}/{}", snapshot.pid, snapshot.process.program.get()),
-        ]);
-    }
-    table.to_string()
 }

@@ -1,10 +1,12 @@
 //! libvma's `VMA_*` variables and XLIO's `XLIO_*`, translated into settings.
 
+mod habits;
 mod specs;
 mod variables;
 
-use crate::parse::{Ignored, Parsed, Variable};
-use crate::syntax::{Budget, Size, Syntax};
+use crate::parse::{Honoured, Ignored, Parsed, Variable};
+use crate::syntax::{Size, Syntax};
+pub use habits::{FullRing, HABITS, Habit, Habits};
 use variables::{EFFECTIVE, INEFFECTIVE, Reading};
 
 /// What libvma sets aside for one buffer at the usual MTU, near enough.
@@ -19,7 +21,7 @@ pub struct LibvmaVariable {
     pub effect: Result<&'static str, &'static str>,
 }
 
-/// Every variable of libvma's that Shunt knows, but for `SPEC`.
+/// Every variable of libvma's that Shunt knows, but for `SPEC` and those that are only [`HABITS`].
 pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
     let effective =
         EFFECTIVE.iter().map(|&(name, setting, _)| LibvmaVariable { name, effect: Ok(setting) });
@@ -30,21 +32,33 @@ pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
 }
 
 /// A variable without its prefix, and the variable that gave it its value.
-struct Assignment<'a> {
+pub(crate) struct Assignment<'a> {
     name: &'a str,
     value: &'a str,
     origin: &'a str,
 }
 
-pub(crate) fn apply(variables: &[Variable], parsed: &mut Parsed) {
-    let assignments = assignments(variables, parsed);
-    let mut spin = None;
+fn strongest<'a>(assignments: &'a [Assignment<'a>], name: &str) -> Option<&'a Assignment<'a>> {
+    assignments.iter().rfind(|assignment| assignment.name == name)
+}
+
+/// Comes after the `SHUNT_*` variables, which can cancel a habit.
+pub(crate) fn apply_habits(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
+    for habit in HABITS {
+        if let Some(&Assignment { value, origin, .. }) = strongest(assignments, habit.name)
+            && !habit.yields_to.is_some_and(|setting| parsed.is_chosen(setting))
+        {
+            (habit.apply)(&mut parsed.settings.habits, atoi(value));
+            parsed.habits.push(Honoured { habit, value: value.into(), origin: origin.into() });
+        }
+    }
+}
+
+pub(crate) fn apply(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
     let mut buffers = 0;
     let mut rings = 0;
     for &(name, setting, reading) in EFFECTIVE {
-        let Some(&Assignment { value, origin, .. }) =
-            assignments.iter().rfind(|assignment| assignment.name == name)
-        else {
+        let Some(&Assignment { value, origin, .. }) = strongest(assignments, name) else {
             continue;
         };
         let number = atoi(value);
@@ -58,17 +72,6 @@ pub(crate) fn apply(variables: &[Variable], parsed: &mut Parsed) {
             Reading::SegmentSize { .. } if number <= 0 => continue,
             Reading::SegmentSize { headers } => Ok((number - headers).clamp(88, 32767).to_string()),
             Reading::Custom(translate) => translate(value, number),
-            Reading::Spin { nanos_each } => {
-                let budget = match number {
-                    ..0 => "forever".to_owned(),
-                    _ => format!("{}ns", number.min(100_000_000) * nanos_each),
-                };
-                if Budget.parse(&budget) <= spin {
-                    continue;
-                }
-                spin = Budget.parse(&budget);
-                Ok(budget)
-            }
             Reading::Buffers => {
                 buffers += number.max(0);
                 Ok((buffers * BUFFER_BYTES).clamp(1 << 20, 64 << 30).to_string())
@@ -98,7 +101,10 @@ pub(crate) fn apply(variables: &[Variable], parsed: &mut Parsed) {
 }
 
 /// Everything that `variables` set, weakest first. Reports those that set nothing.
-fn assignments<'a>(variables: &'a [Variable], parsed: &mut Parsed) -> Vec<Assignment<'a>> {
+pub(crate) fn assignments<'a>(
+    variables: &'a [Variable],
+    parsed: &mut Parsed,
+) -> Vec<Assignment<'a>> {
     let (mut presets, mut explicit) = (Vec::new(), Vec::new());
     for prefix in ["VMA_", "XLIO_"] {
         for Variable { name: origin, value } in variables {
@@ -116,8 +122,10 @@ fn assignments<'a>(variables: &'a [Variable], parsed: &mut Parsed) -> Vec<Assign
             }
             let known = libvma_variables().find(|known| known.name == name);
             match known.map_or(Err("Shunt does not know this variable."), |known| known.effect) {
-                Ok(_) => explicit.push(Assignment { name, value, origin }),
-                Err(why) => parsed.ignored.push(Ignored { variable: origin.clone(), why }),
+                Err(why) if !HABITS.iter().any(|habit| habit.name == name) => {
+                    parsed.ignored.push(Ignored { variable: origin.clone(), why })
+                }
+                _ => explicit.push(Assignment { name, value, origin }),
             }
         }
     }

@@ -10,7 +10,7 @@ const LATENCY: &str = "RX_POLL=-1 SELECT_POLL=-1 TCP_NODELAY=1 INTERNAL_THREAD_A
 /// So is its slow progress engine: here the same thread runs TCP's timers.
 const SPECS: &[(&[&str], &[&str])] = &[
     (&["none", "0", ""], &[]),
-    (&["latency", "15"], &[LATENCY]),
+    (&["latency", "15"], &[LATENCY, "SELECT_SKIP_OS=1"]),
     (&["ultra-latency", "ultra_latency", "10"], &[LATENCY, "RX_BUFS=1024 TX_BUFS=512"]),
     (
         &["multi_ring_latency"],
@@ -19,8 +19,11 @@ const SPECS: &[(&[&str], &[&str])] = &[
             "RX_POLL_ON_TX_TCP=1",
         ],
     ),
-    (&["29west", "29"], &["RX_POLL=0 SELECT_POLL=100000 SELECT_POLL_OS_RATIO=100"]),
-    (&["wombat_fh", "554"], &["RX_POLL=0 SELECT_POLL=0"]),
+    (
+        &["29west", "29"],
+        &["RX_POLL=0 SELECT_POLL=100000 SELECT_POLL_OS_RATIO=100 SELECT_SKIP_OS=50"],
+    ),
+    (&["wombat_fh", "554"], &["RX_POLL=0 SELECT_POLL=0 SELECT_SKIP_OS=20"]),
     (&["mcd", "623"], &["RING_ALLOCATION_LOGIC_RX=31"]),
     (&["mcd-irq", "624"], &["RING_ALLOCATION_LOGIC_RX=31 RX_POLL=0 SELECT_POLL=0"]),
     (&["rti", "784"], &["RX_POLL=-1"]),
@@ -28,7 +31,7 @@ const SPECS: &[(&[&str], &[&str])] = &[
         &["7750"],
         &[
             "RX_POLL=-1 SELECT_POLL=-1 RX_BUFS=204800 TX_BUFS=8192",
-            "TRACELEVEL=warn INTERNAL_THREAD_AFFINITY=0x3",
+            "TRACELEVEL=warn INTERNAL_THREAD_AFFINITY=0x3 STATS_FD_NUM=1024",
         ],
     ),
     (&["nginx", "nginx_dpu"], &["RING_ALLOCATION_LOGIC_RX=0 TSO=1 SELECT_POLL=0"]),

@@ -1,8 +1,6 @@
 //! What each of libvma's variables means here.
 
-use Reading::{
-    Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Spin, Text, TextOrNone,
-};
+use Reading::{Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Text, TextOrNone};
 
 /// A setting's value, or what the variable should have held.
 type Translation = Result<String, &'static str>;
@@ -17,10 +15,6 @@ pub(super) enum Reading {
     Flag,
     Clamped(i64, i64),
     Bytes(usize, usize),
-    /// A count of spins, or -1 for no end.
-    Spin {
-        nanos_each: i64,
-    },
     /// 0 leaves it to be derived.
     SegmentSize {
         headers: i64,
@@ -41,11 +35,10 @@ pub(super) const EFFECTIVE: &[(&str, &str, Reading)] = &[
     ("EXCEPTION_HANDLING", "SHUNT_STRICT", Custom(|_, mode| word(mode == -2, "on", "off"))),
     ("STATS_FILE", "SHUNT_STATS_FILE", Text),
     ("STATS_SHMEM_DIR", "SHUNT_STATS_DIR", TextOrNone),
-    // libvma counts loop iterations here; one takes in the order of 100 ns.
-    ("RX_POLL", "SHUNT_SPIN", Spin { nanos_each: 100 }),
-    ("SELECT_POLL", "SHUNT_SPIN", Spin { nanos_each: 1000 }),
+    ("SELECT_POLL", "SHUNT_SPIN", Custom(spin)),
     ("RX_UDP_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
     ("RX_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
+    ("RX_SKIP_OS", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
     ("SELECT_POLL_OS_RATIO", "SHUNT_KERNEL_POLL_RATIO", Custom(poll_ratio)),
     ("RX_POLL_ON_TX_TCP", "SHUNT_SEND_POLL_INTERVAL", Custom(|_, on| word(on != 0, "0", "100us"))),
     ("PROGRESS_ENGINE_INTERVAL", "SHUNT_SERVICE_INTERVAL", Custom(service_interval)),
@@ -91,6 +84,10 @@ fn log_level(text: &str, _: i64) -> Translation {
     .into())
 }
 
+fn spin(_: &str, micros: i64) -> Translation {
+    Ok(if micros < 0 { "forever".into() } else { format!("{}us", micros.min(100_000_000)) })
+}
+
 /// libvma's 0 means never, which would starve kernel descriptors: it gets the longest ratio.
 fn poll_ratio(_: &str, ratio: i64) -> Translation {
     Ok(if ratio <= 0 { 65536 } else { ratio.min(65536) }.to_string())
@@ -113,17 +110,16 @@ fn three_state(text: &str, number: i64) -> Translation {
     Ok(if number == -1 || text.eq_ignore_ascii_case("auto") { "on" } else { text }.into())
 }
 
-/// libvma's 2, no congestion control, is not offered; CUBIC backs off least.
+/// The kernel has nothing like libvma's 2, no congestion control; CUBIC backs off least.
 fn congestion(_: &str, algorithm: i64) -> Translation {
     word(algorithm == 0, "reno", "cubic")
 }
 
 /// Variables that have no effect, and why.
 pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
-    ("THREAD_MODE MULTILOCK", "Sockets are always safe to share between threads."),
-    ("STATS_FD_NUM", "Counters always cover 65,536 sockets."),
+    ("MULTILOCK", "Sockets are always safe to share between threads."),
     (
-        "SELECT_SKIP_OS RX_SKIP_OS SELECT_POLL_OS_FORCE RX_POLL_INIT RX_POLL_YIELD",
+        "SELECT_POLL_OS_FORCE RX_POLL_INIT",
         "One wait loop serves every call; SHUNT_SPIN and SHUNT_KERNEL_POLL_RATIO tune it.",
     ),
     (
@@ -132,15 +128,10 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "The service thread runs timers and drains neglected rings; SHUNT_SERVICE_INTERVAL tunes it.",
     ),
     ("INTERNAL_THREAD_CPUSET", "Use SHUNT_SERVICE_CPUS."),
-    ("RING_MIGRATION_RATIO_RX RING_MIGRATION_RATIO_TX", "A socket keeps the ring that adopted it."),
     (
         "TX_SEGS_TCP BUFFER_BATCHING_MODE QP_COMPENSATION_LEVEL CQ_KEEP_QP_FULL \
          TCP_SEND_BUFFER_SIZE",
         "Sockets keep their bytes in their own buffers, which grow as the kernel's do.",
-    ),
-    (
-        "TX_NONBLOCKED_EAGAINS",
-        "A UDP send that finds the ring full waits briefly, and is then left to the kernel.",
     ),
     (
         "TCP_3T_RULES TCP_2T_RULES UDP_3T_RULES ETH_MC_L2_ONLY_RULES MC_FORCE_FLOWTAG \
@@ -158,6 +149,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
          WAIT_AFTER_JOIN_MSEC",
         "The kernel resolves neighbours and joins groups.",
     ),
+    ("CPU_USAGE_STATS", "The time spent spinning is always counted."),
     ("FORK", "fork is always safe."),
     (
         "HW_TS_CONVERSION",
@@ -166,7 +158,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     ("SOCKETXTREME", "Shunt does not offer SocketXtreme, and its capability mask says so."),
     ("HANDLE_SIGINTR HANDLE_SIGSEGV", "Signals are the program's own."),
     ("VMAD_NOTIFY_DIR SERVICE_NOTIFY_DIR SERVICE_ENABLE", "Shunt needs no daemon."),
-    ("LOG_DETAILS LOG_COLORS LOG_CB_FUNC_PTR", "The log has one format."),
+    ("LOG_COLORS LOG_CB_FUNC_PTR", "The log is plain text, on stderr or in a file."),
     (
         "CQ_MODERATION_ENABLE CQ_MODERATION_COUNT CQ_MODERATION_PERIOD_USEC CQ_AIM_MAX_COUNT \
          CQ_AIM_MAX_PERIOD_USEC CQ_AIM_INTERVAL_MSEC CQ_AIM_INTERRUPTS_RATE_PER_SEC",
@@ -177,7 +169,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "Polling and prefetching are not tunable.",
     ),
     (
-        "RING_DEV_MEM_TX GRO_STREAMS_MAX LRO STRQ UTLS_TX UTLS_RX CPU_USAGE_STATS SPEC_PARAM1 \
+        "RING_DEV_MEM_TX GRO_STREAMS_MAX LRO STRQ UTLS_TX UTLS_RX SPEC_PARAM1 \
          SPEC_PARAM2 TRIGGER_DUMMY_SEND_GETSOCKNAME USE_NEW_CONFIG INLINE_CONFIG",
         "Shunt does not have this feature.",
     ),

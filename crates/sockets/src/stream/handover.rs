@@ -9,7 +9,7 @@ use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
 use shunt_sys::{Clock, option, raw};
-use shunt_tcp::{Options, Outcome, Snapshot};
+use shunt_tcp::{Algorithm, Options, Outcome, Snapshot};
 
 use super::{Connection, Departure, Ending, Upkeep};
 use crate::address::{scope_of, unmapped};
@@ -164,8 +164,11 @@ impl Stack {
         } else {
             0
         };
-        let options =
+        let mut options =
             Options { segmentation_limit, window_clamp: socket.window_clamp, ..facts.options };
+        if self.host.settings().habits.ignores_congestion {
+            options.congestion = Algorithm::Unlimited;
+        }
         let envelope = Envelope {
             protocol: Protocol::Tcp,
             source: unmapped(facts.local),
@@ -337,6 +340,7 @@ impl Connection {
         counters.tx_queue_bytes.set(self.queued() as u64);
         counters.rx_queue_bytes.set(self.engine.readable() as u64);
         counters.rx_queue_max_bytes.raise(self.engine.readable() as u64);
+        counters.rx_queue_limit_bytes.set(self.engine.receive_buffer().into());
         let total = info.totals.total_retrans;
         counters
             .retransmissions

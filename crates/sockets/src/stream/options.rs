@@ -113,12 +113,15 @@ impl Stack {
             }
         }
         if reread
-            && let Some(Ok(options)) = self
+            && let Some(Ok(mut options)) = self
                 .network
                 .as_ref()
                 .map(|network| network.handover.read_options(fd, &connection.stream))
         {
-            let Options { segmentation_limit, window_clamp, .. } = *engine.options();
+            let Options { segmentation_limit, window_clamp, congestion, .. } = *engine.options();
+            if (level, name) != (SOL_TCP, libc::TCP_CONGESTION) {
+                options.congestion = congestion;
+            }
             engine.set_options(&Options { segmentation_limit, window_clamp, ..options });
         }
         connection.plan(id, &mut self.agenda);

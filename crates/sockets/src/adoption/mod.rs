@@ -1,5 +1,7 @@
 //! When a socket is adopted, and when it is handed back.
 
+mod migration;
+
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -9,6 +11,7 @@ use shunt_device::Protocol;
 use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 
+use self::migration::Pull;
 use crate::address::{local_of, peer_of};
 use crate::interest::{FAILED, Interest};
 use crate::replay::namespace_of;
@@ -73,6 +76,7 @@ pub(crate) struct Candidacy {
     busy_sends: u8,
     /// Its route led to an open ring when last looked up.
     pub(crate) routed: bool,
+    pull: Pull,
 }
 
 impl Candidacy {
@@ -91,6 +95,7 @@ impl Candidacy {
             would_block: 0,
             busy_sends: 0,
             routed: false,
+            pull: Pull::default(),
         };
         if protocol == Protocol::Udp {
             candidacy.begin(host.settings().adopt, host);
@@ -187,6 +192,7 @@ impl Socket {
     pub(crate) fn read_blocking(&mut self) {
         let fd: BorrowedFd<'_> = self.fd();
         self.nonblocking = fcntl_getfl(fd).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK));
+        self.counters.nonblocking.set(self.nonblocking.into());
         self.timeouts =
             [Timeout::Recv, Timeout::Send].map(|which| socket_timeout(fd, which).ok().flatten());
     }
@@ -256,6 +262,7 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return Adoption::Refused };
         let Err(reason) = result else {
             (socket.candidacy.adopted_at, socket.candidacy.busy_sends) = (now, 0);
+            socket.counters.thread.set(rustix::thread::gettid().as_raw_pid() as u64);
             socket.sleepers.iter().for_each(|(waker, _)| waker.wake());
             self.take_over_interests(id);
             return Adoption::Adopted;
@@ -378,18 +385,24 @@ impl Stack {
             socket.counters.hand_backs.add(1);
             socket.counters.last_hand_back.set(reason);
             socket.counters.clear_queues();
+            socket.counters.migrations.add((reason == Reason::Migrating).into());
+            if self.host.settings().habits.logs_unserved_calls && reason.is_unserved_call() {
+                let fd = socket.counters.fd.get();
+                tracing::error!("fd {fd} is no longer accelerated. {}", reason.sentence());
+            }
         }
         socket.set_reason(reason);
         let candidacy = &mut socket.candidacy;
         if now.saturating_sub(candidacy.adopted_at) > LONGEST_BACK_OFF {
             candidacy.setbacks = 0;
         }
-        if candidacy.not_before != NEVER {
+        if candidacy.not_before != NEVER && reason != Reason::Migrating {
             candidacy.back_off(first_delay(self.host), now);
         }
         candidacy.routed = false;
         candidacy.countdown = match reason {
             Reason::PathChanged | Reason::Stalled => PROBATION,
+            Reason::Migrating => 0,
             _ if candidacy.immediate => 0,
             _ => self.host.settings().adopt_after,
         };

@@ -1,0 +1,173 @@
+//! What only libvma's variables can ask for. Keeping it here keeps the `SHUNT_*` table small.
+
+use std::time::Duration;
+
+use crate::values::Spin;
+
+/// libvma counts a blocking receive's spin in iterations, which take in the order of 100 ns.
+const NANOS_PER_ITERATION: u64 = 100;
+const USUAL_ITERATIONS: i64 = 100_000;
+
+/// Ways of libvma's that a deployment may rely on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Habits {
+    /// The spin budget of a blocking send or receive, if it differs from that of other waits.
+    pub transfer_spin: Option<Spin>,
+    /// A spinning thread offers its CPU to others.
+    pub yields: bool,
+    /// Calls of `select` or `poll` in a row that may return adopted sockets without asking the
+    /// kernel about the rest.
+    pub kernel_skips: u32,
+    /// A thread's waits between two looks at whether its sockets are on its own ring.
+    pub waits_per_migration_check: Option<u32>,
+    /// What becomes of a non-blocking UDP send that finds the ring full.
+    pub full_ring: FullRing,
+    /// New sockets stay on the kernel unless their thread has called `thread_offload`.
+    pub opt_in: bool,
+    /// A call that sends a socket back to the kernel is logged as an error.
+    pub logs_unserved_calls: bool,
+    /// Adopted connections have no congestion control.
+    pub ignores_congestion: bool,
+    /// How much a log line's prefix says, from 0 to 3.
+    pub log_details: Option<u8>,
+    /// The most sockets that reports list.
+    pub listed_sockets: Option<u32>,
+}
+
+/// What becomes of a non-blocking UDP send that finds the ring full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FullRing {
+    /// It waits briefly, and is then left to the kernel.
+    Wait,
+    /// It fails with `EAGAIN`.
+    Refuse,
+    /// It reports success, and the datagram is lost.
+    Discard,
+}
+
+impl Default for Habits {
+    fn default() -> Self {
+        Self {
+            transfer_spin: None,
+            yields: false,
+            kernel_skips: 0,
+            waits_per_migration_check: Some(100),
+            full_ring: FullRing::Wait,
+            opt_in: false,
+            logs_unserved_calls: false,
+            ignores_congestion: false,
+            log_details: None,
+            listed_sockets: None,
+        }
+    }
+}
+
+/// One of libvma's variables that changes [`Habits`].
+#[derive(Debug)]
+pub struct Habit {
+    /// Its name without `VMA_` or `XLIO_`.
+    pub name: &'static str,
+    /// What it does.
+    pub help: &'static str,
+    /// The setting that cancels it when a `SHUNT_*` variable gives that a value.
+    pub(super) yields_to: Option<&'static str>,
+    /// Gets the variable's `atoi` value.
+    pub(super) apply: fn(&mut Habits, i64),
+}
+
+/// A later row overrides an earlier one.
+pub const HABITS: &[Habit] = &[
+    Habit {
+        name: "SELECT_POLL",
+        help: "Leaves blocking calls the default `RX_POLL` of 100,000.",
+        yields_to: Some("SHUNT_SPIN"),
+        apply: |habits, _| spin_for(habits, USUAL_ITERATIONS),
+    },
+    Habit {
+        name: "RX_POLL",
+        help: "How long a blocking call polls, at 100 ns for each iteration; -1 is for ever.",
+        yields_to: Some("SHUNT_SPIN"),
+        apply: spin_for,
+    },
+    Habit {
+        name: "THREAD_MODE",
+        help: "With 3, a spinning thread yields its CPU. Sockets are thread-safe in every mode.",
+        yields_to: None,
+        apply: |habits, mode| habits.yields |= mode == 3,
+    },
+    Habit {
+        name: "RX_POLL_YIELD",
+        help: "Unless it is 0, a spinning thread yields its CPU.",
+        yields_to: None,
+        apply: |habits, count| habits.yields |= count > 0,
+    },
+    Habit {
+        name: "SELECT_SKIP_OS",
+        help: "Calls of `select` or `poll` in a row that may pass over kernel descriptors while an \
+               accelerated socket is ready.",
+        yields_to: None,
+        apply: |habits, count| habits.kernel_skips = count.max(0) as u32,
+    },
+    Habit {
+        name: "RING_MIGRATION_RATIO_TX",
+        help: "Stands in for `RING_MIGRATION_RATIO_RX`: a socket has one ring for both ways.",
+        yields_to: None,
+        apply: migrate_after,
+    },
+    Habit {
+        name: "RING_MIGRATION_RATIO_RX",
+        help: "With a ring for each thread: a thread's waits between looks at whether their \
+               sockets should move to its ring. The default is 100, and -1 is never.",
+        yields_to: None,
+        apply: migrate_after,
+    },
+    Habit {
+        name: "TX_NONBLOCKED_EAGAINS",
+        help: "A non-blocking UDP send that finds the ring full fails with `EAGAIN` (1) or is \
+               dropped (0). Unset, it waits briefly and is then left to the kernel.",
+        yields_to: None,
+        apply: |habits, on| {
+            habits.full_ring = if on == 0 { FullRing::Discard } else { FullRing::Refuse }
+        },
+    },
+    Habit {
+        name: "OFFLOADED_SOCKETS",
+        help: "With 0, only `thread_offload` accelerates a socket, and no rule does.",
+        yields_to: Some("SHUNT_ADOPT"),
+        apply: |habits, on| habits.opt_in = on == 0,
+    },
+    Habit {
+        name: "EXCEPTION_HANDLING",
+        help: "From 1 up, a call that sends its socket back to the kernel is logged as an error. \
+               The kernel serves it, so nothing is left to fail or abort.",
+        yields_to: None,
+        apply: |habits, mode| habits.logs_unserved_calls = mode >= 1,
+    },
+    Habit {
+        name: "TCP_CC_ALGO",
+        help: "With 2, an accelerated connection has no congestion control.",
+        yields_to: Some("SHUNT_TCP_CONGESTION"),
+        apply: |habits, algorithm| habits.ignores_congestion = algorithm == 2,
+    },
+    Habit {
+        name: "LOG_DETAILS",
+        help: "A log line starts with the thread (1), also the process (2), and also the time (3).",
+        yields_to: None,
+        apply: |habits, level| habits.log_details = Some(level.clamp(0, 3) as u8),
+    },
+    Habit {
+        name: "STATS_FD_NUM",
+        help: "The most sockets that reports list. The others count in the totals.",
+        yields_to: None,
+        apply: |habits, count| habits.listed_sockets = u32::try_from(count).ok(),
+    },
+];
+
+fn spin_for(habits: &mut Habits, iterations: i64) {
+    let span = |count| Spin::For(Duration::from_nanos(count * NANOS_PER_ITERATION));
+    habits.transfer_spin = Some(u64::try_from(iterations).map_or(Spin::Forever, span));
+}
+
+fn migrate_after(habits: &mut Habits, waits: i64) {
+    habits.waits_per_migration_check = u32::try_from(waits).ok().filter(|&waits| waits != 0);
+}
