@@ -44,7 +44,7 @@ class Machine:
         holder = lab.near.start("unshare", "--mount", "sh", "-ec", script)
         wait_until("it is installed", lambda: "ready" in holder.stdout or holder.popen.poll())
         holder.assert_running()
-        self.enter = ("nsenter", "--mount", "--target", holder.popen.pid)
+        self.enter: tuple[object, ...] = ("nsenter", "--mount", "--target", holder.popen.pid)
         self.enter += ("env", "PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin")
 
     def serve(self, *argv: object) -> Process:

@@ -57,7 +57,7 @@ def poll_with_a_pipe() -> None:
     client.recv(1, socket.MSG_PEEK)
     reader, writer = os.pipe()
     os.write(writer, b"unread")
-    print(*(len(select.select([client, reader], [], [])[0]) for _ in range(8)))
+    print(*(len(select.select([client.fileno(), reader], [], [])[0]) for _ in range(8)))
 
 
 def send_urgent_data() -> None:
