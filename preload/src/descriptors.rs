@@ -6,12 +6,19 @@ use libc::FILE;
 use shunt_sys::{Errno, hidden};
 
 use crate::enter::{errno, fail, inside, inside_for, set_errno, to_c};
+use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
 
 /// Whether `fd` is Shunt's own, and so must look closed to this caller.
 #[inline(always)]
 pub(crate) fn is_hidden(fd: c_int) -> bool {
     hidden::contains(fd) && inside(|_| ()).is_some()
+}
+
+/// Whether `fd` is neither tracked nor Shunt's own.
+#[inline(always)]
+pub(crate) fn is_foreign(fd: c_int) -> bool {
+    !DESCRIPTORS.is_tracked(fd) && !hidden::contains(fd)
 }
 
 #[inline(always)]
@@ -21,8 +28,10 @@ fn before_closing(fd: c_int) {
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+gate!(close(fd: c_int) -> c_int, libc if is_foreign(fd), else close_known);
+
+#[inline(always)]
+unsafe fn close_known(fd: c_int) -> c_int {
     if is_hidden(fd) {
         return fail(Errno::BADF) as c_int;
     }
@@ -83,6 +92,7 @@ pub unsafe extern "C-unwind" fn freopen(
 }
 
 /// Makes a copy of `fd` with `kernel`, and tracks it as `fd` is tracked.
+#[inline(never)]
 pub(crate) fn duplicate(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
     if is_hidden(fd) {
         return fail(Errno::BADF) as c_int;
@@ -109,7 +119,12 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl FnOnce() -> c_int) -> c
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn dup(fd: c_int) -> c_int {
     // SAFETY: libc gets the caller's argument untouched.
-    duplicate(fd, || unsafe { next::dup(fd) })
+    let kernel = move || unsafe { next::dup(fd) };
+    if !is_foreign(fd) {
+        return duplicate(fd, kernel);
+    }
+    let copy = kernel();
+    if DESCRIPTORS.is_tracked(copy) { duplicate(fd, move || copy) } else { copy }
 }
 
 #[unsafe(no_mangle)]

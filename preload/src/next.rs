@@ -9,6 +9,24 @@ use libc::{
     sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 
+/// Exports a symbol that jumps to libc if the test holds, and else to a function of the same type.
+/// With that function apart, a descriptor that is not Shunt's pays for nothing but the test.
+macro_rules! gate {
+    ($name:ident($($argument:ident: $type:ty),*) -> $result:ty, libc if $test:expr, else $other:ident) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            #[inline(never)]
+            unsafe extern "C-unwind" fn apart($($argument: $type),*) -> $result {
+                // SAFETY: the same contract.
+                unsafe { $other($($argument),*) }
+            }
+            // SAFETY: the caller vouches for the arguments, which go on untouched.
+            unsafe { if $test { $crate::next::$name($($argument),*) } else { apart($($argument),*) } }
+        }
+    };
+}
+pub(crate) use gate;
+
 /// A function's address, found on first use.
 pub(crate) struct Symbol {
     name: &'static CStr,
@@ -17,10 +35,15 @@ pub(crate) struct Symbol {
 
 impl Symbol {
     pub(crate) const fn new(name_with_nul: &'static str) -> Self {
+        Self::with_stand_by(name_with_nul, ptr::null_mut())
+    }
+
+    /// `stand_by` is its address until it has been resolved.
+    const fn with_stand_by(name_with_nul: &'static str, stand_by: *mut c_void) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name_with_nul.as_bytes()) else {
             panic!("not a C string")
         };
-        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
+        Self { name, address: AtomicPtr::new(stand_by) }
     }
 
     #[inline(always)]
@@ -63,12 +86,27 @@ macro_rules! functions {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(; $($extra:ident: $extra_type:ty),*)?) -> $result:ty;)*) => {
         #[expect(non_upper_case_globals, reason = "named after the functions")]
         mod symbols {
-            $(pub(super) static $name: super::Symbol = super::Symbol::new(concat!(stringify!($name), "\0"));)*
+            $(pub(super) static $name: super::Symbol =
+                super::Symbol::with_stand_by(concat!(stringify!($name), "\0"), super::unresolved::$name as *mut _);)*
+        }
+
+        /// These serve calls from constructors that run before this library's, so no call needs a test.
+        mod unresolved {
+            use super::*;
+
+            $(
+                #[allow(non_snake_case, reason = "libc's names")]
+                pub(super) unsafe extern "C-unwind" fn $name($($argument: $type),* $($(, $extra: $extra_type)*)?) -> $result {
+                    symbols::$name.resolve();
+                    // SAFETY: the caller's contract. On both supported ABIs, variadic words arrive where named ones would.
+                    unsafe { super::$name($($argument),* $($(, $extra)*)?) }
+                }
+            )*
         }
 
         /// Finds every function now, since `dlsym` is unsafe in a signal handler or a `vfork` child.
         pub(crate) fn resolve_all() {
-            $(symbols::$name.address();)*
+            $(symbols::$name.resolve();)*
         }
 
         $(
@@ -78,7 +116,7 @@ macro_rules! functions {
                 type Function = functions!(@type ($($type),*) ($($($extra_type)*)?) $result);
                 // SAFETY: the symbol has this signature, and the caller meets its contract.
                 unsafe {
-                    let function = std::mem::transmute::<*mut c_void, Function>(symbols::$name.address());
+                    let function = std::mem::transmute::<*mut c_void, Function>(symbols::$name.address.load(Relaxed));
                     function($($argument),* $($(, $extra)*)?)
                 }
             }

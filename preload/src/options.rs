@@ -6,12 +6,18 @@ use libc::socklen_t;
 use shunt_runtime::Reason;
 use shunt_sys::Errno;
 
-use crate::descriptors::{duplicate, is_hidden};
+use crate::descriptors::{duplicate, is_foreign, is_hidden};
 use crate::enter::{fail, from_c, inside_for, on_socket, to_c};
+use crate::next::gate;
 use crate::{DESCRIPTORS, next};
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn setsockopt(
+gate!(
+    setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
+    libc if !DESCRIPTORS.is_tracked(fd), else set_option
+);
+
+#[inline(always)]
+unsafe fn set_option(
     fd: c_int,
     level: c_int,
     name: c_int,
@@ -33,8 +39,13 @@ pub unsafe extern "C-unwind" fn setsockopt(
     .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn getsockopt(
+gate!(
+    getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
+    libc if fd >= 0 && !DESCRIPTORS.is_tracked(fd), else get_option
+);
+
+#[inline(always)]
+unsafe fn get_option(
     fd: c_int,
     level: c_int,
     name: c_int,
@@ -64,9 +75,14 @@ pub unsafe extern "C-unwind" fn getsockopt(
     .map_or_else(kernel, |result| to_c(result.map(|()| 0)) as c_int)
 }
 
+gate!(
+    fcntl(fd: c_int, command: c_int, argument: usize) -> c_int,
+    libc if is_foreign(fd) && !matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC), else control
+);
+
 /// Variadic in C. On both supported ABIs a third word arrives where a named argument would.
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+#[inline(always)]
+unsafe fn control(fd: c_int, command: c_int, argument: usize) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::fcntl(fd, command, argument) };
     if is_hidden(fd) {
@@ -80,14 +96,16 @@ pub unsafe extern "C-unwind" fn fcntl(fd: c_int, command: c_int, argument: usize
     }
 }
 
-/// Variadic in C, like [`fcntl`].
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int {
+gate!(
+    ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int,
+    libc if !DESCRIPTORS.is_tracked(fd), else control_socket
+);
+
+/// Variadic in C, like `fcntl`.
+#[inline(always)]
+unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::ioctl(fd, request, argument) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
     // The kernel ignores the upper half, which callers often fill by sign extension.
     let request = c_ulong::from(request as u32);
     // SAFETY: for each request below that uses it, the caller vouches for one `int`.

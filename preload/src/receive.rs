@@ -6,6 +6,7 @@ use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, Inbox, Outcome, Reason};
 
 use crate::enter::{inside_briefly, inside_cancellable, on_kernel, one_buffer_call, settle};
+use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 #[inline(never)]
@@ -57,19 +58,26 @@ one_buffer_call!(
         = Inbox::new(buffer, len, flags).with_source(from, from_len)
 );
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+gate!(
+    recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize,
+    libc if !DESCRIPTORS.is_tracked(fd) || message.is_null(), else receive_message
+);
+
+#[inline(always)]
+unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::recvmsg(fd, message, flags) };
-    if !DESCRIPTORS.is_tracked(fd) || message.is_null() {
-        return kernel();
-    }
     // SAFETY: the caller vouches for the header and all that it points at.
     receive(fd, &mut unsafe { Inbox::from_message(message, flags) }, kernel)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+gate!(
+    readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
+    libc if !DESCRIPTORS.is_tracked(fd), else scatter
+);
+
+#[inline(always)]
+unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
     unsafe { read_vectors(fd, vectors, count, move || next::readv(fd, vectors, count)) }
 }

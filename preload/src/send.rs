@@ -8,6 +8,7 @@ use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
 use crate::enter::{
     inside, inside_briefly, inside_cancellable, inside_for, on_kernel, one_buffer_call, settle,
 };
+use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[inline(never)]
@@ -43,13 +44,15 @@ one_buffer_call!(
         = Outbox::new(buffer, len, flags).with_destination(to, to_len)
 );
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+gate!(
+    sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
+    libc if message.as_ref().is_none_or(|it| it.msg_controllen == 0 && !DESCRIPTORS.is_tracked(fd)), else send_message
+);
+
+#[inline(always)]
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::sendmsg(fd, message, flags) };
-    if message.is_null() {
-        return kernel();
-    }
     // SAFETY: the caller vouches for the header and all that it points at.
     unsafe {
         export_passed_descriptors(fd, &*message);
@@ -69,8 +72,13 @@ pub(crate) unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+gate!(
+    writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
+    libc if !DESCRIPTORS.is_tracked(fd), else gather
+);
+
+#[inline(always)]
+unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
     unsafe { write_vectors(fd, vectors, count, move || next::writev(fd, vectors, count)) }
 }

@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 use std::slice;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
@@ -9,6 +11,7 @@ use shunt_runtime::{FdSets, Patience, Thread, Waited};
 use shunt_sys::{Clock, Errno, Result};
 
 use crate::enter::{from_c, inside, inside_cancellable, inside_for, to_c};
+use crate::next::gate;
 use crate::receive::check_room;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
@@ -79,8 +82,13 @@ unsafe fn poll_entries(
     wait(|thread| PROCESS.poll(thread, entries, patience), kernel)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+gate!(
+    poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int,
+    libc if count == 1 && entries.as_ref().is_some_and(|it| !DESCRIPTORS.is_tracked(it.fd)), else poll_for_millis
+);
+
+#[inline(always)]
+unsafe fn poll_for_millis(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
     let patience = Patience { timeout: millis(timeout), signal_mask: None };
     // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
     unsafe { poll_entries(entries, count, patience, || next::poll(entries, count, timeout)) }
@@ -221,18 +229,15 @@ pub unsafe extern "C-unwind" fn epoll_create1(flags: c_int) -> c_int {
     set_created(unsafe { next::epoll_create1(flags) })
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn epoll_ctl(
-    set: c_int,
-    operation: c_int,
-    fd: c_int,
-    event: *mut epoll_event,
-) -> c_int {
+gate!(
+    epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int,
+    libc if !DESCRIPTORS.is_tracked(fd), else change_set
+);
+
+#[inline(always)]
+unsafe fn change_set(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::epoll_ctl(set, operation, fd, event) };
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
     // SAFETY: the caller vouches for the event, which a removal ignores.
     let event = (operation != libc::EPOLL_CTL_DEL && !event.is_null())
         .then(|| unsafe { event.read_unaligned() });
@@ -240,6 +245,20 @@ pub unsafe extern "C-unwind" fn epoll_ctl(
         PROCESS.change_set(thread, set, operation, fd, event, || from_c(kernel() as isize))
     })
     .map_or_else(kernel, |result| to_c(result) as c_int)
+}
+
+unsafe extern "C" {
+    /// glibc keeps this true until the process starts a second thread.
+    safe static __libc_single_threaded: AtomicBool;
+}
+
+/// Whether the kernel can serve a wait on `set` with one system call, where Shunt would make three:
+/// no member is adopted, and there is no other thread that could adopt one meanwhile.
+#[inline(always)]
+fn is_left_to_kernel(set: c_int) -> bool {
+    __libc_single_threaded.load(Relaxed)
+        && DESCRIPTORS.set_is_all_on_kernel(set)
+        && !extra::has_callbacks()
 }
 
 #[inline(always)]
@@ -262,8 +281,13 @@ unsafe fn wait_on_set(
     wait(|thread| PROCESS.wait_on_set(thread, set, events, patience), kernel)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn epoll_wait(
+gate!(
+    epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
+    libc if is_left_to_kernel(set), else wait_for_millis
+);
+
+#[inline(always)]
+unsafe fn wait_for_millis(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,
@@ -276,8 +300,13 @@ pub unsafe extern "C-unwind" fn epoll_wait(
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn epoll_pwait(
+gate!(
+    epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int,
+    libc if is_left_to_kernel(set), else wait_with_mask
+);
+
+#[inline(always)]
+unsafe fn wait_with_mask(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,

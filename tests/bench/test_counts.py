@@ -11,10 +11,10 @@ from lab import wait_until
 
 # The most instructions for one call of 64 bytes on mlx5, when no periodic work falls due in it.
 LIMITS = {
-    ("udp", "send"): 430,
-    ("udp", "recv"): 950,
-    ("tcp", "send"): 920,
-    ("tcp", "recv"): 1320,
+    ("udp", "send"): 330,
+    ("udp", "recv"): 370,
+    ("tcp", "send"): 570,
+    ("tcp", "recv"): 630,
 }
 FOREIGN_LIMIT = 30
 

@@ -79,6 +79,12 @@ impl Descriptors {
         if entry & SET == 0 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
     }
 
+    /// Whether `fd` is a set of which neither this process nor a relative has adopted a member.
+    #[inline(always)]
+    pub fn set_is_all_on_kernel(&self, fd: RawFd) -> bool {
+        self.set(fd).is_some_and(|set| set.stacks() == 0 && !set.is_unclaimed())
+    }
+
     pub(crate) fn has_room_for(&self, fd: RawFd) -> bool {
         (fd as usize) < DESCRIPTOR_LIMIT
     }
