@@ -77,9 +77,19 @@ pub(crate) fn inside_briefly<T>(work: impl FnOnce(&Thread) -> Option<T>) -> Opti
         return None;
     }
     thread.enter();
-    let result = contained(thread, work).flatten();
+    let Some(result) = contained(thread, work).flatten() else {
+        leave_empty_handed(thread);
+        return None;
+    };
     thread.leave();
-    result
+    Some(result)
+}
+
+/// A way out of its own spares the other one a flag.
+#[cold]
+#[inline(never)]
+fn leave_empty_handed(thread: &Thread) {
+    thread.leave();
 }
 
 /// `None` after a panic.
@@ -158,10 +168,12 @@ macro_rules! one_buffer_call {
                     // SAFETY: the caller vouches for the arguments.
                     unsafe { $transfer }
                 });
+                // SAFETY: as above.
+                let transfer = unsafe { $transfer };
                 let moved = if is_screened() {
                     None
                 } else {
-                    inside_briefly(#[inline(always)] |thread| PROCESS.transfer_described(thread, &mut call))
+                    inside_briefly(#[inline(always)] |thread| PROCESS.transfer_described(thread, $fd, transfer, &mut call))
                 };
                 // SAFETY: as above.
                 moved.map_or_else(|| unsafe { the_rest(call.outcome, call.fd, call.arguments) }, |len| len as isize)

@@ -63,6 +63,19 @@ fn each_entry_is_read_once_in_every_lap_at_both_sizes() {
 }
 
 #[test]
+fn a_peek_leaves_entries_in_place_and_sees_across_the_rings_end() {
+    let (mut card, mut queue) = Card::new(64);
+    let peek = |queue: &CompletionQueue, ahead| queue.peek(ahead).map(Cqe::wqe_counter);
+    card.complete(0, &[]);
+    for counter in 1..3 * ENTRIES as u16 {
+        assert_eq!([peek(&queue, 0), peek(&queue, 1)], [Some(counter - 1), None]);
+        card.complete(0, &[(60, &counter.to_be_bytes())]);
+        assert_eq!([peek(&queue, 0), peek(&queue, 1)], [Some(counter - 1), Some(counter)]);
+        queue.skip();
+    }
+}
+
+#[test]
 fn a_receive_entry_yields_its_fields() {
     let (mut card, mut queue) = Card::new(64);
     let tag = [0xff, 0x12, 0x34, 0x56];

@@ -38,8 +38,10 @@ pub enum Opcode {
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ControlSegment {
-    /// Counter (16 bits), opcode (8), queue number (24) and segments (8).
-    head: U64,
+    /// A modifier (8 bits), counter (16) and opcode (8).
+    operation: U32,
+    /// Queue number (24 bits) and segments (8).
+    queue: U32,
     flags: U32,
     immediate: U32,
 }
@@ -54,15 +56,18 @@ impl ControlSegment {
     #[inline(always)]
     pub fn new(opcode: Opcode, counter: u16, queue: u32, segments: usize, signal: bool) -> Self {
         Self {
-            head: U64::new(
-                u64::from(counter) << 40
-                    | (opcode as u64) << 32
-                    | u64::from(queue << 8)
-                    | segments as u64,
-            ),
+            operation: U32::new(u32::from(counter) << 8 | opcode as u32),
+            queue: U32::new(queue << 8 | segments as u32),
             flags: U32::new(if signal { Self::WANT_COMPLETION } else { 0 }),
             immediate: U32::ZERO,
         }
+    }
+
+    /// Replaces the counter and the number of segments.
+    #[inline(always)]
+    pub fn place(&mut self, counter: u16, segments: usize) {
+        self.operation.as_mut_bytes()[1..3].copy_from_slice(&counter.to_be_bytes());
+        self.queue.as_mut_bytes()[3] = segments as u8;
     }
 }
 

@@ -63,20 +63,16 @@ impl SendQueue {
         )
     }
 
-    /// As [`post_inline`](Self::post_inline), through [`send_quickly`](Self::send_quickly).
+    /// As [`post_inline_quickly`](Self::post_inline_quickly), with checksums, and then
+    /// [`ring`](Self::ring). It also refuses while other WQEs wait for the doorbell.
     #[inline(always)]
-    pub fn send_inline_quickly(
-        &mut self,
-        headers: &[u8],
-        payload: &[u8],
-        options: PacketOptions,
-    ) -> bool {
+    pub fn send_inline_quickly(&mut self, headers: &[u8], payload: &[u8]) -> bool {
+        let options = PacketOptions { checksums: true, dummy: false };
         let Some(frame) = InlineFrame::short(headers, payload, options) else { return false };
         self.send_quickly(
-            options.opcode(Opcode::Send),
             frame.body_len(),
             #[inline(always)]
-            |body| frame.write(body),
+            |body| frame.write_bytes(body),
         )
     }
 
@@ -154,10 +150,18 @@ impl<'a> InlineFrame<'a> {
     #[inline(always)]
     fn write(&self, body: &mut [u8]) {
         let Some(body) = body.get_mut(..self.body_len()) else { return };
-        let ethernet = EthernetSegment::new(self.checksums, 0, MIN_INLINE_HEADER as u16);
+        // SAFETY: `body` is longer than a segment.
+        unsafe { append_ethernet(body.as_mut_ptr(), inline_ethernet(self.checksums)) };
+        self.write_bytes(body);
+    }
+
+    /// As [`write`](Self::write), if the fixed part of the Ethernet segment is in place.
+    #[inline(always)]
+    fn write_bytes(&self, body: &mut [u8]) {
+        let Some(body) = body.get_mut(..self.body_len()) else { return };
         // SAFETY: `body` is as long as these pieces together.
         unsafe {
-            let to = append_ethernet(body.as_mut_ptr(), ethernet);
+            let to = body.as_mut_ptr().add(size_of::<EthernetSegment>());
             let to = append(to, self.start);
             let to = append(to, InlineSegment::new(self.data_len() as u32).as_bytes());
             let to = append_short(to, self.other_headers);
@@ -165,6 +169,12 @@ impl<'a> InlineFrame<'a> {
             append_short(to, self.payload[1]);
         }
     }
+}
+
+/// What starts the body of a frame that is copied whole.
+#[inline(always)]
+pub(crate) fn inline_ethernet(checksums: bool) -> EthernetSegment {
+    EthernetSegment::new(checksums, 0, MIN_INLINE_HEADER as u16)
 }
 
 /// Copies `bytes` to `to` and returns where they end.

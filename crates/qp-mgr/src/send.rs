@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::ptr::NonNull;
 
 use shunt_mlx5::doorbell::{Record, SendRegister};
-use shunt_mlx5::wqe::{BLOCK, ControlSegment, MAX_SEGMENTS, Opcode, SEGMENT};
+use shunt_mlx5::wqe::{BLOCK, ControlSegment, EthernetSegment, MAX_SEGMENTS, Opcode, SEGMENT};
 use shunt_mlx5::{BadGeometry, barrier};
+
+use crate::packet::inline_ethernet;
 
 const LONGEST_BODY: usize = (MAX_SEGMENTS - 1) * SEGMENT;
 
@@ -73,13 +75,24 @@ struct Staging {
     _bytes: [u8; (MAX_SEGMENTS + 1) * SEGMENT],
 }
 
+/// How every unsignalled inline frame's WQE starts. Copying it is quicker than composing it.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(16))]
+struct Preamble {
+    control: ControlSegment,
+    ethernet: EthernetSegment,
+    /// Where the frame starts.
+    _inline: [u8; 2],
+}
+
 /// The posting end of a send queue.
 ///
 /// One block always stays free after an unsignalled WQE, so [`signal`](Self::signal) cannot fail.
 #[derive(Debug)]
 pub struct SendQueue {
     ring: NonNull<u8>,
-    blocks: u32,
+    /// One less than the number of blocks.
+    mask: u32,
     usable_blocks: u32,
     /// Blocks written, told to the card, and completed. The card sees the low 16 bits.
     head: u32,
@@ -95,6 +108,7 @@ pub struct SendQueue {
     signal_every: u32,
     blueflame_blocks: u32,
     number: u32,
+    preamble: Preamble,
     /// WQEs up to the latest signalled one.
     counted_wqes: u64,
     record: Record,
@@ -127,7 +141,7 @@ impl SendQueue {
         let signal_every = policy.signal_every.clamp(1, usable_blocks / 4);
         Ok(Self {
             ring: memory.ring,
-            blocks: memory.blocks,
+            mask: memory.blocks - 1,
             usable_blocks,
             head: 0,
             rung: 0,
@@ -139,6 +153,11 @@ impl SendQueue {
             signal_every,
             blueflame_blocks: if policy.blueflame { pushable as u32 } else { 0 },
             number: memory.number,
+            preamble: Preamble {
+                control: ControlSegment::new(Opcode::Send, 0, memory.number, 0, false),
+                ethernet: inline_ethernet(true),
+                _inline: [0; 2],
+            },
             counted_wqes: 0,
             // SAFETY: the caller vouches for the record.
             record: unsafe { Record::new(memory.record, Record::SEND) },
@@ -172,7 +191,7 @@ impl SendQueue {
         } else {
             self.until_signal -= 1;
         }
-        let to_end = self.blocks - (self.head & (self.blocks - 1));
+        let to_end = self.mask + 1 - (self.head & self.mask);
         self.straight = to_end.min(free - 1).saturating_sub(blocks);
         let place = if blocks > to_end { self.staging_area() } else { self.block(self.head) };
         self.write(place, opcode, body_len, signal, fill);
@@ -216,14 +235,9 @@ impl SendQueue {
     }
 
     /// As [`post_quickly`](Self::post_quickly) and then [`ring`](Self::ring), unless other WQEs
-    /// wait for the doorbell.
+    /// wait for the doorbell. The WQE starts with the [`Preamble`], whose end `fill` finds in place.
     #[inline(always)]
-    pub fn send_quickly(
-        &mut self,
-        opcode: Opcode,
-        body_len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
+    pub(crate) fn send_quickly(&mut self, body_len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let first = self.head;
         if first != self.rung || !self.take_straight(body_len) {
             return false;
@@ -231,26 +245,42 @@ impl SendQueue {
         let (place, blocks) = (self.block(first), blocks_for(body_len));
         let head = first.wrapping_add(blocks);
         (self.head, self.rung) = (head, head);
-        let control = self.control(opcode, first, body_len, false);
-        // SAFETY: the blocks are free, and in a row.
-        unsafe { write_wqe(place, control, body_len, fill) };
+        // SAFETY: the blocks are free, in a row and aligned, and one holds a preamble.
+        fill(unsafe {
+            place.cast().write(self.preamble);
+            place.cast::<Preamble>().as_mut().control.place(first as u16, segments_for(body_len));
+            NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
+        });
         self.store_record(head);
         self.announce_alone(place, blocks);
         true
     }
 
+    /// Each count is lowered first and put right if need be, which takes two instructions.
     #[inline(always)]
     fn take_straight(&mut self, body_len: usize) -> bool {
         if body_len > LONGEST_BODY {
             return false;
         }
-        let Some(straight) = self.straight.checked_sub(blocks_for(body_len)) else { return false };
-        if self.until_signal == 1 {
+        let too_few;
+        (self.straight, too_few) = self.straight.overflowing_sub(blocks_for(body_len));
+        if too_few {
+            self.forget_straight(0);
             return false;
         }
-        self.straight = straight;
         self.until_signal -= 1;
+        if self.until_signal == 0 {
+            self.forget_straight(1);
+            return false;
+        }
         true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn forget_straight(&mut self, unposted: u32) {
+        self.straight = 0;
+        self.until_signal += unposted;
     }
 
     /// Makes sure that a completion is due for everything posted, with a NOP if need be.
@@ -356,12 +386,6 @@ impl SendQueue {
         self.record.store(head & 0xffff);
     }
 
-    #[inline(always)]
-    fn control(&self, opcode: Opcode, first: u32, body_len: usize, signal: bool) -> ControlSegment {
-        let segments = (body_len + (2 * SEGMENT - 1)) / SEGMENT;
-        ControlSegment::new(opcode, first as u16, self.number, segments, signal)
-    }
-
     /// `place` is the staging area, or the block at `head` with enough free ones in a row after it.
     #[inline(always)]
     fn write(
@@ -372,11 +396,15 @@ impl SendQueue {
         signal: bool,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let control = self.control(opcode, self.head, body_len, signal);
+        let segments = segments_for(body_len);
+        let control = ControlSegment::new(opcode, self.head as u16, self.number, segments, signal);
         (self.last, self.last_blocks) = (place, blocks_for(body_len));
         self.head = self.head.wrapping_add(self.last_blocks);
-        // SAFETY: the card does not own the place, which is long enough.
-        unsafe { write_wqe(place, control, body_len, fill) };
+        // SAFETY: the card does not own the place, which is long enough, so it is ours alone.
+        fill(unsafe {
+            place.cast().write(control);
+            NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
+        });
     }
 
     fn outstanding(&self) -> u32 {
@@ -405,7 +433,7 @@ impl SendQueue {
     #[inline(always)]
     fn block(&self, counter: u32) -> NonNull<u8> {
         // SAFETY: the index is masked to the ring.
-        unsafe { self.ring.add((counter & (self.blocks - 1)) as usize * BLOCK) }
+        unsafe { self.ring.add((counter & self.mask) as usize * BLOCK) }
     }
 
     fn staging_area(&mut self) -> NonNull<u8> {
@@ -414,27 +442,17 @@ impl SendQueue {
     }
 }
 
-/// # Safety
-/// `place` is aligned, has room for the WQE, and is not the card's.
-#[inline(always)]
-unsafe fn write_wqe(
-    place: NonNull<u8>,
-    control: ControlSegment,
-    body_len: usize,
-    fill: impl FnOnce(&mut [u8]),
-) {
-    // SAFETY: this function's contract.
-    fill(unsafe {
-        place.cast().write(control);
-        NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
-    });
-}
-
 /// The first 8 bytes of one of the queue's WQEs.
 #[inline(always)]
 fn head_of(wqe: NonNull<u8>) -> u64 {
     // SAFETY: a WQE is aligned and longer than 8 bytes.
     unsafe { wqe.cast().read() }
+}
+
+/// The segments that a control segment and `body_len` bytes take.
+#[inline(always)]
+fn segments_for(body_len: usize) -> usize {
+    (body_len + (2 * SEGMENT - 1)) / SEGMENT
 }
 
 /// The blocks that a control segment and `body_len` bytes take. `div_ceil` would cost more.

@@ -173,3 +173,12 @@ impl Headers {
         }
     }
 }
+
+/// The frame of one packet, whose `headers` a [`Headers`] has made.
+pub(crate) fn frame_of<'a>(headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
+    let ipv6 = headers.get(IP - 2..IP) == Some(&ETHERTYPE_IPV6);
+    let is_tcp = headers.get(IP + if ipv6 { 6 } else { 9 }) == Some(&(Protocol::Tcp as u8));
+    let protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
+    let payload = [payload, &[]];
+    Frame { headers, payload, protocol, ipv6, key: None, segment_size: 0, dummy: false }
+}

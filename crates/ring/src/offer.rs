@@ -49,9 +49,10 @@ impl Ring {
         take: impl FnOnce(Recognised<'_>, Behind<'_>) -> Option<T>,
     ) -> Offered<T> {
         let Some(queues) = self.device.open_queues() else { return Offered::Left };
-        let Some(next) = queues.peek() else { return Offered::Nothing };
-        if let Some((frame, tag)) = next
-            && let Some(flow) = self.flows.likely(tag)
+        let Some((frame, tag)) = queues.peek() else {
+            return if queues.has_arrived(0) { Offered::Left } else { Offered::Nothing };
+        };
+        if let Some(flow) = self.flows.likely(tag)
             && flow.sole_owner == owner
             && let Some(packet) = flow.signature.recognise(frame)
             && !(flow.any_source

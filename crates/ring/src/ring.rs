@@ -9,6 +9,7 @@ use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::keeping_errno;
 
 use crate::flows::Flows;
+use crate::headers::frame_of;
 use crate::packet::Flaw;
 use crate::{Backend, Ip, Packet};
 
@@ -113,7 +114,7 @@ impl Ring {
     pub fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
         self.device.send(frame)?;
         if !frame.dummy {
-            self.count_sent(frame);
+            self.count_sent(frame.total_len());
             if self.capture.wanted() {
                 self.capture.record(
                     Direction::Out,
@@ -125,29 +126,32 @@ impl Ring {
         Ok(())
     }
 
-    /// As [`send`](Self::send) and then [`flush`](Self::flush), but quicker, and leaving `errno`
-    /// alone. The frame is no dummy. Returns false if the device refuses it.
+    /// As [`send`](Self::send) and then [`flush`](Self::flush) for one packet, but quicker, and
+    /// leaving `errno` alone. Returns false if the device refuses it.
     #[inline(always)]
-    pub fn send_now(&mut self, frame: &Frame<'_>) -> bool {
-        if !self.capture.wanted() && self.device.send_now(frame) {
-            self.count_sent(frame);
+    pub fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
+        if let Some(queues) = self.device.card_queues()
+            && !self.capture.wanted()
+            && queues.send_now(headers, payload)
+        {
+            self.count_sent(headers.len() + payload.len());
             return true;
         }
-        // The copy keeps the caller's frame in registers on the way above.
-        self.send_and_flush(&Frame { dummy: false, ..*frame })
+        self.send_and_flush(headers, payload)
     }
 
     #[cold]
     #[inline(never)]
-    fn send_and_flush(&mut self, frame: &Frame<'_>) -> bool {
-        keeping_errno(|| self.send(frame).map(|()| self.flush()).is_ok())
+    fn send_and_flush(&mut self, headers: &[u8], payload: &[u8]) -> bool {
+        let frame = frame_of(headers, payload);
+        keeping_errno(|| self.send(&frame).map(|()| self.flush()).is_ok())
     }
 
     #[inline(always)]
-    fn count_sent(&self, frame: &Frame<'_>) {
+    fn count_sent(&self, len: usize) {
         let counters = &*self.counters;
         counters.tx_packets.add(1);
-        counters.tx_bytes.add(frame.total_len() as u64);
+        counters.tx_bytes.add(len as u64);
     }
 
     /// Rings the doorbell.

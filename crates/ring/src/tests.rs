@@ -16,6 +16,7 @@ use smoltcp::wire::{
 use crate::flows::Flows;
 use crate::packet::Flaw;
 use crate::ring::is_martian;
+use crate::signature::Signature;
 use crate::{Envelope, Headers, Ip, Packet};
 
 const IP: usize = ETHERNET_HEADER_LEN;
@@ -197,9 +198,37 @@ proptest! {
             prop_assert!(udp.verify_checksum(&ips[0].into(), &ips[1].into()));
             prop_assert_eq!((udp.src_port(), udp.dst_port()), (source.port(), destination.port()));
             prop_assert_eq!(udp.payload(), [first, second].concat());
+            let rebuilt = crate::headers::frame_of(&bytes, &[]);
+            prop_assert_eq!((rebuilt.protocol, rebuilt.ipv6), (Protocol::Udp, source.is_ipv6()));
             let frame = received(&bytes, Checksum::Trusted);
             prop_assert_eq!(Packet::parse(&frame).unwrap().traffic_class(), traffic_class);
         }
+    }
+
+    #[test]
+    fn a_signature_fits_just_the_plain_packets_of_its_flow(
+        (source, destination) in addresses(),
+        any_source: bool,
+        flips in vec((12..62_usize, 0..8_u8), 0..3),
+        (payload_len, padding, cut) in (20..60_usize, 0..3_usize, 0..3_usize),
+    ) {
+        let mut bytes = frame(source, destination, 1, &vec![7; payload_len]);
+        bytes.resize(bytes.len() + padding - cut, 0);
+        flips.into_iter().for_each(|(at, bit)| if let Some(byte) = bytes.get_mut(at) { *byte ^= 1 << bit });
+        let key = FlowKey::new(Protocol::Udp, destination, Some(source).filter(|_| !any_source));
+        let mut flows = Flows::default();
+        let tag = flows.add(&key, Delivery::Exclusive, 0);
+        let frame = Received { tag, ..received(&bytes, Checksum::Trusted) };
+        let parsed = Packet::parse(&frame).ok().filter(|packet| {
+            let fills_its_ip_packet = packet.transport.as_ptr_range().end == packet.ip.as_ptr_range().end;
+            let is_plain = packet.has_plain_header() && packet.traffic_class() & 1 == 0;
+            flows.find(packet).is_some() && is_plain && fills_its_ip_packet
+        });
+        let seen = Signature::of(&key).recognise(&bytes);
+        prop_assert_eq!(
+            seen.map(|it| (it.transport, it.source(), it.source_port(), it.destination())),
+            parsed.map(|it| (it.transport, it.source, it.source_port, it.destination))
+        );
     }
 
     /// Odd ports take any source. The sockets never steer a port in both ways at once.

@@ -169,6 +169,16 @@ impl Process {
         }
     }
 
+    /// As [`find`](Self::find), but it gives up rather than wait or look again.
+    #[inline(always)]
+    pub(crate) fn find_free(&self, fd: RawFd) -> Option<Locked<'static>> {
+        let descriptors = self.descriptors;
+        let entry = descriptors.entry(fd);
+        let place = entry.socket()?;
+        let stack = self.stack(place.stack)?.lock_if_free()?;
+        (descriptors.entry(fd) == entry).then_some(Locked { stack, id: place.id })
+    }
+
     /// Locks the socket behind `fd` in order to use it, first taking it from any other process
     /// that has it adopted.
     #[inline]

@@ -47,15 +47,16 @@ impl Process {
     /// As [`transfer`](Self::transfer), but leaving `errno` alone. Returns the bytes moved by the
     /// short way, or else stores the outcome.
     ///
-    /// The call is described anew for each way, so that on the short one it can stay in registers.
+    /// `fd` and `transfer` repeat what `call` says, so that the short way keeps them in registers.
     #[inline(always)]
     pub fn transfer_described<A: Copy, T: Transfer>(
         &'static self,
         thread: &Thread,
+        fd: RawFd,
+        mut transfer: T,
         call: &mut Described<A, impl Fn(A) -> T>,
     ) -> Option<usize> {
-        let (fd, mut transfer) = (call.fd, (call.describe)(call.arguments));
-        let mut socket = self.find(fd)?;
+        let mut socket = self.find_free(fd)?;
         match transfer.at_once(&mut socket.stack, socket.id) {
             AtOnce::Done(len) => return Some(len),
             at_once => self.follow_up_described(thread, socket, call, at_once == AtOnce::Empty),

@@ -25,16 +25,29 @@ pub enum AtOnce {
     Declined,
 }
 
+/// What became of a message on the short way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Written {
+    /// It has left.
+    Sent,
+    /// It was taken, and the agenda has yet to learn of its timer, or that the device refused it.
+    Unplanned,
+    /// Nothing was done.
+    No,
+}
+
 impl Stack {
     #[inline(always)]
     pub(crate) fn send_at_once(&mut self, id: SocketId, outbox: &Outbox<'_>) -> Option<usize> {
         let socket = self.sockets.get_mut(id)?;
-        let (len, left) = match &mut socket.path {
+        match &mut socket.path {
             Path::Datagram(datagram) if !self.tripwire.tripped() => {
-                (datagram.send_at_once(outbox, &mut self.ports)?, true)
+                let len = datagram.send_at_once(outbox, &mut self.ports)?;
+                socket.count_accelerated(Direction::Send, Ok(len));
+                Some(len)
             }
             Path::Stream(connection) => {
-                let (bytes, now) = (outbox.plain()?, self.clock.now());
+                let (bytes, now) = (outbox.plain(u16::MAX)?, self.clock.now());
                 let ring = &mut Self::port(&mut self.ports, connection.port)?.ring;
                 // A reset may be waiting, which this call would have to report.
                 if now - self.polled_at >= self.stale_poll
@@ -42,15 +55,15 @@ impl Stack {
                 {
                     return None;
                 }
-                (bytes.len(), connection.send_at_once(id, bytes, now, ring, &mut self.agenda)?)
+                match connection.send_at_once(bytes, now, ring) {
+                    Written::Sent => socket.count_accelerated(Direction::Send, Ok(bytes.len())),
+                    Written::Unplanned => self.plan_written(id, bytes.len()),
+                    Written::No => return None,
+                }
+                Some(bytes.len())
             }
-            Path::Datagram(_) | Path::Kernel => return None,
-        };
-        socket.count_accelerated(Direction::Send, Ok(len));
-        if !left {
-            self.poll_aside();
+            Path::Datagram(_) | Path::Kernel => None,
         }
-        Some(len)
     }
 
     #[inline(always)]
@@ -60,12 +73,16 @@ impl Stack {
         inbox: &mut Inbox<'_>,
     ) -> Option<AtOnce> {
         let socket = self.sockets.get_mut(id)?;
-        let (offered, now) = match &mut socket.path {
+        let (len, now) = match &mut socket.path {
             Path::Datagram(datagram) => {
                 let ring = &mut Self::port(&mut self.ports, datagram.recent_port)?.ring;
                 match datagram.receive_at_once(id, inbox, ring, &self.tripwire) {
+                    Offered::Taken(len) => (len, self.clock.now()),
+                    Offered::Nothing => {
+                        let now = self.clock.now();
+                        return self.find_nothing_else(now);
+                    }
                     Offered::Left => return None,
-                    offered => (offered, self.clock.now()),
                 }
             }
             Path::Stream(connection) if !self.tripwire.tripped() => {
@@ -74,33 +91,34 @@ impl Stack {
                     return None;
                 }
                 let now = self.clock.now();
-                (connection.receive_at_once(id, inbox, now, ring, &mut self.agenda), now)
+                match connection.receive_at_once(id, inbox, now, ring, &mut self.agenda) {
+                    Offered::Taken(len) => (len, now),
+                    Offered::Nothing => return self.find_nothing_else(now),
+                    Offered::Left => return None,
+                }
             }
             Path::Stream(_) | Path::Kernel => return None,
         };
-        let sole_ring = self.ports.len() == 1;
-        match offered {
-            Offered::Taken(len) => {
-                socket.count_accelerated(Direction::Receive, Ok(len));
-                if sole_ring {
-                    self.note_poll(now);
-                } else if now - self.polled_at >= OTHER_RINGS_PATIENCE {
-                    self.poll_aside();
-                }
-                // The devices' housekeeping is left to a call that has no data.
-                if self.agenda.is_pressing(now) {
-                    self.settle_aside();
-                }
-                Some(AtOnce::Done(len))
-            }
-            Offered::Nothing
-                if sole_ring && !self.agenda.is_due(now) && !self.tripwire.tripped() =>
-            {
-                self.note_poll(now);
-                Some(AtOnce::Empty)
-            }
-            Offered::Nothing | Offered::Left => None,
+        socket.count_accelerated(Direction::Receive, Ok(len));
+        if self.ports.len() == 1 {
+            self.note_poll(now);
+        } else if now - self.polled_at >= OTHER_RINGS_PATIENCE {
+            self.poll_aside();
         }
+        // The devices' housekeeping is left to a call that has no data.
+        if self.agenda.is_pressing(now) {
+            self.settle_aside();
+        }
+        Some(AtOnce::Done(len))
+    }
+
+    /// Counts the look at an empty ring as a poll, if a poll would do no more.
+    #[inline(always)]
+    fn find_nothing_else(&mut self, now: u64) -> Option<AtOnce> {
+        (self.ports.len() == 1 && !self.agenda.is_due(now) && !self.tripwire.tripped()).then(|| {
+            self.note_poll(now);
+            AtOnce::Empty
+        })
     }
 
     /// What [`AtOnce::Empty`] means for a receive.
@@ -128,7 +146,7 @@ impl Stack {
 
     #[cold]
     #[inline(never)]
-    fn settle_aside(&mut self) {
+    pub(crate) fn settle_aside(&mut self) {
         keeping_errno(|| self.settle());
     }
 }

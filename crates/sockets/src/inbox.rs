@@ -8,7 +8,7 @@ use libc::{cmsghdr, iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, raw};
 
 use crate::address::Name;
-use crate::pieces::Pieces;
+use crate::pieces::{LONGEST_TRANSFER, Pieces};
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
 const SERVED_FLAGS: i32 = libc::MSG_PEEK
@@ -112,7 +112,7 @@ impl<'a> Inbox<'a> {
         if self.flags & !PLAIN_FLAGS != 0 {
             return None;
         }
-        self.pieces.first().map(|(_, len)| len)
+        self.pieces.first().map(|(_, len)| len).filter(|&len| len <= LONGEST_TRANSFER)
     }
 
     /// Copies as much of `bytes` as one buffer has room for, and returns how much.

@@ -108,18 +108,20 @@ impl<'a> Outbox<'a> {
         self.flags & flag != 0
     }
 
-    /// The whole message, if it is in one piece, has no sequel and asks for nothing unusual.
+    /// The whole message, if it is in one piece of `limit` bytes at most, has no sequel and asks
+    /// for nothing unusual.
     #[inline(always)]
-    pub(crate) fn plain(&self) -> Option<&'a [u8]> {
+    pub(crate) fn plain(&self, limit: u16) -> Option<&'a [u8]> {
         if self.flags & !(SERVED_FLAGS & !libc::MSG_MORE) != 0
             || self.to.invalid
             || !self.control.is_empty()
         {
             return None;
         }
-        let (start, len) = { self.pieces }.first().filter(|&(_, len)| len == self.len())?;
+        let (start, len) = { self.pieces }.first()?;
         // SAFETY: the constructor's caller vouched for the piece.
-        Some(unsafe { slice::from_raw_parts(start, len) })
+        (len == self.len() && len <= limit.into())
+            .then(|| unsafe { slice::from_raw_parts(start.as_ptr(), len) })
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

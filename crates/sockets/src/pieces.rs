@@ -1,7 +1,7 @@
 //! A position in a program's buffer, or in its list of buffers.
 
 use std::marker::PhantomData;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use libc::iovec;
 
@@ -77,14 +77,15 @@ impl<'a> Pieces<'a> {
         self.faulty || is_invalid(self.current, self.current_len)
     }
 
-    /// The first buffer, if the position is at the start and all is well.
+    /// The first buffer, if the position is at the start and nothing but its length can be wrong.
     #[inline(always)]
-    pub(crate) fn first(&mut self) -> Option<(*mut u8, usize)> {
+    pub(crate) fn first(&mut self) -> Option<(NonNull<u8>, usize)> {
         let len = self.contiguous_len();
-        if self.faulty || self.done != 0 || !is_plausible(self.current) || len > LONGEST_TRANSFER {
+        if self.faulty || self.done != 0 || !is_plausible(self.current) {
             return None;
         }
-        Some((self.current, len))
+        // SAFETY: null is not plausible.
+        Some((unsafe { NonNull::new_unchecked(self.current) }, len))
     }
 
     /// How many bytes lie in a row from the position on; none only at the end.

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use shunt_device::{Pacing, Protocol};
@@ -74,8 +75,27 @@ pub(crate) enum Path {
 
 /// A socket's published counters. In a forked child it has none until it is used there.
 pub(crate) struct Counters {
+    /// The slot's record, or else the spare one.
+    record: NonNull<shunt_stats::Socket>,
     slot: Option<Slot<shunt_stats::Socket>>,
     spare: &'static shunt_stats::Socket,
+}
+
+// SAFETY: the pointer stands for a reference to atomic cells.
+unsafe impl Send for Counters {}
+
+impl Counters {
+    fn new(spare: &'static shunt_stats::Socket) -> Self {
+        Self { record: spare.into(), slot: None, spare }
+    }
+
+    fn replace(
+        &mut self,
+        slot: Option<Slot<shunt_stats::Socket>>,
+    ) -> Option<Slot<shunt_stats::Socket>> {
+        self.record = slot.as_deref().unwrap_or(self.spare).into();
+        std::mem::replace(&mut self.slot, slot)
+    }
 }
 
 impl Deref for Counters {
@@ -83,7 +103,8 @@ impl Deref for Counters {
 
     #[inline(always)]
     fn deref(&self) -> &shunt_stats::Socket {
-        self.slot.as_deref().unwrap_or(self.spare)
+        // SAFETY: a slot's record lies in a mapping, which the slot keeps alive.
+        unsafe { self.record.as_ref() }
     }
 }
 
@@ -132,7 +153,7 @@ impl Socket {
     ) -> Self {
         Self {
             path: Path::Kernel,
-            counters: Counters { slot: None, spare: host.spare_counters },
+            counters: Counters::new(host.spare_counters),
             nonblocking: false,
             unclaimed: false,
             export_requested: false,
@@ -214,7 +235,7 @@ impl Socket {
     /// Makes it visible to `shunt stats`.
     pub(crate) fn publish(&mut self, host: &Host) {
         if self.counters.slot.is_none() {
-            self.counters.slot = host.publisher().map(shunt_stats::Publisher::socket);
+            self.counters.replace(host.publisher().map(shunt_stats::Publisher::socket));
             self.counters.protocol.set(self.transport.protocol as u64);
             self.counters.inode.set(rustix::fs::fstat(self.fd()).map_or(0, |status| status.st_ino));
             self.counters.reason.set(self.candidacy.reason);
@@ -230,14 +251,14 @@ impl Socket {
     }
 
     pub(crate) fn unpublish(&mut self) {
-        self.counters.slot = None;
+        self.counters.replace(None);
     }
 
     /// Becomes a plain kernel socket, in a forked child. What it had is the parent's to clean up.
     pub(crate) fn start_afresh(&mut self) {
         std::mem::forget((
             std::mem::replace(&mut self.path, Path::Kernel),
-            self.counters.slot.take(),
+            self.counters.replace(None),
             self.pinned_fd.take(),
         ));
         self.multicast.start_afresh();

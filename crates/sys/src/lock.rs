@@ -16,6 +16,7 @@ const SPINS: u32 = 200;
 
 /// A mutex without poisoning, whose pollers can give way to threads with work to do.
 #[derive(Debug, Default)]
+#[repr(C)] // One register then points at the state and at the value.
 pub struct Lock<T> {
     state: AtomicU32,
     waiting: AtomicU32,
@@ -44,11 +45,17 @@ impl<T> Lock<T> {
         Guard { lock: self }
     }
 
+    /// Takes the lock only if it is free.
+    #[inline(always)]
+    pub fn lock_if_free(&self) -> Option<Guard<'_, T>> {
+        self.take().then(|| Guard { lock: self })
+    }
+
     /// Takes the lock only if it is free and nobody waits for it.
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let idle = self.waiting.load(Relaxed) | self.state.load(Relaxed) == 0;
-        (idle && self.take()).then(|| Guard { lock: self })
+        if idle { self.lock_if_free() } else { None }
     }
 
     /// Forgets the threads that were waiting, in a forked child where they no longer exist.

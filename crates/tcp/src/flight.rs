@@ -91,7 +91,7 @@ impl Flight {
         self.records.len() < MAX_RECORDS && self.records.try_reserve(1).is_ok()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, range: SeqRange, segments: u32, now: u64, ambiguous: bool) {
         let (fate, generation) = (Fate::InFlight, self.generation);
         self.records.push_back(Record {
@@ -103,6 +103,14 @@ impl Flight {
             ambiguous,
         });
         self.segments[fate as usize] += segments;
+    }
+
+    /// As [`push`](Self::push) of one segment, sent once, when it is empty.
+    #[inline(always)]
+    pub(crate) fn restart(&mut self, range: SeqRange, now: u64) {
+        // With the records known to start at the front, adding one needs no wrapping arithmetic.
+        self.records.clear();
+        self.push(range, 1, now, false);
     }
 
     #[inline]

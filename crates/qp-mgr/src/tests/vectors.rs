@@ -95,6 +95,44 @@ fn inline_send_by_the_quick_way() {
 }
 
 #[test]
+fn posting_and_ringing_in_one_step_writes_what_two_steps_do() {
+    let [(one, mut fused), (two, mut plain)] = [1, 1].map(queue_at);
+    let mut quick = 0;
+    for step in 0..400 {
+        let (frame, headers) = (source(114 + (step * 7 % 140) as u8), [42, 54, 66, 114][step % 4]);
+        let (headers, payload) = frame.split_at(headers);
+        let in_two_steps = |queue: &mut SendQueue| {
+            queue.post_inline(headers, [payload, &[]], CHECKSUMS, Tracking::default()).unwrap();
+            queue.ring();
+        };
+        in_two_steps(&mut plain);
+        if fused.send_inline_quickly(headers, payload) {
+            quick += 1;
+        } else {
+            in_two_steps(&mut fused);
+        }
+        assert_eq!(one.read(0, REGISTER + 2 * BLUEFLAME), two.read(0, REGISTER + 2 * BLUEFLAME));
+        assert_eq!(fused.posted(), plain.posted());
+        if step % 3 == 2 {
+            let nop = two.record(1) as u16;
+            for queue in [&mut fused, &mut plain] {
+                queue.signal(0);
+                queue.ring();
+                queue.complete(nop).unwrap();
+            }
+        }
+    }
+    assert!(quick > 100, "only {quick} went in one step");
+}
+
+#[test]
+fn no_wqe_is_pushed_past_one_that_waits_for_the_doorbell() {
+    let ((_memory, mut queue), frame) = (queue_at(1), source(60));
+    assert!(queue.post_inline_quickly(&frame[..42], &frame[42..], CHECKSUMS));
+    assert!(!queue.send_inline_quickly(&frame[..42], &frame[42..]));
+}
+
+#[test]
 fn segmented_send() {
     let (memory, mut queue) = queue_at(3);
     queue.post_gather(&source(54), &[piece(256, 4000)], 1460, CHECKSUMS, SIGNALLED).unwrap();

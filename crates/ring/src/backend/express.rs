@@ -1,17 +1,15 @@
 //! The way past the [`Device`](shunt_device::Device) trait, to queues that Shunt drives itself.
 
-use shunt_device::Frame;
-
 use super::card::{CardDevice, Control, DirectQueues};
 use super::{AnyDevice, Backend};
 
 impl Backend {
-    /// Sends a frame and rings the doorbell, if that is a matter of a few instructions and no call.
+    /// The queues, if their card runs by itself.
     #[inline(always)]
-    pub(crate) fn send_now(&mut self, frame: &Frame<'_>) -> bool {
+    pub(crate) fn card_queues(&mut self) -> Option<&mut DirectQueues> {
         match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.queues.send_now(frame),
-            _ => false,
+            AnyDevice::Mlx5(device) => Some(&mut device.queues),
+            _ => None,
         }
     }
 

@@ -60,7 +60,8 @@ pub(crate) struct Trial {
 #[derive(Default)]
 pub(super) struct Destinations {
     pub(super) list: Vec<Destination>,
-    pub(super) recent: usize,
+    /// One more than the index of the last one used that has no overrides.
+    recent: usize,
     pub(super) indices: HashMap<Key, usize>,
     epoch: u32,
     pub(super) trial: Option<Trial>,
@@ -76,18 +77,22 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination last used, if it is `name`'s, has no overrides and is fast.
+    /// The destination last used without overrides, if it is `name`'s and is fast.
     #[inline(always)]
     pub(super) fn recent(&mut self, name: Name) -> Option<&mut Fast> {
-        match self.list.get_mut(self.recent)? {
+        match self.list.get_mut(self.recent.wrapping_sub(1))? {
             Destination { key, state: State::Fast(fast), .. }
-                if key.name.family == name.family
-                    && (name.family == 0 || key.name == name)
-                    && key.overrides.version == 0 =>
+                if key.name.family == name.family && (name.family == 0 || key.name == name) =>
             {
                 Some(fast)
             }
             _ => None,
+        }
+    }
+
+    pub(super) fn note_use(&mut self, index: usize) {
+        if self.list[index].key.overrides.version == 0 {
+            self.recent = index + 1;
         }
     }
 

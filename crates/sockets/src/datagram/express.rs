@@ -15,13 +15,13 @@ impl Datagram {
     /// The way for a plain datagram in one piece to where the last one went, and its payload.
     #[inline(always)]
     pub(super) fn recent_way<'a>(&mut self, outbox: &Outbox<'a>) -> Option<(&mut Fast, &'a [u8])> {
-        let (payload, name) = (outbox.plain()?, outbox.to.name()?);
         if self.corked || self.kernel_events & FAILED != 0 {
             return None;
         }
-        let fast = self.destinations.recent(name)?;
+        let fast = self.destinations.recent(outbox.to.name()?)?;
+        let payload = outbox.plain(fast.longest_payload as u16)?;
         fast.used = true;
-        (payload.len() <= fast.longest_payload).then_some((fast, payload))
+        Some((fast, payload))
     }
 
     /// Sends a datagram by the [recent way](Self::recent_way), or else does nothing.
@@ -33,7 +33,8 @@ impl Datagram {
     ) -> Option<usize> {
         let (fast, payload) = self.recent_way(outbox)?;
         let ring = &mut Stack::port(ports, fast.port)?.ring;
-        ring.send_now(&fast.headers.datagram([payload, &[]])).then_some(payload.len())
+        ring.send_now(fast.headers.datagram([payload, &[]]).headers, payload)
+            .then_some(payload.len())
     }
 
     /// Gives `inbox` the next frame of the [recent ring](Self::recent_port), if that is its due.

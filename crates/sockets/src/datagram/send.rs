@@ -120,7 +120,8 @@ impl Stack {
         if flush {
             ring.flush();
         }
-        (fast.used, destinations.recent) = (true, index);
+        fast.used = true;
+        destinations.note_use(index);
         Some(socket.done(Direction::Send, Ok(len)))
     }
 }

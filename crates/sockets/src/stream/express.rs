@@ -5,26 +5,20 @@ use shunt_tcp::Segment;
 
 use super::Connection;
 use crate::agenda::Agenda;
-use crate::{Inbox, SocketId};
+use crate::express::Written;
+use crate::socket::Path;
+use crate::{Direction, Inbox, SocketId, Stack};
 
 impl Connection {
-    /// Takes `bytes` and sends them as one segment, if nothing holds them back. `None` if it did
-    /// nothing, and false if the device refused the segment, which is then owed.
+    /// Takes `bytes` and sends them as one segment, if nothing holds them back.
     #[inline(always)]
-    pub(crate) fn send_at_once(
-        &mut self,
-        id: SocketId,
-        bytes: &[u8],
-        now: u64,
-        ring: &mut Ring,
-        agenda: &mut Agenda,
-    ) -> Option<bool> {
+    pub(crate) fn send_at_once(&mut self, bytes: &[u8], now: u64, ring: &mut Ring) -> Written {
         let Self { engine, stream, headers, .. } = self;
         if !engine.may_write_through(now, bytes.len())
             || (engine.write_end() - engine.snd_una()) as usize + bytes.len()
                 > stream.send_ring().capacity()
         {
-            return None;
+            return Written::No;
         }
         stream.send_ring_mut().write(engine.write_end(), bytes);
         let sent = engine.write_through(
@@ -38,19 +32,14 @@ impl Connection {
                 stream.publish_window_end(outgoing.window_end);
                 let header_len = outgoing.write_header(headers.tcp_mut());
                 headers.set_ect(outgoing.ect);
-                ring.send_now(&headers.frame(header_len, [bytes, &[]], 0))
+                ring.send_now(headers.frame(header_len, [bytes, &[]], 0).headers, bytes)
             },
         );
-        if !sent || self.engine.send_deadline() < self.timer {
-            self.plan_aside(id, agenda);
+        if sent && self.engine.send_deadline() >= self.timer {
+            Written::Sent
+        } else {
+            Written::Unplanned
         }
-        Some(sent)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn plan_aside(&mut self, id: SocketId, agenda: &mut Agenda) {
-        self.plan(id, agenda);
     }
 
     /// Gives `inbox` the ring's next frame, if that is the expected segment and satisfies it.
@@ -91,5 +80,20 @@ impl Connection {
             inbox.put_details(0, |_| {});
         }
         offered
+    }
+}
+
+impl Stack {
+    /// Ends a send that was [`Written::Unplanned`].
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn plan_written(&mut self, id: SocketId, len: usize) {
+        self.count_accelerated(id, Direction::Send, Ok(len));
+        if let Some(Path::Stream(connection)) = self.sockets.get_mut(id).map(|it| &mut it.path) {
+            connection.plan(id, &mut self.agenda);
+        }
+        if self.agenda.has_output() {
+            self.settle_aside();
+        }
     }
 }

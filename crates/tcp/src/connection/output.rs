@@ -18,6 +18,18 @@ struct DeviceFull;
 
 type Emit<'a> = &'a mut dyn FnMut(&Outgoing) -> bool;
 
+/// Tells the compiler which way a test goes. Without it, the end of a long row of tests counts as
+/// seldom reached, and is compiled for size.
+#[inline(always)]
+fn usually(holds: bool) -> bool {
+    #[cold]
+    fn seldom() {}
+    if !holds {
+        seldom();
+    }
+    holds
+}
+
 impl Connection {
     /// Whether [`transmit`](Self::transmit) has anything to consider.
     #[inline]
@@ -39,9 +51,9 @@ impl Connection {
     /// Whether `len` more bytes would fit the send buffer, and leave at once as one small segment.
     #[inline(always)]
     pub fn may_write_through(&self, now: u64, len: usize) -> bool {
-        len < self.mss as usize
-            && self.sender.unsent() == 0
-            && self.sender.queued() + len as u32 <= self.sender.buffer
+        usually(len < self.mss as usize)
+            && usually(self.sender.unsent() == 0)
+            && usually(self.sender.queued() + len as u32 <= self.sender.buffer)
             && self.small_segment_may_leave(now, len as u32)
     }
 
@@ -58,7 +70,9 @@ impl Connection {
         self.sender.write_end += len as u32;
         self.sender.more = false;
         let sent = self.send_small(now, len as u32, emit);
-        self.may_send = !sent;
+        if !sent {
+            self.may_send = true;
+        }
         sent
     }
 
@@ -70,13 +84,14 @@ impl Connection {
 
     #[inline(always)]
     fn small_segment_may_leave(&self, now: u64, len: u32) -> bool {
-        self.calm
-            && self.flight.has_room()
-            && len != 0
-            && len < self.mss
-            && !self.options.cork
+        usually(self.calm)
+            && usually(self.flight.has_room())
+            && usually(len != 0)
+            && usually(len < self.mss)
+            && usually(!self.options.cork)
             && if self.flight.is_empty() {
-                len <= self.sender.window && now <= self.sender.last_data + self.rtt.rto()
+                usually(len <= self.sender.window)
+                    && usually(now <= self.sender.last_data + self.rtt.rto())
             } else {
                 self.options.nodelay
                     && len <= self.sender.room_from(self.sender.nxt)
@@ -95,12 +110,15 @@ impl Connection {
         if !emit(&segment) {
             return false;
         }
+        let range = SeqRange { start: seq, end: seq + len };
         if self.flight.is_empty() {
+            self.flight.restart(range, now);
             self.congestion.skip_idle(now.saturating_sub(self.sender.last_data));
+            self.congestion.note_use(1, range.end);
             self.time_lone_segment(now);
-            self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
         } else {
-            self.flight.push(SeqRange { start: seq, end: seq + len }, 1, now, false);
+            self.flight.push(range, 1, now, false);
+            self.congestion.note_use(self.flight.count(Fate::InFlight), range.end);
             self.time_new_data(now, false);
         }
         self.sender.nxt = seq + len;
@@ -108,7 +126,6 @@ impl Connection {
         self.may_send = false;
         self.header_sent(segment.window_end);
         self.payload_sent(now, len, 1);
-        self.congestion.note_use(self.flight.count(Fate::InFlight), seq + len);
         true
     }
 

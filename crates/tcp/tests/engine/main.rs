@@ -8,6 +8,7 @@ mod peer;
 mod receiving;
 mod recovery;
 mod sending;
+mod through;
 mod timers;
 mod transfers;
 mod validation;

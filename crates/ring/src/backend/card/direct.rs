@@ -32,7 +32,7 @@ pub(crate) struct DirectQueues {
     /// Present on IPoIB.
     pub(crate) peers: Option<Peers>,
     /// Frames shorter than this may be sent quickly. It is 0 while closed, on a VLAN and on IPoIB.
-    quick_below: usize,
+    quick_below: u8,
     /// Receives are posted when fewer than this many are outstanding. It is 0 while closed.
     refill_below: u32,
     open: bool,
@@ -85,9 +85,9 @@ impl DirectQueues {
 
     /// As [`Queues::send_quickly`] and then [`Queues::flush`].
     #[inline(always)]
-    pub(crate) fn send_now(&mut self, frame: &Frame<'_>) -> bool {
-        let Some(payload) = self.quick_payload(frame) else { return false };
-        let sent = self.send.send_inline_quickly(frame.headers, payload, options(frame));
+    pub(crate) fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
+        let sent =
+            self.is_quick(headers, payload) && self.send.send_inline_quickly(headers, payload);
         if sent {
             self.counters.doorbells += 1;
         }
@@ -95,9 +95,8 @@ impl DirectQueues {
     }
 
     #[inline(always)]
-    fn quick_payload<'a>(&self, frame: &Frame<'a>) -> Option<&'a [u8]> {
-        let [payload, []] = frame.payload else { return None };
-        (frame.total_len() < self.quick_below && frame.segment_size == 0).then_some(payload)
+    fn is_quick(&self, headers: &[u8], payload: &[u8]) -> bool {
+        headers.len() + payload.len() < self.quick_below.into()
     }
 
     /// Whether a frame has arrived with this many still before it.
@@ -106,21 +105,21 @@ impl DirectQueues {
         self.received.peek(ahead).is_some()
     }
 
-    /// `None` if nothing has arrived; or else the frame and its flow tag, if it is an Ethernet frame
-    /// that the card vouches for. A frame with a VLAN tag loses its first four bytes instead.
+    /// The next frame and its flow tag, if it is an Ethernet frame that the card vouches for.
+    /// One with a VLAN tag loses its first four bytes in the tag's place.
     #[inline(always)]
-    pub(crate) fn peek(&self) -> Option<Option<(&[u8], u32)>> {
+    pub(crate) fn peek(&self) -> Option<(&[u8], u32)> {
         let start = self.buffers.receive.buffer(self.receive.next_slot());
         prefetch(start.as_ptr());
         let completion = self.received.peek(0)?;
         if completion.error().is_some() || !completion.checksums_verified() || self.peers.is_some()
         {
-            return Some(None);
+            return None;
         }
         let len = (completion.byte_count() as usize).min(self.buffers.receive.size());
         // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
         let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
-        Some(Some((vlan::past_tag(bytes), completion.flow_tag())))
+        Some((vlan::past_tag(bytes), completion.flow_tag()))
     }
 
     /// Is done with the frame that [`peek`](Self::peek) gave.
@@ -218,8 +217,10 @@ impl Queues for DirectQueues {
 
     #[inline(always)]
     fn send_quickly(&mut self, frame: &Frame<'_>) -> bool {
-        let Some(payload) = self.quick_payload(frame) else { return false };
-        self.send.post_inline_quickly(frame.headers, payload, options(frame))
+        let [payload, []] = frame.payload else { return false };
+        self.is_quick(frame.headers, payload)
+            && frame.segment_size == 0
+            && self.send.post_inline_quickly(frame.headers, payload, options(frame))
     }
 
     #[inline]
@@ -347,7 +348,8 @@ impl Queues for DirectQueues {
     fn open(&mut self) {
         (self.open, self.fault) = (true, None);
         let plain = self.plan.offer.vlan.is_none() && self.peers.is_none();
-        self.quick_below = if plain { self.plan.inline_limit + 1 } else { 0 };
+        self.quick_below =
+            if plain { u8::try_from(self.plan.inline_limit + 1).unwrap_or(u8::MAX) } else { 0 };
         self.refill_below = self.receive.capacity() - self.plan.receive_batch() + 1;
         self.refill();
     }
