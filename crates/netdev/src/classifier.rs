@@ -24,37 +24,41 @@ const ETHERNET: i32 = ETHERNET_HEADER_LEN as i32;
 const TCP: i32 = Protocol::Tcp as i32;
 const UDP: i32 = Protocol::Udp as i32;
 
-// The stack: the key, below it 20 bytes of IP header, and below those the EtherType.
+// The stack: the key, and below it the start of the frame, as far as plain IPv4's ports.
 const KEY: i16 = -(size_of::<Key>() as i16);
 const SOURCE: i16 = KEY + offset_of!(Key, source) as i16;
 const DESTINATION: i16 = KEY + offset_of!(Key, destination) as i16;
 const SOURCE_PORT: i16 = KEY + offset_of!(Key, source_port) as i16;
-const IP: i16 = KEY - 20;
+const PLAIN_PORTS: i16 = KEY - 4;
+const IP: i16 = PLAIN_PORTS - 20;
 const ETHERTYPE: i16 = IP - 2;
+/// Holds the Ethernet header after a match.
+pub(crate) const FRAME: i16 = IP - ETHERNET as i16;
 /// Four bytes of stack that are free for any use.
-pub(crate) const SCRATCH: i16 = IP - 8;
+pub(crate) const SCRATCH: i16 = (FRAME - 4) & !3;
 
 /// Emits the search for the rule of the frame in [`CONTEXT`], which `reader` reads.
 ///
 /// With a rule, the code runs on with the rule's value in `R0`; without, it jumps to `miss`.
 /// It leaves `R9` alone.
 pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
-    let [ipv6, transport, found] = asm.labels();
+    let [ipv6, transport, search, found] = asm.labels();
     let mut classifier = Classifier { asm, reader, miss };
     // Without CAP_PERFMON, the verifier does not count a helper's writes as initializing.
     for offset in ((SCRATCH & !7)..0).step_by(8) {
         classifier.asm.store(U64, Stack, offset, 0);
     }
-    classifier.read(ETHERTYPE, ETHERNET - 2, 22);
+    classifier.read(FRAME, 0, i32::from(KEY - FRAME));
     classifier.asm.load(U16, R0, Stack, ETHERTYPE);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
-    classifier.ipv4(transport);
+    classifier.ipv4(transport, search);
     classifier.asm.place(ipv6);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IPV6), miss);
     classifier.ipv6(transport);
     classifier.asm.place(transport);
     classifier.read(SOURCE_PORT, TRANSPORT_OFFSET, 4);
 
+    asm.place(search);
     asm.store(U8, Stack, KEY + offset_of!(Key, protocol) as i16, PROTOCOL);
     asm.look_up(&rules.map, KEY);
     asm.jump_if(R0, NotEqual, 0, found);
@@ -66,23 +70,6 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
     asm.jump_if(R0, Equal, 0, miss);
     asm.place(found);
     asm.load(U32, R0, R0, 0);
-}
-
-/// Emits a copy of the frame's bytes to the stack, which jumps to `short` if it lacks them.
-pub(crate) fn read(
-    asm: &mut Assembler,
-    reader: Helper,
-    to: i16,
-    from: impl Into<Operand>,
-    len: i32,
-    short: Label,
-) {
-    asm.set(R1, CONTEXT);
-    asm.set(R2, from);
-    asm.set_to_stack(R3, to);
-    asm.set(R4, len);
-    asm.call(reader);
-    asm.jump_if(R0, NotEqual, 0, short);
 }
 
 /// A 16-bit field's value as a load from the packet gives it.
@@ -97,29 +84,40 @@ struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
+    /// Copies the frame's bytes to the stack. A frame that lacks them is a miss.
     fn read(&mut self, to: i16, from: impl Into<Operand>, len: i32) {
-        read(self.asm, self.reader, to, from, len, self.miss);
+        self.asm.set(R1, CONTEXT);
+        self.asm.set(R2, from);
+        self.asm.set_to_stack(R3, to);
+        self.asm.set(R4, len);
+        self.asm.call(self.reader);
+        self.asm.jump_if(R0, NotEqual, 0, self.miss);
     }
 
-    fn ipv4(&mut self, transport: Label) {
+    /// Goes on at `transport` if the ports have yet to be read, or else at `search`.
+    fn ipv4(&mut self, transport: Label, search: Label) {
         const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
         let asm = &mut *self.asm;
+        let [has_options] = asm.labels();
         asm.load(U16, R0, Stack, IP + 6);
         asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), self.miss);
-        for (field, offset) in [(SOURCE, 12), (DESTINATION, 16)] {
-            asm.load(U32, R0, Stack, IP + offset);
+        for (field, offset) in [(SOURCE, IP + 12), (DESTINATION, IP + 16), (SOURCE_PORT, PLAIN_PORTS)] {
+            asm.load(U32, R0, Stack, offset);
             asm.store(U32, Stack, field, R0);
         }
         asm.load(U8, TRANSPORT_OFFSET, Stack, IP);
         asm.apply(TRANSPORT_OFFSET, And, 0xf);
         asm.apply(TRANSPORT_OFFSET, ShiftLeft, 2);
         asm.apply(TRANSPORT_OFFSET, Add, ETHERNET);
-        asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + 20, self.miss);
         asm.load(U8, PROTOCOL, Stack, IP + 9);
-        asm.jump_if(PROTOCOL, Equal, TCP, transport);
+        asm.jump_if(TRANSPORT_OFFSET, NotEqual, ETHERNET + 20, has_options);
+        asm.jump_if(PROTOCOL, Equal, TCP, search);
+        asm.jump_if(PROTOCOL, Equal, UDP, search);
+        asm.jump(self.miss);
+        asm.place(has_options);
+        asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + 20, self.miss);
         // UDP with options is the kernel's, whose socket stays live and can report them.
-        asm.jump_if(TRANSPORT_OFFSET, NotEqual, ETHERNET + 20, self.miss);
-        asm.jump_if(PROTOCOL, Equal, UDP, transport);
+        asm.jump_if(PROTOCOL, Equal, TCP, transport);
         asm.jump(self.miss);
     }
 

@@ -11,6 +11,7 @@ mod config;
 mod error;
 mod link;
 mod packet;
+mod prefetch;
 mod rules;
 mod wake;
 mod xdp;

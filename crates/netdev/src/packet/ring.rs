@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::socket::{Offloads, PacketSocket};
 use crate::bpf::Program;
 use crate::error::Step;
-use crate::{Config, OpenError};
+use crate::{Config, OpenError, prefetch};
 
 /// Enough for what the kernel puts in a slot ahead of the IP header.
 const SLOT_OVERHEAD: usize = 96;
@@ -101,6 +101,7 @@ impl ReceiveRing {
             }
             self.lent = true;
             let (slot, header) = (self.slots.as_ptr().wrapping_add(self.position), self.header());
+            prefetch::short_frame(slot.wrapping_add(header.tp_mac.into()));
             let (start, len) = if header.tp_snaplen == header.tp_len {
                 let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
                 (start, Offloads::LEN + header.tp_len as usize)

@@ -6,10 +6,10 @@ use super::stamp;
 use crate::OpenError;
 use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
 use crate::bpf::asm::Register::{R0, R1, R2, R3, Stack};
-use crate::bpf::asm::Width::{U8, U16, U32, U64};
+use crate::bpf::asm::Width::{U8, U16, U32};
 use crate::bpf::asm::{Assembler, Helper, Label};
 use crate::bpf::{Hook, Map, Program, ProgramKind};
-use crate::classifier::{self, CONTEXT};
+use crate::classifier::{self, CONTEXT, FRAME};
 use crate::error::Step;
 use crate::rules::{EXCLUSIVE, Rules};
 
@@ -46,9 +46,9 @@ fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map, stamps: bool) -> Assembl
     let mut asm = Assembler::default();
     let [pass] = asm.labels();
     asm.set(CONTEXT, R1);
-    require_destination(&mut asm, mac, pass);
     classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, pass);
     asm.jump_if(R0, NotEqual, EXCLUSIVE, pass);
+    require_destination(&mut asm, mac, pass);
     if stamps {
         stamp::emit(&mut asm);
     }
@@ -65,14 +65,11 @@ fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map, stamps: bool) -> Assembl
 
 /// Jumps to `other` unless the frame is for `mac` or for a multicast group.
 fn require_destination(asm: &mut Assembler, mac: [u8; 6], other: Label) {
-    const DESTINATION: i16 = -8;
     const GROUP_BIT: i32 = 1;
     let [group, done] = asm.labels();
-    asm.store(U64, Stack, DESTINATION, 0);
-    classifier::read(asm, Helper::XdpLoadBytes, DESTINATION, 0, 6, other);
-    asm.load(U8, R0, Stack, DESTINATION);
+    asm.load(U8, R0, Stack, FRAME);
     asm.jump_if(R0, AnyBitOf, GROUP_BIT, group);
-    for (offset, pair) in (DESTINATION..).step_by(2).zip(mac.as_chunks().0) {
+    for (offset, pair) in (FRAME..).step_by(2).zip(mac.as_chunks().0) {
         asm.load(U16, R0, Stack, offset);
         asm.jump_if(R0, NotEqual, i32::from(u16::from_ne_bytes(*pair)), other);
     }

@@ -11,8 +11,8 @@ use shunt_sys::{Errno, HiddenFd, Mapping, option, raw};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ring::{Consumer, Producer, Role};
-use crate::OpenError;
 use crate::error::Step;
+use crate::{OpenError, prefetch};
 
 /// The kernel frees a closed socket's queue a little later, so a busy queue is tried again.
 const BIND_ATTEMPTS: usize = 100;
@@ -48,6 +48,8 @@ pub(super) struct Queue {
     memory: Mapping,
     buffers: Buffers,
     lent: Option<u64>,
+    /// Where the next frame should be, so that it can be fetched together with its descriptor.
+    likely_next: u64,
     idle_send_buffers: Vec<u64>,
     pub(super) zero_copy: bool,
     busy_polls: bool,
@@ -104,6 +106,7 @@ impl Queue {
             memory,
             buffers,
             lent: None,
+            likely_next: 0,
             idle_send_buffers: addresses.collect(),
             zero_copy,
             troubled: false,
@@ -117,7 +120,11 @@ impl Queue {
         if let Some(address) = self.lent.take() {
             self.fill.push(address);
         }
-        self.arrived.waiting() != 0
+        let arrived = self.arrived.waiting() != 0;
+        if arrived {
+            prefetch::short_frame(self.memory.as_ptr().wrapping_add(self.likely_next as usize));
+        }
+        arrived
     }
 
     /// The next frame, which stays the next.
@@ -130,6 +137,9 @@ impl Queue {
     pub(super) fn receive(&mut self) -> Option<&[u8]> {
         let descriptor = self.arrived.pop()?;
         self.lent = Some(descriptor.address);
+        // Buffers come back in the order in which they were given.
+        let receive_len = (self.buffers.receive * self.buffers.len) as u64;
+        self.likely_next = (descriptor.address + self.buffers.len as u64) & (receive_len - 1);
         self.counters.receive_completions += 1;
         Some(self.frame(&descriptor))
     }
