@@ -101,7 +101,9 @@ impl Classifier<'_> {
         let [has_options] = asm.labels();
         asm.load(U16, R0, Stack, IP + 6);
         asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), self.miss);
-        for (field, offset) in [(SOURCE, IP + 12), (DESTINATION, IP + 16), (SOURCE_PORT, PLAIN_PORTS)] {
+        for (field, offset) in
+            [(SOURCE, IP + 12), (DESTINATION, IP + 16), (SOURCE_PORT, PLAIN_PORTS)]
+        {
             asm.load(U32, R0, Stack, offset);
             asm.store(U32, Stack, field, R0);
         }

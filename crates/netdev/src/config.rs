@@ -22,6 +22,9 @@ pub struct Config {
     pub bypass_qdisc: bool,
     /// Whether `packet` uses tcx where the kernel has it. Otherwise it uses nftables.
     pub use_tcx: bool,
+    /// Whether `xdp` treats any driver as it does one with zero-copy: it polls the driver, and sends
+    /// through AF_XDP. In copy mode that is slower.
+    pub always_drive: bool,
 }
 
 impl Config {
@@ -36,6 +39,7 @@ impl Config {
             max_flows: 65_536,
             bypass_qdisc: true,
             use_tcx: true,
+            always_drive: false,
         }
     }
 

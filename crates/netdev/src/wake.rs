@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use shunt_sys::HiddenFd;
+use shunt_sys::{Errno, HiddenFd};
 
 use crate::OpenError;
 use crate::error::Step;
@@ -15,7 +15,15 @@ pub(crate) fn any_of<'a>(
     let set =
         epoll::create(CreateFlags::CLOEXEC).and_then(HiddenFd::new).step("create an epoll set")?;
     for socket in sockets {
-        epoll::add(&set, socket, EventData::new_u64(0), EventFlags::IN).step("watch a socket")?;
+        add(&set, socket)?;
     }
     Ok(set)
+}
+
+/// Adds a socket to what [`any_of`] returned, unless it is there.
+pub(crate) fn add(set: &HiddenFd, socket: BorrowedFd<'_>) -> Result<(), OpenError> {
+    match epoll::add(set, socket, EventData::new_u64(0), EventFlags::IN) {
+        Err(Errno::EXIST) => Ok(()),
+        added => added.step("watch a socket"),
+    }
 }

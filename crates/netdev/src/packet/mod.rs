@@ -4,8 +4,8 @@ mod filter;
 mod nftables;
 mod ring;
 mod sender;
+mod sidecar;
 mod socket;
-mod tap;
 mod tcx;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,9 +18,10 @@ use shunt_sys::HiddenFd;
 
 use self::nftables::Nftables;
 use self::ring::ReceiveRing;
-use self::sender::{SEGMENTATION_LIMIT, Sender};
+pub(crate) use self::sender::SEGMENTATION_LIMIT;
+use self::sender::Sender;
+pub(crate) use self::sidecar::Sidecar;
 use self::socket::PacketSocket;
-pub(crate) use self::tap::Tap;
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link};
 
@@ -185,18 +186,26 @@ impl Device for PacketDevice {
     }
 
     fn counters(&self) -> Counters {
-        let sum = |count: fn(&ReceiveRing) -> u64| self.rings().map(count).sum::<u64>();
-        let total = sum(|ring| ring.slot_count() as u64) + self.sender.slot_count() as u64;
-        Counters {
-            send_wqes: self.sender.queued,
-            send_completions: self.sender.sent + self.sender.refused,
-            receive_completions: sum(|ring| ring.received),
-            error_completions: self.sender.refused,
-            doorbells: self.sender.system_calls,
-            send_full: self.sender.full,
-            receive_drops: sum(|ring| ring.dropped),
-            free_buffers: total - sum(|ring| ring.waiting() as u64) - self.sender.waiting() as u64,
-            total_buffers: total,
-        }
+        counters(&self.sender, self.rings())
     }
+}
+
+fn counters<'a>(sender: &Sender, rings: impl IntoIterator<Item = &'a ReceiveRing>) -> Counters {
+    let mut counters = Counters {
+        send_wqes: sender.queued,
+        send_completions: sender.sent + sender.refused,
+        error_completions: sender.refused,
+        doorbells: sender.system_calls,
+        send_full: sender.full,
+        free_buffers: (sender.slot_count() - sender.waiting()) as u64,
+        total_buffers: sender.slot_count() as u64,
+        ..Counters::default()
+    };
+    for ring in rings {
+        counters.receive_completions += ring.received;
+        counters.receive_drops += ring.dropped;
+        counters.free_buffers += (ring.slot_count() - ring.waiting()) as u64;
+        counters.total_buffers += ring.slot_count() as u64;
+    }
+    counters
 }

@@ -37,8 +37,8 @@ pub(crate) struct ReceiveRing {
     /// Holds the lent frame if it did not fit its slot.
     oversize: Mapping,
     pub(super) socket: PacketSocket,
-    pub(crate) received: u64,
-    pub(crate) dropped: u64,
+    pub(super) received: u64,
+    pub(super) dropped: u64,
 }
 
 impl ReceiveRing {
@@ -83,7 +83,7 @@ impl ReceiveRing {
 
     /// Takes back the lent frame, and tells whether another waits.
     #[inline]
-    pub(crate) fn has_frame(&mut self) -> bool {
+    pub(super) fn has_frame(&mut self) -> bool {
         if self.lent {
             self.lent = false;
             // Release: the frame has been read before the kernel may overwrite it.
@@ -135,7 +135,7 @@ impl ReceiveRing {
     }
 
     /// Adds the frames that the kernel found no slot for to `dropped`.
-    pub(crate) fn collect_drops(&mut self) {
+    pub(super) fn collect_drops(&mut self) {
         let mut seen_and_dropped = [0_u32; 2];
         let answer = seen_and_dropped.as_mut_bytes();
         if option::get_bytes(&self.socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, answer)
@@ -145,12 +145,12 @@ impl ReceiveRing {
         }
     }
 
-    pub(crate) fn slot_count(&self) -> usize {
+    pub(super) fn slot_count(&self) -> usize {
         self.slots.len() / self.slot_len
     }
 
     /// How many frames wait, not counting a lent one.
-    pub(crate) fn waiting(&self) -> usize {
+    pub(super) fn waiting(&self) -> usize {
         let positions = std::iter::successors(Some(self.position), |&at| Some(self.after(at)));
         let unlent = positions.take(self.slot_count()).skip(self.lent.into());
         unlent.take_while(|&at| self.is_filled(at)).count()

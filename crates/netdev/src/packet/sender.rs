@@ -14,7 +14,7 @@ use crate::error::Step;
 use crate::{Config, OpenError};
 
 /// The largest TCP payload that fits one IP packet whatever its headers.
-pub(super) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
+pub(crate) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
 const SLOT_LEN: usize = 2048;
 /// Bounds the bytes that wait in the qdisc and the driver. The kernel doubles it.
 const SEND_BUFFER: i32 = 1 << 20;

@@ -19,7 +19,7 @@ use self::queue::{Buffers, Queue};
 use self::stamp::LeapSeconds;
 use crate::bpf::{Map, MapKind};
 use crate::error::Step;
-use crate::packet::Tap;
+use crate::packet::{SEGMENTATION_LIMIT, Sidecar};
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link, wake};
 
@@ -37,15 +37,17 @@ const SEND_PATIENCE: Duration = Duration::from_millis(500);
 /// the copy.
 #[derive(Debug)]
 pub struct XdpDevice {
-    /// Never empty. The first one also sends.
+    /// Never empty. The first one can also send.
     queues: Box<[Queue]>,
     /// The queue that was looked at last.
     turn: usize,
-    tap: Tap,
-    /// The tap's frame goes first if the next queue's has no stamp to compare.
-    tap_is_due: bool,
-    /// Watches all the sockets.
-    wake: HiddenFd,
+    sidecar: Sidecar,
+    /// In copy mode it does: that is faster, and has the offloads.
+    sidecar_sends: bool,
+    /// The sidecar's frame goes first if the next queue's has no stamp to compare.
+    sidecar_is_due: bool,
+    /// Watches the sockets that receive, if there are several. Each frame pays for that.
+    wake: Option<HiddenFd>,
     link: HiddenFd,
     leap_seconds: LeapSeconds,
     rules: Rules,
@@ -77,7 +79,7 @@ impl XdpDevice {
 
         let open_queue = |(index, socket): (u32, HiddenFd)| {
             let buffers = if index == 0 { buffers } else { Buffers { send: 1, ..buffers } };
-            let queue = Queue::new(socket, config.ifindex, index, buffers)?;
+            let queue = Queue::new(socket, &config, index, buffers)?;
             sockets
                 .insert(&index.to_ne_bytes(), queue.socket.as_raw_fd() as u32)
                 .step("register an XDP socket")?;
@@ -85,9 +87,9 @@ impl XdpDevice {
         };
         let queues =
             (0..).zip(queue_sockets).map(open_queue).collect::<Result<Box<[_]>, OpenError>>()?;
-        let tap =
-            Tap::new(&Config { receive_memory: config.receive_memory / 4, ..config }, &rules)?;
-        let wake = wake::any_of(queues.iter().map(|it| it.socket.as_fd()).chain([tap.as_fd()]))?;
+        let sidecar =
+            Sidecar::new(&Config { receive_memory: config.receive_memory / 4, ..config }, &rules)?;
+        let wake = (count > 1).then(|| wake::any_of(sockets_of(&queues))).transpose()?;
         tracing::debug!(
             interface = name,
             queues = count,
@@ -95,10 +97,11 @@ impl XdpDevice {
             "opened an xdp device"
         );
         Ok(Self {
+            sidecar_sends: !(queues[0].zero_copy || config.always_drive),
             queues,
             turn: 0,
-            tap,
-            tap_is_due: false,
+            sidecar,
+            sidecar_is_due: false,
             wake,
             link,
             leap_seconds: LeapSeconds::now(),
@@ -117,18 +120,18 @@ impl XdpDevice {
         &mut self.queues[self.turn]
     }
 
-    /// Chooses between the tap's frame and the present queue's.
-    fn tap_goes_first(&mut self) -> bool {
-        self.tap_is_due ^= true;
+    /// Chooses between the sidecar's frame and the present queue's.
+    fn sidecar_goes_first(&mut self) -> bool {
+        self.sidecar_is_due ^= true;
         match self.leap_seconds.split(self.queues[self.turn].peek().unwrap_or_default()) {
-            (0, _) => self.tap_is_due,
-            (system_time, _) => self.tap.ring.next_system_time() < system_time,
+            (0, _) => self.sidecar_is_due,
+            (system_time, _) => self.sidecar.ring.next_system_time() < system_time,
         }
     }
 
     #[cold]
     fn check_link(&mut self) {
-        self.tap.take_error();
+        self.sidecar.take_error();
         self.queues[0].troubled = false;
         let (socket, ifindex) = (&self.control, self.config.ifindex);
         // The program and the sockets were made for the address and the queues as they were.
@@ -141,6 +144,10 @@ impl XdpDevice {
             link::health(socket, ifindex)
         };
     }
+}
+
+fn sockets_of(queues: &[Queue]) -> impl Iterator<Item = BorrowedFd<'_>> {
+    queues.iter().map(|queue| queue.socket.as_fd())
 }
 
 /// The first queue's buffers.
@@ -158,13 +165,17 @@ fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
 
 impl Device for XdpDevice {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { mtu: self.config.mtu, ..Capabilities::default() }
+        let segmentation_limit = if self.sidecar_sends { SEGMENTATION_LIMIT } else { 0 };
+        Capabilities { mtu: self.config.mtu, segmentation_limit, ..Capabilities::default() }
     }
 
     #[inline]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
         if self.health != Health::Up {
             return Err(SendError::Down);
+        }
+        if self.sidecar_sends {
+            return self.sidecar.send(frame);
         }
         if frame.total_len() > ETHERNET_HEADER_LEN + self.config.mtu {
             return Err(SendError::TooLong);
@@ -174,10 +185,11 @@ impl Device for XdpDevice {
 
     #[inline]
     fn flush(&mut self) {
-        self.queues[0].flush();
+        if self.sidecar_sends { self.sidecar.flush() } else { self.queues[0].flush() }
     }
 
     fn finish_sends(&mut self) {
+        self.sidecar.flush();
         let (queue, start) = (&mut self.queues[0], Instant::now());
         while !queue.has_finished_sending() && !queue.troubled && start.elapsed() < SEND_PATIENCE {
             std::hint::spin_loop();
@@ -187,13 +199,13 @@ impl Device for XdpDevice {
     #[inline]
     fn receive(&mut self) -> Option<Received<'_>> {
         // Whichever has a frame, the other is asked afterwards, so no older frame is missed.
-        let tap_had_frame = self.tap.has_frame();
+        let sidecar_had_frame = self.sidecar.has_frame();
         if !(0..self.queues.len()).any(|_| self.next_queue().has_frame()) {
             self.next_queue().drive();
-            return if tap_had_frame { self.tap.ring.receive() } else { None };
+            return if sidecar_had_frame { self.sidecar.ring.receive() } else { None };
         }
-        if self.tap.has_frame() && self.tap_goes_first() {
-            return self.tap.ring.receive();
+        if self.sidecar.has_frame() && self.sidecar_goes_first() {
+            return self.sidecar.ring.receive();
         }
         let (system_time, bytes) = self.leap_seconds.split(self.queues[self.turn].receive()?);
         let never_had_checksum =
@@ -205,8 +217,13 @@ impl Device for XdpDevice {
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
-        if delivery == Delivery::Shared {
-            self.tap.listen()?;
+        if delivery == Delivery::Shared && !self.sidecar.listens() {
+            let wake = match &mut self.wake {
+                Some(wake) => wake,
+                none => none.insert(wake::any_of(sockets_of(&self.queues))?),
+            };
+            wake::add(wake, self.sidecar.as_fd())?;
+            self.sidecar.listen()?;
         }
         self.rules.insert(&Key::new(flow)?, delivery)
     }
@@ -216,10 +233,10 @@ impl Device for XdpDevice {
     }
 
     fn arm(&mut self) -> bool {
-        if self.tap.take_error() {
+        if self.sidecar.take_error() {
             self.check_link();
         }
-        !self.tap.has_frame()
+        !self.sidecar.has_frame()
             && self.queues.iter_mut().all(|queue| {
                 let is_empty = !queue.has_frame();
                 queue.drive();
@@ -228,7 +245,7 @@ impl Device for XdpDevice {
     }
 
     fn wake_fd(&self) -> BorrowedFd<'_> {
-        self.wake.as_fd()
+        self.wake.as_ref().unwrap_or(&self.queues[0].socket).as_fd()
     }
 
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
@@ -243,31 +260,30 @@ impl Device for XdpDevice {
         self.queues[0].reclaim();
         if thorough {
             self.queues.iter_mut().for_each(Queue::collect_drops);
-            self.tap.ring.collect_drops();
+            self.sidecar.inspect();
             self.leap_seconds = LeapSeconds::now();
         }
-        if thorough || self.queues[0].troubled || self.health == Health::Down {
+        if self.sidecar.take_trouble()
+            || self.queues[0].troubled
+            || thorough
+            || self.health == Health::Down
+        {
             self.check_link();
         }
         self.health
     }
 
     fn counters(&self) -> Counters {
-        let ring = &self.tap.ring;
-        let tap = Counters {
-            receive_completions: ring.received,
-            receive_drops: ring.dropped,
-            free_buffers: (ring.slot_count() - ring.waiting()) as u64,
-            total_buffers: ring.slot_count() as u64,
-            ..Counters::default()
-        };
-        let receivers = self.queues[1..].iter().map(Queue::counters).chain([tap]);
-        receivers.fold(self.queues[0].counters(), |sum, it| Counters {
+        self.queues.iter().map(Queue::counters).fold(self.sidecar.counters(), |sum, it| Counters {
+            send_wqes: sum.send_wqes + it.send_wqes,
+            send_completions: sum.send_completions + it.send_completions,
             receive_completions: sum.receive_completions + it.receive_completions,
+            error_completions: sum.error_completions + it.error_completions,
+            doorbells: sum.doorbells + it.doorbells,
+            send_full: sum.send_full + it.send_full,
             receive_drops: sum.receive_drops + it.receive_drops,
             free_buffers: sum.free_buffers + it.free_buffers,
             total_buffers: sum.total_buffers + it.total_buffers,
-            ..sum
         })
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::ring::{Consumer, Producer, Role};
 use crate::error::Step;
-use crate::{OpenError, prefetch};
+use crate::{Config, OpenError, prefetch};
 
 /// The kernel frees a closed socket's queue a little later, so a busy queue is tried again.
 const BIND_ATTEMPTS: usize = 100;
@@ -69,10 +69,10 @@ pub(super) fn socket() -> Result<HiddenFd, OpenError> {
 }
 
 impl Queue {
-    /// Takes queue `index` of an interface, without copying if its driver can.
+    /// Takes queue `index` of the interface, without copying if its driver can.
     pub(super) fn new(
         socket: HiddenFd,
-        ifindex: u32,
+        config: &Config,
         index: u32,
         buffers: Buffers,
     ) -> Result<Self, OpenError> {
@@ -92,12 +92,12 @@ impl Queue {
         let arrived = Consumer::new(&socket, Role::Receive, buffers.receive).step(step)?;
         let outgoing = Producer::new(&socket, Role::Send, buffers.send).step(step)?;
         let completed = Consumer::new(&socket, Role::Completion, buffers.send).step(step)?;
-        bind(&socket, ifindex, index)?;
+        bind(&socket, config.ifindex, index)?;
         let options =
             option::get(&socket, libc::SOL_XDP, libc::XDP_OPTIONS).step("read XDP options")?;
         let zero_copy = options as u32 & libc::XDP_OPTIONS_ZEROCOPY != 0;
         Ok(Self {
-            busy_polls: zero_copy && prefer_busy_polling(&socket).is_ok(),
+            busy_polls: (zero_copy || config.always_drive) && prefer_busy_polling(&socket).is_ok(),
             arrived,
             fill,
             outgoing,

@@ -121,4 +121,18 @@ mod xdp_in_copy_mode {
         where_it_cannot_own_the_queues_it_says_why_and_packet_works,
         a_new_address_fails_the_device,
     );
+    tests!(packet: large_sends_are_cut_into_segments_even_if_the_driver_cannot);
+}
+
+/// As on a zero-copy driver, which a veth is not: with busy polling, and sending through AF_XDP.
+mod xdp_driving_the_driver {
+    use shunt_device::Device;
+    use shunt_netdev::{Config, OpenError, XdpDevice};
+
+    fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
+        Ok(Box::new(XdpDevice::open(&Config { always_drive: true, ..*config })?))
+    }
+
+    contract_tests!();
+    tests!(xdp: every_queue_is_served, finished_sends_are_ahead_of_the_kernels_next);
 }

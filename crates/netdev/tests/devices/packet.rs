@@ -4,8 +4,8 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use shunt_device::Delivery::{Exclusive, Shared};
-use shunt_device::{Checksum, FlowKey, Frame, Protocol, SendError, checksum};
-use shunt_netdev::Config;
+use shunt_device::{Checksum, Device, FlowKey, Frame, Protocol, SendError, checksum};
+use shunt_netdev::{Config, PacketDevice};
 use shunt_sys::{option, realtime_nanos};
 
 use crate::contract::Open;
@@ -111,7 +111,8 @@ pub(crate) fn a_bulk_stream_is_seen_whole_in_merged_frames(open: Open) {
 pub(crate) fn large_sends_are_cut_into_segments_even_if_the_driver_cannot(open: Open) {
     let wire = Wire::new();
     let device = &mut *open(&config()).unwrap();
-    let observer = &mut *wire.far(|| open(&Config::new(20, 1500))).unwrap();
+    let observer: &mut dyn Device =
+        &mut wire.far(|| PacketDevice::open(&Config::new(20, 1500))).unwrap();
     stay_on_this_cpu();
     let payload = pattern(device.capabilities().segmentation_limit, 0);
     for (driver_segments, ipv6) in [(true, false), (true, true), (false, false), (false, true)] {

@@ -102,6 +102,23 @@ pub(crate) fn the_longest_frame_fits_beside_its_stamp(open: Open) {
     }
 }
 
+pub(crate) fn finished_sends_are_ahead_of_the_kernels_next(open: Open) {
+    let wire = Wire::new();
+    stay_on_this_cpu();
+    let device = &mut *open(&config()).unwrap();
+    let (local, peer) = (udp_socket(near(false, 7)), wire.far_socket(far(false, 8)));
+    let packet = Packet::new(Protocol::Udp, near(false, 7), far(false, 8));
+
+    // More than the kernel sends in one call.
+    for number in 0..100 {
+        device.send(&packet.frame(&packet.headers(1), &[number])).unwrap();
+    }
+    device.finish_sends();
+    local.send_to(&[100], far(false, 8)).unwrap();
+
+    assert!((0..=100).all(|number| read(&peer) == [number]));
+}
+
 pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: Open) {
     let wire = Wire::new();
     run("ip link add bridge0 index 30 type bridge");

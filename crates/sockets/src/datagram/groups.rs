@@ -137,6 +137,8 @@ impl Stack {
             shared,
         });
         steering.has_groups = true;
+        // A device may wake through another descriptor once it shares a flow.
+        self.sleepers.rouse_leader();
         Ok(())
     }
 
