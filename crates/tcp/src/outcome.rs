@@ -27,7 +27,8 @@ pub enum HandBack {
 /// A timeout after which the kernel must take the connection back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stall {
-    /// Two retransmission timeouts in a row. The kernel may yet find a smaller path MTU.
+    /// Two retransmission timeouts in a row, or five on a path that is known to lose segments. The
+    /// kernel may yet find a smaller path MTU.
     Retransmissions,
     /// Keepalive, window probes or the user timeout ran out. The program must see `ETIMEDOUT`.
     TimedOut,

@@ -118,6 +118,9 @@ impl Connection {
 
     fn respond(&mut self, now: u64, segment: &Segment, news: &News) {
         self.totals.delivered.tally(news.delivered);
+        if news.ambiguous {
+            self.timers.loss_repaired(now);
+        }
         if news.reordered {
             self.totals.reord_seen.tally(1);
             self.rack.reordering_seen = true;

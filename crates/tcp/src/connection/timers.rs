@@ -3,10 +3,13 @@
 use super::Connection;
 use crate::flight::Fate;
 use crate::rtt::TIMER_SLACK;
-use crate::{CongestionState, MILLISECOND, NEVER, Stall};
+use crate::{CongestionState, MILLISECOND, NEVER, SECOND, Stall};
 
 /// Timeouts in a row after which the kernel gets to try.
 const TIMEOUTS_BEFORE_STALL: u8 = 2;
+/// On a path that has lately lost a segment and then delivered it, two in a row are mere bad luck.
+const TIMEOUTS_BEFORE_STALL_IF_LOSSY: u8 = 5;
+const LOSS_MEMORY: u64 = 30 * SECOND;
 /// `tcp_retries2`.
 const MAX_WINDOW_PROBES: u8 = 15;
 
@@ -41,6 +44,8 @@ pub(super) struct Timers {
     pub(super) next_reply: u64,
     /// When the first of the current run of timeouts or window probes fell.
     stalled_since: u64,
+    /// Until when the path counts as one that loses segments.
+    lossy_until: u64,
     pub(super) timeouts: u8,
     pub(super) backoff: u8,
     pub(super) unanswered_probes: u8,
@@ -57,6 +62,7 @@ impl Timers {
             last_heard: now,
             next_reply: 0,
             stalled_since: NEVER,
+            lossy_until: 0,
             timeouts: 0,
             backoff: 0,
             unanswered_probes: 0,
@@ -72,6 +78,16 @@ impl Timers {
         self.stalled_since = NEVER;
         self.timeouts = 0;
         self.backoff = 0;
+    }
+
+    /// A retransmission has been delivered.
+    pub(super) fn loss_repaired(&mut self, now: u64) {
+        self.lossy_until = now + LOSS_MEMORY;
+    }
+
+    fn has_stalled(&self) -> bool {
+        let lossy = self.stalled_since < self.lossy_until;
+        self.timeouts >= if lossy { TIMEOUTS_BEFORE_STALL_IF_LOSSY } else { TIMEOUTS_BEFORE_STALL }
     }
 
     #[inline]
@@ -233,7 +249,7 @@ impl Connection {
         if timed_out {
             return Some(Stall::TimedOut);
         }
-        (self.timers.timeouts >= TIMEOUTS_BEFORE_STALL).then_some(Stall::Retransmissions)
+        self.timers.has_stalled().then_some(Stall::Retransmissions)
     }
 
     /// RFC 9293 §3.8.6.1.

@@ -53,6 +53,22 @@ fn the_second_timeout_in_a_row_asks_for_the_kernel() {
     assert_eq!(bench.expire(), (2 * RTO, Some(Stall::Retransmissions)));
 }
 
+#[test]
+fn a_path_that_has_lately_lost_a_segment_gets_five_timeouts() {
+    for (pause, expected) in [(0, 5), (31_000 * MS, 2)] {
+        let mut bench = Bench::with_flight(without_sack(), 1);
+        bench.expire();
+        bench.sent();
+        bench.feed(ack(MSS));
+        bench.now += pause;
+        bench.write(MSS);
+
+        let stalled_at = (1..10).find(|_| (bench.expire().1, bench.sent()).0.is_some());
+
+        assert_eq!(stalled_at, Some(expected));
+    }
+}
+
 /// RFC 6298 §3: without timestamps a retransmission gives no sample.
 #[test]
 fn progress_between_timeouts_starts_the_count_again() {
