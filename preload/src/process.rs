@@ -2,11 +2,10 @@
 
 use std::ffi::{CStr, c_int};
 
-use dlmalloc::Dlmalloc;
 use shunt_runtime::{Caller, Forking};
 use shunt_sys::{Guard, Lock};
 
-use crate::allocator::HEAP;
+use crate::allocator::{HEAP, Pool};
 use crate::enter::inside;
 use crate::{PROCESS, hooks, next, thread};
 
@@ -19,7 +18,7 @@ static CONSTRUCTOR: extern "C" fn() = start;
 static DESTRUCTOR: extern "C" fn() = end;
 
 /// What the forking thread holds between the fork handlers.
-static FORK: Lock<Option<(Forking, Guard<'static, Dlmalloc>)>> = Lock::new(None);
+static FORK: Lock<Option<(Forking, Guard<'static, Pool>)>> = Lock::new(None);
 
 extern "C" fn start() {
     next::resolve_all();
