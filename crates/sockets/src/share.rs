@@ -31,6 +31,35 @@ struct Record {
     terms: Terms,
 }
 
+#[repr(C)]
+struct BlockContents {
+    taken: AtomicU32,
+    records: [Record; RECORDS_PER_BLOCK],
+}
+
+/// Records that any process which has the mapping may hand out, each of them once.
+#[derive(Debug)]
+struct Block(Mapping);
+
+impl Block {
+    fn new() -> Option<Self> {
+        Mapping::shared_with_children(size_of::<BlockContents>()).ok().map(Self)
+    }
+
+    fn contents(&self) -> &BlockContents {
+        // SAFETY: the mapping is aligned and holds nothing else; its cells are atomic, and start as 0.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    fn has_room(&self) -> bool {
+        (self.contents().taken.load(SeqCst) as usize) < RECORDS_PER_BLOCK
+    }
+
+    fn take(&self) -> Option<usize> {
+        Some(self.contents().taken.fetch_add(1, SeqCst) as usize).filter(|&i| i < RECORDS_PER_BLOCK)
+    }
+}
+
 /// A word that a process and all its forked descendants share: it counts requests for hand-back.
 #[derive(Debug)]
 pub(crate) struct Family(Mapping);
@@ -45,7 +74,7 @@ impl Family {
 /// One process's handle on a shared record.
 #[derive(Clone, Debug)]
 pub(crate) struct Share {
-    block: Arc<Mapping>,
+    block: Arc<Block>,
     index: usize,
     family: &'static Family,
     counted: bool,
@@ -53,8 +82,7 @@ pub(crate) struct Share {
 
 impl Share {
     fn record(&self) -> &Record {
-        // SAFETY: the index is within the block, which holds nothing but records; zero is valid.
-        unsafe { &*self.block.as_ptr().cast::<Record>().add(self.index) }
+        &self.block.contents().records[self.index]
     }
 
     /// Counts this process as a user, and asks any other to hand back.
@@ -154,14 +182,13 @@ fn has_ended(pid: i32) -> bool {
 /// Hands out records for one `fork` or one round of loans.
 pub struct Sharing {
     host: &'static Host,
-    block: Option<Arc<Mapping>>,
-    used: usize,
+    block: Option<Arc<Block>>,
 }
 
 impl Sharing {
     /// Maps nothing until a record is needed.
     pub fn new(host: &'static Host) -> Self {
-        Self { host, block: None, used: RECORDS_PER_BLOCK }
+        Self { host, block: None }
     }
 
     /// The parent is about to exit, so it is nobody's fellow user.
@@ -177,14 +204,12 @@ impl Sharing {
                 .family
                 .install(Family(Mapping::shared_with_children(size_of::<u32>()).ok()?)),
         };
-        if self.used == RECORDS_PER_BLOCK {
-            self.block = Some(Arc::new(
-                Mapping::shared_with_children(RECORDS_PER_BLOCK * size_of::<Record>()).ok()?,
-            ));
-            self.used = 0;
+        loop {
+            if let Some(index) = self.block.as_ref().and_then(|block| block.take()) {
+                return Some(Share { block: self.block.clone()?, index, family, counted: false });
+            }
+            self.block = Some(Arc::new(Block::new()?));
         }
-        self.used += 1;
-        Some(Share { block: self.block.clone()?, index: self.used - 1, family, counted: false })
     }
 }
 
@@ -232,6 +257,9 @@ impl Stack {
     /// Gives a record to each socket that could be adopted, before a `fork`.
     pub fn share_sockets(&mut self, sharing: &mut Sharing) {
         let watcher = self.host.watcher_pid();
+        // A block for each `fork` could come to a mapping for each socket.
+        let mut blocks = self.sockets.ids().filter_map(|id| Some(&self.share_of(id)?.block));
+        sharing.block = sharing.block.take().or_else(|| blocks.find(|it| it.has_room()).cloned());
         for id in self.sockets.ids() {
             let Some(socket) = self
                 .sockets
