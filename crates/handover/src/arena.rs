@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::MapFlags;
@@ -19,6 +21,8 @@ pub(crate) const LARGEST_ORDER: u32 = 30;
 pub(crate) struct Arena {
     file: HiddenFd,
     space: Lock<Space>,
+    /// The file has failed to grow, and no room has been found since.
+    short: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -34,11 +38,24 @@ impl Arena {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = HiddenFd::new(fs::memfd_create(c"shunt-vault", flags)?)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-        Ok(Arc::new(Self { file, space: Lock::default() }))
+        Ok(Arc::new(Self { file, space: Lock::default(), short: AtomicBool::new(false) }))
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+
+    pub(crate) fn is_short(&self) -> bool {
+        self.short.load(Relaxed)
+    }
+
+    /// Fails during a shortage, which ends once a whole chunk can be had.
+    pub(crate) fn check_room(self: &Arc<Self>) -> Result<()> {
+        if self.is_short() {
+            self.allocate(1 << CHUNK_ORDER)?;
+            self.short.store(false, Relaxed);
+        }
+        Ok(())
     }
 
     /// At least `len` bytes with any content, aligned to their size or else to a page.
@@ -53,7 +70,11 @@ impl Arena {
             .find_map(|larger| Some((space.free[larger as usize].pop_first()?, larger)));
         let (offset, found_order) = match smallest_free {
             Some(found) => found,
-            None => (space.add_chunk(self.file(), chunk_order)?, chunk_order),
+            None => {
+                let added = space.add_chunk(self.file(), chunk_order);
+                self.short.fetch_or(added.is_err(), Relaxed);
+                (added?, chunk_order)
+            }
         };
         for half in order..found_order {
             space.free[half as usize].insert(offset + (1 << half));

@@ -44,6 +44,7 @@ pub struct Stream {
     record: Block,
     send: ByteRing,
     receive: ByteRing,
+    starved: bool,
 }
 
 /// A consistent reading of what a stream has published.
@@ -111,7 +112,7 @@ impl Stream {
     pub(crate) fn new(record: Block, send: ByteRing, receive: ByteRing) -> Self {
         // SAFETY: the block is a record's size, and nothing refers to it yet.
         unsafe { record.start().cast::<Record>().write_bytes(0, 1) };
-        let stream = Self { record, send, receive };
+        let stream = Self { record, send, receive, starved: false };
         publish_wide(&stream.live().send_ring, stream.send.location());
         publish_wide(&stream.live().receive_ring, stream.receive.location());
         stream
@@ -198,7 +199,7 @@ impl Stream {
         if capacity <= self.send.capacity() {
             return Ok(());
         }
-        self.move_send_ring(capacity, self.send.capacity())
+        self.move_send_ring(capacity, self.send.capacity()).inspect_err(|_| self.starved = true)
     }
 
     /// Makes the receive ring hold `capacity` bytes from the published `read` on. It keeps all
@@ -209,6 +210,13 @@ impl Stream {
             return Ok(());
         }
         self.move_receive_ring(capacity, self.receive.capacity())
+            .inspect_err(|_| self.starved = true)
+    }
+
+    /// Whether a ring has failed to grow. The connection then crawls, or stops if a segment is
+    /// larger than its ring, so the kernel should have it.
+    pub fn is_starved(&self) -> bool {
+        self.starved
     }
 
     /// Returns the send ring to its first size, if everything is acknowledged.

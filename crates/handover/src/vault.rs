@@ -29,6 +29,16 @@ impl Vault {
         Ok(Stream::new(self.arena.allocate(size_of::<Record>())?, ring()?, ring()?))
     }
 
+    /// Whether some stream may be [starved](Stream::is_starved).
+    pub fn is_short(&self) -> bool {
+        self.arena.is_short()
+    }
+
+    /// Fails while another stream would only be starved too.
+    pub fn check_room(&self) -> Result<()> {
+        self.arena.check_room()
+    }
+
     /// The bytes of memory that it occupies now.
     pub fn resident(&self) -> Result<u64> {
         const STAT_BLOCK: u64 = 512;

@@ -137,7 +137,7 @@ impl Host {
                 .map_err(reason)?;
             port.watcher = pid;
         }
-        let stream = vault.stream().map_err(reason)?;
+        let stream = vault.check_room().and_then(|()| vault.stream()).map_err(reason)?;
         watcher.guard(&stream, fd).map_err(reason).map(|()| stream)
     }
 
