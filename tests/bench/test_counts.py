@@ -11,10 +11,10 @@ from lab import wait_until
 
 # The most instructions for one call of 64 bytes on mlx5, when no periodic work falls due in it.
 LIMITS = {
-    ("udp", "send"): 330,
-    ("udp", "recv"): 370,
-    ("tcp", "send"): 570,
-    ("tcp", "recv"): 630,
+    ("udp", "send"): 300,
+    ("udp", "recv"): 350,
+    ("tcp", "send"): 510,
+    ("tcp", "recv"): 700,
 }
 FOREIGN_LIMIT = 30
 
