@@ -1,5 +1,7 @@
 //! Checking a received frame, and finding its addresses and its transport header.
 
+mod options;
+
 use shunt_device::checksum::{self, IPV6_EXTENSIONS};
 use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Protocol, Received};
 
@@ -125,7 +127,7 @@ fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     let ip = bytes
         .get(..usize::from(u16::from_be_bytes([header[2], header[3]])))
         .ok_or(Flaw::Malformed)?;
-    if !(0x45..0x50).contains(&header[0]) {
+    if header[0] != 0x45 && !options::ipv4_header_is_sound(ip) {
         return Err(Flaw::Malformed);
     }
     if u16::from_be_bytes([header[6], header[7]]) & FRAGMENT_BITS != 0 {
@@ -164,9 +166,9 @@ fn ipv6(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
         .get(..HEADER_LEN + usize::from(u16::from_be_bytes([header[4], header[5]])))
         .ok_or(Flaw::Malformed)?;
     let (mut protocol, mut header_len) = (header[6], HEADER_LEN);
-    while IPV6_EXTENSIONS.contains(&protocol) {
-        let Some(&[next, units, ..]) = ip.get(header_len..) else { return Err(Flaw::Malformed) };
-        (protocol, header_len) = (next, header_len + 8 * (usize::from(units) + 1));
+    if IPV6_EXTENSIONS.contains(&protocol) {
+        (protocol, header_len) =
+            options::skip_extensions(ip, protocol, header_len).ok_or(Flaw::Malformed)?;
     }
     if protocol == IPV6_FRAGMENT {
         return Err(Flaw::Fragment(ip));

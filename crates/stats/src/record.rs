@@ -228,6 +228,8 @@ record! {
         drops_buffer_full: Total,
         /// Datagrams dropped by a multicast source filter or the receive callback.
         drops_filtered: Total,
+        /// TCP segments dropped: malformed, outside the window, repeated or otherwise unacceptable.
+        drops_refused: Total,
         /// TCP segments sent again.
         retransmissions: Total,
         /// Times that Shunt took a socket from the kernel.

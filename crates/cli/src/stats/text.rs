@@ -42,7 +42,12 @@ pub(super) fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
 }
 
 pub(super) fn drops(socket: &Socket) -> u64 {
-    sum([&socket.drops_buffer_full, &socket.drops_filtered, &socket.drops_send_full])
+    sum([
+        &socket.drops_buffer_full,
+        &socket.drops_filtered,
+        &socket.drops_send_full,
+        &socket.drops_refused,
+    ])
 }
 
 /// The share of `part` in `part + rest`, rounded down so that 100% means all.

@@ -98,6 +98,8 @@ impl Stack {
                     position,
                     still_since: now,
                     retransmissions: snapshot.totals.total_retrans,
+                    malformed: 0,
+                    refused: 0,
                     postponed: None,
                 };
                 self.start_engine(id, hop, &facts, (&snapshot, now), stream, upkeep, watcher)
@@ -341,6 +343,9 @@ impl Connection {
         counters.rx_queue_bytes.set(self.engine.readable() as u64);
         counters.rx_queue_max_bytes.raise(self.engine.readable() as u64);
         counters.rx_queue_limit_bytes.set(self.engine.receive_buffer().into());
+        let (refused, upkeep) = (self.engine.counters().dropped, &mut self.upkeep);
+        let newly_refused = refused - mem::replace(&mut upkeep.refused, refused);
+        counters.drops_refused.add(newly_refused + mem::take(&mut upkeep.malformed));
         let total = info.totals.total_retrans;
         counters
             .retransmissions

@@ -72,6 +72,9 @@ struct Upkeep {
     position: (Seq, Seq),
     still_since: u64,
     retransmissions: u32,
+    /// Segments that could not be parsed and are not yet counted; the engine's drops that are.
+    malformed: u64,
+    refused: u64,
     /// A hand-back that has to wait for a route.
     postponed: Option<Reason>,
 }
@@ -98,7 +101,10 @@ impl Connection {
             return 0;
         }
         let marked = packet.traffic_class() & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED;
-        let Some(segment) = Segment::parse(packet.transport, marked) else { return 0 };
+        let Some(segment) = Segment::parse(packet.transport, marked) else {
+            self.upkeep.malformed += 1;
+            return 0;
+        };
         let (read, stream) = (self.engine.read_seq(), &mut self.stream);
         let reader = input.reader.as_deref_mut().filter(|reader| reader.id == id);
         let mut taken = 0;
