@@ -190,11 +190,14 @@ impl Reader {
     /// A socket that closes during the copy would be counted twice or not at all, so try again.
     fn steady_image(&self) -> Result<Image, ReadError> {
         const RETRIES: usize = 16;
+        let folds = || self.read::<u64>(std::mem::offset_of!(Header, folds));
         for _ in 0..RETRIES {
+            // On its own, because a copy has no order within it.
+            let before = folds()?;
+            fence(Acquire);
             let image = self.image(0)?;
             fence(Acquire);
-            let folds = image.header.folds.get();
-            if folds % 2 == 0 && self.read::<Header>(0)?.folds.get() == folds {
+            if before % 2 == 0 && folds()? == before {
                 return Ok(image);
             }
         }
