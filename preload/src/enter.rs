@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
+use shunt_sys::panics::Panic;
 use shunt_sys::{Errno, Result, keeping_errno};
 
 use crate::{DESCRIPTORS, PROCESS, next, thread};
@@ -63,21 +64,31 @@ fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
     thread.enter();
     let result = keeping_errno(
         #[inline(always)]
-        || contained(thread, work),
+        || {
+            contained(
+                #[inline(always)]
+                || work(thread),
+            )
+        },
     );
     thread.leave();
     result
 }
 
-/// As [`inside`], for work that leaves `errno` alone. It refuses a thread with anything unusual.
+/// As [`inside`], for a data call that leaves `errno` alone and returns the bytes that it moved. It
+/// refuses a thread with anything unusual.
 #[inline(always)]
-pub(crate) fn inside_briefly<T>(work: impl FnOnce(&Thread) -> Option<T>) -> Option<T> {
+pub(crate) fn inside_briefly(work: impl FnOnce(&Thread) -> Option<usize>) -> Option<usize> {
     let thread = thread::current();
     if thread.is_unusual() {
         return None;
     }
     thread.enter();
-    let Some(result) = contained(thread, work).flatten() else {
+    let moved = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || work(thread),
+    ));
+    let Some(result) = moved.unwrap_or_else(recover) else {
         leave_empty_handed(thread);
         return None;
     };
@@ -94,21 +105,13 @@ fn leave_empty_handed(thread: &Thread) {
 
 /// `None` after a panic.
 #[inline(always)]
-fn contained<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || work(thread),
-    ))
-    .map_err(recover)
-    .ok()
+pub(crate) fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(recover).ok()
 }
 
 #[cold]
-fn recover(panic: Box<dyn std::any::Any + Send>) {
-    drop(panic);
-    // A second panic leaves the sockets to the watcher.
-    let stop = AssertUnwindSafe(|| PROCESS.stop_accelerating(Reason::InternalError));
-    let _ = keeping_errno(|| catch_unwind(stop));
+fn recover(panic: Panic) -> Option<usize> {
+    PROCESS.recover(panic)
 }
 
 /// Runs a short call on a tracked socket under its lock; `None` if `fd` is not one.

@@ -106,6 +106,7 @@ impl Handover {
         let send_start = progress.acknowledged - padding.len();
         disconnect(fd, send_start, progress.read).map_err(Failure::at("disconnect"))?;
         reconnect(fd, saved)?;
+        shunt_sys::panics::trap("restore");
         negotiate(fd, saved).map_err(Failure::at("restore the TCP options"))?;
         saved.settings.apply_timers(fd);
         if padding.lure {

@@ -1,11 +1,14 @@
 //! Giving sockets up to holders that Shunt cannot see: other programs, stdio, the end of this one.
 
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use shunt_sockets::Outbox;
 use shunt_stats::Reason;
+use shunt_sys::keeping_errno;
+use shunt_sys::panics::{self, Panic};
 
 use crate::nap;
 use crate::process::Process;
@@ -78,6 +81,18 @@ impl Process {
             host.stop(reason);
             self.stacks().for_each(|stack| stack.lock().hand_back_all(reason));
         }
+    }
+
+    /// Hands every socket back after a panic. Returns the bytes that its call had moved, if any.
+    #[cold]
+    pub fn recover(&self, panic: Panic) -> Option<usize> {
+        // A hand-back can be taken up again from any point. A socket for which it keeps failing
+        // stays as it is, and is the watcher's in the end.
+        const TRIES: usize = 3;
+        let stop =
+            || catch_unwind(AssertUnwindSafe(|| self.stop_accelerating(Reason::InternalError)));
+        keeping_errno(|| (0..TRIES).any(|_| stop().is_ok()));
+        panics::moved(&panic)
     }
 
     /// Leaves the process altogether: from now on Shunt makes no system call of its own.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_sockets::{HostHold, SetHold, Sharing, Stack};
-use shunt_sys::{Guard, hidden};
+use shunt_sys::{Guard, hidden, panics};
 
 use crate::process::{Process, Registry, own_pid};
 
@@ -25,13 +25,14 @@ impl Process {
         let mut stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
         let mut sharing = Sharing::new(host);
         stacks.iter_mut().for_each(|stack| stack.share_sockets(&mut sharing));
+        panics::trap("fork");
         let sets = registry.sets.iter().map(|set| set.share(&mut sharing)).collect();
         Forking { _gate: gate, registry, stacks, sets, host: host.hold() }
     }
 
     /// Drops all that belongs to the parent: its rings, its watcher, its counters, its threads.
     pub fn after_fork_in_child(&'static self, mut forking: Forking) {
-        self.pid.store(own_pid(), Relaxed);
+        panics::trap("child");
         forking.host.start_afresh();
         forking.stacks.iter_mut().for_each(|stack| stack.start_afresh());
         forking.sets.iter_mut().for_each(SetHold::start_afresh);
@@ -45,5 +46,7 @@ impl Process {
         self.stacks().for_each(shunt_sys::Lock::forget_waiters);
         // SAFETY: everything that owned a hidden descriptor has just been forgotten.
         unsafe { hidden::close_all() };
+        // Last, since a child that panics before this must not pass for the program.
+        self.pid.store(own_pid(), Relaxed);
     }
 }

@@ -54,6 +54,7 @@ pub(crate) fn follow_requests(counters: &shunt_stats::Process) {
         })
     });
     if changed {
+        shunt_sys::panics::trap("service");
         tracing::callsite::rebuild_interest_cache();
         tracing::info!("the log level is now {}", LEVELS[level]);
     }

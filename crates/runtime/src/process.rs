@@ -85,6 +85,9 @@ impl Process {
     /// Reads the settings. Returns false if they forbid running without a device, and there is none.
     pub fn start(&'static self, library: Option<&CStr>) -> bool {
         let host = self.host();
+        if let Ok(traps) = std::env::var("SHUNT_TEST_PANIC") {
+            shunt_sys::panics::arm(&traps);
+        }
         if let Some(path) =
             library.and_then(|path| std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok())
         {

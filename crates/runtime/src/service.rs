@@ -118,8 +118,9 @@ impl Process {
                 let _gate = self.service.gate.lock();
                 self.tend(host, &mut schedule, &mut list);
             });
-            if std::panic::catch_unwind(round).is_err() {
-                return self.stop_accelerating(shunt_stats::Reason::InternalError);
+            if let Err(panic) = std::panic::catch_unwind(round) {
+                self.recover(panic);
+                return;
             }
             if is_due(&mut schedule.loneliness, LONELINESS_INTERVAL)
                 && status.as_ref().is_some_and(is_last_thread)

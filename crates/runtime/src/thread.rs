@@ -1,5 +1,6 @@
 //! What Shunt knows about one thread, including the signals that wait for it to leave Shunt.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 use std::time::Duration;
@@ -169,15 +170,15 @@ impl Thread {
     ) -> T {
         let original = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
         set_mask(mask);
-        let result = wait();
-        if interrupted(&result) && self.is_interrupted() {
+        let result = catch_unwind(AssertUnwindSafe(wait));
+        if result.as_ref().is_ok_and(interrupted) && self.is_interrupted() {
             self.saved_mask.store(original, Relaxed);
             self.has_saved_mask.store(true, Relaxed);
         } else {
             set_mask(original);
             self.deferred.fetch_and(!original, Relaxed);
         }
-        result
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Sleeps in `ppoll`, but not past a deferred signal. It may end early, with any count but 0.

@@ -1,10 +1,12 @@
 //! Sending and receiving: the fast path, the wait if it blocks, or the way to the kernel.
 
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_sockets::{
     AtOnce, Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker,
 };
+use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
 use crate::adoption::Occasion;
@@ -89,10 +91,20 @@ impl Process {
         transfer: &mut T,
     ) -> Outcome {
         let Some(mut socket) = self.find(fd) else { return Outcome::Untracked };
-        match transfer.at_once(&mut socket.stack, socket.id) {
-            AtOnce::Done(len) => Outcome::Done(Ok(len)),
-            at_once => self.follow_up(thread, fd, socket, transfer, at_once),
-        }
+        catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            move || match transfer.at_once(&mut socket.stack, socket.id) {
+                AtOnce::Done(len) => Outcome::Done(Ok(len)),
+                at_once => self.follow_up(thread, fd, socket, transfer, at_once),
+            },
+        ))
+        .unwrap_or_else(|panic| self.after_panic(panic))
+    }
+
+    /// A call that had moved bytes ends short, as after a signal. Any other is the kernel's.
+    #[cold]
+    fn after_panic(&self, panic: Panic) -> Outcome {
+        self.recover(panic).map_or(Outcome::Untracked, |len| Outcome::Done(Ok(len)))
     }
 
     #[inline(never)]
@@ -104,11 +116,15 @@ impl Process {
         transfer: &mut T,
         at_once: AtOnce,
     ) -> Outcome {
-        match transfer.follow_up(&mut socket.stack, socket.id, at_once) {
-            Progress::Done(result) => Outcome::Done(result),
-            Progress::Blocked => self.block(thread, socket, transfer),
-            Progress::Kernel => self.leave_fast_path(thread, fd, socket, transfer),
-        }
+        catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || match transfer.follow_up(&mut socket.stack, socket.id, at_once) {
+                Progress::Done(result) => Outcome::Done(result),
+                Progress::Blocked => self.block(thread, socket, transfer),
+                Progress::Kernel => self.leave_fast_path(thread, fd, socket, transfer),
+            },
+        ))
+        .unwrap_or_else(|panic| resume_having_moved(transfer.transferred(), panic))
     }
 
     #[cold]

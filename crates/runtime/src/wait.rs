@@ -246,6 +246,7 @@ impl Process {
         deadline: Option<u64>,
         list: &mut SleepList,
     ) -> Result<(), Stop> {
+        shunt_sys::panics::trap("sleep");
         interruption(thread)?;
         let left = match deadline.map(|deadline| deadline.saturating_sub(Clock::exact())) {
             Some(0) => return Err(Stop::TimedOut),

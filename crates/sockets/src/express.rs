@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_ring::Offered;
 use shunt_sys::keeping_errno;
+use shunt_sys::panics::{having_moved, trap};
 
 use crate::socket::Path;
 use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack};
@@ -103,11 +104,11 @@ impl Stack {
         if self.ports.len() == 1 {
             self.note_poll(now);
         } else if now - self.polled_at >= OTHER_RINGS_PATIENCE {
-            self.poll_aside();
+            self.poll_aside(len);
         }
         // The devices' housekeeping is left to a call that has no data.
         if self.agenda.is_pressing(now) {
-            self.settle_aside();
+            self.settle_aside(len);
         }
         Some(AtOnce::Done(len))
     }
@@ -140,13 +141,16 @@ impl Stack {
 
     #[cold]
     #[inline(never)]
-    fn poll_aside(&mut self) {
-        keeping_errno(|| self.poll());
+    fn poll_aside(&mut self, moved: usize) {
+        having_moved(moved, || keeping_errno(|| self.poll()));
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn settle_aside(&mut self) {
-        keeping_errno(|| self.settle());
+    pub(crate) fn settle_aside(&mut self, moved: usize) {
+        having_moved(moved, || {
+            trap("aside");
+            keeping_errno(|| self.settle());
+        });
     }
 }

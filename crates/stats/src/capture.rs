@@ -87,6 +87,7 @@ impl Capture {
         if !self.wanted() {
             return;
         }
+        shunt_sys::panics::trap(if direction == Direction::In { "received" } else { "sent" });
         let control = &self.shared.header().capture;
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         let reserve = |head: u64| {

@@ -11,6 +11,7 @@ mod lock;
 mod mapping;
 pub mod netns;
 pub mod option;
+pub mod panics;
 pub mod raw;
 mod static_ref;
 mod tripwire;

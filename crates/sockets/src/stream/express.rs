@@ -1,6 +1,7 @@
 //! A short message on a calm connection, in either direction, by the fewest instructions.
 
 use shunt_ring::{Offered, Ring};
+use shunt_sys::panics::having_moved;
 use shunt_tcp::Segment;
 
 use super::Connection;
@@ -21,18 +22,24 @@ impl Connection {
             return Written::No;
         }
         stream.send_ring_mut().write(engine.write_end(), bytes);
-        let sent = engine.write_through(
-            now,
+        let sent = having_moved(
             bytes.len(),
             #[inline(always)]
-            |outgoing| {
-                let end = outgoing.seq + outgoing.len as u32;
-                stream.publish_written(end);
-                stream.publish_sent(end);
-                stream.publish_window_end(outgoing.window_end);
-                let header_len = outgoing.write_header(headers.tcp_mut());
-                headers.set_ect(outgoing.ect);
-                ring.send_now(headers.frame(header_len, [bytes, &[]], 0).headers, bytes)
+            || {
+                engine.write_through(
+                    now,
+                    bytes.len(),
+                    #[inline(always)]
+                    |outgoing| {
+                        let end = outgoing.seq + outgoing.len as u32;
+                        stream.publish_written(end);
+                        stream.publish_sent(end);
+                        stream.publish_window_end(outgoing.window_end);
+                        let header_len = outgoing.write_header(headers.tcp_mut());
+                        headers.set_ect(outgoing.ect);
+                        ring.send_now(headers.frame(header_len, [bytes, &[]], 0).headers, bytes)
+                    },
+                )
             },
         );
         if sent && self.engine.send_deadline() >= self.timer {
@@ -93,7 +100,7 @@ impl Stack {
             connection.plan(id, &mut self.agenda);
         }
         if self.agenda.has_output() {
-            self.settle_aside();
+            self.settle_aside(len);
         }
     }
 }

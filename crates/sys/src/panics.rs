@@ -1,0 +1,51 @@
+//! What a panic carries out of a data call, and the places where a test can cause one.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::StaticRef;
+
+/// What unwinding carries.
+pub type Panic = Box<dyn Any + Send>;
+
+struct Moved(usize);
+
+/// Each place that is armed, and how many passes it has left.
+static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
+
+/// Runs the rest of a data call that has moved `len` bytes for good. If that panics, the call must
+/// still return `len`: made again in the kernel, it would repeat or lose them.
+#[inline(always)]
+pub fn having_moved<T>(len: usize, work: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| resume_having_moved(len, panic))
+}
+
+/// Goes on unwinding from a call that had moved `len` bytes, unless the panic knows better.
+#[cold]
+pub fn resume_having_moved(len: usize, panic: Panic) -> ! {
+    resume_unwind(if len == 0 || panic.is::<Moved>() { panic } else { Box::new(Moved(len)) })
+}
+
+/// The bytes that the call which panicked had moved, if any.
+pub fn moved(panic: &Panic) -> Option<usize> {
+    panic.downcast_ref().map(|Moved(len)| *len)
+}
+
+/// Arms the [`trap`]s in a list such as `sent:50,restore:1`, each for that pass through it.
+pub fn arm(list: &str) {
+    let parse = |entry: &str| {
+        let (place, pass) = entry.split_once(':')?;
+        Some((place.to_owned(), AtomicI64::new(pass.parse().ok()?)))
+    };
+    TRAPS.install(list.split(',').filter_map(parse).collect());
+}
+
+/// Panics if a test has [armed](arm) `place`. It belongs only in code that is cold anyway.
+pub fn trap(place: &str) {
+    let mut armed = TRAPS.get().into_iter().flatten();
+    if armed.any(|(name, passes)| name == place && passes.fetch_sub(1, Relaxed) == 1) {
+        panic!("a test's trap at {place}");
+    }
+}
