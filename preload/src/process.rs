@@ -1,12 +1,13 @@
 //! The start of the process, `fork`, and its end.
 
 use std::ffi::{CStr, c_int};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use shunt_runtime::{Caller, Forking};
+use shunt_runtime::{Caller, ChildKind, Forking};
 use shunt_sys::{Guard, Lock};
 
 use crate::allocator::{HEAP, Pool};
-use crate::enter::inside;
+use crate::enter::{contained, inside};
 use crate::{PROCESS, hooks, next, thread};
 
 #[used]
@@ -54,8 +55,13 @@ pub(crate) extern "C" fn before_fork() {
     let thread = thread::current();
     if PROCESS.caller(thread) == Caller::Program {
         thread.enter();
-        let forking = PROCESS.before_fork();
-        *FORK.lock() = Some((forking, HEAP.freeze()));
+        match contained(|| PROCESS.before_fork()) {
+            Some(forking) => *FORK.lock() = Some((forking, HEAP.freeze())),
+            None => {
+                thread.expect_child(ChildKind::Bare);
+                thread.leave();
+            }
+        }
     }
 }
 
@@ -63,7 +69,10 @@ fn after_fork(resume: impl FnOnce(Forking)) {
     let held = FORK.lock().take();
     if let Some((forking, heap)) = held {
         drop(heap);
-        resume(forking);
+        // A child that is half set up has nothing to hand back, and must keep out of Shunt.
+        if catch_unwind(AssertUnwindSafe(|| resume(forking))).is_err() {
+            thread::current().expect_child(ChildKind::Bare);
+        }
         thread::current().leave();
     }
 }

@@ -221,7 +221,15 @@ impl Stack {
         connection.deregister(ring);
         connection.publish_gauges(&socket.counters, self.clock.now());
         let Connection { engine, stream, departure, .. } = &mut **connection;
-        stream.publish_all(&Progress::from(&engine.snapshot(self.clock.now())));
+        let mut progress = Progress::from(&engine.snapshot(self.clock.now()));
+        if reason == Reason::InternalError {
+            // A panic may have come between an act and the engine's note of it.
+            let published = stream.progress();
+            progress.written = progress.written.later(published.written);
+            progress.sent = progress.sent.later(published.sent);
+            progress.read = progress.read.later(published.read);
+        }
+        stream.publish_all(&progress);
         stream.set_grown_buffers(engine.send_buffer(), engine.receive_buffer());
         let timed_out =
             departure.as_ref().is_some_and(|departure| departure.ending == Ending::TimedOut);
