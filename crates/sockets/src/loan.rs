@@ -1,40 +1,13 @@
 //! Lending sockets to programs that may have inherited them. Nobody adopts what is on loan.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
 use shunt_stats::Reason;
 
 use crate::share::Share;
+use crate::share::terms::RENEWAL_BITS;
 use crate::socket::Socket;
 use crate::{Sharing, SocketId, Stack};
-
-const RENEWAL_BITS: u32 = 20;
-const RENEWALS: u64 = (1 << RENEWAL_BITS) - 1;
-
-/// Zero if there is no loan; else the earliest start of any heir, above a count of renewals.
-#[derive(Debug, Default)]
-#[repr(transparent)]
-pub(crate) struct Terms(AtomicU64);
-
-impl Terms {
-    pub(crate) fn renew(&self, since: u64) {
-        let _ = self.0.fetch_update(SeqCst, SeqCst, |old| {
-            let since = if old == 0 { since } else { since.min(old >> RENEWAL_BITS) };
-            Some(since << RENEWAL_BITS | ((old & RENEWALS) % RENEWALS + 1))
-        });
-    }
-
-    pub(crate) fn current(&self) -> Option<u64> {
-        Some(self.0.load(SeqCst)).filter(|&terms| terms != 0)
-    }
-
-    /// Ends the loan, unless it was renewed after `seen` was current.
-    fn end(&self, seen: u64) {
-        let _ = self.0.compare_exchange(seen, 0, SeqCst, SeqCst);
-    }
-}
 
 /// How to recognise a file among another process's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,27 +97,5 @@ impl Stack {
     pub fn loans(&self) -> impl Iterator<Item = Loan> {
         let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
         sockets.filter(|socket| !socket.is_barred()).filter_map(Socket::loan)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_renewal_keeps_the_earliest_start_and_outlives_an_older_search() {
-        let terms = Terms::default();
-        terms.renew(0);
-        let searched = terms.current().unwrap();
-        terms.renew(500);
-
-        terms.end(searched);
-
-        let renewed = terms.current().unwrap();
-        assert_eq!(renewed >> RENEWAL_BITS, 0);
-        terms.end(renewed);
-        assert_eq!(terms.current(), None);
-        terms.renew(900);
-        assert_eq!(terms.current().unwrap() >> RENEWAL_BITS, 900);
     }
 }

@@ -1,151 +1,23 @@
 //! Sockets and epoll sets that have crossed a `fork`, or have been lent.
-//!
-//! Each gets a record in memory that its holders share. A process counts itself as a user before
-//! its first use, and may adopt only while it is the only one. An adopter sets `owner` and then
-//! reads `users`; a newcomer adds to `users` and then reads `owner`; so one of them sees the other.
-//! A user that dies stays counted, which only keeps the socket on the kernel.
+
+mod record;
+pub(crate) mod terms;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32};
 
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
-use shunt_sys::{Errno, Mapping, Transient};
+use shunt_sys::{Errno, Transient};
 
-use crate::loan::Terms;
+use self::record::Block;
+pub(crate) use self::record::{Family, Share};
 use crate::sleep::kernel_events;
 use crate::socket::Path;
 use crate::{Host, SocketId, Stack};
 
-const RECORDS_PER_BLOCK: usize = 1024;
 const OWNER_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
-
-#[repr(C)]
-struct Record {
-    users: AtomicU32,
-    /// The process that has the socket adopted, and its watcher; 0 for none.
-    owner: AtomicI32,
-    watcher: AtomicI32,
-    terms: Terms,
-}
-
-#[repr(C)]
-struct BlockContents {
-    taken: AtomicU32,
-    records: [Record; RECORDS_PER_BLOCK],
-}
-
-/// Records that any process which has the mapping may hand out, each of them once.
-#[derive(Debug)]
-struct Block(Mapping);
-
-impl Block {
-    fn new() -> Option<Self> {
-        Mapping::shared_with_children(size_of::<BlockContents>()).ok().map(Self)
-    }
-
-    fn contents(&self) -> &BlockContents {
-        // SAFETY: the mapping is aligned and holds nothing else; its cells are atomic, and start as 0.
-        unsafe { &*self.0.as_ptr().cast() }
-    }
-
-    fn has_room(&self) -> bool {
-        (self.contents().taken.load(SeqCst) as usize) < RECORDS_PER_BLOCK
-    }
-
-    fn take(&self) -> Option<usize> {
-        Some(self.contents().taken.fetch_add(1, SeqCst) as usize).filter(|&i| i < RECORDS_PER_BLOCK)
-    }
-}
-
-/// A word that a process and all its forked descendants share: it counts requests for hand-back.
-#[derive(Debug)]
-pub(crate) struct Family(Mapping);
-
-impl Family {
-    pub(crate) fn requests(&self) -> &AtomicU32 {
-        // SAFETY: the mapping is aligned, zeroed and never used in any other way.
-        unsafe { &*self.0.as_ptr().cast() }
-    }
-}
-
-/// One process's handle on a shared record.
-#[derive(Clone, Debug)]
-pub(crate) struct Share {
-    block: Arc<Block>,
-    index: usize,
-    family: &'static Family,
-    counted: bool,
-}
-
-impl Share {
-    fn record(&self) -> &Record {
-        &self.block.contents().records[self.index]
-    }
-
-    /// Counts this process as a user, and asks any other to hand back.
-    pub(crate) fn join(&mut self) {
-        if !std::mem::replace(&mut self.counted, true)
-            && self.record().users.fetch_add(1, SeqCst) != 0
-        {
-            self.family.requests().fetch_add(1, SeqCst);
-        }
-    }
-
-    pub(crate) fn leave(&mut self) {
-        if std::mem::take(&mut self.counted) {
-            self.record().users.fetch_sub(1, SeqCst);
-        }
-    }
-
-    /// In a forked child, whose parent's count is not its own.
-    pub(crate) fn start_afresh(&mut self) {
-        self.counted = false;
-    }
-
-    pub(crate) fn is_sole_user(&self) -> bool {
-        self.counted && self.record().users.load(SeqCst) == 1 && !self.is_lent()
-    }
-
-    pub(crate) fn terms(&self) -> &Terms {
-        &self.record().terms
-    }
-
-    pub(crate) fn is_lent(&self) -> bool {
-        self.terms().current().is_some()
-    }
-
-    /// Begins or renews a loan, and asks any owner to hand back.
-    pub(crate) fn lend(&self, since: u64) {
-        self.terms().renew(since);
-        self.family.requests().fetch_add(1, SeqCst);
-    }
-
-    pub(crate) fn is_owned(&self) -> bool {
-        self.record().owner.load(SeqCst) != 0
-    }
-
-    /// Becomes the owner, unless another process is a user.
-    pub(crate) fn own(&self, watcher: i32) -> bool {
-        let record = self.record();
-        if !self.is_sole_user() {
-            return false;
-        }
-        record.watcher.store(watcher, SeqCst);
-        record.owner.store(getpid().as_raw_nonzero().get(), SeqCst);
-        let alone = self.is_sole_user();
-        if !alone {
-            self.disown();
-        }
-        alone
-    }
-
-    pub(crate) fn disown(&self) {
-        self.record().owner.store(0, SeqCst);
-    }
-}
 
 /// A socket that another process has adopted, and has been asked to hand back.
 #[derive(Debug)]
@@ -199,14 +71,11 @@ impl Sharing {
     pub(crate) fn record(&mut self) -> Option<Share> {
         let family = match self.host.family.get() {
             Some(family) => family,
-            None => self
-                .host
-                .family
-                .install(Family(Mapping::shared_with_children(size_of::<u32>()).ok()?)),
+            None => self.host.family.install(Family::new()?),
         };
         loop {
-            if let Some(index) = self.block.as_ref().and_then(|block| block.take()) {
-                return Some(Share { block: self.block.clone()?, index, family, counted: false });
+            if let Some(share) = self.block.as_ref().and_then(|block| Share::new(block, family)) {
+                return Some(share);
             }
             self.block = Some(Arc::new(Block::new()?));
         }

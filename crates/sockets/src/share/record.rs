@@ -1,0 +1,151 @@
+//! What the holders of a socket or an epoll set tell each other.
+//!
+//! Each gets a record in memory that its holders share. A process counts itself as a user before
+//! its first use, and may adopt only while it is the only one. An adopter sets `owner` and then
+//! reads `users`; a newcomer adds to `users` and then reads `owner`; so one of them sees the other.
+//! A user that dies stays counted, which only keeps the socket on the kernel.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU32};
+
+use rustix::process::getpid;
+use shunt_sys::Mapping;
+
+use super::terms::Terms;
+
+const RECORDS_PER_BLOCK: usize = 1024;
+
+#[repr(C)]
+pub(super) struct Record {
+    users: AtomicU32,
+    /// The process that has the socket adopted, and its watcher; 0 for none.
+    pub(super) owner: AtomicI32,
+    pub(super) watcher: AtomicI32,
+    terms: Terms,
+}
+
+#[repr(C)]
+struct BlockContents {
+    taken: AtomicU32,
+    records: [Record; RECORDS_PER_BLOCK],
+}
+
+/// Records that any process which has the mapping may hand out, each of them once.
+#[derive(Debug)]
+pub(super) struct Block(Mapping);
+
+impl Block {
+    pub(super) fn new() -> Option<Self> {
+        Mapping::shared_with_children(size_of::<BlockContents>()).ok().map(Self)
+    }
+
+    fn contents(&self) -> &BlockContents {
+        // SAFETY: the mapping is aligned and holds nothing else; its cells are atomic, and start as 0.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        (self.contents().taken.load(SeqCst) as usize) < RECORDS_PER_BLOCK
+    }
+
+    fn take(&self) -> Option<usize> {
+        Some(self.contents().taken.fetch_add(1, SeqCst) as usize).filter(|&i| i < RECORDS_PER_BLOCK)
+    }
+}
+
+/// A word that a process and all its forked descendants share: it counts requests for hand-back.
+#[derive(Debug)]
+pub(crate) struct Family(Mapping);
+
+impl Family {
+    pub(super) fn new() -> Option<Self> {
+        Mapping::shared_with_children(size_of::<u32>()).ok().map(Self)
+    }
+
+    pub(crate) fn requests(&self) -> &AtomicU32 {
+        // SAFETY: the mapping is aligned, zeroed and never used in any other way.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+/// One process's handle on a shared record.
+#[derive(Clone, Debug)]
+pub(crate) struct Share {
+    pub(super) block: Arc<Block>,
+    index: usize,
+    family: &'static Family,
+    counted: bool,
+}
+
+impl Share {
+    /// A new record, if the block has one left.
+    pub(super) fn new(block: &Arc<Block>, family: &'static Family) -> Option<Self> {
+        Some(Self { index: block.take()?, block: Arc::clone(block), family, counted: false })
+    }
+
+    pub(super) fn record(&self) -> &Record {
+        &self.block.contents().records[self.index]
+    }
+
+    /// Counts this process as a user, and asks any other to hand back.
+    pub(crate) fn join(&mut self) {
+        if !std::mem::replace(&mut self.counted, true)
+            && self.record().users.fetch_add(1, SeqCst) != 0
+        {
+            self.family.requests().fetch_add(1, SeqCst);
+        }
+    }
+
+    pub(crate) fn leave(&mut self) {
+        if std::mem::take(&mut self.counted) {
+            self.record().users.fetch_sub(1, SeqCst);
+        }
+    }
+
+    /// In a forked child, whose parent's count is not its own.
+    pub(crate) fn start_afresh(&mut self) {
+        self.counted = false;
+    }
+
+    pub(crate) fn is_sole_user(&self) -> bool {
+        self.counted && self.record().users.load(SeqCst) == 1 && !self.is_lent()
+    }
+
+    pub(crate) fn terms(&self) -> &Terms {
+        &self.record().terms
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.terms().current().is_some()
+    }
+
+    /// Begins or renews a loan, and asks any owner to hand back.
+    pub(crate) fn lend(&self, since: u64) {
+        self.terms().renew(since);
+        self.family.requests().fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.record().owner.load(SeqCst) != 0
+    }
+
+    /// Becomes the owner, unless another process is a user.
+    pub(crate) fn own(&self, watcher: i32) -> bool {
+        let record = self.record();
+        if !self.is_sole_user() {
+            return false;
+        }
+        record.watcher.store(watcher, SeqCst);
+        record.owner.store(getpid().as_raw_nonzero().get(), SeqCst);
+        let alone = self.is_sole_user();
+        if !alone {
+            self.disown();
+        }
+        alone
+    }
+
+    pub(crate) fn disown(&self) {
+        self.record().owner.store(0, SeqCst);
+    }
+}
