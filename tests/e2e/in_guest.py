@@ -1,14 +1,15 @@
 """Traffic under Shunt over a real VLAN and bond. scripts/test-guest runs it where they exist.
 
-Usage: in_guest.py vlan|failover STREAM, where STREAM is programs/stream.c, compiled.
+Usage: in_guest.py vlan|failover|lacp STREAM, where STREAM is programs/stream.c, compiled.
 """
 
 import random
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import permutations, product
 from pathlib import Path
 
 from lab import HERE, PORT, PROGRAMS, SHUNT, Host, Lab, Meter, Process, wait_until
@@ -16,7 +17,7 @@ from streams import MEGABYTE, End, Tools, finish
 
 
 class CardHost(Host):
-    """A host whose `wire0` is a VLAN. With the `mlx5` device, its cards are beneath that."""
+    """A host whose `wire0` is a VLAN or a bond. With the `mlx5` device, its cards are beneath that."""
 
     cards: Sequence[str] = ()
 
@@ -33,15 +34,32 @@ class CardHost(Host):
         return super().start(*argv, shunt=False, **settings)
 
 
-class VlanLab(Lab):
-    """Two hosts on VLAN 42: over one cable, or over an active-backup bond of two."""
+class CabledLab(Lab):
+    """Two hosts, with these cables between them."""
 
-    def __init__(self, device: str, cleanup: ExitStack, bonded: bool) -> None:
-        self.cables = ["cable1", "cable2"] if bonded else ["cable1"]
+    def __init__(self, device: str, cleanup: ExitStack, cables: Sequence[str]) -> None:
+        self.cables = cables
         super().__init__(device, cleanup)
         for cable in self.cables:
             peer = f"peer name {cable} netns {self.far.namespace.path}"
             self.near.sh(f"ip link add {cable} type veth {peer}")
+
+    def add_host(self) -> Host:
+        host = CardHost(self)
+        host.cards = self.cables
+        self.cleanup.callback(host.close)
+        return host
+
+    def changes(self) -> Iterator[str]:
+        """Brings about each state in which traffic must pass, and names it."""
+        yield "the cable"
+
+
+class VlanLab(CabledLab):
+    """VLAN 42: over one cable, or over an active-backup bond of two."""
+
+    def __init__(self, device: str, cleanup: ExitStack, bonded: bool) -> None:
+        super().__init__(device, cleanup, ["cable1", "cable2"] if bonded else ["cable1"])
         for number, host in enumerate([self.near, self.far], 1):
             if bonded:
                 host.sh("""ip link add trunk type bond mode active-backup miimon 50
@@ -54,11 +72,11 @@ class VlanLab(Lab):
         for host in self.near, self.far:
             wait_for(host, "ip link show wire0", "state UP")
 
-    def add_host(self) -> Host:
-        host = CardHost(self)
-        host.cards = self.cables
-        self.cleanup.callback(host.close)
-        return host
+    def changes(self) -> Iterator[str]:
+        yield "cable1"
+        for old, new in permutations(self.cables, 2):
+            self.fail_over(old, new)
+            yield new
 
     def fail_over(self, old: str, new: str) -> None:
         """Pulls the active cable, and plugs it in again once both bonds have left it."""
@@ -68,6 +86,35 @@ class VlanLab(Lab):
         for host in self.near, self.far:
             wait_for(host, "ip -d link show trunk", f"active_slave {new}")
         self.far.sh(f"ip link set {old} up")
+
+
+class LacpLab(CabledLab):
+    """An 802.3ad bond of two cables."""
+
+    def __init__(self, device: str, cleanup: ExitStack) -> None:
+        super().__init__(device, cleanup, ["cable1", "cable2"])
+        for number, host in enumerate([self.near, self.far], 1):
+            host.addresses = {4: f"10.77.0.{number}"}
+            options = "mode 802.3ad miimon 50 lacp_rate fast xmit_hash_policy layer3+4"
+            host.sh(f"""ip link add wire0 type bond {options}
+                        ip link set cable1 master wire0; ip link set cable2 master wire0
+                        ip address add {host.address}/24 dev wire0; ip link set wire0 up""")
+        self.await_members(*self.cables)
+
+    def await_members(self, *cables: str) -> None:
+        for host, cable in product([self.near, self.far], cables):
+            wait_for(host, f"ip -d link show {cable}", "state ACTIVE mii_status UP")
+
+    def changes(self) -> Iterator[str]:
+        yield "both cables"
+        for lost, left in permutations(self.cables):
+            self.far.sh(f"ip link set {lost} down")
+            for host in self.near, self.far:
+                wait_for(host, f"ip -d link show {lost}", "mii_status DOWN")
+            yield f"{left} alone"
+            self.far.sh(f"ip link set {lost} up")
+            self.await_members(lost)
+        yield "both again"
 
 
 def wait_for(host: Host, command: str, text: str) -> None:
@@ -105,10 +152,9 @@ def echo_datagrams(client: socket.socket) -> int:
     return 0
 
 
-def check(lab: VlanLab, stream: Path) -> None:
+def check(lab: CabledLab, stream: Path) -> None:
     """A TCP stream runs throughout, and every byte of it is checked."""
     tools = Tools(stream, stream, stream, lab.write("pattern", random.randbytes(1_000_003)))
-    failovers = [("cable1", "cable2"), ("cable2", "cable1")] if len(lab.cables) > 1 else []
     echo = (sys.executable, PROGRAMS / "udp_echo.py", PORT)
     server = lab.near.serve(*echo, shunt=True)
     client = lab.far.connect(lab.near, socket.SOCK_DGRAM)
@@ -116,19 +162,22 @@ def check(lab: VlanLab, stream: Path) -> None:
     far = End(tools, lab.far, lab.far.address, "--echo")
     near = End(tools, lab.near, lab.far.address, "--bursts", 20_000, shunt=True)
 
-    for failover in [None, *failovers]:
-        if failover:
-            lab.fail_over(*failover)
+    for state in lab.changes():
         assert_settles_on_the_fast_path(lab, near.process, lambda: near.carry(MEGABYTE) // 2)
         assert_settles_on_the_fast_path(lab, server, lambda: echo_datagrams(client))
-        print(f"{lab.device}: TCP and UDP pass the kernel by on {(failover or lab.cables[:1])[-1]}")
+        print(f"{lab.device}: TCP and UDP pass the kernel by on {state}")
+    if isinstance(lab, LacpLab):
+        # One ring has both members, so the connection never had to leave it.
+        assert [it["hand_backs"] for it in near.process.sockets()] == [0]
     print(f"{lab.device}: {finish(near, far)} bytes arrived intact")
 
 
 if __name__ == "__main__":
-    for name in "packet", "mlx5":
+    stage = sys.argv[1]
+    for name in ["mlx5"] if stage == "lacp" else ["packet", "mlx5"]:
         with ExitStack() as stack:
-            made = VlanLab(name, stack, bonded=sys.argv[1] == "failover")
+            bonded = stage == "failover"
+            made = LacpLab(name, stack) if stage == "lacp" else VlanLab(name, stack, bonded)
             check(made, Path(sys.argv[2]))
             # Their output is printed only after a failure.
             stack.callback(made.processes.clear)

@@ -136,7 +136,7 @@ def test_the_kernel_paces_where_the_device_cannot(lab: Lab, transport: str) -> N
 
 @pytest.mark.parametrize(
     ("device", "card", "has_clock"),
-    [("mlx5", "", True), ("mlx5", "clock=0", False), ("verbs", "", False)],
+    [("mlx5", "", True), ("mlx5", "clock=0", False), ("verbs", "", True), ("verbs", "clock=0", False)],
 )
 def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool) -> None:
     puppet = Puppet(lab, "udp", test_card=card)
@@ -149,18 +149,64 @@ def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool)
 
     assert meter.packets() == 0
     assert before <= software <= after
+    # A stamp from the card's clock is the same moment, and one from Shunt's poll is not.
+    assert not has_clock or abs(software - hardware) < 5000
     # The model's clock keeps the system's time.
     assert before <= hardware <= after if has_clock else hardware == 0
+
+
+@on_both
+@pytest.mark.parametrize("rules", ["", "ct state invalid counter"], ids=["plain", "tracked"])
+def test_a_card_that_takes_first_fragments_loses_no_datagram(lab: Lab, rules: str) -> None:
+    puppet = Puppet(lab, "udp", test_card="first_fragments")
+    # The stand-in leaves the kernel its copy, which such a card would not.
+    lab.near.nft(f"""
+        table netdev card {{ chain takes {{
+            type filter hook ingress device wire0 priority 0; ip frag-off & 0x3fff == 0x2000 drop
+        }}; }}
+        table ip host {{ chain input {{ type filter hook input priority 0; {rules}
+        }}; }}""")
+    puppet.settle()
+
+    for size in 1473, 2000:
+        puppet.call("echo_long", size)
+
+    assert puppet.is_bypassed()
+
+
+def receive_in_place_of_the_server(lab: Lab, puppet: Puppet) -> socket.socket:
+    puppet.server.popen.kill()
+    puppet.server.popen.wait()
+    receiver = lab.far.open_socket(socket.SOCK_DGRAM)
+    receiver.bind((lab.far.address, PORT))
+    return receiver
+
+
+@on_both
+@pytest.mark.parametrize("ending", ["send_and_close", "send_and_exit"])
+def test_a_paced_backlog_outlives_its_socket(lab: Lab, ending: str) -> None:
+    puppet = Puppet(lab, "udp")
+    puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("I", 10_000).hex())
+    puppet.settle()
+    receiver, meter = receive_in_place_of_the_server(lab, puppet), Meter(lab.near)
+    # More than a second's worth, ending in some that are sent inline.
+    sizes = [*range(1000, 1010), *range(30, 50)]
+
+    puppet.call(ending, sizes)
+    if ending == "send_and_exit":
+        puppet.process.finish()
+
+    assert [len(receiver.recv(9999)) for _ in sizes] == sizes
+    assert meter.packets() == 0
+    if ending == "send_and_close":
+        wait_until("the paced ring closes", lambda: puppet.card.total("qps") == 1)
 
 
 @on_both
 def test_the_kernels_datagrams_wait_for_the_cards(lab: Lab) -> None:
     puppet = Puppet(lab, "udp")
     puppet.settle()
-    puppet.server.popen.kill()
-    puppet.server.popen.wait()
-    receiver = lab.far.open_socket(socket.SOCK_DGRAM)
-    receiver.bind((lab.far.address, PORT))
+    receiver = receive_in_place_of_the_server(lab, puppet)
     # Those above the MTU are the kernel's to send.
     sizes = [10, 4000, 11, 1400, 3000, 12, 1473, 1300, 13] * 3
 

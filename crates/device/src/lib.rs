@@ -8,8 +8,10 @@ mod frame;
 mod pool;
 
 use std::io;
+use std::iter::Sum;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 pub use flow::{Delivery, FlowKey, Protocol};
 pub use frame::{Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received};
@@ -32,10 +34,16 @@ pub trait Device {
         self.flush();
     }
 
+    /// If frames are still waiting under a rate limit, the longest that they can take to leave.
+    fn paced_backlog(&mut self) -> Option<Duration> {
+        None
+    }
+
     /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
     fn receive(&mut self) -> Option<Received<'_>>;
 
-    /// Waits until each frame of which the kernel has had its own copy can be received here too.
+    /// Waits until each frame that arrived before what the kernel has had can be received here.
+    /// It is quick on a device with [`Capabilities::hardware_time`].
     fn catch_up(&mut self) {}
 
     /// Directs a flow to this device. The rule is in force when the call returns.
@@ -81,6 +89,11 @@ pub trait Device {
 
     /// Converts [`Received::hardware_time`] to nanoseconds on the card's clock.
     fn hardware_nanos(&mut self, _ticks: u64) -> Option<u64> {
+        None
+    }
+
+    /// Converts it to nanoseconds of `CLOCK_REALTIME`, to within about a microsecond.
+    fn system_nanos(&mut self, _ticks: u64) -> Option<u64> {
         None
     }
 }
@@ -155,4 +168,20 @@ pub struct Counters {
     pub free_buffers: u64,
     /// All of the device's buffers.
     pub total_buffers: u64,
+}
+
+impl Sum for Counters {
+    fn sum<I: Iterator<Item = Self>>(each: I) -> Self {
+        each.fold(Self::default(), |sum, next| Self {
+            send_wqes: sum.send_wqes + next.send_wqes,
+            send_completions: sum.send_completions + next.send_completions,
+            receive_completions: sum.receive_completions + next.receive_completions,
+            error_completions: sum.error_completions + next.error_completions,
+            doorbells: sum.doorbells + next.doorbells,
+            send_full: sum.send_full + next.send_full,
+            receive_drops: sum.receive_drops + next.receive_drops,
+            free_buffers: sum.free_buffers + next.free_buffers,
+            total_buffers: sum.total_buffers + next.total_buffers,
+        })
+    }
 }

@@ -22,6 +22,8 @@ pub struct Config {
     pub pacing: bool,
     /// Whether receive completions carry a time.
     pub timestamps: bool,
+    /// Whether a rule for a UDP port takes a datagram's first fragment. A ConnectX's does not.
+    pub first_fragments: bool,
     /// Whether the driver runs while the card steps, so that a register may be seen half written.
     pub concurrent: bool,
 }
@@ -34,6 +36,7 @@ impl Default for Config {
             lso_limit: 1 << 18,
             pacing: true,
             timestamps: true,
+            first_fragments: false,
             concurrent: false,
         }
     }

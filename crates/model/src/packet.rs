@@ -108,6 +108,18 @@ impl Packet {
         })
     }
 
+    /// The flow of a UDP datagram's first fragment, which is the only one with ports.
+    #[cold]
+    pub(crate) fn first_fragment_flow(&self, frame: &[u8]) -> Option<Flow> {
+        let Self { network, transport, .. } = *self;
+        let (next, offset, transport) = match self.ipv6 {
+            true => (*frame.get(transport)?, be16(frame, transport + 2) >> 3, transport + 8),
+            false => (frame[network + 9], be16(frame, network + 6) & 0x1fff, transport),
+        };
+        let is_first = self.fragment && offset == 0 && next == Protocol::Udp as u8;
+        Self { protocol: is_first.then_some(Protocol::Udp), transport, ..*self }.flow(frame)
+    }
+
     /// Fills in the checksums that a WQE asks for.
     #[inline]
     pub(crate) fn fill_checksums(&self, frame: &mut [u8], wqe: &Ethernet<'_>) {

@@ -66,7 +66,11 @@ impl Core {
     ) -> bool {
         let mut frame = arrival.bytes;
         let packet = Packet::parse(frame);
-        steering.route(frame, packet.and_then(|packet| packet.flow(frame)), destinations);
+        let mut flow = packet.and_then(|packet| packet.flow(frame));
+        if self.config.first_fragments {
+            flow = flow.or_else(|| packet?.first_fragment_flow(frame));
+        }
+        steering.route(frame, flow, destinations);
         if let Some(digest) = arrival.digest {
             steering.remember(digest.fingerprint, destinations);
         }

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bond;
 mod conntrack;
 mod link;
 mod message;
@@ -18,6 +19,7 @@ mod policy;
 mod route;
 mod socket;
 
+pub use bond::{BondHash, BondMember, BondState};
 pub use conntrack::{Conntrack, Entry};
 pub use link::{BondMode, Link, LinkKind};
 pub use monitor::{Change, Monitor};
@@ -29,6 +31,9 @@ use socket::Socket;
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
+
+/// An IPoIB address: a byte of flags, a queue pair's number and a GID (RFC 4391 §9.1.1).
+pub type IpoibAddress = [u8; 20];
 
 /// Asks the kernel about links, addresses, routes and neighbours.
 pub struct Netlink {

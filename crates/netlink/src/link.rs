@@ -16,13 +16,13 @@ const IFLA_ADDRESS: u16 = 1;
 const IFLA_IFNAME: u16 = 3;
 const IFLA_MTU: u16 = 4;
 const IFLA_LINK: u16 = 5;
-const IFLA_MASTER: u16 = 10;
-const IFLA_LINKINFO: u16 = 18;
+pub(crate) const IFLA_MASTER: u16 = 10;
+pub(crate) const IFLA_LINKINFO: u16 = 18;
 const IFLA_AF_SPEC: u16 = 26;
 const IFLA_EXT_MASK: u16 = 29;
 const IFLA_LINK_NETNSID: u16 = 37;
 const IFLA_INFO_KIND: u16 = 1;
-const IFLA_INFO_DATA: u16 = 2;
+pub(crate) const IFLA_INFO_DATA: u16 = 2;
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_BOND_MODE: u16 = 1;
@@ -107,7 +107,9 @@ pub enum BondMode {
     Xor,
     /// `802.3ad`: by a hash of each flow, over the members that LACP has agreed on.
     Lacp,
-    /// Round robin, broadcast or adaptive balancing.
+    /// `balance-rr`: each frame on the next member.
+    RoundRobin,
+    /// Broadcast or adaptive balancing.
     Other,
 }
 
@@ -185,13 +187,13 @@ impl Netlink {
     }
 }
 
-fn link_request(flags: u16, index: u32) -> Request {
+pub(crate) fn link_request(flags: u16, index: u32) -> Request {
     let mut request = Request::new(RTM_GETLINK, flags, LinkHeader { index, ..Default::default() });
     request.put(IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS);
     request
 }
 
-fn parse_link(body: &[u8]) -> Option<Link> {
+pub(crate) fn parse_link(body: &[u8]) -> Option<Link> {
     let (header, attributes) = message::split::<LinkHeader>(body)?;
     Some(Link {
         index: header.index,
@@ -217,6 +219,7 @@ fn parse_kind(hardware: u16, attributes: Attributes<'_>) -> Option<LinkKind> {
         }
         (b"bond", _) => {
             let mode = match data.get::<u8>(IFLA_BOND_MODE)? {
+                0 => BondMode::RoundRobin,
                 1 => BondMode::ActiveBackup,
                 2 => BondMode::Xor,
                 4 => BondMode::Lacp,

@@ -6,7 +6,7 @@ use shunt_sys::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::message::{self, AF_INET, AF_INET6, NLM_F_ACK, NLM_F_CREATE, Request};
-use crate::{Mac, Netlink};
+use crate::{IpoibAddress, Mac, Netlink};
 
 pub(crate) const RTM_NEWNEIGH: u16 = 28;
 pub(crate) const RTM_DELNEIGH: u16 = 29;
@@ -47,6 +47,8 @@ pub(crate) struct Neighbour {
     pub(crate) address: IpAddr,
     /// Present in the states in which the kernel would send to it.
     pub(crate) mac: Option<Mac>,
+    /// The same, on IPoIB.
+    ipoib: Option<IpoibAddress>,
     /// An administrator or a daemon keeps it up to date.
     is_managed: bool,
 }
@@ -62,6 +64,10 @@ impl Neighbour {
             interface: header.interface,
             address: attributes.address(NDA_DST)?,
             mac: attributes.mac(NDA_LLADDR).filter(|_| header.state & VALID != 0),
+            ipoib: attributes
+                .bytes(NDA_LLADDR)
+                .and_then(|address| address.try_into().ok())
+                .filter(|_| header.state & VALID != 0),
             is_managed: header.state & STATIC != 0
                 || header.flags & NTF_EXT_LEARNED != 0
                 || attributes.get(NDA_FLAGS_EXT).is_some_and(|flags: u32| flags != 0),
@@ -73,6 +79,15 @@ impl Netlink {
     /// A neighbour's Ethernet address, if the kernel has one that it would send to.
     pub fn neighbour(&mut self, interface: u32, address: IpAddr) -> Result<Option<Mac>> {
         Ok(self.find_neighbour(interface, address)?.and_then(|entry| entry.mac))
+    }
+
+    /// As [`neighbour`](Self::neighbour), on IPoIB.
+    pub fn ipoib_neighbour(
+        &mut self,
+        interface: u32,
+        address: IpAddr,
+    ) -> Result<Option<IpoibAddress>> {
+        Ok(self.find_neighbour(interface, address)?.and_then(|entry| entry.ipoib))
     }
 
     /// Tells the kernel that a neighbour is in use, so that it resolves it or checks it again, as
@@ -101,4 +116,24 @@ fn request(kind: u16, flags: u16, header: NeighbourHeader, address: IpAddr) -> R
     let mut request = Request::new(kind, flags, header);
     request.put_address(NDA_DST, address);
     request
+}
+
+/// No IPoIB interface can be made without a card, so this writes the kernel's message itself.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipoib_neighbour_has_its_twenty_bytes_while_it_is_valid() {
+        const NUD_FAILED: u16 = 0x20;
+        let hardware: IpoibAddress = std::array::from_fn(|index| index as u8);
+        for (state, expected) in [(NUD_STALE, Some(hardware)), (NUD_FAILED, None)] {
+            let header = NeighbourHeader { state, ..Default::default() };
+            let mut entry = request(RTM_NEWNEIGH, 0, header, [10, 0, 0, 2].into());
+            let (_, body) =
+                message::messages(entry.put(NDA_LLADDR, hardware).seal(0)).next().unwrap();
+            let neighbour = Neighbour::parse(body).unwrap();
+            assert_eq!((neighbour.ipoib, neighbour.mac), (expected, None));
+        }
+    }
 }

@@ -149,5 +149,8 @@ impl Stack {
                 port.ring.publish_counters();
             }
         }
+        if thorough {
+            self.close_drained_rings();
+        }
     }
 }

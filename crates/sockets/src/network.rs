@@ -1,5 +1,7 @@
 //! Following the kernel's routes, neighbours, interfaces and firewall.
 
+pub(crate) mod ipoib;
+
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,7 +9,7 @@ use rustix::event::{Timespec, epoll};
 use shunt_device::Protocol;
 use shunt_handover::Handover;
 use shunt_netlink::{
-    Change, Conntrack, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
+    Change, Conntrack, LinkKind, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
 };
 use shunt_stats::Reason;
 use shunt_sys::{HiddenFd, Result};
@@ -149,6 +151,7 @@ impl Stack {
 
     /// Closes the rings and all else that belongs to a namespace. No socket may be adopted.
     pub fn close_network(&mut self) {
+        self.await_paced_sends();
         self.close_ports(|_| true);
         self.tripwire.disarm();
         self.network = None;
@@ -158,17 +161,25 @@ impl Stack {
     pub(crate) fn resolve(&mut self, query: &RouteQuery, urgency: Urgency) -> Result<Hop, Reason> {
         let route = self.network.as_mut().ok_or(Reason::NoDevice)?.route(query)?;
         let (port, now) = (self.shared_port(route.interface, urgency)?, self.clock.now());
-        let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
-        if matches!(route.kind, RouteKind::Multicast { .. }) {
-            return Ok(Hop { port, route, mac: multicast_mac(query.destination.to_canonical()) });
-        }
-        let mac = network
-            .netlink
-            .neighbour(route.interface, route.next_hop)
-            .ok()
-            .flatten()
-            .ok_or(Reason::Unresolved)?;
-        let hop = Hop { port, route, mac };
+        let link = Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring.link();
+        let mac = match (route.kind, link.kind) {
+            (RouteKind::Multicast { .. }, LinkKind::Infiniband) => return Err(Reason::Interface),
+            (RouteKind::Multicast { .. }, _) => {
+                return Ok(Hop {
+                    port,
+                    route,
+                    mac: multicast_mac(query.destination.to_canonical()),
+                });
+            }
+            (_, LinkKind::Infiniband) => self.resolve_ipoib(port, route, urgency)?,
+            _ => {
+                let netlink = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink;
+                let found = netlink.neighbour(route.interface, route.next_hop);
+                found.ok().flatten().ok_or(Reason::Unresolved)?
+            }
+        };
+        let (hop, network) =
+            (Hop { port, route, mac }, self.network.as_mut().ok_or(Reason::NoDevice)?);
         network.neighbours.entry(hop.neighbour()).or_insert((mac, now));
         Ok(hop)
     }
@@ -198,7 +209,7 @@ impl Stack {
         let Some(Network { monitor, neighbours, links, .. }) = self.network.as_deref_mut() else {
             return;
         };
-        let mut news = News::default();
+        let (mut news, mut without_mac) = (News::default(), Vec::new());
         monitor.drain(|change| match change {
             Change::Link(interface) => {
                 links.retain(|&index, state| {
@@ -217,11 +228,17 @@ impl Stack {
                         news.moved.push(((interface, address), mac));
                     }
                     // Its next use has the kernel look for it again.
-                    (Some((_, told)), None) => *told = 0,
+                    (Some((_, told)), None) => {
+                        *told = 0;
+                        without_mac.push((interface, address));
+                    }
                     _ => {}
                 }
             }
         });
+        for neighbour in without_mac {
+            news.paths |= self.follow_ipoib_neighbour(neighbour);
+        }
         if news.paths || news.policy || news.membership || !news.moved.is_empty() {
             self.apply(&news);
         }
@@ -263,6 +280,8 @@ impl Stack {
     }
 
     fn check_links(&mut self) {
+        // A bond's device learns here that a member has come or gone.
+        self.maintain_devices(true);
         let Some(network) = &mut self.network else { return };
         for port in self.ports.iter_mut().flatten() {
             let opened = port.ring.link();

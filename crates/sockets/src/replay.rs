@@ -30,7 +30,10 @@ impl Replay {
                 Some(ipproto::RAW),
             )?)
         };
-        Ok(Self { ipv4: open(AddressFamily::INET)?, ipv6: open(AddressFamily::INET6).ok() })
+        let ipv4 = open(AddressFamily::INET)?;
+        // Connection tracking would hold a replayed first fragment apart from the others.
+        option::set(ipv4.as_fd(), SOL_IP, libc::IP_NODEFRAG, 1)?;
+        Ok(Self { ipv4, ipv6: open(AddressFamily::INET6).ok() })
     }
 
     pub(crate) fn namespace(&self) -> Result<u64> {

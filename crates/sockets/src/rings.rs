@@ -1,21 +1,28 @@
 //! Opening and closing a stack's rings.
 
+use rustix::thread::{Timespec, nanosleep};
 use shunt_device::{Device, Pacing};
 use shunt_netlink::{Link, LinkKind};
-use shunt_ring::{Backend, Ring};
+use shunt_ring::{Backend, IpoibPeer, Ring};
 use shunt_stats::Reason;
+use shunt_sys::Clock;
 
 use crate::network::LinkState;
+use crate::network::ipoib::{Paths, Question};
 use crate::{Host, SECOND, SocketId, Stack};
 
 /// How long an interface without a ring is left alone, unless it changes.
-const RETRY_AFTER: u64 = 5 * SECOND;
+pub(crate) const RETRY_AFTER: u64 = 5 * SECOND;
 
 /// A ring in a stack.
 pub(crate) struct Port {
     pub(crate) ring: Ring,
     /// A rate limits a whole send queue, so each paced socket has a ring to itself.
     pub(crate) paced: Option<(SocketId, Pacing)>,
+    /// Its socket is done with it, and it stays open until its backlog has left, or this time.
+    lingers_until: Option<u64>,
+    /// Empty but on IPoIB.
+    pub(crate) paths: Paths,
     /// The watcher that holds its flow rules, or 0.
     pub(crate) watcher: i32,
     pub(crate) link_running: bool,
@@ -29,22 +36,48 @@ impl Port {
         self.link_running && self.device_up && !self.condemned
     }
 
+    /// Whether it is the ring that all share, or with `Some` the ring that is that socket's alone.
+    fn is_for(&self, paced: Option<SocketId>) -> bool {
+        self.paced.map(|(id, _)| id) == paced && self.lingers_until.is_none()
+    }
+
+    /// Whether it has a paced backlog that is still worth waiting for.
+    fn lingers(&mut self, now: u64) -> bool {
+        let backlog = self.ring.device().paced_backlog();
+        let deadline = now + backlog.unwrap_or_default().as_micros() as u64;
+        now < *self.lingers_until.get_or_insert(deadline) && backlog.is_some()
+    }
+
     /// Unique among open ports, which are boxed.
     pub(crate) fn anchor_id(&self) -> u64 {
         std::ptr::from_ref(self).addr() as u64
     }
 }
 
-/// A ring for the service thread to open.
+/// Work for a stack that takes milliseconds: a ring to open, or a path to find for one.
 pub(crate) struct Wanted {
     stack: u8,
-    link: Link,
+    need: Need,
 }
 
-/// The outcome of opening a ring.
-pub struct OpenedRing {
-    link: Link,
-    device: Result<Backend, Reason>,
+enum Need {
+    Ring(Link),
+    Path(Question),
+}
+
+impl Wanted {
+    pub(crate) fn path(stack: u8, question: Question) -> Self {
+        Self { stack, need: Need::Path(question) }
+    }
+}
+
+/// The outcome of opening a ring, or a path on one.
+pub struct OpenedRing(Opened);
+
+#[expect(clippy::large_enum_variant, reason = "it is only passed on")]
+enum Opened {
+    Ring(Link, Result<Backend, Reason>),
+    Path(Question, Option<IpoibPeer>),
 }
 
 /// How a ring that does not exist yet is got.
@@ -61,11 +94,21 @@ impl Host {
     pub fn open_wanted_ring(&self) -> Option<(u8, OpenedRing)> {
         let wanted = self.state.lock().wanted.pop()?;
         let _raised = self.raise();
-        Some((wanted.stack, self.open_ring(wanted.link)))
+        Some((wanted.stack, self.meet(wanted.need)))
     }
 
-    fn open_ring(&self, link: Link) -> OpenedRing {
-        let device = Backend::open(&link, self.settings()).map_err(|error| {
+    fn meet(&self, need: Need) -> OpenedRing {
+        OpenedRing(match need {
+            Need::Ring(link) => {
+                let device = self.open_device(&link);
+                Opened::Ring(link, device)
+            }
+            Need::Path(question) => Opened::Path(question, question.ask()),
+        })
+    }
+
+    fn open_device(&self, link: &Link) -> Result<Backend, Reason> {
+        let device = Backend::open(link, self.settings()).map_err(|error| {
             self.report(error.to_string());
             Reason::NoDevice
         });
@@ -75,7 +118,7 @@ impl Host {
             // Even without TCP it has a job: removing the counters' file after a crash.
             let _ = self.start_watcher();
         }
-        OpenedRing { link, device }
+        device
     }
 }
 
@@ -89,10 +132,8 @@ impl Stack {
         self.ports.get(port).and_then(Option::as_deref).is_some_and(Port::is_serviceable)
     }
 
-    fn find_port(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
-        let fits = |port: &Port| {
-            port.ring.link().index == interface && port.paced.map(|(id, _)| id) == paced_for
-        };
+    pub(crate) fn find_port(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
+        let fits = |port: &Port| port.ring.link().index == interface && port.is_for(paced_for);
         self.ports.iter().position(|port| port.as_deref().is_some_and(fits))
     }
 
@@ -132,19 +173,31 @@ impl Stack {
         if !link.running {
             return Err(Reason::Unresolved);
         }
-        if urgency == Urgency::Now {
-            self.install_ring(host.open_ring(link));
-            return if (host.summon_service)() { Ok(()) } else { Err(Reason::NoResources) };
-        }
         network.links.insert(interface, LinkState::Opening);
-        host.state.lock().wanted.push(Wanted { stack, link });
-        if (host.summon_service)() { Err(Reason::Opening) } else { Err(Reason::NoResources) }
+        self.want(Wanted { stack, need: Need::Ring(link) }, urgency)
     }
 
-    /// Puts a newly opened ring to work.
-    pub fn install_ring(&mut self, opened: OpenedRing) {
-        let (interface, until) = (opened.link.index, self.clock.now() + RETRY_AFTER);
-        let installed = self.install(opened, None);
+    /// Does the work now, or leaves it to the service thread and says that it is under way.
+    pub(crate) fn want(&mut self, wanted: Wanted, urgency: Urgency) -> Result<(), Reason> {
+        match urgency {
+            Urgency::Now => self.install_ring(self.host.meet(wanted.need)),
+            Urgency::Soon => self.host.state.lock().wanted.push(wanted),
+        }
+        match ((self.host.summon_service)(), urgency) {
+            (false, _) => Err(Reason::NoResources),
+            (true, Urgency::Now) => Ok(()),
+            (true, Urgency::Soon) => Err(Reason::Opening),
+        }
+    }
+
+    /// Puts a newly opened ring, or path, to work.
+    pub fn install_ring(&mut self, OpenedRing(opened): OpenedRing) {
+        let (link, device) = match opened {
+            Opened::Ring(link, device) => (link, device),
+            Opened::Path(question, peer) => return self.install_path(&question, peer),
+        };
+        let (interface, until) = (link.index, self.clock.now() + RETRY_AFTER);
+        let installed = self.install(device, link, None);
         let Some(network) = &mut self.network else { return };
         match installed {
             Ok(_) | Err(Reason::PathChanged) => network.links.remove(&interface),
@@ -154,7 +207,8 @@ impl Stack {
 
     fn install(
         &mut self,
-        OpenedRing { link, device }: OpenedRing,
+        device: Result<Backend, Reason>,
+        link: Link,
         paced: Option<(SocketId, Pacing)>,
     ) -> Result<usize, Reason> {
         let (device, network) = (device?, self.network.as_mut().ok_or(Reason::NoDevice)?);
@@ -171,6 +225,8 @@ impl Stack {
         self.ports[index] = Some(Box::new(Port {
             ring,
             paced,
+            lingers_until: None,
+            paths: Paths::default(),
             watcher: 0,
             link_running: true,
             device_up: true,
@@ -192,7 +248,9 @@ impl Stack {
         let link = ring.link().clone();
         let index = match self.find_port(link.index, Some(id)) {
             Some(index) => index,
-            None => self.install(self.host.open_ring(link), Some((id, Pacing::default())))?,
+            None => {
+                self.install(self.host.open_device(&link), link, Some((id, Pacing::default())))?
+            }
         };
         let port = Self::port(&mut self.ports, index)
             .filter(|port| port.is_serviceable())
@@ -209,19 +267,41 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let sent = socket.counters.tx_packets.get();
         if std::mem::replace(&mut socket.finished_sends, sent) != sent {
+            // A socket that is closing has no next one, and its paced ring outlives it.
+            let is_open = !socket.descriptors.is_empty();
             let ports = self.ports.iter_mut().flatten();
-            for port in ports.filter(|port| port.paced.is_none_or(|(owner, _)| owner == id)) {
+            for port in ports.filter(|port| port.is_for(None) || is_open && port.is_for(Some(id))) {
                 port.ring.device().finish_sends();
             }
         }
     }
 
-    /// Closes the rings of a socket that no longer sends on them.
+    /// Closes the rings of a socket that no longer sends on them, once they have sent what they hold.
     pub(crate) fn close_paced_ring(&mut self, id: SocketId) {
-        self.close_ports(|port| port.paced.is_some_and(|(owner, _)| owner == id));
+        let now = self.clock.now();
+        for port in self.ports.iter_mut().flatten().filter(|port| port.is_for(Some(id))) {
+            port.lingers(now);
+        }
+        self.close_drained_rings();
     }
 
-    pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&Port) -> bool) {
+    pub(crate) fn close_drained_rings(&mut self) {
+        let now = self.clock.now();
+        self.close_ports(|port| port.lingers_until.is_some() && !port.lingers(now));
+    }
+
+    /// The rings are about to go, with the process or its namespace. No socket may be adopted.
+    pub(crate) fn await_paced_sends(&mut self) {
+        const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+        for port in self.ports.iter_mut().flatten().filter(|port| port.paced.is_some()) {
+            while port.lingers(Clock::exact()) {
+                let _ = nanosleep(&NAP);
+                port.ring.device().maintain(false);
+            }
+        }
+    }
+
+    pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&mut Port) -> bool) {
         for slot in &mut self.ports {
             if let Some(port) = slot.take_if(|port| is_done(port)) {
                 let _raised = self.host.raise();

@@ -200,6 +200,7 @@ impl Stack {
     pub fn let_go(&mut self) {
         let exiting = self.host.stopped() == Some(Reason::Exiting);
         self.hand_back_all(Reason::Exiting);
+        self.await_paced_sends();
         for id in self.sockets.ids() {
             let Some(socket) = self.sockets.get_mut(id) else { continue };
             socket.leave_share(socket.is_barred());

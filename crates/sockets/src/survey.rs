@@ -157,7 +157,7 @@ fn is_usable(link: &Link, settings: &Settings) -> bool {
     match settings.device {
         // Naming an interface does not give it a card.
         DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
-            Backend::eligible(link, &Settings { interfaces: Vec::new(), ..settings.clone() })
+            Backend::eligible(link, settings) && Backend::has_card(link)
         }
         _ => Backend::eligible(link, settings),
     }

@@ -109,7 +109,6 @@ impl Context {
             self.next_tick = now + TICK_MICROS;
             self.tick();
         }
-        self.pages.tick(&self.card);
         self.card.before_poll();
         self.card.take_armings();
         self.publish();
@@ -262,7 +261,12 @@ fn make_card(identity: &Identity, settings: &Settings) -> Result<(Card, Option<S
     let port = if identity.is_infiniband() {
         Err(std::io::Error::other("the port is InfiniBand"))
     } else {
-        identity.open_port(settings.cable.as_deref())
+        identity.open_port(settings.cable.as_deref()).and_then(|mut port| {
+            if settings.card.first_fragments {
+                port.copy_first_fragments()?;
+            }
+            Ok(port)
+        })
     };
     Ok(match port {
         Ok(port) => (Card::new(settings.card, port)?, None),

@@ -106,6 +106,7 @@ impl Settings {
             "max_tso" => self.card.lso_limit = parse(value).filter(|bytes| *bytes <= 1 << 18)?,
             "pacing" => self.card.pacing = flag()?,
             "clock" => self.card.timestamps = flag()?,
+            "first_fragments" => self.card.first_fragments = flag()?,
             "burst" => self.burst = flag()?,
             "checksum" => self.checksum = flag()?,
             "raw_packet" => self.raw_packet = flag()?,

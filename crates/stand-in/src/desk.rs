@@ -40,6 +40,8 @@ pub(crate) struct Desk {
     /// The inode of the socket that the program holds.
     inode: AtomicU64,
     device: AtomicU32,
+    /// `CLOCK_REALTIME` when the card's clock read zero; 0 if it has none.
+    pub(crate) epoch: AtomicU64,
     /// The path of the card's pages.
     pub(crate) pages: Lock<String>,
     turn: Lock<()>,
@@ -58,6 +60,7 @@ impl Desk {
             process: AtomicI32::new(0),
             inode: AtomicU64::new(0),
             device: AtomicU32::new(0),
+            epoch: AtomicU64::new(0),
             pages: Lock::new(String::new()),
             turn: Lock::new(()),
             job: AtomicPtr::new(ptr::null_mut()),
@@ -101,6 +104,10 @@ impl Desk {
 
     pub(crate) fn device(&self) -> u32 {
         self.device.load(Relaxed)
+    }
+
+    pub(crate) fn epoch(&self) -> Option<u64> {
+        Some(self.epoch.load(Relaxed)).filter(|&epoch| epoch != 0)
     }
 
     /// Maps one of the card's pages, as `mmap` of the device would.

@@ -10,6 +10,7 @@
 
 mod abi;
 mod capture;
+mod clock;
 mod context;
 mod control;
 mod desk;

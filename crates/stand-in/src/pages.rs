@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
 use rustix::mm::MapFlags;
@@ -68,11 +68,6 @@ impl Pages {
 
     pub(crate) fn any_allocated(&self) -> bool {
         self.uars.iter().any(Option::is_some)
-    }
-
-    /// Shows the card's clock in the register that `ibv_query_rt_values_ex` reads.
-    pub(crate) fn tick(&self, card: &Card) {
-        self.words(CORE_CLOCK)[0].store(card.ticks().to_be(), Relaxed);
     }
 
     /// Writes a new `mlx5_ib_clock_info`. Its first word is odd meanwhile.

@@ -51,6 +51,11 @@ impl Request {
         Ok(Self { object: header.object, method: header.method, attributes })
     }
 
+    /// A method that no kernel has.
+    pub(crate) fn unknown() -> Self {
+        Self { object: DRIVER - 1, method: 0, attributes: &mut [] }
+    }
+
     /// An input's bytes; none if it is absent.
     pub(crate) fn bytes(&self, id: u16) -> &[u8] {
         let Some(attribute) = self.find(id) else { return &[] };

@@ -3,6 +3,7 @@
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -51,6 +52,8 @@ fn prepare(desk: &'static Desk, environment: Environment, socket: RawFd) -> Resu
     let socket = raw::program_fd(socket);
     send_byte(socket, &context.card.anchors())?;
     desk.pages.lock().clone_from(&context.pages.path);
+    let epoch = if context.settings.card.timestamps { context.card.system_time(0) } else { 0 };
+    desk.epoch.store(epoch, Relaxed);
     Ok(Worker { desk, context, socket: Some(socket) })
 }
 

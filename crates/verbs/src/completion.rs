@@ -24,6 +24,8 @@ pub struct CompletionChannel {
 #[derive(Debug)]
 pub struct CompletionQueue {
     pub(crate) raw: NonNull<ibv_cq>,
+    /// Whether it is an extended queue that gives each completion's time.
+    stamped: bool,
     _channel: Option<Arc<CompletionChannel>>,
     context: Arc<Context>,
 }
@@ -111,7 +113,42 @@ impl CompletionQueue {
         if size < entries {
             tracing::warn!("the device refused a completion queue of {entries}; using {size}");
         }
-        Ok(Arc::new(Self { raw, _channel: channel.cloned(), context: Arc::clone(context) }))
+        Ok(Self::own(raw, false, channel, context))
+    }
+
+    /// As [`new`](Self::new), but with a time in each completion if the driver can give one.
+    pub fn stamped(
+        context: &Arc<Context>,
+        entries: u32,
+        channel: &Arc<CompletionChannel>,
+    ) -> Result<Arc<Self>> {
+        let mut request = ibv_cq_init_attr_ex {
+            cqe: entries,
+            channel: channel.raw.as_ptr(),
+            wc_flags: IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+            ..Default::default()
+        };
+        let create = context.extended().and_then(|all| all.create_cq_ex);
+        // SAFETY: the context is open, and the channel is live.
+        let raw = create.map(|create| unsafe { create(context.raw.as_ptr(), &mut request) });
+        match raw.and_then(NonNull::new) {
+            Some(raw) => Ok(Self::own(raw, true, Some(channel), context)),
+            None => Self::new(context, entries, Some(channel)),
+        }
+    }
+
+    fn own(
+        raw: NonNull<ibv_cq>,
+        stamped: bool,
+        channel: Option<&Arc<CompletionChannel>>,
+        context: &Arc<Context>,
+    ) -> Arc<Self> {
+        Arc::new(Self { raw, stamped, _channel: channel.cloned(), context: Arc::clone(context) })
+    }
+
+    /// Whether [`poll_stamped`](Self::poll_stamped) gives times.
+    pub fn is_stamped(&self) -> bool {
+        self.stamped
     }
 
     /// Makes a queue of at least `entries` and no channel, by the extended call if there is one.
@@ -125,7 +162,7 @@ impl CompletionQueue {
         let raw = unsafe { create(context.raw.as_ptr(), &mut request) };
         match created("create a completion queue", raw) {
             Err(Error::Call { errno: libc::EOPNOTSUPP, .. }) => Self::new(context, entries, None),
-            raw => Ok(Arc::new(Self { raw: raw?, _channel: None, context: Arc::clone(context) })),
+            raw => Ok(Self::own(raw?, false, None, context)),
         }
     }
 
@@ -154,6 +191,49 @@ impl CompletionQueue {
             poll(self.raw.as_ptr(), room, completions.as_mut_ptr())
         };
         usize::try_from(count).map_err(|_| Error::Call { action: ACTION, errno: libc::EIO })
+    }
+
+    /// As [`poll`](Self::poll) for receives, and gives each one's time in `ticks` if it can.
+    #[inline]
+    pub fn poll_stamped<const N: usize>(
+        &self,
+        completions: &mut [ibv_wc; N],
+        ticks: &mut [u64; N],
+    ) -> Result<usize> {
+        const ACTION: &str = "read completions";
+        if !self.stamped {
+            return self.poll(completions);
+        }
+        let (queue, mut count) = (self.raw.cast::<ibv_cq_ex>().as_ptr(), 0);
+        // SAFETY: the queue is live and extended. A completion is read only while it is the current
+        // one, and only for what the queue was made to give.
+        unsafe {
+            let mut outcome =
+                provided(ACTION, (*queue).start_poll)?(queue, &mut Default::default());
+            let started = outcome == 0;
+            while outcome == 0 && count < N {
+                let completion = &mut completions[count];
+                (completion.wr_id, completion.status) = ((*queue).wr_id, (*queue).status);
+                if completion.status == IBV_WC_SUCCESS {
+                    completion.byte_len = (*queue).read_byte_len.map_or(0, |read| read(queue));
+                    completion.wc_flags = (*queue).read_wc_flags.map_or(0, |read| read(queue));
+                    ticks[count] = (*queue).read_completion_ts.map_or(0, |read| read(queue));
+                } else {
+                    completion.vendor_err = (*queue).read_vendor_err.map_or(0, |read| read(queue));
+                }
+                count += 1;
+                if count < N {
+                    outcome = (*queue).next_poll.map_or(libc::ENOENT, |next| next(queue));
+                }
+            }
+            if let Some(end) = (*queue).end_poll.filter(|_| started) {
+                end(queue);
+            }
+            match outcome {
+                0 | libc::ENOENT => Ok(count),
+                _ => Err(Error::Call { action: ACTION, errno: libc::EIO }),
+            }
+        }
     }
 
     /// Asks for one event at the next entry.

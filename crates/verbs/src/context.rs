@@ -46,10 +46,19 @@ pub struct Limits {
     pub segmentation: u32,
     /// The lowest and highest rate limit of a raw queue in kbit/s, if it has any.
     pub pacing: Option<(u32, u32)>,
-    /// Whether it stamps completions.
-    pub clock: bool,
+    /// The clock that it stamps completions with, if it has one.
+    pub clock: Option<TickRate>,
     /// The most RDMA READs that a queue pair can have under way, at either end.
     pub reads: u32,
+}
+
+/// How a device's clock counts.
+#[derive(Clone, Copy, Debug)]
+pub struct TickRate {
+    /// Its nominal frequency.
+    pub kilohertz: u64,
+    /// The counter's significant bits.
+    pub mask: u64,
 }
 
 /// A port as it stands.
@@ -74,6 +83,8 @@ pub enum Event {
     PortDown(u8),
     /// This port has its link again.
     PortUp(u8),
+    /// This InfiniBand port's subnet has changed, so its paths may have.
+    SubnetChanged(u8),
     /// A queue pair entered the error state.
     QueueError,
     /// The device, or a completion queue, is lost for good.
@@ -156,7 +167,12 @@ impl Context {
             segmentation: if raw_packets(device.tso_qp_types) { device.max_tso } else { 0 },
             pacing: (raw_packets(device.rate_limit_qp_types) && device.rate_limit_max != 0)
                 .then_some((device.rate_limit_min, device.rate_limit_max)),
-            clock: device.hca_core_clock != 0,
+            clock: (device.hca_core_clock != 0 && device.completion_timestamp_mask != 0).then_some(
+                TickRate {
+                    kilohertz: device.hca_core_clock,
+                    mask: device.completion_timestamp_mask,
+                },
+            ),
             reads: count(device.max_qp_rd_atom.min(device.max_qp_init_rd_atom)),
         })
     }
@@ -193,11 +209,29 @@ impl Context {
             match event.event_type {
                 IBV_EVENT_PORT_ERR => return Some(Event::PortDown(event.element as u8)),
                 IBV_EVENT_PORT_ACTIVE => return Some(Event::PortUp(event.element as u8)),
+                IBV_EVENT_LID_CHANGE
+                | IBV_EVENT_PKEY_CHANGE
+                | IBV_EVENT_SM_CHANGE
+                | IBV_EVENT_CLIENT_REREGISTER => {
+                    return Some(Event::SubnetChanged(event.element as u8));
+                }
                 IBV_EVENT_QP_FATAL => return Some(Event::QueueError),
                 IBV_EVENT_CQ_ERR | IBV_EVENT_DEVICE_FATAL => return Some(Event::Fatal),
                 _ => {}
             }
         }
+    }
+
+    /// Reads the counter that stamps completions, if the driver can. The read crosses PCIe, so its
+    /// answer follows every completion that the card has written.
+    pub fn ticks(&self) -> Option<u64> {
+        let query = self.extended()?.query_rt_values?;
+        let mut values =
+            ibv_values_ex { comp_mask: IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
+        // SAFETY: the context is open.
+        let read = unsafe { query(self.raw.as_ptr(), &mut values) };
+        // Drivers put the whole count in this field.
+        (read == 0 && values.comp_mask != 0).then_some(values.raw_clock.tv_nsec as u64)
     }
 
     /// The kernel's latest reading of an mlx5 card's clock, with no system call. `None` if there is

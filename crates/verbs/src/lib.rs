@@ -16,12 +16,14 @@ mod memory;
 mod port;
 mod queue_pair;
 mod reliable;
+mod subnet;
 
 pub use completion::{CompletionChannel, CompletionQueue};
-pub use context::{Context, Event, Limits, PortStatus};
+pub use context::{Context, Event, Limits, PortStatus, TickRate};
 pub use error::{Error, Result};
 pub use flow::{Flow, FlowRule, LinkMatch};
 pub use memory::{AddressHandle, MemoryRegion, PeerAccess, ProtectionDomain};
 pub use port::{Gid, Port, Sysfs};
 pub use queue_pair::{QueuePair, QueueSizes, State, Transport};
 pub use reliable::{GlobalPath, Mtu, Path, Peering};
+pub use subnet::{PathQuery, SubnetPath};

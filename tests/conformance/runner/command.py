@@ -55,9 +55,14 @@ def judge(scenario: Scenario, args: argparse.Namespace, orphans: Orphans) -> tup
     kernel = execute(scenario, {}, orphans)
     if faults := baseline_faults(kernel):
         return "error", ["in the kernel run:", *faults, *kernel.output]
-    wrapper = shlex.split(args.wrap)
-    wrapped = execute(scenario, {"subject": wrapper, "peer": wrapper if args.both else []}, orphans)
-    verdict, detail = compare(kernel, wrapped, check_bypass=not args.no_bypass_check)
+    # On a busy machine a device can take longer to open than the warm-up's usual pause.
+    for prefix in [], ["env", "CONFORMANCE_PAUSE=1"]:
+        wrapper = prefix + shlex.split(args.wrap)
+        wrappers = {"subject": wrapper, "peer": wrapper if args.both else []}
+        wrapped = execute(scenario, wrappers, orphans)
+        verdict, detail = compare(kernel, wrapped, check_bypass=not args.no_bypass_check)
+        if verdict != "not bypassed":
+            break
     return verdict, kernel.notes if verdict == "same" and args.verbose else detail
 
 

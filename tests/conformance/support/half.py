@@ -46,7 +46,8 @@ class Half(Channel):
     def measure(self, step: Callable[[int, bytes], None], packets_per_step: int) -> None:
         for i in range(WARM):
             if i == SETTLE_AT and os.environ.get("LD_PRELOAD"):
-                time.sleep(0.1)  # a library may open its device in the background
+                # A library may open its device in the background.
+                time.sleep(float(os.environ.get("CONFORMANCE_PAUSE", "0.1")))
             if i == WARM - MEASURED:
                 before = kernel_packets()
             step(i, b"warm%04d" % i)

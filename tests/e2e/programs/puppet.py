@@ -3,6 +3,7 @@
 Each line is a JSON list, of a function below and its arguments. Each gets a line with the result.
 """
 
+import ctypes
 import json
 import os
 import socket
@@ -36,6 +37,20 @@ def send_and_close(sizes: list[int]) -> None:
     for size in sizes:
         client.send(bytes(size))
     client.close()
+
+
+def echo_long(size: int) -> None:
+    message = os.urandom(size)
+    client.send(message)
+    assert client.recv(size) == message
+
+
+def send_and_exit(sizes: list[int]) -> None:
+    for size in sizes:
+        client.send(bytes(size))
+    print("null", flush=True)
+    sys.stdin.read()
+    ctypes.CDLL(None).exit(0)
 
 
 def send_dummies(count: int) -> list[int]:

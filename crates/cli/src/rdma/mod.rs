@@ -1,5 +1,6 @@
 //! `shunt rdma`: checks a card and its fabric with reliable connections, without the socket layer.
 
+mod path;
 mod ping;
 mod write_ring;
 
@@ -16,6 +17,8 @@ pub(crate) enum Tool {
     Ping(ping::Arguments),
     /// Exercise and time the fenced write ring on one ConnectX
     WriteRing(write_ring::Arguments),
+    /// Ask the subnet for the path to a neighbour, as Shunt does on IPoIB
+    Path(path::Arguments),
 }
 
 impl Tool {
@@ -23,6 +26,7 @@ impl Tool {
         let outcome = match self {
             Self::Ping(arguments) => arguments.run(),
             Self::WriteRing(arguments) => arguments.run(),
+            Self::Path(arguments) => arguments.run(),
         };
         outcome.map_err(|error| match error.downcast_ref() {
             Some(shunt_rdma::Error::Invalid(message)) => Exit(Exit::USAGE, message.clone()).into(),

@@ -54,6 +54,11 @@ impl InterfacePort {
         self.link.add_vlan(id, config)
     }
 
+    /// Shows the card first fragments, for [`crate::Config::first_fragments`].
+    pub fn copy_first_fragments(&mut self) -> io::Result<()> {
+        self.link.copy_first_fragments()
+    }
+
     #[inline(always)]
     fn peek_wires(&mut self) -> Option<Arrival<'_>> {
         // The cable is looked at first: whatever was sent before its frame is then in the link.

@@ -41,6 +41,7 @@ pub(super) struct Link {
     /// Matches that no device can express. Their frames are copied, and the kernel keeps its own.
     copied: Vec<Match>,
     listening: bool,
+    first_fragments: bool,
     /// The frame as the kernel gave it.
     whole: Vec<u8>,
     cutting: Option<Cutting>,
@@ -61,6 +62,7 @@ impl Link {
             steered: FxHashMap::default(),
             copied: Vec::new(),
             listening: false,
+            first_fragments: false,
             whole: Vec::with_capacity(1 << 17),
             cutting: None,
             frame: Vec::with_capacity(1 << 17),
@@ -72,6 +74,12 @@ impl Link {
     pub(super) fn add_vlan(&mut self, id: u16, config: &shunt_netdev::Config) -> io::Result<()> {
         self.vlans.push((id, PacketDevice::open(config)?));
         Ok(())
+    }
+
+    /// Also offers first fragments, of which the kernel keeps its own copy.
+    pub(super) fn copy_first_fragments(&mut self) -> io::Result<()> {
+        (self.listening, self.first_fragments) = (true, true);
+        Ok(self.socket.listen()?)
     }
 
     pub(super) fn transmit(&self, frame: &[u8]) -> bool {
@@ -213,7 +221,9 @@ impl Link {
         let vlan = packet::vlan(frame);
         let device_has_it =
             keys.iter().flatten().any(|&key| self.steered.contains_key(&(vlan, key)));
-        if self.copied.iter().any(wanted) && !device_has_it {
+        let is_first_fragment = self.first_fragments
+            && Packet::parse(frame).is_some_and(|it| it.first_fragment_flow(frame).is_some());
+        if self.copied.iter().any(wanted) && !device_has_it || is_first_fragment {
             (self.trusted, self.system_time) = (unfinished, 0);
             self.take_whole(0);
         }

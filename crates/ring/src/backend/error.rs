@@ -27,10 +27,16 @@ pub(super) enum Cause {
     #[error("the mlx5 device needs a ConnectX-4 or later; use SHUNT_DEVICE=auto")]
     NotMlx5,
     #[error(
-        "this bond spreads traffic over ports that the card does not bond itself; use \
-         active-backup, hardware LAG or SHUNT_DEVICE=packet"
+        "this bond broadcasts or balances adaptively; use 802.3ad, balance-xor, balance-rr, \
+         active-backup or SHUNT_DEVICE=packet"
     )]
-    SoftwareBond,
+    BondMode,
+    #[error(
+        "its member {0} has no RDMA card; take that out of the bond, or use SHUNT_DEVICE=packet"
+    )]
+    MemberWithoutCard(String),
+    #[error("this bond changed while it was being opened; it will be tried again")]
+    BondChanged,
     #[error("this bond has no active member; bring one up")]
     NoActiveMember,
     #[error("IPoIB is not in datagram mode; write \"datagram\" to the interface's mode in sysfs")]

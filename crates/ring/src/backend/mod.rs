@@ -1,5 +1,6 @@
 //! Every kind of device behind one type, so that the hot path needs no dynamic dispatch.
 
+mod bond;
 mod card;
 mod error;
 mod express;
@@ -10,6 +11,7 @@ mod rdma;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use shunt_device::{
     Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, MemoryKey, Pacing, Received,
@@ -18,6 +20,7 @@ use shunt_device::{
 use shunt_netdev::{PacketDevice, XdpDevice};
 use shunt_netlink::Mac;
 
+use self::bond::Bond;
 use self::card::CardDevice;
 pub(crate) use self::card::DirectQueues;
 pub use self::card::ipoib::IpoibPeer;
@@ -36,6 +39,7 @@ enum AnyDevice {
     Packet(PacketDevice),
     Xdp(XdpDevice),
     Model(CardDevice<ModelControl, DirectQueues>),
+    Bond(Box<Bond>),
 }
 
 /// Which device a [`Backend`] is.
@@ -74,6 +78,7 @@ macro_rules! dispatch {
             AnyDevice::Packet($device) => $call,
             AnyDevice::Xdp($device) => $call,
             AnyDevice::Model($device) => $call,
+            AnyDevice::Bond($device) => $call,
         }
     };
 }
@@ -99,12 +104,13 @@ impl AnyDevice {
 impl Backend {
     /// Which device this is.
     pub fn kind(&self) -> DeviceKind {
-        match self.0 {
+        match &self.0 {
             AnyDevice::Mlx5(_) => DeviceKind::Mlx5,
             AnyDevice::Verbs(_) => DeviceKind::Verbs,
             AnyDevice::Packet(_) => DeviceKind::Packet,
             AnyDevice::Xdp(_) => DeviceKind::Xdp,
             AnyDevice::Model(_) => DeviceKind::Model,
+            AnyDevice::Bond(bond) => bond.kind(),
         }
     }
 
@@ -161,6 +167,10 @@ impl Device for Backend {
         dispatch!(&mut self.0, device => device.finish_sends())
     }
 
+    fn paced_backlog(&mut self) -> Option<Duration> {
+        dispatch!(&mut self.0, device => device.paced_backlog())
+    }
+
     fn catch_up(&mut self) {
         dispatch!(&mut self.0, device => device.catch_up())
     }
@@ -208,5 +218,9 @@ impl Device for Backend {
 
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
         dispatch!(&mut self.0, device => device.hardware_nanos(ticks))
+    }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        dispatch!(&mut self.0, device => device.system_nanos(ticks))
     }
 }

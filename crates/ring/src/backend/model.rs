@@ -153,6 +153,10 @@ impl Control for ModelControl {
         Some(self.card.system_time(ticks))
     }
 
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.hardware_nanos(ticks)
+    }
+
     #[inline(always)]
     fn system_time(&self, ticks: u64) -> u64 {
         if self.card.config().timestamps { self.card.system_time(ticks) } else { 0 }

@@ -6,7 +6,7 @@ use shunt_netlink::{Link, LinkKind};
 use shunt_settings::{DeviceChoice, Settings};
 
 use super::error::Cause;
-use super::rdma::{self, Attachment};
+use super::rdma::{self, Attachments};
 use super::{AnyDevice, Backend, OpenError, model};
 
 impl Backend {
@@ -16,7 +16,12 @@ impl Backend {
     pub fn eligible(link: &Link, settings: &Settings) -> bool {
         check(link, settings).is_ok()
             && (is_named(link, settings)
-                || link.kind != LinkKind::Infiniband && Attachment::of(link).is_ok())
+                || link.kind != LinkKind::Infiniband && Self::has_card(link))
+    }
+
+    /// Whether an RDMA card is behind `link`, and can carry its frames.
+    pub fn has_card(link: &Link) -> bool {
+        Attachments::of(link).is_ok()
     }
 
     /// Opens the device that `settings` ask for. `auto` takes `mlx5`, else `verbs`, else `packet`,
@@ -36,8 +41,8 @@ impl Backend {
 
     /// Opens `mlx5` or `verbs` for `link` as if the host's interfaces were `links`.
     pub fn on_card(link: &Link, links: &[Link], settings: &Settings) -> Result<Self, OpenError> {
-        Attachment::among(link, links, &Default::default())
-            .and_then(|attachment| rdma::open(&attachment, settings))
+        Attachments::among(link, links, &Default::default())
+            .and_then(|attachments| rdma::open(&attachments, settings))
             .map(Self)
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
     }
@@ -59,7 +64,7 @@ fn check(link: &Link, settings: &Settings) -> Result<(), Cause> {
 
 fn choose(link: &Link, settings: &Settings) -> Result<AnyDevice, Cause> {
     check(link, settings)?;
-    let card = || rdma::open(&Attachment::of(link)?, settings);
+    let card = || rdma::open(&Attachments::of(link)?, settings);
     let netdev = netdev_config(link, settings);
     let packet = || Ok(AnyDevice::Packet(PacketDevice::open(&netdev)?));
     match settings.device {

@@ -115,22 +115,27 @@ fn an_armed_device_wakes_its_sleeper_each_time() {
 }
 
 #[test]
-fn mlx5_arrivals_carry_a_tag_a_verdict_and_the_cards_time() {
+fn arrivals_carry_a_verdict_and_the_cards_time_and_on_mlx5_a_tag() {
     Host::run(&[], |host| {
-        let Pair { mut near, mut far } = host.pair(DeviceChoice::Mlx5);
-        assert!(near.capabilities().hardware_time);
-        let before = shunt_sys::realtime_nanos();
-        send(&mut far, TALKS[2], FAR, &[0; 64]);
-        let (tag, checksum, ticks) = eventually(|| {
-            near.receive().map(|frame| (frame.tag, frame.checksum, frame.hardware_time))
-        });
-        assert_eq!((tag, checksum), (3, Checksum::Trusted));
-        assert!(
-            (before..shunt_sys::realtime_nanos()).contains(&near.hardware_nanos(ticks).unwrap())
-        );
+        for (device, expected_tag) in BOTH.into_iter().zip([1, 0]) {
+            host.control("clock=1");
+            let Pair { mut near, mut far } = host.pair(device);
+            assert!(near.capabilities().hardware_time);
+            let before = shunt_sys::realtime_nanos();
+            send(&mut far, UDP, FAR, &[0; 64]);
+            let (tag, checksum, ticks) = eventually(|| {
+                near.receive().map(|frame| (frame.tag, frame.checksum, frame.hardware_time))
+            });
+            let after = shunt_sys::realtime_nanos();
+            assert_eq!((tag, checksum), (expected_tag, Checksum::Trusted));
+            for time in [near.hardware_nanos(ticks), near.system_nanos(ticks)] {
+                assert!((before..after).contains(&time.unwrap()));
+            }
 
-        host.control("clock=0");
-        assert!(!host.open("near", DeviceChoice::Mlx5).unwrap().capabilities().hardware_time);
+            host.control("clock=0");
+            let mut without = host.open("near", device).unwrap();
+            assert!(!without.capabilities().hardware_time && without.system_nanos(1).is_none());
+        }
     });
 }
 

@@ -7,6 +7,7 @@ use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Health, SendError
 use shunt_netlink::{BondMode, Link, LinkKind};
 use shunt_ring::{Backend, IpoibPeer};
 use shunt_settings::DeviceChoice;
+use shunt_verbs::SubnetPath;
 
 use crate::frames::*;
 use crate::host::*;
@@ -83,7 +84,7 @@ fn an_active_backup_bond_uses_its_active_member_for_as_long_as_that_lasts() {
             }
         }
         for (mode, cure) in
-            [(BondMode::ActiveBackup, "bring one up"), (BondMode::Lacp, "hardware LAG")]
+            [(BondMode::ActiveBackup, "bring one up"), (BondMode::Other, "use 802.3ad")]
         {
             let (bond, links) = bond(mode, None);
             let message = Backend::on_card(&bond, &links, &settings).err().unwrap().to_string();
@@ -190,8 +191,14 @@ fn ipoib_datagrams_pass_between_two_ports_as_ethernet_frames() {
             let [mut near, mut far] = [("near", NEAR), ("far", FAR)].map(|(name, number)| {
                 Backend::open(&ipoib_link(host, name, number, "datagram"), &settings).unwrap()
             });
-            let peer =
-                IpoibPeer { queue_pair: 0x48 + 2, queue_key: 0xb1b, lid: 18, service_level: 3 };
+            let gid = "fe80::12".parse().unwrap();
+            let path =
+                SubnetPath { gid, lid: 18, service_level: 3, is_routed: false, queue_key: 0xb1b };
+            let hardware =
+                [&[0x80, 0, 0, 0x48 + 2], &gid.octets()[..]].concat().try_into().unwrap();
+            let peer = IpoibPeer::along(&path, &hardware).unwrap();
+            assert!(IpoibPeer::along(&SubnetPath { is_routed: true, ..path }, &hardware).is_err());
+            assert!(IpoibPeer::along(&path, &[0; 20]).is_err(), "it leads to another port");
             let address = near.add_ipoib_peer(&peer).unwrap();
             assert_eq!(near.add_ipoib_peer(&peer).unwrap(), address);
             for (talk, len) in TALKS.into_iter().zip([20, 2004, 1000, 64]) {

@@ -7,3 +7,4 @@ mod host;
 mod links;
 mod model;
 mod recovery;
+mod spread;

@@ -73,6 +73,11 @@ impl Wanted {
         self.0 == 0
     }
 
+    /// Whether a message holds the system's time: the first two options, or a software stamp.
+    pub(super) fn system_stamp(self) -> bool {
+        self.0 & (0b11 | SOFTWARE_STAMP) != 0
+    }
+
     pub(super) fn hardware_stamp(self) -> bool {
         self.0 & HARDWARE_STAMP != 0
     }

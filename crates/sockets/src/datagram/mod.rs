@@ -12,6 +12,7 @@ mod hand_back;
 mod learning;
 mod multicast;
 mod options;
+mod order;
 mod peek;
 mod queue;
 mod receive;

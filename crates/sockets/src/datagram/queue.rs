@@ -69,6 +69,10 @@ impl Queue {
         ))
     }
 
+    pub(super) fn front_mut(&mut self) -> Option<&mut Arrival> {
+        self.arrivals.front_mut()
+    }
+
     #[inline]
     pub(super) fn pop(&mut self) {
         if let Some(arrival) = self.arrivals.pop_front() {

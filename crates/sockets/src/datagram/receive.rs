@@ -1,14 +1,12 @@
 //! Receiving datagrams from the rings and from the kernel, in the order of their arrival.
 
-use std::os::fd::BorrowedFd;
-
 use shunt_device::Device;
 use shunt_ring::{Packet, UDP_HEADER_LEN};
-use shunt_sys::{Clock, Errno, Result, realtime_nanos};
+use shunt_sys::Errno;
 
 use super::Datagram;
 use super::ancillary::Context;
-use super::peek::peek;
+use super::order::system_nanos;
 use super::queue::Arrival;
 use crate::Transfer;
 use crate::address::Name;
@@ -100,23 +98,6 @@ impl Datagram {
             (system_nanos(arrival), (self.queue.len() - 1, self.queue.bytes() - len));
         Some((arrival.destination, crate::Details { system_nanos, waiting, ..Default::default() }))
     }
-
-    /// Whether the kernel's socket has what the program must see next.
-    fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
-        let Some((arrival, _)) = self.queue.front() else { return Ok(true) };
-        // Only a device that stamps as the kernel does can be compared with it to the microsecond.
-        let by_default = self.steering.kernel_is_older;
-        if self.kernel_events & FAILED != 0 || (by_default && arrival.system_time == 0) {
-            return Ok(true);
-        }
-        match peek(fd, &mut []) {
-            Ok(peeked) => {
-                Ok(peeked.system_time.map_or(by_default, |stamp| stamp <= system_nanos(arrival)))
-            }
-            Err(Errno::AGAIN) => Ok(false),
-            Err(error) => Err(error),
-        }
-    }
 }
 
 /// Gives a call its datagram, and returns the call's result.
@@ -174,12 +155,15 @@ impl Stack {
         };
         let len = hand_over(inbox, payload, source, |controls| {
             if !options.wanted.is_empty() {
+                let stamp = (port.as_mut())
+                    .filter(|_| arrival.system_time == 0 && options.wanted.system_stamp())
+                    .and_then(|port| port.ring.device().system_nanos(arrival.hardware_time));
                 let stamped = port.as_mut().filter(|_| options.wanted.hardware_stamp());
                 let context = Context {
                     interface,
                     reply_from: datagram.steering.reply_from(arrival),
                     local_port: options.local.port(),
-                    system_nanos: system_nanos(arrival),
+                    system_nanos: stamp.unwrap_or_else(|| system_nanos(arrival)),
                     hardware_nanos: stamped
                         .and_then(|port| port.ring.device().hardware_nanos(arrival.hardware_time)),
                 };
@@ -199,7 +183,7 @@ impl Stack {
     /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
     #[cold]
     fn receive_from_either(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
-        self.poll();
+        self.poll_beside_kernel(id);
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         let fd = socket.fd();
         let Some(datagram) = socket.datagram() else { return Progress::Kernel };
@@ -226,20 +210,12 @@ impl Stack {
 
     /// The length of the next datagram, if a ring brought it.
     pub(super) fn next_queued_len(&mut self, id: SocketId) -> Option<u16> {
+        self.date_next_datagram(id);
         let fd = self.sockets.get(id)?.fd();
         let datagram = self.datagram(id)?;
         // An error is not a datagram, and a peek would consume it.
         let kernel_first =
             datagram.kernel_events == READABLE && datagram.kernel_is_next(fd) == Ok(true);
         datagram.queue.front().filter(|_| !kernel_first).map(|(arrival, _)| arrival.len)
-    }
-}
-
-fn system_nanos(arrival: &Arrival) -> u64 {
-    match arrival.system_time {
-        0 => {
-            realtime_nanos().saturating_sub(Clock::exact().saturating_sub(arrival.polled_at) * 1000)
-        }
-        known => known,
     }
 }

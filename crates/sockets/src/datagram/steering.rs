@@ -81,6 +81,8 @@ pub(super) struct Steering {
     pub(super) has_groups: bool,
     /// The kernel's queue holds datagrams from before a flow was steered.
     pub(super) kernel_is_older: bool,
+    /// When a flow was last given back, in nanoseconds of `CLOCK_REALTIME`.
+    pub(super) released_at: u64,
     /// It holds datagrams from before this time, when the kernel accepted what it may now refuse.
     pub(super) doubtful_before: Option<u64>,
     pub(super) flows: Vec<Flow>,
@@ -172,6 +174,7 @@ impl Stack {
             datagram.steering = Steering {
                 has_groups,
                 flows: staying,
+                released_at: realtime_nanos(),
                 until_look: 0,
                 pause: 0,
                 ..datagram.steering

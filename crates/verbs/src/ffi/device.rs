@@ -37,7 +37,8 @@ c_interface! {
         max_qp_rd_atom as "orig_attr.max_qp_rd_atom": c_int,
         _other_reads: [c_int; 2],
         max_qp_init_rd_atom as "orig_attr.max_qp_init_rd_atom": c_int,
-        _more_limits: [u64; 14],
+        _more_limits: [u64; 13],
+        completion_timestamp_mask: u64,
         hca_core_clock: u64,
         _more_flags: u64,
         max_tso as "tso_caps.max_tso": u32,
@@ -61,6 +62,7 @@ c_interface! {
         _rest: (),
     }
     struct ibv_async_event { element: usize, event_type: u32 }
+    struct ibv_values_ex { comp_mask: u32, raw_clock: libc::timespec }
     struct ibv_pd { _rest: () }
     struct ibv_mr { _owners: [Slot; 2], _range: [usize; 2], _handle: u32, lkey: u32, rkey: u32 }
     struct ibv_ah { _rest: () }
@@ -86,11 +88,16 @@ c_interface! {
     const IBV_ACCESS_REMOTE_WRITE: c_int = 1 << 1;
     const IBV_ACCESS_REMOTE_READ: c_int = 1 << 2;
     const IBV_QPF_GRH_REQUIRED: u8 = 1;
+    const IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
     const IBV_EVENT_CQ_ERR: u32 = 0;
     const IBV_EVENT_QP_FATAL: u32 = 1;
     const IBV_EVENT_DEVICE_FATAL: u32 = 8;
     const IBV_EVENT_PORT_ACTIVE: u32 = 9;
     const IBV_EVENT_PORT_ERR: u32 = 10;
+    const IBV_EVENT_LID_CHANGE: u32 = 11;
+    const IBV_EVENT_PKEY_CHANGE: u32 = 12;
+    const IBV_EVENT_SM_CHANGE: u32 = 13;
+    const IBV_EVENT_CLIENT_REREGISTER: u32 = 17;
 }
 
 /// The end of `verbs_context`, which lies just before the `ibv_context` and grows downwards.
@@ -98,7 +105,8 @@ c_interface! {
 #[repr(C)]
 pub struct verbs_context_tail {
     pub modify_qp_rate_limit: Call2<*mut ibv_qp, *mut ibv_qp_rate_limit_attr>,
-    _unused_first: [Slot; 11],
+    _unused_first: [Slot; 10],
+    pub query_rt_values: Call2<*mut ibv_context, *mut ibv_values_ex>,
     /// What it returns starts as an `ibv_cq` does.
     pub create_cq_ex: Call2<*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut ibv_cq>,
     _private: Slot,

@@ -52,6 +52,7 @@ macro_rules! c_interface {
 
 mod device;
 mod flow;
+mod manager;
 mod mlx5dv;
 mod queue;
 #[cfg(test)]
@@ -59,5 +60,6 @@ mod tests;
 
 pub use device::*;
 pub use flow::*;
+pub use manager::*;
 pub use mlx5dv::*;
 pub use queue::*;

@@ -4,14 +4,38 @@ use std::ffi::{c_int, c_void};
 
 use super::*;
 
+type Reader<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
+
 c_interface! {
     struct ibv_comp_channel { _context: usize, fd: c_int, _rest: () }
     struct ibv_cq { _owners: [usize; 3], _handle: u32, cqe: c_int, _rest: () }
     struct ibv_cq_init_attr_ex {
         cqe: u32,
-        _context_channel_and_vector: [usize; 3],
+        _context: usize,
+        channel: *mut ibv_comp_channel,
+        _vector: usize,
         wc_flags: u64,
         _options: [usize; 2],
+    }
+    struct ibv_poll_cq_attr { comp_mask: u32 }
+    struct ibv_cq_ex {
+        _owners_and_size: [usize; 4],
+        _mutex: libc::pthread_mutex_t,
+        _condition: [u64; size_of::<libc::pthread_cond_t>() / 8],
+        _events_and_mask: [u32; 3],
+        status: u32,
+        wr_id: u64,
+        start_poll: Option<unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int>,
+        next_poll: Reader<c_int>,
+        end_poll: Reader<()>,
+        _opcode: usize,
+        read_vendor_err: Reader<u32>,
+        read_byte_len: Reader<u32>,
+        _immediate_and_queues: [usize; 3],
+        read_wc_flags: Reader<u32>,
+        _source: [usize; 3],
+        read_completion_ts: Reader<u64>,
+        _rest: (),
     }
     struct ibv_qp { _owners: [usize; 6], _handle: u32, qp_num: u32, _rest: () }
     struct ibv_qp_cap {
@@ -143,6 +167,7 @@ c_interface! {
     const IBV_WC_IP_CSUM_OK: u32 = 1 << 2;
     const IBV_WC_EX_WITH_BYTE_LEN: u64 = 1 << 0;
     const IBV_WC_EX_WITH_IMM: u64 = 1 << 1;
+    const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
 }
 
 impl ibv_send_wr {

@@ -18,6 +18,7 @@ macro_rules! tail_distances {
 fn layouts_and_constants_are_those_of_the_installed_headers() {
     let tail = tail_distances!(
         modify_qp_rate_limit,
+        query_rt_values,
         create_cq_ex,
         query_device_ex,
         ibv_destroy_flow,
@@ -37,8 +38,10 @@ fn layouts_and_constants_are_those_of_the_installed_headers() {
         ("offsetof(struct ibv_cq_ex, cqe)", offset_of!(ibv_cq, cqe)),
     ];
     let others = unions.map(|(offset, value)| (offset.to_owned(), value as u64));
-    let modules = [device::claims(), queue::claims(), flow::claims(), mlx5dv::claims()];
-    let mut source = "#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n".to_owned();
+    let modules =
+        [device::claims(), queue::claims(), flow::claims(), mlx5dv::claims(), manager::claims()];
+    let headers = ["stddef.h", "infiniband/mlx5dv.h", "rdma/rdma_user_cm.h"];
+    let mut source = headers.map(|header| format!("#include <{header}>\n")).concat();
     for (expression, value) in modules.into_iter().flatten().chain(tail).chain(others).chain([room])
     {
         source += &format!("_Static_assert(({expression}) == {value}, \"{expression}\");\n");

@@ -1,12 +1,14 @@
 //! IPoIB in datagram mode (RFC 4391), dressed as Ethernet for the layers above.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use shunt_device::ETHERNET_HEADER_LEN;
 use shunt_mlx5::wqe::AddressVector;
-use shunt_netlink::Mac;
-use shunt_verbs::{AddressHandle, ProtectionDomain};
+use shunt_netlink::{IpoibAddress, Mac};
+use shunt_verbs::{AddressHandle, PathQuery, ProtectionDomain, SubnetPath};
 
 /// The EtherType and two zero bytes.
 const HEADER_LEN: usize = 4;
@@ -27,6 +29,34 @@ pub struct IpoibPeer {
     pub lid: u16,
     /// The path's service level.
     pub service_level: u8,
+}
+
+impl IpoibPeer {
+    /// Asks the subnet for the path to a neighbour with this hardware address, and waits.
+    pub fn find(
+        interface: u32,
+        source: IpAddr,
+        destination: IpAddr,
+        hardware: &IpoibAddress,
+    ) -> io::Result<Self> {
+        /// A subnet manager answers in a millisecond or so, and the caller has timers to run.
+        const PATIENCE: Duration = Duration::from_millis(200);
+        let query = PathQuery { interface, infiniband: true, source, destination };
+        Self::along(&query.ask(PATIENCE)?, hardware)
+    }
+
+    /// The neighbour with this hardware address, if `path` leads to it.
+    pub fn along(path: &SubnetPath, hardware: &IpoibAddress) -> io::Result<Self> {
+        let [_flags, high, middle, low, gid @ ..] = *hardware;
+        if path.gid.octets() != gid {
+            return Err(io::Error::other("the subnet's path leads to another port"));
+        } else if path.is_routed {
+            return Err(io::Error::other("its path crosses an InfiniBand router"));
+        }
+        let SubnetPath { lid, service_level, queue_key, .. } = *path;
+        let queue_pair = u32::from_be_bytes([0, high, middle, low]);
+        Ok(Self { queue_pair, queue_key, lid, service_level })
+    }
 }
 
 /// A neighbour, as each data path addresses it.

@@ -12,6 +12,7 @@ use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use shunt_device::{
     Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, MemoryKey, Pacing, Received,
@@ -121,8 +122,12 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         }
     }
 
+    fn paced_backlog(&mut self) -> Option<Duration> {
+        self.longest_backlog()
+    }
+
     fn catch_up(&mut self) {
-        self.control.round_trip();
+        self.control.catch_up();
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
@@ -202,10 +207,15 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
             }
         }
         self.pacing = pacing;
+        self.queues.set_paced(pacing.is_some());
         Ok(())
     }
 
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
         self.control.hardware_nanos(ticks).filter(|_| self.capabilities.hardware_time)
+    }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.control.system_nanos(ticks).filter(|_| self.capabilities.hardware_time)
     }
 }

@@ -42,6 +42,12 @@ pub(crate) trait Control {
     fn anchors(&self) -> Vec<BorrowedFd<'_>>;
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
 
+    /// As [`shunt_device::Device::system_nanos`].
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64>;
+
+    /// As [`shunt_device::Device::catch_up`].
+    fn catch_up(&mut self) {}
+
     /// Has the card answer a command, which takes far longer than any frame that is under way.
     fn round_trip(&mut self) {}
 
@@ -91,6 +97,9 @@ pub(crate) trait Queues {
     fn has_unsignalled_sends(&self) -> bool {
         false
     }
+
+    /// A paced queue must be able to tell when its last send has left.
+    fn set_paced(&mut self, _paced: bool) {}
 
     fn has_received(&mut self) -> bool;
     fn receive(&mut self) -> Option<Received<'_>>;

@@ -6,8 +6,9 @@
 //! Each step is short, so housekeeping never waits for the card. Any state may end in `Failed`.
 
 use std::io;
+use std::time::Duration;
 
-use shunt_device::Health;
+use shunt_device::{Counters, Health};
 use shunt_sys::Clock;
 use shunt_verbs::State;
 
@@ -111,6 +112,21 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
             rustix::thread::sched_yield();
         }
         true
+    }
+
+    /// As [`shunt_device::Device::paced_backlog`].
+    pub(super) fn longest_backlog(&mut self) -> Option<Duration> {
+        /// What a frame takes of a wire beside its IP packet.
+        const FRAMING: u64 = 42;
+        let pacing = self.pacing.filter(|_| self.service.is_running())?;
+        self.reclaim();
+        if self.queues.sends_are_done() {
+            return None;
+        }
+        let Counters { send_wqes, total_buffers, .. } = self.queues.counters();
+        let bits = 8 * send_wqes.min(total_buffers) * (self.capabilities.mtu as u64 + FRAMING);
+        let micros = bits * 1000 / u64::from(pacing.kilobits_per_second.max(1));
+        Some(Duration::from_micros(micros + PATIENCE_MICROS))
     }
 
     fn advance(&mut self) -> io::Result<()> {

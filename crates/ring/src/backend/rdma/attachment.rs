@@ -32,7 +32,18 @@ impl Failover {
     }
 }
 
-impl Attachment {
+/// The ports that carry an interface's frames.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Attachments {
+    One(Attachment),
+    /// A bond's index, and each member's with its port. Frames may arrive on any.
+    Spread {
+        bond: u32,
+        members: Vec<(u32, Attachment)>,
+    },
+}
+
+impl Attachments {
     /// Looks at the host's sysfs and, if need be, its other interfaces.
     pub(crate) fn of(link: &Link) -> Result<Self, Cause> {
         let sysfs = Sysfs::default();
@@ -53,49 +64,55 @@ impl Attachment {
             }
             _ => (link, None),
         };
-        let (port, failover) = match carrier.kind {
-            LinkKind::Bond { mode, active } => bond_port(carrier, mode, active, links, sysfs)?,
-            _ => (sysfs.port_of(&carrier.name, carrier.index).ok_or(Cause::NoCard)?, None),
-        };
-        let ipoib = link.kind == LinkKind::Infiniband;
-        let underlay = ipoib.then(|| underlay(link, &port, sysfs)).transpose()?;
-        Ok(Self {
+        let on = |port| Attachment {
             port,
             mac: link.mac,
             mtu: link.mtu,
             port_mtu: carrier.mtu,
             vlan,
-            failover,
-            underlay,
-        })
+            failover: None,
+            underlay: None,
+        };
+        if let LinkKind::Bond { mode, active } = carrier.kind {
+            let members = links.iter().filter(|link| link.master == Some(carrier.index));
+            let members = members.filter(|member| member.kind == LinkKind::Ethernet);
+            let members = members.map(|it| (it, sysfs.port_of(&it.name, it.index).map(on)));
+            return Self::of_bond(carrier.index, mode, active, members.collect());
+        }
+        let port = sysfs.port_of(&carrier.name, carrier.index).ok_or(Cause::NoCard)?;
+        let ipoib = link.kind == LinkKind::Infiniband;
+        let underlay = ipoib.then(|| underlay(link, &port, sysfs)).transpose()?;
+        Ok(Self::One(Attachment { underlay, ..on(port) }))
     }
-}
 
-fn bond_port(
-    bond: &Link,
-    mode: BondMode,
-    active: Option<u32>,
-    links: &[Link],
-    sysfs: &Sysfs,
-) -> Result<(Port, Option<Failover>), Cause> {
-    let members = links.iter().filter(|link| link.master == Some(bond.index));
-    let mut ports: Vec<_> = members
-        .filter(|member| member.kind == LinkKind::Ethernet)
-        .filter_map(|member| Some((member.index, sysfs.port_of(&member.name, member.index)?)))
-        .collect();
-    if ports.is_empty() {
-        return Err(Cause::NoCard);
+    fn of_bond(
+        bond: u32,
+        mode: BondMode,
+        active: Option<u32>,
+        members: Vec<(&Link, Option<Attachment>)>,
+    ) -> Result<Self, Cause> {
+        let cards = || members.iter().filter_map(|(_, card)| card.as_ref());
+        cards().next().ok_or(Cause::NoCard)?;
+        // Under hardware LAG one device serves every member, and the card itself fails over.
+        if let Some(lag) = cards().find(|card| card.port.is_lag()) {
+            return Ok(Self::One(lag.clone()));
+        }
+        let mut members = members.into_iter().map(|(member, card)| {
+            (member.index, card.ok_or_else(|| Cause::MemberWithoutCard(member.name.clone())))
+        });
+        match mode {
+            BondMode::ActiveBackup => {
+                let member = members.find(|&(member, _)| Some(member) == active);
+                let (active, card) = member.ok_or(Cause::NoActiveMember)?;
+                Ok(Self::One(Attachment { failover: Some(Failover { bond, active }), ..card? }))
+            }
+            BondMode::Lacp | BondMode::Xor | BondMode::RoundRobin => {
+                let members = members.map(|(member, card)| Ok((member, card?)));
+                Ok(Self::Spread { bond, members: members.collect::<Result<_, Cause>>()? })
+            }
+            BondMode::Other => Err(Cause::BondMode),
+        }
     }
-    // Under hardware LAG one device serves every member, and the card itself fails over.
-    if let Some(lag) = ports.iter().position(|(_, port)| port.is_lag()) {
-        return Ok((ports.swap_remove(lag).1, None));
-    }
-    if mode != BondMode::ActiveBackup {
-        return Err(Cause::SoftwareBond);
-    }
-    let active = active.ok_or(Cause::NoActiveMember)?;
-    let (_, port) = ports.into_iter().find(|&(member, _)| member == active).ok_or(Cause::NoCard)?;
-    Ok((port, Some(Failover { bond: bond.index, active })))
 }
 
 /// An IPoIB hardware address is a byte of flags, the queue pair's number and a GID (RFC 4391 §9.1.1).

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
 use shunt_mlx5::ClockSnapshot;
 use shunt_netlink::Netlink;
-use shunt_sys::Errno;
+use shunt_sys::{Errno, realtime_nanos};
 use shunt_verbs::{
     CompletionChannel, Context, Event, Flow, FlowRule, LinkMatch, MemoryRegion, ProtectionDomain,
     QueuePair, State,
 };
 
 use super::Attachment;
+use super::clock::{CardClock, Reading};
 use crate::backend::card::{Control, Notice};
 
 pub(crate) struct RdmaControl {
@@ -32,7 +33,10 @@ pub(crate) struct RdmaControl {
     pub(super) rate_range: Option<(u32, u32)>,
     /// Under hardware LAG, the physical port that the kernel first dealt to the queue pair.
     pub(super) lag_port: Option<u8>,
-    pub(super) clock: Option<ClockSnapshot>,
+    /// The kernel's reading of an mlx5 card's PTP clock.
+    pub(super) snapshot: Option<ClockSnapshot>,
+    /// Present if the card stamps arrivals, and its counter can be read.
+    pub(super) clock: Option<CardClock>,
 }
 
 impl RdmaControl {
@@ -122,7 +126,10 @@ impl Control for RdmaControl {
             match event {
                 Event::PortDown(port) if port == own => return Some(Notice::Link(false)),
                 Event::PortUp(port) if port == own => return Some(Notice::Link(true)),
-                Event::PortDown(_) | Event::PortUp(_) => {}
+                Event::SubnetChanged(port) if port == own && self.attachment.underlay.is_some() => {
+                    return Some(Notice::Lost("the subnet's paths may have changed"));
+                }
+                Event::PortDown(_) | Event::PortUp(_) | Event::SubnetChanged(_) => {}
                 Event::QueueError => return Some(Notice::QueueError),
                 Event::Fatal => return Some(Notice::Lost("the card has failed")),
             }
@@ -148,7 +155,28 @@ impl Control for RdmaControl {
     }
 
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
-        self.clock = self.context.clock().or(self.clock);
-        self.clock.map(|clock| clock.nanos_at(ticks))
+        self.snapshot = self.context.clock().or(self.snapshot);
+        let own = self.clock.as_ref().map(|clock| clock.own_nanos(ticks));
+        self.snapshot.map(|snapshot| snapshot.nanos_at(ticks)).or(own)
     }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.clock.as_mut()?.system_nanos(ticks, realtime_nanos(), || read_clocks(&self.context))
+    }
+
+    fn catch_up(&mut self) {
+        if self.context.ticks().is_none() {
+            self.round_trip();
+        }
+    }
+
+    fn maintain(&mut self, thorough: bool) {
+        if let Some(clock) = self.clock.as_mut().filter(|_| thorough) {
+            clock.maintain(realtime_nanos(), || read_clocks(&self.context));
+        }
+    }
+}
+
+fn read_clocks(context: &Context) -> Option<Reading> {
+    context.ticks().map(|ticks| Reading { ticks, nanos: realtime_nanos() })
 }

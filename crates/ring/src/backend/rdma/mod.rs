@@ -1,6 +1,7 @@
 //! The `mlx5` and `verbs` devices: queues that rdma-core creates on a real card.
 
 mod attachment;
+mod clock;
 mod control;
 mod queues;
 mod wrap;
@@ -18,13 +19,17 @@ use shunt_verbs::{
     QueueSizes, Transport,
 };
 
-pub(super) use self::attachment::Attachment;
+use self::attachment::Attachment;
+pub(super) use self::attachment::Attachments;
+use self::clock::CardClock;
+pub(super) use self::clock::TICK_BITS;
 pub(super) use self::control::RdmaControl;
 pub(super) use self::queues::VerbsQueues;
-use super::AnyDevice;
+use super::bond::Bond;
 use super::card::ipoib::Peers;
 use super::card::{Buffers, CardDevice, DirectMemory, DirectQueues, Offer, Plan};
 use super::error::Cause;
+use super::{AnyDevice, Backend};
 
 /// A payload that wraps in its ring is two pieces.
 const GATHER_PIECES: u32 = 2;
@@ -39,8 +44,19 @@ struct Objects {
     received: Arc<CompletionQueue>,
 }
 
+pub(super) fn open(attachments: &Attachments, settings: &Settings) -> Result<AnyDevice, Cause> {
+    match attachments {
+        Attachments::One(attachment) => open_port(attachment, settings),
+        Attachments::Spread { bond, members } => {
+            let open = |(index, port): &(u32, _)| Ok((*index, Backend(open_port(port, settings)?)));
+            let devices = members.iter().map(open).collect::<Result<_, Cause>>()?;
+            Ok(AnyDevice::Bond(Box::new(Bond::new(*bond, devices)?)))
+        }
+    }
+}
+
 /// Each device opens a context of its own, so that its doorbell register is shared with nothing.
-pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, Cause> {
+fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, Cause> {
     let context = Context::open(&attachment.port.device)?;
     let port = attachment.port.number;
     let (limits, status) = (context.limits()?, context.port(port)?);
@@ -56,13 +72,14 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
         DeviceChoice::Mlx5 if !can_be_direct => return Err(Cause::NotMlx5),
         choice => can_be_direct && choice != DeviceChoice::Verbs,
     };
+    let clock = limits.clock.filter(|_| context.ticks().is_some());
     let offer = Offer {
         mtu: attachment.mtu as usize,
         port_mtu: attachment.port_mtu as usize,
         queue_depth: limits.queue_depth.min(limits.completions),
         segmentation: if status.ethernet && checksums { limits.segmentation as usize } else { 0 },
         pacing: status.ethernet && limits.pacing.is_some(),
-        clock: direct && limits.clock && context.clock().is_some(),
+        clock: clock.is_some(),
         vlan: attachment.vlan,
         node: attachment.port.node,
     };
@@ -72,7 +89,12 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
     let channel = CompletionChannel::new(&context)?;
     let completions = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
     let sent = CompletionQueue::new(&context, completions.min(limits.completions), None)?;
-    let received = CompletionQueue::new(&context, plan.receives, Some(&channel))?;
+    let received = if offer.clock && !direct {
+        CompletionQueue::stamped(&context, plan.receives, &channel)?
+    } else {
+        CompletionQueue::new(&context, plan.receives, Some(&channel))?
+    };
+    plan.offer.clock &= direct || received.is_stamped();
     plan.sends = plan.sends.min(1 << sent.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
     plan.receives = plan.receives.min(1 << received.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
     let pieces = if direct { GATHER_PIECES } else { 1 };
@@ -100,7 +122,8 @@ pub(super) fn open(attachment: &Attachment, settings: &Settings) -> Result<AnyDe
         tags: direct && status.ethernet,
         rate_range: limits.pacing,
         lag_port: None,
-        clock: None,
+        snapshot: None,
+        clock: clock.filter(|_| plan.offer.clock).map(CardClock::new),
     };
     let objects = Objects { queue_pair, sent, received };
     Ok(if direct {

@@ -1,7 +1,7 @@
 //! The `verbs` data path: batches of work requests, through the NIC's own driver library.
 //!
 //! Verbs has no NOP with which to reclaim an idle queue. So inline sends, which hold nothing, are
-//! signalled one in N, and a batch that holds buffers has its last send signalled.
+//! signalled one in N, and a batch that holds buffers or is paced has its last send signalled.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -28,6 +28,7 @@ struct Scratch {
     /// An inline frame, or the headers of one to be cut into segments.
     bytes: [[u8; LONGEST_INLINE]; BATCH],
     arrivals: [ibv_wc; BATCH],
+    ticks: [u64; BATCH],
 }
 
 // SAFETY: the pointers in it lead to the queues' own memory, which moves between threads with it.
@@ -52,6 +53,7 @@ pub(crate) struct VerbsQueues {
     posted: u32,
     consumed: u32,
     open: bool,
+    paced: bool,
     offloads_checksums: bool,
     fault: Option<String>,
     counters: Counters,
@@ -75,6 +77,7 @@ impl VerbsQueues {
                 pieces: Default::default(),
                 bytes: [[0; LONGEST_INLINE]; BATCH],
                 arrivals: Default::default(),
+                ticks: [0; BATCH],
             }),
             batched: 0,
             unread: 0..0,
@@ -85,6 +88,7 @@ impl VerbsQueues {
             posted: 0,
             consumed: 0,
             open: false,
+            paced: false,
             offloads_checksums,
             fault: None,
             counters: Counters::default(),
@@ -222,7 +226,7 @@ impl Queues for VerbsQueues {
         if self.batched == 0 {
             return false;
         }
-        if self.buffers.send.mark() != self.signalled_mark {
+        if self.buffers.send.mark() != self.signalled_mark || self.paced {
             self.signal_last();
         }
         let Scratch { requests, pieces, .. } = &mut *self.scratch;
@@ -267,9 +271,14 @@ impl Queues for VerbsQueues {
         self.sends != self.signalled
     }
 
+    fn set_paced(&mut self, paced: bool) {
+        self.paced = paced;
+    }
+
     fn has_received(&mut self) -> bool {
         if self.unread.is_empty() {
-            match self.objects.received.poll(&mut self.scratch.arrivals) {
+            let Scratch { arrivals, ticks, .. } = &mut *self.scratch;
+            match self.objects.received.poll_stamped(arrivals, ticks) {
                 Ok(count) => self.unread = 0..count.min(BATCH),
                 Err(error) => self.note_error(error),
             }
@@ -283,7 +292,8 @@ impl Queues for VerbsQueues {
             self.refill();
         }
         self.has_received();
-        let completion = self.scratch.arrivals[self.unread.next()?];
+        let index = self.unread.next()?;
+        let completion = self.scratch.arrivals[index];
         self.consumed = self.consumed.wrapping_add(1);
         self.counters.receive_completions += 1;
         if !self.check("receive", &completion) {
@@ -304,7 +314,7 @@ impl Queues for VerbsQueues {
             tag: 0,
             segment_size: 0,
             system_time: 0,
-            hardware_time: 0,
+            hardware_time: self.scratch.ticks[index],
         })
     }
 

@@ -1,0 +1,306 @@
+//! A bond whose frames may arrive on any member, as one device over a device for each.
+//!
+//! The kernel runs LACP and watches the links. This follows its verdict on who may send.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use rustix::event::epoll;
+use shunt_device::{
+    Capabilities, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Health,
+    MemoryKey, Pacing, Received, SendError,
+};
+use shunt_netlink::{BondHash, Netlink};
+use shunt_sys::{Errno, HiddenFd};
+
+use super::error::Cause;
+use super::rdma::TICK_BITS;
+use super::{Backend, DeviceKind};
+
+struct Member {
+    interface: u32,
+    device: Backend,
+    /// Whether the kernel sends on it.
+    carries: bool,
+}
+
+pub(super) struct Bond {
+    /// In the order of their interfaces; never empty.
+    members: Vec<Member>,
+    /// The members that carry traffic and whose card is up.
+    senders: Vec<usize>,
+    hash: BondHash,
+    /// The member that is asked first for a frame, so that none starves another.
+    turn: usize,
+    /// For each registered region, its key on every member.
+    regions: Vec<Vec<MemoryKey>>,
+    pacing: Option<Pacing>,
+    interface: u32,
+    is_lost: bool,
+    netlink: Netlink,
+    wake: HiddenFd,
+}
+
+impl Bond {
+    /// `devices` has each member's interface index and device.
+    pub(super) fn new(interface: u32, mut devices: Vec<(u32, Backend)>) -> Result<Self, Cause> {
+        devices.sort_by_key(|&(interface, _)| interface);
+        let watch = || {
+            let wake = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
+            for (_, device) in &devices {
+                let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+                epoll::add(&wake, device.wake_fd(), data, flags)?;
+            }
+            Ok(wake)
+        };
+        let member = |(interface, device)| Member { interface, device, carries: false };
+        let mut bond = Self {
+            wake: watch().map_err(|errno: Errno| io::Error::from(errno))?,
+            senders: Vec::with_capacity(devices.len()),
+            members: devices.into_iter().map(member).collect(),
+            hash: BondHash::Link,
+            turn: 0,
+            regions: Vec::new(),
+            pacing: None,
+            interface,
+            is_lost: false,
+            netlink: Netlink::open().map_err(Cause::Links)?,
+        };
+        match bond.maintain(true) {
+            Health::Failed => Err(Cause::BondChanged),
+            Health::Up | Health::Down => Ok(bond),
+        }
+    }
+
+    pub(super) fn kind(&self) -> DeviceKind {
+        self.members[0].device.kind()
+    }
+
+    fn devices(&mut self) -> impl Iterator<Item = &mut Backend> {
+        self.members.iter_mut().map(|member| &mut member.device)
+    }
+
+    /// A member that has come or gone needs a new bond.
+    fn follow_kernel(&mut self) {
+        let state = match self.netlink.bond(self.interface) {
+            Ok(state) => state,
+            Err(errno) => return self.is_lost |= errno == Errno::NODEV,
+        };
+        let now = state.members.iter().map(|member| member.index);
+        self.is_lost |= !now.eq(self.members.iter().map(|member| member.interface));
+        self.hash = state.hash;
+        for (member, now) in self.members.iter_mut().zip(state.members) {
+            member.carries = now.carries;
+        }
+    }
+
+    /// The card that stamped a frame, and its own ticks.
+    fn stamper(&mut self, time: u64) -> Option<(&mut Backend, u64)> {
+        let member = self.members.get_mut((time >> TICK_BITS) as usize)?;
+        Some((&mut member.device, time & ((1 << TICK_BITS) - 1)))
+    }
+}
+
+/// Equal for frames that `policy` keeps together. It need not pick the kernel's member.
+fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
+    let transport = frame.transport_offset();
+    let (link, addresses) = (0..12, ETHERNET_HEADER_LEN + if frame.ipv6 { 8 } else { 12 });
+    let fields = match policy {
+        BondHash::Link => [link, 0..0],
+        BondHash::Network => [link, addresses..transport],
+        BondHash::Transport => [addresses..transport + 4, 0..0],
+        BondHash::Source => [0..0, 0..0],
+    };
+    let words =
+        fields.into_iter().flat_map(|at| frame.headers.get(at).unwrap_or(&[]).as_chunks().0);
+    words.fold(0, |sum: u32, word| {
+        (sum.rotate_left(13) ^ u32::from_be_bytes(*word)).wrapping_mul(0x9e37_79b1)
+    })
+}
+
+impl Device for Bond {
+    fn capabilities(&self) -> Capabilities {
+        let each = self.members.iter().map(|member| member.device.capabilities());
+        let common = each.reduce(|one, other| Capabilities {
+            mtu: one.mtu.min(other.mtu),
+            segmentation_limit: one.segmentation_limit.min(other.segmentation_limit),
+            pacing: one.pacing && other.pacing,
+            hardware_time: one.hardware_time && other.hardware_time,
+        });
+        common.unwrap_or_default()
+    }
+
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        let choice = (u64::from(hash(self.hash, frame)) * self.senders.len() as u64) >> 32;
+        let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
+        let key = frame.key.and_then(|key| self.regions.get(key.0 as usize)?.get(member).copied());
+        self.members[member].device.send(&Frame { key, ..*frame })
+    }
+
+    fn flush(&mut self) {
+        self.devices().for_each(Device::flush);
+    }
+
+    fn finish_sends(&mut self) {
+        self.devices().for_each(Device::finish_sends);
+    }
+
+    fn paced_backlog(&mut self) -> Option<Duration> {
+        self.devices().filter_map(Device::paced_backlog).max()
+    }
+
+    fn receive(&mut self) -> Option<Received<'_>> {
+        self.turn = (self.turn + 1) % self.members.len();
+        let (last, first) = self.members.split_at_mut(self.turn);
+        let mut members = (self.turn..).zip(first).chain((0..).zip(last));
+        members.find_map(|(number, Member { device, carries, .. })| {
+            // A switch floods a group's frames to a member outside the aggregate as well.
+            let is_copy = |frame: &Received<'_>| frame.bytes.first().is_some_and(|it| it & 1 != 0);
+            let frame = device.receive().filter(|frame| *carries || !is_copy(frame))?;
+            let ticks = frame.hardware_time & ((1 << TICK_BITS) - 1);
+            Some(Received { hardware_time: (number as u64) << TICK_BITS | ticks, ..frame })
+        })
+    }
+
+    fn catch_up(&mut self) {
+        self.devices().for_each(Device::catch_up);
+    }
+
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        for done in 0..self.members.len() {
+            if let Err(error) = self.members[done].device.steer(flow, delivery, tag) {
+                self.devices().take(done).for_each(|device| _ = device.unsteer(flow));
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for device in self.devices() {
+            outcome = device.unsteer(flow).and(outcome);
+        }
+        outcome
+    }
+
+    fn arm(&mut self) -> bool {
+        self.devices().all(Device::arm)
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.wake.as_fd()
+    }
+
+    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+        self.members.iter().flat_map(|member| member.device.anchors()).collect()
+    }
+
+    fn maintain(&mut self, thorough: bool) -> Health {
+        if thorough {
+            self.follow_kernel();
+        }
+        self.senders.clear();
+        for (number, member) in self.members.iter_mut().enumerate() {
+            match member.device.maintain(thorough) {
+                Health::Up if member.carries => self.senders.push(number),
+                Health::Up | Health::Down => {}
+                Health::Failed => self.is_lost = true,
+            }
+        }
+        match self.senders[..] {
+            _ if self.is_lost => Health::Failed,
+            [] => Health::Down,
+            _ => Health::Up,
+        }
+    }
+
+    fn counters(&self) -> Counters {
+        self.members.iter().map(|member| member.device.counters()).sum()
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        let keys: Vec<_> = self.devices().map_while(|it| unsafe { it.register(memory) }).collect();
+        if keys.len() < self.members.len() {
+            self.devices().zip(keys).for_each(|(device, key)| device.deregister(key));
+            return None;
+        }
+        let place = self.regions.iter().position(Vec::is_empty).unwrap_or(self.regions.len());
+        self.regions.resize(self.regions.len().max(place + 1), Vec::new());
+        self.regions[place] = keys;
+        Some(MemoryKey(place as u32))
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        let keys = self.regions.get_mut(key.0 as usize).map(std::mem::take).unwrap_or_default();
+        self.devices().zip(keys).for_each(|(device, key)| device.deregister(key));
+    }
+
+    /// Each member gets the whole rate, since a flow uses only one.
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
+        let outcome = self.devices().try_for_each(|device| device.pace(pacing));
+        let settled = if outcome.is_ok() { pacing } else { self.pacing };
+        self.devices().for_each(|device| _ = device.pace(settled));
+        self.pacing = settled;
+        outcome
+    }
+
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.stamper(ticks).and_then(|(device, ticks)| device.hardware_nanos(ticks))
+    }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.stamper(ticks).and_then(|(device, ticks)| device.system_nanos(ticks))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use shunt_device::Protocol;
+
+    use super::*;
+    use crate::{Envelope, Headers};
+
+    /// Which of two members a flow gets.
+    fn member(policy: BondHash, mac: u8, destination: &str, port: u16) -> u32 {
+        let address = destination.parse::<std::net::IpAddr>().unwrap();
+        let envelope = Envelope {
+            protocol: Protocol::Udp,
+            source: (address, port).into(),
+            destination: (address, 9).into(),
+            hop_limit: 64,
+            traffic_class: 0,
+            flow_label: 0,
+            dont_fragment: true,
+        };
+        let mut headers = Headers::new(&envelope, [2; 6], [2, 0, 0, 0, 0, mac], port);
+        hash(policy, &headers.datagram([&vec![0; port.into()], &[]])) >> 31
+    }
+
+    #[test]
+    fn a_policy_spreads_flows_by_its_own_fields_and_no_others() {
+        for prefix in ["10.0.0.", "fd00::"] {
+            for (policy, spreads) in [
+                (BondHash::Link, [true, false, false]),
+                (BondHash::Network, [true, true, false]),
+                (BondHash::Transport, [false, true, true]),
+                (BondHash::Source, [false, false, false]),
+            ] {
+                let varies = |field: usize| {
+                    let members = (1..17).map(|value| {
+                        let [mac, host, port] =
+                            [0, 1, 2].map(|it| if it == field { value } else { 1 });
+                        member(policy, mac, &format!("{prefix}{host}"), 2 * u16::from(port))
+                    });
+                    members.collect::<HashSet<_>>().len() == 2
+                };
+                assert_eq!([0, 1, 2].map(varies), spreads, "{policy:?}");
+            }
+        }
+    }
+}

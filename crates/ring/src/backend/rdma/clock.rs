@@ -1,0 +1,152 @@
+//! From a card's ticks to the system's time, by now and then reading both clocks together.
+//!
+//! Nothing is read until a timestamp is asked for, so other programs pay nothing.
+
+use shunt_verbs::TickRate;
+
+/// Readings are this fresh while timestamps are in use, which bounds the clocks' drift apart.
+const REFRESH_NANOS: u64 = 90_000_000;
+/// A conversion reads the clocks itself only if housekeeping has not.
+const STALE_NANOS: u64 = 4 * REFRESH_NANOS;
+/// More than any oscillator and NTP's slewing together: the system's clock has been set.
+const GREATEST_DRIFT: f64 = 0.001;
+/// A bond keeps its member's number in the bits above these.
+pub(crate) const TICK_BITS: u32 = 56;
+
+/// The card's counter, and `CLOCK_REALTIME` just after it was read.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reading {
+    pub(super) ticks: u64,
+    pub(super) nanos: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct CardClock {
+    nominal_period: f64,
+    /// Nanoseconds per tick, between the last two readings.
+    period: f64,
+    unused_bits: u32,
+    latest: Option<Reading>,
+    in_use: bool,
+}
+
+impl CardClock {
+    pub(super) fn new(rate: TickRate) -> Self {
+        let period = 1e6 / rate.kilohertz as f64;
+        let unused_bits = rate.mask.leading_zeros().clamp(u64::BITS - TICK_BITS, u64::BITS - 1);
+        Self { nominal_period: period, period, unused_bits, latest: None, in_use: false }
+    }
+
+    /// The time since the counter started.
+    pub(super) fn own_nanos(&self, ticks: u64) -> u64 {
+        (ticks as f64 * self.nominal_period) as u64
+    }
+
+    /// The system's time at `ticks`, which is no later than `now`.
+    pub(super) fn system_nanos(
+        &mut self,
+        ticks: u64,
+        now: u64,
+        read: impl FnMut() -> Option<Reading>,
+    ) -> Option<u64> {
+        self.in_use = true;
+        self.refresh(now, STALE_NANOS, read);
+        let latest = self.latest?;
+        let later = self.ticks_between(latest.ticks, ticks) * self.period;
+        latest.nanos.checked_add_signed(later as i64).map(|nanos| nanos.min(now))
+    }
+
+    /// Takes the next reading ahead of need, off the program's calls.
+    pub(super) fn maintain(&mut self, now: u64, read: impl FnMut() -> Option<Reading>) {
+        if self.in_use && self.refresh(now, REFRESH_NANOS, read) {
+            self.in_use = false;
+        }
+    }
+
+    /// Returns whether a reading was due.
+    fn refresh(&mut self, now: u64, age: u64, read: impl FnMut() -> Option<Reading>) -> bool {
+        if self.latest.is_some_and(|latest| now.wrapping_sub(latest.nanos) < age) {
+            return false;
+        }
+        // An interrupt between the two clocks can only make the system's time late.
+        let reading = std::iter::from_fn(read).take(3).reduce(|best, next| {
+            let expected = self.ticks_between(best.ticks, next.ticks) * self.nominal_period;
+            if (next.nanos.wrapping_sub(best.nanos) as f64) < expected { next } else { best }
+        });
+        let measured = self.latest.zip(reading).map(|(old, new)| {
+            new.nanos.wrapping_sub(old.nanos) as f64 / self.ticks_between(old.ticks, new.ticks)
+        });
+        self.period = measured
+            .filter(|period| (period / self.nominal_period - 1.0).abs() < GREATEST_DRIFT)
+            .unwrap_or(self.period);
+        self.latest = reading;
+        true
+    }
+
+    fn ticks_between(&self, from: u64, to: u64) -> f64 {
+        ((to.wrapping_sub(from) << self.unused_bits) as i64 >> self.unused_bits) as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: u64 = 1_700_000_000_000_000_000;
+    const SECOND: u64 = 1_000_000_000;
+    const MASK: u64 = (1 << 48) - 1;
+
+    fn clock() -> CardClock {
+        CardClock::new(TickRate { kilohertz: 250_000, mask: MASK })
+    }
+
+    /// A counter that runs 50 ppm fast, and wraps soon after `START`.
+    fn ticks_at(nanos: u64) -> u64 {
+        let ticks = (nanos - START) / 4;
+        (ticks + ticks / 20_000).wrapping_sub(1000) & MASK
+    }
+
+    fn convert(clock: &mut CardClock, arrival: u64, now: u64) -> u64 {
+        let read = || Some(Reading { ticks: ticks_at(now), nanos: now });
+        clock.system_nanos(ticks_at(arrival), now, read).unwrap()
+    }
+
+    #[test]
+    fn two_readings_cancel_the_oscillators_error_across_a_wrap() {
+        let mut clock = clock();
+        assert_eq!(convert(&mut clock, START, START + 8000), START);
+        let old = START + SECOND;
+        assert!(convert(&mut clock, old, START + 5 * SECOND).abs_diff(old) < 10);
+    }
+
+    #[test]
+    fn an_interrupted_reading_is_passed_over() {
+        let mut readings = [(0, 900_000), (901_000, 0), (902_000, 70_000)]
+            .into_iter()
+            .map(|(at, delay)| Reading { ticks: ticks_at(START + at), nanos: START + at + delay });
+        let time = clock().system_nanos(ticks_at(START), START + 1, || readings.next());
+        assert!(time.unwrap().abs_diff(START) < 100);
+    }
+
+    #[test]
+    fn setting_the_system_clock_does_not_change_the_rate() {
+        let (mut clock, now) = (clock(), START + SECOND);
+        convert(&mut clock, START, START);
+        let read = || Some(Reading { ticks: ticks_at(now), nanos: now - 60 * SECOND });
+        let time = clock.system_nanos(ticks_at(now - 4000), now - 60 * SECOND, read);
+        assert!(time.unwrap().abs_diff(now - 60 * SECOND - 4000) < 10);
+    }
+
+    #[test]
+    fn housekeeping_reads_the_card_only_while_timestamps_are_in_use() {
+        let (mut clock, mut reads) = (clock(), 0);
+        convert(&mut clock, START, START);
+        for now in (1..10).map(|seconds| START + seconds * SECOND) {
+            clock.maintain(now, || {
+                reads += 1;
+                Some(Reading { ticks: ticks_at(now), nanos: now })
+            });
+        }
+        assert_eq!(reads, 3);
+    }
+}
