@@ -17,7 +17,7 @@ from streams import MEGABYTE, End, Tools, finish
 
 
 class CardHost(Host):
-    """A host whose `wire0` is a VLAN or a bond. With the `mlx5` device, its cards are beneath that."""
+    """A host whose `wire0` is a VLAN or a bond. With `mlx5`, its cards are beneath that."""
 
     cards: Sequence[str] = ()
 

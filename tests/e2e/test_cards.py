@@ -136,7 +136,12 @@ def test_the_kernel_paces_where_the_device_cannot(lab: Lab, transport: str) -> N
 
 @pytest.mark.parametrize(
     ("device", "card", "has_clock"),
-    [("mlx5", "", True), ("mlx5", "clock=0", False), ("verbs", "", True), ("verbs", "clock=0", False)],
+    [
+        ("mlx5", "", True),
+        ("mlx5", "clock=0", False),
+        ("verbs", "", True),
+        ("verbs", "clock=0", False),
+    ],
 )
 def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool) -> None:
     puppet = Puppet(lab, "udp", test_card=card)
