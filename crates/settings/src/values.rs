@@ -74,7 +74,8 @@ impl Profile {
     pub const fn presets(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Default => &[],
-            Self::Latency => &[("SHUNT_SPIN", "forever")],
+            // Where they share a core, each tick of the service thread delays one message.
+            Self::Latency => &[("SHUNT_SPIN", "forever"), ("SHUNT_SERVICE_INTERVAL", "25ms")],
             Self::Throughput => &[
                 ("SHUNT_SPIN", "200us"),
                 ("SHUNT_SEND_QUEUE", "2048"),
