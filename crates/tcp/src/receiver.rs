@@ -128,14 +128,35 @@ impl Receiver {
 
     /// The buffer that lets the sender double its rate twice before the next measurement.
     pub(crate) fn tuned_buffer(&mut self, limit: BufferLimit, now: u64, sender_rtt: u64) -> u32 {
-        let rtt = if self.rtt == 0 { sender_rtt } else { self.rtt }.max(MILLISECOND);
+        // Timestamps cannot time a round trip within their own tick. Taking it for a whole one lets
+        // a backlog build that no cache holds; a quarter still lets the sender keep its rate.
+        let rtt = if self.rtt > MILLISECOND { self.rtt } else { sender_rtt.max(MILLISECOND / 4) };
         let (from, since) = self.measured_from;
         let elapsed = now.saturating_sub(since);
-        if elapsed < rtt {
+        if elapsed < rtt.max(MILLISECOND) {
             return self.buffer;
         }
         self.measured_from = (self.read_seq, now);
         let read_per_round_trip = u64::from(self.read_seq - from) * rtt / elapsed;
         limit.grow(self.buffer, 2 * 4 * read_per_round_trip)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_buffer_follows_a_round_trip_that_is_shorter_than_a_timestamps_tick() {
+        let buffer_at_a_megabyte_a_tick = |by_timestamps, sender_rtt| {
+            let mut receiver = Receiver::new(&Snapshot::default(), 0);
+            (receiver.rtt, receiver.read_seq) = (by_timestamps, receiver.read_seq + 1_000_000);
+            let limit = BufferLimit { size: 0, locked: false, max: 32 << 20 };
+            receiver.tuned_buffer(limit, MILLISECOND, sender_rtt)
+        };
+
+        assert_eq!(buffer_at_a_megabyte_a_tick(MILLISECOND, 20), 2_000_000);
+        assert_eq!(buffer_at_a_megabyte_a_tick(0, 500), 4_000_000);
+        assert_eq!(buffer_at_a_megabyte_a_tick(MILLISECOND, MILLISECOND), 8_000_000);
     }
 }
