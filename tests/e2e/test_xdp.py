@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from clients import echo
+from clients import echo, receive_exactly
 from lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, Process, wait_until
 from streams import MEGABYTE, End, Tools, finish
 
@@ -56,6 +56,24 @@ def test_a_stream_is_whole_and_the_offloads_stay_on(lab: Lab, tools: Tools, vers
     finish(near, far)
     wait_until("the program is gone", lambda: not has_program(lab))
     assert offloads() == before
+
+
+def test_a_bulk_stream_is_left_to_the_kernel_until_it_turns_to_small_messages(lab: Lab) -> None:
+    program = (sys.executable, PROGRAMS / "forking_echo.py", PORT)
+    server = lab.near.serve(*program, shunt=True)
+    client = lab.far.connect(lab.near)
+
+    def reasons() -> set[str | None]:
+        return {each["reason"] for each in server.sockets() if each["remote"]}
+
+    for _ in range(100):
+        client.sendall(bytes(30_000))
+        receive_exactly(client, 30_000)
+
+    assert reasons() == {"bulk"} and not has_program(lab)
+    wait_until("it is adopted", lambda: echo([client], 20) and reasons() == {None})
+    meter = Meter(lab.near)
+    meter.assert_packets_bypassed(echo([client], 100), 0.95)
 
 
 def test_flows_arrive_on_every_queue(lab: Lab) -> None:

@@ -74,6 +74,7 @@ reasons! {
     HandBackFailed = "hand_back_failed", "The kernel refused to take it back, so it was reset.";
     InternalError = "internal_error", "Shunt failed; its log says how.";
     Migrating = "migrating", "It is moving to the ring of the thread that waits for it.";
+    Bulk = "bulk", "It moves bulk data, which xdp would slow; SHUNT_ADOPT=always adopts it anyway.";
 }
 
 impl Reason {

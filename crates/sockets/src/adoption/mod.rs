@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use shunt_device::Protocol;
-use shunt_settings::{Adopt, Role};
+use shunt_settings::{Adopt, DeviceChoice, Role};
 use shunt_stats::Reason;
 
 use self::migration::Pull;
@@ -26,6 +26,8 @@ const BUSY_SENDS: u8 = 4;
 const LONGEST_BACK_OFF: u64 = 10 * SECOND;
 /// Messages that the kernel carries after a change of path, to let its firewall and path MTU act.
 const PROBATION: u32 = 32;
+/// Calls of this many bytes gain more from the kernel's merged frames than from `xdp`.
+const BULK_CALL: u16 = 8192;
 
 /// Why adoption is being considered now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +75,8 @@ pub(crate) struct Candidacy {
     pub(crate) in_kernel: u32,
     pub(crate) seen_waiting: bool,
     would_block: u8,
+    /// A moving average of the bytes in the kernel's calls.
+    usual_len: u16,
     busy_sends: u8,
     /// Its route led to an open ring when last looked up.
     pub(crate) routed: bool,
@@ -93,6 +97,7 @@ impl Candidacy {
             in_kernel: 0,
             seen_waiting: false,
             would_block: 0,
+            usual_len: 0,
             busy_sends: 0,
             routed: false,
             pull: Pull::default(),
@@ -123,6 +128,12 @@ impl Candidacy {
         self.countdown = self.countdown.saturating_sub(messages);
         self.would_block = if messages == 0 { self.would_block.saturating_add(1) } else { 0 };
         self.seen_waiting |= self.would_block >= SPUN_ON;
+    }
+
+    /// One of the kernel's calls has moved `len` bytes.
+    #[inline]
+    pub(crate) fn weigh(&mut self, len: usize) {
+        self.usual_len = ((7 * usize::from(self.usual_len) + len.min(u16::MAX.into())) / 8) as u16;
     }
 
     pub(crate) fn urgency(&self) -> Urgency {
@@ -293,6 +304,14 @@ impl Stack {
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
         socket.check_privacy()?;
         let protocol = socket.transport.protocol;
+        // Decided before a ring opens, because the program on the interface alone can stop merging.
+        if protocol == Protocol::Tcp
+            && self.host.settings().device == DeviceChoice::Xdp
+            && !socket.candidacy.immediate
+            && socket.candidacy.usual_len >= BULK_CALL
+        {
+            return Err(Reason::Bulk);
+        }
         let kernel_waits =
             socket.interests.iter().any(|interest: &Interest| interest.set.has_kernel_waiters());
         if kernel_waits || (protocol == Protocol::Tcp && socket.candidacy.in_kernel != 0) {
