@@ -8,6 +8,7 @@
 
 mod adoption;
 mod cancellation;
+mod courtesy;
 mod descriptors;
 mod epoll;
 mod export;

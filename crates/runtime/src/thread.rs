@@ -8,6 +8,8 @@ use std::time::Duration;
 use shunt_sockets::Waker;
 use shunt_sys::{Errno, Result, StaticRef, raw};
 
+use crate::courtesy::Courtesy;
+
 const ALL_SIGNALS: u64 = u64::MAX;
 /// How often a thread that nothing can wake looks again.
 pub(crate) const BLIND_NAP: Duration = Duration::from_millis(1);
@@ -57,6 +59,7 @@ pub struct Thread {
     pub(crate) stack: AtomicU8,
     /// Waits in a row that spinning did not end.
     pub(crate) futile_spins: AtomicU8,
+    pub(crate) courtesy: Courtesy,
     /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
     pub(crate) preference: AtomicU8,
     /// Calls of `poll` in a row that have not asked the kernel.

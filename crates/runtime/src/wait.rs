@@ -174,17 +174,24 @@ impl Process {
     ) -> Result<Option<C::Output>, Stop> {
         let settings = self.host().settings();
         let own_spin = settings.habits.transfer_spin.filter(|_| !C::MULTIPLEXES);
-        let budget = match own_spin.unwrap_or(settings.spin) {
-            Spin::For(budget) if budget <= LONGEST_ADAPTIVE_SPIN && !is_worth_spinning(thread) => 0,
+        let spin = own_spin.unwrap_or(settings.spin);
+        let adapts = matches!(spin, Spin::For(budget) if budget <= LONGEST_ADAPTIVE_SPIN);
+        let budget = match spin {
+            _ if adapts && !is_worth_spinning(thread) => 0,
             Spin::For(budget) => micros(budget),
             Spin::Forever => u64::MAX,
         };
-        let end = started.saturating_add(budget).min(deadline.unwrap_or(u64::MAX));
+        let (mut end, deadline) = (started.saturating_add(budget), deadline.unwrap_or(u64::MAX));
         let spins_per_glance =
             settings.kernel_poll_ratio.unwrap_or(DEFAULT_SPINS_PER_GLANCE).max(1);
-        let (mut now, mut until_glance) = (started, spins_per_glance);
-        while now < end {
-            for _ in 0..SPINS_PER_CLOCK_READ {
+        let (mut now, mut yielded, mut until_glance) = (started, started, spins_per_glance);
+        while now < end.min(deadline) {
+            if adapts && let Some(away) = thread.courtesy.give_way(now, now - yielded) {
+                // Others' time is not spinning, but each yield uses up some of the budget.
+                (end, yielded) = (end + away - 1, now + away);
+            }
+            let spins = if thread.courtesy.has_company() { 1 } else { SPINS_PER_CLOCK_READ };
+            for _ in 0..spins {
                 until_glance = until_glance.checked_sub(1).unwrap_or(spins_per_glance - 1);
                 if let Some(output) =
                     condition.check(if until_glance == 0 { Look::Glance } else { Look::Spin })
@@ -211,6 +218,10 @@ impl Process {
         deadline: Option<u64>,
         condition: &mut C,
     ) -> Result<C::Output, Stop> {
+        if thread.courtesy.is_starved() {
+            self.stacks_in(condition.stacks())
+                .for_each(|stack| stack.lock().note_starved_sleeper());
+        }
         let waker = self.take_waker();
         thread.waker.set(Some(waker));
         let mut watched = 0;

@@ -12,6 +12,7 @@ use shunt_device::Device;
 use shunt_sys::{HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
+use crate::adoption::Starvation;
 use crate::socket::Path;
 use crate::{Host, MILLISECOND, SocketId, Stack};
 
@@ -140,11 +141,16 @@ pub(crate) fn kernel_events(fd: impl AsRawFd, events: u32) -> u32 {
 pub(crate) struct Sleepers {
     leader: Option<&'static Waker>,
     followers: Vec<&'static Waker>,
+    pub(crate) starvation: Starvation,
 }
 
 impl Sleepers {
     pub(crate) fn has_leader(&self) -> bool {
         self.leader.is_some()
+    }
+
+    pub(crate) fn followers(&self) -> usize {
+        self.followers.len()
     }
 
     /// Has the leader look again at what there is to watch.
@@ -188,7 +194,7 @@ impl Stack {
 
     /// Undoes [`begin_sleep`](Self::begin_sleep).
     pub fn end_sleep(&mut self, waker: &'static Waker) {
-        let Sleepers { leader, followers } = &mut self.sleepers;
+        let Sleepers { leader, followers, .. } = &mut self.sleepers;
         if leader.take_if(|leader| ptr::eq(*leader, waker)).is_none()
             && let Some(index) = followers.iter().position(|other| ptr::eq(*other, waker))
         {

@@ -75,6 +75,7 @@ reasons! {
     InternalError = "internal_error", "Shunt failed; its log says how.";
     Migrating = "migrating", "It is moving to the ring of the thread that waits for it.";
     Bulk = "bulk", "It moves bulk data, which xdp would slow; SHUNT_ADOPT=always adopts it anyway.";
+    Crowded = "crowded", "Its thread waits for a core, behind busy threads; the kernel wakes it sooner.";
 }
 
 impl Reason {

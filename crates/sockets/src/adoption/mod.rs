@@ -1,6 +1,7 @@
 //! When a socket is adopted, and when it is handed back.
 
 mod migration;
+mod starvation;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use shunt_settings::{Adopt, DeviceChoice, Role};
 use shunt_stats::Reason;
 
 use self::migration::Pull;
+pub(crate) use self::starvation::Starvation;
 use crate::address::{local_of, peer_of};
 use crate::interest::{FAILED, Interest};
 use crate::replay::namespace_of;

@@ -1,0 +1,112 @@
+//! Giving the core away while spinning, to threads that have work.
+//!
+//! With more busy threads than cores, the thread that a spinner waits for may be queued behind it.
+//! Yielding to that thread is also much cheaper than sleeping and being woken. But a thread that
+//! only computes keeps the core for its whole time slice, so yielding stops where that is common.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
+
+use shunt_sys::Clock;
+
+/// All in microseconds. A thread that seems to have its core to itself spins this long between yields.
+const SOLITARY_SPIN: u64 = 8;
+/// A yield that takes this long has run another thread, and one that takes the next a whole slice.
+const SWITCHED: u64 = 2;
+const WHOLE_SLICE: u64 = 1_000;
+const ABSTINENCE: u64 = 250_000;
+/// Yields in a row that find no other thread, before the core counts as this thread's alone.
+const SOLITARY_AFTER: u16 = 16;
+/// Losing a slice costs this much, and each short turn of another thread pays back one.
+const SLICE_DEBT: u16 = 16;
+const MOST_DEBT: u16 = 8 * SLICE_DEBT;
+
+/// What a thread has learnt of its company on the core. All zeros is a new thread's.
+#[derive(Debug, Default)]
+pub(crate) struct Courtesy {
+    company: AtomicU16,
+    debt: AtomicU16,
+    not_before: AtomicU64,
+}
+
+impl Courtesy {
+    /// Whether other threads have lately taken the core when it was offered.
+    #[inline]
+    pub(crate) fn has_company(&self) -> bool {
+        self.company.load(Relaxed) != 0
+    }
+
+    /// Whether it has stopped yielding, because threads that only compute would keep the core.
+    pub(crate) fn is_starved(&self) -> bool {
+        let not_before = self.not_before.load(Relaxed);
+        not_before != 0 && Clock::exact() < not_before + ABSTINENCE
+    }
+
+    /// Yields if that is worthwhile after `spun` microseconds of spinning. Returns how long it took.
+    #[inline]
+    pub(crate) fn give_way(&self, now: u64, spun: u64) -> Option<u64> {
+        self.is_due(now, spun).then(|| {
+            rustix::thread::sched_yield();
+            let away = Clock::exact().saturating_sub(now);
+            self.learn(now, away);
+            away
+        })
+    }
+
+    #[inline]
+    fn is_due(&self, now: u64, spun: u64) -> bool {
+        self.has_company() || (spun >= SOLITARY_SPIN && now >= self.not_before.load(Relaxed))
+    }
+
+    fn learn(&self, now: u64, away: u64) {
+        let (company, debt) = (self.company.load(Relaxed), self.debt.load(Relaxed));
+        let (company, debt) = match away {
+            ..SWITCHED => (company.saturating_sub(1), debt),
+            SWITCHED..WHOLE_SLICE => (SOLITARY_AFTER, debt.saturating_sub(1)),
+            _ if debt + SLICE_DEBT <= MOST_DEBT => (company, debt + SLICE_DEBT),
+            _ => {
+                self.not_before.store(now + ABSTINENCE, Relaxed);
+                (0, debt)
+            }
+        };
+        self.company.store(company, Relaxed);
+        self.debt.store(debt, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(yields: impl IntoIterator<Item = u64>) -> Courtesy {
+        let courtesy = Courtesy::default();
+        yields.into_iter().for_each(|away| courtesy.learn(0, away));
+        courtesy
+    }
+
+    #[test]
+    fn a_thread_alone_on_its_core_spins_before_it_yields() {
+        let courtesy = after([20].into_iter().chain([0; SOLITARY_AFTER as usize]));
+
+        assert!(!courtesy.is_due(0, SOLITARY_SPIN - 1));
+        assert!(courtesy.is_due(0, SOLITARY_SPIN));
+    }
+
+    #[test]
+    fn a_thread_with_company_yields_at_once_despite_a_rare_lost_slice() {
+        let courtesy = after((1..=10_000).map(|count| if count % 30 == 0 { 3_000 } else { 20 }));
+
+        assert!(courtesy.is_due(0, 0));
+    }
+
+    #[test]
+    fn a_thread_that_keeps_losing_slices_seldom_tries_again() {
+        let courtesy = after([20].into_iter().chain([3_000; 9]));
+        assert!(!courtesy.is_due(ABSTINENCE - 1, 50));
+        assert!(courtesy.is_due(ABSTINENCE, 50));
+
+        courtesy.learn(ABSTINENCE, 3_000);
+
+        assert!(!courtesy.is_due(2 * ABSTINENCE - 1, 50));
+    }
+}
