@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, checksum};
 use shunt_ring::Packet;
-use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6ExtHeader, Ipv6Packet, TcpPacket, UdpPacket};
+use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6ExtHeader, Ipv6Packet, UdpPacket};
 
 use crate::input::Input;
 
@@ -165,17 +165,21 @@ fn read_ipv6(bytes: &[u8]) -> Option<Reading<'_>> {
     })
 }
 
+/// smoltcp passes every checksum in a build for fuzzing, so this is RFC 1071 as a remainder.
 fn sums_are_right(reading: &Reading) -> bool {
     let Reading { ip, transport, ips, protocol, .. } = *reading;
-    if ips[0].is_ipv4() && !Ipv4Packet::new_unchecked(ip).verify_checksum() {
+    let sum = |bytes: &[u8]| -> usize {
+        bytes.iter().zip([256, 1].iter().cycle()).map(|(&byte, by)| usize::from(byte) * by).sum()
+    };
+    let is_ipv4 = ips[0].is_ipv4();
+    if is_ipv4 && sum(&ip[..usize::from(ip[0] & 0x0f) * 4]) % 0xffff != 0 {
         return false;
     }
-    let [from, to] = ips.map(Into::into);
+    let addresses = if is_ipv4 { &ip[12..20] } else { &ip[8..40] };
+    let total = sum(addresses) + usize::from(protocol) + transport.len() + sum(transport);
     match protocol {
-        UDP if transport[6..8] == [0, 0] => ips[0].is_ipv4(),
-        UDP => UdpPacket::new_unchecked(transport).verify_checksum(&from, &to),
-        _ => {
-            transport.len() >= 20 && TcpPacket::new_unchecked(transport).verify_checksum(&from, &to)
-        }
+        UDP if transport[6..8] == [0, 0] => is_ipv4,
+        TCP if transport.len() < 20 => false,
+        _ => total % 0xffff == 0,
     }
 }
