@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::slice;
 
-use shunt_sys::Result;
+use shunt_sys::{Result, copy_short};
 use shunt_tcp::Seq;
 
 use crate::arena::Block;
@@ -41,18 +41,19 @@ impl ByteRing {
     /// Stores `data` from `seq` on.
     #[inline(always)]
     pub fn write(&mut self, seq: Seq, data: &[u8]) {
-        // SAFETY: the block is this ring's own.
-        let all = unsafe { self.memory().as_mut() };
+        const LONGEST_SHORT: usize = 255;
         let index = seq.0 as usize & self.mask;
-        match all.get_mut(index..index + data.len()) {
-            Some(place) => place.copy_from_slice(data),
-            None => self.write_around(seq, data),
+        if data.len() <= LONGEST_SHORT && index + data.len() <= self.mask {
+            // SAFETY: the range lies within the block, which this ring owns.
+            unsafe { copy_short(data, self.block.start().as_ptr().add(index)) };
+        } else {
+            self.write_any(seq, data);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn write_around(&mut self, seq: Seq, data: &[u8]) {
+    fn write_any(&mut self, seq: Seq, data: &[u8]) {
         let [first, second] = self.slices_mut(seq, data.len());
         let (before_wrap, rest) = data.split_at(first.len());
         first.copy_from_slice(before_wrap);

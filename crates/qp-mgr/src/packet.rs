@@ -1,11 +1,11 @@
 //! Raw-packet WQEs, laid out as libmlx5 lays them out.
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::{Ordering, compiler_fence};
 
 use shunt_mlx5::wqe::{
     DataSegment, EthernetSegment, InlineSegment, MIN_INLINE_HEADER, Opcode, SEGMENT,
 };
+use shunt_sys::copy_short;
 use zerocopy::IntoBytes;
 
 use crate::{PostError, SendQueue, Tracking};
@@ -205,47 +205,15 @@ unsafe fn append_ethernet(to: *mut u8, ethernet: EthernetSegment) -> *mut u8 {
     }
 }
 
-/// As [`append`], but with overlapping moves in place of a call, which is quicker for few bytes.
+/// As [`append`], for few bytes.
 ///
 /// # Safety
 /// As for [`append`].
 #[inline(always)]
 unsafe fn append_short(to: *mut u8, bytes: &[u8]) -> *mut u8 {
-    let (from, len) = (bytes.as_ptr(), bytes.len());
-    // SAFETY: every move ends at or before `len`.
-    unsafe {
-        if len > 32 {
-            move_bytes::<32>(from, to, 0);
-            let mut done = 32;
-            while done + 32 < len {
-                move_bytes::<32>(from, to, done);
-                // Keeps the compiler from turning the loop back into a call.
-                compiler_fence(Ordering::Release);
-                done += 32;
-            }
-            move_bytes::<32>(from, to, len - 32);
-        } else if len >= 16 {
-            move_bytes::<16>(from, to, 0);
-            move_bytes::<16>(from, to, len - 16);
-        } else if len >= 8 {
-            move_bytes::<8>(from, to, 0);
-            move_bytes::<8>(from, to, len - 8);
-        } else if len >= 4 {
-            move_bytes::<4>(from, to, 0);
-            move_bytes::<4>(from, to, len - 4);
-        } else if len != 0 {
-            move_bytes::<1>(from, to, 0);
-            move_bytes::<1>(from, to, len / 2);
-            move_bytes::<1>(from, to, len - 1);
-        }
-        to.add(len)
-    }
-}
-
-/// # Safety
-/// `N` bytes at `offset` are readable from `from` and writable from `to`, and do not overlap.
-#[inline(always)]
-unsafe fn move_bytes<const N: usize>(from: *const u8, to: *mut u8, offset: usize) {
     // SAFETY: this function's contract.
-    unsafe { to.add(offset).copy_from_nonoverlapping(from.add(offset), N) }
+    unsafe {
+        copy_short(bytes, to);
+        to.add(bytes.len())
+    }
 }

@@ -49,12 +49,16 @@ impl Stack {
             }
             Path::Stream(connection) => {
                 let (bytes, now) = (outbox.plain(u16::MAX)?, self.clock.now());
+                let sole_ring = self.ports.len() == 1;
                 let ring = &mut Self::port(&mut self.ports, connection.port)?.ring;
                 // A reset may be waiting, which this call would have to report.
-                if now - self.polled_at >= self.stale_poll
-                    && (self.tripwire.tripped() || !ring.is_known_empty())
-                {
-                    return None;
+                if now - self.polled_at >= self.stale_poll {
+                    let quiet = !self.tripwire.tripped() && !self.agenda.is_pressing(now);
+                    if !(sole_ring && quiet && ring.is_known_empty()) {
+                        return None;
+                    }
+                    self.polled_at = now;
+                    self.attended.store(now, Relaxed);
                 }
                 match connection.send_at_once(bytes, now, ring) {
                     Written::Sent => socket.count_accelerated(Direction::Send, Ok(bytes.len())),
@@ -124,10 +128,12 @@ impl Stack {
 
     /// What [`AtOnce::Empty`] means for a receive.
     #[inline(always)]
-    pub(crate) fn found_empty(&self, id: SocketId, dont_wait: bool) -> Progress {
-        self.sockets
-            .get(id)
-            .map_or(Progress::Kernel, |socket| socket.stalled(Direction::Receive, 0, dont_wait))
+    pub(crate) fn found_empty(&self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        let Some(socket) = self.sockets.get(id) else { return Progress::Kernel };
+        if let Path::Stream(connection) = &socket.path {
+            connection.set_goal(inbox);
+        }
+        socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT))
     }
 
     /// The program has read all that a socket held. If the service thread fetched that, it must

@@ -97,10 +97,10 @@ impl<'a> Outbox<'a> {
             .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))
     }
 
-    /// Whether it has anything that the fast path does not serve, `also_served` flags aside.
+    /// Whether it has anything that the fast path does not serve.
     #[inline(always)]
-    pub(crate) fn is_unusual(&self, also_served: i32) -> bool {
-        self.pieces.is_invalid() | (self.flags & !(SERVED_FLAGS | also_served) != 0)
+    pub(crate) fn is_unusual(&self) -> bool {
+        self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
     }
 
     #[inline(always)]

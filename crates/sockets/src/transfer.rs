@@ -66,14 +66,14 @@ pub trait Transfer {
     fn follow_up(&mut self, stack: &mut Stack, id: SocketId, at_once: AtOnce) -> Progress {
         match at_once {
             AtOnce::Done(len) => Progress::Done(Ok(len)),
-            AtOnce::Empty => stack.found_empty(id, self.dont_wait()),
+            AtOnce::Empty => self.found_empty(stack, id),
             AtOnce::Declined => self.attempt(stack, id),
         }
     }
 
-    /// Whether it is a receive with `MSG_DONTWAIT`.
-    fn dont_wait(&self) -> bool {
-        false
+    /// The attempt, given that there is nothing to receive.
+    fn found_empty(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        self.attempt(stack, id)
     }
 
     /// Goes as far as the fast path can without waiting.
@@ -101,8 +101,8 @@ impl Transfer for Inbox<'_> {
     }
 
     #[inline(always)]
-    fn dont_wait(&self) -> bool {
-        self.has(libc::MSG_DONTWAIT)
+    fn found_empty(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        stack.found_empty(id, self)
     }
 
     #[inline(always)]

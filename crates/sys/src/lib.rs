@@ -4,6 +4,7 @@
 //! hidden from the program, and neither they nor mappings outlive a `fork`.
 
 mod clock;
+mod copy;
 mod errno;
 pub mod file;
 pub mod hidden;
@@ -17,6 +18,7 @@ mod static_ref;
 mod tripwire;
 
 pub use clock::{Clock, realtime_nanos};
+pub use copy::copy_short;
 pub use errno::keeping_errno;
 pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};

@@ -2,9 +2,11 @@
 
 import select
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from select import EPOLLIN, EPOLLONESHOT
-from socket import SHUT_RD, SHUT_RDWR, create_connection, socket
+from socket import MSG_DONTWAIT, MSG_WAITALL, SHUT_RD, SHUT_RDWR, SHUT_WR, create_connection, socket
 
 from support.constants import PATIENCE, PEER, PORT
 from support.half import Half
@@ -140,3 +142,29 @@ class shutdown_wakes_the_blocked:
         s = t.accept(tight)
         t.post("sending", ready(s))
         t.expect_pattern(s)
+
+
+class a_blocked_reader_keeps_its_goal:
+    """MSG_WAITALL still holds after another thread has shut the sending side down."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        def read() -> bytes:
+            # The first call does whatever upkeep is due, so that the second finds nothing to do.
+            with suppress(BlockingIOError):
+                s.recv(8, MSG_DONTWAIT)
+            return s.recv(8, MSG_WAITALL)
+
+        s = t.connect()
+        time.sleep(0.3)  # The warm-up's timers would wake the reader.
+        reader = Blocked(read)
+        s.shutdown(SHUT_WR)
+        t.note("got", reader.result())
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept()
+        t.note("stream", to_end(s))
+        s.send(b"half")
+        time.sleep(0.1)
+        s.send(b"more")

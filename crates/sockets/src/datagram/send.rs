@@ -79,7 +79,7 @@ impl Stack {
             if flush { std::mem::replace(&mut datagram.corked, more) } else { datagram.corked };
         if corked
             || more
-            || outbox.is_unusual(0)
+            || outbox.is_unusual()
             || outbox.to.invalid
             || datagram.kernel_events & FAILED != 0
         {

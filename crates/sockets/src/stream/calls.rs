@@ -51,6 +51,14 @@ impl Source for Outbox<'_> {
 }
 
 impl Connection {
+    /// Notes how much satisfies a call, which must know that even after a hand-back.
+    #[inline(always)]
+    pub(crate) fn set_goal(&self, inbox: &mut Inbox<'_>) {
+        let whole = inbox.pieces.remaining + inbox.pieces.done;
+        let lowat = self.engine.options().receive_lowat as usize;
+        inbox.goal = if inbox.has(libc::MSG_WAITALL) { whole } else { lowat.min(whole) }.max(1);
+    }
+
     /// Gives `inbox` what waits in the ring.
     #[inline]
     fn read(&mut self, inbox: &mut Inbox<'_>) {
@@ -135,12 +143,7 @@ impl Stack {
             return Progress::Kernel;
         };
         let whole = inbox.pieces.remaining + inbox.pieces.done;
-        let goal = if inbox.has(libc::MSG_WAITALL) {
-            whole
-        } else {
-            connection.engine.options().receive_lowat as usize
-        };
-        inbox.goal = goal.min(whole).max(1);
+        connection.set_goal(inbox);
         if connection.engine.readable() < inbox.pieces.remaining.max(1) {
             let direct = !inbox.has(libc::MSG_PEEK | libc::MSG_TRUNC);
             self.poll_for(Some(&mut Reader { id, inbox, served: None }).filter(|_| direct));
@@ -180,7 +183,7 @@ impl Stack {
 
     #[inline(always)]
     pub(crate) fn send_stream(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
-        if outbox.is_unusual(0) | outbox.to.invalid | !outbox.control.is_empty() {
+        if outbox.is_unusual() | outbox.to.invalid | !outbox.control.is_empty() {
             self.hand_back(
                 id,
                 if outbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },

@@ -14,13 +14,12 @@ impl Connection {
     /// Takes `bytes` and sends them as one segment, if nothing holds them back.
     #[inline(always)]
     pub(crate) fn send_at_once(&mut self, bytes: &[u8], now: u64, ring: &mut Ring) -> Written {
-        let Self { engine, stream, headers, .. } = self;
-        if !engine.may_write_through(now, bytes.len())
-            || (engine.write_end() - engine.snd_una()) as usize + bytes.len()
-                > stream.send_ring().capacity()
+        if !self.engine.may_write_through(now, bytes.len())
+            || self.queued() + bytes.len() > self.stream.send_ring().capacity()
         {
             return Written::No;
         }
+        let Self { engine, stream, headers, .. } = self;
         stream.send_ring_mut().write(engine.write_end(), bytes);
         let sent = having_moved(
             bytes.len(),

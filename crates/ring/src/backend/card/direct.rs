@@ -86,12 +86,23 @@ impl DirectQueues {
     /// As [`Queues::send_quickly`] and then [`Queues::flush`].
     #[inline(always)]
     pub(crate) fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        let sent =
-            self.is_quick(headers, payload) && self.send.send_inline_quickly(headers, payload);
+        let sent = self.is_quick(headers, payload)
+            && (self.send.send_inline_quickly(headers, payload)
+                || self.send_inline(headers, payload));
         if sent {
             self.counters.doorbells += 1;
         }
         sent
+    }
+
+    /// For the WQE that asks for a completion, and the first of a lap.
+    #[cold]
+    #[inline(never)]
+    fn send_inline(&mut self, headers: &[u8], payload: &[u8]) -> bool {
+        let options = PacketOptions { checksums: true, dummy: false };
+        let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
+        self.send.post_inline(headers, [payload, &[]], options, tracking).is_ok()
+            && self.send.ring()
     }
 
     #[inline(always)]
