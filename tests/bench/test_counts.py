@@ -11,9 +11,9 @@ from lab import wait_until
 
 # The most instructions for one call of 64 bytes on mlx5, when no periodic work falls due in it.
 LIMITS = {
-    ("udp", "send"): 300,
+    ("udp", "send"): 280,
     ("udp", "recv"): 350,
-    ("tcp", "send"): 510,
+    ("tcp", "send"): 480,
     ("tcp", "recv"): 700,
 }
 FOREIGN_LIMIT = 30

@@ -12,7 +12,7 @@ use crate::{PostError, SendQueue, Tracking};
 
 /// From UDP over IPv4 to TCP over IPv6 with every option.
 const USUAL_HEADERS: RangeInclusive<usize> = 42..=114;
-const LONGEST_QUICK_PAYLOAD: usize = 512;
+const LONGEST_QUICK_FRAME: usize = 512;
 
 /// How the card treats one frame.
 #[derive(Clone, Copy, Debug, Default)]
@@ -127,7 +127,9 @@ impl<'a> InlineFrame<'a> {
     /// Knowing this much of the lengths spares the copies their rarer cases.
     #[inline(always)]
     fn short(headers: &'a [u8], payload: &'a [u8], options: PacketOptions) -> Option<Self> {
-        if !(USUAL_HEADERS.contains(&headers.len()) && payload.len() <= LONGEST_QUICK_PAYLOAD) {
+        if !(USUAL_HEADERS.contains(&headers.len())
+            && headers.len() + payload.len() <= LONGEST_QUICK_FRAME)
+        {
             return None;
         }
         Self::new(headers, [payload, &[]], options)

@@ -19,12 +19,12 @@ impl Process {
     /// Runs `cancel`, which cancels `target`, at a moment when that is safe.
     pub fn cancel<T>(&self, target: &Thread, cancel: impl FnOnce() -> T) -> T {
         if std::ptr::eq(target, (self.current_thread)()) {
-            target.cancelled.store(true, SeqCst);
+            target.set_cancelled(true);
             return cancel();
         }
         self.cancellers.fetch_add(1, SeqCst);
         target.refuses_cancellation.store(false, SeqCst);
-        target.cancelled.store(true, SeqCst);
+        target.set_cancelled(true);
         target.waker.get().inspect(|waker| waker.wake());
         nap::until(PATIENCE, || !target.is_inside() || target.refuses_cancellation.load(SeqCst));
         let result = cancel();
@@ -38,7 +38,7 @@ impl Process {
         let due = thread.must_cancel();
         if due {
             nap::until(PATIENCE, || self.cancellers.load(SeqCst) == 0);
-            thread.cancelled.store(false, SeqCst);
+            thread.set_cancelled(false);
         }
         due
     }
@@ -47,7 +47,7 @@ impl Process {
 impl Thread {
     #[inline]
     pub(crate) fn must_cancel(&self) -> bool {
-        self.cancelled.load(SeqCst) && self.accepts_cancellation()
+        self.is_cancelled() && self.accepts_cancellation()
     }
 
     #[cold]

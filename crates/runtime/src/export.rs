@@ -89,10 +89,12 @@ impl Process {
         // A hand-back can be taken up again from any point. A socket for which it keeps failing
         // stays as it is, and is the watcher's in the end.
         const TRIES: usize = 3;
+        let moved = panics::take_moved();
+        drop(panic);
         let stop =
             || catch_unwind(AssertUnwindSafe(|| self.stop_accelerating(Reason::InternalError)));
         keeping_errno(|| (0..TRIES).any(|_| stop().is_ok()));
-        panics::moved(&panic)
+        moved
     }
 
     /// Leaves the process altogether: from now on Shunt makes no system call of its own.

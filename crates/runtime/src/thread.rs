@@ -11,6 +11,7 @@ use shunt_sys::{Errno, Result, StaticRef, raw};
 use crate::courtesy::Courtesy;
 
 const ALL_SIGNALS: u64 = u64::MAX;
+const CANCELLED: u8 = 4;
 /// How often a thread that nothing can wake looks again.
 pub(crate) const BLIND_NAP: Duration = Duration::from_millis(1);
 
@@ -40,8 +41,8 @@ pub enum ChildKind {
 #[derive(Debug)]
 pub struct Thread {
     inside: AtomicBool,
-    expected_child: AtomicU8,
-    pub(crate) cancelled: AtomicBool,
+    /// The bits of each expected [`ChildKind`], and [`CANCELLED`]: one load for every call.
+    notices: AtomicU8,
     /// It has seen the request, and has cancellation disabled.
     pub(crate) refuses_cancellation: AtomicBool,
     /// Signals that are pending and blocked only because they arrived inside Shunt.
@@ -72,7 +73,7 @@ impl Thread {
     /// Whether a call needs more thought than [`enter`](Self::enter).
     #[inline(always)]
     pub fn is_unusual(&self) -> bool {
-        self.is_inside() | (self.expected_child.load(Relaxed) != 0) | self.cancelled.load(Relaxed)
+        self.is_inside() | (self.notices.load(Relaxed) != 0)
     }
 
     /// Whether the thread is running Shunt's code.
@@ -138,19 +139,32 @@ impl Thread {
     /// Notes that the next call may come from a child.
     pub fn expect_child(&self, kind: ChildKind) {
         // A child's own children are no closer to the program than it is.
-        self.expected_child.fetch_max(kind as u8, Relaxed);
+        self.notices.fetch_or(kind as u8, Relaxed);
     }
 
     pub(crate) fn caller(&self, is_own_process: impl FnOnce() -> bool) -> Caller {
-        match self.expected_child.load(Relaxed) {
+        match self.notices.load(Relaxed) & !CANCELLED {
             _ if self.is_inside() => Caller::Shunt,
             0 => Caller::Program,
             _ if is_own_process() => {
-                self.expected_child.store(0, Relaxed);
+                self.notices.fetch_and(CANCELLED, Relaxed);
                 Caller::Program
             }
             kind if kind == ChildKind::Vfork as u8 => Caller::VforkChild,
             _ => Caller::BareChild,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.notices.load(SeqCst) & CANCELLED != 0
+    }
+
+    pub(crate) fn set_cancelled(&self, cancelled: bool) {
+        if cancelled {
+            self.notices.fetch_or(CANCELLED, SeqCst);
+        } else {
+            self.notices.fetch_and(!CANCELLED, SeqCst);
         }
     }
 

@@ -1,7 +1,9 @@
 //! What a panic carries out of a data call, and the places where a test can cause one.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::cell::Cell;
+use std::mem;
+use std::panic::resume_unwind;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,7 +12,28 @@ use crate::StaticRef;
 /// What unwinding carries.
 pub type Panic = Box<dyn Any + Send>;
 
+thread_local! {
+    static MOVED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Reports its count as it drops.
 struct Moved(usize);
+
+impl Drop for Moved {
+    #[inline(always)]
+    fn drop(&mut self) {
+        report(self.0);
+    }
+}
+
+/// A frame further in reports first, and knows better.
+#[cold]
+#[inline(never)]
+fn report(len: usize) {
+    if MOVED.get() == 0 {
+        MOVED.set(len);
+    }
+}
 
 /// Each place that is armed, and how many passes it has left.
 static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
@@ -19,18 +42,22 @@ static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
 /// still return `len`: made again in the kernel, it would repeat or lose them.
 #[inline(always)]
 pub fn having_moved<T>(len: usize, work: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| resume_having_moved(len, panic))
+    let on_panic = Moved(len);
+    let result = work();
+    mem::forget(on_panic);
+    result
 }
 
-/// Goes on unwinding from a call that had moved `len` bytes, unless the panic knows better.
+/// Goes on unwinding from a call that had moved `len` bytes.
 #[cold]
 pub fn resume_having_moved(len: usize, panic: Panic) -> ! {
-    resume_unwind(if len == 0 || panic.is::<Moved>() { panic } else { Box::new(Moved(len)) })
+    report(len);
+    resume_unwind(panic)
 }
 
-/// The bytes that the call which panicked had moved, if any.
-pub fn moved(panic: &Panic) -> Option<usize> {
-    panic.downcast_ref().map(|Moved(len)| *len)
+/// The bytes that the call which has just panicked on this thread had moved, if any.
+pub fn take_moved() -> Option<usize> {
+    Some(MOVED.take()).filter(|&len| len != 0)
 }
 
 /// Arms the [`trap`]s in a list such as `sent:50,restore:1`, each for that pass through it.
