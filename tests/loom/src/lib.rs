@@ -2,7 +2,7 @@
 //!
 //! loom's atomics cannot lie in a mapped file, so these keep `std`'s layout and are tied to loom's
 //! by their addresses. A test takes this crate as `std`, includes the files by path, and calls
-//! [`model::check`], which also weakens each ordering in turn to show that the test would notice.
+//! `model::check`, which also weakens each ordering in turn to show that the test would notice.
 
 #![cfg(feature = "loom")]
 

@@ -18,6 +18,8 @@ use loom::thread::ThreadId;
 /// A line of Shunt's that asks for an ordering.
 pub(crate) type Site = &'static Location<'static>;
 
+type BeforeRead = Rc<dyn Fn(u64)>;
+
 const MOST_WORDS: usize = 48;
 
 thread_local! {
@@ -37,7 +39,7 @@ pub(crate) struct Run {
     /// Whether a word is modelled from its first atomic access on, without being named.
     pub(crate) watches_all: bool,
     /// Where the file that is read with `pread` is mapped, and what to do before each read.
-    pub(crate) file: Option<(usize, Rc<dyn Fn(u64)>)>,
+    pub(crate) file: Option<(usize, BeforeRead)>,
     /// Made before any thread starts, since loom takes making one for a plain write.
     spare: Vec<AtomicU64>,
     /// Written before every access and never read. loom looks for a conflict only with a word's
