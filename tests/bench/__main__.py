@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, contenders: list[Contender], samples: Sam
         print(f"== {name} (at {time.monotonic() - started:.0f} s)", file=sys.stderr)
         measure = MEASURES[name]
         entrants = list(filter(measure.admits, contenders))
-        for contender in entrants * (arguments.rounds if measure.repeats else 1):
+        for contender in entrants * (arguments.rounds * measure.turns if measure.repeats else 1):
             try:
                 with arrange(contender, arguments.seconds) as match:
                     samples.add(measure.table, contender.name, measure.run(match))

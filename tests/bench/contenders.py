@@ -33,7 +33,9 @@ class Contender:
     library: Path | None = None
     variables: dict[str, str] = field(default_factory=dict)
 
-    def launcher(self, folder: Path, profile: str, settings: dict[str, str]) -> list[object]:
+    def launcher(
+        self, folder: Path, profile: str, settings: dict[str, str], card: list[str]
+    ) -> list[object]:
         """The words to put before a command. `adopt="always"` sets SHUNT_ADOPT, and so on."""
         if not self.library:
             return []
@@ -48,6 +50,7 @@ class Contender:
         preload = str(self.library)
         if self.kind in Kind.ON_CARD:
             words += [*WITH_MODEL, "--dir", folder / "card"]
+            words += [word for control in card for word in ("--set", control)]
             words += ["--mount-sysfs", "--", *HIDE_RUN] if self.kind in Kind.PEERS else ["--"]
             preload += f":{WITH_MODEL[-1]}"
         variables |= self.variables | {"LD_PRELOAD": preload}

@@ -40,6 +40,8 @@ def bare(match: Match) -> list[float]:
 def time_in_calls(match: Match) -> Figures:
     """The card's thread and the server share the first core, and the calls have the last."""
     match.profile, match.settings = "latency", {"adopt": "always"}
+    # libvma turns BlueFlame off in a virtual machine, so nobody gets it.
+    match.card = ["blueflame=0"]
     own_core, match.cores[match.lab.far] = match.cores[match.lab.far], match.cores[match.lab.near]
     figures: Figures = {}
     exchanges = 0.0

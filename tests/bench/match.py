@@ -49,6 +49,8 @@ class Match:
         self.spins = contender.kind is Kind.SPINNING
         self.profile = "default"
         self.settings: dict[str, str] = {}
+        # The stand-in's controls.
+        self.card: list[str] = []
         first, *_, last = sorted(os.sched_getaffinity(0))
         self.cores = {lab.near: str(first), lab.far: str(last)}
         self.meter = Meter(lab.far)
@@ -74,7 +76,7 @@ class Match:
         return figures_in(self.start(probe(name), *arguments).finish())
 
     def prefix(self, host: Host, plain: bool) -> list[object]:
-        launcher = self.contender.launcher(self.lab.folder, self.profile, self.settings)
+        launcher = self.contender.launcher(self.lab.folder, self.profile, self.settings, self.card)
         return ["taskset", "-c", self.cores[host], *([] if plain else launcher)]
 
     def require_bypass(self, exchanges: float, share: float = 0.5) -> None:

@@ -21,6 +21,8 @@ class Measure:
     kinds: Kind
     # A count needs no second round.
     repeats: bool = True
+    # Runs in each round, for a short measure that the machine's drift would otherwise decide.
+    turns: int = 1
     only: str | None = None
 
     def admits(self, contender: Contender) -> bool:
@@ -35,14 +37,14 @@ MEASURES = {
     "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),
     "redis-50": Measure(PROGRAMS, partial(throughput.redis, 50), Kind.ON_WIRE),
     "iperf3": Measure(PROGRAMS, throughput.iperf, Kind.ON_WIRE),
-    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE),
+    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=2),
     "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
     "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
     "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
     "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),
     "udp-counts": Measure(CALLS, partial(counts.messages, "udp"), Kind.ON_CARD, repeats=False),
     "tcp-counts": Measure(CALLS, partial(counts.messages, "tcp"), Kind.ON_CARD, repeats=False),
-    "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD),
+    "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD, turns=3),
     "foreign": Measure(FOOTPRINT, counts.foreign, LIBRARIES, repeats=False),
     "no-socket": Measure(FOOTPRINT, footprint.without_a_socket, LIBRARIES, repeats=False),
     "one-socket": Measure(FOOTPRINT, footprint.one_idle_socket, LIBRARIES, repeats=False),

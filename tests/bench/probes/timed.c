@@ -38,7 +38,8 @@ int main(int argc, char **argv) {
     move_to(atoi(argv[5]));
     for (int round = 0; round < WARM_UP; round++)
         exchange(fd, 0);
-    for (int64_t end = now() + atol(argv[4]) * SECOND; count < MOST && now() < end; count++) {
+    int64_t end = now() + atol(argv[4]) * SECOND / 4;
+    for (; count < MOST && now() < end; count++) {
         char message[MESSAGE] = {0};
         int64_t first = now(), before_send = now();
         send_message(fd, message);
