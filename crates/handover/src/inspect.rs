@@ -145,7 +145,11 @@ impl Handover {
             cork,
             keepalive: keepalive.then(|| read_keepalive(fd)).transpose()?,
             user_timeout: (user_timeout_millis != 0).then_some(user_timeout_millis * 1000),
-            congestion: if algorithm == *b"reno\0" { Algorithm::Reno } else { Algorithm::Cubic },
+            congestion: match &algorithm {
+                b"reno\0" => Algorithm::Reno,
+                [b'b', b'b', b'r', ..] => Algorithm::Bbr,
+                _ => Algorithm::Cubic,
+            },
             slow_start_after_idle: self.limits.slow_start_after_idle,
             send_buffer: buffer(
                 libc::SO_SNDBUF,

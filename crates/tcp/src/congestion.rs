@@ -1,8 +1,9 @@
 //! The congestion window (RFC 5681), counted in segments as Linux counts it.
 
+use crate::bbr::Bbr;
 use crate::cubic::Cubic;
 use crate::rtt::Rtt;
-use crate::{Algorithm, Seq};
+use crate::{Algorithm, Seq, Snapshot, Totals};
 
 /// RFC 6928.
 const INITIAL_WINDOW: u32 = 10;
@@ -20,6 +21,9 @@ pub(crate) struct Congestion {
     /// Acknowledged segments towards the next step of congestion avoidance.
     credit: u32,
     cubic: Cubic,
+    bbr: Bbr,
+    /// No loss takes the threshold below this.
+    floor: u32,
     /// The window grows only while acknowledgements are for data before this point, which was
     /// sent when the window was really in use (RFC 7661).
     in_use_until: Option<Seq>,
@@ -33,7 +37,8 @@ pub(crate) struct Saved {
 }
 
 impl Congestion {
-    pub(crate) fn new(algorithm: Algorithm, cwnd: u32, ssthresh: u32) -> Self {
+    pub(crate) fn new(algorithm: Algorithm, snapshot: &Snapshot, now: u64) -> Self {
+        let Snapshot { cwnd, ssthresh, .. } = *snapshot;
         let cwnd = if algorithm == Algorithm::Unlimited { UNLIMITED_WINDOW } else { cwnd };
         Congestion {
             algorithm,
@@ -41,6 +46,8 @@ impl Congestion {
             ssthresh: if ssthresh == 0 { NO_THRESHOLD } else { ssthresh.clamp(2, NO_THRESHOLD) },
             credit: 0,
             cubic: Cubic::default(),
+            bbr: Bbr::new(&snapshot.totals, now),
+            floor: 0,
             in_use_until: None,
         }
     }
@@ -90,7 +97,7 @@ impl Congestion {
         }
         let acks_per_step = match self.algorithm {
             Algorithm::Reno | Algorithm::Unlimited => self.cwnd,
-            Algorithm::Cubic => {
+            Algorithm::Cubic | Algorithm::Bbr => {
                 self.cubic.acks_per_step(self.cwnd, acked, now, rtt.minimum().min(rtt.smoothed()))
             }
         };
@@ -102,7 +109,7 @@ impl Congestion {
 
     /// Leaves slow start early if `sample` shows a queue building on the path.
     pub(crate) fn watch_delay(&mut self, sample: u64, rtt: &Rtt, outstanding: (Seq, Seq)) {
-        if self.algorithm == Algorithm::Cubic
+        if matches!(self.algorithm, Algorithm::Cubic | Algorithm::Bbr)
             && self.cwnd < self.ssthresh
             && self.cubic.queue_is_building(self.cwnd, sample, rtt.minimum(), outstanding)
         {
@@ -110,11 +117,23 @@ impl Congestion {
         }
     }
 
+    /// Gives BBR what has been delivered. Returns whether that has set the floor anew.
+    pub(crate) fn model_path(&mut self, totals: &Totals, now: u64, rtt: &Rtt) -> bool {
+        let ended =
+            self.algorithm == Algorithm::Bbr && self.bbr.end_round(totals, now, rtt.smoothed());
+        if ended {
+            self.floor = self.bbr.floor(rtt.minimum().min(rtt.smoothed())).min(MAX_WINDOW);
+            self.ssthresh = self.ssthresh.max(self.floor);
+        }
+        ended
+    }
+
     /// Lowers the threshold for a congestion event. The caller brings the window down to it.
     pub(crate) fn reduce_threshold(&mut self) {
         let threshold = match self.algorithm {
             Algorithm::Reno => self.cwnd / 2,
             Algorithm::Cubic => self.cubic.reduce(self.cwnd),
+            Algorithm::Bbr => self.cubic.reduce(self.cwnd).max(self.floor),
             Algorithm::Unlimited => self.cwnd,
         };
         self.ssthresh = threshold.max(2);

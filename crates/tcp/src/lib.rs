@@ -16,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bbr;
 mod congestion;
 mod connection;
 mod cubic;

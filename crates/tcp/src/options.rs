@@ -67,6 +67,8 @@ pub enum Algorithm {
     Cubic,
     /// RFC 5681.
     Reno,
+    /// CUBIC, with BBR's model of the path as a floor under its window.
+    Bbr,
     /// None: only the peer's window holds the sender back.
     Unlimited,
 }

@@ -133,11 +133,15 @@ impl Receiver {
         let rtt = if self.rtt > MILLISECOND { self.rtt } else { sender_rtt.max(MILLISECOND / 4) };
         let (from, since) = self.measured_from;
         let elapsed = now.saturating_sub(since);
-        if elapsed < rtt.max(MILLISECOND) {
+        if elapsed < MILLISECOND && rtt <= MILLISECOND {
             return self.buffer;
         }
-        self.measured_from = (self.read_seq, now);
-        let read_per_round_trip = u64::from(self.read_seq - from) * rtt / elapsed;
+        // A backlog that is read at once counts in full. `now` is when data last came, so waiting
+        // for the round trip to end would charge it with the pause in which the window was closed.
+        let read_per_round_trip = u64::from(self.read_seq - from) * rtt / elapsed.max(rtt);
+        if elapsed >= rtt {
+            self.measured_from = (self.read_seq, now);
+        }
         limit.grow(self.buffer, 2 * 4 * read_per_round_trip)
     }
 }

@@ -5,7 +5,7 @@ use crate::flight::{Fate, Record};
 use crate::info::Tally;
 use crate::rack::DUPLICATE_THRESHOLD;
 use crate::segment::flag;
-use crate::{CongestionState, Segment, SeqRange};
+use crate::{Algorithm, CongestionState, Segment, SeqRange};
 
 /// What one acknowledgement revealed.
 #[derive(Default)]
@@ -153,7 +153,12 @@ impl Connection {
             }
         } else if news.delivered > 0 {
             let progressing = news.advanced && self.flight.count(Fate::Lost) <= lost_before;
-            self.pace_reduction(news.delivered, progressing);
+            let modelled = self.congestion.algorithm == Algorithm::Bbr;
+            if self.congestion.model_path(&self.totals, now, &self.rtt) {
+                // Under steady loss one recovery follows another, and the window grows in them.
+                self.tune_send_buffer();
+            }
+            self.pace_reduction(news.delivered, progressing || modelled);
         }
         self.congestion.expire_use(self.sender.una);
         self.update_retransmission_timer(now, news.advanced, look_again);
@@ -241,6 +246,7 @@ impl Connection {
         if let Some(sample) = sample {
             self.congestion.watch_delay(sample, &self.rtt, (self.sender.una, self.sender.nxt));
         }
+        self.congestion.model_path(&self.totals, now, &self.rtt);
         self.congestion.grow(delivered, now, &self.rtt);
         self.congestion.expire_use(self.sender.una);
         self.tune_send_buffer();

@@ -74,7 +74,7 @@ impl Connection {
             clock: snapshot.timestamps.map(|reading| StampClock::new(reading, now)),
             flight: Flight::default(),
             rtt: Rtt::new(snapshot.srtt, snapshot.rttvar, sender.nxt),
-            congestion: Congestion::new(options.congestion, snapshot.cwnd, snapshot.ssthresh),
+            congestion: Congestion::new(options.congestion, snapshot, now),
             timers: Timers::new(now),
             mss: 0,
             sack: snapshot.sack,

@@ -30,6 +30,22 @@ fn reno_doubles_to_the_threshold_and_then_adds_one() {
 }
 
 #[test]
+fn without_congestion_control_neither_a_mark_nor_a_timeout_holds_the_sender_back() {
+    let mut bench = bulk(Algorithm::Unlimited, 10, 40);
+    let window = bench.info().snd_cwnd;
+
+    bench.write(100 * MSS);
+    assert_eq!(bench.info().notsent_bytes, 0);
+    bench.answer_to(Packet { flags: ACK | ECE, ..ack(MSS) });
+    bench.expire();
+    assert_eq!(bench.sent().len(), 1, "the tail loss probe");
+    bench.expire();
+
+    assert_eq!(bench.sent().len(), 99);
+    assert_eq!(bench.info().snd_cwnd, window);
+}
+
+#[test]
 fn a_window_that_is_not_used_does_not_grow() {
     let mut bench = Bench::established();
 

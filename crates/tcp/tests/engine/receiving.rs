@@ -2,7 +2,7 @@
 
 use shunt_tcp::{BufferLimit, DropCause, HandBack, Options, Segment, Seq, Snapshot};
 
-use crate::peer::{Bench, MSS, ack, data, nodelay, plain, stamped};
+use crate::peer::{Bench, MS, MSS, ack, data, nodelay, plain, stamped};
 use crate::wire::{ACK, FIN, Packet};
 
 fn with_window(window: u32, rcv_wscale: u8) -> Bench {
@@ -209,4 +209,18 @@ fn bytes_that_the_kernel_took_join_the_stream() {
 
     assert_eq!((outcome.hand_back, bench.engine.readable()), (Some(HandBack::Fin), 150));
     assert_eq!(bench.answer_to(ack(0))[0].ack, 150);
+}
+
+#[test]
+fn a_backlog_that_is_read_at_once_grows_the_buffer() {
+    let mut bench = Bench::established();
+    bench.now += 1000 * MS;
+    (0..60).for_each(|segment| _ = bench.answer_to(data(segment * MSS, MSS)));
+    bench.read(40 * MSS);
+    assert_eq!(bench.engine.receive_buffer(), 131_072, "so little in a second is slow");
+    (60..80).for_each(|segment| _ = bench.answer_to(data(segment * MSS, MSS)));
+
+    bench.read(40 * MSS);
+
+    assert_eq!(bench.engine.receive_buffer(), 8 * 40 * MSS);
 }

@@ -44,7 +44,7 @@ fn every_byte_arrives_in_order_whatever_the_options_and_the_link() {
         };
         let options = Options {
             nodelay: has(4),
-            congestion: if has(5) { Algorithm::Reno } else { Algorithm::Cubic },
+            congestion: [Algorithm::Cubic, Algorithm::Reno, Algorithm::Bbr][seed as usize / 2 % 3],
             segmentation_limit: if has(6) { 65_000 } else { 0 },
             cork: pick(&[0, 0, 0, 1]) == 1,
             ..buffers(pick(&[4608, 131_072, 131_072]) as u32, pick(&[0, 1]) == 1)
@@ -122,5 +122,19 @@ fn one_percent_loss_is_repaired_with_little_waste_and_few_timeouts() {
         );
         assert!(counters.rto_expiries < 4, "{counters:?}");
         assert!(round_trips < 5000 / 10, "{round_trips} round trips");
+    }
+}
+
+#[test]
+fn bbr_is_not_slowed_by_stray_losses() {
+    for loss in [10, 50] {
+        let [cubic, bbr] = [Algorithm::Cubic, Algorithm::Bbr].map(|congestion| {
+            let options = Options { congestion, ..buffers(131_072, false) };
+            let mut link = Link::new(modern(), options, Conditions { loss, ..clean(10 * MS) }, 1);
+            link.transfer([3000 * 1448, 0]);
+            link.now / (20 * MS)
+        });
+
+        assert!(5 * bbr < cubic, "{bbr} round trips against {cubic}, with {loss} in 1,000 lost");
     }
 }
