@@ -109,7 +109,7 @@ impl Host {
         let publisher = Publisher::create(directory)
             .inspect_err(|error| tracing::warn!("cannot keep counters: {error}"))
             .ok()?;
-        publisher.process().status.set(status);
+        publisher.set_status(status);
         let listed = self.settings.habits.listed_sockets;
         publisher.process().listed_sockets.set(listed.map_or(0, |most| u64::from(most) + 1));
         if let Some(path) =
@@ -128,7 +128,7 @@ impl Host {
 
     /// Sets the line that says why no device is in use.
     pub fn set_status(&self, status: &str) {
-        self.counters().inspect(|counters| counters.status.set(status));
+        self.published().inspect(|publisher| publisher.set_status(status));
     }
 
     /// The process is about to become `user`.

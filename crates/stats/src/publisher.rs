@@ -1,5 +1,6 @@
 //! The program's side: the shared memory and the slots in it.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -29,7 +30,9 @@ pub struct Publisher {
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) memory: Mapping,
-    file: Option<(HiddenFd, PathBuf)>,
+    file: Option<HiddenFd>,
+    /// Unless the file has no name.
+    path: Option<PathBuf>,
     state: Lock<State>,
 }
 
@@ -38,30 +41,40 @@ struct State {
     tables: [Allocator; 3],
     serial: u64,
     closed_log: Option<HiddenFd>,
+    /// What the status says when it has nothing graver to.
+    complaint: String,
 }
 
 #[derive(Debug, Default)]
 struct Allocator {
     highest: usize,
-    free: Vec<usize>,
+    /// The lowest is given out first, so that the table's end can empty.
+    free: BTreeSet<usize>,
     /// How many bytes of the table have memory behind them.
     backed: usize,
 }
 
 impl Publisher {
-    /// Publishes in a new file in `directory`. Without one, or if the file cannot be made, the
-    /// counters work all the same but nobody can read them. Fails only for want of address space.
+    /// Publishes in a new file in `directory`, or else in one without a name, which readers find
+    /// through `/proc`. Without a directory the counters work all the same, but nobody can read them.
+    /// Fails only for want of address space.
     pub fn create(directory: Option<&Path>) -> Result<Self> {
         let pid = rustix::process::getpid().as_raw_pid().unsigned_abs();
         let published = directory.and_then(|directory| {
-            let warn = |error: &_| {
-                tracing::warn!("cannot publish counters in {}: {error}", directory.display());
+            let named = directory::create(directory, pid)
+                .and_then(|(file, path)| Shared::in_file(file, Some(path)));
+            let nameless = |error| -> Result<Shared> {
+                let complaint = format!("cannot keep counters in {}: {error}", directory.display());
+                tracing::warn!("{complaint}");
+                let shared = Shared::in_file(directory::create_nameless(pid)?, None)?;
+                shared.complain(&mut shared.state.lock(), complaint);
+                Ok(shared)
             };
-            Shared::in_file(directory, pid).inspect_err(warn).ok()
+            named.or_else(nameless).ok()
         });
         let shared = match published {
             Some(shared) => shared,
-            None => Shared::new(Mapping::anonymous(MAPPED_LEN, MapFlags::NORESERVE)?, None),
+            None => Shared::new(Mapping::anonymous(MAPPED_LEN, MapFlags::NORESERVE)?, None, None),
         };
         let header = shared.header();
         header.pid.set(pid.into());
@@ -74,7 +87,13 @@ impl Publisher {
 
     /// The file, if there is one.
     pub fn path(&self) -> Option<&Path> {
-        self.shared.file.as_ref().map(|(_, path)| &**path)
+        self.shared.path.as_deref()
+    }
+
+    /// Sets the line that says why no device is in use.
+    pub fn set_status(&self, status: &str) {
+        let state = self.shared.state.lock();
+        self.process().status.set(if status.is_empty() { &state.complaint } else { status });
     }
 
     /// Removes the file, before exit or exec. Counting goes on, unseen.
@@ -85,7 +104,7 @@ impl Publisher {
     /// Makes `uid` the file's owner. A process calls this just before it gives up root for good,
     /// so that it can still remove the file.
     pub fn give_to(&self, uid: u32) {
-        if let Some((file, _)) = self.shared.file.as_ref().filter(|_| uid != u32::MAX) {
+        if let Some(file) = self.shared.file.as_ref().filter(|_| uid != u32::MAX) {
             let _ = rustix::fs::fchown(file, Some(Uid::from_raw(uid)), None);
         }
     }
@@ -154,15 +173,14 @@ impl Publisher {
 }
 
 impl Shared {
-    fn new(memory: Mapping, file: Option<(HiddenFd, PathBuf)>) -> Self {
-        Self { memory, file, state: Lock::default() }
+    fn new(memory: Mapping, file: Option<HiddenFd>, path: Option<PathBuf>) -> Self {
+        Self { memory, file, path, state: Lock::default() }
     }
 
-    fn in_file(directory: &Path, pid: u32) -> Result<Self> {
-        let (file, path) = directory::create(directory, pid)?;
+    fn in_file(file: HiddenFd, path: Option<PathBuf>) -> Result<Self> {
         let memory = Mapping::shared(&file, 0, MAPPED_LEN, MapFlags::empty())
-            .inspect_err(|_| _ = rustix::fs::unlink(&path))?;
-        let shared = Self::new(memory, Some((file, path)));
+            .inspect_err(|_| _ = path.as_ref().map(rustix::fs::unlink))?;
+        let shared = Self::new(memory, Some(file), path);
         shared.back(0, size_of::<Header>())?;
         shared.back(Ring::OFFSET, Ring::STRIDE)?;
         shared.back(Group::OFFSET, Group::STRIDE)?;
@@ -170,9 +188,17 @@ impl Shared {
         Ok(shared)
     }
 
+    fn complain(&self, state: &mut State, complaint: String) {
+        let status = &self.header().process.status;
+        if status.get().is_empty() {
+            status.set(&complaint);
+        }
+        state.complaint = complaint;
+    }
+
     /// Reserves memory for a range: touching a hole in a full file system would raise SIGBUS.
     fn back(&self, offset: usize, len: usize) -> Result<()> {
-        let Some((file, _)) = &self.file else { return Ok(()) };
+        let Some(file) = &self.file else { return Ok(()) };
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(file, FallocateFlags::empty(), offset as u64, len as u64)
         })
@@ -193,14 +219,20 @@ impl Shared {
     fn claim<T: Table>(&self) -> Option<usize> {
         let mut state = self.state.lock();
         let table = &mut state.tables[T::INDEX];
-        if let Some(index) = table.free.pop() {
+        if let Some(index) = table.free.pop_first() {
             return Some(index);
         }
         let used = &self.header().used[T::INDEX];
         used.raise(1);
         let index = Some(table.highest + 1).filter(|index| *index < T::SLOTS)?;
         if (index + 1) * T::STRIDE > table.backed {
-            self.back(T::OFFSET + table.backed, CHUNK).ok()?;
+            if let Err(error) = self.back(T::OFFSET + table.backed, CHUNK) {
+                let file = self.path.as_deref().unwrap_or("their file".as_ref()).display();
+                let complaint =
+                    format!("some counters are not listed, since {file} cannot grow: {error}");
+                self.complain(&mut state, complaint);
+                return None;
+            }
             table.backed += CHUNK;
         }
         table.highest = index;
@@ -226,7 +258,25 @@ impl Shared {
         words.iter().for_each(|word| word.set(0));
         fence(Release);
         folds.add(1);
-        state.tables[T::INDEX].free.push(index);
+        let table = &mut state.tables[T::INDEX];
+        table.free.insert(index);
+        self.shorten::<T>(table);
+    }
+
+    /// Gives back the memory behind a table's free end, but for a chunk to grow into.
+    fn shorten<T: Table>(&self, table: &mut Allocator) {
+        while table.free.remove(&table.highest) {
+            table.highest -= 1;
+        }
+        self.header().used[T::INDEX].set(table.highest as u64 + 1);
+        let kept = ((table.highest + 1) * T::STRIDE).next_multiple_of(CHUNK) + CHUNK;
+        if let Some(file) = self.file.as_ref().filter(|_| kept < table.backed) {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let (start, len) = (T::OFFSET + kept, table.backed - kept);
+            if rustix::fs::fallocate(file, punch, start as u64, len as u64).is_ok() {
+                table.backed = kept;
+            }
+        }
     }
 
     fn release_socket(&self, index: usize) {
@@ -239,7 +289,7 @@ impl Shared {
     }
 
     fn remove(&self) {
-        if let Some((_, path)) = &self.file {
+        if let Some(path) = &self.path {
             let _ = rustix::fs::unlink(path);
         }
     }

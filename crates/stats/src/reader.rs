@@ -111,7 +111,16 @@ impl Image {
 impl Reader {
     /// Opens a file. `pid` is its process's id, if the caller knows better than the file does.
     pub fn open(path: &Path, pid: Option<u32>) -> Result<Self, ReadError> {
-        let open = |access| rustix::fs::open(path, WARY | access, Mode::empty());
+        Self::open_with(path, pid, WARY)
+    }
+
+    /// Opens a file through the link to it in `/proc/PID/fd`.
+    pub(crate) fn open_nameless(link: &Path, pid: u32) -> Result<Self, ReadError> {
+        Self::open_with(link, Some(pid), WARY - OFlags::NOFOLLOW)
+    }
+
+    fn open_with(path: &Path, pid: Option<u32>, flags: OFlags) -> Result<Self, ReadError> {
+        let open = |access| rustix::fs::open(path, flags | access, Mode::empty());
         let file = match open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY)) {
             Ok(file) => File::from(file),
             Err(rustix::io::Errno::NOENT) => return Err(ReadError::Gone),
