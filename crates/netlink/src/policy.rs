@@ -65,16 +65,23 @@ impl Policy {
 
     /// Reads the calling thread's namespace. Without `CAP_NET_ADMIN`, every answer is yes.
     pub fn read() -> Self {
+        Self::read_or_guess().0
+    }
+
+    /// As [`read`](Self::read), and whether it was short of descriptors, so is worth reading again.
+    pub fn read_or_guess() -> (Self, bool) {
         let firewall = match Socket::open(socket::NETFILTER) {
             Ok(mut socket) => Self::read_firewall(&mut socket),
             Err(Errno::PROTONOSUPPORT) => or_unknown(legacy_tables()),
             Err(error) => or_unknown(Err(error)),
         };
-        let ipsec = has_ipsec_policies().unwrap_or_else(|error| {
+        let ipsec = has_ipsec_policies();
+        let is_guess = matches!(ipsec, Err(Errno::MFILE | Errno::NFILE));
+        let ipsec = ipsec.unwrap_or_else(|error| {
             tracing::debug!(%error, "cannot read the IPsec policies; assuming some");
             true
         });
-        Self { ipsec, ..firewall }
+        (Self { ipsec, ..firewall }, is_guess)
     }
 
     /// Everything but `ipsec`.

@@ -8,9 +8,12 @@ use shunt_device::{Device, Health};
 use shunt_handover::Stream;
 use shunt_stats::Reason;
 
+use crate::socket::Path;
 use crate::{MILLISECOND, NEVER, SocketId, Stack};
 
 const MAINTENANCE_INTERVAL: u64 = 5 * MILLISECOND;
+const TIMERS_PER_SOCKET: usize = 4;
+const SPARE_TIMERS: usize = 256;
 
 /// A packet for the kernel.
 pub(crate) struct Stray {
@@ -87,6 +90,20 @@ impl Agenda {
 }
 
 impl Stack {
+    /// Drops the timers that have been replaced, once they far outnumber the rest. A keepalive
+    /// timer is set anew after each exchange, and each old one would stay for hours.
+    pub(crate) fn prune_timers(&mut self) {
+        if self.agenda.timers.len() > TIMERS_PER_SOCKET * self.sockets.ids().len() + SPARE_TIMERS {
+            let current = self.sockets.ids().filter_map(|id| match &self.sockets.get(id)?.path {
+                Path::Stream(connection) => {
+                    Some(connection.timers().map(move |at| Reverse((at, id))))
+                }
+                _ => None,
+            });
+            self.agenda.timers = current.flatten().collect();
+        }
+    }
+
     /// Does all that is due.
     #[inline(never)]
     pub(crate) fn settle(&mut self) {

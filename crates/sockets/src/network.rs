@@ -12,7 +12,7 @@ use shunt_netlink::{
     Change, Conntrack, LinkKind, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
 };
 use shunt_stats::Reason;
-use shunt_sys::{HiddenFd, Result};
+use shunt_sys::{Errno, HiddenFd, Result};
 
 use crate::replay::Replay;
 use crate::rings::Urgency;
@@ -55,6 +55,7 @@ pub(crate) struct Network {
     pub(crate) handover: Handover,
     pub(crate) replay: Replay,
     pub(crate) policy: Policy,
+    policy_is_guess: bool,
     /// An epoll set of the monitor and of adopted UDP sockets, whose kernel side stays live.
     pub(crate) kernel_side: HiddenFd,
     pub(crate) namespace: u64,
@@ -73,11 +74,13 @@ impl Network {
             epoll::EventData::new_u64(MONITOR),
             epoll::EventFlags::IN,
         )?;
+        let (policy, policy_is_guess) = Policy::read_or_guess();
         Ok(Self {
             netlink: Netlink::open()?,
             conntrack: Conntrack::open()?,
             handover: Handover::open()?,
-            policy: Policy::read(),
+            policy,
+            policy_is_guess,
             namespace: replay.namespace()?,
             monitor,
             replay,
@@ -88,7 +91,16 @@ impl Network {
     }
 
     pub(crate) fn route(&mut self, query: &RouteQuery) -> Result<Route, Reason> {
-        let route = self.netlink.route(query).map_err(|_| Reason::Unresolved)?;
+        if self.policy_is_guess {
+            (self.policy, self.policy_is_guess) = Policy::read_or_guess();
+            if self.policy_is_guess {
+                return Err(Reason::NoResources);
+            }
+        }
+        let route = self.netlink.route(query).map_err(|error| match error {
+            Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS => Reason::NoResources,
+            _ => Reason::Unresolved,
+        })?;
         match route.kind {
             RouteKind::Unicast | RouteKind::Multicast { .. } if self.policy.ipsec => {
                 Err(Reason::Ipsec)
@@ -249,7 +261,7 @@ impl Stack {
         let Some(network) = &mut self.network else { return };
         let before = network.policy;
         if news.policy {
-            network.policy = Policy::read();
+            (network.policy, network.policy_is_guess) = Policy::read_or_guess();
         }
         // New rules apply to old connections too, so the kernel gets to judge each one again.
         let rejudge = news.policy && (before, network.policy) != Default::default();

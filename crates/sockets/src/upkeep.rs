@@ -37,6 +37,10 @@ impl Stack {
         if self.ports.iter().flatten().any(|port| troubled(port)) {
             self.evacuate(watcher);
         }
+        if self.host.is_short_of_buffers() {
+            self.hand_back_starved();
+        }
+        self.prune_timers();
         let (count, now) = (self.sockets.ids().len(), self.clock.now());
         for _ in 0..count.min(VISITS) {
             self.next_visit = (self.next_visit + 1) % count as u32;
@@ -48,6 +52,16 @@ impl Stack {
             }
         }
         self.settle();
+    }
+
+    fn hand_back_starved(&mut self) {
+        for id in self.sockets.ids() {
+            if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path)
+                && connection.is_starved()
+            {
+                self.try_hand_back(id, Reason::NoResources);
+            }
+        }
     }
 
     /// Takes sockets off rings that cannot serve them, and closes the rings that never will again.

@@ -115,6 +115,10 @@ impl Host {
         self.watcher_pid()
     }
 
+    pub(crate) fn is_short_of_buffers(&self) -> bool {
+        self.state.lock().watch.vault.as_ref().is_some_and(Vault::is_short)
+    }
+
     /// A stream for `fd`, of which the watcher now knows, as it does of `port`'s flow rules.
     pub(crate) fn guard(&self, fd: BorrowedFd<'_>, port: &mut Port) -> Result<Stream, Reason> {
         self.start_watcher().map_err(|error| {

@@ -204,10 +204,14 @@ impl Stack {
 
     /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
     pub fn reconsider_port(&mut self, port: u16) {
+        let now = realtime_nanos();
         for id in self.sockets.ids() {
             if self.datagram(id).is_some_and(|datagram| datagram.options.local.port() == port) {
                 self.unsteer(id, |flow| !flow.key.local.0.is_multicast());
-                self.doubt_backlog(id);
+                // Asking which of them have a backlog would be a system call for each pair.
+                self.datagram(id)
+                    .into_iter()
+                    .for_each(|it| it.steering.doubtful_before = Some(now));
             }
         }
     }

@@ -225,6 +225,16 @@ impl Connection {
         )
     }
 
+    /// The times of its entries among the agenda's timers that still count.
+    pub(crate) fn timers(&self) -> impl Iterator<Item = u64> {
+        [self.timer, self.upkeep.straggler_at].into_iter().filter(|&at| at != NEVER)
+    }
+
+    /// Whether its buffers have failed to grow.
+    pub(crate) fn is_starved(&self) -> bool {
+        self.stream.is_starved()
+    }
+
     pub(crate) fn neighbour_moved(&mut self, neighbour: Neighbour, mac: Mac) {
         if neighbour == (self.upkeep.route.interface, self.upkeep.route.next_hop) {
             self.headers.redirect(mac);
