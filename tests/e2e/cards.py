@@ -49,17 +49,7 @@ class Puppet:
         return Card(self.process)
 
     def call(self, function: str, *arguments: object) -> Any:
-        answered, pipe = self.process.stdout.count("\n"), self.process.popen.stdin
-        assert pipe
-        pipe.write(json.dumps([function, *arguments]).encode() + b"\n")
-        pipe.flush()
-
-        def has_answered() -> bool:
-            self.process.assert_running()
-            return self.process.stdout.count("\n") > answered
-
-        wait_until(f"{function} returns", has_answered)
-        return json.loads(self.process.stdout.splitlines()[-1])
+        return json.loads(self.process.ask(json.dumps([function, *arguments])))
 
     def is_bypassed(self) -> bool:
         """Whether the kernel sees nothing of a few more echoes."""

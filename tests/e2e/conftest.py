@@ -1,20 +1,15 @@
 """Fixtures. Every test that takes a lab runs once on each device, unless it names its own."""
 
-import random
 import resource
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("cards", "clients", "lab", "streams")
+pytest.register_assert_rewrite("cards", "clients", "crowds", "hubs", "lab", "links", "streams")
 
-from lab import PROGRAMS, SHUNT, Lab, RoutedLab  # noqa: E402
+from lab import SHUNT, Lab, RoutedLab  # noqa: E402
 from streams import Tools  # noqa: E402
-
-# A prime, so that no buffer or segment size can hide a repeated or missing stretch.
-PATTERN_PERIOD = 1_000_003
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -59,14 +54,4 @@ def routed(device: str) -> Iterator[RoutedLab]:
 
 @pytest.fixture(scope="session")
 def tools(tmp_path_factory: pytest.TempPathFactory) -> Tools:
-    folder = tmp_path_factory.mktemp("tools")
-    built = Tools(*(folder / name for name in ("stream", "static", "uring_echo", "pattern")))
-    for output, source, *flags in [
-        (str(built.stream), "stream.c"),
-        (str(built.static_stream), "stream.c", "-static"),
-        (str(built.uring_echo), "uring_echo.c", "-luring"),
-    ]:
-        compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror"]
-        subprocess.run([*compiler, "-o", output, PROGRAMS / source, *flags], check=True)
-    built.pattern.write_bytes(random.Random(0).randbytes(PATTERN_PERIOD))
-    return built
+    return Tools.build(tmp_path_factory.mktemp("tools"))

@@ -67,6 +67,20 @@ class Process:
         assert self.popen.stdin
         self.popen.stdin.close()
 
+    def ask(self, question: str) -> str:
+        """Writes a line to its input, and returns the line that it answers with."""
+        answered = self.stdout.count("\n")
+        assert self.popen.stdin
+        self.popen.stdin.write(question.encode() + b"\n")
+        self.popen.stdin.flush()
+
+        def has_answered() -> bool:
+            self.assert_running()
+            return self.stdout.count("\n") > answered
+
+        wait_until(f"{question} is answered", has_answered)
+        return self.stdout.splitlines()[-1]
+
     def assert_running(self) -> None:
         assert self.popen.poll() is None, f"ended too early: {self}"
 
@@ -223,10 +237,14 @@ class Lab:
         return host
 
     def join(self, subnet: int, *ends: tuple[Host, str]) -> None:
-        """Joins two hosts' named interfaces, as .1 and .2 of 10.SUBNET.0.0/24 and fdSUBNET::/64."""
+        """Joins two hosts with a veth pair of the given names, and numbers them."""
         (first, first_name), (second, second_name) = ends
         peer = f"peer name {second_name} netns {second.namespace.path}"
         first.sh(f"ip link add {first_name} type veth {peer}")
+        self.number(subnet, *ends)
+
+    def number(self, subnet: int, *ends: tuple[Host, str]) -> None:
+        """Brings interfaces up as .1 and .2 of 10.SUBNET.0.0/24 and fdSUBNET::/64."""
         for number, (host, name) in enumerate(ends, 1):
             addresses = {4: f"10.{subnet}.0.{number}", 6: f"fd{subnet}::{number}"}
             host.addresses = host.addresses or addresses

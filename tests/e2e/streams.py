@@ -1,13 +1,17 @@
 """Checked TCP streams between the lab's hosts, made with programs/stream.c."""
 
+import random
 import struct
+import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from lab import PORT, Host, Meter, wait_until
+from lab import PORT, PROGRAMS, Host, Meter, wait_until
 
 MEGABYTE = 1 << 20
+# A prime, so that no buffer or segment size can hide a repeated or missing stretch.
+PATTERN_PERIOD = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,29 @@ class Tools:
     static_stream: Path
     uring_echo: Path
     pattern: Path
+
+    @property
+    def link(self) -> Path:
+        return self.stream.with_name("link")
+
+    @property
+    def crowd(self) -> Path:
+        return self.stream.with_name("crowd")
+
+    @staticmethod
+    def build(folder: Path) -> "Tools":
+        built = Tools(*(folder / field.name for field in fields(Tools)))
+        for output, source, *flags in [
+            (str(built.stream), "stream.c"),
+            (str(built.static_stream), "stream.c", "-static"),
+            (str(built.uring_echo), "uring_echo.c", "-luring"),
+            (str(built.link), "link.c"),
+            (str(built.crowd), "crowd.c", "-pthread"),
+        ]:
+            compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror"]
+            subprocess.run([*compiler, "-o", output, PROGRAMS / source, *flags], check=True)
+        built.pattern.write_bytes(random.Random(0).randbytes(PATTERN_PERIOD))
+        return built
 
 
 class End:

@@ -8,6 +8,8 @@
  *   --bursts BYTES   send up to BYTES at random, then wait for as many to arrive
  *   --hand-back N    after one data call in N, make a call that only the kernel can serve
  *   --deaf           never receive
+ *   --naps BYTES,MS  sleep for MS milliseconds each time that BYTES more have been received
+ *   --congestion NAME    the congestion control to ask for
  *   --ledger FILE    keep the counts of bytes sent and received in FILE, as two 64-bit words
  *
  * Exits with 0 once both directions have ended in order, and with 1 on any error or wrong byte.
@@ -22,6 +24,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -35,8 +38,8 @@ struct ledger {
 };
 
 static struct ledger *ledger = &(struct ledger){0};
-static const char *pattern;
-static uint64_t period, total = UINT64_MAX, burst, hand_back_odds;
+static const char *pattern, *congestion;
+static uint64_t period, total = UINT64_MAX, burst, hand_back_odds, nap_bytes, nap_millis;
 static bool echo, quiet, deaf;
 
 static long check(long result, const char *what) {
@@ -70,6 +73,8 @@ static int open_stream(bool listens, const char *host, int port) {
 
     int fd = check(socket(address->sa_family, SOCK_STREAM, 0), "socket");
     check(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)), "TCP_NODELAY");
+    if (congestion)
+        check(setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, congestion, strlen(congestion)), congestion);
     if (!listens) {
         check(connect(fd, address, len), "connect");
         return fd;
@@ -109,6 +114,8 @@ static bool receive_some(int fd) {
         return true;
     if (memcmp(buffer, pattern + ledger->received % period, check(len, "recv")))
         errx(1, "wrong bytes among the %zd at offset %" PRIu64, len, ledger->received);
+    if (nap_bytes && ledger->received % nap_bytes + len >= nap_bytes)
+        usleep(1000 * nap_millis);
     ledger->received += len;
     maybe_hand_back(fd);
     return len > 0;
@@ -150,7 +157,8 @@ int main(int argc, char **argv) {
         {"send", required_argument, NULL, 's'},      {"echo", no_argument, NULL, 'e'},
         {"bursts", required_argument, NULL, 'b'},    {"deaf", no_argument, NULL, 'd'},
         {"hand-back", required_argument, NULL, 'h'}, {"ledger", required_argument, NULL, 'l'},
-        {"quiet", no_argument, NULL, 'q'},           {0},
+        {"quiet", no_argument, NULL, 'q'},           {"naps", required_argument, NULL, 'n'},
+        {"congestion", required_argument, NULL, 'c'}, {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
@@ -158,7 +166,9 @@ int main(int argc, char **argv) {
         case 'e': echo = true; break;
         case 'q': echo = quiet = true; break;
         case 'b': burst = strtoull(optarg, NULL, 10); break;
+        case 'c': congestion = optarg; break;
         case 'd': deaf = true; break;
+        case 'n': sscanf(optarg, "%" SCNu64 ",%" SCNu64, &nap_bytes, &nap_millis); break;
         case 'h': hand_back_odds = strtoull(optarg, NULL, 10); break;
         case 'l': ledger = map(optarg, PROT_READ | PROT_WRITE, NULL); break;
         default: return 2;

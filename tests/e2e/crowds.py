@@ -1,0 +1,107 @@
+"""Many connections between the lab's hosts, made with programs/crowd.c, and what they cost."""
+
+import json
+import os
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from kernel import FlowRules
+from lab import PORT, Lab, wait_until
+from streams import Tools
+
+# Connections opened or closed by one order, so that each has the whole of the lab's patience.
+STRIDE = 1000
+# KiB. Tables that have grown keep their size, and the heap keeps a little.
+MEMORY_KEPT = 2048
+
+Usage = dict[str, int]
+
+
+def memory_kib(pid: int) -> int:
+    """Its own and its shared memory. Files that it merely maps are left out."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+
+
+def leaks(before: Usage, after: Usage) -> dict[str, tuple[int, int]]:
+    def allowance(name: str) -> int:
+        return MEMORY_KEPT if name.endswith("KiB") else 0
+
+    return {n: (before[n], after[n]) for n in before if after[n] > before[n] + allowance(n)}
+
+
+class Crowd:
+    """Shunt on `near` and the kernel on `far`. Each dials half of the connections."""
+
+    def __init__(self, lab: Lab, tools: Tools, seed: int, **settings: str) -> None:
+        self.lab, self.count = lab, 0
+        self.totals: Counter[str] = Counter()
+        for host in lab.near, lab.far:
+            # Or closed connections would use up the ports.
+            host.sh("echo 1000 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
+        program = tools.crowd, tools.pattern, PORT
+        self.far = lab.far.serve(*program, lab.near.address, seed + 1)
+        self.near = lab.near.serve(
+            *program, lab.far.address, seed, shunt=True, adopt="always", **settings
+        )
+
+    def hold(self, count: int) -> None:
+        while self.count != count:
+            self.count += max(-STRIDE, min(STRIDE, count - self.count))
+            self._order(f"hold {self.count // 2}")
+
+    def churn(self, steps: int, pause: float) -> None:
+        self._order(f"churn {steps} {int(pause * 1e6)}")
+
+    def warm_up(self) -> None:
+        """Has Shunt make all that it makes only once."""
+        self.hold(64)
+        self.churn(steps=100, pause=0)
+        self.hold(0)
+
+    def usage(self) -> Usage:
+        pid, report = self.near.popen.pid, self.near.report()
+        (watcher,), (ring,) = self._others(), report["rings"]
+        return {
+            "memory, KiB": memory_kib(pid),
+            "watcher's memory, KiB": memory_kib(watcher),
+            "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+            "watcher's descriptors": len(os.listdir(f"/proc/{watcher}/fd")),
+            "mappings": Path(f"/proc/{pid}/maps").read_text().count("/dev/zero"),
+            "buffers in use": ring["total_buffers"] - ring["free_buffers"],
+            "flow rules": FlowRules(pid).count(),
+            "BPF programs": self.lab.near.namespace.ingress_programs("wire0"),
+            "counters' files": len(os.listdir(self.lab.stats_folder)),
+            "sockets": len(report["sockets"]),
+            "adopted": sum(each["accelerated"] for each in report["sockets"]),
+        }
+
+    def usage_at_rest(self) -> Usage:
+        wait_until("only the listener is left", lambda: len(self.near.sockets()) == 1)
+        return self.usage()
+
+    def leaks_since(self, before: Usage) -> dict[str, tuple[int, int]]:
+        """Some things are given back a moment later, by the service thread or the watcher."""
+        with suppress(AssertionError):
+            wait_until("all is given back", lambda: not leaks(before, self.usage()))
+        return leaks(before, self.usage())
+
+    def finish(self) -> None:
+        for process in self.near, self.far:
+            process.finish()
+            assert process.stderr == ""
+
+    def _others(self) -> set[int]:
+        def others() -> set[int]:
+            return set(self.lab.near.namespace.pids()) - {self.near.popen.pid}
+
+        wait_until("the children's watchers have ended", lambda: len(others()) == 1)
+        return others()
+
+    def _order(self, order: str) -> None:
+        with ThreadPoolExecutor() as pool:
+            answer, _ = pool.map(lambda process: process.ask(order), [self.near, self.far])
+        self.totals = Counter(json.loads(answer))

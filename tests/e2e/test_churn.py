@@ -1,0 +1,27 @@
+"""Connections come and go among threads, forks and signals, and leave nothing behind."""
+
+import pytest
+
+from crowds import Crowd
+from lab import Lab, Meter
+from streams import Tools
+
+pytestmark = pytest.mark.needs_shunt
+
+
+def test_all_returns_to_where_it_began(lab: Lab, tools: Tools) -> None:
+    crowd = Crowd(lab, tools, seed=1)
+    crowd.warm_up()
+    before = crowd.usage_at_rest()
+
+    crowd.hold(200)
+    assert crowd.usage()["flow rules"] > 190
+    opened, meter = crowd.totals, Meter(lab.near)
+    crowd.churn(steps=200, pause=0)
+    done = crowd.totals - opened
+    meter.assert_bytes_bypassed(done["bytes"], 0.8)
+    crowd.hold(0)
+
+    assert done["forks"] == 8 and done["dialled"] > 100 and done["signals"]
+    assert crowd.leaks_since(before) == {}
+    crowd.finish()
