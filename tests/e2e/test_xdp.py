@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from clients import echo, receive_exactly
-from lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
 from streams import MEGABYTE, End, Tools, finish
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["xdp"])]
@@ -91,7 +91,11 @@ def test_a_second_process_gets_packet_and_is_told_why(lab: Lab) -> None:
     first, second = start_echoing(lab), start_echoing(lab, PORT + 1)
 
     assert [ring_of(each)["device"] for each in (first, second)] == ["xdp", "packet"]
-    assert "already has an XDP program" in second.stderr
+    reason = "cannot use xdp: the interface already has an XDP program"
+    assert [ring_of(each)["fallback"] for each in (first, second)] == [None, reason]
+    assert reason in second.stderr
+    shown = lab.near.sh(f"{SHUNT} stats --pid {second.popen.pid}")
+    assert f"wire0 fell back to packet: {reason}" in shown
 
 
 def test_the_queues_are_free_however_their_owner_ends(lab: Lab) -> None:

@@ -36,7 +36,7 @@ pub enum OpenError {
     )]
     NoHook,
     /// `xdp` cannot own the interface's queues.
-    #[error("{0}; use the packet device")]
+    #[error("cannot use xdp: {0}")]
     NoXdp(&'static str),
     /// `xdp` cannot pin its buffers.
     #[error("cannot lock the XDP buffers in memory; raise `ulimit -l` or grant CAP_IPC_LOCK")]

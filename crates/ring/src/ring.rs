@@ -57,6 +57,11 @@ impl Ring {
         &self.link
     }
 
+    /// Shows in `shunt stats` why the device is not the one that was wanted.
+    pub fn explain_fallback(&self, reason: &str) {
+        self.counters.fallback.set(reason);
+    }
+
     /// The device, for everything but frames and flows.
     #[inline]
     pub fn device(&mut self) -> &mut Backend {

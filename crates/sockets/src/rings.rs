@@ -71,12 +71,15 @@ impl Wanted {
     }
 }
 
+/// A device, and why it is not the one that was wanted.
+type Chosen = (Backend, Option<String>);
+
 /// The outcome of opening a ring, or a path on one.
 pub struct OpenedRing(Opened);
 
 #[expect(clippy::large_enum_variant, reason = "it is only passed on")]
 enum Opened {
-    Ring(Link, Result<Backend, Reason>),
+    Ring(Link, Result<Chosen, Reason>),
     Path(Question, Option<IpoibPeer>),
 }
 
@@ -107,12 +110,12 @@ impl Host {
         })
     }
 
-    fn open_device(&self, link: &Link) -> Result<Backend, Reason> {
-        let device = Backend::open(link, self.settings()).map_err(|error| {
+    fn open_device(&self, link: &Link) -> Result<Chosen, Reason> {
+        let device = Backend::open_and_explain(link, self.settings()).map_err(|error| {
             self.report(error.to_string());
             Reason::NoDevice
         });
-        if let Ok(device) = &device {
+        if let Ok((device, _)) = &device {
             tracing::info!("{}: accelerating with the {} device", link.name, device.kind().name());
             self.report_success();
             // Even without TCP it has a job: removing the counters' file after a crash.
@@ -207,17 +210,19 @@ impl Stack {
 
     fn install(
         &mut self,
-        device: Result<Backend, Reason>,
+        device: Result<Chosen, Reason>,
         link: Link,
         paced: Option<(SocketId, Pacing)>,
     ) -> Result<usize, Reason> {
-        let (device, network) = (device?, self.network.as_mut().ok_or(Reason::NoDevice)?);
+        let (device, fallback) = device?;
+        let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
         if network.netlink.link(link.index).as_ref() != Ok(&link) {
             return Err(Reason::PathChanged);
         }
         let addresses = network.netlink.addresses(link.index).unwrap_or_default();
         let mut ring = Ring::new(device, link, self.host.publisher().ok_or(Reason::NoResources)?);
         ring.set_own_addresses(&addresses);
+        ring.explain_fallback(&fallback.unwrap_or_default());
         let index = self.ports.iter().position(Option::is_none).unwrap_or_else(|| {
             self.ports.push(None);
             self.ports.len() - 1

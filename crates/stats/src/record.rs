@@ -311,6 +311,8 @@ record! {
         interface: Text<16>,
         /// The device's name, such as `mlx5`.
         device: Text<16>,
+        /// Why it is `packet` and not the device that was wanted; empty if it is that one.
+        fallback: Text<256>,
     } numbers {
         /// Frames sent.
         tx_packets: Total,

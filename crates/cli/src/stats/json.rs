@@ -41,7 +41,11 @@ fn socket(socket: &Socket) -> Value {
 }
 
 fn ring(ring: &Ring) -> Value {
-    let labels = json!({ "interface": ring.interface.get(), "device": ring.device.get() });
+    let labels = json!({
+        "interface": ring.interface.get(),
+        "device": ring.device.get(),
+        "fallback": unless_empty(ring.fallback.get()),
+    });
     with_numbers(labels, ring, Ring::FIELDS)
 }
 

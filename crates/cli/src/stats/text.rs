@@ -77,6 +77,10 @@ fn summary(snapshot: &Snapshot, per: &str) -> String {
     if !status.is_empty() {
         let _ = writeln!(text, "  {status}");
     }
+    for ring in snapshot.rings.iter().filter(|ring| !ring.fallback.get().is_empty()) {
+        let [interface, device] = [&ring.interface, &ring.device].map(|label| label.get());
+        let _ = writeln!(text, "  {interface} fell back to {device}: {}", ring.fallback.get());
+    }
     let _ =
         writeln!(text, "  packets{per}: {fast} accelerated ({}), {slow} kernel", share(fast, slow));
     let [adoptions, hand_backs, hits, sleeps, timeouts] = [

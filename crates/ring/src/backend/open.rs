@@ -27,8 +27,17 @@ impl Backend {
     /// Opens the device that `settings` ask for. `auto` takes `mlx5`, else `verbs`, else `packet`,
     /// but `packet` only on an interface that the user named. `xdp` falls back to `packet` too.
     pub fn open(link: &Link, settings: &Settings) -> Result<Self, OpenError> {
-        choose(link, settings)
-            .map(Self)
+        Self::open_and_explain(link, settings).map(|(device, _)| device)
+    }
+
+    /// As [`open`](Self::open), and if it falls back to `packet`, says why.
+    pub fn open_and_explain(
+        link: &Link,
+        settings: &Settings,
+    ) -> Result<(Self, Option<String>), OpenError> {
+        let mut fallback = None;
+        choose(link, settings, &mut fallback)
+            .map(|device| (Self(device), fallback))
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
     }
 
@@ -62,26 +71,31 @@ fn check(link: &Link, settings: &Settings) -> Result<(), Cause> {
     if finds_cards || is_named(link, settings) { Ok(()) } else { Err(Cause::NotNamed) }
 }
 
-fn choose(link: &Link, settings: &Settings) -> Result<AnyDevice, Cause> {
+fn choose(
+    link: &Link,
+    settings: &Settings,
+    fallback: &mut Option<String>,
+) -> Result<AnyDevice, Cause> {
     check(link, settings)?;
     let card = || rdma::open(&Attachments::of(link)?, settings);
     let netdev = netdev_config(link, settings);
     let packet = || Ok(AnyDevice::Packet(PacketDevice::open(&netdev)?));
+    let mut fall_back = |cause: Cause| {
+        tracing::warn!("{}: trying the packet device, because: {cause}", link.name);
+        *fallback = Some(cause.to_string());
+        packet()
+    };
     match settings.device {
         DeviceChoice::Auto if is_named(link, settings) && link.kind != LinkKind::Infiniband => {
-            card().or_else(|cause| {
-                if !matches!(cause, Cause::NoCard) {
-                    tracing::warn!("{}: trying the packet device, because: {cause}", link.name);
-                }
-                packet()
-            })
+            card().or_else(
+                |cause| if matches!(cause, Cause::NoCard) { packet() } else { fall_back(cause) },
+            )
         }
         DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => card(),
         DeviceChoice::Packet => packet(),
-        DeviceChoice::Xdp => XdpDevice::open(&netdev).map(AnyDevice::Xdp).or_else(|cause| {
-            tracing::warn!("{}: trying the packet device, because: {cause}", link.name);
-            packet()
-        }),
+        DeviceChoice::Xdp => {
+            XdpDevice::open(&netdev).map(AnyDevice::Xdp).or_else(|cause| fall_back(cause.into()))
+        }
         DeviceChoice::Model => {
             let port = InterfacePort::open(&netdev, settings.model_cable.as_deref())?;
             Ok(AnyDevice::Model(model::open(Card::new(Default::default(), port)?, settings)?))
