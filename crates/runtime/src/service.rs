@@ -153,8 +153,10 @@ impl Process {
         let now = Clock::exact();
         for index in 0..shunt_sockets::STACK_LIMIT as u8 {
             let Some(stack) = self.stack(index) else { continue };
-            let neglected = now.saturating_sub(host.last_attended(index)) >= tick;
+            let unattended = now.saturating_sub(host.last_attended(index));
+            let neglected = unattended >= tick;
             if !neglected {
+                list.limit(Duration::from_micros((tick - unattended).max(SHORTEST_TICK)));
                 schedule.traffic = now;
             }
             if neglected || requested || inspecting {
