@@ -1,6 +1,6 @@
 //! Sends whole IP packets through raw sockets: to this host's own TCP, or to a peer.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
@@ -41,15 +41,17 @@ impl Segment<'_> {
     }
 }
 
+/// Raw sockets, through which a packet for this host arrives as if from its source.
 #[derive(Debug)]
-pub(crate) struct Injector {
+pub struct Injector {
     ipv4: HiddenFd,
     /// An error on a host without IPv6.
     ipv6: Result<HiddenFd>,
 }
 
 impl Injector {
-    pub(crate) fn open() -> Result<Self> {
+    /// Opens them in the calling thread's namespace. Needs `CAP_NET_RAW`.
+    pub fn open() -> Result<Self> {
         let open = |family| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             HiddenFd::new(net::socket_with(family, SocketType::RAW, flags, Some(ipproto::RAW))?)
@@ -58,7 +60,7 @@ impl Injector {
     }
 
     /// The raw socket of `ip`'s family.
-    pub(crate) fn socket(&self, ip: IpAddr) -> Result<BorrowedFd<'_>> {
+    pub fn socket(&self, ip: IpAddr) -> Result<BorrowedFd<'_>> {
         match ip {
             IpAddr::V4(_) => Ok(self.ipv4.as_fd()),
             IpAddr::V6(_) => self.ipv6.as_ref().map(AsFd::as_fd).map_err(|&error| error),
@@ -90,7 +92,7 @@ impl Injector {
         ip.emit(&mut packet[..], &checksums);
         let mut body = TcpPacket::new_unchecked(&mut packet[ip.header_len()..]);
         tcp.emit(&mut body, &source, &destination, &checksums);
-        self.transmit(to, &packet)
+        self.transmit(to.raw_destination(), &packet)
     }
 
     /// Sends a copy of `packet` with its TCP checksum completed, if it is TCP between these ends.
@@ -105,12 +107,12 @@ impl Injector {
         }
         tcp.fill_checksum(&source.into(), &destination.into());
         let ends = tcp.fin() || tcp.rst();
-        self.transmit(to, &copy).map(|()| ends)
+        self.transmit(to.raw_destination(), &copy).map(|()| ends)
     }
 
-    fn transmit(&self, to: Endpoint, packet: &[u8]) -> Result<()> {
-        let socket = self.socket(to.wire_ip())?;
-        net::sendto(socket, packet, SendFlags::NOSIGNAL, &to.raw_destination()).map(drop)
+    /// Sends a whole IP packet as it is. `to` is its destination, with no port.
+    pub fn transmit(&self, to: SocketAddr, packet: &[u8]) -> Result<()> {
+        net::sendto(self.socket(to.ip())?, packet, SendFlags::NOSIGNAL, &to).map(drop)
     }
 }
 

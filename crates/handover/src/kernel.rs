@@ -11,7 +11,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Switch;
 
-pub(crate) const SO_MEMINFO: i32 = 55;
 pub(crate) const SO_COOKIE: i32 = 57;
 pub(crate) const SO_ZEROCOPY: i32 = 60;
 pub(crate) const SO_BINDTOIFINDEX: i32 = 62;

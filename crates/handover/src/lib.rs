@@ -49,6 +49,7 @@ use shunt_sys::Errno;
 
 pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
+pub use inject::Injector;
 pub use inspect::Facts;
 pub use ring::ByteRing;
 pub use straggler::{Straggler, collect_straggler};
@@ -60,7 +61,7 @@ type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// What hand-back needs in one network namespace, opened before any socket depends on it.
 pub struct Handover {
-    injector: inject::Injector,
+    injector: Injector,
     conntrack: Conntrack,
     limits: limits::Limits,
     /// `SO_NETNS_COOKIE`.
@@ -75,7 +76,7 @@ impl Handover {
         if !held.contains(CapabilitySet::NET_ADMIN) {
             return Err(Errno::PERM);
         }
-        let injector = inject::Injector::open()?;
+        let injector = Injector::open()?;
         let socket = injector.socket(Ipv4Addr::UNSPECIFIED.into())?;
         let namespace = kernel::get(socket, libc::SOL_SOCKET, kernel::SO_NETNS_COOKIE)?;
         let limits = limits::Limits::read(socket);

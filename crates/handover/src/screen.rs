@@ -46,7 +46,7 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn of(fd: BorrowedFd<'_>) -> Result<Self> {
-        kernel::get(fd, SOL_SOCKET, kernel::SO_MEMINFO)
+        kernel::get(fd, SOL_SOCKET, libc::SO_MEMINFO)
     }
 }
 

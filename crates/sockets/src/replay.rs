@@ -1,43 +1,29 @@
 //! Giving the kernel packets that a ring took from it.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::BorrowedFd;
 
-use libc::{SOL_IP, SOL_IPV6};
-use rustix::net::{
-    AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with,
-};
+use libc::{SO_NETNS_COOKIE, SOL_IP, SOL_IPV6};
 use shunt_device::{Protocol, checksum};
+use shunt_handover::Injector;
 use shunt_ring::UDP_HEADER_LEN;
-use shunt_sys::{HiddenFd, Result, option};
+use shunt_sys::{Result, option};
 
-const SO_NETNS_COOKIE: i32 = 71;
+const ANY_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
-/// Raw sockets, through which a packet for this host arrives as if from its source.
-pub(crate) struct Replay {
-    ipv4: HiddenFd,
-    /// `None` on a kernel without IPv6.
-    ipv6: Option<HiddenFd>,
-}
+/// An injector of its own, because it sets options that a hand-back's must not have.
+pub(crate) struct Replay(Injector);
 
 impl Replay {
     pub(crate) fn open() -> Result<Self> {
-        let open = |family| {
-            HiddenFd::new(socket_with(
-                family,
-                SocketType::RAW,
-                SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-                Some(ipproto::RAW),
-            )?)
-        };
-        let ipv4 = open(AddressFamily::INET)?;
+        let injector = Injector::open()?;
         // Connection tracking would hold a replayed first fragment apart from the others.
-        option::set(ipv4.as_fd(), SOL_IP, libc::IP_NODEFRAG, 1)?;
-        Ok(Self { ipv4, ipv6: open(AddressFamily::INET6).ok() })
+        option::set(injector.socket(ANY_IPV4)?, SOL_IP, libc::IP_NODEFRAG, 1)?;
+        Ok(Self(injector))
     }
 
     pub(crate) fn namespace(&self) -> Result<u64> {
-        namespace_of(self.ipv4.as_fd())
+        namespace_of(self.0.socket(ANY_IPV4)?)
     }
 
     /// Replays an IP packet that arrived on `interface`, cutting merged datagrams apart.
@@ -64,57 +50,45 @@ impl Replay {
 
     /// Replays a sound IP packet. One that the kernel refuses is lost, as it could be on a wire.
     pub(crate) fn send(&self, packet: &mut [u8], interface: u32) {
-        checksum::finish_packet(packet);
-        let target = match packet.first() {
-            Some(0x40..0x50) => address::<4>(packet, 16)
-                .map(|to| (&self.ipv4, SocketAddr::new(IpAddr::from(to), 0))),
-            _ => self.ipv6.as_ref().zip(
-                address::<16>(packet, 24)
-                    .map(|to| SocketAddrV6::new(to.into(), 0, 0, interface).into()),
-            ),
-        };
         // A multicast packet would go out on the wire again.
-        if let Some((socket, to)) = target.filter(|(_, to)| !to.ip().is_multicast()) {
-            transmit(socket, packet, to);
+        if let Some(to) = destination(packet, interface).filter(|to| !to.ip().is_multicast()) {
+            self.transmit(packet, to);
         }
     }
 
     /// Replays a group's datagram to this host's members on `interface`. With no hops left it is
     /// looped back, and goes no further.
     pub(crate) fn send_to_members(&self, packet: &mut [u8], interface: u32) {
-        let target = match (&mut *packet, &self.ipv6) {
-            ([0x45, _, _, _, _, _, _, _, hop_limit, ..], _) => {
-                *hop_limit = 0;
+        let Some(to) = destination(packet, interface) else { return };
+        let chosen = self.0.socket(to.ip()).and_then(|socket| {
+            if to.is_ipv4() {
                 // `ip_mreqn`
                 let request = [0, 0, interface].map(u32::to_ne_bytes);
-                option::set_bytes(
-                    self.ipv4.as_fd(),
-                    SOL_IP,
-                    libc::IP_MULTICAST_IF,
-                    request.as_flattened(),
-                )
-                .ok()
-                .and_then(|_| Some((&self.ipv4, (address::<4>(packet, 16)?, 0).into())))
+                option::set_bytes(socket, SOL_IP, libc::IP_MULTICAST_IF, request.as_flattened())
+            } else {
+                option::set(socket, SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
             }
-            ([0x60..0x70, _, _, _, _, _, _, hop_limit, ..], Some(socket)) => {
-                *hop_limit = 0;
-                option::set(socket.as_fd(), SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
-                    .ok()
-                    .and_then(|_| address::<16>(packet, 24))
-                    .map(|group| (socket, SocketAddrV6::new(group.into(), 0, 0, interface).into()))
-            }
-            _ => None,
-        };
-        if let Some((socket, to)) = target {
-            checksum::finish_packet(packet);
-            transmit(socket, packet, to);
+        });
+        if chosen.is_ok() {
+            let hop_limit = if to.is_ipv4() { 8 } else { 7 };
+            packet[hop_limit] = 0;
+            self.transmit(packet, to);
+        }
+    }
+
+    fn transmit(&self, packet: &mut [u8], to: SocketAddr) {
+        checksum::finish_packet(packet);
+        if let Err(error) = self.0.transmit(to, packet) {
+            tracing::debug!(%error, "cannot replay a packet to the kernel");
         }
     }
 }
 
-fn transmit(socket: &HiddenFd, packet: &[u8], to: SocketAddr) {
-    if let Err(error) = sendto(socket, packet, SendFlags::empty(), &to) {
-        tracing::debug!(%error, "cannot replay a packet to the kernel");
+/// Where an IP packet that arrived on `interface` is going, unless its header is cut short.
+fn destination(packet: &[u8], interface: u32) -> Option<SocketAddr> {
+    match packet.first()? {
+        0x40..0x50 => Some((address::<4>(packet, 16)?, 0).into()),
+        _ => Some(SocketAddrV6::new(address::<16>(packet, 24)?.into(), 0, 0, interface).into()),
     }
 }
 

@@ -10,13 +10,13 @@ use shunt_sys::{Result, option};
 
 use super::ancillary::Wanted;
 use super::multicast;
+use super::peek::SIOCGSTAMPNS;
 use crate::address::{local_of, peer_of};
 use crate::control::is_timeout;
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
 const SIOCGSTAMP: libc::c_ulong = 0x8906;
-const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
 /// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
 const TRANSMIT_STAMPS: i32 = 1 | 1 << 1 | 1 << 8 | 1 << 9 | 1 << 18;
 

@@ -11,7 +11,7 @@ use crate::Inbox;
 use crate::address::Name;
 use crate::inbox::control_messages;
 
-const SIOCGSTAMPNS: usize = 0x8907;
+pub(super) const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
 /// More datagrams than any receive buffer holds, so that a flood cannot keep a walk going.
 const LONGEST_WALK: usize = 1 << 16;
 
@@ -137,7 +137,7 @@ fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
     unsafe {
         raw::syscall(
             libc::SYS_ioctl,
-            [fd.as_raw_fd() as usize, SIOCGSTAMPNS, time.as_mut_ptr() as usize],
+            [fd.as_raw_fd() as usize, SIOCGSTAMPNS as usize, time.as_mut_ptr() as usize],
         )
     }
     .ok()?;

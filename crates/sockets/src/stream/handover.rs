@@ -363,9 +363,8 @@ impl Connection {
 
 /// How many segments the socket has dropped: `SK_MEMINFO_DROPS` of `SO_MEMINFO`.
 fn kernel_drops(fd: BorrowedFd<'_>) -> u32 {
-    const SO_MEMINFO: i32 = 55;
     let mut words = [0; 9 * size_of::<u32>()];
-    let read = option::get_bytes(fd, libc::SOL_SOCKET, SO_MEMINFO, &mut words);
+    let read = option::get_bytes(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut words);
     read.ok().and(words.last_chunk().copied()).map_or(0, u32::from_ne_bytes)
 }
 
