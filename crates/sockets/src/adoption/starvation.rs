@@ -9,12 +9,10 @@ use crate::socket::Socket;
 use crate::{MILLISECOND, SECOND, Stack};
 
 /// So many sleeps, with no longer gap between them, are not a passing burst.
-const LASTING: u32 = 3000;
+const LASTING: u32 = 2000;
 const LONGEST_GAP: u64 = 100 * MILLISECOND;
-/// Sleeps between searches for the sockets whose threads were awake at the last one.
-const BETWEEN_SEARCHES: u32 = 100;
 const FEWEST_FOLLOWERS: usize = 2;
-const DELAY: u64 = 5 * SECOND;
+const DELAY: u64 = 10 * SECOND;
 
 /// Counts the sleeps of threads that are short of a core.
 #[derive(Debug, Default)]
@@ -28,11 +26,8 @@ impl Starvation {
     fn count(&mut self, now: u64) -> bool {
         let gap = now.saturating_sub(std::mem::replace(&mut self.latest, now));
         self.sleeps = if gap > LONGEST_GAP { 1 } else { self.sleeps + 1 };
-        let lasting = self.sleeps == LASTING;
-        if lasting {
-            self.sleeps -= BETWEEN_SEARCHES;
-        }
-        lasting
+        self.sleeps %= LASTING;
+        self.sleeps == 0
     }
 }
 
@@ -43,8 +38,10 @@ impl Stack {
         if self.sleepers.followers() < FEWEST_FOLLOWERS || !self.sleepers.starvation.count(now) {
             return;
         }
+        // All go, because one that stayed would still be preempted with the stack's lock held.
+        // Members of epoll sets stay, since one sleep can serve many of them.
         let suffers = |socket: &Socket| {
-            socket.is_adopted() && !socket.sleepers.is_empty() && !socket.candidacy.immediate
+            socket.is_adopted() && socket.interests.is_empty() && !socket.candidacy.immediate
         };
         for id in self.sockets.ids() {
             if self.sockets.get(id).is_some_and(suffers) {
@@ -69,11 +66,11 @@ mod tests {
 
     #[test]
     fn lasting_starvation_gives_sockets_up_again_and_again() {
-        assert_eq!(verdicts((0..3200).map(|count| count * MILLISECOND)), [3000, 3100, 3200]);
+        assert_eq!(verdicts((0..4500).map(|count| count * MILLISECOND)), [2000, 4000]);
     }
 
     #[test]
     fn bursts_do_not_add_up() {
-        assert_eq!(verdicts((0..10_000).map(|count| count / 2999 * SECOND)), []);
+        assert_eq!(verdicts((0..10_000).map(|count| count / 1999 * SECOND)), []);
     }
 }

@@ -1,0 +1,28 @@
+"""Threads that wait behind others which only compute are left to the kernel."""
+
+from bench.contenders import shunt_on
+from bench.match import arrange, probe
+from lab import PATIENCE, PORT, wait_until
+
+
+def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:
+    with arrange(shunt_on("packet")) as match:
+        match.cores = dict.fromkeys(match.cores, match.cores[match.lab.far])
+        match.serve(probe("echo"), "threads", match.address, PORT, plain=True)
+        hog = ("timeout", PATIENCE, "sh", "-c", "while :; do :; done")
+        match.lab.far.start(*match.prefix(match.lab.far, plain=True), *hog)
+        client = match.start(probe("threads"), match.address, PORT, int(PATIENCE), 8)
+        wait_until("it connects", lambda: match.lab.far.sh("ss -Htn state established"))
+
+        def carried_since_crowded() -> dict[int, int]:
+            crowded = (each for each in client.sockets() if each["last_hand_back"] == "crowded")
+            return {each["fd"]: each["kernel_rx_packets"] for each in crowded}
+
+        wait_until("all are handed back", lambda: len(carried_since_crowded()) == 8)
+        before = carried_since_crowded()
+
+        def all_go_on() -> bool:
+            now = carried_since_crowded()
+            return all(now.get(fd, 0) > count + 100 for fd, count in before.items())
+
+        wait_until("each of them carries more messages", all_go_on)
