@@ -61,6 +61,8 @@ impl PathQuery {
         let (ps, qp_type) =
             (if self.infiniband { RDMA_PS_IPOIB } else { RDMA_PS_UDP }, IBV_QPT_UD as u8);
         let id = manager.query(RDMA_USER_CM_CMD_CREATE_ID, |response| rdma_ucm_create_id {
+            // The kernel reports no events for an identifier whose owner is 0.
+            uid: 1,
             response,
             ps,
             qp_type,
