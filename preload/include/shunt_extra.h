@@ -10,6 +10,7 @@
 #include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -19,6 +20,7 @@ extern "C" {
 #endif
 
 #define SO_VMA_GET_API 2800
+#define SO_VMA_USER_DATA 2801 /* 8 bytes that a socket's completions carry in place of its fd */
 
 #define MSG_VMA_ZCOPY 0x00040000       /* out: the buffer holds a vma_packets_t */
 #define MSG_VMA_ZCOPY_FORCE 0x01000000 /* in: fail rather than put data in the buffer */
@@ -31,6 +33,12 @@ extern "C" {
 #define VMA_EXTRA_API_ADD_CONF_RULE (1 << 3)
 #define VMA_EXTRA_API_THREAD_OFFLOAD (1 << 4)
 #define VMA_EXTRA_API_DUMP_FD_STATS (1 << 5)
+/* These four need VMA_SOCKETXTREME=1. */
+#define VMA_EXTRA_API_SOCKETXTREME_POLL (1 << 6)
+#define VMA_EXTRA_API_SOCKETXTREME_FREE_VMA_PACKETS (1 << 7)
+#define VMA_EXTRA_API_SOCKETXTREME_REF_VMA_BUFF (1 << 8)
+#define VMA_EXTRA_API_SOCKETXTREME_FREE_VMA_BUFF (1 << 9)
+
 #define VMA_EXTRA_API_GET_SOCKET_RINGS_NUM (1 << 10)
 #define VMA_EXTRA_API_GET_SOCKET_RINGS_FDS (1 << 11)
 #define VMA_EXTRA_API_MODIFY_RING (1 << 20)
@@ -69,6 +77,31 @@ typedef enum {
 typedef vma_recv_callback_retval_t (*vma_recv_callback_t)(int fd, size_t sz_iov, struct iovec iov[],
                                                           struct vma_info_t *info, void *context);
 
+/* The low bits of a completion's events are epoll's. */
+#define VMA_SOCKETXTREME_PACKET (1ULL << 32)
+#define VMA_SOCKETXTREME_NEW_CONNECTION_ACCEPTED (1ULL << 33)
+
+struct vma_buff_t {
+    struct vma_buff_t *next; /* always NULL */
+    void *payload;
+    uint16_t len;
+};
+
+struct vma_packet_desc_t {
+    size_t num_bufs; /* always 1 */
+    uint16_t total_len;
+    struct vma_buff_t *buff_lst;
+    struct timespec hw_timestamp; /* always 0 */
+};
+
+struct vma_completion_t {
+    struct vma_packet_desc_t packet;
+    uint64_t events;
+    uint64_t user_data;     /* the socket, or its SO_VMA_USER_DATA */
+    struct sockaddr_in src; /* of a datagram or a new connection */
+    int listen_fd;          /* of a new connection */
+};
+
 #define VMA_MODIFY_RING_CQ_ARM (1 << 1)
 
 struct vma_modify_ring_attr {
@@ -90,12 +123,18 @@ struct __attribute__((packed)) vma_api_t {
     int (*add_conf_rule)(const char *line);
     /* Chooses whether the sockets that a thread makes from now on are accelerated. */
     int (*thread_offload)(int offload, pthread_t thread);
-    int (*absent_1)(void);
+    /* Stores up to `room` completions without waiting, and returns how many. */
+    int (*socketxtreme_poll)(int ring_fd, struct vma_completion_t *completions, unsigned room, int flags);
     /* Returns 1, or 0 for a descriptor that will never be accelerated. */
     int (*get_socket_rings_num)(int fd);
     /* Stores the descriptor to sleep on, and returns how many it stored. */
     int (*get_socket_rings_fds)(int fd, int *ring_fds, int capacity);
-    int (*absent_2[4])(void);
+    int (*absent_2)(void);
+    /* Drops one reference to each packet's buffer. */
+    int (*socketxtreme_free_vma_packets)(struct vma_packet_desc_t *packets, int count);
+    /* Add and drop a reference, and return how many are left. */
+    int (*socketxtreme_ref_vma_buff)(struct vma_buff_t *buffer);
+    int (*socketxtreme_free_vma_buff)(struct vma_buff_t *buffer);
     /* Logs the counters of a socket, or with 0 of every socket. */
     int (*dump_fd_stats)(int fd, int log_level);
     int (*absent_3[5])(void);

@@ -26,6 +26,10 @@ unsafe fn set_option(
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::setsockopt(fd, level, name, value, len) };
+    // SAFETY: the caller vouches for the value.
+    if unsafe { crate::extra::take_user_data(fd, (level, name), value, len) } {
+        return 0;
+    }
     on_socket(fd, |socket| {
         let readable = !value.is_null() && (len as c_int) >= 0;
         let value = if readable {

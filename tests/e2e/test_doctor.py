@@ -34,6 +34,7 @@ HOST_CAUSES = [
     ("echo HugePages_Free: 0 > m; mount --bind m /proc/meminfo; $doctor", "huge_pages note"),
     (f"{CARD}; touch libmlx5.so.1; LD_LIBRARY_PATH=. $doctor", "rdma_core problem"),
     (f"{CARD}; mount -t tmpfs none /dev; $doctor", "uverbs warning"),
+    (f"{CARD}; $doctor", "self_test warning"),
     ("./confined $doctor", "netlink problem"),
     ("$doctor -i absent0", "interface_missing problem"),
     ("$doctor -i lo", "interface_kind problem"),
@@ -53,6 +54,7 @@ HOST_CAUSES = [
 PROCESS_CAUSES = [
     ("exec cat", "not_preloaded problem"),
     ("cc -static -o cat idle.c; exec $run ./cat", "static problem"),
+    ("cc -m32 -nostdlib -static -o cat ../idle32.s; exec $run ./cat", "32_bit problem"),
     (f"cp /bin/cat .; setcap cap_net_raw+p cat; exec $run {NOBODY} ./cat", "setcap problem"),
     ("cp /bin/cat .; chown 65534 cat; chmod u+s cat; exec $run ./cat", "setuid problem"),
     ("exec $run cat", "no_counters warning"),
@@ -70,6 +72,13 @@ int main(void) {
 #endif
     for (char c; read(0, &c, 1) == 1 && write(1, &c, 1) == 1;) {}
 }
+"""
+# The same for i386, without a C library: read, write, and again until the input ends.
+IDLE_32 = """.globl _start
+_start: mov $3, %eax; xor %ebx, %ebx; mov %esp, %ecx; mov $1, %edx; int $0x80
+    cmp $1, %eax; jne end
+    mov $4, %eax; mov $1, %ebx; int $0x80; jmp _start
+end: mov $1, %eax; int $0x80
 """
 # Runs its arguments with socket() refused, as a unit's RestrictAddressFamilies does.
 CONFINED = """#include <errno.h>
@@ -94,6 +103,7 @@ int main(int count, char **words) {
 def start(lab: Lab, script: str) -> Process:
     """Runs a script on the near host, with private mounts and a folder that honours setuid."""
     lab.write("idle.c", IDLE)
+    lab.write("idle32.s", IDLE_32)
     lab.write("confined.c", CONFINED)
     prelude = f"""doctor='{SHUNT} doctor --json'; run='{SHUNT} run -i wire0 --'
         mkdir work; mount -t tmpfs -o mode=755 none work; cp *.c work; cd work"""

@@ -1,12 +1,14 @@
 """libvma's extra API: the shipped example, and each entry of the table."""
 
 import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from clients import echo
 from lab import HERE, PORT, PROGRAMS, Lab, Meter, wait_until
 
 pytestmark = pytest.mark.needs_shunt
@@ -15,12 +17,15 @@ PRELOAD = HERE.parents[1] / "preload"
 CHECKS = "mask loans loan_limit callback threads_share_a_callback rules_and_threads ring_descriptor"
 
 
+def build(source: Path, folder: Path) -> Path:
+    compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-I", str(PRELOAD / "include")]
+    subprocess.run([*compiler, "-o", folder / source.stem, source], check=True)
+    return folder / source.stem
+
+
 @pytest.fixture(scope="module")
 def example(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    program = tmp_path_factory.mktemp("extra") / "extra_echo"
-    compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-I", str(PRELOAD / "include")]
-    subprocess.run([*compiler, "-o", program, PRELOAD / "examples/extra_echo.c"], check=True)
-    return program
+    return build(PRELOAD / "examples/extra_echo.c", tmp_path_factory.mktemp("extra"))
 
 
 def test_the_example_echoes_past_the_kernel(lab: Lab, example: Path) -> None:
@@ -50,13 +55,44 @@ def test_without_the_library_there_is_no_api(example: Path) -> None:
     assert result.returncode == 1 and "no extra API" in result.stderr
 
 
+def test_socketxtreme_echoes_past_the_kernel_and_reports_each_end(lab: Lab) -> None:
+    program = build(PROGRAMS / "completions.c", lab.folder)
+    server = lab.near.serve("env", "VMA_SOCKETXTREME=1", program, PORT, shunt=True)
+    wait_until("it is ready", lambda: server.stdout)
+    ended, reset = lab.far.connect(lab.near), lab.far.connect(lab.near)
+    clients = [ended, reset, lab.far.connect(lab.near, socket.SOCK_DGRAM)]
+    expected = ["ready", *(f"accepted {it.getsockname()[1]}" for it in (ended, reset))]
+
+    def is_bypassed() -> bool:
+        meter = Meter(lab.near)
+        echo(clients, 20)
+        return meter.packets() == 0
+
+    wait_until("a conversation bypasses the kernel", is_bypassed)
+    reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    for client, event in (ended, "ended"), (reset, "reset"):
+        client.close()
+        expected.append(event)
+        wait_until("it has heard", lambda: len(server.stdout.splitlines()) >= len(expected))
+    assert server.stdout.splitlines() == expected
+
+
+@pytest.mark.parametrize("device", ["model", "mlx5"])
+def test_a_card_s_buffers_are_lent_in_place(lab: Lab) -> None:
+    run_check(lab, "in_place", adopt="always", receive_queue="64")
+
+
 @pytest.mark.parametrize(
     ("check", "adopt"), [*((check, "always") for check in CHECKS.split()), ("opting_in", "never")]
 )
 def test_the_table(lab: Lab, check: str, adopt: str) -> None:
+    run_check(lab, check, adopt=adopt)
+
+
+def run_check(lab: Lab, check: str, **settings: str) -> None:
     lab.far.start(sys.executable, PROGRAMS / "udp_echo.py", PORT)
     lab.far.start("socat", f"TCP-LISTEN:{PORT},fork,nodelay", "PIPE")
     wait_until("both echo", lambda: lab.far.sh(f"ss -Hlntu sport = {PORT}").count("\n") == 2)
 
     program = (sys.executable, PROGRAMS / "extra_api.py", check, lab.far.address, PORT)
-    lab.near.start(*program, shunt=True, adopt=adopt, log_file=str(lab.folder / "log")).finish()
+    lab.near.start(*program, shunt=True, log_file=str(lab.folder / "log"), **settings).finish()

@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 
-from lab import PORT, PROGRAMS, Lab, Process, wait_until
+from cards import Card
+from lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 on_packet = pytest.mark.parametrize("device", ["packet"])
@@ -37,7 +38,9 @@ def accelerated(client: Process, messages: int = 100) -> dict[str, Any]:
 
 
 @on_packet
-@pytest.mark.parametrize(("transport", "call"), [("tcp", "epoll"), ("udp", "poll")])
+@pytest.mark.parametrize(
+    ("transport", "call"), [("tcp", "epoll"), ("udp", "poll"), ("tcp", "recv")]
+)
 def test_a_socket_moves_to_the_ring_of_the_thread_that_waits(
     lab: Lab, transport: str, call: str
 ) -> None:
@@ -111,3 +114,34 @@ def test_no_rule_accelerates_a_socket_that_must_opt_in(lab: Lab) -> None:
 
     report = client.report()
     assert (report["totals"]["adoptions"], report["sockets"]) == (0, [])
+
+
+@pytest.mark.parametrize("device", ["mlx5"])
+@pytest.mark.parametrize(("refuses", "counter"), [(0, "drops_send_full"), (1, "tx_eagains")])
+def test_a_send_to_a_full_ring_is_refused_or_dropped(lab: Lab, refuses: int, counter: str) -> None:
+    variables = f"SHUNT_ADOPT=always VMA_TX_WRE=16 VMA_TX_NONBLOCKED_EAGAINS={refuses}"
+    client = start(lab, variables, "udp", "flood")
+    accelerated(client, 5)
+    meter = Meter(lab.near)
+    client.close_input()
+    wait_until("it floods", lambda: client.stdout)
+
+    Card(client).control("hold")
+
+    wait_until("the ring is full", lambda: client.report()["totals"][counter] > 1)
+    assert ("refused" in client.stdout) == refuses and meter.read()["UdpOutDatagrams"] == 0
+
+
+@pytest.mark.parametrize("device", ["mlx5"])
+@pytest.mark.parametrize("mode", [0, 3])
+def test_hardware_stamps_are_refused_or_on_the_system_s_clock(lab: Lab, mode: int) -> None:
+    client = start(lab, f"SHUNT_ADOPT=always VMA_HW_TS_CONVERSION={mode}", "udp", "time_an_echo")
+    accelerated(client, 5)
+
+    client.close_input()
+
+    wait_until("it ends", lambda: client.popen.poll() is not None)
+    assert ("PermissionError" in client.stderr) == (mode == 0), client
+    if mode:
+        before, stamp, after = map(int, client.stdout.split())
+        assert before <= stamp <= after

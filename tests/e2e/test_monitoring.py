@@ -108,10 +108,16 @@ def test_a_peek_is_not_counted(lab: Lab, transport: str, adopt: str) -> None:
 def test_a_blocked_receive_is_a_poll_hit_or_a_miss(lab: Lab, spin: str, counter: str) -> None:
     server, client = serve(lab, "udp", spin=spin, adopt="always")
 
+    def is_woken(report: Any) -> bool:
+        (ring,) = report["rings"]
+        return bool(
+            report["waits"]["interrupts"] and ring["interrupts"] and ring["interrupt_requests"]
+        )
+
     def is_counted() -> bool:
         exchange(client, 5)
         report = process_report(server)
-        return bool(report["totals"][counter] and (spin != "0" or report["waits"]["interrupts"]))
+        return bool(report["totals"][counter] and (spin != "0" or is_woken(report)))
 
     wait_until("the waits are counted", is_counted)
     totals = process_report(server)["totals"]
@@ -131,6 +137,8 @@ def test_unread_datagrams_show_as_the_queue_s_depth(lab: Lab) -> None:
         client.send(message)
         wait_until("the server pauses", lambda: "paused" in server.stdout)
     wait_until("they are queued", lambda: depths() == [(7, 7)])
+    assert server.sockets()[0]["rx_queue_limit_bytes"] > 0
+    assert server.report()["rings"][0]["drained_max_packets"] > 0
     server.close_input()
     wait_until("they are read", lambda: depths() == [(0, 7)])
 
@@ -208,4 +216,33 @@ def test_a_closed_socket_is_logged_and_the_counters_go_with_the_process(lab: Lab
     assert len(list(lab.stats_folder.iterdir())) == 1
     server.popen.terminate()
     server.finish()
+    assert not list(lab.stats_folder.iterdir())
+
+
+MANY_SOCKETS = """import resource, socket, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (10_100, 10_100))
+sockets = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(10_000)]
+for number, each in enumerate(sockets):
+    each.sendto(bytes(number % 100), ("127.0.0.1", 9))
+    try:
+        each.recv(1, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        pass
+print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_ten_thousand_sockets_are_counted_and_swept_away_after_a_kill(lab: Lab) -> None:
+    program = lab.near.start(sys.executable, "-c", MANY_SOCKETS, shunt=True)
+    wait_until("they have sent", lambda: program.stdout or program.popen.poll())
+
+    counted = [(it["kernel_tx_bytes"], it["kernel_rx_eagains"]) for it in program.sockets()]
+    assert sorted(counted) == sorted((number % 100, 1) for number in range(10_000))
+
+    program.popen.kill()
+    program.popen.wait()
+    assert list(lab.stats_folder.iterdir())
+    lab.far.start(SHUNT, "stats").finish()
     assert not list(lab.stats_folder.iterdir())

@@ -69,8 +69,8 @@ impl Arena {
         // SAFETY: `used` is within the mapping.
         let start = unsafe { self.memory().cast().add(self.used) };
         self.used += len;
-        let _mapping = Arc::clone(&self.mapping);
-        Ok(BufferPool { start, size, count, taken: 0, returned: 0, _mapping })
+        let mapping = Arc::clone(&self.mapping);
+        Ok(BufferPool { start, size, count, taken: 0, returned: 0, mapping })
     }
 }
 
@@ -93,7 +93,7 @@ pub struct BufferPool {
     /// Running totals, which wrap.
     taken: u32,
     returned: u32,
-    _mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
 }
 
 // SAFETY: the pool alone hands out its part of the arena, and is tied to no thread.
@@ -148,6 +148,11 @@ impl BufferPool {
     pub fn buffer(&self, index: u32) -> NonNull<u8> {
         // SAFETY: the index is masked to the pool.
         unsafe { self.start.add((index & (self.count - 1)) as usize * self.size) }
+    }
+
+    /// The arena's memory, which stays mapped while anyone has this.
+    pub fn mapping(&self) -> Arc<Mapping> {
+        Arc::clone(&self.mapping)
     }
 
     /// One buffer's size.

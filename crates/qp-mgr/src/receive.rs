@@ -21,10 +21,12 @@ pub struct ReceiveMemory {
 
 /// The posting end of a receive queue.
 ///
-/// WQEs complete in order, so each slot keeps one buffer for good, and posting it again is only a
+/// WQEs complete in order, so each slot keeps its buffer, and posting it again is only a
 /// matter of raising the count in the doorbell record.
 #[derive(Debug)]
 pub struct ReceiveQueue {
+    ring: NonNull<u8>,
+    stride: usize,
     entries: u32,
     /// WQE counters, which wrap.
     posted: u32,
@@ -64,7 +66,14 @@ impl ReceiveQueue {
         }
         // SAFETY: the caller vouches for the record.
         let record = unsafe { Record::new(memory.record, Record::RECEIVE) };
-        Ok(Self { entries: memory.entries, posted: 0, completed: 0, record })
+        Ok(Self {
+            ring: memory.ring,
+            stride,
+            entries: memory.entries,
+            posted: 0,
+            completed: 0,
+            record,
+        })
     }
 
     /// Gives the card every slot that it does not have; their buffers must be out of use.
@@ -87,6 +96,31 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn next_slot(&self) -> u32 {
         self.completed & (self.entries - 1)
+    }
+
+    /// The buffer of the slot that completes next, as its address and its key.
+    #[inline(always)]
+    pub fn next_buffer(&self) -> (usize, u32) {
+        // SAFETY: the WQE starts with a data segment, which only this queue writes.
+        let [_, key] = unsafe { self.next_wqe().cast::<[u32; 2]>().read() };
+        // SAFETY: likewise.
+        let address = unsafe { self.next_wqe().cast::<u64>().add(1).read() };
+        (u64::from_be(address) as usize, u32::from_be(key))
+    }
+
+    /// Gives that slot another buffer, for when it is next posted.
+    ///
+    /// # Safety
+    /// The card has written the slot's completion, and may use `buffer` as it did the old one.
+    pub unsafe fn replace_next_buffer(&mut self, buffer: DataSegment) {
+        // SAFETY: the card does not read the WQE again until a refill.
+        unsafe { self.next_wqe().cast().write(buffer) }
+    }
+
+    #[inline(always)]
+    fn next_wqe(&self) -> NonNull<u8> {
+        // SAFETY: the slot is in the ring.
+        unsafe { self.ring.add(self.next_slot() as usize * self.stride) }
     }
 
     /// How many slots the card has.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use shunt_device::{Delivery, Device, FlowKey, Frame, SendError};
 use shunt_netlink::Link;
@@ -10,6 +11,7 @@ use shunt_sys::keeping_errno;
 
 use crate::flows::Flows;
 use crate::headers::frame_of;
+use crate::lending::Spares;
 use crate::packet::Flaw;
 use crate::{Backend, Ip, Packet};
 
@@ -31,6 +33,8 @@ pub struct Ring {
     pub(crate) own_addresses: Vec<Ip>,
     pub(crate) counters: Slot<shunt_stats::Ring>,
     pub(crate) capture: Capture,
+    /// `Some(None)` if there can be none. They must drop after the device, which writes to them.
+    pub(crate) spares: Option<Option<Arc<Spares>>>,
 }
 
 impl Ring {
@@ -47,6 +51,7 @@ impl Ring {
             own_addresses: Vec::new(),
             counters,
             capture,
+            spares: None,
         };
         ring.publish_counters();
         ring
@@ -60,6 +65,11 @@ impl Ring {
     /// Shows in `shunt stats` why the device is not the one that was wanted.
     pub fn explain_fallback(&self, reason: &str) {
         self.counters.fallback.set(reason);
+    }
+
+    /// Its published counters.
+    pub fn counters(&self) -> &Slot<shunt_stats::Ring> {
+        &self.counters
     }
 
     /// The device, for everything but frames and flows.

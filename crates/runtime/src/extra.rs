@@ -1,6 +1,7 @@
 //! The parts of libvma's extra API that concern the whole process.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -16,12 +17,50 @@ use crate::thread::Thread;
 pub(crate) struct RingDescriptor {
     set: HiddenFd,
     waker: &'static Waker,
+    /// SocketXtreme's epoll set, which is an ordinary descriptor, as libvma's own are.
+    completion_set: Option<RawFd>,
+    backlog: Backlog,
+}
+
+/// The sockets that may have a completion, in turn, with their epoll events.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    turns: VecDeque<RawFd>,
+    /// By descriptor; 0 for one that is not waiting.
+    events: Vec<u32>,
+}
+
+impl Backlog {
+    /// Adds to a socket's events, which are not 0. It gets a turn unless it has one.
+    pub fn add(&mut self, fd: RawFd, events: u32) {
+        let index = fd as usize;
+        self.events.resize(self.events.len().max(index + 1), 0);
+        if self.events[index] == 0 {
+            self.turns.push_back(fd);
+        }
+        self.events[index] |= events;
+    }
+
+    /// The socket whose turn it is.
+    pub fn take(&mut self) -> Option<(RawFd, u32)> {
+        self.turns.pop_front().map(|fd| (fd, std::mem::take(&mut self.events[fd as usize])))
+    }
+
+    /// How many sockets wait.
+    pub fn waiting(&self) -> usize {
+        self.turns.len()
+    }
 }
 
 impl RingDescriptor {
     fn open() -> Result<Self> {
         let set = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
-        let descriptor = Self { set, waker: Waker::open().ok_or(Errno::MFILE)? };
+        let descriptor = Self {
+            set,
+            waker: Waker::open().ok_or(Errno::MFILE)?,
+            completion_set: None,
+            backlog: Backlog::default(),
+        };
         descriptor.watch(SleepList::new(descriptor.waker).entries()[0].fd)?;
         // Until it is first armed, it says that there may be something to read.
         descriptor.waker.wake();
@@ -77,6 +116,30 @@ impl Process {
         Ok(ring.set.as_raw_fd())
     }
 
+    /// Whether `VMA_SOCKETXTREME` is on.
+    pub fn offers_completions(&'static self) -> bool {
+        self.host().settings().habits.completions
+    }
+
+    /// The epoll set behind the completions of the ring descriptor `fd`.
+    pub fn completion_set(&'static self, fd: RawFd) -> Result<RawFd> {
+        let mut registry = self.registry.lock();
+        let ring = registry.ring_descriptor.as_mut().filter(|ring| ring.set.as_raw_fd() == fd);
+        let slot = &mut ring.ok_or(Errno::BADFD)?.completion_set;
+        if let Some(set) = *slot {
+            return Ok(set);
+        }
+        let set = *slot.insert(epoll::create(epoll::CreateFlags::CLOEXEC)?.into_raw_fd());
+        drop(registry);
+        self.set_created(set);
+        Ok(set)
+    }
+
+    /// Runs `work` on the sockets that may have a completion.
+    pub fn with_backlog<T>(&self, work: impl FnOnce(&mut Backlog) -> T) -> Option<T> {
+        self.registry.lock().ring_descriptor.as_mut().map(|ring| work(&mut ring.backlog))
+    }
+
     /// Readies the ring descriptor for a sleep. Returns false if there is something to read first.
     pub fn arm_ring_descriptor(&self, fd: RawFd) -> Result<bool> {
         let registry = self.registry.lock();
@@ -89,7 +152,7 @@ impl Process {
         // With this one entry, the call fails only for a signal, which leaves the waker as it is.
         let _ = poll_now(sleep.entries());
         sleep.consume_wake_up();
-        let mut quiet = true;
+        let mut quiet = ring.backlog.turns.is_empty();
         for stack in self.stacks() {
             let (mut stack, listed) = (stack.lock(), sleep.entries().len());
             quiet &= stack.arm_for(ring.waker, &mut sleep);

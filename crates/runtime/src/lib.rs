@@ -31,13 +31,15 @@ mod transfer;
 mod wait;
 
 pub use descriptors::Descriptors;
+pub use extra::Backlog;
 pub use fork::Forking;
 pub use identity::Keeping;
 pub use process::{Locked, Process};
 pub use select::FdSets;
 pub use shunt_handover::watch;
 pub use shunt_sockets::{
-    Addressee, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, Outbox, Ticket,
+    Addressee, Borrower, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, Outbox,
+    Ticket, poll_now,
 };
 pub use shunt_stats::Reason;
 pub use thread::{Caller, ChildKind, Thread};

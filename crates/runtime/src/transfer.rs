@@ -245,6 +245,10 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
         1 << self.place.stack
     }
 
+    fn sockets(&self, stack: &shunt_sockets::Stack) -> Vec<shunt_sockets::SocketId> {
+        if stack.index() == self.place.stack { vec![self.place.id] } else { Vec::new() }
+    }
+
     #[inline]
     fn check(&mut self, look: Look) -> Option<Result<usize>> {
         let mut stack = look.lock(self.stack)?;

@@ -12,7 +12,7 @@ mod syntax;
 mod table;
 mod values;
 
-pub use libvma::{FullRing, HABITS, Habit, Habits, LibvmaVariable, libvma_variables};
+pub use libvma::{FullRing, HABITS, Habit, Habits, LibvmaVariable, StampClock, libvma_variables};
 pub use parse::{Honoured, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};
 pub use table::{DEFINITIONS, Definition, Settings};

@@ -11,6 +11,8 @@ use crate::{SocketId, Stack};
 
 const SO_RCVTIMEO_NEW: i32 = 66;
 const SO_SNDTIMEO_NEW: i32 = 67;
+const HARDWARE_STAMPS: u32 =
+    libc::SOF_TIMESTAMPING_RX_HARDWARE | libc::SOF_TIMESTAMPING_RAW_HARDWARE;
 const BYTES_PER_KILOBIT: u64 = 125;
 
 /// An integer option's value.
@@ -128,6 +130,12 @@ impl Stack {
     ) -> Result<usize> {
         if (level, name) == (SOL_SOCKET, libc::SO_MAX_PACING_RATE) {
             return self.set_rate(id, value, kernel);
+        }
+        if (level, name) == (SOL_SOCKET, libc::SO_TIMESTAMPING)
+            && int(value).is_some_and(|flags| flags as u32 & HARDWARE_STAMPS != 0)
+            && self.host.settings().habits.stamp_clock.is_none()
+        {
+            return Err(shunt_sys::Errno::PERM);
         }
         if let Some(served) = self.set_stream_option(id, (level, name), value, &kernel) {
             return served;

@@ -41,7 +41,7 @@ pub use address::Addressee;
 pub use adoption::{Adoption, Occasion};
 pub use epoll_set::{EpollSet, SetHold};
 pub use express::AtOnce;
-pub use extra::{Details, Extra, LONGEST_LOAN, LentBuffers};
+pub use extra::{Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
 pub use host::{Host, HostHold, STACK_LIMIT};
 pub use inbox::Inbox;
 pub use loan::{Identity, Loan};

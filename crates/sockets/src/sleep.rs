@@ -61,8 +61,8 @@ impl Waker {
 pub struct SleepList {
     waker: &'static Waker,
     entries: SmallVec<[pollfd; 8]>,
-    /// Which of the entries are rings.
-    rings: SmallVec<[usize; 4]>,
+    /// Which of the entries are rings, and their counters.
+    rings: SmallVec<[(usize, Option<&'static shunt_stats::Ring>); 4]>,
     longest: Option<Duration>,
 }
 
@@ -102,9 +102,9 @@ impl SleepList {
 
     /// Counts the rings that ended this sleep.
     pub fn count_interrupts(&self, host: &Host) {
-        let woken = self.rings.iter().filter(|&&ring| self.entries[ring].revents != 0).count();
-        if let Some(counters) = host.counters().filter(|_| woken != 0) {
-            counters.interrupts.add_shared(woken as u64);
+        for (_, ring) in self.rings.iter().filter(|(entry, _)| self.entries[*entry].revents != 0) {
+            ring.inspect(|ring| ring.interrupts.add_shared(1));
+            host.counters().inspect(|process| process.interrupts.add_shared(1));
         }
     }
 
@@ -214,7 +214,10 @@ impl Stack {
             if !port.ring.device().arm() {
                 sleep.limit(Duration::ZERO);
             }
-            sleep.rings.push(sleep.entries.len());
+            let counters =
+                self.host.published().and_then(|all| all.record_in(port.ring.counters()));
+            counters.inspect(|counters| counters.interrupt_requests.add(1));
+            sleep.rings.push((sleep.entries.len(), counters));
             sleep.watch(port.ring.device().wake_fd().as_raw_fd(), libc::POLLIN);
         }
         if let Some(network) = &self.network {

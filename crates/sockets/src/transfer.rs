@@ -249,7 +249,15 @@ impl Socket {
                 packets.add(messages.into());
                 bytes.add(len as u64);
             }
-            Err(error) => self.count_failure(direction, error),
+            Err(error) => {
+                self.count_failure(direction, error);
+                match (direction, error == Errno::AGAIN) {
+                    (Direction::Send, true) => counters.kernel_tx_eagains.add(1),
+                    (Direction::Send, false) => counters.kernel_tx_errors.add(1),
+                    (Direction::Receive, true) => counters.kernel_rx_eagains.add(1),
+                    (Direction::Receive, false) => counters.kernel_rx_errors.add(1),
+                }
+            }
         }
     }
 

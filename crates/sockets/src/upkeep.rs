@@ -1,7 +1,9 @@
 //! The service thread's work on a stack.
 
 use shunt_stats::Reason;
+use smallvec::SmallVec;
 
+use crate::rings::Port;
 use crate::socket::Path;
 use crate::{SleepList, SocketId, Stack};
 
@@ -16,7 +18,18 @@ impl Stack {
             return false;
         }
         let now = self.clock.now();
+        let received = |port: &Port| port.ring.counters().rx_packets.get();
+        let before: SmallVec<[_; 4]> =
+            self.ports.iter().map(|it| it.as_deref().map(received)).collect();
         let arrived = self.run(now, None);
+        for (port, before) in self.ports.iter().zip(before) {
+            if let (Some(port), Some(before)) = (port, before) {
+                port.ring
+                    .counters()
+                    .drained_max_packets
+                    .raise(received(port).saturating_sub(before));
+            }
+        }
         if !self.sleepers.has_leader() {
             self.watch_rings(sleep);
         }
@@ -31,9 +44,8 @@ impl Stack {
         let _raised = self.host.raise();
         self.maintain_devices(true);
         let watcher = self.host.live_watcher_pid();
-        let troubled = |port: &crate::rings::Port| {
-            !port.is_serviceable() || (port.watcher != 0 && port.watcher != watcher)
-        };
+        let troubled =
+            |port: &Port| !port.is_serviceable() || (port.watcher != 0 && port.watcher != watcher);
         if self.ports.iter().flatten().any(|port| troubled(port)) {
             self.evacuate(watcher);
         }

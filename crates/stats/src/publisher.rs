@@ -152,6 +152,12 @@ impl Publisher {
         self.publish(self.allocate(|shared, index| shared.release::<Group>(index, |_, _| ())))
     }
 
+    /// The record in one of its slots. It outlasts the slot, and then counts for the next user.
+    pub fn record_in<T>(&self, slot: &Slot<T>) -> Option<&T> {
+        // SAFETY: the record lies in this publisher's mapping, and is valid for any bits.
+        Arc::ptr_eq(&self.shared, &slot.shared).then_some(unsafe { slot.record.as_ref() })
+    }
+
     /// A handle that records packets for `shunt dump`.
     pub fn capture(&self) -> Capture {
         Capture::new(Arc::clone(&self.shared))

@@ -278,6 +278,8 @@ record! {
         nonblocking: Gauge,
         /// The thread that last adopted it.
         thread: Gauge,
+        /// Messages that were lent where the card put them.
+        zero_copy_receives: Total,
     }
 }
 

@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, sockaddr, socklen_t};
-use shunt_runtime::LONGEST_LOAN;
+use shunt_runtime::{Borrower, Direction, Inbox, LONGEST_LOAN};
 use shunt_sys::{Errno, Result};
 
-use super::{answer, with_extra};
-use crate::enter::{fail, from_c, to_c};
+use super::{answer, has_callbacks, is_screened, with_extra};
+use crate::enter::{fail, from_c, inside_cancellable, settle, to_c};
 use crate::receive::recvfrom;
+use crate::{PROCESS, next};
 
 const MSG_VMA_ZCOPY: c_int = 0x0004_0000;
 const MSG_VMA_ZCOPY_FORCE: c_int = 0x0100_0000;
@@ -72,10 +73,28 @@ pub(super) unsafe extern "C-unwind" fn recvfrom_zcopy(
     }
     // These two would apply to the loan's length, which is not the program's choice.
     let lending = plain & !(libc::MSG_WAITALL | libc::MSG_TRUNC);
-    // SAFETY: the room is that long, and the caller vouches for the address.
-    let (loan, received) = match lend(fd, |room| unsafe {
-        recvfrom(fd, room.cast(), LONGEST_LOAN, lending, from, from_len)
-    }) {
+    let mut in_place = None;
+    let receive = |room: *mut u8| {
+        let room = room.cast();
+        if has_callbacks() && is_screened(fd) {
+            // SAFETY: the room is that long, and the caller vouches for the address.
+            return unsafe { recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
+        }
+        // SAFETY: likewise.
+        let inbox = unsafe { Inbox::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
+        let mut borrower = Borrower { inbox, lent: None };
+        let result = settle(
+            || inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, &mut borrower)),
+            // SAFETY: likewise.
+            || unsafe { next::recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) },
+            Direction::Receive,
+        );
+        in_place = borrower.lent.zip(usize::try_from(result).ok());
+        // A failure leaves the room unused.
+        if in_place.is_some() { -1 } else { result }
+    };
+    let copied = lend(fd, receive);
+    let (loan, received) = match in_place.map(Ok).or(copied) {
         Some(Ok((loan, 0))) if is_stream => {
             free(fd, loan);
             return 0;

@@ -1,16 +1,18 @@
 //! libvma's extra API: the table that `vma_get_api` returns. `include/shunt_extra.h` declares it.
 
 mod callback;
+mod completions;
 mod lending;
 mod readiness;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use libc::socklen_t;
 use shunt_runtime::Extra;
 use shunt_sys::{Errno, Result};
 
 pub(crate) use self::callback::{has_callbacks, is_screened, receive_screened};
+use self::completions::{Buffer, Completion};
 pub(crate) use self::readiness::{poll_screened, select_screened, wait_on_set_screened};
 use crate::enter::{fail, inside, on_socket, to_c};
 use crate::{PROCESS, thread};
@@ -19,6 +21,8 @@ const SO_VMA_GET_API: c_int = 2800;
 /// The callback, zero-copy receive, `free_packets`, rules, `thread_offload` and `dump_fd_stats`;
 /// the number of rings and their descriptors; `vma_modify_ring`.
 const SUPPORTED: u64 = 0x3f | 0b11 << 10 | 1 << 20;
+const SOCKETXTREME: u64 = 0b1111 << 6;
+const SO_VMA_USER_DATA: c_int = 2801;
 const ARM_RING: u32 = 2;
 /// libvma's log levels.
 const LEVEL_NONE: c_int = -1;
@@ -26,6 +30,13 @@ const LEVEL_INFO: c_int = 3;
 
 /// An entry that fails whatever its arguments are.
 type Absent = extern "C" fn() -> c_int;
+
+/// An entry of SocketXtreme's, which is absent unless `VMA_SOCKETXTREME` is on.
+#[repr(C)]
+union Optional<F: Copy> {
+    present: F,
+    absent: Absent,
+}
 
 /// `vma_api_t`.
 #[repr(C)]
@@ -42,10 +53,15 @@ struct Api {
     free_packets: unsafe extern "C" fn(c_int, *const lending::Packet, usize) -> c_int,
     add_conf_rule: unsafe extern "C" fn(*const c_char) -> c_int,
     thread_offload: unsafe extern "C" fn(c_int, libc::pthread_t) -> c_int,
-    socketxtreme_poll: Absent,
+    socketxtreme_poll:
+        Optional<unsafe extern "C-unwind" fn(c_int, *mut Completion, c_uint, c_int) -> c_int>,
     get_socket_rings_num: extern "C" fn(c_int) -> c_int,
     get_socket_rings_fds: unsafe extern "C" fn(c_int, *mut c_int, c_int) -> c_int,
-    send_ring_and_socketxtreme_buffers: [Absent; 4],
+    get_socket_tx_ring_fd: Absent,
+    socketxtreme_free_vma_packets:
+        Optional<unsafe extern "C" fn(*const completions::Packet, c_int) -> c_int>,
+    socketxtreme_ref_vma_buff: Optional<unsafe extern "C" fn(*mut Buffer) -> c_int>,
+    socketxtreme_free_vma_buff: Optional<unsafe extern "C" fn(*mut Buffer) -> c_int>,
     dump_fd_stats: extern "C" fn(c_int, c_int) -> c_int,
     profiles_and_direct_access: [Absent; 5],
     vma_modify_ring: unsafe extern "C" fn(*const RingChange) -> c_int,
@@ -66,16 +82,29 @@ struct RingChange {
     ring_fd: c_int,
 }
 
-static API: Api = Api {
+static API: Api = PLAIN;
+static API_WITH_SOCKETXTREME: Api = Api {
+    socketxtreme_poll: Optional { present: completions::poll },
+    socketxtreme_free_vma_packets: Optional { present: completions::free_packets },
+    socketxtreme_ref_vma_buff: Optional { present: completions::hold_buffer },
+    socketxtreme_free_vma_buff: Optional { present: completions::free_buffer },
+    supported: SUPPORTED | SOCKETXTREME,
+    ..PLAIN
+};
+
+const PLAIN: Api = Api {
     register_recv_callback: callback::register,
     recvfrom_zcopy: lending::recvfrom_zcopy,
     free_packets: lending::free_packets,
     add_conf_rule,
     thread_offload,
-    socketxtreme_poll: absent,
+    socketxtreme_poll: Optional { absent },
     get_socket_rings_num,
     get_socket_rings_fds,
-    send_ring_and_socketxtreme_buffers: [absent; 4],
+    get_socket_tx_ring_fd: absent,
+    socketxtreme_free_vma_packets: Optional { absent },
+    socketxtreme_ref_vma_buff: Optional { absent },
+    socketxtreme_free_vma_buff: Optional { absent },
     dump_fd_stats,
     profiles_and_direct_access: [absent; 5],
     vma_modify_ring,
@@ -83,7 +112,7 @@ static API: Api = Api {
     ioctl: absent,
 };
 
-/// Answers the `getsockopt` that asks for the table. Returns false for any other.
+/// Answers a `getsockopt` that asks for the table or for user data. Returns false for any other.
 ///
 /// # Safety
 /// As for getsockopt(2).
@@ -93,18 +122,46 @@ pub(crate) unsafe fn give_api(
     value: *mut c_void,
     len: *mut socklen_t,
 ) -> bool {
-    const LEN: socklen_t = size_of::<&Api>() as socklen_t;
+    let word = match option {
+        (libc::SOL_SOCKET, SO_VMA_GET_API) if fd == -1 => {
+            let api = if offers_completions() { &API_WITH_SOCKETXTREME } else { &API };
+            Some(std::ptr::from_ref(api).expose_provenance() as u64)
+        }
+        (libc::SOL_SOCKET, SO_VMA_USER_DATA) => {
+            with_extra(fd, |extra, _| extra.user_data.unwrap_or(fd as u64))
+        }
+        _ => None,
+    };
     // SAFETY: the caller vouches for the length, and for that many bytes of value.
     unsafe {
-        let asks = (fd, option) == (-1, (libc::SOL_SOCKET, SO_VMA_GET_API))
-            && !value.is_null()
-            && len.as_ref().is_some_and(|&len| len >= LEN);
-        if asks {
-            value.cast::<&Api>().write_unaligned(&API);
-            *len = LEN;
-        }
-        asks
+        let fits = |_: &u64| !value.is_null() && len.as_ref().is_some_and(|&len| len >= 8);
+        let Some(word) = word.filter(fits) else { return false };
+        value.cast::<u64>().write_unaligned(word);
+        *len = 8;
     }
+    true
+}
+
+/// Serves a `setsockopt` of `SO_VMA_USER_DATA`. Returns false for any other.
+///
+/// # Safety
+/// As for setsockopt(2).
+pub(crate) unsafe fn take_user_data(
+    fd: c_int,
+    option: (c_int, c_int),
+    value: *const c_void,
+    len: socklen_t,
+) -> bool {
+    if option != (libc::SOL_SOCKET, SO_VMA_USER_DATA) || value.is_null() || len != 8 {
+        return false;
+    }
+    // SAFETY: the caller vouches for that many bytes.
+    let data = unsafe { value.cast::<u64>().read_unaligned() };
+    with_extra(fd, |extra, _| extra.user_data = Some(data)).is_some()
+}
+
+fn offers_completions() -> bool {
+    inside(|_| PROCESS.offers_completions()) == Some(true)
 }
 
 /// Runs `work` on a socket's part in the API, and tells it whether the socket is a stream.
@@ -150,6 +207,11 @@ unsafe extern "C" fn get_socket_rings_fds(fd: c_int, ring_fds: *mut c_int, room:
         return answer(None);
     } else if get_socket_rings_num(fd) == 0 {
         return 0;
+    }
+    if offers_completions()
+        && let Err(error) = completions::enrol(fd)
+    {
+        return answer(Some(Err(error)));
     }
     answer(inside(|_| {
         // SAFETY: the caller vouches for `room` entries.

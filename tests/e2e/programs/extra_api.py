@@ -127,6 +127,32 @@ def loans() -> None:
             assert call(FREE, s, records[-1][8:], 1) == -errno.ENOENT
 
 
+def in_place() -> None:
+    """A message that was not copied still has its packet's ports in front of it."""
+    for kind, header_lengths in (SOCK_DGRAM, [8]), (SOCK_STREAM, [20, 32]):
+        s, kept, deadline = accelerated(kind), dict[bytes, bytes](), time.monotonic() + PATIENCE
+        ports = struct.pack("!HH", PEER[1], s.getsockname()[1])
+        # The ring goes round several times meanwhile.
+        while len(kept) < 200:
+            assert time.monotonic() < deadline
+            s.send(message := os.urandom(50))
+            size, flags, record = borrow(s, FORCE)
+            assert (size, flags & LENT, payload(record)) == (50, LENT, message)
+            (base,) = struct.unpack_from("Q", record, 24)
+            if any(string_at(base - length, 4) == ports for length in header_lengths):
+                kept[message] = record
+            else:
+                assert call(FREE, s, record[8:], 1) == 0
+        for message, record in kept.items():
+            assert payload(record) == message and call(FREE, s, record[8:], 1) == 0
+        # The freed buffers go back to the card with later loans, and carry plain traffic too.
+        for _ in range(100):
+            s.send(b"again")
+            assert call(FREE, s, borrow(s)[2][8:], 1) == 0
+        for _ in range(3):
+            assert is_accelerated(warm(s))
+
+
 def loan_limit() -> None:
     s, records = connect(SOCK_DGRAM), []
     s.send(b"short of room")

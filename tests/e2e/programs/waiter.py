@@ -6,6 +6,7 @@ Each check is a function below. Those that echo go on until standard input ends.
 import os
 import select
 import socket
+import struct
 import sys
 import threading
 import time
@@ -63,6 +64,18 @@ def poll_with_a_pipe() -> None:
 def send_urgent_data() -> None:
     echo("recv")
     client.send(b"!", socket.MSG_OOB)
+
+
+def time_an_echo() -> None:
+    """Prints the time before it, its hardware timestamp, and the time after it."""
+    echo("recv")
+    timestamping, receive_hardware, raw_hardware = 37, 1 << 2, 1 << 6
+    client.setsockopt(socket.SOL_SOCKET, timestamping, receive_hardware | raw_hardware)
+    before = time.time_ns()
+    client.send(b"when")
+    _, [(_, _, stamps)], _, _ = client.recvmsg(100, 100)
+    seconds, nanos = struct.unpack_from("qq", stamps, 32)
+    print(before, seconds * 10**9 + nanos, time.time_ns())
 
 
 def flood() -> None:

@@ -76,7 +76,7 @@ fn kernel(findings: &mut Findings) {
         return findings.ok("kernel", format!("Linux {release}"));
     }
     let (major, minor) = OLDEST_KERNEL;
-    let message = format!("Linux {release} is older than any that Shunt was built for");
+    let message = format!("Linux {release} is older than any that Shunt has been tested on");
     findings.add(Warning, "kernel", message, format!("use Linux {major}.{minor} or later"));
 }
 

@@ -38,6 +38,9 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
     if !accelerated {
         process.check_privileges(findings);
         host::user_namespace(&pid.to_string(), findings);
+    }
+    // A filter under which a ring has opened allows what Shunt needs.
+    if snapshot.as_ref().is_none_or(|it| it.rings.is_empty()) {
         process.check_seccomp(findings);
     }
     match snapshot {

@@ -1,5 +1,9 @@
 //! The way past the [`Device`](shunt_device::Device) trait, to queues that Shunt drives itself.
 
+use std::ptr::NonNull;
+
+use shunt_device::MemoryKey;
+
 use super::card::{CardDevice, Control, DirectQueues};
 use super::{AnyDevice, Backend};
 
@@ -11,6 +15,25 @@ impl Backend {
             AnyDevice::Mlx5(device) => Some(&mut device.queues),
             _ => None,
         }
+    }
+
+    /// Lets the card of the [open queues](Self::open_queues) receive into `memory`.
+    ///
+    /// # Safety
+    /// The memory stays mapped until the device drops.
+    pub(crate) unsafe fn register_for_receiving(
+        &mut self,
+        memory: NonNull<[u8]>,
+    ) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        let key = unsafe {
+            match &mut self.0 {
+                AnyDevice::Mlx5(device) => device.control.register(memory, true),
+                AnyDevice::Model(device) => device.control.register(memory, true),
+                _ => return None,
+            }
+        };
+        key.inspect_err(|error| tracing::warn!("zero-copy receives will copy: {error}")).ok()
     }
 
     #[inline(always)]

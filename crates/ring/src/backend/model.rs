@@ -113,9 +113,10 @@ impl Control for ModelControl {
         Ok(self.card.destroy_rule(rule)?)
     }
 
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey> {
+        let access = if writable { Access::LOCAL_WRITE } else { Access::READ_ONLY };
         // SAFETY: the caller's promise is passed on.
-        Ok(MemoryKey(unsafe { self.card.register(memory, Access::READ_ONLY) }?))
+        Ok(MemoryKey(unsafe { self.card.register(memory, access) }?))
     }
 
     fn deregister(&mut self, key: MemoryKey) {

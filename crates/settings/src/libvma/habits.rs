@@ -32,6 +32,19 @@ pub struct Habits {
     pub log_details: Option<u8>,
     /// The most sockets that reports list.
     pub listed_sockets: Option<u32>,
+    /// The extra API offers SocketXtreme.
+    pub completions: bool,
+    /// The clock of hardware timestamps, unless the program may not ask for them.
+    pub stamp_clock: Option<StampClock>,
+}
+
+/// The clock that a hardware timestamp is given on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StampClock {
+    /// The card's own, as with the kernel.
+    Card,
+    /// `CLOCK_REALTIME`.
+    System,
 }
 
 /// What becomes of a non-blocking UDP send that finds the ring full.
@@ -58,6 +71,8 @@ impl Default for Habits {
             ignores_congestion: false,
             log_details: None,
             listed_sockets: None,
+            completions: false,
+            stamp_clock: Some(StampClock::Card),
         }
     }
 }
@@ -148,6 +163,22 @@ pub const HABITS: &[Habit] = &[
         help: "With 2, an accelerated connection has no congestion control.",
         yields_to: Some("SHUNT_TCP_CONGESTION"),
         apply: |habits, algorithm| habits.ignores_congestion = algorithm == 2,
+    },
+    Habit {
+        name: "HW_TS_CONVERSION",
+        help: "Hardware timestamps are refused with `EPERM` (0), are on the card's clock (1, and \
+               when unset), or are on the system's (2 to 4).",
+        yields_to: None,
+        apply: |habits, mode| {
+            let clock = if mode == 1 { StampClock::Card } else { StampClock::System };
+            habits.stamp_clock = (mode != 0).then_some(clock);
+        },
+    },
+    Habit {
+        name: "SOCKETXTREME",
+        help: "Adds SocketXtreme to the extra API.",
+        yields_to: None,
+        apply: |habits, on| habits.completions = on != 0,
     },
     Habit {
         name: "LOG_DETAILS",

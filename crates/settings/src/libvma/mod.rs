@@ -6,7 +6,7 @@ mod variables;
 
 use crate::parse::{Honoured, Ignored, Parsed, Variable};
 use crate::syntax::{Size, Syntax};
-pub use habits::{FullRing, HABITS, Habit, Habits};
+pub use habits::{FullRing, HABITS, Habit, Habits, StampClock};
 use variables::{EFFECTIVE, INEFFECTIVE, Reading};
 
 /// What libvma sets aside for one buffer at the usual MTU, near enough.

@@ -151,11 +151,6 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     ),
     ("CPU_USAGE_STATS", "The time spent spinning is always counted."),
     ("FORK", "fork is always safe."),
-    (
-        "HW_TS_CONVERSION",
-        "Stamps are on the card's clock, as the kernel's are; phc2sys syncs it to the system's.",
-    ),
-    ("SOCKETXTREME", "Shunt does not offer SocketXtreme, and its capability mask says so."),
     ("HANDLE_SIGINTR HANDLE_SIGSEGV", "Signals are the program's own."),
     ("VMAD_NOTIFY_DIR SERVICE_NOTIFY_DIR SERVICE_ENABLE", "Shunt needs no daemon."),
     ("LOG_COLORS LOG_CB_FUNC_PTR", "The log is plain text, on stderr or in a file."),

@@ -10,6 +10,7 @@ mod filter;
 mod groups;
 mod hand_back;
 mod learning;
+mod lending;
 mod multicast;
 mod options;
 mod order;
@@ -179,6 +180,7 @@ impl Stack {
         let Some(socket) = self.sockets.get(id) else { return };
         if let Path::Datagram(datagram) = &socket.path {
             socket.counters.rx_queue_bytes.set(datagram.queue.bytes() as u64);
+            socket.counters.rx_queue_limit_bytes.set(datagram.options.receive_buffer as u64);
             socket.counters.rx_queue_packets.set(datagram.queue.len() as u64);
             self.age_destinations(id, now);
         }

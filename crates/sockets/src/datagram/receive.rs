@@ -2,6 +2,7 @@
 
 use shunt_device::Device;
 use shunt_ring::{Packet, UDP_HEADER_LEN};
+use shunt_settings::StampClock;
 use shunt_sys::Errno;
 
 use super::Datagram;
@@ -78,7 +79,10 @@ impl Datagram {
                 traffic_class: packet.traffic_class(),
             };
             let queued = self.queue.push(arrival, payload, self.options.receive_buffer);
-            counters.drops_buffer_full.add((!queued).into());
+            if !queued {
+                counters.drops_buffer_full.add(1);
+                counters.rx_dropped_bytes.add(payload.len() as u64);
+            }
             queued
         };
         let queued = match usize::from(packet.frame.segment_size) {
@@ -164,8 +168,16 @@ impl Stack {
                     reply_from: datagram.steering.reply_from(arrival),
                     local_port: options.local.port(),
                     system_nanos: stamp.unwrap_or_else(|| system_nanos(arrival)),
-                    hardware_nanos: stamped
-                        .and_then(|port| port.ring.device().hardware_nanos(arrival.hardware_time)),
+                    hardware_nanos: stamped.and_then(|port| {
+                        match self.host.settings().habits.stamp_clock? {
+                            StampClock::Card => {
+                                port.ring.device().hardware_nanos(arrival.hardware_time)
+                            }
+                            StampClock::System => {
+                                port.ring.device().system_nanos(arrival.hardware_time)
+                            }
+                        }
+                    }),
                 };
                 options.wanted.fill(controls, arrival, &context);
             }

@@ -2,7 +2,8 @@
 
 use shunt_device::{Device, Frame, SendError};
 use shunt_ring::Ring;
-use shunt_sys::Clock;
+use shunt_settings::FullRing;
+use shunt_sys::{Clock, Errno};
 
 use super::Datagram;
 use super::ancillary::Overrides;
@@ -96,6 +97,9 @@ impl Stack {
         }
 
         let socket = self.sockets.get_mut(id)?;
+        let may_wait = !socket.nonblocking && !outbox.has(libc::MSG_DONTWAIT);
+        let full_ring =
+            if may_wait { FullRing::Wait } else { self.host.settings().habits.full_ring };
         let destinations = &mut socket.datagram()?.destinations;
         let (State::Fast(fast), len) = (&mut destinations.list.get_mut(index)?.state, outbox.len())
         else {
@@ -116,7 +120,27 @@ impl Stack {
         }
         outbox.pieces = start;
         let ring = &mut Self::port(&mut self.ports, fast.port)?.ring;
-        send_patiently(ring, &fast.headers.datagram(payload)).ok()?;
+        let frame = fast.headers.datagram(payload);
+        let sent = if full_ring == FullRing::Wait {
+            send_patiently(ring, &frame)
+        } else {
+            ring.send(&frame)
+        };
+        if sent == Err(SendError::Full) && full_ring != FullRing::Wait {
+            ring.flush();
+            if full_ring == FullRing::Refuse {
+                // A batch offers this message again, and that is the failure that counts.
+                let refused = Err(Errno::AGAIN);
+                return Some(if flush {
+                    socket.done(Direction::Send, refused)
+                } else {
+                    Progress::Done(refused)
+                });
+            }
+            socket.counters.drops_send_full.add(1);
+            return Some(Progress::Done(Ok(len)));
+        }
+        sent.ok()?;
         if flush {
             ring.flush();
         }

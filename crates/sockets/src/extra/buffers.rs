@@ -3,6 +3,8 @@
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use shunt_ring::Kept;
+
 use crate::HashMap;
 
 /// The room for one message, which any datagram fits.
@@ -56,6 +58,8 @@ impl Drop for Block {
 pub struct LentBuffers {
     blocks: Vec<Block>,
     block_of: HashMap<usize, usize>,
+    /// The messages that lie in a card's buffers.
+    in_place: HashMap<usize, Kept>,
 }
 
 impl LentBuffers {
@@ -87,16 +91,22 @@ impl LentBuffers {
         block.rewind_if_idle();
     }
 
+    pub(super) fn keep(&mut self, address: *mut u8, buffer: Kept) {
+        self.in_place.insert(address.addr(), buffer);
+    }
+
     /// Ends a loan. Returns false if there is none at `address`.
     pub fn free(&mut self, address: *mut u8) -> bool {
-        let Some(index) = self.block_of.remove(&address.addr()) else { return false };
+        let Some(index) = self.block_of.remove(&address.addr()) else {
+            return self.in_place.remove(&address.addr()).is_some();
+        };
         self.blocks[index].loans -= 1;
         self.blocks[index].rewind_if_idle();
         true
     }
 
     pub(super) fn count(&self) -> usize {
-        self.block_of.len()
+        self.block_of.len() + self.in_place.len()
     }
 }
 

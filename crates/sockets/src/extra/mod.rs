@@ -1,5 +1,6 @@
 //! What a socket keeps for libvma's extra API. The data path never looks at it.
 
+mod borrower;
 mod buffers;
 
 use std::fmt::Write;
@@ -12,6 +13,8 @@ use shunt_settings::Adopt;
 use shunt_stats::{Reason, Record};
 use shunt_sys::Errno;
 
+pub use self::borrower::Borrower;
+pub(crate) use self::borrower::InPlace;
 pub use self::buffers::{LONGEST_LOAN, LentBuffers};
 use crate::address::{Name, local_of};
 use crate::interest::{FAILED, READABLE};
@@ -31,6 +34,12 @@ pub struct Extra {
     pub approved: usize,
     /// An error that turned up during a readiness call, for the next receive to report.
     pub error: Option<Errno>,
+    /// Its news comes as SocketXtreme's completions.
+    pub completes: bool,
+    /// One of them has reported the end of its stream.
+    pub ended: bool,
+    /// What they carry in place of its descriptor.
+    pub user_data: Option<u64>,
 }
 
 /// What the callback is told of the next message.
@@ -126,9 +135,12 @@ impl Stack {
         }
     }
 
-    /// Whether the socket may yet be adopted.
+    /// Whether the socket, or a connection that it accepts, may yet be adopted.
     pub fn may_accelerate(&self, id: SocketId) -> bool {
-        self.sockets.get(id).is_some_and(|socket| !socket.is_barred())
+        self.sockets.get(id).is_some_and(|socket| match socket.candidacy.reason {
+            Reason::Listening => socket.candidacy.hereditary.is_none(),
+            _ => !socket.is_barred(),
+        })
     }
 
     /// Has `waker` woken, from now on, whenever the socket gains data.

@@ -219,7 +219,8 @@ impl Stack {
         let ring = &mut Self::port(&mut self.ports, port)?.ring;
         ring.flush();
         connection.deregister(ring);
-        connection.publish_gauges(&socket.counters, self.clock.now());
+        let resent = connection.publish_gauges(&socket.counters, self.clock.now());
+        ring.counters().retransmissions.add(resent);
         let Connection { engine, stream, departure, .. } = &mut **connection;
         let mut progress = Progress::from(&engine.snapshot(self.clock.now()));
         if reason == Reason::InternalError {
@@ -296,7 +297,10 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let fd = socket.fd();
         let Path::Stream(connection) = &mut socket.path else { return };
-        connection.publish_gauges(&socket.counters, now);
+        let resent = connection.publish_gauges(&socket.counters, now);
+        if let Some(port) = Self::port(&mut self.ports, connection.port) {
+            port.ring.counters().retransmissions.add(resent);
+        }
         let (upkeep, engine) = (&mut connection.upkeep, &connection.engine);
         let position = (engine.write_end(), engine.rcv_nxt());
         if mem::replace(&mut upkeep.position, position) != position {
@@ -343,7 +347,8 @@ impl Connection {
         self.absorb(id, outcome, agenda)
     }
 
-    fn publish_gauges(&mut self, counters: &shunt_stats::Socket, now: u64) {
+    /// Returns the segments that were sent again since the last time.
+    fn publish_gauges(&mut self, counters: &shunt_stats::Socket, now: u64) -> u64 {
         let info = self.engine.info(now);
         counters.rtt_us.set(info.rtt.into());
         counters.cwnd_bytes.set(u64::from(info.snd_cwnd) * u64::from(info.snd_mss));
@@ -355,9 +360,10 @@ impl Connection {
         let newly_refused = refused - mem::replace(&mut upkeep.refused, refused);
         counters.drops_refused.add(newly_refused + mem::take(&mut upkeep.malformed));
         let total = info.totals.total_retrans;
-        counters
-            .retransmissions
-            .add(total.wrapping_sub(mem::replace(&mut self.upkeep.retransmissions, total)).into());
+        let resent =
+            total.wrapping_sub(mem::replace(&mut self.upkeep.retransmissions, total)).into();
+        counters.retransmissions.add(resent);
+        resent
     }
 }
 

@@ -5,6 +5,7 @@ mod express;
 mod file;
 mod handover;
 mod kernel;
+mod lending;
 mod options;
 
 use shunt_device::{FlowKey, Frame, MemoryKey, SendError};

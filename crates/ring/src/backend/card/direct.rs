@@ -120,7 +120,7 @@ impl DirectQueues {
     /// One with a VLAN tag loses its first four bytes in the tag's place.
     #[inline(always)]
     pub(crate) fn peek(&self) -> Option<(&[u8], u32)> {
-        let start = self.buffers.receive.buffer(self.receive.next_slot());
+        let start = self.next_buffer();
         prefetch(start.as_ptr());
         let completion = self.received.peek(0)?;
         if completion.error().is_some() || !completion.checksums_verified() || self.peers.is_some()
@@ -131,6 +131,29 @@ impl DirectQueues {
         // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
         let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
         Some((vlan::past_tag(bytes), completion.flow_tag()))
+    }
+
+    #[inline(always)]
+    fn next_buffer(&self) -> NonNull<u8> {
+        let start = std::ptr::with_exposed_provenance_mut(self.receive.next_buffer().0);
+        // SAFETY: every slot has a buffer.
+        unsafe { NonNull::new_unchecked(start) }
+    }
+
+    pub(crate) fn receive_buffers(&self) -> &shunt_device::BufferPool {
+        &self.buffers.receive
+    }
+
+    /// Takes the next frame's buffer out of the ring, and returns its address and its key.
+    ///
+    /// # Safety
+    /// That frame has arrived. The spare is as long as the ring's own buffers, is registered under
+    /// `key` for as long as the ring is used, and has no other user.
+    pub(crate) unsafe fn exchange(&mut self, spare: usize, key: u32) -> (usize, u32) {
+        let (old, len) = (self.receive.next_buffer(), self.buffers.receive.size() as u32);
+        // SAFETY: the caller vouches for both.
+        unsafe { self.receive.replace_next_buffer(DataSegment::new(spare as u64, len, key)) };
+        old
     }
 
     /// Is done with the frame that [`peek`](Self::peek) gave.
@@ -305,7 +328,7 @@ impl Queues for DirectQueues {
         if self.receive.outstanding() < self.refill_below {
             self.post_receives();
         }
-        let start = self.buffers.receive.buffer(self.receive.next_slot());
+        let start = self.next_buffer();
         // While the completion is on its way, so is the frame's start.
         prefetch(start.as_ptr());
         let completion = self.received.poll()?;

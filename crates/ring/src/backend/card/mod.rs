@@ -183,7 +183,7 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
             return None;
         }
         // SAFETY: the caller's promise is passed on.
-        let key = unsafe { self.control.register(memory) };
+        let key = unsafe { self.control.register(memory, false) };
         key.inspect_err(|error| tracing::debug!("sends will be copied: {error}")).ok()
     }
 

@@ -31,7 +31,7 @@ pub(crate) trait Control {
     fn remove_rule(&mut self, rule: Self::Rule) -> io::Result<()>;
     /// # Safety
     /// As for [`shunt_device::Device::register`].
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey>;
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey>;
     fn deregister(&mut self, key: MemoryKey);
     /// The limit lasts until the queue pair changes state.
     fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()>;

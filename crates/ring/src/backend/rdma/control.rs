@@ -92,9 +92,9 @@ impl Control for RdmaControl {
         Ok(())
     }
 
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey> {
         // SAFETY: the caller keeps the memory mapped, and no forked child uses Shunt's mappings.
-        let region = unsafe { MemoryRegion::new(&self.domain, memory, false) }?;
+        let region = unsafe { MemoryRegion::new(&self.domain, memory, writable) }?;
         let key = MemoryKey(region.key());
         self.regions.push(region);
         Ok(key)

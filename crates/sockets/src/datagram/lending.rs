@@ -1,0 +1,36 @@
+//! Giving a reader a datagram where the card put it.
+
+use shunt_ring::{Offered, Ring, UDP_HEADER_LEN};
+use shunt_sys::Tripwire;
+
+use super::Datagram;
+use super::steering::Ends;
+use crate::address::Name;
+use crate::extra::InPlace;
+use crate::{Inbox, SocketId};
+
+impl Datagram {
+    /// As [`receive_at_once`](Self::receive_at_once), but `inbox` gets only the sender.
+    pub(crate) fn lend(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+        ring: &mut Ring,
+        tripwire: &Tripwire,
+    ) -> Offered<InPlace> {
+        if !self.awaits_a_ring() {
+            return Offered::Left;
+        }
+        let scope = ring.link().index;
+        ring.lend(id.0, |packet, _| {
+            let payload = &packet.transport[UDP_HEADER_LEN..];
+            let is_its_due = !tripwire.tripped()
+                && (!self.steering.has_groups
+                    || self.steering.takes(Ends::from(&packet), self.recent_port, payload.len()));
+            is_its_due.then_some(payload).inspect(|_| {
+                let (ip, port) = (packet.source(), packet.source_port());
+                inbox.put_source(|| Some(Name { ip, scope, port, family: self.options.family }));
+            })
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! Giving a reader a segment's bytes where the card put them.
+
+use shunt_ring::{Offered, Ring};
+use shunt_tcp::Segment;
+
+use super::Connection;
+use crate::agenda::Agenda;
+use crate::extra::InPlace;
+use crate::{Inbox, SocketId};
+
+impl Connection {
+    /// As [`receive_at_once`](Self::receive_at_once), for one segment whatever follows it.
+    pub(crate) fn lend(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+        now: u64,
+        ring: &mut Ring,
+        agenda: &mut Agenda,
+    ) -> Offered<InPlace> {
+        if self.engine.readable() != 0 || self.wants_space || self.departure.is_some() {
+            return Offered::Left;
+        }
+        let engine = &mut self.engine;
+        let offered = ring.lend(id.0, |packet, _| {
+            let segment = Segment::parse_plain(packet.transport)?;
+            let len = segment.payload().len();
+            let satisfies = len != 0 && len >= engine.options().receive_lowat as usize;
+            (satisfies && engine.read_through(now, &segment))
+                .then(|| &packet.transport[packet.transport.len() - len..])
+        });
+        if let Offered::Taken(_) = offered {
+            self.stream.publish_read(self.engine.read_seq());
+            self.publish_progress();
+            self.plan(id, agenda);
+            inbox.put_source(|| None);
+        }
+        offered
+    }
+}
