@@ -15,6 +15,7 @@ mod link;
 mod message;
 mod monitor;
 mod neighbour;
+pub mod netfilter;
 mod policy;
 mod route;
 mod socket;

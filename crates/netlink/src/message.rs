@@ -15,7 +15,7 @@ pub(crate) const AF_INET: u8 = 2;
 pub(crate) const AF_INET6: u8 = 10;
 
 const ALIGNMENT: usize = 4;
-const NLA_F_NESTED: u16 = 0x8000;
+pub(crate) const NLA_F_NESTED: u16 = 0x8000;
 const NLA_TYPE_MASK: u16 = 0x3fff;
 
 /// `struct nlmsghdr`.
@@ -50,6 +50,11 @@ impl NetfilterHeader {
     pub(crate) fn new(family: u8) -> Self {
         Self { family, ..Self::default() }
     }
+
+    /// For the messages that open and close a subsystem's batch.
+    pub(crate) fn of_batch(subsystem: u16) -> Self {
+        Self { resource: subsystem.to_be(), ..Self::default() }
+    }
 }
 
 /// The address family of `address`.
@@ -74,9 +79,7 @@ impl Request {
     }
 
     pub(crate) fn put(&mut self, kind: u16, value: impl IntoBytes + Immutable) -> &mut Self {
-        let len = (size_of::<AttributeHeader>() + size_of_val(&value)) as u16;
-        self.append(AttributeHeader { len, kind }.as_bytes());
-        self.append(value.as_bytes());
+        append_attribute(&mut self.bytes, kind, value.as_bytes());
         self
     }
 
@@ -112,10 +115,20 @@ impl Request {
         &self.bytes
     }
 
-    fn append(&mut self, bytes: &[u8]) {
-        self.bytes.extend_from_slice(bytes);
-        self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT), 0);
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        append_padded(&mut self.bytes, bytes);
     }
+}
+
+pub(crate) fn append_attribute(to: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    let len = (size_of::<AttributeHeader>() + value.len()) as u16;
+    append_padded(to, AttributeHeader { len, kind }.as_bytes());
+    append_padded(to, value);
+}
+
+fn append_padded(to: &mut Vec<u8>, bytes: &[u8]) {
+    to.extend_from_slice(bytes);
+    to.resize(to.len().next_multiple_of(ALIGNMENT), 0);
 }
 
 /// Splits `bytes` into aligned records, each with a header that gives its whole length.

@@ -24,6 +24,7 @@ const DATAGRAM_CAPACITY: usize = 32 * 1024;
 /// How often a dump starts again because its table changed meanwhile.
 const DUMP_ATTEMPTS: usize = 8;
 
+#[derive(Debug)]
 pub(crate) struct Socket {
     fd: HiddenFd,
     sequence: u32,
@@ -61,6 +62,20 @@ impl Socket {
     /// Makes a request that is answered by an acknowledgement alone.
     pub(crate) fn command(&mut self, request: &mut Request) -> Result<()> {
         self.exchange(request, |_| ()).map(drop)
+    }
+
+    /// Sends requests of which the kernel answers only those that fail, and returns the first error.
+    pub(crate) fn send_unacknowledged(&mut self, requests: &[u8]) -> Result<()> {
+        net::send(&self.fd, requests, SendFlags::empty())?;
+        let mut outcome = Ok(());
+        loop {
+            outcome = outcome.and(match self.receive() {
+                Ok(replies) => message::messages(replies).try_for_each(|(_, body)| status(body)),
+                Err(Errno::AGAIN) => return outcome,
+                Err(error @ (Errno::NOBUFS | Errno::MSGSIZE)) => Err(error),
+                Err(error) => return Err(error),
+            });
+        }
     }
 
     /// Makes a request that is answered by one message.

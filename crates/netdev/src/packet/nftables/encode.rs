@@ -1,6 +1,6 @@
 //! nftables' messages and expressions, as bytes. Numbers follow `linux/netfilter/nf_tables.h`.
 
-pub(super) type Bytes = Vec<u8>;
+use shunt_netlink::netfilter::{Bytes, Transaction, attribute, nest, number, text};
 
 /// From `enum nft_meta_keys`.
 #[derive(Clone, Copy)]
@@ -39,7 +39,6 @@ enum Kind {
     DeleteElement = 14,
 }
 
-const SUBSYSTEM: u16 = 10;
 const VERDICT_REGISTER: u32 = 0;
 /// `NFT_REG32_00`. Expressions here name 32-bit registers by their byte offset from this one.
 const FIRST_REGISTER: u32 = 8;
@@ -47,12 +46,12 @@ const FIRST_REGISTER: u32 = 8;
 /// Changes to one table of the netdev family, which take effect together.
 pub(super) struct Batch<'a> {
     table: &'a str,
-    messages: Bytes,
+    messages: Transaction,
 }
 
 impl<'a> Batch<'a> {
     pub(super) fn new(table: &'a str) -> Self {
-        Self { table, messages: Vec::new() }
+        Self { table, messages: Transaction::default() }
     }
 
     /// Creates the table, which the kernel deletes when the socket that sends this closes.
@@ -89,17 +88,15 @@ impl<'a> Batch<'a> {
         self.push(Kind::DeleteElement, &element(set, key));
     }
 
-    pub(super) fn finish(self) -> Bytes {
-        let mark = |kind: i32| message(kind as u16, 0, [0, 0, 0, SUBSYSTEM as u8], &[]);
-        [mark(libc::NFNL_MSG_BATCH_BEGIN), self.messages, mark(libc::NFNL_MSG_BATCH_END)].concat()
+    pub(super) fn finish(self) -> Transaction {
+        self.messages
     }
 
     fn push(&mut self, kind: Kind, attributes: &[Bytes]) {
         let flags =
             if kind == Kind::DeleteElement { 0 } else { libc::NLM_F_CREATE | libc::NLM_F_APPEND };
         let body = [text(1, self.table), attributes.concat()].concat();
-        let family = [libc::NFPROTO_NETDEV as u8, 0, 0, 0];
-        self.messages.extend(message(SUBSYSTEM << 8 | kind as u16, flags, family, &body));
+        self.messages.push(kind as u16, flags as u16, libc::NFPROTO_NETDEV as u8, &body);
     }
 }
 
@@ -168,43 +165,10 @@ fn element(set: &str, key: &[u8]) -> [Bytes; 2] {
     [text(2, set), nest(3, &[nest(1, &[value(1, key)])])]
 }
 
-fn message(kind: u16, flags: i32, netfilter_header: [u8; 4], body: &[u8]) -> Bytes {
-    let len = (size_of::<libc::nlmsghdr>() + netfilter_header.len() + body.len()) as u32;
-    let flags = (flags | libc::NLM_F_REQUEST) as u16;
-    let sequence_and_port = [0; 8];
-    [
-        &len.to_ne_bytes()[..],
-        &kind.to_ne_bytes(),
-        &flags.to_ne_bytes(),
-        &sequence_and_port,
-        &netfilter_header,
-        body,
-    ]
-    .concat()
-}
-
 fn register(kind: u16, offset: usize) -> Bytes {
     number(kind, FIRST_REGISTER + offset as u32 / 4)
 }
 
 fn value(kind: u16, bytes: &[u8]) -> Bytes {
     nest(kind, &[attribute(1, bytes)])
-}
-
-fn number(kind: u16, number: u32) -> Bytes {
-    attribute(kind, &number.to_be_bytes())
-}
-
-fn text(kind: u16, text: &str) -> Bytes {
-    attribute(kind, &[text.as_bytes(), &[0]].concat())
-}
-
-fn nest(kind: u16, attributes: &[Bytes]) -> Bytes {
-    attribute(kind | libc::NLA_F_NESTED as u16, &attributes.concat())
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Bytes {
-    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
 }

@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use shunt_device::{Delivery, Protocol};
-use shunt_sys::{Errno, HiddenFd, Result, file};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use shunt_netlink::netfilter::{Bytes, Owner};
+use shunt_sys::{Result, file};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::encode::Comparison::{Below, Equal, NotEqual};
 use super::encode::{
-    Batch, Bytes, Header, Meta, accept, go_to, load_constant, load_has_extension, load_header,
-    load_meta, mask, require, require_member_of, store_meta, to_big_endian,
+    Batch, Header, Meta, accept, go_to, load_constant, load_has_extension, load_header, load_meta,
+    mask, require, require_member_of, store_meta, to_big_endian,
 };
 use crate::rules::Key;
 
@@ -50,7 +49,7 @@ impl From<&Key> for Element {
 /// A table that lasts until the last copy of its socket closes (Linux 5.13).
 #[derive(Debug)]
 pub(super) struct Table {
-    socket: HiddenFd,
+    socket: Owner,
     name: String,
     /// The socket's port, which no other table's owner in the namespace has.
     pub(super) mark: u32,
@@ -59,13 +58,10 @@ pub(super) struct Table {
 
 impl Table {
     pub(super) fn new(interface: &str, mtu: usize) -> Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(NETFILTER))?;
-        let socket = HiddenFd::new(socket)?;
-        net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
-        let mark = SocketAddrNetlink::try_from(net::getsockname(&socket)?)?.pid();
-        let table = Self { socket, name: format!("shunt-{mark}"), mark, flows: BTreeMap::new() };
+        let socket = Owner::open()?;
+        let mark = socket.port()?;
+        let mut table =
+            Self { socket, name: format!("shunt-{mark}"), mark, flows: BTreeMap::new() };
 
         let mut batch = Batch::new(&table.name);
         batch.add_owned_table();
@@ -75,7 +71,7 @@ impl Table {
         add_flow_chain(&mut batch, false, mark);
         add_flow_chain(&mut batch, true, mark);
         add_ingress_chain(&mut batch, interface, mtu);
-        table.commit(batch)?;
+        table.socket.commit(batch.finish())?;
         Ok(table)
     }
 
@@ -95,30 +91,12 @@ impl Table {
         if let Some(new) = delivery {
             batch.add_element(set_of(new), flow.as_bytes());
         }
-        self.commit(batch)?;
+        self.socket.commit(batch.finish())?;
         match delivery {
             Some(new) => self.flows.insert(flow, new),
             None => self.flows.remove(&flow),
         };
         Ok(())
-    }
-
-    /// The kernel works inside `send`, and answers only the messages that failed.
-    fn commit(&self, batch: Batch<'_>) -> Result<()> {
-        net::send(&self.socket, &batch.finish(), SendFlags::empty())?;
-        let (mut outcome, mut reply) = (Ok(()), [0; 20]);
-        loop {
-            let error = match net::recv(&self.socket, &mut reply, RecvFlags::empty()) {
-                Err(Errno::AGAIN) => return outcome,
-                Err(Errno::NOBUFS) => Errno::NOBUFS,
-                Err(error) => return Err(error),
-                Ok(_) => match i32::read_from_suffix(&reply) {
-                    Ok((_, code @ -4095..0)) => Errno::from_raw_os_error(-code),
-                    _ => Errno::BADMSG,
-                },
-            };
-            outcome = outcome.and(Err(error));
-        }
     }
 }
 
