@@ -108,7 +108,7 @@ impl Handover {
     /// Checks what hand-back needs beyond the socket itself.
     fn check_means(&self, fd: BorrowedFd<'_>, local: SocketAddr) -> Result<(), Refusal> {
         self.injector.socket(local.ip().to_canonical())?;
-        if kernel::get::<u64>(fd, SOL_SOCKET, kernel::SO_NETNS_COOKIE)? != self.namespace {
+        if kernel::get::<u64>(fd, SOL_SOCKET, libc::SO_NETNS_COOKIE)? != self.namespace {
             return Err(Refusal::ForeignNamespace);
         }
         let held = capabilities(None)?.effective;
@@ -186,7 +186,12 @@ fn flow_label(fd: BorrowedFd<'_>, local: SocketAddr, remote: SocketAddr) -> Resu
     if chosen != 0 || option::get(fd, SOL_IPV6, libc::IPV6_AUTOFLOWLABEL)? == 0 {
         return Ok(chosen);
     }
+    Ok(automatic_flow_label(local, remote))
+}
+
+/// An IPv6 flow label that is as steady as the kernel's for the flow, though not the same.
+pub fn automatic_flow_label(local: SocketAddr, remote: SocketAddr) -> u32 {
     let mut hasher = DefaultHasher::new();
     (local, remote).hash(&mut hasher);
-    Ok((hasher.finish() as u32 & FLOW_LABEL_MASK).max(1))
+    (hasher.finish() as u32 & FLOW_LABEL_MASK).max(1)
 }

@@ -14,7 +14,6 @@ use crate::Switch;
 pub(crate) const SO_COOKIE: i32 = 57;
 pub(crate) const SO_ZEROCOPY: i32 = 60;
 pub(crate) const SO_BINDTOIFINDEX: i32 = 62;
-pub(crate) const SO_NETNS_COOKIE: i32 = 71;
 pub(crate) const SO_BUF_LOCK: i32 = 72;
 pub(crate) const TCP_TX_DELAY: i32 = 37;
 pub(crate) const TCP_RTO_MIN_US: i32 = 45;

@@ -50,7 +50,7 @@ use shunt_sys::Errno;
 pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
 pub use inject::Injector;
-pub use inspect::Facts;
+pub use inspect::{Facts, automatic_flow_label};
 pub use ring::ByteRing;
 pub use straggler::{Straggler, collect_straggler};
 pub use stream::{Progress, Stream, Switch};
@@ -78,7 +78,7 @@ impl Handover {
         }
         let injector = Injector::open()?;
         let socket = injector.socket(Ipv4Addr::UNSPECIFIED.into())?;
-        let namespace = kernel::get(socket, libc::SOL_SOCKET, kernel::SO_NETNS_COOKIE)?;
+        let namespace = kernel::get(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)?;
         let limits = limits::Limits::read(socket);
         Ok(Self { injector, conntrack: Conntrack::open()?, limits, namespace })
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
 use shunt_device::{Device, Protocol};
+use shunt_handover::automatic_flow_label;
 use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers, UDP_HEADER_LEN};
 use shunt_settings::{Adopt, Role};
@@ -72,7 +73,7 @@ impl Stack {
             destination: to,
             hop_limit: sending.hop_limit.unwrap_or(hop.route.hop_limit),
             traffic_class: sending.traffic_class,
-            flow_label: if sending.labels_flows { flow_label(source, to) } else { 0 },
+            flow_label: if sending.labels_flows { automatic_flow_label(source, to) } else { 0 },
             dont_fragment: sending.dont_fragment,
         };
         let headers = Headers::new(&envelope, ring.link().mac, hop.mac, first_identification());
@@ -87,12 +88,6 @@ pub(crate) fn first_identification() -> u16 {
     let mut bytes = [0; 2];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u16::from_ne_bytes(bytes)
-}
-
-/// As steady as the kernel's label for the flow, though not the same.
-fn flow_label(source: SocketAddr, destination: SocketAddr) -> u32 {
-    use std::hash::BuildHasher;
-    (foldhash::fast::FixedState::default().hash_one((source, destination)) as u32 & 0xf_ffff).max(1)
 }
 
 /// The options that shape a datagram to one destination.

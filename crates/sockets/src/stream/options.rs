@@ -12,7 +12,6 @@ use crate::socket::Path;
 use crate::{SocketId, Stack};
 
 const SIOCOUTQNSD: libc::c_ulong = 0x894b;
-const SO_MEMINFO: i32 = 55;
 const TCP_ZEROCOPY_RECEIVE: i32 = 35;
 
 /// Whether the frozen socket can store the option, for the engine to read back.
@@ -42,7 +41,7 @@ fn needs_kernel(level: i32, name: i32) -> bool {
     };
     matches!(
         (level, name),
-        (SOL_SOCKET, libc::SO_GET_FILTER | SO_MEMINFO)
+        (SOL_SOCKET, libc::SO_GET_FILTER | libc::SO_MEMINFO)
             | (SOL_TCP, TCP_REPAIR | TCP_REPAIR_QUEUE | TCP_QUEUE_SEQ | TCP_REPAIR_WINDOW)
             | (SOL_TCP, TCP_TIMESTAMP | TCP_CC_INFO | TCP_ZEROCOPY_RECEIVE)
     )
