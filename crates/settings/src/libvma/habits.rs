@@ -94,7 +94,7 @@ pub struct Habit {
 pub const HABITS: &[Habit] = &[
     Habit {
         name: "SELECT_POLL",
-        help: "Leaves blocking calls the default `RX_POLL` of 100,000.",
+        help: "Without `RX_POLL`, blocking calls get its default of 100,000.",
         yields_to: Some("SHUNT_SPIN"),
         apply: |habits, _| spin_for(habits, USUAL_ITERATIONS),
     },
