@@ -84,7 +84,9 @@ unsafe fn poll_entries(
 
 gate!(
     poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int,
-    libc if count == 1 && entries.as_ref().is_some_and(|it| !DESCRIPTORS.is_tracked(it.fd)), else poll_for_millis
+    libc if DESCRIPTORS.is_unused()
+        || (count == 1 && entries.as_ref().is_some_and(|it| !DESCRIPTORS.is_tracked(it.fd))),
+    else poll_for_millis
 );
 
 #[inline(always)]

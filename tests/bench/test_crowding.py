@@ -9,9 +9,9 @@ def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:
     with arrange(shunt_on("packet")) as match:
         match.cores = dict.fromkeys(match.cores, match.cores[match.lab.far])
         match.serve(probe("echo"), "threads", match.address, PORT, plain=True)
-        hog = ("timeout", PATIENCE, "sh", "-c", "while :; do :; done")
+        hog = ("timeout", 3 * PATIENCE, "sh", "-c", "while :; do :; done")
         match.lab.far.start(*match.prefix(match.lab.far, plain=True), *hog)
-        client = match.start(probe("threads"), match.address, PORT, int(PATIENCE), 8)
+        client = match.start(probe("threads"), match.address, PORT, int(3 * PATIENCE), 8, "poll")
         wait_until("it connects", lambda: match.lab.far.sh("ss -Htn state established"))
 
         def carried_since_crowded() -> dict[int, int]:

@@ -207,7 +207,8 @@ impl Condition for Poll<'_> {
                     place.id,
                     waker,
                     (self.entries[index].events | ALWAYS_REPORTED) as u16 as u32,
-                    None,
+                    // It may have gone back to the kernel since it was classified.
+                    Some(sleep),
                 );
             }
         }
