@@ -57,11 +57,11 @@ def time_in_calls(match: Match) -> Figures:
 
 
 def after_silence(match: Match) -> Figures:
-    match.profile = "latency"
+    match.profile, match.settings = "latency", {"adopt": "always"}
     match.serve(probe("echo"), "spin" if match.spins else "threads", match.address, PORT)
     mode = "silence-spinning" if match.spins else "silence"
     figures = match.ask("moments", mode, match.address, PORT)
-    match.require_bypass(figures["exchanges"])
+    match.require_bypass(figures["exchanges"], 0.9)
     return {"tcp half round trip after 50 ms of silence (us)": figures["first"]}
 
 

@@ -21,7 +21,7 @@ def redis_row(clients: int) -> str:
 
 def redis(clients: int, match: Match) -> Figures:
     match.profile = "latency"
-    requests = match.seconds * 50_000
+    requests = match.seconds * (50_000 if clients == 1 else 150_000)
     match.serve("redis-server", "--port", PORT, "--protected-mode", "no", "--save", "")
     load = "-c", clients, "-n", requests, "-t", "get", "--csv"
     report = match.start("redis-benchmark", "-h", match.address, "-p", PORT, *load).finish()

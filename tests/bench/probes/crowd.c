@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
     set = check(epoll_create1(0), "epoll_create1");
     int active = join(server);
     /* This gives both ends the time to open their rings. */
-    for (int turn = 0; turn < 4; turn++)
+    for (int turn = 0; turn < 10; turn++)
         median_half_round_trip(active);
     for (int left = atoi(argv[3]); left--;)
         join(server);

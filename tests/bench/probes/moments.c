@@ -8,7 +8,7 @@
 
 #include <poll.h>
 
-enum { SAMPLES = 21, SILENCE = 50 * MILLISECOND, WARM_UP = 200 * MILLISECOND };
+enum { SAMPLES = 21, SILENCE = 50 * MILLISECOND, WARM_UP = 500 * MILLISECOND };
 /* Adoption comes within the first of these, and the rest show what an exchange costs without it. */
 enum { EARLY = 24, EXCHANGES = 200 };
 
