@@ -20,3 +20,6 @@ pub use config::Config;
 pub use error::OpenError;
 pub use packet::PacketDevice;
 pub use xdp::XdpDevice;
+
+/// How long a device waits for its frames to leave.
+const SEND_PATIENCE: std::time::Duration = std::time::Duration::from_millis(500);

@@ -125,6 +125,10 @@ impl Device for PacketDevice {
         self.sender.flush(self.diversion.send_socket(&self.ring));
     }
 
+    fn finish_sends(&mut self) {
+        self.sender.finish(self.diversion.send_socket(&self.ring));
+    }
+
     #[inline]
     fn receive(&mut self) -> Option<Received<'_>> {
         match &mut self.diversion {

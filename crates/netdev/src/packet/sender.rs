@@ -3,15 +3,17 @@
 //! A lone frame goes by `sendto`, which is faster than a mapped send ring.
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Instant;
 
 use rustix::net::{SendFlags, send};
+use rustix::thread::{Timespec, nanosleep};
 use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::socket::{Offloads, PacketSocket};
 use crate::error::Step;
-use crate::{Config, OpenError};
+use crate::{Config, OpenError, SEND_PATIENCE};
 
 /// The largest TCP payload that fits one IP packet whatever its headers.
 pub(crate) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
@@ -149,6 +151,17 @@ impl Sender {
     pub(super) fn flush(&mut self, socket: &PacketSocket) {
         if self.end != 0 {
             self.transmit(socket, [&[], &[]]);
+        }
+    }
+
+    /// Flushes until the kernel has taken every frame, or has refused one for too long.
+    pub(super) fn finish(&mut self, socket: &PacketSocket) {
+        const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+        self.flush(socket);
+        let start = Instant::now();
+        while self.waiting() != 0 && start.elapsed() < SEND_PATIENCE {
+            let _ = nanosleep(&PAUSE);
+            self.flush(socket);
         }
     }
 

@@ -60,6 +60,10 @@ impl Sidecar {
         self.sender.flush(&self.ring.socket);
     }
 
+    pub(crate) fn finish_sends(&mut self) {
+        self.sender.finish(&self.ring.socket);
+    }
+
     /// The housekeeping that takes system calls.
     pub(crate) fn inspect(&mut self) {
         self.ring.collect_drops();

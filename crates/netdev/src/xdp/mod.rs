@@ -7,7 +7,7 @@ mod stamp;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use shunt_device::{
     Capabilities, Checksum, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame,
@@ -21,7 +21,7 @@ use crate::bpf::{Map, MapKind};
 use crate::error::Step;
 use crate::packet::{SEGMENTATION_LIMIT, Sidecar};
 use crate::rules::{Key, Rules};
-use crate::{Config, OpenError, link, wake};
+use crate::{Config, OpenError, SEND_PATIENCE, link, wake};
 
 /// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header, and a stamp or a VLAN tag.
 const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + stamp::LEN;
@@ -29,7 +29,6 @@ const BUFFER_LENS: [usize; 2] = [2048, 4096];
 const FEWEST_RECEIVE_BUFFERS: usize = 64;
 /// Sent frames keep their buffers until the driver has finished with them.
 const FEWEST_SEND_BUFFERS: usize = 256;
-const SEND_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A device that owns an interface's XDP hook and takes steered frames inside its driver.
 ///
@@ -120,12 +119,13 @@ impl XdpDevice {
         &mut self.queues[self.turn]
     }
 
-    /// Chooses between the sidecar's frame and the present queue's.
+    /// Chooses between the sidecar's frame and the queues' oldest.
     fn sidecar_goes_first(&mut self) -> bool {
         self.sidecar_is_due ^= true;
-        match self.leap_seconds.split(self.queues[self.turn].peek().unwrap_or_default()) {
-            (0, _) => self.sidecar_is_due,
-            (system_time, _) => self.sidecar.ring.next_system_time() < system_time,
+        let arrivals = self.queues.iter().filter_map(Queue::peek);
+        match arrivals.map(|frame| self.leap_seconds.split(frame).0).min() {
+            None | Some(0) => self.sidecar_is_due,
+            Some(system_time) => self.sidecar.ring.next_system_time() < system_time,
         }
     }
 
@@ -189,7 +189,7 @@ impl Device for XdpDevice {
     }
 
     fn finish_sends(&mut self) {
-        self.sidecar.flush();
+        self.sidecar.finish_sends();
         let (queue, start) = (&mut self.queues[0], Instant::now());
         while !queue.has_finished_sending() && !queue.troubled && start.elapsed() < SEND_PATIENCE {
             std::hint::spin_loop();

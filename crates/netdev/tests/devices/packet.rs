@@ -157,6 +157,9 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
         assert_eq!(refusal, Some(SendError::Full));
     }
     assert_eq!(device.counters().send_full, 2);
+    let start = std::time::Instant::now();
+    device.finish_sends();
+    assert!(start.elapsed().as_millis() >= 500, "it gave up on frames that were still waiting");
 
     run("tc qdisc change dev near root tbf rate 10gbit burst 10mb limit 100mb");
     udp_socket(near(false, 9)).send_to(b"restarts the qdisc", far(false, 9)).unwrap();

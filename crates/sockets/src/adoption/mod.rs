@@ -135,7 +135,9 @@ impl Candidacy {
     /// One of the kernel's calls has moved `len` bytes.
     #[inline]
     pub(crate) fn weigh(&mut self, len: usize) {
-        self.usual_len = ((7 * usize::from(self.usual_len) + len.min(u16::MAX.into())) / 8) as u16;
+        let len = len.min(u16::MAX.into());
+        let before = if self.usual_len == 0 { len } else { self.usual_len.into() };
+        self.usual_len = (7 * before + len).div_ceil(8) as u16;
     }
 
     pub(crate) fn urgency(&self) -> Urgency {
