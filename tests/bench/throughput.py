@@ -12,6 +12,7 @@ THREADS_PER_CORE = 4
 
 IPERF = "iperf3 (Gbit/s)"
 SHORT_CONNECTIONS = "wrk, a connection per request (1/s)"
+MULTICAST = "multicast received without loss (1/s)"
 BUSY_THREADS = "more busy threads than cores (exchanges/s)"
 
 
@@ -58,6 +59,12 @@ def busy_threads(match: Match) -> Figures:
     return {BUSY_THREADS: figures["rate"]}
 
 
+def exclusive_multicast(match: Match) -> Figures:
+    """With no copy for the kernel, the frames can take the cable and not the veth."""
+    match.settings = {"multicast_exclusive": "on"}
+    return {"exclusive multicast received without loss (1/s)": multicast(match)[MULTICAST]}
+
+
 def multicast(match: Match) -> Figures:
     """The fastest of the sender's steps of which every datagram arrived."""
     match.profile = "latency"
@@ -69,4 +76,4 @@ def multicast(match: Match) -> Figures:
     steps = (name.removeprefix("received-") for name in received)
     whole = (step for step in steps if received[f"received-{step}"] == sent.get(f"sent-{step}"))
     best = max((sent[f"rate-{step}"] for step in whole), default=0)
-    return {"multicast received without loss (1/s)": best}
+    return {MULTICAST: best}
