@@ -25,6 +25,7 @@ pub(crate) static HEAP: Heap = Heap(Lock::new(Pool {
     blocks: Dlmalloc::new_with_allocator(Pages { may_grow: true, reserve: Cell::new(None) }),
     in_use: 0,
     peak: 0,
+    released_at: 0,
 }));
 
 impl Heap {
@@ -55,7 +56,7 @@ unsafe impl GlobalAlloc for Heap {
         // SAFETY: the caller's contract is dlmalloc's.
         unsafe { pool.blocks.free(block, layout.size(), layout.align()) };
         pool.replaced(layout.size(), 0, block);
-        if pool.peak - pool.in_use > pool.in_use.max(LEAST_RELEASE) {
+        if pool.has_shrunk() {
             pool.release_free_pages();
         }
     }
@@ -74,6 +75,8 @@ pub(crate) struct Pool {
     in_use: usize,
     /// The most since free pages were last released.
     peak: usize,
+    /// What was in use then.
+    released_at: usize,
 }
 
 impl Pool {
@@ -85,6 +88,12 @@ impl Pool {
         block
     }
 
+    /// Use has halved, or goes on falling: the last few blocks lie scattered, and hold many pages.
+    fn has_shrunk(&self) -> bool {
+        self.peak - self.in_use > self.in_use.max(LEAST_RELEASE)
+            || self.released_at.saturating_sub(self.in_use) > self.in_use.max(LEAST_RELEASE) / 8
+    }
+
     /// dlmalloc returns memory only from the ends of its mappings, and cannot list its free blocks.
     /// So this takes them all, largest first, discards the pages inside them, and frees them again.
     #[cold]
@@ -92,7 +101,7 @@ impl Pool {
         const WORD: usize = size_of::<usize>();
         // SAFETY: asking for the page size has no precondition.
         let page = unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize;
-        self.peak = self.in_use;
+        (self.peak, self.released_at) = (self.in_use, self.in_use);
         self.blocks.allocator_mut().may_grow = false;
         let (mut taken, mut size) = (ptr::null_mut::<u8>(), 256 * page);
         while size >= 4 * page {
