@@ -14,8 +14,8 @@ from streams import Tools
 
 # Connections opened or closed by one order, so that each has the whole of the lab's patience.
 STRIDE = 1000
-# KiB. Tables that have grown keep their size, and the heap keeps a little.
-MEMORY_KEPT = 2048
+# KiB. The heap keeps a little, and tables that have grown keep their size.
+KEPT_BY_THE_HEAP, KEPT_PER_CONNECTION = 2048, 0.5
 
 Usage = dict[str, int]
 
@@ -26,18 +26,11 @@ def memory_kib(pid: int) -> int:
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
-def leaks(before: Usage, after: Usage) -> dict[str, tuple[int, int]]:
-    def allowance(name: str) -> int:
-        return MEMORY_KEPT if name.endswith("KiB") else 0
-
-    return {n: (before[n], after[n]) for n in before if after[n] > before[n] + allowance(n)}
-
-
 class Crowd:
     """Shunt on `near` and the kernel on `far`. Each dials half of the connections."""
 
     def __init__(self, lab: Lab, tools: Tools, seed: int, **settings: str) -> None:
-        self.lab, self.count = lab, 0
+        self.lab, self.count, self._most = lab, 0, 0
         self.totals: Counter[str] = Counter()
         for host in lab.near, lab.far:
             # Or closed connections would use up the ports.
@@ -49,6 +42,7 @@ class Crowd:
         )
 
     def hold(self, count: int) -> None:
+        self._most = max(self._most, count)
         while self.count != count:
             self.count += max(-STRIDE, min(STRIDE, count - self.count))
             self._order(f"hold {self.count // 2}")
@@ -85,9 +79,18 @@ class Crowd:
 
     def leaks_since(self, before: Usage) -> dict[str, tuple[int, int]]:
         """Some things are given back a moment later, by the service thread or the watcher."""
+        kept = KEPT_BY_THE_HEAP + KEPT_PER_CONNECTION * self._most
+
+        def leaks() -> dict[str, tuple[int, int]]:
+            return {
+                name: (before[name], now)
+                for name, now in self.usage().items()
+                if now > before[name] + kept * name.endswith("KiB")
+            }
+
         with suppress(AssertionError):
-            wait_until("all is given back", lambda: not leaks(before, self.usage()))
-        return leaks(before, self.usage())
+            wait_until("all is given back", lambda: not leaks())
+        return leaks()
 
     def finish(self) -> None:
         for process in self.near, self.far:

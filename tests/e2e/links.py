@@ -20,7 +20,8 @@ class Conditions:
     link: dict[str, float] = field(default_factory=dict)
     reader: tuple[str, ...] = ()
     copies: int = 1  # to average over, where luck decides much
-    needs_pacing: bool = False  # which the engine lacks, so the goodput is shown and not judged
+    receive_buffer: int = 0  # the most that it may grow to, if not the kernel's default
+    is_judged: bool = True  # or else its goodput is only shown
 
 
 CONDITIONS = {
@@ -32,9 +33,10 @@ CONDITIONS = {
     "duplication": Conditions({"duplication": 0.05}),
     "delay": Conditions({"delay": 2e4, "queue": 4e4}),
     "delay+loss": Conditions({"delay": 2e4, "queue": 4e4, "loss": 0.01}, copies=4),
-    "short-queue": Conditions({"delay": 1e4, "queue": 2e3}, needs_pacing=True),
+    "short-queue": Conditions({"delay": 1e4, "queue": 2e3}, is_judged=False),
     "slow-reader": Conditions(reader=("--naps", "131072,80")),
-    "zero-window": Conditions(reader=("--naps", "4000000,1000")),
+    "zero-window": Conditions(reader=("--naps", "4000000,1000"), receive_buffer=1 << 18),
+    "burst-reader": Conditions(reader=("--naps", "4000000,1000"), is_judged=False),
     "blackout": Conditions({"blackout": 1e7}),
 }
 
@@ -64,6 +66,9 @@ class Crossing:
         for host in lab.near, lab.far:
             # The tap's own queue must not add losses while the link waits for a processor.
             host.sh("ip link set wire0 txqueuelen 20000")
+            if conditions.receive_buffer:
+                sizes = f"4096 131072 {conditions.receive_buffer}"
+                host.sh(f"echo {sizes} > /proc/sys/net/ipv4/tcp_rmem")
 
         writer, reader = ("--congestion", congestion), ("--quiet", *conditions.reader)
         near_role, far_role = (writer, reader) if near_sends else (reader, writer)

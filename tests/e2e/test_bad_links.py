@@ -70,7 +70,7 @@ def test_every_byte_arrives_and_the_kernel_carries_none(cross: Cross, name: str)
 
 
 def test_a_window_closes_and_opens_again(cross: Cross, near_sends: bool) -> None:
-    sleepy = Conditions({"rate": 4e8}, reader=("--naps", f"{MEGABYTE},500"))
+    sleepy = Conditions({"rate": 4e8}, reader=("--naps", f"{MEGABYTE},500"), receive_buffer=1 << 18)
     crossing = carry_past_the_kernel(cross, sleepy, MEGABYTE // 2)
     # The far kernel either offers the closed window, or probes it.
     evidence = "TcpExtTCPToZeroWindowAdv" if near_sends else "TcpExtTCPWinProbe"

@@ -14,8 +14,8 @@ def test_all_returns_to_where_it_began(lab: Lab, tools: Tools) -> None:
     crowd.warm_up()
     before = crowd.usage_at_rest()
 
-    crowd.hold(200)
-    assert crowd.usage()["flow rules"] > 190
+    crowd.hold(400)
+    assert crowd.usage()["flow rules"] > 390
     opened, meter = crowd.totals, Meter(lab.near)
     crowd.churn(steps=200, pause=0)
     done = crowd.totals - opened

@@ -13,6 +13,7 @@ from contextlib import suppress
 FIRST_FEW = 3
 ECHO, DRAIN, NEGLECT = range(int(sys.argv[1]), int(sys.argv[1]) + 3)
 
+buffer = memoryview(bytearray(1 << 16))
 poller = select.epoll()
 watched: dict[int, tuple[socket.socket, int]] = {}
 listeners = set()
@@ -25,7 +26,8 @@ def watch(endpoint: socket.socket, port: int) -> None:
 
 
 def serve(endpoint: socket.socket, port: int) -> None:
-    data, source = endpoint.recvfrom(1 << 16)
+    length, source = endpoint.recvfrom_into(buffer)
+    data = buffer[:length]
     messages[endpoint] += 1
     if endpoint.type == socket.SOCK_STREAM and not data:
         del messages[endpoint]
