@@ -67,11 +67,15 @@ pub unsafe extern "C-unwind" fn sendmmsg(
 unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
     let (mut sent, saved_errno) = (0, errno());
     while sent < batch.len() {
+        let mut offered = 0_usize;
         let rest = batch[sent..].iter_mut().map(|message| {
+            offered += 1;
             // SAFETY: the caller vouches for each message.
             (unsafe { Outbox::from_message(&message.msg_hdr, flags) }, &mut message.msg_len)
         });
-        sent += inside_cancellable(fd, |_| PROCESS.send_batch(fd, rest)).unwrap_or(0);
+        sent += inside_cancellable(fd, |_| PROCESS.send_batch(fd, rest))
+            // After a panic, all before the one in hand have been queued.
+            .unwrap_or(offered.saturating_sub(1));
         // The fast path stopped short of this message, which may block or need the kernel.
         let Some(message) = batch.get_mut(sent) else { break };
         // SAFETY: the caller vouches for the message.

@@ -74,7 +74,6 @@ IP: dict[int, Cases] = {
         "option of no length": (options(30, 0), MALFORMED),
         "option past the header": (options(30, 9), MALFORMED),
         "record route with a bad pointer": (options(7, 7, 1, 0, 0, 0, 0), MALFORMED),
-        "source route": (options(131, 7, 8, 10, 77, 0, 9), MALFORMED),
     },
     6: {
         "hop-by-hop padding": (extension(HOP_BY_HOP, *PADDING), None),
@@ -216,14 +215,16 @@ def test_datagrams(lab: Lab, version: int) -> None:
 
 
 def random_options(source: random.Random, version: int) -> Flaws:
+    """None is a source route or a security label: see docs/compatibility.md."""
+
     def option() -> bytes:
         if version == 4:
-            kind = source.choice([0, 1, 7, 7, 30, 68, 68, 130, 131, 134, 136, 137, 148])
+            kind = source.choice([0, 1, 7, 7, 30, 68, 68, 130, 136, 148])
             size = source.choice([0, 1, 2, 2, 5, 6, 10])
             pointer = source.choice([0, 4, 5, 5, size + 1, size + 3])
             body = bytes([pointer, source.choice([0, 1, 3, 0xF0, 0xF3])]) + bytes(size)
             return bytes([kind]) if kind < 2 else bytes([kind, size + 2]) + body[:size]
-        kind = source.choice([0, 1, 1, 5, 7, 0x1E, 0x1E, 0x1E, 0x31, 0x5E, 0xC2, 0xC9])
+        kind = source.choice([0, 1, 1, 5, 0x1E, 0x1E, 0x1E, 0x31, 0x5E, 0xC2, 0xC9])
         size = source.choice([0, 0, 2, 4, 6])
         return bytes([kind, size]) + bytes([source.random() < 0.2]) * size if kind else b"\0"
 
@@ -232,7 +233,7 @@ def random_options(source: random.Random, version: int) -> Flaws:
         return options(*listed[:40])
     body = listed + bytes(-(len(listed) + 2) % 8)
     if source.random() < 0.2:
-        return extension(ROUTING, source.randrange(6), source.randrange(2), 0, 0, 0, 0)
+        return extension(ROUTING, source.choice([0, 1, 5]), source.randrange(2), 0, 0, 0, 0)
     return extension(source.choice([HOP_BY_HOP, DESTINATION]), *body)
 
 

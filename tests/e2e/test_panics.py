@@ -20,7 +20,9 @@ def start(lab: Lab, traps: str, **settings: str) -> Process:
     lab.far.start(*python, PROGRAMS / "udp_echo.py", PORT)
     wait_until("both serve", lambda: lab.far.sh(f"ss -Hlnu sport = {PORT}"))
     argv = (*python, PROGRAMS / "survivor.py", lab.far.address, PORT)
-    return lab.near.start(*argv, shunt=True, adopt="always", test_panic=traps, **settings)
+    program = lab.near.start(*argv, shunt=True, adopt="always", test_panic=traps, **settings)
+    wait_until("it uses both sockets", lambda: lab.far.namespace.counters()["UdpInDatagrams"])
+    return program
 
 
 def await_acceleration(lab: Lab, program: Process) -> None:
@@ -32,7 +34,6 @@ def await_acceleration(lab: Lab, program: Process) -> None:
         wait_until("it goes on", lambda: messages() > before + 1)
         return meter.packets() == 0
 
-    wait_until("it has counters", lambda: any(lab.stats_folder.iterdir()))
     wait_until("the kernel sees neither socket", is_bypassed)
 
 

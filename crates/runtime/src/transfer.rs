@@ -1,7 +1,7 @@
 //! Sending and receiving: the fast path, the wait if it blocks, or the way to the kernel.
 
 use std::os::fd::RawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
     AtOnce, Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker,
@@ -172,7 +172,16 @@ impl Process {
 
         let mut blocked =
             Blocked { stack, place, transfer, polling: T::DIRECTION == Direction::Receive };
-        let stop = match self.wait(thread, timeout, &mut blocked) {
+        let waited = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || self.wait(thread, timeout, &mut blocked),
+        ));
+        let waited = waited.unwrap_or_else(|panic| {
+            // A pinned socket would stay open after the program has closed it.
+            stack.lock().unpin(place.id);
+            resume_unwind(panic)
+        });
+        let stop = match waited {
             Ok(result) => return Outcome::Done(result),
             Err(stop) => stop,
         };

@@ -9,6 +9,8 @@ import select
 import signal
 import socket
 import sys
+import time
+from pathlib import Path
 
 peer = (sys.argv[1], int(sys.argv[2]))
 stream, datagrams = socket.create_connection(peer), socket.socket(type=socket.SOCK_DGRAM)
@@ -58,7 +60,11 @@ while True:
         fork()
         print("forked", flush=True)
 
+echo_on_stream(b"no byte is left over")
 assert not signal.pthread_sigmask(signal.SIG_BLOCK, []), "signals are left blocked"
-stream.shutdown(socket.SHUT_WR)
-assert stream.recv(1) == b"", "the stream has extra bytes"
+stream.close()
+datagrams.close()
+# The test gives up if the connection stays established, which is state 01.
+while " 01 " in Path("/proc/net/tcp").read_text():
+    time.sleep(0.01)
 print("intact")

@@ -1,6 +1,7 @@
-//! Which IPv4 options and IPv6 extension headers Linux lets through to a socket by default.
+//! Which IPv4 options and IPv6 extension headers Linux lets through to a socket.
 //!
-//! Source routes, security labels and mobility need an administrator's leave, and are refused.
+//! Source routes and security labels pass, because an administrator may have allowed them. They
+//! gain a sender nothing: no reply follows the route, and it could as well leave the label out.
 
 use shunt_device::checksum::IPV6_EXTENSIONS;
 
@@ -8,9 +9,6 @@ const END: u8 = 0;
 const NO_OPERATION: u8 = 1;
 const RECORD_ROUTE: u8 = 7;
 const TIMESTAMP: u8 = 68;
-const LOOSE_ROUTE: u8 = 131;
-const SECURITY_LABEL: u8 = 134;
-const STRICT_ROUTE: u8 = 137;
 const ROUTER_ALERT: u8 = 148;
 
 const HOP_BY_HOP: u8 = 0;
@@ -18,7 +16,6 @@ const ROUTING: u8 = 43;
 const PAD_ONE: u8 = 0;
 const PAD_MANY: u8 = 1;
 const ROUTER_ALERT_6: u8 = 5;
-const SECURITY_LABEL_6: u8 = 7;
 const TELEMETRY: u8 = 0x31;
 /// RFC 8200 §4.2: an unknown option from here up condemns its packet.
 const FIRST_TO_OBEY: u8 = 0x40;
@@ -62,7 +59,7 @@ fn ipv4_option_is_sound(option: &[u8]) -> bool {
             (room, _) => room >= 4,
         },
         [ROUTER_ALERT, ..] => option.len() >= 4,
-        [RECORD_ROUTE | TIMESTAMP | LOOSE_ROUTE | STRICT_ROUTE | SECURITY_LABEL, ..] => false,
+        [RECORD_ROUTE | TIMESTAMP, ..] => false,
         _ => true,
     }
 }
@@ -76,8 +73,8 @@ pub(super) fn skip_extensions(packet: &[u8], mut kind: u8, start: usize) -> Opti
         let [next, units] = *packet.get(at..)?.first_chunk()?;
         let body = packet.get(at + 2..at + 8 * (usize::from(units) + 1))?;
         let sound = match kind {
-            // It has no segments left, and is not for mobility, RPL or segment routing.
-            ROUTING => matches!(body, [0 | 1 | 5..=u8::MAX, 0, ..]),
+            // It has no segments left.
+            ROUTING => matches!(body, [_, 0, ..]),
             HOP_BY_HOP => at == start && ipv6_options_are_sound(body, true),
             _ => ipv6_options_are_sound(body, false),
         };
@@ -95,7 +92,6 @@ fn ipv6_options_are_sound(body: &[u8], hop_by_hop: bool) -> bool {
         let sound = match kind {
             PAD_ONE | PAD_MANY => option.iter().skip(2).all(|byte| *byte == 0),
             ROUTER_ALERT_6 if hop_by_hop => len == 4,
-            SECURITY_LABEL_6 if hop_by_hop => false,
             // RFC 9486 §3: it is aligned to four bytes, and the body starts two into the header.
             TELEMETRY if hop_by_hop => (body.len() - rest.len()) % 4 == 2,
             _ => kind < FIRST_TO_OBEY,
