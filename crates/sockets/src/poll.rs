@@ -89,14 +89,13 @@ impl Stack {
         self.attended.store(now, Relaxed);
     }
 
-    /// Polls on the program's behalf. Returns whether any frame had arrived.
-    pub(crate) fn run(&mut self, now: u64, reader: Option<&mut Reader<'_, '_>>) -> bool {
-        self.stood_in = true;
-        self.take_all(now, reader)
-    }
-
+    /// Returns whether any frame had arrived.
     #[inline(always)]
-    fn take_all(&mut self, mut now: u64, mut reader: Option<&mut Reader<'_, '_>>) -> bool {
+    pub(crate) fn take_all(
+        &mut self,
+        mut now: u64,
+        mut reader: Option<&mut Reader<'_, '_>>,
+    ) -> bool {
         if self.tripwire.tripped() {
             self.hear_kernel();
         }

@@ -21,7 +21,8 @@ impl Stack {
         let received = |port: &Port| port.ring.counters().rx_packets.get();
         let before: SmallVec<[_; 4]> =
             self.ports.iter().map(|it| it.as_deref().map(received)).collect();
-        let arrived = self.run(now, None);
+        let arrived = self.take_all(now, None);
+        self.stood_in = true;
         for (port, before) in self.ports.iter().zip(before) {
             if let (Some(port), Some(before)) = (port, before) {
                 port.ring

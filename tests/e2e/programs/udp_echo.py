@@ -1,8 +1,11 @@
 """A UDP echo server that prints each source port when it first sees it: udp_echo.py PORT."""
 
+import signal
 import socket
 import sys
 
+# A shell that runs the tests in the background has it ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 server = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
 server.bind(("::", int(sys.argv[1])))
 seen = set()

@@ -251,9 +251,13 @@ impl Stack {
             }
             Err(_) => {}
         }
-        departure.get_or_insert_with(|| {
+        let departure = departure.get_or_insert_with(|| {
             Box::new(Departure { reason, ending: Ending::Nothing, late: Vec::new() })
         });
+        // A reset counts only at the exact position, so no later segment may reach the kernel first.
+        if restored.is_ok() && departure.ending == Ending::Reset {
+            let _ = handover.replay_reset(fd, stream, engine.rcv_nxt());
+        }
         ring.unsteer(&flow, id.0);
         self.drain_rings();
         Self::port(&mut self.ports, port)?.ring.forget(&flow, id.0);
@@ -265,11 +269,9 @@ impl Stack {
         let Connection { engine, stream, departure, .. } = *connection;
         let Departure { mut reason, ending, late } = *departure?;
         let resumed = restored.and_then(|()| {
-            let _ = match ending {
-                Ending::Fin => handover.replay_fin(fd, &stream, engine.rcv_nxt()),
-                Ending::Reset => handover.replay_reset(fd, &stream, engine.rcv_nxt()),
-                Ending::Nothing | Ending::TimedOut => Ok(()),
-            };
+            if ending == Ending::Fin {
+                let _ = handover.replay_fin(fd, &stream, engine.rcv_nxt());
+            }
             late.iter().for_each(|packet| _ = handover.replay(fd, &stream, packet));
             handover.resume(fd, &stream)
         });
