@@ -8,6 +8,7 @@ import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
+from runner.baseline import on_kernel
 from runner.execution import SUITE, Scenario, execute
 from runner.orphans import Orphans
 from runner.verdict import baseline_faults, compare
@@ -20,6 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--wrap", default="", metavar="'COMMAND PREFIX'", help="what the subject runs under")
     add("--both", action="store_true", help="wrap the peer too")
     add("--dir", type=Path, default=SUITE / "scenarios", help="where the scenarios are")
+    add("--baselines", type=Path, metavar="DIR", help="keep and reuse the kernel's runs there")
     add("--no-bypass-check", action="store_true", help="compare behaviour only")
     add("--except", dest="left_out", action="append", default=[], metavar="NAME", help="omit these")
     add("-v", "--verbose", action="store_true", help="print observations that agree")
@@ -52,7 +54,7 @@ def isolate() -> None:
 
 
 def judge(scenario: Scenario, args: argparse.Namespace, orphans: Orphans) -> tuple[str, list[str]]:
-    kernel = execute(scenario, {}, orphans)
+    kernel = on_kernel(scenario, args.baselines, orphans)
     if faults := baseline_faults(kernel):
         return "error", ["in the kernel run:", *faults, *kernel.output]
     # On a busy machine a device can take longer to open than the warm-up's usual pause.
