@@ -70,9 +70,19 @@ impl Process {
 
     fn let_go(&self) {
         let Some(host) = self.host.get().filter(|_| !self.retired.load(Relaxed)) else { return };
+        self.stacks().for_each(|stack| stack.lock().hand_back_all(Reason::Exiting));
+        self.await_paced_sends();
         self.stacks().for_each(|stack| stack.lock().let_go());
         self.registry.lock().sets.iter().for_each(|set| set.let_go());
         host.unpublish();
+    }
+
+    /// Lets paced backlogs leave, with no lock held meanwhile, so that other threads carry on.
+    pub(crate) fn await_paced_sends(&self) {
+        for stack in self.stacks() {
+            let longest = stack.lock().paced_wait();
+            nap::until(longest, || stack.lock().paced_wait().is_zero());
+        }
     }
 
     /// Hands every socket back, and adopts none again.

@@ -28,6 +28,7 @@ impl Process {
         self.stacks().for_each(|stack| stack.lock().hand_back_all(Reason::Namespace));
         uncancellable(|| {
             self.service.stop();
+            self.await_paced_sends();
             self.stacks().for_each(|stack| stack.lock().close_network());
         });
         self.loans.withdraw_request();

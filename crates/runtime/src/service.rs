@@ -135,8 +135,10 @@ impl Process {
     }
 
     fn tend(&'static self, host: &'static Host, schedule: &mut Schedule, list: &mut SleepList) {
-        while let Some((index, opened)) = host.open_wanted_ring() {
+        // Each can take long, so the stacks are tended between one and the next.
+        if let Some((index, opened)) = host.open_wanted_ring() {
             self.stack(index).inspect(|stack| stack.lock().install_ring(opened));
+            list.limit(Duration::ZERO);
         }
         let requests = host.hand_back_requests();
         let requested = mem::replace(&mut schedule.hand_back_requests, requests) != requests;

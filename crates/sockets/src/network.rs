@@ -183,7 +183,7 @@ impl Stack {
                     mac: multicast_mac(query.destination.to_canonical()),
                 });
             }
-            (_, LinkKind::Infiniband) => self.resolve_ipoib(port, route, urgency)?,
+            (_, LinkKind::Infiniband) => self.resolve_ipoib(port, route)?,
             _ => {
                 let netlink = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink;
                 let found = netlink.neighbour(route.interface, route.next_hop);
@@ -293,6 +293,7 @@ impl Stack {
 
     fn check_links(&mut self) {
         // A bond's device learns here that a member has come or gone.
+        self.ports.iter_mut().flatten().for_each(|port| port.ring.device().note_link_change());
         self.maintain_devices(true);
         let Some(network) = &mut self.network else { return };
         for port in self.ports.iter_mut().flatten() {

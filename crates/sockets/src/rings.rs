@@ -1,5 +1,7 @@
 //! Opening and closing a stack's rings.
 
+use std::time::Duration;
+
 use rustix::thread::{Timespec, nanosleep};
 use shunt_device::{Device, Pacing};
 use shunt_netlink::{Link, LinkKind};
@@ -9,6 +11,7 @@ use shunt_sys::Clock;
 
 use crate::network::LinkState;
 use crate::network::ipoib::{Paths, Question};
+use crate::socket::Socket;
 use crate::{Host, SECOND, SocketId, Stack};
 
 /// How long an interface without a ring is left alone, unless it changes.
@@ -55,11 +58,13 @@ impl Port {
 }
 
 /// Work for a stack that takes milliseconds: a ring to open, or a path to find for one.
+#[derive(PartialEq)]
 pub(crate) struct Wanted {
     stack: u8,
     need: Need,
 }
 
+#[derive(PartialEq)]
 enum Need {
     Ring(Link),
     Path(Question),
@@ -184,7 +189,12 @@ impl Stack {
     pub(crate) fn want(&mut self, wanted: Wanted, urgency: Urgency) -> Result<(), Reason> {
         match urgency {
             Urgency::Now => self.install_ring(self.host.meet(wanted.need)),
-            Urgency::Soon => self.host.state.lock().wanted.push(wanted),
+            Urgency::Soon => {
+                let queued = &mut self.host.state.lock().wanted;
+                if !queued.contains(&wanted) {
+                    queued.push(wanted);
+                }
+            }
         }
         match ((self.host.summon_service)(), urgency) {
             (false, _) => Err(Reason::NoResources),
@@ -214,7 +224,9 @@ impl Stack {
         link: Link,
         paced: Option<(SocketId, Pacing)>,
     ) -> Result<usize, Reason> {
-        let (device, fallback) = device?;
+        let (mut device, fallback) = device?;
+        // What was announced while it was being opened has passed it by.
+        device.note_link_change();
         let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
         if network.netlink.link(link.index).as_ref() != Ok(&link) {
             return Err(Reason::PathChanged);
@@ -295,6 +307,20 @@ impl Stack {
         self.close_ports(|port| port.lingers_until.is_some() && !port.lingers(now));
     }
 
+    /// The longest that the rings which no socket uses any more may take to send what they hold.
+    pub fn paced_wait(&mut self) -> Duration {
+        let now = Clock::exact();
+        let waits = self.ports.iter_mut().flatten().filter_map(|port| {
+            let (id, _) = port.paced?;
+            if port.is_for(Some(id)) && self.sockets.get(id).is_some_and(Socket::is_adopted) {
+                return None;
+            }
+            port.ring.device().maintain(false);
+            port.lingers(now).then(|| port.lingers_until.unwrap_or(now) - now)
+        });
+        Duration::from_micros(waits.max().unwrap_or(0))
+    }
+
     /// The rings are about to go, with the process or its namespace. No socket may be adopted.
     pub(crate) fn await_paced_sends(&mut self) {
         const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
@@ -307,8 +333,11 @@ impl Stack {
     }
 
     pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&mut Port) -> bool) {
-        for slot in &mut self.ports {
-            if let Some(port) = slot.take_if(|port| is_done(port)) {
+        for index in 0..self.ports.len() {
+            if let Some(mut port) = self.ports[index].take_if(|port| is_done(port)) {
+                if port.paced.is_none() {
+                    self.date_datagrams_from(index, port.ring.device());
+                }
                 let _raised = self.host.raise();
                 self.host.release_anchors(&port);
                 self.sleepers.rouse_leader();

@@ -19,6 +19,9 @@ use super::error::Cause;
 use super::rdma::TICK_BITS;
 use super::{Backend, DeviceKind};
 
+/// The most frames that one call drops from a member, so that a flood cannot hold it up.
+const MOST_DROPS: usize = 256;
+
 struct Member {
     interface: u32,
     device: Backend,
@@ -37,7 +40,12 @@ pub(super) struct Bond {
     /// For each registered region, its key on every member.
     regions: Vec<Vec<MemoryKey>>,
     pacing: Option<Pacing>,
+    /// The first paced frame's hash. Each member has the whole rate, so all must take the same one.
+    paced_hash: Option<u32>,
     interface: u32,
+    is_lacp: bool,
+    /// Whether the kernel is to be asked again. A request can wait long for the kernel's own lock.
+    is_stale: bool,
     is_lost: bool,
     netlink: Netlink,
     wake: HiddenFd,
@@ -45,7 +53,11 @@ pub(super) struct Bond {
 
 impl Bond {
     /// `devices` has each member's interface index and device.
-    pub(super) fn new(interface: u32, mut devices: Vec<(u32, Backend)>) -> Result<Self, Cause> {
+    pub(super) fn new(
+        interface: u32,
+        is_lacp: bool,
+        mut devices: Vec<(u32, Backend)>,
+    ) -> Result<Self, Cause> {
         devices.sort_by_key(|&(interface, _)| interface);
         let watch = || {
             let wake = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
@@ -64,7 +76,10 @@ impl Bond {
             turn: 0,
             regions: Vec::new(),
             pacing: None,
+            paced_hash: None,
             interface,
+            is_lacp,
+            is_stale: true,
             is_lost: false,
             netlink: Netlink::open().map_err(Cause::Links)?,
         };
@@ -76,6 +91,10 @@ impl Bond {
 
     pub(super) fn kind(&self) -> DeviceKind {
         self.members[0].device.kind()
+    }
+
+    pub(super) fn note_link_change(&mut self) {
+        self.is_stale = true;
     }
 
     fn devices(&mut self) -> impl Iterator<Item = &mut Backend> {
@@ -94,6 +113,8 @@ impl Bond {
         for (member, now) in self.members.iter_mut().zip(state.members) {
             member.carries = now.carries;
         }
+        // The kernel does not announce a change that is soon undone, so a return could be missed.
+        self.is_stale = self.members.iter().any(|member| !member.carries);
     }
 
     /// The card that stamped a frame, and its own ticks.
@@ -133,7 +154,9 @@ impl Device for Bond {
     }
 
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        let choice = (u64::from(hash(self.hash, frame)) * self.senders.len() as u64) >> 32;
+        let own = hash(self.hash, frame);
+        let hash = if self.pacing.is_some() { *self.paced_hash.get_or_insert(own) } else { own };
+        let choice = (u64::from(hash) * self.senders.len() as u64) >> 32;
         let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
         let key = frame.key.and_then(|key| self.regions.get(key.0 as usize)?.get(member).copied());
         self.members[member].device.send(&Frame { key, ..*frame })
@@ -156,9 +179,12 @@ impl Device for Bond {
         let (last, first) = self.members.split_at_mut(self.turn);
         let mut members = (self.turn..).zip(first).chain((0..).zip(last));
         members.find_map(|(number, Member { device, carries, .. })| {
-            // A switch floods a group's frames to a member outside the aggregate as well.
-            let is_copy = |frame: &Received<'_>| frame.bytes.first().is_some_and(|it| it & 1 != 0);
-            let frame = device.receive().filter(|frame| *carries || !is_copy(frame))?;
+            // A switch floods frames to a member outside the aggregate as well. Linux drops them.
+            if self.is_lacp && !*carries {
+                (0..MOST_DROPS).find(|_| device.receive().is_none());
+                return None;
+            }
+            let frame = device.receive()?;
             let ticks = frame.hardware_time & ((1 << TICK_BITS) - 1);
             Some(Received { hardware_time: (number as u64) << TICK_BITS | ticks, ..frame })
         })
@@ -199,12 +225,16 @@ impl Device for Bond {
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {
-        if thorough {
+        if thorough && self.is_stale {
             self.follow_kernel();
         }
         self.senders.clear();
         for (number, member) in self.members.iter_mut().enumerate() {
             match member.device.maintain(thorough) {
+                // One that was down when the rate was set gets it now.
+                Health::Up if self.pacing.is_some() && member.device.pace(self.pacing).is_err() => {
+                    self.is_lost = true;
+                }
                 Health::Up if member.carries => self.senders.push(number),
                 Health::Up | Health::Down => {}
                 Health::Failed => self.is_lost = true,
@@ -239,9 +269,12 @@ impl Device for Bond {
         self.devices().zip(keys).for_each(|(device, key)| device.deregister(key));
     }
 
-    /// Each member gets the whole rate, since a flow uses only one.
+    /// A member whose port is down is passed over, unless all are.
     fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
-        let outcome = self.devices().try_for_each(|device| device.pace(pacing));
+        let outcome = (self.devices().map(|device| device.pace(pacing)))
+            .filter(|it| !it.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::NetworkDown))
+            .reduce(Result::and)
+            .unwrap_or_else(|| Err(io::ErrorKind::NetworkDown.into()));
         let settled = if outcome.is_ok() { pacing } else { self.pacing };
         self.devices().for_each(|device| _ = device.pace(settled));
         self.pacing = settled;

@@ -122,6 +122,13 @@ impl Backend {
         }
     }
 
+    /// Has a bond ask the kernel about its members, at its next thorough housekeeping.
+    pub fn note_link_change(&mut self) {
+        if let AnyDevice::Bond(bond) = &mut self.0 {
+            bond.note_link_change();
+        }
+    }
+
     /// Makes an IPoIB neighbour reachable. Frames to it carry the returned destination address.
     pub fn add_ipoib_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
         let peers = match &mut self.0 {

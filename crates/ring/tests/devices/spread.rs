@@ -79,6 +79,8 @@ fn each_flow_keeps_one_member_and_moves_only_while_that_is_down() {
             assert_eq!(after("port_up"), [first, second]);
 
             run("ip link delete bond0");
+            assert_eq!(bond.maintain(true), Health::Up, "it asked the kernel without cause");
+            bond.note_link_change();
             assert_eq!(bond.maintain(true), Health::Failed);
         }
     });
@@ -106,6 +108,7 @@ fn a_flow_arrives_by_either_member_and_wakes_a_sleeper() {
             }
 
             run("ip link set far nomaster");
+            bond.note_link_change();
             assert_eq!(bond.maintain(true), Health::Failed);
             run("ip link delete bond0");
         }
@@ -128,6 +131,26 @@ fn what_one_member_refuses_no_member_keeps() {
         bond.steer(&UDP.flow(), Delivery::Exclusive, 1).unwrap();
         bond.pace(pacing).unwrap();
         assert_eq!([each("rules"), each("rate")], [[1, 1], [5000, 5000]]);
+    });
+}
+
+#[test]
+fn a_paced_bond_sends_on_one_member_and_takes_a_rate_while_another_is_down() {
+    Host::run(&[], |host| {
+        let captures = [0, 1]
+            .map(|member| host.share_file(&format!("mlx5_{member}:capture"), &format!("{member}")));
+        let mut bond = open_bond(DeviceChoice::Mlx5);
+        let rates = || host.statuses().iter().map(|it| it["rate"]).collect::<Vec<_>>();
+
+        host.control("port_down");
+        synchronise(&mut bond);
+        assert_eq!(bond.maintain(true), Health::Up);
+        bond.pace(Some(Pacing { kilobits_per_second: 50_000, ..Pacing::default() })).unwrap();
+        assert_eq!(rates(), [0, 50_000]);
+
+        host.control("port_up");
+        eventually(|| (bond.maintain(true) == Health::Up && rates() == [50_000; 2]).then_some(()));
+        assert!(spread(&mut bond, &captures).iter().any(Vec::is_empty));
     });
 }
 

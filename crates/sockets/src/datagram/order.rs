@@ -66,12 +66,22 @@ impl Stack {
         }
     }
 
+    /// The ring at `port` is closing, and the next one there may count on another clock.
+    pub(crate) fn date_datagrams_from(&mut self, port: usize, device: &mut impl Device) {
+        for id in self.sockets.ids() {
+            if let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) {
+                datagram.queue.replace_ticks(port, |ticks| device.system_nanos(ticks));
+            }
+        }
+    }
+
     /// Converts the card's time for the next queued datagram, which is put off until it is needed.
     #[inline(never)]
     pub(super) fn date_next_datagram(&mut self, id: SocketId) {
         let datagram = self.sockets.get_mut(id).and_then(Socket::datagram);
         if let Some(arrival) = datagram.and_then(|datagram| datagram.queue.front_mut())
             && arrival.system_time == 0
+            && arrival.hardware_time != 0
             && let Some(port) = Self::port(&mut self.ports, arrival.port.into())
         {
             arrival.system_time =

@@ -18,6 +18,7 @@ pub(super) struct Arrival {
     pub(super) system_time: u64,
     /// When Shunt had it, in microseconds of `CLOCK_MONOTONIC`.
     pub(super) polled_at: u64,
+    /// In its card's ticks; 0 if there are none, or its ring has closed.
     pub(super) hardware_time: u64,
     pub(super) len: u16,
     pub(super) source_port: u16,
@@ -71,6 +72,20 @@ impl Queue {
 
     pub(super) fn front_mut(&mut self) -> Option<&mut Arrival> {
         self.arrivals.front_mut()
+    }
+
+    /// Gives the datagrams that came by `port` the system's time in place of their card's.
+    pub(super) fn replace_ticks(
+        &mut self,
+        port: usize,
+        mut convert: impl FnMut(u64) -> Option<u64>,
+    ) {
+        for arrival in self.arrivals.iter_mut().filter(|it| usize::from(it.port) == port) {
+            let ticks = std::mem::take(&mut arrival.hardware_time);
+            if arrival.system_time == 0 && ticks != 0 {
+                arrival.system_time = convert(ticks).unwrap_or(0);
+            }
+        }
     }
 
     #[inline]
@@ -153,6 +168,19 @@ pub(super) mod tests {
         assert_eq!(queue.len(), 1);
         queue.remove_copy(0, (sent.source, 1), Some(5_000), b"beat");
         assert!(queue.is_empty());
+    }
+
+    #[test]
+    fn a_closed_rings_ticks_are_converted_once_and_no_others() {
+        let mut queue = Queue::default();
+        for port in [0, 1] {
+            let stamped = Arrival { port, system_time: 0, hardware_time: 7, ..arrival(1, 0) };
+            queue.push(stamped, &[], usize::MAX);
+        }
+        queue.replace_ticks(1, |ticks| Some(1000 + ticks));
+        queue.replace_ticks(1, |ticks| Some(2000 + ticks));
+        let times = queue.arrivals.iter().map(|it| (it.system_time, it.hardware_time));
+        assert_eq!(times.collect::<Vec<_>>(), [(0, 7), (1007, 0)]);
     }
 
     proptest! {

@@ -159,6 +159,7 @@ impl Stack {
         };
         let len = hand_over(inbox, payload, source, |controls| {
             if !options.wanted.is_empty() {
+                port.take_if(|_| arrival.hardware_time == 0);
                 let stamp = (port.as_mut())
                     .filter(|_| arrival.system_time == 0 && options.wanted.system_stamp())
                     .and_then(|port| port.ring.device().system_nanos(arrival.hardware_time));

@@ -14,7 +14,7 @@ use crate::{HashMap, SECOND, Stack};
 const LONGEST_WAIT: u64 = 2 * SECOND;
 
 /// A neighbour whose path is wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Question {
     route: Route,
     hardware: IpoibAddress,
@@ -73,24 +73,17 @@ impl Paths {
 
 impl Stack {
     /// The address that the ring at `port` knows the route's next hop by.
-    pub(super) fn resolve_ipoib(
-        &mut self,
-        port: usize,
-        route: Route,
-        urgency: Urgency,
-    ) -> Result<Mac, Reason> {
+    pub(super) fn resolve_ipoib(&mut self, port: usize, route: Route) -> Result<Mac, Reason> {
         let (netlink, now) =
             (&mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink, self.clock.now());
         let hardware = netlink.ipoib_neighbour(route.interface, route.next_hop).ok().flatten();
         let hardware = hardware.ok_or(Reason::Unresolved)?;
-        let find = |stack: &mut Self| {
-            Self::port(&mut stack.ports, port)?.paths.find(route.next_hop, hardware, now)
-        };
-        if let Some(outcome) = find(self) {
+        let paths = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.paths;
+        if let Some(outcome) = paths.find(route.next_hop, hardware, now) {
             return outcome;
         }
-        self.want(Wanted::path(self.index, Question { route, hardware }), urgency)?;
-        find(self).unwrap_or(Err(Reason::Unresolved))
+        self.want(Wanted::path(self.index, Question { route, hardware }), Urgency::Soon)?;
+        Err(Reason::Opening)
     }
 
     pub(crate) fn install_path(&mut self, question: &Question, peer: Option<IpoibPeer>) {

@@ -39,6 +39,7 @@ pub(crate) enum Attachments {
     /// A bond's index, and each member's with its port. Frames may arrive on any.
     Spread {
         bond: u32,
+        is_lacp: bool,
         members: Vec<(u32, Attachment)>,
     },
 }
@@ -108,7 +109,8 @@ impl Attachments {
             }
             BondMode::Lacp | BondMode::Xor | BondMode::RoundRobin => {
                 let members = members.map(|(member, card)| Ok((member, card?)));
-                Ok(Self::Spread { bond, members: members.collect::<Result<_, Cause>>()? })
+                let members = members.collect::<Result<_, Cause>>()?;
+                Ok(Self::Spread { bond, is_lacp: mode == BondMode::Lacp, members })
             }
             BondMode::Other => Err(Cause::BondMode),
         }

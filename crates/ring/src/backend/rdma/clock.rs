@@ -1,6 +1,6 @@
 //! From a card's ticks to the system's time, by now and then reading both clocks together.
 //!
-//! Nothing is read until a timestamp is asked for, so other programs pay nothing.
+//! After the start nothing is read until a timestamp is asked for, so other programs pay nothing.
 
 use shunt_verbs::TickRate;
 
@@ -26,15 +26,25 @@ pub(super) struct CardClock {
     /// Nanoseconds per tick, between the last two readings.
     period: f64,
     unused_bits: u32,
+    /// Taken at the start, so that even the first conversion knows the true period.
+    first: Option<Reading>,
     latest: Option<Reading>,
     in_use: bool,
 }
 
 impl CardClock {
-    pub(super) fn new(rate: TickRate) -> Self {
+    pub(super) fn new(rate: TickRate, read: impl FnMut() -> Option<Reading>) -> Self {
         let period = 1e6 / rate.kilohertz as f64;
         let unused_bits = rate.mask.leading_zeros().clamp(u64::BITS - TICK_BITS, u64::BITS - 1);
-        Self { nominal_period: period, period, unused_bits, latest: None, in_use: false }
+        let clock = Self {
+            nominal_period: period,
+            period,
+            unused_bits,
+            first: None,
+            latest: None,
+            in_use: false,
+        };
+        Self { first: clock.best_reading(read), ..clock }
     }
 
     /// The time since the counter started.
@@ -68,12 +78,10 @@ impl CardClock {
         if self.latest.is_some_and(|latest| now.wrapping_sub(latest.nanos) < age) {
             return false;
         }
-        // An interrupt between the two clocks can only make the system's time late.
-        let reading = std::iter::from_fn(read).take(3).reduce(|best, next| {
-            let expected = self.ticks_between(best.ticks, next.ticks) * self.nominal_period;
-            if (next.nanos.wrapping_sub(best.nanos) as f64) < expected { next } else { best }
-        });
-        let measured = self.latest.zip(reading).map(|(old, new)| {
+        let reading = self.best_reading(read);
+        // Readings close together would measure only their own error.
+        let first = self.first.take().filter(|it| now.wrapping_sub(it.nanos) >= REFRESH_NANOS);
+        let measured = self.latest.or(first).zip(reading).map(|(old, new)| {
             new.nanos.wrapping_sub(old.nanos) as f64 / self.ticks_between(old.ticks, new.ticks)
         });
         self.period = measured
@@ -81,6 +89,14 @@ impl CardClock {
             .unwrap_or(self.period);
         self.latest = reading;
         true
+    }
+
+    fn best_reading(&self, read: impl FnMut() -> Option<Reading>) -> Option<Reading> {
+        // An interrupt between the two clocks can only make the system's time late.
+        std::iter::from_fn(read).take(3).reduce(|best, next| {
+            let expected = self.ticks_between(best.ticks, next.ticks) * self.nominal_period;
+            if (next.nanos.wrapping_sub(best.nanos) as f64) < expected { next } else { best }
+        })
     }
 
     fn ticks_between(&self, from: u64, to: u64) -> f64 {
@@ -97,7 +113,9 @@ mod tests {
     const MASK: u64 = (1 << 48) - 1;
 
     fn clock() -> CardClock {
-        CardClock::new(TickRate { kilohertz: 250_000, mask: MASK })
+        CardClock::new(TickRate { kilohertz: 250_000, mask: MASK }, || {
+            Some(Reading { ticks: ticks_at(START), nanos: START })
+        })
     }
 
     /// A counter that runs 50 ppm fast, and wraps soon after `START`.
@@ -117,6 +135,12 @@ mod tests {
         assert_eq!(convert(&mut clock, START, START + 8000), START);
         let old = START + SECOND;
         assert!(convert(&mut clock, old, START + 5 * SECOND).abs_diff(old) < 10);
+    }
+
+    #[test]
+    fn the_first_conversion_is_right_after_a_long_wait() {
+        let old = START + SECOND;
+        assert!(convert(&mut clock(), old, START + 5 * SECOND).abs_diff(old) < 10);
     }
 
     #[test]

@@ -177,6 +177,6 @@ impl Control for RdmaControl {
     }
 }
 
-fn read_clocks(context: &Context) -> Option<Reading> {
+pub(super) fn read_clocks(context: &Context) -> Option<Reading> {
     context.ticks().map(|ticks| Reading { ticks, nanos: realtime_nanos() })
 }

@@ -47,10 +47,10 @@ struct Objects {
 pub(super) fn open(attachments: &Attachments, settings: &Settings) -> Result<AnyDevice, Cause> {
     match attachments {
         Attachments::One(attachment) => open_port(attachment, settings),
-        Attachments::Spread { bond, members } => {
+        Attachments::Spread { bond, is_lacp, members } => {
             let open = |(index, port): &(u32, _)| Ok((*index, Backend(open_port(port, settings)?)));
             let devices = members.iter().map(open).collect::<Result<_, Cause>>()?;
-            Ok(AnyDevice::Bond(Box::new(Bond::new(*bond, devices)?)))
+            Ok(AnyDevice::Bond(Box::new(Bond::new(*bond, *is_lacp, devices)?)))
         }
     }
 }
@@ -111,6 +111,8 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
     })?;
 
     let peers = attachment.underlay.map(|_| Peers::new(&domain, port));
+    let clock = clock.filter(|_| plan.offer.clock);
+    let clock = clock.map(|rate| CardClock::new(rate, || control::read_clocks(&context)));
     let control = RdmaControl {
         queue_pair: Arc::clone(&queue_pair),
         regions,
@@ -123,7 +125,7 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
         rate_range: limits.pacing,
         lag_port: None,
         snapshot: None,
-        clock: clock.filter(|_| plan.offer.clock).map(CardClock::new),
+        clock,
     };
     let objects = Objects { queue_pair, sent, received };
     Ok(if direct {
