@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from pathlib import Path
 
-from lab import SHUNT, WITH_MODEL
+from testbed.lab import SHUNT, WITH_MODEL
 
 DEVICES = ("packet", "xdp", "model", "mlx5")
 # libvma looks for its daemon under /run, and must not find the host's.

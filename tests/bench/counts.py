@@ -6,7 +6,7 @@ from bench import callgrind
 from bench.callgrind import Profile
 from bench.contenders import KERNEL, Contender
 from bench.match import Figures, Match, arrange, figures_in, probe
-from lab import PORT
+from testbed.lab import PORT
 
 ROUNDS = 500
 FOREIGN = "a call on a foreign descriptor, at worst (extra instructions)"

@@ -7,7 +7,7 @@ from statistics import median
 
 from bench.footprint import kib
 from bench.match import Figures, Match, arrange, probe
-from lab import PORT
+from testbed.lab import PORT
 
 IDLE_CONNECTIONS = 10_000
 TURNS = 9

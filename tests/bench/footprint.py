@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.contenders import KERNEL
 from bench.match import Figures, Match, arrange, figures_in, probe
-from lab import PORT, Host, Process
+from testbed.lab import PORT, Host, Process
 
 # Shunt's service thread slows down after a second without traffic.
 SETTLING_SECONDS = 1.2

@@ -2,7 +2,7 @@
 
 from bench.contenders import Kind
 from bench.match import Figures, Match, figures_in, number, probe
-from lab import PORT
+from testbed.lab import PORT
 
 RANKS = (25, 50, 75, 90, 99, 99.9, 99.99)
 

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from bench.contenders import Contender, Kind
-from lab import Host, Lab, Meter, Process, wait_until
+from testbed.lab import Host, Lab, Meter, Process, wait_until
 
 Figures = dict[str, float]
 

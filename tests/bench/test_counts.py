@@ -7,7 +7,7 @@ import pytest
 from bench import counts
 from bench.contenders import shunt_on
 from bench.match import arrange
-from lab import wait_until
+from testbed.lab import wait_until
 
 # The most instructions for one call of 64 bytes on mlx5, when no periodic work falls due in it.
 LIMITS = {

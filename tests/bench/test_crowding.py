@@ -2,7 +2,7 @@
 
 from bench.contenders import shunt_on
 from bench.match import arrange, probe
-from lab import PATIENCE, PORT, wait_until
+from testbed.lab import PATIENCE, PORT, wait_until
 
 
 def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:

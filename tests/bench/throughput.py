@@ -3,7 +3,7 @@
 import json
 
 from bench.match import Figures, Match, figures_in, number, probe
-from lab import PORT
+from testbed.lab import PORT
 
 NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 http { access_log off; server { listen %d; return 200 ok; } }"""

@@ -8,8 +8,8 @@ import pytest
 
 pytest.register_assert_rewrite("cards", "clients", "crowds", "hubs", "lab", "links", "streams")
 
-from lab import SHUNT, Lab, RoutedLab  # noqa: E402
-from streams import Tools  # noqa: E402
+from testbed.lab import SHUNT, Lab, RoutedLab  # noqa: E402
+from testbed.streams import Tools  # noqa: E402
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 from itertools import permutations, product
 from pathlib import Path
 
-from lab import HERE, PORT, PROGRAMS, SHUNT, Host, Lab, Meter, Process, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.lab import PORT, PROGRAMS, REPOSITORY, SHUNT, Host, Lab, Meter, Process, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 
 class CardHost(Host):
@@ -26,7 +26,7 @@ class CardHost(Host):
             argv = (SHUNT, "run", "--interface", "wire0", "--device", self.lab.device, "--", *argv)
         if shunt and self.lab.device == "mlx5":
             argv = (
-                HERE.parents[1] / "scripts/with-model",
+                REPOSITORY / "scripts/with-model",
                 *(word for card in self.cards for word in ("--interface", card)),
                 *("--library", SHUNT.with_name("libshunt_stand_in.so")),
                 *("--dir", tempfile.mkdtemp(dir=self.lab.folder), "--", *argv),

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from clients import number_after
-from lab import HERE, PORT, SHUNT, Lab, Meter, Process, wait_until
+from testbed.clients import number_after
+from testbed.lab import PORT, REPOSITORY, SHUNT, Lab, Meter, Process, wait_until
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
 
-MADE = Path(os.environ.get("SHUNT_TEST_PACKAGES", HERE.parents[1] / "target/test-install"))
+MADE = Path(os.environ.get("SHUNT_TEST_PACKAGES", REPOSITORY / "target/test-install"))
 CAPABILITIES = "+net_raw,+net_admin,+bpf"
 AS_USER = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 AS_USER += [f"--inh-caps={CAPABILITIES}", f"--ambient-caps={CAPABILITIES}"]
@@ -31,7 +31,7 @@ class Machine:
 
     def __init__(self, lab: Lab, source: str) -> None:
         self.lab = lab
-        made, *gone = (shlex.quote(str(it)) for it in (MADE, SHUNT.parent, HERE.parents[1]))
+        made, *gone = (shlex.quote(str(it)) for it in (MADE, SHUNT.parent, REPOSITORY))
         script = f"""mkdir layers; mount -t tmpfs -o mode=755 none layers; cd layers
             mkdir home; chown 65534 home
             for it in usr etc var; do

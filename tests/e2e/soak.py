@@ -12,13 +12,13 @@ from itertools import chain, product
 from pathlib import Path
 from statistics import fmean
 
-from clients import echo
-from crowds import Crowd
-from hubs import DRAIN, NEGLECT, Hub, echo_insistently
-from lab import Lab, Meter
-from links import CONDITIONS, Crossing
-from scaling import USUAL_SIZES, cost
-from streams import Tools
+from testbed.clients import echo
+from testbed.crowds import Crowd
+from testbed.hubs import DRAIN, NEGLECT, Hub, echo_insistently
+from testbed.lab import Lab, Meter
+from testbed.links import CONDITIONS, Crossing
+from testbed.scaling import USUAL_SIZES, cost
+from testbed.streams import Tools
 
 LEAST_GOODPUT = 0.8
 LEAST_BYPASS = 0.95

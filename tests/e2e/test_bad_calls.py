@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lab import PORT, PROGRAMS, Lab
+from testbed.lab import PORT, PROGRAMS, Lab
 
 pytestmark = pytest.mark.needs_shunt
 

@@ -7,9 +7,9 @@ from itertools import count
 
 import pytest
 
-from lab import wait_until
-from links import CONDITIONS, Conditions, Crossing
-from streams import MEGABYTE, Tools
+from testbed.lab import wait_until
+from testbed.links import CONDITIONS, Conditions, Crossing
+from testbed.streams import MEGABYTE, Tools
 
 Cross = Callable[[Conditions], Crossing]
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from forgery import (
+from testbed.forgery import (
     ACK,
     DESTINATION,
     FIN,
@@ -26,7 +26,7 @@ from forgery import (
     Flaws,
     Forger,
 )
-from lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from testbed.lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 pytestmark = [
     pytest.mark.needs_shunt,

@@ -5,9 +5,9 @@ from itertools import count
 
 import pytest
 
-from cards import Card
-from lab import PORT, Lab, Meter, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.cards import Card
+from testbed.lab import PORT, Lab, Meter, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 RECEIVE_QUEUE = 256
 

@@ -5,9 +5,9 @@ import struct
 
 import pytest
 
-from cards import Card, Puppet
-from lab import PORT, SHUNT, WITH_MODEL, Lab, Meter, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.cards import Card, Puppet
+from testbed.lab import PORT, SHUNT, WITH_MODEL, Lab, Meter, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 SO_TIMESTAMPING, SO_MAX_PACING_RATE = 37, 47
 RX_HARDWARE, RX_SOFTWARE, REPORT_SOFTWARE, REPORT_HARDWARE = 4, 8, 16, 64
@@ -128,7 +128,12 @@ def test_the_kernel_paces_where_the_device_cannot(lab: Lab, transport: str) -> N
     assert meter.read()["UdpOutDatagrams" if transport == "udp" else "TcpOutSegs"] >= 200
     assert puppet.call("get_option", SO_MAX_PACING_RATE) == 12_500_000
     if transport == "tcp":
-        assert [it["reason"] for it in puppet.process.sockets()] == ["pacing"]
+        # The reason is `socket_option` until Shunt has tried to adopt the connection again.
+        def gives_the_reason() -> bool:
+            puppet.call("echo", 10)
+            return [it["reason"] for it in puppet.process.sockets()] == ["pacing"]
+
+        wait_until("stats say that the device cannot pace", gives_the_reason)
 
     puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("i", -1).hex())
     puppet.settle()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from crowds import Crowd
-from lab import Lab, Meter
-from streams import Tools
+from testbed.crowds import Crowd
+from testbed.lab import Lab, Meter
+from testbed.streams import Tools
 
 pytestmark = pytest.mark.needs_shunt
 

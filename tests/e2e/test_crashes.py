@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import pytest
 
-from clients import echo
-from lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, wait_until
-from streams import MEGABYTE, End, Tools
+from testbed.clients import echo
+from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, wait_until
+from testbed.streams import MEGABYTE, End, Tools
 
 # For each of three signals on two devices: over 200 in all.
 DEATHS = 34

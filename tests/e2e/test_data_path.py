@@ -2,9 +2,9 @@
 
 import pytest
 
-from clients import number_after
-from lab import PORT, Lab, Meter
-from streams import MEGABYTE, End, Tools, finish
+from testbed.clients import number_after
+from testbed.lab import PORT, Lab, Meter
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 GIGABYTE = 1 << 30
 GROUP = "239.7.7.7"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lab import PORT, PROGRAMS, SHUNT, Lab, Meter, wait_until
+from testbed.lab import PORT, PROGRAMS, SHUNT, Lab, Meter, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 

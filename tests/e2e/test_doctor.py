@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lab import PATIENCE, PORT, SHUNT, Lab, Process, wait_until
+from testbed.lab import PATIENCE, PORT, SHUNT, Lab, Process, wait_until
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
 

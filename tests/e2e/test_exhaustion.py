@@ -13,11 +13,11 @@ from typing import Any
 
 import pytest
 
-from clients import echo
-from hubs import DRAIN, Hub, echo_bulk
-from kernel import FlowRules
-from lab import Lab, wait_until
-from streams import MEGABYTE
+from testbed.clients import echo
+from testbed.hubs import DRAIN, Hub, echo_bulk
+from testbed.kernel import FlowRules
+from testbed.lab import Lab, wait_until
+from testbed.streams import MEGABYTE
 
 pytestmark = pytest.mark.needs_shunt
 on_one_device = pytest.mark.parametrize("device", ["packet"])

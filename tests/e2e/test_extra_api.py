@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from clients import echo
-from lab import HERE, PORT, PROGRAMS, Lab, Meter, wait_until
+from testbed.clients import echo
+from testbed.lab import PORT, PROGRAMS, REPOSITORY, Lab, Meter, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 
-PRELOAD = HERE.parents[1] / "preload"
+PRELOAD = REPOSITORY / "preload"
 CHECKS = "mask loans loan_limit callback threads_share_a_callback rules_and_threads ring_descriptor"
 
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from lab import PORT, SHUNT, Lab, Meter
-from streams import MEGABYTE, End, Tools
+from testbed.lab import PORT, SHUNT, Lab, Meter
+from testbed.streams import MEGABYTE, End, Tools
 
 pytestmark = pytest.mark.needs_shunt
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from clients import echo
-from lab import PORT, PROGRAMS, Host, Lab, Meter, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.clients import echo
+from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 ALLOWED, FORBIDDEN = 5001, 5002
 
@@ -76,6 +76,8 @@ def test_a_forbidden_datagram_never_arrives(lab: Lab, version: int) -> None:
     for client, port in (allowed, ALLOWED), (forbidden, FORBIDDEN):
         client.bind(("", port))
         client.connect((lab.near.addresses[version], PORT))
+    forbidden.send(b"forbidden before adoption")
+    lab.near.warm_up(lambda: echo([allowed], 50))
     meter, messages = Meter(lab.near), 0
 
     for _ in range(100):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from clients import echo
-from lab import PORT, Lab, Meter, Process, wait_until
+from testbed.clients import echo
+from testbed.lab import PORT, Lab, Meter, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from clients import number_after
-from lab import PATIENCE, Meter, RoutedLab, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.clients import number_after
+from testbed.lab import PATIENCE, Meter, RoutedLab, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 EAGER = {"adopt": "always", "readopt_delay": "0"}
 

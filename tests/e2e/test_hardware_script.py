@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab import HERE, PATIENCE, SHUNT, WITH_MODEL, Lab, Process
+from testbed.lab import PATIENCE, REPOSITORY, SHUNT, WITH_MODEL, Lab, Process
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["mlx5"])]
 
@@ -12,7 +12,7 @@ def validate(lab: Lab, *stages: str, peer_card: str = "") -> Process:
     card = (*WITH_MODEL, "--set", f"fabric={lab.folder}/fabric")
     peer = ("nsenter", f"--net={lab.far.namespace.path}", *card, peer_card, "--")
     return lab.near.start(
-        *("env", f"TMPDIR={lab.folder}", *card, "--", HERE.parents[1] / "scripts/test-hardware"),
+        *("env", f"TMPDIR={lab.folder}", *card, "--", REPOSITORY / "scripts/test-hardware"),
         *("--interface", "wire0", "--peer", " ".join(map(str, peer)), "--quick"),
         *("--peer-address", lab.far.address, "--shunt", SHUNT, *stages),
     )

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import pytest
 
-from clients import echo
-from crowds import memory_kib
-from hubs import ANSWERED_AT_FIRST, DRAIN, NEGLECT, Hub, echo_insistently
-from lab import Lab, Meter, wait_until
-from streams import End, Tools
+from testbed.clients import echo
+from testbed.crowds import memory_kib
+from testbed.hubs import ANSWERED_AT_FIRST, DRAIN, NEGLECT, Hub, echo_insistently
+from testbed.lab import Lab, Meter, wait_until
+from testbed.streams import End, Tools
 
 pytestmark = pytest.mark.needs_shunt
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from cards import Card
-from lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from testbed.cards import Card
+from testbed.lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 on_packet = pytest.mark.parametrize("device", ["packet"])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lab import PORT, SHUNT, Lab, wait_until
+from testbed.lab import PORT, SHUNT, Lab, wait_until
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from clients import receive_exactly
-from lab import PORT, PROGRAMS, SHUNT, Lab, Process, wait_until
+from testbed.clients import receive_exactly
+from testbed.lab import PORT, PROGRAMS, SHUNT, Lab, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 

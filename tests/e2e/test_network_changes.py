@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from lab import Host, RoutedLab, set_gateway, wait_for_link
-from streams import MEGABYTE, End, Tools, finish
+from testbed.lab import Host, RoutedLab, set_gateway, wait_for_link
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 NEW_MAC = "02:00:00:00:00:99"
 

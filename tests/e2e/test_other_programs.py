@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from clients import echo, fetch
-from lab import PORT, PROGRAMS, Lab
-from servers import LARGE_PAGE, SMALL_PAGE, start_nginx
-from streams import MEGABYTE, End, Tools, finish
+from testbed.clients import echo, fetch
+from testbed.lab import PORT, PROGRAMS, Lab
+from testbed.servers import LARGE_PAGE, SMALL_PAGE, start_nginx
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 
 @pytest.mark.parametrize("mode", ["--zerocopy", "--reverse", "--udp"])

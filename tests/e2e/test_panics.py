@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from lab import PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
+from testbed.lab import PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 

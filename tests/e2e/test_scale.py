@@ -2,8 +2,8 @@
 
 import pytest
 
-from lab import Lab
-from scaling import cost
+from testbed.lab import Lab
+from testbed.scaling import cost
 
 pytestmark = pytest.mark.needs_shunt
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from clients import echo, fetch, number_after, receive_exactly, start_wrk
-from lab import PORT, PROGRAMS, Host, Lab, Meter, Process, wait_until
-from servers import LARGE_PAGE, SMALL_PAGE, start_nginx
+from testbed.clients import echo, fetch, number_after, receive_exactly, start_wrk
+from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter, Process, wait_until
+from testbed.servers import LARGE_PAGE, SMALL_PAGE, start_nginx
 
 SHARE = 0.95
 # Rounds of requests: enough for Shunt to adopt a connection, and then those that are measured.
@@ -21,7 +21,7 @@ MEMCACHED = ("memcached", "-u", "nobody", "-t", 4, "-p", PORT, "-U", PORT)
 
 def assert_steady_traffic_bypassed(lab: Lab, load: Callable[[int], int]) -> None:
     """`load` runs a number of rounds, and returns how many messages that made."""
-    load(WARM_UP)
+    lab.near.warm_up(lambda: load(WARM_UP))
     meter = Meter(lab.near)
     meter.assert_packets_bypassed(load(STEADY), SHARE)
 
@@ -76,6 +76,15 @@ def test_redis_with_a_replica_and_a_background_save(lab: Lab) -> None:
     start_redis(lab.near, "--repl-diskless-sync-delay", 0)
     start_redis(lab.far, "--replicaof", lab.near.address, PORT)
     wait_until("the replica has synced", lambda: "link_status:up" in ask(lab.far, "info"))
+    pinger = lab.far.connect(lab.near)
+
+    def ping() -> int:
+        for _ in range(WARM_UP):
+            pinger.sendall(b"PING\r\n")
+            assert receive_exactly(pinger, 7) == b"+PONG\r\n"
+        return 2 * WARM_UP
+
+    lab.near.warm_up(ping)
     meter = Meter(lab.near)
 
     load = ("-h", lab.near.address, "-p", PORT, "-c", 4, "-n", requests, "-t", "incr", "-q")

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from clients import echo, receive_exactly
-from lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
-from streams import MEGABYTE, End, Tools, finish
+from testbed.clients import echo, receive_exactly
+from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["xdp"])]
 

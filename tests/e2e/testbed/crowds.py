@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from kernel import FlowRules
-from lab import PORT, Lab, wait_until
-from streams import Tools
+from testbed.kernel import FlowRules
+from testbed.lab import PORT, Lab, wait_until
+from testbed.streams import Tools
 
 # Connections opened or closed by one order, so that each has the whole of the lab's patience.
 STRIDE = 1000

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
-from lab import PATIENCE, PORT, Lab
+from testbed.lab import PATIENCE, PORT, Lab
 
 FIN, SYN, RST, ACK, URG = 0x01, 0x02, 0x04, 0x10, 0x20
 HOP_BY_HOP, ROUTING, FRAGMENT, DESTINATION = 0, 43, 44, 60

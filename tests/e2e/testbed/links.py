@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from lab import Lab, Meter, wait_until
-from streams import End, Tools
+from testbed.lab import Lab, Meter, wait_until
+from testbed.streams import End, Tools
 
 # Slow enough to need little of a processor: 40 Mbit/s, a round trip of 4 ms, a queue of 20 ms.
 PLAIN_LINK = {"rate": 4e7, "delay": 2e3, "queue": 2e4}

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from clients import echo, receive_exactly
-from lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from testbed.clients import echo, receive_exactly
+from testbed.lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 ECHO, DRAIN, NEGLECT = range(PORT, PORT + 3)
 # The messages that the neglected port echoes before it stops reading.

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from lab import PORT, PROGRAMS, Host, Meter, wait_until
+from testbed.lab import PORT, PROGRAMS, Host, Meter, wait_until
 
 MEGABYTE = 1 << 20
 # A prime, so that no buffer or segment size can hide a repeated or missing stretch.

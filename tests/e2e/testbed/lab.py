@@ -13,14 +13,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from kernel import Namespace
+from testbed.kernel import Namespace
 
-HERE = Path(__file__).resolve().parent
-PROGRAMS = HERE / "programs"
-SHUNT = Path(os.environ.get("SHUNT_BUILD_DIR", HERE.parents[1] / "target/release")) / "shunt"
+REPOSITORY = Path(__file__).resolve().parents[3]
+PROGRAMS = REPOSITORY / "tests/e2e/programs"
+SHUNT = Path(os.environ.get("SHUNT_BUILD_DIR", REPOSITORY / "target/release")) / "shunt"
 # Lets the real rdma-core, and so the `mlx5` device, find a card behind `wire0`.
 WITH_MODEL = (
-    *(HERE.parents[1] / "scripts/with-model", "--interface", "wire0"),
+    *(REPOSITORY / "scripts/with-model", "--interface", "wire0"),
     *("--library", SHUNT.with_name("libshunt_stand_in.so")),
 )
 # The caller's settings and proxies must not reach the programs under test.
@@ -166,6 +166,19 @@ class Host:
         client = self.open_socket(kind, version)
         client.connect((server.addresses[version], PORT))
         return client
+
+    def warm_up(self, load: Callable[[], int]) -> None:
+        """Repeats a load, which returns its count of messages, until it bypasses the kernel.
+
+        Rings open in the background, so no fixed number of messages is sure to be enough.
+        """
+
+        def is_bypassed() -> bool:
+            meter = Meter(self)
+            messages = load()
+            return not self.lab.has_shunt or meter.packets() < messages / 50
+
+        wait_until("the load bypasses the kernel", is_bypassed)
 
     def close(self) -> None:
         def is_empty() -> bool:

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from lab import PATIENCE, PORT, PROGRAMS, Lab, wait_until
+from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, wait_until
 
 USUAL_SIZES = {"sockets": 500, "groups": 100, "memberships": 15, "rules": 1000}
 CONNECTIONS_UNDER_RULES = 100

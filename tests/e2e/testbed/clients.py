@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import Sequence
 
-from lab import PORT, Host, Process
+from testbed.lab import PORT, Host, Process
 
 
 def receive_exactly(connection: socket.socket, count: int) -> bytes:

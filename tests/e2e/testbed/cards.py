@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from testbed.lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 
 class Card:

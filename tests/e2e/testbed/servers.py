@@ -2,7 +2,7 @@
 
 import random
 
-from lab import PORT, Host, Process
+from testbed.lab import PORT, Host, Process
 
 SMALL_PAGE = random.Random(1).randbytes(600)
 LARGE_PAGE = random.Random(2).randbytes(300_000)
