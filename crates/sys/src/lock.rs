@@ -88,10 +88,20 @@ impl<T> Lock<T> {
 }
 
 /// Holds a [`Lock`] until it drops.
+///
+/// Threads can share a guard only if they can share its value:
+///
+/// ```compile_fail,E0277
+/// fn share(_: &impl Sync) {}
+/// share(&shunt_sys::Lock::new(std::cell::Cell::new(0)).lock());
+/// ```
 #[derive(Debug)]
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
 }
+
+// SAFETY: a shared guard gives only `&T`. The automatic bound would be `T: Send`, which is too weak.
+unsafe impl<T: Sync> Sync for Guard<'_, T> {}
 
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
