@@ -221,8 +221,12 @@ mod tests {
 
     use super::*;
 
+    /// The registry is the process's, so one test could get a number that another is giving up.
+    static ONE_AT_A_TIME: crate::Lock<()> = crate::Lock::new(());
+
     #[test]
     fn a_hidden_descriptor_sits_high_and_follows_a_move() {
+        let _turn = ONE_AT_A_TIME.lock();
         let hidden = HiddenFd::new(eventfd(7, EventfdFlags::empty()).unwrap()).unwrap();
         let first = hidden.as_raw_fd();
         assert!(first > 200 && contains(first));
@@ -237,6 +241,7 @@ mod tests {
 
     #[test]
     fn a_librarys_record_of_a_protected_descriptor_follows_each_move() {
+        let _turn = ONE_AT_A_TIME.lock();
         let mut record = eventfd(7, EventfdFlags::empty()).unwrap().into_raw_fd();
         let home = NonNull::from(&mut record);
         // SAFETY: `record` outlives its protection, and is reached only through `home`.

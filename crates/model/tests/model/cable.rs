@@ -108,11 +108,16 @@ fn each_frame_reaches_either_the_card_or_the_kernel_while_rules_race_with_it() {
             seen.extend(std::iter::from_fn(|| receive(&mut far)));
         }
     });
-    seen.extend(std::iter::from_fn(|| receive(&mut far)));
+    // The kernel may deliver the last frames some time after they were sent.
+    let mut by_kernel = Vec::new();
+    eventually(|| {
+        seen.extend(std::iter::from_fn(|| receive(&mut far)));
+        by_kernel.extend(std::iter::from_fn(|| receive_from_kernel(&kernel)));
+        (seen.len() + by_kernel.len() >= FRAMES as usize).then_some(())
+    });
     assert!(seen.is_sorted());
-    seen.extend(std::iter::from_fn(|| receive_from_kernel(&kernel)));
+    seen.extend(by_kernel);
     seen.sort_unstable();
-    assert_eq!(seen.len(), FRAMES as usize);
     assert!(seen.into_iter().eq(0..FRAMES));
 }
 
