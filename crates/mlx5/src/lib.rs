@@ -23,15 +23,3 @@ impl std::fmt::Display for BadGeometry {
 }
 
 impl std::error::Error for BadGeometry {}
-
-/// Starts to bring the cache line at `address` near. It never faults.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch is only a hint, whatever the address.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        #[cfg(target_arch = "aarch64")]
-        core::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
-    }
-}

@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 use cable::{Cable, Sent};
 use flow::Flow;
 use real_rustix::{fs, io, mm};
-use real_sys::{Errno, HiddenFd, raw};
+use real_sys::{Errno, HiddenFd, prefetch, raw};
 use shunt_device::Protocol;
 
 use crate as port;

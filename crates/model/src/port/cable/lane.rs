@@ -39,17 +39,7 @@ impl Slot {
     #[inline]
     fn prefetch(&self) {
         for line in [1, 2] {
-            let address = std::ptr::from_ref(self).cast::<i8>().wrapping_add(line * 64);
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch has no effect but on the caches.
-            unsafe {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address);
-            }
-            #[cfg(target_arch = "aarch64")]
-            // SAFETY: as above.
-            unsafe {
-                std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
-            }
+            shunt_sys::prefetch(std::ptr::from_ref(self).cast::<u8>().wrapping_add(line * 64));
         }
     }
 }

@@ -4,13 +4,14 @@ use std::ptr::NonNull;
 
 use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
 use shunt_device::{Checksum, Counters, Frame, MemoryKey, Received, SendError};
+use shunt_mlx5::BadGeometry;
 use shunt_mlx5::cqe::Syndrome;
 use shunt_mlx5::wqe::DataSegment;
-use shunt_mlx5::{BadGeometry, prefetch};
 use shunt_qp_mgr::{
     IpoibPayload, PacketOptions, PostError, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy,
     SendQueue, Tracking,
 };
+use shunt_sys::prefetch;
 
 use super::ipoib::{self, Peers};
 use super::{Buffers, Plan, Queues, vlan};
