@@ -9,8 +9,14 @@ use crate::{ETHERNET_HEADER_LEN, Frame, Protocol};
 const IPV4_HEADER_LEN: usize = 20;
 const IPV4_CHECKSUM: usize = 10;
 const IPV4_ADDRESSES: Range<usize> = 12..20;
+/// In the word that also has the flags: "more fragments", and the offset.
+const IPV4_FRAGMENT_BITS: usize = 0x3fff;
 const IPV6_HEADER_LEN: usize = 40;
 const IPV6_ADDRESSES: Range<usize> = 8..40;
+const TCP: u8 = Protocol::Tcp as u8;
+const TCP_HEADER_LEN: usize = 20;
+const UDP: u8 = Protocol::Udp as u8;
+const UDP_HEADER_LEN: usize = 8;
 
 /// Hop-by-hop options, routing and destination options: the IPv6 headers that only need skipping.
 pub const IPV6_EXTENSIONS: [u8; 3] = [0, 43, 60];
@@ -37,7 +43,7 @@ impl Sum {
 
     /// The sum of `pieces`, joined.
     #[inline]
-    pub fn of_pieces([first, second]: [&[u8]; 2]) -> Self {
+    fn of_pieces([first, second]: [&[u8]; 2]) -> Self {
         if second.is_empty() {
             return Self::of(first);
         }
@@ -48,7 +54,7 @@ impl Sum {
     /// Both sums together.
     #[inline]
     #[must_use]
-    pub fn plus(self, other: Self) -> Self {
+    fn plus(self, other: Self) -> Self {
         Self(self.0.wrapping_add(other.0))
     }
 
@@ -219,14 +225,15 @@ impl Transport {
             (next, IPV6_ADDRESSES, start..IPV6_HEADER_LEN + number_at(4)?)
         } else {
             let header = ipv4_header(packet)?;
-            let is_fragment = number_at(6)? & 0x3fff != 0;
+            let is_fragment = number_at(6)? & IPV4_FRAGMENT_BITS != 0;
             (!is_fragment).then_some((header[9], IPV4_ADDRESSES, header.len()..number_at(2)?))?
         };
         let len = packet.get(segment.clone())?.len();
         let protocol = match protocol {
-            6 if len >= 20 => Protocol::Tcp,
-            17 => {
-                let claimed = number_at(segment.start + 4).filter(|it| (8..=len).contains(it))?;
+            TCP if len >= TCP_HEADER_LEN => Protocol::Tcp,
+            UDP => {
+                let claimed = number_at(segment.start + 4)
+                    .filter(|it| (UDP_HEADER_LEN..=len).contains(it))?;
                 segment.end = segment.start + claimed;
                 Protocol::Udp
             }

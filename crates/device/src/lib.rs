@@ -1,4 +1,4 @@
-//! What every device shares: the [`Device`] trait, frames and flow keys.
+//! What every device shares: the [`Device`] trait, frames, flow keys, checksums and buffers.
 //!
 //! One caller drives a device at a time. `send`, `flush` and `receive` never block or allocate.
 
@@ -42,7 +42,7 @@ pub trait Device {
     /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
     fn receive(&mut self) -> Option<Received<'_>>;
 
-    /// Waits until each frame that arrived before what the kernel has had can be received here.
+    /// Waits until every frame that arrived before the kernel's latest one can be received here.
     /// It is quick on a device with [`Capabilities::hardware_time`].
     fn catch_up(&mut self) {}
 

@@ -40,7 +40,7 @@ impl Arena {
             Some(mapping) => mapping,
             None => Mapping::anonymous(len, MapFlags::empty())?,
         };
-        // Both are wishes: without them the arena is only slower.
+        // Both are only hints: without them the arena is only slower.
         if huge {
             let _ = mapping.prefer_huge_pages();
         }

@@ -79,8 +79,8 @@ impl Clock {
             return self.base_micros;
         };
         // Being preempted between the two readings would skew the slope.
-        let sharp = self.base_ticks.wrapping_sub(before) < span_ticks / 1024;
-        if sharp && now > self.first_nanos {
+        let undisturbed = self.base_ticks.wrapping_sub(before) < span_ticks / 1024;
+        if undisturbed && now > self.first_nanos {
             let (span_ticks, span_nanos) =
                 (u128::from(span_ticks), u128::from(now - self.first_nanos));
             self.slope = ((span_nanos << 32) / (span_ticks * 1000)) as u64;

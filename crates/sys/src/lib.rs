@@ -1,7 +1,8 @@
 //! The operating system, for code that lives inside another program.
 //!
-//! Nothing here calls a libc symbol that Shunt interposes or changes `errno`. Descriptors are
-//! hidden from the program, and neither they nor mappings outlive a `fork`.
+//! Nothing here changes `errno`, or calls a libc symbol that Shunt interposes. Descriptors are
+//! hidden from the program. A forked child keeps none of them, and no mapping but one that was made
+//! [for it](Mapping::shared_with_children).
 
 mod clock;
 mod copy;

@@ -45,13 +45,13 @@ impl<T> Lock<T> {
         Guard { lock: self }
     }
 
-    /// Takes the lock only if it is free.
+    /// Takes the lock only if it is free, ahead of any thread that waits for it.
     #[inline(always)]
     pub fn lock_if_free(&self) -> Option<Guard<'_, T>> {
         self.take().then(|| Guard { lock: self })
     }
 
-    /// Takes the lock only if it is free and nobody waits for it.
+    /// Takes the lock only if it is free and nobody waits for it, so a poller starves no one.
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let idle = self.waiting.load(Relaxed) | self.state.load(Relaxed) == 0;

@@ -12,11 +12,15 @@ use crate::StaticRef;
 /// What unwinding carries.
 pub type Panic = Box<dyn Any + Send>;
 
+/// Each place that is armed, and how many passes it has left.
+static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
+
 thread_local! {
+    /// The bytes that this thread's panicking call had moved, or 0.
     static MOVED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Reports its count as it drops.
+/// Reports its count if unwinding drops it.
 struct Moved(usize);
 
 impl Drop for Moved {
@@ -26,7 +30,7 @@ impl Drop for Moved {
     }
 }
 
-/// A frame further in reports first, and knows better.
+/// The first report stands: it comes from the innermost frame, whose count is the latest.
 #[cold]
 #[inline(never)]
 fn report(len: usize) {
@@ -34,9 +38,6 @@ fn report(len: usize) {
         MOVED.set(len);
     }
 }
-
-/// Each place that is armed, and how many passes it has left.
-static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
 
 /// Runs the rest of a data call that has moved `len` bytes for good. If that panics, the call must
 /// still return `len`: made again in the kernel, it would repeat or lose them.

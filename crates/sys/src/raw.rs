@@ -1,7 +1,7 @@
 //! System calls that rustix lacks, made without libc.
 
 use std::arch::asm;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use crate::{Errno, Result};
 
@@ -56,7 +56,6 @@ pub fn program_fd(fd: RawFd) -> BorrowedFd<'static> {
 
 /// Runs an `ioctl` whose result is one integer, such as `FIONREAD` or `SIOCOUTQ`.
 pub fn ioctl_int(fd: BorrowedFd<'_>, request: libc::c_ulong) -> Result<i32> {
-    use std::os::fd::AsRawFd;
     // Room to spare, so that a request with a larger result cannot overrun the stack.
     let mut result = [0_i32; 64];
     let arguments = [fd.as_raw_fd() as usize, request as usize, result.as_mut_ptr() as usize];

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use crate::{Errno, raw};
+use crate::{Result, raw};
 
 const IOCB_CMD_POLL: u16 = 5;
 
@@ -73,11 +73,11 @@ impl Tripwire {
     }
 
     /// Watches `fd`, unless a poll is still pending. Trips at once if it is readable already.
-    pub fn arm(&self, fd: BorrowedFd<'_>) -> Result<(), Errno> {
+    pub fn arm(&self, fd: BorrowedFd<'_>) -> Result<()> {
         if !self.tripped() {
             return Ok(());
         }
-        self.stand_down();
+        self.read_as_tripped();
         let context = self.context()?;
         // SAFETY: the ring is never unmapped.
         let ring = unsafe { &*context };
@@ -104,25 +104,25 @@ impl Tripwire {
     pub fn disarm(&self) {
         if !self.tripped() {
             let (context, request) = (self.context.load(Relaxed), self.request.load(Relaxed));
-            // SAFETY: the kernel only compares the request's address; it ignores the result pointer.
+            // SAFETY: the kernel only reads the request, which is never freed, and writes no result.
             let _ = unsafe {
                 raw::syscall(libc::SYS_io_cancel, [context as usize, request as usize, 0])
             };
         }
-        self.stand_down();
+        self.read_as_tripped();
     }
 
     /// Forgets the parent's context, in a forked child.
     pub fn forget(&self) {
-        self.stand_down();
+        self.read_as_tripped();
         self.context.store(ptr::null_mut(), Relaxed);
     }
 
-    fn stand_down(&self) {
+    fn read_as_tripped(&self) {
         self.watched.store(ptr::from_ref(&UNARMED).cast_mut(), Release);
     }
 
-    fn context(&self) -> Result<*mut CompletionRing, Errno> {
+    fn context(&self) -> Result<*mut CompletionRing> {
         let mut context = self.context.load(Relaxed);
         if context.is_null() {
             // SAFETY: the kernel writes the address of the new ring to `context`.
