@@ -7,7 +7,7 @@
 
 use std::ptr::NonNull;
 
-use shunt_mlx5::cqe::Cqe;
+use shunt_mlx5::cqe::{Cqe, INDEX_MASK, LARGEST_QUEUE};
 use shunt_mlx5::doorbell::{ArmRegister, Record};
 use shunt_mlx5::{BadGeometry, barrier};
 
@@ -50,9 +50,10 @@ impl CompletionQueue {
     /// Takes over a queue that nobody has read yet.
     ///
     /// # Safety
-    /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
+    /// `memory` describes a real queue, which stays mapped while this is used. Nothing else touches
+    /// it but the card.
     pub unsafe fn new(memory: CompletionMemory) -> Result<Self, BadGeometry> {
-        if !memory.entries.is_power_of_two() || memory.entries > 1 << 23 {
+        if !memory.entries.is_power_of_two() || memory.entries > LARGEST_QUEUE {
             return Err(BadGeometry("completion queue size"));
         }
         if !matches!(memory.entry_size, 64 | 128) {
@@ -109,7 +110,7 @@ impl CompletionQueue {
     #[inline]
     pub fn release(&mut self) {
         barrier::before_reuse();
-        self.consumed_record.store(self.consumed & 0x00ff_ffff);
+        self.consumed_record.store(self.consumed & INDEX_MASK);
     }
 
     /// Asks for one event at the next entry, given how many events were read since the last call.

@@ -5,6 +5,11 @@ use core::mem::offset_of;
 
 use zerocopy::big_endian::{U16, U32, U64};
 
+/// The bits of a completion queue's consumer index that the card sees.
+pub const INDEX_MASK: u32 = 0x00ff_ffff;
+/// The most entries in a completion queue, so that its index tells a full queue from an empty one.
+pub const LARGEST_QUEUE: u32 = 1 << 23;
+
 /// A 64-byte entry, or the second half of a 128-byte one.
 #[derive(Debug)]
 #[repr(C)]
@@ -46,6 +51,7 @@ impl Cqe {
     const SEND_ERROR: u8 = 13;
     const NEVER_WRITTEN: u8 = 15;
     const IP_AND_TRANSPORT_VERIFIED: u8 = 0x02 | 0x04;
+    const FLOW_TAG_MASK: u32 = 0x00ff_ffff;
 
     /// Whether an entry with this ownership byte was written in the current lap of its ring.
     #[inline(always)]
@@ -92,7 +98,7 @@ impl Cqe {
     /// The tag of the rule that steered a raw packet, or 0.
     #[inline(always)]
     pub fn flow_tag(&self) -> u32 {
-        self.queue_or_tag.get() & 0x00ff_ffff
+        self.queue_or_tag.get() & Self::FLOW_TAG_MASK
     }
 
     /// The card's tick counter at completion.

@@ -7,6 +7,7 @@ use core::arch::x86_64::__m128i as Vector;
 use core::ptr::NonNull;
 
 use crate::barrier;
+use crate::cqe::INDEX_MASK;
 use crate::wqe::BLOCK;
 
 const VECTORS_PER_BLOCK: usize = BLOCK / size_of::<Vector>();
@@ -125,7 +126,7 @@ impl ArmRegister {
 
     /// Asks for one event when `queue` has an entry beyond `consumed`. `events` counts those read.
     pub fn arm(&mut self, record: &mut Record, queue: u32, events: u32, consumed: u32) {
-        let request = (events & 3) << 28 | consumed & 0x00ff_ffff;
+        let request = (events & 3) << 28 | consumed & INDEX_MASK;
         record.store(request);
         barrier::flush_stores();
         // SAFETY: `new`'s contract.

@@ -11,6 +11,10 @@ pub const SEGMENT: usize = 16;
 pub const BLOCK: usize = 64;
 /// The most segments that a control segment can count.
 pub const MAX_SEGMENTS: usize = 63;
+/// The bits of a WQE counter that the card sees.
+pub const COUNTER_MASK: u32 = 0xffff;
+/// The most entries in a work queue, so that its counter tells a full queue from an empty one.
+pub const LARGEST_QUEUE: u32 = 1 << 15;
 /// The inline header that satisfies every card: Ethernet, with room for a VLAN tag.
 pub const MIN_INLINE_HEADER: usize = 18;
 
@@ -98,6 +102,12 @@ impl EthernetSegment {
             inline_header_len: U16::new(inline_header_len),
         }
     }
+
+    /// For one frame, whose first [`MIN_INLINE_HEADER`] bytes follow.
+    #[inline(always)]
+    pub fn with_min_header(checksums: bool) -> Self {
+        Self::new(checksums, 0, MIN_INLINE_HEADER as u16)
+    }
 }
 
 /// Says where an unreliable datagram goes (`mlx5_wqe_av`).
@@ -154,7 +164,9 @@ pub struct DataSegment {
 
 impl DataSegment {
     /// Ends a receive WQE that has room for more segments.
-    pub const END: Self = Self::new(0, 0, 0x100);
+    pub const END: Self = Self::new(0, 0, Self::INVALID_KEY);
+
+    const INVALID_KEY: u32 = 0x100;
 
     /// `len` bytes at `address`. A length of 0 means 2 GiB to the card: never post one.
     #[inline(always)]
@@ -175,10 +187,13 @@ impl DataSegment {
 pub struct InlineSegment(U32);
 
 impl InlineSegment {
+    /// Tells it from a [`DataSegment`], whose length lies in the same place.
+    const INLINE: u32 = 1 << 31;
+
     /// Announces `len` bytes.
     #[inline(always)]
     pub fn new(len: u32) -> Self {
-        Self(U32::new(0x8000_0000 | len))
+        Self(U32::new(Self::INLINE | len))
     }
 }
 

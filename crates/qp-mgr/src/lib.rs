@@ -2,7 +2,7 @@
 //!
 //! A queue never overwrites a WQE that the card may still read: when it is full it says so. Neither
 //! reads completions; its user passes on what `shunt-cq-mgr` finds. [`SendQueue::post`] serves any
-//! transport, and the WQEs of raw packets and reliable connections are built on it.
+//! transport, and the WQEs of raw packets, IPoIB and reliable connections are built on it.
 
 mod ipoib;
 mod packet;

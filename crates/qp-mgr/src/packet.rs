@@ -152,8 +152,9 @@ impl<'a> InlineFrame<'a> {
     #[inline(always)]
     fn write(&self, body: &mut [u8]) {
         let Some(body) = body.get_mut(..self.body_len()) else { return };
+        let ethernet = EthernetSegment::with_min_header(self.checksums);
         // SAFETY: `body` is longer than a segment.
-        unsafe { append_ethernet(body.as_mut_ptr(), inline_ethernet(self.checksums)) };
+        unsafe { append_ethernet(body.as_mut_ptr(), ethernet) };
         self.write_bytes(body);
     }
 
@@ -171,12 +172,6 @@ impl<'a> InlineFrame<'a> {
             append_short(to, self.payload[1]);
         }
     }
-}
-
-/// What starts the body of a frame that is copied whole.
-#[inline(always)]
-pub(crate) fn inline_ethernet(checksums: bool) -> EthernetSegment {
-    EthernetSegment::new(checksums, 0, MIN_INLINE_HEADER as u16)
 }
 
 /// Copies `bytes` to `to` and returns where they end.

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_mlx5::doorbell::Record;
-use shunt_mlx5::wqe::{DataSegment, SEGMENT};
+use shunt_mlx5::wqe::{COUNTER_MASK, DataSegment, LARGEST_QUEUE, SEGMENT};
 use shunt_mlx5::{BadGeometry, barrier};
 
 /// Where a receive queue lies, as its creator reports.
@@ -41,13 +41,14 @@ impl ReceiveQueue {
     /// Takes over an empty queue and points each slot at `buffer(slot)`. Posts nothing.
     ///
     /// # Safety
-    /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
+    /// `memory` describes a real queue, which stays mapped while this is used. Nothing else touches
+    /// it but the card.
     /// The card may write to each buffer from when it is posted until it completes.
     pub unsafe fn new(
         memory: ReceiveMemory,
         mut buffer: impl FnMut(u32) -> DataSegment,
     ) -> Result<Self, BadGeometry> {
-        if !memory.entries.is_power_of_two() || memory.entries > 1 << 15 {
+        if !memory.entries.is_power_of_two() || memory.entries > LARGEST_QUEUE {
             return Err(BadGeometry("receive queue size"));
         }
         let stride = memory.stride as usize;
@@ -83,7 +84,7 @@ impl ReceiveQueue {
     pub fn refill(&mut self) {
         self.posted = self.completed.wrapping_add(self.entries);
         barrier::before_reuse();
-        self.record.store(self.posted & 0xffff);
+        self.record.store(self.posted & COUNTER_MASK);
     }
 
     /// Takes in a completion, good or bad, for the next slot.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shunt_mlx5::devx::{
     Command, GENERAL_CAPABILITIES, Opcode, ROCE_CAPABILITIES, general, input, roce,
 };
+use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_verbs::devx::Firmware;
 
 use crate::Result;
@@ -30,8 +31,6 @@ impl Card {
     pub(crate) fn query(firmware: Arc<Firmware>, roce_enabled: bool) -> Result<Self> {
         const FREE_RUNNING: u32 = 0;
         const DEFAULT_FORMAT: u32 = 1;
-        // The counters in a doorbell record allow no more.
-        const LOG_LARGEST_QUEUE: u32 = 15;
         let query = |kind| -> Result<_> {
             let command = Command::new(Opcode::QueryCapabilities, &[(input::OP_MOD, kind)])?;
             Ok(firmware.query(&command)?)
@@ -52,7 +51,7 @@ impl Card {
         };
         let log_largest = general::LOG_MAX_QP_SZ.get(&all).min(general::LOG_MAX_CQ_SZ.get(&all));
         Ok(Self {
-            largest_queue: 1 << log_largest.min(LOG_LARGEST_QUEUE),
+            largest_queue: 1 << log_largest.min(LARGEST_QUEUE.ilog2()),
             largest_wqe: general::MAX_WQE_SZ_SQ.get(&all),
             log_largest_message: general::LOG_MAX_MSG.get(&all),
             blueflame_size: (general::BF.get(&all) << general::LOG_BF_REG_SIZE.get(&all)) / 2,

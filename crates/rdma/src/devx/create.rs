@@ -15,8 +15,6 @@ use crate::{Adapter, Error, Result};
 const RECORD_LEN: usize = 64;
 /// What precedes inline data in an RDMA WRITE: the control and remote segments, and a length.
 const WRITE_HEAD: usize = 2 * SEGMENT + size_of::<InlineSegment>();
-/// The smallest ring that [`SendQueue`] takes.
-const FEWEST_BLOCKS: u32 = 16;
 /// The send ring follows the receive ring, which must therefore fill a block.
 const FEWEST_RECEIVES: u32 = (BLOCK / SEGMENT) as u32;
 
@@ -153,7 +151,7 @@ impl Queues {
 /// Room for `wqes` of the longest kind, and for the NOP that [`SendQueue`] reserves.
 fn send_blocks(wqes: u32, inline: usize) -> u32 {
     let longest = (WRITE_HEAD + inline).div_ceil(BLOCK) as u32;
-    let blocks = wqes.saturating_mul(longest).saturating_add(1).max(FEWEST_BLOCKS);
+    let blocks = wqes.saturating_mul(longest).saturating_add(1).max(SendQueue::FEWEST_BLOCKS);
     blocks.checked_next_power_of_two().unwrap_or(u32::MAX)
 }
 

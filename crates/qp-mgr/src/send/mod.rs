@@ -1,13 +1,15 @@
-//! The send ring: room, wrapping, which WQEs ask for a completion, and the doorbell.
+//! The send ring: room, wrapping, and which WQEs ask for a completion.
+
+mod doorbell;
+mod express;
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 
+use express::Preamble;
+use shunt_mlx5::BadGeometry;
 use shunt_mlx5::doorbell::{Record, SendRegister};
-use shunt_mlx5::wqe::{BLOCK, ControlSegment, EthernetSegment, MAX_SEGMENTS, Opcode, SEGMENT};
-use shunt_mlx5::{BadGeometry, barrier};
-
-use crate::packet::inline_ethernet;
+use shunt_mlx5::wqe::{BLOCK, ControlSegment, LARGEST_QUEUE, MAX_SEGMENTS, Opcode, SEGMENT};
 
 const LONGEST_BODY: usize = (MAX_SEGMENTS - 1) * SEGMENT;
 
@@ -75,16 +77,6 @@ struct Staging {
     _bytes: [u8; (MAX_SEGMENTS + 1) * SEGMENT],
 }
 
-/// How every unsignalled inline frame's WQE starts. Copying it is quicker than composing it.
-#[derive(Clone, Copy, Debug)]
-#[repr(C, align(16))]
-struct Preamble {
-    control: ControlSegment,
-    ethernet: EthernetSegment,
-    /// Where the frame starts.
-    _inline: [u8; 2],
-}
-
 /// The posting end of a send queue.
 ///
 /// One block always stays free after an unsignalled WQE, so [`signal`](Self::signal) cannot fail.
@@ -122,13 +114,20 @@ pub struct SendQueue {
 unsafe impl Send for SendQueue {}
 
 impl SendQueue {
+    /// The smallest ring that it takes.
+    pub const FEWEST_BLOCKS: u32 = 16;
+
     /// Takes over a queue on which nothing was posted since it left the reset state.
     ///
     /// # Safety
-    /// `memory` is true, stays mapped while the queue is used, and only the card else touches it.
+    /// `memory` describes a real queue, which stays mapped while this is used. Nothing else touches
+    /// it but the card.
     pub unsafe fn new(memory: SendMemory, policy: SendPolicy) -> Result<Self, BadGeometry> {
         let usable_blocks = memory.blocks.min(policy.completion_entries);
-        if !memory.blocks.is_power_of_two() || memory.blocks > 1 << 15 || usable_blocks < 16 {
+        if !memory.blocks.is_power_of_two()
+            || memory.blocks > LARGEST_QUEUE
+            || usable_blocks < Self::FEWEST_BLOCKS
+        {
             return Err(BadGeometry("send queue size"));
         }
         let half = memory.blueflame_size as usize;
@@ -153,11 +152,7 @@ impl SendQueue {
             signal_every,
             blueflame_blocks: if policy.blueflame { pushable as u32 } else { 0 },
             number: memory.number,
-            preamble: Preamble {
-                control: ControlSegment::new(Opcode::Send, 0, memory.number, 0, false),
-                ethernet: inline_ethernet(true),
-                _inline: [0; 2],
-            },
+            preamble: Preamble::new(memory.number),
             counted_wqes: 0,
             // SAFETY: the caller vouches for the record.
             record: unsafe { Record::new(memory.record, Record::SEND) },
@@ -218,71 +213,6 @@ impl SendQueue {
         })
     }
 
-    /// As [`post`](Self::post) in the usual case: unsignalled, in one piece, and with room known to
-    /// be free. In any other it does nothing and returns false. It makes no call.
-    #[inline(always)]
-    pub fn post_quickly(
-        &mut self,
-        opcode: Opcode,
-        body_len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        if !self.take_straight(body_len) {
-            return false;
-        }
-        self.write(self.block(self.head), opcode, body_len, false, fill);
-        true
-    }
-
-    /// As [`post_quickly`](Self::post_quickly) and then [`ring`](Self::ring), unless other WQEs
-    /// wait for the doorbell. The WQE starts with the [`Preamble`], whose end `fill` finds in place.
-    #[inline(always)]
-    pub(crate) fn send_quickly(&mut self, body_len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let first = self.head;
-        if first != self.rung || !self.take_straight(body_len) {
-            return false;
-        }
-        let (place, blocks) = (self.block(first), blocks_for(body_len));
-        let head = first.wrapping_add(blocks);
-        (self.head, self.rung) = (head, head);
-        // SAFETY: the blocks are free, in a row and aligned, and one holds a preamble.
-        fill(unsafe {
-            place.cast().write(self.preamble);
-            place.cast::<Preamble>().as_mut().control.place(first as u16, segments_for(body_len));
-            NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
-        });
-        self.store_record(head);
-        self.announce_alone(place, blocks);
-        true
-    }
-
-    /// Each count is lowered first and put right if need be, which takes two instructions.
-    #[inline(always)]
-    fn take_straight(&mut self, body_len: usize) -> bool {
-        if body_len > LONGEST_BODY {
-            return false;
-        }
-        let too_few;
-        (self.straight, too_few) = self.straight.overflowing_sub(blocks_for(body_len));
-        if too_few {
-            self.forget_straight(0);
-            return false;
-        }
-        self.until_signal -= 1;
-        if self.until_signal == 0 {
-            self.forget_straight(1);
-            return false;
-        }
-        true
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn forget_straight(&mut self, unposted: u32) {
-        self.straight = 0;
-        self.until_signal += unposted;
-    }
-
     /// Makes sure that a completion is due for everything posted, with a NOP if need be.
     ///
     /// `mark` is as in [`Tracking`]. Follow it with [`ring`](Self::ring).
@@ -292,42 +222,6 @@ impl SendQueue {
             self.straight = 0;
             self.write(self.block(self.head), Opcode::Nop, 0, true, |_| ());
         }
-    }
-
-    /// Tells the card about every WQE posted since the last call. Returns whether there was any.
-    #[inline(always)]
-    pub fn ring(&mut self) -> bool {
-        let blocks = self.publish();
-        if blocks == 0 {
-            return false;
-        }
-        if blocks == self.last_blocks {
-            self.announce_alone(self.last, blocks);
-        } else {
-            self.register.ring(head_of(self.last));
-        }
-        true
-    }
-
-    /// Writes to the register for the only new WQE, which lies at `wqe` in one piece.
-    #[inline(always)]
-    fn announce_alone(&mut self, wqe: NonNull<u8>, blocks: u32) {
-        if blocks <= self.blueflame_blocks {
-            // SAFETY: the WQE is whole and aligned, and short enough.
-            unsafe { self.register.push(wqe, blocks as usize) };
-        } else {
-            self.register.ring(head_of(wqe));
-        }
-    }
-
-    /// As [`ring`](Self::ring), for a register that is mapped uncached.
-    #[inline]
-    pub fn ring_uncached(&mut self) -> bool {
-        let any = self.publish() != 0;
-        if any {
-            self.register.ring_uncached(head_of(self.last));
-        }
-        any
     }
 
     /// Takes in a completion, good or bad. If its WQE was signalled, frees that one and all before
@@ -367,23 +261,6 @@ impl SendQueue {
             // SAFETY: a control segment lies there, which the card has not been told about.
             unsafe { start.add(ControlSegment::IMMEDIATE).cast().write(immediate.to_be()) };
         }
-    }
-
-    /// Brings the doorbell record up to date, and returns how many blocks are new to the card.
-    #[inline(always)]
-    fn publish(&mut self) -> u32 {
-        let blocks = self.head.wrapping_sub(self.rung);
-        if blocks != 0 {
-            self.rung = self.head;
-            self.store_record(self.head);
-        }
-        blocks
-    }
-
-    #[inline(always)]
-    fn store_record(&mut self, head: u32) {
-        barrier::to_device();
-        self.record.store(head & 0xffff);
     }
 
     /// `place` is the staging area, or the block at `head` with enough free ones in a row after it.
@@ -440,13 +317,6 @@ impl SendQueue {
         // SAFETY: a vector's pointer is never null.
         unsafe { NonNull::new_unchecked(self.staging.as_mut_ptr().cast()) }
     }
-}
-
-/// The first 8 bytes of one of the queue's WQEs.
-#[inline(always)]
-fn head_of(wqe: NonNull<u8>) -> u64 {
-    // SAFETY: a WQE is aligned and longer than 8 bytes.
-    unsafe { wqe.cast().read() }
 }
 
 /// The segments that a control segment and `body_len` bytes take.
