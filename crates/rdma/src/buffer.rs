@@ -50,9 +50,8 @@ impl Buffer {
         peers: PeerAccess,
     ) -> Result<Self> {
         within("a buffer's length", len as u64, Self::LONGEST)?;
-        let pages = Mapping::anonymous(len, MapFlags::empty()).map_err(|errno| {
-            shunt_verbs::Error::Call { action: "map a buffer", errno: errno.raw_os_error() }
-        })?;
+        let pages = Mapping::anonymous(len, MapFlags::empty())
+            .map_err(shunt_verbs::Error::during("map a buffer"))?;
         // SAFETY: the pages hold nothing else, and outlast the region.
         let region = unsafe { MemoryRegion::shared(domain, pages.memory(), peers) }?;
         Ok(Self { region, pages })

@@ -1,24 +1,12 @@
-//! Completion queues, and the channel that carries their events.
+//! Completion queues.
 
 use std::ffi::{CStr, c_int};
-use std::mem::offset_of;
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use shunt_sys::{hidden, raw};
-
-use crate::context::adopt_event_descriptor;
 use crate::error::{created, destroyed, provided, status};
 use crate::ffi::*;
-use crate::{Context, Error, Result};
-
-/// A descriptor that turns readable when an armed completion queue gets an entry.
-#[derive(Debug)]
-pub struct CompletionChannel {
-    raw: NonNull<ibv_comp_channel>,
-    context: Arc<Context>,
-}
+use crate::{CompletionChannel, Context, Error, Result};
 
 /// A completion queue. Read it through [`poll`](Self::poll) or directly, never both.
 #[derive(Debug)]
@@ -31,61 +19,9 @@ pub struct CompletionQueue {
 }
 
 // SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for CompletionChannel {}
-// SAFETY: as above.
-unsafe impl Sync for CompletionChannel {}
-// SAFETY: as above.
 unsafe impl Send for CompletionQueue {}
 // SAFETY: as above.
 unsafe impl Sync for CompletionQueue {}
-
-impl CompletionChannel {
-    /// Makes a channel.
-    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
-        // SAFETY: the context is open.
-        let raw = unsafe { (context.verbs.ibv_create_comp_channel)(context.raw.as_ptr()) };
-        let raw = created("create a completion channel", raw)?;
-        let channel = Self { raw, context: Arc::clone(context) };
-        // SAFETY: libibverbs reads the field at each use, and the channel's drop unprotects it.
-        unsafe { adopt_event_descriptor(channel.descriptor()) }?;
-        Ok(Arc::new(channel))
-    }
-
-    fn descriptor(&self) -> NonNull<RawFd> {
-        // SAFETY: the channel is live, and this is its field.
-        unsafe { self.raw.byte_add(offset_of!(ibv_comp_channel, fd)).cast() }
-    }
-
-    /// Consumes the events that have come, and returns their number. Never blocks.
-    pub fn read_events(&self) -> u32 {
-        let verbs = &self.context.verbs;
-        let (mut queue, mut cookie, mut events) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: the channel is live, and a queue is not destroyed while an event on it is open.
-        unsafe {
-            while (verbs.ibv_get_cq_event)(self.raw.as_ptr(), &mut queue, &mut cookie) == 0 {
-                (verbs.ibv_ack_cq_events)(queue, 1);
-                events += 1;
-            }
-        }
-        events
-    }
-}
-
-impl AsFd for CompletionChannel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel is live.
-        raw::program_fd(unsafe { self.raw.as_ref().fd })
-    }
-}
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        hidden::unprotect(self.descriptor());
-        // SAFETY: every queue on the channel held it alive, so none is left.
-        let outcome = unsafe { (self.context.verbs.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
-        destroyed("destroy a completion channel", outcome);
-    }
-}
 
 impl CompletionQueue {
     /// The smallest queue worth falling back on.
@@ -137,20 +73,6 @@ impl CompletionQueue {
         }
     }
 
-    fn own(
-        raw: NonNull<ibv_cq>,
-        stamped: bool,
-        channel: Option<&Arc<CompletionChannel>>,
-        context: &Arc<Context>,
-    ) -> Arc<Self> {
-        Arc::new(Self { raw, stamped, _channel: channel.cloned(), context: Arc::clone(context) })
-    }
-
-    /// Whether [`poll_stamped`](Self::poll_stamped) gives times.
-    pub fn is_stamped(&self) -> bool {
-        self.stamped
-    }
-
     /// Makes a queue of at least `entries` and no channel, by the extended call if there is one.
     pub fn extended(context: &Arc<Context>, entries: u32) -> Result<Arc<Self>> {
         let Some(create) = context.extended().and_then(|all| all.create_cq_ex) else {
@@ -164,6 +86,20 @@ impl CompletionQueue {
             Err(Error::Call { errno: libc::EOPNOTSUPP, .. }) => Self::new(context, entries, None),
             raw => Ok(Self::own(raw?, false, None, context)),
         }
+    }
+
+    fn own(
+        raw: NonNull<ibv_cq>,
+        stamped: bool,
+        channel: Option<&Arc<CompletionChannel>>,
+        context: &Arc<Context>,
+    ) -> Arc<Self> {
+        Arc::new(Self { raw, stamped, _channel: channel.cloned(), context: Arc::clone(context) })
+    }
+
+    /// Whether [`poll_stamped`](Self::poll_stamped) gives times.
+    pub fn is_stamped(&self) -> bool {
+        self.stamped
     }
 
     /// Why `completion` failed, in libibverbs' words.
@@ -205,22 +141,13 @@ impl CompletionQueue {
             return self.poll(completions);
         }
         let (queue, mut count) = (self.raw.cast::<ibv_cq_ex>().as_ptr(), 0);
-        // SAFETY: the queue is live and extended. A completion is read only while it is the current
-        // one, and only for what the queue was made to give.
+        // SAFETY: the queue is live and stamped, and has a current completion after each success.
         unsafe {
             let mut outcome =
                 provided(ACTION, (*queue).start_poll)?(queue, &mut Default::default());
             let started = outcome == 0;
             while outcome == 0 && count < N {
-                let completion = &mut completions[count];
-                (completion.wr_id, completion.status) = ((*queue).wr_id, (*queue).status);
-                if completion.status == IBV_WC_SUCCESS {
-                    completion.byte_len = (*queue).read_byte_len.map_or(0, |read| read(queue));
-                    completion.wc_flags = (*queue).read_wc_flags.map_or(0, |read| read(queue));
-                    ticks[count] = (*queue).read_completion_ts.map_or(0, |read| read(queue));
-                } else {
-                    completion.vendor_err = (*queue).read_vendor_err.map_or(0, |read| read(queue));
-                }
+                read_current(queue, &mut completions[count], &mut ticks[count]);
                 count += 1;
                 if count < N {
                     outcome = (*queue).next_poll.map_or(libc::ENOENT, |next| next(queue));
@@ -248,13 +175,11 @@ impl CompletionQueue {
 
     /// Where an mlx5 queue lies. From now on libmlx5 leaves its entries alone.
     pub fn expose(&self) -> Result<mlx5dv_cq> {
-        const ACTION: &str = "map an mlx5 completion queue";
-        let mlx5 = provided(ACTION, self.context.mlx5.as_ref())?;
         let mut layout = mlx5dv_cq::default();
-        let mut request =
+        let request =
             mlx5dv_obj { cq_in: self.raw.as_ptr(), cq_out: &mut layout, ..Default::default() };
-        // SAFETY: the queue is live, and libmlx5 reads only the part of the request that is named.
-        status(ACTION, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_CQ) })?;
+        // SAFETY: the queue is live, and so is `layout`.
+        unsafe { self.context.expose("map an mlx5 completion queue", MLX5DV_OBJ_CQ, request) }?;
         Ok(layout)
     }
 }
@@ -264,5 +189,24 @@ impl Drop for CompletionQueue {
         // SAFETY: every queue pair that used it held it alive, and every event was acknowledged.
         let outcome = unsafe { (self.context.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
         destroyed("destroy a completion queue", outcome);
+    }
+}
+
+/// Copies out the completion that an extended poll has reached.
+///
+/// # Safety
+/// `queue` is live, was made to give lengths and times, and has a current completion.
+#[inline(always)]
+unsafe fn read_current(queue: *mut ibv_cq_ex, completion: &mut ibv_wc, ticks: &mut u64) {
+    // SAFETY: this function's contract.
+    unsafe {
+        (completion.wr_id, completion.status) = ((*queue).wr_id, (*queue).status);
+        if completion.status == IBV_WC_SUCCESS {
+            completion.byte_len = (*queue).read_byte_len.map_or(0, |read| read(queue));
+            completion.wc_flags = (*queue).read_wc_flags.map_or(0, |read| read(queue));
+            *ticks = (*queue).read_completion_ts.map_or(0, |read| read(queue));
+        } else {
+            completion.vendor_err = (*queue).read_vendor_err.map_or(0, |read| read(queue));
+        }
     }
 }

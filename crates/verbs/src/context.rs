@@ -1,19 +1,20 @@
-//! An open device: its limits, its ports, its events and its clock.
+//! Opening a device, and keeping its descriptors out of the program's way.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
-use shunt_mlx5::ClockSnapshot;
-use shunt_sys::{Errno, hidden, raw};
+use shunt_sys::{hidden, raw};
 
 use crate::error::{created, destroyed, provided, status};
 use crate::ffi::*;
 use crate::library::{Mlx5, Verbs};
-use crate::{Error, Mtu, Result};
+use crate::{Error, Result};
+
+const KEEP_DESCRIPTORS: &str = "keep the RDMA device's descriptors";
 
 /// An open RDMA device. Each has doorbell registers of its own.
 #[derive(Debug)]
@@ -28,68 +29,6 @@ pub struct Context {
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
-
-/// What a device offers.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// The most requests in one queue.
-    pub queue_depth: u32,
-    /// The most pieces in one request.
-    pub pieces: u32,
-    /// The most entries in a completion queue.
-    pub completions: u32,
-    /// Whether it computes and checks checksums on raw packets.
-    pub ethernet_checksums: bool,
-    /// Whether it does so for IPoIB.
-    pub ipoib_checksums: bool,
-    /// The largest raw packet that it cuts into segments; 0 if it cannot.
-    pub segmentation: u32,
-    /// The lowest and highest rate limit of a raw queue in kbit/s, if it has any.
-    pub pacing: Option<(u32, u32)>,
-    /// The clock that it stamps completions with, if it has one.
-    pub clock: Option<TickRate>,
-    /// The most RDMA READs that a queue pair can have under way, at either end.
-    pub reads: u32,
-}
-
-/// How a device's clock counts.
-#[derive(Clone, Copy, Debug)]
-pub struct TickRate {
-    /// Its nominal frequency.
-    pub kilohertz: u64,
-    /// The counter's significant bits.
-    pub mask: u64,
-}
-
-/// A port as it stands.
-#[derive(Clone, Copy, Debug)]
-pub struct PortStatus {
-    /// Whether it carries traffic.
-    pub active: bool,
-    /// Whether it is Ethernet, not InfiniBand.
-    pub ethernet: bool,
-    /// Its InfiniBand address.
-    pub lid: u16,
-    /// Whether InfiniBand peers must address it by GID as well.
-    pub needs_gid: bool,
-    /// The largest payload of a packet.
-    pub mtu: Mtu,
-}
-
-/// Something that befell a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// This port lost its link.
-    PortDown(u8),
-    /// This port has its link again.
-    PortUp(u8),
-    /// This InfiniBand port's subnet has changed, so its paths may have.
-    SubnetChanged(u8),
-    /// A queue pair entered the error state.
-    QueueError,
-    /// The device, or a completion queue, is lost for good.
-    Fatal,
-}
 
 impl Context {
     /// Opens the device with this name, such as `mlx5_0`.
@@ -130,7 +69,7 @@ impl Context {
         let [commands, events] = context.descriptors();
         // SAFETY: libibverbs reads these fields at each use, and the context's drop unprotects them.
         unsafe {
-            hidden::protect(commands).map_err(descriptor_error)?;
+            hidden::protect(commands).map_err(Error::during(KEEP_DESCRIPTORS))?;
             adopt_event_descriptor(events)?;
         }
         Ok(Arc::new(context))
@@ -147,110 +86,6 @@ impl Context {
         raw::program_fd(unsafe { self.descriptors()[0].read() })
     }
 
-    /// What the device offers.
-    pub fn limits(&self) -> Result<Limits> {
-        const ACTION: &str = "query the RDMA device";
-        let query = provided(ACTION, self.extended().and_then(|table| table.query_device_ex))?;
-        let mut device = ibv_device_attr_ex::default();
-        // SAFETY: the context is open, and the driver writes no more than the size given.
-        status(ACTION, unsafe {
-            query(self.raw.as_ptr(), ptr::null(), &mut device, size_of_val(&device))
-        })?;
-        let count = |value: c_int| value.max(0) as u32;
-        let raw_packets = |types: u32| types & 1 << IBV_QPT_RAW_PACKET != 0;
-        Ok(Limits {
-            queue_depth: count(device.max_qp_wr),
-            pieces: count(device.max_sge),
-            completions: count(device.max_cqe),
-            ethernet_checksums: device.device_cap_flags & IBV_DEVICE_RAW_IP_CSUM != 0,
-            ipoib_checksums: device.device_cap_flags & IBV_DEVICE_UD_IP_CSUM != 0,
-            segmentation: if raw_packets(device.tso_qp_types) { device.max_tso } else { 0 },
-            pacing: (raw_packets(device.rate_limit_qp_types) && device.rate_limit_max != 0)
-                .then_some((device.rate_limit_min, device.rate_limit_max)),
-            clock: (device.hca_core_clock != 0 && device.completion_timestamp_mask != 0).then_some(
-                TickRate {
-                    kilohertz: device.hca_core_clock,
-                    mask: device.completion_timestamp_mask,
-                },
-            ),
-            reads: count(device.max_qp_rd_atom.min(device.max_qp_init_rd_atom)),
-        })
-    }
-
-    /// How a port stands. Ports count from 1.
-    pub fn port(&self, number: u8) -> Result<PortStatus> {
-        let mut port = ibv_port_attr::default();
-        // SAFETY: the context is open, and `port` is as large as the C struct.
-        status("query the RDMA port", unsafe {
-            (self.verbs.ibv_query_port)(self.raw.as_ptr(), number, &mut port)
-        })?;
-        Ok(PortStatus {
-            active: port.state == IBV_PORT_ACTIVE,
-            ethernet: port.link_layer == IBV_LINK_LAYER_ETHERNET,
-            lid: port.lid,
-            needs_gid: port.flags & IBV_QPF_GRH_REQUIRED != 0,
-            mtu: Mtu::from_code(port.active_mtu),
-        })
-    }
-
-    /// The next event that matters to a packet queue. Never blocks.
-    pub fn next_event(&self) -> Option<Event> {
-        let mut event = ibv_async_event::default();
-        loop {
-            // SAFETY: the context is open.
-            let read = unsafe { (self.verbs.ibv_get_async_event)(self.raw.as_ptr(), &mut event) };
-            match status("read an event", read) {
-                // SAFETY: the event was just read, and is acknowledged once.
-                Ok(()) => unsafe { (self.verbs.ibv_ack_async_event)(&mut event) },
-                // The kernel answers so once the device has been removed.
-                Err(Error::Call { errno: libc::EIO, .. }) => return Some(Event::Fatal),
-                Err(_) => return None,
-            }
-            match event.event_type {
-                IBV_EVENT_PORT_ERR => return Some(Event::PortDown(event.element as u8)),
-                IBV_EVENT_PORT_ACTIVE => return Some(Event::PortUp(event.element as u8)),
-                IBV_EVENT_LID_CHANGE
-                | IBV_EVENT_PKEY_CHANGE
-                | IBV_EVENT_SM_CHANGE
-                | IBV_EVENT_CLIENT_REREGISTER => {
-                    return Some(Event::SubnetChanged(event.element as u8));
-                }
-                IBV_EVENT_QP_FATAL => return Some(Event::QueueError),
-                IBV_EVENT_CQ_ERR | IBV_EVENT_DEVICE_FATAL => return Some(Event::Fatal),
-                _ => {}
-            }
-        }
-    }
-
-    /// Reads the counter that stamps completions, if the driver can. The read crosses PCIe, so its
-    /// answer follows every completion that the card has written.
-    pub fn ticks(&self) -> Option<u64> {
-        let query = self.extended()?.query_rt_values?;
-        let mut values =
-            ibv_values_ex { comp_mask: IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
-        // SAFETY: the context is open.
-        let read = unsafe { query(self.raw.as_ptr(), &mut values) };
-        // Drivers put the whole count in this field.
-        (read == 0 && values.comp_mask != 0).then_some(values.raw_clock.tv_nsec as u64)
-    }
-
-    /// The kernel's latest reading of an mlx5 card's clock, with no system call. `None` if there is
-    /// none, or while the kernel is updating it.
-    pub fn clock(&self) -> Option<ClockSnapshot> {
-        let mut clock = mlx5dv_clock_info::default();
-        // SAFETY: the context is open, and is libmlx5's.
-        let read =
-            unsafe { (self.mlx5.as_ref()?.mlx5dv_get_clock_info)(self.raw.as_ptr(), &mut clock) };
-        (read == 0).then_some(ClockSnapshot {
-            nanos: clock.nsec,
-            ticks: clock.last_cycles,
-            fraction: clock.frac,
-            multiplier: clock.mult,
-            shift: clock.shift,
-            mask: clock.mask,
-        })
-    }
-
     /// The functions that `verbs.h` calls inline, unless the library is too old to have them all.
     pub(crate) fn extended(&self) -> Option<verbs_context_tail> {
         // SAFETY: an extended context follows its `verbs_context`, whose last field is its size.
@@ -260,6 +95,21 @@ impl Context {
                 && self.raw.cast::<usize>().sub(1).read() >= needed;
             present.then(|| self.raw.cast::<verbs_context_tail>().sub(1).read())
         }
+    }
+
+    /// Has libmlx5 describe an object, whose `kind` says which part of `request` counts.
+    ///
+    /// # Safety
+    /// That part points at a live object of this context, and at room for its description.
+    pub(crate) unsafe fn expose(
+        &self,
+        action: &'static str,
+        kind: u64,
+        mut request: mlx5dv_obj,
+    ) -> Result<()> {
+        let mlx5 = provided(action, self.mlx5.as_ref())?;
+        // SAFETY: this function's contract.
+        status(action, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, kind) })
     }
 
     fn descriptors(&self) -> [NonNull<RawFd>; 2] {
@@ -286,10 +136,6 @@ pub(crate) unsafe fn adopt_event_descriptor(home: NonNull<RawFd>) -> Result<()> 
     unsafe {
         rustix::fs::fcntl_setfl(raw::program_fd(home.read()), OFlags::NONBLOCK)
             .and_then(|()| hidden::protect(home))
-            .map_err(descriptor_error)
+            .map_err(Error::during(KEEP_DESCRIPTORS))
     }
-}
-
-fn descriptor_error(errno: Errno) -> Error {
-    Error::Call { action: "keep the RDMA device's descriptors", errno: errno.raw_os_error() }
 }

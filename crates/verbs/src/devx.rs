@@ -59,13 +59,13 @@ impl Firmware {
     /// Opens the mlx5 device with this name.
     pub fn open(name: &str) -> Result<Arc<Self>> {
         let (calls, mlx5) = (Commands::load()?, Mlx5::load()?);
-        let mut wish =
+        let mut request =
             mlx5dv_context_attr { flags: MLX5DV_CONTEXT_FLAGS_DEVX, ..Default::default() };
         let mut is_mlx5 = true;
         // SAFETY: the device is in a live list, and libmlx5 opens only its own.
         let context = Context::open_with(name, |_, device| unsafe {
             is_mlx5 = (mlx5.mlx5dv_is_supported)(device);
-            if is_mlx5 { (calls.mlx5dv_open_device)(device, &mut wish) } else { ptr::null_mut() }
+            if is_mlx5 { (calls.mlx5dv_open_device)(device, &mut request) } else { ptr::null_mut() }
         });
         const ACTION: &str = "open the RDMA device for DevX";
         provided(ACTION, is_mlx5.then_some(()))?;
@@ -148,8 +148,7 @@ impl QueueMemory {
     pub fn new(firmware: &Arc<Firmware>, len: usize) -> Result<Self> {
         const ACTION: &str = "register queue memory";
         let len = len.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(len);
-        let pages = Mapping::anonymous(len, MapFlags::empty())
-            .map_err(|errno| Error::Call { action: ACTION, errno: errno.raw_os_error() })?;
+        let pages = Mapping::anonymous(len, MapFlags::empty()).map_err(Error::during(ACTION))?;
         let (call, context) = (firmware.calls.mlx5dv_devx_umem_reg, firmware.context.raw.as_ptr());
         // SAFETY: the context is open for DevX, and the pages outlast the registration.
         let raw = unsafe { call(context, pages.as_ptr(), len, IBV_ACCESS_LOCAL_WRITE) };

@@ -4,6 +4,8 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
+use shunt_sys::Errno;
+
 /// The result of a call into rdma-core.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -40,6 +42,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Turns a system call's error number into the failure of `action`.
+    pub fn during(action: &'static str) -> impl Fn(Errno) -> Self {
+        move |errno| Self::Call { action, errno: errno.raw_os_error() }
+    }
+
     /// Whether asking for less might work.
     pub fn is_about_size(&self) -> bool {
         matches!(self, Self::Call { errno: libc::EINVAL | libc::ENOMEM, .. })

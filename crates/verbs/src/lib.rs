@@ -5,6 +5,8 @@
 //! A forked child must neither use nor drop its parent's owners: the kernel's objects are shared.
 //! Calls into rdma-core may change `errno`.
 
+mod address;
+mod channel;
 mod completion;
 mod context;
 pub mod devx;
@@ -14,16 +16,20 @@ mod flow;
 mod library;
 mod memory;
 mod port;
+mod query;
 mod queue_pair;
 mod reliable;
 mod subnet;
 
-pub use completion::{CompletionChannel, CompletionQueue};
-pub use context::{Context, Event, Limits, PortStatus, TickRate};
+pub use address::{AddressHandle, GlobalPath, Path};
+pub use channel::CompletionChannel;
+pub use completion::CompletionQueue;
+pub use context::Context;
 pub use error::{Error, Result};
 pub use flow::{Flow, FlowRule, LinkMatch};
-pub use memory::{AddressHandle, MemoryRegion, PeerAccess, ProtectionDomain};
+pub use memory::{MemoryRegion, PeerAccess, ProtectionDomain};
 pub use port::{Gid, Port, Sysfs};
+pub use query::{Event, Limits, PortStatus, TickRate};
 pub use queue_pair::{QueuePair, QueueSizes, State, Transport};
-pub use reliable::{GlobalPath, Mtu, Path, Peering};
+pub use reliable::{Mtu, Peering};
 pub use subnet::{PathQuery, SubnetPath};

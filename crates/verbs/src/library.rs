@@ -69,7 +69,7 @@ library!(Mlx5 from c"libmlx5.so.1" {
     c"MLX5_1.4" fn mlx5dv_get_clock_info(*mut ibv_context, *mut mlx5dv_clock_info) -> c_int;
 });
 
-// Apart, since rdma-core before release 30 lacks them.
+// Loaded separately, because rdma-core before release 30 lacks them.
 library!(Lag from c"libmlx5.so.1" {
     c"MLX5_1.14" fn mlx5dv_query_qp_lag_port(*mut ibv_qp, *mut u8, *mut u8) -> c_int;
     c"MLX5_1.14" fn mlx5dv_modify_qp_lag_port(*mut ibv_qp, u8) -> c_int;

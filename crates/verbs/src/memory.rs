@@ -1,12 +1,12 @@
-//! A protection domain, and the registered memory and address handles in it.
+//! A protection domain, and the registered memory in it.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::error::{created, destroyed, provided, status};
+use crate::error::{created, destroyed};
 use crate::ffi::*;
-use crate::{Context, Path, Result};
+use crate::{Context, Result};
 
 /// The scope within which memory keys and address handles are valid.
 #[derive(Debug)]
@@ -31,13 +31,6 @@ pub struct PeerAccess {
     pub write: bool,
 }
 
-/// The way to one port.
-#[derive(Debug)]
-pub struct AddressHandle {
-    raw: NonNull<ibv_ah>,
-    domain: Arc<ProtectionDomain>,
-}
-
 // SAFETY: libibverbs locks its objects itself, and ties none to a thread.
 unsafe impl Send for ProtectionDomain {}
 // SAFETY: as above.
@@ -46,8 +39,6 @@ unsafe impl Sync for ProtectionDomain {}
 unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
 unsafe impl Sync for MemoryRegion {}
-// SAFETY: as above.
-unsafe impl Send for AddressHandle {}
 
 impl ProtectionDomain {
     /// Makes an empty domain.
@@ -60,13 +51,11 @@ impl ProtectionDomain {
 
     /// The number by which an mlx5 card's firmware knows it.
     pub fn number(&self) -> Result<u32> {
-        const ACTION: &str = "number a protection domain";
-        let mlx5 = provided(ACTION, self.context.mlx5.as_ref())?;
         let mut layout = mlx5dv_pd::default();
-        let mut request =
+        let request =
             mlx5dv_obj { pd_in: self.raw.as_ptr(), pd_out: &mut layout, ..Default::default() };
-        // SAFETY: the domain is live, and libmlx5 reads only the part of the request that is named.
-        status(ACTION, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_PD) })?;
+        // SAFETY: the domain is live, and so is `layout`.
+        unsafe { self.context.expose("number a protection domain", MLX5DV_OBJ_PD, request) }?;
         Ok(layout.pdn)
     }
 }
@@ -141,62 +130,5 @@ impl Drop for MemoryRegion {
         // SAFETY: the region is live, and is not used again.
         let outcome = unsafe { (self.domain.context.verbs.ibv_dereg_mr)(self.raw.as_ptr()) };
         destroyed("deregister memory", outcome);
-    }
-}
-
-impl AddressHandle {
-    /// The way from the local `port` to the port with this LID.
-    pub fn new(
-        domain: &Arc<ProtectionDomain>,
-        port: u8,
-        lid: u16,
-        service_level: u8,
-    ) -> Result<Self> {
-        let path = Path { port, lid, global: None };
-        Self::create(domain, ibv_ah_attr { sl: service_level, ..path.attributes() })
-    }
-
-    /// The MAC address that an mlx5 RoCE port sends to along `path`: the peer's, or a router's.
-    /// The kernel looks it up, and may wait for an answer from the network.
-    pub fn next_hop(domain: &Arc<ProtectionDomain>, path: &Path) -> Result<[u8; 6]> {
-        Ok(Self::create(domain, path.attributes())?.expose()?.rmac)
-    }
-
-    /// The path as an mlx5 card's WQEs carry it.
-    pub fn vector(&self) -> Result<[u8; 48]> {
-        // SAFETY: the structure is nothing but bytes.
-        self.expose().map(|vector| unsafe { std::mem::transmute(vector) })
-    }
-
-    fn expose(&self) -> Result<mlx5_wqe_av> {
-        const ACTION: &str = "read an address handle";
-        let mlx5 = provided(ACTION, self.domain.context.mlx5.as_ref())?;
-        let mut layout = mlx5dv_ah::default();
-        let mut request =
-            mlx5dv_obj { ah_in: self.as_ptr(), ah_out: &mut layout, ..Default::default() };
-        // SAFETY: the handle is live, and libmlx5 points `av` into it.
-        unsafe {
-            status(ACTION, (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_AH))?;
-            Ok(layout.av.read())
-        }
-    }
-
-    fn create(domain: &Arc<ProtectionDomain>, mut path: ibv_ah_attr) -> Result<Self> {
-        // SAFETY: the domain is live.
-        let raw = unsafe { (domain.context.verbs.ibv_create_ah)(domain.raw.as_ptr(), &mut path) };
-        Ok(Self { raw: created("create an address handle", raw)?, domain: Arc::clone(domain) })
-    }
-
-    /// For a work request, which must complete before this is dropped.
-    pub fn as_ptr(&self) -> *mut ibv_ah {
-        self.raw.as_ptr()
-    }
-}
-
-impl Drop for AddressHandle {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and is not used again.
-        let outcome = unsafe { (self.domain.context.verbs.ibv_destroy_ah)(self.raw.as_ptr()) };
-        destroyed("destroy an address handle", outcome);
     }
 }

@@ -66,7 +66,7 @@ impl Sysfs {
             let read = |path: &str| file::read_text(self.devices.join(&device).join(path)).ok();
             let attribute = |name| read(&format!("device/net/{interface}/{name}"));
             attribute("ifindex").filter(|found| found.parse() == Ok(index))?;
-            // A switch's stand-in for a virtual function is listed here too, but has no port.
+            // A virtual function's representor is listed here too, but has no port.
             if attribute("phys_port_name").is_some_and(|name| name.contains("pf")) {
                 return None;
             }

@@ -97,7 +97,6 @@ impl QueuePair {
                 max_recv_sge: 1,
                 max_inline_data: sizes.inline,
             },
-            qp_type: IBV_QPT_RAW_PACKET,
             comp_mask: IBV_QP_INIT_ATTR_PD,
             pd: domain.raw.as_ptr(),
             max_tso_header: sizes.segmentation_header,
@@ -106,24 +105,26 @@ impl QueuePair {
         if sizes.segmentation_header != 0 {
             request.comp_mask |= IBV_QP_INIT_ATTR_MAX_TSO_HEADER;
         }
-        if let Transport::Ipoib { underlay, .. } = transport {
-            request.qp_type = IBV_QPT_UD;
-            request.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
-            request.create_flags = IBV_QP_CREATE_SOURCE_QPN;
-            request.source_qpn = underlay;
-        }
-        let reliable = transport == Transport::Reliable;
-        if reliable {
-            request.qp_type = IBV_QPT_RC;
+        match transport {
+            Transport::Ethernet { .. } => request.qp_type = IBV_QPT_RAW_PACKET,
+            Transport::Reliable => request.qp_type = IBV_QPT_RC,
+            Transport::Ipoib { underlay, .. } => {
+                request.qp_type = IBV_QPT_UD;
+                request.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+                request.create_flags = IBV_QP_CREATE_SOURCE_QPN;
+                request.source_qpn = underlay;
+            }
         }
         let context = &domain.context;
         let extended = context.extended().and_then(|all| all.create_qp_ex);
+        let needs_extended = request.comp_mask != IBV_QP_INIT_ATTR_PD;
+        let prefers_extended = transport == Transport::Reliable && extended.is_some();
         // SAFETY: the request names live objects, and starts as the plain call's request does.
         let raw = unsafe {
-            if request.comp_mask == IBV_QP_INIT_ATTR_PD && !(reliable && extended.is_some()) {
-                (context.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut request)
-            } else {
+            if needs_extended || prefers_extended {
                 provided(ACTION, extended)?(context.raw.as_ptr(), &mut request)
+            } else {
+                (context.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut request)
             }
         };
         Ok(Arc::new(Self {
@@ -247,13 +248,11 @@ impl QueuePair {
 
     /// Where an mlx5 queue pair lies.
     pub fn expose(&self) -> Result<mlx5dv_qp> {
-        const ACTION: &str = "map an mlx5 queue pair";
-        let mlx5 = provided(ACTION, self.context().mlx5.as_ref())?;
         let mut layout = mlx5dv_qp::default();
-        let mut request =
+        let request =
             mlx5dv_obj { qp_in: self.raw.as_ptr(), qp_out: &mut layout, ..Default::default() };
-        // SAFETY: the queue pair is live, and libmlx5 reads only the part of the request that is named.
-        status(ACTION, unsafe { (mlx5.mlx5dv_init_obj)(&mut request, MLX5DV_OBJ_QP) })?;
+        // SAFETY: the queue pair is live, and so is `layout`.
+        unsafe { self.context().expose("map an mlx5 queue pair", MLX5DV_OBJ_QP, request) }?;
         Ok(layout)
     }
 

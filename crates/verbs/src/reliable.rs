@@ -1,9 +1,7 @@
 //! Connecting a reliable queue pair to its peer.
 
-use std::net::Ipv6Addr;
-
 use crate::ffi::*;
-use crate::{QueuePair, Result};
+use crate::{Path, QueuePair, Result};
 
 /// The largest payload of a packet: 256, 512, 1024, 2048 or 4096 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,44 +25,6 @@ impl Mtu {
     /// Its number in verbs and in firmware commands.
     pub fn code(self) -> u32 {
         self.0
-    }
-}
-
-/// The way from a local port to a peer's.
-#[derive(Clone, Copy, Debug)]
-pub struct Path {
-    /// The local port, counted from 1.
-    pub port: u8,
-    /// The peer's LID; 0 on RoCE.
-    pub lid: u16,
-    /// Always present on RoCE.
-    pub global: Option<GlobalPath>,
-}
-
-/// The part of a [`Path`] that routers read.
-#[derive(Clone, Copy, Debug)]
-pub struct GlobalPath {
-    /// The peer's GID.
-    pub gid: Ipv6Addr,
-    /// The local GID's place in its table.
-    pub source_index: u8,
-}
-
-impl GlobalPath {
-    /// How many routers a packet may cross.
-    pub const HOP_LIMIT: u8 = 64;
-}
-
-impl Path {
-    pub(crate) fn attributes(&self) -> ibv_ah_attr {
-        let local = ibv_ah_attr { dlid: self.lid, port_num: self.port, ..Default::default() };
-        self.global.map_or(local, |global| ibv_ah_attr {
-            dgid: global.gid.octets(),
-            sgid_index: global.source_index,
-            hop_limit: GlobalPath::HOP_LIMIT,
-            is_global: 1,
-            ..local
-        })
     }
 }
 

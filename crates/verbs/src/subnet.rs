@@ -42,18 +42,22 @@ pub struct PathQuery {
 }
 
 impl PathQuery {
-    /// Waits for the answer, for `patience` at most.
-    pub fn ask(&self, patience: Duration) -> Result<SubnetPath> {
+    /// Waits for the answer, for `timeout` at most.
+    pub fn ask(&self, timeout: Duration) -> Result<SubnetPath> {
+        const OPEN: &str = "open /dev/infiniband/rdma_cm, which the rdma_ucm module makes";
         // The kernel takes commands only with the credentials that opened it, so it is not kept.
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let device = rustix::fs::open("/dev/infiniband/rdma_cm", flags, Mode::empty())
             .and_then(HiddenFd::new)
-            .map_err(failed("open /dev/infiniband/rdma_cm, which the rdma_ucm module makes"))?;
-        let manager = Manager { device, deadline: Instant::now() + patience };
-        let timeout_ms = patience.as_millis().clamp(1, i32::MAX as u128) as u32;
-        let id =
-            self.find_port(&manager, timeout_ms).map_err(failed("find the neighbour's port"))?;
-        manager.find_path(id, timeout_ms).map_err(failed("get a path from the subnet manager"))
+            .map_err(Error::during(OPEN))?;
+        let manager = Manager { device, deadline: Instant::now() + timeout };
+        let timeout_ms = timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
+        let id = self
+            .find_port(&manager, timeout_ms)
+            .map_err(Error::during("find the neighbour's port"))?;
+        manager
+            .find_path(id, timeout_ms)
+            .map_err(Error::during("get a path from the subnet manager"))
     }
 
     /// Returns an identifier that is bound to the interface and addressed to the neighbour.
@@ -76,6 +80,7 @@ impl PathQuery {
     }
 }
 
+/// The kernel's connection manager, open for one question.
 struct Manager {
     device: HiddenFd,
     deadline: Instant,
@@ -165,8 +170,4 @@ fn socket_address(address: IpAddr, interface: u32) -> [u8; 28] {
     };
     bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
     bytes
-}
-
-fn failed(action: &'static str) -> impl Fn(Errno) -> Error {
-    move |errno| Error::Call { action, errno: errno.raw_os_error() }
 }
