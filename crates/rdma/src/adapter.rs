@@ -67,7 +67,7 @@ impl Adapter {
         let mut candidates: Vec<_> = allowed
             .map(|(device, port)| (device, *port, selection.best_gid(sysfs.gids(device, *port))))
             .collect();
-        candidates.sort_by_key(|(.., gid)| Reverse(gid.map(|gid| selection.merit(&gid))));
+        candidates.sort_by_key(|(.., gid)| Reverse(gid.map(|gid| selection.rank(&gid))));
         let mut first_error = None;
         for (device, port, gid) in candidates {
             match Self::open_port(device, port, gid, selection, api) {
@@ -192,11 +192,11 @@ impl Selection {
     fn best_gid(&self, gids: Vec<Gid>) -> Option<Gid> {
         let allowed =
             gids.into_iter().filter(|gid| self.gid_index.is_none_or(|it| it == gid.index));
-        allowed.min_by_key(|gid| Reverse(self.merit(gid)))
+        allowed.min_by_key(|gid| Reverse(self.rank(gid)))
     }
 
     /// The greater, the likelier to reach the peer. Two hosts that differ in no setting agree.
-    fn merit(&self, gid: &Gid) -> [bool; 4] {
+    fn rank(&self, gid: &Gid) -> [bool; 4] {
         let address = gid.address.to_canonical();
         let in_use = self.address.is_some_and(|used| used.to_canonical() == address);
         [in_use, gid.roce_v2, address.is_ipv4(), !gid.address.is_unicast_link_local()]

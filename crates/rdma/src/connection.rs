@@ -130,16 +130,16 @@ impl<'a> Connection<'a> {
         let mark = self.posted.wrapping_add(requests.len() as u32);
         match &mut self.queues {
             Queues::Verbs(queues) => queues.post(requests, mark)?,
-            Queues::Devx(queues) => queues.post_all(requests, mark)?,
+            Queues::Devx(queues) => queues.post(requests, mark)?,
         }
         self.posted = mark;
         Ok(())
     }
 
-    /// Waits until every request has completed. `look` is asked every millisecond for another
+    /// Waits until every request has completed. `check` is asked every millisecond for another
     /// reason to give up.
-    pub fn flush(&mut self, timeout: Duration, look: impl FnMut() -> Result<()>) -> Result<()> {
-        self.adapter.health.wait(("a completion", timeout), look, || {
+    pub fn flush(&mut self, timeout: Duration, check: impl FnMut() -> Result<()>) -> Result<()> {
+        self.adapter.health.wait("a completion", timeout, check, || {
             let mark = match &mut self.queues {
                 Queues::Verbs(queues) => queues.poll_sent()?,
                 Queues::Devx(queues) => queues.poll_sent()?,
@@ -149,14 +149,14 @@ impl<'a> Connection<'a> {
         })
     }
 
-    /// Waits for the next message; `look` is as for [`flush`](Self::flush). Its slot stays as it is
+    /// Waits for the next message; `check` is as for [`flush`](Self::flush). Its slot stays as it is
     /// until [`refill`](Self::refill).
     pub fn receive(
         &mut self,
         timeout: Duration,
-        look: impl FnMut() -> Result<()>,
+        check: impl FnMut() -> Result<()>,
     ) -> Result<Received> {
-        self.adapter.health.wait(("a message", timeout), look, || match &mut self.queues {
+        self.adapter.health.wait("a message", timeout, check, || match &mut self.queues {
             Queues::Verbs(queues) => queues.poll_received(),
             Queues::Devx(queues) => queues.poll_received(),
         })

@@ -32,7 +32,7 @@ pub enum Error {
     /// The device is gone, or has failed for good.
     #[error("the device reported a fatal error")]
     Fatal,
-    /// This was awaited in vain.
+    /// What was awaited did not come in time.
     #[error("gave up waiting for {0} after {1:?}")]
     Timeout(&'static str, Duration),
     /// The peer of a ping broke the protocol, left, or reported an error of its own.

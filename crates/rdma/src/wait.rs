@@ -12,8 +12,8 @@ use crate::{Error, Result};
 const BURST: u32 = 256;
 /// How long to keep the processor before offering it to others, such as a software card.
 const SPIN: Duration = Duration::from_micros(50);
-/// The time between looks at what takes a system call to see.
-const LOOK_EVERY: Duration = Duration::from_millis(1);
+/// The time between checks that take a system call.
+const CHECK_EVERY: Duration = Duration::from_millis(1);
 
 /// A device's health. Its fatal event comes once, so all who wait on it share one of these.
 #[derive(Debug)]
@@ -27,21 +27,22 @@ impl Health {
         Arc::new(Self { context: Arc::clone(context), fatal: AtomicBool::new(false) })
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    fn check_device(&self) -> Result<()> {
         if std::iter::from_fn(|| self.context.next_event()).any(|event| event == Event::Fatal) {
             self.fatal.store(true, Ordering::Relaxed);
         }
         if self.fatal.load(Ordering::Relaxed) { Err(Error::Fatal) } else { Ok(()) }
     }
 
-    /// Polls until there is a value. `look` is asked now and then for another reason to give up.
+    /// Polls until there is a value. `check` is asked now and then for another reason to give up.
     pub(crate) fn wait<T>(
         &self,
-        (what, timeout): (&'static str, Duration),
-        mut look: impl FnMut() -> Result<()>,
+        what: &'static str,
+        timeout: Duration,
+        mut check: impl FnMut() -> Result<()>,
         mut poll: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let (mut start, mut waited, mut looked) = (None, Duration::ZERO, Duration::ZERO);
+        let (mut start, mut waited, mut checked) = (None, Duration::ZERO, Duration::ZERO);
         loop {
             for _ in 0..BURST {
                 if let Some(value) = poll()? {
@@ -53,10 +54,10 @@ impl Health {
                 return Err(Error::Timeout(what, timeout));
             }
             waited = start.get_or_insert_with(Instant::now).elapsed();
-            if waited >= looked + LOOK_EVERY {
-                looked = waited;
-                self.check()?;
-                look()?;
+            if waited >= checked + CHECK_EVERY {
+                checked = waited;
+                self.check_device()?;
+                check()?;
             }
             if waited >= SPIN {
                 std::thread::yield_now();

@@ -196,7 +196,7 @@ impl Ring {
             [(Action::Write(to, None), payload), (Action::Read(to), Payload::Pointer(sink))]
         {
             self.posted = self.posted.wrapping_add(1);
-            self.queues.post(action, payload, self.posted)?;
+            self.queues.post_one(action, payload, self.posted)?;
         }
         self.queues.ring();
         Ok(())
@@ -218,9 +218,10 @@ impl Ring {
     }
 
     fn wait_until_below(&mut self, limit: u32) -> Result<()> {
-        let patience = ("a completion", self.options.timeout);
+        let timeout = self.options.timeout;
         while self.pending() >= limit {
-            self.completed = self.health.wait(patience, || Ok(()), || self.queues.poll_sent())?;
+            let poll = || self.queues.poll_sent();
+            self.completed = self.health.wait("a completion", timeout, || Ok(()), poll)?;
         }
         Ok(())
     }

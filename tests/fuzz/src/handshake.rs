@@ -59,9 +59,9 @@ fn listen(channel: &Channel, local: &Endpoint, script: &[u8]) -> Result<()> {
         (theirs.mtu, theirs.reads, theirs.send_psn, theirs.path.global.is_some())
     );
 
-    channel.hear(Kind::Ready)?;
-    channel.look()?;
-    channel.hear(Kind::Done)
+    channel.wait_for(Kind::Ready)?;
+    channel.check_peer()?;
+    channel.wait_for(Kind::Done)
 }
 
 fn encoded(plan: &Plan) -> [u8; FRAME_LEN] {

@@ -155,10 +155,10 @@ fn send_blocks(wqes: u32, inline: usize) -> u32 {
     blocks.checked_next_power_of_two().unwrap_or(u32::MAX)
 }
 
-/// The kind of page that is wished for, or with no wish a cached one if the host has any.
-fn doorbell_page(card: &Card, wish: Option<Doorbell>) -> Result<(DoorbellPage, Doorbell)> {
+/// A page of the wanted kind. By default it is a cached one, if the host has any.
+fn doorbell_page(card: &Card, wanted: Option<Doorbell>) -> Result<(DoorbellPage, Doorbell)> {
     let map = |kind| Ok((DoorbellPage::new(&card.firmware, kind == Doorbell::Cached)?, kind));
-    wish.map_or_else(|| map(Doorbell::Cached).or_else(|_| map(Doorbell::Uncached)), map)
+    wanted.map_or_else(|| map(Doorbell::Cached).or_else(|_| map(Doorbell::Uncached)), map)
 }
 
 /// The firmware counts from 4 KiB.

@@ -86,13 +86,18 @@ impl Queues {
     }
 
     /// Writes one WQE, which is signalled if its turn has come.
-    pub(crate) fn post(&mut self, action: Action, payload: Payload<'_>, mark: u32) -> Result<()> {
+    pub(crate) fn post_one(
+        &mut self,
+        action: Action,
+        payload: Payload<'_>,
+        mark: u32,
+    ) -> Result<()> {
         let tracking = Tracking { mark, signal: false };
         Ok(self.send.post_reliable(reliable(action), payload, tracking)?)
     }
 
     /// Writes a chain whose last WQE completes with `mark`, and rings.
-    pub(crate) fn post_all(&mut self, requests: &[Request<'_>], mark: u32) -> Result<()> {
+    pub(crate) fn post(&mut self, requests: &[Request<'_>], mark: u32) -> Result<()> {
         let mut room = [0; INLINE];
         for (later, request) in (0..requests.len() as u32).rev().zip(requests) {
             let inline = match request.action {

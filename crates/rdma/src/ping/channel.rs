@@ -144,24 +144,24 @@ impl Channel {
         Ok((end, Remote { address: theirs.inbox_address.get(), key: theirs.inbox_key.get() }))
     }
 
-    /// Says something that has no body.
-    pub(super) fn say(&self, kind: Kind) -> Result<()> {
+    /// Sends a frame that has no body.
+    pub(super) fn notify(&self, kind: Kind) -> Result<()> {
         self.send(kind, &[])
     }
 
-    /// Waits until the peer says it.
-    pub fn hear(&self, kind: Kind) -> Result<()> {
+    /// Waits for such a frame from the peer.
+    pub fn wait_for(&self, kind: Kind) -> Result<()> {
         self.receive(kind)
     }
 
     /// Fails if the peer has given up or left. It consumes nothing else.
-    pub fn look(&self) -> Result<()> {
+    pub fn check_peer(&self) -> Result<()> {
         let mut start = [0; MAGIC.len() + 1];
         match recv(&self.socket, &mut start, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
-            Ok((0, _)) => Err(left()),
+            Ok((0, _)) => Err(closed()),
             Ok(_) if start[MAGIC.len()] == Kind::Failed as u8 => self.next_frame().map(drop),
             Ok(_) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
-            Err(_) => Err(left()),
+            Err(_) => Err(closed()),
         }
     }
 
@@ -172,7 +172,7 @@ impl Channel {
         match send(&self.socket, frame.as_bytes(), SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
             Ok(sent) if sent == size_of::<Frame>() => Ok(()),
             Ok(_) | Err(Errno::AGAIN) => Err(Error::Peer("has stopped reading".into())),
-            Err(_) => self.next_frame().and(Err(left())),
+            Err(_) => self.next_frame().and(Err(closed())),
         }
     }
 
@@ -193,7 +193,7 @@ impl Channel {
         let (mut frame, mut filled, start) = (Frame::new_zeroed(), 0, Instant::now());
         while filled < size_of::<Frame>() {
             match recv(&self.socket, &mut frame.as_mut_bytes()[filled..], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(left()),
+                Ok((0, _)) => return Err(closed()),
                 Ok((len, _)) => filled += len,
                 Err(Errno::AGAIN | Errno::INTR) => {
                     let rest = self.timeout.checked_sub(start.elapsed());
@@ -201,7 +201,7 @@ impl Channel {
                     let readable = &mut [PollFd::new(&self.socket, PollFlags::IN)];
                     let _ = poll(readable, Timespec::try_from(rest).ok().as_ref());
                 }
-                Err(_) => return Err(left()),
+                Err(_) => return Err(closed()),
             }
             if !MAGIC.starts_with(&frame.magic[..filled.min(MAGIC.len())]) {
                 return Err(Error::Peer("is not this version of `shunt rdma ping`".into()));
@@ -221,6 +221,6 @@ fn malformed() -> Error {
     Error::Peer("sent a malformed message".into())
 }
 
-fn left() -> Error {
+fn closed() -> Error {
     Error::Peer("closed the connection".into())
 }

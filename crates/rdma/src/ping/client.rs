@@ -8,7 +8,7 @@ use super::channel::{Channel, Kind};
 use super::payload::Payloads;
 use super::session::{Run, Session};
 use super::{Operation, Plan, Report, Side, Timing};
-use crate::{Adapter, Error, Mtu, Result};
+use crate::{Adapter, Error, Mtu, PeerAccess, Result};
 
 /// How often a listener that sees no message hears that the client lives.
 const BUSY_EVERY: Duration = Duration::from_millis(100);
@@ -28,12 +28,13 @@ pub(super) fn run(channel: &Channel, side: &Side, plan: &Plan) -> Result<Report>
 
 fn measure(run: Run<'_>, operation: Operation) -> Result<(Timing, Mtu)> {
     let Run { channel, plan, .. } = run;
-    let inbox = run.buffer(false, operation == Operation::WriteImmediate)?;
-    let mut outbox = run.buffer(false, false)?;
+    let write = operation == Operation::WriteImmediate;
+    let inbox = run.buffer(PeerAccess { read: false, write })?;
+    let mut outbox = run.buffer(PeerAccess::default())?;
     let mut session = Session::open(run, &inbox)?;
     let mut payloads = Payloads::new(plan.size);
     let mut round_trips = Histogram::new(3).map_err(|error| Error::Invalid(error.to_string()))?;
-    let (mut elapsed, mut heard) = (Duration::ZERO, Instant::now());
+    let (mut elapsed, mut last_notice) = (Duration::ZERO, Instant::now());
     for batch in plan.batches() {
         // A read lands in the outbox, on top of a payload that differs from the one expected.
         for number in batch.clone() {
@@ -53,27 +54,27 @@ fn measure(run: Run<'_>, operation: Operation) -> Result<(Timing, Mtu)> {
         // The histogram grows to hold any value.
         let _ = round_trips.record(round_trip.as_nanos() as u64);
 
+        // A plain write is checked by reading it back.
         if operation == Operation::Write {
             session.prepare(&mut requests, Operation::Read, batch.clone(), &inbox)?;
             session.perform(&requests)?;
         }
         for number in batch {
-            let offset = plan.offset(number);
-            match operation {
-                Operation::Read => {
-                    payloads.check(number % u64::from(plan.slots()), &outbox, offset)
-                }
-                _ => payloads.check(number, &inbox, offset),
-            }?;
+            // For reads, the listener has filled each slot once, with the slot's number.
+            let (expected, buffer) = match operation {
+                Operation::Read => (number % u64::from(plan.slots()), &outbox),
+                _ => (number, &inbox),
+            };
+            payloads.check(expected, buffer, plan.offset(number))?;
         }
         session.connection.refill()?;
-        if !operation.is_echoed() && heard.elapsed() >= BUSY_EVERY {
-            channel.say(Kind::Busy)?;
-            heard = Instant::now();
+        if !operation.is_echoed() && last_notice.elapsed() >= BUSY_EVERY {
+            channel.notify(Kind::Busy)?;
+            last_notice = Instant::now();
         }
     }
-    channel.say(Kind::Done)?;
-    channel.hear(Kind::Done)?;
+    channel.notify(Kind::Done)?;
+    channel.wait_for(Kind::Done)?;
     let crossings = 1 + u64::from(operation.is_echoed());
     let bytes = crossings * u64::from(plan.count) * u64::from(plan.size);
     Ok((Timing { operation, round_trips, elapsed, bytes }, session.mtu))

@@ -4,7 +4,7 @@ use super::channel::{Channel, Kind};
 use super::payload::Payloads;
 use super::session::{Run, Session};
 use super::{Operation, Report, Side};
-use crate::{Adapter, Mtu, Result};
+use crate::{Adapter, Mtu, PeerAccess, Result};
 
 pub(super) fn run(channel: &Channel, side: &Side) -> Result<Report> {
     let plan = channel.receive_plan()?;
@@ -18,9 +18,9 @@ pub(super) fn run(channel: &Channel, side: &Side) -> Result<Report> {
 
 fn answer(run: Run<'_>, operation: Operation) -> Result<Mtu> {
     let Run { channel, plan, .. } = run;
-    let writes = matches!(operation, Operation::Write | Operation::WriteImmediate);
+    let write = matches!(operation, Operation::Write | Operation::WriteImmediate);
     // The client checks a plain write by reading it back.
-    let mut inbox = run.buffer(!operation.is_echoed(), writes)?;
+    let mut inbox = run.buffer(PeerAccess { read: !operation.is_echoed(), write })?;
     let mut payloads = Payloads::new(plan.size);
     let (count, slots) = (u64::from(plan.count), u64::from(plan.slots()));
     if operation == Operation::Read {
@@ -36,13 +36,13 @@ fn answer(run: Run<'_>, operation: Operation) -> Result<Mtu> {
             session.connection.refill()?;
         }
     }
-    channel.hear(Kind::Done)?;
+    channel.wait_for(Kind::Done)?;
     if operation != Operation::Read {
         // An echo would hide a fault that the way back undoes.
         for number in count.saturating_sub(slots)..count {
             payloads.check(number, &inbox, plan.offset(number))?;
         }
     }
-    channel.say(Kind::Done)?;
+    channel.notify(Kind::Done)?;
     Ok(session.mtu)
 }

@@ -71,6 +71,7 @@ pub struct Plan {
 impl Plan {
     /// Bounds what a peer can make a listener pin: at most four times this.
     const LARGEST_BATCH: u64 = 16 << 20;
+    const MOST_IN_BATCH: u64 = 1024;
 
     /// Refuses what is out of range.
     pub fn check(&self) -> Result<()> {
@@ -78,7 +79,7 @@ impl Plan {
             return Err(Error::Invalid("there is no operation to try".into()));
         }
         within("the count", self.count.into(), u32::MAX.into())?;
-        within("the batch", self.batch.into(), 1024)?;
+        within("the batch", self.batch.into(), Self::MOST_IN_BATCH)?;
         within(
             "with that batch, the size",
             self.size.into(),

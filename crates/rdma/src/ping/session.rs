@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::channel::{Channel, Kind};
 use super::{Operation, Plan, Side};
-use crate::{Adapter, Buffer, Connection, Error, Inbox, Mtu, Remote, Request, Result};
+use crate::{Adapter, Buffer, Connection, Error, Inbox, Mtu, PeerAccess, Remote, Request, Result};
 
 /// One operation's connection, ready at both ends.
 pub(super) struct Session<'a> {
@@ -31,8 +31,8 @@ impl<'a> Session<'a> {
         let local = connection.endpoint();
         let (peer, peer_inbox) = channel.swap_offers(&local, buffer.remote())?;
         connection.connect(&peer, side.next_hop)?;
-        channel.say(Kind::Ready)?;
-        channel.hear(Kind::Ready)?;
+        channel.notify(Kind::Ready)?;
+        channel.wait_for(Kind::Ready)?;
         Ok(Self { connection, mtu: local.mtu.min(peer.mtu), peer_inbox, run })
     }
 
@@ -58,14 +58,14 @@ impl<'a> Session<'a> {
     /// Posts `requests` and waits until they have completed.
     pub(super) fn perform(&mut self, requests: &[Request<'_>]) -> Result<()> {
         self.connection.post(requests)?;
-        self.connection.flush(self.run.side.timeout, || self.run.channel.look())
+        self.connection.flush(self.run.side.timeout, || self.run.channel.check_peer())
     }
 
     /// Waits for the messages in `batch`, and checks all about them but their bytes.
     pub(super) fn receive(&mut self, operation: Operation, batch: Range<u64>) -> Result<()> {
         let Run { channel, side, plan, .. } = self.run;
         for number in batch {
-            let received = self.connection.receive(side.timeout, || channel.look())?;
+            let received = self.connection.receive(side.timeout, || channel.check_peer())?;
             if received.len != plan.size {
                 return Err(Error::Corrupt(number, format!("length, {}", received.len)));
             }
@@ -79,8 +79,8 @@ impl<'a> Session<'a> {
 
 impl Run<'_> {
     /// A buffer with the plan's slots.
-    pub(super) fn buffer(&self, read: bool, write: bool) -> Result<Buffer> {
+    pub(super) fn buffer(&self, peers: PeerAccess) -> Result<Buffer> {
         let len = self.plan.slots() as usize * self.plan.size as usize;
-        self.adapter.buffer(len, crate::PeerAccess { read, write })
+        self.adapter.buffer(len, peers)
     }
 }
