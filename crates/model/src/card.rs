@@ -223,7 +223,7 @@ impl Card {
             match self.core.cqs[index].take_arming(self.core.config.concurrent) {
                 Ok(true) => self.core.wake.raise(),
                 Ok(false) => {}
-                Err(violation) => self.core.blame(violation),
+                Err(violation) => self.core.record_violation(violation),
             }
         }
     }
@@ -319,7 +319,7 @@ impl Core {
                 Ok(true) => return self.wake.raise(),
                 Err(violation) => {
                     let event = Event::CqError(cq.number);
-                    self.blame(violation);
+                    self.record_violation(violation);
                     self.report(event);
                 }
             }
@@ -331,7 +331,7 @@ impl Core {
     }
 
     #[cold]
-    pub(crate) fn blame(&mut self, violation: Violation) {
+    pub(crate) fn record_violation(&mut self, violation: Violation) {
         tracing::warn!(%violation, "the model refused the driver's work");
         self.counters.violations += 1;
         self.first_violation.get_or_insert(violation);

@@ -10,7 +10,8 @@ use crate::config::{LARGEST_COMPLETION_QUEUE, LARGEST_WORK_QUEUE};
 use crate::cq::Cq;
 use crate::doorbell::HALF;
 use crate::fabric::PLACE_SHIFT;
-use crate::qp::{Pacer, Qp};
+use crate::pacer::Pacer;
+use crate::qp::Qp;
 use crate::regions::Region;
 use crate::wqe::{BLOCK, SEGMENT};
 use crate::{
@@ -200,7 +201,7 @@ impl Card {
 
     pub(crate) fn forget_retired_rules(&mut self) {
         if self.port.peek().is_none() {
-            self.steering.sweep(Clock::exact().saturating_sub(self.port.straggling_micros()));
+            self.steering.sweep(Clock::exact().saturating_sub(self.port.lateness_micros()));
         }
     }
 

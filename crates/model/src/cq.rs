@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use shunt_sys::Mapping;
 
 use crate::Violation;
-use crate::memory::{Window, be64};
+use crate::bytes::be64;
+use crate::memory::Window;
 
 pub(crate) const CQE_LEN: usize = 64;
 /// The longest message that fits inside an entry.
@@ -13,6 +14,8 @@ pub(crate) const ROOM_IN_CQE: usize = 32;
 const ARM_REGISTER: usize = 0x20;
 const ARM_RECORD: usize = 4;
 const INDEX_MASK: u32 = 0xff_ffff;
+/// The last byte of an entry that the card has never written.
+const INVALID: u32 = 0xf0;
 /// No arming command has this value, so it marks the record as read.
 const NO_COMMAND: u32 = u32::MAX;
 
@@ -131,13 +134,13 @@ impl Cq {
     /// Marks every entry as not yet written.
     pub(crate) fn invalidate(&self) {
         for entry in 1..=self.count as usize {
-            self.entries.store64(entry * self.entry_size - 8, 0xf0);
+            self.entries.store64(entry * self.entry_size - 8, INVALID.into());
         }
     }
 
     pub(crate) fn is_invalidated(&self) -> bool {
         let last_word = |entry| self.entries.load32(entry * self.entry_size - 4);
-        (1..=self.count as usize).all(|entry| last_word(entry) & 0xf0 == 0xf0)
+        (1..=self.count as usize).all(|entry| last_word(entry) & INVALID == INVALID)
     }
 
     /// Writes a completion, and says whether that raised an event.

@@ -134,3 +134,20 @@ impl Violation {
         }
     }
 }
+
+/// Why a WQE did not complete successfully.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Stop {
+    /// It cannot finish yet, and is tried again at the next step.
+    Wait,
+    /// The driver is at fault.
+    Refused(Violation),
+    /// Something else is; this is the syndrome.
+    Failed(u8),
+}
+
+impl From<Violation> for Stop {
+    fn from(violation: Violation) -> Self {
+        Self::Refused(violation)
+    }
+}

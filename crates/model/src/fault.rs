@@ -63,8 +63,8 @@ pub enum Fault {
 pub(crate) struct Faults {
     pub(crate) send_error: Option<u8>,
     pub(crate) receive_error: Option<u8>,
-    pub(crate) drop_sent: u32,
-    pub(crate) drop_received: u32,
+    drop_sent: u32,
+    drop_received: u32,
     pub(crate) corrupt_received: bool,
     pub(crate) port_down: bool,
     pub(crate) fatal: bool,
@@ -72,10 +72,28 @@ pub(crate) struct Faults {
 }
 
 impl Faults {
+    /// Whether the wire loses the frame that is being sent.
+    #[inline]
+    pub(crate) fn loses_sent(&mut self) -> bool {
+        count_down(&mut self.drop_sent)
+    }
+
+    /// Whether it loses the one that is arriving.
+    #[inline]
+    pub(crate) fn loses_received(&mut self) -> bool {
+        count_down(&mut self.drop_received)
+    }
+
     #[inline]
     pub(crate) fn affect_arrivals(&self) -> bool {
         self.fatal | self.corrupt_received | (self.drop_received != 0)
     }
+}
+
+/// Takes one off `count`, if it has any left.
+#[inline]
+fn count_down(count: &mut u32) -> bool {
+    count.checked_sub(1).map(|left| *count = left).is_some()
 }
 
 impl Card {

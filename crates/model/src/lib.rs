@@ -16,6 +16,7 @@
 //! These are never inlined, so that a profiler can leave the model's cost out.
 
 mod attach;
+mod bytes;
 mod card;
 mod commands;
 mod config;
@@ -26,6 +27,7 @@ mod fabric;
 mod fault;
 mod flow;
 mod memory;
+mod pacer;
 mod packet;
 mod port;
 mod qp;
@@ -34,6 +36,7 @@ mod regions;
 mod send;
 mod steering;
 mod wake;
+mod wire;
 mod wqe;
 
 pub use attach::Attachment;

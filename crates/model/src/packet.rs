@@ -2,8 +2,8 @@
 
 use shunt_device::Protocol;
 
+use crate::bytes::{array, be16, be32, put};
 use crate::flow::Flow;
-use crate::memory::{array, be16, be32, put};
 use crate::wqe::Ethernet;
 
 pub(crate) const ETHERNET_HEADER: usize = 14;

@@ -2,12 +2,12 @@
 
 use std::ptr::NonNull;
 
-use shunt_device::Pacing;
-use shunt_sys::{Clock, Mapping};
+use shunt_sys::Mapping;
 
 use crate::doorbell::Register;
 use crate::fabric::Transport;
 use crate::memory::Window;
+use crate::pacer::Pacer;
 use crate::wqe::BLOCK;
 use crate::{Attachment, Error, Violation};
 
@@ -107,8 +107,8 @@ pub(crate) struct Qp {
     pub(crate) executed: u16,
     /// The counter after the last WQE whose doorbell has rung.
     pub(crate) rung: u16,
-    /// How many frames of the WQE at `executed` have left already.
-    pub(crate) frames_sent: usize,
+    /// How many frames, or chunks of an RC message, of the WQE at `executed` have left already.
+    pub(crate) parts_sent: usize,
     /// A bad doorbell, which fails the next WQE.
     pub(crate) bad_doorbell: Option<Violation>,
     pub(crate) pacer: Option<Pacer>,
@@ -155,7 +155,7 @@ impl Qp {
             send_ring,
             executed: 0,
             rung: 0,
-            frames_sent: 0,
+            parts_sent: 0,
             bad_doorbell: None,
             pacer: None,
             receive_ring,
@@ -192,48 +192,9 @@ impl Qp {
         if state == QpState::Reset {
             self.record.store64(0, 0);
             self.register.reset();
-            (self.executed, self.rung, self.received, self.frames_sent) = (0, 0, 0, 0);
+            (self.executed, self.rung, self.received, self.parts_sent) = (0, 0, 0, 0);
             self.bad_doorbell = None;
             *self.transport = Transport::default();
         }
-    }
-}
-
-/// Spaces a send queue's frames.
-#[derive(Debug)]
-pub(crate) struct Pacer {
-    limit: Pacing,
-    /// When the bytes sent so far will have been paid for, in nanoseconds.
-    paid_until: u64,
-    /// Whether a frame is waiting, so that time which passes between steps counts for it.
-    waiting: bool,
-}
-
-impl Pacer {
-    pub(crate) fn new(limit: Pacing) -> Self {
-        Self { limit, paid_until: 0, waiting: false }
-    }
-
-    pub(crate) fn admits(&mut self) -> bool {
-        let now = Clock::exact() * 1000;
-        if !self.waiting {
-            self.paid_until = self.paid_until.max(now);
-        }
-        let admitted = self.paid_until <= now + self.nanos_for(self.limit.burst as usize);
-        self.waiting |= !admitted;
-        admitted
-    }
-
-    pub(crate) fn charge(&mut self, frame_len: usize) {
-        self.paid_until += self.nanos_for(frame_len);
-    }
-
-    /// The queue is empty, and earns no credit while it stays so.
-    pub(crate) fn rest(&mut self) {
-        self.waiting = false;
-    }
-
-    fn nanos_for(&self, bytes: usize) -> u64 {
-        bytes as u64 * 8_000_000 / u64::from(self.limit.kilobits_per_second.max(1))
     }
 }

@@ -23,7 +23,7 @@ impl Card {
         let Self { core, qps, steering, port, destinations, scratch, .. } = self;
         for _ in 0..BURST {
             let Some(arrival) = port.peek() else { return false };
-            let taken = core.take_familiar(qps, steering, &arrival).is_some()
+            let taken = core.take_by_digest(qps, steering, &arrival).is_some()
                 || core.take(qps, steering, &arrival, destinations, &mut scratch.message);
             if !taken {
                 return false;
@@ -40,7 +40,7 @@ impl Core {
     /// Delivers a frame from the cable without reading it, if its flow has been routed before and
     /// nothing stands in the way.
     #[inline(always)]
-    fn take_familiar(
+    fn take_by_digest(
         &mut self,
         qps: &mut [Qp],
         steering: &Steering,
@@ -77,15 +77,14 @@ impl Core {
         if self.faults.fatal || !self.link_up || destinations.is_empty() {
             return true;
         }
-        if self.faults.drop_received != 0 {
-            self.faults.drop_received -= 1;
+        if self.faults.loses_received() {
             return true;
         }
         let tag = |qp: &Qp| destinations.iter().find(|to| qp.is_named_by(to)).map(|to| to.tag);
         // A driver on another thread expects nothing more once it has removed a rule.
-        let outstayed = self.config.concurrent && destinations.iter().all(|to| to.retired);
+        let unwanted = self.config.concurrent && destinations.iter().all(|to| to.retired);
         if arrival.can_wait
-            && !outstayed
+            && !unwanted
             && qps.iter().any(|qp| tag(qp).is_some() && qp.receives_posted() == 0)
         {
             return false;
@@ -150,7 +149,7 @@ impl Core {
             Some(syndrome) => syndrome,
             None => {
                 let Err(violation) = self.write_buffers(qp, offset, bytes) else { return Ok(()) };
-                self.blame(violation);
+                self.record_violation(violation);
                 violation.syndrome()
             }
         };

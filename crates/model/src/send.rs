@@ -1,18 +1,14 @@
 //! Executing a send queue.
 
-use shunt_device::Protocol;
-
 use crate::card::Core;
 use crate::config::{FRAME_OVERHEAD, LARGEST_MTU};
 use crate::cq::{self, Completion};
-use crate::error::syndrome;
-use crate::packet::{ETHERNET_HEADER, Packet};
+use crate::error::{Stop, syndrome};
 use crate::qp::Qp;
-use crate::wqe::{BLOCK, Control, Data, Ethernet, MOST_SEGMENTS, Piece, SEGMENT, Wqe, opcode};
-use crate::{Access, Card, Departure, Port, QpKind, QpState, Violation};
+use crate::wire::Wire;
+use crate::wqe::{BLOCK, Control, Ethernet, MOST_SEGMENTS, Piece, SEGMENT, Wqe, opcode};
+use crate::{Access, Card, QpKind, QpState, Violation};
 
-/// The shortest frame on a wire, without its FCS.
-const SHORTEST_FRAME: usize = 60;
 const LARGEST_WQE: usize = MOST_SEGMENTS * SEGMENT;
 
 /// Room to work in, allocated once.
@@ -42,23 +38,6 @@ struct Done {
 /// A failed WQE completes whether or not it asked to.
 const REPORTED: Done = Done { signalled: true, byte_count: 0 };
 
-/// Why a WQE did not complete successfully.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Stop {
-    /// It cannot finish yet, and is tried again at the next step.
-    Wait,
-    /// The driver is at fault.
-    Refused(Violation),
-    /// Something else is; this is the syndrome.
-    Failed(u8),
-}
-
-impl From<Violation> for Stop {
-    fn from(violation: Violation) -> Self {
-        Self::Refused(violation)
-    }
-}
-
 impl Card {
     /// Executes up to `budget` of a QP's rung WQEs, and says how many it did.
     pub(crate) fn run_send_queue(&mut self, index: usize, budget: usize) -> usize {
@@ -75,14 +54,14 @@ impl Card {
                 Err(Stop::Wait) => break,
                 Err(Stop::Failed(syndrome)) => (REPORTED, syndrome),
                 Err(Stop::Refused(violation)) => {
-                    self.core.blame(violation);
+                    self.core.record_violation(violation);
                     (REPORTED, violation.syndrome())
                 }
             };
             let qp = &mut self.qps[index];
             let counter = qp.executed;
             qp.executed = counter.wrapping_add(control.blocks().min(qp.rung.wrapping_sub(counter)));
-            qp.frames_sent = 0;
+            qp.parts_sent = 0;
             if syndrome != 0 {
                 qp.enter(QpState::Error);
             }
@@ -104,7 +83,6 @@ impl Card {
             pacer.rest();
         }
         self.core.counters.wqes += done as u64;
-
         done
     }
 
@@ -146,12 +124,14 @@ impl Card {
     }
 }
 
+/// Whether the QP may execute the WQE that starts with `control`.
 #[inline]
 fn check(qp: &mut Qp, control: Control) -> Result<(), Stop> {
     let bad_doorbell = qp.bad_doorbell.take();
-    Err(Stop::Refused(if qp.state == QpState::Error {
+    if qp.state == QpState::Error {
         return Err(Stop::Failed(syndrome::FLUSHED));
-    } else if let Some(violation) = bad_doorbell {
+    }
+    let violation = if let Some(violation) = bad_doorbell {
         violation
     } else if qp.state != QpState::ReadyToSend {
         Violation::NotReady
@@ -165,7 +145,8 @@ fn check(qp: &mut Qp, control: Control) -> Result<(), Stop> {
         Violation::Size
     } else {
         return Ok(());
-    }))
+    };
+    Err(violation.into())
 }
 
 impl Core {
@@ -190,119 +171,5 @@ impl Core {
             }
         }
         if into.len() > limit { Err(Violation::Length) } else { Ok(()) }
-    }
-}
-
-/// A raw-packet QP's way out.
-struct Wire<'a> {
-    core: &'a mut Core,
-    port: &'a mut dyn Port,
-    qp: &'a mut Qp,
-}
-
-impl Wire<'_> {
-    #[inline]
-    fn send(&mut self, wqe: Ethernet<'_>, frame: &mut Vec<u8>) -> Result<(), Stop> {
-        if wqe.header.len() < self.core.config.min_inline {
-            return Err(Violation::InlineHeader.into());
-        }
-        self.send_whole(&wqe, wqe.data, frame)
-    }
-
-    /// An enhanced multi-packet WQE: each data segment is a frame.
-    #[inline(never)]
-    fn send_each(&mut self, wqe: Ethernet<'_>, frame: &mut Vec<u8>) -> Result<(), Stop> {
-        if self.core.config.min_inline != 0 || !wqe.header.is_empty() {
-            return Err(Violation::InlineHeader.into());
-        }
-        wqe.data
-            .skip(self.qp.frames_sent)
-            .try_for_each(|piece| self.send_whole(&wqe, [piece], frame))
-    }
-
-    #[inline]
-    fn send_whole<'a>(
-        &mut self,
-        wqe: &Ethernet<'_>,
-        data: impl IntoIterator<Item = <Data<'a> as Iterator>::Item>,
-        frame: &mut Vec<u8>,
-    ) -> Result<(), Stop> {
-        if wqe.mss != 0 {
-            return Err(Violation::Segmentation.into());
-        }
-        self.core.gather(self.qp, wqe.header, data, frame, self.port.mtu() + FRAME_OVERHEAD)?;
-        if frame.len() < ETHERNET_HEADER {
-            return Err(Violation::Length.into());
-        }
-        let packet = Packet::parse(frame);
-        if let Some(packet) = &packet {
-            packet.fill_checksums(frame, wqe);
-        }
-        self.transmit(frame, packet.as_ref(), wqe.ip_checksum && wqe.transport_checksum)
-    }
-
-    #[inline(never)]
-    fn send_segments(
-        &mut self,
-        wqe: Ethernet<'_>,
-        whole: &mut Vec<u8>,
-        frame: &mut Vec<u8>,
-    ) -> Result<(), Stop> {
-        let limit = self.core.config.lso_limit;
-        if limit == 0 {
-            return Err(Violation::Opcode.into());
-        }
-        self.core.gather(self.qp, wqe.header, wqe.data, whole, wqe.header.len() + limit)?;
-        let mut packet = Packet::parse(wqe.header)
-            .filter(|packet| packet.protocol == Some(Protocol::Tcp))
-            .filter(|packet| packet.payload == wqe.header.len())
-            .filter(|_| wqe.mss != 0 && wqe.ip_checksum && wqe.transport_checksum)
-            .ok_or(Violation::Segmentation)?;
-        packet.end = whole.len();
-        if packet.headers_len() + wqe.mss > self.port.mtu() {
-            return Err(Violation::Length.into());
-        }
-        for number in self.qp.frames_sent..packet.segment_count(wqe.mss) {
-            let piece = packet.cut(whole, wqe.mss, number, frame);
-            self.transmit(frame, Some(&piece), true)?;
-        }
-        self.core.counters.lso_wqes += 1;
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn transmit(
-        &mut self,
-        frame: &mut Vec<u8>,
-        packet: Option<&Packet>,
-        checksummed: bool,
-    ) -> Result<(), Stop> {
-        if self.qp.pacer.as_mut().is_some_and(|pacer| !pacer.admits()) {
-            return Err(Stop::Wait);
-        }
-        if frame.len() < SHORTEST_FRAME {
-            frame.resize(SHORTEST_FRAME, 0);
-        }
-        let flow = match packet {
-            Some(packet) if packet.is_untagged() => {
-                let flags = packet.completion_flags(frame, checksummed);
-                packet.flow(frame).map(|flow| (flow, flags))
-            }
-            _ => None,
-        };
-        if self.core.faults.drop_sent != 0 {
-            self.core.faults.drop_sent -= 1;
-        } else if self.core.link_up && !self.port.transmit(&Departure { bytes: frame, flow }) {
-            return Err(Stop::Wait);
-        }
-        if let Some(pacer) = &mut self.qp.pacer {
-            pacer.charge(frame.len());
-        }
-        if let Some(captured) = &mut self.core.captured {
-            captured.push(frame.clone());
-        }
-        self.qp.frames_sent += 1;
-        self.core.counters.frames_sent += 1;
-        Ok(())
     }
 }

@@ -8,6 +8,7 @@ use shunt_device::{Delivery, FlowKey};
 use crate::flow::Flow;
 use crate::{Error, packet};
 
+/// How many flows' destinations are remembered.
 const RECENT: usize = 32;
 
 /// The frames that a rule matches. An absent field matches anything.
@@ -85,7 +86,9 @@ pub(crate) struct Steering {
     /// Oldest first, each with the time at which it retired.
     retired: VecDeque<(u64, RuleId, Match)>,
     /// How many entries have a whole flow, one with no source, and none, to spare look-ups.
-    counts: [usize; 3],
+    with_source: usize,
+    any_source: usize,
+    any_flow: usize,
     /// How many entries look at the Ethernet header.
     link_rules: usize,
     /// Flows' fingerprints, each with the only QP that gets the flow. Any change empties it.
@@ -169,14 +172,14 @@ impl Steering {
     pub(crate) fn route(&self, frame: &[u8], flow: Option<Flow>, into: &mut Vec<Destination>) {
         into.clear();
         if let Some(flow) = flow {
-            if self.counts[0] != 0 {
+            if self.with_source != 0 {
                 self.collect(frame, flow, into);
             }
-            if self.counts[1] != 0 {
+            if self.any_source != 0 {
                 self.collect(frame, flow.with_any_source(), into);
             }
         }
-        if self.counts[2] != 0 {
+        if self.any_flow != 0 {
             self.collect(frame, Flow::default(), into);
         }
         if into.len() > 1 {
@@ -202,7 +205,11 @@ impl Steering {
 
     #[cold]
     fn edit(&mut self, matches: &Match, change: impl FnOnce(&mut Vec<Entry>)) {
-        let count = &mut self.counts[matches.flow.map_or(2, |flow| flow.remote.is_none().into())];
+        let count = match matches.flow {
+            Some(FlowKey { remote: Some(_), .. }) => &mut self.with_source,
+            Some(_) => &mut self.any_source,
+            None => &mut self.any_flow,
+        };
         let entries = self.by_flow.entry(matches.key()).or_default();
         let link_rules = |entries: &[Entry]| {
             let matches = entries.iter().map(|entry| entry.rule.matches);

@@ -1,7 +1,7 @@
 //! Decoding work queue entries.
 
 use crate::Violation;
-use crate::memory::{array, be16, be32, be64};
+use crate::bytes::{array, be16, be32, be64};
 use crate::regions::Pointer;
 
 /// A basic block (WQEBB): the unit of the send queue and its counter.
@@ -20,8 +20,8 @@ pub(crate) mod opcode {
     pub(crate) const WRITE_WITH_IMMEDIATE: u8 = 0x09;
     pub(crate) const SEND: u8 = 0x0a;
     pub(crate) const SEND_WITH_IMMEDIATE: u8 = 0x0b;
-    pub(crate) const READ: u8 = 0x10;
     pub(crate) const LSO: u8 = 0x0e;
+    pub(crate) const READ: u8 = 0x10;
     pub(crate) const MULTI_PACKET: u8 = 0x29;
 }
 
@@ -110,16 +110,20 @@ impl<'a> Ethernet<'a> {
     #[inline(always)]
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self, Violation> {
         const HEADER_AT: usize = 14;
+        const IP_CHECKSUM: u16 = 0x4000;
+        const TRANSPORT_CHECKSUM: u16 = 0x8000;
         let end = HEADER_AT + usize::from(be16(bytes, 12));
         let (segment, data) =
             bytes.split_at_checked(end.next_multiple_of(SEGMENT)).ok_or(Violation::Size)?;
         let flags = be16(segment, 4);
-        if be32(segment, 0) | be32(segment, 8) != 0 || flags & !0xc000 != 0 {
+        if be32(segment, 0) | be32(segment, 8) != 0
+            || flags & !(IP_CHECKSUM | TRANSPORT_CHECKSUM) != 0
+        {
             return Err(Violation::Reserved);
         }
         Ok(Self {
-            ip_checksum: flags & 0x4000 != 0,
-            transport_checksum: flags & 0x8000 != 0,
+            ip_checksum: flags & IP_CHECKSUM != 0,
+            transport_checksum: flags & TRANSPORT_CHECKSUM != 0,
             mss: usize::from(be16(segment, 6)),
             header: &segment[HEADER_AT..end],
             data: Data(data),

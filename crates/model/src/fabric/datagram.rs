@@ -2,14 +2,25 @@
 
 use super::Route;
 use super::message::{Header, Kind};
+use crate::bytes::{array, be16, be32, put};
 use crate::cq::{self, Completion};
-use crate::memory::{array, be16, be32, put};
+use crate::error::Stop;
 use crate::packet::Packet;
-use crate::send::Stop;
 use crate::wqe::{Data, Ethernet, SEGMENT, Wqe, opcode};
 use crate::{Card, QpKind, QpState, Violation};
 
-const ADDRESS_VECTOR: usize = 48;
+/// Offsets in an address vector (`mlx5_wqe_av`).
+mod av {
+    pub(super) const Q_KEY: usize = 0;
+    pub(super) const QP: usize = 8;
+    pub(super) const SERVICE_LEVEL: usize = 12;
+    pub(super) const LID: usize = 14;
+    pub(super) const MAC: usize = 20;
+    pub(super) const GID_INDEX_AND_FLOW: usize = 28;
+    pub(super) const GID: usize = 32;
+    pub(super) const LEN: usize = 48;
+}
+
 /// In the vector's QP number: the vector is the long form, the only one that cards take.
 const EXTENDED: u32 = 1 << 31;
 const MULTICAST_QP: u32 = 0xff_ffff;
@@ -24,8 +35,8 @@ impl Card {
         if !matches!(wqe.opcode, opcode::SEND | opcode::SEND_WITH_IMMEDIATE) {
             return Err(Violation::Opcode.into());
         }
-        let (vector, rest) = wqe.body.split_at_checked(ADDRESS_VECTOR).ok_or(Violation::Size)?;
-        if be32(vector, 8) >> 24 != EXTENDED >> 24 {
+        let (vector, rest) = wqe.body.split_at_checked(av::LEN).ok_or(Violation::Size)?;
+        if be32(vector, av::QP) >> 24 != EXTENDED >> 24 {
             return Err(Violation::Reserved.into());
         }
         let (qp, mut payload) = (&self.qps[index], Vec::new());
@@ -43,18 +54,18 @@ impl Card {
             self.core.gather(qp, &[], Data(rest), &mut payload, LARGEST_DATAGRAM)?;
             qp.number
         };
-        let (own, gid, lid) = (&self.fabric.address, array(vector, 32), be16(vector, 14));
+        let (own, gid, lid) = (&self.fabric.address, array(vector, av::GID), be16(vector, av::LID));
         let route = match own.lid {
-            0 => Route::Roce { gid, mac: array(vector, 20) },
+            0 => Route::Roce { gid, mac: array(vector, av::MAC) },
             _ => Route::Lid(lid),
         };
-        let source_index = usize::from((be32(vector, 28) >> 20) as u8);
+        let source_index = usize::from((be32(vector, av::GID_INDEX_AND_FLOW) >> 20) as u8);
         let header = Header {
             kind: Kind::Datagram,
             opcode: wqe.opcode,
-            to_qp: be32(vector, 8) & !EXTENDED,
+            to_qp: be32(vector, av::QP) & !EXTENDED,
             from_qp,
-            key: be32(vector, 0),
+            key: be32(vector, av::Q_KEY),
             immediate: wqe.immediate,
             solicited: wqe.solicited,
             gid,
@@ -63,18 +74,10 @@ impl Card {
             ..Header::along(route)
         };
         if let Some(captured) = &mut self.core.captured {
-            let mut front = [0; 26];
-            put(&mut front, 12, CAPTURE_TYPE.to_be_bytes());
-            put(&mut front, 14, header.to_qp.to_be_bytes());
-            put(&mut front, 18, header.key.to_be_bytes());
-            put(&mut front, 22, lid.to_be_bytes());
-            front[24] = vector[12] & 15;
-            captured.push([&front[..], &payload].concat());
+            captured.push(capture_record(vector, &payload));
         }
         self.core.counters.frames_sent += 1;
-        if self.core.faults.drop_sent != 0 {
-            self.core.faults.drop_sent -= 1;
-        } else if self.core.link_up {
+        if !self.core.faults.loses_sent() && self.core.link_up {
             // An IPoIB QP's number says nothing of where it is, so every card gets every datagram.
             self.fabric.switch.iter_mut().for_each(|switch| switch.flood(&header, &payload));
             self.receive_datagram(&header, &payload);
@@ -134,6 +137,17 @@ impl Card {
             self.core.deliver(qp, &message, completion);
         }
     }
+}
+
+/// A datagram as [`Card::capture`] describes it.
+fn capture_record(vector: &[u8], payload: &[u8]) -> Vec<u8> {
+    let mut front = [0; 26];
+    put(&mut front, 12, CAPTURE_TYPE.to_be_bytes());
+    put(&mut front, 14, (be32(vector, av::QP) & !EXTENDED).to_be_bytes());
+    put(&mut front, 18, array::<4>(vector, av::Q_KEY));
+    put(&mut front, 22, array::<2>(vector, av::LID));
+    front[24] = vector[av::SERVICE_LEVEL] & 15;
+    [&front[..], payload].concat()
 }
 
 fn parse_ipoib(payload: &[u8]) -> Option<Packet> {

@@ -171,18 +171,14 @@ impl Card {
     /// Sends a request. If its fate is known at once, the response is taken before this returns.
     fn dispatch(&mut self, request: &Header, payload: &[u8]) {
         let place = request.to_qp >> PLACE_SHIFT;
-        let (response, data) = if request.route() == Route::Loopback || place == self.fabric.place()
-        {
+        let is_local = request.route() == Route::Loopback || place == self.fabric.place();
+        let (response, data) = if is_local {
             self.respond(request, payload)
-        } else if self.core.link_up
-            && self
-                .fabric
-                .switch
-                .as_mut()
-                .is_some_and(|switch| switch.send(place, request, payload))
-        {
-            return;
         } else {
+            let switch = self.fabric.switch.as_mut().filter(|_| self.core.link_up);
+            if switch.is_some_and(|switch| switch.send(place, request, payload)) {
+                return;
+            }
             (request.response(Outcome::Lost, 0), Vec::new())
         };
         self.take_response(&response, data);

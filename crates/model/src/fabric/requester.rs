@@ -4,10 +4,9 @@ use shunt_sys::Clock;
 
 use super::Connection;
 use super::message::{CHUNK, Header, Outcome};
+use crate::bytes::{be32, be64};
 use crate::card::Core;
-use crate::error::syndrome;
-use crate::memory::{be32, be64};
-use crate::send::Stop;
+use crate::error::{Stop, syndrome};
 use crate::wqe::{Data, Piece, SEGMENT, Wqe, opcode};
 use crate::{Access, Card, Violation};
 
@@ -73,7 +72,7 @@ impl Card {
             let qp = &mut self.qps[index];
             let (connection, requester) =
                 (&mut qp.transport.connection, &mut qp.transport.requester);
-            let offset = qp.frames_sent * CHUNK;
+            let offset = qp.parts_sent * CHUNK;
             if let Some((response, data)) = requester.response.take() {
                 if response.outcome != Outcome::Done {
                     requester.retry(connection, response.outcome, response.detail)?;
@@ -81,7 +80,7 @@ impl Card {
                 }
                 (*requester, connection.send_psn) = (Requester::default(), response.next_psn());
                 local.write(&self.core, offset, &data)?;
-                qp.frames_sent += 1;
+                qp.parts_sent += 1;
                 if response.is_last() {
                     return Ok(total);
                 }

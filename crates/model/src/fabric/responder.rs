@@ -39,8 +39,7 @@ impl Core {
     fn serve(&mut self, qp: &mut Qp, request: &Header, payload: &[u8]) -> Result<Vec<u8>, Failure> {
         let connection = qp.transport.connection;
         let repeated = qp.transport.last_served == Some(request.psn);
-        if self.faults.drop_received != 0 {
-            self.faults.drop_received -= 1;
+        if self.faults.loses_received() {
             return Err((Outcome::Lost, 0));
         }
         if repeated && request.opcode != opcode::READ {
@@ -52,34 +51,17 @@ impl Core {
         if request.mtu != connection.mtu && request.total > request.mtu.min(connection.mtu) {
             return Err(self.refuse(qp, syndrome::INVALID_REQUEST));
         }
-        let needs_wqe = match request.opcode {
-            opcode::SEND | opcode::SEND_WITH_IMMEDIATE => true,
-            opcode => opcode == opcode::WRITE_WITH_IMMEDIATE && request.is_last(),
-        };
+        let is_send = matches!(request.opcode, opcode::SEND | opcode::SEND_WITH_IMMEDIATE);
+        let needs_wqe =
+            is_send || request.opcode == opcode::WRITE_WITH_IMMEDIATE && request.is_last();
         if needs_wqe && qp.receives_posted() == 0 {
             return Err((Outcome::NotReady, connection.rnr_timer));
         }
         let (mut data, mut message) = (Vec::new(), &[][..]);
-        match request.opcode {
-            opcode::SEND | opcode::SEND_WITH_IMMEDIATE => {
-                let in_cqe = qp.kind == QpKind::Reliable { scatter_to_cqe: true };
-                if in_cqe && request.total as usize <= ROOM_IN_CQE {
-                    message = payload;
-                } else if let Err(local) = self.scatter(qp, request.offset as usize, payload) {
-                    let too_long = local == syndrome::LOCAL_LENGTH;
-                    let remote = if too_long {
-                        syndrome::INVALID_REQUEST
-                    } else {
-                        syndrome::REMOTE_OPERATION
-                    };
-                    return Err((Outcome::Refused, remote));
-                }
-            }
-            _ => {
-                if self.access_memory(qp, request, payload, &mut data).is_none() {
-                    return Err(self.refuse(qp, syndrome::REMOTE_ACCESS));
-                }
-            }
+        if is_send {
+            message = self.place_message(qp, request, payload)?;
+        } else if self.access_memory(qp, request, payload, &mut data).is_none() {
+            return Err(self.refuse(qp, syndrome::REMOTE_ACCESS));
         }
         qp.transport.last_served = Some(request.psn);
         qp.transport.connection.receive_psn = request.next_psn();
@@ -102,6 +84,24 @@ impl Core {
             self.finish_receive(qp, completion);
         }
         Ok(data)
+    }
+
+    /// Puts one chunk of a SEND in the next receive WQE, or returns it if the CQE is to carry it.
+    fn place_message<'a>(
+        &mut self,
+        qp: &mut Qp,
+        request: &Header,
+        payload: &'a [u8],
+    ) -> Result<&'a [u8], Failure> {
+        let in_cqe = qp.kind == QpKind::Reliable { scatter_to_cqe: true };
+        if in_cqe && request.total as usize <= ROOM_IN_CQE {
+            return Ok(payload);
+        }
+        match self.scatter(qp, request.offset as usize, payload) {
+            Ok(()) => Ok(&[]),
+            Err(syndrome::LOCAL_LENGTH) => Err((Outcome::Refused, syndrome::INVALID_REQUEST)),
+            Err(_) => Err((Outcome::Refused, syndrome::REMOTE_OPERATION)),
+        }
     }
 
     /// Does one chunk of an RDMA READ or WRITE, if the whole of it is allowed.

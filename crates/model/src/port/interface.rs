@@ -140,7 +140,7 @@ impl Port for InterfacePort {
     }
 
     /// The kernel may be stalled between judging a frame and putting it in the ring.
-    fn straggling_micros(&self) -> u64 {
+    fn lateness_micros(&self) -> u64 {
         1_000_000
     }
 

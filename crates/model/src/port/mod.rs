@@ -79,7 +79,7 @@ pub trait Port: Send {
 
     /// How long after [`unsteer`](Self::unsteer) a frame that it was taking may still appear.
     /// A port that takes everything, steered or not, leaves this at 0.
-    fn straggling_micros(&self) -> u64 {
+    fn lateness_micros(&self) -> u64 {
         0
     }
 

@@ -62,22 +62,25 @@ impl Lane {
     }
 
     #[inline]
-    pub(super) fn steers(&self, print: u64) -> bool {
-        self.bucket(print).iter().any(|entry| entry.load(Relaxed) == print)
+    pub(super) fn steers(&self, fingerprint: u64) -> bool {
+        self.bucket(fingerprint).iter().any(|entry| entry.load(Relaxed) == fingerprint)
     }
 
     /// Adds a flow. One that finds its bucket full keeps to the interface.
     pub(super) fn announce(&self, flow: Flow) {
-        let print = flow.fingerprint();
-        if let Some(vacant) = self.bucket(print).iter().find(|entry| entry.load(Relaxed) == 0) {
-            vacant.store(print, Release);
+        let fingerprint = flow.fingerprint();
+        if let Some(vacant) = self.bucket(fingerprint).iter().find(|entry| entry.load(Relaxed) == 0)
+        {
+            vacant.store(fingerprint, Release);
         }
     }
 
     /// Removes a flow, and returns the count of slots claimed while it was there.
     pub(super) fn withdraw(&self, flow: Flow) -> u32 {
-        let print = flow.fingerprint();
-        if let Some(entry) = self.bucket(print).iter().find(|entry| entry.load(Relaxed) == print) {
+        let fingerprint = flow.fingerprint();
+        if let Some(entry) =
+            self.bucket(fingerprint).iter().find(|entry| entry.load(Relaxed) == fingerprint)
+        {
             entry.store(0, Relaxed);
         }
         self.state.0.fetch_add(GENERATION, SeqCst) as u32
@@ -114,7 +117,7 @@ impl Lane {
         self.slot(sequence.wrapping_add(1)).prefetch();
     }
 
-    /// The frame with this sequence number , once it is written.
+    /// The frame with this sequence number, once it is written.
     #[inline]
     pub(super) fn read(&self, sequence: u32) -> Option<(&[u8], Digest)> {
         let slot = self.slot(sequence);
@@ -144,7 +147,7 @@ impl Lane {
     }
 
     #[inline]
-    fn bucket(&self, print: u64) -> &[AtomicU64; 8] {
-        &self.flows[(print >> 32) as usize % BUCKETS]
+    fn bucket(&self, fingerprint: u64) -> &[AtomicU64; 8] {
+        &self.flows[(fingerprint >> 32) as usize % BUCKETS]
     }
 }

@@ -20,7 +20,7 @@ use super::{Arrival, Departure, Digest};
 use crate::flow::Flow;
 
 /// How long frames lie unread before the sender asks whether the far end still lives.
-const SUSPICION_MICROS: u64 = 1000;
+const LIVENESS_CHECK_MICROS: u64 = 1000;
 /// How long a far end that lives but does not read may hold the sender up.
 const PATIENCE_MICROS: u64 = 1_000_000;
 
@@ -138,7 +138,7 @@ impl Cable {
     pub(super) fn maintain(&mut self, mut resend: impl FnMut(&[u8])) {
         self.far_end_advanced();
         if self.end.outgoing().claimed() == self.far_consumed
-            || self.stalled_for() < SUSPICION_MICROS
+            || self.stalled_for() < LIVENESS_CHECK_MICROS
         {
             return;
         }
