@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 
 use shunt_sys::realtime_nanos;
 
-use crate::desk::Desk;
+use crate::mailbox::Mailbox;
 use crate::request::Request;
 
 /// In words: the size of `ibv_context`, and the place of its `cmd_fd`.
@@ -49,12 +49,12 @@ unsafe extern "C" fn verbs_set_ops(table: *mut usize, operations: *const c_void)
 unsafe extern "C" fn read_clock(context: *const usize, values: *mut Values) -> c_int {
     // SAFETY: the caller's promise.
     let (fd, values) = unsafe { (context.add(COMMAND_FD).cast::<c_int>().read(), &mut *values) };
-    let clock = Desk::of(fd).and_then(|desk| Some((desk, desk.epoch()?)));
-    let Some((desk, epoch)) = clock.filter(|_| values.comp_mask == RAW_CLOCK) else {
+    let clock = Mailbox::of(fd).and_then(|mailbox| Some((mailbox, mailbox.epoch()?)));
+    let Some((mailbox, epoch)) = clock.filter(|_| values.comp_mask == RAW_CLOCK) else {
         return libc::EOPNOTSUPP;
     };
     // The card takes in what has arrived before it looks at any command, even one that it refuses.
-    let _ = desk.submit(fd, Request::unknown());
+    let _ = mailbox.submit(fd, Request::unknown());
     let ticks = realtime_nanos().wrapping_sub(epoch) as i64;
     values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: ticks };
     0

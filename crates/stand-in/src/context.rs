@@ -9,9 +9,9 @@ use shunt_sys::{Clock, Errno, HiddenFd};
 use crate::Result;
 use crate::capture::Capture;
 use crate::control::{ControlFile, Environment, Settings};
-use crate::desk::Job;
 use crate::events::EventPipe;
 use crate::identity::Identity;
+use crate::mailbox::Job;
 use crate::objects::{Object, Objects};
 use crate::pages::Pages;
 use crate::request::DRIVER;
@@ -65,7 +65,7 @@ impl Context {
         let mut control = ControlFile::open(&directory.join("control")).map_err(unusable)?;
         let mut settings = Settings::default();
         let faults = settings.apply(&environment.words, &identity.name)?;
-        let past = settings.apply(&control.news(), &identity.name)?;
+        let past = settings.apply(&control.new_lines(), &identity.name)?;
         let (card, unplugged) =
             make_card(&identity, &settings).map_err(|error| error.to_string())?;
         let capture = settings.capture.as_deref().map(Capture::open).transpose();
@@ -96,7 +96,7 @@ impl Context {
         // Of the faults that came before this context, only the link's state lasts.
         let lasting =
             past.into_iter().filter(|fault| matches!(fault, Fault::PortDown | Fault::PortUp));
-        context.obey(faults.into_iter().chain(lasting).collect());
+        context.apply_controls(faults.into_iter().chain(lasting).collect());
         context.step();
         Ok(context)
     }
@@ -192,16 +192,16 @@ impl Context {
     }
 
     fn read_control(&mut self) {
-        let news = self.control.news();
-        if !news.is_empty() {
-            match self.settings.apply(&news, &self.identity.name) {
-                Ok(faults) => self.obey(faults),
+        let new_lines = self.control.new_lines();
+        if !new_lines.is_empty() {
+            match self.settings.apply(&new_lines, &self.identity.name) {
+                Ok(faults) => self.apply_controls(faults),
                 Err(complaint) => self.complaints.push(complaint),
             }
         }
     }
 
-    fn obey(&mut self, faults: Vec<Fault>) {
+    fn apply_controls(&mut self, faults: Vec<Fault>) {
         self.card.set_execution(match self.settings.late {
             _ if self.settings.hold => Execution::Held,
             Some(seed) => Execution::Late { seed },

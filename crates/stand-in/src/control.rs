@@ -161,7 +161,7 @@ impl ControlFile {
     }
 
     /// The whole lines that are new since the last call.
-    pub(crate) fn news(&mut self) -> String {
+    pub(crate) fn new_lines(&mut self) -> String {
         let mut piece = [0; 512];
         while let Ok(len @ 1..) = rustix::io::read(&self.file, &mut piece) {
             self.unfinished.extend_from_slice(&piece[..len]);

@@ -8,7 +8,7 @@ use std::os::fd::IntoRawFd;
 
 use shunt_sys::{Errno, Result, raw};
 
-use crate::desk::Desk;
+use crate::mailbox::Mailbox;
 use crate::request::Request;
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
@@ -20,7 +20,7 @@ const FIRST_MINOR: u32 = 192;
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn settle() {
-        Desk::all().for_each(Desk::settle);
+        Mailbox::all().for_each(Mailbox::settle);
     }
     settle
 };
@@ -32,7 +32,7 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t)
     let arguments = [libc::AT_FDCWD as usize, path as usize, flags as usize, mode as usize];
     // SAFETY: the caller's promise.
     c_result(match unsafe { device_number(path) } {
-        Some(device) => Desk::open(device).map(|fd| fd.into_raw_fd() as usize),
+        Some(device) => Mailbox::open(device).map(|fd| fd.into_raw_fd() as usize),
         // SAFETY: the caller's arguments, untouched.
         None => unsafe { raw::syscall(libc::SYS_openat, arguments) },
     }) as c_int
@@ -61,8 +61,8 @@ unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     c_result(result.inspect(|_| {
         // SAFETY: the kernel has just filled it.
         let status = unsafe { &mut *status };
-        if let Some(desk) = Desk::of_file(status.st_mode, status.st_ino) {
-            disguise(status, desk.device());
+        if let Some(mailbox) = Mailbox::of_file(status.st_mode, status.st_ino) {
+            disguise(status, mailbox.device());
         }
     })) as c_int
 }
@@ -71,11 +71,13 @@ unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
 /// As for ioctl(2), and the pointers within a verbs command are valid.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, command: c_ulong, argument: *mut c_void) -> c_int {
-    let desk = if command as u32 == RDMA_VERBS_IOCTL { Desk::of(fd) } else { None };
+    let mailbox = if command as u32 == RDMA_VERBS_IOCTL { Mailbox::of(fd) } else { None };
     // SAFETY: the caller's promise.
     c_result(unsafe {
-        match desk {
-            Some(desk) => Request::new(argument).and_then(|it| desk.submit(fd, it)).map(|()| 0),
+        match mailbox {
+            Some(mailbox) => {
+                Request::new(argument).and_then(|it| mailbox.submit(fd, it)).map(|()| 0)
+            }
             None => {
                 raw::syscall(libc::SYS_ioctl, [fd as usize, command as usize, argument as usize])
             }
@@ -100,7 +102,7 @@ unsafe extern "C" fn mmap(
     c_result(match unsafe { raw::syscall(libc::SYS_mmap, arguments) } {
         // That is how a socket refuses.
         Err(Errno::NODEV) => {
-            Desk::of(fd).ok_or(Errno::NODEV).and_then(|desk| desk.map(offset as u64, len))
+            Mailbox::of(fd).ok_or(Errno::NODEV).and_then(|mailbox| mailbox.map(offset as u64, len))
         }
         result => result,
     }) as *mut c_void

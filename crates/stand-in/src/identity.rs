@@ -58,3 +58,8 @@ impl Identity {
         Ok(port)
     }
 }
+
+/// Each address has two entries in the GID table, one for each version of RoCE.
+pub(crate) fn is_roce_v2(gid_index: usize) -> bool {
+    gid_index % 2 == 1
+}

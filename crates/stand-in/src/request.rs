@@ -68,7 +68,7 @@ impl Request {
 
     /// An input, with zeros for whatever an older library leaves out.
     pub(crate) fn input<T: FromBytes + IntoBytes>(&self, id: u16) -> T {
-        extend(self.bytes(id))
+        zero_extended(self.bytes(id))
     }
 
     pub(crate) fn handle(&self, id: u16) -> Result<u32> {
@@ -107,7 +107,7 @@ impl Request {
 }
 
 /// Reads a structure from the start of `bytes`, with zeros where they run out.
-pub(crate) fn extend<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
+pub(crate) fn zero_extended<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     let mut value = T::new_zeroed();
     value.as_mut_bytes().iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
     value

@@ -12,17 +12,21 @@ use shunt_sys::{Clock, Errno, HiddenFd, Result, raw};
 
 use crate::context::Context;
 use crate::control::Environment;
-use crate::desk::{Desk, send_byte};
+use crate::mailbox::{Mailbox, send_byte};
 
 /// A doorbell wakes nobody, so the thread looks more often the more recently it had work.
 const SHORTEST_NAP_MICROS: u64 = 10;
 const LONGEST_NAP_MICROS: u64 = 1000;
 
-/// Starts the thread, which answers at the desk once it has its own copy of `socket`.
-pub(crate) fn start(desk: &'static Desk, environment: Environment, socket: RawFd) -> Result<()> {
-    let run = move || match prepare(desk, environment, socket) {
+/// Starts the thread, which answers through the mailbox once it has its own copy of `socket`.
+pub(crate) fn start(
+    mailbox: &'static Mailbox,
+    environment: Environment,
+    socket: RawFd,
+) -> Result<()> {
+    let run = move || match prepare(mailbox, environment, socket) {
         Ok(worker) => worker.run(),
-        Err(errno) => desk.answer(Err(errno)),
+        Err(errno) => mailbox.answer(Err(errno)),
     };
     // SAFETY: the sets are plain data. The new thread inherits the mask, so no handler runs on it.
     let spawned = unsafe {
@@ -36,7 +40,7 @@ pub(crate) fn start(desk: &'static Desk, environment: Environment, socket: RawFd
     spawned.map(drop).map_err(|_| Errno::AGAIN)
 }
 
-fn prepare(desk: &'static Desk, environment: Environment, socket: RawFd) -> Result<Worker> {
+fn prepare(mailbox: &'static Mailbox, environment: Environment, socket: RawFd) -> Result<Worker> {
     let number = socket as usize;
     // SAFETY: the first call gives this thread a table of its own, in which it owns everything.
     unsafe {
@@ -45,16 +49,16 @@ fn prepare(desk: &'static Desk, environment: Environment, socket: RawFd) -> Resu
         raw::syscall(libc::SYS_close_range, [0, number.saturating_sub(1), 0])?;
     }
     ask_to_wake_promptly();
-    let context = Context::open(environment, desk.device()).map_err(|complaint| {
-        desk.pass_on([complaint]);
+    let context = Context::open(environment, mailbox.device()).map_err(|complaint| {
+        mailbox.add_complaints([complaint]);
         Errno::INVAL
     })?;
     let socket = raw::program_fd(socket);
     send_byte(socket, &context.card.anchors())?;
-    desk.pages.lock().clone_from(&context.pages.path);
+    mailbox.pages.lock().clone_from(&context.pages.path);
     let epoch = if context.settings.card.timestamps { context.card.system_time(0) } else { 0 };
-    desk.epoch.store(epoch, Relaxed);
-    Ok(Worker { desk, context, socket: Some(socket) })
+    mailbox.epoch.store(epoch, Relaxed);
+    Ok(Worker { mailbox, context, socket: Some(socket) })
 }
 
 /// The program may be spinning on this thread's processor, waiting for a completion. A short time
@@ -77,7 +81,7 @@ fn ask_to_wake_promptly() {
 }
 
 struct Worker {
-    desk: &'static Desk,
+    mailbox: &'static Mailbox,
     context: Context,
     /// Until every copy of the program's end is closed.
     socket: Option<BorrowedFd<'static>>,
@@ -85,14 +89,14 @@ struct Worker {
 
 impl Worker {
     fn run(mut self) {
-        self.desk.answer(Ok(()));
+        self.mailbox.answer(Ok(()));
         let mut last_work = Clock::exact();
         // As in the kernel, a mapped doorbell page keeps a context alive after its descriptor.
         while self.socket.is_some() || self.context.pages.any_allocated() {
-            if self.desk.is_asked_to_settle() {
+            if self.mailbox.is_asked_to_settle() {
                 self.context.settle();
-                self.desk.pass_on(self.context.complaints.drain(..));
-                self.desk.answer(Ok(()));
+                self.mailbox.add_complaints(self.context.complaints.drain(..));
+                self.mailbox.answer(Ok(()));
             }
             let worked = self.context.step();
             let now = Clock::exact();
@@ -106,7 +110,7 @@ impl Worker {
             }
         }
         self.context.settle();
-        self.desk.vacate();
+        self.mailbox.vacate();
     }
 
     /// Says whether the socket needs attention.
@@ -140,9 +144,9 @@ impl Worker {
             RecvAncillaryMessage::ScmRights(mut fds) => HiddenFd::new(fds.next()?).ok(),
             _ => None,
         });
-        self.desk.serve(|job| {
+        self.mailbox.serve(|job| {
             let result = self.context.command(job, pipe);
-            self.desk.pass_on(self.context.complaints.drain(..));
+            self.mailbox.add_complaints(self.context.complaints.drain(..));
             result
         });
     }

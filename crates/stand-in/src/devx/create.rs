@@ -4,7 +4,9 @@ use std::ptr::NonNull;
 
 use shunt_model::{Attachment, CqLayout, QpKind, QpLayout};
 
-use super::fields::{Command, Field, NUMBER, OPCODE, QUEUE_COMMAND_LEN, Reply, qp};
+use super::fields::{
+    Command, Field, MIGRATED, MIGRATION, NUMBER, OPCODE, QUEUE_COMMAND_LEN, Reply, qp,
+};
 use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_RESOURCE, EVENT_QUEUE, Refusal, demand};
 use crate::context::Context;
 use crate::objects::{Cq, DOMAIN_NUMBER_OFFSET, Object, Qp};
@@ -28,8 +30,6 @@ const CQ_UMEM: Field = Field(0x2c0, 32);
 
 const SERVICE: Field = qp(0x08, 8);
 const ISOLATED_VL: Field = qp(0x12, 1);
-pub(super) const MIGRATION: Field = qp(0x13, 2);
-pub(super) const MIGRATED: u32 = 3;
 const DOMAIN: Field = qp(0x28, 24);
 const LOG_RECEIVE_WQES: Field = qp(0x49, 4);
 const LOG_RECEIVE_SEGMENTS: Field = qp(0x4d, 3);
@@ -102,7 +102,7 @@ impl Context {
         let receive_len = (receive_wqes * receive_stride).next_multiple_of(64);
         let buffer =
             self.in_umem(command, QP_UMEM, QP_UMEM_OFFSET, receive_len + send_blocks * 64)?;
-        let (register, blueflame_size) = self.register(command.get(QP_UAR)).ok_or(NO_UAR)?;
+        let (register, blueflame_size) = self.send_register(command.get(QP_UAR)).ok_or(NO_UAR)?;
         let layout = QpLayout {
             number: 0,
             record: self.in_umem(command, QP_RECORD_UMEM, QP_RECORD, 8)?.cast(),

@@ -18,6 +18,10 @@ pub(super) const fn qp(offset: usize, width: usize) -> Field {
     Field(0xc0 + offset, width)
 }
 
+pub(super) const QP_LAG_PORT: Field = qp(0x04, 4);
+pub(super) const MIGRATION: Field = qp(0x13, 2);
+pub(super) const MIGRATED: u32 = 3;
+
 #[derive(Clone, Copy)]
 pub(super) struct Command<'a>(pub(super) &'a [u8]);
 
@@ -30,7 +34,7 @@ impl Command<'_> {
 
     /// The bytes that start at a field.
     pub(super) fn bytes<const N: usize>(self, Field(offset, _): Field) -> [u8; N] {
-        crate::request::extend(self.0.get(offset / 8..).unwrap_or_default())
+        crate::request::zero_extended(self.0.get(offset / 8..).unwrap_or_default())
     }
 }
 

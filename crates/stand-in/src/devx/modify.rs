@@ -1,11 +1,13 @@
 //! Firmware commands that change a QP.
 
-use shunt_model::{Access, QpState, Route};
+use shunt_model::{Access, Connection, QpState, Route};
 
-use super::create::{MIGRATED, MIGRATION};
-use super::fields::{Command, Field, NUMBER, OPCODE, QUEUE_COMMAND_LEN, qp};
+use super::fields::{
+    Command, Field, MIGRATED, MIGRATION, NUMBER, OPCODE, QP_LAG_PORT, QUEUE_COMMAND_LEN, qp,
+};
 use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_STATE, Refusal, demand};
 use crate::context::Context;
+use crate::identity::is_roce_v2;
 use crate::objects::Qp;
 
 const RESET_TO_INIT: u32 = 0x502;
@@ -20,7 +22,6 @@ const fn path(offset: usize, width: usize) -> Field {
     qp(0xc0 + offset, width)
 }
 
-pub(super) const QP_LAG_PORT: Field = qp(0x04, 4);
 const TIS_LAG_PORT: Field = Field(0x104, 4);
 const MTU: Field = qp(0x40, 3);
 const LOG_LARGEST_MESSAGE: Field = qp(0x43, 5);
@@ -65,16 +66,7 @@ impl Context {
                 (QpState::Reset, QpState::Init)
             }
             INIT_TO_RTR => {
-                demand(command.get(PORT) == 1, "vhca_port_num names no port")?;
-                demand((1..=5).contains(&command.get(MTU)), "mtu is not from 1 to 5")?;
-                let log_message = command.get(LOG_LARGEST_MESSAGE);
-                demand((1..=30).contains(&log_message), "log_msg_max is not from 1 to 30")?;
-                connection.access.0 |= remote_access(command).0;
-                connection.route = self.devx_route(command)?;
-                connection.mtu = 128 << command.get(MTU);
-                connection.remote_qp = command.get(REMOTE_QP);
-                connection.receive_psn = command.get(RECEIVE_PSN);
-                connection.rnr_timer = command.get(RNR_TIMER) as u8;
+                self.read_peer(command, &mut connection)?;
                 (QpState::Init, QpState::ReadyToReceive)
             }
             RTR_TO_RTS => {
@@ -91,6 +83,21 @@ impl Context {
         }
         self.card.modify_qp(qp.number, to)?;
         *self.card.connection(qp.number)? = connection;
+        Ok(())
+    }
+
+    /// Takes from INIT2RTR what a QP needs to receive.
+    fn read_peer(&self, command: Command<'_>, connection: &mut Connection) -> Result<(), Refusal> {
+        demand(command.get(PORT) == 1, "vhca_port_num names no port")?;
+        demand((1..=5).contains(&command.get(MTU)), "mtu is not from 1 to 5")?;
+        let log_message = command.get(LOG_LARGEST_MESSAGE);
+        demand((1..=30).contains(&log_message), "log_msg_max is not from 1 to 30")?;
+        connection.access.0 |= remote_access(command).0;
+        connection.route = self.devx_route(command)?;
+        connection.mtu = 128 << command.get(MTU);
+        connection.remote_qp = command.get(REMOTE_QP);
+        connection.receive_psn = command.get(RECEIVE_PSN);
+        connection.rnr_timer = command.get(RNR_TIMER) as u8;
         Ok(())
     }
 
@@ -115,11 +122,6 @@ impl Context {
         self.objects.qp(handle).into_iter().for_each(|qp| qp.lag_port = port as u8);
         Ok(())
     }
-}
-
-/// Each address has two entries in the GID table, one for each version of RoCE.
-pub(super) fn is_roce_v2(gid_index: usize) -> bool {
-    gid_index % 2 == 1
 }
 
 fn remote_access(command: Command<'_>) -> Access {

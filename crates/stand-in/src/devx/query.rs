@@ -4,10 +4,10 @@ use std::net::Ipv6Addr;
 
 use shunt_model::Card;
 
-use super::fields::{Command, Field, MODIFIER, NUMBER, OPCODE, Reply, qp};
-use super::modify::{QP_LAG_PORT, is_roce_v2};
+use super::fields::{Command, Field, MODIFIER, NUMBER, OPCODE, QP_LAG_PORT, Reply, qp};
 use super::{BAD_OPCODE, Refusal, demand};
 use crate::context::Context;
+use crate::identity::is_roce_v2;
 use crate::objects::Qp;
 
 const QUERY_CAPABILITIES: u32 = 0x100;
@@ -18,6 +18,11 @@ const QUERY_TIS: u32 = 0x915;
 const UNKNOWN: Refusal = Refusal(BAD_OPCODE, "the model does not know the command");
 /// Where a query's result starts in its reply.
 const RESULT: usize = 0x80;
+const ROCE_ADDRESS_INDEX: Field = Field(0x40, 16);
+const LAG_STATE: Field = Field(0x5d, 3);
+/// The physical port that carries each LAG port's traffic.
+const LAG_REMAP_2: Field = Field(0x74, 4);
+const LAG_REMAP_1: Field = Field(0x7c, 4);
 
 impl Context {
     pub(super) fn query_card(
@@ -34,13 +39,15 @@ impl Context {
                 (0x1e, 2, self.settings.timestamp_format.into()), // qp_ts_format
             ],
             (QUERY_CAPABILITIES, _) => Vec::new(),
-            (QUERY_ROCE_ADDRESS, _) => self.roce_address(command.get(Field(0x40, 16)) as usize)?,
+            (QUERY_ROCE_ADDRESS, _) => {
+                self.roce_address(command.get(ROCE_ADDRESS_INDEX) as usize)?
+            }
             (QUERY_LAG, _) => {
                 let active =
                     |port: u8| if port == self.settings.failed_lag_port { 3 - port } else { port };
-                reply.set(Field(0x5d, 3), self.settings.lag.into());
-                reply.set(Field(0x74, 4), active(2).into());
-                reply.set(Field(0x7c, 4), active(1).into());
+                reply.set(LAG_STATE, self.settings.lag.into());
+                reply.set(LAG_REMAP_2, active(2).into());
+                reply.set(LAG_REMAP_1, active(1).into());
                 Vec::new()
             }
             _ => return Err(UNKNOWN),

@@ -3,11 +3,11 @@
 use shunt_model::Card;
 use shunt_sys::{Errno, Result};
 
-use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core};
+use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core_input};
 use crate::abi::{ContextRequest, ContextResponse, Device, DriverDevice, Port};
 use crate::context::Context;
-use crate::desk::Job;
 use crate::events::EventPipe;
+use crate::mailbox::Job;
 use crate::request::Request;
 
 pub(super) const HIGHEST_RATE: u32 = 100_000_000;
@@ -21,12 +21,13 @@ impl Context {
         const WANTS_DEVX: u32 = 1;
         const DYNAMIC_UARS: u64 = 2;
         const COMPLETION_VECTORS: i32 = 1;
-        let wish: ContextRequest = job.request.input(DRIVER_IN);
+        let asked: ContextRequest = job.request.input(DRIVER_IN);
         let (settings, card) = (&self.settings, self.settings.card);
         if self.async_events.is_some() {
             return Err(Errno::INVAL);
         }
-        if wish.library_caps & DYNAMIC_UARS == 0 || wish.flags & WANTS_DEVX != 0 && !settings.devx {
+        if asked.library_caps & DYNAMIC_UARS == 0 || asked.flags & WANTS_DEVX != 0 && !settings.devx
+        {
             return Err(Errno::OPNOTSUPP);
         }
         let response = ContextResponse {
@@ -50,7 +51,7 @@ impl Context {
         };
         job.request.output(CORE_OUT, &[job.new_fd, COMPLETION_VECTORS]);
         job.request.output(DRIVER_OUT, &response);
-        (self.async_events, self.is_devx) = (Some(events), wish.flags & WANTS_DEVX != 0);
+        (self.async_events, self.is_devx) = (Some(events), asked.flags & WANTS_DEVX != 0);
         Ok(())
     }
 
@@ -123,7 +124,7 @@ impl Context {
         const MTU_4096: u8 = 5;
         /// What RoCE's headers take of an Ethernet MTU, with room to spare.
         const ROCE_OVERHEAD: usize = 100;
-        if core::<u8>(request) != 1 {
+        if core_input::<u8>(request) != 1 {
             return Err(Errno::INVAL);
         }
         let infiniband = self.identity.is_infiniband();

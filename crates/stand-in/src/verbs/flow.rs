@@ -6,12 +6,12 @@ use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_model::{Error, Match, QpKind, Rule};
 use shunt_sys::{Errno, Result};
 
-use super::{CORE_IN, CORE_OUT, core};
+use super::{CORE_IN, CORE_OUT, core_input};
 use crate::abi::CreateFlow;
 use crate::context::Context;
-use crate::desk::Job;
+use crate::mailbox::Job;
 use crate::objects::Object;
-use crate::request::extend;
+use crate::request::zero_extended;
 
 // Values of `ibv_flow_spec_type`.
 const ETHERNET: u32 = 0x20;
@@ -22,37 +22,49 @@ const UDP: u32 = 0x41;
 const TAG: u32 = 0x1000;
 const DONT_TRAP: u32 = 1 << 1;
 const SPECIFICATION_HEADER: usize = 8;
+// Offsets in the IP filters, from which on they hold fields that the model cannot match.
+const AFTER_IPV4_PROTOCOL: usize = 9;
+const AFTER_IPV6_PROTOCOL: usize = 37;
 
 impl Context {
     pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
-        let wish: CreateFlow = core(&job.request);
-        let qp = *self.objects.qp(wish.qp)?;
+        let asked: CreateFlow = core_input(&job.request);
+        let qp = *self.objects.qp(asked.qp)?;
         let mut bytes =
             job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
         if !job.may_use_raw_packets {
             return Err(Errno::PERM);
         }
-        if wish.port != 1 || wish.flags & !DONT_TRAP != 0 || usize::from(wish.size) != bytes.len() {
+        if asked.port != 1
+            || asked.flags & !DONT_TRAP != 0
+            || usize::from(asked.size) != bytes.len()
+        {
             return Err(Errno::INVAL);
         }
-        if wish.priority > 15 {
+        if asked.priority > 15 {
             return Err(Errno::NOMEM);
         }
-        if wish.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+        if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
             return Err(Errno::OPNOTSUPP);
         }
         let mut fields = Fields::default();
-        for _ in 0..wish.specifications {
-            let (kind, [.., size, _]) = (extend::<u32>(bytes), extend::<[u16; 4]>(bytes));
+        for _ in 0..asked.specifications {
+            let (kind, [.., size, _]) =
+                (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
             let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
             fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
             bytes = rest;
         }
-        let delivery = if wish.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
-        let rule =
-            Rule { matches: fields.matches()?, delivery, tag: fields.tag, priority: wish.priority };
+        let delivery =
+            if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
+        let rule = Rule {
+            matches: fields.matches()?,
+            delivery,
+            tag: fields.tag,
+            priority: asked.priority,
+        };
         let rule = self.card.create_rule(qp.number, rule).map_err(Error::errno)?;
-        job.request.output(CORE_OUT, &[0, self.objects.insert(Object::Flow(rule), &[wish.qp])]);
+        job.request.output(CORE_OUT, &[0, self.objects.insert(Object::Flow(rule), &[asked.qp])]);
         Ok(())
     }
 }
@@ -72,7 +84,8 @@ struct Fields {
 
 impl Fields {
     fn add(&mut self, kind: u32, body: &[u8]) -> Result<()> {
-        let filter = Filter(body.split_at(body.len() / 2));
+        let (values, masks) = body.split_at(body.len() / 2);
+        let filter = Filter { values, masks };
         match kind {
             ETHERNET => {
                 // A source address is not matched: a port here has one peer.
@@ -88,19 +101,19 @@ impl Fields {
             IPV4 => {
                 self.addresses =
                     [filter.field::<4>(0)?, filter.field(4)?].map(|ip| ip.map(Into::into));
-                filter.ignores_from(9)?;
+                filter.ignores_from(AFTER_IPV4_PROTOCOL)?;
             }
             IPV6 => {
                 self.addresses =
                     [filter.field::<16>(0)?, filter.field(16)?].map(|ip| ip.map(Into::into));
-                filter.ignores_from(37)?;
+                filter.ignores_from(AFTER_IPV6_PROTOCOL)?;
             }
             TCP | UDP => {
                 self.protocol = Some(if kind == TCP { Protocol::Tcp } else { Protocol::Udp });
                 self.ports =
                     [filter.field(2)?, filter.field(0)?].map(|port| port.map(u16::from_be_bytes));
             }
-            TAG => self.tag = extend(body),
+            TAG => self.tag = zero_extended(body),
             _ => return Err(Errno::OPNOTSUPP),
         }
         Ok(())
@@ -125,12 +138,15 @@ impl Fields {
 }
 
 /// A specification's values and masks.
-struct Filter<'a>((&'a [u8], &'a [u8]));
+struct Filter<'a> {
+    values: &'a [u8],
+    masks: &'a [u8],
+}
 
 impl Filter<'_> {
     fn raw<const N: usize>(&self, offset: usize) -> [[u8; N]; 2] {
-        let (values, masks) = self.0;
-        [values, masks].map(|bytes| extend(bytes.get(offset..).unwrap_or_default()))
+        [self.values, self.masks]
+            .map(|bytes| zero_extended(bytes.get(offset..).unwrap_or_default()))
     }
 
     fn field<const N: usize>(&self, offset: usize) -> Result<Option<[u8; N]>> {
@@ -141,9 +157,9 @@ impl Filter<'_> {
         }
     }
 
+    /// Refuses a mask on anything from `offset` on.
     fn ignores_from(&self, offset: usize) -> Result<()> {
-        let (_, masks) = self.0;
-        if masks.iter().skip(offset).all(|mask| *mask == 0) {
+        if self.masks.iter().skip(offset).all(|mask| *mask == 0) {
             Ok(())
         } else {
             Err(Errno::OPNOTSUPP)

@@ -6,7 +6,7 @@ use rustix::mm::{self, MsyncFlags};
 use shunt_model::{Access, Error};
 use shunt_sys::{Errno, Result};
 
-use super::{CORE_OUT, DRIVER_OUT, core};
+use super::{CORE_OUT, DRIVER_OUT, core_input};
 use crate::abi::{CreateAddressHandle, Membership, RegisterMemory};
 use crate::context::Context;
 use crate::objects::Object;
@@ -22,7 +22,7 @@ impl Context {
 
     pub(super) fn register_memory(&mut self, request: &mut Request) -> Result<()> {
         const ON_DEMAND: u32 = 1 << 6;
-        let RegisterMemory { start, len, address, domain, access } = core(request);
+        let RegisterMemory { start, len, address, domain, access } = core_input(request);
         if access & ON_DEMAND != 0 {
             return Err(Errno::OPNOTSUPP);
         }
@@ -59,13 +59,13 @@ impl Context {
     /// libmlx5 asks only on RoCE, to learn the MAC address behind a GID.
     pub(super) fn create_address_handle(&mut self, request: &mut Request) -> Result<()> {
         const RESPONSE_LEN: u32 = 10;
-        let wish: CreateAddressHandle = core(request);
-        self.objects.domain(wish.domain)?;
-        if wish.port != 1 || wish.is_global == 0 {
+        let asked: CreateAddressHandle = core_input(request);
+        self.objects.domain(asked.domain)?;
+        if asked.port != 1 || asked.is_global == 0 {
             return Err(Errno::INVAL);
         }
-        let mac = self.resolve(&wish.gid, wish.source_index)?;
-        request.output(CORE_OUT, &self.objects.insert(Object::AddressHandle, &[wish.domain]));
+        let mac = self.resolve(&asked.gid, asked.source_index)?;
+        request.output(CORE_OUT, &self.objects.insert(Object::AddressHandle, &[asked.domain]));
         request.output(DRIVER_OUT, &[&RESPONSE_LEN.to_ne_bytes()[..], &mac].concat()[..]);
         Ok(())
     }
@@ -81,7 +81,7 @@ impl Context {
     }
 
     pub(super) fn set_membership(&mut self, request: &Request, member: bool) -> Result<()> {
-        let Membership { group, qp, .. } = core(request);
+        let Membership { group, qp, .. } = core_input(request);
         self.card.set_membership(self.objects.qp(qp)?.number, group, member).map_err(Error::errno)
     }
 }

@@ -13,10 +13,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::CreateCq;
 use crate::context::Context;
-use crate::desk::Job;
 use crate::events::EventPipe;
+use crate::mailbox::Job;
 use crate::objects::Object;
-use crate::request::{DRIVER, Request, extend};
+use crate::request::{DRIVER, Request, zero_extended};
 
 const CORE_IN: u16 = 0;
 const CORE_OUT: u16 = 1;
@@ -53,7 +53,7 @@ pub(crate) fn creates_event_fd(request: &Request) -> bool {
 
 /// The completion channel that the command names.
 pub(crate) fn named_channel(request: &Request) -> Option<RawFd> {
-    let channel = (command(request)? == CREATE_CQ).then(|| core::<CreateCq>(request).channel);
+    let channel = (command(request)? == CREATE_CQ).then(|| core_input::<CreateCq>(request).channel);
     channel.filter(|fd| *fd >= 0)
 }
 
@@ -62,16 +62,16 @@ fn command(request: &Request) -> Option<u32> {
 }
 
 /// The command's own structure, past the response pointer of a classic one that has a response.
-fn core<T: FromBytes + IntoBytes>(request: &Request) -> T {
+fn core_input<T: FromBytes + IntoBytes>(request: &Request) -> T {
     let has_pointer = request.input::<u32>(COMMAND) & EXTENDED == 0 && request.room(CORE_OUT) != 0;
-    extend(request.bytes(CORE_IN).get(if has_pointer { 8 } else { 0 }..).unwrap_or_default())
+    zero_extended(request.bytes(CORE_IN).get(if has_pointer { 8 } else { 0 }..).unwrap_or_default())
 }
 
 impl Context {
     pub(crate) fn write_command(&mut self, job: &mut Job, pipe: Option<HiddenFd>) -> Result<()> {
         let request = &mut job.request;
         let command = command(request).ok_or(Errno::INVAL)?;
-        let [first, second] = core::<[u32; 2]>(request);
+        let [first, second] = core_input::<[u32; 2]>(request);
         let events = match command {
             // libibverbs starts by asking, with no room for the answer, whether this ioctl exists.
             QUERY_DEVICE if request.room(CORE_OUT) == 0 => return Err(Errno::NOSPC),

@@ -5,30 +5,34 @@ use std::ptr::NonNull;
 use shunt_model::{Attachment, CqLayout, Error, QpKind, QpLayout};
 use shunt_sys::{Errno, Result};
 
-use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core};
+use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core_input};
 use crate::abi::{CreateCq, CreateQp, DriverCreateCq, DriverCreateQp, DriverQpCreated, QpCreated};
 use crate::context::Context;
-use crate::desk::Job;
+use crate::mailbox::Job;
 use crate::objects::{Cq, Object, Qp};
+
+/// Where a doorbell page's first send register lies, and the size of each of its halves.
+const SEND_REGISTER: usize = 0x800;
+const BLUEFLAME_SIZE: u32 = 256;
 
 impl Context {
     pub(super) fn create_cq(&mut self, job: &mut Job) -> Result<()> {
-        let wish: CreateCq = core(&job.request);
+        let asked: CreateCq = core_input(&job.request);
         let driver: DriverCreateCq = job.request.input(DRIVER_IN);
         let is_open = |inode| self.channels.iter().any(|channel| channel.inode == inode);
         if !job.channel.is_none_or(is_open) {
             return Err(Errno::BADF);
         }
-        if wish.entries > self.settings.most_cqes || wish.vector != 0 {
+        if asked.entries > self.settings.most_cqes || asked.vector != 0 {
             return Err(Errno::INVAL);
         }
-        if wish.entries > self.settings.refuse_cq_above {
+        if asked.entries > self.settings.refuse_cq_above {
             return Err(Errno::NOMEM);
         }
         if driver.compression[0] != 0 {
             return Err(Errno::OPNOTSUPP);
         }
-        let cqe_count = (wish.entries + 1).next_power_of_two();
+        let cqe_count = (asked.entries + 1).next_power_of_two();
         let layout = CqLayout {
             number: 0,
             buffer: self.queue(driver.buffer, cqe_count, driver.cqe_size)?,
@@ -39,7 +43,7 @@ impl Context {
         };
         // SAFETY: the memory is mapped, and libmlx5 frees it only after destroying the queue.
         let number = unsafe { self.card.attach_cq(&layout) }.map_err(Error::errno)?;
-        let cq = Cq { number, user_handle: Some(wish.user_handle), channel: job.channel };
+        let cq = Cq { number, user_handle: Some(asked.user_handle), channel: job.channel };
         let handle = self.objects.insert(Object::Cq(cq), &[]);
         job.request.output(CORE_OUT, &[handle, cqe_count - 1, 0, 16]);
         job.request.output(DRIVER_OUT, &number);
@@ -48,10 +52,10 @@ impl Context {
 
     pub(super) fn create_qp(&mut self, job: &mut Job) -> Result<()> {
         const HAS_TIS: u32 = 2;
-        let wish: CreateQp = core(&job.request);
+        let asked: CreateQp = core_input(&job.request);
         let driver: DriverCreateQp = job.request.input(DRIVER_IN);
-        let kind = self.qp_kind(&wish, &driver, job.may_use_raw_packets)?;
-        let [_, _, send_segments, receive_segments, _] = wish.limits;
+        let kind = self.qp_kind(&asked, &driver, job.may_use_raw_packets)?;
+        let [_, _, send_segments, receive_segments, _] = asked.limits;
         if driver.send_blocks.max(driver.receive_wqes) > self.settings.most_wqes
             || send_segments.max(receive_segments) > self.settings.most_segments
         {
@@ -63,7 +67,7 @@ impl Context {
             QpKind::RawPacket | QpKind::Ipoib { .. } => driver.send_buffer,
             _ => driver.buffer.wrapping_add(receive_len),
         };
-        let (register, blueflame_size) = self.register(driver.page).ok_or(Errno::INVAL)?;
+        let (register, blueflame_size) = self.send_register(driver.page).ok_or(Errno::INVAL)?;
         let layout = QpLayout {
             number: 0,
             record: self.queue(driver.record, 2, 4)?.cast(),
@@ -77,19 +81,19 @@ impl Context {
         };
         let owner = Attachment {
             kind,
-            domain: self.objects.domain(wish.domain)?,
+            domain: self.objects.domain(asked.domain)?,
             user_index: driver.user_index,
-            send_cq: self.objects.cq(wish.send_cq)?.number,
-            receive_cq: self.objects.cq(wish.receive_cq)?.number,
+            send_cq: self.objects.cq(asked.send_cq)?.number,
+            receive_cq: self.objects.cq(asked.receive_cq)?.number,
             registers: 2,
         };
         // SAFETY: the memory is mapped, and libmlx5 frees it only after destroying the queue.
         let number = unsafe { self.card.attach_qp(&layout, &owner) }.map_err(Error::errno)?;
-        let (user_handle, mut limits) = (Some(wish.user_handle), wish.limits);
+        let (user_handle, mut limits) = (Some(asked.user_handle), asked.limits);
         limits[1] = driver.receive_wqes;
         let qp = Qp { number, kind, user_handle, limits, lag_port: 0 };
         let handle =
-            self.objects.insert(Object::Qp(qp), &[wish.domain, wish.send_cq, wish.receive_cq]);
+            self.objects.insert(Object::Qp(qp), &[asked.domain, asked.send_cq, asked.receive_cq]);
         let len = size_of::<QpCreated>() as u32;
         job.request
             .output(CORE_OUT, &QpCreated { handle, number, limits, len, ..Default::default() });
@@ -100,17 +104,17 @@ impl Context {
     }
 
     /// The first send register of a doorbell page, and the size of its halves.
-    pub(crate) fn register(&self, page: u32) -> Option<(NonNull<u8>, u32)> {
+    pub(crate) fn send_register(&self, page: u32) -> Option<(NonNull<u8>, u32)> {
         let uar = self.pages.uar(page)?;
         Some((
-            uar.start.map_addr(|start| start.saturating_add(0x800)),
-            if uar.blueflame { 256 } else { 0 },
+            uar.start.map_addr(|start| start.saturating_add(SEND_REGISTER)),
+            if uar.blueflame { BLUEFLAME_SIZE } else { 0 },
         ))
     }
 
     fn qp_kind(
         &mut self,
-        wish: &CreateQp,
+        asked: &CreateQp,
         driver: &DriverCreateQp,
         privileged: bool,
     ) -> Result<QpKind> {
@@ -120,14 +124,16 @@ impl Context {
         const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
         const SOURCE_QP: u32 = 1 << 10;
         const SCATTER_TO_CQE: u32 = 1 << 1;
-        let kind = match (wish.qp_type, wish.flags & !BLOCK_MULTICAST_LOOPBACK) {
-            _ if wish.has_shared_queue != 0 || wish.comp_mask != 0 => return Err(Errno::OPNOTSUPP),
+        let kind = match (asked.qp_type, asked.flags & !BLOCK_MULTICAST_LOOPBACK) {
+            _ if asked.has_shared_queue != 0 || asked.comp_mask != 0 => {
+                return Err(Errno::OPNOTSUPP);
+            }
             (RELIABLE, 0) => {
                 QpKind::Reliable { scatter_to_cqe: driver.flags & SCATTER_TO_CQE != 0 }
             }
             (DATAGRAM, 0) => QpKind::Datagram,
             (DATAGRAM, SOURCE_QP) if self.identity.is_infiniband() => {
-                QpKind::Ipoib { source_qp: wish.source_qp }
+                QpKind::Ipoib { source_qp: asked.source_qp }
             }
             (RAW_PACKET, 0) if !self.identity.is_infiniband() => QpKind::RawPacket,
             _ => return Err(Errno::OPNOTSUPP),
@@ -145,6 +151,7 @@ impl Context {
         Ok(kind)
     }
 
+    /// Checks the memory of a queue or a doorbell record.
     fn queue(&self, start: u64, entries: u32, size: u32) -> Result<NonNull<u8>> {
         #[repr(align(64))]
         struct Nothing;

@@ -5,7 +5,7 @@ use shunt_model::{Access, Connection, Error, QpKind, QpState, Route};
 use shunt_sys::{Errno, Result};
 
 use super::device::HIGHEST_RATE;
-use super::{CORE_OUT, DRIVER_IN, core};
+use super::{CORE_OUT, DRIVER_IN, core_input};
 use crate::abi::{Destination, DriverModifyQp, ModifyQp, QpAttributes};
 use crate::context::Context;
 use crate::request::Request;
@@ -68,46 +68,46 @@ fn attributes(kind: QpKind, from: QpState, to: QpState) -> (u32, u32) {
 
 impl Context {
     pub(super) fn modify_qp(&mut self, request: &mut Request) -> Result<()> {
-        let wish: ModifyQp = core(request);
-        let has = |attribute| wish.mask & attribute != 0;
-        let qp = *self.objects.qp(wish.handle)?;
+        let asked: ModifyQp = core_input(request);
+        let has = |attribute| asked.mask & attribute != 0;
+        let qp = *self.objects.qp(asked.handle)?;
         let from = self.card.qp_state(qp.number).ok_or(Errno::INVAL)?;
         let named =
-            STATES.iter().find(|(number, _)| *number == wish.state).map(|(_, state)| *state);
+            STATES.iter().find(|(number, _)| *number == asked.state).map(|(_, state)| *state);
         let to = if has(STATE) { named.ok_or(Errno::INVAL)? } else { from };
         let (demanded, allowed) = attributes(qp.kind, from, to);
-        if wish.mask & !(STATE | allowed) != demanded
-            || has(PORT) && wish.port != 1
-            || has(PKEY) && wish.pkey_index > 1
-            || has(MTU) && !(1..=5).contains(&wish.mtu)
-            || has(RATE_LIMIT) && wish.rate_limit > HIGHEST_RATE
+        if asked.mask & !(STATE | allowed) != demanded
+            || has(PORT) && asked.port != 1
+            || has(PKEY) && asked.pkey_index > 1
+            || has(MTU) && !(1..=5).contains(&asked.mtu)
+            || has(RATE_LIMIT) && asked.rate_limit > HIGHEST_RATE
         {
             return Err(Errno::INVAL);
         }
         if has(RATE_LIMIT) && !self.settings.card.pacing {
             return Err(Errno::OPNOTSUPP);
         }
-        let route = has(PATH).then(|| self.route(&wish.destination)).transpose()?;
+        let route = has(PATH).then(|| self.route(&asked.destination)).transpose()?;
 
         self.card.modify_qp(qp.number, to).map_err(Error::errno)?;
         let connection = self.card.connection(qp.number).map_err(Error::errno)?;
         connection.route = route.unwrap_or(connection.route);
-        copy_attributes(&wish, connection);
+        copy_attributes(&asked, connection);
         if has(RATE_LIMIT) {
             let DriverModifyQp { burst, typical_packet, .. } = request.input(DRIVER_IN);
-            self.pacing = Pacing { kilobits_per_second: wish.rate_limit, burst, typical_packet };
+            self.pacing = Pacing { kilobits_per_second: asked.rate_limit, burst, typical_packet };
             self.card.set_rate_limit(qp.number, Some(self.pacing)).map_err(Error::errno)?;
         }
         if self.settings.lag && (from, to) == (QpState::Reset, QpState::Init) {
             self.last_lag_port = 3 - self.last_lag_port;
-            self.objects.qp(wish.handle)?.lag_port = self.last_lag_port;
+            self.objects.qp(asked.handle)?.lag_port = self.last_lag_port;
         }
         request.output(CORE_OUT, &[0_u32, 8]);
         Ok(())
     }
 
     pub(super) fn query_qp(&mut self, request: &mut Request) -> Result<()> {
-        let qp = *self.objects.qp(core(request))?;
+        let qp = *self.objects.qp(core_input(request))?;
         let state = self.state_number(qp.number);
         let connection = *self.card.connection(qp.number).map_err(Error::errno)?;
         let destination = match connection.route {
@@ -154,20 +154,20 @@ impl Context {
     }
 }
 
-fn copy_attributes(wish: &ModifyQp, to: &mut Connection) {
+fn copy_attributes(asked: &ModifyQp, to: &mut Connection) {
     const LOW_24_BITS: u32 = 0xff_ffff;
-    for attribute in (0..32).map(|bit| wish.mask & 1 << bit) {
+    for attribute in (0..32).map(|bit| asked.mask & 1 << bit) {
         match attribute {
-            ACCESS => to.access = Access(wish.access),
-            Q_KEY => to.q_key = wish.q_key,
-            MTU => to.mtu = 128 << wish.mtu,
-            TIMEOUT => to.timeout = wish.timeout,
-            RETRIES => to.retries = wish.retries,
-            RNR_RETRIES => to.rnr_retries = wish.rnr_retries,
-            RNR_TIMER => to.rnr_timer = wish.rnr_timer,
-            RECEIVE_PSN => to.receive_psn = wish.receive_psn & LOW_24_BITS,
-            SEND_PSN => to.send_psn = wish.send_psn & LOW_24_BITS,
-            REMOTE_QP => to.remote_qp = wish.remote_qp & LOW_24_BITS,
+            ACCESS => to.access = Access(asked.access),
+            Q_KEY => to.q_key = asked.q_key,
+            MTU => to.mtu = 128 << asked.mtu,
+            TIMEOUT => to.timeout = asked.timeout,
+            RETRIES => to.retries = asked.retries,
+            RNR_RETRIES => to.rnr_retries = asked.rnr_retries,
+            RNR_TIMER => to.rnr_timer = asked.rnr_timer,
+            RECEIVE_PSN => to.receive_psn = asked.receive_psn & LOW_24_BITS,
+            SEND_PSN => to.send_psn = asked.send_psn & LOW_24_BITS,
+            REMOTE_QP => to.remote_qp = asked.remote_qp & LOW_24_BITS,
             _ => {}
         }
     }

@@ -22,7 +22,7 @@ use crate::{pages, verbs, worker};
 const MOST_CONTEXTS: usize = 256;
 
 /// Fixed, so that a look-up takes no lock that a `fork` could leave held.
-static DESKS: [Desk; MOST_CONTEXTS] = [const { Desk::vacant() }; MOST_CONTEXTS];
+static MAILBOXES: [Mailbox; MOST_CONTEXTS] = [const { Mailbox::vacant() }; MOST_CONTEXTS];
 
 /// A command, with what only the calling thread can know.
 pub(crate) struct Job {
@@ -34,7 +34,7 @@ pub(crate) struct Job {
     pub(crate) channel: Option<u64>,
 }
 
-pub(crate) struct Desk {
+pub(crate) struct Mailbox {
     /// The process that owns it, or 0 while vacant.
     process: AtomicI32,
     /// The inode of the socket that the program holds.
@@ -54,7 +54,7 @@ pub(crate) struct Desk {
     complaints: Lock<String>,
 }
 
-impl Desk {
+impl Mailbox {
     const fn vacant() -> Self {
         Self {
             process: AtomicI32::new(0),
@@ -76,20 +76,22 @@ impl Desk {
         let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
         let (near, far) = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
         let (far, inode) = (Transient::from(far), rustix::fs::fstat(&near)?.st_ino);
-        let claim = |desk: &&Self| desk.process.compare_exchange(0, pid(), AcqRel, Relaxed).is_ok();
-        let desk = DESKS.iter().find(claim).ok_or(Errno::MFILE)?;
-        let turn = desk.turn.lock();
-        desk.device.store(device, Relaxed);
-        desk.inode.store(inode, Release);
-        desk.answer.store(0, Relaxed);
-        let started = worker::start(desk, environment, far.as_raw_fd()).and_then(|()| desk.wait());
+        let claim =
+            |mailbox: &&Self| mailbox.process.compare_exchange(0, pid(), AcqRel, Relaxed).is_ok();
+        let mailbox = MAILBOXES.iter().find(claim).ok_or(Errno::MFILE)?;
+        let turn = mailbox.turn.lock();
+        mailbox.device.store(device, Relaxed);
+        mailbox.inode.store(inode, Release);
+        mailbox.answer.store(0, Relaxed);
+        let started =
+            worker::start(mailbox, environment, far.as_raw_fd()).and_then(|()| mailbox.wait());
         drop(turn);
-        started.inspect_err(|_| desk.vacate()).map(|()| near)
+        started.inspect_err(|_| mailbox.vacate()).map(|()| near)
     }
 
     /// This process's contexts. A forked child has none of its parent's.
     pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
-        DESKS.iter().filter(|desk| desk.inode.load(Acquire) != 0 && desk.is_ours())
+        MAILBOXES.iter().filter(|mailbox| mailbox.inode.load(Acquire) != 0 && mailbox.is_ours())
     }
 
     pub(crate) fn of(fd: RawFd) -> Option<&'static Self> {
@@ -99,7 +101,10 @@ impl Desk {
 
     pub(crate) fn of_file(mode: u32, inode: u64) -> Option<&'static Self> {
         let is_socket = FileType::from_raw_mode(mode) == FileType::Socket;
-        DESKS.iter().take_while(|_| is_socket).find(|desk| desk.inode.load(Acquire) == inode)
+        MAILBOXES
+            .iter()
+            .take_while(|_| is_socket)
+            .find(|mailbox| mailbox.inode.load(Acquire) == inode)
     }
 
     pub(crate) fn device(&self) -> u32 {
@@ -140,7 +145,8 @@ impl Desk {
         self.job.store(&raw mut job, Release);
         send_byte(raw::program_fd(fd), writer.as_ref().map(AsFd::as_fd).as_slice())?;
         self.wait()?;
-        let _programs_now = reader.map(IntoRawFd::into_raw_fd);
+        // The program owns it now.
+        let _ = reader.map(IntoRawFd::into_raw_fd);
         Ok(())
     }
 
@@ -171,7 +177,7 @@ impl Desk {
         let _ = futex::wake(&self.answer, futex::Flags::PRIVATE, 1);
     }
 
-    pub(crate) fn pass_on(&self, complaints: impl IntoIterator<Item = String>) {
+    pub(crate) fn add_complaints(&self, complaints: impl IntoIterator<Item = String>) {
         self.complaints.lock().extend(complaints.into_iter().map(|line| line + "\n"));
     }
 
