@@ -7,7 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_mangen::roff::{Roff, bold, roman};
-use shunt_settings::{DEFINITIONS, HABITS, LibvmaVariable, Profile, Settings, libvma_variables};
+use shunt_settings::{
+    DEFINITIONS, Effect, HABITS, LibvmaVariable, Profile, Settings, libvma_variables,
+};
 
 use crate::Command;
 
@@ -41,8 +43,11 @@ pub(crate) fn write_pages(directory: &Path) -> Result<()> {
 }
 
 pub(crate) fn settings_page() -> String {
-    let defaults = Settings::default();
-    let mut page = INTRODUCTION.to_owned();
+    [INTRODUCTION.into(), settings_tables(), profiles_table(), libvma_table()].concat()
+}
+
+fn settings_tables() -> String {
+    let (defaults, mut page) = (Settings::default(), String::new());
     for topic in DEFINITIONS.chunk_by(|one, next| one.topic == next.topic) {
         let _ = writeln!(page, "\n## {}\n", topic[0].topic);
         page += "| Variable | Default | Takes | Meaning |\n|---|---|---|---|\n";
@@ -51,22 +56,33 @@ pub(crate) fn settings_page() -> String {
             let _ = writeln!(page, "| `{}` | {default} | {takes} | {} |", it.name, it.help);
         }
     }
-    page += "\n## Profiles\n\n| `SHUNT_PROFILE` | Presets |\n|---|---|\n";
+    page
+}
+
+fn profiles_table() -> String {
+    let mut page = String::from("\n## Profiles\n\n| `SHUNT_PROFILE` | Presets |\n|---|---|\n");
     for profile in [Profile::Latency, Profile::Throughput, Profile::Efficient] {
         let presets = profile.presets().iter().map(|(name, value)| format!("`{name}={value}`"));
         let _ = writeln!(page, "| `{profile}` | {} |", presets.collect::<Vec<_>>().join(", "));
     }
-    page += "\n## libvma's variables\n\nEach name takes the prefix `VMA_` or `XLIO_`. \
-             [Migrating](migrating.md) says how they are read.\n\n| Variables | Effect |\n|---|---|\n";
+    page
+}
+
+fn libvma_table() -> String {
+    let mut page = String::from(
+        "\n## libvma's variables\n\nEach name takes the prefix `VMA_` or `XLIO_`. \
+             [Migrating](migrating.md) says how they are read.\n\n| Variables | Effect |\n|---|---|\n",
+    );
     let help = |name| HABITS.iter().find(|habit| habit.name == name).map(|habit| habit.help);
-    let (setting, ignored): (Vec<_>, Vec<_>) = libvma_variables().partition(|it| it.effect.is_ok());
+    let (setting, ignored): (Vec<_>, Vec<_>) =
+        libvma_variables().partition(|it| matches!(it.effect, Effect::Sets(_)));
     let rows = |page: &mut String, variables: &[LibvmaVariable]| {
         for alike in variables.chunk_by(|one, next| one.effect == next.effect) {
             let names: Vec<_> = alike.iter().map(|it| format!("`{}`", it.name)).collect();
             let effect = match (alike[0].effect, help(alike[0].name)) {
-                (Ok(setting), Some(help)) => format!("`{setting}`. {help}"),
-                (Ok(setting), None) => format!("`{setting}`"),
-                (Err(why), _) => format!("None. {why}"),
+                (Effect::Sets(setting), Some(help)) => format!("`{setting}`. {help}"),
+                (Effect::Sets(setting), None) => format!("`{setting}`"),
+                (Effect::Nothing(why), _) => format!("None. {why}"),
             };
             let _ = writeln!(page, "| {} | {effect} |", names.join(", "));
         }

@@ -6,14 +6,18 @@
 #![forbid(unsafe_code)]
 
 mod libvma;
+mod misspelling;
 mod parse;
+mod parsed;
 mod rules;
 mod syntax;
 mod table;
 mod values;
 
-pub use libvma::{FullRing, HABITS, Habit, Habits, LibvmaVariable, StampClock, libvma_variables};
-pub use parse::{Honoured, Ignored, Parsed, Source, Warning};
+pub use libvma::{
+    Effect, FullRing, HABITS, Habit, Habits, LibvmaVariable, StampClock, libvma_variables,
+};
+pub use parsed::{Honoured, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};
 pub use table::{DEFINITIONS, Definition, Settings};
 pub use values::{

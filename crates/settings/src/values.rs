@@ -101,7 +101,7 @@ words! {
 }
 
 words! {
-    /// What gets a ring of its own on each interface.
+    /// What gets a ring of its own on each interface, from coarsest to finest.
     RingPolicy {
         /// The whole process shares one.
         Interface = "interface" | "per-interface",

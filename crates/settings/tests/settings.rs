@@ -176,11 +176,11 @@ fn every_libvma_variable_sets_a_real_setting_or_says_why_not() {
         let parsed = parse(&format!("VMA_{name}=1"));
         assert_eq!(parsed.warnings, []);
         match effect {
-            Ok(setting) => {
+            Effect::Sets(setting) => {
                 let definition = DEFINITIONS.iter().find(|it| it.name == setting).unwrap();
                 assert_eq!(parsed.source(definition), Source::Variable(format!("VMA_{name}")));
             }
-            Err(why) => assert_eq!(parsed.ignored[0].why, why),
+            Effect::Nothing(why) => assert_eq!(parsed.ignored[0].why, why),
         }
     }
     let specs = "15 10 multi_ring_latency 29 554 623 624 784 7750 nginx nvme_bf3";

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use shunt_settings::{DEFINITIONS, Settings, Source, libvma_variables};
+use shunt_settings::{DEFINITIONS, Effect, Settings, Source, libvma_variables};
 
 use crate::input::Input;
 
@@ -50,7 +50,8 @@ fn variable(input: &mut Input) -> (OsString, OsString) {
         0..4 => own.name.to_owned(),
         4 => "VMA_SPEC".to_owned(),
         _ => {
-            let effective: Vec<_> = libvma_variables().filter(|it| it.effect.is_ok()).collect();
+            let effective: Vec<_> =
+                libvma_variables().filter(|it| matches!(it.effect, Effect::Sets(_))).collect();
             format!("{}{}", input.pick(&["VMA_", "XLIO_"]), input.pick(&effective).name)
         }
     };

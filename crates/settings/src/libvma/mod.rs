@@ -1,32 +1,42 @@
 //! libvma's `VMA_*` variables and XLIO's `XLIO_*`, translated into settings.
 
 mod habits;
+mod reading;
 mod specs;
 mod variables;
 
-use crate::parse::{Honoured, Ignored, Parsed, Variable};
-use crate::syntax::{Size, Syntax};
+use crate::parsed::{Honoured, Ignored, Parsed, Variable};
 pub use habits::{FullRing, HABITS, Habit, Habits, StampClock};
-use variables::{EFFECTIVE, INEFFECTIVE, Reading};
-
-/// What libvma sets aside for one buffer at the usual MTU, near enough.
-const BUFFER_BYTES: i64 = 2048;
+use reading::{Combined, atoi};
+use variables::{EFFECTIVE, INEFFECTIVE};
 
 /// One of libvma's variables, for the manual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LibvmaVariable {
     /// Its name without `VMA_` or `XLIO_`.
     pub name: &'static str,
-    /// The setting that it sets, or why it has no effect.
-    pub effect: Result<&'static str, &'static str>,
+    /// What it does here.
+    pub effect: Effect,
+}
+
+/// What one of libvma's variables does here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It gives a value to the setting with this name.
+    Sets(&'static str),
+    /// Nothing, for this reason.
+    Nothing(&'static str),
 }
 
 /// Every variable of libvma's that Shunt knows, but for `SPEC` and those that are only [`HABITS`].
 pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
-    let effective =
-        EFFECTIVE.iter().map(|&(name, setting, _)| LibvmaVariable { name, effect: Ok(setting) });
+    let effective = EFFECTIVE
+        .iter()
+        .map(|&(name, setting, _)| LibvmaVariable { name, effect: Effect::Sets(setting) });
     let ineffective = INEFFECTIVE.iter().flat_map(|&(names, why)| {
-        names.split_whitespace().map(move |name| LibvmaVariable { name, effect: Err(why) })
+        names
+            .split_whitespace()
+            .map(move |name| LibvmaVariable { name, effect: Effect::Nothing(why) })
     });
     effective.chain(ineffective)
 }
@@ -54,48 +64,17 @@ pub(crate) fn apply_habits(assignments: &[Assignment<'_>], parsed: &mut Parsed) 
     }
 }
 
+/// Gives each setting the value that libvma's variables ask for.
 pub(crate) fn apply(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
-    let mut buffers = 0;
-    let mut rings = 0;
+    let mut combined = Combined::default();
     for &(name, setting, reading) in EFFECTIVE {
         let Some(&Assignment { value, origin, .. }) = strongest(assignments, name) else {
             continue;
         };
-        let number = atoi(value);
-        // Where two of libvma's variables share one setting, it gets enough for both.
-        let translated = match reading {
-            Reading::Text if value.is_empty() => continue,
-            Reading::Text => Ok(value.to_owned()),
-            Reading::TextOrNone => Ok(if value.is_empty() { "none" } else { value }.to_owned()),
-            Reading::Flag => Ok(u8::from(number != 0).to_string()),
-            Reading::Clamped(least, most) => Ok(number.clamp(least, most).to_string()),
-            Reading::SegmentSize { .. } if number <= 0 => continue,
-            Reading::SegmentSize { headers } => Ok((number - headers).clamp(88, 32767).to_string()),
-            Reading::Custom(translate) => translate(value, number),
-            Reading::Buffers => {
-                buffers += number.max(0);
-                Ok((buffers * BUFFER_BYTES).clamp(1 << 20, 64 << 30).to_string())
-            }
-            Reading::Bytes(least, most) => match Size(0, usize::MAX).parse(value) {
-                Some(bytes) => Ok(bytes.clamp(least, most).to_string()),
-                None => Err("a size such as 64K"),
-            },
-            Reading::RingLogic => {
-                let policy = match number {
-                    0 | 1 => Ok(0),
-                    20 | 30 | 31 => Ok(1),
-                    10 => Ok(2),
-                    _ => Err("0, 1, 10, 20, 30 or 31"),
-                };
-                policy.map(|policy| {
-                    rings = rings.max(policy);
-                    ["interface", "thread", "socket"][rings].to_owned()
-                })
-            }
-        };
-        match translated {
-            Ok(translated) => parsed.set(setting, &translated, origin),
-            Err(expected) => parsed.refuse(origin, value, expected),
+        match reading.translate(value, &mut combined) {
+            Some(Ok(translated)) => parsed.set(setting, &translated, origin),
+            Some(Err(expected)) => parsed.refuse(origin, value, expected),
+            None => {}
         }
     }
 }
@@ -110,22 +89,15 @@ pub(crate) fn assignments<'a>(
         for Variable { name: origin, value } in variables {
             let Some(name) = origin.strip_prefix(prefix) else { continue };
             if name == "SPEC" {
-                match specs::presets(value) {
-                    Some(pairs) => presets.extend(pairs.map(|(name, value)| Assignment {
-                        name,
-                        value,
-                        origin,
-                    })),
-                    None => parsed.refuse(origin, value, &specs::choices()),
-                }
-                continue;
-            }
-            let known = libvma_variables().find(|known| known.name == name);
-            match known.map_or(Err("Shunt does not know this variable."), |known| known.effect) {
-                Err(why) if !HABITS.iter().any(|habit| habit.name == name) => {
-                    parsed.ignored.push(Ignored { variable: origin.clone(), why })
-                }
-                _ => explicit.push(Assignment { name, value, origin }),
+                let Some(pairs) = specs::presets(value) else {
+                    parsed.refuse(origin, value, &specs::choices());
+                    continue;
+                };
+                presets.extend(pairs.map(|(name, value)| Assignment { name, value, origin }));
+            } else if let Some(why) = why_ignored(name) {
+                parsed.ignored.push(Ignored { variable: origin.clone(), why });
+            } else {
+                explicit.push(Assignment { name, value, origin });
             }
         }
     }
@@ -133,11 +105,13 @@ pub(crate) fn assignments<'a>(
     presets
 }
 
-/// C's `atoi`, through which libvma reads numbers: text without leading digits is 0.
-fn atoi(text: &str) -> i64 {
-    let digits =
-        text.strip_prefix(['-', '+']).unwrap_or(text).bytes().take_while(u8::is_ascii_digit);
-    let magnitude =
-        digits.fold(0, |sum: i64, digit| (sum * 10 + i64::from(digit - b'0')).min(i32::MAX.into()));
-    if text.starts_with('-') { -magnitude } else { magnitude }
+fn why_ignored(name: &str) -> Option<&'static str> {
+    if HABITS.iter().any(|habit| habit.name == name) {
+        return None;
+    }
+    match libvma_variables().find(|known| known.name == name).map(|known| known.effect) {
+        Some(Effect::Sets(_)) => None,
+        Some(Effect::Nothing(why)) => Some(why),
+        None => Some("Shunt does not know this variable."),
+    }
 }

@@ -1,29 +1,9 @@
 //! What each of libvma's variables means here.
 
-use Reading::{Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Text, TextOrNone};
-
-/// A setting's value, or what the variable should have held.
-type Translation = Result<String, &'static str>;
-
-/// How a variable's value becomes a setting's.
-#[derive(Clone, Copy)]
-pub(super) enum Reading {
-    Text,
-    /// Empty turns the feature off.
-    TextOrNone,
-    /// On if it starts with a number other than 0, so `true` is off, as in libvma.
-    Flag,
-    Clamped(i64, i64),
-    Bytes(usize, usize),
-    /// 0 leaves it to be derived.
-    SegmentSize {
-        headers: i64,
-    },
-    Buffers,
-    RingLogic,
-    /// Gets the text and its `atoi` value.
-    Custom(fn(&str, i64) -> Translation),
-}
+use super::reading::Reading::{
+    self, Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Text, TextOrNone,
+};
+use super::reading::Translation;
 
 /// Variable, setting and reading. A later row overrides an earlier one with the same setting.
 pub(super) const EFFECTIVE: &[(&str, &str, Reading)] = &[
