@@ -12,10 +12,10 @@ use std::sync::atomic::{AtomicU64, fence};
 use rustix::fs::{FallocateFlags, FlockOperation};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Counter;
+use crate::cell::Counter;
 use crate::layout::{CAPTURE, CAPTURE_LEN, CaptureControl, Header};
-use crate::publisher::Shared;
 use crate::reader::{ReadError, Reader};
+use crate::shared::Shared;
 
 const CONTROL: usize = offset_of!(Header, capture);
 const STAMP_LEN: usize = size_of::<u64>();
@@ -23,7 +23,7 @@ const STAMP_LEN: usize = size_of::<u64>();
 const LONGEST_FRAME: usize = 1 << 19;
 /// A reader that was killed leaves the capture on. It goes off after this many drops; a live
 /// reader turns it on again at its next look.
-const PATIENCE: u64 = 1 << 16;
+const DROPS_UNTIL_OFF: u64 = 1 << 16;
 
 /// Which way a frame went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +97,9 @@ impl Capture {
                 .then_some(end)
         };
         let Ok(start) = control.head.atomic().fetch_update(Relaxed, Relaxed, reserve) else {
-            if control.dropped.atomic().fetch_add(1, Relaxed) % PATIENCE == PATIENCE - 1 {
+            if control.dropped.atomic().fetch_add(1, Relaxed) % DROPS_UNTIL_OFF
+                == DROPS_UNTIL_OFF - 1
+            {
                 control.wanted.set(0);
             }
             return;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::Reason;
+use crate::reason::Reason;
 
 /// A total or a gauge.
 #[derive(Debug, FromBytes, IntoBytes)]

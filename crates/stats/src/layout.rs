@@ -24,7 +24,7 @@ pub(crate) struct Header {
     pub(crate) pid: Counter,
     /// For each table, one more than the highest slot that was ever given out.
     pub(crate) used: [Counter; 3],
-    /// Odd while a closing socket's totals move to `closed`.
+    /// A sequence lock: odd while a slot is cleared, and a socket's totals are folded into `closed`.
     pub(crate) folds: Counter,
     _own_cache_line: Counter,
     pub(crate) capture: CaptureControl,
@@ -47,7 +47,10 @@ pub(crate) struct CaptureControl {
     _own_cache_line: [Counter; 4],
 }
 
-/// An array of records. Slot 0 is shared by all that found no slot of their own.
+/// The slot that is shared by all that found none of their own. It counts, but is not listed.
+pub(crate) const OVERFLOW_SLOT: usize = 0;
+
+/// An array of records.
 pub(crate) trait Table: Record {
     const INDEX: usize;
     const OFFSET: usize;

@@ -3,21 +3,24 @@
 //!
 //! Counting takes no lock and no system call. Neither side trusts the file: the publisher keeps
 //! every index in private memory, and the reader copies with `pread` and never maps it. The
-//! publisher holds a lock on the file for as long as it lives, which is how dead files are told.
+//! publisher holds a lock on the file for as long as it lives, so a file without the lock is a dead process's.
 
 mod capture;
 mod cell;
 mod directory;
+mod discovery;
 mod layout;
 mod publisher;
 mod reader;
 mod reason;
 mod record;
+mod shared;
 
 pub use capture::{Capture, Direction, Packet, Tap};
 pub use cell::{Address, Counter, ReasonCell, Text};
-pub use directory::discover;
-pub use publisher::{Publisher, Slot};
+pub use discovery::discover;
+pub use publisher::Publisher;
 pub use reader::{ReadError, Reader, Snapshot};
 pub use reason::Reason;
 pub use record::{Call, Field, Group, Kind, Multiplexer, Process, Record, Ring, Socket};
+pub use shared::Slot;

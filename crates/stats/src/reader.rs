@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Acquire;
@@ -10,7 +11,7 @@ use std::sync::atomic::fence;
 use rustix::fs::{Mode, OFlags};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::directory::WARY;
+use crate::directory::UNTRUSTED;
 use crate::layout::{BASELINE, Header, MAGIC, MAPPED_LEN, Table, VERSION};
 use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 
@@ -88,7 +89,7 @@ struct Image {
 }
 
 impl Image {
-    /// The records in use. Those in slot 0 come first, apart.
+    /// The records in use. The overflow slot's comes first, apart.
     fn records<T: Table>(&self) -> (Option<T>, Vec<T>) {
         let mut records = self.tables[T::INDEX]
             .chunks(T::STRIDE)
@@ -102,7 +103,9 @@ impl Image {
         let Header { process, closed: totals, multiplexers, .. } = self.header;
         sockets.iter().chain(&overflow).for_each(|socket| totals.add_totals(socket));
         sockets.sort_by_key(|socket| socket.fd.get());
-        sockets.truncate((process.listed_sockets.get() as usize).wrapping_sub(1));
+        if let Some(most) = process.listed_sockets.get().checked_sub(1) {
+            sockets.truncate(most as usize);
+        }
         let multiplexers = multiplexers.into_iter().filter(|it| it.serial().get() != 0).collect();
         Snapshot { pid, process, totals, sockets, rings, groups, multiplexers }
     }
@@ -111,12 +114,12 @@ impl Image {
 impl Reader {
     /// Opens a file. `pid` is its process's id, if the caller knows better than the file does.
     pub fn open(path: &Path, pid: Option<u32>) -> Result<Self, ReadError> {
-        Self::open_with(path, pid, WARY)
+        Self::open_with(path, pid, UNTRUSTED)
     }
 
     /// Opens a file through the link to it in `/proc/PID/fd`.
     pub(crate) fn open_nameless(link: &Path, pid: u32) -> Result<Self, ReadError> {
-        Self::open_with(link, Some(pid), WARY - OFlags::NOFOLLOW)
+        Self::open_with(link, Some(pid), UNTRUSTED - OFlags::NOFOLLOW)
     }
 
     fn open_with(path: &Path, pid: Option<u32>, flags: OFlags) -> Result<Self, ReadError> {
@@ -184,22 +187,19 @@ impl Reader {
 
     /// Asks the process to log at the level with this number.
     pub fn request_log_level(&self, level: u8) -> Result<(), ReadError> {
-        self.write(
-            std::mem::offset_of!(Header, process.log_level),
-            (u64::from(level) + 1).as_bytes(),
-        )
+        self.write(offset_of!(Header, process.log_level), (u64::from(level) + 1).as_bytes())
     }
 
     /// Asks the process to start its log lines with this much detail, from 0 to 3.
     pub fn request_log_details(&self, details: u8) -> Result<(), ReadError> {
         let request = u64::from(details) + 1;
-        self.write(std::mem::offset_of!(Header, process.log_details), request.as_bytes())
+        self.write(offset_of!(Header, process.log_details), request.as_bytes())
     }
 
     /// A socket that closes during the copy would be counted twice or not at all, so try again.
     fn steady_image(&self) -> Result<Image, ReadError> {
         const RETRIES: usize = 16;
-        let folds = || self.read::<u64>(std::mem::offset_of!(Header, folds));
+        let folds = || self.read::<u64>(offset_of!(Header, folds));
         for _ in 0..RETRIES {
             // On its own, because a copy has no order within it.
             let before = folds()?;

@@ -1,5 +1,7 @@
 //! What is counted. Each record lists its numbers once, for the layout and for every report.
 
+use std::fmt::Write;
+
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::cell::{Address, Counter, ReasonCell, Text};
@@ -303,6 +305,25 @@ impl Socket {
             17 => "udp",
             _ => "other",
         }
+    }
+
+    /// Everything about the socket, as `name=value` pairs on one line.
+    pub fn summary(&self) -> String {
+        let mut line = format!("fd={} protocol={}", self.fd.get(), self.protocol_name());
+        for (name, address) in [("local", &self.local), ("remote", &self.remote)] {
+            if let Some(address) = address.get() {
+                let _ = write!(line, " {name}={address}");
+            }
+        }
+        for (name, reason) in [("reason", &self.reason), ("last_hand_back", &self.last_hand_back)] {
+            if let Some(reason) = reason.get() {
+                let _ = write!(line, " {name}={}", reason.name());
+            }
+        }
+        for field in Self::FIELDS {
+            let _ = write!(line, " {}={}", field.name, (field.of)(self).get());
+        }
+        line
     }
 }
 

@@ -20,6 +20,8 @@ mod reader;
 mod reason;
 #[path = "../../../crates/stats/src/record.rs"]
 mod record;
+#[path = "../../../crates/stats/src/shared.rs"]
+mod shared;
 
 use std::cell::Cell;
 use std::mem::offset_of;
