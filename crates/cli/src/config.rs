@@ -8,8 +8,9 @@ use anyhow::{Result, bail};
 use serde_json::{Map, json};
 use shunt_settings::{DEFINITIONS, Honoured, Parsed, Rules, Settings};
 
+use crate::exit::Exit;
 use crate::table::Table;
-use crate::{Exit, library, manual};
+use crate::{library, manual};
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
@@ -42,7 +43,7 @@ impl Arguments {
         };
         std::io::stdout().write_all(report.as_bytes())?;
         if !mistakes.is_empty() {
-            bail!(Exit(Exit::USAGE, mistakes.join("\n")));
+            bail!(Exit::usage(mistakes.join("\n")));
         }
         Ok(())
     }

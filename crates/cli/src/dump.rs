@@ -11,6 +11,7 @@ use shunt_device::{ETHERNET_HEADER_LEN, checksum};
 use shunt_stats::{Direction, Packet};
 
 use crate::interrupt;
+use crate::pcapng::Pcapng;
 use crate::stats::Selection;
 
 /// The ring holds 8 MiB, so this keeps up with bursts of several gigabytes a second.
@@ -33,9 +34,10 @@ impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         let readers = Selection { pid: Some(self.pid), ..Selection::default() }.readers()?;
         let reader = readers.first().context("the process has ended")?;
-        interrupt::catch();
         let mut tap = reader.tap()?;
         let mut file = Pcapng::start(BufWriter::new(output(&self.write)?))?;
+        // Not before: opening a named pipe waits for its reader, and Ctrl-C must end that wait.
+        interrupt::catch();
         eprintln!("shunt: capturing from process {}", self.pid);
         let (limit, mut written) = (self.count.unwrap_or(usize::MAX), 0);
         while written < limit {
@@ -48,7 +50,7 @@ impl Arguments {
                 file.packet(&packet)?;
                 written += 1;
             }
-            file.out.flush()?;
+            file.flush()?;
             if ending {
                 break;
             } else if idle {
@@ -75,66 +77,5 @@ fn finish_checksums(packet: &mut Packet) {
         && (packet.direction == Direction::Out || checksum::is_unfinished(ip))
     {
         checksum::finish_packet(ip);
-    }
-}
-
-/// Writes one section of draft-ietf-opsawg-pcapng, little-endian.
-struct Pcapng<W> {
-    out: W,
-    interfaces: Vec<String>,
-}
-
-impl<W: Write> Pcapng<W> {
-    fn start(out: W) -> io::Result<Self> {
-        const SECTION_HEADER: u32 = 0x0a0d_0d0a;
-        const BYTE_ORDER: [u8; 4] = 0x1a2b_3c4d_u32.to_le_bytes();
-        const VERSION_1_0: [u8; 4] = [1, 0, 0, 0];
-        const UNKNOWN_LENGTH: [u8; 8] = [0xff; 8];
-        let mut file = Self { out, interfaces: Vec::new() };
-        file.block(SECTION_HEADER, &[&BYTE_ORDER, &VERSION_1_0, &UNKNOWN_LENGTH], &[])
-            .map(|()| file)
-    }
-
-    fn packet(&mut self, packet: &Packet) -> io::Result<()> {
-        const ENHANCED_PACKET: u32 = 6;
-        const FLAGS: u16 = 2;
-        let len = packet.bytes.len() as u32;
-        let interface = self.interface(&packet.interface)?;
-        let fields = [interface, (packet.nanos >> 32) as u32, packet.nanos as u32, len, len];
-        let direction = if packet.direction == Direction::In { 1 } else { 2 };
-        let fields = fields.map(u32::to_le_bytes).concat();
-        self.block(ENHANCED_PACKET, &[&fields, &packet.bytes], &[(FLAGS, &[direction, 0, 0, 0])])
-    }
-
-    /// The interface's number in the file, which describes it when it first appears.
-    fn interface(&mut self, name: &str) -> io::Result<u32> {
-        const INTERFACE_DESCRIPTION: u32 = 1;
-        const ETHERNET_UNCUT: [u8; 8] = [1, 0, 0, 0, 0, 0, 0, 0];
-        const NAME: u16 = 2;
-        const NANOSECONDS: (u16, &[u8]) = (9, &[9]);
-        if let Some(number) = self.interfaces.iter().position(|known| known == name) {
-            return Ok(number as u32);
-        }
-        self.block(
-            INTERFACE_DESCRIPTION,
-            &[&ETHERNET_UNCUT],
-            &[(NAME, name.as_bytes()), NANOSECONDS],
-        )?;
-        self.interfaces.push(name.into());
-        Ok(self.interfaces.len() as u32 - 1)
-    }
-
-    fn block(&mut self, kind: u32, fields: &[&[u8]], options: &[(u16, &[u8])]) -> io::Result<()> {
-        const END_OF_OPTIONS: (u16, &[u8]) = (0, &[]);
-        let mut body = fields.concat();
-        for (code, value) in options.iter().chain([&END_OF_OPTIONS]) {
-            body.resize(body.len().next_multiple_of(4), 0);
-            body.extend([*code, value.len() as u16].map(u16::to_le_bytes).as_flattened());
-            body.extend(*value);
-        }
-        let len = (body.len() as u32 + 12).to_le_bytes();
-        [&kind.to_le_bytes()[..], &len, &body, &len]
-            .iter()
-            .try_for_each(|it| self.out.write_all(it))
     }
 }

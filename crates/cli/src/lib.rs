@@ -6,9 +6,11 @@ mod config;
 mod doctor;
 mod dump;
 mod executable;
+mod exit;
 mod interrupt;
 mod library;
 mod manual;
+mod pcapng;
 mod rdma;
 mod run;
 mod stats;
@@ -17,6 +19,8 @@ mod table;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+
+use exit::Exit;
 
 /// Kernel-bypass TCP and UDP for unmodified Linux programs
 #[derive(Parser)]
@@ -38,28 +42,14 @@ enum Command {
     #[command(subcommand)]
     Rdma(rdma::Tool),
     /// Print a shell's completions
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print them for
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages into a directory
     #[command(hide = true)]
     Man { directory: PathBuf },
 }
-
-/// A failure with an exit status other than 1.
-#[derive(Debug)]
-struct Exit(i32, String);
-
-impl Exit {
-    /// The status for a wrong argument or setting, as clap has it.
-    const USAGE: i32 = 2;
-}
-
-impl std::fmt::Display for Exit {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for Exit {}
 
 /// Runs the command line and returns the exit status.
 pub fn main() -> i32 {

@@ -6,12 +6,24 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use shunt_settings::{Rules, Settings};
+use anyhow::{Result, bail, ensure};
+use shunt_settings::Settings;
 
-use crate::{Exit, executable, library};
+use crate::exit::Exit;
+use crate::{config, executable, library};
+
+/// Exit statuses, as a shell has them.
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
 
 type Environment = BTreeMap<OsString, OsString>;
+
+/// A flag, and the variable that it stands for.
+struct Flag {
+    name: &'static str,
+    variable: &'static str,
+    value: String,
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -40,59 +52,64 @@ pub(crate) struct Arguments {
 
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
-        let flags = [
-            ("--interface", "SHUNT_INTERFACES", Some(self.interface.join(","))),
-            ("--device", "SHUNT_DEVICE", self.device),
-            ("--profile", "SHUNT_PROFILE", self.profile),
-            ("--adopt", "SHUNT_ADOPT", self.adopt),
-            ("--rules", "SHUNT_RULES", self.rules),
-            ("--strict", "SHUNT_STRICT", self.strict.then(|| "1".into())),
-        ];
         let mut environment: Environment = std::env::vars_os().collect();
-        let mut given = BTreeMap::new();
-        for (flag, variable, value) in flags {
-            if let Some(value) = value.filter(|value| !value.is_empty()) {
-                environment.insert(variable.into(), value.into());
-                given.insert(variable, flag);
-            }
-        }
-
-        let parsed = Settings::parse(&environment);
-        let program = &self.command[0];
-        let rules = Rules::load(&parsed.settings, &program.to_string_lossy());
-        let mistakes = parsed.warnings.iter().map(|warning| match given.get(&*warning.variable) {
-            Some(flag) => format!("{flag}: {}", warning.problem),
-            None => warning.to_string(),
-        });
-        let mistakes: Vec<_> =
-            mistakes.chain(rules.as_ref().err().map(ToString::to_string)).collect();
-        if !mistakes.is_empty() {
-            bail!(Exit(Exit::USAGE, mistakes.join("\n")));
-        }
+        let flags = self.flags();
+        environment.extend(flags.iter().map(|flag| (flag.variable.into(), (&flag.value).into())));
+        let settings = checked_settings(&environment, &flags)?;
         // The program may change its directory before the library reads the file.
-        if let Some(file) = parsed.settings.rules_file.filter(|file| file.is_relative()) {
+        if let Some(file) = settings.rules_file.filter(|file| file.is_relative()) {
             environment.insert("SHUNT_RULES".into(), std::path::absolute(file)?.into());
         }
 
-        // The library explains every other reason, but in these cases it never gets to run.
-        if let Some(obstacle) =
-            executable::resolve(program).and_then(|it| executable::obstacle(&it))
-        {
-            let message =
-                format!("{} {}; {}", program.display(), obstacle.problem(), obstacle.fix());
-            if parsed.settings.strict {
-                bail!(message);
-            }
-            eprintln!("shunt: running on the kernel: {message}");
-        }
+        let program = &self.command[0];
+        check_preloadable(program, settings.strict)?;
         preload(&library::find()?, &mut environment)?;
         // This process then says why there is no device, and its descendants need not repeat it.
         environment.insert("SHUNT_INTERNAL_LAUNCHED".into(), std::process::id().to_string().into());
 
         let error = exec(&self.command, &environment);
-        let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+        let status = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
         bail!(Exit(status, format!("cannot run {}: {error}", program.display())))
     }
+
+    /// Those that were given a value.
+    fn flags(&self) -> Vec<Flag> {
+        let all = [
+            ("--interface", "SHUNT_INTERFACES", Some(self.interface.join(","))),
+            ("--device", "SHUNT_DEVICE", self.device.clone()),
+            ("--profile", "SHUNT_PROFILE", self.profile.clone()),
+            ("--adopt", "SHUNT_ADOPT", self.adopt.clone()),
+            ("--rules", "SHUNT_RULES", self.rules.clone()),
+            ("--strict", "SHUNT_STRICT", self.strict.then(|| "1".into())),
+        ];
+        let given = all
+            .into_iter()
+            .filter_map(|(name, variable, value)| Some(Flag { name, variable, value: value? }));
+        given.filter(|flag| !flag.value.is_empty()).collect()
+    }
+}
+
+/// Fails with every mistake, each under the name that the user typed.
+fn checked_settings(environment: &Environment, flags: &[Flag]) -> Result<Settings> {
+    let mut parsed = Settings::parse(environment);
+    for warning in &mut parsed.warnings {
+        if let Some(flag) = flags.iter().find(|flag| flag.variable == warning.variable) {
+            warning.variable = flag.name.into();
+        }
+    }
+    let mistakes = config::mistakes(&parsed);
+    ensure!(mistakes.is_empty(), Exit::usage(mistakes.join("\n")));
+    Ok(parsed.settings)
+}
+
+/// The library explains every other reason to stay on the kernel, but here it never gets to run.
+fn check_preloadable(program: &OsStr, strict: bool) -> Result<()> {
+    if let Some(obstacle) = executable::resolve(program).and_then(|it| executable::obstacle(&it)) {
+        let message = format!("{} {}; {}", program.display(), obstacle.problem(), obstacle.fix());
+        ensure!(!strict, message);
+        eprintln!("shunt: running on the kernel: {message}");
+    }
+    Ok(())
 }
 
 /// Puts the library first in `LD_PRELOAD`, in place of any other copy of it.

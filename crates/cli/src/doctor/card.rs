@@ -6,8 +6,8 @@ use shunt_rdma::ping::{self, Operation, Plan, Side};
 use shunt_rdma::{Api, Selection};
 use shunt_verbs::Port;
 
-use super::Findings;
-use super::Level::Warning;
+use super::findings::Findings;
+use super::findings::Level::Warning;
 
 pub(super) fn self_test(Port { device, number, .. }: &Port, findings: &mut Findings) {
     let selection =

@@ -10,8 +10,8 @@ use rustix::thread::CapabilitySet;
 use shunt_settings::{DeviceChoice, Parsed, Settings};
 use shunt_verbs::Sysfs;
 
-use super::Level::{Note, Problem, Warning};
-use super::{Findings, proc_field};
+use super::findings::Findings;
+use super::findings::Level::{Note, Problem, Warning};
 use crate::{config, library};
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
@@ -161,4 +161,10 @@ fn rdma_core(has_card: bool, findings: &mut Findings) {
             "modprobe ib_uverbs; in a container, add --device /dev/infiniband",
         );
     }
+}
+
+/// The value of `name` in a file such as `/proc/meminfo`, without any unit.
+pub(super) fn proc_field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let rest = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    rest.split_whitespace().next()
 }

@@ -4,8 +4,8 @@ use shunt_netlink::{Link, LinkKind, Netlink, Policy};
 use shunt_settings::Settings;
 use shunt_verbs::{Port, Sysfs};
 
-use super::Findings;
-use super::Level::{Note, Problem, Warning};
+use super::findings::Findings;
+use super::findings::Level::{Note, Problem, Warning};
 
 /// A check's name, what is wrong with the interface, and the fix.
 type Fault = (&'static str, String, String);

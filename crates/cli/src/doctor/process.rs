@@ -10,8 +10,9 @@ use rustix::thread::CapabilitySet;
 use shunt_settings::{Parsed, Settings};
 use shunt_stats::Snapshot;
 
-use super::Level::{Note, Problem, Warning};
-use super::{Findings, host, proc_field};
+use super::findings::Findings;
+use super::findings::Level::{Note, Problem, Warning};
+use super::host::{self, proc_field};
 use crate::executable::{self, Obstacle};
 use crate::library;
 use crate::stats::{Selection, reason_name};

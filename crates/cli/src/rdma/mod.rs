@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use shunt_rdma::{Mtu, Selection};
 
-use crate::Exit;
+use crate::exit::Exit;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Tool {
@@ -29,7 +29,7 @@ impl Tool {
             Self::Path(arguments) => arguments.run(),
         };
         outcome.map_err(|error| match error.downcast_ref() {
-            Some(shunt_rdma::Error::Invalid(message)) => Exit(Exit::USAGE, message.clone()).into(),
+            Some(shunt_rdma::Error::Invalid(message)) => Exit::usage(message.clone()).into(),
             _ => error,
         })
     }

@@ -1,5 +1,6 @@
 //! `shunt rdma path`: asks the subnet what Shunt asks before it sends to an IPoIB neighbour.
 
+use std::io::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -32,9 +33,10 @@ impl Arguments {
         let hop = format!("{} on {}", route.next_hop, link.name);
         let SubnetPath { gid, lid, service_level, queue_key, .. } =
             query.ask(self.timeout).with_context(|| hop.clone())?;
-        println!(
+        writeln!(
+            std::io::stdout(),
             "{hop}: GID {gid}, LID {lid}, service level {service_level}, Q_Key {queue_key:#x}"
-        );
+        )?;
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use shunt_rdma::ping::{self, Operation, Plan, Report, Side, Timing};
 use shunt_rdma::{Adapter, Api};
 
 use super::{Common, gigabits_per_second};
-use crate::Exit;
+use crate::exit::Exit;
 use crate::table::Table;
 
 /// A name, and the share of round trips that are no longer.
@@ -76,7 +76,7 @@ impl Arguments {
     fn ping(&self) -> Result<Report> {
         let Self { api, size, count, batch, peer_mac, .. } = *self;
         if peer_mac.is_some() && api == Api::Verbs {
-            bail!(Exit(Exit::USAGE, "--peer-mac needs --api devx".into()));
+            bail!(Exit::usage("--peer-mac needs --api devx"));
         }
         let operations =
             if self.operation.is_empty() { &Operation::ALL } else { &self.operation[..] };

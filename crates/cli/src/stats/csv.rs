@@ -2,7 +2,7 @@
 
 use shunt_stats::{Reason, Record, Snapshot, Socket};
 
-use super::{address_or, reason_name};
+use super::cells::{address_or, reason_name};
 
 const LABELS: &str =
     "time,pid,program,fd,inode,protocol,local,remote,interface,accelerated,reason,last_hand_back";

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shunt_stats::{Field, Group, Multiplexer, Reason, Record, Ring, Snapshot, Socket};
 
-use super::reason_name;
+use super::cells::reason_name;
 
 pub(super) fn report(snapshots: &[Snapshot], time: f64) -> String {
     let processes: Vec<_> = snapshots.iter().map(process).collect();

@@ -1,23 +1,27 @@
 //! `shunt stats`, and the other views of the same counters.
 
+mod cells;
 mod csv;
 mod json;
 mod netstat;
 mod prometheus;
+mod scrape;
 mod source;
+mod terminal;
 mod text;
 pub(crate) mod top;
 pub(crate) mod vma;
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
-use shunt_stats::{Address, Reason, Socket};
 
-use source::Rates;
+pub(crate) use cells::reason_name;
+use cells::unix_time;
 pub(crate) use source::Selection;
+use source::{Rates, period};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -34,7 +38,7 @@ pub(crate) struct Arguments {
     prometheus: bool,
     /// Serve Prometheus's format over HTTP; a bare port is on loopback
     #[arg(long, value_name = "[ADDRESS:]PORT", num_args = 0..=1, default_missing_value = "9723",
-          value_parser = prometheus::listen_address, conflicts_with_all = ["json", "csv", "interval", "zero"])]
+          value_parser = scrape::listen_address, conflicts_with_all = ["json", "csv", "interval", "zero"])]
     listen: Option<SocketAddr>,
     /// Report again and again, such as every 1 or 500ms; the text shows rates
     #[arg(short, long, value_name = "SECONDS", value_parser = period)]
@@ -53,7 +57,7 @@ pub(crate) struct Arguments {
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         if let Some(address) = self.listen {
-            return prometheus::serve(address, &self.selection, self.verbose);
+            return scrape::serve(address, &self.selection, self.verbose);
         }
         if self.zero {
             self.selection.zero()?;
@@ -84,28 +88,4 @@ impl Arguments {
         }
         Ok(())
     }
-}
-
-fn period(text: &str) -> Result<Duration, &'static str> {
-    let (number, scale) = match text.strip_suffix("ms") {
-        Some(number) => (number, 1e-3),
-        None => (text.strip_suffix('s').unwrap_or(text), 1.0),
-    };
-    let seconds = number.trim().parse().map(|number: f64| number * scale).ok();
-    let seconds = seconds.filter(|seconds| (0.01..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected 10ms to 86400 seconds")
-}
-
-/// Seconds since 1970, to the millisecond.
-fn unix_time() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3
-}
-
-fn address_or(address: &Address, absent: &str) -> String {
-    address.get().map_or_else(|| absent.into(), |address| address.to_string())
-}
-
-/// The name of the reason that a socket is on the kernel, which a newer library may have added.
-pub(crate) fn reason_name(socket: &Socket) -> Option<&'static str> {
-    (!socket.accelerated()).then(|| socket.reason.get().map_or("unknown", Reason::name))
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use shunt_stats::Snapshot;
 
-use super::{address_or, reason_name};
+use super::cells::{address_or, reason_name};
 use crate::table::Table;
 
 /// By the kernel's numbers, from 1.

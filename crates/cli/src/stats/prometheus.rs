@@ -1,20 +1,16 @@
-//! Reports in Prometheus's text format, and a small server for them.
+//! Reports in Prometheus's text format.
 
 use std::collections::BTreeMap;
-use std::fmt::Write as _;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::fmt::Write;
 
-use anyhow::{Context, Result};
 use shunt_stats::{Field, Kind, Record, Ring, Snapshot, Socket};
 
-use super::{Selection, address_or, reason_name};
+use super::cells::{address_or, reason_name};
 
 /// Each socket's own series come only with `each_socket`: short connections would swamp a server.
 pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
     let (mut processes, mut totals, mut rings, mut sockets) = (vec![], vec![], vec![], vec![]);
-    let (mut census, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
+    let (mut by_path, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
     let mut multiplexers = Vec::new();
     for snapshot in snapshots {
         let program = escaped(&snapshot.process.program.get());
@@ -40,7 +36,7 @@ pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
                 Some(reason) => format!("path=\"kernel\",reason=\"{reason}\""),
                 None => "path=\"shunt\"".into(),
             };
-            *census.entry(format!("{process},{path}")).or_default() += 1;
+            *by_path.entry(format!("{process},{path}")).or_default() += 1;
             if each_socket {
                 let [local, remote] = [&socket.local, &socket.remote].map(|it| address_or(it, ""));
                 let (fd, inode) = (socket.fd.get(), socket.inode.get());
@@ -51,7 +47,7 @@ pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
         }
     }
     let mut text = String::new();
-    family(&mut text, "shunt_sockets", "Open sockets, by their path.", "gauge", census);
+    family(&mut text, "shunt_sockets", "Open sockets, by their path.", "gauge", by_path);
     family(&mut text, "shunt_multicast_memberships", "Groups joined.", "gauge", groups);
     families(&mut text, "shunt", Socket::totals(), &totals);
     families(&mut text, "shunt_wait", Record::FIELDS, &processes);
@@ -102,50 +98,4 @@ fn family(
 /// Line ends cannot occur: [`shunt_stats::Text`] replaces them.
 fn escaped(label: &str) -> String {
     label.replace('\\', "\\\\").replace('"', "\\\"")
-}
-
-pub(super) fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse();
-    let on_loopback = port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback.or(text.parse()).map_err(|_| "expected a port, or an address such as 0.0.0.0:9723")
-}
-
-pub(super) fn serve(address: SocketAddr, selection: &Selection, each_socket: bool) -> Result<()> {
-    /// So that a silent client does not hold up a scrape.
-    const WORKERS: usize = 4;
-    let listener =
-        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    eprintln!("shunt: serving http://{}/metrics", listener.local_addr()?);
-    let metrics = || selection.since_start().map(|snapshots| report(&snapshots, each_socket));
-    std::thread::scope(|scope| {
-        for _ in 0..WORKERS {
-            // A client that misbehaves loses only its own answer.
-            scope.spawn(|| listener.incoming().flatten().for_each(|it| _ = answer(&it, metrics)));
-        }
-    });
-    Ok(())
-}
-
-fn answer(mut client: &TcpStream, metrics: impl Fn() -> Result<String>) -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(5);
-    const LONGEST_REQUEST: u64 = 16 << 10;
-    client.set_read_timeout(Some(PATIENCE))?;
-    client.set_write_timeout(Some(PATIENCE))?;
-    let mut lines = BufReader::new(client.take(LONGEST_REQUEST)).lines();
-    let request = lines.next().transpose()?.unwrap_or_default();
-    // Closing with headers unread would reset the connection.
-    while lines.next().transpose()?.is_some_and(|header| !header.is_empty()) {}
-    let (status, body) = match request.split([' ', '?']).collect::<Vec<_>>()[..] {
-        ["GET", "/metrics" | "/", ..] => match metrics() {
-            Ok(report) => ("200 OK", report),
-            Err(error) => ("503 Service Unavailable", format!("{error:#}\n")),
-        },
-        _ => ("404 Not Found", "Try GET /metrics\n".into()),
-    };
-    let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    client.write_all((head + &body).as_bytes())
 }

@@ -1,7 +1,7 @@
 //! Which processes to report on, and their counters.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use shunt_settings::Settings;
@@ -67,9 +67,21 @@ impl Selection {
     }
 }
 
-/// The kernel keeps only the first 15 bytes of a program's name.
+/// The kernel keeps only the start of a program's name.
 fn is_named(program: &str, name: &str) -> bool {
-    program == name || program.len() == 15 && name.starts_with(program)
+    const KEPT_LEN: usize = 15;
+    program == name || program.len() == KEPT_LEN && name.starts_with(program)
+}
+
+/// Reads the time between two reports.
+pub(super) fn period(text: &str) -> Result<Duration, &'static str> {
+    let (number, scale) = match text.strip_suffix("ms") {
+        Some(number) => (number, 1e-3),
+        None => (text.strip_suffix('s').unwrap_or(text), 1.0),
+    };
+    let seconds = number.trim().parse().map(|number: f64| number * scale).ok();
+    let seconds = seconds.filter(|seconds| (0.01..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected 10ms to 86400 seconds")
 }
 
 /// Turns totals into growth per second.

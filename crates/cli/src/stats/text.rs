@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use shunt_stats::{Counter, Kind, Record, Snapshot, Socket};
+use shunt_stats::{Counter, Kind, Record, Snapshot};
 
-use super::{address_or, reason_name};
+use super::cells::{address_or, drops, packets, path, share, sum};
 use crate::table::{Table, brief};
 
 pub(super) const NOBODY: &str = "No process that you may see has opened a socket under Shunt.";
@@ -27,41 +27,6 @@ pub(super) fn report(snapshots: &[Snapshot], per: &str, verbose: bool) -> String
         ]
     });
     sections.filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
-}
-
-/// Packets on the accelerated path and through the kernel, both ways together.
-pub(super) fn packets(socket: &Socket) -> (u64, u64) {
-    (
-        sum([&socket.tx_packets, &socket.rx_packets]),
-        sum([&socket.kernel_tx_packets, &socket.kernel_rx_packets]),
-    )
-}
-
-pub(super) fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
-    counters.iter().fold(0, |sum, counter| sum.saturating_add(counter.get()))
-}
-
-pub(super) fn drops(socket: &Socket) -> u64 {
-    sum([
-        &socket.drops_buffer_full,
-        &socket.drops_filtered,
-        &socket.drops_send_full,
-        &socket.drops_refused,
-    ])
-}
-
-/// The share of `part` in `part + rest`, rounded down so that 100% means all.
-pub(super) fn share(part: u64, rest: u64) -> String {
-    let permille = (u128::from(part) * 1000).checked_div(u128::from(part) + u128::from(rest));
-    permille.map_or("-".into(), |permille| format!("{}.{}%", permille / 10, permille % 10))
-}
-
-/// The interface of an accelerated socket, or the reason of one that is not.
-pub(super) fn path(socket: &Socket) -> String {
-    match reason_name(socket) {
-        Some(reason) => format!("kernel: {reason}"),
-        None => format!("shunt: {}", socket.interface.get()),
-    }
 }
 
 fn summary(snapshot: &Snapshot, per: &str) -> String {
@@ -97,12 +62,17 @@ fn summary(snapshot: &Snapshot, per: &str) -> String {
     text
 }
 
+/// A table whose `counted` headings are aligned to the right and end in `per`.
+fn table_of_counts(before: &[&str], counted: &[&str], per: &str, after: &[&str]) -> Table {
+    let counted: Vec<_> = counted.iter().map(|heading| format!(">{heading}{per}")).collect();
+    let counted: Vec<_> = counted.iter().map(String::as_str).collect();
+    Table::new(&[before, &counted, after].concat())
+}
+
 fn sockets(snapshot: &Snapshot, per: &str) -> String {
     let counted = ["TX", "RX", "BYTES", "KERNEL-TX", "KERNEL-RX", "BYTES", "DROPS", "RETR"];
-    let counted = counted.map(|heading| format!(">{heading}{per}"));
-    let headings = [">FD", "PROTO", "LOCAL", "REMOTE", "PATH"];
-    let headings: Vec<_> = headings.into_iter().chain(counted.iter().map(|it| &**it)).collect();
-    let mut table = Table::new(&headings);
+    let mut table =
+        table_of_counts(&[">FD", "PROTO", "LOCAL", "REMOTE", "PATH"], &counted, per, &[]);
     for socket in &snapshot.sockets {
         let labels = [
             socket.fd.get().to_string(),
@@ -134,9 +104,7 @@ fn reasons(snapshot: &Snapshot) -> String {
 
 fn rings(snapshot: &Snapshot, per: &str) -> String {
     let counted = ["TX", "RX", "WQES", "TX-CQES", "RX-CQES", "ERRORS", "DROPS"];
-    let counted = counted.map(|heading| format!(">{heading}{per}"));
-    let headings = ["RING", "DEVICE"].into_iter().chain(counted.iter().map(|it| &**it));
-    let mut table = Table::new(&headings.chain([">FREE-BUFFERS"]).collect::<Vec<_>>());
+    let mut table = table_of_counts(&["RING", "DEVICE"], &counted, per, &[">FREE-BUFFERS"]);
     for ring in &snapshot.rings {
         let numbers = [
             ring.tx_packets.get(),
@@ -162,9 +130,7 @@ fn rings(snapshot: &Snapshot, per: &str) -> String {
 
 pub(super) fn multiplexers(snapshot: &Snapshot, per: &str) -> String {
     let counted = ["CALLS", "READY", "KERNEL-READY", "TIMEOUTS", "ERRORS", "SPIN-MS"];
-    let counted = counted.map(|heading| format!(">{heading}{per}"));
-    let headings = ["WAIT"].into_iter().chain(counted.iter().map(|it| &**it));
-    let mut table = Table::new(&headings.chain([">HITS"]).collect::<Vec<_>>());
+    let mut table = table_of_counts(&["WAIT"], &counted, per, &[">HITS"]);
     for it in &snapshot.multiplexers {
         let ((call, fd), (hits, misses)) = (it.name(), it.hits_and_misses());
         let name = fd.map_or(call.into(), |fd| format!("{call} {fd}"));

@@ -2,23 +2,24 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
-use std::io::{IsTerminal, Write, stdin, stdout};
-use std::time::{Duration, Instant};
+use std::io::{IsTerminal, stdin, stdout};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::termios::{
-    LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcgetwinsize, tcsetattr,
-};
 use shunt_stats::{Record, Snapshot, Socket};
 
-use super::text::{NOBODY, packets, path, share, sum};
-use super::{Rates, Selection, address_or, period};
+use super::cells::{address_or, packets, path, share, sum};
+use super::source::{Rates, Selection, period};
+use super::terminal::{Line, Screen, fit};
+use super::text::NOBODY;
 use crate::interrupt;
 use crate::table::brief;
 
+/// How many past rates the two graphs keep, and how many each socket does.
 const HISTORY: usize = 240;
-const SOCKET_SPARKS: usize = 8;
+const SOCKET_HISTORY: usize = 8;
+/// The first screen comes this soon, whatever the interval.
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -39,67 +40,14 @@ impl Arguments {
         let mut view = View::default();
         interrupt::catch();
         let screen = Screen::enter()?;
-        let mut pause = self.interval.min(Duration::from_millis(200));
+        let mut pause = self.interval.min(FIRST_PAUSE);
         while !screen.quits_within(pause) {
             view.update(rates.next(&self.selection)?);
-            screen.draw(&view)?;
+            let (width, height) = screen.size();
+            screen.draw(&view.lines(width, height), width)?;
             pause = self.interval;
         }
         Ok(())
-    }
-}
-
-/// The terminal, on its alternate screen and reading single keys until this drops.
-struct Screen {
-    modes: Termios,
-}
-
-impl Screen {
-    fn enter() -> Result<Self> {
-        let screen = Self { modes: tcgetattr(stdin())? };
-        let mut keys = screen.modes.clone();
-        keys.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
-        keys.special_codes[SpecialCodeIndex::VMIN] = 1;
-        // Suspended, it would leave the shell on this screen.
-        keys.special_codes[SpecialCodeIndex::VSUSP] = libc::_POSIX_VDISABLE;
-        tcsetattr(stdin(), OptionalActions::Now, &keys)?;
-        // The alternate screen, no cursor, no wrapping.
-        write!(stdout(), "\x1b[?1049h\x1b[?25l\x1b[?7l")?;
-        Ok(screen)
-    }
-
-    fn quits_within(&self, pause: Duration) -> bool {
-        let (input, deadline) = (stdin(), Instant::now() + pause);
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            if interrupt::requested() {
-                return true;
-            }
-            let left = Timespec::try_from(left).unwrap_or_default();
-            if poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&left)) == Ok(1) {
-                let mut key = [0];
-                if rustix::io::read(&input, &mut key) != Ok(1) || matches!(&key, b"q" | b"Q") {
-                    return true;
-                }
-            }
-        }
-        interrupt::requested()
-    }
-
-    fn draw(&self, view: &View) -> Result<()> {
-        let size = tcgetwinsize(stdout()).ok().filter(|size| size.ws_col > 0 && size.ws_row > 0);
-        let (width, height) = size.map_or((80, 24), |it| (it.ws_col.into(), it.ws_row.into()));
-        let lines = view.lines(width, height).into_iter().take(height).map(|(heading, line)| {
-            format!("{}{}\x1b[m", if heading { "\x1b[7m" } else { "" }, fit(&line, width))
-        });
-        write!(stdout(), "\x1b[H{}", lines.collect::<Vec<_>>().join("\r\n"))?;
-        Ok(stdout().flush()?)
-    }
-}
-
-impl Drop for Screen {
-    fn drop(&mut self) {
-        let _ = write!(stdout(), "\x1b[?7h\x1b[?25h\x1b[?1049l").and_then(|()| stdout().flush());
-        let _ = tcsetattr(stdin(), OptionalActions::Now, &self.modes);
     }
 }
 
@@ -123,7 +71,7 @@ impl View {
             for socket in sockets {
                 let key = (*pid, socket.serial().get());
                 let mut history = earlier.remove(&key).unwrap_or_default();
-                remember(&mut history, activity(socket), SOCKET_SPARKS);
+                remember(&mut history, activity(socket), SOCKET_HISTORY);
                 self.sockets.insert(key, history);
             }
         }
@@ -133,37 +81,37 @@ impl View {
         self.rates.iter().fold(0, |total, rate| total.saturating_add(of(&rate.totals)))
     }
 
-    /// A screenful of lines, each with whether it is a heading.
-    fn lines(&self, width: usize, height: usize) -> Vec<(bool, String)> {
+    /// Exactly `height` lines.
+    fn lines(&self, width: usize, height: usize) -> Vec<Line> {
         let mut lines = self.overview(width);
         if self.rates.is_empty() {
-            lines.push((false, NOBODY.into()));
+            lines.push(Line::Plain(NOBODY.into()));
         } else {
             lines.extend(self.processes(height / 4));
-            lines.push((false, String::new()));
+            lines.push(Line::Plain(String::new()));
             lines.extend(self.busiest(width, height.saturating_sub(lines.len() + 1)));
         }
-        lines.resize(height, (false, String::new()));
+        lines.resize(height, Line::Plain(String::new()));
         lines
     }
 
-    fn overview(&self, width: usize) -> Vec<(bool, String)> {
+    fn overview(&self, width: usize) -> Vec<Line> {
         let (fast, slow) = (self.total(|it| packets(it).0), self.total(|it| packets(it).1));
         let title = format!("shunt top   accelerated: {}", share(fast, slow));
         let peak = self.accelerated.iter().chain(&self.kernel).copied().max().unwrap_or(0);
         let graph = |name: &str, rate, history| {
             let sparks = sparkline(history, peak, width.saturating_sub(24));
-            (false, format!("{name:<7}{:>5} packets/s  {sparks}", brief(rate)))
+            Line::Plain(format!("{name:<7}{:>5} packets/s  {sparks}", brief(rate)))
         };
         vec![
-            (true, format!("{}q quits", fit(&title, width.saturating_sub(7)))),
+            Line::Heading(format!("{}q quits", fit(&title, width.saturating_sub(7)))),
             graph("shunt", fast, &self.accelerated),
             graph("kernel", slow, &self.kernel),
-            (false, String::new()),
+            Line::Plain(String::new()),
         ]
     }
 
-    fn processes(&self, most: usize) -> Vec<(bool, String)> {
+    fn processes(&self, most: usize) -> Vec<Line> {
         let row = |[pid, name, device, sockets, bytes, drops, resent, spin]: [&str; 8]| {
             let (name, device) = (fit(name, 15), fit(device, 7));
             format!(
@@ -172,7 +120,7 @@ impl View {
         };
         let headings =
             ["PID", "PROGRAM", "DEVICE", "ADOPTED", "BYTES/s", "DROPS/s", "RETR/s", "SPIN-HITS"];
-        let mut lines = vec![(true, row(headings))];
+        let mut lines = vec![Line::Heading(row(headings))];
         let mut rates: Vec<_> = self.rates.iter().collect();
         rates.sort_by_key(|rate| Reverse(activity(&rate.totals)));
         for Snapshot { pid, process, totals, sockets, rings, .. } in rates.into_iter().take(most) {
@@ -194,19 +142,20 @@ impl View {
                 brief(totals.retransmissions.get()),
                 share(process.spin_hits.get(), process.sleeps.get()),
             ];
-            lines.push((false, row(cells.each_ref().map(|cell| &**cell))));
+            lines.push(Line::Plain(row(cells.each_ref().map(|cell| &**cell))));
         }
         lines
     }
 
-    fn busiest(&self, width: usize, most: usize) -> Vec<(bool, String)> {
+    fn busiest(&self, width: usize, most: usize) -> Vec<Line> {
         let spare = width.saturating_sub(80);
         let (address_width, path_width) = (24 + (spare / 2).min(26), 18 + (spare / 2).min(12));
         let row = |[pid, fd, address, path, rate, rtt, sparks]: [&str; 7]| {
             let (address, path) = (fit(address, address_width), fit(path, path_width));
             format!("{pid:>7} {fd:>4} {address} {path} {rate:>6} {rtt:>6} {sparks}")
         };
-        let mut lines = vec![(true, row(["PID", "FD", "SOCKET", "PATH", "PKTS/s", "RTT-us", ""]))];
+        let mut lines =
+            vec![Line::Heading(row(["PID", "FD", "SOCKET", "PATH", "PKTS/s", "RTT-us", ""]))];
         let mut sockets: Vec<_> = self
             .rates
             .iter()
@@ -223,9 +172,9 @@ impl View {
                 path(socket),
                 brief(activity(socket)),
                 Some(socket.rtt_us.get()).filter(|rtt| *rtt > 0).map_or("-".into(), brief),
-                sparkline(history, history.iter().copied().max().unwrap_or(0), SOCKET_SPARKS),
+                sparkline(history, history.iter().copied().max().unwrap_or(0), SOCKET_HISTORY),
             ];
-            lines.push((false, row(cells.each_ref().map(|cell| &**cell))));
+            lines.push(Line::Plain(row(cells.each_ref().map(|cell| &**cell))));
         }
         lines
     }
@@ -250,9 +199,4 @@ fn sparkline(history: &VecDeque<u64>, peak: u64, width: usize) -> String {
         |value: &u64| BARS[(u128::from(*value) * 8).div_ceil(peak.max(1).into()).min(8) as usize];
     let bars: String = history.iter().skip(history.len().saturating_sub(width)).map(bar).collect();
     format!("{bars:>width$}")
-}
-
-/// `text`, cut or padded to `width` characters.
-fn fit(text: &str, width: usize) -> String {
-    format!("{text:<width$.width$}")
 }

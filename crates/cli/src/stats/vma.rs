@@ -10,8 +10,10 @@ use anyhow::{Context, Result, ensure};
 use shunt_settings::{LogLevel, Settings};
 use shunt_stats::{Counter, Snapshot, Socket};
 
-use super::{Rates, Selection, csv, netstat, period, text, unix_time};
-use crate::Exit;
+use super::cells::{share, unix_time};
+use super::source::{Rates, Selection, period};
+use super::{csv, netstat, text};
+use crate::exit::Exit;
 use crate::table::Table;
 
 /// Shunt's counters, through libvma's vma_stats flags. `shunt stats` shows more
@@ -63,8 +65,7 @@ impl Arguments {
     pub(crate) fn run(mut self) -> Result<()> {
         self.change_logging()?;
         if let Some(fd) = self.fd_dump.first() {
-            let fd =
-                fd.parse().map_err(|_| Exit(Exit::USAGE, format!("{fd:?} is no descriptor")))?;
+            let fd = fd.parse().map_err(|_| Exit::usage(format!("{fd:?} is no descriptor")))?;
             self.sockets = if fd == 0 { Vec::new() } else { vec![fd..=fd] };
             (self.view, self.cycles) = (3, 1);
         }
@@ -79,8 +80,8 @@ impl Arguments {
         let mut csv_file = self.csv_file.as_ref().map(create).transpose()?;
         let mut rates = (self.details == 2).then(|| Rates::start(&self.selection)).transpose()?;
         // The two views that are lists are printed once, as libvma prints them.
-        let endless = if self.view >= 4 { 1 } else { u64::MAX };
-        for round in 0..if self.cycles == 0 { endless } else { self.cycles } {
+        let default_cycles = if self.view >= 4 { 1 } else { u64::MAX };
+        for round in 0..if self.cycles == 0 { default_cycles } else { self.cycles } {
             if round > 0 || rates.is_some() {
                 std::thread::sleep(self.interval);
             }
@@ -163,7 +164,7 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
         table.row(cells);
     };
     for it in &snapshot.sockets {
-        let polls = text::share(it.poll_hits.get(), it.poll_misses.get());
+        let polls = share(it.poll_hits.get(), it.poll_misses.get());
         row(
             [it.fd.get().to_string(), "Rx:".into(), polls],
             [&it.rx_packets, &it.rx_bytes, &it.rx_eagains, &it.rx_errors],
@@ -189,6 +190,6 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
         );
     }
     let process = &snapshot.process;
-    let hits = text::share(process.spin_hits.get(), process.sleeps.get());
+    let hits = share(process.spin_hits.get(), process.sleeps.get());
     format!("{table}poll hits: {hits}, interrupts{per}: {}\n", process.interrupts.get())
 }
