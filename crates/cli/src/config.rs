@@ -114,7 +114,10 @@ fn check(path: &Path) -> (String, Vec<String>) {
     let statements = (1..).zip(text.lines().map(str::trim));
     let statements: Vec<_> =
         statements.filter(|(_, it)| !it.is_empty() && !it.starts_with('#')).collect();
-    let (report, mistakes) = if statements.first().is_some_and(|(_, it)| assignment(it).is_some()) {
+    let Some((_, first)) = statements.first() else {
+        return ("# The file has no rules and no variables.\n".into(), Vec::new());
+    };
+    let (report, mistakes) = if assignment(first).is_some() {
         check_variables(&statements)
     } else {
         let mut rules = Rules::default();
@@ -134,7 +137,7 @@ fn check_variables(lines: &[(usize, &str)]) -> (String, Vec<String>) {
     let mut mistakes = Vec::new();
     for (number, line) in lines {
         // systemd and Docker take the comment for part of the value.
-        if line.contains(" #") && !line.ends_with(['"', '\'']) {
+        if (line.contains(" #") || line.contains("\t#")) && !line.ends_with(['"', '\'']) {
             mistakes.push(format!("line {number}: a comment needs a line of its own"));
             continue;
         }

@@ -2,12 +2,15 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard};
 
 use serde_json::{Value, json};
-use shunt_stats::{Call, Group, Publisher, Reason, Ring, Slot, Socket};
+use shunt_stats::{
+    Call, Group, Multiplexer, Process, Publisher, Reason, Record, Ring, Slot, Socket,
+};
 
 const SHUNT: &str = env!("CARGO_BIN_EXE_shunt");
 const AWKWARD_NAME: &str = "=a,\"b\\\x1b[2J\n";
@@ -45,6 +48,7 @@ fn scratch(name: &str) -> PathBuf {
 
 /// A process has one set of counters, so the tests that need them take turns.
 struct Published {
+    path: PathBuf,
     _slots: ([Slot<Socket>; 2], Slot<Ring>, Slot<Group>),
     _turn: MutexGuard<'static, ()>,
 }
@@ -78,7 +82,11 @@ fn publish() -> Published {
     ring.send_wqes.set(901);
     group.address.set("239.1.1.1:5000".parse().ok());
     group.fd.set(4);
-    Published { _slots: ([fast, slow], ring, group), _turn: turn }
+    Published {
+        path: publisher.path().unwrap().into(),
+        _slots: ([fast, slow], ring, group),
+        _turn: turn,
+    }
 }
 
 fn report(flags: &str) -> Value {
@@ -179,7 +187,8 @@ fn as_vma_stats_it_takes_that_tool_s_flags() {
     assert!(words("-v 5").contains("tcp Yes 0 0 [fd00::1]:80"));
     assert!(words("-S 4").contains("kernel_rx_packets 100"));
     assert!(!words("-z -c 1").contains(" 900 "));
-    for (flag, message) in [("-l loud", "details, debug"), ("-D 4", "0..=3")] {
+    for (flag, message) in [("-l loud", "details, debug"), ("-D 4", "0..=3"), ("-s 9-3", "rising")]
+    {
         let (status, _, stderr) = shell(&format!("exec -a vma_stats $SHUNT -p $PID -c 1 {flag}"));
         assert!(status == 2 && stderr.contains(message), "{stderr}");
     }
@@ -190,6 +199,18 @@ fn a_process_without_counters_is_an_error() {
     let (status, _, stderr) = shell("$SHUNT stats --pid $$; exit $?");
     assert!(status == 1 && stderr.contains("shunt doctor --pid"), "{stderr}");
     assert!(shell("$SHUNT stats --pid 999999999").2.contains("there is no process"));
+    assert!(stdout("$SHUNT stats --name absent").starts_with("No process named \"absent\""));
+}
+
+#[test]
+fn the_doctor_tells_another_release_s_counters_from_none() {
+    const VERSION_OFFSET: u64 = 8;
+    let published = publish();
+    let file = std::fs::File::options().write(true).open(&published.path).unwrap();
+    file.write_all_at(&[99], VERSION_OFFSET).unwrap();
+
+    let (_, report, _) = shell("$SHUNT doctor --json --pid $PID");
+    assert!(report.contains("unreadable_counters") && report.contains("has format 99"), "{report}");
 }
 
 #[test]
@@ -230,8 +251,9 @@ fn config_shows_sources_and_checks_both_kinds_of_file() {
     assert!(config["no_effect"]["VMA_FORK"].is_string());
     assert!(stdout("$SHUNT config --check config/shunt.conf").contains("use os tcp_server *:22\n"));
     assert!(stdout("$SHUNT config --check config/shunt.env").contains("eth1"));
+    assert!(stdout("$SHUNT config --check /dev/null").contains("no rules"));
     let (status, _, stderr) =
-        shell("$SHUNT config --check <(printf 'A=1\\n\\nSHUNT_TSO=2\\nSHUNT_LOG_FILE=x # y')");
+        shell("$SHUNT config --check <(printf 'A=1\\n\\nSHUNT_TSO=2\\nSHUNT_LOG_FILE=x\\t# y')");
     assert!(status == 2 && stderr.contains("line 3: SHUNT_TSO"), "{stderr}");
     assert!(stderr.contains("line 4: a comment needs"), "{stderr}");
 }
@@ -240,4 +262,21 @@ fn config_shows_sources_and_checks_both_kinds_of_file() {
 fn the_manual_of_settings_is_current() {
     let current = stdout("$SHUNT config --markdown") == include_str!("../../../docs/settings.md");
     assert!(current, "run `shunt config --markdown > docs/settings.md`");
+}
+
+#[test]
+fn the_manual_names_every_reason_and_counter() {
+    fn names<R: Record>() -> Vec<&'static str> {
+        R::FIELDS.iter().map(|field| field.name).collect()
+    }
+    let manual = concat!(
+        include_str!("../../../docs/compatibility.md"),
+        include_str!("../../../docs/monitoring.md")
+    );
+    let reasons = Reason::ALL.iter().map(|reason| reason.name()).collect();
+    let all =
+        [reasons, names::<Process>(), names::<Socket>(), names::<Ring>(), names::<Multiplexer>()];
+    for name in all.concat() {
+        assert!(manual.contains(&format!("`{name}`")), "docs/ does not explain {name}");
+    }
 }

@@ -14,7 +14,7 @@ use super::findings::Findings;
 use super::findings::Level::{Note, Problem, Warning};
 use crate::{config, library};
 
-const OLDEST_KERNEL: (u32, u32) = (6, 1);
+const OLDEST_TESTED_KERNEL: (u32, u32) = (6, 1);
 /// Enough for a few rings at the default queue sizes.
 const ENOUGH_LOCKED_MEMORY: u64 = 64 << 20;
 pub(super) const GRANT: &str = "run it as root, or with ambient capabilities: AmbientCapabilities= in a \
@@ -72,11 +72,12 @@ fn kernel(findings: &mut Findings) {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
-    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= OLDEST_KERNEL {
+    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= OLDEST_TESTED_KERNEL {
         return findings.ok("kernel", format!("Linux {release}"));
     }
-    let (major, minor) = OLDEST_KERNEL;
-    let message = format!("Linux {release} is older than any that Shunt has been tested on");
+    let (major, minor) = OLDEST_TESTED_KERNEL;
+    let message =
+        format!("Linux {release} is older than any that Shunt has been tested on; it needs 5.14");
     findings.add(Warning, "kernel", message, format!("use Linux {major}.{minor} or later"));
 }
 
@@ -96,8 +97,10 @@ fn installation(parsed: &Parsed, findings: &mut Findings) {
             .is_some_and(|it| rustix::fs::access(it, Access::WRITE_OK).is_err())
     };
     if let Some(directory) = parsed.settings.stats_dir.as_deref().filter(closed) {
-        let message =
-            format!("{} is not writable, so `shunt stats` will see nothing", directory.display());
+        let message = format!(
+            "{} is not writable, so `shunt stats` finds counters only through /proc",
+            directory.display()
+        );
         findings.add(Warning, "stats_dir", message, "set SHUNT_STATS_DIR to a writable tmpfs");
     }
 }

@@ -1,7 +1,7 @@
 //! Interfaces, and what the firewall means for Shunt.
 
 use shunt_netlink::{Link, LinkKind, Netlink, Policy};
-use shunt_settings::Settings;
+use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::{Port, Sysfs};
 
 use super::findings::Findings;
@@ -13,9 +13,7 @@ type Fault = (&'static str, String, String);
 pub(super) fn check(settings: &Settings, findings: &mut Findings) {
     let listed = Netlink::open().and_then(|mut netlink| Ok((netlink.links()?, netlink)));
     match listed {
-        Ok((links, mut netlink)) => {
-            interfaces(&settings.interfaces, &links, &mut netlink, findings)
-        }
+        Ok((links, mut netlink)) => interfaces(settings, &links, &mut netlink, findings),
         Err(error) => findings.add(
             Problem,
             "netlink",
@@ -26,52 +24,74 @@ pub(super) fn check(settings: &Settings, findings: &mut Findings) {
     firewall(settings, findings);
 }
 
-fn interfaces(named: &[String], links: &[Link], netlink: &mut Netlink, findings: &mut Findings) {
+fn interfaces(settings: &Settings, links: &[Link], netlink: &mut Netlink, findings: &mut Findings) {
+    let named = &settings.interfaces;
     for name in named.iter().filter(|name| !links.iter().any(|link| link.name == **name)) {
         let known: Vec<_> = links.iter().map(|link| &*link.name).collect();
         let fix = format!("name one of {}", known.join(", "));
         findings.add(Problem, "interface_missing", format!("there is no interface {name}"), fix);
     }
-    let wanted = |link: &&Link| match named {
+    let wanted = |link: &&Link| match named[..] {
         [] => link.kind != LinkKind::Loopback,
         _ => named.contains(&link.name),
     };
     let (mut usable, mut tested) = (0, Vec::new());
     for link in links.iter().filter(wanted) {
-        let name = &link.name;
-        if let Some((check, fault, fix)) = fault(link, links, netlink) {
-            findings.add(
-                if named.is_empty() { Note } else { Problem },
-                check,
-                format!("{name} {fault}"),
-                fix,
-            );
+        let card = card(link, links);
+        let fault = fault(link, links, netlink);
+        if let Some((check, fault, fix)) =
+            fault.or_else(|| missing_card(card.as_ref(), settings.device))
+        {
+            let level = if named.is_empty() { Note } else { Problem };
+            findings.add(level, check, format!("{} {fault}", link.name), fix);
             continue;
         }
         usable += 1;
-        match card(link, links) {
-            Some(port) => {
-                let Port { device, number, .. } = &port;
-                findings
-                    .ok("interface", format!("{name} is on the RDMA card {device}, port {number}"));
-                if !tested.contains(&port) {
-                    super::card::self_test(&port, findings);
-                    tested.push(port);
-                }
-            }
-            None if named.is_empty() => findings.add(
-                Note,
-                "interface_unnamed",
-                format!("{name} has no RDMA card, so Shunt uses it only if it is named"),
-                format!("shunt run --interface {name} -- PROGRAM"),
-            ),
-            None => findings.ok("interface", format!("{name} can use the packet device")),
+        describe_usable(link, card.as_ref(), settings, findings);
+        if let Some(port) = card.filter(|port| !tested.contains(port)) {
+            super::card::self_test(&port, findings);
+            tested.push(port);
         }
     }
     if named.is_empty() && usable == 0 {
         let fix = "bring an Ethernet interface up and give it an address";
         findings.add(Problem, "no_interface", "no interface can be accelerated", fix);
     }
+}
+
+fn describe_usable(link: &Link, card: Option<&Port>, settings: &Settings, findings: &mut Findings) {
+    let name = &link.name;
+    let device = match settings.device {
+        DeviceChoice::Auto if card.is_none() => DeviceChoice::Packet,
+        chosen => chosen,
+    };
+    let why_name_it = match (card, device) {
+        (None, _) => Some("has no RDMA card".into()),
+        (_, DeviceChoice::Packet | DeviceChoice::Xdp | DeviceChoice::Model) => {
+            Some(format!("would get the {device} device"))
+        }
+        _ => (link.kind == LinkKind::Infiniband).then(|| "is IPoIB".into()),
+    };
+    match (why_name_it.filter(|_| settings.interfaces.is_empty()), card) {
+        (Some(why), _) => findings.add(
+            Note,
+            "interface_unnamed",
+            format!("{name} {why}, so Shunt uses it only if it is named"),
+            format!("shunt run --interface {name} -- PROGRAM"),
+        ),
+        (None, Some(Port { device, number, .. })) => {
+            findings.ok("interface", format!("{name} is on the RDMA card {device}, port {number}"))
+        }
+        (None, None) => findings.ok("interface", format!("{name} can use the {device} device")),
+    }
+}
+
+/// These two devices do not fall back to `packet`.
+fn missing_card(card: Option<&Port>, device: DeviceChoice) -> Option<Fault> {
+    (card.is_none() && matches!(device, DeviceChoice::Mlx5 | DeviceChoice::Verbs)).then(|| {
+        let fault = format!("has no RDMA card, which SHUNT_DEVICE={device} needs");
+        ("interface_card", fault, "unset SHUNT_DEVICE, or name the card's interface".into())
+    })
 }
 
 fn fault(link: &Link, links: &[Link], netlink: &mut Netlink) -> Option<Fault> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use shunt_settings::{Parsed, Settings};
-use shunt_stats::Snapshot;
+use shunt_stats::{ReadError, Snapshot};
 
 use super::findings::Findings;
 use super::findings::Level::{Note, Problem, Warning};
@@ -28,8 +28,11 @@ struct Process {
 pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
     let process = Process::read(pid)?;
     let selection = Selection { pid: Some(pid), ..Selection::default() };
-    let snapshot = selection.since_start().unwrap_or_default().pop();
-    if snapshot.is_none() && !process.check_library(findings) {
+    let (snapshot, unreadable) = match selection.since_start() {
+        Ok(mut snapshots) => (snapshots.pop(), None),
+        Err(error) => (None, error.downcast::<ReadError>().ok()),
+    };
+    if snapshot.is_none() && unreadable.is_none() && !process.check_library(findings) {
         return Ok(());
     }
     for warning in &process.parsed.warnings {
@@ -44,9 +47,15 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
     if snapshot.as_ref().is_none_or(|it| it.rings.is_empty()) {
         process.check_seccomp(findings);
     }
-    match snapshot {
-        Some(snapshot) => sockets(&snapshot, findings),
-        None => findings.add(
+    match (snapshot, unreadable) {
+        (Some(snapshot), _) => sockets(&snapshot, findings),
+        (None, Some(error)) => findings.add(
+            Warning,
+            "unreadable_counters",
+            error.to_string(),
+            "run this as root; after an upgrade of Shunt, restart the program",
+        ),
+        (None, None) => findings.add(
             Warning,
             "no_counters",
             format!("{} has the library, but publishes no counters", process.name),
@@ -178,12 +187,12 @@ fn sockets(snapshot: &Snapshot, findings: &mut Findings) {
             "`shunt doctor`, run as the program is, checks the host",
         );
     }
-    let mut census = BTreeMap::new();
+    let mut by_reason = BTreeMap::new();
     for socket in &snapshot.sockets {
-        census.entry(reason_name(socket)).or_insert((0, socket.reason.get())).0 += 1;
+        by_reason.entry(reason_name(socket)).or_insert((0, socket.reason.get())).0 += 1;
     }
     let all = snapshot.sockets.len();
-    for (name, (count, reason)) in census {
+    for (name, (count, reason)) in by_reason {
         let Some(name) = name else {
             findings.ok("accelerated", format!("{count} of {all} sockets accelerated"));
             continue;

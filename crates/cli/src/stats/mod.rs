@@ -17,6 +17,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
+use shunt_stats::Snapshot;
 
 pub(crate) use cells::reason_name;
 use cells::unix_time;
@@ -77,15 +78,20 @@ impl Arguments {
                 std::thread::sleep(interval);
             }
             let report = match &mut rates {
-                Some(rates) => {
-                    text::report(&rates.next(&self.selection)?, "/s", self.verbose) + "\n"
-                }
+                Some(rates) => self.text(&rates.next(&self.selection)?, "/s") + "\n",
                 None if self.json => json::report(&self.selection.since_zero()?, unix_time()),
                 None if self.csv => csv::rows(&self.selection.since_zero()?, unix_time()),
-                None => text::report(&self.selection.since_zero()?, "", self.verbose),
+                None => self.text(&self.selection.since_zero()?, ""),
             };
             out.write_all(report.as_bytes())?;
         }
         Ok(())
+    }
+
+    fn text(&self, snapshots: &[Snapshot], per: &str) -> String {
+        match snapshots {
+            [] => self.selection.nobody() + "\n",
+            _ => text::report(snapshots, per, self.verbose),
+        }
     }
 }

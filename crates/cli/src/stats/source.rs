@@ -54,6 +54,12 @@ impl Selection {
         self.usable(self.readers()?.iter().map(Reader::zero)).map(drop)
     }
 
+    /// What to say when no process is selected.
+    pub(super) fn nobody(&self) -> String {
+        let named = self.name.as_ref().map_or(String::new(), |name| format!(" named {name:?}"));
+        format!("No process{named} that you may see has opened a socket under Shunt.")
+    }
+
     fn usable<T>(&self, results: impl IntoIterator<Item = Result<T, ReadError>>) -> Result<Vec<T>> {
         let mut usable = Vec::new();
         for result in results {

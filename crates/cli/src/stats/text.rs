@@ -8,13 +8,8 @@ use shunt_stats::{Counter, Kind, Record, Snapshot};
 use super::cells::{address_or, drops, packets, path, share, sum};
 use crate::table::{Table, brief};
 
-pub(super) const NOBODY: &str = "No process that you may see has opened a socket under Shunt.";
-
 /// `per` is `/s` if the totals are rates.
 pub(super) fn report(snapshots: &[Snapshot], per: &str, verbose: bool) -> String {
-    if snapshots.is_empty() {
-        return format!("{NOBODY}\n");
-    }
     let sections = snapshots.iter().flat_map(|snapshot| {
         [
             summary(snapshot, per),

@@ -11,7 +11,6 @@ use shunt_stats::{Record, Snapshot, Socket};
 use super::cells::{address_or, packets, path, share, sum};
 use super::source::{Rates, Selection, period};
 use super::terminal::{Line, Screen, fit};
-use super::text::NOBODY;
 use crate::interrupt;
 use crate::table::brief;
 
@@ -37,7 +36,7 @@ impl Arguments {
             "top needs a terminal; `shunt stats --interval 1` does not"
         );
         let mut rates = Rates::start(&self.selection)?;
-        let mut view = View::default();
+        let mut view = View { nobody: self.selection.nobody(), ..View::default() };
         interrupt::catch();
         let screen = Screen::enter()?;
         let mut pause = self.interval.min(FIRST_PAUSE);
@@ -53,6 +52,8 @@ impl Arguments {
 
 #[derive(Default)]
 struct View {
+    /// Stands in for the tables while there is no process.
+    nobody: String,
     rates: Vec<Snapshot>,
     accelerated: VecDeque<u64>,
     kernel: VecDeque<u64>,
@@ -85,7 +86,7 @@ impl View {
     fn lines(&self, width: usize, height: usize) -> Vec<Line> {
         let mut lines = self.overview(width);
         if self.rates.is_empty() {
-            lines.push(Line::Plain(NOBODY.into()));
+            lines.push(Line::Plain(self.nobody.clone()));
         } else {
             lines.extend(self.processes(height / 4));
             lines.push(Line::Plain(String::new()));

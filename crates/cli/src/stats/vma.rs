@@ -89,7 +89,7 @@ impl Arguments {
                 Some(rates) => rates.next(&self.selection)?,
                 None => self.selection.since_zero()?,
             };
-            ensure!(!snapshots.is_empty(), text::NOBODY);
+            ensure!(!snapshots.is_empty(), self.selection.nobody());
             for snapshot in &mut snapshots {
                 snapshot.sockets.retain(|socket| self.shows(socket));
                 writeln!(std::io::stdout(), "{}", self.view(snapshot))?;
@@ -137,9 +137,12 @@ fn log_level(word: &str) -> Result<LogLevel, String> {
     parsed.warnings.first().map_or(Ok(parsed.settings.log_level), |wrong| Err(wrong.to_string()))
 }
 
-fn descriptors(text: &str) -> Result<RangeInclusive<u64>, std::num::ParseIntError> {
+fn descriptors(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    Ok(first.trim().parse()?..=last.trim().parse()?)
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected a descriptor, or a rising range such as 10-14"),
+    }
 }
 
 fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
