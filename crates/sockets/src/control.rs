@@ -30,6 +30,11 @@ pub(crate) fn is_timeout(level: i32, name: i32) -> bool {
         && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW)
 }
 
+/// Whether a `timeval` is negative. The kernel then never waits, but reads it back as "for ever".
+fn is_negative(timeval: &[u8]) -> bool {
+    timeval.first_chunk().is_some_and(|&seconds| i64::from_ne_bytes(seconds) < 0)
+}
+
 /// libvma's `vma_rate_limit_t`, which programs pass as `SO_MAX_PACING_RATE`.
 fn rate_limit(value: &[u8]) -> Option<Pacing> {
     let &[a, b, c, d, e, f, g, h, i, j, _, _] = value else { return None };
@@ -137,6 +142,9 @@ impl Stack {
         {
             return Err(shunt_sys::Errno::PERM);
         }
+        if is_timeout(level, name) && is_negative(value) {
+            self.bar_with_heirs(id, Reason::SocketOption);
+        }
         if let Some(served) = self.set_stream_option(id, (level, name), value, &kernel) {
             return served;
         }
@@ -157,8 +165,7 @@ impl Stack {
             // No announcement and no option shows a policy that one socket has to itself.
             (SOL_IP, libc::IP_XFRM_POLICY | libc::IP_IPSEC_POLICY)
             | (SOL_IPV6, libc::IPV6_XFRM_POLICY | libc::IPV6_IPSEC_POLICY) => {
-                socket.candidacy.hereditary = Some(Reason::Ipsec);
-                self.bar(id, Reason::Ipsec);
+                self.bar_with_heirs(id, Reason::Ipsec)
             }
             _ => {}
         }

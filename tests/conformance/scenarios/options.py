@@ -16,6 +16,7 @@ from socket import (
     SO_PROTOCOL,
     SO_RCVBUF,
     SO_RCVLOWAT,
+    SO_RCVTIMEO,
     SO_REUSEADDR,
     SO_SNDBUF,
     SO_SNDTIMEO,
@@ -171,6 +172,9 @@ class send_timeout:
         while isinstance((result := timed(0.04, s.send, data[total:]))[0], int):
             total += result[0]
         t.note("full", result)
+        for name in (SO_RCVTIMEO, SO_SNDTIMEO):
+            set_timeout(s, name, -1)
+        t.call("a negative timeout never waits", s.recv, 1)
         t.post("filled", total)
 
     @staticmethod

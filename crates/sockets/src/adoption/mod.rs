@@ -388,6 +388,14 @@ impl Stack {
         }
     }
 
+    /// As [`bar`](Self::bar), and also for the connections that it will accept.
+    pub(crate) fn bar_with_heirs(&mut self, id: SocketId, reason: Reason) {
+        self.bar(id, reason);
+        if let Some(socket) = self.sockets.get_mut(id) {
+            socket.candidacy.hereditary = Some(reason);
+        }
+    }
+
     /// Gives every socket to the kernel now.
     pub fn hand_back_all(&mut self, reason: Reason) {
         self.sockets.ids().for_each(|id| self.give_up(id, reason, true));

@@ -127,8 +127,7 @@ impl Stack {
     pub fn prefer(&mut self, id: SocketId, accelerated: bool) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         if !accelerated {
-            socket.candidacy.hereditary = Some(Reason::Rule);
-            socket.bar(Reason::Rule);
+            self.bar_with_heirs(id, Reason::Rule);
         } else if socket.adopt == Adopt::Never {
             socket.adopt = Adopt::Auto;
             socket.reconsider(self.host);
