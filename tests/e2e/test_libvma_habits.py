@@ -74,15 +74,15 @@ def test_blocking_calls_and_multiplexers_spin_apart(lab: Lab, call: str) -> None
 
 
 @on_packet
-@pytest.mark.parametrize(("skips", "calls_with_both"), [(0, 8), (3, 2)])
-def test_select_skips_the_kernel(lab: Lab, skips: int, calls_with_both: int) -> None:
-    client = start(lab, f"VMA_SELECT_SKIP_OS={skips}", "udp", "poll_with_a_pipe")
+@pytest.mark.parametrize(("one_in", "calls_with_both"), [(1, 8), (2, 4)])
+def test_select_skips_the_kernel(lab: Lab, one_in: int, calls_with_both: int) -> None:
+    client = start(lab, f"VMA_SELECT_SKIP_OS={one_in}", "udp", "poll_with_a_pipe")
     accelerated(client)
 
     counts = client.finish().split()
 
     # The service thread may hold the ring at a call, which then asks the kernel after all.
-    assert counts.count("2") >= calls_with_both and ("1" in counts) == (skips != 0)
+    assert counts.count("2") >= calls_with_both and ("1" in counts) == (one_in != 1)
 
 
 @on_packet

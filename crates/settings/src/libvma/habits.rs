@@ -118,10 +118,10 @@ pub const HABITS: &[Habit] = &[
     },
     Habit {
         name: "SELECT_SKIP_OS",
-        help: "Calls of `select` or `poll` in a row that may pass over kernel descriptors while an \
-               accelerated socket is ready.",
+        help: "While an accelerated socket is ready, one in this many calls of `select` or `poll` \
+               looks at kernel descriptors.",
         yields_to: None,
-        apply: |habits, count| habits.kernel_skips = count.max(0) as u32,
+        apply: |habits, count| habits.kernel_skips = count.max(1) as u32 - 1,
     },
     Habit {
         name: "RING_MIGRATION_RATIO_TX",
