@@ -201,7 +201,8 @@ impl Host {
         let mut state = self.state.lock();
         state.wanted.clear();
         state.survey.expire();
-        self.pauses.fetch_sub(1, SeqCst);
+        // A pause that began before the host existed was never counted.
+        let _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
     }
 
     pub(crate) fn check_adopting(&self) -> Result<(), Reason> {

@@ -128,8 +128,8 @@ impl Network {
 
     /// The kernel stops checking a neighbour that it sends nothing to.
     pub(crate) fn keep_fresh(&mut self, neighbour: Neighbour, now: u64) {
-        if let Some((_, told)) =
-            self.neighbours.get_mut(&neighbour).filter(|(_, told)| now - told >= NEIGHBOUR_REFRESH)
+        if let Some((_, told)) = self.neighbours.get_mut(&neighbour)
+            && now >= *told + NEIGHBOUR_REFRESH
         {
             *told = now;
             // If it fails, a neighbour that moves is found by the stall that follows.

@@ -344,5 +344,9 @@ impl Stack {
                 drop(port);
             }
         }
+        // The short way does less when the list has one place, which must not count closed rings.
+        while let [_, .., None] = self.ports[..] {
+            self.ports.pop();
+        }
     }
 }
