@@ -1,4 +1,4 @@
-//! Work that waits until no frame is on loan, or until its time.
+//! Work that waits until no frame is being read, or until its time.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

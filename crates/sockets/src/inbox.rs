@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
-use libc::{cmsghdr, iovec, msghdr, sockaddr, socklen_t};
+use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, raw};
 
 use crate::address::Name;
+use crate::cmsg::Controls;
 use crate::pieces::{LONGEST_TRANSFER, Pieces};
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
@@ -92,7 +93,7 @@ impl<'a> Inbox<'a> {
 
     /// Whether its buffers are valid and hold nothing.
     pub fn has_no_room(&self) -> bool {
-        self.pieces.remaining == 0 && !self.pieces.is_invalid()
+        self.pieces.is_empty()
     }
 
     #[inline(always)]
@@ -151,9 +152,9 @@ impl<'a> Inbox<'a> {
     pub(crate) fn put_details(&mut self, flags: i32, fill: impl FnOnce(&mut Controls<'_>)) {
         // SAFETY: the constructor's caller vouched for the header.
         let Some(header) = (unsafe { self.header.as_mut() }) else { return };
-        let room = std::mem::take(&mut header.msg_controllen);
         header.msg_flags = flags | self.flags & libc::MSG_CMSG_CLOEXEC;
-        fill(&mut Controls { room: if header.msg_control.is_null() { 0 } else { room }, header });
+        // SAFETY: and for its control buffer.
+        fill(&mut unsafe { Controls::new(header) });
     }
 
     /// Receives from the kernel into what room is left, without blocking.
@@ -180,54 +181,4 @@ impl<'a> Inbox<'a> {
             Ok(len)
         }
     }
-}
-
-/// A message's control buffer, filled as the kernel's `put_cmsg` does.
-pub(crate) struct Controls<'a> {
-    header: &'a mut msghdr,
-    room: usize,
-}
-
-impl Controls<'_> {
-    pub(crate) fn add(&mut self, level: i32, kind: i32, value: &[u8]) {
-        const HEADER_LEN: usize = size_of::<cmsghdr>();
-        let (used, whole) = (self.header.msg_controllen, HEADER_LEN + value.len());
-        let len = whole.min(self.room - used);
-        if len < whole {
-            self.header.msg_flags |= libc::MSG_CTRUNC;
-        }
-        if len < HEADER_LEN {
-            return;
-        }
-        // SAFETY: `len` bytes from `used` lie within the buffer that the caller vouched for.
-        unsafe {
-            let at = self.header.msg_control.cast::<u8>().add(used);
-            at.cast::<cmsghdr>().write_unaligned(cmsghdr {
-                cmsg_len: len,
-                cmsg_level: level,
-                cmsg_type: kind,
-            });
-            ptr::copy_nonoverlapping(value.as_ptr(), at.add(HEADER_LEN), len - HEADER_LEN);
-        }
-        self.header.msg_controllen =
-            self.room.min(used + whole.next_multiple_of(size_of::<usize>()));
-    }
-}
-
-/// The level, kind and value of each control message in `buffer`; `None` where one is broken.
-pub(crate) fn control_messages(
-    mut buffer: &[u8],
-) -> impl Iterator<Item = Option<(i32, i32, &[u8])>> {
-    const HEADER_LEN: usize = size_of::<cmsghdr>();
-    std::iter::from_fn(move || {
-        let (len, rest) = buffer.first_chunk::<HEADER_LEN>()?.split_first_chunk()?;
-        let (len, int) = (usize::from_ne_bytes(*len), |at: usize| {
-            i32::from_ne_bytes([0, 1, 2, 3].map(|i| rest[at + i]))
-        });
-        let message = buffer.get(HEADER_LEN..len).map(|value| (int(0), int(4), value));
-        buffer = message
-            .and_then(|_| buffer.get(len.next_multiple_of(size_of::<usize>())..))
-            .unwrap_or_default();
-        Some(message)
-    })
 }

@@ -4,14 +4,25 @@
 //!
 //! - Every socket is a real kernel socket. An adopted one is in no kernel epoll set.
 //! - No method waits for the network: one that would says so, and the caller waits.
-//! - Nothing is sent or handed back while a received frame is on loan. Such work goes on the
+//! - Nothing is sent or handed back while a received frame is being read. Such work goes on the
 //!   agenda, which is settled before the method returns.
 //! - A socket is adopted only when everything that its hand-back needs is at hand.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | bar | Leave a socket to the kernel for good |
+//! | port | A stack's place for one ring. UDP and TCP ports have the type `u16`. |
+//! | kernel side | What the kernel still gets for a stack: announcements, and datagrams not steered |
+//! | share, claim | A socket's record in memory that forked processes share; counting oneself there |
+//! | [`Loan`] | A socket that a spawned program may hold. The extra API's loans are buffers. |
+//! | start afresh | Forget, in a forked child, whatever is the parent's |
 
 mod address;
 mod adoption;
 mod agenda;
+mod cmsg;
 mod control;
+mod counting;
 mod datagram;
 mod epoll_set;
 mod express;
@@ -33,6 +44,7 @@ mod socket;
 mod stack;
 mod stream;
 mod survey;
+mod ticket;
 mod transfer;
 mod upkeep;
 mod watch;
@@ -53,7 +65,8 @@ pub use sleep::{SleepList, Waker, poll_now};
 pub use socket::{Origin, SocketId, Transport};
 pub use stack::Stack;
 pub use stream::FileRange;
-pub use transfer::{Direction, KernelCall, Progress, Ticket, Transfer};
+pub use ticket::{KernelCall, Ticket};
+pub use transfer::{Direction, Progress, Transfer};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 

@@ -8,7 +8,7 @@ use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, raw};
 
 use crate::address::Addressee;
-use crate::inbox::control_messages;
+use crate::cmsg::control_messages;
 use crate::pieces::Pieces;
 
 /// libvma's flag for a send that warms the path and puts nothing on the wire.
@@ -86,7 +86,7 @@ impl<'a> Outbox<'a> {
 
     /// Whether its buffers are valid and hold nothing.
     pub fn is_empty(&self) -> bool {
-        self.pieces.remaining == 0 && !self.pieces.is_invalid()
+        self.pieces.is_empty()
     }
 
     /// The descriptors that it passes with `SCM_RIGHTS`.

@@ -77,6 +77,11 @@ impl<'a> Pieces<'a> {
         self.faulty || is_invalid(self.current, self.current_len)
     }
 
+    /// Whether the buffers are valid and have nothing left.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.remaining == 0 && !self.is_invalid()
+    }
+
     /// The first buffer, if the position is at the start and nothing but its length can be wrong.
     #[inline(always)]
     pub(crate) fn first(&mut self) -> Option<(NonNull<u8>, usize)> {

@@ -1,23 +1,20 @@
 //! Opening and closing a stack's rings.
 
-use std::time::Duration;
+mod pacing;
 
-use rustix::thread::{Timespec, nanosleep};
 use shunt_device::{Device, Pacing};
 use shunt_netlink::{Link, LinkKind};
 use shunt_ring::{Backend, IpoibPeer, Ring};
 use shunt_stats::Reason;
-use shunt_sys::Clock;
 
 use crate::network::LinkState;
 use crate::network::ipoib::{Paths, Question};
-use crate::socket::Socket;
 use crate::{Host, SECOND, SocketId, Stack};
 
 /// How long an interface without a ring is left alone, unless it changes.
 pub(crate) const RETRY_AFTER: u64 = 5 * SECOND;
 
-/// A ring in a stack.
+/// A ring in a stack, with what the stack knows of it.
 pub(crate) struct Port {
     pub(crate) ring: Ring,
     /// A rate limits a whole send queue, so each paced socket has a ring to itself.
@@ -42,13 +39,6 @@ impl Port {
     /// Whether it is the ring that all share, or with `Some` the ring that is that socket's alone.
     fn is_for(&self, paced: Option<SocketId>) -> bool {
         self.paced.map(|(id, _)| id) == paced && self.lingers_until.is_none()
-    }
-
-    /// Whether it has a paced backlog that is still worth waiting for.
-    fn lingers(&mut self, now: u64) -> bool {
-        let backlog = self.ring.device().paced_backlog();
-        let deadline = now + backlog.unwrap_or_default().as_micros() as u64;
-        now < *self.lingers_until.get_or_insert(deadline) && backlog.is_some()
     }
 
     /// Unique among open ports, which are boxed.
@@ -102,10 +92,10 @@ impl Host {
     pub fn open_wanted_ring(&self) -> Option<(u8, OpenedRing)> {
         let wanted = self.state.lock().wanted.pop()?;
         let _raised = self.raise();
-        Some((wanted.stack, self.meet(wanted.need)))
+        Some((wanted.stack, self.open_needed(wanted.need)))
     }
 
-    fn meet(&self, need: Need) -> OpenedRing {
+    fn open_needed(&self, need: Need) -> OpenedRing {
         OpenedRing(match need {
             Need::Ring(link) => {
                 let device = self.open_device(&link);
@@ -188,7 +178,7 @@ impl Stack {
     /// Does the work now, or leaves it to the service thread and says that it is under way.
     pub(crate) fn want(&mut self, wanted: Wanted, urgency: Urgency) -> Result<(), Reason> {
         match urgency {
-            Urgency::Now => self.install_ring(self.host.meet(wanted.need)),
+            Urgency::Now => self.install_ring(self.host.open_needed(wanted.need)),
             Urgency::Soon => {
                 let queued = &mut self.host.state.lock().wanted;
                 if !queued.contains(&wanted) {
@@ -253,32 +243,6 @@ impl Stack {
         Ok(index)
     }
 
-    /// The ring that a socket sends on: the `shared` one, or its own if it is paced.
-    pub(crate) fn sending_port(&mut self, id: SocketId, shared: usize) -> Result<usize, Reason> {
-        let Some(pacing) = self.sockets.get(id).and_then(|socket| socket.pacing) else {
-            return Ok(shared);
-        };
-        let ring = &mut Self::port(&mut self.ports, shared).ok_or(Reason::NoDevice)?.ring;
-        if !ring.device().capabilities().pacing {
-            return Err(Reason::Pacing);
-        }
-        let link = ring.link().clone();
-        let index = match self.find_port(link.index, Some(id)) {
-            Some(index) => index,
-            None => {
-                self.install(self.host.open_device(&link), link, Some((id, Pacing::default())))?
-            }
-        };
-        let port = Self::port(&mut self.ports, index)
-            .filter(|port| port.is_serviceable())
-            .ok_or(Reason::DeviceFailed)?;
-        if port.paced != Some((id, pacing)) {
-            port.ring.device().pace(Some(pacing)).map_err(|_| Reason::Pacing)?;
-            port.paced = Some((id, pacing));
-        }
-        Ok(index)
-    }
-
     /// Lets a socket's datagrams leave their rings, before its next one goes another way.
     pub(crate) fn finish_sends(&mut self, id: SocketId) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
@@ -289,45 +253,6 @@ impl Stack {
             let ports = self.ports.iter_mut().flatten();
             for port in ports.filter(|port| port.is_for(None) || is_open && port.is_for(Some(id))) {
                 port.ring.device().finish_sends();
-            }
-        }
-    }
-
-    /// Closes the rings of a socket that no longer sends on them, once they have sent what they hold.
-    pub(crate) fn close_paced_ring(&mut self, id: SocketId) {
-        let now = self.clock.now();
-        for port in self.ports.iter_mut().flatten().filter(|port| port.is_for(Some(id))) {
-            port.lingers(now);
-        }
-        self.close_drained_rings();
-    }
-
-    pub(crate) fn close_drained_rings(&mut self) {
-        let now = self.clock.now();
-        self.close_ports(|port| port.lingers_until.is_some() && !port.lingers(now));
-    }
-
-    /// The longest that the rings which no socket uses any more may take to send what they hold.
-    pub fn paced_wait(&mut self) -> Duration {
-        let now = Clock::exact();
-        let waits = self.ports.iter_mut().flatten().filter_map(|port| {
-            let (id, _) = port.paced?;
-            if port.is_for(Some(id)) && self.sockets.get(id).is_some_and(Socket::is_adopted) {
-                return None;
-            }
-            port.ring.device().maintain(false);
-            port.lingers(now).then(|| port.lingers_until.unwrap_or(now) - now)
-        });
-        Duration::from_micros(waits.max().unwrap_or(0))
-    }
-
-    /// The rings are about to go, with the process or its namespace. No socket may be adopted.
-    pub(crate) fn await_paced_sends(&mut self) {
-        const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-        for port in self.ports.iter_mut().flatten().filter(|port| port.paced.is_some()) {
-            while port.lingers(Clock::exact()) {
-                let _ = nanosleep(&NAP);
-                port.ring.device().maintain(false);
             }
         }
     }

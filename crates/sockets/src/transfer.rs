@@ -1,14 +1,11 @@
-//! The data calls: choosing their path, and counting them on either.
+//! The data calls, and the choice of their path.
 
-use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::time::Duration;
 
 use shunt_device::Protocol;
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result};
 
-use crate::datagram::Trial;
 use crate::interest::{READABLE, WRITABLE};
 use crate::outbox::MSG_DUMMY;
 use crate::sleep::kernel_events;
@@ -175,103 +172,7 @@ impl Transfer for Outbox<'_> {
     }
 }
 
-/// Leave to be inside a kernel call on a socket, which is not adopted meanwhile.
-#[derive(Clone, Copy, Debug)]
-pub struct Ticket {
-    stack: u8,
-    id: SocketId,
-    generation: u32,
-    trial: Option<Trial>,
-    is_traffic: bool,
-}
-
-impl Ticket {
-    /// The stack to return it to.
-    pub fn stack(self) -> u8 {
-        self.stack
-    }
-
-    /// Says whether the call's bytes count as traffic.
-    pub fn counting(self, is_traffic: bool) -> Self {
-        Self { is_traffic, ..self }
-    }
-}
-
-/// What the kernel did under a [`Ticket`].
-#[derive(Clone, Copy, Debug)]
-pub enum KernelCall {
-    /// It moved data.
-    Transfer {
-        /// Which way.
-        direction: Direction,
-        /// The bytes, or the error.
-        result: Result<usize>,
-        /// How many messages those bytes were.
-        messages: u32,
-    },
-    /// It was asked to connect.
-    Connected {
-        /// What it answered.
-        result: Result<usize>,
-        /// Where to, if that was an Internet address.
-        to: Option<SocketAddr>,
-    },
-    /// Something else.
-    Other,
-}
-
 impl Socket {
-    #[inline(always)]
-    pub(crate) fn count_accelerated(&self, direction: Direction, result: Result<usize>) {
-        let counters = &*self.counters;
-        match (direction, result) {
-            (Direction::Send, Ok(len)) => {
-                (counters.tx_packets.add(1), counters.tx_bytes.add(len as u64)).0
-            }
-            (Direction::Receive, Ok(len)) => {
-                (counters.rx_packets.add(1), counters.rx_bytes.add(len as u64)).0
-            }
-            (_, Err(error)) => self.count_failure(direction, error),
-        }
-    }
-
-    pub(crate) fn count_kernel(&self, direction: Direction, result: Result<usize>, messages: u32) {
-        let counters = &*self.counters;
-        let (packets, bytes) = match direction {
-            Direction::Send => (&counters.kernel_tx_packets, &counters.kernel_tx_bytes),
-            Direction::Receive => (&counters.kernel_rx_packets, &counters.kernel_rx_bytes),
-        };
-        match result {
-            Ok(_) if messages == 0 => {}
-            // The end of a stream is no message.
-            Ok(0) if self.transport.protocol == Protocol::Tcp => {}
-            Ok(len) => {
-                packets.add(messages.into());
-                bytes.add(len as u64);
-            }
-            Err(error) => {
-                self.count_failure(direction, error);
-                match (direction, error == Errno::AGAIN) {
-                    (Direction::Send, true) => counters.kernel_tx_eagains.add(1),
-                    (Direction::Send, false) => counters.kernel_tx_errors.add(1),
-                    (Direction::Receive, true) => counters.kernel_rx_eagains.add(1),
-                    (Direction::Receive, false) => counters.kernel_rx_errors.add(1),
-                }
-            }
-        }
-    }
-
-    #[inline]
-    fn count_failure(&self, direction: Direction, error: Errno) {
-        let counters = &*self.counters;
-        match (direction, error == Errno::AGAIN) {
-            (Direction::Send, true) => counters.tx_eagains.add(1),
-            (Direction::Send, false) => counters.tx_errors.add(1),
-            (Direction::Receive, true) => counters.rx_eagains.add(1),
-            (Direction::Receive, false) => counters.rx_errors.add(1),
-        }
-    }
-
     /// Ends a call on the fast path.
     #[inline(always)]
     pub(crate) fn done(&self, direction: Direction, result: Result<usize>) -> Progress {
@@ -304,19 +205,6 @@ impl Stack {
     #[inline]
     pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {
         self.sockets.get(id)?.timeouts[direction as usize]
-    }
-
-    /// Counts a call that ended while it was waiting.
-    pub fn count_accelerated(&self, id: SocketId, direction: Direction, result: Result<usize>) {
-        self.sockets.get(id).inspect(|socket| socket.count_accelerated(direction, result));
-    }
-
-    /// Counts a blocked receive that has ended while spinning, or else is about to sleep.
-    #[inline]
-    pub fn count_poll(&self, id: SocketId, hit: bool) {
-        if let Some(Socket { counters, .. }) = self.sockets.get(id) {
-            if hit { &counters.poll_hits } else { &counters.poll_misses }.add(1);
-        }
     }
 
     #[cold]
@@ -371,64 +259,5 @@ impl Stack {
         }
         self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
         sent
-    }
-
-    /// A call that may block is about to use the socket in the kernel.
-    #[inline]
-    pub fn enter_kernel(&mut self, id: SocketId) -> Ticket {
-        let (mut generation, mut trial) = (0, None);
-        if let Some(socket) = self.sockets.get_mut(id) {
-            socket.candidacy.in_kernel += 1;
-            generation = socket.generation;
-            if let Path::Datagram(datagram) = &mut socket.path {
-                trial = datagram.take_trial();
-            }
-        }
-        Ticket { stack: self.index, id, generation, trial, is_traffic: true }
-    }
-
-    /// As [`enter_kernel`](Self::enter_kernel), for a call that needs the socket handed back.
-    pub fn enter_kernel_for(&mut self, id: SocketId, reason: Reason) -> Ticket {
-        self.hand_back(id, reason);
-        self.enter_kernel(id)
-    }
-
-    /// The program is about to `connect`. `None` if that cannot change the socket.
-    pub fn enter_connect(&mut self, id: SocketId, to: Option<SocketAddr>) -> Option<Ticket> {
-        match self.sockets.get(id)?.path {
-            Path::Stream(_) if to.is_some() => return None,
-            Path::Stream(_) => self.hand_back(id, Reason::UnusualCall),
-            Path::Datagram(_) => self.relearn(id),
-            Path::Kernel => {}
-        }
-        Some(self.enter_kernel(id))
-    }
-
-    /// The call is over. Returns the socket's descriptor if its addresses may have changed.
-    pub fn leave_kernel(&mut self, ticket: Ticket, call: KernelCall) -> Option<RawFd> {
-        let socket = self
-            .sockets
-            .get_mut(ticket.id)
-            .filter(|socket| socket.generation == ticket.generation)?;
-        socket.candidacy.in_kernel = socket.candidacy.in_kernel.saturating_sub(1);
-        match call {
-            KernelCall::Transfer { direction, result, messages } => {
-                let messages = if ticket.is_traffic { messages } else { 0 };
-                socket.count_kernel(direction, result, messages);
-                if matches!(result, Ok(_) | Err(Errno::AGAIN)) {
-                    socket.candidacy.count(if result.is_ok() { messages } else { 0 });
-                }
-                result.into_iter().for_each(|len| socket.candidacy.weigh(len));
-                if let Path::Datagram(_) = socket.path {
-                    self.after_kernel_transfer(ticket.id, ticket.trial, result);
-                }
-                None
-            }
-            KernelCall::Connected { result: Ok(_) | Err(Errno::INPROGRESS | Errno::INTR), to } => {
-                socket.remote = to;
-                socket.descriptors.first().copied()
-            }
-            KernelCall::Connected { .. } | KernelCall::Other => None,
-        }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_stats::Reason;
 
+use super::candidacy::MOST_DOUBLINGS;
 use crate::{Host, SECOND, SocketId, Stack};
 
 /// Looks in a row that must find the same stranger waiting, and never the socket's own thread.
@@ -44,7 +45,7 @@ impl Stack {
         pull.towards = home;
         if pull.votes == VOTES {
             pull.stays_until = now + (SECOND << pull.moves);
-            pull.moves = (pull.moves + 1).min(20);
+            pull.moves = (pull.moves + 1).min(MOST_DOUBLINGS);
             self.try_hand_back(id, Reason::Migrating);
             self.settle();
         }

@@ -9,8 +9,8 @@ use shunt_sys::option;
 
 use super::queue::Arrival;
 use crate::address::Name;
+use crate::cmsg::{Controls, control_messages};
 use crate::control::int;
-use crate::inbox::{Controls, control_messages};
 
 /// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
 const OPTIONS: [(i32, i32); 10] = [

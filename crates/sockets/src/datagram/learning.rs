@@ -1,9 +1,9 @@
 //! Steering the flows that the kernel is seen to deliver.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
-use shunt_netlink::{RouteKind, RouteQuery};
+use shunt_netlink::RouteQuery;
 use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
@@ -13,21 +13,11 @@ use super::shares_port;
 use super::steering::Flow;
 use crate::address::scope_of;
 use crate::interest::FAILED;
-use crate::network::Network;
 use crate::{SocketId, Stack};
 
 const MOST_FLOWS: usize = 4096;
 /// While nothing is learnt, at most this many datagrams pass between two looks.
 const LONGEST_PAUSE: u32 = 64;
-
-impl Network {
-    pub(super) fn is_own_address(&mut self, address: IpAddr, interface: u32) -> bool {
-        let link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
-        let query =
-            RouteQuery { interface: link_local.then_some(interface), ..RouteQuery::to(address) };
-        self.netlink.route(&query).is_ok_and(|route| route.kind == RouteKind::Local)
-    }
-}
 
 impl Stack {
     /// Steers the flow of the datagram that the kernel is about to deliver, now and then.

@@ -33,7 +33,6 @@ pub(crate) use self::multicast::Multicast;
 use self::options::Options;
 pub(crate) use self::options::shares_port;
 use self::queue::Queue;
-pub(crate) use self::resolution::first_identification;
 use self::steering::Steering;
 use crate::interest::{FAILED, READABLE, WRITABLE};
 use crate::rings::Urgency;

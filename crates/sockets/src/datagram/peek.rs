@@ -9,7 +9,7 @@ use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
 use crate::Inbox;
 use crate::address::Name;
-use crate::inbox::control_messages;
+use crate::cmsg::control_messages;
 
 pub(super) const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
 /// More datagrams than any receive buffer holds, so that a flood cannot keep a walk going.

@@ -1,7 +1,7 @@
 //! Receiving datagrams from the rings and from the kernel, in the order of their arrival.
 
 use shunt_device::Device;
-use shunt_ring::{Packet, UDP_HEADER_LEN};
+use shunt_ring::{Ip, Packet, UDP_HEADER_LEN};
 use shunt_settings::StampClock;
 use shunt_sys::Errno;
 
@@ -9,12 +9,12 @@ use super::Datagram;
 use super::ancillary::Context;
 use super::order::system_nanos;
 use super::queue::Arrival;
-use crate::Transfer;
 use crate::address::Name;
+use crate::cmsg::Controls;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
 use crate::socket::Path;
-use crate::{Direction, Inbox, Progress, SocketId, Stack};
+use crate::{Details, Direction, Inbox, Progress, SocketId, Stack, Transfer};
 
 impl Datagram {
     /// Takes one packet, and returns the events that the socket gains by it.
@@ -95,12 +95,12 @@ impl Datagram {
     }
 
     /// The destination and the details of the next queued datagram, if it is `len` bytes long.
-    pub(crate) fn describe_next(&self, len: usize) -> Option<(shunt_ring::Ip, crate::Details)> {
+    pub(crate) fn describe_next(&self, len: usize) -> Option<(Ip, Details)> {
         let (arrival, _) =
             self.queue.front().filter(|(arrival, _)| usize::from(arrival.len) == len)?;
         let (system_nanos, waiting) =
             (system_nanos(arrival), (self.queue.len() - 1, self.queue.bytes() - len));
-        Some((arrival.destination, crate::Details { system_nanos, waiting, ..Default::default() }))
+        Some((arrival.destination, Details { system_nanos, waiting, ..Default::default() }))
     }
 }
 
@@ -110,7 +110,7 @@ fn hand_over(
     inbox: &mut Inbox<'_>,
     payload: [&[u8]; 2],
     source: Name,
-    controls: impl FnOnce(&mut crate::inbox::Controls<'_>),
+    controls: impl FnOnce(&mut Controls<'_>),
 ) -> usize {
     let (len, room) = (payload[0].len() + payload[1].len(), inbox.pieces.remaining);
     payload.into_iter().for_each(|piece| inbox.put(piece));

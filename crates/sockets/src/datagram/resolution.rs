@@ -14,6 +14,7 @@ use shunt_sys::option;
 use super::ancillary::Overrides;
 use super::destinations::{Fast, Key};
 use crate::address::scope_of;
+use crate::network::first_identification;
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
@@ -81,13 +82,6 @@ impl Stack {
         let longest_payload = mtu.saturating_sub(headers.ip_len() + UDP_HEADER_LEN);
         Ok(Fast { headers, port, longest_payload, neighbour: hop.neighbour(), used: false })
     }
-}
-
-/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
-pub(crate) fn first_identification() -> u16 {
-    let mut bytes = [0; 2];
-    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
-    u16::from_ne_bytes(bytes)
 }
 
 /// The options that shape a datagram to one destination.

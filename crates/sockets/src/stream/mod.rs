@@ -1,47 +1,32 @@
 //! An adopted TCP connection: the engine, joined to its bytes and its ring.
 
+mod adoption;
 mod calls;
 mod express;
 mod file;
-mod handover;
+mod hand_back;
 mod kernel;
 mod lending;
 mod options;
+mod upkeep;
 
-use shunt_device::{FlowKey, Frame, MemoryKey, SendError};
+use shunt_device::{Frame, MemoryKey, SendError};
 use shunt_handover::Stream;
-use shunt_netlink::{Mac, Route, RouteQuery};
+use shunt_netlink::Mac;
 use shunt_ring::{Headers, Packet, Ring};
 use shunt_stats::Reason;
 use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
 
 pub use self::file::FileRange;
+use self::hand_back::{Departure, Ending};
 pub(crate) use self::kernel::{finish_receive, finish_send};
+use self::upkeep::Upkeep;
 use crate::agenda::Agenda;
 use crate::interest::{READABLE, WRITABLE};
 use crate::network::Neighbour;
 use crate::poll::{Input, Reader};
 use crate::socket::Path;
 use crate::{NEVER, Outbox, SocketId, Stack};
-
-/// More packets than this, behind one that ends the connection, are dropped.
-const MOST_LATE_PACKETS: usize = 4096;
-
-/// What the kernel is shown once it has the connection again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Ending {
-    Nothing,
-    Fin,
-    Reset,
-    TimedOut,
-}
-
-/// A connection on its way back to the kernel. The engine sees no more packets.
-struct Departure {
-    reason: Reason,
-    ending: Ending,
-    late: Vec<Vec<u8>>,
-}
 
 pub(crate) struct Connection {
     engine: shunt_tcp::Connection,
@@ -56,28 +41,9 @@ pub(crate) struct Connection {
     /// The program has found it unwritable, and is owed an event when that changes.
     wants_space: bool,
     departure: Option<Box<Departure>>,
+    /// The watcher that guards it.
     pub(crate) watcher: i32,
     upkeep: Upkeep,
-}
-
-/// What only hand-back and the service thread look at.
-struct Upkeep {
-    flow: FlowKey,
-    query: RouteQuery,
-    route: Route,
-    /// When to look for a segment that landed in the kernel as the socket froze.
-    straggler_at: u64,
-    /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
-    kernel_drops: Option<u32>,
-    /// Its positions in both streams, and since when it has been there.
-    position: (Seq, Seq),
-    still_since: u64,
-    retransmissions: u32,
-    /// Segments that could not be parsed and are not yet counted; the engine's drops that are.
-    malformed: u64,
-    refused: u64,
-    /// A hand-back that has to wait for a route.
-    postponed: Option<Reason>,
 }
 
 impl Connection {
@@ -159,22 +125,6 @@ impl Connection {
         self.stream.publish_received(self.engine.rcv_nxt());
     }
 
-    #[cold]
-    fn keep_for_kernel(&mut self, packet: &Packet<'_>) {
-        if let Some(departure) =
-            self.departure.as_mut().filter(|departure| departure.late.len() < MOST_LATE_PACKETS)
-        {
-            departure.late.push(packet.ip.to_vec());
-        }
-    }
-
-    #[cold]
-    fn depart(&mut self, id: SocketId, reason: Reason, ending: Ending, agenda: &mut Agenda) {
-        self.departure
-            .get_or_insert_with(|| Box::new(Departure { reason, ending, late: Vec::new() }));
-        agenda.add_hand_back(id, reason);
-    }
-
     /// Puts whatever the engine wants, to send or to be woken, on the agenda.
     #[inline(always)]
     fn plan(&mut self, id: SocketId, agenda: &mut Agenda) {
@@ -237,7 +187,7 @@ impl Connection {
     }
 
     pub(crate) fn neighbour_moved(&mut self, neighbour: Neighbour, mac: Mac) {
-        if neighbour == (self.upkeep.route.interface, self.upkeep.route.next_hop) {
+        if neighbour == self.upkeep.neighbour() {
             self.headers.redirect(mac);
         }
     }
