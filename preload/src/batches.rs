@@ -154,7 +154,7 @@ unsafe fn receive_each(
         }
         // As in the kernel, the timeout is looked at only after an arrival.
         if let Some((limit, left)) = &mut timeout {
-            let remaining = limit.saturating_sub(Duration::from_micros(Clock::exact() - started));
+            let remaining = wait::time_left(*limit, started);
             **left = wait::to_timespec(remaining);
             if remaining.is_zero() {
                 break;

@@ -9,6 +9,9 @@ use shunt_sys::{Errno, Result, keeping_errno};
 
 use crate::{DESCRIPTORS, PROCESS, next, thread};
 
+/// The kernel's `MAX_ERRNO`.
+const LAST_ERRNO: c_int = 4095;
+
 /// Runs Shunt's code. `None` means that the call is libc's to make after all.
 #[inline(always)]
 pub(crate) fn inside<T>(work: impl FnOnce(&Thread) -> T) -> Option<T> {
@@ -45,6 +48,7 @@ pub(crate) fn inside_cancellable<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) 
     guarded(thread, work)
 }
 
+/// Whether the caller is the program. For a `vfork` child, it first leaves `fd` to the kernel.
 #[cold]
 fn admit(thread: &Thread, fd: c_int) -> bool {
     inside_vfork_child(|| PROCESS.export_from_vfork_child(fd));
@@ -96,7 +100,7 @@ pub(crate) fn inside_briefly(work: impl FnOnce(&Thread) -> Option<usize>) -> Opt
     Some(result)
 }
 
-/// A way out of its own spares the other one a flag.
+/// Kept apart, so that the usual way out need not test whether it has a result.
 #[cold]
 #[inline(never)]
 fn leave_empty_handed(thread: &Thread) {
@@ -200,6 +204,7 @@ macro_rules! one_buffer_call {
 }
 pub(crate) use one_buffer_call;
 
+/// Reports the end of a call that the kernel has made.
 #[inline(never)]
 pub(crate) fn finish(ticket: Ticket, call: KernelCall) {
     inside(|thread| PROCESS.leave_kernel(thread, ticket, call));
@@ -214,7 +219,7 @@ pub(crate) fn to_c(result: Result<usize>) -> isize {
 /// The result of a libc call that has just returned.
 #[inline(always)]
 pub(crate) fn from_c(result: isize) -> Result<usize> {
-    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(errno().clamp(1, 4095)))
+    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(errno().clamp(1, LAST_ERRNO)))
 }
 
 #[inline(always)]

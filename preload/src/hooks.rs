@@ -125,7 +125,7 @@ fn before_spawn_action([_, fd, _]: Arguments) {
     export(fd as c_int, Reason::Inherited);
 }
 
-pub(crate) fn before_vfork(_: Arguments) {
+fn before_vfork(_: Arguments) {
     inside(|_| PROCESS.before_vfork());
     thread::current().expect_child(ChildKind::Vfork);
 }
@@ -185,7 +185,7 @@ pub(crate) fn before_prctl([option, mode, program]: Arguments) {
     }
 }
 
-pub(crate) fn export(fd: c_int, reason: Reason) {
+fn export(fd: c_int, reason: Reason) {
     if DESCRIPTORS.is_tracked(fd) {
         inside_for(fd, |_| PROCESS.export(fd, reason));
     }

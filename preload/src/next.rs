@@ -58,27 +58,30 @@ impl Symbol {
             crate::enter::fail(shunt_sys::Errno::NOSYS)
         }
         let saved_errno = crate::enter::errno();
-        // SAFETY: the name is a C string. `RTLD_NEXT` misses what `dlopen` loaded, or what came before it.
-        let found = unsafe {
-            let mut found = libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr());
-            for library in [c"libc.so.6", c"liburing.so.2", c"liburing.so.1"] {
-                if found.is_null() {
-                    let loaded =
-                        libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-                    found = if loaded.is_null() {
-                        found
-                    } else {
-                        libc::dlsym(loaded, self.name.as_ptr())
-                    };
-                    libc::dlerror();
-                }
+        // SAFETY: the name is a C string.
+        let mut found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
+        // `RTLD_NEXT` misses what `dlopen` loaded, and what came before this library.
+        for library in [c"libc.so.6", c"liburing.so.2", c"liburing.so.1"] {
+            if found.is_null() {
+                found = self.find_in(library);
             }
-            found
-        };
+        }
         crate::enter::set_errno(saved_errno);
         let address = if found.is_null() { missing as *mut c_void } else { found };
         self.address.store(address, Relaxed);
         address
+    }
+
+    /// Null unless `library` is loaded and has it. Leaves no error for the program's `dlerror`.
+    fn find_in(&self, library: &CStr) -> *mut c_void {
+        // SAFETY: both names are C strings, and nothing new is loaded.
+        unsafe {
+            let loaded = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            let found =
+                if loaded.is_null() { loaded } else { libc::dlsym(loaded, self.name.as_ptr()) };
+            libc::dlerror();
+            found
+        }
     }
 }
 
@@ -183,7 +186,7 @@ functions! {
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
-    fn pthread_create(id: *mut pthread_t, attributes: *const libc::pthread_attr_t, routine: crate::threads::Routine, argument: *mut c_void) -> c_int;
+    fn pthread_create(id: *mut pthread_t, attributes: *const libc::pthread_attr_t, routine: crate::pthread::Routine, argument: *mut c_void) -> c_int;
     fn pthread_cancel(thread: pthread_t) -> c_int;
     fn pthread_testcancel() -> ();
 

@@ -118,16 +118,14 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
         libc::FIONBIO => set_status(fd, false, kernel),
         libc::FIOASYNC => set_status(fd, value().is_some_and(|on| *on != 0), kernel),
         libc::FIONCLEX => set_inheritance(fd, true, kernel),
-        _ => match on_socket(fd, |socket| socket.stack.query(socket.id, request))
-            .flatten()
-            .map(|n| (n, value()))
-        {
-            Some((answer, Some(value))) => {
-                *value = answer;
-                0
-            }
-            _ => kernel(),
-        },
+        _ => {
+            let answer = on_socket(fd, |socket| socket.stack.query(socket.id, request)).flatten();
+            let Some((answer, Some(value))) = answer.map(|answer| (answer, value())) else {
+                return kernel();
+            };
+            *value = answer;
+            0
+        }
     }
 }
 

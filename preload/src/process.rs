@@ -51,7 +51,7 @@ pub(crate) extern "C" fn end() {
     inside(|_| PROCESS.before_exit());
 }
 
-pub(crate) extern "C" fn before_fork() {
+extern "C" fn before_fork() {
     let thread = thread::current();
     if PROCESS.caller(thread) == Caller::Program {
         thread.enter();
@@ -77,11 +77,11 @@ fn after_fork(resume: impl FnOnce(Forking)) {
     }
 }
 
-pub(crate) extern "C" fn after_fork_in_parent() {
+extern "C" fn after_fork_in_parent() {
     after_fork(drop);
 }
 
-pub(crate) extern "C" fn after_fork_in_child() {
+extern "C" fn after_fork_in_child() {
     after_fork(|forking| PROCESS.after_fork_in_child(forking));
 }
 

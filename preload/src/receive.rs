@@ -1,11 +1,11 @@
-//! The `read` and `recv` families.
+//! `read` and the `recv` family.
 
 use std::ffi::{c_int, c_void};
 
-use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
-use shunt_runtime::{Direction, Inbox, Outcome, Reason};
+use libc::{msghdr, sockaddr, socklen_t};
+use shunt_runtime::{Direction, Inbox, Outcome};
 
-use crate::enter::{inside_briefly, inside_cancellable, on_kernel, one_buffer_call, settle};
+use crate::enter::{inside_briefly, inside_cancellable, one_buffer_call, settle};
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
@@ -31,11 +31,13 @@ pub(crate) fn receive_unscreened(
     settle(|| attempt(fd, inbox), kernel, Direction::Receive)
 }
 
+/// Whether a receive callback may have to see the data first, which rules the short way out.
 #[inline(always)]
 fn is_screened() -> bool {
     extra::has_callbacks()
 }
 
+/// Completes a call that the short way has left at `first`.
 #[inline(always)]
 fn go_on(
     first: Outcome,
@@ -71,95 +73,4 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isiz
     receive(fd, &mut unsafe { Inbox::from_message(message, flags) }, kernel)
 }
 
-gate!(
-    readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
-    libc if !DESCRIPTORS.is_tracked(fd), else scatter
-);
-
-#[inline(always)]
-unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
-    // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
-    unsafe { read_vectors(fd, vectors, count, move || next::readv(fd, vectors, count)) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn preadv2(
-    fd: c_int,
-    vectors: *const iovec,
-    count: c_int,
-    offset: off_t,
-    flags: c_int,
-) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::preadv2(fd, vectors, count, offset, flags) };
-    if offset != -1 || flags != 0 {
-        return on_kernel(fd, Reason::UnusualCall, kernel);
-    }
-    // SAFETY: the caller vouches for the vectors.
-    unsafe { read_vectors(fd, vectors, count, kernel) }
-}
-
-#[inline(always)]
-unsafe fn read_vectors(
-    fd: c_int,
-    vectors: *const iovec,
-    count: c_int,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the vectors.
-    let mut inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
-    if inbox.has_no_room() { kernel() } else { receive(fd, &mut inbox, kernel) }
-}
-
-/// Ends the program as glibc's fortified functions do when a buffer is too small.
-pub(crate) fn check_room(len: usize, room: usize) {
-    if len > room {
-        // SAFETY: it takes no arguments.
-        unsafe { next::__chk_fail() }
-    }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn __read_chk(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    room: usize,
-) -> isize {
-    check_room(len, room);
-    // SAFETY: the same contract.
-    unsafe { read(fd, buffer, len) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn __recv_chk(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    room: usize,
-    flags: c_int,
-) -> isize {
-    check_room(len, room);
-    // SAFETY: the same contract.
-    unsafe { recv(fd, buffer, len, flags) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn __recvfrom_chk(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: usize,
-    room: usize,
-    flags: c_int,
-    from: *mut sockaddr,
-    from_len: *mut socklen_t,
-) -> isize {
-    check_room(len, room);
-    // SAFETY: the same contract.
-    unsafe { recvfrom(fd, buffer, len, flags, from, from_len) }
-}
-
-crate::hooks::aliases! { __read = read, __recv = recv, preadv64v2 = preadv2 }
+crate::hooks::aliases! { __read = read, __recv = recv }

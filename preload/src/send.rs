@@ -1,8 +1,8 @@
-//! The `write` and `send` families, `sendfile` and `splice`.
+//! `write`, the `send` family, `sendfile` and `splice`.
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
+use libc::{msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
 
 use crate::enter::{
@@ -17,7 +17,7 @@ fn attempt(fd: c_int, outbox: &mut Outbox<'_>) -> Option<Outcome> {
 }
 
 #[inline(always)]
-fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+pub(crate) fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
     settle(|| attempt(fd, &mut outbox), kernel, Direction::Send)
 }
 
@@ -26,6 +26,7 @@ fn is_screened() -> bool {
     false
 }
 
+/// Completes a call that the short way has left at `first`.
 #[inline(always)]
 fn go_on(
     first: Outcome,
@@ -72,50 +73,6 @@ pub(crate) unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
     }
 }
 
-gate!(
-    writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
-    libc if !DESCRIPTORS.is_tracked(fd), else gather
-);
-
-#[inline(always)]
-unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
-    // SAFETY: the caller vouches for the vectors, and libc gets them untouched.
-    unsafe { write_vectors(fd, vectors, count, move || next::writev(fd, vectors, count)) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn pwritev2(
-    fd: c_int,
-    vectors: *const iovec,
-    count: c_int,
-    offset: off_t,
-    flags: c_int,
-) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::pwritev2(fd, vectors, count, offset, flags) };
-    if offset != -1 || flags != 0 {
-        return on_kernel(fd, Reason::UnusualCall, kernel);
-    }
-    // SAFETY: the caller vouches for the vectors.
-    unsafe { write_vectors(fd, vectors, count, kernel) }
-}
-
-#[inline(always)]
-unsafe fn write_vectors(
-    fd: c_int,
-    vectors: *const iovec,
-    count: c_int,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    if !DESCRIPTORS.is_tracked(fd) {
-        return kernel();
-    }
-    // SAFETY: the caller vouches for the vectors.
-    let outbox = unsafe { Outbox::from_vectors(vectors, count as usize, 0) };
-    // Unlike `write`, an empty `writev` never reaches the socket.
-    if outbox.is_empty() { kernel() } else { transmit(fd, outbox, kernel) }
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sendfile(
     fd: c_int,
@@ -152,4 +109,4 @@ pub unsafe extern "C-unwind" fn splice(
     on_kernel(from, Reason::Splice, || on_kernel(to, Reason::Splice, kernel))
 }
 
-crate::hooks::aliases! { __write = write, __send = send, pwritev64v2 = pwritev2, sendfile64 = sendfile }
+crate::hooks::aliases! { __write = write, __send = send, sendfile64 = sendfile }

@@ -16,12 +16,13 @@ use shunt_runtime::Caller;
 use crate::enter::{errno, set_errno};
 use crate::{PROCESS, next, thread};
 
+const LAST_SIGNAL: usize = 64;
 const SIG_HOLD: sighandler_t = 2;
 /// Set in a [`HANDLERS`] entry if the program asked for `SA_SIGINFO`. No user address has this bit.
 const WANTS_INFO: usize = 1 << 63;
 
 /// The program's handler for each signal.
-static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
+static HANDLERS: [AtomicUsize; LAST_SIGNAL + 1] = [const { AtomicUsize::new(0) }; LAST_SIGNAL + 1];
 
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 

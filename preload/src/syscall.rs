@@ -1,13 +1,13 @@
 //! libc's `syscall()`, through which programs reach the same calls by number.
 
 use std::ffi::{c_int, c_long};
-use std::time::Duration;
 
 use libc::{sigset_t, timespec};
 use shunt_sys::Clock;
 
 use crate::{
-    batches, descriptors, hooks, identity, next, options, process, receive, send, sockets, wait,
+    batches, descriptors, epoll, hooks, identity, next, options, poll, process, receive, select,
+    send, sockets, vectors, wait,
 };
 
 /// Variadic in C. On both supported ABIs the words arrive where named arguments would.
@@ -42,14 +42,14 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
         let kernel_int = || kernel() as c_int;
         match number {
             libc::SYS_read => call!(receive::read: a b c),
-            libc::SYS_readv => call!(receive::readv: a b c),
-            libc::SYS_preadv2 => call!(receive::preadv2: a b c d f),
+            libc::SYS_readv => call!(vectors::readv: a b c),
+            libc::SYS_preadv2 => call!(vectors::preadv2: a b c d f),
             libc::SYS_recvfrom => call!(receive::recvfrom: a b c d e f),
             libc::SYS_recvmsg => call!(receive::recvmsg: a b c),
             libc::SYS_recvmmsg => call!(batches::recvmmsg: a b c d e),
             libc::SYS_write => call!(send::write: a b c),
-            libc::SYS_writev => call!(send::writev: a b c),
-            libc::SYS_pwritev2 => call!(send::pwritev2: a b c d f),
+            libc::SYS_writev => call!(vectors::writev: a b c),
+            libc::SYS_pwritev2 => call!(vectors::pwritev2: a b c d f),
             libc::SYS_sendto => call!(send::sendto: a b c d e f),
             libc::SYS_sendmsg => call!(send::sendmsg: a b c),
             libc::SYS_sendmmsg => call!(batches::sendmmsg: a b c d),
@@ -72,16 +72,16 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_close_range => call!(descriptors::close_range: a b c),
             libc::SYS_dup => call!(descriptors::dup: a),
             libc::SYS_dup3 => call!(descriptors::dup3: a b c),
-            libc::SYS_epoll_create1 => call!(wait::epoll_create1: a),
-            libc::SYS_epoll_ctl => call!(wait::epoll_ctl: a b c d),
-            libc::SYS_epoll_pwait if fits(e, f) => call!(wait::epoll_pwait: a b c d e),
-            libc::SYS_epoll_pwait2 if fits(e, f) => call!(wait::epoll_pwait2: a b c d e),
-            libc::SYS_ppoll if fits(d, e) => counting_down(c, || call!(wait::ppoll: a b c d)),
+            libc::SYS_epoll_create1 => call!(epoll::epoll_create1: a),
+            libc::SYS_epoll_ctl => call!(epoll::epoll_ctl: a b c d),
+            libc::SYS_epoll_pwait if fits(e, f) => call!(epoll::epoll_pwait: a b c d e),
+            libc::SYS_epoll_pwait2 if fits(e, f) => call!(epoll::epoll_pwait2: a b c d e),
+            libc::SYS_ppoll if fits(d, e) => counting_down(c, || call!(poll::ppoll: a b c d)),
             libc::SYS_pselect6 => {
                 match (f as *const [usize; 2]).as_ref().copied().unwrap_or_default() {
                     [mask, size] if fits(mask, size) => {
                         let mask = mask as *const sigset_t;
-                        counting_down(e, || call!(wait::pselect: a b c d e mask))
+                        counting_down(e, || call!(select::pselect: a b c d e mask))
                     }
                     _ => kernel(),
                 }
@@ -89,13 +89,13 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             #[cfg(target_arch = "x86_64")]
             libc::SYS_dup2 => call!(descriptors::dup2: a b),
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_poll => call!(wait::poll: a b c),
+            libc::SYS_poll => call!(poll::poll: a b c),
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_select => call!(wait::select: a b c d e),
+            libc::SYS_select => call!(select::select: a b c d e),
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_epoll_create => call!(wait::epoll_create: a),
+            libc::SYS_epoll_create => call!(epoll::epoll_create: a),
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_epoll_wait => call!(wait::epoll_wait: a b c d),
+            libc::SYS_epoll_wait => call!(epoll::epoll_wait: a b c d),
             libc::SYS_setuid => identity::change_user(a as _, kernel_int).into(),
             libc::SYS_setreuid | libc::SYS_setresuid => {
                 identity::change_user(b as _, kernel_int).into()
@@ -122,6 +122,7 @@ unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
         libc::SYS_exit_group => process::end(),
         libc::SYS_prctl => hooks::before_prctl([a, b, c]),
         libc::SYS_seccomp if a as u32 <= libc::SECCOMP_SET_MODE_FILTER => {
+            // `prctl` numbers the same two modes from 1.
             hooks::before_prctl([libc::PR_SET_SECCOMP as usize, a + 1, c]);
         }
         #[cfg(target_arch = "x86_64")]
@@ -150,9 +151,7 @@ unsafe fn counting_down(timeout: usize, call: impl FnOnce() -> c_long) -> c_long
         if let Ok(Some(limit)) = wait::duration(timeout.as_ref())
             && !limit.is_zero()
         {
-            *timeout = wait::to_timespec(
-                limit.saturating_sub(Duration::from_micros(Clock::exact() - started)),
-            );
+            *timeout = wait::to_timespec(wait::time_left(limit, started));
         }
     }
     result

@@ -18,7 +18,7 @@ use shunt_sys::{Errno, Result};
 
 use super::{answer, with_extra};
 use crate::enter::{errno, from_c, inside, set_errno};
-use crate::{PROCESS, receive, sockets, wait};
+use crate::{PROCESS, epoll, receive, sockets};
 
 const PACKET: u64 = 1 << 32;
 const ACCEPTED: u64 = 1 << 33;
@@ -71,7 +71,7 @@ pub(super) fn enrol(fd: c_int) -> Result<()> {
         let events = (EPOLLIN | EPOLLOUT | EPOLLRDHUP | libc::EPOLLET) as u32;
         let mut event = epoll_event { events, u64: fd as u64 };
         // SAFETY: the event is a local.
-        from_c(unsafe { wait::epoll_ctl(set, libc::EPOLL_CTL_ADD, fd, &mut event) } as isize)?;
+        from_c(unsafe { epoll::epoll_ctl(set, libc::EPOLL_CTL_ADD, fd, &mut event) } as isize)?;
     }
     Ok(())
 }
@@ -89,7 +89,7 @@ pub(super) unsafe extern "C-unwind" fn poll(
     let (saved_errno, mut count) = (errno(), 0);
     let mut events = [MaybeUninit::<epoll_event>::uninit(); BATCH];
     // SAFETY: the array has that much room.
-    let ready = unsafe { wait::epoll_wait(set, events.as_mut_ptr().cast(), BATCH as c_int, 0) };
+    let ready = unsafe { epoll::epoll_wait(set, events.as_mut_ptr().cast(), BATCH as c_int, 0) };
     // SAFETY: the call has filled in that many.
     let news = events[..ready.max(0) as usize].iter().map(|event| unsafe { event.assume_init() });
     let waiting = inside(|_| {

@@ -18,11 +18,13 @@ use crate::enter::{fail, inside, on_socket, to_c};
 use crate::{PROCESS, thread};
 
 const SO_VMA_GET_API: c_int = 2800;
+const SO_VMA_USER_DATA: c_int = 2801;
+/// The length of either option's value.
+const WORD_LEN: socklen_t = size_of::<u64>() as socklen_t;
 /// The callback, zero-copy receive, `free_packets`, rules, `thread_offload` and `dump_fd_stats`;
 /// the number of rings and their descriptors; `vma_modify_ring`.
 const SUPPORTED: u64 = 0x3f | 0b11 << 10 | 1 << 20;
 const SOCKETXTREME: u64 = 0b1111 << 6;
-const SO_VMA_USER_DATA: c_int = 2801;
 const ARM_RING: u32 = 2;
 /// libvma's log levels.
 const LEVEL_NONE: c_int = -1;
@@ -134,10 +136,10 @@ pub(crate) unsafe fn give_api(
     };
     // SAFETY: the caller vouches for the length, and for that many bytes of value.
     unsafe {
-        let fits = |_: &u64| !value.is_null() && len.as_ref().is_some_and(|&len| len >= 8);
+        let fits = |_: &u64| !value.is_null() && len.as_ref().is_some_and(|&len| len >= WORD_LEN);
         let Some(word) = word.filter(fits) else { return false };
         value.cast::<u64>().write_unaligned(word);
-        *len = 8;
+        *len = WORD_LEN;
     }
     true
 }
@@ -152,7 +154,7 @@ pub(crate) unsafe fn take_user_data(
     value: *const c_void,
     len: socklen_t,
 ) -> bool {
-    if option != (libc::SOL_SOCKET, SO_VMA_USER_DATA) || value.is_null() || len != 8 {
+    if option != (libc::SOL_SOCKET, SO_VMA_USER_DATA) || value.is_null() || len != WORD_LEN {
         return false;
     }
     // SAFETY: the caller vouches for that many bytes.

@@ -11,7 +11,7 @@ use shunt_sys::Clock;
 
 use super::callback::{Next, Turn};
 use crate::enter::{errno, inside, set_errno};
-use crate::wait::{to_timespec, wait};
+use crate::wait::{time_left, to_timespec, wait};
 use crate::{PROCESS, next};
 
 const READABLE: i16 = libc::POLLIN | libc::POLLRDNORM;
@@ -44,9 +44,7 @@ fn until_reported(
         }
         let left = screen(ready);
         set_errno(saved_errno);
-        timeout = patience
-            .timeout
-            .map(|whole| whole.saturating_sub(Duration::from_micros(Clock::exact() - started)));
+        timeout = patience.timeout.map(|whole| time_left(whole, started));
         if left != 0 || timeout == Some(Duration::ZERO) {
             return left;
         }

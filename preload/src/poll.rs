@@ -1,0 +1,66 @@
+//! `poll` and `ppoll`.
+
+use std::ffi::c_int;
+use std::slice;
+
+use libc::{nfds_t, pollfd, sigset_t, timespec};
+use shunt_runtime::Patience;
+
+use crate::next::gate;
+use crate::wait::{duration, millis, patience, wait};
+use crate::{DESCRIPTORS, PROCESS, extra, next};
+
+/// More entries than any process may have descriptors: the kernel refuses such a call.
+const MOST_ENTRIES: nfds_t = 1 << 30;
+
+unsafe fn poll_entries(
+    entries: *mut pollfd,
+    count: nfds_t,
+    patience: Patience,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    if entries.is_null() || count > MOST_ENTRIES || DESCRIPTORS.is_unused() {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the array.
+    let entries = unsafe { slice::from_raw_parts_mut(entries, count as usize) };
+    if !entries.iter().any(|entry| DESCRIPTORS.is_tracked(entry.fd)) {
+        return kernel();
+    }
+    if extra::has_callbacks() {
+        // SAFETY: the same contract.
+        return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, patience) };
+    }
+    wait(|thread| PROCESS.poll(thread, entries, patience), kernel)
+}
+
+gate!(
+    poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int,
+    libc if DESCRIPTORS.is_unused()
+        || (count == 1 && entries.as_ref().is_some_and(|it| !DESCRIPTORS.is_tracked(it.fd))),
+    else poll_for_millis
+);
+
+#[inline(always)]
+unsafe fn poll_for_millis(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    let patience = Patience { timeout: millis(timeout), signal_mask: None };
+    // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
+    unsafe { poll_entries(entries, count, patience, || next::poll(entries, count, timeout)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn ppoll(
+    entries: *mut pollfd,
+    count: nfds_t,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
+    unsafe {
+        let kernel = || next::ppoll(entries, count, timeout, mask);
+        let Ok(timeout) = duration(timeout.as_ref()) else { return kernel() };
+        poll_entries(entries, count, patience(timeout, mask), kernel)
+    }
+}
+
+crate::hooks::aliases! { __poll = poll }

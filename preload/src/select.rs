@@ -1,0 +1,87 @@
+//! `select` and `pselect`.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use libc::{fd_set, sigset_t, timespec, timeval};
+use shunt_runtime::{FdSets, Patience};
+use shunt_sys::Clock;
+
+use crate::wait::{duration, patience, time_left, wait};
+use crate::{DESCRIPTORS, PROCESS, extra, next};
+
+/// As [`duration`], for a timeout whose microseconds may exceed a second. `None` if it is negative.
+fn timeval_duration(timeout: &timeval) -> Option<Duration> {
+    let seconds = Duration::from_secs(timeout.tv_sec.try_into().ok()?);
+    Some(seconds.saturating_add(Duration::from_micros(timeout.tv_usec.try_into().ok()?)))
+}
+
+unsafe fn select_sets(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    patience: Patience,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    if count < 0 || DESCRIPTORS.is_unused() {
+        return kernel();
+    }
+    if extra::has_callbacks() && count as usize <= libc::FD_SETSIZE {
+        // SAFETY: the same contract.
+        return unsafe { extra::select_screened(count, sets, patience) };
+    }
+    // SAFETY: the caller vouches for the sets.
+    wait(
+        |thread| PROCESS.select(thread, unsafe { FdSets::new(count as usize, sets) }, patience),
+        kernel,
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn select(
+    count: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *mut timeval,
+) -> c_int {
+    // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
+    unsafe {
+        let kernel = || next::select(count, read, write, except, timeout);
+        let limit = match timeout.as_ref().map(timeval_duration) {
+            Some(None) => return kernel(),
+            limit => limit.flatten(),
+        };
+        let started = limit.filter(|limit| !limit.is_zero()).map(|limit| (limit, Clock::exact()));
+        let result = select_sets(
+            count,
+            [read, write, except],
+            Patience { timeout: limit, signal_mask: None },
+            kernel,
+        );
+        if let Some((limit, started)) = started {
+            let left = if result == 0 { Duration::ZERO } else { time_left(limit, started) };
+            *timeout =
+                timeval { tv_sec: left.as_secs() as i64, tv_usec: left.subsec_micros().into() };
+        }
+        result
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pselect(
+    count: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
+    unsafe {
+        let kernel = || next::pselect(count, read, write, except, timeout, mask);
+        let Ok(timeout) = duration(timeout.as_ref()) else { return kernel() };
+        select_sets(count, [read, write, except], patience(timeout, mask), kernel)
+    }
+}
+
+crate::hooks::aliases! { __select = select }

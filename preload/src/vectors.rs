@@ -1,0 +1,68 @@
+//! `readv`, `writev`, and their forms with an offset and flags.
+
+use std::ffi::c_int;
+
+use libc::{iovec, off_t};
+use shunt_runtime::{Inbox, Outbox, Reason};
+
+use crate::enter::on_kernel;
+use crate::next::gate;
+use crate::receive::receive;
+use crate::send::transmit;
+use crate::{DESCRIPTORS, next};
+
+gate!(
+    readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
+    libc if !DESCRIPTORS.is_tracked(fd), else scatter
+);
+
+#[inline(always)]
+unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::readv(fd, vectors, count) };
+    // SAFETY: the caller vouches for the vectors.
+    let mut inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
+    if inbox.has_no_room() { kernel() } else { receive(fd, &mut inbox, kernel) }
+}
+
+gate!(
+    writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
+    libc if !DESCRIPTORS.is_tracked(fd), else gather
+);
+
+#[inline(always)]
+unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::writev(fd, vectors, count) };
+    // SAFETY: the caller vouches for the vectors.
+    let outbox = unsafe { Outbox::from_vectors(vectors, count as usize, 0) };
+    // Unlike `write`, an empty `writev` never reaches the socket.
+    if outbox.is_empty() { kernel() } else { transmit(fd, outbox, kernel) }
+}
+
+/// Exports a call that, with no offset and no flags, is the same as `$plain`.
+macro_rules! with_offset {
+    ($name:ident = $plain:ident) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name(
+            fd: c_int,
+            vectors: *const iovec,
+            count: c_int,
+            offset: off_t,
+            flags: c_int,
+        ) -> isize {
+            if DESCRIPTORS.is_tracked(fd) && offset == -1 && flags == 0 {
+                // SAFETY: the same contract.
+                return unsafe { $plain(fd, vectors, count) };
+            }
+            // SAFETY: libc gets the caller's arguments untouched.
+            let kernel = move || unsafe { next::$name(fd, vectors, count, offset, flags) };
+            on_kernel(fd, Reason::UnusualCall, kernel)
+        }
+    };
+}
+
+with_offset!(preadv2 = scatter);
+with_offset!(pwritev2 = gather);
+
+crate::hooks::aliases! { preadv64v2 = preadv2, pwritev64v2 = pwritev2 }
