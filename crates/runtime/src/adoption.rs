@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
-pub(crate) use shunt_sockets::Occasion;
-use shunt_sockets::{Adoption, STACK_LIMIT};
+use shunt_sockets::{Adoption, Occasion, STACK_LIMIT};
 use shunt_sys::{Clock, raw};
 
 use crate::cancellation::uncancellable;
@@ -20,13 +19,19 @@ use crate::wait::Condition;
 const LONGEST_HOLD: u64 = 20_000;
 /// Microseconds that it is held while the kernel makes no progress.
 const LONGEST_STALL: u64 = 2_000;
+const HOLD_NAP: Duration = Duration::from_micros(20);
 /// The least microseconds between a thread's looks for sockets that belong on its ring.
 const MIGRATION_INTERVAL: u64 = 100_000;
 
 impl Process {
     /// With a ring for each thread: now and then, tells the sockets of a wait who waits for them.
     #[inline(never)]
-    pub(crate) fn attract(&'static self, thread: &Thread, now: u64, condition: &impl Condition) {
+    pub(crate) fn check_migration(
+        &'static self,
+        thread: &Thread,
+        now: u64,
+        condition: &impl Condition,
+    ) {
         let (host, (waits, checked_at)) = (self.host(), &thread.migration_check);
         let Some(due) = host.settings().habits.waits_per_migration_check else { return };
         let count = waits.load(Relaxed).saturating_add(1);
@@ -73,7 +78,7 @@ impl Process {
         loop {
             let adopt = |mut socket: Locked<'_>| {
                 let adoption = socket.stack.adopt(socket.id, occasion);
-                self.recall_loans(&socket);
+                self.request_search(&socket);
                 adoption
             };
             match uncancellable(|| with_headroom(|| self.lock(fd).map(adopt))) {
@@ -88,19 +93,19 @@ impl Process {
 
     fn home_for(&'static self, thread: &Thread, current: u8) -> u8 {
         let settings = self.host().settings();
-        let deal = || {
+        let assign = || {
             let mut registry = self.registry.lock();
-            registry.stacks_dealt += 1;
-            ((registry.stacks_dealt - 1) % (settings.ring_limit as usize).clamp(1, STACK_LIMIT))
+            registry.stacks_assigned += 1;
+            ((registry.stacks_assigned - 1) % (settings.ring_limit as usize).clamp(1, STACK_LIMIT))
                 as u8
         };
         match settings.rings {
             RingPolicy::Interface => 0,
             RingPolicy::Socket if current != 0 => current,
-            RingPolicy::Socket => deal(),
+            RingPolicy::Socket => assign(),
             RingPolicy::Thread => {
                 if thread.stack.load(Relaxed) == 0 {
-                    thread.stack.store(deal() + 1, Relaxed);
+                    thread.stack.store(assign() + 1, Relaxed);
                 }
                 thread.stack.load(Relaxed) - 1
             }
@@ -138,7 +143,7 @@ fn hold_writes(thread: &Thread, fd: RawFd) {
         if now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL {
             return;
         }
-        if thread.sleep(&mut [], Some(Duration::from_micros(20))).is_err() {
+        if thread.sleep(&mut [], Some(HOLD_NAP)).is_err() {
             return;
         }
     }

@@ -1,7 +1,7 @@
 //! `pthread_cancel`, which must never unwind a thread that is inside Shunt.
 //!
-//! The canceller first calls the thread out. The thread then waits at Shunt's door until glibc has
-//! the request, so that deferred and asynchronous cancellation both act out there.
+//! The canceller first makes the thread leave Shunt. The thread then waits outside until glibc has
+//! the request, so that deferred and asynchronous cancellation both take effect there.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;

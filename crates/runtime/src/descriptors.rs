@@ -4,16 +4,18 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use shunt_sockets::{EpollSet, SocketId};
+use shunt_sockets::{EpollSet, STACK_LIMIT, SocketId};
 use shunt_sys::StaticRef;
 
 /// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
 const DESCRIPTOR_LIMIT: usize = 1 << 20;
 pub(crate) const SET_LIMIT: usize = 1 << 14;
 
+/// An entry is 0, or one of these two bits above an index and, for a socket, its stack.
 const SOCKET: u32 = 1 << 31;
 const SET: u32 = 1 << 30;
 const STACK_SHIFT: u32 = 24;
+const STACK_MASK: u8 = STACK_LIMIT as u8 - 1;
 const INDEX_MASK: u32 = (1 << STACK_SHIFT) - 1;
 
 /// Where a socket lives.
@@ -30,8 +32,10 @@ pub(crate) struct Entry(u32);
 impl Entry {
     #[inline(always)]
     pub(crate) fn socket(self) -> Option<Place> {
-        let place =
-            Place { stack: (self.0 >> STACK_SHIFT) as u8 & 63, id: SocketId(self.0 & INDEX_MASK) };
+        let place = Place {
+            stack: (self.0 >> STACK_SHIFT) as u8 & STACK_MASK,
+            id: SocketId(self.0 & INDEX_MASK),
+        };
         (self.0 & SOCKET != 0).then_some(place)
     }
 }

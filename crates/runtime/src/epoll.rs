@@ -6,11 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::epoll_event;
-use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
+use shunt_sockets::{EpollSet, Occasion, SleepList, SocketId, Stack, Waker};
 use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result, file};
 
-use crate::adoption::Occasion;
 use crate::process::Process;
 use crate::thread::Thread;
 use crate::wait::{Condition, Look, Patience, Waited};
@@ -18,6 +17,8 @@ use crate::wait::{Condition, Look, Patience, Waited};
 /// A caller with less room than this can tell whether every ready descriptor gets its turn.
 const SMALL_ROOM: usize = 8;
 const LONGEST_KERNEL_TURN: usize = 64;
+/// About what `/proc` prints for each member of a set.
+const FDINFO_LINE_LEN: usize = 100;
 
 type Events = [MaybeUninit<epoll_event>];
 
@@ -179,8 +180,10 @@ impl SetWait<'_> {
 
     #[cold]
     fn kernel_members(&self) -> usize {
-        let members =
-            file::read(format!("/proc/self/fdinfo/{}", self.fd), 100 * LONGEST_KERNEL_TURN);
+        let members = file::read(
+            format!("/proc/self/fdinfo/{}", self.fd),
+            FDINFO_LINE_LEN * LONGEST_KERNEL_TURN,
+        );
         members.map_or(LONGEST_KERNEL_TURN, |text| {
             text.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"tfd:")).count()
         })

@@ -14,7 +14,7 @@ use shunt_stats::Reason;
 use crate::cancellation::uncancellable;
 use crate::nap;
 use crate::process::Process;
-use crate::service::thread_count;
+use crate::status::thread_count;
 
 /// Remembers that Shunt, and not the program, asked the kernel to keep capabilities.
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,6 @@
 
 mod adoption;
 mod cancellation;
-mod courtesy;
 mod descriptors;
 mod epoll;
 mod export;
@@ -29,6 +28,8 @@ mod status;
 mod thread;
 mod transfer;
 mod wait;
+mod wakers;
+mod yielding;
 
 pub use descriptors::Descriptors;
 pub use extra::Backlog;

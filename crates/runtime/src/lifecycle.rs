@@ -3,14 +3,13 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use shunt_sockets::{EpollSet, Origin, Transport};
+use shunt_sockets::{EpollSet, Occasion, Origin, Transport};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, hidden, raw};
 
-use crate::adoption::Occasion;
 use crate::descriptors::{Place, SET_LIMIT};
 use crate::process::Process;
-use crate::service::thread_count;
+use crate::status::thread_count;
 use crate::thread::Thread;
 
 impl Process {

@@ -65,7 +65,7 @@ impl Loans {
         self.withdraw_request();
     }
 
-    /// The service thread is gone, so the next request must summon another.
+    /// The service thread is gone, so the next request must start another.
     pub(crate) fn withdraw_request(&self) {
         self.search_wanted.store(false, SeqCst);
     }
@@ -139,9 +139,9 @@ impl Process {
     }
 
     /// Adoption has been tried. Asks for a search if a loan stood in its way.
-    pub(crate) fn recall_loans(&'static self, socket: &Locked<'_>) {
+    pub(crate) fn request_search(&'static self, socket: &Locked<'_>) {
         if socket.stack.awaits_loan(socket.id) && !self.loans.search_wanted.swap(true, SeqCst) {
-            self.summon_service();
+            self.wake_service();
         }
     }
 

@@ -43,7 +43,7 @@ pub(crate) struct Registry {
     pub(crate) idle_sets: Vec<&'static EpollSet>,
     pub(crate) wakers: Vec<&'static Waker>,
     pub(crate) idle_wakers: Vec<&'static Waker>,
-    pub(crate) stacks_dealt: usize,
+    pub(crate) stacks_assigned: usize,
     pub(crate) ring_descriptor: Option<RingDescriptor>,
 }
 
@@ -74,7 +74,7 @@ impl Process {
                 idle_sets: Vec::new(),
                 wakers: Vec::new(),
                 idle_wakers: Vec::new(),
-                stacks_dealt: 0,
+                stacks_assigned: 0,
                 ring_descriptor: None,
             }),
             service: Service::new(),
@@ -125,7 +125,7 @@ impl Process {
             let parsed = Settings::parse(std::env::vars_os());
             crate::log::start(&parsed.settings);
             parsed.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            self.host.install(Host::new(parsed.settings, Box::new(move || self.summon_service())))
+            self.host.install(Host::new(parsed.settings, Box::new(move || self.wake_service())))
         })
     }
 

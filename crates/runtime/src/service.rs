@@ -22,7 +22,7 @@ const SHORTEST_TICK: u64 = 1_000;
 const IDLE_TICK: u64 = 25_000;
 const IDLE_AFTER: u64 = 1_000_000;
 const INSPECTION_INTERVAL: u64 = 100_000;
-const LONELINESS_INTERVAL: u64 = 1_000_000;
+const LAST_THREAD_CHECK_INTERVAL: u64 = 1_000_000;
 const STACK_SIZE: usize = 512 << 10;
 
 pub(crate) struct Service {
@@ -30,7 +30,7 @@ pub(crate) struct Service {
     pub(crate) gate: Lock<()>,
     /// Locked only by holders of a stack's lock, and to stop the thread.
     thread: Lock<Option<JoinHandle<Pid>>>,
-    bell: StaticRef<Waker>,
+    waker: StaticRef<Waker>,
     stopping: AtomicBool,
 }
 
@@ -39,7 +39,7 @@ impl Service {
         Self {
             gate: Lock::new(()),
             thread: Lock::new(None),
-            bell: StaticRef::new(),
+            waker: StaticRef::new(),
             stopping: AtomicBool::new(false),
         }
     }
@@ -49,7 +49,7 @@ impl Service {
         let thread = self.thread.lock().take();
         if let Some(thread) = thread {
             self.stopping.store(true, Release);
-            self.bell.get().inspect(|bell| bell.wake());
+            self.waker.get().inspect(|waker| waker.wake());
             if let Ok(id) = thread.join() {
                 // `unshare` and `setns` refuse while the kernel still counts the thread.
                 nap::until(Duration::from_secs(1), || !exists(id));
@@ -59,8 +59,8 @@ impl Service {
     }
 
     /// What wakes the thread, if there is one.
-    pub(crate) fn running_bell(&self) -> Option<&'static Waker> {
-        self.bell
+    pub(crate) fn running_waker(&self) -> Option<&'static Waker> {
+        self.waker
             .get()
             .filter(|_| self.thread.lock().as_ref().is_some_and(|thread| !thread.is_finished()))
     }
@@ -68,7 +68,7 @@ impl Service {
     /// Forgets the parent's thread, in a forked child.
     pub(crate) fn start_afresh(&self) {
         mem::forget(self.thread.lock().take());
-        self.bell.set(None);
+        self.waker.set(None);
         self.stopping.store(false, Release);
     }
 }
@@ -78,24 +78,24 @@ impl Service {
 struct Schedule {
     traffic: u64,
     inspection: u64,
-    loneliness: u64,
+    last_thread_check: u64,
     hand_back_requests: u32,
     searches: Searches,
 }
 
 impl Process {
     /// Starts the thread, or wakes it. Returns false if it cannot run.
-    pub(crate) fn summon_service(&'static self) -> bool {
+    pub(crate) fn wake_service(&'static self) -> bool {
         let mut thread = self.service.thread.lock();
-        let Some(bell) = self.service.bell.get().or_else(Waker::open) else { return false };
-        self.service.bell.set(Some(bell));
+        let Some(waker) = self.service.waker.get().or_else(Waker::open) else { return false };
+        self.service.waker.set(Some(waker));
         if thread.is_none() {
             // Opened by the thread itself, it would take a number that the program may be counting on.
             let status = status::open("self").and_then(HiddenFd::duplicate).ok();
             let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);
             let spawned = with_signals_blocked(|| {
                 builder.spawn(move || {
-                    self.serve(bell, status);
+                    self.serve(waker, status);
                     gettid()
                 })
             });
@@ -103,26 +103,26 @@ impl Process {
                 .inspect_err(|error| tracing::warn!("cannot start the service thread: {error}"))
                 .ok();
         }
-        bell.wake();
+        waker.wake();
         thread.is_some()
     }
 
-    fn serve(&'static self, bell: &'static Waker, status: Option<HiddenFd>) {
+    fn serve(&'static self, waker: &'static Waker, status: Option<HiddenFd>) {
         let (thread, host) = ((self.current_thread)(), self.host());
         thread.enter();
         pin(host);
         let mut schedule = Schedule::default();
         while !self.service.stopping.load(Acquire) {
-            let mut list = SleepList::new(bell);
+            let mut list = SleepList::new(waker);
             let round = std::panic::AssertUnwindSafe(|| {
                 let _gate = self.service.gate.lock();
-                self.tend(host, &mut schedule, &mut list);
+                self.run_round(host, &mut schedule, &mut list);
             });
             if let Err(panic) = std::panic::catch_unwind(round) {
                 self.recover(panic);
                 return;
             }
-            if is_due(&mut schedule.loneliness, LONELINESS_INTERVAL)
+            if is_due(&mut schedule.last_thread_check, LAST_THREAD_CHECK_INTERVAL)
                 && status.as_ref().is_some_and(is_last_thread)
             {
                 return self.before_exit();
@@ -134,8 +134,13 @@ impl Process {
         }
     }
 
-    fn tend(&'static self, host: &'static Host, schedule: &mut Schedule, list: &mut SleepList) {
-        // Each can take long, so the stacks are tended between one and the next.
+    fn run_round(
+        &'static self,
+        host: &'static Host,
+        schedule: &mut Schedule,
+        list: &mut SleepList,
+    ) {
+        // Each can take long, so the stacks are run between one and the next.
         if let Some((index, opened)) = host.open_wanted_ring() {
             self.stack(index).inspect(|stack| stack.lock().install_ring(opened));
             list.limit(Duration::ZERO);
@@ -155,10 +160,10 @@ impl Process {
         let now = Clock::exact();
         for index in 0..shunt_sockets::STACK_LIMIT as u8 {
             let Some(stack) = self.stack(index) else { continue };
-            let unattended = now.saturating_sub(host.last_attended(index));
-            let neglected = unattended >= tick;
+            let since_poll = now.saturating_sub(host.last_polled(index));
+            let neglected = since_poll >= tick;
             if !neglected {
-                list.limit(Duration::from_micros((tick - unattended).max(SHORTEST_TICK)));
+                list.limit(Duration::from_micros((tick - since_poll).max(SHORTEST_TICK)));
                 schedule.traffic = now;
             }
             if neglected || requested || inspecting {
@@ -169,16 +174,13 @@ impl Process {
                 if inspecting {
                     stack.inspect();
                 }
-                if neglected && stack.stand_in(list) {
+                if neglected && stack.poll_for_program(list) {
                     schedule.traffic = now;
                 }
             }
         }
-        list.limit(Duration::from_micros(if now - schedule.traffic < IDLE_AFTER {
-            tick
-        } else {
-            IDLE_TICK
-        }));
+        let is_idle = now - schedule.traffic >= IDLE_AFTER;
+        list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));
     }
 }
 
@@ -207,10 +209,6 @@ fn exists(thread: Pid) -> bool {
     let ids = [getpid(), thread].map(|id| id.as_raw_nonzero().get() as usize);
     // SAFETY: signal 0 is never sent.
     unsafe { raw::syscall(libc::SYS_tgkill, [ids[0], ids[1], 0]) }.is_ok()
-}
-
-pub(crate) fn thread_count() -> Option<u64> {
-    Status::of("self").ok().map(|status| status.threads)
 }
 
 /// After `pthread_exit` in `main`, a process ends with its last thread, which must not be this one.

@@ -29,6 +29,11 @@ pub(crate) fn open(process: impl Display) -> Result<Transient> {
     rustix::fs::open(format!("/proc/{process}/stat"), flags, Mode::empty()).map(Transient::from)
 }
 
+/// How many threads this process has.
+pub(crate) fn thread_count() -> Option<u64> {
+    Status::of("self").ok().map(|status| status.threads)
+}
+
 impl Status {
     pub(crate) fn of(process: impl Display) -> Result<Self> {
         Self::read(open(process)?)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use shunt_sockets::Waker;
 use shunt_sys::{Errno, Result, StaticRef, raw};
 
-use crate::courtesy::Courtesy;
+use crate::yielding::Yielding;
 
 const ALL_SIGNALS: u64 = u64::MAX;
 const CANCELLED: u8 = 4;
@@ -60,7 +60,7 @@ pub struct Thread {
     pub(crate) stack: AtomicU8,
     /// Waits in a row that spinning did not end.
     pub(crate) futile_spins: AtomicU8,
-    pub(crate) courtesy: Courtesy,
+    pub(crate) yielding: Yielding,
     /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
     pub(crate) preference: AtomicU8,
     /// Calls of `poll` in a row that have not asked the kernel.
@@ -78,7 +78,7 @@ impl Thread {
 
     /// Whether the thread is running Shunt's code.
     #[inline(always)]
-    pub fn is_inside(&self) -> bool {
+    pub(crate) fn is_inside(&self) -> bool {
         self.inside.load(Relaxed)
     }
 

@@ -4,12 +4,13 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
-    AtOnce, Direction, KernelCall, Outbox, Progress, SleepList, Ticket, Transfer, Waker,
+    AtOnce, Direction, KernelCall, Occasion, Outbox, Progress, SleepList, SocketId, Stack, Ticket,
+    Transfer, Waker,
 };
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
-use crate::adoption::Occasion;
+use crate::descriptors::Place;
 use crate::process::{Locked, Process};
 use crate::thread::Thread;
 use crate::wait::{Condition, Look, Stop};
@@ -240,8 +241,8 @@ impl Process {
 
 /// A call that waits for its socket, which stays pinned until the call is done.
 struct Blocked<'a, T> {
-    stack: &'static Lock<shunt_sockets::Stack>,
-    place: crate::descriptors::Place,
+    stack: &'static Lock<Stack>,
+    place: Place,
     transfer: &'a mut T,
     /// It is a receive that has not gone to sleep yet.
     polling: bool,
@@ -254,7 +255,7 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
         1 << self.place.stack
     }
 
-    fn sockets(&self, stack: &shunt_sockets::Stack) -> Vec<shunt_sockets::SocketId> {
+    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
         if stack.index() == self.place.stack { vec![self.place.id] } else { Vec::new() }
     }
 

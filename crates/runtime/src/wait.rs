@@ -14,13 +14,14 @@ use crate::thread::{BLIND_NAP, Thread};
 
 /// Spins between looks at the clock.
 const SPINS_PER_CLOCK_READ: u32 = 16;
+/// Spins between looks at the kernel's descriptors.
 const DEFAULT_SPINS_PER_GLANCE: u32 = 64;
 /// After this many futile spins in a row, most waits go straight to sleep.
 const FUTILE_SPINS_TOLERATED: u8 = 4;
+/// Then one wait in this many still spins, to find out whether that pays again.
 const WAITS_PER_PROBE: u8 = 32;
 /// A longer budget is a deliberate choice, and is always spent.
 const LONGEST_ADAPTIVE_SPIN: Duration = Duration::from_millis(1);
-const ROUSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long a readiness call may wait, and under which signal mask.
 #[derive(Clone, Copy, Debug)]
@@ -95,9 +96,7 @@ pub(crate) trait Condition {
     }
 
     /// Those of its sockets that `stack` has.
-    fn sockets(&self, _stack: &Stack) -> Vec<SocketId> {
-        Vec::new()
-    }
+    fn sockets(&self, stack: &Stack) -> Vec<SocketId>;
 
     /// The stacks whose rings can bring it about, as a mask.
     fn stacks(&self) -> u64;
@@ -148,7 +147,7 @@ impl Process {
         let deadline = timeout.map(|timeout| started.saturating_add(micros(timeout)));
         let counters = self.host().counters();
         if self.host().settings().rings == RingPolicy::Thread {
-            self.attract(thread, started, condition);
+            self.check_migration(thread, started, condition);
         }
         if condition.stacks() != 0
             && let Some(output) = self.spin(thread, started, deadline, condition)?
@@ -186,11 +185,11 @@ impl Process {
             settings.kernel_poll_ratio.unwrap_or(DEFAULT_SPINS_PER_GLANCE).max(1);
         let (mut now, mut yielded, mut until_glance) = (started, started, spins_per_glance);
         while now < end.min(deadline) {
-            if adapts && let Some(away) = thread.courtesy.give_way(now, now - yielded) {
+            if adapts && let Some(away) = thread.yielding.yield_if_due(now, now - yielded) {
                 // Others' time is not spinning, but each yield uses up some of the budget.
                 (end, yielded) = (end + away - 1, now + away);
             }
-            let spins = if thread.courtesy.has_company() { 1 } else { SPINS_PER_CLOCK_READ };
+            let spins = if thread.yielding.has_company() { 1 } else { SPINS_PER_CLOCK_READ };
             for _ in 0..spins {
                 until_glance = until_glance.checked_sub(1).unwrap_or(spins_per_glance - 1);
                 if let Some(output) =
@@ -218,7 +217,7 @@ impl Process {
         deadline: Option<u64>,
         condition: &mut C,
     ) -> Result<C::Output, Stop> {
-        if thread.courtesy.is_starved() {
+        if thread.yielding.is_starved() {
             self.stacks_in(condition.stacks())
                 .for_each(|stack| stack.lock().note_starved_sleeper());
         }
@@ -273,33 +272,6 @@ impl Process {
             Ok(_) => interruption(thread),
             Err(Errno::INTR) => Err(Stop::Interrupted),
             Err(error) => Err(Stop::Failed(error)),
-        }
-    }
-
-    fn take_waker(&self) -> &'static Waker {
-        let mut registry = self.registry.lock();
-        let idle = registry.idle_wakers.pop();
-        idle.or_else(|| Waker::open().inspect(|waker| registry.wakers.push(waker)))
-            .unwrap_or(Waker::deaf())
-    }
-
-    /// Has every sleeping thread look up anew what it sleeps on. The caller holds no lock.
-    pub(crate) fn rouse_sleepers(&self) {
-        let mut wakers = self.registry.lock().wakers.clone();
-        wakers.extend(self.service.running_bell());
-        wakers.iter().for_each(|waker| waker.wake());
-        crate::nap::until(ROUSING_PATIENCE, || {
-            let idle = &self.registry.lock().idle_wakers;
-            wakers.retain(|&waker| {
-                waker.is_signalled() && !idle.iter().any(|&other| std::ptr::eq(other, waker))
-            });
-            wakers.is_empty()
-        });
-    }
-
-    fn return_waker(&self, waker: &'static Waker) {
-        if !std::ptr::eq(waker, Waker::deaf()) {
-            self.registry.lock().idle_wakers.push(waker);
         }
     }
 }

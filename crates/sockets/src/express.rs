@@ -52,13 +52,13 @@ impl Stack {
                 let sole_ring = self.ports.len() == 1;
                 let ring = &mut Self::port(&mut self.ports, connection.port)?.ring;
                 // A reset may be waiting, which this call would have to report.
-                if now - self.polled_at >= self.stale_poll {
+                if now - self.polled_at >= self.send_poll_interval {
                     let quiet = !self.tripwire.tripped() && !self.agenda.is_pressing(now);
                     if !(sole_ring && quiet && ring.is_known_empty()) {
                         return None;
                     }
                     self.polled_at = now;
-                    self.attended.store(now, Relaxed);
+                    self.published_poll_time.store(now, Relaxed);
                 }
                 match connection.send_at_once(bytes, now, ring) {
                     Written::Sent => socket.count_accelerated(Direction::Send, Ok(bytes.len())),
@@ -140,8 +140,8 @@ impl Stack {
     /// leave the next frame alone, or it would stay in the program's way for good.
     #[inline(always)]
     pub(crate) fn note_caught_up(&mut self) {
-        if std::mem::take(&mut self.stood_in) {
-            self.attended.store(self.clock.now(), Relaxed);
+        if std::mem::take(&mut self.service_polled) {
+            self.published_poll_time.store(self.clock.now(), Relaxed);
         }
     }
 

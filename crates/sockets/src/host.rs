@@ -20,13 +20,13 @@ pub const STACK_LIMIT: usize = 64;
 /// On a cache line of its own, since its stack writes it at every poll.
 #[derive(Default)]
 #[repr(align(64))]
-struct Attendance(AtomicU64);
+struct PollTime(AtomicU64);
 
 /// The settings, the published counters, the watcher, and whether adoption is allowed at all.
 pub struct Host {
     settings: Settings,
     /// Starts or wakes the service thread, and says whether it runs.
-    pub(crate) summon_service: Box<dyn Fn() -> bool + Send + Sync>,
+    pub(crate) wake_service: Box<dyn Fn() -> bool + Send + Sync>,
     publisher: StaticRef<Publisher>,
     pub(crate) spare_counters: &'static shunt_stats::Socket,
     pub(crate) family: StaticRef<Family>,
@@ -39,7 +39,7 @@ pub struct Host {
     pub(crate) kept_capabilities: AtomicBool,
     /// The stacks that have a socket for which another stack's thread waits, as a mask.
     pub(crate) contested: AtomicU64,
-    attendance: [Attendance; STACK_LIMIT],
+    poll_time: [PollTime; STACK_LIMIT],
     pub(crate) state: Lock<State>,
 }
 
@@ -59,10 +59,10 @@ pub struct HostHold {
 
 impl Host {
     /// Opens nothing yet.
-    pub fn new(settings: Settings, summon_service: Box<dyn Fn() -> bool + Send + Sync>) -> Self {
+    pub fn new(settings: Settings, wake_service: Box<dyn Fn() -> bool + Send + Sync>) -> Self {
         Self {
             settings,
-            summon_service,
+            wake_service,
             publisher: StaticRef::new(),
             spare_counters: Box::leak(Box::new(FromZeros::new_zeroed())),
             family: StaticRef::new(),
@@ -72,7 +72,7 @@ impl Host {
             changed_user: AtomicBool::new(false),
             kept_capabilities: AtomicBool::new(false),
             contested: AtomicU64::new(0),
-            attendance: std::array::from_fn(|_| Attendance::default()),
+            poll_time: std::array::from_fn(|_| PollTime::default()),
             state: Lock::default(),
         }
     }
@@ -222,13 +222,13 @@ impl Host {
             .wrapping_add(self.family.get().map_or(0, |family| family.requests().load(SeqCst)))
     }
 
-    pub(crate) fn attendance(&self, stack: u8) -> &AtomicU64 {
-        &self.attendance[usize::from(stack)].0
+    pub(crate) fn poll_time(&self, stack: u8) -> &AtomicU64 {
+        &self.poll_time[usize::from(stack)].0
     }
 
     /// When the program last polled a stack, in microseconds of `CLOCK_MONOTONIC`.
-    pub fn last_attended(&self, stack: u8) -> u64 {
-        self.attendance(stack).load(Relaxed)
+    pub fn last_polled(&self, stack: u8) -> u64 {
+        self.poll_time(stack).load(Relaxed)
     }
 
     /// Keeps it still until a `fork` is over.

@@ -37,7 +37,7 @@ pub(crate) struct Interest {
 
 impl Interest {
     /// Whether it may have fired in the kernel, which does not say.
-    pub(crate) fn is_inscrutable(&self) -> bool {
+    pub(crate) fn may_have_fired(&self) -> bool {
         self.events & ONE_SHOT != 0 && !self.spent
     }
 
@@ -83,7 +83,7 @@ impl ReadyLists {
         }
     }
 
-    pub(crate) fn renumber(&mut self, interest: &mut Interest) {
+    fn renumber(&mut self, interest: &mut Interest) {
         self.serial = self.serial.wrapping_add(1);
         interest.serial = self.serial;
     }
@@ -285,7 +285,7 @@ impl Stack {
             interest.queued = false;
             // An armed one-shot entry is taken over only on its way to being armed again, and must
             // not fire both before and after that.
-            interest.spent |= interest.is_inscrutable();
+            interest.spent |= interest.may_have_fired();
         }
         let ready = socket.readiness().unwrap_or(0);
         socket.notify(id, ready, &mut self.ready);

@@ -86,7 +86,7 @@ impl Stack {
     #[inline(always)]
     pub(crate) fn note_poll(&mut self, now: u64) {
         self.polled_at = now;
-        self.attended.store(now, Relaxed);
+        self.published_poll_time.store(now, Relaxed);
     }
 
     /// Returns whether any frame had arrived.
@@ -97,7 +97,7 @@ impl Stack {
         mut reader: Option<&mut Reader<'_, '_>>,
     ) -> bool {
         if self.tripwire.tripped() {
-            self.hear_kernel();
+            self.take_kernel_events();
         }
         let mut any = false;
         for _ in 0..BATCHES {

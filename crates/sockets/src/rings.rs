@@ -186,7 +186,7 @@ impl Stack {
                 }
             }
         }
-        match ((self.host.summon_service)(), urgency) {
+        match ((self.host.wake_service)(), urgency) {
             (false, _) => Err(Reason::NoResources),
             (true, Urgency::Now) => Ok(()),
             (true, Urgency::Soon) => Err(Reason::Opening),

@@ -38,9 +38,9 @@ impl Waker {
     }
 
     /// A waker that wakes nobody. Its sleeper has to look again by itself.
-    pub fn deaf() -> &'static Self {
-        static DEAF: Waker = Waker { event: None, signalled: AtomicBool::new(true) };
-        &DEAF
+    pub fn inert() -> &'static Self {
+        static INERT: Waker = Waker { event: None, signalled: AtomicBool::new(true) };
+        &INERT
     }
 
     /// Whether its sleeper has yet to notice a [`wake`](Self::wake).

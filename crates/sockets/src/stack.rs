@@ -26,11 +26,11 @@ pub struct Stack {
     pub(crate) clock: Clock,
     /// When the program last polled, and a copy that the service thread reads without the lock.
     pub(crate) polled_at: u64,
-    pub(crate) attended: &'static AtomicU64,
+    pub(crate) published_poll_time: &'static AtomicU64,
     /// The service thread has polled, and no reader has caught up since.
-    pub(crate) stood_in: bool,
+    pub(crate) service_polled: bool,
     /// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
-    pub(crate) stale_poll: u64,
+    pub(crate) send_poll_interval: u64,
     /// Trips when the network's kernel side has news.
     pub(crate) tripwire: Tripwire,
     pub(crate) network: Option<Box<Network>>,
@@ -53,9 +53,9 @@ impl Stack {
             ready: ReadyLists::default(),
             clock: Clock::default(),
             polled_at: 0,
-            attended: host.attendance(index),
-            stood_in: false,
-            stale_poll: host.settings().send_poll_interval.as_micros() as u64,
+            published_poll_time: host.poll_time(index),
+            service_polled: false,
+            send_poll_interval: host.settings().send_poll_interval.as_micros() as u64,
             tripwire: Tripwire::new(),
             network: None,
             sleepers: Sleepers::default(),

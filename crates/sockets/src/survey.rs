@@ -14,6 +14,7 @@ use crate::{Host, SECOND};
 
 /// An interface may appear after the program has started.
 const FAILURE_LIFETIME: u64 = SECOND;
+const LONGEST_MAPS: usize = 64 << 20;
 
 type Finding = Result<Vec<Link>, (Reason, String)>;
 
@@ -54,16 +55,13 @@ impl Host {
     /// Opens a device just to see that one opens. If none does, says why and returns false.
     pub fn prove_device(&self) -> bool {
         let problem = match self.find_links() {
-            Ok(links) => match links
-                .iter()
-                .map(|link| Backend::open(link, self.settings()).err())
-                .collect::<Option<Vec<_>>>()
-            {
-                None => return true,
-                Some(errors) => {
-                    errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
-                }
-            },
+            Ok(links) => {
+                let failure = |link| Some(Backend::open(link, self.settings()).err()?.to_string());
+                let Some(failures) = links.iter().map(failure).collect::<Option<Vec<_>>>() else {
+                    return true;
+                };
+                failures.join("; ")
+            }
             Err((_, problem)) => problem,
         };
         tracing::error!("not starting, because SHUNT_STRICT is set: {problem}");
@@ -109,7 +107,7 @@ impl Host {
         if now < self.state.lock().survey.no_io_uring_until {
             return Ok(());
         }
-        let maps = shunt_sys::file::read("/proc/self/maps", 1 << 26).unwrap_or_default();
+        let maps = shunt_sys::file::read("/proc/self/maps", LONGEST_MAPS).unwrap_or_default();
         if maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(RING)) {
             return Err(Reason::AsyncIo);
         }

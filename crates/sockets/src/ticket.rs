@@ -101,7 +101,7 @@ impl Stack {
                 if matches!(result, Ok(_) | Err(Errno::AGAIN)) {
                     socket.candidacy.count(if result.is_ok() { messages } else { 0 });
                 }
-                result.into_iter().for_each(|len| socket.candidacy.weigh(len));
+                result.into_iter().for_each(|len| socket.candidacy.note_len(len));
                 if let Path::Datagram(_) = socket.path {
                     self.after_kernel_transfer(ticket.id, ticket.trial, result);
                 }

@@ -13,7 +13,7 @@ const VISITS: usize = 128;
 impl Stack {
     /// Polls for a program that is busy elsewhere, and has `sleep` end when there is more to do.
     /// Returns whether anything had arrived.
-    pub fn stand_in(&mut self, sleep: &mut SleepList) -> bool {
+    pub fn poll_for_program(&mut self, sleep: &mut SleepList) -> bool {
         if self.network.is_none() {
             return false;
         }
@@ -22,7 +22,7 @@ impl Stack {
         let before: SmallVec<[_; 4]> =
             self.ports.iter().map(|it| it.as_deref().map(received)).collect();
         let arrived = self.take_all(now, None);
-        self.stood_in = true;
+        self.service_polled = true;
         for (port, before) in self.ports.iter().zip(before) {
             if let (Some(port), Some(before)) = (port, before) {
                 port.ring

@@ -102,7 +102,7 @@ impl Candidacy {
 
     /// One of the kernel's calls has moved `len` bytes.
     #[inline]
-    pub(crate) fn weigh(&mut self, len: usize) {
+    pub(crate) fn note_len(&mut self, len: usize) {
         let len = len.min(u16::MAX.into());
         let before = if self.usual_len == 0 { len } else { self.usual_len.into() };
         self.usual_len = (7 * before + len).div_ceil(8) as u16;

@@ -102,7 +102,7 @@ impl Stack {
             && countdown == 0
             && not_before != NEVER
             && !socket.is_adopted()
-            && socket.interests.iter().filter(|interest| interest.is_inscrutable()).count()
+            && socket.interests.iter().filter(|interest| interest.may_have_fired()).count()
                 <= rearmed
             && self.clock.now() >= not_before
     }
@@ -172,7 +172,7 @@ impl Stack {
         self.open_network()?;
         // A change that is still unread would be taken for one that came after.
         if self.tripwire.tripped() {
-            self.hear_kernel();
+            self.take_kernel_events();
         }
         if self.network.as_ref().is_none_or(|network| namespace_of(fd) != Ok(network.namespace)) {
             return Err(Reason::Namespace);

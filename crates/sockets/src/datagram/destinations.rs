@@ -150,7 +150,7 @@ impl Stack {
             return;
         };
         let _raised = self.host.raise();
-        let (resolved, now) = (self.find_fast_way(id, key), self.clock.now());
+        let (resolved, now) = (self.resolve_fast(id, key), self.clock.now());
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let Some(destination) =
             socket.datagram().and_then(|datagram| datagram.destinations.list.get_mut(index))

@@ -45,7 +45,7 @@ impl Stack {
         };
         let fd = socket.fd();
         let Path::Datagram(datagram) = &mut socket.path else { return };
-        let (local_port, mut neighbours) = (datagram.options.local.port(), None);
+        let (local_port, mut others_bound) = (datagram.options.local.port(), None);
         while let Some((arrival, payload)) = datagram.queue.front() {
             let mut packet = packet_of(arrival, local_port, payload);
             let interface = Self::port(&mut self.ports, arrival.port.into())
@@ -57,8 +57,8 @@ impl Stack {
             };
             if !to.is_multicast() {
                 network.replay.send(&mut packet, interface);
-            } else if neighbours
-                .get_or_insert_with(|| neighbours_on_port(fd, local_port))
+            } else if others_bound
+                .get_or_insert_with(|| others_on_port(fd, local_port))
                 .as_ref()
                 .is_some_and(is_alone)
             {
@@ -98,7 +98,7 @@ fn packet_of(arrival: &Arrival, port: u16, payload: [&[u8]; 2]) -> Vec<u8> {
 }
 
 /// The addresses of the host's other UDP sockets on `port`, unless the kernel will not say.
-fn neighbours_on_port(fd: BorrowedFd<'_>, port: u16) -> Option<Vec<IpAddr>> {
+fn others_on_port(fd: BorrowedFd<'_>, port: u16) -> Option<Vec<IpAddr>> {
     if !shares_port(fd) {
         return Some(Vec::new());
     }
@@ -151,7 +151,7 @@ mod tests {
         let _others =
             ["127.0.0.2", "::1", "::ffff:127.0.0.3"].map(|other| open((ip(other), port).into()));
 
-        let mut found = neighbours_on_port(own.as_fd(), port).unwrap();
+        let mut found = others_on_port(own.as_fd(), port).unwrap();
 
         found.sort();
         assert_eq!(found, ["127.0.0.2", "127.0.0.3", "::1"].map(ip));

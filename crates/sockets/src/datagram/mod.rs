@@ -111,7 +111,7 @@ impl Stack {
                 let _ = self.shared_port(link.index, urgency);
             }
         }
-        if !(self.host.summon_service)() {
+        if !(self.host.wake_service)() {
             return Err(Reason::NoResources);
         }
         self.seize(id, 0)?;

@@ -19,7 +19,7 @@ use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
 impl Stack {
-    pub(super) fn find_fast_way(&mut self, id: SocketId, key: Key) -> Result<Fast, Reason> {
+    pub(super) fn resolve_fast(&mut self, id: SocketId, key: Key) -> Result<Fast, Reason> {
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
         let options = socket.datagram().ok_or(Reason::Closing)?.options;
         let to = if key.name.family == 0 {

@@ -70,7 +70,7 @@ impl Stack {
         flush: bool,
     ) -> Option<Progress> {
         if self.tripwire.tripped() {
-            self.hear_kernel();
+            self.take_kernel_events();
         }
         let datagram = self.datagram(id)?;
         let more = outbox.has(libc::MSG_MORE);

@@ -25,7 +25,7 @@ struct News {
 impl Stack {
     /// Takes the kernel side's news, and sets the tripwire again.
     #[cold]
-    pub(crate) fn hear_kernel(&mut self) {
+    pub(crate) fn take_kernel_events(&mut self) {
         const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
         let Some(network) = &self.network else { return };
         let mut room = [MaybeUninit::uninit(); EVENTS_AT_ONCE];

@@ -196,7 +196,7 @@ impl Stack {
     #[inline(always)]
     pub(super) fn write_stream(&mut self, id: SocketId, source: &mut impl Source) -> Progress {
         let now = self.clock.now();
-        let mut polled = now - self.polled_at >= self.stale_poll;
+        let mut polled = now - self.polled_at >= self.send_poll_interval;
         if polled {
             self.poll();
         }

@@ -14,6 +14,9 @@ use crate::pieces::LONGEST_TRANSFER;
 use crate::socket::Path;
 use crate::{Direction, Outbox, Progress, SocketId, Stack, Transfer};
 
+/// How much is copied at a time once the socket is back in the kernel.
+const COPY_CHUNK: usize = 64 << 10;
+
 /// The arguments of one `sendfile` call, and how far it has come.
 #[derive(Debug)]
 pub struct FileRange<'a> {
@@ -98,7 +101,7 @@ impl Transfer for FileRange<'_> {
 
     /// The kernel's own `sendfile` cannot be told not to block, so this copies.
     fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
-        let (socket, mut chunk) = (stack.sockets.get(id)?, vec![0; 64 << 10]);
+        let (socket, mut chunk) = (stack.sockets.get(id)?, vec![0; COPY_CHUNK]);
         let outcome = loop {
             let (earlier, room) = (self.done, self.remaining.min(chunk.len()));
             let len = match self.read(&mut [IoSliceMut::new(&mut chunk[..room])]) {

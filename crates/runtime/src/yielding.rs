@@ -14,7 +14,8 @@ const SOLITARY_SPIN: u64 = 8;
 /// A yield that takes this long has run another thread, and one that takes the next a whole slice.
 const SWITCHED: u64 = 2;
 const WHOLE_SLICE: u64 = 1_000;
-const ABSTINENCE: u64 = 250_000;
+/// How long yielding stops once it has cost too many slices.
+const PAUSE: u64 = 250_000;
 /// Yields in a row that find no other thread, before the core counts as this thread's alone.
 const SOLITARY_AFTER: u16 = 16;
 /// Losing a slice costs this much, and each short turn of another thread pays back one.
@@ -23,13 +24,14 @@ const MOST_DEBT: u16 = 8 * SLICE_DEBT;
 
 /// What a thread has learnt of its company on the core. All zeros is a new thread's.
 #[derive(Debug, Default)]
-pub(crate) struct Courtesy {
+pub(crate) struct Yielding {
+    /// Counts down from [`SOLITARY_AFTER`] with each yield that finds no other thread.
     company: AtomicU16,
     debt: AtomicU16,
     not_before: AtomicU64,
 }
 
-impl Courtesy {
+impl Yielding {
     /// Whether other threads have lately taken the core when it was offered.
     #[inline]
     pub(crate) fn has_company(&self) -> bool {
@@ -39,12 +41,12 @@ impl Courtesy {
     /// Whether it has stopped yielding, because threads that only compute would keep the core.
     pub(crate) fn is_starved(&self) -> bool {
         let not_before = self.not_before.load(Relaxed);
-        not_before != 0 && Clock::exact() < not_before + ABSTINENCE
+        not_before != 0 && Clock::exact() < not_before + PAUSE
     }
 
     /// Yields if that is worthwhile after `spun` microseconds of spinning. Returns how long it took.
     #[inline]
-    pub(crate) fn give_way(&self, now: u64, spun: u64) -> Option<u64> {
+    pub(crate) fn yield_if_due(&self, now: u64, spun: u64) -> Option<u64> {
         self.is_due(now, spun).then(|| {
             rustix::thread::sched_yield();
             let away = Clock::exact().saturating_sub(now);
@@ -65,7 +67,7 @@ impl Courtesy {
             SWITCHED..WHOLE_SLICE => (SOLITARY_AFTER, debt.saturating_sub(1)),
             _ if debt + SLICE_DEBT <= MOST_DEBT => (company, debt + SLICE_DEBT),
             _ => {
-                self.not_before.store(now + ABSTINENCE, Relaxed);
+                self.not_before.store(now + PAUSE, Relaxed);
                 (0, debt)
             }
         };
@@ -78,35 +80,35 @@ impl Courtesy {
 mod tests {
     use super::*;
 
-    fn after(yields: impl IntoIterator<Item = u64>) -> Courtesy {
-        let courtesy = Courtesy::default();
-        yields.into_iter().for_each(|away| courtesy.learn(0, away));
-        courtesy
+    fn after(yields: impl IntoIterator<Item = u64>) -> Yielding {
+        let yielding = Yielding::default();
+        yields.into_iter().for_each(|away| yielding.learn(0, away));
+        yielding
     }
 
     #[test]
     fn a_thread_alone_on_its_core_spins_before_it_yields() {
-        let courtesy = after([20].into_iter().chain([0; SOLITARY_AFTER as usize]));
+        let yielding = after([20].into_iter().chain([0; SOLITARY_AFTER as usize]));
 
-        assert!(!courtesy.is_due(0, SOLITARY_SPIN - 1));
-        assert!(courtesy.is_due(0, SOLITARY_SPIN));
+        assert!(!yielding.is_due(0, SOLITARY_SPIN - 1));
+        assert!(yielding.is_due(0, SOLITARY_SPIN));
     }
 
     #[test]
     fn a_thread_with_company_yields_at_once_despite_a_rare_lost_slice() {
-        let courtesy = after((1..=10_000).map(|count| if count % 30 == 0 { 3_000 } else { 20 }));
+        let yielding = after((1..=10_000).map(|count| if count % 30 == 0 { 3_000 } else { 20 }));
 
-        assert!(courtesy.is_due(0, 0));
+        assert!(yielding.is_due(0, 0));
     }
 
     #[test]
     fn a_thread_that_keeps_losing_slices_seldom_tries_again() {
-        let courtesy = after([20].into_iter().chain([3_000; 9]));
-        assert!(!courtesy.is_due(ABSTINENCE - 1, 50));
-        assert!(courtesy.is_due(ABSTINENCE, 50));
+        let yielding = after([20].into_iter().chain([3_000; 9]));
+        assert!(!yielding.is_due(PAUSE - 1, 50));
+        assert!(yielding.is_due(PAUSE, 50));
 
-        courtesy.learn(ABSTINENCE, 3_000);
+        yielding.learn(PAUSE, 3_000);
 
-        assert!(!courtesy.is_due(2 * ABSTINENCE - 1, 50));
+        assert!(!yielding.is_due(2 * PAUSE - 1, 50));
     }
 }
