@@ -105,6 +105,10 @@ impl Socket {
             .for_each(|(waker, _)| waker.wake());
     }
 
+    fn is_in(&self, set: &EpollSet) -> bool {
+        self.interests.iter().any(|interest| ptr::eq(interest.set, set))
+    }
+
     /// Takes it out of the kernel's sets, all or none.
     pub(crate) fn leave_kernel_sets(&self) -> Result<()> {
         let entered = || self.interests.iter().filter(|interest| !interest.spent);
@@ -238,9 +242,9 @@ impl Stack {
 
     /// A descriptor for each of `set`'s members in this stack.
     pub fn members(&self, set: &EpollSet) -> Vec<RawFd> {
-        let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
-        sockets
-            .filter(|socket| socket.interests.iter().any(|interest| ptr::eq(interest.set, set)))
+        self.sockets
+            .iter()
+            .filter(|socket| socket.is_in(set))
             .filter_map(|socket| socket.descriptors.first().copied())
             .collect()
     }
@@ -259,10 +263,7 @@ impl Stack {
     /// The last descriptor of `set` is closing.
     pub fn forget_set(&mut self, set: &EpollSet) {
         for id in self.sockets.ids() {
-            let shared = |socket: &Socket| {
-                socket.interests.iter().any(|interest| ptr::eq(interest.set, set))
-                    && !set.is_private()
-            };
+            let shared = |socket: &Socket| socket.is_in(set) && !set.is_private();
             if self.sockets.get(id).is_some_and(shared) {
                 // The set lives on in another process, with this socket in it.
                 self.bar(id, Reason::Epoll);

@@ -95,7 +95,6 @@ impl Stack {
 
     /// The loans of the sockets that could otherwise be adopted.
     pub fn loans(&self) -> impl Iterator<Item = Loan> {
-        let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
-        sockets.filter(|socket| !socket.is_barred()).filter_map(Socket::loan)
+        self.sockets.iter().filter(|socket| !socket.is_barred()).filter_map(Socket::loan)
     }
 }

@@ -127,8 +127,9 @@ impl Stack {
     pub fn share_sockets(&mut self, sharing: &mut Sharing) {
         let watcher = self.host.watcher_pid();
         // A block for each `fork` could come to a mapping for each socket.
-        let mut blocks = self.sockets.ids().filter_map(|id| Some(&self.share_of(id)?.block));
-        sharing.block = sharing.block.take().or_else(|| blocks.find(|it| it.has_room()).cloned());
+        let mut blocks = self.sockets.iter().filter_map(|it| Some(&it.share.as_ref()?.block));
+        sharing.block =
+            sharing.block.take().or_else(move || blocks.find(|it| it.has_room()).cloned());
         for id in self.sockets.ids() {
             let Some(socket) = self
                 .sockets

@@ -294,6 +294,10 @@ impl Sockets {
         (0..self.slots.len() as u32).map(SocketId)
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Socket> {
+        self.slots.iter().filter_map(Option::as_deref)
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.free.is_empty() && self.slots.len() == SOCKET_LIMIT
     }

@@ -25,8 +25,9 @@ const OPTIONS: [(i32, i32); 10] = [
     (SOL_IPV6, libc::IPV6_RECVTCLASS),
     (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
 ];
-const SOFTWARE_STAMP: u32 = 1 << 10;
-const HARDWARE_STAMP: u32 = 1 << 11;
+/// Two more bits, for `SO_TIMESTAMPING`.
+const SOFTWARE_STAMP: u32 = 1 << OPTIONS.len();
+const HARDWARE_STAMP: u32 = SOFTWARE_STAMP << 1;
 
 /// The control messages that a socket has asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -13,6 +13,7 @@ use super::shares_port;
 use super::steering::Flow;
 use crate::address::scope_of;
 use crate::interest::FAILED;
+use crate::rings::Urgency;
 use crate::{SocketId, Stack};
 
 const MOST_FLOWS: usize = 4096;
@@ -78,11 +79,11 @@ impl Stack {
             && flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
         {
             return Ok(false);
-        } else if flows.len() >= MOST_FLOWS {
+        }
+        if flows.len() >= MOST_FLOWS {
             return Err(Reason::NoResources);
-        } else if self.host.decide(Role::UdpReceiver, Some(local), Some(source), adopt)
-            == Adopt::Never
-        {
+        }
+        if self.host.decide(Role::UdpReceiver, Some(local), Some(source), adopt) == Adopt::Never {
             return Err(Reason::Rule);
         }
 
@@ -123,6 +124,16 @@ impl Stack {
         } else {
             exact
         };
+        self.steer_unicast(id, key, interface, urgency).map(|()| true)
+    }
+
+    fn steer_unicast(
+        &mut self,
+        id: SocketId,
+        key: FlowKey,
+        interface: u32,
+        urgency: Urgency,
+    ) -> Result<(), Reason> {
         let port = self.shared_port(interface, urgency)?;
         let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
         ring.steer(&key, Delivery::Exclusive, id.0).map_err(|_| Reason::NoResources)?;
@@ -131,6 +142,6 @@ impl Stack {
         let steering = &mut socket.datagram().ok_or(Reason::Closing)?.steering;
         steering.flows.push(Flow { key, port, interface, sources: Vec::new(), shared: false });
         steering.kernel_is_older = true;
-        Ok(true)
+        Ok(())
     }
 }

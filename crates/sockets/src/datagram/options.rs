@@ -17,8 +17,13 @@ use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
 const SIOCGSTAMP: libc::c_ulong = 0x8906;
+const SOF_TIMESTAMPING_TX_COMPLETION: u32 = 1 << 18;
 /// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
-const TRANSMIT_STAMPS: i32 = 1 | 1 << 1 | 1 << 8 | 1 << 9 | 1 << 18;
+const TRANSMIT_STAMPS: i32 = (libc::SOF_TIMESTAMPING_TX_HARDWARE
+    | libc::SOF_TIMESTAMPING_TX_SOFTWARE
+    | libc::SOF_TIMESTAMPING_TX_SCHED
+    | libc::SOF_TIMESTAMPING_TX_ACK
+    | SOF_TIMESTAMPING_TX_COMPLETION) as i32;
 
 /// What a change of option calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

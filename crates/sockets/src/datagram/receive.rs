@@ -6,7 +6,7 @@ use shunt_settings::StampClock;
 use shunt_sys::Errno;
 
 use super::Datagram;
-use super::ancillary::Context;
+use super::ancillary::{Context, Wanted};
 use super::order::system_nanos;
 use super::queue::Arrival;
 use crate::address::Name;
@@ -119,6 +119,24 @@ fn hand_over(
     if inbox.has(libc::MSG_TRUNC) { len } else { len.min(room) }
 }
 
+/// When a datagram arrived by the system's clock, and by `clock` if a hardware stamp is wanted.
+fn stamps(
+    arrival: &Arrival,
+    wanted: Wanted,
+    device: Option<&mut impl Device>,
+    clock: Option<StampClock>,
+) -> (u64, Option<u64>) {
+    let ticks = arrival.hardware_time;
+    let Some(device) = device.filter(|_| ticks != 0) else { return (system_nanos(arrival), None) };
+    let converts = arrival.system_time == 0 && wanted.system_stamp();
+    let system = converts.then(|| device.system_nanos(ticks)).flatten();
+    let hardware = clock.filter(|_| wanted.hardware_stamp()).and_then(|clock| match clock {
+        StampClock::Card => device.hardware_nanos(ticks),
+        StampClock::System => device.system_nanos(ticks),
+    });
+    (system.unwrap_or_else(|| system_nanos(arrival)), hardware)
+}
+
 impl Stack {
     #[inline(always)]
     pub(crate) fn receive_datagram(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
@@ -148,8 +166,7 @@ impl Stack {
         let Some((arrival, payload)) = datagram.queue.front() else {
             return socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT));
         };
-        let (options, mut port) =
-            (&datagram.options, Self::port(&mut self.ports, arrival.port.into()));
+        let (options, port) = (&datagram.options, Self::port(&mut self.ports, arrival.port.into()));
         let interface = port.as_ref().map_or(0, |port| port.ring.link().index);
         let source = Name {
             ip: arrival.source,
@@ -159,26 +176,15 @@ impl Stack {
         };
         let len = hand_over(inbox, payload, source, |controls| {
             if !options.wanted.is_empty() {
-                port.take_if(|_| arrival.hardware_time == 0);
-                let stamp = (port.as_mut())
-                    .filter(|_| arrival.system_time == 0 && options.wanted.system_stamp())
-                    .and_then(|port| port.ring.device().system_nanos(arrival.hardware_time));
-                let stamped = port.as_mut().filter(|_| options.wanted.hardware_stamp());
+                let device = port.map(|port| port.ring.device());
+                let clock = self.host.settings().habits.stamp_clock;
+                let (system_nanos, hardware_nanos) = stamps(arrival, options.wanted, device, clock);
                 let context = Context {
                     interface,
                     reply_from: datagram.steering.reply_from(arrival),
                     local_port: options.local.port(),
-                    system_nanos: stamp.unwrap_or_else(|| system_nanos(arrival)),
-                    hardware_nanos: stamped.and_then(|port| {
-                        match self.host.settings().habits.stamp_clock? {
-                            StampClock::Card => {
-                                port.ring.device().hardware_nanos(arrival.hardware_time)
-                            }
-                            StampClock::System => {
-                                port.ring.device().system_nanos(arrival.hardware_time)
-                            }
-                        }
-                    }),
+                    system_nanos,
+                    hardware_nanos,
                 };
                 options.wanted.fill(controls, arrival, &context);
             }

@@ -56,14 +56,14 @@ impl Stack {
         outbox: &mut Outbox<'_>,
         flush: bool,
     ) -> Progress {
-        self.send_datagram_slowly(id, outbox, flush).unwrap_or_else(|| {
+        self.send_on_ring(id, outbox, flush).unwrap_or_else(|| {
             self.finish_sends(id);
             Progress::Kernel
         })
     }
 
     /// `None` leaves the datagram to the kernel.
-    fn send_datagram_slowly(
+    fn send_on_ring(
         &mut self,
         id: SocketId,
         outbox: &mut Outbox<'_>,
@@ -108,17 +108,7 @@ impl Stack {
         if len > fast.longest_payload {
             return None;
         }
-        let start = outbox.pieces;
-        let mut payload = [outbox.take(len), outbox.take(len)];
-        if !outbox.is_empty() {
-            self.scratch.clear();
-            payload.iter().for_each(|piece| self.scratch.extend_from_slice(piece));
-            while !outbox.is_empty() {
-                self.scratch.extend_from_slice(outbox.take(len));
-            }
-            payload = [&self.scratch, &[]];
-        }
-        outbox.pieces = start;
+        let payload = gather(outbox, &mut self.scratch);
         let ring = &mut Self::port(&mut self.ports, fast.port)?.ring;
         let frame = fast.headers.datagram(payload);
         let sent = if full_ring == FullRing::Wait {
@@ -148,6 +138,23 @@ impl Stack {
         destinations.note_use(index);
         Some(socket.done(Direction::Send, Ok(len)))
     }
+}
+
+/// The whole message in two pieces at most, joined in `scratch` if it has more. The outbox keeps
+/// its position, since the kernel may yet have to send it.
+fn gather<'a, 'call: 'a>(outbox: &mut Outbox<'call>, scratch: &'a mut Vec<u8>) -> [&'a [u8]; 2] {
+    let (start, len) = (outbox.pieces, outbox.len());
+    let mut payload = [outbox.take(len), outbox.take(len)];
+    if !outbox.is_empty() {
+        scratch.clear();
+        payload.iter().for_each(|piece| scratch.extend_from_slice(piece));
+        while !outbox.is_empty() {
+            scratch.extend_from_slice(outbox.take(len));
+        }
+        payload = [scratch, &[]];
+    }
+    outbox.pieces = start;
+    payload
 }
 
 /// A device drains by itself, and the kernel would block here too, so this waits where it is.

@@ -148,15 +148,15 @@ impl Stack {
         let _raised = self.host.raise();
         let release = |stack: &mut Self| {
             for flow in &leaving {
-                Self::port(&mut stack.ports, flow.port)
-                    .into_iter()
-                    .for_each(|port| port.ring.unsteer(&flow.key, id.0));
+                if let Some(port) = Self::port(&mut stack.ports, flow.port) {
+                    port.ring.unsteer(&flow.key, id.0);
+                }
             }
             stack.drain_rings();
             for flow in &leaving {
-                Self::port(&mut stack.ports, flow.port)
-                    .into_iter()
-                    .for_each(|port| port.ring.forget(&flow.key, id.0));
+                if let Some(port) = Self::port(&mut stack.ports, flow.port) {
+                    port.ring.forget(&flow.key, id.0);
+                }
             }
         };
         if leaving.iter().any(|flow| flow.shared) {
@@ -209,9 +209,9 @@ impl Stack {
             if self.datagram(id).is_some_and(|datagram| datagram.options.local.port() == port) {
                 self.unsteer(id, |flow| !flow.key.local.0.is_multicast());
                 // Asking which of them have a backlog would be a system call for each pair.
-                self.datagram(id)
-                    .into_iter()
-                    .for_each(|it| it.steering.doubtful_before = Some(now));
+                if let Some(datagram) = self.datagram(id) {
+                    datagram.steering.doubtful_before = Some(now);
+                }
             }
         }
     }

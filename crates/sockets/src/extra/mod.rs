@@ -57,6 +57,22 @@ impl Socket {
     fn wakes(&self, waker: &Waker) -> bool {
         self.sleepers.iter().any(|(other, _)| ptr::eq(*other, waker))
     }
+
+    /// Its line for `dump_fd_stats`, under `fd` or else its first descriptor.
+    fn describe(&self, fd: Option<RawFd>) -> String {
+        let (counters, fd) = (&*self.counters, fd.unwrap_or(self.fd().as_raw_fd()));
+        let path =
+            if counters.accelerated() { "accelerated" } else { self.candidacy.reason.name() };
+        let mut line = format!("fd {fd}: {} path={path}", counters.protocol_name());
+        for (name, address) in [("local", self.local), ("remote", self.remote)] {
+            address.map(|address| write!(line, " {name}={address}"));
+        }
+        for field in shunt_stats::Socket::FIELDS {
+            let _ = write!(line, " {}={}", field.name, (field.of)(counters).get());
+        }
+        let loans = self.extra.as_ref().map_or(0, |extra| extra.loans.count());
+        format!("{line} loans={loans}")
+    }
 }
 
 impl Inbox<'_> {
@@ -153,11 +169,7 @@ impl Stack {
     /// Arms the rings for `waker`'s sockets, and lists what to sleep on. Returns false if one of
     /// them has something to read already.
     pub fn arm_for(&mut self, waker: &'static Waker, sleep: &mut SleepList) -> bool {
-        if !self
-            .sockets
-            .ids()
-            .any(|id| self.sockets.get(id).is_some_and(|socket| socket.wakes(waker)))
-        {
+        if !self.sockets.iter().any(|socket| socket.wakes(waker)) {
             return true;
         }
         self.poll();
@@ -170,28 +182,7 @@ impl Stack {
 
     /// A line about each socket, or only about the one that `fd` names.
     pub fn describe(&self, fd: Option<RawFd>) -> impl Iterator<Item = String> {
-        let sockets = self.sockets.ids().filter_map(|id| self.sockets.get(id));
-        sockets.filter(move |socket| fd.is_none_or(|fd| socket.descriptors.contains(&fd))).map(
-            move |socket| {
-                let counters = &*socket.counters;
-                let path = if counters.accelerated() {
-                    "accelerated"
-                } else {
-                    socket.candidacy.reason.name()
-                };
-                let fd = fd.unwrap_or(socket.fd().as_raw_fd());
-                let mut line = format!("fd {fd}: {} path={path}", counters.protocol_name());
-                for (name, address) in [("local", socket.local), ("remote", socket.remote)] {
-                    address.map(|address| write!(line, " {name}={address}"));
-                }
-                for field in shunt_stats::Socket::FIELDS {
-                    let _ = write!(line, " {}={}", field.name, (field.of)(counters).get());
-                }
-                line + &format!(
-                    " loans={}",
-                    socket.extra.as_ref().map_or(0, |extra| extra.loans.count())
-                )
-            },
-        )
+        let named = move |socket: &&Socket| fd.is_none_or(|fd| socket.descriptors.contains(&fd));
+        self.sockets.iter().filter(named).map(move |socket| socket.describe(fd))
     }
 }

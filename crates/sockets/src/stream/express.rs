@@ -59,7 +59,7 @@ impl Connection {
         agenda: &mut Agenda,
     ) -> Offered<usize> {
         let Some(room) = inbox.plain_room().filter(|&room| room != 0) else { return Offered::Left };
-        if self.engine.readable() != 0 || self.wants_space || self.departure.is_some() {
+        if self.needs_general_input() {
             return Offered::Left;
         }
         let engine = &mut self.engine;
@@ -79,13 +79,26 @@ impl Connection {
             },
         );
         if let Offered::Taken(_) = offered {
-            self.stream.publish_read(self.engine.read_seq());
-            self.publish_progress();
-            self.plan(id, agenda);
+            self.after_read_through(id, agenda);
             inbox.put_source(|| None);
             inbox.put_details(0, |_| {});
         }
         offered
+    }
+
+    /// Whether the next segment must queue behind unread bytes, may owe a writer an event, or is
+    /// the kernel's.
+    #[inline(always)]
+    pub(super) fn needs_general_input(&self) -> bool {
+        self.engine.readable() != 0 || self.wants_space || self.departure.is_some()
+    }
+
+    /// A segment has gone straight to a reader.
+    #[inline(always)]
+    pub(super) fn after_read_through(&mut self, id: SocketId, agenda: &mut Agenda) {
+        self.stream.publish_read(self.engine.read_seq());
+        self.publish_progress();
+        self.plan(id, agenda);
     }
 }
 

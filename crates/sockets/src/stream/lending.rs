@@ -18,7 +18,7 @@ impl Connection {
         ring: &mut Ring,
         agenda: &mut Agenda,
     ) -> Offered<InPlace> {
-        if self.engine.readable() != 0 || self.wants_space || self.departure.is_some() {
+        if self.needs_general_input() {
             return Offered::Left;
         }
         let engine = &mut self.engine;
@@ -30,9 +30,7 @@ impl Connection {
                 .then(|| &packet.transport[packet.transport.len() - len..])
         });
         if let Offered::Taken(_) = offered {
-            self.stream.publish_read(self.engine.read_seq());
-            self.publish_progress();
-            self.plan(id, agenda);
+            self.after_read_through(id, agenda);
             inbox.put_source(|| None);
         }
         offered

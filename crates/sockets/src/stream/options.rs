@@ -8,6 +8,7 @@ use shunt_tcp::{Info, Options};
 
 use super::Connection;
 use crate::control::{int, is_timeout, put};
+use crate::interest::{READABLE, WRITABLE};
 use crate::socket::Path;
 use crate::{SocketId, Stack};
 
@@ -58,6 +59,27 @@ impl Connection {
         }
     }
 
+    fn set_switch(&mut self, switch: Switch, on: bool) {
+        self.stream.set_switch(switch, on);
+        let [nodelay, cork] = [Switch::NoDelay, Switch::Cork].map(|it| self.stream.switch(it));
+        self.engine.set_options(&Options { nodelay, cork, ..*self.engine.options() });
+        if (switch, on) == (Switch::NoDelay, true) {
+            self.engine.push();
+        }
+    }
+
+    /// Gives the engine the options that the frozen socket stores, keeping those that it does not.
+    fn follow_options(&mut self, stored: Options, chose_congestion: bool) {
+        let Options { segmentation_limit, window_clamp, congestion, .. } = *self.engine.options();
+        let congestion = if chose_congestion { stored.congestion } else { congestion };
+        self.engine.set_options(&Options {
+            segmentation_limit,
+            window_clamp,
+            congestion,
+            ..stored
+        });
+    }
+
     /// Replaces what the frozen socket said of an option with the truth.
     fn correct(&self, level: i32, name: i32, value: &mut [u8], now: u64) {
         let truth = match (level, name) {
@@ -87,49 +109,36 @@ impl Stack {
         let socket = self.sockets.get_mut(id)?;
         let fd = socket.fd();
         let Path::Stream(connection) = &mut socket.path else { return None };
-        let (engine, mut reread) = (&mut connection.engine, false);
-        match (Switch::of(level, name), int(value).map(|value| value != 0)) {
+        let switch = Switch::of(level, name);
+        let reread = match (switch, int(value).map(|value| value != 0)) {
             (Some(switch), Some(on)) => {
-                connection.stream.set_switch(switch, on);
-                let [nodelay, cork] =
-                    [Switch::NoDelay, Switch::Cork].map(|switch| connection.stream.switch(switch));
-                engine.set_options(&Options { nodelay, cork, ..*engine.options() });
-                if (switch, on) == (Switch::NoDelay, true) {
-                    engine.push();
-                }
-                reread = switch == Switch::KeepAlive;
+                connection.set_switch(switch, on);
+                switch == Switch::KeepAlive
             }
             (None, Some(on)) if (level, name) == (SOL_TCP, libc::TCP_QUICKACK) => {
-                engine.quick_ack(on)
+                connection.engine.quick_ack(on);
+                false
             }
             _ if is_stored(level, name) => match kernel() {
-                Ok(_) => reread = true,
+                Ok(_) => true,
                 failed => return Some(failed),
             },
             _ => {
                 self.hand_back(id, Reason::SocketOption);
                 return None;
             }
-        }
+        };
         if reread
-            && let Some(Ok(mut options)) = self
-                .network
-                .as_ref()
-                .map(|network| network.handover.read_options(fd, &connection.stream))
+            && let Some(network) = &self.network
+            && let Ok(options) = network.handover.read_options(fd, &connection.stream)
         {
-            let Options { segmentation_limit, window_clamp, congestion, .. } = *engine.options();
-            if (level, name) != (SOL_TCP, libc::TCP_CONGESTION) {
-                options.congestion = congestion;
-            }
-            engine.set_options(&Options { segmentation_limit, window_clamp, ..options });
+            connection.follow_options(options, (level, name) == (SOL_TCP, libc::TCP_CONGESTION));
         }
         connection.plan(id, &mut self.agenda);
         // As in the kernel, a threshold that is met already is an event.
         let gained = match (level, name) {
-            (SOL_SOCKET, libc::SO_RCVLOWAT) => connection.readiness() & crate::interest::READABLE,
-            _ if reread && connection.wants_space => {
-                connection.readiness() & crate::interest::WRITABLE
-            }
+            (SOL_SOCKET, libc::SO_RCVLOWAT) => connection.readiness() & READABLE,
+            _ if reread && connection.wants_space => connection.readiness() & WRITABLE,
             _ => 0,
         };
         if gained != 0 {
