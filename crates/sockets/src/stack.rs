@@ -1,7 +1,7 @@
 //! A stack, and the coming and going of its sockets.
 
 use std::mem;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicU64;
 
 use shunt_device::Protocol;
@@ -145,9 +145,12 @@ impl Stack {
             // The kernel keeps such an entry, but only this number could remove or restore it.
             self.bar(id, Reason::Epoll);
         }
-        if let Some(socket) = self.sockets.get_mut(id) {
-            socket.descriptors.retain(|other| *other != fd);
-            socket.publish_names();
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let used = socket.fd();
+        socket.descriptors.retain(|other| *other != fd);
+        socket.publish_names();
+        if used.as_raw_fd() == fd {
+            self.rewatch_datagram(id, used);
         }
     }
 

@@ -44,7 +44,7 @@ from support.constants import (
 )
 from support.half import Half
 from support.messages import Batch
-from support.readiness import pending, ready, state
+from support.readiness import epoll_entries, pending, ready, state
 from support.results import outcome
 from support.sockets import bound, option, so_error
 from support.threads import Blocked
@@ -266,7 +266,10 @@ class pieces_make_one_datagram:
     def subject(t: Half) -> None:
         s = t.udp()
         t.note("MSG_MORE", (s.send(b"a", MSG_MORE), s.send(b"b", MSG_MORE), s.send(b"c")))
+        with s as original:
+            s = original.dup()
         s.setsockopt(IPPROTO_UDP, UDP_CORK, 1)
+        t.note("epoll entries left by the closed copy", epoll_entries(s))
         t.note("corked", (s.send(b"d"), os.write(s.fileno(), b"e")))
         s.setsockopt(IPPROTO_UDP, UDP_CORK, 0)
         s.send(b"f")

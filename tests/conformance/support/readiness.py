@@ -1,10 +1,14 @@
 """Asking poll, epoll and FIONREAD, with the answers in words."""
 
 import fcntl
+import os
 import select
 import struct
 import termios
+from contextlib import suppress
+from pathlib import Path
 from select import POLLIN, POLLOUT, POLLPRI, POLLRDHUP
+from socket import socket
 
 from support.clib import Descriptor
 from support.constants import PATIENCE
@@ -47,3 +51,12 @@ def pending(s: Descriptor) -> int:
 
 def arrived(s: Descriptor, size: int) -> None:
     assert until(lambda: pending(s) >= size), f"FIONREAD never reached {size}"
+
+
+def epoll_entries(s: socket) -> int:
+    """How many entries the socket has in the kernel's epoll sets of this process."""
+    inode, count = f" ino:{os.fstat(s.fileno()).st_ino:x} ", 0
+    for info in Path("/proc/self/fdinfo").iterdir():
+        with suppress(FileNotFoundError):
+            count += info.read_text().count(inode)
+    return count

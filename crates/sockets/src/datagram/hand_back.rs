@@ -3,7 +3,6 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
-use rustix::event::epoll;
 use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
 use shunt_ring::{Envelope, Headers, Ip};
 use shunt_sys::file;
@@ -32,10 +31,9 @@ impl Stack {
         self.unsteer(id, |_| true);
         self.replay_queue(id);
         let Some(socket) = self.sockets.get_mut(id) else { return false };
-        if let Some(network) = &self.network {
-            let _ = epoll::delete(&network.kernel_side, socket.fd());
-        }
         socket.path = Path::Kernel;
+        let fd = socket.fd();
+        self.unwatch_kernel_side(fd);
         true
     }
 

@@ -115,10 +115,7 @@ impl Stack {
             return Err(Reason::NoResources);
         }
         self.seize(id, 0)?;
-        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-        let watch =
-            |set| epoll::add(set, fd, epoll::EventData::new_u64(id.0.into()), flags).is_ok();
-        if !self.network.as_ref().is_some_and(|network| watch(&network.kernel_side)) {
+        if !self.watch_kernel_side(id, fd) {
             self.relinquish(id);
             return Err(Reason::NoResources);
         }
@@ -136,6 +133,31 @@ impl Stack {
         self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(Box::new(datagram));
         self.doubt_backlog(id);
         Ok(())
+    }
+
+    /// Returns false if it cannot be told of what the kernel socket gets.
+    fn watch_kernel_side(&self, id: SocketId, fd: BorrowedFd<'_>) -> bool {
+        let data = epoll::EventData::new_u64(id.0.into());
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        self.network.as_ref().is_some_and(|it| epoll::add(&it.kernel_side, fd, data, flags).is_ok())
+    }
+
+    fn unwatch_kernel_side(&self, fd: BorrowedFd<'_>) {
+        if let Some(network) = &self.network {
+            let _ = epoll::delete(&network.kernel_side, fd);
+        }
+    }
+
+    /// `closing` is about to close. An epoll entry made with it would outlive it, and could then
+    /// never be removed, so the socket is watched through the descriptor that it has now.
+    pub(crate) fn rewatch_datagram(&mut self, id: SocketId, closing: BorrowedFd<'_>) {
+        let Some(socket @ Socket { path: Path::Datagram(_), .. }) = self.sockets.get(id) else {
+            return;
+        };
+        self.unwatch_kernel_side(closing);
+        if !self.watch_kernel_side(id, socket.fd()) {
+            self.hand_back(id, Reason::NoResources);
+        }
     }
 
     /// The kernel socket has gained `events`.
