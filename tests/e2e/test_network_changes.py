@@ -98,6 +98,19 @@ def test_a_gateway_that_changes_its_mac_silently_is_found_again(
     finish(near, far)
 
 
+def test_an_adopted_stream_keeps_the_ttl_of_its_route(routed: RoutedLab, tools: Tools) -> None:
+    routed.near.sh("ip route replace default via 10.77.0.2 hoplimit 99")
+    routed.router.nft("""
+        table ip ttls {
+            chain others {
+                type filter hook prerouting priority 0
+                iifname to_near ip protocol tcp ip ttl != 99 drop
+            }
+        }""")
+
+    finish(*start_stream(routed, tools, 4))
+
+
 def test_the_route_moves_to_an_interface_that_shunt_was_not_given(
     routed: RoutedLab, tools: Tools
 ) -> None:

@@ -1,7 +1,7 @@
 //! Reads what the engine and the headers need from a socket, without changing it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
@@ -30,6 +30,9 @@ pub struct Facts {
     pub priority: u32,
     /// The TTL or hop limit.
     pub hop_limit: u8,
+    /// Whether that is IPv4's system-wide default. Unless the program chose that very value, the
+    /// kernel sends with the route's `hoplimit` instead, which `getsockopt` shows only for IPv6.
+    pub has_default_ttl: bool,
     /// The TOS or traffic class, without its ECN bits.
     pub traffic_class: u8,
     /// The IPv6 flow label, or 0. An automatic one is as steady as the kernel's but not the same:
@@ -76,6 +79,7 @@ impl Handover {
             true => (SOL_IP, libc::IP_TTL, libc::IP_TOS),
             false => (SOL_IPV6, libc::IPV6_UNICAST_HOPS, libc::IPV6_TCLASS),
         };
+        let hop_limit = get(level, hop_limit)?;
         let [nodelay, cork, keepalive] =
             [Switch::NoDelay, Switch::Cork, Switch::KeepAlive].map(|switch| switch.get(fd));
         Ok(Facts {
@@ -85,7 +89,8 @@ impl Handover {
                 .filter(|&index| index != 0),
             mark: get(SOL_SOCKET, libc::SO_MARK)? as u32,
             priority: get(SOL_SOCKET, libc::SO_PRIORITY)? as u32,
-            hop_limit: get(level, hop_limit)? as u8,
+            hop_limit: hop_limit as u8,
+            has_default_ttl: ipv4 && hop_limit == self.default_ttl()?,
             traffic_class: get(level, traffic_class)? as u8 & !ECN_BITS,
             flow_label: flow_label(fd, local, remote)?,
             path_mtu: info.path_mtu,
@@ -103,6 +108,11 @@ impl Handover {
     pub fn read_options(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<Options> {
         let on = |switch| stream.switch(switch);
         self.options(fd, on(Switch::NoDelay), on(Switch::Cork), on(Switch::KeepAlive))
+    }
+
+    /// `net.ipv4.ip_default_ttl` as it is now, from a socket that never had its own set.
+    fn default_ttl(&self) -> Result<i32> {
+        option::get(self.injector.socket(Ipv4Addr::UNSPECIFIED.into())?, SOL_IP, libc::IP_TTL)
     }
 
     /// Checks what hand-back needs beyond the socket itself.

@@ -26,6 +26,9 @@ fn facts_follow_the_options() {
         (Family::V6, SOL_IPV6, libc::IPV6_UNICAST_HOPS, libc::IPV6_TCLASS),
     ] {
         let (near, far) = network.accepted(family);
+        let mut handover = Handover::open().unwrap();
+        network.sysctl("ip_default_ttl", "33");
+        assert_eq!(handover.inspect(near.as_fd()).unwrap().has_default_ttl, family != Family::V6);
         for (level, name, value) in [
             (level, hops, 9),
             (level, class, 0x28),
@@ -45,8 +48,8 @@ fn facts_follow_the_options() {
         }
         option::set_bytes(&near, SOL_TCP, libc::TCP_CONGESTION, b"reno").unwrap();
 
-        let facts = Handover::open().unwrap().inspect(near.as_fd()).unwrap();
-
+        let facts = handover.inspect(near.as_fd()).unwrap();
+        assert!(!facts.has_default_ttl);
         assert_eq!(
             (facts.local, facts.remote),
             (far.peer_addr().unwrap(), far.local_addr().unwrap())

@@ -148,11 +148,12 @@ impl Stack {
         if self.host.settings().habits.ignores_congestion {
             options.congestion = Algorithm::Unlimited;
         }
+        let follows_route = facts.has_default_ttl && !socket.chose_hop_limit;
         let envelope = Envelope {
             protocol: Protocol::Tcp,
             source: unmapped(facts.local),
             destination: unmapped(facts.remote),
-            hop_limit: facts.hop_limit,
+            hop_limit: if follows_route { hop.route.hop_limit } else { facts.hop_limit },
             traffic_class: facts.traffic_class,
             flow_label: facts.flow_label,
             dont_fragment: facts.dont_fragment,
