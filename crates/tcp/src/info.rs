@@ -61,12 +61,8 @@ pub struct Counters {
     pub fast_recoveries: u64,
     /// Recoveries found to be needless and undone.
     pub undone_recoveries: u64,
-    /// Window reductions that the peer asked for with ECN.
-    pub ecn_reductions: u64,
     /// Probes of a closed window.
     pub window_probes: u64,
-    /// Keepalive probes.
-    pub keepalive_probes: u64,
     /// Challenge ACKs (RFC 5961).
     pub challenge_acks: u64,
     /// Segments discarded, for any [`DropCause`](crate::DropCause).

@@ -64,24 +64,3 @@ pub enum DropCause {
     /// The caller had no memory for the payload.
     NoMemory,
 }
-
-impl DropCause {
-    /// A name for logs and statistics.
-    pub fn name(self) -> &'static str {
-        match self {
-            DropCause::MissingAck => "missing-ack",
-            DropCause::UnexpectedSignature => "unexpected-signature",
-            DropCause::OldTimestamp => "old-timestamp",
-            DropCause::OldSequence => "old-sequence",
-            DropCause::BeyondWindow => "beyond-window",
-            DropCause::InexactReset => "inexact-reset",
-            DropCause::UnexpectedSyn => "unexpected-syn",
-            DropCause::AckTooOld => "ack-too-old",
-            DropCause::AckOfUnsentData => "ack-of-unsent-data",
-            DropCause::DuplicateData => "duplicate-data",
-            DropCause::ZeroWindow => "zero-window",
-            DropCause::TooManyGaps => "too-many-gaps",
-            DropCause::NoMemory => "no-memory",
-        }
-    }
-}

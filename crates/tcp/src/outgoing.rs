@@ -14,8 +14,6 @@ pub struct Outgoing<'a> {
     pub segment_size: u16,
     /// Whether the IP header must carry ECT(0).
     pub ect: bool,
-    /// Whether the payload has been sent before.
-    pub retransmission: bool,
     /// One past the highest byte that the peer may send once it has this segment.
     pub window_end: Seq,
     pub(crate) ack: Seq,

@@ -126,7 +126,6 @@ impl Rig {
             18..26 => drop(self.transmit(input.below(20))),
             26..28 => self.now += input.below(30_000) as u64,
             28..30 => return self.expire() != Some(Stall::TimedOut),
-            30 => self.engine.set_mss(input.mostly(&[0, 300, 1460])),
             _ => self.engine.set_options(&options(input)),
         }
         true

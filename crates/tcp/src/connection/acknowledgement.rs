@@ -140,7 +140,6 @@ impl Connection {
         }
         self.try_to_end_episode();
         if congested && !self.recovery.in_episode() {
-            self.counters.ecn_reductions += 1;
             self.enter(CongestionState::WindowReduced);
         }
 

@@ -76,7 +76,9 @@ impl Connection {
             rtt: Rtt::new(snapshot.srtt, snapshot.rttvar, sender.nxt),
             congestion: Congestion::new(options.congestion, snapshot, now),
             timers: Timers::new(now),
-            mss: 0,
+            mss: u32::from(
+                snapshot.mss.max(MIN_MSS) - timestamp_len(snapshot.timestamps.is_some()),
+            ),
             sack: snapshot.sack,
             ecn: snapshot.ecn,
             calm: false,
@@ -93,7 +95,7 @@ impl Connection {
             sender,
             receiver,
         };
-        connection.set_mss(snapshot.mss);
+
         connection.set_options(options);
         let outstanding = connection.sender.outstanding();
         if !outstanding.is_empty() {
@@ -122,7 +124,7 @@ impl Connection {
             rcv_nxt: self.receiver.nxt,
             rcv_wup: self.receiver.wup,
             rcv_wnd: self.receiver.edge - self.receiver.wup,
-            mss: self.mss as u16 + self.timestamp_len(),
+            mss: self.mss as u16 + timestamp_len(self.clock.is_some()),
             snd_wscale: self.sender.scale,
             rcv_wscale: self.receiver.scale,
             sack: self.sack,
@@ -170,12 +172,6 @@ impl Connection {
     /// Rare events since [`new`](Self::new).
     pub fn counters(&self) -> &Counters {
         &self.counters
-    }
-
-    /// Changes the segment size, given as in [`Snapshot::mss`], after a change of MTU.
-    pub fn set_mss(&mut self, mss: u16) {
-        self.mss = (mss.max(MIN_MSS) - self.timestamp_len()).into();
-        self.may_send |= self.sender.unsent() > 0;
     }
 
     /// The first byte that the peer has not acknowledged.
@@ -232,10 +228,6 @@ impl Connection {
         self.reassembly.ranges()
     }
 
-    fn timestamp_len(&self) -> u16 {
-        if self.clock.is_some() { TIMESTAMP_LEN as u16 } else { 0 }
-    }
-
     /// The segments thought to be on the path.
     fn in_flight(&self) -> u32 {
         let unaccounted = self.flight.count(Fate::InFlight);
@@ -257,4 +249,9 @@ impl Connection {
             && self.fin.is_none()
             && !self.echo_congestion;
     }
+}
+
+/// What the timestamp option takes of each segment.
+fn timestamp_len(negotiated: bool) -> u16 {
+    if negotiated { TIMESTAMP_LEN as u16 } else { 0 }
 }

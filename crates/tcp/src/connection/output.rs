@@ -227,8 +227,7 @@ impl Connection {
         range: SeqRange,
         emit: Emit,
     ) -> Result<(), DeviceFull> {
-        let segment = Outgoing { retransmission: true, ..self.data_segment(now, range) };
-        let segments = self.send(now, segment, emit)?;
+        let segments = self.send(now, self.data_segment(now, range), emit)?;
         self.flight.resent(index, now);
         self.totals.total_retrans.tally(segments);
         self.totals.bytes_retrans.tally(range.len());
@@ -313,7 +312,6 @@ impl Connection {
             len: 0,
             segment_size: 0,
             ect: false,
-            retransmission: false,
             ack: self.receiver.nxt,
             flags: flag::ACK,
             window,

@@ -299,7 +299,6 @@ impl Connection {
         if exhausted {
             return Some(Stall::TimedOut);
         }
-        self.counters.keepalive_probes += 1;
         self.request_probe(Probe::Keepalive);
         None
     }

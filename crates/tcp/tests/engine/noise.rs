@@ -18,7 +18,6 @@ enum Step {
     Transmit(usize),
     Wait(u64),
     Expire,
-    SetMss(u16),
     SetOptions(Options),
 }
 
@@ -86,34 +85,36 @@ fn step() -> impl Strategy<Value = Step> {
         10 => (0..20usize).prop_map(Step::Transmit),
         3 => (0..30_000u64).prop_map(Step::Wait),
         2 => Just(Step::Expire),
-        1 => prop_oneof![0..600u16, any::<u16>()].prop_map(Step::SetMss),
         1 => options().prop_map(Step::SetOptions),
     ]
 }
 
 fn snapshot() -> impl Strategy<Value = Snapshot> {
-    let numbers = (any::<[u32; 2]>(), proptest::array::uniform10(offset()));
+    let mss = prop_oneof![4 => Just(500), 1 => 0..600u16, 1 => any::<u16>()];
+    let numbers = (any::<[u32; 2]>(), proptest::array::uniform10(offset()), mss);
     (numbers, any::<([bool; 2], [u8; 2], Option<(u32, bool)>)>()).prop_map(
-        |(([ours, theirs], offsets), ([sack, ecn], [snd_wscale, rcv_wscale], clock))| Snapshot {
-            snd_una: Seq(ours),
-            snd_nxt: Seq(ours) + offsets[0],
-            write_end: Seq(ours) + offsets[1],
-            snd_wnd: offsets[2],
-            read_seq: Seq(theirs) - offsets[3],
-            rcv_nxt: Seq(theirs),
-            rcv_wup: Seq(theirs) - offsets[4],
-            rcv_wnd: offsets[5],
-            mss: 500,
-            snd_wscale: snd_wscale % 17,
-            rcv_wscale: rcv_wscale % 17,
-            sack,
-            ecn,
-            timestamps: clock.map(|(value, microseconds)| Timestamps { value, microseconds }),
-            srtt: offsets[6],
-            rttvar: offsets[7],
-            cwnd: offsets[8],
-            ssthresh: offsets[9],
-            ..Snapshot::default()
+        |(([ours, theirs], offsets, mss), ([sack, ecn], [snd_wscale, rcv_wscale], clock))| {
+            Snapshot {
+                snd_una: Seq(ours),
+                snd_nxt: Seq(ours) + offsets[0],
+                write_end: Seq(ours) + offsets[1],
+                snd_wnd: offsets[2],
+                read_seq: Seq(theirs) - offsets[3],
+                rcv_nxt: Seq(theirs),
+                rcv_wup: Seq(theirs) - offsets[4],
+                rcv_wnd: offsets[5],
+                mss,
+                snd_wscale: snd_wscale % 17,
+                rcv_wscale: rcv_wscale % 17,
+                sack,
+                ecn,
+                timestamps: clock.map(|(value, microseconds)| Timestamps { value, microseconds }),
+                srtt: offsets[6],
+                rttvar: offsets[7],
+                cwnd: offsets[8],
+                ssthresh: offsets[9],
+                ..Snapshot::default()
+            }
         },
     )
 }
@@ -154,7 +155,6 @@ fn take(engine: &mut Connection, now: &mut u64, step: Step) {
             engine.handle_timeout(*now);
             assert!(engine.deadline().is_none_or(|next| next > *now));
         }
-        Step::SetMss(mss) => engine.set_mss(mss),
         Step::SetOptions(options) => engine.set_options(&options),
     }
 }

@@ -146,17 +146,6 @@ fn what_a_full_device_refuses_is_still_owed() {
 }
 
 #[test]
-fn a_smaller_mss_applies_to_retransmissions_too() {
-    let mut bench = Bench::with_flight(Snapshot { sack: false, ..plain() }, 1);
-
-    bench.engine.set_mss(600);
-    bench.expire();
-
-    assert_eq!(spans(&bench.sent()), [(0, 600)]);
-    assert_eq!(spans(&bench.answer_to(ack(600))), [(600, 400)]);
-}
-
-#[test]
 fn writable_needs_a_third_of_the_buffer() {
     let send_buffer = BufferLimit { size: 9000, locked: true, max: 1 << 20 };
     let mut bench = Bench::new(plain(), Options { send_buffer, ..nodelay() });

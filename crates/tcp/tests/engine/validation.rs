@@ -36,7 +36,7 @@ fn each_odd_segment_has_its_cause_and_its_answer() {
         let outcome = bench.feed(packet);
 
         assert_eq!((outcome.dropped, outcome.hand_back), (Some(cause), None));
-        assert_eq!(spans(&bench.sent()), vec![(0, 0); answers], "{}", cause.name());
+        assert_eq!(spans(&bench.sent()), vec![(0, 0); answers], "{cause:?}");
         assert_eq!((bench.engine.rcv_nxt(), bench.engine.counters().dropped), (Seq(0), 1));
     }
 }
