@@ -101,7 +101,7 @@ impl Congestion {
                 self.cubic.acks_per_step(self.cwnd, acked, now, rtt.minimum().min(rtt.smoothed()))
             }
         };
-        // Credit saved while steps were dear buys one step at most.
+        // Credit from when a step took more acknowledgements counts for one step at most.
         self.credit = self.credit.min(acks_per_step) + acked;
         self.set_cwnd(self.cwnd + self.credit / acks_per_step);
         self.credit %= acks_per_step;

@@ -52,3 +52,5 @@ const SECOND: u64 = 1_000_000;
 const NEVER: u64 = u64::MAX;
 /// No window or queue is longer, so that sequence comparisons stay unambiguous (RFC 7323 §2.3).
 const MAX_WINDOW: u32 = 1 << 30;
+/// The largest window scale (RFC 7323 §2.3).
+const MAX_SCALE: u8 = 14;

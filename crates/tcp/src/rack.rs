@@ -72,15 +72,15 @@ impl Rack {
         rtt: &Rtt,
         recovering: bool,
     ) -> Option<u64> {
-        let patience = self.rtt + self.allowance(flight, rtt, recovering);
+        let wait = self.rtt + self.allowance(flight, rtt, recovering);
         let mut look_again = None;
         flight.judge(|record| match record.fate {
             Fate::Sacked | Fate::Lost => Some(record.fate),
             // Everything after a first transmission was sent later still.
             _ if !self.overtook(record) => record.ambiguous.then_some(record.fate),
-            _ if now >= record.sent_at + patience => Some(Fate::Lost),
+            _ if now >= record.sent_at + wait => Some(Fate::Lost),
             _ => {
-                look_again = look_again.max(Some(record.sent_at + patience));
+                look_again = look_again.max(Some(record.sent_at + wait));
                 Some(record.fate)
             }
         });

@@ -1,6 +1,6 @@
 //! The receive sequence space: the window to offer, and the size of the buffer behind it.
 
-use crate::{BufferLimit, MAX_WINDOW, MILLISECOND, Options, Seq, Snapshot};
+use crate::{BufferLimit, MAX_SCALE, MAX_WINDOW, MILLISECOND, Options, Seq, Snapshot};
 
 #[derive(Debug)]
 pub(crate) struct Receiver {
@@ -31,7 +31,7 @@ impl Receiver {
             nxt,
             wup,
             edge: (wup + snapshot.rcv_wnd.min(MAX_WINDOW)).later(nxt),
-            scale: snapshot.rcv_wscale.min(14),
+            scale: snapshot.rcv_wscale.min(MAX_SCALE),
             buffer: 0,
             clamp: 0,
             rtt: 0,
@@ -142,7 +142,9 @@ impl Receiver {
         if elapsed >= rtt {
             self.measured_from = (self.read_seq, now);
         }
-        limit.grow(self.buffer, 2 * 4 * read_per_round_trip)
+        let window = 4 * read_per_round_trip;
+        // Only half of the buffer is offered as window.
+        limit.grow(self.buffer, 2 * window)
     }
 }
 

@@ -33,7 +33,7 @@ struct Undo {
     /// `snd_una` when the episode began.
     start: Seq,
     /// Retransmitted segments that the peer has not reported as duplicates.
-    unrefuted: u32,
+    not_duplicated: u32,
     retransmitted: bool,
     /// The timestamp of the first retransmission, until an acknowledgement has been tested on it.
     first_stamp: Option<u32>,
@@ -80,7 +80,7 @@ impl Recovery {
             self.undo = (state != CongestionState::WindowReduced).then(|| Undo {
                 saved: congestion.save(),
                 start: outstanding.start,
-                unrefuted: self.probe.is_some_and(|probe| probe.retransmission).into(),
+                not_duplicated: self.probe.is_some_and(|probe| probe.retransmission).into(),
                 retransmitted: false,
                 first_stamp: None,
                 needless: false,
@@ -132,7 +132,7 @@ impl Recovery {
 
     pub(crate) fn note_retransmission(&mut self, segments: u32, stamp: Option<u32>) {
         if let Some(undo) = &mut self.undo {
-            undo.unrefuted = undo.unrefuted.saturating_add(segments);
+            undo.not_duplicated = undo.not_duplicated.saturating_add(segments);
             if !std::mem::replace(&mut undo.retransmitted, true) {
                 undo.first_stamp = stamp;
             }
@@ -142,8 +142,8 @@ impl Recovery {
     /// The peer received `range` twice.
     pub(crate) fn note_duplicate(&mut self, range: SeqRange, segments: u32) {
         if let Some(undo) = self.undo.as_mut().filter(|undo| range.end > undo.start) {
-            undo.unrefuted = undo.unrefuted.saturating_sub(segments);
-            undo.needless |= undo.retransmitted && undo.unrefuted == 0;
+            undo.not_duplicated = undo.not_duplicated.saturating_sub(segments);
+            undo.needless |= undo.retransmitted && undo.not_duplicated == 0;
         }
     }
 

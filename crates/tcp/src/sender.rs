@@ -1,6 +1,6 @@
 //! The send sequence space and the peer's window.
 
-use crate::{MAX_WINDOW, Seq, SeqRange, Snapshot};
+use crate::{MAX_SCALE, MAX_WINDOW, Seq, SeqRange, Snapshot};
 
 #[derive(Debug)]
 pub(crate) struct Sender {
@@ -33,7 +33,7 @@ impl Sender {
             window: snapshot.snd_wnd.min(MAX_WINDOW),
             wl1: snapshot.snd_wl1,
             max_window: snapshot.max_window.max(snapshot.snd_wnd).min(MAX_WINDOW),
-            scale: snapshot.snd_wscale.min(14),
+            scale: snapshot.snd_wscale.min(MAX_SCALE),
             buffer: 0,
             more: false,
             push_until: None,

@@ -1,11 +1,14 @@
 //! A connection's state, and how it is taken from and given to the kernel.
 
 mod acknowledgement;
+mod emit;
+mod express;
 mod input;
 mod output;
 mod payload;
 mod program;
 mod timers;
+mod validation;
 
 use crate::congestion::Congestion;
 use crate::delayed_ack::{self, DelayedAck};
@@ -44,8 +47,8 @@ pub struct Connection {
     mss: u32,
     sack: bool,
     ecn: bool,
-    /// Nothing unusual is going on, so the fast paths apply. See [`Self::predict`].
-    calm: bool,
+    /// Nothing unusual is going on, so the short ways apply. See [`Self::predict`].
+    predictable: bool,
     /// Something has changed that may let data or a probe leave.
     may_send: bool,
     /// The peer has yet to confirm that it saw our ECE.
@@ -81,7 +84,7 @@ impl Connection {
             ),
             sack: snapshot.sack,
             ecn: snapshot.ecn,
-            calm: false,
+            predictable: false,
             may_send: false,
             echo_congestion: false,
             probe_due: None,
@@ -234,13 +237,13 @@ impl Connection {
         unaccounted.saturating_sub(self.recovery.duplicate_acks) + self.flight.count(Fate::Resent)
     }
 
-    /// Decides whether the fast paths apply. Every slow path ends here.
+    /// Decides whether the short ways apply. Every general way ends here.
     fn predict(&mut self) {
-        self.calm = self.recovery.state == CongestionState::Open
+        self.predictable = self.recovery.state == CongestionState::Open
             && self.recovery.probe.is_none()
             && !(self.ecn && self.recovery.announce_reduction)
             && self.flight.first().is_none_or(|first| !first.ambiguous)
-            && self.timers.is_calm()
+            && self.timers.are_predictable()
             && self.probe_due.is_none()
             && self.sender.push_until.is_none()
             && self.reassembly.ranges().is_empty()

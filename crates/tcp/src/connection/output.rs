@@ -1,34 +1,16 @@
 //! What to send, and in which order: reports of gaps, probes, retransmissions, new data, an ACK.
 
 use super::Connection;
+use super::emit::{DeviceFull, Emit};
 use super::timers::Probe;
 use crate::flight::Fate;
 use crate::info::Tally;
-use crate::outgoing::sack_option_len;
-use crate::reassembly::MAX_BLOCKS;
 use crate::recovery::LossProbe;
 use crate::segment::flag;
 use crate::{MILLISECOND, NEVER, Outgoing, Seq, SeqRange};
 
 /// The longest that `TCP_CORK` or `MSG_MORE` holds data, as tcp(7) promises.
 const CORK_CEILING: u64 = 200 * MILLISECOND;
-
-/// The device has no room. What was not sent is still owed.
-struct DeviceFull;
-
-type Emit<'a> = &'a mut dyn FnMut(&Outgoing) -> bool;
-
-/// Tells the compiler which way a test goes. Without it, the end of a long row of tests counts as
-/// seldom reached, and is compiled for size.
-#[inline(always)]
-fn usually(holds: bool) -> bool {
-    #[cold]
-    fn seldom() {}
-    if !holds {
-        seldom();
-    }
-    holds
-}
 
 impl Connection {
     /// Whether [`transmit`](Self::transmit) has anything to consider.
@@ -46,87 +28,6 @@ impl Connection {
             return self.transmit_in_general(now, &mut emit);
         }
         self.send_small(now, len, emit);
-    }
-
-    /// Whether `len` more bytes would fit the send buffer, and leave at once as one small segment.
-    #[inline(always)]
-    pub fn may_write_through(&self, now: u64, len: usize) -> bool {
-        usually(len < self.mss as usize)
-            && usually(self.sender.unsent() == 0)
-            && usually(self.sender.queued() + len as u32 <= self.sender.buffer)
-            && self.small_segment_may_leave(now, len as u32)
-    }
-
-    /// As [`written`](Self::written) and then [`transmit`](Self::transmit), straight after
-    /// [`may_write_through`](Self::may_write_through) has agreed. Returns what `emit` did. Of the
-    /// deadlines, it moves none forward but [`send_deadline`](Self::send_deadline).
-    #[inline(always)]
-    pub fn write_through(
-        &mut self,
-        now: u64,
-        len: usize,
-        emit: impl FnOnce(&Outgoing) -> bool,
-    ) -> bool {
-        self.sender.write_end += len as u32;
-        self.sender.more = false;
-        let sent = self.send_small(now, len as u32, emit);
-        if !sent {
-            self.may_send = true;
-        }
-        sent
-    }
-
-    /// When the retransmission timer, or what stands in for it, next needs a look.
-    #[inline(always)]
-    pub fn send_deadline(&self) -> u64 {
-        self.timers.sender
-    }
-
-    #[inline(always)]
-    fn small_segment_may_leave(&self, now: u64, len: u32) -> bool {
-        usually(self.calm)
-            && usually(self.flight.has_room())
-            && usually(len != 0)
-            && usually(len < self.mss)
-            && usually(!self.options.cork)
-            && if self.flight.is_empty() {
-                usually(len <= self.sender.window)
-                    && usually(now <= self.sender.last_data + self.rtt.rto())
-            } else {
-                self.options.nodelay
-                    && len <= self.sender.room_from(self.sender.nxt)
-                    && self.flight.count(Fate::InFlight) < self.congestion.cwnd()
-            }
-    }
-
-    /// Sends all that is unsent, which is `len` bytes and [may leave](Self::small_segment_may_leave).
-    #[inline(always)]
-    fn send_small(&mut self, now: u64, len: u32, emit: impl FnOnce(&Outgoing) -> bool) -> bool {
-        let seq = self.sender.nxt;
-        let mut segment = self.bare_segment(now, seq);
-        segment.len = len as usize;
-        segment.flags |= flag::PSH;
-        segment.ect = self.ecn;
-        if !emit(&segment) {
-            return false;
-        }
-        let range = SeqRange { start: seq, end: seq + len };
-        if self.flight.is_empty() {
-            self.flight.restart(range, now);
-            self.congestion.skip_idle(now.saturating_sub(self.sender.last_data));
-            self.congestion.note_use(1, range.end);
-            self.time_lone_segment(now);
-        } else {
-            self.flight.push(range, 1, now, false);
-            self.congestion.note_use(self.flight.count(Fate::InFlight), range.end);
-            self.time_new_data(now, false);
-        }
-        self.sender.nxt = seq + len;
-        self.sender.small_end = seq + len;
-        self.may_send = false;
-        self.header_sent(segment.window_end);
-        self.payload_sent(now, len, 1);
-        true
     }
 
     #[inline(never)]
@@ -302,80 +203,5 @@ impl Connection {
         self.congestion.note_use(self.flight.count(Fate::InFlight), range.end);
         self.time_new_data(now, was_empty);
         Ok(())
-    }
-
-    #[inline(always)]
-    fn bare_segment(&self, now: u64, seq: Seq) -> Outgoing<'static> {
-        let (window, window_end) = self.receiver.offer(self.mss);
-        Outgoing {
-            seq,
-            len: 0,
-            segment_size: 0,
-            ect: false,
-            ack: self.receiver.nxt,
-            flags: flag::ACK,
-            window,
-            window_end,
-            stamp: self.clock.as_ref().map(|clock| clock.stamp(now)),
-            sack: &[],
-        }
-    }
-
-    fn data_segment(&self, now: u64, range: SeqRange) -> Outgoing<'static> {
-        let mut segment = self.bare_segment(now, range.start);
-        segment.len = range.len() as usize;
-        if range.len() > self.mss {
-            segment.segment_size = self.mss as u16;
-        }
-        if range.end == self.sender.write_end || range.len() != self.mss {
-            segment.flags |= flag::PSH;
-        }
-        segment
-    }
-
-    /// Adds what the receiving side has to say, and emits. Returns the segments on the wire.
-    fn send(&mut self, now: u64, segment: Outgoing, emit: Emit) -> Result<u32, DeviceFull> {
-        let mut blocks = [SeqRange::default(); MAX_BLOCKS];
-        // Beside a timestamp there is room for one block fewer.
-        let blocks = &mut blocks[usize::from(self.clock.is_some())..];
-        let mut count = 0;
-        if self.sack && (self.reassembly.duplicate.is_some() || !self.out_of_order().is_empty()) {
-            count = self.reassembly.report(blocks);
-            // Full segments keep their size; the bare ACK before them made the report.
-            if segment.len + sack_option_len(count) > self.mss as usize {
-                count = 0;
-            }
-        }
-        let sack = &blocks[..count];
-        let flags = segment.flags | if self.echo_congestion { flag::ECE } else { 0 };
-        if !emit(&Outgoing { flags, sack, ..segment }) {
-            return Err(DeviceFull);
-        }
-        self.reassembly.duplicate = None;
-        self.header_sent(segment.window_end);
-        let len = segment.len as u32;
-        let segments = len.div_ceil(self.mss);
-        if len == 0 {
-            self.totals.segs_out.tally(1);
-        } else {
-            self.payload_sent(now, len, segments);
-            self.recovery.note_sent(segments);
-        }
-        Ok(segments)
-    }
-
-    #[inline(always)]
-    fn header_sent(&mut self, window_end: Seq) {
-        self.receiver.advertised(window_end);
-        self.acks.ack_sent();
-    }
-
-    #[inline]
-    fn payload_sent(&mut self, now: u64, len: u32, segments: u32) {
-        self.sender.last_data = now;
-        self.acks.data_sent(now);
-        self.totals.bytes_sent.tally(len);
-        self.totals.segs_out.tally(segments);
-        self.totals.data_segs_out.tally(segments);
     }
 }

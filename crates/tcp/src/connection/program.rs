@@ -5,6 +5,10 @@ use crate::{MAX_WINDOW, NEVER, Options};
 
 /// Linux checks `TCP_NOTSENT_LOWAT` only between buffers of about this size.
 const WRITE_CHUNK: u32 = 64 * 1024;
+/// What Linux's `tcp_sndbuf_expand` adds to a payload: room for headers and `skb_shared_info`.
+const ALLOCATION_OVERHEAD: u32 = 640;
+/// What it then adds for the `sk_buff` itself.
+const SK_BUFF_LEN: u32 = 256;
 
 impl Connection {
     /// How many bytes a write may add now.
@@ -75,7 +79,7 @@ impl Connection {
 
     /// Keeps room for two congestion windows, at the price that Linux charges for a segment.
     pub(super) fn tune_send_buffer(&mut self) {
-        let per_segment = (self.mss + 640).next_power_of_two() + 256;
+        let per_segment = (self.mss + ALLOCATION_OVERHEAD).next_power_of_two() + SK_BUFF_LEN;
         let wanted = 2 * u64::from(self.congestion.cwnd()) * u64::from(per_segment);
         self.sender.buffer = self.options.send_buffer.grow(self.sender.buffer, wanted);
     }
@@ -122,7 +126,7 @@ impl Connection {
         if self.sender.unsent() > 0 {
             self.sender.push_until = Some(self.sender.write_end);
             self.may_send = true;
-            self.calm = false;
+            self.predictable = false;
         }
     }
 

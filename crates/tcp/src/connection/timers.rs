@@ -69,7 +69,7 @@ impl Timers {
         }
     }
 
-    pub(super) fn is_calm(&self) -> bool {
+    pub(super) fn are_predictable(&self) -> bool {
         self.backoff == 0 && self.unanswered_probes == 0 && self.cork == NEVER
     }
 
@@ -165,7 +165,7 @@ impl Connection {
         }
     }
 
-    /// [`Self::restart_retransmission_timer`] for a calm connection with one segment in flight.
+    /// [`Self::restart_retransmission_timer`] for the short way, with one segment in flight.
     #[inline]
     pub(super) fn time_lone_segment(&mut self, now: u64) {
         self.timers.retransmit = now + self.rtt.rto();
