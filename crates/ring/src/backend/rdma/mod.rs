@@ -4,7 +4,6 @@ mod attachment;
 mod clock;
 mod control;
 mod queues;
-mod wrap;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -87,16 +86,8 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
 
     let domain = ProtectionDomain::new(&context)?;
     let channel = CompletionChannel::new(&context)?;
-    let completions = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
-    let sent = CompletionQueue::new(&context, completions.min(limits.completions), None)?;
-    let received = if offer.clock && !direct {
-        CompletionQueue::stamped(&context, plan.receives, &channel)?
-    } else {
-        CompletionQueue::new(&context, plan.receives, Some(&channel))?
-    };
-    plan.offer.clock &= direct || received.is_stamped();
-    plan.sends = plan.sends.min(1 << sent.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
-    plan.receives = plan.receives.min(1 << received.capacity().max(Plan::SMALLEST_QUEUE).ilog2());
+    let (sent, received) =
+        completion_queues(&context, &channel, &mut plan, direct, limits.completions)?;
     let pieces = if direct { GATHER_PIECES } else { 1 };
     let queue_pair = fit_queue_pair(&mut plan, pieces, |sizes| {
         QueuePair::new(&domain, transport, sizes, &sent, &received)
@@ -136,6 +127,28 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
         let queues = VerbsQueues::new(objects, buffers, &plan, checksums, peers);
         AnyDevice::Verbs(CardDevice::start(control, queues, plan.capabilities(), status.active)?)
     })
+}
+
+/// The completion queues for sends and for receives. It cuts `plan` down to what they can do.
+fn completion_queues(
+    context: &Arc<Context>,
+    channel: &Arc<CompletionChannel>,
+    plan: &mut Plan,
+    direct: bool,
+    most_entries: u32,
+) -> Result<(Arc<CompletionQueue>, Arc<CompletionQueue>), Cause> {
+    let entries = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
+    let sent = CompletionQueue::new(context, entries.min(most_entries), None)?;
+    let received = if plan.offer.clock && !direct {
+        CompletionQueue::stamped(context, plan.receives, channel)?
+    } else {
+        CompletionQueue::new(context, plan.receives, Some(channel))?
+    };
+    let depth = |queue: &CompletionQueue| 1 << queue.capacity().max(Plan::SMALLEST_QUEUE).ilog2();
+    plan.offer.clock &= direct || received.is_stamped();
+    plan.sends = plan.sends.min(depth(&sent));
+    plan.receives = plan.receives.min(depth(&received));
+    Ok((sent, received))
 }
 
 /// No query gives the largest inline send, or how it limits the depth: ask for less until it fits.

@@ -1,4 +1,4 @@
-//! Steering round a fault in libmlx5's `ibv_post_send`.
+//! Avoiding a fault in libmlx5's `ibv_post_send`.
 //!
 //! When the headers of a segmented send wrap at the end of the send queue, it writes the pointer
 //! 32 bytes too far, and the card reads a stale one. So there the first segment goes by itself.
@@ -10,6 +10,14 @@ use shunt_verbs::QueuePair;
 use crate::backend::card::Plan;
 use crate::backend::card::vlan::HeaderRoom;
 
+/// The rest of a frame may be near the end once more, and be split again.
+pub(super) const MOST_PARTS: u32 = 3;
+
+const IPV4_LENGTH: usize = ETHERNET_HEADER_LEN + 2;
+const IPV4_IDENTIFICATION: usize = ETHERNET_HEADER_LEN + 4;
+const IPV6_LENGTH: usize = ETHERNET_HEADER_LEN + 4;
+const TCP_SEQUENCE: usize = 4;
+const TCP_FLAGS: usize = 13;
 const PUSH_AND_FIN: u8 = 0x09;
 const WINDOW_REDUCED: u8 = 0x80;
 
@@ -27,19 +35,21 @@ pub(super) fn is_near(queue_pair: &QueuePair) -> bool {
 /// The first segment of a frame that [`Plan::admit`] would cut, and the rest.
 pub(super) fn split<'a>(frame: &Frame<'a>, rooms: &'a mut [HeaderRoom; 2]) -> [Frame<'a>; 2] {
     let (size, len) = (usize::from(frame.segment_size), frame.headers.len());
-    let (ip, ipv4) = (ETHERNET_HEADER_LEN, !frame.ipv6);
-    let (length_at, counted_from, tcp) =
-        if ipv4 { (ip + 2, ip, ip + 20) } else { (ip + 4, ip + 40, ip + 40) };
+    let tcp = frame.transport_offset();
+    let (length_at, counted_from) =
+        if frame.ipv6 { (IPV6_LENGTH, tcp) } else { (IPV4_LENGTH, ETHERNET_HEADER_LEN) };
     let [first, rest] = rooms;
     for (room, payload) in [(&mut *first, size), (&mut *rest, frame.payload_len() - size)] {
         room[..len].copy_from_slice(frame.headers);
         let length = (len + payload - counted_from) as u16;
         room[length_at..][..2].copy_from_slice(&length.to_be_bytes());
     }
-    first[tcp + 13] &= !PUSH_AND_FIN;
-    rest[tcp + 13] &= !WINDOW_REDUCED;
-    add(&mut rest[tcp + 4..][..4], size);
-    add(&mut rest[ip + 4..][..2], ipv4.into());
+    first[tcp + TCP_FLAGS] &= !PUSH_AND_FIN;
+    rest[tcp + TCP_FLAGS] &= !WINDOW_REDUCED;
+    add(&mut rest[tcp + TCP_SEQUENCE..][..4], size);
+    if !frame.ipv6 {
+        add(&mut rest[IPV4_IDENTIFICATION..][..2], 1);
+    }
 
     let (front, front_rest) = frame.payload[0].split_at(size.min(frame.payload[0].len()));
     let (back, back_rest) = frame.payload[1].split_at(size - front.len());

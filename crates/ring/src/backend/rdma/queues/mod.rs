@@ -3,18 +3,20 @@
 //! Verbs has no NOP with which to reclaim an idle queue. So inline sends, which hold nothing, are
 //! signalled one in N, and a batch that holds buffers or is paced has its last send signalled.
 
+mod send;
+mod wrap;
+
 use std::fmt::Display;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use shunt_device::{Checksum, Counters, Frame, Received, SendError, checksum};
+use shunt_device::{Checksum, Counters, Frame, Received, SendError};
 use shunt_verbs::ffi::{
-    IBV_SEND_INLINE, IBV_SEND_IP_CSUM, IBV_SEND_SIGNALED, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS,
-    IBV_WR_SEND, IBV_WR_TSO, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc,
+    IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc,
 };
 
-use super::{Objects, wrap};
-use crate::backend::card::ipoib::{self, Known, Peers};
+use super::Objects;
+use crate::backend::card::ipoib::{self, Peers};
 use crate::backend::card::{Buffers, Plan, Queues, vlan};
 
 /// The most requests or completions in one call.
@@ -96,64 +98,8 @@ impl VerbsQueues {
         }
     }
 
-    /// Writes the next request of the batch, which has room for it.
-    fn prepare(&mut self, frame: &Frame<'_>, mss: u16) -> Result<(), SendError> {
-        let Scratch { requests, pieces, bytes, .. } = &mut *self.scratch;
-        let (request, bytes) = (&mut requests[self.batched], &mut bytes[self.batched]);
-        (request.opcode, request.send_flags) = (IBV_WR_SEND, 0);
-
-        let (mut copy, mut room) = ([0; Plan::LONGEST_HEADERS], [0; Plan::LONGEST_HEADERS]);
-        let headers = &mut copy[..frame.headers.len()];
-        headers.copy_from_slice(frame.headers);
-        // Verbs promises the offload for IPv4 only, except as a part of segmentation.
-        if mss != 0 || self.offloads_checksums && !frame.ipv6 {
-            request.send_flags |= IBV_SEND_IP_CSUM;
-        } else if !checksum::finish_frame(frame, headers) {
-            return Err(SendError::TooLong);
-        }
-        let mut headers = match (&self.peers, self.plan.offer.vlan) {
-            (Some(peers), _) => {
-                let (Known { peer, handle, .. }, headers) =
-                    peers.address(headers).ok_or(SendError::Down)?;
-                request.ah = handle.as_ptr();
-                (request.remote_qpn, request.remote_qkey) = (peer.queue_pair, peer.queue_key);
-                headers
-            }
-            (None, Some(id)) => vlan::tag(headers, id, &mut room),
-            (None, None) => headers,
-        };
-        if mss != 0 {
-            bytes[..headers.len()].copy_from_slice(headers);
-            request.opcode = IBV_WR_TSO;
-            (request.hdr, request.hdr_sz) = (bytes.as_mut_ptr().cast(), headers.len() as u16);
-            request.mss = mss;
-            headers = &[];
-        }
-
-        let len = headers.len() + frame.payload_len();
-        let mut rest = if mss == 0 && len <= self.plan.inline_limit.min(LONGEST_INLINE) {
-            request.send_flags |= IBV_SEND_INLINE;
-            &mut bytes[..len]
-        } else {
-            let start = self.buffers.send.take(len).ok_or(SendError::Full)?;
-            // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
-            unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() }
-        };
-        pieces[self.batched] = piece(rest.as_ptr(), len, self.buffers.key);
-        for part in [headers, frame.payload[0], frame.payload[1]] {
-            let (place, after) = rest.split_at_mut(part.len());
-            place.copy_from_slice(part);
-            rest = after;
-        }
-        Ok(())
-    }
-
-    /// Signals the batch's last send. Its completion carries the count of sends and the mark.
-    fn signal_last(&mut self) {
-        if let Some(request) = self.scratch.requests[..self.batched].last_mut() {
-            (self.signalled, self.signalled_mark) = (self.sends, self.buffers.send.mark());
-            request.send_flags |= IBV_SEND_SIGNALED;
-        }
+    fn outstanding_sends(&self) -> u32 {
+        self.sends.wrapping_sub(self.completed)
     }
 
     fn outstanding_receives(&self) -> u32 {
@@ -192,33 +138,9 @@ impl Queues for VerbsQueues {
         }
         let mss = self.plan.admit(frame)?;
         if mss != 0 && !frame.dummy && wrap::is_near(&self.objects.queue_pair) {
-            // Room for all that it may become, so that no part goes twice.
-            if self.sends.wrapping_sub(self.completed) + 3 > self.plan.sends
-                || self.buffers.send.free() < self.buffers.send.count() / 2
-            {
-                return Err(SendError::Full);
-            }
-            let mut rooms = [[0; Plan::LONGEST_HEADERS]; 2];
-            return wrap::split(frame, &mut rooms).iter().try_for_each(|part| self.send(part));
+            return self.send_in_parts(frame);
         }
-        if self.sends.wrapping_sub(self.completed) >= self.plan.sends {
-            return Err(SendError::Full);
-        }
-        let before = self.buffers.send.mark();
-        self.prepare(frame, mss)?;
-        if frame.dummy {
-            self.buffers.send.release_since(before);
-            return Ok(());
-        }
-        self.sends = self.sends.wrapping_add(1);
-        let id = u64::from(self.sends) << 32 | u64::from(self.buffers.send.mark());
-        self.scratch.requests[self.batched].wr_id = id;
-        self.batched += 1;
-        self.counters.send_wqes += 1;
-        if self.sends.wrapping_sub(self.signalled) >= self.plan.signal_interval() {
-            self.signal_last();
-        }
-        Ok(())
+        self.add_to_batch(frame, mss)
     }
 
     #[inline(never)]
@@ -264,7 +186,7 @@ impl Queues for VerbsQueues {
     }
 
     fn sends_are_done(&self) -> bool {
-        self.sends.wrapping_sub(self.completed) <= self.sends.wrapping_sub(self.signalled)
+        self.outstanding_sends() <= self.sends.wrapping_sub(self.signalled)
     }
 
     fn has_unsignalled_sends(&self) -> bool {

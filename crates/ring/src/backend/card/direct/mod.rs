@@ -1,16 +1,16 @@
 //! The mlx5 data path: frames become WQEs and CQEs become frames, with no library in between.
 
+mod express;
+mod send;
+
 use std::ptr::NonNull;
 
 use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
-use shunt_device::{Checksum, Counters, Frame, MemoryKey, Received, SendError};
+use shunt_device::{Checksum, Counters, Frame, Received, SendError};
 use shunt_mlx5::BadGeometry;
 use shunt_mlx5::cqe::Syndrome;
 use shunt_mlx5::wqe::DataSegment;
-use shunt_qp_mgr::{
-    IpoibPayload, PacketOptions, PostError, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy,
-    SendQueue, Tracking,
-};
+use shunt_qp_mgr::{PacketOptions, ReceiveMemory, ReceiveQueue, SendMemory, SendPolicy, SendQueue};
 use shunt_sys::prefetch;
 
 use super::ipoib::{self, Peers};
@@ -84,151 +84,11 @@ impl DirectQueues {
         }
     }
 
-    /// As [`Queues::send_quickly`] and then [`Queues::flush`].
-    #[inline(always)]
-    pub(crate) fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        let sent = self.is_quick(headers, payload)
-            && (self.send.send_inline_quickly(headers, payload)
-                || self.send_inline(headers, payload));
-        if sent {
-            self.counters.doorbells += 1;
-        }
-        sent
-    }
-
-    /// For the WQE that asks for a completion, and the first of a lap.
-    #[cold]
-    #[inline(never)]
-    fn send_inline(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        let options = PacketOptions { checksums: true, dummy: false };
-        let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
-        self.send.post_inline(headers, [payload, &[]], options, tracking).is_ok()
-            && self.send.ring()
-    }
-
-    #[inline(always)]
-    fn is_quick(&self, headers: &[u8], payload: &[u8]) -> bool {
-        headers.len() + payload.len() < self.quick_below.into()
-    }
-
-    /// Whether a frame has arrived with this many still before it.
-    #[inline(always)]
-    pub(crate) fn has_arrived(&self, ahead: u32) -> bool {
-        self.received.peek(ahead).is_some()
-    }
-
-    /// The next frame and its flow tag, if it is an Ethernet frame that the card vouches for.
-    /// One with a VLAN tag loses its first four bytes in the tag's place.
-    #[inline(always)]
-    pub(crate) fn peek(&self) -> Option<(&[u8], u32)> {
-        let start = self.next_buffer();
-        prefetch(start.as_ptr());
-        let completion = self.received.peek(0)?;
-        if completion.error().is_some() || !completion.checksums_verified() || self.peers.is_some()
-        {
-            return None;
-        }
-        let len = (completion.byte_count() as usize).min(self.buffers.receive.size());
-        // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
-        let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
-        Some((vlan::past_tag(bytes), completion.flow_tag()))
-    }
-
     #[inline(always)]
     fn next_buffer(&self) -> NonNull<u8> {
         let start = std::ptr::with_exposed_provenance_mut(self.receive.next_buffer().0);
         // SAFETY: every slot has a buffer.
         unsafe { NonNull::new_unchecked(start) }
-    }
-
-    pub(crate) fn receive_buffers(&self) -> &shunt_device::BufferPool {
-        &self.buffers.receive
-    }
-
-    /// Takes the next frame's buffer out of the ring, and returns its address and its key.
-    ///
-    /// # Safety
-    /// That frame has arrived. The spare is as long as the ring's own buffers, is registered under
-    /// `key` for as long as the ring is used, and has no other user.
-    pub(crate) unsafe fn exchange(&mut self, spare: usize, key: u32) -> (usize, u32) {
-        let (old, len) = (self.receive.next_buffer(), self.buffers.receive.size() as u32);
-        // SAFETY: the caller vouches for both.
-        unsafe { self.receive.replace_next_buffer(DataSegment::new(spare as u64, len, key)) };
-        old
-    }
-
-    /// Is done with the frame that [`peek`](Self::peek) gave.
-    #[inline(always)]
-    pub(crate) fn skip(&mut self) {
-        self.received.skip();
-        self.receive.complete();
-        self.counters.receive_completions += 1;
-        if self.receive.outstanding() < self.refill_below {
-            self.post_receives();
-        }
-    }
-
-    #[inline]
-    fn copy_payload(&mut self, frame: &Frame<'_>) -> Result<DataSegment, SendError> {
-        let len = frame.payload_len();
-        let start = self.buffers.send.take(len).ok_or(SendError::Full)?;
-        // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
-        let buffer = unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() };
-        let (first, second) = buffer.split_at_mut(frame.payload[0].len());
-        first.copy_from_slice(frame.payload[0]);
-        if !second.is_empty() {
-            second.copy_from_slice(frame.payload[1]);
-        }
-        Ok(pointer(start.as_ptr(), len, self.buffers.key))
-    }
-
-    /// Has `post` point the card at the payload: where it lies if it has a key, or else at a copy.
-    #[inline(always)]
-    fn send_pointers(
-        &mut self,
-        frame: &Frame<'_>,
-        post: impl FnOnce(&mut SendQueue, [DataSegment; 2], Tracking) -> Result<(), PostError>,
-    ) -> Result<(), SendError> {
-        let before = self.buffers.send.mark();
-        let pieces = match frame.key {
-            None if frame.payload_len() != 0 => [self.copy_payload(frame)?, pointer(&0, 0, 0)],
-            key => {
-                let MemoryKey(key) = key.unwrap_or(MemoryKey(0));
-                frame.payload.map(|piece| pointer(piece.as_ptr(), piece.len(), key))
-            }
-        };
-        // Long payloads use up the buffers well before the count of sends asks for a completion.
-        let mark = self.buffers.send.mark();
-        let signal = mark.wrapping_sub(self.signalled_mark) >= self.buffers.send.count() / 4;
-        let outcome = post(&mut self.send, pieces, Tracking { mark, signal });
-        match outcome {
-            Ok(()) if signal => self.signalled_mark = mark,
-            Ok(()) => {}
-            Err(_) => self.buffers.send.release_since(before),
-        }
-        outcome.map_err(refusal)
-    }
-
-    /// Sends a frame that [`Plan::admit`] has passed.
-    #[inline(never)]
-    fn send_ipoib(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        let mut room = [0; Plan::LONGEST_HEADERS];
-        let headers = &mut room[..frame.headers.len()];
-        headers.copy_from_slice(frame.headers);
-        let addressed = self.peers.as_ref().and_then(|peers| peers.address(headers));
-        let (known, headers) = addressed.ok_or(SendError::Down)?;
-        let to = known.vector.ok_or(SendError::Down)?;
-        let post = |queue: &mut SendQueue, payload, tracking| {
-            queue.post_ipoib(&to, headers, payload, options(frame), tracking)
-        };
-        if headers.len() + frame.payload_len() <= self.plan.inline_limit {
-            let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
-            return post(&mut self.send, IpoibPayload::Inline(frame.payload), tracking)
-                .map_err(refusal);
-        }
-        self.send_pointers(frame, |queue, pieces, tracking| {
-            post(queue, IpoibPayload::Pointers(pieces), tracking)
-        })
     }
 
     /// The completion queue comes first, so that it has room for whatever the new buffers bring.
@@ -267,22 +127,7 @@ impl Queues for DirectQueues {
         if self.peers.is_some() {
             return self.send_ipoib(frame);
         }
-        let mut room;
-        let headers = match self.plan.offer.vlan {
-            Some(id) => {
-                room = [0; Plan::LONGEST_HEADERS];
-                vlan::tag(frame.headers, id, &mut room)
-            }
-            None => frame.headers,
-        };
-        if segment_size == 0 && headers.len() + frame.payload_len() <= self.plan.inline_limit {
-            let tracking = Tracking { mark: self.buffers.send.mark(), signal: false };
-            let outcome = self.send.post_inline(headers, frame.payload, options(frame), tracking);
-            return outcome.map_err(refusal);
-        }
-        self.send_pointers(frame, |queue, pieces, tracking| {
-            queue.post_gather(headers, &pieces, segment_size, options(frame), tracking)
-        })
+        self.send_ethernet(frame, segment_size)
     }
 
     #[inline(always)]
@@ -415,12 +260,4 @@ fn options(frame: &Frame<'_>) -> PacketOptions {
 #[inline(always)]
 fn pointer(start: *const u8, len: usize, key: u32) -> DataSegment {
     DataSegment::new(start.expose_provenance() as u64, len as u32, key)
-}
-
-#[inline(always)]
-fn refusal(error: PostError) -> SendError {
-    match error {
-        PostError::Full => SendError::Full,
-        PostError::BadSize => SendError::TooLong,
-    }
 }
