@@ -1,10 +1,11 @@
 //! Prebuilt headers, of which a send changes only the lengths and the transport's own fields.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol};
 use shunt_netlink::Mac;
 
+use crate::Ip;
 use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, UDP_HEADER_LEN};
 
 const IP: usize = ETHERNET_HEADER_LEN;
@@ -51,49 +52,22 @@ pub struct Headers {
 impl Headers {
     /// Builds the headers. `identification` is the first IPv4 packet's.
     pub fn new(envelope: &Envelope, source: Mac, destination: Mac, identification: u16) -> Self {
-        let Envelope { protocol, hop_limit, traffic_class, .. } = *envelope;
-        let mut fields = [destination, source].concat();
-        let addresses =
-            (envelope.source.ip().to_canonical(), envelope.destination.ip().to_canonical());
-        if let (IpAddr::V4(source), IpAddr::V4(destination)) = addresses {
-            let flags = if envelope.dont_fragment { 0x40 } else { 0 };
-            fields.extend(ETHERTYPE_IPV4);
-            fields.extend([
-                0x45,
-                traffic_class,
-                0,
-                0,
-                0,
-                0,
-                flags,
-                0,
-                hop_limit,
-                protocol as u8,
-                0,
-                0,
-            ]);
-            fields.extend([source.octets(), destination.octets()].concat());
-        } else {
-            fields.extend(ETHERTYPE_IPV6);
-            fields.extend(
-                (6 << 28 | u32::from(traffic_class) << 20 | envelope.flow_label & 0xf_ffff)
-                    .to_be_bytes(),
-            );
-            fields.extend([0, 0, protocol as u8, hop_limit]);
-            fields.extend(
-                [addresses.0, addresses.1]
-                    .map(|address| crate::Ip::from(address).octets())
-                    .concat(),
-            );
-        }
-        let transport =
-            if fields.len() > IP + 20 { TransportStart::Ipv6 } else { TransportStart::Ipv4 };
-        fields.extend(
-            [envelope.source.port(), envelope.destination.port()].map(u16::to_be_bytes).concat(),
-        );
+        let ends = [envelope.source, envelope.destination];
+        let (ethertype, ip, transport) = match ends.map(|end| end.ip().to_canonical()) {
+            [IpAddr::V4(from), IpAddr::V4(to)] => {
+                (ETHERTYPE_IPV4, ipv4_header(envelope, from, to), TransportStart::Ipv4)
+            }
+            [from, to] => (
+                ETHERTYPE_IPV6,
+                ipv6_header(envelope, from.into(), to.into()),
+                TransportStart::Ipv6,
+            ),
+        };
+        let ports = ends.map(|end| end.port().to_be_bytes());
+        let fields = [&destination[..], &source, &ethertype, &ip, ports.as_flattened()].concat();
         let mut bytes = [0; 128];
         bytes[..fields.len()].copy_from_slice(&fields);
-        Self { bytes, transport, protocol, identification, ect: false }
+        Self { bytes, transport, protocol: envelope.protocol, identification, ect: false }
     }
 
     /// Sends later frames to another neighbour.
@@ -172,6 +146,30 @@ impl Headers {
             dummy: false,
         }
     }
+}
+
+/// With no length, identification or checksum yet.
+fn ipv4_header(envelope: &Envelope, from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    const VERSION_AND_LENGTH: u8 = 0x45;
+    const DONT_FRAGMENT: u8 = 0x40;
+    let words = [
+        [VERSION_AND_LENGTH, envelope.traffic_class, 0, 0],
+        [0, 0, if envelope.dont_fragment { DONT_FRAGMENT } else { 0 }, 0],
+        [envelope.hop_limit, envelope.protocol as u8, 0, 0],
+        from.octets(),
+        to.octets(),
+    ];
+    words.concat()
+}
+
+/// With no length yet.
+fn ipv6_header(envelope: &Envelope, from: Ip, to: Ip) -> Vec<u8> {
+    const VERSION: u32 = 6 << 28;
+    const FLOW_LABEL_MASK: u32 = 0xf_ffff;
+    let first =
+        VERSION | u32::from(envelope.traffic_class) << 20 | envelope.flow_label & FLOW_LABEL_MASK;
+    let second = [0, 0, envelope.protocol as u8, envelope.hop_limit];
+    [&first.to_be_bytes()[..], &second, &from.octets(), &to.octets()].concat()
 }
 
 /// The frame of one packet, whose `headers` a [`Headers`] has made.

@@ -67,7 +67,7 @@ impl Ring {
             taken = take(packet, behind).map(NonNull::from);
             None::<()>
         });
-        let (Some(bytes), Some(queues)) = (taken, self.device.open_queues()) else {
+        let (Some(bytes), Some(queues)) = (taken, self.device.direct_queues()) else {
             return if offered == Offered::Nothing { Offered::Nothing } else { Offered::Left };
         };
         free.pop();
@@ -90,7 +90,7 @@ impl Ring {
 
     #[cold]
     fn make_spares(&mut self) -> Option<Arc<Spares>> {
-        let own: &BufferPool = self.device.open_queues()?.receive_buffers();
+        let own: &BufferPool = self.device.direct_queues()?.receive_buffers();
         let (size, own) = (own.size(), own.mapping());
         let mut arena = Arena::new(SPARES as usize * size, Placement::default()).ok()?;
         let pool = arena.pool(SPARES, size).ok()?;

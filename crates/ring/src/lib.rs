@@ -1,5 +1,6 @@
 //! A [`Ring`]: one device queue on one interface, its flow table, and the packet formats.
 //!
+//! # Invariants
 //! - A packet reaches its owner only after its lengths, checksums and source have been checked.
 //! - A flow tag is a hint. The headers always decide.
 //! - Nothing that the device took from the kernel is lost for want of an owner: it is passed on as
@@ -22,6 +23,6 @@ pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};
 pub use headers::{Envelope, Headers};
 pub use lending::Kept;
 pub use offer::{Behind, Offered};
-pub use packet::{Packet, UDP_HEADER_LEN};
+pub use packet::{Flaw, Packet, UDP_HEADER_LEN};
 pub use ring::{Receiver, Ring};
 pub use signature::Recognised;

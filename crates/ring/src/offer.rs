@@ -1,7 +1,7 @@
 //! Looking at a ring's next frame, and taking it only if it is the one that a reader waits for.
 
+use crate::address::is_martian;
 use crate::backend::DirectQueues;
-use crate::ring::is_martian;
 use crate::{Recognised, Ring};
 
 /// What became of a ring's next frame.
@@ -31,13 +31,13 @@ impl Ring {
     /// Whether its device lets a frame be looked at and left in place.
     #[inline(always)]
     pub fn can_offer(&self) -> bool {
-        self.device.has_open_queues()
+        self.device.has_direct_queues()
     }
 
-    /// Whether it can tell at a glance that no frame has arrived.
+    /// Whether no frame has arrived, if its device can show that without being polled.
     #[inline(always)]
     pub fn is_known_empty(&mut self) -> bool {
-        self.device.open_queues().is_some_and(|queues| !queues.has_arrived(0))
+        self.device.direct_queues().is_some_and(|queues| !queues.has_arrived(0))
     }
 
     /// Offers the next frame to `take`, if it is an ordinary packet for `owner` alone. The frame
@@ -48,7 +48,7 @@ impl Ring {
         owner: u32,
         take: impl FnOnce(Recognised<'_>, Behind<'_>) -> Option<T>,
     ) -> Offered<T> {
-        let Some(queues) = self.device.open_queues() else { return Offered::Left };
+        let Some(queues) = self.device.direct_queues() else { return Offered::Left };
         let Some((frame, tag)) = queues.peek() else {
             return if queues.has_arrived(0) { Offered::Left } else { Offered::Nothing };
         };

@@ -38,7 +38,9 @@ pub struct Packet<'a> {
 /// Why a frame is not a [`Packet`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw<'a> {
+    /// Its lengths, options or protocol are wrong.
     Malformed,
+    /// A checksum is wrong.
     Checksum,
     /// A card may steer a first fragment, which only the kernel can join to the rest.
     Fragment(&'a [u8]),

@@ -9,6 +9,7 @@ use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::keeping_errno;
 
+use crate::address::is_martian;
 use crate::flows::Flows;
 use crate::headers::frame_of;
 use crate::lending::Spares;
@@ -145,7 +146,7 @@ impl Ring {
     /// leaving `errno` alone. Returns false if the device refuses it.
     #[inline(always)]
     pub fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        if let Some(queues) = self.device.card_queues()
+        if let Some(queues) = self.device.hardware_queues()
             && !self.capture.wanted()
             && queues.send_now(headers, payload)
         {
@@ -219,15 +220,4 @@ impl Ring {
         to.free_buffers.set(from.free_buffers);
         to.total_buffers.set(from.total_buffers);
     }
-}
-
-/// The sources that Linux refuses on arrival.
-#[inline]
-pub(crate) fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
-    if !source.is_v4() {
-        let source = source.canonical();
-        return source.is_multicast() || source.is_loopback();
-    }
-    matches!(source.v4_octets(), [0, 0, 0, 0] | [127 | 224..240, ..] | [255, 255, 255, 255])
-        || own_addresses.contains(&source)
 }

@@ -1,4 +1,4 @@
-//! Knowing a flow's ordinary packets by sight: one masked comparison in place of parsing.
+//! Recognising a flow's ordinary packets by one masked comparison, in place of parsing them.
 
 use std::net::IpAddr;
 

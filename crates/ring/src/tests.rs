@@ -13,9 +13,9 @@ use smoltcp::wire::{
     EthernetFrame, EthernetProtocol, IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, UdpPacket, UdpRepr,
 };
 
+use crate::address::is_martian;
 use crate::flows::Flows;
 use crate::packet::Flaw;
-use crate::ring::is_martian;
 use crate::signature::Signature;
 use crate::{Envelope, Headers, Ip, Packet};
 

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use rustix::event::epoll;
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Health,
-    MemoryKey, Pacing, Received, SendError,
+    Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, MemoryKey, Pacing, Received,
+    SendError,
 };
-use shunt_netlink::{BondHash, Netlink};
+use shunt_netlink::{BondHash, Mac, Netlink};
 use shunt_sys::{Errno, HiddenFd};
 
 use super::error::Cause;
@@ -21,6 +21,8 @@ use super::{Backend, DeviceKind};
 
 /// The most frames that one call drops from a member, so that a flood cannot hold it up.
 const MOST_DROPS: usize = 256;
+/// The part of a frame's hardware time that its card gave. The rest is the member's number.
+const TICK_MASK: u64 = (1 << TICK_BITS) - 1;
 
 struct Member {
     interface: u32,
@@ -118,16 +120,18 @@ impl Bond {
     }
 
     /// The card that stamped a frame, and its own ticks.
-    fn stamper(&mut self, time: u64) -> Option<(&mut Backend, u64)> {
+    fn stamping_card(&mut self, time: u64) -> Option<(&mut Backend, u64)> {
         let member = self.members.get_mut((time >> TICK_BITS) as usize)?;
-        Some((&mut member.device, time & ((1 << TICK_BITS) - 1)))
+        Some((&mut member.device, time & TICK_MASK))
     }
 }
 
 /// Equal for frames that `policy` keeps together. It need not pick the kernel's member.
 fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
     let transport = frame.transport_offset();
-    let (link, addresses) = (0..12, ETHERNET_HEADER_LEN + if frame.ipv6 { 8 } else { 12 });
+    let link = 0..2 * size_of::<Mac>();
+    // Both IP headers end with their two addresses, and the two ports come next.
+    let addresses = transport - 2 * if frame.ipv6 { 16 } else { 4 };
     let fields = match policy {
         BondHash::Link => [link, 0..0],
         BondHash::Network => [link, addresses..transport],
@@ -185,7 +189,7 @@ impl Device for Bond {
                 return None;
             }
             let frame = device.receive()?;
-            let ticks = frame.hardware_time & ((1 << TICK_BITS) - 1);
+            let ticks = frame.hardware_time & TICK_MASK;
             Some(Received { hardware_time: (number as u64) << TICK_BITS | ticks, ..frame })
         })
     }
@@ -282,11 +286,11 @@ impl Device for Bond {
     }
 
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
-        self.stamper(ticks).and_then(|(device, ticks)| device.hardware_nanos(ticks))
+        self.stamping_card(ticks).and_then(|(device, ticks)| device.hardware_nanos(ticks))
     }
 
     fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
-        self.stamper(ticks).and_then(|(device, ticks)| device.system_nanos(ticks))
+        self.stamping_card(ticks).and_then(|(device, ticks)| device.system_nanos(ticks))
     }
 }
 

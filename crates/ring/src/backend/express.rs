@@ -8,16 +8,16 @@ use super::card::{CardDevice, Control, DirectQueues};
 use super::{AnyDevice, Backend};
 
 impl Backend {
-    /// The queues, if their card runs by itself.
+    /// The queues of a real card. The model's are left out, because a doorbell must also step it.
     #[inline(always)]
-    pub(crate) fn card_queues(&mut self) -> Option<&mut DirectQueues> {
+    pub(crate) fn hardware_queues(&mut self) -> Option<&mut DirectQueues> {
         match &mut self.0 {
             AnyDevice::Mlx5(device) => Some(&mut device.queues),
             _ => None,
         }
     }
 
-    /// Lets the card of the [open queues](Self::open_queues) receive into `memory`.
+    /// Lets the card of the [direct queues](Self::direct_queues) receive into `memory`.
     ///
     /// # Safety
     /// The memory stays mapped until the device drops.
@@ -36,14 +36,15 @@ impl Backend {
         key.inspect_err(|error| tracing::warn!("zero-copy receives will copy: {error}")).ok()
     }
 
+    /// Whether there are [direct queues](Self::direct_queues). Asking for those steps the model.
     #[inline(always)]
-    pub(crate) fn has_open_queues(&self) -> bool {
+    pub(crate) fn has_direct_queues(&self) -> bool {
         matches!(self.0, AnyDevice::Mlx5(_) | AnyDevice::Model(_))
     }
 
     /// The queues, if a frame can be looked at there and left in place.
     #[inline(always)]
-    pub(crate) fn open_queues(&mut self) -> Option<&mut DirectQueues> {
+    pub(crate) fn direct_queues(&mut self) -> Option<&mut DirectQueues> {
         match &mut self.0 {
             AnyDevice::Mlx5(device) => Some(&mut device.queues),
             AnyDevice::Model(device) => Some(stepped(device)),
@@ -52,6 +53,7 @@ impl Backend {
     }
 }
 
+/// The model has no thread, so it delivers a frame only when it is stepped.
 #[cold]
 #[inline(never)]
 fn stepped(device: &mut CardDevice<impl Control, DirectQueues>) -> &mut DirectQueues {

@@ -11,7 +11,9 @@ use shunt_qp_mgr::{ReceiveMemory, SendMemory};
 use shunt_settings::Settings;
 use shunt_verbs::State;
 
-use super::card::{Buffers, CardDevice, Control, DirectMemory, DirectQueues, Notice, Offer, Plan};
+use super::card::{
+    Buffers, CardDevice, Control, DirectMemory, DirectQueues, Features, Notice, Plan,
+};
 use super::error::Cause;
 
 const CQE_SIZE: u32 = 64;
@@ -29,7 +31,7 @@ pub(super) fn open(
     settings: &Settings,
 ) -> Result<CardDevice<ModelControl, DirectQueues>, Cause> {
     let config = *card.config();
-    let offer = Offer {
+    let features = Features {
         mtu: card.mtu(),
         port_mtu: card.mtu(),
         queue_depth: LARGEST_QUEUE,
@@ -39,7 +41,7 @@ pub(super) fn open(
         vlan: None,
         node: None,
     };
-    let plan = Plan::new(&offer, settings);
+    let plan = Plan::new(&features, settings);
     let send_blocks = (plan.sends * BLOCKS_PER_SEND).min(LARGEST_QUEUE);
     let sent = card.create_cq(send_blocks - 1, CQE_SIZE)?;
     let received = card.create_cq(plan.receives - 1, CQE_SIZE)?;

@@ -60,7 +60,7 @@ impl IpoibPeer {
 }
 
 /// A neighbour, as each data path addresses it.
-pub(crate) struct Known {
+pub(crate) struct Destination {
     pub(crate) peer: IpoibPeer,
     pub(crate) handle: AddressHandle,
     /// Present on an mlx5 card.
@@ -69,38 +69,38 @@ pub(crate) struct Known {
 
 /// The neighbours so far. None is forgotten, since a send in flight may use its handle.
 pub(crate) struct Peers {
-    known: Vec<Known>,
+    destinations: Vec<Destination>,
     domain: Arc<ProtectionDomain>,
     port: u8,
 }
 
 impl Peers {
     pub(crate) fn new(domain: &Arc<ProtectionDomain>, port: u8) -> Self {
-        Self { known: Vec::new(), domain: Arc::clone(domain), port }
+        Self { destinations: Vec::new(), domain: Arc::clone(domain), port }
     }
 
     pub(crate) fn add(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
-        let index = self.known.iter().position(|known| known.peer == *peer);
-        let index = index.unwrap_or(self.known.len());
-        if index == self.known.len() {
+        let index = self.destinations.iter().position(|destination| destination.peer == *peer);
+        let index = index.unwrap_or(self.destinations.len());
+        if index == self.destinations.len() {
             let handle = AddressHandle::new(&self.domain, self.port, peer.lid, peer.service_level)?;
             let vector = handle.vector().ok();
             let vector =
                 vector.map(|path| AddressVector::new(path, peer.queue_pair, peer.queue_key));
-            self.known.push(Known { peer: *peer, handle, vector });
+            self.destinations.push(Destination { peer: *peer, handle, vector });
         }
         let ([a, b], [c, d, e, f]) = (ADDRESS_PREFIX, (index as u32).to_be_bytes());
         Ok([a, b, c, d, e, f])
     }
 
     /// The peer that `headers` name, and the headers as IPoIB's.
-    pub(crate) fn address<'a>(&self, headers: &'a mut [u8]) -> Option<(&Known, &'a [u8])> {
+    pub(crate) fn address<'a>(&self, headers: &'a mut [u8]) -> Option<(&Destination, &'a [u8])> {
         let index = u32::from_be_bytes(*headers.strip_prefix(&ADDRESS_PREFIX)?.first_chunk()?);
-        let known = self.known.get(index as usize)?;
+        let destination = self.destinations.get(index as usize)?;
         let headers = headers.get_mut(ETHERNET_HEADER_LEN - HEADER_LEN..)?;
         let header = headers.first_chunk_mut::<HEADER_LEN>()?;
         *header = [header[2], header[3], 0, 0];
-        Some((known, headers))
+        Some((destination, headers))
     }
 }
 

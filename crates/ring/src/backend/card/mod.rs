@@ -21,8 +21,8 @@ use shunt_device::{
 
 pub(crate) use self::direct::{DirectMemory, DirectQueues};
 pub(super) use self::parts::{Control, Notice, Queues};
-pub(super) use self::plan::{Buffers, Offer, Plan};
-use self::recovery::Service;
+pub(super) use self::plan::{Buffers, Features, Plan};
+use self::recovery::Status;
 
 pub(super) struct CardDevice<C: Control, Q> {
     // Fields drop in this order, so the card is done with the buffers before they are unmapped.
@@ -30,7 +30,7 @@ pub(super) struct CardDevice<C: Control, Q> {
     pub(super) control: C,
     pub(super) queues: Q,
     capabilities: Capabilities,
-    service: Service,
+    status: Status,
     pacing: Option<Pacing>,
     send_full: u64,
     /// How many sends had been posted at the last housekeeping, to tell when the queue is idle.
@@ -50,7 +50,7 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
             control,
             queues,
             capabilities,
-            service: Service::new(link_up),
+            status: Status::new(link_up),
             pacing: None,
             send_full: 0,
             posted_before: 0,
@@ -160,7 +160,7 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
 
     fn maintain(&mut self, thorough: bool) -> Health {
         self.control.maintain(thorough);
-        if self.service.is_running() {
+        if self.status.is_running() {
             let posted = self.queues.counters().send_wqes;
             if std::mem::replace(&mut self.posted_before, posted) == posted {
                 self.reclaim();
@@ -200,7 +200,7 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         }
         if pacing != self.pacing {
             match pacing {
-                _ if self.service.is_running() => self.control.pace(pacing)?,
+                _ if self.status.is_running() => self.control.pace(pacing)?,
                 // Only a running card can say whether it takes the rate.
                 Some(_) => return Err(io::ErrorKind::NetworkDown.into()),
                 None => {}

@@ -1,4 +1,4 @@
-//! The two halves of a card device.
+//! The two halves of a card device: its control plane and its data path.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -22,7 +22,8 @@ pub(crate) enum Notice {
 pub(crate) trait Control {
     /// A flow rule in force.
     type Rule;
-    /// Whether the card runs only inside the last four calls.
+    /// Whether the card runs only inside `after_doorbell`, `before_poll`, `before_sleep` and
+    /// `maintain`, as the model does.
     const STEPPED: bool = false;
 
     fn enter(&mut self, state: State) -> io::Result<()>;

@@ -17,7 +17,7 @@ const HEADROOM: usize = 64;
 
 /// What a card and its interface allow.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Offer {
+pub(crate) struct Features {
     pub(crate) mtu: usize,
     /// The physical port's MTU. A longer frame than its buffer would fail the receive queue.
     pub(crate) port_mtu: usize,
@@ -33,7 +33,7 @@ pub(crate) struct Offer {
 /// The sizes of one device. Both queue depths are powers of two, and count buffers too.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
-    pub(crate) offer: Offer,
+    pub(crate) features: Features,
     pub(crate) sends: u32,
     pub(crate) receives: u32,
     pub(crate) inline_limit: usize,
@@ -46,28 +46,30 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) const SMALLEST_QUEUE: u32 = 16;
-    /// The longest headers of a frame, as the card gets them.
-    pub(crate) const LONGEST_HEADERS: usize = 114 + vlan::TAG_LEN;
+    /// Those of UDP over IPv4.
+    const SHORTEST_HEADERS: usize = ETHERNET_HEADER_LEN + 20 + 8;
+    /// Those of TCP with the most options over IPv6, and a VLAN tag.
+    pub(crate) const LONGEST_HEADERS: usize = ETHERNET_HEADER_LEN + 40 + 60 + vlan::TAG_LEN;
 
-    pub(crate) fn new(offer: &Offer, settings: &Settings) -> Self {
+    pub(crate) fn new(features: &Features, settings: &Settings) -> Self {
         let depth = |name, asked: u32| {
-            if asked > offer.queue_depth {
-                tracing::warn!("{name} is {asked}, but the card allows {}", offer.queue_depth);
+            if asked > features.queue_depth {
+                tracing::warn!("{name} is {asked}, but the card allows {}", features.queue_depth);
             }
-            1 << asked.min(offer.queue_depth).max(Self::SMALLEST_QUEUE).ilog2()
+            1 << asked.min(features.queue_depth).max(Self::SMALLEST_QUEUE).ilog2()
         };
         let mut plan = Self {
-            offer: Offer {
-                segmentation: if settings.tso { offer.segmentation } else { 0 },
-                ..*offer
+            features: Features {
+                segmentation: if settings.tso { features.segmentation } else { 0 },
+                ..*features
             },
             sends: depth("SHUNT_SEND_QUEUE", settings.send_queue),
             receives: depth("SHUNT_RECEIVE_QUEUE", settings.receive_queue),
-            inline_limit: settings.inline_limit.min(offer.mtu + ETHERNET_HEADER_LEN),
+            inline_limit: settings.inline_limit.min(features.mtu + ETHERNET_HEADER_LEN),
             blueflame: settings.blueflame,
             signal_interval: settings.signal_interval,
             receive_batch: settings.receive_batch,
-            buffer_size: BufferPool::size_for(offer.port_mtu.max(offer.mtu) + HEADROOM),
+            buffer_size: BufferPool::size_for(features.port_mtu.max(features.mtu) + HEADROOM),
             huge_pages: settings.huge_pages,
         };
         // Unless memory is limited outright, a user who asks for deeper queues gets them.
@@ -95,10 +97,10 @@ impl Plan {
 
     pub(crate) fn capabilities(&self) -> Capabilities {
         Capabilities {
-            mtu: self.offer.mtu,
+            mtu: self.features.mtu,
             segmentation_limit: self.segmentation_limit(),
-            pacing: self.offer.pacing,
-            hardware_time: self.offer.clock,
+            pacing: self.features.pacing,
+            hardware_time: self.features.clock,
         }
     }
 
@@ -107,8 +109,9 @@ impl Plan {
     pub(crate) fn admit(&self, frame: &Frame<'_>) -> Result<u16, SendError> {
         let cut = frame.segment_size != 0 && frame.payload_len() > frame.segment_size.into();
         let on_wire = if cut { frame.segment_size.into() } else { frame.payload_len() };
-        let fits = (42..=Self::LONGEST_HEADERS - vlan::TAG_LEN).contains(&frame.headers.len())
-            && frame.headers.len() + on_wire <= self.offer.mtu + ETHERNET_HEADER_LEN
+        let fits = (Self::SHORTEST_HEADERS..=Self::LONGEST_HEADERS - vlan::TAG_LEN)
+            .contains(&frame.headers.len())
+            && frame.headers.len() + on_wire <= self.features.mtu + ETHERNET_HEADER_LEN
             && (!cut
                 || frame.protocol == Protocol::Tcp
                     && frame.payload_len() <= self.segmentation_limit());
@@ -121,7 +124,7 @@ impl Plan {
     /// The IP length field must hold it, and the send buffers four such payloads.
     #[inline]
     fn segmentation_limit(&self) -> usize {
-        let frame = self.offer.segmentation.min(u16::MAX.into());
+        let frame = self.features.segmentation.min(u16::MAX.into());
         frame.saturating_sub(Self::LONGEST_HEADERS).min(self.sends as usize / 4 * self.buffer_size)
     }
 
@@ -143,7 +146,7 @@ impl Buffers {
         plan: &Plan,
         register: impl FnOnce(NonNull<[u8]>) -> Result<u32, Cause>,
     ) -> Result<Self, Cause> {
-        let placement = Placement { huge_pages: plan.huge_pages, node: plan.offer.node };
+        let placement = Placement { huge_pages: plan.huge_pages, node: plan.features.node };
         let mut arena = Arena::new(plan.memory(), placement).map_err(Cause::Memory)?;
         Ok(Self {
             send: arena.pool(plan.sends, plan.buffer_size).map_err(Cause::Memory)?,
@@ -153,7 +156,7 @@ impl Buffers {
     }
 
     /// The counters' free and total buffers, given how many receive buffers the card has.
-    pub(crate) fn census(&self, posted_receives: u32) -> (u64, u64) {
+    pub(crate) fn free_and_total(&self, posted_receives: u32) -> (u64, u64) {
         let free = self.send.free() + self.receive.count().saturating_sub(posted_receives);
         (free.into(), (self.send.count() + self.receive.count()).into())
     }

@@ -32,14 +32,15 @@ enum Phase {
     Failed,
 }
 
-pub(super) struct Service {
+/// Where a queue pair is in that life, and how often it has lately failed.
+pub(super) struct Status {
     phase: Phase,
     link_up: bool,
     errors: u32,
     window_start: u64,
 }
 
-impl Service {
+impl Status {
     pub(super) fn new(link_up: bool) -> Self {
         Self { phase: Phase::Stopped, link_up, errors: 0, window_start: 0 }
     }
@@ -68,21 +69,21 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
             self.control.pace(self.pacing)?;
         }
         self.queues.open();
-        self.service.phase = Phase::Running;
+        self.status.phase = Phase::Running;
         Ok(())
     }
 
     /// Moves on as far as it can without waiting.
     pub(super) fn recover(&mut self, thorough: bool) -> Health {
-        let healthy = self.service.is_running() && self.queues.fault().is_none();
+        let healthy = self.status.is_running() && self.queues.fault().is_none();
         let look = thorough || !healthy || C::STEPPED;
         if look
-            && self.service.phase != Phase::Failed
+            && self.status.phase != Phase::Failed
             && let Err(error) = self.advance()
         {
             self.fail(&error);
         }
-        match self.service.phase {
+        match self.status.phase {
             Phase::Running => Health::Up,
             Phase::Draining { .. } | Phase::Stopped => Health::Down,
             Phase::Failed => Health::Failed,
@@ -101,7 +102,7 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
     /// Asks for the sends so far to complete, and says whether they did in good time.
     pub(super) fn await_completions(&mut self) -> bool {
         let deadline = Clock::exact() + PATIENCE_MICROS;
-        while matches!(self.service.phase, Phase::Running | Phase::Draining { .. }) {
+        while matches!(self.status.phase, Phase::Running | Phase::Draining { .. }) {
             self.reclaim();
             if self.queues.sends_are_done() {
                 break;
@@ -118,7 +119,7 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
     pub(super) fn longest_backlog(&mut self) -> Option<Duration> {
         /// What a frame takes of a wire beside its IP packet.
         const FRAMING: u64 = 42;
-        let pacing = self.pacing.filter(|_| self.service.is_running())?;
+        let pacing = self.pacing.filter(|_| self.status.is_running())?;
         self.reclaim();
         if self.queues.sends_are_done() {
             return None;
@@ -133,30 +134,30 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
         let mut error = self.queues.fault().map(str::to_owned);
         while let Some(notice) = self.control.next_notice() {
             match notice {
-                Notice::Link(up) => self.service.link_up = up,
+                Notice::Link(up) => self.status.link_up = up,
                 Notice::QueueError => error = error.or(Some("the card reported an error".into())),
                 Notice::Lost(reason) => return Err(io::Error::other(reason)),
             }
         }
-        if self.service.is_running() && (error.is_some() || !self.service.link_up) {
+        if self.status.is_running() && (error.is_some() || !self.status.link_up) {
             match error {
-                Some(error) if !self.service.count_error() => return Err(io::Error::other(error)),
+                Some(error) if !self.status.count_error() => return Err(io::Error::other(error)),
                 Some(error) => tracing::warn!("restarting a queue pair: {error}"),
                 None => tracing::info!("the port is down"),
             }
             self.queues.close();
             // A queue that has failed by itself may refuse; a reset then has to do alone.
             let patience = self.control.enter(State::Error).map_or(0, |()| PATIENCE_MICROS);
-            self.service.phase = Phase::Draining { deadline: Clock::exact() + patience };
+            self.status.phase = Phase::Draining { deadline: Clock::exact() + patience };
         }
-        if let Phase::Draining { deadline } = self.service.phase {
+        if let Phase::Draining { deadline } = self.status.phase {
             self.reclaim();
             let drained = self.queues.discard_received() && self.queues.sends_are_done();
             if drained || Clock::exact() >= deadline {
                 self.stop()?;
             }
         }
-        if self.service.phase == Phase::Stopped && self.service.link_up {
+        if self.status.phase == Phase::Stopped && self.status.link_up {
             self.bring_up()?;
         }
         Ok(())
@@ -166,7 +167,7 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
         self.queues.close();
         self.control.enter(State::Reset)?;
         self.queues.reset();
-        self.service.phase = Phase::Stopped;
+        self.status.phase = Phase::Stopped;
         Ok(())
     }
 
@@ -177,6 +178,6 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
         if self.stop().is_err() {
             self.queues.reset();
         }
-        self.service.phase = Phase::Failed;
+        self.status.phase = Phase::Failed;
     }
 }

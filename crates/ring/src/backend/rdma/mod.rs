@@ -26,7 +26,7 @@ pub(super) use self::control::RdmaControl;
 pub(super) use self::queues::VerbsQueues;
 use super::bond::Bond;
 use super::card::ipoib::Peers;
-use super::card::{Buffers, CardDevice, DirectMemory, DirectQueues, Offer, Plan};
+use super::card::{Buffers, CardDevice, DirectMemory, DirectQueues, Features, Plan};
 use super::error::Cause;
 use super::{AnyDevice, Backend};
 
@@ -72,7 +72,7 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
         choice => can_be_direct && choice != DeviceChoice::Verbs,
     };
     let clock = limits.clock.filter(|_| context.ticks().is_some());
-    let offer = Offer {
+    let features = Features {
         mtu: attachment.mtu as usize,
         port_mtu: attachment.port_mtu as usize,
         queue_depth: limits.queue_depth.min(limits.completions),
@@ -82,7 +82,7 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
         vlan: attachment.vlan,
         node: attachment.port.node,
     };
-    let mut plan = Plan::new(&offer, settings);
+    let mut plan = Plan::new(&features, settings);
 
     let domain = ProtectionDomain::new(&context)?;
     let channel = CompletionChannel::new(&context)?;
@@ -102,7 +102,7 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
     })?;
 
     let peers = attachment.underlay.map(|_| Peers::new(&domain, port));
-    let clock = clock.filter(|_| plan.offer.clock);
+    let clock = clock.filter(|_| plan.features.clock);
     let clock = clock.map(|rate| CardClock::new(rate, || control::read_clocks(&context)));
     let control = RdmaControl {
         queue_pair: Arc::clone(&queue_pair),
@@ -139,13 +139,13 @@ fn completion_queues(
 ) -> Result<(Arc<CompletionQueue>, Arc<CompletionQueue>), Cause> {
     let entries = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
     let sent = CompletionQueue::new(context, entries.min(most_entries), None)?;
-    let received = if plan.offer.clock && !direct {
+    let received = if plan.features.clock && !direct {
         CompletionQueue::stamped(context, plan.receives, channel)?
     } else {
         CompletionQueue::new(context, plan.receives, Some(channel))?
     };
     let depth = |queue: &CompletionQueue| 1 << queue.capacity().max(Plan::SMALLEST_QUEUE).ilog2();
-    plan.offer.clock &= direct || received.is_stamped();
+    plan.features.clock &= direct || received.is_stamped();
     plan.sends = plan.sends.min(depth(&sent));
     plan.receives = plan.receives.min(depth(&received));
     Ok((sent, received))
@@ -157,7 +157,7 @@ fn fit_queue_pair(
     pieces: u32,
     create: impl Fn(QueueSizes) -> shunt_verbs::Result<Arc<QueuePair>>,
 ) -> Result<Arc<QueuePair>, Cause> {
-    let segments = plan.offer.segmentation != 0;
+    let segments = plan.features.segmentation != 0;
     let asked = QueueSizes {
         sends: plan.sends,
         receives: plan.receives,

@@ -227,7 +227,7 @@ impl Queues for DirectQueues {
 
     fn open(&mut self) {
         (self.open, self.fault) = (true, None);
-        let plain = self.plan.offer.vlan.is_none() && self.peers.is_none();
+        let plain = self.plan.features.vlan.is_none() && self.peers.is_none();
         self.quick_below =
             if plain { u8::try_from(self.plan.inline_limit + 1).unwrap_or(u8::MAX) } else { 0 };
         self.refill_below = self.receive.capacity() - self.plan.receive_batch() + 1;
@@ -247,7 +247,7 @@ impl Queues for DirectQueues {
     }
 
     fn counters(&self) -> Counters {
-        let (free_buffers, total_buffers) = self.buffers.census(self.receive.outstanding());
+        let (free_buffers, total_buffers) = self.buffers.free_and_total(self.receive.outstanding());
         Counters { send_wqes: self.send.posted(), free_buffers, total_buffers, ..self.counters }
     }
 }

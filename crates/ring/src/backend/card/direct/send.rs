@@ -17,7 +17,7 @@ impl DirectQueues {
         segment_size: u16,
     ) -> Result<(), SendError> {
         let mut room;
-        let headers = match self.plan.offer.vlan {
+        let headers = match self.plan.features.vlan {
             Some(id) => {
                 room = [0; Plan::LONGEST_HEADERS];
                 vlan::tag(frame.headers, id, &mut room)
@@ -40,8 +40,8 @@ impl DirectQueues {
         let headers = &mut room[..frame.headers.len()];
         headers.copy_from_slice(frame.headers);
         let addressed = self.peers.as_ref().and_then(|peers| peers.address(headers));
-        let (known, headers) = addressed.ok_or(SendError::Down)?;
-        let to = known.vector.ok_or(SendError::Down)?;
+        let (destination, headers) = addressed.ok_or(SendError::Down)?;
+        let to = destination.vector.ok_or(SendError::Down)?;
         let post = |queue: &mut SendQueue, payload, tracking| {
             queue.post_ipoib(&to, headers, payload, options(frame), tracking)
         };

@@ -300,7 +300,8 @@ impl Queues for VerbsQueues {
     }
 
     fn counters(&self) -> Counters {
-        let (free_buffers, total_buffers) = self.buffers.census(self.outstanding_receives());
+        let (free_buffers, total_buffers) =
+            self.buffers.free_and_total(self.outstanding_receives());
         Counters { free_buffers, total_buffers, ..self.counters }
     }
 }

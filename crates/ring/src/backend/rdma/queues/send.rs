@@ -8,7 +8,7 @@ use shunt_verbs::ffi::{
 };
 
 use super::{LONGEST_INLINE, Scratch, VerbsQueues, piece, wrap};
-use crate::backend::card::ipoib::Known;
+use crate::backend::card::ipoib::Destination;
 use crate::backend::card::{Plan, Queues, vlan};
 
 impl VerbsQueues {
@@ -61,9 +61,9 @@ impl VerbsQueues {
         } else if !checksum::finish_frame(frame, headers) {
             return Err(SendError::TooLong);
         }
-        let mut headers = match (&self.peers, self.plan.offer.vlan) {
+        let mut headers = match (&self.peers, self.plan.features.vlan) {
             (Some(peers), _) => {
-                let (Known { peer, handle, .. }, headers) =
+                let (Destination { peer, handle, .. }, headers) =
                     peers.address(headers).ok_or(SendError::Down)?;
                 request.ah = handle.as_ptr();
                 (request.remote_qpn, request.remote_qkey) = (peer.queue_pair, peer.queue_key);
