@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use shunt_device::{
     Checksum, Delivery, ETHERNET_HEADER_LEN, FlowKey, Protocol, Received, checksum,
 };
@@ -116,6 +117,12 @@ fn sources_that_linux_refuses_are_martian() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig {
+        failure_persistence: None,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
     #[test]
     fn what_smoltcp_builds_is_parsed(
         (source, destination) in addresses(),

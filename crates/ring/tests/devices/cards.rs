@@ -87,14 +87,7 @@ fn wire_after_random_sends(host: &Host, device: DeviceChoice, name: &str) -> Vec
 #[test]
 fn shunts_wqes_put_the_same_frames_on_the_wire_as_libmlx5s() {
     Host::run(&[], |host| {
-        for min_inline in [0, 18] {
-            host.control(&format!("min_inline={min_inline}"));
-            let [ours, theirs] = BOTH.map(|device| {
-                wire_after_random_sends(host, device, &format!("{device:?}{min_inline}"))
-            });
-            assert_eq!(ours.len(), theirs.len());
-            ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
-        }
+        host.assert_same_wire(wire_after_random_sends);
     });
 }
 

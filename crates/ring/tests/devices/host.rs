@@ -113,6 +113,18 @@ impl Host {
         Backend::open(&link(name), &settings(device))
     }
 
+    /// Checks that `mlx5` and `verbs` send the same frames, whatever the card wants inline. `send`
+    /// is given a name for its capture file, and returns what reached the wire.
+    pub(crate) fn assert_same_wire(&self, send: fn(&Self, DeviceChoice, &str) -> Vec<Vec<u8>>) {
+        for min_inline in [0, 18] {
+            self.control(&format!("min_inline={min_inline}"));
+            let [ours, theirs] =
+                BOTH.map(|device| send(self, device, &format!("{device:?}{min_inline}")));
+            assert_eq!(ours.len(), theirs.len());
+            ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+        }
+    }
+
     /// The near device, opened last, and the far one, each steering what the other sends.
     pub(crate) fn pair(&self, device: DeviceChoice) -> Pair {
         let far = self.open("far", DeviceChoice::Mlx5).unwrap();

@@ -129,14 +129,7 @@ fn ipoib_link(on: &Host, name: &str, host: u8, mode: &str) -> Link {
 #[test]
 fn shunts_datagram_wqes_put_the_same_frames_on_the_wire_as_libmlx5s() {
     Host::run(&["--infiniband", "17"], |host| {
-        for min_inline in [0, 18] {
-            host.control(&format!("min_inline={min_inline}"));
-            let [ours, theirs] = BOTH.map(|device| {
-                wire_after_random_datagrams(host, device, &format!("{device:?}{min_inline}"))
-            });
-            assert_eq!(ours.len(), theirs.len());
-            ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
-        }
+        host.assert_same_wire(wire_after_random_datagrams);
     });
 }
 

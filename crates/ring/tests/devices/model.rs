@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::ptr::NonNull;
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::{Checksum, Delivery, Device, Frame, Health, Pacing, SendError};
 use shunt_model::{Card, Config, Execution, Fault, MemoryPort};
@@ -317,7 +318,12 @@ fn buffers_stay_within_the_memory_allowed_whatever_the_mtu() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 3,
+        failure_persistence: None,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn late_completions_lose_no_frame_and_no_buffer_past_the_counter_wrap(
