@@ -24,13 +24,23 @@ const ETHERNET: i32 = ETHERNET_HEADER_LEN as i32;
 const TCP: i32 = Protocol::Tcp as i32;
 const UDP: i32 = Protocol::Udp as i32;
 
+// Offsets in the IP headers.
+const IPV4_FRAGMENT: i16 = 6;
+const IPV4_PROTOCOL: i16 = 9;
+const IPV4_SOURCE: i16 = 12;
+const IPV4_DESTINATION: i16 = 16;
+const IPV4_LEN: i32 = 20;
+const IPV6_NEXT_HEADER: i16 = 6;
+const IPV6_ADDRESSES: i32 = 8;
+const IPV6_LEN: i32 = 40;
+
 // The stack: the key, and below it the start of the frame, as far as plain IPv4's ports.
 const KEY: i16 = -(size_of::<Key>() as i16);
 const SOURCE: i16 = KEY + offset_of!(Key, source) as i16;
 const DESTINATION: i16 = KEY + offset_of!(Key, destination) as i16;
 const SOURCE_PORT: i16 = KEY + offset_of!(Key, source_port) as i16;
 const PLAIN_PORTS: i16 = KEY - 4;
-const IP: i16 = PLAIN_PORTS - 20;
+const IP: i16 = PLAIN_PORTS - IPV4_LEN as i16;
 const ETHERTYPE: i16 = IP - 2;
 /// Holds the Ethernet header after a match.
 pub(crate) const FRAME: i16 = IP - ETHERNET as i16;
@@ -99,11 +109,13 @@ impl Classifier<'_> {
         const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
         let asm = &mut *self.asm;
         let [has_options] = asm.labels();
-        asm.load(U16, R0, Stack, IP + 6);
+        asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);
         asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), self.miss);
-        for (field, offset) in
-            [(SOURCE, IP + 12), (DESTINATION, IP + 16), (SOURCE_PORT, PLAIN_PORTS)]
-        {
+        for (field, offset) in [
+            (SOURCE, IP + IPV4_SOURCE),
+            (DESTINATION, IP + IPV4_DESTINATION),
+            (SOURCE_PORT, PLAIN_PORTS),
+        ] {
             asm.load(U32, R0, Stack, offset);
             asm.store(U32, Stack, field, R0);
         }
@@ -111,23 +123,23 @@ impl Classifier<'_> {
         asm.apply(TRANSPORT_OFFSET, And, 0xf);
         asm.apply(TRANSPORT_OFFSET, ShiftLeft, 2);
         asm.apply(TRANSPORT_OFFSET, Add, ETHERNET);
-        asm.load(U8, PROTOCOL, Stack, IP + 9);
-        asm.jump_if(TRANSPORT_OFFSET, NotEqual, ETHERNET + 20, has_options);
+        asm.load(U8, PROTOCOL, Stack, IP + IPV4_PROTOCOL);
+        asm.jump_if(TRANSPORT_OFFSET, NotEqual, ETHERNET + IPV4_LEN, has_options);
         asm.jump_if(PROTOCOL, Equal, TCP, search);
         asm.jump_if(PROTOCOL, Equal, UDP, search);
         asm.jump(self.miss);
         asm.place(has_options);
-        asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + 20, self.miss);
+        asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + IPV4_LEN, self.miss);
         // UDP with options is the kernel's, whose socket stays live and can report them.
         asm.jump_if(PROTOCOL, Equal, TCP, transport);
         asm.jump(self.miss);
     }
 
     fn ipv6(&mut self, transport: Label) {
-        self.read(SOURCE, ETHERNET + 8, 32);
+        self.read(SOURCE, ETHERNET + IPV6_ADDRESSES, IPV6_LEN - IPV6_ADDRESSES);
         self.asm.store(U8, Stack, KEY + offset_of!(Key, is_ipv6) as i16, 1);
-        self.asm.set(TRANSPORT_OFFSET, ETHERNET + 40);
-        self.asm.load(U8, PROTOCOL, Stack, IP + 6);
+        self.asm.set(TRANSPORT_OFFSET, ETHERNET + IPV6_LEN);
+        self.asm.load(U8, PROTOCOL, Stack, IP + IPV6_NEXT_HEADER);
         self.asm.jump_if(PROTOCOL, Equal, UDP, transport);
         for _ in 0..MAX_EXTENSIONS {
             self.asm.jump_if(PROTOCOL, Equal, TCP, transport);

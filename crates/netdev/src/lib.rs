@@ -1,6 +1,6 @@
 //! Devices for any Ethernet interface: [`PacketDevice`] and [`XdpDevice`].
 //!
-//! Invariants:
+//! # Invariants
 //! - One decision settles each arriving packet, so while rules change no packet of an exclusive
 //!   flow goes to both the device and the kernel, or to neither.
 //! - All that a device puts in the kernel hangs on descriptors, and vanishes when they close.

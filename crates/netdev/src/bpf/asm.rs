@@ -149,7 +149,7 @@ impl Assembler {
     /// `target = map`
     pub(crate) fn set_to_map(&mut self, target: Register, map: &Map) {
         const CONSTANT_IS_MAP_FD: u8 = 1;
-        self.emit(LOAD_WIDE_CONSTANT, target as u8, CONSTANT_IS_MAP_FD, 0, map.0.as_raw_fd());
+        self.emit(LOAD_WIDE_CONSTANT, target as u8, CONSTANT_IS_MAP_FD, 0, map.fd.as_raw_fd());
         self.emit(0, 0, 0, 0, 0);
     }
 

@@ -46,16 +46,20 @@ pub(crate) enum Hook {
 
 /// A map with 32-bit values.
 #[derive(Debug)]
-pub(crate) struct Map(HiddenFd, usize);
+pub(crate) struct Map {
+    fd: HiddenFd,
+    key_len: usize,
+}
 
 impl Map {
     pub(crate) fn new<Key>(kind: MapKind, entries: u32) -> Result<Self> {
         const NO_PREALLOCATION: u32 = 1;
         let flags = if kind == MapKind::Hash { NO_PREALLOCATION } else { 0 };
-        let attributes = [kind as u32, size_of::<Key>() as u32, 4, entries, flags];
+        let attributes =
+            [kind as u32, size_of::<Key>() as u32, size_of::<u32>() as u32, entries, flags];
         // SAFETY: the attributes hold no pointer.
         let fd = unsafe { create(Command::MapCreate, &attributes) }?;
-        Ok(Self(HiddenFd::new(fd)?, size_of::<Key>()))
+        Ok(Self { fd: HiddenFd::new(fd)?, key_len: size_of::<Key>() })
     }
 
     /// Adds or replaces an entry. Not for per-CPU maps, whose values are longer.
@@ -68,7 +72,7 @@ impl Map {
     }
 
     fn change(&self, command: Command, key: &[u8], value: Option<&u32>) -> Result<()> {
-        let Self(fd, key_len) = self;
+        let Self { fd, key_len } = self;
         if key.len() != *key_len {
             return Err(Errno::INVAL);
         }
@@ -94,6 +98,7 @@ struct ProgramAttributes {
 
 impl Program {
     pub(crate) fn load(kind: ProgramKind, assembler: Assembler) -> Result<Self> {
+        const ATTEMPTS: usize = 8;
         let code = assembler.finish();
         let attributes = ProgramAttributes {
             kind: kind as u32,
@@ -106,7 +111,8 @@ impl Program {
         // SAFETY: the kernel only reads the code and the licence, which outlive the call.
         let load = || unsafe { create(Command::ProgramLoad, &attributes) };
         // The verifier gives up when a signal is pending.
-        let loaded = (0..8).map(|_| load()).find(|result| !matches!(result, Err(Errno::AGAIN)));
+        let loaded =
+            (0..ATTEMPTS).map(|_| load()).find(|result| !matches!(result, Err(Errno::AGAIN)));
         Ok(Self(loaded.ok_or(Errno::AGAIN)??.into()))
     }
 

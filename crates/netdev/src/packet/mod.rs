@@ -91,7 +91,7 @@ impl PacketDevice {
 
     #[cold]
     fn check_link(&mut self) {
-        self.sender.troubled = false;
+        self.sender.was_refused = false;
         self.rings().for_each(|ring| _ = ring.socket.take_error());
         // Left there, the error would fail the first send after the link comes back.
         self.diversion.send_socket(&self.ring).take_error();
@@ -183,7 +183,7 @@ impl Device for PacketDevice {
             self.rings_mut().for_each(ReceiveRing::collect_drops);
             self.sender.retry_direct_path(self.diversion.send_socket(&self.ring));
         }
-        if thorough || self.sender.troubled || self.health == Health::Down {
+        if thorough || self.sender.was_refused || self.health == Health::Down {
             self.check_link();
         }
         self.health

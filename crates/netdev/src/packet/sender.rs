@@ -77,7 +77,7 @@ pub(super) struct Sender {
     mtu: usize,
     path: Path,
     /// Set when the kernel refuses a frame, which may mean that the link is down.
-    pub(super) troubled: bool,
+    pub(super) was_refused: bool,
     pub(super) queued: u64,
     pub(super) sent: u64,
     pub(super) refused: u64,
@@ -100,7 +100,7 @@ impl Sender {
             messages: vec![Message::new_zeroed(); count].into(),
             mtu: config.mtu,
             path: if config.bypass_qdisc { Path::Direct } else { Path::Queued },
-            troubled: false,
+            was_refused: false,
             queued: 0,
             sent: 0,
             refused: 0,
@@ -288,7 +288,7 @@ impl Sender {
         }
         self.first += 1;
         self.refused += 1;
-        self.troubled = true;
+        self.was_refused = true;
     }
 
     fn rewind_if_empty(&mut self) {

@@ -65,14 +65,14 @@ impl Sidecar {
     }
 
     /// The housekeeping that takes system calls.
-    pub(crate) fn inspect(&mut self) {
+    pub(crate) fn maintain(&mut self) {
         self.ring.collect_drops();
         self.sender.retry_direct_path(&self.ring.socket);
     }
 
     /// Whether the kernel has refused a frame since the last call.
-    pub(crate) fn take_trouble(&mut self) -> bool {
-        std::mem::take(&mut self.sender.troubled)
+    pub(crate) fn take_refusal(&mut self) -> bool {
+        std::mem::take(&mut self.sender.was_refused)
     }
 
     /// Clears the error that a link going down leaves, and tells whether there was one.

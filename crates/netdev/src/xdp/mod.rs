@@ -132,7 +132,7 @@ impl XdpDevice {
     #[cold]
     fn check_link(&mut self) {
         self.sidecar.take_error();
-        self.queues[0].troubled = false;
+        self.queues[0].was_refused = false;
         let (socket, ifindex) = (&self.control, self.config.ifindex);
         // The program and the sockets were made for the address and the queues as they were.
         let is_outdated = link::ethernet(socket, ifindex).is_ok_and(|now| now.mac != self.mac)
@@ -191,7 +191,8 @@ impl Device for XdpDevice {
     fn finish_sends(&mut self) {
         self.sidecar.finish_sends();
         let (queue, start) = (&mut self.queues[0], Instant::now());
-        while !queue.has_finished_sending() && !queue.troubled && start.elapsed() < SEND_PATIENCE {
+        while !queue.has_finished_sending() && !queue.was_refused && start.elapsed() < SEND_PATIENCE
+        {
             std::hint::spin_loop();
         }
     }
@@ -260,11 +261,11 @@ impl Device for XdpDevice {
         self.queues[0].reclaim();
         if thorough {
             self.queues.iter_mut().for_each(Queue::collect_drops);
-            self.sidecar.inspect();
+            self.sidecar.maintain();
             self.leap_seconds = LeapSeconds::now();
         }
-        if self.sidecar.take_trouble()
-            || self.queues[0].troubled
+        if self.sidecar.take_refusal()
+            || self.queues[0].was_refused
             || thorough
             || self.health == Health::Down
         {
@@ -274,16 +275,6 @@ impl Device for XdpDevice {
     }
 
     fn counters(&self) -> Counters {
-        self.queues.iter().map(Queue::counters).fold(self.sidecar.counters(), |sum, it| Counters {
-            send_wqes: sum.send_wqes + it.send_wqes,
-            send_completions: sum.send_completions + it.send_completions,
-            receive_completions: sum.receive_completions + it.receive_completions,
-            error_completions: sum.error_completions + it.error_completions,
-            doorbells: sum.doorbells + it.doorbells,
-            send_full: sum.send_full + it.send_full,
-            receive_drops: sum.receive_drops + it.receive_drops,
-            free_buffers: sum.free_buffers + it.free_buffers,
-            total_buffers: sum.total_buffers + it.total_buffers,
-        })
+        self.queues.iter().map(Queue::counters).chain([self.sidecar.counters()]).sum()
     }
 }

@@ -54,7 +54,7 @@ pub(super) struct Queue {
     pub(super) zero_copy: bool,
     busy_polls: bool,
     /// Set when the kernel refuses to send, which may mean that the link is down.
-    pub(super) troubled: bool,
+    pub(super) was_refused: bool,
     counters: Counters,
 }
 
@@ -109,7 +109,7 @@ impl Queue {
             likely_next: 0,
             idle_send_buffers: addresses.collect(),
             zero_copy,
-            troubled: false,
+            was_refused: false,
             counters: Counters { total_buffers: total as u64, ..Counters::default() },
         })
     }
@@ -263,10 +263,10 @@ impl Queue {
                 // The driver dropped one frame, and the rest still wait.
                 Err(Errno::BUSY) if !self.zero_copy => {
                     self.counters.error_completions += 1;
-                    self.troubled = true;
+                    self.was_refused = true;
                 }
                 Err(_) => {
-                    self.troubled = true;
+                    self.was_refused = true;
                     break;
                 }
             }

@@ -2,6 +2,8 @@
 
 use shunt_netlink::netfilter::{Bytes, Transaction, attribute, nest, number, text};
 
+use super::attributes::*;
+
 /// From `enum nft_meta_keys`.
 #[derive(Clone, Copy)]
 pub(super) enum Meta {
@@ -57,27 +59,37 @@ impl<'a> Batch<'a> {
     /// Creates the table, which the kernel deletes when the socket that sends this closes.
     pub(super) fn add_owned_table(&mut self) {
         const OWNER: u32 = 2;
-        self.push(Kind::NewTable, &[number(2, OWNER)]);
+        self.push(Kind::NewTable, &[number(TABLE_FLAGS, OWNER)]);
     }
 
     pub(super) fn add_chain(&mut self, name: &str) {
-        self.push(Kind::NewChain, &[text(3, name)]);
+        self.push(Kind::NewChain, &[text(CHAIN_NAME, name)]);
     }
 
     /// Adds a chain that sees an interface's arriving frames before any other.
     pub(super) fn add_ingress_chain(&mut self, name: &str, interface: &str) {
         const INGRESS: u32 = 0;
-        let hook = [number(1, INGRESS), number(2, i32::MIN as u32), text(3, interface)];
-        self.push(Kind::NewChain, &[text(3, name), nest(4, &hook), text(7, "filter")]);
+        let hook = [
+            number(HOOK_HOOKNUM, INGRESS),
+            number(HOOK_PRIORITY, i32::MIN as u32),
+            text(HOOK_DEV, interface),
+        ];
+        self.push(
+            Kind::NewChain,
+            &[text(CHAIN_NAME, name), nest(CHAIN_HOOK, &hook), text(CHAIN_TYPE, "filter")],
+        );
     }
 
     pub(super) fn add_set(&mut self, name: &str, key_len: usize) {
-        self.push(Kind::NewSet, &[text(2, name), number(5, key_len as u32), number(10, 0)]);
+        self.push(
+            Kind::NewSet,
+            &[text(SET_NAME, name), number(SET_KEY_LEN, key_len as u32), number(SET_ID, 0)],
+        );
     }
 
     /// Appends a rule: its expressions run in order until one fails.
     pub(super) fn add_rule(&mut self, chain: &str, expressions: &[Bytes]) {
-        self.push(Kind::NewRule, &[text(2, chain), nest(4, expressions)]);
+        self.push(Kind::NewRule, &[text(RULE_CHAIN, chain), nest(RULE_EXPRESSIONS, expressions)]);
     }
 
     pub(super) fn add_element(&mut self, set: &str, key: &[u8]) {
@@ -95,74 +107,112 @@ impl<'a> Batch<'a> {
     fn push(&mut self, kind: Kind, attributes: &[Bytes]) {
         let flags =
             if kind == Kind::DeleteElement { 0 } else { libc::NLM_F_CREATE | libc::NLM_F_APPEND };
-        let body = [text(1, self.table), attributes.concat()].concat();
+        // Every kind of message gives its table under this same number.
+        let body = [text(TABLE_NAME, self.table), attributes.concat()].concat();
         self.messages.push(kind as u16, flags as u16, libc::NFPROTO_NETDEV as u8, &body);
     }
 }
 
 pub(super) fn load_meta(to: usize, key: Meta) -> Bytes {
-    expression("meta", &[register(1, to), number(2, key as u32)])
+    expression("meta", &[register(META_DREG, to), number(META_KEY, key as u32)])
 }
 
 pub(super) fn load_header(to: usize, header: Header, offset: u32, len: u32) -> Bytes {
-    let place = [number(2, header as u32), number(3, offset), number(4, len)];
-    expression("payload", &[register(1, to), place.concat()])
+    let place = [
+        number(PAYLOAD_BASE, header as u32),
+        number(PAYLOAD_OFFSET, offset),
+        number(PAYLOAD_LEN, len),
+    ];
+    expression("payload", &[register(PAYLOAD_DREG, to), place.concat()])
 }
 
 pub(super) fn load_constant(to: usize, bytes: &[u8]) -> Bytes {
-    expression("immediate", &[register(1, to), value(2, bytes)])
+    expression("immediate", &[register(IMMEDIATE_DREG, to), value(IMMEDIATE_DATA, bytes)])
 }
 
 /// Loads one byte: whether the IPv6 packet has this extension header.
 pub(super) fn load_has_extension(extension: u8) -> Bytes {
     const PRESENT: u32 = 1;
-    let place = [attribute(2, &[extension]), number(3, 0), number(4, 1)];
-    expression("exthdr", &[register(1, 0), place.concat(), number(5, PRESENT)])
+    let place =
+        [attribute(EXTHDR_TYPE, &[extension]), number(EXTHDR_OFFSET, 0), number(EXTHDR_LEN, 1)];
+    expression("exthdr", &[register(EXTHDR_DREG, 0), place.concat(), number(EXTHDR_FLAGS, PRESENT)])
 }
 
 /// Keeps these bits of what was loaded.
 pub(super) fn mask(bits: [u8; 2]) -> Bytes {
-    let registers = [register(1, 0), register(2, 0)].concat();
-    expression("bitwise", &[registers, number(3, 2), value(4, &bits), value(5, &[0; 2])])
+    let registers = [register(BITWISE_SREG, 0), register(BITWISE_DREG, 0)].concat();
+    expression(
+        "bitwise",
+        &[
+            registers,
+            number(BITWISE_LEN, 2),
+            value(BITWISE_MASK, &bits),
+            value(BITWISE_XOR, &[0; 2]),
+        ],
+    )
 }
 
 /// Makes a loaded 32-bit number big-endian, as [`Comparison::Below`] needs.
 pub(super) fn to_big_endian() -> Bytes {
     const HOST_TO_NETWORK: u32 = 1;
-    let registers = [register(1, 0), register(2, 0)].concat();
-    expression("byteorder", &[registers, number(3, HOST_TO_NETWORK), number(4, 4), number(5, 4)])
+    let registers = [register(BYTEORDER_SREG, 0), register(BYTEORDER_DREG, 0)].concat();
+    expression(
+        "byteorder",
+        &[
+            registers,
+            number(BYTEORDER_OP, HOST_TO_NETWORK),
+            number(BYTEORDER_LEN, 4),
+            number(BYTEORDER_SIZE, 4),
+        ],
+    )
 }
 
 pub(super) fn require(comparison: Comparison, bytes: &[u8]) -> Bytes {
-    expression("cmp", &[register(1, 0), number(2, comparison as u32), value(3, bytes)])
+    expression(
+        "cmp",
+        &[register(CMP_SREG, 0), number(CMP_OP, comparison as u32), value(CMP_DATA, bytes)],
+    )
 }
 
 pub(super) fn require_member_of(set: &str) -> Bytes {
-    expression("lookup", &[text(1, set), register(2, 0)])
+    expression("lookup", &[text(LOOKUP_SET, set), register(LOOKUP_SREG, 0)])
 }
 
 pub(super) fn store_meta(key: Meta, bytes: &[u8]) -> Bytes {
-    [load_constant(0, bytes), expression("meta", &[number(2, key as u32), register(3, 0)])].concat()
+    [
+        load_constant(0, bytes),
+        expression("meta", &[number(META_KEY, key as u32), register(META_SREG, 0)]),
+    ]
+    .concat()
 }
 
 pub(super) fn accept() -> Bytes {
-    verdict(&[number(1, libc::NF_ACCEPT as u32)])
+    verdict(&[number(VERDICT_CODE, libc::NF_ACCEPT as u32)])
 }
 
 pub(super) fn go_to(chain: &str) -> Bytes {
-    verdict(&[number(1, libc::NFT_GOTO as u32), text(2, chain)])
+    verdict(&[number(VERDICT_CODE, libc::NFT_GOTO as u32), text(VERDICT_CHAIN, chain)])
 }
 
 fn verdict(code_and_chain: &[Bytes]) -> Bytes {
-    expression("immediate", &[number(1, VERDICT_REGISTER), nest(2, &[nest(2, code_and_chain)])])
+    expression(
+        "immediate",
+        &[
+            number(IMMEDIATE_DREG, VERDICT_REGISTER),
+            nest(IMMEDIATE_DATA, &[nest(DATA_VERDICT, code_and_chain)]),
+        ],
+    )
 }
 
 fn expression(name: &str, attributes: &[Bytes]) -> Bytes {
-    nest(1, &[text(1, name), nest(2, attributes)])
+    nest(LIST_ELEM, &[text(EXPR_NAME, name), nest(EXPR_DATA, attributes)])
 }
 
 fn element(set: &str, key: &[u8]) -> [Bytes; 2] {
-    [text(2, set), nest(3, &[nest(1, &[value(1, key)])])]
+    [
+        text(SET_ELEM_LIST_SET, set),
+        nest(SET_ELEM_LIST_ELEMENTS, &[nest(LIST_ELEM, &[value(SET_ELEM_KEY, key)])]),
+    ]
 }
 
 fn register(kind: u16, offset: usize) -> Bytes {
@@ -170,5 +220,5 @@ fn register(kind: u16, offset: usize) -> Bytes {
 }
 
 fn value(kind: u16, bytes: &[u8]) -> Bytes {
-    nest(kind, &[attribute(1, bytes)])
+    nest(kind, &[attribute(DATA_VALUE, bytes)])
 }

@@ -5,6 +5,7 @@
 //! discard it. Sockets that ask for one protocol are served after nftables and still get such a
 //! frame, so there is a ring for each IP version. Shared flows are the filter's business alone.
 
+mod attributes;
 mod encode;
 mod table;
 
