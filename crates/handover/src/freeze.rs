@@ -64,7 +64,7 @@ pub fn freeze(
 }
 
 fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
-    kernel::deafen(fd)?;
+    kernel::attach_drop_filter(fd)?;
     let unread = kernel::unread(fd)?;
     if screen::has_urgent_data(fd, unread)? {
         return Err(Refusal::UrgentData);
@@ -155,8 +155,9 @@ fn snapshot(
     saved: &Saved,
     now: u64,
 ) -> Snapshot {
-    let headers = if saved.local.wire_ip().is_ipv4() { 20 + 20 } else { 40 + 20 };
-    let mss = saved.mss_clamp.min(info.path_mtu.saturating_sub(headers));
+    const TCP_HEADER_LEN: u32 = 20;
+    let ip_header_len = if saved.local.wire_ip().is_ipv4() { 20 } else { 40 };
+    let mss = saved.mss_clamp.min(info.path_mtu.saturating_sub(ip_header_len + TCP_HEADER_LEN));
     Snapshot {
         snd_una: progress.acknowledged,
         snd_nxt: progress.sent,

@@ -13,6 +13,7 @@ use crate::kernel::{self, Info};
 use crate::{Handover, Refusal, Result, Stream, Switch, screen};
 
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
+const ECN_BITS: u8 = 3;
 
 /// What a socket that may be adopted looks like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,13 +68,12 @@ impl Handover {
         if screen::has_urgent_data(fd, 0)? {
             return Err(Refusal::UrgentData);
         }
-        self.check_means(fd, local)?;
+        self.check_can_hand_back(fd, local)?;
         let tracked = self.conntrack.lookup(libc::IPPROTO_TCP as u8, local, remote)?;
         if tracked.is_some_and(|entry| entry.translated) {
             return Err(Refusal::Translated);
         }
 
-        const ECN_BITS: u8 = 3;
         let get = |level, name| option::get(fd, level, name);
         let (level, hop_limit, traffic_class) = match ipv4 {
             true => (SOL_IP, libc::IP_TTL, libc::IP_TOS),
@@ -116,7 +116,7 @@ impl Handover {
     }
 
     /// Checks what hand-back needs beyond the socket itself.
-    fn check_means(&self, fd: BorrowedFd<'_>, local: SocketAddr) -> Result<(), Refusal> {
+    fn check_can_hand_back(&self, fd: BorrowedFd<'_>, local: SocketAddr) -> Result<(), Refusal> {
         self.injector.socket(local.ip().to_canonical())?;
         if kernel::get::<u64>(fd, SOL_SOCKET, libc::SO_NETNS_COOKIE)? != self.namespace {
             return Err(Refusal::ForeignNamespace);

@@ -9,8 +9,6 @@ use shunt_sys::{Errno, Result, option, raw};
 use shunt_tcp::{Seq, Totals};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::Switch;
-
 pub(crate) const SO_COOKIE: i32 = 57;
 pub(crate) const SO_ZEROCOPY: i32 = 60;
 pub(crate) const SO_BINDTOIFINDEX: i32 = 62;
@@ -166,46 +164,15 @@ pub(crate) fn queued(fd: BorrowedFd<'_>) -> Result<usize> {
 }
 
 /// Makes the socket drop every segment.
-pub(crate) fn deafen(fd: BorrowedFd<'_>) -> Result<()> {
+pub(crate) fn attach_drop_filter(fd: BorrowedFd<'_>) -> Result<()> {
     let code = (libc::BPF_RET | libc::BPF_K) as u16;
     option::attach_filter(fd, &[libc::sock_filter { code, jt: 0, jf: 0, k: 0 }])
 }
 
-pub(crate) fn undeafen(fd: BorrowedFd<'_>) -> Result<()> {
+pub(crate) fn detach_drop_filter(fd: BorrowedFd<'_>) -> Result<()> {
     match option::set(fd, SOL_SOCKET, libc::SO_DETACH_FILTER, 0) {
         Err(Errno::NOENT) => Ok(()),
         detached => detached,
-    }
-}
-
-impl Switch {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::NoDelay, Self::Cork, Self::KeepAlive, Self::ReuseAddress];
-
-    /// The switch that a socket option is, if any.
-    #[inline]
-    pub fn of(level: i32, name: i32) -> Option<Self> {
-        Self::ALL.into_iter().find(|switch| switch.option() == (level, name))
-    }
-
-    #[inline]
-    fn option(self) -> (i32, i32) {
-        match self {
-            Self::NoDelay => (SOL_TCP, libc::TCP_NODELAY),
-            Self::Cork => (SOL_TCP, libc::TCP_CORK),
-            Self::KeepAlive => (SOL_SOCKET, libc::SO_KEEPALIVE),
-            Self::ReuseAddress => (SOL_SOCKET, libc::SO_REUSEADDR),
-        }
-    }
-
-    pub(crate) fn get(self, fd: BorrowedFd<'_>) -> Result<bool> {
-        let (level, name) = self.option();
-        Ok(option::get(fd, level, name)? != 0)
-    }
-
-    pub(crate) fn set(self, fd: BorrowedFd<'_>, on: bool) -> Result<()> {
-        let (level, name) = self.option();
-        option::set(fd, level, name, on.into())
     }
 }
 
@@ -241,7 +208,7 @@ pub(crate) fn ticks(micros: u64, negotiated: u8) -> u32 {
 
 /// Waits a moment for `done`. The kernel handles a looped-back packet within the call that sent
 /// it, unless it steers loopback to other cores or has deferred its soft interrupts.
-pub(crate) fn settles(mut done: impl FnMut() -> bool) -> bool {
+pub(crate) fn wait_briefly_for(mut done: impl FnMut() -> bool) -> bool {
     const PAUSE: rustix::thread::Timespec =
         rustix::thread::Timespec { tv_sec: 0, tv_nsec: 100_000 };
     const MOST_PAUSES: usize = 10;

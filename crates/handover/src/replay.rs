@@ -83,5 +83,5 @@ fn check_restored(stream: &Stream) -> Result<()> {
 }
 
 fn await_end(fd: BorrowedFd<'_>) {
-    kernel::settles(|| Info::of(fd).is_ok_and(|info| info.state != kernel::ESTABLISHED));
+    kernel::wait_briefly_for(|| Info::of(fd).is_ok_and(|info| info.state != kernel::ESTABLISHED));
 }

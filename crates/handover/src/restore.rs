@@ -25,15 +25,15 @@ const SHORTEST_RTO_MICROS: i32 = 20_000;
 /// Made-up bytes that go before the send queue. The peer has long acknowledged their places.
 #[derive(Clone, Copy)]
 struct Padding {
-    /// One that a made-up ACK acknowledges: see [`Handover::prime`].
-    primer: bool,
+    /// One that a made-up ACK acknowledges: see [`Handover::give_rtt_sample`].
+    for_rtt: bool,
     /// One that stays, so that the retransmission timer runs.
-    lure: bool,
+    for_timeout: bool,
 }
 
 impl Padding {
     fn len(self) -> u32 {
-        u32::from(self.primer) + u32::from(self.lure)
+        u32::from(self.for_rtt) + u32::from(self.for_timeout)
     }
 }
 
@@ -73,7 +73,7 @@ impl Handover {
                 Settings::read(fd).map_err(Failure::at("read options"))?;
             stream.enter(Phase::Rebuilding);
         } else {
-            // An earlier attempt may have died while it leant on the loopback interface.
+            // An earlier attempt may have died inside `connect_without_route`.
             let _ = option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, stream.saved().bound_device);
         }
 
@@ -84,7 +84,7 @@ impl Handover {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
 
-        let rebuilt = self.rebuild(fd, stream, Padding { primer: true, lure: timed_out });
+        let rebuilt = self.rebuild(fd, stream, Padding { for_rtt: true, for_timeout: timed_out });
         match rebuilt {
             Ok(()) => stream.enter(Phase::Restored),
             // Half a connection would retransmit on its own.
@@ -109,7 +109,7 @@ impl Handover {
         shunt_sys::panics::trap("restore");
         negotiate(fd, saved).map_err(Failure::at("restore the TCP options"))?;
         saved.settings.apply_timers(fd);
-        if padding.lure {
+        if padding.for_timeout {
             // An older kernel lacks the option, and takes longer.
             let _ = option::set(fd, SOL_TCP, kernel::TCP_RTO_MIN_US, SHORTEST_RTO_MICROS);
         }
@@ -117,12 +117,12 @@ impl Handover {
         fill_queues(fd, stream, padding).map_err(Failure::at("refill the queues"))?;
         // A closed window for now, so that the made-up ACK is news to the kernel.
         set_windows(fd, stream, 0).map_err(Failure::at("restore the windows"))?;
-        kernel::undeafen(fd).map_err(Failure::at("detach the filter"))?;
-        if padding.primer && !self.prime(fd, stream, padding) {
-            return self.rebuild(fd, stream, Padding { primer: false, ..padding });
+        kernel::detach_drop_filter(fd).map_err(Failure::at("detach the filter"))?;
+        if padding.for_rtt && !self.give_rtt_sample(fd, stream, padding) {
+            return self.rebuild(fd, stream, Padding { for_rtt: false, ..padding });
         }
-        if padding.lure {
-            kernel::deafen(fd)
+        if padding.for_timeout {
+            kernel::attach_drop_filter(fd)
                 .and_then(|()| option::set(fd, SOL_TCP, libc::TCP_USER_TIMEOUT, 1))
                 .map_err(Failure::at("arrange the timeout"))?;
         }
@@ -131,9 +131,9 @@ impl Handover {
         set_windows(fd, stream, progress.peer_window).map_err(Failure::at("restore the windows"))
     }
 
-    /// Acknowledges the primer, echoing a timestamp one round trip old. A rebuilt socket has no
+    /// Acknowledges the first byte of padding, echoing a timestamp one round trip old. A rebuilt socket has no
     /// round-trip estimate, and without this sample would take up to 3 s to notice a loss.
-    fn prime(&self, fd: BorrowedFd<'_>, stream: &Stream, padding: Padding) -> bool {
+    fn give_rtt_sample(&self, fd: BorrowedFd<'_>, stream: &Stream, padding: Padding) -> bool {
         /// A sample of 0 would tell BBR that the path holds no bytes.
         const SHORTEST_MICROS: u32 = 1000;
         const LONGEST_MICROS: u32 = 1_000_000;
@@ -142,13 +142,14 @@ impl Handover {
         let Ok(now) = kernel::timestamp(fd) else { return false };
         let rtt_ticks = if now & 1 == 0 { rtt / 1000 } else { rtt };
         let segment = Segment {
-            ack: Some(progress.acknowledged - u32::from(padding.lure)),
+            ack: Some(progress.acknowledged - u32::from(padding.for_timeout)),
             echo: (saved.negotiated & kernel::TIMESTAMPS != 0).then(|| now.wrapping_sub(rtt_ticks)),
             ..replay::from_peer(stream)
         };
-        let left = (progress.sent - progress.acknowledged) as usize + usize::from(padding.lure);
+        let left =
+            (progress.sent - progress.acknowledged) as usize + usize::from(padding.for_timeout);
         self.inject(stream, segment).is_ok()
-            && kernel::settles(|| kernel::queued(fd).is_ok_and(|queued| queued <= left))
+            && kernel::wait_briefly_for(|| kernel::queued(fd).is_ok_and(|queued| queued <= left))
     }
 }
 

@@ -74,7 +74,7 @@ impl Handover {
 
 /// Undoes a freeze that the engine never built on.
 pub(crate) fn thaw(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
-    let thawed = kernel::undeafen(fd).and(leave_repair(fd, stream, Repair::OffSilently));
+    let thawed = kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently));
     stream.enter(Phase::Idle);
     thawed
 }

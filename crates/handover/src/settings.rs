@@ -5,14 +5,45 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_SOCKET, SOL_TCP};
 use shunt_sys::{Errno, Result, option};
 
-use crate::Stream;
 use crate::kernel::{
     RECEIVE_BUFFER_LOCKED, SEND_BUFFER_LOCKED, SO_BUF_LOCK, TCP_DELACK_MAX_US, TCP_RTO_MIN_US,
 };
 use crate::record::Settings;
+use crate::{Stream, Switch};
 
 /// Where a disconnect leaves `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
 const DEFAULT_TIMER_MICROS: i32 = 200_000;
+
+impl Switch {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::NoDelay, Self::Cork, Self::KeepAlive, Self::ReuseAddress];
+
+    /// The switch that a socket option is, if any.
+    #[inline]
+    pub fn of(level: i32, name: i32) -> Option<Self> {
+        Self::ALL.into_iter().find(|switch| switch.option() == (level, name))
+    }
+
+    #[inline]
+    fn option(self) -> (i32, i32) {
+        match self {
+            Self::NoDelay => (SOL_TCP, libc::TCP_NODELAY),
+            Self::Cork => (SOL_TCP, libc::TCP_CORK),
+            Self::KeepAlive => (SOL_SOCKET, libc::SO_KEEPALIVE),
+            Self::ReuseAddress => (SOL_SOCKET, libc::SO_REUSEADDR),
+        }
+    }
+
+    pub(crate) fn get(self, fd: BorrowedFd<'_>) -> Result<bool> {
+        let (level, name) = self.option();
+        Ok(option::get(fd, level, name)? != 0)
+    }
+
+    pub(crate) fn set(self, fd: BorrowedFd<'_>, on: bool) -> Result<()> {
+        let (level, name) = self.option();
+        option::set(fd, level, name, on.into())
+    }
+}
 
 impl Settings {
     pub(crate) fn read(fd: BorrowedFd<'_>) -> Result<Self> {

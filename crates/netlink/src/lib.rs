@@ -1,6 +1,7 @@
 //! What the kernel knows about the network: links, addresses, routes, neighbours, firewall and
 //! IPsec policy, and connection tracking.
 //!
+//! # Invariants
 //! - Nothing here waits for an event. The kernel answers a netlink request inside the call that
 //!   makes it, and every socket is non-blocking.
 //! - Only the attributes that Shunt needs are decoded, so a newer kernel's additions do no harm.

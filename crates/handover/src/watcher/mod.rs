@@ -1,7 +1,7 @@
 //! The process that hands a program's connections back when the program dies.
 
-mod body;
 mod channel;
+mod process;
 mod signals;
 mod spawn;
 
@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use rustix::process::{self, Pid, PidfdFlags};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use shunt_sys::{Errno, HiddenFd, Result, Transient};
 use zerocopy::IntoBytes;
 
-pub use body::watch;
 use channel::{Deadline, Header};
+pub use process::watch;
 
 use crate::{Stream, Vault};
 
@@ -75,9 +75,8 @@ impl Watcher {
         )?;
         let theirs = Transient::from(theirs);
         let ours = HiddenFd::new(ours)?;
-        // Valgrind lacks this call. The watcher then waits out its patience after a crash.
-        let this_process =
-            process::pidfd_open(process::getpid(), PidfdFlags::empty()).map(Transient::from).ok();
+        // Valgrind lacks this call. After a crash the watcher then waits a fixed time instead.
+        let this_process = pidfd_open(getpid(), PidfdFlags::empty()).map(Transient::from).ok();
 
         let deadline = Deadline::after(PATIENCE);
         let hello = Header { kind: channel::HELLO, value: 0 };

@@ -23,7 +23,7 @@ pub(super) fn set_mask(mask: u64) -> Result<u64> {
 }
 
 /// Gives the process a watcher's dispositions, whatever it inherited, and unblocks everything.
-pub(super) fn settle() -> Result<()> {
+pub(super) fn reset_dispositions() -> Result<()> {
     for signal in (1..=LAST_SIGNAL).filter(|&s| s != libc::SIGKILL && s != libc::SIGSTOP) {
         let handler = if SURVIVED.contains(&signal) { libc::SIG_IGN } else { libc::SIG_DFL };
         // The kernel's `struct sigaction`: handler, flags, restorer and mask.

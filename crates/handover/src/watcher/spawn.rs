@@ -54,7 +54,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
         let _ = process::set_child_subreaper(None);
     }
     // SAFETY: the stack is unused, and the function keeps to the module's rules.
-    let cloned = unsafe { clone(0, &stack, go_between, &plan) };
+    let cloned = unsafe { clone(0, &stack, start_watcher_and_exit, &plan) };
     if let Ok(pid) = cloned {
         // SAFETY: no status or usage is asked for.
         let _ = unsafe { raw::syscall(libc::SYS_wait4, [pid, 0, libc::__WCLONE as usize, 0]) };
@@ -71,7 +71,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
     }
 }
 
-extern "C" fn go_between(plan: &Plan<'_>) -> ! {
+extern "C" fn start_watcher_and_exit(plan: &Plan<'_>) -> ! {
     // SAFETY: the stack is unused, and the function keeps to the module's rules.
     match unsafe { clone(libc::SIGCHLD, &plan.watcher_stack, become_watcher, plan) } {
         Ok(pid) => plan.pid.store(pid as i32, Relaxed),

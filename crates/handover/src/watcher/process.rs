@@ -26,8 +26,8 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 /// once: that is what closes the sockets, so that none lingers, as in the program's own death.
 pub fn watch() -> i32 {
     let channel = raw::program_fd(CHANNEL_FD);
-    let mut ward = match Ward::meet(channel) {
-        Ok(ward) => ward,
+    let mut holdings = match Holdings::set_up(channel) {
+        Ok(holdings) => holdings,
         Err(error) => {
             let _ = answer(channel, channel::UNABLE, error.raw_os_error() as u64);
             return 1;
@@ -39,17 +39,17 @@ pub fn watch() -> i32 {
     let _ = answer(channel, channel::READY, u64::from(std::process::id()) << 32 | capacity);
     loop {
         match channel::receive(channel, Deadline::NEVER) {
-            Ok(message) => ward.obey(channel, message),
+            Ok(message) => holdings.handle(channel, message),
             Err(Errno::PIPE) => break,
             // The program lives, so its connections are not for taking.
             Err(_) => return 1,
         }
     }
-    let resets = ward.hand_back_all();
-    if !ward.remove_at_end.is_empty() {
-        let _ = rustix::fs::unlink(&ward.remove_at_end[..]);
+    let resets = holdings.hand_back_all();
+    if !holdings.remove_at_end.is_empty() {
+        let _ = rustix::fs::unlink(&holdings.remove_at_end[..]);
     }
-    std::mem::forget(ward.sockets);
+    std::mem::forget(holdings.sockets);
     i32::from(resets != 0)
 }
 
@@ -58,7 +58,8 @@ fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
 }
 
 /// What the watcher holds for its program.
-struct Ward {
+struct Holdings {
+    /// Its pidfd.
     program: Option<Transient>,
     program_vault: Transient,
     /// For checked copies of the program's streams.
@@ -71,9 +72,9 @@ struct Ward {
     sockets: BTreeMap<u64, Transient>,
 }
 
-impl Ward {
-    fn meet(channel: BorrowedFd<'_>) -> Result<Self> {
-        signals::settle()?;
+impl Holdings {
+    fn set_up(channel: BorrowedFd<'_>) -> Result<Self> {
+        signals::reset_dispositions()?;
         // SAFETY: the descriptor served only to start this process.
         let _ = unsafe { raw::close(PASSED_FD) };
         process::chdir(c"/")?;
@@ -94,7 +95,7 @@ impl Ward {
         })
     }
 
-    fn obey(&mut self, channel: BorrowedFd<'_>, mut message: Message) {
+    fn handle(&mut self, channel: BorrowedFd<'_>, mut message: Message) {
         let Header { kind, value } = message.header;
         match kind {
             channel::ANCHORS if message.fds.is_empty() => drop(self.anchors.remove(&value)),
@@ -129,13 +130,7 @@ impl Ward {
         }
 
         if !restored.is_empty() && !self.anchors.is_empty() {
-            // Steering ends with the last copy of an anchor, and the channel may have closed first.
-            match &self.program {
-                Some(program) => {
-                    _ = Deadline::after(EXIT_PATIENCE).wait(program.as_fd(), PollFlags::IN)
-                }
-                None => std::thread::sleep(EXIT_PATIENCE),
-            }
+            self.await_program_exit();
         }
         self.anchors.clear();
 
@@ -150,7 +145,7 @@ impl Ward {
         }
         // Nothing is known of these connections, so the sockets' own stale resets must do.
         for fd in unknown.into_iter().filter(|&fd| is_in_repair(fd)) {
-            let _ = kernel::undeafen(fd).and(kernel::repair(fd, Repair::OffSilently));
+            let _ = kernel::detach_drop_filter(fd).and(kernel::repair(fd, Repair::OffSilently));
             resume::abort(fd);
             resets += 1;
         }
@@ -160,9 +155,18 @@ impl Ward {
         }
         resets
     }
+
+    /// Steering ends with the last copy of an anchor, and the program may close its own copies
+    /// after its channel.
+    fn await_program_exit(&self) {
+        match &self.program {
+            Some(pidfd) => _ = Deadline::after(EXIT_PATIENCE).wait(pidfd.as_fd(), PollFlags::IN),
+            None => std::thread::sleep(EXIT_PATIENCE),
+        }
+    }
 }
 
-/// Such a close never lingers.
+/// Whether closing the socket resets the peer. Such a close never lingers.
 fn closes_with_reset(fd: BorrowedFd<'_>) -> bool {
     kernel::unread(fd).is_ok_and(|unread| unread != 0)
         || rustix::net::sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO))
