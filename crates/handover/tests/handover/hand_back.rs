@@ -213,7 +213,8 @@ fn frames_left_in_the_device_are_replayed_whatever_their_checksum() {
             assert_eq!(cut, Err(Errno::INVAL));
         }
         borrower.handover.replay(loan.fd, &loan.stream, &packet).unwrap();
-        assert_eq!(unread(&near), 1000);
+        // The flow is still steered, so no retransmission can bring them.
+        wait_until("the replayed bytes arrive", || unread(&near) == 1000);
         borrower.finish(loan);
         expect(&near, 0..1000);
     }
