@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_uint};
 use std::time::Duration;
 
 use libc::{mmsghdr, timespec};
-use shunt_runtime::{Direction, Inbox, KernelCall, Outbox, Ticket};
-use shunt_sys::Clock;
+use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket, error_is_next};
+use shunt_sys::{Clock, raw};
 
 use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
 use crate::receive::receive;
@@ -54,7 +54,11 @@ pub unsafe extern "C-unwind" fn sendmmsg(
         }
         let batch = std::slice::from_raw_parts_mut(messages, count.min(LONGEST_BATCH) as usize);
         batch.iter().for_each(|message| export_passed_descriptors(fd, &message.msg_hdr));
-        let Path::Kernel(ticket) = choose_path(fd) else { return send_each(fd, batch, flags) };
+        // The kernel would ignore the flag, and really send.
+        let is_dummy = flags & MSG_DUMMY != 0 && DESCRIPTORS.is_tracked(fd);
+        let Path::Kernel(ticket) = (if is_dummy { Path::Shunt } else { choose_path(fd) }) else {
+            return send_each(fd, batch, flags);
+        };
         let sent = next::sendmmsg(fd, messages, count, flags);
         if let Some(ticket) = ticket {
             let (result, messages) = tally(messages, sent);
@@ -142,7 +146,15 @@ unsafe fn receive_each(
         unsafe {
             let header = &raw mut (*messages.add(received)).msg_hdr;
             let mut inbox = Inbox::from_message(header, flags).following_others(received > 0);
-            match receive(fd, &mut inbox, || next::recvmsg(fd, header, flags)) {
+            let kernel = || {
+                // An error in the middle of a batch is left for the next call to report.
+                if received > 0 && error_is_next(raw::program_fd(fd)) {
+                    set_errno(libc::EAGAIN);
+                    return -1;
+                }
+                next::recvmsg(fd, header, flags)
+            };
+            match receive(fd, &mut inbox, kernel) {
                 ..0 if received == 0 => return -1,
                 ..0 => break,
                 len => (*messages.add(received)).msg_len = len as c_uint,

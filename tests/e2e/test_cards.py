@@ -242,3 +242,15 @@ def test_dummy_sends_put_nothing_on_the_wire(lab: Lab, transport: str) -> None:
     assert figures["frames_sent"] >= 20 and b"dummy" not in capture.read_bytes()
     # Only mlx5 has a NOP to take to the card. A full queue skips some.
     assert (figures["wqes"] > figures["frames_sent"] + 100) == (lab.device == "mlx5")
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_a_socket_on_the_kernel_sends_no_dummy_either(lab: Lab) -> None:
+    puppet = Puppet(lab, "tcp")
+    puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("i", 10**8).hex())
+    assert not puppet.is_bypassed()
+
+    assert puppet.call("send_dummies", 1) == [5] and puppet.call("send_dummy_batch") == 1
+
+    puppet.call("echo", 1)
+    assert [it["dummy_sends"] for it in puppet.process.sockets()] == [2]

@@ -57,14 +57,14 @@ pub use extra::{Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
 pub use host::{Host, HostHold, STACK_LIMIT};
 pub use inbox::Inbox;
 pub use loan::{Identity, Loan};
-pub use outbox::Outbox;
+pub use outbox::{MSG_DUMMY, Outbox};
 pub use privileges::NEEDED_CAPABILITIES;
 pub use rings::OpenedRing;
 pub use share::{OwnedElsewhere, Sharing};
 pub use sleep::{SleepList, Waker, poll_now};
 pub use socket::{Origin, SocketId, Transport};
 pub use stack::Stack;
-pub use stream::FileRange;
+pub use stream::{FileRange, error_is_next};
 pub use ticket::{KernelCall, Ticket};
 pub use transfer::{Direction, Progress, Transfer};
 

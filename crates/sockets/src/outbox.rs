@@ -12,7 +12,7 @@ use crate::cmsg::control_messages;
 use crate::pieces::Pieces;
 
 /// libvma's flag for a send that warms the path and puts nothing on the wire.
-pub(crate) const MSG_DUMMY: i32 = 0x400;
+pub const MSG_DUMMY: i32 = 0x400;
 /// The flags that the fast path serves, or that change nothing on the wire.
 const SERVED_FLAGS: i32 =
     libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_CONFIRM | libc::MSG_EOR;

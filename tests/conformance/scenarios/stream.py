@@ -136,6 +136,29 @@ class linger_zero_resets:
         t.meet()
 
 
+class reset_in_the_middle_of_a_batch:
+    """recvmmsg returns the messages that came before a reset, and the next call reports it."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.connect(), Batch([bytes(4)] * 3)
+        t.meet()
+        arrived(s, 4)
+        reader = Blocked(c.recvmmsg, s, batch.headers, 3, 0, None)
+        t.meet()
+        t.note("messages", reader.result())
+        for _ in range(2):
+            t.call("recv", s.recv, 99)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept()
+        t.meet()
+        s.send(b"last")
+        t.meet()
+        abort(s)
+
+
 class reset_by_peer:
     """A reset wakes epoll with the kernel's mask and is reported once, after the queued data."""
 

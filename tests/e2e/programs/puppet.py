@@ -57,6 +57,13 @@ def send_dummies(count: int) -> list[int]:
     return [client.send(b"dummy", MSG_DUMMY) for _ in range(count)]
 
 
+def send_dummy_batch() -> int:
+    payload = ctypes.create_string_buffer(b"dummy")
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(payload), 5)
+    message = (ctypes.c_size_t * 8)(0, 0, ctypes.addressof(vector), 1)
+    return int(ctypes.CDLL(None).sendmmsg(client.fileno(), message, 1, MSG_DUMMY))
+
+
 def time_an_echo() -> list[int]:
     """Nanoseconds: before it, its software and hardware timestamps, and after it."""
     before = time.time_ns()

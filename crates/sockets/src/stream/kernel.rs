@@ -10,14 +10,16 @@ use crate::interest::FAILED;
 use crate::sleep::kernel_events;
 use crate::{Inbox, Outbox, Transfer};
 
+/// Whether a receive from the kernel would find no data, and use up the socket's error.
+pub fn error_is_next(fd: BorrowedFd<'_>) -> bool {
+    kernel_events(fd, 0) & FAILED != 0 && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
+}
+
 pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Option<Result<usize>> {
     loop {
         let moved = inbox.transferred();
-        if moved != 0
-            && kernel_events(fd, 0) & FAILED != 0
-            && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
-        {
-            return Some(Ok(moved));
+        if (moved != 0 || inbox.follows_others) && error_is_next(fd) {
+            return Some(if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) });
         }
         match inbox.receive_from_kernel(fd) {
             Ok(len @ 1..) if inbox.has(libc::MSG_PEEK) => {
