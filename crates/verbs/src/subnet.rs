@@ -3,12 +3,13 @@
 //! librdmacm would do the same, but opens every card and keeps descriptors that a program can see.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::ptr;
 use std::time::{Duration, Instant};
-use std::{ptr, slice};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
-use shunt_sys::{Errno, HiddenFd};
+use shunt_sys::{Errno, HiddenFd, raw};
 
 use crate::ffi::*;
 use crate::{Error, Result};
@@ -147,10 +148,13 @@ impl Manager {
         struct Message<Q>(rdma_ucm_cmd_hdr, Q);
         let header = rdma_ucm_cmd_hdr { cmd, size: size_of::<Q>() as u16, out: answer_len as u16 };
         let message = Message(header, request);
-        // SAFETY: the header and every request are integers with no padding.
-        let bytes =
-            unsafe { slice::from_raw_parts(ptr::from_ref(&message).cast(), size_of_val(&message)) };
-        rustix::io::write(&self.device, bytes).map(drop)
+        let (fd, start) = (self.device.as_raw_fd() as usize, ptr::from_ref(&message));
+        // This write stores an answer. rustix's tells the compiler that it changes no memory.
+        // SAFETY: the kernel reads the message, and writes only to the answer that it names.
+        unsafe {
+            raw::syscall(libc::SYS_write, [fd, start.expose_provenance(), size_of_val(&message)])
+        }
+        .map(drop)
     }
 }
 
