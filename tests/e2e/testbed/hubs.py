@@ -45,7 +45,9 @@ class Hub:
     def socket_for(self, client: socket.socket) -> dict[str, Any]:
         """What `shunt stats` says of the client's other end."""
         if client.type == socket.SOCK_STREAM:
-            wanted = {"protocol": "tcp", "remote": "{}:{}".format(*client.getsockname())}
+            # Clients of different ports can have the same port themselves.
+            local, remote = (f"{a}:{p}" for a, p in (client.getpeername(), client.getsockname()))
+            wanted = {"protocol": "tcp", "local": local, "remote": remote}
         else:
             wanted = {"protocol": "udp", "local": f"0.0.0.0:{client.getpeername()[1]}"}
         (found,) = (each for each in self.process.sockets() if wanted.items() <= each.items())
