@@ -30,14 +30,14 @@ class Measure:
 
 
 MEASURES = {
-    "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE),
-    "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS),
+    "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE, turns=2),
+    "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS, turns=2),
     "silence": Measure(LATENCY, latency.after_silence, POLLERS, repeats=False),
     "pauses": Measure(LATENCY, latency.pauses, Kind.SHUNT),
     "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),
     "redis-50": Measure(PROGRAMS, partial(throughput.redis, 50), Kind.ON_WIRE),
     "iperf3": Measure(PROGRAMS, throughput.iperf, Kind.ON_WIRE),
-    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=2),
+    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=5),
     "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
     "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
     "exclusive": Measure(PROGRAMS, throughput.exclusive_multicast, Kind.SHUNT, only="model"),

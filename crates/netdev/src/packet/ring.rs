@@ -101,7 +101,7 @@ impl ReceiveRing {
             }
             self.lent = true;
             let (slot, header) = (self.slots.as_ptr().wrapping_add(self.position), self.header());
-            prefetch::short_frame(slot.wrapping_add(header.tp_mac.into()));
+            prefetch::frame(slot.wrapping_add(header.tp_mac.into()), header.tp_snaplen as usize);
             let (start, len) = if header.tp_snaplen == header.tp_len {
                 let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
                 (start, Offloads::LEN + header.tp_len as usize)

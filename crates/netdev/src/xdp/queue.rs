@@ -50,6 +50,8 @@ pub(super) struct Queue {
     lent: Option<u64>,
     /// Where the next frame should be, so that it can be fetched together with its descriptor.
     likely_next: u64,
+    /// The last frame's length, as a guess at the next one's.
+    likely_len: usize,
     idle_send_buffers: Vec<u64>,
     pub(super) zero_copy: bool,
     busy_polls: bool,
@@ -107,6 +109,7 @@ impl Queue {
             buffers,
             lent: None,
             likely_next: 0,
+            likely_len: 0,
             idle_send_buffers: addresses.collect(),
             zero_copy,
             was_refused: false,
@@ -122,7 +125,8 @@ impl Queue {
         }
         let arrived = self.arrived.waiting() != 0;
         if arrived {
-            prefetch::short_frame(self.memory.as_ptr().wrapping_add(self.likely_next as usize));
+            let start = self.memory.as_ptr().wrapping_add(self.likely_next as usize);
+            prefetch::frame(start, self.likely_len);
         }
         arrived
     }
@@ -140,6 +144,7 @@ impl Queue {
         // Buffers come back in the order in which they were given.
         let receive_len = (self.buffers.receive * self.buffers.len) as u64;
         self.likely_next = (descriptor.address + self.buffers.len as u64) & (receive_len - 1);
+        self.likely_len = descriptor.len as usize;
         self.counters.receive_completions += 1;
         Some(self.frame(&descriptor))
     }
