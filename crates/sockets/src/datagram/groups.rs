@@ -6,12 +6,25 @@ use std::os::fd::BorrowedFd;
 use shunt_device::{Delivery, Device, FlowKey};
 use shunt_ring::{Ip, UDP_HEADER_LEN};
 use shunt_stats::Reason;
+use shunt_sys::Clock;
 
 use super::filter::{self, MOST_FILTERED};
 use super::peek::{Peeked, Walk};
 use super::steering::{Flow, Source};
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
+
+/// Microseconds in which another core gets a datagram from the ring's tap to the socket's queue, even
+/// if an interrupt comes between. The kernel's own way to wait for that takes milliseconds.
+const IN_FLIGHT: u64 = 100;
+
+/// Lets the datagrams that the kernel has begun to deliver reach the socket or its filter.
+fn await_deliveries() {
+    let until = Clock::exact() + IN_FLIGHT;
+    while Clock::exact() < until {
+        std::hint::spin_loop();
+    }
+}
 
 /// The longest payload in an IP packet of `mtu` bytes.
 fn longest_payload(ip: Ip, mtu: usize) -> usize {
@@ -173,7 +186,11 @@ impl Stack {
         walk.iter_mut().for_each(|walk| walk.go_on(|_, _| {}));
         self.catch_up_with_kernel();
         let earlier = self.datagram(id).map_or(0, |datagram| datagram.queue.len());
+        // What the rings have judged by the old sources must meet the old filter.
+        await_deliveries();
         switch(self, fd);
+        // What the rings have now must be in the kernel's queue too, if it ever will be.
+        await_deliveries();
         self.catch_up_with_kernel();
         if let (Some(datagram), Some(walk)) = (self.datagram(id), &mut walk) {
             walk.go_on(|peeked, payload| {
