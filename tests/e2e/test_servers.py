@@ -73,9 +73,13 @@ def test_redis_with_a_replica_and_a_background_save(lab: Lab) -> None:
     def count(host: Host) -> int:
         return int(ask(host, "get", "counter:__rand_int__").strip() or 0)
 
+    def is_not_saving() -> bool:
+        return "rdb_bgsave_in_progress:0" in ask(lab.near, "info")
+
     start_redis(lab.near, "--repl-diskless-sync-delay", 0)
     start_redis(lab.far, "--replicaof", lab.near.address, PORT)
     wait_until("the replica has synced", lambda: "link_status:up" in ask(lab.far, "info"))
+    wait_until("the replica's own save is over", is_not_saving)
     pinger = lab.far.connect(lab.near)
 
     def ping() -> int:
@@ -96,7 +100,7 @@ def test_redis_with_a_replica_and_a_background_save(lab: Lab) -> None:
     meter.assert_packets_bypassed(2 * requests, SHARE)
     assert count(lab.near) == requests
     wait_until("the replica has caught up", lambda: count(lab.far) == requests)
-    wait_until("the save is over", lambda: "rdb_bgsave_in_progress:0" in ask(lab.near, "info"))
+    wait_until("the save is over", is_not_saving)
     lab.near.start("redis-check-rdb", f"{lab.near.address}.rdb").finish()
     assert number_after("sync_full:", ask(lab.near, "info")) == 1
 
