@@ -133,9 +133,19 @@ impl Port for InterfacePort {
             self.consume();
             self.set_aside.push_back(frame);
         }
+        let mut withdrawn = Vec::new();
         if let Some(cable) = &mut self.cable {
-            cable.withdraw(flow.into(), |arrival| self.set_aside.push_back(arrival.into()));
+            cable.withdraw(flow.into(), |arrival| withdrawn.push(SetAside::from(arrival)));
         }
+        // The kernel may have been slow over a frame that went before these. Unless another rule
+        // lets newer ones in too, all that the link has of the flow is older.
+        if !withdrawn.is_empty() && !self.link.takes(flow.into()) {
+            while self.set_aside.len() < MOST_SET_ASIDE && self.link.ready() {
+                self.set_aside.push_back(self.link.arrival().into());
+                self.link.consume();
+            }
+        }
+        self.set_aside.extend(withdrawn);
         released
     }
 

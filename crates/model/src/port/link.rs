@@ -135,6 +135,12 @@ impl Link {
         Ok(())
     }
 
+    /// Whether some rule may still bring in this untagged flow.
+    pub(super) fn takes(&self, flow: Flow) -> bool {
+        let is_steered = |flow| self.steered.contains_key(&(None, flow));
+        is_steered(flow) || is_steered(flow.with_any_source()) || !self.copied.is_empty()
+    }
+
     pub(super) fn arm(&mut self) -> bool {
         self.frame.is_empty()
             && self.cutting.is_none()
