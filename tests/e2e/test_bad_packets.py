@@ -271,6 +271,10 @@ def converse(
     wait_until("the connection is adopted", is_ready)
     meter = Meter(listener.host)
     conversation.send(b"odd", flaws)
+    hands_back = bool(flaws.flags & URG and not flaws.seq)
+    if hands_back:
+        # Otherwise the next segment may reach the kernel before this one has been replayed.
+        conversation.await_echo()
     # Otherwise one acknowledgement may answer both.
     refused = await_refusal and conversation.is_refusal(conversation.receive())
     echo, refused_later = conversation.exchange(b"0123456789")
@@ -278,7 +282,7 @@ def converse(
     conversation.send(b"", Flaws(flags=RST))
     wait_until("the program sees the end", lambda: len(listener.lines()) > ended)
     # A hand-back makes the kernel acknowledge once more.
-    refused |= refused_later and not (flaws.flags & URG and not flaws.seq)
+    refused |= refused_later and not hands_back
     return (echo, refused, listener.lines()[-1]), by_kernel, conversation.repeats
 
 

@@ -117,6 +117,7 @@ class Conversation:
         self._forger = forger
         forger.port += 1
         self._seq, self._ack, self.repeats = 1 << 20, 0, 0
+        self._held: list[Segment] = []
         self.send(b"", replace(SOUND, flags=SYN, seq=-1))
         self._ack = self.receive().seq + 1
         self.send(b"")
@@ -131,6 +132,8 @@ class Conversation:
 
     def receive(self, patience: float = PATIENCE) -> Segment:
         """The next segment, other than a retransmission."""
+        if self._held:
+            return self._held.pop()
         self._forger.wire.settimeout(patience)
         while True:
             ip = self._forger.wire.recv(2000)[14:]
@@ -143,6 +146,12 @@ class Conversation:
             is_new = not self._ack or (seq - self._ack) % 2**32 < 2**31 or flags & RST
             if port == self._forger.port and is_new:
                 return Segment(seq, ack, flags, tcp[offset // 16 * 4 :])
+
+    def await_echo(self) -> None:
+        """Returns once the server has begun to echo, and leaves that to be received."""
+        while not (segment := self.receive()).payload:
+            pass
+        self._held.append(segment)
 
     def is_refusal(self, segment: Segment) -> bool:
         """Whether it only says that the stream is still at its position."""
