@@ -136,6 +136,14 @@ class linger_zero_resets:
         t.meet()
 
 
+def send_and_reset(t: Half) -> None:
+    s = t.accept()
+    t.meet()
+    s.send(b"last")
+    t.meet()
+    abort(s)
+
+
 class reset_in_the_middle_of_a_batch:
     """recvmmsg returns the messages that came before a reset, and the next call reports it."""
 
@@ -150,13 +158,7 @@ class reset_in_the_middle_of_a_batch:
         for _ in range(2):
             t.call("recv", s.recv, 99)
 
-    @staticmethod
-    def peer(t: Half) -> None:
-        s = t.accept()
-        t.meet()
-        s.send(b"last")
-        t.meet()
-        abort(s)
+    peer = staticmethod(send_and_reset)
 
 
 class reset_by_peer:
@@ -179,13 +181,7 @@ class reset_by_peer:
         t.call("getpeername", s.getpeername)
         t.call("shutdown", s.shutdown, SHUT_RDWR)
 
-    @staticmethod
-    def peer(t: Half) -> None:
-        s = t.accept()
-        t.meet()
-        s.send(b"last")
-        t.meet()
-        abort(s)
+    peer = staticmethod(send_and_reset)
 
 
 class connect_refused_then_retried:
