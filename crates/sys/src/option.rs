@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use crate::{Result, raw};
+use crate::{Errno, Result, raw};
 
 /// Reads an integer option.
 pub fn get(fd: impl AsFd, level: i32, name: i32) -> Result<i32> {
@@ -18,8 +18,11 @@ pub fn set(fd: impl AsFd, level: i32, name: i32, value: i32) -> Result<()> {
 
 /// Reads an option into `value` and returns the length that the kernel reports.
 ///
-/// `SO_GET_FILTER` counts in instructions, not bytes: ask for it with an empty `value` only.
+/// `SO_GET_FILTER` counts in instructions and would overrun `value`, so that must be empty for it.
 pub fn get_bytes(fd: impl AsFd, level: i32, name: i32, value: &mut [u8]) -> Result<usize> {
+    if (level, name) == (libc::SOL_SOCKET, libc::SO_GET_FILTER) && !value.is_empty() {
+        return Err(Errno::INVAL);
+    }
     let mut len = value.len() as libc::socklen_t;
     let fd = fd.as_fd().as_raw_fd();
     let arguments = [
@@ -44,7 +47,7 @@ pub fn set_bytes(fd: impl AsFd, level: i32, name: i32, value: &[u8]) -> Result<(
 
 /// Attaches a classic BPF program as the socket's filter.
 pub fn attach_filter(fd: impl AsFd, program: &[libc::sock_filter]) -> Result<()> {
-    let len = u16::try_from(program.len()).map_err(|_| crate::Errno::INVAL)?;
+    let len = u16::try_from(program.len()).map_err(|_| Errno::INVAL)?;
     let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
     let arguments = [
         fd.as_fd().as_raw_fd() as usize,
@@ -55,4 +58,22 @@ pub fn attach_filter(fd: impl AsFd, program: &[libc::sock_filter]) -> Result<()>
     ];
     // SAFETY: the kernel only reads the header and the program that it points at.
     unsafe { raw::syscall(libc::SYS_setsockopt, arguments) }.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[test]
+    fn a_filter_is_counted_but_never_copied() {
+        let socket = UnixDatagram::unbound().unwrap();
+        let keep = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: u32::MAX };
+        attach_filter(&socket, &[keep; 3]).unwrap();
+        let read =
+            |room: &mut [u8]| get_bytes(&socket, libc::SOL_SOCKET, libc::SO_GET_FILTER, room);
+        assert_eq!(read(&mut []), Ok(3));
+        assert_eq!(read(&mut [0; 8]), Err(Errno::INVAL));
+    }
 }
