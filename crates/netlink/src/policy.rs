@@ -70,13 +70,16 @@ impl Policy {
 
     /// As [`read`](Self::read), and whether it was short of descriptors, so is worth reading again.
     pub fn read_or_guess() -> (Self, bool) {
-        let firewall = match Socket::open(socket::NETFILTER) {
-            Ok(mut socket) => Self::read_firewall(&mut socket),
-            Err(Errno::PROTONOSUPPORT) => or_unknown(legacy_tables()),
-            Err(error) => or_unknown(Err(error)),
+        // One after another, so that one free descriptor is enough.
+        let chains = match Socket::open(socket::NETFILTER) {
+            Err(Errno::PROTONOSUPPORT) => Ok(Self::default()),
+            opened => opened.and_then(|mut socket| nftables(&mut socket)),
         };
-        let ipsec = has_ipsec_policies();
-        let is_guess = matches!(ipsec, Err(Errno::MFILE | Errno::NFILE));
+        let (legacy, ipsec) = (legacy_tables(), has_ipsec_policies());
+        let is_guess = [chains.err(), legacy.err(), ipsec.err()]
+            .iter()
+            .any(|error| matches!(*error, Some(Errno::MFILE | Errno::NFILE)));
+        let firewall = or_unknown(chains).union(or_unknown(legacy));
         let ipsec = ipsec.unwrap_or_else(|error| {
             tracing::debug!(%error, "cannot read the IPsec policies; assuming some");
             true

@@ -1,0 +1,24 @@
+//! Reading the policy when descriptors are short. The limit is the process's, so this runs alone.
+
+use std::fs::File;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use shunt_netlink::Policy;
+
+#[test]
+fn one_free_descriptor_is_enough_and_with_none_the_answer_is_a_guess() {
+    shunt_sys::netns::isolate().expect("this test needs root to make a network namespace");
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..limit }).unwrap();
+    let mut held: Vec<_> = (0..64).map_while(|_| File::open("/dev/null").ok()).collect();
+
+    let with_none = Policy::read_or_guess();
+    held.pop();
+    let with_one = Policy::read_or_guess();
+
+    drop(held);
+    let everything =
+        Policy { filters_input: true, filters_output: true, translates: true, ipsec: true };
+    assert_eq!(with_none, (everything, true));
+    assert_eq!(with_one, (Policy::default(), false));
+}
