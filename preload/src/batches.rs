@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_uint};
 use std::time::Duration;
 
 use libc::{mmsghdr, timespec};
-use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket, error_is_next};
-use shunt_sys::{Clock, raw};
+use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket};
+use shunt_sys::Clock;
 
 use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
 use crate::receive::receive;
@@ -146,15 +146,7 @@ unsafe fn receive_each(
         unsafe {
             let header = &raw mut (*messages.add(received)).msg_hdr;
             let mut inbox = Inbox::from_message(header, flags).following_others(received > 0);
-            let kernel = || {
-                // An error in the middle of a batch is left for the next call to report.
-                if received > 0 && error_is_next(raw::program_fd(fd)) {
-                    set_errno(libc::EAGAIN);
-                    return -1;
-                }
-                next::recvmsg(fd, header, flags)
-            };
-            match receive(fd, &mut inbox, kernel) {
+            match receive(fd, &mut inbox, || next::recvmsg(fd, header, flags)) {
                 ..0 if received == 0 => return -1,
                 ..0 => break,
                 len => (*messages.add(received)).msg_len = len as c_uint,

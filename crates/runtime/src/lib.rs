@@ -40,7 +40,7 @@ pub use select::FdSets;
 pub use shunt_handover::watch;
 pub use shunt_sockets::{
     Addressee, Borrower, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, MSG_DUMMY,
-    Outbox, Ticket, error_is_next, poll_now,
+    Outbox, Ticket, poll_now,
 };
 pub use shunt_stats::Reason;
 pub use thread::{Caller, ChildKind, Thread};

@@ -156,7 +156,13 @@ impl Process {
                 }
             }
         }
-        Outcome::Kernel(socket.stack.enter_kernel(socket.id).counting(transfer.is_traffic()))
+        match transfer.attempt_in_place_of_kernel(&mut socket.stack, socket.id) {
+            Progress::Done(result) => Outcome::Done(result),
+            Progress::Blocked => self.block(thread, socket, transfer),
+            Progress::Kernel => Outcome::Kernel(
+                socket.stack.enter_kernel(socket.id).counting(transfer.is_traffic()),
+            ),
+        }
     }
 
     #[inline(never)]

@@ -106,6 +106,13 @@ impl<'a> Inbox<'a> {
         self.flags & flag != 0
     }
 
+    /// Notes how much of a stream satisfies it, given `SO_RCVLOWAT`.
+    #[inline(always)]
+    pub(crate) fn set_goal(&mut self, low_water: usize) {
+        let whole = self.pieces.remaining + self.pieces.done;
+        self.goal = if self.has(libc::MSG_WAITALL) { whole } else { low_water.min(whole) }.max(1);
+    }
+
     /// The room in its first buffer, if it has only begun and asks for nothing but data.
     #[inline(always)]
     pub(crate) fn plain_room(&mut self) -> Option<usize> {

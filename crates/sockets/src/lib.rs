@@ -20,6 +20,7 @@
 mod address;
 mod adoption;
 mod agenda;
+mod batch;
 mod cmsg;
 mod control;
 mod counting;
@@ -64,7 +65,7 @@ pub use share::{OwnedElsewhere, Sharing};
 pub use sleep::{SleepList, Waker, poll_now};
 pub use socket::{Origin, SocketId, Transport};
 pub use stack::Stack;
-pub use stream::{FileRange, error_is_next};
+pub use stream::FileRange;
 pub use ticket::{KernelCall, Ticket};
 pub use transfer::{Direction, Progress, Transfer};
 

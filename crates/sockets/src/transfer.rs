@@ -6,7 +6,7 @@ use shunt_device::Protocol;
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result};
 
-use crate::interest::{READABLE, WRITABLE};
+use crate::interest::{FAILED, READABLE, WRITABLE};
 use crate::outbox::MSG_DUMMY;
 use crate::sleep::kernel_events;
 use crate::socket::{Path, Socket};
@@ -80,6 +80,11 @@ pub trait Transfer {
     /// back. `None` means that it has to wait on.
     fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>>;
 
+    /// The attempt, for a call that the kernel could make only by losing something.
+    fn attempt_in_place_of_kernel(&mut self, _stack: &mut Stack, _id: SocketId) -> Progress {
+        Progress::Kernel
+    }
+
     /// The bytes moved so far.
     fn transferred(&self) -> usize;
 
@@ -117,6 +122,9 @@ impl Transfer for Inbox<'_> {
         let socket = stack.sockets.get(id)?;
         let result = match socket.transport.protocol {
             Protocol::Tcp => crate::stream::finish_receive(socket.fd(), self)?,
+            Protocol::Udp if self.follows_others && kernel_events(socket.fd(), 0) & FAILED != 0 => {
+                Err(Errno::AGAIN)
+            }
             Protocol::Udp => match self.receive_from_kernel(socket.fd()) {
                 // Only a blocking receive is told that a datagram socket is shut down.
                 Err(Errno::AGAIN) => {
@@ -127,6 +135,14 @@ impl Transfer for Inbox<'_> {
         };
         socket.count_kernel(Direction::Receive, result, self.is_traffic().into());
         Some(result)
+    }
+
+    fn attempt_in_place_of_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+        if self.follows_others && !self.is_unusual() {
+            stack.continue_batch(id, self)
+        } else {
+            Progress::Kernel
+        }
     }
 
     #[inline(always)]
@@ -240,24 +256,5 @@ impl Stack {
             port.ring.flush();
         }
         Progress::Done(Ok(len))
-    }
-
-    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
-    /// the kernel. Stores each one's length, and returns how many went.
-    pub fn send_batch<'a>(
-        &mut self,
-        id: SocketId,
-        messages: impl Iterator<Item = (Outbox<'a>, &'a mut u32)>,
-    ) -> usize {
-        let mut sent = 0;
-        for (mut outbox, length) in messages {
-            let Progress::Done(Ok(len)) = self.queue_datagram(id, &mut outbox) else {
-                break;
-            };
-            *length = len as u32;
-            sent += 1;
-        }
-        self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
-        sent
     }
 }

@@ -39,6 +39,10 @@ class Blocked(threading.Thread):
         self.call = (function, *args)
         self.value: Any = "still blocked"
         self.start()
+        self.settle()
+
+    def settle(self) -> None:
+        """Returns once the call has gone as far as it can."""
         assert self.ident and self.native_id
         parked(self.ident, self.native_id)
 

@@ -54,9 +54,7 @@ impl Connection {
     /// Notes how much satisfies a call, which must know that even after a hand-back.
     #[inline(always)]
     pub(crate) fn set_goal(&self, inbox: &mut Inbox<'_>) {
-        let whole = inbox.pieces.remaining + inbox.pieces.done;
-        let lowat = self.engine.options().receive_lowat as usize;
-        inbox.goal = if inbox.has(libc::MSG_WAITALL) { whole } else { lowat.min(whole) }.max(1);
+        inbox.set_goal(self.engine.options().receive_lowat as usize);
     }
 
     /// Gives `inbox` what waits in the ring.

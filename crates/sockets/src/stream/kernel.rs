@@ -11,7 +11,7 @@ use crate::sleep::kernel_events;
 use crate::{Inbox, Outbox, Transfer};
 
 /// Whether a receive from the kernel would find no data, and use up the socket's error.
-pub fn error_is_next(fd: BorrowedFd<'_>) -> bool {
+fn error_is_next(fd: BorrowedFd<'_>) -> bool {
     kernel_events(fd, 0) & FAILED != 0 && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
 }
 

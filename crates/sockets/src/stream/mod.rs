@@ -19,7 +19,6 @@ use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
 
 pub use self::file::FileRange;
 use self::hand_back::{Departure, Ending};
-pub use self::kernel::error_is_next;
 pub(crate) use self::kernel::{finish_receive, finish_send};
 use self::upkeep::Upkeep;
 use crate::agenda::Agenda;

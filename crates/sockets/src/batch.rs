@@ -1,0 +1,50 @@
+//! What `sendmmsg` and `recvmmsg` need beyond a call for each message.
+
+use shunt_device::Protocol;
+use shunt_sys::{Errno, option};
+
+use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack, Transfer};
+
+impl Stack {
+    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
+    /// the kernel. Stores each one's length, and returns how many went.
+    pub fn send_batch<'a>(
+        &mut self,
+        id: SocketId,
+        messages: impl Iterator<Item = (Outbox<'a>, &'a mut u32)>,
+    ) -> usize {
+        let mut sent = 0;
+        for (mut outbox, length) in messages {
+            let Progress::Done(Ok(len)) = self.queue_datagram(id, &mut outbox) else {
+                break;
+            };
+            *length = len as u32;
+            sent += 1;
+        }
+        self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
+        sent
+    }
+
+    /// Receives a later message of a batch from the kernel. It must not block there, where it would
+    /// use up an error that is the next call's to report.
+    #[cold]
+    pub(crate) fn continue_batch(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
+        socket.read_blocking();
+        if socket.transport.protocol == Protocol::Tcp {
+            let low_water = option::get(socket.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+            inbox.set_goal(low_water.map_or(1, |bytes| bytes as usize));
+        }
+        let may_wait = !socket.nonblocking && !inbox.has(libc::MSG_DONTWAIT);
+        let result = match (inbox.attempt_on_kernel(self, id), inbox.transferred()) {
+            (Some(result), _) => return Progress::Done(result),
+            (None, _) if may_wait => return Progress::Blocked,
+            (None, 0) => Err(Errno::AGAIN),
+            (None, moved) => Ok(moved),
+        };
+        if let Some(socket) = self.sockets.get(id) {
+            socket.count_kernel(Direction::Receive, result, inbox.is_traffic().into());
+        }
+        Progress::Done(result)
+    }
+}

@@ -1,0 +1,113 @@
+"""recvmmsg, when something happens between two of its messages."""
+
+from socket import (
+    IPPROTO_IP,
+    IPPROTO_TCP,
+    IPPROTO_UDP,
+    MSG_DONTWAIT,
+    MSG_ERRQUEUE,
+    MSG_WAITALL,
+    TCP_WINDOW_CLAMP,
+    socket,
+)
+
+from support.clib import c
+from support.constants import IP_RECVERR, UDP_CORK
+from support.half import Half
+from support.messages import Batch
+from support.readiness import arrived, state
+from support.results import until
+from support.sockets import abort, so_error
+from support.threads import Blocked
+
+PIECES = (b"body", b"ta", b"il")
+
+
+def begin_batch(t: Half, s: socket, batch: Batch, flags: int) -> Blocked:
+    """Leaves recvmmsg waiting for its second message."""
+    t.meet()
+    arrived(s, 4)
+    return Blocked(c.recvmmsg, s, batch.headers, len(batch.spaces), flags, None)
+
+
+def feed(t: Half, reader: Blocked, batch: Batch, piece: bytes) -> None:
+    """Has the peer send its next piece, and the reader take it."""
+    t.meet()
+    t.note("taken", until(lambda: piece in b"".join(space.raw for space in batch.spaces)))
+    reader.settle()
+
+
+def send_pieces(t: Half, s: socket, *later: bytes) -> None:
+    for piece in (b"head", *later):
+        t.meet()
+        s.send(piece)
+    t.meet()
+
+
+class reset_after_a_hand_back:
+    """A batch that has moved to the kernel fills its messages, and leaves a reset for later."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.connect(), Batch([bytes(4)] * 4)
+        reader = begin_batch(t, s, batch, MSG_WAITALL)
+        s.setsockopt(IPPROTO_TCP, TCP_WINDOW_CLAMP, 1 << 20)
+        for piece in PIECES:
+            feed(t, reader, batch, piece)
+        t.meet()
+        t.note("messages", batch.results(reader.result()))
+        for _ in range(2):
+            t.call("recv", s.recv, 99)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept()
+        send_pieces(t, s, *PIECES)
+        abort(s)
+
+
+class refusal_after_a_hand_back:
+    """A batch that has moved to the kernel leaves ECONNREFUSED for the next call."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.udp(), Batch([bytes(4)] * 4)
+        reader = begin_batch(t, s, batch, 0)
+        s.setsockopt(IPPROTO_UDP, UDP_CORK, 1)
+        feed(t, reader, batch, b"body")
+        t.meet()
+        t.wait("closed")
+        s.send(b"anyone")
+        s.setsockopt(IPPROTO_UDP, UDP_CORK, 0)
+        t.note("messages", batch.results(reader.result()))
+        for _ in range(2):
+            t.call("recv", s.recv, 9, MSG_DONTWAIT)
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        with t.udp() as s:
+            send_pieces(t, s, b"body")
+        t.post("closed")
+        t.meet()
+
+
+class error_queue:
+    """One recvmmsg takes all that the error queue has."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.udp(lambda s: s.setsockopt(IPPROTO_IP, IP_RECVERR, 1)), Batch([bytes(8)] * 4)
+        t.wait("closed")
+        for data in (b"one", b"two", b"three"):
+            s.send(data)
+            t.note("refused", until(lambda: so_error(s) == "ECONNREFUSED"))
+        t.note("errors", batch.results(c.recvmmsg(s, batch.headers, 4, MSG_ERRQUEUE, None)))
+        t.note("state", state(s))
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.udp().close()
+        t.post("closed")
+        t.meet()
