@@ -9,7 +9,7 @@ use shunt_sys::Clock;
 
 use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
 use crate::receive::receive;
-use crate::send::{export_passed_descriptors, sendmsg};
+use crate::send::{export_passed_descriptors, transmit};
 use crate::{DESCRIPTORS, PROCESS, extra, next, wait};
 
 /// The kernel sends at most this many messages in a call (`UIO_MAXIOV`).
@@ -82,9 +82,10 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
             .unwrap_or(offered.saturating_sub(1));
         // The fast path stopped short of this message, which may block or need the kernel.
         let Some(message) = batch.get_mut(sent) else { break };
-        // SAFETY: the caller vouches for the message.
-        let (len, whole) = unsafe {
-            (sendmsg(fd, &message.msg_hdr, flags), Outbox::from_message(&message.msg_hdr, 0).len())
+        // SAFETY: the caller vouches for the message, which libc gets untouched.
+        let (whole, len) = unsafe {
+            let outbox = Outbox::from_message(&message.msg_hdr, flags).following_others(sent > 0);
+            (outbox.len(), transmit(fd, outbox, || next::sendmsg(fd, &message.msg_hdr, flags)))
         };
         if len < 0 && sent == 0 {
             return -1;

@@ -11,8 +11,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::kernel::{self, Info};
 use crate::{Refusal, Result};
 
-const SIOCATMARK: libc::c_ulong = 0x8905;
-
 /// An integer option, the only value of it that is acceptable, and what any other means.
 type Rule = (i32, i32, i32, &'static str);
 
@@ -101,7 +99,7 @@ fn name_attachment(fd: BorrowedFd<'_>) -> Refusal {
 pub(crate) fn has_urgent_data(fd: BorrowedFd<'_>, unread: usize) -> Result<bool> {
     let flags = RecvFlags::OOB | RecvFlags::PEEK | RecvFlags::DONTWAIT;
     if net::recv(fd, &mut [0; 1], flags) != Err(Errno::INVAL)
-        || raw::ioctl_int(fd, SIOCATMARK)? != 0
+        || raw::ioctl_int(fd, raw::SIOCATMARK)? != 0
     {
         return Ok(true);
     }

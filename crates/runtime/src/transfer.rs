@@ -193,11 +193,12 @@ impl Process {
             Err(stop) => stop,
         };
         let mut stack = stack.lock();
+        let may_restart = timeout.is_none() && !transfer.follows_others();
         let outcome = match (stop, transfer.transferred()) {
             (_, count @ 1..) => Outcome::Done(Ok(count)),
             (Stop::TimedOut, _) => Outcome::Done(Err(Errno::AGAIN)),
             (Stop::Cancelled, _) => Outcome::Restart,
-            (Stop::Interrupted, _) if timeout.is_none() && thread.may_restart() => Outcome::Restart,
+            (Stop::Interrupted, _) if may_restart && thread.may_restart() => Outcome::Restart,
             (Stop::Interrupted, _) => Outcome::Done(Err(Errno::INTR)),
             (Stop::Failed(error), _) => Outcome::Done(Err(error)),
         };
@@ -268,8 +269,7 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
     #[inline]
     fn check(&mut self, look: Look) -> Option<Result<usize>> {
         let mut stack = look.lock(self.stack)?;
-        let at_once = self.transfer.at_once(&mut stack, self.place.id);
-        let result = match self.transfer.follow_up(&mut stack, self.place.id, at_once) {
+        let result = match stack.resume(self.place.id, self.transfer) {
             Progress::Done(result) => result,
             Progress::Blocked => return None,
             Progress::Kernel => self.transfer.attempt_on_kernel(&mut stack, self.place.id)?,

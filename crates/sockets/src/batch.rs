@@ -35,10 +35,12 @@ impl Stack {
             let low_water = option::get(socket.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT);
             inbox.set_goal(low_water.map_or(1, |bytes| bytes as usize));
         }
-        let may_wait = !socket.nonblocking && !inbox.has(libc::MSG_DONTWAIT);
+        if socket.nonblocking {
+            inbox.flags |= libc::MSG_DONTWAIT;
+        }
         let result = match (inbox.attempt_on_kernel(self, id), inbox.transferred()) {
             (Some(result), _) => return Progress::Done(result),
-            (None, _) if may_wait => return Progress::Blocked,
+            (None, _) if !inbox.has(libc::MSG_DONTWAIT) => return Progress::Blocked,
             (None, 0) => Err(Errno::AGAIN),
             (None, moved) => Ok(moved),
         };

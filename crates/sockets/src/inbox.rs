@@ -164,6 +164,13 @@ impl<'a> Inbox<'a> {
         fill(&mut unsafe { Controls::new(header) });
     }
 
+    /// Reports what a stream's bytes and a socket's end have: no sender, flags or control messages.
+    #[inline(always)]
+    pub(crate) fn put_no_details(&mut self) {
+        self.put_source(|| None);
+        self.put_details(0, |_| {});
+    }
+
     /// Receives from the kernel into what room is left, without blocking.
     pub(crate) fn receive_from_kernel(&mut self, fd: BorrowedFd<'_>) -> Result<usize> {
         let mut vectors = self.pieces.vectors();

@@ -24,12 +24,14 @@ pub struct Outbox<'a> {
     pub(crate) flags: i32,
     pub(crate) to: Addressee<'a>,
     pub(crate) control: &'a [u8],
+    /// Earlier messages of a batch have gone.
+    pub(crate) follows_others: bool,
 }
 
 impl<'a> Outbox<'a> {
     #[inline(always)]
     fn of(pieces: Pieces<'a>, flags: i32) -> Self {
-        Self { pieces, flags, to: Addressee::NONE, control: &[] }
+        Self { pieces, flags, to: Addressee::NONE, control: &[], follows_others: false }
     }
 
     /// # Safety
@@ -77,6 +79,11 @@ impl<'a> Outbox<'a> {
         // SAFETY: the caller vouches for the address.
         self.to = unsafe { Addressee::new(address, len) };
         self
+    }
+
+    /// Marks this as a later message of a batch.
+    pub fn following_others(self, follows_others: bool) -> Self {
+        Self { follows_others, ..self }
     }
 
     /// The bytes that are left to send.

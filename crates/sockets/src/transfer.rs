@@ -88,6 +88,11 @@ pub trait Transfer {
     /// The bytes moved so far.
     fn transferred(&self) -> usize;
 
+    /// Whether it is a later message of a batch, which a signal ends whatever `SA_RESTART` says.
+    fn follows_others(&self) -> bool {
+        false
+    }
+
     /// Whether its bytes count as traffic.
     fn is_traffic(&self) -> bool {
         true
@@ -127,9 +132,12 @@ impl Transfer for Inbox<'_> {
             }
             Protocol::Udp => match self.receive_from_kernel(socket.fd()) {
                 // Only a blocking receive is told that a datagram socket is shut down.
-                Err(Errno::AGAIN) => {
-                    (kernel_events(socket.fd(), SHUT_DOWN) & SHUT_DOWN != 0).then_some(Ok(0))?
+                Err(Errno::AGAIN) if self.has(libc::MSG_DONTWAIT) => return None,
+                Err(Errno::AGAIN) if kernel_events(socket.fd(), SHUT_DOWN) & SHUT_DOWN != 0 => {
+                    self.put_no_details();
+                    Ok(0)
                 }
+                Err(Errno::AGAIN) => return None,
                 result => result,
             },
         };
@@ -148,6 +156,10 @@ impl Transfer for Inbox<'_> {
     #[inline(always)]
     fn transferred(&self) -> usize {
         self.pieces.done + self.peeked
+    }
+
+    fn follows_others(&self) -> bool {
+        self.follows_others
     }
 
     #[inline(always)]
@@ -186,6 +198,10 @@ impl Transfer for Outbox<'_> {
     fn transferred(&self) -> usize {
         self.pieces.done
     }
+
+    fn follows_others(&self) -> bool {
+        self.follows_others
+    }
 }
 
 impl Socket {
@@ -221,6 +237,27 @@ impl Stack {
     #[inline]
     pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {
         self.sockets.get(id)?.timeouts[direction as usize]
+    }
+
+    /// Goes on with a call that has begun to wait, which a later `O_NONBLOCK` does not end.
+    #[inline(always)]
+    pub fn resume(&mut self, id: SocketId, transfer: &mut impl Transfer) -> Progress {
+        let at_once = transfer.at_once(self, id);
+        if let AtOnce::Done(len) = at_once {
+            return Progress::Done(Ok(len));
+        }
+        let nonblocking = self.replace_nonblocking(id, false);
+        let progress = transfer.follow_up(self, id, at_once);
+        if nonblocking {
+            self.replace_nonblocking(id, true);
+        }
+        progress
+    }
+
+    #[inline(always)]
+    fn replace_nonblocking(&mut self, id: SocketId, nonblocking: bool) -> bool {
+        let socket = self.sockets.get_mut(id);
+        socket.is_some_and(|socket| std::mem::replace(&mut socket.nonblocking, nonblocking))
     }
 
     #[cold]

@@ -54,6 +54,9 @@ pub fn program_fd(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
 }
 
+/// The `ioctl` that says whether urgent data is next.
+pub const SIOCATMARK: libc::c_ulong = 0x8905;
+
 /// Runs an `ioctl` whose result is one integer, such as `FIONREAD` or `SIOCOUTQ`.
 pub fn ioctl_int(fd: BorrowedFd<'_>, request: libc::c_ulong) -> Result<i32> {
     // Room to spare, so that a request with a larger result cannot overrun the stack.

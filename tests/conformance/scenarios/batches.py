@@ -1,5 +1,6 @@
-"""recvmmsg, when something happens between two of its messages."""
+"""recvmmsg and sendmmsg, when something happens between two of their messages."""
 
+import time
 from socket import (
     IPPROTO_IP,
     IPPROTO_TCP,
@@ -7,18 +8,20 @@ from socket import (
     MSG_DONTWAIT,
     MSG_ERRQUEUE,
     MSG_WAITALL,
+    SHUT_RD,
     TCP_WINDOW_CLAMP,
     socket,
 )
 
 from support.clib import c
-from support.constants import IP_RECVERR, UDP_CORK
+from support.constants import IP_RECVERR, MSG_WAITFORONE, QUIET, UDP_CORK
 from support.half import Half
 from support.messages import Batch
 from support.readiness import arrived, state
 from support.results import until
-from support.sockets import abort, so_error
+from support.sockets import abort, so_error, tight
 from support.threads import Blocked
+from support.transfer import fill
 
 PIECES = (b"body", b"ta", b"il")
 
@@ -90,6 +93,46 @@ class refusal_after_a_hand_back:
             send_pieces(t, s, b"body")
         t.post("closed")
         t.meet()
+
+
+class signal_between_messages:
+    """A handler ends a batch that has moved a message, even with SA_RESTART."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.connect(tight), Batch([bytes(4)] * 3)
+        arrived(s, 4)
+        full = t.connect(tight, v6=True)
+        while fill(full):
+            time.sleep(QUIET)
+        # An empty message needs no room.
+        out = Batch([b"", bytes(1 << 20)])
+        with t.ticking(restart=True):
+            t.call("received", c.recvmmsg, s, batch.headers, 3, 0, None)
+            t.note("sent some", c.sendmmsg(full, out.headers, 2, 0) > 0)
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        with t.accept() as s:
+            s.send(b"head")
+            with t.accept(tight, v6=True):
+                t.meet()
+
+
+class shutdown_under_a_batch:
+    """Only a message that would wait is told of a shutdown, so MSG_WAITFORONE gives one."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s, batch = t.udp(), Batch([bytes(4)] * 3)
+        reader = Blocked(c.recvmmsg, s, batch.headers, 3, MSG_WAITFORONE, None)
+        s.shutdown(SHUT_RD)
+        t.note("messages", batch.results(reader.result()))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.udp()
 
 
 class error_queue:

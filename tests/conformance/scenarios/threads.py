@@ -1,5 +1,6 @@
 """Sockets shared between threads."""
 
+import os
 import select
 import struct
 import time
@@ -168,3 +169,27 @@ class a_blocked_reader_keeps_its_goal:
         s.send(b"half")
         time.sleep(0.1)
         s.send(b"more")
+
+
+class blocked_calls_ignore_a_new_mode:
+    """Calls that are waiting go on to their end after another thread has set O_NONBLOCK."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect(tight)
+        reader, writer = Blocked(s.recv, 6, MSG_WAITALL), Blocked(s.send, pattern(1 << 20))
+        os.set_blocking(s.fileno(), False)
+        t.meet()
+        t.note("sent", writer.result())
+        t.note("received", reader.result())
+        t.call("a new call", s.recv, 9)
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept(tight)
+        t.meet()
+        s.send(b"one")
+        t.note("got", exactly(s, 1 << 20))
+        s.send(b"two")
+        t.meet()

@@ -90,8 +90,7 @@ impl Inbox<'_> {
         } else {
             self.put(bytes);
         }
-        self.put_source(|| None);
-        self.put_details(0, |_| {});
+        self.put_no_details();
         self.pieces.done
     }
 }

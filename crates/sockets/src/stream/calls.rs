@@ -166,9 +166,9 @@ impl Stack {
         } else {
             socket.stalled(Direction::Receive, moved, inbox.has(libc::MSG_DONTWAIT))
         };
-        if let Progress::Done(Ok(_)) = progress {
-            inbox.put_source(|| None);
-            inbox.put_details(0, |_| {});
+        // A call that waits on can end short at any time, by a timeout, a signal or a reset.
+        if moved != 0 || matches!(progress, Progress::Done(Ok(_))) {
+            inbox.put_no_details();
         }
         if moved >= available {
             self.note_caught_up();

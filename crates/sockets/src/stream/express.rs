@@ -80,8 +80,7 @@ impl Connection {
         );
         if let Offered::Taken(_) = offered {
             self.after_read_through(id, agenda);
-            inbox.put_source(|| None);
-            inbox.put_details(0, |_| {});
+            inbox.put_no_details();
         }
         offered
     }

@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use rustix::fs::{FileType, OFlags, SeekFrom};
 use shunt_handover::ByteRing;
 use shunt_stats::Reason;
-use shunt_sys::{Result, raw};
+use shunt_sys::{Result, option, raw};
 use shunt_tcp::Seq;
 
 use super::calls::Source;
@@ -114,7 +114,12 @@ impl Transfer for FileRange<'_> {
             let result = super::finish_send(socket.fd(), &mut outbox);
             self.unread(outbox.len());
             if !outbox.is_empty() {
-                break result?;
+                let result = result?;
+                if self.done != 0 {
+                    // The kernel's `sendfile` tries once more, which uses up the socket's error.
+                    let _ = option::get(socket.fd(), libc::SOL_SOCKET, libc::SO_ERROR);
+                }
+                break result;
             }
         };
         let result = if self.done == 0 { outcome } else { Ok(self.done) };

@@ -15,17 +15,26 @@ fn error_is_next(fd: BorrowedFd<'_>) -> bool {
     kernel_events(fd, 0) & FAILED != 0 && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
 }
 
+/// Whether urgent data is next. A receive that has moved bytes stops there.
+fn is_at_mark(fd: BorrowedFd<'_>) -> bool {
+    raw::ioctl_int(fd, raw::SIOCATMARK) == Ok(1)
+}
+
 pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Option<Result<usize>> {
     loop {
         let moved = inbox.transferred();
         if (moved != 0 || inbox.follows_others) && error_is_next(fd) {
             return Some(if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) });
         }
+        if inbox.pieces.done != 0 && is_at_mark(fd) {
+            return Some(Ok(moved));
+        }
         match inbox.receive_from_kernel(fd) {
             Ok(len @ 1..) if inbox.has(libc::MSG_PEEK) => {
                 inbox.peeked = len;
-                let has_ended = kernel_events(fd, libc::POLLRDHUP as u32) != 0;
-                return (len >= inbox.goal || has_ended).then_some(Ok(len));
+                let urgent = if is_at_mark(fd) { 0 } else { libc::POLLPRI };
+                let cannot_grow = kernel_events(fd, (libc::POLLRDHUP | urgent) as u32) != 0;
+                return (len >= inbox.goal || cannot_grow).then_some(Ok(len));
             }
             Ok(len @ 1..) if moved + len < inbox.goal => inbox.pieces.skip(len),
             Ok(len) => return Some(Ok(moved + len)),
