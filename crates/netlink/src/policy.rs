@@ -70,7 +70,7 @@ impl Policy {
 
     /// As [`read`](Self::read), and whether it was short of descriptors, so is worth reading again.
     pub fn read_or_guess() -> (Self, bool) {
-        // One after another, so that one free descriptor is enough.
+        // One after another, so that the two descriptors that hiding a socket takes are enough.
         let chains = match Socket::open(socket::NETFILTER) {
             Err(Errno::PROTONOSUPPORT) => Ok(Self::default()),
             opened => opened.and_then(|mut socket| nftables(&mut socket)),

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shunt_netlink::Policy;
 
 #[test]
-fn one_free_descriptor_is_enough_and_with_none_the_answer_is_a_guess() {
+fn two_free_descriptors_are_enough_and_with_fewer_the_answer_is_a_guess() {
     shunt_sys::netns::isolate().expect("this test needs root to make a network namespace");
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..limit }).unwrap();
@@ -15,10 +15,13 @@ fn one_free_descriptor_is_enough_and_with_none_the_answer_is_a_guess() {
     let with_none = Policy::read_or_guess();
     held.pop();
     let with_one = Policy::read_or_guess();
+    held.pop();
+    let with_two = Policy::read_or_guess();
 
     drop(held);
     let everything =
         Policy { filters_input: true, filters_output: true, translates: true, ipsec: true };
     assert_eq!(with_none, (everything, true));
-    assert_eq!(with_one, (Policy::default(), false));
+    assert_eq!(with_one, (everything, true));
+    assert_eq!(with_two, (Policy::default(), false));
 }
