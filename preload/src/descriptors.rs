@@ -140,4 +140,15 @@ pub unsafe extern "C-unwind" fn dup3(fd: c_int, target: c_int, flags: c_int) -> 
     if flags & !libc::O_CLOEXEC != 0 { kernel() } else { duplicate_onto(fd, target, kernel) }
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int {
+    let (a, b, c) = (process as usize, fd as usize, flags as usize);
+    // SAFETY: the kernel gets the caller's arguments untouched. Before 2.36, glibc has no wrapper.
+    let copy = unsafe { next::syscall(libc::SYS_pidfd_getfd, a, b, c, 0, 0, 0) } as c_int;
+    if copy >= 0 && (DESCRIPTORS.is_tracked(fd) || DESCRIPTORS.is_tracked(copy)) {
+        inside_for(fd, |_| PROCESS.fetched(fd, copy));
+    }
+    copy
+}
+
 crate::hooks::aliases! { __close = close, __dup2 = dup2, freopen64 = freopen }

@@ -72,6 +72,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_close_range => call!(descriptors::close_range: a b c),
             libc::SYS_dup => call!(descriptors::dup: a),
             libc::SYS_dup3 => call!(descriptors::dup3: a b c),
+            libc::SYS_pidfd_getfd => call!(descriptors::pidfd_getfd: a b c),
             libc::SYS_epoll_create1 => call!(epoll::epoll_create1: a),
             libc::SYS_epoll_ctl => call!(epoll::epoll_ctl: a b c d),
             libc::SYS_epoll_pwait if fits(e, f) => call!(epoll::epoll_pwait: a b c d e),

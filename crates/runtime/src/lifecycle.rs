@@ -133,6 +133,20 @@ impl Process {
         }
     }
 
+    /// `pidfd_getfd` has made `copy` from the `fd` of some process, which may be this one.
+    pub fn fetched(&self, fd: RawFd, copy: RawFd) {
+        let file = |fd| rustix::fs::fstat(raw::program_fd(fd)).map(|it| (it.st_dev, it.st_ino));
+        if fd == copy || file(fd) != file(copy) {
+            self.forget_stale(copy);
+        } else if self.descriptors.set(fd).is_some() {
+            // All epoll sets have one inode, so the copy may or may not be of this one.
+            self.forget_stale(copy);
+            self.export(fd, Reason::Epoll);
+        } else {
+            self.duplicated(fd, copy);
+        }
+    }
+
     /// The program is about to `dup2` `fd` onto `target`.
     pub fn replacing(&self, fd: RawFd, target: RawFd) -> Result<()> {
         if hidden::contains(fd) {

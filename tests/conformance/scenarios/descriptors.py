@@ -7,8 +7,8 @@ import resource
 import signal
 import struct
 from ctypes import c_void_p
-from select import EPOLLIN, POLLIN
-from socket import create_connection, recv_fds, send_fds, socket, socketpair
+from select import EPOLLIN, POLLIN, epoll
+from socket import SHUT_WR, create_connection, recv_fds, send_fds, socket, socketpair
 
 from support.clib import buffer, c, c_recv, libc
 from support.constants import PEER, PORT, QUIET
@@ -18,6 +18,8 @@ from support.readiness import arrived, events, ready, state, watch
 from support.results import outcome
 from support.threads import Blocked
 from support.transfer import exactly, to_end
+
+SYS_PIDFD_GETFD = 438
 
 
 def greet_and_listen(t: Half, greeting: bytes) -> None:
@@ -51,6 +53,40 @@ class copies_share_one_socket:
     @staticmethod
     def peer(t: Half) -> None:
         greet_and_listen(t, b"aabbcc")
+
+
+class copied_through_a_pidfd:
+    """pidfd_getfd copies an own socket or epoll set, and another process's file of that number."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        r, w = os.pipe()
+        child = t.fork(lambda: t.wait("taken"))
+        s, datagrams = t.connect(), t.udp()
+        ep, me, other = watch(s, EPOLLIN), os.pidfd_open(os.getpid()), os.pidfd_open(child)
+        os.dup2(s.fileno(), r)
+        os.write(w, b"in the pipe")
+        t.note("the child's", os.read(c.syscall(SYS_PIDFD_GETFD, other, r, 0), 99))
+        t.post("taken")
+        t.note("child", reap(child))
+        t.meet()
+        arrived(s, 4)
+        copy = c.syscall(SYS_PIDFD_GETFD, me, s, 0)
+        t.note("in turn", (os.read(copy, 2), s.recv(1), os.get_inheritable(copy)))
+        t.note("set", events(epoll.fromfd(c.syscall(SYS_PIDFD_GETFD, me, ep, 0))))
+        t.note("datagram", os.read(c.syscall(SYS_PIDFD_GETFD, me, datagrams, 0), 9))
+        os.write(copy, b"from the copy")
+        s.shutdown(SHUT_WR)
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s, datagrams = t.accept(), t.udp()
+        t.meet()
+        s.send(b"aabc")
+        datagrams.send(b"whole")
+        t.note("stream", to_end(s))
+        t.meet()
 
 
 class dup2_replaces_a_socket:
