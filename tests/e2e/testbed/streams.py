@@ -100,12 +100,19 @@ class End:
         wait_until("the kernel no longer carries the stream", is_bypassed)
 
 
+def assert_nobody_reset(one: Host, other: Host) -> None:
+    """Allows only Linux's answer to a segment that trails the last ACK, its peer in TIME-WAIT."""
+    for host, peer in (one, other), (other, one):
+        resets = host.namespace.counters()["TcpOutRsts"]
+        assert resets == 0 or peer.namespace.counters()["TcpExtTW"] > 0
+
+
 def finish(one: End, other: End) -> int:
     """Ends a stream, checks that all of it arrived and nobody reset it, and returns its size."""
+    assert_nobody_reset(one.host, other.host)
     one.process.close_input()
     other.process.finish()
     one.process.finish()
     assert one.counts() == other.counts()[::-1]
-    for host in one.host, other.host:
-        assert host.namespace.counters()["TcpOutRsts"] == 0
+    assert_nobody_reset(one.host, other.host)
     return sum(one.counts())
