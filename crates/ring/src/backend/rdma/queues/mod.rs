@@ -129,18 +129,7 @@ impl Queues for VerbsQueues {
 
     #[inline(never)]
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        // In a chain, libmlx5 skips as much of a payload to be cut as it inlined of the send before.
-        if self.batched == BATCH || frame.segment_size != 0 {
-            self.flush();
-        }
-        if !self.open {
-            return Err(SendError::Down);
-        }
-        let mss = self.plan.admit(frame)?;
-        if mss != 0 && !frame.dummy && wrap::is_near(&self.objects.queue_pair) {
-            return self.send_in_parts(frame);
-        }
-        self.add_to_batch(frame, mss)
+        self.send_whole_or_part(frame, false)
     }
 
     #[inline(never)]

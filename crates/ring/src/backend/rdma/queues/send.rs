@@ -7,13 +7,33 @@ use shunt_verbs::ffi::{
     IBV_SEND_INLINE, IBV_SEND_IP_CSUM, IBV_SEND_SIGNALED, IBV_WR_SEND, IBV_WR_TSO,
 };
 
-use super::{LONGEST_INLINE, Scratch, VerbsQueues, piece, wrap};
+use super::{BATCH, LONGEST_INLINE, Scratch, VerbsQueues, piece, wrap};
 use crate::backend::card::ipoib::Destination;
 use crate::backend::card::{Plan, Queues, vlan};
 
 impl VerbsQueues {
+    /// Sends a frame, or a part of one for which [`Self::send_in_parts`] has found room.
+    pub(super) fn send_whole_or_part(
+        &mut self,
+        frame: &Frame<'_>,
+        is_part: bool,
+    ) -> Result<(), SendError> {
+        // In a chain, libmlx5 skips as much of a payload to be cut as it inlined of the send before.
+        if self.batched == BATCH || frame.segment_size != 0 {
+            self.flush();
+        }
+        if !self.open {
+            return Err(SendError::Down);
+        }
+        let mss = self.plan.admit(frame)?;
+        if mss != 0 && !frame.dummy && wrap::is_near(&self.objects.queue_pair) {
+            return self.send_in_parts(frame, is_part);
+        }
+        self.add_to_batch(frame, mss)
+    }
+
     /// Adds a frame that [`Plan::admit`] has passed to the batch, which has room for it.
-    pub(super) fn add_to_batch(&mut self, frame: &Frame<'_>, mss: u16) -> Result<(), SendError> {
+    fn add_to_batch(&mut self, frame: &Frame<'_>, mss: u16) -> Result<(), SendError> {
         if self.outstanding_sends() >= self.plan.sends {
             return Err(SendError::Full);
         }
@@ -35,15 +55,17 @@ impl VerbsQueues {
     }
 
     /// Sends the first segment of a long frame by itself, for the reason that [`wrap`] gives.
-    pub(super) fn send_in_parts(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        // Room for all that it may become, so that no part goes twice.
-        if self.outstanding_sends() + wrap::MOST_PARTS > self.plan.sends
-            || self.buffers.send.free() < self.buffers.send.count() / 2
-        {
+    fn send_in_parts(&mut self, frame: &Frame<'_>, is_part: bool) -> Result<(), SendError> {
+        // Room for all that it may become. A refusal after the first part would send that twice.
+        let has_room = self.outstanding_sends() + wrap::MOST_PARTS <= self.plan.sends
+            && self.buffers.send.free() >= self.buffers.send.count() / 2;
+        if !is_part && !has_room {
             return Err(SendError::Full);
         }
         let mut rooms = [[0; Plan::LONGEST_HEADERS]; 2];
-        wrap::split(frame, &mut rooms).iter().try_for_each(|part| self.send(part))
+        wrap::split(frame, &mut rooms)
+            .iter()
+            .try_for_each(|part| self.send_whole_or_part(part, true))
     }
 
     /// Writes the next request of the batch.
