@@ -146,7 +146,7 @@ impl<'a> Inbox<'a> {
         if self.name.is_null() {
             return;
         }
-        let (bytes, len) = source().map_or(([0; _], 0), Name::to_c);
+        let (bytes, len) = source().map(Name::to_c).unwrap_or_default();
         // SAFETY: the constructor's caller vouched for the length, and for that many bytes.
         unsafe {
             let room = self.name_len.replace(len as socklen_t) as usize;
