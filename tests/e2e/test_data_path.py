@@ -37,7 +37,9 @@ def test_sockperf_ping_pong(lab: Lab, transport: str, both: bool) -> None:
     for seconds in 1, 5, 25:
         watching = meters(lab, both)
         client = ("sockperf", "ping-pong", *options, "--data-integrity", "--msg-size", 200)
-        report = lab.far.start(*client, "--time", seconds, shunt=both, **eager).finish()
+        # Without --mps, sockperf aborts on a path that is faster than it expects.
+        timing = ("--time", seconds, "--mps", 500_000)
+        report = lab.far.start(*client, *timing, shunt=both, **eager).finish()
         replies = number_after(r"\[Total Run\].*ReceivedMessages=", report)
         assert "ERROR" not in report
         for fault in "dropped", "duplicated", "out-of-order":
