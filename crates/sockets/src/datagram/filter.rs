@@ -27,7 +27,7 @@ fn instruction(code: u32, jump_if_true: u8, jump_if_false: u8, k: u32) -> sock_f
 }
 
 /// The tests for one source of one group. The filter sees the datagram from its UDP header on.
-fn tests(flow: &Flow, source: &Source) -> Vec<Test> {
+fn tests(flow: &Flow, source: &Source, longest: usize) -> Vec<Test> {
     let group = Ip::from(flow.key.local.0);
     let byte = |offset, value| Test::Equals { size: BPF_B, offset: SKF_NET_OFF + offset, value };
     let word = |offset, bytes: [u8; 4]| Test::Equals {
@@ -57,7 +57,7 @@ fn tests(flow: &Flow, source: &Source) -> Vec<Test> {
         offset: 0,
         value: port.into(),
     }));
-    tests.push(Test::NoLongerThan((UDP_HEADER_LEN + source.longest) as u32));
+    tests.push(Test::NoLongerThan((UDP_HEADER_LEN + longest) as u32));
     tests
 }
 
@@ -74,7 +74,8 @@ pub(super) fn install(fd: BorrowedFd<'_>, flows: &[Flow]) -> bool {
     // look beyond only after a byte that is never 17 in an IPv4 header: the flags of a whole datagram.
     for flow in flows.iter().filter(|flow| flow.shared) {
         for source in &flow.sources {
-            let tests = tests(flow, source);
+            let Some(longest) = source.longest else { continue };
+            let tests = tests(flow, source, longest);
             for (index, test) in tests.iter().enumerate() {
                 let to_next = (2 * (tests.len() - index) - 1) as u8;
                 program.extend(match *test {

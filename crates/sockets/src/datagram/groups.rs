@@ -8,6 +8,7 @@ use shunt_ring::{Ip, UDP_HEADER_LEN};
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
+use super::Datagram;
 use super::filter::{self, MOST_FILTERED};
 use super::peek::{Peeked, Walk};
 use super::steering::{Flow, Source};
@@ -17,6 +18,9 @@ use crate::{SocketId, Stack};
 /// Microseconds in which another core gets a datagram from the ring's tap to the socket's queue, even
 /// if an interrupt comes between. The kernel's own way to wait for that takes milliseconds.
 const IN_FLIGHT: u64 = 100;
+/// The kernel compiles a whole filter at each change. Waiting until it has delivered one datagram for
+/// this many sources in the filter keeps that work in proportion to the traffic.
+const SOURCES_PER_MISS: usize = 4;
 
 /// Lets the datagrams that the kernel has begun to deliver reach the socket or its filter.
 fn await_deliveries() {
@@ -37,15 +41,15 @@ fn always_whole(ip: Ip) -> usize {
 }
 
 impl Stack {
-    /// If the datagram's source is steered already, lets the rings deliver every length that they
-    /// have seen from it, and says whether that is more than before.
+    /// If the datagram's source is known already, has the rings deliver every length that they have
+    /// seen from it, and says whether that is more than they do now.
     pub(super) fn widen_known_source(
         &mut self,
         id: SocketId,
         peeked: &Peeked,
         group: IpAddr,
     ) -> Option<Result<bool, Reason>> {
-        let mut flows = self.datagram(id)?.steering.flows.clone();
+        let flows = &mut self.sockets.get_mut(id)?.datagram()?.steering.flows;
         let (mut known, mut widened) = (false, false);
         for flow in flows.iter_mut().filter(|flow| flow.key.local.0 == group) {
             let mtu = Self::port(&mut self.ports, flow.port).map_or(0, |port| port.ring.link().mtu);
@@ -56,11 +60,11 @@ impl Stack {
             {
                 let longest = source.longest_seen.min(longest_payload(source.ip, mtu as usize));
                 known |= peeked.interface.is_none_or(|interface| interface == flow.interface);
-                widened |= longest > source.longest;
-                source.longest = source.longest.max(longest);
+                source.longest_planned = source.longest_planned.max(longest);
+                widened |= source.awaits_filter();
             }
         }
-        known.then(|| if widened { self.switch_to(id, flows).map(|()| true) } else { Ok(false) })
+        known.then(|| if widened { self.note_miss(id).map(|()| true) } else { Ok(false) })
     }
 
     /// Steers the datagram's source, on the interfaces where the socket has joined the group.
@@ -96,7 +100,9 @@ impl Stack {
             self.open_group(id, key, port, exclusive)?;
         }
 
-        let mut flows = self.datagram(id).ok_or(Reason::Closing)?.steering.flows.clone();
+        let datagram = self.sockets.get_mut(id).and_then(Socket::datagram);
+        let flows = &mut datagram.ok_or(Reason::Closing)?.steering.flows;
+        let mut is_urgent = false;
         let (ip, netlink) =
             (peeked.source.ip, &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink);
         for flow in flows.iter_mut().filter(|flow| flow.key == key && ports.contains(&flow.port)) {
@@ -108,11 +114,14 @@ impl Stack {
                 ip,
                 port: (!unfiltered).then_some(peeked.source.port),
                 reply_from: reply_from.map_or(Ip::v4([0; 4]), Ip::from),
-                longest: always_whole(ip),
+                longest: None,
+                longest_planned: always_whole(ip),
                 longest_seen: 0,
             });
+            // The kernel has lost the group already, so no later datagram would be missed.
+            is_urgent |= !flow.shared;
         }
-        self.switch_to(id, flows)?;
+        if is_urgent { self.switch_to_plan(id) } else { self.note_miss(id) }?;
         if let (Some(socket), Some(port)) =
             (self.sockets.get(id), Self::port(&mut self.ports, ports[0]))
         {
@@ -155,13 +164,30 @@ impl Stack {
         Ok(())
     }
 
-    /// Has the rings deliver the sources in `flows`. If the kernel refuses the filter, nothing changes.
-    fn switch_to(&mut self, id: SocketId, flows: Vec<Flow>) -> Result<(), Reason> {
+    /// The kernel is delivering a datagram that a ring would, were the filter rebuilt.
+    fn note_miss(&mut self, id: SocketId) -> Result<(), Reason> {
+        let steering = &mut self.datagram(id).ok_or(Reason::Closing)?.steering;
+        let sources = steering.flows.iter().flat_map(|flow| &flow.sources);
+        let filtered = sources.filter(|source| source.longest.is_some()).count();
+        steering.missed += 1;
+        if steering.missed * SOURCES_PER_MISS < filtered { Ok(()) } else { self.switch_to_plan(id) }
+    }
+
+    /// Has the rings deliver all that is planned. If the kernel refuses the filter, the plan is
+    /// dropped, and as the misses still stand, its sources are then tried one at a time.
+    fn switch_to_plan(&mut self, id: SocketId) -> Result<(), Reason> {
         let mut result = Err(Reason::NoResources);
         self.with_both_delivering(id, |stack, fd| {
-            if let Some(datagram) = stack.datagram(id).filter(|_| filter::install(fd, &flows)) {
-                (datagram.steering.flows, datagram.steering.kernel_is_older) = (flows, true);
+            let Some(Datagram { steering, .. }) = stack.datagram(id) else { return };
+            let mut flows = steering.flows.clone();
+            for source in flows.iter_mut().flat_map(|flow| &mut flow.sources) {
+                source.longest = Some(source.longest_planned);
+            }
+            if filter::install(fd, &flows) {
+                (steering.flows, steering.kernel_is_older, steering.missed) = (flows, true, 0);
                 result = Ok(());
+            } else {
+                steering.flows.iter_mut().for_each(Flow::drop_plan);
             }
         });
         result

@@ -33,8 +33,10 @@ pub(super) struct Source {
     pub(super) port: Option<u16>,
     /// The address that would answer it.
     pub(super) reply_from: Ip,
-    /// The longest payload that the ring delivers, and the longest that it has seen.
-    pub(super) longest: usize,
+    /// The longest payload that the ring delivers. It delivers none until the filter has the source.
+    pub(super) longest: Option<usize>,
+    /// What that will be once the filter is rebuilt.
+    pub(super) longest_planned: usize,
     pub(super) longest_seen: usize,
 }
 
@@ -43,12 +45,22 @@ impl Source {
     pub(super) fn is(&self, ip: Ip, port: u16) -> bool {
         self.ip == ip && self.port.is_none_or(|own| own == port)
     }
+
+    pub(super) fn awaits_filter(&self) -> bool {
+        self.longest != Some(self.longest_planned)
+    }
 }
 
 impl Flow {
     #[inline]
     pub(super) fn is_for(&self, group: Ip, port: usize) -> bool {
         self.port == port && Ip::from(self.key.local.0) == group
+    }
+
+    pub(super) fn drop_plan(&mut self) {
+        self.sources.retain_mut(|source| {
+            source.longest.inspect(|&longest| source.longest_planned = longest).is_some()
+        });
     }
 }
 
@@ -89,6 +101,8 @@ pub(super) struct Steering {
     /// The kernel's datagrams that pass before the next look at one, and between two looks.
     pub(super) until_look: u32,
     pub(super) pause: u32,
+    /// The datagrams that the kernel has delivered for want of a newer filter.
+    pub(super) missed: usize,
 }
 
 impl Steering {
@@ -109,7 +123,7 @@ impl Steering {
         let source = flow.sources.iter_mut().find(|source| source.is(ends.source.0, ends.source.1));
         source.filter(|_| ends.has_plain_header).is_some_and(|source| {
             source.longest_seen = source.longest_seen.max(len);
-            len <= source.longest
+            Some(len) <= source.longest
         })
     }
 

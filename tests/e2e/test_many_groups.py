@@ -1,0 +1,72 @@
+"""One socket in as many multicast groups as its filter holds."""
+
+import sys
+
+import pytest
+
+from testbed.lab import PORT, Lab, Meter, Process, wait_until
+
+pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
+
+GROUPS = 150
+SHORT, LONG = 8, 1400
+# Repeats each datagram to the group that it starts with.
+SOURCE = f"""import socket
+s = socket.socket(type=socket.SOCK_DGRAM)
+s.bind(("", {PORT}))
+while datagram := s.recv(2000):
+    s.sendto(datagram, (socket.inet_ntoa(datagram[:4]), {PORT}))
+"""
+# For each size on its input, has every group sent one datagram. A second copy would fail the next.
+MEMBER = f"""import os, socket, sys
+requests, s = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+s.bind(("", {PORT}))
+groups = [bytes([239, 7, 7, n]) for n in range({GROUPS})]
+for group in groups:
+    s.setsockopt(0, socket.IP_ADD_MEMBERSHIP, group + bytes(4))
+for size in map(int, sys.stdin):
+    for group in groups:
+        datagram = group + os.urandom(size - 4)
+        requests.sendto(datagram, ("10.77.0.2", {PORT}))
+        assert s.recv(2000) == datagram
+    print("heard", flush=True)
+"""
+
+
+def start_member(lab: Lab, *wrapper: object) -> Process:
+    lab.near.sh(f"echo {GROUPS} > /proc/sys/net/ipv4/igmp_max_memberships")
+    for host in lab.near, lab.far:
+        host.sh("ip route add 239.0.0.0/8 dev wire0")
+    lab.far.serve(sys.executable, "-c", SOURCE)
+    return lab.near.start(*wrapper, sys.executable, "-c", MEMBER, shunt=True, adopt="always")
+
+
+def groups_on_the_kernel(lab: Lab, member: Process, size: int) -> int:
+    meter = Meter(lab.near)
+    member.ask(str(size))
+    return meter.read()["UdpInDatagrams"]
+
+
+def test_all_are_accelerated_by_few_filters(lab: Lab) -> None:
+    trace = lab.folder / "trace"
+    member = start_member(lab, "strace", "--output", trace, "--trace", "setsockopt")
+
+    for size in SHORT, LONG:
+        assert groups_on_the_kernel(lab, member, size) > 0
+        wait_until("all bypass the kernel", lambda: not groups_on_the_kernel(lab, member, size))
+    member.finish()
+
+    # Each source enters the filter and is then widened: two changes a group, were each made alone.
+    assert 0 < trace.read_text().count("SO_ATTACH_FILTER") < GROUPS / 4
+
+
+def test_groups_that_the_filter_has_no_memory_for_stay_on_the_kernel(lab: Lab) -> None:
+    # The default before Linux 6.8, which the memberships and the filter share.
+    lab.near.sh("echo 20480 > /proc/sys/net/core/optmem_max")
+    member = start_member(lab)
+
+    wait_until("some bypass it", lambda: groups_on_the_kernel(lab, member, SHORT) < GROUPS - 20)
+
+    for size in [SHORT, LONG] * 5:
+        assert groups_on_the_kernel(lab, member, size) > 0
+    assert groups_on_the_kernel(lab, member, SHORT) < GROUPS - 20
