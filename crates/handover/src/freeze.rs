@@ -8,13 +8,13 @@ use std::os::fd::BorrowedFd;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
-use shunt_sys::{Clock, Errno, option};
-use shunt_tcp::{Seq, Snapshot, Timestamps};
+use shunt_sys::{Errno, option};
+use shunt_tcp::{Seq, Snapshot};
 
 use crate::kernel::{self, Info, Queue, Repair, Windows};
 use crate::record::{Phase, Saved};
 use crate::screen::{self, Memory};
-use crate::{Facts, Progress, Refusal, Result, Stream, Switch, resume};
+use crate::{Facts, Progress, Refusal, Result, Stream, Switch, resume, timestamps};
 
 /// The value of `tcpi_snd_ssthresh` before any loss.
 const NO_THRESHOLD: u32 = 0x7fff_ffff;
@@ -32,7 +32,7 @@ pub enum Origin {
 /// nobody may be in a call on the socket. After a refusal the socket is as it was.
 ///
 /// The snapshot's timestamp is that of `now`, in microseconds of `CLOCK_MONOTONIC`: start the
-/// engine with the same value.
+/// engine with the same value, and hold its clock until [`Stream::timestamps_held_until`].
 pub fn freeze(
     fd: BorrowedFd<'_>,
     facts: &Facts,
@@ -141,11 +141,7 @@ fn save_negotiation(fd: BorrowedFd<'_>, info: &Info, saved: &mut Saved) -> Resul
     // In repair mode this option reports the limit that the handshake set.
     saved.mss_clamp = kernel::get(fd, SOL_TCP, libc::TCP_MAXSEG)?;
     saved.min_rtt_micros = if info.min_rtt_micros == u32::MAX { 0 } else { info.min_rtt_micros };
-    // The lowest bit is hidden. Taking it as set, the engine never runs behind the kernel, and at
-    // most one tick ahead, which a peer's check of timestamps allows.
-    let reading = kernel::timestamp(fd)? | 1;
-    saved.timestamp_offset = reading.wrapping_sub(kernel::ticks(Clock::exact(), info.options));
-    Ok(())
+    timestamps::save(fd, saved)
 }
 
 fn snapshot(
@@ -174,10 +170,7 @@ fn snapshot(
         rcv_wscale: saved.receive_scale,
         sack: info.options & kernel::SACK != 0,
         ecn: info.options & kernel::ECN != 0,
-        timestamps: (info.options & kernel::TIMESTAMPS != 0).then(|| Timestamps {
-            value: kernel::ticks(now, info.options).wrapping_add(saved.timestamp_offset),
-            microseconds: info.options & kernel::MICROSECOND_TIMESTAMPS != 0,
-        }),
+        timestamps: timestamps::at(saved, now),
         srtt: info.rtt_micros,
         rttvar: info.rtt_variance_micros,
         cwnd: info.congestion_window,

@@ -195,17 +195,6 @@ pub(crate) fn remote_address(fd: BorrowedFd<'_>) -> Result<SocketAddr> {
     rustix::net::getpeername(fd)?.ok_or(Errno::NOTCONN).and_then(SocketAddrAny::try_into)
 }
 
-/// The socket's timestamp clock. Its lowest bit is replaced by whether it counts microseconds.
-pub(crate) fn timestamp(fd: BorrowedFd<'_>) -> Result<u32> {
-    get(fd, SOL_TCP, libc::TCP_TIMESTAMP)
-}
-
-/// Microseconds of `CLOCK_MONOTONIC` in the unit of a connection's timestamps.
-pub(crate) fn ticks(micros: u64, negotiated: u8) -> u32 {
-    let micros_per_tick = if negotiated & MICROSECOND_TIMESTAMPS == 0 { 1000 } else { 1 };
-    (micros / micros_per_tick) as u32
-}
-
 /// Waits a moment for `done`. The kernel handles a looped-back packet within the call that sent
 /// it, unless it steers loopback to other cores or has deferred its soft interrupts.
 pub(crate) fn wait_briefly_for(mut done: impl FnMut() -> bool) -> bool {

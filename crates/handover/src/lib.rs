@@ -38,6 +38,7 @@ mod screen;
 mod settings;
 mod straggler;
 mod stream;
+mod timestamps;
 mod vault;
 mod watcher;
 

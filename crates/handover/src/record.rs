@@ -58,6 +58,8 @@ pub(crate) struct Saved {
     pub(crate) cookie: u64,
     /// The frozen socket's count of received bytes, which only a straggler raises.
     pub(crate) bytes_received: u64,
+    /// When the tick of the freeze ends, in microseconds of `CLOCK_MONOTONIC`.
+    pub(crate) timestamps_held_until: u64,
     pub(crate) local: Endpoint,
     pub(crate) remote: Endpoint,
     pub(crate) bound_device: i32,
@@ -69,7 +71,7 @@ pub(crate) struct Saved {
     /// What `TCP_MAXSEG` read before the freeze.
     pub(crate) mss: u32,
     pub(crate) min_rtt_micros: u32,
-    /// The timestamp clock minus `CLOCK_MONOTONIC`, in the clock's own unit.
+    /// The least that the timestamp clock can be, minus `CLOCK_MONOTONIC`, in the clock's own unit.
     pub(crate) timestamp_offset: u32,
     pub(crate) settings: Settings,
     pub(crate) grown_send_buffer: i32,

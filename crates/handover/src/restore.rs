@@ -7,14 +7,16 @@ use std::os::fd::BorrowedFd;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{self, SendFlags};
-use shunt_sys::{Clock, Errno, option};
+use shunt_sys::{Errno, option};
 use shunt_tcp::Seq;
 use zerocopy::IntoBytes;
 
 use crate::inject::Segment;
 use crate::kernel::{self, Queue, Repair, SO_BINDTOIFINDEX, Windows};
 use crate::record::{Phase, Saved, Settings};
-use crate::{Failure, Handover, Result, Stream, Switch, collect_straggler, replay, settings};
+use crate::{
+    Failure, Handover, Result, Stream, Switch, collect_straggler, replay, settings, timestamps,
+};
 
 /// The range that `TCP_MAXSEG` accepts.
 const USER_MSS: (u32, u32) = (88, 32_767);
@@ -39,7 +41,8 @@ impl Padding {
 
 impl Handover {
     /// The first step of hand-back, while the flow is still steered: puts all of the stream's
-    /// published state and bytes, sent or not, into the socket. Never blocks.
+    /// published state and bytes, sent or not, into the socket. It waits only if the freeze
+    /// was in this millisecond, and then for the rest of it.
     ///
     /// After a failure the socket may be closed, but the stream still holds the connection and the
     /// flow must stay steered. The engine may carry on and try again later, or
@@ -86,7 +89,10 @@ impl Handover {
 
         let rebuilt = self.rebuild(fd, stream, Padding { for_rtt: true, for_timeout: timed_out });
         match rebuilt {
-            Ok(()) => stream.enter(Phase::Restored),
+            Ok(()) => {
+                timestamps::await_kernel(stream.saved());
+                stream.enter(Phase::Restored);
+            }
             // Half a connection would retransmit on its own.
             Err(_) => {
                 let _ = kernel::repair(fd, Repair::On).and_then(|()| net::connect_unspec(fd));
@@ -139,11 +145,10 @@ impl Handover {
         const LONGEST_MICROS: u32 = 1_000_000;
         let (saved, progress) = (stream.saved(), stream.progress());
         let rtt = saved.min_rtt_micros.clamp(SHORTEST_MICROS, LONGEST_MICROS);
-        let Ok(now) = kernel::timestamp(fd) else { return false };
-        let rtt_ticks = if now & 1 == 0 { rtt / 1000 } else { rtt };
+        let Ok(echo) = timestamps::ago(fd, saved, rtt) else { return false };
         let segment = Segment {
             ack: Some(progress.acknowledged - u32::from(padding.for_timeout)),
-            echo: (saved.negotiated & kernel::TIMESTAMPS != 0).then(|| now.wrapping_sub(rtt_ticks)),
+            echo,
             ..replay::from_peer(stream)
         };
         let left =
@@ -219,15 +224,7 @@ fn negotiate(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
         }
     }
     option::set_bytes(fd, SOL_TCP, libc::TCP_REPAIR_OPTIONS, options.as_bytes())?;
-
-    // The clock's offset survives, and setting it would round it further every time. Its unit
-    // comes from the route, which may have changed.
-    let unit = u32::from(saved.negotiated & kernel::MICROSECOND_TIMESTAMPS != 0);
-    if kernel::timestamp(fd)? & 1 == unit {
-        return Ok(());
-    }
-    let now = kernel::ticks(Clock::exact(), saved.negotiated).wrapping_add(saved.timestamp_offset);
-    option::set(fd, SOL_TCP, libc::TCP_TIMESTAMP, (now.wrapping_add(1) & !1 | unit) as i32)
+    timestamps::restore(fd, saved)
 }
 
 /// Writes the unread bytes, and the unacknowledged ones as if they had just been sent.

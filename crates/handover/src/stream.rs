@@ -238,6 +238,11 @@ impl Stream {
         self.move_receive_ring(ByteRing::SMALLEST, 0)
     }
 
+    /// For the engine's [`hold_timestamps_until`](shunt_tcp::Connection::hold_timestamps_until).
+    pub fn timestamps_held_until(&self) -> u64 {
+        self.saved().timestamps_held_until
+    }
+
     /// The value that the program last gave an option.
     #[inline]
     pub fn switch(&self, switch: Switch) -> bool {

@@ -10,6 +10,8 @@ const RECENT_LIFETIME: u64 = 2147 * SECOND;
 pub(crate) struct StampClock {
     microseconds: bool,
     offset: u32,
+    /// Until this time the clock stands still, at what it will show then.
+    held_until: u64,
     /// The peer's timestamp to echo. The kernel does not reveal it, so it starts as zero, which
     /// means "unknown" here as it does to the peer.
     recent: u32,
@@ -18,10 +20,15 @@ pub(crate) struct StampClock {
 
 impl StampClock {
     pub(crate) fn new(reading: Timestamps, now: u64) -> Self {
+        let Timestamps { value, microseconds } = reading;
         let mut clock =
-            StampClock { microseconds: reading.microseconds, offset: 0, recent: 0, recent_at: now };
-        clock.offset = reading.value.wrapping_sub(clock.value(now));
+            StampClock { microseconds, offset: 0, held_until: 0, recent: 0, recent_at: now };
+        clock.offset = value.wrapping_sub(clock.value(now));
         clock
+    }
+
+    pub(crate) fn hold_until(&mut self, time: u64) {
+        self.held_until = time;
     }
 
     pub(crate) fn reading(&self, now: u64) -> Timestamps {
@@ -30,6 +37,7 @@ impl StampClock {
 
     #[inline]
     pub(crate) fn value(&self, now: u64) -> u32 {
+        let now = now.max(self.held_until);
         let ticks = if self.microseconds { now } else { now / MILLISECOND };
         (ticks as u32).wrapping_add(self.offset)
     }

@@ -56,7 +56,8 @@ impl Borrower {
         let now = Clock::exact();
         match shunt_handover::freeze(fd, &facts, self.origin, &mut stream, now) {
             Ok(snapshot) => {
-                let engine = Connection::new(&snapshot, &facts.options, now);
+                let mut engine = Connection::new(&snapshot, &facts.options, now);
+                engine.hold_timestamps_until(stream.timestamps_held_until());
                 Ok(Loan { fd, facts, stream, engine, ending: None })
             }
             Err(refusal) => {

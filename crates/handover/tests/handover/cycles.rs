@@ -4,7 +4,7 @@ use std::net::TcpStream;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{RecvFlags, SendFlags};
-use shunt_sys::{Clock, Errno, option};
+use shunt_sys::{Errno, option};
 
 use crate::borrower::{Borrower, Loan};
 use crate::network::{Family, Network, filter, shell, tcp_info, unacknowledged, wait_until};
@@ -155,26 +155,12 @@ fn receive_buffer(socket: &TcpStream) -> u32 {
     option::get(socket, SOL_SOCKET, libc::SO_RCVBUF).unwrap() as u32
 }
 
-/// The least and the most that the socket's timestamp clock can be ahead of `CLOCK_MONOTONIC`.
-fn timestamp_offset(socket: &TcpStream, micros_per_tick: u64) -> (u32, u32) {
-    let ticks = || (Clock::exact() / micros_per_tick) as u32;
-    let (before, stamp, after) =
-        (ticks(), option::get(socket, SOL_TCP, libc::TCP_TIMESTAMP), ticks());
-    let stamp = stamp.unwrap() as u32;
-    ((stamp & !1).wrapping_sub(after), (stamp | 1).wrapping_sub(before))
-}
-
 #[test]
 fn nothing_drifts_in_thousands_of_cycles() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
     network.sysctl("tcp_ecn", "1");
     let (near, far) = network.accepted(Family::V4);
-    let before = timestamp_offset(&near, 1000);
     assert_nothing_drifts(&mut borrower, &near, &far, 3000);
-    let after = timestamp_offset(&near, 1000);
-    assert!(
-        after.0.wrapping_sub(before.1) as i32 <= 0 && before.0.wrapping_sub(after.1) as i32 <= 0
-    );
 }
 
 #[test]

@@ -158,8 +158,10 @@ impl Stack {
             flow_label: facts.flow_label,
             dont_fragment: facts.dont_fragment,
         };
+        let mut engine = shunt_tcp::Connection::new(snapshot, &options, now);
+        engine.hold_timestamps_until(stream.timestamps_held_until());
         let mut connection = Box::new(Connection {
-            engine: shunt_tcp::Connection::new(snapshot, &options, now),
+            engine,
             stream,
             headers: Headers::new(&envelope, ring.link().mac, hop.mac, first_identification()),
             port: hop.port,

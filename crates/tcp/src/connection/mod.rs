@@ -114,6 +114,11 @@ impl Connection {
         connection
     }
 
+    /// Until `time`, segments carry the timestamp of that time. Call it before any is sent.
+    pub fn hold_timestamps_until(&mut self, time: u64) {
+        self.clock.iter_mut().for_each(|clock| clock.hold_until(time));
+    }
+
     /// The state from which the kernel, or another engine, can continue.
     pub fn snapshot(&self, now: u64) -> Snapshot {
         Snapshot {

@@ -183,6 +183,19 @@ fn timestamps_continue_from_the_kernels_clock() {
 }
 
 #[test]
+fn a_held_timestamp_clock_stands_still_and_then_runs_on() {
+    let mut bench = Bench::new(stamped(), nodelay());
+    bench.engine.hold_timestamps_until(bench.now + MS);
+
+    let stamps = [0, MS, MS].map(|pause| {
+        bench.now += pause;
+        bench.write(1)[0].stamp.unwrap().0
+    });
+
+    assert_eq!(stamps, [5001, 5001, 5002]);
+}
+
+#[test]
 fn a_snapshot_survives_the_round_trip() {
     let snapshot = Snapshot {
         snd_una: Seq(u32::MAX - 5),

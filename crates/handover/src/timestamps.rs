@@ -1,0 +1,77 @@
+//! Keeping a connection's timestamps from running backwards as it changes hands.
+//!
+//! A peer may drop a segment whose timestamp is one tick too old, as Linux does once it has closed.
+//! The kernel hides its clock's lowest bit, and setting the clock would make it drift. So the engine
+//! takes the bit as clear, and is never ahead, except in the tick of the freeze. There it takes the
+//! bit as set, because the kernel may have sent that value, and a hand-back waits for the next tick.
+
+use std::os::fd::BorrowedFd;
+
+use libc::SOL_TCP;
+use rustix::thread::{Timespec, nanosleep};
+use shunt_sys::{Clock, option};
+use shunt_tcp::Timestamps;
+
+use crate::Result;
+use crate::kernel::{self, Info, MICROSECOND_TIMESTAMPS, TIMESTAMPS};
+use crate::record::Saved;
+
+/// The socket's clock. Since Linux 6.7 the lowest bit says whether it counts microseconds.
+fn read(fd: BorrowedFd<'_>) -> Result<u32> {
+    kernel::get(fd, SOL_TCP, libc::TCP_TIMESTAMP).map(|reading: u32| reading & !1)
+}
+
+fn micros_per_tick(saved: &Saved) -> u64 {
+    if saved.negotiated & MICROSECOND_TIMESTAMPS == 0 { 1000 } else { 1 }
+}
+
+fn ticks(saved: &Saved, micros: u64) -> u32 {
+    (micros / micros_per_tick(saved)) as u32
+}
+
+/// The least that the socket's clock shows at `now`, in microseconds of `CLOCK_MONOTONIC`.
+pub(crate) fn at(saved: &Saved, now: u64) -> Option<Timestamps> {
+    (saved.negotiated & TIMESTAMPS != 0).then(|| Timestamps {
+        value: ticks(saved, now).wrapping_add(saved.timestamp_offset),
+        microseconds: saved.negotiated & MICROSECOND_TIMESTAMPS != 0,
+    })
+}
+
+/// The timestamp that the socket would have sent `micros` ago, give or take a tick.
+pub(crate) fn ago(fd: BorrowedFd<'_>, saved: &Saved, micros: u32) -> Result<Option<u32>> {
+    let then = read(fd)?.wrapping_sub(ticks(saved, micros.into()));
+    Ok((saved.negotiated & TIMESTAMPS != 0).then_some(then))
+}
+
+/// Notes the clock of a silenced socket.
+pub(crate) fn save(fd: BorrowedFd<'_>, saved: &mut Saved) -> Result<()> {
+    // In this order, a delay between the two leaves the engine behind, never ahead.
+    let (reading, now) = (read(fd)?, Clock::exact());
+    saved.timestamp_offset = reading.wrapping_sub(ticks(saved, now));
+    saved.timestamps_held_until = (now + 1).next_multiple_of(micros_per_tick(saved));
+    Ok(())
+}
+
+/// The clock's offset survives a rebuild, but its unit comes from the route, which may have changed.
+pub(crate) fn restore(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
+    let unit = saved.negotiated & MICROSECOND_TIMESTAMPS;
+    match at(saved, Clock::exact()) {
+        Some(now) if Info::of(fd)?.options & MICROSECOND_TIMESTAMPS != unit => {
+            let reading = now.value.wrapping_add(2) & !1 | u32::from(now.microseconds);
+            option::set(fd, SOL_TCP, libc::TCP_TIMESTAMP, reading as i32)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Waits, for a tick at most, until the socket's clock has reached all that the engine has sent.
+pub(crate) fn await_kernel(saved: &Saved) {
+    if saved.negotiated & TIMESTAMPS == 0 {
+        return;
+    }
+    // The record may be damaged.
+    let until = saved.timestamps_held_until.min(Clock::exact() + micros_per_tick(saved));
+    while let left @ 1.. = until.saturating_sub(Clock::exact()) {
+        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1000 * left as i64 });
+    }
+}

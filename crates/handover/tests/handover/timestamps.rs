@@ -1,0 +1,113 @@
+//! The timestamp clock, as a connection changes hands.
+
+use std::net::TcpStream;
+use std::time::Duration;
+
+use libc::SOL_TCP;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
+use shunt_sys::{Clock, option};
+use shunt_tcp::Seq;
+
+use crate::borrower::{Borrower, Loan};
+use crate::network::{Family, IFINDEX, Network, shell, tcp_info, wait_until};
+use crate::traffic::{Dice, converse};
+
+const TCPI_OPT_USEC_TS: u8 = 64;
+
+fn engines(loan: &Loan) -> Seq {
+    Seq(loan.engine.snapshot(Clock::exact()).timestamps.unwrap().value)
+}
+
+/// The least and the most that the socket's timestamp clock can be ahead of `CLOCK_MONOTONIC`.
+fn timestamp_offset(socket: &TcpStream, micros_per_tick: u64) -> (Seq, Seq) {
+    let ticks = || (Clock::exact() / micros_per_tick) as u32;
+    let (before, stamp, after) =
+        (ticks(), option::get(socket, SOL_TCP, libc::TCP_TIMESTAMP), ticks());
+    let stamp = stamp.unwrap() as u32;
+    (Seq(stamp & !1) - after, Seq(stamp | 1) - before)
+}
+
+/// Reads the millisecond clock in even and odd ticks, which between them give its hidden bit away.
+fn exact_timestamp_offset(socket: &TcpStream) -> u32 {
+    let (mut least, mut most) = timestamp_offset(socket, 1000);
+    wait_until("the readings agree", || {
+        let (low, high) = timestamp_offset(socket, 1000);
+        least = least.later(low);
+        most = if high < most { high } else { most };
+        least == most
+    });
+    least.0
+}
+
+#[test]
+fn the_clock_neither_runs_backwards_nor_drifts() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (near, far) = network.accepted(Family::V4);
+    let offset = exact_timestamp_offset(&near);
+    let kernels = || Seq((Clock::exact() / 1000) as u32) + offset;
+    let mut dice = Dice(7);
+
+    for _ in 0..200 {
+        let before = kernels();
+        let loan = borrower.adopt(&near);
+        assert!(engines(&loan) >= before);
+        std::thread::sleep(Duration::from_micros((dice.below(2) * dice.below(2000)) as u64));
+        let last = engines(&loan);
+        borrower.hand_back(loan);
+        assert!(kernels() >= last);
+    }
+
+    assert_eq!(exact_timestamp_offset(&near), offset);
+    converse(&near, &far);
+}
+
+/// `ip route add 10.9.0.2 dev wire features tcp_usec_ts`, which an older `ip` does not know.
+fn add_microsecond_route() {
+    const RTAX_FEATURES: u16 = 12;
+    const USEC_TS: u32 = 1 << 4;
+    let attribute = |kind: u16, value: &[u8]| {
+        [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat()
+    };
+    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
+    let (table, scope) = (libc::RT_TABLE_MAIN, libc::RT_SCOPE_LINK);
+    let body = [
+        [libc::RTM_NEWROUTE, flags].map(u16::to_ne_bytes).as_flattened(),
+        &[0; 8],
+        &[libc::AF_INET as u8, 32, 0, 0, table, libc::RTPROT_BOOT, scope, libc::RTN_UNICAST],
+        &[0; 4],
+        &attribute(libc::RTA_DST, &[10, 9, 0, 2]),
+        &attribute(libc::RTA_OIF, &IFINDEX.to_ne_bytes()),
+        &attribute(libc::RTA_METRICS, &attribute(RTAX_FEATURES, &USEC_TS.to_ne_bytes())),
+    ]
+    .concat();
+    let request = [&(4 + body.len() as u32).to_ne_bytes()[..], &body].concat();
+    let netlink = rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, None).unwrap();
+    rustix::net::send(&netlink, &request, SendFlags::empty()).unwrap();
+    let mut answer = [0; 20];
+    rustix::net::recv(&netlink, &mut answer, RecvFlags::empty()).unwrap();
+    assert_eq!(answer[16..], [0; 4], "this test needs Linux 6.7");
+}
+
+#[test]
+fn the_clock_keeps_its_unit_when_the_route_changes() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let remove_route = || shell("ip route delete 10.9.0.2");
+    for (microseconds, change_route) in
+        [(false, add_microsecond_route as fn()), (true, remove_route)]
+    {
+        let (near, far) = network.connected(Family::V4);
+        let counts_microseconds = || tcp_info(&near).tcpi_options & TCPI_OPT_USEC_TS != 0;
+        assert_eq!(counts_microseconds(), microseconds);
+        let loan = borrower.adopt(&near);
+        change_route();
+        let (started, last) = (Clock::exact(), engines(&loan));
+
+        borrower.hand_back(loan);
+
+        let now = Seq(option::get(&near, SOL_TCP, libc::TCP_TIMESTAMP).unwrap() as u32 | 1);
+        let elapsed = (Clock::exact() - started) / if microseconds { 1 } else { 1000 };
+        assert_eq!(counts_microseconds(), microseconds);
+        assert!(last <= now && u64::from(now - last) <= elapsed + 5);
+        converse(&near, &far);
+    }
+}
