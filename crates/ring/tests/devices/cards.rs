@@ -91,6 +91,39 @@ fn shunts_wqes_put_the_same_frames_on_the_wire_as_libmlx5s() {
     });
 }
 
+/// Near the end of its queue `verbs` sends a long frame in parts, and may run out of room meanwhile.
+#[test]
+fn a_long_frame_that_is_refused_has_sent_no_part() {
+    Host::run(&[], |host| {
+        let (capture, payload) = (host.share_file("capture", "wire"), pattern(0, 1500));
+        let (short, long) = (TCP.headers(NEAR, 0, 0), TCP.headers(NEAR, payload.len(), 0));
+        let short = TCP.frame(&short, &[]);
+        let long = Frame { segment_size: 500, ..TCP.frame(&long, &payload) };
+        let settings = Settings { send_queue: 16, ..settings(DeviceChoice::Verbs) };
+        let mut device = Backend::open(&link("near"), &settings).unwrap();
+        let (mut random, mut frames, mut refusals) = (seeded_random(), 0, 0);
+        for _ in 0..200 {
+            host.control("hold=1");
+            synchronise(&mut device);
+            for _ in 0..20 {
+                let (frame, segments) = [(&short, 1), (&long, 3)][random(2)];
+                match device.send(frame) {
+                    Ok(()) => frames += segments,
+                    Err(error) => refusals += usize::from(error == SendError::Full),
+                }
+            }
+            device.flush();
+            host.control("hold=0");
+            synchronise(&mut device);
+            eventually(|| (captured(&capture).len() >= frames).then_some(()));
+            device.maintain(false);
+        }
+        drop(device);
+        assert!(refusals > 0);
+        assert_eq!(captured(&capture).len(), frames);
+    });
+}
+
 #[test]
 fn an_armed_device_wakes_its_sleeper_each_time() {
     Host::run(&[], |host| {
