@@ -39,6 +39,14 @@ impl Padding {
     }
 }
 
+/// What becomes of a connection once the kernel has it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outlook {
+    GoesOn,
+    Closes,
+    TimesOut,
+}
+
 impl Handover {
     /// The first step of hand-back, while the flow is still steered: puts all of the stream's
     /// published state and bytes, sent or not, into the socket. It waits only if the freeze
@@ -48,7 +56,16 @@ impl Handover {
     /// flow must stay steered. The engine may carry on and try again later, or
     /// [`reset`](Self::reset) can end it.
     pub fn restore(&mut self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Failure> {
-        self.restore_with(fd, stream, false)
+        self.restore_with(fd, stream, Outlook::GoesOn)
+    }
+
+    /// [`restore`](Self::restore) for a connection that will not be adopted again. It never waits.
+    pub fn restore_closing(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        stream: &mut Stream,
+    ) -> Result<(), Failure> {
+        self.restore_with(fd, stream, Outlook::Closes)
     }
 
     /// [`restore`](Self::restore) for a connection that has timed out. The socket hears nothing
@@ -59,14 +76,14 @@ impl Handover {
         fd: BorrowedFd<'_>,
         stream: &mut Stream,
     ) -> Result<(), Failure> {
-        self.restore_with(fd, stream, true)
+        self.restore_with(fd, stream, Outlook::TimesOut)
     }
 
     fn restore_with(
         &mut self,
         fd: BorrowedFd<'_>,
         stream: &mut Stream,
-        timed_out: bool,
+        outlook: Outlook,
     ) -> Result<(), Failure> {
         check_progress(stream).map_err(Failure::at("check the stream"))?;
         kernel::repair(fd, Repair::On).map_err(Failure::at("enter repair mode"))?;
@@ -87,10 +104,11 @@ impl Handover {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
 
-        let rebuilt = self.rebuild(fd, stream, Padding { for_rtt: true, for_timeout: timed_out });
+        let padding = Padding { for_rtt: true, for_timeout: outlook == Outlook::TimesOut };
+        let rebuilt = self.rebuild(fd, stream, padding);
         match rebuilt {
             Ok(()) => {
-                timestamps::await_kernel(stream.saved());
+                timestamps::catch_up(fd, stream.saved(), outlook != Outlook::GoesOn);
                 stream.enter(Phase::Restored);
             }
             // Half a connection would retransmit on its own.

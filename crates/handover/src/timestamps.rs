@@ -3,7 +3,7 @@
 //! A peer may drop a segment whose timestamp is one tick too old, as Linux does once it has closed.
 //! The kernel hides its clock's lowest bit, and setting the clock would make it drift. So the engine
 //! takes the bit as clear, and is never ahead, except in the tick of the freeze. There it takes the
-//! bit as set, because the kernel may have sent that value, and a hand-back waits for the next tick.
+//! bit as set, because the kernel may have sent that value, and a hand-back has to catch up.
 
 use std::os::fd::BorrowedFd;
 
@@ -52,25 +52,28 @@ pub(crate) fn save(fd: BorrowedFd<'_>, saved: &mut Saved) -> Result<()> {
     Ok(())
 }
 
-/// The clock's offset survives a rebuild, but its unit comes from the route, which may have changed.
-pub(crate) fn restore(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
-    let unit = saved.negotiated & MICROSECOND_TIMESTAMPS;
-    match at(saved, Clock::exact()) {
-        Some(now) if Info::of(fd)?.options & MICROSECOND_TIMESTAMPS != unit => {
-            let reading = now.value.wrapping_add(2) & !1 | u32::from(now.microseconds);
-            option::set(fd, SOL_TCP, libc::TCP_TIMESTAMP, reading as i32)
-        }
-        _ => Ok(()),
-    }
+/// Sets the socket's clock a tick or two ahead of the engine's, since it takes only even values.
+fn set(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
+    let Some(now) = at(saved, Clock::exact()) else { return Ok(()) };
+    let reading = now.value.wrapping_add(2) & !1 | u32::from(now.microseconds);
+    option::set(fd, SOL_TCP, libc::TCP_TIMESTAMP, reading as i32)
 }
 
-/// Waits, for a tick at most, until the socket's clock has reached all that the engine has sent.
-pub(crate) fn await_kernel(saved: &Saved) {
-    if saved.negotiated & TIMESTAMPS == 0 {
+/// The clock's offset survives a rebuild, but its unit comes from the route, which may have changed.
+pub(crate) fn restore(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
+    let has_changed = (Info::of(fd)?.options ^ saved.negotiated) & MICROSECOND_TIMESTAMPS != 0;
+    if has_changed { set(fd, saved) } else { Ok(()) }
+}
+
+/// Has the socket's clock reach all that the engine has sent. That takes a tick at most, and no time
+/// for the last hand-back of a connection, whose one jump cannot add up to a drift.
+pub(crate) fn catch_up(fd: BorrowedFd<'_>, saved: &Saved, is_last: bool) {
+    let now = Clock::exact();
+    // The record may be damaged.
+    let until = saved.timestamps_held_until.min(now + micros_per_tick(saved));
+    if until <= now || saved.negotiated & TIMESTAMPS == 0 || is_last && set(fd, saved).is_ok() {
         return;
     }
-    // The record may be damaged.
-    let until = saved.timestamps_held_until.min(Clock::exact() + micros_per_tick(saved));
     while let left @ 1.. = until.saturating_sub(Clock::exact()) {
         let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1000 * left as i64 });
     }

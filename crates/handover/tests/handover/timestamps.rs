@@ -61,6 +61,24 @@ fn the_clock_neither_runs_backwards_nor_drifts() {
     converse(&near, &far);
 }
 
+#[test]
+fn a_closing_connections_clock_jumps_no_further_than_it_must() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    for _ in 0..30 {
+        let (near, far) = network.accepted(Family::V4);
+        let before = exact_timestamp_offset(&near);
+        let mut loan = borrower.adopt(&near);
+        let last = engines(&loan);
+
+        borrower.handover.restore_closing(loan.fd, &mut loan.stream).unwrap();
+
+        let (now, after) = (Seq((Clock::exact() / 1000) as u32), exact_timestamp_offset(&near));
+        assert!(now + after >= last && Seq(after) <= Seq(before) + 2);
+        borrower.finish(loan);
+        converse(&near, &far);
+    }
+}
+
 /// `ip route add 10.9.0.2 dev wire features tcp_usec_ts`, which an older `ip` does not know.
 fn add_microsecond_route() {
     const RTAX_FEATURES: u16 = 12;

@@ -98,6 +98,8 @@ impl Stack {
             departure.as_ref().is_some_and(|departure| departure.ending == Ending::TimedOut);
         let restored = if timed_out {
             handover.restore_timed_out(fd, stream)
+        } else if reason == Reason::Closing {
+            handover.restore_closing(fd, stream)
         } else {
             handover.restore(fd, stream)
         };
