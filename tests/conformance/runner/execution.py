@@ -57,6 +57,8 @@ class Player:
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
+                # A wrapper's own clean-up is killed with the scenario's other orphans.
+                env=os.environ | {"TMPDIR": str(directory)},
                 start_new_session=True,
                 preexec_fn=lambda: enter(namespace),
             )
