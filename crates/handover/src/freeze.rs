@@ -141,7 +141,7 @@ fn save_negotiation(fd: BorrowedFd<'_>, info: &Info, saved: &mut Saved) -> Resul
     // In repair mode this option reports the limit that the handshake set.
     saved.mss_clamp = kernel::get(fd, SOL_TCP, libc::TCP_MAXSEG)?;
     saved.min_rtt_micros = if info.min_rtt_micros == u32::MAX { 0 } else { info.min_rtt_micros };
-    timestamps::save(fd, saved)
+    timestamps::save(fd, info, saved)
 }
 
 fn snapshot(

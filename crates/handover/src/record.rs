@@ -58,7 +58,7 @@ pub(crate) struct Saved {
     pub(crate) cookie: u64,
     /// The frozen socket's count of received bytes, which only a straggler raises.
     pub(crate) bytes_received: u64,
-    /// When the tick of the freeze ends, in microseconds of `CLOCK_MONOTONIC`.
+    /// When the clock has passed all that the socket sent, in microseconds of `CLOCK_MONOTONIC`.
     pub(crate) timestamps_held_until: u64,
     pub(crate) local: Endpoint,
     pub(crate) remote: Endpoint,

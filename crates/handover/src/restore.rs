@@ -49,8 +49,8 @@ enum Outlook {
 
 impl Handover {
     /// The first step of hand-back, while the flow is still steered: puts all of the stream's
-    /// published state and bytes, sent or not, into the socket. It waits only if the freeze
-    /// was in this millisecond, and then for the rest of it.
+    /// published state and bytes, sent or not, into the socket. Just after a freeze it may
+    /// wait a millisecond for the socket's timestamp clock.
     ///
     /// After a failure the socket may be closed, but the stream still holds the connection and the
     /// flow must stay steered. The engine may carry on and try again later, or

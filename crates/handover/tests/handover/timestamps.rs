@@ -3,14 +3,14 @@
 use std::net::TcpStream;
 use std::time::Duration;
 
-use libc::SOL_TCP;
+use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
 use shunt_sys::{Clock, option};
 use shunt_tcp::Seq;
 
 use crate::borrower::{Borrower, Loan};
-use crate::network::{Family, IFINDEX, Network, shell, tcp_info, wait_until};
-use crate::traffic::{Dice, converse};
+use crate::network::{Family, IFINDEX, Network, output, shell, tcp_info, unread, wait_until};
+use crate::traffic::{Dice, converse, expect, pattern, send};
 
 const TCPI_OPT_USEC_TS: u8 = 64;
 
@@ -77,6 +77,31 @@ fn a_closing_connections_clock_jumps_no_further_than_it_must() {
         borrower.finish(loan);
         converse(&near, &far);
     }
+}
+
+#[test]
+fn the_peer_of_a_paced_socket_finds_no_timestamp_too_old() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (near, far) = network.accepted(Family::V4);
+    near.set_nodelay(true).unwrap();
+    option::set(&near, SOL_SOCKET, libc::SO_MAX_PACING_RATE, 20_000).unwrap();
+    // Pacing begins at the tenth segment. Each later one puts the next 70 ms off, and so the ACKs.
+    for start in (0..12 * 1400).step_by(1400) {
+        send(&near, start..start + 1400);
+        expect(&far, start..start + 1400);
+    }
+    send(&far, 0..1);
+    expect(&near, 0..1);
+
+    let mut loan = borrower.adopt(&near);
+    loan.write(&pattern(0..100));
+    borrower.turn_until(&mut loan, |_| unread(&far) == 100);
+    borrower.hand_back(loan);
+    send(&near, 100..200);
+    expect(&far, 0..200);
+
+    let refused = network.far(|| output("nstat -asz TcpExtPAWSEstab | awk 'NR == 2 { print $2 }'"));
+    assert_eq!(refused.trim(), "0");
 }
 
 /// `ip route add 10.9.0.2 dev wire features tcp_usec_ts`, which an older `ip` does not know.
