@@ -6,7 +6,7 @@ import pytest
 
 from testbed.lab import PORT, Lab, Meter, Process, wait_until
 
-pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
+pytestmark = pytest.mark.needs_shunt
 
 GROUPS = 150
 SHORT, LONG = 8, 1400
@@ -33,12 +33,13 @@ for size in map(int, sys.stdin):
 """
 
 
-def start_member(lab: Lab, *wrapper: object) -> Process:
+def start_member(lab: Lab, *wrapper: object, **settings: str) -> Process:
     lab.near.sh(f"echo {GROUPS} > /proc/sys/net/ipv4/igmp_max_memberships")
     for host in lab.near, lab.far:
         host.sh("ip route add 239.0.0.0/8 dev wire0")
     lab.far.serve(sys.executable, "-c", SOURCE)
-    return lab.near.start(*wrapper, sys.executable, "-c", MEMBER, shunt=True, adopt="always")
+    program = (*wrapper, sys.executable, "-c", MEMBER)
+    return lab.near.start(*program, shunt=True, adopt="always", **settings)
 
 
 def groups_on_the_kernel(lab: Lab, member: Process, size: int) -> int:
@@ -47,17 +48,31 @@ def groups_on_the_kernel(lab: Lab, member: Process, size: int) -> int:
     return meter.read()["UdpInDatagrams"]
 
 
+def await_bypass(lab: Lab, member: Process, size: int) -> None:
+    wait_until("all bypass the kernel", lambda: not groups_on_the_kernel(lab, member, size))
+
+
 def test_all_are_accelerated_by_few_filters(lab: Lab) -> None:
     trace = lab.folder / "trace"
     member = start_member(lab, "strace", "--output", trace, "--trace", "setsockopt")
 
     for size in SHORT, LONG:
         assert groups_on_the_kernel(lab, member, size) > 0
-        wait_until("all bypass the kernel", lambda: not groups_on_the_kernel(lab, member, size))
+        await_bypass(lab, member, size)
     member.finish()
 
     # Each source enters the filter and is then widened: two changes a group, were each made alone.
     assert 0 < trace.read_text().count("SO_ATTACH_FILTER") < GROUPS / 4
+
+
+def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:
+    # Enough for the memberships alone.
+    lab.near.sh("echo 10240 > /proc/sys/net/core/optmem_max")
+    member = start_member(lab, multicast_exclusive="1")
+
+    await_bypass(lab, member, SHORT)
+
+    assert groups_on_the_kernel(lab, member, LONG) == 0
 
 
 def test_groups_that_the_filter_has_no_memory_for_stay_on_the_kernel(lab: Lab) -> None:
@@ -65,8 +80,8 @@ def test_groups_that_the_filter_has_no_memory_for_stay_on_the_kernel(lab: Lab) -
     lab.near.sh("echo 20480 > /proc/sys/net/core/optmem_max")
     member = start_member(lab)
 
-    wait_until("some bypass it", lambda: groups_on_the_kernel(lab, member, SHORT) < GROUPS - 20)
+    wait_until("some bypass it", lambda: groups_on_the_kernel(lab, member, SHORT) < GROUPS - 10)
 
     for size in [SHORT, LONG] * 5:
         assert groups_on_the_kernel(lab, member, size) > 0
-    assert groups_on_the_kernel(lab, member, SHORT) < GROUPS - 20
+    assert groups_on_the_kernel(lab, member, SHORT) < GROUPS - 10

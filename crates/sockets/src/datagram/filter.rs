@@ -100,7 +100,69 @@ pub(super) fn install(fd: BorrowedFd<'_>, flows: &[Flow]) -> bool {
     option::attach_filter(fd, &program).is_ok()
 }
 
+/// As [`install`], but the earlier filter goes in any case. With none, `flows` deliver nothing.
+pub(super) fn shrink(fd: BorrowedFd<'_>, flows: &mut [Flow]) {
+    if install(fd, flows) {
+        return;
+    }
+    // The socket is charged for the old filter and the new at once, and may afford only one.
+    detach_filter(fd);
+    if !install(fd, flows) {
+        flows.iter_mut().filter(|flow| flow.shared).for_each(|flow| flow.sources.clear());
+    }
+}
+
 pub(crate) fn detach_filter(fd: BorrowedFd<'_>) {
     // It fails only when there is none.
     let _ = option::set(fd, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use rustix::net::{AddressFamily, SocketType, socket};
+    use shunt_device::{FlowKey, Protocol};
+
+    use super::*;
+
+    fn group(number: u8) -> Flow {
+        let ip = Ip::v4([10, 0, 0, 2]);
+        let source = Source {
+            ip,
+            port: None,
+            reply_from: ip,
+            longest: Some(548),
+            longest_planned: 548,
+            longest_seen: 0,
+        };
+        let key = FlowKey::new(Protocol::Udp, ([239, 0, 0, number], 7000).into(), None);
+        Flow { key, port: 0, interface: 1, sources: vec![source], shared: true }
+    }
+
+    #[test]
+    fn short_of_memory_the_rings_deliver_only_what_a_filter_drops() {
+        shunt_sys::netns::isolate().expect("this test needs root");
+        let allow = |bytes: usize| {
+            std::fs::write("/proc/sys/net/core/optmem_max", bytes.to_string()).unwrap();
+        };
+        let owned = socket(AddressFamily::INET, SocketType::DGRAM, None).unwrap();
+        let (fd, mut flows) = (owned.as_fd(), (0..10).map(group).collect::<Vec<_>>());
+        let has_filter =
+            || option::get_bytes(fd, libc::SOL_SOCKET, libc::SO_GET_FILTER, &mut []) != Ok(0);
+        let sources = |flows: &[Flow]| flows.iter().map(|flow| flow.sources.len()).sum::<usize>();
+        let least = (0..100_000).step_by(64).find(|&bytes| {
+            allow(bytes);
+            install(fd, &flows)
+        });
+        flows.pop();
+        assert!(least.is_some() && !install(fd, &flows));
+
+        shrink(fd, &mut flows);
+        assert_eq!((has_filter(), sources(&flows)), (true, 9));
+
+        allow(0);
+        shrink(fd, &mut flows);
+        assert_eq!((has_filter(), sources(&flows)), (false, 0));
+    }
 }

@@ -11,7 +11,7 @@ use shunt_sys::Clock;
 use super::Datagram;
 use super::filter::{self, MOST_FILTERED};
 use super::peek::{Peeked, Walk};
-use super::steering::{Flow, Source};
+use super::steering::{Flow, Source, Steering};
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
@@ -50,7 +50,7 @@ impl Stack {
         group: IpAddr,
     ) -> Option<Result<bool, Reason>> {
         let flows = &mut self.sockets.get_mut(id)?.datagram()?.steering.flows;
-        let (mut known, mut widened) = (false, false);
+        let (mut known, mut widened, mut is_split) = (false, false, false);
         for flow in flows.iter_mut().filter(|flow| flow.key.local.0 == group) {
             let mtu = Self::port(&mut self.ports, flow.port).map_or(0, |port| port.ring.link().mtu);
             for source in flow
@@ -62,9 +62,10 @@ impl Stack {
                 known |= peeked.interface.is_none_or(|interface| interface == flow.interface);
                 source.longest_planned = source.longest_planned.max(longest);
                 widened |= source.awaits_filter();
+                is_split |= source.longest.is_some();
             }
         }
-        known.then(|| if widened { self.note_miss(id).map(|()| true) } else { Ok(false) })
+        known.then(|| if widened { self.note_miss(id, is_split).map(|()| true) } else { Ok(false) })
     }
 
     /// Steers the datagram's source, on the interfaces where the socket has joined the group.
@@ -101,8 +102,9 @@ impl Stack {
         }
 
         let datagram = self.sockets.get_mut(id).and_then(Socket::datagram);
-        let flows = &mut datagram.ok_or(Reason::Closing)?.steering.flows;
-        let mut is_urgent = false;
+        let Steering { flows, kernel_is_older, .. } =
+            &mut datagram.ok_or(Reason::Closing)?.steering;
+        let mut needs_filter = false;
         let (ip, netlink) =
             (peeked.source.ip, &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink);
         for flow in flows.iter_mut().filter(|flow| flow.key == key && ports.contains(&flow.port)) {
@@ -114,14 +116,16 @@ impl Stack {
                 ip,
                 port: (!unfiltered).then_some(peeked.source.port),
                 reply_from: reply_from.map_or(Ip::v4([0; 4]), Ip::from),
-                longest: None,
+                longest: (!flow.shared).then(|| always_whole(ip)),
                 longest_planned: always_whole(ip),
                 longest_seen: 0,
             });
-            // The kernel has lost the group already, so no later datagram would be missed.
-            is_urgent |= !flow.shared;
+            *kernel_is_older |= !flow.shared;
+            needs_filter |= flow.shared;
         }
-        if is_urgent { self.switch_to_plan(id) } else { self.note_miss(id) }?;
+        if needs_filter {
+            self.note_miss(id, false)?;
+        }
         if let (Some(socket), Some(port)) =
             (self.sockets.get(id), Self::port(&mut self.ports, ports[0]))
         {
@@ -164,13 +168,17 @@ impl Stack {
         Ok(())
     }
 
-    /// The kernel is delivering a datagram that a ring would, were the filter rebuilt.
-    fn note_miss(&mut self, id: SocketId) -> Result<(), Reason> {
-        let steering = &mut self.datagram(id).ok_or(Reason::Closing)?.steering;
-        let sources = steering.flows.iter().flat_map(|flow| &flow.sources);
-        let filtered = sources.filter(|source| source.longest.is_some()).count();
+    /// The kernel is delivering a datagram that a ring would, were the filter rebuilt. `is_split` says
+    /// that a ring delivers its source's shorter ones.
+    fn note_miss(&mut self, id: SocketId, is_split: bool) -> Result<(), Reason> {
+        let datagram = self.datagram(id).ok_or(Reason::Closing)?;
+        let may_reorder = is_split && datagram.favours_kernel();
+        let steering = &mut datagram.steering;
+        let shared = steering.flows.iter().filter(|flow| flow.shared);
+        let filtered = shared.flat_map(|flow| &flow.sources).flat_map(|it| it.longest).count();
         steering.missed += 1;
-        if steering.missed * SOURCES_PER_MISS < filtered { Ok(()) } else { self.switch_to_plan(id) }
+        let is_due = may_reorder || steering.missed * SOURCES_PER_MISS >= filtered;
+        if is_due { self.switch_to_plan(id) } else { Ok(()) }
     }
 
     /// Has the rings deliver all that is planned. If the kernel refuses the filter, the plan is
@@ -218,10 +226,14 @@ impl Stack {
         // What the rings have now must be in the kernel's queue too, if it ever will be.
         await_deliveries();
         self.catch_up_with_kernel();
-        if let (Some(datagram), Some(walk)) = (self.datagram(id), &mut walk) {
-            walk.go_on(|peeked, payload| {
-                let source = (peeked.source.ip, peeked.source.port);
-                datagram.queue.remove_copy(earlier, source, peeked.system_time, payload);
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let ipv6 = socket.transport.ipv6;
+        let queue = socket.datagram().map(|datagram| &mut datagram.queue);
+        if let (Some(queue), Some(walk)) = (queue.filter(|queue| queue.len() > earlier), &mut walk)
+        {
+            walk.go_on_with_destinations(ipv6, |peeked, payload| {
+                let (source, to) = ((peeked.source.ip, peeked.source.port), peeked.destination);
+                queue.remove_copy(earlier, source, to.map(Ip::from), peeked.system_time, payload);
             });
         }
     }

@@ -19,6 +19,12 @@ const KERNEL_LAG_NANOS: u64 = 10_000_000;
 const USUALLY_WHOLE: u64 = 1452;
 
 impl Datagram {
+    /// Whether [`Self::kernel_is_next`] may put a newer datagram of the kernel's before the rings'.
+    pub(super) fn favours_kernel(&self) -> bool {
+        let is_unsure = |arrival: &Arrival| arrival.system_time == 0 || arrival.hardware_time != 0;
+        self.steering.kernel_is_older && self.queue.front().is_some_and(|(it, _)| is_unsure(it))
+    }
+
     /// Whether the kernel's socket has what the program must see next.
     pub(super) fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         let Some((arrival, _)) = self.queue.front() else { return Ok(true) };

@@ -84,14 +84,18 @@ pub(super) fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
 
 /// As [`peek`], with the destination whatever the socket asks for.
 pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, ipv6: bool) -> Result<Peeked> {
+    with_destinations(fd, ipv6, || peek(fd, &mut []))
+}
+
+fn with_destinations<T>(fd: BorrowedFd<'_>, ipv6: bool, look: impl FnOnce() -> T) -> T {
     let (level, name) =
         if ipv6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
     let borrowed = option::get(fd, level, name) == Ok(0) && option::set(fd, level, name, 1).is_ok();
-    let peeked = peek(fd, &mut []);
+    let seen = look();
     if borrowed {
         let _ = option::set(fd, level, name, 0);
     }
-    peeked
+    seen
 }
 
 /// A pass over a kernel socket's queue, which can go on as more arrives.
@@ -117,6 +121,14 @@ impl<'a> Walk<'a> {
                 Err(_) => {}
             }
         }
+    }
+
+    pub(super) fn go_on_with_destinations(
+        &mut self,
+        ipv6: bool,
+        visit: impl FnMut(&Peeked, &[u8]),
+    ) {
+        with_destinations(self.fd, ipv6, || self.go_on(visit));
     }
 }
 

@@ -96,11 +96,12 @@ impl Queue {
     }
 
     /// Removes the first datagram after `skip` others that is from `source` and holds `payload`,
-    /// unless it is known to have come at another time than `stamp`.
+    /// unless it is known to be for another `destination`, or to have come at another time.
     pub(super) fn remove_copy(
         &mut self,
         skip: usize,
         source: (Ip, u16),
+        destination: Option<Ip>,
         stamp: Option<u64>,
         payload: &[u8],
     ) {
@@ -109,6 +110,7 @@ impl Queue {
             let range = start..start + usize::from(arrival.len);
             if index >= skip
                 && (arrival.source, arrival.source_port) == source
+                && destination.is_none_or(|destination| destination == arrival.destination)
                 && stamp.is_none_or(|stamp| {
                     arrival.system_time == 0 || arrival.system_time.abs_diff(stamp) < COARSEST_STAMP
                 })
@@ -161,12 +163,13 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn the_same_bytes_at_another_time_are_no_copy() {
+    fn the_same_bytes_at_another_time_or_for_another_group_are_no_copy() {
         let (mut queue, sent) = (Queue::default(), arrival(1, 4));
         queue.push(sent, b"beat", usize::MAX);
-        queue.remove_copy(0, (sent.source, 1), Some(9_000), b"beat");
+        queue.remove_copy(0, (sent.source, 1), None, Some(9_000), b"beat");
+        queue.remove_copy(0, (sent.source, 1), Some(Ip::v4([239, 1, 2, 4])), None, b"beat");
         assert_eq!(queue.len(), 1);
-        queue.remove_copy(0, (sent.source, 1), Some(5_000), b"beat");
+        queue.remove_copy(0, (sent.source, 1), Some(sent.destination), Some(5_000), b"beat");
         assert!(queue.is_empty());
     }
 
@@ -194,7 +197,7 @@ pub(super) mod tests {
                 match action {
                     0 => prop_assert_eq!(take(&mut queue), list.pop_front()),
                     1 => {
-                        queue.remove_copy(skip, (arrival(0, 0).source, port), None, &payload);
+                        queue.remove_copy(skip, (arrival(0, 0).source, port), None, None, &payload);
                         let copy = (port, payload);
                         (skip..list.len()).find(|&index| list[index] == copy).map(|index| list.remove(index));
                     }

@@ -154,7 +154,7 @@ impl Stack {
     /// Gives the kernel the flows that `chosen` picks. What they brought stays in the queue.
     pub(super) fn unsteer(&mut self, id: SocketId, chosen: impl Fn(&Flow) -> bool) {
         let Some(datagram) = self.datagram(id) else { return };
-        let (leaving, staying): (Vec<_>, Vec<_>) =
+        let (leaving, mut staying): (Vec<_>, Vec<_>) =
             datagram.steering.flows.iter().cloned().partition(chosen);
         if leaving.is_empty() {
             return;
@@ -175,9 +175,7 @@ impl Stack {
         };
         if leaving.iter().any(|flow| flow.shared) {
             self.with_both_delivering(id, |stack, fd| {
-                if !filter::install(fd, &staying) {
-                    filter::detach_filter(fd);
-                }
+                filter::shrink(fd, &mut staying);
                 release(stack);
             });
         } else {
