@@ -224,6 +224,8 @@ impl Connection {
         if !was_repairing && self.recovery.is_repairing() {
             self.pace_reduction(1, false);
         }
+        // If this timer ran late, its retransmissions still go before any timeout, as in Linux.
+        self.timers.retransmit = self.timers.retransmit.max(now + TIMER_SLACK);
         self.arm_for_flight(now);
         self.update_retransmission_timer(now, false, look_again);
     }

@@ -36,6 +36,21 @@ fn one_sacked_segment_starts_a_recovery_after_a_quarter_round_trip() {
 }
 
 #[test]
+fn a_reordering_timer_that_runs_late_brings_no_timeout_with_it() {
+    let mut bench = Bench::with_flight(plain(), 10);
+    assert_eq!(bench.answer_to(sack(0, &[(MSS, 2 * MSS)])), []);
+    bench.now += 10_000_000;
+
+    for _ in 0..2 {
+        bench.engine.handle_timeout(bench.now);
+        assert!(bench.engine.deadline().unwrap() > bench.now);
+    }
+
+    assert_eq!(spans(&bench.sent())[0], (0, MSS));
+    assert_eq!(bench.engine.counters().rto_expiries, 0);
+}
+
+#[test]
 fn once_reordering_is_seen_three_sacked_segments_are_not_enough() {
     let mut bench = Bench::with_flight(plain(), 10);
     bench.feed(sack(0, &[(MSS, 2 * MSS)]));
