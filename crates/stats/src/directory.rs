@@ -25,14 +25,27 @@ pub(crate) fn is_ours(name: &str) -> bool {
 pub(crate) fn create(directory: &Path, pid: u32) -> shunt_sys::Result<(HiddenFd, PathBuf)> {
     let _ = rustix::fs::mkdir(directory, Mode::from_raw_mode(0o755));
     sweep(directory);
-    let path = directory.join(new_name(pid));
-    let path = std::path::absolute(&path).unwrap_or(path);
-    let flags = UNTRUSTED | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
-    let file = prepare(rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR)?);
+    let (file, path) = open_new(directory, pid)?;
+    let file = prepare(file);
     Ok((file.inspect_err(|_| _ = rustix::fs::unlink(&path))?, path))
 }
 
-/// The same in no directory, for when that is full or missing.
+/// Two makers with one process id can read the same time, and so choose the same name.
+fn open_new(directory: &Path, pid: u32) -> shunt_sys::Result<(OwnedFd, PathBuf)> {
+    const ATTEMPTS: usize = 16;
+    let flags = UNTRUSTED | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
+    for _ in 0..ATTEMPTS {
+        let path = directory.join(new_name(pid));
+        let path = std::path::absolute(&path).unwrap_or(path);
+        match rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR) {
+            Err(Errno::EXIST) => {}
+            opened => return Ok((opened?, path)),
+        }
+    }
+    Err(Errno::EXIST)
+}
+
+/// [`create`] in no directory, for when that is full or missing.
 pub(crate) fn create_nameless(pid: u32) -> shunt_sys::Result<HiddenFd> {
     prepare(rustix::fs::memfd_create(new_name(pid), MemfdFlags::CLOEXEC)?)
 }
