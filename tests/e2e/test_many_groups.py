@@ -5,22 +5,16 @@ import sys
 import pytest
 
 from testbed.lab import PORT, Lab, Meter, Process, wait_until
+from testbed.scaling import serve_groups
 
 pytestmark = pytest.mark.needs_shunt
 
 GROUPS = 150
 SHORT, LONG = 8, 1400
-# Repeats each datagram to the group that it starts with.
-SOURCE = f"""import socket
-s = socket.socket(type=socket.SOCK_DGRAM)
-s.bind(("", {PORT}))
-while datagram := s.recv(2000):
-    s.sendto(datagram, (socket.inet_ntoa(datagram[:4]), {PORT}))
-"""
 # For each size on its input, has every group sent one datagram. A second copy would fail the next.
 MEMBER = f"""import os, socket, sys
 requests, s = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
-s.bind(("", {PORT}))
+s.bind(("", {PORT + 1}))
 groups = [bytes([239, 7, 7, n]) for n in range({GROUPS})]
 for group in groups:
     s.setsockopt(0, socket.IP_ADD_MEMBERSHIP, group + bytes(4))
@@ -34,10 +28,7 @@ for size in map(int, sys.stdin):
 
 
 def start_member(lab: Lab, *wrapper: object, **settings: str) -> Process:
-    lab.near.sh(f"echo {GROUPS} > /proc/sys/net/ipv4/igmp_max_memberships")
-    for host in lab.near, lab.far:
-        host.sh("ip route add 239.0.0.0/8 dev wire0")
-    lab.far.serve(sys.executable, "-c", SOURCE)
+    serve_groups(lab)
     program = (*wrapper, sys.executable, "-c", MEMBER)
     return lab.near.start(*program, shunt=True, adopt="always", **settings)
 

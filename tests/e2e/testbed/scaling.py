@@ -7,14 +7,22 @@ from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, wait_until
 
 USUAL_SIZES = {"sockets": 500, "groups": 100, "memberships": 15, "rules": 1000}
 CONNECTIONS_UNDER_RULES = 100
-# Sends a datagram to each group that it is asked for.
+# Repeats each datagram to the group that it starts with.
 SOURCE = f"""
 import socket
 source = socket.socket(type=socket.SOCK_DGRAM)
 source.bind(("", {PORT}))
-while group := source.recv(4):
-    source.sendto(group, (socket.inet_ntoa(group), {PORT + 1}))
+while datagram := source.recv(2000):
+    source.sendto(datagram, (socket.inet_ntoa(datagram[:4]), {PORT + 1}))
 """
+
+
+def serve_groups(lab: Lab) -> None:
+    """Lets the near host join many groups, and starts their source on the far one."""
+    lab.near.sh("echo 2000 > /proc/sys/net/ipv4/igmp_max_memberships")
+    for host in lab.near, lab.far:
+        host.sh("ip route add 239.0.0.0/8 dev wire0")
+    lab.far.serve(sys.executable, "-c", SOURCE)
 
 
 def cost(lab: Lab, job: str, size: int) -> dict[str, float]:
@@ -23,10 +31,7 @@ def cost(lab: Lab, job: str, size: int) -> dict[str, float]:
     if job in ("sockets", "rules"):
         lab.far.serve("prlimit", "--nofile=16384", sys.executable, PROGRAMS / "hub.py", PORT)
     else:
-        lab.near.sh("echo 2000 > /proc/sys/net/ipv4/igmp_max_memberships")
-        for host in lab.near, lab.far:
-            host.sh("ip route add 239.0.0.0/8 dev wire0")
-        lab.far.serve(sys.executable, "-c", SOURCE)
+        serve_groups(lab)
     if job == "rules":
         lines = (f"use os tcp_client 192.0.2.1:{port + 1}:*:*\n" for port in range(size))
         settings["rules"] = str(lab.write("rules", "".join(lines)))
