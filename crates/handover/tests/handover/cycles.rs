@@ -8,6 +8,7 @@ use shunt_sys::{Errno, option};
 
 use crate::borrower::{Borrower, Loan};
 use crate::network::{Family, Network, filter, shell, tcp_info, unacknowledged, wait_until};
+use crate::timestamps::exact_timestamp_offset;
 use crate::traffic::{Dice, KB, assert_pattern, converse, pattern};
 
 const SO_BUF_LOCK: i32 = 72;
@@ -160,7 +161,9 @@ fn nothing_drifts_in_thousands_of_cycles() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
     network.sysctl("tcp_ecn", "1");
     let (near, far) = network.accepted(Family::V4);
+    let before = exact_timestamp_offset(&near);
     assert_nothing_drifts(&mut borrower, &near, &far, 3000);
+    assert_eq!(exact_timestamp_offset(&near), before);
 }
 
 #[test]

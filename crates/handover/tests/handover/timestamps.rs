@@ -19,8 +19,8 @@ fn engines(loan: &Loan) -> Seq {
 }
 
 /// The least and the most that the socket's timestamp clock can be ahead of `CLOCK_MONOTONIC`.
-fn timestamp_offset(socket: &TcpStream, micros_per_tick: u64) -> (Seq, Seq) {
-    let ticks = || (Clock::exact() / micros_per_tick) as u32;
+fn timestamp_offset(socket: &TcpStream) -> (Seq, Seq) {
+    let ticks = || (Clock::exact() / 1000) as u32;
     let (before, stamp, after) =
         (ticks(), option::get(socket, SOL_TCP, libc::TCP_TIMESTAMP), ticks());
     let stamp = stamp.unwrap() as u32;
@@ -28,10 +28,10 @@ fn timestamp_offset(socket: &TcpStream, micros_per_tick: u64) -> (Seq, Seq) {
 }
 
 /// Reads the millisecond clock in even and odd ticks, which between them give its hidden bit away.
-fn exact_timestamp_offset(socket: &TcpStream) -> u32 {
-    let (mut least, mut most) = timestamp_offset(socket, 1000);
+pub(crate) fn exact_timestamp_offset(socket: &TcpStream) -> u32 {
+    let (mut least, mut most) = timestamp_offset(socket);
     wait_until("the readings agree", || {
-        let (low, high) = timestamp_offset(socket, 1000);
+        let (low, high) = timestamp_offset(socket);
         least = least.later(low);
         most = if high < most { high } else { most };
         least == most
