@@ -66,9 +66,9 @@ impl AsRawFd for HiddenFd {
 
 impl Drop for HiddenFd {
     fn drop(&mut self) {
-        // Closed first: once the slot is free, the program could close the number and reuse it.
-        drop(Transient(self.as_raw_fd()));
-        self.slot.store(0, Release);
+        // The slot goes first. The kernel frees the number at once, and may give it to the program
+        // while the close goes on, which for a packet socket takes milliseconds.
+        drop(Transient(number(self.slot.swap(0, AcqRel))));
     }
 }
 
@@ -217,7 +217,12 @@ fn duplicate_high(fd: BorrowedFd<'_>) -> Result<Transient> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
     use rustix::event::{EventfdFlags, eventfd};
+    use rustix::net::sockopt::set_socket_linger;
 
     use super::*;
 
@@ -237,6 +242,28 @@ mod tests {
         let mut count = [0; 8];
         rustix::io::read(&hidden, &mut count).unwrap();
         assert_eq!(u64::from_ne_bytes(count), 7);
+    }
+
+    #[test]
+    fn a_number_is_the_programs_as_soon_as_a_slow_close_frees_it() {
+        let _turn = ONE_AT_A_TIME.lock();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        stream.set_nonblocking(true).unwrap();
+        while stream.write(&[0; 1 << 16]).is_ok() {}
+        // With bytes that nobody reads, the close lasts until the listener goes.
+        set_socket_linger(&stream, Some(Duration::from_secs(60))).unwrap();
+        let hidden = HiddenFd::new(stream.into()).unwrap();
+        let number = hidden.as_raw_fd();
+
+        let closer = std::thread::spawn(|| drop(hidden));
+        while rustix::io::fcntl_getfd(raw::program_fd(number)).is_ok() {
+            std::thread::yield_now();
+        }
+
+        assert!(!contains(number) && !closer.is_finished());
+        drop(listener);
+        closer.join().unwrap();
     }
 
     #[test]
