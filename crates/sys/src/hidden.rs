@@ -218,10 +218,12 @@ fn duplicate_high(fd: BorrowedFd<'_>) -> Result<Transient> {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::iter::repeat_with;
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
     use rustix::event::{EventfdFlags, eventfd};
+    use rustix::io::fcntl_dupfd_cloexec;
     use rustix::net::sockopt::set_socket_linger;
 
     use super::*;
@@ -257,12 +259,11 @@ mod tests {
         let number = hidden.as_raw_fd();
 
         let closer = std::thread::spawn(|| drop(hidden));
-        while rustix::io::fcntl_getfd(raw::program_fd(number)).is_ok() {
-            std::thread::yield_now();
-        }
+        let mut copies = repeat_with(|| fcntl_dupfd_cloexec(&listener, number).unwrap());
+        let reused = copies.find(|copy| copy.as_raw_fd() == number);
 
         assert!(!contains(number) && !closer.is_finished());
-        drop(listener);
+        drop((reused, listener));
         closer.join().unwrap();
     }
 
