@@ -11,13 +11,15 @@ pytestmark = pytest.mark.needs_shunt
 
 GROUPS = 150
 SHORT, LONG = 8, 1400
-# For each size on its input, has every group sent one datagram. A second copy would fail the next.
-MEMBER = f"""import os, socket, sys
+JOIN = f"""import os, socket, sys
 requests, s = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
 s.bind(("", {PORT + 1}))
 groups = [bytes([239, 7, 7, n]) for n in range({GROUPS})]
 for group in groups:
     s.setsockopt(0, socket.IP_ADD_MEMBERSHIP, group + bytes(4))
+"""
+# For each size on its input, has every group sent one datagram. A second copy would fail the next.
+MEMBER = f"""{JOIN}
 for size in map(int, sys.stdin):
     for group in groups:
         datagram = group + os.urandom(size - 4)
@@ -25,11 +27,26 @@ for size in map(int, sys.stdin):
         assert s.recv(2000) == datagram
     print("heard", flush=True)
 """
+# Reads bursts that have arrived whole. In each, datagrams of the given size to one group alternate
+# with short ones, which go to the same group if the size is long, and otherwise to the first.
+BURST_READER = f"""{JOIN}
+for size in map(int, sys.stdin):
+    for group in groups:
+        between = groups[0] if size == {SHORT} else group
+        pattern = [(group, size), (between, {SHORT})] * 3
+        burst = [to + os.urandom(length - 4) for to, length in pattern]
+        for datagram in *burst, b"?":
+            requests.sendto(datagram, ("10.77.0.2", {PORT}))
+        requests.recv(1)
+        order = [burst.index(s.recv(2000)) for _ in burst]
+        assert order == [0, 1, 2, 3, 4, 5], (size, order)
+    print("heard", flush=True)
+"""
 
 
-def start_member(lab: Lab, *wrapper: object, **settings: str) -> Process:
+def start_member(lab: Lab, *wrapper: object, code: str = MEMBER, **settings: str) -> Process:
     serve_groups(lab)
-    program = (*wrapper, sys.executable, "-c", MEMBER)
+    program = (*wrapper, sys.executable, "-c", code)
     return lab.near.start(*program, shunt=True, adopt="always", **settings)
 
 
@@ -54,6 +71,15 @@ def test_all_are_accelerated_by_few_filters(lab: Lab) -> None:
 
     # Each source enters the filter and is then widened: two changes a group, were each made alone.
     assert 0 < trace.read_text().count("SO_ATTACH_FILTER") < GROUPS / 4
+
+
+@pytest.mark.on_cards_too
+def test_a_source_keeps_its_order_while_the_kernel_carries_part_of_it(lab: Lab) -> None:
+    member = start_member(lab, code=BURST_READER)
+
+    for size in SHORT, LONG:
+        assert groups_on_the_kernel(lab, member, size) > 0
+        await_bypass(lab, member, size)
 
 
 def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:

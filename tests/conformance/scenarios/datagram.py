@@ -39,6 +39,8 @@ from support.constants import (
     PORT,
     QUIET,
     SO_TIMESTAMP,
+    SO_TIMESTAMPING,
+    SO_TIMESTAMPNS,
     SUBJECT,
     UDP_CORK,
 )
@@ -256,6 +258,29 @@ class fragments_keep_their_place:
         t.note("sizes", [len(data) for data in got])
         for data in got:
             s.send(data)
+        t.meet()
+
+
+class fragments_keep_their_place_when_no_time_is_reported:
+    """SO_TIMESTAMPING without the system's time, as for a card's stamps alone, changes no order."""
+
+    RX_HARDWARE, RX_SOFTWARE, RAW_HARDWARE = 1 << 2, 1 << 3, 1 << 6
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        flags = cls.RX_HARDWARE | cls.RX_SOFTWARE | cls.RAW_HARDWARE
+        s = t.udp(option(SOL_SOCKET, SO_TIMESTAMPING, flags))
+        t.meet()
+        t.meet()
+        t.note("sizes", [len(s.recv(9999)) for _ in fragments_keep_their_place.SIZES])
+        t.note("SO_TIMESTAMPNS", s.getsockopt(SOL_SOCKET, SO_TIMESTAMPNS))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        t.meet()
+        for size in fragments_keep_their_place.SIZES:
+            s.send(pattern(size))
         t.meet()
 
 

@@ -7,5 +7,6 @@ PATIENCE = 3.0  # seconds to wait for something that should happen
 QUIET = 0.03  # seconds to watch for something that should not
 
 IP_PKTINFO, IP_RECVTTL, SO_TIMESTAMP, MSG_WAITFORONE = 8, 12, 29, 0x10000
+SO_TIMESTAMPNS, SO_TIMESTAMPING = 35, 37
 IP_ADD_SOURCE_MEMBERSHIP, IP_DROP_SOURCE_MEMBERSHIP = 39, 40
 TCP_REPAIR, UDP_CORK, IP_RECVERR = 19, 1, 11

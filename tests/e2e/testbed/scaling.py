@@ -7,13 +7,15 @@ from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, wait_until
 
 USUAL_SIZES = {"sockets": 500, "groups": 100, "memberships": 15, "rules": 1000}
 CONNECTIONS_UNDER_RULES = 100
-# Repeats each datagram to the group that it starts with.
+# Repeats each datagram to the group that it starts with. A question mark is answered instead.
 SOURCE = f"""
 import socket
 source = socket.socket(type=socket.SOCK_DGRAM)
 source.bind(("", {PORT}))
-while datagram := source.recv(2000):
-    source.sendto(datagram, (socket.inet_ntoa(datagram[:4]), {PORT + 1}))
+while True:
+    datagram, asker = source.recvfrom(2000)
+    to = asker if datagram == b"?" else (socket.inet_ntoa(datagram[:4]), {PORT + 1})
+    source.sendto(datagram, to)
 """
 
 

@@ -36,7 +36,7 @@ fn longest_payload(ip: Ip, mtu: usize) -> usize {
 }
 
 /// The longest payload that no path fragments (RFC 791 §3.1, RFC 8200 §5).
-fn always_whole(ip: Ip) -> usize {
+pub(super) fn always_whole(ip: Ip) -> usize {
     longest_payload(ip, if ip.is_v4() { 576 } else { 1280 })
 }
 
@@ -172,7 +172,7 @@ impl Stack {
     /// that a ring delivers its source's shorter ones.
     fn note_miss(&mut self, id: SocketId, is_split: bool) -> Result<(), Reason> {
         let datagram = self.datagram(id).ok_or(Reason::Closing)?;
-        let may_reorder = is_split && datagram.favours_kernel();
+        let may_reorder = is_split && datagram.order_is_unsure();
         let steering = &mut datagram.steering;
         let shared = steering.flows.iter().filter(|flow| flow.shared);
         let filtered = shared.flat_map(|flow| &flow.sources).flat_map(|it| it.longest).count();
@@ -226,12 +226,9 @@ impl Stack {
         // What the rings have now must be in the kernel's queue too, if it ever will be.
         await_deliveries();
         self.catch_up_with_kernel();
-        let Some(socket) = self.sockets.get_mut(id) else { return };
-        let ipv6 = socket.transport.ipv6;
-        let queue = socket.datagram().map(|datagram| &mut datagram.queue);
-        if let (Some(queue), Some(walk)) = (queue.filter(|queue| queue.len() > earlier), &mut walk)
-        {
-            walk.go_on_with_destinations(ipv6, |peeked, payload| {
+        let Some(Datagram { queue, options, .. }) = self.datagram(id) else { return };
+        if let Some(walk) = walk.as_mut().filter(|_| queue.len() > earlier) {
+            walk.go_on_with_destinations(options, |peeked, payload| {
                 let (source, to) = ((peeked.source.ip, peeked.source.port), peeked.destination);
                 queue.remove_copy(earlier, source, to.map(Ip::from), peeked.system_time, payload);
             });

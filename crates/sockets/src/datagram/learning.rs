@@ -24,7 +24,7 @@ impl Stack {
     /// Steers the flow of the datagram that the kernel is about to deliver, now and then.
     pub(super) fn learn_from_kernel(&mut self, id: SocketId) -> Result<()> {
         let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
-        let (fd, ipv6) = (socket.fd(), socket.transport.ipv6);
+        let fd = socket.fd();
         let Some(datagram) =
             socket.datagram().filter(|datagram| datagram.kernel_events & FAILED == 0)
         else {
@@ -34,7 +34,7 @@ impl Stack {
             datagram.steering.until_look = later;
             return Ok(());
         }
-        let peeked = peek_with_destination(fd, ipv6)?;
+        let peeked = peek_with_destination(fd, &datagram.options)?;
         if let Some(limit) = datagram.steering.doubtful_before
             && peeked.system_time.is_none_or(|stamp| stamp <= limit)
         {

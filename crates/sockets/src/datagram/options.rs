@@ -24,6 +24,9 @@ const TRANSMIT_STAMPS: i32 = (libc::SOF_TIMESTAMPING_TX_HARDWARE
     | libc::SOF_TIMESTAMPING_TX_SCHED
     | libc::SOF_TIMESTAMPING_TX_ACK
     | SOF_TIMESTAMPING_TX_COMPLETION) as i32;
+/// Those that together report when the kernel received a datagram.
+const SYSTEM_STAMPS: i32 =
+    (libc::SOF_TIMESTAMPING_RX_SOFTWARE | libc::SOF_TIMESTAMPING_SOFTWARE) as i32;
 
 /// What a change of option calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +100,8 @@ pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     pub(super) wanted: Wanted,
+    /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
+    pub(super) hides_time: bool,
     pub(super) family: u16,
     pub(super) receive_buffer: usize,
     pub(super) local: SocketAddr,
@@ -108,11 +113,15 @@ impl Options {
     pub(super) fn read(socket: &Socket) -> Result<Self, Reason> {
         let fd = socket.fd();
         let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
-        if get(libc::SO_TIMESTAMPING) & TRANSMIT_STAMPS != 0 {
+        let stamping = get(libc::SO_TIMESTAMPING);
+        if stamping & TRANSMIT_STAMPS != 0 {
             return Err(Reason::SocketOption);
         }
         Ok(Self {
             wanted: Wanted::read(fd, socket.transport.ipv6),
+            hides_time: stamping != 0
+                && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
+                && get(libc::SO_TIMESTAMP) == 0,
             family: socket.transport.family(),
             receive_buffer: get(libc::SO_RCVBUF) as usize,
             local: local_of(fd).ok_or(Reason::NotConnected)?,

@@ -4,10 +4,12 @@ use std::os::fd::BorrowedFd;
 
 use rustix::io::ioctl_fionread;
 use shunt_device::Device;
+use shunt_ring::Ip;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::Datagram;
-use super::peek::peek;
+use super::groups::always_whole;
+use super::peek::{peek_with_destination, peek_with_time};
 use super::queue::Arrival;
 use crate::interest::FAILED;
 use crate::socket::Socket;
@@ -16,11 +18,11 @@ use crate::{SocketId, Stack};
 /// The longest that the kernel is taken to need between a frame's arrival and its stamp for it.
 const KERNEL_LAG_NANOS: u64 = 10_000_000;
 /// A payload that Ethernet's usual MTU carries whole, in either IP version.
-const USUALLY_WHOLE: u64 = 1452;
+const USUALLY_WHOLE: usize = 1452;
 
 impl Datagram {
-    /// Whether [`Self::kernel_is_next`] may put a newer datagram of the kernel's before the rings'.
-    pub(super) fn favours_kernel(&self) -> bool {
+    /// Whether the two queues' next datagrams lack a common clock, while the kernel has a backlog.
+    pub(super) fn order_is_unsure(&self) -> bool {
         let is_unsure = |arrival: &Arrival| arrival.system_time == 0 || arrival.hardware_time != 0;
         self.steering.kernel_is_older && self.queue.front().is_some_and(|(it, _)| is_unsure(it))
     }
@@ -32,19 +34,31 @@ impl Datagram {
         if self.kernel_events & FAILED != 0 || (by_default && arrival.system_time == 0) {
             return Ok(true);
         }
-        let peeked = match peek(fd, &mut []) {
+        // A card stamps at the wire, and the kernel after an interrupt. A datagram that the ring
+        // would have taken too came before the rule did, even if its stamp is later.
+        let may_lag = by_default
+            && arrival.hardware_time != 0
+            && arrival.system_time > self.steering.released_at;
+        let peek = if may_lag { peek_with_destination } else { peek_with_time };
+        let peeked = match peek(fd, &self.options) {
             Err(Errno::AGAIN) => return Ok(false),
             peeked => peeked?,
         };
-        // A card stamps at the wire, and the kernel after an interrupt. A whole datagram that the
-        // kernel has from the same source came before the rule did, even if its stamp is later.
-        let came_before_the_rule = by_default
-            && arrival.hardware_time != 0
-            && arrival.system_time > self.steering.released_at
+        let came_before_the_rule = may_lag
             && (peeked.source.ip, peeked.source.port) == (arrival.source, arrival.source_port)
-            && ioctl_fionread(fd).is_ok_and(|len| len <= USUALLY_WHOLE.max(arrival.len.into()));
+            && peeked.destination.map(Ip::from) == Some(arrival.destination)
+            && ioctl_fionread(fd).is_ok_and(|len| len as usize <= self.longest_taken(arrival));
         let limit = system_nanos(arrival) + if came_before_the_rule { KERNEL_LAG_NANOS } else { 0 };
         Ok(peeked.system_time.map_or(by_default, |stamp| stamp <= limit))
+    }
+
+    /// The length up to which the ring was sure to take its flow's datagrams when `arrival` came.
+    fn longest_taken(&self, arrival: &Arrival) -> usize {
+        let mut flows = self.steering.flows.iter();
+        let is_filtered =
+            flows.any(|flow| flow.shared && flow.is_for(arrival.destination, arrival.port.into()));
+        let least = if is_filtered { always_whole(arrival.source) } else { USUALLY_WHOLE };
+        least.max(arrival.len.into())
     }
 }
 

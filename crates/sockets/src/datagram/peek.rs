@@ -7,6 +7,7 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
 use shunt_ring::Ip;
 use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
+use super::options::Options;
 use crate::Inbox;
 use crate::address::Name;
 use crate::cmsg::control_messages;
@@ -28,7 +29,7 @@ pub(super) struct Peeked {
 }
 
 /// Looks at the kernel's next datagram, copying what fits to `payload`.
-pub(super) fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
+fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
     let asked_at = realtime_nanos();
     let (mut name, mut control) = ([0_u8; 32], [0_u8; 512]);
     let mut vector = libc::iovec { iov_base: payload.as_mut_ptr().cast(), iov_len: payload.len() };
@@ -82,14 +83,33 @@ pub(super) fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
     Ok(peeked)
 }
 
-/// As [`peek`], with the destination whatever the socket asks for.
-pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, ipv6: bool) -> Result<Peeked> {
-    with_destinations(fd, ipv6, || peek(fd, &mut []))
+/// Looks at the kernel's next datagram and its time, whatever the socket asks for.
+pub(super) fn peek_with_time(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
+    with_times(fd, options, || peek(fd, &mut []))
 }
 
-fn with_destinations<T>(fd: BorrowedFd<'_>, ipv6: bool, look: impl FnOnce() -> T) -> T {
-    let (level, name) =
-        if ipv6 { (SOL_IPV6, libc::IPV6_RECVPKTINFO) } else { (SOL_IP, libc::IP_PKTINFO) };
+/// As [`peek_with_time`], with the destination too.
+pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
+    with_destinations(fd, options, || peek(fd, &mut []))
+}
+
+fn with_times<T>(fd: BorrowedFd<'_>, options: &Options, look: impl FnOnce() -> T) -> T {
+    if options.hides_time {
+        with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), look)
+    } else {
+        look()
+    }
+}
+
+fn with_destinations<T>(fd: BorrowedFd<'_>, options: &Options, look: impl FnOnce() -> T) -> T {
+    let option = match i32::from(options.family) {
+        libc::AF_INET6 => (SOL_IPV6, libc::IPV6_RECVPKTINFO),
+        _ => (SOL_IP, libc::IP_PKTINFO),
+    };
+    with_option(fd, option, || with_times(fd, options, look))
+}
+
+fn with_option<T>(fd: BorrowedFd<'_>, (level, name): (i32, i32), look: impl FnOnce() -> T) -> T {
     let borrowed = option::get(fd, level, name) == Ok(0) && option::set(fd, level, name, 1).is_ok();
     let seen = look();
     if borrowed {
@@ -125,10 +145,10 @@ impl<'a> Walk<'a> {
 
     pub(super) fn go_on_with_destinations(
         &mut self,
-        ipv6: bool,
+        options: &Options,
         visit: impl FnMut(&Peeked, &[u8]),
     ) {
-        with_destinations(self.fd, ipv6, || self.go_on(visit));
+        with_destinations(self.fd, options, || self.go_on(visit));
     }
 }
 
