@@ -16,6 +16,8 @@ from testbed.streams import Tools
 STRIDE = 1000
 # KiB. The heap keeps a little, and tables that have grown keep their size.
 KEPT_BY_THE_HEAP, KEPT_PER_CONNECTION = 2048, 0.5
+# Shunt keeps an eventfd for each thread that has slept at one time, which is a matter of chance.
+SLEEPING_THREADS = 8
 
 Usage = dict[str, int]
 
@@ -24,6 +26,15 @@ def memory_kib(pid: int) -> int:
     """Its own and its shared memory. Files that it merely maps are left out."""
     status = Path(f"/proc/{pid}/status").read_text()
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+
+
+def descriptors(pid: int) -> Usage:
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    eventfds = targets.count("anon_inode:[eventfd]")
+    return {"descriptors": len(targets) - eventfds, "eventfds": eventfds}
 
 
 class Crowd:
@@ -62,7 +73,7 @@ class Crowd:
         return {
             "memory, KiB": memory_kib(pid),
             "watcher's memory, KiB": memory_kib(watcher),
-            "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+            **descriptors(pid),
             "watcher's descriptors": len(os.listdir(f"/proc/{watcher}/fd")),
             "mappings": Path(f"/proc/{pid}/maps").read_text().count("/dev/zero"),
             "buffers in use": ring["total_buffers"] - ring["free_buffers"],
@@ -80,12 +91,14 @@ class Crowd:
     def leaks_since(self, before: Usage) -> dict[str, tuple[int, int]]:
         """Some things are given back a moment later, by the service thread or the watcher."""
         kept = KEPT_BY_THE_HEAP + KEPT_PER_CONNECTION * self._most
+        slack = {name: kept for name in before if name.endswith("KiB")}
+        slack["eventfds"] = SLEEPING_THREADS
 
         def leaks() -> dict[str, tuple[int, int]]:
             return {
                 name: (before[name], now)
                 for name, now in self.usage().items()
-                if now > before[name] + kept * name.endswith("KiB")
+                if now > before[name] + slack.get(name, 0)
             }
 
         with suppress(AssertionError):
