@@ -16,7 +16,7 @@ const LARGEST_COUNTED: usize = 256 << 10;
 const LEAST_RELEASE: usize = 256 << 10;
 /// In a heap this small a release is cheap, so one follows each page by which its use falls.
 const SMALL_HEAP: usize = 1 << 20;
-const SMALL_FALL: usize = 4 << 10;
+const SMALL_HEAP_STEP: usize = 4 << 10;
 /// Address space that is set aside, untouched, for when the program has used up the rest. Adoption
 /// stops then, and this is enough to hand back and to keep track of some thousand more sockets.
 const RESERVE: usize = 4 << 20;
@@ -93,9 +93,9 @@ impl Pool {
 
     /// Use has halved, or goes on falling: the last few blocks lie scattered, and hold many pages.
     fn has_shrunk(&self) -> bool {
-        let fall = if self.in_use < SMALL_HEAP { SMALL_FALL } else { self.in_use / 8 };
+        let step = if self.in_use < SMALL_HEAP { SMALL_HEAP_STEP } else { self.in_use / 8 };
         self.peak - self.in_use > self.in_use.max(LEAST_RELEASE)
-            || self.released_at.saturating_sub(self.in_use) > fall
+            || self.released_at.saturating_sub(self.in_use) > step
     }
 
     /// dlmalloc returns memory only from the ends of its mappings, and cannot list its free blocks.
