@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,8 +17,8 @@ from testbed.streams import Tools
 STRIDE = 1000
 # KiB. The heap keeps a little, and tables that have grown keep their size.
 KEPT_BY_THE_HEAP, KEPT_PER_CONNECTION = 2048, 0.5
-# Shunt keeps an eventfd for each thread that has slept at one time, which is a matter of chance.
-SLEEPING_THREADS = 8
+# The program's echoers and diallers, and Shunt's service thread.
+SLEEPERS = 4 + 4 + 1
 
 Usage = dict[str, int]
 
@@ -28,13 +29,13 @@ def memory_kib(pid: int) -> int:
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
-def descriptors(pid: int) -> Usage:
-    targets = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            targets.append(os.readlink(link))
-    eventfds = targets.count("anon_inode:[eventfd]")
-    return {"descriptors": len(targets) - eventfds, "eventfds": eventfds}
+def most_threads_in_one_call(pid: int) -> int:
+    calls = Counter[str]()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            calls[(thread / "syscall").read_text().split()[0]] += 1
+    del calls["running"]
+    return max(calls.values(), default=0)
 
 
 class Crowd:
@@ -63,8 +64,9 @@ class Crowd:
 
     def warm_up(self) -> None:
         """Has Shunt make all that it makes only once."""
-        self.hold(64)
+        self.hold(256)
         self.churn(steps=100, pause=0)
+        self._fill_waker_pool()
         self.hold(0)
 
     def usage(self) -> Usage:
@@ -73,7 +75,7 @@ class Crowd:
         return {
             "memory, KiB": memory_kib(pid),
             "watcher's memory, KiB": memory_kib(watcher),
-            **descriptors(pid),
+            "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
             "watcher's descriptors": len(os.listdir(f"/proc/{watcher}/fd")),
             "mappings": Path(f"/proc/{pid}/maps").read_text().count("/dev/zero"),
             "buffers in use": ring["total_buffers"] - ring["free_buffers"],
@@ -92,7 +94,6 @@ class Crowd:
         """Some things are given back a moment later, by the service thread or the watcher."""
         kept = KEPT_BY_THE_HEAP + KEPT_PER_CONNECTION * self._most
         slack = {name: kept for name in before if name.endswith("KiB")}
-        slack["eventfds"] = SLEEPING_THREADS
 
         def leaks() -> dict[str, tuple[int, int]]:
             return {
@@ -109,6 +110,16 @@ class Crowd:
         for process in self.near, self.far:
             process.finish()
             assert process.stderr == ""
+
+    def _fill_waker_pool(self) -> None:
+        """Shunt keeps an eventfd for each thread that sleeps at one time. With no peer, all do."""
+        pid = self.near.popen.pid
+        self.far.popen.send_signal(signal.SIGSTOP)
+        with ThreadPoolExecutor() as pool:
+            dialling = pool.submit(self.hold, self.count + 64)
+            wait_until("every thread sleeps", lambda: most_threads_in_one_call(pid) == SLEEPERS)
+            self.far.popen.send_signal(signal.SIGCONT)
+            dialling.result()
 
     def _others(self) -> set[int]:
         def others() -> set[int]:
