@@ -12,6 +12,7 @@ use shunt_sys::{Clock, Errno, HiddenFd, Result, raw};
 
 use crate::context::Context;
 use crate::control::Environment;
+use crate::events::EventPipe;
 use crate::mailbox::{Mailbox, send_byte};
 
 /// A doorbell wakes nobody, so the thread looks more often the more recently it had work.
@@ -91,8 +92,7 @@ impl Worker {
     fn run(mut self) {
         self.mailbox.answer(Ok(()));
         let mut last_work = Clock::exact();
-        // As in the kernel, a mapped doorbell page keeps a context alive after its descriptor.
-        while self.socket.is_some() || self.context.pages.any_allocated() {
+        while self.is_held() {
             if self.mailbox.is_asked_to_settle() {
                 self.context.settle();
                 self.mailbox.add_complaints(self.context.complaints.drain(..));
@@ -111,6 +111,14 @@ impl Worker {
         }
         self.context.settle();
         self.mailbox.vacate();
+    }
+
+    /// As in the kernel, a mapped doorbell page or an open completion channel keeps a context
+    /// alive after its descriptor.
+    fn is_held(&self) -> bool {
+        self.socket.is_some()
+            || self.context.pages.any_allocated()
+            || self.context.channels.iter().any(EventPipe::is_open)
     }
 
     /// Says whether the socket needs attention.

@@ -72,6 +72,11 @@ fn each_set_up_call_can_be_failed_and_leaks_are_counted() {
 }
 
 #[test]
+fn a_channel_that_closes_after_its_device_is_not_a_leak() {
+    assert_eq!(run("", "verbs held_channel").status["objects"], 0);
+}
+
+#[test]
 fn a_card_survives_a_fork_and_the_closing_of_every_descriptor() {
     assert_eq!(run("", "verbs fork_and_close").status["frames_received"], 2);
 }

@@ -253,6 +253,18 @@ static void failures(void) {
     CHECK(ibv_alloc_pd(leaky) && !ibv_close_device(leaky));
 }
 
+/* A thread that sleeps on a channel holds it in the same way as this duplicate. */
+static void held_channel(void) {
+    struct ibv_context *context = open_device(0);
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+    CHECK(channel);
+    int duplicate = dup(channel->fd);
+    CHECK(!ibv_destroy_comp_channel(channel) && !ibv_close_device(context));
+    /* Time for the card's thread to see that the device is closed. */
+    usleep(100 * 1000);
+    CHECK(!close(duplicate));
+}
+
 static void fork_and_close(void) {
     set_up_both(0);
     int status;
@@ -317,7 +329,7 @@ int main(int count, char **arguments) {
     } scenarios[] = {
         {"tso", tso},       {"vlan", vlan},         {"clock", clock_page}, {"pacing_and_lag", pacing_and_lag},
         {"limits", limits}, {"events", events},     {"ipoib", ipoib},      {"fork_and_close", fork_and_close},
-        {"failures", failures}, {"orphaned_rule", orphaned_rule},
+        {"failures", failures}, {"orphaned_rule", orphaned_rule}, {"held_channel", held_channel},
     };
     for (size_t index = 0; count == 2 && index < sizeof scenarios / sizeof *scenarios; index++)
         if (!strcmp(arguments[1], scenarios[index].name)) return scenarios[index].run(), 0;
