@@ -17,6 +17,11 @@ const CATCH_UP_ROUNDS: usize = 16;
 const LONGEST_TABLE: usize = 16 << 20;
 
 impl Stack {
+    #[allow(dead_code)]
+    pub(crate) fn return_datagram_for(&mut self, id: SocketId, _: shunt_stats::Reason) -> bool {
+        self.return_datagram(id)
+    }
+
     /// Gives the kernel the socket's flows, and what it has received but not read.
     pub(crate) fn return_datagram(&mut self, id: SocketId) -> bool {
         self.finish_sends(id);
