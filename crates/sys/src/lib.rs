@@ -15,6 +15,7 @@ pub mod netns;
 pub mod option;
 pub mod panics;
 mod prefetch;
+pub mod probe;
 pub mod raw;
 mod static_ref;
 mod tripwire;
