@@ -74,7 +74,11 @@ pub unsafe extern "C-unwind" fn connect(
 ) -> c_int {
     // SAFETY: the caller vouches for the address.
     let to = unsafe { Addressee::new(address, len) };
-    let ticket = on_socket(fd, |socket| socket.stack.enter_connect(socket.id, to.read())).flatten();
+    let ticket = on_socket(fd, |socket| {
+        socket.stack.catch_up(socket.id);
+        socket.stack.enter_connect(socket.id, to.read())
+    })
+    .flatten();
     // SAFETY: libc gets the caller's arguments untouched.
     let result = unsafe { next::connect(fd, address, len) };
     if let Some(ticket) = ticket {
@@ -116,7 +120,11 @@ pub unsafe extern "C-unwind" fn getpeername(
 
 /// Keeps `kernel` clear of a hand-back, during which the socket is briefly without addresses.
 fn while_connected(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    on_socket(fd, |_| from_c(kernel() as isize)).map_or_else(kernel, |result| to_c(result) as c_int)
+    on_socket(fd, |socket| {
+        socket.stack.catch_up(socket.id);
+        from_c(kernel() as isize)
+    })
+    .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 
 crate::hooks::aliases! { __connect = connect, __socket = socket }

@@ -213,6 +213,14 @@ impl Stack {
         }
     }
 
+    /// Takes in what has reached an adopted connection's ring, before a call that reports the
+    /// connection's state. The kernel would already have acted on a reset that is waiting there.
+    pub fn catch_up(&mut self, id: SocketId) {
+        if let Some(Path::Stream(_)) = self.sockets.get(id).map(|socket| &socket.path) {
+            self.poll();
+        }
+    }
+
     /// The answer to an `ioctl`, unless the kernel has it.
     pub fn query(&mut self, id: SocketId, request: libc::c_ulong) -> Option<i32> {
         if self.is_adopted(id) {

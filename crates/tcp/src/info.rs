@@ -31,6 +31,21 @@ pub struct Totals {
     pub rcv_ooopack: u32,
 }
 
+/// How the sender has spent its time since the engine took the connection, in microseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Times {
+    /// With bytes unsent or unacknowledged.
+    pub busy: u64,
+    /// Held back by the peer's window.
+    pub rwnd_limited: u64,
+    /// Held back by a full send buffer.
+    pub sndbuf_limited: u64,
+    /// Recovering from retransmission timeouts.
+    pub rto_recovery: u64,
+    /// How many such recoveries began.
+    pub rto_recoveries: u64,
+}
+
 /// A total that wraps, as the kernel's do.
 pub(crate) trait Tally {
     fn tally(&mut self, amount: u32);
@@ -139,4 +154,6 @@ pub struct Info {
     pub rcv_wnd: u32,
     /// The running totals.
     pub totals: Totals,
+    /// The running times.
+    pub times: Times,
 }

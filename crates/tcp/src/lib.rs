@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod bbr;
+mod chronograph;
 mod congestion;
 mod connection;
 mod cubic;
@@ -38,7 +39,7 @@ mod snapshot;
 mod timestamps;
 
 pub use connection::Connection;
-pub use info::{CongestionState, Counters, Info, Totals};
+pub use info::{CongestionState, Counters, Info, Times, Totals};
 pub use options::{Algorithm, BufferLimit, Keepalive, Options};
 pub use outcome::{DropCause, HandBack, Outcome, Stall};
 pub use outgoing::Outgoing;

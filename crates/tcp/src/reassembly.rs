@@ -33,7 +33,8 @@ impl Reassembly {
         held.covers(SeqRange { start: byte, end: byte + 1 }).then_some(held)
     }
 
-    /// Takes from both ends of `range` what is already held, and notes it as a duplicate.
+    /// Takes from both ends of `range` what is already held, and notes the first of its bytes that
+    /// are held, at an end or between them, as a duplicate (RFC 2883 §4.2).
     pub(crate) fn trim(&mut self, mut range: SeqRange) -> SeqRange {
         if let Some(held) = self.holding(range.start) {
             let end = held.end.earlier(range.end);
@@ -41,8 +42,12 @@ impl Reassembly {
             self.promote(held);
             range.start = end;
         }
+        let next = self.ranges.get(self.ranges.partition_point(|held| held.end <= range.start));
+        if let Some(held) = next.filter(|held| held.start < range.end && !range.is_empty()) {
+            let end = held.end.earlier(range.end);
+            self.duplicate.get_or_insert(SeqRange { start: held.start, end });
+        }
         if let Some(held) = self.holding(range.end - 1).filter(|_| !range.is_empty()) {
-            self.duplicate.get_or_insert(SeqRange { start: held.start, end: range.end });
             range.end = held.start;
         }
         range

@@ -1,6 +1,21 @@
 //! The send sequence space and the peer's window.
 
+use std::collections::VecDeque;
+
 use crate::{MAX_SCALE, MAX_WINDOW, Seq, SeqRange, Snapshot};
+
+/// More than Linux's largest default send buffer holds. Further records may share segments.
+const MAX_RECORD_ENDS: usize = 8192;
+
+/// Whether the last write's partial segment waits for more bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum More {
+    No,
+    /// The write had `MSG_MORE`. As in Linux, the next acknowledgement ends the wait.
+    Hinted,
+    /// The rest of the same call is about to be written.
+    Certain,
+}
 
 #[derive(Debug)]
 pub(crate) struct Sender {
@@ -12,8 +27,9 @@ pub(crate) struct Sender {
     pub(crate) max_window: u32,
     pub(crate) scale: u8,
     pub(crate) buffer: u32,
-    /// The last write had `MSG_MORE`.
-    pub(crate) more: bool,
+    pub(crate) more: More,
+    /// Where unsent writes with `MSG_EOR` end, in order. No new segment spans such a point.
+    record_ends: VecDeque<Seq>,
     /// Bytes before this point leave even in a small segment.
     pub(crate) push_until: Option<Seq>,
     /// The end of the last segment that was not full.
@@ -35,7 +51,8 @@ impl Sender {
             max_window: snapshot.max_window.max(snapshot.snd_wnd).min(MAX_WINDOW),
             scale: snapshot.snd_wscale.min(MAX_SCALE),
             buffer: 0,
-            more: false,
+            more: More::No,
+            record_ends: VecDeque::new(),
             push_until: None,
             small_end: una,
             last_data: now,
@@ -55,6 +72,35 @@ impl Sender {
     #[inline]
     pub(crate) fn unsent(&self) -> u32 {
         self.write_end - self.nxt
+    }
+
+    /// The unsent bytes that may share segments: those up to the end of the first record.
+    pub(crate) fn unsent_in_record(&self) -> u32 {
+        self.record_ends.front().map_or(self.unsent(), |&end| end - self.nxt)
+    }
+
+    pub(crate) fn has_record_ends(&self) -> bool {
+        !self.record_ends.is_empty()
+    }
+
+    /// Ends a record at the last byte written, unless that has left.
+    pub(crate) fn end_record(&mut self) {
+        if self.unsent() > 0
+            && self.record_ends.back() != Some(&self.write_end)
+            && self.record_ends.len() < MAX_RECORD_ENDS
+            && self.record_ends.try_reserve(1).is_ok()
+        {
+            self.record_ends.push_back(self.write_end);
+        }
+    }
+
+    /// New bytes up to `end` have left.
+    pub(crate) fn advance(&mut self, end: Seq) {
+        self.nxt = end;
+        self.push_until.take_if(|until| *until <= end);
+        if self.record_ends.front() == Some(&end) {
+            self.record_ends.pop_front();
+        }
     }
 
     /// How many bytes from `seq` on the peer's window admits.

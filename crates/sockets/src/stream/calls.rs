@@ -111,12 +111,18 @@ impl Connection {
         }
         if len != 0 {
             len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
-            let more =
-                source.flags() & libc::MSG_MORE != 0 || (source.remaining() != 0 && len < space);
             self.stream.publish_written(end + len as u32);
-            self.engine.written(len, more);
+            let is_last = source.remaining() == 0;
+            if !is_last && len < space {
+                self.engine.written_in_part(len);
+            } else {
+                self.engine.written(len, is_last && source.flags() & libc::MSG_MORE != 0);
+            }
             self.transmit(now, ring);
             ring.flush();
+            if is_last && source.flags() & libc::MSG_EOR != 0 {
+                self.engine.end_record();
+            }
         }
         Ok(len)
     }

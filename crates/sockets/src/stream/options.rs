@@ -4,7 +4,7 @@ use libc::{SOL_SOCKET, SOL_TCP};
 use shunt_handover::Switch;
 use shunt_stats::Reason;
 use shunt_sys::Result;
-use shunt_tcp::{Info, Options};
+use shunt_tcp::{Info, Options, Times};
 
 use super::Connection;
 use crate::control::{int, is_timeout, put};
@@ -63,8 +63,10 @@ impl Connection {
         self.stream.set_switch(switch, on);
         let [nodelay, cork] = [Switch::NoDelay, Switch::Cork].map(|it| self.stream.switch(it));
         self.engine.set_options(&Options { nodelay, cork, ..*self.engine.options() });
-        if (switch, on) == (Switch::NoDelay, true) {
-            self.engine.push();
+        match (switch, on) {
+            (Switch::NoDelay, true) => self.engine.push(),
+            (Switch::Cork, false) => self.engine.expect_no_more(),
+            _ => {}
         }
     }
 
@@ -82,12 +84,18 @@ impl Connection {
 
     /// Replaces what the frozen socket said of an option with the truth.
     fn correct(&self, level: i32, name: i32, value: &mut [u8], now: u64) {
+        let Options { send_buffer, receive_buffer, .. } = self.engine.options();
         let truth = match (level, name) {
-            (SOL_TCP, libc::TCP_INFO) => return overlay_info(value, &self.engine.info(now)),
+            (SOL_TCP, libc::TCP_INFO) => {
+                let info = self.engine.info(now);
+                overlay_info(value, &info);
+                return add_times(value, &info.times, self.engine.counters().rto_expiries);
+            }
             (SOL_TCP, libc::TCP_MAXSEG) => self.stream.max_segment(),
             (SOL_TCP, libc::TCP_QUICKACK) => self.engine.is_quick_ack().into(),
-            (SOL_SOCKET, libc::SO_SNDBUF) => self.engine.send_buffer(),
-            (SOL_SOCKET, libc::SO_RCVBUF) => self.engine.receive_buffer(),
+            // The engine uses no more than the largest window of a size that is larger still.
+            (SOL_SOCKET, libc::SO_SNDBUF) => self.engine.send_buffer().max(send_buffer.size),
+            (SOL_SOCKET, libc::SO_RCVBUF) => self.engine.receive_buffer().max(receive_buffer.size),
             _ => match Switch::of(level, name) {
                 Some(switch) => self.stream.switch(switch).into(),
                 None => return,
@@ -162,9 +170,8 @@ impl Stack {
     ) -> Result<()> {
         if needs_kernel(level, name) {
             self.hand_back(id, Reason::UnusualCall);
-        } else if matches!((level, name), (SOL_SOCKET, libc::SO_ERROR) | (SOL_TCP, libc::TCP_INFO))
-        {
-            self.poll();
+        } else {
+            self.catch_up(id);
         }
         let value = kernel()?;
         if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) {
@@ -217,4 +224,23 @@ fn overlay_info(value: &mut [u8], info: &Info) {
         (208, totals.bytes_retrans),
     ];
     counts.iter().for_each(|(at, count)| put(value, *at, &count.to_ne_bytes()));
+}
+
+/// Adds the engine's times and timeouts to those that the socket had when it was frozen.
+fn add_times(value: &mut [u8], times: &Times, timeouts: u64) {
+    let fields = [
+        (168..176, times.busy),
+        (176..184, times.rwnd_limited),
+        (184..192, times.sndbuf_limited),
+        (240..242, timeouts),
+        (242..244, times.rto_recoveries),
+        (244..248, times.rto_recovery / 1000),
+    ];
+    for (place, amount) in fields {
+        let Some(field) = value.get_mut(place) else { return };
+        // Both supported architectures are little-endian.
+        let mut frozen = [0; 8];
+        put(&mut frozen, 0, field);
+        put(field, 0, &u64::from_le_bytes(frozen).wrapping_add(amount).to_le_bytes());
+    }
 }

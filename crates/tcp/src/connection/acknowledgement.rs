@@ -63,6 +63,9 @@ impl Connection {
                     self.rack.delivered(record, now, &self.rtt);
                 }
             });
+            if self.flight.is_empty() {
+                self.chronograph.end_flight(now);
+            }
         }
         if self.sack {
             news.duplicate_sack = self.take_duplicate_sack(now, segment);
@@ -77,6 +80,11 @@ impl Connection {
             self.count_duplicate_acks(&mut news);
         }
         self.respond(now, segment, &news);
+        // Linux does not look at its send queue for a segment that only brings data.
+        if news.advanced || segment.payload.is_empty() {
+            self.expect_no_more();
+        }
+        self.note_limit(now);
         self.may_send |= self.sender.unsent() > 0 || self.flight.count(Fate::Lost) > 0;
         news.advanced
     }

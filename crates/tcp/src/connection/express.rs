@@ -7,6 +7,7 @@ use super::Connection;
 use crate::flight::Fate;
 use crate::info::Tally;
 use crate::segment::flag;
+use crate::sender::More;
 use crate::{NEVER, Outgoing, Segment, SeqRange};
 
 /// Sending.
@@ -31,7 +32,7 @@ impl Connection {
         emit: impl FnOnce(&Outgoing) -> bool,
     ) -> bool {
         self.sender.write_end += len as u32;
-        self.sender.more = false;
+        self.sender.more = More::No;
         let sent = self.send_small(now, len as u32, emit);
         if !sent {
             self.may_send = true;
@@ -81,6 +82,7 @@ impl Connection {
         let range = SeqRange { start: seq, end: seq + len };
         if self.flight.is_empty() {
             self.flight.restart(range, now);
+            self.chronograph.start_flight(now);
             self.congestion.skip_idle(now.saturating_sub(self.sender.last_data));
             self.congestion.note_use(1, range.end);
             self.time_lone_segment(now);
@@ -165,6 +167,7 @@ impl Connection {
             self.learn_from_flight(now);
         }
         self.flight.clear();
+        self.chronograph.end_flight(now);
         true
     }
 

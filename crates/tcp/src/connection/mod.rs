@@ -10,6 +10,7 @@ mod program;
 mod timers;
 mod validation;
 
+use crate::chronograph::Chronograph;
 use crate::congestion::Congestion;
 use crate::delayed_ack::{self, DelayedAck};
 use crate::flight::{Fate, Flight};
@@ -19,7 +20,7 @@ use crate::receiver::Receiver;
 use crate::recovery::Recovery;
 use crate::rtt::Rtt;
 use crate::segment::TIMESTAMP_LEN;
-use crate::sender::Sender;
+use crate::sender::{More, Sender};
 use crate::timestamps::StampClock;
 use crate::{CongestionState, Counters, Info, Options, Seq, SeqRange, Snapshot, Totals};
 use timers::{Probe, Timers};
@@ -57,6 +58,7 @@ pub struct Connection {
     /// Where the peer's FIN is, once seen.
     fin: Option<Seq>,
     totals: Totals,
+    chronograph: Chronograph,
     options: Options,
     recovery: Recovery,
     rack: Rack,
@@ -65,7 +67,7 @@ pub struct Connection {
 }
 
 // Ten thousand idle connections must stay cheap.
-const _: () = assert!(size_of::<Connection>() <= 1000);
+const _: () = assert!(size_of::<Connection>() <= 1100);
 
 impl Connection {
     /// Continues the connection that `snapshot` describes. Impossible values are clamped.
@@ -90,6 +92,7 @@ impl Connection {
             probe_due: None,
             fin: None,
             totals: snapshot.totals,
+            chronograph: Chronograph::default(),
             options: Options { keepalive: None, ..*options },
             recovery: Recovery::new(sender.una),
             rack: Rack::default(),
@@ -108,6 +111,7 @@ impl Connection {
                 now,
                 true,
             );
+            connection.chronograph.start_flight(now);
             connection.restart_retransmission_timer(now);
         }
         connection.predict();
@@ -174,6 +178,7 @@ impl Connection {
             snd_wnd: self.sender.window,
             rcv_wnd: self.receiver.edge - self.receiver.wup,
             totals: self.totals,
+            times: self.chronograph.read(now, !self.flight.is_empty()),
         }
     }
 
@@ -251,6 +256,9 @@ impl Connection {
             && self.timers.are_predictable()
             && self.probe_due.is_none()
             && self.sender.push_until.is_none()
+            && self.sender.more != More::Hinted
+            && !self.sender.has_record_ends()
+            && !self.chronograph.is_timing()
             && self.reassembly.ranges().is_empty()
             && self.reassembly.duplicate.is_none()
             && self.acks.bare == 0

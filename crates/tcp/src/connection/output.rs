@@ -3,11 +3,13 @@
 use super::Connection;
 use super::emit::{DeviceFull, Emit};
 use super::timers::Probe;
+use crate::chronograph::Limit;
 use crate::flight::Fate;
 use crate::info::Tally;
 use crate::recovery::LossProbe;
 use crate::segment::flag;
-use crate::{MILLISECOND, NEVER, Outgoing, Seq, SeqRange};
+use crate::sender::More;
+use crate::{CongestionState, MILLISECOND, NEVER, Outgoing, Seq, SeqRange};
 
 /// The longest that `TCP_CORK` or `MSG_MORE` holds data, as tcp(7) promises.
 const CORK_CEILING: u64 = 200 * MILLISECOND;
@@ -24,7 +26,7 @@ impl Connection {
     #[inline(always)]
     pub fn transmit(&mut self, now: u64, mut emit: impl FnMut(&Outgoing) -> bool) {
         let len = self.sender.unsent();
-        if self.sender.more || !self.small_segment_may_leave(now, len) {
+        if self.sender.more != More::No || !self.small_segment_may_leave(now, len) {
             return self.transmit_in_general(now, &mut emit);
         }
         self.send_small(now, len, emit);
@@ -33,7 +35,22 @@ impl Connection {
     #[inline(never)]
     fn transmit_in_general(&mut self, now: u64, emit: Emit) {
         self.may_send = self.send_all(now, emit).is_err();
+        self.note_limit(now);
         self.predict();
+    }
+
+    /// Tells the chronograph what holds the sender back now.
+    pub(super) fn note_limit(&mut self, now: u64) {
+        let unsent = self.sender.unsent();
+        let limit = if self.sender.room_from(self.sender.nxt) < unsent.min(self.mss) {
+            Limit::ReceiveWindow
+        } else if unsent == 0 && self.sender.queued() >= self.sender.buffer {
+            Limit::SendBuffer
+        } else {
+            Limit::Other
+        };
+        let timed_out = self.recovery.state == CongestionState::Loss;
+        self.chronograph.note(now, limit, unsent > 0 && self.flight.is_empty(), timed_out);
     }
 
     fn send_all(&mut self, now: u64, emit: Emit) -> Result<(), DeviceFull> {
@@ -61,7 +78,7 @@ impl Connection {
     }
 
     fn send_probe(&mut self, now: u64, probe: Probe, emit: Emit) -> Result<(), DeviceFull> {
-        let sendable = self.sender.unsent().min(self.mss);
+        let sendable = self.sender.unsent_in_record().min(self.mss);
         let room = self.sender.room_from(self.sender.nxt);
         match probe {
             Probe::TailLoss if self.flight.is_empty() || self.recovery.is_repairing() => {}
@@ -149,7 +166,7 @@ impl Connection {
         if unsent > 0 && self.in_flight() >= self.congestion.cwnd() {
             self.congestion.note_use(self.congestion.cwnd(), self.sender.nxt);
         }
-        if (1..self.mss).contains(&unsent) && self.is_corked() {
+        if (1..self.mss).contains(&unsent) && self.is_corked() && !self.record_is_followed() {
             self.timers.cork = self.timers.cork.min(now + CORK_CEILING);
         } else if unsent > 0 && self.flight.is_empty() {
             self.start_persist_timer(now);
@@ -166,17 +183,24 @@ impl Connection {
     }
 
     fn is_corked(&self) -> bool {
-        (self.options.cork || self.sender.more) && self.sender.push_until.is_none()
+        (self.options.cork || self.sender.more != More::No) && self.sender.push_until.is_none()
+    }
+
+    /// Whether bytes follow the first unsent record, whose last segment therefore cannot grow.
+    fn record_is_followed(&self) -> bool {
+        self.sender.unsent_in_record() < self.sender.unsent()
     }
 
     /// How much new data to send next, if any.
     fn next_len(&self) -> Option<u32> {
-        let unsent = self.sender.unsent();
+        let unsent = self.sender.unsent_in_record();
         let len = unsent.min(self.sender.room_from(self.sender.nxt)).min(self.burst_limit());
         let whole_segments = len / self.mss * self.mss;
         let send_remainder = if len == unsent {
             let nagle = !self.options.nodelay && self.sender.small_segment_in_flight();
-            self.sender.push_until.is_some() || !(nagle || self.is_corked())
+            self.sender.push_until.is_some()
+                || self.record_is_followed()
+                || !(nagle || self.is_corked())
         } else {
             // RFC 9293 §3.8.6.2.1: only a peer with a tiny buffer gets a segment cut to its window.
             whole_segments == 0 && len >= self.sender.max_window / 2
@@ -194,8 +218,10 @@ impl Connection {
         let was_empty = self.flight.is_empty();
         self.recovery.announce_reduction = false;
         self.flight.push(range, segments, now, false);
-        self.sender.nxt = range.end;
-        self.sender.push_until.take_if(|end| *end <= range.end);
+        self.sender.advance(range.end);
+        if was_empty {
+            self.chronograph.start_flight(now);
+        }
         if len < segments * self.mss {
             self.sender.small_end = range.end;
         }

@@ -1,6 +1,7 @@
 //! The program's side: writing, reading, readiness and options.
 
 use super::Connection;
+use crate::sender::More;
 use crate::{MAX_WINDOW, NEVER, Options};
 
 /// Linux checks `TCP_NOTSENT_LOWAT` only between buffers of about this size.
@@ -35,8 +36,34 @@ impl Connection {
     #[inline]
     pub fn written(&mut self, len: usize, more: bool) {
         self.sender.write_end += len.min((MAX_WINDOW - self.sender.queued()) as usize) as u32;
-        self.sender.more = more;
+        self.sender.more = if more { More::Hinted } else { More::No };
         self.may_send = true;
+    }
+
+    /// As [`written`](Self::written), when the rest of the same call is about to follow.
+    #[inline]
+    pub fn written_in_part(&mut self, len: usize) {
+        self.written(len, false);
+        self.sender.more = More::Certain;
+    }
+
+    /// The last write had `MSG_EOR`, so later bytes start a new segment. Calling it after
+    /// [`transmit`](Self::transmit) spares the note for a record that has left at once.
+    pub fn end_record(&mut self) {
+        self.sender.end_record();
+        self.predict();
+    }
+
+    /// Stops waiting for the bytes that `MSG_MORE` announced. Nagle's algorithm and a cork still
+    /// apply. Clearing `TCP_CORK` does this even if it was not set.
+    pub fn expect_no_more(&mut self) {
+        if self.sender.more == More::Hinted {
+            self.sender.more = More::No;
+            self.may_send |= self.sender.unsent() > 0;
+            if !self.options.cork {
+                self.timers.cork = NEVER;
+            }
+        }
     }
 
     /// How many bytes wait at [`read_seq`](Self::read_seq).

@@ -70,6 +70,19 @@ fn a_duplicate_is_reported_once_before_the_range_that_holds_it() {
     assert_eq!(bench.write(MSS)[0].sack, []);
 }
 
+/// RFC 2883 §4.2.
+#[test]
+fn held_bytes_in_the_middle_of_a_segment_are_reported_as_a_duplicate() {
+    let mut bench = Bench::established();
+    bench.answer_to(data(100, 100));
+    bench.answer_to(data(500, 50));
+
+    assert_eq!(bench.answer_to(data(400, 300))[0].sack, [(500, 550), (400, 700), (100, 200)]);
+
+    let filled = &bench.answer_to(data(0, 450))[0];
+    assert_eq!((filled.ack, &filled.sack[..]), (700, &[(100, 200)][..]));
+}
+
 #[test]
 fn a_peer_without_sack_gets_a_bare_duplicate_ack_for_each_segment_of_a_batch() {
     let mut bench = Bench::new(Snapshot { sack: false, ..plain() }, nodelay());

@@ -2,7 +2,7 @@
 
 use shunt_tcp::{BufferLimit, Options, Seq, Snapshot, Timestamps};
 
-use crate::peer::{Bench, MS, MSS, RTO, RTT, ack, nodelay, plain, spans, stamped};
+use crate::peer::{Bench, MS, MSS, RTO, RTT, ack, data, nodelay, plain, spans, stamped};
 use crate::wire::{ACK, PSH, Packet};
 
 #[test]
@@ -89,6 +89,100 @@ fn more_is_awaited_for_200_ms_at_most() {
 
     assert_eq!(bench.expire(), (50 * MS, None));
     assert_eq!(spans(&bench.sent()), [(15, 20)]);
+}
+
+#[test]
+fn more_is_awaited_only_until_an_acknowledgement() {
+    let mut bench = Bench::established();
+    bench.engine.written(MSS as usize + 10, true);
+    assert_eq!(spans(&bench.sent()), [(0, MSS)]);
+
+    assert!(bench.answer_to(data(0, 5)).iter().all(|packet| packet.len == 0));
+
+    assert_eq!(spans(&bench.answer_to(Packet { seq: 5, ..ack(MSS) })), [(MSS, 10)]);
+}
+
+#[test]
+fn an_acknowledgement_releases_neither_a_cork_nor_part_of_a_call() {
+    let mut corked = Bench::new(plain(), Options { cork: true, ..nodelay() });
+    corked.engine.written(MSS as usize + 10, true);
+    let mut in_part = Bench::established();
+    in_part.engine.written_in_part(MSS as usize + 10);
+
+    for mut bench in [corked, in_part] {
+        assert_eq!(spans(&bench.sent()), [(0, MSS)]);
+        assert_eq!(bench.answer_to(ack(MSS)), []);
+    }
+}
+
+#[test]
+fn a_record_under_a_cork_leaves_alone_once_bytes_follow_it() {
+    let mut bench = Bench::new(plain(), Options { cork: true, ..nodelay() });
+    assert_eq!(bench.write(100), []);
+    bench.engine.end_record();
+
+    assert_eq!(spans(&bench.write(50)), [(0, 100)]);
+    assert_eq!(bench.write(50), []);
+}
+
+#[test]
+fn records_behind_a_closed_window_keep_their_ends() {
+    let mut bench = Bench::new(Snapshot { snd_wnd: 0, ..plain() }, nodelay());
+    for len in [100, MSS + 200, 300] {
+        assert_eq!(bench.write(len), []);
+        bench.engine.end_record();
+    }
+
+    let sent = bench.answer_to(ack(0));
+
+    assert_eq!(spans(&sent), [(0, 100), (100, MSS), (MSS + 100, 200), (MSS + 300, 300)]);
+}
+
+#[test]
+fn busy_time_covers_flights_and_waits_for_the_window_but_not_idleness() {
+    let mut bench = Bench::established();
+    bench.write(10);
+    bench.now += 3 * MS;
+    assert_eq!(bench.info().times.busy, 3 * MS);
+    bench.answer_to(Packet { window: 0, ..ack(10) });
+    bench.now += 50 * MS;
+
+    bench.write(10);
+    bench.now += 20 * MS;
+    assert_eq!(spans(&bench.answer_to(ack(10))), [(10, 10)]);
+    bench.now += 4 * MS;
+    bench.answer_to(ack(20));
+    bench.now += 50 * MS;
+
+    let times = bench.info().times;
+    assert_eq!((times.busy, times.rwnd_limited, times.sndbuf_limited), (27 * MS, 20 * MS, 0));
+}
+
+#[test]
+fn the_time_behind_a_full_send_buffer_is_counted() {
+    let send_buffer = shunt_tcp::BufferLimit { size: 2 * MSS, locked: true, max: 0 };
+    let mut bench = Bench::new(plain(), Options { send_buffer, ..nodelay() });
+    bench.write(2 * MSS);
+    bench.now += 7 * MS;
+    bench.answer_to(ack(2 * MSS));
+    bench.now += 50 * MS;
+
+    assert_eq!(bench.info().times.sndbuf_limited, 7 * MS);
+}
+
+#[test]
+fn timeouts_in_a_row_are_timed_as_one_recovery() {
+    let mut bench = Bench::new(Snapshot { sack: false, ..plain() }, nodelay());
+    bench.write(10);
+    bench.expire();
+    bench.sent();
+    let (wait, _) = bench.expire();
+    bench.sent();
+    bench.answer_to(ack(10));
+    bench.now += 50 * MS;
+
+    let times = bench.info().times;
+    assert_eq!((times.rto_recoveries, times.rto_recovery), (1, wait));
 }
 
 /// RFC 9293 §3.8.6.2.1.
