@@ -125,7 +125,11 @@ impl Process {
             let parsed = Settings::parse(std::env::vars_os());
             crate::log::start(&parsed.settings);
             parsed.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            self.host.install(Host::new(parsed.settings, Box::new(move || self.wake_service())))
+            self.host.install(Host::new(
+                parsed.settings,
+                Box::new(move || self.wake_service()),
+                Box::new(move |fd| self.descriptors.clear(fd)),
+            ))
         })
     }
 

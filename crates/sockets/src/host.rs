@@ -1,6 +1,7 @@
 //! What a process's stacks have in common.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
@@ -27,6 +28,8 @@ pub struct Host {
     settings: Settings,
     /// Starts or wakes the service thread, and says whether it runs.
     pub(crate) wake_service: Box<dyn Fn() -> bool + Send + Sync>,
+    /// Clears a descriptor's entry in the process's table. The caller holds the lock of its stack.
+    pub untrack: Box<dyn Fn(RawFd) + Send + Sync>,
     publisher: StaticRef<Publisher>,
     pub(crate) spare_counters: &'static shunt_stats::Socket,
     pub(crate) family: StaticRef<Family>,
@@ -59,10 +62,15 @@ pub struct HostHold {
 
 impl Host {
     /// Opens nothing yet.
-    pub fn new(settings: Settings, wake_service: Box<dyn Fn() -> bool + Send + Sync>) -> Self {
+    pub fn new(
+        settings: Settings,
+        wake_service: Box<dyn Fn() -> bool + Send + Sync>,
+        untrack: Box<dyn Fn(RawFd) + Send + Sync>,
+    ) -> Self {
         Self {
             settings,
             wake_service,
+            untrack,
             publisher: StaticRef::new(),
             spare_counters: Box::leak(Box::new(FromZeros::new_zeroed())),
             family: StaticRef::new(),
