@@ -159,6 +159,13 @@ impl Host {
         }
     }
 
+    /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
+    pub fn fetch_socket(&self, stream: &Stream) -> Result<HiddenFd> {
+        let watch = &mut self.state.lock().watch;
+        let watcher = watch.watcher.as_mut().ok_or(Errno::PIPE)?;
+        HiddenFd::duplicate(watcher.fetch(stream, RELEASE_PATIENCE)?.as_fd())
+    }
+
     pub(crate) fn release_anchors(&self, port: &Port) {
         if let Some(watcher) =
             self.state.lock().watch.watcher.as_mut().filter(|_| port.watcher != 0)

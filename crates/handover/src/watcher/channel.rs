@@ -34,6 +34,10 @@ pub(super) const RELEASE: u64 = 6;
 pub(super) const RELEASED: u64 = 7;
 /// The program lives on without a watcher, so its file must stay.
 pub(super) const DISMISS: u64 = 8;
+/// Asks for a duplicate of the socket whose record the value names.
+pub(super) const FETCH: u64 = 9;
+/// Answers `FETCH` with its value, and carries the socket if the watcher has it.
+pub(super) const FETCHED: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -146,6 +146,19 @@ impl Watcher {
         Ok(())
     }
 
+    /// A new descriptor for the socket that `stream` guards, for a program that has lost its own.
+    pub fn fetch(&mut self, stream: &Stream, timeout: Duration) -> Result<Transient> {
+        let (fd, value) = (self.channel.as_fd(), stream.record_offset());
+        let deadline = Deadline::after(timeout);
+        channel::send(fd, Header { kind: channel::FETCH, value }, &[], &[], deadline)?;
+        loop {
+            let mut answer = channel::receive(fd, deadline)?;
+            if answer.header == (Header { kind: channel::FETCHED, value }) {
+                return answer.fds.pop().ok_or(Errno::MFILE);
+            }
+        }
+    }
+
     /// Returns once the watcher has closed its duplicate of the socket, or has died.
     ///
     /// After `ETIMEDOUT` the duplicate may linger, but the stream is safe to drop.

@@ -102,6 +102,11 @@ impl Holdings {
             channel::ANCHORS => drop(self.anchors.insert(value, message.fds)),
             channel::DISMISS => self.remove_at_end.clear(),
             channel::GUARD => self.sockets.extend(message.fds.pop().map(|fd| (value, fd))),
+            channel::FETCH => {
+                let fds: Vec<_> = self.sockets.get(&value).map(AsFd::as_fd).into_iter().collect();
+                let header = Header { kind: channel::FETCHED, value };
+                let _ = channel::send(channel, header, &[], &fds, Deadline::NEVER);
+            }
             channel::RELEASE => {
                 for &record in message.payload.as_chunks().0 {
                     self.sockets.remove(&u64::from_ne_bytes(record));

@@ -59,7 +59,7 @@ impl Stack {
         let _raised = self.host.raise();
         let reason = match self.sockets.get(id).map(|socket| &socket.path) {
             Some(Path::Stream(_)) => self.return_stream(id, reason, at_any_price),
-            Some(Path::Datagram(_)) => self.return_datagram(id).then_some(reason),
+            Some(Path::Datagram(_)) => self.return_datagram_for(id, reason).then_some(reason),
             _ => None,
         };
         let (Some(reason), now) = (reason, self.clock.now()) else { return };
@@ -80,13 +80,14 @@ impl Stack {
         if now.saturating_sub(candidacy.adopted_at) > LONGEST_BACK_OFF {
             candidacy.setbacks = 0;
         }
-        if candidacy.not_before != NEVER && reason != Reason::Migrating {
+        let is_setback = !matches!(reason, Reason::Migrating | Reason::Quiet | Reason::Stopped);
+        if candidacy.not_before != NEVER && is_setback {
             candidacy.back_off(first_delay(self.host), now);
         }
         candidacy.routed = false;
         candidacy.countdown = match reason {
             Reason::PathChanged | Reason::Stalled => PROBATION,
-            Reason::Migrating => 0,
+            Reason::Migrating | Reason::Stopped => 0,
             _ if candidacy.immediate => 0,
             _ => self.host.settings().adopt_after,
         };

@@ -71,6 +71,12 @@ impl Connection {
             progress.read = progress.read.later(published.read);
         }
         stream.publish_all(&progress);
+        self.publish_estimates();
+    }
+
+    /// Publishes what a rebuilt socket is better for knowing, but can bear to be slightly stale.
+    pub(super) fn publish_estimates(&mut self) {
+        let Self { engine, stream, .. } = self;
         stream.set_grown_buffers(engine.send_buffer(), engine.receive_buffer());
     }
 }

@@ -30,7 +30,7 @@ use crate::{NEVER, Outbox, SocketId, Stack};
 
 pub(crate) struct Connection {
     engine: shunt_tcp::Connection,
-    stream: Stream,
+    pub(crate) stream: Stream,
     headers: Headers,
     pub(crate) port: usize,
     /// Set while the device may read the send ring in place.

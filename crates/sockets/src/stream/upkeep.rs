@@ -89,6 +89,7 @@ impl Stack {
         if let Some(port) = Self::port(&mut self.ports, connection.port) {
             port.ring.counters().retransmissions.add(resent);
         }
+        connection.publish_estimates();
         let (upkeep, engine) = (&mut connection.upkeep, &connection.engine);
         let position = (engine.write_end(), engine.rcv_nxt());
         if mem::replace(&mut upkeep.position, position) != position {
