@@ -67,6 +67,8 @@ pub struct Thread {
     pub(crate) kernel_skips: AtomicU32,
     /// Its waits since it last looked for sockets on other threads' rings, and when that was.
     pub(crate) migration_check: (AtomicU32, AtomicU64),
+    /// How the call in progress reached Shunt, where another preloaded library shares its symbols.
+    pub route: AtomicU8,
 }
 
 impl Thread {
