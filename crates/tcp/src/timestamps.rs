@@ -71,4 +71,8 @@ impl StampClock {
         let elapsed = u64::from(self.value(now).wrapping_sub(echo)).max(1) * tick;
         (echo != 0 && elapsed <= crate::rtt::MAX_RTO).then_some(elapsed)
     }
+
+    pub(crate) fn recent(&self) -> u32 {
+        self.recent
+    }
 }

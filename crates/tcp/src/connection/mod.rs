@@ -150,6 +150,11 @@ impl Connection {
         }
     }
 
+    /// The peer's timestamp that the next segment echoes, or 0 if none has been seen.
+    pub fn timestamp_echo(&self) -> u32 {
+        self.clock.as_ref().map_or(0, StampClock::recent)
+    }
+
     /// The engine's part of `TCP_INFO`.
     pub fn info(&self, now: u64) -> Info {
         Info {
