@@ -139,6 +139,12 @@ struct Answer {
 }
 
 impl Netlink {
+    /// What kind of route leads to `destination`, if any does. It needs no descriptor.
+    pub fn route_kind(&mut self, destination: IpAddr, interface: Option<u32>) -> Result<RouteKind> {
+        let query = RouteQuery { interface, ..RouteQuery::to(destination.to_canonical()) };
+        Ok(self.socket.get(&mut request(&query), parse)?.kind)
+    }
+
     /// Routes a packet. Fails as `connect` would, with `NETUNREACH` for example.
     pub fn route(&mut self, query: &RouteQuery) -> Result<Route> {
         let destination = query.destination.to_canonical();

@@ -71,7 +71,7 @@ reasons! {
     Exiting = "exiting", "The process is exiting or replacing its program.";
     NoWatcher = "no_watcher", "The watcher, which delivers its data after a crash, is not running.";
     NoResources = "no_resources", "Memory, descriptors or flow rules ran out.";
-    HandBackFailed = "hand_back_failed", "The kernel refused to take it back, so it was reset.";
+    HandBackFailed = "hand_back_failed", "The kernel kept refusing to take it back, so the watcher goes on trying.";
     InternalError = "internal_error", "Shunt failed; its log says how.";
     Migrating = "migrating", "It is moving to the ring of the thread that waits for it.";
     Bulk = "bulk", "It moves bulk data, which xdp would slow; SHUNT_ADOPT=always adopts it anyway.";
