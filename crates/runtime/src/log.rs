@@ -1,5 +1,7 @@
 //! Where `tracing` events go: one line each, to stderr or the log file, never to stdout.
 
+mod standard_error;
+
 use std::fmt::{self, Write};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +14,10 @@ use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
+use self::standard_error::StandardError;
 use crate::process::own_pid;
+
+static STANDARD_ERROR: StandardError = StandardError::new();
 
 /// In the order of [`shunt_settings::LogLevel`].
 const LEVELS: [LevelFilter; 6] = [
@@ -26,6 +31,7 @@ const LEVELS: [LevelFilter; 6] = [
 
 /// Starts logging, which includes any panic's message.
 pub(crate) fn start(settings: &Settings) {
+    STANDARD_ERROR.accept();
     let log = Log {
         level: AtomicUsize::new(settings.log_level as usize),
         details: AtomicUsize::new(settings.habits.log_details.map_or(0, |it| usize::from(it) + 1)),
@@ -39,6 +45,18 @@ pub(crate) fn start(settings: &Settings) {
             panic.to_string().replace('\n', " ")
         );
     }));
+}
+
+impl crate::Process {
+    /// The program has put another file on descriptor 2 with `dup2`.
+    pub fn standard_error_replaced(&self) {
+        STANDARD_ERROR.accept_if_log();
+    }
+
+    /// The program has given its `stderr` stream another file with `freopen`.
+    pub fn standard_error_reopened(&self) {
+        STANDARD_ERROR.accept();
+    }
 }
 
 /// Follows what a command has written among the process's counters, if anything.
@@ -115,7 +133,7 @@ impl Subscriber for Log {
             let _ = write!(line, " (cannot write {}: {error})", path.display());
         }
         line.push('\n');
-        let _ = rustix::io::write(shunt_sys::raw::program_fd(libc::STDERR_FILENO), line.as_bytes());
+        STANDARD_ERROR.write(line.as_bytes());
     }
 
     // Shunt logs events only, so spans need no identity.
