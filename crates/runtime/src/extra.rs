@@ -54,7 +54,7 @@ impl Backlog {
 
 impl RingDescriptor {
     fn open() -> Result<Self> {
-        let set = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
+        let set = HiddenFd::shown(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
         let descriptor = Self {
             set,
             waker: Waker::open().ok_or(Errno::MFILE)?,

@@ -8,6 +8,7 @@ mod clock;
 mod copy;
 mod errno;
 pub mod file;
+pub mod helper;
 pub mod hidden;
 mod lock;
 mod mapping;
