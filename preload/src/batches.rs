@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use libc::{mmsghdr, timespec};
 use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket};
-use shunt_sys::Clock;
+use shunt_sys::{Clock, Errno, probe};
 
-use crate::enter::{errno, finish, from_c, inside_cancellable, set_errno};
+use crate::enter::{errno, fail, finish, from_c, inside_cancellable, set_errno, visible};
 use crate::receive::receive;
-use crate::send::{export_passed_descriptors, transmit};
+use crate::send::{export_passed_descriptors, is_internet_socket, transmit};
 use crate::{DESCRIPTORS, PROCESS, extra, next, wait};
 
 /// The kernel sends at most this many messages in a call (`UIO_MAXIOV`).
@@ -49,13 +49,16 @@ pub unsafe extern "C-unwind" fn sendmmsg(
 ) -> c_int {
     // SAFETY: the caller vouches for the messages, and libc gets them untouched.
     unsafe {
-        if messages.is_null() || count == 0 {
+        let fd = visible(fd);
+        let readable = probe::readable_count(messages, count.min(LONGEST_BATCH) as usize);
+        if readable == 0 {
             return next::sendmmsg(fd, messages, count, flags);
         }
-        let batch = std::slice::from_raw_parts_mut(messages, count.min(LONGEST_BATCH) as usize);
+        let batch = std::slice::from_raw_parts_mut(messages, readable);
         batch.iter().for_each(|message| export_passed_descriptors(fd, &message.msg_hdr));
         // The kernel would ignore the flag, and really send.
-        let is_dummy = flags & MSG_DUMMY != 0 && DESCRIPTORS.is_tracked(fd);
+        let is_dummy =
+            flags & MSG_DUMMY != 0 && (DESCRIPTORS.is_tracked(fd) || is_internet_socket(fd));
         let Path::Kernel(ticket) = (if is_dummy { Path::Shunt } else { choose_path(fd) }) else {
             return send_each(fd, batch, flags);
         };
@@ -82,6 +85,8 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
             .unwrap_or(offered.saturating_sub(1));
         // The fast path stopped short of this message, which may block or need the kernel.
         let Some(message) = batch.get_mut(sent) else { break };
+        // Of a message's own flags, the kernel heeds only this one.
+        let flags = flags | message.msg_hdr.msg_flags & libc::MSG_EOR;
         // SAFETY: the caller vouches for the message, which libc gets untouched.
         let (whole, len) = unsafe {
             let outbox = Outbox::from_message(&message.msg_hdr, flags).following_others(sent > 0);
@@ -112,7 +117,7 @@ pub unsafe extern "C-unwind" fn recvmmsg(
 ) -> c_int {
     // SAFETY: the caller vouches for the messages and the timeout, and libc gets them untouched.
     unsafe {
-        let limit = wait::duration(timeout.as_ref());
+        let (fd, limit) = (visible(fd), wait::read_timeout(timeout));
         let (Ok(limit), false) = (limit, messages.is_null() || count == 0) else {
             return next::recvmmsg(fd, messages, count, flags, timeout);
         };
@@ -145,6 +150,12 @@ unsafe fn receive_each(
     while received < count {
         // SAFETY: the caller vouches for `count` messages.
         unsafe {
+            if !probe::can_write(messages.wrapping_add(received), 1) {
+                if received == 0 {
+                    return fail(Errno::FAULT) as c_int;
+                }
+                break;
+            }
             let header = &raw mut (*messages.add(received)).msg_hdr;
             let mut inbox = Inbox::from_message(header, flags).following_others(received > 0);
             match receive(fd, &mut inbox, || next::recvmsg(fd, header, flags)) {

@@ -5,12 +5,25 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
 use shunt_sys::panics::Panic;
-use shunt_sys::{Errno, Result, keeping_errno};
+use shunt_sys::{Errno, Result, hidden, keeping_errno};
 
 use crate::{DESCRIPTORS, PROCESS, next, thread};
 
 /// The kernel's `MAX_ERRNO`.
 const LAST_ERRNO: c_int = 4095;
+
+/// Whether a call on `fd` can go straight to libc: it is surely neither tracked nor Shunt's own.
+#[inline(always)]
+pub(crate) fn is_plain(fd: c_int) -> bool {
+    !DESCRIPTORS.is_tracked(fd) && !hidden::may_contain(fd)
+}
+
+/// The number to give libc for `fd`. One of Shunt's own becomes one that is never open, so the
+/// call fails as it would have without Shunt.
+#[inline(always)]
+pub(crate) fn visible(fd: c_int) -> c_int {
+    if crate::descriptors::is_hidden(fd) { c_int::MAX } else { fd }
+}
 
 /// Runs Shunt's code. `None` means that the call is libc's to make after all.
 #[inline(always)]
@@ -161,12 +174,13 @@ pub(crate) fn settle(
     }
 }
 
-/// Defines a data call on one buffer, given its description, and when it is libc's regardless.
+/// Defines a data call on one buffer, given its description, when it is libc's although the
+/// descriptor is tracked, and when it is Shunt's although the descriptor is not.
 ///
-/// It is three functions, so that a descriptor that is not Shunt's pays nothing for the short way,
+/// It is several functions, so that a descriptor that is not Shunt's pays nothing for the short way,
 /// and the short way nothing for the rest. The module supplies `is_screened` and `go_on`.
 macro_rules! one_buffer_call {
-    ($name:ident($fd:ident $(, $argument:ident: $type:ty)*) = $transfer:expr $(, unless $plain:expr)?) => {
+    ($name:ident($fd:ident $(, $argument:ident: $type:ty)*) = $transfer:expr $(, unless $plain:expr)? $(, also if $special:expr)?) => {
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($fd: c_int $(, $argument: $type)*) -> isize {
             #[inline(never)]
@@ -189,14 +203,22 @@ macro_rules! one_buffer_call {
             #[inline(never)]
             unsafe fn the_rest(first: Outcome, $fd: c_int, ($($argument,)*): ($($type,)*)) -> isize {
                 // SAFETY: the caller vouches for the arguments, which libc gets untouched.
-                unsafe { go_on(first, $fd, &mut $transfer, || next::$name($fd $(, $argument)*)) }
+                unsafe { go_on(first, $fd, &mut $transfer, || next::$name($crate::enter::visible($fd) $(, $argument)*)) }
+            }
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn unusual($fd: c_int $(, $argument: $type)*) -> isize {
+                // SAFETY: the same contract.
+                unsafe { the_rest(Outcome::Untracked, $fd, ($($argument,)*)) }
             }
             // SAFETY: the caller vouches for the arguments, which libc gets untouched.
             unsafe {
-                if !DESCRIPTORS.is_tracked($fd) $(|| $plain)? {
-                    next::$name($fd $(, $argument)*)
-                } else {
+                if DESCRIPTORS.is_tracked($fd) $(&& !$plain)? {
                     tracked($fd $(, $argument)*)
+                } else if shunt_sys::hidden::may_contain($fd) $(|| $special)? {
+                    unusual($fd $(, $argument)*)
+                } else {
+                    next::$name($fd $(, $argument)*)
                 }
             }
         }

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{epoll_event, sigset_t, timespec};
 use shunt_runtime::Patience;
+use shunt_sys::probe;
 
 use crate::enter::{from_c, inside, inside_for, to_c};
 use crate::next::gate;
-use crate::wait::{duration, millis, patience, wait};
+use crate::wait::{millis, patience, read_patience, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// The kernel refuses a call with more room (`EP_MAX_EVENTS`).
@@ -44,9 +45,8 @@ gate!(
 unsafe fn change_set(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::epoll_ctl(set, operation, fd, event) };
-    // SAFETY: the caller vouches for the event, which a removal ignores.
-    let event = (operation != libc::EPOLL_CTL_DEL && !event.is_null())
-        .then(|| unsafe { event.read_unaligned() });
+    // SAFETY: any bytes are an event. A removal ignores it.
+    let event = (operation != libc::EPOLL_CTL_DEL).then(|| unsafe { probe::read(event) }).flatten();
     inside_for(fd, |thread| {
         PROCESS.change_set(thread, set, operation, fd, event, || from_c(kernel() as isize))
     })
@@ -122,7 +122,8 @@ unsafe fn wait_with_mask(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::epoll_pwait(set, events, room, timeout, mask);
-        wait_on_set(set, events, room, patience(millis(timeout), mask), kernel)
+        let Ok(patience) = patience(millis(timeout), mask) else { return kernel() };
+        wait_on_set(set, events, room, patience, kernel)
     }
 }
 
@@ -137,7 +138,7 @@ pub unsafe extern "C-unwind" fn epoll_pwait2(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::epoll_pwait2(set, events, room, timeout, mask);
-        let Ok(timeout) = duration(timeout.as_ref()) else { return kernel() };
-        wait_on_set(set, events, room, patience(timeout, mask), kernel)
+        let Ok(patience) = read_patience(timeout, mask) else { return kernel() };
+        wait_on_set(set, events, room, patience, kernel)
     }
 }

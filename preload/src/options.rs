@@ -4,16 +4,16 @@ use std::ffi::{c_int, c_ulong, c_void};
 
 use libc::socklen_t;
 use shunt_runtime::Reason;
-use shunt_sys::Errno;
+use shunt_sys::{Errno, probe};
 
 use crate::descriptors::{duplicate, is_foreign, is_hidden};
-use crate::enter::{fail, from_c, inside_for, on_socket, to_c};
+use crate::enter::{fail, from_c, inside_for, is_plain, on_socket, to_c, visible};
 use crate::next::gate;
 use crate::{DESCRIPTORS, next};
 
 gate!(
     setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
-    libc if !DESCRIPTORS.is_tracked(fd), else set_option
+    libc if is_plain(fd), else set_option
 );
 
 #[inline(always)]
@@ -25,18 +25,18 @@ unsafe fn set_option(
     len: socklen_t,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = || unsafe { next::setsockopt(fd, level, name, value, len) };
+    let kernel = || unsafe { next::setsockopt(visible(fd), level, name, value, len) };
     // SAFETY: the caller vouches for the value.
     if unsafe { crate::extra::take_user_data(fd, (level, name), value, len) } {
         return 0;
     }
     on_socket(fd, |socket| {
-        let readable = !value.is_null() && (len as c_int) >= 0;
-        let value = if readable {
-            // SAFETY: the caller vouches for the value.
-            unsafe { std::slice::from_raw_parts(value.cast(), len as usize) }
-        } else {
-            &[]
+        // The kernel reads only as much as the option needs.
+        let value = match probe::readable_count(value.cast::<u8>(), (len as c_int).max(0) as usize)
+        {
+            0 => &[],
+            // SAFETY: that many bytes have just been found readable.
+            len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
         };
         socket.stack.set_option(socket.id, level, name, value, || from_c(kernel() as isize))
     })
@@ -45,7 +45,7 @@ unsafe fn set_option(
 
 gate!(
     getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
-    libc if fd >= 0 && !DESCRIPTORS.is_tracked(fd), else get_option
+    libc if fd >= 0 && is_plain(fd), else get_option
 );
 
 #[inline(always)]
@@ -57,7 +57,7 @@ unsafe fn get_option(
     len: *mut socklen_t,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = || unsafe { next::getsockopt(fd, level, name, value, len) };
+    let kernel = || unsafe { next::getsockopt(visible(fd), level, name, value, len) };
     // SAFETY: the caller vouches for the value and its length.
     if unsafe { crate::extra::give_api(fd, (level, name), value, len) } {
         return 0;
@@ -102,28 +102,33 @@ unsafe fn control(fd: c_int, command: c_int, argument: usize) -> c_int {
 
 gate!(
     ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int,
-    libc if !DESCRIPTORS.is_tracked(fd), else control_socket
+    libc if is_plain(fd), else control_socket
 );
 
 /// Variadic in C, like `fcntl`.
 #[inline(always)]
 unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = || unsafe { next::ioctl(fd, request, argument) };
+    let kernel = || unsafe { next::ioctl(visible(fd), request, argument) };
     // The kernel ignores the upper half, which callers often fill by sign extension.
     let request = c_ulong::from(request as u32);
-    // SAFETY: for each request below that uses it, the caller vouches for one `int`.
-    let value = || unsafe { (argument as *mut c_int).as_mut() };
+    let value = argument as *mut c_int;
     match request {
         libc::FIONBIO => set_status(fd, false, kernel),
-        libc::FIOASYNC => set_status(fd, value().is_some_and(|on| *on != 0), kernel),
+        // SAFETY: any bytes are an `int`.
+        libc::FIOASYNC => {
+            set_status(fd, unsafe { probe::read(value) }.is_some_and(|on| on != 0), kernel)
+        }
         libc::FIONCLEX => set_inheritance(fd, true, kernel),
         _ => {
             let answer = on_socket(fd, |socket| socket.stack.query(socket.id, request)).flatten();
-            let Some((answer, Some(value))) = answer.map(|answer| (answer, value())) else {
-                return kernel();
-            };
-            *value = answer;
+            // SAFETY: each request that has an answer gives up one `int` for it.
+            unsafe {
+                let Some(answer) = answer.filter(|_| probe::can_write(value, 1)) else {
+                    return kernel();
+                };
+                value.write_unaligned(answer);
+            }
             0
         }
     }

@@ -1,13 +1,16 @@
 //! `poll` and `ppoll`.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::slice;
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
 use shunt_runtime::Patience;
+use shunt_sys::{Errno, probe};
 
+use crate::enter::fail;
 use crate::next::gate;
-use crate::wait::{duration, millis, patience, wait};
+use crate::wait::{millis, read_patience, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// More entries than any process may have descriptors: the kernel refuses such a call.
@@ -19,13 +22,21 @@ unsafe fn poll_entries(
     patience: Patience,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
-    if entries.is_null() || count > MOST_ENTRIES || DESCRIPTORS.is_unused() {
+    if !(1..=MOST_ENTRIES).contains(&count)
+        || DESCRIPTORS.is_unused()
+        || !probe::can_read(entries, count as usize)
+    {
         return kernel();
     }
     // SAFETY: the caller vouches for the array.
     let entries = unsafe { slice::from_raw_parts_mut(entries, count as usize) };
     if !entries.iter().any(|entry| DESCRIPTORS.is_tracked(entry.fd)) {
         return kernel();
+    }
+    let results = entries.as_mut_ptr().cast::<u8>().wrapping_add(offset_of!(pollfd, revents));
+    // SAFETY: each byte that is tested lies in a `revents`, which is this call's to change.
+    if !unsafe { probe::can_write(results, size_of_val(entries) - offset_of!(pollfd, revents)) } {
+        return fail(Errno::FAULT) as c_int;
     }
     if extra::has_callbacks() {
         // SAFETY: the same contract.
@@ -37,7 +48,7 @@ unsafe fn poll_entries(
 gate!(
     poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int,
     libc if DESCRIPTORS.is_unused()
-        || (count == 1 && entries.as_ref().is_some_and(|it| !DESCRIPTORS.is_tracked(it.fd))),
+        || (count == 1 && probe::read(entries.cast::<c_int>()).is_none_or(|fd| !DESCRIPTORS.is_tracked(fd))),
     else poll_for_millis
 );
 
@@ -58,8 +69,10 @@ pub unsafe extern "C-unwind" fn ppoll(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::ppoll(entries, count, timeout, mask);
-        let Ok(timeout) = duration(timeout.as_ref()) else { return kernel() };
-        poll_entries(entries, count, patience(timeout, mask), kernel)
+        match read_patience(timeout, mask) {
+            Ok(patience) => poll_entries(entries, count, patience, kernel),
+            Err(error) => fail(error) as c_int,
+        }
     }
 }
 

@@ -4,8 +4,11 @@ use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
 use shunt_runtime::{Direction, Inbox, Outcome};
+use shunt_sys::probe;
 
-use crate::enter::{inside_briefly, inside_cancellable, one_buffer_call, settle};
+use crate::enter::{
+    inside_briefly, inside_cancellable, is_plain, one_buffer_call, settle, visible,
+};
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
@@ -62,13 +65,16 @@ one_buffer_call!(
 
 gate!(
     recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize,
-    libc if !DESCRIPTORS.is_tracked(fd) || message.is_null(), else receive_message
+    libc if is_plain(fd), else receive_message
 );
 
 #[inline(always)]
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::recvmsg(fd, message, flags) };
+    let kernel = move || unsafe { next::recvmsg(visible(fd), message, flags) };
+    if !probe::can_read(message, 1) {
+        return kernel();
+    }
     // SAFETY: the caller vouches for the header and all that it points at.
     receive(fd, &mut unsafe { Inbox::from_message(message, flags) }, kernel)
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use libc::{fd_set, sigset_t, timespec, timeval};
 use shunt_runtime::{FdSets, Patience};
-use shunt_sys::Clock;
+use shunt_sys::{Clock, probe};
 
-use crate::wait::{duration, patience, time_left, wait};
+use crate::enter::{fail, inside};
+use crate::wait::{optional, read_patience, time_left, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// As [`duration`], for a timeout whose microseconds may exceed a second. `None` if it is negative.
@@ -20,20 +21,24 @@ unsafe fn select_sets(
     count: c_int,
     sets: [*mut fd_set; 3],
     patience: Patience,
-    kernel: impl FnOnce() -> c_int,
+    kernel: impl FnOnce(c_int) -> c_int,
 ) -> c_int {
+    let count = if count > libc::FD_SETSIZE as c_int {
+        inside(|_| PROCESS.select_reach(count)).unwrap_or(count)
+    } else {
+        count
+    };
+    let kernel = || kernel(count);
     if count < 0 || DESCRIPTORS.is_unused() {
         return kernel();
     }
+    // SAFETY: the caller vouches for the sets.
+    let Some(readable) = (unsafe { FdSets::new(count as usize, sets) }) else { return kernel() };
     if extra::has_callbacks() && count as usize <= libc::FD_SETSIZE {
         // SAFETY: the same contract.
         return unsafe { extra::select_screened(count, sets, patience) };
     }
-    // SAFETY: the caller vouches for the sets.
-    wait(
-        |thread| PROCESS.select(thread, unsafe { FdSets::new(count as usize, sets) }, patience),
-        kernel,
-    )
+    wait(|thread| PROCESS.select(thread, readable, patience), kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -46,10 +51,11 @@ pub unsafe extern "C-unwind" fn select(
 ) -> c_int {
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
-        let kernel = || next::select(count, read, write, except, timeout);
-        let limit = match timeout.as_ref().map(timeval_duration) {
-            Some(None) => return kernel(),
-            limit => limit.flatten(),
+        let kernel = |count| next::select(count, read, write, except, timeout);
+        let limit = match optional(timeout).map(|it| it.as_ref().map(timeval_duration)) {
+            Err(error) => return fail(error) as c_int,
+            Ok(Some(None)) => return kernel(count),
+            Ok(limit) => limit.flatten(),
         };
         let started = limit.filter(|limit| !limit.is_zero()).map(|limit| (limit, Clock::exact()));
         let result = select_sets(
@@ -58,7 +64,7 @@ pub unsafe extern "C-unwind" fn select(
             Patience { timeout: limit, signal_mask: None },
             kernel,
         );
-        if let Some((limit, started)) = started {
+        if let Some((limit, started)) = started.filter(|_| probe::can_write(timeout, 1)) {
             let left = if result == 0 { Duration::ZERO } else { time_left(limit, started) };
             *timeout =
                 timeval { tv_sec: left.as_secs() as i64, tv_usec: left.subsec_micros().into() };
@@ -78,9 +84,11 @@ pub unsafe extern "C-unwind" fn pselect(
 ) -> c_int {
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
-        let kernel = || next::pselect(count, read, write, except, timeout, mask);
-        let Ok(timeout) = duration(timeout.as_ref()) else { return kernel() };
-        select_sets(count, [read, write, except], patience(timeout, mask), kernel)
+        let kernel = |count| next::pselect(count, read, write, except, timeout, mask);
+        match read_patience(timeout, mask) {
+            Ok(patience) => select_sets(count, [read, write, except], patience, kernel),
+            Err(error) => fail(error) as c_int,
+        }
     }
 }
 

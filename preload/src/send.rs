@@ -3,10 +3,12 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
-use shunt_runtime::{Direction, FileRange, Outbox, Outcome, Reason};
+use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Outbox, Outcome, Reason};
+use shunt_sys::{option, probe, raw};
 
 use crate::enter::{
-    inside, inside_briefly, inside_cancellable, inside_for, on_kernel, one_buffer_call, settle,
+    inside, inside_briefly, inside_cancellable, inside_for, is_plain, on_kernel, one_buffer_call,
+    settle, visible,
 };
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
@@ -18,7 +20,21 @@ fn attempt(fd: c_int, outbox: &mut Outbox<'_>) -> Option<Outcome> {
 
 #[inline(always)]
 pub(crate) fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
-    settle(|| attempt(fd, &mut outbox), kernel, Direction::Send)
+    let dummy_len = outbox.dummy_len();
+    settle(|| attempt(fd, &mut outbox), || unless_dummy(fd, dummy_len, kernel), Direction::Send)
+}
+
+/// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
+/// that Shunt does not track ends here.
+#[inline(always)]
+fn unless_dummy(fd: c_int, dummy_len: Option<usize>, kernel: impl FnOnce() -> isize) -> isize {
+    dummy_len.filter(|_| is_internet_socket(fd)).map_or_else(kernel, |len| len as isize)
+}
+
+#[cold]
+pub(crate) fn is_internet_socket(fd: c_int) -> bool {
+    let domain = option::get(raw::program_fd(visible(fd)), libc::SOL_SOCKET, libc::SO_DOMAIN);
+    matches!(domain, Ok(libc::AF_INET | libc::AF_INET6))
 }
 
 #[inline(always)]
@@ -34,30 +50,37 @@ fn go_on(
     outbox: &mut Outbox<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let mut first = Some(first);
+    let (mut first, dummy_len) = (Some(first), outbox.dummy_len());
+    let kernel = || unless_dummy(fd, dummy_len, kernel);
     settle(|| first.take().or_else(|| attempt(fd, outbox)), kernel, Direction::Send)
 }
 
 one_buffer_call!(write(fd, buffer: *const c_void, len: usize) = Outbox::new(buffer, len, 0));
-one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = Outbox::new(buffer, len, flags));
+one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = Outbox::new(buffer, len, flags), also if flags & MSG_DUMMY != 0);
 one_buffer_call!(
     sendto(fd, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        = Outbox::new(buffer, len, flags).with_destination(to, to_len)
+        = Outbox::new(buffer, len, flags).with_destination(to, to_len), also if flags & MSG_DUMMY != 0
 );
 
 gate!(
     sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
-    libc if message.as_ref().is_none_or(|it| it.msg_controllen == 0 && !DESCRIPTORS.is_tracked(fd)), else send_message
+    libc if is_plain(fd)
+        && flags & MSG_DUMMY == 0
+        && (!probe::can_read(message, 1) || (*message).msg_controllen == 0),
+    else send_message
 );
 
 #[inline(always)]
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::sendmsg(fd, message, flags) };
+    let kernel = move || unsafe { next::sendmsg(visible(fd), message, flags) };
+    if !probe::can_read(message, 1) {
+        return kernel();
+    }
     // SAFETY: the caller vouches for the header and all that it points at.
     unsafe {
         export_passed_descriptors(fd, &*message);
-        if !DESCRIPTORS.is_tracked(fd) {
+        if !DESCRIPTORS.is_tracked(fd) && flags & MSG_DUMMY == 0 {
             return kernel();
         }
         transmit(fd, Outbox::from_message(&*message, flags), kernel)
@@ -81,10 +104,14 @@ pub unsafe extern "C-unwind" fn sendfile(
     len: usize,
 ) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let call = move || unsafe { next::sendfile(fd, file, offset, len) };
+    let call = move || unsafe { next::sendfile(visible(fd), visible(file), offset, len) };
     let kernel = move || on_kernel(file, Reason::Splice, call);
     if !DESCRIPTORS.is_tracked(fd) {
         return kernel();
+    }
+    // SAFETY: the offset is this call's to change.
+    if visible(file) != file || !offset.is_null() && !unsafe { probe::can_write(offset, 1) } {
+        return on_kernel(fd, Reason::UnusualCall, kernel);
     }
     // SAFETY: the caller vouches for the offset.
     let mut range = FileRange::new(file, unsafe { offset.as_mut() }, len);
@@ -105,7 +132,8 @@ pub unsafe extern "C-unwind" fn splice(
     flags: c_uint,
 ) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = || unsafe { next::splice(from, from_offset, to, to_offset, len, flags) };
+    let kernel =
+        || unsafe { next::splice(visible(from), from_offset, visible(to), to_offset, len, flags) };
     on_kernel(from, Reason::Splice, || on_kernel(to, Reason::Splice, kernel))
 }
 

@@ -4,8 +4,9 @@ use std::ffi::c_int;
 
 use libc::{sockaddr, socklen_t};
 use shunt_runtime::{Addressee, KernelCall};
+use shunt_sys::probe;
 
-use crate::enter::{finish, from_c, inside, on_socket, to_c};
+use crate::enter::{finish, from_c, inside, on_socket, to_c, visible};
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[unsafe(no_mangle)]
@@ -21,7 +22,7 @@ pub unsafe extern "C-unwind" fn socket(domain: c_int, kind: c_int, protocol: c_i
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let result = unsafe { next::bind(fd, address, len) };
+    let result = unsafe { next::bind(visible(fd), address, len) };
     if result == 0 && DESCRIPTORS.is_tracked(fd) {
         inside(|thread| PROCESS.renamed(thread, fd));
     }
@@ -31,7 +32,7 @@ pub unsafe extern "C-unwind" fn bind(fd: c_int, address: *const sockaddr, len: s
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn listen(fd: c_int, backlog: c_int) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let result = unsafe { next::listen(fd, backlog) };
+    let result = unsafe { next::listen(visible(fd), backlog) };
     if result == 0 {
         on_socket(fd, |socket| socket.stack.listening(socket.id));
     }
@@ -45,7 +46,7 @@ pub unsafe extern "C-unwind" fn accept(
     len: *mut socklen_t,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    accepted(fd, unsafe { next::accept(fd, address, len) })
+    accepted(fd, unsafe { next::accept(visible(fd), address, len) })
 }
 
 #[unsafe(no_mangle)]
@@ -56,7 +57,7 @@ pub unsafe extern "C-unwind" fn accept4(
     flags: c_int,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    accepted(fd, unsafe { next::accept4(fd, address, len, flags) })
+    accepted(fd, unsafe { next::accept4(visible(fd), address, len, flags) })
 }
 
 fn accepted(listener: c_int, fd: c_int) -> c_int {
@@ -72,15 +73,23 @@ pub unsafe extern "C-unwind" fn connect(
     address: *const sockaddr,
     len: socklen_t,
 ) -> c_int {
-    // SAFETY: the caller vouches for the address.
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = || unsafe { next::connect(visible(fd), address, len) };
+    let refused = len as usize > size_of::<libc::sockaddr_storage>();
+    if !DESCRIPTORS.is_tracked(fd)
+        || refused
+        || !probe::can_read(address.cast::<u8>(), len as usize)
+    {
+        return kernel();
+    }
+    // SAFETY: the address has just been found readable.
     let to = unsafe { Addressee::new(address, len) };
     let ticket = on_socket(fd, |socket| {
         socket.stack.catch_up(socket.id);
         socket.stack.enter_connect(socket.id, to.read())
     })
     .flatten();
-    // SAFETY: libc gets the caller's arguments untouched.
-    let result = unsafe { next::connect(fd, address, len) };
+    let result = kernel();
     if let Some(ticket) = ticket {
         finish(ticket, KernelCall::Connected { result: from_c(result as isize), to: to.read() });
     }
@@ -90,7 +99,7 @@ pub unsafe extern "C-unwind" fn connect(
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = || unsafe { next::shutdown(fd, how) };
+    let kernel = || unsafe { next::shutdown(visible(fd), how) };
     if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
         return kernel();
     }
@@ -105,7 +114,7 @@ pub unsafe extern "C-unwind" fn getsockname(
     len: *mut socklen_t,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    while_connected(fd, || unsafe { next::getsockname(fd, address, len) })
+    while_connected(fd, || unsafe { next::getsockname(visible(fd), address, len) })
 }
 
 #[unsafe(no_mangle)]
@@ -115,7 +124,7 @@ pub unsafe extern "C-unwind" fn getpeername(
     len: *mut socklen_t,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    while_connected(fd, || unsafe { next::getpeername(fd, address, len) })
+    while_connected(fd, || unsafe { next::getpeername(visible(fd), address, len) })
 }
 
 /// Keeps `kernel` clear of a hand-back, during which the socket is briefly without addresses.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libc::{iovec, off_t};
 use shunt_runtime::{Inbox, Outbox, Reason};
 
-use crate::enter::on_kernel;
+use crate::enter::{is_plain, on_kernel, visible};
 use crate::next::gate;
 use crate::receive::receive;
 use crate::send::transmit;
@@ -13,13 +13,13 @@ use crate::{DESCRIPTORS, next};
 
 gate!(
     readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
-    libc if !DESCRIPTORS.is_tracked(fd), else scatter
+    libc if is_plain(fd), else scatter
 );
 
 #[inline(always)]
 unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::readv(fd, vectors, count) };
+    let kernel = move || unsafe { next::readv(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
     let mut inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
     if inbox.has_no_room() { kernel() } else { receive(fd, &mut inbox, kernel) }
@@ -27,13 +27,13 @@ unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
 
 gate!(
     writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
-    libc if !DESCRIPTORS.is_tracked(fd), else gather
+    libc if is_plain(fd), else gather
 );
 
 #[inline(always)]
 unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::writev(fd, vectors, count) };
+    let kernel = move || unsafe { next::writev(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
     let outbox = unsafe { Outbox::from_vectors(vectors, count as usize, 0) };
     // Unlike `write`, an empty `writev` never reaches the socket.
@@ -56,7 +56,7 @@ macro_rules! with_offset {
                 return unsafe { $plain(fd, vectors, count) };
             }
             // SAFETY: libc gets the caller's arguments untouched.
-            let kernel = move || unsafe { next::$name(fd, vectors, count, offset, flags) };
+            let kernel = move || unsafe { next::$name(visible(fd), vectors, count, offset, flags) };
             on_kernel(fd, Reason::UnusualCall, kernel)
         }
     };

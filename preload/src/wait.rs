@@ -5,9 +5,29 @@ use std::time::Duration;
 
 use libc::{sigset_t, timespec};
 use shunt_runtime::{Patience, Thread, Waited};
-use shunt_sys::{Clock, Errno, Result};
+use shunt_sys::{Clock, Errno, Result, probe};
 
 use crate::enter::{inside_cancellable, to_c};
+
+/// The argument at `address`, which may be null, or `EFAULT`.
+///
+/// # Safety
+/// Any bytes are a valid `T`.
+#[inline(always)]
+pub(crate) unsafe fn optional<T>(address: *const T) -> Result<Option<T>> {
+    if address.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: this function's contract.
+    unsafe { probe::read(address) }.map(Some).ok_or(Errno::FAULT)
+}
+
+/// A timeout argument as a duration; an error if the kernel would refuse it.
+#[inline(always)]
+pub(crate) fn read_timeout(timeout: *const timespec) -> Result<Option<Duration>> {
+    // SAFETY: any bytes are a `timespec`.
+    duration(unsafe { optional(timeout) }?.as_ref())
+}
 
 /// A timeout as a duration; an error if the kernel would refuse it.
 pub(crate) fn duration(timeout: Option<&timespec>) -> Result<Option<Duration>> {
@@ -32,10 +52,17 @@ pub(crate) fn millis(timeout: c_int) -> Option<Duration> {
     u64::try_from(timeout).ok().map(Duration::from_millis)
 }
 
-/// The kernel reads only the first word of a signal set.
-pub(crate) unsafe fn patience(timeout: Option<Duration>, mask: *const sigset_t) -> Patience {
-    // SAFETY: the caller vouches for the set.
-    Patience { timeout, signal_mask: unsafe { mask.cast::<u64>().as_ref() }.copied() }
+/// A wait's limits; an error if the kernel would refuse the mask, of which it reads one word.
+#[inline(always)]
+pub(crate) fn patience(timeout: Option<Duration>, mask: *const sigset_t) -> Result<Patience> {
+    // SAFETY: any bytes are a word.
+    Ok(Patience { timeout, signal_mask: unsafe { optional(mask.cast::<u64>()) }? })
+}
+
+/// As [`patience`], with a timeout argument.
+#[inline(always)]
+pub(crate) fn read_patience(timeout: *const timespec, mask: *const sigset_t) -> Result<Patience> {
+    patience(read_timeout(timeout)?, mask)
 }
 
 /// Completes a readiness call: retries it after a cancellation, or leaves it to the kernel.

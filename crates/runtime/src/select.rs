@@ -1,13 +1,16 @@
 //! `select`, as a `poll`.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use libc::{
     POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDBAND, POLLRDNORM, POLLWRBAND,
     POLLWRNORM,
 };
 use libc::{fd_set, pollfd};
-use shunt_sys::{Errno, file, raw};
+use rustix::process::{Resource, getrlimit};
+use shunt_sockets::poll_now;
+use shunt_sys::{Errno, Result, file, hidden, probe, raw};
 use smallvec::SmallVec;
 
 use crate::poll::Convention;
@@ -24,6 +27,7 @@ const EVENTS: [(i16, i16); 3] = {
 };
 
 /// The three sets of a `select` call. They may be null, and may be one and the same.
+#[derive(Clone, Copy)]
 pub struct FdSets<'a> {
     count: usize,
     sets: [*mut u64; 3],
@@ -31,14 +35,19 @@ pub struct FdSets<'a> {
 }
 
 impl FdSets<'_> {
+    /// `None` if a set cannot be read for `count` bits.
+    ///
     /// # Safety
-    /// As for select(2): each set that is not null can be read and written for `count` bits, or for
-    /// as many as the process's descriptor table has room for, if those are fewer.
-    pub unsafe fn new(count: usize, sets: [*mut fd_set; 3]) -> Self {
-        Self { count: within_table(count), sets: sets.map(|set| set.cast()), call: PhantomData }
+    /// Nothing else uses or unmaps the sets while the value lives.
+    #[inline]
+    pub unsafe fn new(count: usize, sets: [*mut fd_set; 3]) -> Option<Self> {
+        let new = Self { count, sets: sets.map(|set| set.cast()), call: PhantomData };
+        let is_readable =
+            |set: &*mut u64| set.is_null() || probe::can_read(*set, new.words().len());
+        new.sets.iter().all(is_readable).then_some(new)
     }
 
-    fn words(&self) -> std::ops::Range<usize> {
+    fn words(&self) -> Range<usize> {
         0..self.count.div_ceil(WORD_BITS)
     }
 
@@ -75,12 +84,16 @@ impl FdSets<'_> {
     }
 
     /// Leaves only the ready descriptors in the sets, and counts them.
-    fn report(&mut self, entries: &[pollfd]) -> usize {
+    fn report(&mut self, entries: &[pollfd]) -> Result<usize> {
         let mut count = 0;
         for (set, events) in
             EVENTS.into_iter().enumerate().filter(|&(set, _)| !self.sets[set].is_null())
         {
-            // SAFETY: the words are within the set, by the constructor's contract.
+            // SAFETY: the set is this call's to change, by the constructor's contract.
+            if !unsafe { probe::can_write(self.sets[set], self.words().len()) } {
+                return Err(Errno::FAULT);
+            }
+            // SAFETY: as above, and the words have just been found writable.
             let words =
                 unsafe { std::slice::from_raw_parts_mut(self.sets[set], self.words().len()) };
             words.fill(0);
@@ -89,20 +102,27 @@ impl FdSets<'_> {
                 count += 1;
             }
         }
-        count
+        Ok(count)
     }
 }
 
-/// The kernel looks no further than its table, so programs pass `getdtablesize()` with small sets.
-fn within_table(count: usize) -> usize {
-    if count <= libc::FD_SETSIZE
-        || rustix::io::fcntl_getfd(raw::program_fd(count as i32 - 1)).is_ok()
-    {
-        return count;
-    }
-    let status = file::read_text("/proc/self/status").unwrap_or_default();
-    let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
-    count.min(size.unwrap_or(libc::FD_SETSIZE))
+/// The size of the kernel's descriptor table.
+fn table_size() -> Option<usize> {
+    let status = file::read_text("/proc/self/status").ok()?;
+    status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok())
+}
+
+/// The program's highest open descriptor among `numbers`.
+fn highest_open(numbers: Range<usize>) -> Option<usize> {
+    const BATCH: usize = 128;
+    numbers.clone().step_by(BATCH).rev().find_map(|first| {
+        let mut entries: [_; BATCH] =
+            std::array::from_fn(|at| pollfd { fd: (first + at) as i32, events: 0, revents: 0 });
+        let entries = &mut entries[..BATCH.min(numbers.end - first)];
+        poll_now(entries).ok()?;
+        let mut open = entries.iter().filter(|entry| entry.revents & POLLNVAL == 0);
+        open.rfind(|entry| !hidden::contains(entry.fd)).map(|entry| entry.fd as usize)
+    })
 }
 
 fn is_ready_for(entry: &pollfd, (asked, ready): (i16, i16)) -> bool {
@@ -115,6 +135,27 @@ pub(crate) fn is_reported(entry: &pollfd) -> bool {
 }
 
 impl Process {
+    /// How many of `count` descriptors, more than `FD_SETSIZE`, a `select` would look at without
+    /// Shunt.
+    ///
+    /// The kernel looks no further than its table, so programs pass `getdtablesize()` with small
+    /// sets. Shunt's descriptors enlarge that table, and it stays large over `fork` and `exec`.
+    pub fn select_reach(&self, count: i32) -> i32 {
+        let last = count - 1;
+        if self.descriptors.is_tracked(last)
+            || rustix::io::fcntl_getfd(raw::program_fd(last)).is_ok() && !hidden::contains(last)
+        {
+            return count;
+        }
+        let limit = || getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
+        let table = table_size().unwrap_or_else(limit);
+        // A table's size is a power of two, so one descriptor in its upper half accounts for it.
+        let end = table.min((count as usize).next_power_of_two());
+        let highest = highest_open(libc::FD_SETSIZE..end);
+        let needed = highest.map_or(libc::FD_SETSIZE, |fd| (fd + 1).next_power_of_two());
+        needed.min(count as usize) as i32
+    }
+
     /// Serves `select`.
     pub fn select(
         &'static self,
@@ -130,7 +171,7 @@ impl Process {
             Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {
                 Waited::Done(Err(Errno::BADF))
             }
-            Waited::Done(Ok(_)) => Waited::Done(Ok(sets.report(&entries))),
+            Waited::Done(Ok(_)) => Waited::Done(sets.report(&entries)),
             other => other,
         }
     }

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
 use libc::{iovec, msghdr, sockaddr, socklen_t};
-use shunt_sys::{Result, raw};
+use shunt_sys::{Result, probe, raw};
 
 use crate::address::Name;
 use crate::cmsg::Controls;
@@ -79,8 +79,8 @@ impl<'a> Inbox<'a> {
     #[inline(always)]
     pub unsafe fn with_source(mut self, name: *mut sockaddr, len: *mut socklen_t) -> Self {
         if !name.is_null() {
-            // SAFETY: the caller vouches for the length.
-            self.pieces.faulty |= unsafe { len.as_ref() }.is_none_or(|&len| (len as i32) < 0);
+            // SAFETY: any bytes are a length.
+            self.pieces.faulty |= unsafe { probe::read(len) }.is_none_or(|len| (len as i32) < 0);
             (self.name, self.name_len) = (name.cast(), len);
         }
         self

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::slice;
 
 use libc::{iovec, msghdr, sockaddr, socklen_t};
-use shunt_sys::{Result, raw};
+use shunt_sys::{Result, probe, raw};
 
 use crate::address::Addressee;
 use crate::cmsg::control_messages;
@@ -96,9 +96,17 @@ impl<'a> Outbox<'a> {
         self.pieces.is_empty()
     }
 
+    /// What the call returns, if it is a valid dummy send.
+    #[inline(always)]
+    pub fn dummy_len(&self) -> Option<usize> {
+        (self.has(MSG_DUMMY) && !self.pieces.is_invalid()).then(|| self.len())
+    }
+
     /// The descriptors that it passes with `SCM_RIGHTS`.
     pub fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
-        control_messages(self.control)
+        // The kernel passes nothing if it cannot read all of it.
+        let is_readable = probe::can_read(self.control.as_ptr(), self.control.len());
+        control_messages(if is_readable { self.control } else { &[] })
             .flatten()
             .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
             .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))

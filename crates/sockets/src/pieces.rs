@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 
 use libc::iovec;
+use shunt_sys::probe;
 
 /// The kernel moves at most this much in one call (`MAX_RW_COUNT`).
 pub(crate) const LONGEST_TRANSFER: usize = 0x7fff_f000;
@@ -59,10 +60,10 @@ impl<'a> Pieces<'a> {
         if count == 0 {
             return empty;
         }
-        if count > libc::UIO_MAXIOV as usize || is_invalid(vectors.cast(), count) {
+        if count > libc::UIO_MAXIOV as usize || !probe::can_read(vectors, count) {
             return Self { faulty: true, ..empty };
         }
-        // SAFETY: the caller vouches for the list.
+        // SAFETY: the list has just been found readable.
         let later = unsafe { std::slice::from_raw_parts(vectors, count) };
         let remaining =
             later.iter().fold(0_usize, |sum, vector| sum.saturating_add(vector.iov_len));

@@ -128,10 +128,9 @@ pub(crate) unsafe fn select_screened(
         unsafe {
             let kernel =
                 |timeout, mask| next::pselect(count, sets[0], sets[1], sets[2], timeout, mask);
-            wait(
-                |thread| PROCESS.select(thread, FdSets::new(count as usize, sets), patience),
-                || in_c(patience, kernel),
-            )
+            let kernel = || in_c(patience, kernel);
+            let Some(sets) = FdSets::new(count as usize, sets) else { return kernel() };
+            wait(|thread| PROCESS.select(thread, sets, patience), kernel)
         }
     };
     until_reported(patience, once, |mut ready| {
