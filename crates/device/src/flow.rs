@@ -12,7 +12,7 @@ pub enum Protocol {
     Udp = 17,
 }
 
-/// The arriving packets that one rule matches. It never matches an IP fragment.
+/// The arriving packets that one rule matches. Only a [group's](Self::group) matches IP fragments.
 ///
 /// Addresses are as on the wire: never IPv4-mapped, never a wildcard, and both of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +30,18 @@ impl FlowKey {
     pub fn new(protocol: Protocol, local: SocketAddr, remote: Option<SocketAddr>) -> Self {
         let on_wire = |address: SocketAddr| (address.ip().to_canonical(), address.port());
         Self { protocol, local: on_wire(local), remote: remote.map(on_wire) }
+    }
+
+    /// The packets to a multicast group that rules for its ports miss: fragments, and packets with
+    /// IP options or extension headers. With [`whole_groups`](crate::Capabilities::whole_groups) it
+    /// is every packet to the group. It matches only Ethernet multicast, and must be shared.
+    pub fn group(address: IpAddr) -> Self {
+        Self { protocol: Protocol::Udp, local: (address, 0), remote: None }
+    }
+
+    /// Whether [`group`](Self::group) made it.
+    pub fn is_group(&self) -> bool {
+        self.local.0.is_multicast() && *self == Self::group(self.local.0)
     }
 }
 

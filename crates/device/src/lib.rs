@@ -109,6 +109,8 @@ pub struct Capabilities {
     pub pacing: bool,
     /// Whether frames carry [`Received::hardware_time`].
     pub hardware_time: bool,
+    /// Whether a rule for a [`FlowKey::group`] takes all the group's packets, as a card's does.
+    pub whole_groups: bool,
 }
 
 /// Why a frame was not queued.

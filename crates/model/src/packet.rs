@@ -1,6 +1,8 @@
 //! What the card understands of a frame: headers, checksums and segmentation.
 
-use shunt_device::Protocol;
+use std::net::IpAddr;
+
+use shunt_device::{FlowKey, Protocol};
 
 use crate::bytes::{array, be16, be32, put};
 use crate::flow::Flow;
@@ -106,6 +108,19 @@ impl Packet {
         } else {
             Flow::ipv4(protocol, [array(frame, at + 12), array(frame, at + 16)], ports)
         })
+    }
+
+    /// The flow that stands for every packet to its multicast group, if it was sent to one.
+    #[inline]
+    pub(crate) fn group(&self, frame: &[u8]) -> Option<Flow> {
+        if frame[0] & 1 == 0 || frame.starts_with(&[0xff; 6]) {
+            return None;
+        }
+        let destination = match self.ipv6 {
+            true => IpAddr::from(array::<16>(frame, self.network + 24)),
+            false => IpAddr::from(array::<4>(frame, self.network + 16)),
+        };
+        destination.is_multicast().then(|| FlowKey::group(destination).into())
     }
 
     /// The flow of a UDP datagram's first fragment, which is the only one with ports.

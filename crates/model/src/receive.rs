@@ -70,7 +70,7 @@ impl Core {
         if self.config.first_fragments {
             flow = flow.or_else(|| packet?.first_fragment_flow(frame));
         }
-        steering.route(frame, flow, destinations);
+        steering.route(frame, flow, packet.and_then(|packet| packet.group(frame)), destinations);
         if let Some(digest) = arrival.digest {
             steering.remember(digest.fingerprint, destinations);
         }

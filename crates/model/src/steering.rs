@@ -14,7 +14,7 @@ const RECENT: usize = 32;
 /// The frames that a rule matches. An absent field matches anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Match {
-    /// Protocol, addresses and ports. It never matches an IP fragment.
+    /// Protocol, addresses and ports. Only a multicast group's matches IP fragments.
     pub flow: Option<FlowKey>,
     /// The destination MAC address.
     pub mac: Option<[u8; 6]>,
@@ -167,10 +167,19 @@ impl Steering {
         }
     }
 
-    /// Lists who gets a frame of this flow.
+    /// Lists who gets a frame of this flow, and to this multicast group.
     #[inline]
-    pub(crate) fn route(&self, frame: &[u8], flow: Option<Flow>, into: &mut Vec<Destination>) {
+    pub(crate) fn route(
+        &self,
+        frame: &[u8],
+        flow: Option<Flow>,
+        group: Option<Flow>,
+        into: &mut Vec<Destination>,
+    ) {
         into.clear();
+        if let Some(group) = group {
+            self.collect(frame, group, into);
+        }
         if let Some(flow) = flow {
             if self.with_source != 0 {
                 self.collect(frame, flow, into);

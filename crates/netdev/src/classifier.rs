@@ -26,12 +26,14 @@ const UDP: i32 = Protocol::Udp as i32;
 
 // Offsets in the IP headers.
 const IPV4_FRAGMENT: i16 = 6;
+const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
 const IPV4_PROTOCOL: i16 = 9;
 const IPV4_SOURCE: i16 = 12;
 const IPV4_DESTINATION: i16 = 16;
 const IPV4_LEN: i32 = 20;
 const IPV6_NEXT_HEADER: i16 = 6;
 const IPV6_ADDRESSES: i32 = 8;
+const IPV6_DESTINATION: i32 = 24;
 const IPV6_LEN: i32 = 40;
 
 // The stack: the key, and below it the start of the frame, as far as plain IPv4's ports.
@@ -54,10 +56,7 @@ pub(crate) const SCRATCH: i16 = (FRAME - 4) & !3;
 pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
     let [ipv6, transport, search, found] = asm.labels();
     let mut classifier = Classifier { asm, reader, miss };
-    // Without CAP_PERFMON, the verifier does not count a helper's writes as initializing.
-    for offset in ((SCRATCH & !7)..0).step_by(8) {
-        classifier.asm.store(U64, Stack, offset, 0);
-    }
+    classifier.clear_stack();
     classifier.read(FRAME, 0, i32::from(KEY - FRAME));
     classifier.asm.load(U16, R0, Stack, ETHERTYPE);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
@@ -82,6 +81,44 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
     asm.load(U32, R0, R0, 0);
 }
 
+/// As [`emit`], but the search is for the rule of a [group](shunt_device::FlowKey::group).
+pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
+    const IPV4_WITHOUT_OPTIONS: i32 = 0x45;
+    let [ipv6, search] = asm.labels();
+    // A whole datagram with no options has had its chance with the rule for its port.
+    let plain = if rules.whole_groups { search } else { miss };
+    let mut classifier = Classifier { asm, reader, miss };
+    classifier.clear_stack();
+    // A last fragment may end before the place of the ports.
+    classifier.read(FRAME, 0, ETHERNET + IPV4_LEN);
+    let asm = &mut *classifier.asm;
+    asm.load(U16, R0, Stack, ETHERTYPE);
+    asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
+    asm.load(U32, R0, Stack, IP + IPV4_DESTINATION);
+    asm.store(U32, Stack, DESTINATION, R0);
+    asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);
+    asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), search);
+    asm.load(U8, R0, Stack, IP);
+    asm.jump_if(R0, NotEqual, IPV4_WITHOUT_OPTIONS, search);
+    asm.jump(plain);
+
+    asm.place(ipv6);
+    asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IPV6), miss);
+    classifier.read(DESTINATION, ETHERNET + IPV6_DESTINATION, IPV6_LEN - IPV6_DESTINATION);
+    let asm = classifier.asm;
+    asm.store(U8, Stack, KEY + offset_of!(Key, is_ipv6) as i16, 1);
+    asm.load(U8, R0, Stack, IP + IPV6_NEXT_HEADER);
+    asm.jump_if(R0, Equal, UDP, plain);
+
+    asm.place(search);
+    asm.set(PROTOCOL, UDP);
+    asm.store(U8, Stack, KEY + offset_of!(Key, protocol) as i16, PROTOCOL);
+    asm.store(U8, Stack, KEY + offset_of!(Key, any_source) as i16, 1);
+    asm.look_up(&rules.map, KEY);
+    asm.jump_if(R0, Equal, 0, miss);
+    asm.load(U32, R0, R0, 0);
+}
+
 /// A 16-bit field's value as a load from the packet gives it.
 fn big_endian(value: i32) -> i32 {
     (value as u16).to_be().into()
@@ -94,6 +131,13 @@ struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
+    /// Without CAP_PERFMON, the verifier does not count a helper's writes as initializing.
+    fn clear_stack(&mut self) {
+        for offset in ((SCRATCH & !7)..0).step_by(8) {
+            self.asm.store(U64, Stack, offset, 0);
+        }
+    }
+
     /// Copies the frame's bytes to the stack. A frame that lacks them is a miss.
     fn read(&mut self, to: i16, from: impl Into<Operand>, len: i32) {
         self.asm.set(R1, CONTEXT);
@@ -106,7 +150,6 @@ impl Classifier<'_> {
 
     /// Goes on at `transport` if the ports have yet to be read, or else at `search`.
     fn ipv4(&mut self, transport: Label, search: Label) {
-        const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
         let asm = &mut *self.asm;
         let [has_options] = asm.labels();
         asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);

@@ -25,6 +25,8 @@ pub struct Config {
     /// Whether `xdp` treats any driver as it does one with zero-copy: it polls the driver, and sends
     /// through AF_XDP. In copy mode that is slower.
     pub always_drive: bool,
+    /// As [`shunt_device::Capabilities::whole_groups`].
+    pub whole_groups: bool,
 }
 
 impl Config {
@@ -40,6 +42,7 @@ impl Config {
             bypass_qdisc: true,
             use_tcx: true,
             always_drive: false,
+            whole_groups: false,
         }
     }
 

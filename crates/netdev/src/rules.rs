@@ -7,9 +7,9 @@ use shunt_device::{Delivery, FlowKey};
 use shunt_sys::Errno;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use crate::OpenError;
 use crate::bpf::{Map, MapKind};
 use crate::error::Step;
+use crate::{Config, OpenError};
 
 /// A flow as the map knows it. Fields are in the packet's own order and byte order; an IPv4
 /// address fills the start of its field; what is unused is zero.
@@ -62,13 +62,20 @@ pub(crate) const EXCLUSIVE: i32 = 1;
 #[derive(Debug)]
 pub(crate) struct Rules {
     pub(crate) map: Map,
+    /// As [`Config::whole_groups`].
+    pub(crate) whole_groups: bool,
     capacity: u32,
 }
 
 impl Rules {
-    pub(crate) fn new(capacity: u32) -> Result<Self, OpenError> {
+    pub(crate) fn new(config: &Config) -> Result<Self, OpenError> {
+        let Config { max_flows: capacity, whole_groups, .. } = *config;
         let map = Map::new::<Key>(MapKind::Hash, capacity);
-        Ok(Self { map: map.privileged_step("create a BPF map", "CAP_BPF")?, capacity })
+        Ok(Self {
+            map: map.privileged_step("create a BPF map", "CAP_BPF")?,
+            whole_groups,
+            capacity,
+        })
     }
 
     /// Adds a rule, or changes its delivery.

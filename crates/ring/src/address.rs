@@ -2,10 +2,15 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
 const MAPPED_PREFIX: u128 = 0xffff << 80;
 
 /// An IPv6 address, or an IPv4 one in its mapped form, in wire order. The default is `::`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(transparent)]
 pub struct Ip(u128);
 
 impl Ip {

@@ -40,7 +40,7 @@ impl From<&FlowKey> for Key {
 pub(crate) struct Flow {
     key: Key,
     pub(crate) any_source: bool,
-    delivery: Delivery,
+    pub(crate) delivery: Delivery,
     /// Empty in a free entry, and more than one only for multicast.
     pub(crate) owners: SmallVec<[u32; 2]>,
     /// The owner if there is exactly one, or else a number that no owner has.

@@ -5,14 +5,17 @@
 //! - A flow tag is a hint. The headers always decide.
 //! - Nothing that the device took from the kernel is lost for want of an owner: it is passed on as
 //!   a stray, for the caller to replay.
+//! - A shared flow gets every datagram that comes by Ethernet multicast, fragmented or not.
 
 mod address;
 mod backend;
 mod flows;
+mod groups;
 mod headers;
 mod lending;
 mod offer;
 mod packet;
+mod reassembly;
 mod ring;
 mod signature;
 #[cfg(test)]

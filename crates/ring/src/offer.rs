@@ -15,12 +15,18 @@ pub enum Offered<T> {
     Left,
 }
 
-/// The frames behind the one on offer.
+/// What the device knows of the frame on offer, and of those behind it.
 #[derive(Clone, Copy)]
 pub struct Behind<'a>(&'a DirectQueues);
 
 impl Behind<'_> {
-    /// Whether there are none.
+    /// When the frame on offer arrived, as [`shunt_device::Received::hardware_time`].
+    #[inline(always)]
+    pub fn ticks(self) -> u64 {
+        self.0.next_ticks()
+    }
+
+    /// Whether no frame is behind it.
     #[inline(always)]
     pub fn is_empty(self) -> bool {
         !self.0.has_arrived(1)

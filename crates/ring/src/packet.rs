@@ -38,11 +38,13 @@ pub struct Packet<'a> {
 /// Why a frame is not a [`Packet`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw<'a> {
-    /// Its lengths, options or protocol are wrong.
+    /// Its lengths or options are wrong.
     Malformed,
+    /// It is neither TCP nor UDP. A rule for a multicast group lets in IGMP and MLD queries.
+    OtherProtocol,
     /// A checksum is wrong.
     Checksum,
-    /// A card may steer a first fragment, which only the kernel can join to the rest.
+    /// It is an IP fragment: one of a shared group's, or a first one that a card has steered.
     Fragment(&'a [u8]),
 }
 
@@ -79,7 +81,7 @@ impl<'a> Packet<'a> {
             }
             Protocol::Udp
         } else {
-            return Err(Flaw::Malformed);
+            return Err(Flaw::OtherProtocol);
         };
         if frame.checksum == Checksum::Unverified && !checksum::verify(network.ip) {
             return Err(Flaw::Checksum);

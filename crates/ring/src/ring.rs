@@ -4,16 +4,18 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use shunt_device::{Delivery, Device, FlowKey, Frame, SendError};
+use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Received, SendError};
 use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
-use shunt_sys::keeping_errno;
+use shunt_sys::{keeping_errno, realtime_nanos};
 
 use crate::address::is_martian;
 use crate::flows::Flows;
+use crate::groups::{self, Groups};
 use crate::headers::frame_of;
 use crate::lending::Spares;
 use crate::packet::Flaw;
+use crate::reassembly::{self, Reassembly};
 use crate::{Backend, Ip, Packet};
 
 /// What a ring does with what it receives.
@@ -30,6 +32,8 @@ pub trait Receiver {
 pub struct Ring {
     pub(crate) device: Backend,
     pub(crate) flows: Flows,
+    groups: Groups,
+    reassembly: Reassembly,
     link: Link,
     pub(crate) own_addresses: Vec<Ip>,
     pub(crate) counters: Slot<shunt_stats::Ring>,
@@ -48,6 +52,8 @@ impl Ring {
         let ring = Self {
             device,
             flows: Flows::default(),
+            groups: Groups::default(),
+            reassembly: Reassembly::default(),
             link,
             own_addresses: Vec::new(),
             counters,
@@ -94,34 +100,52 @@ impl Ring {
         self.flows.is_empty()
     }
 
-    /// Has `owner` receive a flow. Only a multicast flow can have several owners.
+    /// Has the device hold as many unread datagrams as the kernel would in socket buffers of `bytes`.
+    pub fn hold_backlog(&mut self, _bytes: usize) {}
+
+    /// Has `owner` receive a flow. Only a multicast flow can be shared, or have several owners.
+    ///
+    /// A new flow of a group that has shared ones is shared too. One that asks to be shared while
+    /// the group has exclusive ones is refused.
     pub fn steer(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> io::Result<()> {
-        let first = self.flows.owners(flow).is_empty();
-        if !first && !flow.local.0.is_multicast() {
-            return Err(io::ErrorKind::AlreadyExists.into());
-        }
-        let tag = self.flows.add(flow, delivery, owner);
-        let steered = if first { self.device.steer(flow, delivery, tag) } else { Ok(()) };
+        let is_multicast = flow.local.0.is_multicast();
+        let steered = match self.flows.delivery(flow) {
+            Some(_) if !is_multicast => return Err(io::ErrorKind::AlreadyExists.into()),
+            Some(delivery) => {
+                self.flows.add(flow, delivery, owner);
+                Ok(())
+            }
+            None if is_multicast => {
+                let delivery = self.groups.delivery_for(flow, delivery)?;
+                let tag = self.flows.add(flow, delivery, owner);
+                self.groups.add(&mut self.device, flow, delivery, tag)
+            }
+            None => {
+                let tag = self.flows.add(flow, delivery, owner);
+                self.device.steer(flow, delivery, tag)
+            }
+        };
         steered.inspect_err(|_| self.flows.remove(flow, owner))
     }
 
-    /// How a flow is steered, which its first owner chose.
+    /// How a flow is steered, which the first owner in its group chose.
     pub fn delivery(&self, flow: &FlowKey) -> Option<Delivery> {
         self.flows.delivery(flow)
     }
 
-    /// Gives the kernel a flow that only `owner` has. Packets that the device took earlier still
-    /// reach `owner`, until [`forget`](Self::forget).
+    /// Gives the kernel an exclusive flow that only `owner` has. Packets that the device took
+    /// earlier still reach `owner` until [`forget`](Self::forget), as do all of a shared flow's.
     pub fn unsteer(&mut self, flow: &FlowKey, owner: u32) {
-        if self.flows.owners(flow) == [owner]
-            && let Err(error) = self.device.unsteer(flow)
-        {
-            tracing::debug!(?flow, %error, "cannot remove a flow rule");
+        if self.flows.owners(flow) == [owner] && self.delivery(flow) == Some(Delivery::Exclusive) {
+            groups::remove_rule(&mut self.device, flow);
         }
     }
 
     /// Ends `owner`'s part in a flow.
     pub fn forget(&mut self, flow: &FlowKey, owner: u32) {
+        if self.flows.owners(flow) == [owner] && self.groups.remove(&mut self.device, flow) {
+            self.reassembly.forget(flow.local.0.into());
+        }
         self.flows.remove(flow, owner);
     }
 
@@ -191,20 +215,57 @@ impl Ring {
                 Some(flow) if flow.any_source && is_martian(packet.source, &self.own_addresses) => {
                     counters.drops_martian.add(1)
                 }
+                Some(flow) if flow.delivery == Delivery::Shared && !is_multicast(&frame) => {}
                 Some(flow) => {
                     flow.owners.iter().for_each(|&owner| receiver.deliver(owner, &packet))
                 }
                 // The kernel got its own copy of a multicast packet.
                 None if packet.destination.canonical().is_multicast() => {
-                    counters.drops_no_socket.add(1)
+                    // A card brings a shared group's other ports too, which is no loss.
+                    if self.groups.delivery(packet.destination) != Some(Delivery::Shared) {
+                        counters.drops_no_socket.add(1)
+                    }
                 }
                 None => receiver.stray(packet.ip, frame.segment_size),
             },
-            Err(Flaw::Fragment(ip)) => receiver.stray(ip, 0),
-            Err(Flaw::Checksum) => counters.drops_checksum.add(1),
-            Err(Flaw::Malformed) => counters.drops_malformed.add(1),
+            Err(Flaw::Fragment(ip)) => {
+                // A copy frees the device, which may have to tell the frame's time.
+                let (ip, frame) = (ip.to_vec(), Received { bytes: &[], ..frame });
+                self.take_fragment(&ip, frame, receiver);
+            }
+            Err(flaw) => count_flaw(counters, flaw),
         }
         true
+    }
+
+    /// `frame` has the fragment's arrival times.
+    #[cold]
+    #[inline(never)]
+    fn take_fragment(&mut self, ip: &[u8], frame: Received<'_>, receiver: &mut dyn Receiver) {
+        let group = reassembly::destination(ip).filter(|it| it.canonical().is_multicast());
+        match group.map(|group| self.groups.delivery(group)) {
+            Some(Some(Delivery::Shared)) => {}
+            // It came while the group was shared, so the kernel got its own copy.
+            Some(None) => return,
+            Some(Some(Delivery::Exclusive)) | None => return receiver.stray(ip, 0),
+        }
+        // The time of arrival counts, because the process may have been stopped since.
+        let arrival = match frame.system_time {
+            0 => self.device.system_nanos(frame.hardware_time).unwrap_or_else(realtime_nanos),
+            time => time,
+        };
+        let Some(whole) = self.reassembly.add(ip, arrival) else { return };
+        let frame = Received { bytes: &whole, checksum: Checksum::Unverified, ..frame };
+        match Packet::parse(&frame) {
+            Ok(packet) if is_martian(packet.source, &self.own_addresses) => {
+                self.counters.drops_martian.add(1)
+            }
+            Ok(packet) => {
+                let owners = self.flows.find(&packet).map_or(&[][..], |flow| &flow.owners);
+                owners.iter().for_each(|&owner| receiver.deliver(owner, &packet));
+            }
+            Err(flaw) => count_flaw(&self.counters, flaw),
+        }
     }
 
     /// Copies the device's counters to where `shunt stats` reads them.
@@ -219,5 +280,20 @@ impl Ring {
         to.receive_drops.set(from.receive_drops);
         to.free_buffers.set(from.free_buffers);
         to.total_buffers.set(from.total_buffers);
+    }
+}
+
+/// Whether its Ethernet destination is a group's. No device takes a broadcast.
+#[inline(always)]
+fn is_multicast(frame: &Received<'_>) -> bool {
+    frame.bytes.first().is_some_and(|first| first & 1 != 0)
+}
+
+#[cold]
+fn count_flaw(counters: &shunt_stats::Ring, flaw: Flaw<'_>) {
+    match flaw {
+        Flaw::Checksum => counters.drops_checksum.add(1),
+        Flaw::Malformed | Flaw::Fragment(_) => counters.drops_malformed.add(1),
+        Flaw::OtherProtocol => {}
     }
 }

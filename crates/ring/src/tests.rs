@@ -30,7 +30,12 @@ fn addresses() -> impl Strategy<Value = (SocketAddr, SocketAddr)> {
 }
 
 /// A UDP frame as smoltcp builds it.
-fn frame(source: SocketAddr, destination: SocketAddr, hop_limit: u8, payload: &[u8]) -> Vec<u8> {
+pub(crate) fn frame(
+    source: SocketAddr,
+    destination: SocketAddr,
+    hop_limit: u8,
+    payload: &[u8],
+) -> Vec<u8> {
     let (from, to, checks) =
         (source.ip().into(), destination.ip().into(), ChecksumCapabilities::default());
     let udp = UdpRepr { src_port: source.port(), dst_port: destination.port() };
@@ -51,11 +56,11 @@ fn frame(source: SocketAddr, destination: SocketAddr, hop_limit: u8, payload: &[
     bytes
 }
 
-fn received(bytes: &[u8], checksum: Checksum) -> Received<'_> {
+pub(crate) fn received(bytes: &[u8], checksum: Checksum) -> Received<'_> {
     Received { bytes, checksum, tag: 0, segment_size: 0, system_time: 0, hardware_time: 0 }
 }
 
-fn address(text: &str) -> SocketAddr {
+pub(crate) fn address(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
@@ -173,7 +178,7 @@ proptest! {
             // It is replayed as it is, however short.
             Err(Flaw::Fragment(ip)) => _ = checksum::finish_packet(&mut ip.to_vec()),
             Err(Flaw::Checksum) => prop_assert_eq!(checksum, Checksum::Unverified),
-            Err(Flaw::Malformed) => {}
+            Err(Flaw::Malformed | Flaw::OtherProtocol) => {}
         }
     }
 

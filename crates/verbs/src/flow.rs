@@ -102,7 +102,9 @@ impl Request {
             request.match_link(link, rule.flow.local.0);
         }
         request.match_addresses(rule.flow.local.0, rule.flow.remote.map(|(address, _)| address));
-        request.match_ports(&rule.flow);
+        if !rule.flow.is_group() {
+            request.match_ports(&rule.flow);
+        }
         if let Some(tag_id) = rule.tag {
             let kind = IBV_FLOW_SPEC_ACTION_TAG;
             request.push(|size| ibv_flow_spec_action_tag { kind, size, tag_id, _padding: 0 });

@@ -93,7 +93,7 @@ impl Card {
         }
         let packet = parse_ipoib(payload);
         let flow = packet.and_then(|packet| packet.flow(payload));
-        self.steering.route(&[], flow, &mut self.destinations);
+        self.steering.route(&[], flow, None, &mut self.destinations);
         let global = header.gid != [0; 16];
         let mut message = vec![0; GRH];
         if global {

@@ -53,7 +53,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn open(config: &shunt_netdev::Config) -> io::Result<Self> {
-        let device = PacketDevice::open(config)?;
+        let device = open_device(config)?;
         Ok(Self {
             mtu: device.capabilities().mtu.min(LARGEST_MTU),
             device,
@@ -72,7 +72,7 @@ impl Link {
     }
 
     pub(super) fn add_vlan(&mut self, id: u16, config: &shunt_netdev::Config) -> io::Result<()> {
-        self.vlans.push((id, PacketDevice::open(config)?));
+        self.vlans.push((id, open_device(config)?));
         Ok(())
     }
 
@@ -218,8 +218,9 @@ impl Link {
     fn copy(&mut self) -> bool {
         let Some(unfinished) = self.socket.receive(&mut self.whole) else { return false };
         let frame = &self.whole;
-        let flow = Packet::parse(frame).and_then(|packet| packet.flow(frame));
-        let keys = [flow, flow.map(Flow::with_any_source)];
+        let packet = Packet::parse(frame);
+        let flow = packet.and_then(|packet| packet.flow(frame));
+        let keys = [flow, flow.map(Flow::with_any_source), packet.and_then(|it| it.group(frame))];
         let wanted = |matches: &Match| {
             matches.fits_link(frame)
                 && (matches.flow.is_none() || keys.contains(&matches.flow.map(Flow::from)))
@@ -228,8 +229,8 @@ impl Link {
         let device_has_it =
             keys.iter().flatten().any(|&key| self.steered.contains_key(&(vlan, key)));
         let is_first_fragment = self.first_fragments
-            && Packet::parse(frame).is_some_and(|it| it.first_fragment_flow(frame).is_some());
-        if self.copied.iter().any(wanted) && !device_has_it || is_first_fragment {
+            && packet.is_some_and(|it| it.first_fragment_flow(frame).is_some());
+        if (self.copied.iter().any(wanted) || is_first_fragment) && !device_has_it {
             (self.trusted, self.system_time) = (unfinished, 0);
             self.take_whole(0);
         }
@@ -269,6 +270,10 @@ impl Link {
             self.cutting = Some(Cutting { packet, size, next: next + 1 });
         }
     }
+}
+
+fn open_device(config: &shunt_netdev::Config) -> io::Result<PacketDevice> {
+    Ok(PacketDevice::open(&shunt_netdev::Config { whole_groups: true, ..*config })?)
 }
 
 /// The device that sees the frames of the match's VLAN, or of none.

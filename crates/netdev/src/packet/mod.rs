@@ -61,7 +61,7 @@ impl PacketDevice {
         let config = config.checked()?;
         let socket = PacketSocket::new()?;
         let interface = link::ethernet(&socket, config.ifindex)?.name;
-        let rules = Rules::new(config.max_flows)?;
+        let rules = Rules::new(&config)?;
         let tcx = if config.use_tcx { tcx::attach(config.ifindex, &rules)? } else { None };
         tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
         let (diversion, ring) = if let Some((link, filter)) = tcx {
@@ -108,6 +108,7 @@ impl Device for PacketDevice {
         Capabilities {
             mtu: self.config.mtu,
             segmentation_limit: SEGMENTATION_LIMIT,
+            whole_groups: self.config.whole_groups,
             ..Capabilities::default()
         }
     }

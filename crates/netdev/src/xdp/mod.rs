@@ -71,7 +71,7 @@ impl XdpDevice {
         let is_veth = link::is_veth(&control, config.ifindex);
         let buffers = size_buffers(&config, count as usize)?;
         let queue_sockets = (0..count).map(|_| queue::socket()).collect::<Result<Vec<_>, _>>()?;
-        let rules = Rules::new(config.max_flows)?;
+        let rules = Rules::new(&config)?;
         let sockets = Map::new::<u32>(MapKind::XdpSockets, count)
             .privileged_step("create a map of XDP sockets", "CAP_NET_ADMIN")?;
         let link = program::attach(config.ifindex, mac, &rules, &sockets)?;
@@ -166,7 +166,8 @@ fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
 impl Device for XdpDevice {
     fn capabilities(&self) -> Capabilities {
         let segmentation_limit = if self.sidecar_sends { SEGMENTATION_LIMIT } else { 0 };
-        Capabilities { mtu: self.config.mtu, segmentation_limit, ..Capabilities::default() }
+        let Config { mtu, whole_groups, .. } = self.config;
+        Capabilities { mtu, segmentation_limit, whole_groups, ..Capabilities::default() }
     }
 
     #[inline]

@@ -34,6 +34,7 @@ macro_rules! packet_tests {
     () => {
         tests!(packet:
             a_shared_group_reaches_every_device_and_the_kernel,
+            a_groups_rule_copies_the_fragments_that_a_ports_rule_misses,
             a_rule_with_a_source_wins_and_devices_keep_to_their_own,
             merged_datagrams_arrive_whole_and_in_order,
             a_bulk_stream_is_seen_whole_in_merged_frames,

@@ -31,6 +31,27 @@ pub(crate) fn a_shared_group_reaches_every_device_and_the_kernel(open: Open) {
     }
 }
 
+pub(crate) fn a_groups_rule_copies_the_fragments_that_a_ports_rule_misses(open: Open) {
+    let wire = Wire::new();
+    stay_on_this_cpu();
+    let group = Ipv4Addr::new(239, 1, 2, 3);
+    let address = SocketAddr::from((group, 7));
+    let (member, peer) = (udp_socket(address), wire.far_socket(far(false, 8)));
+    member.join_multicast_v4(&group, &Ipv4Addr::UNSPECIFIED).unwrap();
+    for (whole_groups, lens) in [(false, &[1514, 35][..]), (true, &[142, 1514, 35])] {
+        let device = &mut *open(&Config { whole_groups, ..config() }).unwrap();
+        device.steer(&FlowKey::group(group.into()), Shared, 1).unwrap();
+
+        for payload in [pattern(100, 0), pattern(1473, 0)] {
+            peer.send_to(&payload, address).unwrap();
+            assert_eq!(read(&member), payload);
+        }
+
+        lens.iter().for_each(|&len| assert_eq!(take(device).bytes.len(), len));
+        assert!(device.receive().is_none());
+    }
+}
+
 pub(crate) fn a_rule_with_a_source_wins_and_devices_keep_to_their_own(open: Open) {
     let wire = Wire::new();
     let (first, second) = (&mut *open(&config()).unwrap(), &mut *open(&config()).unwrap());

@@ -153,6 +153,7 @@ impl Device for Bond {
             segmentation_limit: one.segmentation_limit.min(other.segmentation_limit),
             pacing: one.pacing && other.pacing,
             hardware_time: one.hardware_time && other.hardware_time,
+            whole_groups: one.whole_groups && other.whole_groups,
         });
         common.unwrap_or_default()
     }

@@ -3,6 +3,7 @@
 mod cards;
 mod choice;
 mod frames;
+mod groups;
 mod host;
 mod links;
 mod model;

@@ -122,6 +122,7 @@ impl Fields {
     fn matches(&self) -> Result<Match> {
         let flow = match (self.protocol, self.addresses, self.ports) {
             (None, [None, None], _) => None,
+            (None, [None, Some(group)], _) if group.is_multicast() => Some(FlowKey::group(group)),
             (Some(protocol), [source, Some(address)], [source_port, Some(port)])
                 if source.is_some() == source_port.is_some() =>
             {

@@ -101,6 +101,7 @@ impl Plan {
             segmentation_limit: self.segmentation_limit(),
             pacing: self.features.pacing,
             hardware_time: self.features.clock,
+            whole_groups: true,
         }
     }
 

@@ -44,6 +44,12 @@ impl DirectQueues {
         self.received.peek(ahead).is_some()
     }
 
+    /// When the next frame arrived, on the card's clock.
+    #[inline(always)]
+    pub(crate) fn next_ticks(&self) -> u64 {
+        self.received.peek(0).map_or(0, |completion| completion.timestamp())
+    }
+
     /// The next frame and its flow tag, if it is an Ethernet frame that the card vouches for.
     /// One with a VLAN tag loses its first four bytes in the tag's place.
     #[inline(always)]
