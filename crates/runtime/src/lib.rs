@@ -20,6 +20,7 @@ mod lifecycle;
 mod loans;
 mod log;
 mod nap;
+mod numbers;
 mod poll;
 mod process;
 mod select;

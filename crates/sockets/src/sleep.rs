@@ -51,7 +51,7 @@ impl Waker {
     /// Ends the current sleep, or else the next.
     pub fn wake(&self) {
         if let Some(event) = self.event.as_ref().filter(|_| !self.signalled.swap(true, SeqCst)) {
-            let _ = rustix::io::write(event, &1_u64.to_ne_bytes());
+            let _ = event.with_number(|fd| rustix::io::write(fd, &1_u64.to_ne_bytes()));
         }
     }
 }
@@ -111,7 +111,7 @@ impl SleepList {
     /// Makes the waker ready for another sleep, if it ended this one.
     pub fn consume_wake_up(&self) {
         if let Some(event) = self.waker.event.as_ref().filter(|_| self.entries[0].revents != 0) {
-            let _ = rustix::io::read(event, &mut [0; 8]);
+            let _ = event.with_number(|fd| rustix::io::read(fd, &mut [0; 8]));
             self.waker.signalled.store(false, SeqCst);
         }
     }
