@@ -86,6 +86,16 @@ impl Process {
                     hold_writes(thread, fd);
                     occasion = Occasion::AfterHold;
                 }
+                Some(Adoption::Ask(question)) => {
+                    let (is_tracked, end) =
+                        (|fd| self.descriptors.is_tracked(fd), self.descriptors.end());
+                    let answer = with_headroom(|| self.host().answer(question, is_tracked, end));
+                    let accepts =
+                        |mut it: Locked<'_>| it.stack.take_census_answer(it.id, question, answer);
+                    if !self.lock(fd).is_some_and(accepts) {
+                        return false;
+                    }
+                }
                 adoption => return adoption == Some(Adoption::Adopted),
             }
         }

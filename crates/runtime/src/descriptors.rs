@@ -84,9 +84,11 @@ impl Descriptors {
     }
 
     /// Whether `fd` is a set of which neither this process nor a relative has adopted a member.
+    /// Its first wait does not count, so that Shunt sees that one.
     #[inline(always)]
     pub fn set_is_all_on_kernel(&self, fd: RawFd) -> bool {
-        self.set(fd).is_some_and(|set| set.stacks() == 0 && !set.is_unclaimed())
+        self.set(fd)
+            .is_some_and(|set| set.stacks() == 0 && !set.is_unclaimed() && set.is_waited_on())
     }
 
     pub(crate) fn has_room_for(&self, fd: RawFd) -> bool {
@@ -103,6 +105,11 @@ impl Descriptors {
 
     pub(crate) fn clear(&self, fd: RawFd) {
         self.put(fd, 0);
+    }
+
+    /// No descriptor from this number up has ever been tracked.
+    pub(crate) fn end(&self) -> RawFd {
+        self.end.load(Acquire) as RawFd
     }
 
     /// The tracked descriptors from `first` to `last`.

@@ -1,5 +1,7 @@
 //! Descriptors coming, being copied and going.
 
+mod audit;
+
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -67,6 +69,9 @@ impl Process {
         if !self.descriptors.has_room_for(fd) || self.retired.load(Relaxed) {
             return;
         }
+        if EpollSet::mark(fd).is_err() {
+            return;
+        }
         let mut registry = self.registry.lock();
         let index = registry.sets.len();
         let set = match registry.idle_sets.pop() {
@@ -87,10 +92,15 @@ impl Process {
         if let Some(mut socket) = self.find(fd) {
             self.descriptors.clear(fd);
             socket.stack.remove_descriptor(socket.id, fd);
-            return;
+        } else {
+            self.forget_set_if(fd, || true);
         }
+    }
+
+    /// Stops tracking the set behind `fd`. `is_closed` is asked while the number cannot be tracked anew.
+    fn forget_set_if(&self, fd: RawFd, is_closed: impl FnOnce() -> bool) {
         let mut registry = self.registry.lock();
-        let Some(set) = self.descriptors.set(fd) else { return };
+        let Some(set) = self.descriptors.set(fd).filter(|_| is_closed()) else { return };
         self.descriptors.clear(fd);
         // With the stacks locked, none of them is using the number that is about to close.
         let mut stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
@@ -103,18 +113,33 @@ impl Process {
     }
 
     /// The kernel has given out `fd` again, so whatever had that number was closed out of sight.
-    fn forget_stale(&self, fd: RawFd) {
+    pub fn forget_stale(&self, fd: RawFd) {
         if let Some(mut socket) = self.find(fd) {
-            socket.stack.lost_descriptor(socket.id, fd);
-        }
-        if self.descriptors.is_tracked(fd) {
+            socket.stack.lose_descriptor(socket.id, fd);
+        } else if self.descriptors.is_tracked(fd) {
             self.closing(fd);
         }
+    }
+
+    /// Asks the kernel whether `fd` was closed out of sight, and if so forgets it.
+    pub fn forget_if_stale(&self, fd: RawFd) {
+        if let Some(mut socket) = self.find(fd) {
+            socket.stack.catch_up_with_closes(socket.id);
+        } else if self.descriptors.is_tracked(fd) {
+            self.forget_set_if(fd, || !EpollSet::is_marked(fd));
+        }
+    }
+
+    /// Runs `work` while no thread can `fork`.
+    pub fn without_forking<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _registry = self.registry.lock();
+        work()
     }
 
     /// `copy` has become a copy of `fd`.
     pub fn duplicated(&self, fd: RawFd, copy: RawFd) {
         self.forget_stale(copy);
+        self.forget_if_stale(fd);
         if !self.descriptors.has_room_for(copy) {
             self.export(fd, Reason::NoResources);
         } else if let Some(mut socket) = self.find(fd) {

@@ -34,6 +34,7 @@ impl Socket {
             // The end of a stream is no message.
             Ok(0) if self.transport.protocol == Protocol::Tcp => {}
             Ok(len) => {
+                self.note_kernel_success(direction);
                 packets.add(messages.into());
                 bytes.add(len as u64);
             }
@@ -52,6 +53,9 @@ impl Socket {
     #[inline]
     fn count_failure(&self, direction: Direction, error: Errno) {
         let counters = &*self.counters;
+        if error == Errno::AGAIN {
+            self.note_would_block(direction);
+        }
         match (direction, error == Errno::AGAIN) {
             (Direction::Send, true) => counters.tx_eagains.add(1),
             (Direction::Send, false) => counters.tx_errors.add(1),

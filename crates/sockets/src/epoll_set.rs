@@ -4,13 +4,24 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use libc::epoll_event;
 use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
 
 use crate::share::Share;
 use crate::{Identity, Loan, Sharing, Waker};
+
+/// It has had a tracked socket, so waits go through Shunt.
+const HAS_SOCKETS: u8 = 1;
+/// The program has waited on it through libc.
+const WAITED_ON: u8 = 2;
+
+const F_SETSIG: usize = 10;
+const F_GETSIG: usize = 11;
+/// All epoll sets have one inode, so a tracked one is known by the signal that `O_ASYNC` would send.
+/// An epoll set sends none, and every new file has 0 there.
+const MARK: usize = libc::SIGIO as usize;
 
 /// Whose turn it is when more is ready than a caller has room for.
 #[derive(Debug, Default)]
@@ -26,11 +37,10 @@ pub struct Turns {
 #[derive(Debug, Default)]
 pub struct EpollSet {
     index: usize,
-    fd: AtomicI32,
     /// The stacks in which a member has been adopted.
     stacks: AtomicU64,
-    /// It has had a tracked socket, so waits go through Shunt.
-    has_sockets: AtomicBool,
+    /// [`HAS_SOCKETS`] and [`WAITED_ON`], in one byte so that a wait tests both at once.
+    history: AtomicU8,
     /// Threads in a plain kernel wait, who would miss an adopted member.
     kernel_waiters: AtomicU32,
     /// Something out of Shunt's sight may wait on it.
@@ -81,18 +91,33 @@ impl EpollSet {
         stacks & !(0..skipped).fold(stacks, |rest, _| rest & (rest - 1))
     }
 
+    /// Marks the new set behind `fd` as a tracked one.
+    pub fn mark(fd: RawFd) -> Result<()> {
+        // SAFETY: it takes no pointer.
+        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_SETSIG, MARK]) }.map(drop)
+    }
+
+    /// Whether `fd` names a tracked set. It does not once it has been closed without libc.
+    pub fn is_marked(fd: RawFd) -> bool {
+        // SAFETY: it takes no pointer.
+        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_GETSIG]) == Ok(MARK) }
+    }
+
+    /// The descriptors that name it.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        self.inner.lock().descriptors.clone()
+    }
+
     /// `fd` now names it.
     pub fn add_descriptor(&self, fd: RawFd) {
-        let mut inner = self.inner.lock();
-        inner.descriptors.push(fd);
-        self.fd.store(inner.descriptors[0], SeqCst);
+        self.inner.lock().descriptors.push(fd);
     }
 
     /// `fd` no longer names it. Returns whether that was the last.
     pub fn remove_descriptor(&self, fd: RawFd) -> bool {
         let mut inner = self.inner.lock();
         inner.descriptors.retain(|&other| other != fd);
-        inner.descriptors.first().inspect(|&&first| self.fd.store(first, SeqCst)).is_none()
+        inner.descriptors.is_empty()
     }
 
     /// Makes a closed set as good as new.
@@ -103,7 +128,8 @@ impl EpollSet {
             share.leave();
         }
         self.stacks.store(0, SeqCst);
-        for flag in [&self.has_sockets, &self.exposed, &self.shared, &self.unclaimed] {
+        self.history.store(0, SeqCst);
+        for flag in [&self.exposed, &self.shared, &self.unclaimed] {
             flag.store(false, SeqCst);
         }
     }
@@ -111,15 +137,25 @@ impl EpollSet {
     /// Returns true if the caller should wait in the kernel, and then call `leave_kernel`.
     #[inline]
     pub fn enter_kernel(&self) -> bool {
-        if self.has_sockets.load(Relaxed) {
+        let history = self.history.load(Relaxed);
+        if history == HAS_SOCKETS | WAITED_ON {
             return false;
         }
+        if history & WAITED_ON == 0 {
+            self.history.fetch_or(WAITED_ON, SeqCst);
+        }
         self.kernel_waiters.fetch_add(1, SeqCst);
-        let plain = !self.has_sockets.load(SeqCst);
+        let plain = self.history.load(SeqCst) & HAS_SOCKETS == 0;
         if !plain {
             self.leave_kernel();
         }
         plain
+    }
+
+    /// Whether the program has waited on it through libc.
+    #[inline]
+    pub fn is_waited_on(&self) -> bool {
+        self.history.load(Relaxed) & WAITED_ON != 0
     }
 
     /// Ends a wait in the kernel.
@@ -204,7 +240,8 @@ impl EpollSet {
 
     /// Its loan, if it is lent.
     pub fn loan(&self) -> Option<Loan> {
-        Loan::of(self.inner.lock().share.as_ref()?, || Some(Identity::Set { fd: self.fd() }))
+        let inner = self.inner.lock();
+        Loan::of(inner.share.as_ref()?, || Some(Identity::Set { fd: *inner.descriptors.first()? }))
     }
 
     /// A set that can get no record never counts as private.
@@ -218,15 +255,16 @@ impl EpollSet {
         inner
     }
 
+    /// A descriptor that still names it, or else -1.
     pub(crate) fn fd(&self) -> RawFd {
-        self.fd.load(SeqCst)
+        self.inner.lock().descriptors.iter().copied().find(|&fd| Self::is_marked(fd)).unwrap_or(-1)
     }
 
     /// A tracked socket is joining it.
     #[inline]
     pub(crate) fn note_socket(&self) {
-        if !self.has_sockets.load(Relaxed) {
-            self.has_sockets.store(true, SeqCst);
+        if self.history.load(Relaxed) & HAS_SOCKETS == 0 {
+            self.history.fetch_or(HAS_SOCKETS, SeqCst);
         }
     }
 

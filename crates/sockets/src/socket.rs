@@ -1,5 +1,7 @@
 //! What is known about one socket, wherever its traffic goes.
 
+mod stale;
+
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -12,6 +14,7 @@ use shunt_stats::{Reason, Slot};
 use shunt_sys::{HiddenFd, option, raw};
 use smallvec::SmallVec;
 
+pub(crate) use self::stale::FileId;
 use crate::adoption::Candidacy;
 use crate::datagram::{Datagram, Multicast};
 use crate::interest::Interest;
@@ -119,6 +122,10 @@ pub(crate) struct Socket {
     /// The threads asleep on it, and the events that they want.
     pub(crate) sleepers: SmallVec<[(&'static Waker, u32); 1]>,
     pub(crate) descriptors: SmallVec<[RawFd; 2]>,
+    /// What each of those must still name.
+    pub(crate) file: FileId,
+    /// One was closed without libc, and the rest of that `close` has yet to be done.
+    pub(crate) has_lost_descriptor: bool,
     /// Calls blocked on it, which keep it open after its last descriptor closes.
     pub(crate) pins: u32,
     pub(crate) pinned_fd: Option<HiddenFd>,
@@ -160,6 +167,8 @@ impl Socket {
             interests: SmallVec::new(),
             sleepers: SmallVec::new(),
             descriptors: [fd].into_iter().collect(),
+            file: FileId::of(fd),
+            has_lost_descriptor: false,
             pins: 0,
             pinned_fd: None,
             generation: 0,
@@ -237,7 +246,7 @@ impl Socket {
         if self.counters.slot.is_none() {
             self.counters.replace(host.publisher().map(shunt_stats::Publisher::socket));
             self.counters.protocol.set(self.transport.protocol as u64);
-            self.counters.inode.set(rustix::fs::fstat(self.fd()).map_or(0, |status| status.st_ino));
+            self.counters.inode.set(self.file.inode);
             self.counters.reason.set(self.candidacy.reason);
             self.publish_names();
         }

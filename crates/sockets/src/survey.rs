@@ -1,5 +1,8 @@
 //! Whether this process can use any device, and telling the user once if it cannot.
 
+mod census;
+mod sightings;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::capabilities;
@@ -9,6 +12,9 @@ use shunt_settings::{Adopt, DeviceChoice, Settings};
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
+use self::census::Census;
+pub(crate) use self::census::{Membership, Question};
+pub(crate) use self::sightings::Sightings;
 use crate::privileges::ESSENTIAL_CAPABILITIES;
 use crate::{Host, SECOND};
 
@@ -25,6 +31,8 @@ pub(crate) struct Survey {
     problem: String,
     announced: bool,
     no_io_uring_until: u64,
+    census: Census,
+    next_sighting: u64,
 }
 
 impl Survey {

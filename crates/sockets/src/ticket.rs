@@ -78,6 +78,9 @@ impl Stack {
 
     /// The program is about to `connect`. `None` if that cannot change the socket.
     pub fn enter_connect(&mut self, id: SocketId, to: Option<SocketAddr>) -> Option<Ticket> {
+        if self.is_adopted(id) {
+            self.catch_up_with_closes(id);
+        }
         match self.sockets.get(id)?.path {
             Path::Stream(_) if to.is_some() => return None,
             Path::Stream(_) => self.hand_back(id, Reason::UnusualCall),
@@ -98,10 +101,10 @@ impl Stack {
             KernelCall::Transfer { direction, result, messages } => {
                 let messages = if ticket.is_traffic { messages } else { 0 };
                 socket.count_kernel(direction, result, messages);
-                if matches!(result, Ok(_) | Err(Errno::AGAIN)) {
-                    socket.candidacy.count(if result.is_ok() { messages } else { 0 });
+                if let Ok(len) = result {
+                    socket.candidacy.count(messages);
+                    socket.candidacy.note_len(len);
                 }
-                result.into_iter().for_each(|len| socket.candidacy.note_len(len));
                 if let Path::Datagram(_) = socket.path {
                     self.after_kernel_transfer(ticket.id, ticket.trial, result);
                 }

@@ -9,13 +9,12 @@ use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 
 use super::migration::Pull;
+use super::waiters::Waiters;
 use crate::address::local_of;
 use crate::rings::Urgency;
 use crate::socket::Socket;
 use crate::{Host, NEVER, Origin, SECOND};
 
-/// A non-blocking socket that fails this often in a row is being spun on.
-const SPUN_ON: u8 = 8;
 pub(super) const LONGEST_BACK_OFF: u64 = 10 * SECOND;
 /// A delay stops doubling here, long before it could overflow.
 pub(super) const MOST_DOUBLINGS: u8 = 20;
@@ -41,10 +40,9 @@ pub(crate) struct Candidacy {
     pub(super) adopted_at: u64,
     /// Calls under way in the kernel.
     pub(crate) in_kernel: u32,
-    /// The program has waited for it through libc, or has spun on it.
+    pub(super) waiters: Waiters,
+    /// It has been added to an epoll set.
     pub(crate) seen_waiting: bool,
-    /// The kernel's calls in a row that would have blocked.
-    would_block: u8,
     /// A moving average of the bytes in the kernel's calls.
     pub(super) usual_len: u16,
     pub(super) busy_sends: u8,
@@ -65,8 +63,8 @@ impl Candidacy {
             setbacks: 0,
             adopted_at: 0,
             in_kernel: 0,
+            waiters: Waiters::default(),
             seen_waiting: false,
-            would_block: 0,
             usual_len: 0,
             busy_sends: 0,
             routed: false,
@@ -92,12 +90,10 @@ impl Candidacy {
         }
     }
 
-    /// The kernel has carried `messages`, or with 0 has found that the call would block.
+    /// The kernel has carried `messages`.
     #[inline]
     pub(crate) fn count(&mut self, messages: u32) {
         self.countdown = self.countdown.saturating_sub(messages);
-        self.would_block = if messages == 0 { self.would_block.saturating_add(1) } else { 0 };
-        self.seen_waiting |= self.would_block >= SPUN_ON;
     }
 
     /// One of the kernel's calls has moved `len` bytes.
@@ -137,9 +133,8 @@ impl Socket {
         self.counters.reason.set(reason);
     }
 
-    /// Whether a thread could be waiting for it where Shunt would not know.
-    pub(crate) fn may_have_unseen_waiter(&self) -> bool {
-        self.nonblocking && !self.candidacy.seen_waiting
+    pub(super) fn is_nonblocking_in_kernel(&self) -> bool {
+        fcntl_getfl(self.fd()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
     }
 
     /// Judges it by its addresses, which have changed.
@@ -175,7 +170,7 @@ impl Socket {
     /// Reads how it blocks.
     pub(crate) fn read_blocking(&mut self) {
         let fd = self.fd();
-        self.nonblocking = fcntl_getfl(fd).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK));
+        self.nonblocking = self.is_nonblocking_in_kernel();
         self.counters.nonblocking.set(self.nonblocking.into());
         self.timeouts =
             [Timeout::Recv, Timeout::Send].map(|which| socket_timeout(fd, which).ok().flatten());

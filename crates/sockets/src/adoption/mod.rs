@@ -3,7 +3,9 @@
 mod candidacy;
 mod hand_back;
 mod migration;
+mod spin;
 mod starvation;
+mod waiters;
 
 use shunt_device::Protocol;
 use shunt_settings::DeviceChoice;
@@ -16,6 +18,7 @@ use crate::address::peer_of;
 use crate::replay::namespace_of;
 use crate::share::Share;
 use crate::socket::Socket;
+use crate::survey::Question;
 use crate::{MILLISECOND, NEVER, SocketId, Stack};
 
 /// Sends in a row that find the kernel still sending, before the sender is held.
@@ -48,6 +51,8 @@ pub enum Adoption {
     Adopted,
     /// It would be, if the kernel's send queue emptied: wait a moment and try again.
     HoldWrites,
+    /// It would be, if the host's answer to this were favourable: ask, and try again.
+    Ask(Question),
     /// It stays on the kernel for now.
     Refused,
 }
@@ -63,7 +68,7 @@ impl Stack {
     #[inline]
     pub fn seen_waiting(&mut self, id: SocketId) -> bool {
         self.sockets.get_mut(id).is_some_and(|socket| {
-            socket.candidacy.seen_waiting = true;
+            socket.candidacy.waiters.note_poll();
             socket.is_adopted()
         })
     }
@@ -104,7 +109,10 @@ impl Stack {
             && !socket.is_adopted()
             && socket.interests.iter().filter(|interest| interest.may_have_fired()).count()
                 <= rearmed
-            && self.clock.now() >= not_before
+            && {
+                let now = self.clock.now();
+                now >= not_before && !socket.is_still_doubted(now)
+            }
     }
 
     /// Adopts the socket if it can, or else notes why not and when to try again.
@@ -117,12 +125,16 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return Adoption::Refused };
         let Err(reason) = result else {
             (socket.candidacy.adopted_at, socket.candidacy.busy_sends) = (now, 0);
+            socket.candidacy.waiters.note_adoption(occasion);
             socket.counters.thread.set(rustix::thread::gettid().as_raw_pid() as u64);
             socket.sleepers.iter().for_each(|(waker, _)| waker.wake());
             self.take_over_interests(id);
             return Adoption::Adopted;
         };
         socket.set_reason(reason);
+        if let (Reason::UnseenWaiter, Some(question)) = (reason, socket.census_question(occasion)) {
+            return Adoption::Ask(question);
+        }
         let candidacy = &mut socket.candidacy;
         match (reason, occasion) {
             _ if on_loan => candidacy.not_before = now + LOAN_RETRY,
@@ -135,7 +147,8 @@ impl Stack {
             (Reason::Busy, Occasion::AfterHold) | (Reason::Shared, _) => {
                 candidacy.back_off(first_delay(self.host), now)
             }
-            (Reason::Busy | Reason::UnseenWaiter, _) | (Reason::NotConnected, Occasion::Named) => {}
+            (Reason::Busy, _) | (Reason::NotConnected | Reason::UnseenWaiter, Occasion::Named) => {}
+            (Reason::UnseenWaiter, _) => candidacy.waiters.note_doubt(now),
             (Reason::Opening, _) => candidacy.not_before = now + MILLISECOND,
             _ => candidacy.back_off(first_delay(self.host).max(MILLISECOND), now),
         }
@@ -164,8 +177,15 @@ impl Stack {
             socket.check_stream_is_idle()?;
         }
         socket.read_blocking();
-        if protocol == Protocol::Tcp && socket.may_have_unseen_waiter() {
+        // A UDP socket can send meanwhile. Its flows are not steered until there is evidence.
+        if socket.may_have_unseen_waiter() && protocol == Protocol::Tcp {
             return Err(Reason::UnseenWaiter);
+        }
+        socket.check_census()?;
+        self.catch_up_with_closes(id);
+        let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
+        if socket.is_barred() {
+            return Err(socket.candidacy.reason);
         }
         let (fd, immediate) = (socket.fd(), socket.candidacy.immediate);
         let _raised = self.host.raise();
