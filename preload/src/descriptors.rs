@@ -7,7 +7,7 @@ use shunt_sys::{Errno, hidden};
 
 use crate::enter::{errno, fail, inside, inside_for, set_errno, to_c};
 use crate::next::gate;
-use crate::{DESCRIPTORS, PROCESS, next};
+use crate::{DESCRIPTORS, PROCESS, creation, next, numbers};
 
 /// Whether `fd` is Shunt's own, and so must look closed to this caller.
 #[inline(always)]
@@ -87,7 +87,9 @@ pub unsafe extern "C-unwind" fn freopen(
     // SAFETY: the caller vouches for the stream, and libc gets the arguments untouched.
     unsafe {
         before_closing_stream(stream);
-        next::freopen(path, mode, stream)
+        let reopened = numbers::reopened(next::freopen(path, mode, stream));
+        creation::stream_created(reopened);
+        reopened
     }
 }
 
@@ -104,7 +106,7 @@ pub(crate) fn duplicate(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
     copy
 }
 
-fn duplicate_onto(fd: c_int, target: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
+fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int {
     let concerned =
         DESCRIPTORS.is_tracked(fd) || DESCRIPTORS.is_tracked(target) || hidden::contains(target);
     if concerned
@@ -113,7 +115,7 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl FnOnce() -> c_int) -> c
     {
         return fail(error) as c_int;
     }
-    duplicate(fd, kernel)
+    duplicate(fd, || numbers::copy_onto(target, kernel))
 }
 
 #[unsafe(no_mangle)]

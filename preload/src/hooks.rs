@@ -1,9 +1,10 @@
 //! Symbols that only need a word beforehand and then jump to libc with the stack untouched: the
 //! variadic ones, `vfork`, and those that take a socket where Shunt cannot follow.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_long, c_void};
 
 use shunt_runtime::{ChildKind, Reason};
+use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
 use crate::next::Symbol;
@@ -169,6 +170,17 @@ fn before_aio_list([_, list, count]: Arguments) {
     for index in 0..(count as c_int).max(0) as usize {
         // SAFETY: the caller vouches for `count` pointers.
         before_aio([unsafe { *(list as *const usize).add(index) }, 0, 0]);
+    }
+}
+
+/// libaio enters the kernel through `syscall()`. Linux stops at a pointer that it cannot read.
+pub(crate) unsafe fn before_io_submit(requests: *const *const libc::iocb, count: c_long) {
+    // SAFETY: any bytes are a valid pointer and a valid request.
+    let read = |index| unsafe { probe::read(probe::read(requests.wrapping_add(index))?) };
+    if !DESCRIPTORS.is_unused() {
+        for request in (0..count.max(0) as usize).map_while(read) {
+            export(request.aio_fildes as c_int, Reason::AsyncIo);
+        }
     }
 }
 

@@ -12,14 +12,19 @@
 
 mod allocator;
 mod batches;
+mod creation;
 mod descriptors;
+mod elf;
 mod enter;
 mod epoll;
 mod extra;
 mod fortified;
+mod go;
+mod handles;
 mod hooks;
 mod identity;
 mod next;
+mod numbers;
 mod options;
 mod poll;
 mod process;

@@ -9,6 +9,8 @@ use libc::{
     sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 
+use crate::{creation, handles};
+
 /// Exports a symbol that jumps to libc if the test holds, and else to a function of the same type.
 /// With that function apart, a descriptor that is not Shunt's pays for nothing but the test.
 macro_rules! gate {
@@ -39,27 +41,42 @@ impl Symbol {
     }
 
     /// `stand_by` is its address until it has been resolved.
-    const fn with_stand_by(name_with_nul: &'static str, stand_by: *mut c_void) -> Self {
+    pub(crate) const fn with_stand_by(name_with_nul: &'static str, stand_by: *mut c_void) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name_with_nul.as_bytes()) else {
             panic!("not a C string")
         };
         Self { name, address: AtomicPtr::new(stand_by) }
     }
 
+    pub(crate) fn name(&self) -> &'static CStr {
+        self.name
+    }
+
+    /// Its address, or its stand-by.
+    #[inline(always)]
+    pub(crate) fn current(&self) -> *mut c_void {
+        self.address.load(Relaxed)
+    }
+
+    pub(crate) fn set_address(&self, address: *mut c_void) {
+        self.address.store(address, Relaxed);
+    }
+
     #[inline(always)]
     pub(crate) fn address(&self) -> *mut c_void {
-        let address = self.address.load(Relaxed);
+        let address = self.current();
         if address.is_null() { self.resolve() } else { address }
     }
 
     #[cold]
-    fn resolve(&self) -> *mut c_void {
+    pub(crate) fn resolve(&self) -> *mut c_void {
         extern "C" fn missing() -> isize {
             crate::enter::fail(shunt_sys::Errno::NOSYS)
         }
         let saved_errno = crate::enter::errno();
-        // SAFETY: the name is a C string.
-        let mut found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
+        let mut found = handles::next_definition(self.name)
+            // SAFETY: the name is a C string.
+            .unwrap_or_else(|| unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) });
         // `RTLD_NEXT` misses what `dlopen` loaded, and what came before this library.
         for library in [c"libc.so.6", c"liburing.so.2", c"liburing.so.1"] {
             if found.is_null() {
@@ -68,7 +85,7 @@ impl Symbol {
         }
         crate::enter::set_errno(saved_errno);
         let address = if found.is_null() { missing as *mut c_void } else { found };
-        self.address.store(address, Relaxed);
+        self.set_address(address);
         address
     }
 
@@ -85,13 +102,23 @@ impl Symbol {
     }
 }
 
+/// Defines a function that calls the next definition of each name, and then the one after `=>`, if
+/// any, with the result and the arguments. `LINKS` lists them all.
 macro_rules! functions {
-    ($(fn $name:ident($($argument:ident: $type:ty),* $(; $($extra:ident: $extra_type:ty),*)?) -> $result:ty;)*) => {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(; $($extra:ident: $extra_type:ty),*)?) -> $result:ty $(=> $after:path)?;)*) => {
         #[expect(non_upper_case_globals, reason = "named after the functions")]
-        mod symbols {
-            $(pub(super) static $name: super::Symbol =
-                super::Symbol::with_stand_by(concat!(stringify!($name), "\0"), super::unresolved::$name as *mut _);)*
+        mod links {
+            use $crate::handles::chain::{Link, stub};
+            use $crate::next::Symbol;
+
+            $(pub(super) static $name: Link = Link::new(
+                Symbol::with_stand_by(concat!(stringify!($name), "\0"), super::unresolved::$name as *mut _),
+                stub!($name, enter),
+                stub!($name, pass_on),
+            );)*
         }
+
+        pub(crate) static LINKS: &[&$crate::handles::chain::Link] = &[$(&links::$name),*];
 
         /// These serve calls from constructors that run before this library's, so no call needs a test.
         mod unresolved {
@@ -100,33 +127,43 @@ macro_rules! functions {
             $(
                 #[allow(non_snake_case, reason = "libc's names")]
                 pub(super) unsafe extern "C-unwind" fn $name($($argument: $type),* $($(, $extra: $extra_type)*)?) -> $result {
-                    symbols::$name.resolve();
+                    links::$name.symbol.resolve();
                     // SAFETY: the caller's contract. On both supported ABIs, variadic words arrive where named ones would.
                     unsafe { super::$name($($argument),* $($(, $extra)*)?) }
                 }
             )*
         }
 
-        /// Finds every function now, since `dlsym` is unsafe in a signal handler or a `vfork` child.
-        pub(crate) fn resolve_all() {
-            $(symbols::$name.resolve();)*
-        }
-
         $(
             #[inline(always)]
             #[allow(non_snake_case, clippy::too_many_arguments, reason = "libc's names and signatures")]
             pub(crate) unsafe fn $name($($argument: $type),* $($(, $extra: $extra_type)*)?) -> $result {
-                type Function = functions!(@type ($($type),*) ($($($extra_type)*)?) $result);
+                type Function = $crate::next::functions!(@type ($($type),*) ($($($extra_type)*)?) $result);
                 // SAFETY: the symbol has this signature, and the caller meets its contract.
                 unsafe {
-                    let function = std::mem::transmute::<*mut c_void, Function>(symbols::$name.address.load(Relaxed));
-                    function($($argument),* $($(, $extra)*)?)
+                    let function = std::mem::transmute::<*mut std::ffi::c_void, Function>(links::$name.symbol.current());
+                    $crate::next::functions!(@call function($($argument),* $($(, $extra)*)?) $($after)?)
                 }
             }
         )*
     };
     (@type ($($type:ty),*) () $result:ty) => { unsafe extern "C-unwind" fn($($type),*) -> $result };
     (@type ($($type:ty),*) ($($variadic:ty)+) $result:ty) => { unsafe extern "C-unwind" fn($($type),*, ...) -> $result };
+    (@call $function:ident $arguments:tt) => { $function $arguments };
+    (@call $function:ident $arguments:tt $after:path) => {{
+        let result = $function $arguments;
+        $after(result, $arguments);
+        result
+    }};
+}
+pub(crate) use functions;
+
+/// Finds every function now, since `dlsym` is unsafe in a signal handler or a `vfork` child. Then
+/// takes their places in libc's own table.
+pub(crate) fn resolve_all() {
+    let links = [LINKS, creation::next::LINKS].concat();
+    links.iter().for_each(|link| _ = link.symbol.resolve());
+    handles::redirect(&links);
 }
 
 // Arguments after a semicolon are variadic.
@@ -143,7 +180,7 @@ functions! {
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int;
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
     fn fcntl(fd: c_int, command: c_int; argument: usize) -> c_int;
-    fn ioctl(fd: c_int, request: c_ulong; argument: usize) -> c_int;
+    fn ioctl(fd: c_int, request: c_ulong; argument: usize) -> c_int => creation::after_ioctl;
 
     fn close(fd: c_int) -> c_int;
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int;
@@ -158,8 +195,8 @@ functions! {
     fn preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
     fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> isize;
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
-    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize => creation::after_recvmsg;
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int => creation::after_recvmmsg;
     fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize;
     fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> isize;
     fn pwritev2(fd: c_int, vectors: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;

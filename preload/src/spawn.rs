@@ -6,7 +6,7 @@ use libc::FILE;
 
 use crate::enter::inside;
 use crate::next::Symbol;
-use crate::{PROCESS, next};
+use crate::{PROCESS, creation, next};
 
 fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
     let begun = inside(|_| PROCESS.before_spawn()).is_some();
@@ -60,8 +60,12 @@ pub unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-    // SAFETY: libc gets the caller's arguments untouched.
-    spawning(|| unsafe { next::popen(command, mode) })
+    // SAFETY: libc gets the caller's arguments untouched, and the stream is its answer.
+    unsafe {
+        let stream = spawning(|| next::popen(command, mode));
+        creation::stream_created(stream);
+        stream
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_long};
 
 use libc::{sigset_t, timespec};
-use shunt_sys::Clock;
+use shunt_sys::{Clock, probe};
 
 use crate::{
-    batches, descriptors, epoll, hooks, identity, next, options, poll, process, receive, select,
-    send, sockets, vectors, wait,
+    batches, creation, descriptors, epoll, hooks, identity, next, numbers, options, poll, process,
+    receive, select, send, sockets, vectors, wait,
 };
 
 /// Variadic in C. On both supported ABIs the words arrive where named arguments would.
@@ -79,8 +79,8 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_epoll_pwait2 if fits(e, f) => call!(epoll::epoll_pwait2: a b c d e),
             libc::SYS_ppoll if fits(d, e) => counting_down(c, || call!(poll::ppoll: a b c d)),
             libc::SYS_pselect6 => {
-                match (f as *const [usize; 2]).as_ref().copied().unwrap_or_default() {
-                    [mask, size] if fits(mask, size) => {
+                match wait::optional(f as *const [usize; 2]).map(Option::unwrap_or_default) {
+                    Ok([mask, size]) if fits(mask, size) => {
                         let mask = mask as *const sigset_t;
                         counting_down(e, || call!(select::pselect: a b c d e mask))
                     }
@@ -97,6 +97,9 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_epoll_create => call!(epoll::epoll_create: a),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_epoll_wait => call!(epoll::epoll_wait: a b c d),
+            libc::SYS_prlimit64 => call!(numbers::prlimit: a b c d),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_setrlimit => call!(numbers::setrlimit: a b),
             libc::SYS_setuid => identity::change_user(a as _, kernel_int).into(),
             libc::SYS_setreuid | libc::SYS_setresuid => {
                 identity::change_user(b as _, kernel_int).into()
@@ -105,7 +108,9 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_unshare => call!(identity::unshare: a),
             _ => {
                 take_note(number, arguments);
-                kernel()
+                let result = kernel();
+                creation::after_syscall(number, arguments, result);
+                result
             }
         }
     }
@@ -129,11 +134,15 @@ unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_fork => hooks::before_bare_fork([a, b, c]),
         libc::SYS_clone => hooks::before_clone_with(a as c_int),
-        libc::SYS_clone3 if a != 0 => {
-            // SAFETY: the caller vouches for `struct clone_args`, which starts with the flags.
-            hooks::before_clone_with(unsafe { *(a as *const u64) } as c_int)
+        libc::SYS_clone3 => {
+            // SAFETY: any bytes are valid flags, with which `struct clone_args` starts.
+            if let Some(flags) = unsafe { probe::read(a as *const u64) } {
+                hooks::before_clone_with(flags as c_int);
+            }
         }
         libc::SYS_io_uring_setup => hooks::before_io_uring([a, b, c]),
+        // SAFETY: the caller vouches for the requests.
+        libc::SYS_io_submit => unsafe { hooks::before_io_submit(c as *const _, b as c_long) },
         _ => {}
     }
 }
@@ -149,8 +158,9 @@ unsafe fn counting_down(timeout: usize, call: impl FnOnce() -> c_long) -> c_long
     let result = call();
     // SAFETY: the caller vouches for the timeout.
     unsafe {
-        if let Ok(Some(limit)) = wait::duration(timeout.as_ref())
+        if let Ok(Some(limit)) = wait::read_timeout(timeout)
             && !limit.is_zero()
+            && probe::can_write(timeout, 1)
         {
             *timeout = wait::to_timespec(wait::time_left(limit, started));
         }
