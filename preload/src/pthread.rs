@@ -18,6 +18,7 @@ pub unsafe extern "C-unwind" fn pthread_create(
     routine: Routine,
     argument: *mut c_void,
 ) -> c_int {
+    crate::go::before_starting_thread(routine as usize);
     // SAFETY: libc gets the caller's arguments, or a routine that passes them on. The block is from
     // libc's heap because Shunt's may have been locked when this process was made.
     unsafe {

@@ -78,6 +78,7 @@ impl Service {
 struct Schedule {
     traffic: u64,
     inspection: u64,
+    audits: u32,
     last_thread_check: u64,
     hand_back_requests: u32,
     searches: Searches,
@@ -154,6 +155,10 @@ impl Process {
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
         if let Some(counters) = host.counters().filter(|_| inspecting) {
             crate::log::follow_requests(counters);
+        }
+        if inspecting {
+            schedule.audits = schedule.audits.wrapping_add(1);
+            self.audit(schedule.audits);
         }
         let tick =
             (host.settings().service_interval.as_micros() as u64).clamp(SHORTEST_TICK, IDLE_TICK);
