@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::net::netlink::SocketAddrNetlink;
-use shunt_sys::Result;
+use shunt_sys::{HiddenFd, Result};
 
 use crate::message::{self, NLA_F_NESTED, NetfilterHeader, Request};
 use crate::socket::{NETFILTER, Socket};
@@ -59,6 +59,11 @@ impl Owner {
     /// Opens one in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         Socket::open(NETFILTER).map(Self)
+    }
+
+    /// Another handle on an owner's socket, which may be another process's.
+    pub fn duplicate(socket: BorrowedFd<'_>) -> Result<Self> {
+        HiddenFd::duplicate(socket).map(Socket::new).map(Self)
     }
 
     /// A number that no other owner in the namespace has.

@@ -45,7 +45,11 @@ impl Socket {
         let fd = HiddenFd::new(fd)?;
         // Broadcasts skip a socket that has no port yet.
         net::bind(&fd, &SocketAddrNetlink::new(0, 0))?;
-        Ok(Self { fd, sequence: 0, buffer: vec![0; DATAGRAM_CAPACITY].into() })
+        Ok(Self::new(fd))
+    }
+
+    pub(crate) fn new(fd: HiddenFd) -> Self {
+        Self { fd, sequence: 0, buffer: vec![0; DATAGRAM_CAPACITY].into() }
     }
 
     /// Subscribes to a multicast group.
