@@ -183,7 +183,6 @@ impl Stack {
             }
             return Ok(0);
         }
-        socket.candidacy.seen_waiting = true;
         let ready = socket.readiness().unwrap_or(0);
         let index = *index.get_or_insert_with(|| {
             let mut interest =

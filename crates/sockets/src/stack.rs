@@ -121,14 +121,6 @@ impl Stack {
         }
     }
 
-    /// `fd` was closed out of sight, and may already be another file.
-    pub fn lost_descriptor(&mut self, id: SocketId, fd: RawFd) {
-        if let Some(socket) = self.sockets.get_mut(id) {
-            socket.descriptors.retain(|other| *other != fd);
-            socket.interests.retain(|interest| interest.fd != fd);
-        }
-    }
-
     /// `fd` is about to close. If it is the last, the kernel gets the socket in order to close it.
     pub fn remove_descriptor(&mut self, id: SocketId, fd: RawFd) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
@@ -160,6 +152,7 @@ impl Stack {
         if let Some(socket) = self.sockets.get_mut(id) {
             socket.pins += 1;
         }
+        self.before_first_wait(id);
     }
 
     /// Undoes [`pin`](Self::pin).
@@ -173,7 +166,7 @@ impl Stack {
     }
 
     #[cold]
-    fn close(&mut self, id: SocketId) {
+    pub(crate) fn close(&mut self, id: SocketId) {
         self.discard_unshared_datagrams(id);
         let barred = self.sockets.get(id).is_none_or(Socket::is_barred);
         self.hand_back(id, Reason::Closing);

@@ -250,6 +250,7 @@ impl Stack {
         let progress = transfer.follow_up(self, id, at_once);
         if nonblocking {
             self.replace_nonblocking(id, true);
+            return self.after_unblocking(id, transfer, progress);
         }
         progress
     }
