@@ -47,6 +47,11 @@ impl Object {
             .find(|(span, _)| span.contains(&address))
     }
 
+    /// The addresses that the loader made read-only after it had relocated the object.
+    pub(crate) fn relocated_span(&self) -> Option<Range<usize>> {
+        self.headers_of(libc::PT_GNU_RELRO).next().map(|header| self.span(header))
+    }
+
     /// Whether it has a note whose owner is `name`.
     pub(crate) fn has_note(&self, name: &CStr) -> bool {
         let is_mapped = |header: &&Elf64_Phdr| self.segment_at(self.span(header).start).is_some();
