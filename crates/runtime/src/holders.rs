@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 
+use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{ClockId, clock_gettime};
 use shunt_sockets::Identity;
 use shunt_sys::{Errno, file, raw};
@@ -17,6 +18,7 @@ use crate::status::Status;
 const TICKS_PER_SECOND: u64 = 100;
 /// A holder may fork and end during a search, so it goes on until a listing has nobody new.
 const MOST_LISTINGS: usize = 16;
+const LONGEST_MOUNT_TABLE: usize = 16 << 20;
 const KCMP_FILE: usize = 0;
 
 /// The time, in the clock ticks since boot by which `/proc` dates processes.
@@ -36,6 +38,7 @@ pub(crate) fn retain_unheld<T>(
     // The `/proc` of another PID namespace would show other processes under these numbers.
     let faithful = rustix::fs::readlink("/proc/self", Vec::new())
         .is_ok_and(|name| name.to_bytes() == own.to_string().as_bytes());
+    let faithful = faithful && shows_everyone();
     let mut searched = BTreeSet::from([own, trusted]);
     for _ in 0..MOST_LISTINGS {
         let (Ok(names), true) = (file::list("/proc"), faithful) else { break };
@@ -50,6 +53,20 @@ pub(crate) fn retain_unheld<T>(
         }
     }
     files.clear();
+}
+
+/// With `hidepid`, `/proc` omits a child that has changed user, except to one who may trace it.
+fn shows_everyone() -> bool {
+    let may_trace = capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
+    may_trace
+        || file::read("/proc/self/mounts", LONGEST_MOUNT_TABLE)
+            .is_ok_and(|mounts| !hides_processes(&String::from_utf8_lossy(&mounts)))
+}
+
+/// Of several mounts on `/proc`, the last is the one in use.
+fn hides_processes(mounts: &str) -> bool {
+    let mut on_proc = mounts.lines().filter(|line| line.split(' ').nth(1) == Some("/proc"));
+    on_proc.next_back().is_some_and(|line| line.contains("hidepid="))
 }
 
 fn search<T>(pid: i32, files: &mut Vec<T>, describe: impl Fn(&T) -> (Identity, u64)) {
@@ -151,6 +168,14 @@ mod tests {
         assert!(child_holds(file, now(), &lent));
         assert!(!child_holds(file, now(), &other));
         assert!(!child_holds(file, u64::MAX, &lent));
+    }
+
+    #[test]
+    fn the_topmost_mount_says_whether_processes_are_hidden() {
+        let plain = "proc /proc proc rw,relatime 0 0\nproc /mnt proc rw,hidepid=invisible 0 0\n";
+        let hiding = "proc /proc proc rw,relatime,hidepid=invisible 0 0\n";
+        assert!(hides_processes(&[plain, hiding].concat()));
+        assert!(!hides_processes(&[hiding, plain].concat()));
     }
 
     #[test]
