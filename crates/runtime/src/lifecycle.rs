@@ -48,7 +48,7 @@ impl Process {
         self.adopt_if_due(thread, fd, Occasion::Named);
     }
 
-    fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
+    pub(crate) fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
         if self.descriptors.has_room_for(fd) && !self.retired.load(Relaxed) {
             self.host().survey_devices();
             let mut stack = self.open_stack(0).lock();

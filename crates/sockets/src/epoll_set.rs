@@ -203,6 +203,11 @@ impl EpollSet {
         !self.exposed.swap(true, SeqCst)
     }
 
+    /// Whether something out of Shunt's sight may wait on it.
+    pub fn is_exposed(&self) -> bool {
+        self.exposed.load(SeqCst)
+    }
+
     /// Counts this process as a user of a set that it inherited.
     pub fn claim(&self) {
         self.inner.lock().share.iter_mut().for_each(Share::join);
