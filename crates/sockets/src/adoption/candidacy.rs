@@ -8,6 +8,7 @@ use shunt_device::Protocol;
 use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 
+use super::audit::Audit;
 use super::migration::Pull;
 use super::waiters::Waiters;
 use crate::address::local_of;
@@ -41,8 +42,7 @@ pub(crate) struct Candidacy {
     /// Calls under way in the kernel.
     pub(crate) in_kernel: u32,
     pub(super) waiters: Waiters,
-    /// It has been added to an epoll set.
-    pub(crate) seen_waiting: bool,
+    pub(super) audit: Audit,
     /// A moving average of the bytes in the kernel's calls.
     pub(super) usual_len: u16,
     pub(super) busy_sends: u8,
@@ -64,7 +64,7 @@ impl Candidacy {
             adopted_at: 0,
             in_kernel: 0,
             waiters: Waiters::default(),
-            seen_waiting: false,
+            audit: Audit::default(),
             usual_len: 0,
             busy_sends: 0,
             routed: false,

@@ -1,5 +1,6 @@
 //! When a socket is adopted, and when it is handed back.
 
+mod audit;
 mod candidacy;
 mod hand_back;
 mod migration;
@@ -11,6 +12,7 @@ use shunt_device::Protocol;
 use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 
+use self::audit::Audit;
 pub(crate) use self::candidacy::Candidacy;
 use self::candidacy::first_delay;
 pub(crate) use self::starvation::Starvation;
@@ -125,7 +127,8 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return Adoption::Refused };
         let Err(reason) = result else {
             (socket.candidacy.adopted_at, socket.candidacy.busy_sends) = (now, 0);
-            socket.candidacy.waiters.note_adoption(occasion);
+            socket.candidacy.waiters.note_adoption();
+            socket.candidacy.audit = Audit::begin(socket, occasion);
             socket.counters.thread.set(rustix::thread::gettid().as_raw_pid() as u64);
             socket.sleepers.iter().for_each(|(waker, _)| waker.wake());
             self.take_over_interests(id);
@@ -180,6 +183,9 @@ impl Stack {
         // A UDP socket can send meanwhile. Its flows are not steered until there is evidence.
         if socket.may_have_unseen_waiter() && protocol == Protocol::Tcp {
             return Err(Reason::UnseenWaiter);
+        }
+        if socket.is_only_spun_on() && socket.misleads_raw_waiters() {
+            return Err(Reason::Busy);
         }
         socket.check_census()?;
         self.catch_up_with_closes(id);

@@ -5,21 +5,19 @@
 //! - A non-blocking socket needs evidence of how it is waited for: an entry in an epoll set that
 //!   is waited on through libc, a `poll` through libc, or spinning.
 //! - Unless it has such an entry, a socket must be in no epoll set that was made out of sight.
-//! - A program can change its ways. The audit notices data that stays unread, and the socket goes
-//!   back for good if a thread turns out to be waiting for it in the kernel.
+//!
+//! A program can change its ways afterwards, which is the [audit](super::audit)'s concern.
 
 use std::cell::Cell;
-use std::mem;
 
 use shunt_stats::Reason;
-use shunt_sys::{Clock, Errno};
+use shunt_sys::Clock;
 
 use super::candidacy::first_delay;
 use super::spin::{SpinDetector, Usage};
-use crate::interest::{FAILED, READABLE};
 use crate::socket::Socket;
-use crate::survey::{Membership, Question, Sightings};
-use crate::{Direction, MILLISECOND, NEVER, Occasion, Progress, SocketId, Stack, Transfer};
+use crate::survey::{Membership, Question};
+use crate::{Direction, MILLISECOND, NEVER, Occasion, SocketId, Stack};
 
 /// What is known of how the program waits for one socket.
 #[derive(Debug, Default)]
@@ -31,12 +29,6 @@ pub(crate) struct Waiters {
     /// Until this time, only new evidence is a reason to try an adoption again.
     doubted_until: u64,
     census: Census,
-    /// It was adopted as it was named, before the program had shown how it uses it.
-    provisional: bool,
-    /// `O_NONBLOCK` was set out of sight, so a call that waits in Shunt should never have waited.
-    unblocked_unseen: bool,
-    /// The audits in a row that have found data unread, and how many receives there had been.
-    stall: (u32, u64),
 }
 
 /// Whether the socket is waited for with libc's `poll` or `select`.
@@ -65,9 +57,9 @@ impl Waiters {
         self.polling.set(Polling::Seen);
     }
 
-    pub(super) fn note_adoption(&mut self, occasion: Occasion) {
-        (self.provisional, self.census) = (occasion == Occasion::Named, Census::Unasked);
-        (self.unblocked_unseen, self.stall) = (false, (0, 0));
+    /// The next adoption must ask again.
+    pub(super) fn note_adoption(&mut self) {
+        self.census = Census::Unasked;
     }
 
     /// An adoption has been refused for want of evidence.
@@ -88,7 +80,8 @@ impl Socket {
     pub(crate) fn may_have_unseen_waiter(&self) -> bool {
         let waiters = &self.candidacy.waiters;
         let in_doubt = !self.has_evidence()
-            && (self.nonblocking || waiters.provisional && self.is_nonblocking_in_kernel());
+            && (self.nonblocking
+                || self.candidacy.audit.is_provisional() && self.is_nonblocking_in_kernel());
         if in_doubt {
             waiters.settled.set(false);
         }
@@ -101,13 +94,21 @@ impl Socket {
     }
 
     fn has_evidence(&self) -> bool {
-        let waiters = &self.candidacy.waiters;
         self.is_in_seen_set()
-            || waiters.polling.get() != Polling::Unseen
-            || waiters.spin.get().is_convinced()
+            || self.is_polled()
+            || self.candidacy.waiters.spin.get().is_convinced()
     }
 
-    fn is_in_seen_set(&self) -> bool {
+    /// Whether spinning is all that is known of how it is waited for.
+    pub(super) fn is_only_spun_on(&self) -> bool {
+        self.nonblocking && !self.is_in_seen_set() && !self.is_polled()
+    }
+
+    fn is_polled(&self) -> bool {
+        self.candidacy.waiters.polling.get() != Polling::Unseen
+    }
+
+    pub(super) fn is_in_seen_set(&self) -> bool {
         self.interests.iter().any(|interest| interest.set.is_waited_on())
     }
 
@@ -163,26 +164,6 @@ impl Socket {
             waiters.follow_spin(|detector| detector.succeed(direction, Usage::now));
         }
     }
-
-    /// Whether data has stayed unread, with no attempt to read it, for long enough to ask why.
-    /// That is asked less often the longer it lasts.
-    fn audit_stall(&mut self) -> bool {
-        let counters = &self.counters;
-        let receives = counters.rx_packets.get()
-            + counters.kernel_rx_packets.get()
-            + counters.rx_eagains.get();
-        let has_unread = self.readiness().is_some_and(|events| events & READABLE != 0);
-        let Waiters { stall: (audits, before), provisional, .. } = &mut self.candidacy.waiters;
-        let was_read = mem::replace(before, receives) != receives;
-        *audits = if !has_unread {
-            0
-        } else if was_read {
-            1
-        } else {
-            audits.saturating_add(1)
-        };
-        audits.is_power_of_two() && (*audits > 1 || *provisional && receives == 0)
-    }
 }
 
 impl Stack {
@@ -210,80 +191,5 @@ impl Stack {
             }
         }
         answer == Membership::None
-    }
-
-    /// A call is about to wait. If it is the socket's first, checks that the socket still blocks.
-    #[inline]
-    pub(crate) fn before_first_wait(&mut self, id: SocketId) {
-        if let Some(socket) = self.sockets.get_mut(id).filter(|it| it.candidacy.waiters.provisional)
-        {
-            socket.candidacy.waiters.provisional = false;
-            self.audit_blocking(id);
-        }
-    }
-
-    /// What becomes of a waiting call whose socket no longer blocks. It waits on, as in the kernel,
-    /// unless the socket had stopped blocking before the call began.
-    #[cold]
-    pub(crate) fn after_unblocking(
-        &self,
-        id: SocketId,
-        transfer: &impl Transfer,
-        progress: Progress,
-    ) -> Progress {
-        let unseen = self.sockets.get(id).is_some_and(|it| it.candidacy.waiters.unblocked_unseen);
-        match (progress, transfer.transferred()) {
-            (Progress::Blocked | Progress::Kernel, 0) if unseen => {
-                Progress::Done(Err(Errno::AGAIN))
-            }
-            (Progress::Blocked | Progress::Kernel, moved) if unseen => Progress::Done(Ok(moved)),
-            _ => progress,
-        }
-    }
-
-    /// Notices an `O_NONBLOCK` that was set without libc, as async-io sets it.
-    #[cold]
-    fn audit_blocking(&mut self, id: SocketId) {
-        let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.is_adopted()) else {
-            return;
-        };
-        if !socket.nonblocking && socket.is_nonblocking_in_kernel() {
-            socket.read_blocking();
-            socket.candidacy.waiters.unblocked_unseen = true;
-            socket.candidacy.waiters.polling.take();
-            socket.notify_sleepers(FAILED);
-            self.hand_back(id, Reason::UnseenWaiter);
-        }
-    }
-
-    /// The number of slots for [`audit`](Self::audit) to go through.
-    pub fn slot_count(&self) -> u32 {
-        self.sockets.ids().len() as u32
-    }
-
-    /// Looks for what the program may have done to an adopted socket without libc. Returns whether
-    /// a thread may be waiting for it in the kernel.
-    pub fn audit(&mut self, id: SocketId) -> bool {
-        let concerned = |socket: &Socket| socket.is_adopted() || socket.has_lost_descriptor;
-        if !self.sockets.get(id).is_some_and(concerned) || !self.catch_up_with_closes(id) {
-            return false;
-        }
-        self.audit_blocking(id);
-        self.sockets.get_mut(id).is_some_and(Socket::audit_stall)
-    }
-
-    /// Leaves the socket to the kernel if `sightings` show a waiter for it, and says whether they do.
-    pub fn yield_to_waiter(&mut self, id: SocketId, sightings: &Sightings) -> bool {
-        // A thread that polls it through Shunt, while it is adopted, holds a ticket.
-        let is_suspect = |socket: &&Socket| socket.is_adopted() && socket.candidacy.in_kernel == 0;
-        let Some(socket) = self.sockets.get(id).filter(is_suspect) else { return false };
-        let mut sets = socket.interests.iter().flat_map(|interest| interest.set.descriptors());
-        let is_awaited = sightings.members.contains(&socket.file)
-            || socket.descriptors.iter().any(|fd| sightings.polled.contains(fd))
-            || sets.any(|fd| sightings.sets.contains(&fd));
-        if is_awaited {
-            self.bar(id, Reason::UnseenWaiter);
-        }
-        is_awaited
     }
 }

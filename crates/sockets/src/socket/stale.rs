@@ -82,8 +82,7 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         socket.has_lost_descriptor = false;
         if socket.descriptors.is_empty() && socket.pins == 0 {
-            self.pin(id);
-            self.unpin(id);
+            self.close(id);
         } else if socket.is_barred() || socket.descriptors.is_empty() && socket.pinned_fd.is_none()
         {
             self.hand_back(id, Reason::RawCalls);

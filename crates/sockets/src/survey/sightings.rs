@@ -19,6 +19,8 @@ const POLL_ENTRY_LEN: usize = size_of::<libc::pollfd>();
 pub struct Sightings {
     /// The descriptors in calls of `poll` and `select`.
     pub(crate) polled: HashSet<RawFd>,
+    /// Those in blocked receives.
+    pub(crate) read: HashSet<RawFd>,
     /// The epoll sets in calls of `epoll_wait`, and those that were made without libc.
     pub(crate) sets: BTreeSet<RawFd>,
     /// The kernel's members of those sets.
@@ -43,6 +45,11 @@ impl Sightings {
         let (first, second) = (argument()?, argument()?);
         match number {
             libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => _ = self.sets.insert(first as RawFd),
+            libc::SYS_read
+            | libc::SYS_readv
+            | libc::SYS_recvfrom
+            | libc::SYS_recvmsg
+            | libc::SYS_recvmmsg => _ = self.read.insert(first as RawFd),
             libc::SYS_ppoll => self.note_poll(first, second as u32)?,
             libc::SYS_pselect6 => self.note_select(first as u32, second)?,
             #[cfg(target_arch = "x86_64")]
