@@ -1,11 +1,15 @@
 //! The table from descriptor numbers to the sockets and epoll sets that Shunt tracks.
 
+mod wipe;
+
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use shunt_sockets::{EpollSet, STACK_LIMIT, SocketId};
 use shunt_sys::StaticRef;
+
+pub(crate) use self::wipe::Inheritance;
 
 /// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
 const DESCRIPTOR_LIMIT: usize = 1 << 20;
@@ -42,10 +46,13 @@ impl Entry {
 
 /// What each descriptor is. It is all zeros at first, so only the pages in use take memory.
 #[derive(Debug)]
+#[repr(C, align(4096))]
 pub struct Descriptors {
     entries: [AtomicU32; DESCRIPTOR_LIMIT],
     /// No descriptor from this number up has ever been tracked.
     end: AtomicUsize,
+    /// Set with the first entry, and so false again once the kernel has wiped the table.
+    is_intact: AtomicBool,
     pub(crate) sets: [StaticRef<EpollSet>; SET_LIMIT],
 }
 
@@ -56,6 +63,7 @@ impl Descriptors {
         Self {
             entries: [const { AtomicU32::new(0) }; DESCRIPTOR_LIMIT],
             end: AtomicUsize::new(0),
+            is_intact: AtomicBool::new(false),
             sets: [const { StaticRef::new() }; SET_LIMIT],
         }
     }

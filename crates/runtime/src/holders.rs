@@ -57,7 +57,8 @@ pub(crate) fn retain_unheld<T>(
 
 /// With `hidepid`, `/proc` omits a child that has changed user, except to one who may trace it.
 fn shows_everyone() -> bool {
-    let may_trace = capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
+    let may_trace =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
     may_trace
         || file::read("/proc/self/mounts", LONGEST_MOUNT_TABLE)
             .is_ok_and(|mounts| !hides_processes(&String::from_utf8_lossy(&mounts)))
