@@ -7,7 +7,9 @@ use libc::{mmsghdr, timespec};
 use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket};
 use shunt_sys::{Clock, Errno, probe};
 
-use crate::enter::{errno, fail, finish, from_c, inside_cancellable, set_errno, visible};
+use crate::enter::{
+    errno, fail, finish, from_c, inside_cancellable, sanitizers, set_errno, visible,
+};
 use crate::receive::receive;
 use crate::send::{export_passed_descriptors, is_internet_socket, transmit};
 use crate::{DESCRIPTORS, PROCESS, extra, next, wait};
@@ -73,6 +75,7 @@ pub unsafe extern "C-unwind" fn sendmmsg(
 
 unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
     let (mut sent, saved_errno) = (0, errno());
+    sanitizers::release();
     while sent < batch.len() {
         let mut offered = 0_usize;
         let rest = batch[sent..].iter_mut().map(|message| {

@@ -1,5 +1,7 @@
 //! Crossing between the program and Shunt: signals, cancellation, panics and `errno`.
 
+pub(crate) mod sanitizers;
+
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -9,7 +9,7 @@ use libc::{epoll_event, sigset_t, timespec};
 use shunt_runtime::Patience;
 use shunt_sys::probe;
 
-use crate::enter::{from_c, inside, inside_for, to_c};
+use crate::enter::{from_c, inside, inside_for, sanitizers, to_c};
 use crate::next::gate;
 use crate::wait::{millis, patience, read_patience, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
@@ -38,13 +38,14 @@ pub unsafe extern "C-unwind" fn epoll_create1(flags: c_int) -> c_int {
 
 gate!(
     epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int,
-    libc if !DESCRIPTORS.is_tracked(fd), else change_set
+    libc if !DESCRIPTORS.is_tracked(fd) && !sanitizers::is_annotating(), else change_set
 );
 
 #[inline(always)]
 unsafe fn change_set(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::epoll_ctl(set, operation, fd, event) };
+    sanitizers::release();
     // SAFETY: any bytes are an event. A removal ignores it.
     let event = (operation != libc::EPOLL_CTL_DEL).then(|| unsafe { probe::read(event) }).flatten();
     inside_for(fd, |thread| {
@@ -84,7 +85,9 @@ unsafe fn wait_on_set(
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
-    wait(|thread| PROCESS.wait_on_set(thread, set, events, patience), kernel)
+    let result = wait(|thread| PROCESS.wait_on_set(thread, set, events, patience), kernel);
+    sanitizers::acquire();
+    result
 }
 
 gate!(

@@ -7,14 +7,16 @@ use shunt_runtime::{Direction, Inbox, Outcome};
 use shunt_sys::probe;
 
 use crate::enter::{
-    inside_briefly, inside_cancellable, is_plain, one_buffer_call, settle, visible,
+    inside_briefly, inside_cancellable, is_plain, one_buffer_call, sanitizers, settle, visible,
 };
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 #[inline(never)]
 fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
-    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, inbox))
+    let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, inbox));
+    sanitizers::acquire();
+    outcome
 }
 
 #[inline(always)]
@@ -34,10 +36,10 @@ pub(crate) fn receive_unscreened(
     settle(|| attempt(fd, inbox), kernel, Direction::Receive)
 }
 
-/// Whether a receive callback may have to see the data first, which rules the short way out.
+/// Whether a receive callback or a sanitizer has to hear of the call, which rules the short way out.
 #[inline(always)]
 fn is_screened() -> bool {
-    extra::has_callbacks()
+    extra::has_callbacks() | sanitizers::is_annotating()
 }
 
 /// Completes a call that the short way has left at `first`.

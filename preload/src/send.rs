@@ -8,13 +8,14 @@ use shunt_sys::{option, probe, raw};
 
 use crate::enter::{
     inside, inside_briefly, inside_cancellable, inside_for, is_plain, on_kernel, one_buffer_call,
-    settle, visible,
+    sanitizers, settle, visible,
 };
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[inline(never)]
 fn attempt(fd: c_int, outbox: &mut Outbox<'_>) -> Option<Outcome> {
+    sanitizers::release();
     inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, outbox))
 }
 
@@ -37,9 +38,10 @@ pub(crate) fn is_internet_socket(fd: c_int) -> bool {
     matches!(domain, Ok(libc::AF_INET | libc::AF_INET6))
 }
 
+/// Whether a sanitizer has to hear of the call first, which rules the short way out.
 #[inline(always)]
 fn is_screened() -> bool {
-    false
+    sanitizers::is_annotating()
 }
 
 /// Completes a call that the short way has left at `first`.

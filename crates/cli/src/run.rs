@@ -64,6 +64,7 @@ impl Arguments {
         let program = &self.command[0];
         check_preloadable(program, settings.strict)?;
         preload(&library::find()?, &mut environment)?;
+        allow_address_sanitizer(&mut environment);
         // This process then says why there is no device, and its descendants need not repeat it.
         environment.insert("SHUNT_INTERNAL_LAUNCHED".into(), std::process::id().to_string().into());
 
@@ -135,6 +136,19 @@ fn preload(library: &Path, environment: &mut Environment) -> Result<()> {
         None => prepend("LD_PRELOAD", path, b": "),
     }
     Ok(())
+}
+
+/// AddressSanitizer's shared runtime refuses to start after a preloaded library. The library
+/// overrides that by a default, but a program can have defaults of its own in place of those.
+fn allow_address_sanitizer(environment: &mut Environment) {
+    const OPTION: &str = "verify_asan_link_order=0";
+    let options = environment.entry("ASAN_OPTIONS".into()).or_default();
+    // A later option overrides an earlier one, so the user's choice stands.
+    if options.is_empty() {
+        options.push(OPTION);
+    } else if !options.as_bytes().starts_with(OPTION.as_bytes()) {
+        *options = [OPTION.as_ref(), options.as_os_str()].join(OsStr::new(":"));
+    }
 }
 
 /// Unlike the standard library's, leaves signal dispositions and the signal mask alone.
