@@ -65,16 +65,21 @@ impl Failure {
         move |error| Self { step, error }
     }
 
-    /// Whether it is for want of a route, an address or memory, which may come back.
-    pub fn is_temporary(self) -> bool {
-        matches!(
-            self.error,
-            Errno::NETUNREACH
-                | Errno::HOSTUNREACH
-                | Errno::ADDRNOTAVAIL
-                | Errno::NOMEM
-                | Errno::NOBUFS
-                | Errno::AGAIN
-        )
+    /// Whether another try is pointless: the descriptor is gone, or the stream is corrupt.
+    pub fn is_final(self) -> bool {
+        matches!(self.error, Errno::BADF | Errno::NOTSOCK | CORRUPT)
     }
+
+    /// Whether the calling thread lacks a permission, which the watcher may still have.
+    pub fn is_forbidden(self) -> bool {
+        is_forbidden(self.error)
+    }
+}
+
+/// The error for a stream that contradicts itself.
+pub(crate) const CORRUPT: Errno = Errno::BADMSG;
+
+/// Whether it is how Landlock, a security module or a seccomp filter refuses a call.
+pub(crate) fn is_forbidden(error: Errno) -> bool {
+    matches!(error, Errno::ACCESS | Errno::PERM | Errno::NOSYS)
 }

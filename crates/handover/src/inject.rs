@@ -23,8 +23,8 @@ pub(crate) struct Segment<'a> {
     pub(crate) seq: Seq,
     pub(crate) ack: Option<Seq>,
     pub(crate) scaled_window: u16,
-    /// A timestamp to echo. The segment's own is 0, which Linux takes as none seen yet.
-    pub(crate) echo: Option<u32>,
+    /// Its own timestamp, and the one that it echoes.
+    pub(crate) timestamps: Option<(u32, u32)>,
     pub(crate) payload: &'a [u8],
 }
 
@@ -35,7 +35,7 @@ impl Segment<'_> {
             seq,
             ack: None,
             scaled_window: 0,
-            echo: None,
+            timestamps: None,
             payload: &[],
         }
     }
@@ -83,7 +83,7 @@ impl Injector {
             max_seg_size: None,
             sack_permitted: false,
             sack_ranges: [None; 3],
-            timestamp: segment.echo.map(|echo| TcpTimestampRepr::new(0, echo)),
+            timestamp: segment.timestamps.map(|(own, echo)| TcpTimestampRepr::new(own, echo)),
             payload: segment.payload,
         };
         let (source, destination) = (source.into(), destination.into());

@@ -13,6 +13,7 @@ pub(crate) const SO_COOKIE: i32 = 57;
 pub(crate) const SO_ZEROCOPY: i32 = 60;
 pub(crate) const SO_BINDTOIFINDEX: i32 = 62;
 pub(crate) const SO_BUF_LOCK: i32 = 72;
+pub(crate) const IP_LOCAL_PORT_RANGE: i32 = 51;
 pub(crate) const TCP_TX_DELAY: i32 = 37;
 pub(crate) const TCP_RTO_MIN_US: i32 = 45;
 pub(crate) const TCP_DELACK_MAX_US: i32 = 46;

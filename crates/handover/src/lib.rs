@@ -14,13 +14,15 @@
 //! - At every instant either the socket or its [`Stream`] holds the whole connection, and the
 //!   stream's record says which. So [`watch`] can finish whatever a dead program had begun.
 //! - A frozen socket drops every segment, sends none, and fails every read and write.
+//! - A refusal by the kernel ends nothing: the socket stays frozen, and every step can be done again.
 //! - Nothing blocks on a socket, raises a signal or changes a descriptor's flags.
 //!
 //! # What a hand-back keeps
 //! The kernel's disconnect keeps ECN, the timestamp clock, the least round-trip time and most
 //! options. Hand-back restores the MSS, scales, SACK, windows, buffer sizes and their locks, the
 //! window clamp and the timer bounds. These start afresh: `TCP_INFO`'s totals, the congestion state,
-//! the SACK scoreboard and an automatic flow label. `IPV6_V6ONLY` reads 1 on a connection over IPv6.
+//! the SACK scoreboard and an automatic flow label. `IPV6_V6ONLY` reads 1 on a connection that was
+//! accepted over IPv6.
 
 mod arena;
 mod error;
@@ -29,6 +31,7 @@ mod inject;
 mod inspect;
 mod kernel;
 mod limits;
+mod reconnect;
 mod record;
 mod replay;
 mod restore;
@@ -45,24 +48,27 @@ mod watcher;
 use std::net::Ipv4Addr;
 
 use rustix::thread::{CapabilitySet, capabilities};
-use shunt_netlink::Conntrack;
+use shunt_netlink::{Conntrack, Netlink};
 use shunt_sys::Errno;
 
 pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
 pub use inject::Injector;
 pub use inspect::{Facts, automatic_flow_label};
+pub use restore::Outlook;
 pub use ring::ByteRing;
 pub use straggler::{Straggler, collect_straggler};
 pub use stream::{Progress, Stream, Switch};
 pub use vault::Vault;
-pub use watcher::{Command, PASSED_FD, Program, Watcher, watch};
+pub use watcher::{Command, PASSED_FD, Persistence, Program, Watcher, watch};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// What hand-back needs in one network namespace, opened before any socket depends on it.
 pub struct Handover {
     injector: Injector,
+    trials: replay::Trials,
+    netlink: Netlink,
     conntrack: Conntrack,
     limits: limits::Limits,
     /// `SO_NETNS_COOKIE`.
@@ -81,6 +87,14 @@ impl Handover {
         let socket = injector.socket(Ipv4Addr::UNSPECIFIED.into())?;
         let namespace = kernel::get(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)?;
         let limits = limits::Limits::read(socket);
-        Ok(Self { injector, conntrack: Conntrack::open()?, limits, namespace })
+        let (netlink, conntrack) = (Netlink::open()?, Conntrack::open()?);
+        Ok(Self {
+            injector,
+            trials: replay::Trials::default(),
+            netlink,
+            conntrack,
+            limits,
+            namespace,
+        })
     }
 }

@@ -18,12 +18,20 @@ pub(crate) enum Phase {
     Rebuilding,
     /// The socket holds the connection again: resume it.
     Restored,
+    /// As `Rebuilding`, but a failed attempt has been cleared up, and the settings are true again.
+    Parked,
 }
 
 impl Phase {
     pub(crate) fn decode(value: u32) -> Option<Self> {
-        let all = [Self::Idle, Self::Freezing, Self::Frozen, Self::Rebuilding, Self::Restored];
-        all.into_iter().find(|&phase| phase as u32 == value)
+        [Self::Idle, Self::Freezing, Self::Frozen, Self::Rebuilding, Self::Restored, Self::Parked]
+            .into_iter()
+            .find(|&phase| phase as u32 == value)
+    }
+
+    /// Whether it is the stream, and not the socket, that holds the connection.
+    pub(crate) fn is_in_stream(self) -> bool {
+        matches!(self, Self::Frozen | Self::Rebuilding | Self::Parked)
     }
 }
 
@@ -63,6 +71,8 @@ pub(crate) struct Saved {
     pub(crate) local: Endpoint,
     pub(crate) remote: Endpoint,
     pub(crate) bound_device: i32,
+    /// The interface that the connection used, or 0 if that is not known.
+    pub(crate) interface: u32,
     /// The frozen socket's own next byte to read, and next byte to receive.
     pub(crate) kernel_read: u32,
     pub(crate) kernel_received: u32,
@@ -73,6 +83,8 @@ pub(crate) struct Saved {
     pub(crate) min_rtt_micros: u32,
     /// The least that the timestamp clock can be, minus `CLOCK_MONOTONIC`, in the clock's own unit.
     pub(crate) timestamp_offset: u32,
+    /// A recent timestamp of the peer's, or 0.
+    pub(crate) peer_timestamp: u32,
     pub(crate) settings: Settings,
     pub(crate) grown_send_buffer: i32,
     pub(crate) grown_receive_buffer: i32,
@@ -80,11 +92,15 @@ pub(crate) struct Saved {
     pub(crate) negotiated: u8,
     pub(crate) send_scale: u8,
     pub(crate) receive_scale: u8,
-    /// The socket's state when hand-back began, which a straggling FIN or RST has changed.
+    /// The state that the connection is in: established, unless a FIN or an RST has come.
     pub(crate) last_state: u8,
     pub(crate) initiated_here: u8,
     pub(crate) switches: [u8; 4],
-    padding: [u8; 3],
+    /// Whether made-up segments reach the rebuilt socket.
+    pub(crate) can_replay: u8,
+    /// Whether the program has shut down reading, and writing, while the kernel refused the socket.
+    pub(crate) shut_down: [u8; 2],
+    padding: [u8; 4],
 }
 
 /// Options that rebuilding a socket disturbs.
@@ -100,6 +116,11 @@ pub(crate) struct Settings {
     pub(crate) rto_min_micros: i32,
     /// 0 where the kernel lacks the option.
     pub(crate) ack_delay_micros: i32,
+    /// `IP_LOCAL_PORT_RANGE`.
+    pub(crate) port_range: i32,
+    /// `IP_BIND_ADDRESS_NO_PORT`.
+    pub(crate) binds_no_port: i32,
+    pub(crate) ipv6_only: i32,
 }
 
 /// A socket address as the socket reports it, so perhaps IPv4-mapped.

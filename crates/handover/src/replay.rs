@@ -2,17 +2,29 @@
 
 use std::os::fd::BorrowedFd;
 
-use shunt_sys::{Errno, Result};
+use shunt_sys::{Clock, Errno, Result};
 use shunt_tcp::{Seq, SeqRange};
 use smoltcp::wire::TcpControl;
 
 use crate::inject::Segment;
 use crate::kernel::{self, Info};
 use crate::record::Phase;
+use crate::screen::Memory;
 use crate::{Handover, Stream};
 
 /// With its headers and the kernel's own, this much just fills a 16 KB allocation.
 const HELD_SEGMENT_LEN: usize = 15 * 1024;
+/// How far the trial segment's acknowledgement lags: further than any window reaches.
+const TRIAL_LAG: u32 = 1 << 30;
+/// After a trial segment has gone missing, later ones are not waited for during this time.
+const TRIAL_RESPITE_MICROS: u64 = 1_000_000;
+
+/// What became of the latest trial segment.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Trials {
+    arrived: bool,
+    no_wait_until: u64,
+}
 
 /// Every method here needs a stream that [`restore`](Self::restore) has succeeded on (`EINVAL`
 /// otherwise), and returns once the kernel has processed the segment. A failure, such as a
@@ -22,6 +34,7 @@ impl Handover {
     /// unfinished: pass only a packet that is known to be intact.
     pub fn replay(&self, fd: BorrowedFd<'_>, stream: &Stream, packet: &[u8]) -> Result<()> {
         check_restored(stream)?;
+        check_can_replay(stream)?;
         if self.injector.forward(stream.saved().remote, stream.saved().local, packet)? {
             await_end(fd);
         }
@@ -59,8 +72,53 @@ impl Handover {
     }
 
     pub(crate) fn inject(&self, stream: &Stream, segment: Segment<'_>) -> Result<()> {
+        check_can_replay(stream)?;
         self.injector.send(stream.saved().remote, stream.saved().local, segment)
     }
+}
+
+impl Handover {
+    /// Whether the firewall let replayed segments pass at the latest hand-back.
+    pub fn replay_has_worked(&self) -> bool {
+        self.trials.arrived
+    }
+
+    /// Finds out whether made-up segments reach a socket that still has its drop filter.
+    ///
+    /// A firewall that rejects one answers the real peer, with a reset whose sequence number is the
+    /// segment's acknowledgement. This one's is so old that the peer ignores such a reset.
+    pub(crate) fn try_replay(&mut self, fd: BorrowedFd<'_>, stream: &Stream) -> bool {
+        let drops = || Memory::of(fd).map(|memory| memory.drops);
+        let Ok(before) = drops() else { return false };
+        let ack = Some(stream.progress().acknowledged - TRIAL_LAG);
+        let (saved, now) = (stream.saved(), Clock::exact());
+        let sent =
+            self.injector.send(saved.remote, saved.local, Segment { ack, ..from_peer(stream) });
+        let has_arrived = || drops().is_ok_and(|after| after != before);
+        let waits = sent.is_ok() && now >= self.trials.no_wait_until;
+        self.trials.arrived =
+            if waits { kernel::wait_briefly_for(has_arrived) } else { has_arrived() };
+        if waits && !self.trials.arrived {
+            self.trials.no_wait_until = now + TRIAL_RESPITE_MICROS;
+        }
+        self.trials.arrived
+    }
+}
+
+impl Stream {
+    /// Records that the peer's FIN has come, straight after the last byte received.
+    pub fn note_fin(&mut self) {
+        self.saved_mut().last_state = kernel::CLOSE_WAIT;
+    }
+
+    /// Records that the peer has reset the connection.
+    pub fn note_reset(&mut self) {
+        self.saved_mut().last_state = kernel::CLOSE;
+    }
+}
+
+fn check_can_replay(stream: &Stream) -> Result<()> {
+    if stream.saved().can_replay != 0 { Ok(()) } else { Err(Errno::HOSTUNREACH) }
 }
 
 /// The peer's latest ACK, as the stream knows it.
@@ -72,7 +130,7 @@ pub(crate) fn from_peer(stream: &Stream) -> Segment<'static> {
         seq: progress.received,
         ack: Some(progress.acknowledged),
         scaled_window: scaled.try_into().unwrap_or(u16::MAX),
-        echo: None,
+        timestamps: None,
         payload: &[],
     }
 }

@@ -5,46 +5,74 @@
 
 use std::os::fd::BorrowedFd;
 
-use libc::{SOL_SOCKET, SOL_TCP};
+use libc::SOL_TCP;
 use rustix::net::{self, SendFlags};
 use shunt_sys::{Errno, option};
-use shunt_tcp::Seq;
 use zerocopy::IntoBytes;
 
+use crate::error::CORRUPT;
 use crate::inject::Segment;
-use crate::kernel::{self, Queue, Repair, SO_BINDTOIFINDEX, Windows};
+use crate::kernel::{self, Queue, Repair, Windows};
+use crate::reconnect::{self, Routes, Start};
 use crate::record::{Phase, Saved, Settings};
 use crate::{
     Failure, Handover, Result, Stream, Switch, collect_straggler, replay, settings, timestamps,
 };
 
-/// The range that `TCP_MAXSEG` accepts.
-const USER_MSS: (u32, u32) = (88, 32_767);
-const LOOPBACK_INDEX: i32 = 1;
 /// Two ticks of the slowest kernel clock, the least that `TCP_RTO_MIN_US` accepts.
 const SHORTEST_RTO_MICROS: i32 = 20_000;
 
-/// Made-up bytes that go before the send queue. The peer has long acknowledged their places.
-#[derive(Clone, Copy)]
-struct Padding {
-    /// One that a made-up ACK acknowledges: see [`Handover::give_rtt_sample`].
-    for_rtt: bool,
-    /// One that stays, so that the retransmission timer runs.
-    for_timeout: bool,
-}
-
-impl Padding {
-    fn len(self) -> u32 {
-        u32::from(self.for_rtt) + u32::from(self.for_timeout)
-    }
-}
-
 /// What becomes of a connection once the kernel has it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Outlook {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    /// It may be adopted again.
     GoesOn,
+    /// It will not be adopted again, so hand-back never waits for the timestamp clock.
     Closes,
+    /// It has timed out. The socket hears nothing more, and the kernel ends it with `ETIMEDOUT` at
+    /// its first retransmission timeout: in some tens of ms, or 200 ms before Linux 6.15.
     TimesOut,
+}
+
+/// How a rebuilt socket learns the round-trip time, without which it takes up to 3 s to notice a
+/// loss. The kernel times the acknowledgement of a made-up byte that goes before the send queue, in
+/// a place that the peer has long acknowledged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RttSample {
+    /// No such byte: the socket has to wait for new bytes to be acknowledged.
+    None,
+    /// A made-up ACK acknowledges it. With timestamps, its echo sets the sample. Without them the
+    /// sample is the few microseconds that rebuilding takes.
+    MadeUp,
+    /// The peer acknowledges it, in answer to the window probe that ends the hand-back.
+    FromPeer,
+}
+
+impl RttSample {
+    fn choose(stream: &Stream, outlook: Outlook) -> Self {
+        const SHORT_PATH_MICROS: u32 = 1000;
+        /// Half of the least retransmission timeout.
+        const MODEST_PATH_MICROS: u32 = 100_000;
+        const FEW_BYTES: usize = 64 << 10;
+        let (saved, progress) = (stream.saved(), stream.progress());
+        let has_timestamps = saved.negotiated & kernel::TIMESTAMPS != 0;
+        // Far too short a sample would have congestion control throttle all that is still to send.
+        let is_harmless = match outlook {
+            Outlook::TimesOut => true,
+            Outlook::Closes if progress.queued() <= FEW_BYTES => {
+                saved.min_rtt_micros <= MODEST_PATH_MICROS
+            }
+            _ => saved.min_rtt_micros <= SHORT_PATH_MICROS,
+        };
+        if saved.can_replay != 0 && (has_timestamps || is_harmless) {
+            Self::MadeUp
+        } else if !has_timestamps && progress.sent != progress.acknowledged {
+            // Only with bytes in flight: an idle connection must not start to need its peer.
+            Self::FromPeer
+        } else {
+            Self::None
+        }
+    }
 }
 
 impl Handover {
@@ -52,49 +80,31 @@ impl Handover {
     /// published state and bytes, sent or not, into the socket. Just after a freeze it may
     /// wait a millisecond for the socket's timestamp clock.
     ///
-    /// After a failure the socket may be closed, but the stream still holds the connection and the
-    /// flow must stay steered. The engine may carry on and try again later, or
-    /// [`reset`](Self::reset) can end it.
+    /// After a failure the stream still holds the connection, and the socket is frozen as before.
+    /// The engine may carry on and try again later, or the watcher can [take](crate::Watcher::take)
+    /// the connection over.
     pub fn restore(&mut self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Failure> {
-        self.restore_with(fd, stream, Outlook::GoesOn)
+        self.restore_for(fd, stream, Outlook::GoesOn)
     }
 
-    /// [`restore`](Self::restore) for a connection that will not be adopted again. It never waits.
-    pub fn restore_closing(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        stream: &mut Stream,
-    ) -> Result<(), Failure> {
-        self.restore_with(fd, stream, Outlook::Closes)
-    }
-
-    /// [`restore`](Self::restore) for a connection that has timed out. The socket hears nothing
-    /// more, and the kernel ends it with `ETIMEDOUT` at its first retransmission timeout: in some tens
-    /// of ms, or 200 ms before Linux 6.15, or up to 3 s without timestamps.
-    pub fn restore_timed_out(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        stream: &mut Stream,
-    ) -> Result<(), Failure> {
-        self.restore_with(fd, stream, Outlook::TimesOut)
-    }
-
-    fn restore_with(
+    /// [`restore`](Self::restore), for a connection whose future is known.
+    pub fn restore_for(
         &mut self,
         fd: BorrowedFd<'_>,
         stream: &mut Stream,
         outlook: Outlook,
     ) -> Result<(), Failure> {
         check_progress(stream).map_err(Failure::at("check the stream"))?;
-        kernel::repair(fd, Repair::On).map_err(Failure::at("enter repair mode"))?;
-        if stream.phase() == Phase::Frozen {
+        let routes = Routes::survey(&mut self.netlink, stream.saved())
+            .map_err(Failure::at("find any route"))?;
+        if stream.phase() == Phase::Rebuilding {
+            reconnect::restore_options(fd, stream.saved())
+                .map_err(Failure::at("clear up an earlier attempt"))?;
+        } else {
             collect_straggler(fd, stream).map_err(Failure::at("collect late segments"))?;
             stream.saved_mut().settings =
                 Settings::read(fd).map_err(Failure::at("read options"))?;
             stream.enter(Phase::Rebuilding);
-        } else {
-            // An earlier attempt may have died inside `connect_without_route`.
-            let _ = option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, stream.saved().bound_device);
         }
 
         let saved = stream.saved();
@@ -104,73 +114,66 @@ impl Handover {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
 
-        let padding = Padding { for_rtt: true, for_timeout: outlook == Outlook::TimesOut };
-        let rebuilt = self.rebuild(fd, stream, padding);
+        let rebuilt = self.rebuild(fd, stream, routes, outlook);
         match rebuilt {
             Ok(()) => {
                 timestamps::catch_up(fd, stream.saved(), outlook != Outlook::GoesOn);
                 stream.enter(Phase::Restored);
             }
-            // Half a connection would retransmit on its own.
-            Err(_) => {
-                let _ = kernel::repair(fd, Repair::On).and_then(|()| net::connect_unspec(fd));
-                let _ = settings::restore_limits(fd, stream);
-            }
+            Err(_) => park(fd, stream, routes),
         }
         rebuilt
     }
 
     fn rebuild(
-        &self,
+        &mut self,
         fd: BorrowedFd<'_>,
-        stream: &Stream,
-        padding: Padding,
+        stream: &mut Stream,
+        routes: Routes,
+        outlook: Outlook,
     ) -> Result<(), Failure> {
-        let (saved, progress) = (stream.saved(), stream.progress());
-        let send_start = progress.acknowledged - padding.len();
-        disconnect(fd, send_start, progress.read).map_err(Failure::at("disconnect"))?;
-        reconnect(fd, saved)?;
+        // The trial needs the socket to be connected, so its usual result is taken for granted.
+        // A segment for an address that is away would be routed out of this host.
+        stream.saved_mut().can_replay = routes.has_address().into();
+        let mut sample = RttSample::choose(stream, outlook);
+        empty(fd, stream, routes, padding_len(sample, outlook))?;
+        if routes.has_address() && !self.try_replay(fd, stream) {
+            stream.saved_mut().can_replay = 0;
+            sample = RttSample::choose(stream, outlook);
+            empty(fd, stream, routes, padding_len(sample, outlook))?;
+        }
         shunt_sys::panics::trap("restore");
-        negotiate(fd, saved).map_err(Failure::at("restore the TCP options"))?;
-        saved.settings.apply_timers(fd);
-        if padding.for_timeout {
-            // An older kernel lacks the option, and takes longer.
-            let _ = option::set(fd, SOL_TCP, kernel::TCP_RTO_MIN_US, SHORTEST_RTO_MICROS);
+        fill(fd, stream, sample, outlook)?;
+        if sample == RttSample::MadeUp && !self.give_rtt_sample(fd, stream, outlook) {
+            empty(fd, stream, routes, padding_len(RttSample::None, outlook))?;
+            fill(fd, stream, RttSample::None, outlook)?;
         }
-        settings::lift_limits(fd).map_err(Failure::at("enlarge the buffers"))?;
-        fill_queues(fd, stream, padding).map_err(Failure::at("refill the queues"))?;
-        // A closed window for now, so that the made-up ACK is news to the kernel.
-        set_windows(fd, stream, 0).map_err(Failure::at("restore the windows"))?;
-        kernel::detach_drop_filter(fd).map_err(Failure::at("detach the filter"))?;
-        if padding.for_rtt && !self.give_rtt_sample(fd, stream, padding) {
-            return self.rebuild(fd, stream, Padding { for_rtt: false, ..padding });
-        }
-        if padding.for_timeout {
+        if outlook == Outlook::TimesOut {
             kernel::attach_drop_filter(fd)
                 .and_then(|()| option::set(fd, SOL_TCP, libc::TCP_USER_TIMEOUT, 1))
                 .map_err(Failure::at("arrange the timeout"))?;
         }
         queue_unsent(fd, stream).map_err(Failure::at("queue the unsent bytes"))?;
         settings::restore_limits(fd, stream).map_err(Failure::at("restore the buffers"))?;
-        set_windows(fd, stream, progress.peer_window).map_err(Failure::at("restore the windows"))
+        set_windows(fd, stream, stream.progress().peer_window)
+            .map_err(Failure::at("restore the windows"))
     }
 
-    /// Acknowledges the first byte of padding, echoing a timestamp one round trip old. A rebuilt socket has no
-    /// round-trip estimate, and without this sample would take up to 3 s to notice a loss.
-    fn give_rtt_sample(&self, fd: BorrowedFd<'_>, stream: &Stream, padding: Padding) -> bool {
+    /// Sends the ACK of [`RttSample::MadeUp`], which also gives the socket a timestamp to echo.
+    fn give_rtt_sample(&self, fd: BorrowedFd<'_>, stream: &Stream, outlook: Outlook) -> bool {
         /// A sample of 0 would tell BBR that the path holds no bytes.
         const SHORTEST_MICROS: u32 = 1000;
         const LONGEST_MICROS: u32 = 1_000_000;
         let (saved, progress) = (stream.saved(), stream.progress());
         let rtt = saved.min_rtt_micros.clamp(SHORTEST_MICROS, LONGEST_MICROS);
         let Ok(echo) = timestamps::ago(fd, saved, rtt) else { return false };
+        let ack = progress.acknowledged - padding_len(RttSample::None, outlook);
         let segment = Segment {
-            ack: Some(progress.acknowledged - u32::from(padding.for_timeout)),
-            echo,
+            ack: Some(ack),
+            timestamps: echo.map(|echo| (saved.peer_timestamp, echo)),
             ..replay::from_peer(stream)
         };
-        let left =
-            (progress.sent - progress.acknowledged) as usize + usize::from(padding.for_timeout);
+        let left = (progress.sent - ack) as usize;
         self.inject(stream, segment).is_ok()
             && kernel::wait_briefly_for(|| kernel::queued(fd).is_ok_and(|queued| queued <= left))
     }
@@ -178,54 +181,85 @@ impl Handover {
 
 fn check_progress(stream: &Stream) -> Result<()> {
     let progress = stream.progress();
-    let sound = matches!(stream.phase(), Phase::Frozen | Phase::Rebuilding)
+    let sound = stream.phase().is_in_stream()
         && (progress.sent - progress.acknowledged) as usize <= progress.queued()
         && progress.queued() <= stream.send_ring().capacity()
         && progress.unread() <= stream.receive_ring().capacity();
-    if sound { Ok(()) } else { Err(Errno::INVAL) }
+    if sound { Ok(()) } else { Err(CORRUPT) }
 }
 
-/// Silent in repair mode. The error that it leaves on the socket is cleared by `connect`.
-fn disconnect(fd: BorrowedFd<'_>, send_start: Seq, receive_start: Seq) -> Result<()> {
-    net::connect_unspec(fd)?;
-    [(Queue::Send, send_start), (Queue::Receive, receive_start)].into_iter().try_for_each(
-        |(queue, start)| {
-            kernel::select(fd, queue)?;
-            option::set(fd, SOL_TCP, libc::TCP_QUEUE_SEQ, start.0 as i32)
-        },
-    )
+/// How many made-up bytes go before the send queue. A connection that has timed out gets one that
+/// stays, so that its retransmission timer runs.
+fn padding_len(sample: RttSample, outlook: Outlook) -> u32 {
+    u32::from(sample != RttSample::None) + u32::from(outlook == Outlook::TimesOut)
 }
 
-fn reconnect(fd: BorrowedFd<'_>, saved: &Saved) -> Result<(), Failure> {
-    let (local, remote) = (saved.local.address(), saved.remote.address());
-    match net::bind(fd, &local) {
-        // A port that the program chose stays bound.
-        Ok(()) | Err(Errno::INVAL) => {}
-        Err(error) => return Err(Failure::at("bind")(error)),
-    }
-    // `connect` works out the segment size, before the negotiated options can be set.
-    let mss = saved.mss_clamp.clamp(USER_MSS.0, USER_MSS.1);
-    option::set(fd, SOL_TCP, libc::TCP_MAXSEG, mss as i32).map_err(Failure::at("set the MSS"))?;
-    match net::connect(fd, &remote) {
-        Err(Errno::NETUNREACH | Errno::HOSTUNREACH) if saved.remote.wire_ip().is_ipv4() => {
-            connect_without_route(fd, saved)
-        }
-        connected => connected,
-    }
-    .map_err(Failure::at("connect"))?;
-    // A socket that kept only its port has just been given its address by the routes.
-    match kernel::local_address(fd) {
-        Ok(bound) if (bound.ip(), bound.port()) == (local.ip(), local.port()) => Ok(()),
-        _ => Err(Failure::at("regain the local address")(Errno::ADDRNOTAVAIL)),
+/// Leaves the socket frozen and connected, with empty queues.
+fn empty(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes, padding: u32) -> Result<(), Failure> {
+    kernel::attach_drop_filter(fd)
+        .and_then(|()| kernel::repair(fd, Repair::On))
+        .map_err(Failure::at("freeze the socket"))?;
+    let progress = stream.progress();
+    let start = Start {
+        send: progress.acknowledged - padding,
+        receive: progress.read,
+        mss: first_mss(stream),
+    };
+    routes.reconnect(fd, stream.saved(), start)
+}
+
+/// Clears up after a failure. Half a connection would retransmit on its own, and a closed socket
+/// would lose its port and have the kernel reset the peer.
+fn park(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes) {
+    let emptied = empty(fd, stream, routes, 0).is_ok() & kernel::select(fd, Queue::None).is_ok();
+    if settings::restore_limits(fd, stream).is_ok() && emptied {
+        stream.saved().settings.apply_timers(fd);
+        stream.enter(Phase::Parked);
     }
 }
 
-/// A link that is down takes its routes with it, and the kernel's own connections outlive that.
-/// IPv4 assumes that any address is on the link that a socket is bound to.
-fn connect_without_route(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
-    option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, LOOPBACK_INDEX)?;
-    let connected = net::connect(fd, &saved.remote.address());
-    option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, saved.bound_device).and(connected)
+/// The segment size to start with. Linux keeps it within half of the peer's largest window
+/// (`tcp_bound_to_half_wnd`), but works it out anew only when that window grows. A segment that is
+/// larger than the window would leave only at each window probe.
+fn first_mss(stream: &Stream) -> u32 {
+    /// The range that `TCP_MAXSEG` accepts.
+    const USER_MSS: (u32, u32) = (88, 32_767);
+    /// A window this small is not halved.
+    const TINY_WINDOW: u32 = 536;
+    const TIMESTAMPS_LEN: u32 = 12;
+    let saved = stream.saved();
+    let options_len = if saved.negotiated & kernel::TIMESTAMPS != 0 { TIMESTAMPS_LEN } else { 0 };
+    let bound = match largest_peer_window(stream) {
+        0 => u32::MAX,
+        window @ ..=TINY_WINDOW => window + options_len,
+        window => window / 2 + options_len,
+    };
+    saved.mss_clamp.min(bound).clamp(USER_MSS.0, USER_MSS.1)
+}
+
+fn largest_peer_window(stream: &Stream) -> u32 {
+    stream.saved().largest_peer_window.max(stream.progress().peer_window)
+}
+
+/// Gives an empty socket its options and all but the unsent bytes, and lets it hear segments.
+fn fill(
+    fd: BorrowedFd<'_>,
+    stream: &Stream,
+    sample: RttSample,
+    outlook: Outlook,
+) -> Result<(), Failure> {
+    let saved = stream.saved();
+    negotiate(fd, saved).map_err(Failure::at("restore the TCP options"))?;
+    saved.settings.apply_timers(fd);
+    if outlook == Outlook::TimesOut {
+        // An older kernel lacks the option, and takes longer.
+        let _ = option::set(fd, SOL_TCP, kernel::TCP_RTO_MIN_US, SHORTEST_RTO_MICROS);
+    }
+    settings::lift_limits(fd).map_err(Failure::at("enlarge the buffers"))?;
+    fill_queues(fd, stream, sample, outlook).map_err(Failure::at("refill the queues"))?;
+    // A closed window for now, so that the made-up ACK is news to the kernel.
+    set_windows(fd, stream, 0).map_err(Failure::at("restore the windows"))?;
+    kernel::detach_drop_filter(fd).map_err(Failure::at("detach the filter"))
 }
 
 fn negotiate(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
@@ -246,17 +280,38 @@ fn negotiate(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
 }
 
 /// Writes the unread bytes, and the unacknowledged ones as if they had just been sent.
-fn fill_queues(fd: BorrowedFd<'_>, stream: &Stream, padding: Padding) -> Result<()> {
+fn fill_queues(
+    fd: BorrowedFd<'_>,
+    stream: &Stream,
+    sample: RttSample,
+    outlook: Outlook,
+) -> Result<()> {
     let progress = stream.progress();
     write_all(fd, stream.receive_ring().slices(progress.read, progress.unread()))?;
+    let mut padding = padding_len(sample, outlook);
+    if sample != RttSample::None && stream.saved().negotiated & kernel::TIMESTAMPS == 0 {
+        write_timed_byte(fd)?;
+        padding -= 1;
+    }
     kernel::select(fd, Queue::Send)?;
     // One write each, since only a whole buffer's ACK is timed.
-    (0..padding.len()).try_for_each(|_| write_all(fd, [&[0], &[]]))?;
+    (0..padding).try_for_each(|_| write_all(fd, [&[0], &[]]))?;
     let in_flight = (progress.sent - progress.acknowledged) as usize;
     write_all(fd, stream.send_ring().slices(progress.acknowledged, in_flight))?;
     // Uncorking marks as sent whatever automatic corking held back.
     Switch::Cork.set(fd, false)?;
     kernel::select(fd, Queue::None)
+}
+
+/// Adds a byte that counts as sent just now. What is written in repair mode counts as retransmitted,
+/// and only timestamps can time that. So the byte is written outside it, behind the closed window
+/// of a new socket, and then pushed inside it, which sends nothing.
+fn write_timed_byte(fd: BorrowedFd<'_>) -> Result<()> {
+    kernel::repair(fd, Repair::OffSilently)?;
+    write_all(fd, [&[0], &[]])?;
+    kernel::repair(fd, Repair::On)?;
+    kernel::select(fd, Queue::Send)?;
+    Switch::Cork.set(fd, false)
 }
 
 /// Writes behind a closed window, so that nothing leaves yet. After unsteering, a write could
@@ -282,7 +337,7 @@ fn set_windows(fd: BorrowedFd<'_>, stream: &Stream, peer: u32) -> Result<()> {
     let windows = Windows {
         peer_updated_by: progress.received.0.wrapping_sub(1),
         peer,
-        largest_peer: stream.saved().largest_peer_window.max(progress.peer_window),
+        largest_peer: largest_peer_window(stream),
         own: progress.window_end - progress.received,
         own_start: progress.received.0,
     };

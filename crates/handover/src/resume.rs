@@ -5,8 +5,9 @@ use std::os::fd::BorrowedFd;
 use rustix::net::{self, Shutdown};
 use shunt_sys::Errno;
 
+use crate::error::CORRUPT;
 use crate::inject::Segment;
-use crate::kernel::{self, Repair};
+use crate::kernel::{self, Info, Repair};
 use crate::record::Phase;
 use crate::{Failure, Handover, Result, Stream, Switch, replay};
 
@@ -15,32 +16,46 @@ const BEYOND_ANY_WINDOW: u32 = 3 << 29;
 
 impl Handover {
     /// The last step of hand-back, once the flow is unsteered and what the device still held is
-    /// replayed: gives the socket back to the program, and sends what is unsent.
+    /// replayed: gives the socket back to the program, and sends what is unsent. It does nothing
+    /// if the watcher has [taken](crate::Watcher::take) the connection.
     pub fn resume(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Failure> {
-        if stream.phase() != Phase::Restored {
-            return Err(Failure::at("check the stream")(Errno::INVAL));
+        match stream.phase() {
+            Phase::Restored => {}
+            Phase::Idle => return Ok(()),
+            _ => return Err(Failure::at("check the stream")(CORRUPT)),
         }
-        let received = stream.progress().received;
-        let replayed = match stream.saved().last_state {
-            kernel::CLOSE_WAIT => self.replay_fin(fd, stream, received),
-            kernel::CLOSE => self.replay_reset(fd, stream, received),
-            // The engine may owe the peer an ACK or a window update, and the peer discards the one
-            // in a window probe. The kernel answers a byte beyond its window with a proper ACK.
-            _ => {
-                let seq = received + BEYOND_ANY_WINDOW;
-                self.inject(stream, Segment { seq, payload: &[0], ..replay::from_peer(stream) })
-            }
-        };
-        if let Err(error) = replayed {
-            tracing::debug!(%error, "cannot replay a segment to the kernel");
-        }
+        let missed_end =
+            self.replay_last_state(fd, stream).map_err(Failure::at("read the state"))?;
         leave_repair(fd, stream, Repair::Off).map_err(Failure::at("leave repair mode"))?;
         // Uncorking sends now what would otherwise wait for an ACK.
         if !stream.switch(Switch::Cork) {
             Switch::Cork.set(fd, false).map_err(Failure::at("send the unsent bytes"))?;
         }
+        apply_ending(fd, stream, missed_end).map_err(Failure::at("shut down"))?;
         stream.enter(Phase::Idle);
         Ok(())
+    }
+
+    /// Shows the socket the peer's FIN or RST, if one has come. Returns true if it did not arrive.
+    fn replay_last_state(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<bool> {
+        let (received, last_state) = (stream.progress().received, stream.saved().last_state);
+        if !matches!(last_state, kernel::CLOSE_WAIT | kernel::CLOSE) {
+            // The engine may owe the peer an ACK or a window update, and the peer discards the one
+            // in a window probe. The kernel answers a byte beyond its window with a proper ACK.
+            let seq = received + BEYOND_ANY_WINDOW;
+            let _ =
+                self.inject(stream, Segment { seq, payload: &[0], ..replay::from_peer(stream) });
+            return Ok(false);
+        }
+        let is_established = || Info::of(fd).map(|info| info.state == kernel::ESTABLISHED);
+        if !is_established()? {
+            return Ok(false);
+        }
+        let _ = match last_state {
+            kernel::CLOSE_WAIT => self.replay_fin(fd, stream, received),
+            _ => self.replay_reset(fd, stream, received),
+        };
+        is_established()
     }
 
     /// The last resort when hand-back fails: resets the peer, and leaves the program a closed
@@ -53,6 +68,7 @@ impl Handover {
             let _ = self.injector.send(saved.local, saved.remote, Segment::reset(seq));
         }
         let _ = thaw(fd, stream);
+        stream.enter(Phase::Idle);
         abort(fd);
         self.solicit_reset(stream);
     }
@@ -72,11 +88,34 @@ impl Handover {
     }
 }
 
+/// Carries out the program's `shutdown`, and stands in for a FIN or an RST that could not be
+/// replayed, which the peer may never send again.
+fn apply_ending(fd: BorrowedFd<'_>, stream: &Stream, missed_end: bool) -> Result<()> {
+    let saved = stream.saved();
+    let missed = |state| missed_end && saved.last_state == state;
+    // Aborting would discard unread bytes. With those, the window probe draws the reset again.
+    if missed(kernel::CLOSE) && stream.progress().unread() == 0 {
+        abort(fd);
+        return Ok(());
+    }
+    let [reading, writing] = saved.shut_down.map(|flag| flag != 0);
+    let how = match (reading || missed(kernel::CLOSE_WAIT), writing) {
+        (false, false) => return Ok(()),
+        (true, false) => Shutdown::Read,
+        (false, true) => Shutdown::Write,
+        (true, true) => Shutdown::Both,
+    };
+    match net::shutdown(fd, how) {
+        Err(Errno::NOTCONN) => Ok(()),
+        done => done,
+    }
+}
+
 /// Undoes a freeze that the engine never built on.
 pub(crate) fn thaw(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
-    let thawed = kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently));
+    kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently))?;
     stream.enter(Phase::Idle);
-    thawed
+    Ok(())
 }
 
 /// Closes the connection in a socket, so that reads find an error and then the end.

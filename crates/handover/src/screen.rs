@@ -31,7 +31,7 @@ const RULES: &[Rule] = &[
 const IPV4_RULE: Rule = (SOL_IP, libc::IP_MINTTL, 0, "a minimum TTL");
 const IPV6_RULE: Rule = (SOL_IPV6, libc::IPV6_MINHOPCOUNT, 0, "a minimum hop count");
 
-/// The start of `SO_MEMINFO`, in bytes (`linux/sock_diag.h`).
+/// `SO_MEMINFO`, in bytes (`linux/sock_diag.h`).
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Memory {
@@ -40,6 +40,9 @@ pub(crate) struct Memory {
     _buffers_and_queues: [u32; 5],
     /// Things attached to the socket.
     attached: u32,
+    _backlog: u32,
+    /// Not bytes, but the number of segments that the socket has dropped.
+    pub(crate) drops: u32,
 }
 
 impl Memory {

@@ -2,11 +2,12 @@
 
 use std::os::fd::BorrowedFd;
 
-use libc::{SOL_SOCKET, SOL_TCP};
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use shunt_sys::{Errno, Result, option};
 
 use crate::kernel::{
-    RECEIVE_BUFFER_LOCKED, SEND_BUFFER_LOCKED, SO_BUF_LOCK, TCP_DELACK_MAX_US, TCP_RTO_MIN_US,
+    IP_LOCAL_PORT_RANGE, RECEIVE_BUFFER_LOCKED, SEND_BUFFER_LOCKED, SO_BUF_LOCK, TCP_DELACK_MAX_US,
+    TCP_RTO_MIN_US,
 };
 use crate::record::Settings;
 use crate::{Stream, Switch};
@@ -47,14 +48,22 @@ impl Switch {
 
 impl Settings {
     pub(crate) fn read(fd: BorrowedFd<'_>) -> Result<Self> {
+        // An older kernel lacks some options, and an IPv4 socket lacks those of IPv6.
+        let optional = |level, name| match option::get(fd, level, name) {
+            Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP) => Ok(0),
+            value => value,
+        };
         Ok(Self {
             send_buffer: option::get(fd, SOL_SOCKET, libc::SO_SNDBUF)?,
             receive_buffer: option::get(fd, SOL_SOCKET, libc::SO_RCVBUF)?,
             buffer_locks: option::get(fd, SOL_SOCKET, SO_BUF_LOCK)?,
             window_clamp: option::get(fd, SOL_TCP, libc::TCP_WINDOW_CLAMP)?,
             unsent_lowat: option::get(fd, SOL_TCP, libc::TCP_NOTSENT_LOWAT)?,
-            rto_min_micros: option::get(fd, SOL_TCP, TCP_RTO_MIN_US).unwrap_or(0),
-            ack_delay_micros: option::get(fd, SOL_TCP, TCP_DELACK_MAX_US).unwrap_or(0),
+            rto_min_micros: optional(SOL_TCP, TCP_RTO_MIN_US)?,
+            ack_delay_micros: optional(SOL_TCP, TCP_DELACK_MAX_US)?,
+            port_range: optional(SOL_IP, IP_LOCAL_PORT_RANGE)?,
+            binds_no_port: option::get(fd, SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT)?,
+            ipv6_only: optional(SOL_IPV6, libc::IPV6_V6ONLY)?,
         })
     }
 

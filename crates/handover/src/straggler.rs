@@ -28,7 +28,9 @@ pub fn collect_straggler(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<Stra
         return Ok(Straggler::default());
     }
     let info = Info::of(fd)?;
-    stream.saved_mut().last_state = info.state;
+    if info.state != kernel::ESTABLISHED {
+        stream.saved_mut().last_state = info.state;
+    }
     let len = if kernel_is_ahead(&info, stream) { collect_bytes(fd, stream)? } else { 0 };
     Ok(Straggler { len, ended: info.state != kernel::ESTABLISHED })
 }

@@ -268,6 +268,29 @@ impl Stream {
         saved.grown_receive_buffer = receive.try_into().unwrap_or(i32::MAX);
     }
 
+    /// Records the largest window that the peer has offered, and its latest timestamp.
+    pub fn set_peer_state(&mut self, largest_window: u32, timestamp: u32) {
+        let saved = self.saved_mut();
+        (saved.largest_peer_window, saved.peer_timestamp) = (largest_window, timestamp);
+    }
+
+    /// Records the interface that carries the connection, whose routes hand-back can borrow.
+    pub fn set_interface(&mut self, index: u32) {
+        self.saved_mut().interface = index;
+    }
+
+    /// Records a `shutdown`, which reaches the socket at hand-back.
+    pub fn shut_down(&mut self, reading: bool, writing: bool) {
+        let [read, write] = &mut self.saved_mut().shut_down;
+        *read |= u8::from(reading);
+        *write |= u8::from(writing);
+    }
+
+    /// Whether a `shutdown` waits for the hand-back.
+    pub fn is_shut_down(&self) -> bool {
+        self.saved().shut_down != [0; 2]
+    }
+
     fn move_send_ring(&mut self, capacity: usize, kept: usize) -> Result<()> {
         let moved = self.send.resized(capacity, self.progress().acknowledged, kept)?;
         publish_wide(&self.live().send_ring, moved.location());

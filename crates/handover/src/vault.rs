@@ -71,7 +71,7 @@ impl Vault {
         *stream.saved_mut() = record.saved;
         stream.publish_all(&progress);
         stream.enter(phase);
-        if matches!(phase, Phase::Frozen | Phase::Rebuilding) {
+        if phase.is_in_stream() {
             let send = locate(record.live.send_ring.into_inner(), progress.queued())?;
             let receive = locate(record.live.receive_ring.into_inner(), progress.unread())?;
             stream.reserve_send(progress.queued())?;

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::mem;
 
-use shunt_device::{Device, Health};
+use shunt_device::{Device, Health, Protocol};
 use shunt_handover::Stream;
+use shunt_netlink::Policy;
 use shunt_stats::Reason;
 
 use crate::socket::Path;
@@ -36,6 +37,8 @@ pub(crate) struct Agenda {
     /// A timer that is put off stays here until its old time, when its socket sets it anew.
     timers: BinaryHeap<Reverse<(u64, SocketId)>>,
     maintenance: u64,
+    /// A call has waited in vain for the kernel to take a connection, so until then no other does.
+    pub(crate) no_waiting_until: u64,
 }
 
 impl Agenda {
@@ -86,6 +89,13 @@ impl Agenda {
 
     fn take_expired(&mut self, now: u64) -> Option<(u64, SocketId)> {
         (self.next_timer() <= now).then(|| self.timers.pop())?.map(|Reverse(timer)| timer)
+    }
+}
+
+impl Stray {
+    fn is_tcp(&self) -> bool {
+        let protocol_at = if self.packet.first().is_some_and(|it| it >> 4 == 4) { 9 } else { 6 };
+        self.packet.get(protocol_at) == Some(&(Protocol::Tcp as u8))
     }
 }
 
@@ -150,7 +160,11 @@ impl Stack {
         for mut stray in mem::take(&mut self.agenda.strays) {
             let interface =
                 Self::port(&mut self.ports, stray.port).map_or(0, |port| port.ring.link().index);
-            if let Some(network) = &self.network {
+            let Some(network) = &self.network else { continue };
+            // A firewall that rejected the segment would reset its sender, who will send it again.
+            let is_safe =
+                network.policy == Policy::default() || network.handover.replay_has_worked();
+            if is_safe || !stray.is_tcp() {
                 network.replay.send_merged(&mut stray.packet, stray.segment_size.into(), interface);
             }
         }

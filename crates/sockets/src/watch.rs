@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use shunt_device::Device;
-use shunt_handover::{Command, PASSED_FD, Program, Stream, Vault, Watcher};
+use shunt_handover::{
+    Command, Origin, Outlook, PASSED_FD, Persistence, Program, Stream, Vault, Watcher,
+};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, HiddenFd, Result};
 
@@ -120,7 +122,12 @@ impl Host {
     }
 
     /// A stream for `fd`, of which the watcher now knows, as it does of `port`'s flow rules.
-    pub(crate) fn guard(&self, fd: BorrowedFd<'_>, port: &mut Port) -> Result<Stream, Reason> {
+    pub(crate) fn guard(
+        &self,
+        fd: BorrowedFd<'_>,
+        origin: Origin,
+        port: &mut Port,
+    ) -> Result<Stream, Reason> {
         self.start_watcher().map_err(|error| {
             self.report(format!(
                 "cannot start the watcher that TCP needs ({error}); it needs /proc, and \
@@ -132,8 +139,12 @@ impl Host {
         let (Some(vault), Some(watcher)) = (&watch.vault, &mut watch.watcher) else {
             return Err(Reason::NoWatcher);
         };
-        let reason =
-            |error| if error == Errno::PIPE { Reason::NoWatcher } else { Reason::NoResources };
+        let reason = |error| match error {
+            Errno::PIPE => Reason::NoWatcher,
+            Errno::ACCESS => Reason::Seccomp,
+            _ => Reason::NoResources,
+        };
+        watcher.check_can_hand_back(fd, origin).map_err(reason)?;
         let pid = watcher.pid().as_raw_nonzero().get();
         if port.watcher != pid {
             watcher
@@ -143,6 +154,21 @@ impl Host {
         }
         let stream = vault.check_room().and_then(|()| vault.stream()).map_err(reason)?;
         watcher.guard(&stream, fd).map_err(reason).map(|()| stream)
+    }
+
+    /// Has the watcher do a hand-back that has failed in this process.
+    pub(crate) fn delegate(
+        &self,
+        stream: &mut Stream,
+        fd: BorrowedFd<'_>,
+        outlook: Outlook,
+        persistence: Persistence,
+    ) -> Result<()> {
+        if persistence == Persistence::KeepTrying && self.live_watcher_pid() == 0 {
+            self.start_watcher()?;
+        }
+        let watch = &mut self.state.lock().watch;
+        watch.watcher.as_mut().ok_or(Errno::PIPE)?.take(stream, fd, outlook, persistence)
     }
 
     /// Returns once the watcher no longer holds the streams' sockets open.

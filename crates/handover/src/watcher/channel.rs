@@ -21,6 +21,7 @@ pub(super) const LONGEST_PAYLOAD: usize = 4096;
 /// Carries the vault and the program's pidfd; the payload is a file to remove at the end.
 pub(super) const HELLO: u64 = 1;
 /// Answers `HELLO`; the value is the watcher's process ID above how many descriptors it can hold.
+/// The payload's byte says whether it is in a sandbox.
 pub(super) const READY: u64 = 2;
 /// Answers `HELLO`; the value is an error number.
 pub(super) const UNABLE: u64 = 3;
@@ -38,6 +39,33 @@ pub(super) const DISMISS: u64 = 8;
 pub(super) const FETCH: u64 = 9;
 /// Answers `FETCH` with its value, and carries the socket if the watcher has it.
 pub(super) const FETCHED: u64 = 10;
+/// Carries a socket to hand back; the payload is a [`Take`], and the value a serial number.
+pub(super) const TAKE: u64 = 11;
+/// Carries a socket, and asks whether the watcher's sandbox lets it be rebuilt. The payload's byte
+/// says whether that needs `bind`, and the value is a serial number.
+pub(super) const CHECK: u64 = 12;
+/// Answers `TAKE` or `CHECK` with its serial number; the payload is a [`Verdict`].
+pub(super) const VERDICT: u64 = 13;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Take {
+    pub(super) record: u64,
+    /// A watcher that was stopped until after this must do nothing, as the program has moved on.
+    pub(super) start_by: Deadline,
+    pub(super) outlook: u32,
+    /// Whether to keep the connection and go on trying after a failure.
+    pub(super) persists: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Verdict {
+    /// An error number, or 0.
+    pub(super) error: u32,
+    /// Whether the socket is the kernel's now, and replayed segments reach it.
+    pub(super) can_replay: u32,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -53,7 +81,8 @@ pub(super) struct Message {
 }
 
 /// A time on `CLOCK_MONOTONIC`, in microseconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub(super) struct Deadline(u64);
 
 impl Deadline {
@@ -61,6 +90,14 @@ impl Deadline {
 
     pub(super) fn after(wait: std::time::Duration) -> Self {
         Self(Clock::exact().saturating_add(wait.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+
+    pub(super) fn has_passed(self) -> bool {
+        self != Self::NEVER && Clock::exact() >= self.0
+    }
+
+    pub(super) fn sleep(self) {
+        std::thread::sleep(std::time::Duration::from_micros(self.0.saturating_sub(Clock::exact())));
     }
 
     /// Sleeps until `fd` has one of `events`, or else gives `ETIMEDOUT`.

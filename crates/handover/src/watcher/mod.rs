@@ -1,7 +1,9 @@
 //! The process that hands a program's connections back when the program dies.
 
 mod channel;
+mod orphans;
 mod process;
+mod sandbox;
 mod signals;
 mod spawn;
 
@@ -14,18 +16,30 @@ use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use shunt_sys::{Errno, HiddenFd, Result, Transient};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use channel::{Deadline, Header};
+use channel::{Deadline, Header, Take, Verdict};
 pub use process::watch;
 
-use crate::{Stream, Vault};
+use crate::record::Phase;
+use crate::{Origin, Outlook, Stream, Vault};
 
 const CHANNEL_FD: RawFd = 3;
 /// The number that [`Command::passed`] has in the watcher.
 pub const PASSED_FD: RawFd = 4;
 /// How long a watcher may take to start, or to make room in its channel.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How soon it must start on a hand-back, so that it is done well within that time.
+const START_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What the watcher does if the kernel refuses it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Persistence {
+    /// It leaves the connection to the program.
+    TryOnce,
+    /// It keeps the connection, and goes on trying for as long as Linux keeps an orphan.
+    KeepTrying,
+}
 
 /// An executable.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +70,7 @@ pub struct Watcher {
     pid: Pid,
     /// How many descriptors the watcher can hold. It could not report one too many in time.
     capacity: usize,
+    is_sandboxed: bool,
     guarded: BTreeSet<u64>,
     anchor_counts: BTreeMap<u64, usize>,
     serial: u64,
@@ -87,11 +102,13 @@ impl Watcher {
         let pid = spawn::detached(command, theirs.as_fd())?;
         drop((theirs, this_process));
 
-        match channel::receive(ours.as_fd(), deadline)?.header {
+        let answer = channel::receive(ours.as_fd(), deadline)?;
+        match answer.header {
             Header { kind: channel::READY, value } => Ok(Self {
                 channel: ours,
                 pid: pid.or(Pid::from_raw((value >> 32) as i32 & i32::MAX)).ok_or(Errno::PROTO)?,
                 capacity: value as u32 as usize,
+                is_sandboxed: answer.payload == [1],
                 guarded: BTreeSet::new(),
                 anchor_counts: BTreeMap::new(),
                 serial: 0,
@@ -146,6 +163,51 @@ impl Watcher {
         Ok(())
     }
 
+    /// Gives `EACCES` if the watcher was started in a sandbox that would not let it hand the socket
+    /// back. It costs nothing where there is no sandbox.
+    pub fn check_can_hand_back(&mut self, fd: BorrowedFd<'_>, origin: Origin) -> Result<()> {
+        if !self.is_sandboxed {
+            return Ok(());
+        }
+        self.ask(channel::CHECK, &[(origin == Origin::Accepted).into()], fd).map(drop)
+    }
+
+    /// Has the watcher do a hand-back that has failed here, in place of restoring and resuming.
+    /// After success the stream no longer holds the connection.
+    pub fn take(
+        &mut self,
+        stream: &mut Stream,
+        fd: BorrowedFd<'_>,
+        outlook: Outlook,
+        persistence: Persistence,
+    ) -> Result<()> {
+        // The watcher works on a copy, so this record would not learn what a failed try disturbed.
+        match (stream.phase(), persistence) {
+            (Phase::Frozen, Persistence::TryOnce) => return Err(Errno::AGAIN),
+            (Phase::Parked, Persistence::TryOnce) => stream.enter(Phase::Rebuilding),
+            _ => {}
+        }
+        let take = Take {
+            record: stream.record_offset(),
+            start_by: Deadline::after(START_PATIENCE),
+            outlook: outlook as u32,
+            persists: (persistence == Persistence::KeepTrying).into(),
+        };
+        let verdict = self.ask(channel::TAKE, take.as_bytes(), fd)?;
+        stream.saved_mut().can_replay = verdict.can_replay as u8;
+        stream.enter(Phase::Idle);
+        Ok(())
+    }
+
+    fn ask(&mut self, kind: u64, payload: &[u8], socket: BorrowedFd<'_>) -> Result<Verdict> {
+        let answer =
+            self.exchange([kind, channel::VERDICT], payload, &[socket], Deadline::after(PATIENCE))?;
+        match Verdict::read_from_bytes(&answer).map_err(|_| Errno::PROTO)? {
+            Verdict { error: error @ 1..4096, .. } => Err(Errno::from_raw_os_error(error as i32)),
+            verdict => Ok(verdict),
+        }
+    }
+
     /// A new descriptor for the socket that `stream` guards, for a program that has lost its own.
     pub fn fetch(&mut self, stream: &Stream, timeout: Duration) -> Result<Transient> {
         let (fd, value) = (self.channel.as_fd(), stream.record_offset());
@@ -176,21 +238,31 @@ impl Watcher {
         records.retain(|record| self.guarded.remove(record));
         let deadline = Deadline::after(timeout);
         let mut batches = records.as_bytes().chunks(channel::LONGEST_PAYLOAD);
-        match batches.try_for_each(|batch| self.release_batch(batch, deadline)) {
+        let kinds = [channel::RELEASE, channel::RELEASED];
+        match batches.try_for_each(|batch| self.exchange(kinds, batch, &[], deadline).map(drop)) {
             Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             released => released,
         }
     }
 
-    fn release_batch(&mut self, records: &[u8], deadline: Deadline) -> Result<()> {
+    /// Sends a request with the next serial number, and returns the payload of its answer.
+    fn exchange(
+        &mut self,
+        [request, answer]: [u64; 2],
+        payload: &[u8],
+        fds: &[BorrowedFd<'_>],
+        deadline: Deadline,
+    ) -> Result<Vec<u8>> {
         self.serial += 1;
         let (fd, value) = (self.channel.as_fd(), self.serial);
-        channel::send(fd, Header { kind: channel::RELEASE, value }, records, &[], deadline)?;
+        channel::send(fd, Header { kind: request, value }, payload, fds, deadline)?;
         // Answers to requests that timed out may come first.
-        while channel::receive(fd, deadline)?.header != (Header { kind: channel::RELEASED, value })
-        {
+        loop {
+            let message = channel::receive(fd, deadline)?;
+            if message.header == (Header { kind: answer, value }) {
+                return Ok(message.payload);
+            }
         }
-        Ok(())
     }
 
     fn check_room(&self, more: usize) -> Result<()> {

@@ -7,12 +7,13 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::process::{self, Resource};
 use shunt_sys::{Errno, Result, Transient, raw};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::channel::{self, Deadline, Header, Message};
-use super::{CHANNEL_FD, PASSED_FD, signals};
+use super::channel::{self, Deadline, Header, Message, Take, Verdict};
+use super::orphans::{self, Orphan, Orphans};
+use super::{CHANNEL_FD, PASSED_FD, sandbox, signals};
 use crate::kernel::{self, Repair};
-use crate::record::Phase;
-use crate::{Handover, Stream, Vault, resume};
+use crate::{Handover, Outlook, Stream, Vault, resume};
 
 /// Descriptors that the watcher keeps for its own use.
 const RESERVED_FDS: u64 = 32;
@@ -36,21 +37,33 @@ pub fn watch() -> i32 {
     let limit = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     // A program that has died already is noticed below.
     let capacity = limit.saturating_sub(RESERVED_FDS).min(u32::MAX.into());
-    let _ = answer(channel, channel::READY, u64::from(std::process::id()) << 32 | capacity);
+    let ready =
+        Header { kind: channel::READY, value: u64::from(std::process::id()) << 32 | capacity };
+    let _ = channel::send(channel, ready, &[sandbox::is_present().into()], &[], Deadline::NEVER);
     loop {
-        match channel::receive(channel, Deadline::NEVER) {
+        match channel::receive(channel, holdings.orphans.next_try()) {
             Ok(message) => holdings.handle(channel, message),
+            Err(Errno::TIMEDOUT) => {}
             Err(Errno::PIPE) => break,
             // The program lives, so its connections are not for taking.
             Err(_) => return 1,
         }
+        holdings.orphans.retry(&mut holdings.handover);
     }
-    let resets = holdings.hand_back_all();
+    let (returned, unknown) = holdings.hand_back_all();
     if !holdings.remove_at_end.is_empty() {
         let _ = rustix::fs::unlink(&holdings.remove_at_end[..]);
     }
-    std::mem::forget(holdings.sockets);
-    i32::from(resets != 0)
+    if holdings.orphans.is_empty() {
+        std::mem::forget(returned);
+    } else {
+        returned.into_iter().for_each(orphans::close_at_once);
+    }
+    while !holdings.orphans.is_empty() {
+        holdings.orphans.next_try().sleep();
+        holdings.orphans.retry(&mut holdings.handover);
+    }
+    i32::from(unknown + holdings.orphans.resets() != 0)
 }
 
 fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
@@ -70,6 +83,7 @@ struct Holdings {
     anchors: BTreeMap<u64, Vec<Transient>>,
     /// By the offsets of their records.
     sockets: BTreeMap<u64, Transient>,
+    orphans: Orphans,
 }
 
 impl Holdings {
@@ -92,6 +106,7 @@ impl Holdings {
             remove_at_end: hello.payload,
             anchors: BTreeMap::new(),
             sockets: BTreeMap::new(),
+            orphans: Orphans::new(),
         })
     }
 
@@ -113,24 +128,85 @@ impl Holdings {
                 }
                 let _ = answer(channel, channel::RELEASED, value);
             }
+            channel::TAKE | channel::CHECK => {
+                let outcome = message.fds.pop().ok_or(Errno::MFILE).and_then(|socket| match kind {
+                    channel::TAKE => self.take(socket, &message.payload),
+                    _ => sandbox::check(socket.as_fd(), message.payload == [1]).map(|()| false),
+                });
+                let verdict = Verdict {
+                    error: outcome.err().map_or(0, |error| error.raw_os_error() as u32),
+                    can_replay: (outcome == Ok(true)).into(),
+                };
+                let header = Header { kind: channel::VERDICT, value };
+                let _ = channel::send(channel, header, verdict.as_bytes(), &[], Deadline::NEVER);
+            }
             _ => {}
         }
     }
 
-    /// Returns how many connections it had to reset.
-    fn hand_back_all(&mut self) -> usize {
-        let (mut restored, mut unknown, mut resets) = (Vec::new(), Vec::new(), 0);
-        for (&record, socket) in &self.sockets {
-            let (fd, foreign) = (socket.as_fd(), self.program_vault.as_fd());
-            let imported = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)
-                .and_then(|cookie| self.own_vault.import(foreign, record, cookie));
-            match imported {
-                Ok(Some(mut stream)) => match restore(&mut self.handover, fd, &mut stream) {
-                    true => restored.push((record, fd, stream)),
-                    false => resets += 1,
-                },
-                Ok(None) => {}
-                Err(_) => unknown.push(fd),
+    /// Hands a connection back for the living program. Returns whether segments can be replayed.
+    fn take(&mut self, socket: Transient, request: &[u8]) -> Result<bool> {
+        let take = Take::read_from_bytes(request).map_err(|_| Errno::PROTO)?;
+        if take.start_by.has_passed() {
+            return Err(Errno::TIMEDOUT);
+        }
+        let outlook = [Outlook::Closes, Outlook::TimesOut]
+            .into_iter()
+            .find(|&outlook| outlook as u32 == take.outlook)
+            .unwrap_or(Outlook::GoesOn);
+        let stream = self.import(socket.as_fd(), take.record)?.ok_or(Errno::INVAL)?;
+        let mut orphan = Orphan::new(socket, stream, outlook);
+        let can_replay = match orphan.hand_back(&mut self.handover) {
+            Ok(()) => orphan.can_replay(),
+            Err(failure) if take.persists == 0 => return Err(failure.error),
+            Err(failure) => {
+                self.orphans.add(orphan, failure, &self.handover);
+                false
+            }
+        };
+        // The program's record is stale now, and must not be used if the program dies.
+        self.sockets.remove(&take.record);
+        Ok(can_replay)
+    }
+
+    fn import(&self, fd: BorrowedFd<'_>, record: u64) -> Result<Option<Stream>> {
+        let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
+        self.own_vault.import(self.program_vault.as_fd(), record, cookie)
+    }
+
+    /// Imports a dead program's stream, waiting for the memory that its death is about to free.
+    fn import_patiently(
+        &self,
+        fd: BorrowedFd<'_>,
+        record: u64,
+        until: Deadline,
+    ) -> Result<Option<Stream>> {
+        loop {
+            match self.import(fd, record) {
+                Err(Errno::NOMEM | Errno::NOSPC) if !until.has_passed() => {
+                    std::thread::sleep(orphans::SHORTEST_PAUSE)
+                }
+                imported => return imported,
+            }
+        }
+    }
+
+    /// Returns the sockets that are the kernel's again, and how many had no readable record.
+    /// Those that the kernel refuses become orphans.
+    fn hand_back_all(&mut self) -> (Vec<Transient>, usize) {
+        let (mut restored, mut unknown, mut returned) = (Vec::new(), Vec::new(), Vec::new());
+        let until = Deadline::after(orphans::LIFETIME);
+        for (record, socket) in std::mem::take(&mut self.sockets) {
+            match self.import_patiently(socket.as_fd(), record, until) {
+                Ok(Some(stream)) => {
+                    let mut orphan = Orphan::new(socket, stream, Outlook::GoesOn);
+                    match orphan.restore(&mut self.handover) {
+                        Ok(()) => restored.push(orphan),
+                        Err(failure) => self.orphans.add(orphan, failure, &self.handover),
+                    }
+                }
+                Err(_) if is_in_repair(socket.as_fd()) => unknown.push(socket),
+                Ok(None) | Err(_) => returned.push(socket),
             }
         }
 
@@ -139,26 +215,18 @@ impl Holdings {
         }
         self.anchors.clear();
 
-        let mut aborting = Vec::new();
-        for (record, fd, stream) in restored {
-            if stream.phase() == Phase::Restored && self.handover.resume(fd, &stream).is_err() {
-                self.handover.reset(fd, &stream);
-                resets += 1;
-            } else if closes_with_reset(fd) {
-                aborting.push((record, stream));
+        for mut orphan in restored {
+            match orphan.hand_back(&mut self.handover) {
+                Ok(()) => returned.extend(orphan.close_if_aborting(&self.handover)),
+                Err(failure) => self.orphans.add(orphan, failure, &self.handover),
             }
         }
         // Nothing is known of these connections, so the sockets' own stale resets must do.
-        for fd in unknown.into_iter().filter(|&fd| is_in_repair(fd)) {
+        for fd in unknown.iter().map(AsFd::as_fd) {
             let _ = kernel::detach_drop_filter(fd).and(kernel::repair(fd, Repair::OffSilently));
             resume::abort(fd);
-            resets += 1;
         }
-        for (record, stream) in aborting {
-            self.sockets.remove(&record);
-            self.handover.solicit_reset(&stream);
-        }
-        resets
+        (returned, unknown.len())
     }
 
     /// Steering ends with the last copy of an anchor, and the program may close its own copies
@@ -169,25 +237,6 @@ impl Holdings {
             None => std::thread::sleep(EXIT_PATIENCE),
         }
     }
-}
-
-/// Whether closing the socket resets the peer. Such a close never lingers.
-fn closes_with_reset(fd: BorrowedFd<'_>) -> bool {
-    kernel::unread(fd).is_ok_and(|unread| unread != 0)
-        || rustix::net::sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO))
-}
-
-/// Brings a socket to where only resuming can be left. `false` if it had to be reset.
-fn restore(handover: &mut Handover, fd: BorrowedFd<'_>, stream: &mut Stream) -> bool {
-    let restored = match stream.phase() {
-        Phase::Idle | Phase::Restored => true,
-        Phase::Freezing => resume::thaw(fd, stream).is_ok(),
-        Phase::Frozen | Phase::Rebuilding => handover.restore(fd, stream).is_ok(),
-    };
-    if !restored {
-        handover.reset(fd, stream);
-    }
-    restored
 }
 
 fn is_in_repair(fd: BorrowedFd<'_>) -> bool {

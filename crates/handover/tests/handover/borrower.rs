@@ -49,6 +49,7 @@ impl Borrower {
         let fd = socket.as_fd();
         let facts = self.handover.inspect(fd)?;
         let mut stream = self.vault.stream().unwrap();
+        stream.set_interface(IFINDEX);
         if let Some(watcher) = &mut self.watcher {
             watcher.guard(&stream, fd).unwrap();
         }
@@ -119,6 +120,8 @@ impl Borrower {
 
     pub(crate) fn hand_back(&mut self, mut loan: Loan<'_>) {
         loan.stream.set_grown_buffers(loan.engine.send_buffer(), loan.engine.receive_buffer());
+        let largest_window = loan.engine.snapshot(0).max_window;
+        loan.stream.set_peer_state(largest_window, loan.engine.timestamp_echo());
         self.handover.restore(loan.fd, &mut loan.stream).unwrap();
         self.finish(loan);
     }

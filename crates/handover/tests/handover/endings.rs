@@ -5,11 +5,11 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use shunt_device::Device;
-use shunt_handover::collect_straggler;
+use shunt_handover::{Outlook, collect_straggler};
 
 use crate::borrower::{Borrower, flow};
 use crate::hand_back::let_stragglers_in;
-use crate::network::{Family, Network, shell, tcp_info, wait_until};
+use crate::network::{Family, Network, tcp_info, wait_until};
 use crate::traffic::{expect, pattern, send};
 
 const CLOSE: u8 = 7;
@@ -88,7 +88,7 @@ fn a_timed_out_connection_gives_its_unread_bytes_and_then_etimedout() {
         borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 300);
         loan.write(&pattern(0..queued));
         loan.stream.publish_acknowledged(loan.engine.snd_una(), peer_window);
-        borrower.handover.restore_timed_out(loan.fd, &mut loan.stream).unwrap();
+        borrower.handover.restore_for(loan.fd, &mut loan.stream, Outlook::TimesOut).unwrap();
         borrower.finish(loan);
 
         expect(&near, 0..300);
@@ -110,16 +110,4 @@ fn the_last_resort_resets_both_ends() {
     assert_eq!(next_read(&far), Err(ErrorKind::ConnectionReset));
     assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));
     assert_eq!(next_read(&near), Ok(0));
-}
-
-#[test]
-fn a_socket_that_lost_its_address_is_aborted() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    let (near, _far) = network.accepted(Family::V4);
-    let mut loan = borrower.adopt(&near);
-    shell("ip address del 10.9.0.1/24 dev wire");
-    let failure = borrower.handover.restore(loan.fd, &mut loan.stream).unwrap_err();
-    assert_eq!(failure.step, "bind");
-    borrower.handover.reset(loan.fd, &loan.stream);
-    assert_eq!(next_read(&near), Err(ErrorKind::ConnectionAborted));
 }

@@ -299,22 +299,3 @@ fn ipv4_is_handed_back_while_its_link_is_down() {
     converse(&near, &far);
     assert_eq!(tcp_info(&near).tcpi_snd_mss, 1448);
 }
-
-#[test]
-fn a_hand_back_that_found_no_route_can_be_tried_again() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    let (near, far) = network.connected(Family::V6);
-    send(&far, 0..700);
-    let mut loan = borrower.adopt(&near);
-    shell("ip route del fd09::/64");
-    let failure = borrower.handover.restore(loan.fd, &mut loan.stream).unwrap_err();
-    assert!(failure.is_temporary() && failure.step == "connect", "{failure}");
-
-    loan.write(&pattern(0..900));
-    borrower.turn(&mut loan);
-    expect(&far, 0..900);
-    shell("ip route add fd09::/64 dev wire");
-    borrower.hand_back(loan);
-    expect(&near, 0..700);
-    converse(&near, &far);
-}

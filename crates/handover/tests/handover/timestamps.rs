@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
+use shunt_handover::Outlook;
 use shunt_sys::{Clock, option};
 use shunt_tcp::Seq;
 
@@ -70,7 +71,7 @@ fn a_closing_connections_clock_jumps_no_further_than_it_must() {
         let mut loan = borrower.adopt(&near);
         let last = engines(&loan);
 
-        borrower.handover.restore_closing(loan.fd, &mut loan.stream).unwrap();
+        borrower.handover.restore_for(loan.fd, &mut loan.stream, Outlook::Closes).unwrap();
 
         let (now, after) = (Seq((Clock::exact() / 1000) as u32), exact_timestamp_offset(&near));
         assert!(now + after >= last && Seq(after) <= Seq(before) + 2);

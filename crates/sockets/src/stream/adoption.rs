@@ -76,9 +76,14 @@ impl Stack {
         {
             return Err(Reason::PathChanged);
         }
-        let mut stream = self.host.guard(fd, port)?;
+        let origin = match self.sockets.get(id).ok_or(Reason::Closing)?.origin {
+            Origin::Created => shunt_handover::Origin::Connected,
+            Origin::Accepted(_) => shunt_handover::Origin::Accepted,
+        };
+        let mut stream = self.host.guard(fd, origin, port)?;
+        stream.set_interface(hop.route.interface);
         let flow = FlowKey::new(Protocol::Tcp, facts.local, Some(facts.remote));
-        match self.steer_and_freeze(id, &flow, hop.port, &facts, &mut stream) {
+        match self.steer_and_freeze(id, &flow, hop.port, (&facts, origin), &mut stream) {
             Ok((snapshot, now)) => {
                 let upkeep = Upkeep::new(flow, query, hop.route, &snapshot, now);
                 self.start_engine(id, hop, &facts, (&snapshot, now), stream, upkeep)
@@ -95,15 +100,10 @@ impl Stack {
         id: SocketId,
         flow: &FlowKey,
         port: usize,
-        facts: &Facts,
+        (facts, origin): (&Facts, shunt_handover::Origin),
         stream: &mut Stream,
     ) -> Result<(Snapshot, u64), Reason> {
-        let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
-        let fd = socket.fd();
-        let origin = match socket.origin {
-            Origin::Created => shunt_handover::Origin::Connected,
-            Origin::Accepted(_) => shunt_handover::Origin::Accepted,
-        };
+        let fd = self.sockets.get(id).ok_or(Reason::Closing)?.fd();
         let watcher = Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.watcher;
         self.seize(id, watcher)?;
         let frozen = Self::port(&mut self.ports, port).ok_or(Reason::NoDevice).and_then(|port| {

@@ -2,9 +2,10 @@
 
 use std::mem;
 
-use shunt_handover::{Failure, Progress};
+use shunt_handover::{Failure, Outlook, Persistence, Progress};
 use shunt_ring::Packet;
 use shunt_stats::Reason;
+use shunt_tcp::{BufferLimit, Options};
 
 use super::Connection;
 use crate::agenda::Agenda;
@@ -21,6 +22,15 @@ pub(super) enum Ending {
     Fin,
     Reset,
     TimedOut,
+}
+
+/// What becomes of a connection if the kernel refuses to take it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OnRefusal {
+    /// The engine carries on, and the service thread tries again.
+    Postpone,
+    /// The engine stops, and the watcher tries again.
+    LeaveToWatcher,
 }
 
 /// A connection on its way back to the kernel. The engine sees no more packets.
@@ -72,12 +82,44 @@ impl Connection {
         }
         stream.publish_all(&progress);
         self.publish_estimates();
+        match self.ending() {
+            Ending::Fin => self.stream.note_fin(),
+            Ending::Reset => self.stream.note_reset(),
+            Ending::Nothing | Ending::TimedOut => {}
+        }
     }
 
     /// Publishes what a rebuilt socket is better for knowing, but can bear to be slightly stale.
     pub(super) fn publish_estimates(&mut self) {
         let Self { engine, stream, .. } = self;
         stream.set_grown_buffers(engine.send_buffer(), engine.receive_buffer());
+        stream.set_peer_state(engine.snapshot(0).max_window, engine.timestamp_echo());
+    }
+
+    fn ending(&self) -> Ending {
+        self.departure.as_ref().map_or(Ending::Nothing, |departure| departure.ending)
+    }
+
+    fn outlook(&self, reason: Reason) -> Outlook {
+        match (self.ending(), reason) {
+            (Ending::TimedOut, _) => Outlook::TimesOut,
+            (_, Reason::Closing) => Outlook::Closes,
+            _ => Outlook::GoesOn,
+        }
+    }
+
+    /// Whether it has ended and has nothing left to read, so that an error is all there is to give.
+    fn is_spent(&self) -> bool {
+        matches!(self.ending(), Ending::Reset | Ending::TimedOut) && self.engine.readable() == 0
+    }
+
+    /// Notes a `shutdown` for the hand-back to carry out. Until then a send finds no room.
+    pub(crate) fn shut_down_later(&mut self, how: i32) {
+        self.stream.shut_down(how != libc::SHUT_WR, how != libc::SHUT_RD);
+        if how != libc::SHUT_RD {
+            let send_buffer = BufferLimit { size: 0, locked: true, max: 0 };
+            self.engine.set_options(&Options { send_buffer, ..*self.engine.options() });
+        }
     }
 }
 
@@ -87,11 +129,12 @@ impl Stack {
         &mut self,
         id: SocketId,
         reason: Reason,
-        at_any_price: bool,
+        on_refusal: OnRefusal,
     ) -> Option<Reason> {
         let socket = self.sockets.get_mut(id)?;
         let (fd, handover) = (socket.fd(), &mut self.network.as_mut()?.handover);
         let Path::Stream(connection) = &mut socket.path else { return None };
+        let reason = if connection.stream.is_shut_down() { Reason::Closing } else { reason };
         let (port, flow) = (connection.port, connection.upkeep.flow);
         let ring = &mut Self::port(&mut self.ports, port)?.ring;
         ring.flush();
@@ -99,24 +142,26 @@ impl Stack {
         let resent = connection.publish_gauges(&socket.counters, self.clock.now());
         ring.counters().retransmissions.add(resent);
         connection.publish_state(reason, self.clock.now());
+        let (outlook, is_spent) = (connection.outlook(reason), connection.is_spent());
         let Connection { engine, stream, departure, .. } = &mut **connection;
-        let timed_out =
-            departure.as_ref().is_some_and(|departure| departure.ending == Ending::TimedOut);
-        let restored = if timed_out {
-            handover.restore_timed_out(fd, stream)
-        } else if reason == Reason::Closing {
-            handover.restore_closing(fd, stream)
-        } else {
-            handover.restore(fd, stream)
-        };
+        let restored = handover.restore_for(fd, stream, outlook).or_else(|failure| {
+            // The watcher is outside any sandbox that the program has entered since it started.
+            let is_done = failure.is_forbidden()
+                && self.host.delegate(stream, fd, outlook, Persistence::TryOnce).is_ok();
+            if is_done { Ok(()) } else { Err(failure) }
+        });
         match restored {
             // A replay that fails costs only the peer's retransmission.
             Ok(()) => engine
                 .out_of_order()
                 .iter()
                 .for_each(|&held| _ = handover.replay_held(stream, held)),
-            Err(failure) if failure.is_temporary() && !at_any_price => {
-                connection.upkeep.postponed = Some(reason);
+            Err(failure)
+                if on_refusal == OnRefusal::Postpone && !failure.is_final() && !is_spent =>
+            {
+                if connection.upkeep.postponed.replace(reason).is_none() {
+                    tracing::debug!("keeping the connection to {:?}: {failure}", flow.remote);
+                }
                 return None;
             }
             Err(_) => {}
@@ -129,17 +174,23 @@ impl Stack {
         ring.unsteer(&flow, id.0);
         self.drain_rings();
         Self::port(&mut self.ports, port)?.ring.forget(&flow, id.0);
-        self.resume_in_kernel(id, restored)
+        self.resume_in_kernel(id, restored, outlook)
     }
 
     /// Shows the kernel how the connection ended and what came since, and lets it run again.
-    fn resume_in_kernel(&mut self, id: SocketId, restored: Result<(), Failure>) -> Option<Reason> {
+    fn resume_in_kernel(
+        &mut self,
+        id: SocketId,
+        restored: Result<(), Failure>,
+        outlook: Outlook,
+    ) -> Option<Reason> {
         let (socket, handover) = (self.sockets.get_mut(id)?, &self.network.as_ref()?.handover);
         let fd = socket.fd();
         let Path::Stream(connection) = mem::replace(&mut socket.path, Path::Kernel) else {
             return None;
         };
-        let Connection { engine, stream, departure, upkeep, .. } = *connection;
+        let is_spent = connection.is_spent();
+        let Connection { engine, mut stream, departure, upkeep, .. } = *connection;
         let Departure { mut reason, ending, late } = *departure?;
         let resumed = restored.and_then(|()| {
             if ending == Ending::Fin {
@@ -149,9 +200,18 @@ impl Stack {
             handover.resume(fd, &stream)
         });
         if let Err(failure) = resumed {
-            tracing::error!("resetting the connection to {:?}: {failure}", upkeep.flow.remote);
-            handover.reset(fd, &stream);
-            reason = Reason::HandBackFailed;
+            let remote = upkeep.flow.remote;
+            if is_spent {
+                handover.reset(fd, &stream);
+            } else if failure.is_final()
+                || self.host.delegate(&mut stream, fd, outlook, Persistence::KeepTrying).is_err()
+            {
+                tracing::error!("resetting the connection to {remote:?}: {failure}");
+                handover.reset(fd, &stream);
+            } else {
+                tracing::debug!("leaving the connection to {remote:?} to the watcher: {failure}");
+            }
+            reason = if reason == Reason::Closing { reason } else { Reason::HandBackFailed };
         }
         self.agenda.add_returned(stream);
         Some(reason)

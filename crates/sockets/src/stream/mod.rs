@@ -2,6 +2,7 @@
 
 mod adoption;
 mod calls;
+mod carryover;
 mod express;
 mod file;
 mod hand_back;
@@ -17,7 +18,9 @@ use shunt_ring::{Headers, Packet, Ring};
 use shunt_stats::Reason;
 use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
 
+pub(crate) use self::carryover::Carryover;
 pub use self::file::FileRange;
+pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};
 pub(crate) use self::kernel::{finish_receive, finish_send};
 use self::upkeep::Upkeep;

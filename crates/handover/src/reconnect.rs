@@ -1,0 +1,252 @@
+//! Connects a socket anew in repair mode, with its old addresses, whatever the host's routes are.
+//!
+//! An established connection outlives the loss of its route or its address, but `connect` needs
+//! both. `IP_TRANSPARENT` does away with the address, and a [`Way`] borrows some other route. Nothing
+//! is sent, and the socket looks for its true route when it next has a segment to send.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
+use rustix::net;
+use shunt_netlink::{Netlink, RouteKind};
+use shunt_sys::{Errno, option};
+use shunt_tcp::Seq;
+
+use crate::kernel::{self, IP_LOCAL_PORT_RANGE, Queue, SO_BINDTOIFINDEX};
+use crate::record::Saved;
+use crate::{Failure, Result};
+
+const LOOPBACK_INDEX: u32 = 1;
+/// Every interface that is up has a route to this group.
+const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+
+/// The route that `connect` is made to look up. The default is the true one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Way {
+    /// An interface to bind to. IPv4 takes any address to be on the link that it is bound to.
+    interface: Option<u32>,
+    /// The first hop of a source route, which is looked up in place of the peer.
+    first_hop: Option<IpAddr>,
+}
+
+impl Way {
+    fn all(saved: &Saved) -> [Self; 4] {
+        let local = saved.local.wire_ip();
+        let on = |interface, hop: Ipv6Addr| Self {
+            interface: Some(interface),
+            first_hop: local.is_ipv6().then_some(hop.into()),
+        };
+        [
+            Self::default(),
+            on(LOOPBACK_INDEX, Ipv6Addr::LOCALHOST),
+            on(saved.interface, ALL_NODES),
+            // A socket that the program bound to a port alone cannot be given an address. It takes
+            // its route's source address, and this route's is the right one.
+            Self { interface: None, first_hop: Some(local) },
+        ]
+    }
+
+    fn exists(self, netlink: &mut Netlink, saved: &Saved) -> Result<RouteKind> {
+        let destination = self.first_hop.unwrap_or(saved.remote.wire_ip());
+        netlink.route_kind(destination, self.interface.or(Some(saved.bound_device as u32)))
+    }
+
+    fn take(self, fd: BorrowedFd<'_>) -> Result<()> {
+        const LOOSE_SOURCE_ROUTE: [u8; 3] = [131, 7, 4];
+        const SEGMENT_ROUTING_HEADER: [u8; 8] = [0, 2, 4, 0, 0, 0, 0, 0];
+        if let Some(index) = self.interface {
+            option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, index as i32)?;
+        }
+        match self.first_hop {
+            Some(IpAddr::V4(hop)) => {
+                set_source_route(fd, true, &[&LOOSE_SOURCE_ROUTE[..], &hop.octets()].concat())
+            }
+            Some(IpAddr::V6(hop)) => {
+                set_source_route(fd, false, &[&SEGMENT_ROUTING_HEADER[..], &hop.octets()].concat())
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// How much of its local address the socket gets by `bind`. Less is better: a bound address stays
+/// after a disconnect, and a bound port cannot be shared with other outgoing connections.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Binding {
+    Nothing,
+    Address,
+    AddressAndPort,
+}
+
+/// What a socket has to be told before it connects, since it cannot be told afterwards.
+#[derive(Clone, Copy)]
+pub(crate) struct Start {
+    pub(crate) send: Seq,
+    pub(crate) receive: Seq,
+    /// `TCP_MAXSEG`, from which `connect` works out the segment size.
+    pub(crate) mss: u32,
+}
+
+/// What the host's routes offer a connection at this moment.
+#[derive(Clone, Copy)]
+pub(crate) struct Routes {
+    has_address: bool,
+}
+
+impl Routes {
+    /// Fails if `connect` is sure to, which takes every interface that could help being down. The
+    /// socket is then better left frozen, in which state it keeps its port and resets nobody.
+    pub(crate) fn survey(netlink: &mut Netlink, saved: &Saved) -> Result<Self> {
+        let [others @ .., to_own_address] = Way::all(saved);
+        let has_address = to_own_address.exists(netlink, saved) == Ok(RouteKind::Local);
+        if has_address || others.iter().any(|way| way.exists(netlink, saved).is_ok()) {
+            Ok(Self { has_address })
+        } else {
+            Err(Errno::NETUNREACH)
+        }
+    }
+
+    /// Whether the connection's local address is still this host's.
+    pub(crate) fn has_address(self) -> bool {
+        self.has_address
+    }
+
+    /// Disconnects a socket that is in repair mode, and connects it with empty queues.
+    pub(crate) fn reconnect(
+        self,
+        fd: BorrowedFd<'_>,
+        saved: &Saved,
+        start: Start,
+    ) -> Result<(), Failure> {
+        if saved.initiated_here != 0 {
+            if self.attempt(fd, saved, start, Binding::Nothing, Way::default())?.is_ok() {
+                return Ok(());
+            }
+            match self.try_every_way(fd, saved, start, Binding::Address) {
+                // The port is outside the range that `connect` picks from, or another has bound it.
+                Err(Failure { error: Errno::ADDRNOTAVAIL, .. }) => {}
+                outcome => return outcome,
+            }
+        }
+        self.try_every_way(fd, saved, start, Binding::AddressAndPort)
+    }
+
+    /// Of several failures it gives `EADDRNOTAVAIL`, which shows that a way was found, or the first.
+    fn try_every_way(
+        self,
+        fd: BorrowedFd<'_>,
+        saved: &Saved,
+        start: Start,
+        binding: Binding,
+    ) -> Result<(), Failure> {
+        let mut telling = None;
+        for way in Way::all(saved) {
+            match self.attempt(fd, saved, start, binding, way)? {
+                Ok(()) => return Ok(()),
+                Err(Errno::ADDRNOTAVAIL) => telling = Some(Errno::ADDRNOTAVAIL),
+                Err(error) => telling = telling.or(Some(error)),
+            }
+        }
+        Err(Failure::at("connect")(telling.unwrap_or(Errno::NETUNREACH)))
+    }
+
+    /// The outer error is one that no other way or binding would avoid.
+    fn attempt(
+        self,
+        fd: BorrowedFd<'_>,
+        saved: &Saved,
+        start: Start,
+        binding: Binding,
+        way: Way,
+    ) -> Result<Result<()>, Failure> {
+        disconnect(fd, start).map_err(Failure::at("disconnect"))?;
+        let is_plain = self.has_address && way == Way::default() && binding != Binding::Address;
+        let (connected, tidied) = if is_plain {
+            (connect(fd, saved, binding), restore_port_range(fd, saved))
+        } else {
+            let connected = option::set(fd, SOL_IP, libc::IP_TRANSPARENT, 1)
+                .and_then(|()| way.take(fd))
+                .and_then(|()| connect(fd, saved, binding));
+            (connected, restore_options(fd, saved))
+        };
+        tidied.map(|()| connected).map_err(Failure::at("restore the routing options"))
+    }
+}
+
+/// Puts back every option that [`Routes::reconnect`] may have changed.
+pub(crate) fn restore_options(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
+    restore_port_range(fd, saved)?;
+    option::set(fd, SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, saved.settings.binds_no_port)?;
+    option::set(fd, SOL_IP, libc::IP_TRANSPARENT, 0)?;
+    set_source_route(fd, saved.local.wire_ip().is_ipv4(), &[])?;
+    // This also has the socket forget the route that it borrowed.
+    option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, saved.bound_device)
+}
+
+fn restore_port_range(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
+    match option::set(fd, SOL_IP, IP_LOCAL_PORT_RANGE, saved.settings.port_range) {
+        Err(Errno::NOPROTOOPT) => Ok(()),
+        restored => restored,
+    }
+}
+
+fn set_source_route(fd: BorrowedFd<'_>, is_ipv4: bool, route: &[u8]) -> Result<()> {
+    let (level, name) =
+        if is_ipv4 { (SOL_IP, libc::IP_OPTIONS) } else { (SOL_IPV6, libc::IPV6_RTHDR) };
+    option::set_bytes(fd, level, name, route)
+}
+
+/// Silent in repair mode. The error that it leaves on the socket is cleared by `connect`.
+fn disconnect(fd: BorrowedFd<'_>, start: Start) -> Result<()> {
+    net::connect_unspec(fd)?;
+    for (queue, seq) in [(Queue::Send, start.send), (Queue::Receive, start.receive)] {
+        kernel::select(fd, queue)?;
+        option::set(fd, SOL_TCP, libc::TCP_QUEUE_SEQ, seq.0 as i32)?;
+    }
+    option::set(fd, SOL_TCP, libc::TCP_MAXSEG, start.mss as i32)
+}
+
+fn connect(fd: BorrowedFd<'_>, saved: &Saved, binding: Binding) -> Result<()> {
+    let (local, remote) = (unscoped(saved.local.address()), unscoped(saved.remote.address()));
+    if binding == Binding::AddressAndPort {
+        bind(fd, local)?;
+    } else {
+        // With only this port to pick from, `connect` takes it in the way that lets others share it.
+        let range = u32::from(local.port()) << 16 | u32::from(local.port());
+        match option::set(fd, SOL_IP, IP_LOCAL_PORT_RANGE, range as i32) {
+            // Linux has had the option since 6.3.
+            Err(Errno::NOPROTOOPT) => return Err(Errno::ADDRNOTAVAIL),
+            set => set?,
+        }
+    }
+    if binding == Binding::Address {
+        option::set(fd, SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+        bind(fd, SocketAddr::new(local.ip(), 0))?;
+        if saved.local.wire_ip().is_ipv6() {
+            // `bind` has turned it on. This fails only where `bind` did nothing.
+            let _ = option::set(fd, SOL_IPV6, libc::IPV6_V6ONLY, saved.settings.ipv6_only);
+        }
+    }
+    net::connect(fd, &remote)?;
+    let bound = kernel::local_address(fd)?;
+    let is_same = (bound.ip(), bound.port()) == (local.ip(), local.port());
+    if is_same { Ok(()) } else { Err(Errno::ADDRNOTAVAIL) }
+}
+
+fn bind(fd: BorrowedFd<'_>, address: SocketAddr) -> Result<()> {
+    match net::bind(fd, &address) {
+        // A port that was bound by its number stays bound through a disconnect.
+        Err(Errno::INVAL) => Ok(()),
+        bound => bound,
+    }
+}
+
+/// A link-local connection's scope is the interface that its socket is bound to, which a [`Way`]
+/// may have changed.
+fn unscoped(mut address: SocketAddr) -> SocketAddr {
+    if let SocketAddr::V6(v6) = &mut address {
+        v6.set_scope_id(0);
+    }
+    address
+}

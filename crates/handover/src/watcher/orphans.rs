@@ -1,0 +1,138 @@
+//! Connections that the kernel has refused to take back, and that no program looks after any more.
+//!
+//! Their sockets are still frozen, so the peer meets silence and not a reset, as it would on the
+//! kernel while the host is off the network.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use shunt_sys::Transient;
+
+use super::channel::Deadline;
+use crate::record::Phase;
+use crate::{Failure, Handover, Outlook, Stream, kernel, resume};
+
+/// How long Linux retransmits for a closed socket, with the default `tcp_orphan_retries`.
+pub(super) const LIFETIME: Duration = Duration::from_secs(102);
+pub(super) const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+/// The least retransmission timeout, so that the wait is no longer than the kernel's would be.
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// A socket, and the watcher's own copy of its stream.
+pub(super) struct Orphan {
+    socket: Transient,
+    stream: Stream,
+    outlook: Outlook,
+    expires: Deadline,
+}
+
+impl Orphan {
+    pub(super) fn new(socket: Transient, stream: Stream, outlook: Outlook) -> Self {
+        Self { socket, stream, outlook, expires: Deadline::after(LIFETIME) }
+    }
+
+    pub(super) fn can_replay(&self) -> bool {
+        self.stream.saved().can_replay != 0
+    }
+
+    /// Brings the socket to where only resuming can be left.
+    pub(super) fn restore(&mut self, handover: &mut Handover) -> Result<(), Failure> {
+        let fd = self.socket.as_fd();
+        match self.stream.phase() {
+            Phase::Idle | Phase::Restored => Ok(()),
+            Phase::Freezing => resume::thaw(fd, &self.stream).map_err(Failure::at("thaw")),
+            Phase::Frozen | Phase::Rebuilding | Phase::Parked => {
+                handover.restore_for(fd, &mut self.stream, self.outlook)
+            }
+        }
+    }
+
+    pub(super) fn hand_back(&mut self, handover: &mut Handover) -> Result<(), Failure> {
+        self.restore(handover)?;
+        handover.resume(self.socket.as_fd(), &self.stream)
+    }
+
+    /// Closes a socket that resets its peer by closing, and returns any other.
+    pub(super) fn close_if_aborting(self, handover: &Handover) -> Option<Transient> {
+        if !closes_with_reset(self.socket.as_fd()) {
+            return Some(self.socket);
+        }
+        drop(self.socket);
+        handover.solicit_reset(&self.stream);
+        None
+    }
+}
+
+/// The orphans that wait for another try.
+pub(super) struct Orphans {
+    waiting: Vec<Orphan>,
+    next_try: Deadline,
+    pause: Duration,
+    resets: usize,
+}
+
+impl Orphans {
+    pub(super) fn new() -> Self {
+        Self { waiting: Vec::new(), next_try: Deadline::NEVER, pause: SHORTEST_PAUSE, resets: 0 }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// When [`retry`](Self::retry) next has something to do.
+    pub(super) fn next_try(&self) -> Deadline {
+        self.next_try
+    }
+
+    /// How many connections have had to be reset.
+    pub(super) fn resets(&self) -> usize {
+        self.resets
+    }
+
+    /// Keeps an orphan whose hand-back has just failed, or resets it if there is no hope.
+    pub(super) fn add(&mut self, orphan: Orphan, failure: Failure, handover: &Handover) {
+        if failure.is_final() || orphan.expires.has_passed() {
+            handover.reset(orphan.socket.as_fd(), &orphan.stream);
+            self.resets += 1;
+            return;
+        }
+        if self.next_try == Deadline::NEVER {
+            self.next_try = Deadline::after(self.pause);
+        }
+        self.waiting.push(orphan);
+    }
+
+    /// Tries each again if it is time to, and closes those that the kernel takes.
+    pub(super) fn retry(&mut self, handover: &mut Handover) {
+        if !self.next_try.has_passed() {
+            return;
+        }
+        for mut orphan in std::mem::take(&mut self.waiting) {
+            match orphan.hand_back(handover) {
+                Ok(()) => orphan.close_if_aborting(handover).into_iter().for_each(close_at_once),
+                Err(failure) => self.add(orphan, failure, handover),
+            }
+        }
+        if self.is_empty() {
+            (self.next_try, self.pause) = (Deadline::NEVER, SHORTEST_PAUSE);
+        } else {
+            self.pause = LONGEST_PAUSE.min(2 * self.pause);
+            self.next_try = Deadline::after(self.pause);
+        }
+    }
+}
+
+/// Closes a socket without lingering, which would hold up the watcher's other work.
+pub(super) fn close_at_once(socket: Transient) {
+    if sockopt::socket_linger(&socket).is_ok_and(|linger| linger > Some(Duration::ZERO)) {
+        let _ = sockopt::set_socket_linger(&socket, None);
+    }
+}
+
+/// Whether closing the socket resets the peer. Such a close never lingers.
+fn closes_with_reset(fd: BorrowedFd<'_>) -> bool {
+    kernel::unread(fd).is_ok_and(|unread| unread != 0)
+        || sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO))
+}

@@ -1,0 +1,85 @@
+//! What a rebuilt socket has forgotten, and `getsockopt` must still report.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_IPV6, SOL_TCP};
+use shunt_sys::option;
+
+use crate::control::put;
+
+/// Where `struct tcp_info` (linux/tcp.h) has running totals, which a disconnect sets to zero.
+const TOTALS: [Range<usize>; 19] = [
+    100..104, // total_retrans
+    120..128, // bytes_acked
+    128..136, // bytes_received
+    136..140, // segs_out
+    140..144, // segs_in
+    152..156, // data_segs_in
+    156..160, // data_segs_out
+    168..176, // busy_time
+    176..184, // rwnd_limited
+    184..192, // sndbuf_limited
+    192..196, // delivered
+    200..208, // bytes_sent
+    208..216, // bytes_retrans
+    216..220, // dsack_dups
+    220..224, // reord_seen
+    224..228, // rcv_ooopack
+    240..242, // total_rto
+    242..244, // total_rto_recoveries
+    244..248, // total_rto_time
+];
+
+/// The start of a `struct tcp_info`, as far as its last total.
+pub(super) type TcpInfo = [u8; 248];
+
+pub(super) fn read_tcp_info(fd: BorrowedFd<'_>) -> Option<TcpInfo> {
+    let mut info = [0; size_of::<TcpInfo>()];
+    option::get_bytes(fd, SOL_TCP, libc::TCP_INFO, &mut info).ok().map(|_| info)
+}
+
+/// The corrections that a socket's hand-backs have made necessary.
+pub(crate) struct Carryover {
+    /// What to add to each of [`TOTALS`].
+    totals: [u64; TOTALS.len()],
+    /// `IPV6_V6ONLY` before the first hand-back, whose `bind` may turn it on.
+    ipv6_only: Option<i32>,
+}
+
+impl Carryover {
+    /// For a socket that has not been rebuilt yet.
+    pub(super) fn new(fd: BorrowedFd<'_>) -> Box<Self> {
+        let ipv6_only = option::get(fd, SOL_IPV6, libc::IPV6_V6ONLY).ok();
+        Box::new(Self { totals: [0; TOTALS.len()], ipv6_only })
+    }
+
+    /// Notes a rebuild, by the uncorrected readings on either side of it.
+    pub(super) fn add(&mut self, before: &TcpInfo, after: &TcpInfo) {
+        for (total, place) in self.totals.iter_mut().zip(TOTALS) {
+            let lost = number(&before[place.clone()]).wrapping_sub(number(&after[place]));
+            *total = total.wrapping_add(lost);
+        }
+    }
+
+    /// Corrects the value that `getsockopt` is about to return.
+    pub(crate) fn correct(&self, level: i32, name: i32, value: &mut [u8]) {
+        match (level, name, self.ipv6_only) {
+            (SOL_TCP, libc::TCP_INFO, _) => {
+                for (total, place) in self.totals.iter().zip(TOTALS) {
+                    let Some(field) = value.get_mut(place) else { return };
+                    put(field, 0, &number(field).wrapping_add(*total).to_le_bytes());
+                }
+            }
+            (SOL_IPV6, libc::IPV6_V6ONLY, Some(on)) => put(value, 0, &on.to_ne_bytes()),
+            _ => {}
+        }
+    }
+}
+
+/// A field of any width. Both supported architectures are little-endian.
+fn number(field: &[u8]) -> u64 {
+    let mut bytes = [0; 8];
+    put(&mut bytes, 0, field);
+    u64::from_le_bytes(bytes)
+}
