@@ -5,10 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use shunt_sockets::{HostHold, SetHold, Sharing, Stack};
 use shunt_sys::{Guard, hidden, panics};
 
+use crate::descriptors::Inheritance;
 use crate::process::{Process, Registry, own_pid};
 
 /// Holds every lock, so that the child gets a copy with nothing half done.
 pub struct Forking {
+    /// First, because it must drop while the locks are held.
+    _table: Option<Inheritance>,
     _gate: Guard<'static, ()>,
     registry: Guard<'static, Registry>,
     stacks: Vec<Guard<'static, Stack>>,
@@ -27,7 +30,9 @@ impl Process {
         stacks.iter_mut().for_each(|stack| stack.share_sockets(&mut sharing));
         panics::trap("fork");
         let sets = registry.sets.iter().map(|set| set.share(&mut sharing)).collect();
-        Forking { _gate: gate, registry, stacks, sets, host: host.hold() }
+        // A retired process makes no system call of its own, and its table is empty.
+        let table = (!self.retired.load(Relaxed)).then(|| self.descriptors.bequeath()).flatten();
+        Forking { _table: table, _gate: gate, registry, stacks, sets, host: host.hold() }
     }
 
     /// Drops all that belongs to the parent: its rings, its watcher, its counters, its threads.

@@ -109,6 +109,9 @@ impl Process {
 
     /// Who is calling on `thread`.
     pub fn caller(&self, thread: &Thread) -> Caller {
+        if self.descriptors.is_wiped() {
+            return Caller::BareChild;
+        }
         thread.caller(|| own_pid() == self.pid.load(Relaxed))
     }
 
