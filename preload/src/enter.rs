@@ -31,7 +31,8 @@ pub(crate) fn visible(fd: c_int) -> c_int {
 #[inline(always)]
 pub(crate) fn inside<T>(work: impl FnOnce(&Thread) -> T) -> Option<T> {
     let thread = thread::current();
-    if thread.is_unusual() && PROCESS.caller(thread) != Caller::Program {
+    if (thread.is_unusual() || DESCRIPTORS.is_wiped()) && PROCESS.caller(thread) != Caller::Program
+    {
         return None;
     }
     guarded(thread, work)
