@@ -45,6 +45,7 @@ def test_a_correct_program_gets_no_report(lab: Lab, program: Path) -> None:
     assert "Sanitizer" not in client.stderr
 
 
+@pytest.mark.parametrize("program", ["address", "thread"], indirect=True)
 def test_a_shells_child_still_has_its_own_fault_reported(lab: Lab, program: Path) -> None:
     options = "ASAN_OPTIONS=symbolize=0 TSAN_OPTIONS=symbolize=0:halt_on_error=1"
     client = start_accelerated(lab, "sh", "-c", f'{options} "$0" "$@"; exit', program)

@@ -34,10 +34,15 @@ pub extern "C" fn __asan_default_options() -> *const c_char {
 }
 
 extern "C" fn start() {
-    if find(libc::RTLD_DEFAULT, c"__tsan_init").is_none() {
+    // SAFETY: the name is a C string, and nothing new is loaded.
+    let libc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    // A static runtime may export nothing but its interceptors, so they are what shows it.
+    let is_intercepted = find(libc::RTLD_DEFAULT, c"memcpy") != find(libc, c"memcpy");
+    // AddressSanitizer's shared runtime checks the program's buffers when Shunt copies them.
+    if !is_intercepted || find(libc::RTLD_NEXT, c"__asan_init").is_some() {
         return;
     }
-    bypass_memory_interceptors();
+    bypass_memory_interceptors(libc);
     let annotations = [c"__tsan_release", c"__tsan_acquire"].map(|it| find(libc::RTLD_NEXT, it));
     if let [Some(release), Some(acquire)] = annotations {
         type Annotation = unsafe extern "C" fn(*const c_void);
@@ -82,15 +87,13 @@ fn annotate(choose: fn(&Annotations) -> unsafe extern "C" fn(*const c_void)) {
 
 /// Binds this library's calls of [`MEMORY_FUNCTIONS`] to libc. ThreadSanitizer cannot see Shunt's
 /// locks, so its own versions would report each copy that two threads make in turn as a race.
-fn bypass_memory_interceptors() -> Option<()> {
+fn bypass_memory_interceptors(libc: *mut c_void) -> Option<()> {
     let mut table = None;
     elf::each_object(|object| {
         table = object.segment_at(start as *const () as usize).and(object.relocated_span());
         if table.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     let table = table?;
-    // SAFETY: the name is a C string, and nothing new is loaded.
-    let libc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
     let bindings =
         MEMORY_FUNCTIONS.map(|name| find(libc::RTLD_DEFAULT, name).zip(find(libc, name)));
 
