@@ -103,7 +103,7 @@ pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
     if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
         return kernel();
     }
-    on_socket(fd, |socket| socket.stack.shut_down(socket.id, || from_c(kernel() as isize)))
+    on_socket(fd, |socket| socket.stack.shut_down(socket.id, how, || from_c(kernel() as isize)))
         .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 

@@ -243,9 +243,12 @@ impl Stack {
     pub fn shut_down(
         &mut self,
         id: SocketId,
+        how: i32,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        self.hand_back(id, Reason::Closing);
+        if !self.hand_back_for_shutdown(id, how) {
+            return Ok(0);
+        }
         let result = kernel();
         // An unconnected datagram socket is shut down although the call fails.
         if self

@@ -83,7 +83,7 @@ impl Connection {
     }
 
     /// Replaces what the frozen socket said of an option with the truth.
-    fn correct(&self, level: i32, name: i32, value: &mut [u8], now: u64) {
+    pub(super) fn correct(&self, level: i32, name: i32, value: &mut [u8], now: u64) {
         let Options { send_buffer, receive_buffer, .. } = self.engine.options();
         let truth = match (level, name) {
             (SOL_TCP, libc::TCP_INFO) => {
@@ -132,7 +132,7 @@ impl Stack {
                 failed => return Some(failed),
             },
             _ => {
-                self.hand_back(id, Reason::SocketOption);
+                self.hand_back_for_option(id, level, name);
                 return None;
             }
         };
