@@ -19,7 +19,7 @@ use crate::adoption::Candidacy;
 use crate::datagram::{Datagram, Multicast};
 use crate::interest::Interest;
 use crate::share::Share;
-use crate::stream::Connection;
+use crate::stream::{Carryover, Connection};
 use crate::{Extra, Host, Waker};
 
 /// The descriptor table has 24 bits for a socket's number.
@@ -149,6 +149,8 @@ pub(crate) struct Socket {
     /// What holds where no rule does.
     pub(crate) adopt: Adopt,
     pub(crate) extra: Option<Box<Extra>>,
+    /// What `getsockopt` must correct, once the connection has been handed back.
+    pub(crate) carryover: Option<Box<Carryover>>,
 }
 
 impl Socket {
@@ -186,6 +188,7 @@ impl Socket {
             multicast: Multicast::default(),
             adopt: host.settings().adopt,
             extra: None,
+            carryover: None,
         }
     }
 

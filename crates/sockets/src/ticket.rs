@@ -87,6 +87,10 @@ impl Stack {
             Path::Datagram(_) => self.relearn(id),
             Path::Kernel => {}
         }
+        if to.is_none() {
+            // A disconnect starts the totals afresh.
+            self.sockets.get_mut(id)?.carryover = None;
+        }
         Some(self.enter_kernel(id))
     }
 
