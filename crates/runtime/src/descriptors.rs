@@ -133,6 +133,7 @@ impl Descriptors {
 
     fn put(&self, fd: RawFd, value: u32) {
         if let Some(entry) = self.entries.get(fd as usize) {
+            self.wipe_on_fork();
             self.end.fetch_max(fd as usize + 1, Release);
             entry.store(value, Release);
         }
