@@ -64,6 +64,11 @@ pub trait Device {
     /// Descriptors that keep this device's rules in force while any process holds a copy.
     fn anchors(&self) -> Vec<BorrowedFd<'_>>;
 
+    /// On an RDMA card, the kernel's handle for each rule of a flow, and the anchor that knows it.
+    fn rule_handles(&self, _flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        Vec::new()
+    }
+
     /// Housekeeping, called every few milliseconds: reclaims idle sends and recovers from errors.
     /// Makes no system call on a healthy device unless `thorough`, about ten times a second.
     fn maintain(&mut self, thorough: bool) -> Health;

@@ -5,6 +5,7 @@
 //!   flow goes to both the device and the kernel, or to neither.
 //! - All that a device puts in the kernel hangs on descriptors, and vanishes when they close.
 
+mod anchor;
 mod bpf;
 mod classifier;
 mod config;
@@ -16,6 +17,7 @@ mod rules;
 mod wake;
 mod xdp;
 
+pub use anchor::unsteer_through;
 pub use config::Config;
 pub use error::OpenError;
 pub use packet::PacketDevice;

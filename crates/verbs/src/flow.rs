@@ -58,6 +58,12 @@ impl Flow {
         };
         Ok(Self { raw: created(ACTION, raw)?, queue_pair: Arc::clone(queue_pair) })
     }
+
+    /// The kernel's number for it within its context: see [`destroy_flow`](crate::destroy_flow).
+    pub fn handle(&self) -> u32 {
+        // SAFETY: the rule is live.
+        unsafe { self.raw.as_ref().handle }
+    }
 }
 
 impl Drop for Flow {

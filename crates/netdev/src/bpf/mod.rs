@@ -82,6 +82,21 @@ impl Map {
     }
 }
 
+impl AsFd for Map {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Removes an entry from another process's map.
+///
+/// # Safety
+/// If `map` is a map at all, its keys have the length of `key`.
+pub(crate) unsafe fn remove_from(map: BorrowedFd<'_>, key: &[u8]) -> Result<()> {
+    // SAFETY: the kernel only reads the key.
+    unsafe { bpf(Command::MapDelete, &[map.as_raw_fd() as u64, key.as_ptr() as u64, 0]) }.map(drop)
+}
+
 /// A loaded program. Whatever it is attached to keeps it, and its maps, alive.
 pub(crate) struct Program(Transient);
 

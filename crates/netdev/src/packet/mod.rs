@@ -17,6 +17,7 @@ use shunt_device::{
 use shunt_sys::HiddenFd;
 
 use self::nftables::Nftables;
+pub(crate) use self::nftables::remove_through;
 use self::ring::ReceiveRing;
 pub(crate) use self::sender::SEGMENTATION_LIMIT;
 use self::sender::Sender;
@@ -173,7 +174,9 @@ impl Device for PacketDevice {
 
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
         match &self.diversion {
-            Diversion::Tcx { link } => vec![self.ring.socket.as_fd(), link.as_fd()],
+            Diversion::Tcx { link } => {
+                vec![self.ring.socket.as_fd(), link.as_fd(), self.rules.map.as_fd()]
+            }
             Diversion::Nftables(nftables) => vec![nftables.anchor()],
         }
     }

@@ -251,7 +251,7 @@ impl Device for XdpDevice {
     }
 
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.link.as_fd()]
+        vec![self.link.as_fd(), self.rules.map.as_fd()]
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {

@@ -225,6 +225,10 @@ impl Device for Bond {
         self.wake.as_fd()
     }
 
+    fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        self.members.iter().flat_map(|member| member.device.rule_handles(flow)).collect()
+    }
+
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
         self.members.iter().flat_map(|member| member.device.anchors()).collect()
     }

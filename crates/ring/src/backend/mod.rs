@@ -198,6 +198,10 @@ impl Device for Backend {
         dispatch!(&self.0, device => device.wake_fd())
     }
 
+    fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        dispatch!(&self.0, device => device.rule_handles(flow))
+    }
+
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
         dispatch!(&self.0, device => device.anchors())
     }

@@ -1,7 +1,7 @@
 //! Flow rules (`infiniband/verbs.h`). Values and masks are in network order.
 
 c_interface! {
-    struct ibv_flow { _rest: () }
+    struct ibv_flow { _mask_and_context: [usize; 2], handle: u32, _rest: () }
     struct ibv_flow_attr {
         _mask_and_type: [u32; 2],
         size: u16,

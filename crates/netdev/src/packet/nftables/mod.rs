@@ -16,6 +16,7 @@ use shunt_device::{Delivery, Received};
 use shunt_sys::{Errno, HiddenFd};
 
 use self::table::Table;
+pub(crate) use self::table::remove_through;
 use super::filter::{self, ACCEPT, PACKET_TYPE, REJECT};
 use super::ring::ReceiveRing;
 use super::socket::PacketSocket;

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Delivery, Protocol};
 use shunt_netlink::netfilter::{Bytes, Owner};
-use shunt_sys::{Result, file};
+use shunt_sys::{Errno, Result, file};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::encode::Comparison::{Below, Equal, NotEqual};
@@ -60,8 +60,7 @@ impl Table {
     pub(super) fn new(interface: &str, mtu: usize) -> Result<Self> {
         let socket = Owner::open()?;
         let mark = socket.port()?;
-        let mut table =
-            Self { socket, name: format!("shunt-{mark}"), mark, flows: BTreeMap::new() };
+        let mut table = Self { socket, name: name_of(mark), mark, flows: BTreeMap::new() };
 
         let mut batch = Batch::new(&table.name);
         batch.add_owned_table();
@@ -91,7 +90,11 @@ impl Table {
         if let Some(new) = delivery {
             batch.add_element(set_of(new), flow.as_bytes());
         }
-        self.socket.commit(batch.finish())?;
+        match self.socket.commit(batch.finish()) {
+            // Another process has been here first: see `remove_through`.
+            Err(Errno::NOENT) if delivery.is_none() => {}
+            committed => committed?,
+        }
         match delivery {
             Some(new) => self.flows.insert(flow, new),
             None => self.flows.remove(&flow),
@@ -104,6 +107,19 @@ impl AsFd for Table {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+/// Removes an exclusive flow from the table that `socket` owns, in a process with a copy of it.
+pub(crate) fn remove_through(socket: BorrowedFd<'_>, key: &Key) -> Result<()> {
+    let mut owner = Owner::duplicate(socket)?;
+    let name = name_of(owner.port()?);
+    let mut batch = Batch::new(&name);
+    batch.delete_element(set_of(Delivery::Exclusive), Element::from(key).as_bytes());
+    owner.commit(batch.finish())
+}
+
+fn name_of(port: u32) -> String {
+    format!("shunt-{port}")
 }
 
 fn set_of(delivery: Delivery) -> &'static str {

@@ -154,6 +154,10 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         self.control.wake_fd()
     }
 
+    fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        self.rules.get(flow).and_then(|rule| self.control.rule_handle(rule)).into_iter().collect()
+    }
+
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
         self.control.anchors()
     }

@@ -43,6 +43,11 @@ pub(crate) trait Control {
     fn anchors(&self) -> Vec<BorrowedFd<'_>>;
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
 
+    /// As [`shunt_device::Device::rule_handles`].
+    fn rule_handle(&self, _rule: &Self::Rule) -> Option<(BorrowedFd<'_>, u32)> {
+        None
+    }
+
     /// As [`shunt_device::Device::system_nanos`].
     fn system_nanos(&mut self, ticks: u64) -> Option<u64>;
 

@@ -150,6 +150,10 @@ impl Control for RdmaControl {
         self.channel.as_fd()
     }
 
+    fn rule_handle(&self, rule: &Flow) -> Option<(BorrowedFd<'_>, u32)> {
+        Some((self.context.command_fd(), rule.handle()))
+    }
+
     fn anchors(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.context.command_fd()]
     }
