@@ -46,6 +46,10 @@ pub trait Device {
     /// It is quick on a device with [`Capabilities::hardware_time`].
     fn catch_up(&mut self) {}
 
+    /// Keeps as many unread datagrams as the kernel would in socket buffers of `bytes`, also while
+    /// the process is stopped. A device with a [`Capabilities::receive_depth`] cannot.
+    fn hold_backlog(&mut self, _bytes: usize) {}
+
     /// Directs a flow to this device. The rule is in force when the call returns.
     ///
     /// `tag` is below 2^24 and not 0; a device may report it in [`Received::tag`].
@@ -116,6 +120,8 @@ pub struct Capabilities {
     pub hardware_time: bool,
     /// Whether a rule for a [`FlowKey::group`] takes all the group's packets, as a card's does.
     pub whole_groups: bool,
+    /// How many unread frames it is sure to hold, if it drops what its receive queue has no room for.
+    pub receive_depth: Option<u32>,
 }
 
 /// Why a frame was not queued.

@@ -49,7 +49,7 @@ pub struct Counters {
     pub requests_served: u64,
     /// Frames written to receive buffers.
     pub frames_received: u64,
-    /// Frames dropped for want of a receive WQE.
+    /// Frames dropped for want of a receive WQE, or of room to wait for one in the port.
     pub out_of_buffer: u64,
     /// Times that a rate limit was set or lifted.
     pub rate_changes: u64,
@@ -186,9 +186,16 @@ impl Card {
         }
         self.core.update_link();
         if thorough {
+            self.core.counters.out_of_buffer += self.port.take_drops();
             self.forget_retired_rules();
         }
         self.after_doorbell();
+    }
+
+    /// Has the port keep frames that arrive while the card is not stepped or has no receive WQE, as
+    /// many as the kernel would keep in socket buffers of `bytes`.
+    pub fn hold_backlog(&mut self, bytes: usize) {
+        self.port.hold_backlog(bytes);
     }
 
     /// Executes up to `budget` rung WQEs whatever the [`Execution`], and says how many it did.

@@ -106,6 +106,11 @@ impl Card {
         self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.state)
     }
 
+    /// How many WQEs a QP's receive queue has.
+    pub fn receive_wqes(&self, number: u32) -> Option<usize> {
+        self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.receive_wqes as usize)
+    }
+
     /// Limits the rate of a QP in RTS; `None` lifts the limit, as leaving RTS does.
     pub fn set_rate_limit(&mut self, number: u32, limit: Option<Pacing>) -> Result<(), Error> {
         self.begin_command()?;

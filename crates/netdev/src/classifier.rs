@@ -83,7 +83,6 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
 
 /// As [`emit`], but the search is for the rule of a [group](shunt_device::FlowKey::group).
 pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
-    const IPV4_WITHOUT_OPTIONS: i32 = 0x45;
     let [ipv6, search] = asm.labels();
     // A whole datagram with no options has had its chance with the rule for its port.
     let plain = if rules.whole_groups { search } else { miss };
@@ -96,10 +95,7 @@ pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, mis
     asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
     asm.load(U32, R0, Stack, IP + IPV4_DESTINATION);
     asm.store(U32, Stack, DESTINATION, R0);
-    asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);
-    asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), search);
-    asm.load(U8, R0, Stack, IP);
-    asm.jump_if(R0, NotEqual, IPV4_WITHOUT_OPTIONS, search);
+    jump_unless_plain_ipv4(asm, search);
     asm.jump(plain);
 
     asm.place(ipv6);
@@ -117,6 +113,38 @@ pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, mis
     asm.look_up(&rules.map, KEY);
     asm.jump_if(R0, Equal, 0, miss);
     asm.load(U32, R0, R0, 0);
+}
+
+/// After a miss of [`emit`], jumps to `other` unless the frame may carry UDP that no rule for a port
+/// can match: a fragment, or a datagram with IP options or extension headers.
+pub(crate) fn emit_require_unmatchable(asm: &mut Assembler, other: Label) {
+    const IPV6_FRAGMENT: u8 = 44;
+    let [ipv6, done] = asm.labels();
+    asm.load(U16, R0, Stack, ETHERTYPE);
+    // Only a last fragment is too short to have been read.
+    asm.jump_if(R0, Equal, 0, done);
+    asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
+    asm.load(U8, R0, Stack, IP + IPV4_PROTOCOL);
+    asm.jump_if(R0, NotEqual, UDP, other);
+    jump_unless_plain_ipv4(asm, done);
+    asm.jump(other);
+    asm.place(ipv6);
+    asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IPV6), other);
+    asm.load(U8, R0, Stack, IP + IPV6_NEXT_HEADER);
+    for header in IPV6_EXTENSIONS.into_iter().chain([IPV6_FRAGMENT]) {
+        asm.jump_if(R0, Equal, i32::from(header), done);
+    }
+    asm.jump(other);
+    asm.place(done);
+}
+
+/// Jumps if the IPv4 header on the stack is a fragment's, or has options.
+fn jump_unless_plain_ipv4(asm: &mut Assembler, label: Label) {
+    const WITHOUT_OPTIONS: i32 = 0x45;
+    asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);
+    asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), label);
+    asm.load(U8, R0, Stack, IP);
+    asm.jump_if(R0, NotEqual, WITHOUT_OPTIONS, label);
 }
 
 /// A 16-bit field's value as a load from the packet gives it.

@@ -10,6 +10,7 @@ mod bpf;
 mod classifier;
 mod config;
 mod error;
+mod gauge;
 mod link;
 mod packet;
 mod prefetch;

@@ -70,7 +70,7 @@ pub(crate) struct Rules {
 impl Rules {
     pub(crate) fn new(config: &Config) -> Result<Self, OpenError> {
         let Config { max_flows: capacity, whole_groups, .. } = *config;
-        let map = Map::new::<Key>(MapKind::Hash, capacity);
+        let map = Map::new::<Key, u32>(MapKind::Hash, capacity);
         Ok(Self {
             map: map.privileged_step("create a BPF map", "CAP_BPF")?,
             whole_groups,

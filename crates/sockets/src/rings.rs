@@ -1,5 +1,6 @@
 //! Opening and closing a stack's rings.
 
+mod depth;
 mod pacing;
 
 use shunt_device::{Device, Pacing};
@@ -7,6 +8,7 @@ use shunt_netlink::{Link, LinkKind};
 use shunt_ring::{Backend, IpoibPeer, Ring};
 use shunt_stats::Reason;
 
+use self::depth::Depth;
 use crate::network::LinkState;
 use crate::network::ipoib::{Paths, Question};
 use crate::{Host, SECOND, SocketId, Stack};
@@ -29,6 +31,7 @@ pub(crate) struct Port {
     pub(crate) device_up: bool,
     /// It closes as soon as nothing uses it.
     pub(crate) condemned: bool,
+    depth: Depth,
 }
 
 impl Port {
@@ -57,6 +60,12 @@ pub(crate) struct Wanted {
 #[derive(PartialEq)]
 enum Need {
     Ring(Link),
+    /// A ring of `frames`, in place of a card's that holds `present`.
+    Depth {
+        link: Link,
+        present: u32,
+        frames: u32,
+    },
     Path(Question),
 }
 
@@ -75,6 +84,7 @@ pub struct OpenedRing(Opened);
 #[expect(clippy::large_enum_variant, reason = "it is only passed on")]
 enum Opened {
     Ring(Link, Result<Chosen, Reason>),
+    Deeper(u32, Option<Backend>),
     Path(Question, Option<IpoibPeer>),
 }
 
@@ -101,6 +111,10 @@ impl Host {
                 let device = self.open_device(&link);
                 Opened::Ring(link, device)
             }
+            Need::Depth { link, present, frames } => Opened::Deeper(
+                link.index,
+                Backend::open_deeper(&link, self.settings(), present, frames),
+            ),
             Need::Path(question) => Opened::Path(question, question.ask()),
         })
     }
@@ -145,10 +159,11 @@ impl Stack {
             self.ask_for_ring(interface, urgency)?;
         }
         let index = self.find_port(interface, None).ok_or(Reason::NoDevice)?;
-        Self::port(&mut self.ports, index)
-            .filter(|port| port.is_serviceable())
-            .map(|_| index)
-            .ok_or(Reason::DeviceFailed)
+        match Self::port(&mut self.ports, index) {
+            Some(port) if port.is_serviceable() => Ok(index),
+            Some(port) if port.depth.has_successor() => Err(Reason::Opening),
+            _ => Err(Reason::DeviceFailed),
+        }
     }
 
     fn ask_for_ring(&mut self, interface: u32, urgency: Urgency) -> Result<(), Reason> {
@@ -197,6 +212,7 @@ impl Stack {
     pub fn install_ring(&mut self, OpenedRing(opened): OpenedRing) {
         let (link, device) = match opened {
             Opened::Ring(link, device) => (link, device),
+            Opened::Deeper(interface, device) => return self.install_deeper(interface, device),
             Opened::Path(question, peer) => return self.install_path(&question, peer),
         };
         let (interface, until) = (link.index, self.clock.now() + RETRY_AFTER);
@@ -214,7 +230,22 @@ impl Stack {
         link: Link,
         paced: Option<(SocketId, Pacing)>,
     ) -> Result<usize, Reason> {
-        let (mut device, fallback) = device?;
+        let port = self.make_port(device?, link, paced)?;
+        let index = self.ports.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.ports.push(None);
+            self.ports.len() - 1
+        });
+        self.ports[index] = Some(port);
+        self.sleepers.rouse_leader();
+        Ok(index)
+    }
+
+    fn make_port(
+        &mut self,
+        (mut device, fallback): Chosen,
+        link: Link,
+        paced: Option<(SocketId, Pacing)>,
+    ) -> Result<Box<Port>, Reason> {
         // What was announced while it was being opened has passed it by.
         device.note_link_change();
         let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
@@ -225,11 +256,7 @@ impl Stack {
         let mut ring = Ring::new(device, link, self.host.publisher().ok_or(Reason::NoResources)?);
         ring.set_own_addresses(&addresses);
         ring.explain_fallback(&fallback.unwrap_or_default());
-        let index = self.ports.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.ports.push(None);
-            self.ports.len() - 1
-        });
-        self.ports[index] = Some(Box::new(Port {
+        Ok(Box::new(Port {
             ring,
             paced,
             lingers_until: None,
@@ -238,9 +265,8 @@ impl Stack {
             link_running: true,
             device_up: true,
             condemned: false,
-        }));
-        self.sleepers.rouse_leader();
-        Ok(index)
+            depth: Depth::default(),
+        }))
     }
 
     /// Lets a socket's datagrams leave their rings, before its next one goes another way.
@@ -260,18 +286,26 @@ impl Stack {
     pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&mut Port) -> bool) {
         for index in 0..self.ports.len() {
             if let Some(mut port) = self.ports[index].take_if(|port| is_done(port)) {
-                if port.paced.is_none() {
-                    self.date_datagrams_from(index, port.ring.device());
-                }
-                let _raised = self.host.raise();
-                self.host.release_anchors(&port);
-                self.sleepers.rouse_leader();
-                drop(port);
+                let mut successor = self.take_successor(&mut port);
+                successor.take_if(|successor| is_done(successor));
+                self.close_port(index, port);
+                self.ports[index] = successor;
             }
         }
         // The short way does less when the list has one place, which must not count closed rings.
         while let [_, .., None] = self.ports[..] {
             self.ports.pop();
         }
+    }
+
+    /// Closes a ring that has been taken from its place, which was `index`.
+    fn close_port(&mut self, index: usize, mut port: Box<Port>) {
+        if port.paced.is_none() {
+            self.date_datagrams_from(index, port.ring.device());
+        }
+        let _raised = self.host.raise();
+        self.host.release_anchors(&port);
+        self.sleepers.rouse_leader();
+        drop(port);
     }
 }

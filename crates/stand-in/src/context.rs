@@ -9,6 +9,7 @@ use shunt_sys::{Clock, Errno, HiddenFd};
 use crate::Result;
 use crate::capture::Capture;
 use crate::control::{ControlFile, Environment, Settings};
+use crate::drops::DropFile;
 use crate::events::EventPipe;
 use crate::identity::Identity;
 use crate::mailbox::Job;
@@ -51,6 +52,8 @@ pub(crate) struct Context {
     /// The fabric, until the card has joined it.
     fabric: Option<PathBuf>,
     control: ControlFile,
+    /// A process that may not write to it leaves its drops uncounted.
+    drops: Option<DropFile>,
     capture: Option<Capture>,
     has_reported_violation: bool,
     next_tick: u64,
@@ -71,6 +74,7 @@ impl Context {
         let capture = settings.capture.as_deref().map(Capture::open).transpose();
         let mut context = Self {
             card,
+            drops: DropFile::open(directory, &identity.name).ok(),
             identity,
             pages: Pages::new().map_err(unusable)?,
             objects: Objects::default(),
@@ -188,6 +192,11 @@ impl Context {
         if thorough {
             self.pages.refresh_clock_info(&self.card);
             self.report_status();
+            if let Some(drops) = &mut self.drops
+                && let Err(errno) = drops.publish(self.card.counters().out_of_buffer)
+            {
+                self.complaints.push(format!("cannot count dropped frames: {errno}"));
+            }
         }
     }
 

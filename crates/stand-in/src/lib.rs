@@ -14,6 +14,7 @@ mod clock;
 mod context;
 mod control;
 mod devx;
+mod drops;
 mod events;
 mod hooks;
 mod identity;

@@ -84,6 +84,11 @@ impl Sysfs {
         file::read_text(interfaces.join(interface).join(name)).ok()
     }
 
+    /// The file in which an mlx5 port counts the frames that found a receive queue out of buffers.
+    pub fn out_of_buffer(&self, Port { device, number, .. }: &Port) -> PathBuf {
+        self.devices.join(format!("{device}/ports/{number}/hw_counters/out_of_buffer"))
+    }
+
     /// Every port of every device, in order, as the device's name and the port's number.
     pub fn ports(&self) -> Vec<(String, u8)> {
         let mut ports = Vec::new();

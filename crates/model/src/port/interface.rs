@@ -149,6 +149,14 @@ impl Port for InterfacePort {
         released
     }
 
+    fn hold_backlog(&mut self, bytes: usize) {
+        self.link.hold_backlog(bytes);
+    }
+
+    fn take_drops(&mut self) -> u64 {
+        self.link.take_drops()
+    }
+
     /// The kernel may be stalled between judging a frame and putting it in the ring.
     fn lateness_micros(&self) -> u64 {
         1_000_000

@@ -49,6 +49,7 @@ pub(super) struct Link {
     frame: Vec<u8>,
     trusted: bool,
     system_time: u64,
+    reported_drops: u64,
 }
 
 impl Link {
@@ -68,6 +69,7 @@ impl Link {
             frame: Vec::with_capacity(1 << 17),
             trusted: false,
             system_time: 0,
+            reported_drops: 0,
         })
     }
 
@@ -139,6 +141,16 @@ impl Link {
     pub(super) fn takes(&self, flow: Flow) -> bool {
         let is_steered = |flow| self.steered.contains_key(&(None, flow));
         is_steered(flow) || is_steered(flow.with_any_source()) || !self.copied.is_empty()
+    }
+
+    pub(super) fn hold_backlog(&mut self, bytes: usize) {
+        self.device.hold_backlog(bytes);
+        self.vlans.iter_mut().for_each(|(_, device)| device.hold_backlog(bytes));
+    }
+
+    pub(super) fn take_drops(&mut self) -> u64 {
+        let drops = self.devices().map(|device| device.counters().receive_drops).sum();
+        drops - std::mem::replace(&mut self.reported_drops, drops)
     }
 
     pub(super) fn arm(&mut self) -> bool {

@@ -77,6 +77,14 @@ pub trait Port: Send {
         Ok(())
     }
 
+    /// As [`shunt_device::Device::hold_backlog`].
+    fn hold_backlog(&mut self, _bytes: usize) {}
+
+    /// How many frames it has had no room for since the last call.
+    fn take_drops(&mut self) -> u64 {
+        0
+    }
+
     /// How long after [`unsteer`](Self::unsteer) a frame that it was taking may still appear.
     /// A port that takes everything, steered or not, leaves this at 0.
     fn lateness_micros(&self) -> u64 {

@@ -72,6 +72,7 @@ pub(crate) enum Condition {
 #[derive(Clone, Copy)]
 pub(crate) enum Helper {
     MapLookup = 1,
+    MonotonicNanos = 5,
     SkbLoadBytes = 26,
     XdpAdjustHead = 44,
     RedirectMap = 51,
@@ -98,6 +99,7 @@ const LOAD_WIDE_CONSTANT: u8 = 0x18;
 const LOAD: u8 = 0x61;
 const STORE_CONSTANT: u8 = 0x62;
 const STORE_REGISTER: u8 = 0x63;
+const ATOMIC: u8 = 0xc3;
 const ARITHMETIC: u8 = 0x07;
 const JUMP: u8 = 0x05;
 const CALL: u8 = 0x85;
@@ -173,6 +175,13 @@ impl Assembler {
         self.emit(opcode | width as u8, base as u8, source, offset, constant);
     }
 
+    /// `old = *(base + offset); *(base + offset) += amount`, in one step, on 64 bits.
+    pub(crate) fn fetch_add(&mut self, old: Register, base: Register, offset: i16, amount: i32) {
+        const FETCH_AND_ADD: i32 = 0x01;
+        self.set(old, amount);
+        self.emit(ATOMIC | Width::U64 as u8, base as u8, old as u8, offset, FETCH_AND_ADD);
+    }
+
     /// `goto label`
     pub(crate) fn jump(&mut self, label: Label) {
         self.jumps.push((self.code.len(), label));
@@ -201,6 +210,19 @@ impl Assembler {
         self.set_to_map(Register::R1, map);
         self.set_to_stack(Register::R2, key);
         self.call(Helper::MapLookup);
+    }
+
+    /// `R0 = &array[index]`, or else `goto missing`. It overwrites four bytes of stack at `scratch`.
+    pub(crate) fn find_entry(
+        &mut self,
+        array: &Map,
+        index: impl Into<Operand>,
+        scratch: i16,
+        missing: Label,
+    ) {
+        self.store(Width::U32, Register::Stack, scratch, index);
+        self.look_up(array, scratch);
+        self.jump_if(Register::R0, Condition::Equal, 0, missing);
     }
 
     /// `return value`

@@ -23,6 +23,8 @@ enum Command {
 pub(crate) enum MapKind {
     /// Allocates entries as they are added.
     Hash = 1,
+    /// An array that user space can map.
+    MappableArray = 2,
     PerCpuArray = 6,
     XdpSockets = 17,
 }
@@ -44,25 +46,30 @@ pub(crate) enum Hook {
     XdpDriver,
 }
 
-/// A map with 32-bit values.
 #[derive(Debug)]
 pub(crate) struct Map {
     fd: HiddenFd,
     key_len: usize,
+    value_len: usize,
 }
 
 impl Map {
-    pub(crate) fn new<Key>(kind: MapKind, entries: u32) -> Result<Self> {
+    pub(crate) fn new<Key, Value>(kind: MapKind, entries: u32) -> Result<Self> {
         const NO_PREALLOCATION: u32 = 1;
-        let flags = if kind == MapKind::Hash { NO_PREALLOCATION } else { 0 };
-        let attributes =
-            [kind as u32, size_of::<Key>() as u32, size_of::<u32>() as u32, entries, flags];
+        const MAPPABLE: u32 = 1 << 10;
+        let flags = match kind {
+            MapKind::Hash => NO_PREALLOCATION,
+            MapKind::MappableArray => MAPPABLE,
+            MapKind::PerCpuArray | MapKind::XdpSockets => 0,
+        };
+        let (key_len, value_len) = (size_of::<Key>(), size_of::<Value>());
+        let attributes = [kind as u32, key_len as u32, value_len as u32, entries, flags];
         // SAFETY: the attributes hold no pointer.
         let fd = unsafe { create(Command::MapCreate, &attributes) }?;
-        Ok(Self { fd: HiddenFd::new(fd)?, key_len: size_of::<Key>() })
+        Ok(Self { fd: HiddenFd::new(fd)?, key_len, value_len })
     }
 
-    /// Adds or replaces an entry. Not for per-CPU maps, whose values are longer.
+    /// Adds or replaces a 32-bit entry. Not for per-CPU maps, whose values are longer.
     pub(crate) fn insert(&self, key: &[u8], value: u32) -> Result<()> {
         self.change(Command::MapUpdate, key, Some(&value))
     }
@@ -72,8 +79,8 @@ impl Map {
     }
 
     fn change(&self, command: Command, key: &[u8], value: Option<&u32>) -> Result<()> {
-        let Self { fd, key_len } = self;
-        if key.len() != *key_len {
+        let Self { fd, key_len, value_len } = self;
+        if key.len() != *key_len || *value_len != size_of::<u32>() {
             return Err(Errno::INVAL);
         }
         let value = value.map_or(0, |value| std::ptr::from_ref(value) as u64);
@@ -129,6 +136,11 @@ impl Program {
         let loaded =
             (0..ATTEMPTS).map(|_| load()).find(|result| !matches!(result, Err(Errno::AGAIN)));
         Ok(Self(loaded.ok_or(Errno::AGAIN)??.into()))
+    }
+
+    /// Its descriptor, to attach it later.
+    pub(crate) fn keep(self) -> Result<HiddenFd> {
+        HiddenFd::new(rustix::io::fcntl_dupfd_cloexec(&self, 0)?)
     }
 
     /// Runs the program on an interface until the last copy of the returned link closes.

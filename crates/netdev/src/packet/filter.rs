@@ -1,18 +1,11 @@
 //! What a ring's socket filter is built from.
 
-use crate::OpenError;
 use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
 use crate::bpf::asm::Register::R0;
 use crate::bpf::asm::Width::U32;
 use crate::bpf::asm::{Assembler, Helper, Label};
-use crate::bpf::{Program, ProgramKind};
 use crate::classifier::{self, CONTEXT};
-use crate::error::Step;
 use crate::rules::Rules;
-
-/// A filter returns how many bytes of the frame to keep.
-pub(super) const ACCEPT: i32 = i32::MAX;
-pub(super) const REJECT: i32 = 0;
 
 // Offsets in `struct __sk_buff`.
 pub(super) const PACKET_TYPE: i16 = 4;
@@ -40,9 +33,4 @@ pub(super) fn emit_match(asm: &mut Assembler, rules: &Rules, miss: Label) {
     asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_MULTICAST), miss);
     classifier::emit_group(asm, rules, Helper::SkbLoadBytes, miss);
     asm.place(found);
-}
-
-pub(super) fn load(filter: Assembler) -> Result<Program, OpenError> {
-    Program::load(ProgramKind::SocketFilter, filter)
-        .privileged_step("load a socket filter", "CAP_BPF")
 }

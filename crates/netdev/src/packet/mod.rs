@@ -2,6 +2,7 @@
 
 mod filter;
 mod nftables;
+mod overflow;
 mod ring;
 mod sender;
 mod sidecar;
@@ -63,11 +64,14 @@ impl PacketDevice {
         let socket = PacketSocket::new()?;
         let interface = link::ethernet(&socket, config.ifindex)?.name;
         let rules = Rules::new(&config)?;
-        let tcx = if config.use_tcx { tcx::attach(config.ifindex, &rules)? } else { None };
+        let tcx = if config.use_tcx { tcx::attach(config.ifindex)? } else { None };
         tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
-        let (diversion, ring) = if let Some((link, filter)) = tcx {
+        let (diversion, ring) = if let Some((link, verdict)) = tcx {
             // Only a socket that asks for every protocol is served before tc.
-            (Diversion::Tcx { link }, ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &filter)?)
+            let choice = |asm: &mut _, reject| verdict.emit_choice(asm, &rules, reject);
+            let ring = ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &choice)?;
+            ring.listen()?;
+            (Diversion::Tcx { link }, ring)
         } else {
             let (nftables, ring) = Nftables::new(socket, &interface, &config, &rules)?;
             (Diversion::Nftables(Box::new(nftables)), ring)
@@ -139,6 +143,10 @@ impl Device for PacketDevice {
         }
     }
 
+    fn hold_backlog(&mut self, bytes: usize) {
+        self.rings_mut().for_each(|ring| ring.hold_backlog(bytes));
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
         let key = Key::new(flow)?;
         match &mut self.diversion {
@@ -156,7 +164,7 @@ impl Device for PacketDevice {
     }
 
     fn arm(&mut self) -> bool {
-        if self.rings_mut().any(ReceiveRing::has_frame) {
+        if !self.rings_mut().all(ReceiveRing::is_idle) {
             return false;
         }
         if self.rings().any(|ring| ring.socket.take_error()) {
@@ -184,7 +192,7 @@ impl Device for PacketDevice {
     fn maintain(&mut self, thorough: bool) -> Health {
         self.flush();
         if thorough {
-            self.rings_mut().for_each(ReceiveRing::collect_drops);
+            self.rings_mut().for_each(ReceiveRing::maintain);
             self.sender.retry_direct_path(self.diversion.send_socket(&self.ring));
         }
         if thorough || self.sender.was_refused || self.health == Health::Down {
@@ -211,7 +219,7 @@ fn counters<'a>(sender: &Sender, rings: impl IntoIterator<Item = &'a ReceiveRing
     };
     for ring in rings {
         counters.receive_completions += ring.received;
-        counters.receive_drops += ring.dropped;
+        counters.receive_drops += ring.dropped();
         counters.free_buffers += (ring.slot_count() - ring.waiting()) as u64;
         counters.total_buffers += ring.slot_count() as u64;
     }

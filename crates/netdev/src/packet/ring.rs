@@ -1,8 +1,8 @@
 //! The mapped receive ring (`TPACKET_V2`; version 3 holds frames back until a block is full).
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
 
 use libc::tpacket2_hdr;
 use rustix::mm::MapFlags;
@@ -11,9 +11,10 @@ use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, checksum};
 use shunt_sys::{Errno, Mapping, option};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::socket::{Offloads, PacketSocket};
-use crate::bpf::Program;
+use super::overflow::{Choice, Overflow, WAKE_UP};
+use super::socket::{Arrival, Offloads, PacketSocket};
 use crate::error::Step;
+use crate::gauge::{self, Gauge};
 use crate::{Config, OpenError, prefetch};
 
 /// Enough for what the kernel puts in a slot ahead of the IP header.
@@ -25,6 +26,8 @@ const LONGEST_SLOT: usize = 1 << 14;
 const LONGEST_FRAME: usize = (8 << 16) + 4096;
 /// Bounds the frames too long for a slot that wait in the socket. The kernel doubles it.
 const OVERSIZE_BACKLOG: i32 = 16 << 20;
+/// What the overflow socket holds beyond the UDP sockets' buffers, since TCP's frames wait there too.
+const OVERFLOW_MARGIN: usize = 4 << 20;
 
 /// A packet socket and its ring.
 #[derive(Debug)]
@@ -34,20 +37,29 @@ pub(crate) struct ReceiveRing {
     /// The offset of the slot that is lent out, or else of the one to be filled next.
     position: usize,
     lent: bool,
-    /// Holds the lent frame if it did not fit its slot.
+    /// Holds a frame that did not fit its slot, or that came from the overflow socket.
     oversize: Mapping,
+    /// The frame from the overflow socket that is to be received next.
+    spilled: Option<Arrival>,
+    gauge: Gauge,
+    overflow: Overflow,
+    /// The socket buffers that it has been asked to stand in for, and that it does, in bytes.
+    wanted_backlog: usize,
+    held_backlog: usize,
+    /// The interface's index, and the ethertype.
+    binding: (u32, i32),
     pub(super) socket: PacketSocket,
     pub(super) received: u64,
-    pub(super) dropped: u64,
+    dropped: u64,
 }
 
 impl ReceiveRing {
-    /// Starts receiving the frames of `ethertype` that `filter` accepts.
+    /// A ring for the frames of `ethertype` that `choice` wants, from [`listen`](Self::listen) on.
     pub(super) fn new(
         socket: PacketSocket,
         config: &Config,
         ethertype: i32,
-        filter: &Program,
+        choice: Choice<'_>,
     ) -> Result<Self, OpenError> {
         let slot_len = (config.mtu + SLOT_OVERHEAD).next_power_of_two().min(LONGEST_SLOT);
         let wanted = config.receive_slots.saturating_mul(slot_len).div_ceil(BLOCK_LEN);
@@ -55,6 +67,10 @@ impl ReceiveRing {
         let len = blocks * BLOCK_LEN;
         let request = [BLOCK_LEN, blocks, slot_len, len / slot_len].map(|field| field as u32);
 
+        let gauge_map = gauge::map(1)?;
+        // One slot is kept for a wake-up.
+        let gauge = Gauge::new(&gauge_map, 0, len / slot_len - 1)?;
+        let (overflow, filter) = Overflow::new(choice, &gauge_map)?;
         socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, OVERSIZE_BACKLOG)?;
         option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, filter.as_fd().as_raw_fd())
             .step("attach the socket filter")?;
@@ -68,17 +84,44 @@ impl ReceiveRing {
         .step("set up the receive ring")?;
         let oversize =
             Mapping::anonymous(LONGEST_FRAME, MapFlags::NORESERVE).step("map a buffer")?;
-        socket.bind(config.ifindex, ethertype)?;
+        socket.bind(config.ifindex, 0)?;
         Ok(Self {
             slots,
             slot_len,
             position: 0,
             lent: false,
             oversize,
+            spilled: None,
+            gauge,
+            overflow,
+            wanted_backlog: 0,
+            held_backlog: 0,
+            binding: (config.ifindex, ethertype),
             socket,
             received: 0,
             dropped: 0,
         })
+    }
+
+    /// Starts receiving, for good: stopping would sleep.
+    pub(super) fn listen(&self) -> Result<(), OpenError> {
+        self.socket.bind(self.binding.0, self.binding.1)
+    }
+
+    /// As [`shunt_device::Device::hold_backlog`], for a ring that listens. The limit only grows.
+    pub(super) fn hold_backlog(&mut self, bytes: usize) {
+        // Rounding spares a program with many sockets most of the system calls.
+        self.wanted_backlog = self.wanted_backlog.max(bytes.min(1 << 30).next_multiple_of(1 << 20));
+        if self.wanted_backlog == self.held_backlog {
+            return;
+        }
+        let plus = |margin: usize| (self.wanted_backlog + margin) as i32;
+        let outcome = (self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize)))
+            .and_then(|()| self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN)));
+        match outcome {
+            Ok(()) => self.held_backlog = self.wanted_backlog,
+            Err(error) => tracing::debug!("a full ring will drop datagrams: {error}"),
+        }
     }
 
     /// Takes back the lent frame, and tells whether another waits.
@@ -89,15 +132,29 @@ impl ReceiveRing {
             // Release: the frame has been read before the kernel may overwrite it.
             self.status(self.position).store(libc::TP_STATUS_KERNEL, Release);
             self.position = self.after(self.position);
+            self.gauge.release();
         }
         self.is_filled(self.position)
+            || self.spilled.is_some()
+            || self.overflow.is_in_use(&self.gauge) && self.fetch_spilled()
+    }
+
+    /// Whether nothing waits, and the next frame will make the socket readable.
+    pub(super) fn is_idle(&mut self) -> bool {
+        let is_empty = !self.has_frame();
+        // Either the filter sees that the overflow socket was drained, or this sees its new frame.
+        fence(SeqCst);
+        is_empty && !self.overflow.is_in_use(&self.gauge)
     }
 
     #[inline]
     pub(crate) fn receive(&mut self) -> Option<Received<'_>> {
-        let (header, with_offloads) = loop {
+        let (start, Arrival { len, status, system_time }) = loop {
             if !self.has_frame() {
                 return None;
+            }
+            if let Some(arrival) = self.spilled.take() {
+                break (self.oversize.as_ptr(), arrival);
             }
             self.lent = true;
             let (slot, header) = (self.slots.as_ptr().wrapping_add(self.position), self.header());
@@ -105,44 +162,51 @@ impl ReceiveRing {
             let (start, len) = if header.tp_snaplen == header.tp_len {
                 let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
                 (start, Offloads::LEN + header.tp_len as usize)
-            } else if let Some(len) = self.fetch_oversize(header.tp_status) {
+            } else if header.tp_snaplen != WAKE_UP as u32
+                && let Some(len) = self.fetch_oversize(header.tp_status)
+            {
                 (self.oversize.as_ptr(), len)
             } else {
                 continue;
             };
-            // SAFETY: the kernel wrote these bytes, which stay until the next call on `self`.
-            break (header, unsafe { std::slice::from_raw_parts(start, len) });
+            break (
+                start,
+                Arrival { len, status: header.tp_status, system_time: system_time(&header) },
+            );
         };
         self.received += 1;
+        // SAFETY: the kernel wrote these bytes, which stay until the next call on `self`.
+        let with_offloads = unsafe { std::slice::from_raw_parts(start, len) };
         let (offloads, bytes) = Offloads::read_from_prefix(with_offloads).ok()?;
         // The kernel's word covers the transport checksum only.
-        let trusted =
-            header.tp_status & (libc::TP_STATUS_CSUMNOTREADY | libc::TP_STATUS_CSUM_VALID) != 0
-                && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(checksum::verify_ip_header);
+        let trusted = status & (libc::TP_STATUS_CSUMNOTREADY | libc::TP_STATUS_CSUM_VALID) != 0
+            && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(checksum::verify_ip_header);
         Some(Received {
             bytes,
             checksum: if trusted { Checksum::Trusted } else { Checksum::Unverified },
             tag: 0,
             segment_size: offloads.segment_size,
-            system_time: system_time(&header),
+            system_time,
             hardware_time: 0,
         })
     }
 
     /// When the frame that [`has_frame`](Self::has_frame) found arrived.
     pub(crate) fn next_system_time(&self) -> u64 {
-        system_time(&self.header())
+        self.spilled.map_or_else(|| system_time(&self.header()), |arrival| arrival.system_time)
     }
 
-    /// Adds the frames that the kernel found no slot for to `dropped`.
-    pub(super) fn collect_drops(&mut self) {
-        let mut seen_and_dropped = [0_u32; 2];
-        let answer = seen_and_dropped.as_mut_bytes();
-        if option::get_bytes(&self.socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, answer)
-            .is_ok()
-        {
-            self.dropped += u64::from(seen_and_dropped[1]);
-        }
+    /// Counts the frames that the kernel had no room for, and retries what it has refused.
+    pub(super) fn maintain(&mut self) {
+        let dropped = self.socket.take_drops();
+        self.dropped += dropped;
+        self.gauge.release_dropped(dropped);
+        self.overflow.collect_drops(&self.gauge);
+        self.hold_backlog(0);
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped + self.overflow.dropped()
     }
 
     pub(super) fn slot_count(&self) -> usize {
@@ -154,6 +218,19 @@ impl ReceiveRing {
         let positions = std::iter::successors(Some(self.position), |&at| Some(self.after(at)));
         let unlent = positions.take(self.slot_count()).skip(self.lent.into());
         unlent.take_while(|&at| self.is_filled(at)).count()
+    }
+
+    /// Reads ahead from the overflow socket, which is in use, and tells whether a frame now waits.
+    #[cold]
+    fn fetch_spilled(&mut self) -> bool {
+        // The ring may have filled since the last look at it, and its frames are the older.
+        if self.is_filled(self.position) {
+            return true;
+        }
+        // SAFETY: the mapping is private, and no frame is borrowed while `self` is.
+        let buffer = unsafe { self.oversize.memory().as_mut() };
+        self.spilled = self.overflow.read(&self.gauge, buffer);
+        self.spilled.is_some()
     }
 
     /// Reads the whole of a frame that its slot cut short. The kernel queues such frames in the

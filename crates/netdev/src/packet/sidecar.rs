@@ -4,50 +4,90 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Counters, Frame, SendError};
 
-use super::filter::{self, ACCEPT, REJECT};
+use super::filter;
 use super::ring::ReceiveRing;
 use super::sender::Sender;
 use super::socket::PacketSocket;
 use crate::bpf::asm::Assembler;
 use crate::bpf::asm::Condition::NotEqual;
-use crate::bpf::asm::Register::{R0, R1};
-use crate::classifier::CONTEXT;
+use crate::bpf::asm::Register::R0;
 use crate::rules::{Rules, SHARED};
 use crate::{Config, OpenError};
+
+/// How much of the interface's traffic a sidecar deals with. It only ever takes on more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Duty {
+    /// The traffic does not meet the socket.
+    None,
+    /// Its filter runs, but there is no shared flow for it to accept.
+    Watching,
+    Receiving,
+}
 
 /// Gets a copy of each frame of a shared flow on its way to the kernel, and can send.
 #[derive(Debug)]
 pub(crate) struct Sidecar {
     pub(crate) ring: ReceiveRing,
     sender: Sender,
-    ifindex: u32,
-    listens: bool,
+    duty: Duty,
+    /// As for [`shunt_device::Device::hold_backlog`].
+    backlog: usize,
 }
 
 impl Sidecar {
-    /// Does all that makes the kernel sleep. The interface's traffic does not meet the socket yet.
-    pub(crate) fn new(config: &Config, rules: &Rules) -> Result<Self, OpenError> {
-        let filter = filter::load(sharing_filter(rules))?;
-        let ring = ReceiveRing::new(PacketSocket::new()?, config, 0, &filter)?;
+    /// Does all that makes the kernel sleep. `on_frame` emits code for each frame that it watches.
+    pub(crate) fn new(
+        config: &Config,
+        rules: &Rules,
+        on_frame: impl Fn(&mut Assembler),
+    ) -> Result<Self, OpenError> {
+        let choice = |asm: &mut Assembler, reject| {
+            on_frame(asm);
+            filter::emit_match(asm, rules, reject);
+            asm.jump_if(R0, NotEqual, SHARED, reject);
+        };
+        let ring = ReceiveRing::new(PacketSocket::new()?, config, libc::ETH_P_ALL, &choice)?;
         let sender = Sender::new(&ring.socket, config)?;
-        Ok(Self { ring, sender, ifindex: config.ifindex, listens: false })
+        Ok(Self { ring, sender, duty: Duty::None, backlog: 0 })
     }
 
     pub(crate) fn listens(&self) -> bool {
-        self.listens
+        self.duty == Duty::Receiving
     }
 
-    /// Starts receiving, for good: stopping would sleep.
-    pub(crate) fn listen(&mut self) -> Result<(), OpenError> {
-        self.ring.socket.bind(self.ifindex, libc::ETH_P_ALL)?;
-        self.listens = true;
+    /// Has its filter run on each frame that reaches the kernel's stack.
+    pub(crate) fn watch(&mut self) -> Result<(), OpenError> {
+        if self.duty == Duty::None {
+            self.ring.listen()?;
+            self.duty = Duty::Watching;
+        }
         Ok(())
+    }
+
+    /// Starts receiving.
+    pub(crate) fn listen(&mut self) -> Result<(), OpenError> {
+        self.watch()?;
+        self.duty = Duty::Receiving;
+        self.hold_backlog(self.backlog);
+        Ok(())
+    }
+
+    pub(crate) fn hold_backlog(&mut self, bytes: usize) {
+        self.backlog = bytes;
+        if self.listens() {
+            self.ring.hold_backlog(bytes);
+        }
     }
 
     /// Takes back the lent frame, and tells whether another waits.
     #[inline]
     pub(crate) fn has_frame(&mut self) -> bool {
-        self.listens && self.ring.has_frame()
+        self.listens() && self.ring.has_frame()
+    }
+
+    /// Whether nothing waits, and the next frame will make the socket readable.
+    pub(crate) fn is_idle(&mut self) -> bool {
+        !self.listens() || self.ring.is_idle()
     }
 
     #[inline]
@@ -66,7 +106,7 @@ impl Sidecar {
 
     /// The housekeeping that takes system calls.
     pub(crate) fn maintain(&mut self) {
-        self.ring.collect_drops();
+        self.ring.maintain();
         self.sender.retry_direct_path(&self.ring.socket);
     }
 
@@ -77,7 +117,7 @@ impl Sidecar {
 
     /// Clears the error that a link going down leaves, and tells whether there was one.
     pub(crate) fn take_error(&self) -> bool {
-        self.listens && self.ring.socket.take_error()
+        self.duty != Duty::None && self.ring.socket.take_error()
     }
 
     pub(crate) fn counters(&self) -> Counters {
@@ -89,16 +129,4 @@ impl AsFd for Sidecar {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.ring.socket.as_fd()
     }
-}
-
-fn sharing_filter(rules: &Rules) -> Assembler {
-    let mut asm = Assembler::default();
-    let [reject] = asm.labels();
-    asm.set(CONTEXT, R1);
-    filter::emit_match(&mut asm, rules, reject);
-    asm.jump_if(R0, NotEqual, SHARED, reject);
-    asm.exit_with(ACCEPT);
-    asm.place(reject);
-    asm.exit_with(REJECT);
-    asm
 }

@@ -30,6 +30,16 @@ impl Offloads {
     pub(super) const SEGMENT_ECN: u8 = 0x80;
 }
 
+/// What the kernel says of a frame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Arrival {
+    /// Its length, with its [`Offloads`].
+    pub(super) len: usize,
+    /// The `TP_STATUS_` flags.
+    pub(super) status: u32,
+    pub(super) system_time: u64,
+}
+
 /// `struct sockaddr_ll`.
 #[derive(Default)]
 #[repr(C)]
@@ -66,6 +76,61 @@ impl PacketSocket {
         option::set(self, libc::SOL_SOCKET, forced, bytes)
             .or_else(|_| option::set(self, libc::SOL_SOCKET, plain, bytes))
             .step("size a socket buffer")
+    }
+
+    /// Raises the limit on the frames that wait in the socket, which the kernel doubles.
+    pub(super) fn grow_receive_buffer(&self, bytes: i32) -> Result<(), OpenError> {
+        option::set(self, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
+            .privileged_step("size a socket buffer", "CAP_NET_ADMIN")
+    }
+
+    /// Identifies its network namespace.
+    pub(super) fn namespace(&self) -> Result<[u8; 8], Errno> {
+        let mut cookie = [0; 8];
+        option::get_bytes(self, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, &mut cookie)
+            .map(|_| cookie)
+    }
+
+    /// How many frames it has had no room for since the last call.
+    pub(super) fn take_drops(&self) -> u64 {
+        let mut seen_and_dropped = [0_u32; 2];
+        let answer = seen_and_dropped.as_mut_bytes();
+        option::get_bytes(self, libc::SOL_PACKET, libc::PACKET_STATISTICS, answer)
+            .map_or(0, |_| seen_and_dropped[1].into())
+    }
+
+    /// Asks for the control messages that [`read`](Self::read) needs.
+    pub(super) fn describe_arrivals(&self) -> Result<(), Errno> {
+        option::set(self, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)?;
+        self.set(libc::PACKET_AUXDATA, 1)
+    }
+
+    /// Reads the next frame. One that is longer than `buffer` is lost, and gives `EMSGSIZE`.
+    pub(super) fn read(&self, buffer: &mut [u8]) -> Result<Arrival, Errno> {
+        /// In the order in which the kernel writes them.
+        #[repr(C)]
+        struct Controls {
+            time_header: libc::cmsghdr,
+            time: libc::timespec,
+            auxiliary_header: libc::cmsghdr,
+            auxiliary: libc::tpacket_auxdata,
+        }
+        let mut vector =
+            libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: both are plain C structures, valid when zero.
+        let (mut message, mut controls): (libc::msghdr, Controls) = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
+        message.msg_control = (&raw mut controls).cast();
+        message.msg_controllen = size_of::<Controls>();
+        let arguments = [self.0.as_raw_fd() as usize, &raw mut message as usize, 0];
+        // SAFETY: the kernel writes within the buffers named above.
+        let len = unsafe { raw::syscall(libc::SYS_recvmsg, arguments) }?;
+        if message.msg_flags & libc::MSG_TRUNC != 0 {
+            return Err(Errno::MSGSIZE);
+        }
+        let Controls { time, auxiliary, .. } = controls;
+        let system_time = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
+        Ok(Arrival { len, status: auxiliary.tp_status, system_time })
     }
 
     /// Ties the socket to an interface, and starts receiving `ethertype` unless that is 0.

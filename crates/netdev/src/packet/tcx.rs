@@ -6,28 +6,28 @@
 
 use shunt_sys::{Errno, HiddenFd};
 
-use super::filter::{self, ACCEPT, REJECT};
+use super::filter;
 use crate::OpenError;
-use crate::bpf::asm::Condition::{Equal, NotEqual};
-use crate::bpf::asm::Register::{R0, R1, R9, Stack};
+use crate::bpf::asm::Condition::NotEqual;
+use crate::bpf::asm::Register::{R0, R1, R9};
 use crate::bpf::asm::Width::U32;
 use crate::bpf::asm::{Assembler, Label};
 use crate::bpf::{Hook, Map, MapKind, Program, ProgramKind};
-use crate::classifier::{CONTEXT, SCRATCH};
+use crate::classifier::SCRATCH;
 use crate::error::Step;
 use crate::rules::{EXCLUSIVE, Rules, SHARED};
 
 const TCX_NEXT: i32 = -1;
 const TCX_DROP: i32 = 2;
 
-/// Attaches the tc program. Returns its link, and the filter that the ring must have, or
-/// `None` if the kernel has no tcx.
-pub(super) fn attach(
-    ifindex: u32,
-    rules: &Rules,
-) -> Result<Option<(HiddenFd, Program)>, OpenError> {
-    let verdict =
-        Map::new::<u32>(MapKind::PerCpuArray, 1).privileged_step("create a BPF map", "CAP_BPF")?;
+/// For each CPU, whether the latest frame's rule was exclusive.
+pub(super) struct Verdict(Map);
+
+/// Attaches the tc program. Returns its link and the verdict that it obeys, or `None` if the kernel
+/// has no tcx.
+pub(super) fn attach(ifindex: u32) -> Result<Option<(HiddenFd, Verdict)>, OpenError> {
+    let verdict = Map::new::<u32, u32>(MapKind::PerCpuArray, 1)
+        .privileged_step("create a BPF map", "CAP_BPF")?;
     let dropper = Program::load(ProgramKind::TrafficControl, dropper(&verdict))
         .privileged_step("load a tc program", "CAP_NET_ADMIN")?;
     let link = match dropper.attach(ifindex, Hook::TcxIngress) {
@@ -35,29 +35,25 @@ pub(super) fn attach(
         Err(Errno::RANGE) => return Err(OpenError::TooManyPrograms),
         link => link.privileged_step("attach a tc program", "CAP_NET_ADMIN")?,
     };
-    Ok(Some((link, filter::load(deciding_filter(rules, &verdict))?)))
+    Ok(Some((link, Verdict(verdict))))
 }
 
-fn deciding_filter(rules: &Rules, verdict: &Map) -> Assembler {
-    let mut asm = Assembler::default();
-    let [reject] = asm.labels();
-    asm.set(CONTEXT, R1);
-    find_verdict(&mut asm, verdict, reject);
-    asm.set(R9, R0);
-    // Another program may have taken the last frame before the verdict on it was carried out.
-    asm.store(U32, R9, 0, SHARED);
-    filter::emit_match(&mut asm, rules, reject);
-    asm.store(U32, R9, 0, R0);
-    asm.exit_with(ACCEPT);
-    asm.place(reject);
-    asm.exit_with(REJECT);
-    asm
+impl Verdict {
+    /// Emits the ring's choice of frames, which sets the verdict.
+    pub(super) fn emit_choice(&self, asm: &mut Assembler, rules: &Rules, reject: Label) {
+        asm.find_entry(&self.0, 0, SCRATCH, reject);
+        asm.set(R9, R0);
+        // Another program may have taken the last frame before the verdict on it was carried out.
+        asm.store(U32, R9, 0, SHARED);
+        filter::emit_match(asm, rules, reject);
+        asm.store(U32, R9, 0, R0);
+    }
 }
 
 fn dropper(verdict: &Map) -> Assembler {
     let mut asm = Assembler::default();
     let [pass] = asm.labels();
-    find_verdict(&mut asm, verdict, pass);
+    asm.find_entry(verdict, 0, SCRATCH, pass);
     asm.load(U32, R1, R0, 0);
     asm.jump_if(R1, NotEqual, EXCLUSIVE, pass);
     // A verdict serves once, for the filter stops running when the ring closes.
@@ -66,11 +62,4 @@ fn dropper(verdict: &Map) -> Assembler {
     asm.place(pass);
     asm.exit_with(TCX_NEXT);
     asm
-}
-
-/// Points `R0` at this CPU's verdict.
-fn find_verdict(asm: &mut Assembler, verdict: &Map, missing: Label) {
-    asm.store(U32, Stack, SCRATCH, 0);
-    asm.look_up(verdict, SCRATCH);
-    asm.jump_if(R0, Equal, 0, missing);
 }

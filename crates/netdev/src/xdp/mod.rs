@@ -1,5 +1,6 @@
 //! The `xdp` device: `AF_XDP` sockets on all of an interface's queues.
 
+mod detour;
 mod program;
 mod queue;
 mod ring;
@@ -11,17 +12,19 @@ use std::time::Instant;
 
 use shunt_device::{
     Capabilities, Checksum, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame,
-    Health, Received, SendError, checksum,
+    Health, Protocol, Received, SendError, checksum,
 };
 use shunt_sys::HiddenFd;
 
+use self::detour::Detour;
+use self::program::Maps;
 use self::queue::{Buffers, Queue};
 use self::stamp::LeapSeconds;
 use crate::bpf::{Map, MapKind};
 use crate::error::Step;
 use crate::packet::{SEGMENTATION_LIMIT, Sidecar};
 use crate::rules::{Key, Rules};
-use crate::{Config, OpenError, SEND_PATIENCE, link, wake};
+use crate::{Config, OpenError, SEND_PATIENCE, gauge, link, wake};
 
 /// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header, and a stamp or a VLAN tag.
 const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + stamp::LEN;
@@ -33,7 +36,7 @@ const FEWEST_SEND_BUFFERS: usize = 256;
 /// A device that owns an interface's XDP hook and takes steered frames inside its driver.
 ///
 /// XDP cannot copy a frame, so it passes a [`Delivery::Shared`] flow on, and a packet socket takes
-/// the copy.
+/// the copy. It also passes a datagram whose queue is full, which the flow's own socket then holds.
 #[derive(Debug)]
 pub struct XdpDevice {
     /// Never empty. The first one can also send.
@@ -72,13 +75,15 @@ impl XdpDevice {
         let buffers = size_buffers(&config, count as usize)?;
         let queue_sockets = (0..count).map(|_| queue::socket()).collect::<Result<Vec<_>, _>>()?;
         let rules = Rules::new(&config)?;
-        let sockets = Map::new::<u32>(MapKind::XdpSockets, count)
+        let sockets = Map::new::<u32, u32>(MapKind::XdpSockets, count)
             .privileged_step("create a map of XDP sockets", "CAP_NET_ADMIN")?;
-        let link = program::attach(config.ifindex, mac, &rules, &sockets)?;
+        let (gauges, detour) = (gauge::map(count)?, Detour::new()?);
+        let maps = Maps { rules: &rules, sockets: &sockets, gauges: &gauges, detour: &detour };
+        let link = program::attach(config.ifindex, mac, maps)?;
 
         let open_queue = |(index, socket): (u32, HiddenFd)| {
             let buffers = if index == 0 { buffers } else { Buffers { send: 1, ..buffers } };
-            let queue = Queue::new(socket, &config, index, buffers)?;
+            let queue = Queue::new(socket, &config, index, buffers, &gauges)?;
             sockets
                 .insert(&index.to_ne_bytes(), queue.socket.as_raw_fd() as u32)
                 .step("register an XDP socket")?;
@@ -86,8 +91,8 @@ impl XdpDevice {
         };
         let queues =
             (0..).zip(queue_sockets).map(open_queue).collect::<Result<Box<[_]>, OpenError>>()?;
-        let sidecar =
-            Sidecar::new(&Config { receive_memory: config.receive_memory / 4, ..config }, &rules)?;
+        let quarter = Config { receive_memory: config.receive_memory / 4, ..config };
+        let sidecar = Sidecar::new(&quarter, &rules, |asm| detour.emit_end(asm))?;
         let wake = (count > 1).then(|| wake::any_of(sockets_of(&queues))).transpose()?;
         tracing::debug!(
             interface = name,
@@ -218,6 +223,10 @@ impl Device for XdpDevice {
         Some(Received { bytes, checksum, tag: 0, segment_size: 0, system_time, hardware_time: 0 })
     }
 
+    fn hold_backlog(&mut self, bytes: usize) {
+        self.sidecar.hold_backlog(bytes);
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
         if delivery == Delivery::Shared && !self.sidecar.listens() {
             let wake = match &mut self.wake {
@@ -226,6 +235,8 @@ impl Device for XdpDevice {
             };
             wake::add(wake, self.sidecar.as_fd())?;
             self.sidecar.listen()?;
+        } else if flow.protocol == Protocol::Udp {
+            self.sidecar.watch()?;
         }
         self.rules.insert(&Key::new(flow)?, delivery)
     }
@@ -235,10 +246,10 @@ impl Device for XdpDevice {
     }
 
     fn arm(&mut self) -> bool {
-        if self.sidecar.take_error() {
+        if self.sidecar.listens() && self.sidecar.take_error() {
             self.check_link();
         }
-        !self.sidecar.has_frame()
+        self.sidecar.is_idle()
             && self.queues.iter_mut().all(|queue| {
                 let is_empty = !queue.has_frame();
                 queue.drive();

@@ -1,16 +1,20 @@
 //! The XDP program, which hands exclusive flows to their queue's socket and passes the rest.
 
+use shunt_device::Protocol;
 use shunt_sys::{Errno, HiddenFd};
 
+use super::detour::Detour;
 use super::stamp;
 use crate::OpenError;
-use crate::bpf::asm::Condition::{AnyBitOf, Equal, NotEqual};
-use crate::bpf::asm::Register::{R0, R1, R2, R3, Stack};
-use crate::bpf::asm::Width::{U8, U16, U32};
+use crate::bpf::asm::Condition::{AnyBitOf, Below, Equal, NotEqual};
+use crate::bpf::asm::Operation::Add;
+use crate::bpf::asm::Register::{R0, R1, R2, R3, R8, Stack};
+use crate::bpf::asm::Width::{U8, U16, U32, U64};
 use crate::bpf::asm::{Assembler, Helper, Label};
 use crate::bpf::{Hook, Map, Program, ProgramKind};
-use crate::classifier::{self, CONTEXT, FRAME};
+use crate::classifier::{self, CONTEXT, FRAME, PROTOCOL, SCRATCH};
 use crate::error::Step;
+use crate::gauge::{LIMIT, TAKEN};
 use crate::rules::{EXCLUSIVE, Rules};
 
 const XDP_DROP: i32 = 1;
@@ -18,14 +22,19 @@ const XDP_PASS: i32 = 2;
 /// The offset in `struct xdp_md`.
 const QUEUE_INDEX: i16 = 16;
 
+/// What the program reads and writes.
+#[derive(Clone, Copy)]
+pub(super) struct Maps<'a> {
+    pub(super) rules: &'a Rules,
+    /// Each queue's socket, and its gauge.
+    pub(super) sockets: &'a Map,
+    pub(super) gauges: &'a Map,
+    pub(super) detour: &'a Detour,
+}
+
 /// Attaches the program in the interface's driver, and returns its link.
-pub(super) fn attach(
-    ifindex: u32,
-    mac: [u8; 6],
-    rules: &Rules,
-    sockets: &Map,
-) -> Result<HiddenFd, OpenError> {
-    let load = |stamps| Program::load(ProgramKind::Xdp, assemble(mac, rules, sockets, stamps));
+pub(super) fn attach(ifindex: u32, mac: [u8; 6], maps: Maps<'_>) -> Result<HiddenFd, OpenError> {
+    let load = |stamps| Program::load(ProgramKind::Xdp, assemble(mac, maps, stamps));
     // Stamping needs Linux 6.1.
     let program = match load(true).or_else(|_| load(false)) {
         Err(Errno::INVAL) => Err(OpenError::NoXdp("the kernel is older than Linux 5.18")),
@@ -42,13 +51,31 @@ pub(super) fn attach(
     }
 }
 
-fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map, stamps: bool) -> Assembler {
+fn assemble(mac: [u8; 6], maps: Maps<'_>, stamps: bool) -> Assembler {
+    let Maps { rules, sockets, gauges, detour } = maps;
     let mut asm = Assembler::default();
-    let [pass] = asm.labels();
+    let [take, redirect, miss, start_detour, pass] = asm.labels();
     asm.set(CONTEXT, R1);
-    classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, pass);
+    classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, miss);
     asm.jump_if(R0, NotEqual, EXCLUSIVE, pass);
     require_destination(&mut asm, mac, pass);
+    asm.load(U32, R0, CONTEXT, QUEUE_INDEX);
+    asm.find_entry(gauges, R0, SCRATCH, redirect);
+    asm.set(R8, R0);
+    // A connection's kernel socket cannot take a segment, and its peer will send it again.
+    asm.jump_if(PROTOCOL, NotEqual, Protocol::Udp as i32, take);
+    detour.emit_check(&mut asm, pass);
+    asm.load(U64, R1, R8, TAKEN);
+    asm.load(U64, R2, R8, LIMIT);
+    asm.jump_if(R1, Below, R2, take);
+    asm.jump(start_detour);
+
+    asm.place(take);
+    // One CPU at a time serves a queue, so this need not be atomic.
+    asm.load(U64, R1, R8, TAKEN);
+    asm.apply(R1, Add, 1);
+    asm.store(U64, R8, TAKEN, R1);
+    asm.place(redirect);
     if stamps {
         stamp::emit(&mut asm);
     }
@@ -58,6 +85,11 @@ fn assemble(mac: [u8; 6], rules: &Rules, sockets: &Map, stamps: bool) -> Assembl
     asm.set(R3, XDP_DROP);
     asm.call(Helper::RedirectMap);
     asm.exit_with(R0);
+
+    asm.place(miss);
+    classifier::emit_require_unmatchable(&mut asm, pass);
+    asm.place(start_detour);
+    detour.emit_start(&mut asm);
     asm.place(pass);
     asm.exit_with(XDP_PASS);
     asm

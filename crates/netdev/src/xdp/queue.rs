@@ -11,7 +11,9 @@ use shunt_sys::{Errno, HiddenFd, Mapping, option, raw};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ring::{Consumer, Producer, Role};
+use crate::bpf::Map;
 use crate::error::Step;
+use crate::gauge::Gauge;
 use crate::{Config, OpenError, prefetch};
 
 /// The kernel frees a closed socket's queue a little later, so a busy queue is tried again.
@@ -47,6 +49,7 @@ pub(super) struct Queue {
     /// The receive buffers, then the send buffers. The kernel pins it for as long as it needs it.
     memory: Mapping,
     buffers: Buffers,
+    gauge: Gauge,
     lent: Option<u64>,
     /// Where the next frame should be, so that it can be fetched together with its descriptor.
     likely_next: u64,
@@ -77,6 +80,7 @@ impl Queue {
         config: &Config,
         index: u32,
         buffers: Buffers,
+        gauges: &Map,
     ) -> Result<Self, OpenError> {
         let total = buffers.receive + buffers.send;
         let memory =
@@ -107,6 +111,8 @@ impl Queue {
             socket,
             memory,
             buffers,
+            // The rest is for TCP, and for a zero-copy driver, which needs a buffer to pass a frame.
+            gauge: Gauge::new(gauges, index, buffers.receive / 8 * 7)?,
             lent: None,
             likely_next: 0,
             likely_len: 0,
@@ -122,6 +128,7 @@ impl Queue {
     pub(super) fn has_frame(&mut self) -> bool {
         if let Some(address) = self.lent.take() {
             self.fill.push(address);
+            self.gauge.release();
         }
         let arrived = self.arrived.waiting() != 0;
         if arrived {
@@ -229,7 +236,8 @@ impl Queue {
         .is_ok()
         {
             let [dropped, _, _, ring_full, ..] = statistics;
-            self.counters.receive_drops = dropped + ring_full;
+            let before = std::mem::replace(&mut self.counters.receive_drops, dropped + ring_full);
+            self.gauge.release_dropped(dropped + ring_full - before);
         }
     }
 

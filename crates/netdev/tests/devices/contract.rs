@@ -224,23 +224,31 @@ pub(crate) fn sent_batches_arrive_in_order_with_right_checksums(open: Open) {
     assert!(counters.doorbells < 40, "{counters:?}");
 }
 
-pub(crate) fn a_full_ring_drops_counts_and_recovers(open: Open) {
+pub(crate) fn a_full_ring_drops_segments_counts_and_recovers(open: Open) {
     let wire = Wire::new();
     let device = &mut *open(&Config { receive_slots: 64, ..config() }).unwrap();
     stay_on_this_cpu();
     let (peer, marker) = (wire.far_socket(far(false, 8)), udp_socket(near(false, 9)));
-    device.steer(&udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
+    let packet = Packet::new(Protocol::Tcp, far(false, 8), near(false, 7));
+    let frames: Vec<_> = (0..100).map(|number| packet.bytes(&[number])).collect();
+    device.steer(&FlowKey::new(Protocol::Tcp, packet.to, None), Exclusive, 1).unwrap();
     for round in 1..=3 {
-        (0..100).for_each(|number| _ = peer.send_to(&[number], near(false, 7)).unwrap());
+        wire.inject(&frames);
         peer.send_to(b"marker", near(false, 9)).unwrap();
         read(&marker);
 
-        (0..64).for_each(|number| assert_eq!(take(device).udp_payload(), [number]));
+        frames[..64].iter().for_each(|frame| assert_eq!(&take(device).bytes, frame));
         assert!(device.receive().is_none());
         device.maintain(true);
         assert_eq!(device.counters().receive_drops, 36 * round);
     }
-    assert_eq!(kernel_counter("UdpNoPorts"), 0);
+    assert_eq!(kernel_counter("TcpInSegs"), 0);
+
+    // What was dropped takes up no room.
+    device.hold_backlog(1 << 20);
+    device.steer(&udp_flow(near(false, 7), None), Exclusive, 2).unwrap();
+    peer.send_to(b"datagram", near(false, 7)).unwrap();
+    assert_eq!(take(device).udp_payload(), b"datagram");
 }
 
 pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: Open) {

@@ -1,5 +1,6 @@
 //! The devices, over veth pairs in private network namespaces. Needs iproute2, ethtool and nft.
 
+mod backlog;
 mod contract;
 mod packet;
 mod wire;
@@ -23,9 +24,14 @@ macro_rules! contract_tests {
             the_table_of_flows_fills_and_says_so,
             rules_last_as_long_as_a_copy_of_the_anchors,
             sent_batches_arrive_in_order_with_right_checksums,
-            a_full_ring_drops_counts_and_recovers,
+            a_full_ring_drops_segments_counts_and_recovers,
             health_follows_the_link_and_the_wake_descriptor_stays_quiet,
             errors_name_the_cause,
+        );
+        tests!(backlog:
+            a_burst_waits_in_order_with_its_times_also_after_the_link_was_down,
+            a_slow_reader_who_sleeps_misses_nothing,
+            what_exceeds_the_backlog_is_counted_and_the_ring_is_used_again,
         );
     };
 }

@@ -154,6 +154,7 @@ impl Device for Bond {
             pacing: one.pacing && other.pacing,
             hardware_time: one.hardware_time && other.hardware_time,
             whole_groups: one.whole_groups && other.whole_groups,
+            receive_depth: one.receive_depth.min(other.receive_depth),
         });
         common.unwrap_or_default()
     }

@@ -182,6 +182,10 @@ impl Device for Backend {
         dispatch!(&mut self.0, device => device.catch_up())
     }
 
+    fn hold_backlog(&mut self, bytes: usize) {
+        dispatch!(&mut self.0, device => device.hold_backlog(bytes))
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         dispatch!(&mut self.0, device => device.steer(flow, delivery, tag))
     }

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use shunt_cq_mgr::CompletionMemory;
-use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
+use shunt_device::{Capabilities, Delivery, FlowKey, MemoryKey, Pacing};
 use shunt_model::{Access, Card, CqLayout, Event, QpRequest, QpState, Rule, RuleId};
 use shunt_qp_mgr::{ReceiveMemory, SendMemory};
 use shunt_settings::Settings;
@@ -78,7 +78,9 @@ pub(super) fn open(
     let direct = unsafe { DirectQueues::new(memory, buffers, &plan, None) }?;
     let link_up = card.link_up();
     let control = ModelControl { card, queue_pair: queues.number };
-    Ok(CardDevice::start(control, direct, plan.capabilities(), link_up)?)
+    // A frame that finds the queue full waits in the model's port.
+    let capabilities = Capabilities { receive_depth: None, ..plan.capabilities() };
+    Ok(CardDevice::start(control, direct, capabilities, link_up)?)
 }
 
 fn completion_memory(layout: CqLayout) -> CompletionMemory {
@@ -163,6 +165,10 @@ impl Control for ModelControl {
     #[inline(always)]
     fn system_time(&self, ticks: u64) -> u64 {
         if self.card.config().timestamps { self.card.system_time(ticks) } else { 0 }
+    }
+
+    fn hold_backlog(&mut self, bytes: usize) {
+        self.card.hold_backlog(bytes);
     }
 
     fn receive_drops(&self) -> u64 {

@@ -1,5 +1,9 @@
 //! Choosing and opening an interface's device.
 
+use std::iter::successors;
+
+use shunt_device::Device;
+use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_model::{Card, InterfacePort};
 use shunt_netdev::{PacketDevice, XdpDevice};
 use shunt_netlink::{Link, LinkKind};
@@ -39,6 +43,31 @@ impl Backend {
         choose(link, settings, &mut fallback)
             .map(|device| (Self(device), fallback))
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
+    }
+
+    /// Opens the card behind `link` with a receive queue of `frames`, a power of two, or else the
+    /// deepest that the card, `SHUNT_MEMORY` and the limit on locked memory allow. Returns `None`
+    /// unless it holds more than `present`.
+    pub fn open_deeper(
+        link: &Link,
+        settings: &Settings,
+        present: u32,
+        frames: u32,
+    ) -> Option<Self> {
+        let attachments = Attachments::of(link).ok()?;
+        let memory = settings.memory.or(Some(usize::MAX));
+        let open = |receive_queue| {
+            rdma::open(&attachments, &Settings { receive_queue, memory, ..settings.clone() })
+                .inspect_err(|cause| {
+                    tracing::warn!("{}: no receive queue of {receive_queue}: {cause}", link.name)
+                })
+                .ok()
+        };
+        successors(Some(frames.min(LARGEST_QUEUE)), |depth| Some(depth / 2))
+            .take_while(|&depth| depth > (present + 1).next_power_of_two())
+            .find_map(open)
+            .map(Self)
+            .filter(|device| device.capabilities().receive_depth > Some(present))
     }
 
     /// Runs the mlx5 path on a software card of the caller's making.

@@ -21,6 +21,8 @@ const TCP: u32 = 0x40;
 const UDP: u32 = 0x41;
 const TAG: u32 = 0x1000;
 const DONT_TRAP: u32 = 1 << 1;
+/// What the kernel may charge a socket for a frame: a page.
+const CHARGE_PER_FRAME: usize = 4096;
 const SPECIFICATION_HEADER: usize = 8;
 // Offsets in the IP filters, from which on they hold fields that the model cannot match.
 const AFTER_IPV4_PROTOCOL: usize = 9;
@@ -63,6 +65,11 @@ impl Context {
             tag: fields.tag,
             priority: asked.priority,
         };
+        // A real card fills its queue while the process is stopped. Here the port must hold as much.
+        if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
+            let frames = self.card.receive_wqes(qp.number).unwrap_or(0);
+            self.card.hold_backlog(frames * CHARGE_PER_FRAME);
+        }
         let rule = self.card.create_rule(qp.number, rule).map_err(Error::errno)?;
         job.request.output(CORE_OUT, &[0, self.objects.insert(Object::Flow(rule), &[asked.qp])]);
         Ok(())

@@ -17,13 +17,13 @@ use shunt_sys::{Errno, HiddenFd};
 
 use self::table::Table;
 pub(crate) use self::table::remove_through;
-use super::filter::{self, ACCEPT, PACKET_TYPE, REJECT};
+use super::filter::{self, PACKET_TYPE};
 use super::ring::ReceiveRing;
 use super::socket::PacketSocket;
-use crate::bpf::asm::Assembler;
 use crate::bpf::asm::Condition::{Equal, NotEqual};
 use crate::bpf::asm::Register::{R0, R1, Stack};
 use crate::bpf::asm::Width::U32;
+use crate::bpf::asm::{Assembler, Label};
 use crate::classifier::{CONTEXT, SCRATCH};
 use crate::error::Step;
 use crate::rules::{Key, Rules, SHARED};
@@ -58,10 +58,13 @@ impl Nftables {
             }
             table => table.privileged_step("create an nftables table", "CAP_NET_ADMIN"),
         }?;
-        let filter = filter::load(following_filter(rules, config.ifindex, table.mark))?;
+        let choice =
+            |asm: &mut _, reject| emit_choice(asm, rules, config.ifindex, table.mark, reject);
         let half = Config { receive_memory: config.receive_memory / 2, ..*config };
-        let ipv4_ring = ReceiveRing::new(socket, &half, libc::ETH_P_IP, &filter)?;
-        let ipv6_ring = ReceiveRing::new(PacketSocket::new()?, &half, libc::ETH_P_IPV6, &filter)?;
+        let ipv4_ring = ReceiveRing::new(socket, &half, libc::ETH_P_IP, &choice)?;
+        let ipv6_ring = ReceiveRing::new(PacketSocket::new()?, &half, libc::ETH_P_IPV6, &choice)?;
+        ipv4_ring.listen()?;
+        ipv6_ring.listen()?;
         let wake = wake::any_of([ipv4_ring.socket.as_fd(), ipv6_ring.socket.as_fd()])?;
         let send_socket = PacketSocket::new()?;
         send_socket.bind(config.ifindex, 0)?;
@@ -104,10 +107,9 @@ impl Nftables {
     }
 }
 
-fn following_filter(rules: &Rules, ifindex: u32, mark: u32) -> Assembler {
-    let mut asm = Assembler::default();
-    let [not_diverted, accept, reject] = asm.labels();
-    asm.set(CONTEXT, R1);
+/// Emits the rings' choice of frames: those that the table has marked, and those of shared flows.
+fn emit_choice(asm: &mut Assembler, rules: &Rules, ifindex: u32, mark: u32, reject: Label) {
+    let [not_diverted, accept] = asm.labels();
     asm.load(U32, R0, CONTEXT, PACKET_TYPE);
     asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_OTHERHOST), not_diverted);
     // Through the stack, because a constant in a comparison would be sign-extended.
@@ -119,11 +121,7 @@ fn following_filter(rules: &Rules, ifindex: u32, mark: u32) -> Assembler {
     // This late, the ring is also offered the frames of VLANs on top of the interface.
     asm.load(U32, R0, CONTEXT, INTERFACE);
     asm.jump_if(R0, NotEqual, ifindex as i32, reject);
-    filter::emit_match(&mut asm, rules, reject);
+    filter::emit_match(asm, rules, reject);
     asm.jump_if(R0, NotEqual, SHARED, reject);
     asm.place(accept);
-    asm.exit_with(ACCEPT);
-    asm.place(reject);
-    asm.exit_with(REJECT);
-    asm
 }

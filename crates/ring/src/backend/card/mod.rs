@@ -130,6 +130,10 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         self.control.catch_up();
     }
 
+    fn hold_backlog(&mut self, bytes: usize) {
+        self.control.hold_backlog(bytes);
+    }
+
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         let Entry::Vacant(place) = self.rules.entry(*flow) else {
             return Err(io::ErrorKind::AlreadyExists.into());
@@ -172,6 +176,9 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
                 self.queues.reap();
             }
             self.queues.refill();
+        }
+        if thorough {
+            self.control.count_drops(self.queues.take_was_full());
         }
         self.recover(thorough)
     }

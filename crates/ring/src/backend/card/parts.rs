@@ -62,10 +62,14 @@ pub(crate) trait Control {
         0
     }
 
-    /// Frames that found no receive buffer, if the card counts them for each queue.
-    fn receive_drops(&self) -> u64 {
-        0
-    }
+    /// As [`shunt_device::Device::hold_backlog`], which only the model's wire can do.
+    fn hold_backlog(&mut self, _bytes: usize) {}
+
+    /// Frames that found no receive buffer.
+    fn receive_drops(&self) -> u64;
+
+    /// Brings that up to date, given whether the queue has been full since the last call.
+    fn count_drops(&mut self, _was_full: bool) {}
 
     fn after_doorbell(&mut self) {}
 
@@ -109,6 +113,8 @@ pub(crate) trait Queues {
 
     fn has_received(&mut self) -> bool;
     fn receive(&mut self) -> Option<Received<'_>>;
+    /// Whether the card may have run out of receive buffers since the last call.
+    fn take_was_full(&mut self) -> bool;
     /// Posts the receive buffers that are waiting for a full batch.
     fn refill(&mut self);
     /// As [`shunt_device::Device::arm`], given the number of events read since the last call.

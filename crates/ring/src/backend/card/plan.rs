@@ -102,6 +102,8 @@ impl Plan {
             pacing: self.features.pacing,
             hardware_time: self.features.clock,
             whole_groups: true,
+            // Buffers go back to the card a batch at a time.
+            receive_depth: Some(self.receives - self.receive_batch()),
         }
     }
 

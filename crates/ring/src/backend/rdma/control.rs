@@ -16,6 +16,7 @@ use shunt_verbs::{
 
 use super::Attachment;
 use super::clock::{CardClock, Reading};
+use super::drops::DropCount;
 use crate::backend::card::{Control, Notice};
 
 pub(crate) struct RdmaControl {
@@ -37,6 +38,7 @@ pub(crate) struct RdmaControl {
     pub(super) snapshot: Option<ClockSnapshot>,
     /// Present if the card stamps arrivals, and its counter can be read.
     pub(super) clock: Option<CardClock>,
+    pub(super) drops: DropCount,
 }
 
 impl RdmaControl {
@@ -166,6 +168,14 @@ impl Control for RdmaControl {
 
     fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
         self.clock.as_mut()?.system_nanos(ticks, realtime_nanos(), || read_clocks(&self.context))
+    }
+
+    fn receive_drops(&self) -> u64 {
+        self.drops.total()
+    }
+
+    fn count_drops(&mut self, was_full: bool) {
+        self.drops.update(was_full);
     }
 
     fn catch_up(&mut self) {

@@ -3,6 +3,7 @@
 mod attachment;
 mod clock;
 mod control;
+mod drops;
 mod queues;
 
 use std::ptr::NonNull;
@@ -23,6 +24,7 @@ pub(super) use self::attachment::Attachments;
 use self::clock::CardClock;
 pub(super) use self::clock::TICK_BITS;
 pub(super) use self::control::RdmaControl;
+use self::drops::DropCount;
 pub(super) use self::queues::VerbsQueues;
 use super::bond::Bond;
 use super::card::ipoib::Peers;
@@ -117,6 +119,7 @@ fn open_port(attachment: &Attachment, settings: &Settings) -> Result<AnyDevice, 
         lag_port: None,
         snapshot: None,
         clock,
+        drops: DropCount::new(&attachment.port),
     };
     let objects = Objects { queue_pair, sent, received };
     Ok(if direct {

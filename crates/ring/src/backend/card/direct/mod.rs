@@ -37,6 +37,7 @@ pub(crate) struct DirectQueues {
     /// Receives are posted when fewer than this many are outstanding. It is 0 while closed.
     refill_below: u32,
     open: bool,
+    was_full: bool,
     /// The send buffers' mark when a completion was last asked for on their account.
     signalled_mark: u32,
     fault: Option<String>,
@@ -76,6 +77,7 @@ impl DirectQueues {
                 quick_below: 0,
                 refill_below: 0,
                 open: false,
+                was_full: false,
                 signalled_mark: 0,
                 fault: None,
                 counters: Counters::default(),
@@ -94,8 +96,14 @@ impl DirectQueues {
     /// The completion queue comes first, so that it has room for whatever the new buffers bring.
     #[cold]
     fn post_receives(&mut self) {
+        self.was_full |= self.is_full();
         self.received.release();
         self.receive.refill();
+    }
+
+    /// Whether the card has filled every buffer that it has.
+    fn is_full(&self) -> bool {
+        self.receive.outstanding().checked_sub(1).is_some_and(|last| self.has_arrived(last))
     }
 
     #[cold]
@@ -200,6 +208,10 @@ impl Queues for DirectQueues {
             system_time: 0,
             hardware_time: completion.timestamp(),
         })
+    }
+
+    fn take_was_full(&mut self) -> bool {
+        std::mem::take(&mut self.was_full) || self.is_full()
     }
 
     fn refill(&mut self) {

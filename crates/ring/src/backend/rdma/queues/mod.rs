@@ -54,6 +54,9 @@ pub(crate) struct VerbsQueues {
     /// Counts of receives, which wrap.
     posted: u32,
     consumed: u32,
+    /// The receives that have completed since a poll last took all there were.
+    backlog: u32,
+    was_full: bool,
     open: bool,
     paced: bool,
     offloads_checksums: bool,
@@ -89,6 +92,8 @@ impl VerbsQueues {
             signalled_mark: 0,
             posted: 0,
             consumed: 0,
+            backlog: 0,
+            was_full: false,
             open: false,
             paced: false,
             offloads_checksums,
@@ -190,7 +195,12 @@ impl Queues for VerbsQueues {
         if self.unread.is_empty() {
             let Scratch { arrivals, ticks, .. } = &mut *self.scratch;
             match self.objects.received.poll_stamped(arrivals, ticks) {
-                Ok(count) => self.unread = 0..count.min(BATCH),
+                Ok(count) => {
+                    self.unread = 0..count.min(BATCH);
+                    let backlog = self.backlog.saturating_add(count as u32);
+                    self.was_full |= backlog >= self.plan.receives / 2;
+                    self.backlog = if count < BATCH { 0 } else { backlog };
+                }
                 Err(error) => self.note_error(error),
             }
         }
@@ -227,6 +237,10 @@ impl Queues for VerbsQueues {
             system_time: 0,
             hardware_time: self.scratch.ticks[index],
         })
+    }
+
+    fn take_was_full(&mut self) -> bool {
+        std::mem::take(&mut self.was_full)
     }
 
     fn refill(&mut self) {

@@ -1,0 +1,99 @@
+//! The socket filters of a ring and of its overflow socket.
+//!
+//! The kernel runs the filter of the socket that was bound last first, and keeps that order when a
+//! link comes back, because it goes by the sockets' age. So once the overflow socket is bound, its
+//! filter decides for both. It leaves the ring's answer in a per-CPU word for the ring's filter.
+
+use crate::OpenError;
+use crate::bpf::asm::Condition::{Below, Equal, NotEqual};
+use crate::bpf::asm::Operation::Add;
+use crate::bpf::asm::Register::{R0, R1, R2, R7, R8};
+use crate::bpf::asm::Width::{U32, U64};
+use crate::bpf::asm::{Assembler, Label};
+use crate::bpf::{Map, MapKind, Program, ProgramKind};
+use crate::classifier::{CONTEXT, SCRATCH};
+use crate::error::Step;
+use crate::gauge::{DRAINED, LIMIT, SPILLED, TAKEN};
+
+/// Emits code that runs on if the device wants the frame in [`CONTEXT`], and else jumps to the label.
+pub(crate) type Choice<'a> = &'a dyn Fn(&mut Assembler, Label);
+
+// A filter returns how many bytes of the frame to keep.
+const REJECT: i32 = 0;
+const ACCEPT: i32 = i32::MAX - 1;
+/// A slot with this much of a frame only wakes a reader who sleeps on the ring.
+pub(crate) const WAKE_UP: i32 = 1;
+/// The per-CPU word holds this, or else one more than the ring's answer.
+const UNDECIDED: i32 = 0;
+
+/// Loads the ring's filter and the overflow socket's.
+pub(super) fn load(choice: Choice<'_>, gauge: &Map) -> Result<[Program; 2], OpenError> {
+    let answer = Map::new::<u32, u32>(MapKind::PerCpuArray, 1)
+        .privileged_step("create a BPF map", "CAP_BPF")?;
+    let load = |filter| {
+        Program::load(ProgramKind::SocketFilter, filter)
+            .privileged_step("load a socket filter", "CAP_BPF")
+    };
+    Ok([load(for_ring(choice, gauge, &answer))?, load(for_overflow(choice, gauge, &answer))?])
+}
+
+fn for_ring(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
+    let mut asm = Assembler::default();
+    let [undecided, reject] = asm.labels();
+    asm.set(CONTEXT, R1);
+    asm.find_entry(answer, 0, SCRATCH, reject);
+    asm.load(U32, R1, R0, 0);
+    asm.jump_if(R1, Equal, UNDECIDED, undecided);
+    asm.store(U32, R0, 0, UNDECIDED);
+    asm.apply(R1, Add, -1);
+    asm.exit_with(R1);
+
+    asm.place(undecided);
+    choice(&mut asm, reject);
+    asm.find_entry(gauge, 0, SCRATCH, reject);
+    asm.fetch_add(R1, R0, TAKEN, 1);
+    asm.exit_with(ACCEPT);
+    asm.place(reject);
+    asm.exit_with(REJECT);
+    asm
+}
+
+fn for_overflow(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
+    let mut asm = Assembler::default();
+    let [spill, for_ring, unwanted, accept, reject] = asm.labels();
+    asm.set(CONTEXT, R1);
+    choice(&mut asm, unwanted);
+    asm.find_entry(answer, 0, SCRATCH, reject);
+    asm.set(R7, R0);
+    asm.find_entry(gauge, 0, SCRATCH, reject);
+    asm.set(R8, R0);
+    // No frame may go to the ring while an older one waits in the overflow socket.
+    asm.load(U64, R1, R8, SPILLED);
+    asm.load(U64, R2, R8, DRAINED);
+    asm.jump_if(R1, NotEqual, R2, spill);
+    asm.fetch_add(R1, R8, TAKEN, 1);
+    asm.load(U64, R2, R8, LIMIT);
+    asm.jump_if(R1, Below, R2, for_ring);
+    asm.fetch_add(R1, R8, TAKEN, -1);
+
+    asm.place(spill);
+    asm.store(U32, R7, 0, REJECT + 1);
+    asm.fetch_add(R1, R8, SPILLED, 1);
+    asm.load(U64, R2, R8, DRAINED);
+    asm.jump_if(R1, NotEqual, R2, accept);
+    // The overflow socket was empty, so the reader may have gone to sleep.
+    asm.fetch_add(R1, R8, TAKEN, 1);
+    asm.store(U32, R7, 0, WAKE_UP + 1);
+    asm.place(accept);
+    asm.exit_with(ACCEPT);
+
+    asm.place(for_ring);
+    asm.store(U32, R7, 0, ACCEPT + 1);
+    asm.jump(reject);
+    asm.place(unwanted);
+    asm.find_entry(answer, 0, SCRATCH, reject);
+    asm.store(U32, R0, 0, REJECT + 1);
+    asm.place(reject);
+    asm.exit_with(REJECT);
+    asm
+}

@@ -1,0 +1,116 @@
+//! A plain packet socket that takes the frames for which a ring has no room.
+//!
+//! It holds them in kernel memory, as a UDP socket would, and costs none while it is empty. Frames
+//! go to it from when the ring is full until it is empty again, and the reader turns to it only when
+//! the ring is empty. So their order is kept.
+
+mod filters;
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use shunt_sys::{Errno, HiddenFd, option};
+
+pub(crate) use self::filters::Choice;
+pub(super) use self::filters::WAKE_UP;
+use super::socket::{Arrival, PacketSocket};
+use crate::OpenError;
+use crate::bpf::{Map, Program};
+use crate::error::Step;
+use crate::gauge::Gauge;
+
+#[derive(Debug)]
+enum Stage {
+    /// Only its filter exists. Closing a packet socket is slow, and most programs need none.
+    Prepared {
+        filter: HiddenFd,
+    },
+    Open(PacketSocket),
+}
+
+#[derive(Debug)]
+pub(super) struct Overflow {
+    stage: Stage,
+    /// The frames that have been read or lost.
+    drained: u64,
+    dropped: u64,
+}
+
+impl Overflow {
+    /// Also returns the filter that the ring must have. `gauge` is the map of the ring's gauge.
+    pub(super) fn new(choice: Choice<'_>, gauge: &Map) -> Result<(Self, Program), OpenError> {
+        let [for_ring, own] = filters::load(choice, gauge)?;
+        let filter = own.keep().step("keep a socket filter")?;
+        Ok((Self { stage: Stage::Prepared { filter }, drained: 0, dropped: 0 }, for_ring))
+    }
+
+    /// Starts to take what `ring`, which is bound in the same way, has no room for. Sizes its buffer.
+    pub(super) fn open(
+        &mut self,
+        ring: &PacketSocket,
+        (ifindex, ethertype): (u32, i32),
+        bytes: i32,
+    ) -> Result<(), OpenError> {
+        let filter = match &self.stage {
+            Stage::Open(socket) => return socket.grow_receive_buffer(bytes),
+            Stage::Prepared { filter } => filter.as_fd().as_raw_fd(),
+        };
+        let socket = PacketSocket::new()?;
+        // The calling thread may have moved to another namespace, where the index means another link.
+        if socket.namespace() != ring.namespace() {
+            return Err(OpenError::NoInterface(ifindex));
+        }
+        socket.grow_receive_buffer(bytes)?;
+        option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, filter)
+            .and_then(|()| socket.set(libc::PACKET_IGNORE_OUTGOING, 1))
+            .and_then(|()| socket.describe_arrivals())
+            .step("set up the overflow socket")?;
+        socket.bind(ifindex, ethertype)?;
+        self.stage = Stage::Open(socket);
+        Ok(())
+    }
+
+    /// Whether it has a frame, or is about to get one.
+    #[inline]
+    pub(super) fn is_in_use(&self, gauge: &Gauge) -> bool {
+        gauge.spilled() != self.drained
+    }
+
+    /// Reads its oldest frame into `buffer`, behind the offload header.
+    pub(super) fn read(&mut self, gauge: &Gauge, buffer: &mut [u8]) -> Option<Arrival> {
+        while self.is_in_use(gauge) {
+            let Stage::Open(socket) = &self.stage else { break };
+            match socket.read(buffer) {
+                // Each time the link goes down, that is reported once, ahead of the queue.
+                Err(Errno::NETDOWN) => {}
+                // The kernel has taken a frame from the queue that it cannot hand over whole.
+                Err(Errno::INVAL | Errno::MSGSIZE) => self.count(gauge, 0, 1),
+                Err(_) => {
+                    self.collect_drops(gauge);
+                    break;
+                }
+                Ok(arrival) => {
+                    self.count(gauge, 1, 0);
+                    return Some(arrival);
+                }
+            }
+        }
+        None
+    }
+
+    /// Learns how many frames its buffer had no room for.
+    pub(super) fn collect_drops(&mut self, gauge: &Gauge) {
+        if let (true, Stage::Open(socket)) = (self.is_in_use(gauge), &self.stage) {
+            self.count(gauge, 0, socket.take_drops());
+        }
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    fn count(&mut self, gauge: &Gauge, read: u64, dropped: u64) {
+        self.drained += read + dropped;
+        self.dropped += dropped;
+        gauge.set_drained(self.drained);
+    }
+}
