@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
 use shunt_sys::panics::Panic;
-use shunt_sys::{Errno, Result, hidden, keeping_errno};
+use shunt_sys::{Errno, Result, Unobserved, hidden, keeping_errno};
 
 use crate::{DESCRIPTORS, PROCESS, next, thread};
 
@@ -82,6 +82,7 @@ pub(crate) fn inside_vfork_child(work: impl FnOnce()) {
 #[inline(always)]
 fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
     thread.enter();
+    let unobserved = Unobserved::begin();
     let result = keeping_errno(
         #[inline(always)]
         || {
@@ -91,6 +92,7 @@ fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
             )
         },
     );
+    drop(unobserved);
     thread.leave();
     result
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
 use shunt_runtime::{Direction, Inbox, Outcome};
-use shunt_sys::probe;
+use shunt_sys::{Unobserved, probe};
 
 use crate::enter::{
     inside_briefly, inside_cancellable, is_plain, one_buffer_call, sanitizers, settle, visible,
@@ -39,7 +39,7 @@ pub(crate) fn receive_unscreened(
 /// Whether a receive callback or a sanitizer has to hear of the call, which rules the short way out.
 #[inline(always)]
 fn is_screened() -> bool {
-    extra::has_callbacks() | sanitizers::is_annotating()
+    extra::has_callbacks() | Unobserved::is_needed()
 }
 
 /// Completes a call that the short way has left at `first`.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
 use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Outbox, Outcome, Reason};
-use shunt_sys::{option, probe, raw};
+use shunt_sys::{Unobserved, option, probe, raw};
 
 use crate::enter::{
     inside, inside_briefly, inside_cancellable, inside_for, is_plain, on_kernel, one_buffer_call,
@@ -41,7 +41,7 @@ pub(crate) fn is_internet_socket(fd: c_int) -> bool {
 /// Whether a sanitizer has to hear of the call first, which rules the short way out.
 #[inline(always)]
 fn is_screened() -> bool {
-    sanitizers::is_annotating()
+    Unobserved::is_needed()
 }
 
 /// Completes a call that the short way has left at `first`.

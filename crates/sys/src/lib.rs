@@ -20,6 +20,7 @@ pub mod probe;
 pub mod raw;
 mod static_ref;
 mod tripwire;
+mod unobserved;
 
 pub use clock::{Clock, realtime_nanos};
 pub use copy::copy_short;
@@ -31,6 +32,7 @@ pub use prefetch::prefetch;
 pub use rustix::io::Errno;
 pub use static_ref::StaticRef;
 pub use tripwire::Tripwire;
+pub use unobserved::{Switch, Unobserved};
 
 /// A result whose error is, unless stated, the kernel's.
 pub type Result<T, E = Errno> = std::result::Result<T, E>;

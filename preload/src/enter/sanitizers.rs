@@ -6,13 +6,20 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ops::ControlFlow;
 
-use shunt_sys::{StaticRef, raw};
+use shunt_sys::{StaticRef, Switch, Unobserved, raw};
 
 use crate::elf;
 
 /// The functions through which the compiler's code touches Shunt's memory.
 const MEMORY_FUNCTIONS: [&CStr; 6] =
     [c"memcpy", c"memmove", c"memset", c"memcmp", c"bcmp", c"strlen"];
+
+/// The functions that turn off and on again the checks for leaks, racing reads and racing writes.
+const CHECKS: [[&CStr; 2]; 3] = [
+    [c"__lsan_disable", c"__lsan_enable"],
+    [c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreReadsEnd"],
+    [c"AnnotateIgnoreWritesBegin", c"AnnotateIgnoreWritesEnd"],
+];
 
 /// ThreadSanitizer's functions for saying that one thread's work happens before another's.
 struct Annotations {
@@ -38,11 +45,20 @@ extern "C" fn start() {
     let libc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
     // A static runtime may export nothing but its interceptors, so they are what shows it.
     let is_intercepted = find(libc::RTLD_DEFAULT, c"memcpy") != find(libc, c"memcpy");
-    // AddressSanitizer's shared runtime checks the program's buffers when Shunt copies them.
-    if !is_intercepted || find(libc::RTLD_NEXT, c"__asan_init").is_some() {
+    if !is_intercepted {
         return;
     }
-    bypass_memory_interceptors(libc);
+    let switches = CHECKS.into_iter().filter_map(|[off, on]| {
+        let addresses = [find(libc::RTLD_DEFAULT, off)?, find(libc::RTLD_DEFAULT, on)?];
+        // SAFETY: each has this type, or takes no arguments, which both ABIs then ignore.
+        Some(addresses.map(|it| unsafe { std::mem::transmute::<usize, Switch>(it) }))
+    });
+    // SAFETY: they count their calls for each thread, and the program has not started.
+    unsafe { Unobserved::set_checks(switches.collect()) };
+    // AddressSanitizer's shared runtime checks the program's buffers when Shunt copies them.
+    if find(libc::RTLD_NEXT, c"__asan_init").is_none() {
+        bypass_memory_interceptors(libc);
+    }
     let annotations = [c"__tsan_release", c"__tsan_acquire"].map(|it| find(libc::RTLD_NEXT, it));
     if let [Some(release), Some(acquire)] = annotations {
         type Annotation = unsafe extern "C" fn(*const c_void);
