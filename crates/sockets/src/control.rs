@@ -25,6 +25,18 @@ pub(crate) fn put(value: &mut [u8], offset: usize, bytes: &[u8]) {
     value.iter_mut().skip(offset).zip(bytes).for_each(|(to, from)| *to = *from);
 }
 
+/// An unsigned field of any width. Both supported architectures are little-endian.
+pub(crate) fn number(field: &[u8]) -> u64 {
+    let mut bytes = [0; 8];
+    put(&mut bytes, 0, field);
+    u64::from_le_bytes(bytes)
+}
+
+/// Adds to such a field, which wraps.
+pub(crate) fn add_to(field: &mut [u8], amount: u64) {
+    put(field, 0, &number(field).wrapping_add(amount).to_le_bytes());
+}
+
 pub(crate) fn is_timeout(level: i32, name: i32) -> bool {
     level == SOL_SOCKET
         && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW)
@@ -206,11 +218,15 @@ impl Stack {
         name: i32,
         kernel: impl FnOnce() -> Result<&'a mut [u8]>,
     ) -> Result<()> {
-        match self.sockets.get(id).map(|socket| &socket.path) {
-            Some(Path::Stream(_)) => self.get_stream_option(id, (level, name), kernel),
-            Some(Path::Datagram(_)) => self.get_datagram_option(id, (level, name), kernel),
-            _ => kernel().map(drop),
+        let value = match self.sockets.get(id).map(|socket| &socket.path) {
+            Some(Path::Stream(_)) => self.get_stream_option(id, (level, name), kernel)?,
+            Some(Path::Datagram(_)) => return self.get_datagram_option(id, (level, name), kernel),
+            _ => kernel()?,
+        };
+        if let Some(carryover) = self.sockets.get(id).and_then(|socket| socket.carryover.as_ref()) {
+            carryover.correct(level, name, value);
         }
+        Ok(())
     }
 
     /// Takes in what has reached an adopted connection's ring, before a call that reports the

@@ -7,7 +7,7 @@ use shunt_sys::Result;
 use shunt_tcp::{Info, Options, Times};
 
 use super::Connection;
-use crate::control::{int, is_timeout, put};
+use crate::control::{add_to, int, is_timeout, put};
 use crate::interest::{READABLE, WRITABLE};
 use crate::socket::Path;
 use crate::{SocketId, Stack};
@@ -167,7 +167,7 @@ impl Stack {
         id: SocketId,
         (level, name): (i32, i32),
         kernel: impl FnOnce() -> Result<&'a mut [u8]>,
-    ) -> Result<()> {
+    ) -> Result<&'a mut [u8]> {
         if needs_kernel(level, name) {
             self.hand_back(id, Reason::UnusualCall);
         } else {
@@ -177,7 +177,7 @@ impl Stack {
         if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) {
             connection.correct(level, name, value, self.clock.now());
         }
-        Ok(())
+        Ok(value)
     }
 }
 
@@ -238,9 +238,6 @@ fn add_times(value: &mut [u8], times: &Times, timeouts: u64) {
     ];
     for (place, amount) in fields {
         let Some(field) = value.get_mut(place) else { return };
-        // Both supported architectures are little-endian.
-        let mut frozen = [0; 8];
-        put(&mut frozen, 0, field);
-        put(field, 0, &u64::from_le_bytes(frozen).wrapping_add(amount).to_le_bytes());
+        add_to(field, amount);
     }
 }
