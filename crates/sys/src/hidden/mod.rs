@@ -276,6 +276,25 @@ pub fn follow_limit() -> Vec<HiddenFd> {
     old.into_iter().filter_map(|fd| HiddenFd::register(fd).ok()).collect()
 }
 
+/// Gives up the descriptors that the program has closed without libc, of which it has just been
+/// given `reused` again. Their owners get `EBADF` from now on. Returns whether there were any.
+pub fn disown_closed(reused: RawFd) -> bool {
+    const NEVER_OPEN: RawFd = BUSY - 2;
+    let is_lost = |fd| fd == reused || rustix::io::fcntl_getfd(raw::program_fd(fd)).is_err();
+    let disown = |slot: &&Slot| {
+        let fd = slot.number();
+        let disowned = (0..NEVER_OPEN).contains(&fd)
+            && is_lost(fd)
+            && slot.value.compare_exchange(fd + 1, NEVER_OPEN + 1, SeqCst, Acquire).is_ok();
+        if let Some(home) = NonNull::new(slot.home.load(Acquire)).filter(|_| disowned) {
+            // SAFETY: a home is valid until `unprotect`, which the caller's locks keep away.
+            unsafe { home.write(NEVER_OPEN) };
+        }
+        disowned
+    };
+    used().iter().filter(disown).count() != 0
+}
+
 /// Closes every hidden descriptor, in a forked child.
 ///
 /// # Safety
