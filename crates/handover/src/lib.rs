@@ -25,12 +25,15 @@
 //! accepted over IPv6.
 
 mod arena;
+mod catch_up;
+mod custody;
 mod error;
 mod freeze;
 mod inject;
 mod inspect;
 mod kernel;
 mod limits;
+mod pulse;
 mod reconnect;
 mod record;
 mod replay;
@@ -55,6 +58,7 @@ pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
 pub use inject::Injector;
 pub use inspect::{Facts, automatic_flow_label};
+pub use pulse::{Fate, Pulse, Request};
 pub use restore::Outlook;
 pub use ring::ByteRing;
 pub use straggler::{Straggler, collect_straggler};

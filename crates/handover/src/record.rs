@@ -56,6 +56,8 @@ pub(crate) struct Live {
     pub(crate) phase: AtomicU32,
     pub(crate) send_ring: AtomicU64,
     pub(crate) receive_ring: AtomicU64,
+    /// An encoded `Custody`.
+    pub(crate) custody: AtomicU64,
 }
 
 /// What freezing learns about a socket, for hand-back to put back.

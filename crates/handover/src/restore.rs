@@ -94,6 +94,9 @@ impl Handover {
         stream: &mut Stream,
         outlook: Outlook,
     ) -> Result<(), Failure> {
+        if !stream.withdraw() {
+            return self.catch_up(fd, stream);
+        }
         check_progress(stream).map_err(Failure::at("check the stream"))?;
         let routes = Routes::survey(&mut self.netlink, stream.saved())
             .map_err(Failure::at("find any route"))?;

@@ -325,7 +325,7 @@ impl Stream {
     }
 
     #[inline]
-    fn live(&self) -> &Live {
+    pub(crate) fn live(&self) -> &Live {
         &self.record().live
     }
 

@@ -2,12 +2,13 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_sys::{Errno, Result};
 use shunt_tcp::Seq;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Block};
 use crate::record::{Phase, Record};
 use crate::{ByteRing, Progress, Stream};
 
@@ -27,6 +28,10 @@ impl Vault {
     pub fn stream(&self) -> Result<Stream> {
         let ring = || self.arena.allocate(ByteRing::SMALLEST).map(ByteRing::new);
         Ok(Stream::new(self.arena.allocate(size_of::<Record>())?, ring()?, ring()?))
+    }
+
+    pub(crate) fn allocate(&self, len: usize) -> Result<Block> {
+        self.arena.allocate(len)
     }
 
     /// Whether some stream may be [starved](Stream::is_starved).
@@ -71,6 +76,7 @@ impl Vault {
         *stream.saved_mut() = record.saved;
         stream.publish_all(&progress);
         stream.enter(phase);
+        stream.live().custody.store(*record.live.custody.get_mut(), Relaxed);
         if phase.is_in_stream() {
             let send = locate(record.live.send_ring.into_inner(), progress.queued())?;
             let receive = locate(record.live.receive_ring.into_inner(), progress.unread())?;

@@ -46,6 +46,8 @@ pub(super) const TAKE: u64 = 11;
 pub(super) const CHECK: u64 = 12;
 /// Answers `TAKE` or `CHECK` with its serial number; the payload is a [`Verdict`].
 pub(super) const VERDICT: u64 = 13;
+/// The payload is an `Offer` for the stream whose record's offset is the value.
+pub(super) const OFFER: u64 = 14;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -6,6 +6,7 @@ mod process;
 mod sandbox;
 mod signals;
 mod spawn;
+mod standby;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;

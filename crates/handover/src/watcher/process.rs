@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::channel::{self, Deadline, Header, Message, Take, Verdict};
 use super::orphans::{self, Orphan, Orphans};
+use super::standby::{Held, Standby};
 use super::{CHANNEL_FD, PASSED_FD, sandbox, signals};
 use crate::kernel::{self, Repair};
 use crate::{Handover, Outlook, Stream, Vault, resume};
@@ -41,9 +42,10 @@ pub fn watch() -> i32 {
         Header { kind: channel::READY, value: u64::from(std::process::id()) << 32 | capacity };
     let _ = channel::send(channel, ready, &[sandbox::is_present().into()], &[], Deadline::NEVER);
     loop {
-        match channel::receive(channel, holdings.orphans.next_try()) {
+        let deadline = holdings.orphans.next_try().min(holdings.standby.deadline());
+        match channel::receive(channel, deadline) {
             Ok(message) => holdings.handle(channel, message),
-            Err(Errno::TIMEDOUT) => {}
+            Err(Errno::TIMEDOUT) => holdings.look_at_program(),
             Err(Errno::PIPE) => break,
             // The program lives, so its connections are not for taking.
             Err(_) => return 1,
@@ -84,6 +86,7 @@ struct Holdings {
     /// By the offsets of their records.
     sockets: BTreeMap<u64, Transient>,
     orphans: Orphans,
+    standby: Standby,
 }
 
 impl Holdings {
@@ -107,7 +110,19 @@ impl Holdings {
             anchors: BTreeMap::new(),
             sockets: BTreeMap::new(),
             orphans: Orphans::new(),
+            standby: Standby::default(),
         })
+    }
+
+    fn look_at_program(&mut self) {
+        self.standby.tick(Held {
+            program: self.program.as_ref(),
+            program_vault: self.program_vault.as_fd(),
+            own_vault: &self.own_vault,
+            handover: &mut self.handover,
+            anchors: &self.anchors,
+            sockets: &self.sockets,
+        });
     }
 
     fn handle(&mut self, channel: BorrowedFd<'_>, mut message: Message) {
@@ -122,6 +137,7 @@ impl Holdings {
                 let header = Header { kind: channel::FETCHED, value };
                 let _ = channel::send(channel, header, &[], &fds, Deadline::NEVER);
             }
+            channel::OFFER => self.standby.add_offer(value, &message.payload),
             channel::RELEASE => {
                 for &record in message.payload.as_chunks().0 {
                     self.sockets.remove(&u64::from_ne_bytes(record));

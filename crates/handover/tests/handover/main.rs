@@ -7,6 +7,7 @@ mod hand_back;
 mod network;
 mod owner;
 mod refusals;
+mod standby;
 mod timestamps;
 mod traffic;
 mod vault;

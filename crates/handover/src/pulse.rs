@@ -1,0 +1,119 @@
+//! The words through which a watcher sees whether its program runs, and the two signal each other.
+//!
+//! They are in the vault, so that even a signal handler can use them.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use shunt_sys::Result;
+
+use crate::Vault;
+use crate::arena::Block;
+
+/// What becomes of a program that asks its watcher to give the kernel its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It may run on, so a connection that it is working on is left alone.
+    MayGoOn = 0,
+    /// It will not finish what it has begun.
+    Ends = 1,
+}
+
+/// A request's serial number, above its [`Fate`] in the lowest bit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request(u32);
+
+impl Request {
+    pub(crate) fn fate(self) -> Fate {
+        if self.0 & 1 == 0 { Fate::MayGoOn } else { Fate::Ends }
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Words {
+    beats: AtomicU32,
+    /// How many connections the watcher has ever given to the kernel, and how many of those the
+    /// program has dealt with.
+    taken: AtomicU32,
+    released: AtomicU32,
+    requested: AtomicU32,
+    answered: AtomicU32,
+}
+
+impl Words {
+    pub(crate) fn beats(&self) -> u32 {
+        self.beats.load(Relaxed)
+    }
+
+    pub(crate) fn count_taken(&self) {
+        self.taken.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn open_request(&self) -> Option<Request> {
+        let requested = self.requested.load(SeqCst);
+        (requested != self.answered.load(SeqCst)).then_some(Request(requested))
+    }
+
+    pub(crate) fn answer(&self, request: Request) {
+        self.answered.store(request.0, SeqCst);
+    }
+}
+
+/// The program's side of those words.
+#[derive(Debug)]
+pub struct Pulse(Block);
+
+impl Pulse {
+    /// Places one in `vault`.
+    pub fn new(vault: &Vault) -> Result<Self> {
+        // The size of a record, so that it leaves no odd gap among them.
+        let block = vault.allocate(size_of::<crate::record::Record>())?;
+        // SAFETY: the block is large enough, and nothing refers to it yet.
+        unsafe { block.start().cast::<Words>().write_bytes(0, 1) };
+        Ok(Self(block))
+    }
+
+    /// Shows that the process runs. It must be called at least every 25 ms.
+    pub fn beat(&self) {
+        self.words().beats.fetch_add(1, Relaxed);
+    }
+
+    /// Whether some stream may [be taken](crate::Stream::is_taken).
+    #[inline]
+    pub fn has_taken(&self) -> bool {
+        self.taken() != self.words().released.load(Relaxed)
+    }
+
+    /// How many streams have ever been taken.
+    #[inline]
+    pub fn taken(&self) -> u32 {
+        self.words().taken.load(SeqCst)
+    }
+
+    /// The program has handed back every stream that [`taken`](Self::taken) counted as `count`.
+    pub fn note_released(&self, count: u32) {
+        self.words().released.store(count, Relaxed);
+    }
+
+    /// Asks the watcher to give the kernel every connection now.
+    pub fn request(&self, fate: Fate) -> Request {
+        let next = |last: u32| last.wrapping_add(2) | fate as u32;
+        let last = self.words().requested.fetch_update(SeqCst, SeqCst, |last| Some(next(last)));
+        Request(next(last.unwrap_or_else(|last| last)))
+    }
+
+    /// Whether the watcher has done so since `request` was made.
+    pub fn has_answered(&self, request: Request) -> bool {
+        self.words().answered.load(SeqCst).wrapping_sub(request.0) as i32 >= 0
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.0.offset()
+    }
+
+    #[inline]
+    fn words(&self) -> &Words {
+        // SAFETY: the block is aligned and this value's own, and holds only atomic words.
+        unsafe { self.0.start().cast().as_ref() }
+    }
+}

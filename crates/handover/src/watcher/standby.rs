@@ -1,0 +1,182 @@
+//! The watcher's care for a program that lives but cannot run: it gives the kernel the program's
+//! connections, so that their peers get answers. [`crate::custody`] says why that is safe.
+
+mod offer;
+mod shared_vault;
+mod threads;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use shunt_sys::{Errno, Result, Transient};
+
+use self::offer::Offer;
+use self::shared_vault::SharedVault;
+use self::threads::Threads;
+use super::channel::Deadline;
+use crate::custody::Custody;
+use crate::record::{Phase, Settings};
+use crate::{Fate, Handover, Stream, Vault, kernel};
+
+const TICK: Duration = Duration::from_millis(50);
+/// Ticks without a beat before a program with a stopped thread is served. A peer's first
+/// retransmission, after 200 ms, then finds the kernel listening.
+const STOPPED_AFTER: u32 = 2;
+/// The same for a program of which no thread can run, as in a frozen cgroup.
+const FROZEN_AFTER: u32 = 20;
+/// Ticks between attempts at connections that the kernel has refused.
+const RETRY_INTERVAL: u32 = 20;
+
+/// What the watcher holds, as far as this module needs it.
+pub(super) struct Held<'a> {
+    pub(super) program: Option<&'a Transient>,
+    pub(super) program_vault: BorrowedFd<'a>,
+    pub(super) own_vault: &'a Vault,
+    pub(super) handover: &'a mut Handover,
+    pub(super) anchors: &'a BTreeMap<u64, Vec<Transient>>,
+    pub(super) sockets: &'a BTreeMap<u64, Transient>,
+}
+
+#[derive(Default)]
+pub(super) struct Standby {
+    /// By the offsets of their records. One that no socket is held for is merely out of date.
+    offers: BTreeMap<u64, Offer>,
+    /// Where the program's pulse is, once it has made an offer.
+    pulse: Option<u64>,
+    vault: SharedVault,
+    next_tick: Option<Deadline>,
+    beats: u32,
+    silent_ticks: u32,
+    /// The count of silent ticks at which there is work to do again.
+    idle_until: u32,
+}
+
+impl Standby {
+    pub(super) fn add_offer(&mut self, record: u64, payload: &[u8]) {
+        if let Some(offer) = Offer::decode(payload) {
+            self.pulse = Some(offer.pulse);
+            self.offers.insert(record, offer);
+            self.next_tick.get_or_insert_with(|| Deadline::after(TICK));
+            // A debugger can run one thread while the one that beats stays stopped.
+            self.idle_until = 0;
+        }
+    }
+
+    /// When to call [`tick`](Self::tick).
+    pub(super) fn deadline(&self) -> Deadline {
+        self.next_tick.unwrap_or(Deadline::NEVER)
+    }
+
+    /// Looks at the program if it is time to. Every message that it has sent must have been handled.
+    pub(super) fn tick(&mut self, mut held: Held<'_>) {
+        let Some(pulse) = self.pulse.filter(|_| self.deadline().has_passed()) else { return };
+        self.vault.refresh(held.program_vault);
+        if let Ok(words) = self.vault.words(pulse) {
+            if let Some(request) = words.open_request() {
+                // Threads that still run can change a stream while it is being copied.
+                const ATTEMPTS: usize = 8;
+                let _ = (0..ATTEMPTS).any(|_| self.take_all(&mut held, request.fate(), || true));
+                words.answer(request);
+            }
+            let beats = words.beats();
+            if std::mem::replace(&mut self.beats, beats) != beats {
+                (self.silent_ticks, self.idle_until) = (0, 0);
+            } else {
+                self.silent_ticks = self.silent_ticks.saturating_add(1);
+            }
+            if self.silent_ticks >= self.idle_until && self.is_stopped(held.program) {
+                let done = self.take_all(&mut held, Fate::MayGoOn, || words.beats() == beats);
+                self.idle_until =
+                    if done { u32::MAX } else { self.silent_ticks.saturating_add(RETRY_INTERVAL) };
+            }
+        }
+        self.next_tick = Some(Deadline::after(TICK));
+    }
+
+    /// A missing beat alone proves nothing: a busy program can starve the thread that beats.
+    fn is_stopped(&self, program: Option<&Transient>) -> bool {
+        self.silent_ticks >= STOPPED_AFTER
+            && program.and_then(Threads::of).is_some_and(|threads| {
+                threads.any_stopped || (!threads.any_runs && self.silent_ticks >= FROZEN_AFTER)
+            })
+    }
+
+    /// Returns false if some connection needs another attempt.
+    fn take_all(&self, held: &mut Held<'_>, fate: Fate, is_needed: impl Fn() -> bool) -> bool {
+        let mut done = true;
+        for (&record, socket) in held.sockets.iter().take_while(|_| is_needed()) {
+            if let Some(offer) = self.offers.get(&record) {
+                done &= self.take(held, record, socket.as_fd(), offer, fate).is_ok();
+            }
+        }
+        done
+    }
+
+    fn take(
+        &self,
+        held: &mut Held<'_>,
+        record: u64,
+        fd: BorrowedFd<'_>,
+        offer: &Offer,
+        fate: Fate,
+    ) -> Result<()> {
+        let (live, words) = (self.vault.live(record)?, self.vault.words(offer.pulse)?);
+        let before = Custody::of(live);
+        let may_take =
+            before == Custody::Offered || (before == Custody::Program && fate == Fate::Ends);
+        if !may_take || !before.change_to(Custody::Taking, live) {
+            return Ok(());
+        }
+        let taken = self.copy(held, record, fd).and_then(|copy| {
+            copy.map(|copy| self.give_to_kernel(held, record, fd, offer, copy)).transpose()
+        });
+        let after = taken.ok().flatten();
+        Custody::Taking.change_to(after.unwrap_or(before), live);
+        after.inspect(|_| words.count_taken());
+        taken.map(drop)
+    }
+
+    /// A copy of the stream as it was at one instant, if it holds a connection.
+    fn copy(&self, held: &Held<'_>, record: u64, fd: BorrowedFd<'_>) -> Result<Option<Stream>> {
+        let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
+        let before = self.vault.version(record)?;
+        let copy = held.own_vault.import(held.program_vault, record, cookie)?;
+        if self.vault.version(record)? != before {
+            return Err(Errno::AGAIN);
+        }
+        let copy = copy.filter(|copy| copy.phase() != Phase::Freezing);
+        Ok(copy.inspect(|copy| _ = Custody::Taking.change_to(Custody::Program, copy.live())))
+    }
+
+    /// Returns the custody that the program's stream then has.
+    fn give_to_kernel(
+        &self,
+        held: &mut Held<'_>,
+        record: u64,
+        fd: BorrowedFd<'_>,
+        offer: &Offer,
+        mut copy: Stream,
+    ) -> Result<Custody> {
+        // A program that ends may have been stuck just before the last step of its own hand-back.
+        let was_restored = copy.phase() == Phase::Restored;
+        if !was_restored {
+            if copy.phase() != Phase::Rebuilding {
+                // From here on the socket is not to be believed, even if this process is killed.
+                self.vault.begin_rebuilding(record, Settings::read(fd)?)?;
+            }
+            if let Err(failure) = held.handover.restore(fd, &mut copy) {
+                return self.vault.enter(record, copy.phase()).and(Err(failure.error));
+            }
+        }
+        offer.unsteer(held.anchors, &copy);
+        // If this fails, so does the program's own attempt, which then reports it.
+        let _ = held.handover.resume(fd, &copy);
+        self.vault.note_rebuilt(record, &copy)?;
+        Ok(if was_restored {
+            Custody::Program
+        } else {
+            Custody::Taken { written: copy.progress().written }
+        })
+    }
+}
