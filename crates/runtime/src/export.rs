@@ -10,6 +10,7 @@ use shunt_stats::Reason;
 use shunt_sys::keeping_errno;
 use shunt_sys::panics::{self, Panic};
 
+use crate::headroom::with_headroom;
 use crate::nap;
 use crate::process::Process;
 
@@ -55,7 +56,8 @@ impl Process {
         if let Some(host) = self.host.get() {
             host.stop(Reason::Exiting);
         }
-        self.let_go();
+        // The caller may be a signal handler on a small alternate stack.
+        if self.has_rings() { with_headroom(|| self.let_go()) } else { self.let_go() }
     }
 
     /// `daemon` has returned, in the new process or, having failed, in the old.

@@ -9,6 +9,7 @@
 mod adoption;
 mod cancellation;
 mod descriptors;
+mod ending;
 mod epoll;
 mod export;
 mod extra;
@@ -38,12 +39,12 @@ pub use fork::Forking;
 pub use identity::Keeping;
 pub use process::{Locked, Process};
 pub use select::FdSets;
-pub use shunt_handover::watch;
+pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
     Addressee, Borrower, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, MSG_DUMMY,
     Outbox, Ticket, poll_now,
 };
 pub use shunt_stats::Reason;
-pub use thread::{Caller, ChildKind, Thread};
+pub use thread::{Caller, ChildKind, Thread, queue_signal, set_signal_mask};
 pub use transfer::Outcome;
 pub use wait::{Patience, Waited};

@@ -112,7 +112,7 @@ impl Process {
         if self.descriptors.is_wiped() {
             return Caller::BareChild;
         }
-        thread.caller(|| own_pid() == self.pid.load(Relaxed))
+        thread.caller(|| self.is_current())
     }
 
     #[inline]
@@ -154,6 +154,14 @@ impl Process {
 
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &'static Lock<Stack>> {
         self.stacks.iter().filter_map(StaticRef::get)
+    }
+
+    /// The stacks that exist, as a mask.
+    pub(crate) fn stacks_in_use(&self) -> u64 {
+        (0..)
+            .zip(&self.stacks)
+            .map(|(index, stack)| u64::from(stack.get().is_some()) << index)
+            .sum()
     }
 
     /// The stacks whose bits are set in `mask`.

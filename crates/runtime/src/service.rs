@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, gettid, sched_setaffinity};
+use shunt_handover::Pulse;
 use shunt_sockets::{Host, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Lock, StaticRef, raw};
 
@@ -23,6 +24,8 @@ const IDLE_TICK: u64 = 25_000;
 const IDLE_AFTER: u64 = 1_000_000;
 const INSPECTION_INTERVAL: u64 = 100_000;
 const LAST_THREAD_CHECK_INTERVAL: u64 = 1_000_000;
+/// Between the steps of a sweep, this is long enough for a thread that waits for the lock to wake.
+const SWEEP_PAUSE: Duration = Duration::from_micros(100);
 const STACK_SIZE: usize = 512 << 10;
 
 pub(crate) struct Service {
@@ -32,6 +35,10 @@ pub(crate) struct Service {
     thread: Lock<Option<JoinHandle<Pid>>>,
     waker: StaticRef<Waker>,
     stopping: AtomicBool,
+    /// The thread runs whenever the process has a ring.
+    running: AtomicBool,
+    /// Told when that changes.
+    observer: StaticRef<fn(bool)>,
 }
 
 impl Service {
@@ -41,7 +48,18 @@ impl Service {
             thread: Lock::new(None),
             waker: StaticRef::new(),
             stopping: AtomicBool::new(false),
+            running: AtomicBool::new(false),
+            observer: StaticRef::new(),
         }
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.running.load(Acquire)
+    }
+
+    fn set_running(&self, running: bool) {
+        self.running.store(running, Release);
+        self.observer.get().inspect(|observer| observer(running));
     }
 
     /// Ends the thread. The caller holds no lock.
@@ -55,6 +73,7 @@ impl Service {
                 nap::until(Duration::from_secs(1), || !exists(id));
             }
             self.stopping.store(false, Release);
+            self.set_running(false);
         }
     }
 
@@ -70,6 +89,7 @@ impl Service {
         mem::forget(self.thread.lock().take());
         self.waker.set(None);
         self.stopping.store(false, Release);
+        self.set_running(false);
     }
 }
 
@@ -82,9 +102,20 @@ struct Schedule {
     last_thread_check: u64,
     hand_back_requests: u32,
     searches: Searches,
+    /// The stacks that the sweep has yet to finish, as a mask, and its place in the first of them.
+    unswept: u64,
+    sweep_position: usize,
+    /// How many streams the watcher had taken when it began.
+    taken_before_sweep: u32,
 }
 
 impl Process {
+    /// Has `observer` told when the process gets its first ring, and when it has none again.
+    pub fn observe_rings(&self, observer: &'static fn(bool)) {
+        self.service.observer.set(Some(observer));
+        observer(self.service.is_running());
+    }
+
     /// Starts the thread, or wakes it. Returns false if it cannot run.
     pub(crate) fn wake_service(&'static self) -> bool {
         let mut thread = self.service.thread.lock();
@@ -103,6 +134,7 @@ impl Process {
             *thread = spawned
                 .inspect_err(|error| tracing::warn!("cannot start the service thread: {error}"))
                 .ok();
+            self.service.set_running(thread.is_some());
         }
         waker.wake();
         thread.is_some()
@@ -111,9 +143,11 @@ impl Process {
     fn serve(&'static self, waker: &'static Waker, status: Option<HiddenFd>) {
         let (thread, host) = ((self.current_thread)(), self.host());
         thread.enter();
+        let _unobserved = shunt_sys::Unobserved::begin();
         pin(host);
         let mut schedule = Schedule::default();
         while !self.service.stopping.load(Acquire) {
+            host.pulse().inspect(|pulse| pulse.beat());
             let mut list = SleepList::new(waker);
             let round = std::panic::AssertUnwindSafe(|| {
                 let _gate = self.service.gate.lock();
@@ -184,8 +218,30 @@ impl Process {
                 }
             }
         }
+        if schedule.unswept == 0 && (inspecting || host.has_taken_streams()) {
+            schedule.unswept = self.stacks_in_use();
+            schedule.taken_before_sweep = host.pulse().map_or(0, Pulse::taken);
+        }
+        if !self.continue_sweep(schedule) {
+            list.limit(SWEEP_PAUSE);
+        } else if let Some(pulse) = host.pulse() {
+            pulse.note_released(schedule.taken_before_sweep);
+        }
         let is_idle = now - schedule.traffic >= IDLE_AFTER;
         list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));
+    }
+
+    /// Returns whether no sweep is under way any more.
+    fn continue_sweep(&self, schedule: &mut Schedule) -> bool {
+        while let Some(stack) = self.stacks_in(schedule.unswept).next() {
+            let next = stack.lock().sweep_from(schedule.sweep_position);
+            schedule.sweep_position = next.unwrap_or(0);
+            if next.is_some() {
+                return false;
+            }
+            schedule.unswept &= schedule.unswept - 1;
+        }
+        true
     }
 }
 

@@ -80,7 +80,7 @@ impl Thread {
 
     /// Whether the thread is running Shunt's code.
     #[inline(always)]
-    pub(crate) fn is_inside(&self) -> bool {
+    pub fn is_inside(&self) -> bool {
         self.inside.load(Relaxed)
     }
 
@@ -111,11 +111,11 @@ impl Thread {
 
     #[cold]
     fn deliver(&self) {
-        let mask = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
+        let mask = set_signal_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
         let saved = self.has_saved_mask.swap(false, Relaxed).then(|| self.saved_mask.load(Relaxed));
         self.inside.store(false, Relaxed);
-        set_mask(mask);
-        saved.map(set_mask);
+        set_signal_mask(mask);
+        saved.map(set_signal_mask);
     }
 
     /// Queues a signal again for when the thread leaves. The caller, a signal handler, also blocks
@@ -130,12 +130,7 @@ impl Thread {
             self.interrupting.fetch_or(bit, Relaxed);
         }
         self.nap.iter().for_each(|part| part.store(0, Relaxed));
-        let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
-        let [process, thread] = [process, thread].map(|id| id.as_raw_nonzero().get() as usize);
-        let arguments =
-            [process, thread, info.si_signo as usize, std::ptr::from_ref(info) as usize];
-        // SAFETY: the kernel only reads the record.
-        let _ = unsafe { raw::syscall(libc::SYS_rt_tgsigqueueinfo, arguments) };
+        queue_signal(info);
     }
 
     /// Notes that the next call may come from a child.
@@ -187,14 +182,14 @@ impl Thread {
         wait: impl FnOnce() -> T,
         interrupted: impl FnOnce(&T) -> bool,
     ) -> T {
-        let original = set_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
-        set_mask(mask);
+        let original = set_signal_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
+        set_signal_mask(mask);
         let result = catch_unwind(AssertUnwindSafe(wait));
         if result.as_ref().is_ok_and(interrupted) && self.is_interrupted() {
             self.saved_mask.store(original, Relaxed);
             self.has_saved_mask.store(true, Relaxed);
         } else {
-            set_mask(original);
+            set_signal_mask(original);
             self.deferred.fetch_and(!original, Relaxed);
         }
         result.unwrap_or_else(|panic| resume_unwind(panic))
@@ -235,13 +230,23 @@ impl Thread {
 /// Runs `spawn` with every signal blocked that glibc lets a thread block, for a new thread to inherit.
 pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     const GLIBC_INTERNAL: u64 = 0b11 << 31;
-    let previous = set_mask(ALL_SIGNALS & !GLIBC_INTERNAL);
+    let previous = set_signal_mask(ALL_SIGNALS & !GLIBC_INTERNAL);
     let result = spawn();
-    set_mask(previous);
+    set_signal_mask(previous);
     result
 }
 
-fn set_mask(mask: u64) -> u64 {
+/// Makes a signal pending for the calling thread again, with its record unchanged.
+pub fn queue_signal(info: &libc::siginfo_t) {
+    let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
+    let [process, thread] = [process, thread].map(|id| id.as_raw_nonzero().get() as usize);
+    let arguments = [process, thread, info.si_signo as usize, std::ptr::from_ref(info) as usize];
+    // SAFETY: the kernel only reads the record.
+    let _ = unsafe { raw::syscall(libc::SYS_rt_tgsigqueueinfo, arguments) };
+}
+
+/// Sets the calling thread's signal mask, and returns the previous one.
+pub fn set_signal_mask(mask: u64) -> u64 {
     change_mask(libc::SIG_SETMASK, mask)
 }
 

@@ -117,6 +117,9 @@ impl Stack {
     /// Does all that is due.
     #[inline(never)]
     pub(crate) fn settle(&mut self) {
+        if self.host.has_taken_streams() {
+            self.release_taken();
+        }
         let now = self.clock.now();
         // Bounded, since a timer that cannot be served yet comes back already expired.
         for _ in 0..self.agenda.timers.len() {

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
+use shunt_handover::Pulse;
 use shunt_settings::{Adopt, Role, Rules, Settings, Verdict};
 use shunt_stats::{Publisher, Reason};
 use shunt_sys::{Guard, Lock, StaticRef};
@@ -33,6 +34,7 @@ pub struct Host {
     publisher: StaticRef<Publisher>,
     pub(crate) spare_counters: &'static shunt_stats::Socket,
     pub(crate) family: StaticRef<Family>,
+    pub(crate) pulse: StaticRef<Pulse>,
     /// Requests for hand-back from this process's own `vfork` children.
     requests: AtomicU32,
     /// One more than the number of the reason for which adoption has stopped; 0 if it has not.
@@ -74,6 +76,7 @@ impl Host {
             publisher: StaticRef::new(),
             spare_counters: Box::leak(Box::new(FromZeros::new_zeroed())),
             family: StaticRef::new(),
+            pulse: StaticRef::new(),
             requests: AtomicU32::new(0),
             stopped: AtomicU8::new(0),
             pauses: AtomicU32::new(0),
@@ -101,6 +104,18 @@ impl Host {
     #[inline]
     pub fn published(&self) -> Option<&'static Publisher> {
         self.publisher.get()
+    }
+
+    /// What shows the watcher that the process runs, once it has adopted a connection.
+    #[inline]
+    pub fn pulse(&self) -> Option<&'static Pulse> {
+        self.pulse.get()
+    }
+
+    /// Whether the watcher has given the kernel a connection that a stack still counts as adopted.
+    #[inline]
+    pub fn has_taken_streams(&self) -> bool {
+        self.pulse().is_some_and(Pulse::has_taken)
     }
 
     /// Makes the counters' file at first use.
@@ -216,6 +231,9 @@ impl Host {
     pub(crate) fn check_adopting(&self) -> Result<(), Reason> {
         self.stopped()
             .or((self.pauses.load(SeqCst) != 0).then_some(Reason::Namespace))
+            // A card would give a new rule the handle of one that the watcher has destroyed, and
+            // the hand-back that is still to come would destroy that again.
+            .or(self.has_taken_streams().then_some(Reason::Stopped))
             .map_or(Ok(()), Err)
     }
 
@@ -249,6 +267,7 @@ impl HostHold {
     /// Forgets what is the parent's, in a forked child.
     pub fn start_afresh(&mut self) {
         self.host.publisher.set(None);
+        self.host.pulse.set(None);
         self.host.restart_after(Reason::Exiting);
         self.host.state.forget_waiters();
         self.state.wanted.clear();

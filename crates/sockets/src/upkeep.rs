@@ -1,5 +1,7 @@
 //! The service thread's work on a stack.
 
+mod sweep;
+
 use shunt_stats::Reason;
 use smallvec::SmallVec;
 

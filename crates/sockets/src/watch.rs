@@ -1,5 +1,7 @@
 //! The process's watcher, and the memory that it shares with it.
 
+mod standby;
+
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;

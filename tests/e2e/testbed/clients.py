@@ -18,6 +18,11 @@ def receive_exactly(connection: socket.socket, count: int) -> bytes:
     return data
 
 
+def count_to_end(connection: socket.socket) -> int:
+    """Reads until the peer's FIN, and returns how many bytes came before it."""
+    return sum(map(len, iter(lambda: connection.recv(1 << 20), b"")))
+
+
 def echo(connections: Sequence[socket.socket], rounds: int) -> int:
     """Has random messages echoed on each connection; returns how many went either way."""
     source = random.Random(rounds)

@@ -28,6 +28,8 @@ pub struct Habits {
     pub logs_unserved_calls: bool,
     /// Adopted connections have no congestion control.
     pub ignores_congestion: bool,
+    /// Quiet connections stay adopted, as with the `latency` profile.
+    pub keeps_quiet_connections: bool,
     /// How much a log line's prefix says, from 0 to 3.
     pub log_details: Option<u8>,
     /// The most sockets that reports list.
@@ -69,6 +71,7 @@ impl Default for Habits {
             opt_in: false,
             logs_unserved_calls: false,
             ignores_congestion: false,
+            keeps_quiet_connections: false,
             log_details: None,
             listed_sockets: None,
             completions: false,

@@ -93,6 +93,7 @@ pub(crate) fn assignments<'a>(
                     parsed.refuse(origin, value, &specs::choices());
                     continue;
                 };
+                parsed.settings.habits.keeps_quiet_connections |= specs::is_for_latency(value);
                 presets.extend(pairs.map(|(name, value)| Assignment { name, value, origin }));
             } else if let Some(why) = why_ignored(name) {
                 parsed.ignored.push(Ignored { variable: origin.clone(), why });

@@ -38,9 +38,18 @@ const SPECS: &[(&[&str], &[&str])] = &[
     (&["nvme_bf3"], &["TSO=1 TCP_NODELAY=1 MEMORY_LIMIT=256M"]),
 ];
 
-pub(super) fn presets(spec: &str) -> Option<impl Iterator<Item = (&'static str, &'static str)>> {
+fn find(spec: &str) -> Option<&'static (&'static [&'static str], &'static [&'static str])> {
     let spec = spec.to_ascii_lowercase();
-    let (_, presets) = SPECS.iter().find(|(spellings, _)| spellings.contains(&&*spec))?;
+    SPECS.iter().find(|(spellings, _)| spellings.contains(&&*spec))
+}
+
+/// Whether it is one of libvma's counterparts of the `latency` profile.
+pub(super) fn is_for_latency(spec: &str) -> bool {
+    find(spec).is_some_and(|(spellings, _)| spellings[0].ends_with("latency"))
+}
+
+pub(super) fn presets(spec: &str) -> Option<impl Iterator<Item = (&'static str, &'static str)>> {
+    let (_, presets) = find(spec)?;
     Some(presets.iter().flat_map(|line| line.split(' ')).filter_map(|pair| pair.split_once('=')))
 }
 

@@ -136,6 +136,7 @@ impl Stack {
     ) -> Result<(), Reason> {
         self.clock.catch_up(now);
         let port = Self::port(&mut self.ports, hop.port).ok_or(Reason::NoDevice)?;
+        self.host.offer(&stream, &upkeep.flow, port);
         let (ring, watcher) = (&mut port.ring, port.watcher);
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
         let segmentation_limit = if self.host.settings().tso {

@@ -229,7 +229,8 @@ impl Stack {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let fd = socket.fd();
         let Path::Stream(connection) = &mut socket.path else { return };
-        if connection.departure.is_some() {
+        // Once the watcher has given it to the kernel, the peer's silence means nothing.
+        if connection.departure.is_some() || connection.is_taken() {
             return;
         }
         if at == connection.upkeep.straggler_at {

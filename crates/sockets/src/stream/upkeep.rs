@@ -1,5 +1,7 @@
 //! Looking after an adopted connection: its path, its gauges and its memory.
 
+mod activity;
+
 use std::mem;
 use std::os::fd::BorrowedFd;
 
@@ -7,8 +9,9 @@ use shunt_device::FlowKey;
 use shunt_netlink::{Route, RouteQuery};
 use shunt_stats::Reason;
 use shunt_sys::option;
-use shunt_tcp::{Outcome, Seq, Snapshot};
+use shunt_tcp::{Outcome, Snapshot};
 
+use self::activity::{Activity, Position};
 use super::{Connection, Ending};
 use crate::agenda::Agenda;
 use crate::network::Neighbour;
@@ -28,9 +31,8 @@ pub(super) struct Upkeep {
     pub(super) straggler_at: u64,
     /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
     kernel_drops: Option<u32>,
-    /// Its positions in both streams, and since when it has been there.
-    position: (Seq, Seq),
-    still_since: u64,
+    activity: Activity,
+    visited_at: u64,
     /// Segments that could not be parsed, and are not yet counted.
     pub(super) malformed: u64,
     /// The engine's totals when they were last counted.
@@ -49,14 +51,16 @@ impl Upkeep {
         snapshot: &Snapshot,
         now: u64,
     ) -> Self {
+        let (written, received) = (snapshot.write_end, snapshot.rcv_nxt);
+        let position = Position { acknowledged: snapshot.snd_una, written, received };
         Self {
             flow,
             query,
             route,
             straggler_at: now + STRAGGLER_DELAY,
             kernel_drops: None,
-            position: (snapshot.write_end, snapshot.rcv_nxt),
-            still_since: now,
+            activity: Activity::new(position, now),
+            visited_at: now,
             malformed: 0,
             refused: 0,
             retransmissions: snapshot.totals.total_retrans,
@@ -90,18 +94,20 @@ impl Stack {
             port.ring.counters().retransmissions.add(resent);
         }
         connection.publish_estimates();
+        if connection.sample(now) == Some(Reason::Stopped) {
+            return;
+        }
         let (upkeep, engine) = (&mut connection.upkeep, &connection.engine);
-        let position = (engine.write_end(), engine.rcv_nxt());
-        if mem::replace(&mut upkeep.position, position) != position {
-            upkeep.still_since = now;
-            if let Some(network) = &mut self.network {
-                network.keep_fresh(upkeep.neighbour(), now);
-            }
+        let moved_at = upkeep.activity.moved_at();
+        if mem::replace(&mut upkeep.visited_at, now) < moved_at
+            && let Some(network) = &mut self.network
+        {
+            network.keep_fresh(upkeep.neighbour(), now);
         }
         let is_bypassed = upkeep.kernel_drops.is_some_and(|before| kernel_drops(fd) != before);
         if let Some(reason) = upkeep.postponed.or(is_bypassed.then_some(Reason::PathChanged)) {
             self.try_hand_back(id, reason);
-        } else if now - upkeep.still_since > IDLE
+        } else if now - moved_at > IDLE
             && let Some(port) = Self::port(&mut self.ports, connection.port)
         {
             // A ring that cannot shrink only keeps its memory.
@@ -117,6 +123,21 @@ impl Stack {
 }
 
 impl Connection {
+    /// Notes how far it has come, and returns a reason for which the kernel could have it.
+    pub(crate) fn sample(&mut self, now: u64) -> Option<Reason> {
+        let Self { engine, upkeep, .. } = self;
+        let (written, received) = (engine.write_end(), engine.rcv_nxt());
+        upkeep.activity.sample(Position { acknowledged: engine.snd_una(), written, received }, now);
+        // A hand-back that the kernel has refused is tried again at its own pace.
+        let is_quiet = upkeep.activity.is_quiet_or_stuck(now) && upkeep.postponed.is_none();
+        if self.is_taken() { Some(Reason::Stopped) } else { is_quiet.then_some(Reason::Quiet) }
+    }
+
+    /// Whether the watcher has given it to the kernel.
+    pub(crate) fn is_taken(&self) -> bool {
+        self.stream.is_taken()
+    }
+
     /// Takes in a segment that landed in the kernel as the socket froze. Returns the events gained.
     pub(super) fn collect_straggler(
         &mut self,
@@ -125,7 +146,11 @@ impl Connection {
         agenda: &mut Agenda,
     ) -> u32 {
         (self.upkeep.straggler_at, self.upkeep.kernel_drops) = (NEVER, Some(kernel_drops(fd)));
+        if !self.stream.withdraw() {
+            return 0;
+        }
         let straggler = shunt_handover::collect_straggler(fd, &mut self.stream);
+        self.stream.offer();
         if straggler.is_err() || straggler.is_ok_and(|straggler| straggler.ended) {
             self.depart(id, Reason::Closing, Ending::Nothing, agenda);
         }

@@ -1,0 +1,28 @@
+//! Arranging for the watcher to look after a connection while the process is stopped.
+
+use std::os::fd::AsRawFd;
+
+use shunt_device::{Device, FlowKey};
+use shunt_handover::{Pulse, Stream};
+
+use crate::Host;
+use crate::rings::Port;
+
+impl Host {
+    /// Offers the watcher a stream that has just been frozen, and whose flow `port` steers.
+    pub(crate) fn offer(&self, stream: &Stream, flow: &FlowKey, port: &mut Port) {
+        let watch = &self.state.lock().watch;
+        let (Some(vault), Some(watcher)) = (&watch.vault, &watch.watcher) else { return };
+        let made = || Pulse::new(vault).map(|pulse| self.pulse.install(pulse));
+        let (id, device) = (port.anchor_id(), &*port.ring.device());
+        let rules = device.rule_handles(flow).into_iter().filter_map(|(anchor, handle)| {
+            let index = device.anchors().iter().position(|it| it.as_raw_fd() == anchor.as_raw_fd());
+            Some((index?, handle))
+        });
+        let offered =
+            self.pulse().map_or_else(made, Ok).and_then(|it| watcher.offer(stream, it, id, rules));
+        if let Err(error) = offered {
+            tracing::debug!(%error, "nobody will answer this peer while the process is stopped");
+        }
+    }
+}
