@@ -1,14 +1,15 @@
 //! The start of the process, `fork`, and its end.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use shunt_runtime::{Caller, ChildKind, Forking};
+use shunt_runtime::{Caller, ChildKind, Fate, Forking};
 use shunt_sys::{Guard, Lock};
 
 use crate::allocator::{HEAP, Pool};
 use crate::enter::{contained, inside};
-use crate::{PROCESS, hooks, next, thread};
+use crate::signals::AlternateStack;
+use crate::{PROCESS, hooks, next, signals, thread};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -21,6 +22,10 @@ static DESTRUCTOR: extern "C" fn() = end;
 /// What the forking thread holds between the fork handlers.
 static FORK: Lock<Option<(Forking, Guard<'static, Pool>)>> = Lock::new(None);
 
+unsafe extern "C" {
+    fn __cxa_at_quick_exit(function: extern "C" fn(), library: *mut c_void) -> c_int;
+}
+
 extern "C" fn start() {
     next::resolve_all();
     hooks::resolve_all();
@@ -30,8 +35,13 @@ extern "C" fn start() {
             Some(before_fork),
             Some(after_fork_in_parent),
             Some(after_fork_in_child),
-        )
-    };
+        );
+        // `quick_exit` runs no destructor, and ends with an `_exit` of libc's own.
+        __cxa_at_quick_exit(end, std::ptr::null_mut());
+    }
+    AlternateStack::start();
+    signals::intercept_probe_faults();
+    PROCESS.observe_rings(&(signals::follow_rings as fn(bool)));
     if inside(|_| PROCESS.start(library_path())) == Some(false) {
         // SAFETY: the user asked for this with SHUNT_STRICT, and the program has not started.
         unsafe { next::_exit(1) }
@@ -48,7 +58,12 @@ fn library_path() -> Option<&'static CStr> {
 }
 
 pub(crate) extern "C" fn end() {
-    inside(|_| PROCESS.before_exit());
+    signals::yield_to_death();
+    // The program's handler for a fault inside Shunt may exit while its thread holds any lock.
+    if inside(|_| PROCESS.before_exit()).is_none() && PROCESS.has_rings() {
+        PROCESS.leave_to_watcher(Fate::Ends);
+    }
+    signals::yield_to_death();
 }
 
 extern "C" fn before_fork() {
@@ -82,6 +97,7 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
+    signals::reset_after_fork();
     after_fork(|forking| PROCESS.after_fork_in_child(forking));
 }
 
