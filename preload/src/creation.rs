@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_long};
 
 use libc::{DIR, FILE, mmsghdr, msghdr};
 
-use crate::enter::inside;
+use crate::enter::{inside, is_plain};
 use crate::{DESCRIPTORS, PROCESS};
 
 /// `pidfd_getfd`'s counterpart among control messages (Linux 6.5).
@@ -21,7 +21,7 @@ pub(crate) fn created(fd: c_int) {
     fn forget(fd: c_int) {
         inside(|_| PROCESS.forget_stale(fd));
     }
-    if DESCRIPTORS.is_tracked(fd) {
+    if !is_plain(fd) {
         forget(fd);
     }
 }

@@ -4,15 +4,20 @@ mod audit;
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use rustix::process::{Pid, test_kill_process};
 use shunt_sockets::{EpollSet, Occasion, Origin, Transport};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, hidden, raw};
 
 use crate::descriptors::{Place, SET_LIMIT};
+use crate::nap;
 use crate::process::Process;
 use crate::status::thread_count;
 use crate::thread::Thread;
+
+const WATCHER_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Process {
     /// `socket` has returned `fd`.
@@ -114,10 +119,36 @@ impl Process {
 
     /// The kernel has given out `fd` again, so whatever had that number was closed out of sight.
     pub fn forget_stale(&self, fd: RawFd) {
+        if self.descriptors.is_tracked(fd) || hidden::contains(fd) {
+            self.check_own_descriptors(fd);
+        }
         if let Some(mut socket) = self.find(fd) {
             socket.stack.lose_descriptor(socket.id, fd);
         } else if self.descriptors.is_tracked(fd) {
             self.closing(fd);
+        }
+    }
+
+    /// A raw `close_range` does not spare Shunt's descriptors, and without them it has to retire.
+    #[cold]
+    fn check_own_descriptors(&self, reused: RawFd) {
+        let has_lost_any = self.with_own_descriptors_still(|| {
+            let has_lost_any = hidden::disown_closed(reused);
+            if has_lost_any
+                && let Some(watcher) =
+                    self.host.get().and_then(|host| Pid::from_raw(host.watcher_pid()))
+            {
+                // It has taken its closed channel for the program's death, and is handing the
+                // connections back from memory that must stay as it is meanwhile.
+                nap::until(WATCHER_PATIENCE, || test_kill_process(watcher) == Err(Errno::SRCH));
+            }
+            has_lost_any
+        });
+        if has_lost_any {
+            tracing::warn!(
+                "running on the kernel: the program closed Shunt's descriptors without libc"
+            );
+            self.retire(Reason::RawCalls);
         }
     }
 
@@ -188,9 +219,7 @@ impl Process {
     }
 
     fn vacate(&self, fd: RawFd) -> Result<()> {
-        let _gate = self.service.gate.lock();
-        let _stacks: Vec<_> = self.stacks().map(|stack| stack.lock()).collect();
-        hidden::vacate(fd)
+        self.with_own_descriptors_still(|| hidden::vacate(fd))
     }
 
     /// The calling thread is about to get a descriptor table of its own.

@@ -1,6 +1,6 @@
 //! Noticing that the program has changed its ways since a socket was adopted.
 //!
-//! It may have closed the socket, set `O_NONBLOCK` or begun to wait for it, all without libc. The
+//! It may have closed the socket or shut it down, set `O_NONBLOCK` or begun to wait for it, all without libc. The
 //! service thread looks for each. A waiter is only suspected here; `/proc` then says for sure.
 
 use std::mem;
@@ -10,7 +10,7 @@ use shunt_stats::Reason;
 use shunt_sys::Errno;
 
 use crate::interest::{FAILED, READABLE};
-use crate::socket::Socket;
+use crate::socket::{Path, Socket};
 use crate::survey::Sightings;
 use crate::{Occasion, Progress, SocketId, Stack, Transfer};
 
@@ -77,6 +77,13 @@ impl Stack {
     pub fn audit(&mut self, id: SocketId) -> bool {
         let concerned = |socket: &Socket| socket.is_adopted() || socket.has_lost_descriptor;
         if !self.sockets.get(id).is_some_and(concerned) || !self.catch_up_with_closes(id) {
+            return false;
+        }
+        if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path)
+            && connection.stream.is_shut_down()
+        {
+            self.try_hand_back(id, Reason::Closing);
+            self.settle();
             return false;
         }
         self.audit_blocking(id);

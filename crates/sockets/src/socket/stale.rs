@@ -7,11 +7,14 @@
 use std::os::fd::RawFd;
 
 use shunt_stats::Reason;
-use shunt_sys::raw;
+use shunt_sys::{option, raw};
 use smallvec::SmallVec;
 
-use super::Path;
+use super::{Path, Socket};
 use crate::{SocketId, Stack};
+
+/// `TCP_FIN_WAIT1`, as the first byte of `TCP_INFO` gives it.
+const FIN_WAIT1: u8 = 4;
 
 /// What tells one socket from every other open file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,6 +28,19 @@ impl FileId {
     pub(crate) fn of(fd: RawFd) -> Self {
         let status = rustix::fs::fstat(raw::program_fd(fd));
         status.map(|it| Self { device: it.st_dev, inode: it.st_ino }).unwrap_or_default()
+    }
+}
+
+impl Socket {
+    /// The frozen socket's FIN has an old sequence number, so the peer ignores it.
+    fn note_unseen_shutdown(&mut self) {
+        let (fd, mut state) = (self.fd(), [0]);
+        if let Path::Stream(connection) = &mut self.path
+            && option::get_bytes(fd, libc::SOL_TCP, libc::TCP_INFO, &mut state).is_ok()
+            && state == [FIN_WAIT1]
+        {
+            connection.shut_down_later(libc::SHUT_WR);
+        }
     }
 }
 
@@ -44,12 +60,14 @@ impl Stack {
         self.sockets.get(id).is_some()
     }
 
-    /// Makes sure that the socket's `fd()` is the socket, or else is no file. It hands nothing back.
+    /// Makes sure that the socket's `fd()` is the socket, or else is no file. It hands nothing back,
+    /// but has the next hand-back complete a `shutdown` that was made without libc.
     pub(crate) fn verify_descriptors(&mut self, id: SocketId) {
         let Some(socket) = self.sockets.get(id) else { return };
         let mut stale: SmallVec<[RawFd; 2]> = socket.descriptors.clone();
         stale.retain(|fd| FileId::of(*fd) != socket.file);
         stale.into_iter().for_each(|fd| self.detach_descriptor(id, fd));
+        self.sockets.get_mut(id).into_iter().for_each(Socket::note_unseen_shutdown);
     }
 
     fn detach_descriptor(&mut self, id: SocketId, fd: RawFd) {
