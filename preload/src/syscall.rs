@@ -7,7 +7,7 @@ use shunt_sys::{Clock, probe};
 
 use crate::{
     batches, creation, descriptors, epoll, hooks, identity, next, numbers, options, poll, process,
-    receive, select, send, sockets, vectors, wait,
+    receive, select, send, signals, sockets, vectors, wait,
 };
 
 /// Variadic in C. On both supported ABIs the words arrive where named arguments would.
@@ -106,6 +106,8 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             }
             libc::SYS_capset | libc::SYS_setns => identity::at_rest(kernel_int).into(),
             libc::SYS_unshare => call!(identity::unshare: a),
+            libc::SYS_rt_sigaction => call!(signals::rt_sigaction: a b c d),
+            libc::SYS_sigaltstack => call!(signals::sigaltstack: a b),
             _ => {
                 take_note(number, arguments);
                 let result = kernel();
