@@ -20,6 +20,9 @@ use crate::{Failure, Result};
 const LOOPBACK_INDEX: u32 = 1;
 /// Every interface that is up has a route to this group.
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+/// The errors of a missing route or interface, and of `unreachable`, `blackhole` and `prohibit`.
+const NO_ROUTE: [Errno; 5] =
+    [Errno::NETUNREACH, Errno::NODEV, Errno::HOSTUNREACH, Errno::INVAL, Errno::ACCESS];
 
 /// The route that `connect` is made to look up. The default is the true one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -47,7 +50,7 @@ impl Way {
         ]
     }
 
-    fn exists(self, netlink: &mut Netlink, saved: &Saved) -> Result<RouteKind> {
+    fn look_up(self, netlink: &mut Netlink, saved: &Saved) -> Result<RouteKind> {
         let destination = self.first_hop.unwrap_or(saved.remote.wire_ip());
         netlink.route_kind(destination, self.interface.or(Some(saved.bound_device as u32)))
     }
@@ -99,8 +102,11 @@ impl Routes {
     /// socket is then better left frozen, in which state it keeps its port and resets nobody.
     pub(crate) fn survey(netlink: &mut Netlink, saved: &Saved) -> Result<Self> {
         let [others @ .., to_own_address] = Way::all(saved);
-        let has_address = to_own_address.exists(netlink, saved) == Ok(RouteKind::Local);
-        if has_address || others.iter().any(|way| way.exists(netlink, saved).is_ok()) {
+        let has_address = to_own_address.look_up(netlink, saved) == Ok(RouteKind::Local);
+        // A question that goes unanswered is no proof that there is no way.
+        let may_exist =
+            |way: &Way| !way.look_up(netlink, saved).is_err_and(|error| NO_ROUTE.contains(&error));
+        if has_address || others.iter().any(may_exist) {
             Ok(Self { has_address })
         } else {
             Err(Errno::NETUNREACH)

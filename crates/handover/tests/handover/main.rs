@@ -3,8 +3,11 @@
 mod borrower;
 mod cycles;
 mod endings;
+mod failing_steps;
+mod faults;
 mod hand_back;
 mod network;
+mod outages;
 mod owner;
 mod refusals;
 mod standby;

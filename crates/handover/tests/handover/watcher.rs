@@ -25,6 +25,10 @@ use crate::owner::LARGEST_STEP;
 use crate::traffic::{Dice, KB, assert_pattern, converse, expect, pattern, send};
 
 pub(crate) fn spawn(vault: &Vault, remove_at_end: Option<&str>) -> Watcher {
+    try_spawn(vault, remove_at_end).unwrap()
+}
+
+pub(crate) fn try_spawn(vault: &Vault, remove_at_end: Option<&str>) -> Result<Watcher, Errno> {
     let path = remove_at_end.map(|path| CString::new(path).unwrap());
     let executable = File::open("/proc/self/exe").unwrap();
     let command = Command {
@@ -33,7 +37,7 @@ pub(crate) fn spawn(vault: &Vault, remove_at_end: Option<&str>) -> Watcher {
         passed: Some(executable.as_fd()),
         remove_at_end: path.as_deref(),
     };
-    Watcher::spawn(&command, vault).unwrap()
+    Watcher::spawn(&command, vault)
 }
 
 fn isolated_watcher() -> (Vault, Watcher) {
