@@ -1,0 +1,321 @@
+"""Connections that return to the kernel at a bad moment, and what they are like afterwards."""
+
+import os
+import signal
+import struct
+import subprocess
+import time
+from socket import (
+    AF_PACKET,
+    IPPROTO_IPV6,
+    IPPROTO_TCP,
+    IPV6_V6ONLY,
+    SHUT_WR,
+    SO_RCVBUF,
+    SOCK_DGRAM,
+    SOCK_STREAM,
+    SOL_SOCKET,
+    TCP_INFO,
+    TCP_MAXSEG,
+    TCP_SYNCNT,
+    create_connection,
+    htons,
+    socket,
+)
+
+from support.clib import c
+from support.constants import PEER, PEER6, PORT, SUBJECT, SUBJECT6
+from support.half import Half
+from support.processes import reap
+from support.sockets import bound, listener, option
+from support.transfer import exactly, pattern, to_end
+
+SYS_LANDLOCK_CREATE_RULESET, SYS_LANDLOCK_RESTRICT_SELF, PR_SET_NO_NEW_PRIVS = 444, 446, 38
+LANDLOCK_BIND_AND_CONNECT = 3
+ETH_P_IP = 0x800
+RTO_AT, BYTES_ACKED_AT = 8, 120  # offsets in struct tcp_info
+LAST_WORDS = pattern(5000)
+
+
+def shell(script: str) -> None:
+    subprocess.run(["sh", "-ec", script], check=True)
+
+
+def sysctl(name: str, value: str) -> None:
+    with open(f"/proc/sys/net/ipv4/{name}", "w") as setting:
+        setting.write(value)
+
+
+def nudge(s: socket) -> None:
+    """Sets an option that changes nothing, but that only the kernel serves."""
+    s.setsockopt(IPPROTO_TCP, TCP_SYNCNT, 6)
+
+
+def info(s: socket, offset: int, layout: str) -> tuple[int, ...]:
+    return struct.unpack_from(layout, s.getsockopt(IPPROTO_TCP, TCP_INFO, 256), offset)
+
+
+def sandbox() -> None:
+    """Forbids the calling thread to bind or connect a TCP socket, with Landlock (Linux 6.7)."""
+    rules = struct.pack("QQ", 0, LANDLOCK_BIND_AND_CONNECT)
+    ruleset = c.syscall(SYS_LANDLOCK_CREATE_RULESET, rules, len(rules), 0)
+    c.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    c.syscall(SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
+
+
+class _Outage:
+    """During an outage one connection gets an option, one is shut down and one is closed."""
+
+    v6 = False
+
+    @classmethod
+    def begin(cls) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def end(cls) -> None:
+        pass
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        kept, closed = t.accept(v6=cls.v6), t.warm(t.listener.accept()[0])
+        half_closed = t.connect(v6=cls.v6)
+        cls.begin()
+        t.call("option", nudge, kept)
+        t.note("peer", kept.getpeername()[0])
+        for s in (kept, half_closed, closed):
+            t.call("send", s.send, LAST_WORDS)
+        t.call("shutdown", half_closed.shutdown, SHUT_WR)
+        t.call("close", closed.close)
+        cls.end()
+        t.note("farewell", to_end(half_closed))
+        t.note("answer", exactly(kept, 2))
+
+    @classmethod
+    def peer(cls, t: Half) -> None:
+        kept = t.connect(v6=cls.v6)
+        closed = t.warm(create_connection(kept.getpeername()[:2]))
+        half_closed = t.accept(v6=cls.v6)
+        t.note("kept", exactly(kept, len(LAST_WORDS)))
+        t.note("closed", to_end(closed))
+        t.note("half closed", to_end(half_closed))
+        half_closed.sendall(b"bye")
+        half_closed.close()
+        kept.sendall(b"ok")
+
+
+class ipv6_without_route_or_address(_Outage):
+    """A blackhole route, and then no address either."""
+
+    v6 = True
+
+    @classmethod
+    def begin(cls) -> None:
+        shell(f"ip route add blackhole {PEER6}; ip addr del {SUBJECT6}/64 dev wire0")
+
+    @classmethod
+    def end(cls) -> None:
+        shell(f"ip addr add {SUBJECT6}/64 dev wire0 nodad; ip route del blackhole {PEER6}")
+
+
+class every_interface_down(_Outage):
+    """The one outage in which the kernel cannot be made to take a connection."""
+
+    @classmethod
+    def begin(cls) -> None:
+        go_offline()
+
+    @classmethod
+    def end(cls) -> None:
+        go_online()
+
+
+def go_offline() -> None:
+    shell(f"ip link set lo down; ip link set wire0 down; ip addr del {SUBJECT}/24 dev wire0")
+
+
+def go_online() -> None:
+    shell(f"ip addr add {SUBJECT}/24 dev wire0; ip link set lo up; ip link set wire0 up")
+
+
+class firewall_rejects_foreign_sources_on_loopback(_Outage):
+    """Such a rule answers a replayed segment with a reset, which goes to the real peer."""
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        rule = "iif lo ip saddr != 127.0.0.0/8 meta l4proto tcp reject with tcp reset"
+        shell(f"nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'")
+        super().subject(t)
+
+    @classmethod
+    def begin(cls) -> None:
+        pass
+
+
+class sandboxed_later(_Outage):
+    """The program forbids itself new connections, and finishes those that it has."""
+
+    @classmethod
+    def begin(cls) -> None:
+        sandbox()
+
+
+class sandboxed_from_the_start:
+    """The sandbox is older than anything of the wrapper's, and allows only `accept`."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        server = listener(SUBJECT)
+        sandbox()
+        t.udp()
+        s = server.accept()[0]
+        for _ in range(300):
+            s.sendall(exactly(s, 4))
+        t.call("send", s.send, LAST_WORDS)
+        t.call("shutdown", s.shutdown, SHUT_WR)
+        t.note("ending", to_end(s))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.udp()
+        s = create_connection((SUBJECT, PORT))
+        for _ in range(300):
+            s.sendall(b"ping")
+            exactly(s, 4)
+        t.note("ending", to_end(s))
+        s.close()
+
+
+class killed_while_every_interface_is_down:
+    """What a program sent before it was killed arrives when the network returns."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        def doomed() -> None:
+            s = t.connect()
+            go_offline()
+            s.sendall(LAST_WORDS)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        t.note("status", reap(t.fork(doomed)))
+        time.sleep(0.05)
+        go_online()
+        t.wait("read")
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.note("stream", to_end(t.accept()))
+        t.post("read")
+
+
+class left_to_a_child_while_every_interface_is_down:
+    """The parent closes its copy, and the child sends before the network returns."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        def heir() -> None:
+            t.wait("closed")
+            t.call("send", s.send, b"child")
+
+        s = t.connect()
+        go_offline()
+        s.sendall(b"parent, ")
+        child = t.fork(heir)
+        t.call("close", s.close)
+        t.post("closed")
+        go_online()
+        t.note("status", reap(child))
+        t.wait("read")
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.note("stream", to_end(t.accept()))
+        t.post("read")
+
+
+class source_port_stays_shared:
+    """With a single ephemeral port, other servers can be reached from it, also after a close."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        sysctl("ip_local_port_range", "40000 40000")
+        s, others = t.connect(), [socket(), socket()]
+        nudge(s)
+        t.call("beside it", others[0].connect, (PEER, PORT + 1))
+        t.warm(s)
+        s.close()
+        t.call("after it", others[1].connect, (PEER, PORT + 2))
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        servers = [bound(PEER, port=PORT + n, kind=SOCK_STREAM) for n in (1, 2)]
+        for server in servers:
+            server.listen()
+        t.warm(t.accept())
+        t.meet()
+
+
+class small_window_and_no_timestamps:
+    """The segment size still fits the peer's window, and a loss would be noticed in 0.2 s."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+        nudge(s)
+        t.note("segment size", s.getsockopt(IPPROTO_TCP, TCP_MAXSEG))
+        t.note("timeout under 0.9 s", info(s, RTO_AT, "I")[0] < 900_000)
+        t.warm(s)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        sysctl("tcp_timestamps", "0")
+        t.warm(t.accept(option(SOL_SOCKET, SO_RCVBUF, 1)))
+
+
+class fin_echoes_a_timestamp:
+    """RFC 7323: every segment with ACK echoes a timestamp of the peer's."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect()
+        t.meet()
+        s.close()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        flags_at, echo_at, fin = 33, 48, 1
+        s = t.accept()
+        tap = socket(AF_PACKET, SOCK_DGRAM, htons(ETH_P_IP))
+        t.meet()
+        echoes, flags = [], 0
+        while not flags & fin:
+            packet = tap.recv(2000)
+            if packet[9] == IPPROTO_TCP:
+                flags = packet[flags_at]
+                echoes.append(packet[echo_at : echo_at + 4])
+        t.note("some segment echoes 0", bytes(4) in echoes)
+        t.note("ending", to_end(s))
+
+
+class totals_and_options_carry_on:
+    """TCP_INFO's byte counts and IPV6_V6ONLY, through hand-backs and adoptions."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        server = listener("::", option(IPPROTO_IPV6, IPV6_V6ONLY, 0))
+        t.meet()
+        for s in (t.warm(server.accept()[0]), t.connect(v6=True)):
+            for step in (nudge, t.warm, nudge):
+                step(s)
+                t.note("acknowledged, received", info(s, BYTES_ACKED_AT, "QQ"))
+                t.note("IPv6 only", s.getsockopt(IPPROTO_IPV6, IPV6_V6ONLY))
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.meet()
+        both = (t.warm(create_connection((SUBJECT6, PORT))), t.accept(v6=True))
+        for s in both:
+            t.warm(s)
+        t.meet()
