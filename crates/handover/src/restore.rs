@@ -214,8 +214,13 @@ fn empty(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes, padding: u32) -> R
 /// Clears up after a failure. Half a connection would retransmit on its own, and a closed socket
 /// would lose its port and have the kernel reset the peer.
 fn park(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes) {
-    let emptied = empty(fd, stream, routes, 0).is_ok() & kernel::select(fd, Queue::None).is_ok();
-    if settings::restore_limits(fd, stream).is_ok() && emptied {
+    let steps = [
+        reconnect::restore_options(fd, stream.saved()).is_ok(),
+        empty(fd, stream, routes, 0).is_ok(),
+        kernel::select(fd, Queue::None).is_ok(),
+        settings::restore_limits(fd, stream).is_ok(),
+    ];
+    if !steps.contains(&false) {
         stream.saved().settings.apply_timers(fd);
         stream.enter(Phase::Parked);
     }

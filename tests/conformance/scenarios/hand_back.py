@@ -5,6 +5,7 @@ import signal
 import struct
 import subprocess
 import time
+from collections.abc import Callable
 from socket import (
     AF_PACKET,
     IPPROTO_IPV6,
@@ -63,71 +64,34 @@ def sandbox() -> None:
     c.syscall(SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
-class _Outage:
-    """During an outage one connection gets an option, one is shut down and one is closed."""
-
-    v6 = False
-
-    @classmethod
-    def begin(cls) -> None:
-        raise NotImplementedError
-
-    @classmethod
-    def end(cls) -> None:
-        pass
-
-    @classmethod
-    def subject(cls, t: Half) -> None:
-        kept, closed = t.accept(v6=cls.v6), t.warm(t.listener.accept()[0])
-        half_closed = t.connect(v6=cls.v6)
-        cls.begin()
-        t.call("option", nudge, kept)
-        t.note("peer", kept.getpeername()[0])
-        for s in (kept, half_closed, closed):
-            t.call("send", s.send, LAST_WORDS)
-        t.call("shutdown", half_closed.shutdown, SHUT_WR)
-        t.call("close", closed.close)
-        cls.end()
-        t.note("farewell", to_end(half_closed))
-        t.note("answer", exactly(kept, 2))
-
-    @classmethod
-    def peer(cls, t: Half) -> None:
-        kept = t.connect(v6=cls.v6)
-        closed = t.warm(create_connection(kept.getpeername()[:2]))
-        half_closed = t.accept(v6=cls.v6)
-        t.note("kept", exactly(kept, len(LAST_WORDS)))
-        t.note("closed", to_end(closed))
-        t.note("half closed", to_end(half_closed))
-        half_closed.sendall(b"bye")
-        half_closed.close()
-        kept.sendall(b"ok")
+def through_outage(
+    t: Half, begin: Callable[[], None], end: Callable[[], None] = lambda: None, v6: bool = False
+) -> None:
+    """Between `begin` and `end` one connection gets an option, one is shut down, one is closed."""
+    kept, closed = t.accept(v6=v6), t.warm(t.listener.accept()[0])
+    half_closed = t.connect(v6=v6)
+    begin()
+    t.call("option", nudge, kept)
+    t.note("peer", kept.getpeername()[0])
+    for s in (kept, half_closed, closed):
+        t.call("send", s.send, LAST_WORDS)
+    t.call("shutdown", half_closed.shutdown, SHUT_WR)
+    t.call("close", closed.close)
+    end()
+    t.note("farewell", to_end(half_closed))
+    t.note("answer", exactly(kept, 2))
 
 
-class ipv6_without_route_or_address(_Outage):
-    """A blackhole route, and then no address either."""
-
-    v6 = True
-
-    @classmethod
-    def begin(cls) -> None:
-        shell(f"ip route add blackhole {PEER6}; ip addr del {SUBJECT6}/64 dev wire0")
-
-    @classmethod
-    def end(cls) -> None:
-        shell(f"ip addr add {SUBJECT6}/64 dev wire0 nodad; ip route del blackhole {PEER6}")
-
-
-class every_interface_down(_Outage):
-    """The one outage in which the kernel cannot be made to take a connection."""
-
-    @classmethod
-    def begin(cls) -> None:
-        go_offline()
-
-    @classmethod
-    def end(cls) -> None:
-        go_online()
+def beyond_outage(t: Half, v6: bool = False) -> None:
+    kept = t.connect(v6=v6)
+    closed = t.warm(create_connection(kept.getpeername()[:2]))
+    half_closed = t.accept(v6=v6)
+    t.note("kept", exactly(kept, len(LAST_WORDS)))
+    t.note("closed", to_end(closed))
+    t.note("half closed", to_end(half_closed))
+    half_closed.sendall(b"bye")
+    half_closed.close()
+    kept.sendall(b"ok")
 
 
 def go_offline() -> None:
@@ -138,26 +102,54 @@ def go_online() -> None:
     shell(f"ip addr add {SUBJECT}/24 dev wire0; ip link set lo up; ip link set wire0 up")
 
 
-class firewall_rejects_foreign_sources_on_loopback(_Outage):
+class ipv6_without_route_or_address:
+    """The peer's route is a black hole, and the local address is away."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        route, address = f"blackhole {PEER6}", f"{SUBJECT6}/64 dev wire0"
+        through_outage(
+            t,
+            lambda: shell(f"ip route add {route}; ip addr del {address}"),
+            lambda: shell(f"ip addr add {address} nodad; ip route del {route}"),
+            v6=True,
+        )
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        beyond_outage(t, v6=True)
+
+
+class every_interface_down:
+    """The one outage in which the kernel cannot be made to take a connection."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        through_outage(t, go_offline, go_online)
+
+    peer = staticmethod(beyond_outage)
+
+
+class firewall_rejects_foreign_sources_on_loopback:
     """Such a rule answers a replayed segment with a reset, which goes to the real peer."""
 
-    @classmethod
-    def subject(cls, t: Half) -> None:
+    @staticmethod
+    def subject(t: Half) -> None:
         rule = "iif lo ip saddr != 127.0.0.0/8 meta l4proto tcp reject with tcp reset"
         shell(f"nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'")
-        super().subject(t)
+        through_outage(t, lambda: None)
 
-    @classmethod
-    def begin(cls) -> None:
-        pass
+    peer = staticmethod(beyond_outage)
 
 
-class sandboxed_later(_Outage):
+class sandboxed_later:
     """The program forbids itself new connections, and finishes those that it has."""
 
-    @classmethod
-    def begin(cls) -> None:
-        sandbox()
+    @staticmethod
+    def subject(t: Half) -> None:
+        through_outage(t, sandbox)
+
+    peer = staticmethod(beyond_outage)
 
 
 class sandboxed_from_the_start:

@@ -7,13 +7,13 @@
 //! |---|---|
 //! | Shunt's own decision, a plain option, `shutdown`, another process's use | The engine carries on, and the service thread tries again. |
 //! | The program's end | The same, until the watcher takes over. |
-//! | `close` | The watcher tries again. |
+//! | `close` | The watcher tries again, or the engine carries on if another process may use the socket. |
 //! | A call that only a live kernel socket can serve | The call waits a while, and then the watcher tries again. |
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
-use shunt_sys::Clock;
+use shunt_sys::{Clock, HiddenFd};
 
 use super::candidacy::{LONGEST_BACK_OFF, first_delay};
 use crate::interest::FAILED;
@@ -57,9 +57,38 @@ impl Stack {
 
     /// Gives the socket to the kernel now, unless the kernel refuses and `reason` can wait.
     pub(crate) fn hand_back(&mut self, id: SocketId, reason: Reason) {
-        if self.is_adopted(id) {
+        if !self.is_adopted(id) {
+            return;
+        }
+        if reason == Reason::Closing {
+            self.hand_back_to_close(id);
+            self.settle();
+        } else {
             self.hand_back_each([id], reason);
         }
+    }
+
+    fn hand_back_to_close(&mut self, id: SocketId) {
+        // A process that shares the socket waits for this one to disown it, not for the watcher.
+        if self.share_of(id).is_some() {
+            self.try_hand_back(id, Reason::Closing);
+            if !self.is_in_engine(id) || self.keep_past_close(id).is_some() {
+                return;
+            }
+        }
+        self.give_up(id, Reason::Closing, OnRefusal::LeaveToWatcher);
+    }
+
+    fn keep_past_close(&mut self, id: SocketId) -> Option<()> {
+        let socket = self.sockets.get_mut(id)?;
+        if socket.pinned_fd.is_none() {
+            socket.pinned_fd = Some(HiddenFd::duplicate(socket.fd()).ok()?);
+        }
+        let Path::Stream(connection) = &mut socket.path else { return None };
+        if !std::mem::replace(&mut connection.outlives_close, true) {
+            self.pin(id);
+        }
+        Some(())
     }
 
     /// Gives the socket to the kernel, now or else as soon as the kernel takes it.
@@ -112,11 +141,9 @@ impl Stack {
     }
 
     fn hand_back_each(&mut self, ids: impl IntoIterator<Item = SocketId>, reason: Reason) {
-        let on_refusal =
-            if reason == Reason::Closing { OnRefusal::LeaveToWatcher } else { OnRefusal::Postpone };
         let mut refused = Vec::new();
         for id in ids {
-            self.give_up(id, reason, on_refusal);
+            self.try_hand_back(id, reason);
             refused.extend(self.is_in_engine(id).then_some(id));
         }
         if !refused.is_empty() && !matches!(reason, Reason::Shared | Reason::Exiting) {
@@ -155,13 +182,26 @@ impl Stack {
         }
         self.verify_descriptors(id);
         let _raised = self.host.raise();
+        let mut is_pinned = false;
         let reason = match self.sockets.get(id).map(|socket| &socket.path) {
-            Some(Path::Stream(_)) => self.return_stream(id, reason, on_refusal),
+            Some(Path::Stream(connection)) => {
+                is_pinned = connection.outlives_close;
+                self.return_stream(id, reason, on_refusal)
+            }
             Some(Path::Datagram(_)) => self.return_datagram_for(id, reason).then_some(reason),
             _ => None,
         };
-        let (Some(reason), now) = (reason, self.clock.now()) else { return };
+        let Some(reason) = reason else { return };
         self.relinquish(id);
+        self.note_hand_back(id, reason);
+        if is_pinned {
+            self.unpin(id);
+        }
+    }
+
+    /// Counts a hand-back, and sets when the socket may be adopted again.
+    fn note_hand_back(&mut self, id: SocketId, reason: Reason) {
+        let now = self.clock.now();
         let Some(socket) = self.sockets.get_mut(id) else { return };
         if socket.counters.accelerated() {
             socket.counters.hand_backs.add(1);

@@ -171,6 +171,7 @@ impl Stack {
             on_agenda: false,
             wants_space: false,
             departure: None,
+            outlives_close: false,
             watcher,
             upkeep,
         });

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_IPV6, SOL_TCP};
 use shunt_sys::option;
 
+use super::Connection;
 use crate::control::put;
 
 /// Where `struct tcp_info` (linux/tcp.h) has running totals, which a disconnect sets to zero.
@@ -34,9 +35,18 @@ const TOTALS: [Range<usize>; 19] = [
 /// The start of a `struct tcp_info`, as far as its last total.
 pub(super) type TcpInfo = [u8; 248];
 
-pub(super) fn read_tcp_info(fd: BorrowedFd<'_>) -> Option<TcpInfo> {
+fn read_tcp_info(fd: BorrowedFd<'_>) -> Option<TcpInfo> {
     let mut info = [0; size_of::<TcpInfo>()];
     option::get_bytes(fd, SOL_TCP, libc::TCP_INFO, &mut info).ok().map(|_| info)
+}
+
+impl Connection {
+    /// What `TCP_INFO` gives now, before the corrections for earlier hand-backs.
+    pub(super) fn tcp_info(&self, fd: BorrowedFd<'_>, now: u64) -> Option<TcpInfo> {
+        let mut info = read_tcp_info(fd)?;
+        self.correct(SOL_TCP, libc::TCP_INFO, &mut info, now);
+        Some(info)
+    }
 }
 
 /// The corrections that a socket's hand-backs have made necessary.
@@ -54,8 +64,9 @@ impl Carryover {
         Box::new(Self { totals: [0; TOTALS.len()], ipv6_only })
     }
 
-    /// Notes a rebuild, by the uncorrected readings on either side of it.
-    pub(super) fn add(&mut self, before: &TcpInfo, after: &TcpInfo) {
+    /// Notes what a socket that has just been rebuilt lacks of `before`.
+    pub(super) fn note_rebuilt(&mut self, fd: BorrowedFd<'_>, before: &TcpInfo) {
+        let Some(after) = read_tcp_info(fd) else { return };
         for (total, place) in self.totals.iter_mut().zip(TOTALS) {
             let lost = number(&before[place.clone()]).wrapping_sub(number(&after[place]));
             *total = total.wrapping_add(lost);

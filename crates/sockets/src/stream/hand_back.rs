@@ -7,7 +7,7 @@ use shunt_ring::Packet;
 use shunt_stats::Reason;
 use shunt_tcp::{BufferLimit, Options};
 
-use super::Connection;
+use super::{Carryover, Connection};
 use crate::agenda::Agenda;
 use crate::socket::Path;
 use crate::{SocketId, Stack};
@@ -143,6 +143,11 @@ impl Stack {
         ring.counters().retransmissions.add(resent);
         connection.publish_state(reason, self.clock.now());
         let (outlook, is_spent) = (connection.outlook(reason), connection.is_spent());
+        let mut totals = None;
+        if !matches!((reason, on_refusal), (Reason::Exiting, _) | (_, OnRefusal::LeaveToWatcher)) {
+            socket.carryover.get_or_insert_with(|| Carryover::new(fd));
+            totals = connection.tcp_info(fd, self.clock.now());
+        }
         let Connection { engine, stream, departure, .. } = &mut **connection;
         let restored = handover.restore_for(fd, stream, outlook).or_else(|failure| {
             // The watcher is outside any sandbox that the program has entered since it started.
@@ -151,11 +156,15 @@ impl Stack {
             if is_done { Ok(()) } else { Err(failure) }
         });
         match restored {
-            // A replay that fails costs only the peer's retransmission.
-            Ok(()) => engine
-                .out_of_order()
-                .iter()
-                .for_each(|&held| _ = handover.replay_held(stream, held)),
+            Ok(()) => {
+                if let (Some(carryover), Some(totals)) = (&mut socket.carryover, totals) {
+                    carryover.note_rebuilt(fd, &totals);
+                }
+                // A replay that fails costs only the peer's retransmission.
+                for &held in engine.out_of_order() {
+                    let _ = handover.replay_held(stream, held);
+                }
+            }
             Err(failure)
                 if on_refusal == OnRefusal::Postpone && !failure.is_final() && !is_spent =>
             {

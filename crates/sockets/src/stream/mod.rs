@@ -44,6 +44,8 @@ pub(crate) struct Connection {
     /// The program has found it unwritable, and is owed an event when that changes.
     wants_space: bool,
     departure: Option<Box<Departure>>,
+    /// The program has closed it, and its socket is pinned until the kernel takes it back.
+    pub(crate) outlives_close: bool,
     /// The watcher that guards it.
     pub(crate) watcher: i32,
     upkeep: Upkeep,
