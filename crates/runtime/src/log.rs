@@ -31,7 +31,7 @@ const LEVELS: [LevelFilter; 6] = [
 
 /// Starts logging, which includes any panic's message.
 pub(crate) fn start(settings: &Settings) {
-    STANDARD_ERROR.accept();
+    STANDARD_ERROR.start();
     let log = Log {
         level: AtomicUsize::new(settings.log_level as usize),
         details: AtomicUsize::new(settings.habits.log_details.map_or(0, |it| usize::from(it) + 1)),

@@ -8,9 +8,8 @@ use libc::{
     POLLWRNORM,
 };
 use libc::{fd_set, pollfd};
-use rustix::process::{Resource, getrlimit};
 use shunt_sockets::poll_now;
-use shunt_sys::{Errno, Result, file, hidden, probe, raw};
+use shunt_sys::{Errno, Result, hidden, probe, raw};
 use smallvec::SmallVec;
 
 use crate::poll::Convention;
@@ -106,10 +105,18 @@ impl FdSets<'_> {
     }
 }
 
-/// The size of the kernel's descriptor table.
-fn table_size() -> Option<usize> {
-    let status = file::read_text("/proc/self/status").ok()?;
-    status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok())
+/// Whether the kernel's descriptor table has a place for `fd`. If not, `select` leaves its bit alone.
+fn table_reaches(fd: usize) -> bool {
+    let mut set = vec![0_u64; fd / WORD_BITS + 1];
+    set[fd / WORD_BITS] = 1 << (fd % WORD_BITS);
+    let mut timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let arguments = [fd + 1, 0, 0, set.as_mut_ptr() as usize, &raw mut timeout as usize, 0];
+    // SAFETY: the kernel writes only to the set and the timeout.
+    let result = unsafe { raw::syscall(libc::SYS_pselect6, arguments) };
+    match result {
+        Ok(0) => set[fd / WORD_BITS] == 0,
+        _ => matches!(result, Ok(_) | Err(Errno::BADF | Errno::INTR)),
+    }
 }
 
 /// The program's highest open descriptor among `numbers`.
@@ -147,10 +154,11 @@ impl Process {
         {
             return count;
         }
-        let limit = || getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
-        let table = table_size().unwrap_or_else(limit);
         // A table's size is a power of two, so one descriptor in its upper half accounts for it.
-        let end = table.min((count as usize).next_power_of_two());
+        let mut end = libc::FD_SETSIZE;
+        while end < count as usize && table_reaches(end) {
+            end *= 2;
+        }
         let highest = highest_open(libc::FD_SETSIZE..end);
         let needed = highest.map_or(libc::FD_SETSIZE, |fd| (fd + 1).next_power_of_two());
         needed.min(count as usize) as i32

@@ -4,28 +4,36 @@
 //! original, which would hold a pipe open, but remembers which file it was.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags};
-use shunt_sys::{HiddenFd, raw};
+use shunt_sockets::poll_now;
+use shunt_sys::{Transient, raw};
 
 const NONE: u64 = 0;
 
 pub(super) struct StandardError {
-    /// The [`identity`] of the file that may be written to, or [`NONE`].
-    accepted: AtomicU64,
+    /// The [`identity`] of the file that the program started with, which it may put back.
+    original: AtomicU64,
+    /// That of the file to which it has last redirected its messages.
+    redirected: AtomicU64,
 }
 
 impl StandardError {
     pub(super) const fn new() -> Self {
-        Self { accepted: AtomicU64::new(NONE) }
+        Self { original: AtomicU64::new(NONE), redirected: AtomicU64::new(NONE) }
     }
 
-    /// Takes whatever is on descriptor 2 now as standard error.
+    /// Notes what is on descriptor 2 as the program starts.
+    pub(super) fn start(&self) {
+        self.original.store(identity(descriptor()).unwrap_or(NONE), Relaxed);
+    }
+
+    /// Takes whatever is on descriptor 2 now as standard error too.
     pub(super) fn accept(&self) {
-        self.accepted.store(identity(descriptor()).unwrap_or(NONE), Relaxed);
+        self.redirected.store(identity(descriptor()).unwrap_or(NONE), Relaxed);
     }
 
     /// As [`accept`](Self::accept), if it is a terminal or a file that is open only for appending,
@@ -43,15 +51,16 @@ impl StandardError {
 
     /// Writes `line`, or drops it if descriptor 2 is now some other file.
     pub(super) fn write(&self, line: &[u8]) {
-        let is_accepted = |fd| identity(fd).is_some_and(|it| it == self.accepted.load(Relaxed));
+        let accepted = [&self.original, &self.redirected].map(|it| it.load(Relaxed));
+        let is_accepted = |fd| identity(fd).is_some_and(|it| accepted.contains(&it));
         // Closing a copy of some other file would release the program's locks on it.
         if !is_accepted(descriptor()) {
             return;
         }
         // Another thread can replace descriptor 2 between the check and the write, but not a copy.
-        let copy = HiddenFd::duplicate(descriptor());
+        let copy = Transient::duplicate(descriptor());
         let fd = copy.as_ref().map_or(descriptor(), AsFd::as_fd);
-        if is_accepted(fd) {
+        if is_accepted(fd) && !is_broken(fd) {
             let _ = rustix::io::write(fd, line);
         }
     }
@@ -59,6 +68,12 @@ impl StandardError {
 
 fn descriptor() -> BorrowedFd<'static> {
     raw::program_fd(libc::STDERR_FILENO)
+}
+
+/// Whether it is a pipe or a socket whose reader has gone. A write would raise `SIGPIPE`.
+fn is_broken(fd: BorrowedFd<'_>) -> bool {
+    let mut entry = [libc::pollfd { fd: fd.as_raw_fd(), events: 0, revents: 0 }];
+    poll_now(&mut entry).is_ok_and(|ready| ready != 0)
 }
 
 /// A number that tells files apart. The time of birth covers an inode that has been used again.

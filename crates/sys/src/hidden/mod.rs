@@ -183,6 +183,13 @@ impl Drop for HiddenFd {
 #[derive(Debug)]
 pub struct Transient(RawFd);
 
+impl Transient {
+    /// A copy of `fd`, at a number that the program's next `open` is not counting on.
+    pub fn duplicate(fd: BorrowedFd<'_>) -> Result<Self> {
+        Limits::current().place_for_select(fd)
+    }
+}
+
 impl From<OwnedFd> for Transient {
     fn from(fd: OwnedFd) -> Self {
         Self(fd.into_raw_fd())
