@@ -56,6 +56,23 @@ unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int
 /// As for fstat(2).
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { status_of(fd, status) }
+}
+
+/// The older form, to which some sanitizers' runtimes pass `fstat` on.
+///
+/// # Safety
+/// As for fstat(2).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __fxstat(_version: c_int, fd: c_int, status: *mut libc::stat) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { status_of(fd, status) }
+}
+
+/// # Safety
+/// As for fstat(2).
+unsafe fn status_of(fd: c_int, status: *mut libc::stat) -> c_int {
     // SAFETY: the caller's arguments, untouched.
     let result = unsafe { raw::syscall(libc::SYS_fstat, [fd as usize, status as usize]) };
     c_result(result.inspect(|_| {
