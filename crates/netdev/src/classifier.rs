@@ -27,11 +27,11 @@ const UDP: i32 = Protocol::Udp as i32;
 // Offsets in the IP headers.
 const IPV4_FRAGMENT: i16 = 6;
 const MORE_FRAGMENTS_OR_OFFSET: i32 = 0x3fff;
-const IPV4_PROTOCOL: i16 = 9;
+pub(crate) const IPV4_PROTOCOL: i16 = 9;
 const IPV4_SOURCE: i16 = 12;
 const IPV4_DESTINATION: i16 = 16;
 const IPV4_LEN: i32 = 20;
-const IPV6_NEXT_HEADER: i16 = 6;
+pub(crate) const IPV6_NEXT_HEADER: i16 = 6;
 const IPV6_ADDRESSES: i32 = 8;
 const IPV6_DESTINATION: i32 = 24;
 const IPV6_LEN: i32 = 40;
@@ -148,7 +148,7 @@ fn jump_unless_plain_ipv4(asm: &mut Assembler, label: Label) {
 }
 
 /// A 16-bit field's value as a load from the packet gives it.
-fn big_endian(value: i32) -> i32 {
+pub(crate) fn big_endian(value: i32) -> i32 {
     (value as u16).to_be().into()
 }
 

@@ -1,5 +1,7 @@
 //! What a device is opened with.
 
+use shunt_sys::file;
+
 use crate::OpenError;
 
 /// A device's interface and sizes. Start from [`Config::new`].
@@ -22,6 +24,9 @@ pub struct Config {
     pub bypass_qdisc: bool,
     /// Whether `packet` uses tcx where the kernel has it. Otherwise it uses nftables.
     pub use_tcx: bool,
+    /// Whether offload headers describe merged datagrams where the kernel can do that (Linux 6.2).
+    /// Otherwise those take a slower way, and tcx is not used.
+    pub use_udp_offload_headers: bool,
     /// Whether `xdp` treats any driver as it does one with zero-copy: it polls the driver, and sends
     /// through AF_XDP. In copy mode that is slower.
     pub always_drive: bool,
@@ -41,6 +46,7 @@ impl Config {
             max_flows: 65_536,
             bypass_qdisc: true,
             use_tcx: true,
+            use_udp_offload_headers: true,
             always_drive: false,
             whole_groups: false,
         }
@@ -60,6 +66,18 @@ impl Config {
         if self.ifindex == 0 || i32::try_from(self.ifindex).is_err() {
             return Err(OpenError::NoInterface(self.ifindex));
         }
-        Ok(Self { send_slots: self.send_slots.min(1024), ..*self })
+        let use_udp_offload_headers = self.use_udp_offload_headers && kernel_is_at_least([6, 2]);
+        Ok(Self {
+            send_slots: self.send_slots.min(1024),
+            use_tcx: self.use_tcx && use_udp_offload_headers,
+            use_udp_offload_headers,
+            ..*self
+        })
     }
+}
+
+/// A release that cannot be read is taken to be recent.
+fn kernel_is_at_least(version: [u32; 2]) -> bool {
+    let Ok(release) = file::read_text(c"/proc/sys/kernel/osrelease") else { return true };
+    release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge(version)
 }

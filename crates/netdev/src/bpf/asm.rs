@@ -54,6 +54,7 @@ pub(crate) enum Width {
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     Add = 0x00,
+    Subtract = 0x10,
     And = 0x50,
     ShiftLeft = 0x60,
     Move = 0xb0,

@@ -87,11 +87,15 @@ impl PacketDevice {
         })
     }
 
-    fn rings_mut(&mut self) -> impl Iterator<Item = &mut ReceiveRing> {
-        iter::once(&mut self.ring).chain(match &mut self.diversion {
-            Diversion::Tcx { .. } => None,
-            Diversion::Nftables(nftables) => Some(&mut nftables.ipv6_ring),
-        })
+    /// Visits each ring, with the epoll set that watches them if there are two.
+    fn for_each_ring(&mut self, mut visit: impl FnMut(&mut ReceiveRing, Option<&HiddenFd>)) {
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => visit(&mut self.ring, None),
+            Diversion::Nftables(nftables) => {
+                visit(&mut self.ring, Some(&nftables.wake));
+                visit(&mut nftables.ipv6_ring, Some(&nftables.wake));
+            }
+        }
     }
 
     #[cold]
@@ -144,7 +148,7 @@ impl Device for PacketDevice {
     }
 
     fn hold_backlog(&mut self, bytes: usize) {
-        self.rings_mut().for_each(|ring| ring.hold_backlog(bytes));
+        self.for_each_ring(|ring, wake| ring.hold_backlog(bytes, wake));
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
@@ -164,7 +168,9 @@ impl Device for PacketDevice {
     }
 
     fn arm(&mut self) -> bool {
-        if !self.rings_mut().all(ReceiveRing::is_idle) {
+        let mut is_idle = true;
+        self.for_each_ring(|ring, _| is_idle &= ring.is_idle());
+        if !is_idle {
             return false;
         }
         if self.rings().any(|ring| ring.socket.take_error()) {
@@ -192,7 +198,7 @@ impl Device for PacketDevice {
     fn maintain(&mut self, thorough: bool) -> Health {
         self.flush();
         if thorough {
-            self.rings_mut().for_each(ReceiveRing::maintain);
+            self.for_each_ring(ReceiveRing::maintain);
             self.sender.retry_direct_path(self.diversion.send_socket(&self.ring));
         }
         if thorough || self.sender.was_refused || self.health == Health::Down {

@@ -8,10 +8,10 @@ use libc::tpacket2_hdr;
 use rustix::mm::MapFlags;
 use rustix::net::{RecvFlags, recv};
 use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, checksum};
-use shunt_sys::{Errno, Mapping, option};
+use shunt_sys::{Errno, HiddenFd, Mapping, option};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::overflow::{Choice, Overflow, WAKE_UP};
+use super::overflow::{Choice, Overflow, STUB};
 use super::socket::{Arrival, Offloads, PacketSocket};
 use crate::error::Step;
 use crate::gauge::{self, Gauge};
@@ -70,7 +70,7 @@ impl ReceiveRing {
         let gauge_map = gauge::map(1)?;
         // One slot is kept for a wake-up.
         let gauge = Gauge::new(&gauge_map, 0, len / slot_len - 1)?;
-        let (overflow, filter) = Overflow::new(choice, &gauge_map)?;
+        let (overflow, filter) = Overflow::new(choice, &gauge_map, config)?;
         socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, OVERSIZE_BACKLOG)?;
         option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, filter.as_fd().as_raw_fd())
             .step("attach the socket filter")?;
@@ -109,15 +109,18 @@ impl ReceiveRing {
     }
 
     /// As [`shunt_device::Device::hold_backlog`], for a ring that listens. The limit only grows.
-    pub(super) fn hold_backlog(&mut self, bytes: usize) {
+    /// `wake` is the epoll set that the reader sleeps on, if it has one.
+    pub(super) fn hold_backlog(&mut self, bytes: usize, wake: Option<&HiddenFd>) {
         // Rounding spares a program with many sockets most of the system calls.
         self.wanted_backlog = self.wanted_backlog.max(bytes.min(1 << 30).next_multiple_of(1 << 20));
         if self.wanted_backlog == self.held_backlog {
             return;
         }
         let plus = |margin: usize| (self.wanted_backlog + margin) as i32;
-        let outcome = (self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize)))
-            .and_then(|()| self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN)));
+        let outcome =
+            (self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize))).and_then(|()| {
+                self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN), wake)
+            });
         match outcome {
             Ok(()) => self.held_backlog = self.wanted_backlog,
             Err(error) => tracing::debug!("a full ring will drop datagrams: {error}"),
@@ -162,7 +165,7 @@ impl ReceiveRing {
             let (start, len) = if header.tp_snaplen == header.tp_len {
                 let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
                 (start, Offloads::LEN + header.tp_len as usize)
-            } else if header.tp_snaplen != WAKE_UP as u32
+            } else if header.tp_snaplen != STUB as u32
                 && let Some(len) = self.fetch_oversize(header.tp_status)
             {
                 (self.oversize.as_ptr(), len)
@@ -197,12 +200,12 @@ impl ReceiveRing {
     }
 
     /// Counts the frames that the kernel had no room for, and retries what it has refused.
-    pub(super) fn maintain(&mut self) {
+    pub(super) fn maintain(&mut self, wake: Option<&HiddenFd>) {
         let dropped = self.socket.take_drops();
         self.dropped += dropped;
         self.gauge.release_dropped(dropped);
         self.overflow.collect_drops(&self.gauge);
-        self.hold_backlog(0);
+        self.hold_backlog(0, wake);
     }
 
     pub(super) fn dropped(&self) -> u64 {

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Counters, Frame, SendError};
+use shunt_sys::HiddenFd;
 
 use super::filter;
 use super::ring::ReceiveRing;
@@ -12,7 +13,7 @@ use crate::bpf::asm::Assembler;
 use crate::bpf::asm::Condition::NotEqual;
 use crate::bpf::asm::Register::R0;
 use crate::rules::{Rules, SHARED};
-use crate::{Config, OpenError};
+use crate::{Config, OpenError, wake};
 
 /// How much of the interface's traffic a sidecar deals with. It only ever takes on more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,18 +65,19 @@ impl Sidecar {
         Ok(())
     }
 
-    /// Starts receiving.
-    pub(crate) fn listen(&mut self) -> Result<(), OpenError> {
+    /// Starts receiving. Here and below, `wake` is the epoll set that its reader sleeps on.
+    pub(crate) fn listen(&mut self, wake: &HiddenFd) -> Result<(), OpenError> {
+        wake::add(wake, self.as_fd())?;
         self.watch()?;
         self.duty = Duty::Receiving;
-        self.hold_backlog(self.backlog);
+        self.hold_backlog(self.backlog, Some(wake));
         Ok(())
     }
 
-    pub(crate) fn hold_backlog(&mut self, bytes: usize) {
+    pub(crate) fn hold_backlog(&mut self, bytes: usize, wake: Option<&HiddenFd>) {
         self.backlog = bytes;
         if self.listens() {
-            self.ring.hold_backlog(bytes);
+            self.ring.hold_backlog(bytes, wake);
         }
     }
 
@@ -105,8 +107,8 @@ impl Sidecar {
     }
 
     /// The housekeeping that takes system calls.
-    pub(crate) fn maintain(&mut self) {
-        self.ring.maintain();
+    pub(crate) fn maintain(&mut self, wake: Option<&HiddenFd>) {
+        self.ring.maintain(wake);
         self.sender.retry_direct_path(&self.ring.socket);
     }
 

@@ -224,7 +224,7 @@ impl Device for XdpDevice {
     }
 
     fn hold_backlog(&mut self, bytes: usize) {
-        self.sidecar.hold_backlog(bytes);
+        self.sidecar.hold_backlog(bytes, self.wake.as_ref());
     }
 
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
@@ -233,8 +233,7 @@ impl Device for XdpDevice {
                 Some(wake) => wake,
                 none => none.insert(wake::any_of(sockets_of(&self.queues))?),
             };
-            wake::add(wake, self.sidecar.as_fd())?;
-            self.sidecar.listen()?;
+            self.sidecar.listen(wake)?;
         } else if flow.protocol == Protocol::Udp {
             self.sidecar.watch()?;
         }
@@ -273,7 +272,7 @@ impl Device for XdpDevice {
         self.queues[0].reclaim();
         if thorough {
             self.queues.iter_mut().for_each(Queue::collect_drops);
-            self.sidecar.maintain();
+            self.sidecar.maintain(self.wake.as_ref());
             self.leap_seconds = LeapSeconds::now();
         }
         if self.sidecar.take_refusal()

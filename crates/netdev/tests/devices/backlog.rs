@@ -21,19 +21,19 @@ fn open_smallest(open: Open, backlog: usize) -> Box<dyn Device> {
     device
 }
 
-fn number(payload: &[u8]) -> u32 {
+pub(crate) fn number(payload: &[u8]) -> u32 {
     u32::from_ne_bytes(*payload.first_chunk().unwrap())
 }
 
 /// Returns once all that was sent before has arrived. It sends from the calling thread's CPU.
-fn await_arrivals(wire: &Wire) {
+pub(crate) fn await_arrivals(wire: &Wire) {
     let marker = udp_socket(near(false, 9));
     wire.far_socket(far(false, 9)).send_to(b"marker", near(false, 9)).unwrap();
     read(&marker);
 }
 
 /// The time and the number of each datagram that the kernel has queued.
-fn queued_in_kernel(socket: &UdpSocket) -> Vec<(u64, u32)> {
+pub(crate) fn queued_in_kernel(socket: &UdpSocket) -> Vec<(u64, u32)> {
     const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
     let stamp = || {
         let mut time = [0_u64; 2];
@@ -48,7 +48,7 @@ fn queued_in_kernel(socket: &UdpSocket) -> Vec<(u64, u32)> {
 }
 
 /// A socket whose datagrams the kernel stamps on arrival, which it starts to do in the background.
-fn stamping_socket(wire: &Wire, address: SocketAddr) -> UdpSocket {
+pub(crate) fn stamping_socket(wire: &Wire, address: SocketAddr) -> UdpSocket {
     let (socket, peer) = (udp_socket(address), wire.far_socket(far(address.is_ipv6(), 9)));
     eventually(|| {
         peer.send_to(&[0; 4], address).unwrap();
@@ -151,4 +151,30 @@ pub(crate) fn what_exceeds_the_backlog_is_counted_and_the_ring_is_used_again(ope
     let counters = device.counters();
     assert_eq!(counters.total_buffers - counters.free_buffers, 1);
     assert_eq!(take(device).udp_payload(), b"again");
+}
+
+pub(crate) fn merged_datagrams_keep_their_segment_sizes(open: Open) {
+    let wire = Wire::new();
+    stay_on_this_cpu();
+    let device = &mut *open_smallest(open, 8 << 20);
+    for (to, delivery) in [(near(false, 7), Exclusive), (near(true, 7), Exclusive), (GROUP, Shared)]
+    {
+        let peer = wire.far_socket(far(to.is_ipv6(), 8));
+        device.steer(&udp_flow(to, None), delivery, 1).unwrap();
+        let sends = || {
+            let kinds = [(1000, 0), (1000, 100), (1000, 300), (20_000, 1200), (1000, 0)];
+            kinds.into_iter().cycle().take(200).enumerate()
+        };
+
+        for (seed, (len, segment_size)) in sends() {
+            option::set(&peer, libc::SOL_UDP, libc::UDP_SEGMENT, i32::from(segment_size)).unwrap();
+            peer.send_to(&pattern(len, seed), to).unwrap();
+        }
+
+        for (seed, (len, segment_size)) in sends() {
+            let frame = take(device);
+            assert!(frame.udp_payload() == pattern(len, seed), "datagram {seed} differs");
+            assert_eq!((frame.segment_size, frame.checksum), (segment_size, Checksum::Trusted));
+        }
+    }
 }

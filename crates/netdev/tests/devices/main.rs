@@ -47,6 +47,7 @@ macro_rules! packet_tests {
             large_sends_are_cut_into_segments_even_if_the_driver_cannot,
             a_slow_qdisc_pushes_back_and_loses_nothing,
         );
+        tests!(backlog: merged_datagrams_keep_their_segment_sizes);
     };
 }
 
@@ -110,6 +111,25 @@ mod packet_with_nftables {
     }
 }
 
+/// As before Linux 6.2.
+mod packet_without_udp_offload_headers {
+    use shunt_device::Device;
+    use shunt_netdev::{Config, OpenError, PacketDevice};
+
+    fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
+        let mut device = PacketDevice::open(&Config { use_udp_offload_headers: false, ..*config })?;
+        device.hold_backlog(1);
+        Ok(Box::new(device))
+    }
+
+    tests!(packet: a_bulk_stream_is_seen_whole_in_merged_frames);
+    tests!(backlog:
+        merged_datagrams_keep_their_segment_sizes,
+        a_slow_reader_who_sleeps_misses_nothing,
+        what_exceeds_the_backlog_is_counted_and_the_ring_is_used_again,
+    );
+}
+
 mod xdp_in_copy_mode {
     use shunt_device::Device;
     use shunt_netdev::{Config, OpenError, XdpDevice};
@@ -121,6 +141,7 @@ mod xdp_in_copy_mode {
     contract_tests!();
     tests!(xdp:
         every_queue_is_served,
+        a_datagram_does_not_overtake_a_fragmented_one_in_its_batch,
         a_peers_merged_datagrams_arrive_one_by_one,
         shared_and_exclusive_flows_arrive_in_order_with_their_times,
         a_shared_flow_wakes_the_device_again_after_the_link_was_down,

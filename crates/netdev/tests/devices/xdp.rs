@@ -8,6 +8,7 @@ use shunt_device::{Checksum, Health, Protocol};
 use shunt_netdev::{Config, OpenError, PacketDevice};
 use shunt_sys::{option, realtime_nanos};
 
+use crate::backlog::{await_arrivals, number, queued_in_kernel, stamping_socket};
 use crate::contract::Open;
 use crate::wire::*;
 
@@ -29,6 +30,38 @@ pub(crate) fn every_queue_is_served(open: Open) {
     assert!(
         statistics.contains("rx_queue_3_xdp_redirect") && !statistics.contains("xdp_redirect: 0\n")
     );
+}
+
+pub(crate) fn a_datagram_does_not_overtake_a_fragmented_one_in_its_batch(open: Open) {
+    let wire = Wire::new();
+    stay_on_this_cpu();
+    let device = &mut *open(&config()).unwrap();
+    for ipv6 in [false, true] {
+        let (local, peer) = (stamping_socket(&wire, near(ipv6, 7)), wire.far_socket(far(ipv6, 8)));
+        device.steer(&udp_flow(near(ipv6, 7), None), Exclusive, 1).unwrap();
+        let send = |number: u32, len: usize| {
+            peer.send_to(&number.to_ne_bytes().repeat(len / 4), near(ipv6, 7)).unwrap();
+        };
+        // The frames wait in a queue that then lets them all go at once.
+        wire.far(|| run("tc qdisc add dev far root tbf rate 8bit burst 1600 limit 1mb"));
+        [(0, 1400), (1, 2000), (2, 4), (3, 4)]
+            .into_iter()
+            .for_each(|(number, len)| send(number, len));
+        wire.far(|| run("tc qdisc change dev far root tbf rate 10gbit burst 1mb limit 1mb"));
+        await_arrivals(&wire);
+        wire.far(|| run("tc qdisc delete dev far root"));
+        send(4, 4);
+        await_arrivals(&wire);
+
+        let mut arrivals = queued_in_kernel(&local);
+        while arrivals.len() < 5 {
+            let frame = take(device);
+            arrivals.push((frame.system_time, number(frame.udp_payload())));
+        }
+        assert_eq!(arrivals[4].1, 4, "the device did not take the datagram after the batch");
+        arrivals.sort();
+        assert!(arrivals.iter().map(|(_, number)| *number).eq(0..5), "{arrivals:?}");
+    }
 }
 
 pub(crate) fn a_peers_merged_datagrams_arrive_one_by_one(open: Open) {

@@ -41,12 +41,6 @@ pub(super) const BITWISE_LEN: u16 = 3;
 pub(super) const BITWISE_MASK: u16 = 4;
 pub(super) const BITWISE_XOR: u16 = 5;
 
-pub(super) const BYTEORDER_SREG: u16 = 1;
-pub(super) const BYTEORDER_DREG: u16 = 2;
-pub(super) const BYTEORDER_OP: u16 = 3;
-pub(super) const BYTEORDER_LEN: u16 = 4;
-pub(super) const BYTEORDER_SIZE: u16 = 5;
-
 pub(super) const CMP_SREG: u16 = 1;
 pub(super) const CMP_OP: u16 = 2;
 pub(super) const CMP_DATA: u16 = 3;

@@ -7,7 +7,6 @@ use super::attributes::*;
 /// From `enum nft_meta_keys`.
 #[derive(Clone, Copy)]
 pub(super) enum Meta {
-    Length = 0,
     EtherType = 1,
     Mark = 3,
     Transport = 16,
@@ -27,7 +26,6 @@ pub(super) enum Header {
 pub(super) enum Comparison {
     Equal,
     NotEqual,
-    Below,
 }
 
 /// From `enum nf_tables_msg_types`.
@@ -148,21 +146,6 @@ pub(super) fn mask(bits: [u8; 2]) -> Bytes {
             number(BITWISE_LEN, 2),
             value(BITWISE_MASK, &bits),
             value(BITWISE_XOR, &[0; 2]),
-        ],
-    )
-}
-
-/// Makes a loaded 32-bit number big-endian, as [`Comparison::Below`] needs.
-pub(super) fn to_big_endian() -> Bytes {
-    const HOST_TO_NETWORK: u32 = 1;
-    let registers = [register(BYTEORDER_SREG, 0), register(BYTEORDER_DREG, 0)].concat();
-    expression(
-        "byteorder",
-        &[
-            registers,
-            number(BYTEORDER_OP, HOST_TO_NETWORK),
-            number(BYTEORDER_LEN, 4),
-            number(BYTEORDER_SIZE, 4),
         ],
     )
 }

@@ -52,7 +52,7 @@ impl Nftables {
         config: &Config,
         rules: &Rules,
     ) -> Result<(Self, ReceiveRing), OpenError> {
-        let table = match Table::new(interface, config.mtu) {
+        let table = match Table::new(interface) {
             Err(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::NOENT | Errno::INVAL) => {
                 Err(OpenError::NoHook)
             }

@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Delivery, Protocol};
 use shunt_netlink::netfilter::{Bytes, Owner};
-use shunt_sys::{Errno, Result, file};
+use shunt_sys::{Errno, Result};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::encode::Comparison::{Below, Equal, NotEqual};
+use super::encode::Comparison::{Equal, NotEqual};
 use super::encode::{
     Batch, Header, Meta, accept, go_to, load_constant, load_has_extension, load_header, load_meta,
-    mask, require, require_member_of, store_meta, to_big_endian,
+    mask, require, require_member_of, store_meta,
 };
 use crate::rules::Key;
 
@@ -57,7 +57,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn new(interface: &str, mtu: usize) -> Result<Self> {
+    pub(super) fn new(interface: &str) -> Result<Self> {
         let socket = Owner::open()?;
         let mark = socket.port()?;
         let mut table = Self { socket, name: name_of(mark), mark, flows: BTreeMap::new() };
@@ -69,7 +69,7 @@ impl Table {
         }
         add_flow_chain(&mut batch, false, mark);
         add_flow_chain(&mut batch, true, mark);
-        add_ingress_chain(&mut batch, interface, mtu);
+        add_ingress_chain(&mut batch, interface);
         table.socket.commit(batch.finish())?;
         Ok(table)
     }
@@ -130,7 +130,7 @@ fn set_of(delivery: Delivery) -> &'static str {
 }
 
 /// Sends the frames that a rule may match on to their family's chain.
-fn add_ingress_chain(batch: &mut Batch<'_>, interface: &str, mtu: usize) {
+fn add_ingress_chain(batch: &mut Batch<'_>, interface: &str) {
     const FRAGMENT_HEADER: u8 = 44;
     let [ipv4, ipv6] = [libc::ETH_P_IP, libc::ETH_P_IPV6].map(|it| (it as u16).to_be_bytes());
     let (tcp, udp) = ([Protocol::Tcp as u8], [Protocol::Udp as u8]);
@@ -162,13 +162,6 @@ fn add_ingress_chain(batch: &mut Batch<'_>, interface: &str, mtu: usize) {
         load_has_extension(FRAGMENT_HEADER),
         require(Equal, &[0]),
     ];
-    let mut receivable_udp = meta_is(Meta::Transport, &udp);
-    if !ring_takes_merged_datagrams() {
-        let too_long = (mtu as u32 + 1).to_be_bytes();
-        receivable_udp.extend(
-            [load_meta(0, Meta::Length), to_big_endian(), require(Below, &too_long)].concat(),
-        );
-    }
 
     batch.add_ingress_chain(INGRESS, interface);
     batch.add_rule(INGRESS, &[for_another_host.concat(), accept()]);
@@ -178,7 +171,7 @@ fn add_ingress_chain(batch: &mut Batch<'_>, interface: &str, mtu: usize) {
         (IPV6, whole_ipv6.concat(), ip_byte_is(6, &udp)),
     ] {
         batch.add_rule(INGRESS, &[meta_is(Meta::Transport, &tcp), whole.clone(), go_to(chain)]);
-        batch.add_rule(INGRESS, &[receivable_udp.clone(), whole, no_options, go_to(chain)]);
+        batch.add_rule(INGRESS, &[meta_is(Meta::Transport, &udp), whole, no_options, go_to(chain)]);
     }
 }
 
@@ -222,10 +215,4 @@ fn load_element(is_ipv6: bool, any_source: bool) -> Bytes {
         ),
     ]);
     loads.concat()
-}
-
-/// Before Linux 6.2 an offload header cannot describe merged datagrams, and a ring drops them.
-fn ring_takes_merged_datagrams() -> bool {
-    let release = file::read_text(c"/proc/sys/kernel/osrelease").unwrap_or_default();
-    release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge([6, 2])
 }

@@ -4,10 +4,11 @@
 //! link comes back, because it goes by the sockets' age. So once the overflow socket is bound, its
 //! filter decides for both. It leaves the ring's answer in a per-CPU word for the ring's filter.
 
+use super::segment_sizes;
 use crate::OpenError;
 use crate::bpf::asm::Condition::{Below, Equal, NotEqual};
 use crate::bpf::asm::Operation::Add;
-use crate::bpf::asm::Register::{R0, R1, R2, R7, R8};
+use crate::bpf::asm::Register::{R0, R1, R2, R7, R8, R9};
 use crate::bpf::asm::Width::{U32, U64};
 use crate::bpf::asm::{Assembler, Label};
 use crate::bpf::{Map, MapKind, Program, ProgramKind};
@@ -21,20 +22,28 @@ pub(crate) type Choice<'a> = &'a dyn Fn(&mut Assembler, Label);
 // A filter returns how many bytes of the frame to keep.
 const REJECT: i32 = 0;
 const ACCEPT: i32 = i32::MAX - 1;
-/// A slot with this much of a frame only wakes a reader who sleeps on the ring.
-pub(crate) const WAKE_UP: i32 = 1;
+/// In the ring, this much of a frame only wakes a reader who sleeps there. In the overflow socket it
+/// stands for a frame that is lost.
+pub(crate) const STUB: i32 = 1;
 /// The per-CPU word holds this, or else one more than the ring's answer.
 const UNDECIDED: i32 = 0;
 
-/// Loads the ring's filter and the overflow socket's.
-pub(super) fn load(choice: Choice<'_>, gauge: &Map) -> Result<[Program; 2], OpenError> {
+/// Loads the ring's filter and the overflow socket's. `sizes` is the table of [`segment_sizes`].
+pub(super) fn load(
+    choice: Choice<'_>,
+    gauge: &Map,
+    sizes: Option<&Map>,
+) -> Result<[Program; 2], OpenError> {
     let answer = Map::new::<u32, u32>(MapKind::PerCpuArray, 1)
         .privileged_step("create a BPF map", "CAP_BPF")?;
     let load = |filter| {
         Program::load(ProgramKind::SocketFilter, filter)
             .privileged_step("load a socket filter", "CAP_BPF")
     };
-    Ok([load(for_ring(choice, gauge, &answer))?, load(for_overflow(choice, gauge, &answer))?])
+    Ok([
+        load(for_ring(choice, gauge, &answer))?,
+        load(for_overflow(choice, gauge, &answer, sizes))?,
+    ])
 }
 
 fn for_ring(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
@@ -58,15 +67,18 @@ fn for_ring(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
     asm
 }
 
-fn for_overflow(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
+fn for_overflow(choice: Choice<'_>, gauge: &Map, answer: &Map, sizes: Option<&Map>) -> Assembler {
     let mut asm = Assembler::default();
-    let [spill, for_ring, unwanted, accept, reject] = asm.labels();
+    let [spill, for_ring, unwanted, reject] = asm.labels();
     asm.set(CONTEXT, R1);
     choice(&mut asm, unwanted);
     asm.find_entry(answer, 0, SCRATCH, reject);
     asm.set(R7, R0);
     asm.find_entry(gauge, 0, SCRATCH, reject);
     asm.set(R8, R0);
+    if sizes.is_some() {
+        segment_sizes::emit_check(&mut asm, spill);
+    }
     // No frame may go to the ring while an older one waits in the overflow socket.
     asm.load(U64, R1, R8, SPILLED);
     asm.load(U64, R2, R8, DRAINED);
@@ -78,14 +90,24 @@ fn for_overflow(choice: Choice<'_>, gauge: &Map, answer: &Map) -> Assembler {
 
     asm.place(spill);
     asm.store(U32, R7, 0, REJECT + 1);
-    asm.fetch_add(R1, R8, SPILLED, 1);
-    asm.load(U64, R2, R8, DRAINED);
-    asm.jump_if(R1, NotEqual, R2, accept);
-    // The overflow socket was empty, so the reader may have gone to sleep.
-    asm.fetch_add(R1, R8, TAKEN, 1);
-    asm.store(U32, R7, 0, WAKE_UP + 1);
-    asm.place(accept);
-    asm.exit_with(ACCEPT);
+    asm.fetch_add(R9, R8, SPILLED, 1);
+    if let Some(sizes) = sizes {
+        let [no_note] = asm.labels();
+        // The ring could not take a wake-up made from a merged frame. The reader watches both sockets.
+        segment_sizes::emit_note(&mut asm, sizes, R9, no_note);
+        asm.exit_with(ACCEPT);
+        asm.place(no_note);
+        asm.exit_with(STUB);
+    } else {
+        let [accept] = asm.labels();
+        asm.load(U64, R2, R8, DRAINED);
+        asm.jump_if(R9, NotEqual, R2, accept);
+        // The overflow socket was empty, so the reader may have gone to sleep.
+        asm.fetch_add(R1, R8, TAKEN, 1);
+        asm.store(U32, R7, 0, STUB + 1);
+        asm.place(accept);
+        asm.exit_with(ACCEPT);
+    }
 
     asm.place(for_ring);
     asm.store(U32, R7, 0, ACCEPT + 1);

@@ -5,18 +5,21 @@
 //! the ring is empty. So their order is kept.
 
 mod filters;
+mod segment_sizes;
 
 use std::os::fd::{AsFd, AsRawFd};
 
 use shunt_sys::{Errno, HiddenFd, option};
+use zerocopy::IntoBytes;
 
 pub(crate) use self::filters::Choice;
-pub(super) use self::filters::WAKE_UP;
-use super::socket::{Arrival, PacketSocket};
-use crate::OpenError;
+pub(super) use self::filters::STUB;
+use self::segment_sizes::SegmentSizes;
+use super::socket::{Arrival, Offloads, PacketSocket};
 use crate::bpf::{Map, Program};
 use crate::error::Step;
 use crate::gauge::Gauge;
+use crate::{Config, OpenError, wake};
 
 #[derive(Debug)]
 enum Stage {
@@ -30,6 +33,8 @@ enum Stage {
 #[derive(Debug)]
 pub(super) struct Overflow {
     stage: Stage,
+    /// Present if its frames come without offload headers.
+    sizes: Option<SegmentSizes>,
     /// The frames that have been read or lost.
     drained: u64,
     dropped: u64,
@@ -37,18 +42,26 @@ pub(super) struct Overflow {
 
 impl Overflow {
     /// Also returns the filter that the ring must have. `gauge` is the map of the ring's gauge.
-    pub(super) fn new(choice: Choice<'_>, gauge: &Map) -> Result<(Self, Program), OpenError> {
-        let [for_ring, own] = filters::load(choice, gauge)?;
+    pub(super) fn new(
+        choice: Choice<'_>,
+        gauge: &Map,
+        config: &Config,
+    ) -> Result<(Self, Program), OpenError> {
+        let sizes = (!config.use_udp_offload_headers).then(segment_sizes::map).transpose()?;
+        let [for_ring, own] = filters::load(choice, gauge, sizes.as_ref())?;
+        let sizes = sizes.as_ref().map(SegmentSizes::new).transpose()?;
         let filter = own.keep().step("keep a socket filter")?;
-        Ok((Self { stage: Stage::Prepared { filter }, drained: 0, dropped: 0 }, for_ring))
+        Ok((Self { stage: Stage::Prepared { filter }, sizes, drained: 0, dropped: 0 }, for_ring))
     }
 
     /// Starts to take what `ring`, which is bound in the same way, has no room for. Sizes its buffer.
+    /// `wake` is the epoll set that the reader sleeps on, if it has one.
     pub(super) fn open(
         &mut self,
         ring: &PacketSocket,
         (ifindex, ethertype): (u32, i32),
         bytes: i32,
+        wake: Option<&HiddenFd>,
     ) -> Result<(), OpenError> {
         let filter = match &self.stage {
             Stage::Open(socket) => return socket.grow_receive_buffer(bytes),
@@ -62,8 +75,10 @@ impl Overflow {
         socket.grow_receive_buffer(bytes)?;
         option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, filter)
             .and_then(|()| socket.set(libc::PACKET_IGNORE_OUTGOING, 1))
+            .and_then(|()| socket.set(libc::PACKET_VNET_HDR, self.sizes.is_none().into()))
             .and_then(|()| socket.describe_arrivals())
             .step("set up the overflow socket")?;
+        wake.map(|set| wake::add(set, socket.as_fd())).transpose()?;
         socket.bind(ifindex, ethertype)?;
         self.stage = Stage::Open(socket);
         Ok(())
@@ -79,7 +94,11 @@ impl Overflow {
     pub(super) fn read(&mut self, gauge: &Gauge, buffer: &mut [u8]) -> Option<Arrival> {
         while self.is_in_use(gauge) {
             let Stage::Open(socket) = &self.stage else { break };
-            match socket.read(buffer) {
+            let outcome = match &self.sizes {
+                None => socket.read(buffer),
+                Some(sizes) => read_with_note(socket, sizes, gauge, buffer),
+            };
+            match outcome {
                 // Each time the link goes down, that is reported once, ahead of the queue.
                 Err(Errno::NETDOWN) => {}
                 // The kernel has taken a frame from the queue that it cannot hand over whole.
@@ -112,5 +131,24 @@ impl Overflow {
         self.drained += read + dropped;
         self.dropped += dropped;
         gauge.set_drained(self.drained);
+        if let (false, Some(sizes)) = (self.is_in_use(gauge), &self.sizes) {
+            sizes.forget_before(self.drained);
+        }
     }
+}
+
+/// Reads a frame that has no offload header, and gives it one.
+fn read_with_note(
+    socket: &PacketSocket,
+    sizes: &SegmentSizes,
+    gauge: &Gauge,
+    buffer: &mut [u8],
+) -> Result<Arrival, Errno> {
+    let (header, frame) = buffer.split_at_mut(Offloads::LEN);
+    let arrival = socket.read(frame)?;
+    let is_whole = arrival.len != STUB as usize;
+    let segment_size = is_whole.then(|| sizes.take(arrival.len, gauge.spilled())).flatten();
+    let segment_size = segment_size.ok_or(Errno::MSGSIZE)?;
+    header.copy_from_slice(Offloads { segment_size, ..Offloads::default() }.as_bytes());
+    Ok(Arrival { len: Offloads::LEN + arrival.len, ..arrival })
 }
