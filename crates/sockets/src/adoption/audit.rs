@@ -7,7 +7,7 @@ use std::mem;
 
 use shunt_device::Protocol;
 use shunt_stats::Reason;
-use shunt_sys::Errno;
+use shunt_sys::{Errno, option};
 
 use crate::interest::{FAILED, READABLE};
 use crate::socket::{Path, Socket};
@@ -113,6 +113,7 @@ impl Stack {
             || socket.descriptors.iter().any(is_named)
             || sets.any(|fd| sightings.sets.contains(&fd));
         if is_awaited {
+            self.hand_back_to_unseen_waiter(id);
             self.bar(id, Reason::UnseenWaiter);
         }
         is_awaited
@@ -166,10 +167,18 @@ impl Stack {
             socket.candidacy.waiters = Default::default();
         }
         self.hand_back(id, Reason::UnseenWaiter);
+        self.sockets.get(id).inspect(|socket| socket.wake_kernel_waiters());
     }
 }
 
 impl Socket {
+    /// The bytes that a hand-back queues wake nobody. Setting `SO_RCVLOWAT`, even to the value that
+    /// it has, makes the kernel announce them.
+    fn wake_kernel_waiters(&self) {
+        let (fd, level, name) = (self.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+        let _ = option::get(fd, level, name).and_then(|least| option::set(fd, level, name, least));
+    }
+
     /// A frozen socket keeps the bytes that were unread at its adoption. A raw waiter would find it
     /// readable for ever, and so would spin rather than be seen asleep.
     pub(super) fn misleads_raw_waiters(&self) -> bool {
