@@ -276,7 +276,8 @@ fn a_port_that_is_down_at_first_is_used_once_it_is_up() {
 
 fn descriptors() -> Vec<i32> {
     let is_open = |fd: &i32| std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok();
-    (0..1024).filter(is_open).collect()
+    let names = shunt_sys::file::list("/proc/self/fd").unwrap();
+    names.iter().map(|name| name.parse().unwrap()).filter(is_open).collect()
 }
 
 #[test]

@@ -20,11 +20,11 @@ const DEVICES: [DeviceChoice; 5] = {
 
 /// Each datagram's owner and payload.
 #[derive(Default)]
-pub(crate) struct Delivered(Vec<(u32, Vec<u8>)>);
+struct Delivered(Vec<(u32, Vec<u8>)>);
 
 impl Delivered {
     #[track_caller]
-    pub(crate) fn take(ring: &mut Ring, count: usize) -> Vec<(u32, Vec<u8>)> {
+    fn take(ring: &mut Ring, count: usize) -> Vec<(u32, Vec<u8>)> {
         let mut delivered = Self::default();
         eventually(|| {
             while ring.receive(&mut delivered) {}

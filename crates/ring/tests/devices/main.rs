@@ -2,6 +2,7 @@
 
 mod cards;
 mod choice;
+mod depth;
 mod frames;
 mod groups;
 mod host;

@@ -112,6 +112,8 @@ pub(crate) trait Queues {
     fn set_paced(&mut self, _paced: bool) {}
 
     fn has_received(&mut self) -> bool;
+    /// Whether the next completion is a frame's, and not an error's.
+    fn has_intact_frame(&mut self) -> bool;
     fn receive(&mut self) -> Option<Received<'_>>;
     /// Whether the card may have run out of receive buffers since the last call.
     fn take_was_full(&mut self) -> bool;

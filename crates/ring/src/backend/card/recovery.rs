@@ -3,6 +3,7 @@
 //! ```text
 //! Running ──error, link down──▶ Draining ──all completed──▶ Stopped ──link up──▶ Running
 //! ```
+//! Frames that arrived before the fault can still be received while it drains.
 //! Each step is short, so housekeeping never waits for the card. Any state may end in `Failed`.
 
 use std::io;
@@ -16,6 +17,8 @@ use super::{CardDevice, Control, Notice, Queues};
 
 /// How long the card gets to complete what is outstanding before a reset takes it back by force.
 const PATIENCE_MICROS: u64 = 500_000;
+/// How long the frames that had arrived wait to be read.
+const READING_MICROS: u64 = 1_000_000;
 /// So many errors within one window mean a cause that restarting does not cure.
 const MOST_ERRORS: u32 = 32;
 const ERROR_WINDOW_MICROS: u64 = 1_000_000;
@@ -25,7 +28,9 @@ enum Phase {
     Running,
     /// In the error state, where the card completes every request.
     Draining {
+        /// When the wait for the card ends, and when that for the frames' reader does.
         deadline: u64,
+        reading_deadline: u64,
     },
     /// In the reset state, with every buffer back.
     Stopped,
@@ -36,13 +41,15 @@ enum Phase {
 pub(super) struct Status {
     phase: Phase,
     link_up: bool,
+    /// Why it is to fail once its frames have been read.
+    doom: Option<String>,
     errors: u32,
     window_start: u64,
 }
 
 impl Status {
     pub(super) fn new(link_up: bool) -> Self {
-        Self { phase: Phase::Stopped, link_up, errors: 0, window_start: 0 }
+        Self { phase: Phase::Stopped, link_up, doom: None, errors: 0, window_start: 0 }
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -132,25 +139,43 @@ impl<C: Control, Q: Queues> CardDevice<C, Q> {
 
     fn advance(&mut self) -> io::Result<()> {
         let mut error = self.queues.fault().map(str::to_owned);
-        while let Some(notice) = self.control.next_notice() {
+        // A notice that the queue pair is lost may come again and again.
+        while self.status.doom.is_none()
+            && let Some(notice) = self.control.next_notice()
+        {
             match notice {
                 Notice::Link(up) => self.status.link_up = up,
                 Notice::QueueError => error = error.or(Some("the card reported an error".into())),
-                Notice::Lost(reason) => return Err(io::Error::other(reason)),
+                Notice::Lost(reason) => self.status.doom = Some(reason.into()),
             }
         }
-        if self.status.is_running() && (error.is_some() || !self.status.link_up) {
+        let is_troubled = error.is_some() || !self.status.link_up || self.status.doom.is_some();
+        if self.status.is_running() && is_troubled {
             match error {
-                Some(error) if !self.status.count_error() => return Err(io::Error::other(error)),
+                _ if self.status.doom.is_some() => {}
+                Some(error) if !self.status.count_error() => self.status.doom = Some(error),
                 Some(error) => tracing::warn!("restarting a queue pair: {error}"),
                 None => tracing::info!("the port is down"),
             }
             self.queues.close();
             // A queue that has failed by itself may refuse; a reset then has to do alone.
             let patience = self.control.enter(State::Error).map_or(0, |()| PATIENCE_MICROS);
-            self.status.phase = Phase::Draining { deadline: Clock::exact() + patience };
+            let now = Clock::exact();
+            self.status.phase = Phase::Draining {
+                deadline: now + patience,
+                reading_deadline: now + READING_MICROS,
+            };
         }
-        if let Phase::Draining { deadline } = self.status.phase {
+        if let Phase::Draining { reading_deadline, .. } = self.status.phase
+            && self.queues.has_intact_frame()
+            && Clock::exact() < reading_deadline
+        {
+            return Ok(());
+        }
+        if let Some(reason) = self.status.doom.take() {
+            return Err(io::Error::other(reason));
+        }
+        if let Phase::Draining { deadline, .. } = self.status.phase {
             self.reclaim();
             let drained = self.queues.discard_received() && self.queues.sends_are_done();
             if drained || Clock::exact() >= deadline {

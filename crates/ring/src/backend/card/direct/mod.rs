@@ -177,6 +177,10 @@ impl Queues for DirectQueues {
         self.received.is_ready()
     }
 
+    fn has_intact_frame(&mut self) -> bool {
+        self.received.peek(0).is_some_and(|completion| completion.error().is_none())
+    }
+
     #[inline(always)]
     fn receive(&mut self) -> Option<Received<'_>> {
         if self.receive.outstanding() < self.refill_below {

@@ -207,6 +207,10 @@ impl Queues for VerbsQueues {
         !self.unread.is_empty()
     }
 
+    fn has_intact_frame(&mut self) -> bool {
+        self.has_received() && self.scratch.arrivals[self.unread.start].status == IBV_WC_SUCCESS
+    }
+
     #[inline(never)]
     fn receive(&mut self) -> Option<Received<'_>> {
         if self.outstanding_receives() <= self.plan.receives - self.plan.receive_batch() {
