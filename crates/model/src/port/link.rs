@@ -131,7 +131,11 @@ impl Link {
         let key = (matches.vlan, flow.into());
         match self.steered.remove(&key) {
             None => {}
-            Some(1) => device.unsteer(&flow)?,
+            Some(1) => match device.unsteer(&flow) {
+                // A process that holds the anchors has removed the rule already.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed?,
+            },
             Some(count) => drop(self.steered.insert(key, count - 1)),
         }
         Ok(())
