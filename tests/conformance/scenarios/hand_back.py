@@ -130,23 +130,14 @@ class every_interface_down:
     peer = staticmethod(beyond_outage)
 
 
-class firewall_rejects_foreign_sources_on_loopback:
-    """Such a rule answers a replayed segment with a reset, which goes to the real peer."""
+class sandboxed_later_behind_a_rejecting_firewall:
+    """The program forbids itself new connections, and finishes those that it has. The rule would
+    answer a replayed segment with a reset, which goes to the real peer."""
 
     @staticmethod
     def subject(t: Half) -> None:
         rule = "iif lo ip saddr != 127.0.0.0/8 meta l4proto tcp reject with tcp reset"
         shell(f"nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'")
-        through_outage(t, lambda: None)
-
-    peer = staticmethod(beyond_outage)
-
-
-class sandboxed_later:
-    """The program forbids itself new connections, and finishes those that it has."""
-
-    @staticmethod
-    def subject(t: Half) -> None:
         through_outage(t, sandbox)
 
     peer = staticmethod(beyond_outage)
@@ -225,8 +216,9 @@ class left_to_a_child_while_every_interface_is_down:
         t.post("read")
 
 
-class source_port_stays_shared:
-    """With a single ephemeral port, other servers can be reached from it, also after a close."""
+class port_stays_shared_and_fin_echoes_a_timestamp:
+    """With a single ephemeral port, other servers can be reached from it, also after a close.
+    Every segment with ACK echoes a timestamp of the peer's (RFC 7323)."""
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -235,63 +227,36 @@ class source_port_stays_shared:
         nudge(s)
         t.call("beside it", others[0].connect, (PEER, PORT + 1))
         t.warm(s)
+        t.meet()
         s.close()
+        t.wait("FIN seen")
         t.call("after it", others[1].connect, (PEER, PORT + 2))
         t.meet()
 
     @staticmethod
     def peer(t: Half) -> None:
+        protocol_at, flags_at, echo_at, fin = 9, 33, 48, 1
         servers = [bound(PEER, port=PORT + n, kind=SOCK_STREAM) for n in (1, 2)]
         for server in servers:
             server.listen()
-        t.warm(t.accept())
-        t.meet()
-
-
-class small_window_and_no_timestamps:
-    """The segment size still fits the peer's window, and a loss would be noticed in 0.2 s."""
-
-    @staticmethod
-    def subject(t: Half) -> None:
-        s = t.connect()
-        nudge(s)
-        t.note("segment size", s.getsockopt(IPPROTO_TCP, TCP_MAXSEG))
-        t.note("timeout under 0.9 s", info(s, RTO_AT, "I")[0] < 900_000)
-        t.warm(s)
-
-    @staticmethod
-    def peer(t: Half) -> None:
-        sysctl("tcp_timestamps", "0")
-        t.warm(t.accept(option(SOL_SOCKET, SO_RCVBUF, 1)))
-
-
-class fin_echoes_a_timestamp:
-    """RFC 7323: every segment with ACK echoes a timestamp of the peer's."""
-
-    @staticmethod
-    def subject(t: Half) -> None:
-        s = t.connect()
-        t.meet()
-        s.close()
-
-    @staticmethod
-    def peer(t: Half) -> None:
-        flags_at, echo_at, fin = 33, 48, 1
-        s = t.accept()
+        s = t.warm(t.accept())
         tap = socket(AF_PACKET, SOCK_DGRAM, htons(ETH_P_IP))
         t.meet()
         echoes, flags = [], 0
         while not flags & fin:
             packet = tap.recv(2000)
-            if packet[9] == IPPROTO_TCP:
+            if packet[protocol_at] == IPPROTO_TCP:
                 flags = packet[flags_at]
                 echoes.append(packet[echo_at : echo_at + 4])
+        t.post("FIN seen")
         t.note("some segment echoes 0", bytes(4) in echoes)
         t.note("ending", to_end(s))
+        t.meet()
 
 
-class totals_and_options_carry_on:
-    """TCP_INFO's byte counts and IPV6_V6ONLY, through hand-backs and adoptions."""
+class measures_carry_on:
+    """Byte counts, IPV6_V6ONLY, the segment size for a small window, and a round-trip time without
+    timestamps, through hand-backs and adoptions."""
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -302,12 +267,16 @@ class totals_and_options_carry_on:
                 step(s)
                 t.note("acknowledged, received", info(s, BYTES_ACKED_AT, "QQ"))
                 t.note("IPv6 only", s.getsockopt(IPPROTO_IPV6, IPV6_V6ONLY))
+                t.note("timeout under 0.9 s", info(s, RTO_AT, "I")[0] < 900_000)
+                t.note("segments under 1,000 bytes", s.getsockopt(IPPROTO_TCP, TCP_MAXSEG) < 1000)
         t.meet()
 
     @staticmethod
     def peer(t: Half) -> None:
+        sysctl("tcp_timestamps", "0")
         t.meet()
-        both = (t.warm(create_connection((SUBJECT6, PORT))), t.accept(v6=True))
-        for s in both:
+        roomy = t.warm(create_connection((SUBJECT6, PORT)))
+        tight = t.accept(option(SOL_SOCKET, SO_RCVBUF, 1), v6=True)
+        for s in (roomy, tight):
             t.warm(s)
         t.meet()

@@ -4,7 +4,6 @@
 //! watcher and exits, which leaves the watcher to init. Both borrow the program's memory until they
 //! exit or exec, so they run on stacks of their own and touch neither the heap nor thread locals.
 
-use std::arch::asm;
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
@@ -15,9 +14,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet};
+use shunt_sys::helper::{ALL_SIGNALS, clone, exit, reap, set_signal_mask};
 use shunt_sys::{Errno, Mapping, Result, raw};
 
-use super::{CHANNEL_FD, Command, PASSED_FD, Program, signals};
+use super::{CHANNEL_FD, Command, PASSED_FD, Program};
 
 const STACK_LEN: usize = 64 * 1024;
 const PROGRAM_FD: RawFd = 5;
@@ -49,20 +49,19 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
 
     // A subreaper would inherit the watcher in place of init.
     let subreaper = process::child_subreaper()?;
-    let mask = signals::set_mask(signals::ALL)?;
+    let mask = set_signal_mask(ALL_SIGNALS)?;
     if subreaper.is_some() {
         let _ = process::set_child_subreaper(None);
     }
     // SAFETY: the stack is unused, and the function keeps to the module's rules.
     let cloned = unsafe { clone(0, &stack, start_watcher_and_exit, &plan) };
     if let Ok(pid) = cloned {
-        // SAFETY: no status or usage is asked for.
-        let _ = unsafe { raw::syscall(libc::SYS_wait4, [pid, 0, libc::__WCLONE as usize, 0]) };
+        reap(pid);
     }
     if subreaper.is_some() {
         let _ = process::set_child_subreaper(subreaper);
     }
-    signals::set_mask(mask)?;
+    set_signal_mask(mask)?;
 
     cloned?;
     match plan.error.load(Relaxed) {
@@ -164,41 +163,4 @@ fn pass_capabilities() -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn exit() -> ! {
-    loop {
-        // SAFETY: this ends only the calling clone.
-        let _ = unsafe { raw::syscall(libc::SYS_exit, [127]) };
-    }
-}
-
-/// Runs `body` in a new process that shares this memory, and waits until it exits or execs.
-///
-/// # Safety
-/// Nothing else uses `stack`, signals are blocked, and `body` keeps to the module's rules.
-unsafe fn clone(
-    flags: i32,
-    stack: &Mapping,
-    body: extern "C" fn(&Plan<'_>) -> !,
-    plan: &Plan<'_>,
-) -> Result<usize> {
-    let flags = (flags | libc::CLONE_VM | libc::CLONE_VFORK) as usize;
-    let top = stack.as_ptr().wrapping_add(stack.len());
-    let result: isize;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the child leaves for `body` on its own stack and never comes back to this frame.
-    unsafe {
-        asm!("syscall", "test rax, rax", "jnz 2f", "xor ebp, ebp", "mov rdi, r13", "call r12", "2:",
-            inlateout("rax") libc::SYS_clone as isize => result, in("rdi") flags, in("rsi") top,
-            in("r12") body, in("r13") ptr::from_ref(plan), lateout("rcx") _, lateout("r11") _);
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: the child leaves for `body` on its own stack and never comes back to this frame.
-    unsafe {
-        asm!("svc 0", "cbnz x0, 2f", "mov x29, xzr", "mov x0, x10", "blr x9", "2:",
-            in("x8") libc::SYS_clone, inlateout("x0") flags => result, in("x1") top,
-            in("x9") body, in("x10") ptr::from_ref(plan));
-    }
-    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result as i32))
 }

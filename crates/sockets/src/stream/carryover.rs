@@ -7,7 +7,7 @@ use libc::{SOL_IPV6, SOL_TCP};
 use shunt_sys::option;
 
 use super::Connection;
-use crate::control::put;
+use crate::control::{add_to, number, put};
 
 /// Where `struct tcp_info` (linux/tcp.h) has running totals, which a disconnect sets to zero.
 const TOTALS: [Range<usize>; 19] = [
@@ -79,18 +79,11 @@ impl Carryover {
             (SOL_TCP, libc::TCP_INFO, _) => {
                 for (total, place) in self.totals.iter().zip(TOTALS) {
                     let Some(field) = value.get_mut(place) else { return };
-                    put(field, 0, &number(field).wrapping_add(*total).to_le_bytes());
+                    add_to(field, *total);
                 }
             }
             (SOL_IPV6, libc::IPV6_V6ONLY, Some(on)) => put(value, 0, &on.to_ne_bytes()),
             _ => {}
         }
     }
-}
-
-/// A field of any width. Both supported architectures are little-endian.
-fn number(field: &[u8]) -> u64 {
-    let mut bytes = [0; 8];
-    put(&mut bytes, 0, field);
-    u64::from_le_bytes(bytes)
 }
