@@ -87,8 +87,9 @@ def test_descriptors_at_each_step_of_starting(lab: Lab) -> None:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             echo([client], 1)
             used = len(os.listdir(f"/proc/{hub.pid}/fd"))
-            with limited(hub.pid, resource.RLIMIT_NOFILE, used + spare):
-                reasons.append(hub.settled_reason(client))
+            # The hard limit too, or Shunt's descriptors would find room above the soft one.
+            resource.prlimit(hub.pid, resource.RLIMIT_NOFILE, (used + spare, used + spare))
+            reasons.append(hub.settled_reason(client))
         hub.process.popen.kill()
         hub.process.popen.wait()
         wait_until("it has gone", lambda: not lab.near.namespace.pids())
