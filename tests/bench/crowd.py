@@ -26,16 +26,26 @@ class Pair:
         self._server = match.serve(probe("echo"), "epoll", match.address, PORT)
         self._client = match.start(probe("crowd"), match.address, PORT, idle)
         match.await_figure(self._client, "ready")
+        self._connections = idle + 1
+        self.assert_adopted()
+        self._watchers = set(match.lab.near.namespace.pids()) - {self._server.popen.pid}
+        self._signal(signal.SIGSTOP)
+
+    def assert_adopted(self) -> None:
         adopted = sum(each["accelerated"] for each in self._server.sockets())
-        assert adopted == idle + 1, f"{adopted} of {idle + 1} connections were adopted"
-        self._server.popen.send_signal(signal.SIGSTOP)
+        assert adopted == self._connections, f"{adopted} of {self._connections} are adopted"
+
+    def _signal(self, number: int) -> None:
+        """The watcher stops too, or it would give the stopped server's connections to the kernel."""
+        for pid in (*self._watchers, self._server.popen.pid):
+            os.kill(pid, number)
 
     def take_turn(self, turn: int) -> float:
         assert self._client.popen.stdin
-        self._server.popen.send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         os.write(self._client.popen.stdin.fileno(), f"turn-{turn}\n".encode())
         time = self._match.await_figure(self._client, f"turn-{turn}")
-        self._server.popen.send_signal(signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         return time
 
     def server_bytes(self) -> int:
@@ -51,6 +61,7 @@ def among_idle_connections(match: Match) -> Figures:
     with arrange(match.contender) as other:
         alone, crowded = Pair(other, 0), Pair(match, IDLE_CONNECTIONS)
         turns = [(alone.take_turn(turn), crowded.take_turn(turn)) for turn in range(TURNS)]
+        crowded.assert_adopted()
         return {
             CROWDED: median(among for _, among in turns),
             CROWDING: median(among / single for single, among in turns),

@@ -59,6 +59,8 @@ def one_idle_socket(match: Match) -> Figures:
     with arrange(KERNEL) as plain:
         start(plain)
         before = resident(plain.lab.far)
+    # By default the idle connection would be the kernel's again after a second.
+    match.settings = {"adopt": "always"}
     client = start(match)
     time.sleep(SETTLING_SECONDS)
     began, busy = time.monotonic_ns(), busy_nanoseconds(match.lab.far)
