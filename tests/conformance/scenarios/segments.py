@@ -16,7 +16,7 @@ from socket import (
 )
 
 from support.half import Half
-from support.results import outcome
+from support.results import outcome, until
 from support.sockets import abort, tight
 from support.transfer import exactly, fill, pattern
 
@@ -104,8 +104,7 @@ class reset_seen_by_getpeername:
     def subject(t: Half) -> None:
         s = t.connect()
         t.meet()
-        t.meet()
-        t.call("getpeername", s.getpeername)
+        t.note("getpeername fails", until(lambda: outcome(s.getpeername) == "ENOTCONN"))
         t.note("state", info(s, STATE, "B"))
         t.note("recv", outcome(s.recv, 1))
 
@@ -114,8 +113,6 @@ class reset_seen_by_getpeername:
         s = t.accept()
         t.meet()
         abort(s)
-        time.sleep(0.002)
-        t.meet()
 
 
 class extreme_buffer_sizes:

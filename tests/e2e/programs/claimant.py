@@ -65,6 +65,11 @@ def error_of(result: int) -> str | int:
     return errno.errorcode[ctypes.get_errno()] if result == -1 else result
 
 
+def peer_name_error() -> str | int:
+    name, size = ctypes.create_string_buffer(16), ctypes.c_int(16)
+    return error_of(libc.getpeername(connection.fileno(), name, ctypes.byref(size)))
+
+
 def use_closed(numbers: range) -> set[str | int]:
     """What calls give on each number that the program has not opened."""
     space = ctypes.create_string_buffer(64)
