@@ -46,6 +46,7 @@ extern "C" fn start() {
         // SAFETY: the user asked for this with SHUNT_STRICT, and the program has not started.
         unsafe { next::_exit(1) }
     }
+    inside(|_| PROCESS.take_up_inherited());
 }
 
 fn library_path() -> Option<&'static CStr> {
