@@ -115,8 +115,8 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
     let value = argument as *mut c_int;
     match request {
         libc::FIONBIO => set_status(fd, false, kernel),
-        // SAFETY: any bytes are an `int`.
         libc::FIOASYNC => {
+            // SAFETY: any bytes are an `int`.
             set_status(fd, unsafe { probe::read(value) }.is_some_and(|on| on != 0), kernel)
         }
         libc::FIONCLEX => set_inheritance(fd, true, kernel),

@@ -1,4 +1,4 @@
-"""Programs that were built with a sanitizer start, are accelerated, and report only their own faults."""
+"""Programs built with a sanitizer start, are accelerated, and report only their own faults."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, Process
 
-# gcc links a sanitizer's runtime as a shared library unless told otherwise. clang links it statically.
+# By default gcc links a sanitizer's runtime as a shared library, and clang links it statically.
 BUILDS = {
     "address": ["-fsanitize=address"],
     "address-static": ["-fsanitize=address", "-static-libasan"],

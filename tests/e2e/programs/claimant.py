@@ -1,4 +1,4 @@
-"""Holds a connection to an echo server, and answers each line with its value: claimant.py ADDRESS PORT.
+"""A client of an echo server that answers each line with its value: claimant.py ADDRESS PORT.
 
 A line is a Python expression over the functions here, which claim or examine descriptor numbers.
 """
