@@ -40,6 +40,7 @@ MEASURES = {
     "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=5),
     "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
     "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
+    "backlog": Measure(PROGRAMS, throughput.backlog, Kind.ON_WIRE),
     "exclusive": Measure(PROGRAMS, throughput.exclusive_multicast, Kind.SHUNT, only="model"),
     "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
     "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),

@@ -66,6 +66,7 @@ TARGETS = [
     Target(throughput.IPERF, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.SHORT_CONNECTIONS, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
+    Target(throughput.DEAREST_RECEIVE, ON_WIRE, 1000),
     Target(crowd.CROWDING, ON_WIRE, 1.2),
     Target(crowd.PER_CONNECTION, ON_WIRE, 8000),
     Target(counts.FOREIGN, EVERY_DEVICE, 30),

@@ -12,6 +12,8 @@ THREADS_PER_CORE = 4
 
 IPERF = "iperf3 (Gbit/s)"
 SHORT_CONNECTIONS = "wrk, a connection per request (1/s)"
+DEAREST_RECEIVE = "dearest recv of a backlog of 100,000 (us of processor time)"
+MEAN_RECEIVE = "mean recv of that backlog (us of processor time)"
 MULTICAST = "multicast received without loss (1/s)"
 BUSY_THREADS = "more busy threads than cores (exchanges/s)"
 
@@ -65,11 +67,25 @@ def exclusive_multicast(match: Match) -> Figures:
     return {"exclusive multicast received without loss (1/s)": multicast(match)[MULTICAST]}
 
 
+def route_groups(match: Match) -> None:
+    for host in match.lab.near, match.lab.far:
+        host.sh("ip route add 239.0.0.0/8 dev wire0")
+
+
+def backlog(match: Match) -> Figures:
+    """Processor time in receive calls, with 100,000 datagrams queued on the two paths."""
+    route_groups(match)
+    receiver = match.serve(probe("backlog"), "receive", GROUP, PORT)
+    far = match.lab.far
+    far.start(*match.prefix(far, plain=True), probe("backlog"), "send", GROUP, PORT).finish()
+    figures = figures_in(receiver.finish())
+    return {DEAREST_RECEIVE: figures["longest"], MEAN_RECEIVE: figures["mean"]}
+
+
 def multicast(match: Match) -> Figures:
     """The fastest of the sender's steps of which every datagram arrived."""
     match.profile = "latency"
-    for host in match.lab.near, match.lab.far:
-        host.sh("ip route add 239.0.0.0/8 dev wire0")
+    route_groups(match)
     receiver = match.serve(probe("multicast"), "spin" if match.spins else "receive", GROUP, PORT)
     sent = match.ask("multicast", "send", GROUP, PORT)
     received = figures_in(receiver.finish())

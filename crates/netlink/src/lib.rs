@@ -12,6 +12,7 @@
 
 mod bond;
 mod conntrack;
+mod diagnostics;
 mod link;
 mod message;
 mod monitor;
@@ -23,6 +24,7 @@ mod socket;
 
 pub use bond::{BondHash, BondMember, BondState};
 pub use conntrack::{Conntrack, Entry};
+pub use diagnostics::Diagnostics;
 pub use link::{BondMode, Link, LinkKind};
 pub use monitor::{Change, Monitor};
 pub use policy::Policy;

@@ -11,6 +11,7 @@ use crate::message::{self, Request};
 
 pub(crate) const ROUTE: Option<Protocol> = None;
 pub(crate) const NETFILTER: Option<Protocol> = Some(netlink::NETFILTER);
+pub(crate) const SOCK_DIAG: Option<Protocol> = Some(netlink::SOCK_DIAG);
 pub(crate) const XFRM: Option<Protocol> = Some(netlink::XFRM);
 
 const SOL_NETLINK: i32 = 270;

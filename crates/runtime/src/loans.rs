@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::io::FdFlags;
 use rustix::time::{ClockId, clock_gettime};
-use shunt_sockets::{Loan, Sharing};
+use shunt_sockets::{Loan, Origin, Sharing};
+use shunt_stats::Reason;
 use shunt_sys::{Clock, raw};
 
 use crate::export::VFORK_PATIENCE;
@@ -123,6 +124,23 @@ impl Process {
                 self.await_hand_back(fd, owned);
             }
         }
+    }
+
+    /// The program has just started. Its sockets are not tracked, but one may have datagrams that
+    /// its last holder left unread.
+    pub fn take_up_inherited(&'static self) {
+        if self.host().has_parked_datagrams() {
+            let open = shunt_sys::file::list("/proc/self/fd").unwrap_or_default();
+            open.iter().flat_map(|name| name.parse()).for_each(|fd| self.take_up_parked(fd));
+            self.host().sweep_parked_datagrams();
+        }
+    }
+
+    /// `fd` has come from another process. Tracks it if that one left datagrams unread.
+    pub fn take_up_parked(&'static self, fd: RawFd) {
+        let Some(transport) = self.host().parked_transport(raw::program_fd(fd)) else { return };
+        self.track(fd, transport, Origin::Accepted(Some(Reason::Inherited)));
+        self.find(fd).into_iter().for_each(|mut socket| socket.stack.take_up_parked(socket.id));
     }
 
     fn is_handed_over(&self, fd: RawFd) -> bool {

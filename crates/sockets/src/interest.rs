@@ -45,6 +45,11 @@ impl Interest {
         self.events & UNUSUAL != 0
     }
 
+    /// Whether something that only the kernel can wake may wait for it.
+    pub(crate) fn needs_kernel(&self) -> bool {
+        self.is_unusual() || self.set.is_exposed()
+    }
+
     fn tell_kernel(&self, operation: i32) -> Result<usize> {
         let event = epoll_event { events: self.events, u64: self.data };
         let arguments = [
@@ -93,7 +98,9 @@ impl Socket {
     /// Tells its sets and its sleepers that it has gained `events`.
     #[inline(always)]
     pub(crate) fn notify(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
-        self.interests.iter_mut().for_each(|interest| ready.offer(id, interest, events));
+        if !self.interests.is_empty() && self.serves_interests() {
+            self.interests.iter_mut().for_each(|interest| ready.offer(id, interest, events));
+        }
         self.notify_sleepers(events);
     }
 
@@ -123,10 +130,17 @@ impl Socket {
         Ok(())
     }
 
+    /// Does nothing for a socket whose entries are still Shunt's to serve.
     pub(crate) fn rejoin_kernel_sets(&mut self) {
+        if self.serves_interests() {
+            return;
+        }
         for interest in self.interests.iter_mut().filter(|interest| !interest.spent) {
             interest.queued = false;
-            if let Err(error) = interest.tell_kernel(EPOLL_CTL_ADD) {
+            // Another holder of the socket and the set may have been quicker.
+            if let Err(error) = interest.tell_kernel(EPOLL_CTL_ADD)
+                && error != Errno::EXIST
+            {
                 tracing::error!(
                     "cannot return descriptor {} to its epoll set: {error}",
                     interest.fd
@@ -153,6 +167,7 @@ impl Stack {
         );
         let Some(set) = set.filter(|_| known) else {
             self.hand_back(id, Reason::Epoll);
+            self.return_interests(id);
             return kernel().inspect(|_| self.bar(id, Reason::Epoll));
         };
         let (events, data) = event.map_or((0, 0), |event| (event.events, event.u64));
@@ -161,9 +176,12 @@ impl Stack {
             && (events & UNUSUAL != 0 || set.has_kernel_waiters() || !set.is_private())
         {
             self.hand_back(id, Reason::Epoll);
+            if events & UNUSUAL != 0 || set.has_kernel_waiters() || set.is_exposed() {
+                self.return_interests(id);
+            }
         }
         let Some(socket) = self.sockets.get_mut(id) else { return kernel() };
-        let adopted = socket.is_adopted();
+        let adopted = socket.serves_interests();
         let mut index = socket
             .interests
             .iter()
@@ -205,13 +223,13 @@ impl Stack {
     /// Takes the events of `set`'s members in this stack.
     #[inline]
     pub fn collect(&mut self, set: &EpollSet, events: &mut [MaybeUninit<epoll_event>]) -> usize {
-        let (list, mut count) = (self.ready.of(set), 0);
+        let mut count = 0;
         // Level-triggered members go round to the back, and must not be met twice.
-        for _ in 0..list.len() {
+        for _ in 0..self.ready.of(set).len() {
             let Some(slot) = events.get_mut(count) else { break };
-            let Some((id, serial)) = list.pop_front() else { break };
+            let Some((id, serial)) = self.ready.of(set).pop_front() else { break };
+            let ready = self.readiness(id).unwrap_or(0);
             let Some(socket) = self.sockets.get_mut(id) else { continue };
-            let ready = socket.readiness().unwrap_or(0);
             let Some(interest) = socket
                 .interests
                 .iter_mut()
@@ -222,7 +240,7 @@ impl Stack {
             let ready = ready & (interest.events | FAILED);
             interest.queued = ready != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
             if interest.queued {
-                list.push_back((id, serial));
+                self.ready.of(set).push_back((id, serial));
             }
             if ready != 0 {
                 interest.spent = interest.events & ONE_SHOT != 0;
@@ -266,6 +284,7 @@ impl Stack {
             if self.sockets.get(id).is_some_and(shared) {
                 // The set lives on in another process, with this socket in it.
                 self.bar(id, Reason::Epoll);
+                self.return_interests(id);
             }
             if let Some(socket) = self.sockets.get_mut(id) {
                 socket.interests.retain(|interest| !ptr::eq(interest.set, set));

@@ -72,6 +72,7 @@ impl Stack {
             }
         }
         self.renew_loan(id, since);
+        self.park_unread(id);
     }
 
     /// As [`lend`](Self::lend) for a socket that has a record, leaving the hand-back to its owner.

@@ -9,7 +9,7 @@ use rustix::event::epoll;
 use shunt_device::Protocol;
 use shunt_handover::Handover;
 use shunt_netlink::{
-    Conntrack, LinkKind, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
+    Conntrack, Diagnostics, LinkKind, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
 };
 use shunt_stats::Reason;
 use shunt_sys::{Errno, HiddenFd, Result};
@@ -59,6 +59,10 @@ pub(crate) struct Network {
     pub(crate) kernel_side: HiddenFd,
     pub(crate) namespace: u64,
     pub(crate) links: HashMap<u32, LinkState>,
+    /// For each ring, the sum of the receive buffers of the UDP sockets that it brings datagrams.
+    pub(crate) backlogs: HashMap<usize, usize>,
+    /// Opened once a flow is steered on a port that another process could bind.
+    pub(crate) diagnostics: Option<Diagnostics>,
     /// The next hops in use: each one's address, and when the kernel was last told of its use.
     neighbours: HashMap<Neighbour, (Mac, u64)>,
 }
@@ -85,6 +89,8 @@ impl Network {
             replay,
             kernel_side,
             links: HashMap::default(),
+            backlogs: HashMap::default(),
+            diagnostics: None,
             neighbours: HashMap::default(),
         })
     }
@@ -164,6 +170,7 @@ impl Stack {
         self.close_ports(|_| true);
         self.tripwire.disarm();
         self.network = None;
+        self.sockets.ids().for_each(|id| self.review_draining(id));
     }
 
     /// Finds the ring and the neighbour that the kernel would use.

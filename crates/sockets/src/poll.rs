@@ -14,8 +14,8 @@ use crate::{Inbox, SocketId, Stack};
 const BATCH: usize = 32;
 /// Enough batches to empty a ring, and few enough that a flood cannot hold the caller.
 const BATCHES: usize = 64;
-/// Enough batches to empty the largest ring.
-const DRAINING_BATCHES: usize = 2 * 32_768 / BATCH;
+/// Enough batches to empty the largest ring, and a gigabyte's worth of what overflowed it.
+const DRAINING_BATCHES: usize = (2 << 20) / BATCH;
 
 /// A receive call whose socket's data may go straight into its buffer.
 pub(crate) struct Reader<'a, 'call> {
@@ -29,6 +29,7 @@ pub(crate) struct Reader<'a, 'call> {
 pub(crate) struct Input<'a, 'reader, 'call> {
     pub(crate) agenda: &'a mut Agenda,
     pub(crate) ready: &'a mut ReadyLists,
+    pub(crate) staged: &'a mut Vec<SocketId>,
     pub(crate) tripwire: &'a Tripwire,
     pub(crate) reader: Option<&'a mut Reader<'reader, 'call>>,
     pub(crate) now: u64,
@@ -106,12 +107,30 @@ impl Stack {
             if self.agenda.is_due(now) {
                 self.settle();
             }
-            if most < BATCH || reader.as_ref().is_some_and(|reader| reader.served.is_some()) {
+            if most < BATCH || reader.as_ref().is_some_and(|reader| self.has_served(reader)) {
                 break;
             }
             now = self.clock.now();
         }
         any
+    }
+
+    /// Whether the reader has its data, or need only take a datagram from its socket's queue.
+    fn has_served(&self, reader: &Reader<'_, '_>) -> bool {
+        let path = self.sockets.get(reader.id).map(|socket| &socket.path);
+        reader.served.is_some() || matches!(path, Some(Path::Datagram(it)) if it.has_queued())
+    }
+
+    /// Takes frames until `is_enough`, and returns true, or until the rings are empty.
+    pub(crate) fn poll_until(&mut self, is_enough: impl Fn(&mut Self) -> bool) -> bool {
+        let now = self.clock.now();
+        self.note_poll(now);
+        let _ =
+            (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH || is_enough(self));
+        if self.agenda.is_due(now) {
+            self.settle();
+        }
+        is_enough(self)
     }
 
     /// Takes every frame that is waiting, leaving what follows from them on the agenda.
@@ -126,6 +145,7 @@ impl Stack {
         let input = Input {
             agenda: &mut self.agenda,
             ready: &mut self.ready,
+            staged: &mut self.staged,
             tripwire: &self.tripwire,
             reader,
             now,
@@ -148,12 +168,18 @@ impl Stack {
             }
             dispatch.input.port += 1;
         }
+        if !self.staged.is_empty() {
+            self.sort_staged();
+        }
         most
     }
 
     /// What `poll` would report for an adopted socket; `None` if it is on the kernel.
     #[inline]
     pub fn readiness(&mut self, id: SocketId) -> Option<u32> {
+        if self.sockets.get(id)?.is_draining() {
+            self.review_draining(id);
+        }
         self.sockets.get_mut(id)?.readiness()
     }
 }

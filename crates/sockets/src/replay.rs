@@ -50,16 +50,16 @@ impl Replay {
 
     /// Replays a sound IP packet. One that the kernel refuses is lost, as it could be on a wire.
     pub(crate) fn send(&self, packet: &mut [u8], interface: u32) {
-        // A multicast packet would go out on the wire again.
-        if let Some(to) = destination(packet, interface).filter(|to| !to.ip().is_multicast()) {
-            self.transmit(packet, to);
+        match destination(packet, interface) {
+            Some(to) if to.ip().is_multicast() => self.send_to_members(packet, to, interface),
+            Some(to) => self.transmit(packet, to),
+            None => {}
         }
     }
 
     /// Replays a group's datagram to this host's members on `interface`. With no hops left it is
     /// looped back, and goes no further.
-    pub(crate) fn send_to_members(&self, packet: &mut [u8], interface: u32) {
-        let Some(to) = destination(packet, interface) else { return };
+    fn send_to_members(&self, packet: &mut [u8], to: SocketAddr, interface: u32) {
         let chosen = self.0.socket(to.ip()).and_then(|socket| {
             if to.is_ipv4() {
                 // `ip_mreqn`

@@ -13,8 +13,8 @@ use shunt_sys::{Errno, Transient};
 
 use self::record::Block;
 pub(crate) use self::record::{Family, Share};
+use crate::interest::Interest;
 use crate::sleep::kernel_events;
-use crate::socket::Path;
 use crate::{Host, SocketId, Stack};
 
 const OWNER_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
@@ -110,6 +110,7 @@ impl Stack {
             crate::datagram::detach_filter(socket.fd());
         }
         socket.publish(self.host);
+        self.take_up_parked(id);
         None
     }
 
@@ -131,6 +132,7 @@ impl Stack {
         sharing.block =
             sharing.block.take().or_else(move || blocks.find(|it| it.has_room()).cloned());
         for id in self.sockets.ids() {
+            self.park_unread(id);
             let Some(socket) = self
                 .sockets
                 .get_mut(id)
@@ -147,7 +149,7 @@ impl Stack {
             if !socket.unclaimed {
                 share.join();
             }
-            if !matches!(socket.path, Path::Kernel) {
+            if socket.is_adopted() && !socket.is_draining() {
                 share.own(watcher);
             }
             socket.share = Some(share);
@@ -162,8 +164,13 @@ impl Stack {
             };
             if socket.export_requested {
                 self.bar(id, Reason::Inherited);
+                self.requeue_unread(id, false);
             } else if let Err(reason) = socket.check_privacy() {
+                let needs_kernel = socket.interests.iter().any(Interest::needs_kernel);
                 self.hand_back(id, reason);
+                if needs_kernel {
+                    self.return_interests(id);
+                }
             }
         }
     }
@@ -171,7 +178,7 @@ impl Stack {
     /// For a `vfork` child: returns true once the socket is on the kernel for good.
     pub fn request_export(&mut self, id: SocketId) -> bool {
         let Some(socket) = self.sockets.get_mut(id) else { return true };
-        if socket.is_adopted() {
+        if socket.is_adopted() && !socket.is_parked() {
             socket.export_requested = true;
             self.host.request_hand_back();
             return false;

@@ -23,6 +23,8 @@ pub struct Stack {
     pub(crate) ports: Vec<Option<Box<Port>>>,
     pub(crate) agenda: Agenda,
     pub(crate) ready: ReadyLists,
+    /// The UDP sockets that have set datagrams aside in this batch.
+    pub(crate) staged: Vec<SocketId>,
     pub(crate) clock: Clock,
     /// When the program last polled, and a copy that the service thread reads without the lock.
     pub(crate) polled_at: u64,
@@ -51,6 +53,7 @@ impl Stack {
             ports: Vec::new(),
             agenda: Agenda::default(),
             ready: ReadyLists::default(),
+            staged: Vec::new(),
             clock: Clock::default(),
             polled_at: 0,
             published_poll_time: host.poll_time(index),
@@ -136,6 +139,7 @@ impl Stack {
         } else if socket.interests.iter().any(|interest| interest.fd == fd) {
             // The kernel keeps such an entry, but only this number could remove or restore it.
             self.bar(id, Reason::Epoll);
+            self.return_interests(id);
         }
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let used = socket.fd();
@@ -170,6 +174,7 @@ impl Stack {
         self.discard_unshared_datagrams(id);
         let barred = self.sockets.get(id).is_none_or(Socket::is_barred);
         self.hand_back(id, Reason::Closing);
+        self.abandon_parked(id, barred);
         self.close_paced_ring(id);
         let Some(socket) = self.sockets.get_mut(id) else { return };
         socket.leave_share(barred);
@@ -198,6 +203,7 @@ impl Stack {
         self.hand_back_all(Reason::Exiting);
         self.await_paced_sends();
         for id in self.sockets.ids() {
+            self.abandon_parked(id, self.sockets.get(id).is_some_and(Socket::is_barred));
             let Some(socket) = self.sockets.get_mut(id) else { continue };
             socket.leave_share(socket.is_barred());
             if exiting {

@@ -262,13 +262,17 @@ impl Stack {
     }
 
     #[cold]
-    fn receive_unusual(&mut self, id: SocketId, inbox: &Inbox<'_>) -> Progress {
+    fn receive_unusual(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
         // The error queue is the kernel's anyway, and reading it never blocks.
         if !inbox.has(libc::MSG_ERRQUEUE) {
             self.hand_back(
                 id,
                 if inbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
             );
+            // UDP ignores the other flags.
+            if !inbox.pieces.is_invalid() && self.sockets.get(id).is_some_and(Socket::is_draining) {
+                return self.receive_datagram(id, inbox);
+            }
         }
         Progress::Kernel
     }

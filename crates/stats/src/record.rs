@@ -272,6 +272,8 @@ record! {
         rx_dropped_bytes: Total,
         /// Datagrams dropped because the ring's send queue was full.
         drops_send_full: Total,
+        /// Frames that a ring had no room for while it had a flow of the socket's. They may be others'.
+        drops_ring_full: Total,
         /// Times that a socket left its ring for that of the thread that waits for it.
         migrations: Total,
         /// The size of the receive buffer.

@@ -1,7 +1,6 @@
 """UDP flows that move between the kernel and a ring while datagrams are unread or on their way."""
 
 import struct
-import subprocess
 from pathlib import Path
 from socket import (
     AF_INET6,
@@ -30,18 +29,17 @@ from support.constants import (
     GROUP6,
     IP_ADD_SOURCE_MEMBERSHIP,
     IP_PKTINFO,
-    PATIENCE,
     PEER,
     PEER6,
     PORT,
-    QUIET,
     SUBJECT,
 )
 from support.half import Half
+from support.processes import run
 from support.readiness import ready
 from support.results import outcome
 from support.sockets import Setup, bound, member, option, set_timeout
-from support.transfer import collect, pattern
+from support.transfer import collect, in_order, pattern
 
 IP_BLOCK_SOURCE, IP_UNBLOCK_SOURCE, IPV6_RECVORIGDSTADDR, UDP_SEGMENT, UDP_GRO = (
     38,
@@ -52,18 +50,6 @@ IP_BLOCK_SOURCE, IP_UNBLOCK_SOURCE, IPV6_RECVORIGDSTADDR, UDP_SEGMENT, UDP_GRO =
 )
 REUSE = option(SOL_SOCKET, SO_REUSEADDR)
 OTHER_PEER, FAR_PEER = "10.77.0.3", "10.78.0.2"
-
-
-def run(command: str) -> None:
-    subprocess.run(command.split(), env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}, check=True)
-
-
-def in_order(s: socket, expected: int) -> list[bytes]:
-    """The expected number of datagrams and any that follow closely, as they come."""
-    got: list[bytes] = []
-    while ready(s, limit=PATIENCE if len(got) < expected else QUIET) == "IN":
-        got.append(s.recv(1 << 16))
-    return got
 
 
 def warmed_member(t: Half, *setups: Setup) -> socket:
@@ -232,28 +218,14 @@ class unusual_multicast_comes_once:
 
 
 class group_moves_under_traffic:
-    """A group that moves back and forth loses, repeats and reorders nothing.
+    """A group that moves back and forth loses, repeats and reorders nothing."""
 
-    A core that stalls in mid-delivery can spoil a move (docs/compatibility.md), so a run with a
-    fault is played once more.
-    """
-
-    COUNT, BURST, RUNS = 1400, 100, 2
+    COUNT, BURST = 1400, 100
 
     @classmethod
     def subject(cls, t: Half) -> None:
-        s = warmed_member(t)
+        s, got, absent = warmed_member(t), [], "10.77.0.9"
         set_timeout(s, SO_RCVTIMEO, 1)
-        for run in range(cls.RUNS):
-            faults = cls.read_while_moving(t, s)
-            t.post(f"faults{run}", len(faults))
-            if not faults:
-                break
-        t.note("out of place", faults[:3])
-
-    @classmethod
-    def read_while_moving(cls, t: Half, s: socket) -> list[tuple[int, object]]:
-        got, absent = [], "10.77.0.9"
         for n in range(cls.COUNT):
             if n % cls.BURST == 0:
                 t.meet()
@@ -261,18 +233,15 @@ class group_moves_under_traffic:
                 member(s, IP_UNBLOCK_SOURCE if n % 2 else IP_BLOCK_SOURCE, GROUP, absent)
             got.append(outcome(s.recv, 9))
         got += collect(s, 0)
-        return [(n, seen) for n, seen in enumerate(got) if seen != b"%d" % n]
+        t.note("out of place", [(n, seen) for n, seen in enumerate(got) if seen != b"%d" % n][:3])
 
     @classmethod
     def peer(cls, t: Half) -> None:
         s = warmed_publisher(t)
-        for run in range(cls.RUNS):
-            for n in range(cls.COUNT):
-                if n % cls.BURST == 0:
-                    t.meet()
-                s.sendto(b"%d" % n, (GROUP, PORT))
-            if t.wait(f"faults{run}") == "0":
-                break
+        for n in range(cls.COUNT):
+            if n % cls.BURST == 0:
+                t.meet()
+            s.sendto(b"%d" % n, (GROUP, PORT))
 
 
 class source_join_narrows_a_plain_one:

@@ -1,6 +1,11 @@
-"""Watching other processes."""
+"""Running and watching other processes."""
 
 import os
+import subprocess
+
+
+def run(command: str) -> None:
+    subprocess.run(command.split(), env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}, check=True)
 
 
 def stat_fields(entry: int | str) -> list[str]:

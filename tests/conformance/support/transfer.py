@@ -1,7 +1,6 @@
 """Sending and receiving in bulk."""
 
 import hashlib
-from select import POLLIN
 from socket import MSG_DONTWAIT, socket
 
 from support.constants import PATIENCE, QUIET
@@ -32,12 +31,17 @@ def to_end(s: socket) -> tuple[bytes, str]:
     return bytes(data), piece or "EOF"
 
 
-def collect(s: socket, expected: int) -> list[bytes]:
-    """The expected number of datagrams and any that follow closely, sorted."""
+def in_order(s: socket, expected: int) -> list[bytes]:
+    """The expected number of datagrams and any that follow closely, as they come."""
     got: list[bytes] = []
-    while ready(s, POLLIN, PATIENCE if len(got) < expected else QUIET) == "IN":
+    while ready(s, limit=PATIENCE if len(got) < expected else QUIET) == "IN":
         got.append(s.recv(1 << 16))
-    return sorted(got)
+    return got
+
+
+def collect(s: socket, expected: int) -> list[bytes]:
+    """The same, sorted."""
+    return sorted(in_order(s, expected))
 
 
 def fill(s: socket) -> int:

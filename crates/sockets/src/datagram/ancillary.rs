@@ -83,14 +83,25 @@ impl Wanted {
         self.0 & HARDWARE_STAMP != 0
     }
 
+    /// Whether a message would show that a datagram to `destination` was sent round again.
+    pub(super) fn shows_replay(self, destination: Ip) -> bool {
+        let is_for_group = destination.canonical().is_multicast();
+        self.system_stamp() || self.hardware_stamp() || is_for_group && !self.is_empty()
+    }
+
+    /// Whether a message holds the address that would answer an IPv4 datagram.
+    pub(super) fn reply_address(self) -> bool {
+        self.has(SOL_IP, libc::IP_PKTINFO)
+    }
+
+    fn has(self, level: i32, name: i32) -> bool {
+        let bit = OPTIONS.iter().position(|option| *option == (level, name));
+        bit.is_some_and(|bit| self.0 >> bit & 1 != 0)
+    }
+
     /// Adds the messages, in the kernel's order.
     pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
-        let wants = |level, name| {
-            OPTIONS
-                .iter()
-                .position(|option| *option == (level, name))
-                .is_some_and(|bit| self.0 >> bit & 1 != 0)
-        };
+        let wants = |level, name| self.has(level, name);
         self.fill_stamps(
             controls,
             context,

@@ -1,11 +1,13 @@
 //! A plain datagram, in either direction, by the fewest instructions.
 
-use shunt_ring::{Offered, Ring, UDP_HEADER_LEN};
+use shunt_ring::{Behind, Offered, Recognised, Ring, UDP_HEADER_LEN};
 use shunt_sys::Tripwire;
 
-use super::Datagram;
 use super::destinations::Fast;
-use super::steering::Ends;
+use super::filter::GroupKey;
+use super::groups::Sighting;
+use super::overlap::fingerprint;
+use super::{Datagram, is_group};
 use crate::address::Name;
 use crate::interest::FAILED;
 use crate::rings::Port;
@@ -37,6 +39,28 @@ impl Datagram {
             .then_some(payload.len())
     }
 
+    /// Whether an offered datagram is the socket's, and has no other copy. If so, it must be taken.
+    #[inline(always)]
+    pub(super) fn accepts_offer(
+        &mut self,
+        packet: &Recognised<'_>,
+        behind: Behind<'_>,
+        interface: u32,
+    ) -> bool {
+        let Some(groups) = &mut self.groups else { return true };
+        let (address, source) = (packet.destination(), (packet.source(), packet.source_port()));
+        let payload = &packet.transport[UDP_HEADER_LEN..];
+        !is_group(address) || {
+            let copy = Sighting {
+                fingerprint: fingerprint(source, address, payload.len(), payload),
+                system_time: 0,
+                hardware_time: behind.ticks(),
+                port: self.recent_port,
+            };
+            groups.accept_simply(GroupKey { address, interface }, source, copy)
+        }
+    }
+
     /// Gives `inbox` the next frame of the [recent ring](Self::recent_port), if that is its due.
     #[inline(always)]
     pub(crate) fn receive_at_once(
@@ -53,15 +77,13 @@ impl Datagram {
         ring.offer(
             id.0,
             #[inline(always)]
-            |packet, _| {
+            |packet, behind| {
                 let payload = &packet.transport[UDP_HEADER_LEN..];
                 // The kernel may hold a datagram that came before this one.
                 if payload.len() > room || tripwire.tripped() {
                     return None;
                 }
-                if self.steering.has_groups
-                    && !self.steering.takes(Ends::from(&packet), self.recent_port, payload.len())
-                {
+                if !self.accepts_offer(&packet, behind, scope) {
                     return None;
                 }
                 inbox.put_source(|| {

@@ -1,162 +1,262 @@
-//! Giving a UDP socket back to the kernel, with the datagrams that the program has not read.
+//! Giving a UDP socket back to the kernel, and seeing its unread datagrams to their reader.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
-use shunt_ring::{Envelope, Headers, Ip};
-use shunt_sys::file;
+use shunt_device::Protocol;
+use shunt_stats::Reason;
+use shunt_sys::realtime_nanos;
 
-use super::queue::{Arrival, Queue};
-use super::shares_port;
+use super::draining::Draining;
+use super::groups::Groups;
+use super::options::Options;
+use super::peek::peek_with_time;
+use super::queue::Queue;
+use super::requeue::requeue;
+use super::{Datagram, SHUT_DOWN, parked};
+use crate::interest::READABLE;
+use crate::replay::{Replay, namespace_of};
+use crate::share::Share;
 use crate::socket::{Path, Socket};
-use crate::{SocketId, Stack};
+use crate::{Host, SocketId, Stack, Transport};
 
-/// How often the queue is replayed and filled again before the flows go regardless.
-const CATCH_UP_ROUNDS: usize = 16;
-const LONGEST_TABLE: usize = 16 << 20;
+impl Datagram {
+    /// Brings a draining socket up to date. Returns whether the kernel alone can serve it now.
+    fn is_drained(&mut self, fd: BorrowedFd<'_>, has_network: bool) -> bool {
+        let Some(draining) = &mut self.draining else { return false };
+        draining.refill(&mut self.queue);
+        let (until, is_watched) = (draining.copies_until, draining.is_watched && has_network);
+        self.recheck_kernel(fd);
+        self.drop_second_copies_quietly(fd);
+        let awaits_copies = || match self.kernel_events {
+            0 => is_watched && realtime_nanos() < until,
+            READABLE => {
+                peek_with_time(fd, &self.options).is_ok_and(|it| it.system_time < Some(until))
+            }
+            events => events & SHUT_DOWN == 0 && is_watched && realtime_nanos() < until,
+        };
+        self.is_closing
+            || self.queue.is_empty()
+                && !(self.groups.as_ref().is_some_and(|it| it.overlaps()) && awaits_copies())
+    }
+}
 
-impl Stack {
-    #[allow(dead_code)]
-    pub(crate) fn return_datagram_for(&mut self, id: SocketId, _: shunt_stats::Reason) -> bool {
-        self.return_datagram(id)
+impl Socket {
+    fn draining(&self) -> Option<&Draining> {
+        if let Path::Datagram(datagram) = &self.path { datagram.draining.as_ref() } else { None }
     }
 
-    /// Gives the kernel the socket's flows, and what it has received but not read.
-    pub(crate) fn return_datagram(&mut self, id: SocketId) -> bool {
-        self.finish_sends(id);
-        // What the kernel gets from now on must queue behind what is here already.
-        for _ in 0..CATCH_UP_ROUNDS {
-            self.drain_rings();
-            if self.datagram(id).is_none_or(|datagram| datagram.queue.is_empty()) {
-                break;
-            }
-            self.replay_queue(id);
+    /// Whether it has been handed back, but has datagrams that the kernel lacks.
+    #[inline]
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining().is_some()
+    }
+
+    /// Whether it is draining, and any other holder can find what it has.
+    pub(crate) fn is_parked(&self) -> bool {
+        self.draining().is_some_and(Draining::is_parked)
+    }
+
+    /// Whether its epoll entries are Shunt's to serve.
+    #[inline]
+    pub(crate) fn serves_interests(&self) -> bool {
+        self.is_adopted() && self.draining().is_none_or(|draining| !draining.is_in_kernel_sets)
+    }
+}
+
+impl Host {
+    /// Whether some socket's unread datagrams wait for a new holder.
+    pub fn has_parked_datagrams(&self) -> bool {
+        self.settings().stats_dir.as_deref().is_some_and(parked::any_is_parked)
+    }
+
+    /// What kind of socket `fd` is, if another process has left unread datagrams for it.
+    pub fn parked_transport(&self, fd: BorrowedFd<'_>) -> Option<Transport> {
+        let transport = self
+            .has_parked_datagrams()
+            .then(|| Transport::ask(fd))?
+            .filter(|it| it.protocol == Protocol::Udp)?;
+        Draining::find(self.settings().stats_dir.as_deref()?, fd).map(|_| transport)
+    }
+
+    /// Removes what was parked for sockets that have closed since.
+    pub fn sweep_parked_datagrams(&self) {
+        use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let namespace = socket.and_then(|it| namespace_of(shunt_sys::Transient::from(it).as_fd()));
+        if let (Some(stats_dir), Ok(namespace)) = (&self.settings().stats_dir, namespace) {
+            parked::sweep(stats_dir, namespace);
         }
-        self.unsteer(id, |_| true);
-        self.replay_queue(id);
+    }
+}
+
+impl Stack {
+    /// Gives the kernel the socket's flows. Returns false if it had them already.
+    ///
+    /// The socket may stay [draining](Socket::is_draining).
+    pub(crate) fn return_datagram_for(&mut self, id: SocketId, reason: Reason) -> bool {
+        let was_carried = self.datagram(id).is_some_and(|datagram| datagram.draining.is_none());
+        if was_carried {
+            self.finish_sends(id);
+            self.unsteer_all(id);
+            let Some(datagram) = self.datagram(id) else { return false };
+            datagram.destinations.clear();
+            datagram.draining = Some(Draining::new());
+            if self.is_drained(id) {
+                self.end_draining(id);
+                return true;
+            }
+        }
+        use Reason::*;
+        // These readers may not come through Shunt.
+        if matches!(reason, Passed | Stdio | AsyncIo | RawCalls | Splice | UnusualCall | Seccomp) {
+            self.requeue_unread(id, reason == Seccomp);
+        }
+        let is_shared = self.sockets.get(id).is_some_and(|socket| socket.share.is_some());
+        if is_shared || matches!(reason, Passed | Inherited) {
+            self.park_unread(id);
+        }
+        was_carried
+    }
+
+    fn is_drained(&mut self, id: SocketId) -> bool {
         let Some(socket) = self.sockets.get_mut(id) else { return false };
+        let (fd, has_network) = (socket.fd(), self.network.is_some());
+        socket.datagram().is_some_and(|datagram| datagram.is_drained(fd, has_network))
+    }
+
+    fn end_draining(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
         socket.path = Path::Kernel;
         let fd = socket.fd();
         self.unwatch_kernel_side(fd);
-        true
     }
 
-    fn replay_queue(&mut self, id: SocketId) {
-        let (Some(socket), Some(network)) = (self.sockets.get_mut(id), &self.network) else {
+    /// Leaves a draining socket to the kernel if it has nothing left that the kernel lacks.
+    #[cold]
+    pub(crate) fn review_draining(&mut self, id: SocketId) {
+        if self.is_drained(id) {
+            self.sockets.get(id).and_then(Socket::draining).inspect(|draining| draining.finish());
+            self.stop_serving(id);
+        }
+    }
+
+    fn stop_serving(&mut self, id: SocketId) {
+        self.end_draining(id);
+        if let Some(socket) = self.sockets.get_mut(id) {
+            socket.rejoin_kernel_sets();
+            socket.notify_sleepers(crate::interest::FAILED);
+        }
+    }
+
+    /// Puts a draining socket's datagrams where its other holders find them.
+    pub(crate) fn park_unread(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        let Some(Datagram { draining: Some(draining), queue, groups, .. }) = socket.datagram()
+        else {
             return;
         };
-        let fd = socket.fd();
-        let Path::Datagram(datagram) = &mut socket.path else { return };
-        let (local_port, mut others_bound) = (datagram.options.local.port(), None);
-        while let Some((arrival, payload)) = datagram.queue.front() {
-            let mut packet = packet_of(arrival, local_port, payload);
-            let interface = Self::port(&mut self.ports, arrival.port.into())
-                .map_or(0, |port| port.ring.link().index);
-            let to = arrival.destination.canonical();
-            // A group's datagram is replayed only if no other member would get it a second time.
-            let is_alone = |others: &Vec<IpAddr>| {
-                !others.iter().any(|&other| other == to || other.is_unspecified())
-            };
-            if !to.is_multicast() {
-                network.replay.send(&mut packet, interface);
-            } else if others_bound
-                .get_or_insert_with(|| others_on_port(fd, local_port))
-                .as_ref()
-                .is_some_and(is_alone)
-            {
-                network.replay.send_to_members(&mut packet, interface);
-            } else {
-                socket.counters.drops_filtered.add(1);
-            }
-            datagram.queue.pop();
+        if draining.is_parked() {
+            return;
+        }
+        let ports = &mut self.ports;
+        queue.amend(usize::MAX, |arrival| super::order::date(arrival, ports));
+        let notes: Vec<_> = groups.iter_mut().flat_map(|it| it.notes().iter()).collect();
+        let stats_dir = self.host.settings().stats_dir.as_deref().ok_or(shunt_sys::Errno::NOENT);
+        if let Err(error) = stats_dir.and_then(|it| draining.park(it, fd, queue, &notes)) {
+            tracing::debug!(%error, "cannot leave unread datagrams for another process");
+            self.return_interests(id);
         }
     }
 
-    /// The socket is closing, so nobody will read what it holds, unless a forked process has it too.
+    /// Starts serving the datagrams that another holder of the socket has left unread, if any has.
+    pub fn take_up_parked(&mut self, id: SocketId) {
+        let is_udp = |socket: &&mut Socket| socket.transport.protocol == Protocol::Udp;
+        let Some(socket) = self.sockets.get_mut(id).filter(is_udp).filter(|it| !it.is_adopted())
+        else {
+            return;
+        };
+        let (fd, stats_dir) = (socket.fd(), self.host.settings().stats_dir.as_deref());
+        let Some((mut draining, notes)) = stats_dir.and_then(|it| Draining::find(it, fd)) else {
+            return;
+        };
+        let Ok(options) = Options::read(socket) else { return };
+        socket.read_blocking();
+        draining.is_in_kernel_sets =
+            socket.interests.iter().any(|it| it.needs_kernel() || it.may_have_fired());
+        if !draining.is_in_kernel_sets {
+            // It is out of them already if the sets are shared with a holder that is draining.
+            let _ = socket.leave_kernel_sets();
+        }
+        draining.is_watched = self.watch_kernel_side(id, fd);
+        let mut datagram = Datagram::new(fd, options);
+        notes
+            .into_iter()
+            .for_each(|note| datagram.groups.get_or_insert_with(Groups::new).notes().add(note));
+        draining.refill(&mut datagram.queue);
+        let serves_interests = !draining.is_in_kernel_sets;
+        datagram.draining = Some(draining);
+        self.sockets.get_mut(id).into_iter().zip([datagram]).for_each(|(socket, datagram)| {
+            socket.path = Path::Datagram(datagram);
+        });
+        if serves_interests {
+            self.take_over_interests(id);
+        }
+        self.review_draining(id);
+    }
+
+    /// Something waits for a draining socket in the kernel, so its epoll entries must be there.
+    pub(crate) fn return_interests(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let Some(draining) = socket.datagram().and_then(|it| it.draining.as_mut()) else { return };
+        if !std::mem::replace(&mut draining.is_in_kernel_sets, true) {
+            socket.rejoin_kernel_sets();
+            self.requeue_unread(id, false);
+        }
+    }
+
+    /// Gives the kernel's socket a draining one's datagrams, for a reader that Shunt cannot serve.
+    /// Unless it is the `last_chance`, that is done only if nothing shows it.
+    pub(crate) fn requeue_unread(&mut self, id: SocketId, last_chance: bool) {
+        let _raised = self.host.raise();
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        let Some(datagram) = socket.datagram().filter(|it| it.draining.is_some()) else { return };
+        match &self.network {
+            Some(network) => requeue(datagram, fd, &network.replay, last_chance),
+            None => drop(Replay::open().map(|replay| requeue(datagram, fd, &replay, last_chance))),
+        }
+    }
+
+    /// The socket is closing, so nobody will read what it holds, unless another process has it too.
     pub(crate) fn discard_unshared_datagrams(&mut self, id: SocketId) {
-        if let Some(datagram) = self
-            .sockets
-            .get_mut(id)
-            .filter(|socket| socket.share.is_none())
-            .and_then(Socket::datagram)
+        let is_unshared = |socket: &&mut Socket| socket.share.is_none() && !socket.is_parked();
+        if let Some(datagram) =
+            self.sockets.get_mut(id).filter(is_unshared).and_then(Socket::datagram)
         {
             (datagram.queue, datagram.options.receive_buffer) = (Queue::default(), 0);
+            datagram.is_closing = true;
         }
     }
-}
 
-fn packet_of(arrival: &Arrival, port: u16, payload: [&[u8]; 2]) -> Vec<u8> {
-    let envelope = Envelope {
-        protocol: Protocol::Udp,
-        source: (arrival.source.canonical(), arrival.source_port).into(),
-        destination: (arrival.destination.canonical(), port).into(),
-        hop_limit: arrival.hop_limit,
-        traffic_class: arrival.traffic_class,
-        flow_label: 0,
-        dont_fragment: false,
-    };
-    let mut headers = Headers::new(&envelope, [0; 6], [0; 6], 0);
-    [&headers.datagram(payload).headers[ETHERNET_HEADER_LEN..], payload[0], payload[1]].concat()
-}
-
-/// The addresses of the host's other UDP sockets on `port`, unless the kernel will not say.
-fn others_on_port(fd: BorrowedFd<'_>, port: u16) -> Option<Vec<IpAddr>> {
-    if !shares_port(fd) {
-        return Some(Vec::new());
-    }
-    let own = rustix::fs::fstat(fd).ok()?.st_ino;
-    let mut tables = file::read("/proc/thread-self/net/udp", LONGEST_TABLE).ok()?;
-    tables.extend(file::read("/proc/thread-self/net/udp6", LONGEST_TABLE).unwrap_or_default());
-    let tables = String::from_utf8_lossy(&tables);
-    let others = tables
-        .lines()
-        .filter_map(parse_row)
-        .filter(|&(local, inode)| local.port() == port && inode != own);
-    Some(others.map(|(local, _)| local.ip()).collect())
-}
-
-/// A socket's address and inode. The table prints each word of an address in the host's order.
-fn parse_row(row: &str) -> Option<(SocketAddr, u64)> {
-    let mut fields = row.split_ascii_whitespace();
-    let (address, port) = fields.nth(1)?.split_once(':')?;
-    let word = |index: usize| {
-        Some(u32::from_str_radix(address.get(8 * index..8 * index + 8)?, 16).ok()?.to_ne_bytes())
-    };
-    let ip = match address.len() {
-        8 => Ipv4Addr::from(word(0)?).into(),
-        _ => Ip::v6([word(0)?, word(1)?, word(2)?, word(3)?].as_flattened().try_into().ok()?)
-            .canonical(),
-    };
-    Some((SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?), fields.nth(7)?.parse().ok()?))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::fd::AsFd;
-
-    use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket, sockopt};
-
-    use super::*;
-
-    #[test]
-    fn the_other_sockets_on_a_port_are_found_in_both_families() {
-        let open = |address: SocketAddr| {
-            let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-            let fd = socket(family, SocketType::DGRAM, None).unwrap();
-            sockopt::set_socket_reuseaddr(&fd, true).unwrap();
-            bind(&fd, &address).unwrap();
-            fd
+    /// This process is letting go of a socket. What it has parked stays for the other holders.
+    pub(crate) fn abandon_parked(&mut self, id: SocketId, was_barred: bool) {
+        let Some(socket) = self.sockets.get(id) else { return };
+        let Some(draining) = socket.draining().filter(|draining| draining.is_parked()) else {
+            return;
         };
-        let own = open("127.0.0.1:0".parse().unwrap());
-        let port = SocketAddr::try_from(getsockname(&own).unwrap()).unwrap().port();
-        let ip = |text: &str| text.parse::<IpAddr>().unwrap();
-        let _others =
-            ["127.0.0.2", "::1", "::ffff:127.0.0.3"].map(|other| open((ip(other), port).into()));
-
-        let mut found = others_on_port(own.as_fd(), port).unwrap();
-
-        found.sort();
-        assert_eq!(found, ["127.0.0.2", "127.0.0.3", "::1"].map(ip));
+        // A forked holder is under Shunt, but another program may not be.
+        if draining.is_origin() && (was_barred || socket.share.as_ref().is_some_and(Share::is_lent))
+        {
+            self.requeue_unread(id, false);
+        }
+        if let Some(draining) = self.datagram(id).and_then(|it| it.draining.as_mut()) {
+            draining.is_watched = false;
+        }
+        self.review_draining(id);
+        if self.is_adopted(id) {
+            self.stop_serving(id);
+        }
     }
 }

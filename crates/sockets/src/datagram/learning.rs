@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
-use shunt_netlink::RouteQuery;
+use shunt_netlink::{Diagnostics, RouteQuery};
 use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
@@ -25,8 +25,9 @@ impl Stack {
     pub(super) fn learn_from_kernel(&mut self, id: SocketId) -> Result<()> {
         let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
         let fd = socket.fd();
-        let Some(datagram) =
-            socket.datagram().filter(|datagram| datagram.kernel_events & FAILED == 0)
+        let Some(datagram) = socket
+            .datagram()
+            .filter(|datagram| datagram.kernel_events & FAILED == 0 && datagram.draining.is_none())
         else {
             return Ok(());
         };
@@ -47,9 +48,27 @@ impl Stack {
             let passing = matches!(learnt, Ok(true) | Err(Reason::Opening | Reason::Busy));
             steering.pause = if passing { 0 } else { (2 * steering.pause).clamp(1, LONGEST_PAUSE) };
             steering.until_look = steering.pause;
+            let is_for_group = peeked.destination.is_some_and(|it| it.is_multicast());
+            steering.postponed =
+                Some(peeked).filter(|_| is_for_group && learnt == Err(Reason::Opening));
         }
         learnt.err().inspect(|&reason| socket.note_refusal(reason));
         Ok(())
+    }
+
+    /// A ring has opened. A group needs some time on it before the filter may take the group, and
+    /// that starts now for those that have waited.
+    pub(crate) fn steer_postponed_groups(&mut self) {
+        let _raised = self.host.raise();
+        for id in self.sockets.ids() {
+            let datagram = self.datagram(id).filter(|datagram| datagram.draining.is_none());
+            if let Some(peeked) = datagram.and_then(|datagram| datagram.steering.postponed)
+                && self.steer(id, &peeked) != Err(Reason::Opening)
+                && let Some(datagram) = self.datagram(id)
+            {
+                datagram.steering.postponed = None;
+            }
+        }
     }
 
     /// Returns whether the flow is new.
@@ -69,15 +88,15 @@ impl Stack {
         let local = SocketAddr::new(destination, options.local.port());
         let exact = FlowKey::new(Protocol::Udp, local, Some(source));
         let any_source = FlowKey { remote: None, ..exact };
-        if destination.is_multicast()
-            && let Some(widened) = self.widen_known_source(id, peeked, destination)
-        {
-            return widened;
-        }
-        let flows = &self.datagram(id).ok_or(Reason::Closing)?.steering.flows;
-        if !destination.is_multicast()
-            && flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
-        {
+        let flows = &datagram.steering.flows;
+        let is_known = if destination.is_multicast() {
+            let (source, groups) =
+                ((peeked.source.ip, peeked.source.port), datagram.groups.as_ref());
+            groups.is_some_and(|it| it.admits_any(destination.into(), peeked.interface, source))
+        } else {
+            flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
+        };
+        if is_known {
             return Ok(false);
         }
         if flows.len() >= MOST_FLOWS {
@@ -97,7 +116,7 @@ impl Stack {
             && (!network.policy.filters_input || self.host.settings().udp_skip_firewall);
         if destination.is_multicast() {
             // A connected socket hears one port of one source, which a group's rule cannot express.
-            // With `UDP_GRO` the filter would see merged lengths.
+            // With `UDP_GRO` the kernel merges its copies, which then cannot be paired.
             let merges = option::get(fd, libc::SOL_UDP, libc::UDP_GRO) == Ok(1);
             if options.peer.is_some()
                 || merges
@@ -105,13 +124,7 @@ impl Stack {
             {
                 return Err(back.err().unwrap_or(Reason::UnusualCall));
             }
-            return self.steer_group(
-                id,
-                any_source,
-                peeked,
-                back.ok().map(|route| route.source),
-                unfiltered,
-            );
+            return self.steer_group(id, any_source, peeked, unfiltered);
         }
         let back = back?;
         let interface = peeked.interface.unwrap_or(back.interface);
@@ -119,11 +132,14 @@ impl Stack {
         if !network.is_own_address(destination, interface) {
             return Err(Reason::Loopback);
         }
-        let key = if unfiltered && options.peer.is_none() && !shares_port(fd) {
-            any_source
-        } else {
-            exact
-        };
+        let is_contested = shares_port(fd);
+        if is_contested && network.diagnostics.is_none() {
+            network.diagnostics = Diagnostics::open().ok();
+        }
+        let steering = &mut self.datagram(id).ok_or(Reason::Closing)?.steering;
+        steering.next_contested = steering.next_contested.or(Some(0)).filter(|_| is_contested);
+        let key =
+            if unfiltered && options.peer.is_none() && !is_contested { any_source } else { exact };
         self.steer_unicast(id, key, interface, urgency).map(|()| true)
     }
 
@@ -135,12 +151,13 @@ impl Stack {
         urgency: Urgency,
     ) -> Result<(), Reason> {
         let port = self.shared_port(interface, urgency)?;
+        self.reserve_backlog(id, port, urgency)?;
         let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
         ring.steer(&key, Delivery::Exclusive, id.0).map_err(|_| Reason::NoResources)?;
         let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
         socket.note_accelerated(&ring.link().name);
         let steering = &mut socket.datagram().ok_or(Reason::Closing)?.steering;
-        steering.flows.push(Flow { key, port, interface, sources: Vec::new(), shared: false });
+        steering.flows.push(Flow { key, port, interface });
         steering.kernel_is_older = true;
         Ok(())
     }

@@ -4,7 +4,6 @@ use shunt_ring::{Offered, Ring, UDP_HEADER_LEN};
 use shunt_sys::Tripwire;
 
 use super::Datagram;
-use super::steering::Ends;
 use crate::address::Name;
 use crate::extra::InPlace;
 use crate::{Inbox, SocketId};
@@ -22,11 +21,9 @@ impl Datagram {
             return Offered::Left;
         }
         let scope = ring.link().index;
-        ring.lend(id.0, |packet, _| {
+        ring.lend(id.0, |packet, behind| {
             let payload = &packet.transport[UDP_HEADER_LEN..];
-            let is_its_due = !tripwire.tripped()
-                && (!self.steering.has_groups
-                    || self.steering.takes(Ends::from(&packet), self.recent_port, payload.len()));
+            let is_its_due = !tripwire.tripped() && self.accepts_offer(&packet, behind, scope);
             is_its_due.then_some(payload).inspect(|_| {
                 let (ip, port) = (packet.source(), packet.source_port());
                 inbox.put_source(|| Some(Name { ip, scope, port, family: self.options.family }));

@@ -5,6 +5,7 @@
 
 mod ancillary;
 mod destinations;
+mod draining;
 mod express;
 mod filter;
 mod groups;
@@ -14,21 +15,29 @@ mod lending;
 mod multicast;
 mod options;
 mod order;
+mod overlap;
+mod parked;
 mod peek;
 mod queue;
 mod receive;
+mod requeue;
 mod resolution;
 mod send;
 mod steering;
+mod switch;
+mod table;
 
 use std::os::fd::BorrowedFd;
 
 use rustix::event::epoll;
+use shunt_ring::Ip;
 use shunt_stats::Reason;
 
 use self::destinations::Destinations;
 pub(crate) use self::destinations::Trial;
+use self::draining::Draining;
 pub(crate) use self::filter::detach_filter;
+use self::groups::Groups;
 pub(crate) use self::multicast::Multicast;
 use self::options::Options;
 pub(crate) use self::options::shares_port;
@@ -38,10 +47,11 @@ use crate::interest::{FAILED, READABLE, WRITABLE};
 use crate::rings::Urgency;
 use crate::sleep::kernel_events;
 use crate::socket::{Path, Socket};
-use crate::{SocketId, Stack};
+use crate::{HashMap, SocketId, Stack};
 
 /// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
 const FUTILE_MESSAGES: u32 = 256;
+const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;
 
 pub(crate) struct Datagram {
     /// What the kernel socket has: data, or an error.
@@ -52,16 +62,48 @@ pub(crate) struct Datagram {
     queue: Queue,
     destinations: Destinations,
     steering: Steering,
+    /// Set once a group has been steered to it.
+    groups: Option<Box<Groups>>,
+    /// What a ring has just brought, and the kernel may have too.
+    staged: Queue,
+    /// Set once it has been handed back.
+    draining: Option<Draining>,
+    /// Nobody will read from it again.
+    is_closing: bool,
+    /// The address that would answer each multicast source, as far as that has been asked for.
+    reply_addresses: HashMap<Ip, Ip>,
     /// The ring that last brought it a datagram.
     pub(crate) recent_port: usize,
     futile_messages: u32,
 }
 
 impl Datagram {
+    fn new(fd: BorrowedFd<'_>, options: Options) -> Box<Self> {
+        Box::new(Self {
+            kernel_events: kernel_events(fd, READABLE),
+            corked: false,
+            options,
+            queue: Queue::default(),
+            destinations: Destinations::default(),
+            steering: Steering::default(),
+            groups: None,
+            staged: Queue::default(),
+            draining: None,
+            is_closing: false,
+            reply_addresses: HashMap::default(),
+            recent_port: 0,
+            futile_messages: 0,
+        })
+    }
+
     #[inline]
     pub(crate) fn readiness(&self) -> u32 {
         let readable = if self.queue.is_empty() { 0 } else { READABLE };
         readable | self.kernel_events | WRITABLE | libc::EPOLLWRBAND as u32
+    }
+
+    pub(crate) fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
     }
 
     /// Whether the next datagram from a ring may go straight to a reader, as bytes alone.
@@ -72,15 +114,20 @@ impl Datagram {
 
     /// Asks the kernel what its socket has left, after a call that took something from it.
     fn recheck_kernel(&mut self, fd: BorrowedFd<'_>) {
-        self.kernel_events = kernel_events(fd, READABLE);
+        self.kernel_events = kernel_events(fd, READABLE | SHUT_DOWN);
         if self.kernel_events & READABLE == 0 {
             self.steering.note_kernel_is_empty();
         }
     }
 
     fn uses_a_ring(&self) -> bool {
-        !self.steering.flows.is_empty() || self.destinations.any_is_fast()
+        self.steering.uses_a_ring() || self.destinations.any_is_fast()
     }
+}
+
+#[inline(always)]
+fn is_group(address: Ip) -> bool {
+    address.canonical().is_multicast()
 }
 
 impl Socket {
@@ -105,6 +152,9 @@ impl Stack {
         let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
         let (fd, urgency) = (socket.fd(), socket.candidacy.urgency());
         let options = Options::read(socket)?;
+        if options.stamps_sends {
+            return Err(Reason::SocketOption);
+        }
         if urgency == Urgency::Now {
             for link in self.host.usable_links()? {
                 // An interface that refuses says why when a flow needs it.
@@ -120,17 +170,8 @@ impl Stack {
             return Err(Reason::NoResources);
         }
         peek::start_kernel_stamps(fd);
-        let datagram = Datagram {
-            kernel_events: kernel_events(fd, READABLE),
-            corked: false,
-            options,
-            queue: Queue::default(),
-            destinations: Destinations::default(),
-            steering: Steering::default(),
-            recent_port: 0,
-            futile_messages: 0,
-        };
-        self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(Box::new(datagram));
+        let datagram = Datagram::new(fd, options);
+        self.sockets.get_mut(id).ok_or(Reason::Closing)?.path = Path::Datagram(datagram);
         self.doubt_backlog(id);
         Ok(())
     }
@@ -163,10 +204,14 @@ impl Stack {
     /// The kernel socket has gained `events`.
     pub(crate) fn note_kernel_events(&mut self, id: SocketId, events: u32) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
         let Some(datagram) = socket.datagram() else { return };
-        let gained = events & FAILED | if events & READABLE != 0 { READABLE } else { 0 };
+        let mut gained = events & FAILED | if events & READABLE != 0 { READABLE } else { 0 };
         datagram.kernel_events |= gained;
+        datagram.drop_second_copies_quietly(fd);
+        gained &= datagram.kernel_events;
         socket.notify(id, gained, &mut self.ready);
+        self.extend_filter(id);
         if gained & FAILED != 0 {
             // The error may be that of a smaller path MTU.
             self.refresh_destinations(id);
@@ -175,10 +220,11 @@ impl Stack {
 
     /// Has the kernel judge every source and destination anew.
     pub(crate) fn relearn(&mut self, id: SocketId) {
-        self.unsteer(id, |_| true);
+        self.unsteer_all(id);
         self.doubt_backlog(id);
         if let Some(datagram) = self.datagram(id) {
             datagram.destinations.clear();
+            datagram.reply_addresses.clear();
         }
     }
 
@@ -204,6 +250,10 @@ impl Stack {
             socket.counters.rx_queue_limit_bytes.set(datagram.options.receive_buffer as u64);
             socket.counters.rx_queue_packets.set(datagram.queue.len() as u64);
             self.age_destinations(id, now);
+            self.count_ring_drops(id);
+            self.check_for_successor(id);
+            self.note_kernel_events(id, 0);
+            self.review_draining(id);
         }
     }
 }

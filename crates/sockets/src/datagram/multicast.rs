@@ -13,7 +13,6 @@ use crate::address::Name;
 use crate::control::int;
 use crate::{SocketId, Stack};
 
-const IPV6_MULTICAST_ALL: i32 = 29;
 /// For asking which interface has an address: the route to any group from there names it.
 const ANY_GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1));
 
@@ -52,14 +51,21 @@ fn names_sources(level: i32, name: i32) -> bool {
     )
 }
 
-/// Whether the option can make a socket hear less than it did.
+/// Whether the option can make a socket hear less of a group than it did.
 pub(super) fn narrows(level: i32, name: i32) -> bool {
-    leaves(level, name)
-        || names_sources(level, name)
-        || matches!(
-            (level, name),
-            (SOL_IP, libc::IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL)
-        )
+    leaves(level, name) || names_sources(level, name)
+}
+
+/// The group of a request that joins, leaves or filters one, and that the kernel has accepted.
+pub(super) fn group_of(level: i32, name: i32, value: &[u8]) -> Option<IpAddr> {
+    match (level, name) {
+        // `group_req`, `group_source_req` and `group_filter`
+        (_, libc::MCAST_JOIN_GROUP..=libc::MCAST_MSFILTER) => {
+            Some(Name::from_c(value.get(8..)?)?.ip.canonical())
+        }
+        (SOL_IPV6, _) => value.first_chunk::<16>().map(|&octets| octets.into()),
+        _ => value.first_chunk::<4>().map(|&octets| octets.into()),
+    }
 }
 
 /// How a request names an interface. With neither, the routing table chooses.
@@ -138,22 +144,16 @@ impl Multicast {
 /// The group and the interface of a join or a leave that the kernel has accepted.
 fn parse_request(level: i32, name: i32, value: &[u8]) -> Option<(IpAddr, Via)> {
     let int_at = |offset: usize| value.get(offset..).and_then(int);
-    match (level, name) {
-        // `group_req` and `group_source_req`
-        (_, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP | libc::MCAST_LEAVE_GROUP) => {
-            Some((Name::from_c(value.get(8..)?)?.ip.canonical(), Via::new(int_at(0), None)))
-        }
+    let via = match (level, name) {
+        (_, libc::MCAST_JOIN_GROUP..=libc::MCAST_MSFILTER) => Via::new(int_at(0), None),
         // `ipv6_mreq`
-        (SOL_IPV6, _) => {
-            Some((IpAddr::from(*value.first_chunk::<16>()?), Via::new(int_at(16), None)))
-        }
+        (SOL_IPV6, _) => Via::new(int_at(16), None),
         // `ip_mreq_source`, whose third word is the source
-        (_, libc::IP_ADD_SOURCE_MEMBERSHIP) => {
-            Some((IpAddr::from(*value.first_chunk::<4>()?), Via::new(None, value.get(4..))))
-        }
+        (_, libc::IP_ADD_SOURCE_MEMBERSHIP) => Via::new(None, value.get(4..)),
         // `ip_mreq` and `ip_mreqn`
-        _ => Some((IpAddr::from(*value.first_chunk::<4>()?), Via::new(int_at(8), value.get(4..)))),
-    }
+        _ => Via::new(int_at(8), value.get(4..)),
+    };
+    Some((group_of(level, name, value)?, via))
 }
 
 impl Stack {

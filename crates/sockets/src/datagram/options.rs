@@ -38,8 +38,10 @@ enum Effect {
     Sending,
     /// That, and each source too.
     Everything,
-    /// Forgetting the multicast flows, of which it may want fewer.
+    /// Forgetting a group, of which it may want less.
     Narrowing,
+    /// Forgetting every group.
+    Merging,
     /// Leaving the socket to the kernel.
     Unserved,
 }
@@ -50,6 +52,8 @@ fn effect_of(level: i32, name: i32) -> Effect {
         // A join that names a source replaces one that was for all sources.
         _ if multicast::narrows(level, name) => Effect::Narrowing,
         _ if multicast::joins(level, name) => Effect::Nothing,
+        // These concern the groups that it has not joined, which are never steered.
+        (SOL_IP, IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL) => Effect::Nothing,
         _ if is_timeout(level, name) => Effect::Reading,
         (
             SOL_SOCKET,
@@ -58,9 +62,9 @@ fn effect_of(level: i32, name: i32) -> Effect {
         | (SOL_SOCKET, SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
         | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
         | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
-        // Whole datagrams are a valid answer to a request for merged ones, but a group's filter
-        // cannot judge what is merged.
-        (SOL_UDP, UDP_GRO) => Effect::Narrowing,
+        // Whole datagrams are a valid answer to a request for merged ones, but the kernel's
+        // merged copy of a group's could not be paired with them.
+        (SOL_UDP, UDP_GRO) => Effect::Merging,
         (
             SOL_SOCKET,
             SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING,
@@ -102,6 +106,8 @@ pub(super) struct Options {
     pub(super) wanted: Wanted,
     /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
     pub(super) hides_time: bool,
+    /// It asks for timestamps of what it sends, which only the kernel makes.
+    pub(super) stamps_sends: bool,
     pub(super) family: u16,
     pub(super) receive_buffer: usize,
     pub(super) local: SocketAddr,
@@ -114,14 +120,12 @@ impl Options {
         let fd = socket.fd();
         let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
         let stamping = get(libc::SO_TIMESTAMPING);
-        if stamping & TRANSMIT_STAMPS != 0 {
-            return Err(Reason::SocketOption);
-        }
         Ok(Self {
             wanted: Wanted::read(fd, socket.transport.ipv6),
             hides_time: stamping != 0
                 && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
                 && get(libc::SO_TIMESTAMP) == 0,
+            stamps_sends: stamping & TRANSMIT_STAMPS != 0,
             family: socket.transport.family(),
             receive_buffer: get(libc::SO_RCVBUF) as usize,
             local: local_of(fd).ok_or(Reason::NotConnected)?,
@@ -140,10 +144,10 @@ impl Stack {
     pub(crate) fn before_datagram_option(&mut self, id: SocketId, (level, name): (i32, i32)) {
         if self.datagram(id).is_some() {
             match effect_of(level, name) {
-                Effect::Narrowing => self.unsteer(id, |flow| flow.key.local.0.is_multicast()),
+                Effect::Merging => self.unsteer_groups(id, |_, _| true),
                 Effect::Everything => self.relearn(id),
                 Effect::Unserved => self.hand_back(id, Reason::SocketOption),
-                Effect::Nothing | Effect::Reading | Effect::Sending => {}
+                Effect::Nothing | Effect::Reading | Effect::Sending | Effect::Narrowing => {}
             }
         }
     }
@@ -170,8 +174,12 @@ impl Stack {
             Effect::Unserved => self.bar(id, Reason::SocketOption),
             Effect::Reading => self.reread_datagram_options(id),
             Effect::Everything => self.datagram_renamed(id),
-            Effect::Narrowing => self.doubt_backlog(id),
-            Effect::Nothing | Effect::Sending => {}
+            Effect::Narrowing => {
+                let group = multicast::group_of(level, name, value);
+                self.unsteer_groups(id, |key, _| group.is_none_or(|it| key.address == it.into()));
+                self.doubt_backlog(id);
+            }
+            Effect::Nothing | Effect::Sending | Effect::Merging => {}
         }
     }
 
@@ -191,6 +199,10 @@ impl Stack {
                 datagram.options = options;
                 socket.local = Some(options.local);
                 socket.publish_names();
+                self.revise_reservations(id);
+                if options.stamps_sends {
+                    self.hand_back(id, Reason::SocketOption);
+                }
             }
             (Err(reason), _) => self.hand_back(id, reason),
             _ => {}
@@ -204,7 +216,7 @@ impl Stack {
         kernel: impl FnOnce() -> Result<&'a mut [u8]>,
     ) -> Result<()> {
         if option == (SOL_SOCKET, libc::SO_GET_FILTER) {
-            self.unsteer(id, |flow| flow.key.local.0.is_multicast());
+            self.unsteer_groups(id, |_, _| true);
         }
         let result = kernel().map(drop);
         if option == (SOL_SOCKET, libc::SO_ERROR)
@@ -217,6 +229,7 @@ impl Stack {
     }
 
     pub(crate) fn query_datagram(&mut self, id: SocketId, request: libc::c_ulong) -> Option<i32> {
+        self.review_draining(id);
         match request {
             libc::FIONREAD => self.next_queued_len(id).map(i32::from),
             // These ask when the last datagram arrived, which only the kernel remembers.

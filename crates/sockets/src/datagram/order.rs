@@ -2,16 +2,15 @@
 
 use std::os::fd::BorrowedFd;
 
-use rustix::io::ioctl_fionread;
 use shunt_device::Device;
 use shunt_ring::Ip;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::Datagram;
-use super::groups::always_whole;
 use super::peek::{peek_with_destination, peek_with_time};
 use super::queue::Arrival;
 use crate::interest::FAILED;
+use crate::rings::Port;
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
@@ -21,12 +20,6 @@ const KERNEL_LAG_NANOS: u64 = 10_000_000;
 const USUALLY_WHOLE: usize = 1452;
 
 impl Datagram {
-    /// Whether the two queues' next datagrams lack a common clock, while the kernel has a backlog.
-    pub(super) fn order_is_unsure(&self) -> bool {
-        let is_unsure = |arrival: &Arrival| arrival.system_time == 0 || arrival.hardware_time != 0;
-        self.steering.kernel_is_older && self.queue.front().is_some_and(|(it, _)| is_unsure(it))
-    }
-
     /// Whether the kernel's socket has what the program must see next.
     pub(super) fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         let Some((arrival, _)) = self.queue.front() else { return Ok(true) };
@@ -47,50 +40,52 @@ impl Datagram {
         let came_before_the_rule = may_lag
             && (peeked.source.ip, peeked.source.port) == (arrival.source, arrival.source_port)
             && peeked.destination.map(Ip::from) == Some(arrival.destination)
-            && ioctl_fionread(fd).is_ok_and(|len| len as usize <= self.longest_taken(arrival));
-        let limit = system_nanos(arrival) + if came_before_the_rule { KERNEL_LAG_NANOS } else { 0 };
+            && (peeked.len <= USUALLY_WHOLE.max(arrival.len.into())
+                || arrival.destination.canonical().is_multicast());
+        let limit =
+            system_nanos(&arrival) + if came_before_the_rule { KERNEL_LAG_NANOS } else { 0 };
         Ok(peeked.system_time.map_or(by_default, |stamp| stamp <= limit))
-    }
-
-    /// The length up to which the ring was sure to take its flow's datagrams when `arrival` came.
-    fn longest_taken(&self, arrival: &Arrival) -> usize {
-        let mut flows = self.steering.flows.iter();
-        let is_filtered =
-            flows.any(|flow| flow.shared && flow.is_for(arrival.destination, arrival.port.into()));
-        let least = if is_filtered { always_whole(arrival.source) } else { USUALLY_WHOLE };
-        least.max(arrival.len.into())
     }
 }
 
 impl Stack {
     /// Takes in what came before the kernel's next datagram, ready to be compared with it.
     pub(super) fn poll_beside_kernel(&mut self, id: SocketId) {
-        self.poll();
-        let datagram = self.sockets.get_mut(id).and_then(Socket::datagram);
-        let Some(datagram) = datagram.filter(|datagram| datagram.queue.is_empty()) else {
+        if self.poll_until_queued(id) {
             return self.date_next_datagram(id);
-        };
-        let mut any = false;
+        }
+        let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) else { return };
         for (index, port) in self.ports.iter_mut().enumerate() {
             if let Some(device) = port.as_mut().map(|port| port.ring.device())
                 && device.capabilities().hardware_time
-                && datagram.steering.flows.iter().any(|flow| flow.port == index)
+                && datagram.steering.uses(index)
             {
                 device.catch_up();
-                any = true;
             }
         }
-        if any {
-            self.poll();
-            self.date_next_datagram(id);
-        }
+        self.poll_until_queued(id);
+        self.date_next_datagram(id);
+    }
+
+    /// Returns whether the socket's queue has a datagram. If not, the rings have none for it.
+    fn poll_until_queued(&mut self, id: SocketId) -> bool {
+        let has_one = |stack: &mut Self| stack.datagram(id).is_some_and(|it| it.has_queued());
+        self.poll_until(has_one)
     }
 
     /// The ring at `port` is closing, and the next one there may count on another clock.
     pub(crate) fn date_datagrams_from(&mut self, port: usize, device: &mut impl Device) {
+        let mut replace_ticks = |arrival: &mut Arrival| {
+            if usize::from(arrival.port) == port && arrival.hardware_time != 0 {
+                let ticks = std::mem::take(&mut arrival.hardware_time);
+                if arrival.system_time == 0 {
+                    arrival.system_time = device.system_nanos(ticks).unwrap_or(0);
+                }
+            }
+        };
         for id in self.sockets.ids() {
             if let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) {
-                datagram.queue.replace_ticks(port, |ticks| device.system_nanos(ticks));
+                datagram.queue.amend(usize::MAX, &mut replace_ticks);
             }
         }
     }
@@ -98,15 +93,19 @@ impl Stack {
     /// Converts the card's time for the next queued datagram, which is put off until it is needed.
     #[inline(never)]
     pub(super) fn date_next_datagram(&mut self, id: SocketId) {
-        let datagram = self.sockets.get_mut(id).and_then(Socket::datagram);
-        if let Some(arrival) = datagram.and_then(|datagram| datagram.queue.front_mut())
-            && arrival.system_time == 0
-            && arrival.hardware_time != 0
-            && let Some(port) = Self::port(&mut self.ports, arrival.port.into())
-        {
-            arrival.system_time =
-                port.ring.device().system_nanos(arrival.hardware_time).unwrap_or(0);
+        if let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) {
+            datagram.queue.amend(1, |arrival| date(arrival, &mut self.ports));
         }
+    }
+}
+
+/// Gives a datagram the system's time, if it has only its card's.
+pub(super) fn date(arrival: &mut Arrival, ports: &mut [Option<Box<Port>>]) {
+    if arrival.system_time == 0
+        && arrival.hardware_time != 0
+        && let Some(port) = Stack::port(ports, arrival.port.into())
+    {
+        arrival.system_time = port.ring.device().system_nanos(arrival.hardware_time).unwrap_or(0);
     }
 }
 

@@ -8,18 +8,19 @@ use shunt_ring::Ip;
 use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
 use super::options::Options;
+use super::overlap::FINGERPRINTED;
 use crate::Inbox;
 use crate::address::Name;
 use crate::cmsg::control_messages;
 
 pub(super) const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
-/// More datagrams than any receive buffer holds, so that a flood cannot keep a walk going.
-const LONGEST_WALK: usize = 1 << 16;
 
 /// The next datagram in a kernel socket.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Peeked {
     pub(super) source: Name,
     pub(super) len: usize,
+    start: [u8; FINGERPRINTED],
     /// Known only if the socket asks for it.
     pub(super) destination: Option<IpAddr>,
     /// Where it came in. For IPv4, known only if the socket was asking when it did.
@@ -28,22 +29,31 @@ pub(super) struct Peeked {
     pub(super) system_time: Option<u64>,
 }
 
-/// Looks at the kernel's next datagram, copying what fits to `payload`.
-fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
+impl Peeked {
+    /// Its first few bytes.
+    pub(super) fn start(&self) -> &[u8] {
+        &self.start[..self.len.min(FINGERPRINTED)]
+    }
+}
+
+fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
+    const FLAGS: i32 = libc::MSG_PEEK | libc::MSG_TRUNC;
+    let mut start = [0; FINGERPRINTED];
     let asked_at = realtime_nanos();
     let (mut name, mut control) = ([0_u8; 32], [0_u8; 512]);
-    let mut vector = libc::iovec { iov_base: payload.as_mut_ptr().cast(), iov_len: payload.len() };
+    let mut vector = libc::iovec { iov_base: start.as_mut_ptr().cast(), iov_len: start.len() };
     // SAFETY: all zeros is a valid header, and it then points only at buffers that outlive the call.
     let (len, header) = unsafe {
         let mut header: libc::msghdr = std::mem::zeroed();
         (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as u32);
         (header.msg_iov, header.msg_iovlen) = (&raw mut vector, 1);
         (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
-        (Inbox::from_message(&raw mut header, libc::MSG_PEEK).receive_from_kernel(fd)?, header)
+        (Inbox::from_message(&raw mut header, FLAGS).receive_from_kernel(fd)?, header)
     };
     let mut peeked = Peeked {
         source: Name::from_c(&name).ok_or(Errno::AGAIN)?,
         len,
+        start,
         destination: None,
         interface: None,
         system_time: None,
@@ -85,28 +95,20 @@ fn peek(fd: BorrowedFd<'_>, payload: &mut [u8]) -> Result<Peeked> {
 
 /// Looks at the kernel's next datagram and its time, whatever the socket asks for.
 pub(super) fn peek_with_time(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
-    with_times(fd, options, || peek(fd, &mut []))
+    if options.hides_time {
+        with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), || peek(fd))
+    } else {
+        peek(fd)
+    }
 }
 
 /// As [`peek_with_time`], with the destination too.
 pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
-    with_destinations(fd, options, || peek(fd, &mut []))
-}
-
-fn with_times<T>(fd: BorrowedFd<'_>, options: &Options, look: impl FnOnce() -> T) -> T {
-    if options.hides_time {
-        with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), look)
-    } else {
-        look()
-    }
-}
-
-fn with_destinations<T>(fd: BorrowedFd<'_>, options: &Options, look: impl FnOnce() -> T) -> T {
     let option = match i32::from(options.family) {
         libc::AF_INET6 => (SOL_IPV6, libc::IPV6_RECVPKTINFO),
         _ => (SOL_IP, libc::IP_PKTINFO),
     };
-    with_option(fd, option, || with_times(fd, options, look))
+    with_option(fd, option, || peek_with_time(fd, options))
 }
 
 fn with_option<T>(fd: BorrowedFd<'_>, (level, name): (i32, i32), look: impl FnOnce() -> T) -> T {
@@ -118,52 +120,13 @@ fn with_option<T>(fd: BorrowedFd<'_>, (level, name): (i32, i32), look: impl FnOn
     seen
 }
 
-/// A pass over a kernel socket's queue, which can go on as more arrives.
-pub(super) struct Walk<'a> {
-    fd: BorrowedFd<'a>,
-    payload: Vec<u8>,
-}
-
-impl<'a> Walk<'a> {
-    /// With an offset, each peek gives the next datagram.
-    pub(super) fn start(fd: BorrowedFd<'a>) -> Option<Self> {
-        option::set(fd, SOL_SOCKET, libc::SO_PEEK_OFF, 0).ok()?;
-        Some(Self { fd, payload: vec![0; u16::MAX.into()] })
-    }
-
-    /// Visits each datagram that has not been visited yet.
-    pub(super) fn go_on(&mut self, mut visit: impl FnMut(&Peeked, &[u8])) {
-        for _ in 0..LONGEST_WALK {
-            match peek(self.fd, &mut self.payload) {
-                Ok(peeked) => visit(&peeked, &self.payload[..peeked.len]),
-                Err(Errno::AGAIN) => return,
-                // An error from the network comes before the datagrams, once.
-                Err(_) => {}
-            }
-        }
-    }
-
-    pub(super) fn go_on_with_destinations(
-        &mut self,
-        options: &Options,
-        visit: impl FnMut(&Peeked, &[u8]),
-    ) {
-        with_destinations(self.fd, options, || self.go_on(visit));
-    }
-}
-
-impl Drop for Walk<'_> {
-    fn drop(&mut self) {
-        let _ = option::set(self.fd, SOL_SOCKET, libc::SO_PEEK_OFF, -1);
-    }
-}
-
 /// Has the kernel note when each datagram arrives, which asking for the last one's time does.
 pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
     last_kernel_stamp(fd);
 }
 
-fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
+/// When the last datagram that was read or peeked at arrived.
+pub(super) fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
     let mut time = [0_u64; 2];
     // SAFETY: the kernel writes one `timespec`.
     unsafe {

@@ -1,16 +1,20 @@
 //! The datagrams that a socket has received from the rings and the program has yet to read.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use shunt_ring::Ip;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// What a datagram is charged beyond its bytes, so that empty ones are bounded too.
+/// What a datagram is charged beyond its bytes, so that empty ones are bounded too. The kernel
+/// charges more, so whatever would fit its buffer fits here.
 const OVERHEAD: usize = 256;
-/// `SO_TIMESTAMP` rounds to this many nanoseconds.
-const COARSEST_STAMP: u64 = 1000;
+const SMALLEST_CHUNK: usize = 2 << 10;
+const LARGEST_CHUNK: usize = 128 << 10;
 
-/// All that is known of a datagram but its bytes.
-#[derive(Clone, Copy, Debug)]
+/// All that is known of a datagram but its bytes. In a record, they follow it.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub(super) struct Arrival {
     pub(super) source: Ip,
     pub(super) destination: Ip,
@@ -20,108 +24,126 @@ pub(super) struct Arrival {
     pub(super) polled_at: u64,
     /// In its card's ticks; 0 if there are none, or its ring has closed.
     pub(super) hardware_time: u64,
+    pub(super) interface: u32,
     pub(super) len: u16,
     pub(super) source_port: u16,
     /// The ring that it came by.
     pub(super) port: u16,
     pub(super) hop_limit: u8,
     pub(super) traffic_class: u8,
+    pub(super) padding: [u8; 12],
 }
 
-/// It grows to what the program lets it hold, and allocates nothing from then on.
+impl Arrival {
+    /// The record that `bytes` start with.
+    #[inline]
+    pub(super) fn read_record(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (arrival, rest) = Self::read_from_prefix(bytes).ok()?;
+        Some((arrival, rest.get(..arrival.len.into())?))
+    }
+
+    #[inline]
+    pub(super) fn record_len(&self) -> usize {
+        size_of::<Self>() + usize::from(self.len)
+    }
+}
+
+/// Records in a list of chunks, so that no push has to move a backlog to a larger buffer.
+///
+/// A reader that keeps up uses the same chunks again and again, and nothing is allocated.
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    arrivals: VecDeque<Arrival>,
-    payloads: VecDeque<u8>,
+    chunks: VecDeque<Vec<u8>>,
+    /// Where the first record starts in the first chunk.
+    start: usize,
+    spare: Vec<u8>,
+    len: usize,
+    bytes: usize,
 }
 
 impl Queue {
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.arrivals.is_empty()
+        self.len == 0
     }
 
     pub(super) fn len(&self) -> usize {
-        self.arrivals.len()
+        self.len
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.payloads.len()
+        self.bytes
     }
 
-    /// Returns false if the queue has reached `limit`. As in the kernel, one datagram may overshoot.
+    /// Whether it holds less than `limit`. As in the kernel, one datagram may then overshoot.
     #[inline]
-    pub(super) fn push(&mut self, arrival: Arrival, payload: &[u8], limit: usize) -> bool {
-        let has_room = self.payloads.len() + OVERHEAD * self.arrivals.len() < limit;
-        if has_room {
-            self.arrivals.push_back(arrival);
-            self.payloads.extend(payload);
-        }
-        has_room
+    pub(super) fn has_room(&self, limit: usize) -> bool {
+        self.bytes + OVERHEAD * self.len < limit
     }
 
     #[inline]
-    pub(super) fn front(&self) -> Option<(&Arrival, [&[u8]; 2])> {
-        let (arrival, (first, second)) = (self.arrivals.front()?, self.payloads.as_slices());
-        let len = usize::from(arrival.len);
-        Some((
-            arrival,
-            [&first[..len.min(first.len())], &second[..len.saturating_sub(first.len())]],
-        ))
-    }
-
-    pub(super) fn front_mut(&mut self) -> Option<&mut Arrival> {
-        self.arrivals.front_mut()
-    }
-
-    /// Gives the datagrams that came by `port` the system's time in place of their card's.
-    pub(super) fn replace_ticks(
-        &mut self,
-        port: usize,
-        mut convert: impl FnMut(u64) -> Option<u64>,
-    ) {
-        for arrival in self.arrivals.iter_mut().filter(|it| usize::from(it.port) == port) {
-            let ticks = std::mem::take(&mut arrival.hardware_time);
-            if arrival.system_time == 0 && ticks != 0 {
-                arrival.system_time = convert(ticks).unwrap_or(0);
-            }
+    pub(super) fn push(&mut self, arrival: &Arrival, payload: &[u8]) {
+        let needed = arrival.record_len();
+        if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < needed) {
+            self.add_chunk(needed);
         }
+        if let Some(last) = self.chunks.back_mut() {
+            last.extend_from_slice(arrival.as_bytes());
+            last.extend_from_slice(payload);
+            (self.len, self.bytes) = (self.len + 1, self.bytes + payload.len());
+        }
+    }
+
+    #[cold]
+    fn add_chunk(&mut self, needed: usize) {
+        let last = self.chunks.back().map_or(0, Vec::capacity);
+        let mut chunk = mem::take(&mut self.spare);
+        chunk.reserve_exact((2 * last).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).max(needed));
+        if self.is_empty() {
+            self.chunks.clear();
+        }
+        self.chunks.push_back(chunk);
+    }
+
+    #[inline]
+    pub(super) fn front(&self) -> Option<(Arrival, &[u8])> {
+        Arrival::read_record(self.chunks.front()?.get(self.start..)?)
     }
 
     #[inline]
     pub(super) fn pop(&mut self) {
-        if let Some(arrival) = self.arrivals.pop_front() {
-            self.payloads.drain(..usize::from(arrival.len));
+        let Some((arrival, _)) = self.front() else { return };
+        (self.len, self.bytes) = (self.len - 1, self.bytes - usize::from(arrival.len));
+        self.start += arrival.record_len();
+        if let Some(first) = self.chunks.front_mut().filter(|first| first.len() == self.start) {
+            first.clear();
+            self.start = 0;
+            if self.len != 0 {
+                self.spare = self.chunks.pop_front().unwrap_or_default();
+            }
         }
     }
 
-    /// Removes the first datagram after `skip` others that is from `source` and holds `payload`,
-    /// unless it is known to be for another `destination`, or to have come at another time.
-    pub(super) fn remove_copy(
-        &mut self,
-        skip: usize,
-        source: (Ip, u16),
-        destination: Option<Ip>,
-        stamp: Option<u64>,
-        payload: &[u8],
-    ) {
-        let mut start = 0;
-        for (index, arrival) in self.arrivals.iter().enumerate() {
-            let range = start..start + usize::from(arrival.len);
-            if index >= skip
-                && (arrival.source, arrival.source_port) == source
-                && destination.is_none_or(|destination| destination == arrival.destination)
-                && stamp.is_none_or(|stamp| {
-                    arrival.system_time == 0 || arrival.system_time.abs_diff(stamp) < COARSEST_STAMP
-                })
-                && self.payloads.range(range.clone()).eq(payload)
-            {
-                self.arrivals.remove(index);
-                self.payloads.drain(range);
-                return;
+    /// Lets `change` correct the first `count` records, but for their lengths.
+    pub(super) fn amend(&mut self, mut count: usize, mut change: impl FnMut(&mut Arrival)) {
+        let mut at = self.start;
+        for chunk in &mut self.chunks {
+            while let Some((mut arrival, _)) = Arrival::read_record(&chunk[at..]) {
+                if count == 0 {
+                    return;
+                }
+                change(&mut arrival);
+                chunk[at..][..size_of::<Arrival>()].copy_from_slice(arrival.as_bytes());
+                (at, count) = (at + arrival.record_len(), count - 1);
             }
-            start = range.end;
+            at = 0;
         }
+    }
+
+    /// All the records, in pieces.
+    pub(super) fn records(&self) -> impl Iterator<Item = &[u8]> {
+        let starts = [self.start].into_iter().chain(std::iter::repeat(0));
+        self.chunks.iter().zip(starts).map(|(chunk, start)| &chunk[start..])
     }
 }
 
@@ -136,77 +158,62 @@ pub(super) mod tests {
             source: Ip::v4([10, 0, 0, 2]),
             destination: Ip::v4([239, 1, 2, 3]),
             system_time: 5_000,
-            polled_at: 0,
-            hardware_time: 0,
             len: len as u16,
             source_port,
-            port: 0,
             hop_limit: 7,
             traffic_class: 0x28,
+            ..Arrival::default()
         }
     }
 
     fn take(queue: &mut Queue) -> Option<(u16, Vec<u8>)> {
-        let front = queue.front().map(|(arrival, payload)| (arrival.source_port, payload.concat()));
+        let front = queue.front().map(|(arrival, payload)| (arrival.source_port, payload.to_vec()));
         queue.pop();
         front
     }
 
     #[test]
-    fn empty_datagrams_fill_it_too_and_one_may_overshoot() {
+    fn empty_datagrams_fill_it_too() {
         let mut queue = Queue::default();
-        let taken = (0..100).filter(|_| queue.push(arrival(1, 0), &[], 4 * OVERHEAD)).count();
-        assert_eq!(taken, 4);
-        queue.pop();
-        assert!(queue.push(arrival(1, 9000), &[0; 9000], 4 * OVERHEAD));
-        assert!(!queue.push(arrival(1, 0), &[], 4 * OVERHEAD));
-    }
-
-    #[test]
-    fn the_same_bytes_at_another_time_or_for_another_group_are_no_copy() {
-        let (mut queue, sent) = (Queue::default(), arrival(1, 4));
-        queue.push(sent, b"beat", usize::MAX);
-        queue.remove_copy(0, (sent.source, 1), None, Some(9_000), b"beat");
-        queue.remove_copy(0, (sent.source, 1), Some(Ip::v4([239, 1, 2, 4])), None, b"beat");
-        assert_eq!(queue.len(), 1);
-        queue.remove_copy(0, (sent.source, 1), Some(sent.destination), Some(5_000), b"beat");
-        assert!(queue.is_empty());
-    }
-
-    #[test]
-    fn a_closed_rings_ticks_are_converted_once_and_no_others() {
-        let mut queue = Queue::default();
-        for port in [0, 1] {
-            let stamped = Arrival { port, system_time: 0, hardware_time: 7, ..arrival(1, 0) };
-            queue.push(stamped, &[], usize::MAX);
+        while queue.has_room(4 * OVERHEAD) {
+            queue.push(&arrival(1, 0), &[]);
         }
-        queue.replace_ticks(1, |ticks| Some(1000 + ticks));
-        queue.replace_ticks(1, |ticks| Some(2000 + ticks));
-        let times = queue.arrivals.iter().map(|it| (it.system_time, it.hardware_time));
-        assert_eq!(times.collect::<Vec<_>>(), [(0, 7), (1007, 0)]);
+        assert_eq!(queue.len(), 4);
+        queue.pop();
+        assert!(queue.has_room(4 * OVERHEAD));
+    }
+
+    #[test]
+    fn a_backlog_gives_its_memory_back_as_it_is_read() {
+        let mut queue = Queue::default();
+        (0..10_000).for_each(|_| queue.push(&arrival(1, 1000), &[0; 1000]));
+        (0..10_000).for_each(|_| queue.pop());
+        let kept: usize = queue.chunks.iter().chain([&queue.spare]).map(Vec::capacity).sum();
+        assert_eq!(kept, 2 * LARGEST_CHUNK);
     }
 
     proptest! {
         #[test]
         fn it_behaves_as_a_list_of_datagrams(
-            steps in prop::collection::vec((0..4, 0..2_u16, 0..3_u8, prop::sample::select(&[0, 1, 37][..]), 0..3_usize), 0..200),
+            steps in prop::collection::vec((0..5, 0..3_u8, prop::sample::select(&[0, 37, 1400, 65_507][..]), 0..4_usize), 0..200),
         ) {
-            let (mut queue, mut list) = (Queue::default(), VecDeque::new());
-            for (action, port, byte, len, skip) in steps {
-                let payload: Vec<u8> = (byte..).take(len).collect();
+            let (mut queue, mut list) = (Queue::default(), VecDeque::<(u16, Vec<u8>)>::new());
+            for (action, byte, len, count) in steps {
                 match action {
-                    0 => prop_assert_eq!(take(&mut queue), list.pop_front()),
-                    1 => {
-                        queue.remove_copy(skip, (arrival(0, 0).source, port), None, None, &payload);
-                        let copy = (port, payload);
-                        (skip..list.len()).find(|&index| list[index] == copy).map(|index| list.remove(index));
+                    0 | 1 => prop_assert_eq!(take(&mut queue), list.pop_front()),
+                    2 => {
+                        queue.amend(count, |arrival| arrival.source_port += 1);
+                        list.iter_mut().take(count).for_each(|(port, _)| *port += 1);
                     }
                     _ => {
-                        prop_assert!(queue.push(arrival(port, len), &payload, usize::MAX));
-                        list.push_back((port, payload));
+                        queue.push(&arrival(0, len), &vec![byte; len]);
+                        list.push_back((0, vec![byte; len]));
                     }
                 }
-                prop_assert_eq!(queue.bytes(), list.iter().map(|(_, payload)| payload.len()).sum::<usize>());
+                let bytes = list.iter().map(|(_, payload)| payload.len()).sum::<usize>();
+                prop_assert_eq!((queue.len(), queue.bytes()), (list.len(), bytes));
+                let stored = queue.records().map(<[u8]>::len).sum::<usize>();
+                prop_assert_eq!(stored, bytes + list.len() * size_of::<Arrival>());
             }
             prop_assert_eq!(std::iter::from_fn(|| take(&mut queue)).collect::<VecDeque<_>>(), list);
         }

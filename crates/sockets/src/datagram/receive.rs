@@ -1,20 +1,60 @@
 //! Receiving datagrams from the rings and from the kernel, in the order of their arrival.
 
 use shunt_device::Device;
+use shunt_netlink::{Netlink, RouteQuery};
 use shunt_ring::{Ip, Packet, UDP_HEADER_LEN};
 use shunt_settings::StampClock;
-use shunt_sys::Errno;
+use shunt_sys::{Errno, Result};
 
-use super::Datagram;
 use super::ancillary::{Context, Wanted};
+use super::filter::GroupKey;
+use super::groups::Sighting;
 use super::order::system_nanos;
-use super::queue::Arrival;
+use super::overlap::{Stamp, fingerprint};
+use super::queue::{Arrival, Queue};
+use super::switch::{Front, stamp_of};
+use super::{Datagram, is_group};
 use crate::address::Name;
 use crate::cmsg::Controls;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
 use crate::socket::Path;
 use crate::{Details, Direction, Inbox, Progress, SocketId, Stack, Transfer};
+
+const MOST_REPLY_ADDRESSES: usize = 4096;
+
+impl Arrival {
+    #[inline(always)]
+    fn of(packet: &Packet<'_>, len: usize, input: &Input<'_, '_, '_>) -> Self {
+        Self {
+            source: packet.source,
+            destination: packet.destination,
+            system_time: packet.frame.system_time,
+            polled_at: input.now,
+            hardware_time: packet.frame.hardware_time,
+            interface: input.interface,
+            len: len as u16,
+            source_port: packet.source_port,
+            port: input.port as u16,
+            hop_limit: packet.hop_limit(),
+            traffic_class: packet.traffic_class(),
+            padding: [0; 12],
+        }
+    }
+
+    /// Its group, its sender, and what tells it from that sender's others.
+    #[inline(always)]
+    fn sighting(&self, payload: &[u8]) -> (GroupKey, (Ip, u16), Sighting) {
+        let (address, source) = (self.destination, (self.source, self.source_port));
+        let copy = Sighting {
+            fingerprint: fingerprint(source, address, payload.len(), payload),
+            system_time: self.system_time,
+            hardware_time: self.hardware_time,
+            port: self.port.into(),
+        };
+        (GroupKey { address, interface: self.interface }, source, copy)
+    }
+}
 
 impl Datagram {
     /// Takes one packet, and returns the events that the socket gains by it.
@@ -26,18 +66,44 @@ impl Datagram {
         input: &mut Input<'_, '_, '_>,
         counters: &shunt_stats::Socket,
     ) -> u32 {
-        if self.steering.has_groups && !self.steering.accepts(packet, input.port) {
-            return 0;
-        }
         let payload = packet.transport.get(UDP_HEADER_LEN..).unwrap_or_default();
         self.recent_port = input.port;
-        match input.reader.as_deref_mut() {
+        match usize::from(packet.frame.segment_size) {
+            size if size == 0 || size >= payload.len() => {
+                self.input_one(id, packet, payload, input, counters)
+            }
+            size => self.input_merged(id, packet, payload.chunks(size), input, counters),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn input_merged<'a>(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        payloads: impl Iterator<Item = &'a [u8]>,
+        input: &mut Input<'_, '_, '_>,
+        counters: &shunt_stats::Socket,
+    ) -> u32 {
+        payloads.fold(0, |gained, it| gained | self.input_one(id, packet, it, input, counters))
+    }
+
+    #[inline(always)]
+    fn input_one(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        payload: &[u8],
+        input: &mut Input<'_, '_, '_>,
+        counters: &shunt_stats::Socket,
+    ) -> u32 {
+        if self.groups.is_some() && self.stage_if_in_doubt(id, packet, payload, input) {
+            return 0;
+        }
+        match input.reader.as_deref_mut().filter(|reader| reader.id == id) {
             Some(reader)
-                if reader.id == id
-                    && reader.served.is_none()
-                    && self.awaits_a_ring()
-                    && packet.frame.segment_size == 0
-                    && !input.tripwire.tripped() =>
+                if reader.served.is_none() && self.awaits_a_ring() && !input.tripwire.tripped() =>
             {
                 let source = Name {
                     ip: packet.source,
@@ -45,53 +111,77 @@ impl Datagram {
                     port: packet.source_port,
                     family: self.options.family,
                 };
-                reader.served = Some(hand_over(reader.inbox, [payload, &[]], source, |_| {}));
+                reader.served = Some(hand_over(reader.inbox, payload, source, |_| {}));
                 0
             }
-            _ => self.enqueue(packet, payload, input, counters),
+            _ => self.enqueue(&Arrival::of(packet, payload.len(), input), payload, counters),
         }
+    }
+
+    /// Sets a datagram aside if the kernel may have it too. Deciding that takes its card's clock,
+    /// which cannot be read while its frame is.
+    #[inline(never)]
+    fn stage_if_in_doubt(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        payload: &[u8],
+        input: &mut Input<'_, '_, '_>,
+    ) -> bool {
+        let arrival = Arrival::of(packet, payload.len(), input);
+        if self.staged.is_empty() {
+            let Some(groups) = self.groups.as_mut().filter(|_| is_group(packet.destination)) else {
+                return false;
+            };
+            let (key, source, copy) = arrival.sighting(payload);
+            if groups.accept_simply(key, source, copy) {
+                return false;
+            }
+            input.staged.push(id);
+        }
+        self.staged.push(&arrival, payload);
+        true
     }
 
     #[inline(never)]
     fn enqueue(
         &mut self,
-        packet: &Packet<'_>,
+        arrival: &Arrival,
         payload: &[u8],
-        input: &Input<'_, '_, '_>,
         counters: &shunt_stats::Socket,
     ) -> u32 {
-        let mut push = |payload: &[u8]| {
-            if packet.frame.segment_size != 0
-                && !self.steering.takes(packet.into(), input.port, payload.len())
-            {
-                return false;
-            }
-            let arrival = Arrival {
-                source: packet.source,
-                destination: packet.destination,
-                system_time: packet.frame.system_time,
-                polled_at: input.now,
-                hardware_time: packet.frame.hardware_time,
-                len: payload.len() as u16,
-                source_port: packet.source_port,
-                port: input.port as u16,
-                hop_limit: packet.hop_limit(),
-                traffic_class: packet.traffic_class(),
-            };
-            let queued = self.queue.push(arrival, payload, self.options.receive_buffer);
-            if !queued {
-                counters.drops_buffer_full.add(1);
-                counters.rx_dropped_bytes.add(payload.len() as u64);
-            }
-            queued
-        };
-        let queued = match usize::from(packet.frame.segment_size) {
-            size if size == 0 || size >= payload.len() => push(payload),
-            size => payload.chunks(size).fold(false, |any, piece| push(piece) | any),
-        };
+        if !self.queue.has_room(self.options.receive_buffer) {
+            counters.drops_buffer_full.add(1);
+            counters.rx_dropped_bytes.add(payload.len() as u64);
+            return 0;
+        }
+        self.queue.push(arrival, payload);
         counters.rx_queue_max_bytes.raise(self.queue.bytes() as u64);
         counters.rx_queue_max_packets.raise(self.queue.len() as u64);
-        if queued { READABLE } else { 0 }
+        READABLE
+    }
+
+    /// The address that would answer a datagram, as `IP_PKTINFO` gives it.
+    fn reply_address(&mut self, arrival: &Arrival, netlink: Option<&mut Netlink>) -> Ip {
+        if !(self.options.wanted.reply_address() && is_group(arrival.destination)) {
+            return arrival.destination;
+        }
+        if self.reply_addresses.len() == MOST_REPLY_ADDRESSES {
+            self.reply_addresses.clear();
+        }
+        *self.reply_addresses.entry(arrival.source).or_insert_with(|| {
+            let mut own = netlink.is_none().then(Netlink::open).and_then(Result::ok);
+            let found = netlink.or(own.as_mut()).and_then(|netlink| {
+                let back = RouteQuery::to(arrival.source.canonical());
+                let route =
+                    netlink.route(&RouteQuery { interface: self.options.bound_device, ..back });
+                // With no route back, the kernel offers the interface's first address.
+                route.map(|route| route.source).ok().or_else(|| {
+                    netlink.addresses(arrival.interface).ok()?.into_iter().find(|it| it.is_ipv4())
+                })
+            });
+            found.map_or(Ip::v4([0; 4]), Ip::from)
+        })
     }
 
     /// The destination and the details of the next queued datagram, if it is `len` bytes long.
@@ -99,7 +189,7 @@ impl Datagram {
         let (arrival, _) =
             self.queue.front().filter(|(arrival, _)| usize::from(arrival.len) == len)?;
         let (system_nanos, waiting) =
-            (system_nanos(arrival), (self.queue.len() - 1, self.queue.bytes() - len));
+            (system_nanos(&arrival), (self.queue.len() - 1, self.queue.bytes() - len));
         Some((arrival.destination, Details { system_nanos, waiting, ..Default::default() }))
     }
 }
@@ -108,12 +198,12 @@ impl Datagram {
 #[inline(always)]
 fn hand_over(
     inbox: &mut Inbox<'_>,
-    payload: [&[u8]; 2],
+    payload: &[u8],
     source: Name,
     controls: impl FnOnce(&mut Controls<'_>),
 ) -> usize {
-    let (len, room) = (payload[0].len() + payload[1].len(), inbox.pieces.remaining);
-    payload.into_iter().for_each(|piece| inbox.put(piece));
+    let (len, room) = (payload.len(), inbox.pieces.remaining);
+    inbox.put(payload);
     inbox.put_source(|| Some(source));
     inbox.put_details(if len > room { libc::MSG_TRUNC } else { 0 }, controls);
     if inbox.has(libc::MSG_TRUNC) { len } else { len.min(room) }
@@ -138,11 +228,43 @@ fn stamps(
 }
 
 impl Stack {
+    /// Moves the datagrams that were set aside to their sockets' queues, but for second copies.
+    #[cold]
+    pub(crate) fn sort_staged(&mut self) {
+        while let Some(id) = self.staged.pop() {
+            let Some(socket) = self.sockets.get_mut(id) else { continue };
+            let Path::Datagram(datagram) = &mut socket.path else { continue };
+            let (mut staged, mut gained) = (std::mem::take::<Queue>(&mut datagram.staged), 0);
+            while let Some((arrival, payload)) = staged.front() {
+                let has_room = datagram.queue.has_room(datagram.options.receive_buffer);
+                let groups = datagram.groups.as_mut().filter(|_| is_group(arrival.destination));
+                // One that is dropped here leaves no note, so the kernel's copy can stand in for it.
+                let is_first = groups.filter(|_| has_room).is_none_or(|groups| {
+                    let (key, source, copy) = arrival.sighting(payload);
+                    let port = Self::port(&mut self.ports, copy.port);
+                    let stamp = port.and_then(|port| stamp_of(&copy, &mut port.ring));
+                    let stamp = stamp.unwrap_or_else(|| Stamp::Polled(shunt_sys::realtime_nanos()));
+                    groups.accept_from_ring(key, source, copy, stamp)
+                });
+                if is_first {
+                    gained |= datagram.enqueue(&arrival, payload, &socket.counters);
+                }
+                staged.pop();
+            }
+            datagram.staged = staged;
+            if gained != 0 {
+                socket.notify(id, gained, &mut self.ready);
+            }
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn receive_datagram(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
-        if self.datagram(id).is_some_and(|datagram| datagram.queue.is_empty())
-            || self.tripwire.tripped()
-        {
+        let Some(datagram) = self.datagram(id) else { return Progress::Kernel };
+        if datagram.draining.is_some() {
+            return self.receive_draining(id, inbox);
+        }
+        if datagram.queue.is_empty() || self.tripwire.tripped() {
             let direct = !inbox.has(libc::MSG_PEEK);
             let mut reader = Reader { id, inbox, served: None };
             self.poll_for(Some(&mut reader).filter(|_| direct));
@@ -150,6 +272,12 @@ impl Stack {
                 return socket.done(Direction::Receive, Ok(len));
             }
         }
+        self.receive_waiting(id, inbox)
+    }
+
+    /// Receives what is in the socket's queue or the kernel's.
+    #[inline(always)]
+    fn receive_waiting(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         match socket.datagram() {
             Some(datagram) if datagram.kernel_events != 0 => self.receive_from_either(id, inbox),
@@ -159,37 +287,51 @@ impl Stack {
         }
     }
 
+    #[cold]
+    fn receive_draining(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+        self.poll();
+        self.review_draining(id);
+        let progress = self.receive_waiting(id, inbox);
+        self.review_draining(id);
+        progress
+    }
+
     #[inline(never)]
     fn receive_queued(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         let Path::Datagram(datagram) = &mut socket.path else { return Progress::Kernel };
+        let is_peek = inbox.has(libc::MSG_PEEK);
+        if let Some(draining) = datagram.draining.as_mut().filter(|_| !is_peek) {
+            draining.claim(&mut datagram.queue);
+        }
+        let mut context = None;
+        if let Some((arrival, _)) =
+            datagram.queue.front().filter(|_| !datagram.options.wanted.is_empty())
+        {
+            let netlink = self.network.as_mut().map(|network| &mut network.netlink);
+            let reply_from = datagram.reply_address(&arrival, netlink);
+            let device =
+                Self::port(&mut self.ports, arrival.port.into()).map(|it| it.ring.device());
+            let (options, clock) = (&datagram.options, self.host.settings().habits.stamp_clock);
+            let (system_nanos, hardware_nanos) = stamps(&arrival, options.wanted, device, clock);
+            let (interface, local_port) = (arrival.interface, options.local.port());
+            context =
+                Some(Context { interface, reply_from, local_port, system_nanos, hardware_nanos });
+        }
         let Some((arrival, payload)) = datagram.queue.front() else {
             return socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT));
         };
-        let (options, port) = (&datagram.options, Self::port(&mut self.ports, arrival.port.into()));
-        let interface = port.as_ref().map_or(0, |port| port.ring.link().index);
+        let options = &datagram.options;
         let source = Name {
             ip: arrival.source,
-            scope: interface,
+            scope: arrival.interface,
             port: arrival.source_port,
             family: options.family,
         };
         let len = hand_over(inbox, payload, source, |controls| {
-            if !options.wanted.is_empty() {
-                let device = port.map(|port| port.ring.device());
-                let clock = self.host.settings().habits.stamp_clock;
-                let (system_nanos, hardware_nanos) = stamps(arrival, options.wanted, device, clock);
-                let context = Context {
-                    interface,
-                    reply_from: datagram.steering.reply_from(arrival),
-                    local_port: options.local.port(),
-                    system_nanos,
-                    hardware_nanos,
-                };
-                options.wanted.fill(controls, arrival, &context);
-            }
+            context.inspect(|context| options.wanted.fill(controls, &arrival, context));
         });
-        if !inbox.has(libc::MSG_PEEK) {
+        if !is_peek {
             datagram.queue.pop();
         }
         let (caught_up, progress) = (datagram.queue.is_empty(), socket.received(inbox, len));
@@ -209,22 +351,53 @@ impl Stack {
         if inbox.follows_others && datagram.kernel_events & FAILED != 0 {
             return Progress::Done(Err(Errno::AGAIN));
         }
-        // Any peek may be the one that is told of an error.
-        let result = datagram.kernel_is_next(fd).and_then(|kernel_is_next| {
-            if !kernel_is_next {
-                return Err(Errno::AGAIN);
+        let result = self.receive_from_kernel_if_next(id, inbox);
+        let progress = match (result, self.sockets.get_mut(id)) {
+            (_, None) => return Progress::Kernel,
+            (Err(Errno::AGAIN), _) => self.receive_queued(id, inbox),
+            (_, Some(socket)) => {
+                socket.count_kernel(Direction::Receive, result, inbox.is_traffic().into());
+                Progress::Done(result)
             }
-            self.learn_from_kernel(id)?;
-            inbox.receive_from_kernel(fd)
-        });
-        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
-        socket.datagram().into_iter().for_each(|datagram| datagram.recheck_kernel(fd));
-        if result == Err(Errno::AGAIN) {
-            return self.receive_queued(id, inbox);
+        };
+        if let Some(datagram) = self.datagram(id) {
+            datagram.recheck_kernel(fd);
+            datagram.drop_second_copies_quietly(fd);
         }
-        socket.count_kernel(Direction::Receive, result, inbox.is_traffic().into());
-        self.note_kernel_message(id);
-        Progress::Done(result)
+        self.extend_filter(id);
+        if result != Err(Errno::AGAIN) {
+            self.note_kernel_message(id);
+        }
+        progress
+    }
+
+    /// Any of its peeks may be the one that is told of an error.
+    fn receive_from_kernel_if_next(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+    ) -> Result<usize> {
+        let socket = self.sockets.get_mut(id).ok_or(Errno::AGAIN)?;
+        let fd = socket.fd();
+        let datagram = socket.datagram().ok_or(Errno::AGAIN)?;
+        let front = datagram.drop_second_copies(fd)?;
+        // A datagram that arrives from here on has not been looked at.
+        if matches!(front, Front::Later)
+            || datagram.kernel_events == 0
+            || !datagram.kernel_is_next(fd)?
+        {
+            return Err(Errno::AGAIN);
+        }
+        self.learn_from_kernel(id)?;
+        let result = inbox.receive_from_kernel(fd);
+        if let (Front::First(copy), Some(datagram)) = (front, self.datagram(id))
+            && let Some(groups) = datagram.groups.as_mut()
+            && result.is_ok()
+            && inbox.is_traffic()
+        {
+            groups.accept_from_kernel(&copy);
+        }
+        result
     }
 
     /// The length of the next datagram, if a ring brought it.

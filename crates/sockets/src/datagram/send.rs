@@ -72,7 +72,7 @@ impl Stack {
         if self.tripwire.tripped() {
             self.take_kernel_events();
         }
-        let datagram = self.datagram(id)?;
+        let datagram = self.datagram(id).filter(|datagram| datagram.draining.is_none())?;
         let more = outbox.has(libc::MSG_MORE);
         datagram.destinations.trial = None;
         // A batch offers this message again before the kernel gets it.

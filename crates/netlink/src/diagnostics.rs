@@ -1,0 +1,109 @@
+//! Socket monitoring (`linux/inet_diag.h`): which socket the kernel would give a datagram to.
+
+use std::net::{IpAddr, SocketAddr};
+
+use shunt_sys::Result;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::message::{self, Request};
+use crate::socket::{self, Socket};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const IPPROTO_UDP: u8 = 17;
+const ANY_COOKIE: [u32; 2] = [u32::MAX; 2];
+
+/// `struct inet_diag_sockid`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketId {
+    ports: [[u8; 2]; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+/// `struct inet_diag_req_v2`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Question {
+    family: u8,
+    protocol: u8,
+    extensions_and_padding: [u8; 2],
+    states: u32,
+    id: SocketId,
+}
+
+/// `struct inet_diag_msg`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Answer {
+    _state: [u8; 4],
+    _id: SocketId,
+    _timer_queues_and_owner: [u32; 4],
+    inode: u32,
+}
+
+/// Asks the kernel about the sockets of every process in a network namespace.
+pub struct Diagnostics {
+    socket: Socket,
+}
+
+impl Diagnostics {
+    /// Opens it in the calling thread's namespace. Needs no privilege.
+    pub fn open() -> Result<Self> {
+        Ok(Self { socket: Socket::open(socket::SOCK_DIAG)? })
+    }
+
+    /// The inode of the socket that would get a datagram which arrives on `interface`.
+    pub fn udp_receiver(
+        &mut self,
+        from: SocketAddr,
+        to: SocketAddr,
+        interface: u32,
+    ) -> Result<u64> {
+        let octets = |address: SocketAddr| match address.ip().to_canonical() {
+            IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let id = SocketId {
+            ports: [from, to].map(|address| address.port().to_be_bytes()),
+            addresses: [from, to].map(octets),
+            interface,
+            cookie: ANY_COOKIE,
+        };
+        let question = Question {
+            family: message::family(to.ip().to_canonical()),
+            protocol: IPPROTO_UDP,
+            extensions_and_padding: [0; 2],
+            states: u32::MAX,
+            id,
+        };
+        self.socket.get(&mut Request::new(SOCK_DIAG_BY_FAMILY, 0, question), |body| {
+            Answer::read_from_prefix(body).ok().map(|(answer, _)| answer.inode.into())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use super::*;
+
+    #[test]
+    fn the_receiver_is_the_socket_that_matches_best_in_either_family() {
+        for (bound, host) in [("0.0.0.0", "127.0.0.1"), ("::", "::1"), ("::", "127.0.0.1")] {
+            let at = |ip: &str, port| SocketAddr::new(ip.parse().unwrap(), port);
+            let socket = UdpSocket::bind(at(bound, 0)).unwrap();
+            let to = at(host, socket.local_addr().unwrap().port());
+            let mut diagnostics = Diagnostics::open().unwrap();
+            let inode = rustix::fs::fstat(&socket).unwrap().st_ino;
+            assert_eq!(diagnostics.udp_receiver(at(host, 9), to, 1), Ok(inode));
+
+            socket.connect(at(host, 10)).unwrap();
+
+            assert_eq!(diagnostics.udp_receiver(at(host, 10), to, 1), Ok(inode));
+            assert!(diagnostics.udp_receiver(at(host, 9), to, 1).is_err());
+        }
+    }
+}

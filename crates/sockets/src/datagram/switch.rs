@@ -1,0 +1,209 @@
+//! Moving groups between the kernel and the rings: the rules, the filter and the kernel's copies.
+//!
+//! [`Groups`] decides what is to be done, and this does it.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::net::{RecvFlags, recv};
+use shunt_device::{Delivery, Device, FlowKey, Protocol};
+use shunt_ring::{Ip, Ring};
+use shunt_stats::Reason;
+use shunt_sys::{Errno, Result, realtime_nanos};
+
+use super::Datagram;
+use super::filter::{self, GroupKey};
+use super::groups::{Groups, KernelCopy, Sighting};
+use super::order::system_nanos;
+use super::overlap::{Stamp, fingerprint};
+use super::peek::{Peeked, last_kernel_stamp, peek_with_destination, peek_with_time};
+use crate::interest::READABLE;
+use crate::socket::Socket;
+use crate::{SocketId, Stack};
+
+/// How far the dropping of second copies may run ahead of the reader in one call.
+const DROPPED_AHEAD: usize = 4;
+
+/// What is at the front of the kernel's queue.
+pub(super) enum Front {
+    /// Nothing, or a datagram that no ring has.
+    Sole,
+    /// A datagram that a ring may yet bring too.
+    First(KernelCopy),
+    /// A datagram that came after the next one from a ring. It may be a second copy.
+    Later,
+}
+
+/// When `copy` arrived at `ring`, if its device says.
+pub(super) fn stamp_of(copy: &Sighting, ring: &mut Ring) -> Option<Stamp> {
+    match (copy.system_time, copy.hardware_time) {
+        (0, 0) => None,
+        (0, ticks) => ring.device().system_nanos(ticks).map(Stamp::Card),
+        (nanos, _) => Some(Stamp::Kernel(nanos)),
+    }
+}
+
+impl Datagram {
+    /// Drops the datagrams at the front of the kernel's queue that a ring has brought already.
+    pub(super) fn drop_second_copies(&mut self, fd: BorrowedFd<'_>) -> Result<Front> {
+        for dropped in 0.. {
+            let Some(groups) = self.groups.as_mut().filter(|groups| groups.overlaps()) else {
+                break;
+            };
+            if self.kernel_events & READABLE == 0 {
+                groups.pass(realtime_nanos());
+                break;
+            }
+            let stamp = match peek_with_time(fd, &self.options) {
+                Ok(Peeked { system_time: Some(stamp), .. }) => stamp,
+                Ok(_) | Err(Errno::AGAIN) => break,
+                Err(error) => return Err(error),
+            };
+            groups.pass(stamp);
+            let next = self.queue.front().map(|(arrival, _)| system_nanos(&arrival));
+            if !groups.may_have_copy(stamp) {
+                break;
+            } else if dropped >= DROPPED_AHEAD && next.is_some_and(|next| next < stamp) {
+                return Ok(Front::Later);
+            }
+            let Some(copy) = kernel_copy(&peek_with_destination(fd, &self.options)?, stamp) else {
+                break;
+            };
+            if !groups.is_second_from_kernel(&copy) {
+                return Ok(Front::First(copy));
+            }
+            recv(fd, &mut [0; 0], RecvFlags::DONTWAIT)?;
+            self.recheck_kernel(fd);
+        }
+        Ok(Front::Sole)
+    }
+
+    /// The same outside a receive, where an error that a peek consumed could not be reported.
+    pub(super) fn drop_second_copies_quietly(&mut self, fd: BorrowedFd<'_>) {
+        if self.kernel_events & crate::interest::FAILED == 0 {
+            let _ = self.drop_second_copies(fd);
+        }
+    }
+}
+
+fn kernel_copy(peeked: &Peeked, stamp: u64) -> Option<KernelCopy> {
+    let group = peeked.destination.filter(|address| address.is_multicast())?.into();
+    let source = (peeked.source.ip, peeked.source.port);
+    let fingerprint = fingerprint(source, group, peeked.len, peeked.start());
+    Some(KernelCopy { group, interface: peeked.interface, source, fingerprint, stamp })
+}
+
+impl Stack {
+    /// Has the rings deliver the group of a datagram that the kernel is delivering, or only its
+    /// sender if senders may be told apart. Returns whether that is new.
+    pub(super) fn steer_group(
+        &mut self,
+        id: SocketId,
+        flow: FlowKey,
+        peeked: &Peeked,
+        has_no_firewall: bool,
+    ) -> Result<bool, Reason> {
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        let (urgency, address) = (socket.candidacy.urgency(), flow.local.0);
+        let is_whole = has_no_firewall && !socket.multicast.filters_sources;
+        let mut interfaces = socket.multicast.interfaces(address);
+        interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));
+        // The kernel's verdict on a source holds only for the interface that it came by.
+        if interfaces.is_empty() || (interfaces.len() > 1 && !is_whole) {
+            return Err(Reason::Interface);
+        }
+        // Copies are paired by their stamps, which the kernel begins to make a moment after it is asked.
+        peeked.system_time.ok_or(Reason::Opening)?;
+        let is_exclusive = is_whole && self.host.settings().multicast_exclusive;
+        let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
+        let source = (peeked.source.ip, peeked.source.port);
+        let mut is_new = false;
+        for interface in interfaces {
+            let key = GroupKey { address: address.into(), interface };
+            let groups =
+                self.datagram(id).ok_or(Reason::Closing)?.groups.get_or_insert_with(Groups::new);
+            if groups.admits(key, source) {
+                continue;
+            } else if groups.is_full() {
+                return Err(Reason::NoResources);
+            }
+            let is_steered = groups.has(key);
+            let port = self.shared_port(interface, urgency)?;
+            self.reserve_backlog(id, port, urgency)?;
+            let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+            let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
+            if !is_steered {
+                ring.steer(&flow, wanted, id.0).map_err(|_| Reason::NoResources)?;
+                // A device may wake through another descriptor once it shares a flow.
+                self.sleepers.rouse_leader();
+            }
+            socket.note_accelerated(&ring.link().name);
+            let Datagram { groups, steering, .. } = socket.datagram().ok_or(Reason::Closing)?;
+            let groups = groups.get_or_insert_with(Groups::new);
+            let delivery = ring.delivery(&flow).unwrap_or(wanted);
+            groups.admit((key, (!is_whole).then_some(source)), port, delivery, realtime_nanos());
+            (steering.kernel_is_older, is_new) = (true, true);
+        }
+        Ok(is_new)
+    }
+
+    /// Has the filter drop the kernel's copies of whatever is ready for that.
+    pub(super) fn extend_filter(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        let Some(Datagram { groups, kernel_events, .. }) = socket.datagram() else { return };
+        let Some(groups) = groups.as_mut().filter(|groups| groups.awaits_filter()) else { return };
+        let now = realtime_nanos();
+        if *kernel_events == 0 {
+            last_kernel_stamp(fd)
+                .inspect(|&last| groups.note_idle_kernel(now.saturating_sub(last)));
+        }
+        let Some(selectors) = groups.next_filter(now) else { return };
+        if filter::install(fd, &selectors) {
+            groups.filter_grew(&selectors, realtime_nanos());
+        } else {
+            let waiting = groups.filter_refused(selectors.len());
+            self.unsteer_groups(id, |key, _| waiting.contains(&key));
+        }
+    }
+
+    /// Gives the kernel the groups that `chosen` picks, by their keys and their rings.
+    pub(super) fn unsteer_groups(
+        &mut self,
+        id: SocketId,
+        chosen: impl Fn(GroupKey, usize) -> bool,
+    ) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        let Some(Datagram { groups: Some(groups), options, .. }) = socket.datagram() else {
+            return;
+        };
+        let mut leaving: crate::HashMap<_, _> =
+            groups.steered().filter(|&(key, port)| chosen(key, port)).collect();
+        if leaving.is_empty() {
+            return;
+        }
+        // The filter goes before the rule, so that no datagram misses both paths.
+        if !filter::install(fd, &groups.filter_without(|key| leaving.contains_key(&key))) {
+            // The socket is charged for the old filter and the new at once, and may afford only one.
+            filter::detach_filter(fd);
+            leaving = groups.steered().collect();
+        }
+        groups.filter_shrank(|key| leaving.contains_key(&key), realtime_nanos());
+        let local_port = options.local.port();
+        let flow = |address: Ip| {
+            FlowKey::new(Protocol::Udp, (address.canonical(), local_port).into(), None)
+        };
+        let flows: Vec<_> = leaving.iter().map(|(key, &port)| (flow(key.address), port)).collect();
+        let released_at = self.release_flows(id, &flows);
+        let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) else { return };
+        if let Some(groups) = datagram.groups.as_mut() {
+            groups.remove(
+                |key| leaving.contains_key(&key),
+                released_at,
+                |copy| stamp_of(copy, &mut Self::port(&mut self.ports, copy.port)?.ring),
+            );
+        }
+        self.revise_reservations(id);
+        self.settle();
+    }
+}

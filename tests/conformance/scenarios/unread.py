@@ -1,0 +1,239 @@
+"""Datagrams that wait unread while their socket goes back to the kernel, or to another process."""
+
+import os
+import select
+import struct
+import sys
+from collections.abc import Callable
+from socket import (
+    IP_ADD_MEMBERSHIP,
+    IPPROTO_IP,
+    IPPROTO_UDP,
+    MSG_DONTWAIT,
+    SCM_RIGHTS,
+    SO_REUSEADDR,
+    SO_REUSEPORT,
+    SOL_SOCKET,
+    recv_fds,
+    socket,
+    socketpair,
+)
+from subprocess import PIPE, Popen, check_output
+from time import sleep, time
+
+from support.constants import GROUP, PEER, PORT, SO_TIMESTAMP, SUBJECT, UDP_CORK
+from support.half import Half
+from support.processes import reap, run
+from support.readiness import ready
+from support.sockets import bound, member, option
+from support.transfer import in_order
+
+REUSE = option(SOL_SOCKET, SO_REUSEADDR)
+IP_MTU_DISCOVER, IP_PMTUDISC_DONT = 10, 0
+COUNT = 20
+# Prints the datagrams that wait on the given descriptor, until none comes for a moment.
+READER = """import select, socket, sys
+s = socket.socket(fileno=int(sys.argv[1]))
+while select.select([s], [], [], 0.05)[0]: print(s.recv(99).decode(), end=" ")"""
+
+
+def run_a_command(s: socket) -> None:
+    s.set_inheritable(True)
+    assert os.system("true") == 0
+
+
+def read_in_a_child(t: Half, s: socket, count: int) -> None:
+    reap(t.fork(lambda: t.note("child", [s.recv(99) for _ in range(count)])))
+
+
+def read_in_a_program(t: Half, s: socket, environment: dict[str, str] | None = None) -> None:
+    argv = [sys.executable, "-ISc", READER, "0"]
+    t.note("program", check_output(argv, stdin=s, env=environment))
+
+
+def pass_to_a_child(t: Half, s: socket) -> None:
+    here, there = socketpair()
+
+    def take() -> None:
+        s.close()
+        t.note("passed", in_order(socket(fileno=recv_fds(there, 1, 1)[1][0]), 2 * COUNT))
+
+    child = t.fork(take)
+    here.sendmsg([b"x"], [(SOL_SOCKET, SCM_RIGHTS, struct.pack("i", s.fileno()))])
+    reap(child)
+
+
+def give_up_root(_: Half, s: socket) -> None:
+    os.seteuid(65534)
+    assert ready(s) == "IN"
+    os.seteuid(0)
+
+
+Step = Callable[[Half, socket], object]
+STEPS: dict[str, Step] = {
+    "a_command": lambda _, s: run_a_command(s),
+    "an_option": lambda _, s: s.setsockopt(IPPROTO_UDP, UDP_CORK, 0),
+    "a_change_of_user": give_up_root,
+    "a_child_reads_some": lambda t, s: read_in_a_child(t, s, COUNT // 2),
+    "a_program_reads": read_in_a_program,
+    "passing": pass_to_a_child,
+}
+
+
+def scenario(step: Step) -> type:
+    class Unread:
+        """No datagram could come round again: loopback is down, the firewall admits the wire alone,
+        and a neighbour would hear it too. The socket has a group's datagrams and its own."""
+
+        @staticmethod
+        def subject(t: Half) -> None:
+            run("ip link set lo down")
+            run("nft add table ip f ; add chain ip f i { type filter hook input priority 0 ; }")
+            run("nft add rule ip f i iifname != wire0 drop")
+            neighbour, s = bound(GROUP, REUSE), bound("0.0.0.0", REUSE)
+            member(s, IP_ADD_MEMBERSHIP)
+            entries = select.epoll()
+            entries.register(s, select.EPOLLIN)
+            t.warm_one_way(s)
+            t.warm_one_way(s)
+            in_order(neighbour, 0)
+            t.meet()
+            t.meet()
+            ready(s)
+            step(t, s)
+            t.meet()
+            t.meet()
+            got = []
+            while entries.poll(0.05):
+                got.append(s.recv(99, MSG_DONTWAIT))
+            t.note("the rest", got)
+            t.note("neighbour", len(in_order(neighbour, 0)))
+
+        @staticmethod
+        def peer(t: Half) -> None:
+            s, both = bound(PEER), [(GROUP, PORT), (SUBJECT, PORT)]
+            for to in both:
+                t.warm_one_way(s, to=to)
+            for numbers in range(2 * COUNT), range(2 * COUNT, 2 * COUNT + 4):
+                t.meet()
+                for n in numbers:
+                    s.sendto(b"%d" % n, both[n % 2])
+                t.meet()
+
+    return Unread
+
+
+for name, each in STEPS.items():
+    globals()[f"outlast_{name}"] = scenario(each)
+
+
+def send_a_few(t: Half) -> None:
+    s = t.udp()
+    for n in range(COUNT):
+        s.send(b"%d" % n)
+    t.meet()
+
+
+class reach_a_program_without_the_library:
+    """A program that reads from the kernel alone gets them too."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp()
+        t.meet()
+        ready(s)
+        read_in_a_program(t, s, environment={})
+
+    peer = staticmethod(send_a_few)
+
+
+class keep_their_time_and_their_acceleration:
+    """A command changes no timestamp, and the socket is carried again afterwards."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp(option(SOL_SOCKET, SO_TIMESTAMP))
+        t.meet()
+        sleep(0.02)
+        before = time()
+        run_a_command(s)
+        stamps = [struct.unpack("ll", s.recvmsg(99, 99)[1][0][2]) for _ in range(COUNT)]
+        t.note("older than the command", all(a + b / 1e6 < before for a, b in stamps))
+        t.warm(s)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.udp()
+        for n in range(COUNT):
+            s.send(b"%d" % n)
+        t.meet()
+        t.warm(s)
+
+
+class feed_starts_to_come_in_fragments:
+    """A length that used to come whole is fragmented, and still bypasses the kernel's socket."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = bound(GROUP)
+        member(s, IP_ADD_MEMBERSHIP)
+
+        def step(i: int, message: bytes) -> None:
+            if i % 10 == 0:
+                t.meet()
+            assert s.recv(2000) == message * 170, f"message {i} is out of place"
+
+        t.measure(step, 1)
+        t.note("left over", in_order(s, 0))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = bound(PEER, option(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT))
+
+        def step(i: int, message: bytes) -> None:
+            if i % 10 == 0:
+                t.meet()
+            if i == 150:
+                run("ip link set wire0 mtu 1300")
+            s.sendto(message * 170, (GROUP, PORT))
+
+        t.measure(step, 1)
+
+
+def successor(sharing: int, address: str, connects: bool) -> type:
+    class Successor:
+        """Another program binds the port, and gets the flow that the kernel would give it."""
+
+        @staticmethod
+        def subject(t: Half) -> None:
+            v6 = ":" in address
+            s = t.udp(option(SOL_SOCKET, sharing), v6=v6, connected=False)
+            code = f"""if True:
+                import socket
+                s = socket.socket({s.family.value}, socket.SOCK_DGRAM)
+                s.setsockopt({SOL_SOCKET}, {sharing}, 1)
+                s.bind(("{address}", {PORT}))
+                if {connects}: s.connect(("{t.addresses(v6)[1]}", {PORT}))
+                s.settimeout(3)
+                print(flush=True)
+                print([s.recv(9) for _ in range({COUNT})])"""
+            with Popen([sys.executable, "-ISc", code], stdout=PIPE, env={}) as new:
+                assert new.stdout
+                new.stdout.readline()
+                sleep(0.3)
+                t.meet()
+                t.note("successor", new.stdout.read())
+            t.note("predecessor", in_order(s, 0))
+
+        @staticmethod
+        def peer(t: Half) -> None:
+            s = t.udp(v6=":" in address)
+            t.meet()
+            for n in range(COUNT):
+                s.send(b"%d" % n)
+
+    return Successor
+
+
+successor_takes_the_port = successor(SO_REUSEADDR, SUBJECT, connects=False)
+successor_takes_its_own_flow = successor(SO_REUSEPORT, "fd77::1", connects=True)
