@@ -133,7 +133,11 @@ unsafe fn received(message: *const msghdr) {
             {
                 let data = libc::CMSG_DATA(control) as usize;
                 let end = control as usize + header.cmsg_len;
-                (data..end).step_by(size_of::<c_int>()).for_each(|address| stored::<1>(address));
+                for address in (data..end).step_by(size_of::<c_int>()) {
+                    let fd = (address as *const c_int).read_unaligned();
+                    created(fd);
+                    inside(|_| PROCESS.take_up_parked(fd));
+                }
             }
             control = libc::CMSG_NXTHDR(message, control);
         }

@@ -13,6 +13,7 @@ CALM_ROUND, WILD_ROUND = 1000, int(os.environ.get("FEED_COUNT", "30000"))
 FIREWALL = """table inet host { chain input {
     type filter hook input priority 0; policy drop
     iifname wire0 accept
+    meta l4proto icmpv6 accept
 }; }"""
 
 
@@ -42,11 +43,13 @@ def test_nothing_is_lost_repeated_or_reordered(
     lab.near.sh("cd /proc/sys/net; echo 300 > ipv4/igmp_max_memberships")
     lab.near.sh("echo 1000000 > /proc/sys/net/core/optmem_max")
     lab.far.sh("ip route add 239.0.0.0/8 dev wire0")
+    # Behind a firewall the filter names each sender of each group, and holds some hundreds.
+    arguments = (version, SEED, 5 if has_firewall else 200)
     if has_firewall:
         lab.near.nft(FIREWALL)
-    reader = lab.near.start(feed, "read", version, SEED, shunt=True, readopt_delay="0")
+    reader = lab.near.start(feed, "read", *arguments, shunt=True, readopt_delay="0")
     wait_until("it has joined", lambda: reader.assert_running() or reader.stdout)
-    sender = lab.far.start(feed, "send", version, SEED)
+    sender = lab.far.start(feed, "send", *arguments)
 
     def play(count: int, is_calm: bool) -> int:
         rounds = reader.stdout.count("\n")

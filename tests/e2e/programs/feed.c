@@ -1,8 +1,8 @@
 /* A numbered multicast feed over many groups, and a reader that keeps disturbing its socket.
  *
- *   feed send VERSION SEED      for each line "COUNT CALM" on its input, sends a round
- *   feed read VERSION SEED      prints "LOST REPEATED REORDERED" after each round
- *   feed heir SOCKET TALLY      reads a little from a socket that it has inherited
+ *   feed send VERSION SEED GROUPS  for each line "COUNT CALM" on its input, sends a round
+ *   feed read VERSION SEED GROUPS  prints "LOST REPEATED REORDERED" after each round
+ *   feed heir SOCKET TALLY         reads a little from a socket that it has inherited
  *
  * Each source numbers its datagrams across all the groups. In a calm round the reader only reads.
  */
@@ -23,7 +23,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { PORT = 7000, GROUPS = 200, LIVE_SOURCES = 8, SOURCES = 1 << 16, DATAGRAMS = 1 << 22 };
+enum { PORT = 7000, LIVE_SOURCES = 8, SOURCES = 1 << 16, DATAGRAMS = 1 << 22 };
 enum { LONGEST = 4000, SOURCE_LIFE = 400, BETWEEN_EVENTS = 1500 };
 
 struct header {
@@ -37,7 +37,7 @@ static struct tally {
     bool seen[DATAGRAMS], is_calm;
 } *tally;
 
-static int version, level, tally_file;
+static int groups, version, level, tally_file;
 
 static long check(long result, const char *what) {
     if (result < 0)
@@ -83,7 +83,7 @@ static void send_rounds(void) {
             char message[LONGEST] = {0};
             *(struct header *)message = (struct header){number++, live[i].name, is_calm, !count};
             size_t len = sizeof(struct header) + rand() % (rand() % 50 ? 200 : LONGEST - 100);
-            struct sockaddr_storage to = group(rand() % GROUPS);
+            struct sockaddr_storage to = group(rand() % groups);
             check(sendto(live[i].fd, message, len, 0, (void *)&to, sizeof to), "sendto");
             if (rand() % 8 == 0)
                 usleep(rand() % 500 ? 200 : 20000);
@@ -126,14 +126,14 @@ static void reap(pid_t child) {
 
 /* The socket is not close-on-exec, so every child could read it. */
 static void disturb(int fd, int event) {
-    int chosen = rand() % GROUPS;
+    int chosen = rand() % groups;
     char words[2][16];
     pid_t child;
     usleep(rand() % 2 ? 0 : rand() % 30000);
     switch (event % 7) {
     case 0:
-        membership(fd, MCAST_JOIN_GROUP, GROUPS);
-        membership(fd, MCAST_LEAVE_GROUP, GROUPS);
+        membership(fd, MCAST_JOIN_GROUP, groups);
+        membership(fd, MCAST_LEAVE_GROUP, groups);
         break;
     case 1:
         membership(fd, MCAST_BLOCK_SOURCE, chosen);
@@ -173,7 +173,7 @@ static void read_rounds(void) {
         check(bind(i ? fd : neighbour, (void *)&any, sizeof any), "bind");
     }
     set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20);
-    for (int number = 0; number < GROUPS; number++)
+    for (int number = 0; number < groups; number++)
         membership(fd, MCAST_JOIN_GROUP, number);
     struct epoll_event event = {.events = EPOLLIN};
     check(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event), "epoll_ctl");
@@ -190,8 +190,8 @@ static void read_rounds(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4)
-        errx(2, "usage: feed send|read VERSION SEED, or feed heir SOCKET TALLY");
+    if (argc < 4)
+        errx(2, "usage: feed send|read VERSION SEED GROUPS, or feed heir SOCKET TALLY");
     setvbuf(stdout, NULL, _IOLBF, 0);
     int first = atoi(argv[2]), second = atoi(argv[3]);
     bool is_heir = !strcmp(argv[1], "heir");
@@ -199,6 +199,7 @@ int main(int argc, char **argv) {
     check(ftruncate(tally_file, sizeof *tally), "ftruncate");
     tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED, tally_file, 0);
     version = first, level = version == 4 ? IPPROTO_IP : IPPROTO_IPV6;
+    groups = argc > 4 ? atoi(argv[4]) : 0;
     srand(second);
     if (is_heir)
         read_a_little(first);

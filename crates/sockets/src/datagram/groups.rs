@@ -29,6 +29,7 @@ const MOST_SELECTORS: usize = 2000;
 /// kernel compiles the whole of it each time.
 const SHORT_FILTER: usize = 16;
 const BATCH_INTERVAL: u64 = LONGEST_LAG / 2;
+const CLEARING_INTERVAL: u64 = 10_000_000_000;
 /// After this long without a datagram, none is on its way.
 const SILENCE: u64 = LONGEST_LAG / 5;
 /// More of a ring's latest datagrams than the kernel can be behind by.
@@ -100,6 +101,7 @@ pub(super) struct Groups {
     /// How many selectors there are, and how many the filter can hold.
     selectors: usize,
     capacity: usize,
+    next_clearing: u64,
     from_ring: Notes,
     from_kernel: Notes,
     /// The ring's latest datagrams. If the filter goes, their copies may yet arrive.
@@ -117,6 +119,7 @@ impl Groups {
             next_batch: u64::MAX,
             selectors: 0,
             capacity: MOST_SELECTORS,
+            next_clearing: 0,
             from_ring: Notes::default(),
             from_kernel: Notes::default(),
             recent: vec![Sighting::default(); REMEMBERED].into(),
@@ -152,6 +155,16 @@ impl Groups {
 
     pub(super) fn is_full(&self) -> bool {
         self.selectors >= self.capacity
+    }
+
+    /// If the filter is full, the groups that it lists by sender, of whom some may have left for
+    /// good. They are named only now and then, and should be learnt afresh.
+    pub(super) fn crowded(&mut self, now: u64) -> Vec<GroupKey> {
+        if !self.is_full() || now < self.next_clearing {
+            return Vec::new();
+        }
+        self.next_clearing = now + CLEARING_INTERVAL;
+        self.groups.iter().filter(|it| it.1.whole.is_none()).map(|(&key, _)| key).collect()
     }
 
     /// Has the ring at `port`, which receives a group, deliver all of it or one sender from `now` on.

@@ -109,7 +109,9 @@ impl Stack {
         }
         use Reason::*;
         // These readers may not come through Shunt.
-        if matches!(reason, Passed | Stdio | AsyncIo | RawCalls | Splice | UnusualCall | Seccomp) {
+        if matches!(reason, Passed | Stdio | AsyncIo | RawCalls | UnseenWaiter)
+            || matches!(reason, Splice | UnusualCall | Seccomp)
+        {
             self.requeue_unread(id, reason == Seccomp);
         }
         let is_shared = self.sockets.get(id).is_some_and(|socket| socket.share.is_some());

@@ -96,6 +96,11 @@ impl Datagram {
         })
     }
 
+    /// `SO_RCVBUF`, as the kernel reports it.
+    pub(crate) fn receive_buffer(&self) -> usize {
+        self.options.receive_buffer
+    }
+
     #[inline]
     pub(crate) fn readiness(&self) -> u32 {
         let readable = if self.queue.is_empty() { 0 } else { READABLE };
@@ -252,6 +257,7 @@ impl Stack {
             self.age_destinations(id, now);
             self.count_ring_drops(id);
             self.check_for_successor(id);
+            self.clear_crowded_filter(id);
             self.note_kernel_events(id, 0);
             self.review_draining(id);
         }

@@ -166,6 +166,14 @@ impl Stack {
         }
     }
 
+    /// Makes room in a full filter for the senders that have come since it filled.
+    pub(super) fn clear_crowded_filter(&mut self, id: SocketId) {
+        if let Some(groups) = self.datagram(id).and_then(|datagram| datagram.groups.as_mut()) {
+            let crowded = groups.crowded(realtime_nanos());
+            self.unsteer_groups(id, |key, _| crowded.contains(&key));
+        }
+    }
+
     /// Gives the kernel the groups that `chosen` picks, by their keys and their rings.
     pub(super) fn unsteer_groups(
         &mut self,
