@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("device", ["packet"])
 
 @pytest.fixture(scope="module", params=BUILDS)
 def program(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    built = tmp_path_factory.mktemp("sanitized") / request.param
+    built = tmp_path_factory.mktemp("sanitized") / str(request.param)
     compiler = ["cc", "-O1", "-Wall", "-Wextra", "-Werror", "-pthread", *BUILDS[request.param]]
     subprocess.run([*compiler, "-o", built, PROGRAMS / "sanitized.c"], check=True)
     return built

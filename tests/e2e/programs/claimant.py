@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
 connection: socket.socket
@@ -74,7 +75,7 @@ def use_closed(numbers: range) -> set[str | int]:
     """What calls give on each number that the program has not opened."""
     space = ctypes.create_string_buffer(64)
     vector = struct.pack("PN", ctypes.addressof(space), 8)
-    calls = [
+    calls: list[tuple[Any, ...]] = [
         *((name, space, 8) for name in ("write", "read", "connect", "bind")),
         *((name, space, 8, socket.MSG_DONTWAIT) for name in ("send", "recv")),
         *((name, vector, 1) for name in ("writev", "readv")),
