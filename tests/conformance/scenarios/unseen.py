@@ -59,7 +59,7 @@ class libc_by_other_routes:
 
 
 class raw_close_of_a_connection:
-    """The peer gets every accepted byte and the end, though the number is another socket by then."""
+    """The peer gets every accepted byte and the end, though another socket has the number."""
 
     @staticmethod
     def subject(t: Half) -> None:
