@@ -12,7 +12,7 @@ use smoltcp::wire::{
     TcpTimestampRepr,
 };
 
-use crate::record::Endpoint;
+use crate::record::{Endpoint, Saved};
 
 const HOP_LIMIT: u8 = 64;
 
@@ -67,7 +67,19 @@ impl Injector {
         }
     }
 
-    pub(crate) fn send(&self, from: Endpoint, to: Endpoint, segment: Segment<'_>) -> Result<()> {
+    pub(crate) fn send_to_peer(&self, saved: &Saved, segment: Segment<'_>) -> Result<()> {
+        self.send([saved.local, saved.remote], saved.remote.raw_destination(), segment)
+    }
+
+    pub(crate) fn send_as_peer(&self, saved: &Saved, segment: Segment<'_>) -> Result<()> {
+        self.send(
+            [saved.remote, saved.local],
+            saved.replay_destination().ok_or(Errno::HOSTUNREACH)?,
+            segment,
+        )
+    }
+
+    fn send(&self, [from, to]: [Endpoint; 2], via: SocketAddr, segment: Segment<'_>) -> Result<()> {
         let (source, destination) = (from.wire_ip(), to.wire_ip());
         if source.is_ipv4() != destination.is_ipv4() {
             return Err(Errno::AFNOSUPPORT);
@@ -92,12 +104,13 @@ impl Injector {
         ip.emit(&mut packet[..], &checksums);
         let mut body = TcpPacket::new_unchecked(&mut packet[ip.header_len()..]);
         tcp.emit(&mut body, &source, &destination, &checksums);
-        self.transmit(to.raw_destination(), &packet)
+        self.transmit(via, &packet)
     }
 
-    /// Sends a copy of `packet` with its TCP checksum completed, if it is TCP between these ends.
+    /// Sends a copy of `packet` with its TCP checksum completed, if it is TCP from this peer.
     /// Returns whether it has FIN or RST.
-    pub(crate) fn forward(&self, from: Endpoint, to: Endpoint, packet: &[u8]) -> Result<bool> {
+    pub(crate) fn forward(&self, saved: &Saved, packet: &[u8]) -> Result<bool> {
+        let (from, to) = (saved.remote, saved.local);
         let (source, destination) = (from.wire_ip(), to.wire_ip());
         let body = tcp_range(packet, source, destination).ok_or(Errno::INVAL)?;
         let mut copy = packet[..body.end].to_vec();
@@ -107,7 +120,7 @@ impl Injector {
         }
         tcp.fill_checksum(&source.into(), &destination.into());
         let ends = tcp.fin() || tcp.rst();
-        self.transmit(to.raw_destination(), &copy).map(|()| ends)
+        self.transmit(saved.replay_destination().ok_or(Errno::HOSTUNREACH)?, &copy).map(|()| ends)
     }
 
     /// Sends a whole IP packet as it is. `to` is its destination, with no port.

@@ -1,6 +1,6 @@
 //! The layout of a connection's record in the vault. Any bit pattern is a value of these types.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -98,11 +98,41 @@ pub(crate) struct Saved {
     pub(crate) last_state: u8,
     pub(crate) initiated_here: u8,
     pub(crate) switches: [u8; 4],
-    /// Whether made-up segments reach the rebuilt socket.
+    /// Whether made-up segments reach the rebuilt socket, and how: a [`ReplayRoute`].
     pub(crate) can_replay: u8,
     /// Whether the program has shut down reading, and writing, while the kernel refused the socket.
     pub(crate) shut_down: [u8; 2],
     padding: [u8; 4],
+}
+
+/// How made-up segments reach the rebuilt socket. The kernel routes a raw packet by the address
+/// that it is sent to, and not by the one in its header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReplayRoute {
+    /// They do not: loopback is down, or the firewall stops them.
+    None,
+    /// By the socket's own address, so that they seem to arrive on its interface.
+    OwnAddress,
+    /// By the loopback address, since the socket's own is away and would lead out of this host.
+    Loopback,
+}
+
+impl Saved {
+    pub(crate) fn can_replay(&self) -> bool {
+        self.can_replay != ReplayRoute::None as u8
+    }
+
+    /// Where a raw socket must send a packet for this socket.
+    pub(crate) fn replay_destination(&self) -> Option<SocketAddr> {
+        match self.local.wire_ip() {
+            _ if !self.can_replay() => None,
+            _ if self.can_replay == ReplayRoute::OwnAddress as u8 => {
+                Some(self.local.raw_destination())
+            }
+            IpAddr::V4(_) => Some((Ipv4Addr::LOCALHOST, 0).into()),
+            IpAddr::V6(_) => Some((Ipv6Addr::LOCALHOST, 0).into()),
+        }
+    }
 }
 
 /// Options that rebuilding a socket disturbs.

@@ -34,8 +34,7 @@ impl Handover {
     /// unfinished: pass only a packet that is known to be intact.
     pub fn replay(&self, fd: BorrowedFd<'_>, stream: &Stream, packet: &[u8]) -> Result<()> {
         check_restored(stream)?;
-        check_can_replay(stream)?;
-        if self.injector.forward(stream.saved().remote, stream.saved().local, packet)? {
+        if self.injector.forward(stream.saved(), packet)? {
             await_end(fd);
         }
         Ok(())
@@ -72,8 +71,7 @@ impl Handover {
     }
 
     pub(crate) fn inject(&self, stream: &Stream, segment: Segment<'_>) -> Result<()> {
-        check_can_replay(stream)?;
-        self.injector.send(stream.saved().remote, stream.saved().local, segment)
+        self.injector.send_as_peer(stream.saved(), segment)
     }
 }
 
@@ -92,8 +90,7 @@ impl Handover {
         let Ok(before) = drops() else { return false };
         let ack = Some(stream.progress().acknowledged - TRIAL_LAG);
         let (saved, now) = (stream.saved(), Clock::exact());
-        let sent =
-            self.injector.send(saved.remote, saved.local, Segment { ack, ..from_peer(stream) });
+        let sent = self.injector.send_as_peer(saved, Segment { ack, ..from_peer(stream) });
         let has_arrived = || drops().is_ok_and(|after| after != before);
         let waits = sent.is_ok() && now >= self.trials.no_wait_until;
         self.trials.arrived =
@@ -115,10 +112,6 @@ impl Stream {
     pub fn note_reset(&mut self) {
         self.saved_mut().last_state = kernel::CLOSE;
     }
-}
-
-fn check_can_replay(stream: &Stream) -> Result<()> {
-    if stream.saved().can_replay != 0 { Ok(()) } else { Err(Errno::HOSTUNREACH) }
 }
 
 /// The peer's latest ACK, as the stream knows it.

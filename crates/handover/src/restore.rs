@@ -14,7 +14,7 @@ use crate::error::CORRUPT;
 use crate::inject::Segment;
 use crate::kernel::{self, Queue, Repair, Windows};
 use crate::reconnect::{self, Routes, Start};
-use crate::record::{Phase, Saved, Settings};
+use crate::record::{Phase, ReplayRoute, Saved, Settings};
 use crate::{
     Failure, Handover, Result, Stream, Switch, collect_straggler, replay, settings, timestamps,
 };
@@ -64,7 +64,7 @@ impl RttSample {
             }
             _ => saved.min_rtt_micros <= SHORT_PATH_MICROS,
         };
-        if saved.can_replay != 0 && (has_timestamps || is_harmless) {
+        if saved.can_replay() && (has_timestamps || is_harmless) {
             Self::MadeUp
         } else if !has_timestamps && progress.sent != progress.acknowledged {
             // Only with bytes in flight: an idle connection must not start to need its peer.
@@ -136,12 +136,13 @@ impl Handover {
         outlook: Outlook,
     ) -> Result<(), Failure> {
         // The trial needs the socket to be connected, so its usual result is taken for granted.
-        // A segment for an address that is away would be routed out of this host.
-        stream.saved_mut().can_replay = routes.has_address().into();
+        let route =
+            if routes.has_address() { ReplayRoute::OwnAddress } else { ReplayRoute::Loopback };
+        stream.saved_mut().can_replay = route as u8;
         let mut sample = RttSample::choose(stream, outlook);
         empty(fd, stream, routes, padding_len(sample, outlook))?;
-        if routes.has_address() && !self.try_replay(fd, stream) {
-            stream.saved_mut().can_replay = 0;
+        if !self.try_replay(fd, stream) {
+            stream.saved_mut().can_replay = ReplayRoute::None as u8;
             sample = RttSample::choose(stream, outlook);
             empty(fd, stream, routes, padding_len(sample, outlook))?;
         }
@@ -219,6 +220,8 @@ fn park(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes) {
         empty(fd, stream, routes, 0).is_ok(),
         kernel::select(fd, Queue::None).is_ok(),
         settings::restore_limits(fd, stream).is_ok(),
+        // If the socket could not be connected again, its disconnect has left an error.
+        net::sockopt::socket_error(fd).is_ok(),
     ];
     if !steps.contains(&false) {
         stream.saved().settings.apply_timers(fd);

@@ -65,7 +65,7 @@ impl Handover {
         // The socket's own numbers are stale. The peer expects something between these two, and
         // challenges a near miss, which the kernel answers with an exact reset.
         for seq in [progress.sent, progress.acknowledged] {
-            let _ = self.injector.send(saved.local, saved.remote, Segment::reset(seq));
+            let _ = self.injector.send_to_peer(saved, Segment::reset(seq));
         }
         let _ = thaw(fd, stream);
         stream.enter(Phase::Idle);
@@ -84,7 +84,7 @@ impl Handover {
             payload: &[0],
             ..replay::from_peer(stream)
         };
-        let _ = self.injector.send(saved.local, saved.remote, old_byte);
+        let _ = self.injector.send_to_peer(saved, old_byte);
     }
 }
 

@@ -268,7 +268,7 @@ class measures_carry_on:
                 t.note("acknowledged, received", info(s, BYTES_ACKED_AT, "QQ"))
                 t.note("IPv6 only", s.getsockopt(IPPROTO_IPV6, IPV6_V6ONLY))
                 t.note("timeout under 0.9 s", info(s, RTO_AT, "I")[0] < 900_000)
-                t.note("segments under 1,000 bytes", s.getsockopt(IPPROTO_TCP, TCP_MAXSEG) < 1000)
+                t.note("segment size", s.getsockopt(IPPROTO_TCP, TCP_MAXSEG))
         t.meet()
 
     @staticmethod

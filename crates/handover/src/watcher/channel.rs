@@ -65,8 +65,8 @@ pub(super) struct Take {
 pub(super) struct Verdict {
     /// An error number, or 0.
     pub(super) error: u32,
-    /// Whether the socket is the kernel's now, and replayed segments reach it.
-    pub(super) can_replay: u32,
+    /// The record's `ReplayRoute`, which is `None` unless the socket is the kernel's now.
+    pub(super) replay_route: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

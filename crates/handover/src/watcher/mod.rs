@@ -195,7 +195,7 @@ impl Watcher {
             persists: (persistence == Persistence::KeepTrying).into(),
         };
         let verdict = self.ask(channel::TAKE, take.as_bytes(), fd)?;
-        stream.saved_mut().can_replay = verdict.can_replay as u8;
+        stream.saved_mut().can_replay = verdict.replay_route as u8;
         stream.enter(Phase::Idle);
         Ok(())
     }

@@ -32,8 +32,8 @@ impl Orphan {
         Self { socket, stream, outlook, expires: Deadline::after(LIFETIME) }
     }
 
-    pub(super) fn can_replay(&self) -> bool {
-        self.stream.saved().can_replay != 0
+    pub(super) fn replay_route(&self) -> u8 {
+        self.stream.saved().can_replay
     }
 
     /// Brings the socket to where only resuming can be left.

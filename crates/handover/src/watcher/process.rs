@@ -14,6 +14,7 @@ use super::orphans::{self, Orphan, Orphans};
 use super::standby::{Held, Standby};
 use super::{CHANNEL_FD, PASSED_FD, sandbox, signals};
 use crate::kernel::{self, Repair};
+use crate::record::ReplayRoute;
 use crate::{Handover, Outlook, Stream, Vault, resume};
 
 /// Descriptors that the watcher keeps for its own use.
@@ -147,11 +148,11 @@ impl Holdings {
             channel::TAKE | channel::CHECK => {
                 let outcome = message.fds.pop().ok_or(Errno::MFILE).and_then(|socket| match kind {
                     channel::TAKE => self.take(socket, &message.payload),
-                    _ => sandbox::check(socket.as_fd(), message.payload == [1]).map(|()| false),
+                    _ => sandbox::check(socket.as_fd(), message.payload == [1]).map(|()| 0),
                 });
                 let verdict = Verdict {
                     error: outcome.err().map_or(0, |error| error.raw_os_error() as u32),
-                    can_replay: (outcome == Ok(true)).into(),
+                    replay_route: outcome.unwrap_or(0).into(),
                 };
                 let header = Header { kind: channel::VERDICT, value };
                 let _ = channel::send(channel, header, verdict.as_bytes(), &[], Deadline::NEVER);
@@ -160,8 +161,8 @@ impl Holdings {
         }
     }
 
-    /// Hands a connection back for the living program. Returns whether segments can be replayed.
-    fn take(&mut self, socket: Transient, request: &[u8]) -> Result<bool> {
+    /// Hands a connection back for the living program. Returns its [`ReplayRoute`].
+    fn take(&mut self, socket: Transient, request: &[u8]) -> Result<u8> {
         let take = Take::read_from_bytes(request).map_err(|_| Errno::PROTO)?;
         if take.start_by.has_passed() {
             return Err(Errno::TIMEDOUT);
@@ -172,17 +173,17 @@ impl Holdings {
             .unwrap_or(Outlook::GoesOn);
         let stream = self.import(socket.as_fd(), take.record)?.ok_or(Errno::INVAL)?;
         let mut orphan = Orphan::new(socket, stream, outlook);
-        let can_replay = match orphan.hand_back(&mut self.handover) {
-            Ok(()) => orphan.can_replay(),
+        let replay_route = match orphan.hand_back(&mut self.handover) {
+            Ok(()) => orphan.replay_route(),
             Err(failure) if take.persists == 0 => return Err(failure.error),
             Err(failure) => {
                 self.orphans.add(orphan, failure, &self.handover);
-                false
+                ReplayRoute::None as u8
             }
         };
         // The program's record is stale now, and must not be used if the program dies.
         self.sockets.remove(&take.record);
-        Ok(can_replay)
+        Ok(replay_route)
     }
 
     fn import(&self, fd: BorrowedFd<'_>, record: u64) -> Result<Option<Stream>> {

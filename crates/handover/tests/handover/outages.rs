@@ -12,7 +12,7 @@ use shunt_handover::{Origin, Outlook, Persistence};
 use crate::borrower::{Borrower, flow};
 use crate::endings::next_read;
 use crate::faults::forbidding;
-use crate::network::{Family, Network, filter, output, shell};
+use crate::network::{Family, Network, filter, output, shell, tcp_info};
 use crate::traffic::{converse, expect, pattern, send};
 use crate::watcher::{spawn, try_spawn};
 
@@ -143,14 +143,15 @@ fn an_ending_that_cannot_be_replayed_still_reaches_the_program() {
 }
 
 #[test]
-fn nothing_is_replayed_to_the_new_holder_of_an_address() {
+fn segments_are_replayed_to_the_socket_and_not_to_the_new_holder_of_its_address() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
     let (near, _far) = network.accepted(Family::V4);
     let loan = borrower.adopt(&near);
     shell("ip address add 10.9.0.3/16 dev wire; ip address del 10.9.0.1/24 dev wire");
-    filter("output", "ip saddr 10.9.0.2 counter");
+    filter("output", "oif wire ip saddr 10.9.0.2 counter");
     borrower.hand_back(loan);
     assert!(output("nft list ruleset").contains("counter packets 0 "));
+    assert_ne!(tcp_info(&near).tcpi_rtt, 0, "the made-up ACK has not reached the socket");
 }
 
 #[test]

@@ -31,6 +31,8 @@ const TOTALS: [Range<usize>; 19] = [
     242..244, // total_rto_recoveries
     244..248, // total_rto_time
 ];
+const SEND_MSS: Range<usize> = 16..20;
+const TIMESTAMPS_LEN: u64 = 12;
 
 /// The start of a `struct tcp_info`, as far as its last total.
 pub(super) type TcpInfo = [u8; 248];
@@ -45,6 +47,8 @@ impl Connection {
     pub(super) fn tcp_info(&self, fd: BorrowedFd<'_>, now: u64) -> Option<TcpInfo> {
         let mut info = read_tcp_info(fd)?;
         self.correct(SOL_TCP, libc::TCP_INFO, &mut info, now);
+        // The segment size is the one that `TCP_MAXSEG` gives.
+        put(&mut info, SEND_MSS.start, &self.stream.max_segment().to_ne_bytes());
         Some(info)
     }
 }
@@ -55,18 +59,24 @@ pub(crate) struct Carryover {
     totals: [u64; TOTALS.len()],
     /// `IPV6_V6ONLY` before the first hand-back, whose `bind` may turn it on.
     ipv6_only: Option<i32>,
+    /// What to add to `TCP_MAXSEG`. A rebuilt socket's reading allows for timestamps even if it
+    /// sends none, although its segments have the right size.
+    segment_shortfall: u64,
 }
 
 impl Carryover {
     /// For a socket that has not been rebuilt yet.
     pub(super) fn new(fd: BorrowedFd<'_>) -> Box<Self> {
         let ipv6_only = option::get(fd, SOL_IPV6, libc::IPV6_V6ONLY).ok();
-        Box::new(Self { totals: [0; TOTALS.len()], ipv6_only })
+        Box::new(Self { totals: [0; TOTALS.len()], ipv6_only, segment_shortfall: 0 })
     }
 
     /// Notes what a socket that has just been rebuilt lacks of `before`.
     pub(super) fn note_rebuilt(&mut self, fd: BorrowedFd<'_>, before: &TcpInfo) {
         let Some(after) = read_tcp_info(fd) else { return };
+        let segment_size = number(&before[SEND_MSS]) + self.segment_shortfall;
+        let shortfall = segment_size.wrapping_sub(number(&after[SEND_MSS]));
+        self.segment_shortfall = if shortfall == TIMESTAMPS_LEN { shortfall } else { 0 };
         for (total, place) in self.totals.iter_mut().zip(TOTALS) {
             let lost = number(&before[place.clone()]).wrapping_sub(number(&after[place]));
             *total = total.wrapping_add(lost);
@@ -82,6 +92,7 @@ impl Carryover {
                     add_to(field, *total);
                 }
             }
+            (SOL_TCP, libc::TCP_MAXSEG, _) => add_to(value, self.segment_shortfall),
             (SOL_IPV6, libc::IPV6_V6ONLY, Some(on)) => put(value, 0, &on.to_ne_bytes()),
             _ => {}
         }
