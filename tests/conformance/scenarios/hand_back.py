@@ -6,11 +6,13 @@ import struct
 import subprocess
 import time
 from collections.abc import Callable
+from select import POLLPRI
 from socket import (
     AF_PACKET,
     IPPROTO_IPV6,
     IPPROTO_TCP,
     IPV6_V6ONLY,
+    MSG_OOB,
     SHUT_WR,
     SO_RCVBUF,
     SOCK_DGRAM,
@@ -28,6 +30,7 @@ from support.clib import c
 from support.constants import PEER, PEER6, PORT, SUBJECT, SUBJECT6
 from support.half import Half
 from support.processes import reap
+from support.readiness import ready
 from support.sockets import bound, listener, option
 from support.transfer import exactly, pattern, to_end
 
@@ -36,6 +39,8 @@ LANDLOCK_BIND_AND_CONNECT = 3
 ETH_P_IP = 0x800
 RTO_AT, BYTES_ACKED_AT = 8, 120  # offsets in struct tcp_info
 LAST_WORDS = pattern(5000)
+GO_OFFLINE = f"ip link set lo down; ip link set wire0 down; ip addr del {SUBJECT}/24 dev wire0"
+GO_ONLINE = f"ip addr add {SUBJECT}/24 dev wire0; ip link set lo up; ip link set wire0 up"
 
 
 def shell(script: str) -> None:
@@ -64,10 +69,9 @@ def sandbox() -> None:
     c.syscall(SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
-def through_outage(
-    t: Half, begin: Callable[[], None], end: Callable[[], None] = lambda: None, v6: bool = False
-) -> None:
-    """Between `begin` and `end` one connection gets an option, one is shut down, one is closed."""
+def through_outage(t: Half, begin: Callable[[], None], end: str = "true", v6: bool = False) -> socket:
+    """After `begin`, one connection gets an option, one is shut down and one is closed. The first
+    then sends urgent data, which only the kernel can, just before the command `end` runs."""
     kept, closed = t.accept(v6=v6), t.warm(t.listener.accept()[0])
     half_closed = t.connect(v6=v6)
     begin()
@@ -77,12 +81,14 @@ def through_outage(
         t.call("send", s.send, LAST_WORDS)
     t.call("shutdown", half_closed.shutdown, SHUT_WR)
     t.call("close", closed.close)
-    end()
+    with subprocess.Popen(["sh", "-ec", f"sleep 0.03; {end}"]):
+        t.call("urgent", kept.send, b"!", MSG_OOB)
     t.note("farewell", to_end(half_closed))
     t.note("answer", exactly(kept, 2))
+    return kept
 
 
-def beyond_outage(t: Half, v6: bool = False) -> None:
+def beyond_outage(t: Half, v6: bool = False) -> socket:
     kept = t.connect(v6=v6)
     closed = t.warm(create_connection(kept.getpeername()[:2]))
     half_closed = t.accept(v6=v6)
@@ -91,15 +97,9 @@ def beyond_outage(t: Half, v6: bool = False) -> None:
     t.note("half closed", to_end(half_closed))
     half_closed.sendall(b"bye")
     half_closed.close()
+    t.note("urgent", (ready(kept, POLLPRI), kept.recv(1, MSG_OOB)))
     kept.sendall(b"ok")
-
-
-def go_offline() -> None:
-    shell(f"ip link set lo down; ip link set wire0 down; ip addr del {SUBJECT}/24 dev wire0")
-
-
-def go_online() -> None:
-    shell(f"ip addr add {SUBJECT}/24 dev wire0; ip link set lo up; ip link set wire0 up")
+    return kept
 
 
 class ipv6_without_route_or_address:
@@ -108,16 +108,17 @@ class ipv6_without_route_or_address:
     @staticmethod
     def subject(t: Half) -> None:
         route, address = f"blackhole {PEER6}", f"{SUBJECT6}/64 dev wire0"
-        through_outage(
+        kept = through_outage(
             t,
             lambda: shell(f"ip route add {route}; ip addr del {address}"),
-            lambda: shell(f"ip addr add {address} nodad; ip route del {route}"),
+            f"ip addr add {address} nodad; ip route del {route}",
             v6=True,
         )
+        t.warm(kept)
 
     @staticmethod
     def peer(t: Half) -> None:
-        beyond_outage(t, v6=True)
+        t.warm(beyond_outage(t, v6=True))
 
 
 class every_interface_down:
@@ -125,7 +126,7 @@ class every_interface_down:
 
     @staticmethod
     def subject(t: Half) -> None:
-        through_outage(t, go_offline, go_online)
+        through_outage(t, lambda: shell(GO_OFFLINE), GO_ONLINE)
 
     peer = staticmethod(beyond_outage)
 
@@ -176,13 +177,13 @@ class killed_while_every_interface_is_down:
     def subject(t: Half) -> None:
         def doomed() -> None:
             s = t.connect()
-            go_offline()
+            shell(GO_OFFLINE)
             s.sendall(LAST_WORDS)
             os.kill(os.getpid(), signal.SIGKILL)
 
         t.note("status", reap(t.fork(doomed)))
         time.sleep(0.05)
-        go_online()
+        shell(GO_ONLINE)
         t.wait("read")
 
     @staticmethod
@@ -201,12 +202,12 @@ class left_to_a_child_while_every_interface_is_down:
             t.call("send", s.send, b"child")
 
         s = t.connect()
-        go_offline()
+        shell(GO_OFFLINE)
         s.sendall(b"parent, ")
         child = t.fork(heir)
         t.call("close", s.close)
         t.post("closed")
-        go_online()
+        shell(GO_ONLINE)
         t.note("status", reap(child))
         t.wait("read")
 
