@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Received, SendError};
-use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::{keeping_errno, realtime_nanos};
@@ -105,14 +104,8 @@ impl Ring {
     ///
     /// If it is a card whose queue is too short, returns the depth to give [`Backend::open_deeper`].
     pub fn hold_backlog(&mut self, bytes: usize) -> Option<u32> {
-        /// Linux charges a socket's buffer at least this much for a datagram.
-        const LEAST_CHARGE: usize = 768;
         self.device.hold_backlog(bytes);
-        let present = self.device.capabilities().receive_depth?;
-        let frames = bytes.div_ceil(LEAST_CHARGE).min(LARGEST_QUEUE as usize) as u32;
-        // A batch of the buffers may be waiting to go back to the card.
-        let depth = (frames + (present + 1).next_power_of_two() - present).next_power_of_two();
-        (frames > present).then_some(depth.min(LARGEST_QUEUE))
+        self.device.missing_depth(bytes)
     }
 
     /// Has `owner` receive a flow. Only a multicast flow can be shared, or have several owners.

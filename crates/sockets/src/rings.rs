@@ -59,7 +59,8 @@ pub(crate) struct Wanted {
 
 #[derive(PartialEq)]
 enum Need {
-    Ring(Link),
+    /// With the bytes of datagrams that it should expect to hold.
+    Ring(Link, usize),
     /// A ring of `frames`, in place of a card's that holds `present`.
     Depth {
         link: Link,
@@ -107,8 +108,8 @@ impl Host {
 
     fn open_needed(&self, need: Need) -> OpenedRing {
         OpenedRing(match need {
-            Need::Ring(link) => {
-                let device = self.open_device(&link);
+            Need::Ring(link, backlog) => {
+                let device = self.open_device(&link, backlog);
                 Opened::Ring(link, device)
             }
             Need::Depth { link, present, frames } => Opened::Deeper(
@@ -119,8 +120,8 @@ impl Host {
         })
     }
 
-    fn open_device(&self, link: &Link) -> Result<Chosen, Reason> {
-        let device = Backend::open_and_explain(link, self.settings()).map_err(|error| {
+    fn open_device(&self, link: &Link, backlog: usize) -> Result<Chosen, Reason> {
+        let device = Backend::open_and_explain(link, self.settings(), backlog).map_err(|error| {
             self.report(error.to_string());
             Reason::NoDevice
         });
@@ -187,7 +188,8 @@ impl Stack {
             return Err(Reason::Unresolved);
         }
         network.links.insert(interface, LinkState::Opening);
-        self.want(Wanted { stack, need: Need::Ring(link) }, urgency)
+        let need = Need::Ring(link, self.expected_backlog());
+        self.want(Wanted { stack, need }, urgency)
     }
 
     /// Does the work now, or leaves it to the service thread and says that it is under way.

@@ -2,6 +2,7 @@
 
 mod bond;
 mod card;
+mod depth;
 mod error;
 mod express;
 mod model;

@@ -1,9 +1,5 @@
 //! Choosing and opening an interface's device.
 
-use std::iter::successors;
-
-use shunt_device::Device;
-use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_model::{Card, InterfacePort};
 use shunt_netdev::{PacketDevice, XdpDevice};
 use shunt_netlink::{Link, LinkKind};
@@ -11,7 +7,7 @@ use shunt_settings::{DeviceChoice, Settings};
 
 use super::error::Cause;
 use super::rdma::{self, Attachments};
-use super::{AnyDevice, Backend, OpenError, model};
+use super::{AnyDevice, Backend, OpenError, depth, model};
 
 impl Backend {
     /// Whether [`open`](Self::open) is worth trying. It loads nothing and opens no device.
@@ -31,43 +27,20 @@ impl Backend {
     /// Opens the device that `settings` ask for. `auto` takes `mlx5`, else `verbs`, else `packet`,
     /// but `packet` only on an interface that the user named. `xdp` falls back to `packet` too.
     pub fn open(link: &Link, settings: &Settings) -> Result<Self, OpenError> {
-        Self::open_and_explain(link, settings).map(|(device, _)| device)
+        Self::open_and_explain(link, settings, 0).map(|(device, _)| device)
     }
 
-    /// As [`open`](Self::open), and if it falls back to `packet`, says why.
+    /// As [`open`](Self::open), and if it falls back to `packet`, says why. A card's queue is
+    /// made deep enough for UDP sockets whose buffers take `backlog` bytes, if that can be done.
     pub fn open_and_explain(
         link: &Link,
         settings: &Settings,
+        backlog: usize,
     ) -> Result<(Self, Option<String>), OpenError> {
         let mut fallback = None;
-        choose(link, settings, &mut fallback)
+        choose(link, settings, backlog, &mut fallback)
             .map(|device| (Self(device), fallback))
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
-    }
-
-    /// Opens the card behind `link` with a receive queue of `frames`, a power of two, or else the
-    /// deepest that the card, `SHUNT_MEMORY` and the limit on locked memory allow. Returns `None`
-    /// unless it holds more than `present`.
-    pub fn open_deeper(
-        link: &Link,
-        settings: &Settings,
-        present: u32,
-        frames: u32,
-    ) -> Option<Self> {
-        let attachments = Attachments::of(link).ok()?;
-        let memory = settings.memory.or(Some(usize::MAX));
-        let open = |receive_queue| {
-            rdma::open(&attachments, &Settings { receive_queue, memory, ..settings.clone() })
-                .inspect_err(|cause| {
-                    tracing::warn!("{}: no receive queue of {receive_queue}: {cause}", link.name)
-                })
-                .ok()
-        };
-        successors(Some(frames.min(LARGEST_QUEUE)), |depth| Some(depth / 2))
-            .take_while(|&depth| depth > (present + 1).next_power_of_two())
-            .find_map(open)
-            .map(Self)
-            .filter(|device| device.capabilities().receive_depth > Some(present))
     }
 
     /// Runs the mlx5 path on a software card of the caller's making.
@@ -103,10 +76,11 @@ fn check(link: &Link, settings: &Settings) -> Result<(), Cause> {
 fn choose(
     link: &Link,
     settings: &Settings,
+    backlog: usize,
     fallback: &mut Option<String>,
 ) -> Result<AnyDevice, Cause> {
     check(link, settings)?;
-    let card = || rdma::open(&Attachments::of(link)?, settings);
+    let card = || depth::open_card(link, settings, backlog);
     let netdev = netdev_config(link, settings);
     let packet = || Ok(AnyDevice::Packet(PacketDevice::open(&netdev)?));
     let mut fall_back = |cause: Cause| {

@@ -10,6 +10,7 @@ use shunt_stats::Reason;
 
 use super::{Need, Port, Urgency, Wanted};
 use crate::Stack;
+use crate::socket::Path;
 
 /// How far a ring has got in being replaced by a deeper one.
 #[derive(Default)]
@@ -50,6 +51,16 @@ impl Stack {
             Some(depth) if !depth.is_opening && !depth.has_successor() => Ok(()),
             _ => Err(Reason::Opening),
         }
+    }
+
+    /// The largest receive buffer of an adopted UDP socket. A ring that starts with room for it is
+    /// seldom opened twice. Their sum would count the sockets that only send.
+    pub(super) fn expected_backlog(&self) -> usize {
+        let buffer_of = |id| match &self.sockets.get(id)?.path {
+            Path::Datagram(datagram) => Some(datagram.receive_buffer()),
+            _ => None,
+        };
+        self.sockets.ids().filter_map(buffer_of).max().unwrap_or(0)
     }
 
     /// `device` is `None` if no deeper queue could be had. The present one then has to do.

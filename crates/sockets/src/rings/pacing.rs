@@ -34,7 +34,7 @@ impl Stack {
         let index = match self.find_port(link.index, Some(id)) {
             Some(index) => index,
             None => {
-                self.install(self.host.open_device(&link), link, Some((id, Pacing::default())))?
+                self.install(self.host.open_device(&link, 0), link, Some((id, Pacing::default())))?
             }
         };
         let port = Self::port(&mut self.ports, index)
