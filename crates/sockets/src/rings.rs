@@ -195,7 +195,7 @@ impl Stack {
     /// Does the work now, or leaves it to the service thread and says that it is under way.
     pub(crate) fn want(&mut self, wanted: Wanted, urgency: Urgency) -> Result<(), Reason> {
         match urgency {
-            Urgency::Now => self.install_ring(self.host.open_needed(wanted.need)),
+            Urgency::Now => self.install_opened(self.host.open_needed(wanted.need)),
             Urgency::Soon => {
                 let queued = &mut self.host.state.lock().wanted;
                 if !queued.contains(&wanted) {
@@ -211,7 +211,12 @@ impl Stack {
     }
 
     /// Puts a newly opened ring, or path, to work.
-    pub fn install_ring(&mut self, OpenedRing(opened): OpenedRing) {
+    pub fn install_ring(&mut self, opened: OpenedRing) {
+        self.install_opened(opened);
+        self.steer_postponed_groups();
+    }
+
+    fn install_opened(&mut self, OpenedRing(opened): OpenedRing) {
         let (link, device) = match opened {
             Opened::Ring(link, device) => (link, device),
             Opened::Deeper(interface, device) => return self.install_deeper(interface, device),
