@@ -39,8 +39,9 @@ LANDLOCK_BIND_AND_CONNECT = 3
 ETH_P_IP = 0x800
 RTO_AT, BYTES_ACKED_AT = 8, 120  # offsets in struct tcp_info
 LAST_WORDS = pattern(5000)
-GO_OFFLINE = f"ip link set lo down; ip link set wire0 down; ip addr del {SUBJECT}/24 dev wire0"
-GO_ONLINE = f"ip addr add {SUBJECT}/24 dev wire0; ip link set lo up; ip link set wire0 up"
+# A link that goes down takes its IPv6 addresses with it, which leaves no route to borrow.
+GO_OFFLINE = "ip link set lo down; ip link set wire0 down"
+GO_ONLINE = f"ip addr add {SUBJECT6}/64 dev wire0 nodad; ip link set lo up; ip link set wire0 up"
 
 
 def shell(script: str) -> None:
@@ -69,7 +70,9 @@ def sandbox() -> None:
     c.syscall(SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
-def through_outage(t: Half, begin: Callable[[], None], end: str = "true", v6: bool = False) -> socket:
+def through_outage(
+    t: Half, begin: Callable[[], None], end: str = "true", v6: bool = False
+) -> socket:
     """After `begin`, one connection gets an option, one is shut down and one is closed. The first
     then sends urgent data, which only the kernel can, just before the command `end` runs."""
     kept, closed = t.accept(v6=v6), t.warm(t.listener.accept()[0])
@@ -126,9 +129,11 @@ class every_interface_down:
 
     @staticmethod
     def subject(t: Half) -> None:
-        through_outage(t, lambda: shell(GO_OFFLINE), GO_ONLINE)
+        through_outage(t, lambda: shell(GO_OFFLINE), GO_ONLINE, v6=True)
 
-    peer = staticmethod(beyond_outage)
+    @staticmethod
+    def peer(t: Half) -> None:
+        beyond_outage(t, v6=True)
 
 
 class sandboxed_later_behind_a_rejecting_firewall:
@@ -176,7 +181,7 @@ class killed_while_every_interface_is_down:
     @staticmethod
     def subject(t: Half) -> None:
         def doomed() -> None:
-            s = t.connect()
+            s = t.connect(v6=True)
             shell(GO_OFFLINE)
             s.sendall(LAST_WORDS)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -188,7 +193,7 @@ class killed_while_every_interface_is_down:
 
     @staticmethod
     def peer(t: Half) -> None:
-        t.note("stream", to_end(t.accept()))
+        t.note("stream", to_end(t.accept(v6=True)))
         t.post("read")
 
 
@@ -201,7 +206,7 @@ class left_to_a_child_while_every_interface_is_down:
             t.wait("closed")
             t.call("send", s.send, b"child")
 
-        s = t.connect()
+        s = t.connect(v6=True)
         shell(GO_OFFLINE)
         s.sendall(b"parent, ")
         child = t.fork(heir)
@@ -213,7 +218,7 @@ class left_to_a_child_while_every_interface_is_down:
 
     @staticmethod
     def peer(t: Half) -> None:
-        t.note("stream", to_end(t.accept()))
+        t.note("stream", to_end(t.accept(v6=True)))
         t.post("read")
 
 
