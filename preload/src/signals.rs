@@ -21,7 +21,7 @@ use shunt_sys::{keeping_errno, probe};
 pub(crate) use self::alternate_stack::{AlternateStack, sigaltstack};
 use self::default_action::Action;
 pub(crate) use self::default_action::{follow_rings, intercept_probe_faults};
-pub(crate) use self::fatal::{reset_after_fork, yield_to_death};
+pub(crate) use self::fatal::{before_abort, reset_after_fork, yield_to_death};
 use crate::{PROCESS, next, thread};
 
 const LAST_SIGNAL: usize = 64;

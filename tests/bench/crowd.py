@@ -36,7 +36,7 @@ class Pair:
         assert adopted == self._connections, f"{adopted} of {self._connections} are adopted"
 
     def _signal(self, number: int) -> None:
-        """The watcher stops too, or it would give the stopped server's connections to the kernel."""
+        """The watcher stops too, or it would give the kernel the server's connections."""
         for pid in (*self._watchers, self._server.popen.pid):
             os.kill(pid, number)
 

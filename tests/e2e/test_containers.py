@@ -21,6 +21,7 @@ UNDER_AN_INIT = {
     "fault": -Signals.SIGSEGV,
     "abort": -Signals.SIGABRT,
     "abort_past_handler": -Signals.SIGABRT,
+    "abort_ignored": -Signals.SIGABRT,
     "overflow": -Signals.SIGSEGV,
     "overflow_in_thread": -Signals.SIGSEGV,
     "reset_and_raise": -Signals.SIGHUP,
@@ -60,7 +61,9 @@ def test_the_peer_gets_every_byte_and_the_status_is_the_same(
     listener.bind((lab.far.address, PORT))
     listener.listen()
     command = ("unshare", "--pid", "--fork", "--mount-proc", mortal, lab.far.address, PORT, role)
-    programs = {name: lab.near.start(*command, name, shunt=True, adopt="always") for name in endings}
+    programs = {
+        name: lab.near.start(*command, name, shunt=True, adopt="always") for name in endings
+    }
     peers: dict[str, socket.socket] = {}
     for _ in endings:
         peer = lab.cleanup.enter_context(listener.accept()[0])
@@ -91,7 +94,9 @@ def test_a_hand_back_that_hangs_does_not_hang_the_death(lab: Lab, mortal: Path) 
     listener = lab.far.open_socket()
     listener.bind((lab.far.address, PORT))
     listener.listen()
-    program = lab.near.start(mortal, lab.far.address, PORT, "alone", "term", shunt=True, adopt="always")
+    program = lab.near.start(
+        mortal, lab.far.address, PORT, "alone", "term", shunt=True, adopt="always"
+    )
     peer = lab.cleanup.enter_context(listener.accept()[0])
     peer.settimeout(PATIENCE)
     receive_exactly(peer, NAME_LEN)

@@ -19,7 +19,7 @@ HOLDER = (sys.executable, PROGRAMS / "holder.py")
 
 
 def paths(server: Process) -> Counter[str]:
-    """How many of the connections that were ever adopted are so now, or are left for each reason."""
+    """Counts the connections that are adopted, and those handed back for each reason."""
     known = (each for each in server.sockets() if each["adoptions"])
     return Counter(
         "adopted" if each["adoptions"] > each["hand_backs"] else each["last_hand_back"]

@@ -140,6 +140,10 @@ pub(super) fn intercept(signal: c_int) {
     }
 }
 
+pub(super) fn is_ignored(signal: c_int) -> bool {
+    exchange(signal, ptr::null()).is_ok_and(|action| action.handler == libc::SIG_IGN)
+}
+
 fn release(signal: c_int) {
     if let Ok(action) = exchange(signal, ptr::null())
         && let Some(default) = replaced_by(action.handler, signal)

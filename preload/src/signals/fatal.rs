@@ -21,7 +21,7 @@ use libc::{siginfo_t, ucontext_t};
 use shunt_runtime::{Fate, queue_signal, set_signal_mask};
 use shunt_sys::{Result, keeping_errno, probe, raw};
 
-use super::default_action::Action;
+use super::default_action::{self, Action};
 use super::{is_abort, is_fault};
 use crate::enter::contained;
 use crate::{PROCESS, thread};
@@ -129,6 +129,13 @@ fn handle(info: &siginfo_t, context: &mut ucontext_t) {
 /// The signal may also have come from `raise`, so the process must be able to go on.
 pub(super) fn prepare_for_abort(info: &siginfo_t) {
     if is_abort(info) && PROCESS.has_rings() {
+        PROCESS.leave_to_watcher(Fate::MayGoOn);
+    }
+}
+
+/// The program is about to `abort`. If it ignores `SIGABRT`, no handler will run before its end.
+pub(crate) fn before_abort(_: [usize; 3]) {
+    if PROCESS.has_rings() && default_action::is_ignored(libc::SIGABRT) {
         PROCESS.leave_to_watcher(Fate::MayGoOn);
     }
 }

@@ -85,6 +85,7 @@ static void end(void) {
     if (is("fault")) *nowhere = 1;
     if (is("abort")) abort();
     if (is("abort_past_handler")) handle(SIGABRT, do_nothing, 0), abort();
+    if (is("abort_ignored")) signal(SIGABRT, SIG_IGN), abort();
     if (is("overflow")) overflow(NULL);
     if (is("overflow_in_thread")) pthread_create(&thread, NULL, overflow, NULL), pause();
     if (is("reset_and_raise")) handle(SIGHUP, reset_and_raise, 0), raise(SIGHUP);
