@@ -169,7 +169,7 @@ impl Stack {
             dispatch.input.port += 1;
         }
         if !self.staged.is_empty() {
-            self.sort_staged();
+            self.sort_staged(None);
         }
         most
     }

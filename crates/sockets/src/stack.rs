@@ -23,7 +23,7 @@ pub struct Stack {
     pub(crate) ports: Vec<Option<Box<Port>>>,
     pub(crate) agenda: Agenda,
     pub(crate) ready: ReadyLists,
-    /// The UDP sockets that have set datagrams aside in this batch.
+    /// The UDP sockets that have set datagrams aside, of which the kernel may have copies.
     pub(crate) staged: Vec<SocketId>,
     pub(crate) clock: Clock,
     /// When the program last polled, and a copy that the service thread reads without the lock.

@@ -95,6 +95,8 @@ static void send_rounds(void) {
 static void read_one(int fd, int flags) {
     struct header got;
     check(recv(fd, &got, sizeof got, flags), "recv");
+    if (tally->seen[got.number] || got.number < tally->latest[got.source])
+        warnx("%u comes after %u", got.number, tally->latest[got.source]);
     if (tally->seen[got.number])
         tally->repeated++;
     else
@@ -102,6 +104,9 @@ static void read_one(int fd, int flags) {
     tally->seen[got.number] = true;
     tally->latest[got.source] = got.number;
     tally->is_calm = got.is_calm;
+    for (uint32_t number = 0; got.ends_round && number < got.number; number++)
+        if (!tally->seen[number])
+            warnx("%u is missing", number);
     if (got.ends_round)
         printf("%u %u %u\n", got.number + 1 - tally->distinct, tally->repeated, tally->reordered);
 }
@@ -130,6 +135,7 @@ static void disturb(int fd, int event) {
     char words[2][16];
     pid_t child;
     usleep(rand() % 2 ? 0 : rand() % 30000);
+    warnx("event %d, after %u datagrams", event % 7, tally->distinct);
     switch (event % 7) {
     case 0:
         membership(fd, MCAST_JOIN_GROUP, groups);

@@ -61,6 +61,10 @@ impl Draining {
         self.parked.is_some()
     }
 
+    pub(super) fn parked(&self) -> Option<&Parked> {
+        self.parked.as_ref()
+    }
+
     pub(super) fn is_origin(&self) -> bool {
         self.is_origin
     }

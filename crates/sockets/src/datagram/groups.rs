@@ -205,6 +205,21 @@ impl Groups {
         self.next_recent = self.next_recent.wrapping_add(1);
     }
 
+    /// Whether a ring's copy should wait for the kernel's, which is sure to come. The kernel may
+    /// still be at work on an earlier datagram that missed the rule.
+    pub(super) fn awaits_kernel(
+        &self,
+        (key, source): (GroupKey, Source),
+        copy: Sighting,
+        stamp: Stamp,
+        now: u64,
+    ) -> bool {
+        let switch = self.groups.get(&key).and_then(|group| group.switch(source));
+        switch.is_some_and(|it| it.filtered.is_none() && stamp.latest() >= it.since)
+            && now.abs_diff(stamp.nanos()) < SILENCE
+            && self.from_kernel.find(&Note::of_ring(copy.fingerprint, stamp, false)).is_none()
+    }
+
     /// Whether the socket gets a ring's copy, which arrived at `stamp`.
     pub(super) fn accept_from_ring(
         &mut self,

@@ -23,6 +23,7 @@ const LONGEST_PAUSE: u32 = 64;
 impl Stack {
     /// Steers the flow of the datagram that the kernel is about to deliver, now and then.
     pub(super) fn learn_from_kernel(&mut self, id: SocketId) -> Result<()> {
+        self.steer_memberships(id);
         let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
         let fd = socket.fd();
         let Some(datagram) = socket
@@ -124,7 +125,7 @@ impl Stack {
             {
                 return Err(back.err().unwrap_or(Reason::UnusualCall));
             }
-            return self.steer_group(id, any_source, peeked, unfiltered);
+            return self.steer_group(id, destination, peeked, unfiltered);
         }
         let back = back?;
         let interface = peeked.interface.unwrap_or(back.interface);

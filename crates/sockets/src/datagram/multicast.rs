@@ -8,9 +8,10 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use libc::{SOL_IP, SOL_IPV6};
 use shunt_netlink::{Netlink, RouteQuery};
 use shunt_stats::{Group, Slot};
+use shunt_sys::option;
 
 use crate::address::Name;
-use crate::control::int;
+use crate::control::{int, put};
 use crate::{SocketId, Stack};
 
 /// For asking which interface has an address: the route to any group from there names it.
@@ -68,6 +69,27 @@ pub(super) fn group_of(level: i32, name: i32, value: &[u8]) -> Option<IpAddr> {
     }
 }
 
+/// Whether the socket is a member of `group` on `interface`, with no source filter.
+pub(super) fn hears_every_source(fd: BorrowedFd<'_>, group: IpAddr, interface: u32) -> bool {
+    // `group_filter`, with no room for sources.
+    const GROUP: usize = 8;
+    const MODE: usize = GROUP + size_of::<libc::sockaddr_storage>();
+    let (level, family) = match group {
+        IpAddr::V4(_) => (SOL_IP, libc::AF_INET),
+        IpAddr::V6(_) => (SOL_IPV6, libc::AF_INET6),
+    };
+    let mut filter = [0; MODE + 2 * size_of::<u32>()];
+    put(&mut filter, 0, &interface.to_ne_bytes());
+    put(
+        &mut filter,
+        GROUP,
+        &Name { ip: group.into(), scope: 0, port: 0, family: family as u16 }.to_c().0,
+    );
+    // It excludes sources, which is mode 0, and lists none.
+    option::get_bytes(fd, level, libc::MCAST_MSFILTER, &mut filter).is_ok()
+        && filter[MODE..] == [0; 8]
+}
+
 /// How a request names an interface. With neither, the routing table chooses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Via {
@@ -103,8 +125,6 @@ pub(crate) struct Multicast {
     memberships: Vec<Membership>,
     /// For IPv4 and for IPv6.
     egress: [Via; 2],
-    /// Only the kernel knows which sources it wants.
-    pub(super) filters_sources: bool,
 }
 
 impl Multicast {
@@ -128,6 +148,11 @@ impl Multicast {
     pub(super) fn interfaces(&self, group: IpAddr) -> Vec<u32> {
         let joined = self.memberships.iter().filter(|membership| membership.group == group);
         joined.filter_map(|membership| membership.interface).collect()
+    }
+
+    /// The `index`th group that the socket has joined, and on which interface.
+    pub(super) fn membership(&self, index: usize) -> Option<(IpAddr, Option<u32>)> {
+        self.memberships.get(index).map(|membership| (membership.group, membership.interface))
     }
 
     /// Shows the socket's present descriptor and port beside each group.
@@ -165,7 +190,6 @@ impl Stack {
     ) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let (fd, multicast) = (socket.fd(), &mut socket.multicast);
-        multicast.filters_sources |= names_sources(level, name);
         let request = match (level, name) {
             (SOL_IPV6, libc::IPV6_MULTICAST_IF) => {
                 return multicast.egress[1] = Via::new(int(value), None);

@@ -144,7 +144,7 @@ impl Stack {
     pub(crate) fn before_datagram_option(&mut self, id: SocketId, (level, name): (i32, i32)) {
         if self.datagram(id).is_some() {
             match effect_of(level, name) {
-                Effect::Merging => self.unsteer_groups(id, |_, _| true),
+                Effect::Merging => self.unsteer_all(id),
                 Effect::Everything => self.relearn(id),
                 Effect::Unserved => self.hand_back(id, Reason::SocketOption),
                 Effect::Nothing | Effect::Reading | Effect::Sending | Effect::Narrowing => {}
@@ -178,7 +178,11 @@ impl Stack {
                 let group = multicast::group_of(level, name, value);
                 self.unsteer_groups(id, |key, _| group.is_none_or(|it| key.address == it.into()));
                 self.doubt_backlog(id);
+                let next = self.datagram(id).and_then(|it| it.steering.next_membership.as_mut());
+                next.into_iter().for_each(|(_, index)| *index = 0);
+                self.steer_memberships(id);
             }
+            Effect::Nothing if multicast::joins(level, name) => self.steer_memberships(id),
             Effect::Nothing | Effect::Sending | Effect::Merging => {}
         }
     }
@@ -216,7 +220,7 @@ impl Stack {
         kernel: impl FnOnce() -> Result<&'a mut [u8]>,
     ) -> Result<()> {
         if option == (SOL_SOCKET, libc::SO_GET_FILTER) {
-            self.unsteer_groups(id, |_, _| true);
+            self.unsteer_all(id);
         }
         let result = kernel().map(drop);
         if option == (SOL_SOCKET, libc::SO_ERROR)

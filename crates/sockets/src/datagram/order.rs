@@ -6,9 +6,9 @@ use shunt_device::Device;
 use shunt_ring::Ip;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
-use super::Datagram;
 use super::peek::{peek_with_destination, peek_with_time};
 use super::queue::Arrival;
+use super::{Datagram, is_group};
 use crate::interest::FAILED;
 use crate::rings::Port;
 use crate::socket::Socket;
@@ -28,9 +28,11 @@ impl Datagram {
             return Ok(true);
         }
         // A card stamps at the wire, and the kernel after an interrupt. A datagram that the ring
-        // would have taken too came before the rule did, even if its stamp is later.
+        // would have taken too came before the rule did, even if its stamp is later. A group's
+        // first datagrams have waited for the kernel's instead.
         let may_lag = by_default
             && arrival.hardware_time != 0
+            && !is_group(arrival.destination)
             && arrival.system_time > self.steering.released_at;
         let peek = if may_lag { peek_with_destination } else { peek_with_time };
         let peeked = match peek(fd, &self.options) {
@@ -40,8 +42,7 @@ impl Datagram {
         let came_before_the_rule = may_lag
             && (peeked.source.ip, peeked.source.port) == (arrival.source, arrival.source_port)
             && peeked.destination.map(Ip::from) == Some(arrival.destination)
-            && (peeked.len <= USUALLY_WHOLE.max(arrival.len.into())
-                || arrival.destination.canonical().is_multicast());
+            && peeked.len <= USUALLY_WHOLE.max(arrival.len.into());
         let limit =
             system_nanos(&arrival) + if came_before_the_rule { KERNEL_LAG_NANOS } else { 0 };
         Ok(peeked.system_time.map_or(by_default, |stamp| stamp <= limit))

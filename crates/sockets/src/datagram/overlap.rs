@@ -126,16 +126,20 @@ impl Notes {
         !self.is_empty() && (self.span.0..=self.span.1).contains(&stamp)
     }
 
-    /// Uses up the note of `copy`'s other copy, if there is one: that with its stamp, or else the
-    /// oldest. Returns its stamp.
-    pub(super) fn cancel(&mut self, copy: &Note) -> Option<u64> {
+    /// The note of `copy`'s other copy, if there is one: that with its stamp, or else the oldest.
+    pub(super) fn find(&self, copy: &Note) -> Option<Note> {
         let within = |distance: u64| {
             let bound = |stamp, fill| Note { stamp, earliest: fill, latest: fill, ..*copy };
             let first = bound(copy.stamp.saturating_sub(distance), 0);
             let notes = self.counts.range(first..=bound(copy.stamp + distance, u64::MAX));
             notes.map(|(note, _)| *note).take(MOST_AT_ONCE).find(|note| note.fits(copy))
         };
-        let note = within(ROUNDING).or_else(|| within(LONGEST_LAG))?;
+        within(ROUNDING).or_else(|| within(LONGEST_LAG))
+    }
+
+    /// Uses that note up, and returns its stamp.
+    pub(super) fn cancel(&mut self, copy: &Note) -> Option<u64> {
+        let note = self.find(copy)?;
         if let Some(count @ 2..) = self.counts.remove(&note) {
             self.counts.insert(note, count - 1);
         }

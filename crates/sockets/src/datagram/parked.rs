@@ -26,6 +26,9 @@ const MAGIC: u64 = u64::from_be_bytes(*b"shuntdg1");
 /// Nobody here can tell whether a socket in another namespace lives, so its file gets this long.
 const FOREIGN_LIFE_SECONDS: u64 = 3600;
 
+/// In nanoseconds.
+const LONGEST_LOOK: u64 = 1_000_000_000;
+
 /// The start of a file. Notes follow it, and then records.
 #[derive(Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -34,6 +37,8 @@ struct Header {
     next: u64,
     /// Not 0 once the name is gone. It may be another file's by now.
     removed: u64,
+    /// When a process began to look at the front of the kernel's queue, or 0 if none is looking.
+    busy_since: u64,
     magic: u64,
     len: u64,
     notes: u64,
@@ -105,8 +110,15 @@ impl Parked {
         // Another process may remove the folder while it is empty.
         let created = (0..ATTEMPTS).map(create).find(|it| !matches!(it, Err(Errno::NOENT)));
         let file = created.ok_or(Errno::NOENT)??;
-        let header =
-            Header { next, removed: 0, magic: MAGIC, len, notes: notes.len() as u64, copies_until };
+        let header = Header {
+            next,
+            removed: 0,
+            busy_since: 0,
+            magic: MAGIC,
+            len,
+            notes: notes.len() as u64,
+            copies_until,
+        };
         let write = |bytes: &[u8]| match rustix::io::write(&file, bytes)? {
             written if written == bytes.len() => Ok(()),
             _ => Err(Errno::NOSPC),
@@ -135,11 +147,11 @@ impl Parked {
         Ok(Self { mapping, path, header })
     }
 
-    /// The header's first two words.
+    /// The header's first three words.
     fn word(&self, index: usize) -> &AtomicU64 {
         // SAFETY: the mapping is aligned and has a whole header, and every process changes these
         // words atomically.
-        unsafe { &(*self.mapping.as_ptr().cast::<[AtomicU64; 2]>())[index] }
+        unsafe { &(*self.mapping.as_ptr().cast::<[AtomicU64; 3]>())[index] }
     }
 
     fn bytes_from(&self, offset: u64) -> &[u8] {
@@ -174,6 +186,24 @@ impl Parked {
         let next =
             |(position, arrival): &(u64, Arrival)| read(position + arrival.record_len() as u64);
         std::iter::successors(read(self.word(0).load(SeqCst)), next).last().map(|(_, last)| last)
+    }
+
+    /// Keeps the other holders from the kernel's queue, so that what this one peeks at is what it
+    /// then receives. One that has died or stopped is not waited for long.
+    pub(super) fn lock_kernel_queue(&self) {
+        loop {
+            let (since, now) = (self.word(2).load(SeqCst), realtime_nanos());
+            if now.abs_diff(since) > LONGEST_LOOK
+                && self.word(2).compare_exchange(since, now, SeqCst, SeqCst).is_ok()
+            {
+                return;
+            }
+            rustix::thread::sched_yield();
+        }
+    }
+
+    pub(super) fn unlock_kernel_queue(&self) {
+        self.word(2).store(0, SeqCst);
     }
 
     /// Nobody needs it any more.

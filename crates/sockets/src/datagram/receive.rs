@@ -4,20 +4,21 @@ use shunt_device::Device;
 use shunt_netlink::{Netlink, RouteQuery};
 use shunt_ring::{Ip, Packet, UDP_HEADER_LEN};
 use shunt_settings::StampClock;
-use shunt_sys::{Errno, Result};
+use shunt_sys::{Errno, Result, realtime_nanos};
 
 use super::ancillary::{Context, Wanted};
 use super::filter::GroupKey;
 use super::groups::Sighting;
 use super::order::system_nanos;
 use super::overlap::{Stamp, fingerprint};
-use super::queue::{Arrival, Queue};
+use super::queue::Arrival;
 use super::switch::{Front, stamp_of};
 use super::{Datagram, is_group};
 use crate::address::Name;
 use crate::cmsg::Controls;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
+use crate::rings::Port;
 use crate::socket::Path;
 use crate::{Details, Direction, Inbox, Progress, SocketId, Stack, Transfer};
 
@@ -161,6 +162,39 @@ impl Datagram {
         READABLE
     }
 
+    /// Returns the events that the socket gains. `may_wait` is the time, unless nothing may.
+    fn sort_staged(
+        &mut self,
+        ports: &mut [Option<Box<Port>>],
+        counters: &shunt_stats::Socket,
+        may_wait: Option<u64>,
+    ) -> u32 {
+        let (mut staged, limit) = (std::mem::take(&mut self.staged), self.options.receive_buffer);
+        let mut gained = 0;
+        while let Some((arrival, payload)) = staged.front() {
+            // One that finds no room leaves no note, so the kernel's copy can stand in for it.
+            let is_in_doubt = is_group(arrival.destination) && self.queue.has_room(limit);
+            let mut is_first = true;
+            if let Some(groups) = self.groups.as_mut().filter(|_| is_in_doubt) {
+                let (key, source, copy) = arrival.sighting(payload);
+                let port = Stack::port(ports, copy.port);
+                let stamp = port.and_then(|port| stamp_of(&copy, &mut port.ring));
+                let stamp = stamp.unwrap_or_else(|| Stamp::Polled(system_nanos(&arrival)));
+                let waits = |now| groups.awaits_kernel((key, source), copy, stamp, now);
+                if may_wait.is_some_and(waits) && staged.has_room(limit) {
+                    break;
+                }
+                is_first = groups.accept_from_ring(key, source, copy, stamp);
+            }
+            if is_first {
+                gained |= self.enqueue(&arrival, payload, counters);
+            }
+            staged.pop();
+        }
+        self.staged = staged;
+        gained
+    }
+
     /// The address that would answer a datagram, as `IP_PKTINFO` gives it.
     fn reply_address(&mut self, arrival: &Arrival, netlink: Option<&mut Netlink>) -> Ip {
         if !(self.options.wanted.reply_address() && is_group(arrival.destination)) {
@@ -228,34 +262,23 @@ fn stamps(
 }
 
 impl Stack {
-    /// Moves the datagrams that were set aside to their sockets' queues, but for second copies.
+    /// Moves the datagrams that were set aside to their sockets' queues, but for second copies. Some
+    /// may wait for the kernel's copy, unless their socket is `hurried`.
     #[cold]
-    pub(crate) fn sort_staged(&mut self) {
-        while let Some(id) = self.staged.pop() {
-            let Some(socket) = self.sockets.get_mut(id) else { continue };
-            let Path::Datagram(datagram) = &mut socket.path else { continue };
-            let (mut staged, mut gained) = (std::mem::take::<Queue>(&mut datagram.staged), 0);
-            while let Some((arrival, payload)) = staged.front() {
-                let has_room = datagram.queue.has_room(datagram.options.receive_buffer);
-                let groups = datagram.groups.as_mut().filter(|_| is_group(arrival.destination));
-                // One that is dropped here leaves no note, so the kernel's copy can stand in for it.
-                let is_first = groups.filter(|_| has_room).is_none_or(|groups| {
-                    let (key, source, copy) = arrival.sighting(payload);
-                    let port = Self::port(&mut self.ports, copy.port);
-                    let stamp = port.and_then(|port| stamp_of(&copy, &mut port.ring));
-                    let stamp = stamp.unwrap_or_else(|| Stamp::Polled(shunt_sys::realtime_nanos()));
-                    groups.accept_from_ring(key, source, copy, stamp)
-                });
-                if is_first {
-                    gained |= datagram.enqueue(&arrival, payload, &socket.counters);
-                }
-                staged.pop();
-            }
-            datagram.staged = staged;
+    pub(crate) fn sort_staged(&mut self, hurried: Option<SocketId>) {
+        let (mut staged, now) = (std::mem::take(&mut self.staged), realtime_nanos());
+        staged.retain(|&id| {
+            let Some(socket) = self.sockets.get_mut(id) else { return false };
+            let Path::Datagram(datagram) = &mut socket.path else { return false };
+            let may_wait = (hurried != Some(id)).then_some(now);
+            let gained = datagram.sort_staged(&mut self.ports, &socket.counters, may_wait);
+            let is_waiting = !datagram.staged.is_empty();
             if gained != 0 {
                 socket.notify(id, gained, &mut self.ready);
             }
-        }
+            is_waiting
+        });
+        self.staged = staged;
     }
 
     #[inline(always)]
@@ -351,7 +374,9 @@ impl Stack {
         if inbox.follows_others && datagram.kernel_events & FAILED != 0 {
             return Progress::Done(Err(Errno::AGAIN));
         }
+        datagram.parked().inspect(|parked| parked.lock_kernel_queue());
         let result = self.receive_from_kernel_if_next(id, inbox);
+        self.datagram(id).and_then(|it| it.parked()).inspect(|parked| parked.unlock_kernel_queue());
         let progress = match (result, self.sockets.get_mut(id)) {
             (_, None) => return Progress::Kernel,
             (Err(Errno::AGAIN), _) => self.receive_queued(id, inbox),
@@ -363,6 +388,9 @@ impl Stack {
         if let Some(datagram) = self.datagram(id) {
             datagram.recheck_kernel(fd);
             datagram.drop_second_copies_quietly(fd);
+        }
+        if !self.staged.is_empty() {
+            self.sort_staged(None);
         }
         self.extend_filter(id);
         if result != Err(Errno::AGAIN) {

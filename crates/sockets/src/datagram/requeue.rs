@@ -46,9 +46,10 @@ pub(super) fn requeue(
         draining.claim(queue);
         let Some((arrival, payload)) = queue.front() else { return };
         let (to, before) = (arrival.destination.canonical(), queued_bytes(fd));
-        if !others.iter().any(|&other: &IpAddr| other == to || other.is_unspecified()) {
-            replay.send(&mut packet_of(&arrival, port, payload), arrival.interface);
+        if others.iter().any(|&other: &IpAddr| other == to || other.is_unspecified()) {
+            return draining.unclaim(&arrival);
         }
+        replay.send(&mut packet_of(&arrival, port, payload), arrival.interface);
         // The kernel delivers within the call, if it ever will.
         if queued_bytes(fd) == before {
             return draining.unclaim(&arrival);

@@ -7,6 +7,7 @@ use shunt_stats::Reason;
 use shunt_sys::realtime_nanos;
 use smallvec::SmallVec;
 
+use super::filter::GroupKey;
 use super::peek::Peeked;
 use crate::interest::READABLE;
 use crate::rings::Urgency;
@@ -50,6 +51,8 @@ pub(super) struct Steering {
     pub(super) next_contested: Option<usize>,
     /// A group's datagram that found its ring still opening.
     pub(super) postponed: Option<Peeked>,
+    /// A group that the kernel has delivered whole, and the next membership to steer if it is alike.
+    pub(super) next_membership: Option<(GroupKey, usize)>,
     reservations: SmallVec<[Reservation; 1]>,
 }
 
@@ -154,6 +157,7 @@ impl Stack {
         let released_at = realtime_nanos();
         self.ports.iter_mut().flatten().for_each(|port| port.ring.device().catch_up());
         self.drain_rings();
+        self.sort_staged(Some(id));
         for (key, port) in flows {
             Self::port(&mut self.ports, *port).into_iter().for_each(|it| it.ring.forget(key, id.0));
         }
@@ -176,6 +180,7 @@ impl Stack {
     }
 
     pub(super) fn unsteer_all(&mut self, id: SocketId) {
+        self.datagram(id).into_iter().for_each(|it| it.steering.next_membership = None);
         self.unsteer_groups(id, |_, _| true);
         self.unsteer_unicast(id, |_| true);
         self.revise_reservations(id);

@@ -2,26 +2,32 @@
 //!
 //! [`Groups`] decides what is to be done, and this does it.
 
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 use rustix::net::{RecvFlags, recv};
 use shunt_device::{Delivery, Device, FlowKey, Protocol};
-use shunt_ring::{Ip, Ring};
+use shunt_ring::Ring;
+use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, realtime_nanos};
 
 use super::Datagram;
-use super::filter::{self, GroupKey};
+use super::filter::{self, GroupKey, Selector};
 use super::groups::{Groups, KernelCopy, Sighting};
+use super::multicast::hears_every_source;
 use super::order::system_nanos;
 use super::overlap::{Stamp, fingerprint};
+use super::parked::Parked;
 use super::peek::{Peeked, last_kernel_stamp, peek_with_destination, peek_with_time};
 use crate::interest::READABLE;
-use crate::socket::Socket;
+use crate::socket::{Path, Socket};
 use crate::{SocketId, Stack};
 
 /// How far the dropping of second copies may run ahead of the reader in one call.
 const DROPPED_AHEAD: usize = 4;
+/// How many rules one call makes for groups that have had no datagram yet.
+const GROUPS_AT_ONCE: usize = 16;
 
 /// What is at the front of the kernel's queue.
 pub(super) enum Front {
@@ -43,6 +49,14 @@ pub(super) fn stamp_of(copy: &Sighting, ring: &mut Ring) -> Option<Stamp> {
 }
 
 impl Datagram {
+    fn flow_of(&self, key: GroupKey) -> FlowKey {
+        FlowKey::new(
+            Protocol::Udp,
+            (key.address.canonical(), self.options.local.port()).into(),
+            None,
+        )
+    }
+
     /// Drops the datagrams at the front of the kernel's queue that a ring has brought already.
     pub(super) fn drop_second_copies(&mut self, fd: BorrowedFd<'_>) -> Result<Front> {
         for dropped in 0.. {
@@ -77,10 +91,17 @@ impl Datagram {
         Ok(Front::Sole)
     }
 
+    /// Set while other processes may be draining the socket too.
+    pub(super) fn parked(&self) -> Option<&Parked> {
+        self.draining.as_ref()?.parked()
+    }
+
     /// The same outside a receive, where an error that a peek consumed could not be reported.
     pub(super) fn drop_second_copies_quietly(&mut self, fd: BorrowedFd<'_>) {
         if self.kernel_events & crate::interest::FAILED == 0 {
+            self.parked().inspect(|parked| parked.lock_kernel_queue());
             let _ = self.drop_second_copies(fd);
+            self.parked().inspect(|parked| parked.unlock_kernel_queue());
         }
     }
 }
@@ -98,52 +119,91 @@ impl Stack {
     pub(super) fn steer_group(
         &mut self,
         id: SocketId,
-        flow: FlowKey,
+        group: IpAddr,
         peeked: &Peeked,
         has_no_firewall: bool,
     ) -> Result<bool, Reason> {
-        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
-        let (urgency, address) = (socket.candidacy.urgency(), flow.local.0);
-        let is_whole = has_no_firewall && !socket.multicast.filters_sources;
-        let mut interfaces = socket.multicast.interfaces(address);
+        let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
+        let mut interfaces = socket.multicast.interfaces(group);
         interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));
+        let is_whole = has_no_firewall
+            && interfaces.iter().all(|&it| hears_every_source(socket.fd(), group, it));
         // The kernel's verdict on a source holds only for the interface that it came by.
         if interfaces.is_empty() || (interfaces.len() > 1 && !is_whole) {
             return Err(Reason::Interface);
         }
-        // Copies are paired by their stamps, which the kernel begins to make a moment after it is asked.
+        // Copies are paired by their stamps, which the kernel makes a moment after it is asked to.
         peeked.system_time.ok_or(Reason::Opening)?;
-        let is_exclusive = is_whole && self.host.settings().multicast_exclusive;
-        let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
-        let source = (peeked.source.ip, peeked.source.port);
-        let mut is_new = false;
-        for interface in interfaces {
-            let key = GroupKey { address: address.into(), interface };
-            let groups =
-                self.datagram(id).ok_or(Reason::Closing)?.groups.get_or_insert_with(Groups::new);
-            if groups.admits(key, source) {
-                continue;
-            } else if groups.is_full() {
-                return Err(Reason::NoResources);
-            }
-            let is_steered = groups.has(key);
-            let port = self.shared_port(interface, urgency)?;
-            self.reserve_backlog(id, port, urgency)?;
-            let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
-            let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
-            if !is_steered {
-                ring.steer(&flow, wanted, id.0).map_err(|_| Reason::NoResources)?;
-                // A device may wake through another descriptor once it shares a flow.
-                self.sleepers.rouse_leader();
-            }
-            socket.note_accelerated(&ring.link().name);
-            let Datagram { groups, steering, .. } = socket.datagram().ok_or(Reason::Closing)?;
-            let groups = groups.get_or_insert_with(Groups::new);
-            let delivery = ring.delivery(&flow).unwrap_or(wanted);
-            groups.admit((key, (!is_whole).then_some(source)), port, delivery, realtime_nanos());
-            (steering.kernel_is_older, is_new) = (true, true);
+        let source = (!is_whole).then_some((peeked.source.ip, peeked.source.port));
+        for &interface in &interfaces {
+            self.admit(id, (GroupKey { address: group.into(), interface }, source))?;
         }
-        Ok(is_new)
+        if let Some(datagram) = self.datagram(id).filter(|_| is_whole)
+            && datagram.options.local.ip().is_unspecified()
+        {
+            let like = GroupKey { address: group.into(), interface: interfaces[0] };
+            datagram.steering.next_membership = Some((like, 0));
+            self.steer_memberships(id);
+        }
+        Ok(true)
+    }
+
+    /// Steers some more of the socket's groups that are like one that the kernel has delivered
+    /// whole. A sender's datagrams to different groups then take one path, and keep their order.
+    pub(super) fn steer_memberships(&mut self, id: SocketId) {
+        for _ in 0..GROUPS_AT_ONCE {
+            let Some(socket) = self.sockets.get_mut(id) else { return };
+            let (fd, adopt) = (socket.fd(), socket.adopt);
+            let Path::Datagram(datagram) = &mut socket.path else { return };
+            let Some((like, index)) = &mut datagram.steering.next_membership else { return };
+            let (group, key) = loop {
+                let Some((group, interface)) = socket.multicast.membership(*index) else { return };
+                *index += 1;
+                let key = GroupKey { address: group.into(), ..*like };
+                if (interface, group.is_ipv4()) == (Some(like.interface), like.address.is_v4())
+                    && !datagram.groups.as_ref().is_some_and(|groups| groups.has(key))
+                {
+                    break (group, key);
+                }
+            };
+            let local = Some((group, datagram.options.local.port()).into());
+            if hears_every_source(fd, group, key.interface)
+                && self.host.decide(Role::UdpReceiver, local, None, adopt) != Adopt::Never
+            {
+                let _raised = self.host.raise();
+                // A group that is refused now is tried again when it has a datagram.
+                let _ = self.admit(id, (key, None));
+            }
+        }
+    }
+
+    fn admit(&mut self, id: SocketId, (key, source): Selector) -> Result<(), Reason> {
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        let urgency = socket.candidacy.urgency();
+        let datagram = socket.datagram().ok_or(Reason::Closing)?;
+        let (flow, groups) =
+            (datagram.flow_of(key), datagram.groups.get_or_insert_with(Groups::new));
+        if groups.is_full() {
+            return Err(Reason::NoResources);
+        }
+        let is_steered = groups.has(key);
+        let is_exclusive = source.is_none() && self.host.settings().multicast_exclusive;
+        let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
+        let port = self.shared_port(key.interface, urgency)?;
+        self.reserve_backlog(id, port, urgency)?;
+        let socket = self.sockets.get_mut(id).ok_or(Reason::Closing)?;
+        let ring = &mut Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring;
+        if !is_steered {
+            ring.steer(&flow, wanted, id.0).map_err(|_| Reason::NoResources)?;
+            // A device may wake through another descriptor once it shares a flow.
+            self.sleepers.rouse_leader();
+        }
+        socket.note_accelerated(&ring.link().name);
+        let Datagram { groups, steering, .. } = socket.datagram().ok_or(Reason::Closing)?;
+        let (groups, delivery) = (groups.get_or_insert_with(Groups::new), ring.delivery(&flow));
+        groups.admit((key, source), port, delivery.unwrap_or(wanted), realtime_nanos());
+        steering.kernel_is_older = true;
+        Ok(())
     }
 
     /// Has the filter drop the kernel's copies of whatever is ready for that.
@@ -182,9 +242,8 @@ impl Stack {
     ) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let fd = socket.fd();
-        let Some(Datagram { groups: Some(groups), options, .. }) = socket.datagram() else {
-            return;
-        };
+        let Some(datagram) = socket.datagram() else { return };
+        let Some(groups) = &mut datagram.groups else { return };
         let mut leaving: crate::HashMap<_, _> =
             groups.steered().filter(|&(key, port)| chosen(key, port)).collect();
         if leaving.is_empty() {
@@ -197,11 +256,8 @@ impl Stack {
             leaving = groups.steered().collect();
         }
         groups.filter_shrank(|key| leaving.contains_key(&key), realtime_nanos());
-        let local_port = options.local.port();
-        let flow = |address: Ip| {
-            FlowKey::new(Protocol::Udp, (address.canonical(), local_port).into(), None)
-        };
-        let flows: Vec<_> = leaving.iter().map(|(key, &port)| (flow(key.address), port)).collect();
+        let flows: Vec<_> =
+            leaving.iter().map(|(&key, &port)| (datagram.flow_of(key), port)).collect();
         let released_at = self.release_flows(id, &flows);
         let Some(datagram) = self.sockets.get_mut(id).and_then(Socket::datagram) else { return };
         if let Some(groups) = datagram.groups.as_mut() {
