@@ -59,11 +59,9 @@ impl AlternateStack {
 
     /// Makes it the calling thread's for the rest of that thread's life.
     pub(crate) fn install(self) {
+        let Some(&key) = KEY.get() else { return };
         // SAFETY: the key is valid, and its destructor takes over the mapping.
-        if KEY
-            .get()
-            .is_some_and(|&key| unsafe { libc::pthread_setspecific(key, self.0.as_ptr()) } == 0)
-        {
+        if unsafe { libc::pthread_setspecific(key, self.0.as_ptr()) } == 0 {
             std::mem::forget(self);
             enable_unless_replaced();
         }
