@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed.clients import echo
-from testbed.lab import PORT, PROGRAMS, Lab, Meter, Process, wait_until
+from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, Process, wait_until
 
 KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 # The round trips that makers.c makes on each connection.
@@ -23,6 +23,7 @@ def built(tmp_path_factory: pytest.TempPathFactory) -> Path:
     for output, source, *flags in [
         ("makers", "makers.c", "-D_FORTIFY_SOURCE=2"),
         ("raw_waiter", "raw_waiter.c"),
+        ("raw_sweep", "raw_sweep.c"),
         ("tracer.so", "tracer.c", "-shared"),
         ("go_with_note.so", "go_like.c", "-shared", "-DWITH_NOTE"),
         ("go_with_symbol.so", "go_like.c", "-shared"),
@@ -53,6 +54,26 @@ def test_no_new_descriptor_inherits_a_closed_connection(lab: Lab, built: Path) -
 
     assert heard == program.finish().splitlines()
     meter.assert_packets_bypassed(2 * MAKER_ROUNDS * len(heard), 0.8)
+
+
+def test_a_raw_close_range_takes_shunts_descriptors_too(lab: Lab, built: Path) -> None:
+    """Not on the stand-in, whose card cannot pin the memory that it is never told to release."""
+    listener = lab.far.open_socket()
+    listener.bind((lab.far.address, PORT))
+    listener.listen()
+    meter = Meter(lab.near)
+
+    program = lab.near.start(built / "raw_sweep", lab.far.address, PORT, shunt=True, adopt="always")
+    with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+        connection.settimeout(PATIENCE)
+        wait_until("the connection is full", lambda: program.stdout)
+        accepted = int(program.stdout)
+        meter.assert_bytes_bypassed(accepted, 0.99)
+        assert program.ask("close") == "written"
+
+        assert len(stream.read()) == accepted
+    assert (lab.folder / "file").read_bytes() == b"x" * 500
+    program.finish()
 
 
 class Waiter:

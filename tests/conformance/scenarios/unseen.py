@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import resource
 import shutil
 import struct
 from ctypes import CFUNCTYPE, byref, c_int, c_long, c_ulong, c_void_p
@@ -184,27 +183,6 @@ class raw_close_of_an_epoll_set:
         t.meet()
         s.send(b"data")
         t.note("stream", to_end(s))
-
-
-class raw_close_of_everything:
-    """The range has a library's own descriptors too, whose numbers then go to files."""
-
-    @staticmethod
-    def subject(t: Half) -> None:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
-        raw, path = build_handlers(t.dir, "unseen"), f"{t.dir}/file"
-        s = t.connect(tight)
-        t.post("filled", fill(s))
-        raw.raw_close_from(s.detach())
-        files = [os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) for _ in range(500)]
-        t.meet()
-        t.note("written", {outcome(os.write, fd, b"x") for fd in files})
-        t.note("size", os.stat(path).st_size)
-
-    @staticmethod
-    def peer(t: Half) -> None:
-        t.expect_pattern(t.accept(tight))
-        t.meet()
 
 
 class raw_shutdown:

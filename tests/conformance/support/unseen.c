@@ -6,7 +6,6 @@
 #include "../../e2e/programs/raw_call.h"
 
 long raw_close(long fd) { return raw_call(SYS_close, fd, 0, 0, 0); }
-long raw_close_from(long fd) { return raw_call(SYS_close_range, fd, ~0U, 0, 0); }
 long raw_shutdown(long fd) { return raw_call(SYS_shutdown, fd, SHUT_WR, 0, 0); }
 long raw_dup3(long fd, long target) { return raw_call(SYS_dup3, fd, target, 0, 0); }
 long raw_fork(void) { return raw_call(SYS_clone, SIGCHLD, 0, 0, 0); }
