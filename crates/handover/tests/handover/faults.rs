@@ -63,10 +63,9 @@ impl Faults {
         // SAFETY: the structure is plain integers.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: the kernel fills in the structure.
-        assert_eq!(
-            unsafe { libc::ioctl(listener.as_raw_fd(), NOTIFICATION_RECEIVE, &mut call) },
-            0
-        );
+        let received =
+            unsafe { libc::ioctl(listener.as_raw_fd(), NOTIFICATION_RECEIVE, &mut call) };
+        assert_eq!(received, 0);
         let (error, flags) = match self.failing.contains(&self.calls) {
             true => (-self.error.raw_os_error(), 0),
             false => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
