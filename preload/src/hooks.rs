@@ -8,6 +8,7 @@ use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
 use crate::next::Symbol;
+use crate::signals::before_abort;
 use crate::{DESCRIPTORS, PROCESS, thread};
 
 /// Exports further names for functions in scope.
@@ -111,6 +112,7 @@ hooks! {
     before_aio_list: lio_listio lio_listio64;
     before_source_filter: setsourcefilter setipv4sourcefilter;
     before_prctl: prctl;
+    before_abort: abort __assert_fail;
     before_io_uring [loaded_later]: io_uring_setup io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem;
 }
 
