@@ -5,10 +5,11 @@ use std::net::{Shutdown, TcpStream};
 
 use shunt_device::Device;
 use shunt_handover::{Fate, Pulse};
+use shunt_netdev::{Config, PacketDevice};
 
 use crate::borrower::{Borrower, Loan};
 use crate::endings::next_read;
-use crate::network::{Family, Network, filter, shell, unacknowledged, unread, wait_until};
+use crate::network::{Family, IFINDEX, Network, filter, shell, unacknowledged, unread, wait_until};
 use crate::traffic::{KB, assert_pattern, converse, expect, pattern, send};
 use crate::watcher::spawn;
 
@@ -21,7 +22,10 @@ struct Program {
 
 impl Program {
     fn new() -> Self {
-        let mut borrower = Borrower::new();
+        Self::with(Borrower::new())
+    }
+
+    fn with(mut borrower: Borrower) -> Self {
         let mut watcher = spawn(&borrower.vault, None);
         watcher.hold_anchors(ANCHORS, &borrower.device.anchors()).unwrap();
         borrower.watcher = Some(watcher);
@@ -107,6 +111,27 @@ fn the_kernel_accepts_the_acks_for_bytes_that_only_the_engine_sent() {
 
     expect(&far, 0..40 * KB);
     converse(&near, &far);
+}
+
+#[test]
+fn a_flow_that_nftables_steers_is_freed_and_can_be_steered_again() {
+    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let config = Config { use_tcx: false, ..Config::new(IFINDEX, 1500) };
+    borrower.device = PacketDevice::open(&config).unwrap();
+    let mut program = Program::with(borrower);
+    let (near, far) = network.accepted(Family::V4);
+    for _ in 0..2 {
+        let mut loan = program.adopt(&near);
+        send(&far, 0..100);
+        program.borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 100);
+
+        program.call_watcher(Fate::MayGoOn);
+        send(&far, 100..200);
+        wait_until("the kernel receives", || unread(&near) == 200);
+        program.borrower.hand_back(loan);
+
+        expect(&near, 0..200);
+    }
 }
 
 #[test]
