@@ -15,6 +15,8 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Where an arena's pages should come from.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
+    /// Leave the pages untouched, because pinning them will fault them in.
+    pub untouched: bool,
     /// Use huge pages if the host has any.
     pub huge_pages: bool,
     /// The NUMA node to prefer: the card's.
@@ -29,7 +31,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Maps at least `len` bytes and touches every page, so that no packet waits for a fault.
+    /// Maps at least `len` bytes and as a rule touches every page, so that no packet waits for a fault.
     pub fn new(len: usize, placement: Placement) -> Result<Self> {
         let huge = placement.huge_pages && len >= HUGE_PAGE / 2;
         let page = rustix::param::page_size();
@@ -47,7 +49,7 @@ impl Arena {
         if let Some(node) = placement.node {
             let _ = prefer_node(&mapping, node);
         }
-        for offset in (0..len).step_by(page) {
+        for offset in (0..if placement.untouched { 0 } else { len }).step_by(page) {
             // SAFETY: the offset is within the new mapping.
             unsafe { mapping.as_ptr().add(offset).write_volatile(0) };
         }

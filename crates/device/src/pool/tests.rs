@@ -6,7 +6,9 @@ use super::*;
 
 #[test]
 fn every_page_is_resident_on_the_node_asked_for() {
-    let arena = Arena::new(3 << 20, Placement { huge_pages: true, node: Some(0) }).unwrap();
+    let arena =
+        Arena::new(3 << 20, Placement { huge_pages: true, node: Some(0), untouched: false })
+            .unwrap();
     let memory = arena.memory();
     assert_eq!(memory.len(), 4 << 20);
 

@@ -149,7 +149,11 @@ impl Buffers {
         plan: &Plan,
         register: impl FnOnce(NonNull<[u8]>) -> Result<u32, Cause>,
     ) -> Result<Self, Cause> {
-        let placement = Placement { huge_pages: plan.huge_pages, node: plan.features.node };
+        // A real card's driver pins every page. A software card does not, and opens much sooner if
+        // a deep queue's pages are left until frames need them.
+        let untouched = plan.memory() > 2 * DEFAULT_MEMORY;
+        let placement =
+            Placement { huge_pages: plan.huge_pages, node: plan.features.node, untouched };
         let mut arena = Arena::new(plan.memory(), placement).map_err(Cause::Memory)?;
         Ok(Self {
             send: arena.pool(plan.sends, plan.buffer_size).map_err(Cause::Memory)?,
