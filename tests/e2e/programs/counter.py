@@ -2,8 +2,8 @@
 
 usage: counter.py PORT [GROUP]
 
-`read N` receives N datagrams, and says how many of them were in their place. `buffer BYTES` sets the
-receive buffer. `echo ADDRESS N` makes N round trips on one TCP connection, which it keeps.
+`read N` receives N datagrams, and says how many of them were in their place. `buffer BYTES` sets
+the receive buffer. `echo ADDRESS N` makes N round trips on one TCP connection, which it keeps.
 """
 
 import socket
