@@ -82,7 +82,6 @@ type Chosen = (Backend, Option<String>);
 /// The outcome of opening a ring, or a path on one.
 pub struct OpenedRing(Opened);
 
-#[expect(clippy::large_enum_variant, reason = "it is only passed on")]
 enum Opened {
     Ring(Link, Result<Chosen, Reason>),
     Deeper(u32, Option<Backend>),
