@@ -48,16 +48,21 @@ def test_nothing_is_lost_repeated_or_reordered(
     if has_firewall:
         lab.near.nft(FIREWALL)
     reader = lab.near.start(feed, "read", *arguments, shunt=True, readopt_delay="0")
-    wait_until("it has joined", lambda: reader.assert_running() or reader.stdout)
+
+    def await_lines(count: int) -> None:
+        def has_printed() -> bool:
+            reader.assert_running()
+            return reader.stdout.count("\n") >= count
+
+        wait_until("the reader reports", has_printed)
+
+    await_lines(1)
     sender = lab.far.start(feed, "send", *arguments)
 
     def play(count: int, is_calm: bool) -> int:
         rounds = reader.stdout.count("\n")
         sender.ask(f"{count} {int(is_calm)}")
-        wait_until(
-            "the round is read",
-            lambda: reader.assert_running() or reader.stdout.count("\n") > rounds,
-        )
+        await_lines(rounds + 1)
         assert reader.stdout.splitlines()[-1] == "0 0 0", "lost, repeated, reordered"
         return count
 

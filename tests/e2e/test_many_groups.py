@@ -1,4 +1,4 @@
-"""One socket in as many multicast groups as its filter holds."""
+"""One socket in many multicast groups."""
 
 import sys
 
@@ -9,7 +9,7 @@ from testbed.scaling import serve_groups
 
 pytestmark = pytest.mark.needs_shunt
 
-GROUPS = 150
+GROUPS = 250
 SHORT, LONG = 8, 1400
 JOIN = f"""import os, socket, sys
 requests, s = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
@@ -64,27 +64,27 @@ def test_all_are_accelerated_by_few_filters(lab: Lab) -> None:
     trace = lab.folder / "trace"
     member = start_member(lab, "strace", "--output", trace, "--trace", "setsockopt")
 
-    for size in SHORT, LONG:
-        assert groups_on_the_kernel(lab, member, size) > 0
-        await_bypass(lab, member, size)
+    assert groups_on_the_kernel(lab, member, SHORT) > 0
+    await_bypass(lab, member, SHORT)
+    assert groups_on_the_kernel(lab, member, LONG) == 0
     member.finish()
 
-    # Each source enters the filter and is then widened: two changes a group, were each made alone.
-    assert 0 < trace.read_text().count("SO_ATTACH_FILTER") < GROUPS / 4
+    assert 0 < trace.read_text().count("SO_ATTACH_FILTER") < GROUPS / 10
 
 
 @pytest.mark.on_cards_too
-def test_a_source_keeps_its_order_while_the_kernel_carries_part_of_it(lab: Lab) -> None:
+def test_a_source_keeps_its_order_while_its_groups_leave_the_kernel(lab: Lab) -> None:
     member = start_member(lab, code=BURST_READER)
 
-    for size in SHORT, LONG:
-        assert groups_on_the_kernel(lab, member, size) > 0
-        await_bypass(lab, member, size)
+    assert groups_on_the_kernel(lab, member, SHORT) > 0
+    await_bypass(lab, member, SHORT)
+
+    assert groups_on_the_kernel(lab, member, LONG) == 0
 
 
 def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:
     # Enough for the memberships alone.
-    lab.near.sh("echo 10240 > /proc/sys/net/core/optmem_max")
+    lab.near.sh("echo 16384 > /proc/sys/net/core/optmem_max")
     member = start_member(lab, multicast_exclusive="1")
 
     await_bypass(lab, member, SHORT)
@@ -93,8 +93,8 @@ def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:
 
 
 def test_groups_that_the_filter_has_no_memory_for_stay_on_the_kernel(lab: Lab) -> None:
-    # The default before Linux 6.8, which the memberships and the filter share.
-    lab.near.sh("echo 20480 > /proc/sys/net/core/optmem_max")
+    # The memberships and the filter share this.
+    lab.near.sh("echo 16384 > /proc/sys/net/core/optmem_max")
     member = start_member(lab)
 
     wait_until("some bypass it", lambda: groups_on_the_kernel(lab, member, SHORT) < GROUPS - 10)

@@ -148,7 +148,8 @@ settings! {
         "SHUNT_LOG_LEVEL" log_level: LogLevel = LogLevel::Warn, choice::<LogLevel>();
         /// Where the log goes.
         "SHUNT_LOG_FILE" log_file: Option<PathTemplate> = None, Or("stderr", Template);
-        /// Where the counters that `shunt stats` reads are kept.
+        /// Where the counters that `shunt stats` reads are kept, and the unread datagrams of a socket that
+        /// passes to another process.
         "SHUNT_STATS_DIR" stats_dir: Option<PathBuf> = Some("/dev/shm".into()), Or("none", Path);
         /// A file that gets one line of counters for each socket as it closes.
         "SHUNT_STATS_FILE" stats_file: Option<PathTemplate> = None, Or("none", Template);

@@ -43,12 +43,15 @@ def run_a_command(s: socket) -> None:
 
 
 def read_in_a_child(t: Half, s: socket, count: int) -> None:
-    reap(t.fork(lambda: t.note("child", [s.recv(99) for _ in range(count)])))
+    def read() -> None:
+        t.note("child", [s.recv(99) for _ in range(count)])
+
+    reap(t.fork(read))
 
 
 def read_in_a_program(t: Half, s: socket, environment: dict[str, str] | None = None) -> None:
     argv = [sys.executable, "-ISc", READER, "0"]
-    t.note("program", check_output(argv, stdin=s, env=environment))
+    t.note("program", check_output(argv, stdin=s.fileno(), env=environment))
 
 
 def pass_to_a_child(t: Half, s: socket) -> None:

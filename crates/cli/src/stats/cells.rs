@@ -19,6 +19,7 @@ pub(super) fn sum<const N: usize>(counters: [&Counter; N]) -> u64 {
 pub(super) fn drops(socket: &Socket) -> u64 {
     sum([
         &socket.drops_buffer_full,
+        &socket.drops_ring_full,
         &socket.drops_filtered,
         &socket.drops_send_full,
         &socket.drops_refused,

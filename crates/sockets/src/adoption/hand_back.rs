@@ -188,7 +188,7 @@ impl Stack {
                 is_pinned = connection.outlives_close;
                 self.return_stream(id, reason, on_refusal)
             }
-            Some(Path::Datagram(_)) => self.return_datagram_for(id, reason).then_some(reason),
+            Some(Path::Datagram(_)) => self.return_datagram(id, reason).then_some(reason),
             _ => None,
         };
         let Some(reason) = reason else { return };

@@ -94,7 +94,7 @@ impl Stack {
     /// Gives the kernel the socket's flows. Returns false if it had them already.
     ///
     /// The socket may stay [draining](Socket::is_draining).
-    pub(crate) fn return_datagram_for(&mut self, id: SocketId, reason: Reason) -> bool {
+    pub(crate) fn return_datagram(&mut self, id: SocketId, reason: Reason) -> bool {
         let was_carried = self.datagram(id).is_some_and(|datagram| datagram.draining.is_none());
         if was_carried {
             self.finish_sends(id);
