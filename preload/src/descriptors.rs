@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use libc::FILE;
 use shunt_sys::{Errno, hidden};
 
-use crate::enter::{errno, fail, inside, inside_for, set_errno, to_c};
+use crate::enter::{errno, fail, inside, inside_for, is_plain, set_errno, to_c};
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, creation, next, numbers};
 
@@ -15,12 +15,6 @@ pub(crate) fn is_hidden(fd: c_int) -> bool {
     hidden::contains(fd) && inside(|_| ()).is_some()
 }
 
-/// Whether `fd` is neither tracked nor Shunt's own.
-#[inline(always)]
-pub(crate) fn is_foreign(fd: c_int) -> bool {
-    !DESCRIPTORS.is_tracked(fd) && !hidden::contains(fd)
-}
-
 #[inline(always)]
 fn before_closing(fd: c_int) {
     if DESCRIPTORS.is_tracked(fd) {
@@ -28,7 +22,7 @@ fn before_closing(fd: c_int) {
     }
 }
 
-gate!(close(fd: c_int) -> c_int, libc if is_foreign(fd), else close_known);
+gate!(close(fd: c_int) -> c_int, libc if is_plain(fd), else close_known);
 
 #[inline(always)]
 unsafe fn close_known(fd: c_int) -> c_int {
@@ -122,7 +116,7 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 pub unsafe extern "C-unwind" fn dup(fd: c_int) -> c_int {
     // SAFETY: libc gets the caller's argument untouched.
     let kernel = move || unsafe { next::dup(fd) };
-    if !is_foreign(fd) {
+    if !is_plain(fd) {
         return duplicate(fd, kernel);
     }
     let copy = kernel();

@@ -6,7 +6,7 @@ use libc::socklen_t;
 use shunt_runtime::Reason;
 use shunt_sys::{Errno, probe};
 
-use crate::descriptors::{duplicate, is_foreign, is_hidden};
+use crate::descriptors::{duplicate, is_hidden};
 use crate::enter::{fail, from_c, inside_for, is_plain, on_socket, to_c, visible};
 use crate::next::gate;
 use crate::{DESCRIPTORS, next};
@@ -81,7 +81,7 @@ unsafe fn get_option(
 
 gate!(
     fcntl(fd: c_int, command: c_int, argument: usize) -> c_int,
-    libc if is_foreign(fd) && !matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC), else control
+    libc if is_plain(fd) && !matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC), else control
 );
 
 /// Variadic in C. On both supported ABIs a third word arrives where a named argument would.

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use shunt_netlink::Policy;
 
 #[test]
 fn two_free_descriptors_are_enough_and_with_fewer_the_answer_is_a_guess() {
     shunt_sys::netns::isolate().expect("this test needs root to make a network namespace");
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..limit }).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
     let mut held: Vec<_> = (0..64).map_while(|_| File::open("/dev/null").ok()).collect();
 
     let with_none = Policy::read_or_guess();

@@ -1,7 +1,7 @@
 //! Options, `ioctl`, `fcntl` and `shutdown`, on any path.
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
-use shunt_device::{Pacing, Protocol};
+use shunt_device::{Device, Pacing, Protocol};
 use shunt_settings::Settings;
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
@@ -232,7 +232,14 @@ impl Stack {
     /// Takes in what has reached an adopted connection's ring, before a call that reports the
     /// connection's state. The kernel would already have acted on a reset that is waiting there.
     pub fn catch_up(&mut self, id: SocketId) {
-        if let Some(Path::Stream(_)) = self.sockets.get(id).map(|socket| &socket.path) {
+        if let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) {
+            let device =
+                Self::port(&mut self.ports, connection.port).map(|port| port.ring.device());
+            // Only a card with a clock can be asked quickly whether it has a frame under way.
+            device
+                .filter(|it| it.capabilities().hardware_time)
+                .into_iter()
+                .for_each(Device::catch_up);
             self.poll();
         }
     }

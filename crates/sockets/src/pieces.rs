@@ -78,6 +78,24 @@ impl<'a> Pieces<'a> {
         self.faulty || is_invalid(self.current, self.current_len)
     }
 
+    /// The start of invalid buffers, as far as the kernel would fill them, and whether it would then
+    /// fault. `None` if it would refuse them before it took a datagram.
+    pub(crate) fn valid_start(&self) -> Option<(Self, bool)> {
+        let later = self.later.iter().map(|vector| (vector.iov_base.cast(), vector.iov_len));
+        let all = || [(self.current, self.current_len)].into_iter().chain(later.clone());
+        let is_null = |&(start, len): &(*mut u8, usize)| len != 0 && !is_plausible(start);
+        let faults = all().any(|piece| is_null(&piece));
+        if all().any(|(start, len)| ((start.addr() | len) as isize) < 0)
+            || !(faults || self.remaining > LONGEST_TRANSFER)
+        {
+            return None;
+        }
+        let lens = all().take_while(|piece| !is_null(piece)).map(|(_, len)| len);
+        let remaining = lens.fold(0, usize::saturating_add).min(LONGEST_TRANSFER);
+        let current_len = self.current_len.min(remaining);
+        Some((Self { remaining, current_len, faulty: false, ..*self }, faults))
+    }
+
     /// Whether the buffers are valid and have nothing left.
     pub(crate) fn is_empty(&self) -> bool {
         self.remaining == 0 && !self.is_invalid()

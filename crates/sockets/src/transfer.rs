@@ -269,9 +269,8 @@ impl Stack {
                 id,
                 if inbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
             );
-            // UDP ignores the other flags.
-            if !inbox.pieces.is_invalid() && self.sockets.get(id).is_some_and(Socket::is_draining) {
-                return self.receive_datagram(id, inbox);
+            if self.sockets.get(id).is_some_and(Socket::is_draining) {
+                return self.receive_unusual_datagram(id, inbox);
             }
         }
         Progress::Kernel

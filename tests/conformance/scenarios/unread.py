@@ -162,6 +162,7 @@ class keep_their_time_and_their_acceleration:
         run_a_command(s)
         stamps = [struct.unpack("ll", s.recvmsg(99, 99)[1][0][2]) for _ in range(COUNT)]
         t.note("older than the command", all(a + b / 1e6 < before for a, b in stamps))
+        sleep(0.02)  # Shunt tries no adoption sooner after a hand-back.
         t.warm(s)
 
     @staticmethod

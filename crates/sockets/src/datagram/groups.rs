@@ -105,7 +105,7 @@ pub(super) struct Groups {
     from_ring: Notes,
     from_kernel: Notes,
     /// The ring's latest datagrams. If the filter goes, their copies may yet arrive.
-    recent: Box<[Sighting]>,
+    recent: Vec<Sighting>,
     next_recent: usize,
 }
 
@@ -122,7 +122,7 @@ impl Groups {
             next_clearing: 0,
             from_ring: Notes::default(),
             from_kernel: Notes::default(),
-            recent: vec![Sighting::default(); REMEMBERED].into(),
+            recent: Vec::new(),
             next_recent: 0,
         })
     }
@@ -201,7 +201,10 @@ impl Groups {
 
     #[inline(always)]
     fn remember(&mut self, copy: Sighting) {
-        self.recent[self.next_recent % REMEMBERED] = copy;
+        match self.recent.get_mut(self.next_recent % REMEMBERED) {
+            Some(oldest) => *oldest = copy,
+            None => self.recent.push(copy),
+        }
         self.next_recent = self.next_recent.wrapping_add(1);
     }
 
@@ -402,8 +405,7 @@ impl Groups {
         }
         let mut counts = HashMap::<u64, usize>::default();
         self.recent.iter().for_each(|copy| *counts.entry(copy.fingerprint).or_default() += 1);
-        let sighted = self.next_recent.min(REMEMBERED);
-        for copy in self.recent[..sighted].iter().filter(|copy| copy.port != usize::MAX) {
+        for copy in self.recent.iter().filter(|copy| copy.port != usize::MAX) {
             let stamp = stamp_of(copy).unwrap_or(Stamp::Polled(now));
             // Nearly all of these have no other copy. So if a sender repeats its bytes, only the
             // same stamp shows that a datagram is not simply its next.

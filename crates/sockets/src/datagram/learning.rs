@@ -44,6 +44,10 @@ impl Stack {
         }
         let _raised = self.host.raise();
         let learnt = self.steer(id, &peeked);
+        if learnt.is_err() {
+            // Room may have been reserved for a flow that was then refused.
+            self.revise_reservations(id);
+        }
         let Some(socket) = self.sockets.get_mut(id) else { return Ok(()) };
         if let Some(steering) = socket.datagram().map(|datagram| &mut datagram.steering) {
             let passing = matches!(learnt, Ok(true) | Err(Reason::Opening | Reason::Busy));

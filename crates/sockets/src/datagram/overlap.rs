@@ -143,13 +143,15 @@ impl Notes {
         if let Some(count @ 2..) = self.counts.remove(&note) {
             self.counts.insert(note, count - 1);
         }
+        self.expire(0);
         Some(note.stamp)
     }
 
     /// Forgets some of those that the other path, having come as far as `stamp`, has passed by.
     pub(super) fn expire(&mut self, stamp: u64) {
         for _ in 0..MOST_AT_ONCE {
-            let Some(oldest) = self.ages.front() else { return };
+            // An empty map keeps a node.
+            let Some(oldest) = self.ages.front() else { return *self = Self::default() };
             if oldest.latest + LONGEST_LAG >= stamp && self.counts.contains_key(oldest) {
                 return;
             }

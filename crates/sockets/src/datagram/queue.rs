@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// What a datagram is charged beyond its bytes, so that empty ones are bounded too. The kernel
 /// charges more, so whatever would fit its buffer fits here.
 const OVERHEAD: usize = 256;
-const SMALLEST_CHUNK: usize = 2 << 10;
+const SMALLEST_CHUNK: usize = 256;
 const LARGEST_CHUNK: usize = 128 << 10;
 
 /// All that is known of a datagram but its bytes. In a record, they follow it.

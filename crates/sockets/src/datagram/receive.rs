@@ -191,7 +191,9 @@ impl Datagram {
             }
             staged.pop();
         }
-        self.staged = staged;
+        if !staged.is_empty() {
+            self.staged = staged;
+        }
         gained
     }
 
@@ -307,6 +309,31 @@ impl Stack {
             Some(datagram) if !datagram.queue.is_empty() => self.receive_queued(id, inbox),
             Some(_) => socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT)),
             None => Progress::Kernel,
+        }
+    }
+
+    /// Serves a draining socket a call that would otherwise be the kernel's. UDP ignores the flags
+    /// that Shunt does not know, and a datagram that faults is gone.
+    #[cold]
+    pub(crate) fn receive_unusual_datagram(
+        &mut self,
+        id: SocketId,
+        inbox: &mut Inbox<'_>,
+    ) -> Progress {
+        if !inbox.pieces.is_invalid() {
+            return self.receive_draining(id, inbox);
+        }
+        let (pieces, flags) = (inbox.pieces, inbox.flags);
+        let Some((valid, faults)) = pieces.valid_start() else { return Progress::Kernel };
+        (inbox.pieces, inbox.flags) = (valid, flags | libc::MSG_TRUNC);
+        let progress = self.receive_draining(id, inbox);
+        (inbox.pieces, inbox.flags) = (pieces, flags);
+        match progress {
+            Progress::Done(Ok(len)) if faults && len > valid.remaining => {
+                Progress::Done(Err(Errno::FAULT))
+            }
+            Progress::Done(_) => progress,
+            Progress::Blocked | Progress::Kernel => Progress::Kernel,
         }
     }
 
