@@ -1,6 +1,6 @@
 //! Changes of user, capabilities and namespace, after which a hand-back might no longer be possible.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use libc::uid_t;
 
@@ -26,6 +26,7 @@ pub(crate) fn change_user(effective: uid_t, change: impl FnOnce() -> c_int) -> c
         return change();
     }
     at_rest(|| {
+        inside(|_| PROCESS.secure_unread_datagrams());
         let keeping = inside(|_| PROCESS.before_user_change(effective)).flatten();
         let result = change();
         if let Some(keeping) = keeping {
@@ -57,6 +58,13 @@ pub unsafe extern "C-unwind" fn setreuid(real: uid_t, effective: uid_t) -> c_int
 pub unsafe extern "C-unwind" fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     change_user(effective, || unsafe { next::setresuid(real, effective, saved) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn chroot(path: *const c_char) -> c_int {
+    inside(|_| PROCESS.secure_unread_datagrams());
+    // SAFETY: libc gets the caller's argument untouched.
+    unsafe { next::chroot(path) }
 }
 
 #[unsafe(no_mangle)]

@@ -236,6 +236,7 @@ functions! {
     fn seteuid(effective: uid_t) -> c_int;
     fn setreuid(real: uid_t, effective: uid_t) -> c_int;
     fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int;
+    fn chroot(path: *const c_char) -> c_int;
     fn capset(header: *mut c_void, data: *const c_void) -> c_int;
     fn setns(fd: c_int, kind: c_int) -> c_int;
     fn unshare(flags: c_int) -> c_int;

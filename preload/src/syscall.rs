@@ -105,6 +105,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
                 identity::change_user(b as _, kernel_int).into()
             }
             libc::SYS_capset | libc::SYS_setns => identity::at_rest(kernel_int).into(),
+            libc::SYS_chroot => call!(identity::chroot: a),
             libc::SYS_unshare => call!(identity::unshare: a),
             libc::SYS_rt_sigaction => call!(signals::rt_sigaction: a b c d),
             libc::SYS_sigaltstack => call!(signals::sigaltstack: a b),

@@ -42,6 +42,16 @@ impl Process {
         }
     }
 
+    /// The process is about to change its user or its root, and may then be unable to open the
+    /// file in which another holder of a UDP socket leaves it the unread datagrams.
+    pub fn secure_unread_datagrams(&self) {
+        for fd in self.descriptors.tracked(0, u32::MAX) {
+            while let Some(owner) = self.find(fd).and_then(|mut it| it.stack.secure_parked(it.id)) {
+                self.await_hand_back(fd, owner);
+            }
+        }
+    }
+
     /// Arranges for capabilities to survive the change, if the user wants that.
     pub fn before_user_change(&'static self, user: u32) -> Option<Keeping> {
         let host = self.host();

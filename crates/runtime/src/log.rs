@@ -3,13 +3,15 @@
 mod standard_error;
 
 use std::fmt::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::process::{Resource, getrlimit};
 use shunt_settings::{PathTemplate, Settings};
-use shunt_sys::Transient;
+use shunt_sys::{Errno, Transient};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
@@ -110,8 +112,20 @@ impl Log {
         let flags =
             OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
         let file = Transient::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o644))?);
-        rustix::io::write(file, line.as_bytes())
+        write_within_limit(file.as_fd(), line.as_bytes())
     }
+}
+
+/// Writes nothing to a file that has reached the process's limit, which would raise `SIGXFSZ`.
+fn write_within_limit(fd: BorrowedFd<'_>, line: &[u8]) -> shunt_sys::Result<usize> {
+    let status = rustix::fs::fstat(fd)?;
+    let end = (status.st_size as u64).max(rustix::fs::tell(fd).unwrap_or(0)) + line.len() as u64;
+    if FileType::from_raw_mode(status.st_mode).is_file()
+        && getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit)
+    {
+        return Err(Errno::FBIG);
+    }
+    rustix::io::write(fd, line)
 }
 
 impl Subscriber for Log {

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use shunt_stats::Reason;
-use shunt_sys::{Errno, Result, raw};
+use shunt_sys::{Errno, HiddenFd, Result, raw};
 
+use crate::datagram::Keep;
 use crate::socket::Socket;
 use crate::{EpollSet, SocketId, Stack};
 
@@ -50,14 +51,28 @@ impl Interest {
         self.is_unusual() || self.set.is_exposed()
     }
 
+    /// Has the kernel's set report this entry as readable while `marker` is.
+    pub(crate) fn mark(&self, marker: &HiddenFd) {
+        self.unmark(marker);
+        if !self.spent {
+            // It fails only where the entry itself could not be made.
+            let _ = self.control(EPOLL_CTL_ADD, marker.as_raw_fd(), self.events & !WRITABLE);
+        }
+    }
+
+    fn unmark(&self, marker: &HiddenFd) {
+        // It fails if the marker is not there.
+        let _ = self.control(EPOLL_CTL_DEL, marker.as_raw_fd(), 0);
+    }
+
     fn tell_kernel(&self, operation: i32) -> Result<usize> {
-        let event = epoll_event { events: self.events, u64: self.data };
-        let arguments = [
-            self.set.fd() as usize,
-            operation as usize,
-            self.fd as usize,
-            &raw const event as usize,
-        ];
+        self.control(operation, self.fd, self.events)
+    }
+
+    fn control(&self, operation: i32, fd: RawFd, events: u32) -> Result<usize> {
+        let event = epoll_event { events, u64: self.data };
+        let arguments =
+            [self.set.fd() as usize, operation as usize, fd as usize, &raw const event as usize];
         // SAFETY: the kernel only reads the event.
         unsafe { raw::syscall(libc::SYS_epoll_ctl, arguments) }
     }
@@ -168,6 +183,7 @@ impl Stack {
         let Some(set) = set.filter(|_| known) else {
             self.hand_back(id, Reason::Epoll);
             self.return_interests(id);
+            self.requeue_unread(id, Keep::Order);
             return kernel().inspect(|_| self.bar(id, Reason::Epoll));
         };
         let (events, data) = event.map_or((0, 0), |event| (event.events, event.u64));
@@ -195,6 +211,7 @@ impl Stack {
         }
         if operation == EPOLL_CTL_DEL {
             let removed = index.map(|index| socket.interests.swap_remove(index));
+            removed.iter().zip(socket.marker()).for_each(|(entry, marker)| entry.unmark(marker));
             let list = self.ready.of(set);
             if list.back().copied() == removed.map(|removed| (id, removed.serial)) {
                 list.pop_back();
@@ -217,6 +234,7 @@ impl Stack {
         } else if spent {
             interest.tell_kernel(EPOLL_CTL_ADD)?;
         }
+        socket.marker().inspect(|marker| socket.interests[index].mark(marker));
         Ok(0)
     }
 

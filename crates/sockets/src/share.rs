@@ -13,6 +13,7 @@ use shunt_sys::{Errno, Transient};
 
 use self::record::Block;
 pub(crate) use self::record::{Family, Share};
+use crate::datagram::Keep;
 use crate::interest::Interest;
 use crate::sleep::kernel_events;
 use crate::{Host, SocketId, Stack};
@@ -39,6 +40,17 @@ impl OwnedElsewhere {
             let _ = nanosleep(&OWNER_NAP);
         }
         false
+    }
+}
+
+impl Share {
+    /// Asks the process that has the socket adopted, if any has, to hand it back. This one then
+    /// counts as a user.
+    pub(crate) fn ask_owner(&mut self) -> Option<OwnedElsewhere> {
+        self.is_owned().then(|| {
+            self.join();
+            OwnedElsewhere(self.clone())
+        })
     }
 }
 
@@ -100,13 +112,13 @@ impl Stack {
         let socket = self.sockets.get_mut(id)?;
         if let Some(share) = &mut socket.share {
             share.join();
-            if share.is_owned() {
-                return Some(OwnedElsewhere(share.clone()));
+            if let Some(owner) = share.ask_owner() {
+                return Some(owner);
             }
         }
         socket.unclaimed = false;
         if socket.share.is_some() && !socket.multicast.is_empty() {
-            // An owner that was killed has left its filter behind.
+            // An owner that was killed with its watcher has left its filter behind.
             crate::datagram::detach_filter(socket.fd());
         }
         socket.publish(self.host);
@@ -132,7 +144,7 @@ impl Stack {
         sharing.block =
             sharing.block.take().or_else(move || blocks.find(|it| it.has_room()).cloned());
         for id in self.sockets.ids() {
-            self.park_unread(id);
+            self.bequeath_unread(id);
             let Some(socket) = self
                 .sockets
                 .get_mut(id)
@@ -153,6 +165,7 @@ impl Stack {
                 share.own(watcher);
             }
             socket.share = Some(share);
+            self.guard_filter(id);
         }
     }
 
@@ -164,7 +177,7 @@ impl Stack {
             };
             if socket.export_requested {
                 self.bar(id, Reason::Inherited);
-                self.requeue_unread(id, false);
+                self.requeue_unread(id, Keep::Everything);
             } else if let Err(reason) = socket.check_privacy() {
                 let needs_kernel = socket.interests.iter().any(Interest::needs_kernel);
                 self.hand_back(id, reason);

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 pub(crate) use self::stale::FileId;
 use crate::adoption::Candidacy;
-use crate::datagram::{Datagram, Multicast};
+use crate::datagram::{Datagram, Multicast, Parked};
 use crate::interest::Interest;
 use crate::share::Share;
 use crate::stream::{Carryover, Connection};
@@ -135,6 +135,8 @@ pub(crate) struct Socket {
     pub(crate) origin: Origin,
     pub(crate) candidacy: Candidacy,
     pub(crate) share: Option<Share>,
+    /// Another holder's unread datagrams, until this process uses the socket.
+    pub(crate) parked: Option<Box<Parked>>,
     pub(crate) local: Option<SocketAddr>,
     pub(crate) remote: Option<SocketAddr>,
     /// `SO_RCVTIMEO` and `SO_SNDTIMEO`, while it is adopted.
@@ -178,6 +180,7 @@ impl Socket {
             origin,
             candidacy: Candidacy::new(transport.protocol, host),
             share: None,
+            parked: None,
             local: None,
             remote: None,
             timeouts: [None; 2],
@@ -268,6 +271,7 @@ impl Socket {
 
     /// Becomes a plain kernel socket, in a forked child. What it had is the parent's to clean up.
     pub(crate) fn start_afresh(&mut self) {
+        self.inherit_parked();
         std::mem::forget((
             std::mem::replace(&mut self.path, Path::Kernel),
             self.counters.replace(None),

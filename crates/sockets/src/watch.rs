@@ -187,6 +187,21 @@ impl Host {
         }
     }
 
+    /// Has the watcher take the filter off a UDP socket if this process dies. Returns its ID.
+    pub(crate) fn guard_filter(&self, inode: u64, fd: BorrowedFd<'_>) -> Option<i32> {
+        let watch = &mut self.state.lock().watch;
+        let watcher = watch.watcher.as_mut()?;
+        watcher.guard_filter(inode, fd).ok().map(|()| watcher.pid().as_raw_nonzero().get())
+    }
+
+    /// Returns once the watcher no longer holds that socket open.
+    pub(crate) fn release_filter(&self, inode: u64) {
+        if let Some(watcher) = &mut self.state.lock().watch.watcher {
+            // A watcher that is late closes it when it runs again.
+            let _ = watcher.release_filter(inode, RELEASE_PATIENCE);
+        }
+    }
+
     /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
     pub fn fetch_socket(&self, stream: &Stream) -> Result<HiddenFd> {
         let watch = &mut self.state.lock().watch;

@@ -40,11 +40,16 @@ impl Mapping {
         Self::own(start?, len)?.advised(Advice::LinuxDontFork)
     }
 
-    /// Zeroed memory that forked children, unlike with every other mapping, do share.
+    /// Zeroed memory that forked children, unlike with the mappings above, do share.
     pub fn shared_with_children(len: usize) -> Result<Self> {
         let flags = MapFlags::SHARED | MapFlags::NORESERVE;
         // SAFETY: the kernel picks an unused address.
         Self::own(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }?, len)
+    }
+
+    /// A shared view of a file's start, which forked children inherit too.
+    pub fn file_shared_with_children(fd: impl AsFd, len: usize) -> Result<Self> {
+        Self::shared(fd, 0, len, MapFlags::empty())?.advised(Advice::LinuxDoFork)
     }
 
     /// The first byte.

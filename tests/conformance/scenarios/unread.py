@@ -2,9 +2,11 @@
 
 import os
 import select
+import signal
 import struct
 import sys
 from collections.abc import Callable
+from resource import RLIMIT_FSIZE, setrlimit
 from socket import (
     IP_ADD_MEMBERSHIP,
     IPPROTO_IP,
@@ -172,6 +174,105 @@ class keep_their_time_and_their_acceleration:
             s.send(b"%d" % n)
         t.meet()
         t.warm(s)
+
+
+def forbid_files() -> None:
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    setrlimit(RLIMIT_FSIZE, (0, 0))
+
+
+def daemon(before: Callable[[], object], after: Callable[[], object]) -> type:
+    class Daemon:
+        """A child that cannot open its parent's files still gets what the parent left unread."""
+
+        @staticmethod
+        def subject(t: Half) -> None:
+            def serve() -> None:
+                s = t.udp(option(SOL_SOCKET, SO_TIMESTAMP))
+                t.meet()
+                ready(s)
+                before()
+                if os.fork() == 0:
+                    after()
+                    sleep(0.05)
+                    os.write(there, repr(in_order(s, 0)).encode())
+                os._exit(0)
+
+            here, there = os.pipe()
+            reap(t.fork(serve))
+            os.close(there)
+            t.note("daemon", os.read(here, 999))
+
+        peer = staticmethod(send_a_few)
+
+    return Daemon
+
+
+CONFINEMENTS: dict[str, Callable[[], object]] = {
+    "setuid": lambda: os.setuid(65534),
+    "chroot": lambda: os.chroot("/usr"),
+    "a_file_size_limit": forbid_files,
+}
+for name, confine in CONFINEMENTS.items():
+    globals()[f"reach_a_daemon_after_{name}"] = daemon(confine, lambda: None)
+    globals()[f"reach_a_daemon_before_{name}"] = daemon(lambda: None, confine)
+
+
+class show_in_sets_that_the_kernel_serves:
+    """They cannot be replayed, and yet a nested set and an exclusive entry report them."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.udp(option(SOL_SOCKET, SO_TIMESTAMP))
+        inner, outer, exclusive = select.epoll(), select.epoll(), select.epoll()
+        inner.register(s, select.EPOLLIN)
+        t.meet()
+        ready(s)
+        outer.register(inner, select.EPOLLIN)
+        exclusive.register(s, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+
+        def note(step: str) -> None:
+            t.note(step, [[e for _, e in each.poll(0)] for each in (inner, outer, exclusive)])
+
+        note("unread")
+        inner.modify(s, select.EPOLLPRI)
+        note("not asked for")
+        inner.modify(s, select.EPOLLIN)
+        t.note("first", s.recv(99))
+        note("asked for again")
+        t.note("the rest", in_order(s, 0))
+        note("read")
+
+    peer = staticmethod(send_a_few)
+
+
+class feed_outlives_a_killed_worker:
+    """What arrives between a worker's death and its parent's next call waits in the socket."""
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = bound(GROUP)
+        member(s, IP_ADD_MEMBERSHIP)
+
+        def work() -> None:
+            t.warm_one_way(s)
+            sleep(0.2)  # Shunt filters the kernel's copies once the ring has taken over.
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        reap(t.fork(work))
+        sleep(0.3)
+        t.post("dead")
+        t.wait("sent")
+        t.note("survivor", in_order(s, 0))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = bound(PEER)
+        t.warm_one_way(s, to=(GROUP, PORT))
+        t.wait("dead")
+        for n in range(COUNT):
+            s.sendto(b"%d" % n, (GROUP, PORT))
+        t.post("sent")
 
 
 class feed_starts_to_come_in_fragments:

@@ -29,6 +29,8 @@ pub(super) const UNABLE: u64 = 3;
 pub(super) const ANCHORS: u64 = 4;
 /// Carries a socket; the value is its record's offset in the vault.
 pub(super) const GUARD: u64 = 5;
+/// With a UDP socket's inode number, it takes the place of such an offset.
+pub(super) const FILTERED: u64 = 1 << 63;
 /// The payload lists records whose sockets to close; the value is a serial number.
 pub(super) const RELEASE: u64 = 6;
 /// Answers `RELEASE` with its serial number.

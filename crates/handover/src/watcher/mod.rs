@@ -158,9 +158,18 @@ impl Watcher {
     /// Gives the watcher a duplicate of the socket that `stream` is about to freeze. Does not wait
     /// for an answer. `EMFILE` means that the watcher is full, `EPIPE` that it is gone.
     pub fn guard(&mut self, stream: &Stream, fd: BorrowedFd<'_>) -> Result<()> {
+        self.hold(stream.record_offset(), fd)
+    }
+
+    /// As [`guard`](Self::guard) for a UDP socket, of which the watcher only removes the filter.
+    pub fn guard_filter(&mut self, inode: u64, fd: BorrowedFd<'_>) -> Result<()> {
+        self.hold(channel::FILTERED | inode, fd)
+    }
+
+    fn hold(&mut self, key: u64, fd: BorrowedFd<'_>) -> Result<()> {
         self.check_room(1)?;
-        self.tell(Header { kind: channel::GUARD, value: stream.record_offset() }, &[fd])?;
-        self.guarded.insert(stream.record_offset());
+        self.tell(Header { kind: channel::GUARD, value: key }, &[fd])?;
+        self.guarded.insert(key);
         Ok(())
     }
 
@@ -235,7 +244,15 @@ impl Watcher {
         streams: impl IntoIterator<Item = &'a Stream>,
         timeout: Duration,
     ) -> Result<()> {
-        let mut records: Vec<u64> = streams.into_iter().map(Stream::record_offset).collect();
+        self.let_go(streams.into_iter().map(Stream::record_offset).collect(), timeout)
+    }
+
+    /// Undoes [`guard_filter`](Self::guard_filter), as [`release`](Self::release) would.
+    pub fn release_filter(&mut self, inode: u64, timeout: Duration) -> Result<()> {
+        self.let_go(vec![channel::FILTERED | inode], timeout)
+    }
+
+    fn let_go(&mut self, mut records: Vec<u64>, timeout: Duration) -> Result<()> {
         records.retain(|record| self.guarded.remove(record));
         let deadline = Deadline::after(timeout);
         let mut batches = records.as_bytes().chunks(channel::LONGEST_PAYLOAD);

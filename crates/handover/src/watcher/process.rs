@@ -84,7 +84,7 @@ struct Holdings {
     /// Named only at the start, while the program still has the watcher's privileges.
     remove_at_end: Vec<u8>,
     anchors: BTreeMap<u64, Vec<Transient>>,
-    /// By the offsets of their records.
+    /// By the offsets of their records, or as [`channel::FILTERED`] says.
     sockets: BTreeMap<u64, Transient>,
     orphans: Orphans,
     standby: Standby,
@@ -213,6 +213,9 @@ impl Holdings {
     fn hand_back_all(&mut self) -> (Vec<Transient>, usize) {
         let (mut restored, mut unknown, mut returned) = (Vec::new(), Vec::new(), Vec::new());
         let until = Deadline::after(orphans::LIFETIME);
+        for socket in self.sockets.split_off(&channel::FILTERED).values() {
+            let _ = kernel::detach_drop_filter(socket.as_fd());
+        }
         for (record, socket) in std::mem::take(&mut self.sockets) {
             match self.import_patiently(socket.as_fd(), record, until) {
                 Ok(Some(stream)) => {

@@ -61,7 +61,7 @@ impl StandardError {
         let copy = Transient::duplicate(descriptor());
         let fd = copy.as_ref().map_or(descriptor(), AsFd::as_fd);
         if is_accepted(fd) && !is_broken(fd) {
-            let _ = rustix::io::write(fd, line);
+            let _ = super::write_within_limit(fd, line);
         }
     }
 }

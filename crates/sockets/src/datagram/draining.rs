@@ -6,7 +6,7 @@
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use shunt_sys::{Result, realtime_nanos};
+use shunt_sys::{Errno, HiddenFd, Result, realtime_nanos};
 
 use super::overlap::Note;
 use super::parked::Parked;
@@ -31,6 +31,8 @@ pub(super) struct Draining {
     pub(super) is_watched: bool,
     /// Its epoll entries are back in the kernel's sets, which do not know of what it holds.
     pub(super) is_in_kernel_sets: bool,
+    /// An eventfd that is readable in its place there, for as long as it holds anything.
+    pub(super) marker: Option<HiddenFd>,
 }
 
 impl Draining {
@@ -43,18 +45,15 @@ impl Draining {
             copies_until: realtime_nanos() + COPY_LAG,
             is_watched: true,
             is_in_kernel_sets: false,
+            marker: None,
         }
     }
 
     /// Takes up what another process has parked, with its notes.
-    pub(super) fn find(stats_dir: &Path, fd: BorrowedFd<'_>) -> Option<(Self, Vec<Note>)> {
-        let parked = Parked::find(stats_dir, fd).ok()?;
+    pub(super) fn take_up(parked: Parked) -> (Self, Vec<Note>) {
         let (notes, copies_until) = parked.notes();
         let (notes, parked) = (notes.collect(), Some(parked));
-        Some((
-            Self { parked, copies_until, is_origin: false, is_watched: false, ..Self::new() },
-            notes,
-        ))
+        (Self { parked, copies_until, is_origin: false, is_watched: false, ..Self::new() }, notes)
     }
 
     pub(super) fn is_parked(&self) -> bool {
@@ -65,6 +64,10 @@ impl Draining {
         self.parked.as_ref()
     }
 
+    pub(super) fn take_parked(&mut self) -> Option<Parked> {
+        self.parked.take()
+    }
+
     pub(super) fn is_origin(&self) -> bool {
         self.is_origin
     }
@@ -72,12 +75,18 @@ impl Draining {
     /// Moves `queue` to where the socket's other holders find it.
     pub(super) fn park(
         &mut self,
-        stats_dir: &Path,
+        stats_dir: Option<&Path>,
         fd: BorrowedFd<'_>,
         queue: &mut Queue,
         notes: &[Note],
     ) -> Result<()> {
-        self.parked = Some(Parked::create(stats_dir, fd, queue, (notes, self.copies_until))?);
+        let notes = (notes, self.copies_until);
+        let file =
+            stats_dir.ok_or(Errno::NOENT).and_then(|it| Parked::create(it, fd, queue, notes));
+        self.parked = Some(file.or_else(|error| {
+            tracing::debug!(%error, "only a forked child will find these unread datagrams");
+            Parked::create_nameless(queue, notes)
+        })?);
         *queue = Queue::default();
         self.refill(queue);
         Ok(())
@@ -109,11 +118,14 @@ impl Draining {
         self.parked.as_ref().inspect(|parked| _ = parked.advance(end, self.position));
     }
 
-    /// The newest datagram.
-    pub(super) fn last(&self, queue: &mut Queue) -> Option<Arrival> {
-        let mut last = None;
-        queue.amend(usize::MAX, |arrival| last = Some(*arrival));
-        self.parked.as_ref().map_or(last, Parked::last)
+    /// How many datagrams it holds, and the newest.
+    pub(super) fn count_and_last(&self, queue: &mut Queue) -> Option<(u64, Arrival)> {
+        if let Some(parked) = &self.parked {
+            return (1..).zip(parked.arrivals()).last();
+        }
+        let (mut count, mut last) = (0, None);
+        queue.amend(usize::MAX, |arrival| (count, last) = (count + 1, Some(*arrival)));
+        Some((count, last?))
     }
 
     /// No process needs anything of it any more.

@@ -2,20 +2,21 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::event::{EventfdFlags, eventfd};
 use shunt_device::Protocol;
 use shunt_stats::Reason;
-use shunt_sys::realtime_nanos;
+use shunt_sys::{HiddenFd, realtime_nanos};
 
 use super::draining::Draining;
 use super::groups::Groups;
 use super::options::Options;
 use super::peek::peek_with_time;
 use super::queue::Queue;
-use super::requeue::requeue;
-use super::{Datagram, SHUT_DOWN, parked};
+use super::requeue::{Keep, requeue};
+use super::{Datagram, Parked, SHUT_DOWN, parked};
 use crate::interest::READABLE;
 use crate::replay::{Replay, namespace_of};
-use crate::share::Share;
+use crate::share::{OwnedElsewhere, Share};
 use crate::socket::{Path, Socket};
 use crate::{Host, SocketId, Stack, Transport};
 
@@ -24,6 +25,7 @@ impl Datagram {
     fn is_drained(&mut self, fd: BorrowedFd<'_>, has_network: bool) -> bool {
         let Some(draining) = &mut self.draining else { return false };
         draining.refill(&mut self.queue);
+        draining.marker.take_if(|_| self.queue.is_empty());
         let (until, is_watched) = (draining.copies_until, draining.is_watched && has_network);
         self.recheck_kernel(fd);
         self.drop_second_copies_quietly(fd);
@@ -56,6 +58,28 @@ impl Socket {
         self.draining().is_some_and(Draining::is_parked)
     }
 
+    /// What stands for its unread datagrams in the kernel's epoll sets.
+    pub(crate) fn marker(&self) -> Option<&HiddenFd> {
+        self.draining()?.marker.as_ref()
+    }
+
+    /// Has the kernel's sets, where its entries are, report that it holds datagrams.
+    fn mark_unread(&mut self) {
+        let Some(Datagram { draining: Some(draining), queue, .. }) = self.datagram() else {
+            return;
+        };
+        if !queue.is_empty() {
+            draining.marker = eventfd(1, EventfdFlags::CLOEXEC).and_then(HiddenFd::new).ok();
+            self.marker().inspect(|marker| self.interests.iter().for_each(|it| it.mark(marker)));
+        }
+    }
+
+    /// What a forked child keeps of its parent's unread datagrams.
+    pub(crate) fn inherit_parked(&mut self) {
+        let parked = self.datagram().and_then(|it| it.draining.as_mut()?.take_parked());
+        self.parked = parked.map(Box::new).or(self.parked.take());
+    }
+
     /// Whether its epoll entries are Shunt's to serve.
     #[inline]
     pub(crate) fn serves_interests(&self) -> bool {
@@ -75,7 +99,11 @@ impl Host {
             .has_parked_datagrams()
             .then(|| Transport::ask(fd))?
             .filter(|it| it.protocol == Protocol::Udp)?;
-        Draining::find(self.settings().stats_dir.as_deref()?, fd).map(|_| transport)
+        self.find_parked(fd).map(|_| transport)
+    }
+
+    fn find_parked(&self, fd: BorrowedFd<'_>) -> Option<Parked> {
+        Parked::find(self.settings().stats_dir.as_deref()?, fd).ok()
     }
 
     /// Removes what was parked for sockets that have closed since.
@@ -99,6 +127,7 @@ impl Stack {
         if was_carried {
             self.finish_sends(id);
             self.unsteer_all(id);
+            self.release_filter_guard(id);
             let Some(datagram) = self.datagram(id) else { return false };
             datagram.destinations.clear();
             datagram.draining = Some(Draining::new());
@@ -112,7 +141,10 @@ impl Stack {
         if matches!(reason, Passed | Stdio | AsyncIo | RawCalls | UnseenWaiter)
             || matches!(reason, Splice | UnusualCall | Seccomp)
         {
-            self.requeue_unread(id, reason == Seccomp);
+            self.requeue_unread(
+                id,
+                if reason == Seccomp { Keep::Nothing } else { Keep::Everything },
+            );
         }
         let is_shared = self.sockets.get(id).is_some_and(|socket| socket.share.is_some());
         if is_shared || matches!(reason, Passed | Inherited) {
@@ -165,11 +197,36 @@ impl Stack {
         let ports = &mut self.ports;
         queue.amend(usize::MAX, |arrival| super::order::date(arrival, ports));
         let notes: Vec<_> = groups.iter_mut().flat_map(|it| it.notes().iter()).collect();
-        let stats_dir = self.host.settings().stats_dir.as_deref().ok_or(shunt_sys::Errno::NOENT);
-        if let Err(error) = stats_dir.and_then(|it| draining.park(it, fd, queue, &notes)) {
-            tracing::debug!(%error, "cannot leave unread datagrams for another process");
-            self.return_interests(id);
+        let parked = draining.park(self.host.settings().stats_dir.as_deref(), fd, queue, &notes);
+        // Without a name, only a holder that is yet to be forked could find them.
+        let has_name = draining.parked().is_some_and(Parked::has_name);
+        if parked.is_err() || !has_name && socket.share.is_some() {
+            self.requeue_unread(id, Keep::Everything);
         }
+    }
+
+    /// Lets a child that is about to be forked have what the socket holds, now or later.
+    pub(crate) fn bequeath_unread(&mut self, id: SocketId) {
+        let stats_dir = self.host.settings().stats_dir.as_deref();
+        let Some(buffer) = self.datagram(id).map(|it| it.receive_buffer()) else { return };
+        if !stats_dir.is_some_and(|it| parked::could_create(it, buffer)) {
+            self.hand_back(id, Reason::Shared);
+        }
+        self.park_unread(id);
+    }
+
+    /// Gets hold of what another process has parked, while this one can still reach the file.
+    /// If that process has the socket adopted, wait for its hand-back and call again.
+    pub fn secure_parked(&mut self, id: SocketId) -> Option<OwnedElsewhere> {
+        let is_udp = |socket: &&mut Socket| socket.transport.protocol == Protocol::Udp;
+        let socket = self.sockets.get_mut(id).filter(is_udp).filter(|it| it.unclaimed)?;
+        let (fd, share) = (socket.fd(), socket.share.as_mut()?);
+        if let Some(owner) = share.ask_owner() {
+            return Some(owner);
+        }
+        socket.parked = self.host.find_parked(fd).map(Box::new).or(socket.parked.take());
+        share.leave();
+        None
     }
 
     /// Starts serving the datagrams that another holder of the socket has left unread, if any has.
@@ -179,10 +236,9 @@ impl Stack {
         else {
             return;
         };
-        let (fd, stats_dir) = (socket.fd(), self.host.settings().stats_dir.as_deref());
-        let Some((mut draining, notes)) = stats_dir.and_then(|it| Draining::find(it, fd)) else {
-            return;
-        };
+        let (fd, held) = (socket.fd(), socket.parked.take().filter(|it| !it.is_removed()));
+        let Some(parked) = held.map(|it| *it).or_else(|| self.host.find_parked(fd)) else { return };
+        let (mut draining, notes) = Draining::take_up(parked);
         let Ok(options) = Options::read(socket) else { return };
         socket.read_blocking();
         draining.is_in_kernel_sets =
@@ -201,6 +257,9 @@ impl Stack {
         datagram.draining = Some(draining);
         self.sockets.get_mut(id).into_iter().zip([datagram]).for_each(|(socket, datagram)| {
             socket.path = Path::Datagram(datagram);
+            if !serves_interests {
+                socket.mark_unread();
+            }
         });
         if serves_interests {
             self.take_over_interests(id);
@@ -214,21 +273,21 @@ impl Stack {
         let Some(draining) = socket.datagram().and_then(|it| it.draining.as_mut()) else { return };
         if !std::mem::replace(&mut draining.is_in_kernel_sets, true) {
             socket.rejoin_kernel_sets();
-            self.requeue_unread(id, false);
+            socket.mark_unread();
         }
     }
 
     /// Gives the kernel's socket a draining one's datagrams, for a reader that Shunt cannot serve.
-    /// Unless it is the `last_chance`, that is done only if nothing shows it.
-    pub(crate) fn requeue_unread(&mut self, id: SocketId, last_chance: bool) {
+    pub(crate) fn requeue_unread(&mut self, id: SocketId, keep: Keep) {
         let _raised = self.host.raise();
         let Some(socket) = self.sockets.get_mut(id) else { return };
         let fd = socket.fd();
         let Some(datagram) = socket.datagram().filter(|it| it.draining.is_some()) else { return };
         match &self.network {
-            Some(network) => requeue(datagram, fd, &network.replay, last_chance),
-            None => drop(Replay::open().map(|replay| requeue(datagram, fd, &replay, last_chance))),
+            Some(network) => requeue(datagram, fd, &network.replay, keep),
+            None => drop(Replay::open().map(|replay| requeue(datagram, fd, &replay, keep))),
         }
+        datagram.draining.as_mut().and_then(|it| it.marker.take_if(|_| datagram.queue.is_empty()));
     }
 
     /// The socket is closing, so nobody will read what it holds, unless another process has it too.
@@ -251,7 +310,9 @@ impl Stack {
         // A forked holder is under Shunt, but another program may not be.
         if draining.is_origin() && (was_barred || socket.share.as_ref().is_some_and(Share::is_lent))
         {
-            self.requeue_unread(id, false);
+            // The program that gets an epoll set does not know its entries, so only the kernel can.
+            let is_awaited = socket.interests.iter().any(|it| it.set.loan().is_some());
+            self.requeue_unread(id, if is_awaited { Keep::Order } else { Keep::Everything });
         }
         if let Some(draining) = self.datagram(id).and_then(|it| it.draining.as_mut()) {
             draining.is_watched = false;

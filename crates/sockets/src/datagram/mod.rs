@@ -41,7 +41,9 @@ use self::groups::Groups;
 pub(crate) use self::multicast::Multicast;
 use self::options::Options;
 pub(crate) use self::options::shares_port;
+pub(crate) use self::parked::Parked;
 use self::queue::Queue;
+pub(crate) use self::requeue::Keep;
 use self::steering::Steering;
 use crate::interest::{FAILED, READABLE, WRITABLE};
 use crate::rings::Urgency;
@@ -68,6 +70,8 @@ pub(crate) struct Datagram {
     staged: Queue,
     /// Set once it has been handed back.
     draining: Option<Draining>,
+    /// The watcher holds the socket, in order to take its filter off after a crash.
+    is_guarded: bool,
     /// Nobody will read from it again.
     is_closing: bool,
     /// The address that would answer each multicast source, as far as that has been asked for.
@@ -89,6 +93,7 @@ impl Datagram {
             groups: None,
             staged: Queue::default(),
             draining: None,
+            is_guarded: false,
             is_closing: false,
             reply_addresses: HashMap::default(),
             recent_port: 0,

@@ -4,14 +4,16 @@
 //! the socket all find it. It never changes but for the position of the next record, which a reader
 //! advances atomically. Whoever takes the last record removes it. A process that has it mapped holds
 //! a lock on it, and one that nobody has is removed once its socket is gone.
+//!
+//! A forked child inherits the mapping, since it may lose its way to the file. Where no file can be
+//! made, there is only the mapping.
 
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::fs::{self, FlockOperation, Mode, OFlags};
-use rustix::mm::MapFlags;
+use rustix::fs::{self, Access, AtFlags, CWD, FlockOperation, Mode, OFlags};
 use rustix::process::{Resource, geteuid, getrlimit};
 use shunt_sys::{Errno, Mapping, Result, Transient, file, realtime_nanos};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -46,11 +48,20 @@ struct Header {
     copies_until: u64,
 }
 
+impl Header {
+    fn new(queue: &Queue, notes: &[Note], copies_until: u64) -> Self {
+        let next = (size_of::<Self>() + size_of_val(notes)) as u64;
+        let len = next + queue.records().map(|records| records.len() as u64).sum::<u64>();
+        let notes = notes.len() as u64;
+        Self { next, removed: 0, busy_since: 0, magic: MAGIC, len, notes, copies_until }
+    }
+}
+
 /// One process's view of a file.
 #[derive(Debug)]
-pub(super) struct Parked {
+pub(crate) struct Parked {
     mapping: Mapping,
-    path: PathBuf,
+    path: Option<PathBuf>,
     header: Header,
 }
 
@@ -95,10 +106,9 @@ impl Parked {
     ) -> Result<Self> {
         const ATTEMPTS: usize = 4;
         let path = path_of(stats_dir, socket)?;
-        let next = (size_of::<Header>() + size_of_val(notes)) as u64;
-        let len = next + queue.records().map(|records| records.len() as u64).sum::<u64>();
+        let header = Header::new(queue, notes, copies_until);
         // Writing past the limit would raise SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < header.len) {
             return Err(Errno::FBIG);
         }
         sweep(stats_dir, namespace_of(socket)?);
@@ -110,15 +120,6 @@ impl Parked {
         // Another process may remove the folder while it is empty.
         let created = (0..ATTEMPTS).map(create).find(|it| !matches!(it, Err(Errno::NOENT)));
         let file = created.ok_or(Errno::NOENT)??;
-        let header = Header {
-            next,
-            removed: 0,
-            busy_since: 0,
-            magic: MAGIC,
-            len,
-            notes: notes.len() as u64,
-            copies_until,
-        };
         let write = |bytes: &[u8]| match rustix::io::write(&file, bytes)? {
             written if written == bytes.len() => Ok(()),
             _ => Err(Errno::NOSPC),
@@ -128,6 +129,21 @@ impl Parked {
             .chain(queue.records())
             .try_for_each(write);
         written.and_then(|()| Self::map(&file, path.clone())).inspect_err(|_| remove(&path))
+    }
+
+    /// As [`create`](Self::create), for this process and the children that it forks from now on.
+    pub(super) fn create_nameless(
+        queue: &Queue,
+        (notes, copies_until): (&[Note], u64),
+    ) -> Result<Self> {
+        let header = Header::new(queue, notes, copies_until);
+        let mapping = Mapping::shared_with_children(header.len as usize)?;
+        // SAFETY: the mapping is new, so nothing else refers to it.
+        let mut rest = unsafe { mapping.memory().as_mut() };
+        for part in [header.as_bytes(), notes.as_bytes()].into_iter().chain(queue.records()) {
+            rest.split_off_mut(..part.len()).ok_or(Errno::NOSPC)?.copy_from_slice(part);
+        }
+        Ok(Self { mapping, path: None, header })
     }
 
     /// What some process has parked for `socket`.
@@ -143,8 +159,8 @@ impl Parked {
         if header.magic != MAGIC || header.len != fs::fstat(file)?.st_size as u64 {
             return Err(Errno::BADMSG);
         }
-        let mapping = Mapping::shared(file, 0, header.len as usize, MapFlags::empty())?;
-        Ok(Self { mapping, path, header })
+        let mapping = Mapping::file_shared_with_children(file, header.len as usize)?;
+        Ok(Self { mapping, path: Some(path), header })
     }
 
     /// The header's first three words.
@@ -180,12 +196,13 @@ impl Parked {
         self.word(0).compare_exchange(from, to, SeqCst, SeqCst).is_ok()
     }
 
-    /// The last record, taken or not.
-    pub(super) fn last(&self) -> Option<Arrival> {
+    /// The records that nobody has taken.
+    pub(super) fn arrivals(&self) -> impl Iterator<Item = Arrival> {
         let read = |position| Some((position, Arrival::read_record(self.bytes_from(position))?.0));
-        let next =
-            |(position, arrival): &(u64, Arrival)| read(position + arrival.record_len() as u64);
-        std::iter::successors(read(self.word(0).load(SeqCst)), next).last().map(|(_, last)| last)
+        let next = move |(position, arrival): &(u64, Arrival)| {
+            read(position + arrival.record_len() as u64)
+        };
+        std::iter::successors(read(self.word(0).load(SeqCst)), next).map(|(_, arrival)| arrival)
     }
 
     /// Keeps the other holders from the kernel's queue, so that what this one peeks at is what it
@@ -209,9 +226,24 @@ impl Parked {
     /// Nobody needs it any more.
     pub(super) fn remove(&self) {
         if self.word(1).swap(1, SeqCst) == 0 {
-            remove(&self.path);
+            self.path.as_deref().inspect(|path| remove(path));
         }
     }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.word(1).load(SeqCst) != 0
+    }
+
+    /// Whether a process that has not inherited it can find it.
+    pub(super) fn has_name(&self) -> bool {
+        self.path.is_some()
+    }
+}
+
+/// Whether a file could be made for a socket with this receive buffer.
+pub(super) fn could_create(stats_dir: &Path, receive_buffer: usize) -> bool {
+    getrlimit(Resource::Fsize).current.is_none_or(|limit| limit > 2 * receive_buffer as u64)
+        && fs::accessat(CWD, stats_dir, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
 }
 
 /// Whether anything is parked for any socket of this user's.
@@ -283,7 +315,7 @@ mod tests {
         let second = Parked::find(&stats_dir, socket.as_fd()).unwrap();
 
         assert_eq!((second.notes().0.collect::<Vec<_>>(), second.notes().1), (notes.into(), 9));
-        assert_eq!(second.last().unwrap().len, 5);
+        assert_eq!(second.arrivals().last().unwrap().len, 5);
         let stale = first.front().unwrap().0;
         assert_eq!(take(&second).unwrap(), b"one");
         assert!(!first.advance(stale, stale + 1));

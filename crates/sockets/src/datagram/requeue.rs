@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use rustix::thread::{Timespec, nanosleep};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
 use shunt_ring::{Envelope, Headers};
 use shunt_sys::{option, realtime_nanos};
@@ -17,29 +17,32 @@ use super::queue::Arrival;
 use super::table::others_on_port;
 use crate::replay::Replay;
 
-/// A flow that has paused for this many nanoseconds is unlikely to go on during a replay.
-const PAUSE: u64 = 2_000_000;
+/// A flow that has paused for long enough is unlikely to go on during a replay. That is the shortest
+/// pause, and this much more for each datagram, up to the longest. All are in nanoseconds.
+const SHORTEST_PAUSE: u64 = 2_000_000;
+const PAUSE_PER_DATAGRAM: u64 = 1_000_000;
+const LONGEST_PAUSE: u64 = 100_000_000;
 
-/// Replays a draining socket's datagrams, as far as they reach that socket and no other. Unless it
-/// is the `last_chance`, none is replayed if the program could tell.
-pub(super) fn requeue(
-    datagram: &mut Datagram,
-    fd: BorrowedFd<'_>,
-    replay: &Replay,
-    last_chance: bool,
-) {
+/// What a replay must not spoil. If it would, the datagrams stay where they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keep {
+    /// Their order, and all that the program is told about them.
+    Everything,
+    Order,
+    /// This is their last chance.
+    Nothing,
+}
+
+/// Replays a draining socket's datagrams, as far as they reach that socket and no other.
+pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, replay: &Replay, keep: Keep) {
     let Datagram { draining: Some(draining), queue, options, .. } = datagram else { return };
     draining.refill(queue);
-    let (Some(last), port) = (draining.last(queue), options.local.port()) else { return };
-    if !last_chance {
-        let rest = PAUSE.saturating_sub(realtime_nanos().saturating_sub(system_nanos(&last)));
-        if options.wanted.shows_replay(last.destination) || queued_bytes(fd) != 0 {
-            return;
-        }
-        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: rest as i64 });
-        if queued_bytes(fd) != 0 {
-            return;
-        }
+    let (Some((count, last)), port) = (draining.count_and_last(queue), options.local.port()) else {
+        return;
+    };
+    let would_show = keep == Keep::Everything && options.wanted.shows_replay(last.destination);
+    if would_show || keep != Keep::Nothing && !is_pausing(fd, count, &last) {
+        return;
     }
     let Some(others) = others_on_port(fd, port) else { return };
     loop {
@@ -57,6 +60,15 @@ pub(super) fn requeue(
         queue.pop();
         draining.refill(queue);
     }
+}
+
+/// Waits to see whether the pause after the `last` of `count` datagrams is long enough.
+fn is_pausing(fd: BorrowedFd<'_>, count: u64, last: &Arrival) -> bool {
+    let pause = (SHORTEST_PAUSE + count * PAUSE_PER_DATAGRAM).min(LONGEST_PAUSE);
+    let rest = pause.saturating_sub(realtime_nanos().saturating_sub(system_nanos(last)));
+    let timeout = Timespec { tv_sec: 0, tv_nsec: rest as i64 };
+    let _ = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout));
+    queued_bytes(fd) == 0
 }
 
 /// What the kernel charges the socket for its queue: `SK_MEMINFO_RMEM_ALLOC` of `SO_MEMINFO`.

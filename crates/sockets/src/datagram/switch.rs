@@ -220,9 +220,35 @@ impl Stack {
         let Some(selectors) = groups.next_filter(now) else { return };
         if filter::install(fd, &selectors) {
             groups.filter_grew(&selectors, realtime_nanos());
+            self.guard_filter(id);
         } else {
             let waiting = groups.filter_refused(selectors.len());
             self.unsteer_groups(id, |key, _| waiting.contains(&key));
+        }
+    }
+
+    /// A filter would outlive this process on a socket that another holds too, and drop all that
+    /// one's datagrams. So the watcher holds such a socket, and takes the filter off after a crash.
+    pub(crate) fn guard_filter(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(id) else { return };
+        let fd = socket.fd();
+        if let Socket { path: Path::Datagram(datagram), share: Some(share), file, .. } = socket
+            && datagram.groups.is_some()
+            && datagram.draining.is_none()
+            && !datagram.is_guarded
+            && let Some(watcher) = self.host.guard_filter(file.inode, fd)
+        {
+            share.note_watcher(watcher);
+            datagram.is_guarded = true;
+        }
+    }
+
+    /// Undoes [`guard_filter`](Self::guard_filter), once the filter is off.
+    pub(super) fn release_filter_guard(&mut self, id: SocketId) {
+        if let Some(Socket { path: Path::Datagram(datagram), file, .. }) = self.sockets.get_mut(id)
+            && std::mem::take(&mut datagram.is_guarded)
+        {
+            self.host.release_filter(file.inode);
         }
     }
 

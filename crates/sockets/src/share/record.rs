@@ -136,13 +136,18 @@ impl Share {
         if !self.is_sole_user() {
             return false;
         }
-        record.watcher.store(watcher, SeqCst);
+        self.note_watcher(watcher);
         record.owner.store(getpid().as_raw_nonzero().get(), SeqCst);
         let alone = self.is_sole_user();
         if !alone {
             self.disown();
         }
         alone
+    }
+
+    /// Names the process that tidies up after the owner's death.
+    pub(crate) fn note_watcher(&self, watcher: i32) {
+        self.record().watcher.store(watcher, SeqCst);
     }
 
     pub(crate) fn disown(&self) {
