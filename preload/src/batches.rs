@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::time::Duration;
 
 use libc::{mmsghdr, timespec};
-use shunt_runtime::{Direction, Inbox, KernelCall, MSG_DUMMY, Outbox, Ticket};
+use shunt_runtime::{Direction, KernelCall, MSG_DUMMY, RecvRequest, SendRequest, Ticket};
 use shunt_sys::{Clock, Errno, probe};
 
 use crate::enter::{
@@ -81,7 +81,7 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
         let rest = batch[sent..].iter_mut().map(|message| {
             offered += 1;
             // SAFETY: the caller vouches for each message.
-            (unsafe { Outbox::from_message(&message.msg_hdr, flags) }, &mut message.msg_len)
+            (unsafe { SendRequest::from_message(&message.msg_hdr, flags) }, &mut message.msg_len)
         });
         sent += inside_cancellable(fd, |_| PROCESS.send_batch(fd, rest))
             // After a panic, all before the one in hand have been queued.
@@ -92,8 +92,9 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
         let flags = flags | message.msg_hdr.msg_flags & libc::MSG_EOR;
         // SAFETY: the caller vouches for the message, which libc gets untouched.
         let (whole, len) = unsafe {
-            let outbox = Outbox::from_message(&message.msg_hdr, flags).following_others(sent > 0);
-            (outbox.len(), transmit(fd, outbox, || next::sendmsg(fd, &message.msg_hdr, flags)))
+            let request =
+                SendRequest::from_message(&message.msg_hdr, flags).following_others(sent > 0);
+            (request.len(), transmit(fd, request, || next::sendmsg(fd, &message.msg_hdr, flags)))
         };
         if len < 0 && sent == 0 {
             return -1;
@@ -160,8 +161,9 @@ unsafe fn receive_each(
                 break;
             }
             let header = &raw mut (*messages.add(received)).msg_hdr;
-            let mut inbox = Inbox::from_message(header, flags).following_others(received > 0);
-            match receive(fd, &mut inbox, || next::recvmsg(fd, header, flags)) {
+            let mut request =
+                RecvRequest::from_message(header, flags).following_others(received > 0);
+            match receive(fd, &mut request, || next::recvmsg(fd, header, flags)) {
                 ..0 if received == 0 => return -1,
                 ..0 => break,
                 len => (*messages.add(received)).msg_len = len as c_uint,

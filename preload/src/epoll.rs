@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{epoll_event, sigset_t, timespec};
-use shunt_runtime::Patience;
+use shunt_runtime::WaitLimits;
 use shunt_sys::probe;
 
 use crate::enter::{from_c, inside, inside_for, sanitizers, to_c};
 use crate::next::gate;
-use crate::wait::{millis, patience, read_patience, wait};
+use crate::wait::{limits, millis, read_patience, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// The kernel refuses a call with more room (`EP_MAX_EVENTS`).
@@ -73,7 +73,7 @@ unsafe fn wait_on_set(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,
-    patience: Patience,
+    limits: WaitLimits,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     if !DESCRIPTORS.is_tracked(set) || events.is_null() || !(1..=MOST_EVENTS).contains(&room) {
@@ -81,11 +81,11 @@ unsafe fn wait_on_set(
     }
     if extra::has_callbacks() {
         // SAFETY: the same contract.
-        return unsafe { extra::wait_on_set_screened(set, events, room, patience) };
+        return unsafe { extra::wait_on_set_screened(set, events, room, limits) };
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
-    let result = wait(|thread| PROCESS.wait_on_set(thread, set, events, patience), kernel);
+    let result = wait(|thread| PROCESS.wait_on_set(thread, set, events, limits), kernel);
     sanitizers::acquire();
     result
 }
@@ -102,10 +102,10 @@ unsafe fn wait_for_millis(
     room: c_int,
     timeout: c_int,
 ) -> c_int {
-    let patience = Patience { timeout: millis(timeout), signal_mask: None };
+    let limits = WaitLimits { timeout: millis(timeout), signal_mask: None };
     // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
     unsafe {
-        wait_on_set(set, events, room, patience, || next::epoll_wait(set, events, room, timeout))
+        wait_on_set(set, events, room, limits, || next::epoll_wait(set, events, room, timeout))
     }
 }
 
@@ -125,8 +125,8 @@ unsafe fn wait_with_mask(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::epoll_pwait(set, events, room, timeout, mask);
-        let Ok(patience) = patience(millis(timeout), mask) else { return kernel() };
-        wait_on_set(set, events, room, patience, kernel)
+        let Ok(limits) = limits(millis(timeout), mask) else { return kernel() };
+        wait_on_set(set, events, room, limits, kernel)
     }
 }
 
@@ -141,7 +141,7 @@ pub unsafe extern "C-unwind" fn epoll_pwait2(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::epoll_pwait2(set, events, room, timeout, mask);
-        let Ok(patience) = read_patience(timeout, mask) else { return kernel() };
-        wait_on_set(set, events, room, patience, kernel)
+        let Ok(limits) = read_patience(timeout, mask) else { return kernel() };
+        wait_on_set(set, events, room, limits, kernel)
     }
 }

@@ -121,7 +121,7 @@ type Arguments = [usize; 3];
 
 pub(crate) fn before_exec(_: Arguments) {
     inside(|_| PROCESS.before_exec());
-    inside_vfork_child(|| PROCESS.renew_loans());
+    inside_vfork_child(|| PROCESS.renew_inheritances());
 }
 
 fn before_spawn_action([_, fd, _]: Arguments) {

@@ -137,7 +137,7 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
 fn set_status(fd: c_int, signal_driven: bool, kernel: impl Fn() -> c_int) -> c_int {
     on_socket(fd, |socket| {
         if signal_driven {
-            socket.stack.bar(socket.id, Reason::SignalDriven);
+            socket.stack.disable(socket.id, Reason::SignalDriven);
         }
         let result = from_c(kernel() as isize);
         socket.stack.status_changed(socket.id);

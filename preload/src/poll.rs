@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::slice;
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
-use shunt_runtime::Patience;
+use shunt_runtime::WaitLimits;
 use shunt_sys::{Errno, probe};
 
 use crate::enter::fail;
@@ -19,7 +19,7 @@ const MOST_ENTRIES: nfds_t = 1 << 30;
 unsafe fn poll_entries(
     entries: *mut pollfd,
     count: nfds_t,
-    patience: Patience,
+    limits: WaitLimits,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
     if !(1..=MOST_ENTRIES).contains(&count)
@@ -40,9 +40,9 @@ unsafe fn poll_entries(
     }
     if extra::has_callbacks() {
         // SAFETY: the same contract.
-        return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, patience) };
+        return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, limits) };
     }
-    wait(|thread| PROCESS.poll(thread, entries, patience), kernel)
+    wait(|thread| PROCESS.poll(thread, entries, limits), kernel)
 }
 
 gate!(
@@ -54,9 +54,9 @@ gate!(
 
 #[inline(always)]
 unsafe fn poll_for_millis(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-    let patience = Patience { timeout: millis(timeout), signal_mask: None };
+    let limits = WaitLimits { timeout: millis(timeout), signal_mask: None };
     // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
-    unsafe { poll_entries(entries, count, patience, || next::poll(entries, count, timeout)) }
+    unsafe { poll_entries(entries, count, limits, || next::poll(entries, count, timeout)) }
 }
 
 #[unsafe(no_mangle)]
@@ -70,7 +70,7 @@ pub unsafe extern "C-unwind" fn ppoll(
     unsafe {
         let kernel = || next::ppoll(entries, count, timeout, mask);
         match read_patience(timeout, mask) {
-            Ok(patience) => poll_entries(entries, count, patience, kernel),
+            Ok(limits) => poll_entries(entries, count, limits, kernel),
             Err(error) => fail(error) as c_int,
         }
     }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
-use shunt_runtime::{Direction, Inbox, Outcome};
+use shunt_runtime::{Direction, Outcome, RecvRequest};
 use shunt_sys::{Unobserved, probe};
 
 use crate::enter::{
@@ -13,27 +13,31 @@ use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 #[inline(never)]
-fn attempt(fd: c_int, inbox: &mut Inbox<'_>) -> Option<Outcome> {
-    let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, inbox));
+fn attempt(fd: c_int, request: &mut RecvRequest<'_>) -> Option<Outcome> {
+    let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request));
     sanitizers::acquire();
     outcome
 }
 
 #[inline(always)]
-pub(crate) fn receive(fd: c_int, inbox: &mut Inbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
+pub(crate) fn receive(
+    fd: c_int,
+    request: &mut RecvRequest<'_>,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
     if extra::has_callbacks() {
-        return extra::receive_screened(fd, inbox, kernel);
+        return extra::receive_screened(fd, request, kernel);
     }
-    receive_unscreened(fd, inbox, kernel)
+    receive_unscreened(fd, request, kernel)
 }
 
 #[inline(always)]
 pub(crate) fn receive_unscreened(
     fd: c_int,
-    inbox: &mut Inbox<'_>,
+    request: &mut RecvRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    settle(|| attempt(fd, inbox), kernel, Direction::Receive)
+    settle(|| attempt(fd, request), kernel, Direction::Receive)
 }
 
 /// Whether a receive callback or a sanitizer has to hear of the call, which rules the short way out.
@@ -47,22 +51,22 @@ fn is_screened() -> bool {
 fn go_on(
     first: Outcome,
     fd: c_int,
-    inbox: &mut Inbox<'_>,
+    request: &mut RecvRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     if let Outcome::Restart = first {
-        return receive(fd, inbox, kernel);
+        return receive(fd, request, kernel);
     }
     let mut first = Some(first);
     settle(|| first.take(), kernel, Direction::Receive)
 }
 
 // Reading nothing succeeds at once and consumes nothing, on any socket.
-one_buffer_call!(read(fd, buffer: *mut c_void, len: usize) = Inbox::new(buffer, len, 0), unless len == 0);
-one_buffer_call!(recv(fd, buffer: *mut c_void, len: usize, flags: c_int) = Inbox::new(buffer, len, flags));
+one_buffer_call!(read(fd, buffer: *mut c_void, len: usize) = RecvRequest::new(buffer, len, 0), unless len == 0);
+one_buffer_call!(recv(fd, buffer: *mut c_void, len: usize, flags: c_int) = RecvRequest::new(buffer, len, flags));
 one_buffer_call!(
     recvfrom(fd, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
-        = Inbox::new(buffer, len, flags).with_source(from, from_len)
+        = RecvRequest::new(buffer, len, flags).with_source(from, from_len)
 );
 
 gate!(
@@ -78,7 +82,7 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isiz
         return kernel();
     }
     // SAFETY: the caller vouches for the header and all that it points at.
-    receive(fd, &mut unsafe { Inbox::from_message(message, flags) }, kernel)
+    receive(fd, &mut unsafe { RecvRequest::from_message(message, flags) }, kernel)
 }
 
 crate::hooks::aliases! { __read = read, __recv = recv }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use libc::{fd_set, sigset_t, timespec, timeval};
-use shunt_runtime::{FdSets, Patience};
+use shunt_runtime::{FdSets, WaitLimits};
 use shunt_sys::{Clock, probe};
 
 use crate::enter::{fail, inside};
@@ -20,7 +20,7 @@ fn timeval_duration(timeout: &timeval) -> Option<Duration> {
 unsafe fn select_sets(
     count: c_int,
     sets: [*mut fd_set; 3],
-    patience: Patience,
+    limits: WaitLimits,
     kernel: impl FnOnce(c_int) -> c_int,
 ) -> c_int {
     let count = if count > libc::FD_SETSIZE as c_int {
@@ -36,9 +36,9 @@ unsafe fn select_sets(
     let Some(readable) = (unsafe { FdSets::new(count as usize, sets) }) else { return kernel() };
     if extra::has_callbacks() && count as usize <= libc::FD_SETSIZE {
         // SAFETY: the same contract.
-        return unsafe { extra::select_screened(count, sets, patience) };
+        return unsafe { extra::select_screened(count, sets, limits) };
     }
-    wait(|thread| PROCESS.select(thread, readable, patience), kernel)
+    wait(|thread| PROCESS.select(thread, readable, limits), kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -61,7 +61,7 @@ pub unsafe extern "C-unwind" fn select(
         let result = select_sets(
             count,
             [read, write, except],
-            Patience { timeout: limit, signal_mask: None },
+            WaitLimits { timeout: limit, signal_mask: None },
             kernel,
         );
         if let Some((limit, started)) = started.filter(|_| probe::can_write(timeout, 1)) {
@@ -86,7 +86,7 @@ pub unsafe extern "C-unwind" fn pselect(
     unsafe {
         let kernel = |count| next::pselect(count, read, write, except, timeout, mask);
         match read_patience(timeout, mask) {
-            Ok(patience) => select_sets(count, [read, write, except], patience, kernel),
+            Ok(limits) => select_sets(count, [read, write, except], limits, kernel),
             Err(error) => fail(error) as c_int,
         }
     }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
-use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Outbox, Outcome, Reason};
+use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Outcome, Reason, SendRequest};
 use shunt_sys::{Unobserved, option, probe, raw};
 
 use crate::enter::{
@@ -14,15 +14,19 @@ use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[inline(never)]
-fn attempt(fd: c_int, outbox: &mut Outbox<'_>) -> Option<Outcome> {
+fn attempt(fd: c_int, request: &mut SendRequest<'_>) -> Option<Outcome> {
     sanitizers::release();
-    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, outbox))
+    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request))
 }
 
 #[inline(always)]
-pub(crate) fn transmit(fd: c_int, mut outbox: Outbox<'_>, kernel: impl FnOnce() -> isize) -> isize {
-    let dummy_len = outbox.dummy_len();
-    settle(|| attempt(fd, &mut outbox), || unless_dummy(fd, dummy_len, kernel), Direction::Send)
+pub(crate) fn transmit(
+    fd: c_int,
+    mut request: SendRequest<'_>,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    let dummy_len = request.dummy_len();
+    settle(|| attempt(fd, &mut request), || unless_dummy(fd, dummy_len, kernel), Direction::Send)
 }
 
 /// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
@@ -49,19 +53,19 @@ fn is_screened() -> bool {
 fn go_on(
     first: Outcome,
     fd: c_int,
-    outbox: &mut Outbox<'_>,
+    request: &mut SendRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let (mut first, dummy_len) = (Some(first), outbox.dummy_len());
+    let (mut first, dummy_len) = (Some(first), request.dummy_len());
     let kernel = || unless_dummy(fd, dummy_len, kernel);
-    settle(|| first.take().or_else(|| attempt(fd, outbox)), kernel, Direction::Send)
+    settle(|| first.take().or_else(|| attempt(fd, request)), kernel, Direction::Send)
 }
 
-one_buffer_call!(write(fd, buffer: *const c_void, len: usize) = Outbox::new(buffer, len, 0));
-one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = Outbox::new(buffer, len, flags), also if flags & MSG_DUMMY != 0);
+one_buffer_call!(write(fd, buffer: *const c_void, len: usize) = SendRequest::new(buffer, len, 0));
+one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = SendRequest::new(buffer, len, flags), also if flags & MSG_DUMMY != 0);
 one_buffer_call!(
     sendto(fd, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        = Outbox::new(buffer, len, flags).with_destination(to, to_len), also if flags & MSG_DUMMY != 0
+        = SendRequest::new(buffer, len, flags).with_destination(to, to_len), also if flags & MSG_DUMMY != 0
 );
 
 gate!(
@@ -85,7 +89,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
         if !DESCRIPTORS.is_tracked(fd) && flags & MSG_DUMMY == 0 {
             return kernel();
         }
-        transmit(fd, Outbox::from_message(&*message, flags), kernel)
+        transmit(fd, SendRequest::from_message(&*message, flags), kernel)
     }
 }
 
@@ -94,7 +98,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
 pub(crate) unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
     if message.msg_controllen != 0 && !DESCRIPTORS.is_tracked(fd) {
         // SAFETY: the caller vouches for the control messages.
-        inside(|_| PROCESS.export_passed(&unsafe { Outbox::from_message(message, 0) }));
+        inside(|_| PROCESS.export_passed(&unsafe { SendRequest::from_message(message, 0) }));
     }
 }
 

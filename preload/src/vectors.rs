@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use libc::{iovec, off_t};
-use shunt_runtime::{Inbox, Outbox, Reason};
+use shunt_runtime::{Reason, RecvRequest, SendRequest};
 
 use crate::enter::{is_plain, on_kernel, visible};
 use crate::next::gate;
@@ -21,8 +21,8 @@ unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::readv(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
-    let mut inbox = unsafe { Inbox::from_vectors(vectors, count as usize, 0) };
-    if inbox.has_no_room() { kernel() } else { receive(fd, &mut inbox, kernel) }
+    let mut request = unsafe { RecvRequest::from_vectors(vectors, count as usize, 0) };
+    if request.has_no_room() { kernel() } else { receive(fd, &mut request, kernel) }
 }
 
 gate!(
@@ -35,9 +35,9 @@ unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::writev(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
-    let outbox = unsafe { Outbox::from_vectors(vectors, count as usize, 0) };
+    let request = unsafe { SendRequest::from_vectors(vectors, count as usize, 0) };
     // Unlike `write`, an empty `writev` never reaches the socket.
-    if outbox.is_empty() { kernel() } else { transmit(fd, outbox, kernel) }
+    if request.is_empty() { kernel() } else { transmit(fd, request, kernel) }
 }
 
 /// Exports a call that, with no offset and no flags, is the same as `$plain`.

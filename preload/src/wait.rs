@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use libc::{sigset_t, timespec};
-use shunt_runtime::{Patience, Thread, Waited};
+use shunt_runtime::{Thread, WaitLimits, Waited};
 use shunt_sys::{Clock, Errno, Result, probe};
 
 use crate::enter::{inside_cancellable, to_c};
@@ -54,15 +54,15 @@ pub(crate) fn millis(timeout: c_int) -> Option<Duration> {
 
 /// A wait's limits; an error if the kernel would refuse the mask, of which it reads one word.
 #[inline(always)]
-pub(crate) fn patience(timeout: Option<Duration>, mask: *const sigset_t) -> Result<Patience> {
+pub(crate) fn limits(timeout: Option<Duration>, mask: *const sigset_t) -> Result<WaitLimits> {
     // SAFETY: any bytes are a word.
-    Ok(Patience { timeout, signal_mask: unsafe { optional(mask.cast::<u64>()) }? })
+    Ok(WaitLimits { timeout, signal_mask: unsafe { optional(mask.cast::<u64>()) }? })
 }
 
 /// As [`patience`], with a timeout argument.
 #[inline(always)]
-pub(crate) fn read_patience(timeout: *const timespec, mask: *const sigset_t) -> Result<Patience> {
-    patience(read_timeout(timeout)?, mask)
+pub(crate) fn read_patience(timeout: *const timespec, mask: *const sigset_t) -> Result<WaitLimits> {
+    limits(read_timeout(timeout)?, mask)
 }
 
 /// Completes a readiness call: retries it after a cancellation, or leaves it to the kernel.

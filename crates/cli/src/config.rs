@@ -70,12 +70,12 @@ fn as_text(parsed: &Parsed) -> String {
     if let Some(file) = rules_file(&parsed.settings) {
         let _ = writeln!(text, "\nRules come from {file}.");
     }
-    if !parsed.habits.is_empty() {
+    if !parsed.vma_options.is_empty() {
         text += "\nThese work as in libvma, without a setting:\n";
     }
-    for Honoured { habit, value, origin } in &parsed.habits {
-        let (value, help) = (value.escape_debug(), habit.help.replace('`', ""));
-        let _ = writeln!(text, "  {}={value}, from {origin}: {help}", habit.name);
+    for Honoured { option, value, origin } in &parsed.vma_options {
+        let (value, help) = (value.escape_debug(), option.help.replace('`', ""));
+        let _ = writeln!(text, "  {}={value}, from {origin}: {help}", option.name);
     }
     if !parsed.ignored.is_empty() {
         text += "\nThese have no effect:\n";
@@ -92,13 +92,13 @@ fn as_json(parsed: &Parsed) -> String {
         (it.name.to_owned(), json!({ "value": value, "from": source }))
     });
     let ignored = parsed.ignored.iter().map(|it| (it.variable.clone(), it.why.into()));
-    let habits = parsed.habits.iter().map(|Honoured { habit, value, origin }| {
-        (habit.name.to_owned(), json!({ "value": value, "from": origin }))
+    let vma_options = parsed.vma_options.iter().map(|Honoured { option, value, origin }| {
+        (option.name.to_owned(), json!({ "value": value, "from": origin }))
     });
     let report = json!({
         "settings": settings.collect::<Map<_, _>>(),
         "rules_file": rules_file(&parsed.settings),
-        "libvma": habits.collect::<Map<_, _>>(),
+        "libvma": vma_options.collect::<Map<_, _>>(),
         "no_effect": ignored.collect::<Map<_, _>>(),
         "mistakes": mistakes(parsed),
     });

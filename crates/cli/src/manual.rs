@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_mangen::roff::{Roff, bold, roman};
 use shunt_settings::{
-    DEFINITIONS, Effect, HABITS, LibvmaVariable, Profile, Settings, libvma_variables,
+    DEFINITIONS, Effect, LibvmaVariable, Profile, Settings, VMA_OPTIONS, libvma_variables,
 };
 
 use crate::Command;
@@ -73,7 +73,8 @@ fn libvma_table() -> String {
         "\n## libvma's variables\n\nEach name takes the prefix `VMA_` or `XLIO_`. \
              [Migrating](migrating.md) says how they are read.\n\n| Variables | Effect |\n|---|---|\n",
     );
-    let help = |name| HABITS.iter().find(|habit| habit.name == name).map(|habit| habit.help);
+    let help =
+        |name| VMA_OPTIONS.iter().find(|option| option.name == name).map(|option| option.help);
     let (setting, ignored): (Vec<_>, Vec<_>) =
         libvma_variables().partition(|it| matches!(it.effect, Effect::Sets(_)));
     let rows = |page: &mut String, variables: &[LibvmaVariable]| {
@@ -88,8 +89,10 @@ fn libvma_table() -> String {
         }
     };
     rows(&mut page, &setting);
-    for habit in HABITS.iter().filter(|habit| setting.iter().all(|it| it.name != habit.name)) {
-        let _ = writeln!(page, "| `{}` | {} |", habit.name, habit.help);
+    for option in
+        VMA_OPTIONS.iter().filter(|option| setting.iter().all(|it| it.name != option.name))
+    {
+        let _ = writeln!(page, "| `{}` | {} |", option.name, option.help);
     }
     rows(&mut page, &ignored);
     page

@@ -66,9 +66,9 @@ pub trait Device {
     fn wake_fd(&self) -> BorrowedFd<'_>;
 
     /// Descriptors that keep this device's rules in force while any process holds a copy.
-    fn anchors(&self) -> Vec<BorrowedFd<'_>>;
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// On an RDMA card, the kernel's handle for each rule of a flow, and the anchor that knows it.
+    /// On an RDMA card, the kernel's handle for each rule of a flow, and the keep-alive descriptor that knows it.
     fn rule_handles(&self, _flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
         Vec::new()
     }

@@ -36,7 +36,7 @@ struct Space {
 impl Arena {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = HiddenFd::new(fs::memfd_create(c"shunt-vault", flags)?)?;
+        let file = HiddenFd::new(fs::memfd_create(c"shunt-arena", flags)?)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok(Arc::new(Self { file, space: Lock::default(), short: AtomicBool::new(false) }))
     }

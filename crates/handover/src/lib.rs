@@ -5,7 +5,7 @@
 //! | Adopting | Handing back |
 //! |---|---|
 //! | [`Handover::inspect`] | [`Handover::restore`] |
-//! | [`Vault::stream`], [`Watcher::guard`] | [`Handover::replay_held`] |
+//! | [`SharedArena::stream`], [`Watcher::guard`] | [`Handover::replay_held`] |
 //! | *steer the flow* | *unsteer the flow* |
 //! | [`freeze`] | [`Handover::replay`] what the device still has |
 //! | [`collect_straggler`], a moment later | [`Handover::resume`], [`Watcher::release`] |
@@ -32,6 +32,7 @@ mod freeze;
 mod inject;
 mod inspect;
 mod kernel;
+mod late_segment;
 mod limits;
 mod pulse;
 mod reconnect;
@@ -42,10 +43,9 @@ mod resume;
 mod ring;
 mod screen;
 mod settings;
-mod straggler;
+mod shared_arena;
 mod stream;
 mod timestamps;
-mod vault;
 mod watcher;
 
 use std::net::Ipv4Addr;
@@ -58,12 +58,12 @@ pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
 pub use inject::Injector;
 pub use inspect::{Facts, automatic_flow_label};
+pub use late_segment::{LateSegment, collect_late_segment};
 pub use pulse::{Fate, Pulse, Request};
 pub use restore::Outlook;
 pub use ring::ByteRing;
-pub use straggler::{Straggler, collect_straggler};
+pub use shared_arena::SharedArena;
 pub use stream::{Progress, Stream, Switch};
-pub use vault::Vault;
 pub use watcher::{Command, PASSED_FD, Persistence, Program, Watcher, watch};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;

@@ -1,13 +1,13 @@
 //! The words through which a watcher sees whether its program runs, and the two signal each other.
 //!
-//! They are in the vault, so that even a signal handler can use them.
+//! They are in the shared arena, so that even a signal handler can use them.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use shunt_sys::Result;
 
-use crate::Vault;
+use crate::SharedArena;
 use crate::arena::Block;
 
 /// What becomes of a program that asks its watcher to give the kernel its connections.
@@ -64,10 +64,10 @@ impl Words {
 pub struct Pulse(Block);
 
 impl Pulse {
-    /// Places one in `vault`.
-    pub fn new(vault: &Vault) -> Result<Self> {
+    /// Places one in `shared arena`.
+    pub fn new(shared_arena: &SharedArena) -> Result<Self> {
         // The size of a record, so that it leaves no odd gap among them.
-        let block = vault.allocate(size_of::<crate::record::Record>())?;
+        let block = shared_arena.allocate(size_of::<crate::record::Record>())?;
         // SAFETY: the block is large enough, and nothing refers to it yet.
         unsafe { block.start().cast::<Words>().write_bytes(0, 1) };
         Ok(Self(block))

@@ -1,4 +1,4 @@
-//! The layout of a connection's record in the vault. Any bit pattern is a value of these types.
+//! The layout of a connection's record in the shared arena. Any bit pattern is a value of these types.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -66,7 +66,7 @@ pub(crate) struct Live {
 pub(crate) struct Saved {
     /// `SO_COOKIE`, which ties the record to one socket.
     pub(crate) cookie: u64,
-    /// The frozen socket's count of received bytes, which only a straggler raises.
+    /// The frozen socket's count of received bytes, which only a late segment raises.
     pub(crate) bytes_received: u64,
     /// When the clock has passed all that the socket sent, in microseconds of `CLOCK_MONOTONIC`.
     pub(crate) timestamps_held_until: u64,

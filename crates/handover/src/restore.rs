@@ -16,7 +16,7 @@ use crate::kernel::{self, Queue, Repair, Windows};
 use crate::reconnect::{self, Routes, Start};
 use crate::record::{Phase, ReplayRoute, Saved, Settings};
 use crate::{
-    Failure, Handover, Result, Stream, Switch, collect_straggler, replay, settings, timestamps,
+    Failure, Handover, Result, Stream, Switch, collect_late_segment, replay, settings, timestamps,
 };
 
 /// Two ticks of the slowest kernel clock, the least that `TCP_RTO_MIN_US` accepts.
@@ -104,7 +104,7 @@ impl Handover {
             reconnect::restore_options(fd, stream.saved())
                 .map_err(Failure::at("clear up an earlier attempt"))?;
         } else {
-            collect_straggler(fd, stream).map_err(Failure::at("collect late segments"))?;
+            collect_late_segment(fd, stream).map_err(Failure::at("collect late segments"))?;
             stream.saved_mut().settings =
                 Settings::read(fd).map_err(Failure::at("read options"))?;
             stream.enter(Phase::Rebuilding);

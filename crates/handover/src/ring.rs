@@ -91,7 +91,7 @@ impl ByteRing {
         Ok(resized)
     }
 
-    /// Its offset in the vault, with the logarithm of its capacity in the low byte.
+    /// Its offset in the shared arena, with the logarithm of its capacity in the low byte.
     pub(crate) fn location(&self) -> u64 {
         self.block.offset() | u64::from(self.block.order())
     }

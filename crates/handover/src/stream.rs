@@ -24,7 +24,7 @@ pub enum Switch {
     ReuseAddress,
 }
 
-/// A connection's two rings and its record. Dropping it returns their memory to the vault.
+/// A connection's two rings and its record. Dropping it returns their memory to the shared arena.
 ///
 /// Hand-back knows only what has been published here. The program may die between any two
 /// instructions, so each publisher has its place:
@@ -313,7 +313,7 @@ impl Stream {
         publish(&self.live().phase, phase as u32);
     }
 
-    /// Where its record lies in the vault's file.
+    /// Where its record lies in the shared arena's file.
     pub fn record_offset(&self) -> u64 {
         self.record.offset()
     }

@@ -255,8 +255,8 @@ impl Card {
     }
 
     /// Descriptors that keep the kernel away from steered flows while any process holds a copy.
-    pub fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.port.anchors()
+    pub fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.port.keep_alive_fds()
     }
 
     /// What kind of card this is.

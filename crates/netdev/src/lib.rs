@@ -5,12 +5,12 @@
 //!   flow goes to both the device and the kernel, or to neither.
 //! - All that a device puts in the kernel hangs on descriptors, and vanishes when they close.
 
-mod anchor;
 mod bpf;
 mod classifier;
 mod config;
 mod error;
 mod gauge;
+mod keep_alive;
 mod link;
 mod packet;
 mod prefetch;
@@ -18,9 +18,9 @@ mod rules;
 mod wake;
 mod xdp;
 
-pub use anchor::unsteer_through;
 pub use config::Config;
 pub use error::OpenError;
+pub use keep_alive::unsteer_through;
 pub use packet::PacketDevice;
 pub use xdp::XdpDevice;
 

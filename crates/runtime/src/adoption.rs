@@ -8,9 +8,9 @@ use shunt_settings::RingPolicy;
 use shunt_sockets::{Adoption, Occasion, STACK_LIMIT};
 use shunt_sys::{Clock, raw};
 
+use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::uncancellable;
 use crate::descriptors::Place;
-use crate::headroom::with_headroom;
 use crate::process::{Locked, Process};
 use crate::thread::Thread;
 use crate::wait::Condition;
@@ -33,7 +33,7 @@ impl Process {
         condition: &impl Condition,
     ) {
         let (host, (waits, checked_at)) = (self.host(), &thread.migration_check);
-        let Some(due) = host.settings().habits.waits_per_migration_check else { return };
+        let Some(due) = host.settings().vma_options.waits_per_migration_check else { return };
         let count = waits.load(Relaxed).saturating_add(1);
         waits.store(count, Relaxed);
         let too_soon = now.saturating_sub(checked_at.load(Relaxed)) < MIGRATION_INTERVAL;
@@ -47,7 +47,7 @@ impl Process {
         let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
         for stack in self.stacks_in(stacks) {
             uncancellable(|| {
-                with_headroom(|| {
+                on_alternate_stack(|| {
                     let mut stack = stack.lock();
                     for id in condition.sockets(&stack) {
                         stack.note_waiter(id, home);
@@ -81,7 +81,7 @@ impl Process {
                 self.request_search(&socket);
                 adoption
             };
-            match uncancellable(|| with_headroom(|| self.lock(fd).map(adopt))) {
+            match uncancellable(|| on_alternate_stack(|| self.lock(fd).map(adopt))) {
                 Some(Adoption::HoldWrites) => {
                     hold_writes(thread, fd);
                     occasion = Occasion::AfterHold;
@@ -89,7 +89,8 @@ impl Process {
                 Some(Adoption::Ask(question)) => {
                     let (is_tracked, end) =
                         (|fd| self.descriptors.is_tracked(fd), self.descriptors.end());
-                    let answer = with_headroom(|| self.host().answer(question, is_tracked, end));
+                    let answer =
+                        on_alternate_stack(|| self.host().answer(question, is_tracked, end));
                     let accepts =
                         |mut it: Locked<'_>| it.stack.take_census_answer(it.id, question, answer);
                     if !self.lock(fd).is_some_and(accepts) {

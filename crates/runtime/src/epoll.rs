@@ -12,7 +12,7 @@ use shunt_sys::{Errno, Result, file};
 
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::wait::{Condition, Look, Patience, Waited};
+use crate::wait::{Condition, Look, WaitLimits, Waited};
 
 /// A caller with less room than this can tell whether every ready descriptor gets its turn.
 const SMALL_ROOM: usize = 8;
@@ -55,7 +55,7 @@ impl Process {
         thread: &Thread,
         fd: RawFd,
         events: &mut Events,
-        patience: Patience,
+        limits: WaitLimits,
     ) -> Waited {
         let Some(set) = self.claim_set(fd) else { return Waited::Untracked };
         if set.enter_kernel() {
@@ -64,9 +64,9 @@ impl Process {
         let mut wait = SetWait { process: self, set, fd, events };
         let waited = match wait.check(Look::Thorough) {
             Some(result) => Waited::Done(result),
-            None if patience.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
+            None if limits.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
             None => self
-                .wait_for_readiness(thread, patience, &mut wait)
+                .wait_for_readiness(thread, limits, &mut wait)
                 .map_or_else(|stopped| stopped, |result| Waited::Done(result.unwrap_or(Ok(0)))),
         };
         waited.counted(self.set_counters(set), Call::Epoll(fd as u32))

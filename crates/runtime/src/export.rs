@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use shunt_sockets::Outbox;
+use shunt_sockets::SendRequest;
 use shunt_stats::Reason;
 use shunt_sys::keeping_errno;
 use shunt_sys::panics::{self, Panic};
 
-use crate::headroom::with_headroom;
+use crate::alternate_stack::on_alternate_stack;
 use crate::nap;
 use crate::process::Process;
 
@@ -21,7 +21,7 @@ impl Process {
     /// Leaves the socket or epoll set behind `fd` to the kernel for good.
     pub fn export(&self, fd: RawFd, reason: Reason) {
         if let Some(mut socket) = self.lock(fd) {
-            socket.stack.bar(socket.id, reason);
+            socket.stack.disable(socket.id, reason);
         } else if let Some(set) = self.descriptors.set(fd) {
             self.expose(set);
         }
@@ -33,7 +33,7 @@ impl Process {
     }
 
     /// Exports what `message` passes with `SCM_RIGHTS`.
-    pub fn export_passed(&self, message: &Outbox<'_>) {
+    pub fn export_passed(&self, message: &SendRequest<'_>) {
         message.passed_descriptors().for_each(|fd| self.export(fd, Reason::Passed));
     }
 
@@ -48,7 +48,7 @@ impl Process {
     /// The process is about to replace its program, though that may yet fail.
     pub fn before_exec(&'static self) {
         self.lend_to_successor();
-        self.let_go();
+        self.release_all();
     }
 
     /// The process is about to end.
@@ -57,7 +57,11 @@ impl Process {
             host.stop(Reason::Exiting);
         }
         // The caller may be a signal handler on a small alternate stack.
-        if self.has_rings() { with_headroom(|| self.let_go()) } else { self.let_go() }
+        if self.has_rings() {
+            on_alternate_stack(|| self.release_all())
+        } else {
+            self.release_all()
+        }
     }
 
     /// `daemon` has returned, in the new process or, having failed, in the old.
@@ -70,12 +74,12 @@ impl Process {
         }
     }
 
-    fn let_go(&self) {
+    fn release_all(&self) {
         let Some(host) = self.host.get().filter(|_| !self.retired.load(Relaxed)) else { return };
         self.stacks().for_each(|stack| stack.lock().hand_back_all(Reason::Exiting));
         self.await_paced_sends();
-        self.stacks().for_each(|stack| stack.lock().let_go());
-        self.registry.lock().sets.iter().for_each(|set| set.let_go());
+        self.stacks().for_each(|stack| stack.lock().release_all());
+        self.registry.lock().sets.iter().for_each(|set| set.release_all());
         host.unpublish();
     }
 

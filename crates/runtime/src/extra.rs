@@ -118,7 +118,7 @@ impl Process {
 
     /// Whether `VMA_SOCKETXTREME` is on.
     pub fn offers_completions(&'static self) -> bool {
-        self.host().settings().habits.completions
+        self.host().settings().vma_options.completions
     }
 
     /// The epoll set behind the completions of the ring descriptor `fd`.

@@ -38,15 +38,15 @@ impl Process {
     /// Drops all that belongs to the parent: its rings, its watcher, its counters, its threads.
     pub fn after_fork_in_child(&'static self, mut forking: Forking) {
         panics::trap("child");
-        forking.host.start_afresh();
-        forking.stacks.iter_mut().for_each(|stack| stack.start_afresh());
-        forking.sets.iter_mut().for_each(SetHold::start_afresh);
+        forking.host.reset_after_fork();
+        forking.stacks.iter_mut().for_each(|stack| stack.reset_after_fork());
+        forking.sets.iter_mut().for_each(SetHold::reset_after_fork);
         forking.registry.wakers.clear();
         forking.registry.idle_wakers.clear();
         self.cancellers.store(0, Relaxed);
         std::mem::forget(forking.registry.ring_descriptor.take());
-        self.service.start_afresh();
-        self.loans.start_afresh();
+        self.service.reset_after_fork();
+        self.loans.reset_after_fork();
         self.registry.forget_waiters();
         self.stacks().for_each(shunt_sys::Lock::forget_waiters);
         // SAFETY: everything that owned a hidden descriptor has just been forgotten.

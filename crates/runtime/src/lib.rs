@@ -7,6 +7,7 @@
 //!   locks inside an epoll set or the host.
 
 mod adoption;
+mod alternate_stack;
 mod cancellation;
 mod descriptors;
 mod ending;
@@ -14,11 +15,10 @@ mod epoll;
 mod export;
 mod extra;
 mod fork;
-mod headroom;
 mod holders;
 mod identity;
+mod inheritances;
 mod lifecycle;
-mod loans;
 mod log;
 mod nap;
 mod numbers;
@@ -41,10 +41,10 @@ pub use process::{Locked, Process};
 pub use select::FdSets;
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
-    Addressee, Borrower, Direction, Extra, FileRange, Inbox, KernelCall, LONGEST_LOAN, MSG_DUMMY,
-    Outbox, Ticket, poll_now,
+    Addressee, Borrower, Direction, Extra, FileRange, KernelCall, LONGEST_LOAN, MSG_DUMMY,
+    RecvRequest, SendRequest, Ticket, poll_now,
 };
 pub use shunt_stats::Reason;
 pub use thread::{Caller, ChildKind, Thread, queue_signal, set_signal_mask};
 pub use transfer::Outcome;
-pub use wait::{Patience, Waited};
+pub use wait::{WaitLimits, Waited};

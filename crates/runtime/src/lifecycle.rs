@@ -55,10 +55,11 @@ impl Process {
 
     pub(crate) fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
         if self.descriptors.has_room_for(fd) && !self.retired.load(Relaxed) {
-            self.host().survey_devices();
+            self.host().probe_devices();
             let mut stack = self.open_stack(0).lock();
             if let Some(id) = stack.open(fd, transport, origin) {
-                let must_opt_in = origin == Origin::Created && self.host().settings().habits.opt_in;
+                let must_opt_in =
+                    origin == Origin::Created && self.host().settings().vma_options.opt_in;
                 (self.current_thread)()
                     .preference()
                     .or(must_opt_in.then_some(false))

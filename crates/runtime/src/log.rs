@@ -36,7 +36,9 @@ pub(crate) fn start(settings: &Settings) {
     STANDARD_ERROR.start();
     let log = Log {
         level: AtomicUsize::new(settings.log_level as usize),
-        details: AtomicUsize::new(settings.habits.log_details.map_or(0, |it| usize::from(it) + 1)),
+        details: AtomicUsize::new(
+            settings.vma_options.log_details.map_or(0, |it| usize::from(it) + 1),
+        ),
         file: settings.log_file.clone(),
     };
     let _ = tracing::subscriber::set_global_default(log);

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::descriptors::Place;
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::wait::{Condition, Look, Patience, Waited};
+use crate::wait::{Condition, Look, WaitLimits, Waited};
 
 /// Reported whether asked for or not.
 const ALWAYS_REPORTED: i16 = libc::POLLERR | libc::POLLHUP;
@@ -30,16 +30,16 @@ impl Process {
         &'static self,
         thread: &Thread,
         entries: &mut [pollfd],
-        patience: Patience,
+        limits: WaitLimits,
     ) -> Waited {
-        self.poll_entries(thread, entries, patience, Convention::Poll)
+        self.poll_entries(thread, entries, limits, Convention::Poll)
     }
 
     pub(crate) fn poll_entries(
         &'static self,
         thread: &Thread,
         entries: &mut [pollfd],
-        patience: Patience,
+        limits: WaitLimits,
         convention: Convention,
     ) -> Waited {
         let mut poll = Poll {
@@ -56,7 +56,7 @@ impl Process {
         (0..poll.entries.len()).for_each(|index| poll.classify(index));
         let result = match poll.check_first(thread) {
             Some(result) => Ok(Some(result)),
-            None => self.wait_for_readiness(thread, patience, &mut poll),
+            None => self.wait_for_readiness(thread, limits, &mut poll),
         };
         let counters = poll.counters();
         for ticket in poll.tickets {
@@ -110,7 +110,7 @@ impl Poll<'_> {
     #[inline]
     fn check_first(&mut self, thread: &Thread) -> Option<Result<usize>> {
         let skipped = thread.kernel_skips.load(Relaxed);
-        if skipped < self.process.host().settings().habits.kernel_skips
+        if skipped < self.process.host().settings().vma_options.kernel_skips
             && let Some(result) = self.check(Look::Spin)
         {
             thread.kernel_skips.store(skipped + 1, Relaxed);

@@ -12,7 +12,7 @@ use shunt_sys::{Guard, Lock, StaticRef};
 
 use crate::descriptors::{Descriptors, Place};
 use crate::extra::RingDescriptor;
-use crate::loans::Loans;
+use crate::inheritances::Inheritances;
 use crate::service::Service;
 use crate::thread::{Caller, Thread};
 
@@ -34,7 +34,7 @@ pub struct Process {
     stacks: [StaticRef<Lock<Stack>>; STACK_LIMIT],
     pub(crate) registry: Lock<Registry>,
     pub(crate) service: Service,
-    pub(crate) loans: Loans,
+    pub(crate) loans: Inheritances,
 }
 
 /// What is handed out and taken back off the hot path.
@@ -78,7 +78,7 @@ impl Process {
                 ring_descriptor: None,
             }),
             service: Service::new(),
-            loans: Loans::new(),
+            loans: Inheritances::new(),
         }
     }
 
@@ -98,7 +98,7 @@ impl Process {
         }
         match std::env::var(LAUNCHED) {
             Ok(value) if value == TOLD => host.stay_quiet_about_devices(),
-            Ok(pid) if pid == own_pid().to_string() && host.survey_devices() => {
+            Ok(pid) if pid == own_pid().to_string() && host.probe_devices() => {
                 // SAFETY: the program has not started, so there is no other thread.
                 unsafe { std::env::set_var(LAUNCHED, TOLD) }
             }

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use crate::poll::Convention;
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::wait::{Patience, Waited};
+use crate::wait::{WaitLimits, Waited};
 
 const WORD_BITS: usize = u64::BITS as usize;
 
@@ -169,13 +169,13 @@ impl Process {
         &'static self,
         thread: &Thread,
         mut sets: FdSets<'_>,
-        patience: Patience,
+        limits: WaitLimits,
     ) -> Waited {
         let mut entries = sets.entries();
         if !entries.iter().any(|entry| self.descriptors.is_tracked(entry.fd)) {
             return Waited::Untracked;
         }
-        match self.poll_entries(thread, &mut entries, patience, Convention::Select) {
+        match self.poll_entries(thread, &mut entries, limits, Convention::Select) {
             Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {
                 Waited::Done(Err(Errno::BADF))
             }

@@ -12,7 +12,7 @@ use shunt_handover::Pulse;
 use shunt_sockets::{Host, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Lock, StaticRef, raw};
 
-use crate::loans::Searches;
+use crate::inheritances::Searches;
 use crate::nap;
 use crate::process::Process;
 use crate::status::{self, Status};
@@ -85,7 +85,7 @@ impl Service {
     }
 
     /// Forgets the parent's thread, in a forked child.
-    pub(crate) fn start_afresh(&self) {
+    pub(crate) fn reset_after_fork(&self) {
         mem::forget(self.thread.lock().take());
         self.waker.set(None);
         self.stopping.store(false, Release);
@@ -185,7 +185,7 @@ impl Process {
         if requested {
             schedule.searches.reset_back_off();
         }
-        self.end_loans(&mut schedule.searches);
+        self.end_inheritances(&mut schedule.searches);
         let inspecting = is_due(&mut schedule.inspection, INSPECTION_INTERVAL);
         if let Some(counters) = host.counters().filter(|_| inspecting) {
             crate::log::follow_requests(counters);

@@ -4,8 +4,8 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
-    AtOnce, Direction, KernelCall, Occasion, Outbox, Progress, SleepList, SocketId, Stack, Ticket,
-    Transfer, Waker,
+    AtOnce, Direction, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketId, Stack,
+    Ticket, Transfer, Waker,
 };
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
@@ -216,7 +216,7 @@ impl Process {
     pub fn send_batch<'a>(
         &self,
         fd: RawFd,
-        messages: impl Iterator<Item = (Outbox<'a>, &'a mut u32)>,
+        messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
     ) -> usize {
         self.find(fd).map_or(0, |mut socket| socket.stack.send_batch(socket.id, messages))
     }

@@ -25,7 +25,7 @@ const LONGEST_ADAPTIVE_SPIN: Duration = Duration::from_millis(1);
 
 /// How long a readiness call may wait, and under which signal mask.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct WaitLimits {
     /// `None` is for ever.
     pub timeout: Option<Duration>,
     /// Replaces the thread's mask during the wait.
@@ -115,15 +115,15 @@ impl Process {
     pub(crate) fn wait_for_readiness<C: Condition>(
         &'static self,
         thread: &Thread,
-        patience: Patience,
+        limits: WaitLimits,
         condition: &mut C,
     ) -> Result<Option<C::Output>, Waited> {
-        let mut wait = || self.wait(thread, patience.timeout, condition);
-        let result = match patience.signal_mask {
+        let mut wait = || self.wait(thread, limits.timeout, condition);
+        let result = match limits.signal_mask {
             Some(mask) => {
                 thread.with_mask(mask, wait, |result| matches!(result, Err(Stop::Interrupted)))
             }
-            None if patience.timeout == Some(Duration::ZERO) => Err(Stop::TimedOut),
+            None if limits.timeout == Some(Duration::ZERO) => Err(Stop::TimedOut),
             None => wait(),
         };
         match result {
@@ -172,7 +172,7 @@ impl Process {
         condition: &mut C,
     ) -> Result<Option<C::Output>, Stop> {
         let settings = self.host().settings();
-        let own_spin = settings.habits.transfer_spin.filter(|_| !C::MULTIPLEXES);
+        let own_spin = settings.vma_options.transfer_spin.filter(|_| !C::MULTIPLEXES);
         let spin = own_spin.unwrap_or(settings.spin);
         let adapts = matches!(spin, Spin::For(budget) if budget <= LONGEST_ADAPTIVE_SPIN);
         let budget = match spin {
@@ -201,7 +201,7 @@ impl Process {
                 spin_loop();
             }
             interruption(thread)?;
-            if settings.habits.yields {
+            if settings.vma_options.yields {
                 rustix::thread::sched_yield();
             }
             let before = std::mem::replace(&mut now, Clock::exact());

@@ -15,7 +15,8 @@ mod table;
 mod values;
 
 pub use libvma::{
-    Effect, FullRing, HABITS, Habit, Habits, LibvmaVariable, StampClock, libvma_variables,
+    Effect, FullRing, LibvmaVariable, StampClock, VMA_OPTIONS, VmaOption, VmaOptions,
+    libvma_variables,
 };
 pub use parsed::{Honoured, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};

@@ -33,7 +33,7 @@ impl Settings {
         for Variable { name, value } in &own {
             parsed.set(name, value, name);
         }
-        libvma::apply_habits(&assignments, &mut parsed);
+        libvma::apply_vma_options(&assignments, &mut parsed);
         let settings = &mut parsed.settings;
         settings.signal_interval = settings.signal_interval.min(settings.send_queue / 2);
         settings.receive_batch = settings.receive_batch.min(settings.receive_queue / 2);

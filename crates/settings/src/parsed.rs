@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::libvma::Habit;
+use crate::libvma::VmaOption;
 use crate::misspelling::no_such_setting;
 use crate::table::{DEFINITIONS, Definition, Settings};
 
@@ -16,7 +16,7 @@ pub struct Parsed {
     /// libvma's variables that are set and have no effect here.
     pub ignored: Vec<Ignored>,
     /// libvma's variables that are in force without a setting of their own.
-    pub habits: Vec<Honoured>,
+    pub vma_options: Vec<Honoured>,
     sources: Vec<(&'static str, Source)>,
 }
 
@@ -52,7 +52,7 @@ pub struct Ignored {
 #[derive(Clone, Debug)]
 pub struct Honoured {
     /// What it does.
-    pub habit: &'static Habit,
+    pub option: &'static VmaOption,
     /// Its value.
     pub value: String,
     /// The variable that gave it that value: itself, or a profile's.

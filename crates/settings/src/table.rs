@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::libvma::Habits;
+use crate::libvma::VmaOptions;
 use crate::syntax::{
     Budget, Count, Cpus, Depth, Interfaces, Name, Or, Path, Size, Span, Syntax, Template, choice,
 };
@@ -37,12 +37,12 @@ macro_rules! settings {
         pub struct Settings {
             $($($(#[doc = $help])+ pub $field: $type,)*)*
             /// What libvma's variables ask for beyond these.
-            pub habits: Habits,
+            pub vma_options: VmaOptions,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($($field: $default,)*)* habits: Habits::default() }
+                Self { $($($field: $default,)*)* vma_options: VmaOptions::default() }
             }
         }
 

@@ -154,20 +154,25 @@ fn blocking_calls_have_a_spin_of_their_own_unless_shunt_s_is_given() {
         ("VMA_SPEC=latency|SHUNT_PROFILE=efficient", micros(0), None),
     ] {
         let got = settings(assignments);
-        assert_eq!((got.spin, got.habits.transfer_spin), (spin, transfer_spin), "{assignments}");
+        assert_eq!(
+            (got.spin, got.vma_options.transfer_spin),
+            (spin, transfer_spin),
+            "{assignments}"
+        );
     }
 }
 
 #[test]
-fn every_habit_is_in_force_and_shunt_s_variables_win() {
-    for Habit { name, .. } in HABITS {
-        let changes = |value| settings(&format!("XLIO_{name}={value}")).habits != Habits::default();
+fn every_option_is_in_force_and_shunt_s_variables_win() {
+    for VmaOption { name, .. } in VMA_OPTIONS {
+        let changes =
+            |value| settings(&format!("XLIO_{name}={value}")).vma_options != VmaOptions::default();
         assert!([0, 2, 3].into_iter().any(changes), "{name}");
         assert_eq!(parse(&format!("VMA_{name}=1")).ignored, []);
     }
     let both =
         "VMA_OFFLOADED_SOCKETS=0|SHUNT_ADOPT=auto|VMA_TCP_CC_ALGO=2|SHUNT_TCP_CONGESTION=reno";
-    assert_eq!(settings(both).habits, Habits::default());
+    assert_eq!(settings(both).vma_options, VmaOptions::default());
 }
 
 #[test]

@@ -150,12 +150,12 @@ impl Stack {
         }
         if (level, name) == (SOL_SOCKET, libc::SO_TIMESTAMPING)
             && int(value).is_some_and(|flags| flags as u32 & HARDWARE_STAMPS != 0)
-            && self.host.settings().habits.stamp_clock.is_none()
+            && self.host.settings().vma_options.stamp_clock.is_none()
         {
             return Err(shunt_sys::Errno::PERM);
         }
         if is_timeout(level, name) && is_negative(value) {
-            self.bar_with_heirs(id, Reason::SocketOption);
+            self.disable_with_children(id, Reason::SocketOption);
         }
         if let Some(served) = self.set_stream_option(id, (level, name), value, &kernel) {
             return served;
@@ -177,7 +177,7 @@ impl Stack {
             // No announcement and no option shows a policy that one socket has to itself.
             (SOL_IP, libc::IP_XFRM_POLICY | libc::IP_IPSEC_POLICY)
             | (SOL_IPV6, libc::IPV6_XFRM_POLICY | libc::IPV6_IPSEC_POLICY) => {
-                self.bar_with_heirs(id, Reason::Ipsec)
+                self.disable_with_children(id, Reason::Ipsec)
             }
             _ => {}
         }
@@ -279,7 +279,7 @@ impl Stack {
             .get(id)
             .is_some_and(|socket| result.is_ok() || socket.transport.protocol == Protocol::Udp)
         {
-            self.bar(id, Reason::Closing);
+            self.disable(id, Reason::Closing);
         }
         result
     }

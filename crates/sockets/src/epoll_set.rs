@@ -10,7 +10,7 @@ use libc::epoll_event;
 use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
 
 use crate::share::Share;
-use crate::{Identity, Loan, Sharing, Waker};
+use crate::{Identity, Inheritance, Sharing, Waker};
 
 /// It has had a tracked socket, so waits go through Shunt.
 const HAS_SOCKETS: u8 = 1;
@@ -221,7 +221,7 @@ impl EpollSet {
     }
 
     /// The process is about to end or exec.
-    pub fn let_go(&self) {
+    pub fn release_all(&self) {
         if !self.exposed.load(SeqCst) {
             self.inner.lock().share.iter_mut().for_each(Share::leave);
             self.unclaimed.store(true, SeqCst);
@@ -239,14 +239,16 @@ impl EpollSet {
     }
 
     /// As [`lend`](Self::lend), if it has a record.
-    pub fn renew_loan(&self, since: u64) {
+    pub fn renew_inheritance(&self, since: u64) {
         self.inner.lock().share.as_ref().inspect(|share| share.lend(since));
     }
 
     /// Its loan, if it is lent.
-    pub fn loan(&self) -> Option<Loan> {
+    pub fn loan(&self) -> Option<Inheritance> {
         let inner = self.inner.lock();
-        Loan::of(inner.share.as_ref()?, || Some(Identity::Set { fd: *inner.descriptors.first()? }))
+        Inheritance::of(inner.share.as_ref()?, || {
+            Some(Identity::Set { fd: *inner.descriptors.first()? })
+        })
     }
 
     /// A set that can get no record never counts as private.
@@ -305,10 +307,10 @@ impl EpollSet {
 
 impl SetHold {
     /// Forgets the parent's part in the set, in a forked child.
-    pub fn start_afresh(&mut self) {
+    pub fn reset_after_fork(&mut self) {
         let set = self.set;
         self.inner.sleepers.clear();
-        self.inner.share.iter_mut().for_each(Share::start_afresh);
+        self.inner.share.iter_mut().for_each(Share::reset_after_fork);
         set.inner.forget_waiters();
         set.tripwire.forget();
         set.stacks.store(0, SeqCst);

@@ -10,7 +10,7 @@ use shunt_sys::keeping_errno;
 use shunt_sys::panics::{having_moved, trap};
 
 use crate::socket::Path;
-use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack};
+use crate::{Direction, Progress, RecvRequest, SendRequest, SocketId, Stack};
 
 /// How long the other rings may wait while one socket's frames keep coming, in microseconds.
 const OTHER_RINGS_PATIENCE: u64 = 100;
@@ -31,7 +31,7 @@ pub enum AtOnce {
 pub(crate) enum Written {
     /// It has left.
     Sent,
-    /// It was taken, and the agenda has yet to learn of its timer, or that the device refused it.
+    /// It was taken, and the timer queue has yet to learn of its timer, or that the device refused it.
     Unplanned,
     /// Nothing was done.
     No,
@@ -39,21 +39,25 @@ pub(crate) enum Written {
 
 impl Stack {
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, id: SocketId, outbox: &Outbox<'_>) -> Option<usize> {
+    pub(crate) fn send_at_once(
+        &mut self,
+        id: SocketId,
+        request: &SendRequest<'_>,
+    ) -> Option<usize> {
         let socket = self.sockets.get_mut(id)?;
         match &mut socket.path {
             Path::Datagram(datagram) if !self.tripwire.tripped() => {
-                let len = datagram.send_at_once(outbox, &mut self.ports)?;
+                let len = datagram.send_at_once(request, &mut self.ports)?;
                 socket.count_accelerated(Direction::Send, Ok(len));
                 Some(len)
             }
             Path::Stream(connection) => {
-                let (bytes, now) = (outbox.plain(u16::MAX)?, self.clock.now());
+                let (bytes, now) = (request.plain(u16::MAX)?, self.clock.now());
                 let sole_ring = self.ports.len() == 1;
                 let ring = &mut Self::port(&mut self.ports, connection.port)?.ring;
                 // A reset may be waiting, which this call would have to report.
                 if now - self.polled_at >= self.send_poll_interval {
-                    let quiet = !self.tripwire.tripped() && !self.agenda.is_pressing(now);
+                    let quiet = !self.tripwire.tripped() && !self.timers.is_pressing(now);
                     if !(sole_ring && quiet && ring.is_known_empty()) {
                         return None;
                     }
@@ -75,13 +79,13 @@ impl Stack {
     pub(crate) fn receive_at_once(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
     ) -> Option<AtOnce> {
         let socket = self.sockets.get_mut(id)?;
         let (len, now) = match &mut socket.path {
             Path::Datagram(datagram) => {
                 let ring = &mut Self::port(&mut self.ports, datagram.recent_port)?.ring;
-                match datagram.receive_at_once(id, inbox, ring, &self.tripwire) {
+                match datagram.receive_at_once(id, request, ring, &self.tripwire) {
                     Offered::Taken(len) => (len, self.clock.now()),
                     Offered::Nothing => {
                         let now = self.clock.now();
@@ -96,7 +100,7 @@ impl Stack {
                     return None;
                 }
                 let now = self.clock.now();
-                match connection.receive_at_once(id, inbox, now, ring, &mut self.agenda) {
+                match connection.receive_at_once(id, request, now, ring, &mut self.timers) {
                     Offered::Taken(len) => (len, now),
                     Offered::Nothing => return self.find_nothing_else(now),
                     Offered::Left => return None,
@@ -111,7 +115,7 @@ impl Stack {
             self.poll_aside(len);
         }
         // The devices' housekeeping is left to a call that has no data.
-        if self.agenda.is_pressing(now) {
+        if self.timers.is_pressing(now) {
             self.settle_aside(len);
         }
         Some(AtOnce::Done(len))
@@ -120,7 +124,7 @@ impl Stack {
     /// Counts the look at an empty ring as a poll, if a poll would do no more.
     #[inline(always)]
     fn find_nothing_else(&mut self, now: u64) -> Option<AtOnce> {
-        (self.ports.len() == 1 && !self.agenda.is_due(now) && !self.tripwire.tripped()).then(|| {
+        (self.ports.len() == 1 && !self.timers.is_due(now) && !self.tripwire.tripped()).then(|| {
             self.note_poll(now);
             AtOnce::Empty
         })
@@ -128,12 +132,12 @@ impl Stack {
 
     /// What [`AtOnce::Empty`] means for a receive.
     #[inline(always)]
-    pub(crate) fn found_empty(&self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    pub(crate) fn found_empty(&self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         let Some(socket) = self.sockets.get(id) else { return Progress::Kernel };
         if let Path::Stream(connection) = &socket.path {
-            connection.set_goal(inbox);
+            connection.set_goal(request);
         }
-        socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT))
+        socket.stalled(Direction::Receive, 0, request.has(libc::MSG_DONTWAIT))
     }
 
     /// The program has read all that a socket held. If the service thread fetched that, it must
@@ -156,7 +160,7 @@ impl Stack {
     pub(crate) fn settle_aside(&mut self, moved: usize) {
         having_moved(moved, || {
             trap("aside");
-            keeping_errno(|| self.settle());
+            keeping_errno(|| self.run_pending());
         });
     }
 }

@@ -11,9 +11,9 @@ use shunt_stats::{Publisher, Reason};
 use shunt_sys::{Guard, Lock, StaticRef};
 use zerocopy::FromZeros;
 
+use crate::device_probe::DeviceProbe;
 use crate::rings::Wanted;
 use crate::share::Family;
-use crate::survey::Survey;
 use crate::watch::Watch;
 
 /// The most stacks in a process: one for each bit of a mask.
@@ -52,7 +52,7 @@ pub struct Host {
 pub(crate) struct State {
     rules: Option<Rules>,
     pub(crate) wanted: Vec<Wanted>,
-    pub(crate) survey: Survey,
+    pub(crate) device_probe: DeviceProbe,
     pub(crate) watch: Watch,
 }
 
@@ -122,7 +122,7 @@ impl Host {
     pub(crate) fn publisher(&self) -> Option<&'static Publisher> {
         self.publisher.get().or_else(|| {
             let state = self.state.lock();
-            self.publisher.get().or_else(|| self.start_publishing(state.survey.problem()))
+            self.publisher.get().or_else(|| self.start_publishing(state.device_probe.problem()))
         })
     }
 
@@ -133,7 +133,7 @@ impl Host {
             .inspect_err(|error| tracing::warn!("cannot keep counters: {error}"))
             .ok()?;
         publisher.set_status(status);
-        let listed = self.settings.habits.listed_sockets;
+        let listed = self.settings.vma_options.listed_sockets;
         publisher.process().listed_sockets.set(listed.map_or(0, |most| u64::from(most) + 1));
         if let Some(path) =
             self.settings.stats_file.as_ref().map(|file| file.for_process(std::process::id()))
@@ -223,7 +223,7 @@ impl Host {
     pub fn resume(&self) {
         let mut state = self.state.lock();
         state.wanted.clear();
-        state.survey.expire();
+        state.device_probe.expire();
         // A pause that began before the host existed was never counted.
         let _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
     }
@@ -265,12 +265,12 @@ impl Host {
 
 impl HostHold {
     /// Forgets what is the parent's, in a forked child.
-    pub fn start_afresh(&mut self) {
+    pub fn reset_after_fork(&mut self) {
         self.host.publisher.set(None);
         self.host.pulse.set(None);
         self.host.restart_after(Reason::Exiting);
         self.host.state.forget_waiters();
         self.state.wanted.clear();
-        self.state.watch.start_afresh();
+        self.state.watch.reset_after_fork();
     }
 }

@@ -184,7 +184,7 @@ impl Stack {
             self.hand_back(id, Reason::Epoll);
             self.return_interests(id);
             self.requeue_unread(id, Keep::Order);
-            return kernel().inspect(|_| self.bar(id, Reason::Epoll));
+            return kernel().inspect(|_| self.disable(id, Reason::Epoll));
         };
         let (events, data) = event.map_or((0, 0), |event| (event.events, event.u64));
         set.note_socket();
@@ -301,7 +301,7 @@ impl Stack {
             let shared = |socket: &Socket| socket.is_in(set) && !set.is_private();
             if self.sockets.get(id).is_some_and(shared) {
                 // The set lives on in another process, with this socket in it.
-                self.bar(id, Reason::Epoll);
+                self.disable(id, Reason::Epoll);
                 self.return_interests(id);
             }
             if let Some(socket) = self.sockets.get_mut(id) {

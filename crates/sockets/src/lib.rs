@@ -5,7 +5,7 @@
 //! - Every socket is a real kernel socket. An adopted one is in no kernel epoll set.
 //! - No method waits for the network: one that would says so, and the caller waits.
 //! - Nothing is sent or handed back while a received frame is being read. Such work goes on the
-//!   agenda, which is settled before the method returns.
+//!   timer queue, which is settled before the method returns.
 //! - A socket is adopted only when everything that its hand-back needs is at hand.
 //!
 //! | Word | Meaning |
@@ -14,38 +14,38 @@
 //! | port | A stack's place for one ring. UDP and TCP ports have the type `u16`. |
 //! | kernel side | What the kernel still gets for a stack: announcements, and datagrams not steered |
 //! | share, claim | A socket's record in memory that forked processes share; counting oneself there |
-//! | [`Loan`] | A socket that a spawned program may hold. The extra API's loans are buffers. |
+//! | [`Inheritance`] | A socket that a spawned program may hold. The extra API's loans are buffers. |
 //! | start afresh | Forget, in a forked child, whatever is the parent's |
 
 mod address;
 mod adoption;
-mod agenda;
 mod batch;
 mod cmsg;
 mod control;
 mod counting;
 mod datagram;
+mod device_probe;
 mod epoll_set;
 mod express;
 mod extra;
 mod host;
-mod inbox;
+mod inheritance;
 mod interest;
-mod loan;
+mod iov_cursor;
 mod network;
-mod outbox;
-mod pieces;
 mod poll;
 mod privileges;
+mod recv_request;
 mod replay;
 mod rings;
+mod send_request;
 mod share;
 mod sleep;
 mod socket;
 mod stack;
 mod stream;
-mod survey;
 mod ticket;
+mod timer_queue;
 mod transfer;
 mod upkeep;
 mod watch;
@@ -56,11 +56,11 @@ pub use epoll_set::{EpollSet, SetHold};
 pub use express::AtOnce;
 pub use extra::{Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
 pub use host::{Host, HostHold, STACK_LIMIT};
-pub use inbox::Inbox;
-pub use loan::{Identity, Loan};
-pub use outbox::{MSG_DUMMY, Outbox};
+pub use inheritance::{Identity, Inheritance};
 pub use privileges::NEEDED_CAPABILITIES;
+pub use recv_request::RecvRequest;
 pub use rings::OpenedRing;
+pub use send_request::{MSG_DUMMY, SendRequest};
 pub use share::{OwnedElsewhere, Sharing};
 pub use sleep::{SleepList, Waker, poll_now};
 pub use socket::{Origin, SocketId, Transport};

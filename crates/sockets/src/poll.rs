@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use shunt_ring::{Packet, Receiver};
 use shunt_sys::Tripwire;
 
-use crate::agenda::{Agenda, Stray};
 use crate::interest::ReadyLists;
 use crate::socket::{Path, Sockets};
-use crate::{Inbox, SocketId, Stack};
+use crate::timer_queue::{Stray, TimerQueue};
+use crate::{RecvRequest, SocketId, Stack};
 
 /// Frames taken from one ring before their answers are sent.
 const BATCH: usize = 32;
@@ -20,14 +20,14 @@ const DRAINING_BATCHES: usize = (2 << 20) / BATCH;
 /// A receive call whose socket's data may go straight into its buffer.
 pub(crate) struct Reader<'a, 'call> {
     pub(crate) id: SocketId,
-    pub(crate) inbox: &'a mut Inbox<'call>,
+    pub(crate) request: &'a mut RecvRequest<'call>,
     /// It wants nothing more. For a datagram socket this holds the call's result.
     pub(crate) served: Option<usize>,
 }
 
 /// All that a packet's delivery may touch.
 pub(crate) struct Input<'a, 'reader, 'call> {
-    pub(crate) agenda: &'a mut Agenda,
+    pub(crate) timers: &'a mut TimerQueue,
     pub(crate) ready: &'a mut ReadyLists,
     pub(crate) staged: &'a mut Vec<SocketId>,
     pub(crate) tripwire: &'a Tripwire,
@@ -62,7 +62,7 @@ impl Receiver for Dispatch<'_, '_, '_> {
 
     #[cold]
     fn stray(&mut self, ip: &[u8], segment_size: u16) {
-        self.input.agenda.add_stray(Stray {
+        self.input.timers.add_stray(Stray {
             packet: ip.to_vec(),
             segment_size,
             port: self.input.port,
@@ -104,8 +104,8 @@ impl Stack {
         for _ in 0..BATCHES {
             let most = self.take_batch(now, reader.as_deref_mut());
             any |= most != 0;
-            if self.agenda.is_due(now) {
-                self.settle();
+            if self.timers.is_due(now) {
+                self.run_pending();
             }
             if most < BATCH || reader.as_ref().is_some_and(|reader| self.has_served(reader)) {
                 break;
@@ -127,13 +127,13 @@ impl Stack {
         self.note_poll(now);
         let _ =
             (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH || is_enough(self));
-        if self.agenda.is_due(now) {
-            self.settle();
+        if self.timers.is_due(now) {
+            self.run_pending();
         }
         is_enough(self)
     }
 
-    /// Takes every frame that is waiting, leaving what follows from them on the agenda.
+    /// Takes every frame that is waiting, leaving what follows from them on the timer queue.
     pub(crate) fn drain_rings(&mut self) {
         let now = self.clock.now();
         let _ = (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH);
@@ -143,7 +143,7 @@ impl Stack {
     #[inline(never)]
     fn take_batch(&mut self, now: u64, reader: Option<&mut Reader<'_, '_>>) -> usize {
         let input = Input {
-            agenda: &mut self.agenda,
+            timers: &mut self.timers,
             ready: &mut self.ready,
             staged: &mut self.staged,
             tripwire: &self.tripwire,

@@ -17,7 +17,7 @@ use crate::{Host, SECOND, SocketId, Stack};
 pub(crate) const RETRY_AFTER: u64 = 5 * SECOND;
 
 /// A ring in a stack, with what the stack knows of it.
-pub(crate) struct Port {
+pub(crate) struct RingSlot {
     pub(crate) ring: Ring,
     /// A rate limits a whole send queue, so each paced socket has a ring to itself.
     pub(crate) paced: Option<(SocketId, Pacing)>,
@@ -34,7 +34,7 @@ pub(crate) struct Port {
     depth: Depth,
 }
 
-impl Port {
+impl RingSlot {
     pub(crate) fn is_serviceable(&self) -> bool {
         self.link_running && self.device_up && !self.condemned
     }
@@ -45,7 +45,7 @@ impl Port {
     }
 
     /// Unique among open ports, which are boxed.
-    pub(crate) fn anchor_id(&self) -> u64 {
+    pub(crate) fn keep_alive_id(&self) -> u64 {
         std::ptr::from_ref(self).addr() as u64
     }
 }
@@ -136,16 +136,16 @@ impl Host {
 
 impl Stack {
     #[inline(always)]
-    pub(crate) fn port(ports: &mut [Option<Box<Port>>], index: usize) -> Option<&mut Port> {
+    pub(crate) fn port(ports: &mut [Option<Box<RingSlot>>], index: usize) -> Option<&mut RingSlot> {
         ports.get_mut(index)?.as_deref_mut()
     }
 
     pub(crate) fn is_serviceable(&self, port: usize) -> bool {
-        self.ports.get(port).and_then(Option::as_deref).is_some_and(Port::is_serviceable)
+        self.ports.get(port).and_then(Option::as_deref).is_some_and(RingSlot::is_serviceable)
     }
 
     pub(crate) fn find_port(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
-        let fits = |port: &Port| port.ring.link().index == interface && port.is_for(paced_for);
+        let fits = |port: &RingSlot| port.ring.link().index == interface && port.is_for(paced_for);
         self.ports.iter().position(|port| port.as_deref().is_some_and(fits))
     }
 
@@ -251,7 +251,7 @@ impl Stack {
         (mut device, fallback): Chosen,
         link: Link,
         paced: Option<(SocketId, Pacing)>,
-    ) -> Result<Box<Port>, Reason> {
+    ) -> Result<Box<RingSlot>, Reason> {
         // What was announced while it was being opened has passed it by.
         device.note_link_change();
         let network = self.network.as_mut().ok_or(Reason::NoDevice)?;
@@ -262,7 +262,7 @@ impl Stack {
         let mut ring = Ring::new(device, link, self.host.publisher().ok_or(Reason::NoResources)?);
         ring.set_own_addresses(&addresses);
         ring.explain_fallback(&fallback.unwrap_or_default());
-        Ok(Box::new(Port {
+        Ok(Box::new(RingSlot {
             ring,
             paced,
             lingers_until: None,
@@ -289,7 +289,7 @@ impl Stack {
         }
     }
 
-    pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&mut Port) -> bool) {
+    pub(crate) fn close_ports(&mut self, mut is_done: impl FnMut(&mut RingSlot) -> bool) {
         for index in 0..self.ports.len() {
             if let Some(mut port) = self.ports[index].take_if(|port| is_done(port)) {
                 let mut successor = self.take_successor(&mut port);
@@ -305,12 +305,12 @@ impl Stack {
     }
 
     /// Closes a ring that has been taken from its place, which was `index`.
-    fn close_port(&mut self, index: usize, mut port: Box<Port>) {
+    fn close_port(&mut self, index: usize, mut port: Box<RingSlot>) {
         if port.paced.is_none() {
             self.date_datagrams_from(index, port.ring.device());
         }
         let _raised = self.host.raise();
-        self.host.release_anchors(&port);
+        self.host.release_keep_alives(&port);
         self.sleepers.rouse_leader();
         drop(port);
     }

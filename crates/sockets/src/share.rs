@@ -148,12 +148,12 @@ impl Stack {
             let Some(socket) = self
                 .sockets
                 .get_mut(id)
-                .filter(|socket| socket.share.is_none() && !socket.is_barred())
+                .filter(|socket| socket.share.is_none() && !socket.is_disabled())
             else {
                 continue;
             };
             let Some(mut share) = sharing.record() else {
-                self.bar(id, Reason::NoResources);
+                self.disable(id, Reason::NoResources);
                 continue;
             };
             // Otherwise the parent may merely hold it, as a forking server does.
@@ -176,7 +176,7 @@ impl Stack {
                 continue;
             };
             if socket.export_requested {
-                self.bar(id, Reason::Inherited);
+                self.disable(id, Reason::Inherited);
                 self.requeue_unread(id, Keep::Everything);
             } else if let Err(reason) = socket.check_privacy() {
                 let needs_kernel = socket.interests.iter().any(Interest::needs_kernel);
@@ -201,7 +201,7 @@ impl Stack {
             share.is_owned()
         });
         if !owned_elsewhere {
-            socket.bar(Reason::Inherited);
+            socket.disable(Reason::Inherited);
         }
         !owned_elsewhere
     }

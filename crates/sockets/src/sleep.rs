@@ -223,10 +223,10 @@ impl Stack {
         if let Some(network) = &self.network {
             sleep.watch(network.kernel_side.as_raw_fd(), libc::POLLIN);
         }
-        if self.agenda.has_output() {
+        if self.timers.has_output() {
             sleep.limit(FULL_DEVICE_NAP);
         }
-        let until_timer = self.agenda.next_timer().saturating_sub(self.clock.now());
+        let until_timer = self.timers.next_timer().saturating_sub(self.clock.now());
         if until_timer < NEAR_TIMER {
             sleep.limit(Duration::from_micros(until_timer));
         }

@@ -270,18 +270,18 @@ impl Socket {
     }
 
     /// Becomes a plain kernel socket, in a forked child. What it had is the parent's to clean up.
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn reset_after_fork(&mut self) {
         self.inherit_parked();
         std::mem::forget((
             std::mem::replace(&mut self.path, Path::Kernel),
             self.counters.replace(None),
             self.pinned_fd.take(),
         ));
-        self.multicast.start_afresh();
+        self.multicast.reset_after_fork();
         self.extra.iter_mut().for_each(|extra| extra.screener = None);
         self.sleepers.clear();
-        self.share.iter_mut().for_each(Share::start_afresh);
-        self.candidacy.start_afresh();
+        self.share.iter_mut().for_each(Share::reset_after_fork);
+        self.candidacy.reset_after_fork();
         (self.unclaimed, self.export_requested, self.pins) = (true, false, 0);
     }
 }

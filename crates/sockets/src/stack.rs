@@ -8,20 +8,20 @@ use shunt_device::Protocol;
 use shunt_stats::Reason;
 use shunt_sys::{Clock, HiddenFd, Tripwire};
 
-use crate::agenda::Agenda;
 use crate::interest::ReadyLists;
 use crate::network::Network;
-use crate::rings::Port;
+use crate::rings::RingSlot;
 use crate::sleep::Sleepers;
 use crate::socket::{Socket, Sockets};
+use crate::timer_queue::TimerQueue;
 use crate::{Host, Origin, SocketId, Transport};
 
 /// Sockets, their rings and their timers: all that one lock protects.
 pub struct Stack {
     pub(crate) sockets: Sockets,
     /// A closed ring leaves a gap, so that the others keep their numbers.
-    pub(crate) ports: Vec<Option<Box<Port>>>,
-    pub(crate) agenda: Agenda,
+    pub(crate) ports: Vec<Option<Box<RingSlot>>>,
+    pub(crate) timers: TimerQueue,
     pub(crate) ready: ReadyLists,
     /// The UDP sockets that have set datagrams aside, of which the kernel may have copies.
     pub(crate) staged: Vec<SocketId>,
@@ -51,7 +51,7 @@ impl Stack {
         Self {
             sockets: Sockets::default(),
             ports: Vec::new(),
-            agenda: Agenda::default(),
+            timers: TimerQueue::default(),
             ready: ReadyLists::default(),
             staged: Vec::new(),
             clock: Clock::default(),
@@ -86,11 +86,11 @@ impl Stack {
             Origin::Accepted(inherited) => {
                 socket.remote = crate::address::peer_of(socket.fd());
                 socket.reconsider(self.host);
-                inherited.inspect(|&reason| socket.bar(reason));
+                inherited.inspect(|&reason| socket.disable(reason));
             }
         }
         if fd <= libc::STDERR_FILENO {
-            socket.bar(Reason::Stdio);
+            socket.disable(Reason::Stdio);
         }
         socket.publish(self.host);
         Some(self.sockets.insert(socket))
@@ -103,13 +103,16 @@ impl Stack {
             .map_or(Transport { protocol: Protocol::Tcp, ipv6: false }, |listener| {
                 listener.transport
             });
-        (transport, Origin::Accepted(listener.and_then(|listener| listener.candidacy.hereditary)))
+        (
+            transport,
+            Origin::Accepted(listener.and_then(|listener| listener.candidacy.inherited_reason)),
+        )
     }
 
     /// `listen` has succeeded.
     pub fn listening(&mut self, id: SocketId) {
         self.renamed(id);
-        self.bar(id, Reason::Listening);
+        self.disable(id, Reason::Listening);
     }
 
     /// The descriptors that name a socket.
@@ -138,7 +141,7 @@ impl Stack {
             self.close(id);
         } else if socket.interests.iter().any(|interest| interest.fd == fd) {
             // The kernel keeps such an entry, but only this number could remove or restore it.
-            self.bar(id, Reason::Epoll);
+            self.disable(id, Reason::Epoll);
             self.return_interests(id);
         }
         let Some(socket) = self.sockets.get_mut(id) else { return };
@@ -172,12 +175,12 @@ impl Stack {
     #[cold]
     pub(crate) fn close(&mut self, id: SocketId) {
         self.discard_unshared_datagrams(id);
-        let barred = self.sockets.get(id).is_none_or(Socket::is_barred);
+        let disabled = self.sockets.get(id).is_none_or(Socket::is_disabled);
         self.hand_back(id, Reason::Closing);
-        self.abandon_parked(id, barred);
+        self.abandon_parked(id, disabled);
         self.close_paced_ring(id);
         let Some(socket) = self.sockets.get_mut(id) else { return };
-        socket.leave_share(barred);
+        socket.leave_share(disabled);
         if socket.pins == 0 {
             self.sockets.remove(id);
         }
@@ -198,14 +201,14 @@ impl Stack {
     }
 
     /// The process is about to end or exec: the kernel gets everything.
-    pub fn let_go(&mut self) {
+    pub fn release_all(&mut self) {
         let exiting = self.host.stopped() == Some(Reason::Exiting);
         self.hand_back_all(Reason::Exiting);
         self.await_paced_sends();
         for id in self.sockets.ids() {
-            self.abandon_parked(id, self.sockets.get(id).is_some_and(Socket::is_barred));
+            self.abandon_parked(id, self.sockets.get(id).is_some_and(Socket::is_disabled));
             let Some(socket) = self.sockets.get_mut(id) else { continue };
-            socket.leave_share(socket.is_barred());
+            socket.leave_share(socket.is_disabled());
             if exiting {
                 socket.unpublish();
             }
@@ -214,13 +217,13 @@ impl Stack {
     }
 
     /// Keeps only the sockets, in a forked child. The rest is the parent's, and is not even mapped.
-    pub fn start_afresh(&mut self) {
+    pub fn reset_after_fork(&mut self) {
         let mut parent = mem::replace(self, Self::new(self.index, self.host));
         self.sockets = mem::take(&mut parent.sockets);
         mem::forget(parent);
         for id in self.sockets.ids() {
             let Some(socket) = self.sockets.get_mut(id) else { continue };
-            socket.start_afresh();
+            socket.reset_after_fork();
             if socket.descriptors.is_empty() {
                 self.sockets.remove(id);
             }
@@ -229,9 +232,9 @@ impl Stack {
 }
 
 impl Socket {
-    /// A barred socket may have holders out of sight, for whom this process's count stands.
-    fn leave_share(&mut self, barred: bool) {
-        if !barred {
+    /// A disabled socket may have holders out of sight, for whom this process's count stands.
+    fn leave_share(&mut self, disabled: bool) {
+        if !disabled {
             self.share.iter_mut().for_each(crate::share::Share::leave);
         }
     }

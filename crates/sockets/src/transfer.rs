@@ -7,10 +7,10 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Result};
 
 use crate::interest::{FAILED, READABLE, WRITABLE};
-use crate::outbox::MSG_DUMMY;
+use crate::send_request::MSG_DUMMY;
 use crate::sleep::kernel_events;
 use crate::socket::{Path, Socket};
-use crate::{AtOnce, Inbox, Outbox, SocketId, Stack};
+use crate::{AtOnce, RecvRequest, SendRequest, SocketId, Stack};
 
 const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;
 
@@ -99,7 +99,7 @@ pub trait Transfer {
     }
 }
 
-impl Transfer for Inbox<'_> {
+impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline(always)]
@@ -168,7 +168,7 @@ impl Transfer for Inbox<'_> {
     }
 }
 
-impl Transfer for Outbox<'_> {
+impl Transfer for SendRequest<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline(always)]
@@ -214,8 +214,8 @@ impl Socket {
 
     /// Ends a receive on the fast path that may have been a peek.
     #[inline(always)]
-    pub(crate) fn received(&self, inbox: &Inbox<'_>, len: usize) -> Progress {
-        if inbox.is_traffic() {
+    pub(crate) fn received(&self, request: &RecvRequest<'_>, len: usize) -> Progress {
+        if request.is_traffic() {
             self.count_accelerated(Direction::Receive, Ok(len));
         }
         Progress::Done(Ok(len))
@@ -262,15 +262,15 @@ impl Stack {
     }
 
     #[cold]
-    fn receive_unusual(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    fn receive_unusual(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         // The error queue is the kernel's anyway, and reading it never blocks.
-        if !inbox.has(libc::MSG_ERRQUEUE) {
+        if !request.has(libc::MSG_ERRQUEUE) {
             self.hand_back(
                 id,
-                if inbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
+                if request.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
             );
             if self.sockets.get(id).is_some_and(Socket::is_draining) {
-                return self.receive_unusual_datagram(id, inbox);
+                return self.receive_unusual_datagram(id, request);
             }
         }
         Progress::Kernel
@@ -278,16 +278,16 @@ impl Stack {
 
     /// Runs as much of the send path as is open to the socket, and sends nothing.
     #[cold]
-    fn send_dummy(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
-        let len = outbox.len();
-        if outbox.pieces.is_invalid() {
+    fn send_dummy(&mut self, id: SocketId, request: &mut SendRequest<'_>) -> Progress {
+        let len = request.len();
+        if request.pieces.is_invalid() {
             return Progress::Done(Err(Errno::FAULT));
         }
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         socket.counters.dummy_sends.add(1);
         let warmed = match &mut socket.path {
-            Path::Stream(connection) => Some(connection.dummy(outbox)),
-            Path::Datagram(datagram) => datagram.dummy(outbox),
+            Path::Stream(connection) => Some(connection.dummy(request)),
+            Path::Datagram(datagram) => datagram.dummy(request),
             Path::Kernel => None,
         };
         if let Some((port, frame)) = warmed

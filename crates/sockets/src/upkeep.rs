@@ -5,7 +5,7 @@ mod sweep;
 use shunt_stats::Reason;
 use smallvec::SmallVec;
 
-use crate::rings::Port;
+use crate::rings::RingSlot;
 use crate::socket::Path;
 use crate::{SleepList, SocketId, Stack};
 
@@ -20,7 +20,7 @@ impl Stack {
             return false;
         }
         let now = self.clock.now();
-        let received = |port: &Port| port.ring.counters().rx_packets.get();
+        let received = |port: &RingSlot| port.ring.counters().rx_packets.get();
         let before: SmallVec<[_; 4]> =
             self.ports.iter().map(|it| it.as_deref().map(received)).collect();
         let arrived = self.take_all(now, None);
@@ -47,8 +47,9 @@ impl Stack {
         let _raised = self.host.raise();
         self.maintain_devices(true);
         let watcher = self.host.live_watcher_pid();
-        let troubled =
-            |port: &Port| !port.is_serviceable() || (port.watcher != 0 && port.watcher != watcher);
+        let troubled = |port: &RingSlot| {
+            !port.is_serviceable() || (port.watcher != 0 && port.watcher != watcher)
+        };
         if self.ports.iter().flatten().any(|port| troubled(port)) {
             self.evacuate(watcher);
         }
@@ -66,7 +67,7 @@ impl Stack {
                 _ => {}
             }
         }
-        self.settle();
+        self.run_pending();
     }
 
     fn hand_back_starved(&mut self) {

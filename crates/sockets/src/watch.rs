@@ -11,13 +11,13 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use shunt_device::Device;
 use shunt_handover::{
-    Command, Origin, Outlook, PASSED_FD, Persistence, Program, Stream, Vault, Watcher,
+    Command, Origin, Outlook, PASSED_FD, Persistence, Program, SharedArena, Stream, Watcher,
 };
 use shunt_stats::Reason;
 use shunt_sys::{Errno, HiddenFd, Result};
 
 use crate::Host;
-use crate::rings::Port;
+use crate::rings::RingSlot;
 
 #[cfg(target_arch = "x86_64")]
 const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
@@ -32,13 +32,13 @@ pub(crate) struct Watch {
     library: Option<PathBuf>,
     library_file: Option<HiddenFd>,
     /// It outlives any one watcher, so that no two streams ever have the same place.
-    vault: Option<Vault>,
+    shared_arena: Option<SharedArena>,
     watcher: Option<Watcher>,
 }
 
 impl Watch {
-    pub(crate) fn start_afresh(&mut self) {
-        std::mem::forget((self.library_file.take(), self.vault.take(), self.watcher.take()));
+    pub(crate) fn reset_after_fork(&mut self) {
+        std::mem::forget((self.library_file.take(), self.shared_arena.take(), self.watcher.take()));
     }
 
     fn open_library(&mut self) -> Result<()> {
@@ -55,7 +55,7 @@ impl Watch {
 
     fn start(&mut self, remove_at_end: Option<&CStr>) -> Result<()> {
         self.open_library()?;
-        let vault = self.vault.take().map_or_else(Vault::new, Ok)?;
+        let shared_arena = self.shared_arena.take().map_or_else(SharedArena::new, Ok)?;
         let library =
             CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
         let passed = self.library_file.as_ref().map(AsFd::as_fd);
@@ -65,8 +65,8 @@ impl Watch {
             passed,
             remove_at_end,
         };
-        let watcher = Watcher::spawn(&command, &vault);
-        self.vault = Some(vault);
+        let watcher = Watcher::spawn(&command, &shared_arena);
+        self.shared_arena = Some(shared_arena);
         self.watcher = Some(watcher?);
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Host {
     }
 
     pub(crate) fn is_short_of_buffers(&self) -> bool {
-        self.state.lock().watch.vault.as_ref().is_some_and(Vault::is_short)
+        self.state.lock().watch.shared_arena.as_ref().is_some_and(SharedArena::is_short)
     }
 
     /// A stream for `fd`, of which the watcher now knows, as it does of `port`'s flow rules.
@@ -128,7 +128,7 @@ impl Host {
         &self,
         fd: BorrowedFd<'_>,
         origin: Origin,
-        port: &mut Port,
+        port: &mut RingSlot,
     ) -> Result<Stream, Reason> {
         self.start_watcher().map_err(|error| {
             self.report(format!(
@@ -138,7 +138,7 @@ impl Host {
             Reason::NoWatcher
         })?;
         let watch = &mut self.state.lock().watch;
-        let (Some(vault), Some(watcher)) = (&watch.vault, &mut watch.watcher) else {
+        let (Some(shared_arena), Some(watcher)) = (&watch.shared_arena, &mut watch.watcher) else {
             return Err(Reason::NoWatcher);
         };
         let reason = |error| match error {
@@ -150,11 +150,12 @@ impl Host {
         let pid = watcher.pid().as_raw_nonzero().get();
         if port.watcher != pid {
             watcher
-                .hold_anchors(port.anchor_id(), &port.ring.device().anchors())
+                .hold_keep_alives(port.keep_alive_id(), &port.ring.device().keep_alive_fds())
                 .map_err(reason)?;
             port.watcher = pid;
         }
-        let stream = vault.check_room().and_then(|()| vault.stream()).map_err(reason)?;
+        let stream =
+            shared_arena.check_room().and_then(|()| shared_arena.stream()).map_err(reason)?;
         watcher.guard(&stream, fd).map_err(reason).map(|()| stream)
     }
 
@@ -209,12 +210,12 @@ impl Host {
         HiddenFd::duplicate(watcher.fetch(stream, RELEASE_PATIENCE)?.as_fd())
     }
 
-    pub(crate) fn release_anchors(&self, port: &Port) {
+    pub(crate) fn release_keep_alives(&self, port: &RingSlot) {
         if let Some(watcher) =
             self.state.lock().watch.watcher.as_mut().filter(|_| port.watcher != 0)
         {
             // A watcher that is gone holds nothing.
-            let _ = watcher.drop_anchors(port.anchor_id());
+            let _ = watcher.drop_keep_alives(port.keep_alive_id());
         }
     }
 }

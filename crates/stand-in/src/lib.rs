@@ -4,7 +4,7 @@
 //! Each open of `/dev/infiniband/uverbsN` starts a thread that plays the kernel and the card.
 //! That thread has a descriptor table of its own, so nothing that the program closes can harm it,
 //! and a forked child inherits nothing of it. The program gets one end of a socket pair. The port's
-//! anchors wait unread in that socket, so steering lasts as long as any process holds a duplicate.
+//! keep-alive descriptors wait unread in that socket, so steering lasts as long as any process holds a duplicate.
 //!
 //! Like a kernel, it checks every command. Unlike one, it trusts the pointers inside them.
 

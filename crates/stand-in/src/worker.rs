@@ -55,7 +55,7 @@ fn prepare(mailbox: &'static Mailbox, environment: Environment, socket: RawFd) -
         Errno::INVAL
     })?;
     let socket = raw::program_fd(socket);
-    send_byte(socket, &context.card.anchors())?;
+    send_byte(socket, &context.card.keep_alive_fds())?;
     mailbox.pages.lock().clone_from(&context.pages.path);
     let epoch = if context.settings.card.timestamps { context.card.system_time(0) } else { 0 };
     mailbox.epoch.store(epoch, Relaxed);

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, iovec, sockaddr_in6, socklen_t, timespec};
-use shunt_runtime::{Inbox, LONGEST_LOAN};
+use shunt_runtime::{LONGEST_LOAN, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use super::lending::{free, lend};
@@ -246,10 +246,10 @@ impl Turn {
         discard().map(drop).inspect_err(|_| _ = discard())
     }
 
-    /// Gives `inbox` up to `len` bytes of the stream. Returns how many, and how many it has now.
+    /// Gives `request` up to `len` bytes of the stream. Returns how many, and how many it has now.
     fn copy_stream(
         self,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
         len: usize,
         flags: c_int,
     ) -> Result<(usize, usize)> {
@@ -259,7 +259,7 @@ impl Turn {
         };
         let (loan, len) = lend(self.fd, receive).unwrap_or(Err(Errno::NOBUFS))?;
         // SAFETY: that many bytes have just been received there.
-        let total = inbox.append(unsafe { std::slice::from_raw_parts(loan, len) });
+        let total = request.append(unsafe { std::slice::from_raw_parts(loan, len) });
         free(self.fd, loan);
         Ok((len, total))
     }
@@ -283,8 +283,10 @@ impl Source {
             (buffer.cast(), (&raw mut self.address).cast(), &raw mut self.len);
         // SAFETY: the caller vouches for the buffer.
         unsafe {
-            let inbox = &mut Inbox::new(buffer, len, flags).with_source(from, from_len);
-            receive_unscreened(fd, inbox, || next::recvfrom(fd, buffer, len, flags, from, from_len))
+            let request = &mut RecvRequest::new(buffer, len, flags).with_source(from, from_len);
+            receive_unscreened(fd, request, || {
+                next::recvfrom(fd, buffer, len, flags, from, from_len)
+            })
         }
     }
 
@@ -300,12 +302,12 @@ impl Source {
 #[inline(never)]
 pub(crate) fn receive_screened(
     fd: c_int,
-    inbox: &mut Inbox<'_>,
+    request: &mut RecvRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     let (saved_errno, mut moved) = (errno(), 0);
     let result = loop {
-        let Some((flags, room)) = inbox.request() else { break None };
+        let Some((flags, room)) = request.request() else { break None };
         let (turn, next) = match Turn::take(fd) {
             Ok(turn) => (Some(turn), turn.screen()),
             Err(Next::Nothing) => break Some(Err(Errno::AGAIN)),
@@ -315,12 +317,12 @@ pub(crate) fn receive_screened(
         match (turn, next) {
             (Some(turn), Next::Approved(_)) if !turn.is_stream => {
                 set_errno(saved_errno);
-                let result = receive_unscreened(fd, inbox, kernel);
+                let result = receive_unscreened(fd, request, kernel);
                 turn.end(if result < 0 { 0 } else { consumes }, None);
                 return result;
             }
             (Some(turn), Next::Approved(approved)) => {
-                let copied = turn.copy_stream(inbox, approved.min(room), flags);
+                let copied = turn.copy_stream(request, approved.min(room), flags);
                 turn.end(consumes * copied.map_or(0, |(len, _)| len), None);
                 match copied {
                     Ok((len @ 1.., total))
@@ -356,6 +358,6 @@ pub(crate) fn receive_screened(
     match result {
         Some(Err(_)) if moved != 0 => moved as isize,
         Some(result) => to_c(result),
-        None => receive_unscreened(fd, inbox, kernel),
+        None => receive_unscreened(fd, request, kernel),
     }
 }

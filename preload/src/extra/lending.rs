@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, sockaddr, socklen_t};
-use shunt_runtime::{Borrower, Direction, Inbox, LONGEST_LOAN};
+use shunt_runtime::{Borrower, Direction, LONGEST_LOAN, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use super::{answer, has_callbacks, is_screened, with_extra};
@@ -81,8 +81,9 @@ pub(super) unsafe extern "C-unwind" fn recvfrom_zcopy(
             return unsafe { recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
         }
         // SAFETY: likewise.
-        let inbox = unsafe { Inbox::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
-        let mut borrower = Borrower { inbox, lent: None };
+        let request =
+            unsafe { RecvRequest::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
+        let mut borrower = Borrower { request, lent: None };
         let result = settle(
             || inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, &mut borrower)),
             // SAFETY: likewise.

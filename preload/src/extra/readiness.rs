@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec};
-use shunt_runtime::{FdSets, Patience};
+use shunt_runtime::{FdSets, WaitLimits};
 use shunt_sys::Clock;
 
 use super::callback::{Next, Turn};
@@ -32,19 +32,19 @@ fn is_drained(fd: c_int, edge_triggered: bool) -> bool {
 
 /// Repeats a wait until something is left once `screen` has had its results, or time is up.
 fn until_reported(
-    patience: Patience,
-    mut wait: impl FnMut(Patience) -> c_int,
+    limits: WaitLimits,
+    mut wait: impl FnMut(WaitLimits) -> c_int,
     mut screen: impl FnMut(c_int) -> c_int,
 ) -> c_int {
-    let (started, saved_errno, mut timeout) = (Clock::exact(), errno(), patience.timeout);
+    let (started, saved_errno, mut timeout) = (Clock::exact(), errno(), limits.timeout);
     loop {
-        let ready = wait(Patience { timeout, ..patience });
+        let ready = wait(WaitLimits { timeout, ..limits });
         if ready <= 0 {
             return ready;
         }
         let left = screen(ready);
         set_errno(saved_errno);
-        timeout = patience.timeout.map(|whole| time_left(whole, started));
+        timeout = limits.timeout.map(|whole| time_left(whole, started));
         if left != 0 || timeout == Some(Duration::ZERO) {
             return left;
         }
@@ -53,13 +53,13 @@ fn until_reported(
 
 /// Calls `kernel` with the timeout and the signal mask in their C forms.
 fn in_c(
-    patience: Patience,
+    limits: WaitLimits,
     kernel: impl FnOnce(*const timespec, *const sigset_t) -> c_int,
 ) -> c_int {
-    let timeout = patience
+    let timeout = limits
         .timeout
         .map(|timeout| to_timespec(timeout.min(Duration::from_secs(i64::MAX as u64))));
-    let mask = patience.signal_mask.map(|first| {
+    let mask = limits.signal_mask.map(|first| {
         let mut words = [0; size_of::<sigset_t>() / size_of::<u64>()];
         words[0] = first;
         words
@@ -76,15 +76,15 @@ fn in_c(
 pub(crate) unsafe fn poll_screened(
     entries: *mut pollfd,
     count: nfds_t,
-    patience: Patience,
+    limits: WaitLimits,
 ) -> c_int {
     // SAFETY: the caller vouches for the array, and no two slices of it are alive at once.
     let list = || unsafe { slice::from_raw_parts_mut(entries, count as usize) };
     // SAFETY: likewise.
     let kernel = |timeout, mask| unsafe { next::ppoll(entries, count, timeout, mask) };
     let once =
-        |patience| wait(|thread| PROCESS.poll(thread, list(), patience), || in_c(patience, kernel));
-    until_reported(patience, once, |_| {
+        |limits| wait(|thread| PROCESS.poll(thread, list(), limits), || in_c(limits, kernel));
+    until_reported(limits, once, |_| {
         for entry in list() {
             if entry.revents & READABLE != 0
                 && entry.revents & libc::POLLERR == 0
@@ -103,7 +103,7 @@ pub(crate) unsafe fn poll_screened(
 pub(crate) unsafe fn select_screened(
     count: c_int,
     sets: [*mut fd_set; 3],
-    patience: Patience,
+    limits: WaitLimits,
 ) -> c_int {
     const WORD_BITS: usize = u64::BITS as usize;
     let len = (count as usize).div_ceil(WORD_BITS);
@@ -120,7 +120,7 @@ pub(crate) unsafe fn select_screened(
             words(set).get(index).copied().unwrap_or(0)
         })
     });
-    let once = |patience| {
+    let once = |limits| {
         for (set, asked) in sets.into_iter().zip(asked) {
             words(set).iter_mut().zip(asked).for_each(|(word, asked)| *word = asked);
         }
@@ -128,12 +128,12 @@ pub(crate) unsafe fn select_screened(
         unsafe {
             let kernel =
                 |timeout, mask| next::pselect(count, sets[0], sets[1], sets[2], timeout, mask);
-            let kernel = || in_c(patience, kernel);
+            let kernel = || in_c(limits, kernel);
             let Some(sets) = FdSets::new(count as usize, sets) else { return kernel() };
-            wait(|thread| PROCESS.select(thread, sets, patience), kernel)
+            wait(|thread| PROCESS.select(thread, sets, limits), kernel)
         }
     };
-    until_reported(patience, once, |mut ready| {
+    until_reported(limits, once, |mut ready| {
         for fd in 0..count {
             let bit = 1 << (fd as usize % WORD_BITS);
             if let Some(word) = words(sets[0])
@@ -155,23 +155,20 @@ pub(crate) unsafe fn wait_on_set_screened(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,
-    patience: Patience,
+    limits: WaitLimits,
 ) -> c_int {
-    let once = |patience: Patience| {
-        let millis = patience.timeout.map_or(-1, |timeout| {
+    let once = |limits: WaitLimits| {
+        let millis = limits.timeout.map_or(-1, |timeout| {
             timeout.as_nanos().div_ceil(1_000_000).min(c_int::MAX as u128) as c_int
         });
         // SAFETY: the caller vouches for the array, which may be uninitialised.
         unsafe {
             let kernel = |_, mask| next::epoll_pwait(set, events, room, millis, mask);
             let list = || slice::from_raw_parts_mut(events.cast(), room as usize);
-            wait(
-                |thread| PROCESS.wait_on_set(thread, set, list(), patience),
-                || in_c(patience, kernel),
-            )
+            wait(|thread| PROCESS.wait_on_set(thread, set, list(), limits), || in_c(limits, kernel))
         }
     };
-    until_reported(patience, once, |ready| {
+    until_reported(limits, once, |ready| {
         // SAFETY: that many events have just been written.
         let (list, mut kept) = (unsafe { slice::from_raw_parts_mut(events, ready as usize) }, 0);
         for index in 0..list.len() {

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use shunt_handover::{Handover, Origin, Stream, Vault, freeze};
+use shunt_handover::{Handover, Origin, SharedArena, Stream, freeze};
 use shunt_sys::{Clock, option};
 
 use crate::input::Input;
@@ -22,8 +22,8 @@ const RECORD_LEN: usize = 256;
 struct Lab {
     handover: Handover,
     listeners: [TcpListener; 2],
-    programs: Vault,
-    watchers: Vault,
+    programs: SharedArena,
+    watchers: SharedArena,
 }
 
 thread_local! {
@@ -43,8 +43,8 @@ impl Lab {
         Self {
             handover: Handover::open().unwrap(),
             listeners: ["127.0.0.1:0", "[::1]:0"].map(|at| TcpListener::bind(at).unwrap()),
-            programs: Vault::new().unwrap(),
-            watchers: Vault::new().unwrap(),
+            programs: SharedArena::new().unwrap(),
+            watchers: SharedArena::new().unwrap(),
         }
     }
 

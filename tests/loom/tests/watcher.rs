@@ -10,19 +10,19 @@ mod arena;
 mod record;
 #[path = "../../../crates/handover/src/ring.rs"]
 mod ring;
+#[path = "../../../crates/handover/src/shared_arena.rs"]
+mod shared_arena;
 #[path = "../../../crates/handover/src/stream.rs"]
 mod stream;
-#[path = "../../../crates/handover/src/vault.rs"]
-mod vault;
 
 use std::model;
 use std::sync::atomic::Ordering::Acquire;
 
 use record::{Live, Phase};
 use ring::ByteRing;
+use shared_arena::SharedArena;
 use shunt_tcp::Seq;
 use stream::{Progress, Stream};
-use vault::Vault;
 
 const FULL: usize = ByteRing::SMALLEST;
 const WORD: usize = 8;
@@ -32,8 +32,8 @@ fn pattern(start: usize, len: usize) -> Vec<u8> {
 }
 
 /// A frozen stream whose send ring is full.
-fn full_stream(vault: &Vault) -> Stream {
-    let mut stream = vault.stream().unwrap();
+fn full_stream(shared_arena: &SharedArena) -> Stream {
+    let mut stream = shared_arena.stream().unwrap();
     stream.send_ring_mut().write(Seq(0), &pattern(0, FULL));
     stream.publish_written(Seq(FULL as u32));
     stream.saved_mut().cookie = 1;
@@ -51,9 +51,9 @@ fn go_on(stream: &mut Stream) {
 
 #[test]
 fn the_watcher_finds_the_right_bytes_whenever_the_program_dies() {
-    let prepare = || [(); 2].map(|()| Vault::new().unwrap());
-    model::check(3, prepare, |vaults| {
-        let [programs, watchers] = &**vaults;
+    let prepare = || [(); 2].map(|()| SharedArena::new().unwrap());
+    model::check(3, prepare, |shared_arenas| {
+        let [programs, watchers] = &**shared_arenas;
         // The same steps lead to the same addresses.
         let mut rehearsal = full_stream(programs);
         go_on(&mut rehearsal);
@@ -68,7 +68,7 @@ fn the_watcher_finds_the_right_bytes_whenever_the_program_dies() {
         let wide =
             [&live.acknowledged, &live.send_ring].map(|word| std::ptr::from_ref(word).cast());
         let words = [wide[0], wide[1], wrapped, moved];
-        // SAFETY: the vault outlives the search.
+        // SAFETY: the shared arena outlives the search.
         unsafe {
             model::watch(written);
             words.into_iter().for_each(|word| model::watch(word));

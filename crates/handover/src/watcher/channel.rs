@@ -18,16 +18,16 @@ const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MOST_FDS));
 /// The longest payload, which is also the longest path.
 pub(super) const LONGEST_PAYLOAD: usize = 4096;
 
-/// Carries the vault and the program's pidfd; the payload is a file to remove at the end.
+/// Carries the shared arena and the program's pidfd; the payload is a file to remove at the end.
 pub(super) const HELLO: u64 = 1;
 /// Answers `HELLO`; the value is the watcher's process ID above how many descriptors it can hold.
 /// The payload's byte says whether it is in a sandbox.
 pub(super) const READY: u64 = 2;
 /// Answers `HELLO`; the value is an error number.
 pub(super) const UNABLE: u64 = 3;
-/// Replaces the anchors that the value names with those carried, if any.
-pub(super) const ANCHORS: u64 = 4;
-/// Carries a socket; the value is its record's offset in the vault.
+/// Replaces the keep-alive descriptors that the value names with those carried, if any.
+pub(super) const KEEP_ALIVE_FDS: u64 = 4;
+/// Carries a socket; the value is its record's offset in the shared arena.
 pub(super) const GUARD: u64 = 5;
 /// With a UDP socket's inode number, it takes the place of such an offset.
 pub(super) const FILTERED: u64 = 1 << 63;

@@ -23,7 +23,7 @@ use channel::{Deadline, Header, Take, Verdict};
 pub use process::watch;
 
 use crate::record::Phase;
-use crate::{Origin, Outlook, Stream, Vault};
+use crate::{Origin, Outlook, SharedArena, Stream};
 
 const CHANNEL_FD: RawFd = 3;
 /// The number that [`Command::passed`] has in the watcher.
@@ -73,16 +73,16 @@ pub struct Watcher {
     capacity: usize,
     is_sandboxed: bool,
     guarded: BTreeSet<u64>,
-    anchor_counts: BTreeMap<u64, usize>,
+    keep_alive_counts: BTreeMap<u64, usize>,
     serial: u64,
 }
 
 impl Watcher {
-    /// Starts a watcher of `vault`, in the calling thread's namespaces and with its network
+    /// Starts a watcher of `shared arena`, in the calling thread's namespaces and with its network
     /// capabilities, and waits until it is ready.
     ///
     /// It is nobody's visible child, unless the program is process 1, which inherits all orphans.
-    pub fn spawn(command: &Command<'_>, vault: &Vault) -> Result<Self> {
+    pub fn spawn(command: &Command<'_>, shared_arena: &SharedArena) -> Result<Self> {
         let (ours, theirs) = net::socketpair(
             AddressFamily::UNIX,
             SocketType::SEQPACKET,
@@ -97,8 +97,10 @@ impl Watcher {
         let deadline = Deadline::after(PATIENCE);
         let hello = Header { kind: channel::HELLO, value: 0 };
         let path = command.remove_at_end.map_or(&[][..], CStr::to_bytes);
-        let fds: Vec<_> =
-            [vault.file()].into_iter().chain(this_process.as_ref().map(AsFd::as_fd)).collect();
+        let fds: Vec<_> = [shared_arena.file()]
+            .into_iter()
+            .chain(this_process.as_ref().map(AsFd::as_fd))
+            .collect();
         channel::send(ours.as_fd(), hello, path, &fds, deadline)?;
         let pid = spawn::detached(command, theirs.as_fd())?;
         drop((theirs, this_process));
@@ -111,7 +113,7 @@ impl Watcher {
                 capacity: value as u32 as usize,
                 is_sandboxed: answer.payload == [1],
                 guarded: BTreeSet::new(),
-                anchor_counts: BTreeMap::new(),
+                keep_alive_counts: BTreeMap::new(),
                 serial: 0,
             }),
             Header { kind: channel::UNABLE, value: error @ 1..4096 } => {
@@ -140,19 +142,19 @@ impl Watcher {
 
     /// Has the watcher hold the descriptors that keep a device's steering alive, so that the
     /// kernel sees no segment before its socket is rebuilt. Replaces those held under `id`.
-    pub fn hold_anchors(&mut self, id: u64, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    pub fn hold_keep_alives(&mut self, id: u64, fds: &[BorrowedFd<'_>]) -> Result<()> {
         self.check_room(fds.len())?;
-        self.tell(Header { kind: channel::ANCHORS, value: id }, fds)?;
+        self.tell(Header { kind: channel::KEEP_ALIVE_FDS, value: id }, fds)?;
         match fds.len() {
-            0 => self.anchor_counts.remove(&id),
-            count => self.anchor_counts.insert(id, count),
+            0 => self.keep_alive_counts.remove(&id),
+            count => self.keep_alive_counts.insert(id, count),
         };
         Ok(())
     }
 
-    /// Has the watcher close the anchors held under `id`, without waiting for it.
-    pub fn drop_anchors(&mut self, id: u64) -> Result<()> {
-        self.hold_anchors(id, &[])
+    /// Has the watcher close the keep-alive descriptors held under `id`, without waiting for it.
+    pub fn drop_keep_alives(&mut self, id: u64) -> Result<()> {
+        self.hold_keep_alives(id, &[])
     }
 
     /// Gives the watcher a duplicate of the socket that `stream` is about to freeze. Does not wait
@@ -284,7 +286,7 @@ impl Watcher {
     }
 
     fn check_room(&self, more: usize) -> Result<()> {
-        let held = self.guarded.len() + self.anchor_counts.values().sum::<usize>();
+        let held = self.guarded.len() + self.keep_alive_counts.values().sum::<usize>();
         if held + more > self.capacity { Err(Errno::MFILE) } else { Ok(()) }
     }
 

@@ -15,11 +15,11 @@ use super::standby::{Held, Standby};
 use super::{CHANNEL_FD, PASSED_FD, sandbox, signals};
 use crate::kernel::{self, Repair};
 use crate::record::ReplayRoute;
-use crate::{Handover, Outlook, Stream, Vault, resume};
+use crate::{Handover, Outlook, SharedArena, Stream, resume};
 
 /// Descriptors that the watcher keeps for its own use.
 const RESERVED_FDS: u64 = 32;
-/// How long a dying program may take to close its own anchors. One that execs never ends.
+/// How long a dying program may take to close its own keep-alive descriptors. One that execs never ends.
 const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The body of a process that [`Watcher::spawn`](crate::Watcher::spawn) started. It needs no
@@ -77,13 +77,13 @@ fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
 struct Holdings {
     /// Its pidfd.
     program: Option<Transient>,
-    program_vault: Transient,
+    program_shared_arena: Transient,
     /// For checked copies of the program's streams.
-    own_vault: Vault,
+    own_shared_arena: SharedArena,
     handover: Handover,
     /// Named only at the start, while the program still has the watcher's privileges.
     remove_at_end: Vec<u8>,
-    anchors: BTreeMap<u64, Vec<Transient>>,
+    keep_alive_fds: BTreeMap<u64, Vec<Transient>>,
     /// By the offsets of their records, or as [`channel::FILTERED`] says.
     sockets: BTreeMap<u64, Transient>,
     orphans: Orphans,
@@ -99,16 +99,16 @@ impl Holdings {
         rustix::thread::set_name(c"shunt-watcher")?;
         let hello = channel::receive(channel, Deadline::NEVER)?;
         let mut fds = hello.fds.into_iter();
-        let (channel::HELLO, Some(program_vault)) = (hello.header.kind, fds.next()) else {
+        let (channel::HELLO, Some(program_shared_arena)) = (hello.header.kind, fds.next()) else {
             return Err(Errno::PROTO);
         };
         Ok(Self {
             program: fds.next(),
-            program_vault,
-            own_vault: Vault::new()?,
+            program_shared_arena,
+            own_shared_arena: SharedArena::new()?,
             handover: Handover::open()?,
             remove_at_end: hello.payload,
-            anchors: BTreeMap::new(),
+            keep_alive_fds: BTreeMap::new(),
             sockets: BTreeMap::new(),
             orphans: Orphans::new(),
             standby: Standby::default(),
@@ -118,10 +118,10 @@ impl Holdings {
     fn look_at_program(&mut self) {
         self.standby.tick(Held {
             program: self.program.as_ref(),
-            program_vault: self.program_vault.as_fd(),
-            own_vault: &self.own_vault,
+            program_shared_arena: self.program_shared_arena.as_fd(),
+            own_shared_arena: &self.own_shared_arena,
             handover: &mut self.handover,
-            anchors: &self.anchors,
+            keep_alive_fds: &self.keep_alive_fds,
             sockets: &self.sockets,
         });
     }
@@ -129,8 +129,10 @@ impl Holdings {
     fn handle(&mut self, channel: BorrowedFd<'_>, mut message: Message) {
         let Header { kind, value } = message.header;
         match kind {
-            channel::ANCHORS if message.fds.is_empty() => drop(self.anchors.remove(&value)),
-            channel::ANCHORS => drop(self.anchors.insert(value, message.fds)),
+            channel::KEEP_ALIVE_FDS if message.fds.is_empty() => {
+                drop(self.keep_alive_fds.remove(&value))
+            }
+            channel::KEEP_ALIVE_FDS => drop(self.keep_alive_fds.insert(value, message.fds)),
             channel::DISMISS => self.remove_at_end.clear(),
             channel::GUARD => self.sockets.extend(message.fds.pop().map(|fd| (value, fd))),
             channel::FETCH => {
@@ -188,7 +190,7 @@ impl Holdings {
 
     fn import(&self, fd: BorrowedFd<'_>, record: u64) -> Result<Option<Stream>> {
         let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
-        self.own_vault.import(self.program_vault.as_fd(), record, cookie)
+        self.own_shared_arena.import(self.program_shared_arena.as_fd(), record, cookie)
     }
 
     /// Imports a dead program's stream, waiting for the memory that its death is about to free.
@@ -230,10 +232,10 @@ impl Holdings {
             }
         }
 
-        if !restored.is_empty() && !self.anchors.is_empty() {
+        if !restored.is_empty() && !self.keep_alive_fds.is_empty() {
             self.await_program_exit();
         }
-        self.anchors.clear();
+        self.keep_alive_fds.clear();
 
         for mut orphan in restored {
             match orphan.hand_back(&mut self.handover) {
@@ -249,7 +251,7 @@ impl Holdings {
         (returned, unknown.len())
     }
 
-    /// Steering ends with the last copy of an anchor, and the program may close its own copies
+    /// Steering ends with the last copy of a keep-alive descriptor, and the program may close its own copies
     /// after its channel.
     fn await_program_exit(&self) {
         match &self.program {

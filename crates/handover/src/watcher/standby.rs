@@ -1,8 +1,8 @@
 //! The watcher's care for a program that lives but cannot run: it gives the kernel the program's
 //! connections, so that their peers get answers. [`crate::custody`] says why that is safe.
 
+mod mapped_arena;
 mod offer;
-mod shared_vault;
 mod threads;
 
 use std::collections::BTreeMap;
@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use shunt_sys::{Errno, Result, Transient};
 
+use self::mapped_arena::MappedArena;
 use self::offer::Offer;
-use self::shared_vault::SharedVault;
 use self::threads::Threads;
 use super::channel::Deadline;
 use crate::custody::Custody;
 use crate::record::{Phase, Settings};
-use crate::{Fate, Handover, Stream, Vault, kernel};
+use crate::{Fate, Handover, SharedArena, Stream, kernel};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Ticks without a beat before a program with a stopped thread is served. A peer's first
@@ -31,10 +31,10 @@ const RETRY_INTERVAL: u32 = 20;
 /// What the watcher holds, as far as this module needs it.
 pub(super) struct Held<'a> {
     pub(super) program: Option<&'a Transient>,
-    pub(super) program_vault: BorrowedFd<'a>,
-    pub(super) own_vault: &'a Vault,
+    pub(super) program_shared_arena: BorrowedFd<'a>,
+    pub(super) own_shared_arena: &'a SharedArena,
     pub(super) handover: &'a mut Handover,
-    pub(super) anchors: &'a BTreeMap<u64, Vec<Transient>>,
+    pub(super) keep_alive_fds: &'a BTreeMap<u64, Vec<Transient>>,
     pub(super) sockets: &'a BTreeMap<u64, Transient>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Standby {
     offers: BTreeMap<u64, Offer>,
     /// Where the program's pulse is, once it has made an offer.
     pulse: Option<u64>,
-    vault: SharedVault,
+    shared_arena: MappedArena,
     next_tick: Option<Deadline>,
     beats: u32,
     silent_ticks: u32,
@@ -71,8 +71,8 @@ impl Standby {
     /// Looks at the program if it is time to. Every message that it has sent must have been handled.
     pub(super) fn tick(&mut self, mut held: Held<'_>) {
         let Some(pulse) = self.pulse.filter(|_| self.deadline().has_passed()) else { return };
-        self.vault.refresh(held.program_vault);
-        if let Ok(words) = self.vault.words(pulse) {
+        self.shared_arena.refresh(held.program_shared_arena);
+        if let Ok(words) = self.shared_arena.words(pulse) {
             if let Some(request) = words.open_request() {
                 // Threads that still run can change a stream while it is being copied.
                 const ATTEMPTS: usize = 8;
@@ -121,7 +121,8 @@ impl Standby {
         offer: &Offer,
         fate: Fate,
     ) -> Result<()> {
-        let (live, words) = (self.vault.live(record)?, self.vault.words(offer.pulse)?);
+        let (live, words) =
+            (self.shared_arena.live(record)?, self.shared_arena.words(offer.pulse)?);
         let before = Custody::of(live);
         let may_take =
             before == Custody::Offered || (before == Custody::Program && fate == Fate::Ends);
@@ -140,9 +141,9 @@ impl Standby {
     /// A copy of the stream as it was at one instant, if it holds a connection.
     fn copy(&self, held: &Held<'_>, record: u64, fd: BorrowedFd<'_>) -> Result<Option<Stream>> {
         let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
-        let before = self.vault.version(record)?;
-        let copy = held.own_vault.import(held.program_vault, record, cookie)?;
-        if self.vault.version(record)? != before {
+        let before = self.shared_arena.version(record)?;
+        let copy = held.own_shared_arena.import(held.program_shared_arena, record, cookie)?;
+        if self.shared_arena.version(record)? != before {
             return Err(Errno::AGAIN);
         }
         let copy = copy.filter(|copy| copy.phase() != Phase::Freezing);
@@ -163,16 +164,16 @@ impl Standby {
         if !was_restored {
             if copy.phase() != Phase::Rebuilding {
                 // From here on the socket is not to be believed, even if this process is killed.
-                self.vault.begin_rebuilding(record, Settings::read(fd)?)?;
+                self.shared_arena.begin_rebuilding(record, Settings::read(fd)?)?;
             }
             if let Err(failure) = held.handover.restore(fd, &mut copy) {
-                return self.vault.enter(record, copy.phase()).and(Err(failure.error));
+                return self.shared_arena.enter(record, copy.phase()).and(Err(failure.error));
             }
         }
-        offer.unsteer(held.anchors, &copy);
+        offer.unsteer(held.keep_alive_fds, &copy);
         // If this fails, so does the program's own attempt, which then reports it.
         let _ = held.handover.resume(fd, &copy);
-        self.vault.note_rebuilt(record, &copy)?;
+        self.shared_arena.note_rebuilt(record, &copy)?;
         Ok(if was_restored {
             Custody::Program
         } else {

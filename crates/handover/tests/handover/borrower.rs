@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
-use shunt_handover::{Facts, Handover, Origin, Refusal, Stream, Vault, Watcher};
+use shunt_handover::{Facts, Handover, Origin, Refusal, SharedArena, Stream, Watcher};
 use shunt_netdev::{Config, PacketDevice};
 use shunt_sys::Clock;
 use shunt_tcp::{Connection, HandBack, Outgoing, Segment};
@@ -15,7 +15,7 @@ use crate::traffic::Dice;
 pub(crate) struct Borrower {
     pub(crate) device: PacketDevice,
     pub(crate) handover: Handover,
-    pub(crate) vault: Vault,
+    pub(crate) shared_arena: SharedArena,
     pub(crate) watcher: Option<Watcher>,
     pub(crate) origin: Origin,
     /// The share of arriving frames to lose.
@@ -37,7 +37,7 @@ impl Borrower {
         Self {
             device: PacketDevice::open(&config).unwrap(),
             handover: Handover::open().unwrap(),
-            vault: Vault::new().unwrap(),
+            shared_arena: SharedArena::new().unwrap(),
             watcher: None,
             origin: Origin::Accepted,
             loss_percent: 0,
@@ -48,7 +48,7 @@ impl Borrower {
     pub(crate) fn try_adopt<'a>(&mut self, socket: &'a TcpStream) -> Result<Loan<'a>, Refusal> {
         let fd = socket.as_fd();
         let facts = self.handover.inspect(fd)?;
-        let mut stream = self.vault.stream().unwrap();
+        let mut stream = self.shared_arena.stream().unwrap();
         stream.set_interface(IFINDEX);
         if let Some(watcher) = &mut self.watcher {
             watcher.guard(&stream, fd).unwrap();

@@ -5,10 +5,10 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use shunt_device::Device;
-use shunt_handover::{Outlook, collect_straggler};
+use shunt_handover::{Outlook, collect_late_segment};
 
 use crate::borrower::{Borrower, flow};
-use crate::hand_back::let_stragglers_in;
+use crate::hand_back::let_late_segments_in;
 use crate::network::{Family, Network, tcp_info, wait_until};
 use crate::traffic::{expect, pattern, send};
 
@@ -65,12 +65,12 @@ fn a_straggling_reset_is_replayed() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
     let (near, far) = network.accepted(Family::V4);
     let mut loan = borrower.adopt(&near);
-    let_stragglers_in(&mut borrower, &loan, || {
+    let_late_segments_in(&mut borrower, &loan, || {
         send(&far, 0..300);
         abort(far);
         wait_until("the reset arrives", || tcp_info(&near).tcpi_state == CLOSE);
     });
-    assert!(collect_straggler(loan.fd, &mut loan.stream).unwrap().ended);
+    assert!(collect_late_segment(loan.fd, &mut loan.stream).unwrap().ended);
     borrower.hand_back(loan);
     expect(&near, 0..300);
     assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::Device;
-use shunt_handover::{Origin, Straggler, Switch, collect_straggler};
+use shunt_handover::{LateSegment, Origin, Switch, collect_late_segment};
 use shunt_sys::{Errno, option};
 
 use crate::borrower::{Borrower, Loan, flow};
@@ -221,7 +221,11 @@ fn frames_left_in_the_device_are_replayed_whatever_their_checksum() {
 }
 
 /// Lets segments reach the frozen socket, as if they had been inside the kernel at the freeze.
-pub(crate) fn let_stragglers_in(borrower: &mut Borrower, loan: &Loan<'_>, arrive: impl FnOnce()) {
+pub(crate) fn let_late_segments_in(
+    borrower: &mut Borrower,
+    loan: &Loan<'_>,
+    arrive: impl FnOnce(),
+) {
     option::set(loan.fd, SOL_SOCKET, libc::SO_DETACH_FILTER, 0).unwrap();
     borrower.device.unsteer(&flow(&loan.facts)).unwrap();
     arrive();
@@ -229,25 +233,25 @@ pub(crate) fn let_stragglers_in(borrower: &mut Borrower, loan: &Loan<'_>, arrive
 }
 
 #[test]
-fn stragglers_are_collected_when_asked_and_at_hand_back() {
+fn late_segments_are_collected_when_asked_and_at_hand_back() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
     let (near, far) = network.accepted(Family::V4);
     send(&far, 0..500);
     wait_until("the first bytes arrive", || unread(&near) == 500);
     let mut loan = borrower.adopt(&near);
     assert_pattern(&loan.read(200), 0);
-    assert_eq!(collect_straggler(loan.fd, &mut loan.stream), Ok(Straggler::default()));
-    let_stragglers_in(&mut borrower, &loan, || {
+    assert_eq!(collect_late_segment(loan.fd, &mut loan.stream), Ok(LateSegment::default()));
+    let_late_segments_in(&mut borrower, &loan, || {
         send(&far, 500..5000);
         wait_until("the kernel acknowledges", || unacknowledged(&far) == 0);
     });
-    let found = collect_straggler(loan.fd, &mut loan.stream);
-    assert_eq!(found, Ok(Straggler { len: 4500, ended: false }));
-    assert_eq!(collect_straggler(loan.fd, &mut loan.stream), Ok(Straggler::default()));
+    let found = collect_late_segment(loan.fd, &mut loan.stream);
+    assert_eq!(found, Ok(LateSegment { len: 4500, ended: false }));
+    assert_eq!(collect_late_segment(loan.fd, &mut loan.stream), Ok(LateSegment::default()));
     borrower.hand_back(loan);
 
     let loan = borrower.adopt(&near);
-    let_stragglers_in(&mut borrower, &loan, || {
+    let_late_segments_in(&mut borrower, &loan, || {
         send(&far, 5000..6000);
         far.shutdown(std::net::Shutdown::Write).unwrap();
         wait_until("the kernel acknowledges", || unacknowledged(&far) == 0);

@@ -10,10 +10,10 @@ mod network;
 mod outages;
 mod owner;
 mod refusals;
+mod shared_arena;
 mod standby;
 mod timestamps;
 mod traffic;
-mod vault;
 mod watcher;
 
 use std::ffi::{CStr, c_char, c_int};

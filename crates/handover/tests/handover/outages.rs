@@ -177,7 +177,7 @@ fn with_every_interface_down_the_socket_stays_frozen_until_one_returns() {
 fn the_watcher_keeps_trying_after_a_close_and_after_a_death() {
     for program_dies in [false, true] {
         let (network, mut borrower) = (Network::new(), Borrower::new());
-        borrower.watcher = Some(spawn(&borrower.vault, None));
+        borrower.watcher = Some(spawn(&borrower.shared_arena, None));
         let (near, far) = network.accepted(Family::V4);
         let mut loan = borrower.adopt(&near);
         loan.write(&pattern(0..9000));
@@ -205,7 +205,7 @@ fn the_watcher_keeps_trying_after_a_close_and_after_a_death() {
 #[test]
 fn the_watcher_does_what_a_later_sandbox_forbids() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
-    let mut watcher = spawn(&borrower.vault, None);
+    let mut watcher = spawn(&borrower.shared_arena, None);
     for call in [libc::SYS_bind, libc::SYS_connect, libc::SYS_sendto] {
         let (near, far) = network.accepted(Family::V6);
         let mut loan = borrower.adopt(&near);
@@ -231,14 +231,14 @@ fn the_watcher_does_what_a_later_sandbox_forbids() {
 #[test]
 fn a_watcher_that_is_in_the_sandbox_too_says_so_beforehand() {
     let (network, borrower) = (Network::new(), Borrower::new());
-    let ((near, far), vault) = (network.accepted(Family::V4), &borrower.vault);
+    let ((near, far), shared_arena) = (network.accepted(Family::V4), &borrower.shared_arena);
     for (call, allowed) in [(libc::SYS_listen, true), (libc::SYS_connect, false)] {
-        let mut watcher = forbidding(call, DENY, || spawn(vault, None));
+        let mut watcher = forbidding(call, DENY, || spawn(shared_arena, None));
         for origin in [Origin::Accepted, Origin::Connected] {
             assert_eq!(watcher.check_can_hand_back(near.as_fd(), origin).is_ok(), allowed);
         }
     }
     let kill = libc::SECCOMP_RET_KILL_PROCESS;
-    assert!(forbidding(libc::SYS_connect, kill, || try_spawn(vault, None)).is_err());
+    assert!(forbidding(libc::SYS_connect, kill, || try_spawn(shared_arena, None)).is_err());
     converse(&near, &far);
 }

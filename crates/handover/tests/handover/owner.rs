@@ -22,8 +22,8 @@ pub(crate) fn run() -> ! {
     let socket = TcpStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
     let mut borrower = Borrower::new();
     let marker = std::env::var("SHUNT_TEST_MARKER").unwrap();
-    let mut watcher = spawn_unseen(|| spawn(&borrower.vault, Some(&marker)));
-    watcher.hold_anchors(1, &borrower.device.anchors()).unwrap();
+    let mut watcher = spawn_unseen(|| spawn(&borrower.shared_arena, Some(&marker)));
+    watcher.hold_keep_alives(1, &borrower.device.keep_alive_fds()).unwrap();
     borrower.watcher = Some(watcher);
 
     let (mut dice, start) = (Dice(std::process::id().into()), Instant::now());

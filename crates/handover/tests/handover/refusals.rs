@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto, socket};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use shunt_handover::{Handover, Origin, Refusal, Vault, freeze};
+use shunt_handover::{Handover, Origin, Refusal, SharedArena, freeze};
 use shunt_sys::option;
 use shunt_tcp::{Algorithm, Keepalive};
 
@@ -185,7 +185,7 @@ fn a_failed_freeze_leaves_the_socket_as_it_was() {
     network.far(|| filter("input", "meta l4proto tcp drop"));
     send(&near, 0..10);
 
-    let mut stream = Vault::new().unwrap().stream().unwrap();
+    let mut stream = SharedArena::new().unwrap().stream().unwrap();
     let frozen = freeze(near.as_fd(), &facts, Origin::Accepted, &mut stream, 0);
 
     assert_eq!(frozen, Err(Refusal::SendQueueBusy));

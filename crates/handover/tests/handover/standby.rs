@@ -13,7 +13,7 @@ use crate::network::{Family, IFINDEX, Network, filter, shell, unacknowledged, un
 use crate::traffic::{KB, assert_pattern, converse, expect, pattern, send};
 use crate::watcher::spawn;
 
-const ANCHORS: u64 = 1;
+const KEEP_ALIVE_FDS: u64 = 1;
 
 struct Program {
     borrower: Borrower,
@@ -26,16 +26,16 @@ impl Program {
     }
 
     fn with(mut borrower: Borrower) -> Self {
-        let mut watcher = spawn(&borrower.vault, None);
-        watcher.hold_anchors(ANCHORS, &borrower.device.anchors()).unwrap();
+        let mut watcher = spawn(&borrower.shared_arena, None);
+        watcher.hold_keep_alives(KEEP_ALIVE_FDS, &borrower.device.keep_alive_fds()).unwrap();
         borrower.watcher = Some(watcher);
-        Self { pulse: Pulse::new(&borrower.vault).unwrap(), borrower }
+        Self { pulse: Pulse::new(&borrower.shared_arena).unwrap(), borrower }
     }
 
     fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Loan<'a> {
         let loan = self.borrower.adopt(socket);
         let watcher = self.borrower.watcher.as_ref().unwrap();
-        watcher.offer(&loan.stream, &self.pulse, ANCHORS, []).unwrap();
+        watcher.offer(&loan.stream, &self.pulse, KEEP_ALIVE_FDS, []).unwrap();
         loan
     }
 

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, Signal, Uid, kill_process, pidfd_open};
 use rustix::thread::{self, CapabilitySet};
 use shunt_device::Device;
-use shunt_handover::{Command, Program, Stream, Vault, Watcher};
+use shunt_handover::{Command, Program, SharedArena, Stream, Watcher};
 use shunt_sys::Errno;
 
 use crate::borrower::{Borrower, flow};
@@ -24,11 +24,14 @@ use crate::network::{Family, Network, PATIENCE, unacknowledged, wait_until};
 use crate::owner::LARGEST_STEP;
 use crate::traffic::{Dice, KB, assert_pattern, converse, expect, pattern, send};
 
-pub(crate) fn spawn(vault: &Vault, remove_at_end: Option<&str>) -> Watcher {
-    try_spawn(vault, remove_at_end).unwrap()
+pub(crate) fn spawn(shared_arena: &SharedArena, remove_at_end: Option<&str>) -> Watcher {
+    try_spawn(shared_arena, remove_at_end).unwrap()
 }
 
-pub(crate) fn try_spawn(vault: &Vault, remove_at_end: Option<&str>) -> Result<Watcher, Errno> {
+pub(crate) fn try_spawn(
+    shared_arena: &SharedArena,
+    remove_at_end: Option<&str>,
+) -> Result<Watcher, Errno> {
     let path = remove_at_end.map(|path| CString::new(path).unwrap());
     let executable = File::open("/proc/self/exe").unwrap();
     let command = Command {
@@ -37,14 +40,14 @@ pub(crate) fn try_spawn(vault: &Vault, remove_at_end: Option<&str>) -> Result<Wa
         passed: Some(executable.as_fd()),
         remove_at_end: path.as_deref(),
     };
-    Watcher::spawn(&command, vault)
+    Watcher::spawn(&command, shared_arena)
 }
 
-fn isolated_watcher() -> (Vault, Watcher) {
+fn isolated_watcher() -> (SharedArena, Watcher) {
     shunt_sys::netns::isolate().expect("these tests need root");
-    let vault = Vault::new().unwrap();
-    let watcher = spawn(&vault, None);
-    (vault, watcher)
+    let shared_arena = SharedArena::new().unwrap();
+    let watcher = spawn(&shared_arena, None);
+    (shared_arena, watcher)
 }
 
 fn proc_file(watcher: &Watcher, name: &str) -> PathBuf {
@@ -72,7 +75,7 @@ fn abandon(watcher: Watcher) {
 #[test]
 fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
     let inheritable = rustix::pipe::pipe().unwrap();
-    let (vault, mut watcher) = isolated_watcher();
+    let (shared_arena, mut watcher) = isolated_watcher();
     assert_eq!(count_pipes(&watcher), 0);
     assert_eq!(descriptors(&watcher).iter().filter(|(_, to)| to == "/dev/null").count(), 3);
     assert_eq!(fs::read(proc_file(&watcher, "environ")).unwrap(), b"");
@@ -81,7 +84,7 @@ fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         kill_process(watcher.pid(), signal).unwrap();
     }
-    let stream = vault.stream().unwrap();
+    let stream = shared_arena.stream().unwrap();
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
     watcher.release(&stream, PATIENCE).unwrap();
     assert!(watcher.alive());
@@ -95,10 +98,11 @@ fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
 
 #[test]
 fn a_program_that_is_missing_or_no_watcher_is_an_error() {
-    let vault = Vault::new().unwrap();
+    let shared_arena = SharedArena::new().unwrap();
     let start = |path| {
         let (program, argv) = (Program::Path(path), &[c"watcher"][..]);
-        Watcher::spawn(&Command { program, argv, passed: None, remove_at_end: None }, &vault).err()
+        Watcher::spawn(&Command { program, argv, passed: None, remove_at_end: None }, &shared_arena)
+            .err()
     };
     assert_eq!(start(c"/no/such/program"), Some(Errno::NOENT));
     assert_eq!(start(c"/bin/true"), Some(Errno::PIPE));
@@ -106,10 +110,10 @@ fn a_program_that_is_missing_or_no_watcher_is_an_error() {
 
 #[test]
 fn release_returns_only_when_the_duplicates_are_closed() {
-    let (vault, mut watcher) = isolated_watcher();
+    let (shared_arena, mut watcher) = isolated_watcher();
     let (pipe, _writer) = rustix::pipe::pipe().unwrap();
-    let streams: Vec<Stream> = (0..600).map(|_| vault.stream().unwrap()).collect();
-    watcher.hold_anchors(9, &[pipe.as_fd(), pipe.as_fd()]).unwrap();
+    let streams: Vec<Stream> = (0..600).map(|_| shared_arena.stream().unwrap()).collect();
+    watcher.hold_keep_alives(9, &[pipe.as_fd(), pipe.as_fd()]).unwrap();
     streams.iter().for_each(|stream| watcher.guard(stream, pipe.as_fd()).unwrap());
     watcher.release(&streams[0], PATIENCE).unwrap();
     assert_eq!(count_pipes(&watcher), 2 + 599);
@@ -121,7 +125,7 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     kill_process(watcher.pid(), Signal::CONT).unwrap();
     assert_eq!(unanswered, Err(Errno::TIMEDOUT));
 
-    watcher.drop_anchors(9).unwrap();
+    watcher.drop_keep_alives(9).unwrap();
     watcher.release_all(&streams, PATIENCE).unwrap();
     assert_eq!(count_pipes(&watcher), 0);
 }
@@ -142,7 +146,7 @@ fn a_user_with_capabilities_gets_a_watcher_that_can_hand_back() {
             inheritable: CapabilitySet::empty(),
         };
         thread::set_capabilities(None, sets).unwrap();
-        spawn(&borrower.vault, None)
+        spawn(&borrower.shared_arena, None)
     };
     let watcher = std::thread::scope(|scope| scope.spawn(start_as_nobody).join().unwrap());
     borrower.watcher = Some(watcher);
@@ -159,8 +163,8 @@ fn a_user_with_capabilities_gets_a_watcher_that_can_hand_back() {
 #[test]
 fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
-    borrower.watcher = Some(spawn(&borrower.vault, None));
-    // The first eight records lie at the vault's start. These are the offsets of the sent,
+    borrower.watcher = Some(spawn(&borrower.shared_arena, None));
+    // The first eight records lie at the shared arena's start. These are the offsets of the sent,
     // written and read marks, the phase, the rings' sizes and places, and the socket's cookie.
     let fields = [8, 12, 16, 28, 32, 36, 40, 56];
     let pairs: Vec<_> = (0..=fields.len()).map(|_| network.accepted(Family::V4)).collect();
@@ -176,11 +180,11 @@ fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
     }
     let watcher = borrower.watcher.take().unwrap();
     let is_programs = |(path, target): &(PathBuf, String)| {
-        target.contains("shunt-vault") && fs::metadata(path).unwrap().len() > 0
+        target.contains("shunt-arena") && fs::metadata(path).unwrap().len() > 0
     };
     let path = descriptors(&watcher).into_iter().find(is_programs).unwrap().0;
-    let vault = File::options().write(true).open(path).unwrap();
-    assert!(vault.set_len(0).is_err());
+    let shared_arena = File::options().write(true).open(path).unwrap();
+    assert!(shared_arena.set_len(0).is_err());
     for (index, field) in fields.into_iter().enumerate() {
         let progress = loans[index].stream.progress();
         let absurd = match field {
@@ -188,7 +192,7 @@ fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
             16 => (progress.read - (1 << 30)).0,
             _ => 0x7777_7777,
         };
-        vault.write_all_at(&absurd.to_ne_bytes(), index as u64 * 256 + field).unwrap();
+        shared_arena.write_all_at(&absurd.to_ne_bytes(), index as u64 * 256 + field).unwrap();
     }
 
     abandon(watcher);
@@ -278,7 +282,7 @@ fn another_holder_carries_on_after_the_owner_is_killed() {
 #[test]
 fn unread_bytes_at_the_owners_death_reset_the_peer() {
     let (network, mut borrower) = (Network::new(), Borrower::new());
-    borrower.watcher = Some(spawn(&borrower.vault, None));
+    borrower.watcher = Some(spawn(&borrower.shared_arena, None));
     let (near, far) = network.accepted(Family::V4);
     let mut loan = borrower.adopt(&near);
     send(&far, 0..100);

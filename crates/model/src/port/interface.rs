@@ -172,8 +172,8 @@ impl Port for InterfacePort {
         fds
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.link.anchors()
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.link.keep_alive_fds()
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {

@@ -132,7 +132,7 @@ impl Link {
         match self.steered.remove(&key) {
             None => {}
             Some(1) => match device.unsteer(&flow) {
-                // A process that holds the anchors has removed the rule already.
+                // A process that holds the keep-alive descriptors has removed the rule already.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 removed => removed?,
             },
@@ -168,8 +168,8 @@ impl Link {
         self.devices().map(Device::wake_fd).chain([self.socket.as_fd()]).collect()
     }
 
-    pub(super) fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.devices().flat_map(Device::anchors).collect()
+    pub(super) fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.devices().flat_map(Device::keep_alive_fds).collect()
     }
 
     pub(super) fn maintain(&mut self, thorough: bool) -> Health {

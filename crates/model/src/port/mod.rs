@@ -99,7 +99,7 @@ pub trait Port: Send {
     fn wake_fds(&self) -> Vec<BorrowedFd<'_>>;
 
     /// Descriptors that keep steering in force while any process holds a copy.
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
 

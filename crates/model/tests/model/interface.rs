@@ -101,7 +101,7 @@ fn a_steered_flow_wakes_the_card_and_bypasses_the_kernel() {
     assert_eq!(peer.recv(&mut buffer).unwrap(), 3);
 
     let rule = driver.steer(&udp_to(1, 7), 0);
-    assert!(driver.card.before_sleep() && !driver.card.anchors().is_empty());
+    assert!(driver.card.before_sleep() && !driver.card.keep_alive_fds().is_empty());
     let before = shunt_sys::realtime_nanos();
     (0..5).for_each(|_| _ = peer.send_to(b"card", address(false, 1, 7)).unwrap());
     assert!(driver.is_woken_within(PATIENCE));

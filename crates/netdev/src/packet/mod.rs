@@ -186,12 +186,12 @@ impl Device for PacketDevice {
         }
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
         match &self.diversion {
             Diversion::Tcx { link } => {
                 vec![self.ring.socket.as_fd(), link.as_fd(), self.rules.map.as_fd()]
             }
-            Diversion::Nftables(nftables) => vec![nftables.anchor()],
+            Diversion::Nftables(nftables) => vec![nftables.keep_alive()],
         }
     }
 

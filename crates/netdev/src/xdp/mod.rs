@@ -260,7 +260,7 @@ impl Device for XdpDevice {
         self.wake.as_ref().unwrap_or(&self.queues[0].socket).as_fd()
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.link.as_fd(), self.rules.map.as_fd()]
     }
 

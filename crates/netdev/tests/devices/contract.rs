@@ -169,15 +169,15 @@ pub(crate) fn the_table_of_flows_fills_and_says_so(open: Open) {
     assert_eq!(device.steer(&mixed, Exclusive, 1).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
-pub(crate) fn rules_last_as_long_as_a_copy_of_the_anchors(open: Open) {
+pub(crate) fn rules_last_as_long_as_a_copy_of_the_keep_alives(open: Open) {
     let wire = Wire::new();
     let mut device = open(&config()).unwrap();
     stay_on_this_cpu();
     let (local, peer) = (udp_socket(near(false, 7)), wire.far_socket(far(false, 8)));
     let marker = udp_socket(near(false, 9));
     device.steer(&udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
-    let anchors: Vec<_> =
-        device.anchors().iter().map(|fd| fd.try_clone_to_owned().unwrap()).collect();
+    let keep_alive_fds: Vec<_> =
+        device.keep_alive_fds().iter().map(|fd| fd.try_clone_to_owned().unwrap()).collect();
 
     drop(device);
     peer.send_to(b"held", near(false, 7)).unwrap();
@@ -185,7 +185,7 @@ pub(crate) fn rules_last_as_long_as_a_copy_of_the_anchors(open: Open) {
     assert_eq!(read(&marker), b"marker");
     assert!(!is_ready(&local, Duration::ZERO));
 
-    drop(anchors);
+    drop(keep_alive_fds);
     // Another test's child may hold copies for a moment, between its fork and its exec.
     eventually(|| {
         peer.send_to(b"free", near(false, 7)).unwrap();

@@ -22,7 +22,7 @@ macro_rules! contract_tests {
             only_whole_arriving_frames_for_this_host_are_taken,
             each_datagram_goes_one_way_while_its_rule_comes_and_goes,
             the_table_of_flows_fills_and_says_so,
-            rules_last_as_long_as_a_copy_of_the_anchors,
+            rules_last_as_long_as_a_copy_of_the_keep_alives,
             sent_batches_arrive_in_order_with_right_checksums,
             a_full_ring_drops_segments_counts_and_recovers,
             health_follows_the_link_and_the_wake_descriptor_stays_quiet,
@@ -97,9 +97,9 @@ mod packet_with_nftables {
     fn the_table_is_listed_until_its_last_holder_is_killed() {
         let _wire = Wire::new();
         let device = open(&config()).unwrap();
-        let anchor = device.anchors()[0].try_clone_to_owned().unwrap();
+        let keep_alive = device.keep_alive_fds()[0].try_clone_to_owned().unwrap();
         let mut holder =
-            std::process::Command::new("sleep").arg("60").stdin(anchor).spawn().unwrap();
+            std::process::Command::new("sleep").arg("60").stdin(keep_alive).spawn().unwrap();
         drop(device);
         let listed = run("nft flush ruleset; nft list ruleset");
 

@@ -230,8 +230,8 @@ impl Device for Bond {
         self.members.iter().flat_map(|member| member.device.rule_handles(flow)).collect()
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.members.iter().flat_map(|member| member.device.anchors()).collect()
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.members.iter().flat_map(|member| member.device.keep_alive_fds()).collect()
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {

@@ -207,8 +207,8 @@ impl Device for Backend {
         dispatch!(&self.0, device => device.rule_handles(flow))
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        dispatch!(&self.0, device => device.anchors())
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        dispatch!(&self.0, device => device.keep_alive_fds())
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {

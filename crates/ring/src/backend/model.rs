@@ -150,8 +150,8 @@ impl Control for ModelControl {
         self.card.wake_fd()
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.card.anchors()
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.card.keep_alive_fds()
     }
 
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {

@@ -1,14 +1,14 @@
 //! libvma's `VMA_*` variables and XLIO's `XLIO_*`, translated into settings.
 
-mod habits;
 mod reading;
 mod specs;
 mod variables;
+mod vma_options;
 
 use crate::parsed::{Honoured, Ignored, Parsed, Variable};
-pub use habits::{FullRing, HABITS, Habit, Habits, StampClock};
 use reading::{Combined, atoi};
 use variables::{EFFECTIVE, INEFFECTIVE};
+pub use vma_options::{FullRing, StampClock, VMA_OPTIONS, VmaOption, VmaOptions};
 
 /// One of libvma's variables, for the manual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum Effect {
     Nothing(&'static str),
 }
 
-/// Every variable of libvma's that Shunt knows, but for `SPEC` and those that are only [`HABITS`].
+/// Every variable of libvma's that Shunt knows, but for `SPEC` and those that are only [`VMA_OPTIONS`].
 pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
     let effective = EFFECTIVE
         .iter()
@@ -52,14 +52,18 @@ fn strongest<'a>(assignments: &'a [Assignment<'a>], name: &str) -> Option<&'a As
     assignments.iter().rfind(|assignment| assignment.name == name)
 }
 
-/// Comes after the `SHUNT_*` variables, which can cancel a habit.
-pub(crate) fn apply_habits(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
-    for habit in HABITS {
-        if let Some(&Assignment { value, origin, .. }) = strongest(assignments, habit.name)
-            && !habit.yields_to.is_some_and(|setting| parsed.is_chosen(setting))
+/// Comes after the `SHUNT_*` variables, which can cancel a option.
+pub(crate) fn apply_vma_options(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
+    for option in VMA_OPTIONS {
+        if let Some(&Assignment { value, origin, .. }) = strongest(assignments, option.name)
+            && !option.yields_to.is_some_and(|setting| parsed.is_chosen(setting))
         {
-            (habit.apply)(&mut parsed.settings.habits, atoi(value));
-            parsed.habits.push(Honoured { habit, value: value.into(), origin: origin.into() });
+            (option.apply)(&mut parsed.settings.vma_options, atoi(value));
+            parsed.vma_options.push(Honoured {
+                option,
+                value: value.into(),
+                origin: origin.into(),
+            });
         }
     }
 }
@@ -93,7 +97,7 @@ pub(crate) fn assignments<'a>(
                     parsed.refuse(origin, value, &specs::choices());
                     continue;
                 };
-                parsed.settings.habits.keeps_quiet_connections |= specs::is_for_latency(value);
+                parsed.settings.vma_options.keeps_quiet_connections |= specs::is_for_latency(value);
                 presets.extend(pairs.map(|(name, value)| Assignment { name, value, origin }));
             } else if let Some(why) = why_ignored(name) {
                 parsed.ignored.push(Ignored { variable: origin.clone(), why });
@@ -107,7 +111,7 @@ pub(crate) fn assignments<'a>(
 }
 
 fn why_ignored(name: &str) -> Option<&'static str> {
-    if HABITS.iter().any(|habit| habit.name == name) {
+    if VMA_OPTIONS.iter().any(|option| option.name == name) {
         return None;
     }
     match libvma_variables().find(|known| known.name == name).map(|known| known.effect) {

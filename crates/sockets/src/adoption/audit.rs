@@ -9,9 +9,9 @@ use shunt_device::Protocol;
 use shunt_stats::Reason;
 use shunt_sys::{Errno, option};
 
+use crate::device_probe::Sightings;
 use crate::interest::{FAILED, READABLE};
 use crate::socket::{Path, Socket};
-use crate::survey::Sightings;
 use crate::{Occasion, Progress, SocketId, Stack, Transfer};
 
 /// What the audits have seen of one socket since its adoption.
@@ -83,7 +83,7 @@ impl Stack {
             && connection.stream.is_shut_down()
         {
             self.try_hand_back(id, Reason::Closing);
-            self.settle();
+            self.run_pending();
             return false;
         }
         self.audit_blocking(id);
@@ -114,7 +114,7 @@ impl Stack {
             || sets.any(|fd| sightings.sets.contains(&fd));
         if is_awaited {
             self.hand_back_to_unseen_waiter(id);
-            self.bar(id, Reason::UnseenWaiter);
+            self.disable(id, Reason::UnseenWaiter);
         }
         is_awaited
     }

@@ -27,9 +27,9 @@ pub(crate) struct Candidacy {
     /// Why it is on the kernel.
     pub(crate) reason: Reason,
     /// It stays there for good.
-    pub(super) barred: bool,
+    pub(super) disabled: bool,
     /// A bar that the connections of a listener inherit.
-    pub(crate) hereditary: Option<Reason>,
+    pub(crate) inherited_reason: Option<Reason>,
     /// Adopt at once, opening a ring within the call if need be.
     pub(super) immediate: bool,
     /// Messages that the kernel has yet to carry.
@@ -55,8 +55,8 @@ impl Candidacy {
     pub(crate) fn new(protocol: Protocol, host: &Host) -> Self {
         let mut candidacy = Self {
             reason: Reason::NotConnected,
-            barred: false,
-            hereditary: None,
+            disabled: false,
+            inherited_reason: None,
             immediate: false,
             countdown: 0,
             not_before: NEVER,
@@ -83,9 +83,9 @@ impl Candidacy {
             if adopt == Adopt::Never { (Reason::Rule, NEVER) } else { (Reason::WarmingUp, 0) };
     }
 
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn reset_after_fork(&mut self) {
         (self.in_kernel, self.routed) = (0, false);
-        if !self.barred && self.not_before != NEVER {
+        if !self.disabled && self.not_before != NEVER {
             self.reason = Reason::Shared;
         }
     }
@@ -117,13 +117,13 @@ impl Candidacy {
 }
 
 impl Socket {
-    pub(crate) fn is_barred(&self) -> bool {
-        self.candidacy.barred
+    pub(crate) fn is_disabled(&self) -> bool {
+        self.candidacy.disabled
     }
 
     /// Keeps a socket that is on the kernel there for good. The first reason stands.
-    pub(crate) fn bar(&mut self, reason: Reason) {
-        if !std::mem::replace(&mut self.candidacy.barred, true) {
+    pub(crate) fn disable(&mut self, reason: Reason) {
+        if !std::mem::replace(&mut self.candidacy.disabled, true) {
             self.set_reason(reason);
         }
     }
@@ -143,7 +143,7 @@ impl Socket {
         self.publish_names();
         let decide = |role| host.decide(role, self.local, self.remote, self.adopt);
         let adopt = match (self.transport.protocol, self.origin, self.remote) {
-            _ if self.is_barred() => return,
+            _ if self.is_disabled() => return,
             (Protocol::Tcp, _, None) => return,
             (Protocol::Tcp, Origin::Created, _) => decide(Role::TcpClient),
             (Protocol::Tcp, Origin::Accepted(_), _) => decide(Role::TcpServer),

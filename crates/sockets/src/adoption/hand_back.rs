@@ -62,7 +62,7 @@ impl Stack {
         }
         if reason == Reason::Closing {
             self.hand_back_to_close(id);
-            self.settle();
+            self.run_pending();
         } else {
             self.hand_back_each([id], reason);
         }
@@ -100,7 +100,7 @@ impl Stack {
     pub(crate) fn hand_back_for_option(&mut self, id: SocketId, level: i32, name: i32) {
         if survives_rebuilding(level, name) {
             self.try_hand_back(id, Reason::SocketOption);
-            self.settle();
+            self.run_pending();
         } else {
             self.hand_back(id, Reason::SocketOption);
         }
@@ -111,7 +111,7 @@ impl Stack {
     pub(crate) fn hand_back_for_shutdown(&mut self, id: SocketId, how: i32) -> bool {
         if self.is_adopted(id) {
             self.try_hand_back(id, Reason::Closing);
-            self.settle();
+            self.run_pending();
         }
         let path = self.sockets.get_mut(id).map(|socket| &mut socket.path);
         let Some(Path::Stream(connection)) = path else { return true };
@@ -120,18 +120,18 @@ impl Stack {
     }
 
     /// Gives the socket to the kernel for good.
-    pub fn bar(&mut self, id: SocketId, reason: Reason) {
+    pub fn disable(&mut self, id: SocketId, reason: Reason) {
         self.hand_back(id, reason);
         if let Some(socket) = self.sockets.get_mut(id) {
-            socket.bar(reason);
+            socket.disable(reason);
         }
     }
 
-    /// As [`bar`](Self::bar), and also for the connections that it will accept.
-    pub(crate) fn bar_with_heirs(&mut self, id: SocketId, reason: Reason) {
-        self.bar(id, reason);
+    /// As [`disable`](Self::disable), and also for the connections that it will accept.
+    pub(crate) fn disable_with_children(&mut self, id: SocketId, reason: Reason) {
+        self.disable(id, reason);
         if let Some(socket) = self.sockets.get_mut(id) {
-            socket.candidacy.hereditary = Some(reason);
+            socket.candidacy.inherited_reason = Some(reason);
         }
     }
 
@@ -149,14 +149,14 @@ impl Stack {
         if !refused.is_empty() && !matches!(reason, Reason::Shared | Reason::Exiting) {
             self.insist(refused, reason);
         }
-        self.settle();
+        self.run_pending();
     }
 
     /// Waits for the kernel to take connections that it has refused.
     #[cold]
     fn insist(&mut self, mut refused: Vec<SocketId>, reason: Reason) {
         // One call may come here for each of many sockets, and must not wait for each.
-        let has_just_waited = Clock::exact() < self.agenda.no_waiting_until;
+        let has_just_waited = Clock::exact() < self.timers.no_waiting_until;
         let until = Clock::exact() + if has_just_waited { 0 } else { PATIENCE };
         while !refused.is_empty() && Clock::exact() < until {
             // libc's sleeps are cancellation points.
@@ -168,7 +168,7 @@ impl Stack {
         }
         for id in refused {
             self.give_up(id, reason, OnRefusal::LeaveToWatcher);
-            self.agenda.no_waiting_until = Clock::exact() + SECOND;
+            self.timers.no_waiting_until = Clock::exact() + SECOND;
         }
     }
 
@@ -208,7 +208,7 @@ impl Stack {
             socket.counters.last_hand_back.set(reason);
             socket.counters.clear_queues();
             socket.counters.migrations.add((reason == Reason::Migrating).into());
-            if self.host.settings().habits.logs_unserved_calls && reason.is_unserved_call() {
+            if self.host.settings().vma_options.logs_unserved_calls && reason.is_unserved_call() {
                 let fd = socket.counters.fd.get();
                 tracing::error!("fd {fd} is no longer accelerated. {}", reason.sentence());
             }
@@ -229,7 +229,7 @@ impl Stack {
             _ if candidacy.immediate => 0,
             _ => self.host.settings().adopt_after,
         };
-        candidacy.barred |= matches!(reason, Reason::Closing | Reason::HandBackFailed);
+        candidacy.disabled |= matches!(reason, Reason::Closing | Reason::HandBackFailed);
         tracing::debug!(fd = ?socket.descriptors, reason = reason.name(), "handed back");
     }
 }

@@ -47,7 +47,7 @@ impl Stack {
             pull.stays_until = now + (SECOND << pull.moves);
             pull.moves = (pull.moves + 1).min(MOST_DOUBLINGS);
             self.try_hand_back(id, Reason::Migrating);
-            self.settle();
+            self.run_pending();
         }
     }
 

@@ -17,10 +17,10 @@ pub(crate) use self::candidacy::Candidacy;
 use self::candidacy::first_delay;
 pub(crate) use self::starvation::Starvation;
 use crate::address::peer_of;
+use crate::device_probe::Question;
 use crate::replay::namespace_of;
 use crate::share::Share;
 use crate::socket::Socket;
-use crate::survey::Question;
 use crate::{MILLISECOND, NEVER, SocketId, Stack};
 
 /// Sends in a row that find the kernel still sending, before the sender is held.
@@ -102,10 +102,10 @@ impl Stack {
     #[inline]
     pub fn is_due(&mut self, id: SocketId, occasion: Occasion) -> bool {
         let Some(socket) = self.sockets.get(id) else { return false };
-        let Candidacy { barred, countdown, not_before, .. } = socket.candidacy;
+        let Candidacy { disabled, countdown, not_before, .. } = socket.candidacy;
         // Whether a one-shot entry has fired stops mattering as it is armed again.
         let rearmed = usize::from(occasion == Occasion::Rearming && socket.interests.len() == 1);
-        !barred
+        !disabled
             && countdown == 0
             && not_before != NEVER
             && !socket.is_adopted()
@@ -123,7 +123,7 @@ impl Stack {
             return if self.is_adopted(id) { Adoption::Adopted } else { Adoption::Refused };
         }
         let (result, now) = (self.take_over(id), self.clock.now());
-        let on_loan = result.is_err() && self.awaits_loan(id);
+        let on_loan = result.is_err() && self.awaits_heirs(id);
         let Some(socket) = self.sockets.get_mut(id) else { return Adoption::Refused };
         let Err(reason) = result else {
             (socket.candidacy.adopted_at, socket.candidacy.busy_sends) = (now, 0);
@@ -190,7 +190,7 @@ impl Stack {
         socket.check_census()?;
         self.catch_up_with_closes(id);
         let socket = self.sockets.get(id).ok_or(Reason::Closing)?;
-        if socket.is_barred() {
+        if socket.is_disabled() {
             return Err(socket.candidacy.reason);
         }
         let (fd, immediate) = (socket.fd(), socket.candidacy.immediate);

@@ -51,7 +51,7 @@ impl Stack {
                 }
             }
         }
-        self.settle();
+        self.run_pending();
     }
 }
 

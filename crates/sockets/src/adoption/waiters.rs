@@ -15,8 +15,8 @@ use shunt_sys::Clock;
 
 use super::candidacy::first_delay;
 use super::spin::{SpinDetector, Usage};
+use crate::device_probe::{Membership, Question};
 use crate::socket::Socket;
-use crate::survey::{Membership, Question};
 use crate::{Direction, MILLISECOND, NEVER, Occasion, SocketId, Stack};
 
 /// What is known of how the program waits for one socket.
@@ -142,7 +142,7 @@ impl Socket {
     #[cold]
     fn follow_failure(&self, direction: Direction) {
         let waiters = &self.candidacy.waiters;
-        let is_ineligible = self.is_barred() || self.candidacy.not_before == NEVER;
+        let is_ineligible = self.is_disabled() || self.candidacy.not_before == NEVER;
         let is_accepted = self.is_adopted() && (!self.nonblocking || self.has_evidence());
         if is_ineligible || is_accepted || self.is_in_seen_set() {
             return waiters.settled.set(true);

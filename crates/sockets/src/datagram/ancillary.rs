@@ -238,17 +238,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Inbox;
+    use crate::RecvRequest;
     use crate::datagram::queue::tests::arrival;
 
     /// The control bytes and the flags that `receive` leaves, given `room` bytes.
-    fn controls(room: usize, receive: impl FnOnce(&mut Inbox<'_>)) -> (Vec<u8>, i32) {
+    fn controls(room: usize, receive: impl FnOnce(&mut RecvRequest<'_>)) -> (Vec<u8>, i32) {
         let mut buffer = vec![0; room];
         // SAFETY: all zeros is a valid header, and it then points only at `buffer`.
         let header = unsafe {
             let mut header: libc::msghdr = std::mem::zeroed();
             (header.msg_control, header.msg_controllen) = (buffer.as_mut_ptr().cast(), room);
-            receive(&mut Inbox::from_message(&raw mut header, 0));
+            receive(&mut RecvRequest::from_message(&raw mut header, 0));
             header
         };
         (buffer[..header.msg_controllen].to_vec(), header.msg_flags)
@@ -295,9 +295,10 @@ mod tests {
             for room in 0..200 {
                 sender.send_to(&[], (to, local.port())).unwrap();
                 socket.peek(&mut []).unwrap();
-                let kernels = controls(room, |inbox| _ = inbox.receive_from_kernel(fd).unwrap());
-                let own = controls(room, |inbox| {
-                    inbox.put_details(0, |controls| wanted.fill(controls, &arrival, &context))
+                let kernels =
+                    controls(room, |request| _ = request.receive_from_kernel(fd).unwrap());
+                let own = controls(room, |request| {
+                    request.put_details(0, |controls| wanted.fill(controls, &arrival, &context))
                 });
                 assert_eq!(own, kernels, "to {to} on {bound}, with {room} bytes");
             }

@@ -10,18 +10,21 @@ use super::overlap::fingerprint;
 use super::{Datagram, is_group};
 use crate::address::Name;
 use crate::interest::FAILED;
-use crate::rings::Port;
-use crate::{Inbox, Outbox, SocketId, Stack};
+use crate::rings::RingSlot;
+use crate::{RecvRequest, SendRequest, SocketId, Stack};
 
 impl Datagram {
     /// The way for a plain datagram in one piece to where the last one went, and its payload.
     #[inline(always)]
-    pub(super) fn recent_way<'a>(&mut self, outbox: &Outbox<'a>) -> Option<(&mut Fast, &'a [u8])> {
+    pub(super) fn recent_way<'a>(
+        &mut self,
+        request: &SendRequest<'a>,
+    ) -> Option<(&mut Fast, &'a [u8])> {
         if self.corked || self.kernel_events & FAILED != 0 {
             return None;
         }
-        let fast = self.destinations.recent(outbox.to.name()?)?;
-        let payload = outbox.plain(fast.longest_payload as u16)?;
+        let fast = self.destinations.recent(request.to.name()?)?;
+        let payload = request.plain(fast.longest_payload as u16)?;
         fast.used = true;
         Some((fast, payload))
     }
@@ -30,10 +33,10 @@ impl Datagram {
     #[inline(always)]
     pub(crate) fn send_at_once(
         &mut self,
-        outbox: &Outbox<'_>,
-        ports: &mut [Option<Box<Port>>],
+        request: &SendRequest<'_>,
+        ports: &mut [Option<Box<RingSlot>>],
     ) -> Option<usize> {
-        let (fast, payload) = self.recent_way(outbox)?;
+        let (fast, payload) = self.recent_way(request)?;
         let ring = &mut Stack::port(ports, fast.port)?.ring;
         ring.send_now(fast.headers.datagram([payload, &[]]).headers, payload)
             .then_some(payload.len())
@@ -61,16 +64,16 @@ impl Datagram {
         }
     }
 
-    /// Gives `inbox` the next frame of the [recent ring](Self::recent_port), if that is its due.
+    /// Gives `request` the next frame of the [recent ring](Self::recent_port), if that is its due.
     #[inline(always)]
     pub(crate) fn receive_at_once(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
         ring: &mut Ring,
         tripwire: &Tripwire,
     ) -> Offered<usize> {
-        let Some(room) = inbox.plain_room().filter(|_| self.awaits_a_ring()) else {
+        let Some(room) = request.plain_room().filter(|_| self.awaits_a_ring()) else {
             return Offered::Left;
         };
         let scope = ring.link().index;
@@ -86,12 +89,12 @@ impl Datagram {
                 if !self.accepts_offer(&packet, behind, scope) {
                     return None;
                 }
-                inbox.put_source(|| {
+                request.put_source(|| {
                     let (ip, port) = (packet.source(), packet.source_port());
                     Some(Name { ip, scope, port, family: self.options.family })
                 });
-                inbox.put_details(0, |_| {});
-                Some(inbox.put_piece(payload))
+                request.put_details(0, |_| {});
+                Some(request.put_piece(payload))
             },
         )
     }

@@ -302,13 +302,14 @@ impl Stack {
     }
 
     /// This process is letting go of a socket. What it has parked stays for the other holders.
-    pub(crate) fn abandon_parked(&mut self, id: SocketId, was_barred: bool) {
+    pub(crate) fn abandon_parked(&mut self, id: SocketId, was_disabled: bool) {
         let Some(socket) = self.sockets.get(id) else { return };
         let Some(draining) = socket.draining().filter(|draining| draining.is_parked()) else {
             return;
         };
         // A forked holder is under Shunt, but another program may not be.
-        if draining.is_origin() && (was_barred || socket.share.as_ref().is_some_and(Share::is_lent))
+        if draining.is_origin()
+            && (was_disabled || socket.share.as_ref().is_some_and(Share::is_lent))
         {
             // The program that gets an epoll set does not know its entries, so only the kernel can.
             let is_awaited = socket.interests.iter().any(|it| it.set.loan().is_some());

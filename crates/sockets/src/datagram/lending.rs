@@ -6,14 +6,14 @@ use shunt_sys::Tripwire;
 use super::Datagram;
 use crate::address::Name;
 use crate::extra::InPlace;
-use crate::{Inbox, SocketId};
+use crate::{RecvRequest, SocketId};
 
 impl Datagram {
-    /// As [`receive_at_once`](Self::receive_at_once), but `inbox` gets only the sender.
+    /// As [`receive_at_once`](Self::receive_at_once), but `request` gets only the sender.
     pub(crate) fn lend(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
         ring: &mut Ring,
         tripwire: &Tripwire,
     ) -> Offered<InPlace> {
@@ -26,7 +26,7 @@ impl Datagram {
             let is_its_due = !tripwire.tripped() && self.accepts_offer(&packet, behind, scope);
             is_its_due.then_some(payload).inspect(|_| {
                 let (ip, port) = (packet.source(), packet.source_port());
-                inbox.put_source(|| Some(Name { ip, scope, port, family: self.options.family }));
+                request.put_source(|| Some(Name { ip, scope, port, family: self.options.family }));
             })
         })
     }

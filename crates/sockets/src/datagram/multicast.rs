@@ -132,7 +132,7 @@ impl Multicast {
         self.memberships.is_empty()
     }
 
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn reset_after_fork(&mut self) {
         self.memberships
             .iter_mut()
             .for_each(|membership| std::mem::forget(membership.published.take()));

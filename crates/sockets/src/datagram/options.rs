@@ -169,9 +169,9 @@ impl Stack {
         }
         match effect {
             Effect::Unserved if (level, name) == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {
-                self.bar(id, Reason::Filter)
+                self.disable(id, Reason::Filter)
             }
-            Effect::Unserved => self.bar(id, Reason::SocketOption),
+            Effect::Unserved => self.disable(id, Reason::SocketOption),
             Effect::Reading => self.reread_datagram_options(id),
             Effect::Everything => self.datagram_renamed(id),
             Effect::Narrowing => {
@@ -238,7 +238,7 @@ impl Stack {
             libc::FIONREAD => self.next_queued_len(id).map(i32::from),
             // These ask when the last datagram arrived, which only the kernel remembers.
             SIOCGSTAMP | SIOCGSTAMPNS if self.is_udp(id) => {
-                self.bar(id, Reason::UnusualCall);
+                self.disable(id, Reason::UnusualCall);
                 None
             }
             _ => None,

@@ -10,7 +10,7 @@ use super::peek::{peek_with_destination, peek_with_time};
 use super::queue::Arrival;
 use super::{Datagram, is_group};
 use crate::interest::FAILED;
-use crate::rings::Port;
+use crate::rings::RingSlot;
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
@@ -101,7 +101,7 @@ impl Stack {
 }
 
 /// Gives a datagram the system's time, if it has only its card's.
-pub(super) fn date(arrival: &mut Arrival, ports: &mut [Option<Box<Port>>]) {
+pub(super) fn date(arrival: &mut Arrival, ports: &mut [Option<Box<RingSlot>>]) {
     if arrival.system_time == 0
         && arrival.hardware_time != 0
         && let Some(port) = Stack::port(ports, arrival.port.into())

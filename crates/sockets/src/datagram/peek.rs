@@ -9,7 +9,7 @@ use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
 use super::options::Options;
 use super::overlap::FINGERPRINTED;
-use crate::Inbox;
+use crate::RecvRequest;
 use crate::address::Name;
 use crate::cmsg::control_messages;
 
@@ -48,7 +48,7 @@ fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
         (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as u32);
         (header.msg_iov, header.msg_iovlen) = (&raw mut vector, 1);
         (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
-        (Inbox::from_message(&raw mut header, FLAGS).receive_from_kernel(fd)?, header)
+        (RecvRequest::from_message(&raw mut header, FLAGS).receive_from_kernel(fd)?, header)
     };
     let mut peeked = Peeked {
         source: Name::from_c(&name).ok_or(Errno::AGAIN)?,

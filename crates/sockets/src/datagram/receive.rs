@@ -18,9 +18,9 @@ use crate::address::Name;
 use crate::cmsg::Controls;
 use crate::interest::{FAILED, READABLE};
 use crate::poll::{Input, Reader};
-use crate::rings::Port;
+use crate::rings::RingSlot;
 use crate::socket::Path;
-use crate::{Details, Direction, Inbox, Progress, SocketId, Stack, Transfer};
+use crate::{Details, Direction, Progress, RecvRequest, SocketId, Stack, Transfer};
 
 const MOST_REPLY_ADDRESSES: usize = 4096;
 
@@ -112,7 +112,7 @@ impl Datagram {
                     port: packet.source_port,
                     family: self.options.family,
                 };
-                reader.served = Some(hand_over(reader.inbox, payload, source, |_| {}));
+                reader.served = Some(hand_over(reader.request, payload, source, |_| {}));
                 0
             }
             _ => self.enqueue(&Arrival::of(packet, payload.len(), input), payload, counters),
@@ -165,7 +165,7 @@ impl Datagram {
     /// Returns the events that the socket gains. `may_wait` is the time, unless nothing may.
     fn sort_staged(
         &mut self,
-        ports: &mut [Option<Box<Port>>],
+        ports: &mut [Option<Box<RingSlot>>],
         counters: &shunt_stats::Socket,
         may_wait: Option<u64>,
     ) -> u32 {
@@ -233,16 +233,16 @@ impl Datagram {
 /// Gives a call its datagram, and returns the call's result.
 #[inline(always)]
 fn hand_over(
-    inbox: &mut Inbox<'_>,
+    request: &mut RecvRequest<'_>,
     payload: &[u8],
     source: Name,
     controls: impl FnOnce(&mut Controls<'_>),
 ) -> usize {
-    let (len, room) = (payload.len(), inbox.pieces.remaining);
-    inbox.put(payload);
-    inbox.put_source(|| Some(source));
-    inbox.put_details(if len > room { libc::MSG_TRUNC } else { 0 }, controls);
-    if inbox.has(libc::MSG_TRUNC) { len } else { len.min(room) }
+    let (len, room) = (payload.len(), request.pieces.remaining);
+    request.put(payload);
+    request.put_source(|| Some(source));
+    request.put_details(if len > room { libc::MSG_TRUNC } else { 0 }, controls);
+    if request.has(libc::MSG_TRUNC) { len } else { len.min(room) }
 }
 
 /// When a datagram arrived by the system's clock, and by `clock` if a hardware stamp is wanted.
@@ -284,30 +284,34 @@ impl Stack {
     }
 
     #[inline(always)]
-    pub(crate) fn receive_datagram(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    pub(crate) fn receive_datagram(
+        &mut self,
+        id: SocketId,
+        request: &mut RecvRequest<'_>,
+    ) -> Progress {
         let Some(datagram) = self.datagram(id) else { return Progress::Kernel };
         if datagram.draining.is_some() {
-            return self.receive_draining(id, inbox);
+            return self.receive_draining(id, request);
         }
         if datagram.queue.is_empty() || self.tripwire.tripped() {
-            let direct = !inbox.has(libc::MSG_PEEK);
-            let mut reader = Reader { id, inbox, served: None };
+            let direct = !request.has(libc::MSG_PEEK);
+            let mut reader = Reader { id, request, served: None };
             self.poll_for(Some(&mut reader).filter(|_| direct));
             if let (Some(len), Some(socket)) = (reader.served, self.sockets.get(id)) {
                 return socket.done(Direction::Receive, Ok(len));
             }
         }
-        self.receive_waiting(id, inbox)
+        self.receive_waiting(id, request)
     }
 
     /// Receives what is in the socket's queue or the kernel's.
     #[inline(always)]
-    fn receive_waiting(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    fn receive_waiting(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         match socket.datagram() {
-            Some(datagram) if datagram.kernel_events != 0 => self.receive_from_either(id, inbox),
-            Some(datagram) if !datagram.queue.is_empty() => self.receive_queued(id, inbox),
-            Some(_) => socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT)),
+            Some(datagram) if datagram.kernel_events != 0 => self.receive_from_either(id, request),
+            Some(datagram) if !datagram.queue.is_empty() => self.receive_queued(id, request),
+            Some(_) => socket.stalled(Direction::Receive, 0, request.has(libc::MSG_DONTWAIT)),
             None => Progress::Kernel,
         }
     }
@@ -318,16 +322,16 @@ impl Stack {
     pub(crate) fn receive_unusual_datagram(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
     ) -> Progress {
-        if !inbox.pieces.is_invalid() {
-            return self.receive_draining(id, inbox);
+        if !request.pieces.is_invalid() {
+            return self.receive_draining(id, request);
         }
-        let (pieces, flags) = (inbox.pieces, inbox.flags);
+        let (pieces, flags) = (request.pieces, request.flags);
         let Some((valid, faults)) = pieces.valid_start() else { return Progress::Kernel };
-        (inbox.pieces, inbox.flags) = (valid, flags | libc::MSG_TRUNC);
-        let progress = self.receive_draining(id, inbox);
-        (inbox.pieces, inbox.flags) = (pieces, flags);
+        (request.pieces, request.flags) = (valid, flags | libc::MSG_TRUNC);
+        let progress = self.receive_draining(id, request);
+        (request.pieces, request.flags) = (pieces, flags);
         match progress {
             Progress::Done(Ok(len)) if faults && len > valid.remaining => {
                 Progress::Done(Err(Errno::FAULT))
@@ -338,19 +342,19 @@ impl Stack {
     }
 
     #[cold]
-    fn receive_draining(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    fn receive_draining(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         self.poll();
         self.review_draining(id);
-        let progress = self.receive_waiting(id, inbox);
+        let progress = self.receive_waiting(id, request);
         self.review_draining(id);
         progress
     }
 
     #[inline(never)]
-    fn receive_queued(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    fn receive_queued(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         let Path::Datagram(datagram) = &mut socket.path else { return Progress::Kernel };
-        let is_peek = inbox.has(libc::MSG_PEEK);
+        let is_peek = request.has(libc::MSG_PEEK);
         if let Some(draining) = datagram.draining.as_mut().filter(|_| !is_peek) {
             draining.claim(&mut datagram.queue);
         }
@@ -362,14 +366,15 @@ impl Stack {
             let reply_from = datagram.reply_address(&arrival, netlink);
             let device =
                 Self::port(&mut self.ports, arrival.port.into()).map(|it| it.ring.device());
-            let (options, clock) = (&datagram.options, self.host.settings().habits.stamp_clock);
+            let (options, clock) =
+                (&datagram.options, self.host.settings().vma_options.stamp_clock);
             let (system_nanos, hardware_nanos) = stamps(&arrival, options.wanted, device, clock);
             let (interface, local_port) = (arrival.interface, options.local.port());
             context =
                 Some(Context { interface, reply_from, local_port, system_nanos, hardware_nanos });
         }
         let Some((arrival, payload)) = datagram.queue.front() else {
-            return socket.stalled(Direction::Receive, 0, inbox.has(libc::MSG_DONTWAIT));
+            return socket.stalled(Direction::Receive, 0, request.has(libc::MSG_DONTWAIT));
         };
         let options = &datagram.options;
         let source = Name {
@@ -378,13 +383,13 @@ impl Stack {
             port: arrival.source_port,
             family: options.family,
         };
-        let len = hand_over(inbox, payload, source, |controls| {
+        let len = hand_over(request, payload, source, |controls| {
             context.inspect(|context| options.wanted.fill(controls, &arrival, context));
         });
         if !is_peek {
             datagram.queue.pop();
         }
-        let (caught_up, progress) = (datagram.queue.is_empty(), socket.received(inbox, len));
+        let (caught_up, progress) = (datagram.queue.is_empty(), socket.received(request, len));
         if caught_up {
             self.note_caught_up();
         }
@@ -393,22 +398,22 @@ impl Stack {
 
     /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
     #[cold]
-    fn receive_from_either(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    fn receive_from_either(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
         self.poll_beside_kernel(id);
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
         let fd = socket.fd();
         let Some(datagram) = socket.datagram() else { return Progress::Kernel };
-        if inbox.follows_others && datagram.kernel_events & FAILED != 0 {
+        if request.follows_others && datagram.kernel_events & FAILED != 0 {
             return Progress::Done(Err(Errno::AGAIN));
         }
         datagram.parked().inspect(|parked| parked.lock_kernel_queue());
-        let result = self.receive_from_kernel_if_next(id, inbox);
+        let result = self.receive_from_kernel_if_next(id, request);
         self.datagram(id).and_then(|it| it.parked()).inspect(|parked| parked.unlock_kernel_queue());
         let progress = match (result, self.sockets.get_mut(id)) {
             (_, None) => return Progress::Kernel,
-            (Err(Errno::AGAIN), _) => self.receive_queued(id, inbox),
+            (Err(Errno::AGAIN), _) => self.receive_queued(id, request),
             (_, Some(socket)) => {
-                socket.count_kernel(Direction::Receive, result, inbox.is_traffic().into());
+                socket.count_kernel(Direction::Receive, result, request.is_traffic().into());
                 Progress::Done(result)
             }
         };
@@ -430,7 +435,7 @@ impl Stack {
     fn receive_from_kernel_if_next(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
     ) -> Result<usize> {
         let socket = self.sockets.get_mut(id).ok_or(Errno::AGAIN)?;
         let fd = socket.fd();
@@ -444,11 +449,11 @@ impl Stack {
             return Err(Errno::AGAIN);
         }
         self.learn_from_kernel(id)?;
-        let result = inbox.receive_from_kernel(fd);
+        let result = request.receive_from_kernel(fd);
         if let (Front::First(copy), Some(datagram)) = (front, self.datagram(id))
             && let Some(groups) = datagram.groups.as_mut()
             && result.is_ok()
-            && inbox.is_traffic()
+            && request.is_traffic()
         {
             groups.accept_from_kernel(&copy);
         }

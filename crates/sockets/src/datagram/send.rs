@@ -9,7 +9,7 @@ use super::Datagram;
 use super::ancillary::Overrides;
 use super::destinations::{Key, State, Trial};
 use crate::interest::FAILED;
-use crate::{Direction, MILLISECOND, Outbox, Progress, SocketId, Stack};
+use crate::{Direction, MILLISECOND, Progress, SendRequest, SocketId, Stack};
 
 /// How long a sender waits for a full device before the kernel gets its datagram.
 const FULL_DEVICE_PATIENCE: u64 = 20 * MILLISECOND;
@@ -19,33 +19,37 @@ impl Datagram {
         self.destinations.trial.take()
     }
 
-    /// A frame like the one that `outbox` would make, if it would go by a ring.
+    /// A frame like the one that `request` would make, if it would go by a ring.
     pub(crate) fn dummy<'a, 'call: 'a>(
         &'a mut self,
-        outbox: &mut Outbox<'call>,
+        request: &mut SendRequest<'call>,
     ) -> Option<(usize, Frame<'a>)> {
         let index =
-            *self.destinations.indices.get(&Key { name: outbox.to.name()?, ..Key::default() })?;
+            *self.destinations.indices.get(&Key { name: request.to.name()?, ..Key::default() })?;
         let State::Fast(fast) = &mut self.destinations.list.get_mut(index)?.state else {
             return None;
         };
-        Some((fast.port, fast.headers.datagram([outbox.take(fast.longest_payload), &[]])))
+        Some((fast.port, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
 }
 
 impl Stack {
     /// Sends one datagram of a batch, whose doorbell the caller rings.
     #[inline(always)]
-    pub(crate) fn queue_datagram(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
+    pub(crate) fn queue_datagram(
+        &mut self,
+        id: SocketId,
+        request: &mut SendRequest<'_>,
+    ) -> Progress {
         if !self.tripwire.tripped()
             && let Some(socket) = self.sockets.get_mut(id)
-            && let Some((fast, payload)) = socket.datagram().and_then(|it| it.recent_way(outbox))
+            && let Some((fast, payload)) = socket.datagram().and_then(|it| it.recent_way(request))
             && let Some(port) = Self::port(&mut self.ports, fast.port)
             && port.ring.send(&fast.headers.datagram([payload, &[]])).is_ok()
         {
             return socket.done(Direction::Send, Ok(payload.len()));
         }
-        self.send_datagram(id, outbox, false)
+        self.send_datagram(id, request, false)
     }
 
     /// Sends any datagram, and rings the doorbell if `flush`.
@@ -53,10 +57,10 @@ impl Stack {
     pub(crate) fn send_datagram(
         &mut self,
         id: SocketId,
-        outbox: &mut Outbox<'_>,
+        request: &mut SendRequest<'_>,
         flush: bool,
     ) -> Progress {
-        self.send_on_ring(id, outbox, flush).unwrap_or_else(|| {
+        self.send_on_ring(id, request, flush).unwrap_or_else(|| {
             self.finish_sends(id);
             Progress::Kernel
         })
@@ -66,27 +70,27 @@ impl Stack {
     fn send_on_ring(
         &mut self,
         id: SocketId,
-        outbox: &mut Outbox<'_>,
+        request: &mut SendRequest<'_>,
         flush: bool,
     ) -> Option<Progress> {
         if self.tripwire.tripped() {
             self.take_kernel_events();
         }
         let datagram = self.datagram(id).filter(|datagram| datagram.draining.is_none())?;
-        let more = outbox.has(libc::MSG_MORE);
+        let more = request.has(libc::MSG_MORE);
         datagram.destinations.trial = None;
         // A batch offers this message again before the kernel gets it.
         let corked =
             if flush { std::mem::replace(&mut datagram.corked, more) } else { datagram.corked };
         if corked
             || more
-            || outbox.is_unusual()
-            || outbox.to.invalid
+            || request.is_unusual()
+            || request.to.invalid
             || datagram.kernel_events & FAILED != 0
         {
             return None;
         }
-        let key = Key { name: outbox.to.name()?, overrides: Overrides::parse(outbox.control)? };
+        let key = Key { name: request.to.name()?, overrides: Overrides::parse(request.control)? };
         let index = datagram.destinations.index_of(key);
         match datagram.destinations.list[index].state {
             State::Untried => datagram.destinations.put_on_trial(index),
@@ -97,18 +101,19 @@ impl Stack {
         }
 
         let socket = self.sockets.get_mut(id)?;
-        let may_wait = !socket.nonblocking && !outbox.has(libc::MSG_DONTWAIT);
+        let may_wait = !socket.nonblocking && !request.has(libc::MSG_DONTWAIT);
         let full_ring =
-            if may_wait { FullRing::Wait } else { self.host.settings().habits.full_ring };
+            if may_wait { FullRing::Wait } else { self.host.settings().vma_options.full_ring };
         let destinations = &mut socket.datagram()?.destinations;
-        let (State::Fast(fast), len) = (&mut destinations.list.get_mut(index)?.state, outbox.len())
+        let (State::Fast(fast), len) =
+            (&mut destinations.list.get_mut(index)?.state, request.len())
         else {
             return None;
         };
         if len > fast.longest_payload {
             return None;
         }
-        let payload = gather(outbox, &mut self.scratch);
+        let payload = gather(request, &mut self.scratch);
         let ring = &mut Self::port(&mut self.ports, fast.port)?.ring;
         let frame = fast.headers.datagram(payload);
         let sent = if full_ring == FullRing::Wait {
@@ -140,20 +145,23 @@ impl Stack {
     }
 }
 
-/// The whole message in two pieces at most, joined in `scratch` if it has more. The outbox keeps
+/// The whole message in two pieces at most, joined in `scratch` if it has more. The request keeps
 /// its position, since the kernel may yet have to send it.
-fn gather<'a, 'call: 'a>(outbox: &mut Outbox<'call>, scratch: &'a mut Vec<u8>) -> [&'a [u8]; 2] {
-    let (start, len) = (outbox.pieces, outbox.len());
-    let mut payload = [outbox.take(len), outbox.take(len)];
-    if !outbox.is_empty() {
+fn gather<'a, 'call: 'a>(
+    request: &mut SendRequest<'call>,
+    scratch: &'a mut Vec<u8>,
+) -> [&'a [u8]; 2] {
+    let (start, len) = (request.pieces, request.len());
+    let mut payload = [request.take(len), request.take(len)];
+    if !request.is_empty() {
         scratch.clear();
         payload.iter().for_each(|piece| scratch.extend_from_slice(piece));
-        while !outbox.is_empty() {
-            scratch.extend_from_slice(outbox.take(len));
+        while !request.is_empty() {
+            scratch.extend_from_slice(request.take(len));
         }
         payload = [scratch, &[]];
     }
-    outbox.pieces = start;
+    request.pieces = start;
     payload
 }
 

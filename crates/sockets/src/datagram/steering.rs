@@ -175,7 +175,7 @@ impl Stack {
         if !leaving.is_empty() {
             self.release_flows(id, &leaving);
             self.revise_reservations(id);
-            self.settle();
+            self.run_pending();
         }
     }
 

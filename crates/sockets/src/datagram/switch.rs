@@ -294,6 +294,6 @@ impl Stack {
             );
         }
         self.revise_reservations(id);
-        self.settle();
+        self.run_pending();
     }
 }

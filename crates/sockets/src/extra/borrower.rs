@@ -6,16 +6,16 @@ use shunt_ring::{Kept, Offered};
 use shunt_sys::{Result, keeping_errno};
 
 use crate::socket::Path;
-use crate::{AtOnce, Direction, Inbox, Progress, SocketId, Stack, Transfer};
+use crate::{AtOnce, Direction, Progress, RecvRequest, SocketId, Stack, Transfer};
 
 /// A message in a card's buffer.
 pub(crate) type InPlace = (NonNull<[u8]>, Kept);
 
-/// A receive that uses its inbox's room only if it has to.
+/// A receive that uses its request's room only if it has to.
 #[derive(Debug)]
 pub struct Borrower<'a> {
     /// Where a copy goes, and the sender in any case.
-    pub inbox: Inbox<'a>,
+    pub request: RecvRequest<'a>,
     /// Where the message lies, if it was lent in place.
     pub lent: Option<*mut u8>,
 }
@@ -28,39 +28,39 @@ impl Transfer for Borrower<'_> {
     }
 
     fn found_empty(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        self.inbox.found_empty(stack, id)
+        self.request.found_empty(stack, id)
     }
 
     fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        self.inbox.attempt(stack, id)
+        self.request.attempt(stack, id)
     }
 
     fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
-        self.inbox.attempt_on_kernel(stack, id)
+        self.request.attempt_on_kernel(stack, id)
     }
 
     fn transferred(&self) -> usize {
-        self.inbox.transferred()
+        self.request.transferred()
     }
 
     fn is_traffic(&self) -> bool {
-        self.inbox.is_traffic()
+        self.request.is_traffic()
     }
 }
 
 impl Stack {
     fn lend_in_place(&mut self, id: SocketId, borrower: &mut Borrower<'_>) -> Option<AtOnce> {
-        let (inbox, now) = (&mut borrower.inbox, self.clock.now());
-        inbox.plain_room()?;
+        let (request, now) = (&mut borrower.request, self.clock.now());
+        request.plain_room()?;
         let socket = self.sockets.get_mut(id).filter(|_| !self.tripwire.tripped())?;
         let offered = match &mut socket.path {
             Path::Datagram(datagram) => {
                 let ring = &mut Self::port(&mut self.ports, datagram.recent_port)?.ring;
-                datagram.lend(id, inbox, ring, &self.tripwire)
+                datagram.lend(id, request, ring, &self.tripwire)
             }
             Path::Stream(connection) => {
                 let ring = &mut Self::port(&mut self.ports, connection.port)?.ring;
-                connection.lend(id, inbox, now, ring, &mut self.agenda)
+                connection.lend(id, request, now, ring, &mut self.timers)
             }
             Path::Kernel => return None,
         };
@@ -74,7 +74,7 @@ impl Stack {
                 socket.counters.zero_copy_receives.add(1);
                 AtOnce::Done(bytes.len())
             }
-            Offered::Nothing if sole_ring && !self.agenda.is_due(now) => AtOnce::Empty,
+            Offered::Nothing if sole_ring && !self.timers.is_due(now) => AtOnce::Empty,
             Offered::Nothing | Offered::Left => return None,
         };
         if sole_ring {
@@ -82,8 +82,8 @@ impl Stack {
         } else {
             self.poll();
         }
-        if at_once != AtOnce::Empty && self.agenda.is_pressing(now) {
-            self.settle();
+        if at_once != AtOnce::Empty && self.timers.is_pressing(now) {
+            self.run_pending();
         }
         Some(at_once)
     }

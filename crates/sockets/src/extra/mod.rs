@@ -19,7 +19,7 @@ pub use self::buffers::{LONGEST_LOAN, LentBuffers};
 use crate::address::{Name, local_of};
 use crate::interest::{FAILED, READABLE};
 use crate::socket::{Path, Socket};
-use crate::{EpollSet, Inbox, SleepList, SocketId, Stack, Waker};
+use crate::{EpollSet, RecvRequest, SleepList, SocketId, Stack, Waker};
 
 /// A socket's part in the extra API.
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Socket {
     }
 }
 
-impl Inbox<'_> {
+impl RecvRequest<'_> {
     /// The call's flags and the room that is left, unless only the kernel can serve it.
     pub fn request(&self) -> Option<(i32, usize)> {
         (!self.is_unusual()).then_some((self.flags, self.pieces.remaining))
@@ -142,7 +142,7 @@ impl Stack {
     pub fn prefer(&mut self, id: SocketId, accelerated: bool) {
         let Some(socket) = self.sockets.get_mut(id) else { return };
         if !accelerated {
-            self.bar_with_heirs(id, Reason::Rule);
+            self.disable_with_children(id, Reason::Rule);
         } else if socket.adopt == Adopt::Never {
             socket.adopt = Adopt::Auto;
             socket.reconsider(self.host);
@@ -152,8 +152,8 @@ impl Stack {
     /// Whether the socket, or a connection that it accepts, may yet be adopted.
     pub fn may_accelerate(&self, id: SocketId) -> bool {
         self.sockets.get(id).is_some_and(|socket| match socket.candidacy.reason {
-            Reason::Listening => socket.candidacy.hereditary.is_none(),
-            _ => !socket.is_barred(),
+            Reason::Listening => socket.candidacy.inherited_reason.is_none(),
+            _ => !socket.is_disabled(),
         })
     }
 

@@ -115,7 +115,7 @@ impl Stack {
                 _ => {}
             }
         }
-        self.settle();
+        self.run_pending();
     }
 
     fn check_links(&mut self) {

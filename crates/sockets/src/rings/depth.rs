@@ -8,7 +8,7 @@ use shunt_netlink::LinkKind;
 use shunt_ring::Backend;
 use shunt_stats::Reason;
 
-use super::{Need, Port, Urgency, Wanted};
+use super::{Need, RingSlot, Urgency, Wanted};
 use crate::Stack;
 use crate::socket::Path;
 
@@ -85,7 +85,7 @@ impl Stack {
     }
 
     /// The ring that is to take the place of `old`, if there is one and it still fits the interface.
-    pub(super) fn take_successor(&mut self, old: &mut Port) -> Option<Box<Port>> {
+    pub(super) fn take_successor(&mut self, old: &mut RingSlot) -> Option<Box<RingSlot>> {
         let device = *old.depth.successor.take()?;
         let mut new = self.make_port((device, None), old.ring.link().clone(), None).ok()?;
         new.depth.asked = old.depth.asked;

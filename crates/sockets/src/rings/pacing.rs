@@ -7,11 +7,11 @@ use shunt_device::{Device, Pacing};
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
-use super::Port;
+use super::RingSlot;
 use crate::socket::Socket;
 use crate::{SocketId, Stack};
 
-impl Port {
+impl RingSlot {
     /// Whether it has a paced backlog that is still worth waiting for.
     fn lingers(&mut self, now: u64) -> bool {
         let backlog = self.ring.device().paced_backlog();

@@ -104,7 +104,7 @@ impl Share {
     }
 
     /// In a forked child, whose parent's count is not its own.
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn reset_after_fork(&mut self) {
         self.counted = false;
     }
 

@@ -81,7 +81,7 @@ impl Stack {
             if socket.interests.iter().any(|interest| interest.fd == fd) {
                 let entries = socket.interests.iter_mut().filter(|interest| interest.fd == fd);
                 entries.for_each(|interest| interest.fd = survivor);
-                socket.bar(Reason::Epoll);
+                socket.disable(Reason::Epoll);
             }
             return socket.publish_names();
         }
@@ -101,7 +101,8 @@ impl Stack {
         socket.has_lost_descriptor = false;
         if socket.descriptors.is_empty() && socket.pins == 0 {
             self.close(id);
-        } else if socket.is_barred() || socket.descriptors.is_empty() && socket.pinned_fd.is_none()
+        } else if socket.is_disabled()
+            || socket.descriptors.is_empty() && socket.pinned_fd.is_none()
         {
             self.hand_back(id, Reason::RawCalls);
         }

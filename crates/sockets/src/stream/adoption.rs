@@ -146,7 +146,7 @@ impl Stack {
         };
         let mut options =
             Options { segmentation_limit, window_clamp: socket.window_clamp, ..facts.options };
-        if self.host.settings().habits.ignores_congestion {
+        if self.host.settings().vma_options.ignores_congestion {
             options.congestion = Algorithm::Unlimited;
         }
         let follows_route = facts.has_default_ttl && !socket.chose_hop_limit;
@@ -168,15 +168,15 @@ impl Stack {
             port: hop.port,
             key: None,
             timer: NEVER,
-            on_agenda: false,
+            is_queued: false,
             wants_space: false,
             departure: None,
             outlives_close: false,
             watcher,
             upkeep,
         });
-        self.agenda.add_timer(id, connection.upkeep.straggler_at);
-        connection.plan(id, &mut self.agenda);
+        self.timers.add_timer(id, connection.upkeep.late_segment_at);
+        connection.plan(id, &mut self.timers);
         socket.path = Path::Stream(connection);
         socket.note_accelerated(&ring.link().name);
         Ok(())

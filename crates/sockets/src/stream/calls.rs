@@ -10,7 +10,7 @@ use shunt_tcp::Seq;
 use super::Connection;
 use crate::poll::Reader;
 use crate::socket::Path;
-use crate::{Direction, Inbox, Outbox, Progress, SocketId, Stack, Transfer};
+use crate::{Direction, Progress, RecvRequest, SendRequest, SocketId, Stack, Transfer};
 
 /// The most that is copied before some of it is sent.
 const CHUNK: usize = 128 << 10;
@@ -27,7 +27,7 @@ pub(super) trait Source: Transfer {
     fn flags(&self) -> i32;
 }
 
-impl Source for Outbox<'_> {
+impl Source for SendRequest<'_> {
     #[inline(always)]
     fn remaining(&self) -> usize {
         self.pieces.remaining
@@ -53,27 +53,27 @@ impl Source for Outbox<'_> {
 impl Connection {
     /// Notes how much satisfies a call, which must know that even after a hand-back.
     #[inline(always)]
-    pub(crate) fn set_goal(&self, inbox: &mut Inbox<'_>) {
-        inbox.set_goal(self.engine.options().receive_lowat as usize);
+    pub(crate) fn set_goal(&self, request: &mut RecvRequest<'_>) {
+        request.set_goal(self.engine.options().receive_lowat as usize);
     }
 
-    /// Gives `inbox` what waits in the ring.
+    /// Gives `request` what waits in the ring.
     #[inline]
-    fn read(&mut self, inbox: &mut Inbox<'_>) {
+    fn read(&mut self, request: &mut RecvRequest<'_>) {
         let (seq, len) =
-            (self.engine.read_seq(), self.engine.readable().min(inbox.pieces.remaining));
-        let start = inbox.pieces;
-        if inbox.has(libc::MSG_TRUNC) {
-            inbox.pieces.skip(len);
+            (self.engine.read_seq(), self.engine.readable().min(request.pieces.remaining));
+        let start = request.pieces;
+        if request.has(libc::MSG_TRUNC) {
+            request.pieces.skip(len);
         } else {
             self.stream
                 .receive_ring()
                 .slices(seq, len)
                 .into_iter()
-                .for_each(|piece| inbox.put(piece));
+                .for_each(|piece| request.put(piece));
         }
-        if inbox.has(libc::MSG_PEEK) {
-            (inbox.pieces, inbox.peeked) = (start, len);
+        if request.has(libc::MSG_PEEK) {
+            (request.pieces, request.peeked) = (start, len);
         } else {
             self.stream.publish_read(seq + len as u32);
             self.engine.consumed(len);
@@ -142,15 +142,19 @@ impl Connection {
 
 impl Stack {
     #[inline(always)]
-    pub(crate) fn receive_stream(&mut self, id: SocketId, inbox: &mut Inbox<'_>) -> Progress {
+    pub(crate) fn receive_stream(
+        &mut self,
+        id: SocketId,
+        request: &mut RecvRequest<'_>,
+    ) -> Progress {
         let Some(Path::Stream(connection)) = self.sockets.get(id).map(|socket| &socket.path) else {
             return Progress::Kernel;
         };
-        let whole = inbox.pieces.remaining + inbox.pieces.done;
-        connection.set_goal(inbox);
-        if connection.engine.readable() < inbox.pieces.remaining.max(1) {
-            let direct = !inbox.has(libc::MSG_PEEK | libc::MSG_TRUNC);
-            self.poll_for(Some(&mut Reader { id, inbox, served: None }).filter(|_| direct));
+        let whole = request.pieces.remaining + request.pieces.done;
+        connection.set_goal(request);
+        if connection.engine.readable() < request.pieces.remaining.max(1) {
+            let direct = !request.has(libc::MSG_PEEK | libc::MSG_TRUNC);
+            self.poll_for(Some(&mut Reader { id, request, served: None }).filter(|_| direct));
         }
 
         let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
@@ -158,43 +162,43 @@ impl Stack {
         if let Path::Stream(connection) = &mut socket.path {
             available = connection.engine.readable();
             if available != 0 {
-                connection.read(inbox);
-                connection.plan(id, &mut self.agenda);
+                connection.read(request);
+                connection.plan(id, &mut self.timers);
             }
         }
-        let moved = inbox.transferred();
-        let progress = if moved >= inbox.goal || (whole == 0 && available != 0) {
-            socket.received(inbox, moved)
+        let moved = request.transferred();
+        let progress = if moved >= request.goal || (whole == 0 && available != 0) {
+            socket.received(request, moved)
         } else if !adopted && moved == 0 {
             return Progress::Kernel;
-        } else if moved != 0 && (socket.nonblocking || inbox.has(libc::MSG_DONTWAIT)) {
-            socket.received(inbox, moved)
+        } else if moved != 0 && (socket.nonblocking || request.has(libc::MSG_DONTWAIT)) {
+            socket.received(request, moved)
         } else {
-            socket.stalled(Direction::Receive, moved, inbox.has(libc::MSG_DONTWAIT))
+            socket.stalled(Direction::Receive, moved, request.has(libc::MSG_DONTWAIT))
         };
         // A call that waits on can end short at any time, by a timeout, a signal or a reset.
         if moved != 0 || matches!(progress, Progress::Done(Ok(_))) {
-            inbox.put_no_details();
+            request.put_no_details();
         }
         if moved >= available {
             self.note_caught_up();
         }
-        if self.agenda.has_output() {
-            self.settle();
+        if self.timers.has_output() {
+            self.run_pending();
         }
         progress
     }
 
     #[inline(always)]
-    pub(crate) fn send_stream(&mut self, id: SocketId, outbox: &mut Outbox<'_>) -> Progress {
-        if outbox.is_unusual() | outbox.to.invalid | !outbox.control.is_empty() {
+    pub(crate) fn send_stream(&mut self, id: SocketId, request: &mut SendRequest<'_>) -> Progress {
+        if request.is_unusual() | request.to.invalid | !request.control.is_empty() {
             self.hand_back(
                 id,
-                if outbox.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
+                if request.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
             );
             return Progress::Kernel;
         }
-        self.write_stream(id, outbox)
+        self.write_stream(id, request)
     }
 
     #[inline(always)]
@@ -220,7 +224,7 @@ impl Stack {
                 return Progress::Kernel;
             };
             let written = connection.write(source, now, &mut port.ring);
-            connection.plan(id, &mut self.agenda);
+            connection.plan(id, &mut self.timers);
             let held = connection.is_holding();
             let progress = match written {
                 Err(error) => {

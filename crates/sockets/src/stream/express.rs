@@ -5,10 +5,10 @@ use shunt_sys::panics::having_moved;
 use shunt_tcp::Segment;
 
 use super::Connection;
-use crate::agenda::Agenda;
 use crate::express::Written;
 use crate::socket::Path;
-use crate::{Direction, Inbox, SocketId, Stack};
+use crate::timer_queue::TimerQueue;
+use crate::{Direction, RecvRequest, SocketId, Stack};
 
 impl Connection {
     /// Takes `bytes` and sends them as one segment, if nothing holds them back.
@@ -48,17 +48,19 @@ impl Connection {
         }
     }
 
-    /// Gives `inbox` the ring's next frame, if that is the expected segment and satisfies it.
+    /// Gives `request` the ring's next frame, if that is the expected segment and satisfies it.
     #[inline(always)]
     pub(crate) fn receive_at_once(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
         now: u64,
         ring: &mut Ring,
-        agenda: &mut Agenda,
+        timers: &mut TimerQueue,
     ) -> Offered<usize> {
-        let Some(room) = inbox.plain_room().filter(|&room| room != 0) else { return Offered::Left };
+        let Some(room) = request.plain_room().filter(|&room| room != 0) else {
+            return Offered::Left;
+        };
         if self.needs_general_input() {
             return Offered::Left;
         }
@@ -70,17 +72,19 @@ impl Connection {
                 let segment = Segment::parse_plain(packet.transport)?;
                 let (bytes, lowat) = (segment.payload(), engine.options().receive_lowat as usize);
                 // A call with room to spare gets all that has arrived.
-                let satisfies = bytes.len() == inbox.pieces.remaining
-                    || (bytes.len() >= lowat && !inbox.has(libc::MSG_WAITALL) && behind.is_empty());
+                let satisfies = bytes.len() == request.pieces.remaining
+                    || (bytes.len() >= lowat
+                        && !request.has(libc::MSG_WAITALL)
+                        && behind.is_empty());
                 (bytes.len() <= room && satisfies && engine.read_through(now, &segment)).then(
                     #[inline(always)]
-                    || inbox.put_piece(bytes),
+                    || request.put_piece(bytes),
                 )
             },
         );
         if let Offered::Taken(_) = offered {
-            self.after_read_through(id, agenda);
-            inbox.put_no_details();
+            self.after_read_through(id, timers);
+            request.put_no_details();
         }
         offered
     }
@@ -94,10 +98,10 @@ impl Connection {
 
     /// A segment has gone straight to a reader.
     #[inline(always)]
-    pub(super) fn after_read_through(&mut self, id: SocketId, agenda: &mut Agenda) {
+    pub(super) fn after_read_through(&mut self, id: SocketId, timers: &mut TimerQueue) {
         self.stream.publish_read(self.engine.read_seq());
         self.publish_progress();
-        self.plan(id, agenda);
+        self.plan(id, timers);
     }
 }
 
@@ -108,9 +112,9 @@ impl Stack {
     pub(crate) fn plan_written(&mut self, id: SocketId, len: usize) {
         self.count_accelerated(id, Direction::Send, Ok(len));
         if let Some(Path::Stream(connection)) = self.sockets.get_mut(id).map(|it| &mut it.path) {
-            connection.plan(id, &mut self.agenda);
+            connection.plan(id, &mut self.timers);
         }
-        if self.agenda.has_output() {
+        if self.timers.has_output() {
             self.settle_aside(len);
         }
     }

@@ -10,9 +10,9 @@ use shunt_sys::{Result, option, raw};
 use shunt_tcp::Seq;
 
 use super::calls::Source;
-use crate::pieces::LONGEST_TRANSFER;
+use crate::iov_cursor::LONGEST_TRANSFER;
 use crate::socket::Path;
-use crate::{Direction, Outbox, Progress, SocketId, Stack, Transfer};
+use crate::{Direction, Progress, SendRequest, SocketId, Stack, Transfer};
 
 /// How much is copied at a time once the socket is back in the kernel.
 const COPY_CHUNK: usize = 64 << 10;
@@ -108,12 +108,12 @@ impl Transfer for FileRange<'_> {
                 Ok(len @ 1..) => len,
                 end => break end,
             };
-            // SAFETY: the chunk outlives the outbox.
-            let mut outbox = unsafe { Outbox::new(chunk.as_ptr().cast(), len, 0) };
-            outbox.pieces.done = earlier;
-            let result = super::finish_send(socket.fd(), &mut outbox);
-            self.unread(outbox.len());
-            if !outbox.is_empty() {
+            // SAFETY: the chunk outlives the request.
+            let mut request = unsafe { SendRequest::new(chunk.as_ptr().cast(), len, 0) };
+            request.pieces.done = earlier;
+            let result = super::finish_send(socket.fd(), &mut request);
+            self.unread(request.len());
+            if !request.is_empty() {
                 let result = result?;
                 if self.done != 0 {
                     // The kernel's `sendfile` tries once more, which uses up the socket's error.

@@ -8,8 +8,8 @@ use shunt_stats::Reason;
 use shunt_tcp::{BufferLimit, Options};
 
 use super::{Carryover, Connection};
-use crate::agenda::Agenda;
 use crate::socket::Path;
+use crate::timer_queue::TimerQueue;
 use crate::{SocketId, Stack};
 
 /// More packets than this, behind one that ends the connection, are dropped.
@@ -63,10 +63,10 @@ impl Connection {
         id: SocketId,
         reason: Reason,
         ending: Ending,
-        agenda: &mut Agenda,
+        timers: &mut TimerQueue,
     ) {
         self.departure.get_or_insert_with(|| Departure::new(reason, ending));
-        agenda.add_hand_back(id, reason);
+        timers.add_hand_back(id, reason);
     }
 
     /// Writes to shared memory all that the kernel's connection is rebuilt from.
@@ -222,7 +222,7 @@ impl Stack {
             }
             reason = if reason == Reason::Closing { reason } else { Reason::HandBackFailed };
         }
-        self.agenda.add_returned(stream);
+        self.timers.add_returned(stream);
         Some(reason)
     }
 }

@@ -8,7 +8,7 @@ use shunt_sys::{Errno, Result, raw};
 
 use crate::interest::FAILED;
 use crate::sleep::kernel_events;
-use crate::{Inbox, Outbox, Transfer};
+use crate::{RecvRequest, SendRequest, Transfer};
 
 /// Whether a receive from the kernel would find no data, and use up the socket's error.
 fn error_is_next(fd: BorrowedFd<'_>) -> bool {
@@ -20,23 +20,26 @@ fn is_at_mark(fd: BorrowedFd<'_>) -> bool {
     raw::ioctl_int(fd, raw::SIOCATMARK) == Ok(1)
 }
 
-pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Option<Result<usize>> {
+pub(crate) fn finish_receive(
+    fd: BorrowedFd<'_>,
+    request: &mut RecvRequest<'_>,
+) -> Option<Result<usize>> {
     loop {
-        let moved = inbox.transferred();
-        if (moved != 0 || inbox.follows_others) && error_is_next(fd) {
+        let moved = request.transferred();
+        if (moved != 0 || request.follows_others) && error_is_next(fd) {
             return Some(if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) });
         }
-        if inbox.pieces.done != 0 && is_at_mark(fd) {
+        if request.pieces.done != 0 && is_at_mark(fd) {
             return Some(Ok(moved));
         }
-        match inbox.receive_from_kernel(fd) {
-            Ok(len @ 1..) if inbox.has(libc::MSG_PEEK) => {
-                inbox.peeked = len;
+        match request.receive_from_kernel(fd) {
+            Ok(len @ 1..) if request.has(libc::MSG_PEEK) => {
+                request.peeked = len;
                 let urgent = if is_at_mark(fd) { 0 } else { libc::POLLPRI };
                 let cannot_grow = kernel_events(fd, (libc::POLLRDHUP | urgent) as u32) != 0;
-                return (len >= inbox.goal || cannot_grow).then_some(Ok(len));
+                return (len >= request.goal || cannot_grow).then_some(Ok(len));
             }
-            Ok(len @ 1..) if moved + len < inbox.goal => inbox.pieces.skip(len),
+            Ok(len @ 1..) if moved + len < request.goal => request.pieces.skip(len),
             Ok(len) => return Some(Ok(moved + len)),
             Err(Errno::AGAIN) => return None,
             Err(error) => return Some(if moved == 0 { Err(error) } else { Ok(moved) }),
@@ -44,14 +47,17 @@ pub(crate) fn finish_receive(fd: BorrowedFd<'_>, inbox: &mut Inbox<'_>) -> Optio
     }
 }
 
-pub(crate) fn finish_send(fd: BorrowedFd<'_>, outbox: &mut Outbox<'_>) -> Option<Result<usize>> {
+pub(crate) fn finish_send(
+    fd: BorrowedFd<'_>,
+    request: &mut SendRequest<'_>,
+) -> Option<Result<usize>> {
     loop {
-        let moved = outbox.transferred();
-        if moved != 0 && (outbox.is_empty() || kernel_events(fd, 0) & FAILED != 0) {
+        let moved = request.transferred();
+        if moved != 0 && (request.is_empty() || kernel_events(fd, 0) & FAILED != 0) {
             return Some(Ok(moved));
         }
-        match outbox.send_to_kernel(fd, if moved == 0 { 0 } else { libc::MSG_NOSIGNAL }) {
-            Ok(len @ 1..) => outbox.pieces.skip(len),
+        match request.send_to_kernel(fd, if moved == 0 { 0 } else { libc::MSG_NOSIGNAL }) {
+            Ok(len @ 1..) => request.pieces.skip(len),
             Err(Errno::AGAIN) => return None,
             ended => return Some(if moved == 0 { ended } else { Ok(moved) }),
         }

@@ -4,19 +4,19 @@ use shunt_ring::{Offered, Ring};
 use shunt_tcp::Segment;
 
 use super::Connection;
-use crate::agenda::Agenda;
 use crate::extra::InPlace;
-use crate::{Inbox, SocketId};
+use crate::timer_queue::TimerQueue;
+use crate::{RecvRequest, SocketId};
 
 impl Connection {
     /// As [`receive_at_once`](Self::receive_at_once), for one segment whatever follows it.
     pub(crate) fn lend(
         &mut self,
         id: SocketId,
-        inbox: &mut Inbox<'_>,
+        request: &mut RecvRequest<'_>,
         now: u64,
         ring: &mut Ring,
-        agenda: &mut Agenda,
+        timers: &mut TimerQueue,
     ) -> Offered<InPlace> {
         if self.needs_general_input() {
             return Offered::Left;
@@ -30,8 +30,8 @@ impl Connection {
                 .then(|| &packet.transport[packet.transport.len() - len..])
         });
         if let Offered::Taken(_) = offered {
-            self.after_read_through(id, agenda);
-            inbox.put_source(|| None);
+            self.after_read_through(id, timers);
+            request.put_source(|| None);
         }
         offered
     }

@@ -24,12 +24,12 @@ pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};
 pub(crate) use self::kernel::{finish_receive, finish_send};
 use self::upkeep::Upkeep;
-use crate::agenda::Agenda;
 use crate::interest::{READABLE, WRITABLE};
 use crate::network::Neighbour;
 use crate::poll::{Input, Reader};
 use crate::socket::Path;
-use crate::{NEVER, Outbox, SocketId, Stack};
+use crate::timer_queue::TimerQueue;
+use crate::{NEVER, SendRequest, SocketId, Stack};
 
 pub(crate) struct Connection {
     engine: shunt_tcp::Connection,
@@ -38,9 +38,9 @@ pub(crate) struct Connection {
     pub(crate) port: usize,
     /// Set while the device may read the send ring in place.
     key: Option<MemoryKey>,
-    /// The time of its entry among the agenda's timers.
+    /// The time of its entry among the timer queue's timers.
     timer: u64,
-    on_agenda: bool,
+    is_queued: bool,
     /// The program has found it unwritable, and is owed an event when that changes.
     wants_space: bool,
     departure: Option<Box<Departure>>,
@@ -85,13 +85,13 @@ impl Connection {
             &segment,
             #[inline(always)]
             |seq, bytes, _| match reader {
-                Some(Reader { inbox, served, .. })
-                    if seq == read && bytes.len() <= inbox.pieces.remaining =>
+                Some(Reader { request, served, .. })
+                    if seq == read && bytes.len() <= request.pieces.remaining =>
                 {
-                    inbox.put(bytes);
+                    request.put(bytes);
                     taken = bytes.len();
                     stream.publish_read(seq + taken as u32);
-                    *served = (inbox.pieces.remaining == 0).then_some(taken);
+                    *served = (request.pieces.remaining == 0).then_some(taken);
                     true
                 }
                 _ => store(stream, read, seq, bytes),
@@ -101,20 +101,20 @@ impl Connection {
             self.engine.consumed(taken);
         }
         if outcome.hand_back == Some(HandBack::Urgent) {
-            self.depart(id, Reason::UrgentData, Ending::Nothing, input.agenda);
+            self.depart(id, Reason::UrgentData, Ending::Nothing, input.timers);
             self.keep_for_kernel(packet);
         }
-        self.absorb(id, outcome, input.agenda)
+        self.absorb(id, outcome, input.timers)
     }
 
     /// Publishes what the engine has learnt, plans what follows, and returns the events gained.
     #[inline(always)]
-    fn absorb(&mut self, id: SocketId, outcome: Outcome, agenda: &mut Agenda) -> u32 {
+    fn absorb(&mut self, id: SocketId, outcome: Outcome, timers: &mut TimerQueue) -> u32 {
         self.publish_progress();
         match outcome.hand_back {
-            None | Some(HandBack::Urgent) => self.plan(id, agenda),
-            Some(HandBack::Fin) => self.depart(id, Reason::Closing, Ending::Fin, agenda),
-            Some(HandBack::Reset) => self.depart(id, Reason::Closing, Ending::Reset, agenda),
+            None | Some(HandBack::Urgent) => self.plan(id, timers),
+            Some(HandBack::Fin) => self.depart(id, Reason::Closing, Ending::Fin, timers),
+            Some(HandBack::Reset) => self.depart(id, Reason::Closing, Ending::Reset, timers),
         }
         let mut gained = if outcome.readable && self.engine.read_ready() { READABLE } else { 0 };
         if self.wants_space && self.engine.writable() {
@@ -130,16 +130,16 @@ impl Connection {
         self.stream.publish_received(self.engine.rcv_nxt());
     }
 
-    /// Puts whatever the engine wants, to send or to be woken, on the agenda.
+    /// Puts whatever the engine wants, to send or to be woken, on the timer queue.
     #[inline(always)]
-    fn plan(&mut self, id: SocketId, agenda: &mut Agenda) {
-        if self.engine.wants_transmit() && !self.on_agenda {
-            self.on_agenda = true;
-            agenda.add_output(id);
+    fn plan(&mut self, id: SocketId, timers: &mut TimerQueue) {
+        if self.engine.wants_transmit() && !self.is_queued {
+            self.is_queued = true;
+            timers.add_output(id);
         }
         if let Some(at) = self.engine.deadline().filter(|&at| at < self.timer) {
             self.timer = at;
-            agenda.add_timer(id, at);
+            timers.add_timer(id, at);
         }
     }
 
@@ -168,22 +168,22 @@ impl Connection {
         stream.publish_window_end(engine.window_edge());
     }
 
-    /// A frame like the next one that `outbox` would make.
+    /// A frame like the next one that `request` would make.
     pub(crate) fn dummy<'a, 'call: 'a>(
         &'a mut self,
-        outbox: &mut Outbox<'call>,
+        request: &mut SendRequest<'call>,
     ) -> (usize, Frame<'a>) {
         const HEADER_WITH_TIMESTAMP: usize = 32;
         const SMALLEST_SEGMENT: usize = 536;
         (
             self.port,
-            self.headers.frame(HEADER_WITH_TIMESTAMP, [outbox.take(SMALLEST_SEGMENT), &[]], 0),
+            self.headers.frame(HEADER_WITH_TIMESTAMP, [request.take(SMALLEST_SEGMENT), &[]], 0),
         )
     }
 
-    /// The times of its entries among the agenda's timers that still count.
+    /// The times of its entries among the timer queue's timers that still count.
     pub(crate) fn timers(&self) -> impl Iterator<Item = u64> {
-        [self.timer, self.upkeep.straggler_at].into_iter().filter(|&at| at != NEVER)
+        [self.timer, self.upkeep.late_segment_at].into_iter().filter(|&at| at != NEVER)
     }
 
     /// Whether its buffers have failed to grow.
@@ -210,19 +210,19 @@ fn store(stream: &mut Stream, read: Seq, seq: Seq, bytes: &[u8]) -> bool {
 }
 
 impl Stack {
-    /// Sends for a connection that was on the agenda.
+    /// Sends for a connection that was on the timer queue.
     pub(crate) fn transmit_waiting(&mut self, id: SocketId, now: u64) {
         let Some(Path::Stream(connection)) =
             self.sockets.get_mut(id).map(|socket| &mut socket.path)
         else {
             return;
         };
-        connection.on_agenda = false;
+        connection.is_queued = false;
         if let Some(port) =
             Self::port(&mut self.ports, connection.port).filter(|_| connection.departure.is_none())
         {
             connection.transmit(now, &mut port.ring);
-            connection.plan(id, &mut self.agenda);
+            connection.plan(id, &mut self.timers);
         }
     }
 
@@ -235,8 +235,8 @@ impl Stack {
         if connection.departure.is_some() || connection.is_taken() {
             return;
         }
-        if at == connection.upkeep.straggler_at {
-            let gained = connection.collect_straggler(id, fd, &mut self.agenda);
+        if at == connection.upkeep.late_segment_at {
+            let gained = connection.collect_late_segment(id, fd, &mut self.timers);
             socket.notify(id, gained, &mut self.ready);
             return self.expire(id, at, now);
         }
@@ -248,13 +248,13 @@ impl Stack {
                         id,
                         Reason::Closing,
                         Ending::TimedOut,
-                        &mut self.agenda,
+                        &mut self.timers,
                     );
                 }
-                Some(Stall::Retransmissions) => self.agenda.add_hand_back(id, Reason::Stalled),
+                Some(Stall::Retransmissions) => self.timers.add_hand_back(id, Reason::Stalled),
                 None => {}
             }
-            connection.plan(id, &mut self.agenda);
+            connection.plan(id, &mut self.timers);
         }
     }
 }

@@ -142,7 +142,7 @@ impl Stack {
         {
             connection.follow_options(options, (level, name) == (SOL_TCP, libc::TCP_CONGESTION));
         }
-        connection.plan(id, &mut self.agenda);
+        connection.plan(id, &mut self.timers);
         // As in the kernel, a threshold that is met already is an event.
         let gained = match (level, name) {
             (SOL_SOCKET, libc::SO_RCVLOWAT) => connection.readiness() & READABLE,
@@ -155,8 +155,8 @@ impl Stack {
         if is_timeout(level, name) {
             socket.read_blocking();
         }
-        if self.agenda.has_output() {
-            self.settle();
+        if self.timers.has_output() {
+            self.run_pending();
         }
         Some(Ok(0))
     }

@@ -13,12 +13,12 @@ use shunt_tcp::{Outcome, Snapshot};
 
 use self::activity::{Activity, Position};
 use super::{Connection, Ending};
-use crate::agenda::Agenda;
 use crate::network::Neighbour;
 use crate::socket::Path;
+use crate::timer_queue::TimerQueue;
 use crate::{MILLISECOND, NEVER, SECOND, SocketId, Stack};
 
-const STRAGGLER_DELAY: u64 = 2 * MILLISECOND;
+const LATE_SEGMENT_DELAY: u64 = 2 * MILLISECOND;
 /// A connection that has been still for this long gives back the memory that its rings grew to.
 const IDLE: u64 = SECOND;
 
@@ -28,7 +28,7 @@ pub(super) struct Upkeep {
     query: RouteQuery,
     route: Route,
     /// When to look for a segment that landed in the kernel as the socket froze.
-    pub(super) straggler_at: u64,
+    pub(super) late_segment_at: u64,
     /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
     kernel_drops: Option<u32>,
     activity: Activity,
@@ -57,7 +57,7 @@ impl Upkeep {
             flow,
             query,
             route,
-            straggler_at: now + STRAGGLER_DELAY,
+            late_segment_at: now + LATE_SEGMENT_DELAY,
             kernel_drops: None,
             activity: Activity::new(position, now),
             visited_at: now,
@@ -139,26 +139,28 @@ impl Connection {
     }
 
     /// Takes in a segment that landed in the kernel as the socket froze. Returns the events gained.
-    pub(super) fn collect_straggler(
+    pub(super) fn collect_late_segment(
         &mut self,
         id: SocketId,
         fd: BorrowedFd<'_>,
-        agenda: &mut Agenda,
+        timers: &mut TimerQueue,
     ) -> u32 {
-        (self.upkeep.straggler_at, self.upkeep.kernel_drops) = (NEVER, Some(kernel_drops(fd)));
+        (self.upkeep.late_segment_at, self.upkeep.kernel_drops) = (NEVER, Some(kernel_drops(fd)));
         if !self.stream.withdraw() {
             return 0;
         }
-        let straggler = shunt_handover::collect_straggler(fd, &mut self.stream);
+        let late_segment = shunt_handover::collect_late_segment(fd, &mut self.stream);
         self.stream.offer();
-        if straggler.is_err() || straggler.is_ok_and(|straggler| straggler.ended) {
-            self.depart(id, Reason::Closing, Ending::Nothing, agenda);
+        if late_segment.is_err() || late_segment.is_ok_and(|late_segment| late_segment.ended) {
+            self.depart(id, Reason::Closing, Ending::Nothing, timers);
         }
-        let outcome = match straggler {
-            Ok(straggler) if straggler.len != 0 => self.engine.received_elsewhere(straggler.len),
+        let outcome = match late_segment {
+            Ok(late_segment) if late_segment.len != 0 => {
+                self.engine.received_elsewhere(late_segment.len)
+            }
             _ => Outcome::default(),
         };
-        self.absorb(id, outcome, agenda)
+        self.absorb(id, outcome, timers)
     }
 
     /// Returns the segments that were sent again since the last time.

@@ -17,7 +17,7 @@ fn reason_to_leave(stack: &mut Stack, id: SocketId, now: u64) -> Option<Reason> 
     let reason = connection.sample(now)?;
     let stays_when_quiet = socket.candidacy.urgency() == Urgency::Now
         || settings.profile == Profile::Latency
-        || settings.habits.keeps_quiet_connections;
+        || settings.vma_options.keeps_quiet_connections;
     (reason != Reason::Quiet || !stays_when_quiet).then_some(reason)
 }
 
@@ -36,7 +36,7 @@ impl Stack {
             next += 1;
         }
         if hand_backs != 0 {
-            self.settle();
+            self.run_pending();
         }
         (next < count).then_some(next)
     }

@@ -6,17 +6,22 @@ use shunt_device::{Device, FlowKey};
 use shunt_handover::{Pulse, Stream};
 
 use crate::Host;
-use crate::rings::Port;
+use crate::rings::RingSlot;
 
 impl Host {
     /// Offers the watcher a stream that has just been frozen, and whose flow `port` steers.
-    pub(crate) fn offer(&self, stream: &Stream, flow: &FlowKey, port: &mut Port) {
+    pub(crate) fn offer(&self, stream: &Stream, flow: &FlowKey, port: &mut RingSlot) {
         let watch = &self.state.lock().watch;
-        let (Some(vault), Some(watcher)) = (&watch.vault, &watch.watcher) else { return };
-        let made = || Pulse::new(vault).map(|pulse| self.pulse.install(pulse));
-        let (id, device) = (port.anchor_id(), &*port.ring.device());
-        let rules = device.rule_handles(flow).into_iter().filter_map(|(anchor, handle)| {
-            let index = device.anchors().iter().position(|it| it.as_raw_fd() == anchor.as_raw_fd());
+        let (Some(shared_arena), Some(watcher)) = (&watch.shared_arena, &watch.watcher) else {
+            return;
+        };
+        let made = || Pulse::new(shared_arena).map(|pulse| self.pulse.install(pulse));
+        let (id, device) = (port.keep_alive_id(), &*port.ring.device());
+        let rules = device.rule_handles(flow).into_iter().filter_map(|(keep_alive, handle)| {
+            let index = device
+                .keep_alive_fds()
+                .iter()
+                .position(|it| it.as_raw_fd() == keep_alive.as_raw_fd());
             Some((index?, handle))
         });
         let offered =

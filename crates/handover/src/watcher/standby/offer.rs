@@ -16,28 +16,28 @@ use crate::{Pulse, Stream};
 
 /// On the channel it is a list of 64-bit words, in the order of these fields.
 pub(super) struct Offer {
-    /// The offset of the program's pulse in the vault.
+    /// The offset of the program's pulse in the shared arena.
     pub(super) pulse: u64,
-    /// The ID of the device's anchors.
-    anchors: u64,
-    /// For each of the flow's rules on a card, the index of an anchor above the rule's handle.
+    /// The ID of the device's keep-alive descriptors.
+    keep_alive_fds: u64,
+    /// For each of the flow's rules on a card, the index of a keep-alive descriptor above the rule's handle.
     rules: Vec<u64>,
 }
 
 impl Watcher {
     /// Lets the watcher give a guarded connection to the kernel whenever `pulse` shows that the
-    /// program is stopped. Its flow is steered by the device whose anchors are held under `anchors`.
-    /// On a card, `rules` has the index of an anchor and the handle for each of the flow's rules.
+    /// program is stopped. Its flow is steered by the device whose keep-alive descriptors are held under `keep-alive descriptors`.
+    /// On a card, `rules` has the index of a keep-alive descriptor and the handle for each of the flow's rules.
     pub fn offer(
         &self,
         stream: &Stream,
         pulse: &Pulse,
-        anchors: u64,
+        keep_alive_fds: u64,
         rules: impl IntoIterator<Item = (usize, u32)>,
     ) -> Result<()> {
         let rules =
             rules.into_iter().map(|(index, handle)| (index as u64) << 32 | u64::from(handle));
-        let words: Vec<u64> = [pulse.offset(), anchors].into_iter().chain(rules).collect();
+        let words: Vec<u64> = [pulse.offset(), keep_alive_fds].into_iter().chain(rules).collect();
         let header = Header { kind: channel::OFFER, value: stream.record_offset() };
         let deadline = Deadline::after(PATIENCE);
         // First, or the watcher could go by the rules of the stream that last had this record.
@@ -50,36 +50,37 @@ impl Watcher {
 impl Offer {
     pub(super) fn decode(payload: &[u8]) -> Option<Self> {
         let mut words = payload.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
-        Some(Self { pulse: words.next()?, anchors: words.next()?, rules: words.collect() })
+        Some(Self { pulse: words.next()?, keep_alive_fds: words.next()?, rules: words.collect() })
     }
 
     /// Removes the flow's rules. If one stays, the kernel hears nothing until the program runs
     /// again and removes it, which is no worse than not having tried.
-    pub(super) fn unsteer(&self, anchors: &BTreeMap<u64, Vec<Transient>>, stream: &Stream) {
-        let Some(anchors) = anchors.get(&self.anchors) else { return };
+    pub(super) fn unsteer(&self, keep_alive_fds: &BTreeMap<u64, Vec<Transient>>, stream: &Stream) {
+        let Some(keep_alive_fds) = keep_alive_fds.get(&self.keep_alive_fds) else { return };
         for &rule in &self.rules {
-            if let Some(context) = anchors.get((rule >> 32) as usize) {
+            if let Some(context) = keep_alive_fds.get((rule >> 32) as usize) {
                 let _ = shunt_verbs::destroy_flow(context.as_fd(), rule as u32);
             }
         }
         let saved = stream.saved();
         let flow = FlowKey::new(Protocol::Tcp, saved.local.address(), Some(saved.remote.address()));
-        let nested: Vec<_> = anchors.iter().flat_map(|anchor| nested_in(anchor.as_fd())).collect();
-        for anchor in anchors.iter().chain(&nested) {
-            let _ = shunt_netdev::unsteer_through(anchor.as_fd(), &flow);
+        let nested: Vec<_> =
+            keep_alive_fds.iter().flat_map(|keep_alive| nested_in(keep_alive.as_fd())).collect();
+        for keep_alive in keep_alive_fds.iter().chain(&nested) {
+            let _ = shunt_netdev::unsteer_through(keep_alive.as_fd(), &flow);
         }
     }
 }
 
-/// A card that is emulated over another device keeps that device's anchors unread in its own
+/// A card that is emulated over another device keeps that device's keep-alive descriptors unread in its own
 /// descriptor, which is then a Unix socket.
-fn nested_in(anchor: BorrowedFd<'_>) -> Vec<Transient> {
+fn nested_in(keep_alive: BorrowedFd<'_>) -> Vec<Transient> {
     const MOST: usize = 16;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    if net::sockopt::socket_domain(anchor) == Ok(AddressFamily::UNIX) {
+    if net::sockopt::socket_domain(keep_alive) == Ok(AddressFamily::UNIX) {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let _ = net::recvmsg(anchor, &mut [IoSliceMut::new(&mut [0])], &mut control, flags);
+        let _ = net::recvmsg(keep_alive, &mut [IoSliceMut::new(&mut [0])], &mut control, flags);
     }
     let rights = control.drain().filter_map(|message| match message {
         RecvAncillaryMessage::ScmRights(fds) => Some(fds),

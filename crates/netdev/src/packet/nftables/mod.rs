@@ -102,7 +102,7 @@ impl Nftables {
         rules.remove(key)
     }
 
-    pub(super) fn anchor(&self) -> BorrowedFd<'_> {
+    pub(super) fn keep_alive(&self) -> BorrowedFd<'_> {
         self.table.as_fd()
     }
 }

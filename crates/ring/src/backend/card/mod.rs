@@ -162,8 +162,8 @@ impl<C: Control, Q: Queues> Device for CardDevice<C, Q> {
         self.rules.get(flow).and_then(|rule| self.control.rule_handle(rule)).into_iter().collect()
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
-        self.control.anchors()
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.control.keep_alive_fds()
     }
 
     fn maintain(&mut self, thorough: bool) -> Health {

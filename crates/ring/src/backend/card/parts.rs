@@ -40,7 +40,7 @@ pub(crate) trait Control {
     /// Consumes the receive queue's events, and returns their number.
     fn read_wakeups(&mut self) -> u32;
     fn wake_fd(&self) -> BorrowedFd<'_>;
-    fn anchors(&self) -> Vec<BorrowedFd<'_>>;
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>>;
     fn hardware_nanos(&mut self, ticks: u64) -> Option<u64>;
 
     /// As [`shunt_device::Device::rule_handles`].

@@ -156,7 +156,7 @@ impl Control for RdmaControl {
         Some((self.context.command_fd(), rule.handle()))
     }
 
-    fn anchors(&self) -> Vec<BorrowedFd<'_>> {
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.context.command_fd()]
     }
 

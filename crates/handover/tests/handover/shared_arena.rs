@@ -1,6 +1,6 @@
 //! Shared memory, without any socket.
 
-use shunt_handover::{ByteRing, Stream, Vault};
+use shunt_handover::{ByteRing, SharedArena, Stream};
 use shunt_sys::Errno;
 use shunt_tcp::Seq;
 
@@ -11,7 +11,7 @@ const START: Seq = Seq(u32::MAX - 700);
 
 #[test]
 fn a_growing_ring_keeps_bytes_that_came_out_of_order() {
-    let mut stream = Vault::new().unwrap().stream().unwrap();
+    let mut stream = SharedArena::new().unwrap().stream().unwrap();
     stream.publish_read(START);
     stream.publish_received(START + 100);
     stream.receive_ring_mut().write(START, &pattern(0..100));
@@ -28,8 +28,8 @@ fn a_growing_ring_keeps_bytes_that_came_out_of_order() {
 
 #[test]
 fn a_ring_shrinks_only_when_empty_and_refuses_absurd_sizes() {
-    let vault = Vault::new().unwrap();
-    let mut stream = vault.stream().unwrap();
+    let shared_arena = SharedArena::new().unwrap();
+    let mut stream = shared_arena.stream().unwrap();
     stream.reserve_send(MB).unwrap();
     stream.send_ring_mut().write(Seq(0), &pattern(0..2 * MB));
     stream.publish_written(Seq(MB as u32));
@@ -40,35 +40,35 @@ fn a_ring_shrinks_only_when_empty_and_refuses_absurd_sizes() {
     stream.publish_acknowledged(Seq(MB as u32), 0);
     stream.shrink_send().unwrap();
     assert_eq!(stream.send_ring().capacity(), ByteRing::SMALLEST);
-    assert!(vault.resident().unwrap() < MB as u64 / 4);
+    assert!(shared_arena.resident().unwrap() < MB as u64 / 4);
 }
 
 #[test]
 fn bytes_that_bypass_the_ring_never_count_as_unread() {
-    let stream = Vault::new().unwrap().stream().unwrap();
+    let stream = SharedArena::new().unwrap().stream().unwrap();
     stream.publish_read(Seq(500));
     assert_eq!((stream.progress().received, stream.progress().unread()), (Seq(500), 0));
 }
 
 #[test]
 fn idle_streams_cost_under_6_kb_and_released_ones_nothing() {
-    let vault = Vault::new().unwrap();
-    let mut streams: Vec<Stream> = (0..2000).map(|_| vault.stream().unwrap()).collect();
+    let shared_arena = SharedArena::new().unwrap();
+    let mut streams: Vec<Stream> = (0..2000).map(|_| shared_arena.stream().unwrap()).collect();
     for stream in &mut streams {
         stream.send_ring_mut().write(START, &[1; 2048]);
         stream.receive_ring_mut().write(START, &[2; 2048]);
     }
-    assert!((2000 * 4096..2000 * 6000).contains(&vault.resident().unwrap()));
+    assert!((2000 * 4096..2000 * 6000).contains(&shared_arena.resident().unwrap()));
     drop(streams);
-    assert_eq!(vault.resident(), Ok(0));
+    assert_eq!(shared_arena.resident(), Ok(0));
 }
 
 #[test]
 fn streams_never_share_memory() {
-    let (vault, mut dice) = (Vault::new().unwrap(), Dice(3));
+    let (shared_arena, mut dice) = (SharedArena::new().unwrap(), Dice(3));
     let mut streams: Vec<(Stream, Vec<u8>)> = Vec::new();
     for mark in 0..2000 {
-        let (mut stream, len) = (vault.stream().unwrap(), 1 << dice.below(17));
+        let (mut stream, len) = (shared_arena.stream().unwrap(), 1 << dice.below(17));
         let bytes = pattern(mark..mark + len);
         stream.reserve_send(len).unwrap();
         stream.send_ring_mut().write(START, &bytes);

@@ -95,7 +95,7 @@ fn read_memory(address: usize, len: usize) -> Option<Vec<u8>> {
 impl Host {
     /// Whether enough time has passed since the last [`sight_waiters`](Self::sight_waiters).
     pub fn may_sight_waiters(&self) -> bool {
-        Clock::exact() >= self.state.lock().survey.next_sighting
+        Clock::exact() >= self.state.lock().device_probe.next_sighting
     }
 
     /// Looks at what each thread is waiting for. The caller holds no stack's lock.
@@ -104,13 +104,14 @@ impl Host {
         let mut sightings = Sightings::of_threads();
         sightings.sets.append(&mut self.unseen_sets());
         sightings.members = sightings.sets.iter().copied().flat_map(members_of).collect();
-        self.state.lock().survey.next_sighting = started + REST_FACTOR * (Clock::exact() - started);
+        self.state.lock().device_probe.next_sighting =
+            started + REST_FACTOR * (Clock::exact() - started);
         sightings
     }
 
     /// A thread was waiting in the kernel for an adopted socket, so none is adopted unused again.
     pub fn note_unseen_waiter(&self) {
-        self.state.lock().survey.census.had_unseen_waiter = true;
+        self.state.lock().device_probe.census.had_unseen_waiter = true;
     }
 }
 

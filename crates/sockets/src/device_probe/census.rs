@@ -99,12 +99,12 @@ impl Host {
         is_tracked: impl Fn(RawFd) -> bool,
         tracked_end: RawFd,
     ) -> Membership {
-        let mut search = self.state.lock().survey.census.search.clone();
+        let mut search = self.state.lock().device_probe.census.search.clone();
         search.step(is_tracked, tracked_end);
         let sets = search.sets.clone();
         let now = Clock::exact();
         let mut state = self.state.lock();
-        let census = &mut state.survey.census;
+        let census = &mut state.device_probe.census;
         census.search = search;
         if question.is_unused && (census.had_unseen_waiter || !sets.is_empty()) {
             return Membership::TooEarly;
@@ -118,16 +118,16 @@ impl Host {
             let members = sets.into_iter().flat_map(members_of).collect();
             let next_reading = now + REST_FACTOR * (Clock::exact() - now);
             state = self.state.lock();
-            let census = &mut state.survey.census;
+            let census = &mut state.device_probe.census;
             (census.members, census.read_at, census.next_reading) = (members, now, next_reading);
         }
-        let is_member = state.survey.census.members.contains(&question.file);
+        let is_member = state.device_probe.census.members.contains(&question.file);
         if is_member { Membership::Member } else { Membership::None }
     }
 
     /// The unseen sets that have been found so far.
     pub(super) fn unseen_sets(&self) -> BTreeSet<RawFd> {
-        self.state.lock().survey.census.search.sets.clone()
+        self.state.lock().device_probe.census.search.sets.clone()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The watcher's view of the vault of a program that is still alive.
+//! The watcher's view of the shared arena of a program that is still alive.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,9 +12,9 @@ use crate::{Progress, Stream};
 
 /// The whole file, which is sealed against shrinking. An offset outside it gives `EINVAL`.
 #[derive(Default)]
-pub(super) struct SharedVault(Option<Mapping>);
+pub(super) struct MappedArena(Option<Mapping>);
 
-impl SharedVault {
+impl MappedArena {
     /// Maps the file anew if it has grown.
     pub(super) fn refresh(&mut self, file: BorrowedFd<'_>) {
         let len = rustix::fs::fstat(file).map_or(0, |status| status.st_size as usize);

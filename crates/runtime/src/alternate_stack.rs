@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 const SIZE: usize = 512 << 10;
 
 /// Runs `work` on a fresh stack. Signal handlers must be deferred meanwhile.
-pub(crate) fn with_headroom<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn on_alternate_stack<T>(work: impl FnOnce() -> T) -> T {
     let (mut work, mut result) = (Some(work), None);
     // No unwinder can follow the switch, so a panic is carried across it.
     switch(&mut || result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
@@ -57,12 +57,12 @@ mod tests {
             black_box(&[black_box(1_u8); 200 << 10]).iter().map(|&byte| usize::from(byte)).sum()
         }
         let thread = std::thread::Builder::new().stack_size(32 << 10);
-        assert_eq!(thread.spawn(|| with_headroom(deep)).unwrap().join().unwrap(), 200 << 10);
+        assert_eq!(thread.spawn(|| on_alternate_stack(deep)).unwrap().join().unwrap(), 200 << 10);
     }
 
     #[test]
     fn a_panic_reaches_the_caller() {
-        let panic = catch_unwind(|| with_headroom(|| resume_unwind(Box::new(7)))).unwrap_err();
+        let panic = catch_unwind(|| on_alternate_stack(|| resume_unwind(Box::new(7)))).unwrap_err();
         assert_eq!(panic.downcast_ref(), Some(&7));
     }
 }

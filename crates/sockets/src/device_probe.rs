@@ -25,7 +25,7 @@ const LONGEST_MAPS: usize = 64 << 20;
 type Finding = Result<Vec<Link>, (Reason, String)>;
 
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct DeviceProbe {
     /// The interfaces worth trying, and when they were looked for.
     found: Option<(Result<Vec<Link>, Reason>, u64)>,
     problem: String,
@@ -35,7 +35,7 @@ pub(crate) struct Survey {
     next_sighting: u64,
 }
 
-impl Survey {
+impl DeviceProbe {
     pub(crate) fn problem(&self) -> &str {
         &self.problem
     }
@@ -48,16 +48,16 @@ impl Survey {
 impl Host {
     /// Looks for devices if that has not been done, and says so if there is none. Returns whether
     /// it has ever had to.
-    pub fn survey_devices(&self) -> bool {
-        if self.state.lock().survey.found.is_none() && self.settings().adopt != Adopt::Never {
+    pub fn probe_devices(&self) -> bool {
+        if self.state.lock().device_probe.found.is_none() && self.settings().adopt != Adopt::Never {
             let _ = self.usable_links();
         }
-        self.state.lock().survey.announced
+        self.state.lock().device_probe.announced
     }
 
     /// Another process has already said that there is no device.
     pub fn stay_quiet_about_devices(&self) {
-        self.state.lock().survey.announced = true;
+        self.state.lock().device_probe.announced = true;
     }
 
     /// Opens a device just to see that one opens. If none does, says why and returns false.
@@ -79,7 +79,7 @@ impl Host {
     /// The interfaces on which a device is worth trying.
     pub(crate) fn usable_links(&self) -> Result<Vec<Link>, Reason> {
         let now = Clock::exact();
-        if let Some((found, at)) = &self.state.lock().survey.found
+        if let Some((found, at)) = &self.state.lock().device_probe.found
             && (found.is_ok() || now.saturating_sub(*at) < FAILURE_LIFETIME)
         {
             return found.clone();
@@ -88,23 +88,23 @@ impl Host {
             self.report(problem);
             reason
         });
-        self.state.lock().survey.found = Some((found.clone(), now));
+        self.state.lock().device_probe.found = Some((found.clone(), now));
         found
     }
 
     /// Records why traffic stays on the kernel. Only the first such problem is printed.
     pub(crate) fn report(&self, problem: String) {
         self.set_status(&problem);
-        let survey = &mut self.state.lock().survey;
-        if !std::mem::replace(&mut survey.announced, true) {
+        let device_probe = &mut self.state.lock().device_probe;
+        if !std::mem::replace(&mut device_probe.announced, true) {
             tracing::warn!("running on the kernel: {problem}");
         }
-        survey.problem = problem;
+        device_probe.problem = problem;
     }
 
     pub(crate) fn report_success(&self) {
         self.set_status("");
-        self.state.lock().survey.problem.clear();
+        self.state.lock().device_probe.problem.clear();
     }
 
     /// io_uring can be set up without libc, and would then use an adopted socket behind Shunt's back.
@@ -112,7 +112,7 @@ impl Host {
     pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
         const RING: &[u8] = b"[io_uring]";
         let now = Clock::exact();
-        if now < self.state.lock().survey.no_io_uring_until {
+        if now < self.state.lock().device_probe.no_io_uring_until {
             return Ok(());
         }
         let maps = shunt_sys::file::read("/proc/self/maps", LONGEST_MAPS).unwrap_or_default();
@@ -120,7 +120,7 @@ impl Host {
             return Err(Reason::AsyncIo);
         }
         // Spends at most a twentieth of the time on looking.
-        self.state.lock().survey.no_io_uring_until = now + 20 * (Clock::exact() - now);
+        self.state.lock().device_probe.no_io_uring_until = now + 20 * (Clock::exact() - now);
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use shunt_sys::{Result, probe, raw};
 
 use crate::address::Name;
 use crate::cmsg::Controls;
-use crate::pieces::{LONGEST_TRANSFER, Pieces};
+use crate::iov_cursor::{IovCursor, LONGEST_TRANSFER};
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
 const SERVED_FLAGS: i32 = libc::MSG_PEEK
@@ -21,8 +21,8 @@ const SERVED_FLAGS: i32 = libc::MSG_PEEK
 
 /// The arguments of one receive call, and how far it has come.
 #[derive(Debug)]
-pub struct Inbox<'a> {
-    pub(crate) pieces: Pieces<'a>,
+pub struct RecvRequest<'a> {
+    pub(crate) pieces: IovCursor<'a>,
     pub(crate) flags: i32,
     /// The bytes that satisfy a stream's reader.
     pub(crate) goal: usize,
@@ -35,9 +35,9 @@ pub struct Inbox<'a> {
     header: *mut msghdr,
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> RecvRequest<'a> {
     #[inline(always)]
-    fn of(pieces: Pieces<'a>, flags: i32) -> Self {
+    fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
         let (name, name_len, header) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
         Self { pieces, flags, goal: 0, peeked: 0, follows_others: false, name, name_len, header }
     }
@@ -47,7 +47,7 @@ impl<'a> Inbox<'a> {
     #[inline(always)]
     pub unsafe fn new(buffer: *mut c_void, len: usize, flags: i32) -> Self {
         // SAFETY: the caller vouches for the buffer.
-        Self::of(unsafe { Pieces::one(buffer.cast(), len) }, flags)
+        Self::of(unsafe { IovCursor::one(buffer.cast(), len) }, flags)
     }
 
     /// # Safety
@@ -55,7 +55,7 @@ impl<'a> Inbox<'a> {
     #[inline]
     pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
         // SAFETY: the caller vouches for the vectors.
-        Self::of(unsafe { Pieces::many(vectors, count) }, flags)
+        Self::of(unsafe { IovCursor::many(vectors, count) }, flags)
     }
 
     /// # Safety
@@ -64,10 +64,10 @@ impl<'a> Inbox<'a> {
     pub unsafe fn from_message(header: *mut msghdr, flags: i32) -> Self {
         // SAFETY: the caller vouches for the header and all that it points at.
         unsafe {
-            let inbox = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
+            let request = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
             Self {
                 header,
-                ..inbox.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
+                ..request.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
             }
         }
     }

@@ -14,12 +14,12 @@ use crate::{ByteRing, Progress, Stream};
 
 /// A sealed memory file that holds every [`Stream`] of a process. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Vault {
+pub struct SharedArena {
     arena: Arc<Arena>,
 }
 
-impl Vault {
-    /// An empty vault, which grows on demand.
+impl SharedArena {
+    /// An empty shared arena, which grows on demand.
     pub fn new() -> Result<Self> {
         Ok(Self { arena: Arena::new()? })
     }
@@ -55,7 +55,7 @@ impl Vault {
         self.arena.file()
     }
 
-    /// Copies a stream out of a dead program's vault, believing nothing in it. `None` if it holds
+    /// Copies a stream out of a dead program's shared arena, believing nothing in it. `None` if it holds
     /// no connection; `EINVAL` if it contradicts itself or is not for the socket with `cookie`.
     pub fn import(
         &self,

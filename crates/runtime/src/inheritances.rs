@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::io::FdFlags;
 use rustix::time::{ClockId, clock_gettime};
-use shunt_sockets::{Loan, Origin, Sharing};
+use shunt_sockets::{Inheritance, Origin, Sharing};
 use shunt_stats::Reason;
 use shunt_sys::{Clock, raw};
 
@@ -24,7 +24,7 @@ const REST_FACTOR: u64 = 20;
 const SHORTEST_REST: u64 = 10_000;
 const LONGEST_REST: u64 = 10_000_000;
 
-pub(crate) struct Loans {
+pub(crate) struct Inheritances {
     /// Calls whose child may not exist yet, so that no search could find it.
     spawns: AtomicU32,
     /// A loan is all that keeps a busy socket on the kernel.
@@ -55,13 +55,13 @@ impl Searches {
     }
 }
 
-impl Loans {
+impl Inheritances {
     pub(crate) const fn new() -> Self {
         Self { spawns: AtomicU32::new(0), search_wanted: AtomicBool::new(false) }
     }
 
     /// Forgets the calls of the parent's threads, in a forked child.
-    pub(crate) fn start_afresh(&self) {
+    pub(crate) fn reset_after_fork(&self) {
         self.spawns.store(0, SeqCst);
         self.withdraw_request();
     }
@@ -90,12 +90,12 @@ impl Process {
     }
 
     /// A `vfork` child is about to exec. A search may have ended its loans before it existed.
-    pub fn renew_loans(&self) {
+    pub fn renew_inheritances(&self) {
         let inheritable = self.inheritable();
         let Some(since) = inheritable.first().map(|_| own_start()) else { return };
         for &fd in &inheritable {
-            self.find(fd).inspect(|socket| socket.stack.renew_loan(socket.id, since));
-            self.descriptors.set(fd).inspect(|set| set.renew_loan(since));
+            self.find(fd).inspect(|socket| socket.stack.renew_inheritance(socket.id, since));
+            self.descriptors.set(fd).inspect(|set| set.renew_inheritance(since));
         }
         nap::until(VFORK_PATIENCE, || inheritable.iter().all(|&fd| self.is_handed_over(fd)));
     }
@@ -158,25 +158,25 @@ impl Process {
 
     /// Adoption has been tried. Asks for a search if a loan stood in its way.
     pub(crate) fn request_search(&'static self, socket: &Locked<'_>) {
-        if socket.stack.awaits_loan(socket.id) && !self.loans.search_wanted.swap(true, SeqCst) {
+        if socket.stack.awaits_heirs(socket.id) && !self.loans.search_wanted.swap(true, SeqCst) {
             self.wake_service();
         }
     }
 
     /// Ends the loans of all that no other process holds, if a search is wanted and due.
-    pub(crate) fn end_loans(&'static self, searches: &mut Searches) {
+    pub(crate) fn end_inheritances(&'static self, searches: &mut Searches) {
         if !searches.is_due(Clock::exact()) || !self.loans.search_wanted.swap(false, SeqCst) {
             return;
         }
         let before = processor_time();
-        let mut loans: Vec<Loan> =
+        let mut loans: Vec<Inheritance> =
             self.registry.lock().sets.iter().filter_map(|set| set.loan()).collect();
         self.stacks().for_each(|stack| loans.extend(stack.lock().loans()));
         // A spawn that begins after this renews its loans, which then do not end.
         if self.loans.spawns.load(SeqCst) == 0 {
-            let describe = |loan: &Loan| (loan.identity, loan.since());
+            let describe = |loan: &Inheritance| (loan.identity, loan.since());
             holders::retain_unheld(&mut loans, describe, self.host().watcher_pid());
-            loans.iter().for_each(Loan::end);
+            loans.iter().for_each(Inheritance::end);
         }
         searches.record(Clock::exact(), processor_time() - before);
     }

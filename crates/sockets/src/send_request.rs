@@ -9,7 +9,7 @@ use shunt_sys::{Result, probe, raw};
 
 use crate::address::Addressee;
 use crate::cmsg::control_messages;
-use crate::pieces::Pieces;
+use crate::iov_cursor::IovCursor;
 
 /// libvma's flag for a send that warms the path and puts nothing on the wire.
 pub const MSG_DUMMY: i32 = 0x400;
@@ -19,8 +19,8 @@ const SERVED_FLAGS: i32 =
 
 /// The arguments of one send call, and how far it has come.
 #[derive(Debug)]
-pub struct Outbox<'a> {
-    pub(crate) pieces: Pieces<'a>,
+pub struct SendRequest<'a> {
+    pub(crate) pieces: IovCursor<'a>,
     pub(crate) flags: i32,
     pub(crate) to: Addressee<'a>,
     pub(crate) control: &'a [u8],
@@ -28,9 +28,9 @@ pub struct Outbox<'a> {
     pub(crate) follows_others: bool,
 }
 
-impl<'a> Outbox<'a> {
+impl<'a> SendRequest<'a> {
     #[inline(always)]
-    fn of(pieces: Pieces<'a>, flags: i32) -> Self {
+    fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
         Self { pieces, flags, to: Addressee::NONE, control: &[], follows_others: false }
     }
 
@@ -38,8 +38,8 @@ impl<'a> Outbox<'a> {
     /// As for send(2), while the value lives.
     #[inline(always)]
     pub unsafe fn new(buffer: *const c_void, len: usize, flags: i32) -> Self {
-        // SAFETY: the caller vouches for the buffer, which an outbox only reads.
-        Self::of(unsafe { Pieces::one(buffer.cast_mut().cast(), len) }, flags)
+        // SAFETY: the caller vouches for the buffer, which an request only reads.
+        Self::of(unsafe { IovCursor::one(buffer.cast_mut().cast(), len) }, flags)
     }
 
     /// # Safety
@@ -47,7 +47,7 @@ impl<'a> Outbox<'a> {
     #[inline]
     pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
         // SAFETY: the caller vouches for the vectors.
-        Self::of(unsafe { Pieces::many(vectors, count) }, flags)
+        Self::of(unsafe { IovCursor::many(vectors, count) }, flags)
     }
 
     /// # Safety
@@ -56,17 +56,17 @@ impl<'a> Outbox<'a> {
     pub unsafe fn from_message(header: &msghdr, flags: i32) -> Self {
         // SAFETY: the caller vouches for all that the header points at.
         unsafe {
-            let mut outbox = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
+            let mut request = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
             if header.msg_namelen != 0 {
-                outbox = outbox.with_destination(header.msg_name.cast(), header.msg_namelen);
+                request = request.with_destination(header.msg_name.cast(), header.msg_namelen);
             }
             if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
-                outbox.pieces.faulty |= header.msg_controllen != 0;
+                request.pieces.faulty |= header.msg_controllen != 0;
             } else {
-                outbox.control =
+                request.control =
                     slice::from_raw_parts(header.msg_control.cast(), header.msg_controllen);
             }
-            outbox
+            request
         }
     }
 

@@ -26,14 +26,14 @@ pub enum Identity {
 
 /// A loan, as it stood when it was looked up.
 #[derive(Debug)]
-pub struct Loan {
+pub struct Inheritance {
     /// What is lent.
     pub identity: Identity,
     share: Share,
     terms: u64,
 }
 
-impl Loan {
+impl Inheritance {
     pub(crate) fn of(share: &Share, identify: impl FnOnce() -> Option<Identity>) -> Option<Self> {
         let terms = share.terms().current()?;
         Some(Self { identity: identify()?, share: share.clone(), terms })
@@ -51,8 +51,8 @@ impl Loan {
 }
 
 impl Socket {
-    fn loan(&self) -> Option<Loan> {
-        Loan::of(self.share.as_ref()?, || {
+    fn loan(&self) -> Option<Inheritance> {
+        Inheritance::of(self.share.as_ref()?, || {
             rustix::fs::fstat(self.fd())
                 .ok()
                 .map(|status| Identity::Socket { inode: status.st_ino })
@@ -63,20 +63,20 @@ impl Socket {
 impl Stack {
     /// Lends the socket to the processes that start from `since` on.
     pub fn lend(&mut self, id: SocketId, since: u64, sharing: &mut Sharing) {
-        let unrecorded = |socket: &Socket| socket.share.is_none() && !socket.is_barred();
+        let unrecorded = |socket: &Socket| socket.share.is_none() && !socket.is_disabled();
         if self.sockets.get(id).is_some_and(unrecorded) {
             self.hand_back(id, Reason::Inherited);
             match (self.sockets.get_mut(id), sharing.record()) {
                 (Some(socket), Some(share)) => socket.share.insert(share).join(),
-                _ => self.bar(id, Reason::Inherited),
+                _ => self.disable(id, Reason::Inherited),
             }
         }
-        self.renew_loan(id, since);
+        self.renew_inheritance(id, since);
         self.park_unread(id);
     }
 
     /// As [`lend`](Self::lend) for a socket that has a record, leaving the hand-back to its owner.
-    pub fn renew_loan(&self, id: SocketId, since: u64) {
+    pub fn renew_inheritance(&self, id: SocketId, since: u64) {
         self.share_of(id).inspect(|share| share.lend(since));
     }
 
@@ -86,7 +86,7 @@ impl Stack {
     }
 
     /// Whether the end of a loan, its own or an epoll set's, could get the socket adopted.
-    pub fn awaits_loan(&self, id: SocketId) -> bool {
+    pub fn awaits_heirs(&self, id: SocketId) -> bool {
         let is_lent = |socket: &Socket| {
             socket.share.as_ref().is_some_and(Share::is_lent)
                 || socket.interests.iter().any(|interest| interest.set.loan().is_some())
@@ -95,7 +95,7 @@ impl Stack {
     }
 
     /// The loans of the sockets that could otherwise be adopted.
-    pub fn loans(&self) -> impl Iterator<Item = Loan> {
-        self.sockets.iter().filter(|socket| !socket.is_barred()).filter_map(Socket::loan)
+    pub fn loans(&self) -> impl Iterator<Item = Inheritance> {
+        self.sockets.iter().filter(|socket| !socket.is_disabled()).filter_map(Socket::loan)
     }
 }

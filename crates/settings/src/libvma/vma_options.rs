@@ -10,7 +10,7 @@ const USUAL_ITERATIONS: i64 = 100_000;
 
 /// Ways of libvma's that a deployment may rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Habits {
+pub struct VmaOptions {
     /// The spin budget of a blocking send or receive, if it differs from that of other waits.
     pub transfer_spin: Option<Spin>,
     /// A spinning thread offers its CPU to others.
@@ -60,7 +60,7 @@ pub enum FullRing {
     Discard,
 }
 
-impl Default for Habits {
+impl Default for VmaOptions {
     fn default() -> Self {
         Self {
             transfer_spin: None,
@@ -80,9 +80,9 @@ impl Default for Habits {
     }
 }
 
-/// One of libvma's variables that changes [`Habits`].
+/// One of libvma's variables that changes [`VmaOptions`].
 #[derive(Debug)]
-pub struct Habit {
+pub struct VmaOption {
     /// Its name without `VMA_` or `XLIO_`.
     pub name: &'static str,
     /// What it does.
@@ -90,118 +90,118 @@ pub struct Habit {
     /// The setting that cancels it when a `SHUNT_*` variable gives that a value.
     pub(super) yields_to: Option<&'static str>,
     /// Gets the variable's `atoi` value.
-    pub(super) apply: fn(&mut Habits, i64),
+    pub(super) apply: fn(&mut VmaOptions, i64),
 }
 
 /// A later row overrides an earlier one.
-pub const HABITS: &[Habit] = &[
-    Habit {
+pub const VMA_OPTIONS: &[VmaOption] = &[
+    VmaOption {
         name: "SELECT_POLL",
         help: "Without `RX_POLL`, blocking calls get its default of 100,000.",
         yields_to: Some("SHUNT_SPIN"),
-        apply: |habits, _| spin_for(habits, USUAL_ITERATIONS),
+        apply: |vma_options, _| spin_for(vma_options, USUAL_ITERATIONS),
     },
-    Habit {
+    VmaOption {
         name: "RX_POLL",
         help: "How long a blocking call polls, at 100 ns for each iteration; -1 is for ever.",
         yields_to: Some("SHUNT_SPIN"),
         apply: spin_for,
     },
-    Habit {
+    VmaOption {
         name: "THREAD_MODE",
         help: "With 3, a spinning thread yields its CPU. Sockets are thread-safe in every mode.",
         yields_to: None,
-        apply: |habits, mode| habits.yields |= mode == 3,
+        apply: |vma_options, mode| vma_options.yields |= mode == 3,
     },
-    Habit {
+    VmaOption {
         name: "RX_POLL_YIELD",
         help: "Unless it is 0, a spinning thread yields its CPU.",
         yields_to: None,
-        apply: |habits, count| habits.yields |= count > 0,
+        apply: |vma_options, count| vma_options.yields |= count > 0,
     },
-    Habit {
+    VmaOption {
         name: "SELECT_SKIP_OS",
         help: "While an accelerated socket is ready, one in this many calls of `select` or `poll` \
                looks at kernel descriptors.",
         yields_to: None,
-        apply: |habits, count| habits.kernel_skips = count.max(1) as u32 - 1,
+        apply: |vma_options, count| vma_options.kernel_skips = count.max(1) as u32 - 1,
     },
-    Habit {
+    VmaOption {
         name: "RING_MIGRATION_RATIO_TX",
         help: "Stands in for `RING_MIGRATION_RATIO_RX`: a socket has one ring for both ways.",
         yields_to: None,
         apply: migrate_after,
     },
-    Habit {
+    VmaOption {
         name: "RING_MIGRATION_RATIO_RX",
         help: "With a ring for each thread: a thread's waits between looks at whether their \
                sockets should move to its ring. The default is 100, and -1 is never.",
         yields_to: None,
         apply: migrate_after,
     },
-    Habit {
+    VmaOption {
         name: "TX_NONBLOCKED_EAGAINS",
         help: "A non-blocking UDP send that finds the ring full fails with `EAGAIN` (1) or is \
                dropped (0). Unset, it waits briefly and is then left to the kernel.",
         yields_to: None,
-        apply: |habits, on| {
-            habits.full_ring = if on == 0 { FullRing::Discard } else { FullRing::Refuse }
+        apply: |vma_options, on| {
+            vma_options.full_ring = if on == 0 { FullRing::Discard } else { FullRing::Refuse }
         },
     },
-    Habit {
+    VmaOption {
         name: "OFFLOADED_SOCKETS",
         help: "With 0, only `thread_offload` accelerates a socket, and no rule does.",
         yields_to: Some("SHUNT_ADOPT"),
-        apply: |habits, on| habits.opt_in = on == 0,
+        apply: |vma_options, on| vma_options.opt_in = on == 0,
     },
-    Habit {
+    VmaOption {
         name: "EXCEPTION_HANDLING",
         help: "From 1 up, a call that sends its socket back to the kernel is logged as an error. \
                The kernel serves it, so nothing is left to fail or abort.",
         yields_to: None,
-        apply: |habits, mode| habits.logs_unserved_calls = mode >= 1,
+        apply: |vma_options, mode| vma_options.logs_unserved_calls = mode >= 1,
     },
-    Habit {
+    VmaOption {
         name: "TCP_CC_ALGO",
         help: "With 2, an accelerated connection has no congestion control.",
         yields_to: Some("SHUNT_TCP_CONGESTION"),
-        apply: |habits, algorithm| habits.ignores_congestion = algorithm == 2,
+        apply: |vma_options, algorithm| vma_options.ignores_congestion = algorithm == 2,
     },
-    Habit {
+    VmaOption {
         name: "HW_TS_CONVERSION",
         help: "Hardware timestamps are refused with `EPERM` (0), are on the card's clock (1, and \
                when unset), or are on the system's (2 to 4).",
         yields_to: None,
-        apply: |habits, mode| {
+        apply: |vma_options, mode| {
             let clock = if mode == 1 { StampClock::Card } else { StampClock::System };
-            habits.stamp_clock = (mode != 0).then_some(clock);
+            vma_options.stamp_clock = (mode != 0).then_some(clock);
         },
     },
-    Habit {
+    VmaOption {
         name: "SOCKETXTREME",
         help: "Adds SocketXtreme to the extra API.",
         yields_to: None,
-        apply: |habits, on| habits.completions = on != 0,
+        apply: |vma_options, on| vma_options.completions = on != 0,
     },
-    Habit {
+    VmaOption {
         name: "LOG_DETAILS",
         help: "A log line starts with the thread (1), also the process (2), and also the time (3).",
         yields_to: None,
-        apply: |habits, level| habits.log_details = Some(level.clamp(0, 3) as u8),
+        apply: |vma_options, level| vma_options.log_details = Some(level.clamp(0, 3) as u8),
     },
-    Habit {
+    VmaOption {
         name: "STATS_FD_NUM",
         help: "The most sockets that reports list. The others count in the totals.",
         yields_to: None,
-        apply: |habits, count| habits.listed_sockets = u32::try_from(count).ok(),
+        apply: |vma_options, count| vma_options.listed_sockets = u32::try_from(count).ok(),
     },
 ];
 
-fn spin_for(habits: &mut Habits, iterations: i64) {
+fn spin_for(vma_options: &mut VmaOptions, iterations: i64) {
     let span = |count| Spin::For(Duration::from_nanos(count * NANOS_PER_ITERATION));
-    habits.transfer_spin = Some(u64::try_from(iterations).map_or(Spin::Forever, span));
+    vma_options.transfer_spin = Some(u64::try_from(iterations).map_or(Spin::Forever, span));
 }
 
-fn migrate_after(habits: &mut Habits, waits: i64) {
-    habits.waits_per_migration_check = u32::try_from(waits).ok().filter(|&waits| waits != 0);
+fn migrate_after(vma_options: &mut VmaOptions, waits: i64) {
+    vma_options.waits_per_migration_check = u32::try_from(waits).ok().filter(|&waits| waits != 0);
 }

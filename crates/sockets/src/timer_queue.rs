@@ -24,7 +24,7 @@ pub(crate) struct Stray {
 }
 
 #[derive(Default)]
-pub(crate) struct Agenda {
+pub(crate) struct TimerQueue {
     /// No later than anything below but maintenance is due, so that one comparison settles the usual case.
     due: u64,
     /// Connections with something to send.
@@ -41,7 +41,7 @@ pub(crate) struct Agenda {
     pub(crate) no_waiting_until: u64,
 }
 
-impl Agenda {
+impl TimerQueue {
     #[inline(always)]
     pub(crate) fn is_due(&self, now: u64) -> bool {
         self.is_pressing(now) || now >= self.maintenance
@@ -103,64 +103,64 @@ impl Stack {
     /// Drops the timers that have been replaced, once they far outnumber the rest. A keepalive
     /// timer is set anew after each exchange, and each old one would stay for hours.
     pub(crate) fn prune_timers(&mut self) {
-        if self.agenda.timers.len() > TIMERS_PER_SOCKET * self.sockets.ids().len() + SPARE_TIMERS {
+        if self.timers.timers.len() > TIMERS_PER_SOCKET * self.sockets.ids().len() + SPARE_TIMERS {
             let current = self.sockets.ids().filter_map(|id| match &self.sockets.get(id)?.path {
                 Path::Stream(connection) => {
                     Some(connection.timers().map(move |at| Reverse((at, id))))
                 }
                 _ => None,
             });
-            self.agenda.timers = current.flatten().collect();
+            self.timers.timers = current.flatten().collect();
         }
     }
 
     /// Does all that is due.
     #[inline(never)]
-    pub(crate) fn settle(&mut self) {
+    pub(crate) fn run_pending(&mut self) {
         if self.host.has_taken_streams() {
             self.release_taken();
         }
         let now = self.clock.now();
         // Bounded, since a timer that cannot be served yet comes back already expired.
-        for _ in 0..self.agenda.timers.len() {
-            let Some((at, id)) = self.agenda.take_expired(now) else { break };
+        for _ in 0..self.timers.timers.len() {
+            let Some((at, id)) = self.timers.take_expired(now) else { break };
             self.expire(id, at, now);
         }
-        if now >= self.agenda.maintenance {
-            self.agenda.maintenance = now + MAINTENANCE_INTERVAL;
+        if now >= self.timers.maintenance {
+            self.timers.maintenance = now + MAINTENANCE_INTERVAL;
             self.maintain_devices(false);
         }
         self.send_output(now);
         // A hand-back drains the rings, which can lead to more of everything.
-        while let Some((id, reason)) = self.agenda.hand_backs.pop() {
+        while let Some((id, reason)) = self.timers.hand_backs.pop() {
             self.try_hand_back(id, reason);
             self.send_output(now);
         }
-        if !self.agenda.returned.is_empty() {
-            self.host.release(&mem::take(&mut self.agenda.returned));
+        if !self.timers.returned.is_empty() {
+            self.host.release(&mem::take(&mut self.timers.returned));
         }
-        if !self.agenda.strays.is_empty() {
+        if !self.timers.strays.is_empty() {
             self.replay_strays();
         }
-        let agenda = &mut self.agenda;
-        agenda.due = if agenda.has_output() { 0 } else { agenda.next_timer() };
+        let timers = &mut self.timers;
+        timers.due = if timers.has_output() { 0 } else { timers.next_timer() };
     }
 
     /// Sends for every waiting connection, under one doorbell for each ring.
     fn send_output(&mut self, now: u64) {
-        if !self.agenda.has_output() {
+        if !self.timers.has_output() {
             return;
         }
-        let spare = mem::take(&mut self.agenda.spare_output);
-        let mut waiting = mem::replace(&mut self.agenda.output, spare);
+        let spare = mem::take(&mut self.timers.spare_output);
+        let mut waiting = mem::replace(&mut self.timers.output, spare);
         waiting.drain(..).for_each(|id| self.transmit_waiting(id, now));
-        self.agenda.spare_output = waiting;
+        self.timers.spare_output = waiting;
         self.ports.iter_mut().flatten().for_each(|port| port.ring.flush());
     }
 
     #[cold]
     fn replay_strays(&mut self) {
-        for mut stray in mem::take(&mut self.agenda.strays) {
+        for mut stray in mem::take(&mut self.timers.strays) {
             let interface =
                 Self::port(&mut self.ports, stray.port).map_or(0, |port| port.ring.link().index);
             let Some(network) = &self.network else { continue };

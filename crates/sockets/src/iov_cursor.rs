@@ -12,7 +12,7 @@ pub(crate) const LONGEST_TRANSFER: usize = 0x7fff_f000;
 const FIRST_PAGE: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pieces<'a> {
+pub(crate) struct IovCursor<'a> {
     current: *mut u8,
     current_len: usize,
     later: &'a [iovec],
@@ -35,7 +35,7 @@ fn is_plausible(start: *const u8) -> bool {
     start.addr() as isize >= FIRST_PAGE as isize
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> IovCursor<'a> {
     /// # Safety
     /// Unless it is plainly invalid, the range stays accessible for `'a`.
     #[inline(always)]

@@ -14,7 +14,7 @@ use crate::record::Phase;
 
 /// What a frozen socket had that its stream lacked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Straggler {
+pub struct LateSegment {
     /// Bytes now added to the receive ring and published: tell the engine.
     pub len: usize,
     /// A FIN or an RST came: hand the connection back, which replays it.
@@ -23,16 +23,16 @@ pub struct Straggler {
 
 /// Moves what has landed in a frozen socket into its stream. Call it shortly after freezing;
 /// hand-back looks once more by itself. Finding nothing costs one system call.
-pub fn collect_straggler(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<Straggler> {
+pub fn collect_late_segment(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<LateSegment> {
     if stream.phase() != Phase::Frozen {
-        return Ok(Straggler::default());
+        return Ok(LateSegment::default());
     }
     let info = Info::of(fd)?;
     if info.state != kernel::ESTABLISHED {
         stream.saved_mut().last_state = info.state;
     }
     let len = if kernel_is_ahead(&info, stream) { collect_bytes(fd, stream)? } else { 0 };
-    Ok(Straggler { len, ended: info.state != kernel::ESTABLISHED })
+    Ok(LateSegment { len, ended: info.state != kernel::ESTABLISHED })
 }
 
 fn collect_bytes(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<usize> {
