@@ -87,7 +87,7 @@ fn discard_read(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<()> {
 /// `given` is the end of what the watcher gave the socket.
 fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
     let progress = stream.progress();
-    let unsent = || raw::ioctl_int(fd, libc::SIOCOUTQNSD).map(|len| len as u32);
+    let unsent = || raw::ioctl_int(fd, raw::Query::Unsent).map(|len| len as u32);
     let is_behind = |kernel_sent: Seq| kernel_sent.later(progress.sent) != kernel_sent;
     let has_sent_less = is_behind(given - unsent()?);
     if (progress.written == given && !has_sent_less) || !is_open(fd) {

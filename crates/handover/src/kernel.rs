@@ -156,12 +156,12 @@ pub(crate) fn queue_end(fd: BorrowedFd<'_>) -> Result<Seq> {
 }
 
 pub(crate) fn unread(fd: BorrowedFd<'_>) -> Result<usize> {
-    raw::ioctl_int(fd, libc::FIONREAD).map(|len| len as usize)
+    raw::ioctl_int(fd, raw::Query::Unread).map(|len| len as usize)
 }
 
 /// Bytes written and not acknowledged.
 pub(crate) fn queued(fd: BorrowedFd<'_>) -> Result<usize> {
-    raw::ioctl_int(fd, libc::TIOCOUTQ).map(|len| len as usize)
+    raw::ioctl_int(fd, raw::Query::SendQueue).map(|len| len as usize)
 }
 
 /// Makes the socket drop every segment.

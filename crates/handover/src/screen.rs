@@ -102,7 +102,7 @@ fn name_attachment(fd: BorrowedFd<'_>) -> Refusal {
 pub(crate) fn has_urgent_data(fd: BorrowedFd<'_>, unread: usize) -> Result<bool> {
     let flags = RecvFlags::OOB | RecvFlags::PEEK | RecvFlags::DONTWAIT;
     if net::recv(fd, &mut [0; 1], flags) != Err(Errno::INVAL)
-        || raw::ioctl_int(fd, raw::SIOCATMARK)? != 0
+        || raw::ioctl_int(fd, raw::Query::AtMark)? != 0
     {
         return Ok(true);
     }

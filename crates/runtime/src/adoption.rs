@@ -146,7 +146,7 @@ impl Process {
 fn hold_writes(thread: &Thread, fd: RawFd) {
     let started = Clock::exact();
     let (mut least, mut progressed) = (i32::MAX, started);
-    while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), libc::TIOCOUTQ) {
+    while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), raw::Query::SendQueue) {
         let now = Clock::exact();
         if queued < least {
             (least, progressed) = (queued, now);

@@ -3,14 +3,26 @@
 use std::arch::asm;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use shunt_sys::{Lock, Mapping};
+
 /// Opening a ring takes about 40 KiB. Only the pages in use take memory.
 const SIZE: usize = 512 << 10;
 
-/// Runs `work` on a fresh stack. Signal handlers must be deferred meanwhile.
+/// The last stack used. Keeping it lets sockets be handed back when no more memory can be mapped.
+/// Nobody waits for this lock, since a forked child may find it held for good.
+static SPARE: Lock<Option<Mapping>> = Lock::new(None);
+
+/// Runs `work` on a stack with a guard page, or on the caller's if none can be mapped. Signal
+/// handlers must be deferred meanwhile.
 pub(crate) fn on_alternate_stack<T>(work: impl FnOnce() -> T) -> T {
+    let spare = SPARE.lock_if_free().and_then(|mut spare| spare.take());
+    let Some(stack) = spare.or_else(|| Mapping::stack(SIZE).ok()) else { return work() };
     let (mut work, mut result) = (Some(work), None);
     // No unwinder can follow the switch, so a panic is carried across it.
-    switch(&mut || result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
+    switch(&stack, &mut || result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
+    if let Some(mut spare) = SPARE.lock_if_free() {
+        spare.get_or_insert(stack);
+    }
     match result {
         Some(Ok(result)) => result,
         Some(Err(panic)) => resume_unwind(panic),
@@ -18,12 +30,11 @@ pub(crate) fn on_alternate_stack<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-fn switch(mut call: &mut dyn FnMut()) {
+fn switch(stack: &Mapping, mut call: &mut dyn FnMut()) {
     extern "C" fn enter(call: &mut &mut dyn FnMut()) {
         call();
     }
-    let mut stack = Box::<[u128]>::new_uninit_slice(SIZE / size_of::<u128>());
-    let top = stack.as_mut_ptr_range().end;
+    let top = stack.as_ptr().wrapping_add(stack.len());
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the stack is aligned to 16 and outlives the call, which preserves the saved pointer.
     unsafe {

@@ -3,7 +3,7 @@
 //! Most such programs close them or soon end. So they are lent: they go to the kernel, and may be
 //! adopted again once the service thread finds that no other process holds them.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
@@ -138,7 +138,9 @@ impl Process {
 
     /// `fd` has come from another process. Tracks it if that one left datagrams unread.
     pub fn take_up_parked(&'static self, fd: RawFd) {
-        let Some(transport) = self.host().parked_transport(raw::program_fd(fd)) else { return };
+        let Some(transport) = self.host().parked_transport(raw::program_fd(fd).as_fd()) else {
+            return;
+        };
         self.track(fd, transport, Origin::Accepted(Some(Reason::Inherited)));
         self.find(fd).into_iter().for_each(|mut socket| socket.stack.take_up_parked(socket.id));
     }

@@ -2,7 +2,7 @@
 
 mod audit;
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ impl Process {
             Some(listener) => Some(listener.stack.inheritance(listener.id)),
             // The listener was inherited or passed in, but its connections are this process's alone.
             None if self.retired.load(Relaxed) => None,
-            None => Transport::ask(raw::program_fd(fd))
+            None => Transport::ask(raw::program_fd(fd).as_fd())
                 .map(|transport| (transport, Origin::Accepted(None))),
         };
         if let Some((transport, origin)) = inheritance {

@@ -99,8 +99,7 @@ impl Process {
         match std::env::var(LAUNCHED) {
             Ok(value) if value == TOLD => host.stay_quiet_about_devices(),
             Ok(pid) if pid == own_pid().to_string() && host.probe_devices() => {
-                // SAFETY: the program has not started, so there is no other thread.
-                unsafe { std::env::set_var(LAUNCHED, TOLD) }
+                shunt_sys::environment::replace(c"SHUNT_INTERNAL_LAUNCHED=told");
             }
             _ => {}
         }

@@ -198,13 +198,15 @@ impl Socket {
     /// A descriptor for the kernel's socket, good while the stack stays locked.
     #[inline]
     pub(crate) fn fd(&self) -> BorrowedFd<'static> {
-        raw::program_fd(
+        let fd = raw::program_fd(
             self.descriptors
                 .first()
                 .copied()
                 .or(self.pinned_fd.as_ref().map(AsRawFd::as_raw_fd))
                 .unwrap_or(-1),
-        )
+        );
+        // SAFETY: the number is not -1, and it is only ever passed to the kernel.
+        unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) }
     }
 
     #[inline]

@@ -143,7 +143,7 @@ impl Mailbox {
         let _turn = self.turn.lock();
         self.answer.store(0, Relaxed);
         self.job.store(&raw mut job, Release);
-        send_byte(raw::program_fd(fd), writer.as_ref().map(AsFd::as_fd).as_slice())?;
+        send_byte(raw::program_fd(fd).as_fd(), writer.as_ref().map(AsFd::as_fd).as_slice())?;
         self.wait()?;
         // The program owns it now.
         let _ = reader.map(IntoRawFd::into_raw_fd);

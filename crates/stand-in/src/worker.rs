@@ -2,7 +2,7 @@
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, thread};
 
@@ -55,7 +55,7 @@ fn prepare(mailbox: &'static Mailbox, environment: Environment, socket: RawFd) -
         Errno::INVAL
     })?;
     let socket = raw::program_fd(socket);
-    send_byte(socket, &context.card.keep_alive_fds())?;
+    send_byte(socket.as_fd(), &context.card.keep_alive_fds())?;
     mailbox.pages.lock().clone_from(&context.pages.path);
     let epoch = if context.settings.card.timestamps { context.card.system_time(0) } else { 0 };
     mailbox.epoch.store(epoch, Relaxed);
@@ -85,7 +85,7 @@ struct Worker {
     mailbox: &'static Mailbox,
     context: Context,
     /// Until every copy of the program's end is closed.
-    socket: Option<BorrowedFd<'static>>,
+    socket: Option<raw::ProgramFd>,
 }
 
 impl Worker {
@@ -126,7 +126,7 @@ impl Worker {
         // A frame that waits for a receive WQE keeps the card's descriptor readable.
         let watch_card = micros != 0 && self.context.card.before_sleep();
         let card = watch_card.then(|| self.context.card.wake_fd());
-        let fds = self.socket.into_iter().chain(card);
+        let fds = self.socket.iter().map(AsFd::as_fd).chain(card);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let pause = Timespec { tv_sec: 0, tv_nsec: micros as i64 * 1000 };
         // `poll` refuses more entries than RLIMIT_NOFILE, which a sandbox sets to 0.

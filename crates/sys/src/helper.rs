@@ -7,8 +7,6 @@ use std::arch::asm;
 use std::cell::Cell;
 use std::ptr;
 
-use rustix::mm::MapFlags;
-
 use crate::{Errno, Mapping, Result, raw};
 
 /// The mask that blocks every signal.
@@ -32,7 +30,7 @@ pub(crate) unsafe fn run_sharing_descriptors<T>(work: &dyn Fn() -> T) -> Result<
     if children_enter_another_pid_namespace() {
         return Err(Errno::PERM);
     }
-    let stack = Mapping::anonymous(STACK_LEN, MapFlags::STACK)?;
+    let stack = Mapping::stack(STACK_LEN + rustix::param::page_size())?;
     let job = Job { work, result: Cell::new(None) };
     let mask = set_signal_mask(ALL_SIGNALS)?;
     // SAFETY: the stack is unused, signals are blocked, and the caller vouches for the work.

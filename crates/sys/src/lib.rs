@@ -4,8 +4,10 @@
 //! hidden from the program. A forked child keeps none of them, and no mapping but one that was made
 //! [for it](Mapping::shared_with_children).
 
+mod address_space;
 mod clock;
 mod copy;
+pub mod environment;
 mod errno;
 pub mod file;
 pub mod helper;
@@ -29,6 +31,7 @@ pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};
 pub use mapping::Mapping;
 pub use prefetch::prefetch;
+pub use raw::ProgramFd;
 pub use rustix::io::Errno;
 pub use static_ref::StaticRef;
 pub use tripwire::Tripwire;

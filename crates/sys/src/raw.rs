@@ -1,7 +1,7 @@
 //! System calls that rustix lacks, made without libc.
 
 use std::arch::asm;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use crate::{Errno, Result};
 
@@ -45,23 +45,70 @@ pub unsafe fn close(fd: RawFd) -> Result<()> {
     unsafe { syscall(libc::SYS_close, [fd as usize]) }.map(drop)
 }
 
-/// Names one of the program's descriptors for a system call.
+/// The number of a descriptor that no Rust value owns, such as one of the program's.
 ///
-/// No Rust value owns such a descriptor, so the worst that a stale number can do is fail.
+/// It promises nothing about what the number refers to: the program may close or reuse it at any
+/// time. It lends a [`BorrowedFd`] only for as long as it is itself borrowed, for a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProgramFd(RawFd);
+
+/// Names one of the program's descriptors. A negative number gives `EBADF` in every call.
 #[inline]
-pub fn program_fd(fd: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the number is not -1, and it is only ever passed to the kernel.
-    unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
+pub fn program_fd(fd: RawFd) -> ProgramFd {
+    ProgramFd(if fd < 0 { RawFd::MAX } else { fd })
+}
+
+impl AsFd for ProgramFd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is not -1, and it is only ever passed to the kernel, which checks it.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
+    }
+}
+
+impl AsRawFd for ProgramFd {
+    #[inline]
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
 }
 
 /// The `ioctl` that says whether urgent data is next.
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
 
-/// Runs an `ioctl` whose result is one integer, such as `FIONREAD` or `SIOCOUTQ`.
-pub fn ioctl_int(fd: BorrowedFd<'_>, request: libc::c_ulong) -> Result<i32> {
-    // Room to spare, so that a request with a larger result cannot overrun the stack.
-    let mut result = [0_i32; 64];
-    let arguments = [fd.as_raw_fd() as usize, request as usize, result.as_mut_ptr() as usize];
-    // SAFETY: the kernel writes within `result`.
-    unsafe { syscall(libc::SYS_ioctl, arguments) }.map(|_| result[0])
+/// The socket `ioctl`s that change nothing and write one integer.
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub enum Query {
+    /// `SIOCINQ`: bytes that are received and not yet read.
+    Unread = libc::FIONREAD,
+    /// `SIOCOUTQ`: bytes in the send queue, sent or not.
+    SendQueue = libc::TIOCOUTQ,
+    /// `SIOCOUTQNSD`: bytes in the send queue that are not yet sent.
+    Unsent = libc::SIOCOUTQNSD,
+    /// `SIOCATMARK`: 1 if urgent data is next.
+    AtMark = SIOCATMARK,
+}
+
+/// Asks a socket for one integer.
+pub fn ioctl_int(fd: impl AsFd, query: Query) -> Result<i32> {
+    let mut result = 0_i32;
+    let arguments = [fd.as_fd().as_raw_fd() as usize, query as usize, &raw mut result as usize];
+    // SAFETY: for each of these requests the kernel writes one integer.
+    unsafe { syscall(libc::SYS_ioctl, arguments) }.map(|_| result)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[test]
+    fn a_query_reads_one_integer_and_a_negative_number_is_no_descriptor() {
+        let (sender, receiver) = UnixDatagram::pair().unwrap();
+        sender.send(b"hello").unwrap();
+        assert_eq!(ioctl_int(program_fd(receiver.as_raw_fd()), Query::Unread), Ok(5));
+        assert_eq!(ioctl_int(program_fd(-1), Query::Unread), Err(Errno::BADF));
+    }
 }

@@ -1,15 +1,16 @@
 //! Learning that a descriptor is readable by reading memory, with no system call.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use crate::{Result, raw};
+use crate::{Lock, Result, raw};
 
 const IOCB_CMD_POLL: u16 = 5;
 
 /// The start of the completion ring that `io_setup` maps (`struct aio_ring` in Linux's fs/aio.c).
+#[derive(Debug)]
 #[repr(C)]
 struct CompletionRing {
     _id_and_size: [u32; 2],
@@ -39,13 +40,36 @@ static UNARMED: CompletionRing =
 /// from within the wake-up itself.
 ///
 /// Unarmed, or on a kernel that refuses, it reads as tripped: the caller then asks the kernel.
-/// Any thread may call `tripped`; the caller serialises the other methods. The kernel's context
-/// lives as long as the process, because destroying one takes tens of milliseconds.
+/// [`tripped`](Self::tripped) takes no lock. The other methods take one, so a caller must not fork
+/// while another thread is in them.
 #[derive(Debug)]
 pub struct Tripwire {
     watched: AtomicPtr<CompletionRing>,
-    context: AtomicPtr<CompletionRing>,
-    request: AtomicPtr<Request>,
+    context: Lock<Option<Context>>,
+}
+
+/// The kernel's context. It is never destroyed, because that takes tens of milliseconds.
+#[derive(Debug)]
+struct Context {
+    ring: &'static CompletionRing,
+    /// Boxed, because the kernel identifies a pending poll by its request's address.
+    request: Box<Request>,
+}
+
+impl Context {
+    fn new() -> Result<Self> {
+        let mut ring = ptr::null::<CompletionRing>();
+        // SAFETY: the kernel writes the address of a new ring, which is never unmapped.
+        let ring = unsafe {
+            raw::syscall(libc::SYS_io_setup, [2, &raw mut ring as usize])?;
+            &*ring
+        };
+        Ok(Self { ring, request: Box::default() })
+    }
+
+    fn id(&self) -> usize {
+        ptr::from_ref(self.ring).addr()
+    }
 }
 
 impl Default for Tripwire {
@@ -59,8 +83,7 @@ impl Tripwire {
     pub const fn new() -> Self {
         Self {
             watched: AtomicPtr::new(ptr::from_ref(&UNARMED).cast_mut()),
-            context: AtomicPtr::new(ptr::null_mut()),
-            request: AtomicPtr::new(ptr::null_mut()),
+            context: Lock::new(None),
         }
     }
 
@@ -73,28 +96,29 @@ impl Tripwire {
     }
 
     /// Watches `fd`, unless a poll is still pending. Trips at once if it is readable already.
-    pub fn arm(&self, fd: BorrowedFd<'_>) -> Result<()> {
+    pub fn arm(&self, fd: impl AsFd) -> Result<()> {
+        let mut context = self.context.lock();
         if !self.tripped() {
             return Ok(());
         }
-        self.read_as_tripped();
-        let context = self.context()?;
-        // SAFETY: the ring is never unmapped.
-        let ring = unsafe { &*context };
-        ring.head.store(ring.tail.load(Acquire), Release);
-        let mut request = self.request.load(Relaxed);
-        let poll = Request {
+        self.watch(&UNARMED);
+        let context = match &mut *context {
+            Some(context) => context,
+            none => none.insert(Context::new()?),
+        };
+        context.ring.head.store(context.ring.tail.load(Acquire), Release);
+        *context.request = Request {
             opcode: IOCB_CMD_POLL,
-            fd: fd.as_raw_fd() as u32,
+            fd: fd.as_fd().as_raw_fd() as u32,
             events: libc::POLLIN as u64,
             ..Request::default()
         };
-        // SAFETY: `context` allocated the request, which is never freed; no poll is pending on it.
+        let requests = [&raw mut *context.request];
+        // SAFETY: the kernel reads the request and writes its key, both before the call returns.
         unsafe {
-            request.write(poll);
-            raw::syscall(libc::SYS_io_submit, [context as usize, 1, &raw mut request as usize])?;
-        }
-        self.watched.store(context, Release);
+            raw::syscall(libc::SYS_io_submit, [context.id(), 1, requests.as_ptr() as usize])
+        }?;
+        self.watch(context.ring);
         Ok(())
     }
 
@@ -102,42 +126,29 @@ impl Tripwire {
     ///
     /// Its completion arrives a moment later, and at worst trips the next `arm` for nothing.
     pub fn disarm(&self) {
-        if !self.tripped() {
-            let (context, request) = (self.context.load(Relaxed), self.request.load(Relaxed));
-            // SAFETY: the kernel only reads the request, which is never freed, and writes no result.
-            let _ = unsafe {
-                raw::syscall(libc::SYS_io_cancel, [context as usize, request as usize, 0])
-            };
+        let context = self.context.lock();
+        if let Some(context) = context.as_ref().filter(|_| !self.tripped()) {
+            let arguments = [context.id(), &raw const *context.request as usize, 0];
+            // SAFETY: the kernel only reads the request, and writes no result.
+            let _ = unsafe { raw::syscall(libc::SYS_io_cancel, arguments) };
         }
-        self.read_as_tripped();
+        self.watch(&UNARMED);
     }
 
     /// Forgets the parent's context, in a forked child.
     pub fn forget(&self) {
-        self.read_as_tripped();
-        self.context.store(ptr::null_mut(), Relaxed);
+        let mut context = self.context.lock();
+        self.watch(&UNARMED);
+        *context = None;
     }
 
-    fn read_as_tripped(&self) {
-        self.watched.store(ptr::from_ref(&UNARMED).cast_mut(), Release);
-    }
-
-    fn context(&self) -> Result<*mut CompletionRing> {
-        let mut context = self.context.load(Relaxed);
-        if context.is_null() {
-            // SAFETY: the kernel writes the address of the new ring to `context`.
-            unsafe { raw::syscall(libc::SYS_io_setup, [2, &raw mut context as usize]) }?;
-            self.context.store(context, Relaxed);
-            self.request.store(Box::into_raw(Box::default()), Relaxed);
-        }
-        Ok(context)
+    fn watch(&self, ring: &'static CompletionRing) {
+        self.watched.store(ptr::from_ref(ring).cast_mut(), Release);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use rustix::event::{EventfdFlags, epoll, eventfd};
 
     use super::*;
@@ -157,5 +168,25 @@ mod tests {
             assert!(tripwire.tripped());
             rustix::io::read(&counter, &mut [0; 8]).unwrap();
         }
+    }
+
+    #[test]
+    fn threads_that_arm_it_together_leave_one_poll_pending() {
+        let counter = eventfd(0, EventfdFlags::NONBLOCK).unwrap();
+        let (tripwire, start) = (Tripwire::new(), std::sync::Barrier::new(4));
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    start.wait();
+                    tripwire.arm(&counter).unwrap();
+                });
+            }
+        });
+        assert!(!tripwire.tripped());
+
+        rustix::io::write(&counter, &1_u64.to_ne_bytes()).unwrap();
+
+        assert!(tripwire.tripped());
+        assert_eq!(tripwire.context.lock().as_ref().unwrap().ring.tail.load(Acquire), 1);
     }
 }

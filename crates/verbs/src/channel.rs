@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use shunt_sys::{hidden, raw};
+use shunt_sys::hidden;
 
 use crate::context::adopt_event_descriptor;
 use crate::error::{created, destroyed};
@@ -58,8 +58,8 @@ impl CompletionChannel {
 
 impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel is live.
-        raw::program_fd(unsafe { self.raw.as_ref().fd })
+        // SAFETY: the channel is live, and keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 }
 

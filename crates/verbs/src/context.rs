@@ -83,7 +83,7 @@ impl Context {
     /// The descriptor that the kernel ties all objects to. Rules last while any copy is open.
     pub fn command_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context is open.
-        raw::program_fd(unsafe { self.descriptors()[0].read() })
+        unsafe { BorrowedFd::borrow_raw(self.descriptors()[0].read()) }
     }
 
     /// The functions that `verbs.h` calls inline, unless the library is too old to have them all.

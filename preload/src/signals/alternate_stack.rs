@@ -4,11 +4,12 @@
 //! signal uses it, and gives way to any stack that the program installs.
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use libc::{SS_DISABLE, pthread_key_t, stack_t};
-use shunt_sys::{Result, raw};
+use shunt_sys::{Mapping, Result, raw};
 
 use crate::PROCESS;
 use crate::enter::to_c;
@@ -20,7 +21,7 @@ const DISABLED: stack_t = stack_t { ss_sp: ptr::null_mut(), ss_flags: SS_DISABLE
 /// Holds each thread's stack, and frees it when the thread ends.
 static KEY: OnceLock<pthread_key_t> = OnceLock::new();
 
-/// A stack that no thread has installed yet. Unlike a `Mapping`, a forked child inherits it.
+/// A stack that no thread has installed yet. It is one pointer, to fit in a thread-specific key.
 pub(crate) struct AlternateStack(NonNull<c_void>);
 
 impl AlternateStack {
@@ -38,18 +39,9 @@ impl AlternateStack {
 
     /// `None` if the thread has to do without.
     pub(crate) fn new() -> Option<Self> {
-        const MADV_GUARD_INSTALL: usize = 102;
         KEY.get().filter(|_| !PROCESS.is_retired())?;
-        let access = (libc::PROT_READ | libc::PROT_WRITE) as usize;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
-        // SAFETY: the kernel picks an unused address, and the guard is that mapping's first page.
-        let start = unsafe {
-            let start = raw::syscall(libc::SYS_mmap, [0, SIZE, access, flags as usize, !0]).ok()?;
-            // Linux 6.13. A page without access would cost each thread another mapping.
-            let _ = raw::syscall(libc::SYS_madvise, [start, 1, MADV_GUARD_INSTALL]);
-            start
-        };
-        NonNull::new(ptr::with_exposed_provenance_mut(start)).map(Self)
+        let stack = ManuallyDrop::new(Mapping::stack(SIZE).ok()?);
+        Some(Self(stack.memory().cast()))
     }
 
     /// Room for a value at the top of the stack, until it is installed.

@@ -29,6 +29,7 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 /// once: that is what closes the sockets, so that none lingers, as in the program's own death.
 pub fn watch() -> i32 {
     let channel = raw::program_fd(CHANNEL_FD);
+    let channel = channel.as_fd();
     let mut holdings = match Holdings::set_up(channel) {
         Ok(holdings) => holdings,
         Err(error) => {

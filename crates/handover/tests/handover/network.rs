@@ -150,7 +150,7 @@ pub(crate) fn unread(socket: &TcpStream) -> usize {
 }
 
 pub(crate) fn unacknowledged(socket: &TcpStream) -> usize {
-    shunt_sys::raw::ioctl_int(socket.as_fd(), libc::TIOCOUTQ).unwrap() as usize
+    shunt_sys::raw::ioctl_int(socket.as_fd(), shunt_sys::raw::Query::SendQueue).unwrap() as usize
 }
 
 pub(crate) fn tcp_info(socket: &TcpStream) -> libc::tcp_info {

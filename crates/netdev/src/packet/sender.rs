@@ -168,7 +168,7 @@ impl Sender {
     /// Bypasses the qdisc again once nothing waits there that a frame could overtake.
     pub(super) fn retry_direct_path(&mut self, socket: &PacketSocket) {
         if self.path == Path::QueuedForNow
-            && raw::ioctl_int(socket.as_fd(), libc::TIOCOUTQ as _) == Ok(0)
+            && raw::ioctl_int(socket.as_fd(), raw::Query::SendQueue) == Ok(0)
             && socket.set(libc::PACKET_QDISC_BYPASS, 1).is_ok()
         {
             self.path = Path::Direct;

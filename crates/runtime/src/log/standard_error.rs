@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags};
 use shunt_sockets::poll_now;
-use shunt_sys::{Transient, raw};
+use shunt_sys::Transient;
 
 const NONE: u64 = 0;
 
@@ -44,7 +44,7 @@ impl StandardError {
             .is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::RegularFile);
         let only_appends = rustix::fs::fcntl_getfl(fd)
             .is_ok_and(|flags| flags.contains(OFlags::WRONLY | OFlags::APPEND));
-        if is_file && only_appends || raw::ioctl_int(fd, libc::TCGETS).is_ok() {
+        if is_file && only_appends || is_terminal(fd) {
             self.accept();
         }
     }
@@ -67,7 +67,14 @@ impl StandardError {
 }
 
 fn descriptor() -> BorrowedFd<'static> {
-    raw::program_fd(libc::STDERR_FILENO)
+    rustix::stdio::stderr()
+}
+
+fn is_terminal(fd: BorrowedFd<'_>) -> bool {
+    let mut modes = std::mem::MaybeUninit::<libc::termios>::uninit();
+    let arguments = [fd.as_raw_fd() as usize, libc::TCGETS as usize, modes.as_mut_ptr() as usize];
+    // SAFETY: the kernel's `termios` is no larger than libc's.
+    unsafe { shunt_sys::raw::syscall(libc::SYS_ioctl, arguments) }.is_ok()
 }
 
 /// Whether it is a pipe or a socket whose reader has gone. A write would raise `SIGPIPE`.

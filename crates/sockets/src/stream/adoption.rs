@@ -19,7 +19,8 @@ impl Socket {
     /// The cheapest of the tests, and the one that fails most. It waits until the route is known to
     /// lead to a ring, so that a sender is never held for nothing.
     pub(crate) fn check_stream_is_idle(&self) -> Result<(), Reason> {
-        let busy = self.candidacy.routed && raw::ioctl_int(self.fd(), libc::TIOCOUTQ) != Ok(0);
+        let busy =
+            self.candidacy.routed && raw::ioctl_int(self.fd(), raw::Query::SendQueue) != Ok(0);
         if busy { Err(Reason::Busy) } else { Ok(()) }
     }
 

@@ -1,7 +1,7 @@
 //! `sendfile`: the file is read straight into the send ring.
 
 use std::io::IoSliceMut;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 
 use rustix::fs::{FileType, OFlags, SeekFrom};
 use shunt_handover::ByteRing;
@@ -20,7 +20,7 @@ const COPY_CHUNK: usize = 64 << 10;
 /// The arguments of one `sendfile` call, and how far it has come.
 #[derive(Debug)]
 pub struct FileRange<'a> {
-    file: BorrowedFd<'static>,
+    file: raw::ProgramFd,
     /// Without one, the file's own position is used and moved.
     offset: Option<&'a mut i64>,
     remaining: usize,

@@ -12,12 +12,12 @@ use crate::{RecvRequest, SendRequest, Transfer};
 
 /// Whether a receive from the kernel would find no data, and use up the socket's error.
 fn error_is_next(fd: BorrowedFd<'_>) -> bool {
-    kernel_events(fd, 0) & FAILED != 0 && raw::ioctl_int(fd, libc::FIONREAD) == Ok(0)
+    kernel_events(fd, 0) & FAILED != 0 && raw::ioctl_int(fd, raw::Query::Unread) == Ok(0)
 }
 
 /// Whether urgent data is next. A receive that has moved bytes stops there.
 fn is_at_mark(fd: BorrowedFd<'_>) -> bool {
-    raw::ioctl_int(fd, raw::SIOCATMARK) == Ok(1)
+    raw::ioctl_int(fd, raw::Query::AtMark) == Ok(1)
 }
 
 pub(crate) fn finish_receive(

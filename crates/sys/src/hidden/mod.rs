@@ -159,7 +159,9 @@ impl HiddenFd {
 impl AsFd for HiddenFd {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        raw::program_fd(self.as_raw_fd())
+        let fd = self.as_raw_fd();
+        // SAFETY: the number is not -1, and this value keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
     }
 }
 
@@ -185,8 +187,8 @@ pub struct Transient(RawFd);
 
 impl Transient {
     /// A copy of `fd`, at a number that the program's next `open` is not counting on.
-    pub fn duplicate(fd: BorrowedFd<'_>) -> Result<Self> {
-        Limits::current().place_for_select(fd)
+    pub fn duplicate(fd: impl AsFd) -> Result<Self> {
+        Limits::current().place_for_select(fd.as_fd())
     }
 }
 
@@ -198,7 +200,8 @@ impl From<OwnedFd> for Transient {
 
 impl AsFd for Transient {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        raw::program_fd(self.0)
+        // SAFETY: this value owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
     }
 }
 
@@ -263,7 +266,7 @@ pub fn numbers() -> Vec<RawFd> {
 /// The old copy stays open, so a call in progress on it finishes; the program's `dup2` replaces it.
 pub fn vacate(fd: RawFd) -> Result<()> {
     while let Some(slot) = slot_of(fd) {
-        if slot.switch(fd, Limits::current().place(raw::program_fd(fd))?) {
+        if slot.switch(fd, Limits::current().place(raw::program_fd(fd).as_fd())?) {
             break;
         }
     }

@@ -77,7 +77,7 @@ impl Limits {
         if self.harm(fd) <= least_harm {
             return None;
         }
-        let copy = self.place(crate::raw::program_fd(fd)).ok();
+        let copy = self.place(crate::raw::program_fd(fd).as_fd()).ok();
         copy.filter(|copy| self.harm(copy.0) < self.harm(fd))
     }
 
