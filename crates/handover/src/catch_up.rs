@@ -10,28 +10,28 @@ use rustix::thread::{Timespec, nanosleep};
 use shunt_sys::{Errno, raw};
 use shunt_tcp::Seq;
 
-use crate::custody::Custody;
 use crate::error::CORRUPT;
 use crate::kernel::{self, Info, Queue, Repair};
+use crate::ownership::Ownership;
 use crate::record::{Phase, Settings};
-use crate::{ByteRing, Failure, Handover, Result, Stream, Switch, settings};
+use crate::{BoolOption, ByteRing, Failure, Handover, Result, Stream, settings};
 
 /// Time for a segment that has passed the socket's filter to reach its queue.
-const SETTLING: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const IN_FLIGHT_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 impl Handover {
     /// Stands for [`restore`](Self::restore) once a stream [is taken](Stream::is_taken). After a
     /// failure it can be done again.
     pub(crate) fn catch_up(&self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Failure> {
-        let Custody::Taken { written } = Custody::of(stream.live()) else {
+        let Ownership::Taken { written } = Ownership::of(stream.live()) else {
             return Err(Failure::at("check the stream")(CORRUPT));
         };
         stream.saved_mut().settings = Settings::read(fd).map_err(Failure::at("read options"))?;
         add_received(fd, stream).map_err(Failure::at("add the received bytes"))?;
         discard_read(fd, stream).map_err(Failure::at("discard the bytes that were read"))?;
-        [Switch::NoDelay, Switch::Cork]
+        [BoolOption::NoDelay, BoolOption::Cork]
             .into_iter()
-            .try_for_each(|switch| switch.set(fd, stream.switch(switch)))
+            .try_for_each(|flag| flag.set(fd, stream.bool_option(flag)))
             .and_then(|()| add_written(fd, stream, written))
             .or_else(|error| if is_open(fd) { Err(error) } else { Ok(()) })
             .map_err(Failure::at("add the written bytes"))?;
@@ -51,8 +51,8 @@ fn add_received(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
         return Ok(());
     }
     kernel::attach_drop_filter(fd)?;
-    let _ = nanosleep(&SETTLING);
-    let added = with_room(fd, stream, || {
+    let _ = nanosleep(&IN_FLIGHT_WAIT);
+    let added = with_lifted_limits(fd, stream, || {
         in_repair(fd, Queue::Receive, || {
             let end = kernel::queue_end(fd)?;
             if !is_behind(end) {
@@ -93,7 +93,7 @@ fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
     if (progress.written == given && !has_sent_less) || !is_open(fd) {
         return Ok(());
     }
-    with_room(fd, stream, || {
+    with_lifted_limits(fd, stream, || {
         let end = in_repair(fd, Queue::Send, || {
             let start = kernel::queue_end(fd)?;
             if !has_sent_less {
@@ -103,9 +103,9 @@ fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
             // engine's as sent. That marks its whole queue, and loss recovery sends the rest.
             let end = start.later(progress.sent);
             write(fd, stream.send_ring(), start, end)?;
-            Switch::Cork.set(fd, false).map(|()| end)
+            BoolOption::Cork.set(fd, false).map(|()| end)
         })?;
-        Switch::Cork.set(fd, stream.switch(Switch::Cork))?;
+        BoolOption::Cork.set(fd, stream.bool_option(BoolOption::Cork))?;
         write(fd, stream.send_ring(), end, progress.written)
     })
 }
@@ -122,7 +122,11 @@ fn in_repair<T>(fd: BorrowedFd<'_>, queue: Queue, work: impl FnOnce() -> Result<
     kernel::repair(fd, Repair::OffSilently).and(result)
 }
 
-fn with_room(fd: BorrowedFd<'_>, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
+fn with_lifted_limits(
+    fd: BorrowedFd<'_>,
+    stream: &Stream,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let result = settings::lift_limits(fd).and_then(|()| work());
     settings::restore_limits(fd, stream).and(result)
 }

@@ -11,10 +11,10 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
 use shunt_sys::{Errno, option};
 use shunt_tcp::{Seq, Snapshot};
 
+use crate::eligibility::{self, Memory};
 use crate::kernel::{self, Info, Queue, Repair, Windows};
 use crate::record::{Phase, Saved};
-use crate::screen::{self, Memory};
-use crate::{Facts, Progress, Refusal, Result, Stream, Switch, resume, timestamps};
+use crate::{BoolOption, Progress, Refusal, Result, SocketInfo, Stream, resume, timestamps};
 
 /// The value of `tcpi_snd_ssthresh` before any loss.
 const NO_THRESHOLD: u32 = 0x7fff_ffff;
@@ -35,7 +35,7 @@ pub enum Origin {
 /// engine with the same value, and hold its clock until [`Stream::timestamps_held_until`].
 pub fn freeze(
     fd: BorrowedFd<'_>,
-    facts: &Facts,
+    socket_info: &SocketInfo,
     origin: Origin,
     stream: &mut Stream,
     now: u64,
@@ -43,14 +43,14 @@ pub fn freeze(
     if stream.phase() != Phase::Idle {
         return Err(Errno::INVAL.into());
     }
-    for switch in Switch::ALL {
-        stream.set_switch(switch, switch.get(fd)?);
+    for flag in BoolOption::ALL {
+        stream.set_bool_option(flag, flag.get(fd)?);
     }
     stream.set_grown_buffers(0, 0);
     let saved = stream.saved_mut();
     saved.cookie = kernel::get(fd, SOL_SOCKET, kernel::SO_COOKIE)?;
-    (saved.local, saved.remote) = (facts.local.into(), facts.remote.into());
-    saved.bound_device = facts.bound_device.unwrap_or(0) as i32;
+    (saved.local, saved.remote) = (socket_info.local.into(), socket_info.remote.into());
+    saved.bound_device = socket_info.bound_device.unwrap_or(0) as i32;
     saved.initiated_here = (origin == Origin::Connected).into();
 
     stream.enter(Phase::Freezing);
@@ -66,15 +66,15 @@ pub fn freeze(
 fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
     kernel::attach_drop_filter(fd)?;
     let unread = kernel::unread(fd)?;
-    if screen::has_urgent_data(fd, unread)? {
+    if eligibility::has_urgent_data(fd, unread)? {
         return Err(Refusal::UrgentData);
     }
     // Bytes behind a gap cannot be read out. The peer recovers from their loss, but slowly.
     if unread == 0 && Memory::of(fd)?.received != 0 {
         return Err(Refusal::Receiving);
     }
-    if stream.switch(Switch::KeepAlive) {
-        Switch::KeepAlive.set(fd, false)?;
+    if stream.bool_option(BoolOption::KeepAlive) {
+        BoolOption::KeepAlive.set(fd, false)?;
     }
     // Sends a delayed ACK now, while it is still true. An even value leaves later ones delayed.
     option::set(fd, SOL_TCP, libc::TCP_QUICKACK, 2)?;

@@ -10,14 +10,14 @@ use shunt_sys::option;
 use shunt_tcp::{Algorithm, BufferLimit, Keepalive, Options};
 
 use crate::kernel::{self, Info};
-use crate::{Handover, Refusal, Result, Stream, Switch, screen};
+use crate::{BoolOption, Handover, Refusal, Result, Stream, eligibility};
 
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 const ECN_BITS: u8 = 3;
 
 /// What a socket that may be adopted looks like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Facts {
+pub struct SocketInfo {
     /// As `getsockname` reports it, so perhaps IPv4-mapped.
     pub local: SocketAddr,
     /// As `getpeername` reports it.
@@ -53,19 +53,19 @@ impl Handover {
     /// Checks that the calling thread can adopt a socket and hand it back.
     ///
     /// [`Refusal::SendQueueBusy`] costs one system call, and success about forty.
-    pub fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<Facts, Refusal> {
+    pub fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<SocketInfo, Refusal> {
         if kernel::queued(fd).is_ok_and(|queued| queued != 0) {
             return Err(Refusal::SendQueueBusy);
         }
-        screen::check_protocol(fd)?;
+        eligibility::check_protocol(fd)?;
         let info = Info::of(fd)?;
         if info.state != kernel::ESTABLISHED {
             return Err(Refusal::NotEstablished);
         }
         let (local, remote) = (kernel::local_address(fd)?, kernel::remote_address(fd)?);
         let ipv4 = local.ip().to_canonical().is_ipv4();
-        screen::check_features(fd, &info, ipv4)?;
-        if screen::has_urgent_data(fd, 0)? {
+        eligibility::check_features(fd, &info, ipv4)?;
+        if eligibility::has_urgent_data(fd, 0)? {
             return Err(Refusal::UrgentData);
         }
         self.check_can_hand_back(fd, local)?;
@@ -81,8 +81,8 @@ impl Handover {
         };
         let hop_limit = get(level, hop_limit)?;
         let [nodelay, cork, keepalive] =
-            [Switch::NoDelay, Switch::Cork, Switch::KeepAlive].map(|switch| switch.get(fd));
-        Ok(Facts {
+            [BoolOption::NoDelay, BoolOption::Cork, BoolOption::KeepAlive].map(|flag| flag.get(fd));
+        Ok(SocketInfo {
             local,
             remote,
             bound_device: Some(get(SOL_SOCKET, kernel::SO_BINDTOIFINDEX)? as u32)
@@ -104,10 +104,10 @@ impl Handover {
         })
     }
 
-    /// [`Facts::options`] of a frozen socket, after the program has set one.
+    /// [`SocketInfo::options`] of a frozen socket, after the program has set one.
     pub fn read_options(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<Options> {
-        let on = |switch| stream.switch(switch);
-        self.options(fd, on(Switch::NoDelay), on(Switch::Cork), on(Switch::KeepAlive))
+        let on = |flag| stream.bool_option(flag);
+        self.options(fd, on(BoolOption::NoDelay), on(BoolOption::Cork), on(BoolOption::KeepAlive))
     }
 
     /// `net.ipv4.ip_default_ttl` as it is now, from a socket that never had its own set.

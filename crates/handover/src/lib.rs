@@ -26,22 +26,22 @@
 
 mod arena;
 mod catch_up;
-mod custody;
+mod eligibility;
 mod error;
 mod freeze;
+mod heartbeat;
 mod inject;
 mod inspect;
 mod kernel;
 mod late_segment;
 mod limits;
-mod pulse;
+mod ownership;
 mod reconnect;
 mod record;
 mod replay;
 mod restore;
 mod resume;
 mod ring;
-mod screen;
 mod settings;
 mod shared_arena;
 mod stream;
@@ -56,14 +56,14 @@ use shunt_sys::Errno;
 
 pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
+pub use heartbeat::{Fate, Heartbeat, Request};
 pub use inject::Injector;
-pub use inspect::{Facts, automatic_flow_label};
+pub use inspect::{SocketInfo, automatic_flow_label};
 pub use late_segment::{LateSegment, collect_late_segment};
-pub use pulse::{Fate, Pulse, Request};
 pub use restore::Outlook;
 pub use ring::ByteRing;
 pub use shared_arena::SharedArena;
-pub use stream::{Progress, Stream, Switch};
+pub use stream::{BoolOption, Progress, Stream};
 pub use watcher::{Command, PASSED_FD, Persistence, Program, Watcher, watch};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
@@ -71,7 +71,7 @@ type Result<T, E = Errno> = std::result::Result<T, E>;
 /// What hand-back needs in one network namespace, opened before any socket depends on it.
 pub struct Handover {
     injector: Injector,
-    trials: replay::Trials,
+    replay_probe: replay::ReplayProbe,
     netlink: Netlink,
     conntrack: Conntrack,
     limits: limits::Limits,
@@ -94,7 +94,7 @@ impl Handover {
         let (netlink, conntrack) = (Netlink::open()?, Conntrack::open()?);
         Ok(Self {
             injector,
-            trials: replay::Trials::default(),
+            replay_probe: replay::ReplayProbe::default(),
             netlink,
             conntrack,
             limits,

@@ -1,7 +1,7 @@
 //! Connects a socket anew in repair mode, with its old addresses, whatever the host's routes are.
 //!
 //! An established connection outlives the loss of its route or its address, but `connect` needs
-//! both. `IP_TRANSPARENT` does away with the address, and a [`Way`] borrows some other route. Nothing
+//! both. `IP_TRANSPARENT` does away with the address, and a [`RouteOverride`] borrows some other route. Nothing
 //! is sent, and the socket looks for its true route when it next has a segment to send.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -26,14 +26,14 @@ const NO_ROUTE: [Errno; 5] =
 
 /// The route that `connect` is made to look up. The default is the true one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Way {
+struct RouteOverride {
     /// An interface to bind to. IPv4 takes any address to be on the link that it is bound to.
     interface: Option<u32>,
     /// The first hop of a source route, which is looked up in place of the peer.
     first_hop: Option<IpAddr>,
 }
 
-impl Way {
+impl RouteOverride {
     fn all(saved: &Saved) -> [Self; 4] {
         let local = saved.local.wire_ip();
         let on = |interface, hop: Ipv6Addr| Self {
@@ -100,12 +100,13 @@ pub(crate) struct Routes {
 impl Routes {
     /// Fails if `connect` is sure to, which takes every interface that could help being down. The
     /// socket is then better left frozen, in which state it keeps its port and resets nobody.
-    pub(crate) fn survey(netlink: &mut Netlink, saved: &Saved) -> Result<Self> {
-        let [others @ .., to_own_address] = Way::all(saved);
+    pub(crate) fn probe(netlink: &mut Netlink, saved: &Saved) -> Result<Self> {
+        let [others @ .., to_own_address] = RouteOverride::all(saved);
         let has_address = to_own_address.look_up(netlink, saved) == Ok(RouteKind::Local);
         // A question that goes unanswered is no proof that there is no way.
-        let may_exist =
-            |way: &Way| !way.look_up(netlink, saved).is_err_and(|error| NO_ROUTE.contains(&error));
+        let may_exist = |route: &RouteOverride| {
+            !route.look_up(netlink, saved).is_err_and(|error| NO_ROUTE.contains(&error))
+        };
         if has_address || others.iter().any(may_exist) {
             Ok(Self { has_address })
         } else {
@@ -126,35 +127,35 @@ impl Routes {
         start: Start,
     ) -> Result<(), Failure> {
         if saved.initiated_here != 0 {
-            if self.attempt(fd, saved, start, Binding::Nothing, Way::default())?.is_ok() {
+            if self.attempt(fd, saved, start, Binding::Nothing, RouteOverride::default())?.is_ok() {
                 return Ok(());
             }
-            match self.try_every_way(fd, saved, start, Binding::Address) {
+            match self.try_every_route(fd, saved, start, Binding::Address) {
                 // The port is outside the range that `connect` picks from, or another has bound it.
                 Err(Failure { error: Errno::ADDRNOTAVAIL, .. }) => {}
                 outcome => return outcome,
             }
         }
-        self.try_every_way(fd, saved, start, Binding::AddressAndPort)
+        self.try_every_route(fd, saved, start, Binding::AddressAndPort)
     }
 
     /// Of several failures it gives `EADDRNOTAVAIL`, which shows that a way was found, or the first.
-    fn try_every_way(
+    fn try_every_route(
         self,
         fd: BorrowedFd<'_>,
         saved: &Saved,
         start: Start,
         binding: Binding,
     ) -> Result<(), Failure> {
-        let mut telling = None;
-        for way in Way::all(saved) {
-            match self.attempt(fd, saved, start, binding, way)? {
+        let mut best_error = None;
+        for route in RouteOverride::all(saved) {
+            match self.attempt(fd, saved, start, binding, route)? {
                 Ok(()) => return Ok(()),
-                Err(Errno::ADDRNOTAVAIL) => telling = Some(Errno::ADDRNOTAVAIL),
-                Err(error) => telling = telling.or(Some(error)),
+                Err(Errno::ADDRNOTAVAIL) => best_error = Some(Errno::ADDRNOTAVAIL),
+                Err(error) => best_error = best_error.or(Some(error)),
             }
         }
-        Err(Failure::at("connect")(telling.unwrap_or(Errno::NETUNREACH)))
+        Err(Failure::at("connect")(best_error.unwrap_or(Errno::NETUNREACH)))
     }
 
     /// The outer error is one that no other way or binding would avoid.
@@ -164,15 +165,16 @@ impl Routes {
         saved: &Saved,
         start: Start,
         binding: Binding,
-        way: Way,
+        route: RouteOverride,
     ) -> Result<Result<()>, Failure> {
         disconnect(fd, start).map_err(Failure::at("disconnect"))?;
-        let is_plain = self.has_address && way == Way::default() && binding != Binding::Address;
+        let is_plain =
+            self.has_address && route == RouteOverride::default() && binding != Binding::Address;
         let (connected, tidied) = if is_plain {
             (connect(fd, saved, binding), restore_port_range(fd, saved))
         } else {
             let connected = option::set(fd, SOL_IP, libc::IP_TRANSPARENT, 1)
-                .and_then(|()| way.take(fd))
+                .and_then(|()| route.take(fd))
                 .and_then(|()| connect(fd, saved, binding));
             (connected, restore_options(fd, saved))
         };
@@ -248,7 +250,7 @@ fn bind(fd: BorrowedFd<'_>, address: SocketAddr) -> Result<()> {
     }
 }
 
-/// A link-local connection's scope is the interface that its socket is bound to, which a [`Way`]
+/// A link-local connection's scope is the interface that its socket is bound to, which a [`RouteOverride`]
 /// may have changed.
 fn unscoped(mut address: SocketAddr) -> SocketAddr {
     if let SocketAddr::V6(v6) = &mut address {

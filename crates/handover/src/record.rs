@@ -56,8 +56,8 @@ pub(crate) struct Live {
     pub(crate) phase: AtomicU32,
     pub(crate) send_ring: AtomicU64,
     pub(crate) receive_ring: AtomicU64,
-    /// An encoded `Custody`.
-    pub(crate) custody: AtomicU64,
+    /// An encoded `Ownership`.
+    pub(crate) ownership: AtomicU64,
 }
 
 /// What freezing learns about a socket, for hand-back to put back.
@@ -97,7 +97,7 @@ pub(crate) struct Saved {
     /// The state that the connection is in: established, unless a FIN or an RST has come.
     pub(crate) last_state: u8,
     pub(crate) initiated_here: u8,
-    pub(crate) switches: [u8; 4],
+    pub(crate) bool_options: [u8; 4],
     /// Whether made-up segments reach the rebuilt socket, and how: a [`ReplayRoute`].
     pub(crate) can_replay: u8,
     /// Whether the program has shut down reading, and writing, while the kernel refused the socket.

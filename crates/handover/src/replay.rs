@@ -6,22 +6,22 @@ use shunt_sys::{Clock, Errno, Result};
 use shunt_tcp::{Seq, SeqRange};
 use smoltcp::wire::TcpControl;
 
+use crate::eligibility::Memory;
 use crate::inject::Segment;
 use crate::kernel::{self, Info};
 use crate::record::Phase;
-use crate::screen::Memory;
 use crate::{Handover, Stream};
 
 /// With its headers and the kernel's own, this much just fills a 16 KB allocation.
 const HELD_SEGMENT_LEN: usize = 15 * 1024;
 /// How far the trial segment's acknowledgement lags: further than any window reaches.
-const TRIAL_LAG: u32 = 1 << 30;
+const PROBE_ACK_LAG: u32 = 1 << 30;
 /// After a trial segment has gone missing, later ones are not waited for during this time.
-const TRIAL_RESPITE_MICROS: u64 = 1_000_000;
+const PROBE_BACK_OFF_MICROS: u64 = 1_000_000;
 
 /// What became of the latest trial segment.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Trials {
+pub(crate) struct ReplayProbe {
     arrived: bool,
     no_wait_until: u64,
 }
@@ -78,27 +78,27 @@ impl Handover {
 impl Handover {
     /// Whether the firewall let replayed segments pass at the latest hand-back.
     pub fn replay_has_worked(&self) -> bool {
-        self.trials.arrived
+        self.replay_probe.arrived
     }
 
     /// Finds out whether made-up segments reach a socket that still has its drop filter.
     ///
     /// A firewall that rejects one answers the real peer, with a reset whose sequence number is the
     /// segment's acknowledgement. This one's is so old that the peer ignores such a reset.
-    pub(crate) fn try_replay(&mut self, fd: BorrowedFd<'_>, stream: &Stream) -> bool {
+    pub(crate) fn probe_replay(&mut self, fd: BorrowedFd<'_>, stream: &Stream) -> bool {
         let drops = || Memory::of(fd).map(|memory| memory.drops);
         let Ok(before) = drops() else { return false };
-        let ack = Some(stream.progress().acknowledged - TRIAL_LAG);
+        let ack = Some(stream.progress().acknowledged - PROBE_ACK_LAG);
         let (saved, now) = (stream.saved(), Clock::exact());
         let sent = self.injector.send_as_peer(saved, Segment { ack, ..from_peer(stream) });
         let has_arrived = || drops().is_ok_and(|after| after != before);
-        let waits = sent.is_ok() && now >= self.trials.no_wait_until;
-        self.trials.arrived =
+        let waits = sent.is_ok() && now >= self.replay_probe.no_wait_until;
+        self.replay_probe.arrived =
             if waits { kernel::wait_briefly_for(has_arrived) } else { has_arrived() };
-        if waits && !self.trials.arrived {
-            self.trials.no_wait_until = now + TRIAL_RESPITE_MICROS;
+        if waits && !self.replay_probe.arrived {
+            self.replay_probe.no_wait_until = now + PROBE_BACK_OFF_MICROS;
         }
-        self.trials.arrived
+        self.replay_probe.arrived
     }
 }
 

@@ -16,7 +16,8 @@ use crate::kernel::{self, Queue, Repair, Windows};
 use crate::reconnect::{self, Routes, Start};
 use crate::record::{Phase, ReplayRoute, Saved, Settings};
 use crate::{
-    Failure, Handover, Result, Stream, Switch, collect_late_segment, replay, settings, timestamps,
+    BoolOption, Failure, Handover, Result, Stream, collect_late_segment, replay, settings,
+    timestamps,
 };
 
 /// Two ticks of the slowest kernel clock, the least that `TCP_RTO_MIN_US` accepts.
@@ -98,7 +99,7 @@ impl Handover {
             return self.catch_up(fd, stream);
         }
         check_progress(stream).map_err(Failure::at("check the stream"))?;
-        let routes = Routes::survey(&mut self.netlink, stream.saved())
+        let routes = Routes::probe(&mut self.netlink, stream.saved())
             .map_err(Failure::at("find any route"))?;
         if stream.phase() == Phase::Rebuilding {
             reconnect::restore_options(fd, stream.saved())
@@ -141,7 +142,7 @@ impl Handover {
         stream.saved_mut().can_replay = route as u8;
         let mut sample = RttSample::choose(stream, outlook);
         empty(fd, stream, routes, padding_len(sample, outlook))?;
-        if !self.try_replay(fd, stream) {
+        if !self.probe_replay(fd, stream) {
             stream.saved_mut().can_replay = ReplayRoute::None as u8;
             sample = RttSample::choose(stream, outlook);
             empty(fd, stream, routes, padding_len(sample, outlook))?;
@@ -310,7 +311,7 @@ fn fill_queues(
     let in_flight = (progress.sent - progress.acknowledged) as usize;
     write_all(fd, stream.send_ring().slices(progress.acknowledged, in_flight))?;
     // Uncorking marks as sent whatever automatic corking held back.
-    Switch::Cork.set(fd, false)?;
+    BoolOption::Cork.set(fd, false)?;
     kernel::select(fd, Queue::None)
 }
 
@@ -322,15 +323,15 @@ fn write_timed_byte(fd: BorrowedFd<'_>) -> Result<()> {
     write_all(fd, [&[0], &[]])?;
     kernel::repair(fd, Repair::On)?;
     kernel::select(fd, Queue::Send)?;
-    Switch::Cork.set(fd, false)
+    BoolOption::Cork.set(fd, false)
 }
 
 /// Writes behind a closed window, so that nothing leaves yet. After unsteering, a write could
 /// swallow the error of a reset that the program should see.
 fn queue_unsent(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
-    Switch::NoDelay.set(fd, stream.switch(Switch::NoDelay))?;
-    if stream.switch(Switch::Cork) {
-        Switch::Cork.set(fd, true)?;
+    BoolOption::NoDelay.set(fd, stream.bool_option(BoolOption::NoDelay))?;
+    if stream.bool_option(BoolOption::Cork) {
+        BoolOption::Cork.set(fd, true)?;
     }
     let progress = stream.progress();
     if progress.sent == progress.written {

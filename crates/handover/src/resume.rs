@@ -9,7 +9,7 @@ use crate::error::CORRUPT;
 use crate::inject::Segment;
 use crate::kernel::{self, Info, Repair};
 use crate::record::Phase;
-use crate::{Failure, Handover, Result, Stream, Switch, replay};
+use crate::{BoolOption, Failure, Handover, Result, Stream, replay};
 
 /// Further than the largest window reaches, and not so far as to look old.
 const BEYOND_ANY_WINDOW: u32 = 3 << 29;
@@ -28,8 +28,8 @@ impl Handover {
             self.replay_last_state(fd, stream).map_err(Failure::at("read the state"))?;
         leave_repair(fd, stream, Repair::Off).map_err(Failure::at("leave repair mode"))?;
         // Uncorking sends now what would otherwise wait for an ACK.
-        if !stream.switch(Switch::Cork) {
-            Switch::Cork.set(fd, false).map_err(Failure::at("send the unsent bytes"))?;
+        if !stream.bool_option(BoolOption::Cork) {
+            BoolOption::Cork.set(fd, false).map_err(Failure::at("send the unsent bytes"))?;
         }
         apply_ending(fd, stream, missed_end).map_err(Failure::at("shut down"))?;
         stream.enter(Phase::Idle);
@@ -127,8 +127,8 @@ pub(crate) fn abort(fd: BorrowedFd<'_>) {
 
 fn leave_repair(fd: BorrowedFd<'_>, stream: &Stream, mode: Repair) -> Result<()> {
     let left = kernel::repair(fd, mode);
-    for switch in [Switch::ReuseAddress, Switch::KeepAlive] {
-        switch.set(fd, stream.switch(switch))?;
+    for flag in [BoolOption::ReuseAddress, BoolOption::KeepAlive] {
+        flag.set(fd, stream.bool_option(flag))?;
     }
     left
 }

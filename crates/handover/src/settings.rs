@@ -10,19 +10,19 @@ use crate::kernel::{
     TCP_RTO_MIN_US,
 };
 use crate::record::Settings;
-use crate::{Stream, Switch};
+use crate::{BoolOption, Stream};
 
 /// Where a disconnect leaves `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
 const DEFAULT_TIMER_MICROS: i32 = 200_000;
 
-impl Switch {
+impl BoolOption {
     pub(crate) const ALL: [Self; 4] =
         [Self::NoDelay, Self::Cork, Self::KeepAlive, Self::ReuseAddress];
 
     /// The switch that a socket option is, if any.
     #[inline]
     pub fn of(level: i32, name: i32) -> Option<Self> {
-        Self::ALL.into_iter().find(|switch| switch.option() == (level, name))
+        Self::ALL.into_iter().find(|flag| flag.option() == (level, name))
     }
 
     #[inline]

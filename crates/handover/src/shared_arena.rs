@@ -76,7 +76,7 @@ impl SharedArena {
         *stream.saved_mut() = record.saved;
         stream.publish_all(&progress);
         stream.enter(phase);
-        stream.live().custody.store(*record.live.custody.get_mut(), Relaxed);
+        stream.live().ownership.store(*record.live.ownership.get_mut(), Relaxed);
         if phase.is_in_stream() {
             let send = locate(record.live.send_ring.into_inner(), progress.queued())?;
             let receive = locate(record.live.receive_ring.into_inner(), progress.unread())?;

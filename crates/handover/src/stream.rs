@@ -13,7 +13,7 @@ use crate::record::{Live, Phase, Record, Saved};
 /// An option that a frozen socket misreports, or that programs change too often for a system call.
 /// While a socket is frozen, its [`Stream`] has the true value, and hand-back applies it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Switch {
+pub enum BoolOption {
     /// `TCP_NODELAY`.
     NoDelay,
     /// `TCP_CORK`.
@@ -245,14 +245,14 @@ impl Stream {
 
     /// The value that the program last gave an option.
     #[inline]
-    pub fn switch(&self, switch: Switch) -> bool {
-        self.saved().switches[switch as usize] != 0
+    pub fn bool_option(&self, flag: BoolOption) -> bool {
+        self.saved().bool_options[flag as usize] != 0
     }
 
     /// Changes an option, which reaches the socket at hand-back.
     #[inline]
-    pub fn set_switch(&mut self, switch: Switch, on: bool) {
-        self.saved_mut().switches[switch as usize] = on.into();
+    pub fn set_bool_option(&mut self, flag: BoolOption, on: bool) {
+        self.saved_mut().bool_options[flag as usize] = on.into();
     }
 
     /// What `TCP_MAXSEG` read before the freeze.

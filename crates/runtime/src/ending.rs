@@ -35,9 +35,9 @@ impl Process {
 
     /// Has the watcher give the kernel every connection, and waits a bounded time for that.
     pub fn leave_to_watcher(&self, fate: Fate) {
-        if let Some(pulse) = self.host.get().and_then(|host| host.pulse()) {
-            let request = pulse.request(fate);
-            nap::until(self.hand_back_patience(), || pulse.has_answered(request));
+        if let Some(heartbeat) = self.host.get().and_then(|host| host.heartbeat()) {
+            let request = heartbeat.request(fate);
+            nap::until(self.hand_back_patience(), || heartbeat.has_answered(request));
         }
     }
 }

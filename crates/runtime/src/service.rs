@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, gettid, sched_setaffinity};
-use shunt_handover::Pulse;
+use shunt_handover::Heartbeat;
 use shunt_sockets::{Host, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Lock, StaticRef, raw};
 
@@ -147,7 +147,7 @@ impl Process {
         pin(host);
         let mut schedule = Schedule::default();
         while !self.service.stopping.load(Acquire) {
-            host.pulse().inspect(|pulse| pulse.beat());
+            host.heartbeat().inspect(|heartbeat| heartbeat.beat());
             let mut list = SleepList::new(waker);
             let round = std::panic::AssertUnwindSafe(|| {
                 let _gate = self.service.gate.lock();
@@ -220,12 +220,12 @@ impl Process {
         }
         if schedule.unswept == 0 && (inspecting || host.has_taken_streams()) {
             schedule.unswept = self.stacks_in_use();
-            schedule.taken_before_sweep = host.pulse().map_or(0, Pulse::taken);
+            schedule.taken_before_sweep = host.heartbeat().map_or(0, Heartbeat::taken);
         }
         if !self.continue_sweep(schedule) {
             list.limit(SWEEP_PAUSE);
-        } else if let Some(pulse) = host.pulse() {
-            pulse.note_released(schedule.taken_before_sweep);
+        } else if let Some(heartbeat) = host.heartbeat() {
+            heartbeat.note_released(schedule.taken_before_sweep);
         }
         let is_idle = now - schedule.traffic >= IDLE_AFTER;
         list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));

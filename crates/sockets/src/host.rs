@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-use shunt_handover::Pulse;
+use shunt_handover::Heartbeat;
 use shunt_settings::{Adopt, Role, Rules, Settings, Verdict};
 use shunt_stats::{Publisher, Reason};
 use shunt_sys::{Guard, Lock, StaticRef};
@@ -34,7 +34,7 @@ pub struct Host {
     publisher: StaticRef<Publisher>,
     pub(crate) spare_counters: &'static shunt_stats::Socket,
     pub(crate) family: StaticRef<Family>,
-    pub(crate) pulse: StaticRef<Pulse>,
+    pub(crate) heartbeat: StaticRef<Heartbeat>,
     /// Requests for hand-back from this process's own `vfork` children.
     requests: AtomicU32,
     /// One more than the number of the reason for which adoption has stopped; 0 if it has not.
@@ -76,7 +76,7 @@ impl Host {
             publisher: StaticRef::new(),
             spare_counters: Box::leak(Box::new(FromZeros::new_zeroed())),
             family: StaticRef::new(),
-            pulse: StaticRef::new(),
+            heartbeat: StaticRef::new(),
             requests: AtomicU32::new(0),
             stopped: AtomicU8::new(0),
             pauses: AtomicU32::new(0),
@@ -108,14 +108,14 @@ impl Host {
 
     /// What shows the watcher that the process runs, once it has adopted a connection.
     #[inline]
-    pub fn pulse(&self) -> Option<&'static Pulse> {
-        self.pulse.get()
+    pub fn heartbeat(&self) -> Option<&'static Heartbeat> {
+        self.heartbeat.get()
     }
 
     /// Whether the watcher has given the kernel a connection that a stack still counts as adopted.
     #[inline]
     pub fn has_taken_streams(&self) -> bool {
-        self.pulse().is_some_and(Pulse::has_taken)
+        self.heartbeat().is_some_and(Heartbeat::has_taken)
     }
 
     /// Makes the counters' file at first use.
@@ -267,7 +267,7 @@ impl HostHold {
     /// Forgets what is the parent's, in a forked child.
     pub fn reset_after_fork(&mut self) {
         self.host.publisher.set(None);
-        self.host.pulse.set(None);
+        self.host.heartbeat.set(None);
         self.host.restart_after(Reason::Exiting);
         self.host.state.forget_waiters();
         self.state.wanted.clear();

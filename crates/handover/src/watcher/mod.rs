@@ -29,9 +29,9 @@ const CHANNEL_FD: RawFd = 3;
 /// The number that [`Command::passed`] has in the watcher.
 pub const PASSED_FD: RawFd = 4;
 /// How long a watcher may take to start, or to make room in its channel.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How soon it must start on a hand-back, so that it is done well within that time.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the watcher does if the kernel refuses it too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl Watcher {
         // Valgrind lacks this call. After a crash the watcher then waits a fixed time instead.
         let this_process = pidfd_open(getpid(), PidfdFlags::empty()).map(Transient::from).ok();
 
-        let deadline = Deadline::after(PATIENCE);
+        let deadline = Deadline::after(RESPONSE_TIMEOUT);
         let hello = Header { kind: channel::HELLO, value: 0 };
         let path = command.remove_at_end.map_or(&[][..], CStr::to_bytes);
         let fds: Vec<_> = [shared_arena.file()]
@@ -201,7 +201,7 @@ impl Watcher {
         }
         let take = Take {
             record: stream.record_offset(),
-            start_by: Deadline::after(START_PATIENCE),
+            start_by: Deadline::after(START_TIMEOUT),
             outlook: outlook as u32,
             persists: (persistence == Persistence::KeepTrying).into(),
         };
@@ -212,8 +212,12 @@ impl Watcher {
     }
 
     fn ask(&mut self, kind: u64, payload: &[u8], socket: BorrowedFd<'_>) -> Result<Verdict> {
-        let answer =
-            self.exchange([kind, channel::VERDICT], payload, &[socket], Deadline::after(PATIENCE))?;
+        let answer = self.exchange(
+            [kind, channel::VERDICT],
+            payload,
+            &[socket],
+            Deadline::after(RESPONSE_TIMEOUT),
+        )?;
         match Verdict::read_from_bytes(&answer).map_err(|_| Errno::PROTO)? {
             Verdict { error: error @ 1..4096, .. } => Err(Errno::from_raw_os_error(error as i32)),
             verdict => Ok(verdict),
@@ -246,15 +250,15 @@ impl Watcher {
         streams: impl IntoIterator<Item = &'a Stream>,
         timeout: Duration,
     ) -> Result<()> {
-        self.let_go(streams.into_iter().map(Stream::record_offset).collect(), timeout)
+        self.release_keys(streams.into_iter().map(Stream::record_offset).collect(), timeout)
     }
 
     /// Undoes [`guard_filter`](Self::guard_filter), as [`release`](Self::release) would.
     pub fn release_filter(&mut self, inode: u64, timeout: Duration) -> Result<()> {
-        self.let_go(vec![channel::FILTERED | inode], timeout)
+        self.release_keys(vec![channel::FILTERED | inode], timeout)
     }
 
-    fn let_go(&mut self, mut records: Vec<u64>, timeout: Duration) -> Result<()> {
+    fn release_keys(&mut self, mut records: Vec<u64>, timeout: Duration) -> Result<()> {
         records.retain(|record| self.guarded.remove(record));
         let deadline = Deadline::after(timeout);
         let mut batches = records.as_bytes().chunks(channel::LONGEST_PAYLOAD);
@@ -291,6 +295,6 @@ impl Watcher {
     }
 
     fn tell(&self, header: Header, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        channel::send(self.channel.as_fd(), header, &[], fds, Deadline::after(PATIENCE))
+        channel::send(self.channel.as_fd(), header, &[], fds, Deadline::after(RESPONSE_TIMEOUT))
     }
 }

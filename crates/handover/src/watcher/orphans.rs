@@ -111,7 +111,9 @@ impl Orphans {
         }
         for mut orphan in std::mem::take(&mut self.waiting) {
             match orphan.hand_back(handover) {
-                Ok(()) => orphan.close_if_aborting(handover).into_iter().for_each(close_at_once),
+                Ok(()) => {
+                    orphan.close_if_aborting(handover).into_iter().for_each(close_without_linger)
+                }
                 Err(failure) => self.add(orphan, failure, handover),
             }
         }
@@ -125,7 +127,7 @@ impl Orphans {
 }
 
 /// Closes a socket without lingering, which would hold up the watcher's other work.
-pub(super) fn close_at_once(socket: Transient) {
+pub(super) fn close_without_linger(socket: Transient) {
     if sockopt::socket_linger(&socket).is_ok_and(|linger| linger > Some(Duration::ZERO)) {
         let _ = sockopt::set_socket_linger(&socket, None);
     }

@@ -20,7 +20,7 @@ use crate::{Handover, Outlook, SharedArena, Stream, resume};
 /// Descriptors that the watcher keeps for its own use.
 const RESERVED_FDS: u64 = 32;
 /// How long a dying program may take to close its own keep-alive descriptors. One that execs never ends.
-const EXIT_PATIENCE: Duration = Duration::from_millis(250);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The body of a process that [`Watcher::spawn`](crate::Watcher::spawn) started. It needs no
 /// arguments, environment or Rust start-up code.
@@ -30,8 +30,8 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(250);
 pub fn watch() -> i32 {
     let channel = raw::program_fd(CHANNEL_FD);
     let channel = channel.as_fd();
-    let mut holdings = match Holdings::set_up(channel) {
-        Ok(holdings) => holdings,
+    let mut state = match WatcherState::set_up(channel) {
+        Ok(state) => state,
         Err(error) => {
             let _ = answer(channel, channel::UNABLE, error.raw_os_error() as u64);
             return 1;
@@ -44,30 +44,30 @@ pub fn watch() -> i32 {
         Header { kind: channel::READY, value: u64::from(std::process::id()) << 32 | capacity };
     let _ = channel::send(channel, ready, &[sandbox::is_present().into()], &[], Deadline::NEVER);
     loop {
-        let deadline = holdings.orphans.next_try().min(holdings.standby.deadline());
+        let deadline = state.orphans.next_try().min(state.standby.deadline());
         match channel::receive(channel, deadline) {
-            Ok(message) => holdings.handle(channel, message),
-            Err(Errno::TIMEDOUT) => holdings.look_at_program(),
+            Ok(message) => state.handle(channel, message),
+            Err(Errno::TIMEDOUT) => state.check_program(),
             Err(Errno::PIPE) => break,
             // The program lives, so its connections are not for taking.
             Err(_) => return 1,
         }
-        holdings.orphans.retry(&mut holdings.handover);
+        state.orphans.retry(&mut state.handover);
     }
-    let (returned, unknown) = holdings.hand_back_all();
-    if !holdings.remove_at_end.is_empty() {
-        let _ = rustix::fs::unlink(&holdings.remove_at_end[..]);
+    let (returned, unknown) = state.hand_back_all();
+    if !state.remove_at_end.is_empty() {
+        let _ = rustix::fs::unlink(&state.remove_at_end[..]);
     }
-    if holdings.orphans.is_empty() {
+    if state.orphans.is_empty() {
         std::mem::forget(returned);
     } else {
-        returned.into_iter().for_each(orphans::close_at_once);
+        returned.into_iter().for_each(orphans::close_without_linger);
     }
-    while !holdings.orphans.is_empty() {
-        holdings.orphans.next_try().sleep();
-        holdings.orphans.retry(&mut holdings.handover);
+    while !state.orphans.is_empty() {
+        state.orphans.next_try().sleep();
+        state.orphans.retry(&mut state.handover);
     }
-    i32::from(unknown + holdings.orphans.resets() != 0)
+    i32::from(unknown + state.orphans.resets() != 0)
 }
 
 fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
@@ -75,12 +75,12 @@ fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
 }
 
 /// What the watcher holds for its program.
-struct Holdings {
+struct WatcherState {
     /// Its pidfd.
     program: Option<Transient>,
-    program_shared_arena: Transient,
+    program_arena: Transient,
     /// For checked copies of the program's streams.
-    own_shared_arena: SharedArena,
+    own_arena: SharedArena,
     handover: Handover,
     /// Named only at the start, while the program still has the watcher's privileges.
     remove_at_end: Vec<u8>,
@@ -91,7 +91,7 @@ struct Holdings {
     standby: Standby,
 }
 
-impl Holdings {
+impl WatcherState {
     fn set_up(channel: BorrowedFd<'_>) -> Result<Self> {
         signals::reset_dispositions()?;
         // SAFETY: the descriptor served only to start this process.
@@ -100,13 +100,13 @@ impl Holdings {
         rustix::thread::set_name(c"shunt-watcher")?;
         let hello = channel::receive(channel, Deadline::NEVER)?;
         let mut fds = hello.fds.into_iter();
-        let (channel::HELLO, Some(program_shared_arena)) = (hello.header.kind, fds.next()) else {
+        let (channel::HELLO, Some(program_arena)) = (hello.header.kind, fds.next()) else {
             return Err(Errno::PROTO);
         };
         Ok(Self {
             program: fds.next(),
-            program_shared_arena,
-            own_shared_arena: SharedArena::new()?,
+            program_arena,
+            own_arena: SharedArena::new()?,
             handover: Handover::open()?,
             remove_at_end: hello.payload,
             keep_alive_fds: BTreeMap::new(),
@@ -116,11 +116,11 @@ impl Holdings {
         })
     }
 
-    fn look_at_program(&mut self) {
+    fn check_program(&mut self) {
         self.standby.tick(Held {
             program: self.program.as_ref(),
-            program_shared_arena: self.program_shared_arena.as_fd(),
-            own_shared_arena: &self.own_shared_arena,
+            program_arena: self.program_arena.as_fd(),
+            own_arena: &self.own_arena,
             handover: &mut self.handover,
             keep_alive_fds: &self.keep_alive_fds,
             sockets: &self.sockets,
@@ -191,11 +191,11 @@ impl Holdings {
 
     fn import(&self, fd: BorrowedFd<'_>, record: u64) -> Result<Option<Stream>> {
         let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
-        self.own_shared_arena.import(self.program_shared_arena.as_fd(), record, cookie)
+        self.own_arena.import(self.program_arena.as_fd(), record, cookie)
     }
 
     /// Imports a dead program's stream, waiting for the memory that its death is about to free.
-    fn import_patiently(
+    fn import_with_retries(
         &self,
         fd: BorrowedFd<'_>,
         record: u64,
@@ -220,7 +220,7 @@ impl Holdings {
             let _ = kernel::detach_drop_filter(socket.as_fd());
         }
         for (record, socket) in std::mem::take(&mut self.sockets) {
-            match self.import_patiently(socket.as_fd(), record, until) {
+            match self.import_with_retries(socket.as_fd(), record, until) {
                 Ok(Some(stream)) => {
                     let mut orphan = Orphan::new(socket, stream, Outlook::GoesOn);
                     match orphan.restore(&mut self.handover) {
@@ -256,8 +256,8 @@ impl Holdings {
     /// after its channel.
     fn await_program_exit(&self) {
         match &self.program {
-            Some(pidfd) => _ = Deadline::after(EXIT_PATIENCE).wait(pidfd.as_fd(), PollFlags::IN),
-            None => std::thread::sleep(EXIT_PATIENCE),
+            Some(pidfd) => _ = Deadline::after(EXIT_TIMEOUT).wait(pidfd.as_fd(), PollFlags::IN),
+            None => std::thread::sleep(EXIT_TIMEOUT),
         }
     }
 }

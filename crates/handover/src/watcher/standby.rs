@@ -1,5 +1,5 @@
 //! The watcher's care for a program that lives but cannot run: it gives the kernel the program's
-//! connections, so that their peers get answers. [`crate::custody`] says why that is safe.
+//! connections, so that their peers get answers. [`crate::ownership`] says why that is safe.
 
 mod mapped_arena;
 mod offer;
@@ -15,7 +15,7 @@ use self::mapped_arena::MappedArena;
 use self::offer::Offer;
 use self::threads::Threads;
 use super::channel::Deadline;
-use crate::custody::Custody;
+use crate::ownership::Ownership;
 use crate::record::{Phase, Settings};
 use crate::{Fate, Handover, SharedArena, Stream, kernel};
 
@@ -31,8 +31,8 @@ const RETRY_INTERVAL: u32 = 20;
 /// What the watcher holds, as far as this module needs it.
 pub(super) struct Held<'a> {
     pub(super) program: Option<&'a Transient>,
-    pub(super) program_shared_arena: BorrowedFd<'a>,
-    pub(super) own_shared_arena: &'a SharedArena,
+    pub(super) program_arena: BorrowedFd<'a>,
+    pub(super) own_arena: &'a SharedArena,
     pub(super) handover: &'a mut Handover,
     pub(super) keep_alive_fds: &'a BTreeMap<u64, Vec<Transient>>,
     pub(super) sockets: &'a BTreeMap<u64, Transient>,
@@ -42,8 +42,8 @@ pub(super) struct Held<'a> {
 pub(super) struct Standby {
     /// By the offsets of their records. One that no socket is held for is merely out of date.
     offers: BTreeMap<u64, Offer>,
-    /// Where the program's pulse is, once it has made an offer.
-    pulse: Option<u64>,
+    /// Where the program's heartbeat is, once it has made an offer.
+    heartbeat: Option<u64>,
     shared_arena: MappedArena,
     next_tick: Option<Deadline>,
     beats: u32,
@@ -55,7 +55,7 @@ pub(super) struct Standby {
 impl Standby {
     pub(super) fn add_offer(&mut self, record: u64, payload: &[u8]) {
         if let Some(offer) = Offer::decode(payload) {
-            self.pulse = Some(offer.pulse);
+            self.heartbeat = Some(offer.heartbeat);
             self.offers.insert(record, offer);
             self.next_tick.get_or_insert_with(|| Deadline::after(TICK));
             // A debugger can run one thread while the one that beats stays stopped.
@@ -70,9 +70,11 @@ impl Standby {
 
     /// Looks at the program if it is time to. Every message that it has sent must have been handled.
     pub(super) fn tick(&mut self, mut held: Held<'_>) {
-        let Some(pulse) = self.pulse.filter(|_| self.deadline().has_passed()) else { return };
-        self.shared_arena.refresh(held.program_shared_arena);
-        if let Ok(words) = self.shared_arena.words(pulse) {
+        let Some(heartbeat) = self.heartbeat.filter(|_| self.deadline().has_passed()) else {
+            return;
+        };
+        self.shared_arena.refresh(held.program_arena);
+        if let Ok(words) = self.shared_arena.words(heartbeat) {
             if let Some(request) = words.open_request() {
                 // Threads that still run can change a stream while it is being copied.
                 const ATTEMPTS: usize = 8;
@@ -122,18 +124,18 @@ impl Standby {
         fate: Fate,
     ) -> Result<()> {
         let (live, words) =
-            (self.shared_arena.live(record)?, self.shared_arena.words(offer.pulse)?);
-        let before = Custody::of(live);
+            (self.shared_arena.live(record)?, self.shared_arena.words(offer.heartbeat)?);
+        let before = Ownership::of(live);
         let may_take =
-            before == Custody::Offered || (before == Custody::Program && fate == Fate::Ends);
-        if !may_take || !before.change_to(Custody::Taking, live) {
+            before == Ownership::Offered || (before == Ownership::Program && fate == Fate::Ends);
+        if !may_take || !before.change_to(Ownership::Taking, live) {
             return Ok(());
         }
         let taken = self.copy(held, record, fd).and_then(|copy| {
             copy.map(|copy| self.give_to_kernel(held, record, fd, offer, copy)).transpose()
         });
         let after = taken.ok().flatten();
-        Custody::Taking.change_to(after.unwrap_or(before), live);
+        Ownership::Taking.change_to(after.unwrap_or(before), live);
         after.inspect(|_| words.count_taken());
         taken.map(drop)
     }
@@ -142,15 +144,15 @@ impl Standby {
     fn copy(&self, held: &Held<'_>, record: u64, fd: BorrowedFd<'_>) -> Result<Option<Stream>> {
         let cookie = kernel::get(fd, libc::SOL_SOCKET, kernel::SO_COOKIE)?;
         let before = self.shared_arena.version(record)?;
-        let copy = held.own_shared_arena.import(held.program_shared_arena, record, cookie)?;
+        let copy = held.own_arena.import(held.program_arena, record, cookie)?;
         if self.shared_arena.version(record)? != before {
             return Err(Errno::AGAIN);
         }
         let copy = copy.filter(|copy| copy.phase() != Phase::Freezing);
-        Ok(copy.inspect(|copy| _ = Custody::Taking.change_to(Custody::Program, copy.live())))
+        Ok(copy.inspect(|copy| _ = Ownership::Taking.change_to(Ownership::Program, copy.live())))
     }
 
-    /// Returns the custody that the program's stream then has.
+    /// Returns the ownership that the program's stream then has.
     fn give_to_kernel(
         &self,
         held: &mut Held<'_>,
@@ -158,7 +160,7 @@ impl Standby {
         fd: BorrowedFd<'_>,
         offer: &Offer,
         mut copy: Stream,
-    ) -> Result<Custody> {
+    ) -> Result<Ownership> {
         // A program that ends may have been stuck just before the last step of its own hand-back.
         let was_restored = copy.phase() == Phase::Restored;
         if !was_restored {
@@ -175,9 +177,9 @@ impl Standby {
         let _ = held.handover.resume(fd, &copy);
         self.shared_arena.note_rebuilt(record, &copy)?;
         Ok(if was_restored {
-            Custody::Program
+            Ownership::Program
         } else {
-            Custody::Taken { written: copy.progress().written }
+            Ownership::Taken { written: copy.progress().written }
         })
     }
 }

@@ -6,7 +6,7 @@ use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{RecvFlags, SendFlags};
 use shunt_sys::{Errno, option};
 
-use crate::borrower::{Borrower, Loan};
+use crate::adopter::{Adopter, Adoption};
 use crate::network::{Family, Network, filter, shell, tcp_info, unacknowledged, wait_until};
 use crate::timestamps::exact_timestamp_offset;
 use crate::traffic::{Dice, KB, assert_pattern, converse, pattern};
@@ -17,26 +17,26 @@ const TCP_RTO_MIN_US: i32 = 45;
 /// One end of a two-way transfer, on the kernel or on the engine by turns.
 struct End<'a> {
     socket: &'a TcpStream,
-    borrower: Borrower,
-    loan: Option<Loan<'a>>,
+    adopter: Adopter,
+    adoption: Option<Adoption<'a>>,
     written: usize,
     read: usize,
-    loans: usize,
+    adoptions: usize,
 }
 
 impl<'a> End<'a> {
-    fn new(socket: &'a TcpStream, mut borrower: Borrower) -> Self {
+    fn new(socket: &'a TcpStream, mut adopter: Adopter) -> Self {
         socket.set_nodelay(true).unwrap();
-        borrower.loss_percent = 1;
-        Self { socket, borrower, loan: None, written: 0, read: 0, loans: 0 }
+        adopter.loss_percent = 1;
+        Self { socket, adopter, adoption: None, written: 0, read: 0, adoptions: 0 }
     }
 
     fn change_hands(&mut self) {
-        if let Some(loan) = self.loan.take() {
-            return self.borrower.hand_back(loan);
+        if let Some(adoption) = self.adoption.take() {
+            return self.adopter.hand_back(adoption);
         }
-        match self.borrower.try_adopt(self.socket) {
-            Ok(loan) => (self.loan, self.loans) = (Some(loan), self.loans + 1),
+        match self.adopter.try_adopt(self.socket) {
+            Ok(adoption) => (self.adoption, self.adoptions) = (Some(adoption), self.adoptions + 1),
             Err(refusal) => assert!(refusal.is_temporary(), "{refusal}"),
         }
     }
@@ -44,11 +44,11 @@ impl<'a> End<'a> {
     fn transfer(&mut self, write: usize, read: usize) {
         let outgoing = pattern(self.written..self.written + write);
         let mut incoming = vec![0; read];
-        if let Some(loan) = &mut self.loan {
-            self.written += loan.write(&outgoing);
-            incoming = loan.read(read);
-            self.borrower.turn(loan);
-            assert_eq!(loan.ending, None);
+        if let Some(adoption) = &mut self.adoption {
+            self.written += adoption.write(&outgoing);
+            incoming = adoption.read(read);
+            self.adopter.turn(adoption);
+            assert_eq!(adoption.ending, None);
         } else {
             let or_none = |moved| if moved == Err(Errno::AGAIN) { Ok(0) } else { moved };
             let sent = rustix::net::send(self.socket, &outgoing, SendFlags::DONTWAIT);
@@ -62,7 +62,7 @@ impl<'a> End<'a> {
 }
 
 /// Runs many connections side by side, so that one's retransmission timeout does not hold all up.
-fn change_hands_under_load(far_too: bool, loans_each: usize) {
+fn change_hands_under_load(far_too: bool, adoptions_each: usize) {
     let run = |seed: usize| {
         let network = Network::new();
         let (near, far) = network.accepted(Family::ALL[seed % Family::ALL.len()]);
@@ -70,15 +70,14 @@ fn change_hands_under_load(far_too: bool, loans_each: usize) {
             || filter("prerouting", "iif wire meta l4proto tcp numgen random mod 100 0 drop");
         lose();
         network.far(lose);
-        let mut ends =
-            [End::new(&near, Borrower::new()), End::new(&far, network.far(Borrower::new))];
+        let mut ends = [End::new(&near, Adopter::new()), End::new(&far, network.far(Adopter::new))];
         let mut dice = Dice(seed as u64);
-        for loans in 1..=loans_each {
+        for adoptions in 1..=adoptions_each {
             wait_until("the next adoption", || {
-                for (end, borrows) in ends.iter_mut().zip([true, far_too]) {
+                for (end, adopts) in ends.iter_mut().zip([true, far_too]) {
                     let may_write =
-                        end.loan.is_some() || unacknowledged(end.socket) == 0 || !borrows;
-                    if borrows && dice.below(2) == 0 {
+                        end.adoption.is_some() || unacknowledged(end.socket) == 0 || !adopts;
+                    if adopts && dice.below(2) == 0 {
                         end.change_hands();
                     }
                     end.transfer(
@@ -86,15 +85,15 @@ fn change_hands_under_load(far_too: bool, loans_each: usize) {
                         1 + dice.below(32 * KB),
                     );
                 }
-                ends[0].loans >= loans
+                ends[0].adoptions >= adoptions
             });
         }
         wait_until("every byte has arrived", || {
             ends.iter_mut().for_each(|end| end.transfer(0, 64 * KB));
             ends[0].read == ends[1].written && ends[1].read == ends[0].written
         });
-        assert!(ends.iter().all(|end| end.read > loans_each * KB));
-        assert_eq!(ends[1].loans > 0, far_too);
+        assert!(ends.iter().all(|end| end.read > adoptions_each * KB));
+        assert_eq!(ends[1].adoptions > 0, far_too);
     };
     std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || run(seed)))));
 }
@@ -127,19 +126,14 @@ fn visible_settings(socket: &TcpStream) -> impl PartialEq + std::fmt::Debug + us
     (values, info.tcpi_options, info.tcpi_snd_rcv_wscale, rustix::fs::fcntl_getfl(socket))
 }
 
-fn assert_nothing_drifts(
-    borrower: &mut Borrower,
-    near: &TcpStream,
-    far: &TcpStream,
-    cycles: usize,
-) {
+fn assert_nothing_drifts(adopter: &mut Adopter, near: &TcpStream, far: &TcpStream, cycles: usize) {
     converse(near, far);
     wait_until("all is acknowledged", || unacknowledged(near) == 0);
     let settings = visible_settings(near);
     let mut cycle = || {
-        let loan = borrower.adopt(near);
-        let snapshot = loan.engine.snapshot(0);
-        borrower.hand_back(loan);
+        let adoption = adopter.adopt(near);
+        let snapshot = adoption.engine.snapshot(0);
+        adopter.hand_back(adoption);
         snapshot
     };
     let first = cycle();
@@ -158,17 +152,17 @@ fn receive_buffer(socket: &TcpStream) -> u32 {
 
 #[test]
 fn nothing_drifts_in_thousands_of_cycles() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     network.sysctl("tcp_ecn", "1");
     let (near, far) = network.accepted(Family::V4);
     let before = exact_timestamp_offset(&near);
-    assert_nothing_drifts(&mut borrower, &near, &far, 3000);
+    assert_nothing_drifts(&mut adopter, &near, &far, 3000);
     assert_eq!(exact_timestamp_offset(&near), before);
 }
 
 #[test]
 fn nothing_that_the_program_tuned_drifts() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     network.sysctl("tcp_ecn", "1");
     shell("ip link set wire mtu 1400");
     let (near, far) = network.connected(Family::V6);
@@ -176,5 +170,5 @@ fn nothing_that_the_program_tuned_drifts() {
     option::set(&near, SOL_TCP, libc::TCP_NOTSENT_LOWAT, 20_000).unwrap();
     // An older kernel lacks the option, before and after alike.
     let _ = option::set(&near, SOL_TCP, TCP_RTO_MIN_US, 50_000);
-    assert_nothing_drifts(&mut borrower, &near, &far, 100);
+    assert_nothing_drifts(&mut adopter, &near, &far, 100);
 }

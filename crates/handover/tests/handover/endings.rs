@@ -1,4 +1,4 @@
-//! Connections that end during a loan.
+//! Connections that end during an adoption.
 
 use std::io::{ErrorKind, Read};
 use std::net::TcpStream;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use shunt_device::Device;
 use shunt_handover::{Outlook, collect_late_segment};
 
-use crate::borrower::{Borrower, flow};
+use crate::adopter::{Adopter, flow};
 use crate::hand_back::let_late_segments_in;
 use crate::network::{Family, Network, tcp_info, wait_until};
 use crate::traffic::{expect, pattern, send};
@@ -25,14 +25,14 @@ fn abort(socket: TcpStream) {
 
 #[test]
 fn a_fin_follows_the_unread_bytes() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     for family in Family::ALL {
         let (near, far) = network.accepted(family);
-        let mut loan = borrower.adopt(&near);
+        let mut adoption = adopter.adopt(&near);
         send(&far, 0..2000);
         far.shutdown(std::net::Shutdown::Write).unwrap();
-        borrower.turn_until(&mut loan, |loan| loan.ending.is_some());
-        borrower.hand_back(loan);
+        adopter.turn_until(&mut adoption, |adoption| adoption.ending.is_some());
+        adopter.hand_back(adoption);
 
         assert_eq!(tcp_info(&near).tcpi_state, CLOSE_WAIT);
         expect(&near, 0..2000);
@@ -44,15 +44,15 @@ fn a_fin_follows_the_unread_bytes() {
 
 #[test]
 fn a_reset_is_not_swallowed_by_the_unsent_bytes() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     for family in Family::ALL {
         let (near, far) = network.connected(family);
-        let mut loan = borrower.adopt(&near);
+        let mut adoption = adopter.adopt(&near);
         send(&far, 0..300);
         abort(far);
-        borrower.turn_until(&mut loan, |loan| loan.ending.is_some());
-        loan.write(&pattern(0..5000));
-        borrower.hand_back(loan);
+        adopter.turn_until(&mut adoption, |adoption| adoption.ending.is_some());
+        adoption.write(&pattern(0..5000));
+        adopter.hand_back(adoption);
 
         assert_eq!(tcp_info(&near).tcpi_state, CLOSE);
         expect(&near, 0..300);
@@ -62,34 +62,34 @@ fn a_reset_is_not_swallowed_by_the_unsent_bytes() {
 
 #[test]
 fn a_straggling_reset_is_replayed() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V4);
-    let mut loan = borrower.adopt(&near);
-    let_late_segments_in(&mut borrower, &loan, || {
+    let mut adoption = adopter.adopt(&near);
+    let_late_segments_in(&mut adopter, &adoption, || {
         send(&far, 0..300);
         abort(far);
         wait_until("the reset arrives", || tcp_info(&near).tcpi_state == CLOSE);
     });
-    assert!(collect_late_segment(loan.fd, &mut loan.stream).unwrap().ended);
-    borrower.hand_back(loan);
+    assert!(collect_late_segment(adoption.fd, &mut adoption.stream).unwrap().ended);
+    adopter.hand_back(adoption);
     expect(&near, 0..300);
     assert_eq!(next_read(&near), Err(ErrorKind::ConnectionReset));
 }
 
 #[test]
 fn a_timed_out_connection_gives_its_unread_bytes_and_then_etimedout() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     for (family, queued, peer_window) in
         [(Family::V4, 0, 9000), (Family::V6, 3000, 9000), (Family::V4, 3000, 0)]
     {
         let (near, far) = network.accepted(family);
-        let mut loan = borrower.adopt(&near);
+        let mut adoption = adopter.adopt(&near);
         send(&far, 0..300);
-        borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 300);
-        loan.write(&pattern(0..queued));
-        loan.stream.publish_acknowledged(loan.engine.snd_una(), peer_window);
-        borrower.handover.restore_for(loan.fd, &mut loan.stream, Outlook::TimesOut).unwrap();
-        borrower.finish(loan);
+        adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 300);
+        adoption.write(&pattern(0..queued));
+        adoption.stream.publish_acknowledged(adoption.engine.snd_una(), peer_window);
+        adopter.handover.restore_for(adoption.fd, &mut adoption.stream, Outlook::TimesOut).unwrap();
+        adopter.finish(adoption);
 
         expect(&near, 0..300);
         assert_eq!(next_read(&near), Err(ErrorKind::TimedOut));
@@ -98,13 +98,13 @@ fn a_timed_out_connection_gives_its_unread_bytes_and_then_etimedout() {
 
 #[test]
 fn the_last_resort_resets_both_ends() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V6);
-    let mut loan = borrower.adopt(&near);
-    loan.write(&pattern(0..5000));
-    borrower.turn_until(&mut loan, |loan| loan.stream.progress().queued() == 0);
-    borrower.device.unsteer(&flow(&loan.facts)).unwrap();
-    borrower.handover.reset(loan.fd, &loan.stream);
+    let mut adoption = adopter.adopt(&near);
+    adoption.write(&pattern(0..5000));
+    adopter.turn_until(&mut adoption, |adoption| adoption.stream.progress().queued() == 0);
+    adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
+    adopter.handover.reset(adoption.fd, &adoption.stream);
 
     expect(&far, 0..5000);
     assert_eq!(next_read(&far), Err(ErrorKind::ConnectionReset));

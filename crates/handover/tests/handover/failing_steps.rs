@@ -8,7 +8,7 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use shunt_handover::{Failure, Origin};
 use shunt_sys::{Errno, option};
 
-use crate::borrower::{Borrower, Loan};
+use crate::adopter::{Adopter, Adoption};
 use crate::endings::next_read;
 use crate::faults::Faults;
 use crate::network::{Family, Network, output, shell, unread, wait_until};
@@ -46,9 +46,12 @@ fn observe(socket: &TcpStream) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 /// Repeats a step until it succeeds.
-fn persevere<'a>(loan: &mut Loan<'a>, mut step: impl FnMut(&mut Loan<'a>) -> Result<(), Failure>) {
+fn persevere<'a>(
+    adoption: &mut Adoption<'a>,
+    mut step: impl FnMut(&mut Adoption<'a>) -> Result<(), Failure>,
+) {
     let succeeded = (0..=LONGEST_RUN).any(|_| {
-        step(loan).inspect_err(|failure| assert!(!failure.is_final(), "{failure}")).is_ok()
+        step(adoption).inspect_err(|failure| assert!(!failure.is_final(), "{failure}")).is_ok()
     });
     assert!(succeeded, "it still fails, although the faults are over");
 }
@@ -56,7 +59,7 @@ fn persevere<'a>(loan: &mut Loan<'a>, mut step: impl FnMut(&mut Loan<'a>) -> Res
 /// One connection's hand-back under `faults`, with bytes in every queue.
 fn hand_back_under(
     faults: &mut Faults,
-    borrower: &mut Borrower,
+    adopter: &mut Adopter,
     (near, far): (TcpStream, TcpStream),
     mark: i32,
     dice: &mut Dice,
@@ -68,34 +71,36 @@ fn hand_back_under(
     let (peer_ends, program_ends) = (dice.below(4) == 0, dice.below(4) == 0);
     send(&far, 0..early);
     wait_until("the first bytes arrive", || unread(&near) == early);
-    let mut loan = borrower.adopt(&near);
+    let mut adoption = adopter.adopt(&near);
     send(&far, early..early + late);
     if peer_ends {
         far.shutdown(Shutdown::Write).unwrap();
     }
-    borrower.turn_until(&mut loan, |loan| {
-        loan.engine.readable() == early + late && loan.ending.is_some() == peer_ends
+    adopter.turn_until(&mut adoption, |adoption| {
+        adoption.engine.readable() == early + late && adoption.ending.is_some() == peer_ends
     });
     if peer_ends {
-        loan.stream.note_fin();
+        adoption.stream.note_fin();
     }
-    assert_pattern(&loan.read(read), 0);
-    written = loan.write(&pattern(0..written));
-    borrower.turn(&mut loan);
-    loan.stream.shut_down(false, program_ends);
+    assert_pattern(&adoption.read(read), 0);
+    written = adoption.write(&pattern(0..written));
+    adopter.turn(&mut adoption);
+    adoption.stream.shut_down(false, program_ends);
 
     option::set(&near, SOL_SOCKET, libc::SO_MARK, mark).unwrap();
-    persevere(&mut loan, |loan| {
-        let restored = faults.run(|| borrower.handover.restore(loan.fd, &mut loan.stream));
+    persevere(&mut adoption, |adoption| {
+        let restored = faults.run(|| adopter.handover.restore(adoption.fd, &mut adoption.stream));
         if restored.is_err() {
-            written += loan.write(&pattern(written..written + 500));
-            borrower.turn(loan);
+            written += adoption.write(&pattern(written..written + 500));
+            adopter.turn(adoption);
         }
         restored
     });
     option::set(&near, SOL_SOCKET, libc::SO_MARK, 0).unwrap();
-    borrower.unsteer(&loan.facts, &loan.stream, loan.fd);
-    persevere(&mut loan, |loan| faults.run(|| borrower.handover.resume(loan.fd, &loan.stream)));
+    adopter.unsteer(&adoption.socket_info, &adoption.stream, adoption.fd);
+    persevere(&mut adoption, |adoption| {
+        faults.run(|| adopter.handover.resume(adoption.fd, &adoption.stream))
+    });
 
     // A connection that both ends have shut down soon has no peer.
     if !(peer_ends && program_ends) {
@@ -116,9 +121,9 @@ fn hand_back_under(
 
 fn fail_each_step(network: &Network, mark: i32) {
     let seed = std::env::var("SHUNT_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (mut borrower, mut dice) = (Borrower::new(), Dice(seed));
+    let (mut adopter, mut dice) = (Adopter::new(), Dice(seed));
     for origin in [Origin::Accepted, Origin::Connected] {
-        borrower.origin = origin;
+        adopter.origin = origin;
         // Hand-backs differ in length, so it takes several in a row to show that all steps are past.
         let (mut step, mut unharmed) = (0, 0);
         while unharmed < 8 {
@@ -131,7 +136,7 @@ fn fail_each_step(network: &Network, mark: i32) {
                 Origin::Accepted => network.accepted(family),
                 Origin::Connected => network.connected(family),
             };
-            hand_back_under(&mut faults, &mut borrower, pair, mark, &mut dice);
+            hand_back_under(&mut faults, &mut adopter, pair, mark, &mut dice);
             (step, unharmed) =
                 if faults.have_struck() { (step + 1, 0) } else { (step, unharmed + 1) };
         }

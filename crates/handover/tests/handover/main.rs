@@ -1,6 +1,6 @@
-//! Real sockets in private network namespaces, borrowed by the real engine and device.
+//! Real sockets in private network namespaces, adopted by the real engine and device.
 
-mod borrower;
+mod adopter;
 mod cycles;
 mod endings;
 mod failing_steps;

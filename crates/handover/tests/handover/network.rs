@@ -10,7 +10,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use shunt_sys::option;
 
 /// Far more than anything here takes, even on a loaded machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Both ends of the veth, each in its own namespace.
 pub(crate) const IFINDEX: u32 = 7;
 pub(crate) const NEAR_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
@@ -116,8 +116,8 @@ impl Network {
 }
 
 fn patient(socket: TcpStream) -> TcpStream {
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.set_write_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(RESPONSE_TIMEOUT)).unwrap();
+    socket.set_write_timeout(Some(RESPONSE_TIMEOUT)).unwrap();
     socket
 }
 
@@ -140,7 +140,7 @@ pub(crate) fn filter(hook: &str, rules: &str) {
 pub(crate) fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < RESPONSE_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_micros(100));
     }
 }

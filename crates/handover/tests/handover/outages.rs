@@ -9,7 +9,7 @@ use rustix::net::{self, AddressFamily, SocketType};
 use shunt_device::Device;
 use shunt_handover::{Origin, Outlook, Persistence};
 
-use crate::borrower::{Borrower, flow};
+use crate::adopter::{Adopter, flow};
 use crate::endings::next_read;
 use crate::faults::forbidding;
 use crate::network::{Family, Network, filter, output, shell, tcp_info};
@@ -22,7 +22,7 @@ const DENY: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
 
 /// Hands back a connection of each family and origin between two commands.
 fn survives(begin: &str, end: &str) {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let mut pairs = Vec::new();
     for family in Family::ALL {
         pairs.push((Origin::Accepted, network.accepted(family)));
@@ -30,18 +30,18 @@ fn survives(begin: &str, end: &str) {
     }
     let names =
         || pairs.iter().map(|(_, (near, _))| near.local_addr().unwrap()).collect::<Vec<_>>();
-    let (before, mut loans) = (names(), Vec::new());
+    let (before, mut adoptions) = (names(), Vec::new());
     for (origin, (near, far)) in &pairs {
-        borrower.origin = *origin;
-        let mut loan = borrower.adopt(near);
+        adopter.origin = *origin;
+        let mut adoption = adopter.adopt(near);
         send(far, 0..700);
-        borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 700);
-        loan.write(&pattern(0..9000));
-        loans.push(loan);
+        adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 700);
+        adoption.write(&pattern(0..9000));
+        adoptions.push(adoption);
     }
 
     shell(begin);
-    loans.into_iter().for_each(|loan| borrower.hand_back(loan));
+    adoptions.into_iter().for_each(|adoption| adopter.hand_back(adoption));
     shell(end);
 
     assert_eq!(names(), before);
@@ -93,8 +93,8 @@ fn another_address_that_the_routes_now_prefer() {
     survives(prefer, "true");
 
     // `bind` cannot give an address to a socket that the program bound to a port alone.
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    borrower.origin = Origin::Connected;
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    adopter.origin = Origin::Connected;
     let pairs = [
         (AddressFamily::INET, "0.0.0.0:7001", "10.9.0.2:7000"),
         (AddressFamily::INET6, "[::]:7002", "[fd09::2]:7000"),
@@ -106,9 +106,9 @@ fn another_address_that_the_routes_now_prefer() {
         net::bind(&near, &local).and_then(|()| net::connect(&near, &remote)).unwrap();
         (TcpStream::from(near), listener.accept().unwrap().0)
     });
-    let loans = pairs.each_ref().map(|(near, _)| borrower.adopt(near));
+    let adoptions = pairs.each_ref().map(|(near, _)| adopter.adopt(near));
     shell(prefer);
-    loans.into_iter().for_each(|loan| borrower.hand_back(loan));
+    adoptions.into_iter().for_each(|adoption| adopter.hand_back(adoption));
     pairs.iter().for_each(|(near, far)| converse(near, far));
 }
 
@@ -126,49 +126,49 @@ fn a_firewall_that_refuses_replayed_segments() {
 
 #[test]
 fn an_ending_that_cannot_be_replayed_still_reaches_the_program() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     filter("input", "iif lo drop");
     for (is_reset, ending) in [(false, Ok(0)), (true, Err(ErrorKind::ConnectionReset))] {
         let (near, _far) = network.accepted(Family::V4);
-        let mut loan = borrower.adopt(&near);
+        let mut adoption = adopter.adopt(&near);
         // The peer has sent neither, so no retransmission can make up for the replay.
         if is_reset {
-            loan.stream.note_reset()
+            adoption.stream.note_reset()
         } else {
-            loan.stream.note_fin()
+            adoption.stream.note_fin()
         }
-        borrower.hand_back(loan);
+        adopter.hand_back(adoption);
         assert_eq!(next_read(&near), ending);
     }
 }
 
 #[test]
 fn segments_are_replayed_to_the_socket_and_not_to_the_new_holder_of_its_address() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, _far) = network.accepted(Family::V4);
-    let loan = borrower.adopt(&near);
+    let adoption = adopter.adopt(&near);
     shell("ip address add 10.9.0.3/16 dev wire; ip address del 10.9.0.1/24 dev wire");
     filter("output", "oif wire ip saddr 10.9.0.2 counter");
-    borrower.hand_back(loan);
+    adopter.hand_back(adoption);
     assert!(output("nft list ruleset").contains("counter packets 0 "));
     assert_ne!(tcp_info(&near).tcpi_rtt, 0, "the made-up ACK has not reached the socket");
 }
 
 #[test]
 fn with_every_interface_down_the_socket_stays_frozen_until_one_returns() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V6);
     shell("sysctl -qw net.ipv6.conf.wire.keep_addr_on_down=1 net.ipv6.conf.wire.accept_dad=0");
-    let mut loan = borrower.adopt(&near);
-    loan.write(&pattern(0..900));
+    let mut adoption = adopter.adopt(&near);
+    adoption.write(&pattern(0..900));
     shell(ALL_DOWN);
 
-    let failure = borrower.handover.restore(loan.fd, &mut loan.stream).unwrap_err();
+    let failure = adopter.handover.restore(adoption.fd, &mut adoption.stream).unwrap_err();
 
     assert!(!failure.is_final(), "{failure}");
     assert_eq!(near.peer_addr().unwrap(), far.local_addr().unwrap());
     shell(ALL_UP);
-    borrower.hand_back(loan);
+    adopter.hand_back(adoption);
     expect(&far, 0..900);
     converse(&near, &far);
 }
@@ -176,22 +176,22 @@ fn with_every_interface_down_the_socket_stays_frozen_until_one_returns() {
 #[test]
 fn the_watcher_keeps_trying_after_a_close_and_after_a_death() {
     for program_dies in [false, true] {
-        let (network, mut borrower) = (Network::new(), Borrower::new());
-        borrower.watcher = Some(spawn(&borrower.shared_arena, None));
+        let (network, mut adopter) = (Network::new(), Adopter::new());
+        adopter.watcher = Some(spawn(&adopter.shared_arena, None));
         let (near, far) = network.accepted(Family::V4);
-        let mut loan = borrower.adopt(&near);
-        loan.write(&pattern(0..9000));
+        let mut adoption = adopter.adopt(&near);
+        adoption.write(&pattern(0..9000));
         shell(&format!("{ALL_DOWN}; ip address flush dev wire"));
-        borrower.device.unsteer(&flow(&loan.facts)).unwrap();
+        adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
         if program_dies {
-            borrower.watcher = None;
+            adopter.watcher = None;
         } else {
-            let watcher = borrower.watcher.as_mut().unwrap();
+            let watcher = adopter.watcher.as_mut().unwrap();
             watcher
-                .take(&mut loan.stream, loan.fd, Outlook::Closes, Persistence::KeepTrying)
+                .take(&mut adoption.stream, adoption.fd, Outlook::Closes, Persistence::KeepTrying)
                 .unwrap();
         }
-        let _stream = loan.stream;
+        let _stream = adoption.stream;
         drop(near);
         std::thread::sleep(Duration::from_millis(100));
 
@@ -204,23 +204,23 @@ fn the_watcher_keeps_trying_after_a_close_and_after_a_death() {
 
 #[test]
 fn the_watcher_does_what_a_later_sandbox_forbids() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    let mut watcher = spawn(&borrower.shared_arena, None);
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    let mut watcher = spawn(&adopter.shared_arena, None);
     for call in [libc::SYS_bind, libc::SYS_connect, libc::SYS_sendto] {
         let (near, far) = network.accepted(Family::V6);
-        let mut loan = borrower.adopt(&near);
+        let mut adoption = adopter.adopt(&near);
         send(&far, 0..700);
         far.shutdown(Shutdown::Write).unwrap();
-        borrower.turn_until(&mut loan, |loan| loan.ending.is_some());
-        loan.write(&pattern(0..9000));
+        adopter.turn_until(&mut adoption, |adoption| adoption.ending.is_some());
+        adoption.write(&pattern(0..9000));
 
-        let (handover, stream) = (&mut borrower.handover, &mut loan.stream);
+        let (handover, stream) = (&mut adopter.handover, &mut adoption.stream);
         forbidding(call, DENY, || {
             let failure = handover.restore(near.as_fd(), stream).unwrap_err();
             assert!(failure.is_forbidden(), "{failure}");
             watcher.take(stream, near.as_fd(), Outlook::GoesOn, Persistence::TryOnce).unwrap();
         });
-        borrower.finish(loan);
+        adopter.finish(adoption);
 
         expect(&near, 0..700);
         assert_eq!(next_read(&near), Ok(0));
@@ -230,8 +230,8 @@ fn the_watcher_does_what_a_later_sandbox_forbids() {
 
 #[test]
 fn a_watcher_that_is_in_the_sandbox_too_says_so_beforehand() {
-    let (network, borrower) = (Network::new(), Borrower::new());
-    let ((near, far), shared_arena) = (network.accepted(Family::V4), &borrower.shared_arena);
+    let (network, adopter) = (Network::new(), Adopter::new());
+    let ((near, far), shared_arena) = (network.accepted(Family::V4), &adopter.shared_arena);
     for (call, allowed) in [(libc::SYS_listen, true), (libc::SYS_connect, false)] {
         let mut watcher = forbidding(call, DENY, || spawn(shared_arena, None));
         for origin in [Origin::Accepted, Origin::Connected] {

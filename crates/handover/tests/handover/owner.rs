@@ -10,8 +10,8 @@ use std::time::Instant;
 use rustix::net::{RecvFlags, SendFlags};
 use shunt_device::Device;
 
-use crate::borrower::Borrower;
-use crate::network::PATIENCE;
+use crate::adopter::Adopter;
+use crate::network::RESPONSE_TIMEOUT;
 use crate::traffic::{Dice, pattern};
 use crate::watcher::spawn;
 
@@ -20,11 +20,11 @@ pub(crate) const LARGEST_STEP: usize = 20_000;
 
 pub(crate) fn run() -> ! {
     let socket = TcpStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
-    let mut borrower = Borrower::new();
+    let mut adopter = Adopter::new();
     let marker = std::env::var("SHUNT_TEST_MARKER").unwrap();
-    let mut watcher = spawn_unseen(|| spawn(&borrower.shared_arena, Some(&marker)));
-    watcher.hold_keep_alives(1, &borrower.device.keep_alive_fds()).unwrap();
-    borrower.watcher = Some(watcher);
+    let mut watcher = spawn_unseen(|| spawn(&adopter.shared_arena, Some(&marker)));
+    watcher.hold_keep_alives(1, &adopter.device.keep_alive_fds()).unwrap();
+    adopter.watcher = Some(watcher);
 
     let (mut dice, start) = (Dice(std::process::id().into()), Instant::now());
     let (mut written, mut read) = (0, 0);
@@ -33,15 +33,15 @@ pub(crate) fn run() -> ! {
         std::io::stdout().write_all(format!("{written} {read}\n").as_bytes()).unwrap();
         written
     };
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < RESPONSE_TIMEOUT {
         let mut position = report(0, 0);
-        let Ok(mut loan) = borrower.try_adopt(&socket) else { continue };
+        let Ok(mut adoption) = adopter.try_adopt(&socket) else { continue };
         for _ in 0..dice.below(4) {
-            let wrote = loan.write(&pattern(position..position + dice.below(LARGEST_STEP)));
-            position = report(wrote, loan.read(dice.below(1000)).len());
-            borrower.turn(&mut loan);
+            let wrote = adoption.write(&pattern(position..position + dice.below(LARGEST_STEP)));
+            position = report(wrote, adoption.read(dice.below(1000)).len());
+            adopter.turn(&mut adoption);
         }
-        borrower.hand_back(loan);
+        adopter.hand_back(adoption);
         let wrote =
             rustix::net::send(&socket, &pattern(position..position + 10), SendFlags::DONTWAIT);
         let took = rustix::net::recv(&socket, &mut [0; 10], RecvFlags::DONTWAIT);

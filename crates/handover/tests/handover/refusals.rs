@@ -10,7 +10,7 @@ use shunt_handover::{Handover, Origin, Refusal, SharedArena, freeze};
 use shunt_sys::option;
 use shunt_tcp::{Algorithm, Keepalive};
 
-use crate::borrower::Borrower;
+use crate::adopter::Adopter;
 use crate::network::{Family, Network, filter, shell, unacknowledged, wait_until};
 use crate::traffic::{converse, expect, send};
 
@@ -48,22 +48,27 @@ fn facts_follow_the_options() {
         }
         option::set_bytes(&near, SOL_TCP, libc::TCP_CONGESTION, b"reno").unwrap();
 
-        let facts = handover.inspect(near.as_fd()).unwrap();
-        assert!(!facts.has_default_ttl);
+        let socket_info = handover.inspect(near.as_fd()).unwrap();
+        assert!(!socket_info.has_default_ttl);
         assert_eq!(
-            (facts.local, facts.remote),
+            (socket_info.local, socket_info.remote),
             (far.peer_addr().unwrap(), far.local_addr().unwrap())
         );
         assert_eq!(
-            (facts.hop_limit, facts.traffic_class, facts.mark, facts.priority),
+            (
+                socket_info.hop_limit,
+                socket_info.traffic_class,
+                socket_info.mark,
+                socket_info.priority
+            ),
             (9, 0x28, 5, 3)
         );
-        assert_eq!((facts.path_mtu, facts.max_pacing_rate), (1500, Some(1_000_000)));
+        assert_eq!((socket_info.path_mtu, socket_info.max_pacing_rate), (1500, Some(1_000_000)));
         assert_eq!(
-            (facts.flow_label != 0, !facts.dont_fragment),
+            (socket_info.flow_label != 0, !socket_info.dont_fragment),
             (family == Family::V6, family == Family::V6)
         );
-        let options = facts.options;
+        let options = socket_info.options;
         let keepalive = Keepalive { idle: 300_000_000, interval: 100_000_000, probes: 3 };
         assert_eq!((options.keepalive, options.user_timeout), (Some(keepalive), Some(2_500_000)));
         assert_eq!(
@@ -154,13 +159,13 @@ fn missing_capabilities_are_named() {
 
 #[test]
 fn urgent_data_is_refused_until_the_program_has_read_past_it() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V4);
     send(&far, 0..100);
     rustix::net::send(&far, b"!", SendFlags::OOB).unwrap();
     send(&far, 100..200);
     wait_until("it all arrives", || unacknowledged(&far) == 0);
-    let mut refused = || borrower.try_adopt(&near).err() == Some(Refusal::UrgentData);
+    let mut refused = || adopter.try_adopt(&near).err() == Some(Refusal::UrgentData);
 
     assert!(refused());
     option::set(&near, SOL_SOCKET, libc::SO_OOBINLINE, 1).unwrap();
@@ -181,12 +186,12 @@ fn a_failed_freeze_leaves_the_socket_as_it_was() {
     option::set(&near, SOL_SOCKET, libc::SO_KEEPALIVE, 1).unwrap();
     send(&far, 0..3000);
     wait_until("it all arrives", || unacknowledged(&far) == 0);
-    let facts = Handover::open().unwrap().inspect(near.as_fd()).unwrap();
+    let socket_info = Handover::open().unwrap().inspect(near.as_fd()).unwrap();
     network.far(|| filter("input", "meta l4proto tcp drop"));
     send(&near, 0..10);
 
     let mut stream = SharedArena::new().unwrap().stream().unwrap();
-    let frozen = freeze(near.as_fd(), &facts, Origin::Accepted, &mut stream, 0);
+    let frozen = freeze(near.as_fd(), &socket_info, Origin::Accepted, &mut stream, 0);
 
     assert_eq!(frozen, Err(Refusal::SendQueueBusy));
     assert_eq!(option::get(&near, SOL_SOCKET, libc::SO_KEEPALIVE), Ok(1));

@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::net::{Shutdown, TcpStream};
 
 use shunt_device::Device;
-use shunt_handover::{Fate, Pulse};
+use shunt_handover::{Fate, Heartbeat};
 use shunt_netdev::{Config, PacketDevice};
 
-use crate::borrower::{Borrower, Loan};
+use crate::adopter::{Adopter, Adoption};
 use crate::endings::next_read;
 use crate::network::{Family, IFINDEX, Network, filter, shell, unacknowledged, unread, wait_until};
 use crate::traffic::{KB, assert_pattern, converse, expect, pattern, send};
@@ -16,38 +16,38 @@ use crate::watcher::spawn;
 const KEEP_ALIVE_FDS: u64 = 1;
 
 struct Program {
-    borrower: Borrower,
-    pulse: Pulse,
+    adopter: Adopter,
+    heartbeat: Heartbeat,
 }
 
 impl Program {
     fn new() -> Self {
-        Self::with(Borrower::new())
+        Self::with(Adopter::new())
     }
 
-    fn with(mut borrower: Borrower) -> Self {
-        let mut watcher = spawn(&borrower.shared_arena, None);
-        watcher.hold_keep_alives(KEEP_ALIVE_FDS, &borrower.device.keep_alive_fds()).unwrap();
-        borrower.watcher = Some(watcher);
-        Self { pulse: Pulse::new(&borrower.shared_arena).unwrap(), borrower }
+    fn with(mut adopter: Adopter) -> Self {
+        let mut watcher = spawn(&adopter.shared_arena, None);
+        watcher.hold_keep_alives(KEEP_ALIVE_FDS, &adopter.device.keep_alive_fds()).unwrap();
+        adopter.watcher = Some(watcher);
+        Self { heartbeat: Heartbeat::new(&adopter.shared_arena).unwrap(), adopter }
     }
 
-    fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Loan<'a> {
-        let loan = self.borrower.adopt(socket);
-        let watcher = self.borrower.watcher.as_ref().unwrap();
-        watcher.offer(&loan.stream, &self.pulse, KEEP_ALIVE_FDS, []).unwrap();
-        loan
+    fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Adoption<'a> {
+        let adoption = self.adopter.adopt(socket);
+        let watcher = self.adopter.watcher.as_ref().unwrap();
+        watcher.offer(&adoption.stream, &self.heartbeat, KEEP_ALIVE_FDS, []).unwrap();
+        adoption
     }
 
     fn call_watcher(&self, fate: Fate) {
-        let request = self.pulse.request(fate);
-        wait_until("the watcher answers", || self.pulse.has_answered(request));
+        let request = self.heartbeat.request(fate);
+        wait_until("the watcher answers", || self.heartbeat.has_answered(request));
     }
 
-    fn let_go(&mut self, mut loan: Loan<'_>) {
-        assert!(loan.stream.is_taken() && self.pulse.has_taken());
-        self.borrower.handover.restore(loan.fd, &mut loan.stream).unwrap();
-        self.borrower.handover.resume(loan.fd, &loan.stream).unwrap();
+    fn release_keys(&mut self, mut adoption: Adoption<'_>) {
+        assert!(adoption.stream.is_taken() && self.heartbeat.has_taken());
+        self.adopter.handover.restore(adoption.fd, &mut adoption.stream).unwrap();
+        self.adopter.handover.resume(adoption.fd, &adoption.stream).unwrap();
     }
 }
 
@@ -56,18 +56,18 @@ fn what_the_program_reads_and_writes_afterwards_counts_once() {
     let (network, mut program) = (Network::new(), Program::new());
     for family in Family::ALL {
         let (near, far) = network.accepted(family);
-        let mut loan = program.adopt(&near);
+        let mut adoption = program.adopt(&near);
         send(&far, 0..3000);
-        program.borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 3000);
-        assert_eq!(loan.write(&pattern(0..5000)), 5000);
+        program.adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 3000);
+        assert_eq!(adoption.write(&pattern(0..5000)), 5000);
 
         program.call_watcher(Fate::MayGoOn);
         expect(&far, 0..5000);
         send(&far, 3000..4000);
         wait_until("the kernel acknowledges", || unacknowledged(&far) == 0);
-        assert_pattern(&loan.read(1000), 0);
-        assert_eq!(loan.write(&pattern(5000..7000)), 2000);
-        program.let_go(loan);
+        assert_pattern(&adoption.read(1000), 0);
+        assert_eq!(adoption.write(&pattern(5000..7000)), 2000);
+        program.release_keys(adoption);
 
         expect(&near, 1000..4000);
         expect(&far, 5000..7000);
@@ -79,14 +79,14 @@ fn what_the_program_reads_and_writes_afterwards_counts_once() {
 fn bytes_that_only_the_engine_got_and_acknowledged_are_kept() {
     let (network, mut program) = (Network::new(), Program::new());
     let (near, far) = network.accepted(Family::V4);
-    let mut loan = program.adopt(&near);
+    let mut adoption = program.adopt(&near);
     filter("input", "ip length > 200 drop");
     send(&far, 0..9000);
 
     program.call_watcher(Fate::MayGoOn);
-    program.borrower.turn_until(&mut loan, |_| unacknowledged(&far) == 0);
-    assert_eq!((loan.read(4000).len(), unread(&near)), (4000, 0));
-    program.let_go(loan);
+    program.adopter.turn_until(&mut adoption, |_| unacknowledged(&far) == 0);
+    assert_eq!((adoption.read(4000).len(), unread(&near)), (4000, 0));
+    program.release_keys(adoption);
 
     expect(&near, 4000..9000);
     shell("nft flush ruleset");
@@ -97,17 +97,17 @@ fn bytes_that_only_the_engine_got_and_acknowledged_are_kept() {
 fn the_kernel_accepts_the_acks_for_bytes_that_only_the_engine_sent() {
     let (network, mut program) = (Network::new(), Program::new());
     let (near, far) = network.accepted(Family::V4);
-    let mut loan = program.adopt(&near);
+    let mut adoption = program.adopt(&near);
     // Far more than the kernel may send before its first ACK.
-    let mut options = *loan.engine.options();
+    let mut options = *adoption.engine.options();
     options.congestion = shunt_tcp::Algorithm::Unlimited;
     let now = shunt_sys::Clock::exact();
-    loan.engine = shunt_tcp::Connection::new(&loan.engine.snapshot(now), &options, now);
+    adoption.engine = shunt_tcp::Connection::new(&adoption.engine.snapshot(now), &options, now);
 
     program.call_watcher(Fate::MayGoOn);
-    assert_eq!(loan.write(&pattern(0..40 * KB)), 40 * KB);
-    program.borrower.turn_until(&mut loan, |_| unread(&far) > 30 * KB);
-    program.let_go(loan);
+    assert_eq!(adoption.write(&pattern(0..40 * KB)), 40 * KB);
+    program.adopter.turn_until(&mut adoption, |_| unread(&far) > 30 * KB);
+    program.release_keys(adoption);
 
     expect(&far, 0..40 * KB);
     converse(&near, &far);
@@ -115,20 +115,20 @@ fn the_kernel_accepts_the_acks_for_bytes_that_only_the_engine_sent() {
 
 #[test]
 fn a_flow_that_nftables_steers_is_freed_and_can_be_steered_again() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let config = Config { use_tcx: false, ..Config::new(IFINDEX, 1500) };
-    borrower.device = PacketDevice::open(&config).unwrap();
-    let mut program = Program::with(borrower);
+    adopter.device = PacketDevice::open(&config).unwrap();
+    let mut program = Program::with(adopter);
     let (near, far) = network.accepted(Family::V4);
     for _ in 0..2 {
-        let mut loan = program.adopt(&near);
+        let mut adoption = program.adopt(&near);
         send(&far, 0..100);
-        program.borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 100);
+        program.adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 100);
 
         program.call_watcher(Fate::MayGoOn);
         send(&far, 100..200);
         wait_until("the kernel receives", || unread(&near) == 200);
-        program.borrower.hand_back(loan);
+        program.adopter.hand_back(adoption);
 
         expect(&near, 0..200);
     }
@@ -139,7 +139,7 @@ fn a_fin_or_a_reset_that_came_meanwhile_reaches_the_program() {
     let (network, mut program) = (Network::new(), Program::new());
     for resets in [false, true] {
         let (near, far) = network.accepted(Family::V6);
-        let mut loan = program.adopt(&near);
+        let mut adoption = program.adopt(&near);
         program.call_watcher(Fate::MayGoOn);
         if resets {
             rustix::net::sockopt::set_socket_linger(&far, Some(Default::default())).unwrap();
@@ -148,8 +148,8 @@ fn a_fin_or_a_reset_that_came_meanwhile_reaches_the_program() {
             far.shutdown(Shutdown::Write).unwrap();
             std::mem::forget(far);
         }
-        loan.write(b"late");
-        program.let_go(loan);
+        adoption.write(b"late");
+        program.release_keys(adoption);
 
         assert_eq!(next_read(&near), if resets { Err(ErrorKind::ConnectionReset) } else { Ok(0) });
     }
@@ -159,14 +159,14 @@ fn a_fin_or_a_reset_that_came_meanwhile_reaches_the_program() {
 fn a_socket_that_the_program_works_on_is_taken_only_if_the_program_ends() {
     let (network, mut program) = (Network::new(), Program::new());
     let (near, far) = network.accepted(Family::V4);
-    let mut loan = program.adopt(&near);
-    loan.write(&pattern(0..100));
-    assert!(loan.stream.withdraw());
+    let mut adoption = program.adopt(&near);
+    adoption.write(&pattern(0..100));
+    assert!(adoption.stream.withdraw());
 
     program.call_watcher(Fate::MayGoOn);
-    assert!(!loan.stream.is_taken() && !program.pulse.has_taken());
+    assert!(!adoption.stream.is_taken() && !program.heartbeat.has_taken());
 
     program.call_watcher(Fate::Ends);
-    assert!(!loan.stream.withdraw());
+    assert!(!adoption.stream.withdraw());
     expect(&far, 0..100);
 }

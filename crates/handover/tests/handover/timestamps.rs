@@ -9,14 +9,14 @@ use shunt_handover::Outlook;
 use shunt_sys::{Clock, option};
 use shunt_tcp::Seq;
 
-use crate::borrower::{Borrower, Loan};
+use crate::adopter::{Adopter, Adoption};
 use crate::network::{Family, IFINDEX, Network, output, shell, tcp_info, unread, wait_until};
 use crate::traffic::{Dice, converse, expect, pattern, send};
 
 const TCPI_OPT_USEC_TS: u8 = 64;
 
-fn engines(loan: &Loan) -> Seq {
-    Seq(loan.engine.snapshot(Clock::exact()).timestamps.unwrap().value)
+fn engines(adoption: &Adoption) -> Seq {
+    Seq(adoption.engine.snapshot(Clock::exact()).timestamps.unwrap().value)
 }
 
 /// The least and the most that the socket's timestamp clock can be ahead of `CLOCK_MONOTONIC`.
@@ -42,7 +42,7 @@ pub(crate) fn exact_timestamp_offset(socket: &TcpStream) -> u32 {
 
 #[test]
 fn the_clock_neither_runs_backwards_nor_drifts() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V4);
     let offset = exact_timestamp_offset(&near);
     let kernels = || Seq((Clock::exact() / 1000) as u32) + offset;
@@ -50,11 +50,11 @@ fn the_clock_neither_runs_backwards_nor_drifts() {
 
     for _ in 0..200 {
         let before = kernels();
-        let loan = borrower.adopt(&near);
-        assert!(engines(&loan) >= before);
+        let adoption = adopter.adopt(&near);
+        assert!(engines(&adoption) >= before);
         std::thread::sleep(Duration::from_micros((dice.below(2) * dice.below(2000)) as u64));
-        let last = engines(&loan);
-        borrower.hand_back(loan);
+        let last = engines(&adoption);
+        adopter.hand_back(adoption);
         assert!(kernels() >= last);
     }
 
@@ -64,25 +64,25 @@ fn the_clock_neither_runs_backwards_nor_drifts() {
 
 #[test]
 fn a_closing_connections_clock_jumps_no_further_than_it_must() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     for _ in 0..30 {
         let (near, far) = network.accepted(Family::V4);
         let before = exact_timestamp_offset(&near);
-        let mut loan = borrower.adopt(&near);
-        let last = engines(&loan);
+        let mut adoption = adopter.adopt(&near);
+        let last = engines(&adoption);
 
-        borrower.handover.restore_for(loan.fd, &mut loan.stream, Outlook::Closes).unwrap();
+        adopter.handover.restore_for(adoption.fd, &mut adoption.stream, Outlook::Closes).unwrap();
 
         let (now, after) = (Seq((Clock::exact() / 1000) as u32), exact_timestamp_offset(&near));
         assert!(now + after >= last && Seq(after) <= Seq(before) + 2);
-        borrower.finish(loan);
+        adopter.finish(adoption);
         converse(&near, &far);
     }
 }
 
 #[test]
 fn the_peer_of_a_paced_socket_finds_no_timestamp_too_old() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted(Family::V4);
     near.set_nodelay(true).unwrap();
     option::set(&near, SOL_SOCKET, libc::SO_MAX_PACING_RATE, 20_000).unwrap();
@@ -94,10 +94,10 @@ fn the_peer_of_a_paced_socket_finds_no_timestamp_too_old() {
     send(&far, 0..1);
     expect(&near, 0..1);
 
-    let mut loan = borrower.adopt(&near);
-    loan.write(&pattern(0..100));
-    borrower.turn_until(&mut loan, |_| unread(&far) == 100);
-    borrower.hand_back(loan);
+    let mut adoption = adopter.adopt(&near);
+    adoption.write(&pattern(0..100));
+    adopter.turn_until(&mut adoption, |_| unread(&far) == 100);
+    adopter.hand_back(adoption);
     send(&near, 100..200);
     expect(&far, 0..200);
 
@@ -134,7 +134,7 @@ fn add_microsecond_route() {
 
 #[test]
 fn the_clock_keeps_its_unit_when_the_route_changes() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let remove_route = || shell("ip route delete 10.9.0.2");
     for (microseconds, change_route) in
         [(false, add_microsecond_route as fn()), (true, remove_route)]
@@ -142,11 +142,11 @@ fn the_clock_keeps_its_unit_when_the_route_changes() {
         let (near, far) = network.connected(Family::V4);
         let counts_microseconds = || tcp_info(&near).tcpi_options & TCPI_OPT_USEC_TS != 0;
         assert_eq!(counts_microseconds(), microseconds);
-        let loan = borrower.adopt(&near);
+        let adoption = adopter.adopt(&near);
         change_route();
-        let (started, last) = (Clock::exact(), engines(&loan));
+        let (started, last) = (Clock::exact(), engines(&adoption));
 
-        borrower.hand_back(loan);
+        adopter.hand_back(adoption);
 
         let now = Seq(option::get(&near, SOL_TCP, libc::TCP_TIMESTAMP).unwrap() as u32 | 1);
         let elapsed = (Clock::exact() - started) / if microseconds { 1 } else { 1000 };

@@ -18,9 +18,9 @@ use shunt_device::Device;
 use shunt_handover::{Command, Program, SharedArena, Stream, Watcher};
 use shunt_sys::Errno;
 
-use crate::borrower::{Borrower, flow};
+use crate::adopter::{Adopter, flow};
 use crate::endings::next_read;
-use crate::network::{Family, Network, PATIENCE, unacknowledged, wait_until};
+use crate::network::{Family, Network, RESPONSE_TIMEOUT, unacknowledged, wait_until};
 use crate::owner::LARGEST_STEP;
 use crate::traffic::{Dice, KB, assert_pattern, converse, expect, pattern, send};
 
@@ -68,7 +68,7 @@ fn count_pipes(watcher: &Watcher) -> usize {
 fn abandon(watcher: Watcher) {
     let process = pidfd_open(watcher.pid(), PidfdFlags::empty()).unwrap();
     drop(watcher);
-    let patience = PATIENCE.try_into().unwrap();
+    let patience = RESPONSE_TIMEOUT.try_into().unwrap();
     assert_eq!(poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&patience)), Ok(1));
 }
 
@@ -86,13 +86,13 @@ fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
     }
     let stream = shared_arena.stream().unwrap();
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
-    watcher.release(&stream, PATIENCE).unwrap();
+    watcher.release(&stream, RESPONSE_TIMEOUT).unwrap();
     assert!(watcher.alive());
 
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
     kill_process(watcher.pid(), Signal::KILL).unwrap();
     wait_until("it is dead", || !watcher.alive());
-    assert_eq!(watcher.release(&stream, PATIENCE), Ok(()));
+    assert_eq!(watcher.release(&stream, RESPONSE_TIMEOUT), Ok(()));
     assert!(watcher.guard(&stream, inheritable.0.as_fd()).is_err());
 }
 
@@ -115,7 +115,7 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     let streams: Vec<Stream> = (0..600).map(|_| shared_arena.stream().unwrap()).collect();
     watcher.hold_keep_alives(9, &[pipe.as_fd(), pipe.as_fd()]).unwrap();
     streams.iter().for_each(|stream| watcher.guard(stream, pipe.as_fd()).unwrap());
-    watcher.release(&streams[0], PATIENCE).unwrap();
+    watcher.release(&streams[0], RESPONSE_TIMEOUT).unwrap();
     assert_eq!(count_pipes(&watcher), 2 + 599);
 
     kill_process(watcher.pid(), Signal::STOP).unwrap();
@@ -126,13 +126,13 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     assert_eq!(unanswered, Err(Errno::TIMEDOUT));
 
     watcher.drop_keep_alives(9).unwrap();
-    watcher.release_all(&streams, PATIENCE).unwrap();
+    watcher.release_all(&streams, RESPONSE_TIMEOUT).unwrap();
     assert_eq!(count_pipes(&watcher), 0);
 }
 
 #[test]
 fn a_user_with_capabilities_gets_a_watcher_that_can_hand_back() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
+    let (network, mut adopter) = (Network::new(), Adopter::new());
     let (near, far) = network.accepted_on(Family::V4, 80);
     let start_as_nobody = || {
         thread::set_keep_capabilities(true).unwrap();
@@ -146,15 +146,15 @@ fn a_user_with_capabilities_gets_a_watcher_that_can_hand_back() {
             inheritable: CapabilitySet::empty(),
         };
         thread::set_capabilities(None, sets).unwrap();
-        spawn(&borrower.shared_arena, None)
+        spawn(&adopter.shared_arena, None)
     };
     let watcher = std::thread::scope(|scope| scope.spawn(start_as_nobody).join().unwrap());
-    borrower.watcher = Some(watcher);
-    let mut loan = borrower.adopt(&near);
-    loan.write(&pattern(0..9000));
-    borrower.device.unsteer(&flow(&loan.facts)).unwrap();
+    adopter.watcher = Some(watcher);
+    let mut adoption = adopter.adopt(&near);
+    adoption.write(&pattern(0..9000));
+    adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
 
-    abandon(borrower.watcher.take().unwrap());
+    abandon(adopter.watcher.take().unwrap());
 
     expect(&far, 0..9000);
     converse(&near, &far);
@@ -162,23 +162,23 @@ fn a_user_with_capabilities_gets_a_watcher_that_can_hand_back() {
 
 #[test]
 fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    borrower.watcher = Some(spawn(&borrower.shared_arena, None));
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    adopter.watcher = Some(spawn(&adopter.shared_arena, None));
     // The first eight records lie at the shared arena's start. These are the offsets of the sent,
     // written and read marks, the phase, the rings' sizes and places, and the socket's cookie.
     let fields = [8, 12, 16, 28, 32, 36, 40, 56];
     let pairs: Vec<_> = (0..=fields.len()).map(|_| network.accepted(Family::V4)).collect();
-    let mut loans = Vec::new();
+    let mut adoptions = Vec::new();
     for (near, far) in &pairs {
         send(far, 0..10);
         wait_until("it arrives", || unacknowledged(far) == 0);
-        loans.push(borrower.adopt(near));
+        adoptions.push(adopter.adopt(near));
     }
-    for loan in &mut loans {
-        loan.write(&pattern(0..100));
-        borrower.device.unsteer(&flow(&loan.facts)).unwrap();
+    for adoption in &mut adoptions {
+        adoption.write(&pattern(0..100));
+        adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
     }
-    let watcher = borrower.watcher.take().unwrap();
+    let watcher = adopter.watcher.take().unwrap();
     let is_programs = |(path, target): &(PathBuf, String)| {
         target.contains("shunt-arena") && fs::metadata(path).unwrap().len() > 0
     };
@@ -186,7 +186,7 @@ fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
     let shared_arena = File::options().write(true).open(path).unwrap();
     assert!(shared_arena.set_len(0).is_err());
     for (index, field) in fields.into_iter().enumerate() {
-        let progress = loans[index].stream.progress();
+        let progress = adoptions[index].stream.progress();
         let absurd = match field {
             8 | 12 => (progress.written + (1 << 30)).0,
             16 => (progress.read - (1 << 30)).0,
@@ -281,15 +281,15 @@ fn another_holder_carries_on_after_the_owner_is_killed() {
 
 #[test]
 fn unread_bytes_at_the_owners_death_reset_the_peer() {
-    let (network, mut borrower) = (Network::new(), Borrower::new());
-    borrower.watcher = Some(spawn(&borrower.shared_arena, None));
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    adopter.watcher = Some(spawn(&adopter.shared_arena, None));
     let (near, far) = network.accepted(Family::V4);
-    let mut loan = borrower.adopt(&near);
+    let mut adoption = adopter.adopt(&near);
     send(&far, 0..100);
-    borrower.turn_until(&mut loan, |loan| loan.engine.readable() == 100);
-    borrower.device.unsteer(&flow(&loan.facts)).unwrap();
-    let _stream = loan.stream;
+    adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 100);
+    adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
+    let _stream = adoption.stream;
     drop(near);
-    abandon(borrower.watcher.take().unwrap());
+    abandon(adopter.watcher.take().unwrap());
     assert_eq!(next_read(&far), Err(ErrorKind::ConnectionReset));
 }

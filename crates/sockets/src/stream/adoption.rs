@@ -1,7 +1,7 @@
 //! Taking a connection from the kernel.
 
 use shunt_device::{Delivery, Device, FlowKey, Protocol};
-use shunt_handover::{Facts, Refusal, Stream};
+use shunt_handover::{Refusal, SocketInfo, Stream};
 use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
@@ -101,7 +101,7 @@ impl Stack {
         id: SocketId,
         flow: &FlowKey,
         port: usize,
-        (facts, origin): (&Facts, shunt_handover::Origin),
+        (facts, origin): (&SocketInfo, shunt_handover::Origin),
         stream: &mut Stream,
     ) -> Result<(Snapshot, u64), Reason> {
         let fd = self.sockets.get(id).ok_or(Reason::Closing)?.fd();
@@ -130,7 +130,7 @@ impl Stack {
         &mut self,
         id: SocketId,
         hop: Hop,
-        facts: &Facts,
+        facts: &SocketInfo,
         (snapshot, now): (&Snapshot, u64),
         stream: Stream,
         upkeep: Upkeep,

@@ -1,7 +1,7 @@
 //! Options and queries on an adopted connection, whose frozen socket would misreport them.
 
 use libc::{SOL_SOCKET, SOL_TCP};
-use shunt_handover::Switch;
+use shunt_handover::BoolOption;
 use shunt_stats::Reason;
 use shunt_sys::Result;
 use shunt_tcp::{Info, Options, Times};
@@ -59,13 +59,14 @@ impl Connection {
         }
     }
 
-    fn set_switch(&mut self, switch: Switch, on: bool) {
-        self.stream.set_switch(switch, on);
-        let [nodelay, cork] = [Switch::NoDelay, Switch::Cork].map(|it| self.stream.switch(it));
+    fn set_bool_option(&mut self, switch: BoolOption, on: bool) {
+        self.stream.set_bool_option(switch, on);
+        let [nodelay, cork] =
+            [BoolOption::NoDelay, BoolOption::Cork].map(|it| self.stream.bool_option(it));
         self.engine.set_options(&Options { nodelay, cork, ..*self.engine.options() });
         match (switch, on) {
-            (Switch::NoDelay, true) => self.engine.push(),
-            (Switch::Cork, false) => self.engine.expect_no_more(),
+            (BoolOption::NoDelay, true) => self.engine.push(),
+            (BoolOption::Cork, false) => self.engine.expect_no_more(),
             _ => {}
         }
     }
@@ -96,8 +97,8 @@ impl Connection {
             // The engine uses no more than the largest window of a size that is larger still.
             (SOL_SOCKET, libc::SO_SNDBUF) => self.engine.send_buffer().max(send_buffer.size),
             (SOL_SOCKET, libc::SO_RCVBUF) => self.engine.receive_buffer().max(receive_buffer.size),
-            _ => match Switch::of(level, name) {
-                Some(switch) => self.stream.switch(switch).into(),
+            _ => match BoolOption::of(level, name) {
+                Some(switch) => self.stream.bool_option(switch).into(),
                 None => return,
             },
         };
@@ -117,11 +118,11 @@ impl Stack {
         let socket = self.sockets.get_mut(id)?;
         let fd = socket.fd();
         let Path::Stream(connection) = &mut socket.path else { return None };
-        let switch = Switch::of(level, name);
+        let switch = BoolOption::of(level, name);
         let reread = match (switch, int(value).map(|value| value != 0)) {
             (Some(switch), Some(on)) => {
-                connection.set_switch(switch, on);
-                switch == Switch::KeepAlive
+                connection.set_bool_option(switch, on);
+                switch == BoolOption::KeepAlive
             }
             (None, Some(on)) if (level, name) == (SOL_TCP, libc::TCP_QUICKACK) => {
                 connection.engine.quick_ack(on);

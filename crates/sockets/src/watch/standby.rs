@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use shunt_device::{Device, FlowKey};
-use shunt_handover::{Pulse, Stream};
+use shunt_handover::{Heartbeat, Stream};
 
 use crate::Host;
 use crate::rings::RingSlot;
@@ -15,7 +15,8 @@ impl Host {
         let (Some(shared_arena), Some(watcher)) = (&watch.shared_arena, &watch.watcher) else {
             return;
         };
-        let made = || Pulse::new(shared_arena).map(|pulse| self.pulse.install(pulse));
+        let made =
+            || Heartbeat::new(shared_arena).map(|heartbeat| self.heartbeat.install(heartbeat));
         let (id, device) = (port.keep_alive_id(), &*port.ring.device());
         let rules = device.rule_handles(flow).into_iter().filter_map(|(keep_alive, handle)| {
             let index = device
@@ -24,8 +25,10 @@ impl Host {
                 .position(|it| it.as_raw_fd() == keep_alive.as_raw_fd());
             Some((index?, handle))
         });
-        let offered =
-            self.pulse().map_or_else(made, Ok).and_then(|it| watcher.offer(stream, it, id, rules));
+        let offered = self
+            .heartbeat()
+            .map_or_else(made, Ok)
+            .and_then(|it| watcher.offer(stream, it, id, rules));
         if let Err(error) = offered {
             tracing::debug!(%error, "nobody will answer this peer while the process is stopped");
         }

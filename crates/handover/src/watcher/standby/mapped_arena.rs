@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::mm::MapFlags;
 use shunt_sys::{Errno, Mapping, Result};
 
-use crate::pulse::Words;
+use crate::heartbeat::HeartbeatWords;
 use crate::record::{Live, Phase, Record, Settings};
 use crate::{Progress, Stream};
 
@@ -23,9 +23,9 @@ impl MappedArena {
         }
     }
 
-    pub(super) fn words(&self, offset: u64) -> Result<&Words> {
+    pub(super) fn words(&self, offset: u64) -> Result<&HeartbeatWords> {
         // SAFETY: the words are in the mapping, atomic, and valid with any content.
-        self.locate::<Words>(offset).map(|words| unsafe { &*words })
+        self.locate::<HeartbeatWords>(offset).map(|words| unsafe { &*words })
     }
 
     pub(super) fn live(&self, record: u64) -> Result<&Live> {

@@ -11,13 +11,13 @@ use shunt_sys::{Result, Transient};
 use zerocopy::IntoBytes;
 
 use crate::watcher::channel::{self, Deadline, Header};
-use crate::watcher::{PATIENCE, Watcher};
-use crate::{Pulse, Stream};
+use crate::watcher::{RESPONSE_TIMEOUT, Watcher};
+use crate::{Heartbeat, Stream};
 
 /// On the channel it is a list of 64-bit words, in the order of these fields.
 pub(super) struct Offer {
-    /// The offset of the program's pulse in the shared arena.
-    pub(super) pulse: u64,
+    /// The offset of the program's heartbeat in the shared arena.
+    pub(super) heartbeat: u64,
     /// The ID of the device's keep-alive descriptors.
     keep_alive_fds: u64,
     /// For each of the flow's rules on a card, the index of a keep-alive descriptor above the rule's handle.
@@ -25,21 +25,22 @@ pub(super) struct Offer {
 }
 
 impl Watcher {
-    /// Lets the watcher give a guarded connection to the kernel whenever `pulse` shows that the
+    /// Lets the watcher give a guarded connection to the kernel whenever `heartbeat` shows that the
     /// program is stopped. Its flow is steered by the device whose keep-alive descriptors are held under `keep-alive descriptors`.
     /// On a card, `rules` has the index of a keep-alive descriptor and the handle for each of the flow's rules.
     pub fn offer(
         &self,
         stream: &Stream,
-        pulse: &Pulse,
+        heartbeat: &Heartbeat,
         keep_alive_fds: u64,
         rules: impl IntoIterator<Item = (usize, u32)>,
     ) -> Result<()> {
         let rules =
             rules.into_iter().map(|(index, handle)| (index as u64) << 32 | u64::from(handle));
-        let words: Vec<u64> = [pulse.offset(), keep_alive_fds].into_iter().chain(rules).collect();
+        let words: Vec<u64> =
+            [heartbeat.offset(), keep_alive_fds].into_iter().chain(rules).collect();
         let header = Header { kind: channel::OFFER, value: stream.record_offset() };
-        let deadline = Deadline::after(PATIENCE);
+        let deadline = Deadline::after(RESPONSE_TIMEOUT);
         // First, or the watcher could go by the rules of the stream that last had this record.
         channel::send(self.channel.as_fd(), header, words.as_bytes(), &[], deadline)?;
         stream.offer();
@@ -50,7 +51,11 @@ impl Watcher {
 impl Offer {
     pub(super) fn decode(payload: &[u8]) -> Option<Self> {
         let mut words = payload.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
-        Some(Self { pulse: words.next()?, keep_alive_fds: words.next()?, rules: words.collect() })
+        Some(Self {
+            heartbeat: words.next()?,
+            keep_alive_fds: words.next()?,
+            rules: words.collect(),
+        })
     }
 
     /// Removes the flow's rules. If one stays, the kernel hears nothing until the program runs

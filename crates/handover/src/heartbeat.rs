@@ -30,7 +30,7 @@ impl Request {
 }
 
 #[repr(C)]
-pub(crate) struct Words {
+pub(crate) struct HeartbeatWords {
     beats: AtomicU32,
     /// How many connections the watcher has ever given to the kernel, and how many of those the
     /// program has dealt with.
@@ -40,7 +40,7 @@ pub(crate) struct Words {
     answered: AtomicU32,
 }
 
-impl Words {
+impl HeartbeatWords {
     pub(crate) fn beats(&self) -> u32 {
         self.beats.load(Relaxed)
     }
@@ -61,15 +61,15 @@ impl Words {
 
 /// The program's side of those words.
 #[derive(Debug)]
-pub struct Pulse(Block);
+pub struct Heartbeat(Block);
 
-impl Pulse {
+impl Heartbeat {
     /// Places one in `shared arena`.
     pub fn new(shared_arena: &SharedArena) -> Result<Self> {
         // The size of a record, so that it leaves no odd gap among them.
         let block = shared_arena.allocate(size_of::<crate::record::Record>())?;
         // SAFETY: the block is large enough, and nothing refers to it yet.
-        unsafe { block.start().cast::<Words>().write_bytes(0, 1) };
+        unsafe { block.start().cast::<HeartbeatWords>().write_bytes(0, 1) };
         Ok(Self(block))
     }
 
@@ -112,7 +112,7 @@ impl Pulse {
     }
 
     #[inline]
-    fn words(&self) -> &Words {
+    fn words(&self) -> &HeartbeatWords {
         // SAFETY: the block is aligned and this value's own, and holds only atomic words.
         unsafe { self.0.start().cast().as_ref() }
     }

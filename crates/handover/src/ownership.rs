@@ -19,12 +19,12 @@ use shunt_tcp::Seq;
 use crate::Stream;
 use crate::record::Live;
 
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
 /// A watcher needs a millisecond for a socket. One that takes seconds has been killed.
-const MOST_NAPS: usize = 20_000;
+const MAX_POLLS: usize = 20_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Custody {
+pub(crate) enum Ownership {
     /// The watcher leaves the socket alone.
     Program,
     /// The watcher may take it.
@@ -35,7 +35,7 @@ pub(crate) enum Custody {
     Taken { written: Seq },
 }
 
-impl Custody {
+impl Ownership {
     fn encode(self) -> u64 {
         match self {
             Self::Program => 0,
@@ -46,7 +46,7 @@ impl Custody {
     }
 
     pub(crate) fn of(live: &Live) -> Self {
-        let word = live.custody.load(SeqCst);
+        let word = live.ownership.load(SeqCst);
         match word as u32 {
             1 => Self::Offered,
             2 => Self::Taking,
@@ -55,32 +55,32 @@ impl Custody {
         }
     }
 
-    /// Returns false if the record's custody is no longer this one.
+    /// Returns false if the record's ownership is no longer this one.
     pub(crate) fn change_to(self, next: Self, live: &Live) -> bool {
-        live.custody.compare_exchange(self.encode(), next.encode(), SeqCst, SeqCst).is_ok()
+        live.ownership.compare_exchange(self.encode(), next.encode(), SeqCst, SeqCst).is_ok()
     }
 }
 
 impl Stream {
     /// Lets the watcher give the connection to the kernel if the program is stopped.
     pub fn offer(&self) {
-        Custody::Program.change_to(Custody::Offered, self.live());
+        Ownership::Program.change_to(Ownership::Offered, self.live());
     }
 
     /// Keeps the watcher off the socket, until the next [`offer`](Self::offer). Returns false if
     /// it is too late for that.
     pub fn withdraw(&self) -> bool {
-        let mut naps = 0;
+        let mut polls = 0;
         loop {
-            match Custody::of(self.live()) {
-                Custody::Program => return true,
-                Custody::Taken { .. } => return false,
-                Custody::Taking if naps < MOST_NAPS => {
-                    naps += 1;
-                    let _ = nanosleep(&NAP);
+            match Ownership::of(self.live()) {
+                Ownership::Program => return true,
+                Ownership::Taken { .. } => return false,
+                Ownership::Taking if polls < MAX_POLLS => {
+                    polls += 1;
+                    let _ = nanosleep(&POLL_INTERVAL);
                 }
-                custody if custody.change_to(Custody::Program, self.live()) => return true,
-                Custody::Offered | Custody::Taking => {}
+                ownership if ownership.change_to(Ownership::Program, self.live()) => return true,
+                Ownership::Offered | Ownership::Taking => {}
             }
         }
     }
@@ -88,6 +88,6 @@ impl Stream {
     /// Whether the watcher has given the connection to the kernel. The engine then hears nothing
     /// more, so a hand-back must follow soon.
     pub fn is_taken(&self) -> bool {
-        matches!(Custody::of(self.live()), Custody::Taken { .. })
+        matches!(Ownership::of(self.live()), Ownership::Taken { .. })
     }
 }

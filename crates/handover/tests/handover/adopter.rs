@@ -1,18 +1,18 @@
-//! The least socket layer that can borrow one connection: a device, the engine and this crate.
+//! The least socket layer that can adopt one connection: a device, the engine and this crate.
 
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
-use shunt_handover::{Facts, Handover, Origin, Refusal, SharedArena, Stream, Watcher};
+use shunt_handover::{Handover, Origin, Refusal, SharedArena, SocketInfo, Stream, Watcher};
 use shunt_netdev::{Config, PacketDevice};
 use shunt_sys::Clock;
 use shunt_tcp::{Connection, HandBack, Outgoing, Segment};
 
-use crate::network::{FAR_MAC, IFINDEX, NEAR_MAC, PATIENCE, wait_until};
+use crate::network::{FAR_MAC, IFINDEX, NEAR_MAC, RESPONSE_TIMEOUT, wait_until};
 use crate::traffic::Dice;
 
-pub(crate) struct Borrower {
+pub(crate) struct Adopter {
     pub(crate) device: PacketDevice,
     pub(crate) handover: Handover,
     pub(crate) shared_arena: SharedArena,
@@ -23,15 +23,15 @@ pub(crate) struct Borrower {
     dice: Dice,
 }
 
-pub(crate) struct Loan<'a> {
+pub(crate) struct Adoption<'a> {
     pub(crate) fd: BorrowedFd<'a>,
-    pub(crate) facts: Facts,
+    pub(crate) socket_info: SocketInfo,
     pub(crate) stream: Stream,
     pub(crate) engine: Connection,
     pub(crate) ending: Option<HandBack>,
 }
 
-impl Borrower {
+impl Adopter {
     pub(crate) fn new() -> Self {
         let config = Config { receive_slots: 512, max_flows: 16, ..Config::new(IFINDEX, 1500) };
         Self {
@@ -45,58 +45,58 @@ impl Borrower {
         }
     }
 
-    pub(crate) fn try_adopt<'a>(&mut self, socket: &'a TcpStream) -> Result<Loan<'a>, Refusal> {
+    pub(crate) fn try_adopt<'a>(&mut self, socket: &'a TcpStream) -> Result<Adoption<'a>, Refusal> {
         let fd = socket.as_fd();
-        let facts = self.handover.inspect(fd)?;
+        let socket_info = self.handover.inspect(fd)?;
         let mut stream = self.shared_arena.stream().unwrap();
         stream.set_interface(IFINDEX);
         if let Some(watcher) = &mut self.watcher {
             watcher.guard(&stream, fd).unwrap();
         }
-        self.device.steer(&flow(&facts), Delivery::Exclusive, 1).unwrap();
+        self.device.steer(&flow(&socket_info), Delivery::Exclusive, 1).unwrap();
         let now = Clock::exact();
-        match shunt_handover::freeze(fd, &facts, self.origin, &mut stream, now) {
+        match shunt_handover::freeze(fd, &socket_info, self.origin, &mut stream, now) {
             Ok(snapshot) => {
-                let mut engine = Connection::new(&snapshot, &facts.options, now);
+                let mut engine = Connection::new(&snapshot, &socket_info.options, now);
                 engine.hold_timestamps_until(stream.timestamps_held_until());
-                Ok(Loan { fd, facts, stream, engine, ending: None })
+                Ok(Adoption { fd, socket_info, stream, engine, ending: None })
             }
             Err(refusal) => {
-                self.unsteer(&facts, &stream, fd);
+                self.unsteer(&socket_info, &stream, fd);
                 self.release(&stream);
                 Err(refusal)
             }
         }
     }
 
-    pub(crate) fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Loan<'a> {
-        let mut loan = None;
+    pub(crate) fn adopt<'a>(&mut self, socket: &'a TcpStream) -> Adoption<'a> {
+        let mut adoption = None;
         wait_until("the socket is adopted", || {
             match self.try_adopt(socket) {
-                Ok(adopted) => loan = Some(adopted),
+                Ok(adopted) => adoption = Some(adopted),
                 Err(refusal) => assert!(refusal.is_temporary(), "{refusal}"),
             }
-            loan.is_some()
+            adoption.is_some()
         });
-        loan.unwrap()
+        adoption.unwrap()
     }
 
     /// Takes in what has arrived, runs the timers and sends what is due.
-    pub(crate) fn turn(&mut self, loan: &mut Loan<'_>) {
+    pub(crate) fn turn(&mut self, adoption: &mut Adoption<'_>) {
         while let Some(frame) = self.device.receive() {
             if self.dice.below(100) >= self.loss_percent {
-                loan.take_in(&frame.bytes[ETHERNET_HEADER_LEN..]);
+                adoption.take_in(&frame.bytes[ETHERNET_HEADER_LEN..]);
             }
         }
-        let Loan { facts, stream, engine, .. } = loan;
+        let Adoption { socket_info, stream, engine, .. } = adoption;
         engine.handle_timeout(Clock::exact());
         engine.transmit(Clock::exact(), |outgoing| {
             stream.publish_sent(stream.progress().sent.later(outgoing.seq + outgoing.len as u32));
             let frame = Frame {
-                headers: &headers(facts, outgoing),
+                headers: &headers(socket_info, outgoing),
                 payload: stream.send_ring().slices(outgoing.seq, outgoing.len),
                 protocol: Protocol::Tcp,
-                ipv6: facts.local.ip().to_canonical().is_ipv6(),
+                ipv6: socket_info.local.ip().to_canonical().is_ipv6(),
                 key: None,
                 segment_size: 0,
                 dummy: false,
@@ -109,26 +109,28 @@ impl Borrower {
 
     pub(crate) fn turn_until(
         &mut self,
-        loan: &mut Loan<'_>,
-        mut done: impl FnMut(&mut Loan) -> bool,
+        adoption: &mut Adoption<'_>,
+        mut done: impl FnMut(&mut Adoption) -> bool,
     ) {
         wait_until("the engine gets there", || {
-            self.turn(loan);
-            done(loan)
+            self.turn(adoption);
+            done(adoption)
         });
     }
 
-    pub(crate) fn hand_back(&mut self, mut loan: Loan<'_>) {
-        loan.stream.set_grown_buffers(loan.engine.send_buffer(), loan.engine.receive_buffer());
-        let largest_window = loan.engine.snapshot(0).max_window;
-        loan.stream.set_peer_state(largest_window, loan.engine.timestamp_echo());
-        self.handover.restore(loan.fd, &mut loan.stream).unwrap();
-        self.finish(loan);
+    pub(crate) fn hand_back(&mut self, mut adoption: Adoption<'_>) {
+        adoption
+            .stream
+            .set_grown_buffers(adoption.engine.send_buffer(), adoption.engine.receive_buffer());
+        let largest_window = adoption.engine.snapshot(0).max_window;
+        adoption.stream.set_peer_state(largest_window, adoption.engine.timestamp_echo());
+        self.handover.restore(adoption.fd, &mut adoption.stream).unwrap();
+        self.finish(adoption);
     }
 
     /// Everything after `restore`.
-    pub(crate) fn finish(&mut self, loan: Loan<'_>) {
-        let Loan { fd, facts, stream, engine, ending } = loan;
+    pub(crate) fn finish(&mut self, adoption: Adoption<'_>) {
+        let Adoption { fd, socket_info, stream, engine, ending } = adoption;
         for &held in engine.out_of_order() {
             self.handover.replay_held(&stream, held).unwrap();
         }
@@ -137,13 +139,18 @@ impl Borrower {
             Some(_) => self.handover.replay_reset(fd, &stream, engine.rcv_nxt()).unwrap(),
             None => {}
         }
-        self.unsteer(&facts, &stream, fd);
+        self.unsteer(&socket_info, &stream, fd);
         self.handover.resume(fd, &stream).unwrap();
         self.release(&stream);
     }
 
-    pub(crate) fn unsteer(&mut self, facts: &Facts, stream: &Stream, fd: BorrowedFd<'_>) {
-        self.device.unsteer(&flow(facts)).unwrap();
+    pub(crate) fn unsteer(
+        &mut self,
+        socket_info: &SocketInfo,
+        stream: &Stream,
+        fd: BorrowedFd<'_>,
+    ) {
+        self.device.unsteer(&flow(socket_info)).unwrap();
         while let Some(frame) = self.device.receive() {
             // A frame of an earlier connection is refused.
             let _ = self.handover.replay(fd, stream, &frame.bytes[ETHERNET_HEADER_LEN..]);
@@ -152,12 +159,12 @@ impl Borrower {
 
     fn release(&mut self, stream: &Stream) {
         if let Some(watcher) = &mut self.watcher {
-            watcher.release(stream, PATIENCE).unwrap();
+            watcher.release(stream, RESPONSE_TIMEOUT).unwrap();
         }
     }
 }
 
-impl Loan<'_> {
+impl Adoption<'_> {
     /// Writes as much as there is room for.
     pub(crate) fn write(&mut self, bytes: &[u8]) -> usize {
         let (len, end) = (bytes.len().min(self.engine.send_space()), self.engine.write_end());
@@ -177,13 +184,13 @@ impl Loan<'_> {
     }
 
     fn take_in(&mut self, packet: &[u8]) {
-        let Self { facts, stream, engine, ending, .. } = self;
+        let Self { socket_info, stream, engine, ending, .. } = self;
         let word = |bytes: &[u8], at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
         let tcp = match packet[0] >> 4 {
             4 => &packet[20..word(packet, 2).into()],
             _ => &packet[40..][..word(packet, 4).into()],
         };
-        if (word(tcp, 0), word(tcp, 2)) != (facts.remote.port(), facts.local.port()) {
+        if (word(tcp, 0), word(tcp, 2)) != (socket_info.remote.port(), socket_info.local.port()) {
             return;
         }
         let (segment, read) = (Segment::parse(tcp, false).unwrap(), engine.read_seq());
@@ -198,20 +205,20 @@ impl Loan<'_> {
     }
 }
 
-pub(crate) fn flow(facts: &Facts) -> FlowKey {
-    FlowKey::new(Protocol::Tcp, facts.local, Some(facts.remote))
+pub(crate) fn flow(socket_info: &SocketInfo) -> FlowKey {
+    FlowKey::new(Protocol::Tcp, socket_info.local, Some(socket_info.remote))
 }
 
-fn headers(facts: &Facts, outgoing: &Outgoing<'_>) -> Vec<u8> {
+fn headers(socket_info: &SocketInfo, outgoing: &Outgoing<'_>) -> Vec<u8> {
     let mut tcp = [0; 60];
     let tcp_len = outgoing.write_header(&mut tcp);
-    tcp[..2].copy_from_slice(&facts.local.port().to_be_bytes());
-    tcp[2..4].copy_from_slice(&facts.remote.port().to_be_bytes());
+    tcp[..2].copy_from_slice(&socket_info.local.port().to_be_bytes());
+    tcp[2..4].copy_from_slice(&socket_info.remote.port().to_be_bytes());
     let octets = |address: SocketAddr| match address.ip().to_canonical() {
         IpAddr::V4(ip) => ip.octets().to_vec(),
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
-    let (source, destination) = (octets(facts.local), octets(facts.remote));
+    let (source, destination) = (octets(socket_info.local), octets(socket_info.remote));
     let macs = if source.ends_with(&[1]) { [FAR_MAC, NEAR_MAC] } else { [NEAR_MAC, FAR_MAC] };
     let len = |header: usize| ((header + tcp_len + outgoing.len) as u16).to_be_bytes();
     let type_and_ip = match source.len() {
