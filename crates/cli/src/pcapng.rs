@@ -1,72 +1,72 @@
 //! The capture format that Wireshark and tshark read.
 
-use std::io::{self, Write};
+use std::io::Write;
+use std::time::Duration;
 
+use anyhow::Result;
+use pcap_file::DataLink;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
+};
+use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
 use shunt_stats::{Direction, Packet};
 
-/// Writes one section of draft-ietf-opsawg-pcapng, little-endian.
-pub(crate) struct Pcapng<W> {
-    out: W,
+/// Writes captured packets as one pcapng section.
+pub(crate) struct Pcapng<W: Write> {
+    writer: PcapNgWriter<W>,
+    /// The names of the interfaces described so far. A packet refers to one by its index.
     interfaces: Vec<String>,
 }
 
 impl<W: Write> Pcapng<W> {
-    pub(crate) fn start(out: W) -> io::Result<Self> {
-        const SECTION_HEADER: u32 = 0x0a0d_0d0a;
-        const BYTE_ORDER: [u8; 4] = 0x1a2b_3c4d_u32.to_le_bytes();
-        const VERSION_1_0: [u8; 4] = [1, 0, 0, 0];
-        const UNKNOWN_LENGTH: [u8; 8] = [0xff; 8];
-        let mut file = Self { out, interfaces: Vec::new() };
-        file.block(SECTION_HEADER, &[&BYTE_ORDER, &VERSION_1_0, &UNKNOWN_LENGTH], &[])
-            .map(|()| file)
+    pub(crate) fn start(out: W) -> Result<Self> {
+        Ok(Self { writer: PcapNgWriter::new(out).map_err(unwrap_io)?, interfaces: Vec::new() })
     }
 
-    pub(crate) fn flush(&mut self) -> io::Result<()> {
-        self.out.flush()
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        Ok(self.writer.get_mut().flush()?)
     }
 
-    pub(crate) fn packet(&mut self, packet: &Packet) -> io::Result<()> {
-        const ENHANCED_PACKET: u32 = 6;
-        const FLAGS: u16 = 2;
-        let len = packet.bytes.len() as u32;
-        let interface = self.interface(&packet.interface)?;
-        let fields = [interface, (packet.nanos >> 32) as u32, packet.nanos as u32, len, len];
-        let direction = if packet.direction == Direction::In { 1 } else { 2 };
-        let fields = fields.map(u32::to_le_bytes).concat();
-        self.block(ENHANCED_PACKET, &[&fields, &packet.bytes], &[(FLAGS, &[direction, 0, 0, 0])])
+    pub(crate) fn packet(&mut self, packet: &Packet) -> Result<()> {
+        /// Values of the `epb_flags` option.
+        const INBOUND: u32 = 1;
+        const OUTBOUND: u32 = 2;
+        let flags = if packet.direction == Direction::In { INBOUND } else { OUTBOUND };
+        let block = EnhancedPacketBlock {
+            interface_id: self.interface_id(&packet.interface)?,
+            timestamp: Duration::from_nanos(packet.nanos),
+            original_len: packet.bytes.len() as u32,
+            data: packet.bytes.as_slice().into(),
+            options: vec![EnhancedPacketOption::Flags(flags)],
+        };
+        self.writer.write_pcapng_block(block).map(drop).map_err(unwrap_io)
     }
 
-    /// The interface's number in the file, which describes it when it first appears.
-    fn interface(&mut self, name: &str) -> io::Result<u32> {
-        const INTERFACE_DESCRIPTION: u32 = 1;
-        const ETHERNET_UNCUT: [u8; 8] = [1, 0, 0, 0, 0, 0, 0, 0];
-        const NAME: u16 = 2;
-        const NANOSECONDS: (u16, &[u8]) = (9, &[9]);
-        if let Some(number) = self.interfaces.iter().position(|known| known == name) {
-            return Ok(number as u32);
+    /// Writes the interface's description before its first packet.
+    fn interface_id(&mut self, name: &str) -> Result<u32> {
+        const NO_SNAP_LIMIT: u32 = 0;
+        if let Some(id) = self.interfaces.iter().position(|known| known == name) {
+            return Ok(id as u32);
         }
-        self.block(
-            INTERFACE_DESCRIPTION,
-            &[&ETHERNET_UNCUT],
-            &[(NAME, name.as_bytes()), NANOSECONDS],
-        )?;
+        let block = InterfaceDescriptionBlock {
+            linktype: DataLink::ETHERNET,
+            snaplen: NO_SNAP_LIMIT,
+            options: vec![
+                InterfaceDescriptionOption::IfName(name.into()),
+                InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
+            ],
+        };
+        self.writer.write_pcapng_block(block).map_err(unwrap_io)?;
         self.interfaces.push(name.into());
         Ok(self.interfaces.len() as u32 - 1)
     }
+}
 
-    fn block(&mut self, kind: u32, fields: &[&[u8]], options: &[(u16, &[u8])]) -> io::Result<()> {
-        const END_OF_OPTIONS: (u16, &[u8]) = (0, &[]);
-        /// The kind, and the length at both ends.
-        const FRAMING_LEN: u32 = 12;
-        let mut body = fields.concat();
-        for (code, value) in options.iter().chain([&END_OF_OPTIONS]) {
-            body.resize(body.len().next_multiple_of(4), 0);
-            body.extend([*code, value.len() as u16].map(u16::to_le_bytes).as_flattened());
-            body.extend(*value);
-        }
-        let len = (body.len() as u32 + FRAMING_LEN).to_le_bytes();
-        [&kind.to_le_bytes()[..], &len, &body, &len]
-            .iter()
-            .try_for_each(|it| self.out.write_all(it))
+/// Passes an I/O error on as itself, so that `main` recognises a closed pipe and stays quiet.
+fn unwrap_io(error: PcapNgWriteError) -> anyhow::Error {
+    match error {
+        PcapNgWriteError::Io(error) => error.into(),
+        other => other.into(),
     }
 }

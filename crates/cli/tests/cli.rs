@@ -1,12 +1,12 @@
 //! The command against counters that this process publishes. tests/e2e has it with the library.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{Mutex, MutexGuard};
+use std::process::{Child, Command, Stdio};
 
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 use shunt_stats::{
     Call, Group, Multiplexer, Process, Publisher, Reason, Record, Ring, Slot, Socket,
@@ -48,14 +48,14 @@ fn scratch(name: &str) -> PathBuf {
 
 /// A process has one set of counters, so the tests that need them take turns.
 struct Published {
-    path: PathBuf,
+    publisher: Publisher,
     _slots: ([Slot<Socket>; 2], Slot<Ring>, Slot<Group>),
     _turn: MutexGuard<'static, ()>,
 }
 
 fn publish() -> Published {
     static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let turn = TURN.lock();
     let publisher = Publisher::create(Some(&scratch("counters"))).unwrap();
     publisher.process().program.set(AWKWARD_NAME);
     let [fast, slow] = [(3, 6), (4, 17)].map(|(fd, protocol)| {
@@ -82,11 +82,7 @@ fn publish() -> Published {
     ring.send_wqes.set(901);
     group.address.set("239.1.1.1:5000".parse().ok());
     group.fd.set(4);
-    Published {
-        path: publisher.path().unwrap().into(),
-        _slots: ([fast, slow], ring, group),
-        _turn: turn,
-    }
+    Published { publisher, _slots: ([fast, slow], ring, group), _turn: turn }
 }
 
 fn report(flags: &str) -> Value {
@@ -134,7 +130,7 @@ fn text_explains_each_socket_and_shows_rates() {
 
 #[test]
 fn csv_keeps_a_name_in_one_field_and_out_of_formulas() {
-    let _published = publish();
+    let published = publish();
     let csv = stdout("$SHUNT stats --pid $PID --csv");
     let lines: Vec<_> = csv.lines().collect();
     assert_eq!(lines.len(), 3);
@@ -143,30 +139,107 @@ fn csv_keeps_a_name_in_one_field_and_out_of_formulas() {
         "{csv}"
     );
     assert_eq!(lines[0].matches(',').count() + 1, lines[1].matches(',').count());
+    published.publisher.process().program.set("a;b");
+    assert!(stdout("$SHUNT stats --pid $PID --csv").contains(r#","a;b",3,"#));
+}
+
+/// `shunt stats --listen` on a free loopback port, reporting on this process.
+struct Server {
+    child: Child,
+    address: String,
+}
+
+impl Server {
+    const REQUEST: &str = "GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n";
+
+    fn start() -> Self {
+        let pid = std::process::id().to_string();
+        let mut command = Command::new(SHUNT);
+        command.args(["stats", "--pid", &pid, "--verbose", "--listen", "0"]).stderr(Stdio::piped());
+        let mut server = Self { child: command.spawn().unwrap(), address: String::new() };
+        let mut announced = String::new();
+        BufReader::new(server.child.stderr.take().unwrap()).read_line(&mut announced).unwrap();
+        assert!(announced.contains("http://127.0.0.1:"), "{announced}");
+        server.address = announced.split('/').nth(2).unwrap().into();
+        server
+    }
+
+    fn send(&self, request: &str) -> TcpStream {
+        let mut client = TcpStream::connect(&self.address).unwrap();
+        client.write_all(request.as_bytes()).unwrap();
+        client
+    }
+
+    fn ask(&self, request: &str) -> String {
+        std::io::read_to_string(self.send(request)).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
 }
 
 #[test]
 fn promtool_accepts_the_export_and_the_server_is_on_loopback() {
-    let _published = publish();
+    let published = publish();
     stdout("$SHUNT stats --pid $PID --prometheus --verbose | promtool check metrics");
 
-    let pid = std::process::id().to_string();
-    let mut server = Command::new(SHUNT);
-    let server = server.args(["stats", "--pid", &pid, "--verbose", "--listen", "0"]);
-    let mut server = server.stderr(Stdio::piped()).spawn().unwrap();
-    let (mut announced, mut response) = (String::new(), String::new());
-    let scraped =
-        BufReader::new(server.stderr.take().unwrap()).read_line(&mut announced).and_then(|_| {
-            let mut client = TcpStream::connect(announced.split('/').nth(2).unwrap_or_default())?;
-            client.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")?;
-            client.read_to_string(&mut response)
-        });
-    server.kill().and_then(|()| server.wait()).and(scraped).unwrap();
-    assert!(announced.contains("http://127.0.0.1:"), "{announced}");
-    assert!(
-        response.starts_with("HTTP/1.1 200") && response.contains("} 0.000025\n"),
-        "{response}"
-    );
+    let server = Server::start();
+    let response = server.ask(Server::REQUEST);
+    assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+    for expected in [
+        "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n",
+        "# TYPE shunt_tx_packets_total counter\n",
+        r#"program="=a,\"b\\?[2J?"} 900"#,
+        "} 0.000025\n",
+    ] {
+        assert!(response.contains(expected), "{expected} is not in {response}");
+    }
+    assert!(!response.contains("# EOF"));
+    published.publisher.process().program.set("renamed");
+    assert!(server.ask(Server::REQUEST).contains("renamed"), "a later scrape is stale");
+    assert!(server.ask("GET /other HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
+    assert!(server.ask("nonsense\r\n\r\n").starts_with("HTTP/1.1 400"));
+}
+
+#[test]
+fn slow_and_silent_clients_are_bounded_and_do_not_delay_a_scrape() {
+    const MAX_CLIENTS: usize = 128;
+    let _published = publish();
+    let server = Server::start();
+    let unfinished = ["", "GET /met", "GET /metrics HTTP/1.1\r\n"].into_iter().cycle();
+    let clients: Vec<_> = unfinished.take(300).map(|start| server.send(start)).collect();
+
+    assert!(server.ask(Server::REQUEST).starts_with("HTTP/1.1 200"));
+
+    // The oldest have made room. The rest are still connected, so the scrape waited for no timeout.
+    let (displaced, kept) = clients.split_at(clients.len() - (MAX_CLIENTS - 1));
+    for mut client in displaced {
+        let end = client.read(&mut [0]).map_err(|error| error.kind());
+        assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
+    }
+    for mut client in kept {
+        client.set_nonblocking(true).unwrap();
+        assert_eq!(client.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    }
+}
+
+#[test]
+fn a_client_that_stops_reading_does_not_delay_a_scrape() {
+    let published = publish();
+    // The report for this many sockets is larger than the kernel buffers for a connection.
+    let _sockets: Vec<_> = (0..1500).map(|_| published.publisher.socket()).collect();
+    let server = Server::start();
+    let stalled: Vec<_> = (0..5).map(|_| server.send(Server::REQUEST)).collect();
+
+    let response = server.ask(Server::REQUEST);
+
+    assert!(response.starts_with("HTTP/1.1 200") && response.len() > 5 << 20);
+    for client in stalled {
+        assert_eq!(std::io::read_to_string(client).unwrap().len(), response.len());
+    }
 }
 
 #[test]
@@ -206,7 +279,8 @@ fn a_process_without_counters_is_an_error() {
 fn the_doctor_tells_another_release_s_counters_from_none() {
     const VERSION_OFFSET: u64 = 8;
     let published = publish();
-    let file = std::fs::File::options().write(true).open(&published.path).unwrap();
+    let file =
+        std::fs::File::options().write(true).open(published.publisher.path().unwrap()).unwrap();
     file.write_all_at(&[99], VERSION_OFFSET).unwrap();
 
     let (_, report, _) = shell("$SHUNT doctor --json --pid $PID");

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
 use shunt_qp_mgr::Payload;
-use shunt_sys::Lock;
 
 use crate::devx::Queues;
 use crate::error::within;
@@ -54,7 +55,8 @@ pub enum Rings {
 /// abandons what has not landed, so [`drain`](Self::drain) first.
 #[derive(Debug)]
 pub struct WriteRings {
-    rings: Vec<Lock<Ring>>,
+    /// Padded, so that threads which write to different rings share no cache line.
+    rings: Vec<CachePadded<Mutex<Ring>>>,
     largest_send: usize,
     doorbell: Doorbell,
     forced_loopback: bool,
@@ -84,10 +86,10 @@ impl WriteRings {
         within("the largest send", options.largest_send as u64, 16 << 20)?;
         let (first, forced_loopback) = Ring::new(adapter, *options)?;
         let doorbell = first.queues.doorbell;
-        let mut rings = vec![Lock::new(first)];
+        let mut rings = vec![CachePadded::new(Mutex::new(first))];
         for _ in 1..options.rings {
             let alike = RingOptions { doorbell: Some(doorbell), ..*options };
-            rings.push(Lock::new(Ring::new(adapter, alike)?.0));
+            rings.push(CachePadded::new(Mutex::new(Ring::new(adapter, alike)?.0)));
         }
         Ok(Self { rings, largest_send: options.largest_send, doorbell, forced_loopback })
     }

@@ -11,7 +11,7 @@ pub(crate) fn no_such_setting(name: &str) -> String {
     let name = name.to_ascii_uppercase();
     let nearest = DEFINITIONS
         .iter()
-        .map(|known| (edit_distance(&name, known.name), known.name))
+        .map(|known| (strsim::levenshtein(&name, known.name), known.name))
         .filter(|(distance, known)| {
             *distance <= MOST_EDITS || name.len() >= SHORTEST_START && known.starts_with(&name)
         })
@@ -20,17 +20,4 @@ pub(crate) fn no_such_setting(name: &str) -> String {
         Some((_, known)) => format!("no such setting; did you mean {known}?"),
         None => "no such setting; `shunt config` lists them".into(),
     }
-}
-
-fn edit_distance(from: &str, to: &str) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (done, from_byte) in from.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], done + 1);
-        for (at, to_byte) in to.bytes().enumerate() {
-            let replace = diagonal + usize::from(from_byte != to_byte);
-            diagonal = row[at + 1];
-            row[at + 1] = replace.min(diagonal + 1).min(row[at] + 1);
-        }
-    }
-    row[to.len()]
 }

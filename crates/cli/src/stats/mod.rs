@@ -58,18 +58,18 @@ pub(crate) struct Arguments {
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
         if let Some(address) = self.listen {
-            return scrape::serve(address, &self.selection, self.verbose);
+            return scrape::serve(address, self.selection, self.verbose);
         }
         if self.zero {
             self.selection.zero()?;
         }
         let mut out = std::io::stdout().lock();
         if self.prometheus {
-            let report = prometheus::report(&self.selection.since_start()?, self.verbose);
+            let report = prometheus::report(self.selection.since_start()?, self.verbose)?;
             return Ok(out.write_all(report.as_bytes())?);
         }
         if self.csv {
-            out.write_all(csv::heading().as_bytes())?;
+            out.write_all(csv::heading()?.as_bytes())?;
         }
         let wants_rates = self.interval.is_some() && !self.json && !self.csv;
         let mut rates = wants_rates.then(|| Rates::start(&self.selection)).transpose()?;
@@ -80,7 +80,7 @@ impl Arguments {
             let report = match &mut rates {
                 Some(rates) => self.text(&rates.next(&self.selection)?, "/s") + "\n",
                 None if self.json => json::report(&self.selection.since_zero()?, unix_time()),
-                None if self.csv => csv::rows(&self.selection.since_zero()?, unix_time()),
+                None if self.csv => csv::rows(&self.selection.since_zero()?, unix_time())?,
                 None => self.text(&self.selection.since_zero()?, ""),
             };
             out.write_all(report.as_bytes())?;

@@ -1,101 +1,143 @@
-//! Reports in Prometheus's text format.
+//! Reports in Prometheus's text format, version 0.0.4.
+//!
+//! OpenMetrics would not do: node_exporter's textfile collector and `promtool check metrics` take
+//! its counters as untyped, because its `# TYPE` lines leave out `_total`.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::fmt;
 
+use anyhow::Result;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeMetric, prometheus_text,
+};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 use shunt_stats::{Field, Kind, Record, Ring, Snapshot, Socket};
 
 use super::cells::{address_or, reason_name};
 
-/// Each socket's own series come only with `each_socket`: short connections would swamp a server.
-pub(super) fn report(snapshots: &[Snapshot], each_socket: bool) -> String {
-    let (mut processes, mut totals, mut rings, mut sockets) = (vec![], vec![], vec![], vec![]);
-    let (mut by_path, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
-    let mut multiplexers = Vec::new();
-    for snapshot in snapshots {
-        let program = escaped(&snapshot.process.program.get());
-        let process = format!("pid=\"{}\",program=\"{program}\"", snapshot.pid);
-        processes.push((process.clone(), &snapshot.process));
-        totals.push((process.clone(), &snapshot.totals));
-        groups.push((process.clone(), snapshot.groups.len()));
-        for ring in &snapshot.rings {
-            let [interface, device] = [&ring.interface, &ring.device].map(|it| escaped(&it.get()));
-            let id = ring.serial().get();
-            let labels =
-                format!("{process},ring=\"{id}\",interface=\"{interface}\",device=\"{device}\"");
-            rings.push((labels, ring));
-        }
-        for multiplexer in &snapshot.multiplexers {
-            let (call, fd) = multiplexer.name();
-            let fd = fd.map_or(String::new(), |fd| format!(",fd=\"{fd}\""));
-            multiplexers.push((format!("{process},call=\"{call}\"{fd}"), multiplexer));
-        }
-        for socket in &snapshot.sockets {
-            let process = format!("{process},protocol=\"{}\"", socket.protocol_name());
-            let path = match reason_name(socket) {
-                Some(reason) => format!("path=\"kernel\",reason=\"{reason}\""),
-                None => "path=\"shunt\"".into(),
-            };
-            *by_path.entry(format!("{process},{path}")).or_default() += 1;
-            if each_socket {
-                let [local, remote] = [&socket.local, &socket.remote].map(|it| address_or(it, ""));
-                let (fd, inode) = (socket.fd.get(), socket.inode.get());
-                let labels =
-                    format!("fd=\"{fd}\",inode=\"{inode}\",local=\"{local}\",remote=\"{remote}\"");
-                sockets.push((format!("{process},{labels}"), socket));
-            }
-        }
-    }
-    let mut text = String::new();
-    family(&mut text, "shunt_sockets", "Open sockets, by their path.", "gauge", by_path);
-    family(&mut text, "shunt_multicast_memberships", "Groups joined.", "gauge", groups);
-    families(&mut text, "shunt", Socket::totals(), &totals);
-    families(&mut text, "shunt_wait", Record::FIELDS, &processes);
-    families(&mut text, "shunt_multiplexer", Record::FIELDS, &multiplexers);
-    families(&mut text, "shunt_ring", Ring::FIELDS, &rings);
-    families(&mut text, "shunt_socket", Socket::FIELDS, &sockets);
-    text
+type Labels = Vec<(&'static str, String)>;
+
+/// Each socket gets series of its own only with `each_socket`, because short connections would
+/// swamp a server with them.
+pub(super) fn report(snapshots: Vec<Snapshot>, each_socket: bool) -> Result<String> {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(Report { snapshots, each_socket }));
+    prometheus_text::encode(&mut text, &registry)?;
+    Ok(text)
 }
 
+#[derive(Debug)]
+struct Report {
+    snapshots: Vec<Snapshot>,
+    each_socket: bool,
+}
+
+impl Collector for Report {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let (mut processes, mut totals, mut rings, mut sockets) = (vec![], vec![], vec![], vec![]);
+        let (mut by_path, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
+        let mut multiplexers = Vec::new();
+        for snapshot in &self.snapshots {
+            let process = vec![
+                ("pid", snapshot.pid.to_string()),
+                ("program", snapshot.process.program.get()),
+            ];
+            let with = |more: Labels| [process.clone(), more].concat();
+            processes.push((process.clone(), &snapshot.process));
+            totals.push((process.clone(), &snapshot.totals));
+            groups.push((process.clone(), snapshot.groups.len() as u64));
+            rings.extend(snapshot.rings.iter().map(|ring| (with(ring_labels(ring)), ring)));
+            for multiplexer in &snapshot.multiplexers {
+                let (call, fd) = multiplexer.name();
+                let mut labels = with(vec![("call", call.into())]);
+                labels.extend(fd.map(|fd| ("fd", fd.to_string())));
+                multiplexers.push((labels, multiplexer));
+            }
+            for socket in &snapshot.sockets {
+                *by_path.entry(with(path_labels(socket))).or_default() += 1;
+                if self.each_socket {
+                    sockets.push((with(socket_labels(socket)), socket));
+                }
+            }
+        }
+        let out = &mut encoder;
+        let by_path = by_path.iter().map(|(labels, count)| (labels, *count));
+        family(out, "shunt_sockets", "Open sockets, by their path.", Kind::Gauge, by_path)?;
+        let groups = groups.iter().map(|(labels, count)| (labels, *count));
+        family(out, "shunt_multicast_memberships", "Groups joined.", Kind::Gauge, groups)?;
+        families(out, "shunt", Socket::totals(), &totals)?;
+        families(out, "shunt_wait", Record::FIELDS, &processes)?;
+        families(out, "shunt_multiplexer", Record::FIELDS, &multiplexers)?;
+        families(out, "shunt_ring", Ring::FIELDS, &rings)?;
+        families(out, "shunt_socket", Socket::FIELDS, &sockets)
+    }
+}
+
+fn ring_labels(ring: &Ring) -> Labels {
+    vec![
+        ("ring", ring.serial().get().to_string()),
+        ("interface", ring.interface.get()),
+        ("device", ring.device.get()),
+    ]
+}
+
+fn path_labels(socket: &Socket) -> Labels {
+    let protocol = ("protocol", socket.protocol_name().into());
+    match reason_name(socket) {
+        Some(reason) => vec![protocol, ("path", "kernel".into()), ("reason", reason.into())],
+        None => vec![protocol, ("path", "shunt".into())],
+    }
+}
+
+fn socket_labels(socket: &Socket) -> Labels {
+    vec![
+        ("protocol", socket.protocol_name().into()),
+        ("fd", socket.fd.get().to_string()),
+        ("inode", socket.inode.get().to_string()),
+        ("local", address_or(&socket.local, "")),
+        ("remote", address_or(&socket.remote, "")),
+    ]
+}
+
+/// Writes one metric family for each field. Microseconds become seconds, Prometheus's base unit.
 fn families<R: Record>(
-    text: &mut String,
+    out: &mut DescriptorEncoder,
     prefix: &str,
     fields: impl IntoIterator<Item = &'static Field<R>>,
-    records: &[(String, &R)],
-) {
-    for Field { name, help, kind, of } in fields {
+    records: &[(Labels, &R)],
+) -> fmt::Result {
+    fields.into_iter().try_for_each(|Field { name, help, kind, of }| {
         let samples = records.iter().map(|(labels, record)| (labels, of(record).get()));
-        let (suffix, kind) = match kind {
-            Kind::Total => ("_total", "counter"),
-            Kind::Gauge => ("", "gauge"),
-        };
         match name.strip_suffix("_us") {
-            None => family(text, &format!("{prefix}_{name}{suffix}"), help, kind, samples),
+            None => family(out, &format!("{prefix}_{name}"), help, *kind, samples),
             Some(name) => {
                 let samples = samples.map(|(labels, micros)| (labels, micros as f64 / 1e6));
                 let help = help.replace("microseconds", "seconds");
-                family(text, &format!("{prefix}_{name}_seconds{suffix}"), &help, kind, samples);
+                family(out, &format!("{prefix}_{name}_seconds"), &help, *kind, samples)
             }
         }
-    }
+    })
 }
 
-fn family(
-    text: &mut String,
+/// Writes nothing if there are no samples. The encoder adds `_total` to a counter's name.
+fn family<'a>(
+    out: &mut DescriptorEncoder,
     name: &str,
     help: &str,
-    kind: &str,
-    samples: impl IntoIterator<Item = (impl std::fmt::Display, impl std::fmt::Display)>,
-) {
-    for (index, (labels, value)) in samples.into_iter().enumerate() {
-        if index == 0 {
-            let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        }
-        let _ = writeln!(text, "{name}{{{labels}}} {value}");
+    kind: Kind,
+    mut samples: impl ExactSizeIterator<Item = (&'a Labels, impl EncodeCounterValue + EncodeGaugeValue)>,
+) -> fmt::Result {
+    if samples.len() == 0 {
+        return Ok(());
     }
-}
-
-/// Line ends cannot occur: [`shunt_stats::Text`] replaces them.
-fn escaped(label: &str) -> String {
-    label.replace('\\', "\\\\").replace('"', "\\\"")
+    let metric_type = if kind == Kind::Total { MetricType::Counter } else { MetricType::Gauge };
+    let mut family = out.encode_descriptor(name, help, None, metric_type)?;
+    samples.try_for_each(|(labels, value)| match kind {
+        Kind::Total => ConstCounter::new(value).encode(family.encode_family(labels)?),
+        Kind::Gauge => ConstGauge::new(value).encode(family.encode_family(labels)?),
+    })
 }

@@ -18,6 +18,9 @@ pub(crate) struct Selection {
     /// Also look for counters here [default: SHUNT_STATS_DIR, or /dev/shm]
     #[arg(short = 'k', long, value_name = "DIR")]
     pub(crate) directory: Option<PathBuf>,
+    /// Whether to skip an unreadable process without a message.
+    #[arg(skip)]
+    pub(crate) quiet: bool,
 }
 
 impl Selection {
@@ -66,6 +69,7 @@ impl Selection {
             match result {
                 Ok(value) => usable.push(value),
                 Err(error) if self.pid.is_some() => bail!(error),
+                Err(_) if self.quiet => {}
                 Err(error) => eprintln!("shunt: {error}"),
             }
         }

@@ -6,11 +6,17 @@ use std::io::{IsTerminal, stdin, stdout};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Alignment, Layout, Rect};
+use ratatui::style::Style;
+use ratatui::text::Line;
+use ratatui::widgets::{RenderDirection, Row, Sparkline, Table};
 use shunt_stats::{Record, Snapshot, Socket};
 
 use super::cells::{address_or, packets, path, share, sum};
 use super::source::{Rates, Selection, period};
-use super::terminal::{Line, Screen, fit};
+use super::terminal::Screen;
 use crate::interrupt;
 use crate::table::brief;
 
@@ -19,6 +25,7 @@ const HISTORY: usize = 240;
 const SOCKET_HISTORY: usize = 8;
 /// The first screen comes this soon, whatever the interval.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const HEADING: Style = Style::new().reversed();
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -30,7 +37,7 @@ pub(crate) struct Arguments {
 }
 
 impl Arguments {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(mut self) -> Result<()> {
         ensure!(
             stdin().is_terminal() && stdout().is_terminal(),
             "top needs a terminal; `shunt stats --interval 1` does not"
@@ -38,12 +45,13 @@ impl Arguments {
         let mut rates = Rates::start(&self.selection)?;
         let mut view = View { nobody: self.selection.nobody(), ..View::default() };
         interrupt::catch();
-        let screen = Screen::enter()?;
+        // Only changed cells are redrawn, so a message on standard error would stay on the screen.
+        self.selection.quiet = true;
+        let mut screen = Screen::enter()?;
         let mut pause = self.interval.min(FIRST_PAUSE);
         while !screen.quits_within(pause) {
             view.update(rates.next(&self.selection)?);
-            let (width, height) = screen.size();
-            screen.draw(&view.lines(width, height), width)?;
+            screen.draw(|frame| view.render(frame))?;
             pause = self.interval;
         }
         Ok(())
@@ -82,103 +90,151 @@ impl View {
         self.rates.iter().fold(0, |total, rate| total.saturating_add(of(&rate.totals)))
     }
 
-    /// Exactly `height` lines.
-    fn lines(&self, width: usize, height: usize) -> Vec<Line> {
-        let mut lines = self.overview(width);
+    fn render(&self, frame: &mut Frame) {
+        let area = frame.area();
+        let listed = self.rates.len().min(usize::from(area.height / 4)) as u16;
+        let [overview, processes, sockets] =
+            Layout::vertical([Length(3), Length(1 + listed), Fill(1)]).spacing(1).areas(area);
+        self.render_overview(frame, overview);
         if self.rates.is_empty() {
-            lines.push(Line::Plain(self.nobody.clone()));
+            frame.render_widget(self.nobody.as_str(), processes);
         } else {
-            lines.extend(self.processes(height / 4));
-            lines.push(Line::Plain(String::new()));
-            lines.extend(self.busiest(width, height.saturating_sub(lines.len() + 1)));
+            self.render_processes(frame, processes);
+            self.render_sockets(frame, sockets);
         }
-        lines.resize(height, Line::Plain(String::new()));
-        lines
     }
 
-    fn overview(&self, width: usize) -> Vec<Line> {
+    fn render_overview(&self, frame: &mut Frame, area: Rect) {
         let (fast, slow) = (self.total(|it| packets(it).0), self.total(|it| packets(it).1));
-        let title = format!("shunt top   accelerated: {}", share(fast, slow));
+        let [title, fast_row, slow_row] = Layout::vertical([Length(1); 3]).areas(area);
+        let [title, hint] = Layout::horizontal([Fill(1), Length(7)]).areas(title);
+        let text = format!("shunt top   accelerated: {}", share(fast, slow));
+        frame.render_widget(Line::styled(text, HEADING), title);
+        frame.render_widget(Line::styled("q quits", HEADING), hint);
         let peak = self.accelerated.iter().chain(&self.kernel).copied().max().unwrap_or(0);
-        let graph = |name: &str, rate, history| {
-            let sparks = sparkline(history, peak, width.saturating_sub(24));
-            Line::Plain(format!("{name:<7}{:>5} packets/s  {sparks}", brief(rate)))
-        };
-        vec![
-            Line::Heading(format!("{}q quits", fit(&title, width.saturating_sub(7)))),
-            graph("shunt", fast, &self.accelerated),
-            graph("kernel", slow, &self.kernel),
-            Line::Plain(String::new()),
-        ]
+        for (name, rate, history, row) in
+            [("shunt", fast, &self.accelerated, fast_row), ("kernel", slow, &self.kernel, slow_row)]
+        {
+            let [label, graph] = Layout::horizontal([Length(24), Fill(1)]).areas(row);
+            frame.render_widget(format!("{name:<7}{:>5} packets/s", brief(rate)), label);
+            frame.render_widget(sparkline(history, peak), graph);
+        }
     }
 
-    fn processes(&self, most: usize) -> Vec<Line> {
-        let row = |[pid, name, device, sockets, bytes, drops, resent, spin]: [&str; 8]| {
-            let (name, device) = (fit(name, 15), fit(device, 7));
-            format!(
-                "{pid:>7} {name} {device} {sockets:>11} {bytes:>8} {drops:>8} {resent:>7} {spin:>9}"
-            )
-        };
-        let headings =
-            ["PID", "PROGRAM", "DEVICE", "ADOPTED", "BYTES/s", "DROPS/s", "RETR/s", "SPIN-HITS"];
-        let mut lines = vec![Line::Heading(row(headings))];
+    fn render_processes(&self, frame: &mut Frame, area: Rect) {
+        let columns = [
+            Column::number("PID", 7),
+            Column::text("PROGRAM", 15),
+            Column::text("DEVICE", 7),
+            Column::number("ADOPTED", 11),
+            Column::number("BYTES/s", 8),
+            Column::number("DROPS/s", 8),
+            Column::number("RETR/s", 7),
+            Column::number("SPIN-HITS", 9),
+        ];
         let mut rates: Vec<_> = self.rates.iter().collect();
         rates.sort_by_key(|rate| Reverse(activity(&rate.totals)));
-        for Snapshot { pid, process, totals, sockets, rings, .. } in rates.into_iter().take(most) {
-            let adopted = sockets.iter().filter(|socket| socket.accelerated()).count();
-            let overruns = rings.iter().map(|ring| ring.receive_drops.get());
-            let bytes = [
-                &totals.tx_bytes,
-                &totals.rx_bytes,
-                &totals.kernel_tx_bytes,
-                &totals.kernel_rx_bytes,
-            ];
-            let cells = [
-                pid.to_string(),
-                process.program.get(),
-                rings.first().map_or("-".into(), |ring| ring.device.get()),
-                format!("{adopted}/{}", sockets.len()),
-                brief(sum(bytes)),
-                brief(overruns.fold(totals.drops_buffer_full.get(), u64::saturating_add)),
-                brief(totals.retransmissions.get()),
-                share(process.spin_hits.get(), process.sleeps.get()),
-            ];
-            lines.push(Line::Plain(row(cells.each_ref().map(|cell| &**cell))));
-        }
-        lines
+        render_table(frame, area, columns, rates.into_iter().map(process_row).collect());
     }
 
-    fn busiest(&self, width: usize, most: usize) -> Vec<Line> {
-        let spare = width.saturating_sub(80);
-        let (address_width, path_width) = (24 + (spare / 2).min(26), 18 + (spare / 2).min(12));
-        let row = |[pid, fd, address, path, rate, rtt, sparks]: [&str; 7]| {
-            let (address, path) = (fit(address, address_width), fit(path, path_width));
-            format!("{pid:>7} {fd:>4} {address} {path} {rate:>6} {rtt:>6} {sparks}")
-        };
-        let mut lines =
-            vec![Line::Heading(row(["PID", "FD", "SOCKET", "PATH", "PKTS/s", "RTT-us", ""]))];
+    fn render_sockets(&self, frame: &mut Frame, area: Rect) {
+        let spare = area.width.saturating_sub(80) / 2;
+        let columns = [
+            Column::number("PID", 7),
+            Column::number("FD", 4),
+            Column::text("SOCKET", 24 + spare.min(26)),
+            Column::text("PATH", 18 + spare.min(12)),
+            Column::number("PKTS/s", 6),
+            Column::number("RTT-us", 6),
+        ];
         let mut sockets: Vec<_> = self
             .rates
             .iter()
             .flat_map(|it| it.sockets.iter().map(|socket| (it.pid, socket)))
             .collect();
         sockets.sort_by_key(|(_, socket)| Reverse(activity(socket)));
-        for (pid, socket) in sockets.into_iter().take(most) {
+        sockets.truncate(area.height.into());
+        let rows = sockets.iter().map(|(pid, socket)| socket_row(*pid, socket)).collect();
+        let x = render_table(frame, area, columns, rows);
+        for ((pid, socket), row) in sockets.into_iter().zip(area.rows().skip(1)) {
             let history = &self.sockets[&(pid, socket.serial().get())];
-            let address = address_or(&socket.remote, &address_or(&socket.local, "-"));
-            let cells = [
-                pid.to_string(),
-                socket.fd.get().to_string(),
-                format!("{} {address}", socket.protocol_name()),
-                path(socket),
-                brief(activity(socket)),
-                Some(socket.rtt_us.get()).filter(|rtt| *rtt > 0).map_or("-".into(), brief),
-                sparkline(history, history.iter().copied().max().unwrap_or(0), SOCKET_HISTORY),
-            ];
-            lines.push(Line::Plain(row(cells.each_ref().map(|cell| &**cell))));
+            let graph = Rect { x, width: SOCKET_HISTORY as u16, ..row }.intersection(row);
+            let peak = history.iter().copied().max().unwrap_or(0);
+            frame.render_widget(sparkline(history, peak), graph);
         }
-        lines
     }
+}
+
+fn process_row(Snapshot { pid, process, totals, sockets, rings, .. }: &Snapshot) -> [String; 8] {
+    let adopted = sockets.iter().filter(|socket| socket.accelerated()).count();
+    let overruns = rings.iter().map(|ring| ring.receive_drops.get());
+    let bytes =
+        [&totals.tx_bytes, &totals.rx_bytes, &totals.kernel_tx_bytes, &totals.kernel_rx_bytes];
+    [
+        pid.to_string(),
+        process.program.get(),
+        rings.first().map_or("-".into(), |ring| ring.device.get()),
+        format!("{adopted}/{}", sockets.len()),
+        brief(sum(bytes)),
+        brief(overruns.fold(totals.drops_buffer_full.get(), u64::saturating_add)),
+        brief(totals.retransmissions.get()),
+        share(process.spin_hits.get(), process.sleeps.get()),
+    ]
+}
+
+fn socket_row(pid: u32, socket: &Socket) -> [String; 6] {
+    let address = address_or(&socket.remote, &address_or(&socket.local, "-"));
+    [
+        pid.to_string(),
+        socket.fd.get().to_string(),
+        format!("{} {address}", socket.protocol_name()),
+        path(socket),
+        brief(activity(socket)),
+        Some(socket.rtt_us.get()).filter(|rtt| *rtt > 0).map_or("-".into(), brief),
+    ]
+}
+
+struct Column {
+    heading: &'static str,
+    width: u16,
+    alignment: Alignment,
+}
+
+impl Column {
+    fn text(heading: &'static str, width: u16) -> Self {
+        Self { heading, width, alignment: Alignment::Left }
+    }
+
+    fn number(heading: &'static str, least_width: u16) -> Self {
+        Self { heading, width: least_width, alignment: Alignment::Right }
+    }
+}
+
+/// Returns the x position after the last column.
+///
+/// A number that is cut short would mislead. So a column of numbers grows to fit its cells, and a
+/// narrow terminal loses whole columns from the right.
+fn render_table<const N: usize>(
+    frame: &mut Frame,
+    area: Rect,
+    columns: [Column; N],
+    rows: Vec<[String; N]>,
+) -> u16 {
+    let (mut widths, mut x) = (Vec::new(), area.x);
+    for (index, column) in columns.iter().enumerate() {
+        let numbers = rows.iter().filter(|_| column.alignment == Alignment::Right);
+        let width = numbers.map(|row| row[index].len() as u16).fold(column.width, u16::max);
+        widths.extend((x + width <= area.right()).then_some(width));
+        x += width + 1;
+    }
+    let row = |cells: [String; N]| {
+        let cells = cells.into_iter().zip(&columns).take(widths.len());
+        Row::new(cells.map(|(cell, column)| Line::from(cell).alignment(column.alignment)))
+    };
+    let heading = row(columns.each_ref().map(|column| column.heading.into())).style(HEADING);
+    frame
+        .render_widget(Table::new(rows.into_iter().map(row), widths.clone()).header(heading), area);
+    x
 }
 
 fn activity(socket: &Socket) -> u64 {
@@ -193,11 +249,11 @@ fn remember(history: &mut VecDeque<u64>, value: u64, most: usize) {
     history.push_back(value);
 }
 
-/// The last `width` values as bars, the newest at the right. Only zero is blank.
-fn sparkline(history: &VecDeque<u64>, peak: u64, width: usize) -> String {
-    const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    let bar =
-        |value: &u64| BARS[(u128::from(*value) * 8).div_ceil(peak.max(1).into()).min(8) as usize];
-    let bars: String = history.iter().skip(history.len().saturating_sub(width)).map(bar).collect();
-    format!("{bars:>width$}")
+/// Bars with the newest value at the right. They are rounded up, so that only zero is blank.
+fn sparkline(history: &VecDeque<u64>, peak: u64) -> Sparkline<'static> {
+    const LEVELS: u64 = 8;
+    let level =
+        |value: &u64| (u128::from(*value) * u128::from(LEVELS)).div_ceil(peak.max(1).into()) as u64;
+    let newest_first = history.iter().rev().map(level);
+    Sparkline::default().data(newest_first).max(LEVELS).direction(RenderDirection::RightToLeft)
 }

@@ -72,9 +72,10 @@ impl Arguments {
         if self.zero {
             self.selection.zero()?;
         }
+        let heading = csv::heading()?;
         let create = |path: &PathBuf| {
             let file = File::create(path)
-                .and_then(|mut file| file.write_all(csv::heading().as_bytes()).map(|()| file));
+                .and_then(|mut file| file.write_all(heading.as_bytes()).map(|()| file));
             file.with_context(|| format!("cannot write {}", path.display()))
         };
         let mut csv_file = self.csv_file.as_ref().map(create).transpose()?;
@@ -95,7 +96,7 @@ impl Arguments {
                 writeln!(std::io::stdout(), "{}", self.view(snapshot))?;
             }
             if let Some(file) = &mut csv_file {
-                file.write_all(csv::rows(&snapshots, unix_time()).as_bytes())?;
+                file.write_all(csv::rows(&snapshots, unix_time())?.as_bytes())?;
             }
         }
         Ok(())
