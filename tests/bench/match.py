@@ -79,6 +79,12 @@ class Match:
         launcher = self.contender.launcher(self.lab.folder, self.profile, self.settings, self.card)
         return ["taskset", "-c", self.cores[host], *([] if plain else launcher)]
 
+    def introduce_hosts(self) -> None:
+        """Gives each host a permanent neighbour entry for the other."""
+        for host, other in (self.lab.near, self.lab.far), (self.lab.far, self.lab.near):
+            mac = other.sh("ip -brief link show wire0").split()[2]
+            host.sh(f"ip neighbour replace {other.address} lladdr {mac} dev wire0 nud permanent")
+
     def require_bypass(self, exchanges: float, share: float = 0.5) -> None:
         """Fails if a figure that is meant to be a library's own is really the kernel's."""
         if self.contender.kind in Kind.SHUNT | Kind.ON_CARD:
@@ -92,13 +98,8 @@ def arrange(contender: Contender, seconds: int = 1) -> Iterator[Match]:
     with redirect_stdout(io.StringIO()), ExitStack() as cleanup:
         lab = Lab("kernel", cleanup)
         lab.join(77, (lab.near, "wire0"), (lab.far, "wire0"))
+        match = Match(lab, contender, seconds)
         if contender.kind is Kind.PEER_ON_CARD:
-            introduce(lab.near, lab.far)
-            introduce(lab.far, lab.near)
-        yield Match(lab, contender, seconds)
-
-
-def introduce(host: Host, other: Host) -> None:
-    """libvma resolves neighbours through rdma_cm, which the stand-in lacks."""
-    mac = other.sh("ip -brief link show wire0").split()[2]
-    host.sh(f"ip neighbour replace {other.address} lladdr {mac} dev wire0 nud permanent")
+            # libvma resolves neighbours through rdma_cm, which the stand-in lacks.
+            match.introduce_hosts()
+        yield match

@@ -1,6 +1,7 @@
 """Guards on what calls cost, in counts that do not depend on the machine's speed."""
 
 import os
+from statistics import median
 
 import pytest
 
@@ -9,40 +10,30 @@ from bench.contenders import shunt_on
 from bench.match import arrange
 from testbed.lab import wait_until
 
-# The most instructions for one call of 64 bytes on mlx5, when no periodic work falls due in it.
+# The most instructions for the median call of 64 bytes on mlx5.
 LIMITS = {
-    ("udp", "send"): 280,
-    ("udp", "recv"): 350,
-    ("tcp", "send"): 480,
-    ("tcp", "recv"): 700,
+    "udp": {"send": 300, "recv": 350},
+    "tcp": {"send": 520, "recv": 620},
 }
 FOREIGN_LIMIT = 30
-
 ROUNDS = 100
-ATTEMPTS = 10
-WITNESSES = 3
 
 
-@pytest.mark.parametrize("protocol", ["udp", "tcp"])
+@pytest.mark.parametrize("protocol", LIMITS)
 def test_a_message_on_mlx5(protocol: str) -> None:
-    """A longer path raises every round's count, while a busy machine adds timers to only some."""
-    limits = {call: limit for (name, call), limit in LIMITS.items() if name == protocol}
-    rounds, least = [], {}
-    for _ in range(ATTEMPTS):
-        phases = counts.count_messages(shunt_on("mlx5"), protocol, ROUNDS).phases
-        rounds += phases["traffic"]
-        if len(rounds) > ROUNDS // 2:
-            least = {c: sorted(r.instructions[c] for r in rounds)[WITNESSES] for c in limits}
-            if all(least[call] <= limits[call] for call in limits):
-                break
+    """Shunt's clock is stopped, so a slow or busy machine adds no timers to the calls."""
+    limits = LIMITS[protocol]
 
-    print(f"{protocol}, instructions: {least}")
-    assert least and all(100 < least[call] <= limits[call] for call in limits), f"limits: {limits}"
+    phases = counts.count_messages(shunt_on("mlx5"), protocol, ROUNDS, "frozen").phases
+
+    rounds = phases["traffic"]
+    medians = {call: median(each.instructions[call] for each in rounds) for call in limits}
+    print(f"{protocol}, instructions: {medians}")
+    assert len(rounds) == ROUNDS
+    assert all(100 < medians[call] <= limits[call] for call in limits), f"limits: {limits}"
+    assert [each for each in rounds if each.system_calls or each.allocations] == []
     (control,) = phases["control"]
     assert control.system_calls and control.allocations, "opening a socket makes both"
-    # A list that grows for the last time, or a lock that meets the service thread, is rare.
-    assert sum(each.system_calls > 0 for each in rounds) <= len(rounds) // 10
-    assert sum(each.allocations > 0 for each in rounds) <= len(rounds) // 10
 
 
 def test_a_call_on_a_foreign_descriptor() -> None:

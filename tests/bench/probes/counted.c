@@ -2,13 +2,17 @@
  * a dump named for its phase.
  *
  *   counted udp|tcp ROUNDS ADDRESS PORT          send and recv against an echo server
+ *   counted udp|tcp ROUNDS ADDRESS PORT frozen   the same, with Shunt's clock stopped
  *   counted udp|tcp ROUNDS ADDRESS PORT silent   the same pace, with no message
  *   counted foreign ROUNDS                       calls on descriptors that are not network sockets
  */
 #include "probe.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <valgrind/callgrind.h>
@@ -16,10 +20,39 @@
 #define MEASURED __attribute__((noipa)) static
 
 enum { WARM_UP = 40, PAUSE = 3 * MILLISECOND };
-/* On a busy machine a round can take so long that another thread does its receiving. */
-enum { STALL = 20 * MILLISECOND };
 
 static char out[MESSAGE], in[MESSAGE];
+
+/* What Shunt's monotonic clock shows once it is stopped, in nanoseconds, or 0 while it runs. */
+static _Atomic int64_t frozen_at;
+static atomic_bool clock_is_replaced;
+
+static bool is_in_shunt(void *code) {
+    struct dl_find_object found;
+    return !_dl_find_object(code, &found) && strstr(found.dlfo_link_map->l_name, "/libshunt.so");
+}
+
+/* Valgrind hides the vDSO, so rustix reads the clock in a function of its own. Valgrind calls this
+ * in that function's place: "Za" is its wildcard, and NONE is any library without a soname. That
+ * includes the stand-in, whose card keeps the real time. */
+int I_REPLACE_SONAME_FNNAME_ZZ(NONE, Zaclock_gettime_via_syscallZa)(clockid_t clock,
+                                                                    struct timespec *time) {
+    if (clock != CLOCK_MONOTONIC || !is_in_shunt(__builtin_return_address(0)))
+        return clock_gettime(clock, time);
+    clock_is_replaced = true;
+    if (!frozen_at)
+        return clock_gettime(clock, time);
+    *time = (struct timespec){frozen_at / SECOND, frozen_at % SECOND};
+    return 0;
+}
+
+/* From here on no timer falls due, and the service thread never finds that the program has
+ * neglected its rings. So what a call costs does not depend on how long the rounds take. */
+static void freeze_clock(void) {
+    if (!clock_is_replaced)
+        errx(1, "valgrind did not find the function with which libshunt.so reads the clock");
+    frozen_at = now();
+}
 
 MEASURED void measured_send(int fd) { send_message(fd, out); }
 
@@ -42,26 +75,27 @@ __attribute__((noipa)) static void pause_after(const char *phase) {
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
 }
 
-/* The reply arrives during the pause, so no waiting is counted. Nor is a call too soon. */
+/* The reply arrives during the pause, so no waiting is counted. A recv that finds nothing yet is
+ * dumped in a phase of its own. */
 static void echo_rounds(int fd, int rounds, const char *phase) {
-    bool stalled = false;
     for (int round = 0; round < rounds; round++) {
-        int64_t start = now();
         memset(out, round, MESSAGE);
         measured_send(fd);
-        for (pause_after(stalled ? "stalled" : phase); !measured_recv(fd); pause_after("too-soon"))
+        for (pause_after(phase); !measured_recv(fd); pause_after("too-soon"))
             if (errno != EAGAIN)
                 err(1, "recv");
-        stalled = now() - start > STALL;
         if (memcmp(in, out, MESSAGE))
             errx(1, "the echo differs");
     }
 }
 
-static void count_messages(int fd, int rounds, bool silent) {
+static void count_messages(int fd, int rounds, const char *mode) {
+    bool silent = is(mode, "silent");
     for (int round = 0; round < WARM_UP; round++)
         exchange(fd, 0);
     check(fcntl(fd, F_SETFL, O_NONBLOCK), "fcntl");
+    if (is(mode, "frozen"))
+        freeze_clock();
     start_counting();
     int64_t start = now();
     echo_rounds(fd, WARM_UP, "warm-up");
@@ -108,7 +142,7 @@ static struct epoll_event event = {.events = EPOLLOUT};
 FOREIGN_CALLS(DEFINE)
 
 static void count_foreign_calls(int rounds) {
-    /* A library may take a shorter way until the program has a network socket. */
+    /* A library may skip its look-ups until the program has a network socket. */
     open_socket(SOCK_DGRAM);
     check(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), "socketpair");
     entry.fd = pair[0];
@@ -127,7 +161,7 @@ int main(int argc, char **argv) {
         count_foreign_calls(atoi(argv[2]));
     else if (argc == 5 || argc == 6)
         count_messages(dial(kind_of(argv[1]), endpoint(argv[3], argv[4])), atoi(argv[2]),
-                       argc == 6);
+                       argc == 6 ? argv[5] : "");
     else
-        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [silent], or counted foreign ROUNDS");
+        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [frozen|silent], or foreign ROUNDS");
 }
