@@ -6,6 +6,9 @@ PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 # shellcheck disable=SC2034 # For the scripts that source this.
 build_dir=$(realpath -m "${SHUNT_BUILD_DIR:-$target/release}")
+# The product, and the stand-in through which the tests reach a card.
+# shellcheck disable=SC2034
+release_build=(cargo build --quiet --release -p shunt-cli -p shunt-preload -p shunt-stand-in)
 # Settings from the caller's shell must not reach what is tested or timed.
 unset "${!SHUNT_@}"
 

@@ -25,7 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("device") == ["kernel"]:
         config.option.markexpr = "not needs_shunt"
     elif not SHUNT.exists():
-        raise pytest.UsageError(f"{SHUNT} is missing: run `cargo build --release`")
+        raise pytest.UsageError(f"{SHUNT} is missing: run `scripts/test build`")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
