@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
+use shunt_netns::{Veth, shell};
 
 const OPERATIONS: [&str; 5] = ["send", "send-imm", "write", "write-imm", "read"];
 const LISTEN: &str = "rdma ping --listen --timeout 60 --json";
@@ -19,14 +20,8 @@ struct Running(Child, PathBuf);
 
 impl Lab {
     fn new() -> Self {
-        shunt_sys::netns::isolate().expect("this test needs root, for a network namespace");
-        let script = "ip link set lo up; ip link add wire1 type veth peer name wire2
-            for n in 1 2; do
-                ip link set wire$n address 02:00:00:00:00:0$n up; ip address add 10.0.$n.1/24 dev wire$n
-            done
-            for _ in $(seq 600); do [ $(ip link | grep -c 'state UP') = 2 ] && exit; sleep 0.05; done
-            false";
-        assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
+        Veth::named("wire1", "wire2").in_one_namespace();
+        shell("for n in 1 2; do ip address add 10.0.$n.1/24 dev wire$n; done");
         let name = format!("shunt-rdma-{}-{:?}", std::process::id(), std::thread::current().id());
         let directory = std::env::temp_dir().join(name);
         fs::create_dir_all(directory.join("fabric")).unwrap();

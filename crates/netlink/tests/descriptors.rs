@@ -7,7 +7,7 @@ use shunt_netlink::Policy;
 
 #[test]
 fn two_free_descriptors_are_enough_and_with_fewer_the_answer_is_a_guess() {
-    shunt_sys::netns::isolate().expect("this test needs root to make a network namespace");
+    shunt_netns::isolate();
     setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
     let mut held: Vec<_> = (0..64).map_while(|_| File::open("/dev/null").ok()).collect();
 

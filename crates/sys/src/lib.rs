@@ -14,7 +14,6 @@ pub mod helper;
 pub mod hidden;
 mod lock;
 mod mapping;
-pub mod netns;
 pub mod option;
 pub mod panics;
 mod prefetch;

@@ -6,7 +6,6 @@ use std::cell::RefCell;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::process::Command;
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -38,8 +37,7 @@ pub fn watcher(bytes: &[u8]) -> bool {
 
 impl Lab {
     fn new() -> Self {
-        shunt_sys::netns::isolate().expect("this target needs root");
-        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+        shunt_netns::isolate();
         Self {
             handover: Handover::open().unwrap(),
             listeners: ["127.0.0.1:0", "[::1]:0"].map(|at| TcpListener::bind(at).unwrap()),

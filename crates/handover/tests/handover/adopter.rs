@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use shunt_device::{Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
 use shunt_handover::{Handover, Origin, Refusal, SharedArena, SocketInfo, Stream, Watcher};
 use shunt_netdev::{Config, PacketDevice};
+use shunt_netns::{FAR_MAC, NEAR_MAC, TIMEOUT, wait_until};
 use shunt_sys::Clock;
 use shunt_tcp::{Connection, HandBack, Outgoing, Segment};
 
-use crate::network::{FAR_MAC, IFINDEX, NEAR_MAC, RESPONSE_TIMEOUT, wait_until};
+use crate::network::IFINDEX;
 use crate::traffic::Dice;
 
 pub(crate) struct Adopter {
@@ -159,7 +160,7 @@ impl Adopter {
 
     fn release(&mut self, stream: &Stream) {
         if let Some(watcher) = &mut self.watcher {
-            watcher.release(stream, RESPONSE_TIMEOUT).unwrap();
+            watcher.release(stream, TIMEOUT).unwrap();
         }
     }
 }

@@ -4,10 +4,11 @@ use std::net::TcpStream;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{RecvFlags, SendFlags};
+use shunt_netns::{shell, wait_until};
 use shunt_sys::{Errno, option};
 
 use crate::adopter::{Adopter, Adoption};
-use crate::network::{Family, Network, filter, shell, tcp_info, unacknowledged, wait_until};
+use crate::network::{Family, Network, filter, tcp_info, unacknowledged};
 use crate::timestamps::exact_timestamp_offset;
 use crate::traffic::{Dice, KB, assert_pattern, converse, pattern};
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use shunt_device::Device;
 use shunt_handover::{Outlook, collect_late_segment};
+use shunt_netns::wait_until;
 
 use crate::adopter::{Adopter, flow};
 use crate::hand_back::let_late_segments_in;
-use crate::network::{Family, Network, tcp_info, wait_until};
+use crate::network::{Family, Network, tcp_info};
 use crate::traffic::{expect, pattern, send};
 
 const CLOSE: u8 = 7;

@@ -6,12 +6,13 @@ use std::net::{Shutdown, TcpStream};
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use shunt_handover::{Failure, Origin};
+use shunt_netns::{shell, wait_until};
 use shunt_sys::{Errno, option};
 
 use crate::adopter::{Adopter, Adoption};
 use crate::endings::next_read;
 use crate::faults::Faults;
-use crate::network::{Family, Network, output, shell, unread, wait_until};
+use crate::network::{Family, Network, unread};
 use crate::traffic::{Dice, assert_pattern, converse, expect, pattern, send};
 
 const ERRORS: [Errno; 5] = [Errno::NOMEM, Errno::NOBUFS, Errno::MFILE, Errno::PERM, Errno::ACCESS];
@@ -142,7 +143,7 @@ fn fail_each_step(network: &Network, mark: i32) {
         }
         assert!(step > 50, "only {step} calls were seen");
     }
-    let resets_sent = || output("nstat -asz TcpOutRsts | awk '/Rsts/ { print $2 }'");
+    let resets_sent = || shell("nstat -asz TcpOutRsts | awk '/Rsts/ { print $2 }'");
     assert_eq!([resets_sent(), network.far(resets_sent)], ["0\n"; 2]);
 }
 

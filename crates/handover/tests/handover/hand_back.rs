@@ -7,11 +7,12 @@ use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::Device;
 use shunt_handover::{BoolOption, LateSegment, Origin, collect_late_segment};
+use shunt_netns::{shell, wait_until};
 use shunt_sys::{Errno, option};
 
 use crate::adopter::{Adopter, Adoption, flow};
-use crate::network::{Family, Network, filter, output, shell, tcp_info, unacknowledged};
-use crate::network::{unread, wait_until};
+use crate::network::unread;
+use crate::network::{Family, Network, filter, tcp_info, unacknowledged};
 use crate::traffic::{KB, MB, assert_pattern, converse, expect, pattern, send};
 
 fn force_buffers(socket: &TcpStream, size: usize) {
@@ -292,7 +293,7 @@ fn a_stateful_firewall_lets_the_connection_carry_on() {
         adopter.hand_back(adoption);
         converse(&near, &far);
     }
-    assert_eq!(output("nft list ruleset").matches("counter packets 0 ").count(), 2);
+    assert_eq!(shell("nft list ruleset").matches("counter packets 0 ").count(), 2);
 }
 
 #[test]

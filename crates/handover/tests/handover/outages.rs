@@ -8,11 +8,12 @@ use std::time::Duration;
 use rustix::net::{self, AddressFamily, SocketType};
 use shunt_device::Device;
 use shunt_handover::{Origin, Outlook, Persistence};
+use shunt_netns::shell;
 
 use crate::adopter::{Adopter, flow};
 use crate::endings::next_read;
 use crate::faults::forbidding;
-use crate::network::{Family, Network, filter, output, shell, tcp_info};
+use crate::network::{Family, Network, filter, tcp_info};
 use crate::traffic::{converse, expect, pattern, send};
 use crate::watcher::{spawn, try_spawn};
 
@@ -150,7 +151,7 @@ fn segments_are_replayed_to_the_socket_and_not_to_the_new_holder_of_its_address(
     shell("ip address add 10.9.0.3/16 dev wire; ip address del 10.9.0.1/24 dev wire");
     filter("output", "oif wire ip saddr 10.9.0.2 counter");
     adopter.hand_back(adoption);
-    assert!(output("nft list ruleset").contains("counter packets 0 "));
+    assert!(shell("nft list ruleset").contains("counter packets 0 "));
     assert_ne!(tcp_info(&near).tcpi_rtt, 0, "the made-up ACK has not reached the socket");
 }
 

@@ -9,9 +9,9 @@ use std::time::Instant;
 
 use rustix::net::{RecvFlags, SendFlags};
 use shunt_device::Device;
+use shunt_netns::TIMEOUT;
 
 use crate::adopter::Adopter;
-use crate::network::RESPONSE_TIMEOUT;
 use crate::traffic::{Dice, pattern};
 use crate::watcher::spawn;
 
@@ -33,7 +33,7 @@ pub(crate) fn run() -> ! {
         std::io::stdout().write_all(format!("{written} {read}\n").as_bytes()).unwrap();
         written
     };
-    while start.elapsed() < RESPONSE_TIMEOUT {
+    while start.elapsed() < TIMEOUT {
         let mut position = report(0, 0);
         let Ok(mut adoption) = adopter.try_adopt(&socket) else { continue };
         for _ in 0..dice.below(4) {

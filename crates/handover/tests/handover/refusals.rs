@@ -7,11 +7,12 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, ipproto, socket};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use shunt_handover::{Handover, Origin, Refusal, SharedArena, freeze};
+use shunt_netns::{shell, wait_until};
 use shunt_sys::option;
 use shunt_tcp::{Algorithm, Keepalive};
 
 use crate::adopter::Adopter;
-use crate::network::{Family, Network, filter, shell, unacknowledged, wait_until};
+use crate::network::{Family, Network, filter, unacknowledged};
 use crate::traffic::{converse, expect, send};
 
 fn refusal(socket: &impl AsFd) -> Refusal {

@@ -6,10 +6,11 @@ use std::net::{Shutdown, TcpStream};
 use shunt_device::Device;
 use shunt_handover::{Fate, Heartbeat};
 use shunt_netdev::{Config, PacketDevice};
+use shunt_netns::{shell, wait_until};
 
 use crate::adopter::{Adopter, Adoption};
 use crate::endings::next_read;
-use crate::network::{Family, IFINDEX, Network, filter, shell, unacknowledged, unread, wait_until};
+use crate::network::{Family, IFINDEX, Network, filter, unacknowledged, unread};
 use crate::traffic::{KB, assert_pattern, converse, expect, pattern, send};
 use crate::watcher::spawn;
 

@@ -6,11 +6,12 @@ use std::time::Duration;
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
 use shunt_handover::Outlook;
+use shunt_netns::{shell, wait_until};
 use shunt_sys::{Clock, option};
 use shunt_tcp::Seq;
 
 use crate::adopter::{Adopter, Adoption};
-use crate::network::{Family, IFINDEX, Network, output, shell, tcp_info, unread, wait_until};
+use crate::network::{Family, IFINDEX, Network, tcp_info, unread};
 use crate::traffic::{Dice, converse, expect, pattern, send};
 
 const TCPI_OPT_USEC_TS: u8 = 64;
@@ -101,7 +102,7 @@ fn the_peer_of_a_paced_socket_finds_no_timestamp_too_old() {
     send(&near, 100..200);
     expect(&far, 0..200);
 
-    let refused = network.far(|| output("nstat -asz TcpExtPAWSEstab | awk 'NR == 2 { print $2 }'"));
+    let refused = network.far(|| shell("nstat -asz TcpExtPAWSEstab | awk 'NR == 2 { print $2 }'"));
     assert_eq!(refused.trim(), "0");
 }
 
@@ -135,7 +136,7 @@ fn add_microsecond_route() {
 #[test]
 fn the_clock_keeps_its_unit_when_the_route_changes() {
     let (network, mut adopter) = (Network::new(), Adopter::new());
-    let remove_route = || shell("ip route delete 10.9.0.2");
+    let remove_route = || _ = shell("ip route delete 10.9.0.2");
     for (microseconds, change_route) in
         [(false, add_microsecond_route as fn()), (true, remove_route)]
     {

@@ -16,11 +16,12 @@ use rustix::process::{PidfdFlags, Signal, Uid, kill_process, pidfd_open};
 use rustix::thread::{self, CapabilitySet};
 use shunt_device::Device;
 use shunt_handover::{Command, Program, SharedArena, Stream, Watcher};
+use shunt_netns::{TIMEOUT, wait_until};
 use shunt_sys::Errno;
 
 use crate::adopter::{Adopter, flow};
 use crate::endings::next_read;
-use crate::network::{Family, Network, RESPONSE_TIMEOUT, unacknowledged, wait_until};
+use crate::network::{Family, Network, unacknowledged};
 use crate::owner::LARGEST_STEP;
 use crate::traffic::{Dice, KB, assert_pattern, converse, expect, pattern, send};
 
@@ -44,7 +45,7 @@ pub(crate) fn try_spawn(
 }
 
 fn isolated_watcher() -> (SharedArena, Watcher) {
-    shunt_sys::netns::isolate().expect("these tests need root");
+    shunt_netns::isolate();
     let shared_arena = SharedArena::new().unwrap();
     let watcher = spawn(&shared_arena, None);
     (shared_arena, watcher)
@@ -68,7 +69,7 @@ fn count_pipes(watcher: &Watcher) -> usize {
 fn abandon(watcher: Watcher) {
     let process = pidfd_open(watcher.pid(), PidfdFlags::empty()).unwrap();
     drop(watcher);
-    let patience = RESPONSE_TIMEOUT.try_into().unwrap();
+    let patience = TIMEOUT.try_into().unwrap();
     assert_eq!(poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&patience)), Ok(1));
 }
 
@@ -86,13 +87,13 @@ fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
     }
     let stream = shared_arena.stream().unwrap();
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
-    watcher.release(&stream, RESPONSE_TIMEOUT).unwrap();
+    watcher.release(&stream, TIMEOUT).unwrap();
     assert!(watcher.alive());
 
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
     kill_process(watcher.pid(), Signal::KILL).unwrap();
     wait_until("it is dead", || !watcher.alive());
-    assert_eq!(watcher.release(&stream, RESPONSE_TIMEOUT), Ok(()));
+    assert_eq!(watcher.release(&stream, TIMEOUT), Ok(()));
     assert!(watcher.guard(&stream, inheritable.0.as_fd()).is_err());
 }
 
@@ -115,7 +116,7 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     let streams: Vec<Stream> = (0..600).map(|_| shared_arena.stream().unwrap()).collect();
     watcher.hold_keep_alives(9, &[pipe.as_fd(), pipe.as_fd()]).unwrap();
     streams.iter().for_each(|stream| watcher.guard(stream, pipe.as_fd()).unwrap());
-    watcher.release(&streams[0], RESPONSE_TIMEOUT).unwrap();
+    watcher.release(&streams[0], TIMEOUT).unwrap();
     assert_eq!(count_pipes(&watcher), 2 + 599);
 
     kill_process(watcher.pid(), Signal::STOP).unwrap();
@@ -126,7 +127,7 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     assert_eq!(unanswered, Err(Errno::TIMEDOUT));
 
     watcher.drop_keep_alives(9).unwrap();
-    watcher.release_all(&streams, RESPONSE_TIMEOUT).unwrap();
+    watcher.release_all(&streams, TIMEOUT).unwrap();
     assert_eq!(count_pipes(&watcher), 0);
 }
 

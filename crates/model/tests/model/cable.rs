@@ -8,10 +8,11 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use shunt_device::{Delivery, FlowKey};
 use shunt_model::Rule;
+use shunt_netns::{eventually, shell};
 
-use crate::driver::{Driver, PATIENCE, Scratch, eventually};
+use crate::driver::{Driver, PATIENCE, Scratch};
 use crate::frames::{number_in, numbered, udp_to, unfinished};
-use crate::interface::{Hosts, ip};
+use crate::interface::Hosts;
 
 fn send(driver: &mut Driver, number: u32) {
     driver.post(&driver.inline_send(&unfinished(&udp_to(2, 7), &numbered(number))));
@@ -46,7 +47,7 @@ fn steered_flows_take_the_cable_and_wake_a_sleeper() {
 
     // From here on the veth is too narrow for these frames.
     hosts.enter(1);
-    ip("link set wire mtu 68");
+    shell("ip link set wire mtu 68");
     far.steer(&FlowKey { remote: None, ..udp_to(2, 7) }, 0);
     for number in 2..5 {
         assert!(far.card.before_sleep() && !far.is_woken_within(Duration::ZERO));

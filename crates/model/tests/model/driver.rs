@@ -1,7 +1,7 @@
 //! The least of drivers: it writes whatever bytes a test gives it.
 
 use std::ptr::NonNull;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::{Delivery, FlowKey};
@@ -231,17 +231,6 @@ pub(crate) fn ethernet(checksums: u8, mss: u16, header: &[u8]) -> Vec<u8> {
 fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.resize(bytes.len().next_multiple_of(16), 0);
     bytes
-}
-
-pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_micros(200));
-    }
 }
 
 /// A directory that is removed afterwards.

@@ -1,18 +1,15 @@
 //! The card on a veth, with a real kernel at the other end.
 
-use std::fs::File;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
-use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rustix::thread::{CpuSet, LinkNameSpaceType, move_into_link_name_space};
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_model::{Config, Event, InterfacePort, Match, Port};
+use shunt_netns::{Veth, eventually, shell, stay_on_this_cpu};
 
-use crate::driver::{Driver, PATIENCE, eventually};
+use crate::driver::{Driver, PATIENCE};
 use crate::frames::{address, has_right_checksums, udp_to, unfinished};
 
 /// A child process briefly holds every descriptor, and so another test's end of a cable.
@@ -20,48 +17,21 @@ static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 /// Hosts 1 and 2: private network namespaces, joined by a veth with its offloads on.
 pub(crate) struct Hosts {
-    namespaces: [File; 2],
+    hosts: shunt_netns::Hosts,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Hosts {
     pub(crate) fn new() -> Self {
         let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        let namespaces = [(); 2].map(|()| {
-            shunt_sys::netns::isolate().expect("this test needs root, for network namespaces");
-            File::open("/proc/thread-self/ns/net").unwrap()
-        });
-        let first = format!("/proc/{}/fd/{}", std::process::id(), namespaces[0].as_raw_fd());
-        ip(&format!(
-            "link add wire index 12 address 2:0:0:0:0:2 type veth peer name wire index 11 address 2:0:0:0:0:1 netns {first}"
-        ));
-        let hosts = Self { namespaces, _turn: turn };
-        for (own, other) in [(1, 2), (2, 1)] {
-            hosts.enter(own);
-            ip("link set wire up");
-            for (network, options) in [("10.0.0.", "/24"), ("fd00::", "/64 nodad")] {
-                ip(&format!("address add dev wire {network}{own}{options}"));
-                ip(&format!("neighbour add {network}{other} dev wire lladdr 2:0:0:0:0:{other}"));
-            }
-        }
-        for host in [1, 2] {
-            hosts.enter(host);
-            let ready = || {
-                ip("link show wire").contains("state UP")
-                    && ip("-6 route show table local").contains("local fd00::")
-            };
-            eventually(|| ready().then_some(()));
-        }
-        // A veth delivers on the sender's processor, so a migration could reorder frames.
-        let mut cpu = CpuSet::new();
-        cpu.set(rustix::thread::sched_getcpu());
-        rustix::thread::sched_setaffinity(None, &cpu).unwrap();
-        hosts
+        let veth = Veth { indexes: [11, 12], ..Veth::named("wire", "wire") };
+        let hosts = veth.between_hosts().with_addresses();
+        stay_on_this_cpu();
+        Self { hosts, _turn: turn }
     }
 
     pub(crate) fn enter(&self, host: u8) {
-        let namespace = self.namespaces[usize::from(host) - 1].as_fd();
-        move_into_link_name_space(namespace, Some(LinkNameSpaceType::Network)).unwrap();
+        [self.hosts.near(), self.hosts.far()][usize::from(host) - 1].enter();
     }
 
     pub(crate) fn port(&self, host: u8, cable: Option<&Path>) -> std::io::Result<InterfacePort> {
@@ -83,12 +53,6 @@ impl Hosts {
         shunt_sys::option::set(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, 32 << 20).unwrap();
         socket
     }
-}
-
-pub(crate) fn ip(arguments: &str) -> String {
-    let output = Command::new("ip").args(arguments.split(' ')).output().unwrap();
-    assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
 }
 
 #[test]
@@ -156,9 +120,9 @@ fn merged_frames_arrive_as_a_wire_would_have_carried_them() {
 fn a_vlans_flow_gets_its_tag_back_and_bypasses_the_kernel() {
     let hosts = Hosts::new();
     let (peer, own) = (hosts.socket(false, 2, 9), hosts.socket(false, 1, 7));
-    ip("link add trunk index 20 up type veth peer name idle");
-    ip("link set idle up");
-    eventually(|| ip("link show trunk").contains("state UP").then_some(()));
+    shell("ip link add trunk index 20 up type veth peer name idle");
+    shell("ip link set idle up");
+    eventually(|| shell("ip link show trunk").contains("state UP").then_some(()));
     let mut port = InterfacePort::open(&shunt_netdev::Config::new(20, 1500), None).unwrap();
     port.add_vlan(42, &shunt_netdev::Config::new(11, 1500)).unwrap();
     let matches = Match { flow: Some(udp_to(1, 7)), vlan: Some(42), mac: None };
@@ -180,7 +144,7 @@ fn the_carrier_gives_port_events() {
     let mut driver = hosts.card(1, None);
     hosts.enter(2);
     for (command, event) in [("set wire down", Event::PortDown), ("set wire up", Event::PortUp)] {
-        ip(&format!("link {command}"));
+        shell(&format!("ip link {command}"));
         let next = eventually(|| {
             driver.card.maintain(true);
             driver.card.take_event()

@@ -3,10 +3,9 @@
 use shunt_model::{
     Access, Address, Card, Config, Connection, Event, Fault, MemoryPort, QpKind, Route,
 };
+use shunt_netns::eventually;
 
-use crate::driver::{
-    BASE, BUFFERS, Cqe, Driver, MEMORY_LEN, Scratch, eventually, inline, terminator,
-};
+use crate::driver::{BASE, BUFFERS, Cqe, Driver, MEMORY_LEN, Scratch, inline, terminator};
 
 const WRITE: u8 = 0x08;
 const WRITE_WITH_IMMEDIATE: u8 = 0x09;

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use shunt_device::{Pacing, Protocol};
 use shunt_model::{Config, Error, Event, Execution, Fault, QpState, Violation};
+use shunt_netns::eventually;
 
-use crate::driver::{Driver, ethernet, eventually, inline};
+use crate::driver::{Driver, ethernet, inline};
 use crate::frames::{
     each_kind, finished, has_right_checksums, numbered, tagged, udp_to, unfinished,
 };

@@ -8,6 +8,7 @@ use std::time::Duration;
 use shunt_device::Delivery::{Exclusive, Shared};
 use shunt_device::{Checksum, Device, Health};
 use shunt_netdev::Config;
+use shunt_netns::{TIMEOUT, shell, stay_on, stay_on_this_cpu, wait_until};
 use shunt_sys::{option, realtime_nanos};
 
 use crate::contract::Open;
@@ -50,9 +51,9 @@ pub(crate) fn queued_in_kernel(socket: &UdpSocket) -> Vec<(u64, u32)> {
 /// A socket whose datagrams the kernel stamps on arrival, which it starts to do in the background.
 pub(crate) fn stamping_socket(wire: &Wire, address: SocketAddr) -> UdpSocket {
     let (socket, peer) = (udp_socket(address), wire.far_socket(far(address.is_ipv6(), 9)));
-    eventually(|| {
+    wait_until("the burst is drained", || {
         peer.send_to(&[0; 4], address).unwrap();
-        let arrived = is_ready(&socket, PATIENCE).then(realtime_nanos).unwrap();
+        let arrived = is_ready(&socket, TIMEOUT).then(realtime_nanos).unwrap();
         queued_in_kernel(&socket)[0].0 < arrived
     });
     socket
@@ -62,7 +63,7 @@ pub(crate) fn a_burst_waits_in_order_with_its_times_also_after_the_link_was_down
     const COUNT: u32 = 3000;
     let wire = Wire::new();
     stay_on_this_cpu();
-    run("sysctl -qw net.ipv6.conf.near.keep_addr_on_down=1");
+    shell("sysctl -qw net.ipv6.conf.near.keep_addr_on_down=1");
     let device = &mut *open_smallest(open, 4 << 20);
     let locals = [false, true].map(|ipv6| stamping_socket(&wire, near(ipv6, 7)));
     let flows = [(near(false, 7), Exclusive), (near(true, 7), Exclusive), (GROUP, Shared)];
@@ -92,9 +93,9 @@ pub(crate) fn a_burst_waits_in_order_with_its_times_also_after_the_link_was_down
             assert!(arrivals.iter().map(|(_, number)| *number).eq(0..COUNT), "to {to}");
             assert!(arrivals.iter().all(|(time, _)| (start..end).contains(time)));
         }
-        run("ip link set near down; ip link set near up");
+        shell("ip link set near down; ip link set near up");
         wire.await_carrier();
-        eventually(|| device.maintain(true) == Health::Up);
+        wait_until("the device is up", || device.maintain(true) == Health::Up);
     }
     assert_eq!(device.counters().receive_drops, 0);
 }
@@ -112,7 +113,9 @@ pub(crate) fn a_slow_reader_who_sleeps_misses_nothing(open: Open) {
             stay_on(sending_cpu);
             for number in 0..BURSTS * BURST {
                 // Each burst's last datagram must wake the reader by itself.
-                eventually(|| number % BURST != 0 || received.load(Relaxed) == number);
+                wait_until("the burst has arrived", || {
+                    number % BURST != 0 || received.load(Relaxed) == number
+                });
                 peer.send_to(&number.to_ne_bytes(), GROUP).unwrap();
             }
         });

@@ -11,6 +11,7 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use shunt_device::Delivery::Exclusive;
 use shunt_device::{Checksum, Device, FlowKey, Frame, Health, Protocol, SendError, checksum};
 use shunt_netdev::{Config, OpenError};
+use shunt_netns::{TIMEOUT, shell, stay_on, stay_on_this_cpu, wait_until};
 
 use crate::wire::*;
 
@@ -65,7 +66,7 @@ pub(crate) fn steered_segments_never_reach_the_kernels_tcp_whatever_their_option
 
         device.unsteer(&flow).unwrap();
         wire.inject(&frames[..2]);
-        eventually(|| kernel_counter("TcpInSegs") == before + 2);
+        wait_until("the kernel has both segments", || kernel_counter("TcpInSegs") == before + 2);
     }
 }
 
@@ -128,7 +129,7 @@ pub(crate) fn each_datagram_goes_one_way_while_its_rule_comes_and_goes(open: Ope
         scope.spawn(|| {
             stay_on(sending_cpu);
             for number in 0..COUNT {
-                eventually(|| number < arrived.load(Relaxed) + WINDOW);
+                wait_until("the window opens", || number < arrived.load(Relaxed) + WINDOW);
                 peer.send_to(&number.to_ne_bytes(), near(false, 7)).unwrap();
             }
         });
@@ -145,7 +146,7 @@ pub(crate) fn each_datagram_goes_one_way_while_its_rule_comes_and_goes(open: Ope
                 by_device += 1;
             }
             arrived.store(seen.len(), Relaxed);
-            if seen.len() == COUNT || start.elapsed() > 2 * PATIENCE {
+            if seen.len() == COUNT || start.elapsed() > 2 * TIMEOUT {
                 break;
             }
         }
@@ -187,19 +188,21 @@ pub(crate) fn rules_last_as_long_as_a_copy_of_the_keep_alives(open: Open) {
 
     drop(keep_alive_fds);
     // Another test's child may hold copies for a moment, between its fork and its exec.
-    eventually(|| {
+    wait_until("the kernel has the flow again", || {
         peer.send_to(b"free", near(false, 7)).unwrap();
         is_ready(&local, Duration::ZERO)
     });
     assert_eq!(read(&local), b"free");
-    eventually(|| !run("ip link show near").contains("xdp") && run("nft list ruleset").is_empty());
+    wait_until("no rule is left", || {
+        !shell("ip link show near").contains("xdp") && shell("nft list ruleset").is_empty()
+    });
 }
 
 pub(crate) fn sent_batches_arrive_in_order_with_right_checksums(open: Open) {
     let wire = Wire::new();
     // The kernel then finishes checksums in software, and the far side checks them.
-    run("ethtool -K near tx off");
-    wire.far(|| run("ethtool -K far rx off"));
+    shell("ethtool -K near tx off");
+    wire.far(|| shell("ethtool -K far rx off"));
     let device = &mut *open(&config()).unwrap();
     stay_on_this_cpu();
     for ipv6 in [false, true] {
@@ -261,11 +264,11 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
     let peer = wire.far_socket(far(false, 8));
     let settle = |device: &mut dyn Device, health| {
         assert!(device.arm() && !is_ready(device.wake_fd(), Duration::ZERO));
-        eventually(|| device.maintain(true) == health);
+        wait_until("the health changes", || device.maintain(true) == health);
         assert!(device.arm() && !is_ready(device.wake_fd(), Duration::ZERO));
     };
-    let set_near = |state: &str| run(&format!("ip link set near {state}"));
-    let set_far = |state: &str| wire.far(|| run(&format!("ip link set far {state}")));
+    let set_near = |state: &str| shell(&format!("ip link set near {state}"));
+    let set_far = |state: &str| wire.far(|| shell(&format!("ip link set far {state}")));
 
     for set_link in [&set_near as &dyn Fn(&str) -> String, &set_far] {
         set_link("down");
@@ -274,7 +277,9 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
 
         set_link("up");
         settle(device, Health::Up);
-        eventually(|| wire.far(|| run("ip link show far")).contains("state UP"));
+        wait_until("the far end is up", || {
+            wire.far(|| shell("ip link show far")).contains("state UP")
+        });
         device.send(&frame).unwrap();
         device.flush();
         assert_eq!(read(&peer), b"hi");
@@ -282,7 +287,7 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
         assert_eq!(take(device).udp_payload(), b"ho");
     }
 
-    run(
+    shell(
         "ip link delete near; ip link add near index 10 up type veth peer name other; ip link set other up",
     );
     settle(device, Health::Failed);

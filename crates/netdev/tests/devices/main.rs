@@ -84,7 +84,9 @@ mod packet_with_nftables {
     use shunt_device::Device;
     use shunt_netdev::{Config, OpenError, PacketDevice};
 
-    use crate::wire::{Wire, config, eventually, run};
+    use shunt_netns::{shell, wait_until};
+
+    use crate::wire::{Wire, config};
 
     fn open(config: &Config) -> Result<Box<dyn Device>, OpenError> {
         Ok(Box::new(PacketDevice::open(&Config { use_tcx: false, ..*config })?))
@@ -101,13 +103,13 @@ mod packet_with_nftables {
         let mut holder =
             std::process::Command::new("sleep").arg("60").stdin(keep_alive).spawn().unwrap();
         drop(device);
-        let listed = run("nft flush ruleset; nft list ruleset");
+        let listed = shell("nft flush ruleset; nft list ruleset");
 
         holder.kill().unwrap();
         holder.wait().unwrap();
 
         assert!(listed.contains("table netdev shunt-"), "{listed}");
-        eventually(|| run("nft list ruleset").is_empty());
+        wait_until("no rule is left", || shell("nft list ruleset").is_empty());
     }
 }
 

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use shunt_device::Delivery::{Exclusive, Shared};
 use shunt_device::{Checksum, Device, FlowKey, Frame, Protocol, SendError, checksum};
 use shunt_netdev::{Config, PacketDevice};
+use shunt_netns::{shell, stay_on_this_cpu, wait_until};
 use shunt_sys::{option, realtime_nanos};
 
 use crate::contract::Open;
@@ -138,7 +139,7 @@ pub(crate) fn large_sends_are_cut_into_segments_even_if_the_driver_cannot(open: 
     let payload = pattern(device.capabilities().segmentation_limit, 0);
     for (driver_segments, ipv6) in [(true, false), (true, true), (false, false), (false, true)] {
         if !driver_segments {
-            run("ethtool -K near tx off");
+            shell("ethtool -K near tx off");
         }
         let packet = Packet::new(Protocol::Tcp, near(ipv6, 7), far(ipv6, 8));
         observer.steer(&FlowKey::new(Protocol::Tcp, packet.to, None), Exclusive, 1).unwrap();
@@ -163,7 +164,7 @@ pub(crate) fn large_sends_are_cut_into_segments_even_if_the_driver_cannot(open: 
 
 pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
     let wire = Wire::with_options("mtu 9000");
-    run("tc qdisc add dev near root tbf rate 8bit burst 10000 limit 100mb");
+    shell("tc qdisc add dev near root tbf rate 8bit burst 10000 limit 100mb");
     let device = &mut *open(&Config { bypass_qdisc: false, mtu: 9000, ..config() }).unwrap();
     let peer = wire.far_socket(far(false, 8));
     let packet = Packet::new(Protocol::Udp, near(false, 7), far(false, 8));
@@ -182,9 +183,9 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
     device.finish_sends();
     assert!(start.elapsed().as_millis() >= 500, "it gave up on frames that were still waiting");
 
-    run("tc qdisc change dev near root tbf rate 10gbit burst 10mb limit 100mb");
+    shell("tc qdisc change dev near root tbf rate 10gbit burst 10mb limit 100mb");
     udp_socket(near(false, 9)).send_to(b"restarts the qdisc", far(false, 9)).unwrap();
-    eventually(|| {
+    wait_until("the frames have arrived", || {
         device.maintain(false);
         device.counters().send_completions == accepted.len() as u64
     });

@@ -1,31 +1,22 @@
 //! Two private network namespaces joined by a veth pair, and frames to put on it.
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SendFlags, SocketType};
-use rustix::thread::{
-    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getaffinity, sched_getcpu,
-    sched_setaffinity,
-};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use shunt_device::{Checksum, Device, FlowKey, Frame, Protocol, checksum};
 use shunt_netdev::Config;
+use shunt_netns::{FAR_MAC, Hosts, NEAR_MAC, TIMEOUT, Veth, shell};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-pub(crate) const NEAR_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
-pub(crate) const FAR_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 const NEAR_INDEX: u32 = 10;
 const FAR_INDEX: u32 = 20;
 
 /// The calling thread lives on the near side, whose interface is `near`.
-pub(crate) struct Wire {
-    near: File,
-    far: File,
-}
+pub(crate) struct Wire(Hosts);
 
 impl Wire {
     pub(crate) fn new() -> Self {
@@ -34,49 +25,19 @@ impl Wire {
 
     /// `options` go to `ip link add` for both ends.
     pub(crate) fn with_options(options: &str) -> Self {
-        let isolate = || {
-            shunt_sys::netns::isolate().expect("these tests need root, for network namespaces");
-            File::open("/proc/thread-self/ns/net").unwrap()
-        };
-        let (far, near) = (isolate(), isolate());
-        let far_path = format!("/proc/{}/fd/{}", std::process::id(), far.as_raw_fd());
-        run(&format!(
-            "ip link add near index {NEAR_INDEX} address 2:0:0:0:0:1 {options} type veth \
-             peer name far index {FAR_INDEX} address 2:0:0:0:0:2 {options} netns {far_path}"
-        ));
-        let configure = |name: &str, own: u8, other: u8| {
-            run(&format!(
-                "ip -batch - <<END
-                 link set {name} up
-                 address add 10.0.0.{own}/24 dev {name}
-                 address add fd00::{own}/64 dev {name} nodad
-                 neighbour add 10.0.0.{other} dev {name} lladdr 2:0:0:0:0:{other}
-                 neighbour add fd00::{other} dev {name} lladdr 2:0:0:0:0:{other}
-                 route add 224.0.0.0/4 dev {name}\nEND"
-            ));
-        };
-        let wire = Self { near, far };
-        configure("near", 1, 2);
-        wire.far(|| configure("far", 2, 1));
-        wire.await_carrier();
-        wire
+        let veth = Veth { indexes: [NEAR_INDEX, FAR_INDEX], options, ..Veth::named("near", "far") };
+        let hosts = veth.between_hosts().with_addresses();
+        hosts.on_each(|name, _, _| _ = shell(&format!("ip route add 224.0.0.0/4 dev {name}")));
+        Self(hosts)
     }
 
     /// Waits until both ends carry packets, which the kernel arranges in the background.
     pub(crate) fn await_carrier(&self) {
-        let is_up = |name| run(&format!("ip link show {name}")).contains("state UP");
-        let has_address = || run("ip -6 route show table local").contains("local fd00::");
-        eventually(|| is_up("near") && has_address() && self.far(|| is_up("far") && has_address()));
+        self.0.await_ready("fd00::");
     }
 
     pub(crate) fn far<T>(&self, action: impl FnOnce() -> T) -> T {
-        let enter = |side: &File| {
-            move_into_link_name_space(side.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-        };
-        enter(&self.far);
-        let result = action();
-        enter(&self.near);
-        result
+        self.0.far().run(action)
     }
 
     pub(crate) fn far_socket(&self, address: SocketAddr) -> UdpSocket {
@@ -101,37 +62,11 @@ pub(crate) fn config() -> Config {
     Config::new(NEAR_INDEX, 1500)
 }
 
-/// Keeps this thread's packets in order: a veth delivers on the sender's CPU.
-pub(crate) fn stay_on_this_cpu() {
-    stay_on(sched_getcpu());
-}
-
 /// The first and last CPUs that this thread may use.
 pub(crate) fn two_cpus() -> [usize; 2] {
     let allowed = sched_getaffinity(None).unwrap();
     let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
     [cpus[0], cpus[cpus.len() - 1]]
-}
-
-pub(crate) fn stay_on(cpu: usize) {
-    let mut cpus = CpuSet::new();
-    cpus.set(cpu);
-    sched_setaffinity(None, &cpus).unwrap();
-}
-
-pub(crate) fn run(script: &str) -> String {
-    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "the condition never came true");
-        std::thread::sleep(Duration::from_millis(2));
-    }
 }
 
 pub(crate) fn near(ipv6: bool, port: u16) -> SocketAddr {
@@ -148,7 +83,7 @@ pub(crate) fn udp_flow(local: SocketAddr, remote: Option<SocketAddr>) -> FlowKey
 
 pub(crate) fn udp_socket(address: SocketAddr) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     shunt_sys::option::set(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, 32 << 20).unwrap();
     socket
 }
@@ -203,8 +138,8 @@ pub(crate) fn take(device: &mut dyn Device) -> Taken {
             let shunt_device::Received { checksum, segment_size, system_time, .. } = frame;
             return Taken { bytes: frame.bytes.to_vec(), checksum, segment_size, system_time };
         }
-        assert!(start.elapsed() < PATIENCE, "the device got no frame");
-        assert!(!device.arm() || is_ready(device.wake_fd(), PATIENCE), "the device never woke");
+        assert!(start.elapsed() < TIMEOUT, "the device got no frame");
+        assert!(!device.arm() || is_ready(device.wake_fd(), TIMEOUT), "the device never woke");
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use shunt_device::Delivery::{Exclusive, Shared};
 use shunt_device::{Checksum, Health, Protocol};
 use shunt_netdev::{Config, OpenError, PacketDevice};
+use shunt_netns::{shell, stay_on_this_cpu, wait_until};
 use shunt_sys::{option, realtime_nanos};
 
 use crate::backlog::{await_arrivals, number, queued_in_kernel, stamping_socket};
@@ -26,7 +27,7 @@ pub(crate) fn every_queue_is_served(open: Open) {
 
     let seen: BTreeSet<_> = (0..200).map(|_| take(device).udp_payload()[0]).collect();
     assert_eq!(seen.len(), 200);
-    let statistics = run("ethtool -S near");
+    let statistics = shell("ethtool -S near");
     assert!(
         statistics.contains("rx_queue_3_xdp_redirect") && !statistics.contains("xdp_redirect: 0\n")
     );
@@ -43,13 +44,13 @@ pub(crate) fn a_datagram_does_not_overtake_a_fragmented_one_in_its_batch(open: O
             peer.send_to(&number.to_ne_bytes().repeat(len / 4), near(ipv6, 7)).unwrap();
         };
         // The frames wait in a queue that then lets them all go at once.
-        wire.far(|| run("tc qdisc add dev far root tbf rate 8bit burst 1600 limit 1mb"));
+        wire.far(|| shell("tc qdisc add dev far root tbf rate 8bit burst 1600 limit 1mb"));
         [(0, 1400), (1, 2000), (2, 4), (3, 4)]
             .into_iter()
             .for_each(|(number, len)| send(number, len));
-        wire.far(|| run("tc qdisc change dev far root tbf rate 10gbit burst 1mb limit 1mb"));
+        wire.far(|| shell("tc qdisc change dev far root tbf rate 10gbit burst 1mb limit 1mb"));
         await_arrivals(&wire);
-        wire.far(|| run("tc qdisc delete dev far root"));
+        wire.far(|| shell("tc qdisc delete dev far root"));
         send(4, 4);
         await_arrivals(&wire);
 
@@ -111,12 +112,12 @@ pub(crate) fn a_shared_flow_wakes_the_device_again_after_the_link_was_down(open:
     let device = &mut *open(&config()).unwrap();
     device.steer(&udp_flow(near(false, 7), None), Shared, 1).unwrap();
 
-    run("ip link set near down; ip link set near up");
-    eventually(|| device.arm() && device.maintain(false) == Health::Up);
+    shell("ip link set near down; ip link set near up");
+    wait_until("the device is up", || device.arm() && device.maintain(false) == Health::Up);
     assert!(!is_ready(device.wake_fd(), Duration::ZERO));
 
     let datagram = Packet::new(Protocol::Udp, far(false, 8), near(false, 7)).bytes(b"again");
-    eventually(|| wire.far(|| run("ip link show far")).contains("state UP"));
+    wait_until("the far end is up", || wire.far(|| shell("ip link show far")).contains("state UP"));
     wire.inject(&[datagram]);
     assert_eq!(take(device).udp_payload(), b"again");
 }
@@ -154,7 +155,7 @@ pub(crate) fn finished_sends_are_ahead_of_the_kernels_next(open: Open) {
 
 pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: Open) {
     let wire = Wire::new();
-    run("ip link add bridge0 index 30 type bridge");
+    shell("ip link add bridge0 index 30 type bridge");
     let refusal = |config| match open(&config) {
         Err(OpenError::NoXdp(reason)) => reason,
         other => panic!("{:?}", other.err()),
@@ -163,7 +164,7 @@ pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: 
     assert!(refusal(Config { mtu: 9000, ..config() }).contains("MTU"));
     // The queues of a device that has just closed are free for the next.
     drop(open(&config()).unwrap());
-    eventually(|| !run("ip link show near").contains("xdp"));
+    wait_until("the program is detached", || !shell("ip link show near").contains("xdp"));
     let _owner = open(&config()).unwrap();
     assert!(refusal(config()).contains("already has an XDP program"));
 
@@ -177,6 +178,6 @@ pub(crate) fn a_new_address_fails_the_device(open: Open) {
     let _wire = Wire::new();
     let device = &mut *open(&config()).unwrap();
     assert_eq!(device.maintain(true), Health::Up);
-    run("ip link set near address 2:0:0:0:0:9");
+    shell("ip link set near address 2:0:0:0:0:9");
     assert_eq!(device.maintain(true), Health::Failed);
 }

@@ -3,9 +3,10 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use shunt_netlink::{Conntrack, Entry};
+use shunt_netns::shell;
 use shunt_sys::Errno;
 
-use crate::lab::{self, firewall, sh};
+use crate::lab::{self, firewall};
 
 const TCP: u8 = 6;
 
@@ -74,14 +75,16 @@ fn a_liberal_entry_accepts_segments_after_a_gap() {
     let streams = connection("10.0.0.1:80");
     exchange(&streams, 1);
     // As during an adoption, tracking misses several windows' worth of segments.
-    sh("nft 'table inet unseen {
+    shell(
+        "nft 'table inet unseen {
             chain out { type filter hook output priority raw; notrack; }
-        }; add rule inet t input ct state untracked accept'");
+        }; add rule inet t input ct state untracked accept'",
+    );
     (0..1000).for_each(|_| exchange(&streams, 30_000));
 
     let (local, remote) = ends(&streams[1]);
     Conntrack::open().unwrap().make_liberal(local, remote, false).unwrap();
-    sh("nft delete table inet unseen");
+    shell("nft delete table inet unseen");
 
     exchange(&streams, 1000);
 }
@@ -92,12 +95,12 @@ fn a_lost_entry_is_written_anew_in_its_first_direction() {
         lab::enter();
         firewall("inet", STATEFUL);
         let streams = connection(target);
-        sh("conntrack -F");
+        shell("conntrack -F");
 
         let (local, remote) = ends(&streams[end]);
         Conntrack::open().unwrap().make_liberal(local, remote, end == 0).unwrap();
 
-        let entry = sh("conntrack -L -p tcp --orig-port-dst 80");
+        let entry = shell("conntrack -L -p tcp --orig-port-dst 80");
         assert!(entry.contains("ESTABLISHED") && entry.contains("[ASSURED]"), "{entry}");
         exchange(&streams, 1000);
     }
@@ -116,7 +119,7 @@ fn a_namespace_without_rules_stays_untracked() {
     exchange(&streams, 1);
 
     assert_eq!(lookup(&mut conntrack, &streams[0]), None);
-    assert_eq!(sh("conntrack -C"), "0\n");
+    assert_eq!(shell("conntrack -C"), "0\n");
 }
 
 #[test]

@@ -2,8 +2,9 @@ use std::net::{Ipv4Addr, UdpSocket};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_netlink::{Change, Monitor};
+use shunt_netns::{FAR_MAC, shell};
 
-use crate::lab::{self, FAR_MAC, WIRE, ip, sh};
+use crate::lab::{self, WIRE, ip};
 
 /// What `action` causes. The kernel announces a change before it acknowledges the request.
 fn changes_from(monitor: &mut Monitor, action: impl FnOnce()) -> Vec<Change> {
@@ -40,7 +41,7 @@ fn each_kind_of_change_is_announced() {
         ("ip xfrm policy add dst 10.0.0.2 dir out action block", Change::Ipsec),
         ("ip link del wire", Change::Link(WIRE)),
     ] {
-        let changes = changes_from(&mut monitor, || drop(sh(command)));
+        let changes = changes_from(&mut monitor, || drop(shell(command)));
         assert!(changes.contains(&expected), "{command}: {changes:?}");
     }
 }
@@ -53,7 +54,7 @@ fn a_join_is_announced_exactly_if_the_monitor_says_so() {
 
     let changes = changes_from(&mut monitor, || {
         member.join_multicast_v4(&[239, 1, 1, 1].into(), &Ipv4Addr::new(10, 0, 0, 1)).unwrap();
-        sh("nft add table inet t");
+        shell("nft add table inet t");
     });
 
     assert_eq!(changes.contains(&Change::Membership), monitor.reports_membership());
@@ -65,10 +66,10 @@ fn a_flood_ends_in_an_overflow_and_then_announcements_resume() {
     let mut monitor = Monitor::open().unwrap();
 
     let flood = "seq 8000 | sed 's/.*/route add fd05::& dev wire/' | ip -batch -";
-    let changes = changes_from(&mut monitor, || drop(sh(flood)));
+    let changes = changes_from(&mut monitor, || drop(shell(flood)));
     assert_eq!(changes.last(), Some(&Change::Overflow));
 
-    let changes = changes_from(&mut monitor, || drop(sh("ip link set wire mtu 1400")));
+    let changes = changes_from(&mut monitor, || drop(shell("ip link set wire mtu 1400")));
     assert!(changes.contains(&Change::Link(WIRE)) && !changes.contains(&Change::Overflow));
 }
 
@@ -81,7 +82,7 @@ fn routes_are_followed_without_privilege() {
     });
     let mut monitor = unprivileged.join().unwrap();
 
-    let changes = changes_from(&mut monitor, || drop(sh("ip route add 10.5.0.0/16 dev wire")));
+    let changes = changes_from(&mut monitor, || drop(shell("ip route add 10.5.0.0/16 dev wire")));
 
     assert!(changes.contains(&Change::Route));
 }

@@ -1,4 +1,6 @@
-use crate::lab::{self, FAR_MAC, WIRE, eventually, ip, sh};
+use shunt_netns::{FAR_MAC, shell, wait_until};
+
+use crate::lab::{self, WIRE, ip};
 
 const HOSTS: [&str; 2] = ["10.0.0.2", "fd00::2"];
 
@@ -8,9 +10,9 @@ fn only_a_valid_entry_gives_an_address() {
 
     for host in HOSTS {
         assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(None));
-        sh(&format!("ip neighbour add {host} dev wire lladdr 02:00:00:00:00:02 nud stale"));
+        shell(&format!("ip neighbour add {host} dev wire lladdr 02:00:00:00:00:02 nud stale"));
         assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(Some(FAR_MAC)));
-        sh(&format!("ip neighbour change {host} dev wire nud failed"));
+        shell(&format!("ip neighbour change {host} dev wire nud failed"));
         assert_eq!(netlink.neighbour(WIRE, ip(host)), Ok(None));
     }
 }
@@ -20,10 +22,10 @@ fn using_an_unknown_neighbour_resolves_it() {
     let mut netlink = lab::enter();
     let _neighbour = lab::far_host("");
     // With no packet waiting to lend its source, IPv6 solicits from the link-local address.
-    sh("ip address add fe80::1/64 dev wire nodad");
+    shell("ip address add fe80::1/64 dev wire nodad");
 
     for host in HOSTS.map(ip) {
-        eventually("it is resolved", || {
+        wait_until("it is resolved", || {
             netlink.use_neighbour(WIRE, host).unwrap();
             netlink.neighbour(WIRE, host) == Ok(Some(FAR_MAC))
         });
@@ -33,11 +35,11 @@ fn using_an_unknown_neighbour_resolves_it() {
 #[test]
 fn using_a_stale_neighbour_has_it_checked_again() {
     let mut netlink = lab::enter();
-    sh("ip neighbour add 10.0.0.2 dev wire lladdr 02:00:00:00:00:02 nud stale");
+    shell("ip neighbour add 10.0.0.2 dev wire lladdr 02:00:00:00:00:02 nud stale");
 
     netlink.use_neighbour(WIRE, ip("10.0.0.2")).unwrap();
 
-    assert!(!sh("ip neighbour show 10.0.0.2").contains("STALE"));
+    assert!(!shell("ip neighbour show 10.0.0.2").contains("STALE"));
 }
 
 #[test]
@@ -46,8 +48,8 @@ fn using_an_administrators_entry_leaves_it_alone() {
 
     for kind in ["nud permanent", "nud noarp", "nud stale extern_learn"] {
         for host in HOSTS {
-            sh(&format!("ip neighbour replace {host} dev wire lladdr 02:00:00:00:00:02 {kind}"));
-            let show = || sh(&format!("ip neighbour show {host} nud all"));
+            shell(&format!("ip neighbour replace {host} dev wire lladdr 02:00:00:00:00:02 {kind}"));
+            let show = || shell(&format!("ip neighbour show {host} nud all"));
             let before = show();
             netlink.use_neighbour(WIRE, ip(host)).unwrap();
             assert_eq!(show(), before);

@@ -1,6 +1,7 @@
 use shunt_netlink::Policy;
+use shunt_netns::shell;
 
-use crate::lab::{self, firewall, sh};
+use crate::lab::{self, firewall};
 
 const NOTHING: Policy =
     Policy { filters_input: false, filters_output: false, translates: false, ipsec: false };
@@ -35,9 +36,11 @@ fn a_chain_counts_if_it_can_touch_this_hosts_packets() {
 fn shunts_own_steering_is_no_firewall() {
     lab::enter();
 
-    sh("nft 'table netdev shunt-1 {
+    shell(
+        "nft 'table netdev shunt-1 {
             chain c { type filter hook ingress device wire priority 0; udp dport 1 drop; }
-        }'");
+        }'",
+    );
 
     assert_eq!(Policy::read(), NOTHING);
 }
@@ -46,10 +49,10 @@ fn shunts_own_steering_is_no_firewall() {
 fn legacy_tables_count_once_they_are_used() {
     lab::enter();
 
-    sh("iptables-legacy -w -t nat -A POSTROUTING -j MASQUERADE");
+    shell("iptables-legacy -w -t nat -A POSTROUTING -j MASQUERADE");
     assert_eq!(Policy::read(), NAT);
 
-    sh("ip6tables-legacy -w -P INPUT DROP");
+    shell("ip6tables-legacy -w -P INPUT DROP");
     assert_eq!(Policy::read(), Policy { filters_input: true, filters_output: true, ..NAT });
 }
 
@@ -57,7 +60,7 @@ fn legacy_tables_count_once_they_are_used() {
 fn an_ipsec_policy_is_noticed() {
     lab::enter();
 
-    sh("ip xfrm policy add dst 10.0.0.2 dir out action block");
+    shell("ip xfrm policy add dst 10.0.0.2 dir out action block");
 
     assert_eq!(Policy::read(), Policy { ipsec: true, ..NOTHING });
 }

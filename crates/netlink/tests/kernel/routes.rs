@@ -1,9 +1,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use shunt_netlink::{Route, RouteKind, RouteQuery};
+use shunt_netns::{shell, wait_until};
 use shunt_sys::Errno;
 
-use crate::lab::{self, FAR, WIRE, eventually, ip, sh};
+use crate::lab::{self, FAR, WIRE, ip};
 
 fn to(destination: &str) -> RouteQuery {
     RouteQuery::to(ip(destination))
@@ -31,9 +32,11 @@ fn a_host_on_the_link_is_its_own_next_hop() {
 #[test]
 fn gateways_and_metrics_come_from_the_route() {
     let mut netlink = lab::enter();
-    sh("ip route add 10.5.0.0/16 via 10.0.0.9 mtu 1300 hoplimit 7
+    shell(
+        "ip route add 10.5.0.0/16 via 10.0.0.9 mtu 1300 hoplimit 7
         ip route add 10.6.0.0/16 via inet6 fd00::9 dev wire mtu 1300 hoplimit 7
-        ip route add fd05::/64 via fd00::9 mtu 1300 hoplimit 7");
+        ip route add fd05::/64 via fd00::9 mtu 1300 hoplimit 7",
+    );
 
     for (destination, gateway) in
         [("10.5.0.1", "10.0.0.9"), ("10.6.0.1", "fd00::9"), ("fd05::1", "fd00::9")]
@@ -46,11 +49,13 @@ fn gateways_and_metrics_come_from_the_route() {
 #[test]
 fn defaults_come_from_the_system_and_the_interface() {
     let mut netlink = lab::enter();
-    sh("ip link set wire mtu 1400
+    shell(
+        "ip link set wire mtu 1400
         cd /proc/sys/net
         echo 33 > ipv4/ip_default_ttl
         echo 44 > ipv6/conf/wire/hop_limit
-        echo 1350 > ipv6/conf/wire/mtu");
+        echo 1350 > ipv6/conf/wire/mtu",
+    );
 
     let [v4, v6] = ["10.0.0.2", "fd00::2"].map(|host| netlink.route(&to(host)).unwrap());
     assert_eq!((v4.mtu, v4.hop_limit), (1400, 33));
@@ -65,11 +70,11 @@ fn a_learnt_path_mtu_is_reported() {
          ip address add 10.5.0.2/24 dev narrow
          echo 1 > /proc/sys/net/ipv4/ip_forward",
     );
-    sh("ip route add 10.5.0.0/24 via 10.0.0.2");
+    shell("ip route add 10.5.0.0/24 via 10.0.0.2");
     assert_eq!(netlink.route(&to("10.5.0.1")).unwrap().mtu, 1500);
 
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-    eventually("the path MTU is learnt", || {
+    wait_until("the path MTU is learnt", || {
         socket.send_to(&[0; 1400], "10.5.0.1:9").unwrap();
         netlink.route(&to("10.5.0.1")).unwrap().mtu == 1300
     });
@@ -82,7 +87,7 @@ fn rules_see_every_field_of_the_query() {
     for (family, host, source, gateway) in
         [("-4", "10.0.0.2", "10.0.0.1", "10.0.0.9"), ("-6", "fd00::2", "fd00::1", "fd00::9")]
     {
-        sh(&format!("ip {family} route add default via {gateway} table 7"));
+        shell(&format!("ip {family} route add default via {gateway} table 7"));
         let plain = RouteQuery { source: Some(ip(source)), ..to(host) };
         let cases = [
             ("fwmark 5", RouteQuery { mark: 5, ..plain }),
@@ -94,7 +99,7 @@ fn rules_see_every_field_of_the_query() {
             ("oif wire", RouteQuery { interface: Some(WIRE), ..plain }),
         ];
         for (selector, query) in cases {
-            sh(&format!("ip {family} rule add from {source} {selector} table 7"));
+            shell(&format!("ip {family} rule add from {source} {selector} table 7"));
             assert_eq!(netlink.route(&query).unwrap().next_hop, ip(gateway), "{selector}");
             assert_eq!(netlink.route(&plain).unwrap().next_hop, ip(host), "{selector}");
         }
@@ -104,7 +109,7 @@ fn rules_see_every_field_of_the_query() {
 #[test]
 fn a_bound_interface_beats_a_better_route() {
     let mut netlink = lab::enter();
-    sh("ip route add 10.0.0.0/24 dev far metric 999; ip route add fd00::/64 dev far metric 999");
+    shell("ip route add 10.0.0.0/24 dev far metric 999; ip route add fd00::/64 dev far metric 999");
 
     for (host, source) in [("10.0.0.2", "10.0.0.1"), ("fd00::2", "fd00::1")] {
         let query = RouteQuery { source: Some(ip(source)), interface: Some(FAR), ..to(host) };
@@ -116,8 +121,10 @@ fn a_bound_interface_beats_a_better_route() {
 #[test]
 fn special_destinations_are_told_apart() {
     let mut netlink = lab::enter();
-    sh("ip route add 10.7.0.0/16 encap ip id 1 dst 10.0.0.9 dev wire
-        ip route add fd07::/64 encap ip6 id 1 dst fd00::9 dev wire");
+    shell(
+        "ip route add 10.7.0.0/16 encap ip id 1 dst 10.0.0.9 dev wire
+        ip route add fd07::/64 encap ip6 id 1 dst fd00::9 dev wire",
+    );
 
     for (destination, kind) in [
         ("10.0.0.1", RouteKind::Local),
@@ -152,7 +159,7 @@ fn a_group_has_local_members_once_a_socket_joins_it_on_that_interface() {
 #[test]
 fn an_unroutable_packet_gives_the_error_that_connect_would() {
     let mut netlink = lab::enter();
-    sh("ip route add prohibit 10.8.0.0/16; ip route add prohibit fd08::/64");
+    shell("ip route add prohibit 10.8.0.0/16; ip route add prohibit fd08::/64");
 
     assert_eq!(netlink.route(&to("10.9.0.1")), Err(Errno::NETUNREACH));
     assert_eq!(netlink.route(&to("fd09::1")), Err(Errno::NETUNREACH));

@@ -7,6 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_device::{
     Checksum, Delivery, Device, FlowKey, Frame, Health, Pacing, Protocol, SendError,
 };
+use shunt_netns::eventually;
 use shunt_ring::{Backend, DeviceKind};
 use shunt_settings::{DeviceChoice, Settings};
 

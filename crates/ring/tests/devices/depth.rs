@@ -3,13 +3,14 @@
 use std::net::UdpSocket;
 
 use shunt_device::{Delivery, Device, FlowKey, Health, Protocol};
+use shunt_netns::eventually;
 use shunt_ring::{Backend, Ring};
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_stats::Publisher;
 
 use crate::frames::{FAR, UDP};
 use crate::groups::{open_ring, prepare_senders};
-use crate::host::{BOTH, Host, eventually, link, receive, send};
+use crate::host::{BOTH, Host, link, receive, send};
 
 /// What Linux gives a socket that asks for nothing.
 const DEFAULT_BUFFER: usize = 212_992;

@@ -1,17 +1,17 @@
 //! A ring's shared multicast flows, on every device. The kernel sends from the far interface.
 
 use std::net::{SocketAddr, UdpSocket};
-use std::process::Command;
 
 use shunt_device::Delivery::{Exclusive, Shared};
 use shunt_device::{Device, FlowKey, Protocol};
+use shunt_netns::{eventually, shell, stay_on_this_cpu};
 use shunt_ring::{Backend, Packet, Receiver, Ring, UDP_HEADER_LEN};
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_stats::Publisher;
 use shunt_sys::option;
 
 use crate::frames::{FAR, UDP, pattern};
-use crate::host::{Host, eventually, link, queue, settings};
+use crate::host::{Host, link, queue, settings};
 
 const DEVICES: [DeviceChoice; 5] = {
     use DeviceChoice::*;
@@ -58,10 +58,8 @@ pub(crate) fn prepare_senders() {
                     ip neighbour add 10.0.0.1 dev far lladdr 2:0:0:0:0:1
                     ip route add 224.0.0.0/4 dev far
                     ip route add multicast ff05::/16 dev far table local";
-    assert!(Command::new("sh").args(["-ec", commands]).status().unwrap().success());
-    let mut cpus = rustix::thread::CpuSet::new();
-    cpus.set(rustix::thread::sched_getcpu());
-    rustix::thread::sched_setaffinity(None, &cpus).unwrap();
+    shell(commands);
+    stay_on_this_cpu();
 }
 
 /// A socket that sends plain packets, and one whose packets have options.

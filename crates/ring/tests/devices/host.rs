@@ -7,10 +7,10 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, SendError};
 use shunt_netlink::{Link, Netlink};
+use shunt_netns::{Veth, eventually};
 use shunt_ring::{Backend, OpenError};
 use shunt_settings::{DeviceChoice, Settings};
 
@@ -20,28 +20,11 @@ pub(crate) const BOTH: [DeviceChoice; 2] = [DeviceChoice::Mlx5, DeviceChoice::Ve
 
 /// Moves this thread to a new network namespace with the veth in it.
 pub(crate) fn make_wire() {
-    shunt_sys::netns::isolate().expect("these tests need root, for network namespaces");
-    let commands =
-        "ip link add near address 2:0:0:0:0:1 type veth peer name far address 2:0:0:0:0:2
-                    ip link set near up && ip link set far up";
-    assert!(Command::new("sh").args(["-ec", commands]).status().unwrap().success());
-    eventually(|| (link("near").running && link("far").running).then_some(()));
+    Veth::named("near", "far").in_one_namespace();
 }
 
 pub(crate) fn link(name: &str) -> Link {
     Netlink::open().unwrap().links().unwrap().into_iter().find(|link| link.name == name).unwrap()
-}
-
-#[track_caller]
-pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_micros(200));
-    }
 }
 
 pub(crate) struct Host {

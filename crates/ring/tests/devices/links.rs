@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Health, SendError};
 use shunt_netlink::{BondMode, Link, LinkKind};
+use shunt_netns::eventually;
 use shunt_ring::{Backend, IpoibPeer};
 use shunt_settings::DeviceChoice;
 use shunt_verbs::SubnetPath;

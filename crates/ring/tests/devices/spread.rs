@@ -1,27 +1,23 @@
 //! Bonds whose frames arrive on any member. A bridge that stays down plays the kernel's part: it
 //! lists the members. The bond's two members are cabled to each other.
 
-use std::process::Command;
 use std::ptr::NonNull;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use shunt_device::{Delivery, Device, Frame, Health, Pacing};
 use shunt_netlink::{BondMode, Link, LinkKind};
+use shunt_netns::{eventually, shell};
 use shunt_ring::Backend;
 use shunt_settings::DeviceChoice;
 
 use crate::frames::*;
 use crate::host::*;
 
-fn run(commands: &str) {
-    assert!(Command::new("sh").args(["-ec", commands]).status().unwrap().success());
-}
-
 fn make_bond() -> (Link, Vec<Link>) {
-    run(
+    shell(
         "ip link add bond0 type bridge; ip link set near master bond0; ip link set far master bond0",
     );
-    run("ip link set far address 2:0:0:0:0:1");
+    shell("ip link set far address 2:0:0:0:0:1");
     let kind = LinkKind::Bond { mode: BondMode::Lacp, active: None };
     let bond = Link { kind, mac: mac(NEAR), ..link("bond0") };
     (bond.clone(), vec![link("near"), link("far"), bond])
@@ -78,7 +74,7 @@ fn each_flow_keeps_one_member_and_moves_only_while_that_is_down() {
             assert_eq!(after("port_down")[0], []);
             assert_eq!(after("port_up"), [first, second]);
 
-            run("ip link delete bond0");
+            shell("ip link delete bond0");
             assert_eq!(bond.maintain(true), Health::Up, "it asked the kernel without cause");
             bond.note_link_change();
             assert_eq!(bond.maintain(true), Health::Failed);
@@ -107,10 +103,10 @@ fn a_flow_arrives_by_either_member_and_wakes_a_sleeper() {
                 assert!((before..shunt_sys::realtime_nanos()).contains(&time));
             }
 
-            run("ip link set far nomaster");
+            shell("ip link set far nomaster");
             bond.note_link_change();
             assert_eq!(bond.maintain(true), Health::Failed);
-            run("ip link delete bond0");
+            shell("ip link delete bond0");
         }
     });
 }

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+
+use shunt_netns::{Veth, shell};
 
 pub(crate) const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 
@@ -17,15 +18,8 @@ pub(crate) struct Host {
 impl Host {
     pub(crate) fn new() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        shunt_sys::netns::isolate().expect("this test needs root, for a network namespace");
-        shell(&format!(
-            "ip link add wire1 address {} type veth peer name wire2 address {}
-             for link in lo wire1 wire2; do ip link set $link up; done
-             ip address add 10.0.1.1/24 dev wire1
-             ip address add 10.0.2.2/24 dev wire2",
-            MACS[0], MACS[1]
-        ));
-        eventually(|| shell("ip link").matches("state UP").count() == 2);
+        Veth::named("wire1", "wire2").in_one_namespace();
+        shell("ip address add 10.0.1.1/24 dev wire1; ip address add 10.0.2.2/24 dev wire2");
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let directory =
             std::env::temp_dir().join(format!("stand-in-{}-{number}", std::process::id()));
@@ -100,21 +94,5 @@ impl Running {
         let finished = self.wait();
         assert!(finished.succeeded && finished.status["violations"] == 0, "{}", finished.output);
         finished
-    }
-}
-
-#[track_caller]
-pub(crate) fn shell(script: &str) -> String {
-    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -1,6 +1,8 @@
 //! Unmodified programs from the packages ibverbs-utils and perftest.
 
-use crate::host::{Finished, Host, MACS, eventually, shell};
+use shunt_netns::{shell, wait_until};
+
+use crate::host::{Finished, Host, MACS};
 
 const ROCE: [&str; 2] = ["", ""];
 const INFINIBAND: [&str; 2] = ["--infiniband 1", "--infiniband 2"];
@@ -15,7 +17,7 @@ fn converse(options: [&str; 2], command: &str) -> [Finished; 2] {
     require(command);
     let host = Host::new();
     let server = host.start(1, options[0], command);
-    eventually(|| !shell("ss -Hltn").is_empty());
+    wait_until("the server listens", || !shell("ss -Hltn").is_empty());
     let client = host.start(2, options[1], &format!("{command} 127.0.0.1")).succeed();
     let both = [server.succeed(), client];
     assert!(both.iter().all(|side| side.status["qps"] + side.status["regions"] == 0));
@@ -46,7 +48,7 @@ fn raw_ethernet_bw_sends_and_receives() {
         format!("raw_ethernet_bw --{role} -F -n 300 -s 200 -B {} -E {}", MACS[own], MACS[1 - own])
     };
     let server = host.start(1, "", &command("server", 0));
-    eventually(|| server.status().get("rules") == Some(&1));
+    wait_until("the server has its rule", || server.status().get("rules") == Some(&1));
     assert_eq!(
         host.start(2, "--set min_inline=0", &command("client", 1)).succeed().status["frames_sent"],
         300

@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use crate::host::{Finished, Host, shell};
+use shunt_netns::shell;
+
+use crate::host::{Finished, Host};
 
 static PROGRAMS: LazyLock<String> = LazyLock::new(|| {
     let (sources, built) =
