@@ -3,17 +3,12 @@
 use std::ffi::{c_char, c_int, c_uint};
 
 use libc::FILE;
+use shunt_interpose::creation;
 use shunt_sys::{Errno, hidden};
 
-use crate::enter::{errno, fail, inside, inside_for, is_plain, set_errno, to_c};
+use crate::enter::{errno, fail, inside, inside_for, is_hidden, is_plain, set_errno, to_c};
 use crate::next::gate;
-use crate::{DESCRIPTORS, PROCESS, creation, next, numbers};
-
-/// Whether `fd` is Shunt's own, and so must look closed to this caller.
-#[inline(always)]
-pub(crate) fn is_hidden(fd: c_int) -> bool {
-    hidden::contains(fd) && inside(|_| ()).is_some()
-}
+use crate::{DESCRIPTORS, PROCESS, next, numbers};
 
 #[inline(always)]
 fn before_closing(fd: c_int) {

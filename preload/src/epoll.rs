@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{epoll_event, sigset_t, timespec};
-use shunt_runtime::WaitLimits;
+use shunt_runtime::{SetWait, WaitLimits};
 use shunt_sys::probe;
 
 use crate::enter::{from_c, inside, inside_for, sanitizers, to_c};
 use crate::next::gate;
-use crate::wait::{limits, millis, read_patience, wait};
+use crate::wait::{limits, millis, read_limits, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// The kernel refuses a call with more room (`EP_MAX_EVENTS`).
@@ -85,7 +85,7 @@ unsafe fn wait_on_set(
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
-    let result = wait(|thread| PROCESS.wait_on_set(thread, set, events, limits), kernel);
+    let result = wait(|thread| SetWait::run(&PROCESS, thread, set, events, limits), kernel);
     sanitizers::acquire();
     result
 }
@@ -141,7 +141,7 @@ pub unsafe extern "C-unwind" fn epoll_pwait2(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::epoll_pwait2(set, events, room, timeout, mask);
-        let Ok(limits) = read_patience(timeout, mask) else { return kernel() };
+        let Ok(limits) = read_limits(timeout, mask) else { return kernel() };
         wait_on_set(set, events, room, limits, kernel)
     }
 }

@@ -1,14 +1,13 @@
-//! Symbols that only need a word beforehand and then jump to libc with the stack untouched: the
+//! Symbols that only tell Shunt of a call and then jump to libc with the stack untouched: the
 //! variadic ones, `vfork`, and those that take a socket where Shunt cannot follow.
 
 use std::ffi::{c_int, c_long, c_void};
 
-use shunt_runtime::{ChildKind, Reason};
+use shunt_runtime::{ChildKind, Inheritable, Reason};
 use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
 use crate::next::Symbol;
-use crate::signals::before_abort;
 use crate::{DESCRIPTORS, PROCESS, thread};
 
 /// Exports further names for functions in scope.
@@ -121,7 +120,11 @@ type Arguments = [usize; 3];
 
 pub(crate) fn before_exec(_: Arguments) {
     inside(|_| PROCESS.before_exec());
-    inside_vfork_child(|| PROCESS.renew_inheritances());
+    inside_vfork_child(|| Inheritable::of(&PROCESS).renew_in_vfork_child());
+}
+
+fn before_abort(_: Arguments) {
+    shunt_signals::before_abort();
 }
 
 fn before_spawn_action([_, fd, _]: Arguments) {
@@ -129,7 +132,7 @@ fn before_spawn_action([_, fd, _]: Arguments) {
 }
 
 fn before_vfork(_: Arguments) {
-    inside(|_| PROCESS.before_vfork());
+    inside(|_| Inheritable::of(&PROCESS).share_with_child());
     thread::current().expect_child(ChildKind::Vfork);
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::uid_t;
+use shunt_runtime::KeptCapabilities;
 
 use crate::enter::inside;
 use crate::{PROCESS, next};
@@ -10,7 +11,7 @@ use crate::{PROCESS, next};
 const UNCHANGED: uid_t = uid_t::MAX;
 
 /// Runs `change` with every socket on the kernel and no thread of Shunt's alive.
-pub(crate) fn at_rest(change: impl FnOnce() -> c_int) -> c_int {
+pub(crate) fn while_paused(change: impl FnOnce() -> c_int) -> c_int {
     let paused = inside(|_| PROCESS.pause()).is_some();
     let result = change();
     if paused {
@@ -25,12 +26,13 @@ pub(crate) fn change_user(effective: uid_t, change: impl FnOnce() -> c_int) -> c
     if current == 0 && (effective == 0 || effective == UNCHANGED) {
         return change();
     }
-    at_rest(|| {
-        inside(|_| PROCESS.secure_unread_datagrams());
-        let keeping = inside(|_| PROCESS.before_user_change(effective)).flatten();
+    while_paused(|| {
+        inside(|_| PROCESS.stacks().secure_unread_datagrams());
+        let kept =
+            inside(|_| KeptCapabilities::before_user_change(PROCESS.host(), effective)).flatten();
         let result = change();
-        if let Some(keeping) = keeping {
-            inside(|_| PROCESS.after_user_change(keeping));
+        if let Some(kept) = kept {
+            inside(|_| kept.after_user_change());
         }
         result
     })
@@ -62,7 +64,7 @@ pub unsafe extern "C-unwind" fn setresuid(real: uid_t, effective: uid_t, saved: 
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn chroot(path: *const c_char) -> c_int {
-    inside(|_| PROCESS.secure_unread_datagrams());
+    inside(|_| PROCESS.stacks().secure_unread_datagrams());
     // SAFETY: libc gets the caller's argument untouched.
     unsafe { next::chroot(path) }
 }
@@ -70,13 +72,13 @@ pub unsafe extern "C-unwind" fn chroot(path: *const c_char) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn capset(header: *mut c_void, data: *const c_void) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    at_rest(|| unsafe { next::capset(header, data) })
+    while_paused(|| unsafe { next::capset(header, data) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn setns(fd: c_int, kind: c_int) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    at_rest(|| unsafe { next::setns(fd, kind) })
+    while_paused(|| unsafe { next::setns(fd, kind) })
 }
 
 #[unsafe(no_mangle)]
@@ -85,5 +87,5 @@ pub unsafe extern "C-unwind" fn unshare(flags: c_int) -> c_int {
         inside(|_| PROCESS.before_splitting_table());
     }
     // SAFETY: libc gets the caller's argument untouched.
-    at_rest(|| unsafe { next::unshare(flags) })
+    while_paused(|| unsafe { next::unshare(flags) })
 }

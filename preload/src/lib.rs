@@ -1,6 +1,6 @@
 //! `libshunt.so`: the libc symbols through which a program reaches its sockets.
 //!
-//! Each symbol chooses a path, turns C arguments into Rust values and calls `shunt-runtime`. Its
+//! Each symbol chooses a path, turns C arguments into Rust values and calls the crates below. Its
 //! safety contract is that of the libc function of the same name.
 //!
 //! - A descriptor that Shunt does not track goes straight to libc.
@@ -10,20 +10,13 @@
 
 #![allow(unreachable_pub, reason = "the linker exports these symbols, whatever their Rust path")]
 
-mod allocator;
 mod batches;
 mod creation;
 mod descriptors;
-mod elf;
-mod enter;
 mod epoll;
-mod extra;
 mod fortified;
-mod go;
-mod handles;
 mod hooks;
 mod identity;
-mod next;
 mod numbers;
 mod options;
 mod poll;
@@ -36,12 +29,8 @@ mod signals;
 mod sockets;
 mod spawn;
 mod syscall;
-mod thread;
 mod vectors;
-mod wait;
 mod watcher;
 
-use shunt_runtime::{Descriptors, Process};
-
-static DESCRIPTORS: Descriptors = Descriptors::new();
-static PROCESS: Process = Process::new(&DESCRIPTORS, thread::current);
+use shunt_extra as extra;
+use shunt_interpose::{DESCRIPTORS, PROCESS, enter, next, thread, wait};

@@ -13,7 +13,7 @@ pub(crate) fn copy_onto(target: c_int, kernel: impl Fn() -> c_int) -> c_int {
         .flatten()
         .map_or_else(&kernel, |result| to_c(result) as c_int);
     if result == libc::STDERR_FILENO {
-        inside(|_| PROCESS.standard_error_replaced());
+        inside(|_| shunt_runtime::log::standard_error_replaced());
     }
     result
 }
@@ -30,7 +30,7 @@ pub(crate) unsafe fn reopened(stream: *mut libc::FILE) -> *mut libc::FILE {
     if unsafe {
         !stream.is_null() && stream == stderr && libc::fileno(stream) == libc::STDERR_FILENO
     } {
-        inside(|_| PROCESS.standard_error_reopened());
+        inside(|_| shunt_runtime::log::standard_error_reopened());
     }
     stream
 }

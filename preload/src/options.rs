@@ -6,10 +6,10 @@ use libc::socklen_t;
 use shunt_runtime::Reason;
 use shunt_sys::{Errno, probe};
 
-use crate::descriptors::{duplicate, is_hidden};
-use crate::enter::{fail, from_c, inside_for, is_plain, on_socket, to_c, visible};
+use crate::descriptors::duplicate;
+use crate::enter::{fail, from_c, inside_for, is_hidden, is_plain, on_socket, to_c, visible};
 use crate::next::gate;
-use crate::{DESCRIPTORS, next};
+use crate::{DESCRIPTORS, extra, next};
 
 gate!(
     setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
@@ -27,7 +27,7 @@ unsafe fn set_option(
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::setsockopt(visible(fd), level, name, value, len) };
     // SAFETY: the caller vouches for the value.
-    if unsafe { crate::extra::take_user_data(fd, (level, name), value, len) } {
+    if unsafe { extra::take_user_data(fd, (level, name), value, len) } {
         return 0;
     }
     on_socket(fd, |socket| {
@@ -59,7 +59,7 @@ unsafe fn get_option(
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::getsockopt(visible(fd), level, name, value, len) };
     // SAFETY: the caller vouches for the value and its length.
-    if unsafe { crate::extra::give_api(fd, (level, name), value, len) } {
+    if unsafe { extra::give_api(fd, (level, name), value, len) } {
         return 0;
     }
     on_socket(fd, |socket| {

@@ -5,12 +5,12 @@ use std::mem::offset_of;
 use std::slice;
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
-use shunt_runtime::WaitLimits;
+use shunt_runtime::{Poll, WaitLimits};
 use shunt_sys::{Errno, probe};
 
 use crate::enter::fail;
 use crate::next::gate;
-use crate::wait::{millis, read_patience, wait};
+use crate::wait::{millis, read_limits, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// More entries than any process may have descriptors: the kernel refuses such a call.
@@ -42,7 +42,7 @@ unsafe fn poll_entries(
         // SAFETY: the same contract.
         return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, limits) };
     }
-    wait(|thread| PROCESS.poll(thread, entries, limits), kernel)
+    wait(|thread| Poll::run(&PROCESS, thread, entries, limits), kernel)
 }
 
 gate!(
@@ -69,7 +69,7 @@ pub unsafe extern "C-unwind" fn ppoll(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = || next::ppoll(entries, count, timeout, mask);
-        match read_patience(timeout, mask) {
+        match read_limits(timeout, mask) {
             Ok(limits) => poll_entries(entries, count, limits, kernel),
             Err(error) => fail(error) as c_int,
         }

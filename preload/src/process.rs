@@ -1,15 +1,18 @@
 //! The start of the process, `fork`, and its end.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use shunt_heap::{Heap, Pool};
+use shunt_interpose::sanitizers;
 use shunt_runtime::{Caller, ChildKind, Fate, Forking};
 use shunt_sys::{Guard, Lock};
 
-use crate::allocator::{HEAP, Pool};
 use crate::enter::{contained, inside};
-use crate::signals::AlternateStack;
-use crate::{PROCESS, hooks, next, signals, thread};
+use crate::{PROCESS, creation, hooks, next, thread};
+
+#[global_allocator]
+static HEAP: Heap = Heap::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -27,7 +30,9 @@ unsafe extern "C" {
 }
 
 extern "C" fn start() {
-    next::resolve_all();
+    // SAFETY: the program has not started.
+    unsafe { sanitizers::start() };
+    next::resolve_all(creation::next::LINKS);
     hooks::resolve_all();
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe {
@@ -39,10 +44,9 @@ extern "C" fn start() {
         // `quick_exit` runs no destructor, and ends with an `_exit` of libc's own.
         __cxa_at_quick_exit(end, std::ptr::null_mut());
     }
-    AlternateStack::start();
-    signals::intercept_probe_faults();
-    PROCESS.observe_rings(&(signals::follow_rings as fn(bool)));
-    if inside(|_| PROCESS.start(library_path())) == Some(false) {
+    shunt_signals::start();
+    let on_rings = &(shunt_signals::follow_rings as fn(bool));
+    if inside(|_| PROCESS.start(library_path(), on_rings)) == Some(false) {
         // SAFETY: the user asked for this with SHUNT_STRICT, and the program has not started.
         unsafe { next::_exit(1) }
     }
@@ -59,19 +63,19 @@ fn library_path() -> Option<&'static CStr> {
 }
 
 pub(crate) extern "C" fn end() {
-    signals::yield_to_death();
+    shunt_signals::block_if_dying();
     // The program's handler for a fault inside Shunt may exit while its thread holds any lock.
     if inside(|_| PROCESS.before_exit()).is_none() && PROCESS.has_rings() {
         PROCESS.leave_to_watcher(Fate::Ends);
     }
-    signals::yield_to_death();
+    shunt_signals::block_if_dying();
 }
 
 extern "C" fn before_fork() {
     let thread = thread::current();
     if PROCESS.caller(thread) == Caller::Program {
         thread.enter();
-        match contained(|| PROCESS.before_fork()) {
+        match contained(|| Forking::begin(&PROCESS)) {
             Some(forking) => *FORK.lock() = Some((forking, HEAP.freeze())),
             None => {
                 thread.expect_child(ChildKind::Bare);
@@ -98,8 +102,8 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    signals::reset_after_fork();
-    after_fork(|forking| PROCESS.after_fork_in_child(forking));
+    shunt_signals::reset_after_fork();
+    after_fork(Forking::finish_in_child);
 }
 
 #[unsafe(no_mangle)]
@@ -117,6 +121,13 @@ pub unsafe extern "C-unwind" fn daemon(keep_directory: c_int, keep_stdio: c_int)
     let result = unsafe { next::daemon(keep_directory, keep_stdio) };
     inside(|_| PROCESS.after_daemon(result == 0 && keep_stdio == 0));
     result
+}
+
+/// AddressSanitizer's shared runtime refuses to start after another library, in case that replaces
+/// `malloc`. Shunt does not.
+#[unsafe(no_mangle)]
+pub extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 hooks::aliases! { _Exit = _exit }

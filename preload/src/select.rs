@@ -8,10 +8,10 @@ use shunt_runtime::{FdSets, WaitLimits};
 use shunt_sys::{Clock, probe};
 
 use crate::enter::{fail, inside};
-use crate::wait::{optional, read_patience, time_left, wait};
+use crate::wait::{optional, read_limits, time_left, wait};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
-/// As [`duration`], for a timeout whose microseconds may exceed a second. `None` if it is negative.
+/// A timeout whose microseconds may exceed a second. `None` if it is negative.
 fn timeval_duration(timeout: &timeval) -> Option<Duration> {
     let seconds = Duration::from_secs(timeout.tv_sec.try_into().ok()?);
     Some(seconds.saturating_add(Duration::from_micros(timeout.tv_usec.try_into().ok()?)))
@@ -24,7 +24,7 @@ unsafe fn select_sets(
     kernel: impl FnOnce(c_int) -> c_int,
 ) -> c_int {
     let count = if count > libc::FD_SETSIZE as c_int {
-        inside(|_| PROCESS.select_reach(count)).unwrap_or(count)
+        inside(|_| FdSets::reach(&PROCESS, count)).unwrap_or(count)
     } else {
         count
     };
@@ -38,7 +38,7 @@ unsafe fn select_sets(
         // SAFETY: the same contract.
         return unsafe { extra::select_screened(count, sets, limits) };
     }
-    wait(|thread| PROCESS.select(thread, readable, limits), kernel)
+    wait(|thread| readable.select(&PROCESS, thread, limits), kernel)
 }
 
 #[unsafe(no_mangle)]
@@ -85,7 +85,7 @@ pub unsafe extern "C-unwind" fn pselect(
     // SAFETY: the caller vouches for each pointer, and libc gets the arguments untouched.
     unsafe {
         let kernel = |count| next::pselect(count, read, write, except, timeout, mask);
-        match read_patience(timeout, mask) {
+        match read_limits(timeout, mask) {
             Ok(limits) => select_sets(count, [read, write, except], limits, kernel),
             Err(error) => fail(error) as c_int,
         }

@@ -3,10 +3,11 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::FILE;
+use shunt_interpose::creation;
 
 use crate::enter::inside;
 use crate::next::Symbol;
-use crate::{PROCESS, creation, next};
+use crate::{PROCESS, next};
 
 fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
     let begun = inside(|_| PROCESS.before_spawn()).is_some();

@@ -3,11 +3,12 @@
 use std::ffi::{c_int, c_long};
 
 use libc::{sigset_t, timespec};
+use shunt_interpose::creation;
 use shunt_sys::{Clock, probe};
 
 use crate::{
-    batches, creation, descriptors, epoll, hooks, identity, next, numbers, options, poll, process,
-    receive, select, send, signals, sockets, vectors, wait,
+    batches, descriptors, epoll, hooks, identity, next, numbers, options, poll, process, receive,
+    select, send, signals, sockets, vectors, wait,
 };
 
 /// Variadic in C. On both supported ABIs the words arrive where named arguments would.
@@ -104,10 +105,10 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_setreuid | libc::SYS_setresuid => {
                 identity::change_user(b as _, kernel_int).into()
             }
-            libc::SYS_capset | libc::SYS_setns => identity::at_rest(kernel_int).into(),
+            libc::SYS_capset | libc::SYS_setns => identity::while_paused(kernel_int).into(),
             libc::SYS_chroot => call!(identity::chroot: a),
             libc::SYS_unshare => call!(identity::unshare: a),
-            libc::SYS_rt_sigaction => call!(signals::rt_sigaction: a b c d),
+            libc::SYS_rt_sigaction => call!(shunt_signals::rt_sigaction: a b c d),
             libc::SYS_sigaltstack => call!(signals::sigaltstack: a b),
             _ => {
                 take_note(number, arguments);

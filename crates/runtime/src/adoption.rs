@@ -2,16 +2,17 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
-use shunt_sockets::{Adoption, Occasion, STACK_LIMIT};
+use shunt_sockets::{Adoption, Occasion};
 use shunt_sys::{Clock, raw};
 
 use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::uncancellable;
-use crate::descriptors::Place;
-use crate::process::{Locked, Process};
+use crate::process::Process;
+use crate::stacks::Locked;
 use crate::thread::Thread;
 use crate::wait::Condition;
 
@@ -19,81 +20,80 @@ use crate::wait::Condition;
 const LONGEST_HOLD: u64 = 20_000;
 /// Microseconds that it is held while the kernel makes no progress.
 const LONGEST_STALL: u64 = 2_000;
-const HOLD_NAP: Duration = Duration::from_micros(20);
-/// The least microseconds between a thread's looks for sockets that belong on its ring.
+const HOLD_INTERVAL: Duration = Duration::from_micros(20);
+/// The least microseconds between a thread's checks for sockets that belong on its ring.
 const MIGRATION_INTERVAL: u64 = 100_000;
 
-impl Process {
-    /// With a ring for each thread: now and then, tells the sockets of a wait who waits for them.
-    #[inline(never)]
-    pub(crate) fn check_migration(
-        &'static self,
-        thread: &Thread,
-        now: u64,
-        condition: &impl Condition,
-    ) {
-        let (host, (waits, checked_at)) = (self.host(), &thread.migration_check);
-        let Some(due) = host.settings().vma_options.waits_per_migration_check else { return };
-        let count = waits.load(Relaxed).saturating_add(1);
-        waits.store(count, Relaxed);
-        let too_soon = now.saturating_sub(checked_at.load(Relaxed)) < MIGRATION_INTERVAL;
-        if count < due || too_soon || condition.stacks() == 0 {
-            return;
+/// A thread's own stack, where each thread has a ring. All zeros is a new thread's.
+#[derive(Debug, Default)]
+pub(crate) struct Placement {
+    /// One more than the stack's index, once the thread has one.
+    stack: AtomicU8,
+    /// The thread's waits since it last checked for sockets on other stacks, and when that was.
+    waits: AtomicU32,
+    checked_at: AtomicU64,
+}
+
+impl Placement {
+    /// Counts a wait, and returns whether a check is due. One that `can_check` is taken as done.
+    fn count_wait(&self, now: u64, waits_per_check: u32, can_check: bool) -> bool {
+        let waits = self.waits.load(Relaxed).saturating_add(1);
+        let rested = now.saturating_sub(self.checked_at.load(Relaxed)) >= MIGRATION_INTERVAL;
+        let is_due = waits >= waits_per_check && rested && can_check;
+        self.waits.store(if is_due { 0 } else { waits }, Relaxed);
+        if is_due {
+            self.checked_at.store(now, Relaxed);
         }
-        waits.store(0, Relaxed);
-        checked_at.store(now, Relaxed);
-        let home = self.home_for(thread, 0);
-        // Its own stack's sockets need to hear from it only if a stranger has asked for one.
-        let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
-        for stack in self.stacks_in(stacks) {
-            uncancellable(|| {
-                on_alternate_stack(|| {
-                    let mut stack = stack.lock();
-                    for id in condition.sockets(&stack) {
-                        stack.note_waiter(id, home);
-                    }
-                })
-            });
-        }
+        is_due
+    }
+}
+
+/// A thread that adopts sockets. It does the steps that must not run under a stack's lock.
+#[derive(Clone, Copy)]
+pub(crate) struct Adopter<'a> {
+    process: &'static Process,
+    thread: &'a Thread,
+}
+
+impl<'a> Adopter<'a> {
+    #[inline(always)]
+    pub(crate) fn new(process: &'static Process, thread: &'a Thread) -> Self {
+        Self { process, thread }
     }
 
     /// Adopts the socket behind `fd` if its time has come. Returns whether it is adopted.
     #[cold]
-    pub(crate) fn adopt_if_due(
-        &'static self,
-        thread: &Thread,
-        fd: RawFd,
-        mut occasion: Occasion,
-    ) -> bool {
-        let Some(mut socket) = self.lock(fd) else { return false };
+    pub(crate) fn adopt_if_due(self, fd: RawFd, mut occasion: Occasion) -> bool {
+        let (process, stacks) = (self.process, self.process.stacks());
+        let Some(mut socket) = stacks.lock(fd) else { return false };
         if !socket.stack.is_due(socket.id, occasion) {
             return socket.stack.is_adopted(socket.id);
         }
         let (current, destination) = (socket.place(), socket.stack.destination(socket.id));
         drop(socket);
-        let home = destination.unwrap_or_else(|| self.home_for(thread, current.stack));
+        let home = destination.unwrap_or_else(|| self.choose_stack(current.stack));
         if home != current.stack {
-            self.migrate(fd, current, home);
+            stacks.migrate(fd, current, home, process.host());
         }
         loop {
             let adopt = |mut socket: Locked<'_>| {
                 let adoption = socket.stack.adopt(socket.id, occasion);
-                self.request_search(&socket);
+                if socket.stack.awaits_heirs(socket.id) && process.inheritances().request_search() {
+                    process.wake_service();
+                }
                 adoption
             };
-            match uncancellable(|| on_alternate_stack(|| self.lock(fd).map(adopt))) {
+            match uncancellable(|| on_alternate_stack(|| stacks.lock(fd).map(adopt))) {
                 Some(Adoption::HoldWrites) => {
-                    hold_writes(thread, fd);
+                    self.hold_writes(fd);
                     occasion = Occasion::AfterHold;
                 }
                 Some(Adoption::Ask(question)) => {
-                    let (is_tracked, end) =
-                        (|fd| self.descriptors.is_tracked(fd), self.descriptors.end());
-                    let answer =
-                        on_alternate_stack(|| self.host().answer(question, is_tracked, end));
-                    let accepts =
-                        |mut it: Locked<'_>| it.stack.take_census_answer(it.id, question, answer);
-                    if !self.lock(fd).is_some_and(accepts) {
+                    let (host, table) = (process.host(), process.descriptors());
+                    let ask = || host.answer(question, |fd| table.is_tracked(fd), table.end());
+                    let answer = on_alternate_stack(ask);
+                    let Some(mut socket) = stacks.lock(fd) else { return false };
+                    if !socket.stack.take_census_answer(socket.id, question, answer) {
                         return false;
                     }
                 }
@@ -102,60 +102,72 @@ impl Process {
         }
     }
 
-    fn home_for(&'static self, thread: &Thread, current: u8) -> u8 {
-        let settings = self.host().settings();
-        let assign = || {
-            let mut registry = self.registry.lock();
-            registry.stacks_assigned += 1;
-            ((registry.stacks_assigned - 1) % (settings.ring_limit as usize).clamp(1, STACK_LIMIT))
-                as u8
-        };
+    /// With a ring for each thread: now and then, tells a wait's sockets which stack is this
+    /// thread's, so that they can move there.
+    #[inline(never)]
+    pub(crate) fn check_migration(self, now: u64, condition: &impl Condition) {
+        let host = self.process.host();
+        let Some(waits) = host.settings().vma_options.waits_per_migration_check else { return };
+        if !self.thread.placement().count_wait(now, waits, condition.stacks() != 0) {
+            return;
+        }
+        let home = self.choose_stack(0);
+        // Sockets that are on its stack already need telling only if another thread wants one.
+        let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
+        for stack in self.process.stacks().among(stacks) {
+            let tell = || {
+                let mut stack = stack.lock();
+                condition.sockets(&stack).into_iter().for_each(|id| stack.note_waiter(id, home));
+            };
+            uncancellable(|| on_alternate_stack(tell));
+        }
+    }
+
+    fn choose_stack(self, current: u8) -> u8 {
+        let (settings, own) = (self.process.host().settings(), &self.thread.placement().stack);
+        let assign = || self.process.stacks().assign(settings.ring_limit as usize);
         match settings.rings {
             RingPolicy::Interface => 0,
             RingPolicy::Socket if current != 0 => current,
             RingPolicy::Socket => assign(),
             RingPolicy::Thread => {
-                if thread.stack.load(Relaxed) == 0 {
-                    thread.stack.store(assign() + 1, Relaxed);
+                if own.load(Relaxed) == 0 {
+                    own.store(assign() + 1, Relaxed);
                 }
-                thread.stack.load(Relaxed) - 1
+                own.load(Relaxed) - 1
             }
         }
     }
 
-    /// Moves a socket that is on the kernel, if nobody is using it.
-    fn migrate(&'static self, fd: RawFd, from: Place, to: u8) {
-        let (source, target) = (self.open_stack(from.stack), self.open_stack(to));
-        let (mut source, mut target) = if from.stack < to {
-            (source.lock(), target.lock())
-        } else {
-            let target = target.lock();
-            (source.lock(), target)
-        };
-        if self.descriptors.socket(fd) == Some(from)
-            && let Some(id) = source.migrate(from.id, &mut target)
-        {
-            target
-                .descriptors(id)
-                .for_each(|fd| self.descriptors.put_socket(fd, Place { stack: to, id }));
+    /// Waits briefly for the kernel's send queue to empty, which under a bulk sender it never does.
+    fn hold_writes(self, fd: RawFd) {
+        let started = Clock::exact();
+        let (mut least, mut progressed) = (i32::MAX, started);
+        while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), raw::Query::SendQueue) {
+            let now = Clock::exact();
+            if queued < least {
+                (least, progressed) = (queued, now);
+            }
+            let is_over = now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL;
+            if is_over || self.thread.sleep(&mut [], Some(HOLD_INTERVAL)).is_err() {
+                return;
+            }
         }
     }
 }
 
-/// Waits briefly for the kernel's send queue to empty, which under a bulk sender it never does.
-fn hold_writes(thread: &Thread, fd: RawFd) {
-    let started = Clock::exact();
-    let (mut least, mut progressed) = (i32::MAX, started);
-    while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), raw::Query::SendQueue) {
-        let now = Clock::exact();
-        if queued < least {
-            (least, progressed) = (queued, now);
-        }
-        if now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL {
-            return;
-        }
-        if thread.sleep(&mut [], Some(HOLD_NAP)).is_err() {
-            return;
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_migration_check_needs_enough_waits_and_enough_time() {
+        let placement = Placement::default();
+        let three_waits = |now| [(); 3].map(|()| placement.count_wait(now, 3, true));
+
+        assert_eq!(three_waits(MIGRATION_INTERVAL), [false, false, true]);
+        assert_eq!(three_waits(2 * MIGRATION_INTERVAL - 1), [false; 3]);
+        assert!(!placement.count_wait(2 * MIGRATION_INTERVAL, 3, false));
+        assert_eq!(three_waits(2 * MIGRATION_INTERVAL), [true, false, false]);
     }
 }

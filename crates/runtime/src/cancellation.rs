@@ -3,78 +3,79 @@
 //! The canceller first makes the thread leave Shunt. The thread then waits outside until glibc has
 //! the request, so that deferred and asynchronous cancellation both take effect there.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::nap;
-use crate::process::Process;
+use crate::sleep;
 use crate::thread::Thread;
 
-const ENABLE: i32 = 0;
-const DISABLE: i32 = 1;
 /// How long either thread waits for the other.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Process {
-    /// Runs `cancel`, which cancels `target`, at a moment when that is safe.
-    pub fn cancel<T>(&self, target: &Thread, cancel: impl FnOnce() -> T) -> T {
-        if std::ptr::eq(target, (self.current_thread)()) {
-            target.set_cancelled(true);
+/// Counts the calls of `pthread_cancel` that are under way.
+pub struct Cancellers(AtomicU32);
+
+impl Cancellers {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
+    /// Runs `cancel`, by which `caller` cancels `target`, at a moment when that is safe.
+    pub fn cancel<T>(&self, caller: &Thread, target: &Thread, cancel: impl FnOnce() -> T) -> T {
+        if std::ptr::eq(target, caller) {
+            target.request_cancellation();
             return cancel();
         }
-        self.cancellers.fetch_add(1, SeqCst);
-        target.refuses_cancellation.store(false, SeqCst);
-        target.set_cancelled(true);
-        target.waker.get().inspect(|waker| waker.wake());
-        nap::until(PATIENCE, || !target.is_inside() || target.refuses_cancellation.load(SeqCst));
+        self.0.fetch_add(1, SeqCst);
+        target.request_cancellation();
+        sleep::until(TIMEOUT, || target.is_safe_to_cancel());
         let result = cancel();
-        self.cancellers.fetch_sub(1, SeqCst);
+        self.0.fetch_sub(1, SeqCst);
         result
     }
 
-    /// Returns whether the caller must call `pthread_testcancel`. It says so only once, because
+    /// Returns whether `thread` must call `pthread_testcancel`. It says so only once, because
     /// the thread's clean-up handlers may wait on sockets too.
-    pub fn take_cancellation(&self, thread: &Thread) -> bool {
+    pub fn take_request(&self, thread: &Thread) -> bool {
         let due = thread.must_cancel();
         if due {
-            nap::until(PATIENCE, || self.cancellers.load(SeqCst) == 0);
-            thread.set_cancelled(false);
+            sleep::until(TIMEOUT, || self.0.load(SeqCst) == 0);
+            thread.clear_cancellation();
         }
         due
     }
+
+    pub(crate) fn reset_after_fork(&self) {
+        self.0.store(0, SeqCst);
+    }
 }
 
-impl Thread {
-    #[inline]
-    pub(crate) fn must_cancel(&self) -> bool {
-        self.is_cancelled() && self.accepts_cancellation()
-    }
+/// Whether a thread can be cancelled, as `pthread_setcancelstate` has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CancelState(i32);
 
-    #[cold]
-    fn accepts_cancellation(&self) -> bool {
-        let state = set_state(DISABLE);
-        set_state(state);
-        self.refuses_cancellation.store(state != ENABLE, SeqCst);
-        state == ENABLE
+impl CancelState {
+    /// `PTHREAD_CANCEL_DISABLE`.
+    pub const DISABLED: Self = Self(1);
+
+    /// Makes it the calling thread's state, and returns the previous one.
+    pub fn set(self) -> Self {
+        unsafe extern "C-unwind" {
+            fn pthread_setcancelstate(state: i32, previous: *mut i32) -> i32;
+        }
+        let mut previous = Self::DISABLED;
+        // SAFETY: the pointer is to a local. It acts only on an asynchronous cancellation, and none
+        // is pending while a thread that accepts one is inside Shunt.
+        unsafe { pthread_setcancelstate(self.0, &mut previous.0) };
+        previous
     }
 }
 
 /// Runs `work`, which may reach one of libc's cancellation points.
 pub(crate) fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
-    let state = set_state(DISABLE);
+    let state = CancelState::DISABLED.set();
     let result = work();
-    set_state(state);
+    state.set();
     result
-}
-
-/// Returns the previous state.
-fn set_state(state: i32) -> i32 {
-    unsafe extern "C-unwind" {
-        fn pthread_setcancelstate(state: i32, previous: *mut i32) -> i32;
-    }
-    let mut previous = DISABLE;
-    // SAFETY: the pointer is to a local. It acts only on an asynchronous cancellation, and none is
-    // pending while a thread that accepts one is inside Shunt.
-    unsafe { pthread_setcancelstate(state, &mut previous) };
-    previous
 }

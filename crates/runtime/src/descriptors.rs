@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use shunt_sockets::{EpollSet, STACK_LIMIT, SocketId};
 use shunt_sys::StaticRef;
 
-pub(crate) use self::wipe::Inheritance;
+pub(crate) use self::wipe::KeptOnFork;
 
 /// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
 const DESCRIPTOR_LIMIT: usize = 1 << 20;
-pub(crate) const SET_LIMIT: usize = 1 << 14;
+const SET_LIMIT: usize = 1 << 14;
 
 /// An entry is 0, or one of these two bits above an index and, for a socket, its stack.
 const SOCKET: u32 = 1 << 31;
@@ -53,7 +53,8 @@ pub struct Descriptors {
     end: AtomicUsize,
     /// Set with the first entry, and so false again once the kernel has wiped the table.
     is_intact: AtomicBool,
-    pub(crate) sets: [StaticRef<EpollSet>; SET_LIMIT],
+    /// Every set that has been made, open or not, with no gaps.
+    sets: [StaticRef<EpollSet>; SET_LIMIT],
 }
 
 impl Descriptors {
@@ -85,14 +86,15 @@ impl Descriptors {
         self.entry(fd).socket()
     }
 
+    /// The epoll set that `fd` is.
     #[inline(always)]
-    pub(crate) fn set(&self, fd: RawFd) -> Option<&'static EpollSet> {
+    pub fn set(&self, fd: RawFd) -> Option<&'static EpollSet> {
         let Entry(entry) = self.entry(fd);
         if entry & SET == 0 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
     }
 
-    /// Whether `fd` is a set of which neither this process nor a relative has adopted a member.
-    /// Its first wait does not count, so that Shunt sees that one.
+    /// Whether `fd` is a set of which no process that shares it has adopted a member. This is
+    /// false until the first wait, because Shunt must learn that the program waits through libc.
     #[inline(always)]
     pub fn set_is_all_on_kernel(&self, fd: RawFd) -> bool {
         self.set(fd)
@@ -108,7 +110,18 @@ impl Descriptors {
     }
 
     pub(crate) fn put_set(&self, fd: RawFd, set: &EpollSet) {
+        set.add_descriptor(fd);
         self.put(fd, SET | set.index() as u32);
+    }
+
+    pub(crate) fn sets(&self) -> impl Iterator<Item = &'static EpollSet> {
+        self.sets.iter().map_while(StaticRef::get)
+    }
+
+    /// Makes another set, if there is room. The caller holds the lock of the table of sets.
+    pub(crate) fn add_set(&self) -> Option<&'static EpollSet> {
+        let index = self.sets().count();
+        Some(self.sets.get(index)?.install(EpollSet::new(index)))
     }
 
     pub(crate) fn clear(&self, fd: RawFd) {
@@ -118,6 +131,10 @@ impl Descriptors {
     /// No descriptor from this number up has ever been tracked.
     pub(crate) fn end(&self) -> RawFd {
         self.end.load(Acquire) as RawFd
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = RawFd> {
+        self.tracked(0, u32::MAX)
     }
 
     /// The tracked descriptors from `first` to `last`.

@@ -51,19 +51,17 @@ pub(crate) fn start(settings: &Settings) {
     }));
 }
 
-impl crate::Process {
-    /// The program has put another file on descriptor 2 with `dup2`.
-    pub fn standard_error_replaced(&self) {
-        STANDARD_ERROR.accept_if_log();
-    }
-
-    /// The program has given its `stderr` stream another file with `freopen`.
-    pub fn standard_error_reopened(&self) {
-        STANDARD_ERROR.accept();
-    }
+/// The program has put another file on descriptor 2 with `dup2`.
+pub fn standard_error_replaced() {
+    STANDARD_ERROR.accept_if_log();
 }
 
-/// Follows what a command has written among the process's counters, if anything.
+/// The program has given its `stderr` stream another file with `freopen`.
+pub fn standard_error_reopened() {
+    STANDARD_ERROR.accept();
+}
+
+/// Applies the log level and detail that the `shunt` command has written to the process's counters.
 pub(crate) fn follow_requests(counters: &shunt_stats::Process) {
     let [level, details] = [&counters.log_level, &counters.log_details].map(|it| it.get() as usize);
     let level = level.wrapping_sub(1);
@@ -109,7 +107,7 @@ impl Log {
         }
     }
 
-    /// Opens the file for each line: lines are rare, and no descriptor is left for a fork to mind.
+    /// Opens the file for each line: lines are rare, and a forked child then has nothing to close.
     fn append(path: &PathBuf, line: &str) -> shunt_sys::Result<usize> {
         let flags =
             OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;

@@ -1,7 +1,7 @@
-//! What `/proc/PID/stat` says of a process.
+//! What `/proc` says of a process.
 
 use std::fmt::Display;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 
 use rustix::fs::{Mode, OFlags};
 use shunt_sys::{Errno, Result, Transient};
@@ -23,7 +23,7 @@ pub(crate) struct Status {
     pub(crate) started: u64,
 }
 
-/// Opens the file of `process`, which is a process ID or `self`.
+/// Opens the `stat` file of `process`, which is a process ID or `self`.
 pub(crate) fn open(process: impl Display) -> Result<Transient> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     rustix::fs::open(format!("/proc/{process}/stat"), flags, Mode::empty()).map(Transient::from)
@@ -32,6 +32,11 @@ pub(crate) fn open(process: impl Display) -> Result<Transient> {
 /// How many threads this process has.
 pub(crate) fn thread_count() -> Option<u64> {
     Status::of("self").ok().map(|status| status.threads)
+}
+
+/// The descriptors that this process has open.
+pub(crate) fn open_descriptors() -> impl Iterator<Item = RawFd> {
+    shunt_sys::file::list("/proc/self/fd").into_iter().flatten().flat_map(|name| name.parse())
 }
 
 impl Status {

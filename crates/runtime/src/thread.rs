@@ -2,18 +2,20 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fence};
 use std::time::Duration;
 
 use shunt_sockets::Waker;
 use shunt_sys::{Errno, Result, StaticRef, raw};
 
-use crate::yielding::Yielding;
+use crate::adoption::Placement;
+use crate::cancellation::CancelState;
+use crate::wait::WaitHistory;
 
 const ALL_SIGNALS: u64 = u64::MAX;
 const CANCELLED: u8 = 4;
-/// How often a thread that nothing can wake looks again.
-pub(crate) const BLIND_NAP: Duration = Duration::from_millis(1);
+/// The longest sleep of a thread that nothing can wake.
+pub(crate) const UNWAKEABLE_SLEEP: Duration = Duration::from_millis(1);
 
 /// Who is calling one of Shunt's symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +26,7 @@ pub enum Caller {
     Shunt,
     /// A child that shares the program's memory but has its own descriptors.
     VforkChild,
-    /// A child for which no fork handler ran.
+    /// A child for which no fork handler ran, as after `_Fork` or a raw `clone`.
     BareChild,
 }
 
@@ -41,10 +43,10 @@ pub enum ChildKind {
 #[derive(Debug)]
 pub struct Thread {
     inside: AtomicBool,
-    /// The bits of each expected [`ChildKind`], and [`CANCELLED`]: one load for every call.
+    /// The bits of each expected [`ChildKind`], and [`CANCELLED`], so one load tests all.
     notices: AtomicU8,
-    /// It has seen the request, and has cancellation disabled.
-    pub(crate) refuses_cancellation: AtomicBool,
+    /// The thread has seen a cancellation request, and has cancellation disabled.
+    refuses_cancellation: AtomicBool,
     /// Signals that are pending and blocked only because they arrived inside Shunt.
     deferred: AtomicU64,
     /// The signals whose handlers lacked `SA_RESTART` when they were last deferred.
@@ -54,25 +56,19 @@ pub struct Thread {
     has_saved_mask: AtomicBool,
     /// The timeout that the kernel reads when this thread sleeps. A signal zeroes it, which closes
     /// the race with going to sleep at no cost in system calls.
-    nap: [AtomicI64; 2],
-    pub(crate) waker: StaticRef<Waker>,
-    /// One more than the index of this thread's stack, once it has one.
-    pub(crate) stack: AtomicU8,
-    /// Waits in a row that spinning did not end.
-    pub(crate) futile_spins: AtomicU8,
-    pub(crate) yielding: Yielding,
+    timeout: [AtomicI64; 2],
+    /// What wakes the thread, while it sleeps.
+    waker: StaticRef<Waker>,
     /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
-    pub(crate) preference: AtomicU8,
-    /// Calls of `poll` in a row that have not asked the kernel.
-    pub(crate) kernel_skips: AtomicU32,
-    /// Its waits since it last looked for sockets on other threads' rings, and when that was.
-    pub(crate) migration_check: (AtomicU32, AtomicU64),
+    preference: AtomicU8,
+    placement: Placement,
+    history: WaitHistory,
     /// How the call in progress reached Shunt, where another preloaded library shares its symbols.
     pub route: AtomicU8,
 }
 
 impl Thread {
-    /// Whether a call needs more thought than [`enter`](Self::enter).
+    /// Whether the caller may be Shunt itself or a child, or has been cancelled.
     #[inline(always)]
     pub fn is_unusual(&self) -> bool {
         self.is_inside() | (self.notices.load(Relaxed) != 0)
@@ -129,13 +125,13 @@ impl Thread {
         } else {
             self.interrupting.fetch_or(bit, Relaxed);
         }
-        self.nap.iter().for_each(|part| part.store(0, Relaxed));
+        self.timeout.iter().for_each(|part| part.store(0, Relaxed));
         queue_signal(info);
     }
 
     /// Notes that the next call may come from a child.
     pub fn expect_child(&self, kind: ChildKind) {
-        // A child's own children are no closer to the program than it is.
+        // The bits add up, so that the `vfork` child of a bare child still counts as bare.
         self.notices.fetch_or(kind as u8, Relaxed);
     }
 
@@ -152,17 +148,54 @@ impl Thread {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.notices.load(SeqCst) & CANCELLED != 0
+    /// Chooses whether the sockets that this thread makes from now on are accelerated.
+    pub fn prefer(&self, accelerated: bool) {
+        self.preference.store(1 + u8::from(accelerated), Relaxed);
     }
 
-    pub(crate) fn set_cancelled(&self, cancelled: bool) {
-        if cancelled {
-            self.notices.fetch_or(CANCELLED, SeqCst);
-        } else {
-            self.notices.fetch_and(!CANCELLED, SeqCst);
-        }
+    pub(crate) fn preference(&self) -> Option<bool> {
+        self.preference.load(Relaxed).checked_sub(1).map(|accelerated| accelerated != 0)
+    }
+
+    pub(crate) fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    #[inline(always)]
+    pub(crate) fn history(&self) -> &WaitHistory {
+        &self.history
+    }
+
+    pub(crate) fn set_waker(&self, waker: Option<&'static Waker>) {
+        self.waker.set(waker);
+    }
+
+    /// Asks the thread to leave Shunt, so that it can be cancelled.
+    pub(crate) fn request_cancellation(&self) {
+        self.refuses_cancellation.store(false, SeqCst);
+        self.notices.fetch_or(CANCELLED, SeqCst);
+        self.waker.get().inspect(|waker| waker.wake());
+    }
+
+    pub(crate) fn clear_cancellation(&self) {
+        self.notices.fetch_and(!CANCELLED, SeqCst);
+    }
+
+    pub(crate) fn is_safe_to_cancel(&self) -> bool {
+        !self.is_inside() || self.refuses_cancellation.load(SeqCst)
+    }
+
+    #[inline]
+    pub(crate) fn must_cancel(&self) -> bool {
+        self.notices.load(SeqCst) & CANCELLED != 0 && self.accepts_cancellation()
+    }
+
+    #[cold]
+    fn accepts_cancellation(&self) -> bool {
+        let state = CancelState::DISABLED.set();
+        state.set();
+        self.refuses_cancellation.store(state == CancelState::DISABLED, SeqCst);
+        state != CancelState::DISABLED
     }
 
     #[inline(always)]
@@ -204,8 +237,9 @@ impl Thread {
         match self.ppoll(entries, timeout) {
             // A sandbox has lowered RLIMIT_NOFILE to less than the number of entries.
             Err(Errno::INVAL) => {
-                let nap = timeout.map_or(BLIND_NAP, |timeout| timeout.min(BLIND_NAP));
-                self.ppoll(&mut [], Some(nap)).map(|_| 1)
+                let short =
+                    timeout.map_or(UNWAKEABLE_SLEEP, |timeout| timeout.min(UNWAKEABLE_SLEEP));
+                self.ppoll(&mut [], Some(short)).map(|_| 1)
             }
             result => result,
         }
@@ -214,14 +248,14 @@ impl Thread {
     fn ppoll(&self, entries: &mut [libc::pollfd], timeout: Option<Duration>) -> Result<usize> {
         // Even a sleep without a limit needs a timeout for a signal to zero.
         let timeout = timeout.unwrap_or(Duration::MAX);
-        self.nap[0].store(timeout.as_secs().min(i64::MAX as u64) as i64, Relaxed);
-        self.nap[1].store(timeout.subsec_nanos().into(), Relaxed);
+        self.timeout[0].store(timeout.as_secs().min(i64::MAX as u64) as i64, Relaxed);
+        self.timeout[1].store(timeout.subsec_nanos().into(), Relaxed);
         compiler_fence(SeqCst);
         if self.is_interrupted() {
             return Err(Errno::INTR);
         }
         let arguments =
-            [entries.as_mut_ptr() as usize, entries.len(), self.nap.as_ptr() as usize, 0, 0];
+            [entries.as_mut_ptr() as usize, entries.len(), self.timeout.as_ptr() as usize, 0, 0];
         // SAFETY: the kernel writes only to the entries and the timeout, which is laid out as a `timespec`.
         unsafe { raw::syscall(libc::SYS_ppoll, arguments) }
     }

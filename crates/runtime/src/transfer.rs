@@ -10,10 +10,12 @@ use shunt_sockets::{
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
+use crate::adoption::Adopter;
 use crate::descriptors::Place;
-use crate::process::{Locked, Process};
+use crate::process::Process;
+use crate::stacks::Locked;
 use crate::thread::Thread;
-use crate::wait::{Condition, Look, Stop};
+use crate::wait::{Condition, Look, Stop, Waiter};
 
 /// How a data call goes on.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +61,7 @@ impl Process {
         mut transfer: T,
         call: &mut Described<A, impl Fn(A) -> T>,
     ) -> Option<usize> {
-        let mut socket = self.find_free(fd)?;
+        let mut socket = self.stacks().find_free(fd)?;
         match transfer.at_once(&mut socket.stack, socket.id) {
             AtOnce::Done(len) => return Some(len),
             at_once => self.follow_up_described(thread, socket, call, at_once == AtOnce::Empty),
@@ -91,7 +93,7 @@ impl Process {
         fd: RawFd,
         transfer: &mut T,
     ) -> Outcome {
-        let Some(mut socket) = self.find(fd) else { return Outcome::Untracked };
+        let Some(mut socket) = self.stacks().find(fd) else { return Outcome::Untracked };
         catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             move || match transfer.at_once(&mut socket.stack, socket.id) {
@@ -143,8 +145,8 @@ impl Process {
         }
         if socket.stack.is_unclaimed(socket.id) || socket.stack.is_due(socket.id, occasion) {
             drop(socket);
-            let adopted = self.adopt_if_due(thread, fd, occasion);
-            let Some(found) = self.lock(fd) else { return Outcome::Untracked };
+            let adopted = Adopter::new(self, thread).adopt_if_due(fd, occasion);
+            let Some(found) = self.stacks().lock(fd) else { return Outcome::Untracked };
             socket = found;
             if adopted || socket.stack.is_adopted(socket.id) {
                 match transfer.attempt(&mut socket.stack, socket.id) {
@@ -173,7 +175,7 @@ impl Process {
         transfer: &mut T,
     ) -> Outcome {
         let (place, timeout) = (socket.place(), socket.stack.timeout(socket.id, T::DIRECTION));
-        let Some(stack) = self.stack(place.stack) else { return Outcome::Untracked };
+        let Some(stack) = self.stacks().get(place.stack) else { return Outcome::Untracked };
         socket.stack.pin(place.id);
         drop(socket);
 
@@ -181,7 +183,7 @@ impl Process {
             Blocked { stack, place, transfer, polling: T::DIRECTION == Direction::Receive };
         let waited = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            || self.wait(thread, timeout, &mut blocked),
+            || Waiter::new(self, thread).wait(timeout, &mut blocked),
         ));
         let waited = waited.unwrap_or_else(|panic| {
             // A pinned socket would stay open after the program has closed it.
@@ -218,7 +220,7 @@ impl Process {
         fd: RawFd,
         messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
     ) -> usize {
-        self.find(fd).map_or(0, |mut socket| socket.stack.send_batch(socket.id, messages))
+        self.stacks().find(fd).map_or(0, |mut socket| socket.stack.send_batch(socket.id, messages))
     }
 
     /// Starts a batch: `Ok` if the socket is adopted, or else the ticket for the kernel's call.
@@ -227,8 +229,8 @@ impl Process {
         thread: &Thread,
         fd: RawFd,
     ) -> Result<(), Option<Ticket>> {
-        self.adopt_if_due(thread, fd, Occasion::Receiving);
-        let mut socket = self.lock(fd).ok_or(None)?;
+        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Receiving);
+        let mut socket = self.stacks().lock(fd).ok_or(None)?;
         if socket.stack.is_adopted(socket.id) {
             Ok(())
         } else {
@@ -238,8 +240,10 @@ impl Process {
 
     /// The kernel has finished the call that `ticket` was given for.
     pub fn leave_kernel(&'static self, thread: &Thread, ticket: Ticket, call: KernelCall) {
-        let fd =
-            self.stack(ticket.stack()).and_then(|stack| stack.lock().leave_kernel(ticket, call));
+        let fd = self
+            .stacks()
+            .get(ticket.stack())
+            .and_then(|stack| stack.lock().leave_kernel(ticket, call));
         if let (Some(fd), KernelCall::Connected { .. }) = (fd, call) {
             self.renamed(thread, fd);
         }
@@ -256,8 +260,6 @@ struct Blocked<'a, T> {
 }
 
 impl<T: Transfer> Condition for Blocked<'_, T> {
-    type Output = Result<usize>;
-
     fn stacks(&self) -> u64 {
         1 << self.place.stack
     }

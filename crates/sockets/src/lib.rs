@@ -54,7 +54,7 @@ pub use address::Addressee;
 pub use adoption::{Adoption, Occasion};
 pub use epoll_set::{EpollSet, SetHold};
 pub use express::AtOnce;
-pub use extra::{Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
+pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
 pub use host::{Host, HostHold, STACK_LIMIT};
 pub use inheritance::{Identity, Inheritance};
 pub use privileges::NEEDED_CAPABILITIES;

@@ -280,7 +280,7 @@ impl Socket {
             self.pinned_fd.take(),
         ));
         self.multicast.reset_after_fork();
-        self.extra.iter_mut().for_each(|extra| extra.screener = None);
+        self.extra.iter_mut().for_each(|extra| extra.reset_after_fork());
         self.sleepers.clear();
         self.share.iter_mut().for_each(Share::reset_after_fork);
         self.candidacy.reset_after_fork();

@@ -12,11 +12,11 @@ use shunt_sys::raw;
 
 use super::Descriptors;
 
-/// The advice has been given. This lies outside the table, and so reaches every child.
+/// `MADV_WIPEONFORK` has been set. This lies outside the table, and so reaches every child.
 static ADVISED: AtomicBool = AtomicBool::new(false);
 
 /// While this lives, a child inherits the table. Whoever holds it keeps others from forking.
-pub(crate) struct Inheritance(&'static Descriptors);
+pub(crate) struct KeptOnFork(&'static Descriptors);
 
 impl Descriptors {
     /// Whether this process is such a child, in which Shunt must do nothing.
@@ -34,10 +34,10 @@ impl Descriptors {
     }
 
     /// Lets the child of the coming `fork` have the table.
-    pub(crate) fn bequeath(&'static self) -> Option<Inheritance> {
+    pub(crate) fn keep_on_fork(&'static self) -> Option<KeptOnFork> {
         ADVISED.load(Acquire).then(|| {
             self.advise(libc::MADV_KEEPONFORK);
-            Inheritance(self)
+            KeptOnFork(self)
         })
     }
 
@@ -51,7 +51,7 @@ impl Descriptors {
     }
 }
 
-impl Drop for Inheritance {
+impl Drop for KeptOnFork {
     fn drop(&mut self) {
         self.0.advise(libc::MADV_WIPEONFORK);
     }

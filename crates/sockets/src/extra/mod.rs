@@ -3,6 +3,7 @@
 mod borrower;
 mod buffers;
 
+use std::any::Any;
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -11,7 +12,6 @@ use std::ptr;
 use shunt_device::Protocol;
 use shunt_settings::Adopt;
 use shunt_stats::{Reason, Record};
-use shunt_sys::Errno;
 
 pub use self::borrower::Borrower;
 pub(crate) use self::borrower::InPlace;
@@ -21,25 +21,28 @@ use crate::interest::{FAILED, READABLE};
 use crate::socket::{Path, Socket};
 use crate::{EpollSet, RecvRequest, SleepList, SocketId, Stack, Waker};
 
-/// A socket's part in the extra API.
+/// State that a higher layer keeps with a socket.
+pub trait Attachment: Any + Send {
+    /// Whether that layer judges each message before the program can read it.
+    fn filters_receives(&self) -> bool;
+
+    /// Forgets the parent's threads, in a forked child.
+    fn reset_after_fork(&mut self);
+}
+
+/// What a socket keeps for a higher layer.
 #[derive(Default)]
 pub struct Extra {
-    /// What it has lent.
+    /// The buffers that it has lent to the program.
     pub loans: LentBuffers,
-    /// The addresses of the program's receive callback and of its argument.
-    pub callback: Option<(usize, usize)>,
-    /// The thread that is showing its messages to the callback.
-    pub screener: Option<usize>,
-    /// The next bytes of a stream, or datagrams, that the callback has let through.
-    pub approved: usize,
-    /// An error that turned up during a readiness call, for the next receive to report.
-    pub error: Option<Errno>,
-    /// Its news comes as SocketXtreme's completions.
-    pub completes: bool,
-    /// One of them has reported the end of its stream.
-    pub ended: bool,
-    /// What they carry in place of its descriptor.
-    pub user_data: Option<u64>,
+    /// That layer's own state.
+    pub attachment: Option<Box<dyn Attachment>>,
+}
+
+impl Extra {
+    pub(crate) fn reset_after_fork(&mut self) {
+        self.attachment.iter_mut().for_each(|attachment| attachment.reset_after_fork());
+    }
 }
 
 /// What the callback is told of the next message.
@@ -126,7 +129,7 @@ impl Stack {
     /// If the socket has a callback and is in `set` with `data`: its descriptor and its events there.
     pub fn screened_as(&self, id: SocketId, set: &EpollSet, data: u64) -> Option<(RawFd, u32)> {
         let socket = self.sockets.get(id)?;
-        socket.extra.as_ref()?.callback?;
+        socket.extra.as_ref()?.attachment.as_ref().filter(|it| it.filters_receives())?;
         let mut entries = socket.interests.iter().filter(|interest| ptr::eq(interest.set, set));
         entries
             .find(|interest| interest.data == data)

@@ -1,0 +1,48 @@
+//! The socket calls that the API is built on.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{epoll_event, sockaddr, socklen_t};
+use shunt_interpose::enter::{inside_cancellable, settle};
+use shunt_interpose::{PROCESS, sanitizers};
+use shunt_sockets::{Direction, RecvRequest};
+
+// These are Shunt's own symbols, called as a program would call them. Unlike the declarations in the
+// `libc` crate, these let a cancellation unwind.
+unsafe extern "C-unwind" {
+    pub(crate) fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    pub(crate) fn epoll_ctl(
+        set: c_int,
+        operation: c_int,
+        fd: c_int,
+        event: *mut epoll_event,
+    ) -> c_int;
+    pub(crate) fn epoll_wait(
+        set: c_int,
+        events: *mut epoll_event,
+        room: c_int,
+        timeout: c_int,
+    ) -> c_int;
+    pub(crate) fn recvfrom(
+        fd: c_int,
+        buffer: *mut c_void,
+        len: usize,
+        flags: c_int,
+        from: *mut sockaddr,
+        from_len: *mut socklen_t,
+    ) -> isize;
+}
+
+/// Receives without running the socket's callback.
+pub(crate) fn receive_unscreened(
+    fd: c_int,
+    request: &mut RecvRequest<'_>,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    let attempt = || {
+        let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request));
+        sanitizers::acquire();
+        outcome
+    };
+    settle(attempt, kernel, Direction::Receive)
+}

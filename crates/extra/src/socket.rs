@@ -1,0 +1,52 @@
+//! What the API keeps for each socket.
+
+use std::any::Any;
+use std::ffi::c_int;
+
+use shunt_interpose::enter::on_socket;
+use shunt_sockets::{Attachment, LentBuffers};
+
+use crate::callback::Screening;
+use crate::completions::Membership;
+
+/// It is attached to the socket at first use, and ends with it.
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) screening: Screening,
+    pub(crate) membership: Membership,
+    /// What the socket's completions carry in place of its descriptor.
+    pub(crate) user_data: Option<u64>,
+}
+
+impl Attachment for State {
+    fn filters_receives(&self) -> bool {
+        self.screening.has_callback()
+    }
+
+    fn reset_after_fork(&mut self) {
+        self.screening.reset_after_fork();
+    }
+}
+
+/// Runs `work` on a socket's state, and tells it whether the socket is a stream.
+pub(crate) fn with_state<T>(fd: c_int, work: impl FnOnce(&mut State, bool) -> T) -> Option<T> {
+    on_socket(fd, |socket| {
+        let (extra, is_stream) = socket.stack.extra(socket.id)?;
+        let state: &mut dyn Any =
+            &mut **extra.attachment.get_or_insert_with(|| Box::<State>::default());
+        Some(work(state.downcast_mut()?, is_stream))
+    })?
+}
+
+/// Runs `work` on the buffers that a socket has lent, and tells it whether the socket is a stream.
+pub(crate) fn with_loans<T>(
+    fd: c_int,
+    work: impl FnOnce(&mut LentBuffers, bool) -> T,
+) -> Option<T> {
+    on_socket(fd, |socket| {
+        let (extra, is_stream) = socket.stack.extra(socket.id)?;
+        let result = work(&mut extra.loans, is_stream);
+        socket.stack.publish_loans(socket.id);
+        Some(result)
+    })?
+}

@@ -1,0 +1,277 @@
+//! Crossing between the program and Shunt: signals, cancellation, panics and `errno`.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
+use shunt_sys::panics::Panic;
+use shunt_sys::{Errno, Result, Unobserved, hidden, keeping_errno};
+
+pub use crate::sanitizers;
+use crate::{DESCRIPTORS, PROCESS, next, thread};
+
+/// The kernel's `MAX_ERRNO`.
+const LAST_ERRNO: c_int = 4095;
+
+/// Whether a call on `fd` can go straight to libc: it is surely neither tracked nor Shunt's own.
+#[inline(always)]
+pub fn is_plain(fd: c_int) -> bool {
+    !DESCRIPTORS.is_tracked(fd) && !hidden::may_contain(fd)
+}
+
+/// Whether `fd` is Shunt's own, and so must look closed to this caller.
+#[inline(always)]
+pub fn is_hidden(fd: c_int) -> bool {
+    hidden::contains(fd) && inside(|_| ()).is_some()
+}
+
+/// The number to give libc for `fd`. One of Shunt's own becomes one that is never open, so the
+/// call fails as it would have without Shunt.
+#[inline(always)]
+pub fn visible(fd: c_int) -> c_int {
+    if is_hidden(fd) { c_int::MAX } else { fd }
+}
+
+/// Runs Shunt's code. `None` means that the call is libc's to make after all.
+#[inline(always)]
+pub fn inside<T>(work: impl FnOnce(&Thread) -> T) -> Option<T> {
+    let thread = thread::current();
+    if (thread.is_unusual() || DESCRIPTORS.is_wiped()) && PROCESS.caller(thread) != Caller::Program
+    {
+        return None;
+    }
+    guarded(thread, work)
+}
+
+/// As [`inside`], for a call that uses `fd` and so concerns the parent of a `vfork` child.
+#[inline(always)]
+pub fn inside_for<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) -> Option<T> {
+    let thread = thread::current();
+    if thread.is_unusual() && !admit(thread, fd) {
+        return None;
+    }
+    guarded(thread, work)
+}
+
+/// As [`inside_for`], at a cancellation point.
+#[inline(always)]
+pub fn inside_cancellable<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) -> Option<T> {
+    let thread = thread::current();
+    if thread.is_unusual() {
+        if !admit(thread, fd) {
+            return None;
+        }
+        if PROCESS.cancellers().take_request(thread) {
+            // SAFETY: no frame between here and the program has anything to drop.
+            unsafe { next::pthread_testcancel() };
+        }
+    }
+    guarded(thread, work)
+}
+
+/// Whether the caller is the program. For a `vfork` child, it first leaves `fd` to the kernel.
+#[cold]
+fn admit(thread: &Thread, fd: c_int) -> bool {
+    inside_vfork_child(|| PROCESS.export_from_vfork_child(fd));
+    PROCESS.caller(thread) == Caller::Program
+}
+
+/// Runs Shunt's code only if the caller is a `vfork` child.
+pub fn inside_vfork_child(work: impl FnOnce()) {
+    let thread = thread::current();
+    if PROCESS.caller(thread) == Caller::VforkChild {
+        guarded(thread, |_| work());
+    }
+}
+
+#[inline(always)]
+fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
+    thread.enter();
+    let unobserved = Unobserved::begin();
+    let result = keeping_errno(
+        #[inline(always)]
+        || {
+            contained(
+                #[inline(always)]
+                || work(thread),
+            )
+        },
+    );
+    drop(unobserved);
+    thread.leave();
+    result
+}
+
+/// As [`inside`], for a data call that leaves `errno` alone and returns the bytes that it moved. It
+/// refuses a thread with anything unusual.
+#[inline(always)]
+pub fn inside_briefly(work: impl FnOnce(&Thread) -> Option<usize>) -> Option<usize> {
+    let thread = thread::current();
+    if thread.is_unusual() {
+        return None;
+    }
+    thread.enter();
+    let moved = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || work(thread),
+    ));
+    let Some(result) = moved.unwrap_or_else(recover) else {
+        leave_empty_handed(thread);
+        return None;
+    };
+    thread.leave();
+    Some(result)
+}
+
+/// Kept apart, so that the usual way out need not test whether it has a result.
+#[cold]
+#[inline(never)]
+fn leave_empty_handed(thread: &Thread) {
+    thread.leave();
+}
+
+/// `None` after a panic.
+#[inline(always)]
+pub fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(recover).ok()
+}
+
+#[cold]
+fn recover(panic: Panic) -> Option<usize> {
+    PROCESS.recover(panic)
+}
+
+/// Runs a short call on a tracked socket under its lock; `None` if `fd` is not one.
+#[inline(always)]
+pub fn on_socket<T>(fd: c_int, work: impl FnOnce(&mut Locked<'_>) -> T) -> Option<T> {
+    if !DESCRIPTORS.is_tracked(fd) {
+        return None;
+    }
+    inside_for(fd, |_| PROCESS.stacks().lock(fd).map(|mut socket| work(&mut socket))).flatten()
+}
+
+/// Hands `fd` back and keeps it on the kernel while `call`, which may block, runs there.
+pub fn on_kernel<T>(fd: c_int, reason: Reason, call: impl FnOnce() -> T) -> T {
+    let ticket = on_socket(fd, |socket| socket.stack.enter_kernel_for(socket.id, reason));
+    let result = call();
+    if let Some(ticket) = ticket {
+        finish(ticket, KernelCall::Other);
+    }
+    result
+}
+
+/// Completes a data call: retries it after a handler, or makes it in the kernel if that is its path.
+#[inline(always)]
+pub fn settle(
+    mut attempt: impl FnMut() -> Option<Outcome>,
+    kernel: impl FnOnce() -> isize,
+    direction: Direction,
+) -> isize {
+    loop {
+        match attempt() {
+            Some(Outcome::Done(result)) => return to_c(result),
+            Some(Outcome::Restart) => {}
+            Some(Outcome::Kernel(ticket)) => {
+                let result = kernel();
+                finish(
+                    ticket,
+                    KernelCall::Transfer { direction, result: from_c(result), messages: 1 },
+                );
+                return result;
+            }
+            Some(Outcome::Untracked) | None => return kernel(),
+        }
+    }
+}
+
+/// Defines a data call on one buffer, given its description, when it is libc's although the
+/// descriptor is tracked, and when it is Shunt's although the descriptor is not.
+///
+/// It is several functions, so that a descriptor that is not Shunt's pays nothing for the short way,
+/// and the short way nothing for the rest. The module supplies `is_screened` and `go_on`.
+#[macro_export]
+macro_rules! one_buffer_call {
+    ($name:ident($fd:ident $(, $argument:ident: $type:ty)*) = $transfer:expr $(, unless $plain:expr)? $(, also if $special:expr)?) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($fd: c_int $(, $argument: $type)*) -> isize {
+            #[inline(never)]
+            unsafe extern "C-unwind" fn tracked($fd: c_int $(, $argument: $type)*) -> isize {
+                let mut call = shunt_runtime::Process::described($fd, ($($argument,)*), #[inline(always)] |($($argument,)*)| {
+                    // SAFETY: the caller vouches for the arguments.
+                    unsafe { $transfer }
+                });
+                // SAFETY: as above.
+                let transfer = unsafe { $transfer };
+                let moved = if is_screened() {
+                    None
+                } else {
+                    inside_briefly(#[inline(always)] |thread| PROCESS.transfer_described(thread, $fd, transfer, &mut call))
+                };
+                // SAFETY: as above.
+                moved.map_or_else(|| unsafe { the_rest(call.outcome, call.fd, call.arguments) }, |len| len as isize)
+            }
+            #[cold]
+            #[inline(never)]
+            unsafe fn the_rest(first: Outcome, $fd: c_int, ($($argument,)*): ($($type,)*)) -> isize {
+                // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+                unsafe { go_on(first, $fd, &mut $transfer, || next::$name($crate::enter::visible($fd) $(, $argument)*)) }
+            }
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn unusual($fd: c_int $(, $argument: $type)*) -> isize {
+                // SAFETY: the same contract.
+                unsafe { the_rest(Outcome::Untracked, $fd, ($($argument,)*)) }
+            }
+            // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+            unsafe {
+                if DESCRIPTORS.is_tracked($fd) $(&& !$plain)? {
+                    tracked($fd $(, $argument)*)
+                } else if shunt_sys::hidden::may_contain($fd) $(|| $special)? {
+                    unusual($fd $(, $argument)*)
+                } else {
+                    next::$name($fd $(, $argument)*)
+                }
+            }
+        }
+    };
+}
+pub use one_buffer_call;
+
+/// Reports the end of a call that the kernel has made.
+#[inline(never)]
+pub fn finish(ticket: Ticket, call: KernelCall) {
+    inside(|thread| PROCESS.leave_kernel(thread, ticket, call));
+}
+
+/// A result in libc's convention.
+#[inline(always)]
+pub fn to_c(result: Result<usize>) -> isize {
+    result.map_or_else(fail, |count| count as isize)
+}
+
+/// The result of a libc call that has just returned.
+#[inline(always)]
+pub fn from_c(result: isize) -> Result<usize> {
+    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(errno().clamp(1, LAST_ERRNO)))
+}
+
+/// Fails in libc's convention.
+#[inline(always)]
+pub fn fail(error: Errno) -> isize {
+    set_errno(error.raw_os_error());
+    -1
+}
+
+/// The calling thread's `errno`.
+#[inline(always)]
+pub fn errno() -> c_int {
+    // SAFETY: the location is this thread's, and always valid.
+    unsafe { *libc::__errno_location() }
+}
+
+/// Sets the calling thread's `errno`.
+#[inline(always)]
+pub fn set_errno(value: c_int) {
+    // SAFETY: the location is this thread's, and always valid.
+    unsafe { *libc::__errno_location() = value }
+}

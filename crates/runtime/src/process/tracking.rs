@@ -1,0 +1,331 @@
+//! Keeping track as the program opens, copies, passes on and closes descriptors.
+
+use std::os::fd::{AsFd, RawFd};
+use std::time::Duration;
+
+use libc::epoll_event;
+use rustix::io::fcntl_getfd;
+use rustix::process::{Pid, test_kill_process};
+use shunt_sockets::{EpollSet, Occasion, Origin, SendRequest, Transport};
+use shunt_stats::Reason;
+use shunt_sys::raw::{self, program_fd};
+use shunt_sys::{Errno, Result, hidden};
+
+use super::Process;
+use super::fork::Frozen;
+use crate::adoption::Adopter;
+use crate::descriptors::Place;
+use crate::inheritance::VFORK_TIMEOUT;
+use crate::status::{open_descriptors, thread_count};
+use crate::thread::Thread;
+use crate::{sets, sleep};
+
+const WATCHER_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
+
+impl Process {
+    /// `socket` has returned `fd`.
+    pub fn socket_created(&'static self, fd: RawFd, domain: i32, kind: i32, protocol: i32) {
+        self.forget_stale(fd);
+        if let Some(transport) = Transport::of(domain, kind, protocol) {
+            self.track(fd, transport, Origin::Created);
+        }
+    }
+
+    /// `accept` on `listener` has returned `fd`.
+    pub fn accepted(&'static self, thread: &Thread, listener: RawFd, fd: RawFd) {
+        self.forget_stale(fd);
+        let inheritance = match self.stacks.lock(listener) {
+            Some(listener) => Some(listener.stack.inheritance(listener.id)),
+            None if self.is_retired() => None,
+            // The listener was inherited or passed in, but its connections are this process's alone.
+            None => Transport::ask(program_fd(fd).as_fd()).zip(Some(Origin::Accepted(None))),
+        };
+        if let Some((transport, origin)) = inheritance {
+            self.track(fd, transport, origin);
+            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
+        }
+    }
+
+    /// `bind` or `connect` has given `fd` new addresses.
+    pub fn renamed(&'static self, thread: &Thread, fd: RawFd) {
+        let port = self.stacks.lock(fd).and_then(|mut socket| socket.stack.renamed(socket.id));
+        if let Some(port) = port {
+            self.stacks.each(|stack| stack.reconsider_port(port));
+        }
+        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
+    }
+
+    /// The program has just started. The sockets that it inherited are not tracked, unless their
+    /// last holder left datagrams unread.
+    pub fn take_up_inherited(&'static self) {
+        if self.host().has_parked_datagrams() {
+            open_descriptors().for_each(|fd| self.take_up_parked(fd));
+            self.host().sweep_parked_datagrams();
+        }
+    }
+
+    /// `fd` has come from another process. Tracks it if that one left datagrams unread.
+    pub fn take_up_parked(&'static self, fd: RawFd) {
+        let Some(transport) = self.host().parked_transport(program_fd(fd).as_fd()) else { return };
+        self.track(fd, transport, Origin::Accepted(Some(Reason::Inherited)));
+        self.stacks.find(fd).into_iter().for_each(|mut it| it.stack.take_up_parked(it.id));
+    }
+
+    fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
+        if !self.descriptors.has_room_for(fd) || self.is_retired() {
+            return;
+        }
+        let host = self.host();
+        host.probe_devices();
+        let mut stack = self.stacks.open(0, host).lock();
+        let Some(id) = stack.open(fd, transport, origin) else { return };
+        let must_opt_in = origin == Origin::Created && host.settings().vma_options.opt_in;
+        let preference = (self.current_thread)().preference().or(must_opt_in.then_some(false));
+        preference.inspect(|&accelerated| stack.prefer(id, accelerated));
+        self.descriptors.put_socket(fd, Place { stack: 0, id });
+    }
+
+    /// `epoll_create` has returned `fd`.
+    pub fn set_created(&self, fd: RawFd) {
+        self.forget_stale(fd);
+        if self.descriptors.has_room_for(fd) && !self.is_retired() && EpollSet::mark(fd).is_ok() {
+            self.sets.open(fd);
+        }
+    }
+
+    /// Serves `epoll_ctl` for a tracked `fd`. `kernel` makes the call as the program did.
+    pub fn change_set(
+        &'static self,
+        thread: &Thread,
+        set_fd: RawFd,
+        operation: i32,
+        fd: RawFd,
+        event: Option<epoll_event>,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let set = self.descriptors.set(set_fd).inspect(|set| sets::claim(set, &self.stacks));
+        let is_one_shot = event.is_some_and(|it| it.events & libc::EPOLLONESHOT as u32 != 0);
+        if operation == libc::EPOLL_CTL_MOD && is_one_shot {
+            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Rearming);
+        }
+        if let Some(mut socket) = self.stacks.lock(fd) {
+            return socket.stack.change_interest(socket.id, set, operation, fd, event, kernel);
+        }
+        if let Some(inner) = self.descriptors.set(fd).filter(|_| operation == libc::EPOLL_CTL_ADD) {
+            sets::expose(inner, &self.stacks);
+        }
+        kernel()
+    }
+
+    /// Leaves the socket or epoll set behind `fd` to the kernel for good, because it is getting a
+    /// user that Shunt cannot see, such as stdio or another program.
+    pub fn export(&self, fd: RawFd, reason: Reason) {
+        if let Some(mut socket) = self.stacks.lock(fd) {
+            socket.stack.disable(socket.id, reason);
+        } else if let Some(set) = self.descriptors.set(fd) {
+            sets::expose(set, &self.stacks);
+        }
+    }
+
+    /// [Exports](Self::export) everything.
+    pub fn export_all(&self, reason: Reason) {
+        self.descriptors.all().for_each(|fd| self.export(fd, reason));
+    }
+
+    /// Exports what `message` passes with `SCM_RIGHTS`.
+    pub fn export_passed(&self, message: &SendRequest<'_>) {
+        message.passed_descriptors().for_each(|fd| self.export(fd, Reason::Passed));
+    }
+
+    /// Exports on behalf of a `vfork` child. Its descriptors are no longer its parent's, so the
+    /// parent's service thread does the work.
+    pub fn export_from_vfork_child(&self, fd: RawFd) {
+        sleep::until(VFORK_TIMEOUT, || {
+            self.stacks.find(fd).is_none_or(|mut socket| socket.stack.request_export(socket.id))
+        });
+    }
+
+    /// `copy` has become a copy of `fd`.
+    pub fn duplicated(&self, fd: RawFd, copy: RawFd) {
+        self.forget_stale(copy);
+        self.forget_if_stale(fd);
+        if !self.descriptors.has_room_for(copy) {
+            self.export(fd, Reason::NoResources);
+        } else if let Some(mut socket) = self.stacks.find(fd) {
+            socket.stack.add_descriptor(socket.id, copy);
+            self.descriptors.put_socket(copy, socket.place());
+            drop(socket);
+            if copy <= libc::STDERR_FILENO {
+                self.export(copy, Reason::Stdio);
+            }
+        } else {
+            self.sets.duplicate(fd, copy);
+        }
+    }
+
+    /// `pidfd_getfd` has made `copy` from the `fd` of some process, which may be this one.
+    pub fn fetched(&self, fd: RawFd, copy: RawFd) {
+        let file = |fd| rustix::fs::fstat(program_fd(fd)).map(|it| (it.st_dev, it.st_ino));
+        if fd == copy || file(fd) != file(copy) {
+            self.forget_stale(copy);
+        } else if self.descriptors.set(fd).is_some() {
+            // All epoll sets have one inode, so the copy may or may not be of this one.
+            self.forget_stale(copy);
+            self.export(fd, Reason::Epoll);
+        } else {
+            self.duplicated(fd, copy);
+        }
+    }
+
+    /// The program is about to `dup2` `fd` onto `target`.
+    pub fn replacing(&self, fd: RawFd, target: RawFd) -> Result<()> {
+        if hidden::contains(fd) {
+            return Err(Errno::BADF);
+        }
+        fcntl_getfd(program_fd(fd))?;
+        if hidden::contains(target) {
+            self.while_frozen(|| hidden::vacate(target))?;
+            self.wake_sleepers();
+        }
+        self.closing(target);
+        Ok(())
+    }
+
+    /// Makes the program's `dup2` onto `target` by calling `kernel`, unless that would close a
+    /// file of the program's, which may take long. `None` then leaves the call to the caller.
+    ///
+    /// Another thread may be opening one of Shunt's descriptors, which gets the lowest free number
+    /// for a moment. If the `dup2` replaced that, Shunt would use and close the program's file.
+    pub fn take_free_number<T>(
+        &self,
+        target: RawFd,
+        kernel: impl FnOnce() -> Result<T>,
+    ) -> Option<Result<T>> {
+        if self.is_retired() || self.descriptors.is_unused() {
+            return None;
+        }
+        let _frozen = Frozen::new(self);
+        let is_free = fcntl_getfd(program_fd(target)).is_err() || hidden::contains(target);
+        is_free.then(|| hidden::vacate(target).and_then(|()| kernel()))
+    }
+
+    /// The program has set its `RLIMIT_NOFILE`, so hidden descriptors may have to move.
+    pub fn descriptor_limit_changed(&self) {
+        let old_copies = (!self.is_retired()).then(|| self.while_frozen(hidden::follow_limit));
+        if old_copies.as_ref().is_some_and(|copies| !copies.is_empty()) {
+            self.wake_sleepers();
+        }
+    }
+
+    /// Has sleeping threads stop using the old numbers of descriptors that have moved. The kernel
+    /// looks a sleeper's numbers up again whenever it wakes, and would find the program's files.
+    fn wake_sleepers(&self) {
+        self.wakers.wake_all(self.service.running_waker());
+    }
+
+    fn while_frozen<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _frozen = Frozen::new(self);
+        work()
+    }
+
+    /// The program is about to close `fd`.
+    pub fn closing(&self, fd: RawFd) {
+        if let Some(mut socket) = self.stacks.find(fd) {
+            self.descriptors.clear(fd);
+            socket.stack.remove_descriptor(socket.id, fd);
+        } else {
+            self.close_set_if(fd, || true);
+        }
+    }
+
+    fn close_set_if(&self, fd: RawFd, is_closed: impl FnOnce() -> bool) {
+        let clear_counters = |set: &_| _ = self.set_counters(set).inspect(|it| it.clear());
+        self.sets.close_if(fd, &self.stacks, is_closed, clear_counters);
+    }
+
+    /// Asks the kernel whether `fd` was closed without libc, and if so forgets it.
+    pub fn forget_if_stale(&self, fd: RawFd) {
+        if let Some(mut socket) = self.stacks.find(fd) {
+            socket.stack.catch_up_with_closes(socket.id);
+        } else if self.descriptors.is_tracked(fd) {
+            self.close_set_if(fd, || !EpollSet::is_marked(fd));
+        }
+    }
+
+    /// The kernel has given out `fd` again, so whatever had that number was closed without libc.
+    pub fn forget_stale(&self, fd: RawFd) {
+        if self.descriptors.is_tracked(fd) || hidden::contains(fd) {
+            self.check_hidden_descriptors(fd);
+        }
+        if let Some(mut socket) = self.stacks.find(fd) {
+            socket.stack.lose_descriptor(socket.id, fd);
+        } else if self.descriptors.is_tracked(fd) {
+            self.closing(fd);
+        }
+    }
+
+    /// A raw `close_range` does not spare Shunt's descriptors, and without them it has to retire.
+    #[cold]
+    fn check_hidden_descriptors(&self, reused: RawFd) {
+        let frozen = Frozen::new(self);
+        if !hidden::disown_closed(reused) {
+            return;
+        }
+        if let Some(watcher) = self.host.get().and_then(|host| Pid::from_raw(host.watcher_pid())) {
+            // The watcher takes its closed channel for the program's death, and hands the
+            // connections back from shared memory, which must not change meanwhile.
+            sleep::until(WATCHER_EXIT_TIMEOUT, || test_kill_process(watcher) == Err(Errno::SRCH));
+        }
+        drop(frozen);
+        tracing::warn!(
+            "running on the kernel: the program closed Shunt's descriptors without libc"
+        );
+        self.retire(Reason::RawCalls);
+    }
+
+    /// The calling thread is about to get a descriptor table of its own.
+    pub fn before_splitting_table(&self) {
+        self.pause();
+        // Shunt has one table for the process, which is no longer true if there is another thread.
+        if thread_count() != Some(1) {
+            self.retire(Reason::UnusualCall);
+        }
+        self.resume();
+    }
+
+    /// Serves `close_range`, sparing Shunt's own descriptors.
+    pub fn close_range(&self, first: u32, last: u32, flags: u32) -> Result<()> {
+        let close = |first: u32, last: u32| {
+            let arguments = [first, last, flags].map(|it| it as usize);
+            // SAFETY: the program asked for this, and the range holds none of Shunt's descriptors.
+            unsafe { raw::syscall(libc::SYS_close_range, arguments) }.map(drop)
+        };
+        if flags & libc::CLOSE_RANGE_UNSHARE != 0 {
+            self.before_splitting_table();
+        }
+        // Asking for an empty range first shows whether this kernel has the call at all.
+        close(u32::MAX, u32::MAX)?;
+        self.descriptors.tracked(first, last).for_each(|fd| self.closing(fd));
+        // Nobody may open a hidden descriptor between the list being made and being used.
+        let (_frozen, mut from) = (Frozen::new(self), first);
+        let hidden = hidden::numbers().into_iter().map(|fd| fd as u32);
+        for spared in hidden.filter(|fd| (first..=last).contains(fd)) {
+            if from < spared {
+                close(from, spared - 1)?;
+            }
+            from = spared + 1;
+        }
+        if from <= last { close(from, last) } else { Ok(()) }
+    }
+
+    /// Serves `closefrom`, sparing Shunt's own descriptors.
+    pub fn close_from(&self, first: RawFd) {
+        if self.close_range(first as u32, u32::MAX, 0).is_err() {
+            for fd in open_descriptors().filter(|&fd| fd >= first && !hidden::contains(fd)) {
+                self.closing(fd);
+                // SAFETY: the program asked for this.
+                let _ = unsafe { raw::close(fd) };
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The service thread's search for what the program has done without libc: a `close`, a change of
+//! `O_NONBLOCK`, or a wait for an adopted socket.
+
+use shunt_sockets::{SocketId, Stack};
+use shunt_sys::Lock;
+
+use crate::process::Process;
+
+/// Each of a stack's sockets is looked at within this many audits, which is about a second.
+const ROUNDS: u32 = 10;
+/// The sockets or sets that are looked at under one hold of a lock.
+const BATCH: u32 = 64;
+/// An audit looks at this many at least, so that in most processes it looks at all.
+const LEAST_SHARE: u32 = 256;
+
+/// The items, of `count`, that the audit with this serial number looks at.
+fn share(count: u32, serial: u32) -> std::ops::Range<u32> {
+    let len = count.div_ceil(ROUNDS).max(LEAST_SHARE);
+    let start = serial % count.div_ceil(len).max(1) * len;
+    start..(start + len).min(count)
+}
+
+/// Counts the audits, so that each takes the next share.
+#[derive(Default)]
+pub(super) struct Audit(u32);
+
+impl Audit {
+    /// Called about ten times a second.
+    pub(super) fn run(&mut self, process: &'static Process) {
+        self.0 = self.0.wrapping_add(1);
+        let (host, descriptors) = (process.host(), process.descriptors());
+        let sets = share(descriptors.sets().count() as u32, self.0);
+        for set in descriptors.sets().skip(sets.start as usize).take(sets.len()) {
+            set.descriptors().into_iter().for_each(|fd| process.forget_if_stale(fd));
+        }
+        let stalled: Vec<_> =
+            process.stacks().iter().flat_map(|it| audit_stack(it, self.0)).collect();
+        if !stalled.is_empty() && host.may_sight_waiters() {
+            let sightings = host.sight_waiters();
+            for (stack, id) in stalled {
+                if stack.lock().yield_to_waiter(id, &sightings) {
+                    host.note_unseen_waiter();
+                }
+            }
+        }
+    }
+}
+
+/// Returns the sockets whose data stays unread.
+fn audit_stack(stack: &Lock<Stack>, serial: u32) -> Vec<(&Lock<Stack>, SocketId)> {
+    let (slots, mut stalled) = (share(stack.lock().slot_count(), serial), Vec::new());
+    for start in slots.clone().step_by(BATCH as usize) {
+        if start != slots.start {
+            // A thread that was waiting for the lock needs a moment to take it.
+            rustix::thread::sched_yield();
+        }
+        let mut locked = stack.lock();
+        let ids = (start..slots.end.min(start + BATCH)).map(SocketId);
+        stalled.extend(ids.filter(|&id| locked.audit(id)).map(|id| (stack, id)));
+    }
+    stalled
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_ten_audits_in_a_row_look_at_everything() {
+        for count in [0, 1, LEAST_SHARE, LEAST_SHARE + 1, 10_001] {
+            let mut seen: Vec<_> =
+                (7..7 + ROUNDS).flat_map(|serial| share(count, serial)).collect();
+            seen.sort_unstable();
+            seen.dedup();
+            assert_eq!(seen, Vec::from_iter(0..count));
+        }
+    }
+}

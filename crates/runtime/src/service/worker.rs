@@ -1,0 +1,207 @@
+//! The service thread's loop. Times are in microseconds.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use shunt_handover::Heartbeat;
+use shunt_sockets::{Host, STACK_LIMIT, SleepList, Waker};
+use shunt_sys::{Clock, HiddenFd, Unobserved};
+
+use super::Service;
+use super::audit::Audit;
+use crate::inheritance::Searches;
+use crate::process::Process;
+use crate::status::Status;
+use crate::thread::Thread;
+
+/// The thread polls a stack that the program has not polled for a tick.
+const SHORTEST_TICK: u64 = 1_000;
+const IDLE_TICK: u64 = 25_000;
+const IDLE_AFTER: u64 = 1_000_000;
+/// Between the steps of a sweep, this is long enough for a thread that waits for the lock to wake.
+const SWEEP_PAUSE: Duration = Duration::from_micros(100);
+
+/// Something to do at most once in `PERIOD`, and when it was last done.
+#[derive(Default)]
+struct Interval<const PERIOD: u64>(u64);
+
+impl<const PERIOD: u64> Interval<PERIOD> {
+    fn restart_if_due(&mut self, now: u64) -> bool {
+        (now - self.0 >= PERIOD).then(|| self.0 = now).is_some()
+    }
+}
+
+/// A pass over every socket, in steps between which the stack's lock is free.
+#[derive(Default)]
+struct Sweep {
+    /// The stacks still to be finished, as a mask, and the position in the first of them.
+    remaining: u64,
+    position: usize,
+    /// How many streams the watcher had taken when the pass began.
+    taken: u32,
+}
+
+impl Sweep {
+    /// `step` takes a stack and a position, and returns the next position unless it has finished
+    /// that stack. Returns whether the pass is over.
+    fn advance(&mut self, mut step: impl FnMut(u8, usize) -> Option<usize>) -> bool {
+        while self.remaining != 0 {
+            let next = step(self.remaining.trailing_zeros() as u8, self.position);
+            self.position = next.unwrap_or(0);
+            if next.is_some() {
+                return false;
+            }
+            self.remaining &= self.remaining - 1;
+        }
+        true
+    }
+}
+
+pub(super) struct Worker {
+    process: &'static Process,
+    last_traffic: u64,
+    hand_back_requests: u32,
+    inspection: Interval<100_000>,
+    searches: Searches,
+    audit: Audit,
+    sweep: Sweep,
+}
+
+impl Worker {
+    pub(super) fn new(process: &'static Process) -> Self {
+        let (last_traffic, hand_back_requests, inspection, searches, audit, sweep) =
+            Default::default();
+        Self { process, last_traffic, hand_back_requests, inspection, searches, audit, sweep }
+    }
+
+    /// `status` is the process's file in `/proc`.
+    pub(super) fn run(
+        mut self,
+        service: &Service,
+        thread: &Thread,
+        waker: &'static Waker,
+        status: Option<HiddenFd>,
+    ) {
+        let (host, mut exit_check) = (self.process.host(), Interval::<1_000_000>::default());
+        thread.enter();
+        let _unobserved = Unobserved::begin();
+        pin(&host.settings().service_cpus);
+        while !service.stopping.load(Acquire) {
+            host.heartbeat().inspect(|heartbeat| heartbeat.beat());
+            let mut list = SleepList::new(waker);
+            let round = AssertUnwindSafe(|| {
+                let _working = service.hold();
+                self.run_round(host, &mut list);
+            });
+            if let Err(panic) = catch_unwind(round) {
+                self.process.recover(panic);
+                return;
+            }
+            if exit_check.restart_if_due(Clock::exact()) && status.as_ref().is_some_and(is_alone) {
+                return self.process.before_exit();
+            }
+            let timeout = list.longest();
+            let _ = thread.sleep(list.entries(), timeout);
+            list.count_interrupts(host);
+            list.consume_wake_up();
+        }
+    }
+
+    fn run_round(&mut self, host: &'static Host, list: &mut SleepList) {
+        let stacks = self.process.stacks();
+        // Opening a ring can take long, so each round opens one at most.
+        if let Some((index, opened)) = host.open_wanted_ring() {
+            stacks.get(index).inspect(|stack| stack.lock().install_ring(opened));
+            list.limit(Duration::ZERO);
+        }
+        let requests = host.hand_back_requests();
+        let requested = std::mem::replace(&mut self.hand_back_requests, requests) != requests;
+        if requested {
+            self.searches.reset_back_off();
+        }
+        self.searches.run_if_due(self.process);
+        let inspecting = self.inspection.restart_if_due(Clock::exact());
+        if inspecting {
+            host.counters().into_iter().for_each(crate::log::follow_requests);
+            self.audit.run(self.process);
+        }
+        let tick = host.settings().service_interval.as_micros() as u64;
+        let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);
+        for index in 0..STACK_LIMIT as u8 {
+            let Some(stack) = stacks.get(index) else { continue };
+            existing |= 1 << index;
+            let since_poll = now.saturating_sub(host.last_polled(index));
+            let neglected = since_poll >= tick;
+            if !neglected {
+                list.limit(Duration::from_micros((tick - since_poll).max(SHORTEST_TICK)));
+                self.last_traffic = now;
+            }
+            if neglected || requested || inspecting {
+                let mut stack = stack.lock();
+                if requested {
+                    stack.hand_back_shared();
+                }
+                if inspecting {
+                    stack.inspect();
+                }
+                if neglected && stack.poll_for_program(list) {
+                    self.last_traffic = now;
+                }
+            }
+        }
+        if self.sweep.remaining == 0 && (inspecting || host.has_taken_streams()) {
+            let taken = host.heartbeat().map_or(0, Heartbeat::taken);
+            self.sweep = Sweep { remaining: existing, position: 0, taken };
+        }
+        if !self.sweep.advance(|index, position| stacks.get(index)?.lock().sweep_from(position)) {
+            list.limit(SWEEP_PAUSE);
+        } else if let Some(heartbeat) = host.heartbeat() {
+            heartbeat.note_released(self.sweep.taken);
+        }
+        let is_idle = now - self.last_traffic >= IDLE_AFTER;
+        list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));
+    }
+}
+
+fn pin(cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
+    if !cpus.is_empty()
+        && let Err(error) = sched_setaffinity(None, &set)
+    {
+        tracing::warn!("SHUNT_SERVICE_CPUS: cannot run the service thread on {cpus:?}: {error}");
+    }
+}
+
+/// After `pthread_exit` in `main`, a process ends with its last thread, so this one must not stay.
+fn is_alone(status: &HiddenFd) -> bool {
+    Status::read(status).is_ok_and(|status| status.main_thread_ended && status.threads == 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_counts_from_when_it_was_last_due() {
+        let mut interval = Interval::<10>::default();
+        let due = [9, 15, 24, 25].map(|now| interval.restart_if_due(now));
+        assert_eq!(due, [false, true, false, true]);
+    }
+
+    #[test]
+    fn a_sweep_pauses_within_a_stack_and_resumes_where_it_stopped() {
+        let (mut sweep, mut steps) = (Sweep { remaining: 0b101, ..Sweep::default() }, Vec::new());
+        let mut step = |stack, position| {
+            steps.push((stack, position));
+            (position == 0).then_some(64)
+        };
+
+        let over = [(); 4].map(|()| sweep.advance(&mut step));
+
+        assert_eq!(over, [false, false, true, true]);
+        assert_eq!(steps, [(0, 0), (0, 64), (2, 0), (2, 64)]);
+    }
+}

@@ -1,0 +1,162 @@
+//! The process's stacks, and finding a descriptor's socket in them.
+
+use std::os::fd::RawFd;
+
+use once_cell::race::OnceRef;
+use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketId, Stack};
+use shunt_sys::{Guard, Lock};
+
+use crate::descriptors::{Descriptors, Place};
+
+/// The table of stacks. A stack is made when it is first needed, and never freed.
+pub struct Stacks {
+    descriptors: &'static Descriptors,
+    stacks: [OnceRef<'static, Lock<Stack>>; STACK_LIMIT],
+    /// How many times a stack has been assigned. This lock is also held to add a stack.
+    assigned: Lock<usize>,
+}
+
+/// A socket, with its stack locked.
+pub struct Locked<'a> {
+    /// The stack.
+    pub stack: Guard<'a, Stack>,
+    /// The socket.
+    pub id: SocketId,
+}
+
+impl Locked<'_> {
+    pub(crate) fn place(&self) -> Place {
+        Place { stack: self.stack.index(), id: self.id }
+    }
+}
+
+impl Stacks {
+    pub(crate) const fn new(descriptors: &'static Descriptors) -> Self {
+        Self {
+            descriptors,
+            stacks: [const { OnceRef::new() }; STACK_LIMIT],
+            assigned: Lock::new(0),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, index: u8) -> Option<&'static Lock<Stack>> {
+        self.stacks[usize::from(index) % STACK_LIMIT].get()
+    }
+
+    /// The stack at `index`, made if need be. The caller holds no lock.
+    pub(crate) fn open(&self, index: u8, host: &'static Host) -> &'static Lock<Stack> {
+        self.get(index).unwrap_or_else(|| {
+            let _table = self.assigned.lock();
+            let make = || &*Box::leak(Box::new(Lock::new(Stack::new(index, host))));
+            self.stacks[usize::from(index)].get_or_init(make)
+        })
+    }
+
+    /// Picks each of the first `limit` stacks in turn.
+    pub(crate) fn assign(&self, limit: usize) -> u8 {
+        let mut assigned = self.assigned.lock();
+        *assigned += 1;
+        ((*assigned - 1) % limit.clamp(1, STACK_LIMIT)) as u8
+    }
+
+    /// The stacks that exist.
+    pub fn iter(&self) -> impl Iterator<Item = &'static Lock<Stack>> {
+        self.stacks.iter().filter_map(OnceRef::get)
+    }
+
+    /// The stacks whose bits are set in `mask`.
+    #[inline(always)]
+    pub(crate) fn among(&self, mut mask: u64) -> impl Iterator<Item = &'static Lock<Stack>> {
+        std::iter::from_fn(move || {
+            let index = (mask != 0).then(|| mask.trailing_zeros())?;
+            mask &= mask - 1;
+            self.get(index as u8)
+        })
+    }
+
+    /// Locks each stack in turn.
+    pub(crate) fn each(&self, mut work: impl FnMut(&mut Stack)) {
+        self.iter().for_each(|stack| work(&mut stack.lock()));
+    }
+
+    /// Locks every stack at once. The second guard keeps others from being added.
+    pub(crate) fn lock_all(&self) -> (Vec<Guard<'static, Stack>>, Guard<'_, usize>) {
+        let table = self.assigned.lock();
+        (self.iter().map(Lock::lock).collect(), table)
+    }
+
+    /// Locks the socket behind `fd`, without counting that as a use of it.
+    #[inline(always)]
+    pub fn find(&self, fd: RawFd) -> Option<Locked<'static>> {
+        loop {
+            let entry = self.descriptors.entry(fd);
+            let place = entry.socket()?;
+            let stack = self.get(place.stack)?.lock();
+            if self.descriptors.entry(fd) == entry {
+                return Some(Locked { stack, id: place.id });
+            }
+        }
+    }
+
+    /// As [`find`](Self::find), but it gives up rather than wait or look again.
+    #[inline(always)]
+    pub(crate) fn find_free(&self, fd: RawFd) -> Option<Locked<'static>> {
+        let descriptors = self.descriptors;
+        let entry = descriptors.entry(fd);
+        let place = entry.socket()?;
+        let stack = self.get(place.stack)?.lock_if_free()?;
+        (descriptors.entry(fd) == entry).then_some(Locked { stack, id: place.id })
+    }
+
+    /// Locks the socket behind `fd` in order to use it. If another process has it adopted, this
+    /// waits until that one has handed it back.
+    #[inline]
+    pub fn lock(&self, fd: RawFd) -> Option<Locked<'static>> {
+        loop {
+            let mut socket = self.find(fd)?;
+            let Some(owned_elsewhere) = socket.stack.claim(socket.id) else { return Some(socket) };
+            drop(socket);
+            self.await_hand_back(fd, owned_elsewhere);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn await_hand_back(&self, fd: RawFd, socket: OwnedElsewhere) {
+        let owner_died = socket.await_hand_back();
+        if owner_died && let Some(socket) = self.find(fd) {
+            socket.stack.restore_interests(socket.id);
+        }
+    }
+
+    /// Moves a socket that is on the kernel to another stack, if nobody is using it.
+    pub(crate) fn migrate(&self, fd: RawFd, from: Place, to: u8, host: &'static Host) {
+        let [low, high] = [from.stack.min(to), from.stack.max(to)].map(|it| self.open(it, host));
+        let (low, high) = (low.lock(), high.lock());
+        let (mut source, mut target) = if from.stack < to { (low, high) } else { (high, low) };
+        if self.descriptors.socket(fd) == Some(from)
+            && let Some(id) = source.migrate(from.id, &mut target)
+        {
+            let place = Place { stack: to, id };
+            target.descriptors(id).for_each(|fd| self.descriptors.put_socket(fd, place));
+        }
+    }
+
+    /// Lets paced backlogs leave, with no lock held meanwhile, so that other threads carry on.
+    pub(crate) fn await_paced_sends(&self) {
+        for stack in self.iter() {
+            let longest = stack.lock().paced_wait();
+            crate::sleep::until(longest, || stack.lock().paced_wait().is_zero());
+        }
+    }
+
+    /// Takes the unread datagrams that other holders of UDP sockets have. After a change of user
+    /// or root, the process may be unable to open the files in which they would be left.
+    pub fn secure_unread_datagrams(&self) {
+        for fd in self.descriptors.all() {
+            while let Some(owner) = self.find(fd).and_then(|mut it| it.stack.secure_parked(it.id)) {
+                self.await_hand_back(fd, owner);
+            }
+        }
+    }
+}

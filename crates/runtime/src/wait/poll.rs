@@ -1,0 +1,217 @@
+//! `poll`, over adopted sockets and the kernel's descriptors together.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::pollfd;
+use shunt_sockets::{KernelCall, SleepList, SocketId, Stack, Ticket, Waker, poll_now};
+use shunt_stats::{Call, Multiplexer};
+use shunt_sys::{Errno, Result};
+use smallvec::SmallVec;
+
+use super::{Condition, Look, WaitLimits, Waited, Waiter};
+use crate::descriptors::Place;
+use crate::process::Process;
+use crate::thread::Thread;
+
+/// Reported whether asked for or not.
+const ALWAYS_REPORTED: i16 = libc::POLLERR | libc::POLLHUP;
+
+/// Which results end the wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Convention {
+    Poll,
+    /// A hang-up or an error counts only in the sets that `select` reports it in.
+    Select,
+}
+
+/// One call of `poll`, or of `select` in that form.
+pub struct Poll<'a> {
+    process: &'static Process,
+    entries: &'a mut [pollfd],
+    convention: Convention,
+    stacks: u64,
+    /// Each adopted socket's entry, and its place.
+    adopted: SmallVec<[(usize, Place); 8]>,
+    /// The other entries, and where each belongs.
+    kernel: SmallVec<[pollfd; 8]>,
+    kernel_indices: SmallVec<[usize; 8]>,
+    /// Keep the sockets among them from being adopted while the kernel polls them.
+    tickets: SmallVec<[Ticket; 4]>,
+    /// The sockets that know of this thread's sleep.
+    enlisted: SmallVec<[Place; 8]>,
+}
+
+impl Poll<'_> {
+    /// Serves `poll`.
+    pub fn run(
+        process: &'static Process,
+        thread: &Thread,
+        entries: &mut [pollfd],
+        limits: WaitLimits,
+    ) -> Waited {
+        Self::run_as(Convention::Poll, Waiter::new(process, thread), entries, limits)
+    }
+
+    pub(super) fn run_as(
+        convention: Convention,
+        waiter: Waiter<'_>,
+        entries: &mut [pollfd],
+        limits: WaitLimits,
+    ) -> Waited {
+        let Waiter { process, thread } = waiter;
+        let mut poll = Poll {
+            process,
+            entries,
+            convention,
+            stacks: 0,
+            adopted: SmallVec::new(),
+            kernel: SmallVec::new(),
+            kernel_indices: SmallVec::new(),
+            tickets: SmallVec::new(),
+            enlisted: SmallVec::new(),
+        };
+        (0..poll.entries.len()).for_each(|index| poll.classify(index));
+        let waited = match poll.check_first(thread) {
+            Some(result) => Waited::Done(result),
+            None => waiter.wait_for_readiness(limits, &mut poll),
+        };
+        let counters = poll.counters();
+        for ticket in poll.tickets {
+            process.leave_kernel(thread, ticket, KernelCall::Other);
+        }
+        waited.counted(
+            counters,
+            if convention == Convention::Poll { Call::Poll } else { Call::Select },
+        )
+    }
+
+    fn classify(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
+        entry.revents = 0;
+        if let Some(mut socket) = self.process.stacks().lock(entry.fd) {
+            if socket.stack.seen_waiting(socket.id) {
+                self.stacks |= 1 << socket.stack.index();
+                return self.adopted.push((index, socket.place()));
+            }
+            self.tickets.push(socket.stack.enter_kernel(socket.id));
+        } else if let Some(set) = self.process.descriptors().set(entry.fd) {
+            crate::sets::expose(set, self.process.stacks());
+        }
+        if entry.fd >= 0 {
+            self.kernel.push(*entry);
+            self.kernel_indices.push(index);
+        }
+    }
+
+    /// With libvma's `SELECT_SKIP_OS`, some calls skip the kernel if an adopted socket is ready.
+    #[inline]
+    fn check_first(&mut self, thread: &Thread) -> Option<Result<usize>> {
+        let skipped = thread.history().kernel_skips.load(Relaxed);
+        if skipped < self.process.host().settings().vma_options.kernel_skips
+            && let Some(result) = self.check(Look::Spin)
+        {
+            thread.history().kernel_skips.store(skipped + 1, Relaxed);
+            return Some(result);
+        }
+        thread.history().kernel_skips.store(0, Relaxed);
+        self.check(Look::Thorough)
+    }
+
+    /// Fills in the adopted sockets' results. Returns whether any had to be classified again.
+    fn check_adopted(&mut self, look: Look) -> bool {
+        let mut departed = SmallVec::<[usize; 4]>::new();
+        for stack in self.process.stacks().among(self.stacks) {
+            let Some(mut stack) = look.lock(stack) else { continue };
+            stack.poll();
+            self.adopted.retain(|&mut (index, place)| {
+                if place.stack != stack.index() {
+                    return true;
+                }
+                let entry = &mut self.entries[index];
+                let unchanged = self.process.descriptors().socket(entry.fd) == Some(place);
+                match unchanged.then(|| stack.readiness(place.id)).flatten() {
+                    Some(ready) => entry.revents = ready as i16 & (entry.events | ALWAYS_REPORTED),
+                    None => departed.push(index),
+                }
+                departed.last() != Some(&index)
+            });
+        }
+        departed.iter().for_each(|&index| self.classify(index));
+        !departed.is_empty()
+    }
+
+    fn check_kernel(&mut self) -> Result<()> {
+        match poll_now(&mut self.kernel) {
+            Ok(0) | Err(Errno::INTR) => {}
+            Ok(ready) => _ = self.counters().inspect(|it| it.kernel_ready.add(ready as u64)),
+            Err(error) => return Err(error),
+        }
+        for (polled, &index) in self.kernel.iter_mut().zip(&self.kernel_indices) {
+            self.entries[index].revents = polled.revents;
+            if polled.revents != 0 && !self.convention.counts(polled) {
+                // It would end every sleep at once, for a result that `select` does not report.
+                polled.fd = -1;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Convention {
+    fn counts(self, entry: &pollfd) -> bool {
+        entry.revents != 0 && (self == Self::Poll || super::select::is_reported(entry))
+    }
+}
+
+impl Condition for Poll<'_> {
+    const MULTIPLEXES: bool = true;
+
+    #[inline]
+    fn counters(&self) -> Option<&'static Multiplexer> {
+        let published = self.process.host().published()?;
+        Some(published.poll_or_select(self.convention == Convention::Select))
+    }
+
+    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
+        let places = self.adopted.iter().map(|(_, place)| place);
+        places.filter(|place| place.stack == stack.index()).map(|place| place.id).collect()
+    }
+
+    fn stacks(&self) -> u64 {
+        self.stacks
+    }
+
+    fn check(&mut self, mut look: Look) -> Option<Result<usize>> {
+        while self.check_adopted(look) {
+            look = Look::Thorough;
+        }
+        if look != Look::Spin
+            && !self.kernel.is_empty()
+            && let Err(error) = self.check_kernel()
+        {
+            return Some(Err(error));
+        }
+        let ready = self.entries.iter().filter(|entry| self.convention.counts(entry)).count();
+        (ready > 0).then_some(Ok(ready))
+    }
+
+    fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        for &(index, place) in &self.adopted {
+            let events = (self.entries[index].events | ALWAYS_REPORTED) as u16 as u32;
+            if let Some(stack) = self.process.stacks().get(place.stack) {
+                // The socket may have gone back to the kernel since it was classified.
+                stack.lock().enlist(place.id, waker, events, Some(sleep));
+            }
+        }
+        self.kernel.iter().for_each(|entry| sleep.watch(entry.fd, entry.events));
+        self.enlisted = self.adopted.iter().map(|&(_, place)| place).collect();
+    }
+
+    fn delist(&mut self, waker: &'static Waker) {
+        for place in self.enlisted.drain(..) {
+            if let Some(stack) = self.process.stacks().get(place.stack) {
+                stack.lock().delist(place.id, waker);
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! `select`, as a `poll`.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use libc::{
+    POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDBAND, POLLRDNORM, POLLWRBAND,
+    POLLWRNORM,
+};
+use libc::{fd_set, pollfd};
+use shunt_sockets::poll_now;
+use shunt_sys::{Errno, Result, hidden, probe, raw};
+use smallvec::SmallVec;
+
+use super::poll::{Convention, Poll};
+use super::{WaitLimits, Waited, Waiter};
+use crate::process::Process;
+use crate::thread::Thread;
+
+const WORD_BITS: usize = u64::BITS as usize;
+
+/// For reading, writing and exceptions: the events to ask for, and those that count as ready.
+const EVENTS: [(i16, i16); 3] = {
+    let (read, write) = (POLLIN | POLLRDNORM | POLLRDBAND, POLLOUT | POLLWRNORM | POLLWRBAND);
+    [(read, read | POLLHUP | POLLERR), (write, write | POLLERR), (POLLPRI, POLLPRI)]
+};
+
+/// The three sets of a `select` call. They may be null, and may be one and the same.
+#[derive(Clone, Copy)]
+pub struct FdSets<'a> {
+    count: usize,
+    sets: [*mut u64; 3],
+    call: PhantomData<&'a mut fd_set>,
+}
+
+impl FdSets<'_> {
+    /// `None` if a set cannot be read for `count` bits.
+    ///
+    /// # Safety
+    /// Nothing else uses or unmaps the sets while the value lives.
+    #[inline]
+    pub unsafe fn new(count: usize, sets: [*mut fd_set; 3]) -> Option<Self> {
+        let new = Self { count, sets: sets.map(|set| set.cast()), call: PhantomData };
+        let is_readable =
+            |set: &*mut u64| set.is_null() || probe::can_read(*set, new.words().len());
+        new.sets.iter().all(is_readable).then_some(new)
+    }
+
+    /// How many of `count` descriptors, more than `FD_SETSIZE`, a `select` would look at without
+    /// Shunt.
+    ///
+    /// The kernel looks no further than its table, so programs pass `getdtablesize()` with small
+    /// sets. Shunt's descriptors enlarge that table, and it stays large over `fork` and `exec`.
+    pub fn reach(process: &Process, count: i32) -> i32 {
+        let last = count - 1;
+        if process.descriptors().is_tracked(last)
+            || rustix::io::fcntl_getfd(raw::program_fd(last)).is_ok() && !hidden::contains(last)
+        {
+            return count;
+        }
+        // A table's size is a power of two, so one descriptor in its upper half accounts for it.
+        let mut end = libc::FD_SETSIZE;
+        while end < count as usize && table_reaches(end) {
+            end *= 2;
+        }
+        let highest = highest_open(libc::FD_SETSIZE..end);
+        let needed = highest.map_or(libc::FD_SETSIZE, |fd| (fd + 1).next_power_of_two());
+        needed.min(count as usize) as i32
+    }
+
+    /// Serves `select`.
+    pub fn select(
+        mut self,
+        process: &'static Process,
+        thread: &Thread,
+        limits: WaitLimits,
+    ) -> Waited {
+        let mut entries = self.entries();
+        if !entries.iter().any(|entry| process.descriptors().is_tracked(entry.fd)) {
+            return Waited::Untracked;
+        }
+        match Poll::run_as(Convention::Select, Waiter::new(process, thread), &mut entries, limits) {
+            Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {
+                Waited::Done(Err(Errno::BADF))
+            }
+            Waited::Done(Ok(_)) => Waited::Done(self.report(&entries)),
+            other => other,
+        }
+    }
+
+    fn words(&self) -> Range<usize> {
+        0..self.count.div_ceil(WORD_BITS)
+    }
+
+    fn entries(&self) -> SmallVec<[pollfd; 16]> {
+        let mut entries = SmallVec::new();
+        for index in self.words() {
+            // SAFETY: the word is within the set, by the constructor's contract.
+            let read = |set: *mut u64| unsafe { *set.add(index) };
+            let words = self.sets.map(|set| if set.is_null() { 0 } else { read(set) });
+            let mut any = words[0] | words[1] | words[2];
+            while any != 0 {
+                let bit = any.trailing_zeros() as usize;
+                any &= any - 1;
+                let sets = words.iter().zip(EVENTS).filter(|(word, _)| *word >> bit & 1 != 0);
+                let events = sets.fold(0, |all, (_, (asked, _))| all | asked);
+                let fd = index * WORD_BITS + bit;
+                if fd < self.count {
+                    entries.push(pollfd { fd: fd as i32, events, revents: 0 });
+                }
+            }
+        }
+        entries
+    }
+
+    /// Leaves only the ready descriptors in the sets, and counts them.
+    fn report(&mut self, entries: &[pollfd]) -> Result<usize> {
+        let (mut count, len) = (0, self.words().len());
+        for (set, events) in self.sets.into_iter().zip(EVENTS).filter(|(set, _)| !set.is_null()) {
+            // SAFETY: the set is this call's to change, by the constructor's contract.
+            if !unsafe { probe::can_write(set, len) } {
+                return Err(Errno::FAULT);
+            }
+            // SAFETY: as above, and the words have just been found writable.
+            let words = unsafe { std::slice::from_raw_parts_mut(set, len) };
+            words.fill(0);
+            for entry in entries.iter().filter(|entry| is_ready_for(entry, events)) {
+                words[entry.fd as usize / WORD_BITS] |= 1 << (entry.fd as usize % WORD_BITS);
+                count += 1;
+            }
+        }
+        Ok(count)
+    }
+}
+
+/// Whether the kernel's descriptor table has a place for `fd`. If not, `select` leaves its bit alone.
+fn table_reaches(fd: usize) -> bool {
+    let mut set = vec![0_u64; fd / WORD_BITS + 1];
+    set[fd / WORD_BITS] = 1 << (fd % WORD_BITS);
+    let mut timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let arguments = [fd + 1, 0, 0, set.as_mut_ptr() as usize, &raw mut timeout as usize, 0];
+    // SAFETY: the kernel writes only to the set and the timeout.
+    let result = unsafe { raw::syscall(libc::SYS_pselect6, arguments) };
+    match result {
+        Ok(0) => set[fd / WORD_BITS] == 0,
+        _ => matches!(result, Ok(_) | Err(Errno::BADF | Errno::INTR)),
+    }
+}
+
+/// The program's highest open descriptor among `numbers`.
+fn highest_open(numbers: Range<usize>) -> Option<usize> {
+    const BATCH: usize = 128;
+    numbers.clone().step_by(BATCH).rev().find_map(|first| {
+        let mut entries: [_; BATCH] =
+            std::array::from_fn(|at| pollfd { fd: (first + at) as i32, events: 0, revents: 0 });
+        let entries = &mut entries[..BATCH.min(numbers.end - first)];
+        poll_now(entries).ok()?;
+        let mut open = entries.iter().filter(|entry| entry.revents & POLLNVAL == 0);
+        open.rfind(|entry| !hidden::contains(entry.fd)).map(|entry| entry.fd as usize)
+    })
+}
+
+fn is_ready_for(entry: &pollfd, (asked, ready): (i16, i16)) -> bool {
+    entry.events & asked != 0 && entry.revents & ready != 0
+}
+
+/// Whether `select` has anything to say about this result.
+pub(super) fn is_reported(entry: &pollfd) -> bool {
+    entry.revents & POLLNVAL != 0 || EVENTS.into_iter().any(|events| is_ready_for(entry, events))
+}
