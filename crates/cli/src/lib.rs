@@ -16,6 +16,7 @@ mod run;
 mod stats;
 mod table;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
@@ -71,7 +72,10 @@ pub fn main() -> i32 {
     let Err(error) = result else { return 0 };
     // SIGPIPE usually ends the command first, but it may be inherited as ignored.
     if error.downcast_ref().map(std::io::Error::kind) != Some(std::io::ErrorKind::BrokenPipe) {
-        format!("{error:#}").lines().for_each(|line| eprintln!("shunt: {line}"));
+        // `eprintln!` would panic if the terminal has hung up.
+        for line in format!("{error:#}").lines() {
+            let _ = writeln!(std::io::stderr(), "shunt: {line}");
+        }
     }
     error.downcast_ref().map_or(1, |Exit(status, _)| *status)
 }

@@ -243,6 +243,26 @@ fn a_client_that_stops_reading_does_not_delay_a_scrape() {
 }
 
 #[test]
+fn top_quits_at_ctrl_c_and_does_not_crash_when_its_terminal_hangs_up() {
+    let statuses = stdout(
+        r#"python3 - <<'END'
+import os, pty
+for end in lambda terminal: os.write(terminal, b"\x03"), os.close:
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execl(os.environ["SHUNT"], "shunt", "top", "--name", "absent", "--interval", "10ms")
+    screen = b""
+    while b"absent" not in screen:
+        screen += os.read(terminal, 4096)
+    end(terminal)
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+END"#,
+    );
+    // A hang-up in the middle of drawing is an error, but never a signal.
+    assert!(matches!(&*statuses, "0\n0\n" | "0\n1\n"), "{statuses}");
+}
+
+#[test]
 fn as_vma_stats_it_takes_that_tool_s_flags() {
     let _published = publish();
     let words = |flags: &str| {

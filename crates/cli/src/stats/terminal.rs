@@ -1,10 +1,11 @@
 //! The terminal that `shunt top` draws on.
 
-use std::io::{BufWriter, Stdout, stdin, stdout};
+use std::io::{BufWriter, IsTerminal, Stdout, stdin, stdout};
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ratatui::backend::TermionBackend;
+use ratatui::backend::{Backend, TermionBackend};
 use ratatui::layout::Rect;
 use ratatui::termion::raw::{IntoRawMode, RawTerminal};
 use ratatui::termion::screen::{AlternateScreen, IntoAlternateScreen};
@@ -19,8 +20,10 @@ const DEFAULT_AREA: Rect = Rect::new(0, 0, 80, 24);
 /// `q`, and also Ctrl-C and Ctrl-\, which raise no signal in raw mode.
 const QUIT_KEYS: &[u8] = b"qQ\x03\x1c";
 
+type Output = BufWriter<AlternateScreen<RawTerminal<Stdout>>>;
+
 /// The terminal, in raw mode and on its alternate screen until this is dropped.
-pub(super) struct Screen(Terminal<TermionBackend<BufWriter<AlternateScreen<RawTerminal<Stdout>>>>>);
+pub(super) struct Screen(ManuallyDrop<Terminal<TermionBackend<Output>>>);
 
 impl Screen {
     pub(super) fn enter() -> Result<Self> {
@@ -31,8 +34,8 @@ impl Screen {
         let out = BufWriter::new(stdout().into_raw_mode()?.into_alternate_screen()?);
         let mut backend = TermionBackend::new(out);
         // A console without an alternate screen still shows the shell's output.
-        ratatui::backend::Backend::clear(&mut backend)?;
-        Ok(Self(Terminal::with_options(backend, TerminalOptions { viewport })?))
+        backend.clear()?;
+        Ok(Self(ManuallyDrop::new(Terminal::with_options(backend, TerminalOptions { viewport })?)))
     }
 
     pub(super) fn draw(&mut self, render: impl FnOnce(&mut Frame)) -> Result<()> {
@@ -55,5 +58,15 @@ impl Screen {
             }
         }
         interrupt::requested()
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        // After a hang-up there is nothing to restore, and the libraries would panic in trying.
+        if stdout().is_terminal() {
+            // SAFETY: the field is never used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
     }
 }
