@@ -1,7 +1,8 @@
 //! The card's clock register, which `ibv_query_rt_values_ex` reads.
 //!
-//! A page of memory cannot tick, and a read of it cannot wait for the card's earlier writes as one
-//! across PCIe does. So this one function of libmlx5's is replaced, as it fills its table.
+//! An ordinary page of memory cannot act as a running clock. Nor does reading it flush the card's
+//! earlier writes, as a read across PCIe does. So the stand-in replaces this one libmlx5 function
+//! when libmlx5 registers its operations.
 
 use std::ffi::{c_int, c_void};
 
@@ -53,7 +54,8 @@ unsafe extern "C" fn read_clock(context: *const usize, values: *mut Values) -> c
     let Some((mailbox, epoch)) = clock.filter(|_| values.comp_mask == RAW_CLOCK) else {
         return libc::EOPNOTSUPP;
     };
-    // The card takes in what has arrived before it looks at any command, even one that it refuses.
+    // Submit a dummy command. The card processes every frame that has arrived before it looks at a
+    // command, even one that it refuses.
     let _ = mailbox.submit(fd, Request::unknown());
     let ticks = realtime_nanos().wrapping_sub(epoch) as i64;
     values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: ticks };

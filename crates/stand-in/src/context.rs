@@ -1,7 +1,5 @@
 //! One open device: its card, its objects, and what happens between commands.
 
-use std::path::PathBuf;
-
 use shunt_device::Pacing;
 use shunt_model::{Card, Error, Event, Execution, Fault, MemoryPort};
 use shunt_sys::{Clock, Errno, HiddenFd};
@@ -11,6 +9,7 @@ use crate::capture::Capture;
 use crate::control::{ControlFile, Environment, Settings};
 use crate::drops::DropFile;
 use crate::events::EventPipe;
+use crate::fabric::Fabric;
 use crate::identity::Identity;
 use crate::mailbox::Job;
 use crate::objects::{Object, Objects};
@@ -19,7 +18,7 @@ use crate::request::DRIVER;
 use crate::status::StatusFile;
 
 const TICK_MICROS: u64 = 2000;
-const TICKS_BETWEEN_THOROUGH: u64 = 16;
+const TICKS_PER_FULL_CHECK: u64 = 16;
 
 /// Values of `ibv_event_type`.
 mod event_type {
@@ -38,23 +37,22 @@ pub(crate) struct Context {
     pub(crate) objects: Objects,
     pub(crate) channels: Vec<EventPipe>,
     pub(crate) async_events: Option<EventPipe>,
-    pub(crate) status: StatusFile,
     pub(crate) complaints: Vec<String>,
     /// Why the card has no Ethernet port, if it has none.
     pub(crate) unplugged: Option<String>,
     pub(crate) is_devx: bool,
-    pub(crate) is_dead: bool,
-    pub(crate) calls: u64,
-    pub(crate) failed_calls: u64,
     /// The rate limit that was set last.
     pub(crate) pacing: Pacing,
     pub(crate) last_lag_port: u8,
-    /// The fabric, until the card has joined it.
-    fabric: Option<PathBuf>,
+    pub(crate) fabric: Fabric,
+    status: StatusFile,
     control: ControlFile,
-    /// A process that may not write to it leaves its drops uncounted.
+    /// `None` if this process may not write to the file. Its drops then go uncounted.
     drops: Option<DropFile>,
     capture: Option<Capture>,
+    is_dead: bool,
+    calls: u64,
+    failed_calls: u64,
     has_reported_violation: bool,
     next_tick: u64,
     ticks: u64,
@@ -72,6 +70,8 @@ impl Context {
         let (card, unplugged) =
             make_card(&identity, &settings).map_err(|error| error.to_string())?;
         let capture = settings.capture.as_deref().map(Capture::open).transpose();
+        let fabric = settings.fabric.clone().unwrap_or_else(|| directory.join("fabric"));
+        let fabric = Fabric::new(fabric, identity.address.clone());
         let mut context = Self {
             card,
             drops: DropFile::open(directory, &identity.name).ok(),
@@ -89,7 +89,7 @@ impl Context {
             failed_calls: 0,
             pacing: Pacing::default(),
             last_lag_port: 2,
-            fabric: Some(settings.fabric.clone().unwrap_or_else(|| directory.join("fabric"))),
+            fabric,
             control,
             capture: capture.map_err(|errno| format!("cannot open the capture file: {errno}"))?,
             has_reported_violation: false,
@@ -97,7 +97,8 @@ impl Context {
             ticks: 0,
             settings,
         };
-        // Of the faults that came before this context, only the link's state lasts.
+        // Of the faults injected before this context was opened, only the link's state still
+        // applies.
         let lasting =
             past.into_iter().filter(|fault| matches!(fault, Fault::PortDown | Fault::PortUp));
         context.apply_controls(faults.into_iter().chain(lasting).collect());
@@ -119,8 +120,9 @@ impl Context {
         self.card.counters() != before
     }
 
-    /// Catches up with everything that the program and the test have done so far.
-    pub(crate) fn settle(&mut self) {
+    /// Applies new controls, runs the card and updates the status file, so that it reflects
+    /// everything done so far.
+    pub(crate) fn flush(&mut self) {
         self.read_control();
         self.step();
         self.report_status();
@@ -141,24 +143,13 @@ impl Context {
         result
     }
 
-    /// Counts a command that is not a destroying one, and fails it if its turn has come.
+    /// Counts a command, other than a destroy, and fails it if `fail_call` has selected it.
     pub(crate) fn begin_call(&mut self) -> Result<()> {
         self.calls += 1;
         let chosen = self.settings.fail_call == 1;
         self.settings.fail_call = self.settings.fail_call.saturating_sub(1);
         self.failed_calls += u64::from(chosen);
         if chosen || self.is_dead { Err(Errno::IO) } else { Ok(()) }
-    }
-
-    pub(crate) fn join_fabric(&mut self) -> Result<()> {
-        let Some(directory) = &self.fabric else { return Ok(()) };
-        if let Err(error) = self.card.join_fabric(self.identity.address.clone(), Some(directory)) {
-            self.complaints
-                .push(format!("cannot join the fabric {}: {error}", directory.display()));
-            return Err(error.errno());
-        }
-        self.fabric = None;
-        Ok(())
     }
 
     /// Destroys an object, and says how many completion and asynchronous events were read for it.
@@ -184,12 +175,44 @@ impl Context {
         Ok(pipes.map(|pipe| pipe.zip(subject).map_or(0, |(pipe, subject)| pipe.retract(subject))))
     }
 
+    fn report_status(&mut self) {
+        self.channels.retain(|channel| channel.is_open());
+        let (counters, held) = (self.card.counters(), self.card.objects());
+        let lag_port = self.objects.iter().find_map(|object| match object {
+            Object::Qp(qp) => Some(qp.lag_port),
+            _ => None,
+        });
+        let lines = [
+            ("objects", (self.objects.count() + self.channels.len()) as u64),
+            ("cqs", held.cqs as u64),
+            ("qps", held.qps as u64),
+            ("regions", held.regions as u64),
+            ("rules", held.rules as u64),
+            ("calls", self.calls),
+            ("failed_calls", self.failed_calls),
+            ("violations", counters.violations),
+            ("doorbells", counters.doorbells),
+            ("blueflames", counters.blueflames),
+            ("wqes", counters.wqes),
+            ("lso_wqes", counters.lso_wqes),
+            ("frames_sent", counters.frames_sent),
+            ("frames_received", counters.frames_received),
+            ("requests_served", counters.requests_served),
+            ("rate_changes", counters.rate_changes),
+            ("rate", self.pacing.kilobits_per_second.into()),
+            ("burst", self.pacing.burst.into()),
+            ("typical_packet", self.pacing.typical_packet.into()),
+            ("lag_port", lag_port.unwrap_or(0).into()),
+        ];
+        self.status.show(&self.identity.name, &lines);
+    }
+
     fn tick(&mut self) {
-        let thorough = self.ticks.is_multiple_of(TICKS_BETWEEN_THOROUGH);
+        let full_check = self.ticks.is_multiple_of(TICKS_PER_FULL_CHECK);
         self.ticks += 1;
         self.read_control();
-        self.card.maintain(thorough);
-        if thorough {
+        self.card.maintain(full_check);
+        if full_check {
             self.pages.refresh_clock_info(&self.card);
             self.report_status();
             if let Some(drops) = &mut self.drops
@@ -219,7 +242,8 @@ impl Context {
         faults.into_iter().for_each(|fault| self.card.inject(fault));
     }
 
-    /// Passes on what the card has to tell.
+    /// Delivers the card's captured frames, completion events, asynchronous events and first
+    /// violation.
     fn publish(&mut self) {
         if let Some(capture) = &self.capture
             && let Err(errno) = self.card.capture().iter().try_for_each(|frame| capture.add(frame))
@@ -265,7 +289,8 @@ impl Context {
     }
 }
 
-/// A card on its interface, or else on nothing, with the reason.
+/// Creates a card on its interface. If that fails, creates an unconnected one and returns the
+/// reason.
 fn make_card(identity: &Identity, settings: &Settings) -> Result<(Card, Option<String>), Error> {
     let port = if identity.is_infiniband() {
         Err(std::io::Error::other("the port is InfiniBand"))

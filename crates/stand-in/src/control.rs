@@ -20,7 +20,7 @@ impl Environment {
     }
 }
 
-/// What the card is like. README.md describes each field under its word.
+/// The card's configuration. README.md describes each field under its control word.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) card: Config,
@@ -39,7 +39,7 @@ pub(crate) struct Settings {
     pub(crate) largest_wqe: u16,
     pub(crate) refuse_cq_above: u32,
     pub(crate) lockable: u64,
-    /// How many set-up calls from now the one that fails is; 0 for none.
+    /// Counts set-up calls down to the one that must fail. 0 means none.
     pub(crate) fail_call: u32,
     pub(crate) late: Option<u64>,
     pub(crate) hold: bool,

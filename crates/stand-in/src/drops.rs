@@ -10,7 +10,7 @@ const WIDTH: usize = 20;
 
 pub(crate) struct DropFile {
     file: HiddenFd,
-    /// How many of this context's drops it has.
+    /// How many of this context's drops are already in the file.
     published: u64,
 }
 
@@ -22,7 +22,7 @@ impl DropFile {
         Ok(Self { file: HiddenFd::new(file)?, published: 0 })
     }
 
-    /// Brings it up to date with the `drops` that this context has had in all.
+    /// Updates the file, given this context's total number of `drops`.
     pub(crate) fn publish(&mut self, drops: u64) -> Result<()> {
         if drops == self.published {
             return Ok(());

@@ -1,7 +1,7 @@
 //! The libc symbols through which rdma-core reaches the kernel.
 //!
-//! This library is the last to be preloaded, so what is not its business goes straight to the
-//! kernel. That needs no symbol look-up, which an allocator's first `mmap` could not afford.
+//! This library is the last to be preloaded, so it passes other calls straight to the kernel. That
+//! avoids `dlsym`, which cannot be called from an allocator's first `mmap`.
 
 use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use std::os::fd::IntoRawFd;
@@ -19,10 +19,10 @@ const FIRST_MINOR: u32 = 192;
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
-    extern "C" fn settle() {
-        Mailbox::all().for_each(Mailbox::settle);
+    extern "C" fn flush() {
+        Mailbox::all().for_each(Mailbox::flush);
     }
-    settle
+    flush
 };
 
 /// # Safety
@@ -60,7 +60,7 @@ unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     unsafe { status_of(fd, status) }
 }
 
-/// The older form, to which some sanitizers' runtimes pass `fstat` on.
+/// The older form of `fstat`, which some sanitizers' runtimes call.
 ///
 /// # Safety
 /// As for fstat(2).
@@ -117,7 +117,7 @@ unsafe extern "C" fn mmap(
         [address as usize, len, protection as usize, flags as usize, fd as usize, offset as usize];
     // SAFETY: the caller's arguments, untouched.
     c_result(match unsafe { raw::syscall(libc::SYS_mmap, arguments) } {
-        // That is how a socket refuses.
+        // `mmap` gives this error for a socket, so the descriptor may be one of the stand-in's.
         Err(Errno::NODEV) => {
             Mailbox::of(fd).ok_or(Errno::NODEV).and_then(|mailbox| mailbox.map(offset as u64, len))
         }

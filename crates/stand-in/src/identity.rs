@@ -1,4 +1,4 @@
-//! Who a device is, read from the sysfs tree that `scripts/with-model` builds.
+//! A device's name and addresses, read from the sysfs tree that `scripts/with-model` builds.
 
 use std::io;
 use std::net::Ipv6Addr;

@@ -21,10 +21,10 @@ use crate::{pages, verbs, worker};
 
 const MOST_CONTEXTS: usize = 256;
 
-/// Fixed, so that a look-up takes no lock that a `fork` could leave held.
+/// A fixed array, so that a look-up needs no lock that a `fork` could leave held.
 static MAILBOXES: [Mailbox; MOST_CONTEXTS] = [const { Mailbox::vacant() }; MOST_CONTEXTS];
 
-/// A command, with what only the calling thread can know.
+/// A command, with the facts that only the calling thread can find out.
 pub(crate) struct Job {
     pub(crate) request: Request,
     pub(crate) may_use_raw_packets: bool,
@@ -44,13 +44,14 @@ pub(crate) struct Mailbox {
     pub(crate) epoch: AtomicU64,
     /// The path of the card's pages.
     pub(crate) pages: Lock<String>,
-    turn: Lock<()>,
+    request_lock: Lock<()>,
     job: AtomicPtr<Job>,
-    /// Set to ask for a step and a status report, with no command.
-    settling: AtomicU32,
+    /// Set to make the context's thread run the card and update its status, without a command.
+    flush_requested: AtomicU32,
     /// 0 while the caller waits; then one more than the error number.
     answer: AtomicU32,
-    /// Lines for standard error, which the context's thread does not have.
+    /// Messages for the calling thread to print, because the context's thread has no standard
+    /// error.
     complaints: Lock<String>,
 }
 
@@ -62,9 +63,9 @@ impl Mailbox {
             device: AtomicU32::new(0),
             epoch: AtomicU64::new(0),
             pages: Lock::new(String::new()),
-            turn: Lock::new(()),
+            request_lock: Lock::new(()),
             job: AtomicPtr::new(ptr::null_mut()),
-            settling: AtomicU32::new(0),
+            flush_requested: AtomicU32::new(0),
             answer: AtomicU32::new(0),
             complaints: Lock::new(String::new()),
         }
@@ -79,13 +80,13 @@ impl Mailbox {
         let claim =
             |mailbox: &&Self| mailbox.process.compare_exchange(0, pid(), AcqRel, Relaxed).is_ok();
         let mailbox = MAILBOXES.iter().find(claim).ok_or(Errno::MFILE)?;
-        let turn = mailbox.turn.lock();
+        let guard = mailbox.request_lock.lock();
         mailbox.device.store(device, Relaxed);
         mailbox.inode.store(inode, Release);
         mailbox.answer.store(0, Relaxed);
         let started =
             worker::start(mailbox, environment, far.as_raw_fd()).and_then(|()| mailbox.wait());
-        drop(turn);
+        drop(guard);
         started.inspect_err(|_| mailbox.vacate()).map(|()| near)
     }
 
@@ -140,7 +141,7 @@ impl Mailbox {
             channel: verbs::named_channel(&request).map(inode).transpose()?,
             request,
         };
-        let _turn = self.turn.lock();
+        let _guard = self.request_lock.lock();
         self.answer.store(0, Relaxed);
         self.job.store(&raw mut job, Release);
         send_byte(raw::program_fd(fd).as_fd(), writer.as_ref().map(AsFd::as_fd).as_slice())?;
@@ -151,11 +152,12 @@ impl Mailbox {
     }
 
     /// Waits until the card has seen every doorbell so far, as a real one would have by now.
-    pub(crate) fn settle(&self) {
+    pub(crate) fn flush(&self) {
         // An exit from a signal handler may have interrupted a command.
-        if let Some(_turn) = self.turn.try_lock().filter(|_| self.inode.load(Acquire) != 0) {
+        if let Some(_guard) = self.request_lock.try_lock().filter(|_| self.inode.load(Acquire) != 0)
+        {
             self.answer.store(0, Relaxed);
-            self.settling.store(1, Release);
+            self.flush_requested.store(1, Release);
             let _ = self.wait();
         }
     }
@@ -168,8 +170,8 @@ impl Mailbox {
         }
     }
 
-    pub(crate) fn is_asked_to_settle(&self) -> bool {
-        self.settling.swap(0, Acquire) != 0
+    pub(crate) fn is_asked_to_flush(&self) -> bool {
+        self.flush_requested.swap(0, Acquire) != 0
     }
 
     pub(crate) fn answer(&self, result: Result<()>) {
@@ -183,12 +185,12 @@ impl Mailbox {
 
     pub(crate) fn vacate(&self) {
         self.inode.store(0, Release);
-        // Someone may have asked to settle just now.
-        while self.turn.try_lock().is_none() {
+        // Another thread may have just asked for a flush, and be waiting for the answer.
+        while self.request_lock.try_lock().is_none() {
             self.answer(Err(Errno::IO));
             rustix::thread::sched_yield();
         }
-        self.settling.store(0, Relaxed);
+        self.flush_requested.store(0, Relaxed);
         self.process.store(0, Release);
     }
 
@@ -223,7 +225,8 @@ pub(crate) fn send_byte(socket: BorrowedFd<'_>, fds: &[BorrowedFd<'_>]) -> Resul
 
 fn event_pipe() -> Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-    // It is opened anew to retract events, perhaps after the program has changed its user.
+    // Retracting events reopens the pipe through `/proc`, perhaps after the program has changed its
+    // user.
     rustix::fs::fchmod(&writer, Mode::from_raw_mode(0o666))?;
     Ok((reader, writer))
 }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use shunt_model::{QpKind, RuleId};
 use shunt_sys::{Errno, Result};
 
-/// Keeps a protection domain's number apart from its handle, as on a card.
+/// Makes a protection domain's number differ from its handle, as it does on a card.
 pub(crate) const DOMAIN_NUMBER_OFFSET: u32 = 0x100;
 
 #[derive(Clone, Copy)]

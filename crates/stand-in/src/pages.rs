@@ -23,6 +23,10 @@ const UAR_OFFSET: usize = 1 << 16;
 const CLOCK_SHIFT: u64 = 23;
 const CLOCK_MASK: u64 = (1 << 41) - 1;
 
+/// Where a doorbell page's first send register lies, and the size of each of its halves.
+const SEND_REGISTER: usize = 0x800;
+const BLUEFLAME_SIZE: u32 = 256;
+
 /// A doorbell page.
 #[derive(Clone, Copy)]
 pub(crate) struct Uar {
@@ -32,7 +36,7 @@ pub(crate) struct Uar {
 }
 
 pub(crate) struct Pages {
-    /// How threads with another descriptor table can open the pages.
+    /// The `/proc` path by which threads with another descriptor table can open the pages.
     pub(crate) path: String,
     memory: Mapping,
     uars: [Option<Uar>; PAGES],
@@ -64,6 +68,15 @@ impl Pages {
 
     pub(crate) fn uar(&self, page: u32) -> Option<Uar> {
         *self.uars.get(page as usize)?
+    }
+
+    /// The first send register of a doorbell page, and the size of its halves.
+    pub(crate) fn send_register(&self, page: u32) -> Option<(NonNull<u8>, u32)> {
+        let uar = self.uar(page)?;
+        Some((
+            uar.start.map_addr(|start| start.saturating_add(SEND_REGISTER)),
+            if uar.blueflame { BLUEFLAME_SIZE } else { 0 },
+        ))
     }
 
     pub(crate) fn any_allocated(&self) -> bool {

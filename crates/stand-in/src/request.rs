@@ -51,7 +51,7 @@ impl Request {
         Ok(Self { object: header.object, method: header.method, attributes })
     }
 
-    /// A method that no kernel has.
+    /// A request for a method that does not exist.
     pub(crate) fn unknown() -> Self {
         Self { object: DRIVER - 1, method: 0, attributes: &mut [] }
     }

@@ -15,9 +15,10 @@ use crate::control::Environment;
 use crate::events::EventPipe;
 use crate::mailbox::{Mailbox, send_byte};
 
-/// A doorbell wakes nobody, so the thread looks more often the more recently it had work.
-const SHORTEST_NAP_MICROS: u64 = 10;
-const LONGEST_NAP_MICROS: u64 = 1000;
+/// A doorbell write cannot wake the thread, so it polls: quickly just after work, and more slowly
+/// when idle.
+const SHORTEST_SLEEP_MICROS: u64 = 10;
+const LONGEST_SLEEP_MICROS: u64 = 1000;
 
 /// Starts the thread, which answers through the mailbox once it has its own copy of `socket`.
 pub(crate) fn start(
@@ -84,7 +85,7 @@ fn ask_to_wake_promptly() {
 struct Worker {
     mailbox: &'static Mailbox,
     context: Context,
-    /// Until every copy of the program's end is closed.
+    /// `None` once every copy of the program's end is closed.
     socket: Option<raw::ProgramFd>,
 }
 
@@ -93,8 +94,8 @@ impl Worker {
         self.mailbox.answer(Ok(()));
         let mut last_work = Clock::exact();
         while self.is_held() {
-            if self.mailbox.is_asked_to_settle() {
-                self.context.settle();
+            if self.mailbox.is_asked_to_flush() {
+                self.context.flush();
                 self.mailbox.add_complaints(self.context.complaints.drain(..));
                 self.mailbox.answer(Ok(()));
             }
@@ -103,13 +104,13 @@ impl Worker {
             if worked {
                 last_work = now;
             }
-            let nap = ((now - last_work) / 16).clamp(SHORTEST_NAP_MICROS, LONGEST_NAP_MICROS);
-            if self.nap(if worked || self.context.settings.spin { 0 } else { nap }) {
+            let sleep = ((now - last_work) / 16).clamp(SHORTEST_SLEEP_MICROS, LONGEST_SLEEP_MICROS);
+            if self.sleep(if worked || self.context.settings.spin { 0 } else { sleep }) {
                 self.take_command();
                 last_work = Clock::exact();
             }
         }
-        self.context.settle();
+        self.context.flush();
         self.mailbox.vacate();
     }
 
@@ -121,8 +122,8 @@ impl Worker {
             || self.context.channels.iter().any(EventPipe::is_open)
     }
 
-    /// Says whether the socket needs attention.
-    fn nap(&mut self, micros: u64) -> bool {
+    /// Sleeps for up to `micros`. Returns whether the socket may have a command.
+    fn sleep(&mut self, micros: u64) -> bool {
         // A frame that waits for a receive WQE keeps the card's descriptor readable.
         let watch_card = micros != 0 && self.context.card.before_sleep();
         let card = watch_card.then(|| self.context.card.wake_fd());

@@ -7,8 +7,7 @@ use shunt_model::{Attachment, CqLayout, QpKind, QpLayout};
 use super::fields::{
     Command, Field, MIGRATED, MIGRATION, NUMBER, OPCODE, QUEUE_COMMAND_LEN, Reply, qp,
 };
-use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_RESOURCE, EVENT_QUEUE, Refusal, demand};
-use crate::context::Context;
+use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_RESOURCE, EVENT_QUEUE, Firmware, Refusal, demand};
 use crate::objects::{Cq, DOMAIN_NUMBER_OFFSET, Object, Qp};
 
 const CREATE_CQ: u32 = 0x400;
@@ -47,7 +46,7 @@ const QP_RECORD_UMEM: Field = qp(0x720, 32);
 const QP_UMEM_OFFSET: Field = Field(0x800, 0);
 const QP_UMEM: Field = Field(0x840, 32);
 
-impl Context {
+impl Firmware<'_> {
     /// Returns the new object's handle.
     pub(super) fn create_object(
         &mut self,
@@ -102,7 +101,8 @@ impl Context {
         let receive_len = (receive_wqes * receive_stride).next_multiple_of(64);
         let buffer =
             self.in_umem(command, QP_UMEM, QP_UMEM_OFFSET, receive_len + send_blocks * 64)?;
-        let (register, blueflame_size) = self.send_register(command.get(QP_UAR)).ok_or(NO_UAR)?;
+        let (register, blueflame_size) =
+            self.pages.send_register(command.get(QP_UAR)).ok_or(NO_UAR)?;
         let layout = QpLayout {
             number: 0,
             record: self.in_umem(command, QP_RECORD_UMEM, QP_RECORD, 8)?.cast(),
@@ -131,7 +131,9 @@ impl Context {
             receive_cq: command.get(RECEIVE_CQ),
             registers: 2,
         };
-        self.join_fabric().or(Err(Refusal(BAD_RESOURCE, "the card has no fabric")))?;
+        self.fabric
+            .join(self.card, self.complaints)
+            .or(Err(Refusal(BAD_RESOURCE, "the card has no fabric")))?;
         // SAFETY: the memory lies within umems, which cannot be deregistered before the queue.
         let number = unsafe { self.card.attach_qp(&layout, &owner) }?;
         let qp = Object::Qp(Qp { number, kind, user_handle: None, limits: [0; 5], lag_port: 0 });

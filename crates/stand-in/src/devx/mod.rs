@@ -6,11 +6,16 @@ mod modify;
 mod query;
 
 use fields::{Command, OPCODE, Reply, STATUS, SYNDROME};
+use shunt_model::Card;
 use shunt_sys::Errno;
 
 use crate::Result;
 use crate::context::Context;
-use crate::objects::Object;
+use crate::control::Settings;
+use crate::fabric::Fabric;
+use crate::identity::Identity;
+use crate::objects::{Object, Objects};
+use crate::pages::Pages;
 use crate::request::{DRIVER, Request};
 
 // Objects and their methods, counted from the driver's first number.
@@ -83,18 +88,18 @@ impl Context {
                 request.output(DRIVER + 1, &EVENT_QUEUE);
                 Ok(())
             }
-            GENERAL_COMMAND => self.firmware(request, DRIVER, Self::query_card),
+            GENERAL_COMMAND => self.firmware().run(request, DRIVER, Firmware::query_card),
             CREATE_OBJECT => {
-                let handle = self.firmware(request, HANDLE + 1, Self::create_object)?;
+                let handle = self.firmware().run(request, HANDLE + 1, Firmware::create_object)?;
                 request.set_handle(HANDLE, handle);
                 Ok(())
             }
             MODIFY_OBJECT | QUERY_OBJECT => {
                 let handle = request.handle(HANDLE)?;
                 let qp = *self.objects.qp(handle)?;
-                self.firmware(request, HANDLE + 1, |context, command, reply| match method {
-                    MODIFY_OBJECT => context.modify_object(handle, qp, command),
-                    _ => context.query_object(qp, command, reply),
+                self.firmware().run(request, HANDLE + 1, |firmware, command, reply| match method {
+                    MODIFY_OBJECT => firmware.modify_object(handle, qp, command),
+                    _ => firmware.query_object(qp, command, reply),
                 })
             }
             _ => Err(Errno::PROTONOSUPPORT),
@@ -115,8 +120,27 @@ impl Context {
         Ok(())
     }
 
-    /// Runs the firmware command in attribute `input`, whose reply goes in the next.
-    fn firmware<T>(
+    fn firmware(&mut self) -> Firmware<'_> {
+        let Self { card, objects, fabric, complaints, pages, settings, identity, .. } = self;
+        Firmware { card, objects, fabric, complaints, pages, settings, identity }
+    }
+}
+
+/// The card's firmware, for the length of one command. It has no access to the kernel's side of the
+/// context, such as its event channels.
+struct Firmware<'a> {
+    card: &'a mut Card,
+    objects: &'a mut Objects,
+    fabric: &'a mut Fabric,
+    complaints: &'a mut Vec<String>,
+    pages: &'a Pages,
+    settings: &'a Settings,
+    identity: &'a Identity,
+}
+
+impl Firmware<'_> {
+    /// Runs the command in attribute `input`, and puts its reply in the next attribute.
+    fn run<T>(
         &mut self,
         request: &mut Request,
         input: u16,

@@ -5,8 +5,7 @@ use shunt_model::{Access, Connection, QpState, Route};
 use super::fields::{
     Command, Field, MIGRATED, MIGRATION, NUMBER, OPCODE, QP_LAG_PORT, QUEUE_COMMAND_LEN, qp,
 };
-use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_STATE, Refusal, demand};
-use crate::context::Context;
+use super::{BAD_INPUT_LENGTH, BAD_OPCODE, BAD_STATE, Firmware, Refusal, demand};
 use crate::identity::is_roce_v2;
 use crate::objects::Qp;
 
@@ -42,7 +41,7 @@ const UDP_SOURCE_PORT: Field = path(0x110, 16);
 const PORT: Field = path(0x128, 8);
 const MAC: Field = path(0x130, 0);
 
-impl Context {
+impl Firmware<'_> {
     pub(super) fn modify_object(
         &mut self,
         handle: u32,

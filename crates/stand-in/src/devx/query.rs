@@ -5,10 +5,10 @@ use std::net::Ipv6Addr;
 use shunt_model::Card;
 
 use super::fields::{Command, Field, MODIFIER, NUMBER, OPCODE, QP_LAG_PORT, Reply, qp};
-use super::{BAD_OPCODE, Refusal, demand};
-use crate::context::Context;
+use super::{BAD_OPCODE, Firmware, Refusal, demand};
 use crate::identity::is_roce_v2;
 use crate::objects::Qp;
+use crate::verbs::state_number;
 
 const QUERY_CAPABILITIES: u32 = 0x100;
 const QUERY_QP: u32 = 0x50b;
@@ -24,7 +24,7 @@ const LAG_STATE: Field = Field(0x5d, 3);
 const LAG_REMAP_2: Field = Field(0x74, 4);
 const LAG_REMAP_1: Field = Field(0x7c, 4);
 
-impl Context {
+impl Firmware<'_> {
     pub(super) fn query_card(
         &mut self,
         command: Command<'_>,
@@ -68,7 +68,7 @@ impl Context {
         match command.get(OPCODE) {
             QUERY_TIS => reply.set(Field(RESULT + 4, 4), subject.lag_port.into()),
             QUERY_QP => {
-                reply.set(qp(0, 4), self.state_number(subject.number).into());
+                reply.set(qp(0, 4), state_number(self.card, subject.number).into());
                 reply.set(QP_LAG_PORT, subject.lag_port.into());
             }
             _ => return Err(UNKNOWN),
@@ -78,7 +78,7 @@ impl Context {
 
     /// Offset, width and value, with the names of rdma-core's `mlx5_ifc.h`.
     fn general_capabilities(&self) -> Vec<(usize, usize, u32)> {
-        let (settings, ethernet) = (&self.settings, !self.identity.is_infiniband());
+        let (settings, ethernet) = (self.settings, !self.identity.is_infiniband());
         vec![
             (0x088, 8, settings.most_wqes.ilog2()),       // log_max_qp_sz
             (0x093, 1, settings.isolated_vl.into()),      // isolate_vl_tc_new

@@ -6,7 +6,8 @@ use shunt_sys::{Errno, Result};
 use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core_input};
 use crate::abi::{ContextRequest, ContextResponse, Device, DriverDevice, Port};
 use crate::context::Context;
-use crate::events::EventPipe;
+use crate::control::Settings;
+use crate::identity::Identity;
 use crate::mailbox::Job;
 use crate::request::Request;
 
@@ -16,16 +17,25 @@ const GIDS: u32 = 8;
 const MOST_OBJECTS: u32 = 1 << 16;
 const RAW_PACKET_TYPE: u32 = 1 << 8;
 
-impl Context {
-    pub(super) fn get_context(&mut self, job: &mut Job, events: EventPipe) -> Result<()> {
+/// What the commands that describe the device may read. They change nothing.
+pub(super) struct Description<'a> {
+    card: &'a Card,
+    settings: &'a Settings,
+    identity: &'a Identity,
+}
+
+impl<'a> Description<'a> {
+    pub(super) fn of(Context { card, settings, identity, .. }: &'a Context) -> Self {
+        Self { card, settings, identity }
+    }
+
+    /// Answers `GET_CONTEXT`, and returns whether the context is for DevX.
+    pub(super) fn get_context(&self, job: &mut Job) -> Result<bool> {
         const WANTS_DEVX: u32 = 1;
         const DYNAMIC_UARS: u64 = 2;
         const COMPLETION_VECTORS: i32 = 1;
         let asked: ContextRequest = job.request.input(DRIVER_IN);
-        let (settings, card) = (&self.settings, self.settings.card);
-        if self.async_events.is_some() {
-            return Err(Errno::INVAL);
-        }
+        let (settings, card) = (self.settings, self.settings.card);
         if asked.library_caps & DYNAMIC_UARS == 0 || asked.flags & WANTS_DEVX != 0 && !settings.devx
         {
             return Err(Errno::OPNOTSUPP);
@@ -51,8 +61,7 @@ impl Context {
         };
         job.request.output(CORE_OUT, &[job.new_fd, COMPLETION_VECTORS]);
         job.request.output(DRIVER_OUT, &response);
-        (self.async_events, self.is_devx) = (Some(events), asked.flags & WANTS_DEVX != 0);
-        Ok(())
+        Ok(asked.flags & WANTS_DEVX != 0)
     }
 
     pub(super) fn query_device(&self, request: &mut Request) -> Result<()> {
@@ -62,7 +71,7 @@ impl Context {
         const FLOW_STEERING: u32 = 1 << 29;
         const RAW_PACKET_CHECKSUM: u32 = 1 << 2;
         const ENHANCED_MULTI_PACKET: u32 = 1 << 1 | 1 << 2;
-        let (settings, card) = (&self.settings, self.settings.card);
+        let (settings, card) = (self.settings, self.settings.card);
         let when = |condition: bool, value: u32| if condition { value } else { 0 };
         let flags = PORT_ACTIVE_EVENT
             | RNR_NAK

@@ -3,14 +3,13 @@
 use std::net::IpAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
-use shunt_model::{Error, Match, QpKind, Rule};
+use shunt_model::{Card, Error, Match, QpKind, Rule};
 use shunt_sys::{Errno, Result};
 
 use super::{CORE_IN, CORE_OUT, core_input};
 use crate::abi::CreateFlow;
-use crate::context::Context;
 use crate::mailbox::Job;
-use crate::objects::Object;
+use crate::objects::{Object, Objects};
 use crate::request::zero_extended;
 
 // Values of `ibv_flow_spec_type`.
@@ -28,52 +27,40 @@ const SPECIFICATION_HEADER: usize = 8;
 const AFTER_IPV4_PROTOCOL: usize = 9;
 const AFTER_IPV6_PROTOCOL: usize = 37;
 
-impl Context {
-    pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
-        let asked: CreateFlow = core_input(&job.request);
-        let qp = *self.objects.qp(asked.qp)?;
-        let mut bytes =
-            job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
-        if !job.may_use_raw_packets {
-            return Err(Errno::PERM);
-        }
-        if asked.port != 1
-            || asked.flags & !DONT_TRAP != 0
-            || usize::from(asked.size) != bytes.len()
-        {
-            return Err(Errno::INVAL);
-        }
-        if asked.priority > 15 {
-            return Err(Errno::NOMEM);
-        }
-        if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
-            return Err(Errno::OPNOTSUPP);
-        }
-        let mut fields = Fields::default();
-        for _ in 0..asked.specifications {
-            let (kind, [.., size, _]) =
-                (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
-            let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
-            fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
-            bytes = rest;
-        }
-        let delivery =
-            if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
-        let rule = Rule {
-            matches: fields.matches()?,
-            delivery,
-            tag: fields.tag,
-            priority: asked.priority,
-        };
-        // A real card fills its queue while the process is stopped. Here the port must hold as much.
-        if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
-            let frames = self.card.receive_wqes(qp.number).unwrap_or(0);
-            self.card.hold_backlog(frames * CHARGE_PER_FRAME);
-        }
-        let rule = self.card.create_rule(qp.number, rule).map_err(Error::errno)?;
-        job.request.output(CORE_OUT, &[0, self.objects.insert(Object::Flow(rule), &[asked.qp])]);
-        Ok(())
+pub(super) fn create(job: &mut Job, card: &mut Card, objects: &mut Objects) -> Result<()> {
+    let asked: CreateFlow = core_input(&job.request);
+    let qp = *objects.qp(asked.qp)?;
+    let mut bytes = job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
+    if !job.may_use_raw_packets {
+        return Err(Errno::PERM);
     }
+    if asked.port != 1 || asked.flags & !DONT_TRAP != 0 || usize::from(asked.size) != bytes.len() {
+        return Err(Errno::INVAL);
+    }
+    if asked.priority > 15 {
+        return Err(Errno::NOMEM);
+    }
+    if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+        return Err(Errno::OPNOTSUPP);
+    }
+    let mut fields = Fields::default();
+    for _ in 0..asked.specifications {
+        let (kind, [.., size, _]) = (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
+        let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
+        fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
+        bytes = rest;
+    }
+    let delivery = if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
+    let rule =
+        Rule { matches: fields.matches()?, delivery, tag: fields.tag, priority: asked.priority };
+    // A real card fills its queue while the process is stopped. Here the port must hold as much.
+    if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
+        let frames = card.receive_wqes(qp.number).unwrap_or(0);
+        card.hold_backlog(frames * CHARGE_PER_FRAME);
+    }
+    let rule = card.create_rule(qp.number, rule).map_err(Error::errno)?;
+    job.request.output(CORE_OUT, &[0, objects.insert(Object::Flow(rule), &[asked.qp])]);
+    Ok(())
 }
 
 /// What a rule's specifications ask for.

@@ -72,7 +72,7 @@ impl Context {
 
     /// The MAC address for a RoCE destination.
     pub(super) fn resolve(&mut self, gid: &[u8; 16], source_index: u8) -> Result<[u8; 6]> {
-        self.join_fabric()?;
+        self.fabric.join(&mut self.card, &mut self.complaints)?;
         self.identity.address.gids.get(usize::from(source_index)).ok_or(Errno::NODATA)?;
         match *gid {
             [0xff, .., a, b, c, d] => Ok([0x33, 0x33, a, b, c, d]),

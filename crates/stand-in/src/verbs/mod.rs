@@ -11,6 +11,8 @@ use std::os::fd::RawFd;
 use shunt_sys::{Errno, HiddenFd, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::device::Description;
+pub(crate) use self::states::state_number;
 use crate::abi::CreateCq;
 use crate::context::Context;
 use crate::events::EventPipe;
@@ -61,7 +63,8 @@ fn command(request: &Request) -> Option<u32> {
     ((request.object, request.method) == (0, 0)).then(|| request.input::<u32>(COMMAND) & !EXTENDED)
 }
 
-/// The command's own structure, past the response pointer of a classic one that has a response.
+/// Reads the command's input structure. A classic command that has a response starts with a
+/// pointer, which is skipped.
 fn core_input<T: FromBytes + IntoBytes>(request: &Request) -> T {
     let has_pointer = request.input::<u32>(COMMAND) & EXTENDED == 0 && request.room(CORE_OUT) != 0;
     zero_extended(request.bytes(CORE_IN).get(if has_pointer { 8 } else { 0 }..).unwrap_or_default())
@@ -73,7 +76,7 @@ impl Context {
         let command = command(request).ok_or(Errno::INVAL)?;
         let [first, second] = core_input::<[u32; 2]>(request);
         let events = match command {
-            // libibverbs starts by asking, with no room for the answer, whether this ioctl exists.
+            // libibverbs tests for this ioctl by sending a query that has no room for the answer.
             QUERY_DEVICE if request.room(CORE_OUT) == 0 => return Err(Errno::NOSPC),
             DEALLOC_PD => self.destroy(first, |it| matches!(it, Object::Domain))?,
             DESTROY_AH => self.destroy(first, |it| matches!(it, Object::AddressHandle))?,
@@ -92,9 +95,17 @@ impl Context {
         self.begin_call()?;
         let events = |words| EventPipe::new(pipe.ok_or(Errno::MFILE)?, words);
         match command {
-            GET_CONTEXT => self.get_context(job, events(2)?),
-            QUERY_DEVICE => self.query_device(&mut job.request),
-            QUERY_PORT => self.query_port(&mut job.request),
+            GET_CONTEXT => {
+                let events = events(2)?;
+                if self.async_events.is_some() {
+                    return Err(Errno::INVAL);
+                }
+                self.is_devx = Description::of(self).get_context(job)?;
+                self.async_events = Some(events);
+                Ok(())
+            }
+            QUERY_DEVICE => Description::of(self).query_device(&mut job.request),
+            QUERY_PORT => Description::of(self).query_port(&mut job.request),
             ALLOC_PD => self.allocate_domain(&mut job.request),
             REG_MR => self.register_memory(&mut job.request),
             CREATE_AH => self.create_address_handle(&mut job.request),
@@ -108,7 +119,7 @@ impl Context {
             QUERY_QP => self.query_qp(&mut job.request),
             MODIFY_QP => self.modify_qp(&mut job.request),
             ATTACH_MCAST => self.set_membership(&job.request, true),
-            CREATE_FLOW => self.create_flow(job),
+            CREATE_FLOW => flow::create(job, &mut self.card, &mut self.objects),
             _ => Err(Errno::OPNOTSUPP),
         }
     }

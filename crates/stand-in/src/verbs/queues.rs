@@ -11,10 +11,6 @@ use crate::context::Context;
 use crate::mailbox::Job;
 use crate::objects::{Cq, Object, Qp};
 
-/// Where a doorbell page's first send register lies, and the size of each of its halves.
-const SEND_REGISTER: usize = 0x800;
-const BLUEFLAME_SIZE: u32 = 256;
-
 impl Context {
     pub(super) fn create_cq(&mut self, job: &mut Job) -> Result<()> {
         let asked: CreateCq = core_input(&job.request);
@@ -67,7 +63,8 @@ impl Context {
             QpKind::RawPacket | QpKind::Ipoib { .. } => driver.send_buffer,
             _ => driver.buffer.wrapping_add(receive_len),
         };
-        let (register, blueflame_size) = self.send_register(driver.page).ok_or(Errno::INVAL)?;
+        let (register, blueflame_size) =
+            self.pages.send_register(driver.page).ok_or(Errno::INVAL)?;
         let layout = QpLayout {
             number: 0,
             record: self.queue(driver.record, 2, 4)?.cast(),
@@ -103,15 +100,6 @@ impl Context {
         Ok(())
     }
 
-    /// The first send register of a doorbell page, and the size of its halves.
-    pub(crate) fn send_register(&self, page: u32) -> Option<(NonNull<u8>, u32)> {
-        let uar = self.pages.uar(page)?;
-        Some((
-            uar.start.map_addr(|start| start.saturating_add(SEND_REGISTER)),
-            if uar.blueflame { BLUEFLAME_SIZE } else { 0 },
-        ))
-    }
-
     fn qp_kind(
         &mut self,
         asked: &CreateQp,
@@ -143,7 +131,7 @@ impl Context {
             return Err(Errno::PERM);
         }
         if kind != QpKind::RawPacket {
-            self.join_fabric()?;
+            self.fabric.join(&mut self.card, &mut self.complaints)?;
         } else if let Some(reason) = &self.unplugged {
             self.complaints.push(reason.clone());
             return Err(Errno::NODEV);

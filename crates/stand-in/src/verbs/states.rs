@@ -1,7 +1,7 @@
 //! Modifying and querying a QP, with the kernel's rules on which attributes each transition takes.
 
 use shunt_device::Pacing;
-use shunt_model::{Access, Connection, Error, QpKind, QpState, Route};
+use shunt_model::{Access, Card, Connection, Error, QpKind, QpState, Route};
 use shunt_sys::{Errno, Result};
 
 use super::device::HIGHEST_RATE;
@@ -38,6 +38,11 @@ const STATES: [(u8, QpState); 5] = [
     (3, QpState::ReadyToSend),
     (6, QpState::Error),
 ];
+
+pub(crate) fn state_number(card: &Card, qp: u32) -> u8 {
+    let state = card.qp_state(qp);
+    STATES.iter().find(|(_, named)| Some(*named) == state).map_or(0, |(number, _)| *number)
+}
 
 /// The attributes that a transition demands, and those that it also allows.
 fn attributes(kind: QpKind, from: QpState, to: QpState) -> (u32, u32) {
@@ -108,7 +113,7 @@ impl Context {
 
     pub(super) fn query_qp(&mut self, request: &mut Request) -> Result<()> {
         let qp = *self.objects.qp(core_input(request))?;
-        let state = self.state_number(qp.number);
+        let state = state_number(&self.card, qp.number);
         let connection = *self.card.connection(qp.number).map_err(Error::errno)?;
         let destination = match connection.route {
             Route::Loopback => Destination::default(),
@@ -137,11 +142,6 @@ impl Context {
         };
         request.output(CORE_OUT, &attributes);
         Ok(())
-    }
-
-    pub(crate) fn state_number(&self, qp: u32) -> u8 {
-        let state = self.card.qp_state(qp);
-        STATES.iter().find(|(_, named)| Some(*named) == state).map_or(0, |(number, _)| *number)
     }
 
     fn route(&mut self, to: &Destination) -> Result<Route> {
