@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use serde_json::{Map, json};
-use shunt_settings::{DEFINITIONS, Honoured, Parsed, Rules, Settings};
+use shunt_settings::{AppliedOption, DEFINITIONS, Parsed, Rules, Settings};
 
 use crate::exit::Exit;
 use crate::table::Table;
@@ -73,7 +73,7 @@ fn as_text(parsed: &Parsed) -> String {
     if !parsed.vma_options.is_empty() {
         text += "\nThese work as in libvma, without a setting:\n";
     }
-    for Honoured { option, value, origin } in &parsed.vma_options {
+    for AppliedOption { option, value, origin } in &parsed.vma_options {
         let (value, help) = (value.escape_debug(), option.help.replace('`', ""));
         let _ = writeln!(text, "  {}={value}, from {origin}: {help}", option.name);
     }
@@ -92,7 +92,7 @@ fn as_json(parsed: &Parsed) -> String {
         (it.name.to_owned(), json!({ "value": value, "from": source }))
     });
     let ignored = parsed.ignored.iter().map(|it| (it.variable.clone(), it.why.into()));
-    let vma_options = parsed.vma_options.iter().map(|Honoured { option, value, origin }| {
+    let vma_options = parsed.vma_options.iter().map(|AppliedOption { option, value, origin }| {
         (option.name.to_owned(), json!({ "value": value, "from": origin }))
     });
     let report = json!({

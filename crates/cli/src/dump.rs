@@ -36,12 +36,13 @@ impl Arguments {
         let reader = readers.first().context("the process has ended")?;
         let mut tap = reader.tap()?;
         let mut file = Pcapng::start(BufWriter::new(output(&self.write)?))?;
-        // Not before: opening a named pipe waits for its reader, and Ctrl-C must end that wait.
+        // Catch signals only now. Opening a named pipe waits for its reader, and Ctrl-C must be
+        // able to end that wait.
         interrupt::catch();
         eprintln!("shunt: capturing from process {}", self.pid);
         let (limit, mut written) = (self.count.unwrap_or(usize::MAX), 0);
         while written < limit {
-            // Asked first, so that one more look finds the last frames.
+            // Check this before reading, so that the last pass still collects the final frames.
             let ending = interrupt::requested() || !reader.is_live();
             let packets = tap.take()?;
             let idle = packets.is_empty();
@@ -71,7 +72,8 @@ fn output(path: &Path) -> Result<Box<dyn Write>> {
     Ok(Box::new(file.with_context(|| format!("cannot write {}", path.display()))?))
 }
 
-/// Fills in what a card does on the way out, or would have for a frame that crossed no wire.
+/// Fills in the checksums that the card would compute: on outgoing frames, and on incoming ones
+/// that came over a veth.
 fn finish_checksums(packet: &mut Packet) {
     if let Some(ip) = packet.bytes.get_mut(ETHERNET_HEADER_LEN..)
         && (packet.direction == Direction::Out || checksum::is_unfinished(ip))

@@ -1,4 +1,4 @@
-//! What about a program's file keeps the loader from preloading anything into it.
+//! Finds what in a program's file stops the loader from preloading a library into it.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -18,7 +18,7 @@ pub(crate) enum Obstacle {
 }
 
 impl Obstacle {
-    /// Follows the program's name.
+    /// The rest of a sentence that begins with the program's name.
     pub(crate) fn problem(self) -> &'static str {
         match self {
             Self::Static => "is linked statically, so nothing can be preloaded into it",
@@ -47,7 +47,7 @@ pub(crate) fn resolve(program: &OsStr) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|it| it.join(program)).find(runs)
 }
 
-/// What stands in the way if this user starts `path`.
+/// What would stop preloading if this user started `path`.
 pub(crate) fn obstacle(path: &Path) -> Option<Obstacle> {
     let file = path.metadata().ok().filter(std::fs::Metadata::is_file)?;
     let changes_id = file.mode() & libc::S_ISUID != 0 && file.uid() != getuid().as_raw()
@@ -61,7 +61,7 @@ pub(crate) fn has_capabilities(path: &Path) -> bool {
     rustix::fs::getxattr(path, "security.capability", &mut [0; 64]).is_ok()
 }
 
-/// What the ELF headers reveal. A script, or a file that cannot be read, reveals nothing.
+/// Finds an obstacle in the ELF headers. A script or an unreadable file gives `None`.
 pub(crate) fn linkage(path: &Path) -> Option<Obstacle> {
     let file = File::open(path).ok()?;
     let field = |offset: usize, len: usize| {
@@ -76,7 +76,7 @@ pub(crate) fn linkage(path: &Path) -> Option<Obstacle> {
     if field(libc::EI_CLASS, 1)? != usize::from(libc::ELFCLASS64) {
         return Some(Obstacle::ThirtyTwoBit);
     }
-    // The loader itself names no interpreter either, and it does honour LD_PRELOAD.
+    // The dynamic loader has no interpreter either, but is not static: it honours LD_PRELOAD.
     let target = path.read_link().unwrap_or_else(|_| path.into());
     if target.file_name()?.as_encoded_bytes().starts_with(b"ld-") {
         return None;

@@ -1,7 +1,7 @@
 //! The `shunt` command.
 //!
-//! Rust's own `main` would ignore SIGPIPE and reopen closed standard streams, and the program that
-//! `shunt run` becomes must inherit exactly what `shunt` did. So this is C's.
+//! Rust's start-up code would ignore SIGPIPE and reopen closed standard streams. `shunt run` execs
+//! a program, which must inherit exactly what `shunt` did. So this is a C `main`.
 
 #![no_main]
 

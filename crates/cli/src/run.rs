@@ -65,7 +65,8 @@ impl Arguments {
         check_preloadable(program, settings.strict)?;
         preload(&library::find()?, &mut environment)?;
         allow_address_sanitizer(&mut environment);
-        // This process then says why there is no device, and its descendants need not repeat it.
+        // Marks the launched process. Only it reports why there is no device, so its descendants do
+        // not repeat the message.
         environment.insert("SHUNT_INTERNAL_LAUNCHED".into(), std::process::id().to_string().into());
 
         let error = exec(&self.command, &environment);
@@ -73,7 +74,7 @@ impl Arguments {
         bail!(Exit(status, format!("cannot run {}: {error}", program.display())))
     }
 
-    /// Those that were given a value.
+    /// The flags that were given a value.
     fn flags(&self) -> Vec<Flag> {
         let all = [
             ("--interface", "SHUNT_INTERFACES", Some(self.interface.join(","))),
@@ -103,7 +104,8 @@ fn checked_settings(environment: &Environment, flags: &[Flag]) -> Result<Setting
     Ok(parsed.settings)
 }
 
-/// The library explains every other reason to stay on the kernel, but here it never gets to run.
+/// Warns about a program that cannot be preloaded. The library reports every other obstacle itself,
+/// but here it never runs.
 fn check_preloadable(program: &OsStr, strict: bool) -> Result<()> {
     if let Some(obstacle) = executable::resolve(program).and_then(|it| executable::obstacle(&it)) {
         let message = format!("{} {}; {}", program.display(), obstacle.problem(), obstacle.fix());
@@ -138,8 +140,8 @@ fn preload(library: &Path, environment: &mut Environment) -> Result<()> {
     Ok(())
 }
 
-/// AddressSanitizer's shared runtime refuses to start after a preloaded library. The library
-/// overrides that by a default, but a program can have defaults of its own in place of those.
+/// AddressSanitizer's shared runtime refuses to start after a preloaded library. libshunt.so turns
+/// that check off through ASan's default options, but a program's own defaults would replace those.
 fn allow_address_sanitizer(environment: &mut Environment) {
     const OPTION: &str = "verify_asan_link_order=0";
     let options = environment.entry("ASAN_OPTIONS".into()).or_default();
@@ -151,7 +153,8 @@ fn allow_address_sanitizer(environment: &mut Environment) {
     }
 }
 
-/// Unlike the standard library's, leaves signal dispositions and the signal mask alone.
+/// Execs the program. Unlike `CommandExt::exec`, this leaves signal dispositions and the signal
+/// mask alone.
 fn exec(command: &[OsString], environment: &Environment) -> io::Error {
     let c_string = |text: &OsStr| CString::new(text.as_bytes()).unwrap_or_default();
     let pointers = |strings: &[CString]| -> Vec<*const c_char> {

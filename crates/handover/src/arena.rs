@@ -21,7 +21,7 @@ pub(crate) const LARGEST_ORDER: u32 = 30;
 pub(crate) struct Arena {
     file: HiddenFd,
     space: Lock<Space>,
-    /// The file has failed to grow, and no room has been found since.
+    /// Set when the file fails to grow, and cleared when a whole chunk can be allocated again.
     short: AtomicBool,
 }
 
@@ -49,7 +49,8 @@ impl Arena {
         self.short.load(Relaxed)
     }
 
-    /// Fails during a shortage, which ends once a whole chunk can be had.
+    /// Fails while the arena is short of memory. The shortage ends once a whole chunk can be
+    /// allocated.
     pub(crate) fn check_room(self: &Arc<Self>) -> Result<()> {
         if self.is_short() {
             self.allocate(1 << CHUNK_ORDER)?;
@@ -58,7 +59,8 @@ impl Arena {
         Ok(())
     }
 
-    /// At least `len` bytes with any content, aligned to their size or else to a page.
+    /// Allocates at least `len` uninitialised bytes. A block is aligned to its size, or to a page
+    /// if it is larger than one.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block> {
         if len > 1 << LARGEST_ORDER {
             return Err(Errno::NOMEM);
@@ -108,7 +110,7 @@ impl Arena {
 impl Space {
     fn add_chunk(&mut self, file: BorrowedFd<'_>, order: u32) -> Result<u64> {
         let (offset, file_len) = (self.file_len, self.file_len + (1 << order));
-        // Past this limit the kernel would also send the program SIGXFSZ.
+        // Growing the file past `RLIMIT_FSIZE` would make the kernel send the program SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| file_len > limit) {
             return Err(Errno::FBIG);
         }
@@ -125,7 +127,7 @@ impl Space {
     }
 }
 
-/// Sole ownership of a power of two of the arena's bytes.
+/// An allocation from the arena. Its size is a power of two, and dropping it frees it.
 #[derive(Debug)]
 pub(crate) struct Block {
     start: NonNull<u8>,

@@ -1,7 +1,7 @@
 //! Brings a socket that the watcher has rebuilt up to date with what its program has done since.
 //!
-//! The socket is live, and its flow is no longer steered. Usually the kernel is far ahead of the
-//! engine, and the program has done nothing.
+//! By now the kernel runs the connection, and its flow is no longer steered. Usually the program
+//! has done nothing in the meantime, and there is nothing to add.
 
 use std::os::fd::BorrowedFd;
 
@@ -16,12 +16,12 @@ use crate::ownership::Ownership;
 use crate::record::{Phase, Settings};
 use crate::{BoolOption, ByteRing, Failure, Handover, Result, Stream, settings};
 
-/// Time for a segment that has passed the socket's filter to reach its queue.
+/// How long to wait for a segment that has already passed the socket's filter to be queued.
 const IN_FLIGHT_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 impl Handover {
-    /// Stands for [`restore`](Self::restore) once a stream [is taken](Stream::is_taken). After a
-    /// failure it can be done again.
+    /// Replaces [`restore`](Self::restore) for a stream that the watcher [has
+    /// taken](Stream::is_taken). It can be repeated after a failure.
     pub(crate) fn catch_up(&self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Failure> {
         let Ownership::Taken { written } = Ownership::of(stream.live()) else {
             return Err(Failure::at("check the stream")(CORRUPT));
@@ -40,7 +40,8 @@ impl Handover {
     }
 }
 
-/// The engine may have acknowledged bytes that were in its ring, so the peer will not resend them.
+/// Adds the received bytes that the socket lacks. The engine may have acknowledged them, so the
+/// peer will not send them again.
 fn add_received(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
     let received = stream.progress().received;
     let is_behind = |end: Seq| end != received && end.later(received) == received;
@@ -84,7 +85,7 @@ fn discard_read(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<()> {
     }
 }
 
-/// `given` is the end of what the watcher gave the socket.
+/// Adds the bytes that the program wrote after `given`, which is where the watcher's copy ended.
 fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
     let progress = stream.progress();
     let unsent = || raw::ioctl_int(fd, raw::Query::Unsent).map(|len| len as u32);
@@ -99,8 +100,9 @@ fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
             if !has_sent_less {
                 return Ok(start);
             }
-            // The kernel ignores an ACK for bytes that it has not sent, so it must count the
-            // engine's as sent. That marks its whole queue, and loss recovery sends the rest.
+            // The kernel ignores an ACK for bytes that it has not sent, so the bytes that the
+            // engine sent must count as sent. Writing in repair mode marks the whole queue as sent,
+            // and loss recovery then transmits whatever was not.
             let end = start.later(progress.sent);
             write(fd, stream.send_ring(), start, end)?;
             BoolOption::Cork.set(fd, false).map(|()| end)
@@ -110,12 +112,13 @@ fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
     })
 }
 
-/// Whether it can still take bytes. Writing to one that cannot would take its error.
+/// Whether the connection can still take bytes. A write to a closed one would consume the pending
+/// error that the program should see.
 fn is_open(fd: BorrowedFd<'_>) -> bool {
     Info::of(fd).is_ok_and(|info| matches!(info.state, kernel::ESTABLISHED | kernel::CLOSE_WAIT))
 }
 
-/// Resuming puts back `SO_REUSEADDR`, which this overwrites.
+/// Runs `work` in repair mode. That overwrites `SO_REUSEADDR`, which resuming restores.
 fn in_repair<T>(fd: BorrowedFd<'_>, queue: Queue, work: impl FnOnce() -> Result<T>) -> Result<T> {
     kernel::repair(fd, Repair::On)?;
     let result = kernel::select(fd, queue).and_then(|()| work());
@@ -131,8 +134,8 @@ fn with_lifted_limits(
     settings::restore_limits(fd, stream).and(result)
 }
 
-/// Bytes that the ring has since overwritten are ones that the program has read or the peer has
-/// acknowledged, so only their number matters.
+/// Writes a range of the ring to the socket. The ring may have overwritten part of the range, but
+/// only bytes that are already read or acknowledged, so their content does not matter.
 fn write(fd: BorrowedFd<'_>, ring: &ByteRing, mut start: Seq, end: Seq) -> Result<()> {
     while start != end {
         let [bytes, _] = ring.slices(start, (end - start) as usize);

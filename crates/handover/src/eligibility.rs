@@ -11,21 +11,22 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::kernel::{self, Info};
 use crate::{Refusal, Result};
 
-/// An integer option, the only value of it that is acceptable, and what any other means.
+/// An integer option's level and name, the only value that allows adoption, and the feature that
+/// any other value means.
 type Rule = (i32, i32, i32, &'static str);
 
 const RULES: &[Rule] = &[
     (SOL_TCP, libc::TCP_REPAIR, 0, "repair mode"),
     (SOL_TCP, libc::TCP_INQ, 0, "TCP_INQ"),
     (SOL_TCP, kernel::TCP_TX_DELAY, 0, "TCP_TX_DELAY"),
-    // It would put off the `connect` of hand-back.
+    // This option would defer the `connect` that hand-back makes.
     (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "a peek offset"),
     (SOL_SOCKET, libc::SO_TIMESTAMPING, 0, "timestamping"),
     (SOL_SOCKET, libc::SO_TIMESTAMP, 0, "timestamping"),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS, 0, "timestamping"),
     (SOL_SOCKET, kernel::SO_ZEROCOPY, 0, "SO_ZEROCOPY"),
-    // Its address may not be local, so a replayed segment would leave the host.
+    // A transparent socket's address may not be local, so a replayed segment would leave the host.
     (SOL_IP, libc::IP_TRANSPARENT, 0, "a transparent proxy's address"),
 ];
 const IPV4_RULE: Rule = (SOL_IP, libc::IP_MINTTL, 0, "a minimum TTL");
@@ -38,7 +39,7 @@ pub(crate) struct Memory {
     /// Segments received, in order or not.
     pub(crate) received: u32,
     _buffers_and_queues: [u32; 5],
-    /// Things attached to the socket.
+    /// Option memory (`sk_omem_alloc`): filters, keys and other attachments.
     attached: u32,
     _backlog: u32,
     /// Not bytes, but the number of segments that the socket has dropped.
@@ -61,7 +62,7 @@ pub(crate) fn check_protocol(fd: BorrowedFd<'_>) -> Result<(), Refusal> {
 
 pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Result<(), Refusal> {
     let refuse_if = |used, feature| if used { Err(Refusal::Uses(feature)) } else { Ok(()) };
-    // A kernel that lacks an option has nothing set in it.
+    // An option that this kernel lacks cannot be set, so errors are ignored.
     for &(level, name, acceptable, feature) in
         RULES.iter().chain([if ipv4 { &IPV4_RULE } else { &IPV6_RULE }])
     {
@@ -72,7 +73,8 @@ pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Res
         return Err(Refusal::UpperLayer);
     }
     refuse_if(ipv4 && is_set(SOL_IP, libc::IP_OPTIONS), "IP options")?;
-    // Reading it would discard it, and so would hand-back. Too small a buffer only shows it.
+    // Hand-back would discard a saved SYN, and so would reading it. Asking with an empty buffer
+    // detects one and leaves it in place.
     let saved_syn = option::get_bytes(fd, SOL_TCP, libc::TCP_SAVED_SYN, &mut []);
     refuse_if(saved_syn == Err(Errno::INVAL), "a saved SYN that it has not read")?;
     refuse_if(info.has_accurate_ecn(), "accurate ECN")?;
@@ -83,7 +85,8 @@ pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Res
     Ok(())
 }
 
-/// No option reads a TCP-MD5 key back, but like these others it is charged to the socket.
+/// Works out what is using the socket's option memory. A TCP-MD5 key cannot be read back, so it is
+/// assumed when nothing else is found.
 fn name_attachment(fd: BorrowedFd<'_>) -> Refusal {
     const EXTENSION_HEADERS: [i32; 4] =
         [libc::IPV6_HOPOPTS, libc::IPV6_RTHDRDSTOPTS, libc::IPV6_RTHDR, libc::IPV6_DSTOPTS];
@@ -97,8 +100,9 @@ fn name_attachment(fd: BorrowedFd<'_>) -> Refusal {
     }
 }
 
-/// Whether an urgent byte is announced or lies in the receive queue, read or not. With
-/// `SO_OOBINLINE` one behind other bytes shows only in a peek that stops short.
+/// Whether an urgent byte has been announced or is in the receive queue, read or not. With
+/// `SO_OOBINLINE`, one behind other bytes is missed here; freezing finds it when its peek stops
+/// short.
 pub(crate) fn has_urgent_data(fd: BorrowedFd<'_>, unread: usize) -> Result<bool> {
     let flags = RecvFlags::OOB | RecvFlags::PEEK | RecvFlags::DONTWAIT;
     if net::recv(fd, &mut [0; 1], flags) != Err(Errno::INVAL)
@@ -109,7 +113,8 @@ pub(crate) fn has_urgent_data(fd: BorrowedFd<'_>, unread: usize) -> Result<bool>
     if unread == 0 || option::get(fd, SOL_SOCKET, libc::SO_OOBINLINE)? != 0 {
         return Ok(false);
     }
-    // Once the byte has been read, its only trace is that `FIONREAD` counts up to it.
+    // Once the urgent byte has been read, the only sign of it is that `FIONREAD` stops counting at
+    // the mark unless `SO_OOBINLINE` is set.
     option::set(fd, SOL_SOCKET, libc::SO_OOBINLINE, 1)?;
     let with_urgent = kernel::unread(fd);
     option::set(fd, SOL_SOCKET, libc::SO_OOBINLINE, 0)?;

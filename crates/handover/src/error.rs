@@ -8,7 +8,7 @@ pub enum Refusal {
     /// Some bytes are not yet acknowledged.
     #[error("the kernel's send queue is not empty")]
     SendQueueBusy,
-    /// A segment landed while the socket was being frozen, or some wait behind a gap.
+    /// A segment arrived while the socket was being frozen, or out-of-order segments are queued.
     #[error("the kernel is still receiving")]
     Receiving,
     /// The program has yet to read past urgent data.
@@ -23,13 +23,13 @@ pub enum Refusal {
     /// It has a socket filter, which hand-back would replace.
     #[error("the socket has a filter")]
     Filter,
-    /// It has a TCP-MD5 or TCP-AO key, or something that cannot be told from one.
+    /// It has a TCP-MD5 or TCP-AO key, or BPF socket storage, which looks the same from outside.
     #[error("the socket has a TCP-MD5 or TCP-AO key, or storage of a BPF program")]
     Keyed,
     /// It has an upper-layer protocol.
     #[error("the socket uses an upper-layer protocol such as kernel TLS")]
     UpperLayer,
-    /// The wire shows other addresses than the socket has.
+    /// NAT translates the connection, so its addresses on the wire differ from the socket's.
     #[error("the connection's addresses are translated")]
     Translated,
     /// It belongs to another network namespace than the [`Handover`](crate::Handover).
@@ -44,7 +44,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Whether it may pass without the program changing the socket.
+    /// Whether the cause can go away by itself, so that adoption is worth trying again.
     pub fn is_temporary(self) -> bool {
         matches!(self, Self::SendQueueBusy | Self::Receiving | Self::UrgentData)
     }
@@ -54,9 +54,9 @@ impl Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("hand-back cannot {step}: {error}")]
 pub struct Failure {
-    /// What it was doing.
+    /// The step that failed.
     pub step: &'static str,
-    /// What the kernel said.
+    /// The kernel's error.
     pub error: Errno,
 }
 
@@ -79,7 +79,7 @@ impl Failure {
 /// The error for a stream that contradicts itself.
 pub(crate) const CORRUPT: Errno = Errno::BADMSG;
 
-/// Whether it is how Landlock, a security module or a seccomp filter refuses a call.
+/// Whether Landlock, a security module or a seccomp filter could have caused `error`.
 pub(crate) fn is_forbidden(error: Errno) -> bool {
     matches!(error, Errno::ACCESS | Errno::PERM | Errno::NOSYS)
 }

@@ -1,7 +1,8 @@
-//! Copies a connection out of its socket, and silences the socket.
+//! Freezing: copies a connection's state out of its socket, and stops the socket from sending or
+//! receiving.
 //!
-//! The unread bytes are peeked at, not read, so the socket keeps the whole connection and a freeze
-//! can be undone until its last step. They stay there, stale, until hand-back.
+//! Unread bytes are peeked at, not consumed, so the socket keeps the whole connection and a freeze
+//! can be undone until its last step. Those bytes stay in the socket, unused, until hand-back.
 
 use std::io::IoSliceMut;
 use std::os::fd::BorrowedFd;
@@ -57,7 +58,8 @@ pub fn freeze(
     let snapshot = silence(fd, stream).and_then(|()| copy_out(fd, stream, now));
     match snapshot {
         Ok(_) => stream.enter(Phase::Frozen),
-        // Each step of a thaw undoes one that succeeded, so it can fail only where that did.
+        // Thawing only undoes steps that have just succeeded, so a failure here leaves nothing more
+        // to undo.
         Err(_) => drop(resume::thaw(fd, stream)),
     }
     snapshot
@@ -69,14 +71,15 @@ fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
     if eligibility::has_urgent_data(fd, unread)? {
         return Err(Refusal::UrgentData);
     }
-    // Bytes behind a gap cannot be read out. The peer recovers from their loss, but slowly.
+    // Out-of-order bytes cannot be copied out. The peer would retransmit them, but slowly.
     if unread == 0 && Memory::of(fd)?.received != 0 {
         return Err(Refusal::Receiving);
     }
     if stream.bool_option(BoolOption::KeepAlive) {
         BoolOption::KeepAlive.set(fd, false)?;
     }
-    // Sends a delayed ACK now, while it is still true. An even value leaves later ones delayed.
+    // Send any delayed ACK now, before the socket's state goes stale. With an even value, Linux
+    // goes on delaying later ACKs.
     option::set(fd, SOL_TCP, libc::TCP_QUICKACK, 2)?;
     Ok(kernel::repair(fd, Repair::On)?)
 }

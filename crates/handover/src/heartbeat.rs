@@ -1,6 +1,7 @@
-//! The words through which a watcher sees whether its program runs, and the two signal each other.
+//! The heartbeat by which the watcher sees that its program is running, and the signals between the
+//! two.
 //!
-//! They are in the shared arena, so that even a signal handler can use them.
+//! All are atomic words in the shared arena, so even a signal handler can use them.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -13,13 +14,13 @@ use crate::arena::Block;
 /// What becomes of a program that asks its watcher to give the kernel its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// It may run on, so a connection that it is working on is left alone.
+    /// The program may continue, so the watcher skips any connection that it is working on.
     MayGoOn = 0,
-    /// It will not finish what it has begun.
+    /// The program is ending, so the watcher also takes connections that it was working on.
     Ends = 1,
 }
 
-/// A request's serial number, above its [`Fate`] in the lowest bit.
+/// A request for the watcher to take every connection: a serial number, with the [`Fate`] in bit 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request(u32);
 
@@ -32,8 +33,8 @@ impl Request {
 #[repr(C)]
 pub(crate) struct HeartbeatWords {
     beats: AtomicU32,
-    /// How many connections the watcher has ever given to the kernel, and how many of those the
-    /// program has dealt with.
+    /// `taken` counts the connections that the watcher has given to the kernel. `released` counts
+    /// those whose hand-back the program has since completed.
     taken: AtomicU32,
     released: AtomicU32,
     requested: AtomicU32,
@@ -59,14 +60,14 @@ impl HeartbeatWords {
     }
 }
 
-/// The program's side of those words.
+/// The program's side of the heartbeat.
 #[derive(Debug)]
 pub struct Heartbeat(Block);
 
 impl Heartbeat {
-    /// Places one in `shared arena`.
+    /// Allocates a heartbeat in `shared_arena`.
     pub fn new(shared_arena: &SharedArena) -> Result<Self> {
-        // The size of a record, so that it leaves no odd gap among them.
+        // Use a record's size, so that the block does not fragment the arena.
         let block = shared_arena.allocate(size_of::<crate::record::Record>())?;
         // SAFETY: the block is large enough, and nothing refers to it yet.
         unsafe { block.start().cast::<HeartbeatWords>().write_bytes(0, 1) };
@@ -78,7 +79,8 @@ impl Heartbeat {
         self.words().beats.fetch_add(1, Relaxed);
     }
 
-    /// Whether some stream may [be taken](crate::Stream::is_taken).
+    /// Whether the watcher may have [taken](crate::Stream::is_taken) a stream that the program has
+    /// not handed back yet.
     #[inline]
     pub fn has_taken(&self) -> bool {
         self.taken() != self.words().released.load(Relaxed)
@@ -90,7 +92,8 @@ impl Heartbeat {
         self.words().taken.load(SeqCst)
     }
 
-    /// The program has handed back every stream that [`taken`](Self::taken) counted as `count`.
+    /// Records that the program has handed back every stream that was taken when
+    /// [`taken`](Self::taken) returned `count`.
     pub fn note_released(&self, count: u32) {
         self.words().released.store(count, Relaxed);
     }
@@ -102,7 +105,7 @@ impl Heartbeat {
         Request(next(last.unwrap_or_else(|last| last)))
     }
 
-    /// Whether the watcher has done so since `request` was made.
+    /// Whether the watcher has carried out `request`, or a later one.
     pub fn has_answered(&self, request: Request) -> bool {
         self.words().answered.load(SeqCst).wrapping_sub(request.0) as i32 >= 0
     }

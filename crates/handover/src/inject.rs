@@ -16,14 +16,14 @@ use crate::record::{Endpoint, Saved};
 
 const HOP_LIMIT: u8 = 64;
 
-/// A TCP segment to make up.
+/// A synthetic TCP segment.
 #[derive(Clone, Copy)]
 pub(crate) struct Segment<'a> {
     pub(crate) control: TcpControl,
     pub(crate) seq: Seq,
     pub(crate) ack: Option<Seq>,
     pub(crate) scaled_window: u16,
-    /// Its own timestamp, and the one that it echoes.
+    /// The timestamp option: TSval and TSecr.
     pub(crate) timestamps: Option<(u32, u32)>,
     pub(crate) payload: &'a [u8],
 }
@@ -41,16 +41,17 @@ impl Segment<'_> {
     }
 }
 
-/// Raw sockets, through which a packet for this host arrives as if from its source.
+/// Raw sockets that send whole IP packets. A packet addressed to this host arrives as if its source
+/// address had sent it.
 #[derive(Debug)]
 pub struct Injector {
     ipv4: HiddenFd,
-    /// An error on a host without IPv6.
+    /// Holds the error on a host without IPv6.
     ipv6: Result<HiddenFd>,
 }
 
 impl Injector {
-    /// Opens them in the calling thread's namespace. Needs `CAP_NET_RAW`.
+    /// Opens the raw sockets in the calling thread's network namespace. Needs `CAP_NET_RAW`.
     pub fn open() -> Result<Self> {
         let open = |family| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -107,8 +108,8 @@ impl Injector {
         self.transmit(via, &packet)
     }
 
-    /// Sends a copy of `packet` with its TCP checksum completed, if it is TCP from this peer.
-    /// Returns whether it has FIN or RST.
+    /// Checks that `packet` is a TCP segment of this connection from the peer, completes its
+    /// checksum, and delivers it to the socket. Returns whether it has FIN or RST.
     pub(crate) fn forward(&self, saved: &Saved, packet: &[u8]) -> Result<bool> {
         let (from, to) = (saved.remote, saved.local);
         let (source, destination) = (from.wire_ip(), to.wire_ip());

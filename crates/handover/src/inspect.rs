@@ -15,7 +15,7 @@ use crate::{BoolOption, Handover, Refusal, Result, Stream, eligibility};
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 const ECN_BITS: u8 = 3;
 
-/// What a socket that may be adopted looks like.
+/// The addresses and options of a socket that can be adopted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SocketInfo {
     /// As `getsockname` reports it, so perhaps IPv4-mapped.
@@ -31,13 +31,14 @@ pub struct SocketInfo {
     pub priority: u32,
     /// The TTL or hop limit.
     pub hop_limit: u8,
-    /// Whether that is IPv4's system-wide default. Unless the program chose that very value, the
-    /// kernel sends with the route's `hoplimit` instead, which `getsockopt` shows only for IPv6.
+    /// Whether `hop_limit` equals IPv4's system-wide default. If so, the program has probably not
+    /// set a TTL, and the kernel uses the route's `hoplimit`. For IPv6, `getsockopt` already takes
+    /// the route into account.
     pub has_default_ttl: bool,
     /// The TOS or traffic class, without its ECN bits.
     pub traffic_class: u8,
-    /// The IPv6 flow label, or 0. An automatic one is as steady as the kernel's but not the same:
-    /// the kernel does not reveal it, and itself picks another after a timeout.
+    /// The IPv6 flow label, or 0. The kernel does not reveal an automatic label, so Shunt computes
+    /// its own. That is harmless, because the kernel also changes the label after a timeout.
     pub flow_label: u32,
     /// The path MTU.
     pub path_mtu: u32,
@@ -52,7 +53,7 @@ pub struct SocketInfo {
 impl Handover {
     /// Checks that the calling thread can adopt a socket and hand it back.
     ///
-    /// [`Refusal::SendQueueBusy`] costs one system call, and success about forty.
+    /// A refusal with [`Refusal::SendQueueBusy`] costs one system call. Success costs about forty.
     pub fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<SocketInfo, Refusal> {
         if kernel::queued(fd).is_ok_and(|queued| queued != 0) {
             return Err(Refusal::SendQueueBusy);
@@ -104,13 +105,14 @@ impl Handover {
         })
     }
 
-    /// [`SocketInfo::options`] of a frozen socket, after the program has set one.
+    /// Reads [`SocketInfo::options`] again from a frozen socket, after the program has set an
+    /// option.
     pub fn read_options(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<Options> {
         let on = |flag| stream.bool_option(flag);
         self.options(fd, on(BoolOption::NoDelay), on(BoolOption::Cork), on(BoolOption::KeepAlive))
     }
 
-    /// `net.ipv4.ip_default_ttl` as it is now, from a socket that never had its own set.
+    /// The current `net.ipv4.ip_default_ttl`, read from a socket whose TTL was never set.
     fn default_ttl(&self) -> Result<i32> {
         option::get(self.injector.socket(Ipv4Addr::UNSPECIFIED.into())?, SOL_IP, libc::IP_TTL)
     }
@@ -199,7 +201,8 @@ fn flow_label(fd: BorrowedFd<'_>, local: SocketAddr, remote: SocketAddr) -> Resu
     Ok(automatic_flow_label(local, remote))
 }
 
-/// An IPv6 flow label that is as steady as the kernel's for the flow, though not the same.
+/// An IPv6 flow label that is constant for the flow. It differs from the one that the kernel would
+/// choose.
 pub fn automatic_flow_label(local: SocketAddr, remote: SocketAddr) -> u32 {
     let mut hasher = DefaultHasher::new();
     (local, remote).hash(&mut hasher);

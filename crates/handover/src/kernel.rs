@@ -1,4 +1,4 @@
-//! The kernel's interface to a TCP socket's insides (`linux/tcp.h`).
+//! Linux's `TCP_INFO` and `TCP_REPAIR` interfaces (`linux/tcp.h`).
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -33,7 +33,7 @@ pub(crate) const SACK: u8 = 2;
 pub(crate) const ECN: u8 = 8;
 pub(crate) const MICROSECOND_TIMESTAMPS: u8 = 64;
 
-/// `struct tcp_info`. What an older kernel lacks reads as 0.
+/// `struct tcp_info`. Fields that an older kernel lacks read as 0.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Info {
@@ -121,27 +121,28 @@ pub(crate) struct Windows {
     pub(crate) peer: u32,
     pub(crate) largest_peer: u32,
     pub(crate) own: u32,
-    /// Where `own` begins.
+    /// The sequence number at which our advertised window, `own`, begins (`rcv_wup`).
     pub(crate) own_start: u32,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Repair {
     On = 1,
-    /// Also sends a window probe, which draws the peer's latest ACK.
+    /// Leaves repair mode and sends a window probe, which makes the peer send its latest ACK.
     Off = 0,
     OffSilently = -1,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Queue {
-    /// Reads and writes fail.
+    /// No queue is selected, so reads and writes fail.
     None,
     Receive,
     Send,
 }
 
-/// Also selects no queue, and overwrites `SO_REUSEADDR`.
+/// Enters or leaves repair mode. As side effects, Linux deselects the queue and overwrites
+/// `SO_REUSEADDR`.
 pub(crate) fn repair(fd: BorrowedFd<'_>, mode: Repair) -> Result<()> {
     option::set(fd, SOL_TCP, libc::TCP_REPAIR, mode as i32)
 }
@@ -150,7 +151,7 @@ pub(crate) fn select(fd: BorrowedFd<'_>, queue: Queue) -> Result<()> {
     option::set(fd, SOL_TCP, libc::TCP_REPAIR_QUEUE, queue as i32)
 }
 
-/// The first byte beyond the selected queue.
+/// The sequence number that follows the last byte in the selected queue.
 pub(crate) fn queue_end(fd: BorrowedFd<'_>) -> Result<Seq> {
     get(fd, SOL_TCP, libc::TCP_QUEUE_SEQ).map(Seq)
 }
@@ -196,8 +197,8 @@ pub(crate) fn remote_address(fd: BorrowedFd<'_>) -> Result<SocketAddr> {
     rustix::net::getpeername(fd)?.ok_or(Errno::NOTCONN).and_then(SocketAddrAny::try_into)
 }
 
-/// Waits a moment for `done`. The kernel handles a looped-back packet within the call that sent
-/// it, unless it steers loopback to other cores or has deferred its soft interrupts.
+/// Polls `done` for up to a millisecond. The kernel normally handles a looped-back packet inside
+/// the call that sent it, but not if RPS moves it to another core or soft interrupts are deferred.
 pub(crate) fn wait_briefly_for(mut done: impl FnMut() -> bool) -> bool {
     const PAUSE: rustix::thread::Timespec =
         rustix::thread::Timespec { tv_sec: 0, tv_nsec: 100_000 };

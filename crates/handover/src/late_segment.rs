@@ -12,17 +12,18 @@ use crate::Stream;
 use crate::kernel::{self, Info, Queue};
 use crate::record::Phase;
 
-/// What a frozen socket had that its stream lacked.
+/// What reached a frozen socket after its state was copied to the stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LateSegment {
-    /// Bytes now added to the receive ring and published: tell the engine.
+    /// How many bytes were added to the receive ring and published. The caller must tell the
+    /// engine.
     pub len: usize,
-    /// A FIN or an RST came: hand the connection back, which replays it.
+    /// A FIN or an RST arrived. The caller must hand the connection back, which replays it.
     pub ended: bool,
 }
 
-/// Moves what has landed in a frozen socket into its stream. Call it shortly after freezing;
-/// hand-back looks once more by itself. Finding nothing costs one system call.
+/// Copies bytes that reached a frozen socket into its stream. Call it shortly after freezing;
+/// hand-back checks once more by itself. If there are none, it costs one system call.
 pub fn collect_late_segment(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<LateSegment> {
     if stream.phase() != Phase::Frozen {
         return Ok(LateSegment::default());

@@ -14,15 +14,16 @@
 //! - At every instant either the socket or its [`Stream`] holds the whole connection, and the
 //!   stream's record says which. So [`watch`] can finish whatever a dead program had begun.
 //! - A frozen socket drops every segment, sends none, and fails every read and write.
-//! - A refusal by the kernel ends nothing: the socket stays frozen, and every step can be done again.
+//! - If the kernel refuses a step of hand-back, the connection survives: the socket stays frozen,
+//!   and every step can be repeated.
 //! - Nothing blocks on a socket, raises a signal or changes a descriptor's flags.
 //!
 //! # What a hand-back keeps
-//! The kernel's disconnect keeps ECN, the timestamp clock, the least round-trip time and most
-//! options. Hand-back restores the MSS, scales, SACK, windows, buffer sizes and their locks, the
-//! window clamp and the timer bounds. These start afresh: `TCP_INFO`'s totals, the congestion state,
-//! the SACK scoreboard and an automatic flow label. `IPV6_V6ONLY` reads 1 on a connection that was
-//! accepted over IPv6.
+//! Hand-back disconnects the socket and connects it again in repair mode. ECN, the timestamp clock,
+//! the minimum round-trip time and most options survive that. Hand-back restores the MSS, window
+//! scales, SACK, windows, buffer sizes and their locks, the window clamp and the timer bounds.
+//! These are reset: `TCP_INFO`'s totals, the congestion state, the SACK scoreboard and an automatic
+//! flow label. `IPV6_V6ONLY` reads 1 on a connection that was accepted over IPv6.
 
 mod arena;
 mod catch_up;
@@ -68,7 +69,8 @@ pub use watcher::{Command, PASSED_FD, Persistence, Program, Watcher, watch};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
-/// What hand-back needs in one network namespace, opened before any socket depends on it.
+/// The raw and netlink sockets that hand-back needs in one network namespace. They are opened
+/// before any adoption, so that a hand-back cannot fail for lack of them.
 pub struct Handover {
     injector: Injector,
     replay_probe: replay::ReplayProbe,

@@ -1,4 +1,4 @@
-//! The system settings that bear on adoption, read once.
+//! The sysctls that affect adoption, read once.
 
 use std::os::fd::BorrowedFd;
 
@@ -15,7 +15,8 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// What `/proc` does not show is taken as Linux's default. `scratch` is a socket to try on.
+    /// Uses Linux's default for a sysctl that `/proc` does not show. `scratch` is a spare socket,
+    /// used to test whether buffer sizes can be forced.
     pub(crate) fn read(scratch: BorrowedFd<'_>) -> Self {
         const SMALLEST_DEFAULT_CAP: u32 = 212_992;
         const SCRATCH_BUFFER: i32 = 1 << 20;
@@ -39,7 +40,7 @@ impl Limits {
     }
 }
 
-/// The last number in a setting.
+/// The last number in a sysctl's value. For `tcp_wmem` and `tcp_rmem` that is the maximum.
 fn sysctl(name: &str) -> Option<u32> {
     file::read_text(format!("/proc/sys/net/{name}")).ok()?.split_whitespace().last()?.parse().ok()
 }

@@ -6,10 +6,11 @@
 //!        ◀─ withdraw            ◀─ watcher gives up
 //! ```
 //!
-//! A program that resumes knows nothing of this at first, and goes on reading, writing and even
-//! sending from its stream. That is safe. The peer's bytes and the program's are the same whoever
-//! carries them, and only the program reads or writes. So hand-back merely has to
-//! [catch the socket up](crate::Handover::catch_up) with what the program has done since.
+//! A program that resumes does not know at first that the watcher has taken the connection, and
+//! keeps reading, writing and even sending from its stream. That is safe: the byte streams are the
+//! same whether the kernel or the engine carries them, and only the program reads or writes them.
+//! So hand-back only has to [update the socket](crate::Handover::catch_up) with what the program
+//! has done since.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -20,16 +21,17 @@ use crate::Stream;
 use crate::record::Live;
 
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
-/// A watcher needs a millisecond for a socket. One that takes seconds has been killed.
+/// The watcher rebuilds a socket in about a millisecond. After two seconds, assume that it was
+/// killed.
 const MAX_POLLS: usize = 20_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ownership {
     /// The watcher leaves the socket alone.
     Program,
-    /// The watcher may take it.
+    /// The watcher may take the socket if the program stops.
     Offered,
-    /// The watcher is rebuilding it.
+    /// The watcher is rebuilding the socket.
     Taking,
     /// The kernel runs the connection, and has been given the program's bytes up to `written`.
     Taken { written: Seq },
@@ -55,7 +57,7 @@ impl Ownership {
         }
     }
 
-    /// Returns false if the record's ownership is no longer this one.
+    /// Moves the record from this state to `next`. Returns false if it was in another state.
     pub(crate) fn change_to(self, next: Self, live: &Live) -> bool {
         live.ownership.compare_exchange(self.encode(), next.encode(), SeqCst, SeqCst).is_ok()
     }
@@ -67,8 +69,8 @@ impl Stream {
         Ownership::Program.change_to(Ownership::Offered, self.live());
     }
 
-    /// Keeps the watcher off the socket, until the next [`offer`](Self::offer). Returns false if
-    /// it is too late for that.
+    /// Stops the watcher from taking the socket until the next [`offer`](Self::offer). Returns
+    /// false if the watcher has already taken it.
     pub fn withdraw(&self) -> bool {
         let mut polls = 0;
         loop {
@@ -85,8 +87,8 @@ impl Stream {
         }
     }
 
-    /// Whether the watcher has given the connection to the kernel. The engine then hears nothing
-    /// more, so a hand-back must follow soon.
+    /// Whether the watcher has given the connection to the kernel. The engine then receives no more
+    /// segments, so a hand-back must follow soon.
     pub fn is_taken(&self) -> bool {
         matches!(Ownership::of(self.live()), Ownership::Taken { .. })
     }

@@ -1,8 +1,10 @@
-//! Connects a socket anew in repair mode, with its old addresses, whatever the host's routes are.
+//! Reconnects a socket in repair mode with its old addresses, even if the host's routes have
+//! changed.
 //!
-//! An established connection outlives the loss of its route or its address, but `connect` needs
-//! both. `IP_TRANSPARENT` does away with the address, and a [`RouteOverride`] borrows some other route. Nothing
-//! is sent, and the socket looks for its true route when it next has a segment to send.
+//! An established connection survives the loss of its route or its address, but `connect` needs
+//! both. `IP_TRANSPARENT` removes the need for the address, and a [`RouteOverride`] makes `connect`
+//! use some other route. Nothing is sent, and the socket looks up its real route when it next has a
+//! segment to send.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -24,10 +26,11 @@ const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const NO_ROUTE: [Errno; 5] =
     [Errno::NETUNREACH, Errno::NODEV, Errno::HOSTUNREACH, Errno::INVAL, Errno::ACCESS];
 
-/// The route that `connect` is made to look up. The default is the true one.
+/// Options that make `connect` look up another route. The default value overrides nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct RouteOverride {
-    /// An interface to bind to. IPv4 takes any address to be on the link that it is bound to.
+    /// An interface to bind to. IPv4 treats any destination as on-link for a socket that is bound
+    /// to an interface.
     interface: Option<u32>,
     /// The first hop of a source route, which is looked up in place of the peer.
     first_hop: Option<IpAddr>,
@@ -44,8 +47,9 @@ impl RouteOverride {
             Self::default(),
             on(LOOPBACK_INDEX, Ipv6Addr::LOCALHOST),
             on(saved.interface, ALL_NODES),
-            // A socket that the program bound to a port alone cannot be given an address. It takes
-            // its route's source address, and this route's is the right one.
+            // If the program bound only a port, the socket cannot be bound again to give it an
+            // address. It takes its route's source address, and a route to the local address has
+            // the right one.
             Self { interface: None, first_hop: Some(local) },
         ]
     }
@@ -73,7 +77,7 @@ impl RouteOverride {
     }
 }
 
-/// How much of its local address the socket gets by `bind`. Less is better: a bound address stays
+/// Which parts of the local address are set with `bind`. Less is better: a bound address stays
 /// after a disconnect, and a bound port cannot be shared with other outgoing connections.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Binding {
@@ -82,7 +86,7 @@ enum Binding {
     AddressAndPort,
 }
 
-/// What a socket has to be told before it connects, since it cannot be told afterwards.
+/// The initial sequence numbers and MSS. Linux accepts them only before `connect`.
 #[derive(Clone, Copy)]
 pub(crate) struct Start {
     pub(crate) send: Seq,
@@ -91,19 +95,20 @@ pub(crate) struct Start {
     pub(crate) mss: u32,
 }
 
-/// What the host's routes offer a connection at this moment.
+/// The result of checking the host's routes just before reconnecting.
 #[derive(Clone, Copy)]
 pub(crate) struct Routes {
     has_address: bool,
 }
 
 impl Routes {
-    /// Fails if `connect` is sure to, which takes every interface that could help being down. The
-    /// socket is then better left frozen, in which state it keeps its port and resets nobody.
+    /// Fails if no route could make `connect` succeed, which happens only when every usable
+    /// interface is down. It is then better to leave the socket frozen, so that it keeps its port
+    /// and sends no reset.
     pub(crate) fn probe(netlink: &mut Netlink, saved: &Saved) -> Result<Self> {
         let [others @ .., to_own_address] = RouteOverride::all(saved);
         let has_address = to_own_address.look_up(netlink, saved) == Ok(RouteKind::Local);
-        // A question that goes unanswered is no proof that there is no way.
+        // A lookup that fails for another reason does not prove that there is no route.
         let may_exist = |route: &RouteOverride| {
             !route.look_up(netlink, saved).is_err_and(|error| NO_ROUTE.contains(&error))
         };
@@ -131,7 +136,7 @@ impl Routes {
                 return Ok(());
             }
             match self.try_every_route(fd, saved, start, Binding::Address) {
-                // The port is outside the range that `connect` picks from, or another has bound it.
+                // The port is outside the ephemeral range, or another socket has bound it.
                 Err(Failure { error: Errno::ADDRNOTAVAIL, .. }) => {}
                 outcome => return outcome,
             }
@@ -139,7 +144,8 @@ impl Routes {
         self.try_every_route(fd, saved, start, Binding::AddressAndPort)
     }
 
-    /// Of several failures it gives `EADDRNOTAVAIL`, which shows that a way was found, or the first.
+    /// Tries each route override. If all fail, it returns `EADDRNOTAVAIL` if any gave that, because
+    /// it means that a route was found. Otherwise it returns the first error.
     fn try_every_route(
         self,
         fd: BorrowedFd<'_>,
@@ -158,7 +164,8 @@ impl Routes {
         Err(Failure::at("connect")(best_error.unwrap_or(Errno::NETUNREACH)))
     }
 
-    /// The outer error is one that no other way or binding would avoid.
+    /// Tries one binding and route. The outer error is fatal; after the inner one, another
+    /// combination may work.
     fn attempt(
         self,
         fd: BorrowedFd<'_>,
@@ -188,7 +195,7 @@ pub(crate) fn restore_options(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
     option::set(fd, SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, saved.settings.binds_no_port)?;
     option::set(fd, SOL_IP, libc::IP_TRANSPARENT, 0)?;
     set_source_route(fd, saved.local.wire_ip().is_ipv4(), &[])?;
-    // This also has the socket forget the route that it borrowed.
+    // Setting the bound interface also makes the socket drop its cached route.
     option::set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, saved.bound_device)
 }
 
@@ -205,7 +212,8 @@ fn set_source_route(fd: BorrowedFd<'_>, is_ipv4: bool, route: &[u8]) -> Result<(
     option::set_bytes(fd, level, name, route)
 }
 
-/// Silent in repair mode. The error that it leaves on the socket is cleared by `connect`.
+/// Disconnects the socket, which sends nothing in repair mode. `connect` clears the error that this
+/// leaves pending.
 fn disconnect(fd: BorrowedFd<'_>, start: Start) -> Result<()> {
     net::connect_unspec(fd)?;
     for (queue, seq) in [(Queue::Send, start.send), (Queue::Receive, start.receive)] {
@@ -220,7 +228,8 @@ fn connect(fd: BorrowedFd<'_>, saved: &Saved, binding: Binding) -> Result<()> {
     if binding == Binding::AddressAndPort {
         bind(fd, local)?;
     } else {
-        // With only this port to pick from, `connect` takes it in the way that lets others share it.
+        // Narrow the ephemeral range to this one port. `connect` then takes it as an ephemeral
+        // port, which other connections can share.
         let range = u32::from(local.port()) << 16 | u32::from(local.port());
         match option::set(fd, SOL_IP, IP_LOCAL_PORT_RANGE, range as i32) {
             // Linux has had the option since 6.3.
@@ -232,7 +241,8 @@ fn connect(fd: BorrowedFd<'_>, saved: &Saved, binding: Binding) -> Result<()> {
         option::set(fd, SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
         bind(fd, SocketAddr::new(local.ip(), 0))?;
         if saved.local.wire_ip().is_ipv6() {
-            // `bind` has turned it on. This fails only where `bind` did nothing.
+            // `bind` has set `IPV6_V6ONLY`, so restore it. That fails only if `bind` changed
+            // nothing.
             let _ = option::set(fd, SOL_IPV6, libc::IPV6_V6ONLY, saved.settings.ipv6_only);
         }
     }
@@ -250,8 +260,8 @@ fn bind(fd: BorrowedFd<'_>, address: SocketAddr) -> Result<()> {
     }
 }
 
-/// A link-local connection's scope is the interface that its socket is bound to, which a [`RouteOverride`]
-/// may have changed.
+/// Removes the scope ID. For a link-local connection it must match the bound interface, which a
+/// [`RouteOverride`] may have changed.
 fn unscoped(mut address: SocketAddr) -> SocketAddr {
     if let SocketAddr::V6(v6) = &mut address {
         v6.set_scope_id(0);

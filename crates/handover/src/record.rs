@@ -14,11 +14,13 @@ pub(crate) enum Phase {
     Freezing,
     /// The stream holds the connection: restore the socket and resume it.
     Frozen,
-    /// As `Frozen`, but the socket's own state and settings are no longer to be believed.
+    /// As `Frozen`, but a hand-back has begun, so the socket's own state and options are
+    /// unreliable.
     Rebuilding,
     /// The socket holds the connection again: resume it.
     Restored,
-    /// As `Rebuilding`, but a failed attempt has been cleared up, and the settings are true again.
+    /// As `Rebuilding`, but a failed attempt has been cleaned up, so the socket's options are valid
+    /// again.
     Parked,
 }
 
@@ -42,11 +44,12 @@ pub(crate) struct Record {
     pub(crate) saved: Saved,
 }
 
-/// What changes with the traffic, in one cache line.
+/// The fields that change with the traffic. They fit in one cache line.
 #[derive(Debug, FromBytes, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Live {
-    /// The oldest unacknowledged byte; in the high half, the peer's window from there.
+    /// The low half is the oldest unacknowledged byte. The high half is the peer's window from that
+    /// byte.
     pub(crate) acknowledged: AtomicU64,
     pub(crate) sent: AtomicU32,
     pub(crate) written: AtomicU32,
@@ -60,7 +63,7 @@ pub(crate) struct Live {
     pub(crate) ownership: AtomicU64,
 }
 
-/// What freezing learns about a socket, for hand-back to put back.
+/// The state that freezing saves and hand-back restores.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Saved {
@@ -68,7 +71,8 @@ pub(crate) struct Saved {
     pub(crate) cookie: u64,
     /// The frozen socket's count of received bytes, which only a late segment raises.
     pub(crate) bytes_received: u64,
-    /// When the clock has passed all that the socket sent, in microseconds of `CLOCK_MONOTONIC`.
+    /// The time, in microseconds of `CLOCK_MONOTONIC`, by which the timestamp clock has passed
+    /// every timestamp that the socket sent before the freeze.
     pub(crate) timestamps_held_until: u64,
     pub(crate) local: Endpoint,
     pub(crate) remote: Endpoint,
@@ -83,7 +87,8 @@ pub(crate) struct Saved {
     /// What `TCP_MAXSEG` read before the freeze.
     pub(crate) mss: u32,
     pub(crate) min_rtt_micros: u32,
-    /// The least that the timestamp clock can be, minus `CLOCK_MONOTONIC`, in the clock's own unit.
+    /// A lower bound on the timestamp clock's offset from `CLOCK_MONOTONIC`, in the clock's own
+    /// unit.
     pub(crate) timestamp_offset: u32,
     /// A recent timestamp of the peer's, or 0.
     pub(crate) peer_timestamp: u32,
@@ -98,22 +103,24 @@ pub(crate) struct Saved {
     pub(crate) last_state: u8,
     pub(crate) initiated_here: u8,
     pub(crate) bool_options: [u8; 4],
-    /// Whether made-up segments reach the rebuilt socket, and how: a [`ReplayRoute`].
+    /// A [`ReplayRoute`]: whether and how synthetic segments reach the rebuilt socket.
     pub(crate) can_replay: u8,
-    /// Whether the program has shut down reading, and writing, while the kernel refused the socket.
+    /// Whether the program has shut down reading, and writing, while the kernel was refusing the
+    /// hand-back.
     pub(crate) shut_down: [u8; 2],
     padding: [u8; 4],
 }
 
-/// How made-up segments reach the rebuilt socket. The kernel routes a raw packet by the address
+/// How synthetic segments reach the rebuilt socket. The kernel routes a raw packet by the address
 /// that it is sent to, and not by the one in its header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ReplayRoute {
-    /// They do not: loopback is down, or the firewall stops them.
+    /// Replay is impossible, because loopback is down or the firewall drops the segments.
     None,
-    /// By the socket's own address, so that they seem to arrive on its interface.
+    /// Segments go to the socket's own address, so that they seem to arrive on its interface.
     OwnAddress,
-    /// By the loopback address, since the socket's own is away and would lead out of this host.
+    /// Segments go to the loopback address. The socket's own has been removed from this host, so
+    /// they would otherwise leave it.
     Loopback,
 }
 
@@ -135,7 +142,7 @@ impl Saved {
     }
 }
 
-/// Options that rebuilding a socket disturbs.
+/// The socket options that rebuilding overwrites.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Settings {

@@ -12,14 +12,15 @@ use crate::kernel::{self, Info};
 use crate::record::Phase;
 use crate::{Handover, Stream};
 
-/// With its headers and the kernel's own, this much just fills a 16 KB allocation.
+/// The payload of a replayed segment. With its headers and the kernel's overhead, it just fills a
+/// 16 KB allocation.
 const HELD_SEGMENT_LEN: usize = 15 * 1024;
-/// How far the trial segment's acknowledgement lags: further than any window reaches.
+/// How old the probe segment's acknowledgement number is. This is larger than any window.
 const PROBE_ACK_LAG: u32 = 1 << 30;
-/// After a trial segment has gone missing, later ones are not waited for during this time.
+/// After a probe segment is lost, hand-backs do not wait for their probes for this long.
 const PROBE_BACK_OFF_MICROS: u64 = 1_000_000;
 
-/// What became of the latest trial segment.
+/// The result of the latest probe.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ReplayProbe {
     arrived: bool,
@@ -30,8 +31,8 @@ pub(crate) struct ReplayProbe {
 /// otherwise), and returns once the kernel has processed the segment. A failure, such as a
 /// loopback interface that is down, costs only the peer's retransmission.
 impl Handover {
-    /// Replays an IP packet from the peer. Its checksum is written anew, since offloads leave it
-    /// unfinished: pass only a packet that is known to be intact.
+    /// Replays an IP packet from the peer. Offloads can leave the checksum unfinished, so it is
+    /// recomputed: pass only a packet that is known to be intact.
     pub fn replay(&self, fd: BorrowedFd<'_>, stream: &Stream, packet: &[u8]) -> Result<()> {
         check_restored(stream)?;
         if self.injector.forward(stream.saved(), packet)? {
@@ -81,10 +82,11 @@ impl Handover {
         self.replay_probe.arrived
     }
 
-    /// Finds out whether made-up segments reach a socket that still has its drop filter.
+    /// Tests whether synthetic segments reach the socket, by sending one and watching the socket's
+    /// drop counter. The socket must still have its drop-all filter.
     ///
-    /// A firewall that rejects one answers the real peer, with a reset whose sequence number is the
-    /// segment's acknowledgement. This one's is so old that the peer ignores such a reset.
+    /// A firewall that rejects the probe sends the real peer a reset, whose sequence number is the
+    /// probe's acknowledgement number. That number is made so old that the peer ignores the reset.
     pub(crate) fn probe_replay(&mut self, fd: BorrowedFd<'_>, stream: &Stream) -> bool {
         let drops = || Memory::of(fd).map(|memory| memory.drops);
         let Ok(before) = drops() else { return false };
@@ -114,7 +116,7 @@ impl Stream {
     }
 }
 
-/// The peer's latest ACK, as the stream knows it.
+/// Builds a segment that repeats the peer's latest ACK, as the stream recorded it.
 pub(crate) fn from_peer(stream: &Stream) -> Segment<'static> {
     let progress = stream.progress();
     let scaled = progress.peer_window.checked_shr(stream.saved().send_scale.into()).unwrap_or(0);
@@ -128,7 +130,8 @@ pub(crate) fn from_peer(stream: &Stream) -> Segment<'static> {
     }
 }
 
-/// A socket that is being rebuilt is closed, and the kernel would answer the peer with a reset.
+/// Refuses to replay to a socket that is still being rebuilt. It may be closed, and the kernel
+/// would then send the peer a reset.
 fn check_restored(stream: &Stream) -> Result<()> {
     if matches!(stream.phase(), Phase::Restored | Phase::Idle) { Ok(()) } else { Err(Errno::INVAL) }
 }

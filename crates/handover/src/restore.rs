@@ -1,7 +1,7 @@
 //! Rebuilds a connection inside its own socket.
 //!
-//! Until its last step this can be done again from the start, by a caller that retries or by the
-//! watcher: it reads only the stream, and sends the peer nothing.
+//! Rebuilding reads only the stream and sends the peer nothing. So until its last step, the caller
+//! or the watcher can start it again from the beginning.
 
 use std::os::fd::BorrowedFd;
 
@@ -30,22 +30,24 @@ pub enum Outlook {
     GoesOn,
     /// It will not be adopted again, so hand-back never waits for the timestamp clock.
     Closes,
-    /// It has timed out. The socket hears nothing more, and the kernel ends it with `ETIMEDOUT` at
-    /// its first retransmission timeout: in some tens of ms, or 200 ms before Linux 6.15.
+    /// The connection has timed out. The socket receives nothing more, and the kernel ends it with
+    /// `ETIMEDOUT` at its first retransmission timeout: after some tens of ms, or 200 ms before
+    /// Linux 6.15.
     TimesOut,
 }
 
-/// How a rebuilt socket learns the round-trip time, without which it takes up to 3 s to notice a
-/// loss. The kernel times the acknowledgement of a made-up byte that goes before the send queue, in
-/// a place that the peer has long acknowledged.
+/// How a rebuilt socket gets its first round-trip sample, without which it takes up to 3 s to
+/// detect a loss. A padding byte is queued ahead of the real data, at a sequence number that the
+/// peer has already acknowledged, and the kernel times the ACK for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum RttSample {
-    /// No such byte: the socket has to wait for new bytes to be acknowledged.
+    /// There is no padding byte, so the first sample comes when new data is acknowledged.
     None,
-    /// A made-up ACK acknowledges it. With timestamps, its echo sets the sample. Without them the
-    /// sample is the few microseconds that rebuilding takes.
-    MadeUp,
-    /// The peer acknowledges it, in answer to the window probe that ends the hand-back.
+    /// A synthetic ACK acknowledges the padding byte. With timestamps, its TSecr sets the sample.
+    /// Without them, the sample is the few microseconds that rebuilding takes.
+    Synthetic,
+    /// The peer acknowledges the padding byte, in answer to the window probe that ends the
+    /// hand-back.
     FromPeer,
 }
 
@@ -57,7 +59,8 @@ impl RttSample {
         const FEW_BYTES: usize = 64 << 10;
         let (saved, progress) = (stream.saved(), stream.progress());
         let has_timestamps = saved.negotiated & kernel::TIMESTAMPS != 0;
-        // Far too short a sample would have congestion control throttle all that is still to send.
+        // A sample far below the real round-trip time would make congestion control throttle the
+        // remaining data.
         let is_harmless = match outlook {
             Outlook::TimesOut => true,
             Outlook::Closes if progress.queued() <= FEW_BYTES => {
@@ -66,9 +69,10 @@ impl RttSample {
             _ => saved.min_rtt_micros <= SHORT_PATH_MICROS,
         };
         if saved.can_replay() && (has_timestamps || is_harmless) {
-            Self::MadeUp
+            Self::Synthetic
         } else if !has_timestamps && progress.sent != progress.acknowledged {
-            // Only with bytes in flight: an idle connection must not start to need its peer.
+            // This needs bytes in flight. On an idle connection the padding byte would start a
+            // retransmission timer, which would end the connection if the peer were unreachable.
             Self::FromPeer
         } else {
             Self::None
@@ -88,7 +92,8 @@ impl Handover {
         self.restore_for(fd, stream, Outlook::GoesOn)
     }
 
-    /// [`restore`](Self::restore), for a connection whose future is known.
+    /// As [`restore`](Self::restore), but `outlook` says whether the connection is about to close
+    /// or time out.
     pub fn restore_for(
         &mut self,
         fd: BorrowedFd<'_>,
@@ -113,7 +118,7 @@ impl Handover {
 
         let saved = stream.saved();
         let (local, remote) = (saved.local.address(), saved.remote.address());
-        // Only some firewalls need this, so it is no reason to give the connection up.
+        // Only some firewalls need this update, so the hand-back goes on if it fails.
         if let Err(error) = self.conntrack.make_liberal(local, remote, saved.initiated_here != 0) {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
@@ -136,7 +141,8 @@ impl Handover {
         routes: Routes,
         outlook: Outlook,
     ) -> Result<(), Failure> {
-        // The trial needs the socket to be connected, so its usual result is taken for granted.
+        // The replay probe needs a connected socket. So assume that replay works, and start again
+        // if it does not.
         let route =
             if routes.has_address() { ReplayRoute::OwnAddress } else { ReplayRoute::Loopback };
         stream.saved_mut().can_replay = route as u8;
@@ -149,7 +155,7 @@ impl Handover {
         }
         shunt_sys::panics::trap("restore");
         fill(fd, stream, sample, outlook)?;
-        if sample == RttSample::MadeUp && !self.give_rtt_sample(fd, stream, outlook) {
+        if sample == RttSample::Synthetic && !self.give_rtt_sample(fd, stream, outlook) {
             empty(fd, stream, routes, padding_len(RttSample::None, outlook))?;
             fill(fd, stream, RttSample::None, outlook)?;
         }
@@ -164,9 +170,10 @@ impl Handover {
             .map_err(Failure::at("restore the windows"))
     }
 
-    /// Sends the ACK of [`RttSample::MadeUp`], which also gives the socket a timestamp to echo.
+    /// Injects the ACK for [`RttSample::Synthetic`], which also gives the socket a timestamp to
+    /// echo.
     fn give_rtt_sample(&self, fd: BorrowedFd<'_>, stream: &Stream, outlook: Outlook) -> bool {
-        /// A sample of 0 would tell BBR that the path holds no bytes.
+        /// A sample of 0 would make BBR compute a bandwidth-delay product of 0.
         const SHORTEST_MICROS: u32 = 1000;
         const LONGEST_MICROS: u32 = 1_000_000;
         let (saved, progress) = (stream.saved(), stream.progress());
@@ -193,8 +200,8 @@ fn check_progress(stream: &Stream) -> Result<()> {
     if sound { Ok(()) } else { Err(CORRUPT) }
 }
 
-/// How many made-up bytes go before the send queue. A connection that has timed out gets one that
-/// stays, so that its retransmission timer runs.
+/// How many padding bytes precede the send queue. A connection that has timed out gets an extra one
+/// that is never acknowledged, so that its retransmission timer runs.
 fn padding_len(sample: RttSample, outlook: Outlook) -> u32 {
     u32::from(sample != RttSample::None) + u32::from(outlook == Outlook::TimesOut)
 }
@@ -213,8 +220,9 @@ fn empty(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes, padding: u32) -> R
     routes.reconnect(fd, stream.saved(), start)
 }
 
-/// Clears up after a failure. Half a connection would retransmit on its own, and a closed socket
-/// would lose its port and have the kernel reset the peer.
+/// Returns the socket to a frozen, empty state after a failure. A half-built connection would
+/// retransmit by itself. A closed socket would lose its port, and the kernel would then reset the
+/// peer.
 fn park(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes) {
     let steps = [
         reconnect::restore_options(fd, stream.saved()).is_ok(),
@@ -230,9 +238,9 @@ fn park(fd: BorrowedFd<'_>, stream: &Stream, routes: Routes) {
     }
 }
 
-/// The segment size to start with. Linux keeps it within half of the peer's largest window
-/// (`tcp_bound_to_half_wnd`), but works it out anew only when that window grows. A segment that is
-/// larger than the window would leave only at each window probe.
+/// The MSS to connect with. Linux limits it to half of the peer's largest window
+/// (`tcp_bound_to_half_wnd`), but recomputes it only when that window grows. A segment larger than
+/// the window would be sent only as a window probe.
 fn first_mss(stream: &Stream) -> u32 {
     /// The range that `TCP_MAXSEG` accepts.
     const USER_MSS: (u32, u32) = (88, 32_767);
@@ -253,7 +261,8 @@ fn largest_peer_window(stream: &Stream) -> u32 {
     stream.saved().largest_peer_window.max(stream.progress().peer_window)
 }
 
-/// Gives an empty socket its options and all but the unsent bytes, and lets it hear segments.
+/// Restores an empty socket's options and queues, except for the unsent bytes, and removes its
+/// drop-all filter.
 fn fill(
     fd: BorrowedFd<'_>,
     stream: &Stream,
@@ -269,7 +278,7 @@ fn fill(
     }
     settings::lift_limits(fd).map_err(Failure::at("enlarge the buffers"))?;
     fill_queues(fd, stream, sample, outlook).map_err(Failure::at("refill the queues"))?;
-    // A closed window for now, so that the made-up ACK is news to the kernel.
+    // Start with a zero window, so that the kernel takes the synthetic ACK as a window update.
     set_windows(fd, stream, 0).map_err(Failure::at("restore the windows"))?;
     kernel::detach_drop_filter(fd).map_err(Failure::at("detach the filter"))
 }
@@ -306,7 +315,8 @@ fn fill_queues(
         padding -= 1;
     }
     kernel::select(fd, Queue::Send)?;
-    // One write each, since only a whole buffer's ACK is timed.
+    // Write each padding byte separately, because the kernel takes a sample only when a whole
+    // buffer is acknowledged.
     (0..padding).try_for_each(|_| write_all(fd, [&[0], &[]]))?;
     let in_flight = (progress.sent - progress.acknowledged) as usize;
     write_all(fd, stream.send_ring().slices(progress.acknowledged, in_flight))?;
@@ -315,9 +325,10 @@ fn fill_queues(
     kernel::select(fd, Queue::None)
 }
 
-/// Adds a byte that counts as sent just now. What is written in repair mode counts as retransmitted,
-/// and only timestamps can time that. So the byte is written outside it, behind the closed window
-/// of a new socket, and then pushed inside it, which sends nothing.
+/// Queues a padding byte that counts as sent just now. Data written in repair mode counts as
+/// retransmitted, which gives no sample without timestamps (Karn's rule). So the byte is written
+/// outside repair mode, where the zero window holds it, and then pushed in repair mode, which marks
+/// it as sent without sending it.
 fn write_timed_byte(fd: BorrowedFd<'_>) -> Result<()> {
     kernel::repair(fd, Repair::OffSilently)?;
     write_all(fd, [&[0], &[]])?;
@@ -326,8 +337,8 @@ fn write_timed_byte(fd: BorrowedFd<'_>) -> Result<()> {
     BoolOption::Cork.set(fd, false)
 }
 
-/// Writes behind a closed window, so that nothing leaves yet. After unsteering, a write could
-/// swallow the error of a reset that the program should see.
+/// Queues the unsent bytes behind a zero window, so that nothing is sent yet. This must precede
+/// unsteering: after that, a write could consume the error of a reset that the program should see.
 fn queue_unsent(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
     BoolOption::NoDelay.set(fd, stream.bool_option(BoolOption::NoDelay))?;
     if stream.bool_option(BoolOption::Cork) {

@@ -1,4 +1,5 @@
-//! The ways out of repair mode. Each can be done twice, as the watcher may have to.
+//! Leaving repair mode: by resuming, thawing or resetting. Each is safe to repeat, because the
+//! watcher may repeat it after a crash.
 
 use std::os::fd::BorrowedFd;
 
@@ -11,7 +12,7 @@ use crate::kernel::{self, Info, Repair};
 use crate::record::Phase;
 use crate::{BoolOption, Failure, Handover, Result, Stream, replay};
 
-/// Further than the largest window reaches, and not so far as to look old.
+/// A sequence offset that lies beyond any window, but below 2^31, where it would count as old data.
 const BEYOND_ANY_WINDOW: u32 = 3 << 29;
 
 impl Handover {
@@ -36,12 +37,14 @@ impl Handover {
         Ok(())
     }
 
-    /// Shows the socket the peer's FIN or RST, if one has come. Returns true if it did not arrive.
+    /// Replays the peer's FIN or RST, if there was one. Returns true if the replay did not reach
+    /// the socket.
     fn replay_last_state(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<bool> {
         let (received, last_state) = (stream.progress().received, stream.saved().last_state);
         if !matches!(last_state, kernel::CLOSE_WAIT | kernel::CLOSE) {
-            // The engine may owe the peer an ACK or a window update, and the peer discards the one
-            // in a window probe. The kernel answers a byte beyond its window with a proper ACK.
+            // The engine may owe the peer an ACK or a window update, and the peer ignores the ones
+            // that a window probe carries. So inject an out-of-window byte, which the kernel
+            // answers with a normal ACK.
             let seq = received + BEYOND_ANY_WINDOW;
             let _ =
                 self.inject(stream, Segment { seq, payload: &[0], ..replay::from_peer(stream) });
@@ -62,8 +65,9 @@ impl Handover {
     /// socket with `ECONNRESET`, or `ECONNABORTED` if rebuilding had closed it already.
     pub fn reset(&self, fd: BorrowedFd<'_>, stream: &Stream) {
         let (saved, progress) = (stream.saved(), stream.progress());
-        // The socket's own numbers are stale. The peer expects something between these two, and
-        // challenges a near miss, which the kernel answers with an exact reset.
+        // The socket's own sequence numbers are stale. The peer expects a number between these two,
+        // and answers an inexact reset with a challenge ACK (RFC 5961). The kernel answers that
+        // with an exact reset.
         for seq in [progress.sent, progress.acknowledged] {
             let _ = self.injector.send_to_peer(saved, Segment::reset(seq));
         }
@@ -73,9 +77,9 @@ impl Handover {
         self.solicit_reset(stream);
     }
 
-    /// Follows a reset that may have missed, because the peer never got some of what counts as
-    /// sent. Its challenge to a near miss is rate-limited, but it always acknowledges an old byte,
-    /// and the kernel answers that with an exact reset.
+    /// Provokes an exact reset, in case an earlier one missed because the peer never received some
+    /// of the sent bytes. Challenge ACKs are rate-limited, but the peer always acknowledges an old
+    /// byte, and the kernel answers that ACK with an exact reset.
     pub(crate) fn solicit_reset(&self, stream: &Stream) {
         let (saved, progress) = (stream.saved(), stream.progress());
         let old_byte = Segment {
@@ -88,12 +92,13 @@ impl Handover {
     }
 }
 
-/// Carries out the program's `shutdown`, and stands in for a FIN or an RST that could not be
-/// replayed, which the peer may never send again.
+/// Applies the program's pending `shutdown`. Also imitates a FIN or an RST that could not be
+/// replayed, because the peer may never send it again.
 fn apply_ending(fd: BorrowedFd<'_>, stream: &Stream, missed_end: bool) -> Result<()> {
     let saved = stream.saved();
     let missed = |state| missed_end && saved.last_state == state;
-    // Aborting would discard unread bytes. With those, the window probe draws the reset again.
+    // Aborting would discard unread bytes. If there are any, rely on the window probe to make the
+    // peer send its reset again.
     if missed(kernel::CLOSE) && stream.progress().unread() == 0 {
         abort(fd);
         return Ok(());
@@ -111,7 +116,7 @@ fn apply_ending(fd: BorrowedFd<'_>, stream: &Stream, missed_end: bool) -> Result
     }
 }
 
-/// Undoes a freeze that the engine never built on.
+/// Undoes a freeze before the engine has used the connection.
 pub(crate) fn thaw(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
     kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently))?;
     stream.enter(Phase::Idle);
@@ -121,7 +126,7 @@ pub(crate) fn thaw(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
 /// Closes the connection in a socket, so that reads find an error and then the end.
 pub(crate) fn abort(fd: BorrowedFd<'_>) {
     let _ = net::connect_unspec(fd);
-    // It takes effect although it reports that the socket is not connected.
+    // `shutdown` takes effect here, although it returns `ENOTCONN`.
     let _ = net::shutdown(fd, Shutdown::Both);
 }
 

@@ -8,9 +8,10 @@ use shunt_tcp::Seq;
 
 use crate::arena::Block;
 
-/// A power-of-two window onto a byte stream: byte `seq` is at `seq % capacity`.
+/// A circular buffer over a byte stream: byte `seq` is at `seq % capacity`, and the capacity is a
+/// power of two.
 ///
-/// It does not know which of its bytes are valid. A length beyond its capacity is cut to that.
+/// The ring does not track which bytes are valid. A length above the capacity is clamped to it.
 #[derive(Debug)]
 pub struct ByteRing {
     mask: usize,
@@ -31,8 +32,8 @@ impl ByteRing {
         self.mask + 1
     }
 
-    /// Its memory, page-aligned from a page's size up. Growing or shrinking moves it and discards
-    /// the old pages, so a device must be done with them by then.
+    /// The ring's memory, which is page-aligned if it is at least a page. Resizing moves the ring
+    /// and discards the old pages, so a device must have finished with them first.
     #[inline]
     pub fn memory(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.block.start(), self.capacity())
@@ -82,7 +83,7 @@ impl ByteRing {
         [(base.wrapping_add(index), before_wrap), (base, len - before_wrap)]
     }
 
-    /// Another ring of at least `capacity`, with this one's `len` bytes from `seq` on.
+    /// Allocates a ring of at least `capacity`, and copies `len` bytes from `seq` on into it.
     pub(crate) fn resized(&self, capacity: usize, seq: Seq, len: usize) -> Result<Self> {
         let mut resized = Self::new(self.block.arena().allocate(capacity)?);
         let [first, second] = self.slices(seq, len);
@@ -96,7 +97,8 @@ impl ByteRing {
         self.block.offset() | u64::from(self.block.order())
     }
 
-    /// The offset and capacity in a [`location`](Self::location), unless it is absurd.
+    /// Decodes a [`location`](Self::location) into an offset and a capacity. `None` if the capacity
+    /// is too large.
     pub(crate) fn locate(location: u64) -> Option<(u64, usize)> {
         let order = u32::from(location as u8);
         (order <= crate::arena::LARGEST_ORDER).then(|| (location & !0xff, 1 << order))

@@ -1,4 +1,4 @@
-//! The options that rebuilding a socket disturbs: noted before, and put back after.
+//! Saves the socket options that rebuilding overwrites, and restores them afterwards.
 
 use std::os::fd::BorrowedFd;
 
@@ -12,14 +12,14 @@ use crate::kernel::{
 use crate::record::Settings;
 use crate::{BoolOption, Stream};
 
-/// Where a disconnect leaves `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
+/// The value to which a disconnect resets `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
 const DEFAULT_TIMER_MICROS: i32 = 200_000;
 
 impl BoolOption {
     pub(crate) const ALL: [Self; 4] =
         [Self::NoDelay, Self::Cork, Self::KeepAlive, Self::ReuseAddress];
 
-    /// The switch that a socket option is, if any.
+    /// The variant for this socket option, if there is one.
     #[inline]
     pub fn of(level: i32, name: i32) -> Option<Self> {
         Self::ALL.into_iter().find(|flag| flag.option() == (level, name))
@@ -79,7 +79,7 @@ impl Settings {
     }
 }
 
-/// Makes room for whatever the stream holds.
+/// Raises the socket's buffer limits, so that everything in the stream fits.
 pub(crate) fn lift_limits(fd: BorrowedFd<'_>) -> Result<()> {
     set_buffers(fd, i32::MAX, i32::MAX)?;
     option::set(fd, SOL_TCP, libc::TCP_NOTSENT_LOWAT, i32::MAX)
@@ -95,7 +95,8 @@ pub(crate) fn restore_limits(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> 
     }
     if buffer_locks & RECEIVE_BUFFER_LOCKED == 0 {
         receive_buffer = receive_buffer.max(saved.grown_receive_buffer);
-        // The kernel never promises more than its buffer, so only an engine's growth counts here.
+        // The kernel never advertises more than its buffer holds, so this is true only if the
+        // engine has grown the window.
         let promised = i32::try_from(progress.window_end - progress.read).unwrap_or(i32::MAX);
         if promised > receive_buffer {
             receive_buffer = promised.saturating_add(promised / 4);
@@ -119,7 +120,8 @@ fn set_buffers(fd: BorrowedFd<'_>, send: i32, receive: i32) -> Result<()> {
     ];
     buffers.into_iter().try_for_each(|(forced, capped, size)| {
         match option::set(fd, SOL_SOCKET, forced, size / 2) {
-            // Root of a user namespace: see `Limits`.
+            // Root of a user namespace may not force a size. `Limits` keeps the engine within the
+            // cap.
             Err(Errno::PERM) => option::set(fd, SOL_SOCKET, capped, size / 2),
             set => set,
         }

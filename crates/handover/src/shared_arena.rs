@@ -24,7 +24,8 @@ impl SharedArena {
         Ok(Self { arena: Arena::new()? })
     }
 
-    /// A blank stream, to guard and then to freeze a socket into. It takes 4,352 bytes.
+    /// Allocates a blank stream of 4,352 bytes. Pass it to the watcher's `guard`, and then to
+    /// `freeze`.
     pub fn stream(&self) -> Result<Stream> {
         let ring = || self.arena.allocate(ByteRing::SMALLEST).map(ByteRing::new);
         Ok(Stream::new(self.arena.allocate(size_of::<Record>())?, ring()?, ring()?))
@@ -34,12 +35,12 @@ impl SharedArena {
         self.arena.allocate(len)
     }
 
-    /// Whether some stream may be [starved](Stream::is_starved).
+    /// Whether an allocation has failed, so that some stream may be [starved](Stream::is_starved).
     pub fn is_short(&self) -> bool {
         self.arena.is_short()
     }
 
-    /// Fails while another stream would only be starved too.
+    /// Fails while the arena is short of memory, because a new stream would be starved too.
     pub fn check_room(&self) -> Result<()> {
         self.arena.check_room()
     }
@@ -55,8 +56,9 @@ impl SharedArena {
         self.arena.file()
     }
 
-    /// Copies a stream out of a dead program's shared arena, believing nothing in it. `None` if it holds
-    /// no connection; `EINVAL` if it contradicts itself or is not for the socket with `cookie`.
+    /// Copies a stream out of another process's arena, validating everything in it. Returns `None`
+    /// if it holds no connection, and `EINVAL` if it is inconsistent or is not for the socket with
+    /// `cookie`.
     pub fn import(
         &self,
         foreign: BorrowedFd<'_>,

@@ -27,7 +27,7 @@ pub enum BoolOption {
 /// A connection's two rings and its record. Dropping it returns their memory to the shared arena.
 ///
 /// Hand-back knows only what has been published here. The program may die between any two
-/// instructions, so each publisher has its place:
+/// instructions, so each value must be published at the right moment:
 ///
 /// | Publisher | After | Before |
 /// |---|---|---|
@@ -178,7 +178,7 @@ impl Stream {
         publish(&self.live().read, end.0);
     }
 
-    /// Every publisher at once, in a safe order.
+    /// Publishes every value, in a safe order.
     pub fn publish_all(&self, progress: &Progress) {
         self.publish_written(progress.written);
         self.publish_sent(progress.sent);
@@ -202,8 +202,8 @@ impl Stream {
         self.move_send_ring(capacity, self.send.capacity()).inspect_err(|_| self.starved = true)
     }
 
-    /// Makes the receive ring hold `capacity` bytes from the published `read` on. It keeps all
-    /// that it had from there, in order or not.
+    /// Makes the receive ring hold `capacity` bytes from the published `read` on. Its content is
+    /// kept, including out-of-order bytes.
     #[cold]
     pub fn reserve_receive(&mut self, capacity: usize) -> Result<()> {
         if capacity <= self.receive.capacity() {
@@ -213,8 +213,8 @@ impl Stream {
             .inspect_err(|_| self.starved = true)
     }
 
-    /// Whether a ring has failed to grow. The connection then crawls, or stops if a segment is
-    /// larger than its ring, so the kernel should have it.
+    /// Whether a ring has failed to grow. The connection then slows down, or stalls if a segment is
+    /// larger than the ring, so it should be handed back.
     pub fn is_starved(&self) -> bool {
         self.starved
     }
@@ -274,7 +274,8 @@ impl Stream {
         (saved.largest_peer_window, saved.peer_timestamp) = (largest_window, timestamp);
     }
 
-    /// Records the interface that carries the connection, whose routes hand-back can borrow.
+    /// Records the interface that carries the connection. Hand-back falls back on its routes if the
+    /// real one is gone.
     pub fn set_interface(&mut self, index: u32) {
         self.saved_mut().interface = index;
     }
@@ -347,8 +348,8 @@ impl Drop for Stream {
     }
 }
 
-/// The watcher reads only once the program is dead, when every store has landed. So only the
-/// compiler could show it a wrong order, and the processor needs no barrier.
+/// Stores a value without letting the compiler reorder it. No CPU barrier is needed, because the
+/// watcher reads after the program has died or stopped, when every store is visible.
 #[inline]
 fn publish(word: &AtomicU32, value: u32) {
     compiler_fence(SeqCst);

@@ -1,10 +1,14 @@
-//! Keeping a connection's timestamps from running backwards as it changes hands.
+//! Keeps a connection's TCP timestamps from going backwards as it moves between kernel and engine.
 //!
-//! A peer may drop a segment whose timestamp is one tick too old, as Linux does once it has closed.
-//! The kernel hides its clock's lowest bit, and setting the clock would make it drift. So the engine
-//! takes the bit as clear, and is never ahead, except in the tick of the freeze. There it takes the
-//! bit as set, because the kernel may have sent that value, and a hand-back has to catch up.
-//! A rate limit has it hold a later value, since the kernel then stamps ACKs with a future time.
+//! A peer may drop a segment whose timestamp is even one tick too old; Linux does once it has
+//! closed its end. `TCP_TIMESTAMP` hides the lowest bit of the socket's clock, and setting the
+//! clock at every hand-back would make it drift. So the engine assumes that the bit is clear, which
+//! keeps it from running ahead of the kernel.
+//!
+//! The exception is the tick in which the socket freezes. The kernel may already have sent the odd
+//! value, so the engine assumes that the bit is set, and a hand-back in that tick must let the
+//! kernel catch up. On a paced socket the kernel stamps ACKs with a future time, so the engine
+//! holds a later value.
 
 use std::os::fd::BorrowedFd;
 
@@ -17,7 +21,7 @@ use crate::Result;
 use crate::kernel::{self, Info, MICROSECOND_TIMESTAMPS, TIMESTAMPS};
 use crate::record::Saved;
 
-/// The most that the kernel sends, and paces, as one.
+/// The most bytes that the kernel sends as one paced burst.
 const LONGEST_BURST: u64 = 1 << 16;
 const LONGEST_WAIT_MICROS: u64 = 1000;
 const MICROS_PER_SECOND: u64 = 1_000_000;
@@ -37,7 +41,8 @@ fn ticks(saved: &Saved, micros: u64) -> u32 {
     (micros / micros_per_tick(saved)) as u32
 }
 
-/// The least that the socket's clock shows at `now`, in microseconds of `CLOCK_MONOTONIC`.
+/// A lower bound on the socket's timestamp clock at `now`, which is in microseconds of
+/// `CLOCK_MONOTONIC`.
 pub(crate) fn at(saved: &Saved, now: u64) -> Option<Timestamps> {
     (saved.negotiated & TIMESTAMPS != 0).then(|| Timestamps {
         value: ticks(saved, now).wrapping_add(saved.timestamp_offset),
@@ -51,9 +56,10 @@ pub(crate) fn ago(fd: BorrowedFd<'_>, saved: &Saved, micros: u32) -> Result<Opti
     Ok((saved.negotiated & TIMESTAMPS != 0).then_some(then))
 }
 
-/// Notes the clock of a silenced socket.
+/// Saves the timestamp clock of a socket that has stopped sending.
 pub(crate) fn save(fd: BorrowedFd<'_>, info: &Info, saved: &mut Saved) -> Result<()> {
-    // In this order, a delay between the two leaves the engine behind, never ahead.
+    // Read the socket's clock first, so that a delay between the two reads leaves the engine behind
+    // the kernel and never ahead.
     let (reading, now) = (read(fd)?, Clock::exact());
     saved.timestamp_offset = reading.wrapping_sub(ticks(saved, now));
     let latest_stamped = now + pacing_lead(info);
@@ -68,7 +74,8 @@ fn pacing_lead(info: &Info) -> u64 {
     lead.min(LONGEST_LEAD_MICROS)
 }
 
-/// Sets the socket's clock a tick or two ahead of the engine's, since it takes only even values.
+/// Sets the socket's clock one or two ticks ahead of the engine's, because the option takes only
+/// even values.
 fn set(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
     let time = Clock::exact().max(saved.timestamps_held_until);
     let Some(now) = at(saved, time) else { return Ok(()) };
@@ -76,15 +83,16 @@ fn set(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
     option::set(fd, SOL_TCP, libc::TCP_TIMESTAMP, reading as i32)
 }
 
-/// The clock's offset survives a rebuild, but its unit comes from the route, which may have changed.
-/// The clock of such a connection gains a little at every hand-back.
+/// Sets the clock if rebuilding changed its unit, which comes from the route. The offset survives
+/// otherwise. A connection whose unit changes gains a little at every hand-back.
 pub(crate) fn restore(fd: BorrowedFd<'_>, saved: &Saved) -> Result<()> {
     let has_changed = (Info::of(fd)?.options ^ saved.negotiated) & MICROSECOND_TIMESTAMPS != 0;
     if has_changed { set(fd, saved) } else { Ok(()) }
 }
 
-/// Has the socket's clock reach all that the engine has sent, by a short wait or by a jump.
-/// The last hand-back of a connection always jumps, as that cannot add up to a drift.
+/// Brings the socket's clock up to the latest timestamp that the engine sent, by a short wait or by
+/// setting it. A connection's last hand-back always sets it, because a single jump cannot add up to
+/// a drift.
 pub(crate) fn catch_up(fd: BorrowedFd<'_>, saved: &Saved, is_last: bool) {
     let (now, until) = (Clock::exact(), saved.timestamps_held_until);
     if until <= now || saved.negotiated & TIMESTAMPS == 0 {

@@ -14,10 +14,10 @@ const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
 const BOND_STATE_ACTIVE: u8 = 0;
 const BOND_LINK_UP: u8 = 0;
 
-/// A bond as it stands.
+/// A bond's current state.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BondState {
-    /// What keeps frames on one member.
+    /// The fields that the bond hashes to choose a frame's member.
     pub hash: BondHash,
     /// Its members, in the order of their indices.
     pub members: Vec<BondMember>,

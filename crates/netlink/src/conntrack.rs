@@ -1,7 +1,7 @@
 //! Connection tracking (`linux/netfilter/nfnetlink_conntrack.h`).
 //!
-//! Only firewall rules switch tracking on in a namespace; these requests never do. They see the
-//! default zone alone.
+//! Only firewall rules switch tracking on in a namespace; these requests never do. They see only
+//! the default conntrack zone.
 
 use std::ffi::CStr;
 use std::net::SocketAddr;
@@ -47,8 +47,8 @@ const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 /// `struct nf_ct_tcp_flags`, a value and a mask, that sets `IP_CT_TCP_FLAG_BE_LIBERAL`.
 const BE_LIBERAL: [u8; 2] = [0x08, 0x08];
 
-/// The life of a rewritten entry until its next packet, which gives it the usual one. It is short
-/// because under a stateless firewall no packet ever renews or ends the entry.
+/// The timeout of an entry that Shunt recreates. The next packet replaces it with the usual one. It
+/// is short because, under a stateless firewall, no packet ever renews or ends the entry.
 const REWRITTEN_SECONDS: u32 = 600;
 
 /// Exists whenever the kernel has connection tracking loaded.
@@ -57,7 +57,8 @@ const TRACKING_SYSCTL: &CStr = c"/proc/sys/net/netfilter/nf_conntrack_count";
 /// A tracked connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// The wire shows other addresses, ports or sequence numbers than the socket has.
+    /// Whether NAT changes the addresses, ports or sequence numbers between the socket and the
+    /// wire.
     pub translated: bool,
 }
 
@@ -84,7 +85,7 @@ impl Conntrack {
         remote: SocketAddr,
     ) -> Result<Option<Entry>> {
         let Some(socket) = &mut self.socket else { return Ok(None) };
-        // The kernel searches both directions, and under any translation one of them is what the
+        // The kernel matches either of an entry's tuples. Under any NAT, one of them is what the
         // socket sends.
         let mut request = Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_GET, 0);
         let entry = socket.get(&mut request, |body| {
@@ -94,8 +95,9 @@ impl Conntrack {
         found(entry)
     }
 
-    /// Makes tracking accept a TCP connection's segments although it has missed many of them.
-    /// Where there are firewall rules and the entry is gone, writes it anew as established.
+    /// Turns off window checks for a TCP connection, because conntrack has missed its accelerated
+    /// segments. If there are firewall rules and the entry has expired, recreates it as
+    /// established.
     pub fn make_liberal(
         &mut self,
         local: SocketAddr,

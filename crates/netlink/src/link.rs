@@ -44,7 +44,7 @@ const IFA_F_OPTIMISTIC: u8 = 0x04;
 const IFA_F_DADFAILED: u8 = 0x08;
 const IFA_F_TENTATIVE: u8 = 0x40;
 
-/// The drivers that wrap what is sent through them.
+/// The kinds of link that encapsulate or encrypt what is sent through them.
 const TUNNELS: &str = "bareudp erspan geneve gre gretap gtp ip6erspan ip6gre ip6gretap ip6tnl \
                        ipip macsec ovpn sit vti vti6 vxlan wireguard xfrm";
 
@@ -59,9 +59,9 @@ pub struct Link {
     pub mac: Mac,
     /// The largest IP packet that it carries.
     pub mtu: u32,
-    /// Whether it is switched on.
+    /// Whether it is administratively up.
     pub up: bool,
-    /// Whether it is switched on and has a carrier.
+    /// Whether it is administratively up and has a carrier.
     pub running: bool,
     /// What it is.
     pub kind: LinkKind,
@@ -156,7 +156,8 @@ impl Netlink {
         self.socket.get(&mut link_request(0, index), parse_link)
     }
 
-    /// An interface's addresses, but for those still in or failed by duplicate detection.
+    /// An interface's addresses, except those for which duplicate address detection is pending or
+    /// has failed.
     pub fn addresses(&mut self, index: u32) -> Result<Vec<IpAddr>> {
         let mut request = Request::new(RTM_GETADDR, NLM_F_DUMP, AddressHeader::default());
         self.socket.dump(&mut request, |body| {

@@ -165,7 +165,8 @@ impl<'a> Attributes<'a> {
             .find_map(|(header, value)| (header.kind & NLA_TYPE_MASK == kind).then_some(value))
     }
 
-    /// The start of an attribute's value: kernels grow structures at their end.
+    /// Reads the start of an attribute's value. Newer kernels append fields, so extra bytes are
+    /// ignored.
     pub(crate) fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
         T::read_from_prefix(self.bytes(kind)?).ok().map(|(value, _)| value)
     }
@@ -194,7 +195,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// An IP address, whose family its length tells.
+/// Reads an IP address. The length gives the family.
 pub(crate) fn address(bytes: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
     v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()

@@ -1,4 +1,4 @@
-//! The kernel's announcements of changes, behind one descriptor.
+//! Netlink notifications of network changes, behind one descriptor.
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -56,16 +56,17 @@ const RTM_DELNEXTHOP: u16 = 105;
 /// Ends each nftables transaction.
 const NFT_MSG_NEWGEN: u16 = 0x0a0f;
 
-/// Room for a burst of announcements; the kernel caps it at `net.core.rmem_max`.
+/// Room for a burst of notifications. The kernel caps it at `net.core.rmem_max`.
 const RECEIVE_BUFFER: usize = 1 << 20;
-/// The most datagrams that one `drain` takes from a source, so that a storm cannot hold it.
+/// The most datagrams that one `drain` reads from a socket, so that it returns even during a storm
+/// of changes.
 const DRAIN_LIMIT: usize = 1024;
 
 /// Something that changed in the network namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// The interface with this index appeared, changed or went. The kernel drops the IPv4 routes
-    /// of an interface that goes down without announcing them.
+    /// The interface with this index appeared, changed or was removed. When an interface goes down,
+    /// the kernel drops its IPv4 routes without a notification.
     Link(u32),
     /// An address was added, changed or removed.
     Address,
@@ -86,7 +87,7 @@ pub enum Change {
     Firewall,
     /// An IPsec policy changed.
     Ipsec,
-    /// Announcements were lost: anything may have changed.
+    /// Notifications were lost, so anything may have changed.
     Overflow,
 }
 
@@ -147,8 +148,9 @@ impl Monitor {
                 }
             }
             if overflowed {
-                // What is still queued is older than what was lost, and would undo a fresh reading.
-                // The kernel queues nothing more until the queue has been emptied.
+                // Discard the queue. Its notifications are older than the lost ones, and would
+                // overwrite the state that the caller is about to read again. The kernel also
+                // queues nothing more until it is empty.
                 while socket.receive().is_ok() {}
                 report(Change::Overflow);
             }

@@ -45,16 +45,16 @@ struct NeighbourHeader {
 pub(crate) struct Neighbour {
     pub(crate) interface: u32,
     pub(crate) address: IpAddr,
-    /// Present in the states in which the kernel would send to it.
+    /// The Ethernet address, if the entry is in a state in which the kernel would send to it.
     pub(crate) mac: Option<Mac>,
-    /// The same, on IPoIB.
+    /// The IPoIB address, on the same condition.
     ipoib: Option<IpoibAddress>,
-    /// An administrator or a daemon keeps it up to date.
+    /// Whether an administrator or a daemon maintains the entry.
     is_managed: bool,
 }
 
 impl Neighbour {
-    /// `None` for what shares these messages: proxy entries and bridges' forwarding tables.
+    /// Returns `None` for proxy entries and bridge forwarding entries, which use the same messages.
     pub(crate) fn parse(body: &[u8]) -> Option<Self> {
         let (header, attributes) = message::split::<NeighbourHeader>(body)?;
         if !matches!(header.family, AF_INET | AF_INET6) || header.flags & NTF_PROXY != 0 {
@@ -93,7 +93,7 @@ impl Netlink {
     /// Tells the kernel that a neighbour is in use, so that it resolves it or checks it again, as
     /// if it had sent the traffic itself. Needs `CAP_NET_ADMIN`.
     pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<()> {
-        // NTF_USE would strip such an entry of its permanence or its flags.
+        // On a managed entry, `NTF_USE` would clear the permanent state or the flags.
         if self.find_neighbour(interface, address)?.is_some_and(|entry| entry.is_managed) {
             return Ok(());
         }

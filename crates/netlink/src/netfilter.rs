@@ -1,4 +1,4 @@
-//! Transactions that change nftables. What their attributes mean is the caller's business.
+//! Transactions that change nftables. The caller builds and interprets the attributes.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -61,12 +61,12 @@ impl Owner {
         Socket::open(NETFILTER).map(Self)
     }
 
-    /// Another handle on an owner's socket, which may be another process's.
+    /// Duplicates an owner's socket, which may have come from another process.
     pub fn duplicate(socket: BorrowedFd<'_>) -> Result<Self> {
         HiddenFd::duplicate(socket).map(Socket::new).map(Self)
     }
 
-    /// A number that no other owner in the namespace has.
+    /// The socket's netlink port ID, which is unique in the namespace.
     pub fn port(&self) -> Result<u32> {
         Ok(SocketAddrNetlink::try_from(rustix::net::getsockname(self)?)?.pid())
     }

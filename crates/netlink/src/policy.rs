@@ -1,4 +1,5 @@
-//! Whether the kernel does things to packets that steering would skip.
+//! Whether the kernel applies a firewall, NAT or IPsec, all of which accelerated packets would
+//! skip.
 
 use std::ffi::CStr;
 
@@ -28,21 +29,23 @@ const NF_INET_POST_ROUTING: u32 = 4;
 const XFRM_MSG_GETSPDINFO: u16 = 0x25;
 const XFRMA_SPD_INFO: u16 = 1;
 
-/// Starts the names of the netdev tables with which Shunt itself steers where there is no tcx.
+/// The prefix of the netdev tables that Shunt itself uses for steering on kernels without tcx.
 const OWN_TABLE_PREFIX: &[u8] = b"shunt-";
 
 const PROC_NET: &CStr = c"/proc/thread-self/net";
 const LEGACY_TABLE_LISTS: [&CStr; 2] =
     [c"/proc/thread-self/net/ip_tables_names", c"/proc/thread-self/net/ip6_tables_names"];
 
-/// What the network namespace does to its own packets. What cannot be read counts as yes.
+/// What a network namespace does to the packets of its own sockets. Anything that cannot be read is
+/// assumed to be in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// Rules look at arriving packets.
     pub filters_input: bool,
     /// Rules look at the packets that this host sends.
     pub filters_output: bool,
-    /// Rules translate addresses. [`Conntrack::lookup`](crate::Conntrack::lookup) tells whose.
+    /// Rules translate addresses. [`Conntrack::lookup`](crate::Conntrack::lookup) tells whether
+    /// that affects a given connection.
     pub translates: bool,
     /// There are IPsec policies.
     pub ipsec: bool,
@@ -68,9 +71,10 @@ impl Policy {
         Self::read_or_guess().0
     }
 
-    /// As [`read`](Self::read), and whether it was short of descriptors, so is worth reading again.
+    /// As [`read`](Self::read). Also returns whether a shortage of descriptors forced a guess, in
+    /// which case the caller should read again later.
     pub fn read_or_guess() -> (Self, bool) {
-        // One after another, so that the two descriptors that hiding a socket takes are enough.
+        // Open one socket at a time, so that two free descriptors are enough. `HiddenFd` needs two.
         let chains = match Socket::open(socket::NETFILTER) {
             Err(Errno::PROTONOSUPPORT) => Ok(Self::default()),
             opened => opened.and_then(|mut socket| nftables(&mut socket)),
@@ -87,7 +91,7 @@ impl Policy {
         (Self { ipsec, ..firewall }, is_guess)
     }
 
-    /// Everything but `ipsec`.
+    /// Reads every field except `ipsec`.
     pub(crate) fn read_firewall(netfilter: &mut Socket) -> Self {
         or_unknown(nftables(netfilter)).union(or_unknown(legacy_tables()))
     }
@@ -109,11 +113,11 @@ fn or_unknown(firewall: Result<Policy>) -> Policy {
     })
 }
 
-/// Looks at chains alone: a host can have so many rules that listing them takes seconds.
+/// Lists only chains, because listing every rule can take seconds on some hosts.
 fn nftables(netfilter: &mut Socket) -> Result<Policy> {
     let mut request = Request::new(NFT_MSG_GETCHAIN, NLM_F_DUMP, NetfilterHeader::default());
     match netfilter.dump(&mut request, chain_effect) {
-        // The answer of a kernel that has no nftables.
+        // A kernel without nftables gives this error.
         Err(Errno::INVAL) => Ok(Policy::default()),
         chains => Ok(chains?.into_iter().fold(Policy::default(), Policy::union)),
     }

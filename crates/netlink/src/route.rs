@@ -86,8 +86,8 @@ pub struct Route {
     pub source: IpAddr,
     /// The gateway, or else the destination. An IPv4 route may have an IPv6 gateway.
     pub next_hop: IpAddr,
-    /// The least of the learnt path MTU, the route's and the interface's. The kernel does not
-    /// announce that it has learnt a path MTU: only asking again shows it.
+    /// The smallest of the learnt path MTU, the route's MTU and the interface's. The kernel sends
+    /// no notification when it learns a path MTU, so only another query shows it.
     pub mtu: u32,
     /// The TTL or hop limit of unicast packets: the route's, or else the system's default.
     pub hop_limit: u8,
@@ -139,7 +139,8 @@ struct Answer {
 }
 
 impl Netlink {
-    /// What kind of route leads to `destination`, if any does. It needs no descriptor.
+    /// The kind of route that leads to `destination`. Unlike [`route`](Self::route), this opens no
+    /// descriptor.
     pub fn route_kind(&mut self, destination: IpAddr, interface: Option<u32>) -> Result<RouteKind> {
         let query = RouteQuery { interface, ..RouteQuery::to(destination.to_canonical()) };
         Ok(self.socket.get(&mut request(&query), parse)?.kind)
@@ -158,7 +159,8 @@ impl Netlink {
 
         let mut answer = self.socket.get(&mut request(&query), parse)?;
         if destination.is_ipv6() && interface.is_some_and(|index| index != answer.interface) {
-            // Given a source, IPv6 takes the interface as a mere hint; a bound socket does not.
+            // If the query has a source address, IPv6 treats the interface as only a hint. A bound
+            // socket must use it, so ask again without the source.
             answer = self.socket.get(&mut request(&RouteQuery { source: None, ..query }), parse)?;
         }
 

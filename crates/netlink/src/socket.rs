@@ -32,7 +32,7 @@ pub(crate) struct Socket {
     buffer: Box<[u8]>,
 }
 
-/// Whether the messages of a reply show one moment's state.
+/// Whether the table stayed unchanged while the kernel dumped it.
 #[derive(PartialEq)]
 enum Snapshot {
     Consistent,
@@ -44,7 +44,7 @@ impl Socket {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
         let fd = HiddenFd::new(fd)?;
-        // Broadcasts skip a socket that has no port yet.
+        // Bind now, because the kernel sends no notifications to a socket without a port ID.
         net::bind(&fd, &SocketAddrNetlink::new(0, 0))?;
         Ok(Self::new(fd))
     }
@@ -69,7 +69,8 @@ impl Socket {
         self.exchange(request, |_| ()).map(drop)
     }
 
-    /// Sends requests of which the kernel answers only those that fail, and returns the first error.
+    /// Sends a batch of requests and returns the first error. The kernel answers only those that
+    /// fail.
     pub(crate) fn send_unacknowledged(&mut self, requests: &[u8]) -> Result<()> {
         net::send(&self.fd, requests, SendFlags::empty())?;
         let mut outcome = Ok(());
@@ -116,7 +117,8 @@ impl Socket {
 
         let mut snapshot = Snapshot::Consistent;
         loop {
-            // Other sequence numbers are what is left of a request that failed half way.
+            // Skip other sequence numbers, which are leftover replies to a request that failed half
+            // way.
             let replies = message::messages(self.receive()?);
             for (header, body) in replies.filter(|(header, _)| header.sequence == sequence) {
                 if header.flags & NLM_F_DUMP_INTR != 0 {
@@ -134,7 +136,7 @@ impl Socket {
     }
 }
 
-/// The negated error number that ends a reply.
+/// Decodes the negated error number that ends a reply.
 fn status(body: &[u8]) -> Result<()> {
     match i32::read_from_prefix(body) {
         Ok((0.., _)) => Ok(()),

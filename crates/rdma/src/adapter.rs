@@ -12,7 +12,7 @@ use crate::devx::Card;
 use crate::wait::Health;
 use crate::{Buffer, Endpoint, Error, Fabric, Result};
 
-/// More RDMA READs under way gain nothing.
+/// More outstanding RDMA READs than this gain nothing.
 const MOST_READS: u32 = 16;
 
 /// How queues are made and driven. On the wire the two are the same.
@@ -45,7 +45,7 @@ pub struct Adapter {
     device: String,
     pub(crate) port: u8,
     pub(crate) status: PortStatus,
-    /// An Ethernet port has none while RoCE is off.
+    /// `None` on an Ethernet port while RoCE is off.
     pub(crate) gid: Option<Gid>,
     pub(crate) limits: Limits,
     pub(crate) context: Arc<Context>,
@@ -56,7 +56,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Opens the best active port that `selection` allows. If none opens, the error is the best's.
+    /// Opens the best active port that `selection` allows. If none opens, returns the best port's
+    /// error.
     pub fn open(selection: &Selection, api: Api) -> Result<Self> {
         let sysfs = Sysfs::default();
         let all = sysfs.ports();
@@ -138,12 +139,12 @@ impl Adapter {
         self.port
     }
 
-    /// The place of the GID in use, if the port has one.
+    /// The index of the GID in use, if the port has one.
     pub fn gid_index(&self) -> Option<u8> {
         self.gid.map(|gid| gid.index)
     }
 
-    /// What the port speaks.
+    /// The port's link protocol.
     pub fn fabric(&self) -> Fabric {
         match (self.status.ethernet, self.gid) {
             (false, _) => Fabric::InfiniBand,
@@ -195,7 +196,8 @@ impl Selection {
         allowed.min_by_key(|gid| Reverse(self.rank(gid)))
     }
 
-    /// The greater, the likelier to reach the peer. Two hosts that differ in no setting agree.
+    /// Ranks a GID by how likely it is to reach the peer; greater is better. Two hosts with the
+    /// same configuration choose the same kind.
     fn rank(&self, gid: &Gid) -> [bool; 4] {
         let address = gid.address.to_canonical();
         let in_use = self.address.is_some_and(|used| used.to_canonical() == address);

@@ -12,12 +12,12 @@ use shunt_verbs::{MemoryRegion, PeerAccess, ProtectionDomain};
 use crate::error::within;
 use crate::{Error, Result};
 
-/// Zeroed pages of their own, which one adapter may use.
+/// A zeroed, page-aligned memory region that is registered with one adapter.
 ///
 /// Bytes that are read while a request writes them may be old or new.
 #[derive(Debug)]
 pub struct Buffer {
-    /// Dropped before the pages.
+    /// Declared first, so that the region is deregistered before the pages are unmapped.
     region: MemoryRegion,
     pages: Mapping,
 }
@@ -31,7 +31,7 @@ pub struct Span<'a> {
     buffer: PhantomData<&'a Buffer>,
 }
 
-/// A place in a peer's memory. The peer's card checks it.
+/// An address in a peer's memory, and the key that the peer's card checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     /// The address in the peer's process.
@@ -57,7 +57,7 @@ impl Buffer {
         Ok(Self { region, pages })
     }
 
-    /// What a peer needs to reach the first byte.
+    /// The address and key with which a peer reaches the first byte.
     pub fn remote(&self) -> Remote {
         let address = self.pages.as_ptr().expose_provenance() as u64;
         Remote { address, key: self.region.remote_key() }

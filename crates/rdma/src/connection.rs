@@ -31,9 +31,9 @@ pub struct Request<'a> {
     pub local: Span<'a>,
 }
 
-/// A buffer in equal slots, which messages fill in turn.
+/// The receive buffers: equal slots of one buffer, which messages fill in turn.
 #[derive(Clone, Copy, Debug)]
-pub struct Inbox<'a> {
+pub struct ReceiveSlots<'a> {
     /// The memory.
     pub buffer: &'a Buffer,
     /// How many slots it has: a power of two, from 4 up.
@@ -45,7 +45,7 @@ pub struct Inbox<'a> {
 /// A message, or an RDMA WRITE with an immediate, that has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Received {
-    /// The inbox slot that it used up. A write leaves the slot's bytes alone.
+    /// The receive slot that it used up. A write leaves the slot's bytes alone.
     pub slot: u32,
     /// Its length.
     pub len: u32,
@@ -57,11 +57,11 @@ pub struct Received {
 #[derive(Debug)]
 pub struct Connection<'a> {
     adapter: &'a Adapter,
-    inbox: Inbox<'a>,
+    incoming: ReceiveSlots<'a>,
     queues: Queues,
     local: Endpoint,
     depth: u32,
-    /// Requests, counted with wrapping.
+    /// Wrapping counts of the requests posted and completed.
     posted: u32,
     completed: u32,
     connected: bool,
@@ -73,7 +73,7 @@ enum Queues {
     Devx(Box<devx::Queues>),
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> ReceiveSlots<'a> {
     pub(crate) fn slot(&self, slot: u32) -> Result<Span<'a>> {
         self.buffer.span((slot as usize).saturating_mul(self.slot_len), self.slot_len)
     }
@@ -81,23 +81,34 @@ impl<'a> Inbox<'a> {
 
 impl<'a> Connection<'a> {
     /// Makes queues for `depth` outstanding requests, by the adapter's API.
-    pub fn new(adapter: &'a Adapter, depth: u32, inbox: Inbox<'a>) -> Result<Self> {
+    pub fn new(adapter: &'a Adapter, depth: u32, incoming: ReceiveSlots<'a>) -> Result<Self> {
         let most = adapter.limits.queue_depth.into();
         within("on this device, the number of outstanding requests", depth.into(), most)?;
-        within("on this device, the number of receives", inbox.slots.into(), most)?;
-        if !inbox.slots.is_power_of_two() || inbox.slots < 4 || inbox.slot_len == 0 {
-            return Err(Error::Invalid("an inbox has 4, 8, 16 or more slots, none empty".into()));
+        within("on this device, the number of receives", incoming.slots.into(), most)?;
+        if !incoming.slots.is_power_of_two() || incoming.slots < 4 || incoming.slot_len == 0 {
+            return Err(Error::Invalid(
+                "there must be 4, 8, 16 or more receive slots, none empty".into(),
+            ));
         }
-        inbox.slot(inbox.slots - 1)?;
+        incoming.slot(incoming.slots - 1)?;
         let (number, queues) = if adapter.card.is_some() {
-            let queues = devx::Queues::for_peer(adapter, depth, &inbox)?;
+            let queues = devx::Queues::for_peer(adapter, depth, &incoming)?;
             (queues.number(), Queues::Devx(Box::new(queues)))
         } else {
-            let queues = verbs::Queues::new(adapter, depth, inbox.slots)?;
+            let queues = verbs::Queues::new(adapter, depth, incoming.slots)?;
             (queues.number(), Queues::Verbs(queues))
         };
         let local = adapter.endpoint(number)?;
-        Ok(Self { adapter, inbox, queues, local, depth, posted: 0, completed: 0, connected: false })
+        Ok(Self {
+            adapter,
+            incoming,
+            queues,
+            local,
+            depth,
+            posted: 0,
+            completed: 0,
+            connected: false,
+        })
     }
 
     /// What the peer needs to [`connect`](Self::connect).
@@ -105,7 +116,7 @@ impl<'a> Connection<'a> {
         self.local
     }
 
-    /// Makes this end ready, and posts the whole inbox. Send only once the peer has done the same.
+    /// Makes this end ready, and posts every receive slot. Send only once the peer has done the same.
     ///
     /// DevX on RoCE sends to `next_hop`, if given. Otherwise the kernel finds the MAC address.
     pub fn connect(&mut self, peer: &Endpoint, next_hop: Option<[u8; 6]>) -> Result<()> {
@@ -136,8 +147,8 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    /// Waits until every request has completed. `check` is asked every millisecond for another
-    /// reason to give up.
+    /// Waits until every request has completed. `check` is called every millisecond, and an error
+    /// from it ends the wait.
     pub fn flush(&mut self, timeout: Duration, check: impl FnMut() -> Result<()>) -> Result<()> {
         self.adapter.health.wait("a completion", timeout, check, || {
             let mark = match &mut self.queues {
@@ -166,7 +177,7 @@ impl<'a> Connection<'a> {
     pub fn refill(&mut self) -> Result<()> {
         self.demand_connected()?;
         match &mut self.queues {
-            Queues::Verbs(queues) => queues.refill(&self.inbox)?,
+            Queues::Verbs(queues) => queues.refill(&self.incoming)?,
             Queues::Devx(queues) => queues.refill(),
         }
         Ok(())

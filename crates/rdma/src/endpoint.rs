@@ -7,7 +7,7 @@ use shunt_verbs::{GlobalPath, Mtu, Path, Peering};
 
 use crate::{Error, Result};
 
-/// What a port speaks.
+/// A port's link protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
     /// InfiniBand.
@@ -31,13 +31,13 @@ impl fmt::Display for Fabric {
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// What its port speaks.
+    /// Its port's link protocol.
     pub fabric: Fabric,
     /// The port's LID; 0 on RoCE.
     pub lid: u16,
     /// The port's GID.
     pub gid: Ipv6Addr,
-    /// Whether the LID alone does not reach it.
+    /// Whether packets to it need a global route header, and not only its LID.
     pub needs_gid: bool,
     /// The largest MTU that it accepts. A connection has the lesser of its ends'.
     pub mtu: Mtu,
@@ -72,7 +72,8 @@ impl Endpoint {
             remote_queue: peer.queue,
             send_psn: self.psn,
             receive_psn: peer.psn,
-            // Cards round to a power of two, and the two ends must not round apart.
+            // Cards round this to a power of two. Round it here, so that both ends use the same
+            // value.
             reads: 1 << self.reads.min(peer.reads).ilog2(),
         })
     }

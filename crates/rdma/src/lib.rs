@@ -30,7 +30,7 @@ mod write_ring;
 
 pub use adapter::{Adapter, Api, Selection};
 pub use buffer::{Buffer, Remote, Span};
-pub use connection::{Action, Connection, Inbox, Received, Request};
+pub use connection::{Action, Connection, ReceiveSlots, Received, Request};
 pub use devx::Doorbell;
 pub use endpoint::{Endpoint, Fabric};
 pub use error::{Error, Result};

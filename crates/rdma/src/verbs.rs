@@ -6,18 +6,18 @@ use shunt_verbs::ffi::*;
 use shunt_verbs::{CompletionQueue, Peering, QueuePair, QueueSizes, Transport};
 
 use crate::connection::INLINE;
-use crate::{Action, Adapter, Error, Inbox, Received, Request, Result, Span};
+use crate::{Action, Adapter, Error, ReceiveSlots, Received, Request, Result, Span};
 
 #[derive(Debug)]
 pub(crate) struct Queues {
     pair: Arc<QueuePair>,
     sent: Arc<CompletionQueue>,
     received: Arc<CompletionQueue>,
-    /// Receives, counted with wrapping.
+    /// Wrapping counts of the receives posted and completed.
     offered: u32,
     taken: u32,
-    /// Room in which chains are built.
-    pieces: Vec<ibv_sge>,
+    /// Reused space for building chains of work requests.
+    segments: Vec<ibv_sge>,
     sends: Vec<ibv_send_wr>,
     receives: Vec<ibv_recv_wr>,
 }
@@ -43,7 +43,7 @@ impl Queues {
             received,
             offered: 0,
             taken: 0,
-            pieces: Vec::with_capacity(sends.max(receives) as usize),
+            segments: Vec::with_capacity(sends.max(receives) as usize),
             sends: Vec::with_capacity(sends as usize),
             receives: Vec::with_capacity(receives as usize),
         })
@@ -60,10 +60,10 @@ impl Queues {
     /// Posts a chain whose last request completes with `mark`.
     pub(crate) fn post(&mut self, requests: &[Request<'_>], mark: u32) -> Result<()> {
         let inline = self.pair.sizes().inline;
-        self.pieces.clear();
-        self.pieces.extend(requests.iter().map(|request| piece(request.local)));
+        self.segments.clear();
+        self.segments.extend(requests.iter().map(|request| segment(request.local)));
         self.sends.clear();
-        for (request, piece) in requests.iter().zip(&mut self.pieces) {
+        for (request, segment) in requests.iter().zip(&mut self.segments) {
             let (opcode, remote, immediate) = match request.action {
                 Action::Send(None) => (IBV_WR_SEND, None, 0),
                 Action::Send(Some(value)) => (IBV_WR_SEND_WITH_IMM, None, value),
@@ -71,11 +71,11 @@ impl Queues {
                 Action::Write(to, Some(value)) => (IBV_WR_RDMA_WRITE_WITH_IMM, Some(to), value),
                 Action::Read(from) => (IBV_WR_RDMA_READ, Some(from), 0),
             };
-            let fits = opcode != IBV_WR_RDMA_READ && piece.length <= inline;
+            let fits = opcode != IBV_WR_RDMA_READ && segment.length <= inline;
             let mut send = ibv_send_wr {
                 wr_id: mark.into(),
-                num_sge: (piece.length != 0).into(),
-                sg_list: piece,
+                num_sge: (segment.length != 0).into(),
+                sg_list: segment,
                 opcode,
                 send_flags: if fits { IBV_SEND_INLINE } else { 0 },
                 imm_data: immediate.to_be(),
@@ -89,7 +89,8 @@ impl Queues {
         if let Some(last) = self.sends.last_mut() {
             last.send_flags |= IBV_SEND_SIGNALED;
         }
-        // SAFETY: the spans are valid now, and the card refuses one whose buffer goes meanwhile.
+        // SAFETY: the spans are valid now. If a buffer is dropped meanwhile, it is deregistered
+        // first, and the card fails the request.
         Ok(unsafe { self.pair.post_sends(&mut self.sends) }?)
     }
 
@@ -109,27 +110,29 @@ impl Queues {
         }))
     }
 
-    pub(crate) fn refill(&mut self, inbox: &Inbox<'_>) -> Result<()> {
-        let (first, end) = (self.offered, self.taken.wrapping_add(inbox.slots));
-        let slots = (0..end.wrapping_sub(first)).map(|step| first.wrapping_add(step) % inbox.slots);
-        self.pieces.clear();
+    pub(crate) fn refill(&mut self, incoming: &ReceiveSlots<'_>) -> Result<()> {
+        let (first, end) = (self.offered, self.taken.wrapping_add(incoming.slots));
+        let slots =
+            (0..end.wrapping_sub(first)).map(|step| first.wrapping_add(step) % incoming.slots);
+        self.segments.clear();
         for slot in slots.clone() {
-            self.pieces.push(piece(inbox.slot(slot)?));
+            self.segments.push(segment(incoming.slot(slot)?));
         }
         self.receives.clear();
-        self.receives.extend(slots.zip(&mut self.pieces).map(|(slot, piece)| ibv_recv_wr {
+        self.receives.extend(slots.zip(&mut self.segments).map(|(slot, segment)| ibv_recv_wr {
             wr_id: slot.into(),
-            sg_list: piece,
+            sg_list: segment,
             num_sge: 1,
             ..Default::default()
         }));
         self.offered = end;
-        // SAFETY: the inbox outlasts the connection, and is never lent.
+        // SAFETY: the receive buffer outlives the connection, and no reference to its bytes is ever
+        // made.
         Ok(unsafe { self.pair.post_receives(&mut self.receives) }?)
     }
 }
 
-fn piece(span: Span<'_>) -> ibv_sge {
+fn segment(span: Span<'_>) -> ibv_sge {
     ibv_sge { addr: span.address(), length: span.len, lkey: span.key }
 }
 

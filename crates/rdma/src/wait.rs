@@ -1,4 +1,4 @@
-//! Waiting for a card, but never for ever.
+//! Polling a card, with a timeout and a check for a fatal error.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +15,8 @@ const SPIN: Duration = Duration::from_micros(50);
 /// The time between checks that take a system call.
 const CHECK_EVERY: Duration = Duration::from_millis(1);
 
-/// A device's health. Its fatal event comes once, so all who wait on it share one of these.
+/// A device's health. The fatal event is delivered only once, so all waiters on a device share this
+/// record.
 #[derive(Debug)]
 pub(crate) struct Health {
     context: Arc<Context>,
@@ -34,7 +35,8 @@ impl Health {
         if self.fatal.load(Ordering::Relaxed) { Err(Error::Fatal) } else { Ok(()) }
     }
 
-    /// Polls until there is a value. `check` is asked now and then for another reason to give up.
+    /// Polls until there is a value. `check` is called every millisecond, and an error from it ends
+    /// the wait.
     pub(crate) fn wait<T>(
         &self,
         what: &'static str,
@@ -49,7 +51,8 @@ impl Health {
                     return Ok(value);
                 }
             }
-            // Judged by the reading before the polls, in case this thread was not running since.
+            // Use the time read before the polls. If this thread was descheduled, it then polls
+            // once more before it times out.
             if waited >= timeout {
                 return Err(Error::Timeout(what, timeout));
             }

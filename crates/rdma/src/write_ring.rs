@@ -22,7 +22,7 @@ pub struct RingOptions {
     pub rings: usize,
     /// One WQE in this many is signalled, up to 1024. An update is two WQEs.
     pub signal_every: u32,
-    /// A longer update goes in chunks of this length, up to 16 MiB.
+    /// An update longer than this is split into chunks of this length. At most 16 MiB.
     pub largest_send: usize,
     /// The kind of doorbell; by default cached, if the host has that.
     pub doorbell: Option<Doorbell>,
@@ -64,13 +64,14 @@ pub struct WriteRings {
 
 #[derive(Debug)]
 struct Ring {
-    /// Dropped before the buffer.
+    /// Declared first, so that the queues are destroyed before the staging buffer.
     queues: Queues,
-    /// `slots` for updates that do not go inline, then one that all fences read into.
+    /// `slots` slots for updates that are too long to inline, and one more that every fence reads
+    /// into.
     staging: Buffer,
     slots: usize,
     next_slot: usize,
-    /// WQEs, counted with wrapping.
+    /// Wrapping counts of the WQEs posted and completed.
     posted: u32,
     completed: u32,
     failure: Option<Error>,
@@ -127,7 +128,7 @@ impl WriteRings {
         self.on(Rings::All, Ring::drain)
     }
 
-    /// A ring's failure does not keep the work from the others.
+    /// Runs `work` on the chosen rings. If one ring fails, the others still run it.
     fn on(&self, rings: Rings, work: impl Fn(&mut Ring) -> Result<()>) -> Result<()> {
         let chosen = match rings {
             Rings::All => &self.rings[..],
@@ -151,9 +152,9 @@ impl WriteRings {
 
 impl Ring {
     fn new(adapter: &Adapter, options: RingOptions) -> Result<(Self, bool)> {
-        // Fewer than 2N WQEs are pending when an update starts. So at most N of them are writes,
-        // and N + 1 slots used in turn are never overwritten in flight. The send queue signals
-        // as seldom as asked only if it has four blocks for each of the N.
+        // With N for `signal_every`, fewer than 2N WQEs are pending when an update starts. At most
+        // N of them are writes, so N + 1 slots used in turn are never overwritten in flight. The
+        // send queue needs four blocks for each of the N, or it would signal more often.
         let (every, slots) = (options.signal_every, options.signal_every as usize + 1);
         let (queues, forced) = Queues::looped(adapter, 4 * every, every, options.doorbell)?;
         let longest = 1 << queues.log_largest_message;

@@ -18,7 +18,7 @@ pub use libvma::{
     Effect, FullRing, LibvmaVariable, StampClock, VMA_OPTIONS, VmaOption, VmaOptions,
     libvma_variables,
 };
-pub use parsed::{Honoured, Ignored, Parsed, Source, Warning};
+pub use parsed::{AppliedOption, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};
 pub use table::{DEFINITIONS, Definition, Settings};
 pub use values::{

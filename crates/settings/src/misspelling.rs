@@ -1,10 +1,10 @@
-//! What to say about a `SHUNT_*` name that is no setting.
+//! The "did you mean" message for an unknown `SHUNT_*` variable.
 
 use crate::table::DEFINITIONS;
 
-/// A name that is further than this from every setting's gets no suggestion.
+/// A name more than this many edits from every setting gets no suggestion.
 const MOST_EDITS: usize = 2;
-/// The start of a name suggests the rest once it is this long.
+/// A prefix of a setting's name gets a suggestion if it is at least this long.
 const SHORTEST_START: usize = "SHUNT_".len() + 3;
 
 pub(crate) fn no_such_setting(name: &str) -> String {

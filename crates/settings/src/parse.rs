@@ -8,7 +8,7 @@ use crate::syntax::{Syntax, choice};
 use crate::table::Settings;
 use crate::values::Profile;
 
-/// Names that are not settings: Shunt's processes talk through one, its tests through the other.
+/// These prefixes are not settings. Shunt's own processes use the first, and its tests the second.
 const RESERVED_PREFIXES: [&str; 2] = ["SHUNT_INTERNAL_", "SHUNT_TEST_"];
 
 impl Settings {
@@ -65,7 +65,8 @@ fn relevant_variables(
     (own, foreign)
 }
 
-/// Docker's env files keep quotes, and files from Windows keep a carriage return.
+/// Strips quotes and white space. Docker's env files keep quotes in the value, and files from
+/// Windows leave a carriage return.
 fn unquote(value: &str) -> &str {
     let value = value.trim();
     let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);

@@ -6,7 +6,7 @@ use crate::libvma::VmaOption;
 use crate::misspelling::no_such_setting;
 use crate::table::{DEFINITIONS, Definition, Settings};
 
-/// The settings, and what there is to say about them.
+/// The settings, with their sources and any warnings.
 #[derive(Clone, Debug, Default)]
 pub struct Parsed {
     /// The effective values.
@@ -16,7 +16,7 @@ pub struct Parsed {
     /// libvma's variables that are set and have no effect here.
     pub ignored: Vec<Ignored>,
     /// libvma's variables that are in force without a setting of their own.
-    pub vma_options: Vec<Honoured>,
+    pub vma_options: Vec<AppliedOption>,
     sources: Vec<(&'static str, Source)>,
 }
 
@@ -44,13 +44,13 @@ pub struct Warning {
 pub struct Ignored {
     /// Its name.
     pub variable: String,
-    /// Why not.
+    /// Why it has no effect.
     pub why: &'static str,
 }
 
-/// One of libvma's variables that has changed [`Settings::habits`].
+/// One of libvma's variables that has changed [`Settings::vma_options`].
 #[derive(Clone, Debug)]
-pub struct Honoured {
+pub struct AppliedOption {
     /// What it does.
     pub option: &'static VmaOption,
     /// Its value.

@@ -74,7 +74,8 @@ impl Profile {
     pub const fn presets(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Default => &[],
-            // Where they share a core, each tick of the service thread delays one message.
+            // If the service thread shares the program's core, each of its ticks delays one
+            // message.
             Self::Latency => &[("SHUNT_SPIN", "forever"), ("SHUNT_SERVICE_INTERVAL", "25ms")],
             Self::Throughput => &[
                 ("SHUNT_SPIN", "200us"),

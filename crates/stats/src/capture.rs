@@ -1,7 +1,8 @@
 //! A ring of copied frames for `shunt dump`. Any thread writes; one other process reads.
 //!
-//! A writer reserves room by moving the head, fills it, and stamps it with its position last.
-//! When the ring is full the frame is counted and left out: the program never waits.
+//! A writer reserves room by advancing the head, and fills it. It then writes the entry's stamp,
+//! the complement of its position, which marks the entry as complete. When the ring is full the
+//! frame is counted and dropped, so the program never waits.
 
 use std::mem::offset_of;
 use std::ptr::NonNull;
@@ -19,10 +20,10 @@ use crate::shared::Shared;
 
 const CONTROL: usize = offset_of!(Header, capture);
 const STAMP_LEN: usize = size_of::<u64>();
-/// More than offloads ever put in one frame.
+/// Longer than any frame that TSO or GRO produces.
 const LONGEST_FRAME: usize = 1 << 19;
-/// A reader that was killed leaves the capture on. It goes off after this many drops; a live
-/// reader turns it on again at its next look.
+/// The writer turns capture off after this many drops, in case the reader was killed. A live reader
+/// turns it on again at its next poll.
 const DROPS_UNTIL_OFF: u64 = 1 << 16;
 
 /// Which way a frame went.
@@ -34,7 +35,7 @@ pub enum Direction {
     Out,
 }
 
-/// Follows the stamp, and precedes the frame.
+/// An entry's header, between its stamp and its frame.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Label {
@@ -58,7 +59,7 @@ fn runs(position: u64, len: usize) -> [(usize, usize); 2] {
 /// The writing end.
 #[derive(Clone, Debug)]
 pub struct Capture {
-    /// The header's flag, one load away.
+    /// Points straight at the header's flag, so that checking it takes one load.
     wanted: NonNull<Counter>,
     shared: Arc<Shared>,
 }
@@ -83,7 +84,7 @@ impl Capture {
     /// Copies the Ethernet frame that `pieces` make up. Never blocks and makes no system call.
     #[cold]
     pub fn record(&self, direction: Direction, interface: &str, pieces: &[&[u8]]) {
-        // The ring has memory behind it only once a reader has asked.
+        // The ring's memory is allocated only when a reader starts a capture.
         if !self.wanted() {
             return;
         }
@@ -181,8 +182,8 @@ impl Tap<'_> {
         if waiting > CAPTURE_LEN as u64 {
             return Err(self.reader.corrupt());
         }
-        // A copy has no order within it: the first finds the stamps, and only the second is sure
-        // to hold all that was written before them.
+        // `pread` copies bytes in no defined order. So the first copy only finds the complete
+        // entries, and a second one reads their content.
         let (_, finished) = self.entries(&self.copy(waiting as usize)?);
         fence(Acquire);
         let (packets, len) = self.entries(&self.copy(finished)?);

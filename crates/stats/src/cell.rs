@@ -14,7 +14,7 @@ use crate::reason::Reason;
 pub struct Counter(AtomicU64);
 
 impl Counter {
-    /// Adds without a locked instruction. Exact while one thread writes at a time.
+    /// Adds without an atomic read-modify-write. Counts can be lost if two threads write at once.
     #[inline]
     pub fn add(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
@@ -62,7 +62,8 @@ impl<const N: usize> Text<N> {
         self.0.iter().zip(padded).for_each(|(cell, byte)| cell.store(byte, Relaxed));
     }
 
-    /// The text, with `?` for whatever could steer a terminal.
+    /// The text, with `?` in place of control and bidirectional characters, which could manipulate
+    /// a terminal.
     pub fn get(&self) -> String {
         let bytes = self.0.iter().map(|cell| cell.load(Relaxed)).take_while(|byte| *byte != 0);
         let steers = |c: char| {
@@ -126,7 +127,7 @@ impl ReasonCell {
     }
 }
 
-// A clone is a copy of the value as it stands, which is what a reader's snapshots are made of.
+// Cloning copies the current value. A reader's snapshots are made of such clones.
 
 impl Clone for Counter {
     fn clone(&self) -> Self {

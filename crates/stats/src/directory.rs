@@ -11,7 +11,8 @@ use crate::layout::MAPPED_LEN;
 
 pub(crate) const PREFIX: &str = "shunt-";
 pub(crate) const SUFFIX: &str = ".stats";
-/// Anybody can plant anything in a shared directory: follow no link and wait for no pipe.
+/// Flags for opening a file in a world-writable directory, where it could be a planted symbolic
+/// link or FIFO.
 pub(crate) const UNTRUSTED: OFlags =
     OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
@@ -30,7 +31,8 @@ pub(crate) fn create(directory: &Path, pid: u32) -> shunt_sys::Result<(HiddenFd,
     Ok((file.inspect_err(|_| _ = rustix::fs::unlink(&path))?, path))
 }
 
-/// Two makers with one process id can read the same time, and so choose the same name.
+/// Retries on a name collision: processes in different PID namespaces can have the same ID and read
+/// the same time.
 fn open_new(directory: &Path, pid: u32) -> shunt_sys::Result<(OwnedFd, PathBuf)> {
     const ATTEMPTS: usize = 16;
     let flags = UNTRUSTED | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
@@ -45,12 +47,13 @@ fn open_new(directory: &Path, pid: u32) -> shunt_sys::Result<(OwnedFd, PathBuf)>
     Err(Errno::EXIST)
 }
 
-/// [`create`] in no directory, for when that is full or missing.
+/// As [`create`], but a memfd, for when the directory is full or missing.
 pub(crate) fn create_nameless(pid: u32) -> shunt_sys::Result<HiddenFd> {
     prepare(rustix::fs::memfd_create(new_name(pid), MemfdFlags::CLOEXEC)?)
 }
 
-/// The time keeps the name apart from those of an earlier program and of other PID namespaces.
+/// The name includes the time, to tell it from those of an earlier program or another PID namespace
+/// with the same ID.
 fn new_name(pid: u32) -> String {
     format!("{PREFIX}{pid}-{:x}{SUFFIX}", realtime_nanos())
 }
@@ -74,7 +77,7 @@ pub(crate) fn sweep(directory: &Path) -> Vec<PathBuf> {
         let Ok(file) = rustix::fs::open(path, UNTRUSTED, Mode::empty()).map(Transient::from) else {
             return false;
         };
-        // An empty file is still being made, and its maker is about to take the lock.
+        // An empty file is still being created, and its owner is about to lock it.
         let made = rustix::fs::fstat(&file)
             .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0);
         let dead = made && rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared).is_ok();

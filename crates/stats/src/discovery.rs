@@ -9,8 +9,8 @@ use crate::reader::{ReadError, Reader};
 
 /// Opens the counters of every process that the caller may see, or of one, in order of pid.
 ///
-/// Looks at what processes have mapped, which reaches into other namespaces and directories, and
-/// then in `directory`, where it also removes the files of dead processes.
+/// First searches `/proc/PID/maps`, which finds files in other mount namespaces and directories.
+/// Then searches `directory`, where it also removes the files of dead processes.
 pub fn discover(directory: &Path, only: Option<u32>) -> Vec<Result<Reader, ReadError>> {
     let pids = match only {
         Some(pid) => vec![pid],
@@ -46,7 +46,7 @@ pub fn discover(directory: &Path, only: Option<u32>) -> Vec<Result<Reader, ReadE
     found
 }
 
-/// Paths that lead from here to the counters that `pid` has mapped.
+/// Paths by which this process can open the counter files that `pid` has mapped.
 fn mapped_files(pid: u32, maps: &str) -> Vec<PathBuf> {
     let reach = |line: &str| {
         let path = &line[line.find('/')?..];
@@ -58,13 +58,13 @@ fn mapped_files(pid: u32, maps: &str) -> Vec<PathBuf> {
     maps.lines().filter(|line| line.ends_with(SUFFIX)).filter_map(reach).collect()
 }
 
-/// Whether `text` ends with what `/proc` calls a nameless file of counters.
+/// Whether `text` ends with the name that `/proc` shows for a memfd of counters.
 fn is_nameless(text: &str) -> bool {
     let name = text.rsplit_once("/memfd:").and_then(|(_, name)| name.strip_suffix(" (deleted)"));
     name.is_some_and(is_ours)
 }
 
-/// The descriptor of `pid` that leads to its nameless file.
+/// The `/proc/PID/fd` link to the process's memfd of counters.
 fn nameless_file(pid: u32) -> Option<PathBuf> {
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?;
     let leads_there = |path: &PathBuf| {

@@ -1,4 +1,7 @@
-//! Where things are in the file. It is sparse: only what is in use takes memory.
+//! The layout of the counters file. The file is sparse, so only the parts in use take memory.
+//!
+//! Padding is spelt out, because another process reads these offsets. `CachePadded` would make them
+//! depend on the CPU and the crate's version, and is not `FromBytes`.
 
 use std::mem::offset_of;
 
@@ -24,9 +27,10 @@ pub(crate) struct Header {
     pub(crate) pid: Counter,
     /// For each table, one more than the highest slot that was ever given out.
     pub(crate) used: [Counter; 3],
-    /// A sequence lock: odd while a slot is cleared, and a socket's totals are folded into `closed`.
-    pub(crate) folds: Counter,
-    _own_cache_line: Counter,
+    /// A sequence lock. It is odd while a slot is being cleared and a socket's totals are being
+    /// added to `closed`.
+    pub(crate) sequence: Counter,
+    _cache_line_padding: Counter,
     pub(crate) capture: CaptureControl,
     /// `poll`, `select`, and then the epoll sets. Each is one cache line.
     pub(crate) multiplexers: [Multiplexer; 2 + COUNTED_SETS],
@@ -34,7 +38,8 @@ pub(crate) struct Header {
     pub(crate) closed: Socket,
 }
 
-/// Positions count bytes since the start, and never wrap.
+/// The capture ring's indices. They count bytes since the start, and are reduced modulo the ring's
+/// size only when used.
 #[derive(Debug, FromBytes, IntoBytes)]
 #[repr(C)]
 pub(crate) struct CaptureControl {
@@ -44,10 +49,11 @@ pub(crate) struct CaptureControl {
     /// Written by the reader.
     pub(crate) tail: Counter,
     pub(crate) dropped: Counter,
-    _own_cache_line: [Counter; 4],
+    _cache_line_padding: [Counter; 4],
 }
 
-/// The slot that is shared by all that found none of their own. It counts, but is not listed.
+/// The slot that records share when their table is full. It counts in the totals, but is not
+/// listed.
 pub(crate) const OVERFLOW_SLOT: usize = 0;
 
 /// An array of records.
@@ -55,7 +61,7 @@ pub(crate) trait Table: Record {
     const INDEX: usize;
     const OFFSET: usize;
     const SLOTS: usize;
-    /// Whole cache lines, so that two threads' records share none.
+    /// Rounded up to whole cache lines, so that two threads' records never share one.
     const STRIDE: usize = size_of::<Self>().next_multiple_of(64);
     const END: usize = (Self::OFFSET + Self::SLOTS * Self::STRIDE).next_multiple_of(CHUNK);
 }
@@ -82,7 +88,8 @@ pub(crate) const CAPTURE: usize = Socket::END;
 pub(crate) const CAPTURE_LEN: usize = 8 << 20;
 /// The publisher's part of the file.
 pub(crate) const MAPPED_LEN: usize = CAPTURE + CAPTURE_LEN;
-/// A copy of the header and the tables, which readers write to zero the counters.
+/// The offset of a copy of the header and tables. `shunt stats --zero` writes it, and readers
+/// subtract it.
 pub(crate) const BASELINE: usize = MAPPED_LEN;
 
 const _: () = assert!(size_of::<Header>() <= CHUNK && offset_of!(Header, capture) == 64);

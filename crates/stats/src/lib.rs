@@ -3,7 +3,8 @@
 //!
 //! Counting takes no lock and no system call. Neither side trusts the file: the publisher keeps
 //! every index in private memory, and the reader copies with `pread` and never maps it. The
-//! publisher holds a lock on the file for as long as it lives, so a file without the lock is a dead process's.
+//! publisher holds a `flock` on the file while it lives, so an unlocked file belongs to a dead
+//! process.
 
 mod capture;
 mod cell;

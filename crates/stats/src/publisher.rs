@@ -16,16 +16,16 @@ use crate::shared::{Shared, Slot};
 
 /// One process's counters. Clones share them; the file goes when the last clone and slot do.
 ///
-/// A forked child has neither the memory nor the file: it forgets these values and makes its own.
+/// A forked child inherits neither the mapping nor the file, so it needs a publisher of its own.
 #[derive(Clone, Debug)]
 pub struct Publisher {
     shared: Arc<Shared>,
 }
 
 impl Publisher {
-    /// Publishes in a new file in `directory`, or else in one without a name, which readers find
-    /// through `/proc`. Without a directory the counters work all the same, but nobody can read them.
-    /// Fails only for want of address space.
+    /// Publishes in a new file in `directory`. If that fails it uses a memfd, which readers find
+    /// through `/proc`. Without a directory the counters still work, but nobody can read them.
+    /// Fails only if address space runs out.
     pub fn create(directory: Option<&Path>) -> Result<Self> {
         let pid = rustix::process::getpid().as_raw_pid().unsigned_abs();
         let shared = match directory.and_then(|directory| Shared::readable(directory, pid).ok()) {
@@ -51,7 +51,7 @@ impl Publisher {
         self.shared.set_status(status);
     }
 
-    /// Removes the file, before exit or exec. Counting goes on, unseen.
+    /// Removes the file before exit or exec. The counters stay usable.
     pub fn remove(&self) {
         self.shared.remove();
     }
@@ -90,7 +90,8 @@ impl Publisher {
         self.shared.header().multiplexers[2..].get(index)
     }
 
-    /// A socket's record, on the kernel as `not_connected`. Its totals outlive it.
+    /// Allocates a socket's record, with the reason `not_connected`. Dropping it adds its totals to
+    /// the process's.
     pub fn socket(&self) -> Slot<Socket> {
         self.shared.socket_slot()
     }
@@ -105,7 +106,8 @@ impl Publisher {
         self.shared.slot()
     }
 
-    /// The record in one of its slots. It outlasts the slot, and then counts for the next user.
+    /// Borrows a slot's record for the publisher's lifetime. The reference stays valid after the
+    /// slot is dropped, but then refers to the slot's next user.
     pub fn record_in<T>(&self, slot: &Slot<T>) -> Option<&T> {
         self.shared.record_in(slot)
     }

@@ -63,7 +63,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Leaves what each total has grown by since `earlier`.
+    /// Subtracts `earlier` from every total, leaving the growth since then.
     pub fn subtract(&self, earlier: &Self) {
         fn each<T: Record>(records: &[T], earlier: &[T]) {
             let earlier: std::collections::HashMap<_, _> =
@@ -89,7 +89,7 @@ struct Image {
 }
 
 impl Image {
-    /// The records in use. The overflow slot's comes first, apart.
+    /// Returns the overflow slot's record, and the other records in use.
     fn records<T: Table>(&self) -> (Option<T>, Vec<T>) {
         let mut records = self.tables[T::INDEX]
             .chunks(T::STRIDE)
@@ -112,7 +112,8 @@ impl Image {
 }
 
 impl Reader {
-    /// Opens a file. `pid` is its process's id, if the caller knows better than the file does.
+    /// Opens a file. `pid` overrides the ID in the file, which differs if the process is in another
+    /// PID namespace.
     pub fn open(path: &Path, pid: Option<u32>) -> Result<Self, ReadError> {
         Self::open_with(path, pid, UNTRUSTED)
     }
@@ -164,7 +165,7 @@ impl Reader {
 
     /// The counters since the process started.
     pub fn since_start(&self) -> Result<Snapshot, ReadError> {
-        Ok(self.steady_image()?.into_snapshot(self.pid))
+        Ok(self.consistent_image()?.into_snapshot(self.pid))
     }
 
     /// The counters since [`zero`](Self::zero) was last called by anybody, or else since the start.
@@ -176,9 +177,9 @@ impl Reader {
         Ok(snapshot)
     }
 
-    /// Makes the present the baseline. The process's own counters are left alone.
+    /// Saves the current totals as the baseline. The process's own counters do not change.
     pub fn zero(&self) -> Result<(), ReadError> {
-        let Image { mut header, tables } = self.steady_image()?;
+        let Image { mut header, tables } = self.consistent_image()?;
         self.write(BASELINE + Ring::OFFSET, &tables[Ring::INDEX])?;
         self.write(BASELINE + Group::OFFSET, &tables[Group::INDEX])?;
         self.write(BASELINE + Socket::OFFSET, &tables[Socket::INDEX])?;
@@ -196,17 +197,18 @@ impl Reader {
         self.write(offset_of!(Header, process.log_details), request.as_bytes())
     }
 
-    /// A socket that closes during the copy would be counted twice or not at all, so try again.
-    fn steady_image(&self) -> Result<Image, ReadError> {
+    /// Copies the counters, and retries if a socket closed meanwhile, because it would be counted
+    /// twice or not at all.
+    fn consistent_image(&self) -> Result<Image, ReadError> {
         const RETRIES: usize = 16;
-        let folds = || self.read::<u64>(offset_of!(Header, folds));
+        let sequence = || self.read::<u64>(offset_of!(Header, sequence));
         for _ in 0..RETRIES {
-            // On its own, because a copy has no order within it.
-            let before = folds()?;
+            // Read the sequence lock separately, because `pread` copies bytes in no defined order.
+            let before = sequence()?;
             fence(Acquire);
             let image = self.image(0)?;
             fence(Acquire);
-            if before % 2 == 0 && folds()? == before {
+            if before % 2 == 0 && sequence()? == before {
                 return Ok(image);
             }
         }

@@ -82,7 +82,7 @@ reasons! {
 }
 
 impl Reason {
-    /// Whether it stands for a call on the socket that the fast path does not serve.
+    /// Whether the reason is that the program made a call that the fast path does not serve.
     pub fn is_unserved_call(self) -> bool {
         use Reason::*;
         matches!(self, SocketOption | Signed | UpperLayer | Filter | Pacing | UrgentData)

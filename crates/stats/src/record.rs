@@ -33,7 +33,7 @@ pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
     /// Its numbers.
     const FIELDS: &[Field<Self>];
 
-    /// Tells this record from others that had its slot; 0 in a free slot.
+    /// Distinguishes this record from earlier ones in the same slot. It is 0 in a free slot.
     fn serial(&self) -> &Counter;
 
     /// The numbers that only grow.
@@ -46,7 +46,7 @@ pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
         Self::totals().for_each(|field| (field.of)(self).add((field.of)(other).get()));
     }
 
-    /// Leaves what the totals have grown by since `earlier`.
+    /// Subtracts `earlier` from every total, leaving the growth since then.
     fn subtract_totals(&self, earlier: &Self) {
         for Field { of, .. } in Self::totals() {
             of(self).set(of(self).get().saturating_sub(of(earlier).get()));
@@ -95,7 +95,7 @@ record! {
         status: Text<512>,
         /// One more than the number of the log level that a reader asks for; 0 if none has.
         log_level: Counter,
-        /// Likewise, for how much a log line's prefix says.
+        /// One more than the log detail level that a reader asks for; 0 if none has.
         log_details: Counter,
         /// One more than the most sockets that reports list; 0 for all.
         listed_sockets: Counter,
@@ -160,7 +160,7 @@ impl Multiplexer {
         }
     }
 
-    /// Its set has closed.
+    /// Resets the record, when its epoll set is closed.
     pub fn clear(&self) {
         self.serial.set(0);
         Self::FIELDS.iter().for_each(|field| (field.of)(self).set(0));
@@ -193,7 +193,7 @@ record! {
         protocol: Counter,
         /// Its own address.
         local: Address,
-        /// Its peer's.
+        /// Its peer's address.
         remote: Address,
         /// The interface that it is, or was last, accelerated on.
         interface: Text<16>,
@@ -293,7 +293,7 @@ impl Socket {
         self.reason.is_none()
     }
 
-    /// Shunt holds none of its data any more.
+    /// Zeroes the queue gauges, once Shunt no longer holds any of the socket's data.
     pub fn clear_queues(&self) {
         for gauge in [&self.rx_queue_bytes, &self.rx_queue_packets, &self.tx_queue_bytes] {
             gauge.set(0);

@@ -22,7 +22,7 @@ use crate::record::{Group, Record, Ring, Socket};
 pub(crate) struct Shared {
     pub(crate) memory: Mapping,
     pub(crate) file: Option<HiddenFd>,
-    /// Unless the file has no name.
+    /// `None` for a memfd or private memory.
     pub(crate) path: Option<PathBuf>,
     state: Lock<State>,
 }
@@ -32,14 +32,14 @@ struct State {
     tables: [Allocator; 3],
     serial: u64,
     closed_log: Option<HiddenFd>,
-    /// Trouble with the file, which the status shows while there is none with a device.
+    /// A problem with the file. The status line shows it unless there is a problem with a device.
     file_problem: String,
 }
 
 #[derive(Debug, Default)]
 struct Allocator {
     highest: usize,
-    /// The lowest is given out first, so that the table's end can empty.
+    /// Free slots. The lowest is reused first, so that the table can shrink from its end.
     free: BTreeSet<usize>,
     /// How many bytes of the table have memory behind them.
     reserved: usize,
@@ -50,7 +50,7 @@ impl Shared {
         Self { memory, file, path, state: Lock::default() }
     }
 
-    /// In a new file in `directory`, or failing that in one without a name.
+    /// Maps a new file in `directory`, or a memfd if that fails.
     pub(crate) fn readable(directory: &Path, pid: u32) -> Result<Self> {
         let named = directory::create(directory, pid);
         named.and_then(|(file, path)| Self::in_file(file, Some(path))).or_else(|error| {
@@ -62,7 +62,7 @@ impl Shared {
         })
     }
 
-    /// In memory that no other process can read.
+    /// Maps private memory, which no other process can read.
     pub(crate) fn private() -> Result<Self> {
         Ok(Self::new(Mapping::anonymous(MAPPED_LEN, MapFlags::NORESERVE)?, None, None))
     }
@@ -91,12 +91,12 @@ impl Shared {
         self.state.lock().closed_log = Some(file);
     }
 
-    /// A slot whose counts go with it.
+    /// Allocates a slot whose counts are discarded when it is dropped.
     pub(crate) fn slot<T: Table>(self: &Arc<Self>) -> Slot<T> {
         self.publish(self.allocate(|shared, index| shared.release::<T>(index, |_, _| ())))
     }
 
-    /// A slot whose totals move to the header as it drops.
+    /// Allocates a socket's slot. Dropping it adds its totals to the header's `closed` record.
     pub(crate) fn socket_slot(self: &Arc<Self>) -> Slot<Socket> {
         let slot = self.allocate::<Socket>(Self::release_socket);
         slot.reason.set(Reason::NotConnected);
@@ -178,8 +178,8 @@ impl Shared {
     fn release<T: Table>(&self, index: usize, keep_totals: impl FnOnce(&T, &State)) {
         let record = self.record::<T>(index);
         let mut state = self.state.lock();
-        let folds = &self.header().folds;
-        folds.add(1);
+        let sequence = &self.header().sequence;
+        sequence.add(1);
         fence(Release);
         keep_totals(record, &state);
         record.serial().set(0);
@@ -192,13 +192,13 @@ impl Shared {
         };
         words.iter().for_each(|word| word.set(0));
         fence(Release);
-        folds.add(1);
+        sequence.add(1);
         let table = &mut state.tables[T::INDEX];
         table.free.insert(index);
         self.shorten::<T>(table);
     }
 
-    /// Gives back the memory behind a table's free end, but for a chunk to grow into.
+    /// Frees the memory behind a table's unused end, keeping one chunk for growth.
     fn shorten<T: Table>(&self, table: &mut Allocator) {
         while table.free.remove(&table.highest) {
             table.highest -= 1;

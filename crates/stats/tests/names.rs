@@ -13,7 +13,7 @@ fn files_that_are_made_at_the_same_instant_get_names_of_their_own() {
     let end = Instant::now() + Duration::from_secs(2);
     let count_nameless = || {
         let is_nameless = |round: &usize| {
-            // A barrier that sleeps would part the threads by microseconds.
+            // Spin, because threads that wake from a sleeping barrier start microseconds apart.
             arrivals.fetch_add(1, SeqCst);
             while arrivals.load(SeqCst) < 2 * round && Instant::now() < end {}
             Publisher::create(Some(&folder)).unwrap().path().is_none()

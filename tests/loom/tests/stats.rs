@@ -62,7 +62,7 @@ fn a_closing_socket_is_counted_exactly_once() {
         let (socket, header) = (ends.publisher.socket(), ends.header());
         socket.tx_bytes.set(5);
         header.closed.tx_bytes.set(0);
-        let shared = [&header.folds, &header.used[Socket::INDEX], &header.closed.tx_bytes];
+        let shared = [&header.sequence, &header.used[Socket::INDEX], &header.closed.tx_bytes];
         for word in shared.into_iter().chain([&socket.tx_bytes, socket.serial()]) {
             // SAFETY: the publisher outlives the search.
             unsafe { model::watch(word) };

@@ -86,7 +86,7 @@ fn describe_usable(link: &Link, card: Option<&Port>, settings: &Settings, findin
     }
 }
 
-/// These two devices do not fall back to `packet`.
+/// Reports a missing card for `mlx5` and `verbs`, which do not fall back to `packet`.
 fn missing_card(card: Option<&Port>, device: DeviceChoice) -> Option<Fault> {
     (card.is_none() && matches!(device, DeviceChoice::Mlx5 | DeviceChoice::Verbs)).then(|| {
         let fault = format!("has no RDMA card, which SHUNT_DEVICE={device} needs");

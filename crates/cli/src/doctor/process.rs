@@ -43,7 +43,7 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
         process.check_privileges(findings);
         host::user_namespace(&pid.to_string(), findings);
     }
-    // A filter under which a ring has opened allows what Shunt needs.
+    // If a ring has opened, any seccomp filter evidently allows what Shunt needs.
     if snapshot.as_ref().is_none_or(|it| it.rings.is_empty()) {
         process.check_seccomp(findings);
     }
@@ -116,7 +116,8 @@ impl Process {
         false
     }
 
-    /// What made the kernel tell the loader to distrust the environment, if anything did.
+    /// Why the program started in secure-execution mode (`AT_SECURE`), in which the loader ignores
+    /// `LD_PRELOAD`.
     fn secure_start(&self, program: &Path) -> Option<Obstacle> {
         let secure = self.auxiliary(libc::AT_SECURE)? != 0;
         let capabilities = executable::has_capabilities(program);

@@ -49,7 +49,8 @@ pub(super) fn address_or(address: &Address, absent: &str) -> String {
     address.get().map_or_else(|| absent.into(), |address| address.to_string())
 }
 
-/// The name of the reason that a socket is on the kernel, which a newer library may have added.
+/// The name of the reason why a socket is on the kernel. It is `unknown` for a reason that a newer
+/// library has added.
 pub(crate) fn reason_name(socket: &Socket) -> Option<&'static str> {
     (!socket.accelerated()).then(|| socket.reason.get().map_or("unknown", Reason::name))
 }

@@ -7,7 +7,7 @@ use shunt_stats::Snapshot;
 use super::cells::{address_or, reason_name};
 use crate::table::Table;
 
-/// By the kernel's numbers, from 1.
+/// The TCP states, in the order of the kernel's numbers, which start at 1.
 const STATES: &str = "ESTABLISHED SYN_SENT SYN_RECV FIN_WAIT1 FIN_WAIT2 TIME_WAIT CLOSE \
     CLOSE_WAIT LAST_ACK LISTEN CLOSING";
 
@@ -42,7 +42,7 @@ pub(super) fn report(snapshot: &Snapshot) -> String {
     table.to_string()
 }
 
-/// By inode. The kernel always knows: an adopted connection is established there too.
+/// Each TCP socket's state, by inode. An adopted connection shows as established in the kernel too.
 fn tcp_states(pid: u32) -> HashMap<u64, &'static str> {
     let read = |name| std::fs::read_to_string(format!("/proc/{pid}/net/{name}"));
     let tables = ["tcp", "tcp6"].map(|name| read(name).unwrap_or_default());

@@ -24,7 +24,8 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    /// The processes that can be read. One that cannot is an error only if it was asked for by pid.
+    /// Opens the selected processes' counters. An unreadable process is an error only if it was
+    /// selected by pid.
     pub(crate) fn readers(&self) -> Result<Vec<Reader>> {
         let configured = || Settings::parse(std::env::vars_os()).settings.stats_dir;
         let directory = self.directory.clone().or_else(configured).unwrap_or_default();
@@ -77,7 +78,7 @@ impl Selection {
     }
 }
 
-/// The kernel keeps only the start of a program's name.
+/// Compares names, allowing for the kernel cutting a program's name to 15 bytes.
 fn is_named(program: &str, name: &str) -> bool {
     const KEPT_LEN: usize = 15;
     program == name || program.len() == KEPT_LEN && name.starts_with(program)
@@ -105,7 +106,7 @@ impl Rates {
         Ok(Self { earlier: selection.since_start()?, then: Instant::now() })
     }
 
-    /// The present, with each total as its rate since the last call.
+    /// Takes a snapshot in which each total is replaced by its rate since the last call.
     pub(crate) fn next(&mut self, selection: &Selection) -> Result<Vec<Snapshot>> {
         let Self { earlier, then } = std::mem::replace(self, Self::start(selection)?);
         let seconds = (self.then - then).as_secs_f64();

@@ -60,12 +60,12 @@ impl Arguments {
 
 #[derive(Default)]
 struct View {
-    /// Stands in for the tables while there is no process.
+    /// The message to show in place of the tables while there is no process.
     nobody: String,
     rates: Vec<Snapshot>,
     accelerated: VecDeque<u64>,
     kernel: VecDeque<u64>,
-    /// By pid and the socket's serial number.
+    /// Each socket's recent rates, by pid and the socket's serial number.
     sockets: HashMap<(u32, u64), VecDeque<u64>>,
 }
 

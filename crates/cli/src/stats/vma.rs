@@ -154,7 +154,8 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
     headings.extend([">cur", ">max", ">drop"].map(String::from).into_iter().filter(|_| queues));
     headings.extend(counted("os-"));
     let mut table = Table::new(&headings.iter().map(|it| &**it).collect::<Vec<_>>());
-    // The first two of `fast` are the accelerated path's; its failures include the kernel's.
+    // In `fast`, packets and bytes are the accelerated path's alone. Its failures include the
+    // kernel's, so those are subtracted.
     let mut row = |labels: [String; 3], fast: [&Counter; 4], os: [&Counter; 4], queue: [u64; 3]| {
         let [fd, way, polls] = labels;
         let ([packets, bytes, eagains, errors], mut os) =

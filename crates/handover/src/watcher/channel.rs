@@ -20,22 +20,24 @@ pub(super) const LONGEST_PAYLOAD: usize = 4096;
 
 /// Carries the shared arena and the program's pidfd; the payload is a file to remove at the end.
 pub(super) const HELLO: u64 = 1;
-/// Answers `HELLO`; the value is the watcher's process ID above how many descriptors it can hold.
-/// The payload's byte says whether it is in a sandbox.
+/// Answers `HELLO`. The value's high half is the watcher's process ID, and its low half is how many
+/// descriptors it can hold. The payload's byte says whether it is in a sandbox.
 pub(super) const READY: u64 = 2;
-/// Answers `HELLO`; the value is an error number.
+/// Answers `HELLO` if the watcher cannot start. The value is an error number.
 pub(super) const UNABLE: u64 = 3;
-/// Replaces the keep-alive descriptors that the value names with those carried, if any.
+/// Carries a device's keep-alive descriptors, if any. They replace those held under the ID in the
+/// value.
 pub(super) const KEEP_ALIVE_FDS: u64 = 4;
 /// Carries a socket; the value is its record's offset in the shared arena.
 pub(super) const GUARD: u64 = 5;
-/// With a UDP socket's inode number, it takes the place of such an offset.
+/// Not a message kind. ORed with a UDP socket's inode number, it stands in place of a record's
+/// offset.
 pub(super) const FILTERED: u64 = 1 << 63;
 /// The payload lists records whose sockets to close; the value is a serial number.
 pub(super) const RELEASE: u64 = 6;
 /// Answers `RELEASE` with its serial number.
 pub(super) const RELEASED: u64 = 7;
-/// The program lives on without a watcher, so its file must stay.
+/// The program continues without a watcher, so the watcher must not remove its file.
 pub(super) const DISMISS: u64 = 8;
 /// Asks for a duplicate of the socket whose record the value names.
 pub(super) const FETCH: u64 = 9;
@@ -55,7 +57,8 @@ pub(super) const OFFER: u64 = 14;
 #[repr(C)]
 pub(super) struct Take {
     pub(super) record: u64,
-    /// A watcher that was stopped until after this must do nothing, as the program has moved on.
+    /// The watcher ignores the request after this time, because the program has stopped waiting for
+    /// it.
     pub(super) start_by: Deadline,
     pub(super) outlook: u32,
     /// Whether to keep the connection and go on trying after a failure.
@@ -154,7 +157,8 @@ pub(super) fn receive(channel: BorrowedFd<'_>, deadline: Deadline) -> Result<Mes
         let mut parts = [IoSliceMut::new(header.as_mut_bytes()), IoSliceMut::new(&mut payload)];
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         match net::recvmsg(channel, &mut parts, &mut control, flags) {
-            // An end that closed with replies unread reports a reset before its last messages.
+            // If the other end closed with replies unread, `ECONNRESET` comes before its last
+            // messages, which are still readable.
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => {}
             received => break received?.bytes,
         }

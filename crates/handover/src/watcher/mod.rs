@@ -30,10 +30,11 @@ const CHANNEL_FD: RawFd = 3;
 pub const PASSED_FD: RawFd = 4;
 /// How long a watcher may take to start, or to make room in its channel.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How soon it must start on a hand-back, so that it is done well within that time.
+/// How soon the watcher must start a hand-back, so that it finishes well within
+/// [`RESPONSE_TIMEOUT`].
 const START_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What the watcher does if the kernel refuses it too.
+/// What the watcher does if the kernel refuses its hand-back too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Persistence {
     /// It leaves the connection to the program.
@@ -69,7 +70,8 @@ pub struct Command<'a> {
 pub struct Watcher {
     channel: HiddenFd,
     pid: Pid,
-    /// How many descriptors the watcher can hold. It could not report one too many in time.
+    /// How many descriptors the watcher can hold. The program keeps the count, because it does not
+    /// wait for an answer after sending one.
     capacity: usize,
     is_sandboxed: bool,
     guarded: BTreeSet<u64>,
@@ -78,10 +80,11 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Starts a watcher of `shared arena`, in the calling thread's namespaces and with its network
+    /// Starts a watcher for `shared_arena`, in the calling thread's namespaces and with its network
     /// capabilities, and waits until it is ready.
     ///
-    /// It is nobody's visible child, unless the program is process 1, which inherits all orphans.
+    /// The watcher is not the program's child, unless the program is process 1, which inherits all
+    /// orphans.
     pub fn spawn(command: &Command<'_>, shared_arena: &SharedArena) -> Result<Self> {
         let (ours, theirs) = net::socketpair(
             AddressFamily::UNIX,
@@ -125,7 +128,7 @@ impl Watcher {
 
     /// Ends the watcher of a program that lives on. It leaves [`Command::remove_at_end`] alone.
     pub fn dismiss(self) {
-        // A watcher that is gone removes nothing either.
+        // If the watcher has already died, it removes no file either, so the error does not matter.
         let _ = self.tell(Header { kind: channel::DISMISS, value: 0 }, &[]);
     }
 
@@ -163,7 +166,8 @@ impl Watcher {
         self.hold(stream.record_offset(), fd)
     }
 
-    /// As [`guard`](Self::guard) for a UDP socket, of which the watcher only removes the filter.
+    /// As [`guard`](Self::guard), for a UDP socket. If the program dies, the watcher only removes
+    /// the socket's filter.
     pub fn guard_filter(&mut self, inode: u64, fd: BorrowedFd<'_>) -> Result<()> {
         self.hold(channel::FILTERED | inode, fd)
     }
@@ -193,7 +197,8 @@ impl Watcher {
         outlook: Outlook,
         persistence: Persistence,
     ) -> Result<()> {
-        // The watcher works on a copy, so this record would not learn what a failed try disturbed.
+        // The watcher works on a copy of the stream, so this record would not show what a failed
+        // attempt changed in the socket.
         match (stream.phase(), persistence) {
             (Phase::Frozen, Persistence::TryOnce) => return Err(Errno::AGAIN),
             (Phase::Parked, Persistence::TryOnce) => stream.enter(Phase::Rebuilding),

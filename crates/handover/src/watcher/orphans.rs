@@ -1,7 +1,7 @@
 //! Connections that the kernel has refused to take back, and that no program looks after any more.
 //!
-//! Their sockets are still frozen, so the peer meets silence and not a reset, as it would on the
-//! kernel while the host is off the network.
+//! Their sockets stay frozen, so the peer gets no answer and no reset, just as if the host were off
+//! the network.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -16,7 +16,8 @@ use crate::{Failure, Handover, Outlook, Stream, kernel, resume};
 /// How long Linux retransmits for a closed socket, with the default `tcp_orphan_retries`.
 pub(super) const LIFETIME: Duration = Duration::from_secs(102);
 pub(super) const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
-/// The least retransmission timeout, so that the wait is no longer than the kernel's would be.
+/// Linux's minimum retransmission timeout, so that retries are at least as frequent as the kernel's
+/// would be.
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A socket, and the watcher's own copy of its stream.
@@ -36,7 +37,7 @@ impl Orphan {
         self.stream.saved().can_replay
     }
 
-    /// Brings the socket to where only resuming can be left.
+    /// Does every step of hand-back except resuming.
     pub(super) fn restore(&mut self, handover: &mut Handover) -> Result<(), Failure> {
         let fd = self.socket.as_fd();
         match self.stream.phase() {
@@ -53,7 +54,7 @@ impl Orphan {
         handover.resume(self.socket.as_fd(), &self.stream)
     }
 
-    /// Closes a socket that resets its peer by closing, and returns any other.
+    /// Closes the socket now if closing it resets the peer. Otherwise returns it.
     pub(super) fn close_if_aborting(self, handover: &Handover) -> Option<Transient> {
         if !closes_with_reset(self.socket.as_fd()) {
             return Some(self.socket);
@@ -91,7 +92,8 @@ impl Orphans {
         self.resets
     }
 
-    /// Keeps an orphan whose hand-back has just failed, or resets it if there is no hope.
+    /// Queues an orphan for another try, or resets its connection if the failure is final or its
+    /// time is up.
     pub(super) fn add(&mut self, orphan: Orphan, failure: Failure, handover: &Handover) {
         if failure.is_final() || orphan.expires.has_passed() {
             handover.reset(orphan.socket.as_fd(), &orphan.stream);
@@ -104,7 +106,7 @@ impl Orphans {
         self.waiting.push(orphan);
     }
 
-    /// Tries each again if it is time to, and closes those that the kernel takes.
+    /// If a retry is due, tries every orphan again and closes those that the kernel accepts.
     pub(super) fn retry(&mut self, handover: &mut Handover) {
         if !self.next_try.has_passed() {
             return;

@@ -19,14 +19,16 @@ use crate::{Handover, Outlook, SharedArena, Stream, resume};
 
 /// Descriptors that the watcher keeps for its own use.
 const RESERVED_FDS: u64 = 32;
-/// How long a dying program may take to close its own keep-alive descriptors. One that execs never ends.
+/// How long to wait for a dying program to close its own keep-alive descriptors. The wait needs a
+/// limit, because a program that execs does not exit.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The body of a process that [`Watcher::spawn`](crate::Watcher::spawn) started. It needs no
 /// arguments, environment or Rust start-up code.
 ///
-/// Returns the exit status: 0, or 1 if it could not start or had to reset a connection. Exit at
-/// once: that is what closes the sockets, so that none lingers, as in the program's own death.
+/// Returns the exit status: 0, or 1 if it could not start or had to reset a connection. The caller
+/// must exit at once. Exiting closes the sockets without honouring `SO_LINGER`, as the program's
+/// own death would have.
 pub fn watch() -> i32 {
     let channel = raw::program_fd(CHANNEL_FD);
     let channel = channel.as_fd();
@@ -49,7 +51,7 @@ pub fn watch() -> i32 {
             Ok(message) => state.handle(channel, message),
             Err(Errno::TIMEDOUT) => state.check_program(),
             Err(Errno::PIPE) => break,
-            // The program lives, so its connections are not for taking.
+            // The program is still alive, so its connections must be left alone.
             Err(_) => return 1,
         }
         state.orphans.retry(&mut state.handover);
@@ -76,16 +78,17 @@ fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
 
 /// What the watcher holds for its program.
 struct WatcherState {
-    /// Its pidfd.
+    /// The program's pidfd.
     program: Option<Transient>,
     program_arena: Transient,
-    /// For checked copies of the program's streams.
+    /// Holds validated copies of the program's streams.
     own_arena: SharedArena,
     handover: Handover,
-    /// Named only at the start, while the program still has the watcher's privileges.
+    /// The file to remove at exit. It is accepted only at start-up, while the program still has the
+    /// watcher's privileges.
     remove_at_end: Vec<u8>,
     keep_alive_fds: BTreeMap<u64, Vec<Transient>>,
-    /// By the offsets of their records, or as [`channel::FILTERED`] says.
+    /// The guarded sockets, keyed by their records' offsets or as [`channel::FILTERED`] describes.
     sockets: BTreeMap<u64, Transient>,
     orphans: Orphans,
     standby: Standby,
@@ -244,7 +247,8 @@ impl WatcherState {
                 Err(failure) => self.orphans.add(orphan, failure, &self.handover),
             }
         }
-        // Nothing is known of these connections, so the sockets' own stale resets must do.
+        // These connections have no readable record. The best that remains is a reset with the
+        // socket's own stale sequence numbers.
         for fd in unknown.iter().map(AsFd::as_fd) {
             let _ = kernel::detach_drop_filter(fd).and(kernel::repair(fd, Repair::OffSilently));
             resume::abort(fd);
@@ -252,8 +256,8 @@ impl WatcherState {
         (returned, unknown.len())
     }
 
-    /// Steering ends with the last copy of a keep-alive descriptor, and the program may close its own copies
-    /// after its channel.
+    /// Waits for the program to exit. Steering ends only when the last copy of each keep-alive
+    /// descriptor closes, and the program may close its channel before its copies.
     fn await_program_exit(&self) {
         match &self.program {
             Some(pidfd) => _ = Deadline::after(EXIT_TIMEOUT).wait(pidfd.as_fd(), PollFlags::IN),

@@ -1,9 +1,9 @@
 //! Whether a sandbox that the watcher inherited would stop it from rebuilding a connection.
 //!
-//! Landlock, a seccomp filter or a security module may forbid `bind` or `connect`. One that the
-//! program enters later does not bind the watcher, which then does the hand-back in its place. So a
-//! connection is safe to adopt exactly if the watcher may make these calls. Each is tried here in a
-//! form that has to fail anyway, and the error tells whether it got past the sandbox.
+//! Landlock, a seccomp filter or a security module may forbid `bind` or `connect`. A sandbox that
+//! the program enters later does not apply to the watcher, which can then do the hand-back for it.
+//! So a connection is safe to adopt exactly when the watcher may make these calls. Each is tried
+//! here in a form that must fail anyway, and the error shows whether the sandbox let it through.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,8 +14,8 @@ use shunt_sys::{Errno, Result, Transient, option};
 use crate::error::is_forbidden;
 use crate::kernel::{self, Repair};
 
-/// Whether there is any sign of a sandbox. If a seccomp filter kills the watcher for asking, no
-/// connection is adopted, and so the filter never kills the program for a hand-back.
+/// Whether there is any sign of a sandbox. A seccomp filter may kill the watcher for these calls.
+/// Then no connection is adopted, so the filter cannot kill the program during a hand-back.
 pub(super) fn is_present() -> bool {
     // No host has this address, and no list of permitted ports is likely to have this port.
     let nowhere = SocketAddr::from((Ipv4Addr::new(240, 0, 0, 1), u16::MAX));

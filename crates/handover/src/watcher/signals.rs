@@ -4,7 +4,8 @@ use shunt_sys::helper::set_signal_mask;
 use shunt_sys::{Result, raw};
 
 const LAST_SIGNAL: i32 = 64;
-/// What a terminal or a service manager sends to a program and everything around it.
+/// Signals that a terminal or a service manager sends to a whole process group. The watcher must
+/// outlive them.
 const SURVIVED: [i32; 5] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGPIPE];
 

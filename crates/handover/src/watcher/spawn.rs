@@ -1,8 +1,9 @@
-//! Starts a process that its starter cannot see.
+//! Starts the watcher so that the program sees no child and gets no SIGCHLD.
 //!
-//! A first clone has no exit signal, so only a wait that asks for clones finds it. It clones the
-//! watcher and exits, which leaves the watcher to init. Both borrow the program's memory until they
-//! exit or exec, so they run on stacks of their own and touch neither the heap nor thread locals.
+//! An intermediate clone has no exit signal, so only a `wait` with `__WCLONE` finds it. It clones
+//! the watcher and exits, so init becomes the watcher's parent. Both clones share the program's
+//! memory until they exit or exec, so they run on stacks of their own and touch neither the heap
+//! nor thread locals.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char};
@@ -113,7 +114,8 @@ fn execute(plan: &Plan<'_>) -> Result<Infallible> {
 
 /// Leaves `/dev/null` as stdio and each descriptor at its number with its flags, and nothing else.
 fn keep_only(kept: [(Option<BorrowedFd<'_>>, RawFd, i32); 3]) -> Result<()> {
-    // Out of the way first: one's source may be another's target.
+    // Move the descriptors above the targets first, because one's current number may be another's
+    // target.
     let mut sources = [None; 3];
     for (source, (fd, ..)) in sources.iter_mut().zip(kept) {
         if let Some(fd) = fd {
@@ -143,7 +145,7 @@ fn close_range(first: RawFd, last: RawFd) -> Result<()> {
     unsafe { raw::syscall(libc::SYS_close_range, [first as usize, last as usize, 0]) }.map(drop)
 }
 
-/// As far as the kernel allows. The watcher reports the limit that it ends up with.
+/// Raises the limit as far as the kernel allows. The watcher reports the limit that it gets.
 fn raise_descriptor_limit() {
     let hard = process::getrlimit(Resource::Nofile).maximum;
     let raise = |to| process::setrlimit(Resource::Nofile, Rlimit { current: to, maximum: to });
@@ -156,7 +158,8 @@ fn pass_capabilities() -> Result<()> {
     let passed = sets.permitted
         & (CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE);
     sets.inheritable = passed;
-    // Root needs none of this, and otherwise the watcher itself reports what it lacks.
+    // Errors are ignored: root does not need ambient capabilities, and any other watcher reports
+    // what it lacks.
     if thread::set_capabilities(None, sets).is_ok() {
         for capability in passed {
             let _ = thread::configure_capability_in_ambient_set(capability, true);

@@ -1,5 +1,5 @@
-//! The watcher's care for a program that lives but cannot run: it gives the kernel the program's
-//! connections, so that their peers get answers. [`crate::ownership`] says why that is safe.
+//! Handles a program that is stopped or frozen. The watcher gives its connections to the kernel, so
+//! that their peers get answers. [`crate::ownership`] says why that is safe.
 
 mod mapped_arena;
 mod offer;
@@ -20,15 +20,15 @@ use crate::record::{Phase, Settings};
 use crate::{Fate, Handover, SharedArena, Stream, kernel};
 
 const TICK: Duration = Duration::from_millis(50);
-/// Ticks without a beat before a program with a stopped thread is served. A peer's first
-/// retransmission, after 200 ms, then finds the kernel listening.
+/// Ticks without a heartbeat before the watcher acts for a program that has a stopped thread. The
+/// kernel then has the connection in time for the peer's first retransmission, at 200 ms.
 const STOPPED_AFTER: u32 = 2;
-/// The same for a program of which no thread can run, as in a frozen cgroup.
+/// The same limit for a program none of whose threads can run, as in a frozen cgroup.
 const FROZEN_AFTER: u32 = 20;
 /// Ticks between attempts at connections that the kernel has refused.
 const RETRY_INTERVAL: u32 = 20;
 
-/// What the watcher holds, as far as this module needs it.
+/// The parts of the watcher's state that this module uses.
 pub(super) struct Held<'a> {
     pub(super) program: Option<&'a Transient>,
     pub(super) program_arena: BorrowedFd<'a>,
@@ -40,7 +40,7 @@ pub(super) struct Held<'a> {
 
 #[derive(Default)]
 pub(super) struct Standby {
-    /// By the offsets of their records. One that no socket is held for is merely out of date.
+    /// Keyed by record offset. An offer whose socket has been released is stale, and is ignored.
     offers: BTreeMap<u64, Offer>,
     /// Where the program's heartbeat is, once it has made an offer.
     heartbeat: Option<u64>,
@@ -58,7 +58,8 @@ impl Standby {
             self.heartbeat = Some(offer.heartbeat);
             self.offers.insert(record, offer);
             self.next_tick.get_or_insert_with(|| Deadline::after(TICK));
-            // A debugger can run one thread while the one that beats stays stopped.
+            // Look again: a debugger can let one thread adopt sockets while the heartbeat's thread
+            // stays stopped.
             self.idle_until = 0;
         }
     }
@@ -68,7 +69,8 @@ impl Standby {
         self.next_tick.unwrap_or(Deadline::NEVER)
     }
 
-    /// Looks at the program if it is time to. Every message that it has sent must have been handled.
+    /// Checks the program's heartbeat if a check is due. The caller must first handle every message
+    /// that the program has sent.
     pub(super) fn tick(&mut self, mut held: Held<'_>) {
         let Some(heartbeat) = self.heartbeat.filter(|_| self.deadline().has_passed()) else {
             return;
@@ -96,7 +98,8 @@ impl Standby {
         self.next_tick = Some(Deadline::after(TICK));
     }
 
-    /// A missing beat alone proves nothing: a busy program can starve the thread that beats.
+    /// Confirms through `/proc` that the program is stopped. A missed heartbeat is not enough,
+    /// because a busy program can starve the thread that beats.
     fn is_stopped(&self, program: Option<&Transient>) -> bool {
         self.silent_ticks >= STOPPED_AFTER
             && program.and_then(Threads::of).is_some_and(|threads| {
@@ -161,11 +164,13 @@ impl Standby {
         offer: &Offer,
         mut copy: Stream,
     ) -> Result<Ownership> {
-        // A program that ends may have been stuck just before the last step of its own hand-back.
+        // An ending program may have been interrupted just before the last step of its own
+        // hand-back.
         let was_restored = copy.phase() == Phase::Restored;
         if !was_restored {
             if copy.phase() != Phase::Rebuilding {
-                // From here on the socket is not to be believed, even if this process is killed.
+                // Mark the socket's state as unreliable first, in case the watcher is killed while
+                // rebuilding.
                 self.shared_arena.begin_rebuilding(record, Settings::read(fd)?)?;
             }
             if let Err(failure) = held.handover.restore(fd, &mut copy) {

@@ -1,4 +1,4 @@
-//! The least socket layer that can adopt one connection: a device, the engine and this crate.
+//! A minimal socket layer that can adopt one connection: a device, the engine and this crate.
 
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -129,7 +129,7 @@ impl Adopter {
         self.finish(adoption);
     }
 
-    /// Everything after `restore`.
+    /// Does the steps of hand-back that follow `restore`.
     pub(crate) fn finish(&mut self, adoption: Adoption<'_>) {
         let Adoption { fd, socket_info, stream, engine, ending } = adoption;
         for &held in engine.out_of_order() {

@@ -103,7 +103,7 @@ fn hand_back_under(
         faults.run(|| adopter.handover.resume(adoption.fd, &adoption.stream))
     });
 
-    // A connection that both ends have shut down soon has no peer.
+    // Once both ends have shut down, the connection soon closes and has no peer address.
     if !(peer_ends && program_ends) {
         assert_eq!(observe(&near), before);
     }
@@ -125,7 +125,8 @@ fn fail_each_step(network: &Network, mark: i32) {
     let (mut adopter, mut dice) = (Adopter::new(), Dice(seed));
     for origin in [Origin::Accepted, Origin::Connected] {
         adopter.origin = origin;
-        // Hand-backs differ in length, so it takes several in a row to show that all steps are past.
+        // Hand-backs differ in their number of calls, so stop only after several in a row have
+        // ended before the fault.
         let (mut step, mut unharmed) = (0, 0);
         while unharmed < 8 {
             let family = Family::ALL[dice.below(Family::ALL.len())];

@@ -172,7 +172,7 @@ fn an_ack_that_the_engine_owed_is_sent() {
     network.far(|| filter("input", "meta l4proto tcp drop"));
     send(&far, 0..100);
     adopter.turn_until(&mut adoption, |adoption| adoption.engine.readable() == 100);
-    // A retransmission would draw the ACK too.
+    // A retransmission by the peer would also produce the ACK, and hide the fault.
     network.far(|| shell("nft 'flush ruleset; table inet t { chain c { type filter hook output priority 0; meta l4proto tcp drop; }; }'"));
     adopter.hand_back(adoption);
     wait_until("the peer has its ACK", || unacknowledged(&far) == 0);

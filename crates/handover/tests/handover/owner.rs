@@ -1,4 +1,4 @@
-//! A program that changes hands as fast as it can, until it is killed.
+//! A program that adopts and hands back a connection as fast as it can, until it is killed.
 //!
 //! Its stdin is a connection. On stdout it reports how many bytes it has written and read.
 

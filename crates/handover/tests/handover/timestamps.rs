@@ -29,7 +29,8 @@ fn timestamp_offset(socket: &TcpStream) -> (Seq, Seq) {
     (Seq(stamp & !1) - after, Seq(stamp | 1) - before)
 }
 
-/// Reads the millisecond clock in even and odd ticks, which between them give its hidden bit away.
+/// Reads the millisecond clock in an even and an odd tick. The two readings reveal its hidden
+/// lowest bit.
 pub(crate) fn exact_timestamp_offset(socket: &TcpStream) -> u32 {
     let (mut least, mut most) = timestamp_offset(socket);
     wait_until("the readings agree", || {
@@ -87,7 +88,8 @@ fn the_peer_of_a_paced_socket_finds_no_timestamp_too_old() {
     let (near, far) = network.accepted(Family::V4);
     near.set_nodelay(true).unwrap();
     option::set(&near, SOL_SOCKET, libc::SO_MAX_PACING_RATE, 20_000).unwrap();
-    // Pacing begins at the tenth segment. Each later one puts the next 70 ms off, and so the ACKs.
+    // Pacing begins at the tenth segment. Each later segment delays the next by 70 ms, and ACKs are
+    // stamped with that future time.
     for start in (0..12 * 1400).step_by(1400) {
         send(&near, start..start + 1400);
         expect(&far, start..start + 1400);

@@ -1,4 +1,5 @@
-//! A byte stream that shows any loss, repeat or reordering, and seeded chance.
+//! A byte pattern that reveals any loss, repeat or reordering, and a seeded random number
+//! generator.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

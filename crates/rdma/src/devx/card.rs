@@ -23,7 +23,7 @@ pub(crate) struct Card {
     pub(super) blueflame_size: u32,
     pub(super) forced_loopback: bool,
     pub(super) isolated_vl: bool,
-    /// For a queue pair's context.
+    /// The value for `ts_format` in a queue pair's context.
     pub(super) timestamp_format: u32,
 }
 
@@ -57,7 +57,7 @@ impl Card {
             blueflame_size: (general::BF.get(&all) << general::LOG_BF_REG_SIZE.get(&all)) / 2,
             forced_loopback: forced_loopback == 1,
             isolated_vl: general::ISOLATE_VL_TC_NEW.get(&all) == 1,
-            // A card that knows only the free-running clock does not know the word for "default".
+            // A card that has only the free-running clock rejects the "default" format.
             timestamp_format: if formats == FREE_RUNNING { FREE_RUNNING } else { DEFAULT_FORMAT },
             firmware,
         })

@@ -6,10 +6,10 @@ use shunt_verbs::{AddressHandle, GlobalPath, Peering};
 use super::Queues;
 use crate::{Adapter, Fabric, Result};
 
-/// RoCE v2's source ports start here. Switches choose among equal paths by the rest.
+/// RoCE v2's UDP source ports start here. The low bits are entropy for the switches' ECMP hash.
 const FIRST_UDP_PORT: u32 = 0xc000;
 
-/// What firmware needs to know of a path, and verbs leaves to the kernel.
+/// The details of a path that DevX must give the firmware. With verbs, the kernel supplies them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Route {
     /// Back into the card, without reaching the port.

@@ -18,7 +18,7 @@ const WRITE_HEAD: usize = 2 * SEGMENT + size_of::<InlineSegment>();
 /// The send ring follows the receive ring, which must therefore fill a block.
 const FEWEST_RECEIVES: u32 = (BLOCK / SEGMENT) as u32;
 
-/// What a queue pair is for.
+/// The sizes and options of a queue pair.
 pub(super) struct Shape<'a> {
     /// Outstanding WQEs.
     pub(super) sends: u32,
@@ -161,7 +161,7 @@ fn doorbell_page(card: &Card, wanted: Option<Doorbell>) -> Result<(DoorbellPage,
     wanted.map_or_else(|| map(Doorbell::Cached).or_else(|_| map(Doorbell::Uncached)), map)
 }
 
-/// The firmware counts from 4 KiB.
+/// The base-2 logarithm of the page size in units of 4 KiB, as the firmware takes it.
 fn log_page_size() -> u32 {
     (rustix::param::page_size() / 4096).ilog2()
 }

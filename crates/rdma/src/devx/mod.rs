@@ -14,18 +14,19 @@ use shunt_verbs::devx::{DoorbellPage, Object, QueueMemory};
 use shunt_verbs::{Path, Peering, ProtectionDomain};
 
 use crate::connection::INLINE;
-use crate::{Action, Adapter, Error, Inbox, Received, Request, Result};
+use crate::{Action, Adapter, Error, ReceiveSlots, Received, Request, Result};
 
 /// How a doorbell register is mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doorbell {
-    /// Write-combining: it can carry a whole WQE, but each ring must be flushed.
+    /// Write-combining: the write can carry a whole WQE (BlueFlame), but must be flushed each time.
     Cached,
     /// Uncached: one plain store. Every host has it.
     Uncached,
 }
 
-/// Fields drop in order, each before what it rests on.
+/// A DevX queue pair and its completion queues. Fields drop in order, each before the objects that
+/// it depends on.
 #[derive(Debug)]
 pub(crate) struct Queues {
     send: SendQueue,
@@ -44,15 +45,20 @@ pub(crate) struct Queues {
 
 impl Queues {
     /// Queues that are yet to be connected.
-    pub(crate) fn for_peer(adapter: &Adapter, sends: u32, inbox: &Inbox<'_>) -> Result<Self> {
-        let slots = (0..inbox.slots).map(|slot| Ok(inbox.slot(slot)?.segment()));
+    pub(crate) fn for_peer(
+        adapter: &Adapter,
+        sends: u32,
+        incoming: &ReceiveSlots<'_>,
+    ) -> Result<Self> {
+        let slots = (0..incoming.slots).map(|slot| Ok(incoming.slot(slot)?.segment()));
         let receives = &slots.collect::<Result<Vec<_>>>()?;
         let shape =
             Shape { sends, signal_every: u32::MAX, receives, doorbell: None, isolated_vl: false };
         Self::new(adapter, card(adapter)?, &shape)
     }
 
-    /// Queues that are connected to themselves, and whether the loopback is forced.
+    /// Creates a queue pair that is connected to itself. Also returns whether the card forces the
+    /// loopback.
     pub(crate) fn looped(
         adapter: &Adapter,
         sends: u32,
@@ -85,7 +91,7 @@ impl Queues {
         self.pair.number()
     }
 
-    /// Writes one WQE, which is signalled if its turn has come.
+    /// Writes one WQE. It asks for a completion if the signalling interval has been reached.
     pub(crate) fn post_one(
         &mut self,
         action: Action,
@@ -96,7 +102,7 @@ impl Queues {
         Ok(self.send.post_reliable(reliable(action), payload, tracking)?)
     }
 
-    /// Writes a chain whose last WQE completes with `mark`, and rings.
+    /// Writes a chain of WQEs whose last one completes with `mark`, and rings the doorbell.
     pub(crate) fn post(&mut self, requests: &[Request<'_>], mark: u32) -> Result<()> {
         let mut room = [0; INLINE];
         for (later, request) in (0..requests.len() as u32).rev().zip(requests) {
@@ -112,7 +118,7 @@ impl Queues {
         Ok(())
     }
 
-    /// Makes sure that a completion with `mark` is due after everything posted.
+    /// Ensures that a completion with `mark` will follow everything posted so far.
     pub(crate) fn signal(&mut self, mark: u32) {
         self.send.signal(mark);
         self.ring();

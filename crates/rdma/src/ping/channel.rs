@@ -1,4 +1,4 @@
-//! What the two sides say to each other over their socket: frames of one fixed size.
+//! The control protocol between the two sides: fixed-size frames over a stream socket.
 
 use std::net::Ipv6Addr;
 use std::os::fd::OwnedFd;
@@ -22,7 +22,7 @@ const BODY: usize = 248;
 pub enum Kind {
     /// What the client asks for.
     Plan = 1,
-    /// One end of a connection, and its inbox.
+    /// One end of a connection, and its receive buffer.
     Offer = 2,
     /// The sender's end is connected.
     Ready = 3,
@@ -45,7 +45,7 @@ struct Frame {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct PlanBody {
-    /// A bit for each.
+    /// One bit for each operation.
     operations: u8,
     size: U32,
     count: U32,
@@ -63,11 +63,11 @@ struct OfferBody {
     mtu: U32,
     queue: U32,
     psn: U32,
-    inbox_address: U64,
-    inbox_key: U32,
+    slots_address: U64,
+    slots_key: U32,
 }
 
-/// One side's end of the conversation, which distrusts the other.
+/// One side of the control connection. It validates everything that the peer sends.
 pub struct Channel {
     socket: OwnedFd,
     timeout: Duration,
@@ -111,8 +111,8 @@ impl Channel {
         Ok(plan)
     }
 
-    /// Sends this end and its inbox, and returns the peer's.
-    pub fn swap_offers(&self, end: &Endpoint, inbox: Remote) -> Result<(Endpoint, Remote)> {
+    /// Sends this end and its receive buffer, and returns the peer's.
+    pub fn swap_offers(&self, end: &Endpoint, incoming: Remote) -> Result<(Endpoint, Remote)> {
         let ours = OfferBody {
             fabric: end.fabric as u8,
             needs_gid: end.needs_gid.into(),
@@ -122,8 +122,8 @@ impl Channel {
             mtu: end.mtu.bytes().into(),
             queue: end.queue.into(),
             psn: end.psn.into(),
-            inbox_address: inbox.address.into(),
-            inbox_key: inbox.key.into(),
+            slots_address: incoming.address.into(),
+            slots_key: incoming.key.into(),
         };
         self.send(Kind::Offer, ours.as_bytes())?;
         let theirs: OfferBody = self.receive(Kind::Offer)?;
@@ -141,7 +141,7 @@ impl Channel {
             queue: theirs.queue.get(),
             psn: theirs.psn.get(),
         };
-        Ok((end, Remote { address: theirs.inbox_address.get(), key: theirs.inbox_key.get() }))
+        Ok((end, Remote { address: theirs.slots_address.get(), key: theirs.slots_key.get() }))
     }
 
     /// Sends a frame that has no body.
@@ -149,7 +149,7 @@ impl Channel {
         self.send(kind, &[])
     }
 
-    /// Waits for such a frame from the peer.
+    /// Waits for a frame of this kind, which has no body.
     pub fn wait_for(&self, kind: Kind) -> Result<()> {
         self.receive(kind)
     }

@@ -10,7 +10,7 @@ use super::session::{Run, Session};
 use super::{Operation, Plan, Report, Side, Timing};
 use crate::{Adapter, Error, Mtu, PeerAccess, Result};
 
-/// How often a listener that sees no message hears that the client lives.
+/// How often the client sends a keep-alive during an operation that the listener cannot observe.
 const BUSY_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) fn run(channel: &Channel, side: &Side, plan: &Plan) -> Result<Report> {
@@ -29,20 +29,20 @@ pub(super) fn run(channel: &Channel, side: &Side, plan: &Plan) -> Result<Report>
 fn measure(run: Run<'_>, operation: Operation) -> Result<(Timing, Mtu)> {
     let Run { channel, plan, .. } = run;
     let write = operation == Operation::WriteImmediate;
-    let inbox = run.buffer(PeerAccess { read: false, write })?;
-    let mut outbox = run.buffer(PeerAccess::default())?;
-    let mut session = Session::open(run, &inbox)?;
+    let incoming = run.buffer(PeerAccess { read: false, write })?;
+    let mut outgoing = run.buffer(PeerAccess::default())?;
+    let mut session = Session::open(run, &incoming)?;
     let mut payloads = Payloads::new(plan.size);
     let mut round_trips = Histogram::new(3).map_err(|error| Error::Invalid(error.to_string()))?;
     let (mut elapsed, mut last_notice) = (Duration::ZERO, Instant::now());
     for batch in plan.batches() {
-        // A read lands in the outbox, on top of a payload that differs from the one expected.
+        // A read lands in the send buffer, on top of a payload that differs from the one expected.
         for number in batch.clone() {
             let content = if operation == Operation::Read { !number } else { number };
-            payloads.put(content, &mut outbox, plan.offset(number))?;
+            payloads.put(content, &mut outgoing, plan.offset(number))?;
         }
         let mut requests = Vec::new();
-        session.prepare(&mut requests, operation, batch.clone(), &outbox)?;
+        session.prepare(&mut requests, operation, batch.clone(), &outgoing)?;
 
         let start = Instant::now();
         session.perform(&requests)?;
@@ -56,14 +56,14 @@ fn measure(run: Run<'_>, operation: Operation) -> Result<(Timing, Mtu)> {
 
         // A plain write is checked by reading it back.
         if operation == Operation::Write {
-            session.prepare(&mut requests, Operation::Read, batch.clone(), &inbox)?;
+            session.prepare(&mut requests, Operation::Read, batch.clone(), &incoming)?;
             session.perform(&requests)?;
         }
         for number in batch {
             // For reads, the listener has filled each slot once, with the slot's number.
             let (expected, buffer) = match operation {
-                Operation::Read => (number % u64::from(plan.slots()), &outbox),
-                _ => (number, &inbox),
+                Operation::Read => (number % u64::from(plan.slots()), &outgoing),
+                _ => (number, &incoming),
             };
             payloads.check(expected, buffer, plan.offset(number))?;
         }

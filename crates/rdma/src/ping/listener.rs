@@ -20,17 +20,17 @@ fn answer(run: Run<'_>, operation: Operation) -> Result<Mtu> {
     let Run { channel, plan, .. } = run;
     let write = matches!(operation, Operation::Write | Operation::WriteImmediate);
     // The client checks a plain write by reading it back.
-    let mut inbox = run.buffer(PeerAccess { read: !operation.is_echoed(), write })?;
+    let mut incoming = run.buffer(PeerAccess { read: !operation.is_echoed(), write })?;
     let mut payloads = Payloads::new(plan.size);
     let (count, slots) = (u64::from(plan.count), u64::from(plan.slots()));
     if operation == Operation::Read {
-        (0..slots).try_for_each(|slot| payloads.put(slot, &mut inbox, plan.offset(slot)))?;
+        (0..slots).try_for_each(|slot| payloads.put(slot, &mut incoming, plan.offset(slot)))?;
     }
-    let mut session = Session::open(run, &inbox)?;
+    let mut session = Session::open(run, &incoming)?;
     if operation.is_echoed() {
         let mut requests = Vec::new();
         for batch in plan.batches() {
-            session.prepare(&mut requests, operation, batch.clone(), &inbox)?;
+            session.prepare(&mut requests, operation, batch.clone(), &incoming)?;
             session.receive(operation, batch)?;
             session.perform(&requests)?;
             session.connection.refill()?;
@@ -38,9 +38,10 @@ fn answer(run: Run<'_>, operation: Operation) -> Result<Mtu> {
     }
     channel.wait_for(Kind::Done)?;
     if operation != Operation::Read {
-        // An echo would hide a fault that the way back undoes.
+        // Check the payloads here too: the client cannot see corruption that the return path
+        // undoes.
         for number in count.saturating_sub(slots)..count {
-            payloads.check(number, &inbox, plan.offset(number))?;
+            payloads.check(number, &incoming, plan.offset(number))?;
         }
     }
     channel.notify(Kind::Done)?;

@@ -1,9 +1,9 @@
 //! A ping-pong that checks a card and its fabric.
 //!
-//! The two sides agree on a [`Plan`] over a stream socket, and make a connection for each operation.
-//! The listener echoes sends and immediates straight from where they landed. A plain write or read
-//! needs nothing of it, and is timed to its completion. Payloads are made and compared while the
-//! clock is stopped.
+//! The two sides agree on a [`Plan`] over a stream socket, and make a connection for each
+//! operation. The listener echoes sends and immediates straight from its receive buffers. A plain
+//! write or read does not involve the listener, and is timed until it completes. Payloads are
+//! generated and compared outside the timed part.
 
 mod channel;
 mod client;
@@ -22,7 +22,7 @@ pub use plan::{Operation, Plan};
 
 use crate::{Adapter, Api, Error, Mtu, Result, Selection};
 
-/// What one side decides for itself.
+/// The settings that each side chooses for itself.
 #[derive(Clone, Debug)]
 pub struct Side {
     /// Its port.
@@ -31,7 +31,7 @@ pub struct Side {
     pub api: Api,
     /// See [`Connection::connect`](crate::Connection::connect).
     pub next_hop: Option<[u8; 6]>,
-    /// How long it waits for any one thing.
+    /// The timeout for each step.
     pub timeout: Duration,
 }
 

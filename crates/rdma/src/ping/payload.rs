@@ -18,7 +18,7 @@ impl Payloads {
         buffer.write(offset, &self.expected)
     }
 
-    /// Demands that message `number` is at `offset`.
+    /// Fails unless message `number` is at `offset`.
     pub(super) fn check(&mut self, number: u64, buffer: &Buffer, offset: usize) -> Result<()> {
         buffer.read(offset, &mut self.found)?;
         self.compare(number)
@@ -34,7 +34,8 @@ impl Payloads {
     }
 }
 
-/// Both sides must compute the same, whatever their versions and processors.
+/// Generates a message's payload. The result must not depend on the version or the CPU, because
+/// both sides compute it.
 fn generate(number: u64, bytes: &mut [u8]) {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     for (index, chunk) in (1..).zip(bytes.chunks_mut(8)) {

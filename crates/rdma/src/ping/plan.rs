@@ -39,7 +39,8 @@ impl Operation {
         !matches!(self, Self::Write | Self::Read)
     }
 
-    /// The immediate that message `number` has. Its bytes differ, so a swap shows.
+    /// The immediate value of message `number`. Its four bytes differ, so a byte-order mistake is
+    /// detected.
     pub(super) fn immediate(self, number: u64) -> Option<u32> {
         matches!(self, Self::SendImmediate | Self::WriteImmediate)
             .then_some(0x0102_0304_u32.wrapping_add(number as u32))
@@ -69,7 +70,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Bounds what a peer can make a listener pin: at most four times this.
+    /// The most bytes in a batch. A peer can make a listener pin at most four times this.
     const LARGEST_BATCH: u64 = 16 << 20;
     const MOST_IN_BATCH: u64 = 1024;
 
@@ -97,12 +98,13 @@ impl Plan {
         (0..count).step_by(batch as usize).map(move |first| first..count.min(first + batch))
     }
 
-    /// An inbox holds two batches, so the next finds the receiver ready while one is echoed.
+    /// The receive slots hold two batches, so that the next batch finds receives posted while one
+    /// is being echoed.
     pub(super) fn slots(&self) -> u32 {
         (2 * self.batch).next_power_of_two().max(4)
     }
 
-    /// Where message `number` lies in an inbox.
+    /// Where message `number` lies in the receive buffer.
     pub(super) fn offset(&self, number: u64) -> usize {
         (number % u64::from(self.slots())) as usize * self.size as usize
     }

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use super::channel::{Channel, Kind};
 use super::{Operation, Plan, Side};
-use crate::{Adapter, Buffer, Connection, Error, Inbox, Mtu, PeerAccess, Remote, Request, Result};
+use crate::{
+    Adapter, Buffer, Connection, Error, Mtu, PeerAccess, ReceiveSlots, Remote, Request, Result,
+};
 
 /// One operation's connection, ready at both ends.
 pub(super) struct Session<'a> {
     pub(super) connection: Connection<'a>,
     pub(super) mtu: Mtu,
-    peer_inbox: Remote,
+    peer_slots: Remote,
     run: Run<'a>,
 }
 
@@ -26,18 +28,18 @@ pub(super) struct Run<'a> {
 impl<'a> Session<'a> {
     pub(super) fn open(run: Run<'a>, buffer: &'a Buffer) -> Result<Self> {
         let Run { channel, side, adapter, plan } = run;
-        let inbox = Inbox { buffer, slots: plan.slots(), slot_len: plan.size as usize };
-        let mut connection = Connection::new(adapter, plan.batch, inbox)?;
+        let incoming = ReceiveSlots { buffer, slots: plan.slots(), slot_len: plan.size as usize };
+        let mut connection = Connection::new(adapter, plan.batch, incoming)?;
         let local = connection.endpoint();
-        let (peer, peer_inbox) = channel.swap_offers(&local, buffer.remote())?;
+        let (peer, peer_slots) = channel.swap_offers(&local, buffer.remote())?;
         connection.connect(&peer, side.next_hop)?;
         channel.notify(Kind::Ready)?;
         channel.wait_for(Kind::Ready)?;
-        Ok(Self { connection, mtu: local.mtu.min(peer.mtu), peer_inbox, run })
+        Ok(Self { connection, mtu: local.mtu.min(peer.mtu), peer_slots, run })
     }
 
     /// Replaces `requests` with those for the messages in `batch`. Each lies at the same offset in
-    /// `local` as in the peer's inbox.
+    /// `local` as in the peer's receive buffer.
     pub(super) fn prepare<'b>(
         &self,
         requests: &mut Vec<Request<'b>>,
@@ -48,7 +50,7 @@ impl<'a> Session<'a> {
         requests.clear();
         for number in batch {
             let offset = self.run.plan.offset(number);
-            let action = operation.action(number, self.peer_inbox.at(offset));
+            let action = operation.action(number, self.peer_slots.at(offset));
             requests
                 .push(Request { action, local: local.span(offset, self.run.plan.size as usize)? });
         }

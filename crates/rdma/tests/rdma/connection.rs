@@ -1,14 +1,16 @@
 use shunt_rdma::{
-    Action, Adapter, Api, Buffer, Connection, Inbox, PeerAccess, Received, Remote, Request, Result,
+    Action, Adapter, Api, Buffer, Connection, PeerAccess, ReceiveSlots, Received, Remote, Request,
+    Result,
 };
 
 use crate::card::{OPEN, PATIENCE, control, open, with_card};
 
 const SLOT: usize = 128;
 
-/// A connection to itself, whose inbox is the first four slots of `buffer`.
+/// A connection to itself, whose receive slots are the first four slots of `buffer`.
 fn looped<'a>(adapter: &'a Adapter, buffer: &'a Buffer) -> Result<Connection<'a>> {
-    let mut connection = Connection::new(adapter, 8, Inbox { buffer, slots: 4, slot_len: SLOT })?;
+    let mut connection =
+        Connection::new(adapter, 8, ReceiveSlots { buffer, slots: 4, slot_len: SLOT })?;
     connection.connect(&connection.endpoint(), None)?;
     Ok(connection)
 }
@@ -28,8 +30,8 @@ fn each_failed_request_is_named_alike_by_both_apis() {
                 (Action::Send(None), SLOT + 1, "remote invalid request error"),
             ] {
                 let [mut near, mut far] = [(); 2].map(|()| {
-                    let inbox = Inbox { buffer: &buffer, slots: 4, slot_len: SLOT };
-                    Connection::new(&adapter, 1, inbox).unwrap()
+                    let incoming = ReceiveSlots { buffer: &buffer, slots: 4, slot_len: SLOT };
+                    Connection::new(&adapter, 1, incoming).unwrap()
                 });
                 near.connect(&far.endpoint(), None).unwrap();
                 far.connect(&near.endpoint(), None).unwrap();

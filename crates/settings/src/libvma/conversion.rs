@@ -3,42 +3,42 @@
 use crate::syntax::{Size, Syntax};
 use crate::values::RingPolicy;
 
-/// What libvma sets aside for one buffer at the usual MTU, near enough.
+/// Roughly how much memory libvma uses for one buffer at an MTU of 1,500.
 const BUFFER_BYTES: i64 = 2048;
 
-/// A setting's value, or what the variable should have held.
+/// A setting's value, or a description of the valid values.
 pub(super) type Translation = Result<String, &'static str>;
 
 /// A way to read a value. Numbers are brought within the setting's limits, not refused.
 #[derive(Clone, Copy)]
-pub(super) enum Reading {
-    /// Empty leaves the setting alone.
+pub(super) enum Conversion {
+    /// Text. An empty value leaves the setting unchanged.
     Text,
-    /// Empty turns the feature off.
+    /// Text. An empty value turns the feature off.
     TextOrNone,
     /// On if it starts with a number other than 0, so `true` is off, as in libvma.
     Flag,
     Clamped(i64, i64),
     Bytes(usize, usize),
-    /// 0 leaves it to be derived.
+    /// An MSS, or an MTU from which `headers` is subtracted. 0 leaves the setting unchanged.
     SegmentSize {
         headers: i64,
     },
     Buffers,
     RingLogic,
-    /// Gets the text and its `atoi` value.
+    /// A function that is given the text and its `atoi` value.
     Custom(fn(&str, i64) -> Translation),
 }
 
-/// libvma has some variables twice, for receiving and sending. Their one setting serves both.
+/// Merges libvma's pairs of receive and send variables, each of which maps to one setting.
 #[derive(Default)]
 pub(super) struct Combined {
     buffers: i64,
     finest_rings: Option<RingPolicy>,
 }
 
-impl Reading {
-    /// `None` if the value asks for nothing.
+impl Conversion {
+    /// Returns `None` if the value leaves the setting unchanged.
     pub(super) fn translate(self, text: &str, combined: &mut Combined) -> Option<Translation> {
         let number = atoi(text);
         Some(match self {

@@ -1,12 +1,12 @@
 //! libvma's `VMA_*` variables and XLIO's `XLIO_*`, translated into settings.
 
-mod reading;
+mod conversion;
 mod specs;
 mod variables;
 mod vma_options;
 
-use crate::parsed::{Honoured, Ignored, Parsed, Variable};
-use reading::{Combined, atoi};
+use crate::parsed::{AppliedOption, Ignored, Parsed, Variable};
+use conversion::{Combined, atoi};
 use variables::{EFFECTIVE, INEFFECTIVE};
 pub use vma_options::{FullRing, StampClock, VMA_OPTIONS, VmaOption, VmaOptions};
 
@@ -28,7 +28,8 @@ pub enum Effect {
     Nothing(&'static str),
 }
 
-/// Every variable of libvma's that Shunt knows, but for `SPEC` and those that are only [`VMA_OPTIONS`].
+/// Every libvma variable that Shunt knows, except `SPEC` and those that appear only in
+/// [`VMA_OPTIONS`].
 pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
     let effective = EFFECTIVE
         .iter()
@@ -41,7 +42,8 @@ pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
     effective.chain(ineffective)
 }
 
-/// A variable without its prefix, and the variable that gave it its value.
+/// A libvma variable's name without its prefix, its value, and the environment variable that set
+/// it: itself, or a `SPEC`.
 pub(crate) struct Assignment<'a> {
     name: &'a str,
     value: &'a str,
@@ -52,14 +54,15 @@ fn strongest<'a>(assignments: &'a [Assignment<'a>], name: &str) -> Option<&'a As
     assignments.iter().rfind(|assignment| assignment.name == name)
 }
 
-/// Comes after the `SHUNT_*` variables, which can cancel a option.
+/// Applies [`VMA_OPTIONS`]. Call it after the `SHUNT_*` variables are applied, because those can
+/// cancel an option.
 pub(crate) fn apply_vma_options(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
     for option in VMA_OPTIONS {
         if let Some(&Assignment { value, origin, .. }) = strongest(assignments, option.name)
             && !option.yields_to.is_some_and(|setting| parsed.is_chosen(setting))
         {
             (option.apply)(&mut parsed.settings.vma_options, atoi(value));
-            parsed.vma_options.push(Honoured {
+            parsed.vma_options.push(AppliedOption {
                 option,
                 value: value.into(),
                 origin: origin.into(),
@@ -71,11 +74,11 @@ pub(crate) fn apply_vma_options(assignments: &[Assignment<'_>], parsed: &mut Par
 /// Gives each setting the value that libvma's variables ask for.
 pub(crate) fn apply(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
     let mut combined = Combined::default();
-    for &(name, setting, reading) in EFFECTIVE {
+    for &(name, setting, conversion) in EFFECTIVE {
         let Some(&Assignment { value, origin, .. }) = strongest(assignments, name) else {
             continue;
         };
-        match reading.translate(value, &mut combined) {
+        match conversion.translate(value, &mut combined) {
             Some(Ok(translated)) => parsed.set(setting, &translated, origin),
             Some(Err(expected)) => parsed.refuse(origin, value, expected),
             None => {}
@@ -83,7 +86,8 @@ pub(crate) fn apply(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
     }
 }
 
-/// Everything that `variables` set, weakest first. Reports those that set nothing.
+/// Lists every assignment that `variables` make, lowest precedence first. Variables that have no
+/// effect are recorded in `parsed`.
 pub(crate) fn assignments<'a>(
     variables: &'a [Variable],
     parsed: &mut Parsed,

@@ -5,9 +5,9 @@ use crate::syntax::one_of;
 const LATENCY: &str = "RX_POLL=-1 SELECT_POLL=-1 TCP_NODELAY=1 INTERNAL_THREAD_AFFINITY=0 \
     RX_WRE=256 TX_WRE=256 RX_WRE_BATCHING=4 TX_WRE_BATCHING=4 MEM_ALLOC_TYPE=2";
 
-/// Spellings, then presets. `latency` makes libvma look at the kernel on every poll, because its
-/// own kernel sockets starve otherwise; Shunt's do not, so that preset is left out.
-/// So is its slow progress engine: here the same thread runs TCP's timers.
+/// Each profile's spellings and presets. Two of libvma's `latency` presets are left out. It polls
+/// the kernel every time, because its kernel sockets would starve otherwise; Shunt's do not. It
+/// also slows its progress engine, but in Shunt that thread runs TCP's timers.
 const SPECS: &[(&[&str], &[&str])] = &[
     (&["none", "0", ""], &[]),
     (&["latency", "15"], &[LATENCY, "SELECT_SKIP_OS=1"]),

@@ -1,12 +1,12 @@
 //! What each of libvma's variables means here.
 
-use super::reading::Reading::{
+use super::conversion::Conversion::{
     self, Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Text, TextOrNone,
 };
-use super::reading::Translation;
+use super::conversion::Translation;
 
-/// Variable, setting and reading. A later row overrides an earlier one with the same setting.
-pub(super) const EFFECTIVE: &[(&str, &str, Reading)] = &[
+/// Variable, setting and conversion. A later row overrides an earlier one with the same setting.
+pub(super) const EFFECTIVE: &[(&str, &str, Conversion)] = &[
     ("TRACELEVEL", "SHUNT_LOG_LEVEL", Custom(log_level)),
     ("LOG_FILE", "SHUNT_LOG_FILE", Text),
     ("CONFIG_FILE", "SHUNT_RULES", Text),
@@ -68,12 +68,12 @@ fn spin(_: &str, micros: i64) -> Translation {
     Ok(if micros < 0 { "forever".into() } else { format!("{}us", micros.min(100_000_000)) })
 }
 
-/// libvma's 0 means never, which would starve kernel descriptors: it gets the longest ratio.
+/// In libvma 0 means never, which would starve kernel descriptors. So 0 maps to the largest ratio.
 fn poll_ratio(_: &str, ratio: i64) -> Translation {
     Ok(if ratio <= 0 { 65536 } else { ratio.min(65536) }.to_string())
 }
 
-/// libvma's 0 means never, which would stop TCP's timers: it gets the longest interval.
+/// In libvma 0 means never, which would stop TCP's timers. So 0 maps to the longest interval.
 fn service_interval(_: &str, millis: i64) -> Translation {
     Ok(format!("{}ms", if millis <= 0 { 25 } else { millis.min(25) }))
 }
@@ -90,7 +90,8 @@ fn three_state(text: &str, number: i64) -> Translation {
     Ok(if number == -1 || text.eq_ignore_ascii_case("auto") { "on" } else { text }.into())
 }
 
-/// The kernel has nothing like libvma's 2, no congestion control; CUBIC backs off least.
+/// libvma's value 2 turns congestion control off, which the kernel cannot do. It maps to CUBIC,
+/// which backs off least.
 fn congestion(_: &str, algorithm: i64) -> Translation {
     word(algorithm == 0, "reno", "cubic")
 }

@@ -1,4 +1,5 @@
-//! What only libvma's variables can ask for. Keeping it here keeps the `SHUNT_*` table small.
+//! Options that only libvma's variables can set. They are kept apart so that the `SHUNT_*` table
+//! stays small.
 
 use std::time::Duration;
 
@@ -8,17 +9,18 @@ use crate::values::Spin;
 const NANOS_PER_ITERATION: u64 = 100;
 const USUAL_ITERATIONS: i64 = 100_000;
 
-/// Ways of libvma's that a deployment may rely on.
+/// libvma behaviours that an existing deployment may rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VmaOptions {
     /// The spin budget of a blocking send or receive, if it differs from that of other waits.
     pub transfer_spin: Option<Spin>,
     /// A spinning thread offers its CPU to others.
     pub yields: bool,
-    /// Calls of `select` or `poll` in a row that may return adopted sockets without asking the
-    /// kernel about the rest.
+    /// How many `select` or `poll` calls in a row may report adopted sockets without polling the
+    /// kernel's descriptors.
     pub kernel_skips: u32,
-    /// A thread's waits between two looks at whether its sockets are on its own ring.
+    /// How many waits a thread makes between checks of whether its sockets should move to its own
+    /// ring.
     pub waits_per_migration_check: Option<u32>,
     /// What becomes of a non-blocking UDP send that finds the ring full.
     pub full_ring: FullRing,
@@ -36,7 +38,7 @@ pub struct VmaOptions {
     pub listed_sockets: Option<u32>,
     /// The extra API offers SocketXtreme.
     pub completions: bool,
-    /// The clock of hardware timestamps, unless the program may not ask for them.
+    /// The clock of hardware timestamps. `None` if the program may not ask for them.
     pub stamp_clock: Option<StampClock>,
 }
 
@@ -87,9 +89,9 @@ pub struct VmaOption {
     pub name: &'static str,
     /// What it does.
     pub help: &'static str,
-    /// The setting that cancels it when a `SHUNT_*` variable gives that a value.
+    /// The option is ignored if a `SHUNT_*` variable has set this setting.
     pub(super) yields_to: Option<&'static str>,
-    /// Gets the variable's `atoi` value.
+    /// Applies the variable's `atoi` value.
     pub(super) apply: fn(&mut VmaOptions, i64),
 }
 

@@ -29,7 +29,7 @@ pub(super) fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
-    // Files that were joined with `cat` have a mark in the middle too.
+    // Files joined with `cat` can have a byte order mark in the middle too.
     text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 

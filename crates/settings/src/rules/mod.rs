@@ -71,7 +71,7 @@ pub enum RulesError {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Rule {
-    /// `None` for libvma's relics, which never match.
+    /// `None` for libvma's obsolete `sdp` and `sa` transports, which never match.
     verdict: Option<Verdict>,
     role: Role,
     first: Endpoint,
@@ -97,7 +97,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// No rules yet, for the executable whose base name is `program`.
+    /// An empty set of rules for the executable whose base name is `program`.
     pub fn new(program: &str, application_id: Option<&str>) -> Self {
         let id = application_id.map(str::to_lowercase);
         Self { program: program.to_lowercase(), id, ..Self::default() }
@@ -206,7 +206,7 @@ impl Rules {
     }
 }
 
-/// Every group and rule, in one spelling.
+/// Prints every group and rule in canonical form.
 impl fmt::Display for Rules {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Group { program, id, rules } in &self.groups {

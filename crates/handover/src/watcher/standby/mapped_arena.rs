@@ -33,16 +33,17 @@ impl MappedArena {
         self.locate::<Record>(record).map(|record| unsafe { &(*record).live })
     }
 
-    /// Something that differs whenever the stream's bytes may have changed or moved.
+    /// A value that changes whenever the stream's bytes may have changed or moved.
     pub(super) fn version(&self, record: u64) -> Result<(Progress, [u64; 2])> {
         let live = self.live(record)?;
         Ok((Progress::of(live), [&live.send_ring, &live.receive_ring].map(|it| it.load(SeqCst))))
     }
 
-    /// Notes what a hand-back notes before it takes the socket apart.
+    /// Saves the socket's options and enters `Rebuilding`, as the program's own hand-back would.
     pub(super) fn begin_rebuilding(&self, record: u64, settings: Settings) -> Result<()> {
         let place = self.locate::<Record>(record)?;
-        // SAFETY: the record is in the mapping, and only the socket's custodian uses this field.
+        // SAFETY: the record is in the mapping, and only the side that owns the socket uses this
+        // field.
         unsafe { (&raw mut (*place).saved.settings).write_volatile(settings) };
         self.enter(record, Phase::Rebuilding)
     }
@@ -51,7 +52,8 @@ impl MappedArena {
         self.live(record).map(|live| live.phase.store(phase as u32, SeqCst))
     }
 
-    /// Notes what the program needs to know of the socket that has been rebuilt from `copy`.
+    /// Records the rebuilt socket's receive positions and replay route, which the program needs
+    /// when it resumes.
     pub(super) fn note_rebuilt(&self, record: u64, copy: &Stream) -> Result<()> {
         let (place, Progress { read, received, .. }) =
             (self.locate::<Record>(record)?, copy.progress());

@@ -18,16 +18,18 @@ use crate::{Heartbeat, Stream};
 pub(super) struct Offer {
     /// The offset of the program's heartbeat in the shared arena.
     pub(super) heartbeat: u64,
-    /// The ID of the device's keep-alive descriptors.
+    /// The ID under which the watcher holds the device's keep-alive descriptors.
     keep_alive_fds: u64,
-    /// For each of the flow's rules on a card, the index of a keep-alive descriptor above the rule's handle.
+    /// The flow's rules on a card. The high half of each is the index of a keep-alive descriptor,
+    /// and the low half is the rule's handle.
     rules: Vec<u64>,
 }
 
 impl Watcher {
     /// Lets the watcher give a guarded connection to the kernel whenever `heartbeat` shows that the
-    /// program is stopped. Its flow is steered by the device whose keep-alive descriptors are held under `keep-alive descriptors`.
-    /// On a card, `rules` has the index of a keep-alive descriptor and the handle for each of the flow's rules.
+    /// program is stopped. `keep_alive_fds` is the ID of the device that steers the flow, as given
+    /// to [`hold_keep_alives`](Self::hold_keep_alives). On a card, `rules` gives each flow rule as
+    /// the index of a keep-alive descriptor and the rule's handle.
     pub fn offer(
         &self,
         stream: &Stream,
@@ -41,7 +43,8 @@ impl Watcher {
             [heartbeat.offset(), keep_alive_fds].into_iter().chain(rules).collect();
         let header = Header { kind: channel::OFFER, value: stream.record_offset() };
         let deadline = Deadline::after(RESPONSE_TIMEOUT);
-        // First, or the watcher could go by the rules of the stream that last had this record.
+        // Send the rules before marking the stream as offered. Otherwise the watcher could use
+        // those of the stream that last had this record.
         channel::send(self.channel.as_fd(), header, words.as_bytes(), &[], deadline)?;
         stream.offer();
         Ok(())
@@ -58,8 +61,8 @@ impl Offer {
         })
     }
 
-    /// Removes the flow's rules. If one stays, the kernel hears nothing until the program runs
-    /// again and removes it, which is no worse than not having tried.
+    /// Removes the flow's rules. If that fails, the kernel receives nothing until the program
+    /// resumes and removes them, which is no worse than not trying.
     pub(super) fn unsteer(&self, keep_alive_fds: &BTreeMap<u64, Vec<Transient>>, stream: &Stream) {
         let Some(keep_alive_fds) = keep_alive_fds.get(&self.keep_alive_fds) else { return };
         for &rule in &self.rules {
@@ -77,8 +80,8 @@ impl Offer {
     }
 }
 
-/// A card that is emulated over another device keeps that device's keep-alive descriptors unread in its own
-/// descriptor, which is then a Unix socket.
+/// Finds the keep-alive descriptors of the device beneath an emulated card. The stand-in keeps them
+/// as an unread message in the card's descriptor, which is a Unix socket.
 fn nested_in(keep_alive: BorrowedFd<'_>) -> Vec<Transient> {
     const MOST: usize = 16;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];

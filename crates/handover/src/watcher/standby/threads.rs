@@ -6,7 +6,7 @@ use shunt_sys::{Transient, file};
 
 #[derive(Default)]
 pub(super) struct Threads {
-    /// By a signal or by a debugger.
+    /// Whether a signal or a debugger has stopped any thread.
     pub(super) any_stopped: bool,
     pub(super) any_runs: bool,
 }
