@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_model::{Config, Event, InterfacePort, Match, Port};
 use shunt_netns::{Veth, eventually, shell, stay_on_this_cpu};
@@ -23,7 +23,7 @@ pub(crate) struct Hosts {
 
 impl Hosts {
     pub(crate) fn new() -> Self {
-        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let turn = ONE_AT_A_TIME.lock();
         let veth = Veth { indexes: [11, 12], ..Veth::named("wire", "wire") };
         let hosts = veth.between_hosts().with_addresses();
         stay_on_this_cpu();
