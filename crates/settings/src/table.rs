@@ -60,7 +60,7 @@ macro_rules! settings {
 
 settings! {
     "Devices" {
-        /// The interfaces to accelerate. Unset, Shunt uses those with an RDMA card and no others.
+        /// The interfaces to accelerate. If it is unset, Shunt uses only those with an RDMA card.
         "SHUNT_INTERFACES" interfaces: Vec<String> = Vec::new(), Interfaces;
         /// The device that carries the traffic.
         "SHUNT_DEVICE" device: DeviceChoice = DeviceChoice::Auto, choice::<DeviceChoice>();
@@ -74,9 +74,10 @@ settings! {
         "SHUNT_KEEP_CAPABILITIES" keep_capabilities: bool = false, choice::<bool>();
     }
     "Adoption" {
-        /// When a socket leaves the kernel: after some messages, at once, or only by a rule.
+        /// When Shunt adopts a socket: after some messages (`auto`), as soon as it can (`always`),
+        /// or only if a rule says so (`never`).
         "SHUNT_ADOPT" adopt: Adopt = Adopt::Auto, choice::<Adopt>();
-        /// The messages that a socket carries before `auto` adopts it.
+        /// How many messages a socket carries before `auto` adopts it.
         "SHUNT_ADOPT_AFTER" adopt_after: u32 = 32, Count(0, 1_000_000_000);
         /// The first back-off before a socket that was handed back is adopted again.
         "SHUNT_READOPT_DELAY" readopt_delay: Duration = Duration::from_millis(10), Span;
@@ -94,11 +95,14 @@ settings! {
     "Waiting and threads" {
         /// How long a blocking call, `select`, `poll` or `epoll_wait` polls before it sleeps.
         "SHUNT_SPIN" spin: Spin = Spin::For(Duration::from_micros(50)), Budget;
-        /// Polls of the rings for each look at kernel descriptors while spinning.
+        /// While spinning, how many times Shunt polls the rings for each poll of the kernel's
+        /// descriptors.
         "SHUNT_KERNEL_POLL_RATIO" kernel_poll_ratio: Option<u32> = None, Or("auto", Count(1, 65536));
-        /// A TCP send first polls for acknowledgements if nothing has for this long; 0 is always.
+        /// A TCP send first polls the ring for acknowledgements if it has not been polled for this
+        /// long. 0 polls before every send.
         "SHUNT_SEND_POLL_INTERVAL" send_poll_interval: Duration = Duration::from_micros(100), Span;
-        /// What gets a ring of its own on each interface.
+        /// Whether the process shares one ring on each interface, or each thread or socket gets its
+        /// own.
         "SHUNT_RINGS" rings: RingPolicy = RingPolicy::Interface, choice::<RingPolicy>();
         /// The most rings on one interface. Further threads or sockets share them.
         "SHUNT_RING_LIMIT" ring_limit: u32 = 16, Count(1, 256);
@@ -113,9 +117,9 @@ settings! {
         "SHUNT_SEND_QUEUE" send_queue: u32 = 512, Depth(16, 32768);
         /// Frames that a ring's receive queue holds.
         "SHUNT_RECEIVE_QUEUE" receive_queue: u32 = 2048, Depth(16, 32768);
-        /// Sends for each completion that the card is asked for; at most half of the send queue.
+        /// The card is asked for one completion in this many sends; at most half of the send queue.
         "SHUNT_SIGNAL_INTERVAL" signal_interval: u32 = 64, Count(1, 1024);
-        /// Receive buffers that are posted together; at most half of the receive queue.
+        /// How many receive buffers are posted together; at most half of the receive queue.
         "SHUNT_RECEIVE_BATCH" receive_batch: u32 = 32, Count(1, 1024);
         /// The longest frame that is copied into the send descriptor itself.
         "SHUNT_INLINE_LIMIT" inline_limit: usize = 204, Size(0, 884);
@@ -140,7 +144,7 @@ settings! {
         "SHUNT_TCP_MSS" tcp_mss: Option<u32> = None, Or("auto", Count(88, 32767));
         /// Starts UDP sockets with `IP_MULTICAST_LOOP`, as the kernel does.
         "SHUNT_MULTICAST_LOOP" multicast_loop: bool = true, choice::<bool>();
-        /// A floor under a UDP socket's `SO_RCVBUF`.
+        /// The minimum for a UDP socket's `SO_RCVBUF`.
         "SHUNT_UDP_BUFFER_MIN" udp_buffer_min: usize = 0, Size(0, 1 << 30);
     }
     "Logs and counters" {
@@ -148,8 +152,8 @@ settings! {
         "SHUNT_LOG_LEVEL" log_level: LogLevel = LogLevel::Warn, choice::<LogLevel>();
         /// Where the log goes.
         "SHUNT_LOG_FILE" log_file: Option<PathTemplate> = None, Or("stderr", Template);
-        /// Where the counters that `shunt stats` reads are kept, and the unread datagrams of a socket that
-        /// passes to another process.
+        /// The directory for the counters that `shunt stats` reads. It also holds the unread
+        /// datagrams of a socket that is passed to another process.
         "SHUNT_STATS_DIR" stats_dir: Option<PathBuf> = Some("/dev/shm".into()), Or("none", Path);
         /// A file that gets one line of counters for each socket as it closes.
         "SHUNT_STATS_FILE" stats_file: Option<PathTemplate> = None, Or("none", Template);

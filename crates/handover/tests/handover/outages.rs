@@ -152,7 +152,7 @@ fn segments_are_replayed_to_the_socket_and_not_to_the_new_holder_of_its_address(
     filter("output", "oif wire ip saddr 10.9.0.2 counter");
     adopter.hand_back(adoption);
     assert!(shell("nft list ruleset").contains("counter packets 0 "));
-    assert_ne!(tcp_info(&near).tcpi_rtt, 0, "the made-up ACK has not reached the socket");
+    assert_ne!(tcp_info(&near).tcpi_rtt, 0, "the synthetic ACK has not reached the socket");
 }
 
 #[test]

@@ -21,7 +21,8 @@ fn only_a_valid_entry_gives_an_address() {
 fn using_an_unknown_neighbour_resolves_it() {
     let mut netlink = lab::enter();
     let _neighbour = lab::far_host("");
-    // With no packet waiting to lend its source, IPv6 solicits from the link-local address.
+    // With no queued packet to take a source address from, IPv6 solicits from the link-local
+    // address.
     shell("ip address add fe80::1/64 dev wire nodad");
 
     for host in HOSTS.map(ip) {

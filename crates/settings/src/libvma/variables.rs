@@ -124,7 +124,10 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
          TCP_ABORT_ON_CLOSE",
         "Every descriptor is a kernel socket, which has to stay ready to take its connection back.",
     ),
-    ("TCP_TIMESTAMP_OPTION TCP_MAX_SYN_RATE", "The kernel shakes hands, so its sysctls apply."),
+    (
+        "TCP_TIMESTAMP_OPTION TCP_MAX_SYN_RATE",
+        "The kernel does the handshake, so its sysctls apply.",
+    ),
     (
         "NEIGH_UC_ARP_QUATA NEIGH_UC_ARP_DELAY_MSEC NEIGH_NUM_ERR_RETRIES NETLINK_TIMER \
          WAIT_AFTER_JOIN_MSEC",

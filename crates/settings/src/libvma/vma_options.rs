@@ -99,7 +99,7 @@ pub struct VmaOption {
 pub const VMA_OPTIONS: &[VmaOption] = &[
     VmaOption {
         name: "SELECT_POLL",
-        help: "Without `RX_POLL`, blocking calls get its default of 100,000.",
+        help: "If `RX_POLL` is not set, blocking calls also get libvma's default for it, 100,000.",
         yields_to: Some("SHUNT_SPIN"),
         apply: |vma_options, _| spin_for(vma_options, USUAL_ITERATIONS),
     },
@@ -130,13 +130,13 @@ pub const VMA_OPTIONS: &[VmaOption] = &[
     },
     VmaOption {
         name: "RING_MIGRATION_RATIO_TX",
-        help: "Stands in for `RING_MIGRATION_RATIO_RX`: a socket has one ring for both ways.",
+        help: "Stands in for `RING_MIGRATION_RATIO_RX`: a socket uses one ring in both directions.",
         yields_to: None,
         apply: migrate_after,
     },
     VmaOption {
         name: "RING_MIGRATION_RATIO_RX",
-        help: "With a ring for each thread: a thread's waits between looks at whether their \
+        help: "With a ring for each thread, a thread checks once in this many waits whether their \
                sockets should move to its ring. The default is 100, and -1 is never.",
         yields_to: None,
         apply: migrate_after,
