@@ -1,141 +1,92 @@
-//! An mlx5 completion queue, read directly from its memory.
+//! Completion queues: polling, arming, and returning the buffers that the card has finished with.
 //!
-//! The card owns an entry until its ownership byte says otherwise, and owns it again once
-//! [`CompletionQueue::release`] has published that it was read. A queue that overruns is lost for
-//! good, so its user sizes it for every WQE that may be outstanding and releases before posting more.
-//! The index carries on when a queue pair is reset.
+//! [`Receiver`] turns receive completions into frames and posts their buffers again, and [`Reaper`]
+//! frees the buffers of completed sends. Each works on any [`Completions`]: an mlx5 queue that is
+//! read directly ([`CompletionQueue`]), or one that libibverbs polls ([`VerbsCompletions`]).
 
-use std::ptr::NonNull;
-
-use shunt_mlx5::cqe::{Cqe, INDEX_MASK, LARGEST_QUEUE};
-use shunt_mlx5::doorbell::{ArmRegister, Record};
-use shunt_mlx5::{BadGeometry, barrier};
-
-/// Where a completion queue lies, as its creator reports.
-#[derive(Clone, Copy, Debug)]
-pub struct CompletionMemory {
-    /// The first entry.
-    pub ring: NonNull<u8>,
-    /// The number of entries.
-    pub entries: u32,
-    /// An entry's size: 64 or 128.
-    pub entry_size: u32,
-    /// The doorbell record's two words.
-    pub record: NonNull<u32>,
-    /// The doorbell page (UAR).
-    pub page: NonNull<u8>,
-    /// The queue's number.
-    pub number: u32,
-}
-
-/// The reading end of a completion queue.
-#[derive(Debug)]
-pub struct CompletionQueue {
-    /// The first entry's fields, which in a 128-byte entry are its second half.
-    first: NonNull<u8>,
-    entries: u32,
-    entry_size: u32,
-    consumed: u32,
-    consumed_record: Record,
-    arm_record: Record,
-    arm_register: ArmRegister,
-    number: u32,
-    events: u32,
-}
-
-// SAFETY: the queue is its memory's only user in the process, and is tied to no thread.
-unsafe impl Send for CompletionQueue {}
-
-impl CompletionQueue {
-    /// Takes over a queue that nobody has read yet.
-    ///
-    /// # Safety
-    /// `memory` describes a real queue, which stays mapped while this is used. Nothing else touches
-    /// it but the card.
-    pub unsafe fn new(memory: CompletionMemory) -> Result<Self, BadGeometry> {
-        if !memory.entries.is_power_of_two() || memory.entries > LARGEST_QUEUE {
-            return Err(BadGeometry("completion queue size"));
-        }
-        if !matches!(memory.entry_size, 64 | 128) {
-            return Err(BadGeometry("completion entry size"));
-        }
-        // SAFETY: the caller vouches for the ring, the record and the page.
-        unsafe {
-            Ok(Self {
-                first: memory.ring.add(memory.entry_size as usize - size_of::<Cqe>()),
-                entries: memory.entries,
-                entry_size: memory.entry_size,
-                consumed: 0,
-                consumed_record: Record::new(memory.record, Record::CONSUMED),
-                arm_record: Record::new(memory.record, Record::ARM),
-                arm_register: ArmRegister::new(memory.page),
-                number: memory.number,
-                events: 0,
-            })
-        }
-    }
-
-    /// Whether [`poll`](Self::poll) would return an entry.
-    #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.written(self.consumed).is_some()
-    }
-
-    /// The entry that has `ahead` others before it, left in place, if the card has written it.
-    #[inline(always)]
-    pub fn peek(&self, ahead: u32) -> Option<&Cqe> {
-        let entry = self.written(self.consumed.wrapping_add(ahead))?;
-        barrier::from_device();
-        // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
-        Some(unsafe { entry.as_ref() })
-    }
-
-    /// Moves past the next entry, which [`peek`](Self::peek) has shown.
-    #[inline(always)]
-    pub fn skip(&mut self) {
-        self.consumed = self.consumed.wrapping_add(1);
-    }
-
-    /// The next entry, if the card has written it.
-    #[inline(always)]
-    pub fn poll(&mut self) -> Option<&Cqe> {
-        let entry = self.written(self.consumed)?;
-        self.skip();
-        barrier::from_device();
-        // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
-        Some(unsafe { entry.as_ref() })
-    }
-
-    /// Lets the card reuse every entry read so far.
-    #[inline]
-    pub fn release(&mut self) {
-        barrier::before_reuse();
-        self.consumed_record.store(self.consumed & INDEX_MASK);
-    }
-
-    /// Asks for one event at the next entry, given how many events were read since the last call.
-    ///
-    /// Returns false if an entry is waiting already, so the caller must not sleep.
-    pub fn arm(&mut self, events_read: u32) -> bool {
-        self.events = self.events.wrapping_add(events_read);
-        if self.is_ready() {
-            return false;
-        }
-        self.arm_register.arm(&mut self.arm_record, self.number, self.events, self.consumed);
-        !self.is_ready()
-    }
-
-    #[inline(always)]
-    fn written(&self, index: u32) -> Option<NonNull<Cqe>> {
-        let offset = (index & (self.entries - 1)) * self.entry_size;
-        // SAFETY: the index is masked to the ring. The card may be writing, hence the volatile read.
-        let (entry, ownership) = unsafe {
-            let entry = self.first.add(offset as usize);
-            (entry, entry.add(Cqe::OWNERSHIP_BYTE).read_volatile())
-        };
-        Cqe::is_ready(ownership, index & self.entries != 0).then_some(entry.cast())
-    }
-}
-
+mod direct;
+mod framing;
+mod reaper;
+mod receiver;
 #[cfg(test)]
 mod tests;
+mod verbs;
+
+use std::fmt::{self, Display};
+
+pub use direct::{CompletionMemory, CompletionQueue};
+pub use reaper::Reaper;
+pub use receiver::{ReceiveSlots, Receiver};
+use shunt_mlx5::cqe::Syndrome;
+use shunt_verbs::Result;
+pub use verbs::VerbsCompletions;
+
+/// The reading end of a completion queue. Only calls into libibverbs can fail.
+pub trait Completions: Send + 'static {
+    /// The oldest entry, which stays in place.
+    fn front(&mut self) -> Result<Option<Completion>>;
+    /// Whether another entry may follow the one that [`front`](Self::front) has just shown.
+    fn has_more(&self) -> bool;
+    /// Moves past the entry that [`front`](Self::front) has shown.
+    fn skip(&mut self);
+    /// Lets the card reuse every entry skipped so far.
+    fn release(&mut self) {}
+    /// Asks for one event at the next entry, given how many events were read since the last call.
+    /// Returns false if an entry is waiting already, so the caller must not sleep.
+    fn arm(&mut self, events_read: u32) -> Result<bool>;
+    /// Whether the card seems to have used up all of the `posted` receive buffers.
+    fn was_full(&mut self, posted: u32) -> bool;
+}
+
+/// What the card reports about one work request. The last four fields are for a good receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    /// Which send it was: the WQE's counter on mlx5, or the work request's id.
+    pub id: u64,
+    failure: Option<Failure>,
+    len: u32,
+    checksums_verified: bool,
+    tag: u32,
+    ticks: u64,
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug)]
+enum Failure {
+    Direct(Syndrome),
+    Verbs { status: u32, vendor: u32 },
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Direct(syndrome) => syndrome.fmt(f),
+            Self::Verbs { status, vendor } => write!(f, "status {status}, vendor {vendor}"),
+        }
+    }
+}
+
+/// What has been read from a completion queue.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// All entries.
+    pub completions: u64,
+    /// The entries that reported an error.
+    pub errors: u64,
+    /// The first error since the queue pair came up.
+    pub fault: Option<String>,
+}
+
+impl Tally {
+    /// Allocating may set `errno`, which the fast path must leave alone.
+    #[cold]
+    fn note_fault(&mut self, fault: impl Display) {
+        shunt_sys::keeping_errno(|| _ = self.fault.get_or_insert_with(|| fault.to_string()));
+    }
+
+    #[cold]
+    fn note_failure(&mut self, request: &str, failure: Failure) {
+        self.errors += 1;
+        self.note_fault(format_args!("a {request} failed: {failure}"));
+    }
+}

@@ -1,4 +1,6 @@
-use shunt_mlx5::cqe::Syndrome;
+use std::ptr::NonNull;
+
+use shunt_mlx5::cqe::Cqe;
 
 use super::*;
 
@@ -103,14 +105,14 @@ fn arming_writes_the_record_and_the_register_and_counts_events() {
     let (mut card, mut queue) = Card::new(64);
     for _ in 0..16 {
         card.complete(2, &[]);
-        assert!(!queue.arm(0), "an entry is waiting");
+        assert!(!queue.arm(0).unwrap(), "an entry is waiting");
         queue.poll().unwrap();
         queue.release();
     }
-    assert!(queue.arm(0));
+    assert!(queue.arm(0).unwrap());
     assert_eq!(card.read(RECORD), 0x0000_0010_0000_0010);
     assert_eq!(card.read(PAGE + 0x20), 0x0000_0010_0000_0004);
 
-    assert!(queue.arm(5));
+    assert!(queue.arm(5).unwrap());
     assert_eq!(card.read(PAGE + 0x20), 0x1000_0010_0000_0004);
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::{ETHERNET_HEADER_LEN, Frame, Protocol};
+use crate::{ETHERNET_HEADER_LEN, Frame, Payload, Protocol};
 
 const IPV4_HEADER_LEN: usize = 20;
 const IPV4_CHECKSUM: usize = 10;
@@ -43,12 +43,16 @@ impl Sum {
 
     /// The sum of `pieces`, joined.
     #[inline]
-    fn of_pieces([first, second]: [&[u8]; 2]) -> Self {
-        if second.is_empty() {
-            return Self::of(first);
-        }
-        let [a, b] = Self::of(second).fold();
-        Self::of(first).plus(Self::of(&if first.len() % 2 == 0 { [a, b] } else { [b, a] }))
+    fn of_pieces(payload: Payload<'_>) -> Self {
+        let (mut total, mut is_odd) = (Self(0), false);
+        payload.for_each(|piece| {
+            let sum = Self::of(piece);
+            // A piece that starts at an odd offset has its bytes in the other halves of the words.
+            let swapped = || Self(u16::from_ne_bytes(sum.fold()).swap_bytes().into());
+            total = total.plus(if is_odd { swapped() } else { sum });
+            is_odd ^= piece.len() % 2 == 1;
+        });
+        total
     }
 
     /// Both sums together.

@@ -1,9 +1,13 @@
 //! Frames on their way to and from a device.
 
-use crate::Protocol;
+use crate::{Payload, Protocol};
 
 /// An Ethernet header's length. Frames are untagged: VLAN tags are the device's business.
 pub const ETHERNET_HEADER_LEN: usize = 14;
+/// The length of an 802.1Q tag, which follows the two addresses.
+pub const VLAN_TAG_LEN: usize = 4;
+/// The first two bytes of such a tag.
+pub const VLAN_TYPE: [u8; 2] = [0x81, 0x00];
 
 /// Names memory that a device may read in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +18,8 @@ pub struct MemoryKey(pub u32);
 pub struct Frame<'a> {
     /// Ethernet, IP (no options or extension headers) and transport headers; 42 to 114 bytes.
     pub headers: &'a [u8],
-    /// The payload, in two pieces because it may wrap in a ring. Either may be empty.
-    pub payload: [&'a [u8]; 2],
+    /// The payload. With a `segment_size` it has at most two pieces.
+    pub payload: Payload<'a>,
     /// The transport protocol.
     pub protocol: Protocol,
     /// Whether the IP header is IPv6's.
@@ -31,16 +35,10 @@ pub struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// The payload's length.
-    #[inline]
-    pub fn payload_len(&self) -> usize {
-        self.payload[0].len() + self.payload[1].len()
-    }
-
     /// The length of headers and payload together.
-    #[inline]
+    #[inline(always)]
     pub fn total_len(&self) -> usize {
-        self.headers.len() + self.payload_len()
+        self.headers.len() + self.payload.len()
     }
 
     /// Where the TCP or UDP header starts.
@@ -50,11 +48,14 @@ impl Frame<'_> {
     }
 }
 
-/// A frame that arrived.
+/// A frame that arrived, and is still in the device's buffer.
+pub type Received<'a> = ReceivedFrame<&'a [u8]>;
+
+/// A frame that arrived, with what the device knows about it.
 #[derive(Clone, Copy, Debug)]
-pub struct Received<'a> {
+pub struct ReceivedFrame<Bytes> {
     /// The frame from its Ethernet header on. Offloads can make it longer than the MTU.
-    pub bytes: &'a [u8],
+    pub bytes: Bytes,
     /// What is known of its checksums.
     pub checksum: Checksum,
     /// The tag of the rule that matched, or 0. A hint: check the headers.
@@ -65,6 +66,15 @@ pub struct Received<'a> {
     pub system_time: u64,
     /// When it arrived, in the card's ticks; 0 if the device has no clock.
     pub hardware_time: u64,
+}
+
+impl<Bytes> ReceivedFrame<Bytes> {
+    /// The same details, for other bytes.
+    #[inline(always)]
+    pub fn with_bytes<Other>(&self, bytes: Other) -> ReceivedFrame<Other> {
+        let Self { checksum, tag, segment_size, system_time, hardware_time, .. } = *self;
+        ReceivedFrame { bytes, checksum, tag, segment_size, system_time, hardware_time }
+    }
 }
 
 /// What a device knows of a received frame's checksums.

@@ -1,12 +1,18 @@
 //! What every device shares: the [`Device`] trait, frames, flow keys, checksums and buffers.
 //!
-//! One caller drives a device at a time. `send`, `flush` and `receive` never block or allocate.
+//! One caller drives a device at a time. Sending and receiving never block or allocate.
+//!
+//! Receiving has three steps: [`peek`](Device::peek) looks at the next frame and leaves it in
+//! place, then [`consume`](Device::consume) or [`keep`](Device::keep) moves past it.
 
 pub mod checksum;
 mod flow;
 mod frame;
+mod payload;
 mod pool;
+mod spares;
 
+use std::any::Any;
 use std::io;
 use std::iter::Sum;
 use std::os::fd::BorrowedFd;
@@ -14,16 +20,21 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 pub use flow::{Delivery, FlowKey, Protocol};
-pub use frame::{Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received};
+pub use frame::{
+    Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received, ReceivedFrame, VLAN_TAG_LEN,
+    VLAN_TYPE,
+};
+pub use payload::Payload;
 pub use pool::{Arena, BufferPool, Placement};
+pub use spares::{Buffer, Kept, Spares};
 
 /// One send queue and one receive queue on a network interface.
-pub trait Device {
+pub trait Device: Any + Send {
     /// What this device can do. Fixed once it is open.
     fn capabilities(&self) -> Capabilities;
 
-    /// Queues a frame, which leaves no later than the next [`flush`](Self::flush).
-    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
+    /// Queues a frame, and rings the doorbell if `doorbell` says so and the frame was accepted.
+    fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError>;
 
     /// Rings the doorbell for everything queued. Cheap when nothing is.
     fn flush(&mut self);
@@ -39,8 +50,34 @@ pub trait Device {
         None
     }
 
-    /// The next frame, if one has arrived. Its buffer goes back to the device at a later call.
-    fn receive(&mut self) -> Option<Received<'_>>;
+    /// The next frame, if one has arrived. It stays the next, at the same address, until it is
+    /// consumed or kept.
+    fn peek(&mut self) -> Option<Received<'_>>;
+
+    /// Whether another frame waits behind the one that [`peek`](Self::peek) has just shown. It makes
+    /// no system call, and says yes if it cannot tell without one.
+    fn has_more(&self) -> bool;
+
+    /// Moves past the frame that [`peek`](Self::peek) has shown, and reuses its buffer.
+    fn consume(&mut self);
+
+    /// Whether the next [`keep`](Self::keep) will succeed. The first call may allocate the spares.
+    fn can_keep(&mut self) -> bool {
+        false
+    }
+
+    /// Moves past the frame that [`peek`](Self::peek) has shown, and lends its buffer to the caller
+    /// in exchange for a spare. After `None` the frame is still the next, and the caller copies it.
+    fn keep(&mut self) -> Option<Kept> {
+        None
+    }
+
+    /// Consumes the next frame and returns a copy of it, for callers that can afford to allocate.
+    fn receive(&mut self) -> Option<ReceivedFrame<Vec<u8>>> {
+        let copy = self.peek().map(|frame| frame.with_bytes(frame.bytes.to_vec()))?;
+        self.consume();
+        Some(copy)
+    }
 
     /// Waits until every frame that arrived before the kernel's latest one can be received here.
     /// It is quick on a device with [`Capabilities::hardware_time`].
@@ -77,6 +114,9 @@ pub trait Device {
     /// Makes no system call on a healthy device unless `thorough`, about ten times a second.
     fn maintain(&mut self, thorough: bool) -> Health;
 
+    /// Says that some interface has changed, so that a bond asks the kernel about its members.
+    fn note_link_change(&mut self) {}
+
     /// The device's counters as they stand.
     fn counters(&self) -> Counters;
 
@@ -105,6 +145,15 @@ pub trait Device {
     fn system_nanos(&mut self, _ticks: u64) -> Option<u64> {
         None
     }
+}
+
+/// When a queued frame is handed to the hardware.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doorbell {
+    /// Before the send returns, together with the frames queued earlier.
+    Now,
+    /// No later than the next flush, so that a batch shares one doorbell.
+    Later,
 }
 
 /// What a device can do.

@@ -174,6 +174,24 @@ impl DataSegment {
         Self { len: U32::new(len), memory_key: U32::new(memory_key), address: U64::new(address) }
     }
 
+    /// The same length at another address.
+    #[inline(always)]
+    pub fn moved_to(&self, address: u64, memory_key: u32) -> Self {
+        Self::new(address, self.len.get(), memory_key)
+    }
+
+    /// Where the memory starts.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        self.address.get()
+    }
+
+    /// The key under which it is registered.
+    #[inline(always)]
+    pub fn memory_key(&self) -> u32 {
+        self.memory_key.get()
+    }
+
     /// Whether the length is 0.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {

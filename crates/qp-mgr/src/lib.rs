@@ -1,20 +1,32 @@
-//! The send and receive queues of an mlx5 queue pair, written directly in their memory.
+//! A card's queue pair: its send and receive queues, buffers, signalling, and its life from
+//! bring-up through draining to recovery.
 //!
-//! A queue never overwrites a WQE that the card may still read: when it is full it says so. Neither
-//! reads completions; its user passes on what `shunt-cq-mgr` finds. [`SendQueue::post`] serves any
-//! transport, and the WQEs of raw packets, IPoIB and reliable connections are built on it.
+//! A [`QueuePair`] is a [`shunt_device::Device`] made of two parts. Its [`Control`] gives the card
+//! commands: [`RdmaControl`] does so through rdma-core. Its [`DataPath`] posts work: [`Direct`]
+//! writes mlx5 WQEs itself, and [`Verbs`] calls the NIC's driver library. Completions are read by
+//! `shunt-cq-mgr`.
 
-mod ipoib;
-mod packet;
-mod receive;
-mod reliable;
-mod send;
-
-pub use ipoib::IpoibPayload;
-pub use packet::PacketOptions;
-pub use receive::{ReceiveMemory, ReceiveQueue};
-pub use reliable::{Payload, Reliable};
-pub use send::{PostError, SendMemory, SendPolicy, SendQueue, Tracking};
-
+mod control;
+mod data_path;
+mod direct;
+mod error;
+mod link;
+mod plan;
+mod queue_pair;
+mod rdma;
 #[cfg(test)]
 mod tests;
+mod verbs;
+
+pub use control::{Control, Notice};
+pub use data_path::{DataPath, Outbound, Parts};
+pub use direct::{
+    Direct, DirectMemory, PacketOptions, Payload, PostError, ReceiveMemory, ReceiveQueue, Reliable,
+    SendMemory, SendPolicy, SendQueue, Tracking,
+};
+pub use error::OpenError;
+pub use link::{IpoibPeer, Link};
+pub use plan::{Buffers, Features, Plan};
+pub use queue_pair::QueuePair;
+pub use rdma::{Attachment, Failover, RdmaControl, RdmaDevice};
+pub use verbs::Verbs;

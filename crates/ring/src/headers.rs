@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol};
+use shunt_device::{ETHERNET_HEADER_LEN, Frame, Payload, Protocol};
 use shunt_netlink::Mac;
 
 use crate::Ip;
@@ -110,8 +110,9 @@ impl Headers {
 
     /// The frame of a UDP datagram, which must fit an IP packet.
     #[inline(always)]
-    pub fn datagram<'a>(&'a mut self, payload: [&'a [u8]; 2]) -> Frame<'a> {
-        let len = ((UDP_HEADER_LEN + payload[0].len() + payload[1].len()) as u16).to_be_bytes();
+    pub fn datagram<'a>(&'a mut self, payload: impl Into<Payload<'a>>) -> Frame<'a> {
+        let payload = payload.into();
+        let len = ((UDP_HEADER_LEN + payload.len()) as u16).to_be_bytes();
         self.transport_mut()[4..6].copy_from_slice(&len);
         self.frame(UDP_HEADER_LEN, payload, 0)
     }
@@ -121,11 +122,12 @@ impl Headers {
     pub fn frame<'a>(
         &'a mut self,
         header_len: usize,
-        payload: [&'a [u8]; 2],
+        payload: impl Into<Payload<'a>>,
         segment_size: u16,
     ) -> Frame<'a> {
         let header_len = header_len.min(LONGEST_TCP_HEADER);
-        let payload_len = payload[0].len() + payload[1].len();
+        let payload = payload.into();
+        let payload_len = payload.len();
         let len = (header_len + payload_len) as u16;
         if self.is_ipv6() {
             self.bytes[IP + 4..IP + 6].copy_from_slice(&len.to_be_bytes());
@@ -170,13 +172,4 @@ fn ipv6_header(envelope: &Envelope, from: Ip, to: Ip) -> Vec<u8> {
         VERSION | u32::from(envelope.traffic_class) << 20 | envelope.flow_label & FLOW_LABEL_MASK;
     let second = [0, 0, envelope.protocol as u8, envelope.hop_limit];
     [&first.to_be_bytes()[..], &second, &from.octets(), &to.octets()].concat()
-}
-
-/// The frame of one packet, whose `headers` a [`Headers`] has made.
-pub(crate) fn frame_of<'a>(headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
-    let ipv6 = headers.get(IP - 2..IP) == Some(&ETHERTYPE_IPV6);
-    let is_tcp = headers.get(IP + if ipv6 { 6 } else { 9 }) == Some(&(Protocol::Tcp as u8));
-    let protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
-    let payload = [payload, &[]];
-    Frame { headers, payload, protocol, ipv6, key: None, segment_size: 0, dummy: false }
 }

@@ -8,7 +8,6 @@
 //! - A shared flow gets every datagram that comes by Ethernet multicast, fragmented or not.
 
 mod address;
-mod backend;
 mod flows;
 mod groups;
 mod headers;
@@ -22,10 +21,10 @@ mod signature;
 mod tests;
 
 pub use address::Ip;
-pub use backend::{Backend, DeviceKind, IpoibPeer, OpenError};
 pub use headers::{Envelope, Headers};
-pub use lending::Kept;
 pub use offer::{Behind, Offered};
 pub use packet::{Flaw, Packet, UDP_HEADER_LEN};
 pub use ring::{Receiver, Ring};
+pub use shunt_backend::{Backend, IpoibPeer};
+pub use shunt_device::Kept;
 pub use signature::Recognised;

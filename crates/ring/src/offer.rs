@@ -1,7 +1,9 @@
 //! Looking at a ring's next frame, and taking it only if it is the one that a reader waits for.
 
+use shunt_backend::{Backend, DeviceKind};
+use shunt_device::{Checksum, Device};
+
 use crate::address::is_martian;
-use crate::backend::DirectQueues;
 use crate::{Recognised, Ring};
 
 /// What became of a ring's next frame.
@@ -17,33 +19,36 @@ pub enum Offered<T> {
 
 /// What the device knows of the frame on offer, and of those behind it.
 #[derive(Clone, Copy)]
-pub struct Behind<'a>(&'a DirectQueues);
+pub struct Behind<'a> {
+    device: &'a Backend,
+    ticks: u64,
+}
 
 impl Behind<'_> {
     /// When the frame on offer arrived, as [`shunt_device::Received::hardware_time`].
     #[inline(always)]
     pub fn ticks(self) -> u64 {
-        self.0.next_ticks()
+        self.ticks
     }
 
     /// Whether no frame is behind it.
     #[inline(always)]
     pub fn is_empty(self) -> bool {
-        !self.0.has_arrived(1)
+        !self.device.has_more()
     }
 }
 
 impl Ring {
-    /// Whether its device lets a frame be looked at and left in place.
+    /// Whether its device tags frames with their flows.
     #[inline(always)]
     pub fn can_offer(&self) -> bool {
-        self.device.has_direct_queues()
+        matches!(self.device.kind(), DeviceKind::Mlx5 | DeviceKind::Model)
     }
 
     /// Whether no frame has arrived, if its device can show that without being polled.
     #[inline(always)]
     pub fn is_known_empty(&mut self) -> bool {
-        self.device.direct_queues().is_some_and(|queues| !queues.has_arrived(0))
+        self.can_offer() && self.device.peek().is_none()
     }
 
     /// Offers the next frame to `take`, if it is an ordinary packet for `owner` alone. The frame
@@ -54,22 +59,36 @@ impl Ring {
         owner: u32,
         take: impl FnOnce(Recognised<'_>, Behind<'_>) -> Option<T>,
     ) -> Offered<T> {
-        let Some(queues) = self.device.direct_queues() else { return Offered::Left };
-        let Some((frame, tag)) = queues.peek() else {
-            return if queues.has_arrived(0) { Offered::Left } else { Offered::Nothing };
-        };
-        if let Some(flow) = self.flows.likely(tag)
+        let offered = self.show(owner, take);
+        if let Offered::Taken(_) = offered {
+            self.device.consume();
+        }
+        offered
+    }
+
+    /// As [`offer`](Self::offer), but the caller must consume or keep a frame that was taken.
+    #[inline(always)]
+    pub(crate) fn show<T>(
+        &mut self,
+        owner: u32,
+        take: impl FnOnce(Recognised<'_>, Behind<'_>) -> Option<T>,
+    ) -> Offered<T> {
+        if !self.can_offer() {
+            return Offered::Left;
+        }
+        let Some((frame, device)) = self.device.peek_shared() else { return Offered::Nothing };
+        if frame.checksum == Checksum::Trusted
+            && let Some(flow) = self.flows.likely(frame.tag)
             && flow.sole_owner == owner
-            && let Some(packet) = flow.signature.recognise(frame)
+            && let Some(packet) = flow.signature.recognise(frame.bytes)
             && !(flow.any_source
                 && (packet.has_mapped_source() || is_martian(packet.source(), &self.own_addresses)))
             && !self.capture.wanted()
-            && let Some(taken) = take(packet, Behind(queues))
+            && let Some(taken) = take(packet, Behind { device, ticks: frame.hardware_time })
         {
             let counters = &*self.counters;
             counters.rx_packets.add(1);
-            counters.rx_bytes.add(frame.len() as u64);
-            queues.skip();
+            counters.rx_bytes.add(frame.bytes.len() as u64);
             return Offered::Taken(taken);
         }
         Offered::Left

@@ -2,21 +2,22 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use shunt_device::{Checksum, Delivery, Device, FlowKey, Frame, Received, SendError};
+use shunt_backend::Backend;
+use shunt_device::{
+    Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Payload, Received, SendError,
+};
 use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::{keeping_errno, realtime_nanos};
+use smallvec::SmallVec;
 
 use crate::address::is_martian;
 use crate::flows::Flows;
 use crate::groups::{self, Groups};
-use crate::headers::frame_of;
-use crate::lending::Spares;
 use crate::packet::Flaw;
 use crate::reassembly::{self, Reassembly};
-use crate::{Backend, Ip, Packet};
+use crate::{Ip, Packet};
 
 /// What a ring does with what it receives.
 pub trait Receiver {
@@ -38,8 +39,6 @@ pub struct Ring {
     pub(crate) own_addresses: Vec<Ip>,
     pub(crate) counters: Slot<shunt_stats::Ring>,
     pub(crate) capture: Capture,
-    /// `Some(None)` if there can be none. They must drop after the device, which writes to them.
-    pub(crate) spares: Option<Option<Arc<Spares>>>,
 }
 
 impl Ring {
@@ -58,7 +57,6 @@ impl Ring {
             own_addresses: Vec::new(),
             counters,
             capture,
-            spares: None,
         };
         ring.publish_counters();
         ring
@@ -157,46 +155,37 @@ impl Ring {
     /// Queues a frame for the next [`flush`](Self::flush).
     #[inline(always)]
     pub fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        self.device.send(frame)?;
+        self.transmit(frame, Doorbell::Later)
+    }
+
+    /// Sends a frame and rings the doorbell. Returns false if the device refuses it.
+    #[inline(always)]
+    pub fn send_now(&mut self, frame: &Frame<'_>) -> bool {
+        self.transmit(frame, Doorbell::Now).is_ok()
+    }
+
+    #[inline(always)]
+    fn transmit(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        self.device.send(frame, doorbell)?;
         if !frame.dummy {
-            self.count_sent(frame.total_len());
+            let counters = &*self.counters;
+            counters.tx_packets.add(1);
+            counters.tx_bytes.add(frame.total_len() as u64);
             if self.capture.wanted() {
-                self.capture.record(
-                    Direction::Out,
-                    &self.link.name,
-                    &[frame.headers, frame.payload[0], frame.payload[1]],
-                );
+                self.capture_sent(frame.headers, frame.payload);
             }
         }
         Ok(())
     }
 
-    /// As [`send`](Self::send) and then [`flush`](Self::flush) for one packet, but quicker, and
-    /// leaving `errno` alone. Returns false if the device refuses it.
-    #[inline(always)]
-    pub fn send_now(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        if let Some(queues) = self.device.hardware_queues()
-            && !self.capture.wanted()
-            && queues.send_now(headers, payload)
-        {
-            self.count_sent(headers.len() + payload.len());
-            return true;
-        }
-        self.send_and_flush(headers, payload)
-    }
-
     #[cold]
     #[inline(never)]
-    fn send_and_flush(&mut self, headers: &[u8], payload: &[u8]) -> bool {
-        let frame = frame_of(headers, payload);
-        keeping_errno(|| self.send(&frame).map(|()| self.flush()).is_ok())
-    }
-
-    #[inline(always)]
-    fn count_sent(&self, len: usize) {
-        let counters = &*self.counters;
-        counters.tx_packets.add(1);
-        counters.tx_bytes.add(len as u64);
+    fn capture_sent(&self, headers: &[u8], payload: Payload<'_>) {
+        keeping_errno(|| {
+            let mut pieces = SmallVec::<[_; 4]>::from_slice(&[headers]);
+            payload.for_each(|piece| pieces.push(piece));
+            self.capture.record(Direction::Out, &self.link.name, &pieces);
+        });
     }
 
     /// Rings the doorbell.
@@ -208,7 +197,11 @@ impl Ring {
     /// Passes one frame to `receiver`. Returns false if none has arrived.
     #[inline(always)]
     pub fn receive(&mut self, receiver: &mut impl Receiver) -> bool {
-        let Some(frame) = self.device.receive() else { return false };
+        let device = Consuming(&mut self.device);
+        let Some(frame) = device.0.peek() else {
+            std::mem::forget(device);
+            return false;
+        };
         let counters = &*self.counters;
         counters.rx_packets.add(1);
         counters.rx_bytes.add(frame.bytes.len() as u64);
@@ -236,6 +229,7 @@ impl Ring {
             Err(Flaw::Fragment(ip)) => {
                 // A copy frees the device, which may have to tell the frame's time.
                 let (ip, frame) = (ip.to_vec(), Received { bytes: &[], ..frame });
+                drop(device);
                 self.take_fragment(&ip, frame, receiver);
             }
             Err(flaw) => count_flaw(counters, flaw),
@@ -285,6 +279,16 @@ impl Ring {
         to.receive_drops.set(from.receive_drops);
         to.free_buffers.set(from.free_buffers);
         to.total_buffers.set(from.total_buffers);
+    }
+}
+
+/// Consumes a frame when it drops, so that a frame whose handling panics is not met again.
+struct Consuming<'a>(&'a mut Backend);
+
+impl Drop for Consuming<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.consume();
     }
 }
 

@@ -192,7 +192,9 @@ proptest! {
         let envelope = Envelope { protocol: Protocol::Udp, source, destination, hop_limit, traffic_class, flow_label, dont_fragment };
         let mut headers = Headers::new(&envelope, [2; 6], [4; 6], identification);
         for (sent, (first, second)) in (0..).zip(payloads) {
-            let mut bytes = [headers.datagram([&first, &second]).headers, &first, &second].concat();
+            let frame = headers.datagram([&first[..], &second]);
+            prop_assert_eq!((frame.protocol, frame.ipv6), (Protocol::Udp, source.is_ipv6()));
+            let mut bytes = [frame.headers, &first, &second].concat();
             checksum::finish_packet(&mut bytes[IP..]);
             let ethernet = EthernetFrame::new_checked(&bytes[..]).unwrap();
             prop_assert_eq!((ethernet.src_addr().0, ethernet.dst_addr().0), ([2; 6], [4; 6]));
@@ -210,8 +212,6 @@ proptest! {
             prop_assert!(udp.verify_checksum(&ips[0].into(), &ips[1].into()));
             prop_assert_eq!((udp.src_port(), udp.dst_port()), (source.port(), destination.port()));
             prop_assert_eq!(udp.payload(), [first, second].concat());
-            let rebuilt = crate::headers::frame_of(&bytes, &[]);
-            prop_assert_eq!((rebuilt.protocol, rebuilt.ipv6), (Protocol::Udp, source.is_ipv6()));
             let frame = received(&bytes, Checksum::Trusted);
             prop_assert_eq!(Packet::parse(&frame).unwrap().traffic_class(), traffic_class);
         }

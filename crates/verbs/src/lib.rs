@@ -7,9 +7,11 @@
 
 mod address;
 mod channel;
+mod clock;
 mod completion;
 mod context;
 pub mod devx;
+mod drops;
 mod error;
 pub mod ffi;
 mod flow;
@@ -24,8 +26,10 @@ mod subnet;
 
 pub use address::{AddressHandle, GlobalPath, Path};
 pub use channel::CompletionChannel;
+pub use clock::{CardClock, Reading, TICK_BITS};
 pub use completion::CompletionQueue;
 pub use context::Context;
+pub use drops::DropCount;
 pub use error::{Error, Result};
 pub use flow::{Flow, FlowRule, LinkMatch};
 pub use foreign::destroy_flow;

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 
-use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
+use shunt_cq_mgr::{CompletionMemory, CompletionQueue, Completions};
+use shunt_device::Doorbell;
 use shunt_mlx5::cqe::Cqe;
 use shunt_mlx5::wqe::Opcode;
 use shunt_qp_mgr::{SendMemory, SendPolicy, SendQueue, Tracking};
@@ -71,7 +72,7 @@ pub fn completions(bytes: &[u8]) -> bool {
                 completions.release();
                 assert_eq!(card.word(COMPLETION_RECORD), card.written - card.unread.len());
             }
-            5 => assert_eq!(completions.arm(input.any()), card.unread.is_empty()),
+            5 => assert_eq!(completions.arm(input.any()).unwrap(), card.unread.is_empty()),
             _ => {
                 let (entry, written) = (completions.poll(), card.unread.pop_front());
                 assert_eq!(entry.is_some(), written.is_some());
@@ -141,8 +142,8 @@ impl Card {
         let len = input.pick(&[0, 48, 49, 200, 500]);
         let fill = |body: &mut [u8]| body.fill(mark as u8);
         let tracking = Tracking { mark, signal: input.one_in(4) };
-        let quickly = !tracking.signal && queue.post_quickly(Opcode::Send, len, fill);
-        if !quickly && queue.post(Opcode::Send, len, tracking, fill).is_err() {
+        let fast = !tracking.signal && queue.post_fast(Opcode::Send, len, Doorbell::Later, fill);
+        if !fast && queue.post(Opcode::Send, len, tracking, fill).is_err() {
             return;
         }
         queue.ring();

@@ -67,12 +67,15 @@ proptest! {
     }
 
     #[test]
-    fn frames_agree_with_smoltcp_wherever_the_payload_wraps(
-        protocol in protocols(), ipv6: bool, payload in vec(any::<u8>(), 0..300), cut: usize,
+    fn frames_agree_with_smoltcp_wherever_the_payload_is_cut(
+        protocol in protocols(), ipv6: bool, payload in vec(any::<u8>(), 0..300), cuts: [usize; 3],
     ) {
         let bytes = [&[0; ETHERNET_HEADER_LEN][..], &blank(protocol, ipv6, false, &payload)].concat();
         let headers = &bytes[..bytes.len() - payload.len()];
-        let pieces = payload.split_at(cut % (payload.len() + 1)).into();
+        let mut rest = &payload[..];
+        let mut pieces = cuts.map(|cut| rest.split_off(..cut % (rest.len() + 1)).unwrap()).to_vec();
+        pieces.push(rest);
+        let pieces = pieces[..].into();
         let frame =
             Frame { headers, payload: pieces, protocol, ipv6, key: None, segment_size: 0, dummy: false };
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
+use shunt_device::{Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
 use shunt_handover::{Handover, Origin, Refusal, SharedArena, SocketInfo, Stream, Watcher};
 use shunt_netdev::{Config, PacketDevice};
 use shunt_netns::{FAR_MAC, NEAR_MAC, TIMEOUT, wait_until};
@@ -95,14 +95,14 @@ impl Adopter {
             stream.publish_sent(stream.progress().sent.later(outgoing.seq + outgoing.len as u32));
             let frame = Frame {
                 headers: &headers(socket_info, outgoing),
-                payload: stream.send_ring().slices(outgoing.seq, outgoing.len),
+                payload: stream.send_ring().slices(outgoing.seq, outgoing.len).into(),
                 protocol: Protocol::Tcp,
                 ipv6: socket_info.local.ip().to_canonical().is_ipv6(),
                 key: None,
                 segment_size: 0,
                 dummy: false,
             };
-            self.device.send(&frame).is_ok()
+            self.device.send(&frame, Doorbell::Later).is_ok()
         });
         stream.publish_window_end(engine.window_edge());
         self.device.flush();

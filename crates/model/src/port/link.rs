@@ -185,34 +185,27 @@ impl Link {
         std::iter::once(&self.device).chain(self.vlans.iter().map(|(_, device)| device))
     }
 
-    /// Takes one frame from the device, if there is one.
+    /// Takes one frame from the devices, if there is one. A VLAN's frame gets its tag back.
     #[inline]
     fn fetch(&mut self) -> bool {
-        let Some(received) = self.device.receive() else { return false };
-        self.whole.clear();
-        self.whole.extend_from_slice(received.bytes);
-        self.trusted = received.checksum == Checksum::Trusted;
-        self.system_time = received.system_time;
-        let segment_size = received.segment_size.into();
-        self.take_whole(segment_size);
-        true
-    }
-
-    /// Takes one frame from a VLAN's device, if there is one, and gives it back its tag.
-    #[inline(never)]
-    fn fetch_tagged(&mut self) -> bool {
-        let next = self.vlans.iter_mut().find_map(|(id, device)| Some((*id, device.receive()?)));
-        let Some((id, received)) = next else { return false };
-        let (addresses, rest) = received.bytes.split_at(received.bytes.len().min(12));
-        self.whole.clear();
-        for part in [addresses, &packet::VLAN_TYPE.to_be_bytes(), &id.to_be_bytes(), rest] {
-            self.whole.extend_from_slice(part);
+        let tagged = self.vlans.iter_mut().map(|(id, device)| (Some(*id), device));
+        for (vlan, device) in std::iter::once((None, &mut self.device)).chain(tagged) {
+            let Some(received) = device.peek() else { continue };
+            self.whole.clear();
+            self.whole.extend_from_slice(received.bytes);
+            if let Some(id) = vlan {
+                let at = received.bytes.len().min(12);
+                let tag = [packet::VLAN_TYPE, id].map(u16::to_be_bytes);
+                self.whole.splice(at..at, tag.into_iter().flatten());
+            }
+            self.trusted = received.checksum == Checksum::Trusted;
+            self.system_time = received.system_time;
+            let segment_size = received.segment_size.into();
+            device.consume();
+            self.take_whole(segment_size);
+            return true;
         }
-        self.trusted = received.checksum == Checksum::Trusted;
-        self.system_time = received.system_time;
-        let segment_size = received.segment_size.into();
-        self.take_whole(segment_size);
-        true
+        false
     }
 
     #[inline(never)]
@@ -222,7 +215,7 @@ impl Link {
                 break;
             } else if self.cutting.is_some() {
                 self.cut();
-            } else if !(self.fetch() || self.fetch_tagged() || self.listening && self.copy()) {
+            } else if !(self.fetch() || self.listening && self.copy()) {
                 break;
             }
         }

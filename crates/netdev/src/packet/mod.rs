@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, iter};
 
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, FlowKey, Frame, Health, Received, SendError,
+    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Received, SendError,
 };
 use shunt_sys::HiddenFd;
 
@@ -33,6 +33,8 @@ use crate::{Config, OpenError, link};
 #[derive(Debug)]
 pub struct PacketDevice {
     ring: ReceiveRing,
+    /// With nftables there is a ring for each IP version, and they take turns.
+    is_ipv6s_turn: bool,
     sender: Sender,
     diversion: Diversion,
     rules: Rules,
@@ -77,7 +79,15 @@ impl PacketDevice {
             (Diversion::Nftables(Box::new(nftables)), ring)
         };
         let sender = Sender::new(diversion.send_socket(&ring), &config)?;
-        Ok(Self { ring, sender, diversion, rules, health: Health::Up, config })
+        Ok(Self {
+            ring,
+            is_ipv6s_turn: false,
+            sender,
+            diversion,
+            rules,
+            health: Health::Up,
+            config,
+        })
     }
 
     fn rings(&self) -> impl Iterator<Item = &ReceiveRing> {
@@ -85,6 +95,14 @@ impl PacketDevice {
             Diversion::Tcx { .. } => None,
             Diversion::Nftables(nftables) => Some(&nftables.ipv6_ring),
         })
+    }
+
+    #[inline]
+    fn ring_in_turn(&mut self) -> &mut ReceiveRing {
+        match &mut self.diversion {
+            Diversion::Nftables(nftables) if self.is_ipv6s_turn => &mut nftables.ipv6_ring,
+            _ => &mut self.ring,
+        }
     }
 
     /// Visits each ring, with the epoll set that watches them if there are two.
@@ -123,11 +141,11 @@ impl Device for PacketDevice {
     }
 
     #[inline]
-    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+    fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
         if self.health != Health::Up {
             return Err(SendError::Down);
         }
-        self.sender.send(self.diversion.send_socket(&self.ring), frame)
+        self.sender.send(self.diversion.send_socket(&self.ring), frame, doorbell)
     }
 
     #[inline]
@@ -140,11 +158,23 @@ impl Device for PacketDevice {
     }
 
     #[inline]
-    fn receive(&mut self) -> Option<Received<'_>> {
-        match &mut self.diversion {
-            Diversion::Tcx { .. } => self.ring.receive(),
-            Diversion::Nftables(nftables) => nftables.receive(&mut self.ring),
+    fn peek(&mut self) -> Option<Received<'_>> {
+        if !self.ring_in_turn().has_frame() && matches!(self.diversion, Diversion::Nftables(_)) {
+            self.is_ipv6s_turn ^= true;
+            self.ring_in_turn().has_frame();
         }
+        self.ring_in_turn().head()
+    }
+
+    #[inline]
+    fn has_more(&self) -> bool {
+        self.rings().map(ReceiveRing::known_frames).sum::<usize>() > 1
+    }
+
+    #[inline]
+    fn consume(&mut self) {
+        self.ring_in_turn().consume();
+        self.is_ipv6s_turn ^= true;
     }
 
     fn hold_backlog(&mut self, bytes: usize) {

@@ -1,5 +1,6 @@
 //! The mapped receive ring (`TPACKET_V2`; version 3 holds frames back until a block is full).
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicU32, fence};
 use libc::tpacket2_hdr;
 use rustix::mm::MapFlags;
 use rustix::net::{RecvFlags, recv};
-use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, checksum};
+use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, ReceivedFrame, checksum};
 use shunt_sys::{Errno, HiddenFd, Mapping, option};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -29,18 +30,26 @@ const OVERSIZE_BACKLOG: i32 = 16 << 20;
 /// What the overflow socket holds beyond the UDP sockets' buffers, since TCP's frames wait there too.
 const OVERFLOW_MARGIN: usize = 4 << 20;
 
+/// The frame that is to be received next.
+#[derive(Debug)]
+struct Head {
+    /// Its bytes are a range of the oversize buffer or else of the slots.
+    frame: ReceivedFrame<Range<usize>>,
+    is_oversize: bool,
+    /// False for a frame from the overflow socket.
+    has_slot: bool,
+}
+
 /// A packet socket and its ring.
 #[derive(Debug)]
 pub(crate) struct ReceiveRing {
     slots: Mapping,
     slot_len: usize,
-    /// The offset of the slot that is lent out, or else of the one to be filled next.
+    /// The offset of the oldest slot that has not been consumed.
     position: usize,
-    lent: bool,
+    head: Option<Head>,
     /// Holds a frame that did not fit its slot, or that came from the overflow socket.
     oversize: Mapping,
-    /// The frame from the overflow socket that is to be received next.
-    spilled: Option<Arrival>,
     gauge: Gauge,
     overflow: Overflow,
     /// The socket buffers that it has been asked to stand in for, and that it does, in bytes.
@@ -89,9 +98,8 @@ impl ReceiveRing {
             slots,
             slot_len,
             position: 0,
-            lent: false,
+            head: None,
             oversize,
-            spilled: None,
             gauge,
             overflow,
             wanted_backlog: 0,
@@ -127,19 +135,23 @@ impl ReceiveRing {
         }
     }
 
-    /// Takes back the lent frame, and tells whether another waits.
+    /// Whether a frame waits. If so, it is the one that [`head`](Self::head) gives.
     #[inline]
     pub(super) fn has_frame(&mut self) -> bool {
-        if self.lent {
-            self.lent = false;
-            // Release: the frame has been read before the kernel may overwrite it.
-            self.status(self.position).store(libc::TP_STATUS_KERNEL, Release);
-            self.position = self.after(self.position);
-            self.gauge.release();
+        while self.head.is_none() {
+            // The overflow socket is looked at first: the ring's frames are the older, and the
+            // ring may fill between the two looks.
+            let has_spilled = self.overflow.is_in_use(&self.gauge);
+            if self.is_filled(self.position) {
+                self.head = self.read_slot();
+                if self.head.is_none() {
+                    self.release_slot();
+                }
+            } else if !(has_spilled && self.fetch_spilled()) {
+                return false;
+            }
         }
-        self.is_filled(self.position)
-            || self.spilled.is_some()
-            || self.overflow.is_in_use(&self.gauge) && self.fetch_spilled()
+        true
     }
 
     /// Whether nothing waits, and the next frame will make the socket readable.
@@ -150,53 +162,31 @@ impl ReceiveRing {
         is_empty && !self.overflow.is_in_use(&self.gauge)
     }
 
+    /// The frame that [`has_frame`](Self::has_frame) has found.
     #[inline]
-    pub(crate) fn receive(&mut self) -> Option<Received<'_>> {
-        let (start, Arrival { len, status, system_time }) = loop {
-            if !self.has_frame() {
-                return None;
-            }
-            if let Some(arrival) = self.spilled.take() {
-                break (self.oversize.as_ptr(), arrival);
-            }
-            self.lent = true;
-            let (slot, header) = (self.slots.as_ptr().wrapping_add(self.position), self.header());
-            prefetch::frame(slot.wrapping_add(header.tp_mac.into()), header.tp_snaplen as usize);
-            let (start, len) = if header.tp_snaplen == header.tp_len {
-                let start = slot.wrapping_add(usize::from(header.tp_mac) - Offloads::LEN);
-                (start, Offloads::LEN + header.tp_len as usize)
-            } else if header.tp_snaplen != STUB as u32
-                && let Some(len) = self.fetch_oversize(header.tp_status)
-            {
-                (self.oversize.as_ptr(), len)
-            } else {
-                continue;
-            };
-            break (
-                start,
-                Arrival { len, status: header.tp_status, system_time: system_time(&header) },
-            );
-        };
-        self.received += 1;
-        // SAFETY: the kernel wrote these bytes, which stay until the next call on `self`.
-        let with_offloads = unsafe { std::slice::from_raw_parts(start, len) };
-        let (offloads, bytes) = Offloads::read_from_prefix(with_offloads).ok()?;
-        // The kernel's word covers the transport checksum only.
-        let trusted = status & (libc::TP_STATUS_CSUMNOTREADY | libc::TP_STATUS_CSUM_VALID) != 0
-            && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(checksum::verify_ip_header);
-        Some(Received {
-            bytes,
-            checksum: if trusted { Checksum::Trusted } else { Checksum::Unverified },
-            tag: 0,
-            segment_size: offloads.segment_size,
-            system_time,
-            hardware_time: 0,
-        })
+    pub(crate) fn head(&self) -> Option<Received<'_>> {
+        let Head { frame, is_oversize, .. } = self.head.as_ref()?;
+        Some(frame.with_bytes(self.bytes(*is_oversize, frame.bytes.clone())))
     }
 
-    /// When the frame that [`has_frame`](Self::has_frame) found arrived.
-    pub(crate) fn next_system_time(&self) -> u64 {
-        self.spilled.map_or_else(|| system_time(&self.header()), |arrival| arrival.system_time)
+    /// Moves past that frame.
+    #[inline]
+    pub(crate) fn consume(&mut self) {
+        if let Some(head) = self.head.take() {
+            self.received += 1;
+            if head.has_slot {
+                self.release_slot();
+            }
+        }
+    }
+
+    /// How many frames wait, counting no further than two.
+    #[inline]
+    pub(crate) fn known_frames(&self) -> usize {
+        let head_has_slot = self.head.as_ref().is_some_and(|head| head.has_slot);
+        let next = if head_has_slot { self.after(self.position) } else { self.position };
+        let has_another = self.is_filled(next) || self.overflow.is_in_use(&self.gauge);
+        usize::from(self.head.is_some()) + usize::from(has_another)
     }
 
     /// Counts the frames that the kernel had no room for, and retries what it has refused.
@@ -216,24 +206,80 @@ impl ReceiveRing {
         self.slots.len() / self.slot_len
     }
 
-    /// How many frames wait, not counting a lent one.
+    /// How many slots are filled.
     pub(super) fn waiting(&self) -> usize {
         let positions = std::iter::successors(Some(self.position), |&at| Some(self.after(at)));
-        let unlent = positions.take(self.slot_count()).skip(self.lent.into());
-        unlent.take_while(|&at| self.is_filled(at)).count()
+        positions.take(self.slot_count()).take_while(|&at| self.is_filled(at)).count()
     }
 
-    /// Reads ahead from the overflow socket, which is in use, and tells whether a frame now waits.
+    /// The frame in the present slot, which is filled. A wake-up stub or a lost frame gives `None`.
+    #[inline]
+    fn read_slot(&mut self) -> Option<Head> {
+        // SAFETY: an aligned slot starts with this header, and the kernel leaves a filled one alone.
+        let header =
+            unsafe { self.slots.as_ptr().add(self.position).cast::<tpacket2_hdr>().read() };
+        let start = self.position + usize::from(header.tp_mac);
+        prefetch::frame(self.slots.as_ptr().wrapping_add(start), header.tp_snaplen as usize);
+        let is_oversize = header.tp_snaplen != header.tp_len;
+        let (start, len) = match is_oversize {
+            false => (start - Offloads::LEN, Offloads::LEN + header.tp_len as usize),
+            true if header.tp_snaplen == STUB as u32 => return None,
+            true => (0, self.fetch_oversize(header.tp_status)?),
+        };
+        let system_time = u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec);
+        let arrival = Arrival { len, status: header.tp_status, system_time };
+        let frame = self.describe(is_oversize, start, arrival)?;
+        Some(Head { frame, is_oversize, has_slot: true })
+    }
+
+    /// Reads a frame from the overflow socket, and returns whether it had one.
     #[cold]
     fn fetch_spilled(&mut self) -> bool {
-        // The ring may have filled since the last look at it, and its frames are the older.
-        if self.is_filled(self.position) {
-            return true;
-        }
         // SAFETY: the mapping is private, and no frame is borrowed while `self` is.
         let buffer = unsafe { self.oversize.memory().as_mut() };
-        self.spilled = self.overflow.read(&self.gauge, buffer);
-        self.spilled.is_some()
+        let arrival = self.overflow.read(&self.gauge, buffer);
+        let frame = arrival.and_then(|arrival| self.describe(true, 0, arrival));
+        self.head = frame.map(|frame| Head { frame, is_oversize: true, has_slot: false });
+        self.head.is_some()
+    }
+
+    /// Interprets the offload header at `start`, which the frame follows.
+    #[inline]
+    fn describe(
+        &self,
+        is_oversize: bool,
+        start: usize,
+        Arrival { len, status, system_time }: Arrival,
+    ) -> Option<ReceivedFrame<Range<usize>>> {
+        let (offloads, bytes) =
+            Offloads::read_from_prefix(self.bytes(is_oversize, start..start + len)).ok()?;
+        // The kernel vouches for the transport checksum only.
+        let trusted = status & (libc::TP_STATUS_CSUMNOTREADY | libc::TP_STATUS_CSUM_VALID) != 0
+            && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(checksum::verify_ip_header);
+        Some(ReceivedFrame {
+            bytes: start + Offloads::LEN..start + len,
+            checksum: if trusted { Checksum::Trusted } else { Checksum::Unverified },
+            tag: 0,
+            segment_size: offloads.segment_size,
+            system_time,
+            hardware_time: 0,
+        })
+    }
+
+    /// `range` lies within the next frame and its offload header.
+    #[inline]
+    fn bytes(&self, is_oversize: bool, range: Range<usize>) -> &[u8] {
+        let memory = if is_oversize { &self.oversize } else { &self.slots };
+        // SAFETY: the kernel wrote these bytes, which stay as they are until the frame is consumed.
+        unsafe { std::slice::from_raw_parts(memory.as_ptr().add(range.start), range.len()) }
+    }
+
+    #[inline]
+    fn release_slot(&mut self) {
+        // Release: the frame has been read before the kernel may overwrite it.
+        self.status(self.position).store(libc::TP_STATUS_KERNEL, Release);
+        self.position = self.after(self.position);
+        self.gauge.release();
     }
 
     /// Reads the whole of a frame that its slot cut short. The kernel queues such frames in the
@@ -256,13 +302,6 @@ impl ReceiveRing {
         None
     }
 
-    /// Of the present slot, which must be filled.
-    #[inline]
-    fn header(&self) -> tpacket2_hdr {
-        // SAFETY: an aligned slot starts with this header, and the kernel leaves a filled one alone.
-        unsafe { self.slots.as_ptr().add(self.position).cast::<tpacket2_hdr>().read() }
-    }
-
     #[inline]
     fn after(&self, position: usize) -> usize {
         let next = position + self.slot_len;
@@ -280,9 +319,4 @@ impl ReceiveRing {
         // SAFETY: positions are slots' starts, where the kernel keeps an aligned status word.
         unsafe { AtomicU32::from_ptr(self.slots.as_ptr().add(position).cast()) }
     }
-}
-
-#[inline]
-fn system_time(header: &tpacket2_hdr) -> u64 {
-    u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec)
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rustix::net::{SendFlags, send};
 use rustix::thread::{Timespec, nanosleep};
-use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol, SendError, checksum};
+use shunt_device::{Doorbell, ETHERNET_HEADER_LEN, Frame, Payload, Protocol, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -20,11 +20,13 @@ pub(crate) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
 const SLOT_LEN: usize = 2048;
 /// Bounds the bytes that wait in the qdisc and the driver. The kernel doubles it.
 const SEND_BUFFER: i32 = 1 << 20;
+/// The kernel's `UIO_MAXIOV`.
+const MOST_PIECES: usize = 1024;
 const TCP_FLAGS: usize = 13;
 const TCP_CWR: u8 = 0x80;
 
 /// `struct iovec`.
-#[derive(Clone, Copy, Debug, FromZeros)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 struct Piece {
     address: usize,
@@ -72,7 +74,7 @@ pub(super) struct Sender {
     slots: Box<[Slot]>,
     first: usize,
     end: usize,
-    pieces: Box<[[Piece; 3]]>,
+    pieces: Vec<Piece>,
     messages: Box<[Message]>,
     mtu: usize,
     path: Path,
@@ -96,7 +98,7 @@ impl Sender {
             slots: (0..count).map(|_| Slot { len: 0, bytes: [0; SLOT_LEN] }).collect(),
             first: 0,
             end: 0,
-            pieces: vec![FromZeros::new_zeroed(); count].into(),
+            pieces: Vec::with_capacity(count + MOST_PIECES),
             messages: vec![Message::new_zeroed(); count].into(),
             mtu: config.mtu,
             path: if config.bypass_qdisc { Path::Direct } else { Path::Queued },
@@ -114,6 +116,7 @@ impl Sender {
         &mut self,
         socket: &PacketSocket,
         frame: &Frame<'_>,
+        doorbell: Doorbell,
     ) -> Result<(), SendError> {
         let offloads = self.offloads(frame).ok_or(SendError::TooLong)?;
         if self.end == self.slots.len() {
@@ -132,17 +135,16 @@ impl Sender {
             return Ok(());
         }
         slot.len = Offloads::LEN + headers.len();
-        let Some(payload) = rest.get_mut(..frame.payload_len()) else {
+        let Some(payload) = rest.get_mut(..frame.payload.len()) else {
             return self.send_uncopied(socket, frame.payload);
         };
-        let (start, wrapped) = payload.split_at_mut(frame.payload[0].len());
-        start.copy_from_slice(frame.payload[0]);
-        if !wrapped.is_empty() {
-            wrapped.copy_from_slice(frame.payload[1]);
-        }
+        frame.payload.copy_to(payload);
         slot.len += payload.len();
         self.end += 1;
         self.queued += 1;
+        if doorbell == Doorbell::Now {
+            self.flush(socket);
+        }
         Ok(())
     }
 
@@ -150,7 +152,7 @@ impl Sender {
     #[inline]
     pub(super) fn flush(&mut self, socket: &PacketSocket) {
         if self.end != 0 {
-            self.transmit(socket, [&[], &[]]);
+            self.transmit(socket, Payload::default());
         }
     }
 
@@ -193,7 +195,7 @@ impl Sender {
             checksum_offset: checksum::field_offset(frame.protocol) as u16,
             ..Offloads::default()
         };
-        let mut payload_on_wire = frame.payload_len();
+        let mut payload_on_wire = frame.payload.len();
         if (1..payload_on_wire).contains(&frame.segment_size.into()) {
             if frame.protocol != Protocol::Tcp || payload_on_wire > SEGMENTATION_LIMIT {
                 return None;
@@ -225,7 +227,7 @@ impl Sender {
     fn send_uncopied(
         &mut self,
         socket: &PacketSocket,
-        payload: [&[u8]; 2],
+        payload: Payload<'_>,
     ) -> Result<(), SendError> {
         self.end += 1;
         self.transmit(socket, payload);
@@ -240,11 +242,11 @@ impl Sender {
     }
 
     /// Sends the waiting slots, the last one followed by `tail`, until the socket buffer is full.
-    fn transmit(&mut self, socket: &PacketSocket, tail: [&[u8]; 2]) {
+    fn transmit(&mut self, socket: &PacketSocket, tail: Payload<'_>) {
         while self.first < self.end {
             self.system_calls += 1;
             let result = match &self.slots[self.first..self.end] {
-                [slot] if tail.iter().all(|piece| piece.is_empty()) => {
+                [slot] if tail.len() == 0 => {
                     send(socket, &slot.bytes[..slot.len], SendFlags::empty()).map(|_| 1)
                 }
                 _ => self.send_batch(socket, tail),
@@ -261,13 +263,15 @@ impl Sender {
         self.rewind_if_empty();
     }
 
-    fn send_batch(&mut self, socket: &PacketSocket, tail: [&[u8]; 2]) -> Result<usize, Errno> {
+    fn send_batch(&mut self, socket: &PacketSocket, tail: Payload<'_>) -> Result<usize, Errno> {
         let slots = &self.slots[self.first..self.end];
-        for (index, slot) in slots.iter().enumerate() {
-            let pieces = &mut self.pieces[index];
-            *pieces = [&slot.bytes[..slot.len], tail[0], tail[1]].map(Piece::from);
-            self.messages[index].pieces = pieces.as_ptr() as usize;
-            self.messages[index].piece_count = if index + 1 == slots.len() { 3 } else { 1 };
+        self.pieces.clear();
+        self.pieces.extend(slots.iter().map(|slot| Piece::from(&slot.bytes[..slot.len])));
+        tail.for_each(|piece| self.pieces.push(piece.into()));
+        for (index, message) in self.messages[..slots.len()].iter_mut().enumerate() {
+            let pieces = &self.pieces[index..];
+            message.pieces = pieces.as_ptr() as usize;
+            message.piece_count = if index + 1 == slots.len() { pieces.len() } else { 1 };
         }
         let fd = socket.as_fd().as_raw_fd() as usize;
         let arguments = [fd, self.messages.as_mut_ptr() as usize, slots.len(), 0];

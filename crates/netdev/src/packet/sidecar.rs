@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{Counters, Frame, SendError};
+use shunt_device::{Counters, Doorbell, Frame, SendError};
 use shunt_sys::HiddenFd;
 
 use super::filter;
@@ -81,7 +81,7 @@ impl Sidecar {
         }
     }
 
-    /// Takes back the lent frame, and tells whether another waits.
+    /// Whether a frame waits in its ring.
     #[inline]
     pub(crate) fn has_frame(&mut self) -> bool {
         self.listens() && self.ring.has_frame()
@@ -93,8 +93,8 @@ impl Sidecar {
     }
 
     #[inline]
-    pub(crate) fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        self.sender.send(&self.ring.socket, frame)
+    pub(crate) fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        self.sender.send(&self.ring.socket, frame, doorbell)
     }
 
     #[inline]

@@ -11,8 +11,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Instant;
 
 use shunt_device::{
-    Capabilities, Checksum, Counters, Delivery, Device, ETHERNET_HEADER_LEN, FlowKey, Frame,
-    Health, Protocol, Received, SendError, checksum,
+    Capabilities, Checksum, Counters, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey,
+    Frame, Health, Protocol, Received, SendError, checksum,
 };
 use shunt_sys::HiddenFd;
 
@@ -33,6 +33,13 @@ const FEWEST_RECEIVE_BUFFERS: usize = 64;
 /// Sent frames keep their buffers until the driver has finished with them.
 const FEWEST_SEND_BUFFERS: usize = 256;
 
+/// Where the frame that is to be received next lies.
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    Queue(usize),
+    Sidecar,
+}
+
 /// A device that owns an interface's XDP hook and takes steered frames inside its driver.
 ///
 /// XDP cannot copy a frame, so it passes a [`Delivery::Shared`] flow on, and a packet socket takes
@@ -43,6 +50,8 @@ pub struct XdpDevice {
     queues: Box<[Queue]>,
     /// The queue that was looked at last.
     turn: usize,
+    /// It is chosen once for each frame, so that the frame stays the next until it is consumed.
+    source: Option<Source>,
     sidecar: Sidecar,
     /// In copy mode it does: that is faster, and has the offloads.
     sidecar_sends: bool,
@@ -104,6 +113,7 @@ impl XdpDevice {
             sidecar_sends: !(queues[0].zero_copy || config.always_drive),
             queues,
             turn: 0,
+            source: None,
             sidecar,
             sidecar_is_due: false,
             wake,
@@ -124,13 +134,25 @@ impl XdpDevice {
         &mut self.queues[self.turn]
     }
 
+    #[inline]
+    fn find_source(&mut self) -> Option<Source> {
+        // Whichever has a frame, the other is asked afterwards, so no older frame is missed.
+        let sidecar_had_frame = self.sidecar.has_frame();
+        if !(0..self.queues.len()).any(|_| self.next_queue().has_frame()) {
+            self.next_queue().drive();
+            return sidecar_had_frame.then_some(Source::Sidecar);
+        }
+        let is_sidecars = self.sidecar.has_frame() && self.sidecar_goes_first();
+        Some(if is_sidecars { Source::Sidecar } else { Source::Queue(self.turn) })
+    }
+
     /// Chooses between the sidecar's frame and the queues' oldest.
     fn sidecar_goes_first(&mut self) -> bool {
         self.sidecar_is_due ^= true;
         let arrivals = self.queues.iter().filter_map(Queue::peek);
         match arrivals.map(|frame| self.leap_seconds.split(frame).0).min() {
             None | Some(0) => self.sidecar_is_due,
-            Some(system_time) => self.sidecar.ring.next_system_time() < system_time,
+            Some(time) => self.sidecar.ring.head().is_some_and(|frame| frame.system_time < time),
         }
     }
 
@@ -176,17 +198,21 @@ impl Device for XdpDevice {
     }
 
     #[inline]
-    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+    fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
         if self.health != Health::Up {
             return Err(SendError::Down);
         }
         if self.sidecar_sends {
-            return self.sidecar.send(frame);
+            return self.sidecar.send(frame, doorbell);
         }
         if frame.total_len() > ETHERNET_HEADER_LEN + self.config.mtu {
             return Err(SendError::TooLong);
         }
-        self.queues[0].send(frame)
+        self.queues[0].send(frame)?;
+        if doorbell == Doorbell::Now {
+            self.flush();
+        }
+        Ok(())
     }
 
     #[inline]
@@ -204,23 +230,30 @@ impl Device for XdpDevice {
     }
 
     #[inline]
-    fn receive(&mut self) -> Option<Received<'_>> {
-        // Whichever has a frame, the other is asked afterwards, so no older frame is missed.
-        let sidecar_had_frame = self.sidecar.has_frame();
-        if !(0..self.queues.len()).any(|_| self.next_queue().has_frame()) {
-            self.next_queue().drive();
-            return if sidecar_had_frame { self.sidecar.ring.receive() } else { None };
-        }
-        if self.sidecar.has_frame() && self.sidecar_goes_first() {
-            return self.sidecar.ring.receive();
-        }
-        let (system_time, bytes) = self.leap_seconds.split(self.queues[self.turn].receive()?);
+    fn peek(&mut self) -> Option<Received<'_>> {
+        self.source = self.source.or_else(|| self.find_source());
+        let Source::Queue(index) = self.source? else { return self.sidecar.ring.head() };
+        let (system_time, bytes) = self.leap_seconds.split(self.queues[index].peek()?);
         let never_had_checksum =
             |packet| checksum::is_unfinished(packet) && checksum::verify_ip_header(packet);
         let trusted =
             self.is_veth && bytes.get(ETHERNET_HEADER_LEN..).is_some_and(never_had_checksum);
         let checksum = if trusted { Checksum::Trusted } else { Checksum::Unverified };
         Some(Received { bytes, checksum, tag: 0, segment_size: 0, system_time, hardware_time: 0 })
+    }
+
+    #[inline]
+    fn has_more(&self) -> bool {
+        self.queues.iter().map(Queue::waiting).sum::<usize>() + self.sidecar.ring.known_frames() > 1
+    }
+
+    #[inline]
+    fn consume(&mut self) {
+        match self.source.take() {
+            Some(Source::Queue(index)) => self.queues[index].consume(),
+            Some(Source::Sidecar) => self.sidecar.ring.consume(),
+            None => {}
+        }
     }
 
     fn hold_backlog(&mut self, bytes: usize) {

@@ -50,7 +50,6 @@ pub(super) struct Queue {
     memory: Mapping,
     buffers: Buffers,
     gauge: Gauge,
-    lent: Option<u64>,
     /// Where the next frame should be, so that it can be fetched together with its descriptor.
     likely_next: u64,
     /// The last frame's length, as a guess at the next one's.
@@ -113,7 +112,6 @@ impl Queue {
             buffers,
             // The rest is for TCP, and for a zero-copy driver, which needs a buffer to pass a frame.
             gauge: Gauge::new(gauges, index, buffers.receive / 8 * 7)?,
-            lent: None,
             likely_next: 0,
             likely_len: 0,
             idle_send_buffers: addresses.collect(),
@@ -123,13 +121,9 @@ impl Queue {
         })
     }
 
-    /// Takes back the lent frame, and tells whether another waits.
+    /// Whether a frame waits.
     #[inline]
     pub(super) fn has_frame(&mut self) -> bool {
-        if let Some(address) = self.lent.take() {
-            self.fill.push(address);
-            self.gauge.release();
-        }
         let arrived = self.arrived.waiting() != 0;
         if arrived {
             let start = self.memory.as_ptr().wrapping_add(self.likely_next as usize);
@@ -143,17 +137,21 @@ impl Queue {
         self.arrived.peek().map(|descriptor| self.frame(&descriptor))
     }
 
-    /// Lends the next frame. Call [`has_frame`](Self::has_frame) first.
+    pub(super) fn waiting(&self) -> usize {
+        self.arrived.waiting() as usize
+    }
+
+    /// Moves past the next frame, and gives its buffer back to the kernel.
     #[inline]
-    pub(super) fn receive(&mut self) -> Option<&[u8]> {
-        let descriptor = self.arrived.pop()?;
-        self.lent = Some(descriptor.address);
+    pub(super) fn consume(&mut self) {
+        let Some(descriptor) = self.arrived.pop() else { return };
+        self.fill.push(descriptor.address);
+        self.gauge.release();
         // Buffers come back in the order in which they were given.
         let receive_len = (self.buffers.receive * self.buffers.len) as u64;
         self.likely_next = (descriptor.address + self.buffers.len as u64) & (receive_len - 1);
         self.likely_len = descriptor.len as usize;
         self.counters.receive_completions += 1;
-        Some(self.frame(&descriptor))
     }
 
     /// Runs the driver's receive path in this thread, if that is how it is run or it has stopped.
@@ -183,10 +181,8 @@ impl Queue {
         };
         let bytes = buffer.get_mut(..frame.total_len()).ok_or(SendError::TooLong)?;
         let (headers, payload) = bytes.split_at_mut(frame.headers.len());
-        let (start, wrapped) = payload.split_at_mut(frame.payload[0].len());
         headers.copy_from_slice(frame.headers);
-        start.copy_from_slice(frame.payload[0]);
-        wrapped.copy_from_slice(frame.payload[1]);
+        frame.payload.copy_to(payload);
         if !checksum::finish_frame(frame, headers) {
             return Err(SendError::TooLong);
         }
@@ -247,7 +243,7 @@ impl Queue {
     }
 
     pub(super) fn counters(&self) -> Counters {
-        let receiving = self.buffers.receive - self.arrived.waiting() as usize;
+        let receiving = self.buffers.receive - self.waiting();
         Counters {
             free_buffers: (receiving + self.idle_send_buffers.len()) as u64,
             ..self.counters

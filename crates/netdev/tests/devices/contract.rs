@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use shunt_device::Delivery::Exclusive;
-use shunt_device::{Checksum, Device, FlowKey, Frame, Health, Protocol, SendError, checksum};
+use shunt_device::{
+    Checksum, Device, Doorbell, FlowKey, Frame, Health, Protocol, SendError, checksum,
+};
 use shunt_netdev::{Config, OpenError};
 use shunt_netns::{TIMEOUT, shell, stay_on, stay_on_this_cpu, wait_until};
 
@@ -210,7 +212,7 @@ pub(crate) fn sent_batches_arrive_in_order_with_right_checksums(open: Open) {
         let packet = Packet::new(Protocol::Udp, near(ipv6, 7), far(ipv6, 8));
         let mut send = |len: usize, dummy| {
             let (headers, payload) = (packet.headers(len), pattern(len, len));
-            device.send(&Frame { dummy, ..packet.frame(&headers, &payload) })
+            device.send(&Frame { dummy, ..packet.frame(&headers, &payload) }, Doorbell::Later)
         };
         let longest = if ipv6 { 1452 } else { 1472 };
         let lens = || (0..300).chain([longest]);
@@ -273,14 +275,14 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
     for set_link in [&set_near as &dyn Fn(&str) -> String, &set_far] {
         set_link("down");
         settle(device, Health::Down);
-        assert_eq!(device.send(&frame), Err(SendError::Down));
+        assert_eq!(device.send(&frame, Doorbell::Later), Err(SendError::Down));
 
         set_link("up");
         settle(device, Health::Up);
         wait_until("the far end is up", || {
             wire.far(|| shell("ip link show far")).contains("state UP")
         });
-        device.send(&frame).unwrap();
+        device.send(&frame, Doorbell::Later).unwrap();
         device.flush();
         assert_eq!(read(&peer), b"hi");
         wire.inject(&[Packet::new(Protocol::Udp, far(false, 8), near(false, 7)).bytes(b"ho")]);
@@ -291,7 +293,7 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
         "ip link delete near; ip link add near index 10 up type veth peer name other; ip link set other up",
     );
     settle(device, Health::Failed);
-    assert_eq!(device.send(&frame), Err(SendError::Down));
+    assert_eq!(device.send(&frame, Doorbell::Later), Err(SendError::Down));
 }
 
 pub(crate) fn errors_name_the_cause(open: Open) {

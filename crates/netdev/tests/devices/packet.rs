@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use shunt_device::Delivery::{Exclusive, Shared};
-use shunt_device::{Checksum, Device, FlowKey, Frame, Protocol, SendError, checksum};
+use shunt_device::{Checksum, Device, Doorbell, FlowKey, Frame, Protocol, SendError, checksum};
 use shunt_netdev::{Config, PacketDevice};
 use shunt_netns::{shell, stay_on_this_cpu, wait_until};
 use shunt_sys::{option, realtime_nanos};
@@ -146,9 +146,9 @@ pub(crate) fn large_sends_are_cut_into_segments_even_if_the_driver_cannot(open: 
         let (small, headers) = (packet.headers(0), packet.headers(payload.len()));
         let frame = packet.frame(&headers, &payload);
 
-        assert_eq!(device.send(&frame), Err(SendError::TooLong));
-        device.send(&packet.frame(&small, &[])).unwrap();
-        device.send(&Frame { segment_size: 1400, ..frame }).unwrap();
+        assert_eq!(device.send(&frame, Doorbell::Later), Err(SendError::TooLong));
+        device.send(&packet.frame(&small, &[]), Doorbell::Later).unwrap();
+        device.send(&Frame { segment_size: 1400, ..frame }, Doorbell::Later).unwrap();
         device.flush();
 
         assert_eq!(take(observer).bytes.len(), small.len());
@@ -174,7 +174,10 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
         let headers = packet.headers(len);
         let refusal = (0..2000).find_map(|seed| {
             let payload = pattern(len, seed);
-            device.send(&packet.frame(&headers, &payload)).map(|()| accepted.push(payload)).err()
+            device
+                .send(&packet.frame(&headers, &payload), Doorbell::Later)
+                .map(|()| accepted.push(payload))
+                .err()
         });
         assert_eq!(refusal, Some(SendError::Full));
     }

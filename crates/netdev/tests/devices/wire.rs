@@ -134,9 +134,11 @@ impl Taken {
 pub(crate) fn take(device: &mut dyn Device) -> Taken {
     let start = Instant::now();
     loop {
-        if let Some(frame) = device.receive() {
-            let shunt_device::Received { checksum, segment_size, system_time, .. } = frame;
-            return Taken { bytes: frame.bytes.to_vec(), checksum, segment_size, system_time };
+        if let Some(place) = device.peek().map(|frame| frame.bytes.as_ptr()) {
+            assert_eq!(device.peek().unwrap().bytes.as_ptr(), place, "peeking must not move on");
+            let shunt_device::ReceivedFrame { bytes, checksum, segment_size, system_time, .. } =
+                device.receive().unwrap();
+            return Taken { bytes, checksum, segment_size, system_time };
         }
         assert!(start.elapsed() < TIMEOUT, "the device got no frame");
         assert!(!device.arm() || is_ready(device.wake_fd(), TIMEOUT), "the device never woke");
@@ -205,7 +207,7 @@ impl Packet {
     pub(crate) fn frame<'a>(&self, headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
         Frame {
             headers,
-            payload: payload.split_at(payload.len() / 2).into(),
+            payload: <[_; 2]>::from(payload.split_at(payload.len() / 2)).into(),
             protocol: self.protocol,
             ipv6: self.to.is_ipv6(),
             key: None,

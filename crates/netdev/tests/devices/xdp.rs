@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use shunt_device::Delivery::{Exclusive, Shared};
-use shunt_device::{Checksum, Health, Protocol};
+use shunt_device::{Checksum, Doorbell, Health, Protocol};
 use shunt_netdev::{Config, OpenError, PacketDevice};
 use shunt_netns::{shell, stay_on_this_cpu, wait_until};
 use shunt_sys::{option, realtime_nanos};
@@ -145,7 +145,7 @@ pub(crate) fn finished_sends_are_ahead_of_the_kernels_next(open: Open) {
 
     // More than the kernel sends in one call.
     for number in 0..100 {
-        device.send(&packet.frame(&packet.headers(1), &[number])).unwrap();
+        device.send(&packet.frame(&packet.headers(1), &[number]), Doorbell::Later).unwrap();
     }
     device.finish_sends();
     local.send_to(&[100], far(false, 8)).unwrap();

@@ -1,6 +1,7 @@
 //! Room, signalling and doorbells.
 
 use proptest::prelude::*;
+use shunt_device::Doorbell;
 use shunt_mlx5::wqe::Opcode;
 
 use super::*;
@@ -9,7 +10,7 @@ use crate::{PacketOptions, PostError, Tracking};
 /// Posts a WQE of `len` bytes after its control segment, all of them the low byte of `mark`.
 fn post(queue: &mut SendQueue, len: usize, mark: u32) -> Result<(), PostError> {
     let fill = |body: &mut [u8]| body.fill(mark as u8);
-    if queue.post_quickly(Opcode::Send, len, fill) {
+    if queue.post_fast(Opcode::Send, len, Doorbell::Later, fill) {
         return Ok(());
     }
     queue.post(Opcode::Send, len, Tracking { mark, signal: false }, fill)
@@ -69,7 +70,7 @@ fn impossible_sizes_are_refused() {
         assert_eq!(post(&mut queue, len, 0), Err(PostError::BadSize));
     }
     let options = PacketOptions::default();
-    let short = queue.post_inline(&[0; 18], [&[], &[]], options, Tracking::default());
+    let short = queue.post_inline(&[0; 18], Default::default(), options, Tracking::default());
     assert_eq!(short, Err(PostError::BadSize));
     assert!(queue.is_idle());
 }

@@ -2,6 +2,7 @@
 //!
 //! The source is a buffer at 0x10000000 with key 0x3034, whose byte i is i.
 
+use shunt_device::Doorbell;
 use shunt_mlx5::wqe::{DataSegment, Opcode, RemoteSegment};
 
 use super::*;
@@ -75,7 +76,9 @@ fn inline_send_however_its_bytes_are_divided_and_across_the_end_of_the_ring() {
     for (counter, first_word) in [(1, "0000010a"), (15, "00000f0a")] {
         for (headers, middle) in [(42, 60), (42, 50), (19, 19), (54, 54), (60, 60), (20, 58)] {
             let (memory, mut queue) = queue_at(counter);
-            let payload = [&frame[headers..middle], &frame[middle..]];
+            let last = middle.max(55);
+            let pieces = [&frame[headers..middle], &frame[middle..last], &[], &frame[last..]];
+            let payload = pieces[..].into();
             let options = PacketOptions::default();
             queue.post_inline(&frame[..headers], payload, options, Tracking::default()).unwrap();
             queue.ring();
@@ -88,26 +91,31 @@ fn inline_send_however_its_bytes_are_divided_and_across_the_end_of_the_ring() {
 }
 
 #[test]
-fn inline_send_by_the_quick_way() {
+fn inline_send_by_the_fast_path() {
     let ((memory, mut queue), frame) = (queue_at(1), source(60));
-    assert!(queue.post_inline_quickly(&frame[..42], &frame[42..], PacketOptions::default()));
+    assert!(queue.post_inline_fast(
+        &frame[..42],
+        frame[42..].into(),
+        PacketOptions::default(),
+        Doorbell::Later
+    ));
     assert_bytes(&memory.wqe(1, 2), &format!("0000010a {INLINE_AFTER_FIRST_WORD}"));
 }
 
 #[test]
 fn posting_and_ringing_in_one_step_writes_what_two_steps_do() {
     let [(one, mut fused), (two, mut plain)] = [1, 1].map(queue_at);
-    let mut quick = 0;
+    let mut fast = 0;
     for step in 0..400 {
         let (frame, headers) = (source(114 + (step * 7 % 140) as u8), [42, 54, 66, 114][step % 4]);
         let (headers, payload) = frame.split_at(headers);
         let in_two_steps = |queue: &mut SendQueue| {
-            queue.post_inline(headers, [payload, &[]], CHECKSUMS, Tracking::default()).unwrap();
+            queue.post_inline(headers, payload.into(), CHECKSUMS, Tracking::default()).unwrap();
             queue.ring();
         };
         in_two_steps(&mut plain);
-        if fused.send_inline_quickly(headers, payload) {
-            quick += 1;
+        if fused.post_inline_fast(headers, payload.into(), CHECKSUMS, Doorbell::Now) {
+            fast += 1;
         } else {
             in_two_steps(&mut fused);
         }
@@ -122,14 +130,14 @@ fn posting_and_ringing_in_one_step_writes_what_two_steps_do() {
             }
         }
     }
-    assert!(quick > 100, "only {quick} went in one step");
+    assert!(fast > 100, "only {fast} went in one step");
 }
 
 #[test]
 fn no_wqe_is_pushed_past_one_that_waits_for_the_doorbell() {
     let ((_memory, mut queue), frame) = (queue_at(1), source(60));
-    assert!(queue.post_inline_quickly(&frame[..42], &frame[42..], CHECKSUMS));
-    assert!(!queue.send_inline_quickly(&frame[..42], &frame[42..]));
+    assert!(queue.post_inline_fast(&frame[..42], frame[42..].into(), CHECKSUMS, Doorbell::Later));
+    assert!(!queue.post_inline_fast(&frame[..42], frame[42..].into(), CHECKSUMS, Doorbell::Now));
 }
 
 #[test]
@@ -151,7 +159,7 @@ fn segmented_send() {
 fn dummy_send_differs_only_in_its_opcode() {
     let (memory, mut queue) = queue_at(1);
     let options = PacketOptions { checksums: false, dummy: true };
-    queue.post_inline(&source(60), [&[], &[]], options, Tracking::default()).unwrap();
+    queue.post_inline(&source(60), Default::default(), options, Tracking::default()).unwrap();
     assert_bytes(&memory.wqe(1, 2), &format!("00000100 {INLINE_AFTER_FIRST_WORD}"));
 }
 

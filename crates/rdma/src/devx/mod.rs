@@ -9,6 +9,7 @@ use std::sync::Arc;
 pub(crate) use card::Card;
 pub(crate) use connect::Route;
 use create::{Completions, Shape};
+use shunt_cq_mgr::{Completions as _, ReceiveSlots as _};
 use shunt_qp_mgr::{Payload, ReceiveQueue, Reliable, SendQueue, Tracking};
 use shunt_verbs::devx::{DoorbellPage, Object, QueueMemory};
 use shunt_verbs::{Path, Peering, ProtectionDomain};

@@ -38,8 +38,7 @@ impl Datagram {
     ) -> Option<usize> {
         let (fast, payload) = self.recent_way(request)?;
         let ring = &mut Stack::port(ports, fast.port)?.ring;
-        ring.send_now(fast.headers.datagram([payload, &[]]).headers, payload)
-            .then_some(payload.len())
+        ring.send_now(&fast.headers.datagram(payload)).then_some(payload.len())
     }
 
     /// Whether an offered datagram is the socket's, and has no other copy. If so, it must be taken.

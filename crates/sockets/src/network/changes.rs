@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 
 use rustix::event::{Timespec, epoll};
+use shunt_device::Device;
 use shunt_netlink::{Change, Mac, Policy};
 use shunt_stats::Reason;
 

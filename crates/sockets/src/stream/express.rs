@@ -36,7 +36,7 @@ impl Connection {
                         stream.publish_window_end(outgoing.window_end);
                         let header_len = outgoing.write_header(headers.tcp_mut());
                         headers.set_ect(outgoing.ect);
-                        ring.send_now(headers.frame(header_len, [bytes, &[]], 0).headers, bytes)
+                        ring.send_now(&headers.frame(header_len, bytes, 0))
                     },
                 )
             },

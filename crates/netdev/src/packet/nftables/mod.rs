@@ -12,7 +12,7 @@ mod table;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{Delivery, Received};
+use shunt_device::Delivery;
 use shunt_sys::{Errno, HiddenFd};
 
 use self::table::Table;
@@ -41,7 +41,6 @@ pub(super) struct Nftables {
     pub(super) ipv6_ring: ReceiveRing,
     /// A ring's socket would stamp its own protocol on every frame that it sends.
     pub(super) send_socket: PacketSocket,
-    ipv6_goes_first: bool,
 }
 
 impl Nftables {
@@ -68,21 +67,7 @@ impl Nftables {
         let wake = wake::any_of([ipv4_ring.socket.as_fd(), ipv6_ring.socket.as_fd()])?;
         let send_socket = PacketSocket::new()?;
         send_socket.bind(config.ifindex, 0)?;
-        Ok((Self { table, wake, ipv6_ring, send_socket, ipv6_goes_first: false }, ipv4_ring))
-    }
-
-    /// Serves the rings in turn, so that neither starves the other.
-    pub(super) fn receive<'a>(
-        &'a mut self,
-        ipv4_ring: &'a mut ReceiveRing,
-    ) -> Option<Received<'a>> {
-        self.ipv6_goes_first ^= true;
-        let ipv6_is_due = self.ipv6_goes_first || !ipv4_ring.has_frame();
-        if ipv6_is_due && self.ipv6_ring.has_frame() {
-            self.ipv6_ring.receive()
-        } else {
-            ipv4_ring.receive()
-        }
+        Ok((Self { table, wake, ipv6_ring, send_socket }, ipv4_ring))
     }
 
     pub(super) fn steer(&mut self, rules: &Rules, key: &Key, delivery: Delivery) -> io::Result<()> {

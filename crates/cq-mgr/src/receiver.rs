@@ -1,0 +1,242 @@
+//! The receive side: completions become frames, and their buffers go back to the card in batches.
+
+use std::ptr::NonNull;
+
+use shunt_device::{Buffer, BufferPool, Checksum, Kept, MemoryKey, Received, Spares};
+use shunt_sys::prefetch;
+use shunt_verbs::Result;
+
+use crate::framing::Framing;
+use crate::{Completion, Completions, Failure, Tally};
+
+/// A receive queue: a circle of slots that each have a buffer, and that complete in order.
+pub trait ReceiveSlots: Send + 'static {
+    /// Whether [`replace_next`](Self::replace_next) works.
+    const CAN_REPLACE: bool = false;
+
+    /// The buffer of the slot that completes next.
+    fn next_buffer(&self) -> Buffer;
+    /// Gives that slot `spare` in place of its buffer.
+    ///
+    /// # Safety
+    /// The slot has completed, and the card may use `spare` as it did the old buffer.
+    unsafe fn replace_next(&mut self, _spare: Buffer) {}
+    /// Takes in a completion, good or bad, for that slot.
+    fn complete(&mut self);
+    /// How many slots the card has.
+    fn outstanding(&self) -> u32;
+    /// Gives the card every slot that it does not have. Their buffers must be out of use.
+    fn post_all(&mut self) -> Result<()>;
+    /// Starts again from the first slot, as the card does when the queue pair is reset.
+    fn reset(&mut self);
+}
+
+/// A receive queue with its completion queue and its buffers. It starts closed.
+pub struct Receiver<C, Q> {
+    completions: C,
+    slots: Q,
+    buffers: BufferPool,
+    /// They are made at first use. It is `Some(None)` if that has failed.
+    spares: Option<Option<Spares>>,
+    framing: Framing,
+    batch: u32,
+    /// Buffers are posted when the card has fewer than this. It is 0 while the queue is closed.
+    refill_below: u32,
+    was_full: bool,
+    discarded: u64,
+    tally: Tally,
+}
+
+impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
+    /// Consumed buffers will be posted `batch` at a time, which is at most half of them.
+    ///
+    /// # Safety
+    /// `slots` has one slot for each of `buffers`, and it alone completes into `completions`.
+    pub unsafe fn new(
+        completions: C,
+        slots: Q,
+        buffers: BufferPool,
+        batch: u32,
+        ipoib: bool,
+    ) -> Self {
+        Self {
+            completions,
+            slots,
+            buffers,
+            spares: None,
+            framing: Framing::new(ipoib),
+            batch,
+            refill_below: 0,
+            was_full: false,
+            discarded: 0,
+            tally: Tally::default(),
+        }
+    }
+
+    /// As [`shunt_device::Device::peek`]. A failed receive is consumed here: it closes the queue
+    /// and calls `on_failure`.
+    #[inline(always)]
+    pub fn peek(&mut self, on_failure: impl FnOnce()) -> Option<Received<'_>> {
+        let start = std::ptr::with_exposed_provenance_mut::<u8>(self.slots.next_buffer().address);
+        // The frame's first cache line is fetched at the same time as its completion.
+        prefetch(start);
+        let completion = self.front()?;
+        if let Some(failure) = completion.failure {
+            self.consume_failed(failure);
+            on_failure();
+            return None;
+        }
+        let len = (completion.len as usize).min(self.buffers.size());
+        // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
+        let buffer = unsafe { std::slice::from_raw_parts_mut(start, len) };
+        let verified = completion.checksums_verified;
+        Some(Received {
+            bytes: self.framing.frame(buffer),
+            checksum: if verified { Checksum::Trusted } else { Checksum::Unverified },
+            tag: completion.tag,
+            segment_size: 0,
+            system_time: 0,
+            hardware_time: completion.ticks,
+        })
+    }
+
+    /// Whether a completion waits, good or bad.
+    #[inline]
+    pub fn has_completion(&mut self) -> bool {
+        self.front().is_some()
+    }
+
+    /// As [`shunt_device::Device::has_more`].
+    #[inline(always)]
+    pub fn has_more(&self) -> bool {
+        self.completions.has_more()
+    }
+
+    /// As [`shunt_device::Device::consume`].
+    #[inline(always)]
+    pub fn consume(&mut self) {
+        debug_assert!(self.has_completion(), "only a frame that was peeked at can be consumed");
+        self.completions.skip();
+        self.slots.complete();
+        self.framing.advance();
+        self.tally.completions += 1;
+        if self.slots.outstanding() < self.refill_below {
+            self.post_buffers();
+        }
+    }
+
+    /// Whether a spare buffer is free. At first use, `register` gives the spares to the card.
+    #[inline]
+    pub fn has_spare(&mut self, register: impl FnOnce(NonNull<[u8]>) -> Option<MemoryKey>) -> bool {
+        let make = || shunt_sys::keeping_errno(|| Spares::new(&self.buffers, register));
+        Q::CAN_REPLACE
+            && self.spares.get_or_insert_with(make).as_ref().is_some_and(|it| !it.is_empty())
+    }
+
+    /// As [`shunt_device::Device::keep`], once [`has_spare`](Self::has_spare) has been asked.
+    #[inline]
+    pub fn keep(&mut self) -> Option<Kept> {
+        self.front()?;
+        let kept = self.spares.as_mut()?.as_mut()?.exchange(|spare| {
+            let buffer = self.slots.next_buffer();
+            // SAFETY: the slot has completed, and the spare is registered, unused and as long.
+            unsafe { self.slots.replace_next(spare) };
+            buffer
+        })?;
+        self.consume();
+        Some(kept)
+    }
+
+    /// Posts the consumed buffers now, without waiting for a full batch.
+    pub fn refill(&mut self) {
+        if self.refill_below != 0 && self.idle_buffers() != 0 {
+            self.post_buffers();
+        }
+    }
+
+    /// As [`shunt_device::Device::arm`], given the number of events read since the last call.
+    pub fn arm(&mut self, events_read: u32) -> bool {
+        self.refill();
+        self.completions.arm(events_read).map_err(|error| self.fail(error)).unwrap_or(true)
+    }
+
+    /// Whether the card may have run out of buffers since the last call.
+    pub fn take_was_full(&mut self) -> bool {
+        std::mem::take(&mut self.was_full) | self.completions.was_full(self.slots.outstanding())
+    }
+
+    /// Starts to post buffers. The queue pair must be ready to receive.
+    pub fn open(&mut self) {
+        (self.refill_below, self.tally.fault) = (self.buffers.count() - self.batch + 1, None);
+        self.refill();
+    }
+
+    /// Stops posting buffers. The frames that have arrived can still be received.
+    pub fn close(&mut self) {
+        self.refill_below = 0;
+    }
+
+    /// Discards what has arrived, and returns whether the card has no buffer left.
+    pub fn drain(&mut self) -> bool {
+        while self.has_completion() {
+            if self.peek(|| ()).is_some() {
+                self.consume();
+                self.discarded += 1;
+            }
+        }
+        self.completions.release();
+        self.slots.outstanding() == 0
+    }
+
+    /// Takes back every buffer. The queue pair has been reset, or is dead.
+    pub fn reset(&mut self) {
+        self.drain();
+        self.slots.reset();
+    }
+
+    /// What it has read so far.
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    /// How many frames [`drain`](Self::drain) has discarded.
+    pub fn discarded(&self) -> u64 {
+        self.discarded
+    }
+
+    /// How many buffers are waiting to be posted.
+    pub fn idle_buffers(&self) -> u32 {
+        self.buffers.count().saturating_sub(self.slots.outstanding())
+    }
+
+    #[inline(always)]
+    fn front(&mut self) -> Option<Completion> {
+        self.completions.front().map_err(|error| self.fail(error)).ok()?
+    }
+
+    /// Entries are released first, so that the completion queue has room for the new buffers' frames.
+    #[cold]
+    #[inline(never)]
+    fn post_buffers(&mut self) {
+        self.was_full |= self.completions.was_full(self.slots.outstanding());
+        self.completions.release();
+        if let Err(error) = self.slots.post_all() {
+            self.fail(error);
+        }
+    }
+
+    /// After an error the card would only flush whatever else is posted.
+    #[cold]
+    #[inline(never)]
+    fn consume_failed(&mut self, failure: Failure) {
+        self.tally.note_failure("receive", failure);
+        self.close();
+        self.consume();
+    }
+
+    #[cold]
+    fn fail(&mut self, error: shunt_verbs::Error) {
+        self.tally.note_fault(error);
+        self.close();
+    }
+}

@@ -1,0 +1,71 @@
+//! A payload that lies in several places in memory.
+
+/// The bytes that follow a frame's headers, in fewer than 1024 pieces. Any piece may be empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Payload<'a> {
+    /// The first two are held by value, so that the usual payload stays in registers.
+    pair: [&'a [u8]; 2],
+    rest: &'a [&'a [u8]],
+}
+
+impl<'a> Payload<'a> {
+    /// The total length.
+    #[inline(always)]
+    #[expect(clippy::len_without_is_empty, reason = "callers need the length anyway")]
+    pub fn len(&self) -> usize {
+        let rest: usize = self.rest.iter().map(|piece| piece.len()).sum();
+        self.pair[0].len() + self.pair[1].len() + rest
+    }
+
+    /// Both pieces, if there are no more than two.
+    #[inline(always)]
+    pub fn as_pair(&self) -> Option<[&'a [u8]; 2]> {
+        self.rest.is_empty().then_some(self.pair)
+    }
+
+    /// Visits the pieces in order. Unlike an iterator, it folds away for a single piece.
+    #[inline(always)]
+    pub fn for_each(&self, mut visit: impl FnMut(&'a [u8])) {
+        visit(self.pair[0]);
+        if !(self.pair[1].is_empty() && self.rest.is_empty()) {
+            for &piece in std::iter::once(&self.pair[1]).chain(self.rest) {
+                visit(piece);
+            }
+        }
+    }
+
+    /// Copies the pieces end to end into `to`, which is at least [`len`](Self::len) bytes long.
+    #[inline]
+    pub fn copy_to(&self, mut to: &mut [u8]) {
+        self.for_each(|piece| {
+            if let Some(place) = to.split_off_mut(..piece.len()) {
+                place.copy_from_slice(piece);
+            }
+        });
+    }
+}
+
+impl<'a> From<[&'a [u8]; 2]> for Payload<'a> {
+    #[inline(always)]
+    fn from(pair: [&'a [u8]; 2]) -> Self {
+        Self { pair, rest: &[] }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::from([bytes, &[]])
+    }
+}
+
+impl<'a> From<&'a [&'a [u8]]> for Payload<'a> {
+    #[inline(always)]
+    fn from(pieces: &'a [&'a [u8]]) -> Self {
+        match *pieces {
+            [] => Self::default(),
+            [only] => Self::from(only),
+            [first, second, ref rest @ ..] => Self { pair: [first, second], rest },
+        }
+    }
+}

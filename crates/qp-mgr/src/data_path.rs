@@ -1,0 +1,79 @@
+//! What a queue pair needs from a way of posting work.
+
+use std::ptr::NonNull;
+
+use shunt_cq_mgr::{Completions, ReceiveSlots};
+use shunt_device::{BufferPool, Doorbell, Frame, SendError};
+
+use crate::{Link, Plan};
+
+/// A send queue, and the kinds of queue that go with it.
+pub trait DataPath: Send + 'static {
+    /// Its completion queues.
+    type Completions: Completions;
+    /// Its receive queue.
+    type Slots: ReceiveSlots;
+    /// Whether it heeds [`Frame::key`].
+    const GATHERS: bool;
+
+    /// Posts a short, untagged Ethernet frame if that takes only a few instructions and no call.
+    /// Otherwise it does nothing and returns false.
+    fn post_fast(&mut self, _frame: &Frame<'_>, _doorbell: Doorbell) -> bool {
+        false
+    }
+
+    /// Posts any frame. It reads no completions, so `Full` may only mean that some are waiting.
+    fn post(&mut self, frame: &Frame<'_>, out: &mut Outbound) -> Result<(), SendError>;
+    /// Rings the doorbell, if anything was posted since the last time.
+    fn ring(&mut self, out: &mut Outbound);
+    /// Makes sure that, after the next doorbell, completions will free every send buffer.
+    fn signal(&mut self, out: &Outbound);
+    /// Takes in a completion, and returns the send buffers' mark when its request was posted.
+    fn retire(&mut self, id: u64) -> Option<u32>;
+    /// Whether every completion that was asked for has been retired.
+    fn is_idle(&self) -> bool;
+    /// How many requests were ever posted.
+    fn posted(&self) -> u64;
+    /// Starts again from the first slot, as the card does when the queue pair is reset.
+    fn reset(&mut self, out: &Outbound);
+
+    /// Whether some sends will never be covered by a completion.
+    fn has_unsignalled_sends(&self) -> bool {
+        false
+    }
+
+    /// Why posting has failed since the last reset, if it has.
+    fn fault(&self) -> Option<String> {
+        None
+    }
+}
+
+/// The queues of a new queue pair, whose receive slots point at its receive buffers.
+pub struct Parts<D: DataPath> {
+    pub(crate) path: D,
+    pub(crate) sent: D::Completions,
+    pub(crate) slots: D::Slots,
+    pub(crate) received: D::Completions,
+    pub(crate) buffers: crate::Buffers,
+}
+
+/// What every data path uses to send.
+pub struct Outbound {
+    pub(crate) plan: Plan,
+    pub(crate) link: Link,
+    /// They hold the payloads that are neither inline nor in registered memory.
+    pub(crate) buffers: BufferPool,
+    pub(crate) key: u32,
+    pub(crate) is_paced: bool,
+    pub(crate) doorbells: u64,
+}
+
+impl Outbound {
+    /// Takes send buffers for `len` bytes, which the next signalled completion gives back.
+    #[inline]
+    pub(crate) fn take_buffer(&mut self, len: usize) -> Result<&mut [u8], SendError> {
+        let start = self.buffers.take(len).ok_or(SendError::Full)?;
+        // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
+        Ok(unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() })
+    }
+}

@@ -1,0 +1,178 @@
+//! The mlx5 data path, which writes WQEs into the queues' memory with no library in between.
+
+mod packet;
+mod receive;
+mod reliable;
+mod send;
+
+use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
+use shunt_device::{Doorbell, Frame, MemoryKey, SendError};
+use shunt_mlx5::BadGeometry;
+use shunt_mlx5::wqe::DataSegment;
+
+pub use self::packet::PacketOptions;
+pub use self::receive::{ReceiveMemory, ReceiveQueue};
+pub use self::reliable::{Payload, Reliable};
+pub use self::send::{PostError, SendMemory, SendPolicy, SendQueue, Tracking};
+use crate::{Buffers, DataPath, Outbound, Parts, Plan};
+
+/// Where a queue pair and its two completion queues lie.
+pub struct DirectMemory {
+    /// The send queue.
+    pub send: SendMemory,
+    /// The receive queue.
+    pub receive: ReceiveMemory,
+    /// The completion queues for sends and for receives.
+    pub completions: [CompletionMemory; 2],
+}
+
+/// Turns frames into mlx5 WQEs.
+pub struct Direct {
+    queue: SendQueue,
+    /// The send buffers' mark when a completion was last asked for on their account.
+    signalled_mark: u32,
+}
+
+impl Direct {
+    /// Takes over the queues, and points the receive slots at their buffers.
+    ///
+    /// # Safety
+    /// `memory` describes new queues, stays mapped while the parts are used, and has no other user.
+    pub unsafe fn parts(
+        memory: DirectMemory,
+        buffers: Buffers,
+        plan: &Plan,
+    ) -> Result<Parts<Self>, BadGeometry> {
+        let (entries, [sent, received]) = (memory.receive.entries, memory.completions);
+        if entries != buffers.receive.count() || entries > received.entries {
+            return Err(BadGeometry("receive queue size"));
+        }
+        let policy = SendPolicy {
+            signal_every: plan.signal_interval(),
+            blueflame: plan.blueflame,
+            completion_entries: sent.entries,
+        };
+        let pool = &buffers.receive;
+        let buffer = |slot| pointer(pool.buffer(slot).as_ptr(), pool.size(), buffers.key);
+        // SAFETY: the caller vouches for the queues, and each receive slot has a buffer to itself.
+        unsafe {
+            Ok(Parts {
+                path: Self { queue: SendQueue::new(memory.send, policy)?, signalled_mark: 0 },
+                slots: ReceiveQueue::new(memory.receive, buffer)?,
+                sent: CompletionQueue::new(sent)?,
+                received: CompletionQueue::new(received)?,
+                buffers,
+            })
+        }
+    }
+}
+
+impl DataPath for Direct {
+    type Completions = CompletionQueue;
+    type Slots = ReceiveQueue;
+    const GATHERS: bool = true;
+
+    #[inline(always)]
+    fn post_fast(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> bool {
+        self.queue.post_inline_fast(frame.headers, frame.payload, options(frame), doorbell)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, frame: &Frame<'_>, out: &mut Outbound) -> Result<(), SendError> {
+        let (segment_size, mut room) = (out.plan.admit(frame)?, None);
+        let (headers, peer) =
+            out.link.encapsulate(frame.headers, &mut room).ok_or(SendError::Down)?;
+        let peer = peer.map(|peer| peer.vector.ok_or(SendError::Down)).transpose()?;
+        let (before, options) = (out.buffers.mark(), options(frame));
+        if segment_size == 0 && headers.len() + frame.payload.len() <= out.plan.inline_limit {
+            let tracking = Tracking { mark: before, signal: false };
+            return Ok(match &peer {
+                None => self.queue.post_inline(headers, frame.payload, options, tracking),
+                Some(to) => {
+                    self.queue.post_ipoib(to, headers, (frame.payload, &[]), options, tracking)
+                }
+            }?);
+        }
+        let pieces = point_at_payload(frame, out)?;
+        // Long payloads use up the buffers well before the count of sends asks for a completion.
+        let mark = out.buffers.mark();
+        let signal = mark.wrapping_sub(self.signalled_mark) >= out.buffers.count() / 4;
+        let tracking = Tracking { mark, signal };
+        let outcome = match &peer {
+            None => self.queue.post_gather(headers, &pieces, segment_size, options, tracking),
+            Some(to) => {
+                let used = usize::from(pieces[0].is_empty())..2 - usize::from(pieces[1].is_empty());
+                let data = (Default::default(), &pieces[used]);
+                self.queue.post_ipoib(to, headers, data, options, tracking)
+            }
+        };
+        match outcome {
+            Ok(()) if signal => self.signalled_mark = mark,
+            Ok(()) => {}
+            Err(_) => out.buffers.release_since(before),
+        }
+        Ok(outcome?)
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, out: &mut Outbound) {
+        if self.queue.ring() {
+            out.doorbells += 1;
+        }
+    }
+
+    fn signal(&mut self, out: &Outbound) {
+        self.queue.signal(out.buffers.mark());
+    }
+
+    fn retire(&mut self, id: u64) -> Option<u32> {
+        self.queue.complete(id as u16)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.queue.is_idle()
+    }
+
+    fn posted(&self) -> u64 {
+        self.queue.posted()
+    }
+
+    fn reset(&mut self, _out: &Outbound) {
+        self.queue.reset();
+    }
+}
+
+/// Points the card at the payload: where it lies if it is registered, or else at a copy.
+#[inline(always)]
+fn point_at_payload(frame: &Frame<'_>, out: &mut Outbound) -> Result<[DataSegment; 2], SendError> {
+    let (nothing, key) = (DataSegment::new(0, 0, 0), out.key);
+    match (frame.key.zip(frame.payload.as_pair()), frame.payload.len()) {
+        (Some((MemoryKey(key), pair)), _) => Ok(pair.map(|it| pointer(it.as_ptr(), it.len(), key))),
+        (None, 0) => Ok([nothing; 2]),
+        (None, len) => {
+            let copy = out.take_buffer(len)?;
+            frame.payload.copy_to(copy);
+            Ok([pointer(copy.as_ptr(), len, key), nothing])
+        }
+    }
+}
+
+#[inline(always)]
+fn options(frame: &Frame<'_>) -> PacketOptions {
+    PacketOptions { checksums: true, dummy: frame.dummy }
+}
+
+#[inline(always)]
+fn pointer(start: *const u8, len: usize, key: u32) -> DataSegment {
+    DataSegment::new(start.expose_provenance() as u64, len as u32, key)
+}
+
+impl From<PostError> for SendError {
+    #[inline(always)]
+    fn from(error: PostError) -> Self {
+        match error {
+            PostError::Full => Self::Full,
+            PostError::BadSize => Self::TooLong,
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Queue and buffer sizes: what the settings ask for, cut to what the card and the memory allow.
+
+use std::ptr::NonNull;
+
+use shunt_device::{
+    Arena, BufferPool, Capabilities, ETHERNET_HEADER_LEN, Frame, Placement, Protocol, SendError,
+    VLAN_TAG_LEN,
+};
+use shunt_settings::Settings;
+
+use crate::OpenError;
+
+/// One ring's buffers, unless `SHUNT_MEMORY` says otherwise.
+const DEFAULT_MEMORY: usize = 8 << 20;
+/// What a buffer holds beside the IP packet: enough for two VLAN tags, or IPoIB's 44 bytes.
+const HEADROOM: usize = 64;
+
+/// What a card and its interface allow.
+#[derive(Clone, Copy, Debug)]
+pub struct Features {
+    /// The interface's MTU.
+    pub mtu: usize,
+    /// The physical port's MTU. A longer frame than its buffer would fail the receive queue.
+    pub port_mtu: usize,
+    /// The most entries in a queue.
+    pub queue_depth: u32,
+    /// The largest frame that the card cuts into segments, or 0.
+    pub segmentation: usize,
+    /// Whether it can limit the send rate.
+    pub pacing: bool,
+    /// Whether it stamps arrivals.
+    pub clock: bool,
+    /// Its NUMA node.
+    pub node: Option<u32>,
+}
+
+/// The sizes of one device. Both queue depths are powers of two, and count buffers too.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub(crate) features: Features,
+    /// The send queue's depth.
+    pub sends: u32,
+    /// The receive queue's depth.
+    pub receives: u32,
+    pub(crate) inline_limit: usize,
+    pub(crate) blueflame: bool,
+    signal_interval: u32,
+    receive_batch: u32,
+    buffer_size: usize,
+    huge_pages: bool,
+}
+
+impl Plan {
+    pub(crate) const SMALLEST_QUEUE: u32 = 16;
+    /// The headers of UDP over IPv4.
+    const SHORTEST_HEADERS: usize = ETHERNET_HEADER_LEN + 20 + 8;
+    /// The headers of TCP with the most options over IPv6, and a VLAN tag.
+    pub(crate) const LONGEST_HEADERS: usize = ETHERNET_HEADER_LEN + 40 + 60 + VLAN_TAG_LEN;
+
+    /// Shrinks the deeper queue until the buffers fit the memory that `settings` allow.
+    pub fn new(features: &Features, settings: &Settings) -> Self {
+        let depth = |name, asked: u32| {
+            if asked > features.queue_depth {
+                tracing::warn!("{name} is {asked}, but the card allows {}", features.queue_depth);
+            }
+            1 << asked.min(features.queue_depth).max(Self::SMALLEST_QUEUE).ilog2()
+        };
+        let mut plan = Self {
+            features: Features {
+                segmentation: if settings.tso { features.segmentation } else { 0 },
+                ..*features
+            },
+            sends: depth("SHUNT_SEND_QUEUE", settings.send_queue),
+            receives: depth("SHUNT_RECEIVE_QUEUE", settings.receive_queue),
+            inline_limit: settings.inline_limit.min(features.mtu + ETHERNET_HEADER_LEN),
+            blueflame: settings.blueflame,
+            signal_interval: settings.signal_interval,
+            receive_batch: settings.receive_batch,
+            buffer_size: BufferPool::size_for(features.port_mtu.max(features.mtu) + HEADROOM),
+            huge_pages: settings.huge_pages,
+        };
+        // Unless memory is limited outright, a user who asks for deeper queues gets them.
+        let defaults = Settings::default();
+        let growth =
+            (plan.sends + plan.receives).div_ceil(defaults.send_queue + defaults.receive_queue);
+        let memory = settings.memory.unwrap_or(DEFAULT_MEMORY * growth as usize);
+        while plan.memory() > memory && plan.sends.max(plan.receives) > Self::SMALLEST_QUEUE {
+            if plan.receives > 2 * plan.sends || plan.sends == Self::SMALLEST_QUEUE {
+                plan.receives /= 2;
+            } else {
+                plan.sends /= 2;
+            }
+        }
+        plan
+    }
+
+    pub(crate) fn signal_interval(&self) -> u32 {
+        self.signal_interval.clamp(1, self.sends / 2)
+    }
+
+    pub(crate) fn receive_batch(&self) -> u32 {
+        self.receive_batch.clamp(1, self.receives / 2)
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            mtu: self.features.mtu,
+            segmentation_limit: self.segmentation_limit(),
+            pacing: self.features.pacing,
+            hardware_time: self.features.clock,
+            whole_groups: true,
+            // Buffers go back to the card a batch at a time.
+            receive_depth: Some(self.receives - self.receive_batch()),
+        }
+    }
+
+    /// Checks a frame's size. Returns the size to cut it to, or 0 if it leaves as it is.
+    #[inline]
+    pub(crate) fn admit(&self, frame: &Frame<'_>) -> Result<u16, SendError> {
+        let len = frame.payload.len();
+        let cut = frame.segment_size != 0 && len > frame.segment_size.into();
+        let on_wire = if cut { frame.segment_size.into() } else { len };
+        let fits = (Self::SHORTEST_HEADERS..=Self::LONGEST_HEADERS - VLAN_TAG_LEN)
+            .contains(&frame.headers.len())
+            && frame.headers.len() + on_wire <= self.features.mtu + ETHERNET_HEADER_LEN
+            && (!cut
+                || frame.protocol == Protocol::Tcp
+                    && frame.payload.as_pair().is_some()
+                    && len <= self.segmentation_limit());
+        if !fits {
+            return Err(SendError::TooLong);
+        }
+        Ok(if cut { frame.segment_size } else { 0 })
+    }
+
+    /// The IP length field must hold such a payload, and the send buffers must hold four of them.
+    #[inline]
+    fn segmentation_limit(&self) -> usize {
+        let frame = self.features.segmentation.min(u16::MAX.into());
+        frame.saturating_sub(Self::LONGEST_HEADERS).min(self.sends as usize / 4 * self.buffer_size)
+    }
+
+    fn memory(&self) -> usize {
+        (self.sends + self.receives) as usize * self.buffer_size
+    }
+}
+
+/// A device's buffers, all in one registered arena.
+pub struct Buffers {
+    pub(crate) send: BufferPool,
+    pub(crate) receive: BufferPool,
+    pub(crate) key: u32,
+}
+
+impl Buffers {
+    /// `register` gives the card the arena, which stays mapped as long as the buffers exist.
+    pub fn new<E: From<OpenError>>(
+        plan: &Plan,
+        register: impl FnOnce(NonNull<[u8]>) -> Result<u32, E>,
+    ) -> Result<Self, E> {
+        // A real card's driver pins every page. A software card does not, and opens much sooner if
+        // a deep queue's pages are left until frames need them.
+        let untouched = plan.memory() > 2 * DEFAULT_MEMORY;
+        let placement =
+            Placement { huge_pages: plan.huge_pages, node: plan.features.node, untouched };
+        let mut arena = Arena::new(plan.memory(), placement).map_err(OpenError::Memory)?;
+        Ok(Self {
+            send: arena.pool(plan.sends, plan.buffer_size).map_err(OpenError::Memory)?,
+            receive: arena.pool(plan.receives, plan.buffer_size).map_err(OpenError::Memory)?,
+            key: register(arena.memory())?,
+        })
+    }
+}

@@ -1,0 +1,323 @@
+//! A queue pair as a device: any data path, under any control plane.
+
+mod recovery;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use shunt_cq_mgr::{Reaper, Receiver};
+use shunt_device::{
+    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept, MemoryKey,
+    Pacing, Received, SendError,
+};
+use shunt_netlink::Mac;
+
+use self::recovery::Status;
+use crate::{Buffers, Control, DataPath, IpoibPeer, Link, Outbound, Parts, Plan};
+
+/// A send queue and a receive queue on a card, with their buffers and their flow rules.
+pub struct QueuePair<C: Control, D: DataPath> {
+    // Fields drop in this order, so the card is done with the buffers before they are unmapped.
+    rules: HashMap<FlowKey, C::Rule>,
+    path: D,
+    reaper: Reaper<D::Completions>,
+    control: C,
+    receiver: Receiver<D::Completions, D::Slots>,
+    out: Outbound,
+    gate: Gate,
+    status: Status,
+    pacing: Option<Pacing>,
+    send_full: u64,
+    /// How many sends had been posted at the last housekeeping, to tell when the queue is idle.
+    posted_before: u64,
+}
+
+/// Which sends are accepted. The default accepts none.
+#[derive(Default)]
+struct Gate {
+    is_open: bool,
+    /// Frames shorter than this may take the fast path. It is 0 on a VLAN and on IPoIB.
+    fast_below: u8,
+}
+
+impl<C: Control, D: DataPath> QueuePair<C, D> {
+    /// Takes a queue pair from the reset state into service. `plan` is the one that sized `parts`.
+    pub fn start(
+        control: C,
+        parts: Parts<D>,
+        plan: &Plan,
+        link: Link,
+        link_up: bool,
+    ) -> io::Result<Self> {
+        let Parts { path, sent, slots, received, buffers: Buffers { send, receive, key } } = parts;
+        let ipoib = matches!(link, Link::Ipoib(_));
+        let mut queue_pair = Self {
+            rules: HashMap::new(),
+            path,
+            reaper: Reaper::new(sent),
+            control,
+            // SAFETY: the parts were made together, with a slot for each receive buffer.
+            receiver: unsafe {
+                Receiver::new(received, slots, receive, plan.receive_batch(), ipoib)
+            },
+            out: Outbound { plan: *plan, link, buffers: send, key, is_paced: false, doorbells: 0 },
+            gate: Gate::default(),
+            status: Status::new(link_up),
+            pacing: None,
+            send_full: 0,
+            posted_before: 0,
+        };
+        queue_pair.bring_up()?;
+        Ok(queue_pair)
+    }
+
+    /// Its control plane.
+    pub fn control(&mut self) -> &mut C {
+        &mut self.control
+    }
+
+    /// Makes an IPoIB neighbour reachable. Frames to it carry the returned destination address.
+    pub fn add_ipoib_peer(&mut self, peer: &IpoibPeer) -> io::Result<Mac> {
+        match &mut self.out.link {
+            Link::Ipoib(peers) => peers.add(peer),
+            Link::Ethernet | Link::Vlan(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Whether a receive has completed, well or badly.
+    pub fn has_received(&mut self) -> bool {
+        self.receiver.has_completion()
+    }
+
+    /// How many doorbells it has rung.
+    pub fn doorbells(&self) -> u64 {
+        self.out.doorbells
+    }
+
+    /// Reads send completions, and frees what they cover. The fast path leaves this to housekeeping
+    /// and to a send that finds the queue full.
+    pub fn reap(&mut self) {
+        self.reaper.reap(&mut self.out.buffers, |id| self.path.retire(id));
+        if self.reaper.tally().fault.is_some() {
+            self.close();
+        }
+    }
+
+    /// Asks for every outstanding send to complete, and frees those that have.
+    fn reclaim(&mut self) {
+        self.path.signal(&self.out);
+        self.flush();
+        self.reap();
+    }
+
+    #[inline(never)]
+    fn send_slow(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        let mut attempt = 0;
+        loop {
+            if !self.gate.is_open {
+                return Err(SendError::Down);
+            }
+            match self.path.post(frame, &mut self.out) {
+                Ok(()) => break,
+                Err(SendError::Full) if self.make_room(attempt) => attempt += 1,
+                refusal => return refusal,
+            }
+        }
+        if doorbell == Doorbell::Now {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    /// Takes the next step towards room in a full queue. Returns false if none is left.
+    #[cold]
+    fn make_room(&mut self, attempt: u8) -> bool {
+        match attempt {
+            0 => self.reap(),
+            1 => self.reclaim(),
+            _ => self.send_full += 1,
+        }
+        attempt < 2
+    }
+}
+
+/// Tells the compiler that the caller's branch is the rare one.
+#[cold]
+#[inline(always)]
+fn cold_path() {}
+
+impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
+    fn capabilities(&self) -> Capabilities {
+        self.out.plan.capabilities()
+    }
+
+    #[inline(always)]
+    fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        if frame.total_len() < self.gate.fast_below.into()
+            && frame.segment_size == 0
+            && self.path.post_fast(frame, doorbell)
+        {
+            self.out.doorbells += u64::from(doorbell == Doorbell::Now);
+            return Ok(());
+        }
+        cold_path();
+        // Only this copy needs an address, so on the fast path the frame stays in registers.
+        self.send_slow(&{ *frame }, doorbell)
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.path.ring(&mut self.out);
+    }
+
+    #[inline(always)]
+    fn peek(&mut self) -> Option<Received<'_>> {
+        self.receiver.peek(|| self.gate = Gate::default())
+    }
+
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.receiver.has_more()
+    }
+
+    #[inline(always)]
+    fn consume(&mut self) {
+        self.receiver.consume();
+    }
+
+    #[inline]
+    fn can_keep(&mut self) -> bool {
+        self.receiver.has_spare(|spares| {
+            // SAFETY: the receiver holds the spares, and drops after the control plane.
+            let key = unsafe { self.control.register(spares, true) };
+            key.inspect_err(|error| tracing::warn!("zero-copy receives will copy: {error}")).ok()
+        })
+    }
+
+    #[inline]
+    fn keep(&mut self) -> Option<Kept> {
+        if self.can_keep() { self.receiver.keep() } else { None }
+    }
+
+    fn finish_sends(&mut self) {
+        if self.await_completions() && self.path.has_unsignalled_sends() {
+            self.control.round_trip();
+        }
+    }
+
+    fn paced_backlog(&mut self) -> Option<Duration> {
+        self.longest_backlog()
+    }
+
+    fn catch_up(&mut self) {
+        self.control.catch_up();
+    }
+
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        let Entry::Vacant(place) = self.rules.entry(*flow) else {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        };
+        // The card merges equal rules of all processes into one, which has a single tag.
+        let shareable = delivery == Delivery::Shared || flow.local.0.is_multicast();
+        place.insert(self.control.add_rule(flow, delivery, if shareable { 0 } else { tag })?);
+        Ok(())
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        let rule = self.rules.remove(flow).ok_or(io::ErrorKind::NotFound)?;
+        self.control.remove_rule(rule)
+    }
+
+    fn arm(&mut self) -> bool {
+        let wakeups = self.control.read_wakeups();
+        self.receiver.arm(wakeups)
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.control.wake_fd()
+    }
+
+    fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        self.rules.get(flow).and_then(|rule| self.control.rule_handle(rule)).into_iter().collect()
+    }
+
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.control.keep_alive_fds()
+    }
+
+    fn maintain(&mut self, thorough: bool) -> Health {
+        if self.status.is_running() {
+            let posted = self.path.posted();
+            if std::mem::replace(&mut self.posted_before, posted) == posted {
+                self.reclaim();
+            } else {
+                self.reap();
+            }
+            self.receiver.refill();
+        }
+        if thorough {
+            self.control.maintain(self.receiver.take_was_full());
+        }
+        self.recover(thorough)
+    }
+
+    fn counters(&self) -> Counters {
+        let (sent, received) = (self.reaper.tally(), self.receiver.tally());
+        Counters {
+            send_wqes: self.path.posted(),
+            send_completions: sent.completions,
+            receive_completions: received.completions,
+            error_completions: sent.errors + received.errors,
+            doorbells: self.out.doorbells,
+            send_full: self.send_full,
+            receive_drops: self.receiver.discarded() + self.control.receive_drops(),
+            free_buffers: (self.out.buffers.free() + self.receiver.idle_buffers()).into(),
+            total_buffers: (self.out.plan.sends + self.out.plan.receives).into(),
+        }
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        if !D::GATHERS {
+            return None;
+        }
+        // SAFETY: the caller's promise is passed on.
+        let key = unsafe { self.control.register(memory, false) };
+        key.inspect_err(|error| tracing::debug!("sends will be copied: {error}")).ok()
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        if D::GATHERS {
+            self.await_sends();
+            self.control.deregister(key);
+        }
+    }
+
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
+        if !self.out.plan.features.pacing {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        if pacing != self.pacing {
+            match pacing {
+                _ if self.status.is_running() => self.control.pace(pacing)?,
+                // Only a running card can say whether it takes the rate.
+                Some(_) => return Err(io::ErrorKind::NetworkDown.into()),
+                None => {}
+            }
+        }
+        self.pacing = pacing;
+        self.out.is_paced = pacing.is_some();
+        Ok(())
+    }
+
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.control.hardware_nanos(ticks).filter(|_| self.out.plan.features.clock)
+    }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.control.system_nanos(ticks).filter(|_| self.out.plan.features.clock)
+    }
+}

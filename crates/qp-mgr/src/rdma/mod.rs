@@ -1,0 +1,253 @@
+//! rdma-core as a control plane.
+
+mod open;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
+use shunt_mlx5::ClockSnapshot;
+use shunt_netlink::{LinkKind, Mac, Netlink};
+use shunt_sys::{Errno, realtime_nanos};
+use shunt_verbs::{
+    CardClock, CompletionChannel, Context, DropCount, Event, Flow, FlowRule, LinkMatch,
+    MemoryRegion, Port, ProtectionDomain, QueuePair, Reading, State,
+};
+
+pub use self::open::RdmaDevice;
+use crate::{Control, Notice};
+
+/// How an interface sits on an RDMA port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    /// The port that carries its frames.
+    pub port: Port,
+    /// The interface's address.
+    pub mac: Mac,
+    /// The interface's MTU.
+    pub mtu: u32,
+    /// The MTU of the interface under a VLAN, or else its own.
+    pub port_mtu: u32,
+    /// The interface's VLAN.
+    pub vlan: Option<u16>,
+    /// Set for a bond that the kernel fails over.
+    pub failover: Option<Failover>,
+    /// For IPoIB, the number of the kernel's queue pair.
+    pub underlay: Option<u32>,
+}
+
+/// An active-backup bond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failover {
+    /// The bond's interface index.
+    pub bond: u32,
+    /// The index of the member that was active when the queue pair opened.
+    pub active: u32,
+}
+
+impl Failover {
+    /// With no member active there is nowhere else to go, and the port may yet come back.
+    fn still_holds(self, bond: &shunt_netlink::Link) -> bool {
+        matches!(bond.kind, LinkKind::Bond { active, .. } if active.is_none_or(|now| now == self.active))
+    }
+}
+
+/// A queue pair that rdma-core has created on a real card.
+pub struct RdmaControl {
+    queue_pair: Arc<QueuePair>,
+    /// The buffers' arena, then whatever the layers above have registered.
+    regions: Vec<MemoryRegion>,
+    channel: Arc<CompletionChannel>,
+    domain: Arc<ProtectionDomain>,
+    context: Arc<Context>,
+    attachment: Attachment,
+    /// Open if the kernel may fail the interface over to another port.
+    netlink: Option<Netlink>,
+    /// Whether the data path can read a rule's tag.
+    tags: bool,
+    rate_range: Option<(u32, u32)>,
+    /// Under hardware LAG, the physical port that the kernel first gave the queue pair.
+    lag_port: Option<u8>,
+    /// The kernel's reading of an mlx5 card's PTP clock.
+    snapshot: Option<ClockSnapshot>,
+    /// Present if the card stamps arrivals, and its counter can be read.
+    clock: Option<CardClock>,
+    drops: DropCount,
+}
+
+impl RdmaControl {
+    /// The kernel assigns a port anew at each start, which would upset the rings' even spread.
+    fn keep_lag_port(&mut self) {
+        let outcome = match self.lag_port {
+            Some(port) => self.queue_pair.set_lag_port(port),
+            None => self.queue_pair.lag_port().map(|port| self.lag_port = Some(port)),
+        };
+        if let Err(error) = outcome {
+            tracing::debug!("the kernel chooses the LAG port: {error}");
+        }
+    }
+
+    fn has_failed_over(&mut self) -> bool {
+        let (Some(netlink), Some(failover)) = (&mut self.netlink, self.attachment.failover) else {
+            return false;
+        };
+        match netlink.link(failover.bond) {
+            Ok(bond) => !failover.still_holds(&bond),
+            Err(errno) => errno == Errno::NODEV,
+        }
+    }
+}
+
+impl Control for RdmaControl {
+    type Rule = Flow;
+
+    fn enter(&mut self, state: State) -> io::Result<()> {
+        self.queue_pair.enter(state)?;
+        if state == State::Sending && self.attachment.port.is_lag() {
+            self.keep_lag_port();
+        }
+        Ok(())
+    }
+
+    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<Flow> {
+        let Attachment { mac, vlan, underlay, .. } = self.attachment;
+        if underlay.is_some() && flow.local.0.is_multicast() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "IPoIB multicast"));
+        }
+        let rule = FlowRule {
+            link: underlay.is_none().then_some(LinkMatch { mac, vlan }),
+            flow: *flow,
+            delivery,
+            tag: (self.tags && tag != 0).then_some(tag),
+        };
+        Ok(Flow::new(&self.queue_pair, &rule)?)
+    }
+
+    fn remove_rule(&mut self, rule: Flow) -> io::Result<()> {
+        drop(rule);
+        Ok(())
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey> {
+        // SAFETY: the caller keeps the memory mapped, and no forked child uses Shunt's mappings.
+        let region = unsafe { MemoryRegion::new(&self.domain, memory, writable) }?;
+        let key = MemoryKey(region.key());
+        self.regions.push(region);
+        Ok(key)
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        self.regions.retain(|region| region.key() != key.0);
+    }
+
+    fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
+        let Some(pacing) = pacing else { return Ok(self.queue_pair.pace(Pacing::default())?) };
+        let (lowest, highest) = self.rate_range.ok_or(io::ErrorKind::Unsupported)?;
+        if pacing.kilobits_per_second < lowest.max(1) {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "the card cannot go so slowly"));
+        }
+        let kilobits_per_second = pacing.kilobits_per_second.min(highest);
+        let rate_alone = Pacing { kilobits_per_second, ..Pacing::default() };
+        let whole = Pacing { kilobits_per_second, ..pacing };
+        match self.queue_pair.pace(whole) {
+            // Burst and packet size are a capability of their own, which no query reveals.
+            Err(_) if whole != rate_alone => Ok(self.queue_pair.pace(rate_alone)?),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        let own = self.attachment.port.number;
+        while let Some(event) = self.context.next_event() {
+            match event {
+                Event::PortDown(port) if port == own => return Some(Notice::Link(false)),
+                Event::PortUp(port) if port == own => return Some(Notice::Link(true)),
+                Event::SubnetChanged(port) if port == own && self.attachment.underlay.is_some() => {
+                    return Some(Notice::Lost("the subnet's paths may have changed"));
+                }
+                Event::PortDown(_) | Event::PortUp(_) | Event::SubnetChanged(_) => {}
+                Event::QueueError => return Some(Notice::QueueError),
+                Event::Fatal => return Some(Notice::Lost("the card has failed")),
+            }
+        }
+        self.has_failed_over().then_some(Notice::Lost("the bond has moved to another port"))
+    }
+
+    fn round_trip(&mut self) {
+        // The answer does not matter, and a dead card has nothing under way.
+        let _ = self.context.port(self.attachment.port.number);
+    }
+
+    fn read_wakeups(&mut self) -> u32 {
+        self.channel.read_events()
+    }
+
+    fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn rule_handle(&self, rule: &Flow) -> Option<(BorrowedFd<'_>, u32)> {
+        Some((self.context.command_fd(), rule.handle()))
+    }
+
+    fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.context.command_fd()]
+    }
+
+    fn hardware_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.snapshot = self.context.clock().or(self.snapshot);
+        let own = self.clock.as_ref().map(|clock| clock.own_nanos(ticks));
+        self.snapshot.map(|snapshot| snapshot.nanos_at(ticks)).or(own)
+    }
+
+    fn system_nanos(&mut self, ticks: u64) -> Option<u64> {
+        self.clock.as_mut()?.system_nanos(ticks, realtime_nanos(), || Reading::of(&self.context))
+    }
+
+    fn receive_drops(&self) -> u64 {
+        self.drops.total()
+    }
+
+    fn pause(&mut self) {
+        rustix::thread::sched_yield();
+    }
+
+    fn catch_up(&mut self) {
+        if self.context.ticks().is_none() {
+            self.round_trip();
+        }
+    }
+
+    fn maintain(&mut self, was_full: bool) {
+        self.drops.update(was_full);
+        if let Some(clock) = &mut self.clock {
+            clock.maintain(realtime_nanos(), || Reading::of(&self.context));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shunt_netlink::{BondMode, Link};
+
+    use super::*;
+
+    #[test]
+    fn a_bond_has_failed_over_once_another_member_is_active() {
+        let bond = |active| Link {
+            index: 9,
+            name: "bond0".into(),
+            mac: [0; 6],
+            mtu: 1500,
+            up: true,
+            running: true,
+            kind: LinkKind::Bond { mode: BondMode::ActiveBackup, active },
+            master: None,
+        };
+        let failover = Failover { bond: 9, active: 3 };
+        assert!(failover.still_holds(&bond(Some(3))) && failover.still_holds(&bond(None)));
+        assert!(!failover.still_holds(&bond(Some(4))));
+    }
+}
