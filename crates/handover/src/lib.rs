@@ -8,7 +8,7 @@
 //! | [`SharedArena::stream`], [`Watcher::guard`] | [`Handover::replay_held`] |
 //! | *steer the flow* | *unsteer the flow* |
 //! | [`freeze`] | [`Handover::replay`] what the device still has |
-//! | [`collect_straggler`], a moment later | [`Handover::resume`], [`Watcher::release`] |
+//! | [`collect_late_segment`], a moment later | [`Handover::resume`], [`Watcher::release`] |
 //!
 //! # Invariants
 //! - At every instant either the socket or its [`Stream`] holds the whole connection, and the
