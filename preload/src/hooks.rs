@@ -1,5 +1,5 @@
 //! Symbols that only tell Shunt of a call and then jump to libc with the stack untouched: the
-//! variadic ones, `vfork`, and those that take a socket where Shunt cannot follow.
+//! variadic ones, `vfork`, and those that take a socket out of Shunt's sight.
 
 use std::ffi::{c_int, c_long, c_void};
 

@@ -2,7 +2,7 @@
 //!
 //! Preloading wins only a search of the global scope. A look-up in libc's handle (ctypes, cffi, JNA,
 //! .NET) and a library loaded with `RTLD_DEEPBIND` find libc's definition first, and would reach an
-//! adopted socket behind Shunt's back. So the values of those definitions are rewritten, in this
+//! adopted socket without passing through Shunt. So the values of those definitions are rewritten, in this
 //! process's private copy of the table. `dlsym` and `dlopen` stay libc's, so `RTLD_NEXT` and
 //! `RUNPATH`, which depend on who calls them, keep their meaning.
 

@@ -37,6 +37,6 @@ pub use shunt_sockets::{
 };
 pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};
-pub use thread::{Caller, ChildKind, Thread, queue_signal, set_signal_mask};
+pub use thread::{Caller, ChildKind, Thread};
 pub use transfer::Outcome;
 pub use wait::{FdSets, Poll, SetWait, WaitLimits, Waited};

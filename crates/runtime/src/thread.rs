@@ -6,13 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fen
 use std::time::Duration;
 
 use shunt_sockets::Waker;
-use shunt_sys::{Errno, Result, StaticRef, raw};
+use shunt_sys::{Errno, Result, StaticRef, raw, signal};
 
 use crate::adoption::Placement;
 use crate::cancellation::CancelState;
 use crate::wait::WaitHistory;
 
-const ALL_SIGNALS: u64 = u64::MAX;
 const CANCELLED: u8 = 4;
 /// The longest sleep of a thread that nothing can wake.
 pub(crate) const UNWAKEABLE_SLEEP: Duration = Duration::from_millis(1);
@@ -80,19 +79,19 @@ impl Thread {
         self.inside.load(Relaxed)
     }
 
-    /// Whether a handler must wait: the thread is inside, or has yet to let earlier ones run.
+    /// Whether a handler must wait: the thread is inside, or earlier ones are still deferred.
     pub fn defers_signals(&self) -> bool {
         self.is_inside() || self.is_interrupted()
     }
 
-    /// From now on, signal handlers wait.
+    /// Defers signal handlers until [`leave`](Self::leave).
     #[inline(always)]
     pub fn enter(&self) {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
     }
 
-    /// Lets the handlers that waited run. They may never return.
+    /// Runs the signal handlers that were deferred, which may jump away and never return.
     #[inline(always)]
     pub fn leave(&self) {
         compiler_fence(SeqCst);
@@ -107,18 +106,18 @@ impl Thread {
 
     #[cold]
     fn deliver(&self) {
-        let mask = set_signal_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
+        let mask = signal::set_mask(signal::ALL) & !self.deferred.swap(0, Relaxed);
         let saved = self.has_saved_mask.swap(false, Relaxed).then(|| self.saved_mask.load(Relaxed));
         self.inside.store(false, Relaxed);
-        set_signal_mask(mask);
-        saved.map(set_signal_mask);
+        signal::set_mask(mask);
+        saved.map(signal::set_mask);
     }
 
     /// Queues a signal again for when the thread leaves. The caller, a signal handler, also blocks
     /// it in the interrupted context.
     pub fn defer(&self, info: &libc::siginfo_t, restarts: bool) {
-        let bit = 1 << (info.si_signo - 1);
-        change_mask(libc::SIG_BLOCK, bit);
+        let bit = signal::bit(info.si_signo);
+        signal::block(bit);
         self.deferred.fetch_or(bit, Relaxed);
         if restarts {
             self.interrupting.fetch_and(!bit, Relaxed);
@@ -126,7 +125,7 @@ impl Thread {
             self.interrupting.fetch_or(bit, Relaxed);
         }
         self.timeout.iter().for_each(|part| part.store(0, Relaxed));
-        queue_signal(info);
+        signal::requeue(info);
     }
 
     /// Notes that the next call may come from a child.
@@ -215,14 +214,14 @@ impl Thread {
         wait: impl FnOnce() -> T,
         interrupted: impl FnOnce(&T) -> bool,
     ) -> T {
-        let original = set_signal_mask(ALL_SIGNALS) & !self.deferred.swap(0, Relaxed);
-        set_signal_mask(mask);
+        let original = signal::set_mask(signal::ALL) & !self.deferred.swap(0, Relaxed);
+        signal::set_mask(mask);
         let result = catch_unwind(AssertUnwindSafe(wait));
         if result.as_ref().is_ok_and(interrupted) && self.is_interrupted() {
             self.saved_mask.store(original, Relaxed);
             self.has_saved_mask.store(true, Relaxed);
         } else {
-            set_signal_mask(original);
+            signal::set_mask(original);
             self.deferred.fetch_and(!original, Relaxed);
         }
         result.unwrap_or_else(|panic| resume_unwind(panic))
@@ -264,32 +263,8 @@ impl Thread {
 /// Runs `spawn` with every signal blocked that glibc lets a thread block, for a new thread to inherit.
 pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     const GLIBC_INTERNAL: u64 = 0b11 << 31;
-    let previous = set_signal_mask(ALL_SIGNALS & !GLIBC_INTERNAL);
+    let previous = signal::set_mask(signal::ALL & !GLIBC_INTERNAL);
     let result = spawn();
-    set_signal_mask(previous);
+    signal::set_mask(previous);
     result
-}
-
-/// Makes a signal pending for the calling thread again, with its record unchanged.
-pub fn queue_signal(info: &libc::siginfo_t) {
-    let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
-    let [process, thread] = [process, thread].map(|id| id.as_raw_nonzero().get() as usize);
-    let arguments = [process, thread, info.si_signo as usize, std::ptr::from_ref(info) as usize];
-    // SAFETY: the kernel only reads the record.
-    let _ = unsafe { raw::syscall(libc::SYS_rt_tgsigqueueinfo, arguments) };
-}
-
-/// Sets the calling thread's signal mask, and returns the previous one.
-pub fn set_signal_mask(mask: u64) -> u64 {
-    change_mask(libc::SIG_SETMASK, mask)
-}
-
-/// Returns the previous mask.
-fn change_mask(how: i32, mask: u64) -> u64 {
-    let mut previous = 0_u64;
-    let arguments =
-        [how as usize, &raw const mask as usize, &raw mut previous as usize, size_of::<u64>()];
-    // SAFETY: both pointers are to locals of the size given.
-    let _ = unsafe { raw::syscall(libc::SYS_rt_sigprocmask, arguments) };
-    previous
 }

@@ -21,7 +21,8 @@ use libc::{siginfo_t, ucontext_t};
 use shunt_interpose::enter::contained;
 use shunt_interpose::wait::to_timespec;
 use shunt_interpose::{PROCESS, thread};
-use shunt_runtime::{Fate, queue_signal, set_signal_mask};
+use shunt_runtime::Fate;
+use shunt_sys::signal::{self, bit};
 use shunt_sys::{Result, keeping_errno, probe, raw};
 
 use super::default_action::{self, Action};
@@ -112,12 +113,12 @@ fn handle(info: &siginfo_t, context: &mut ucontext_t) {
     match role {
         Role::Bystander => await_death(),
         Role::Timed if !thread.is_inside() => {
-            set_signal_mask(!timer);
+            signal::set_mask(!timer);
             thread.enter();
             if contained(|| PROCESS.before_exit()).is_none() {
                 PROCESS.leave_to_watcher(Fate::Ends);
             }
-            set_signal_mask(u64::MAX);
+            signal::set_mask(signal::ALL);
         }
         Role::Timed | Role::Untimed => PROCESS.leave_to_watcher(Fate::Ends),
     }
@@ -151,7 +152,7 @@ fn take_default_action(info: &siginfo_t, context: &mut ucontext_t) {
     }
     // No other handler may run first. A call such as `ppoll` would also block the signal again.
     *mask_of(context) = !bit(info.si_signo);
-    queue_signal(info);
+    signal::requeue(info);
     // Process 1 ignores the queued signal, and dies only when its fault recurs. On x86 a
     // breakpoint does not recur, so this raises another.
     #[cfg(target_arch = "x86_64")]
@@ -167,8 +168,8 @@ unsafe extern "C" fn on_timeout(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
     let Some(cause) = DEATH.own_cause() else { return };
     PROCESS.leave_to_watcher(Fate::Ends);
     let _ = Action::default().install(cause.si_signo);
-    queue_signal(&cause);
-    set_signal_mask(!bit(cause.si_signo));
+    signal::requeue(&cause);
+    signal::set_mask(!bit(cause.si_signo));
     // Only process 1 gets this far.
     // SAFETY: the process ends.
     let _ = unsafe {
@@ -209,7 +210,7 @@ fn start_timer(signal: c_int, delay: Duration) -> Result<()> {
 }
 
 fn await_death() -> ! {
-    set_signal_mask(u64::MAX);
+    signal::set_mask(signal::ALL);
     loop {
         // SAFETY: with no entry and no timeout, the call only sleeps.
         let _ = unsafe { raw::syscall(libc::SYS_ppoll, [0; 5]) };
@@ -220,10 +221,6 @@ fn await_death() -> ! {
 fn mask_of(context: &mut ucontext_t) -> &mut u64 {
     // SAFETY: a set starts with the kernel's word, which is all that the kernel reads of it.
     unsafe { &mut *(&raw mut context.uc_sigmask).cast() }
-}
-
-fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
 }
 
 fn thread_id() -> c_int {

@@ -2,13 +2,13 @@
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The longest that the processor's counter is trusted between looks at the kernel's clock.
+/// The longest that the processor's counter is trusted between readings of the kernel's clock.
 const LONGEST_STRETCH_NANOS: u128 = 100_000_000;
 
 /// `CLOCK_MONOTONIC`, interpolated with the processor's counter.
 ///
 /// It calibrates itself as it is used: it extrapolates over at most a sixteenth of the span that it
-/// has measured. A counter that jumps, in either direction, only causes a look at the kernel's clock.
+/// has measured. A counter that jumps, in either direction, only causes a reading of the kernel's clock.
 #[derive(Clone, Debug)]
 pub struct Clock {
     base_ticks: u64,

@@ -1,4 +1,4 @@
-//! Short-lived processes that share the program's memory, and that it cannot see.
+//! Short-lived processes that share the program's memory, but that the program cannot see.
 //!
 //! A helper has no exit signal, so only a wait that asks for clones finds it. It runs on a stack of
 //! its own, and must touch neither the heap nor thread locals.
@@ -7,10 +7,8 @@ use std::arch::asm;
 use std::cell::Cell;
 use std::ptr;
 
-use crate::{Errno, Mapping, Result, raw};
+use crate::{Errno, Mapping, Result, raw, signal};
 
-/// The mask that blocks every signal.
-pub const ALL_SIGNALS: u64 = !0;
 const STACK_LEN: usize = 32 * 1024;
 
 /// Runs `work` in a helper that also shares the descriptor table, and waits for its result.
@@ -32,33 +30,20 @@ pub(crate) unsafe fn run_sharing_descriptors<T>(work: &dyn Fn() -> T) -> Result<
     }
     let stack = Mapping::stack(STACK_LEN + rustix::param::page_size())?;
     let job = Job { work, result: Cell::new(None) };
-    let mask = set_signal_mask(ALL_SIGNALS)?;
+    let mask = signal::try_set_mask(signal::ALL)?;
     // SAFETY: the stack is unused, signals are blocked, and the caller vouches for the work.
     let cloned = unsafe { clone(libc::CLONE_FILES | libc::CLONE_UNTRACED, &stack, run, &job) };
     if let Ok(pid) = cloned {
         reap(pid);
     }
-    let _ = set_signal_mask(mask);
+    signal::set_mask(mask);
     cloned.and_then(|_| job.result.take().ok_or(Errno::CHILD))
 }
 
-/// A helper could then become that namespace's first process, whose exit would end the namespace.
+/// Whether a helper could become a new PID namespace's first process, whose exit would end it.
 fn children_enter_another_pid_namespace() -> bool {
     let namespace = |path| rustix::fs::stat(path).map(|status| status.st_ino).ok();
     namespace(c"/proc/thread-self/ns/pid") != namespace(c"/proc/thread-self/ns/pid_for_children")
-}
-
-/// Sets the calling thread's signal mask and returns the old one.
-pub fn set_signal_mask(mask: u64) -> Result<u64> {
-    let mut old = 0_u64;
-    let arguments = [
-        libc::SIG_SETMASK as usize,
-        &raw const mask as usize,
-        &raw mut old as usize,
-        size_of::<u64>(),
-    ];
-    // SAFETY: the kernel reads one mask and writes the other.
-    unsafe { raw::syscall(libc::SYS_rt_sigprocmask, arguments) }.map(|_| old)
 }
 
 /// Waits for the end of a helper that has no exit signal.

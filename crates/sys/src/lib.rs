@@ -1,8 +1,8 @@
 //! The operating system, for code that lives inside another program.
 //!
 //! Nothing here changes `errno`, or calls a libc symbol that Shunt interposes. Descriptors are
-//! hidden from the program. A forked child keeps none of them, and no mapping but one that was made
-//! [for it](Mapping::shared_with_children).
+//! hidden from the program. A forked child keeps none of them, and inherits a [`Mapping`] only if
+//! its constructor says so.
 
 mod address_space;
 mod clock;
@@ -19,6 +19,7 @@ pub mod panics;
 mod prefetch;
 pub mod probe;
 pub mod raw;
+pub mod signal;
 mod static_ref;
 mod tripwire;
 mod unobserved;

@@ -14,9 +14,9 @@ const HELD_WITH_SLEEPERS: u32 = 2;
 /// A few microseconds: longer than a holder on another core takes over one packet.
 const SPINS: u32 = 200;
 
-/// A mutex without poisoning, whose pollers can give way to threads with work to do.
+/// A mutex without poisoning, whose [`try_lock`](Self::try_lock) lets waiting threads go first.
 #[derive(Debug, Default)]
-#[repr(C)] // One register then points at the state and at the value.
+#[repr(C)] // The value is near the state, so one base register reaches both.
 pub struct Lock<T> {
     state: AtomicU32,
     waiting: AtomicU32,

@@ -7,13 +7,13 @@ use std::panic::resume_unwind;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::StaticRef;
+use once_cell::race::OnceBox;
 
 /// What unwinding carries.
 pub type Panic = Box<dyn Any + Send>;
 
 /// Each place that is armed, and how many passes it has left.
-static TRAPS: StaticRef<Vec<(String, AtomicI64)>> = StaticRef::new();
+static TRAPS: OnceBox<Vec<(String, AtomicI64)>> = OnceBox::new();
 
 thread_local! {
     /// The bytes that this thread's panicking call had moved, or 0.
@@ -30,7 +30,7 @@ impl Drop for Moved {
     }
 }
 
-/// The first report stands: it comes from the innermost frame, whose count is the latest.
+/// Keeps the first report, because it comes from the innermost frame, whose count is the latest.
 #[cold]
 #[inline(never)]
 fn report(len: usize) {
@@ -61,13 +61,14 @@ pub fn take_moved() -> Option<usize> {
     Some(MOVED.take()).filter(|&len| len != 0)
 }
 
-/// Arms the [`trap`]s in a list such as `sent:50,restore:1`, each for that pass through it.
+/// Arms [`trap`]s, once in a process. `sent:50,restore:1` panics at the fiftieth pass through
+/// `sent` and at the first through `restore`.
 pub fn arm(list: &str) {
     let parse = |entry: &str| {
         let (place, pass) = entry.split_once(':')?;
         Some((place.to_owned(), AtomicI64::new(pass.parse().ok()?)))
     };
-    TRAPS.install(list.split(',').filter_map(parse).collect());
+    TRAPS.get_or_init(|| Box::new(list.split(',').filter_map(parse).collect()));
 }
 
 /// Panics if a test has [armed](arm) `place`. It belongs only in code that is cold anyway.

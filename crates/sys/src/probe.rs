@@ -74,7 +74,7 @@ unsafe fn can_write_byte(address: *const u8) -> bool {
 #[inline(always)]
 fn each_page<T>(start: *const T, count: usize, test: impl Fn(*const u8) -> bool) -> bool {
     let (start, len) = (start.cast::<u8>(), count.saturating_mul(size_of::<T>()));
-    // The first page and the kernel's half are easy to tell, so they do not rely on the handler.
+    // Null and kernel addresses are refused by comparison, which works even without the handler.
     len == 0
         || start.addr() as isize >= PAGE as isize
             && test(start)

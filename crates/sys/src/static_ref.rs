@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
-/// A reference that threads read without a lock, and that a forked child can clear. Zero is `None`.
+/// A reference that threads read without a lock. Unlike a once-cell, it can be cleared, and all
+/// zeros is `None`, so it can lie in memory that the kernel zeroes.
 #[derive(Debug)]
 pub struct StaticRef<T: 'static>(AtomicPtr<T>);
 

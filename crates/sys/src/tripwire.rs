@@ -95,7 +95,7 @@ impl Tripwire {
         ring.head.load(Relaxed) != ring.tail.load(Acquire)
     }
 
-    /// Watches `fd`, unless a poll is still pending. Trips at once if it is readable already.
+    /// Watches `fd`, unless a poll is still pending. It trips immediately if it is readable already.
     pub fn arm(&self, fd: impl AsFd) -> Result<()> {
         let mut context = self.context.lock();
         if !self.tripped() {
@@ -124,7 +124,7 @@ impl Tripwire {
 
     /// Ends a pending poll, which would keep the descriptor's file open.
     ///
-    /// Its completion arrives a moment later, and at worst trips the next `arm` for nothing.
+    /// Its completion arrives a moment later, and at worst causes one needless trip after the next `arm`.
     pub fn disarm(&self) {
         let context = self.context.lock();
         if let Some(context) = context.as_ref().filter(|_| !self.tripped()) {

@@ -1,4 +1,4 @@
-//! Keeping a sanitizer's eyes off the C libraries that Shunt calls.
+//! Turning a sanitizer's checks off while Shunt calls C libraries.
 //!
 //! A sanitizer sees what rdma-core allocates and touches, but neither the pointers in Shunt's heap
 //! nor Shunt's locks. It would report leaks and races that are not there, and fail the program.
@@ -6,13 +6,13 @@
 use std::ffi::{c_char, c_int};
 use std::marker::PhantomData;
 
-use crate::StaticRef;
+use once_cell::race::OnceBox;
 
 /// A function of a sanitizer's runtime. Those that take arguments take a file's name and a line.
 pub type Switch = unsafe extern "C" fn(*const c_char, c_int);
 
 /// For each check, the functions that turn it off and on again for the calling thread.
-static CHECKS: StaticRef<Vec<[Switch; 2]>> = StaticRef::new();
+static CHECKS: OnceBox<Vec<[Switch; 2]>> = OnceBox::new();
 
 /// While this lives, its thread's allocations are not leaks, and its accesses are not races.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ impl Unobserved {
     /// They may be called in pairs at any time, and no value of this type exists yet.
     pub unsafe fn set_checks(checks: Vec<[Switch; 2]>) {
         if !checks.is_empty() {
-            CHECKS.install(checks);
+            CHECKS.get_or_init(|| Box::new(checks));
         }
     }
 

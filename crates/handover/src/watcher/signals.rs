@@ -1,7 +1,6 @@
 //! Signal dispositions, set without libc.
 
-use shunt_sys::helper::set_signal_mask;
-use shunt_sys::{Result, raw};
+use shunt_sys::{Result, raw, signal};
 
 const LAST_SIGNAL: i32 = 64;
 /// Signals that a terminal or a service manager sends to a whole process group. The watcher must
@@ -19,5 +18,5 @@ pub(super) fn reset_dispositions() -> Result<()> {
         // SAFETY: the kernel only reads the action, which names no function.
         unsafe { raw::syscall(libc::SYS_rt_sigaction, arguments) }?;
     }
-    set_signal_mask(0).map(drop)
+    signal::try_set_mask(0).map(drop)
 }

@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet};
-use shunt_sys::helper::{ALL_SIGNALS, clone, exit, reap, set_signal_mask};
-use shunt_sys::{Errno, Mapping, Result, raw};
+use shunt_sys::helper::{clone, exit, reap};
+use shunt_sys::{Errno, Mapping, Result, raw, signal};
 
 use super::{CHANNEL_FD, Command, PASSED_FD, Program};
 
@@ -50,7 +50,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
 
     // A subreaper would inherit the watcher in place of init.
     let subreaper = process::child_subreaper()?;
-    let mask = set_signal_mask(ALL_SIGNALS)?;
+    let mask = signal::try_set_mask(signal::ALL)?;
     if subreaper.is_some() {
         let _ = process::set_child_subreaper(None);
     }
@@ -62,7 +62,7 @@ pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result
     if subreaper.is_some() {
         let _ = process::set_child_subreaper(subreaper);
     }
-    set_signal_mask(mask)?;
+    signal::try_set_mask(mask)?;
 
     cloned?;
     match plan.error.load(Relaxed) {

@@ -19,11 +19,11 @@ const SLOT_COUNT: usize = 8192;
 const BUSY: i32 = 1 << 30;
 /// How long another thread is given to finish one system call, in microseconds. In a child that
 /// was cloned meanwhile, it never does.
-const PATIENCE: u64 = 1_000_000;
+const TIMEOUT: u64 = 1_000_000;
 
 static SLOTS: [Slot; SLOT_COUNT] = [const { Slot::free() }; SLOT_COUNT];
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
-/// No hidden descriptor has ever lain outside these bounds, which settles most look-ups at once.
+/// No hidden descriptor has ever lain outside these bounds, so most look-ups need no search.
 static LOWEST: AtomicI32 = AtomicI32::new(i32::MAX);
 static HIGHEST: AtomicI32 = AtomicI32::new(0);
 
@@ -34,8 +34,8 @@ struct Slot {
     /// The calls of [`HiddenFd::with_number`] under way.
     users: AtomicU32,
     /// Where a C library keeps the descriptor's number, or null.
-    home: AtomicPtr<RawFd>,
-    /// The program has been told the number.
+    location: AtomicPtr<RawFd>,
+    /// The program has been told the number, so it must not change with the limit.
     shown: AtomicBool,
     /// While the descriptor is being closed, its inode plus one. Otherwise 0.
     closing: AtomicU64,
@@ -46,7 +46,7 @@ impl Slot {
         Self {
             value: AtomicI32::new(0),
             users: AtomicU32::new(0),
-            home: AtomicPtr::new(ptr::null_mut()),
+            location: AtomicPtr::new(ptr::null_mut()),
             shown: AtomicBool::new(false),
             closing: AtomicU64::new(0),
         }
@@ -61,7 +61,7 @@ impl Slot {
     }
 
     fn release(&self) {
-        self.home.store(ptr::null_mut(), Relaxed);
+        self.location.store(ptr::null_mut(), Relaxed);
         self.shown.store(false, Relaxed);
         // The slot stays taken, with no number, until all of it is reset.
         self.value.store(BUSY, SeqCst);
@@ -95,9 +95,9 @@ impl Slot {
         if self.value.compare_exchange(from + 1, (to.0 + 1) | BUSY, SeqCst, Acquire).is_err() {
             return false;
         }
-        if let Some(home) = NonNull::new(self.home.load(Acquire)) {
-            // SAFETY: a home is valid until `unprotect`, which waits while the slot is busy.
-            unsafe { home.write(to.0) };
+        if let Some(location) = NonNull::new(self.location.load(Acquire)) {
+            // SAFETY: the record is valid until `unprotect`, which waits while the slot is busy.
+            unsafe { location.write(to.0) };
         }
         self.value.store(to.0 + 1, Release);
         std::mem::forget(to);
@@ -106,7 +106,7 @@ impl Slot {
     }
 
     /// Waits for a move to end, and keeps any other from starting. Returns the descriptor.
-    fn seize(&self) -> RawFd {
+    fn pin(&self) -> RawFd {
         while self.value.fetch_or(BUSY, SeqCst) & BUSY != 0 {
             rustix::thread::sched_yield();
         }
@@ -174,7 +174,7 @@ impl AsRawFd for HiddenFd {
 
 impl Drop for HiddenFd {
     fn drop(&mut self) {
-        let fd = self.slot.seize();
+        let fd = self.slot.pin();
         self.slot.closing.store(inode_mark(fd), SeqCst);
         drop(Transient(fd));
         self.slot.release();
@@ -219,24 +219,25 @@ impl Drop for Transient {
 }
 
 /// Moves a descriptor that a C library owns out of the program's way. The library keeps its number
-/// at `home`, which is rewritten now and at each later move.
+/// at `location`, which is rewritten now and at each later move.
 ///
 /// # Safety
-/// `home` holds the only record of an open descriptor, and stays valid until [`unprotect`].
-pub unsafe fn protect(home: NonNull<RawFd>) -> Result<()> {
+/// `location` holds the only record of an open descriptor, and stays valid until [`unprotect`].
+pub unsafe fn protect(location: NonNull<RawFd>) -> Result<()> {
     // SAFETY: this function's contract.
-    let copy = HiddenFd::duplicate(raw::program_fd(unsafe { home.read() }))?;
+    let copy = HiddenFd::duplicate(raw::program_fd(unsafe { location.read() }))?;
     // SAFETY: as above. The library now has the copy, so the original is ours to close.
-    drop(Transient(unsafe { home.replace(copy.as_raw_fd()) }));
-    copy.slot.home.store(home.as_ptr(), Release);
+    drop(Transient(unsafe { location.replace(copy.as_raw_fd()) }));
+    copy.slot.location.store(location.as_ptr(), Release);
     std::mem::forget(copy);
     Ok(())
 }
 
 /// Undoes [`protect`], before the library closes the descriptor.
-pub fn unprotect(home: NonNull<RawFd>) {
-    if let Some(slot) = used().iter().find(|slot| slot.home.load(Acquire) == home.as_ptr()) {
-        slot.seize();
+pub fn unprotect(location: NonNull<RawFd>) {
+    if let Some(slot) = used().iter().find(|slot| slot.location.load(Acquire) == location.as_ptr())
+    {
+        slot.pin();
         slot.release();
     }
 }
@@ -296,9 +297,9 @@ pub fn disown_closed(reused: RawFd) -> bool {
         let disowned = (0..NEVER_OPEN).contains(&fd)
             && is_lost(fd)
             && slot.value.compare_exchange(fd + 1, NEVER_OPEN + 1, SeqCst, Acquire).is_ok();
-        if let Some(home) = NonNull::new(slot.home.load(Acquire)).filter(|_| disowned) {
-            // SAFETY: a home is valid until `unprotect`, which the caller's locks keep away.
-            unsafe { home.write(NEVER_OPEN) };
+        if let Some(location) = NonNull::new(slot.location.load(Acquire)).filter(|_| disowned) {
+            // SAFETY: the record is valid until `unprotect`, which the caller's locks keep away.
+            unsafe { location.write(NEVER_OPEN) };
         }
         disowned
     };
@@ -340,7 +341,7 @@ fn inode_mark(fd: RawFd) -> u64 {
 
 fn wait_until(mut done: impl FnMut() -> bool) {
     let mut deadline = None;
-    while !done() && Clock::exact() < *deadline.get_or_insert_with(|| Clock::exact() + PATIENCE) {
+    while !done() && Clock::exact() < *deadline.get_or_insert_with(|| Clock::exact() + TIMEOUT) {
         rustix::thread::sched_yield();
     }
 }
@@ -446,17 +447,17 @@ mod tests {
     fn a_librarys_record_of_a_protected_descriptor_follows_each_move() {
         let _turn = ONE_AT_A_TIME.lock();
         let mut record = eventfd(7, EventfdFlags::empty()).unwrap().into_raw_fd();
-        let home = NonNull::from(&mut record);
-        // SAFETY: `record` outlives its protection, and is reached only through `home`.
+        let location = NonNull::from(&mut record);
+        // SAFETY: `record` outlives its protection, and is reached only through `location`.
         let [first, second] = unsafe {
-            protect(home).unwrap();
-            let first = home.read();
+            protect(location).unwrap();
+            let first = location.read();
             vacate(first).unwrap();
-            [first, home.read()]
+            [first, location.read()]
         };
         assert!(first > 200 && !contains(first) && contains(second));
 
-        unprotect(home);
+        unprotect(location);
 
         assert!(!contains(second));
         let mut count = [0; 8];

@@ -1,8 +1,8 @@
 //! Which number a hidden descriptor gets.
 //!
 //! The best numbers lie above the soft `RLIMIT_NOFILE`, where the program can never get one, and
-//! above `FD_SETSIZE`, where it needs none for `select` even if it raises its limit. They are kept
-//! low beyond that, because the kernel's table grows to hold the highest and each `fork` copies it.
+//! above `FD_SETSIZE`, so that they take none that `select` could use if the limit is raised. They
+//! are otherwise kept low, because the kernel's table grows to hold the highest and each `fork` copies it.
 
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
@@ -63,7 +63,8 @@ impl Limits {
         if !self.has_room_above() || __libc_single_threaded.load(Relaxed) {
             return self.place(fd.as_fd());
         }
-        // A helper process is slow to start, so the descriptor waits for it at a higher number.
+        // Going above the limit takes a helper process, which is slow to start. So a first move
+        // frees the low number.
         let Ok(below) = self.place_below(fd.as_fd(), CEILING) else {
             return self.place_above(fd.as_fd());
         };
