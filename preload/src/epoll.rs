@@ -85,7 +85,7 @@ unsafe fn wait_on_set(
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
-    let result = wait(|thread| SetWait::run(&PROCESS, thread, set, events, limits), kernel);
+    let result = wait(|waiter| SetWait::run(waiter, set, events, limits), kernel);
     sanitizers::acquire();
     result
 }

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use libc::{pid_t, rlimit};
+use shunt_runtime::log::standard_error;
 
 use crate::enter::{from_c, inside, to_c};
 use crate::{PROCESS, next};
@@ -13,7 +14,7 @@ pub(crate) fn copy_onto(target: c_int, kernel: impl Fn() -> c_int) -> c_int {
         .flatten()
         .map_or_else(&kernel, |result| to_c(result) as c_int);
     if result == libc::STDERR_FILENO {
-        inside(|_| shunt_runtime::log::standard_error_replaced());
+        inside(|_| standard_error::replaced());
     }
     result
 }
@@ -30,7 +31,7 @@ pub(crate) unsafe fn reopened(stream: *mut libc::FILE) -> *mut libc::FILE {
     if unsafe {
         !stream.is_null() && stream == stderr && libc::fileno(stream) == libc::STDERR_FILENO
     } {
-        inside(|_| shunt_runtime::log::standard_error_reopened());
+        inside(|_| standard_error::reopened());
     }
     stream
 }

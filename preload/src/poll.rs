@@ -11,7 +11,7 @@ use shunt_sys::{Errno, probe};
 use crate::enter::fail;
 use crate::next::gate;
 use crate::wait::{millis, read_limits, wait};
-use crate::{DESCRIPTORS, PROCESS, extra, next};
+use crate::{DESCRIPTORS, extra, next};
 
 /// More entries than any process may have descriptors: the kernel refuses such a call.
 const MOST_ENTRIES: nfds_t = 1 << 30;
@@ -42,7 +42,7 @@ unsafe fn poll_entries(
         // SAFETY: the same contract.
         return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, limits) };
     }
-    wait(|thread| Poll::run(&PROCESS, thread, entries, limits), kernel)
+    wait(|waiter| Poll::run(waiter, entries, limits), kernel)
 }
 
 gate!(

@@ -38,7 +38,7 @@ unsafe fn select_sets(
         // SAFETY: the same contract.
         return unsafe { extra::select_screened(count, sets, limits) };
     }
-    wait(|thread| readable.select(&PROCESS, thread, limits), kernel)
+    wait(|waiter| readable.select(waiter, limits), kernel)
 }
 
 #[unsafe(no_mangle)]

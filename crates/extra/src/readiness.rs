@@ -80,9 +80,7 @@ pub unsafe fn poll_screened(entries: *mut pollfd, count: nfds_t, limits: WaitLim
     let list = || unsafe { slice::from_raw_parts_mut(entries, count as usize) };
     // SAFETY: likewise.
     let kernel = |timeout, mask| unsafe { next::ppoll(entries, count, timeout, mask) };
-    let once = |limits| {
-        wait(|thread| Poll::run(&PROCESS, thread, list(), limits), || in_c(limits, kernel))
-    };
+    let once = |limits| wait(|waiter| Poll::run(waiter, list(), limits), || in_c(limits, kernel));
     until_reported(limits, once, |_| {
         for entry in list() {
             if entry.revents & READABLE != 0
@@ -127,7 +125,7 @@ pub unsafe fn select_screened(count: c_int, sets: [*mut fd_set; 3], limits: Wait
                 |timeout, mask| next::pselect(count, sets[0], sets[1], sets[2], timeout, mask);
             let kernel = || in_c(limits, kernel);
             let Some(sets) = FdSets::new(count as usize, sets) else { return kernel() };
-            wait(|thread| sets.select(&PROCESS, thread, limits), kernel)
+            wait(|waiter| sets.select(waiter, limits), kernel)
         }
     };
     until_reported(limits, once, |mut ready| {
@@ -172,10 +170,7 @@ pub unsafe fn wait_on_set_screened(
         unsafe {
             let kernel = |_, mask| next::epoll_pwait(set, events, room, millis, mask);
             let list = || slice::from_raw_parts_mut(events.cast(), room as usize);
-            wait(
-                |thread| SetWait::run(&PROCESS, thread, set, list(), limits),
-                || in_c(limits, kernel),
-            )
+            wait(|waiter| SetWait::run(waiter, set, list(), limits), || in_c(limits, kernel))
         }
     };
     until_reported(limits, once, |ready| {

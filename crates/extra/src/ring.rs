@@ -42,17 +42,16 @@ impl RingDescriptor {
 
     /// The epoll set behind the completions of the ring descriptor `fd`.
     pub(crate) fn completion_set(fd: RawFd) -> Result<RawFd> {
-        let (set, is_new) = Self::with(fd, |ring| match ring.completion_set {
-            Some(set) => Ok((set, false)),
-            None => {
-                let set = epoll::create(CreateFlags::CLOEXEC)?.into_raw_fd();
-                Ok((*ring.completion_set.insert(set), true))
+        let mut created = None;
+        let set = Self::with(fd, |ring| {
+            if ring.completion_set.is_none() {
+                created = Some(epoll::create(CreateFlags::CLOEXEC)?.into_raw_fd());
+                ring.completion_set = created;
             }
-        })?;
-        if is_new {
-            PROCESS.set_created(set);
-        }
-        Ok(set)
+            ring.completion_set.ok_or(Errno::BADFD)
+        });
+        created.inspect(|&set| PROCESS.set_created(set));
+        set
     }
 
     pub(crate) fn with_backlog<T>(work: impl FnOnce(&mut Backlog) -> T) -> Option<T> {

@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use libc::{sigset_t, timespec};
-use shunt_runtime::{Thread, WaitLimits, Waited};
+use shunt_runtime::{WaitLimits, Waited, Waiter};
 use shunt_sys::{Clock, Errno, Result, probe};
 
+use crate::PROCESS;
 use crate::enter::{inside_cancellable, to_c};
 
 /// The argument at `address`, which may be null, or `EFAULT`.
@@ -78,9 +79,12 @@ pub unsafe fn read_limits(timeout: *const timespec, mask: *const sigset_t) -> Re
 
 /// Completes a readiness call: retries it after a cancellation, or leaves it to the kernel.
 #[inline(always)]
-pub fn wait(mut attempt: impl FnMut(&Thread) -> Waited, kernel: impl FnOnce() -> c_int) -> c_int {
+pub fn wait(
+    mut attempt: impl FnMut(Waiter<'_>) -> Waited,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
     loop {
-        match inside_cancellable(-1, &mut attempt) {
+        match inside_cancellable(-1, |thread| attempt(Waiter::new(&PROCESS, thread))) {
             Some(Waited::Done(result)) => return to_c(result) as c_int,
             Some(Waited::Restart) => {}
             Some(Waited::Kernel(set)) => {

@@ -1,8 +1,6 @@
 //! Running deep code on a stack of Shunt's own, since the program's may be a small coroutine's.
 
-use std::arch::asm;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
+use corosensei::stack::{Stack, StackPointer};
 use shunt_sys::{Lock, Mapping};
 
 /// Opening a ring takes about 40 KiB. Only the pages in use take memory.
@@ -17,47 +15,31 @@ static SPARE: Lock<Option<Mapping>> = Lock::new(None);
 pub(crate) fn on_alternate_stack<T>(work: impl FnOnce() -> T) -> T {
     let spare = SPARE.lock_if_free().and_then(|mut spare| spare.take());
     let Some(stack) = spare.or_else(|| Mapping::stack(SIZE).ok()) else { return work() };
-    let (mut work, mut result) = (Some(work), None);
-    // No unwinder can follow the switch, so a panic is carried across it.
-    switch(&stack, &mut || result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
+    let mut stack = Guarded(stack);
+    let result = corosensei::on_stack(&mut stack, work);
     if let Some(mut spare) = SPARE.lock_if_free() {
-        spare.get_or_insert(stack);
+        spare.get_or_insert(stack.0);
     }
-    match result {
-        Some(Ok(result)) => result,
-        Some(Err(panic)) => resume_unwind(panic),
-        None => unreachable!("the switch calls its closure"),
-    }
+    result
 }
 
-fn switch(stack: &Mapping, mut call: &mut dyn FnMut()) {
-    extern "C" fn enter(call: &mut &mut dyn FnMut()) {
-        call();
+struct Guarded(Mapping);
+
+// SAFETY: the mapping is aligned to a page, and `Mapping::stack` made its lowest page a guard.
+unsafe impl Stack for Guarded {
+    fn base(&self) -> StackPointer {
+        self.limit().saturating_add(self.0.len())
     }
-    let top = stack.as_ptr().wrapping_add(stack.len());
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the stack is aligned to 16 and outlives the call, which preserves the saved pointer.
-    unsafe {
-        asm!(
-            "mov r12, rsp", "mov rsp, {top}", "call {enter}", "mov rsp, r12",
-            top = in(reg) top, enter = sym enter, in("rdi") &raw mut call, out("r12") _,
-            clobber_abi("C"),
-        );
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: the stack is aligned to 16 and outlives the call, which preserves the saved pointer.
-    unsafe {
-        asm!(
-            "mov x20, sp", "mov sp, {top}", "bl {enter}", "mov sp, x20",
-            top = in(reg) top, enter = sym enter, in("x0") &raw mut call, out("x20") _,
-            clobber_abi("C"),
-        );
+
+    fn limit(&self) -> StackPointer {
+        self.0.memory().addr()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::hint::black_box;
+    use std::panic::{catch_unwind, resume_unwind};
 
     use super::*;
 

@@ -39,4 +39,4 @@ pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};
 pub use thread::{Caller, ChildKind, Thread};
 pub use transfer::Outcome;
-pub use wait::{FdSets, Poll, SetWait, WaitLimits, Waited};
+pub use wait::{FdSets, Poll, SetWait, WaitLimits, Waited, Waiter};

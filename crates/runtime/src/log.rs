@@ -1,6 +1,6 @@
 //! Where `tracing` events go: one line each, to stderr or the log file, never to stdout.
 
-mod standard_error;
+pub mod standard_error;
 
 use std::fmt::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,53 +12,28 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::process::{Resource, getrlimit};
 use shunt_settings::{PathTemplate, Settings};
 use shunt_sys::{Errno, Transient};
-use tracing::field::{Field, Visit};
-use tracing::level_filters::LevelFilter;
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter as Filter;
 use tracing::{Event, Metadata, Subscriber, span};
 
-use self::standard_error::StandardError;
 use crate::process::own_pid;
 
-static STANDARD_ERROR: StandardError = StandardError::new();
-
 /// In the order of [`shunt_settings::LogLevel`].
-const LEVELS: [LevelFilter; 6] = [
-    LevelFilter::OFF,
-    LevelFilter::ERROR,
-    LevelFilter::WARN,
-    LevelFilter::INFO,
-    LevelFilter::DEBUG,
-    LevelFilter::TRACE,
-];
+const LEVELS: [Filter; 6] =
+    [Filter::OFF, Filter::ERROR, Filter::WARN, Filter::INFO, Filter::DEBUG, Filter::TRACE];
 
 /// Starts logging, which includes any panic's message.
 pub(crate) fn start(settings: &Settings) {
-    STANDARD_ERROR.start();
-    let log = Log {
-        level: AtomicUsize::new(settings.log_level as usize),
-        details: AtomicUsize::new(
-            settings.vma_options.log_details.map_or(0, |it| usize::from(it) + 1),
-        ),
-        file: settings.log_file.clone(),
-    };
+    standard_error::start();
+    let details = settings.vma_options.log_details.map_or(0, |it| usize::from(it) + 1).into();
+    let level = AtomicUsize::new(settings.log_level as usize);
+    let log = Log { level, details, file: settings.log_file.clone() };
     let _ = tracing::subscriber::set_global_default(log);
     tracing::info!("version {} is loaded into process {}", env!("CARGO_PKG_VERSION"), own_pid());
     std::panic::set_hook(Box::new(|panic| {
-        tracing::error!(
-            "internal error, so sockets return to the kernel: {}",
-            panic.to_string().replace('\n', " ")
-        );
+        let message = panic.to_string().replace('\n', " ");
+        tracing::error!("internal error, so sockets return to the kernel: {message}");
     }));
-}
-
-/// The program has put another file on descriptor 2 with `dup2`.
-pub fn standard_error_replaced() {
-    STANDARD_ERROR.accept_if_log();
-}
-
-/// The program has given its `stderr` stream another file with `freopen`.
-pub fn standard_error_reopened() {
-    STANDARD_ERROR.accept();
 }
 
 /// Applies the log level and detail that the `shunt` command has written to the process's counters.
@@ -89,14 +64,14 @@ struct Log {
 }
 
 impl Log {
-    fn level(&self) -> LevelFilter {
+    fn level(&self) -> Filter {
         LEVELS[self.level.load(Relaxed)]
     }
 
     fn prefix(&self, pid: i32) -> String {
         let thread = || rustix::thread::gettid().as_raw_pid();
         match self.details.load(Relaxed) {
-            0 if self.level() > LevelFilter::INFO => format!("shunt[{pid}]:"),
+            0 if self.level() > Filter::INFO => format!("shunt[{pid}]:"),
             0 | 1 => "shunt:".into(),
             2 => format!("shunt[tid={}]:", thread()),
             3 => format!("shunt[pid={pid} tid={}]:", thread()),
@@ -133,21 +108,23 @@ impl Subscriber for Log {
         self.level() >= *metadata.level()
     }
 
-    fn max_level_hint(&self) -> Option<LevelFilter> {
+    fn max_level_hint(&self) -> Option<Filter> {
         Some(self.level())
     }
 
     fn event(&self, event: &Event<'_>) {
         let pid = own_pid();
-        let mut line = Line(self.prefix(pid));
-        event.record(&mut line);
-        let mut line = line.0;
+        let mut line = self.prefix(pid);
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
+            "message" => _ = write!(line, " {value:?}"),
+            name => _ = write!(line, " {name}={value:?}"),
+        });
         if let Some(path) = self.file.as_ref().map(|file| file.for_process(pid as u32)) {
             let Err(error) = Self::append(&path, &format!("{line}\n")) else { return };
             let _ = write!(line, " (cannot write {}: {error})", path.display());
         }
         line.push('\n');
-        STANDARD_ERROR.write(line.as_bytes());
+        standard_error::write(line.as_bytes());
     }
 
     // Shunt logs events only, so spans need no identity.
@@ -158,15 +135,4 @@ impl Subscriber for Log {
     fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
-}
-
-struct Line(String);
-
-impl Visit for Line {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        let _ = match field.name() {
-            "message" => write!(self.0, " {value:?}"),
-            name => write!(self.0, " {name}={value:?}"),
-        };
-    }
 }

@@ -259,12 +259,3 @@ impl Thread {
         unsafe { raw::syscall(libc::SYS_ppoll, arguments) }
     }
 }
-
-/// Runs `spawn` with every signal blocked that glibc lets a thread block, for a new thread to inherit.
-pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    const GLIBC_INTERNAL: u64 = 0b11 << 31;
-    let previous = signal::set_mask(signal::ALL & !GLIBC_INTERNAL);
-    let result = spawn();
-    signal::set_mask(previous);
-    result
-}

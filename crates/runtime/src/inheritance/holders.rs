@@ -7,15 +7,15 @@ use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 
 use rustix::thread::{CapabilitySet, capabilities};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::ClockId;
 use shunt_sockets::Identity;
 use shunt_sys::{Errno, file, raw};
 
 use crate::process::own_pid;
 use crate::status::Status;
 
-/// `USER_HZ`, on both supported architectures.
-const TICKS_PER_SECOND: u64 = 100;
+/// `USER_HZ` is 100 on both supported architectures.
+const MICROS_PER_TICK: u64 = 10_000;
 /// A holder may fork and end during a search, so it goes on until a listing has nobody new.
 const MOST_LISTINGS: usize = 16;
 const LONGEST_MOUNT_TABLE: usize = 16 << 20;
@@ -23,8 +23,7 @@ const KCMP_FILE: i32 = 0;
 
 /// The time, in the clock ticks since boot by which `/proc` dates processes.
 pub(crate) fn now() -> u64 {
-    let time = clock_gettime(ClockId::Boottime);
-    time.tv_sec as u64 * TICKS_PER_SECOND + time.tv_nsec as u64 * TICKS_PER_SECOND / 1_000_000_000
+    super::micros(ClockId::Boottime) / MICROS_PER_TICK
 }
 
 /// Keeps the `files` that no other process holds. `describe` gives each one's identity and when it

@@ -137,7 +137,7 @@ impl Searches {
         if !self.is_due(Clock::exact()) || !requests.search_wanted.swap(false, SeqCst) {
             return;
         }
-        let before = processor_time();
+        let before = micros(ClockId::ThreadCPUTime);
         let mut files: Vec<_> = process.descriptors().sets().filter_map(|set| set.loan()).collect();
         process.stacks().each(|stack| files.extend(stack.loans()));
         // A spawn that begins after this check marks its files anew, which `end` respects.
@@ -146,7 +146,7 @@ impl Searches {
             holders::retain_unheld(&mut files, describe, process.host().watcher_pid());
             files.iter().for_each(Inheritance::end);
         }
-        self.record(Clock::exact(), processor_time() - before);
+        self.record(Clock::exact(), micros(ClockId::ThreadCPUTime) - before);
     }
 
     /// Something new may have been inherited, of which the earlier searches say nothing.
@@ -169,9 +169,8 @@ fn own_start() -> u64 {
     Status::of("self").map_or(0, |status| status.started)
 }
 
-/// The processor time that this thread has used, in microseconds.
-fn processor_time() -> u64 {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
+fn micros(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
 }
 

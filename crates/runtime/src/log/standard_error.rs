@@ -8,66 +8,52 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags, fcntl_getfl, fstat};
 use shunt_sockets::poll_now;
 use shunt_sys::Transient;
 
 const NONE: u64 = 0;
+const STDERR: BorrowedFd<'_> = rustix::stdio::stderr();
 
-pub(super) struct StandardError {
-    /// The [`identity`] of the file that the program started with, which it may put back.
-    original: AtomicU64,
-    /// That of the file to which it has last redirected its messages.
-    redirected: AtomicU64,
+/// The [`identity`] of the file that the program started with, which it may put back.
+static ORIGINAL: AtomicU64 = AtomicU64::new(NONE);
+/// That of the file to which it has last redirected its messages.
+static REDIRECTED: AtomicU64 = AtomicU64::new(NONE);
+
+/// Notes what is on descriptor 2 as the program starts.
+pub(super) fn start() {
+    ORIGINAL.store(identity(STDERR).unwrap_or(NONE), Relaxed);
 }
 
-impl StandardError {
-    pub(super) const fn new() -> Self {
-        Self { original: AtomicU64::new(NONE), redirected: AtomicU64::new(NONE) }
-    }
+/// The program has given its `stderr` stream another file with `freopen`.
+pub fn reopened() {
+    REDIRECTED.store(identity(STDERR).unwrap_or(NONE), Relaxed);
+}
 
-    /// Notes what is on descriptor 2 as the program starts.
-    pub(super) fn start(&self) {
-        self.original.store(identity(descriptor()).unwrap_or(NONE), Relaxed);
-    }
-
-    /// Takes whatever is on descriptor 2 now as standard error too.
-    pub(super) fn accept(&self) {
-        self.redirected.store(identity(descriptor()).unwrap_or(NONE), Relaxed);
-    }
-
-    /// As [`accept`](Self::accept), if it is a terminal or a file that is open only for appending,
-    /// which is how a daemon opens its log. Anything else may hold the program's data.
-    pub(super) fn accept_if_log(&self) {
-        let fd = descriptor();
-        let is_file = rustix::fs::fstat(fd)
-            .is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::RegularFile);
-        let only_appends = rustix::fs::fcntl_getfl(fd)
-            .is_ok_and(|flags| flags.contains(OFlags::WRONLY | OFlags::APPEND));
-        if is_file && only_appends || is_terminal(fd) {
-            self.accept();
-        }
-    }
-
-    /// Writes `line`, or drops it if descriptor 2 is now some other file.
-    pub(super) fn write(&self, line: &[u8]) {
-        let accepted = [&self.original, &self.redirected].map(|it| it.load(Relaxed));
-        let is_accepted = |fd| identity(fd).is_some_and(|it| accepted.contains(&it));
-        // Closing a copy of some other file would release the program's locks on it.
-        if !is_accepted(descriptor()) {
-            return;
-        }
-        // Another thread can replace descriptor 2 between the check and the write, but not a copy.
-        let copy = Transient::duplicate(descriptor());
-        let fd = copy.as_ref().map_or(descriptor(), AsFd::as_fd);
-        if is_accepted(fd) && !is_broken(fd) {
-            let _ = super::write_within_limit(fd, line);
-        }
+/// The program has put another file on descriptor 2 with `dup2`. That counts only for a terminal or
+/// a file that is open just for appending, as a daemon's log is. Any other may hold its data.
+pub fn replaced() {
+    let is_file = fstat(STDERR).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+    let appends = fcntl_getfl(STDERR).is_ok_and(|it| it.contains(OFlags::WRONLY | OFlags::APPEND));
+    if is_file && appends || is_terminal(STDERR) {
+        reopened();
     }
 }
 
-fn descriptor() -> BorrowedFd<'static> {
-    rustix::stdio::stderr()
+/// Writes `line`, or drops it if descriptor 2 is now some other file.
+pub(super) fn write(line: &[u8]) {
+    let accepted = [&ORIGINAL, &REDIRECTED].map(|it| it.load(Relaxed));
+    let is_accepted = |fd| identity(fd).is_some_and(|it| accepted.contains(&it));
+    // Closing a copy of some other file would release the program's locks on it.
+    if !is_accepted(STDERR) {
+        return;
+    }
+    // Another thread can replace descriptor 2 between the check and the write, but not a copy.
+    let copy = Transient::duplicate(STDERR);
+    let fd = copy.as_ref().map_or(STDERR, AsFd::as_fd);
+    if is_accepted(fd) && !is_broken(fd) {
+        let _ = super::write_within_limit(fd, line);
+    }
 }
 
 fn is_terminal(fd: BorrowedFd<'_>) -> bool {

@@ -28,6 +28,11 @@ impl<'a> Frozen<'a> {
             stacks: process.stacks.lock_all(),
         }
     }
+
+    pub(super) fn during<T>(process: &'a Process, work: impl FnOnce() -> T) -> T {
+        let _frozen = Self::new(process);
+        work()
+    }
 }
 
 /// A `fork` in progress. The child gets a copy with nothing half done; the parent just drops this.

@@ -89,6 +89,10 @@ impl Process {
         self.descriptors
     }
 
+    pub(crate) fn current_thread(&self) -> &'static Thread {
+        (self.current_thread)()
+    }
+
     pub(crate) fn wakers(&self) -> &Wakers {
         &self.wakers
     }
@@ -134,7 +138,7 @@ impl Process {
 
     /// Starts the service thread, or wakes it. Returns false if it cannot run.
     pub(crate) fn wake_service(&'static self) -> bool {
-        self.service.wake(self, self.current_thread)
+        self.service.wake(self)
     }
 
     /// Returns false if the settings forbid running without a device, and there is none.

@@ -80,7 +80,7 @@ impl Process {
         let mut stack = self.stacks.open(0, host).lock();
         let Some(id) = stack.open(fd, transport, origin) else { return };
         let must_opt_in = origin == Origin::Created && host.settings().vma_options.opt_in;
-        let preference = (self.current_thread)().preference().or(must_opt_in.then_some(false));
+        let preference = self.current_thread().preference().or(must_opt_in.then_some(false));
         preference.inspect(|&accelerated| stack.prefer(id, accelerated));
         self.descriptors.put_socket(fd, Place { stack: 0, id });
     }
@@ -184,7 +184,7 @@ impl Process {
         }
         fcntl_getfd(program_fd(fd))?;
         if hidden::contains(target) {
-            self.while_frozen(|| hidden::vacate(target))?;
+            Frozen::during(self, || hidden::vacate(target))?;
             self.wake_sleepers();
         }
         self.closing(target);
@@ -211,7 +211,7 @@ impl Process {
 
     /// The program has set its `RLIMIT_NOFILE`, so hidden descriptors may have to move.
     pub fn descriptor_limit_changed(&self) {
-        let old_copies = (!self.is_retired()).then(|| self.while_frozen(hidden::follow_limit));
+        let old_copies = (!self.is_retired()).then(|| Frozen::during(self, hidden::follow_limit));
         if old_copies.as_ref().is_some_and(|copies| !copies.is_empty()) {
             self.wake_sleepers();
         }
@@ -221,11 +221,6 @@ impl Process {
     /// looks a sleeper's numbers up again whenever it wakes, and would find the program's files.
     fn wake_sleepers(&self) {
         self.wakers.wake_all(self.service.running_waker());
-    }
-
-    fn while_frozen<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _frozen = Frozen::new(self);
-        work()
     }
 
     /// The program is about to close `fd`.

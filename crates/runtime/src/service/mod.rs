@@ -12,13 +12,14 @@ use once_cell::race::OnceRef;
 use rustix::process::{Pid, getpid};
 use rustix::thread::gettid;
 use shunt_sockets::Waker;
-use shunt_sys::{Guard, HiddenFd, Lock, StaticRef, raw};
+use shunt_sys::{Guard, HiddenFd, Lock, StaticRef, raw, signal};
 
 use self::worker::Worker;
 use crate::process::Process;
-use crate::thread::{Thread, with_signals_blocked};
 
 const STACK_SIZE: usize = 512 << 10;
+/// Signals 32 and 33, which glibc needs every thread to take.
+const GLIBC_SIGNALS: u64 = 0b11 << 31;
 
 /// Starts, wakes and stops the thread.
 pub(crate) struct Service {
@@ -65,11 +66,7 @@ impl Service {
     }
 
     /// Starts the thread, or wakes it. Returns false if it cannot run.
-    pub(crate) fn wake(
-        &'static self,
-        process: &'static Process,
-        current: fn() -> &'static Thread,
-    ) -> bool {
+    pub(crate) fn wake(&'static self, process: &'static Process) -> bool {
         let mut thread = self.thread.lock();
         let Some(waker) = self.waker.get().or_else(Waker::open) else { return false };
         self.waker.set(Some(waker));
@@ -77,13 +74,16 @@ impl Service {
             // Opened by the thread itself, it would take a number that the program may be counting on.
             let status = crate::status::open("self").and_then(HiddenFd::duplicate).ok();
             let run = move || {
-                Worker::new(process).run(self, current(), waker, status);
+                Worker::new(process).run(self, waker, status);
                 gettid()
             };
             let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);
-            *thread = with_signals_blocked(|| builder.spawn(run))
-                .inspect_err(|error| tracing::warn!("cannot start the service thread: {error}"))
-                .ok();
+            // The thread inherits this mask, and so never runs a handler of the program's.
+            let mask = signal::set_mask(signal::ALL & !GLIBC_SIGNALS);
+            let spawned = builder.spawn(run);
+            signal::set_mask(mask);
+            let warn = |error| tracing::warn!("cannot start the service thread: {error}");
+            *thread = spawned.map_err(warn).ok();
             self.set_running(thread.is_some());
         }
         waker.wake();

@@ -14,7 +14,6 @@ use super::audit::Audit;
 use crate::inheritance::Searches;
 use crate::process::Process;
 use crate::status::Status;
-use crate::thread::Thread;
 
 /// The thread polls a stack that the program has not polled for a tick.
 const SHORTEST_TICK: u64 = 1_000;
@@ -80,11 +79,11 @@ impl Worker {
     pub(super) fn run(
         mut self,
         service: &Service,
-        thread: &Thread,
         waker: &'static Waker,
         status: Option<HiddenFd>,
     ) {
         let (host, mut exit_check) = (self.process.host(), Interval::<1_000_000>::default());
+        let thread = self.process.current_thread();
         thread.enter();
         let _unobserved = Unobserved::begin();
         pin(&host.settings().service_cpus);

@@ -12,7 +12,6 @@ use shunt_sys::{Errno, Result, file};
 
 use super::{Condition, Look, WaitLimits, Waited, Waiter};
 use crate::process::Process;
-use crate::thread::Thread;
 
 /// A caller with room for fewer events than this would notice an unfair turn, so the kernel's
 /// turn then lasts for as many events as it has members.
@@ -34,13 +33,8 @@ pub struct SetWait<'a> {
 impl SetWait<'_> {
     /// Serves `epoll_wait`.
     #[inline]
-    pub fn run(
-        process: &'static Process,
-        thread: &Thread,
-        fd: RawFd,
-        events: &mut Events,
-        limits: WaitLimits,
-    ) -> Waited {
+    pub fn run(waiter: Waiter<'_>, fd: RawFd, events: &mut Events, limits: WaitLimits) -> Waited {
+        let process = waiter.process;
         let Some(set) = process.descriptors().set(fd) else { return Waited::Untracked };
         crate::sets::claim(set, process.stacks());
         if set.enter_kernel() {
@@ -50,7 +44,7 @@ impl SetWait<'_> {
         let waited = match wait.check(Look::Thorough) {
             Some(result) => Waited::Done(result),
             None if limits.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
-            None => Waiter::new(process, thread).wait_for_readiness(limits, &mut wait),
+            None => waiter.wait_for_readiness(limits, &mut wait),
         };
         waited.counted(process.set_counters(set), Call::Epoll(fd as u32))
     }

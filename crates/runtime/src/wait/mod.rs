@@ -124,14 +124,15 @@ pub(crate) trait Condition {
 
 /// A thread that waits.
 #[derive(Clone, Copy)]
-pub(crate) struct Waiter<'a> {
+pub struct Waiter<'a> {
     process: &'static Process,
     thread: &'a Thread,
 }
 
 impl<'a> Waiter<'a> {
+    /// The calling thread, which is inside Shunt.
     #[inline(always)]
-    pub(crate) fn new(process: &'static Process, thread: &'a Thread) -> Self {
+    pub fn new(process: &'static Process, thread: &'a Thread) -> Self {
         Self { process, thread }
     }
 
@@ -163,10 +164,10 @@ impl<'a> Waiter<'a> {
             Adopter::new(self.process, self.thread).check_migration(started, condition);
         }
         if condition.stacks() != 0
-            && let Some(result) = self.spin(started, deadline.unwrap_or(u64::MAX), condition)?
+            && let Some(ended) = self.spin(started, deadline.unwrap_or(u64::MAX), condition)
         {
-            counters.inspect(|counters| counters.spin_hits.add_shared(1));
-            return Ok(result);
+            counters.inspect(|counters| counters.spin_hits.add_shared(ended.is_ok().into()));
+            return ended;
         }
         let result = self.sleep(deadline, condition);
         condition.counters().inspect(|counters| counters.wake_ups.add(result.is_ok().into()));
@@ -177,12 +178,7 @@ impl<'a> Waiter<'a> {
     }
 
     #[inline]
-    fn spin<C: Condition>(
-        self,
-        started: u64,
-        deadline: u64,
-        condition: &mut C,
-    ) -> Result<Option<Result<usize>>, Stop> {
+    fn spin<C: Condition>(self, started: u64, deadline: u64, condition: &mut C) -> Option<Ended> {
         let (settings, history) = (self.process.host().settings(), self.thread.history());
         let transfer_spin = settings.vma_options.transfer_spin.filter(|_| !C::MULTIPLEXES);
         let (budget, may_yield) = history.spins.budget(transfer_spin.unwrap_or(settings.spin));
@@ -199,18 +195,20 @@ impl<'a> Waiter<'a> {
                 let look = if until_kernel == 0 { Look::WithKernel } else { Look::Spin };
                 if let Some(result) = condition.check(look) {
                     history.spins.note_success();
-                    return Ok(Some(result));
+                    return Some(Ok(result));
                 }
                 spin_loop();
             }
-            self.check_interruption()?;
+            if let Err(stop) = self.check_interruption() {
+                return Some(Err(stop));
+            }
             if settings.vma_options.yields {
                 rustix::thread::sched_yield();
             }
             let before = std::mem::replace(&mut now, Clock::exact());
             condition.counters().inspect(|counters| counters.spin_us.add(now - before));
         }
-        Ok(None)
+        None
     }
 
     #[cold]
@@ -279,8 +277,6 @@ impl<'a> Waiter<'a> {
 
 /// Rounded up, so that no wait ends early.
 fn micros(duration: Duration) -> u64 {
-    duration
-        .as_secs()
-        .saturating_mul(1_000_000)
-        .saturating_add(duration.subsec_nanos().div_ceil(1000).into())
+    let fraction = duration.subsec_nanos().div_ceil(1000);
+    duration.as_secs().saturating_mul(1_000_000).saturating_add(fraction.into())
 }

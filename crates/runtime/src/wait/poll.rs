@@ -16,19 +16,12 @@ use crate::thread::Thread;
 /// Reported whether asked for or not.
 const ALWAYS_REPORTED: i16 = libc::POLLERR | libc::POLLHUP;
 
-/// Which results end the wait.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Convention {
-    Poll,
-    /// A hang-up or an error counts only in the sets that `select` reports it in.
-    Select,
-}
-
 /// One call of `poll`, or of `select` in that form.
 pub struct Poll<'a> {
     process: &'static Process,
     entries: &'a mut [pollfd],
-    convention: Convention,
+    /// `poll` or `select`.
+    call: Call,
     stacks: u64,
     /// Each adopted socket's entry, and its place.
     adopted: SmallVec<[(usize, Place); 8]>,
@@ -43,17 +36,12 @@ pub struct Poll<'a> {
 
 impl Poll<'_> {
     /// Serves `poll`.
-    pub fn run(
-        process: &'static Process,
-        thread: &Thread,
-        entries: &mut [pollfd],
-        limits: WaitLimits,
-    ) -> Waited {
-        Self::run_as(Convention::Poll, Waiter::new(process, thread), entries, limits)
+    pub fn run(waiter: Waiter<'_>, entries: &mut [pollfd], limits: WaitLimits) -> Waited {
+        Self::run_as(Call::Poll, waiter, entries, limits)
     }
 
     pub(super) fn run_as(
-        convention: Convention,
+        call: Call,
         waiter: Waiter<'_>,
         entries: &mut [pollfd],
         limits: WaitLimits,
@@ -62,7 +50,7 @@ impl Poll<'_> {
         let mut poll = Poll {
             process,
             entries,
-            convention,
+            call,
             stacks: 0,
             adopted: SmallVec::new(),
             kernel: SmallVec::new(),
@@ -79,10 +67,7 @@ impl Poll<'_> {
         for ticket in poll.tickets {
             process.leave_kernel(thread, ticket, KernelCall::Other);
         }
-        waited.counted(
-            counters,
-            if convention == Convention::Poll { Call::Poll } else { Call::Select },
-        )
+        waited.counted(counters, call)
     }
 
     fn classify(&mut self, index: usize) {
@@ -148,7 +133,7 @@ impl Poll<'_> {
         }
         for (polled, &index) in self.kernel.iter_mut().zip(&self.kernel_indices) {
             self.entries[index].revents = polled.revents;
-            if polled.revents != 0 && !self.convention.counts(polled) {
+            if polled.revents != 0 && !counts(polled, self.call) {
                 // It would end every sleep at once, for a result that `select` does not report.
                 polled.fd = -1;
             }
@@ -157,10 +142,9 @@ impl Poll<'_> {
     }
 }
 
-impl Convention {
-    fn counts(self, entry: &pollfd) -> bool {
-        entry.revents != 0 && (self == Self::Poll || super::select::is_reported(entry))
-    }
+/// Whether a result ends the wait. `select` has a hang-up or an error only for some of its sets.
+fn counts(entry: &pollfd, call: Call) -> bool {
+    entry.revents != 0 && (matches!(call, Call::Poll) || super::select::is_reported(entry))
 }
 
 impl Condition for Poll<'_> {
@@ -169,7 +153,7 @@ impl Condition for Poll<'_> {
     #[inline]
     fn counters(&self) -> Option<&'static Multiplexer> {
         let published = self.process.host().published()?;
-        Some(published.poll_or_select(self.convention == Convention::Select))
+        Some(published.poll_or_select(matches!(self.call, Call::Select)))
     }
 
     fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
@@ -191,7 +175,7 @@ impl Condition for Poll<'_> {
         {
             return Some(Err(error));
         }
-        let ready = self.entries.iter().filter(|entry| self.convention.counts(entry)).count();
+        let ready = self.entries.iter().filter(|entry| counts(entry, self.call)).count();
         (ready > 0).then_some(Ok(ready))
     }
 

@@ -9,13 +9,13 @@ use libc::{
 };
 use libc::{fd_set, pollfd};
 use shunt_sockets::poll_now;
+use shunt_stats::Call;
 use shunt_sys::{Errno, Result, hidden, probe, raw};
 use smallvec::SmallVec;
 
-use super::poll::{Convention, Poll};
+use super::poll::Poll;
 use super::{WaitLimits, Waited, Waiter};
 use crate::process::Process;
-use crate::thread::Thread;
 
 const WORD_BITS: usize = u64::BITS as usize;
 
@@ -69,17 +69,12 @@ impl FdSets<'_> {
     }
 
     /// Serves `select`.
-    pub fn select(
-        mut self,
-        process: &'static Process,
-        thread: &Thread,
-        limits: WaitLimits,
-    ) -> Waited {
+    pub fn select(mut self, waiter: Waiter<'_>, limits: WaitLimits) -> Waited {
         let mut entries = self.entries();
-        if !entries.iter().any(|entry| process.descriptors().is_tracked(entry.fd)) {
+        if !entries.iter().any(|entry| waiter.process.descriptors().is_tracked(entry.fd)) {
             return Waited::Untracked;
         }
-        match Poll::run_as(Convention::Select, Waiter::new(process, thread), &mut entries, limits) {
+        match Poll::run_as(Call::Select, waiter, &mut entries, limits) {
             Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {
                 Waited::Done(Err(Errno::BADF))
             }
