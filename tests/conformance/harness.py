@@ -34,6 +34,7 @@ from socket import *
 
 from support.clib import *
 from support.constants import *
+from support.counters import *
 from support.half import *
 from support.loading import *
 from support.processes import *

@@ -2,12 +2,12 @@
 
 import sys
 
+from support.constants import ACCELERATED
 from support.half import Half
-from support.loading import load
+from support.loading import load, stated_ends
 
 if __name__ == "__main__":
     path, name, role, directory = sys.argv[1:]
-    half = Half(role, directory)
-    if half.guarded(getattr(load(path)[name], role), half):
-        sys.exit(1)
-    half.will_end()
+    half, scenario = Half(role, directory), load(path)[name]
+    probing = ACCELERATED in stated_ends(scenario)
+    sys.exit(half.guarded(getattr(scenario, role), half) or half.guarded(half.finish, probing))

@@ -13,6 +13,7 @@ from itertools import permutations, product
 from pathlib import Path
 
 from testbed.lab import PORT, PROGRAMS, REPOSITORY, SHUNT, Host, Lab, Meter, Process, wait_until
+from testbed.netns import add_veth
 from testbed.streams import MEGABYTE, End, Tools, finish
 
 
@@ -41,8 +42,7 @@ class CabledLab(Lab):
         self.cables = cables
         super().__init__(device, cleanup)
         for cable in self.cables:
-            peer = f"peer name {cable} netns {self.far.namespace.path}"
-            self.near.sh(f"ip link add {cable} type veth {peer}")
+            add_veth(self.near.interface(cable), self.far.interface(cable))
 
     def add_host(self) -> Host:
         host = CardHost(self)
@@ -122,7 +122,7 @@ def wait_for(host: Host, command: str, text: str) -> None:
 
 
 def assert_settles_on_the_fast_path(lab: Lab, program: Process, carry: Callable[[], int]) -> None:
-    """Sooner or later, the bytes that `carry` moves each way pass the kernel by."""
+    """Waits until the bytes that `carry` moves each way bypass the kernel."""
     # The stand-in, unlike a card, leaves the kernel a copy of what a VLAN's rule takes.
     counters = ["IpExtOutOctets"] + ["IpExtInOctets"] * (lab.device != "mlx5")
 

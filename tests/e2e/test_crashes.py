@@ -10,10 +10,11 @@ from contextlib import suppress
 import pytest
 
 from testbed.clients import echo
+from testbed.kernel import ingress_programs
 from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, wait_until
 from testbed.streams import MEGABYTE, End, Tools
 
-# For each of three signals on two devices: over 200 in all.
+# Deaths for each signal and device. Three signals on two devices make over 200.
 DEATHS = 34
 # What programs/stream.c can have sent without having counted it yet.
 LARGEST_SEND = 128 * 1024
@@ -46,7 +47,7 @@ class Reader:
 def traces(lab: Lab) -> dict[str, object]:
     found = {
         "processes": lab.near.namespace.pids(),
-        "BPF programs": lab.near.namespace.ingress_programs("wire0"),
+        "BPF programs": ingress_programs(lab.near.interface()),
         "files": list(lab.stats_folder.iterdir()),
     }
     return {kind: some for kind, some in found.items() if some}

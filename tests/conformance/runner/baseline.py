@@ -1,8 +1,8 @@
 """The run on the kernel, which several wrappers can be compared with."""
 
 import dataclasses
+import fcntl
 import json
-import os
 from pathlib import Path
 
 from runner.execution import Report, Scenario, execute
@@ -14,13 +14,13 @@ def on_kernel(scenario: Scenario, kept_in: Path | None, orphans: Orphans) -> Rep
     """Plays the scenario without a wrapper, unless `kept_in` has a sound report of that."""
     if kept_in is None:
         return execute(scenario, {}, orphans)
-    path = kept_in / f"{scenario}.json"
-    if path.exists():
-        return Report(**json.loads(path.read_text()))
-    report = execute(scenario, {}, orphans)
-    if not baseline_faults(report):
-        # Another runner may be reading the same directory.
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(dataclasses.asdict(report)))
-        draft.rename(path)
-    return report
+    with open(kept_in / f"{scenario}.json", "a+") as file:
+        # If another runner is playing this scenario, its report will do.
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if kept := file.read():
+            return Report(**json.loads(kept))
+        report = execute(scenario, {}, orphans)
+        if not baseline_faults(report):
+            file.write(json.dumps(dataclasses.asdict(report)))
+        return report

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import shutil
 import signal
 import sys
 from fnmatch import fnmatch
@@ -12,16 +13,23 @@ from runner.baseline import on_kernel
 from runner.execution import SUITE, Scenario, execute
 from runner.orphans import Orphans
 from runner.verdict import baseline_faults, compare
-from support.loading import load
+from support.loading import load, stated_ends
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--wrap", default="", metavar="'COMMAND PREFIX'", help="what the subject runs under")
+    add(
+        "--wrap",
+        type=shlex.split,
+        default=[],
+        metavar="'COMMAND PREFIX'",
+        help="what the subject runs under",
+    )
     add("--both", action="store_true", help="wrap the peer too")
     add("--dir", type=Path, default=SUITE / "scenarios", help="where the scenarios are")
     add("--baselines", type=Path, metavar="DIR", help="keep and reuse the kernel's runs there")
+    add("--shunt", type=Path, metavar="PATH", help="the command that reads the counters")
     add("--no-bypass-check", action="store_true", help="compare behaviour only")
     add("--except", dest="left_out", action="append", default=[], metavar="NAME", help="omit these")
     add("-v", "--verbose", action="store_true", help="print observations that agree")
@@ -35,11 +43,23 @@ def matches(scenario: Scenario, wanted: str) -> bool:
 
 def choose(parser: argparse.ArgumentParser, directory: Path, names: list[str]) -> list[Scenario]:
     paths = sorted(directory.absolute().glob("[!.]*.py"))
-    found = [Scenario(path, name) for path in paths for name in load(str(path))]
+    found = [
+        Scenario(path, name, stated_ends(halves))
+        for path in paths
+        for name, halves in load(str(path)).items()
+    ]
     for wanted in names:
         if not any(matches(scenario, wanted) for scenario in found):
             parser.error(f"no scenario in {directory} matches {wanted!r}")
     return [scenario for scenario in found if any(matches(scenario, name) for name in names)]
+
+
+def find_shunt(parser: argparse.ArgumentParser, wrapper: list[str]) -> Path:
+    """The `shunt` command among the wrapper's words."""
+    for word in wrapper:
+        if Path(word).name == "shunt" and (found := shutil.which(word)):
+            return Path(found)
+    parser.error("--wrap does not run shunt, so give --shunt or --no-bypass-check")
 
 
 def isolate() -> None:
@@ -54,17 +74,14 @@ def isolate() -> None:
 
 
 def judge(scenario: Scenario, args: argparse.Namespace, orphans: Orphans) -> tuple[str, list[str]]:
+    if args.shunt and not scenario.ends:
+        return "error", ["it has no `ends`, to state how its sockets end up"]
     kernel = on_kernel(scenario, args.baselines, orphans)
     if faults := baseline_faults(kernel):
         return "error", ["in the kernel run:", *faults, *kernel.output]
-    # On a busy machine a device can take longer to open than the warm-up's usual pause.
-    for prefix in [], ["env", "CONFORMANCE_PAUSE=1"]:
-        wrapper = prefix + shlex.split(args.wrap)
-        wrappers = {"subject": wrapper, "peer": wrapper if args.both else []}
-        wrapped = execute(scenario, wrappers, orphans)
-        verdict, detail = compare(kernel, wrapped, check_bypass=not args.no_bypass_check)
-        if verdict != "not bypassed":
-            break
+    wrappers = {"subject": args.wrap, "peer": args.wrap if args.both else []}
+    wrapped = execute(scenario, wrappers, orphans, args.shunt)
+    verdict, detail = compare(kernel, wrapped, scenario.ends if args.shunt else None)
     return verdict, kernel.notes if verdict == "same" and args.verbose else detail
 
 
@@ -74,6 +91,7 @@ def main() -> int:
     chosen = choose(parser, args.dir, args.names or ["*"])
     left_out = choose(parser, args.dir, args.left_out)
     chosen = [scenario for scenario in chosen if scenario not in left_out]
+    args.shunt = None if args.no_bypass_check else args.shunt or find_shunt(parser, args.wrap)
     isolate()
     orphans = Orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

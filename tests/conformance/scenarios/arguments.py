@@ -66,6 +66,8 @@ def bad_calls(t: Half, s: socket) -> None:
 class on_a_stream:
     """Bad calls fail with the kernel's errno, and the stream loses and gains nothing."""
 
+    ends = "unusual_call"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -85,6 +87,8 @@ class on_a_stream:
 
 class on_datagrams:
     """Bad calls fail with the kernel's errno; only a failed copy costs its datagram."""
+
+    ends = "unusual_call"
 
     @staticmethod
     def subject(t: Half) -> None:

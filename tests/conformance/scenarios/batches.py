@@ -50,6 +50,8 @@ def send_pieces(t: Half, s: socket, *later: bytes) -> None:
 class reset_after_a_hand_back:
     """A batch that has moved to the kernel fills its messages, and leaves a reset for later."""
 
+    ends = "socket_option"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, batch = t.connect(), Batch([bytes(4)] * 4)
@@ -71,6 +73,8 @@ class reset_after_a_hand_back:
 
 class refusal_after_a_hand_back:
     """A batch that has moved to the kernel leaves ECONNREFUSED for the next call."""
+
+    ends = "socket_option"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -98,6 +102,8 @@ class refusal_after_a_hand_back:
 class signal_between_messages:
     """A handler ends a batch that has moved a message, even with SA_RESTART."""
 
+    ends = "accelerated", "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, batch = t.connect(tight), Batch([bytes(4)] * 3)
@@ -114,14 +120,15 @@ class signal_between_messages:
 
     @staticmethod
     def peer(t: Half) -> None:
-        with t.accept() as s:
-            s.send(b"head")
-            with t.accept(tight, v6=True):
-                t.meet()
+        t.accept().send(b"head")
+        t.accept(tight, v6=True)
+        t.meet()
 
 
 class shutdown_under_a_batch:
     """Only a message that would wait is told of a shutdown, so MSG_WAITFORONE gives one."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -137,6 +144,8 @@ class shutdown_under_a_batch:
 
 class error_queue:
     """One recvmmsg takes all that the error queue has."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -22,6 +22,8 @@ from support.transfer import pattern
 class header_is_filled_in:
     """recvmsg reports no sender, flags or control messages after a timeout, signal or reset."""
 
+    ends = "closing", "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, datagrams = t.connect(), t.udp()
@@ -50,6 +52,8 @@ class header_is_filled_in:
 class by_urgent_data:
     """MSG_WAITALL stops at an urgent byte that comes while it waits, with or without MSG_PEEK."""
 
+    ends = "urgent_data", "urgent_data"
+
     @staticmethod
     def subject(t: Half) -> None:
         for s, flags in (t.connect(), 0), (t.connect(v6=True), MSG_PEEK):
@@ -72,6 +76,8 @@ class by_urgent_data:
 
 class sendfile_by_a_reset:
     """sendfile returns what it had sent, and the reset is not reported again."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -56,6 +56,8 @@ from support.transfer import collect, pattern
 class truncation_and_empty:
     """Short reads drop the tail, MSG_TRUNC tells the true size, and empty datagrams count."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp()
@@ -80,6 +82,8 @@ class truncation_and_empty:
 class fragments:
     """Datagrams around the MTU and up to 65507 bytes cross intact; one byte more is refused."""
 
+    ends = "accelerated"
+
     SIZES = (1471, 1472, 1473, 2952, 2953, 20001, 65507)
 
     @staticmethod
@@ -98,6 +102,8 @@ class fragments:
 
 class port_unreachable:
     """ICMP port unreachable reaches a connected socket as POLLERR and one ECONNREFUSED."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -122,6 +128,8 @@ class port_unreachable:
 
 class batches:
     """recvmmsg sets flags per message, honours MSG_WAITFORONE, and times out only on an arrival."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -152,6 +160,8 @@ class batches:
 class ancillary_data:
     """IP_PKTINFO, TTL, TOS and SO_TIMESTAMP arrive as control messages; no room gives
     MSG_CTRUNC."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -188,6 +198,8 @@ class ancillary_data:
 class shared_port:
     """On a shared port a connected socket takes its own flow and SO_REUSEPORT spreads the rest."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         share = option(SOL_SOCKET, SO_REUSEPORT)
@@ -219,6 +231,8 @@ class shared_port:
 class ipv6_and_mapped:
     """A dual-stack socket exchanges small and fragmented datagrams with IPv6 and IPv4 peers."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound(
@@ -240,6 +254,8 @@ class ipv6_and_mapped:
 
 class fragments_keep_their_place:
     """Small and fragmented datagrams of one flow stay in order, in both directions."""
+
+    ends = "accelerated"
 
     SIZES = (10, 4000, 11, 12, 9000, 3000, 13, 1473, 14)
 
@@ -264,6 +280,8 @@ class fragments_keep_their_place:
 class fragments_keep_their_place_when_no_time_is_reported:
     """SO_TIMESTAMPING without the system's time, as for a card's stamps alone, changes no order."""
 
+    ends = "accelerated"
+
     RX_HARDWARE, RX_SOFTWARE, RAW_HARDWARE = 1 << 2, 1 << 3, 1 << 6
 
     @classmethod
@@ -287,6 +305,8 @@ class fragments_keep_their_place_when_no_time_is_reported:
 class pieces_make_one_datagram:
     """MSG_MORE and UDP_CORK join sends, and an ordinary send completes what was begun."""
 
+    ends = "socket_option"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp()
@@ -306,6 +326,8 @@ class pieces_make_one_datagram:
 
 class connect_changes_the_source:
     """connect() narrows a socket to one source, moves it to another, and AF_UNSPEC widens it."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -331,6 +353,8 @@ class connect_changes_the_source:
 
 class connected_ipv6_control_messages:
     """IPv6 hop limit and traffic class travel both ways, set per socket or per message."""
+
+    ends = "accelerated"
 
     WANTED = (option(IPPROTO_IPV6, IPV6_RECVHOPLIMIT), option(IPPROTO_IPV6, IPV6_RECVTCLASS))
 

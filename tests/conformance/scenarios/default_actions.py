@@ -43,6 +43,8 @@ def alternate_stack() -> tuple[bool, int, int]:
 class hidden:
     """Each way to ask for an action shows the default one, here and in every kind of child."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         c.sigaction(signal.SIGUSR1, ACTION.pack(0, 0b101, SA_RESETHAND, 0), None)
@@ -72,6 +74,8 @@ class hidden:
 
 class alternate_stacks:
     """A thread has no alternate stack but the one that the program gives it."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -32,6 +32,8 @@ def greet_and_listen(t: Half, greeting: bytes) -> None:
 class copies_share_one_socket:
     """dup and F_DUPFD (past 1024) share data and O_NONBLOCK; only the last close sends FIN."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         resource.setrlimit(
@@ -57,6 +59,8 @@ class copies_share_one_socket:
 
 class copied_through_a_pidfd:
     """pidfd_getfd copies an own socket or epoll set, and another process's file of that number."""
+
+    ends = "epoll", "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -92,6 +96,8 @@ class copied_through_a_pidfd:
 class dup2_replaces_a_socket:
     """dup2 onto a live socket ends its connection, and the number then means the new file."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         fd, (r, w) = t.connect().detach(), os.pipe()
@@ -111,6 +117,8 @@ class dup2_replaces_a_socket:
 
 class close_range_sweeps:
     """close_range over every other number spares the socket; over the socket, it closes it."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -138,6 +146,8 @@ class close_range_sweeps:
 class stdio_on_a_socket:
     """fdopen, fgets, fprintf, dprintf and fclose work, though libc makes their calls internally."""
 
+    ends = "stdio"
+
     @staticmethod
     def subject(t: Half) -> None:
         libc.fdopen.restype, libc.fgets.restype = c_void_p, ctypes.c_char_p
@@ -159,6 +169,8 @@ class stdio_on_a_socket:
 class fortified_and_syscall:
     """The _FORTIFY_SOURCE entry points and libc's syscall() see the same stream as recv and
     send."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -189,6 +201,8 @@ class fortified_and_syscall:
 class passed_over_unix_socket:
     """A connection sent with SCM_RIGHTS carries its unread data to a process that never had it."""
 
+    ends = "passed"
+
     @staticmethod
     def subject(t: Half) -> None:
         near, far = socketpair()
@@ -216,6 +230,8 @@ class passed_over_unix_socket:
 class close_while_blocked:
     """close() does not wake another thread's recv, which keeps the connection until it returns."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         fd = t.connect().detach()
@@ -238,6 +254,8 @@ class close_while_blocked:
 
 class closefrom_sweeps:
     """closefrom spares lower sockets and ends higher ones, and new sockets work afterwards."""
+
+    ends = "accelerated", "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -262,6 +280,8 @@ class closefrom_sweeps:
 
 class dup2_under_a_blocked_reader:
     """Java's close: dup2 a dead socket over the descriptor, then signal the blocked thread."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -260,17 +260,17 @@ def play_datagrams(t: Half, family: str, connected: bool) -> None:
     t.meet()
 
 
-def scenario(play: Callable[..., None], **arguments: Any) -> type:
+def scenario(play: Callable[..., None], ends: str, **arguments: Any) -> type:
     half = partial(play, **arguments)
-    return type("Scenario", (), {"subject": half, "peer": half})
+    return type("Scenario", (), {"subject": half, "peer": half, "ends": ends})
 
 
-tcp_ipv4 = scenario(play_stream, family="ipv4")
-tcp_ipv6 = scenario(play_stream, family="ipv6")
-tcp_mapped = scenario(play_stream, family="mapped")
-udp_ipv4 = scenario(play_datagrams, family="ipv4", connected=False)
-udp_ipv6 = scenario(play_datagrams, family="ipv6", connected=False)
-udp_mapped = scenario(play_datagrams, family="mapped", connected=False)
-udp_ipv4_connected = scenario(play_datagrams, family="ipv4", connected=True)
-udp_ipv6_connected = scenario(play_datagrams, family="ipv6", connected=True)
-udp_mapped_connected = scenario(play_datagrams, family="mapped", connected=True)
+tcp_ipv4 = scenario(play_stream, "closing", family="ipv4")
+tcp_ipv6 = scenario(play_stream, "closing", family="ipv6")
+tcp_mapped = scenario(play_stream, "closing", family="mapped")
+udp_ipv4 = scenario(play_datagrams, "accelerated", family="ipv4", connected=False)
+udp_ipv6 = scenario(play_datagrams, "accelerated", family="ipv6", connected=False)
+udp_mapped = scenario(play_datagrams, "accelerated", family="mapped", connected=False)
+udp_ipv4_connected = scenario(play_datagrams, "accelerated", family="ipv4", connected=True)
+udp_ipv6_connected = scenario(play_datagrams, "accelerated", family="ipv6", connected=True)
+udp_mapped_connected = scenario(play_datagrams, "accelerated", family="mapped", connected=True)

@@ -108,6 +108,8 @@ def beyond_outage(t: Half, v6: bool = False) -> socket:
 class ipv6_without_route_or_address:
     """The peer's route is a black hole, and the local address is away."""
 
+    ends = "accelerated", "path_changed", "path_changed"
+
     @staticmethod
     def subject(t: Half) -> None:
         route, address = f"blackhole {PEER6}", f"{SUBJECT6}/64 dev wire0"
@@ -127,6 +129,8 @@ class ipv6_without_route_or_address:
 class every_interface_down:
     """The one outage in which the kernel cannot be made to take a connection."""
 
+    ends = "urgent_data", "closed", "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         through_outage(t, lambda: shell(GO_OFFLINE), GO_ONLINE, v6=True)
@@ -140,6 +144,8 @@ class sandboxed_later_behind_a_rejecting_firewall:
     """The program forbids itself new connections, and finishes those that it has. The rule would
     answer a replayed segment with a reset, which goes to the real peer."""
 
+    ends = "socket_option", "closed", "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         rule = "iif lo ip saddr != 127.0.0.0/8 meta l4proto tcp reject with tcp reset"
@@ -151,6 +157,8 @@ class sandboxed_later_behind_a_rejecting_firewall:
 
 class sandboxed_from_the_start:
     """The sandbox is older than anything of the wrapper's, and allows only `accept`."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -178,10 +186,13 @@ class sandboxed_from_the_start:
 class killed_while_every_interface_is_down:
     """What a program sent before it was killed arrives when the network returns."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         def doomed() -> None:
             s = t.connect(v6=True)
+            t.account()
             shell(GO_OFFLINE)
             s.sendall(LAST_WORDS)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -199,6 +210,8 @@ class killed_while_every_interface_is_down:
 
 class left_to_a_child_while_every_interface_is_down:
     """The parent closes its copy, and the child sends before the network returns."""
+
+    ends = "path_changed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -225,6 +238,8 @@ class left_to_a_child_while_every_interface_is_down:
 class port_stays_shared_and_fin_echoes_a_timestamp:
     """With a single ephemeral port, other servers can be reached from it, also after a close.
     Every segment with ACK echoes a timestamp of the peer's (RFC 7323)."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -263,6 +278,8 @@ class port_stays_shared_and_fin_echoes_a_timestamp:
 class measures_carry_on:
     """Byte counts, IPV6_V6ONLY, the segment size for a small window, and a round-trip time without
     timestamps, through hand-backs and adoptions."""
+
+    ends = "socket_option", "socket_option"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -5,7 +5,8 @@ import subprocess
 from select import EPOLLIN
 from socket import socket
 
-from support.half import MEASURED, Half, kernel_packets
+from support.counters import kernel_packets
+from support.half import MEASURED, Half
 from support.processes import reap
 from support.readiness import events, watch
 from support.results import until
@@ -52,6 +53,8 @@ def fork_and_exec() -> int:
 class taken_back_after_each_kind_of_child:
     """A connection in an epoll set, both inheritable, leaves the kernel again once a child ends."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -68,6 +71,7 @@ class taken_back_after_each_kind_of_child:
             bypassed_again(t, s)
             s.send(b"?")
             t.note("events", (events(ep), s.recv(1)))
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -76,6 +80,8 @@ class taken_back_after_each_kind_of_child:
 
 class taken_back_from_a_child_that_closes_it:
     """As with Java's ProcessBuilder: the child lives on, but closes what it inherited."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -95,6 +101,8 @@ class taken_back_from_a_child_that_closes_it:
 class kept_by_a_grandchild:
     """An orphan that got the socket under another number can still use it, much later."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, go = t.connect(), f"{t.dir}/go"
@@ -107,6 +115,7 @@ class kept_by_a_grandchild:
             fifo.write("\n")
         t.note("echo", exactly(s, 6))
         bypassed_again(t, s)
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:

@@ -32,8 +32,10 @@ def ask(t: Half, s: socket) -> None:
 
 
 class cancellation_of_each_kind:
-    """Asynchronous, disabled, with a clean-up handler that waits, and before a call that is no
-    cancellation point."""
+    """A thread is cancelled asynchronously, while cancellation is disabled, with a clean-up handler
+    that waits, and before a call that is no cancellation point."""
+
+    ends = "namespace"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -53,6 +55,8 @@ class cancellation_of_each_kind:
 class thread_in_a_cloned_child:
     """A child from the clone system call may start threads that use old and new sockets."""
 
+    ends = "inherited"
+
     @staticmethod
     def subject(t: Half) -> None:
         threads = build_handlers(t.dir, "pthreads")
@@ -67,6 +71,8 @@ class thread_in_a_cloned_child:
 
 class named_while_the_peer_closes:
     """getpeername never fails while a FIN arrives."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -88,12 +94,15 @@ class named_while_the_peer_closes:
 class heir_of_an_event_loop:
     """A child carries on with its parent's epoll set, forked while the socket was readable."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
         ep, parent = watch(s, EPOLLIN), os.getpid()
         s.send(b"early")
         arrived(s, 5)
+        t.account()
         if os.fork():
             return
         until(lambda: gone(parent))
@@ -102,6 +111,7 @@ class heir_of_an_event_loop:
         s.send(b"late")
         t.note("afterwards", events(ep))
         s.recv(9)
+        t.account()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -112,6 +122,8 @@ class heir_of_an_event_loop:
 
 class glance_at_an_inherited_set:
     """A child's first epoll_wait, with no timeout, sees what was readable at the fork."""
+
+    ends = "shared or epoll"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -129,6 +141,8 @@ class glance_at_an_inherited_set:
 
 class orphan_of_a_killed_event_loop:
     """An inherited epoll set still reports its members after the parent is killed."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -148,6 +162,8 @@ class orphan_of_a_killed_event_loop:
 
 class oneshot_among_workers:
     """With EPOLLONESHOT, no two threads are ever given the same socket at once."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -182,13 +198,16 @@ class oneshot_among_workers:
 
     @staticmethod
     def peer(t: Half) -> None:
-        with t.connect(), create_connection((SUBJECT, PORT)) as s:
+        t.connect()
+        with create_connection((SUBJECT, PORT)) as s:
             s.sendall(b"." * 199 + b"!")
             t.meet()
 
 
 class high_numbers_taken_under_a_sleeper:
     """dup2 onto every number near the limit leaves another thread's recv able to wake."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -212,6 +231,8 @@ class high_numbers_taken_under_a_sleeper:
 class out_of_descriptors:
     """With no descriptor to spare, a connection still waits, talks and closes cleanly."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -228,11 +249,14 @@ class out_of_descriptors:
 
     @staticmethod
     def peer(t: Half) -> None:
-        echo(t.accept())
+        with t.accept() as s:
+            echo(s)
 
 
 class table_of_its_own:
     """After close_range with CLOSE_RANGE_UNSHARE, a close still ends the connection."""
+
+    ends = "namespace"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -251,6 +275,8 @@ class table_of_its_own:
 
 class no_descriptors_allowed:
     """A sandbox sets RLIMIT_NOFILE to 0, and a blocking recv still waits for its data."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -272,6 +298,8 @@ class no_descriptors_allowed:
 
 class coroutine_with_little_stack:
     """A coroutine with 16 KiB of stack opens, uses and closes the process's first connection."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -77,6 +77,8 @@ def publisher6() -> socket:
 class unread_multicast_survives_a_hand_back:
     """Unread datagrams stay, and another group's member on the same port gets none of them."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         bystander = bound(GROUP2, REUSE)
@@ -99,6 +101,8 @@ class unread_multicast_survives_a_hand_back:
 
 class unread_ipv6_multicast_reaches_a_child:
     """A forked child reads what its parent left unread, and none of it returns to the wire."""
+
+    ends = "shared"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -125,6 +129,8 @@ class unread_ipv6_multicast_reaches_a_child:
 class other_members_hear_no_replay:
     """One member's hand-back gives the others nothing twice."""
 
+    ends = "accelerated", "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         first, second = bound(GROUP, REUSE), bound("0.0.0.0", REUSE)
@@ -147,6 +153,8 @@ class other_members_hear_no_replay:
 class multicast_fragments_below_the_mtu:
     """A sender with a smaller MTU fragments datagrams that would have fitted the receiver's."""
 
+    ends = "accelerated"
+
     SIZES = (10, 900, 1200, 900, 972, 1400, 11, 972, 973, 12)
 
     @staticmethod
@@ -168,6 +176,8 @@ class multicast_fragments_below_the_mtu:
 class long_multicast_is_bypassed:
     """Datagrams that fill the MTU leave the kernel too."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound(GROUP)
@@ -178,7 +188,7 @@ class long_multicast_is_bypassed:
                 t.meet()
             assert s.recv(2000) == message * 184, f"message {i} is out of place"
 
-        t.measure(step, 1)
+        t.measure(step, 1, s, one_way=True)
         t.note("left over", collect(s, 0))
 
     @staticmethod
@@ -190,11 +200,13 @@ class long_multicast_is_bypassed:
                 t.meet()
             s.sendto(message * 184, (GROUP, PORT))
 
-        t.measure(step, 1)
+        t.measure(step, 1, s, to=(GROUP, PORT), one_way=True)
 
 
 class unusual_multicast_comes_once:
     """IP options, and datagrams that the receiver asks to have merged, make no duplicates."""
+
+    ends = "unusual_call"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -220,6 +232,8 @@ class unusual_multicast_comes_once:
 class group_moves_under_traffic:
     """A group that moves back and forth loses, repeats and reorders nothing."""
 
+    ends = "accelerated"
+
     COUNT, BURST = 1400, 100
 
     @classmethod
@@ -234,6 +248,7 @@ class group_moves_under_traffic:
             got.append(outcome(s.recv, 9))
         got += collect(s, 0)
         t.note("out of place", [(n, seen) for n, seen in enumerate(got) if seen != b"%d" % n][:3])
+        t.warm_one_way(s)
 
     @classmethod
     def peer(cls, t: Half) -> None:
@@ -242,10 +257,13 @@ class group_moves_under_traffic:
             if n % cls.BURST == 0:
                 t.meet()
             s.sendto(b"%d" % n, (GROUP, PORT))
+        t.warm_one_way(s, to=(GROUP, PORT))
 
 
 class source_join_narrows_a_plain_one:
     """Naming a source for a group that was joined for all of them silences the others."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -285,6 +303,8 @@ def send_before_and_after(t: Half, s: socket, to: str) -> None:
 class backlog_does_not_undo_connect:
     """An unread datagram from a stranger does not let the stranger in after connect()."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp(REUSE, connected=False)
@@ -299,16 +319,20 @@ class backlog_does_not_undo_connect:
 class backlog_does_not_undo_a_block:
     """An unread datagram from a source does not let it in after IP_BLOCK_SOURCE."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = warmed_member(t)
         refuse_after_a_backlog(t, s, lambda s: member(s, IP_BLOCK_SOURCE, GROUP, OTHER_PEER))
+        t.warm_one_way(s)
 
     @staticmethod
     def peer(t: Half) -> None:
         run(f"ip address add {OTHER_PEER}/24 dev wire0")
-        warmed_publisher(t)
+        s = warmed_publisher(t)
         send_before_and_after(t, bound(OTHER_PEER), GROUP)
+        t.warm_one_way(s, to=(GROUP, PORT))
 
 
 def start_firewall() -> None:
@@ -318,6 +342,8 @@ def start_firewall() -> None:
 
 class backlog_does_not_undo_the_firewall:
     """An unread datagram from a source does not let it past a new firewall rule."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -335,6 +361,8 @@ class backlog_does_not_undo_the_firewall:
 
 class firewall_tells_a_publishers_ports_apart:
     """A group's source that the firewall accepts on one port stays refused on another."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -354,6 +382,8 @@ class firewall_tells_a_publishers_ports_apart:
 class new_flow_keeps_the_others_in_order:
     """Learning a second source does not let the first one's fragments overtake."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp(REUSE, connected=False)
@@ -372,6 +402,8 @@ class new_flow_keeps_the_others_in_order:
 class packet_info_for_an_unroutable_source:
     """IP_PKTINFO offers the interface's address for replies, with no route back to the source."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         for scope in ("all", "wire0"):
@@ -387,6 +419,8 @@ class packet_info_for_an_unroutable_source:
 
 class link_scope_group_has_a_scope:
     """The original destination of a link-local group's datagram names the interface."""
+
+    ends = "accelerated"
 
     GROUP = "ff12::77:1"
 
@@ -406,6 +440,8 @@ class link_scope_group_has_a_scope:
 
 class multicast_interface_outranks_the_bound_address:
     """IP_MULTICAST_IF, given by address, picks the interface of a socket bound to another."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -62,6 +62,8 @@ def next_round(t: Half) -> None:
 class join_leave_rejoin:
     """Leaving stops delivery, joining again resumes it, and repeats fail as on the kernel."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound("0.0.0.0")
@@ -86,6 +88,8 @@ class two_receivers:
     """Two members each get every datagram, bind() filters by group, and one closing spares
     the other."""
 
+    ends = "closed", "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         narrow, wide = bound(GROUP, REUSE), bound("0.0.0.0", REUSE)
@@ -108,6 +112,8 @@ class two_receivers:
 class source_specific:
     """Dropping one source of a source-specific join leaves the others; unlisted sources are
     silent."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -133,6 +139,8 @@ class loop_and_ttl:
     """The sender's IP_MULTICAST_LOOP decides what local members hear; TTL and source reach
     the wire."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound("0.0.0.0", option(IPPROTO_IP, IP_MULTICAST_IF, inet_aton(SUBJECT)), port=PORT + 1)
@@ -156,6 +164,8 @@ class loop_and_ttl:
 
 class ipv6_group:
     """An IPv6 member hears its group, with the group as destination, until it leaves."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -181,6 +191,8 @@ class ipv6_group:
 
 class ipv4_group_on_an_ipv6_socket:
     """As Java does it: IP_ADD_MEMBERSHIP on a dual-stack socket, here before it is bound."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -74,6 +74,8 @@ def expect_held(t: Half) -> None:
 class cork_holds_small_writes:
     """TCP_CORK holds a small write for 200 ms, and removing it sends at once."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(option(IPPROTO_TCP, TCP_NODELAY))
@@ -84,6 +86,7 @@ class cork_holds_small_writes:
         s.send(b"released")
         s.setsockopt(IPPROTO_TCP, TCP_CORK, 0)
         t.note("unsent", info(s)["notsent_bytes"])
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -92,6 +95,8 @@ class cork_holds_small_writes:
 
 class more_holds_small_writes:
     """MSG_MORE holds a small write for 200 ms; a plain send or a close releases it."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -112,6 +117,8 @@ class more_holds_small_writes:
 
 class corked_file_responses:
     """As nginx does it: cork, writev, sendfile, uncork, for each response."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -138,6 +145,8 @@ class corked_file_responses:
 class receive_low_water:
     """Below SO_RCVLOWAT poll is silent and recv waits, unless it asks for less or cannot wait."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -158,10 +167,13 @@ class receive_low_water:
             s.send(data)
             t.meet()
         s.send(b"z")
+        s.close()
 
 
 class send_timeout:
     """With SO_SNDTIMEO a large send comes back short, and later ones fail with EAGAIN, on time."""
+
+    ends = "socket_option"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -185,6 +197,8 @@ class send_timeout:
 class info_follows_the_traffic:
     """TCP_INFO counts every byte and segment since the handshake, and can be cut short."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -207,6 +221,8 @@ class info_follows_the_traffic:
 
 class values_read_back:
     """Options read as they were set, in mid-stream, and nothing else shows on the socket."""
+
+    ends = "socket_option"
 
     SET = (
         (SOL_SOCKET, SO_KEEPALIVE, 1),

@@ -120,6 +120,8 @@ def waiting_calls(s: socket, wild: int) -> dict[str, object]:
 class beside_an_adopted_socket:
     """Each call on a socket that the kernel serves gives EFAULT, and the process carries on."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         adopted = t.connect()
@@ -135,7 +137,9 @@ class beside_an_adopted_socket:
 
 
 class waiting_for_an_adopted_socket:
-    """So does a wait that names an adopted socket, whatever the program does with SIGSEGV."""
+    """A wait on an adopted socket gives EFAULT too, whatever the program does with SIGSEGV."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -37,6 +37,8 @@ def outlive(t: Half) -> None:
 class fork_child_serves:
     """A forked child keeps an accepted connection that its parent closes; its exit sends FIN."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.accept()
@@ -64,6 +66,8 @@ class fork_takes_turns:
     """Parent and child read one stream in turn, and the child's close and exit do not
     disturb it."""
 
+    ends = "shared"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -87,6 +91,8 @@ class fork_takes_turns:
 
 class exec_keeps_the_socket:
     """A socket on standard input and output survives exec, with data that was already queued."""
+
+    ends = "stdio"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -112,6 +118,8 @@ class exec_keeps_the_socket:
 class spawn_and_vfork:
     """Children from posix_spawn, vfork and system() can write to a socket and leave the
     parent's intact."""
+
+    ends = "inherited"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -144,10 +152,13 @@ class spawn_and_vfork:
         s = t.accept()
         t.note("stream", to_end(s))
         s.send(b"bye")
+        s.close()
 
 
 class daemon_keeps_sockets:
     """After daemon() ends the first process, its connection and its listener go on working."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -172,6 +183,8 @@ class exit_with_unsent_data:
     """exit() returns at once with a full send buffer, and the peer still gets every byte
     and FIN."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight)
@@ -189,6 +202,8 @@ class exit_with_unsent_data:
 class killed_with_unsent_data:
     """After SIGKILL the peer still gets every byte that send accepted, and then FIN."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight)
@@ -205,6 +220,8 @@ class killed_with_unsent_data:
 
 class popen_inherits:
     """A popen() child reads what was queued on an inherited socket, and the parent carries on."""
+
+    ends = "stdio"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -227,6 +244,8 @@ class popen_inherits:
 class datagrams_across_fork:
     """Queued datagrams go to whichever process reads next, once each and in order."""
 
+    ends = "shared"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp()
@@ -248,6 +267,8 @@ class datagrams_across_fork:
 
 class datagrams_across_exec:
     """A datagram socket keeps its queue over exec."""
+
+    ends = "stdio"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -272,6 +293,8 @@ class datagrams_across_exec:
 class immediate_exit_over_ipv6:
     """_exit runs no handlers, yet the peer gets every byte and FIN."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight, v6=True)
@@ -288,6 +311,8 @@ class immediate_exit_over_ipv6:
 
 class terminated_with_unread_data:
     """A process that dies with data unread resets its connection."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

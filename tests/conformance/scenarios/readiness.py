@@ -27,6 +27,8 @@ def send_when_asked(t: Half, *messages: bytes) -> None:
 class edge_triggered:
     """EPOLLET reports each arrival once, even when earlier data is still unread."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -51,6 +53,8 @@ class edge_triggered:
 class writable_edge:
     """A full socket is not writable, and draining it gives an EPOLLOUT edge, listed once."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight)
@@ -69,6 +73,8 @@ class writable_edge:
 
 class oneshot:
     """EPOLLONESHOT stays silent after one report until EPOLL_CTL_MOD arms it again."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -91,6 +97,8 @@ class oneshot:
 
 class nested_and_plural:
     """A socket may be in two epoll sets, and a set is itself readable to epoll, poll and select."""
+
+    ends = "epoll"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -116,6 +124,8 @@ class nested_and_plural:
 class hangup_and_removal:
     """FIN gives RDHUP, HUP comes unasked once both sides end, and only the last close
     leaves the set."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -144,6 +154,8 @@ class hangup_and_removal:
 class mixed_with_other_files:
     """Sockets, pipes and eventfds wake the same wait, take turns at maxevents=1, and time
     out on time."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -179,6 +191,8 @@ class mixed_with_other_files:
 class added_and_removed_per_request:
     """As redis-benchmark does it: the socket joins and leaves the set twice for each request."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, ep, seen = t.connect(), select.epoll(), set()
@@ -195,6 +209,7 @@ class added_and_removed_per_request:
             ep.unregister(s)
         t.note("every request", sorted(seen))
         t.note("while absent", (outcome(ep.modify, s, EPOLLIN), outcome(ep.unregister, s)))
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -205,6 +220,8 @@ class added_and_removed_per_request:
 
 class normal_and_band_events:
     """poll answers with POLLRDNORM, POLLWRNORM and POLLWRBAND, for each entry of a descriptor."""
+
+    ends = "accelerated", "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -32,6 +32,8 @@ def info(s: socket, offset: int, kind: str = "I") -> int:
 class tail_after_msg_more:
     """The acknowledgement of the full segments releases the tail, and so does clearing a cork."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -59,6 +61,8 @@ class tail_after_msg_more:
 class records_under_a_cork:
     """Bytes written after MSG_EOR start a new segment."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -82,6 +86,8 @@ class records_under_a_cork:
 class times_behind_a_closed_window:
     """TCP_INFO counts the time that a sender is busy, and held back by its peer's window."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight)
@@ -93,12 +99,14 @@ class times_behind_a_closed_window:
 
     @staticmethod
     def peer(t: Half) -> None:
-        with t.accept(tight):
-            t.meet()
+        t.accept(tight)
+        t.meet()
 
 
 class reset_seen_by_getpeername:
     """TLS libraries call getpeername to learn of a reset, without reading first."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -117,6 +125,8 @@ class reset_seen_by_getpeername:
 
 class extreme_buffer_sizes:
     """Forced, huge and negative sizes read back as Linux stores them, also after a hand-back."""
+
+    ends = "socket_option"
 
     @staticmethod
     def subject(t: Half) -> None:

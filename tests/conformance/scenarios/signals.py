@@ -20,6 +20,8 @@ from support.transfer import pattern, to_end
 class interrupted:
     """Without SA_RESTART, a handler makes each kind of blocking call fail with EINTR."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.accept()
@@ -43,6 +45,8 @@ class interrupted:
 class restarted:
     """With SA_RESTART recv and accept carry on, while epoll_wait and a recv with a timeout
     do not."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -68,6 +72,8 @@ class restarted:
 class broken_pipe:
     """Writing to a closed peer raises SIGPIPE with EPIPE, unless MSG_NOSIGNAL is given."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
@@ -92,6 +98,8 @@ class broken_pipe:
 
 class mask_during_wait:
     """ppoll, pselect and epoll_pwait let a pending blocked signal in, then restore the mask."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -129,6 +137,8 @@ class mask_during_wait:
 class cancelled_threads:
     """pthread_cancel ends a thread blocked in recv or epoll_wait and leaves the socket usable."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -151,6 +161,8 @@ class cancelled_threads:
 class jump_out_of_recv:
     """siglongjmp leaves a blocked recv, again and again, and the socket still works and closes."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         handlers, s = build_handlers(t.dir), t.connect()
@@ -172,6 +184,8 @@ class jump_out_of_recv:
 class handler_sends_during_recv:
     """A handler sends on the socket whose recv it interrupted, and that recv gets the answer."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         handlers, s = build_handlers(t.dir), t.connect()
@@ -186,12 +200,15 @@ class handler_sends_during_recv:
 class handlers_send_at_any_moment:
     """Handlers that land inside non-blocking calls can send, and each of their bytes arrives."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         handlers, s = build_handlers(t.dir), t.connect()
         sent = handlers.call_while_handlers_send(s.fileno(), 200)
         t.note("every call worked", sent >= 200)
         t.post("sent", sent)
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -202,6 +219,8 @@ class handlers_send_at_any_moment:
 class interrupted_after_progress:
     """A handler cuts short a large send and a MSG_WAITALL recv, which return what they did."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, data = t.connect(tight), pattern(1 << 21)
@@ -211,6 +230,7 @@ class interrupted_after_progress:
             sent = c.send(s, data, len(data), 0)
         t.note("sent a part", 0 < sent < len(data))
         t.post("filled", sent)
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:

@@ -45,6 +45,8 @@ from support.transfer import exactly, fill, pattern, to_end
 class peek_and_count:
     """MSG_PEEK, MSG_TRUNC and FIONREAD agree on what is queued; success leaves errno alone."""
 
+    ends = "unusual_call"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -74,6 +76,8 @@ class peek_and_count:
 class waitall_and_timeouts:
     """MSG_WAITALL waits for every byte, but comes back short on SO_RCVTIMEO or end of stream."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -101,6 +105,8 @@ class waitall_and_timeouts:
 class half_close:
     """After SHUT_WR with a full send buffer, all data and then FIN go out and reading goes on."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(tight)
@@ -122,6 +128,8 @@ class half_close:
 
 class linger_zero_resets:
     """Closing with SO_LINGER at zero resets the connection instead of finishing it."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -147,6 +155,8 @@ def send_and_reset(t: Half) -> None:
 class reset_in_the_middle_of_a_batch:
     """recvmmsg returns the messages that came before a reset, and the next call reports it."""
 
+    ends = "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, batch = t.connect(), Batch([bytes(4)] * 3)
@@ -163,6 +173,8 @@ class reset_in_the_middle_of_a_batch:
 
 class reset_by_peer:
     """A reset wakes epoll with the kernel's mask and is reported once, after the queued data."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -188,6 +200,8 @@ class connect_refused_then_retried:
     """A non-blocking connect reports refusal through poll and SO_ERROR; the socket can try
     again."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK)
@@ -204,6 +218,7 @@ class connect_refused_then_retried:
         t.warm(s)
         t.call("connect once more", s.connect, (PEER, PORT))
         t.note("names", (s.getsockname()[0], s.getpeername()))
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -213,6 +228,8 @@ class connect_refused_then_retried:
 
 class accept_flags_and_inheritance:
     """accept4 flags go to the new socket, options are inherited, and short addresses are cut."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -247,17 +264,19 @@ class accept_flags_and_inheritance:
 
     @staticmethod
     def peer(t: Half) -> None:
-        with t.connect():
+        t.connect()
+        t.meet()
+        with create_connection((SUBJECT, PORT)):
             t.meet()
-            with create_connection((SUBJECT, PORT)):
-                t.meet()
-                t.call("connect after shutdown", socket().connect, (SUBJECT, PORT))
-                t.meet()
+            t.call("connect after shutdown", socket().connect, (SUBJECT, PORT))
+            t.meet()
 
 
 class dual_stack_and_local_clients:
     """One IPv6 wildcard listener serves IPv4 and IPv6 from the wire, and clients on its own
     host."""
+
+    ends = "accelerated", "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -281,6 +300,8 @@ class dual_stack_and_local_clients:
 
 class vectors_sendfile_splice:
     """writev with empty pieces, sendfile and splice keep one byte order in both directions."""
+
+    ends = "splice"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -314,6 +335,8 @@ class vectors_sendfile_splice:
 class urgent_data:
     """An urgent byte raises POLLPRI, leaves the stream and stops a read, in both directions."""
 
+    ends = "urgent_data", "urgent_data"
+
     @staticmethod
     def send(s: socket) -> None:
         s.send(b"before")
@@ -346,6 +369,8 @@ class urgent_data:
 class close_with_unread_data:
     """Closing with data unread resets the connection."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect(mapped=True)
@@ -364,6 +389,8 @@ class close_with_unread_data:
 
 class addresses_mean_nothing:
     """sendto ignores its address, even garbage, and recvfrom and recvmsg report none."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -386,6 +413,8 @@ class addresses_mean_nothing:
 
 class vector_and_batch_variants:
     """preadv2, pwritev2, sendmmsg and recvmmsg work on a stream, but not at an offset."""
+
+    ends = "unusual_call"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -26,12 +26,15 @@ def echo(s: socket) -> None:
 class one_sends_while_one_receives:
     """A megabyte goes out from one thread while another reads the echo."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s, data = t.connect(), pattern(1 << 20)
         reader = Blocked(exactly, s, len(data))
         s.sendall(data)
         t.note("intact", reader.result(2 * PATIENCE) == data)
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -40,6 +43,8 @@ class one_sends_while_one_receives:
 
 class a_connection_each:
     """Threads converse at once on connections that another thread made."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -60,6 +65,8 @@ class a_connection_each:
 class writers_share_a_stream:
     """Small writes from several threads stay whole, and each thread's stay in order."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.connect()
@@ -68,6 +75,7 @@ class writers_share_a_stream:
             return sum(s.send(struct.pack("BB6x", writer, i)) for i in range(200))
 
         t.note("sent", list(ThreadPoolExecutor(4).map(write, range(4))))
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -78,6 +86,8 @@ class writers_share_a_stream:
 
 class readers_share_datagrams:
     """Threads blocked on copies of one socket get one datagram each."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -96,6 +106,8 @@ class readers_share_datagrams:
 
 class added_under_a_waiter:
     """A thread asleep in epoll_wait sees what another adds, re-arms, or adds before data comes."""
+
+    ends = "epoll"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -124,6 +136,8 @@ class added_under_a_waiter:
 class shutdown_wakes_the_blocked:
     """shutdown wakes a reader, a poll and a writer in other threads, on TCP and on UDP."""
 
+    ends = "closing", "closing"
+
     @staticmethod
     def subject(t: Half) -> None:
         datagrams, stream = t.udp(), t.connect(tight)
@@ -147,6 +161,8 @@ class shutdown_wakes_the_blocked:
 
 class a_blocked_reader_keeps_its_goal:
     """MSG_WAITALL still holds after another thread has shut the sending side down."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -173,6 +189,8 @@ class a_blocked_reader_keeps_its_goal:
 
 class blocked_calls_ignore_a_new_mode:
     """Calls that are waiting go on to their end after another thread has set O_NONBLOCK."""
+
+    ends = "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:

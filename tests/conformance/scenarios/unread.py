@@ -75,20 +75,23 @@ def give_up_root(_: Half, s: socket) -> None:
 
 
 Step = Callable[[Half, socket], object]
-STEPS: dict[str, Step] = {
-    "a_command": lambda _, s: run_a_command(s),
-    "an_option": lambda _, s: s.setsockopt(IPPROTO_UDP, UDP_CORK, 0),
-    "a_change_of_user": give_up_root,
-    "a_child_reads_some": lambda t, s: read_in_a_child(t, s, COUNT // 2),
-    "a_program_reads": read_in_a_program,
-    "passing": pass_to_a_child,
+# Each step, with the reason for which it has the socket handed back.
+STEPS: dict[str, tuple[Step, str]] = {
+    "a_command": (lambda _, s: run_a_command(s), "inherited"),
+    "an_option": (lambda _, s: s.setsockopt(IPPROTO_UDP, UDP_CORK, 0), "socket_option"),
+    "a_change_of_user": (give_up_root, "namespace"),
+    "a_child_reads_some": (lambda t, s: read_in_a_child(t, s, COUNT // 2), "shared"),
+    "a_program_reads": (read_in_a_program, "inherited"),
+    "passing": (pass_to_a_child, "passed"),
 }
 
 
-def scenario(step: Step) -> type:
+def scenario(step: Step, reason: str) -> type:
     class Unread:
-        """No datagram could come round again: loopback is down, the firewall admits the wire alone,
-        and a neighbour would hear it too. The socket has a group's datagrams and its own."""
+        """Unread multicast and unicast datagrams survive the step without a replay. Loopback is
+        down, the firewall admits only the wire, and a second socket would notice a replay."""
+
+        ends = reason
 
         @staticmethod
         def subject(t: Half) -> None:
@@ -129,7 +132,7 @@ def scenario(step: Step) -> type:
 
 
 for name, each in STEPS.items():
-    globals()[f"outlast_{name}"] = scenario(each)
+    globals()[f"outlast_{name}"] = scenario(*each)
 
 
 def send_a_few(t: Half) -> None:
@@ -140,7 +143,9 @@ def send_a_few(t: Half) -> None:
 
 
 class reach_a_program_without_the_library:
-    """A program that reads from the kernel alone gets them too."""
+    """A program that runs without Shunt gets the unread datagrams too."""
+
+    ends = "inherited"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -155,6 +160,8 @@ class reach_a_program_without_the_library:
 class keep_their_time_and_their_acceleration:
     """A command changes no timestamp, and the socket is carried again afterwards."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = t.udp(option(SOL_SOCKET, SO_TIMESTAMP))
@@ -164,7 +171,6 @@ class keep_their_time_and_their_acceleration:
         run_a_command(s)
         stamps = [struct.unpack("ll", s.recvmsg(99, 99)[1][0][2]) for _ in range(COUNT)]
         t.note("older than the command", all(a + b / 1e6 < before for a, b in stamps))
-        sleep(0.02)  # Shunt tries no adoption sooner after a hand-back.
         t.warm(s)
 
     @staticmethod
@@ -185,12 +191,15 @@ def daemon(before: Callable[[], object], after: Callable[[], object]) -> type:
     class Daemon:
         """A child that cannot open its parent's files still gets what the parent left unread."""
 
+        ends = "accelerated"
+
         @staticmethod
         def subject(t: Half) -> None:
             def serve() -> None:
                 s = t.udp(option(SOL_SOCKET, SO_TIMESTAMP))
                 t.meet()
                 ready(s)
+                t.account()
                 before()
                 if os.fork() == 0:
                     after()
@@ -219,7 +228,9 @@ for name, confine in CONFINEMENTS.items():
 
 
 class show_in_sets_that_the_kernel_serves:
-    """They cannot be replayed, and yet a nested set and an exclusive entry report them."""
+    """Unread datagrams that cannot be replayed still show in nested and exclusive epoll sets."""
+
+    ends = "epoll"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -249,6 +260,8 @@ class show_in_sets_that_the_kernel_serves:
 class feed_outlives_a_killed_worker:
     """What arrives between a worker's death and its parent's next call waits in the socket."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound(GROUP)
@@ -257,6 +270,7 @@ class feed_outlives_a_killed_worker:
         def work() -> None:
             t.warm_one_way(s)
             sleep(0.2)  # Shunt filters the kernel's copies once the ring has taken over.
+            t.account()
             os.kill(os.getpid(), signal.SIGKILL)
 
         reap(t.fork(work))
@@ -278,6 +292,8 @@ class feed_outlives_a_killed_worker:
 class feed_starts_to_come_in_fragments:
     """A length that used to come whole is fragmented, and still bypasses the kernel's socket."""
 
+    ends = "accelerated"
+
     @staticmethod
     def subject(t: Half) -> None:
         s = bound(GROUP)
@@ -288,7 +304,7 @@ class feed_starts_to_come_in_fragments:
                 t.meet()
             assert s.recv(2000) == message * 170, f"message {i} is out of place"
 
-        t.measure(step, 1)
+        t.measure(step, 1, s, one_way=True)
         t.note("left over", in_order(s, 0))
 
     @staticmethod
@@ -302,12 +318,14 @@ class feed_starts_to_come_in_fragments:
                 run("ip link set wire0 mtu 1300")
             s.sendto(message * 170, (GROUP, PORT))
 
-        t.measure(step, 1)
+        t.measure(step, 1, s, to=(GROUP, PORT), one_way=True)
 
 
 def successor(sharing: int, address: str, connects: bool) -> type:
     class Successor:
         """Another program binds the port, and gets the flow that the kernel would give it."""
+
+        ends = "accelerated"
 
         @staticmethod
         def subject(t: Half) -> None:

@@ -27,6 +27,8 @@ IOCB_CMD_PWRITE = 1
 class libc_by_other_routes:
     """dlsym and dlvsym on libc's handle, and an RTLD_DEEPBIND library, carry a warm-up."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         build_handlers(t.dir, "unseen")
@@ -47,7 +49,7 @@ class libc_by_other_routes:
             assert space.raw == message
 
         t.meet()
-        t.measure(step, 2)
+        t.measure(step, 2, s)
         t.note("close", handle.close(s.detach()))
         t.meet()
 
@@ -59,6 +61,8 @@ class libc_by_other_routes:
 
 class raw_close_of_a_connection:
     """The peer gets every accepted byte and the end, though another socket has the number."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -82,6 +86,8 @@ class raw_close_of_a_connection:
 
 class raw_close_meets_the_peers_fin:
     """Handing the closed socket back must not touch the file that has its number now."""
+
+    ends = "accelerated", "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -108,6 +114,8 @@ class raw_close_meets_the_peers_fin:
 class raw_close_of_one_copy:
     """The connection and its epoll entry live on in the other copy."""
 
+    ends = "raw_calls"
+
     @staticmethod
     def subject(t: Half) -> None:
         raw = build_handlers(t.dir, "unseen")
@@ -130,6 +138,8 @@ class raw_close_of_one_copy:
 
 class raw_close_of_a_datagram_socket:
     """Its port refuses datagrams, and then serves a new socket."""
+
+    ends = "closed"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -159,6 +169,8 @@ class raw_close_of_a_datagram_socket:
 class raw_close_of_an_epoll_set:
     """A set that gets the number has none of the old one's members."""
 
+    ends = "closed"
+
     @staticmethod
     def subject(t: Half) -> None:
         raw = build_handlers(t.dir, "unseen")
@@ -176,6 +188,7 @@ class raw_close_of_an_epoll_set:
             t.note("same number", successor.fileno() == closed.fileno())
             t.note("not a set", outcome(closed.poll, 0))
         t.note("data", s.recv(9))
+        s.close()
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -187,6 +200,8 @@ class raw_close_of_an_epoll_set:
 
 class raw_shutdown:
     """The peer sees the end of the stream, and can still answer."""
+
+    ends = "closing"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -201,10 +216,13 @@ class raw_shutdown:
         s = t.accept()
         t.note("question", to_end(s))
         s.send(b"answer")
+        s.close()
 
 
 class raw_fork:
     """No datagram is read twice, and the child's exit leaves the parent's connection alone."""
+
+    ends = "accelerated", "accelerated"
 
     @staticmethod
     def subject(t: Half) -> None:
@@ -229,6 +247,8 @@ class raw_fork:
 
 class kernel_aio:
     """A write through io_submit, as libaio makes it, keeps its place in the stream."""
+
+    ends = "async_io"
 
     @staticmethod
     def subject(t: Half) -> None:

@@ -36,17 +36,15 @@ class Channel:
         """Notes the function's result or errno."""
         return self.note(label, outcome(function, *args))
 
-    def will_end(self, status: int = 0) -> None:
-        """Declares that this half's first process is about to end (128 + N for signal N)."""
-        self.record("end", status)
-
     def post(self, name: str, value: object = "") -> None:
         os.symlink(f"={value}", f"{self.dir}/{name}.posted")
 
+    def is_posted(self, name: str) -> bool:
+        return os.path.islink(f"{self.dir}/{name}.posted")
+
     def wait(self, name: str) -> str:
-        path = f"{self.dir}/{name}.posted"
-        assert until(lambda: os.path.islink(path), POST_PATIENCE), f"{name!r} was never posted"
-        return os.readlink(path)[1:]
+        assert until(lambda: self.is_posted(name), POST_PATIENCE), f"{name!r} was never posted"
+        return os.readlink(f"{self.dir}/{name}.posted")[1:]
 
     def meet(self) -> None:
         """Returns when the other half has reached its matching meet()."""

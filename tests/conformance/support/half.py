@@ -5,53 +5,54 @@ import time
 from collections.abc import Callable
 from socket import AF_INET, AF_INET6, socket
 
-from support.channel import Channel
 from support.constants import PEER, PEER6, PORT, SUBJECT, SUBJECT6
+from support.counters import kernel_packets
+from support.ending import Address, Ending
 from support.sockets import Setup, bound, listener
 from support.transfer import exactly, pattern, to_end
 
 WARM, MEASURED = 300, 200  # messages in a warm-up; how many of the last are measured
-SETTLE_AT = 75  # the warm-up message before which a preloaded half pauses
-COUNTERS = (
-    "Tcp:InSegs",
-    "Tcp:OutSegs",
-    "Udp:InDatagrams",
-    "Udp:OutDatagrams",
-    "Udp6InDatagrams",
-    "Udp6OutDatagrams",
-)
+FIRST_PAUSED = 16  # before this message, a wrapper is not expected to want the socket
+FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.05  # seconds
 
-Address = tuple[str, int]
+Step = Callable[[int, bytes], None]
 
 
-def kernel_packets() -> int:
-    """TCP segments and UDP datagrams that this namespace's kernel has handled, IPv4 and IPv6."""
-    with open("/proc/net/snmp") as table:
-        rows = [line.split() for line in table]
-    count = {
-        names[0] + name: value
-        for names, values in zip(rows[::2], rows[1::2], strict=True)
-        for name, value in zip(names, values, strict=False)
-    }
-    with open("/proc/net/snmp6") as table:
-        count.update({name: value for name, value in map(str.split, table)})
-    return sum(int(count[key]) for key in COUNTERS)
+def warm_up(step: Step) -> int:
+    """Takes a warm-up's steps, and returns the kernel's count of packets in the measured ones.
+
+    A preloaded library opens its device in the background, and backs off after a hand-back. So
+    the early steps get slower and slower for as long as the kernel carries them.
+    """
+    pause, is_preloaded = FIRST_PAUSE, bool(os.environ.get("LD_PRELOAD"))
+    count = kernel_packets()
+    for i in range(WARM - MEASURED):
+        step(i, b"warm%04d" % i)
+        if is_preloaded and i >= FIRST_PAUSED and count != (count := kernel_packets()):
+            time.sleep(pause)
+            pause = min(1.1 * pause, LONGEST_PAUSE)
+    count = kernel_packets()
+    for i in range(WARM - MEASURED, WARM):
+        step(i, b"warm%04d" % i)
+    return kernel_packets() - count
 
 
-class Half(Channel):
+class Half(Ending):
     """The `t` that subject(t) and peer(t) receive."""
 
     listener: socket
 
-    def measure(self, step: Callable[[int, bytes], None], packets_per_step: int) -> None:
-        for i in range(WARM):
-            if i == SETTLE_AT and os.environ.get("LD_PRELOAD"):
-                # A library may open its device in the background.
-                time.sleep(float(os.environ.get("CONFORMANCE_PAUSE", "0.1")))
-            if i == WARM - MEASURED:
-                before = kernel_packets()
-            step(i, b"warm%04d" % i)
-        self.record("warm", [kernel_packets() - before, MEASURED * packets_per_step])
+    def measure(
+        self,
+        step: Step,
+        packets_per_step: int,
+        *sockets: socket,
+        to: Address | None = None,
+        one_way: bool = False,
+    ) -> None:
+        """Warms the sockets up with these steps. `to` and `one_way` are for the final probe."""
+        self.record("warm", [warm_up(step), MEASURED * packets_per_step])
+        self.keep(sockets, to, one_way)
         self.meet()
 
     def warm(self, s: socket, to: Address | None = None) -> socket:
@@ -72,14 +73,14 @@ class Half(Channel):
                 send(message)
 
         self.meet()
-        self.measure(step, 2)
+        self.measure(step, 2, s, to=to)
         return s
 
     def warm_one_way(self, *sockets: socket, to: Address | None = None) -> None:
         """Datagrams in batches: the half that gives `to` sends, the other reads each socket."""
 
         def step(i: int, message: bytes) -> None:
-            if i % 50 == 0:
+            if i % (5 if i < WARM - MEASURED else 50) == 0:
                 self.meet()
             for s in sockets:
                 if to:
@@ -88,7 +89,7 @@ class Half(Channel):
                     got = s.recv(100)
                     assert got == message, f"warm-up message {i} arrived as {got!r}"
 
-        self.measure(step, len(sockets))
+        self.measure(step, len(sockets), *sockets, to=to, one_way=True)
 
     def addresses(self, v6: bool, mapped: bool = False) -> tuple[str, str]:
         """This half's address and the other's. `mapped` gives IPv4 for an AF_INET6 socket."""

@@ -6,7 +6,6 @@ import select
 import struct
 import termios
 from contextlib import suppress
-from pathlib import Path
 from select import POLLIN, POLLOUT, POLLPRI, POLLRDHUP
 from socket import socket
 
@@ -56,7 +55,7 @@ def arrived(s: Descriptor, size: int) -> None:
 def epoll_entries(s: socket) -> int:
     """How many entries the socket has in the kernel's epoll sets of this process."""
     inode, count = f" ino:{os.fstat(s.fileno()).st_ino:x} ", 0
-    for info in Path("/proc/self/fdinfo").iterdir():
-        with suppress(FileNotFoundError):
-            count += info.read_text().count(inode)
+    for fd in os.listdir("/proc/self/fdinfo"):
+        with suppress(FileNotFoundError), open(f"/proc/self/fdinfo/{fd}") as info:
+            count += info.read().count(inode)
     return count

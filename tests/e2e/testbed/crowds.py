@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from testbed.kernel import FlowRules
+from testbed.kernel import FlowRules, ingress_programs
 from testbed.lab import PORT, Lab, wait_until
 from testbed.streams import Tools
 
-# Connections opened or closed by one order, so that each has the whole of the lab's patience.
+# One command opens or closes at most this many connections, so that it cannot time out.
 STRIDE = 1000
 # KiB. The heap keeps a little, and tables that have grown keep their size.
 KEPT_BY_THE_HEAP, KEPT_PER_CONNECTION = 2048, 0.5
@@ -45,7 +45,7 @@ class Crowd:
         self.lab, self.count, self._most = lab, 0, 0
         self.totals: Counter[str] = Counter()
         for host in lab.near, lab.far:
-            # Or closed connections would use up the ports.
+            # Without this limit, connections in TIME-WAIT would use up the ports.
             host.sh("echo 1000 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
         program = tools.crowd, tools.pattern, PORT
         self.far = lab.far.serve(*program, lab.near.address, seed + 1)
@@ -63,7 +63,7 @@ class Crowd:
         self._order(f"churn {steps} {int(pause * 1e6)}")
 
     def warm_up(self) -> None:
-        """Has Shunt make all that it makes only once."""
+        """Triggers Shunt's one-time allocations, so that later growth is a leak."""
         self.hold(256)
         self.churn(steps=100, pause=0)
         self._fill_waker_pool()
@@ -80,7 +80,7 @@ class Crowd:
             "mappings": Path(f"/proc/{pid}/maps").read_text().count("/dev/zero"),
             "buffers in use": ring["total_buffers"] - ring["free_buffers"],
             "flow rules": FlowRules(pid).count(),
-            "BPF programs": self.lab.near.namespace.ingress_programs("wire0"),
+            "BPF programs": ingress_programs(self.lab.near.interface()),
             "counters' files": len(os.listdir(self.lab.stats_folder)),
             "sockets": len(report["sockets"]),
             "adopted": sum(each["accelerated"] for each in report["sockets"]),
@@ -112,7 +112,7 @@ class Crowd:
             assert process.stderr == ""
 
     def _fill_waker_pool(self) -> None:
-        """Shunt keeps an eventfd for each thread that sleeps at one time. With no peer, all do."""
+        """Shunt pools an eventfd for each sleeping thread. Stopping the peer makes all sleep."""
         pid = self.near.popen.pid
         self.far.popen.send_signal(signal.SIGSTOP)
         with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""What the tests ask of the kernel: network namespaces, and the counters and programs in them."""
+"""What the tests ask of the kernel: the BPF programs and maps that it holds."""
 
 import ctypes
 import os
@@ -6,84 +6,26 @@ import platform
 import re
 import socket
 import struct
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-CLONE_NEWNET = 0x40000000
+from testbed.netns import Interface, check, libc
+
 SYS_BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
 BPF_MAP_UPDATE_ELEM, BPF_MAP_DELETE_ELEM, BPF_MAP_GET_NEXT_KEY = 2, 3, 4
 BPF_MAP_GET_FD_BY_ID = 14
 BPF_PROG_QUERY = 16
 BPF_TCX_INGRESS = 46
-OWN_NAMESPACE = "/proc/thread-self/ns/net"
-
-libc = ctypes.CDLL(None, use_errno=True)
 
 
-def check(result: int, what: str) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
-
-
-@contextmanager
-def returning_home() -> Iterator[None]:
-    with open(OWN_NAMESPACE) as home:
-        try:
-            yield
-        finally:
-            check(libc.setns(home.fileno(), CLONE_NEWNET), "setns (these tests need root)")
-
-
-class Namespace:
-    """A network namespace without a name, so that it cannot outlive the tests."""
-
-    def __init__(self) -> None:
-        with returning_home():
-            check(libc.unshare(CLONE_NEWNET), "unshare (these tests need root)")
-            self._fd = os.open(OWN_NAMESPACE, os.O_RDONLY)
-        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Sockets made and programs started meanwhile stay in the namespace."""
-        with returning_home():
-            check(libc.setns(self._fd, CLONE_NEWNET), "setns")
-            yield
-
-    def pids(self) -> list[int]:
-        """Every live process in it, however it was started."""
-        found, own = [], os.fstat(self._fd)
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError):
-                if os.path.samestat(os.stat(f"/proc/{name}/ns/net"), own):
-                    found.append(int(name))
-        return found
-
-    def counters(self) -> Counter[str]:
-        """The protocol counters, named as by nstat."""
-        with self.entered():
-            snmp, netstat, snmp6 = (
-                Path("/proc/thread-self/net", name).read_text().splitlines()
-                for name in ("snmp", "netstat", "snmp6")
-            )
-        counters = Counter({name: int(value) for name, value in map(str.split, snmp6)})
-        rows = [line.replace(":", "").split() for line in snmp + netstat]
-        for (group, *names), (_, *values) in zip(rows[::2], rows[1::2], strict=True):
-            counters.update({group + n: int(v) for n, v in zip(names, values, strict=True)})
-        return counters
-
-    def ingress_programs(self, interface: str) -> int:
-        """How many BPF programs are attached to an interface's tcx ingress hook."""
-        with self.entered():
-            head = struct.pack("II", socket.if_nametoindex(interface), BPF_TCX_INGRESS)
-            query = ctypes.create_string_buffer(head, 64)
-            check(libc.syscall(SYS_BPF, BPF_PROG_QUERY, query, len(query)), "BPF_PROG_QUERY")
-        return int(struct.unpack_from("I", query, offset=24)[0])
+def ingress_programs(interface: Interface) -> int:
+    """How many BPF programs are attached to an interface's tcx ingress hook."""
+    with interface.namespace.entered():
+        head = struct.pack("II", socket.if_nametoindex(interface.name), BPF_TCX_INGRESS)
+        query = ctypes.create_string_buffer(head, 64)
+        check(libc.syscall(SYS_BPF, BPF_PROG_QUERY, query, len(query)), "BPF_PROG_QUERY")
+    return int(struct.unpack_from("I", query, offset=24)[0])
 
 
 class FlowRules:

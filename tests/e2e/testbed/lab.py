@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from testbed.kernel import Namespace
+from testbed.netns import Interface, Namespace, add_veth
 
 REPOSITORY = Path(__file__).resolve().parents[3]
 PROGRAMS = REPOSITORY / "tests/e2e/programs"
@@ -119,6 +119,9 @@ class Host:
     def address(self) -> str:
         return self.addresses[4]
 
+    def interface(self, name: str = "wire0") -> Interface:
+        return Interface(self.namespace, name)
+
     def sh(self, script: str) -> str:
         with self.namespace.entered():
             return subprocess.check_output(["sh", "-ec", script], text=True, timeout=PATIENCE)
@@ -211,7 +214,7 @@ class Meter:
         return self._sum("IpExtInOctets IpExtOutOctets Ip6InOctets Ip6OutOctets")
 
     def assert_packets_bypassed(self, messages: int, share: float) -> None:
-        """Of the messages that the host sent and received, at least this share missed it."""
+        """At least this share of the host's messages must have bypassed its kernel."""
         self._judge(self.packets(), messages, share)
 
     def assert_bytes_bypassed(self, total: int, share: float) -> None:
@@ -251,19 +254,15 @@ class Lab:
 
     def join(self, subnet: int, *ends: tuple[Host, str]) -> None:
         """Joins two hosts with a veth pair of the given names, and numbers them."""
-        (first, first_name), (second, second_name) = ends
-        peer = f"peer name {second_name} netns {second.namespace.path}"
-        first.sh(f"ip link add {first_name} type veth {peer}")
+        first, second = (host.interface(name) for host, name in ends)
+        add_veth(first, second)
         self.number(subnet, *ends)
 
     def number(self, subnet: int, *ends: tuple[Host, str]) -> None:
         """Brings interfaces up as .1 and .2 of 10.SUBNET.0.0/24 and fdSUBNET::/64."""
         for number, (host, name) in enumerate(ends, 1):
-            addresses = {4: f"10.{subnet}.0.{number}", 6: f"fd{subnet}::{number}"}
+            addresses = host.interface(name).bring_up(subnet, number)
             host.addresses = host.addresses or addresses
-            host.sh(f"""ip address add {addresses[4]}/24 dev {name}
-                        ip address add {addresses[6]}/64 dev {name} nodad
-                        ip link set {name} up""")
         for host, name in ends:
             wait_for_link(host, name)
 
