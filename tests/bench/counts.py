@@ -25,7 +25,7 @@ def count_messages(contender: Contender, protocol: str, rounds: int, *more: str)
         # Valgrind makes the program so slow that the service thread would often do its polling.
         match.settings = {"adopt": "always", "service_interval": "25ms"}
         match.profile = "latency"
-        # Nor may the server's kernel take that slowness for loss, or probe its neighbour meanwhile.
+        # The server's kernel must not retransmit or probe its neighbour: that would be counted too.
         match.lab.near.sh(f"ip route add {match.lab.far.address} dev wire0 rto_min 10s")
         match.introduce_hosts()
         mode = "udp" if protocol == "udp" else "threads"

@@ -24,7 +24,7 @@ def kib(pid: int, field: str) -> int:
 
 
 def busy_nanoseconds(host: Host) -> int:
-    """Of every thread on the host but the one that runs the card."""
+    """The processor time of every thread on the host, except the one that runs the card."""
     tasks = (task for pid in host.namespace.pids() for task in Path(f"/proc/{pid}/task").iterdir())
     own = (task for task in tasks if (task / "comm").read_text() != "stand-in\n")
     return sum(int((task / "schedstat").read_text().split()[0]) for task in own)

@@ -10,7 +10,8 @@ from bench.report import label
 from bench.results import Results
 
 PANEL, HEIGHT, LEFT, TOP, GAP, LEGEND = 330, 280, 56, 36, 56, 170
-# Okabe and Ito's colours, which stay apart for colour-blind readers. A floor has its device's.
+# Okabe and Ito's colours, which colour-blind readers can tell apart. A bare transport is drawn in
+# its device's colour.
 COLOURS = {"kernel": "#000000", "kernel-spinning": "#777777", "packet": "#0072b2"}
 COLOURS |= {"xdp": "#009e73", "model": "#d55e00", "memory": "#d55e00"}
 PEER_COLOUR = "#cc79a7"

@@ -11,7 +11,7 @@ class Summary(TypedDict):
     median: float
     least: float
     most: float
-    # To the best that the kernel does: spinning, where the program can. None if it took no part.
+    # The ratio to the kernel's figure, spinning if the program can. None if the kernel did not run.
     ratio: float | None
 
 

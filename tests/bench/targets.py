@@ -12,7 +12,7 @@ KERNEL, SPINNING, PEERS = "kernel", "kernel-spinning", "each peer"
 MLX5, MODEL, ANY_NIC = ("mlx5",), ("model",), ("packet", "xdp")
 ON_WIRE = ANY_NIC + MODEL
 EVERY_DEVICE = ON_WIRE + MLX5
-# Less than once in a hundred messages: a list may grow for the last time.
+# "Never" is less than once in a hundred messages, because the benchmark includes periodic work.
 NEVER = 0.01
 
 

@@ -147,7 +147,7 @@ def scale(_: Tools, options: argparse.Namespace) -> bool:
             print(f"{job:<12}{size:>6}{figures}{1000 * kernel['seconds']:>15.0f}", flush=True)
             rows.append((shunt["seconds"], shunt["KiB"], kernel["seconds"]))
         seconds, kib, kernel_seconds = (b / max(a, 1e-9) for a, b in zip(*rows, strict=True))
-        # Where the kernel's own share of the job grows faster than its size, so may the whole.
+        # If the kernel's own time grows faster than the job, Shunt's may grow as much.
         linear &= seconds < NOISE * max(10, kernel_seconds) and (
             kib < NOISE * 10 or rows[1][1] < 512
         )

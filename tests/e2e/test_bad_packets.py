@@ -182,7 +182,7 @@ def accelerate(listener: Listener, forger: Forger) -> None:
 def deliver_again(
     listener: Listener, forger: Forger, expected: list[str], *cases: tuple[bytes, Flaws]
 ) -> list[str]:
-    """As `deliver`, but those that come through the kernel may be overtaken."""
+    """Like `deliver`, but also waits for expected datagrams that the kernel delivers late."""
     before = len(listener.lines())
     deliver(listener, forger, *cases)
     wait_until(f"{expected} arrive", lambda: set(expected) <= set(listener.lines()[before:]))
@@ -215,7 +215,7 @@ def test_datagrams(lab: Lab, version: int) -> None:
 
 
 def random_options(source: random.Random, version: int) -> Flaws:
-    """None is a source route or a security label: see docs/compatibility.md."""
+    """Leaves out source routes and security labels, where Shunt differs from Linux."""
 
     def option() -> bytes:
         if version == 4:
@@ -241,7 +241,7 @@ def test_random_options(lab: Lab, version: int) -> None:
     source, forger = random.Random(version), Forger(lab, version)
     flaws = [random_options(source, version) for _ in range(1000)]
     cases = [(f"{it.ip_options.hex()}{it.extensions or ''}".encode(), it) for it in flaws]
-    # Few enough at a time for the socket's buffer.
+    # Each batch is small enough for the socket's buffer.
     batches = [cases[start : start + 50] for start in range(0, len(cases), 50)]
     with listening(lab, "udp", shunt=False) as kernel:
         fates = [deliver(kernel, forger, *batch) for batch in batches]
@@ -289,7 +289,7 @@ def converse(
 def test_segments(lab: Lab, version: int) -> None:
     cases, forger = ANY_PACKET | IP[version] | SEGMENTS, Forger(lab, version)
     if lab.device == "mlx5":
-        # No rule of the card's matches it, and the model has by then kept it from the kernel.
+        # Nobody counts this drop: the model takes the frame, and then finds no flow rule for it.
         cases["header past the end"] = (Flaws(data_offset=9), None)
     with listening(lab, "tcp", shunt=False) as kernel:
         fates = {name: converse(kernel, forger, it, False)[0] for name, (it, _) in cases.items()}

@@ -66,7 +66,7 @@ def test_segmentation(lab: Lab, tools: Tools, settings: dict[str, str], card_cut
     assert finish(near, far) == 16 * MEGABYTE
 
     (figures,) = Card(near.process).opens()
-    # Closing leaves the kernel what is still in the send buffer.
+    # After a close, the kernel sends what is still in the send buffer.
     meter.assert_bytes_bypassed(16 * MEGABYTE, 0.5)
     assert figures["violations"] == 0
     assert (figures["lso_wqes"] > 0) == card_cuts
@@ -159,7 +159,7 @@ def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool)
 
     assert meter.packets() == 0
     assert before <= software <= after
-    # A stamp from the card's clock is the same moment, and one from Shunt's poll is not.
+    # Both timestamps must come from the card's clock. One taken when Shunt polls would be later.
     assert not has_clock or abs(software - hardware) < 5000
     # The model's clock keeps the system's time.
     assert before <= hardware <= after if has_clock else hardware == 0
@@ -169,7 +169,7 @@ def test_a_datagram_carries_the_cards_time(lab: Lab, card: str, has_clock: bool)
 @pytest.mark.parametrize("rules", ["", "ct state invalid counter"], ids=["plain", "tracked"])
 def test_a_card_that_takes_first_fragments_loses_no_datagram(lab: Lab, rules: str) -> None:
     puppet = Puppet(lab, "udp", test_card="first_fragments")
-    # The stand-in leaves the kernel its copy, which such a card would not.
+    # A real card would keep first fragments from the kernel. The stand-in does not, so nft does.
     lab.near.nft(f"""
         table netdev card {{ chain takes {{
             type filter hook ingress device wire0 priority 0; ip frag-off & 0x3fff == 0x2000 drop
@@ -199,7 +199,7 @@ def test_a_paced_backlog_outlives_its_socket(lab: Lab, ending: str) -> None:
     puppet.call("set_option", SO_MAX_PACING_RATE, struct.pack("I", 10_000).hex())
     puppet.settle()
     receiver, meter = receive_in_place_of_the_server(lab, puppet), Meter(lab.near)
-    # More than a second's worth, ending in some that are sent inline.
+    # Pacing spreads these over more than a second. The last ones are short enough to go inline.
     sizes = [*range(1000, 1010), *range(30, 50)]
 
     puppet.call(ending, sizes)
@@ -217,7 +217,7 @@ def test_the_kernels_datagrams_wait_for_the_cards(lab: Lab) -> None:
     puppet = Puppet(lab, "udp")
     puppet.settle()
     receiver = receive_in_place_of_the_server(lab, puppet)
-    # Those above the MTU are the kernel's to send.
+    # The kernel sends the datagrams that exceed the MTU.
     sizes = [10, 4000, 11, 1400, 3000, 12, 1473, 1300, 13] * 3
 
     puppet.call("send_and_close", sizes)
@@ -234,7 +234,7 @@ def test_dummy_sends_put_nothing_on_the_wire(lab: Lab, transport: str) -> None:
 
     assert puppet.call("send_dummies", 1000) == [5] * 1000
 
-    # The server would echo a dummy, in place of what these expect.
+    # If a dummy had reached the server, its echo would be the wrong answer here.
     assert puppet.is_bypassed()
     assert [it["dummy_sends"] for it in puppet.process.sockets()] == [1000]
     puppet.process.finish()

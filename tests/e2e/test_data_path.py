@@ -85,7 +85,7 @@ def test_a_gigabyte(lab: Lab, tools: Tools, direction: str, both: bool) -> None:
     near = End(tools, lab.near, lab.near.address, *near_role, shunt=True, adopt="always")
     far = End(tools, lab.far, lab.near.address, *far_role, shunt=both, adopt="always")
 
-    # Step by step, so that a stall fails and a slow machine does not.
+    # Each step has its own timeout, so that a stall fails and a slow machine does not.
     for step in range(1, 9):
         far.wait_for_total(step * GIGABYTE // 8)
 

@@ -61,7 +61,7 @@ def test_flow_rules(lab: Lab) -> None:
 
 @on_one_device
 def test_descriptors_while_the_ring_is_open(lab: Lab) -> None:
-    """Adopting and handing back need none."""
+    """Adopting and handing back need no free descriptor."""
     hub = Hub(lab)
     clients = hub.connect_both()
     hub.assert_accelerates(clients)
@@ -87,7 +87,7 @@ def test_descriptors_at_each_step_of_starting(lab: Lab) -> None:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             echo([client], 1)
             used = len(os.listdir(f"/proc/{hub.pid}/fd"))
-            # The hard limit too, or Shunt's descriptors would find room above the soft one.
+            # Lower the hard limit too, or Shunt's descriptors would find room above the soft one.
             resource.prlimit(hub.pid, resource.RLIMIT_NOFILE, (used + spare, used + spare))
             reasons.append(hub.settled_reason(client))
         hub.process.popen.kill()
@@ -113,7 +113,7 @@ def test_buffers(lab: Lab, which: str) -> None:
     }[which]
 
     with limited(hub.pid, *limit):
-        # Each holds 64 KiB, of the 4 MiB that the file has.
+        # Each connection holds 64 KiB, so together they overflow the 4 MiB memory file.
         hoarders = [hub.neglected_connection(64_000) for _ in range(80)]
         late = hub.connect()
         echo_bulk(late, MEGABYTE)
@@ -127,7 +127,7 @@ def test_buffers(lab: Lab, which: str) -> None:
 @on_one_device
 @pytest.mark.parametrize("pages", [1, 24])
 def test_the_counters_file_system(lab: Lab, pages: int) -> None:
-    """It is too small from the start, or has room for only some of the sockets."""
+    """The file system is too small from the start, or has room for only some of the sockets."""
     mount = f"mount -t tmpfs -o nr_blocks={pages} none {lab.stats_folder}"
     hub = Hub(lab, "unshare", "--mount", "sh", "-c", mount + ' && exec "$@"', "-")
     clients = [hub.connect() for _ in range(200)]

@@ -56,7 +56,7 @@ def test_a_connection_outlives_its_tracking_entry(lab: Lab, tools: Tools) -> Non
     far = End(tools, lab.far, lab.near.address)
     near.assert_settles_on_the_fast_path()
 
-    # It would expire in the same way, since the kernel sees none of the connection's packets.
+    # Flushing stands in for expiry: conntrack sees none of an adopted connection's packets.
     lab.near.sh("conntrack -F")
 
     finish(near, far)

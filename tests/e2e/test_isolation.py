@@ -40,7 +40,7 @@ def test_readers_that_never_read_cost_their_buffers_and_stall_nobody(lab: Lab) -
     hub = Hub(lab)
     clients = hub.connect_both()
     hub.assert_accelerates(clients)
-    # Enough to have touched all of the device's own buffers.
+    # This much traffic faults all of the device's own buffers in, before memory is measured.
     echo(clients, 2500)
     before = memory_kib(hub.pid)
 
@@ -117,7 +117,7 @@ def test_scattered_one_byte_segments_cost_no_more_than_the_buffer(lab: Lab, tool
         goal = segments_taken() + len(offsets)
         forger.repeat(offsets, 1, until=lambda: segments_taken() >= goal)
 
-    # These are beyond the window, and touch all of the device's own buffers.
+    # Segments beyond the window are dropped, but fault the device's buffers in beforehand.
     scatter(range(900_000, 905_000))
     before = memory_kib(near.process.popen.pid)
 

@@ -31,7 +31,7 @@ def start(lab: Lab, variables: str, transport: str, *check: str) -> Process:
 
 
 def accelerated(client: Process, messages: int = 100) -> dict[str, Any]:
-    """Its report, once Shunt has carried that many more."""
+    """The client's counters, once Shunt has received `messages` more for it."""
     goal = client.report()["totals"]["rx_packets"] + messages
     wait_until("it is accelerated", lambda: client.report()["totals"]["rx_packets"] >= goal)
     return client.report()

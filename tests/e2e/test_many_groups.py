@@ -18,7 +18,8 @@ groups = [bytes([239, 7, 7, n]) for n in range({GROUPS})]
 for group in groups:
     s.setsockopt(0, socket.IP_ADD_MEMBERSHIP, group + bytes(4))
 """
-# For each size on its input, has every group sent one datagram. A second copy would fail the next.
+# For each size on its input, asks for one datagram to each group. A duplicate would be read in
+# place of the next datagram, and fail the check.
 MEMBER = f"""{JOIN}
 for size in map(int, sys.stdin):
     for group in groups:
@@ -83,7 +84,7 @@ def test_a_source_keeps_its_order_while_its_groups_leave_the_kernel(lab: Lab) ->
 
 
 def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:
-    # Enough for the memberships alone.
+    # This much option memory holds the memberships, and leaves no room for a socket filter.
     lab.near.sh("echo 16384 > /proc/sys/net/core/optmem_max")
     member = start_member(lab, multicast_exclusive="1")
 
@@ -93,7 +94,7 @@ def test_exclusive_groups_need_no_filter_at_any_length(lab: Lab) -> None:
 
 
 def test_groups_that_the_filter_has_no_memory_for_stay_on_the_kernel(lab: Lab) -> None:
-    # The memberships and the filter share this.
+    # The memberships and the socket filter share this option memory.
     lab.near.sh("echo 16384 > /proc/sys/net/core/optmem_max")
     member = start_member(lab)
 

@@ -84,7 +84,7 @@ def test_in_the_service_thread(lab: Lab) -> None:
     program = start(lab, traps)
     await_acceleration(lab, program)
 
-    # The trap lies where that thread changes the log level.
+    # The service thread's trap is in the code that changes the log level.
     (lab.folder / "vma_stats").symlink_to(SHUNT)
     lab.far.start(lab.folder / "vma_stats", "-p", program.popen.pid, "-l", "error", "-c", 1)
 

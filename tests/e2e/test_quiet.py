@@ -37,7 +37,7 @@ def test_quiet_and_stuck_connections_outlive_a_kill_of_everything(lab: Lab) -> N
     clients = [lab.far.connect(lab.near, version=version) for version in (4, 6, 4, 4, 6)]
     quiet, stuck, stuck_but_receiving, woken, busy = clients
     for client in clients:
-        # Left to grow, its buffer could take all that the server has accepted.
+        # If the client's buffer were left to grow, it could take all that the server has accepted.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 * 1024)
     lab.near.warm_up(lambda: echo(clients, 50))
     stuck.sendall(b"!")
@@ -80,7 +80,8 @@ def test_more_connections_than_one_step_of_a_sweep_covers(lab: Lab) -> None:
 def test_what_asks_for_the_least_latency_keeps_a_quiet_connection(lab: Lab) -> None:
     rules = lab.write("rules", "application-id * *\nuse vma tcp_server *:*\n")
     choices = ["SHUNT_ADOPT=always", f"SHUNT_RULES={rules}", "SHUNT_PROFILE=latency"]
-    # The last has the default. It is the last to go quiet, and so shows when the others would go.
+    # The last server has the default, and falls silent last. Once its connection is handed back,
+    # the others have been quiet for long enough too.
     choices += ["VMA_SPEC=latency", "SHUNT_ADOPT=auto"]
     servers: list[Process] = []
     clients: list[socket.socket] = []
@@ -93,7 +94,7 @@ def test_what_asks_for_the_least_latency_keeps_a_quiet_connection(lab: Lab) -> N
         client.connect((lab.near.address, port))
     lab.near.warm_up(lambda: echo(clients, 50))
 
-    # It goes on a little longer, so that the others' time is surely up by the end of its own.
+    # The last connection talks a little longer, so that its quiet second ends after the others'.
     until = time.monotonic() + 0.3
     wait_until("it has gone on", lambda: echo(clients[-1:], 1) and time.monotonic() > until)
     wait_until("the default has let go", lambda: paths(servers[-1]) == {"quiet": 1})

@@ -119,7 +119,7 @@ def test_a_stream_is_whole_wherever_it_is_stopped_and_continued(lab: Lab, tools:
     for _ in range(6):
         near.assert_settles_on_the_fast_path()
         with by_signal(near.process):
-            # Before, while or after the watcher acts.
+            # The process resumes before, while or after the watcher takes its connection.
             time.sleep(moments.uniform(0.1, 0.2))
         near.carry(MEGABYTE)
 

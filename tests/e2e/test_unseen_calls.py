@@ -57,7 +57,7 @@ def test_no_new_descriptor_inherits_a_closed_connection(lab: Lab, built: Path) -
 
 
 def test_a_raw_close_range_takes_shunts_descriptors_too(lab: Lab, built: Path) -> None:
-    """Not on the stand-in, whose card cannot pin the memory that it is never told to release."""
+    """Cannot run on the stand-in, which unlike a real card does not pin a ring's memory."""
     listener = lab.far.open_socket()
     listener.bind((lab.far.address, PORT))
     listener.listen()
@@ -114,7 +114,7 @@ def test_a_raw_waiter_keeps_its_socket_on_the_kernel(lab: Lab, built: Path, adop
         report = waiter.report()
         # A UDP socket's sends may be accelerated meanwhile.
         assert report["reason"] == "unseen_waiter" or "udp" in waiter.case, waiter.case
-        # These were still blocking when they were adopted. No other may have been, even briefly.
+        # Only a socket that was still blocking may have been adopted, even briefly.
         if waiter.way not in ("blocking", "late") and waiter.case != ("tcp", waiter.way, "always"):
             assert report["rx_packets"] == 0, waiter.case
 

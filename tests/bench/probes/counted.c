@@ -67,7 +67,7 @@ static void start_counting(void) {
     CALLGRIND_TOGGLE_COLLECT;
 }
 
-/* The dump is part of the pause, since anywhere else it would hold back the next call. */
+/* Dumping is slow, so it is done within the pause, where it does not delay the next call. */
 __attribute__((noipa)) static void pause_after(const char *phase) {
     int64_t end = now() + PAUSE;
     struct timespec until = {end / SECOND, end % SECOND};

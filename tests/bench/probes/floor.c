@@ -26,7 +26,7 @@ struct transport {
     bool (*receive)(void);
 };
 
-/* To everyone, with the EtherType that IEEE 802 keeps for experiments. */
+/* A broadcast, with the EtherType that IEEE 802 keeps for experiments. */
 static unsigned char frame[FRAME] = {255, 255, 255, 255, 255, 255, 2, [12] = 0x88, 0xb5};
 static unsigned char taken[FRAME];
 static int fd;
@@ -129,7 +129,7 @@ static void redirect_to_socket(int interface) {
         .link_create = {.prog_fd = program, .target_ifindex = interface, .attach_type = BPF_XDP}});
 }
 
-/* The slots receive, and one more holds the frame to send. */
+/* The UMEM has a chunk for each receive slot, and one more for the frame to send. */
 static void open_xdp(const char *interface, bool asks) {
     (void)asks;
     fd = check(socket(AF_XDP, SOCK_RAW, 0), "AF_XDP");

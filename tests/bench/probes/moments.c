@@ -9,7 +9,7 @@
 #include <poll.h>
 
 enum { SAMPLES = 21, SILENCE = 50 * MILLISECOND, WARM_UP = 500 * MILLISECOND };
-/* Adoption comes within the first of these, and the rest show what an exchange costs without it. */
+/* The socket is adopted within the EARLY exchanges. The later ones give the usual cost. */
 enum { EARLY = 24, EXCHANGES = 200 };
 
 static int dial_and_warm_up(struct sockaddr_in server, int flags) {
@@ -42,7 +42,7 @@ static void time_pauses(struct sockaddr_in server) {
         int stamp;
         socklen_t len = sizeof stamp;
         int64_t start = now();
-        /* Only a live kernel socket has this answer. */
+        /* Only the kernel can answer this option, so asking for it causes a hand-back. */
         check(getsockopt(fd, IPPROTO_TCP, TCP_TIMESTAMP, &stamp, &len), "getsockopt");
         hand_backs[i] = now() - start;
         close(fd);

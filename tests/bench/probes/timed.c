@@ -13,7 +13,8 @@ enum { WARM_UP = 200, MOST = 100 * 1000, PAUSE = 300 * MICROSECOND };
 
 static int64_t nothing[MOST], sends[MOST], receives[MOST];
 
-/* Finer than the clock's step, as a median is not, and as blind to calls that had to wait. */
+/* The mean of the middle half. Like a median it ignores calls that had to wait, but it can be finer
+ * than the clock's resolution. */
 static double middle_mean(int64_t *samples, int count) {
     double sum = 0;
     int first = count / 4, end = count - first;

@@ -21,7 +21,7 @@ static int open_port(int kind, int port) {
     return fd;
 }
 
-/* The buffer outlives its packet by a reference of its own. */
+/* Takes a reference to the buffer, which must then outlive the freeing of its packet. */
 static void echo(int udp, struct vma_completion_t *done) {
     struct vma_buff_t *buffer = done->packet.buff_lst;
     assert(done->packet.num_bufs == 1 && !buffer->next && buffer->len == done->packet.total_len);

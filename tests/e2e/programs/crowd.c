@@ -140,7 +140,7 @@ static int dial(unsigned *random) {
         check(errno == EINTR ? 0 : -1, "connect");
         await(fd, POLLOUT);
     }
-    /* Two, so that the echoing end has been seen to wait, and is adopted too. */
+    /* After two exchanges Shunt has seen how the echoing end waits, and adopts it too. */
     exchange(random, &fd, 1);
     exchange(random, &fd, 1);
     dialled++;

@@ -65,7 +65,7 @@ def send_dummy_batch() -> int:
 
 
 def time_an_echo() -> list[int]:
-    """Nanoseconds: before it, its software and hardware timestamps, and after it."""
+    """In nanoseconds: the time before the echo, its two timestamps, and the time after it."""
     before = time.time_ns()
     client.send(b"when")
     _, [(_, _, stamps)], _, _ = client.recvmsg(100, 100)

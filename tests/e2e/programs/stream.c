@@ -93,7 +93,7 @@ static void maybe_hand_back(int fd) {
         errx(1, "the program can see that its socket is in repair mode");
 }
 
-/* How much the next call moves: at random where that makes for more kinds of moment. */
+/* How much the next call moves. With --bursts it is random, to vary the timing. */
 static uint64_t call_size(uint64_t offset) {
     return min(burst ? 1 + random() % burst : CHUNK, min(CHUNK, period - offset % period));
 }

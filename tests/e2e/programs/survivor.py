@@ -29,7 +29,7 @@ def echo_on_stream(message: bytes) -> None:
 
 
 def echo_a_datagram(client: socket.socket, message: bytes) -> None:
-    """One that a panic interrupts may be lost or repeated."""
+    """Retries, because a datagram that a panic interrupts may be lost or repeated."""
     while True:
         client.send(message)
         try:

@@ -52,7 +52,7 @@ def echo_on_another_thread(call: str) -> None:
 
 
 def poll_with_a_pipe() -> None:
-    """Prints how many of the two each call reports, while both are readable."""
+    """Prints how many descriptors each poll reports, while socket and pipe are both readable."""
     echo("recv")
     client.send(b"unread")
     client.recv(1, socket.MSG_PEEK)
@@ -67,7 +67,7 @@ def send_urgent_data() -> None:
 
 
 def time_an_echo() -> None:
-    """Prints the time before it, its hardware timestamp, and the time after it."""
+    """Prints the time before an echo, its hardware timestamp, and the time after it."""
     echo("recv")
     timestamping, receive_hardware, raw_hardware = 37, 1 << 2, 1 << 6
     client.setsockopt(socket.SOL_SOCKET, timestamping, receive_hardware | raw_hardware)

@@ -154,7 +154,7 @@ class Conversation:
         self._held.append(segment)
 
     def is_refusal(self, segment: Segment) -> bool:
-        """Whether it only says that the stream is still at its position."""
+        """Whether the segment is a bare ACK that acknowledges nothing new."""
         return (segment.flags, segment.ack, segment.payload) == (ACK, self._seq, b"")
 
     def exchange(self, message: bytes, may_be_lost: bool = False) -> tuple[bytes, bool]:
@@ -162,7 +162,7 @@ class Conversation:
         self.send(message)
         echo, refused = b"", False
         while not echo.endswith(message[-1:]):
-            # One that meets an adoption may reach neither the ring nor the kernel's socket.
+            # A segment that arrives during an adoption may be lost, so it is sent again.
             try:
                 segment = self.receive(RETRANSMISSION if may_be_lost else PATIENCE)
             except TimeoutError:

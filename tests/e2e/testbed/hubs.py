@@ -54,7 +54,7 @@ class Hub:
         return found
 
     def settled_reason(self, client: socket.socket) -> str | None:
-        """Echoes until the socket is accelerated, or has a reason that does not pass by itself."""
+        """Echoes until the socket is accelerated, or stays on the kernel for a lasting reason."""
         reason: str | None = None
 
         def has_settled() -> bool:

@@ -90,7 +90,7 @@ class End:
         wait_until(f"{total} bytes have passed", lambda: sum(self.counts()) >= total)
 
     def assert_settles_on_the_fast_path(self) -> None:
-        """A stretch of the stream, sooner or later, passes the kernel by."""
+        """Waits until a stretch of the stream bypasses the kernel."""
 
         def is_bypassed() -> bool:
             meter = Meter(self.host)
@@ -101,7 +101,7 @@ class End:
 
 
 def assert_nobody_reset(one: Host, other: Host) -> None:
-    """Allows only Linux's answer to a segment that trails the last ACK, its peer in TIME-WAIT."""
+    """Allows one kind of reset: Linux's answer to a late segment from a peer in TIME-WAIT."""
     for host, peer in (one, other), (other, one):
         resets = host.namespace.counters()["TcpOutRsts"]
         assert resets == 0 or peer.namespace.counters()["TcpExtTW"] > 0

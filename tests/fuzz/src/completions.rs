@@ -19,7 +19,7 @@ const PAGE: usize = 128;
 const REGISTER: usize = 256;
 const COMPLETIONS: usize = 1024;
 const SENDS: usize = COMPLETIONS + ENTRIES * 128;
-/// Nothing may write from here on.
+/// The end of the queues. The memory after it must stay untouched.
 const END: usize = SENDS + BLOCKS * 64;
 const FRESH: u8 = 0xf0;
 

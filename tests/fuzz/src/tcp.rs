@@ -186,7 +186,8 @@ impl Rig {
             Some(HandBack::Fin) => assert!(flags & FIN != 0 || outcome.readable),
             None => {}
         }
-        // The engine carries on after the others, if their hand-back must wait.
+        // Only a FIN ends the run. After any other cause, the engine must be able to carry on
+        // while its hand-back is delayed.
         outcome.hand_back != Some(HandBack::Fin)
     }
 

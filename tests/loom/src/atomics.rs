@@ -12,8 +12,8 @@ pub fn fence(order: Ordering) {
     memory::fence(order);
 }
 
-/// What sees a thread's memory after its death is in the place of a signal handler, for which this
-/// is a real fence.
+/// Modelled as a real fence. The watcher reads a dead thread's memory as a signal handler on that
+/// thread would, and a compiler fence is enough for that.
 #[track_caller]
 pub fn compiler_fence(order: Ordering) {
     memory::fence(order);

@@ -31,7 +31,7 @@ mod thread {
     pub(crate) use std::model::yield_now as sched_yield;
 }
 
-/// It stands still, so nobody loses patience.
+/// A clock that stands still, so that no timeout of the cable expires.
 struct Clock;
 
 impl Clock {
@@ -60,7 +60,7 @@ impl Mapping {
     }
 }
 
-// What the cable carries for the rest of the model.
+// Minimal versions of the types that the cable's source imports from the rest of its crate.
 
 #[derive(Clone, Copy)]
 struct Digest {

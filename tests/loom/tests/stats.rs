@@ -28,7 +28,7 @@ use std::mem::offset_of;
 use std::model;
 use std::sync::{Arc, Mutex};
 
-// As the crate's own root has them.
+// The included files expect these names at the crate's root.
 use {capture::*, cell::*, layout::*, publisher::*, reader::*, reason::*, record::*};
 
 /// Both ends of a file that is already unlinked.
