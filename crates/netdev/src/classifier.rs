@@ -57,6 +57,7 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
     let [ipv6, transport, search, found] = asm.labels();
     let mut classifier = Classifier { asm, reader, miss };
     classifier.clear_stack();
+    classifier.asm.set(PROTOCOL, 0);
     classifier.read(FRAME, 0, i32::from(KEY - FRAME));
     classifier.asm.load(U16, R0, Stack, ETHERTYPE);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
@@ -130,6 +131,8 @@ pub(crate) fn emit_require_unmatchable(asm: &mut Assembler, other: Label) {
     asm.jump(other);
     asm.place(ipv6);
     asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IPV6), other);
+    // The search has skipped the extension headers. Every MLD report has one.
+    asm.jump_if(PROTOCOL, Equal, libc::IPPROTO_ICMPV6, other);
     asm.load(U8, R0, Stack, IP + IPV6_NEXT_HEADER);
     for header in IPV6_EXTENSIONS.into_iter().chain([IPV6_FRAGMENT]) {
         asm.jump_if(R0, Equal, i32::from(header), done);
