@@ -30,7 +30,7 @@ unsafe fn set_option(
     if unsafe { extra::take_user_data(fd, (level, name), value, len) } {
         return 0;
     }
-    on_socket(fd, |socket| {
+    on_socket(fd, |mut socket| {
         // The kernel reads only as much as the option needs.
         let value = match probe::readable_count(value.cast::<u8>(), (len as c_int).max(0) as usize)
         {
@@ -38,7 +38,7 @@ unsafe fn set_option(
             // SAFETY: that many bytes have just been found readable.
             len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
         };
-        socket.stack.set_option(socket.id, level, name, value, || from_c(kernel() as isize))
+        socket.set_option(level, name, value, || from_c(kernel() as isize))
     })
     .map_or_else(kernel, |result| to_c(result) as c_int)
 }
@@ -62,8 +62,8 @@ unsafe fn get_option(
     if unsafe { extra::give_api(fd, (level, name), value, len) } {
         return 0;
     }
-    on_socket(fd, |socket| {
-        socket.stack.get_option(socket.id, level, name, || {
+    on_socket(fd, |mut socket| {
+        socket.get_option(level, name, || {
             from_c(kernel() as isize)?;
             // SAFETY: the kernel has just accepted both pointers and written `len` bytes of value.
             Ok(unsafe {
@@ -121,7 +121,7 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
         }
         libc::FIONCLEX => set_inheritance(fd, true, kernel),
         _ => {
-            let answer = on_socket(fd, |socket| socket.stack.query(socket.id, request)).flatten();
+            let answer = on_socket(fd, |mut socket| socket.query(request)).flatten();
             // SAFETY: each request that has an answer gives up one `int` for it.
             unsafe {
                 let Some(answer) = answer.filter(|_| probe::can_write(value, 1)) else {
@@ -135,12 +135,12 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
 }
 
 fn set_status(fd: c_int, signal_driven: bool, kernel: impl Fn() -> c_int) -> c_int {
-    on_socket(fd, |socket| {
+    on_socket(fd, |mut socket| {
         if signal_driven {
-            socket.stack.disable(socket.id, Reason::SignalDriven);
+            socket.disable(Reason::SignalDriven);
         }
         let result = from_c(kernel() as isize);
-        socket.stack.status_changed(socket.id);
+        socket.status_changed();
         result
     })
     .map_or_else(kernel, |result| to_c(result) as c_int)

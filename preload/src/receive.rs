@@ -3,21 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
-use shunt_runtime::{Direction, Outcome, RecvRequest};
-use shunt_sys::{Unobserved, probe};
+use shunt_interpose::data::data_call;
+use shunt_runtime::RecvRequest;
+use shunt_sys::probe;
 
-use crate::enter::{
-    inside_briefly, inside_cancellable, is_plain, one_buffer_call, sanitizers, settle, visible,
-};
+use crate::enter::{is_plain, visible};
 use crate::next::gate;
-use crate::{DESCRIPTORS, PROCESS, extra, next};
-
-#[inline(never)]
-fn attempt(fd: c_int, request: &mut RecvRequest<'_>) -> Option<Outcome> {
-    let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request));
-    sanitizers::acquire();
-    outcome
-}
+use crate::{extra, next};
 
 #[inline(always)]
 pub(crate) fn receive(
@@ -28,46 +20,60 @@ pub(crate) fn receive(
     if extra::has_callbacks() {
         return extra::receive_screened(fd, request, kernel);
     }
-    receive_unscreened(fd, request, kernel)
+    data_call(fd, request, kernel)
 }
 
-#[inline(always)]
-pub(crate) fn receive_unscreened(
-    fd: c_int,
-    request: &mut RecvRequest<'_>,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    settle(|| attempt(fd, request), kernel, Direction::Receive)
-}
-
-/// Whether a receive callback or a sanitizer has to hear of the call, which rules the short way out.
-#[inline(always)]
-fn is_screened() -> bool {
-    extra::has_callbacks() | Unobserved::is_needed()
-}
-
-/// Completes a call that the short way has left at `first`.
-#[inline(always)]
-fn go_on(
-    first: Outcome,
-    fd: c_int,
-    request: &mut RecvRequest<'_>,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    if let Outcome::Restart = first {
-        return receive(fd, request, kernel);
-    }
-    let mut first = Some(first);
-    settle(|| first.take(), kernel, Direction::Receive)
-}
-
-// Reading nothing succeeds at once and consumes nothing, on any socket.
-one_buffer_call!(read(fd, buffer: *mut c_void, len: usize) = RecvRequest::new(buffer, len, 0), unless len == 0);
-one_buffer_call!(recv(fd, buffer: *mut c_void, len: usize, flags: c_int) = RecvRequest::new(buffer, len, flags));
-one_buffer_call!(
-    recvfrom(fd, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
-        = RecvRequest::new(buffer, len, flags).with_source(from, from_len)
+gate!(
+    read(fd: c_int, buffer: *mut c_void, len: usize) -> isize,
+    libc if is_plain(fd), else read_socket
 );
+
+#[inline(always)]
+unsafe fn read_socket(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    let kernel = move || unsafe { next::read(visible(fd), buffer, len) };
+    // Reading nothing succeeds at once and consumes nothing, on any socket.
+    if len == 0 {
+        return kernel();
+    }
+    // SAFETY: the caller vouches for the buffer.
+    receive(fd, &mut unsafe { RecvRequest::new(buffer, len, 0) }, kernel)
+}
+
+gate!(
+    recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize,
+    libc if is_plain(fd), else receive_bytes
+);
+
+#[inline(always)]
+unsafe fn receive_bytes(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        let kernel = move || next::recv(visible(fd), buffer, len, flags);
+        receive(fd, &mut RecvRequest::new(buffer, len, flags), kernel)
+    }
+}
+
+gate!(
+    recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> isize,
+    libc if is_plain(fd), else receive_from
+);
+
+#[inline(always)]
+unsafe fn receive_from(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: usize,
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> isize {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        let kernel = move || next::recvfrom(visible(fd), buffer, len, flags, from, from_len);
+        receive(fd, &mut RecvRequest::new(buffer, len, flags).with_source(from, from_len), kernel)
+    }
+}
 
 gate!(
     recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize,

@@ -3,21 +3,13 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
-use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Outcome, Reason, SendRequest};
-use shunt_sys::{Unobserved, option, probe, raw};
+use shunt_interpose::data::data_call;
+use shunt_runtime::{FileRange, MSG_DUMMY, Reason, SendRequest};
+use shunt_sys::{option, probe, raw};
 
-use crate::enter::{
-    inside, inside_briefly, inside_cancellable, inside_for, is_plain, on_kernel, one_buffer_call,
-    sanitizers, settle, visible,
-};
+use crate::enter::{inside, is_plain, on_kernel, visible};
 use crate::next::gate;
 use crate::{DESCRIPTORS, PROCESS, next};
-
-#[inline(never)]
-fn attempt(fd: c_int, request: &mut SendRequest<'_>) -> Option<Outcome> {
-    sanitizers::release();
-    inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request))
-}
 
 #[inline(always)]
 pub(crate) fn transmit(
@@ -25,15 +17,23 @@ pub(crate) fn transmit(
     mut request: SendRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let dummy_len = request.dummy_len();
-    settle(|| attempt(fd, &mut request), || unless_dummy(fd, dummy_len, kernel), Direction::Send)
+    if let Some(len) = request.dummy_len() {
+        return send_dummy(fd, request, len, kernel);
+    }
+    data_call(fd, &mut request, kernel)
 }
 
 /// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
 /// that Shunt does not track ends here.
-#[inline(always)]
-fn unless_dummy(fd: c_int, dummy_len: Option<usize>, kernel: impl FnOnce() -> isize) -> isize {
-    dummy_len.filter(|_| is_internet_socket(fd)).map_or_else(kernel, |len| len as isize)
+#[cold]
+#[inline(never)]
+fn send_dummy(
+    fd: c_int,
+    mut request: SendRequest<'_>,
+    len: usize,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    data_call(fd, &mut request, || if is_internet_socket(fd) { len as isize } else { kernel() })
 }
 
 #[cold]
@@ -42,31 +42,55 @@ pub(crate) fn is_internet_socket(fd: c_int) -> bool {
     matches!(domain, Ok(libc::AF_INET | libc::AF_INET6))
 }
 
-/// Whether a sanitizer has to hear of the call first, which rules the short way out.
-#[inline(always)]
-fn is_screened() -> bool {
-    Unobserved::is_needed()
-}
-
-/// Completes a call that the short way has left at `first`.
-#[inline(always)]
-fn go_on(
-    first: Outcome,
-    fd: c_int,
-    request: &mut SendRequest<'_>,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    let (mut first, dummy_len) = (Some(first), request.dummy_len());
-    let kernel = || unless_dummy(fd, dummy_len, kernel);
-    settle(|| first.take().or_else(|| attempt(fd, request)), kernel, Direction::Send)
-}
-
-one_buffer_call!(write(fd, buffer: *const c_void, len: usize) = SendRequest::new(buffer, len, 0));
-one_buffer_call!(send(fd, buffer: *const c_void, len: usize, flags: c_int) = SendRequest::new(buffer, len, flags), also if flags & MSG_DUMMY != 0);
-one_buffer_call!(
-    sendto(fd, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        = SendRequest::new(buffer, len, flags).with_destination(to, to_len), also if flags & MSG_DUMMY != 0
+gate!(
+    write(fd: c_int, buffer: *const c_void, len: usize) -> isize,
+    libc if is_plain(fd), else write_socket
 );
+
+#[inline(always)]
+unsafe fn write_socket(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        transmit(fd, SendRequest::new(buffer, len, 0), move || {
+            next::write(visible(fd), buffer, len)
+        })
+    }
+}
+
+gate!(
+    send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize,
+    libc if is_plain(fd) && flags & MSG_DUMMY == 0, else send_bytes
+);
+
+#[inline(always)]
+unsafe fn send_bytes(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        let kernel = move || next::send(visible(fd), buffer, len, flags);
+        transmit(fd, SendRequest::new(buffer, len, flags), kernel)
+    }
+}
+
+gate!(
+    sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize,
+    libc if is_plain(fd) && flags & MSG_DUMMY == 0, else send_to
+);
+
+#[inline(always)]
+unsafe fn send_to(
+    fd: c_int,
+    buffer: *const c_void,
+    len: usize,
+    flags: c_int,
+    to: *const sockaddr,
+    to_len: socklen_t,
+) -> isize {
+    // SAFETY: the caller vouches for the arguments, which libc gets untouched.
+    unsafe {
+        let kernel = move || next::sendto(visible(fd), buffer, len, flags, to, to_len);
+        transmit(fd, SendRequest::new(buffer, len, flags).with_destination(to, to_len), kernel)
+    }
+}
 
 gate!(
     sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
@@ -120,12 +144,7 @@ pub unsafe extern "C-unwind" fn sendfile(
         return on_kernel(fd, Reason::UnusualCall, kernel);
     }
     // SAFETY: the caller vouches for the offset.
-    let mut range = FileRange::new(file, unsafe { offset.as_mut() }, len);
-    settle(
-        || inside_for(fd, |thread| PROCESS.transfer(thread, fd, &mut range)),
-        kernel,
-        Direction::Send,
-    )
+    data_call(fd, &mut FileRange::new(file, unsafe { offset.as_mut() }, len), kernel)
 }
 
 #[unsafe(no_mangle)]

@@ -34,7 +34,7 @@ pub unsafe extern "C-unwind" fn listen(fd: c_int, backlog: c_int) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
     let result = unsafe { next::listen(visible(fd), backlog) };
     if result == 0 {
-        on_socket(fd, |socket| socket.stack.listening(socket.id));
+        on_socket(fd, |mut socket| socket.listening());
     }
     result
 }
@@ -84,9 +84,9 @@ pub unsafe extern "C-unwind" fn connect(
     }
     // SAFETY: the address has just been found readable.
     let to = unsafe { Addressee::new(address, len) };
-    let ticket = on_socket(fd, |socket| {
-        socket.stack.catch_up(socket.id);
-        socket.stack.enter_connect(socket.id, to.read())
+    let ticket = on_socket(fd, |mut socket| {
+        socket.catch_up();
+        socket.enter_connect(to.read())
     })
     .flatten();
     let result = kernel();
@@ -103,7 +103,7 @@ pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
     if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
         return kernel();
     }
-    on_socket(fd, |socket| socket.stack.shut_down(socket.id, how, || from_c(kernel() as isize)))
+    on_socket(fd, |mut socket| socket.shut_down(how, || from_c(kernel() as isize)))
         .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 
@@ -129,8 +129,8 @@ pub unsafe extern "C-unwind" fn getpeername(
 
 /// Keeps `kernel` clear of a hand-back, during which the socket is briefly without addresses.
 fn while_connected(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    on_socket(fd, |socket| {
-        socket.stack.catch_up(socket.id);
+    on_socket(fd, |mut socket| {
+        socket.catch_up();
         from_c(kernel() as isize)
     })
     .map_or_else(kernel, |result| to_c(result) as c_int)

@@ -90,16 +90,6 @@ impl Backend {
         }
     }
 
-    /// As [`peek`](Device::peek), but the device can be asked [`has_more`](Device::has_more) while
-    /// the frame is in use.
-    #[inline(always)]
-    pub fn peek_shared(&mut self) -> Option<(Received<'_>, &Self)> {
-        let frame = self.peek()?;
-        let frame = frame.with_bytes(NonNull::from(frame.bytes));
-        // SAFETY: the frame lies in a device's buffer, which no method that takes `&self` changes.
-        Some((frame.with_bytes(unsafe { frame.bytes.as_ref() }), self))
-    }
-
     /// The software card behind the `model` device, to inspect or to make fail.
     pub fn model(&mut self) -> Option<&mut shunt_model::Card> {
         (self.any_mut() as &mut dyn Any).downcast_mut().map(ModelDevice::card)

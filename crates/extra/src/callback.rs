@@ -224,7 +224,7 @@ impl Turn {
         len: usize,
         mut source: sockaddr_in6,
     ) -> c_int {
-        let details = on_socket(self.fd, |socket| socket.stack.describe_next(socket.id, len))
+        let details = on_socket(self.fd, |socket| socket.view()?.describe_next(len))
             .flatten()
             .unwrap_or_default();
         // SAFETY: any bytes make an address.

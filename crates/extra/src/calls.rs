@@ -3,9 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{epoll_event, sockaddr, socklen_t};
-use shunt_interpose::enter::{inside_cancellable, settle};
-use shunt_interpose::{PROCESS, sanitizers};
-use shunt_sockets::{Direction, RecvRequest};
+use shunt_interpose::data::data_call;
+use shunt_sockets::RecvRequest;
 
 // These are Shunt's own symbols, called as a program would call them. Unlike the declarations in the
 // `libc` crate, these let a cancellation unwind.
@@ -39,10 +38,5 @@ pub(crate) fn receive_unscreened(
     request: &mut RecvRequest<'_>,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    let attempt = || {
-        let outcome = inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, request));
-        sanitizers::acquire();
-        outcome
-    };
-    settle(attempt, kernel, Direction::Receive)
+    data_call(fd, request, kernel)
 }

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, sockaddr, socklen_t};
-use shunt_interpose::enter::{fail, from_c, inside_cancellable, settle, to_c};
-use shunt_interpose::{PROCESS, next};
-use shunt_sockets::{Borrower, Direction, LONGEST_LOAN, RecvRequest};
+use shunt_interpose::data::data_call;
+use shunt_interpose::enter::{fail, from_c, to_c};
+use shunt_interpose::next;
+use shunt_sockets::{Borrower, LONGEST_LOAN, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use crate::calls::recvfrom;
@@ -85,13 +86,10 @@ pub(crate) unsafe extern "C-unwind" fn recvfrom_zcopy(
         let request =
             unsafe { RecvRequest::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
         let mut borrower = Borrower { request, lent: None };
-        let result = settle(
-            || inside_cancellable(fd, |thread| PROCESS.transfer(thread, fd, &mut borrower)),
-            // SAFETY: likewise.
-            || unsafe { next::recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) },
-            Direction::Receive,
-        );
-        in_place = borrower.lent.zip(usize::try_from(result).ok());
+        // SAFETY: likewise.
+        let kernel = || unsafe { next::recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
+        let result = data_call(fd, &mut borrower, kernel);
+        in_place = borrower.lent.map(|bytes| (bytes.as_ptr().cast(), bytes.len()));
         // A failure leaves the room unused.
         if in_place.is_some() { -1 } else { result }
     };

@@ -205,7 +205,9 @@ unsafe extern "C" fn thread_offload(offload: c_int, id: libc::pthread_t) -> c_in
 }
 
 extern "C" fn get_socket_rings_num(fd: c_int) -> c_int {
-    on_socket(fd, |socket| socket.stack.may_accelerate(socket.id)).unwrap_or(false).into()
+    on_socket(fd, |socket| socket.view().is_some_and(|it| it.may_accelerate()))
+        .unwrap_or(false)
+        .into()
 }
 
 unsafe extern "C" fn get_socket_rings_fds(fd: c_int, ring_fds: *mut c_int, room: c_int) -> c_int {
@@ -240,7 +242,9 @@ unsafe extern "C" fn vma_modify_ring(change: *const RingChange) -> c_int {
 extern "C" fn dump_fd_stats(fd: c_int, level: c_int) -> c_int {
     answer(inside(|_| {
         let (only, mut lines) = ((fd != 0).then_some(fd), Vec::new());
-        PROCESS.stacks().iter().for_each(|stack| lines.extend(stack.lock().describe(only)));
+        for mut stack in PROCESS.stacks().iter().map(|stack| stack.lock()) {
+            lines.extend(stack.ids().filter_map(|id| stack.socket(id).view()?.describe(only)));
+        }
         for line in &lines {
             match level {
                 ..=LEVEL_NONE => {}

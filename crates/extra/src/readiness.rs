@@ -10,7 +10,9 @@ use shunt_interpose::enter::{errno, inside, set_errno};
 use shunt_interpose::wait::{time_left, to_timespec, wait};
 use shunt_interpose::{DESCRIPTORS, PROCESS, next};
 use shunt_runtime::{FdSets, Poll, SetWait, WaitLimits};
+use shunt_sockets::{SocketHandle, Stack};
 use shunt_sys::Clock;
+use shunt_sys::Guard;
 
 use crate::callback::{Next, Turn};
 
@@ -147,8 +149,10 @@ pub unsafe fn select_screened(count: c_int, sets: [*mut fd_set; 3], limits: Wait
 fn screened_member(set: c_int, data: u64) -> Option<(c_int, u32)> {
     let (set, stacks) = (DESCRIPTORS.set(set)?, PROCESS.stacks());
     // Most programs use the descriptor as the data.
-    let guess = stacks.find(data as c_int).and_then(|it| it.stack.screened_as(it.id, set, data));
-    guess.or_else(|| stacks.iter().find_map(|stack| stack.lock().find_screened(set, data)))
+    let entry = |socket: SocketHandle<'_>| socket.view()?.filtered_entry(set, data);
+    let search = |mut stack: Guard<'_, Stack>| stack.ids().find_map(|id| entry(stack.socket(id)));
+    let guess = stacks.find(data as c_int).and_then(|mut it| entry(it.handle()));
+    guess.or_else(|| stacks.iter().find_map(|stack| search(stack.lock())))
 }
 
 /// Serves `epoll_wait`.

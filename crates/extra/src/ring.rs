@@ -35,7 +35,7 @@ impl RingDescriptor {
         let ring: &Self = ring.downcast_ref().ok_or(Errno::INVAL)?;
         let mut socket = PROCESS.stacks().find(fd).ok_or(Errno::INVAL)?;
         ring.watch(fd)?;
-        socket.stack.subscribe(socket.id, ring.waker);
+        socket.handle().view().into_iter().for_each(|mut it| it.subscribe(ring.waker));
         ring.waker.wake();
         Ok(ring.set.as_raw_fd())
     }

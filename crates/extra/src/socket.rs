@@ -31,7 +31,8 @@ impl Attachment for State {
 /// Runs `work` on a socket's state, and tells it whether the socket is a stream.
 pub(crate) fn with_state<T>(fd: c_int, work: impl FnOnce(&mut State, bool) -> T) -> Option<T> {
     on_socket(fd, |socket| {
-        let (extra, is_stream) = socket.stack.extra(socket.id)?;
+        let mut socket = socket.view()?;
+        let (extra, is_stream) = socket.extra();
         let state: &mut dyn Any =
             &mut **extra.attachment.get_or_insert_with(|| Box::<State>::default());
         Some(work(state.downcast_mut()?, is_stream))
@@ -44,9 +45,10 @@ pub(crate) fn with_loans<T>(
     work: impl FnOnce(&mut LentBuffers, bool) -> T,
 ) -> Option<T> {
     on_socket(fd, |socket| {
-        let (extra, is_stream) = socket.stack.extra(socket.id)?;
+        let mut socket = socket.view()?;
+        let (extra, is_stream) = socket.extra();
         let result = work(&mut extra.loans, is_stream);
-        socket.stack.publish_loans(socket.id);
+        socket.publish_loans();
         Some(result)
     })?
 }

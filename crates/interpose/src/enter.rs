@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use shunt_runtime::{Caller, Direction, KernelCall, Locked, Outcome, Reason, Thread, Ticket};
+use shunt_runtime::{Caller, KernelCall, Reason, SocketHandle, Thread, Ticket};
 use shunt_sys::panics::Panic;
 use shunt_sys::{Errno, Result, Unobserved, hidden, keeping_errno};
 
@@ -47,7 +47,7 @@ pub fn inside<T>(work: impl FnOnce(&Thread) -> T) -> Option<T> {
 #[inline(always)]
 pub fn inside_for<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) -> Option<T> {
     let thread = thread::current();
-    if thread.is_unusual() && !admit(thread, fd) {
+    if thread.is_unusual() && !admit(thread, fd, false) {
         return None;
     }
     guarded(thread, work)
@@ -57,23 +57,22 @@ pub fn inside_for<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) -> Option<T> {
 #[inline(always)]
 pub fn inside_cancellable<T>(fd: c_int, work: impl FnOnce(&Thread) -> T) -> Option<T> {
     let thread = thread::current();
-    if thread.is_unusual() {
-        if !admit(thread, fd) {
-            return None;
-        }
-        if PROCESS.cancellers().take_request(thread) {
-            // SAFETY: no frame between here and the program has anything to drop.
-            unsafe { next::pthread_testcancel() };
-        }
+    if thread.is_unusual() && !admit(thread, fd, true) {
+        return None;
     }
     guarded(thread, work)
 }
 
 /// Whether the caller is the program. For a `vfork` child, it first leaves `fd` to the kernel.
 #[cold]
-fn admit(thread: &Thread, fd: c_int) -> bool {
+pub(crate) fn admit(thread: &Thread, fd: c_int, is_cancellation_point: bool) -> bool {
     inside_vfork_child(|| PROCESS.export_from_vfork_child(fd));
-    PROCESS.caller(thread) == Caller::Program
+    let is_program = PROCESS.caller(thread) == Caller::Program;
+    if is_program && is_cancellation_point && PROCESS.cancellers().take_request(thread) {
+        // SAFETY: no frame between here and the program has anything to drop.
+        unsafe { next::pthread_testcancel() };
+    }
+    is_program
 }
 
 /// Runs Shunt's code only if the caller is a `vfork` child.
@@ -102,34 +101,6 @@ fn guarded<T>(thread: &Thread, work: impl FnOnce(&Thread) -> T) -> Option<T> {
     result
 }
 
-/// As [`inside`], for a data call that leaves `errno` alone and returns the bytes that it moved. It
-/// refuses a thread with anything unusual.
-#[inline(always)]
-pub fn inside_briefly(work: impl FnOnce(&Thread) -> Option<usize>) -> Option<usize> {
-    let thread = thread::current();
-    if thread.is_unusual() {
-        return None;
-    }
-    thread.enter();
-    let moved = catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || work(thread),
-    ));
-    let Some(result) = moved.unwrap_or_else(recover) else {
-        leave_empty_handed(thread);
-        return None;
-    };
-    thread.leave();
-    Some(result)
-}
-
-/// Kept apart, so that the usual way out need not test whether it has a result.
-#[cold]
-#[inline(never)]
-fn leave_empty_handed(thread: &Thread) {
-    thread.leave();
-}
-
 /// `None` after a panic.
 #[inline(always)]
 pub fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
@@ -143,99 +114,25 @@ fn recover(panic: Panic) -> Option<usize> {
 
 /// Runs a short call on a tracked socket under its lock; `None` if `fd` is not one.
 #[inline(always)]
-pub fn on_socket<T>(fd: c_int, work: impl FnOnce(&mut Locked<'_>) -> T) -> Option<T> {
+pub fn on_socket<T>(fd: c_int, work: impl FnOnce(SocketHandle<'_>) -> T) -> Option<T> {
     if !DESCRIPTORS.is_tracked(fd) {
         return None;
     }
-    inside_for(fd, |_| PROCESS.stacks().lock(fd).map(|mut socket| work(&mut socket))).flatten()
+    inside_for(fd, |_| PROCESS.stacks().lock(fd).map(|mut socket| work(socket.handle()))).flatten()
 }
 
 /// Hands `fd` back and keeps it on the kernel while `call`, which may block, runs there.
 pub fn on_kernel<T>(fd: c_int, reason: Reason, call: impl FnOnce() -> T) -> T {
-    let ticket = on_socket(fd, |socket| socket.stack.enter_kernel_for(socket.id, reason));
+    let ticket = on_socket(fd, |mut socket| {
+        socket.hand_back(reason);
+        socket.enter_kernel()
+    });
     let result = call();
     if let Some(ticket) = ticket {
         finish(ticket, KernelCall::Other);
     }
     result
 }
-
-/// Completes a data call: retries it after a handler, or makes it in the kernel if that is its path.
-#[inline(always)]
-pub fn settle(
-    mut attempt: impl FnMut() -> Option<Outcome>,
-    kernel: impl FnOnce() -> isize,
-    direction: Direction,
-) -> isize {
-    loop {
-        match attempt() {
-            Some(Outcome::Done(result)) => return to_c(result),
-            Some(Outcome::Restart) => {}
-            Some(Outcome::Kernel(ticket)) => {
-                let result = kernel();
-                finish(
-                    ticket,
-                    KernelCall::Transfer { direction, result: from_c(result), messages: 1 },
-                );
-                return result;
-            }
-            Some(Outcome::Untracked) | None => return kernel(),
-        }
-    }
-}
-
-/// Defines a data call on one buffer, given its description, when it is libc's although the
-/// descriptor is tracked, and when it is Shunt's although the descriptor is not.
-///
-/// It is several functions, so that a descriptor that is not Shunt's pays nothing for the short way,
-/// and the short way nothing for the rest. The module supplies `is_screened` and `go_on`.
-#[macro_export]
-macro_rules! one_buffer_call {
-    ($name:ident($fd:ident $(, $argument:ident: $type:ty)*) = $transfer:expr $(, unless $plain:expr)? $(, also if $special:expr)?) => {
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C-unwind" fn $name($fd: c_int $(, $argument: $type)*) -> isize {
-            #[inline(never)]
-            unsafe extern "C-unwind" fn tracked($fd: c_int $(, $argument: $type)*) -> isize {
-                let mut call = shunt_runtime::Process::described($fd, ($($argument,)*), #[inline(always)] |($($argument,)*)| {
-                    // SAFETY: the caller vouches for the arguments.
-                    unsafe { $transfer }
-                });
-                // SAFETY: as above.
-                let transfer = unsafe { $transfer };
-                let moved = if is_screened() {
-                    None
-                } else {
-                    inside_briefly(#[inline(always)] |thread| PROCESS.transfer_described(thread, $fd, transfer, &mut call))
-                };
-                // SAFETY: as above.
-                moved.map_or_else(|| unsafe { the_rest(call.outcome, call.fd, call.arguments) }, |len| len as isize)
-            }
-            #[cold]
-            #[inline(never)]
-            unsafe fn the_rest(first: Outcome, $fd: c_int, ($($argument,)*): ($($type,)*)) -> isize {
-                // SAFETY: the caller vouches for the arguments, which libc gets untouched.
-                unsafe { go_on(first, $fd, &mut $transfer, || next::$name($crate::enter::visible($fd) $(, $argument)*)) }
-            }
-            #[cold]
-            #[inline(never)]
-            unsafe extern "C-unwind" fn unusual($fd: c_int $(, $argument: $type)*) -> isize {
-                // SAFETY: the same contract.
-                unsafe { the_rest(Outcome::Untracked, $fd, ($($argument,)*)) }
-            }
-            // SAFETY: the caller vouches for the arguments, which libc gets untouched.
-            unsafe {
-                if DESCRIPTORS.is_tracked($fd) $(&& !$plain)? {
-                    tracked($fd $(, $argument)*)
-                } else if shunt_sys::hidden::may_contain($fd) $(|| $special)? {
-                    unusual($fd $(, $argument)*)
-                } else {
-                    next::$name($fd $(, $argument)*)
-                }
-            }
-        }
-    };
-}
-pub use one_buffer_call;
 
 /// Reports the end of a call that the kernel has made.
 #[inline(never)]

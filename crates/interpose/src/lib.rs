@@ -8,6 +8,7 @@
 #[doc(hidden)]
 pub mod chain;
 pub mod creation;
+pub mod data;
 mod elf;
 pub mod enter;
 pub mod go;

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
-use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_device::{Checksum, Delivery, FlowKey, Protocol, Received};
 use smallvec::SmallVec;
 
 use crate::signature::Signature;
 use crate::{Ip, Packet};
 
-const NOBODY: u32 = u32::MAX;
+pub(crate) const NOBODY: u32 = u32::MAX;
 
 /// A [`FlowKey`] in the form that packets are compared in. Any source is `::` and port 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,7 +45,7 @@ pub(crate) struct Flow {
     pub(crate) owners: SmallVec<[u32; 2]>,
     /// The owner if there is exactly one, or else a number that no owner has.
     pub(crate) sole_owner: u32,
-    pub(crate) signature: Signature,
+    signature: Signature,
 }
 
 impl Flow {
@@ -57,11 +57,11 @@ impl Flow {
     #[inline(always)]
     fn matches(&self, packet: &Packet<'_>) -> bool {
         let key = &self.key;
-        key.local_port == packet.destination_port
+        key.local_port == packet.destination_port()
             && key.protocol == packet.protocol
-            && key.local == packet.destination
+            && key.local == packet.destination()
             && (self.any_source
-                || key.remote_port == packet.source_port && key.remote == packet.source)
+                || key.remote_port == packet.source_port() && key.remote == packet.source())
     }
 }
 
@@ -89,10 +89,13 @@ impl Flows {
         self.entries.get(index)
     }
 
-    /// The flow that a frame with this tag most likely belongs to. It may be a free entry.
+    /// The packet in `frame` and its flow, if it is an ordinary one of the flow that its tag names.
+    /// The flow may have no owner, or several.
     #[inline(always)]
-    pub(crate) fn likely(&self, tag: u32) -> Option<&Flow> {
-        self.entries.get(self.likely_index(tag))
+    pub(crate) fn predict<'a>(&self, frame: &'a Received<'a>) -> Option<(&Flow, Packet<'a>)> {
+        let flow = self.entries.get(self.likely_index(frame.tag))?;
+        (frame.checksum != Checksum::Unverified).then_some(())?;
+        Some((flow, flow.signature.recognise(frame)?))
     }
 
     #[inline(always)]
@@ -103,10 +106,10 @@ impl Flows {
     #[inline(never)]
     fn search(&mut self, packet: &Packet<'_>) -> Option<usize> {
         let exact = Key {
-            local: packet.destination,
-            remote: packet.source,
-            local_port: packet.destination_port,
-            remote_port: packet.source_port,
+            local: packet.destination(),
+            remote: packet.source(),
+            local_port: packet.destination_port(),
+            remote_port: packet.source_port(),
             protocol: packet.protocol,
         };
         let any_source = Key { remote: Ip::default(), remote_port: 0, ..exact };

@@ -14,25 +14,19 @@ const IPV6_FRAGMENT: u8 = 44;
 /// The length of a UDP header.
 pub const UDP_HEADER_LEN: usize = 8;
 
-/// A sound TCP segment or UDP datagram.
+/// A sound TCP segment or UDP datagram. Its addresses are read only if they are asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     /// The whole IP packet, without the link's padding.
     pub ip: &'a [u8],
     /// The transport header and payload; at least eight bytes.
     pub transport: &'a [u8],
-    /// Where it came from.
-    pub source: Ip,
-    /// Where it was sent.
-    pub destination: Ip,
-    /// The port that it came from.
-    pub source_port: u16,
-    /// The port that it was sent to.
-    pub destination_port: u16,
     /// The transport protocol.
     pub protocol: Protocol,
     /// The frame that carried it.
     pub frame: &'a Received<'a>,
+    pub(crate) ipv6: bool,
+    pub(crate) is_congested: bool,
 }
 
 /// Why a frame is not a [`Packet`].
@@ -53,8 +47,7 @@ struct Network<'a> {
     ip: &'a [u8],
     header_len: usize,
     protocol: u8,
-    source: Ip,
-    destination: Ip,
+    ipv6: bool,
 }
 
 impl<'a> Packet<'a> {
@@ -86,16 +79,53 @@ impl<'a> Packet<'a> {
         if frame.checksum == Checksum::Unverified && !checksum::verify(network.ip) {
             return Err(Flaw::Checksum);
         }
-        Ok(Self {
-            ip: network.ip,
-            transport,
-            source: network.source,
-            destination: network.destination,
-            source_port: u16::from_be_bytes([header[0], header[1]]),
-            destination_port: u16::from_be_bytes([header[2], header[3]]),
-            protocol,
-            frame,
-        })
+        let Network { ip, ipv6, .. } = network;
+        let packet = Self { ip, transport, protocol, frame, ipv6, is_congested: false };
+        if packet.has_mapped_address() {
+            return Err(Flaw::Malformed);
+        }
+        Ok(Self { is_congested: packet.traffic_class() & 0b11 == 0b11, ..packet })
+    }
+
+    /// Where it came from.
+    #[inline(always)]
+    pub fn source(&self) -> Ip {
+        self.address(12, 8)
+    }
+
+    /// Where it was sent.
+    #[inline(always)]
+    pub fn destination(&self) -> Ip {
+        self.address(16, 24)
+    }
+
+    #[inline(always)]
+    fn address(&self, ipv4_at: usize, ipv6_at: usize) -> Ip {
+        if self.ipv6 { Ip::v6(field(self.ip, ipv6_at)) } else { Ip::v4(field(self.ip, ipv4_at)) }
+    }
+
+    /// Whether it is an IPv6 packet with an address that would pass for an IPv4 one.
+    #[inline(always)]
+    pub(crate) fn has_mapped_address(&self) -> bool {
+        self.ipv6 && (self.source().is_v4() || self.destination().is_v4())
+    }
+
+    /// The port that it came from.
+    #[inline(always)]
+    pub fn source_port(&self) -> u16 {
+        u16::from_be_bytes(field(self.transport, 0))
+    }
+
+    /// The port that it was sent to.
+    #[inline(always)]
+    pub fn destination_port(&self) -> u16 {
+        u16::from_be_bytes(field(self.transport, 2))
+    }
+
+    /// Whether a router has given it ECN's congestion mark.
+    #[inline(always)]
+    pub fn is_congested(&self) -> bool {
+        self.is_congested
     }
 
     /// The TOS or traffic class, with its ECN bits.
@@ -120,8 +150,14 @@ impl<'a> Packet<'a> {
     /// The TTL or hop limit.
     #[inline]
     pub fn hop_limit(&self) -> u8 {
-        self.ip.get(if self.source.is_v4() { 8 } else { 7 }).copied().unwrap_or(0)
+        self.ip.get(if self.ipv6 { 7 } else { 8 }).copied().unwrap_or(0)
     }
+}
+
+/// The bytes of a header's field. The header's length has been checked.
+#[inline(always)]
+fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
+    header.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
 
 #[inline(always)]
@@ -137,14 +173,11 @@ fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     if u16::from_be_bytes([header[6], header[7]]) & FRAGMENT_BITS != 0 {
         return Err(Flaw::Fragment(ip));
     }
-    let address = |at: usize| Ip::v4([header[at], header[at + 1], header[at + 2], header[at + 3]]);
-    let header_len = usize::from(header[0] & 0x0f) * 4;
     Ok(Network {
         ip,
-        header_len,
+        header_len: usize::from(header[0] & 0x0f) * 4,
         protocol: header[9],
-        source: address(12),
-        destination: address(16),
+        ipv6: false,
     })
 }
 
@@ -177,11 +210,5 @@ fn ipv6(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     if protocol == IPV6_FRAGMENT {
         return Err(Flaw::Fragment(ip));
     }
-    let address = |at: usize| Ip::v6(std::array::from_fn(|index| header[at + index]));
-    let (source, destination) = (address(8), address(24));
-    // A mapped address on the wire would pass for an IPv4 peer.
-    if source.is_v4() || destination.is_v4() {
-        return Err(Flaw::Malformed);
-    }
-    Ok(Network { ip, header_len, protocol, source, destination })
+    Ok(Network { ip, header_len, protocol, ipv6: true })
 }

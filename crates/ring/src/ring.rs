@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use shunt_backend::Backend;
 use shunt_device::{
-    Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Payload, Received, SendError,
+    Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Kept, Payload, Received, SendError,
 };
 use shunt_netlink::Link;
 use shunt_stats::{Capture, Direction, Publisher, Slot};
@@ -13,32 +13,61 @@ use shunt_sys::{keeping_errno, realtime_nanos};
 use smallvec::SmallVec;
 
 use crate::address::is_martian;
-use crate::flows::Flows;
+use crate::flows::{Flow, Flows, NOBODY};
 use crate::groups::{self, Groups};
 use crate::packet::Flaw;
 use crate::reassembly::{self, Reassembly};
 use crate::{Ip, Packet};
 
+/// What becomes of a frame that a [`Receiver`] has been shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// The receiver is done with it.
+    Consume,
+    /// The receiver keeps its buffer. It must have asked [`Ring::can_keep`].
+    Keep,
+    /// It stays the ring's next frame.
+    Leave,
+}
+
+/// The result of [`Ring::receive`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// A frame was consumed or kept.
+    Taken,
+    /// None has arrived.
+    Nothing,
+    /// There is one, and it is still there.
+    Left,
+}
+
 /// What a ring does with what it receives.
 pub trait Receiver {
+    /// Whether it consumes every frame. If not, it is shown only ordinary packets that have one
+    /// owner, and the rest are left.
+    const TAKES_ALL: bool = true;
+
     /// A packet of a flow that `owner` steered.
-    fn deliver(&mut self, owner: u32, packet: &Packet<'_>);
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate;
+
+    /// The buffer of the packet whose fate was [`Fate::Keep`].
+    fn keep(&mut self, _buffer: Kept) {}
 
     /// An IP packet that the device took but that belongs to the kernel. Its transport checksum is
     /// right or unfinished, and if `segment_size` is not 0 it holds several payloads of that size.
-    fn stray(&mut self, ip: &[u8], segment_size: u16);
+    fn stray(&mut self, _ip: &[u8], _segment_size: u16) {}
 }
 
 /// One send queue and one receive queue on an interface, and the flows steered to them.
 pub struct Ring {
-    pub(crate) device: Backend,
-    pub(crate) flows: Flows,
+    device: Backend,
+    flows: Flows,
     groups: Groups,
     reassembly: Reassembly,
     link: Link,
-    pub(crate) own_addresses: Vec<Ip>,
-    pub(crate) counters: Slot<shunt_stats::Ring>,
-    pub(crate) capture: Capture,
+    own_addresses: Vec<Ip>,
+    counters: Slot<shunt_stats::Ring>,
+    capture: Capture,
 }
 
 impl Ring {
@@ -152,20 +181,9 @@ impl Ring {
         self.flows.remove(flow, owner);
     }
 
-    /// Queues a frame for the next [`flush`](Self::flush).
+    /// Queues a frame. It leaves `errno` alone.
     #[inline(always)]
-    pub fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
-        self.transmit(frame, Doorbell::Later)
-    }
-
-    /// Sends a frame and rings the doorbell. Returns false if the device refuses it.
-    #[inline(always)]
-    pub fn send_now(&mut self, frame: &Frame<'_>) -> bool {
-        self.transmit(frame, Doorbell::Now).is_ok()
-    }
-
-    #[inline(always)]
-    fn transmit(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+    pub fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
         self.device.send(frame, doorbell)?;
         if !frame.dummy {
             let counters = &*self.counters;
@@ -194,53 +212,86 @@ impl Ring {
         self.device.flush();
     }
 
-    /// Passes one frame to `receiver`. Returns false if none has arrived.
+    /// Whether no frame has arrived.
     #[inline(always)]
-    pub fn receive(&mut self, receiver: &mut impl Receiver) -> bool {
-        let device = Consuming(&mut self.device);
-        let Some(frame) = device.0.peek() else {
-            std::mem::forget(device);
-            return false;
+    pub fn is_empty(&mut self) -> bool {
+        self.device.peek().is_none()
+    }
+
+    /// Whether a receiver could keep the next frame's buffer.
+    #[inline]
+    pub fn can_keep(&mut self) -> bool {
+        keeping_errno(|| self.device.can_keep())
+    }
+
+    /// Shows the next frame to `receiver`, and then consumes it, lends it or leaves it.
+    #[inline(always)]
+    pub fn receive<R: Receiver>(&mut self, receiver: &mut R) -> Polled {
+        let mut device = Consuming { device: &mut self.device, is_armed: false };
+        let Some(frame) = device.device.peek() else { return Polled::Nothing };
+        device.is_armed = R::TAKES_ALL;
+        let (counters, len) = (&*self.counters, frame.bytes.len() as u64);
+        let is_welcome = |flow: &Flow, packet: &Packet<'_>| {
+            !flow.any_source
+                || !is_martian(packet.source(), &self.own_addresses)
+                    && (flow.delivery == Delivery::Exclusive || is_multicast(&frame))
         };
-        let counters = &*self.counters;
-        counters.rx_packets.add(1);
-        counters.rx_bytes.add(frame.bytes.len() as u64);
-        if self.capture.wanted() {
-            self.capture.record(Direction::In, &self.link.name, &[frame.bytes]);
-        }
-        match Packet::parse(&frame) {
-            Ok(packet) => match self.flows.find(&packet) {
-                Some(flow) if flow.any_source && is_martian(packet.source, &self.own_addresses) => {
-                    counters.drops_martian.add(1)
-                }
-                Some(flow) if flow.delivery == Delivery::Shared && !is_multicast(&frame) => {}
-                Some(flow) => {
-                    flow.owners.iter().for_each(|&owner| receiver.deliver(owner, &packet))
-                }
-                // The kernel got its own copy of a multicast packet.
-                None if packet.destination.canonical().is_multicast() => {
-                    // A card brings a shared group's other ports too, which is no loss.
-                    if self.groups.delivery(packet.destination) != Some(Delivery::Shared) {
-                        counters.drops_no_socket.add(1)
-                    }
-                }
-                None => receiver.stray(packet.ip, frame.segment_size),
-            },
-            Err(Flaw::Fragment(ip)) => {
-                // A copy frees the device, which may have to tell the frame's time.
-                let (ip, frame) = (ip.to_vec(), Received { bytes: &[], ..frame });
-                drop(device);
-                self.take_fragment(&ip, frame, receiver);
+        let mut fragment = None;
+        let fate = match self.flows.predict(&frame) {
+            Some((flow, packet))
+                if !(R::TAKES_ALL && flow.sole_owner == NOBODY)
+                    && !(flow.any_source && packet.has_mapped_address())
+                    && is_welcome(flow, &packet)
+                    && !self.capture.wanted() =>
+            {
+                receiver.deliver(flow.sole_owner, &packet)
             }
-            Err(flaw) => count_flaw(counters, flaw),
+            _ if !R::TAKES_ALL => Fate::Leave,
+            _ => {
+                if self.capture.wanted() {
+                    self.capture.record(Direction::In, &self.link.name, &[frame.bytes]);
+                }
+                match Packet::parse(&frame).map(|packet| (self.flows.find(&packet), packet)) {
+                    Ok((Some(flow), packet)) if is_welcome(flow, &packet) => {
+                        flow.owners.iter().for_each(|&owner| _ = receiver.deliver(owner, &packet))
+                    }
+                    Ok((Some(_), packet)) => counters
+                        .drops_martian
+                        .add(is_martian(packet.source(), &self.own_addresses).into()),
+                    // The kernel got its own copy of a multicast packet. A card brings a shared
+                    // group's other ports too, which is no loss.
+                    Ok((None, packet)) if packet.destination().canonical().is_multicast() => {
+                        let is_shared =
+                            self.groups.delivery(packet.destination()) == Some(Delivery::Shared);
+                        counters.drops_no_socket.add((!is_shared).into())
+                    }
+                    Ok((None, packet)) => receiver.stray(packet.ip, frame.segment_size),
+                    // A copy frees the device, which may have to tell the frame's time.
+                    Err(Flaw::Fragment(ip)) => fragment = Some(frame.with_bytes(ip.to_vec())),
+                    Err(flaw) => count_flaw(counters, flaw),
+                }
+                Fate::Consume
+            }
+        };
+        device.is_armed = false;
+        match fate {
+            Fate::Consume => device.device.consume(),
+            Fate::Keep => device.device.keep().into_iter().for_each(|buffer| receiver.keep(buffer)),
+            Fate::Leave => return Polled::Left,
         }
-        true
+        drop(device);
+        counters.rx_packets.add(1);
+        counters.rx_bytes.add(len);
+        if let Some(fragment) = fragment {
+            self.take_fragment(&fragment.bytes, fragment.with_bytes(&[]), receiver);
+        }
+        Polled::Taken
     }
 
     /// `frame` has the fragment's arrival times.
     #[cold]
     #[inline(never)]
-    fn take_fragment(&mut self, ip: &[u8], frame: Received<'_>, receiver: &mut dyn Receiver) {
+    fn take_fragment(&mut self, ip: &[u8], frame: Received<'_>, receiver: &mut impl Receiver) {
         let group = reassembly::destination(ip).filter(|it| it.canonical().is_multicast());
         match group.map(|group| self.groups.delivery(group)) {
             Some(Some(Delivery::Shared)) => {}
@@ -256,12 +307,12 @@ impl Ring {
         let Some(whole) = self.reassembly.add(ip, arrival) else { return };
         let frame = Received { bytes: &whole, checksum: Checksum::Unverified, ..frame };
         match Packet::parse(&frame) {
-            Ok(packet) if is_martian(packet.source, &self.own_addresses) => {
+            Ok(packet) if is_martian(packet.source(), &self.own_addresses) => {
                 self.counters.drops_martian.add(1)
             }
             Ok(packet) => {
                 let owners = self.flows.find(&packet).map_or(&[][..], |flow| &flow.owners);
-                owners.iter().for_each(|&owner| receiver.deliver(owner, &packet));
+                owners.iter().for_each(|&owner| _ = receiver.deliver(owner, &packet));
             }
             Err(flaw) => count_flaw(&self.counters, flaw),
         }
@@ -283,12 +334,17 @@ impl Ring {
 }
 
 /// Consumes a frame when it drops, so that a frame whose handling panics is not met again.
-struct Consuming<'a>(&'a mut Backend);
+struct Consuming<'a> {
+    device: &'a mut Backend,
+    is_armed: bool,
+}
 
 impl Drop for Consuming<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.consume();
+        if self.is_armed {
+            self.device.consume();
+        }
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use shunt_device::{ETHERNET_HEADER_LEN, FlowKey, Protocol};
+use shunt_device::{ETHERNET_HEADER_LEN, FlowKey, Protocol, Received};
 
-use crate::Ip;
+use crate::Packet;
 use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, UDP_HEADER_LEN};
 
 /// The comparison starts at the ethertype, and ends with Ethernet's shortest frame.
@@ -69,8 +69,8 @@ impl Signature {
 
     /// The packet in `frame`, if it is one of these and its lengths are exact.
     #[inline(always)]
-    pub(crate) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Recognised<'a>> {
-        let head = frame.first_chunk::<SHORTEST_FRAME>()?;
+    pub(crate) fn recognise<'a>(&self, frame: &'a Received<'a>) -> Option<Packet<'a>> {
+        let head = frame.bytes.first_chunk::<SHORTEST_FRAME>()?;
         let differences: [u8; 16] = std::array::from_fn(|lane| {
             let at = |at: usize| (head[START + at] ^ self.pattern.0[at]) & self.mask.0[at];
             at(lane) | at(lane + 16) | at(lane + 32)
@@ -79,59 +79,20 @@ impl Signature {
             return None;
         }
         let field = |at: usize| usize::from(u16::from_be_bytes([head[at], head[at + 1]]));
-        let transport = if self.ipv6 {
-            frame.get(IP + 40..IP + 40 + field(IP + 4))
-        } else {
-            frame.get(IP + 20..IP + field(IP + 2))
-        }?;
+        let (header_len, len) =
+            if self.ipv6 { (40, 40 + field(IP + 4)) } else { (20, field(IP + 2)) };
+        let ip = frame.bytes.get(IP..IP + len)?;
+        let transport = ip.get(header_len..)?;
         let (header, _) = transport.split_first_chunk::<UDP_HEADER_LEN>()?;
         let exact = self.protocol == Protocol::Tcp
             || usize::from(u16::from_be_bytes([header[4], header[5]])) == transport.len();
-        exact.then_some(Recognised { transport, header, head, ipv6: self.ipv6 })
-    }
-}
-
-/// A packet that a flow's signature fits. Its addresses are read only if they are asked for.
-#[derive(Clone, Copy, Debug)]
-pub struct Recognised<'a> {
-    /// The transport header and payload; at least eight bytes.
-    pub transport: &'a [u8],
-    header: &'a [u8; UDP_HEADER_LEN],
-    head: &'a [u8; SHORTEST_FRAME],
-    ipv6: bool,
-}
-
-impl Recognised<'_> {
-    /// Where it came from.
-    #[inline(always)]
-    pub fn source(&self) -> Ip {
-        self.address(IP + 12, IP + 8)
-    }
-
-    /// Where it was sent.
-    #[inline(always)]
-    pub fn destination(&self) -> Ip {
-        self.address(IP + 16, IP + 24)
-    }
-
-    /// The port that it came from.
-    #[inline(always)]
-    pub fn source_port(&self) -> u16 {
-        u16::from_be_bytes([self.header[0], self.header[1]])
-    }
-
-    /// Whether it is an IPv6 packet whose source would pass for an IPv4 peer.
-    #[inline(always)]
-    pub(crate) fn has_mapped_source(&self) -> bool {
-        self.ipv6 && self.source().is_v4()
-    }
-
-    #[inline(always)]
-    fn address(&self, ipv4_at: usize, ipv6_at: usize) -> Ip {
-        if self.ipv6 {
-            Ip::v6(std::array::from_fn(|index| self.head[ipv6_at + index]))
-        } else {
-            Ip::v4(std::array::from_fn(|index| self.head[ipv4_at + index]))
-        }
+        exact.then_some(Packet {
+            ip,
+            transport,
+            protocol: self.protocol,
+            frame,
+            ipv6: self.ipv6,
+            is_congested: false,
+        })
     }
 }

@@ -144,8 +144,8 @@ proptest! {
         }
         let frame = received(&bytes, Checksum::Unverified);
         let packet = Packet::parse(&frame).unwrap();
-        prop_assert_eq!(SocketAddr::new(packet.source.canonical(), packet.source_port), source);
-        prop_assert_eq!(SocketAddr::new(packet.destination.canonical(), packet.destination_port), destination);
+        prop_assert_eq!(SocketAddr::new(packet.source().canonical(), packet.source_port()), source);
+        prop_assert_eq!(SocketAddr::new(packet.destination().canonical(), packet.destination_port()), destination);
         prop_assert_eq!((packet.ip, &packet.transport[8..]), (&ip[..], &payload[..]));
         prop_assert_eq!((packet.hop_limit(), packet.has_plain_header()), (hop_limit, true));
     }
@@ -236,10 +236,10 @@ proptest! {
             let is_plain = packet.has_plain_header() && packet.traffic_class() & 1 == 0;
             flows.find(packet).is_some() && is_plain && fills_its_ip_packet
         });
-        let seen = Signature::of(&key).recognise(&bytes);
+        let seen = Signature::of(&key).recognise(&frame);
         prop_assert_eq!(
-            seen.map(|it| (it.transport, it.source(), it.source_port(), it.destination())),
-            parsed.map(|it| (it.transport, it.source, it.source_port, it.destination))
+            seen.map(|it| (it.ip, it.transport, it.source(), it.is_congested())),
+            parsed.map(|it| (it.ip, it.transport, it.source(), it.is_congested()))
         );
     }
 

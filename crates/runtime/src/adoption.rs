@@ -66,10 +66,10 @@ impl<'a> Adopter<'a> {
     pub(crate) fn adopt_if_due(self, fd: RawFd, mut occasion: Occasion) -> bool {
         let (process, stacks) = (self.process, self.process.stacks());
         let Some(mut socket) = stacks.lock(fd) else { return false };
-        if !socket.stack.is_due(socket.id, occasion) {
-            return socket.stack.is_adopted(socket.id);
+        if !socket.handle().is_due(occasion) {
+            return socket.handle().is_adopted();
         }
-        let (current, destination) = (socket.place(), socket.stack.destination(socket.id));
+        let (current, destination) = (socket.place(), socket.handle().destination());
         drop(socket);
         let home = destination.unwrap_or_else(|| self.choose_stack(current.stack));
         if home != current.stack {
@@ -77,8 +77,8 @@ impl<'a> Adopter<'a> {
         }
         loop {
             let adopt = |mut socket: Locked<'_>| {
-                let adoption = socket.stack.adopt(socket.id, occasion);
-                if socket.stack.awaits_heirs(socket.id) && process.inheritances().request_search() {
+                let adoption = socket.handle().adopt(occasion);
+                if socket.handle().awaits_heirs() && process.inheritances().request_search() {
                     process.wake_service();
                 }
                 adoption
@@ -90,10 +90,11 @@ impl<'a> Adopter<'a> {
                 }
                 Some(Adoption::Ask(question)) => {
                     let (host, table) = (process.host(), process.descriptors());
-                    let ask = || host.answer(question, |fd| table.is_tracked(fd), table.end());
+                    let ask =
+                        || host.census().answer(question, |fd| table.is_tracked(fd), table.end());
                     let answer = on_alternate_stack(ask);
                     let Some(mut socket) = stacks.lock(fd) else { return false };
-                    if !socket.stack.take_census_answer(socket.id, question, answer) {
+                    if !socket.handle().take_census_answer(question, answer) {
                         return false;
                     }
                 }
@@ -117,7 +118,10 @@ impl<'a> Adopter<'a> {
         for stack in self.process.stacks().among(stacks) {
             let tell = || {
                 let mut stack = stack.lock();
-                condition.sockets(&stack).into_iter().for_each(|id| stack.note_waiter(id, home));
+                condition
+                    .sockets(&stack)
+                    .into_iter()
+                    .for_each(|id| stack.socket(id).note_waiter(home));
             };
             uncancellable(|| on_alternate_stack(tell));
         }

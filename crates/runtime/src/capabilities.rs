@@ -30,7 +30,8 @@ impl KeptCapabilities {
             );
             return None;
         }
-        host.hold_library_open();
+        // A failure shows when the watcher is needed.
+        let _ = host.watch().open_library();
         set_keep_capabilities(true).ok().map(|()| Self(host))
     }
 

@@ -33,7 +33,8 @@ pub use inheritance::Inheritable;
 pub use process::{Extension, Forking, Process};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
-    Addressee, Direction, FileRange, KernelCall, MSG_DUMMY, RecvRequest, SendRequest, Ticket,
+    Addressee, Direction, FileRange, KernelCall, MSG_DUMMY, RecvRequest, SendRequest, SocketHandle,
+    Ticket, Transfer,
 };
 pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};

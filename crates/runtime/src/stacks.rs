@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use once_cell::race::OnceRef;
-use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketId, Stack};
+use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketHandle, SocketId, Stack};
 use shunt_sys::{Guard, Lock};
 
 use crate::descriptors::{Descriptors, Place};
@@ -25,6 +25,12 @@ pub struct Locked<'a> {
 }
 
 impl Locked<'_> {
+    /// The calls on the socket.
+    #[inline(always)]
+    pub fn handle(&mut self) -> SocketHandle<'_> {
+        self.stack.socket(self.id)
+    }
+
     pub(crate) fn place(&self) -> Place {
         Place { stack: self.stack.index(), id: self.id }
     }
@@ -99,23 +105,13 @@ impl Stacks {
         }
     }
 
-    /// As [`find`](Self::find), but it gives up rather than wait or look again.
-    #[inline(always)]
-    pub(crate) fn find_free(&self, fd: RawFd) -> Option<Locked<'static>> {
-        let descriptors = self.descriptors;
-        let entry = descriptors.entry(fd);
-        let place = entry.socket()?;
-        let stack = self.get(place.stack)?.lock_if_free()?;
-        (descriptors.entry(fd) == entry).then_some(Locked { stack, id: place.id })
-    }
-
     /// Locks the socket behind `fd` in order to use it. If another process has it adopted, this
     /// waits until that one has handed it back.
     #[inline]
     pub fn lock(&self, fd: RawFd) -> Option<Locked<'static>> {
         loop {
             let mut socket = self.find(fd)?;
-            let Some(owned_elsewhere) = socket.stack.claim(socket.id) else { return Some(socket) };
+            let Some(owned_elsewhere) = socket.handle().claim() else { return Some(socket) };
             drop(socket);
             self.await_hand_back(fd, owned_elsewhere);
         }
@@ -124,8 +120,8 @@ impl Stacks {
     #[cold]
     pub(crate) fn await_hand_back(&self, fd: RawFd, socket: OwnedElsewhere) {
         let owner_died = socket.await_hand_back();
-        if owner_died && let Some(socket) = self.find(fd) {
-            socket.stack.restore_interests(socket.id);
+        if owner_died && let Some(mut socket) = self.find(fd) {
+            socket.handle().restore_interests();
         }
     }
 
@@ -138,7 +134,11 @@ impl Stacks {
             && let Some(id) = source.migrate(from.id, &mut target)
         {
             let place = Place { stack: to, id };
-            target.descriptors(id).for_each(|fd| self.descriptors.put_socket(fd, place));
+            target
+                .socket(id)
+                .descriptors()
+                .iter()
+                .for_each(|&fd| self.descriptors.put_socket(fd, place));
         }
     }
 
@@ -154,7 +154,7 @@ impl Stacks {
     /// or root, the process may be unable to open the files in which they would be left.
     pub fn secure_unread_datagrams(&self) {
         for fd in self.descriptors.all() {
-            while let Some(owner) = self.find(fd).and_then(|mut it| it.stack.secure_parked(it.id)) {
+            while let Some(owner) = self.find(fd).and_then(|mut it| it.handle().secure_parked()) {
                 self.await_hand_back(fd, owner);
             }
         }

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
-    AtOnce, Direction, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketId, Stack,
+    Direction, FastPath, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketId, Stack,
     Ticket, Transfer, Waker,
 };
 use shunt_sys::panics::{Panic, resume_having_moved};
@@ -30,62 +30,8 @@ pub enum Outcome {
     Untracked,
 }
 
-/// A data call that a few values describe.
-pub struct Described<A, F> {
-    /// Its descriptor.
-    pub fd: RawFd,
-    /// Its other arguments.
-    pub arguments: A,
-    /// Makes a [`Transfer`] of them.
-    describe: F,
-    /// How it goes on, unless the short way has ended it.
-    pub outcome: Outcome,
-}
-
 impl Process {
-    /// A call for [`transfer_described`](Self::transfer_described).
-    #[inline(always)]
-    pub fn described<A, T, F: Fn(A) -> T>(fd: RawFd, arguments: A, describe: F) -> Described<A, F> {
-        Described { fd, arguments, describe, outcome: Outcome::Restart }
-    }
-
-    /// As [`transfer`](Self::transfer), but leaving `errno` alone. Returns the bytes moved by the
-    /// short way, or else stores the outcome.
-    ///
-    /// `fd` and `transfer` repeat what `call` says, so that the short way keeps them in registers.
-    #[inline(always)]
-    pub fn transfer_described<A: Copy, T: Transfer>(
-        &'static self,
-        thread: &Thread,
-        fd: RawFd,
-        mut transfer: T,
-        call: &mut Described<A, impl Fn(A) -> T>,
-    ) -> Option<usize> {
-        let mut socket = self.stacks().find_free(fd)?;
-        match transfer.at_once(&mut socket.stack, socket.id) {
-            AtOnce::Done(len) => return Some(len),
-            at_once => self.follow_up_described(thread, socket, call, at_once == AtOnce::Empty),
-        }
-        None
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn follow_up_described<A: Copy, T: Transfer>(
-        &'static self,
-        thread: &Thread,
-        socket: Locked<'static>,
-        call: &mut Described<A, impl Fn(A) -> T>,
-        empty: bool,
-    ) {
-        let at_once = if empty { AtOnce::Empty } else { AtOnce::Declined };
-        let follow_up = || {
-            self.follow_up(thread, call.fd, socket, &mut (call.describe)(call.arguments), at_once)
-        };
-        call.outcome = keeping_errno(follow_up);
-    }
-
-    /// Sends or receives on `fd`.
+    /// Sends or receives on `fd`, and leaves `errno` alone.
     #[inline(always)]
     pub fn transfer<T: Transfer>(
         &'static self,
@@ -96,9 +42,9 @@ impl Process {
         let Some(mut socket) = self.stacks().find(fd) else { return Outcome::Untracked };
         catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            move || match transfer.at_once(&mut socket.stack, socket.id) {
-                AtOnce::Done(len) => Outcome::Done(Ok(len)),
-                at_once => self.follow_up(thread, fd, socket, transfer, at_once),
+            move || match transfer.fast_path(&mut socket.handle()) {
+                FastPath::Done(len) => Outcome::Done(Ok(len)),
+                fast => self.slow_path(thread, fd, socket, transfer, fast == FastPath::Empty),
             },
         ))
         .unwrap_or_else(|panic| self.after_panic(panic))
@@ -107,31 +53,35 @@ impl Process {
     /// A call that had moved bytes ends short, as after a signal. Any other is the kernel's.
     #[cold]
     fn after_panic(&self, panic: Panic) -> Outcome {
-        self.recover(panic).map_or(Outcome::Untracked, |len| Outcome::Done(Ok(len)))
+        keeping_errno(|| self.recover(panic))
+            .map_or(Outcome::Untracked, |len| Outcome::Done(Ok(len)))
     }
 
+    #[cold]
     #[inline(never)]
-    fn follow_up<T: Transfer>(
+    fn slow_path<T: Transfer>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
         mut socket: Locked<'static>,
         transfer: &mut T,
-        at_once: AtOnce,
+        is_empty: bool,
     ) -> Outcome {
-        catch_unwind(AssertUnwindSafe(
+        let fast = if is_empty { FastPath::Empty } else { FastPath::Declined };
+        let go_on = AssertUnwindSafe(
             #[inline(always)]
-            || match transfer.follow_up(&mut socket.stack, socket.id, at_once) {
+            || match transfer.follow_up(&mut socket.handle(), fast) {
                 Progress::Done(result) => Outcome::Done(result),
                 Progress::Blocked => self.block(thread, socket, transfer),
-                Progress::Kernel => self.leave_fast_path(thread, fd, socket, transfer),
+                Progress::Kernel => self.adopt_or_leave_to_kernel(thread, fd, socket, transfer),
             },
-        ))
-        .unwrap_or_else(|panic| resume_having_moved(transfer.transferred(), panic))
+        );
+        keeping_errno(|| catch_unwind(go_on))
+            .unwrap_or_else(|panic| resume_having_moved(transfer.transferred(), panic))
     }
 
     #[cold]
-    fn leave_fast_path<T: Transfer>(
+    fn adopt_or_leave_to_kernel<T: Transfer>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
@@ -143,13 +93,13 @@ impl Process {
         if transfer.transferred() > 0 {
             return self.block(thread, socket, transfer);
         }
-        if socket.stack.is_unclaimed(socket.id) || socket.stack.is_due(socket.id, occasion) {
+        if socket.handle().is_unclaimed() || socket.handle().is_due(occasion) {
             drop(socket);
             let adopted = Adopter::new(self, thread).adopt_if_due(fd, occasion);
             let Some(found) = self.stacks().lock(fd) else { return Outcome::Untracked };
             socket = found;
-            if adopted || socket.stack.is_adopted(socket.id) {
-                match transfer.attempt(&mut socket.stack, socket.id) {
+            if adopted || socket.handle().is_adopted() {
+                match transfer.attempt(&mut socket.handle()) {
                     Progress::Done(result) => return Outcome::Done(result),
                     Progress::Kernel if transfer.transferred() == 0 => {}
                     Progress::Blocked | Progress::Kernel => {
@@ -158,12 +108,12 @@ impl Process {
                 }
             }
         }
-        match transfer.attempt_in_place_of_kernel(&mut socket.stack, socket.id) {
+        match transfer.attempt_in_place_of_kernel(&mut socket.handle()) {
             Progress::Done(result) => Outcome::Done(result),
             Progress::Blocked => self.block(thread, socket, transfer),
-            Progress::Kernel => Outcome::Kernel(
-                socket.stack.enter_kernel(socket.id).counting(transfer.is_traffic()),
-            ),
+            Progress::Kernel => {
+                Outcome::Kernel(socket.handle().enter_kernel().counting(transfer.is_traffic()))
+            }
         }
     }
 
@@ -174,9 +124,9 @@ impl Process {
         mut socket: Locked<'static>,
         transfer: &mut T,
     ) -> Outcome {
-        let (place, timeout) = (socket.place(), socket.stack.timeout(socket.id, T::DIRECTION));
+        let (place, timeout) = (socket.place(), socket.handle().timeout(T::DIRECTION));
         let Some(stack) = self.stacks().get(place.stack) else { return Outcome::Untracked };
-        socket.stack.pin(place.id);
+        socket.handle().pin();
         drop(socket);
 
         let mut blocked =
@@ -187,7 +137,7 @@ impl Process {
         ));
         let waited = waited.unwrap_or_else(|panic| {
             // A pinned socket would stay open after the program has closed it.
-            stack.lock().unpin(place.id);
+            stack.lock().socket(place.id).unpin();
             resume_unwind(panic)
         });
         let stop = match waited {
@@ -207,9 +157,9 @@ impl Process {
         if let Outcome::Done(result) = outcome
             && (result.is_err() || transfer.is_traffic())
         {
-            stack.count_accelerated(place.id, T::DIRECTION, result);
+            stack.socket(place.id).count(T::DIRECTION, result);
         }
-        stack.unpin(place.id);
+        stack.socket(place.id).unpin();
         outcome
     }
 
@@ -220,7 +170,7 @@ impl Process {
         fd: RawFd,
         messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
     ) -> usize {
-        self.stacks().find(fd).map_or(0, |mut socket| socket.stack.send_batch(socket.id, messages))
+        self.stacks().find(fd).map_or(0, |mut socket| socket.handle().send_batch(messages))
     }
 
     /// Starts a batch: `Ok` if the socket is adopted, or else the ticket for the kernel's call.
@@ -231,10 +181,10 @@ impl Process {
     ) -> Result<(), Option<Ticket>> {
         Adopter::new(self, thread).adopt_if_due(fd, Occasion::Receiving);
         let mut socket = self.stacks().lock(fd).ok_or(None)?;
-        if socket.stack.is_adopted(socket.id) {
+        if socket.handle().is_adopted() {
             Ok(())
         } else {
-            Err(Some(socket.stack.enter_kernel(socket.id)))
+            Err(Some(socket.handle().enter_kernel()))
         }
     }
 
@@ -242,8 +192,8 @@ impl Process {
     pub fn leave_kernel(&'static self, thread: &Thread, ticket: Ticket, call: KernelCall) {
         let fd = self
             .stacks()
-            .get(ticket.stack())
-            .and_then(|stack| stack.lock().leave_kernel(ticket, call));
+            .get(ticket.place().0)
+            .and_then(|stack| stack.lock().socket(ticket.place().1).leave_kernel(ticket, call));
         if let (Some(fd), KernelCall::Connected { .. }) = (fd, call) {
             self.renamed(thread, fd);
         }
@@ -271,27 +221,29 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
     #[inline]
     fn check(&mut self, look: Look) -> Option<Result<usize>> {
         let mut stack = look.lock(self.stack)?;
-        let result = match stack.resume(self.place.id, self.transfer) {
+        let result = match stack.socket(self.place.id).resume(self.transfer) {
             Progress::Done(result) => result,
             Progress::Blocked => return None,
-            Progress::Kernel => self.transfer.attempt_on_kernel(&mut stack, self.place.id)?,
+            Progress::Kernel => {
+                self.transfer.attempt_on_kernel(&mut stack.socket(self.place.id))?
+            }
         };
         if self.polling {
-            stack.count_poll(self.place.id, true);
+            stack.socket(self.place.id).count_poll(true);
         }
-        stack.unpin(self.place.id);
+        stack.socket(self.place.id).unpin();
         Some(result)
     }
 
     fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
         let mut stack = self.stack.lock();
         if std::mem::take(&mut self.polling) {
-            stack.count_poll(self.place.id, false);
+            stack.socket(self.place.id).count_poll(false);
         }
-        stack.enlist(self.place.id, waker, T::DIRECTION.events(), Some(sleep));
+        stack.socket(self.place.id).enlist(waker, T::DIRECTION.events(), Some(sleep));
     }
 
     fn delist(&mut self, waker: &'static Waker) {
-        self.stack.lock().delist(self.place.id, waker);
+        self.stack.lock().socket(self.place.id).delist(waker);
     }
 }

@@ -1,73 +1,56 @@
 //! What a TCP or UDP socket does, and when it is adopted or handed back.
 //!
 //! A [`Stack`] holds sockets and one ring for each interface that they use, under its caller's lock.
+//! A [`SocketHandle`] serves the calls on one of them.
 //!
 //! - Every socket is a real kernel socket. An adopted one is in no kernel epoll set.
-//! - No method waits for the network: one that would says so, and the caller waits.
+//! - A call that would wait for the network says so, and the caller waits. Only three things wait
+//!   under the lock: a full device, a hand-back that the kernel refuses, and a paced ring's last frames.
 //! - Nothing is sent or handed back while a received frame is being read. Such work goes on the
-//!   timer queue, which is settled before the method returns.
+//!   timer queue, which is run before the method returns.
 //! - A socket is adopted only when everything that its hand-back needs is at hand.
 //!
-//! | Word | Meaning |
+//! | Module | Its one job |
 //! |---|---|
-//! | bar | Leave a socket to the kernel for good |
-//! | port | A stack's place for one ring. UDP and TCP ports have the type `u16`. |
-//! | kernel side | What the kernel still gets for a stack: announcements, and datagrams not steered |
-//! | share, claim | A socket's record in memory that forked processes share; counting oneself there |
-//! | [`Inheritance`] | A socket that a spawned program may hold. The extra API's loans are buffers. |
-//! | start afresh | Forget, in a forked child, whatever is the parent's |
+//! | `stack` | The socket table, the poll loop, and the handle that joins the parts below |
+//! | `lifecycle` | When a socket is adopted: a pure state machine |
+//! | `carrier` | Moving an adopted socket's data, for TCP and for UDP |
+//! | `socket` | What a socket has on either path: descriptors, options and counters |
+//! | `request`, `transfer` | A call's arguments, and how far it has come |
+//! | `readiness` | epoll entries, ready lists and sleeping threads |
+//! | `rings`, `network`, `timer_queue` | A stack's rings, its view of the network, and its pending work |
+//! | `kernel` | What is asked of Linux, as a trait and its real implementation |
+//! | `share`, `waiters` | Other processes that hold a socket; waits that bypass libc |
+//! | `host` | What a process's stacks have in common |
 
-mod address;
-mod adoption;
-mod batch;
-mod cmsg;
-mod control;
-mod counting;
-mod datagram;
-mod device_probe;
-mod epoll_set;
-mod express;
+mod carrier;
 mod extra;
 mod host;
-mod inheritance;
-mod interest;
-mod iov_cursor;
+mod kernel;
+mod lifecycle;
 mod network;
-mod poll;
-mod privileges;
-mod recv_request;
-mod replay;
+mod readiness;
+mod request;
 mod rings;
-mod send_request;
 mod share;
-mod sleep;
 mod socket;
 mod stack;
-mod stream;
-mod ticket;
 mod timer_queue;
 mod transfer;
-mod upkeep;
-mod watch;
+mod waiters;
 
-pub use address::Addressee;
-pub use adoption::{Adoption, Occasion};
-pub use epoll_set::{EpollSet, SetHold};
-pub use express::AtOnce;
-pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers};
+pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, SocketView};
 pub use host::{Host, HostHold, STACK_LIMIT};
-pub use inheritance::{Identity, Inheritance};
-pub use privileges::NEEDED_CAPABILITIES;
-pub use recv_request::RecvRequest;
+pub use kernel::{NEEDED_CAPABILITIES, Watch};
+pub use lifecycle::Occasion;
+pub use readiness::{EpollSet, SetHold, SleepList, Waker, poll_now};
+pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use rings::OpenedRing;
-pub use send_request::{MSG_DUMMY, SendRequest};
-pub use share::{OwnedElsewhere, Sharing};
-pub use sleep::{SleepList, Waker, poll_now};
+pub use share::{Identity, Inheritance, OwnedElsewhere, Sharing};
 pub use socket::{Origin, SocketId, Transport};
-pub use stack::Stack;
-pub use stream::FileRange;
-pub use ticket::{KernelCall, Ticket};
-pub use transfer::{Direction, Progress, Transfer};
+pub use stack::{Adoption, KernelCall, SocketHandle, Stack, Ticket};
+pub use transfer::{Direction, FastPath, Progress, Transfer};
+pub use waiters::{Census, Membership, Question, Sightings};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 

@@ -1,118 +1,195 @@
-//! Asking the kernel for its routes, neighbours and firewall policy.
+//! What a stack knows of its network namespace: the firewall's policy, routes and neighbours.
 
-mod changes;
-pub(crate) mod ipoib;
-
+use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use rustix::event::epoll;
+use rustix::event::{Timespec, epoll};
 use shunt_device::Protocol;
-use shunt_handover::Handover;
-use shunt_netlink::{
-    Conntrack, Diagnostics, LinkKind, Mac, Monitor, Netlink, Policy, Route, RouteKind, RouteQuery,
-};
+use shunt_netlink::{Change, Mac, Policy, Route, RouteKind, RouteQuery};
 use shunt_stats::Reason;
-use shunt_sys::{Errno, HiddenFd, Result};
+use shunt_sys::{Errno, HiddenFd, Result, Tripwire};
+use smallvec::SmallVec;
 
-use crate::replay::Replay;
-use crate::rings::Urgency;
-use crate::{HashMap, SECOND, Stack};
+use crate::kernel::Kernel;
+use crate::timer_queue::Stray;
+use crate::{HashMap, SECOND, SleepList, SocketId};
 
-/// The monitor's key in the kernel-side set, where every other key is a socket's number.
-const MONITOR: u64 = u64::MAX;
+/// The key of the kernel's announcements in the epoll set. Every other key is a socket's number.
+const ANNOUNCEMENTS: u64 = u64::MAX;
+const EVENTS_AT_ONCE: usize = 64;
 /// Less than the kernel lets a neighbour stay reachable without confirmation.
 const NEIGHBOUR_REFRESH: u64 = 5 * SECOND;
-
-/// Why an interface has no ring.
-pub(crate) enum LinkState {
-    Opening,
-    Refused { reason: Reason, until: u64 },
-}
 
 /// A next hop: its interface and its address.
 pub(crate) type Neighbour = (u32, IpAddr);
 
-/// The way to a destination.
+/// What the kernel has for a stack.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Hop {
-    pub(crate) port: usize,
-    pub(crate) route: Route,
-    pub(crate) mac: Mac,
+pub(crate) enum KernelEvent {
+    Announcements,
+    /// An adopted UDP socket's kernel socket has gained these events.
+    Socket(SocketId, u32),
 }
 
-impl Hop {
-    pub(crate) fn neighbour(&self) -> Neighbour {
-        (self.route.interface, self.route.next_hop)
-    }
+/// What a batch of announcements amounts to.
+#[derive(Debug, Default)]
+pub(crate) struct News {
+    /// A link, an address or a route has changed.
+    pub(crate) paths: bool,
+    /// The firewall has. New rules apply to old flows too, so the kernel must judge each again.
+    pub(crate) firewall: bool,
+    pub(crate) membership: bool,
+    pub(crate) links: Vec<u32>,
+    pub(crate) moved: Vec<(Neighbour, Mac)>,
+    /// Neighbours in use that were announced without an Ethernet address, as those on IPoIB are.
+    pub(crate) without_mac: Vec<Neighbour>,
 }
 
-/// A stack's lines to the kernel of one network namespace.
 pub(crate) struct Network {
-    pub(crate) netlink: Netlink,
-    pub(crate) monitor: Monitor,
-    pub(crate) conntrack: Conntrack,
-    pub(crate) handover: Handover,
-    pub(crate) replay: Replay,
-    pub(crate) policy: Policy,
+    kernel: Box<dyn Kernel>,
+    /// While it is open: an epoll set of the announcements, and of adopted UDP sockets.
+    events: Option<HiddenFd>,
+    /// Trips when that set has an event.
+    tripwire: Tripwire,
+    policy: Policy,
     policy_is_guess: bool,
-    /// An epoll set of the monitor and of adopted UDP sockets, whose kernel side stays live.
-    pub(crate) kernel_side: HiddenFd,
-    pub(crate) namespace: u64,
-    pub(crate) links: HashMap<u32, LinkState>,
-    /// For each ring, the sum of the receive buffers of the UDP sockets that it brings datagrams.
-    pub(crate) backlogs: HashMap<usize, usize>,
-    /// Opened once a flow is steered on a port that another process could bind.
-    pub(crate) diagnostics: Option<Diagnostics>,
     /// The next hops in use: each one's address, and when the kernel was last told of its use.
     neighbours: HashMap<Neighbour, (Mac, u64)>,
 }
 
 impl Network {
-    fn open() -> Result<Self> {
-        let (monitor, replay) = (Monitor::open()?, Replay::open()?);
-        let kernel_side = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
-        epoll::add(
-            &kernel_side,
-            &monitor,
-            epoll::EventData::new_u64(MONITOR),
-            epoll::EventFlags::IN,
-        )?;
-        let (policy, policy_is_guess) = Policy::read_or_guess();
-        Ok(Self {
-            netlink: Netlink::open()?,
-            conntrack: Conntrack::open()?,
-            handover: Handover::open()?,
-            policy,
-            policy_is_guess,
-            namespace: replay.namespace()?,
-            monitor,
-            replay,
-            kernel_side,
-            links: HashMap::default(),
-            backlogs: HashMap::default(),
-            diagnostics: None,
-            neighbours: HashMap::default(),
-        })
+    pub(crate) fn new(kernel: Box<dyn Kernel>) -> Self {
+        let (tripwire, policy, neighbours) = Default::default();
+        Self { kernel, events: None, tripwire, policy, policy_is_guess: false, neighbours }
     }
 
+    pub(crate) fn kernel(&mut self) -> &mut dyn Kernel {
+        &mut *self.kernel
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.events.is_some()
+    }
+
+    pub(crate) fn open(&mut self) -> Result<(), Reason> {
+        let announcements = self.kernel.open()?;
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC).and_then(HiddenFd::new);
+        let key = epoll::EventData::new_u64(ANNOUNCEMENTS);
+        let add =
+            |set: &HiddenFd| epoll::add(set, announcements, key, epoll::EventFlags::IN).is_ok();
+        self.events = set.ok().filter(add);
+        if !self.is_open() {
+            self.kernel.close();
+            return Err(Reason::NoResources);
+        }
+        (self.policy, self.policy_is_guess) = self.kernel.policy();
+        Ok(())
+    }
+
+    pub(crate) fn close(&mut self) {
+        self.tripwire.disarm();
+        self.kernel.close();
+        (self.events, self.neighbours) = Default::default();
+    }
+
+    /// Whether the kernel may have an [event](Self::take_events). It reads memory only.
+    #[inline(always)]
+    pub(crate) fn has_events(&self) -> bool {
+        self.tripwire.tripped()
+    }
+
+    /// Takes some events. [`rearm`](Self::rearm) must follow once they have been acted on.
+    pub(crate) fn take_events(&self) -> SmallVec<[KernelEvent; EVENTS_AT_ONCE]> {
+        const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+        let mut room = [MaybeUninit::uninit(); EVENTS_AT_ONCE];
+        let taken = self.events.as_ref().map(|set| epoll::wait(set, &mut room, Some(&NO_WAIT)));
+        let decode = |event: &epoll::Event| match event.data.u64() {
+            ANNOUNCEMENTS => KernelEvent::Announcements,
+            id => KernelEvent::Socket(SocketId(id as u32), { event.flags }.bits()),
+        };
+        taken.into_iter().flatten().flat_map(|(events, _)| &*events).map(decode).collect()
+    }
+
+    pub(crate) fn rearm(&mut self) {
+        if let Some(set) = &self.events {
+            // Unarmed, it only costs a system call at each poll.
+            let _ = self.tripwire.arm(set.as_fd());
+        }
+    }
+
+    /// Has `sleep` end when there is an event.
+    pub(crate) fn watch_during(&self, sleep: &mut SleepList) {
+        self.events.iter().for_each(|set| sleep.watch(set.as_raw_fd(), libc::POLLIN));
+    }
+
+    /// Asks for events about what the kernel socket `fd` receives. Returns false if there can be none.
+    pub(crate) fn watch_socket(&self, id: SocketId, fd: BorrowedFd<'_>) -> bool {
+        let (key, flags) = (id.0.into(), epoll::EventFlags::IN | epoll::EventFlags::ET);
+        let add = |set| epoll::add(set, fd, epoll::EventData::new_u64(key), flags).is_ok();
+        self.events.as_ref().is_some_and(add)
+    }
+
+    pub(crate) fn unwatch_socket(&self, fd: BorrowedFd<'_>) {
+        let _ = self.events.as_ref().map(|set| epoll::delete(set, fd));
+    }
+
+    /// Reads the announcements, and the policy again if they concern it.
+    pub(crate) fn take_news(&mut self) -> News {
+        let mut news = News::default();
+        self.kernel.take_changes(&mut |change| match change {
+            Change::Link(interface) => {
+                news.links.push(interface);
+                news.paths = true;
+            }
+            Change::Address | Change::Route => news.paths = true,
+            Change::Firewall | Change::Ipsec => news.firewall = true,
+            Change::Membership => news.membership = true,
+            Change::Overflow => (news.paths, news.firewall) = (true, true),
+            Change::Neighbour { interface, address, mac } => {
+                match (self.neighbours.get_mut(&(interface, address)), mac) {
+                    (Some((known, _)), Some(mac)) if *known != mac => {
+                        *known = mac;
+                        news.moved.push(((interface, address), mac));
+                    }
+                    // Its next use has the kernel look for it again.
+                    (Some((_, told)), None) => {
+                        *told = 0;
+                        news.without_mac.push((interface, address));
+                    }
+                    _ => {}
+                }
+            }
+        });
+        if news.firewall {
+            let before = self.policy;
+            (self.policy, self.policy_is_guess) = self.kernel.policy();
+            news.firewall = (before, self.policy) != Default::default();
+        }
+        news
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        self.policy
+    }
+
+    /// The kernel's route, if it is one that a ring could take.
     pub(crate) fn route(&mut self, query: &RouteQuery) -> Result<Route, Reason> {
         if self.policy_is_guess {
-            (self.policy, self.policy_is_guess) = Policy::read_or_guess();
-            if self.policy_is_guess {
-                return Err(Reason::NoResources);
-            }
+            (self.policy, self.policy_is_guess) = self.kernel.policy();
         }
-        let route = self.netlink.route(query).map_err(|error| match error {
+        if self.policy_is_guess {
+            return Err(Reason::NoResources);
+        }
+        let route = self.kernel.route(query).map_err(|error| match error {
             Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS => Reason::NoResources,
             _ => Reason::Unresolved,
         })?;
         match route.kind {
-            RouteKind::Unicast | RouteKind::Multicast { .. } if self.policy.ipsec => {
-                Err(Reason::Ipsec)
-            }
-            RouteKind::Unicast | RouteKind::Multicast { .. } => Ok(route),
             RouteKind::Local | RouteKind::Broadcast => Err(Reason::Loopback),
             RouteKind::Other => Err(Reason::Tunnel),
+            _ if self.policy.ipsec => Err(Reason::Ipsec),
+            RouteKind::Unicast | RouteKind::Multicast { .. } => Ok(route),
         }
     }
 
@@ -122,102 +199,38 @@ impl Network {
         local: SocketAddr,
         remote: SocketAddr,
     ) -> Result<(), Reason> {
-        if !self.policy.translates {
-            return Ok(());
-        }
-        match self.conntrack.lookup(protocol as u8, local, remote) {
-            Ok(entry) if entry.is_none_or(|entry| !entry.translated) => Ok(()),
-            _ => Err(Reason::Nat),
-        }
+        let translated = self.policy.translates && self.kernel.translates(protocol, local, remote);
+        if translated { Err(Reason::Nat) } else { Ok(()) }
     }
 
     pub(crate) fn is_own_address(&mut self, address: IpAddr, interface: u32) -> bool {
         let link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
         let query =
             RouteQuery { interface: link_local.then_some(interface), ..RouteQuery::to(address) };
-        self.netlink.route(&query).is_ok_and(|route| route.kind == RouteKind::Local)
+        self.kernel.route(&query).is_ok_and(|route| route.kind == RouteKind::Local)
     }
 
-    /// The kernel stops checking a neighbour that it sends nothing to.
+    /// Follows the announcements about a neighbour from now on.
+    pub(crate) fn note_neighbour(&mut self, neighbour: Neighbour, mac: Mac, now: u64) {
+        self.neighbours.entry(neighbour).or_insert((mac, now));
+    }
+
+    /// Tells the kernel now and then that a neighbour is in use, or it would stop checking it.
     pub(crate) fn keep_fresh(&mut self, neighbour: Neighbour, now: u64) {
         if let Some((_, told)) = self.neighbours.get_mut(&neighbour)
             && now >= *told + NEIGHBOUR_REFRESH
         {
             *told = now;
-            // If it fails, a neighbour that moves is found by the stall that follows.
-            let _ = self.netlink.use_neighbour(neighbour.0, neighbour.1);
+            self.kernel.use_neighbour(neighbour.0, neighbour.1);
         }
     }
-}
 
-impl Stack {
-    pub(crate) fn open_network(&mut self) -> Result<(), Reason> {
-        if self.network.is_none() {
-            self.host.usable_links()?;
-            let network = Network::open().map_err(|error| {
-                self.host.report(format!("cannot open the kernel's network interfaces ({error}); Shunt needs Linux 5.14, netlink and raw sockets"));
-                Reason::NoResources
-            })?;
-            self.network = Some(Box::new(network));
-            self.sleepers.rouse_leader();
-        }
-        Ok(())
-    }
-
-    /// Closes the rings and all else that belongs to a namespace. No socket may be adopted.
-    pub fn close_network(&mut self) {
-        self.await_paced_sends();
-        self.close_ports(|_| true);
-        self.tripwire.disarm();
-        self.network = None;
-        self.sockets.ids().for_each(|id| self.review_draining(id));
-    }
-
-    /// Finds the ring and the neighbour that the kernel would use.
-    pub(crate) fn resolve(&mut self, query: &RouteQuery, urgency: Urgency) -> Result<Hop, Reason> {
-        let route = self.network.as_mut().ok_or(Reason::NoDevice)?.route(query)?;
-        let (port, now) = (self.shared_port(route.interface, urgency)?, self.clock.now());
-        let link = Self::port(&mut self.ports, port).ok_or(Reason::NoDevice)?.ring.link();
-        let mac = match (route.kind, link.kind) {
-            (RouteKind::Multicast { .. }, LinkKind::Infiniband) => return Err(Reason::Interface),
-            (RouteKind::Multicast { .. }, _) => {
-                return Ok(Hop {
-                    port,
-                    route,
-                    mac: multicast_mac(query.destination.to_canonical()),
-                });
-            }
-            (_, LinkKind::Infiniband) => self.resolve_ipoib(port, route)?,
-            _ => {
-                let netlink = &mut self.network.as_mut().ok_or(Reason::NoDevice)?.netlink;
-                let found = netlink.neighbour(route.interface, route.next_hop);
-                found.ok().flatten().ok_or(Reason::Unresolved)?
-            }
-        };
-        let (hop, network) =
-            (Hop { port, route, mac }, self.network.as_mut().ok_or(Reason::NoDevice)?);
-        network.neighbours.entry(hop.neighbour()).or_insert((mac, now));
-        Ok(hop)
-    }
-}
-
-/// RFC 1112 §6.4 and RFC 2464 §7.
-fn multicast_mac(group: IpAddr) -> Mac {
-    match group {
-        IpAddr::V4(group) => {
-            let [_, b, c, d] = group.octets();
-            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
-        }
-        IpAddr::V6(group) => {
-            let [.., a, b, c, d] = group.octets();
-            [0x33, 0x33, a, b, c, d]
+    /// Gives the kernel a packet that a ring took from it.
+    pub(crate) fn replay(&mut self, mut stray: Stray) {
+        // A firewall that rejected a segment would reset its sender, who will send it again anyway.
+        let is_safe = self.policy == Policy::default() || self.kernel.injection_works();
+        if self.is_open() && (is_safe || !stray.is_tcp()) {
+            self.kernel.inject(&mut stray.packet, stray.segment_size.into(), stray.interface);
         }
     }
-}
-
-/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
-pub(crate) fn first_identification() -> u16 {
-    let mut bytes = [0; 2];
-    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
-    u16::from_ne_bytes(bytes)
 }

@@ -1,18 +1,14 @@
-//! The data calls, and the choice of their path.
+//! A data call, and how far an attempt at it can get.
 
-use std::time::Duration;
+use shunt_device::Doorbell;
+use shunt_ring::Fate;
+use shunt_sys::Result;
 
-use shunt_device::Protocol;
-use shunt_stats::Reason;
-use shunt_sys::{Errno, Result};
-
-use crate::interest::{FAILED, READABLE, WRITABLE};
-use crate::send_request::MSG_DUMMY;
-use crate::sleep::kernel_events;
-use crate::socket::{Path, Socket};
-use crate::{AtOnce, RecvRequest, SendRequest, SocketId, Stack};
-
-const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;
+use crate::carrier::Sink;
+use crate::readiness::{READABLE, WRITABLE};
+use crate::request::Name;
+use crate::stack::Reader;
+use crate::{RecvRequest, SendRequest, SocketHandle};
 
 /// Which way a call moves data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +32,17 @@ impl Direction {
     }
 }
 
+/// How the fast path ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FastPath {
+    /// The call is over and counted, having moved this many bytes.
+    Done(usize),
+    /// There is nothing to receive, and nothing else for a poll to do.
+    Empty,
+    /// The call goes on by the slow path.
+    Declined,
+}
+
 /// How far one attempt at a call got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -51,37 +58,38 @@ pub enum Progress {
 pub trait Transfer {
     /// Which way.
     const DIRECTION: Direction;
+    /// Whether `pthread_cancel` acts in it.
+    const IS_CANCELLATION_POINT: bool = true;
 
-    /// As [`attempt`](Self::attempt) in the commonest cases, by the fewest instructions, and
-    /// leaving `errno` alone.
-    fn at_once(&mut self, _stack: &mut Stack, _id: SocketId) -> AtOnce {
-        AtOnce::Declined
+    /// Does the commonest cases by the fewest instructions, and leaves `errno` alone.
+    fn fast_path(&mut self, _socket: &mut SocketHandle<'_>) -> FastPath {
+        FastPath::Declined
     }
 
-    /// Does what [`at_once`](Self::at_once) has left of an attempt.
+    /// Does what the [`fast_path`](Self::fast_path) has left of an attempt.
     #[inline(always)]
-    fn follow_up(&mut self, stack: &mut Stack, id: SocketId, at_once: AtOnce) -> Progress {
-        match at_once {
-            AtOnce::Done(len) => Progress::Done(Ok(len)),
-            AtOnce::Empty => self.found_empty(stack, id),
-            AtOnce::Declined => self.attempt(stack, id),
+    fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
+        match fast {
+            FastPath::Done(len) => Progress::Done(Ok(len)),
+            FastPath::Empty => self.found_empty(socket),
+            FastPath::Declined => self.attempt(socket),
         }
     }
 
     /// The attempt, given that there is nothing to receive.
-    fn found_empty(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        self.attempt(stack, id)
+    fn found_empty(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
+        self.attempt(socket)
     }
 
-    /// Goes as far as the fast path can without waiting.
-    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress;
+    /// Goes as far as Shunt can without waiting.
+    fn attempt(&mut self, socket: &mut SocketHandle<'_>) -> Progress;
 
     /// Goes as far as the kernel can without waiting, for a blocked call whose socket was handed
     /// back. `None` means that it has to wait on.
-    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>>;
+    fn attempt_on_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Option<Result<usize>>;
 
     /// The attempt, for a call that the kernel could make only by losing something.
-    fn attempt_in_place_of_kernel(&mut self, _stack: &mut Stack, _id: SocketId) -> Progress {
+    fn attempt_in_place_of_kernel(&mut self, _socket: &mut SocketHandle<'_>) -> Progress {
         Progress::Kernel
     }
 
@@ -99,55 +107,64 @@ pub trait Transfer {
     }
 }
 
+impl Sink for RecvRequest<'_> {
+    #[inline(always)]
+    fn room(&mut self) -> Option<usize> {
+        self.plain_room()
+    }
+
+    #[inline(always)]
+    fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate {
+        self.put_source(source);
+        self.put_details(0, |_| {});
+        self.put(payload);
+        Fate::Consume
+    }
+}
+
+impl Reader for RecvRequest<'_> {
+    #[inline(always)]
+    fn taken(&self) -> usize {
+        self.pieces.done
+    }
+
+    /// A call with room to spare gets all that has arrived.
+    #[inline(always)]
+    fn wants_more(&self, low_water: usize, has_more: impl FnOnce() -> bool) -> bool {
+        self.pieces.remaining != 0
+            && (self.taken() < low_water || self.has(libc::MSG_WAITALL) || has_more())
+    }
+}
+
 impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline(always)]
-    fn at_once(&mut self, stack: &mut Stack, id: SocketId) -> AtOnce {
-        stack.receive_at_once(id, self).unwrap_or(AtOnce::Declined)
+    fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
+        socket.receive_fast(self).unwrap_or(FastPath::Declined)
     }
 
     #[inline(always)]
-    fn found_empty(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        stack.found_empty(id, self)
+    fn found_empty(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
+        socket.found_empty(self)
     }
 
     #[inline(always)]
-    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        match stack.sockets.get(id).map(|socket| &socket.path) {
-            Some(Path::Kernel) | None => Progress::Kernel,
-            Some(_) if self.is_unusual() => stack.receive_unusual(id, self),
-            Some(Path::Stream(_)) => stack.receive_stream(id, self),
-            Some(Path::Datagram(_)) => stack.receive_datagram(id, self),
-        }
+    fn attempt(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
+        socket.receive(self)
     }
 
     #[cold]
-    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
-        let socket = stack.sockets.get(id)?;
-        let result = match socket.transport.protocol {
-            Protocol::Tcp => crate::stream::finish_receive(socket.fd(), self)?,
-            Protocol::Udp if self.follows_others && kernel_events(socket.fd(), 0) & FAILED != 0 => {
-                Err(Errno::AGAIN)
-            }
-            Protocol::Udp => match self.receive_from_kernel(socket.fd()) {
-                // Only a blocking receive is told that a datagram socket is shut down.
-                Err(Errno::AGAIN) if self.has(libc::MSG_DONTWAIT) => return None,
-                Err(Errno::AGAIN) if kernel_events(socket.fd(), SHUT_DOWN) & SHUT_DOWN != 0 => {
-                    self.put_no_details();
-                    Ok(0)
-                }
-                Err(Errno::AGAIN) => return None,
-                result => result,
-            },
-        };
+    fn attempt_on_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Option<Result<usize>> {
+        let socket = socket.get()?;
+        let result = self.finish_on_kernel(socket)?;
         socket.count_kernel(Direction::Receive, result, self.is_traffic().into());
         Some(result)
     }
 
-    fn attempt_in_place_of_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
+    fn attempt_in_place_of_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
         if self.follows_others && !self.is_unusual() {
-            stack.continue_batch(id, self)
+            socket.continue_batch(self)
         } else {
             Progress::Kernel
         }
@@ -172,24 +189,19 @@ impl Transfer for SendRequest<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline(always)]
-    fn at_once(&mut self, stack: &mut Stack, id: SocketId) -> AtOnce {
-        stack.send_at_once(id, self).map_or(AtOnce::Declined, AtOnce::Done)
+    fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
+        socket.send_fast(self, Doorbell::Now).map_or(FastPath::Declined, FastPath::Done)
     }
 
     #[inline(always)]
-    fn attempt(&mut self, stack: &mut Stack, id: SocketId) -> Progress {
-        match stack.sockets.get(id).map(|socket| &socket.path) {
-            Some(_) if self.has(MSG_DUMMY) => stack.send_dummy(id, self),
-            Some(Path::Stream(_)) => stack.send_stream(id, self),
-            Some(Path::Datagram(_)) => stack.send_datagram(id, self, true),
-            Some(Path::Kernel) | None => Progress::Kernel,
-        }
+    fn attempt(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
+        socket.send(self)
     }
 
     #[cold]
-    fn attempt_on_kernel(&mut self, stack: &mut Stack, id: SocketId) -> Option<Result<usize>> {
-        let socket = stack.sockets.get(id)?;
-        let result = crate::stream::finish_send(socket.fd(), self)?;
+    fn attempt_on_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Option<Result<usize>> {
+        let socket = socket.get()?;
+        let result = self.finish_on_kernel(socket.fd())?;
         socket.count_kernel(Direction::Send, result, 1);
         Some(result)
     }
@@ -201,101 +213,5 @@ impl Transfer for SendRequest<'_> {
 
     fn follows_others(&self) -> bool {
         self.follows_others
-    }
-}
-
-impl Socket {
-    /// Ends a call on the fast path.
-    #[inline(always)]
-    pub(crate) fn done(&self, direction: Direction, result: Result<usize>) -> Progress {
-        self.count_accelerated(direction, result);
-        Progress::Done(result)
-    }
-
-    /// Ends a receive on the fast path that may have been a peek.
-    #[inline(always)]
-    pub(crate) fn received(&self, request: &RecvRequest<'_>, len: usize) -> Progress {
-        if request.is_traffic() {
-            self.count_accelerated(Direction::Receive, Ok(len));
-        }
-        Progress::Done(Ok(len))
-    }
-
-    /// A call can go no further now, having moved `moved` bytes.
-    #[inline(always)]
-    pub(crate) fn stalled(&self, direction: Direction, moved: usize, dont_wait: bool) -> Progress {
-        if self.nonblocking | dont_wait {
-            self.done(direction, if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) })
-        } else {
-            Progress::Blocked
-        }
-    }
-}
-
-impl Stack {
-    /// `SO_RCVTIMEO` or `SO_SNDTIMEO` of an adopted socket.
-    #[inline]
-    pub fn timeout(&self, id: SocketId, direction: Direction) -> Option<Duration> {
-        self.sockets.get(id)?.timeouts[direction as usize]
-    }
-
-    /// Goes on with a call that has begun to wait, which a later `O_NONBLOCK` does not end.
-    #[inline(always)]
-    pub fn resume(&mut self, id: SocketId, transfer: &mut impl Transfer) -> Progress {
-        let at_once = transfer.at_once(self, id);
-        if let AtOnce::Done(len) = at_once {
-            return Progress::Done(Ok(len));
-        }
-        let nonblocking = self.replace_nonblocking(id, false);
-        let progress = transfer.follow_up(self, id, at_once);
-        if nonblocking {
-            self.replace_nonblocking(id, true);
-            return self.after_unblocking(id, transfer, progress);
-        }
-        progress
-    }
-
-    #[inline(always)]
-    fn replace_nonblocking(&mut self, id: SocketId, nonblocking: bool) -> bool {
-        let socket = self.sockets.get_mut(id);
-        socket.is_some_and(|socket| std::mem::replace(&mut socket.nonblocking, nonblocking))
-    }
-
-    #[cold]
-    fn receive_unusual(&mut self, id: SocketId, request: &mut RecvRequest<'_>) -> Progress {
-        // The error queue is the kernel's anyway, and reading it never blocks.
-        if !request.has(libc::MSG_ERRQUEUE) {
-            self.hand_back(
-                id,
-                if request.has(libc::MSG_OOB) { Reason::UrgentData } else { Reason::UnusualCall },
-            );
-            if self.sockets.get(id).is_some_and(Socket::is_draining) {
-                return self.receive_unusual_datagram(id, request);
-            }
-        }
-        Progress::Kernel
-    }
-
-    /// Runs as much of the send path as is open to the socket, and sends nothing.
-    #[cold]
-    fn send_dummy(&mut self, id: SocketId, request: &mut SendRequest<'_>) -> Progress {
-        let len = request.len();
-        if request.pieces.is_invalid() {
-            return Progress::Done(Err(Errno::FAULT));
-        }
-        let Some(socket) = self.sockets.get_mut(id) else { return Progress::Kernel };
-        socket.counters.dummy_sends.add(1);
-        let warmed = match &mut socket.path {
-            Path::Stream(connection) => Some(connection.dummy(request)),
-            Path::Datagram(datagram) => datagram.dummy(request),
-            Path::Kernel => None,
-        };
-        if let Some((port, frame)) = warmed
-            && let Some(port) = Self::port(&mut self.ports, port)
-            && port.ring.send(&shunt_device::Frame { dummy: true, ..frame }).is_ok()
-        {
-            port.ring.flush();
-        }
-        Progress::Done(Ok(len))
     }
 }

@@ -40,7 +40,7 @@ pub fn frames(bytes: &[u8]) -> bool {
     let reading = packet.map(|packet| Reading {
         ip: packet.ip,
         transport: packet.transport,
-        ips: [packet.source.canonical(), packet.destination.canonical()],
+        ips: [packet.source().canonical(), packet.destination().canonical()],
         protocol: packet.protocol as u8,
         hop_limit: packet.hop_limit(),
         traffic_class: packet.traffic_class(),
@@ -51,7 +51,7 @@ pub fn frames(bytes: &[u8]) -> bool {
     assert_eq!(reading, expected.filter(|it| it.plain || reading.is_some()));
 
     let Some(packet) = packet else { return false };
-    let ports = [packet.source_port, packet.destination_port].map(u16::to_be_bytes);
+    let ports = [packet.source_port(), packet.destination_port()].map(u16::to_be_bytes);
     assert_eq!(ports.as_flattened(), &packet.transport[..4]);
     // A packet that is replayed to the kernel has its checksums finished first.
     let mut replayed = bytes.clone();

@@ -46,5 +46,5 @@ fn an_adopter_and_a_new_user_never_miss_each_other() {
 
 #[test]
 fn an_adopter_and_a_lender_never_miss_each_other() {
-    model::check(0, family, |family| race(**family, |share| share.lend(1)));
+    model::check(0, family, |family| race(**family, |share| share.bequeath(1)));
 }

@@ -6,7 +6,7 @@ use shunt_backend::Backend;
 use shunt_device::Delivery::{Exclusive, Shared};
 use shunt_device::{Device, FlowKey, Protocol};
 use shunt_netns::{eventually, shell, stay_on_this_cpu};
-use shunt_ring::{Packet, Receiver, Ring, UDP_HEADER_LEN};
+use shunt_ring::{Fate, Packet, Polled, Receiver, Ring, UDP_HEADER_LEN};
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_stats::Publisher;
 use shunt_sys::option;
@@ -28,7 +28,7 @@ impl Delivered {
     fn take(ring: &mut Ring, count: usize) -> Vec<(u32, Vec<u8>)> {
         let mut delivered = Self::default();
         eventually(|| {
-            while ring.receive(&mut delivered) {}
+            while ring.receive(&mut delivered) == Polled::Taken {}
             (delivered.0.len() >= count).then_some(())
         });
         delivered.0
@@ -36,9 +36,10 @@ impl Delivered {
 }
 
 impl Receiver for Delivered {
-    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) {
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
         assert!(packet.frame.system_time != 0 || packet.frame.hardware_time != 0);
         self.0.push((owner, packet.transport[UDP_HEADER_LEN..].to_vec()));
+        Fate::Consume
     }
 
     fn stray(&mut self, ip: &[u8], _: u16) {

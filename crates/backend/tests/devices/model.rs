@@ -387,8 +387,8 @@ fn a_frame_stays_until_it_is_consumed_and_shows_whether_another_follows() {
     }
     for (expected, more) in frames.iter().zip([true, false]) {
         for _ in 0..2 {
-            let (frame, device) = rig.device.peek_shared().unwrap();
-            assert_eq!((frame.bytes, device.has_more()), (&expected[..], more));
+            assert_eq!(rig.device.peek().unwrap().bytes, expected);
+            assert_eq!(rig.device.has_more(), more);
         }
         rig.device.consume();
     }

@@ -57,14 +57,14 @@ impl Inheritable {
         let (stacks, mut sharing) = (self.process.stacks(), Sharing::new(self.process.host()));
         for &fd in &self.fds {
             if let Some(mut socket) = stacks.find(fd) {
-                socket.stack.lend(socket.id, since, &mut sharing);
+                socket.handle().bequeath(since, &mut sharing);
             }
-            self.process.descriptors().set(fd).inspect(|set| set.lend(since, &mut sharing));
+            self.process.descriptors().set(fd).inspect(|set| set.bequeath(since, &mut sharing));
         }
         stacks.each(|stack| stack.hand_back_shared());
         // Related processes were asked in the loop above, so they hand theirs back in parallel.
         for fd in self.fds {
-            if let Some(owned) = stacks.find(fd).and_then(|it| it.stack.other_owner(it.id)) {
+            if let Some(owned) = stacks.find(fd).and_then(|mut it| it.handle().other_owner()) {
                 stacks.await_hand_back(fd, owned);
             }
         }
@@ -76,11 +76,11 @@ impl Inheritable {
         let Some(since) = self.fds.first().map(|_| own_start()) else { return };
         let stacks = self.process.stacks();
         for &fd in &self.fds {
-            stacks.find(fd).inspect(|socket| socket.stack.renew_inheritance(socket.id, since));
+            stacks.find(fd).into_iter().for_each(|mut it| it.handle().renew_inheritance(since));
             self.process.descriptors().set(fd).inspect(|set| set.renew_inheritance(since));
         }
         let is_on_kernel =
-            |&fd: &_| stacks.find(fd).is_none_or(|it| it.stack.is_handed_over(it.id));
+            |&fd: &_| stacks.find(fd).is_none_or(|mut it| it.handle().is_handed_over());
         crate::sleep::until(VFORK_TIMEOUT, || self.fds.iter().all(is_on_kernel));
     }
 }
@@ -138,12 +138,14 @@ impl Searches {
             return;
         }
         let before = micros(ClockId::ThreadCPUTime);
-        let mut files: Vec<_> = process.descriptors().sets().filter_map(|set| set.loan()).collect();
-        process.stacks().each(|stack| files.extend(stack.loans()));
+        let mut files: Vec<_> =
+            process.descriptors().sets().filter_map(|set| set.inheritance()).collect();
+        process.stacks().each(|stack| files.extend(stack.inheritances()));
         // A spawn that begins after this check marks its files anew, which `end` respects.
         if requests.spawns.load(SeqCst) == 0 {
             let describe = |file: &Inheritance| (file.identity, file.since());
-            holders::retain_unheld(&mut files, describe, process.host().watcher_pid());
+            let watcher = process.host().watch().pid();
+            holders::retain_unheld(&mut files, describe, watcher);
             files.iter().for_each(Inheritance::end);
         }
         self.record(Clock::exact(), micros(ClockId::ThreadCPUTime) - before);

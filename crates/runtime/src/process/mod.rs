@@ -150,7 +150,7 @@ impl Process {
             panics::arm(&traps);
         }
         let absolute = |path: &CStr| std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok();
-        library.and_then(absolute).into_iter().for_each(|path| host.set_library(path));
+        library.and_then(absolute).into_iter().for_each(|path| host.watch().set_library(path));
         if host.settings().strict {
             return host.prove_device();
         }
@@ -193,7 +193,7 @@ impl Process {
             self.stacks.each(|stack| stack.close_network());
         });
         self.inheritances.withdraw_request();
-        host.dismiss_watcher();
+        host.watch().dismiss();
     }
 
     /// Allows adoption again, with whatever privileges the process now has.

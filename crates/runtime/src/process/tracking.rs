@@ -35,7 +35,7 @@ impl Process {
     pub fn accepted(&'static self, thread: &Thread, listener: RawFd, fd: RawFd) {
         self.forget_stale(fd);
         let inheritance = match self.stacks.lock(listener) {
-            Some(listener) => Some(listener.stack.inheritance(listener.id)),
+            Some(mut listener) => listener.handle().child(),
             None if self.is_retired() => None,
             // The listener was inherited or passed in, but its connections are this process's alone.
             None => Transport::ask(program_fd(fd).as_fd()).zip(Some(Origin::Accepted(None))),
@@ -48,7 +48,7 @@ impl Process {
 
     /// `bind` or `connect` has given `fd` new addresses.
     pub fn renamed(&'static self, thread: &Thread, fd: RawFd) {
-        let port = self.stacks.lock(fd).and_then(|mut socket| socket.stack.renamed(socket.id));
+        let port = self.stacks.lock(fd).and_then(|mut socket| socket.handle().renamed());
         if let Some(port) = port {
             self.stacks.each(|stack| stack.reconsider_port(port));
         }
@@ -68,7 +68,7 @@ impl Process {
     pub fn take_up_parked(&'static self, fd: RawFd) {
         let Some(transport) = self.host().parked_transport(program_fd(fd).as_fd()) else { return };
         self.track(fd, transport, Origin::Accepted(Some(Reason::Inherited)));
-        self.stacks.find(fd).into_iter().for_each(|mut it| it.stack.take_up_parked(it.id));
+        self.stacks.find(fd).into_iter().for_each(|mut it| it.handle().take_up_parked());
     }
 
     fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
@@ -81,7 +81,9 @@ impl Process {
         let Some(id) = stack.open(fd, transport, origin) else { return };
         let must_opt_in = origin == Origin::Created && host.settings().vma_options.opt_in;
         let preference = self.current_thread().preference().or(must_opt_in.then_some(false));
-        preference.inspect(|&accelerated| stack.prefer(id, accelerated));
+        if let Some((accelerated, mut socket)) = preference.zip(stack.socket(id).view()) {
+            socket.prefer(accelerated);
+        }
         self.descriptors.put_socket(fd, Place { stack: 0, id });
     }
 
@@ -109,7 +111,7 @@ impl Process {
             Adopter::new(self, thread).adopt_if_due(fd, Occasion::Rearming);
         }
         if let Some(mut socket) = self.stacks.lock(fd) {
-            return socket.stack.change_interest(socket.id, set, operation, fd, event, kernel);
+            return socket.handle().change_interest(set, operation, fd, event, kernel);
         }
         if let Some(inner) = self.descriptors.set(fd).filter(|_| operation == libc::EPOLL_CTL_ADD) {
             sets::expose(inner, &self.stacks);
@@ -121,7 +123,7 @@ impl Process {
     /// user that Shunt cannot see, such as stdio or another program.
     pub fn export(&self, fd: RawFd, reason: Reason) {
         if let Some(mut socket) = self.stacks.lock(fd) {
-            socket.stack.disable(socket.id, reason);
+            socket.handle().disable(reason);
         } else if let Some(set) = self.descriptors.set(fd) {
             sets::expose(set, &self.stacks);
         }
@@ -141,7 +143,7 @@ impl Process {
     /// parent's service thread does the work.
     pub fn export_from_vfork_child(&self, fd: RawFd) {
         sleep::until(VFORK_TIMEOUT, || {
-            self.stacks.find(fd).is_none_or(|mut socket| socket.stack.request_export(socket.id))
+            self.stacks.find(fd).is_none_or(|mut socket| socket.handle().request_export())
         });
     }
 
@@ -152,7 +154,7 @@ impl Process {
         if !self.descriptors.has_room_for(copy) {
             self.export(fd, Reason::NoResources);
         } else if let Some(mut socket) = self.stacks.find(fd) {
-            socket.stack.add_descriptor(socket.id, copy);
+            socket.handle().add_descriptor(copy);
             self.descriptors.put_socket(copy, socket.place());
             drop(socket);
             if copy <= libc::STDERR_FILENO {
@@ -227,7 +229,7 @@ impl Process {
     pub fn closing(&self, fd: RawFd) {
         if let Some(mut socket) = self.stacks.find(fd) {
             self.descriptors.clear(fd);
-            socket.stack.remove_descriptor(socket.id, fd);
+            socket.handle().remove_descriptor(fd);
         } else {
             self.close_set_if(fd, || true);
         }
@@ -241,7 +243,7 @@ impl Process {
     /// Asks the kernel whether `fd` was closed without libc, and if so forgets it.
     pub fn forget_if_stale(&self, fd: RawFd) {
         if let Some(mut socket) = self.stacks.find(fd) {
-            socket.stack.catch_up_with_closes(socket.id);
+            socket.handle().catch_up_with_closes();
         } else if self.descriptors.is_tracked(fd) {
             self.close_set_if(fd, || !EpollSet::is_marked(fd));
         }
@@ -253,7 +255,7 @@ impl Process {
             self.check_hidden_descriptors(fd);
         }
         if let Some(mut socket) = self.stacks.find(fd) {
-            socket.stack.lose_descriptor(socket.id, fd);
+            socket.handle().lose_descriptor(fd);
         } else if self.descriptors.is_tracked(fd) {
             self.closing(fd);
         }
@@ -266,7 +268,7 @@ impl Process {
         if !hidden::disown_closed(reused) {
             return;
         }
-        if let Some(watcher) = self.host.get().and_then(|host| Pid::from_raw(host.watcher_pid())) {
+        if let Some(watcher) = self.host.get().and_then(|host| Pid::from_raw(host.watch().pid())) {
             // The watcher takes its closed channel for the program's death, and hands the
             // connections back from shared memory, which must not change meanwhile.
             sleep::until(WATCHER_EXIT_TIMEOUT, || test_kill_process(watcher) == Err(Errno::SRCH));

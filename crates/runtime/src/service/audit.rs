@@ -35,11 +35,11 @@ impl Audit {
         }
         let stalled: Vec<_> =
             process.stacks().iter().flat_map(|it| audit_stack(it, self.0)).collect();
-        if !stalled.is_empty() && host.may_sight_waiters() {
-            let sightings = host.sight_waiters();
+        if !stalled.is_empty() && host.census().may_sight_waiters() {
+            let sightings = host.census().sight_waiters();
             for (stack, id) in stalled {
-                if stack.lock().yield_to_waiter(id, &sightings) {
-                    host.note_unseen_waiter();
+                if stack.lock().socket(id).yield_to_waiter(&sightings) {
+                    host.census().note_unseen_waiter();
                 }
             }
         }
@@ -48,7 +48,7 @@ impl Audit {
 
 /// Returns the sockets whose data stays unread.
 fn audit_stack(stack: &Lock<Stack>, serial: u32) -> Vec<(&Lock<Stack>, SocketId)> {
-    let (slots, mut stalled) = (share(stack.lock().slot_count(), serial), Vec::new());
+    let (slots, mut stalled) = (share(stack.lock().ids().len() as u32, serial), Vec::new());
     for start in slots.clone().step_by(BATCH as usize) {
         if start != slots.start {
             // A thread that was waiting for the lock needs a moment to take it.
@@ -56,7 +56,7 @@ fn audit_stack(stack: &Lock<Stack>, serial: u32) -> Vec<(&Lock<Stack>, SocketId)
         }
         let mut locked = stack.lock();
         let ids = (start..slots.end.min(start + BATCH)).map(SocketId);
-        stalled.extend(ids.filter(|&id| locked.audit(id)).map(|id| (stack, id)));
+        stalled.extend(ids.filter(|&id| locked.socket(id).audit()).map(|id| (stack, id)));
     }
     stalled
 }

@@ -74,11 +74,11 @@ impl Poll<'_> {
         let entry = &mut self.entries[index];
         entry.revents = 0;
         if let Some(mut socket) = self.process.stacks().lock(entry.fd) {
-            if socket.stack.seen_waiting(socket.id) {
+            if socket.handle().seen_waiting() {
                 self.stacks |= 1 << socket.stack.index();
                 return self.adopted.push((index, socket.place()));
             }
-            self.tickets.push(socket.stack.enter_kernel(socket.id));
+            self.tickets.push(socket.handle().enter_kernel());
         } else if let Some(set) = self.process.descriptors().set(entry.fd) {
             crate::sets::expose(set, self.process.stacks());
         }
@@ -114,7 +114,7 @@ impl Poll<'_> {
                 }
                 let entry = &mut self.entries[index];
                 let unchanged = self.process.descriptors().socket(entry.fd) == Some(place);
-                match unchanged.then(|| stack.readiness(place.id)).flatten() {
+                match unchanged.then(|| stack.socket(place.id).readiness()).flatten() {
                     Some(ready) => entry.revents = ready as i16 & (entry.events | ALWAYS_REPORTED),
                     None => departed.push(index),
                 }
@@ -184,7 +184,7 @@ impl Condition for Poll<'_> {
             let events = (self.entries[index].events | ALWAYS_REPORTED) as u16 as u32;
             if let Some(stack) = self.process.stacks().get(place.stack) {
                 // The socket may have gone back to the kernel since it was classified.
-                stack.lock().enlist(place.id, waker, events, Some(sleep));
+                stack.lock().socket(place.id).enlist(waker, events, Some(sleep));
             }
         }
         self.kernel.iter().for_each(|entry| sleep.watch(entry.fd, entry.events));
@@ -194,7 +194,7 @@ impl Condition for Poll<'_> {
     fn delist(&mut self, waker: &'static Waker) {
         for place in self.enlisted.drain(..) {
             if let Some(stack) = self.process.stacks().get(place.stack) {
-                stack.lock().delist(place.id, waker);
+                stack.lock().socket(place.id).delist(waker);
             }
         }
     }

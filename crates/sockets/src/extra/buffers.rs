@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use shunt_ring::Kept;
+use shunt_device::Kept;
 
 use crate::HashMap;
 

@@ -1,4 +1,4 @@
-//! What a socket keeps for libvma's extra API. The data path never looks at it.
+//! The hooks for a layer above the sockets, such as libvma's extra API.
 
 mod borrower;
 mod buffers;
@@ -7,19 +7,17 @@ use std::any::Any;
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::ptr;
 
-use shunt_device::Protocol;
-use shunt_settings::Adopt;
+use rustix::net::sockopt::socket_acceptconn;
 use shunt_stats::{Reason, Record};
 
 pub use self::borrower::Borrower;
-pub(crate) use self::borrower::InPlace;
 pub use self::buffers::{LONGEST_LOAN, LentBuffers};
-use crate::address::{Name, local_of};
-use crate::interest::{FAILED, READABLE};
-use crate::socket::{Path, Socket};
-use crate::{EpollSet, RecvRequest, SleepList, SocketId, Stack, Waker};
+use crate::carrier::{Carrier, Context};
+use crate::readiness::READABLE;
+use crate::request::{Name, local_of};
+use crate::socket::Socket;
+use crate::{EpollSet, Waker};
 
 /// State that a higher layer keeps with a socket.
 pub trait Attachment: Any + Send {
@@ -56,135 +54,93 @@ pub struct Details {
     pub waiting: (usize, usize),
 }
 
-impl Socket {
-    fn wakes(&self, waker: &Waker) -> bool {
-        self.sleepers.iter().any(|(other, _)| ptr::eq(*other, waker))
+/// One socket, as a higher layer sees it.
+pub struct SocketView<'a> {
+    socket: &'a mut Socket,
+    carrier: &'a Carrier,
+    cx: &'a mut Context,
+}
+
+impl<'a> SocketView<'a> {
+    pub(crate) fn new(socket: &'a mut Socket, carrier: &'a Carrier, cx: &'a mut Context) -> Self {
+        Self { socket, carrier, cx }
     }
 
-    /// Its line for `dump_fd_stats`, under `fd` or else its first descriptor.
-    fn describe(&self, fd: Option<RawFd>) -> String {
-        let (counters, fd) = (&*self.counters, fd.unwrap_or(self.fd().as_raw_fd()));
-        let path =
-            if counters.accelerated() { "accelerated" } else { self.candidacy.reason.name() };
+    /// What it keeps for that layer, and whether it is a stream.
+    pub fn extra(&mut self) -> (&mut Extra, bool) {
+        let is_stream = self.socket.transport().is_tcp();
+        (self.socket.extra.get_or_insert_default(), is_stream)
+    }
+
+    /// Shows how many buffers it has lent among its counters.
+    pub fn publish_loans(&self) {
+        self.socket.counters.zero_copy_buffers.set(self.loans() as u64);
+    }
+
+    fn loans(&self) -> usize {
+        self.socket.extra.as_ref().map_or(0, |extra| extra.loans.count())
+    }
+
+    /// Describes the message of `len` bytes that a peek has just given.
+    pub fn describe_next(&self, len: usize) -> Option<Details> {
+        let local = self.socket.addresses().0.or_else(|| local_of(self.socket.fd()))?;
+        let queued =
+            if let Carrier::Datagram(it) = self.carrier { it.describe_next(len) } else { None };
+        let (ip, details) = queued.unwrap_or((local.ip().into(), Details::default()));
+        let scope = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
+        let name = Name { ip, scope, port: local.port(), family: self.socket.transport().family() };
+        Some(Details { destination: name.to_c().0, ..details })
+    }
+
+    /// If its receives are filtered, and it is in `set` with `data`: that entry's descriptor and events.
+    pub fn filtered_entry(&self, set: &EpollSet, data: u64) -> Option<(RawFd, u32)> {
+        self.socket.extra.as_ref()?.attachment.as_ref().filter(|it| it.filters_receives())?;
+        self.socket.subscribers.find(set, data)
+    }
+
+    /// Overrides `SHUNT_ADOPT` for a new socket. Rules still keep it on the kernel.
+    pub fn prefer(&mut self, accelerated: bool) {
+        if accelerated {
+            self.socket.allow_adoption(self.cx);
+        } else {
+            self.socket.disable(Reason::Rule);
+            self.socket.disable_children(Reason::Rule);
+        }
+    }
+
+    /// Whether it, or a connection that it accepts, may yet be adopted.
+    pub fn may_accelerate(&self) -> bool {
+        let is_listening = || socket_acceptconn(self.socket.fd()) == Ok(true);
+        !self.socket.lifecycle().is_disabled()
+            || self.socket.children_reason().is_none() && is_listening()
+    }
+
+    /// Has `waker` woken, from now on, whenever it gains data.
+    pub fn subscribe(&mut self, waker: &'static Waker) {
+        self.socket.waiters.note_poll();
+        if !self.socket.subscribers.wakes(waker) {
+            self.socket.subscribers.enlist(waker, READABLE);
+        }
+    }
+
+    /// Its line for `dump_fd_stats`, unless `fd` is given and does not name it.
+    pub fn describe(&self, fd: Option<RawFd>) -> Option<String> {
+        let (socket, counters) = (&*self.socket, &*self.socket.counters);
+        let is_named = |fd: &RawFd| socket.descriptors.numbers().contains(fd);
+        let fd = fd.map_or(Some(socket.fd().as_raw_fd()), |fd| Some(fd).filter(is_named))?;
+        let path = socket
+            .lifecycle()
+            .reason()
+            .or(counters.reason.get())
+            .map_or("accelerated", Reason::name);
         let mut line = format!("fd {fd}: {} path={path}", counters.protocol_name());
-        for (name, address) in [("local", self.local), ("remote", self.remote)] {
+        let (local, remote) = socket.addresses();
+        for (name, address) in [("local", local), ("remote", remote)] {
             address.map(|address| write!(line, " {name}={address}"));
         }
         for field in shunt_stats::Socket::FIELDS {
             let _ = write!(line, " {}={}", field.name, (field.of)(counters).get());
         }
-        let loans = self.extra.as_ref().map_or(0, |extra| extra.loans.count());
-        format!("{line} loans={loans}")
-    }
-}
-
-impl RecvRequest<'_> {
-    /// The call's flags and the room that is left, unless only the kernel can serve it.
-    pub fn request(&self) -> Option<(i32, usize)> {
-        (!self.is_unusual()).then_some((self.flags, self.pieces.remaining))
-    }
-
-    /// Adds a stream's bytes, and returns how many there are now.
-    pub fn append(&mut self, bytes: &[u8]) -> usize {
-        if self.is_unusual() {
-            return 0;
-        } else if self.has(libc::MSG_TRUNC) {
-            self.pieces.skip(bytes.len());
-        } else {
-            self.put(bytes);
-        }
-        self.put_no_details();
-        self.pieces.done
-    }
-}
-
-impl Stack {
-    /// A socket's part in the extra API, and whether it is a stream.
-    pub fn extra(&mut self, id: SocketId) -> Option<(&mut Extra, bool)> {
-        let socket = self.sockets.get_mut(id)?;
-        Some((socket.extra.get_or_insert_default(), socket.transport.protocol == Protocol::Tcp))
-    }
-
-    /// Shows how many buffers the socket has lent among its counters.
-    pub fn publish_loans(&self, id: SocketId) {
-        if let Some(Socket { extra: Some(extra), counters, .. }) = self.sockets.get(id) {
-            counters.zero_copy_buffers.set(extra.loans.count() as u64);
-        }
-    }
-
-    /// Describes the message of `len` bytes that a peek has just given.
-    pub fn describe_next(&self, id: SocketId, len: usize) -> Option<Details> {
-        let socket = self.sockets.get(id)?;
-        let local = socket.local.or_else(|| local_of(socket.fd()))?;
-        let queued = match &socket.path {
-            Path::Datagram(datagram) => datagram.describe_next(len),
-            _ => None,
-        };
-        let (ip, details) = queued.unwrap_or((local.ip().into(), Details::default()));
-        let scope = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
-        let name = Name { ip, scope, port: local.port(), family: socket.transport.family() };
-        Some(Details { destination: name.to_c().0, ..details })
-    }
-
-    /// If the socket has a callback and is in `set` with `data`: its descriptor and its events there.
-    pub fn screened_as(&self, id: SocketId, set: &EpollSet, data: u64) -> Option<(RawFd, u32)> {
-        let socket = self.sockets.get(id)?;
-        socket.extra.as_ref()?.attachment.as_ref().filter(|it| it.filters_receives())?;
-        let mut entries = socket.interests.iter().filter(|interest| ptr::eq(interest.set, set));
-        entries
-            .find(|interest| interest.data == data)
-            .map(|interest| (interest.fd, interest.events))
-    }
-
-    /// As [`screened_as`](Self::screened_as), for whichever socket that is.
-    pub fn find_screened(&self, set: &EpollSet, data: u64) -> Option<(RawFd, u32)> {
-        self.sockets.ids().find_map(|id| self.screened_as(id, set, data))
-    }
-
-    /// Overrides `SHUNT_ADOPT` for a new socket. Rules still keep it on the kernel.
-    pub fn prefer(&mut self, id: SocketId, accelerated: bool) {
-        let Some(socket) = self.sockets.get_mut(id) else { return };
-        if !accelerated {
-            self.disable_with_children(id, Reason::Rule);
-        } else if socket.adopt == Adopt::Never {
-            socket.adopt = Adopt::Auto;
-            socket.reconsider(self.host);
-        }
-    }
-
-    /// Whether the socket, or a connection that it accepts, may yet be adopted.
-    pub fn may_accelerate(&self, id: SocketId) -> bool {
-        self.sockets.get(id).is_some_and(|socket| match socket.candidacy.reason {
-            Reason::Listening => socket.candidacy.inherited_reason.is_none(),
-            _ => !socket.is_disabled(),
-        })
-    }
-
-    /// Has `waker` woken, from now on, whenever the socket gains data.
-    pub fn subscribe(&mut self, id: SocketId, waker: &'static Waker) {
-        self.seen_waiting(id);
-        if self.sockets.get(id).is_some_and(|socket| !socket.wakes(waker)) {
-            self.enlist(id, waker, READABLE, None);
-        }
-    }
-
-    /// Arms the rings for `waker`'s sockets, and lists what to sleep on. Returns false if one of
-    /// them has something to read already.
-    pub fn arm_for(&mut self, waker: &'static Waker, sleep: &mut SleepList) -> bool {
-        if !self.sockets.iter().any(|socket| socket.wakes(waker)) {
-            return true;
-        }
-        self.poll();
-        self.watch_rings(sleep);
-        self.sockets.ids().all(|id| {
-            let socket = self.sockets.get_mut(id).filter(|socket| socket.wakes(waker));
-            socket.and_then(Socket::readiness).unwrap_or(0) & (READABLE | FAILED) == 0
-        })
-    }
-
-    /// A line about each socket, or only about the one that `fd` names.
-    pub fn describe(&self, fd: Option<RawFd>) -> impl Iterator<Item = String> {
-        let named = move |socket: &&Socket| fd.is_none_or(|fd| socket.descriptors.contains(&fd));
-        self.sockets.iter().filter(named).map(move |socket| socket.describe(fd))
+        Some(format!("{line} loans={}", self.loans()))
     }
 }

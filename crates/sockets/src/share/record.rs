@@ -59,7 +59,7 @@ impl Block {
 pub(crate) struct Family(Mapping);
 
 impl Family {
-    pub(super) fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         Mapping::shared_with_children(size_of::<u32>()).ok().map(Self)
     }
 
@@ -109,19 +109,19 @@ impl Share {
     }
 
     pub(crate) fn is_sole_user(&self) -> bool {
-        self.counted && self.record().users.load(SeqCst) == 1 && !self.is_lent()
+        self.counted && self.record().users.load(SeqCst) == 1 && !self.may_have_heirs()
     }
 
     pub(crate) fn terms(&self) -> &Terms {
         &self.record().terms
     }
 
-    pub(crate) fn is_lent(&self) -> bool {
+    pub(crate) fn may_have_heirs(&self) -> bool {
         self.terms().current().is_some()
     }
 
-    /// Begins or renews a loan, and asks any owner to hand back.
-    pub(crate) fn lend(&self, since: u64) {
+    /// Notes that programs started from `since` on may inherit it, and asks any owner to hand back.
+    pub(crate) fn bequeath(&self, since: u64) {
         self.terms().renew(since);
         self.family.requests().fetch_add(1, SeqCst);
     }

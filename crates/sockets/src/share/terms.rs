@@ -1,4 +1,4 @@
-//! Whether a shared socket is on loan, in one word.
+//! Whether a spawned program may hold a shared socket, in one word.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 pub(crate) const RENEWAL_BITS: u32 = 20;
 const RENEWALS: u64 = (1 << RENEWAL_BITS) - 1;
 
-/// Zero if there is no loan; else the earliest start of any heir, above a count of renewals.
+/// Zero if none may; else the earliest start of any heir, above a count of renewals.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub(crate) struct Terms(AtomicU64);
@@ -23,7 +23,7 @@ impl Terms {
         Some(self.0.load(SeqCst)).filter(|&terms| terms != 0)
     }
 
-    /// Ends the loan, unless it was renewed after `seen` was current.
+    /// Ends the inheritance, unless it was renewed after `seen` was current.
     pub(crate) fn end(&self, seen: u64) {
         let _ = self.0.compare_exchange(seen, 0, SeqCst, SeqCst);
     }

@@ -2,10 +2,10 @@
 
 mod acknowledgement;
 mod emit;
-mod express;
 mod input;
 mod output;
 mod payload;
+mod prediction;
 mod program;
 mod timers;
 mod validation;

@@ -1,0 +1,342 @@
+//! Control messages: those that a received datagram gets, and those that change a sent one.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use shunt_ring::Ip;
+use shunt_sys::option;
+
+use super::queue::Arrival;
+use crate::request::Name;
+use crate::request::{Controls, control_messages};
+use crate::socket::options::int;
+
+/// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
+const OPTIONS: [(i32, i32); 10] = [
+    (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS),
+    (SOL_IPV6, libc::IPV6_RECVPKTINFO),
+    (SOL_IP, libc::IP_PKTINFO),
+    (SOL_IP, libc::IP_RECVTTL),
+    (SOL_IP, libc::IP_RECVTOS),
+    (SOL_IP, libc::IP_RECVORIGDSTADDR),
+    (SOL_IPV6, libc::IPV6_RECVHOPLIMIT),
+    (SOL_IPV6, libc::IPV6_RECVTCLASS),
+    (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
+];
+/// Two more bits, for `SO_TIMESTAMPING`.
+const SOFTWARE_STAMP: u32 = 1 << OPTIONS.len();
+const HARDWARE_STAMP: u32 = SOFTWARE_STAMP << 1;
+
+/// The control messages that a socket has asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wanted(u32);
+
+/// What the control messages say that an [`Arrival`] does not.
+pub(super) struct Context {
+    pub(super) interface: u32,
+    /// The address that a reply would come from.
+    pub(super) reply_from: Ip,
+    pub(super) local_port: u16,
+    pub(super) system_nanos: u64,
+    pub(super) hardware_nanos: Option<u64>,
+}
+
+impl Wanted {
+    pub(super) fn read(fd: BorrowedFd<'_>, ipv6: bool) -> Self {
+        let get = |(level, name)| {
+            if level == SOL_IPV6 && !ipv6 {
+                0
+            } else {
+                option::get(fd, level, name).unwrap_or(0) as u32
+            }
+        };
+        let stamping = get((SOL_SOCKET, libc::SO_TIMESTAMPING));
+        let stamps = [
+            (libc::SOF_TIMESTAMPING_SOFTWARE, SOFTWARE_STAMP),
+            (libc::SOF_TIMESTAMPING_RAW_HARDWARE, HARDWARE_STAMP),
+        ];
+        let stamps: u32 =
+            stamps.into_iter().filter(|(flag, _)| stamping & flag != 0).map(|(_, bit)| bit).sum();
+        Self(
+            OPTIONS
+                .into_iter()
+                .enumerate()
+                .map(|(bit, option)| u32::from(get(option) != 0) << bit)
+                .sum::<u32>()
+                | stamps,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Whether a message holds the system's time: the first two options, or a software stamp.
+    pub(super) fn system_stamp(self) -> bool {
+        self.0 & (0b11 | SOFTWARE_STAMP) != 0
+    }
+
+    pub(super) fn hardware_stamp(self) -> bool {
+        self.0 & HARDWARE_STAMP != 0
+    }
+
+    /// Whether a message would show that a datagram to `destination` was sent round again.
+    pub(super) fn shows_replay(self, destination: Ip) -> bool {
+        let is_for_group = destination.canonical().is_multicast();
+        self.system_stamp() || self.hardware_stamp() || is_for_group && !self.is_empty()
+    }
+
+    /// Whether a message holds the address that would answer an IPv4 datagram.
+    pub(super) fn reply_address(self) -> bool {
+        self.has(SOL_IP, libc::IP_PKTINFO)
+    }
+
+    fn has(self, level: i32, name: i32) -> bool {
+        let bit = OPTIONS.iter().position(|option| *option == (level, name));
+        bit.is_some_and(|bit| self.0 >> bit & 1 != 0)
+    }
+
+    /// Adds the messages, in the kernel's order.
+    pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
+        let wants = |level, name| self.has(level, name);
+        self.fill_stamps(
+            controls,
+            context,
+            wants(SOL_SOCKET, libc::SO_TIMESTAMP),
+            wants(SOL_SOCKET, libc::SO_TIMESTAMPNS),
+        );
+        let mut add = |level, option, kind, value: &[&[u8]]| {
+            if wants(level, option) {
+                let mut joined = smallvec::SmallVec::<[u8; 32]>::new();
+                value.iter().for_each(|part| joined.extend_from_slice(part));
+                controls.add(level, kind, &joined);
+            }
+        };
+        let (interface, hop_limit) =
+            (context.interface.to_ne_bytes(), i32::from(arrival.hop_limit).to_ne_bytes());
+        let (ip, ipv4) = (arrival.destination, arrival.destination.is_v4());
+        let family = if ipv4 { libc::AF_INET } else { libc::AF_INET6 } as u16;
+        let (name, len) =
+            Name { ip, scope: context.interface, port: context.local_port, family }.to_c();
+        add(SOL_IPV6, libc::IPV6_RECVPKTINFO, libc::IPV6_PKTINFO, &[&ip.octets(), &interface]);
+        if ipv4 {
+            add(
+                SOL_IP,
+                libc::IP_PKTINFO,
+                libc::IP_PKTINFO,
+                &[&interface, &context.reply_from.v4_octets(), &ip.v4_octets()],
+            );
+            add(SOL_IP, libc::IP_RECVTTL, libc::IP_TTL, &[&hop_limit]);
+            add(SOL_IP, libc::IP_RECVTOS, libc::IP_TOS, &[&[arrival.traffic_class]]);
+            add(SOL_IP, libc::IP_RECVORIGDSTADDR, libc::IP_ORIGDSTADDR, &[&name[..len]]);
+        } else {
+            add(SOL_IPV6, libc::IPV6_RECVHOPLIMIT, libc::IPV6_HOPLIMIT, &[&hop_limit]);
+            add(
+                SOL_IPV6,
+                libc::IPV6_RECVTCLASS,
+                libc::IPV6_TCLASS,
+                &[&i32::from(arrival.traffic_class).to_ne_bytes()],
+            );
+            add(SOL_IPV6, libc::IPV6_RECVORIGDSTADDR, libc::IPV6_ORIGDSTADDR, &[&name[..len]]);
+        }
+    }
+
+    fn fill_stamps(
+        self,
+        controls: &mut Controls<'_>,
+        context: &Context,
+        micros: bool,
+        nanos: bool,
+    ) {
+        let time = |nanos: u64, unit: u64| {
+            [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit].map(u64::to_ne_bytes)
+        };
+        if nanos {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMPNS,
+                time(context.system_nanos, 1).as_flattened(),
+            );
+        } else if micros {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMP,
+                time(context.system_nanos, 1000).as_flattened(),
+            );
+        }
+        let software = if self.0 & SOFTWARE_STAMP != 0 { context.system_nanos } else { 0 };
+        let stamps = [software, 0, context.hardware_nanos.unwrap_or(0)];
+        if stamps != [0; 3] {
+            controls.add(
+                SOL_SOCKET,
+                libc::SCM_TIMESTAMPING,
+                stamps.map(|stamp| time(stamp, 1)).as_flattened().as_flattened(),
+            );
+        }
+    }
+}
+
+/// What a send's control messages change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Overrides {
+    pub(super) source: Option<IpAddr>,
+    pub(super) interface: u32,
+    pub(super) hop_limit: Option<u8>,
+    pub(super) traffic_class: Option<u8>,
+    /// The IP version that the messages are for, or 0 if there are none.
+    pub(super) version: u8,
+}
+
+impl Overrides {
+    /// `None` if there is a message that the fast path does not serve.
+    pub(super) fn parse(control: &[u8]) -> Option<Self> {
+        let mut overrides = Self::default();
+        let byte = |value: &[u8]| {
+            int(value)
+                .filter(|_| value.len() == size_of::<i32>())
+                .and_then(|value| u8::try_from(value).ok())
+        };
+        for message in control_messages(control) {
+            let (level, kind, value) = message?;
+            match (level, kind, value) {
+                (SOL_IP, libc::IP_PKTINFO, &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
+                    (overrides.interface, overrides.source) =
+                        (u32::from_ne_bytes([i, j, k, l]), Some([a, b, c, d].into()));
+                }
+                (SOL_IPV6, libc::IPV6_PKTINFO, _) if value.len() == 20 => {
+                    overrides.source = Some(Ip::v6(*value.first_chunk()?).canonical());
+                    overrides.interface = u32::from_ne_bytes(*value.last_chunk()?);
+                }
+                (SOL_IP, libc::IP_TTL, _) | (SOL_IPV6, libc::IPV6_HOPLIMIT, _) => {
+                    overrides.hop_limit = Some(byte(value)?)
+                }
+                (SOL_IP, libc::IP_TOS, &[class]) => overrides.traffic_class = Some(class),
+                (SOL_IP, libc::IP_TOS, _) | (SOL_IPV6, libc::IPV6_TCLASS, _) => {
+                    overrides.traffic_class = Some(byte(value)?)
+                }
+                _ => return None,
+            }
+            let version = if level == SOL_IP { 4 } else { 6 };
+            if ![0, version].contains(&std::mem::replace(&mut overrides.version, version)) {
+                return None;
+            }
+        }
+        overrides.source.take_if(|source| source.is_unspecified());
+        Some(overrides)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+    use std::os::fd::AsFd;
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::RecvRequest;
+    use crate::carrier::datagram::queue::tests::arrival;
+
+    /// The control bytes and the flags that `receive` leaves, given `room` bytes.
+    fn controls(room: usize, receive: impl FnOnce(&mut RecvRequest<'_>)) -> (Vec<u8>, i32) {
+        let mut buffer = vec![0; room];
+        // SAFETY: all zeros is a valid header, and it then points only at `buffer`.
+        let header = unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_control, header.msg_controllen) = (buffer.as_mut_ptr().cast(), room);
+            receive(&mut RecvRequest::from_message(&raw mut header, 0));
+            header
+        };
+        (buffer[..header.msg_controllen].to_vec(), header.msg_flags)
+    }
+
+    fn message(level: i32, kind: i32, value: &[u8]) -> Vec<u8> {
+        let len = size_of::<libc::cmsghdr>() + value.len();
+        let mut bytes =
+            [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+        bytes.resize(len.next_multiple_of(8), 0);
+        bytes
+    }
+
+    #[test]
+    fn messages_are_the_kernels_byte_for_byte_in_any_room() {
+        for (bound, to) in [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "127.0.0.1"), ("[::]:0", "::1")]
+        {
+            let (socket, to) = (UdpSocket::bind(bound).unwrap(), to.parse::<IpAddr>().unwrap());
+            let (fd, local) = (socket.as_fd(), socket.local_addr().unwrap());
+            socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            for &(level, name) in OPTIONS
+                .iter()
+                .filter(|(level, _)| *level == SOL_IP || *level == SOL_IPV6 && local.is_ipv6())
+            {
+                option::set(fd, level, name, 1).unwrap();
+            }
+            let sender = UdpSocket::bind((to, 0)).unwrap();
+            let (level, hops, class) = match to {
+                IpAddr::V4(_) => (SOL_IP, libc::IP_TTL, libc::IP_TOS),
+                IpAddr::V6(_) => (SOL_IPV6, libc::IPV6_UNICAST_HOPS, libc::IPV6_TCLASS),
+            };
+            let arrival = Arrival { destination: to.into(), ..arrival(1, 0) };
+            option::set(sender.as_fd(), level, hops, arrival.hop_limit.into()).unwrap();
+            option::set(sender.as_fd(), level, class, arrival.traffic_class.into()).unwrap();
+            let context = Context {
+                interface: 1,
+                reply_from: to.into(),
+                local_port: local.port(),
+                system_nanos: 0,
+                hardware_nanos: None,
+            };
+            let wanted = Wanted::read(fd, local.is_ipv6());
+
+            for room in 0..200 {
+                sender.send_to(&[], (to, local.port())).unwrap();
+                socket.peek(&mut []).unwrap();
+                let kernels =
+                    controls(room, |request| _ = request.receive_from_kernel(fd).unwrap());
+                let own = controls(room, |request| {
+                    request.put_details(0, |controls| wanted.fill(controls, &arrival, &context))
+                });
+                assert_eq!(own, kernels, "to {to} on {bound}, with {room} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn overrides_are_read_and_anything_else_is_left_to_the_kernel() {
+        let hops = |value: i32| message(SOL_IP, libc::IP_TTL, &value.to_ne_bytes());
+        let info = message(
+            SOL_IP,
+            libc::IP_PKTINFO,
+            &[&3_u32.to_ne_bytes()[..], &[10, 0, 0, 1], &[9; 4]].concat(),
+        );
+        assert_eq!(
+            Overrides::parse(&[hops(9), message(SOL_IP, libc::IP_TOS, &[0x10]), info].concat()),
+            Some(Overrides {
+                source: Some([10, 0, 0, 1].into()),
+                interface: 3,
+                hop_limit: Some(9),
+                traffic_class: Some(0x10),
+                version: 4
+            })
+        );
+        let both_versions =
+            [hops(9), message(SOL_IPV6, libc::IPV6_HOPLIMIT, &9_i32.to_ne_bytes())].concat();
+        let segments = message(libc::SOL_UDP, libc::UDP_SEGMENT, &[0, 1]);
+        for control in [hops(256), hops(-1), hops(9)[..18].to_vec(), both_versions, segments] {
+            assert_eq!(Overrides::parse(&control), None, "{control:?}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_is_accepted_only_if_its_length_fits(len in prop_oneof![0..40_usize, any::<usize>()]) {
+            let mut control = message(SOL_IP, libc::IP_TTL, &9_i32.to_ne_bytes());
+            control[..8].copy_from_slice(&len.to_ne_bytes());
+            prop_assert_eq!(Overrides::parse(&control).is_some(), len == 20);
+        }
+    }
+}

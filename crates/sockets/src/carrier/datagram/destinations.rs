@@ -1,0 +1,189 @@
+//! The destinations that a socket has sent to, and which of them it can reach without the kernel.
+
+use shunt_ring::Headers;
+use shunt_sys::Clock;
+
+use super::ancillary::Overrides;
+use crate::lifecycle::Obstacle;
+use crate::network::{Neighbour, Network};
+use crate::request::Name;
+use crate::{HashMap, MILLISECOND, SECOND};
+
+/// When there are more, all are forgotten and those in use are learnt again.
+const MOST_DESTINATIONS: usize = 4096;
+/// The most that are looked up again at once; the others are when they are next used.
+const MOST_REFRESHED: usize = 64;
+const LONGEST_RETRY_DELAY: u64 = 2 * SECOND;
+/// Connection tracking forgets a UDP flow that it has not seen for 30 s.
+const TRACKING_REFRESH: u64 = 20 * SECOND;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub(super) name: Name,
+    pub(super) overrides: Overrides,
+}
+
+/// The prebuilt headers and the ring for one destination.
+pub(super) struct Fast {
+    pub(super) headers: Headers,
+    pub(super) slot: usize,
+    pub(super) longest_payload: usize,
+    pub(super) neighbour: Neighbour,
+    /// It has been sent to since the service thread last looked.
+    pub(super) used: bool,
+}
+
+enum State {
+    /// The kernel has not sent to it yet.
+    Untried,
+    /// The kernel has. It is looked up at its next use after `at`.
+    Approved {
+        at: u64,
+        delay: u64,
+    },
+    Fast(Fast),
+}
+
+struct Destination {
+    key: Key,
+    state: State,
+    approved_at: u64,
+}
+
+/// A send that the kernel is making to an untried destination.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Trial {
+    index: u32,
+    epoch: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Destinations {
+    list: Vec<Destination>,
+    /// One more than the index of the last one used that has no overrides.
+    recent: usize,
+    indices: HashMap<Key, usize>,
+    epoch: u32,
+    trial: Option<Trial>,
+    refreshed_at: u64,
+}
+
+impl Destinations {
+    pub(super) fn clear(&mut self) {
+        *self = Self { epoch: self.epoch.wrapping_add(1), ..Self::default() };
+    }
+
+    pub(super) fn any_is_fast(&self) -> bool {
+        self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
+    }
+
+    /// The destination last used without overrides, if it is `name`'s and is fast.
+    #[inline(always)]
+    pub(super) fn recent(&mut self, name: Name) -> Option<&mut Fast> {
+        match self.list.get_mut(self.recent.wrapping_sub(1))? {
+            Destination { key, state: State::Fast(fast), .. }
+                if key.name.family == name.family && (name.family == 0 || key.name == name) =>
+            {
+                Some(fast)
+            }
+            _ => None,
+        }
+    }
+
+    /// The destination at `index`, if it is fast. It becomes the [recent](Self::recent) one.
+    pub(super) fn fast(&mut self, index: usize) -> Option<&mut Fast> {
+        let Destination { key, state: State::Fast(fast), .. } = self.list.get_mut(index)? else {
+            return None;
+        };
+        if key.overrides.version == 0 {
+            self.recent = index + 1;
+        }
+        Some(fast)
+    }
+
+    pub(super) fn find(&self, key: &Key) -> Option<usize> {
+        self.indices.get(key).copied()
+    }
+
+    pub(super) fn key(&self, index: usize) -> Key {
+        self.list[index].key
+    }
+
+    /// A datagram is about to go to `index`. Returns whether that is due to be looked up. If it is
+    /// untried, the kernel's next send decides whether it is approved.
+    pub(super) fn prepare(&mut self, index: usize, clock: &mut Clock) -> bool {
+        let state = &self.list[index].state;
+        let trial = Trial { index: index as u32, epoch: self.epoch };
+        self.trial = matches!(state, State::Untried).then_some(trial);
+        matches!(*state, State::Approved { at, .. } if at <= clock.now())
+    }
+
+    pub(super) fn take_trial(&mut self) -> Option<Trial> {
+        self.trial.take()
+    }
+
+    pub(super) fn index_of(&mut self, key: Key) -> usize {
+        if self.list.len() == MOST_DESTINATIONS && !self.indices.contains_key(&key) {
+            self.clear();
+        }
+        *self.indices.entry(key).or_insert_with(|| {
+            self.list.push(Destination { key, state: State::Untried, approved_at: 0 });
+            self.list.len() - 1
+        })
+    }
+
+    /// The kernel has sent the datagram that was on `trial`.
+    pub(super) fn approve(&mut self, trial: Trial, now: u64) {
+        if let Some(it) =
+            self.list.get_mut(trial.index as usize).filter(|_| trial.epoch == self.epoch)
+        {
+            (it.state, it.approved_at) = (State::Approved { at: 0, delay: MILLISECOND }, now);
+        }
+    }
+
+    /// Records the outcome of looking a destination up. A refusal is retried ever less often.
+    pub(super) fn resolve(&mut self, index: usize, found: Result<Fast, Obstacle>, now: u64) {
+        let state = &mut self.list[index].state;
+        let delay = match (&found, &*state) {
+            (Err(Obstacle::Opening), _) | (_, State::Untried | State::Fast(_)) => MILLISECOND,
+            (_, State::Approved { delay, .. }) => (2 * delay).min(LONGEST_RETRY_DELAY),
+        };
+        *state = found.map_or(State::Approved { at: now + delay, delay }, State::Fast);
+    }
+
+    /// Forgets the headers of all, and returns some that were fast, to be looked up again now.
+    pub(super) fn invalidate(&mut self) -> Vec<usize> {
+        let mut refreshed = Vec::new();
+        for (index, destination) in self.list.iter_mut().enumerate() {
+            match destination.state {
+                State::Untried => continue,
+                State::Fast(_) if refreshed.len() < MOST_REFRESHED => refreshed.push(index),
+                _ => {}
+            }
+            destination.state = State::Approved { at: 0, delay: MILLISECOND };
+        }
+        refreshed
+    }
+
+    /// Returns whether it is time to look them up again, in order to follow what the kernel does
+    /// not announce: path MTUs, and on older kernels a group's members on this host.
+    pub(super) fn age(&mut self, now: u64, network: &mut Network) -> bool {
+        if now - self.refreshed_at < SECOND && network.kernel().announces_joins() {
+            return false;
+        }
+        self.refreshed_at = now;
+        let (policy, mut any_used) = (network.policy(), false);
+        for destination in &mut self.list {
+            let State::Fast(fast) = &mut destination.state else { continue };
+            if std::mem::take(&mut fast.used) {
+                any_used = true;
+                network.keep_fresh(fast.neighbour, now);
+            }
+            let is_tracked = policy.filters_input || policy.filters_output;
+            if is_tracked && now - destination.approved_at > TRACKING_REFRESH {
+                destination.state = State::Untried;
+            }
+        }
+        any_used
+    }
+}

@@ -1,0 +1,255 @@
+//! An adopted UDP socket. Its kernel socket stays live, and carries whatever the rings do not.
+//!
+//! Shunt only repeats what the kernel has done once: it sends to a destination that the kernel has
+//! accepted, and steers a flow that the kernel has delivered to this socket.
+
+mod ancillary;
+mod destinations;
+mod draining;
+mod filter;
+mod groups;
+mod hand_back;
+mod merge;
+mod multicast;
+mod options;
+mod overlap;
+pub(crate) mod parked;
+mod peek;
+mod queue;
+mod receive;
+mod requeue;
+mod resolution;
+mod send;
+mod steering;
+mod table;
+
+use std::os::fd::BorrowedFd;
+
+use shunt_ring::Ip;
+use shunt_stats::Reason;
+
+use self::destinations::Destinations;
+pub(crate) use self::destinations::Trial;
+use self::draining::Draining;
+pub(crate) use self::filter::detach_filter;
+pub(crate) use self::multicast::Multicast;
+use self::options::Options;
+pub(crate) use self::options::{Effect, effect_of, shares_port};
+pub(crate) use self::parked::Parked;
+pub(crate) use self::peek::asks_for_stamp;
+use self::queue::Queue;
+pub(crate) use self::requeue::Keep;
+pub(crate) use self::steering::Release;
+use self::steering::Steering;
+use super::Context;
+use crate::HashMap;
+use crate::lifecycle::Obstacle;
+use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
+use crate::rings::Urgency;
+use crate::socket::Socket;
+
+/// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
+const FUTILE_MESSAGES: u32 = 256;
+
+pub(crate) struct Datagram {
+    /// What the kernel socket has: data, or an error.
+    kernel_events: u32,
+    /// The kernel holds the start of a datagram that was sent with `MSG_MORE`.
+    corked: bool,
+    options: Options,
+    queue: Queue,
+    destinations: Destinations,
+    steering: Steering,
+    /// What a ring has just brought, and the kernel may have too.
+    staged: Queue,
+    /// Set once it has been handed back.
+    draining: Option<Box<Draining>>,
+    /// Nobody will read from it again.
+    is_closing: bool,
+    /// The address that would answer each multicast source, as far as that has been asked for.
+    reply_addresses: HashMap<Ip, Ip>,
+    /// The slot of the ring that last brought it a datagram.
+    recent_slot: usize,
+    /// What last kept one of its flows on the kernel, while no other was accelerated.
+    obstacle: Obstacle,
+    futile_messages: u32,
+    /// Where a datagram in many pieces is joined.
+    scratch: Vec<u8>,
+}
+
+impl Datagram {
+    fn new(socket: &Socket, options: Options) -> Box<Self> {
+        Box::new(Self {
+            kernel_events: kernel_events(socket.fd(), READABLE),
+            corked: false,
+            options,
+            queue: Queue::default(),
+            destinations: Destinations::default(),
+            steering: Steering::default(),
+            staged: Queue::default(),
+            draining: None,
+            is_closing: false,
+            reply_addresses: HashMap::default(),
+            recent_slot: 0,
+            obstacle: socket.lifecycle().reason().unwrap_or(Reason::WarmingUp).into(),
+            futile_messages: 0,
+            scratch: Vec::new(),
+        })
+    }
+
+    /// Starts serving a socket. Its flows leave the kernel later, one by one.
+    pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
+        let options = Options::read(socket)?;
+        if options.stamps_sends {
+            return Err(Reason::SocketOption.into());
+        }
+        if socket.urgency() == Urgency::Now {
+            for link in cx.kernel().usable_links()? {
+                // An interface that refuses says why when a flow needs it.
+                let _ = cx.rings.shared(link.index, Urgency::Now, &mut cx.network);
+            }
+        }
+        cx.host.wake_service()?;
+        socket.seize(0)?;
+        if !cx.network.watch_socket(socket.id(), socket.fd()) {
+            socket.relinquish();
+            return Err(Reason::NoResources.into());
+        }
+        cx.rings.expect_backlog(options.receive_buffer);
+        peek::start_kernel_stamps(socket.fd());
+        let mut datagram = Self::new(socket, options);
+        datagram.steering.doubt_backlog(socket.fd());
+        Ok(datagram)
+    }
+
+    #[inline]
+    pub(crate) fn readiness(&self) -> u32 {
+        let readable = if self.queue.is_empty() { 0 } else { READABLE };
+        readable | self.kernel_events | WRITABLE | libc::EPOLLWRBAND as u32
+    }
+
+    /// Asks the kernel what its socket has left, after a call that took something from it.
+    pub(crate) fn recheck_kernel(&mut self, fd: BorrowedFd<'_>) {
+        self.kernel_events = kernel_events(fd, READABLE | SHUT_DOWN);
+        if self.kernel_events & READABLE == 0 {
+            self.steering.note_kernel_is_empty();
+        }
+    }
+
+    fn uses_a_ring(&self) -> bool {
+        self.steering.uses_a_ring() || self.destinations.any_is_fast()
+    }
+
+    /// Shows why one of its flows stays on the kernel, unless another is accelerated.
+    fn note_refusal(&mut self, socket: &Socket, obstacle: Obstacle) {
+        if !self.uses_a_ring() {
+            self.obstacle = obstacle;
+            socket.counters.reason.set(obstacle.reason());
+        }
+    }
+
+    /// Counts a message that went through the kernel. Returns a reason to hand back a socket that
+    /// has no other kind.
+    pub(crate) fn note_kernel_message(&mut self) -> Option<Reason> {
+        self.futile_messages += u32::from(self.obstacle != Obstacle::Opening);
+        (self.futile_messages > FUTILE_MESSAGES).then(|| self.futile_messages = 0)?;
+        let is_futile = !self.uses_a_ring() && self.queue.is_empty() && !self.corked;
+        is_futile.then_some(self.obstacle.reason())
+    }
+
+    /// The kernel socket has gained `events`.
+    pub(crate) fn note_kernel_events(
+        &mut self,
+        socket: &mut Socket,
+        events: u32,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let gained = events & FAILED | if events & READABLE != 0 { READABLE } else { 0 };
+        self.kernel_events |= gained;
+        self.drop_second_copies_quietly(socket.fd());
+        socket.notify(gained & self.kernel_events, &mut cx.ready);
+        if gained & self.kernel_events & FAILED != 0 {
+            // The error may be that of a smaller path MTU.
+            self.refresh_destinations(socket, cx);
+        }
+        self.extend_filter(socket, cx)
+    }
+
+    /// Has the socket's filter drop the kernel's copies of whatever groups are ready for that.
+    pub(crate) fn extend_filter(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        let release =
+            self.steering.extend_filter(socket, &self.options, self.kernel_events == 0, cx);
+        self.guard_filter(socket, cx);
+        release
+    }
+
+    /// Has the watcher take the filter off a shared socket if this process dies.
+    pub(crate) fn guard_filter(&mut self, socket: &Socket, cx: &mut Context) {
+        if self.draining.is_none() {
+            self.steering.guard_filter(socket, cx);
+        }
+    }
+
+    /// Gives the kernel every flow that it receives.
+    pub(crate) fn release_all(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        self.steering.release_all(socket, &self.options, cx)
+    }
+
+    /// Has the kernel judge every source and destination anew.
+    pub(crate) fn relearn(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        let release = self.release_all(socket, cx);
+        self.steering.doubt_backlog(socket.fd());
+        self.destinations.clear();
+        self.reply_addresses.clear();
+        release
+    }
+
+    /// Gives the kernel the flows whose ring or address is gone.
+    pub(crate) fn release_stale(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        self.steering.release_stale(socket, &self.options, cx)
+    }
+
+    /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
+    pub(crate) fn yield_port(
+        &mut self,
+        socket: &Socket,
+        port: u16,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        (self.options.local.port() == port)
+            .then(|| self.steering.yield_port(socket, &self.options, cx))?
+    }
+
+    /// Completes a release, once the rings have been emptied.
+    pub(crate) fn finish_release(&mut self, socket: &Socket, release: Release, cx: &mut Context) {
+        self.steering.finish_release(socket, &self.options, release, cx);
+    }
+
+    /// A ring has opened, for which a group may have been waiting.
+    pub(crate) fn steer_postponed(&mut self, socket: &mut Socket, cx: &mut Context) {
+        if self.draining.is_none() {
+            self.steering.steer_postponed(socket, &self.options, cx);
+        }
+    }
+
+    /// The service thread's look at it.
+    pub(crate) fn visit(
+        &mut self,
+        socket: &mut Socket,
+        now: u64,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        socket.counters.rx_queue_bytes.set(self.queue.bytes() as u64);
+        socket.counters.rx_queue_limit_bytes.set(self.options.receive_buffer as u64);
+        socket.counters.rx_queue_packets.set(self.queue.len() as u64);
+        if self.destinations.age(now, &mut cx.network) {
+            self.refresh_destinations(socket, cx);
+        }
+        self.steering.visit(socket, &self.options, cx)
+    }
+}
+
+#[inline(always)]
+fn is_group(address: Ip) -> bool {
+    address.canonical().is_multicast()
+}

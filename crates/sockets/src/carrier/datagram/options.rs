@@ -1,0 +1,184 @@
+//! The options of a UDP socket that the fast path acts on.
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use libc::SOL_SOCKET;
+use shunt_stats::Reason;
+use shunt_sys::{Result, option};
+
+use super::ancillary::Wanted;
+use super::{Datagram, Release, multicast};
+use crate::carrier::Context;
+use crate::request::{local_of, peer_of};
+use crate::socket::Socket;
+use crate::socket::options::{OptionName, is_timeout};
+
+const SOF_TIMESTAMPING_TX_COMPLETION: u32 = 1 << 18;
+/// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
+const TRANSMIT_STAMPS: i32 = (libc::SOF_TIMESTAMPING_TX_HARDWARE
+    | libc::SOF_TIMESTAMPING_TX_SOFTWARE
+    | libc::SOF_TIMESTAMPING_TX_SCHED
+    | libc::SOF_TIMESTAMPING_TX_ACK
+    | SOF_TIMESTAMPING_TX_COMPLETION) as i32;
+/// Those that together report when the kernel received a datagram.
+const SYSTEM_STAMPS: i32 =
+    (libc::SOF_TIMESTAMPING_RX_SOFTWARE | libc::SOF_TIMESTAMPING_SOFTWARE) as i32;
+
+/// What a change of option calls for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Nothing,
+    /// Steering the new group, if it is like one that is steered.
+    Joining,
+    /// Reading the options again.
+    Reading,
+    /// That, and having the kernel judge each destination again.
+    Sending,
+    /// That, and each source too.
+    Everything,
+    /// Forgetting a group, of which it may want less.
+    Narrowing,
+    /// Forgetting every group.
+    Merging,
+    /// Leaving the socket to the kernel.
+    Unserved,
+}
+
+pub(crate) fn effect_of((level, name): OptionName) -> Effect {
+    use libc::*;
+    match (level, name) {
+        // A join that names a source replaces one that was for all sources.
+        _ if multicast::narrows(level, name) => Effect::Narrowing,
+        _ if multicast::joins(level, name) => Effect::Joining,
+        // These concern the groups that it has not joined, which are never steered.
+        (SOL_IP, IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL) => Effect::Nothing,
+        _ if is_timeout((level, name)) => Effect::Reading,
+        (
+            SOL_SOCKET,
+            SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE | SO_DEBUG,
+        )
+        | (SOL_SOCKET, SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
+        | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
+        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
+        // Whole datagrams are a valid answer to a request for merged ones, but the kernel's
+        // merged copy of a group's could not be paired with them.
+        (SOL_UDP, UDP_GRO) => Effect::Merging,
+        (
+            SOL_SOCKET,
+            SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING,
+        )
+        | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
+        | (
+            SOL_IPV6,
+            IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR,
+        ) => Effect::Reading,
+        (SOL_SOCKET, SO_MARK | SO_MAX_PACING_RATE)
+        | (
+            SOL_IP,
+            IP_TOS | IP_TTL | IP_MTU_DISCOVER | IP_MULTICAST_IF | IP_MULTICAST_TTL
+            | IP_MULTICAST_LOOP,
+        )
+        | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
+        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP) => {
+            Effect::Sending
+        }
+        (
+            SOL_SOCKET,
+            SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_INCOMING_CPU,
+        )
+        | (SOL_IPV6, IPV6_V6ONLY) => Effect::Everything,
+        _ => Effect::Unserved,
+    }
+}
+
+/// Whether another socket could be bound to its address and port.
+pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
+    [libc::SO_REUSEADDR, libc::SO_REUSEPORT]
+        .into_iter()
+        .any(|name| option::get(fd, SOL_SOCKET, name) != Ok(0))
+}
+
+/// What arriving datagrams depend on. Those for sending are read as each destination is resolved.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub(super) wanted: Wanted,
+    /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
+    pub(super) hides_time: bool,
+    /// It asks for timestamps of what it sends, which only the kernel makes.
+    pub(super) stamps_sends: bool,
+    pub(super) family: u16,
+    pub(super) receive_buffer: usize,
+    pub(super) local: SocketAddr,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) bound_device: Option<u32>,
+}
+
+impl Options {
+    pub(super) fn read(socket: &Socket) -> Result<Self, Reason> {
+        let fd = socket.fd();
+        let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
+        let stamping = get(libc::SO_TIMESTAMPING);
+        Ok(Self {
+            wanted: Wanted::read(fd, socket.transport().is_ipv6()),
+            hides_time: stamping != 0
+                && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
+                && get(libc::SO_TIMESTAMP) == 0,
+            stamps_sends: stamping & TRANSMIT_STAMPS != 0,
+            family: socket.transport().family(),
+            receive_buffer: get(libc::SO_RCVBUF) as usize,
+            local: local_of(fd).ok_or(Reason::NotConnected)?,
+            peer: peer_of(fd),
+            bound_device: Some(get(libc::SO_BINDTOIFINDEX) as u32).filter(|&index| index != 0),
+        })
+    }
+}
+
+impl Datagram {
+    /// Reads the options again. An error is a reason to hand the socket back.
+    pub(crate) fn reread_options(
+        &mut self,
+        socket: &mut Socket,
+        cx: &mut Context,
+    ) -> Result<(), Reason> {
+        socket.read_blocking();
+        self.options = Options::read(socket)?;
+        socket.set_addresses(Some(self.options.local), socket.addresses().1);
+        socket.publish_names();
+        cx.rings.expect_backlog(self.options.receive_buffer);
+        self.steering.revise_reservations(socket, &self.options, cx);
+        if self.options.stamps_sends { Err(Reason::SocketOption) } else { Ok(()) }
+    }
+
+    /// As [`reread_options`](Self::reread_options), after a change in which datagrams it gets.
+    pub(crate) fn rebind(&mut self, socket: &mut Socket, cx: &mut Context) -> Result<(), Reason> {
+        self.steering.doubt_backlog(socket.fd());
+        self.reread_options(socket, cx)
+    }
+
+    /// Its addresses have changed, so its flows have to be learnt again.
+    pub(crate) fn note_renamed(&mut self, socket: &Socket) {
+        if !self.is_draining() {
+            self.note_refusal(socket, Reason::WarmingUp.into());
+        }
+    }
+
+    pub(crate) fn forget_destinations(&mut self) {
+        self.destinations.clear();
+    }
+
+    /// The kernel has accepted an option whose effect is [`Effect::Narrowing`].
+    pub(crate) fn narrow(
+        &mut self,
+        socket: &Socket,
+        (level, name): OptionName,
+        value: &[u8],
+        cx: &mut Context,
+    ) -> Option<Release> {
+        self.steering.narrow(multicast::group_of(level, name, value), socket, &self.options, cx)
+    }
+
+    pub(crate) fn steer_memberships(&mut self, socket: &Socket, cx: &mut Context) {
+        self.steering.steer_memberships(socket, &self.options, cx);
+    }
+}

@@ -1,0 +1,146 @@
+//! Looking at the datagrams in a kernel socket without taking them.
+
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use shunt_ring::Ip;
+use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
+
+use super::options::Options;
+use super::overlap::FINGERPRINTED;
+use crate::RecvRequest;
+use crate::request::Name;
+use crate::request::control_messages;
+
+const SIOCGSTAMP: libc::c_ulong = 0x8906;
+const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
+
+/// Whether an `ioctl` asks when the last datagram arrived, which only the kernel remembers.
+pub(crate) fn asks_for_stamp(request: libc::c_ulong) -> bool {
+    matches!(request, SIOCGSTAMP | SIOCGSTAMPNS)
+}
+
+/// The next datagram in a kernel socket.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Peeked {
+    pub(super) source: Name,
+    pub(super) len: usize,
+    start: [u8; FINGERPRINTED],
+    /// Known only if the socket asks for it.
+    pub(super) destination: Option<IpAddr>,
+    /// Where it came in. For IPv4, known only if the socket was asking when it did.
+    pub(super) interface: Option<u32>,
+    /// When it came, in nanoseconds of `CLOCK_REALTIME`, unless the kernel was not yet noting that.
+    pub(super) system_time: Option<u64>,
+}
+
+impl Peeked {
+    /// Its first few bytes.
+    pub(super) fn start(&self) -> &[u8] {
+        &self.start[..self.len.min(FINGERPRINTED)]
+    }
+}
+
+fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
+    const FLAGS: i32 = libc::MSG_PEEK | libc::MSG_TRUNC;
+    let mut start = [0; FINGERPRINTED];
+    let asked_at = realtime_nanos();
+    let (mut name, mut control) = ([0_u8; 32], [0_u8; 512]);
+    let mut vector = libc::iovec { iov_base: start.as_mut_ptr().cast(), iov_len: start.len() };
+    // SAFETY: all zeros is a valid header, and it then points only at buffers that outlive the call.
+    let (len, header) = unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.len() as u32);
+        (header.msg_iov, header.msg_iovlen) = (&raw mut vector, 1);
+        (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
+        (RecvRequest::from_message(&raw mut header, FLAGS).receive_from_kernel(fd)?, header)
+    };
+    let mut peeked = Peeked {
+        source: Name::from_c(&name).ok_or(Errno::AGAIN)?,
+        len,
+        start,
+        destination: None,
+        interface: None,
+        system_time: None,
+    };
+    let index = |bytes: Option<&[u8; 4]>| {
+        bytes.copied().map(u32::from_ne_bytes).filter(|&index| index != 0)
+    };
+    let time = |value: &[u8], unit: u64| match value.as_chunks().0 {
+        [seconds, part, ..] => {
+            Some(u64::from_ne_bytes(*seconds) * 1_000_000_000 + u64::from_ne_bytes(*part) * unit)
+        }
+        _ => None,
+    };
+    for (level, kind, value) in control_messages(&control[..header.msg_controllen]).flatten() {
+        match (level, kind) {
+            (SOL_IP, libc::IP_PKTINFO) => {
+                peeked.destination = value.last_chunk::<4>().map(|&address| address.into());
+                peeked.interface = index(value.first_chunk());
+            }
+            (SOL_IPV6, libc::IPV6_PKTINFO) => {
+                peeked.destination =
+                    value.first_chunk().map(|&address| Ip::v6(address).canonical());
+                peeked.interface = index(value.last_chunk());
+            }
+            (SOL_SOCKET, libc::SCM_TIMESTAMP) => peeked.system_time = time(value, 1000),
+            (SOL_SOCKET, libc::SCM_TIMESTAMPNS | libc::SCM_TIMESTAMPING) => {
+                peeked.system_time = peeked.system_time.or(time(value, 1))
+            }
+            _ => {}
+        }
+    }
+    // For a datagram without a stamp, the kernel answers with the present time.
+    peeked.system_time = peeked
+        .system_time
+        .or_else(|| last_kernel_stamp(fd))
+        .filter(|&stamp| stamp < asked_at - asked_at % 1000);
+    Ok(peeked)
+}
+
+/// Looks at the kernel's next datagram and its time, whatever the socket asks for.
+pub(super) fn peek_with_time(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
+    if options.hides_time {
+        with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), || peek(fd))
+    } else {
+        peek(fd)
+    }
+}
+
+/// As [`peek_with_time`], with the destination too.
+pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
+    let option = match i32::from(options.family) {
+        libc::AF_INET6 => (SOL_IPV6, libc::IPV6_RECVPKTINFO),
+        _ => (SOL_IP, libc::IP_PKTINFO),
+    };
+    with_option(fd, option, || peek_with_time(fd, options))
+}
+
+fn with_option<T>(fd: BorrowedFd<'_>, (level, name): (i32, i32), look: impl FnOnce() -> T) -> T {
+    let borrowed = option::get(fd, level, name) == Ok(0) && option::set(fd, level, name, 1).is_ok();
+    let seen = look();
+    if borrowed {
+        let _ = option::set(fd, level, name, 0);
+    }
+    seen
+}
+
+/// Has the kernel note when each datagram arrives, which asking for the last one's time does.
+pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
+    last_kernel_stamp(fd);
+}
+
+/// When the last datagram that was read or peeked at arrived.
+pub(super) fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
+    let mut time = [0_u64; 2];
+    // SAFETY: the kernel writes one `timespec`.
+    unsafe {
+        raw::syscall(
+            libc::SYS_ioctl,
+            [fd.as_raw_fd() as usize, SIOCGSTAMPNS as usize, time.as_mut_ptr() as usize],
+        )
+    }
+    .ok()?;
+    Some(time[0] * 1_000_000_000 + time[1])
+}

@@ -1,0 +1,221 @@
+//! The datagrams that a socket has received from the rings and the program has yet to read.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use shunt_ring::Ip;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// What a datagram is charged beyond its bytes, so that empty ones are bounded too. The kernel
+/// charges more, so whatever would fit its buffer fits here.
+const OVERHEAD: usize = 256;
+const SMALLEST_CHUNK: usize = 256;
+const LARGEST_CHUNK: usize = 128 << 10;
+
+/// All that is known of a datagram but its bytes. In a record, they follow it.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Arrival {
+    pub(super) source: Ip,
+    pub(super) destination: Ip,
+    /// When the device had it, in nanoseconds of `CLOCK_REALTIME`; 0 if it does not say.
+    pub(super) system_time: u64,
+    /// When Shunt had it, in microseconds of `CLOCK_MONOTONIC`.
+    pub(super) polled_at: u64,
+    /// In its card's ticks; 0 if there are none, or its ring has closed.
+    pub(super) hardware_time: u64,
+    pub(super) interface: u32,
+    pub(super) len: u16,
+    pub(super) source_port: u16,
+    /// The ring that it came by.
+    pub(super) slot: u16,
+    pub(super) hop_limit: u8,
+    pub(super) traffic_class: u8,
+    pub(super) padding: [u8; 12],
+}
+
+impl Arrival {
+    /// The record that `bytes` start with.
+    #[inline]
+    pub(super) fn read_record(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (arrival, rest) = Self::read_from_prefix(bytes).ok()?;
+        Some((arrival, rest.get(..arrival.len.into())?))
+    }
+
+    #[inline]
+    pub(super) fn record_len(&self) -> usize {
+        size_of::<Self>() + usize::from(self.len)
+    }
+}
+
+/// Records in a list of chunks, so that no push has to move a backlog to a larger buffer.
+///
+/// A reader that keeps up uses the same chunks again and again, and nothing is allocated.
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    chunks: VecDeque<Vec<u8>>,
+    /// Where the first record starts in the first chunk.
+    start: usize,
+    spare: Vec<u8>,
+    len: usize,
+    bytes: usize,
+}
+
+impl Queue {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether it holds less than `limit`. As in the kernel, one datagram may then overshoot.
+    #[inline]
+    pub(super) fn has_room(&self, limit: usize) -> bool {
+        self.bytes + OVERHEAD * self.len < limit
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, arrival: &Arrival, payload: &[u8]) {
+        let needed = arrival.record_len();
+        if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < needed) {
+            self.add_chunk(needed);
+        }
+        if let Some(last) = self.chunks.back_mut() {
+            last.extend_from_slice(arrival.as_bytes());
+            last.extend_from_slice(payload);
+            (self.len, self.bytes) = (self.len + 1, self.bytes + payload.len());
+        }
+    }
+
+    #[cold]
+    fn add_chunk(&mut self, needed: usize) {
+        let last = self.chunks.back().map_or(0, Vec::capacity);
+        let mut chunk = mem::take(&mut self.spare);
+        chunk.reserve_exact((2 * last).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).max(needed));
+        if self.is_empty() {
+            self.chunks.clear();
+        }
+        self.chunks.push_back(chunk);
+    }
+
+    #[inline]
+    pub(super) fn front(&self) -> Option<(Arrival, &[u8])> {
+        Arrival::read_record(self.chunks.front()?.get(self.start..)?)
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) {
+        let Some((arrival, _)) = self.front() else { return };
+        (self.len, self.bytes) = (self.len - 1, self.bytes - usize::from(arrival.len));
+        self.start += arrival.record_len();
+        if let Some(first) = self.chunks.front_mut().filter(|first| first.len() == self.start) {
+            first.clear();
+            self.start = 0;
+            if self.len != 0 {
+                self.spare = self.chunks.pop_front().unwrap_or_default();
+            }
+        }
+    }
+
+    /// Lets `change` correct the first `count` records, but for their lengths.
+    pub(super) fn amend(&mut self, mut count: usize, mut change: impl FnMut(&mut Arrival)) {
+        let mut at = self.start;
+        for chunk in &mut self.chunks {
+            while let Some((mut arrival, _)) = Arrival::read_record(&chunk[at..]) {
+                if count == 0 {
+                    return;
+                }
+                change(&mut arrival);
+                chunk[at..][..size_of::<Arrival>()].copy_from_slice(arrival.as_bytes());
+                (at, count) = (at + arrival.record_len(), count - 1);
+            }
+            at = 0;
+        }
+    }
+
+    /// All the records, in pieces.
+    pub(super) fn records(&self) -> impl Iterator<Item = &[u8]> {
+        let starts = [self.start].into_iter().chain(std::iter::repeat(0));
+        self.chunks.iter().zip(starts).map(|(chunk, start)| &chunk[start..])
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    pub(crate) fn arrival(source_port: u16, len: usize) -> Arrival {
+        Arrival {
+            source: Ip::v4([10, 0, 0, 2]),
+            destination: Ip::v4([239, 1, 2, 3]),
+            system_time: 5_000,
+            len: len as u16,
+            source_port,
+            hop_limit: 7,
+            traffic_class: 0x28,
+            ..Arrival::default()
+        }
+    }
+
+    fn take(queue: &mut Queue) -> Option<(u16, Vec<u8>)> {
+        let front = queue.front().map(|(arrival, payload)| (arrival.source_port, payload.to_vec()));
+        queue.pop();
+        front
+    }
+
+    #[test]
+    fn empty_datagrams_fill_it_too() {
+        let mut queue = Queue::default();
+        while queue.has_room(4 * OVERHEAD) {
+            queue.push(&arrival(1, 0), &[]);
+        }
+        assert_eq!(queue.len(), 4);
+        queue.pop();
+        assert!(queue.has_room(4 * OVERHEAD));
+    }
+
+    #[test]
+    fn a_backlog_gives_its_memory_back_as_it_is_read() {
+        let mut queue = Queue::default();
+        (0..10_000).for_each(|_| queue.push(&arrival(1, 1000), &[0; 1000]));
+        (0..10_000).for_each(|_| queue.pop());
+        let kept: usize = queue.chunks.iter().chain([&queue.spare]).map(Vec::capacity).sum();
+        assert_eq!(kept, 2 * LARGEST_CHUNK);
+    }
+
+    proptest! {
+        #[test]
+        fn it_behaves_as_a_list_of_datagrams(
+            steps in prop::collection::vec((0..5, 0..3_u8, prop::sample::select(&[0, 37, 1400, 65_507][..]), 0..4_usize), 0..200),
+        ) {
+            let (mut queue, mut list) = (Queue::default(), VecDeque::<(u16, Vec<u8>)>::new());
+            for (action, byte, len, count) in steps {
+                match action {
+                    0 | 1 => prop_assert_eq!(take(&mut queue), list.pop_front()),
+                    2 => {
+                        queue.amend(count, |arrival| arrival.source_port += 1);
+                        list.iter_mut().take(count).for_each(|(port, _)| *port += 1);
+                    }
+                    _ => {
+                        queue.push(&arrival(0, len), &vec![byte; len]);
+                        list.push_back((0, vec![byte; len]));
+                    }
+                }
+                let bytes = list.iter().map(|(_, payload)| payload.len()).sum::<usize>();
+                prop_assert_eq!((queue.len(), queue.bytes()), (list.len(), bytes));
+                let stored = queue.records().map(<[u8]>::len).sum::<usize>();
+                prop_assert_eq!(stored, bytes + list.len() * size_of::<Arrival>());
+            }
+            prop_assert_eq!(std::iter::from_fn(|| take(&mut queue)).collect::<VecDeque<_>>(), list);
+        }
+    }
+}

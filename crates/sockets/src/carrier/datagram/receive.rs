@@ -1,0 +1,290 @@
+//! Taking datagrams from the rings: to a waiting call, or by way of the socket's queue.
+
+use shunt_device::Device;
+use shunt_netlink::RouteQuery;
+use shunt_ring::{Fate, Ip, Packet, UDP_HEADER_LEN};
+use shunt_settings::StampClock;
+
+use super::ancillary::{self, Wanted};
+use super::filter::GroupKey;
+use super::groups::Sighting;
+use super::merge::system_nanos;
+use super::overlap::{Stamp, fingerprint};
+use super::queue::Arrival;
+use super::steering::stamp_of;
+use super::{Datagram, is_group};
+use crate::carrier::{Context, Input, Protocol, Sink};
+use crate::kernel::Kernel;
+use crate::readiness::READABLE;
+use crate::request::Name;
+use crate::socket::Socket;
+use crate::{Details, Direction, Progress, RecvRequest};
+
+const MOST_REPLY_ADDRESSES: usize = 4096;
+
+impl Arrival {
+    #[inline(always)]
+    fn of(packet: &Packet<'_>, len: usize, input: &Input<'_>) -> Self {
+        Self {
+            source: packet.source(),
+            destination: packet.destination(),
+            system_time: packet.frame.system_time,
+            polled_at: input.now,
+            hardware_time: packet.frame.hardware_time,
+            interface: input.interface,
+            len: len as u16,
+            source_port: packet.source_port(),
+            slot: input.slot as u16,
+            hop_limit: packet.hop_limit(),
+            traffic_class: packet.traffic_class(),
+            padding: [0; 12],
+        }
+    }
+
+    /// Its group, its sender, and what tells it from that sender's others.
+    #[inline(always)]
+    fn sighting(&self, payload: &[u8]) -> (GroupKey, (Ip, u16), Sighting) {
+        let (address, source) = (self.destination, (self.source, self.source_port));
+        let copy = Sighting {
+            fingerprint: fingerprint(source, address, payload.len(), payload),
+            system_time: self.system_time,
+            hardware_time: self.hardware_time,
+            slot: self.slot.into(),
+        };
+        (GroupKey { address, interface: self.interface }, source, copy)
+    }
+}
+
+impl Protocol for Datagram {
+    #[inline(always)]
+    fn input<S: Sink>(
+        &mut self,
+        socket: &mut Socket,
+        packet: &Packet<'_>,
+        sink: &mut S,
+        input: &mut Input<'_>,
+    ) -> Fate {
+        let payload = packet.transport.get(UDP_HEADER_LEN..).unwrap_or_default();
+        // The kernel may have merged several datagrams of this size.
+        let size =
+            Some(packet.frame.segment_size.into()).filter(|it| (1..payload.len()).contains(it));
+        if S::IS_QUEUE {
+            self.note_slot(input.slot);
+            match size {
+                None => self.queue_datagram(socket, packet, payload, input),
+                Some(size) => payload
+                    .chunks(size)
+                    .for_each(|it| self.queue_datagram(socket, packet, it, input)),
+            }
+            return Fate::Consume;
+        }
+        // It skips the queue if nothing can be ahead of it, on either path, and its bytes say all.
+        if sink.room().is_some_and(|room| payload.len() <= room)
+            && size.is_none()
+            && self.awaits_a_ring()
+            && !input.network.has_events()
+            && (self.steering.groups().is_none()
+                || self.accept_sole_copy(&Arrival::of(packet, payload.len(), input), payload))
+        {
+            let (scope, family) = (input.interface, self.options.family);
+            return sink.take(payload, || {
+                Some(Name { ip: packet.source(), scope, port: packet.source_port(), family })
+            });
+        }
+        Fate::Leave
+    }
+}
+
+impl Datagram {
+    /// The slot of the ring that is likeliest to bring its next datagram.
+    #[inline(always)]
+    pub(crate) fn recent_slot(&self) -> usize {
+        self.recent_slot
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_slot(&mut self, slot: usize) {
+        self.recent_slot = slot;
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Whether the next datagram from a ring may go straight to a reader, as bytes alone.
+    #[inline(always)]
+    pub(crate) fn awaits_a_ring(&self) -> bool {
+        self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty()
+    }
+
+    /// Accepts a datagram of which the kernel has no copy, unless another is staged before it.
+    #[inline(always)]
+    fn accept_sole_copy(&mut self, arrival: &Arrival, payload: &[u8]) -> bool {
+        let Some(groups) = self.steering.groups() else { return true };
+        self.staged.is_empty()
+            && (!is_group(arrival.destination) || {
+                let (key, source, copy) = arrival.sighting(payload);
+                groups.accept_simply(key, source, copy)
+            })
+    }
+
+    /// A datagram that the kernel may have too is only staged. Deciding on it takes its card's
+    /// clock, which cannot be read while its frame is.
+    #[inline(never)]
+    fn queue_datagram(
+        &mut self,
+        socket: &mut Socket,
+        packet: &Packet<'_>,
+        payload: &[u8],
+        input: &mut Input<'_>,
+    ) {
+        let arrival = Arrival::of(packet, payload.len(), input);
+        if self.accept_sole_copy(&arrival, payload) {
+            let gained = self.enqueue(&arrival, payload, &socket.counters);
+            return socket.notify(gained, input.ready);
+        }
+        if self.staged.is_empty() {
+            input.timers.add_staged(socket.id());
+        }
+        self.staged.push(&arrival, payload);
+    }
+
+    /// Returns the events that the socket gains.
+    #[inline(always)]
+    fn enqueue(
+        &mut self,
+        arrival: &Arrival,
+        payload: &[u8],
+        counters: &shunt_stats::Socket,
+    ) -> u32 {
+        if !self.queue.has_room(self.options.receive_buffer) {
+            counters.drops_buffer_full.add(1);
+            counters.rx_dropped_bytes.add(payload.len() as u64);
+            return 0;
+        }
+        self.queue.push(arrival, payload);
+        counters.rx_queue_max_bytes.raise(self.queue.bytes() as u64);
+        counters.rx_queue_max_packets.raise(self.queue.len() as u64);
+        READABLE
+    }
+
+    /// Queues the staged datagrams that are not second copies. If `may_wait`, which is the time, some
+    /// may stay to wait for the kernel's copy.
+    pub(crate) fn sort_staged(
+        &mut self,
+        socket: &mut Socket,
+        may_wait: Option<u64>,
+        cx: &mut Context,
+    ) {
+        let (mut staged, limit) = (std::mem::take(&mut self.staged), self.options.receive_buffer);
+        let mut gained = 0;
+        while let Some((arrival, payload)) = staged.front() {
+            // One that finds no room leaves no note, so the kernel's copy can stand in for it.
+            let is_in_doubt = is_group(arrival.destination) && self.queue.has_room(limit);
+            let mut is_first = true;
+            if let Some(groups) = self.steering.groups().filter(|_| is_in_doubt) {
+                let (key, source, copy) = arrival.sighting(payload);
+                let stamp = cx.rings.ring(copy.slot).and_then(|ring| stamp_of(&copy, ring));
+                let stamp = stamp.unwrap_or_else(|| Stamp::Polled(system_nanos(&arrival)));
+                let waits = |now| groups.awaits_kernel((key, source), copy, stamp, now);
+                if may_wait.is_some_and(waits) && staged.has_room(limit) {
+                    break;
+                }
+                is_first = groups.accept_from_ring(key, source, copy, stamp);
+            }
+            if is_first {
+                gained |= self.enqueue(&arrival, payload, &socket.counters);
+            }
+            staged.pop();
+        }
+        if !staged.is_empty() {
+            self.staged = staged;
+            cx.timers.add_staged(socket.id());
+        }
+        socket.notify(gained, &mut cx.ready);
+    }
+
+    /// Gives `request` the first datagram in the queue.
+    #[inline(never)]
+    pub(crate) fn receive_queued(
+        &mut self,
+        socket: &mut Socket,
+        request: &mut RecvRequest<'_>,
+        cx: &mut Context,
+    ) -> Progress {
+        let is_peek = request.has(libc::MSG_PEEK);
+        if let Some(draining) = self.draining.as_mut().filter(|_| !is_peek) {
+            draining.claim(&mut self.queue);
+        }
+        let front = (!self.options.wanted.is_empty()).then(|| self.queue.front()).flatten();
+        let facts =
+            front.map(|(arrival, _)| arrival).map(|arrival| self.ancillary_facts(&arrival, cx));
+        let Some((arrival, payload)) = self.queue.front() else {
+            return socket.stalled(Direction::Receive, 0, request.flags);
+        };
+        let Arrival { source: ip, interface: scope, source_port: port, .. } = arrival;
+        let source = Name { ip, scope, port, family: self.options.family };
+        let len = request.put_datagram(payload, source, |controls| {
+            facts.inspect(|facts| self.options.wanted.fill(controls, &arrival, facts));
+        });
+        if !is_peek {
+            self.queue.pop();
+        }
+        socket.received(request, len)
+    }
+
+    /// What its control messages need to know of a datagram, beyond its headers.
+    fn ancillary_facts(&mut self, arrival: &Arrival, cx: &mut Context) -> ancillary::Context {
+        let reply_from = self.reply_address(arrival, cx.kernel());
+        let device = cx.rings.ring(arrival.slot.into()).map(|ring| ring.device());
+        let clock = cx.host.settings().vma_options.stamp_clock;
+        let (system_nanos, hardware_nanos) = stamps(arrival, self.options.wanted, device, clock);
+        let (interface, local_port) = (arrival.interface, self.options.local.port());
+        ancillary::Context { interface, reply_from, local_port, system_nanos, hardware_nanos }
+    }
+
+    /// The address that would answer a datagram, as `IP_PKTINFO` gives it.
+    fn reply_address(&mut self, arrival: &Arrival, kernel: &mut dyn Kernel) -> Ip {
+        if !(self.options.wanted.reply_address() && is_group(arrival.destination)) {
+            return arrival.destination;
+        }
+        if self.reply_addresses.len() == MOST_REPLY_ADDRESSES {
+            self.reply_addresses.clear();
+        }
+        *self.reply_addresses.entry(arrival.source).or_insert_with(|| {
+            let back = RouteQuery::to(arrival.source.canonical());
+            let route = kernel.route(&RouteQuery { interface: self.options.bound_device, ..back });
+            // With no route back, the kernel offers the interface's first address.
+            let first = || kernel.addresses(arrival.interface).into_iter().find(|it| it.is_ipv4());
+            route.map(|route| route.source).ok().or_else(first).map_or(Ip::v4([0; 4]), Ip::from)
+        })
+    }
+
+    /// The destination and the details of the next queued datagram, if it is `len` bytes long.
+    pub(crate) fn describe_next(&self, len: usize) -> Option<(Ip, Details)> {
+        let (arrival, _) =
+            self.queue.front().filter(|(arrival, _)| usize::from(arrival.len) == len)?;
+        let (system_nanos, waiting) =
+            (system_nanos(&arrival), (self.queue.len() - 1, self.queue.bytes() - len));
+        Some((arrival.destination, Details { system_nanos, waiting, ..Default::default() }))
+    }
+}
+
+/// When a datagram arrived by the system's clock, and by `clock` if a hardware stamp is wanted.
+fn stamps(
+    arrival: &Arrival,
+    wanted: Wanted,
+    device: Option<&mut impl Device>,
+    clock: Option<StampClock>,
+) -> (u64, Option<u64>) {
+    let ticks = arrival.hardware_time;
+    let Some(device) = device.filter(|_| ticks != 0) else { return (system_nanos(arrival), None) };
+    let converts = arrival.system_time == 0 && wanted.system_stamp();
+    let system = converts.then(|| device.system_nanos(ticks)).flatten();
+    let hardware = clock.filter(|_| wanted.hardware_stamp()).and_then(|clock| match clock {
+        StampClock::Card => device.hardware_nanos(ticks),
+        StampClock::System => device.system_nanos(ticks),
+    });
+    (system.unwrap_or_else(|| system_nanos(arrival)), hardware)
+}

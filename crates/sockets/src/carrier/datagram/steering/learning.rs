@@ -1,0 +1,141 @@
+//! Steering the flows that the kernel is seen to deliver.
+
+use std::net::SocketAddr;
+
+use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_netlink::RouteQuery;
+use shunt_settings::{Adopt, Role};
+use shunt_stats::Reason;
+use shunt_sys::{Result, option};
+
+use super::{Flow, Steering};
+use crate::carrier::Context;
+use crate::carrier::datagram::peek::{Peeked, peek_with_destination};
+use crate::carrier::datagram::{Options, shares_port};
+use crate::lifecycle::Obstacle;
+use crate::request::scope_of;
+use crate::socket::Socket;
+
+const MOST_FLOWS: usize = 4096;
+/// While nothing is learnt, at most this many datagrams pass between two looks.
+const LONGEST_PAUSE: u32 = 64;
+
+impl Steering {
+    /// Now and then, steers the flow of the datagram that the kernel is about to deliver. Returns
+    /// what stood in the way, or an error of the socket's that the peek has used up.
+    pub(crate) fn learn(
+        &mut self,
+        socket: &mut Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Result<Option<Obstacle>> {
+        if let Some(later) = self.until_look.checked_sub(1) {
+            self.until_look = later;
+            return Ok(None);
+        }
+        let peeked = peek_with_destination(socket.fd(), options)?;
+        if self.doubtful_before.is_some_and(|limit| peeked.system_time <= Some(limit)) {
+            return Ok(None);
+        }
+        let _raised = cx.host.raise();
+        let learnt = self.steer(&peeked, socket, options, cx);
+        if learnt.is_err() {
+            // Room may have been reserved for a flow that was then refused.
+            self.revise_reservations(socket, options, cx);
+        }
+        let passing = matches!(learnt, Ok(true) | Err(Obstacle::Opening | Obstacle::Busy));
+        self.pause = if passing { 0 } else { (2 * self.pause).clamp(1, LONGEST_PAUSE) };
+        self.until_look = self.pause;
+        let is_for_group = peeked.destination.is_some_and(|it| it.is_multicast());
+        self.postponed =
+            (is_for_group && learnt == Err(Obstacle::Opening)).then(|| Box::new(peeked));
+        Ok(learnt.err())
+    }
+
+    /// A group needs some time on its ring before the filter may take it. For one that found the
+    /// ring still opening, that time starts now, and not with its next datagram.
+    pub(crate) fn steer_postponed(
+        &mut self,
+        socket: &mut Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) {
+        self.postponed = self
+            .postponed
+            .take()
+            .filter(|peeked| self.steer(peeked, socket, options, cx) == Err(Obstacle::Opening));
+    }
+
+    /// Returns whether the flow is new.
+    fn steer(
+        &mut self,
+        peeked: &Peeked,
+        socket: &mut Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Result<bool, Obstacle> {
+        let (source, destination) =
+            (peeked.source.address(), peeked.destination.ok_or(Reason::Unresolved)?);
+        if socket.is_in_kernel_call() {
+            return Err(Obstacle::Busy);
+        } else if socket.may_have_unseen_waiter() {
+            return Err(Obstacle::UnseenWaiter);
+        }
+        let local = SocketAddr::new(destination, options.local.port());
+        let exact = FlowKey::new(Protocol::Udp, local, Some(source));
+        let any_source = FlowKey { remote: None, ..exact };
+        let is_known = if destination.is_multicast() {
+            let source = (peeked.source.ip, peeked.source.port);
+            self.groups()
+                .is_some_and(|it| it.admits_any(destination.into(), peeked.interface, source))
+        } else {
+            self.flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
+        };
+        if is_known {
+            return Ok(false);
+        } else if self.flows.len() >= MOST_FLOWS {
+            return Err(Reason::NoResources.into());
+        } else if socket.decide(cx.host, Role::UdpReceiver, Some(local), Some(source))
+            == Adopt::Never
+        {
+            return Err(Reason::Rule.into());
+        }
+
+        cx.network.check_untranslated(Protocol::Udp, local, source)?;
+        let interface = scope_of(source).or(options.bound_device);
+        let back = cx.network.route(&RouteQuery { interface, ..RouteQuery::to(source.ip()) });
+        let policy = cx.network.policy();
+        let unfiltered =
+            !policy.translates && (!policy.filters_input || cx.host.settings().udp_skip_firewall);
+        if destination.is_multicast() {
+            // A connected socket hears one port of one source, which a group's rule cannot express.
+            // With `UDP_GRO` the kernel merges its copies, which then cannot be paired.
+            let merges = option::get(socket.fd(), libc::SOL_UDP, libc::UDP_GRO) == Ok(1);
+            if options.peer.is_some()
+                || merges
+                || matches!(back, Err(Reason::Loopback | Reason::Ipsec))
+            {
+                return Err(back.err().unwrap_or(Reason::UnusualCall).into());
+            }
+            return self
+                .steer_group((destination, peeked), unfiltered, socket, options, cx)
+                .map(|()| true);
+        }
+        let interface = peeked.interface.unwrap_or(back?.interface);
+        // A broadcast is for every socket on the port.
+        if !cx.network.is_own_address(destination, interface) {
+            return Err(Reason::Loopback.into());
+        }
+        let is_contested = shares_port(socket.fd());
+        self.next_contested = self.next_contested.or(Some(0)).filter(|_| is_contested);
+        let key =
+            if unfiltered && options.peer.is_none() && !is_contested { any_source } else { exact };
+        let slot = self.reserve_ring(interface, socket, options, cx)?;
+        let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
+        ring.steer(&key, Delivery::Exclusive, socket.id().0).map_err(|_| Reason::NoResources)?;
+        socket.publish_accelerated(&ring.link().name);
+        self.flows.push(Flow { key, slot, interface });
+        self.kernel_is_older = true;
+        Ok(true)
+    }
+}

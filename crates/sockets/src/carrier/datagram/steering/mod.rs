@@ -1,0 +1,282 @@
+//! The flows that a UDP socket has taken from the kernel, and giving them back.
+
+mod learning;
+mod multicast;
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use shunt_device::FlowKey;
+use shunt_stats::Reason;
+use shunt_sys::realtime_nanos;
+use smallvec::SmallVec;
+
+pub(super) use self::multicast::stamp_of;
+use super::Options;
+use super::filter::GroupKey;
+use super::groups::Groups;
+use super::peek::Peeked;
+use crate::HashMap;
+use crate::carrier::Context;
+use crate::lifecycle::Obstacle;
+use crate::readiness::{READABLE, kernel_events};
+use crate::rings::Urgency;
+use crate::socket::Socket;
+
+/// How many of a shared port's flows the kernel is asked about at one visit.
+const FLOWS_PER_VISIT: usize = 8;
+
+/// One unicast flow that is steered to the socket.
+#[derive(Clone, Debug)]
+struct Flow {
+    key: FlowKey,
+    slot: usize,
+    interface: u32,
+}
+
+/// The room that a socket has asked a ring to keep for its bursts.
+#[derive(Clone, Copy, Debug)]
+struct Reservation {
+    slot: usize,
+    bytes: usize,
+    /// The ring's drops that the socket has counted, or that came before its time.
+    drops: u64,
+}
+
+/// Flows whose rules have just been removed. The rings may still hold their datagrams, so the stack
+/// empties them, and then passes this to [`Datagram::finish_release`](super::Datagram::finish_release).
+#[must_use]
+pub(crate) struct Release {
+    /// Each with its ring's slot.
+    flows: Vec<(FlowKey, usize)>,
+    groups: HashMap<GroupKey, usize>,
+    /// When the rules were gone, in nanoseconds of `CLOCK_REALTIME`.
+    at: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Steering {
+    /// Set once a group has been steered to the socket.
+    groups: Option<Box<Groups>>,
+    flows: Vec<Flow>,
+    reservations: SmallVec<[Reservation; 1]>,
+    /// The kernel's queue holds datagrams from before a flow was steered.
+    kernel_is_older: bool,
+    /// When a flow was last given back, in nanoseconds of `CLOCK_REALTIME`.
+    released_at: u64,
+    /// The kernel holds datagrams from before this time, when it accepted what it may now refuse.
+    doubtful_before: Option<u64>,
+    /// The kernel's datagrams that pass before the next look at one, and between two looks.
+    until_look: u32,
+    pause: u32,
+    /// Set if another process could bind its port: the next flow to ask the kernel about.
+    next_contested: Option<usize>,
+    /// A group's datagram that found its ring still opening.
+    postponed: Option<Box<Peeked>>,
+    /// A group that the kernel has delivered whole, and the next membership to steer if it is alike.
+    next_membership: Option<(GroupKey, usize)>,
+    /// The watcher holds the socket, in order to take its filter off after a crash.
+    is_guarded: bool,
+}
+
+impl Steering {
+    #[inline(always)]
+    pub(super) fn groups(&mut self) -> Option<&mut Groups> {
+        self.groups.as_deref_mut()
+    }
+
+    pub(super) fn groups_or_new(&mut self) -> &mut Groups {
+        self.groups.get_or_insert_with(Groups::new)
+    }
+
+    pub(super) fn kernel_is_older(&self) -> bool {
+        self.kernel_is_older
+    }
+
+    pub(super) fn released_at(&self) -> u64 {
+        self.released_at
+    }
+
+    pub(super) fn note_kernel_is_empty(&mut self) {
+        (self.kernel_is_older, self.doubtful_before) = (false, None);
+    }
+
+    /// Whether the ring in `slot` brings the socket anything.
+    pub(super) fn uses(&self, slot: usize) -> bool {
+        self.reservations.iter().any(|reservation| reservation.slot == slot)
+    }
+
+    pub(super) fn uses_a_ring(&self) -> bool {
+        !self.reservations.is_empty()
+    }
+
+    /// The kernel may now refuse what it accepted, so the datagrams that it holds prove nothing.
+    pub(super) fn doubt_backlog(&mut self, fd: BorrowedFd<'_>) {
+        self.postponed = None;
+        self.doubtful_before = (kernel_events(fd, READABLE) & READABLE != 0).then(realtime_nanos);
+    }
+
+    /// The slot of the ring on `interface`, which keeps room for all that the socket's buffer holds.
+    fn reserve_ring(
+        &mut self,
+        interface: u32,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Result<usize, Obstacle> {
+        let (urgency, bytes) = (socket.urgency(), options.receive_buffer);
+        let slot = cx.rings.shared(interface, urgency, &mut cx.network)?;
+        if !self.uses(slot) {
+            let reserved = cx.rings.reserve(slot, (0, bytes), urgency, &mut cx.network);
+            reserved.inspect_err(|_| cx.rings.cancel_reservation(slot, bytes))?;
+            let drops = cx.rings.ring(slot).ok_or(Reason::NoDevice)?.counters().receive_drops.get();
+            self.reservations.push(Reservation { slot, bytes, drops });
+        }
+        Ok(slot)
+    }
+
+    /// Follows a change in the socket's receive buffer, or in the rings that it uses.
+    pub(super) fn revise_reservations(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) {
+        self.count_ring_drops(socket, cx);
+        self.reservations.retain(|Reservation { slot, bytes, .. }| {
+            let is_used = self.flows.iter().any(|flow| flow.slot == *slot)
+                || self.groups.iter().flat_map(|it| it.steered()).any(|(_, other)| other == *slot);
+            let wanted = if is_used { options.receive_buffer } else { 0 };
+            if wanted != *bytes {
+                let change = (std::mem::replace(bytes, wanted), wanted);
+                // A ring that cannot grow goes on as it is.
+                let _ = cx.rings.reserve(*slot, change, Urgency::Soon, &mut cx.network);
+            }
+            is_used
+        });
+    }
+
+    /// A ring that has no room cannot say whose frames it drops, so each of its sockets counts them.
+    fn count_ring_drops(&mut self, socket: &Socket, cx: &mut Context) {
+        for Reservation { slot, drops, .. } in &mut self.reservations {
+            let total = cx.rings.ring(*slot).map_or(*drops, |it| it.counters().receive_drops.get());
+            socket
+                .counters
+                .drops_ring_full
+                .add(total.saturating_sub(std::mem::replace(drops, total)));
+        }
+    }
+
+    /// Removes the rules of the unicast flows and of the groups that are chosen.
+    fn release(
+        &mut self,
+        (socket, options): (&Socket, &Options),
+        is_chosen_flow: impl Fn(&Flow) -> bool,
+        is_chosen_group: impl Fn(GroupKey, usize) -> bool,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let groups = self.unfilter(socket.fd(), is_chosen_group);
+        let unicast =
+            self.flows.extract_if(.., |it| is_chosen_flow(it)).map(|it| (it.key, it.slot));
+        let multicast = groups.iter().map(|(&key, &slot)| (multicast::flow_of(key, options), slot));
+        let flows: Vec<_> = multicast.chain(unicast).collect();
+        let _raised = (!flows.is_empty()).then(|| cx.host.raise())?;
+        for (key, slot) in &flows {
+            cx.rings.ring(*slot).into_iter().for_each(|ring| ring.unsteer(key, socket.id().0));
+        }
+        Some(Release { flows, groups, at: realtime_nanos() })
+    }
+
+    pub(super) fn finish_release(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        release: Release,
+        cx: &mut Context,
+    ) {
+        for (key, slot) in &release.flows {
+            cx.rings.ring(*slot).into_iter().for_each(|ring| ring.forget(key, socket.id().0));
+        }
+        (self.released_at, self.until_look, self.pause) = (release.at, 0, 0);
+        if let Some(groups) = self.groups().filter(|_| !release.groups.is_empty()) {
+            let is_leaving = |key| release.groups.contains_key(&key);
+            groups.remove(is_leaving, release.at, |copy| stamp_of(copy, cx.rings.ring(copy.slot)?));
+        }
+        self.revise_reservations(socket, options, cx);
+    }
+
+    pub(super) fn release_all(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        self.next_membership = None;
+        self.revise_reservations(socket, options, cx);
+        self.release((socket, options), |_| true, |_, _| true, cx)
+    }
+
+    pub(super) fn release_stale(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let serviceable: Vec<_> =
+            (0..cx.rings.len()).map(|it| cx.rings.is_serviceable(it)).collect();
+        let is_gone = |slot: usize| serviceable.get(slot) != Some(&true);
+        let is_stale = |it: &&Flow| {
+            is_gone(it.slot) || !cx.network.is_own_address(it.key.local.0, it.interface)
+        };
+        let stale: Vec<_> =
+            self.flows.iter().filter(is_stale).map(|it| (it.key, it.slot)).collect();
+        self.release(
+            (socket, options),
+            |it| stale.contains(&(it.key, it.slot)),
+            |_, it| is_gone(it),
+            cx,
+        )
+    }
+
+    pub(super) fn yield_port(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let release = self.release((socket, options), |_| true, |_, _| false, cx);
+        // Asking whether it has a backlog would be a system call for each pair of sockets.
+        self.doubtful_before = Some(realtime_nanos());
+        release
+    }
+
+    pub(super) fn visit(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        self.count_ring_drops(socket, cx);
+        if self.has_successor(socket, cx) {
+            return self.yield_port(socket, options, cx);
+        }
+        // This makes room in a full filter for the senders that have come since it filled.
+        let crowded = self.groups()?.crowded(realtime_nanos());
+        self.release((socket, options), |_| false, |key, _| crowded.contains(&key), cx)
+    }
+
+    /// Linux does not announce that another process has bound a port. So this asks, for a few
+    /// flows, whether the kernel would now choose another socket.
+    fn has_successor(&mut self, socket: &Socket, cx: &mut Context) -> bool {
+        let (Some(next), count @ 1..) = (&mut self.next_contested, self.flows.len()) else {
+            return false;
+        };
+        let start = std::mem::replace(next, (*next + FLOWS_PER_VISIT) % count);
+        let mut flows = self.flows.iter().cycle().skip(start).take(count.min(FLOWS_PER_VISIT));
+        flows.any(|Flow { key, interface, .. }| {
+            let mut ask = |from| cx.kernel().udp_receiver(from, key.local.into(), *interface);
+            key.remote.and_then(|from| ask(SocketAddr::from(from)))
+                != Some(socket.descriptors.file().inode)
+        })
+    }
+}

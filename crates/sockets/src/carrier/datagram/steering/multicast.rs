@@ -1,0 +1,210 @@
+//! Moving groups between the kernel and the rings: their rules, and the socket's filter.
+//!
+//! [`Groups`](super::Groups) decides what is to be done, and this does it.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use shunt_device::{Delivery, Device, FlowKey, Protocol};
+use shunt_ring::Ring;
+use shunt_settings::{Adopt, Role};
+use shunt_stats::Reason;
+use shunt_sys::realtime_nanos;
+
+use super::{Release, Steering};
+use crate::HashMap;
+use crate::carrier::Context;
+use crate::carrier::datagram::Options;
+use crate::carrier::datagram::filter::{self, GroupKey, Selector};
+use crate::carrier::datagram::groups::Sighting;
+use crate::carrier::datagram::multicast::hears_every_source;
+use crate::carrier::datagram::overlap::Stamp;
+use crate::carrier::datagram::peek::{Peeked, last_kernel_stamp};
+use crate::lifecycle::Obstacle;
+use crate::socket::Socket;
+
+/// How many rules one call makes for groups that have had no datagram yet.
+const GROUPS_AT_ONCE: usize = 16;
+
+/// When `copy` arrived at `ring`, if its device says.
+pub(crate) fn stamp_of(copy: &Sighting, ring: &mut Ring) -> Option<Stamp> {
+    match (copy.system_time, copy.hardware_time) {
+        (0, 0) => None,
+        (0, ticks) => ring.device().system_nanos(ticks).map(Stamp::Card),
+        (nanos, _) => Some(Stamp::Kernel(nanos)),
+    }
+}
+
+pub(super) fn flow_of(key: GroupKey, options: &Options) -> FlowKey {
+    FlowKey::new(Protocol::Udp, (key.address.canonical(), options.local.port()).into(), None)
+}
+
+impl Steering {
+    /// Has the rings deliver the group of a datagram that the kernel is delivering, or only its
+    /// sender if a firewall or a source filter may tell senders apart.
+    pub(super) fn steer_group(
+        &mut self,
+        (group, peeked): (IpAddr, &Peeked),
+        has_no_firewall: bool,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Result<(), Obstacle> {
+        let mut interfaces = socket.multicast.interfaces(group);
+        interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));
+        let is_whole = has_no_firewall
+            && interfaces.iter().all(|&it| hears_every_source(socket.fd(), group, it));
+        // The kernel's verdict on a source holds only for the interface that it came by.
+        if interfaces.is_empty() || (interfaces.len() > 1 && !is_whole) {
+            return Err(Reason::Interface.into());
+        }
+        // Copies are paired by their stamps, which the kernel makes a moment after it is asked to.
+        peeked.system_time.ok_or(Obstacle::Opening)?;
+        let source = (!is_whole).then_some((peeked.source.ip, peeked.source.port));
+        let key = |interface| GroupKey { address: group.into(), interface };
+        interfaces.iter().try_for_each(|&it| self.admit((key(it), source), socket, options, cx))?;
+        if is_whole && options.local.ip().is_unspecified() {
+            self.next_membership = Some((key(interfaces[0]), 0));
+            self.steer_memberships(socket, options, cx);
+        }
+        Ok(())
+    }
+
+    /// Steers some more of the socket's groups that are like one that the kernel has delivered
+    /// whole. A sender's datagrams to different groups then take one path, and keep their order.
+    pub(crate) fn steer_memberships(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) {
+        for _ in 0..GROUPS_AT_ONCE {
+            let Some((like, index)) = &mut self.next_membership else { return };
+            let (group, key) = loop {
+                let Some((group, interface)) = socket.multicast.membership(*index) else { return };
+                *index += 1;
+                let key = GroupKey { address: group.into(), ..*like };
+                if (interface, group.is_ipv4()) == (Some(like.interface), like.address.is_v4())
+                    && !self.groups.as_ref().is_some_and(|groups| groups.has(key))
+                {
+                    break (group, key);
+                }
+            };
+            let local = Some((group, options.local.port()).into());
+            if hears_every_source(socket.fd(), group, key.interface)
+                && socket.decide(cx.host, Role::UdpReceiver, local, None) != Adopt::Never
+            {
+                let _raised = cx.host.raise();
+                // A group that is refused now is tried again when it has a datagram.
+                let _ = self.admit((key, None), socket, options, cx);
+            }
+        }
+    }
+
+    fn admit(
+        &mut self,
+        (key, source): Selector,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Result<(), Obstacle> {
+        if self.groups_or_new().is_full() {
+            return Err(Reason::NoResources.into());
+        }
+        let is_exclusive = source.is_none() && cx.host.settings().multicast_exclusive;
+        let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
+        let slot = self.reserve_ring(key.interface, socket, options, cx)?;
+        // A device may wake through another descriptor once it shares a flow.
+        cx.rings.sleepers().wake_leader();
+        let (ring, flow) = (cx.rings.ring(slot).ok_or(Reason::NoDevice)?, flow_of(key, options));
+        let groups = self.groups_or_new();
+        if !groups.has(key) {
+            ring.steer(&flow, wanted, socket.id().0).map_err(|_| Reason::NoResources)?;
+        }
+        socket.publish_accelerated(&ring.link().name);
+        groups.admit((key, source), slot, ring.delivery(&flow).unwrap_or(wanted), realtime_nanos());
+        self.kernel_is_older = true;
+        Ok(())
+    }
+
+    /// Groups that the kernel refuses to filter out go back to it.
+    pub(crate) fn extend_filter(
+        &mut self,
+        socket: &Socket,
+        options: &Options,
+        kernel_is_idle: bool,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let (groups, now) = (self.groups().filter(|it| it.awaits_filter())?, realtime_nanos());
+        if kernel_is_idle && let Some(last) = last_kernel_stamp(socket.fd()) {
+            groups.note_idle_kernel(now.saturating_sub(last));
+        }
+        let selectors = groups.next_filter(now)?;
+        if filter::install(socket.fd(), &selectors) {
+            groups.filter_grew(&selectors, realtime_nanos());
+            return None;
+        }
+        let waiting = groups.filter_refused(selectors.len());
+        self.release((socket, options), |_| false, |key, _| waiting.contains(&key), cx)
+    }
+
+    /// The socket may now want less of `group`, or with `None` of any. Once the release is over,
+    /// [`steer_memberships`](Self::steer_memberships) starts again from the first.
+    pub(crate) fn narrow(
+        &mut self,
+        group: Option<IpAddr>,
+        socket: &Socket,
+        options: &Options,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let is_chosen = |key: GroupKey, _| group.is_none_or(|it| key.address == it.into());
+        let release = self.release((socket, options), |_| false, is_chosen, cx);
+        self.doubt_backlog(socket.fd());
+        self.next_membership.iter_mut().for_each(|(_, index)| *index = 0);
+        release
+    }
+
+    /// Takes the chosen groups out of the filter, before their rules go, so that no datagram misses
+    /// both paths. Returns the groups that must now go, each with its ring's slot.
+    pub(super) fn unfilter(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        is_chosen: impl Fn(GroupKey, usize) -> bool,
+    ) -> HashMap<GroupKey, usize> {
+        let Some(groups) = self.groups() else { return HashMap::default() };
+        let mut leaving: HashMap<_, _> =
+            groups.steered().filter(|&(key, slot)| is_chosen(key, slot)).collect();
+        if leaving.is_empty() {
+            return leaving;
+        }
+        let rest = groups.filter_without(|key| leaving.contains_key(&key));
+        if rest.len() != groups.filter_without(|_| false).len() && !filter::install(fd, &rest) {
+            // The socket is charged for the old filter and the new at once, and may afford only one.
+            filter::detach_filter(fd);
+            leaving = groups.steered().collect();
+        }
+        groups.filter_shrank(|key| leaving.contains_key(&key), realtime_nanos());
+        leaving
+    }
+
+    /// A filter would outlive this process on a socket that another holds too, and drop all that
+    /// one's datagrams. So the watcher holds such a socket, and takes the filter off after a crash.
+    pub(crate) fn guard_filter(&mut self, socket: &Socket, cx: &mut Context) {
+        if self.groups.is_some()
+            && !self.is_guarded
+            && socket.holders.is_shared()
+            && let Some(watcher) =
+                cx.kernel().guard_filter(socket.fd(), socket.descriptors.file().inode)
+        {
+            socket.holders.note_watcher(watcher);
+            self.is_guarded = true;
+        }
+    }
+
+    /// Undoes [`guard_filter`](Self::guard_filter), once the filter is off.
+    pub(crate) fn release_filter_guard(&mut self, socket: &Socket, cx: &mut Context) {
+        if std::mem::take(&mut self.is_guarded) {
+            cx.kernel().release_filter(socket.descriptors.file().inode);
+        }
+    }
+}

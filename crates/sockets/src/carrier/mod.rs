@@ -1,0 +1,138 @@
+//! What moves an adopted socket's data.
+//!
+//! A carrier owns its state, and is given its own [`Socket`] and the stack's [`Context`]. It never
+//! sees another socket, and it cannot poll. Work that needs either goes on the timer queue, or is
+//! returned to the caller.
+
+pub(crate) mod datagram;
+pub(crate) mod stream;
+
+use shunt_ring::{Fate, Packet};
+use shunt_sys::Clock;
+
+use self::datagram::Datagram;
+use self::stream::Connection;
+use crate::Host;
+use crate::kernel::Kernel;
+use crate::network::Network;
+use crate::readiness::ReadyLists;
+use crate::request::Name;
+use crate::rings::Rings;
+use crate::socket::Socket;
+use crate::timer_queue::TimerQueue;
+
+/// Who carries a socket's traffic.
+pub(crate) enum Carrier {
+    Kernel,
+    Stream(Box<Connection>),
+    /// Also a UDP socket that has been handed back, but still has unread datagrams.
+    Datagram(Box<Datagram>),
+}
+
+impl Carrier {
+    #[inline]
+    pub(crate) fn is_kernel(&self) -> bool {
+        matches!(self, Self::Kernel)
+    }
+
+    #[inline(always)]
+    pub(crate) fn stream(&mut self) -> Option<&mut Connection> {
+        if let Self::Stream(connection) = self { Some(connection) } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn datagram(&mut self) -> Option<&mut Datagram> {
+        if let Self::Datagram(datagram) = self { Some(datagram) } else { None }
+    }
+
+    /// What `poll` would report, unless the kernel has the socket.
+    #[inline]
+    pub(crate) fn readiness(&mut self) -> Option<u32> {
+        match self {
+            Self::Kernel => None,
+            Self::Stream(connection) => Some(connection.readiness()),
+            Self::Datagram(datagram) => Some(datagram.readiness()),
+        }
+    }
+}
+
+/// All of a stack but its sockets.
+pub(crate) struct Context {
+    pub(crate) clock: Clock,
+    pub(crate) rings: Rings,
+    pub(crate) timers: TimerQueue,
+    pub(crate) ready: ReadyLists,
+    pub(crate) network: Network,
+    pub(crate) host: &'static Host,
+}
+
+impl Context {
+    pub(crate) fn new(stack: u8, host: &'static Host, kernel: Box<dyn Kernel>) -> Self {
+        let (rings, ready) = (Rings::new(stack, host), ReadyLists::new(stack));
+        let (clock, timers) = Default::default();
+        Self { clock, rings, timers, ready, network: Network::new(kernel), host }
+    }
+
+    pub(crate) fn kernel(&mut self) -> &mut dyn Kernel {
+        self.network.kernel()
+    }
+}
+
+/// The part of the [`Context`] that a carrier may use while a ring is being read.
+pub(crate) struct Input<'a> {
+    pub(crate) timers: &'a mut TimerQueue,
+    pub(crate) ready: &'a mut ReadyLists,
+    pub(crate) network: &'a Network,
+    pub(crate) now: u64,
+    /// The ring's slot, and its interface.
+    pub(crate) slot: usize,
+    pub(crate) interface: u32,
+}
+
+/// The input side of a carrier.
+pub(crate) trait Protocol {
+    /// Takes one packet of `socket`'s, and gives its payload to `sink`. A packet that a call or a
+    /// loan cannot have whole and at once is left, with nothing changed.
+    fn input<S: Sink>(
+        &mut self,
+        socket: &mut Socket,
+        packet: &Packet<'_>,
+        sink: &mut S,
+        input: &mut Input<'_>,
+    ) -> Fate;
+}
+
+/// Where a packet's payload goes: to the waiting call, out on loan, or to the socket's queue.
+pub(crate) trait Sink {
+    /// Whether this is [`SocketQueue`], which takes every packet.
+    const IS_QUEUE: bool = false;
+
+    /// The longest payload that it can take, if it can take any.
+    fn room(&mut self) -> Option<usize>;
+
+    /// Takes a payload that fits. A datagram has a `source`.
+    fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate;
+}
+
+/// The sink for a packet that no call is waiting for.
+pub(crate) struct SocketQueue;
+
+impl Sink for SocketQueue {
+    const IS_QUEUE: bool = true;
+
+    #[inline(always)]
+    fn room(&mut self) -> Option<usize> {
+        None
+    }
+
+    fn take(&mut self, _: &[u8], _: impl FnOnce() -> Option<Name>) -> Fate {
+        Fate::Leave
+    }
+}
+
+/// An unpredictable start for a flow's IPv4 identification field (RFC 7739).
+fn first_identification() -> u16 {
+    let mut bytes = [0; 2];
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    u16::from_ne_bytes(bytes)
+}

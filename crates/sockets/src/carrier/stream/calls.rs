@@ -1,0 +1,216 @@
+//! Reading and writing an adopted connection.
+
+use shunt_device::{Device, Doorbell, Frame};
+use shunt_handover::ByteRing;
+use shunt_ring::Ring;
+use shunt_sys::Result;
+use shunt_sys::panics::having_moved;
+use shunt_tcp::Seq;
+
+use super::Connection;
+use crate::timer_queue::TimerQueue;
+use crate::{RecvRequest, SendRequest, SocketId, Transfer};
+
+/// The most that is copied before some of it is sent.
+const CHUNK: usize = 128 << 10;
+/// Registering memory with a card is slow, and pays only for a bulk sender.
+const SMALLEST_REGISTERED_RING: usize = 256 << 10;
+
+/// The bytes that a call writes to a connection.
+pub(crate) trait Source: Transfer {
+    fn remaining(&self) -> usize;
+
+    /// Moves up to `len` bytes to `seq` in `ring`, and returns how many. Fewer means the end.
+    fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize>;
+
+    fn flags(&self) -> i32;
+}
+
+impl Source for SendRequest<'_> {
+    #[inline(always)]
+    fn remaining(&self) -> usize {
+        self.pieces.remaining
+    }
+
+    #[inline(always)]
+    fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize> {
+        let mut copied = 0;
+        while copied < len {
+            let piece = self.take(len - copied);
+            ring.write(seq + copied as u32, piece);
+            copied += piece.len();
+        }
+        Ok(len)
+    }
+
+    #[inline(always)]
+    fn flags(&self) -> i32 {
+        self.flags
+    }
+}
+
+impl Connection {
+    /// The least that a receive waits for: `SO_RCVLOWAT`.
+    #[inline(always)]
+    pub(crate) fn low_water(&self) -> usize {
+        self.engine.options().receive_lowat as usize
+    }
+
+    /// The bytes that wait in the receive ring.
+    #[inline(always)]
+    pub(crate) fn unread(&self) -> usize {
+        self.engine.readable()
+    }
+
+    /// Gives `request` what waits in the receive ring.
+    #[inline]
+    pub(crate) fn read(
+        &mut self,
+        id: SocketId,
+        request: &mut RecvRequest<'_>,
+        timers: &mut TimerQueue,
+    ) {
+        let (seq, len) = (self.engine.read_seq(), self.unread().min(request.pieces.remaining));
+        let start = request.pieces;
+        if request.has(libc::MSG_TRUNC) {
+            request.pieces.skip(len);
+        } else {
+            self.stream
+                .receive_ring()
+                .slices(seq, len)
+                .into_iter()
+                .for_each(|piece| request.put(piece));
+        }
+        if request.has(libc::MSG_PEEK) {
+            (request.pieces, request.peeked) = (start, len);
+        } else {
+            self.stream.publish_read(seq + len as u32);
+            self.engine.consumed(len);
+        }
+        self.schedule(id, timers);
+    }
+
+    /// Makes the send ring hold `capacity` bytes.
+    #[cold]
+    fn grow_send_ring(&mut self, capacity: usize, ring: &mut Ring) -> Result<()> {
+        self.deregister(ring);
+        let grown = self.stream.reserve_send(capacity);
+        if self.stream.send_ring().capacity() >= SMALLEST_REGISTERED_RING {
+            // SAFETY: every path that moves or frees the send ring deregisters it first.
+            self.key = unsafe { ring.device().register(self.stream.send_ring().memory()) };
+        }
+        grown
+    }
+
+    pub(super) fn deregister(&mut self, ring: &mut Ring) {
+        if let Some(key) = self.key.take() {
+            ring.device().deregister(key);
+        }
+    }
+
+    /// Takes `payload` and sends it as one small segment, if header prediction says that nothing
+    /// holds it back. Returns whether the connection must now be [scheduled](Self::schedule).
+    #[inline(always)]
+    pub(crate) fn write_predicted(
+        &mut self,
+        payload: [&[u8]; 2],
+        now: u64,
+        ring: &mut Ring,
+    ) -> Option<bool> {
+        let len = payload[0].len() + payload[1].len();
+        if !self.engine.may_send_predicted(now, len)
+            || self.queued() + len > self.stream.send_ring().capacity()
+        {
+            return None;
+        }
+        let Self { engine, stream, headers, .. } = self;
+        stream.send_ring_mut().write(engine.write_end(), payload[0]);
+        if !payload[1].is_empty() {
+            stream.send_ring_mut().write(engine.write_end() + payload[0].len() as u32, payload[1]);
+        }
+        let sent = having_moved(
+            len,
+            #[inline(always)]
+            || {
+                engine.send_predicted(
+                    now,
+                    len,
+                    #[inline(always)]
+                    |outgoing| {
+                        let end = outgoing.seq + outgoing.len as u32;
+                        stream.publish_written(end);
+                        stream.publish_sent(end);
+                        stream.publish_window_end(outgoing.window_end);
+                        let header_len = outgoing.write_header(headers.tcp_mut());
+                        headers.set_ect(outgoing.ect);
+                        ring.send(&headers.frame(header_len, payload, 0), Doorbell::Now).is_ok()
+                    },
+                )
+            },
+        );
+        Some(!sent || self.engine.send_deadline() < self.timer)
+    }
+
+    /// Takes one chunk from `source` and sends what may leave. Returns the bytes taken. The caller
+    /// then [schedules](Self::schedule) the connection.
+    #[inline(always)]
+    pub(crate) fn write(
+        &mut self,
+        source: &mut impl Source,
+        now: u64,
+        ring: &mut Ring,
+    ) -> Result<usize> {
+        let (space, end) = (self.engine.send_space(), self.engine.write_end());
+        let mut len = space.min(source.remaining()).min(CHUNK);
+        let queued = self.queued();
+        if queued + len > self.stream.send_ring().capacity()
+            && self.grow_send_ring(queued + len, ring).is_err()
+        {
+            len = self.stream.send_ring().capacity() - queued;
+        }
+        if len != 0 {
+            len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
+            self.stream.publish_written(end + len as u32);
+            let is_last = source.remaining() == 0;
+            if !is_last && len < space {
+                self.engine.written_in_part(len);
+            } else {
+                self.engine.written(len, is_last && source.flags() & libc::MSG_MORE != 0);
+            }
+            self.transmit(now, ring);
+            ring.flush();
+            if is_last && source.flags() & libc::MSG_EOR != 0 {
+                self.engine.end_record();
+            }
+        }
+        Ok(len)
+    }
+
+    /// The bytes written and not acknowledged.
+    #[inline(always)]
+    pub(super) fn queued(&self) -> usize {
+        (self.engine.write_end() - self.engine.snd_una()) as usize
+    }
+
+    /// Whether some bytes wait to be sent, perhaps for an acknowledgement that has arrived.
+    #[inline(always)]
+    pub(crate) fn is_holding(&self) -> bool {
+        self.engine.snd_nxt() != self.engine.write_end()
+    }
+
+    /// A send has found no room, so the program is owed an event when there is some.
+    pub(crate) fn note_full(&mut self) {
+        self.wants_space = true;
+    }
+
+    /// A frame like the next one that `request` would make, and its ring's slot.
+    pub(crate) fn dummy<'a, 'call: 'a>(
+        &'a mut self,
+        request: &mut SendRequest<'call>,
+    ) -> (usize, Frame<'a>) {
+        const HEADER_WITH_TIMESTAMP: usize = 32;
+        const SMALLEST_SEGMENT: usize = 536;
+        let payload = [request.take(SMALLEST_SEGMENT), &[]];
+        (self.slot, self.headers.frame(HEADER_WITH_TIMESTAMP, payload, 0))
+    }
+}

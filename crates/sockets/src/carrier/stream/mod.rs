@@ -1,0 +1,228 @@
+//! An adopted TCP connection: the engine, joined to its bytes and its ring.
+
+mod activity;
+mod adoption;
+mod calls;
+mod hand_back;
+mod history;
+mod options;
+mod upkeep;
+
+use shunt_device::{Doorbell, Frame, MemoryKey, SendError};
+use shunt_handover::Stream;
+use shunt_ring::{Fate, Headers, Packet, Ring};
+use shunt_stats::Reason;
+use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
+
+pub(crate) use self::adoption::Candidate;
+pub(crate) use self::calls::Source;
+pub(crate) use self::hand_back::OnRefusal;
+use self::hand_back::{Departure, Ending};
+pub(crate) use self::history::History;
+pub(crate) use self::options::{needs_live_socket, survives_rebuilding};
+use self::upkeep::Upkeep;
+use super::{Context, Input, Protocol, Sink};
+use crate::readiness::{READABLE, WRITABLE};
+use crate::socket::Socket;
+use crate::timer_queue::TimerQueue;
+use crate::{NEVER, SocketId};
+
+pub(crate) struct Connection {
+    engine: shunt_tcp::Connection,
+    stream: Stream,
+    headers: Headers,
+    slot: usize,
+    /// Set while the device may read the send ring in place.
+    key: Option<MemoryKey>,
+    /// The time of its entry among the timer queue's timers.
+    timer: u64,
+    /// It is on the timer queue's list of connections with output.
+    is_queued: bool,
+    /// The program has found it unwritable, and is owed an event when that changes.
+    wants_space: bool,
+    departure: Option<Box<Departure>>,
+    upkeep: Upkeep,
+}
+
+impl Protocol for Connection {
+    #[inline(always)]
+    fn input<S: Sink>(
+        &mut self,
+        socket: &mut Socket,
+        packet: &Packet<'_>,
+        sink: &mut S,
+        input: &mut Input<'_>,
+    ) -> Fate {
+        if S::IS_QUEUE {
+            let gained = self.queue_segment(socket.id(), packet, input);
+            socket.notify(gained, input.ready);
+            return Fate::Consume;
+        }
+        // Only a segment that header prediction accepts skips the queue. It cannot owe a writer an event.
+        if let Some(room) = sink.room()
+            && !self.wants_space
+            && self.departure.is_none()
+            && !packet.is_congested()
+            && let Some(segment) = Segment::parse_plain(packet.transport)
+            && segment.payload().len() <= room
+            && self.engine.receive_predicted(input.now, &segment)
+        {
+            let fate = sink.take(segment.payload(), || None);
+            self.stream.publish_read(self.engine.read_seq());
+            self.publish_progress();
+            self.schedule(socket.id(), input.timers);
+            return fate;
+        }
+        Fate::Leave
+    }
+}
+
+impl Connection {
+    /// Its ring's slot.
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> usize {
+        self.slot
+    }
+
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    #[inline]
+    pub(crate) fn readiness(&mut self) -> u32 {
+        let writable = self.engine.writable();
+        self.wants_space |= !writable;
+        (if self.engine.read_ready() { READABLE } else { 0 }) | if writable { WRITABLE } else { 0 }
+    }
+
+    /// Takes any segment into the receive ring, and returns the events that the socket gains.
+    #[inline(always)]
+    fn queue_segment(&mut self, id: SocketId, packet: &Packet<'_>, input: &mut Input<'_>) -> u32 {
+        if self.departure.is_some() {
+            self.keep_for_kernel(packet);
+            return 0;
+        }
+        let Some(segment) = Segment::parse(packet.transport, packet.is_congested()) else {
+            self.upkeep.count_malformed();
+            return 0;
+        };
+        let (read, stream) = (self.engine.read_seq(), &mut self.stream);
+        let outcome = self
+            .engine
+            .handle_segment(input.now, &segment, |seq, bytes, _| store(stream, read, seq, bytes));
+        if outcome.hand_back == Some(HandBack::Urgent) {
+            self.depart(id, Reason::UrgentData, Ending::Nothing, input.timers);
+            self.keep_for_kernel(packet);
+        }
+        self.absorb(id, outcome, input.timers)
+    }
+
+    /// Publishes what the engine has learnt, schedules what follows, and returns the events gained.
+    #[inline(always)]
+    fn absorb(&mut self, id: SocketId, outcome: Outcome, timers: &mut TimerQueue) -> u32 {
+        self.publish_progress();
+        match outcome.hand_back {
+            None | Some(HandBack::Urgent) => self.schedule(id, timers),
+            Some(HandBack::Fin) => self.depart(id, Reason::Closing, Ending::Fin, timers),
+            Some(HandBack::Reset) => self.depart(id, Reason::Closing, Ending::Reset, timers),
+        }
+        let mut gained = if outcome.readable && self.engine.read_ready() { READABLE } else { 0 };
+        if self.wants_space && self.engine.writable() {
+            self.wants_space = false;
+            gained |= WRITABLE;
+        }
+        gained
+    }
+
+    #[inline(always)]
+    fn publish_progress(&self) {
+        self.stream.publish_acknowledged(self.engine.snd_una(), self.engine.snd_wnd());
+        self.stream.publish_received(self.engine.rcv_nxt());
+    }
+
+    /// Puts whatever the engine wants, to send or to be woken, on the timer queue.
+    #[inline(always)]
+    pub(crate) fn schedule(&mut self, id: SocketId, timers: &mut TimerQueue) {
+        if self.engine.wants_transmit() && !self.is_queued {
+            self.is_queued = true;
+            timers.add_output(id);
+        }
+        if let Some(at) = self.engine.deadline().filter(|&at| at < self.timer) {
+            self.timer = at;
+            timers.add_timer(id, at);
+        }
+    }
+
+    /// Queues every segment that may leave now. The caller rings the doorbell, and then schedules.
+    #[inline(always)]
+    fn transmit(&mut self, now: u64, ring: &mut Ring) {
+        let Self { engine, stream, headers, key, .. } = self;
+        let mut sent = engine.snd_nxt();
+        engine.transmit(
+            now,
+            #[inline(always)]
+            |outgoing| {
+                sent = sent.later(outgoing.seq + outgoing.len as u32);
+                stream.publish_sent(sent);
+                let header_len = outgoing.write_header(headers.tcp_mut());
+                headers.set_ect(outgoing.ect);
+                let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
+                let frame = Frame {
+                    key: *key,
+                    ..headers.frame(header_len, payload, outgoing.segment_size)
+                };
+                // A frame that can never go counts as lost, which leads to a hand-back.
+                ring.send(&frame, Doorbell::Later) != Err(SendError::Full)
+            },
+        );
+        stream.publish_window_end(engine.window_edge());
+    }
+
+    /// Sends what it was put on the timer queue for.
+    pub(crate) fn send_pending(&mut self, id: SocketId, now: u64, cx: &mut Context) {
+        self.is_queued = false;
+        if let Some(ring) = cx.rings.ring(self.slot).filter(|_| self.departure.is_none()) {
+            self.transmit(now, ring);
+            self.schedule(id, &mut cx.timers);
+        }
+    }
+
+    /// Runs the timer that was set for `at`, unless an earlier one has replaced it.
+    pub(crate) fn expire(&mut self, socket: &mut Socket, at: u64, now: u64, cx: &mut Context) {
+        // Once the watcher has given it to the kernel, the peer's silence means nothing.
+        if self.departure.is_some() || self.stream.is_taken() {
+            return;
+        }
+        if at == self.upkeep.late_segment_at() {
+            self.collect_late_segment(socket, cx);
+        }
+        if at == self.timer && self.departure.is_none() {
+            let (id, timers) = (socket.id(), &mut cx.timers);
+            self.timer = NEVER;
+            match self.engine.handle_timeout(now) {
+                Some(Stall::TimedOut) => {
+                    return self.depart(id, Reason::Closing, Ending::TimedOut, timers);
+                }
+                Some(Stall::Retransmissions) => timers.add_hand_back(id, Reason::Stalled),
+                None => {}
+            }
+            self.schedule(id, timers);
+        }
+    }
+
+    /// The times of its entries in the timer queue that still count.
+    pub(crate) fn timers(&self) -> impl Iterator<Item = u64> {
+        [self.timer, self.upkeep.late_segment_at()].into_iter().filter(|&at| at != NEVER)
+    }
+}
+
+/// Puts received bytes in their place in the ring. Returns false if it cannot grow to hold them.
+#[inline]
+fn store(stream: &mut Stream, read: Seq, seq: Seq, bytes: &[u8]) -> bool {
+    let reach = (seq - read) as usize + bytes.len();
+    let fits = reach <= stream.receive_ring().capacity() || stream.reserve_receive(reach).is_ok();
+    if fits {
+        stream.receive_ring_mut().write(seq, bytes);
+    }
+    fits
+}

@@ -1,0 +1,384 @@
+//! What a process's stacks have in common.
+
+mod probe;
+
+use std::ffi::CString;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use crossbeam_utils::CachePadded;
+use shunt_handover::{Heartbeat, SharedArena};
+use shunt_settings::{Adopt, Role, Rules, Settings, Verdict};
+use shunt_stats::{Publisher, Reason};
+use shunt_sys::{Guard, Lock, Result, StaticRef};
+use zerocopy::FromZeros;
+
+use self::probe::DeviceProbe;
+use crate::Transport;
+use crate::carrier::datagram::parked;
+use crate::kernel::{Kernel, Linux, Privileges, Raised, Watch};
+use crate::rings::{OpenedRing, Wanted};
+use crate::share::Family;
+use crate::waiters::{Census, Findings};
+
+/// The most stacks in a process: one for each bit of a mask.
+pub const STACK_LIMIT: usize = 64;
+
+/// The settings, the published counters, the watcher, and whether adoption is allowed at all.
+pub struct Host {
+    settings: Settings,
+    /// Starts or wakes the service thread, and says whether it runs.
+    wake_service: Box<dyn Fn() -> bool + Send + Sync>,
+    /// Clears a descriptor's entry in the process's table. The caller holds the lock of its stack.
+    untrack: Box<dyn Fn(RawFd) + Send + Sync>,
+    publisher: StaticRef<Publisher>,
+    /// Where a socket counts until it is published.
+    spare_counters: &'static shunt_stats::Socket,
+    family: StaticRef<Family>,
+    heartbeat: StaticRef<Heartbeat>,
+    /// Requests for hand-back from this process's own `vfork` children.
+    requests: AtomicU32,
+    /// One more than the number of the reason for which adoption has stopped; 0 if it has not.
+    stopped: AtomicU8,
+    pauses: AtomicU32,
+    privileges: Privileges,
+    /// The stacks that have a socket for which another stack's thread waits, as a mask.
+    contested: AtomicU64,
+    /// Each stack writes its own at every poll.
+    poll_time: [CachePadded<AtomicU64>; STACK_LIMIT],
+    state: Lock<State>,
+    /// Whoever holds this lock takes no other of the host's.
+    watch: Lock<Watch>,
+    census: Census,
+}
+
+#[derive(Default)]
+struct State {
+    rules: Option<Rules>,
+    wanted: Vec<Wanted>,
+    device_probe: DeviceProbe,
+}
+
+/// Keeps the host locked across a `fork`.
+pub struct HostHold {
+    host: &'static Host,
+    state: Guard<'static, State>,
+    watch: Guard<'static, Watch>,
+    _census: Guard<'static, Findings>,
+}
+
+impl Host {
+    /// Opens nothing yet.
+    pub fn new(
+        settings: Settings,
+        wake_service: Box<dyn Fn() -> bool + Send + Sync>,
+        untrack: Box<dyn Fn(RawFd) + Send + Sync>,
+    ) -> Self {
+        Self {
+            settings,
+            wake_service,
+            untrack,
+            publisher: StaticRef::new(),
+            spare_counters: Box::leak(Box::new(FromZeros::new_zeroed())),
+            family: StaticRef::new(),
+            heartbeat: StaticRef::new(),
+            requests: AtomicU32::new(0),
+            stopped: AtomicU8::new(0),
+            pauses: AtomicU32::new(0),
+            privileges: Privileges::default(),
+            contested: AtomicU64::new(0),
+            poll_time: std::array::from_fn(|_| CachePadded::default()),
+            state: Lock::default(),
+            watch: Lock::default(),
+            census: Census::default(),
+        }
+    }
+
+    /// The settings.
+    #[inline]
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The process's own counters, once it has had a socket.
+    #[inline]
+    pub fn counters(&self) -> Option<&'static shunt_stats::Process> {
+        self.publisher.get().map(Publisher::process)
+    }
+
+    /// All of the process's counters, once it has had a socket.
+    #[inline]
+    pub fn published(&self) -> Option<&'static Publisher> {
+        self.publisher.get()
+    }
+
+    /// What shows the watcher that the process runs, once it has adopted a connection.
+    #[inline]
+    pub fn heartbeat(&self) -> Option<&'static Heartbeat> {
+        self.heartbeat.get()
+    }
+
+    /// Whether the watcher has given the kernel a connection that a stack still counts as adopted.
+    #[inline]
+    pub fn has_taken_streams(&self) -> bool {
+        self.heartbeat().is_some_and(Heartbeat::has_taken)
+    }
+
+    /// Makes the counters' file at first use.
+    pub(crate) fn publisher(&self) -> Option<&'static Publisher> {
+        self.publisher.get().or_else(|| {
+            let state = self.state.lock();
+            self.publisher.get().or_else(|| self.start_publishing(state.device_probe.problem()))
+        })
+    }
+
+    fn start_publishing(&self, status: &str) -> Option<&'static Publisher> {
+        let directory =
+            self.settings.stats_dir.as_deref().filter(|_| self.stopped() != Some(Reason::Exiting));
+        let publisher = Publisher::create(directory)
+            .inspect_err(|error| tracing::warn!("cannot keep counters: {error}"))
+            .ok()?;
+        publisher.set_status(status);
+        let listed = self.settings.vma_options.listed_sockets;
+        publisher.process().listed_sockets.set(listed.map_or(0, |most| u64::from(most) + 1));
+        if let Some(path) =
+            self.settings.stats_file.as_ref().map(|file| file.for_process(std::process::id()))
+            && let Err(error) = publisher.log_closed_sockets(&path)
+        {
+            tracing::warn!("SHUNT_STATS_FILE: cannot open {}: {error}", path.display());
+        }
+        Some(self.publisher.install(publisher))
+    }
+
+    /// Removes the counters' file.
+    pub fn unpublish(&self) {
+        self.publisher.get().inspect(|publisher| publisher.remove());
+    }
+
+    /// Sets the line that says why no device is in use.
+    pub fn set_status(&self, status: &str) {
+        self.published().inspect(|publisher| publisher.set_status(status));
+    }
+
+    /// The process is about to become `user`.
+    pub fn before_user_change(&self, user: u32) {
+        self.privileges.note_user(user);
+        if let Some(publisher) = self.publisher.get().filter(|_| user != u32::MAX) {
+            publisher.give_to(user);
+        }
+    }
+
+    /// What the rules, and failing them `default`, say of a socket in `role`.
+    pub(crate) fn decide(
+        &self,
+        role: Role,
+        local: Option<SocketAddr>,
+        remote: Option<SocketAddr>,
+        default: Adopt,
+    ) -> Adopt {
+        let known =
+            |address: Option<SocketAddr>| address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        match self.with_rules(|rules| rules.decide(role, known(local), known(remote))) {
+            Some(Verdict::Accelerate) => Adopt::Always,
+            Some(Verdict::Kernel) => Adopt::Never,
+            None => default,
+        }
+    }
+
+    /// Runs `work` on the rules, which are read at first use.
+    pub fn with_rules<T>(&self, work: impl FnOnce(&mut Rules) -> T) -> T {
+        work(self.state.lock().rules.get_or_insert_with(|| self.load_rules()))
+    }
+
+    fn load_rules(&self) -> Rules {
+        let executable = rustix::fs::readlink("/proc/self/exe", Vec::new()).unwrap_or_default();
+        let executable = executable.to_string_lossy();
+        let program = executable.rsplit('/').next().unwrap_or_default();
+        let rules = Rules::load(&self.settings, program).unwrap_or_else(|error| {
+            tracing::warn!("{error}; no rules apply");
+            Rules::new(program, self.settings.application_id.as_deref())
+        });
+        rules
+            .unmatched_id()
+            .inspect(|id| tracing::warn!("no group in the rules file has the application ID {id}"));
+        rules
+    }
+
+    /// Adopts nothing more, for the first reason given. An exit overrides any other.
+    pub fn stop(&self, reason: Reason) {
+        if reason == Reason::Exiting || self.stopped().is_none() {
+            self.stopped.store(reason as u8 + 1, SeqCst);
+        }
+    }
+
+    /// Undoes a [`stop`](Self::stop) for `reason`.
+    pub fn restart_after(&self, reason: Reason) {
+        let _ = self.stopped.compare_exchange(reason as u8 + 1, 0, SeqCst, SeqCst);
+    }
+
+    pub(crate) fn stopped(&self) -> Option<Reason> {
+        Reason::ALL.get(usize::from(self.stopped.load(SeqCst).checked_sub(1)?)).copied()
+    }
+
+    /// Adopts nothing until [`resume`](Self::resume).
+    pub fn pause(&self) {
+        self.pauses.fetch_add(1, SeqCst);
+    }
+
+    /// Allows adoption again, and forgets what was known of the devices.
+    pub fn resume(&self) {
+        let mut state = self.state.lock();
+        state.wanted.clear();
+        state.device_probe.expire();
+        // A pause that began before the host existed was never counted.
+        let _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
+    }
+
+    pub(crate) fn check_adopting(&self) -> Result<(), Reason> {
+        self.stopped()
+            .or((self.pauses.load(SeqCst) != 0).then_some(Reason::Namespace))
+            // A card would give a new rule the handle of one that the watcher has destroyed, and
+            // the hand-back that is still to come would destroy that again.
+            .or(self.has_taken_streams().then_some(Reason::Stopped))
+            .map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn request_hand_back(&self) {
+        self.requests.fetch_add(1, SeqCst);
+    }
+
+    /// Changes whenever a relative asks for sockets to be handed back.
+    pub fn hand_back_requests(&self) -> u32 {
+        self.requests
+            .load(SeqCst)
+            .wrapping_add(self.family.get().map_or(0, |family| family.requests().load(SeqCst)))
+    }
+
+    pub(crate) fn poll_time(&self, stack: u8) -> &AtomicU64 {
+        &self.poll_time[usize::from(stack)]
+    }
+
+    /// When the program last polled a stack, in microseconds of `CLOCK_MONOTONIC`.
+    pub fn last_polled(&self, stack: u8) -> u64 {
+        self.poll_time(stack).load(Relaxed)
+    }
+
+    /// The stacks, among `stacks`, whose sockets another stack's thread has waited for since this
+    /// was last asked.
+    pub fn take_contested(&self, stacks: u64) -> u64 {
+        self.contested.fetch_and(!stacks, Relaxed) & stacks
+    }
+
+    pub(crate) fn note_contested(&self, stack: u8) {
+        self.contested.fetch_or(1 << stack, Relaxed);
+    }
+
+    /// The watcher.
+    pub fn watch(&self) -> Guard<'_, Watch> {
+        self.watch.lock()
+    }
+
+    pub(crate) fn start_watcher(&self) -> Result<()> {
+        let path = self.publisher().and_then(Publisher::path);
+        let counters = path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
+        self.watch().start(counters.as_deref())
+    }
+
+    pub(crate) fn start_heartbeat(&self, arena: &SharedArena) -> Result<&'static Heartbeat> {
+        self.heartbeat()
+            .map_or_else(|| Heartbeat::new(arena).map(|it| self.heartbeat.install(it)), Ok)
+    }
+
+    /// What is known of waits that bypass libc.
+    pub fn census(&self) -> &Census {
+        &self.census
+    }
+
+    /// The process has given up root, but has the needed capabilities in its permitted set.
+    pub fn use_kept_capabilities(&self) {
+        self.privileges.note_kept();
+    }
+
+    pub(crate) fn raise(&self) -> Raised {
+        self.privileges.raise()
+    }
+
+    pub(crate) fn family(&self) -> Option<&'static Family> {
+        self.family.get().or_else(|| Some(self.family.install(Family::new()?)))
+    }
+
+    pub(crate) fn spare_counters(&self) -> &'static shunt_stats::Socket {
+        self.spare_counters
+    }
+
+    /// Starts or wakes the service thread. Fails if there can be none.
+    pub(crate) fn wake_service(&self) -> Result<(), Reason> {
+        (self.wake_service)().then_some(()).ok_or(Reason::NoResources)
+    }
+
+    pub(crate) fn untrack(&self, fd: RawFd) {
+        (self.untrack)(fd);
+    }
+
+    /// Leaves slow work for the service thread.
+    pub(crate) fn want(&self, wanted: Wanted) {
+        let queued = &mut self.state.lock().wanted;
+        if !queued.contains(&wanted) {
+            queued.push(wanted);
+        }
+    }
+
+    /// Opens one ring that a stack has asked for, with no lock held, and names that stack.
+    pub fn open_wanted_ring(&'static self) -> Option<(u8, OpenedRing)> {
+        self.open_wanted_with(&Linux::new(self))
+    }
+
+    pub(crate) fn open_wanted_with(&self, kernel: &dyn Kernel) -> Option<(u8, OpenedRing)> {
+        let wanted = self.state.lock().wanted.pop()?;
+        let _raised = self.raise();
+        Some((wanted.stack(), wanted.open(kernel, &self.settings)))
+    }
+
+    /// Whether some socket's unread datagrams wait for a new holder.
+    pub fn has_parked_datagrams(&self) -> bool {
+        self.settings.stats_dir.as_deref().is_some_and(parked::any_is_parked)
+    }
+
+    /// What kind of socket `fd` is, if another process has left unread datagrams for it.
+    pub fn parked_transport(&self, fd: BorrowedFd<'_>) -> Option<Transport> {
+        let transport = self.has_parked_datagrams().then(|| Transport::ask(fd))??;
+        self.find_parked(Some(fd).filter(|_| !transport.is_tcp())?).map(|_| transport)
+    }
+
+    pub(crate) fn find_parked(&self, fd: BorrowedFd<'_>) -> Option<Box<parked::Parked>> {
+        parked::Parked::find(self.settings.stats_dir.as_deref()?, fd).ok().map(Box::new)
+    }
+
+    /// Removes what was parked for sockets that have closed since.
+    pub fn sweep_parked_datagrams(&self) {
+        self.settings.stats_dir.as_deref().inspect(|folder| parked::sweep_own_namespace(folder));
+    }
+
+    /// Keeps it locked until a `fork` is over.
+    pub fn hold(&'static self) -> HostHold {
+        let (state, watch) = (self.state.lock(), self.watch.lock());
+        HostHold { host: self, state, watch, _census: self.census.state().lock() }
+    }
+}
+
+impl HostHold {
+    /// Forgets what is the parent's, in a forked child.
+    pub fn reset_after_fork(&mut self) {
+        self.host.publisher.set(None);
+        self.host.heartbeat.set(None);
+        self.host.restart_after(Reason::Exiting);
+        self.host.state.forget_waiters();
+        self.host.watch.forget_waiters();
+        self.host.census.state().forget_waiters();
+        self.state.wanted.clear();
+        self.watch.reset_after_fork();
+    }
+}

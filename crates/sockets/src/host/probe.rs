@@ -1,0 +1,164 @@
+//! Whether this process can use any device, and telling the user once if it cannot.
+
+use shunt_netlink::{Link, Netlink};
+use shunt_ring::Backend;
+use shunt_settings::{Adopt, DeviceChoice, Settings};
+use shunt_stats::Reason;
+use shunt_sys::Clock;
+
+use crate::{Host, SECOND};
+
+/// An interface may appear after the program has started.
+const FAILURE_LIFETIME: u64 = SECOND;
+const LONGEST_MAPS: usize = 64 << 20;
+
+type Finding = Result<Vec<Link>, (Reason, String)>;
+
+#[derive(Default)]
+pub(crate) struct DeviceProbe {
+    /// The interfaces worth trying, and when they were looked for.
+    found: Option<(Result<Vec<Link>, Reason>, u64)>,
+    problem: String,
+    announced: bool,
+    no_io_uring_until: u64,
+}
+
+impl DeviceProbe {
+    pub(crate) fn problem(&self) -> &str {
+        &self.problem
+    }
+
+    pub(crate) fn expire(&mut self) {
+        self.found = None;
+    }
+}
+
+impl Host {
+    /// Looks for devices if that has not been done, and says so if there is none. Returns whether
+    /// it has ever had to.
+    pub fn probe_devices(&self) -> bool {
+        if self.state.lock().device_probe.found.is_none() && self.settings().adopt != Adopt::Never {
+            let _ = self.usable_links();
+        }
+        self.state.lock().device_probe.announced
+    }
+
+    /// Another process has already said that there is no device.
+    pub fn stay_quiet_about_devices(&self) {
+        self.state.lock().device_probe.announced = true;
+    }
+
+    /// Opens a device just to see that one opens. If none does, says why and returns false.
+    pub fn prove_device(&self) -> bool {
+        let problem = match self.find_links() {
+            Ok(links) => {
+                let failure = |link| Some(Backend::open(link, self.settings()).err()?.to_string());
+                let Some(failures) = links.iter().map(failure).collect::<Option<Vec<_>>>() else {
+                    return true;
+                };
+                failures.join("; ")
+            }
+            Err((_, problem)) => problem,
+        };
+        tracing::error!("not starting, because SHUNT_STRICT is set: {problem}");
+        false
+    }
+
+    /// The interfaces on which a device is worth trying.
+    pub(crate) fn usable_links(&self) -> Result<Vec<Link>, Reason> {
+        let now = Clock::exact();
+        if let Some((found, at)) = &self.state.lock().device_probe.found
+            && (found.is_ok() || now.saturating_sub(*at) < FAILURE_LIFETIME)
+        {
+            return found.clone();
+        }
+        let found = self.find_links().map_err(|(reason, problem)| {
+            self.report(problem);
+            reason
+        });
+        self.state.lock().device_probe.found = Some((found.clone(), now));
+        found
+    }
+
+    /// Records why traffic stays on the kernel. Only the first such problem is printed.
+    pub(crate) fn report(&self, problem: String) {
+        self.set_status(&problem);
+        let device_probe = &mut self.state.lock().device_probe;
+        if !std::mem::replace(&mut device_probe.announced, true) {
+            tracing::warn!("running on the kernel: {problem}");
+        }
+        device_probe.problem = problem;
+    }
+
+    pub(crate) fn report_success(&self) {
+        self.set_status("");
+        self.state.lock().device_probe.problem.clear();
+    }
+
+    /// io_uring can be set up without libc, and would then use an adopted socket behind Shunt's back.
+    /// Only adoption at once is at risk: otherwise the socket has been seen to use ordinary calls.
+    pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
+        const RING: &[u8] = b"[io_uring]";
+        let now = Clock::exact();
+        if now < self.state.lock().device_probe.no_io_uring_until {
+            return Ok(());
+        }
+        let maps = shunt_sys::file::read("/proc/self/maps", LONGEST_MAPS).unwrap_or_default();
+        if maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(RING)) {
+            return Err(Reason::AsyncIo);
+        }
+        // Spends at most a twentieth of the time on looking.
+        self.state.lock().device_probe.no_io_uring_until = now + 20 * (Clock::exact() - now);
+        Ok(())
+    }
+
+    fn find_links(&self) -> Finding {
+        let settings = self.settings();
+        let no_device = |problem| (Reason::NoDevice, problem);
+        let mut links =
+            Netlink::open().and_then(|mut netlink| netlink.links()).map_err(|error| {
+                no_device(format!(
+                    "cannot list the network interfaces ({error}); allow AF_NETLINK sockets"
+                ))
+            })?;
+        if !settings.interfaces.is_empty() {
+            links.retain(|link| settings.interfaces.contains(&link.name));
+        }
+        let (usable, unusable): (Vec<_>, Vec<_>) =
+            links.into_iter().partition(|link| is_usable(link, settings));
+        if usable.is_empty() {
+            return Err(no_device(explain_absence(&unusable, settings)));
+        }
+        self.privileges.check().map(|()| usable)
+    }
+}
+
+fn is_usable(link: &Link, settings: &Settings) -> bool {
+    match settings.device {
+        // Naming an interface does not give it a card.
+        DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
+            Backend::eligible(link, settings) && Backend::has_card(link)
+        }
+        _ => Backend::eligible(link, settings),
+    }
+}
+
+fn explain_absence(unusable: &[Link], settings: &Settings) -> String {
+    let device = settings.device;
+    if settings.interfaces.is_empty() {
+        let lack = match device {
+            DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
+                "no interface has an RDMA card".into()
+            }
+            _ => format!("the {device} device needs an interface"),
+        };
+        return format!("{lack}; name the one to accelerate with --interface or SHUNT_INTERFACES");
+    }
+    match unusable.iter().find_map(|link| Backend::open(link, settings).err()) {
+        Some(error) => format!("cannot use device {device} on {error}"),
+        None => format!(
+            "there is no interface {}; `ip link` lists the names for SHUNT_INTERFACES",
+            settings.interfaces.join(" or ")
+        ),
+    }
+}

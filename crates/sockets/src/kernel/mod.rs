@@ -1,0 +1,130 @@
+//! What a stack asks of Linux that takes privileges or a real network.
+//!
+//! These calls are cold, so they go through a trait object, and unit tests put a fake in its place.
+//! Ordinary calls on the program's own descriptors, which any user may make, are made directly.
+
+mod linux;
+mod privileges;
+mod replay;
+mod watch;
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
+use shunt_device::{FlowKey, Protocol};
+use shunt_handover::{Failure, LateSegment, Origin, Outlook, Refusal, SocketInfo, Stream};
+use shunt_netlink::{Change, IpoibAddress, Link, Mac, Policy, Route, RouteQuery};
+use shunt_ring::Backend;
+use shunt_stats::Reason;
+use shunt_sys::{HiddenFd, Result};
+use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
+
+pub(crate) use self::linux::Linux;
+pub use self::privileges::NEEDED_CAPABILITIES;
+pub(crate) use self::privileges::{Privileges, Raised};
+pub(crate) use self::replay::{Replay, namespace_of};
+pub use self::watch::Watch;
+use crate::rings::RingSlot;
+
+/// A device, and why it is not the one that was wanted.
+pub(crate) type Chosen = (Backend, Option<String>);
+
+/// What a rebuilt socket is shown before it runs again.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Missed<'a> {
+    /// Bytes that the engine held behind a gap.
+    Held(SeqRange),
+    Fin(Seq),
+    Reset(Seq),
+    /// An IP packet that arrived after the engine had stopped.
+    Packet(&'a [u8]),
+}
+
+/// One stack's view of the kernel.
+pub(crate) trait Kernel: Send {
+    /// Connects to the calling thread's network namespace. The descriptor is readable whenever
+    /// there are [changes](Self::take_changes).
+    fn open(&mut self) -> Result<BorrowedFd<'_>, Reason>;
+    fn close(&mut self);
+    /// Whether the socket belongs to the namespace that is open.
+    fn is_home_of(&self, fd: BorrowedFd<'_>) -> bool;
+    fn take_changes(&mut self, report: &mut dyn FnMut(Change));
+    /// Whether joining a group counts as a change, as it does on newer kernels.
+    fn announces_joins(&self) -> bool;
+    /// The firewall's policy, and whether that is only a cautious guess.
+    fn policy(&mut self) -> (Policy, bool);
+    /// Whether connection tracking translates the flow's addresses, or will not say.
+    fn translates(&mut self, protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> bool;
+
+    /// The interfaces on which a device is worth trying.
+    fn usable_links(&self) -> Result<Vec<Link>, Reason>;
+    /// Opens a device that can hold about `backlog` bytes of datagrams.
+    fn open_device(&self, link: &Link, backlog: usize) -> Result<Chosen, Reason>;
+    fn link(&mut self, interface: u32) -> Result<Link>;
+    /// The interface with that index, or else the one that `query` leads to.
+    fn egress_link(&mut self, interface: Option<u32>, query: &RouteQuery) -> Result<Link>;
+    fn addresses(&mut self, interface: u32) -> Vec<IpAddr>;
+    fn route(&mut self, query: &RouteQuery) -> Result<Route>;
+    fn neighbour(&mut self, interface: u32, address: IpAddr) -> Option<Mac>;
+    fn ipoib_neighbour(&mut self, interface: u32, address: IpAddr) -> Option<IpoibAddress>;
+    /// Has the kernel keep checking a neighbour, as it would if it sent to it.
+    fn use_neighbour(&mut self, interface: u32, address: IpAddr);
+
+    fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;
+    fn peer_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;
+    /// The inode of the socket that would now get a datagram of this flow.
+    fn udp_receiver(&mut self, from: SocketAddr, to: SocketAddr, interface: u32) -> Option<u64>;
+    /// Delivers an IP packet as if it had arrived on `interface`. If `segment_size` is not 0, the
+    /// packet holds several payloads of that size.
+    fn inject(&mut self, packet: &mut [u8], segment_size: usize, interface: u32);
+    /// Whether an injected segment has been seen to pass the firewall.
+    fn injection_works(&self) -> bool;
+
+    /// Checks that a connection could be adopted and handed back.
+    fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<SocketInfo, Refusal>;
+    /// A blank stream for `fd`. The watcher now knows of it, and of `slot`'s flow rules.
+    fn guard(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        origin: Origin,
+        slot: &mut RingSlot,
+    ) -> Result<Stream, Reason>;
+    /// Moves a connection, whose `flow` is steered to `slot`, out of its socket and into `stream`.
+    /// Returns its state and the time of that.
+    fn freeze(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        socket: (&SocketInfo, Origin),
+        stream: &mut Stream,
+        steered: (&FlowKey, &mut RingSlot),
+    ) -> Result<(Snapshot, u64), Refusal>;
+    /// Moves what has landed in a socket since it froze into its stream.
+    fn collect_late(&mut self, fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<LateSegment>;
+    /// The engine's options, as a frozen socket stores them.
+    fn stored_options(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Option<Options>;
+    /// Rebuilds the connection in its socket, which stays silent until [`resume`](Self::resume).
+    fn restore(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        stream: &mut Stream,
+        outlook: Outlook,
+    ) -> Result<(), Failure>;
+    /// A replay that fails costs only the peer's retransmission.
+    fn replay(&mut self, fd: BorrowedFd<'_>, stream: &Stream, missed: Missed<'_>);
+    fn resume(&mut self, fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Failure>;
+    /// Has the watcher go on trying a hand-back that has failed.
+    fn delegate(&mut self, fd: BorrowedFd<'_>, stream: &mut Stream, outlook: Outlook)
+    -> Result<()>;
+    fn reset(&mut self, fd: BorrowedFd<'_>, stream: &Stream);
+
+    /// The watcher's process ID after a check that it still runs, or 0.
+    fn live_watcher(&mut self) -> i32;
+    /// Returns once the watcher no longer holds the streams' sockets open.
+    fn release(&mut self, streams: &[Stream]);
+    /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
+    fn fetch_socket(&mut self, stream: &Stream) -> Result<HiddenFd>;
+    /// Has the watcher take the filter off a UDP socket if this process dies. Returns its ID.
+    fn guard_filter(&mut self, fd: BorrowedFd<'_>, inode: u64) -> Option<i32>;
+    /// Returns once the watcher no longer holds that socket open.
+    fn release_filter(&mut self, inode: u64);
+}

@@ -1,0 +1,147 @@
+//! The process's watcher, and the memory that it shares with it.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+use shunt_device::{Device, FlowKey};
+use shunt_handover::{Command, Origin, PASSED_FD, Program, SharedArena, Stream, Watcher};
+use shunt_sys::{Errno, HiddenFd, Result};
+
+use crate::Host;
+use crate::rings::RingSlot;
+
+#[cfg(target_arch = "x86_64")]
+const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
+#[cfg(target_arch = "aarch64")]
+const LOADER: &CStr = c"/lib/ld-linux-aarch64.so.1";
+
+/// The watcher, once it runs, and what it takes to start one.
+#[derive(Default)]
+pub struct Watch {
+    /// This library, which the loader runs as the watcher program.
+    library: Option<PathBuf>,
+    library_file: Option<HiddenFd>,
+    /// It outlives any one watcher, so that no two streams ever have the same place.
+    shared_arena: Option<SharedArena>,
+    watcher: Option<Watcher>,
+}
+
+impl Watch {
+    pub(crate) fn reset_after_fork(&mut self) {
+        std::mem::forget((self.library_file.take(), self.shared_arena.take(), self.watcher.take()));
+    }
+
+    /// Tells it where `libshunt.so` is.
+    pub fn set_library(&mut self, path: PathBuf) {
+        self.library = Some(path);
+    }
+
+    /// Opens the library now, since another user may not be able to reach it.
+    pub fn open_library(&mut self) -> Result<()> {
+        if self.library_file.is_none() {
+            let file = rustix::fs::open(
+                self.library.as_ref().ok_or(Errno::NOENT)?,
+                OFlags::RDONLY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            self.library_file = Some(HiddenFd::new(file)?);
+        }
+        Ok(())
+    }
+
+    /// Starts the watcher, unless it runs.
+    pub(crate) fn start(&mut self, remove_at_end: Option<&CStr>) -> Result<()> {
+        if self.watcher.is_some() {
+            return Ok(());
+        }
+        self.open_library()?;
+        let shared_arena = self.shared_arena.take().map_or_else(SharedArena::new, Ok)?;
+        let library =
+            CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
+        let passed = self.library_file.as_ref().map(AsFd::as_fd);
+        let command = Command {
+            program: Program::Path(LOADER),
+            argv: &[c"shunt-watcher", &library],
+            passed,
+            remove_at_end,
+        };
+        let watcher = Watcher::spawn(&command, &shared_arena);
+        self.shared_arena = Some(shared_arena);
+        self.watcher = Some(watcher?);
+        Ok(())
+    }
+
+    /// Lets the watcher end. No socket may be adopted.
+    pub fn dismiss(&mut self) {
+        self.watcher.take().into_iter().for_each(Watcher::dismiss);
+    }
+
+    /// The watcher's process ID, or 0.
+    pub fn pid(&self) -> i32 {
+        self.watcher.as_ref().map_or(0, |watcher| watcher.pid().as_raw_nonzero().get())
+    }
+
+    /// As [`pid`](Self::pid), after checking that it still runs.
+    pub(super) fn live_pid(&mut self) -> i32 {
+        if self.watcher.take_if(|watcher| !watcher.alive()).is_some() {
+            tracing::warn!(
+                "the watcher has died, so connections return to the kernel until another runs"
+            );
+        }
+        self.pid()
+    }
+
+    pub(super) fn watcher(&mut self) -> Result<&mut Watcher> {
+        self.watcher.as_mut().ok_or(Errno::PIPE)
+    }
+
+    pub(crate) fn is_short_of_buffers(&self) -> bool {
+        self.shared_arena.as_ref().is_some_and(SharedArena::is_short)
+    }
+
+    pub(super) fn guard(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        origin: Origin,
+        slot: &mut RingSlot,
+    ) -> Result<Stream> {
+        let pid = self.pid();
+        let (arena, watcher) =
+            self.shared_arena.as_ref().zip(self.watcher.as_mut()).ok_or(Errno::PIPE)?;
+        watcher.check_can_hand_back(fd, origin)?;
+        if slot.watcher() != pid {
+            watcher.hold_keep_alives(slot.id(), &slot.ring.device().keep_alive_fds())?;
+            slot.set_watcher(pid);
+        }
+        let stream = arena.check_room().and_then(|()| arena.stream())?;
+        watcher.guard(&stream, fd).map(|()| stream)
+    }
+
+    /// Lets the watcher give the kernel a newly frozen connection if the process is stopped.
+    pub(super) fn offer(
+        &self,
+        stream: &Stream,
+        flow: &FlowKey,
+        slot: &mut RingSlot,
+        host: &Host,
+    ) -> Result<()> {
+        let (arena, watcher) =
+            self.shared_arena.as_ref().zip(self.watcher.as_ref()).ok_or(Errno::PIPE)?;
+        let (id, device) = (slot.id(), &*slot.ring.device());
+        let rules = device.rule_handles(flow).into_iter().filter_map(|(holder, handle)| {
+            let fds = device.keep_alive_fds();
+            Some((fds.iter().position(|fd| fd.as_raw_fd() == holder.as_raw_fd())?, handle))
+        });
+        watcher.offer(stream, host.start_heartbeat(arena)?, id, rules)
+    }
+
+    /// `slot` is closing, so the watcher must not keep its flow rules alive.
+    pub(crate) fn release_ring(&mut self, slot: &RingSlot) {
+        if let Some(watcher) = self.watcher.as_mut().filter(|_| slot.watcher() != 0) {
+            // A watcher that is gone holds nothing.
+            let _ = watcher.drop_keep_alives(slot.id());
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! Who is told when an adopted socket becomes ready: epoll sets, and sleeping threads.
+
+mod set;
+mod sleep;
+mod subscribers;
+
+pub use self::set::{EpollSet, SetHold};
+pub use self::sleep::{SleepList, Waker, poll_now};
+pub(crate) use self::sleep::{Sleepers, kernel_events};
+pub(crate) use self::subscribers::{Change, ReadyLists, Subscribers};
+
+pub(crate) const READABLE: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+pub(crate) const WRITABLE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+pub(crate) const FAILED: u32 = (libc::EPOLLERR | libc::EPOLLHUP) as u32;
+pub(crate) const SHUT_DOWN: u32 = libc::POLLRDHUP as u32;

@@ -1,0 +1,321 @@
+//! One of the program's epoll sets. The kernel keeps its ordinary members; the stacks keep the rest.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+
+use libc::epoll_event;
+use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
+
+use crate::share::Share;
+use crate::{Identity, Inheritance, Sharing, Waker};
+
+/// It has had a tracked socket, so waits go through Shunt.
+const HAS_SOCKETS: u8 = 1;
+/// The program has waited on it through libc.
+const WAITED_ON: u8 = 2;
+
+const F_SETSIG: usize = 10;
+const F_GETSIG: usize = 11;
+/// All epoll sets have one inode, so a tracked one is known by the signal that `O_ASYNC` would send.
+/// An epoll set sends none, and every new file has 0 there.
+const MARK: usize = libc::SIGIO as usize;
+
+/// Whose turn it is when more is ready than a caller has room for.
+#[derive(Debug, Default)]
+pub struct Turns {
+    /// Events that adopted sockets may deliver before the kernel is asked again.
+    pub owed_to_adopted: AtomicUsize,
+    /// Events that the kernel has delivered in its present turn.
+    pub served_from_kernel: AtomicUsize,
+    first_stack: AtomicU32,
+}
+
+/// An epoll set. It is never freed, but [`reset`](Self::reset) for another.
+#[derive(Debug, Default)]
+pub struct EpollSet {
+    index: usize,
+    /// The stacks in which a member has been adopted.
+    stacks: AtomicU64,
+    /// [`HAS_SOCKETS`] and [`WAITED_ON`], in one byte so that a wait tests both at once.
+    history: AtomicU8,
+    /// Threads in a plain kernel wait, who would miss an adopted member.
+    kernel_waiters: AtomicU32,
+    /// Something out of Shunt's sight may wait on it.
+    exposed: AtomicBool,
+    shared: AtomicBool,
+    unclaimed: AtomicBool,
+    has_sleepers: AtomicBool,
+    tripwire: Tripwire,
+    /// The state of fair merging.
+    pub turns: Turns,
+    inner: Lock<Inner>,
+}
+
+#[derive(Debug, Default)]
+struct Inner {
+    descriptors: Vec<RawFd>,
+    sleepers: Vec<&'static Waker>,
+    share: Option<Share>,
+}
+
+/// Keeps a set locked across a `fork`.
+pub struct SetHold {
+    set: &'static EpollSet,
+    inner: Guard<'static, Inner>,
+}
+
+impl EpollSet {
+    /// A set without descriptors, which is the process's `index`th.
+    pub fn new(index: usize) -> Self {
+        Self { index, ..Self::default() }
+    }
+
+    /// Its place among the process's sets.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The stacks that may hold adopted members, as a mask.
+    #[inline]
+    pub fn stacks(&self) -> u64 {
+        self.stacks.load(SeqCst)
+    }
+
+    /// Picks some of `stacks` to come after the others, differently each time.
+    pub fn rotate(&self, stacks: u64) -> u64 {
+        let skipped = self.turns.first_stack.fetch_add(1, Relaxed) % stacks.count_ones().max(1);
+        stacks & !(0..skipped).fold(stacks, |rest, _| rest & (rest - 1))
+    }
+
+    /// Marks the new set behind `fd` as a tracked one.
+    pub fn mark(fd: RawFd) -> Result<()> {
+        // SAFETY: it takes no pointer.
+        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_SETSIG, MARK]) }.map(drop)
+    }
+
+    /// Whether `fd` names a tracked set. It does not once it has been closed without libc.
+    pub fn is_marked(fd: RawFd) -> bool {
+        // SAFETY: it takes no pointer.
+        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_GETSIG]) == Ok(MARK) }
+    }
+
+    /// The descriptors that name it.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        self.inner.lock().descriptors.clone()
+    }
+
+    /// `fd` now names it.
+    pub fn add_descriptor(&self, fd: RawFd) {
+        self.inner.lock().descriptors.push(fd);
+    }
+
+    /// `fd` no longer names it. Returns whether that was the last.
+    pub fn remove_descriptor(&self, fd: RawFd) -> bool {
+        let mut inner = self.inner.lock();
+        inner.descriptors.retain(|&other| other != fd);
+        inner.descriptors.is_empty()
+    }
+
+    /// Makes a closed set as good as new.
+    pub fn reset(&self) {
+        let mut inner = self.inner.lock();
+        self.tripwire.disarm();
+        if let Some(mut share) = inner.share.take() {
+            share.leave();
+        }
+        self.stacks.store(0, SeqCst);
+        self.history.store(0, SeqCst);
+        for flag in [&self.exposed, &self.shared, &self.unclaimed] {
+            flag.store(false, SeqCst);
+        }
+    }
+
+    /// Returns true if the caller should wait in the kernel, and then call `leave_kernel`.
+    #[inline]
+    pub fn enter_kernel(&self) -> bool {
+        let history = self.history.load(Relaxed);
+        if history == HAS_SOCKETS | WAITED_ON {
+            return false;
+        }
+        if history & WAITED_ON == 0 {
+            self.history.fetch_or(WAITED_ON, SeqCst);
+        }
+        self.kernel_waiters.fetch_add(1, SeqCst);
+        let plain = self.history.load(SeqCst) & HAS_SOCKETS == 0;
+        if !plain {
+            self.leave_kernel();
+        }
+        plain
+    }
+
+    /// Whether the program has waited on it through libc.
+    #[inline]
+    pub fn is_waited_on(&self) -> bool {
+        self.history.load(Relaxed) & WAITED_ON != 0
+    }
+
+    /// Ends a wait in the kernel.
+    #[inline]
+    pub fn leave_kernel(&self) {
+        self.kernel_waiters.fetch_sub(1, SeqCst);
+    }
+
+    /// Whether the kernel is worth asking. Reads memory only.
+    #[inline]
+    pub fn may_have_kernel_events(&self) -> bool {
+        self.tripwire.tripped()
+    }
+
+    /// Takes the events of the kernel's members, through `fd`, without waiting.
+    pub fn collect(&self, fd: RawFd, events: &mut [MaybeUninit<epoll_event>]) -> Result<usize> {
+        let arguments = [fd as usize, events.as_mut_ptr() as usize, events.len(), 0, 0, 0];
+        // SAFETY: the kernel writes at most that many events.
+        let count = unsafe { raw::syscall(libc::SYS_epoll_pwait, arguments) }?;
+        if count == 0 && self.stacks() != 0 {
+            let inner = self.inner.lock();
+            if inner.descriptors.contains(&fd) {
+                // Unarmed, it only costs a system call at each look.
+                let _ = self.tripwire.arm(raw::program_fd(fd));
+            }
+        }
+        Ok(count)
+    }
+
+    /// Has `waker` woken when an adopted member becomes ready.
+    pub fn enlist(&self, waker: &'static Waker) {
+        self.inner.lock().sleepers.push(waker);
+        self.has_sleepers.store(true, SeqCst);
+    }
+
+    /// Undoes [`enlist`](Self::enlist).
+    pub fn delist(&self, waker: &'static Waker) {
+        let mut inner = self.inner.lock();
+        inner.sleepers.retain(|other| !ptr::eq(*other, waker));
+        self.has_sleepers.store(!inner.sleepers.is_empty(), SeqCst);
+    }
+
+    /// Keeps its members on the kernel from now on. Returns whether that is news.
+    pub fn expose(&self) -> bool {
+        !self.exposed.swap(true, SeqCst)
+    }
+
+    /// Whether something out of Shunt's sight may wait on it.
+    pub fn is_exposed(&self) -> bool {
+        self.exposed.load(SeqCst)
+    }
+
+    /// Counts this process as a user of a set that it inherited.
+    pub fn claim(&self) {
+        self.inner.lock().share.iter_mut().for_each(Share::join);
+        self.unclaimed.store(false, SeqCst);
+    }
+
+    /// Whether [`claim`](Self::claim) has anything to do.
+    #[inline]
+    pub fn is_unclaimed(&self) -> bool {
+        self.unclaimed.load(Relaxed)
+    }
+
+    /// The process is about to end or exec.
+    pub fn release_all(&self) {
+        if !self.exposed.load(SeqCst) {
+            self.inner.lock().share.iter_mut().for_each(Share::leave);
+            self.unclaimed.store(true, SeqCst);
+        }
+    }
+
+    /// Gives it a shared record, and keeps it locked until the `fork` is over.
+    pub fn share(&'static self, sharing: &mut Sharing) -> SetHold {
+        SetHold { set: self, inner: self.with_record(sharing) }
+    }
+
+    /// Processes that start from `since` on may inherit it. Its members must then be handed back.
+    pub fn bequeath(&self, since: u64, sharing: &mut Sharing) {
+        self.with_record(sharing).share.as_ref().inspect(|share| share.bequeath(since));
+    }
+
+    /// As [`bequeath`](Self::bequeath), if it has a record.
+    pub fn renew_inheritance(&self, since: u64) {
+        self.inner.lock().share.as_ref().inspect(|share| share.bequeath(since));
+    }
+
+    /// What to look for, if a spawned program may hold it.
+    pub fn inheritance(&self) -> Option<Inheritance> {
+        let inner = self.inner.lock();
+        Inheritance::of(inner.share.as_ref()?, || {
+            Some(Identity::Set { fd: *inner.descriptors.first()? })
+        })
+    }
+
+    /// A set that can get no record never counts as private.
+    fn with_record(&self, sharing: &mut Sharing) -> Guard<'_, Inner> {
+        let mut inner = self.inner.lock();
+        if inner.share.is_none() && !inner.descriptors.is_empty() {
+            inner.share = sharing.record();
+            inner.share.iter_mut().filter(|_| !sharing.parent_is_leaving()).for_each(Share::join);
+            self.shared.store(true, SeqCst);
+        }
+        inner
+    }
+
+    /// A descriptor that still names it, or else -1.
+    pub(crate) fn fd(&self) -> RawFd {
+        self.inner.lock().descriptors.iter().copied().find(|&fd| Self::is_marked(fd)).unwrap_or(-1)
+    }
+
+    /// A tracked socket is joining it.
+    #[inline]
+    pub(crate) fn note_socket(&self) {
+        if self.history.load(Relaxed) & HAS_SOCKETS == 0 {
+            self.history.fetch_or(HAS_SOCKETS, SeqCst);
+        }
+    }
+
+    /// A member is adopted in `stack`.
+    #[inline]
+    pub(crate) fn note_stack(&self, stack: u8) {
+        if self.stacks() & 1 << stack == 0 {
+            self.stacks.fetch_or(1 << stack, SeqCst);
+            self.wake();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_kernel_waiters(&self) -> bool {
+        self.kernel_waiters.load(SeqCst) != 0
+    }
+
+    /// Whether only this process waits on it, and only through Shunt.
+    #[inline]
+    pub(crate) fn is_private(&self) -> bool {
+        !self.exposed.load(SeqCst)
+            && (!self.shared.load(SeqCst)
+                || self.inner.lock().share.as_ref().is_some_and(Share::is_sole_user))
+    }
+
+    #[inline]
+    pub(crate) fn wake(&self) {
+        if self.has_sleepers.load(SeqCst) {
+            self.inner.lock().sleepers.iter().for_each(|sleeper| sleeper.wake());
+        }
+    }
+}
+
+impl SetHold {
+    /// Forgets the parent's part in the set, in a forked child.
+    pub fn reset_after_fork(&mut self) {
+        let set = self.set;
+        self.inner.sleepers.clear();
+        self.inner.share.iter_mut().for_each(Share::reset_after_fork);
+        set.inner.forget_waiters();
+        set.tripwire.forget();
+        set.stacks.store(0, SeqCst);
+        set.kernel_waiters.store(0, SeqCst);
+        set.has_sleepers.store(false, SeqCst);
+        set.unclaimed.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,336 @@
+//! A socket's entries in epoll sets, the threads asleep on it, and each set's list of ready sockets.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, RawFd};
+use std::{mem, ptr};
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::event::{EventfdFlags, eventfd};
+use shunt_sys::{Errno, HiddenFd, Result, raw};
+use smallvec::SmallVec;
+
+use super::{EpollSet, FAILED, WRITABLE, Waker};
+use crate::SocketId;
+
+const EDGE: u32 = libc::EPOLLET as u32;
+const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+/// Flags whose rules are left to the kernel.
+const UNUSUAL: u32 = (libc::EPOLLEXCLUSIVE | libc::EPOLLWAKEUP) as u32;
+
+/// The arguments of one `epoll_ctl`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Change {
+    pub(crate) set: &'static EpollSet,
+    pub(crate) operation: i32,
+    pub(crate) fd: RawFd,
+    pub(crate) events: u32,
+    pub(crate) data: u64,
+}
+
+impl Change {
+    /// Whether the entry would have a waiter that only the kernel can wake.
+    pub(crate) fn needs_kernel(&self) -> bool {
+        self.events & UNUSUAL != 0 || self.set.has_kernel_waiters() || self.set.is_exposed()
+    }
+}
+
+/// One entry, which the kernel keys by the socket and the descriptor that it was added with.
+#[derive(Debug)]
+struct Interest {
+    set: &'static EpollSet,
+    fd: RawFd,
+    events: u32,
+    data: u64,
+    /// Tells it from an earlier entry that a ready list may still name.
+    serial: u32,
+    queued: bool,
+    /// A one-shot entry that Shunt reported. The kernel cannot be given one in that state, so it
+    /// stays out of the kernel's set until it is armed again.
+    spent: bool,
+}
+
+impl Interest {
+    /// Whether it may have fired in the kernel, which does not say.
+    fn may_have_fired(&self) -> bool {
+        self.events & ONE_SHOT != 0 && !self.spent
+    }
+
+    /// Has the kernel's set report this entry as readable while `marker` is.
+    fn mark(&self, marker: &HiddenFd) {
+        self.unmark(marker);
+        if !self.spent {
+            // It fails only where the entry itself could not be made.
+            let _ = self.control(EPOLL_CTL_ADD, marker.as_raw_fd(), self.events & !WRITABLE);
+        }
+    }
+
+    fn unmark(&self, marker: &HiddenFd) {
+        // It fails if the marker is not there.
+        let _ = self.control(EPOLL_CTL_DEL, marker.as_raw_fd(), 0);
+    }
+
+    fn tell_kernel(&self, operation: i32) -> Result<usize> {
+        self.control(operation, self.fd, self.events)
+    }
+
+    fn control(&self, operation: i32, fd: RawFd, events: u32) -> Result<usize> {
+        let event = epoll_event { events, u64: self.data };
+        let arguments =
+            [self.set.fd() as usize, operation as usize, fd as usize, &raw const event as usize];
+        // SAFETY: the kernel only reads the event.
+        unsafe { raw::syscall(libc::SYS_epoll_ctl, arguments) }
+    }
+}
+
+/// For each set, one stack's adopted members that may be ready, each with its entry's serial.
+#[derive(Debug)]
+pub(crate) struct ReadyLists {
+    lists: Vec<VecDeque<(SocketId, u32)>>,
+    serial: u32,
+    stack: u8,
+}
+
+impl ReadyLists {
+    pub(crate) fn new(stack: u8) -> Self {
+        Self { lists: Vec::new(), serial: 0, stack }
+    }
+
+    #[inline]
+    pub(crate) fn of(&mut self, set: &EpollSet) -> &mut VecDeque<(SocketId, u32)> {
+        if set.index() >= self.lists.len() {
+            self.lists.resize_with(set.index() + 1, VecDeque::new);
+        }
+        &mut self.lists[set.index()]
+    }
+
+    #[inline]
+    fn offer(&mut self, id: SocketId, interest: &mut Interest, events: u32) {
+        if (interest.events | FAILED) & events != 0 && !interest.queued && !interest.spent {
+            interest.queued = true;
+            self.of(interest.set).push_back((id, interest.serial));
+            interest.set.wake();
+        }
+    }
+
+    fn next_serial(&mut self) -> u32 {
+        self.serial = self.serial.wrapping_add(1);
+        self.serial
+    }
+}
+
+/// All that waits for one socket.
+#[derive(Debug, Default)]
+pub(crate) struct Subscribers {
+    interests: SmallVec<[Interest; 1]>,
+    /// The threads asleep on it, and the events that they want.
+    sleepers: SmallVec<[(&'static Waker, u32); 1]>,
+    /// Shunt serves its entries, which are then in none of the kernel's sets.
+    is_served: bool,
+    /// An eventfd that is readable in the socket's place in the kernel's sets, while Shunt holds
+    /// datagrams that the kernel does not know of.
+    marker: Option<HiddenFd>,
+}
+
+impl Subscribers {
+    /// Tells its sets and its sleepers that it has gained `events`.
+    #[inline(always)]
+    pub(crate) fn notify(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
+        if self.is_served {
+            self.interests.iter_mut().for_each(|interest| ready.offer(id, interest, events));
+        }
+        self.wake(events);
+    }
+
+    /// Wakes the sleepers that want any of `events`. All of them want [`FAILED`].
+    #[inline(always)]
+    pub(crate) fn wake(&self, events: u32) {
+        let wants = |(_, wanted): &&(_, u32)| (wanted | FAILED) & events != 0;
+        self.sleepers.iter().filter(wants).for_each(|(waker, _)| waker.wake());
+    }
+
+    pub(crate) fn enlist(&mut self, waker: &'static Waker, events: u32) {
+        self.sleepers.push((waker, events));
+    }
+
+    pub(crate) fn delist(&mut self, waker: &Waker) {
+        self.sleepers.retain(|(other, _)| !ptr::eq(*other, waker));
+    }
+
+    pub(crate) fn wakes(&self, waker: &Waker) -> bool {
+        self.sleepers.iter().any(|(other, _)| ptr::eq(*other, waker))
+    }
+
+    /// The set of each entry.
+    pub(crate) fn sets(&self) -> impl ExactSizeIterator<Item = &'static EpollSet> {
+        self.interests.iter().map(|interest| interest.set)
+    }
+
+    pub(crate) fn is_in(&self, set: &EpollSet) -> bool {
+        self.sets().any(|other| ptr::eq(other, set))
+    }
+
+    /// The descriptor and the events of its entry in `set` that carries `data`.
+    pub(crate) fn find(&self, set: &EpollSet, data: u64) -> Option<(RawFd, u32)> {
+        let found = self.interests.iter().find(|it| ptr::eq(it.set, set) && it.data == data);
+        found.map(|interest| (interest.fd, interest.events))
+    }
+
+    /// Whether it is in a set that the program waits on through libc.
+    pub(crate) fn is_in_seen_set(&self) -> bool {
+        self.sets().any(EpollSet::is_waited_on)
+    }
+
+    /// Whether only this process waits for its entries, and in ways that Shunt serves.
+    pub(crate) fn are_private(&self) -> bool {
+        self.interests.iter().all(|it| it.events & UNUSUAL == 0 && it.set.is_private())
+    }
+
+    /// Whether something that only the kernel can wake may wait for an entry.
+    pub(crate) fn need_kernel(&self) -> bool {
+        self.interests.iter().any(|it| it.events & UNUSUAL != 0 || it.set.is_exposed())
+    }
+
+    /// Whether Shunt knows which one-shot entries have fired. It does not matter for a sole entry
+    /// that `is_rearming`.
+    #[inline]
+    pub(crate) fn know_one_shots(&self, is_rearming: bool) -> bool {
+        is_rearming && self.interests.len() == 1
+            || !self.interests.iter().any(Interest::may_have_fired)
+    }
+
+    pub(crate) fn were_added_with(&self, fd: RawFd) -> bool {
+        self.interests.iter().any(|interest| interest.fd == fd)
+    }
+
+    /// Names the entries that were added with `lost` by another of the socket's descriptors.
+    pub(crate) fn rename(&mut self, lost: RawFd, survivor: RawFd) {
+        self.interests.iter_mut().filter(|it| it.fd == lost).for_each(|it| it.fd = survivor);
+    }
+
+    /// Forgets its entries in `set`, or with `None` in every set.
+    pub(crate) fn forget(&mut self, set: Option<&EpollSet>) {
+        self.interests.retain(|interest| set.is_some_and(|set| !ptr::eq(interest.set, set)));
+    }
+
+    /// Takes it out of the kernel's sets, all or none.
+    pub(crate) fn leave_kernel_sets(&self) -> Result<()> {
+        let entered = || self.interests.iter().filter(|interest| !interest.spent);
+        entered().enumerate().try_for_each(|(removed, interest)| {
+            interest.tell_kernel(EPOLL_CTL_DEL).map(drop).inspect_err(|_| {
+                entered().take(removed).for_each(|it| _ = it.tell_kernel(EPOLL_CTL_ADD));
+            })
+        })
+    }
+
+    pub(crate) fn rejoin_kernel_sets(&mut self) {
+        (self.is_served, self.marker) = (false, None);
+        for interest in self.interests.iter_mut().filter(|interest| !interest.spent) {
+            interest.queued = false;
+            // Another holder of the socket and the set may have added it already.
+            if let Err(error) = interest.tell_kernel(EPOLL_CTL_ADD)
+                && error != Errno::EXIST
+            {
+                let fd = interest.fd;
+                tracing::error!("cannot return descriptor {fd} to its epoll set: {error}");
+            }
+        }
+    }
+
+    /// Starts serving the entries of a socket that has `events`. An edge that the kernel had yet
+    /// to report cannot be told from one that it had, so whatever is ready is reported again.
+    pub(crate) fn take_over(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
+        self.is_served = true;
+        for interest in &mut self.interests {
+            interest.set.note_stack(ready.stack);
+            // A forked child has its parent's entries, but not its ready lists.
+            (interest.serial, interest.queued) = (ready.next_serial(), false);
+            // An armed one-shot entry is taken over only on its way to being armed again, and must
+            // not fire both before and after that.
+            interest.spent |= interest.may_have_fired();
+        }
+        self.notify(id, events, ready);
+    }
+
+    pub(crate) fn is_served(&self) -> bool {
+        self.is_served
+    }
+
+    /// Has the kernel's sets report the socket as readable, until [`unmark`](Self::unmark).
+    pub(crate) fn mark_readable(&mut self) {
+        self.marker = eventfd(1, EventfdFlags::CLOEXEC).and_then(HiddenFd::new).ok();
+        self.marker.iter().for_each(|marker| self.interests.iter().for_each(|it| it.mark(marker)));
+    }
+
+    pub(crate) fn unmark(&mut self) {
+        self.marker = None;
+    }
+
+    /// Serves `epoll_ctl` for a socket that has `events` now. `kernel` makes the program's call.
+    pub(crate) fn change(
+        &mut self,
+        (id, events): (SocketId, u32),
+        change: Change,
+        ready: &mut ReadyLists,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<()> {
+        let Change { set, operation, fd, .. } = change;
+        let index = self.interests.iter().position(|it| ptr::eq(it.set, set) && it.fd == fd);
+        let was_spent = index.is_some_and(|index| self.interests[index].spent);
+        match (operation, index) {
+            _ if !self.is_served && !was_spent => _ = kernel()?,
+            (EPOLL_CTL_ADD, Some(_)) => return Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => return Err(Errno::NOENT),
+            _ => {}
+        }
+        if operation == EPOLL_CTL_DEL {
+            let removed = index.map(|index| self.interests.swap_remove(index));
+            removed.iter().zip(&self.marker).for_each(|(entry, marker)| entry.unmark(marker));
+            let list = ready.of(set);
+            if list.back().copied() == removed.map(|removed| (id, removed.serial)) {
+                list.pop_back();
+            }
+            return Ok(());
+        }
+        let index = index.unwrap_or_else(|| {
+            let (serial, queued, spent) = (ready.next_serial(), false, false);
+            self.interests.push(Interest { set, fd, events: 0, data: 0, serial, queued, spent });
+            self.interests.len() - 1
+        });
+        let interest = &mut self.interests[index];
+        (interest.events, interest.data, interest.spent) = (change.events, change.data, false);
+        if self.is_served {
+            set.note_stack(ready.stack);
+            ready.offer(id, interest, events);
+        } else if was_spent {
+            interest.tell_kernel(EPOLL_CTL_ADD)?;
+        }
+        self.marker.iter().for_each(|marker| interest.mark(marker));
+        Ok(())
+    }
+
+    /// What to report for the entry with `serial`, which has just been taken off its ready list.
+    /// A level-triggered one that is ready goes to the back of the list.
+    #[inline]
+    pub(crate) fn report(
+        &mut self,
+        (id, serial): (SocketId, u32),
+        events: u32,
+        ready: &mut ReadyLists,
+    ) -> Option<epoll_event> {
+        let interest = self.interests.iter_mut().find(|it| it.serial == serial && it.queued)?;
+        let events = events & (interest.events | FAILED);
+        interest.queued = events != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
+        if interest.queued {
+            ready.of(interest.set).push_back((id, serial));
+        }
+        interest.spent |= events != 0 && interest.events & ONE_SHOT != 0;
+        (events != 0).then_some(epoll_event { events, u64: interest.data })
+    }
+
+    /// Keeps only the entries, in a forked child. The marker is the parent's to close.
+    pub(crate) fn reset_after_fork(&mut self) {
+        mem::forget(self.marker.take());
+        self.sleepers.clear();
+        self.is_served = false;
+    }
+}

@@ -1,0 +1,17 @@
+//! A call's arguments: vectors, addresses and control messages. All `unsafe` over the program's
+//! memory is here.
+
+mod address;
+mod cmsg;
+mod cursor;
+mod file;
+mod on_kernel;
+mod receive;
+mod send;
+
+pub use self::address::Addressee;
+pub(crate) use self::address::{Name, local_of, peer_of, scope_of, unmapped};
+pub(crate) use self::cmsg::{Controls, control_messages};
+pub use self::file::FileRange;
+pub use self::receive::RecvRequest;
+pub use self::send::{MSG_DUMMY, SendRequest};

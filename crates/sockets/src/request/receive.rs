@@ -1,0 +1,226 @@
+//! Where a receive call wants its data, its sender's address and its control messages.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+use libc::{iovec, msghdr, sockaddr, socklen_t};
+use shunt_sys::{Result, probe, raw};
+
+use super::cursor::IovCursor;
+use crate::request::Controls;
+use crate::request::Name;
+
+/// The flags that the fast path serves, or that mean nothing to a receive.
+const SERVED_FLAGS: i32 = libc::MSG_PEEK
+    | libc::MSG_TRUNC
+    | libc::MSG_DONTWAIT
+    | libc::MSG_WAITALL
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_CMSG_CLOEXEC;
+
+/// The arguments of one receive call, and how far it has come.
+#[derive(Debug)]
+pub struct RecvRequest<'a> {
+    pub(crate) pieces: IovCursor<'a>,
+    pub(crate) flags: i32,
+    /// The bytes that satisfy a stream's reader.
+    pub(crate) goal: usize,
+    /// The bytes that a peek has copied, which do not move the position.
+    pub(crate) peeked: usize,
+    /// Earlier messages of a batch are in hand, so a pending error must wait for the next call.
+    pub(crate) follows_others: bool,
+    name: *mut u8,
+    name_len: *mut socklen_t,
+    header: *mut msghdr,
+}
+
+impl<'a> RecvRequest<'a> {
+    #[inline(always)]
+    fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
+        let (name, name_len, header) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        Self { pieces, flags, goal: 0, peeked: 0, follows_others: false, name, name_len, header }
+    }
+
+    /// # Safety
+    /// As for recv(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn new(buffer: *mut c_void, len: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the buffer.
+        Self::of(unsafe { IovCursor::one(buffer.cast(), len) }, flags)
+    }
+
+    /// # Safety
+    /// As for readv(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the vectors.
+        Self::of(unsafe { IovCursor::many(vectors, count) }, flags)
+    }
+
+    /// # Safety
+    /// As for recvmsg(2), while the value lives; `header` is not null.
+    #[inline]
+    pub unsafe fn from_message(header: *mut msghdr, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the header and all that it points at.
+        unsafe {
+            let request = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
+            Self {
+                header,
+                ..request.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
+            }
+        }
+    }
+
+    /// Also asks for the sender's address.
+    ///
+    /// # Safety
+    /// As for recvfrom(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn with_source(mut self, name: *mut sockaddr, len: *mut socklen_t) -> Self {
+        if !name.is_null() {
+            // SAFETY: any bytes are a length.
+            self.pieces.faulty |= unsafe { probe::read(len) }.is_none_or(|len| (len as i32) < 0);
+            (self.name, self.name_len) = (name.cast(), len);
+        }
+        self
+    }
+
+    /// Marks this as a later message of a batch.
+    pub fn following_others(self, follows_others: bool) -> Self {
+        Self { follows_others, ..self }
+    }
+
+    /// Whether its buffers are valid and hold nothing.
+    pub fn has_no_room(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
+    /// The call's flags and the room that is left, unless only the kernel can serve it.
+    pub fn request(&self) -> Option<(i32, usize)> {
+        (!self.is_unusual()).then_some((self.flags, self.pieces.remaining))
+    }
+
+    /// Adds a stream's bytes, and returns how many there are now.
+    pub fn append(&mut self, bytes: &[u8]) -> usize {
+        if self.is_unusual() {
+            return 0;
+        } else if self.has(libc::MSG_TRUNC) {
+            self.pieces.skip(bytes.len());
+        } else {
+            self.put(bytes);
+        }
+        self.put_no_details();
+        self.pieces.done
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_unusual(&self) -> bool {
+        self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flag: i32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// Notes how much of a stream satisfies it, given `SO_RCVLOWAT`.
+    #[inline(always)]
+    pub(crate) fn set_goal(&mut self, low_water: usize) {
+        let whole = self.pieces.remaining + self.pieces.done;
+        self.goal = if self.has(libc::MSG_WAITALL) { whole } else { low_water.min(whole) }.max(1);
+    }
+
+    /// The room that is left, if it is valid and asks for nothing but data.
+    #[inline(always)]
+    pub(crate) fn plain_room(&self) -> Option<usize> {
+        const PLAIN_FLAGS: i32 = SERVED_FLAGS & !(libc::MSG_PEEK | libc::MSG_TRUNC);
+        (self.flags & !PLAIN_FLAGS == 0 && self.pieces.is_plainly_valid())
+            .then_some(self.pieces.remaining)
+    }
+
+    /// Copies as much of `bytes` as there is room for. The call must not be unusual.
+    #[inline(always)]
+    pub(crate) fn put(&mut self, mut bytes: &[u8]) {
+        loop {
+            let (to, len) = self.pieces.advance(bytes.len());
+            // SAFETY: the constructor's caller vouched for the piece, which is not Shunt's memory.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, len) };
+            bytes = &bytes[len..];
+            if bytes.is_empty() || self.pieces.remaining == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Gives it a datagram, cut short if need be, and returns the call's result.
+    #[inline(always)]
+    pub(crate) fn put_datagram(
+        &mut self,
+        payload: &[u8],
+        source: Name,
+        controls: impl FnOnce(&mut Controls<'_>),
+    ) -> usize {
+        let (len, room) = (payload.len(), self.pieces.remaining);
+        self.put(payload);
+        self.put_source(|| Some(source));
+        self.put_details(if len > room { libc::MSG_TRUNC } else { 0 }, controls);
+        if self.has(libc::MSG_TRUNC) { len } else { len.min(room) }
+    }
+
+    /// Reports the sender, if asked to. A stream has none.
+    #[inline(always)]
+    pub(crate) fn put_source(&mut self, source: impl FnOnce() -> Option<Name>) {
+        if self.name.is_null() {
+            return;
+        }
+        let (bytes, len) = source().map(Name::to_c).unwrap_or_default();
+        // SAFETY: the constructor's caller vouched for the length, and for that many bytes.
+        unsafe {
+            let room = self.name_len.replace(len as socklen_t) as usize;
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.name, len.min(room));
+        }
+    }
+
+    /// Reports the message's flags, and the control messages that `fill` adds.
+    #[inline(always)]
+    pub(crate) fn put_details(&mut self, flags: i32, fill: impl FnOnce(&mut Controls<'_>)) {
+        // SAFETY: the constructor's caller vouched for the header.
+        let Some(header) = (unsafe { self.header.as_mut() }) else { return };
+        header.msg_flags = flags | self.flags & libc::MSG_CMSG_CLOEXEC;
+        // SAFETY: and for its control buffer.
+        fill(&mut unsafe { Controls::new(header) });
+    }
+
+    /// Reports what a stream's bytes and a socket's end have: no sender, flags or control messages.
+    #[inline(always)]
+    pub(crate) fn put_no_details(&mut self) {
+        self.put_source(|| None);
+        self.put_details(0, |_| {});
+    }
+
+    /// Receives from the kernel into what room is left, without blocking.
+    pub(crate) fn receive_from_kernel(&mut self, fd: BorrowedFd<'_>) -> Result<usize> {
+        let mut vectors = self.pieces.vectors();
+        // SAFETY: all zeros is a valid header. The constructor's caller vouched for every pointer.
+        unsafe {
+            let mut message: msghdr = self.header.as_ref().copied().unwrap_or(std::mem::zeroed());
+            (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
+            (message.msg_name, message.msg_namelen) =
+                (self.name.cast(), self.name_len.as_ref().copied().unwrap_or(0));
+            let flags = (self.flags | libc::MSG_DONTWAIT) as usize;
+            let len = raw::syscall(
+                libc::SYS_recvmsg,
+                [fd.as_raw_fd() as usize, &raw mut message as usize, flags],
+            )?;
+            if let Some(header) = self.header.as_mut() {
+                (header.msg_controllen, header.msg_flags) =
+                    (message.msg_controllen, message.msg_flags);
+            }
+            if !self.name.is_null() {
+                *self.name_len = message.msg_namelen;
+            }
+            Ok(len)
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What a send call offers: its data, its destination and its control messages.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::slice;
+
+use libc::{iovec, msghdr, sockaddr, socklen_t};
+use shunt_sys::{Result, probe, raw};
+
+use super::cursor::IovCursor;
+use crate::request::Addressee;
+use crate::request::control_messages;
+
+/// libvma's flag for a send that warms the path and puts nothing on the wire.
+pub const MSG_DUMMY: i32 = 0x400;
+/// The flags that the fast path serves, or that change nothing on the wire.
+const SERVED_FLAGS: i32 =
+    libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_CONFIRM | libc::MSG_EOR;
+
+/// The arguments of one send call, and how far it has come.
+#[derive(Debug)]
+pub struct SendRequest<'a> {
+    pub(crate) pieces: IovCursor<'a>,
+    pub(crate) flags: i32,
+    pub(crate) to: Addressee<'a>,
+    pub(crate) control: &'a [u8],
+    /// Earlier messages of a batch have gone.
+    pub(crate) follows_others: bool,
+}
+
+impl<'a> SendRequest<'a> {
+    #[inline(always)]
+    fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
+        Self { pieces, flags, to: Addressee::NONE, control: &[], follows_others: false }
+    }
+
+    /// # Safety
+    /// As for send(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn new(buffer: *const c_void, len: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the buffer, which a send only reads.
+        Self::of(unsafe { IovCursor::one(buffer.cast_mut().cast(), len) }, flags)
+    }
+
+    /// # Safety
+    /// As for writev(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_vectors(vectors: *const iovec, count: usize, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the vectors.
+        Self::of(unsafe { IovCursor::many(vectors, count) }, flags)
+    }
+
+    /// # Safety
+    /// As for sendmsg(2), while the value lives.
+    #[inline]
+    pub unsafe fn from_message(header: &msghdr, flags: i32) -> Self {
+        // SAFETY: the caller vouches for all that the header points at.
+        unsafe {
+            let mut request = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
+            if header.msg_namelen != 0 {
+                request = request.with_destination(header.msg_name.cast(), header.msg_namelen);
+            }
+            if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
+                request.pieces.faulty |= header.msg_controllen != 0;
+            } else {
+                request.control =
+                    slice::from_raw_parts(header.msg_control.cast(), header.msg_controllen);
+            }
+            request
+        }
+    }
+
+    /// Names the receiver.
+    ///
+    /// # Safety
+    /// As for sendto(2), while the value lives.
+    #[inline(always)]
+    pub unsafe fn with_destination(mut self, address: *const sockaddr, len: socklen_t) -> Self {
+        // SAFETY: the caller vouches for the address.
+        self.to = unsafe { Addressee::new(address, len) };
+        self
+    }
+
+    /// Marks this as a later message of a batch.
+    pub fn following_others(self, follows_others: bool) -> Self {
+        Self { follows_others, ..self }
+    }
+
+    /// The bytes that are left to send.
+    pub fn len(&self) -> usize {
+        self.pieces.remaining
+    }
+
+    /// Whether its buffers are valid and hold nothing.
+    pub fn is_empty(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
+    /// What the call returns, if it is a valid dummy send.
+    #[inline(always)]
+    pub fn dummy_len(&self) -> Option<usize> {
+        (self.has(MSG_DUMMY) && !self.pieces.is_invalid()).then(|| self.len())
+    }
+
+    /// The descriptors that it passes with `SCM_RIGHTS`.
+    pub fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
+        // The kernel passes nothing if it cannot read all of it.
+        let is_readable = probe::can_read(self.control.as_ptr(), self.control.len());
+        control_messages(if is_readable { self.control } else { &[] })
+            .flatten()
+            .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
+            .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))
+    }
+
+    /// Whether it has anything that the fast path does not serve.
+    #[inline(always)]
+    pub(crate) fn is_unusual(&self) -> bool {
+        self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flag: i32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// The whole message, if it has at most two pieces and `limit` bytes, has no sequel, and asks
+    /// for nothing unusual.
+    #[inline(always)]
+    pub(crate) fn plain(&self, limit: u16) -> Option<[&'a [u8]; 2]> {
+        let is_plain = self.flags & !(SERVED_FLAGS & !libc::MSG_MORE) == 0
+            && !self.to.invalid
+            && self.control.is_empty();
+        if !is_plain
+            || self.len() > limit.into()
+            || !self.pieces.is_plainly_valid()
+            || self.pieces.done != 0
+        {
+            return None;
+        }
+        let mut rest = Self { pieces: self.pieces, ..*self };
+        let first = rest.take(usize::MAX);
+        let second = if rest.len() == 0 { &[] } else { rest.take(usize::MAX) };
+        (rest.len() == 0).then_some([first, second])
+    }
+
+    /// The next contiguous bytes, `limit` at most. The call must not be unusual.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, limit: usize) -> &'a [u8] {
+        match self.pieces.advance(limit) {
+            (_, 0) => &[],
+            // SAFETY: the constructor's caller vouched for the piece.
+            (start, len) => unsafe { slice::from_raw_parts(start, len) },
+        }
+    }
+
+    /// Gives the kernel what is left, without blocking.
+    pub(crate) fn send_to_kernel(&self, fd: BorrowedFd<'_>, extra_flags: i32) -> Result<usize> {
+        let (mut vectors, (name, name_len)) = (self.pieces.vectors(), self.to.as_raw());
+        // SAFETY: all zeros is a valid header. The constructor's caller vouched for every pointer.
+        unsafe {
+            let mut message: msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
+            (message.msg_name, message.msg_namelen) =
+                (name.cast_mut().cast(), name_len as socklen_t);
+            let flags = (self.flags | extra_flags | libc::MSG_DONTWAIT) as usize;
+            raw::syscall(
+                libc::SYS_sendmsg,
+                [fd.as_raw_fd() as usize, &raw const message as usize, flags],
+            )
+        }
+    }
+}

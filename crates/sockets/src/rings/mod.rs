@@ -1,0 +1,236 @@
+//! A stack's table of rings: one that sockets share on each interface, and one for each paced socket.
+
+mod ipoib;
+mod opening;
+mod slot;
+
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use rustix::thread::{Timespec, nanosleep};
+use shunt_device::Device;
+use shunt_ring::Ring;
+use shunt_stats::Reason;
+use shunt_sys::Clock;
+
+pub use self::opening::OpenedRing;
+pub(crate) use self::opening::{Hop, Urgency, Wanted};
+pub(crate) use self::slot::RingSlot;
+use crate::network::{Network, News};
+use crate::readiness::Sleepers;
+use crate::{HashMap, Host, SECOND, SleepList, SocketId};
+
+/// How long an interface without a ring is left alone, unless it changes.
+const RETRY_AFTER: u64 = 5 * SECOND;
+
+/// Why an interface has no ring.
+enum Absence {
+    Opening,
+    Refused { reason: Reason, until: u64 },
+}
+
+/// A ring is known by its slot's index.
+pub(crate) struct Rings {
+    /// A closed ring leaves a gap, so that the others keep their indices.
+    slots: Vec<Option<Box<RingSlot>>>,
+    /// Shared rings that have left their slots. Queued datagrams may still need their clocks.
+    retired: Vec<(usize, Box<RingSlot>)>,
+    absent: HashMap<u32, Absence>,
+    /// For each slot, the sum of the receive buffers of the UDP sockets that it brings datagrams.
+    backlogs: HashMap<usize, usize>,
+    /// The largest receive buffer of any UDP socket that has been adopted. A ring that starts with
+    /// room for it is seldom opened twice. Their sum would count the sockets that only send.
+    expected_backlog: usize,
+    sleepers: Sleepers,
+    host: &'static Host,
+    stack: u8,
+}
+
+impl Rings {
+    pub(crate) fn new(stack: u8, host: &'static Host) -> Self {
+        let (slots, retired, absent, backlogs, sleepers) = Default::default();
+        Self { slots, retired, absent, backlogs, expected_backlog: 0, sleepers, host, stack }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&mut self, index: usize) -> Option<&mut RingSlot> {
+        self.slots.get_mut(index)?.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring(&mut self, index: usize) -> Option<&mut Ring> {
+        self.slot(index).map(|slot| &mut slot.ring)
+    }
+
+    /// The number of slots, gaps included.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn iter(&mut self) -> impl Iterator<Item = (usize, &mut Ring)> {
+        let slots = self.slots.iter_mut().enumerate();
+        slots.filter_map(|(index, slot)| Some((index, &mut slot.as_mut()?.ring)))
+    }
+
+    fn open_slots(&mut self) -> impl Iterator<Item = &mut RingSlot> {
+        self.slots.iter_mut().filter_map(Option::as_deref_mut)
+    }
+
+    fn find(&self, interface: u32, paced_for: Option<SocketId>) -> Option<usize> {
+        let fits = |slot: &RingSlot| slot.ring.link().index == interface && slot.is_for(paced_for);
+        self.slots.iter().position(|slot| slot.as_deref().is_some_and(fits))
+    }
+
+    pub(crate) fn is_serviceable(&self, index: usize) -> bool {
+        self.slots.get(index).and_then(Option::as_deref).is_some_and(RingSlot::is_serviceable)
+    }
+
+    /// Rings every doorbell.
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        self.iter().for_each(|(_, ring)| ring.flush());
+    }
+
+    /// Waits for what a socket has sent to leave the shared rings, and if `paced_too` its own.
+    pub(crate) fn finish_sends(&mut self, id: SocketId, paced_too: bool) {
+        let is_used =
+            |slot: &&mut RingSlot| slot.is_for(None) || paced_too && slot.is_for(Some(id));
+        self.open_slots().filter(is_used).for_each(|slot| slot.ring.device().finish_sends());
+    }
+
+    /// The threads asleep on these rings.
+    pub(crate) fn sleepers(&mut self) -> &mut Sleepers {
+        &mut self.sleepers
+    }
+
+    /// Arms the rings, and has `sleep` end when one gets a frame.
+    pub(crate) fn watch_during(&mut self, sleep: &mut SleepList) {
+        let published = self.host.published();
+        for (_, ring) in self.iter() {
+            if !ring.device().arm() {
+                sleep.limit(Duration::ZERO);
+            }
+            let counters = published.and_then(|all| all.record_in(ring.counters()));
+            sleep.watch_ring(ring.device().wake_fd().as_raw_fd(), counters);
+        }
+    }
+
+    pub(crate) fn maintain(&mut self, thorough: bool) {
+        self.open_slots().for_each(|slot| slot.maintain(thorough));
+        if thorough {
+            self.close_drained();
+        }
+    }
+
+    /// Acts on announcements. A neighbour's new IPoIB address becomes news of a changed path.
+    pub(crate) fn follow(&mut self, news: &mut News, network: &mut Network) {
+        let is_kept = |index, absence: &_| {
+            matches!(absence, Absence::Opening) || !news.links.contains(&index)
+        };
+        self.absent.retain(|&index, absence| is_kept(index, absence));
+        for &(interface, address) in &news.without_mac {
+            let slot = self.find(interface, None).and_then(|index| self.slot(index));
+            let hardware = || network.kernel().ipoib_neighbour(interface, address);
+            if let Some(slot) = slot
+                && slot.paths.has_moved(address, hardware)
+            {
+                (slot.condemned, news.paths) = (true, true);
+            }
+        }
+        if news.paths {
+            self.open_slots().for_each(|slot| slot.check_link(network));
+            self.close_drained();
+        }
+    }
+
+    /// Whether some ring cannot serve its sockets, or was held by a watcher other than `watcher`.
+    pub(crate) fn any_is_troubled(&mut self, watcher: i32) -> bool {
+        self.open_slots()
+            .any(|slot| !slot.is_serviceable() || ![0, watcher].contains(&slot.watcher()))
+    }
+
+    /// The sockets have left the troubled rings, so those that will never serve again can close.
+    pub(crate) fn close_condemned(&mut self, watcher: i32, network: &mut Network) {
+        self.open_slots().filter(|it| it.watcher() != watcher).for_each(|it| it.set_watcher(0));
+        for index in 0..self.len() {
+            if self.slot(index).is_some_and(|slot| slot.condemned && slot.ring.is_unused()) {
+                let host = self.host;
+                let successor = self.slot(index).and_then(|old| old.take_successor(network, host));
+                self.replace(index, successor);
+            }
+        }
+    }
+
+    /// The namespace is being left. No socket may be adopted.
+    pub(crate) fn close_all(&mut self) {
+        self.await_paced_sends();
+        (0..self.len()).for_each(|index| self.replace(index, None));
+        (self.absent, self.backlogs, self.expected_backlog) = Default::default();
+    }
+
+    /// Closes the ring in a slot, and puts `new` there.
+    fn replace(&mut self, index: usize, new: Option<Box<RingSlot>>) {
+        let Some(old) = self.slots.get_mut(index).and_then(|slot| std::mem::replace(slot, new))
+        else {
+            return;
+        };
+        // The fast path does less when there is one slot, so gaps at the end must not count.
+        while let [_, .., None] = self.slots[..] {
+            self.slots.pop();
+        }
+        self.sleepers.wake_leader();
+        let _raised = self.host.raise();
+        self.host.watch().release_ring(&old);
+        if old.paced.is_none() {
+            self.retired.push((index, old));
+        } else {
+            drop(old);
+        }
+    }
+
+    /// A shared ring that has closed, with the index that it had. Dropping it frees its device.
+    pub(crate) fn take_retired(&mut self) -> Option<(usize, Box<RingSlot>)> {
+        self.retired.pop()
+    }
+
+    /// Closes the rings of a socket that no longer sends on them, once they have sent what they hold.
+    pub(crate) fn close_paced(&mut self, id: SocketId) {
+        let own = self.open_slots().filter(|slot| slot.is_for(Some(id)));
+        own.for_each(|slot| _ = slot.lingers(Clock::exact()));
+        self.close_drained();
+    }
+
+    fn close_drained(&mut self) {
+        let is_drained =
+            |it: &mut RingSlot| it.lingers_until.is_some() && !it.lingers(Clock::exact());
+        for index in 0..self.len() {
+            if self.slot(index).is_some_and(is_drained) {
+                self.replace(index, None);
+            }
+        }
+    }
+
+    /// The longest that the paced rings of sockets that are no longer adopted may take to drain.
+    pub(crate) fn paced_wait(&mut self, is_adopted: impl Fn(SocketId) -> bool) -> Duration {
+        let now = Clock::exact();
+        let waits = self.open_slots().filter_map(|slot| {
+            slot.paced.filter(|&(id, _)| !(slot.is_for(Some(id)) && is_adopted(id)))?;
+            slot.ring.device().maintain(false);
+            slot.lingers(now).then(|| slot.lingers_until.unwrap_or(now) - now)
+        });
+        Duration::from_micros(waits.max().unwrap_or(0))
+    }
+
+    /// The rings are about to go, with the process or its namespace. No socket may be adopted.
+    pub(crate) fn await_paced_sends(&mut self) {
+        const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+        for slot in self.open_slots().filter(|slot| slot.paced.is_some()) {
+            while slot.lingers(Clock::exact()) {
+                let _ = nanosleep(&NAP);
+                slot.ring.device().maintain(false);
+            }
+        }
+    }
+}

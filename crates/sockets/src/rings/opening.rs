@@ -1,0 +1,324 @@
+//! Finding the ring for a destination, and opening the rings that are missing or too shallow.
+
+use std::net::IpAddr;
+
+use shunt_device::{Device, Pacing};
+use shunt_netlink::{Link, LinkKind, Mac, Route, RouteKind, RouteQuery};
+use shunt_ring::{Backend, IpoibPeer};
+use shunt_settings::Settings;
+use shunt_stats::Reason;
+use shunt_sys::Clock;
+
+use super::ipoib::Question;
+use super::{Absence, RETRY_AFTER, RingSlot, Rings};
+use crate::SocketId;
+use crate::kernel::{Chosen, Kernel};
+use crate::lifecycle::Obstacle;
+use crate::network::{Neighbour, Network};
+
+/// Who opens a ring that does not exist yet, which takes milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// The call that needs it.
+    Now,
+    /// The service thread.
+    Soon,
+}
+
+/// The way to a destination.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hop {
+    pub(crate) slot: usize,
+    pub(crate) route: Route,
+    pub(crate) mac: Mac,
+}
+
+impl Hop {
+    pub(crate) fn neighbour(&self) -> Neighbour {
+        (self.route.interface, self.route.next_hop)
+    }
+}
+
+/// Slow work for a stack: a ring to open, or an IPoIB path to find.
+#[derive(PartialEq)]
+pub(crate) struct Wanted(u8, Need);
+
+#[derive(PartialEq)]
+enum Need {
+    /// With the bytes of datagrams that it should expect to hold.
+    Ring(Link, usize),
+    /// A ring of `frames`, in place of a card's that holds `present`.
+    Depth {
+        link: Link,
+        present: u32,
+        frames: u32,
+    },
+    Path(Question),
+}
+
+/// The outcome of opening a ring, or a path on one.
+pub struct OpenedRing(Opened);
+
+enum Opened {
+    Ring(Link, Result<Chosen, Reason>),
+    /// The device is missing if no deeper queue could be had. The present one then has to do.
+    Deeper(u32, Option<Backend>),
+    Path(Question, Option<IpoibPeer>),
+}
+
+impl Wanted {
+    pub(crate) fn stack(&self) -> u8 {
+        self.0
+    }
+
+    pub(crate) fn open(self, kernel: &dyn Kernel, settings: &Settings) -> OpenedRing {
+        OpenedRing(match self.1 {
+            Need::Ring(link, backlog) => {
+                Opened::Ring(link.clone(), kernel.open_device(&link, backlog))
+            }
+            Need::Depth { link, present, frames } => {
+                Opened::Deeper(link.index, Backend::open_deeper(&link, settings, present, frames))
+            }
+            Need::Path(question) => Opened::Path(question, question.ask()),
+        })
+    }
+}
+
+impl Rings {
+    /// Finds the shared ring and the neighbour that the kernel would use.
+    pub(crate) fn resolve(
+        &mut self,
+        query: &RouteQuery,
+        urgency: Urgency,
+        network: &mut Network,
+    ) -> Result<Hop, Obstacle> {
+        let route = network.route(query)?;
+        let (slot, now) = (self.shared(route.interface, urgency, network)?, Clock::exact());
+        let shared = self.slot(slot).ok_or(Reason::NoDevice)?;
+        let mac = match (route.kind, shared.ring.link().kind) {
+            (RouteKind::Multicast { .. }, LinkKind::Infiniband) => Err(Reason::Interface)?,
+            (RouteKind::Multicast { .. }, _) => {
+                return Ok(Hop {
+                    slot,
+                    route,
+                    mac: multicast_mac(query.destination.to_canonical()),
+                });
+            }
+            (_, LinkKind::Infiniband) => {
+                let hardware = network.kernel().ipoib_neighbour(route.interface, route.next_hop);
+                let question = Question { route, hardware: hardware.ok_or(Reason::Unresolved)? };
+                match shared.paths.find(route.next_hop, question.hardware, now) {
+                    Some(outcome) => outcome?,
+                    None => self
+                        .want(Need::Path(question), Urgency::Soon, network)
+                        .and(Err(Obstacle::Opening))?,
+                }
+            }
+            _ => network
+                .kernel()
+                .neighbour(route.interface, route.next_hop)
+                .ok_or(Reason::Unresolved)?,
+        };
+        let hop = Hop { slot, route, mac };
+        network.note_neighbour(hop.neighbour(), mac, now);
+        Ok(hop)
+    }
+
+    /// The slot of the ring that sockets share on `interface`.
+    pub(crate) fn shared(
+        &mut self,
+        interface: u32,
+        urgency: Urgency,
+        network: &mut Network,
+    ) -> Result<usize, Obstacle> {
+        if self.find(interface, None).is_none() {
+            self.ask_for_ring(interface, urgency, network)?;
+        }
+        let index = self.find(interface, None).ok_or(Reason::NoDevice)?;
+        match self.slot(index) {
+            Some(slot) if slot.is_serviceable() => Ok(index),
+            Some(slot) if slot.depth.successor.is_some() => Err(Obstacle::Opening),
+            _ => Err(Reason::DeviceFailed.into()),
+        }
+    }
+
+    fn ask_for_ring(
+        &mut self,
+        interface: u32,
+        urgency: Urgency,
+        network: &mut Network,
+    ) -> Result<(), Obstacle> {
+        let now = Clock::exact();
+        match self.absent.get(&interface) {
+            Some(Absence::Opening) => return Err(Obstacle::Opening),
+            Some(&Absence::Refused { reason, until }) if now < until => return Err(reason.into()),
+            _ => {}
+        }
+        let link = network.kernel().link(interface).map_err(|_| Reason::Unresolved)?;
+        if !Backend::eligible(&link, self.host.settings()) {
+            let reason =
+                if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
+            self.absent.insert(interface, Absence::Refused { reason, until: now + RETRY_AFTER });
+            return Err(reason.into());
+        }
+        if !link.running {
+            return Err(Reason::Unresolved.into());
+        }
+        self.absent.insert(interface, Absence::Opening);
+        self.want(Need::Ring(link, self.expected_backlog), urgency, network)
+    }
+
+    /// The slot that a socket sends on: the `shared` one, or its own if it has `pacing`.
+    pub(crate) fn for_sender(
+        &mut self,
+        (id, pacing): (SocketId, Option<Pacing>),
+        shared: usize,
+        network: &mut Network,
+    ) -> Result<usize, Reason> {
+        let Some(pacing) = pacing else { return Ok(shared) };
+        let ring = self.ring(shared).ok_or(Reason::NoDevice)?;
+        if !ring.device().capabilities().pacing {
+            return Err(Reason::Pacing);
+        }
+        let link = ring.link().clone();
+        let index = match self.find(link.index, Some(id)) {
+            Some(index) => index,
+            None => {
+                let device = network.kernel().open_device(&link, 0)?;
+                let mut slot = RingSlot::new(device, link, network, self.host)?;
+                slot.paced = Some((id, Pacing::default()));
+                self.insert(slot)
+            }
+        };
+        let slot = self.slot(index).filter(|it| it.is_serviceable()).ok_or(Reason::DeviceFailed)?;
+        if slot.paced != Some((id, pacing)) {
+            slot.ring.device().pace(Some(pacing)).map_err(|_| Reason::Pacing)?;
+            slot.paced = Some((id, pacing));
+        }
+        Ok(index)
+    }
+
+    /// An adopted UDP socket has a receive buffer of `bytes`.
+    pub(crate) fn expect_backlog(&mut self, bytes: usize) {
+        self.expected_backlog = self.expected_backlog.max(bytes);
+    }
+
+    /// Changes one socket's share of a ring's room for unread datagrams, from `old` to `new` bytes.
+    /// [`Obstacle::Opening`] means that a deeper ring is on its way, so new flows should wait.
+    pub(crate) fn reserve(
+        &mut self,
+        index: usize,
+        (old, new): (usize, usize),
+        urgency: Urgency,
+        network: &mut Network,
+    ) -> Result<(), Obstacle> {
+        let backlog = self.backlogs.entry(index).or_default();
+        *backlog = (*backlog + new).saturating_sub(old);
+        let bytes = *backlog;
+        let RingSlot { ring, depth, condemned, .. } = self.slot(index).ok_or(Reason::NoDevice)?;
+        let Some(needed) = ring.hold_backlog(bytes) else { return Ok(()) };
+        if needed > depth.asked && !depth.is_opening && !*condemned {
+            // Moving flows disturbs them, so a ring that has some gets room to spare.
+            let frames = if ring.is_unused() { needed } else { 2 * needed };
+            (depth.asked, depth.is_opening) = (frames, true);
+            let present = ring.device().capabilities().receive_depth.unwrap_or(0);
+            let link = ring.link().clone();
+            self.want(Need::Depth { link, present, frames }, urgency, network)?;
+        }
+        match self.slot(index).map(|slot| &slot.depth) {
+            Some(depth) if !depth.is_opening && depth.successor.is_none() => Ok(()),
+            _ => Err(Obstacle::Opening),
+        }
+    }
+
+    /// Takes back a reservation of `bytes` that was refused, and leaves the device as it is.
+    pub(crate) fn cancel_reservation(&mut self, index: usize, bytes: usize) {
+        self.backlogs.entry(index).and_modify(|backlog| *backlog -= bytes);
+    }
+
+    /// Does the work now, or leaves it to the service thread and says that it is under way.
+    fn want(
+        &mut self,
+        need: Need,
+        urgency: Urgency,
+        network: &mut Network,
+    ) -> Result<(), Obstacle> {
+        let wanted = Wanted(self.stack, need);
+        match urgency {
+            Urgency::Now => {
+                self.install(wanted.open(network.kernel(), self.host.settings()), network)
+            }
+            Urgency::Soon => self.host.want(wanted),
+        }
+        self.host.wake_service()?;
+        if urgency == Urgency::Now { Ok(()) } else { Err(Obstacle::Opening) }
+    }
+
+    /// Puts a newly opened ring, or path, to work.
+    pub(crate) fn install(&mut self, OpenedRing(opened): OpenedRing, network: &mut Network) {
+        match opened {
+            Opened::Ring(link, device) => {
+                let (interface, until) = (link.index, Clock::exact() + RETRY_AFTER);
+                self.absent.remove(&interface);
+                match device.and_then(|device| RingSlot::new(device, link, network, self.host)) {
+                    Ok(slot) => _ = self.insert(slot),
+                    Err(Reason::PathChanged) => {}
+                    Err(reason) => {
+                        _ = self.absent.insert(interface, Absence::Refused { reason, until })
+                    }
+                }
+            }
+            Opened::Deeper(interface, device) => {
+                _ = self.install_deeper(interface, device, network)
+            }
+            Opened::Path(Question { route, hardware }, peer) => {
+                if let Some(slot) = self.find(route.interface, None).and_then(|it| self.slot(it)) {
+                    let mac = peer.and_then(|peer| slot.ring.device().add_ipoib_peer(&peer).ok());
+                    slot.paths.answer(route.next_hop, hardware, mac, Clock::exact());
+                }
+            }
+        }
+    }
+
+    fn install_deeper(
+        &mut self,
+        interface: u32,
+        device: Option<Backend>,
+        network: &mut Network,
+    ) -> Option<()> {
+        let (index, host) = (self.find(interface, None)?, self.host);
+        let old = self.slot(index).filter(|slot| slot.depth.is_opening)?;
+        (old.depth.is_opening, old.depth.successor) = (false, device.map(Box::new));
+        // On IPoIB a sender's headers name a peer that only this device knows.
+        if !old.ring.is_unused() || old.ring.link().kind == LinkKind::Infiniband {
+            old.condemned |= old.depth.successor.is_some();
+        } else {
+            let new = old.take_successor(network, host)?;
+            old.ring.device().finish_sends();
+            self.replace(index, Some(new));
+        }
+        Some(())
+    }
+
+    fn insert(&mut self, slot: Box<RingSlot>) -> usize {
+        let index = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        self.slots.resize_with(self.slots.len().max(index + 1), || None);
+        self.slots[index] = Some(slot);
+        self.sleepers.wake_leader();
+        index
+    }
+}
+
+/// RFC 1112 §6.4 and RFC 2464 §7.
+fn multicast_mac(group: IpAddr) -> Mac {
+    match group {
+        IpAddr::V4(group) => {
+            let [_, b, c, d] = group.octets();
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    }
+}

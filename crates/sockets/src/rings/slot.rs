@@ -1,0 +1,133 @@
+//! One ring in a stack, with what the stack knows of its health and its future.
+
+use shunt_device::{Device, Health, Pacing};
+use shunt_netlink::Link;
+use shunt_ring::{Backend, Ring};
+use shunt_stats::Reason;
+
+use super::ipoib::Paths;
+use crate::kernel::Chosen;
+use crate::network::Network;
+use crate::{Host, SocketId};
+
+pub(crate) struct RingSlot {
+    pub(crate) ring: Ring,
+    /// A rate limits a whole send queue, so each paced socket has a ring to itself.
+    pub(super) paced: Option<(SocketId, Pacing)>,
+    /// Its socket is done with it, and it stays open until its backlog has left, or this time.
+    pub(super) lingers_until: Option<u64>,
+    /// Empty except on IPoIB.
+    pub(super) paths: Paths,
+    /// The watcher that holds its flow rules, or 0.
+    watcher: i32,
+    link_running: bool,
+    device_up: bool,
+    /// It closes as soon as nothing uses it.
+    pub(super) condemned: bool,
+    pub(super) depth: Depth,
+}
+
+/// How far a ring has got in being replaced by a deeper one.
+///
+/// A card drops what its queue cannot hold, and a queue cannot grow. So a deeper one is opened
+/// while the old one still serves. It takes over once the old one has no flows.
+#[derive(Default)]
+pub(super) struct Depth {
+    /// The most frames that have been asked for. The card may have granted fewer.
+    pub(super) asked: u32,
+    pub(super) is_opening: bool,
+    pub(super) successor: Option<Box<Backend>>,
+}
+
+impl RingSlot {
+    pub(super) fn new(
+        (mut device, fallback): Chosen,
+        link: Link,
+        network: &mut Network,
+        host: &Host,
+    ) -> Result<Box<Self>, Reason> {
+        // Netlink events that arrived while the device was opening were missed, so ask again.
+        device.note_link_change();
+        if !network.is_open() || network.kernel().link(link.index).as_ref() != Ok(&link) {
+            return Err(Reason::PathChanged);
+        }
+        let addresses = network.kernel().addresses(link.index);
+        let mut ring = Ring::new(device, link, host.publisher().ok_or(Reason::NoResources)?);
+        ring.set_own_addresses(&addresses);
+        ring.explain_fallback(&fallback.unwrap_or_default());
+        Ok(Box::new(Self {
+            ring,
+            paced: None,
+            lingers_until: None,
+            paths: Paths::default(),
+            watcher: 0,
+            link_running: true,
+            device_up: true,
+            condemned: false,
+            depth: Depth::default(),
+        }))
+    }
+
+    /// Unique among open rings, whose slots are boxed.
+    pub(crate) fn id(&self) -> u64 {
+        std::ptr::from_ref(self).addr() as u64
+    }
+
+    pub(crate) fn watcher(&self) -> i32 {
+        self.watcher
+    }
+
+    pub(crate) fn set_watcher(&mut self, pid: i32) {
+        self.watcher = pid;
+    }
+
+    pub(super) fn is_serviceable(&self) -> bool {
+        self.link_running && self.device_up && !self.condemned
+    }
+
+    /// Whether it is a ring that all share, or with `Some` one that is that socket's alone.
+    pub(super) fn is_for(&self, paced: Option<SocketId>) -> bool {
+        self.paced.map(|(id, _)| id) == paced && self.lingers_until.is_none()
+    }
+
+    /// Whether it has a paced backlog that is still worth waiting for.
+    pub(super) fn lingers(&mut self, now: u64) -> bool {
+        let backlog = self.ring.device().paced_backlog();
+        let deadline = now + backlog.unwrap_or_default().as_micros() as u64;
+        now < *self.lingers_until.get_or_insert(deadline) && backlog.is_some()
+    }
+
+    /// Lets the device do its housekeeping. If it fails, the next inspection takes its sockets off.
+    pub(super) fn maintain(&mut self, thorough: bool) {
+        let health = self.ring.device().maintain(thorough);
+        self.device_up = health == Health::Up;
+        self.condemned |= health == Health::Failed;
+        if thorough {
+            self.ring.publish_counters();
+        }
+    }
+
+    /// Follows a change to some interface, which may be its own or a member of its bond.
+    pub(super) fn check_link(&mut self, network: &mut Network) {
+        self.ring.device().note_link_change();
+        self.maintain(true);
+        let opened = self.ring.link();
+        let link = network.kernel().link(opened.index).ok();
+        let link = link.filter(|link| (link.mtu, link.mac) == (opened.mtu, opened.mac));
+        self.condemned |= link.is_none();
+        self.link_running = link.is_some_and(|link| link.running);
+        self.ring.set_own_addresses(&network.kernel().addresses(opened.index));
+    }
+
+    /// The ring that is to take its place, if there is one and it still fits the interface.
+    pub(super) fn take_successor(
+        &mut self,
+        network: &mut Network,
+        host: &Host,
+    ) -> Option<Box<Self>> {
+        let device = *self.depth.successor.take()?;
+        let mut new = Self::new((device, None), self.ring.link().clone(), network, host).ok()?;
+        new.depth.asked = self.depth.asked;
+        Some(new)
+    }
+}

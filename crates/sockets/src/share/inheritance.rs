@@ -1,0 +1,47 @@
+//! Sockets and sets that a spawned program may have inherited. Nobody adopts such a socket.
+
+use std::os::fd::RawFd;
+
+use super::Share;
+use super::terms::RENEWAL_BITS;
+
+/// How to recognise a file among another process's descriptors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// A socket.
+    Socket {
+        /// Its inode number.
+        inode: u64,
+    },
+    /// An epoll set. They all have one inode.
+    Set {
+        /// This process's descriptor for it.
+        fd: RawFd,
+    },
+}
+
+/// A file that may have heirs, as things stood when it was looked up.
+#[derive(Debug)]
+pub struct Inheritance {
+    /// The file.
+    pub identity: Identity,
+    share: Share,
+    terms: u64,
+}
+
+impl Inheritance {
+    pub(crate) fn of(share: &Share, identify: impl FnOnce() -> Option<Identity>) -> Option<Self> {
+        let terms = share.terms().current()?;
+        Some(Self { identity: identify()?, share: share.clone(), terms })
+    }
+
+    /// No process that started before this can have inherited it.
+    pub fn since(&self) -> u64 {
+        self.terms >> RENEWAL_BITS
+    }
+
+    /// Ends it, unless it has been renewed meanwhile.
+    pub fn end(&self) {
+        self.share.terms().end(self.terms);
+    }
+}

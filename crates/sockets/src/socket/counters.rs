@@ -1,0 +1,75 @@
+//! A socket's record in the published counters.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+use shunt_stats::{Slot, Socket as Record};
+use shunt_sys::{Errno, Result};
+
+use crate::Direction;
+
+/// In a forked child a socket has no record of its own until it is used there.
+pub(crate) struct Counters {
+    /// The slot's record, or else the spare one.
+    record: NonNull<Record>,
+    slot: Option<Slot<Record>>,
+    spare: &'static Record,
+}
+
+// SAFETY: the pointer stands for a reference to atomic cells.
+unsafe impl Send for Counters {}
+
+impl Counters {
+    pub(super) fn new(spare: &'static Record) -> Self {
+        Self { record: spare.into(), slot: None, spare }
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        self.slot.is_some()
+    }
+
+    pub(super) fn replace(&mut self, slot: Option<Slot<Record>>) -> Option<Slot<Record>> {
+        self.record = slot.as_deref().unwrap_or(self.spare).into();
+        std::mem::replace(&mut self.slot, slot)
+    }
+
+    /// Counts a call. The failures of calls through the kernel count here too.
+    #[inline(always)]
+    pub(super) fn count(&self, direction: Direction, result: Result<usize>) {
+        let it = &**self;
+        let (packets, bytes, eagains, errors) = match direction {
+            Direction::Send => (&it.tx_packets, &it.tx_bytes, &it.tx_eagains, &it.tx_errors),
+            Direction::Receive => (&it.rx_packets, &it.rx_bytes, &it.rx_eagains, &it.rx_errors),
+        };
+        match result {
+            Ok(len) => _ = (packets.add(1), bytes.add(len as u64)),
+            Err(Errno::AGAIN) => eagains.add(1),
+            Err(_) => errors.add(1),
+        }
+    }
+
+    pub(super) fn count_kernel(&self, direction: Direction, result: Result<usize>, messages: u32) {
+        let it = &**self;
+        let (packets, bytes) = match direction {
+            Direction::Send => (&it.kernel_tx_packets, &it.kernel_tx_bytes),
+            Direction::Receive => (&it.kernel_rx_packets, &it.kernel_rx_bytes),
+        };
+        match (result, direction) {
+            (Ok(len), _) => _ = (packets.add(messages.into()), bytes.add(len as u64)),
+            (Err(Errno::AGAIN), Direction::Send) => it.kernel_tx_eagains.add(1),
+            (Err(_), Direction::Send) => it.kernel_tx_errors.add(1),
+            (Err(Errno::AGAIN), Direction::Receive) => it.kernel_rx_eagains.add(1),
+            (Err(_), Direction::Receive) => it.kernel_rx_errors.add(1),
+        }
+    }
+}
+
+impl Deref for Counters {
+    type Target = Record;
+
+    #[inline(always)]
+    fn deref(&self) -> &Record {
+        // SAFETY: a slot's record lies in a mapping, which the slot keeps alive.
+        unsafe { self.record.as_ref() }
+    }
+}

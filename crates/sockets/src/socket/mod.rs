@@ -1,0 +1,492 @@
+//! What is known about one socket, wherever its traffic goes.
+
+mod counters;
+mod descriptors;
+pub(crate) mod options;
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::net::sockopt::{Timeout, socket_timeout};
+use shunt_device::Protocol;
+use shunt_settings::{Adopt, Role};
+use shunt_stats::Reason;
+use shunt_sys::{Errno, Result, option};
+
+use self::counters::Counters;
+use self::descriptors::Descriptors;
+pub(crate) use self::descriptors::FileId;
+use self::options::SocketOptions;
+use crate::carrier::Context;
+use crate::carrier::datagram::Multicast;
+use crate::carrier::stream::History;
+use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
+use crate::readiness::{FAILED, ReadyLists, Subscribers};
+use crate::rings::{Rings, Urgency};
+use crate::share::Holders;
+use crate::waiters::Waiters;
+use crate::{Direction, Extra, Host, Progress, RecvRequest, Transfer};
+
+/// A socket's number within its stack. It is reused after the socket closes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SocketId(pub u32);
+
+/// The kind of a socket that Shunt can accelerate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transport {
+    protocol: Protocol,
+    ipv6: bool,
+}
+
+impl Transport {
+    /// From the arguments of `socket`; `None` for anything but plain TCP and UDP.
+    pub fn of(domain: i32, kind: i32, protocol: i32) -> Option<Self> {
+        let protocol = match (kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC), protocol) {
+            (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Protocol::Tcp,
+            (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Protocol::Udp,
+            _ => return None,
+        };
+        matches!(domain, libc::AF_INET | libc::AF_INET6)
+            .then_some(Self { protocol, ipv6: domain == libc::AF_INET6 })
+    }
+
+    /// From the kernel.
+    pub fn ask(fd: impl AsFd) -> Option<Self> {
+        let get = |name| option::get(fd.as_fd(), libc::SOL_SOCKET, name).ok();
+        let domain = get(libc::SO_DOMAIN).filter(|&domain| domain != libc::AF_UNIX)?;
+        Self::of(domain, get(libc::SO_TYPE)?, get(libc::SO_PROTOCOL)?)
+    }
+
+    /// Whether it is TCP, and not UDP.
+    pub fn is_tcp(self) -> bool {
+        self.protocol == Protocol::Tcp
+    }
+
+    pub(crate) fn is_ipv6(self) -> bool {
+        self.ipv6
+    }
+
+    pub(crate) fn family(self) -> u16 {
+        if self.ipv6 { libc::AF_INET6 as u16 } else { libc::AF_INET as u16 }
+    }
+}
+
+/// How a socket came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// From `socket`.
+    Created,
+    /// From `accept`, perhaps on a listener whose options rule adoption out.
+    Accepted(Option<Reason>),
+}
+
+/// A socket, apart from its [carrier](crate::carrier).
+pub(crate) struct Socket {
+    id: SocketId,
+    transport: Transport,
+    origin: Origin,
+    lifecycle: Lifecycle,
+    /// What decides its adoption where no rule does.
+    policy: Adopt,
+    /// What keeps the connections that it accepts on the kernel.
+    children_reason: Option<Reason>,
+    local: Option<SocketAddr>,
+    remote: Option<SocketAddr>,
+    /// The calls on it that are under way in the kernel.
+    kernel_calls: u32,
+    /// A moving average of the bytes in such calls.
+    usual_len: u16,
+    /// Its count of accelerated sends when all were last known to have left.
+    finished_sends: u64,
+    pub(crate) counters: Counters,
+    pub(crate) descriptors: Descriptors,
+    pub(crate) options: SocketOptions,
+    pub(crate) subscribers: Subscribers,
+    pub(crate) waiters: Waiters,
+    pub(crate) holders: Holders,
+    pub(crate) multicast: Multicast,
+    pub(crate) migration: Migration,
+    pub(crate) history: History,
+    pub(crate) extra: Option<Box<Extra>>,
+}
+
+impl Socket {
+    /// A socket that the program has just got. It has no number until it joins a table.
+    pub(crate) fn new(fd: RawFd, transport: Transport, origin: Origin, cx: &mut Context) -> Self {
+        let settings = cx.host.settings();
+        let mut socket = Self {
+            id: SocketId(u32::MAX),
+            transport,
+            origin,
+            lifecycle: Lifecycle::new(settings.into()),
+            policy: settings.adopt,
+            children_reason: None,
+            local: None,
+            remote: None,
+            kernel_calls: 0,
+            usual_len: 0,
+            finished_sends: 0,
+            counters: Counters::new(cx.host.spare_counters()),
+            descriptors: Descriptors::new(fd),
+            options: SocketOptions::default(),
+            subscribers: Subscribers::default(),
+            waiters: Waiters::default(),
+            holders: Holders::default(),
+            multicast: Multicast::default(),
+            migration: Migration::default(),
+            history: History::default(),
+            extra: None,
+        };
+        // A UDP socket can send without ever being named.
+        if !transport.is_tcp() {
+            socket.apply(Event::Named(Ok(settings.adopt)), 0);
+        }
+        match origin {
+            Origin::Created => options::apply_defaults(socket.fd(), transport, settings),
+            Origin::Accepted(reason) => {
+                socket.read_remote(cx);
+                socket.rename(cx);
+                reason.inspect(|&reason| socket.disable(reason));
+            }
+        }
+        if fd <= libc::STDERR_FILENO {
+            socket.disable(Reason::Stdio);
+        }
+        socket.publish(cx.host);
+        socket
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> SocketId {
+        self.id
+    }
+
+    pub(crate) fn renumber(&mut self, id: SocketId) {
+        self.id = id;
+    }
+
+    /// A descriptor for the kernel's socket.
+    #[inline]
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.descriptors.fd()
+    }
+
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    pub(crate) fn was_accepted(&self) -> bool {
+        self.origin != Origin::Created
+    }
+
+    /// Its own address, and its peer's.
+    pub(crate) fn addresses(&self) -> (Option<SocketAddr>, Option<SocketAddr>) {
+        (self.local, self.remote)
+    }
+
+    pub(crate) fn set_addresses(&mut self, local: Option<SocketAddr>, remote: Option<SocketAddr>) {
+        (self.local, self.remote) = (local, remote);
+    }
+
+    pub(crate) fn read_remote(&mut self, cx: &mut Context) {
+        self.remote = cx.kernel().peer_address(self.fd());
+    }
+
+    #[inline]
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.lifecycle
+    }
+
+    /// Moves its lifecycle on, and publishes the reason that follows from the new state.
+    pub(crate) fn apply(&mut self, event: Event, now: u64) -> Option<Action> {
+        let action = self.lifecycle.handle(event, now);
+        self.lifecycle.reason().inspect(|&reason| self.counters.reason.set(reason));
+        action
+    }
+
+    /// Keeps it on the kernel for good. The first reason stands.
+    pub(crate) fn disable(&mut self, reason: Reason) {
+        self.apply(Event::Disabled(reason), 0);
+    }
+
+    pub(crate) fn children_reason(&self) -> Option<Reason> {
+        self.children_reason
+    }
+
+    /// Keeps the connections that it will accept on the kernel.
+    pub(crate) fn disable_children(&mut self, reason: Reason) {
+        self.children_reason = Some(reason);
+    }
+
+    /// Lets it be adopted in spite of `SHUNT_ADOPT=never`. Rules can still forbid that.
+    pub(crate) fn allow_adoption(&mut self, cx: &mut Context) {
+        if self.policy == Adopt::Never {
+            self.policy = Adopt::Auto;
+            self.rename(cx);
+        }
+    }
+
+    /// What the rules, or else its policy, say of one of its flows.
+    pub(crate) fn decide(
+        &self,
+        host: &Host,
+        role: Role,
+        local: Option<SocketAddr>,
+        remote: Option<SocketAddr>,
+    ) -> Adopt {
+        host.decide(role, local, remote, self.policy)
+    }
+
+    /// Judges it by its addresses, which have changed.
+    pub(crate) fn rename(&mut self, cx: &mut Context) -> Option<Action> {
+        self.local = cx.kernel().local_address(self.fd());
+        self.publish_names();
+        let decide = |role| self.decide(cx.host, role, self.local, self.remote);
+        let has_rules = || cx.host.with_rules(|rules| !rules.is_empty());
+        let adopt = match (self.transport.protocol, self.remote) {
+            _ if self.lifecycle.is_disabled() => return None,
+            (Protocol::Tcp, None) => return None,
+            (Protocol::Tcp, _) if self.was_accepted() => decide(Role::TcpServer),
+            (Protocol::Tcp, _) => decide(Role::TcpClient),
+            (Protocol::Udp, Some(_)) if has_rules() && decide(Role::UdpConnect) == Adopt::Never => {
+                Adopt::Never
+            }
+            // Each source and destination has its own verdict later.
+            (Protocol::Udp, _) => match decide(Role::UdpReceiver) {
+                Adopt::Never if has_rules() => Adopt::Auto,
+                adopt => adopt,
+            },
+        };
+        let is_local = [self.local, self.remote].iter().flatten().any(|it| it.ip().is_loopback());
+        self.apply(Event::Named(if is_local { Err(Reason::Loopback) } else { Ok(adopt) }), 0)
+    }
+
+    pub(crate) fn urgency(&self) -> Urgency {
+        if self.lifecycle.is_immediate() { Urgency::Now } else { Urgency::Soon }
+    }
+
+    /// Fails if it has a user or a waiter that Shunt cannot serve.
+    pub(crate) fn check_privacy(&self) -> Result<(), Obstacle> {
+        self.holders.check_sole_user()?;
+        if self.subscribers.are_private() { Ok(()) } else { Err(Reason::Epoll.into()) }
+    }
+
+    /// The last step before an adoption: no other process, and no kernel set, has it any more.
+    pub(crate) fn seize(&self, watcher: i32) -> Result<(), Obstacle> {
+        self.holders.own(watcher)?;
+        let left = self.subscribers.leave_kernel_sets().inspect_err(|_| self.holders.disown());
+        left.map_err(|_| Reason::Epoll.into())
+    }
+
+    /// Undoes [`seize`](Self::seize).
+    pub(crate) fn relinquish(&mut self) {
+        self.subscribers.rejoin_kernel_sets();
+        self.holders.disown();
+        self.subscribers.wake(FAILED);
+    }
+
+    /// Tells whoever waits for it that it has gained `events`, if it has gained any.
+    #[inline(always)]
+    pub(crate) fn notify(&mut self, events: u32, ready: &mut ReadyLists) {
+        if events != 0 {
+            self.subscribers.notify(self.id, events, ready);
+        }
+    }
+
+    pub(crate) fn is_nonblocking_in_kernel(&self) -> bool {
+        fcntl_getfl(self.fd()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+    }
+
+    /// Asks the kernel whether and for how long its calls block.
+    pub(crate) fn read_blocking(&mut self) {
+        self.options.nonblocking = self.is_nonblocking_in_kernel();
+        self.counters.nonblocking.set(self.options.nonblocking.into());
+        self.options.timeouts = [Timeout::Recv, Timeout::Send]
+            .map(|which| socket_timeout(self.fd(), which).ok().flatten());
+    }
+
+    /// Whether it is known how the program waits for it.
+    fn has_seen_waiter(&self) -> bool {
+        self.subscribers.is_in_seen_set() || self.waiters.has_evidence()
+    }
+
+    /// Whether it is non-blocking, with no evidence of how it is waited for. If so, its calls are
+    /// followed from now on.
+    pub(crate) fn may_have_unseen_waiter(&mut self) -> bool {
+        let in_doubt = !self.has_seen_waiter()
+            && (self.options.nonblocking
+                || self.waiters.audit.is_provisional() && self.is_nonblocking_in_kernel());
+        self.waiters.set_settled(self.waiters.is_settled() && !in_doubt);
+        in_doubt
+    }
+
+    /// A frozen socket keeps the bytes that were unread at its adoption. A waiter outside libc
+    /// would find it readable for ever, and would pass for a program that spins.
+    pub(crate) fn could_mislead_waiter(&self) -> bool {
+        self.options.nonblocking
+            && !self.subscribers.is_in_seen_set()
+            && !self.waiters.is_polled()
+            && self.transport.is_tcp()
+            && rustix::io::ioctl_fionread(self.fd()).is_ok_and(|unread| unread != 0)
+    }
+
+    #[cold]
+    fn follow_failure(&mut self, direction: Direction) {
+        let is_decided = if self.lifecycle.is_adopted() {
+            !self.options.nonblocking || self.waiters.has_evidence()
+        } else {
+            !self.lifecycle.is_candidate()
+        };
+        if is_decided || self.subscribers.is_in_seen_set() {
+            self.waiters.set_settled(true);
+        } else {
+            self.waiters.note_failure(direction);
+        }
+    }
+
+    /// Counts a call that Shunt has served.
+    #[inline(always)]
+    pub(crate) fn count(&mut self, direction: Direction, result: Result<usize>) {
+        if result == Err(Errno::AGAIN) && !self.waiters.is_settled() {
+            self.follow_failure(direction);
+        }
+        self.counters.count(direction, result);
+    }
+
+    /// Counts a call that the kernel has served, whose bytes were so many `messages`.
+    pub(crate) fn count_kernel(
+        &mut self,
+        direction: Direction,
+        result: Result<usize>,
+        messages: u32,
+    ) {
+        match result {
+            // A peek is no message, and neither is the end of a stream.
+            Ok(len) if messages == 0 || len == 0 && self.transport.is_tcp() => return,
+            Ok(_) => self.waiters.note_kernel_success(direction),
+            Err(_) => self.count(direction, result),
+        }
+        self.counters.count_kernel(direction, result, messages);
+    }
+
+    /// Ends a call that Shunt has served.
+    #[inline(always)]
+    pub(crate) fn done(&mut self, direction: Direction, result: Result<usize>) -> Progress {
+        self.count(direction, result);
+        Progress::Done(result)
+    }
+
+    /// Ends a receive of `len` bytes, which does not count if it was a peek.
+    #[inline(always)]
+    pub(crate) fn received(&mut self, request: &RecvRequest<'_>, len: usize) -> Progress {
+        if request.is_traffic() {
+            self.count(Direction::Receive, Ok(len));
+        }
+        Progress::Done(Ok(len))
+    }
+
+    /// A call with `flags` can go no further now, having moved `moved` bytes.
+    #[inline(always)]
+    pub(crate) fn stalled(&mut self, direction: Direction, moved: usize, flags: i32) -> Progress {
+        if self.options.nonblocking | (flags & libc::MSG_DONTWAIT != 0) {
+            self.done(direction, if moved == 0 { Err(Errno::AGAIN) } else { Ok(moved) })
+        } else {
+            Progress::Blocked
+        }
+    }
+
+    pub(crate) fn is_in_kernel_call(&self) -> bool {
+        self.kernel_calls != 0
+    }
+
+    pub(crate) fn enter_kernel(&mut self) {
+        self.kernel_calls += 1;
+    }
+
+    pub(crate) fn leave_kernel(&mut self) {
+        self.kernel_calls = self.kernel_calls.saturating_sub(1);
+    }
+
+    /// One of the kernel's calls has moved `messages` of `len` bytes in all.
+    pub(crate) fn warm_up(&mut self, messages: u32, len: usize) {
+        self.lifecycle.handle(Event::Carried(messages), 0);
+        let len = len.min(u16::MAX.into());
+        let before = if self.usual_len == 0 { len } else { self.usual_len.into() };
+        self.usual_len = (7 * before + len).div_ceil(8) as u16;
+    }
+
+    pub(crate) fn usual_len(&self) -> u16 {
+        self.usual_len
+    }
+
+    /// Lets what it has sent leave the rings, before its next datagram goes another way.
+    pub(crate) fn finish_sends(&mut self, rings: &mut Rings) {
+        let sent = self.counters.tx_packets.get();
+        if std::mem::replace(&mut self.finished_sends, sent) != sent {
+            // A socket that is closing has no next one, and its paced ring outlives it.
+            rings.finish_sends(self.id, !self.descriptors.numbers().is_empty());
+        }
+    }
+
+    /// Makes it visible to `shunt stats`.
+    pub(crate) fn publish(&mut self, host: &Host) {
+        if !self.counters.is_published() {
+            self.counters.replace(host.publisher().map(shunt_stats::Publisher::socket));
+            self.counters.protocol.set(self.transport.protocol as u64);
+            self.counters.inode.set(self.descriptors.file().inode);
+            self.counters.reason.set(self.lifecycle.reason());
+            self.publish_names();
+        }
+    }
+
+    pub(crate) fn publish_names(&self) {
+        self.counters.fd.set(self.fd().as_raw_fd() as u64);
+        self.counters.local.set(self.local);
+        self.counters.remote.set(self.remote);
+        self.multicast.publish(self.fd(), self.local);
+    }
+
+    pub(crate) fn unpublish(&mut self) {
+        self.counters.replace(None);
+    }
+
+    /// Shunt has begun to carry its traffic on `interface`.
+    pub(crate) fn publish_accelerated(&self, interface: &str) {
+        if !self.counters.accelerated() {
+            self.counters.adoptions.add(1);
+            self.counters.interface.set(interface);
+            self.counters.reason.set(None);
+            self.publish_names();
+        }
+    }
+
+    /// The kernel has it again.
+    pub(crate) fn note_hand_back(&mut self, reason: Reason, cx: &mut Context) {
+        if self.counters.accelerated() {
+            self.counters.hand_backs.add(1);
+            self.counters.last_hand_back.set(reason);
+            self.counters.clear_queues();
+            self.counters.migrations.add((reason == Reason::Migrating).into());
+            if cx.host.settings().vma_options.logs_unserved_calls && reason.is_unserved_call() {
+                let fd = self.counters.fd.get();
+                tracing::error!("fd {fd} is no longer accelerated. {}", reason.sentence());
+            }
+        }
+        self.apply(Event::HandedBack(reason), cx.clock.now());
+        tracing::debug!(fd = ?self.descriptors.numbers(), reason = reason.name(), "handed back");
+    }
+
+    /// Becomes a plain kernel socket, in a forked child. What it had is the parent's to clean up.
+    pub(crate) fn reset_after_fork(&mut self) {
+        std::mem::forget(self.counters.replace(None));
+        self.descriptors.reset_after_fork();
+        self.subscribers.reset_after_fork();
+        self.holders.reset_after_fork();
+        self.multicast.reset_after_fork();
+        self.history.note_route(false);
+        self.extra.iter_mut().for_each(|extra| extra.reset_after_fork());
+        self.lifecycle.handle(Event::Forked, 0);
+        self.kernel_calls = 0;
+    }
+}

@@ -1,0 +1,275 @@
+//! Adopting a socket, and checking afterwards that nothing unseen waits for it.
+
+use shunt_settings::DeviceChoice;
+use shunt_stats::Reason;
+use shunt_sys::option;
+
+use super::SocketHandle;
+use crate::Occasion;
+use crate::carrier::Carrier;
+use crate::carrier::datagram::{Datagram, shares_port};
+use crate::carrier::stream::Candidate;
+use crate::lifecycle::{Action, Event, Obstacle};
+use crate::readiness::{FAILED, READABLE};
+use crate::waiters::{Audit, Membership, Question, Sightings};
+
+/// Calls of this many bytes gain more from the kernel's merged frames than from `xdp`.
+const BULK_CALL: u16 = 8192;
+
+/// The result of trying to adopt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Adoption {
+    /// The socket is adopted.
+    Adopted,
+    /// It would be, if the kernel's send queue emptied: wait a moment and try again.
+    HoldWrites,
+    /// It would be, if the census's answer to this were favourable: ask, and try again.
+    Ask(Question),
+    /// It stays on the kernel for now.
+    Refused,
+}
+
+impl SocketHandle<'_> {
+    /// `bind` or `connect` has succeeded. Returns the port, if another UDP socket may share it.
+    pub fn renamed(&mut self) -> Option<u16> {
+        let (carrier, socket, cx) = self.parts()?;
+        if socket.transport().is_tcp() {
+            carrier.is_kernel().then(|| socket.rename(cx));
+            return None;
+        }
+        socket.read_remote(cx);
+        let action = socket.rename(cx);
+        let shared_port =
+            socket.addresses().0.filter(|_| shares_port(socket.fd())).map(|it| it.port());
+        match action {
+            Some(Action::HandBack(reason)) => self.hand_back(reason),
+            _ => _ = self.with_datagram(|it, socket, _| it.note_renamed(socket)),
+        }
+        self.check_datagram(|it, socket, cx| it.rebind(socket, cx).err());
+        shared_port
+    }
+
+    /// `listen` has succeeded.
+    pub fn listening(&mut self) {
+        self.renamed();
+        self.disable(Reason::Listening);
+    }
+
+    /// The program is about to `poll` it. Returns whether it is adopted.
+    #[inline]
+    pub fn seen_waiting(&mut self) -> bool {
+        self.parts().is_some_and(|(carrier, socket, _)| {
+            socket.waiters.note_poll();
+            !carrier.is_kernel()
+        })
+    }
+
+    /// Whether [`adopt`](Self::adopt) is worth calling.
+    #[inline]
+    pub fn is_due(&mut self, occasion: Occasion) -> bool {
+        let Some((Carrier::Kernel, socket, cx)) = self.parts() else { return false };
+        socket.lifecycle().due_at().is_some_and(|at| {
+            let now = cx.clock.now();
+            now >= at
+                && socket.subscribers.know_one_shots(occasion == Occasion::Rearming)
+                && (!socket.waiters.is_still_doubted(now) || socket.subscribers.is_in_seen_set())
+        })
+    }
+
+    /// Adopts it if it can, or else notes why not and when to try again.
+    pub fn adopt(&mut self, occasion: Occasion) -> Adoption {
+        if !self.is_due(occasion) {
+            return if self.is_adopted() { Adoption::Adopted } else { Adoption::Refused };
+        }
+        let result = self.take_over();
+        let has_heirs = result.is_err() && self.awaits_heirs();
+        let Some((carrier, socket, cx)) = self.parts() else { return Adoption::Refused };
+        let (now, is_unused) = (cx.clock.now(), occasion == Occasion::Named);
+        let obstacle = match result {
+            Ok(new) => {
+                *carrier = new;
+                socket.apply(Event::Adopted, now);
+                socket.waiters.note_adoption(Audit::begin((&*socket.counters).into(), is_unused));
+                socket.options.unblocked_unseen = false;
+                socket.counters.thread.set(rustix::thread::gettid().as_raw_pid() as u64);
+                socket.subscribers.wake(FAILED);
+                socket.subscribers.take_over(
+                    socket.id(),
+                    carrier.readiness().unwrap_or(0),
+                    &mut cx.ready,
+                );
+                return Adoption::Adopted;
+            }
+            Err(obstacle) if has_heirs => Obstacle::Heirs(obstacle.reason()),
+            Err(obstacle) => obstacle,
+        };
+        // Holding this sender would not get another thread out of the kernel.
+        let is_in_use = occasion == Occasion::Sending && socket.is_in_kernel_call();
+        let refusal =
+            Event::Refused(obstacle, if is_in_use { Occasion::Receiving } else { occasion });
+        if socket.apply(refusal, now) == Some(Action::HoldWrites) {
+            return Adoption::HoldWrites;
+        }
+        if obstacle == Obstacle::UnseenWaiter {
+            match socket.waiters.question(socket.descriptors.file(), is_unused) {
+                Some(question) => return Adoption::Ask(question),
+                None if is_unused => {}
+                None => socket.waiters.note_doubt(now),
+            }
+        }
+        Adoption::Refused
+    }
+
+    fn take_over(&mut self) -> Result<Carrier, Obstacle> {
+        self.check_socket()?;
+        self.catch_up_with_closes();
+        let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
+        if socket.lifecycle().is_disabled() {
+            return Err(Reason::Closing.into());
+        }
+        let _raised = cx.host.raise();
+        if !cx.network.is_open() {
+            cx.network.open()?;
+            cx.rings.sleepers().wake_leader();
+        }
+        // A change that is still unread would be taken for one that came after the adoption.
+        if cx.network.has_events() {
+            self.stack.take_kernel_events();
+        }
+        let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
+        if !cx.kernel().is_home_of(socket.fd()) {
+            return Err(Reason::Namespace.into());
+        }
+        if socket.lifecycle().is_immediate() {
+            cx.host.check_no_io_uring()?;
+        }
+        if !socket.transport().is_tcp() {
+            return Datagram::adopt(socket, cx).map(Carrier::Datagram);
+        }
+        let connection = Candidate::prepare(socket, cx)?.adopt(socket, cx);
+        connection.map(Carrier::Stream).inspect_err(|_| self.stack.poll())
+    }
+
+    /// The checks that concern only how the program uses it.
+    fn check_socket(&mut self) -> Result<(), Obstacle> {
+        let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
+        cx.host.check_adopting()?;
+        socket.check_privacy()?;
+        let is_tcp = socket.transport().is_tcp();
+        // Decided before a ring opens, because the XDP program alone can stop the kernel merging.
+        let is_bulk = socket.usual_len() >= BULK_CALL && !socket.lifecycle().is_immediate();
+        if is_tcp && is_bulk && cx.host.settings().device == DeviceChoice::Xdp {
+            return Err(Reason::Bulk.into());
+        }
+        if socket.subscribers.sets().any(|set| set.has_kernel_waiters())
+            || is_tcp && (socket.is_in_kernel_call() || socket.history.is_busy(socket.fd()))
+        {
+            return Err(Obstacle::Busy);
+        }
+        socket.read_blocking();
+        // A UDP socket can send meanwhile. Its flows are not steered until there is evidence.
+        if socket.may_have_unseen_waiter() && is_tcp {
+            return Err(Obstacle::UnseenWaiter);
+        } else if socket.could_mislead_waiter() {
+            return Err(Obstacle::Busy);
+        }
+        let is_cleared = socket.subscribers.is_in_seen_set() || socket.waiters.ask_census();
+        if is_cleared { Ok(()) } else { Err(Obstacle::UnseenWaiter) }
+    }
+
+    /// Takes the answer to what [`Adoption::Ask`] has asked. Returns whether the adoption can go on.
+    pub fn take_census_answer(&mut self, question: Question, answer: Membership) -> bool {
+        let Some((_, socket, cx)) = self.parts() else { return false };
+        if socket.descriptors.file() != question.file {
+            return false;
+        }
+        socket.waiters.take_answer(answer);
+        let event = match answer {
+            Membership::None => return true,
+            Membership::TooEarly => return false,
+            Membership::UnknownUntil(time) => Event::Deferred(time),
+            Membership::Member => Event::Refused(Reason::UnseenWaiter.into(), Occasion::Receiving),
+        };
+        socket.apply(event, cx.clock.now());
+        false
+    }
+
+    /// The thread whose stack is `waiter` waits for it.
+    pub fn note_waiter(&mut self, waiter: u8) {
+        let home = self.stack.index;
+        let Some((_, socket, cx)) = self.parts().filter(|it| !it.0.is_kernel()) else { return };
+        if socket.migration.vote(waiter, home, cx.clock.now()) {
+            cx.host.note_contested(home);
+            if socket.migration.destination().is_some() {
+                self.try_hand_back(Reason::Migrating);
+                self.stack.run_pending();
+            }
+        }
+    }
+
+    /// The stack that it left its ring for.
+    pub fn destination(&mut self) -> Option<u8> {
+        self.get()?.migration.destination()
+    }
+
+    /// Looks for a `close`, a `shutdown` or an `O_NONBLOCK` that bypassed libc. Returns whether a
+    /// thread may be waiting for it in the kernel.
+    pub fn audit(&mut self) -> bool {
+        let is_concerned = self.is_adopted() || self.is(|it| it.descriptors.has_unseen_close());
+        if !is_concerned || !self.catch_up_with_closes() {
+            return false;
+        }
+        if self.with_stream(|it, _, _| it.stream().is_shut_down()) == Some(true) {
+            self.try_hand_back(Reason::Closing);
+            self.stack.run_pending();
+            return false;
+        }
+        self.audit_blocking();
+        let Some((carrier, socket, _)) = self.parts() else { return false };
+        let (Some(events), reads) = (carrier.readiness(), (&*socket.counters).into()) else {
+            return false;
+        };
+        if socket.waiters.audit.has_failed(reads) && socket.could_mislead_waiter() {
+            self.hand_back_to_unseen_waiter();
+            return false;
+        }
+        let is_in_doubt = socket.options.nonblocking && !socket.subscribers.is_in_seen_set();
+        socket.waiters.audit.suspects_waiter(reads, events & READABLE != 0, is_in_doubt)
+            && !socket.is_in_kernel_call()
+    }
+
+    /// Leaves it to the kernel if `sightings` show a waiter for it, and says whether they do.
+    pub fn yield_to_waiter(&mut self, sightings: &Sightings) -> bool {
+        // A thread that Shunt has let into the kernel with it holds a ticket.
+        let is_awaited = self.is_adopted()
+            && self.is(|it| !it.is_in_kernel_call() && sightings.show_waiter_for(it));
+        if is_awaited {
+            self.hand_back_to_unseen_waiter();
+            self.disable(Reason::UnseenWaiter);
+        }
+        is_awaited
+    }
+
+    /// Notices an `O_NONBLOCK` that was set without libc, as async-io sets it.
+    #[cold]
+    pub(super) fn audit_blocking(&mut self) {
+        let Some((_, socket, _)) = self.parts().filter(|it| !it.0.is_kernel()) else { return };
+        if !socket.options.nonblocking && socket.is_nonblocking_in_kernel() {
+            socket.read_blocking();
+            socket.options.unblocked_unseen = true;
+            socket.subscribers.wake(FAILED);
+            self.hand_back_to_unseen_waiter();
+        }
+    }
+
+    /// It is adopted again only on new evidence.
+    fn hand_back_to_unseen_waiter(&mut self) {
+        self.get().into_iter().for_each(|socket| socket.waiters = Default::default());
+        self.hand_back(Reason::UnseenWaiter);
+        // The bytes that a hand-back queues wake nobody. Setting `SO_RCVLOWAT`, even to the value
+        // that it has, makes the kernel announce them.
+        let Some(socket) = self.get() else { return };
+        let (fd, level, name) = (socket.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+        let _ = option::get(fd, level, name).and_then(|least| option::set(fd, level, name, least));
+    }
+}

@@ -1,0 +1,539 @@
+//! The data calls on an adopted socket.
+//!
+//! Each first tries a fast path, which predicts that the ring's next frame is the one to receive, or
+//! that a message can leave at once. It is inlined whole, so that the request and the packet stay in
+//! registers, and it leaves `errno` alone. The slow path polls, and uses the same carrier functions.
+
+use std::time::Duration;
+
+use shunt_device::{Doorbell, Frame, Kept};
+use shunt_ring::{Fate, Packet, Polled, Receiver};
+use shunt_stats::Reason;
+use shunt_sys::panics::{having_moved, trap};
+use shunt_sys::{Errno, Result, keeping_errno, option};
+
+use super::SocketHandle;
+use crate::carrier::stream::Source;
+use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
+use crate::socket::Socket;
+use crate::stack::poll::Waiting;
+use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
+
+/// How long the other rings may wait while one socket's frames keep coming, in microseconds.
+const OTHER_RINGS_INTERVAL: u64 = 100;
+
+/// A receive call, as the fast path sees it.
+pub(crate) trait Reader: Sink {
+    /// Whether it keeps the frame's buffer, in place of a copy.
+    const BORROWS: bool = false;
+
+    /// The bytes that it has taken.
+    fn taken(&self) -> usize;
+
+    /// Whether it would go on reading a stream that has this `SO_RCVLOWAT`, and more if `has_more`.
+    fn wants_more(&self, low_water: usize, has_more: impl FnOnce() -> bool) -> bool;
+
+    fn keep(&mut self, _buffer: Kept, _socket: &mut Socket) {}
+}
+
+/// Takes a ring's next frame only if it can go straight to one socket's reader.
+struct Predicted<'a, P, R> {
+    carrier: &'a mut P,
+    socket: &'a mut Socket,
+    reader: &'a mut R,
+    input: Input<'a>,
+}
+
+impl<P: Protocol, R: Reader> Receiver for Predicted<'_, P, R> {
+    const TAKES_ALL: bool = false;
+
+    #[inline(always)]
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
+        if owner != self.socket.id().0 {
+            return Fate::Leave;
+        }
+        self.carrier.input(self.socket, packet, self.reader, &mut self.input)
+    }
+
+    fn keep(&mut self, buffer: Kept) {
+        self.reader.keep(buffer, self.socket);
+    }
+}
+
+#[inline(always)]
+fn receive_next<R: Reader>(
+    (carrier, slot): (&mut impl Protocol, usize),
+    socket: &mut Socket,
+    reader: &mut R,
+    now: u64,
+    cx: &mut Context,
+) -> Polled {
+    let Context { rings, timers, ready, network, .. } = cx;
+    let Some(ring) = rings.ring(slot) else { return Polled::Left };
+    if R::BORROWS && !ring.can_keep() {
+        return Polled::Left;
+    }
+    let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
+    ring.receive(&mut Predicted { carrier, socket, reader, input })
+}
+
+impl SocketHandle<'_> {
+    /// `SO_RCVTIMEO` or `SO_SNDTIMEO`, while it is adopted.
+    #[inline]
+    pub fn timeout(&mut self, direction: Direction) -> Option<Duration> {
+        self.get()?.options.timeouts[direction as usize]
+    }
+
+    /// Counts a call that ended while it was waiting.
+    pub fn count(&mut self, direction: Direction, result: Result<usize>) {
+        self.get().into_iter().for_each(|socket| socket.count(direction, result));
+    }
+
+    /// Counts a blocked receive that has ended while spinning, or else is about to sleep.
+    #[inline]
+    pub fn count_poll(&mut self, hit: bool) {
+        if let Some(Socket { counters, .. }) = self.get() {
+            if hit { &counters.poll_hits } else { &counters.poll_misses }.add(1);
+        }
+    }
+
+    /// Goes on with a call that has begun to wait, which a later `O_NONBLOCK` does not end.
+    #[inline(always)]
+    pub fn resume(&mut self, transfer: &mut impl Transfer) -> Progress {
+        let fast = transfer.fast_path(self);
+        if let FastPath::Done(len) = fast {
+            return Progress::Done(Ok(len));
+        }
+        let nonblocking = self.get().is_some_and(|it| std::mem::take(&mut it.options.nonblocking));
+        let progress = transfer.follow_up(self, fast);
+        let Some(Socket { options, .. }) = self.get().filter(|_| nonblocking) else {
+            return progress;
+        };
+        options.nonblocking = true;
+        // If it had stopped blocking before the call began, the call should never have waited.
+        match (progress, transfer.transferred()) {
+            (Progress::Done(_), _) => progress,
+            _ if !options.unblocked_unseen => progress,
+            (_, 0) => Progress::Done(Err(Errno::AGAIN)),
+            (_, moved) => Progress::Done(Ok(moved)),
+        }
+    }
+
+    /// Gives `reader` the next frame of the socket's ring, if nothing is ahead of that.
+    #[inline(always)]
+    pub(crate) fn receive_fast<R: Reader>(&mut self, reader: &mut R) -> Option<FastPath> {
+        let (carrier, socket, cx) = self.parts()?;
+        reader.room()?;
+        let (polled, now) = match carrier {
+            Carrier::Datagram(datagram) if datagram.awaits_a_ring() => {
+                let slot = datagram.recent_slot();
+                // A datagram that skips the queue needs no time, so the clock is read afterwards.
+                (receive_next((&mut **datagram, slot), socket, reader, 0, cx), cx.clock.now())
+            }
+            Carrier::Stream(connection) if connection.unread() == 0 && !cx.network.has_events() => {
+                let (slot, low_water, now) =
+                    (connection.slot(), connection.low_water(), cx.clock.now());
+                if R::BORROWS && low_water > 1 {
+                    return None;
+                }
+                let polled = receive_next((&mut **connection, slot), socket, reader, now, cx);
+                let has_more = || !cx.rings.ring(slot).is_some_and(|ring| ring.is_empty());
+                if polled == Polled::Taken && reader.wants_more(connection.low_water(), has_more) {
+                    return None;
+                }
+                (polled, now)
+            }
+            _ => return None,
+        };
+        let is_sole_ring = cx.rings.len() == 1;
+        if polled != Polled::Taken {
+            // The look at an empty ring counts as a poll, if a poll would do no more.
+            let is_idle = polled == Polled::Nothing
+                && is_sole_ring
+                && !cx.timers.is_due(now)
+                && !cx.network.has_events();
+            return is_idle.then(|| self.stack.note_poll(now)).map(|()| FastPath::Empty);
+        }
+        let len = reader.taken();
+        socket.count(Direction::Receive, Ok(len));
+        if is_sole_ring {
+            self.stack.note_poll(now);
+        } else if now - self.stack.polled_at >= OTHER_RINGS_INTERVAL {
+            self.reborrow().poll_after(len);
+        }
+        // The devices' maintenance is left to a call that has no data.
+        if self.stack.cx.timers.is_pressing(now) {
+            self.reborrow().run_pending_after(len);
+        }
+        Some(FastPath::Done(len))
+    }
+
+    /// What [`FastPath::Empty`] means for a receive.
+    #[inline(always)]
+    pub(crate) fn found_empty(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        let Some((carrier, socket, _)) = self.parts() else { return Progress::Kernel };
+        carrier.stream().inspect(|connection| request.set_goal(connection.low_water()));
+        socket.stalled(Direction::Receive, request.transferred(), request.flags)
+    }
+
+    /// Polls after a call that has moved `len` bytes for good.
+    #[cold]
+    #[inline(never)]
+    fn poll_after(self, len: usize) {
+        having_moved(len, || keeping_errno(|| self.stack.poll()));
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_pending_after(self, len: usize) {
+        having_moved(len, || {
+            trap("aside");
+            keeping_errno(|| self.stack.run_pending());
+        });
+    }
+
+    /// The slow path of a receive.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        match self.parts().map(|it| it.0) {
+            Some(Carrier::Kernel) | None => Progress::Kernel,
+            Some(_) if request.is_unusual() => self.receive_unusual(request),
+            Some(Carrier::Stream(connection)) => {
+                request.set_goal(connection.low_water());
+                if connection.unread() < request.pieces.remaining.max(1) {
+                    self.stack.poll_for(Some(&mut Waiting {
+                        id: self.id,
+                        request,
+                        is_served: false,
+                    }));
+                }
+                self.read_stream(request)
+            }
+            Some(Carrier::Datagram(datagram)) if datagram.is_draining() => {
+                self.receive_draining(request)
+            }
+            Some(Carrier::Datagram(datagram)) => {
+                if !datagram.has_queued() || self.stack.cx.network.has_events() {
+                    let mut waiting = Waiting { id: self.id, request, is_served: false };
+                    self.stack.poll_for(Some(&mut waiting));
+                    if let (true, Some(socket)) = (waiting.is_served, self.get()) {
+                        return socket.done(Direction::Receive, Ok(request.transferred()));
+                    }
+                }
+                self.read_datagram(request)
+            }
+        }
+    }
+
+    /// Reads what a connection holds. The poll before this may have handed it back.
+    #[inline(always)]
+    fn read_stream(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        let Some((carrier, socket, cx)) = self.parts() else { return Progress::Kernel };
+        let has_no_room = request.pieces.remaining + request.pieces.done == 0;
+        let available = carrier.stream().map_or(0, |connection| connection.unread());
+        if let Some(connection) = carrier.stream().filter(|_| available != 0) {
+            connection.read(socket.id(), request, &mut cx.timers);
+        }
+        let moved = request.transferred();
+        let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
+        let progress =
+            if moved >= request.goal || has_no_room && available != 0 || moved != 0 && !may_wait {
+                socket.received(request, moved)
+            } else if carrier.is_kernel() && moved == 0 {
+                return Progress::Kernel;
+            } else {
+                socket.stalled(Direction::Receive, moved, request.flags)
+            };
+        // A call that waits on can end short at any time, by a timeout, a signal or a reset.
+        if moved != 0 || matches!(progress, Progress::Done(Ok(_))) {
+            request.put_no_details();
+        }
+        if moved >= available {
+            self.stack.note_caught_up();
+        }
+        if self.stack.cx.timers.has_output() {
+            self.stack.run_pending();
+        }
+        progress
+    }
+
+    /// Receives what is in a UDP socket's queue, or in the kernel's.
+    #[inline(always)]
+    fn read_datagram(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() else {
+            return Progress::Kernel;
+        };
+        if datagram.has_kernel_events() {
+            return self.reborrow().receive_from_either(request);
+        } else if !datagram.has_queued() {
+            return socket.stalled(Direction::Receive, 0, request.flags);
+        }
+        let progress = datagram.receive_queued(socket, request, cx);
+        if !datagram.has_queued() {
+            self.stack.note_caught_up();
+        }
+        progress
+    }
+
+    /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
+    #[cold]
+    fn receive_from_either(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        if !self.stack.poll_until_queued(self.id) {
+            self.with_datagram(|it, _, cx| it.catch_up(&mut cx.rings));
+            self.stack.poll_until_queued(self.id);
+        }
+        let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() else {
+            return Progress::Kernel;
+        };
+        if request.follows_others && datagram.has_error() {
+            return Progress::Done(Err(Errno::AGAIN));
+        }
+        let from_kernel = datagram.receive_from_kernel(socket, request, cx);
+        let progress = from_kernel
+            .map_or_else(|| datagram.receive_queued(socket, request, cx), Progress::Done);
+        datagram.recheck_kernel(socket.fd());
+        datagram.drop_second_copies_quietly(socket.fd());
+        self.stack.drop_retired_rings();
+        self.stack.sort_staged(None);
+        self.release(|it, socket, cx| it.extend_filter(socket, cx));
+        self.check_datagram(|it, _, _| from_kernel.and_then(|_| it.note_kernel_message()));
+        progress
+    }
+
+    #[cold]
+    fn receive_draining(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        self.stack.poll();
+        self.review_draining();
+        let progress = self.read_datagram(request);
+        self.review_draining();
+        progress
+    }
+
+    /// Leaves a call to the kernel, unless the socket is then draining. UDP ignores the flags that
+    /// Shunt does not know, and a datagram that faults is gone.
+    #[cold]
+    fn receive_unusual(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        // The error queue is the kernel's anyway, and reading it never blocks.
+        if request.has(libc::MSG_ERRQUEUE) {
+            return Progress::Kernel;
+        }
+        self.hand_back(if request.has(libc::MSG_OOB) {
+            Reason::UrgentData
+        } else {
+            Reason::UnusualCall
+        });
+        if self.with_datagram(|_, _, _| ()).is_none() {
+            return Progress::Kernel;
+        } else if !request.pieces.is_invalid() {
+            return self.receive_draining(request);
+        }
+        let (pieces, flags) = (request.pieces, request.flags);
+        let Some((valid, faults)) = pieces.valid_start() else { return Progress::Kernel };
+        (request.pieces, request.flags) = (valid, flags | libc::MSG_TRUNC);
+        let progress = self.receive_draining(request);
+        (request.pieces, request.flags) = (pieces, flags);
+        match progress {
+            Progress::Done(Ok(len)) if faults && len > valid.remaining => {
+                Progress::Done(Err(Errno::FAULT))
+            }
+            Progress::Done(_) => progress,
+            Progress::Blocked | Progress::Kernel => Progress::Kernel,
+        }
+    }
+
+    /// Receives a later message of a batch from the kernel. It must not block there, where it would
+    /// use up an error that is the next call's to report.
+    #[cold]
+    pub(crate) fn continue_batch(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        let Some(socket) = self.get() else { return Progress::Kernel };
+        socket.read_blocking();
+        if socket.transport().is_tcp() {
+            let low_water = option::get(socket.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+            request.set_goal(low_water.map_or(1, |bytes| bytes as usize));
+        }
+        if socket.options.nonblocking {
+            request.flags |= libc::MSG_DONTWAIT;
+        }
+        let result = match (request.finish_on_kernel(socket), request.transferred()) {
+            (Some(result), _) => result,
+            (None, _) if !request.has(libc::MSG_DONTWAIT) => return Progress::Blocked,
+            (None, 0) => Err(Errno::AGAIN),
+            (None, moved) => Ok(moved),
+        };
+        socket.count_kernel(Direction::Receive, result, request.is_traffic().into());
+        Progress::Done(result)
+    }
+
+    /// Sends a message that needs no look-up and no poll, or else changes nothing.
+    #[inline(always)]
+    pub(crate) fn send_fast(
+        &mut self,
+        request: &SendRequest<'_>,
+        doorbell: Doorbell,
+    ) -> Option<usize> {
+        let (polled_at, poll_interval) = (self.stack.polled_at, self.stack.send_poll_interval);
+        let (carrier, socket, cx) = self.parts()?;
+        match carrier {
+            Carrier::Datagram(datagram) if !cx.network.has_events() => {
+                let len = datagram.send_predicted(request, doorbell, &mut cx.rings)?;
+                socket.count(Direction::Send, Ok(len));
+                Some(len)
+            }
+            Carrier::Stream(connection) if doorbell == Doorbell::Now => {
+                let (payload, now) = (request.plain(u16::MAX)?, cx.clock.now());
+                let is_sole_ring = cx.rings.len() == 1;
+                let ring = cx.rings.ring(connection.slot())?;
+                // A reset may be waiting, which this call would have to report.
+                let is_poll_due = now - polled_at >= poll_interval;
+                if is_poll_due
+                    && !(is_sole_ring
+                        && !cx.network.has_events()
+                        && !cx.timers.is_pressing(now)
+                        && ring.is_empty())
+                {
+                    return None;
+                }
+                let (len, needs_scheduling) =
+                    (request.len(), connection.write_predicted(payload, now, ring)?);
+                socket.count(Direction::Send, Ok(len));
+                if is_poll_due {
+                    self.stack.note_poll(now);
+                }
+                if needs_scheduling {
+                    self.reborrow().schedule_after(len);
+                }
+                Some(len)
+            }
+            _ => None,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn schedule_after(mut self, len: usize) {
+        self.with_stream(|it, socket, cx| it.schedule(socket.id(), &mut cx.timers));
+        if self.stack.cx.timers.has_output() {
+            self.run_pending_after(len);
+        }
+    }
+
+    /// The slow path of a send.
+    #[inline(always)]
+    pub(crate) fn send(&mut self, request: &mut SendRequest<'_>) -> Progress {
+        match self.parts().map(|it| it.0) {
+            Some(_) if request.has(crate::MSG_DUMMY) => self.send_dummy(request),
+            Some(Carrier::Stream(_))
+                if request.is_unusual() | request.to.invalid | !request.control.is_empty() =>
+            {
+                self.hand_back(if request.has(libc::MSG_OOB) {
+                    Reason::UrgentData
+                } else {
+                    Reason::UnusualCall
+                });
+                Progress::Kernel
+            }
+            Some(Carrier::Stream(_)) => self.write_stream(request),
+            Some(Carrier::Datagram(_)) => self.send_datagram(request, Doorbell::Now),
+            Some(Carrier::Kernel) | None => Progress::Kernel,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_stream(&mut self, source: &mut impl Source) -> Progress {
+        let mut polled =
+            self.stack.cx.clock.now() - self.stack.polled_at >= self.stack.send_poll_interval;
+        if polled {
+            self.stack.poll();
+        }
+        loop {
+            let Some((carrier, socket, cx)) = self.parts() else { return Progress::Kernel };
+            let (moved, flags) = (source.transferred(), source.flags());
+            let Some(connection) = carrier.stream() else {
+                return if moved == 0 {
+                    Progress::Kernel
+                } else {
+                    socket.stalled(Direction::Send, moved, flags)
+                };
+            };
+            let Some(ring) = cx.rings.ring(connection.slot()) else { return Progress::Kernel };
+            let written = connection.write(source, cx.clock.latest(), ring);
+            connection.schedule(socket.id(), &mut cx.timers);
+            let result = match written {
+                Err(error) if moved == 0 => Err(error),
+                Err(_) => Ok(moved),
+                Ok(len) if source.remaining() == 0 => Ok(moved + len),
+                Ok(0) if polled => {
+                    connection.note_full();
+                    return socket.stalled(Direction::Send, moved, flags);
+                }
+                Ok(_) => {
+                    self.stack.poll();
+                    polled = true;
+                    continue;
+                }
+            };
+            let progress = socket.done(Direction::Send, result);
+            if connection.is_holding() && !polled {
+                self.stack.poll();
+            }
+            return progress;
+        }
+    }
+
+    #[inline(never)]
+    fn send_datagram(&mut self, request: &mut SendRequest<'_>, doorbell: Doorbell) -> Progress {
+        if self.stack.cx.network.has_events() {
+            self.stack.take_kernel_events();
+        }
+        let Some((carrier, socket, cx)) = self.parts() else { return Progress::Kernel };
+        carrier.datagram().and_then(|it| it.send(socket, request, doorbell, cx)).unwrap_or_else(
+            || {
+                socket.finish_sends(&mut cx.rings);
+                Progress::Kernel
+            },
+        )
+    }
+
+    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
+    /// the kernel. Stores each one's length, and returns how many went.
+    pub fn send_batch<'a>(
+        &mut self,
+        messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
+    ) -> usize {
+        let mut sent = 0;
+        for (mut request, length) in messages {
+            let fast = self.send_fast(&request, Doorbell::Later).map(|len| Progress::Done(Ok(len)));
+            let Progress::Done(Ok(len)) =
+                fast.unwrap_or_else(|| self.send_datagram(&mut request, Doorbell::Later))
+            else {
+                break;
+            };
+            (*length, sent) = (len as u32, sent + 1);
+        }
+        self.stack.cx.rings.flush();
+        sent
+    }
+
+    /// Runs as much of the send path as is open to the socket, and sends nothing.
+    #[cold]
+    fn send_dummy(&mut self, request: &mut SendRequest<'_>) -> Progress {
+        let (len, Some((carrier, socket, cx))) = (request.len(), self.parts()) else {
+            return Progress::Kernel;
+        };
+        if request.pieces.is_invalid() {
+            return Progress::Done(Err(Errno::FAULT));
+        }
+        socket.counters.dummy_sends.add(1);
+        let warmed = match carrier {
+            Carrier::Stream(connection) => Some(connection.dummy(request)),
+            Carrier::Datagram(datagram) => datagram.dummy(request),
+            Carrier::Kernel => None,
+        };
+        if let Some((slot, frame)) = warmed
+            && let Some(ring) = cx.rings.ring(slot)
+        {
+            let _ = ring.send(&Frame { dummy: true, ..frame }, Doorbell::Now);
+        }
+        Progress::Done(Ok(len))
+    }
+}

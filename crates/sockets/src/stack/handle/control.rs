@@ -1,0 +1,280 @@
+//! Options, `ioctl`, `fcntl`, `shutdown` and `epoll_ctl`, on any path.
+
+use std::os::fd::RawFd;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
+use shunt_device::Device;
+use shunt_stats::Reason;
+use shunt_sys::{Errno, Result};
+
+use super::SocketHandle;
+use crate::carrier::Carrier;
+use crate::carrier::datagram::{Effect, Keep, asks_for_stamp, effect_of};
+use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
+use crate::readiness::Change;
+use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
+use crate::{EpollSet, SocketView};
+
+const HARDWARE_STAMPS: u32 =
+    libc::SOF_TIMESTAMPING_RX_HARDWARE | libc::SOF_TIMESTAMPING_RAW_HARDWARE;
+
+impl<'a> SocketHandle<'a> {
+    /// Serves `setsockopt`. `kernel` makes the call as the program did.
+    pub fn set_option(
+        &mut self,
+        level: i32,
+        name: i32,
+        value: &[u8],
+        kernel: impl Fn() -> Result<usize>,
+    ) -> Result<usize> {
+        let (option, settings) = ((level, name), self.stack.cx.host.settings());
+        match option {
+            (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => return self.set_rate(value, kernel),
+            (SOL_SOCKET, libc::SO_TIMESTAMPING)
+                if int(value).is_some_and(|flags| flags as u32 & HARDWARE_STAMPS != 0)
+                    && settings.vma_options.stamp_clock.is_none() =>
+            {
+                return Err(Errno::PERM);
+            }
+            // With a negative timeout the kernel never waits, but reads it back as "for ever".
+            _ if is_timeout(option)
+                && value.first_chunk().is_some_and(|&it| i64::from_ne_bytes(it) < 0) =>
+            {
+                self.disable_with_children(Reason::SocketOption)
+            }
+            _ => {}
+        }
+        match self.with_stream(|it, socket, cx| it.set_option(socket, (option, value), &kernel, cx))
+        {
+            Some(Some(result)) => {
+                if self.stack.cx.timers.has_output() {
+                    self.stack.run_pending();
+                }
+                return result;
+            }
+            Some(None) if survives_rebuilding(option) => {
+                self.try_hand_back(Reason::SocketOption);
+                self.stack.run_pending();
+            }
+            Some(None) => self.hand_back(Reason::SocketOption),
+            // The datagrams that have arrived so far must be judged by the old options.
+            None => match effect_of(option) {
+                Effect::Merging => self.release(|it, socket, cx| it.release_all(socket, cx)),
+                Effect::Everything => self.release(|it, socket, cx| it.relearn(socket, cx)),
+                Effect::Unserved => self.hand_back(Reason::SocketOption),
+                _ => {}
+            },
+        }
+        kernel()?;
+        let Some(socket) = self.get() else { return Ok(0) };
+        match option {
+            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => {
+                socket.options.window_clamp = int(value).filter(|&it| it > 0).map(|it| it as u32)
+            }
+            (SOL_IP, libc::IP_TTL) | (SOL_IPV6, libc::IPV6_UNICAST_HOPS) => {
+                socket.options.chose_hop_limit = true
+            }
+            (SOL_SOCKET, libc::SO_RCVBUF) if !socket.transport().is_tcp() => {
+                raise_receive_buffer(socket.fd(), settings)
+            }
+            // No announcement and no option shows a policy that one socket has to itself.
+            (SOL_IP, libc::IP_XFRM_POLICY | libc::IP_IPSEC_POLICY)
+            | (SOL_IPV6, libc::IPV6_XFRM_POLICY | libc::IPV6_IPSEC_POLICY) => {
+                self.disable_with_children(Reason::Ipsec)
+            }
+            _ => {}
+        }
+        self.follow_udp_option(option, value);
+        Ok(0)
+    }
+
+    /// The kernel has accepted an option.
+    fn follow_udp_option(&mut self, option: OptionName, value: &[u8]) {
+        let Some((_, socket, cx)) = self.parts().filter(|it| !it.1.transport().is_tcp()) else {
+            return;
+        };
+        if socket.multicast.note_option(option, value, cx) {
+            socket.publish_names();
+            // On a kernel that does not announce joins, senders in this process must still notice.
+            if !cx.kernel().announces_joins() {
+                self.stack.for_each(
+                    |_| true,
+                    |it| _ = it.with_datagram(|it, socket, cx| it.refresh_destinations(socket, cx)),
+                );
+            }
+        }
+        match effect_of(option) {
+            Effect::Unserved if option == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {
+                self.disable(Reason::Filter)
+            }
+            Effect::Unserved => self.disable(Reason::SocketOption),
+            Effect::Reading => {
+                self.check_datagram(|it, socket, cx| it.reread_options(socket, cx).err())
+            }
+            Effect::Sending => _ = self.with_datagram(|it, _, _| it.forget_destinations()),
+            Effect::Everything => self.check_datagram(|it, socket, cx| it.rebind(socket, cx).err()),
+            effect @ (Effect::Narrowing | Effect::Joining) => {
+                self.release(|it, socket, cx| {
+                    (effect == Effect::Narrowing).then(|| it.narrow(socket, option, value, cx))?
+                });
+                self.with_datagram(|it, socket, cx| it.steer_memberships(socket, cx));
+                self.stack.drop_retired_rings();
+            }
+            Effect::Nothing | Effect::Merging => {}
+        }
+    }
+
+    /// A new rate changes a paced ring in place. To start or stop being paced is to change rings.
+    fn set_rate(&mut self, value: &[u8], kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+        let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
+        let was_paced = socket.options.pacing.is_some();
+        socket.options.set_rate(socket.descriptors.fd(), value, kernel)?;
+        let sender = (socket.id(), socket.options.pacing);
+        let changes_rings = sender.1.is_some() != was_paced;
+        if let Some(slot) = carrier.stream().map(|connection| connection.slot())
+            && (changes_rings || cx.rings.for_sender(sender, slot, &mut cx.network) != Ok(slot))
+        {
+            self.hand_back(Reason::SocketOption);
+        }
+        self.with_datagram(|it, _, _| it.forget_destinations());
+        if let Some((_, socket, cx)) = self.parts().filter(|_| changes_rings) {
+            socket.finish_sends(&mut cx.rings);
+            cx.rings.close_paced(socket.id());
+        }
+        Ok(0)
+    }
+
+    /// Serves `getsockopt`. `kernel` makes the call and returns the bytes that it gave the program.
+    pub fn get_option<'v>(
+        &mut self,
+        level: i32,
+        name: i32,
+        kernel: impl FnOnce() -> Result<&'v mut [u8]>,
+    ) -> Result<()> {
+        let option = (level, name);
+        match self.parts().map(|it| it.0) {
+            Some(Carrier::Stream(_)) if needs_live_socket(option) => {
+                self.hand_back(Reason::UnusualCall)
+            }
+            _ if option == (SOL_SOCKET, libc::SO_GET_FILTER) => {
+                self.release(|it, socket, cx| it.release_all(socket, cx))
+            }
+            _ => self.catch_up(),
+        }
+        let value = kernel()?;
+        let Some((carrier, socket, cx)) = self.parts() else { return Ok(()) };
+        match carrier {
+            Carrier::Stream(connection) => connection.correct(option, value, cx.clock.now()),
+            Carrier::Datagram(it) if option == (SOL_SOCKET, libc::SO_ERROR) => {
+                it.recheck_kernel(socket.fd())
+            }
+            _ => {}
+        }
+        socket.history.correct(option, value);
+        Ok(())
+    }
+
+    /// Takes in what has reached an adopted connection's ring, before a call that reports the
+    /// connection's state. The kernel would already have acted on a reset that is waiting there.
+    pub fn catch_up(&mut self) {
+        let Some((Carrier::Stream(connection), _, cx)) = self.parts() else { return };
+        let device = cx.rings.ring(connection.slot()).map(|ring| ring.device());
+        // Only a card with a clock can be asked quickly whether it has a frame under way.
+        device.filter(|it| it.capabilities().hardware_time).into_iter().for_each(Device::catch_up);
+        self.stack.poll();
+    }
+
+    /// The answer to an `ioctl`, unless the kernel has it.
+    pub fn query(&mut self, request: libc::c_ulong) -> Option<i32> {
+        if self.is_adopted() {
+            self.stack.poll();
+            self.review_draining();
+        }
+        match self.parts()? {
+            (Carrier::Stream(connection), ..) => return connection.query(request),
+            (Carrier::Datagram(it), socket, cx) if request == libc::FIONREAD => {
+                return it.next_queued_len(socket.fd(), &mut cx.rings).map(i32::from);
+            }
+            (_, socket, _) if asks_for_stamp(request) && !socket.transport().is_tcp() => {
+                self.disable(Reason::UnusualCall)
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// The program has changed its status flags.
+    pub fn status_changed(&mut self) {
+        self.parts().filter(|it| !it.0.is_kernel()).into_iter().for_each(|it| it.1.read_blocking());
+    }
+
+    /// Serves `shutdown`, which is always the kernel's.
+    pub fn shut_down(&mut self, how: i32, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        if self.is_adopted() {
+            self.try_hand_back(Reason::Closing);
+            self.stack.run_pending();
+        }
+        // If the kernel has refused the connection, the call must not reach its frozen socket.
+        if self.with_stream(|connection, _, _| connection.shut_down_later(how)).is_some() {
+            return Ok(0);
+        }
+        let result = kernel();
+        // An unconnected datagram socket is shut down although the call fails.
+        if self.is(|socket| result.is_ok() || !socket.transport().is_tcp()) {
+            self.disable(Reason::Closing);
+        }
+        result
+    }
+
+    /// Serves `epoll_ctl`. `set` is `None` if Shunt does not track it.
+    pub fn change_interest(
+        &mut self,
+        set: Option<&'static EpollSet>,
+        operation: i32,
+        fd: RawFd,
+        event: Option<libc::epoll_event>,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let is_known = matches!(
+            (operation, event),
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(_)) | (EPOLL_CTL_DEL, _)
+        );
+        let Some(set) = set.filter(|_| is_known) else {
+            self.hand_back(Reason::Epoll);
+            self.with_datagram(|it, socket, cx| {
+                it.return_interests(socket);
+                it.requeue(socket, Keep::Order, cx);
+            });
+            return kernel().inspect(|_| self.disable(Reason::Epoll));
+        };
+        let (events, data) = event.map_or((0, 0), |event| (event.events, event.u64));
+        let change = Change { set, operation, fd, events, data };
+        set.note_socket();
+        if operation != EPOLL_CTL_DEL && (change.needs_kernel() || !set.is_private()) {
+            self.hand_back(Reason::Epoll);
+            self.with_datagram(|it, socket, _| {
+                change.needs_kernel().then(|| it.return_interests(socket))
+            });
+        }
+        let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
+        // Asking a connection has it owe an event for space, which a removed entry does not need.
+        let ready =
+            (operation != EPOLL_CTL_DEL).then(|| carrier.readiness()).flatten().unwrap_or(0);
+        socket.subscribers.change((socket.id(), ready), change, &mut cx.ready, kernel).map(|()| 0)
+    }
+
+    /// The last descriptor of `set`, which it is in, is closing.
+    pub(crate) fn leave_set(&mut self, set: &EpollSet) {
+        // The set lives on in another process, with this socket in it.
+        if !set.is_private() {
+            self.disable_for_epoll();
+        }
+        self.get().into_iter().for_each(|socket| socket.subscribers.forget(Some(set)));
+    }
+
+    /// What libvma's extra API needs of it.
+    pub fn view(self) -> Option<SocketView<'a>> {
+        let entry = self.stack.sockets.get_mut(self.id)?;
+        Some(SocketView::new(&mut entry.socket, &entry.carrier, &mut self.stack.cx))
+    }
+}

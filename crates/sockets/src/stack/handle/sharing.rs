@@ -1,0 +1,181 @@
+//! A socket that other processes hold too, after a `fork` or a spawn.
+
+use shunt_stats::Reason;
+
+use super::SocketHandle;
+use crate::carrier::Carrier;
+use crate::carrier::datagram::{Datagram, Keep, detach_filter};
+use crate::{OwnedElsewhere, Sharing};
+
+impl SocketHandle<'_> {
+    /// Whether [`claim`](Self::claim) has anything to do.
+    #[inline]
+    pub fn is_unclaimed(&self) -> bool {
+        self.is(|socket| socket.holders.is_unclaimed())
+    }
+
+    /// Prepares for a use of it. If another process has it adopted, wait for that and claim again.
+    #[inline]
+    pub fn claim(&mut self) -> Option<OwnedElsewhere> {
+        if self.is_unclaimed() { self.reborrow().claim_inherited() } else { None }
+    }
+
+    #[cold]
+    fn claim_inherited(&mut self) -> Option<OwnedElsewhere> {
+        let (_, socket, cx) = self.parts()?;
+        if let Some(owner) = socket.holders.claim() {
+            return Some(owner);
+        }
+        if socket.holders.is_shared() && !socket.multicast.is_empty() {
+            // An owner that was killed with its watcher has left its filter behind.
+            detach_filter(socket.fd());
+        }
+        socket.publish(cx.host);
+        self.take_up_parked();
+        None
+    }
+
+    /// What to wait for, if another process has it adopted.
+    pub fn other_owner(&mut self) -> Option<OwnedElsewhere> {
+        self.parts().filter(|it| it.0.is_kernel())?.1.holders.owner()
+    }
+
+    /// Whether no process has it adopted, as far as another holder can tell.
+    pub fn is_handed_over(&self) -> bool {
+        !self.is(|socket| socket.holders.owner().is_some())
+    }
+
+    /// Returns it to the kernel's sets, which its owner did not live to do.
+    pub fn restore_interests(&mut self) {
+        if let Some((Carrier::Kernel, socket, _)) = self.parts() {
+            socket.subscribers.rejoin_kernel_sets();
+        }
+    }
+
+    /// Starts serving the datagrams that another holder has left unread, if any has.
+    pub fn take_up_parked(&mut self) {
+        if let Some((carrier @ Carrier::Kernel, socket, cx)) = self.parts()
+            && !socket.transport().is_tcp()
+            && let Some(datagram) = Datagram::take_up_parked(socket, cx)
+        {
+            *carrier = Carrier::Datagram(datagram);
+            self.review_draining();
+        }
+    }
+
+    /// Gets hold of what another process has parked, while this one can still reach the file.
+    /// If that process has the socket adopted, wait for its hand-back and call again.
+    pub fn secure_parked(&mut self) -> Option<OwnedElsewhere> {
+        let (_, socket, cx) = self.parts()?;
+        if socket.transport().is_tcp()
+            || !socket.holders.is_unclaimed()
+            || !socket.holders.is_shared()
+        {
+            return None;
+        } else if let Some(owner) = socket.holders.owner() {
+            socket.holders.join();
+            return Some(owner);
+        }
+        socket.holders.keep_parked(cx.host.find_parked(socket.fd()));
+        socket.holders.leave();
+        None
+    }
+
+    /// Whether it could be adopted, but has no record that would tell other holders so.
+    fn needs_record(&self) -> bool {
+        self.is(|socket| !socket.holders.is_shared() && !socket.lifecycle().is_disabled())
+    }
+
+    /// Prepares it for a `fork`, in a process whose watcher is `watcher`.
+    pub(crate) fn share_with_child(&mut self, sharing: &mut Sharing, watcher: i32) {
+        self.check_datagram(|it, _, cx| (!it.could_park_later(cx.host)).then_some(Reason::Shared));
+        self.with_datagram(|it, socket, cx| it.park(socket, cx));
+        let Some(record) = self.needs_record().then(|| sharing.record()) else { return };
+        let (Some(share), Some((carrier, socket, _))) = (record, self.parts()) else {
+            return self.disable(Reason::NoResources);
+        };
+        // A parent that has nothing under way on it may merely hold it, as a forking server does.
+        let is_in_use = !carrier.is_kernel()
+            || socket.is_in_kernel_call()
+            || socket.descriptors.is_pinned()
+            || socket.subscribers.sets().len() != 0;
+        socket.holders.share(share, is_in_use && !sharing.parent_is_leaving());
+        if socket.lifecycle().is_adopted() {
+            // The child does not exist yet, so this fails only if the parent is leaving.
+            let _ = socket.holders.own(watcher);
+        }
+        self.with_datagram(|it, socket, cx| it.guard_filter(socket, cx));
+    }
+
+    /// Processes that start from `since` on may inherit it.
+    pub fn bequeath(&mut self, since: u64, sharing: &mut Sharing) {
+        if self.needs_record() {
+            self.hand_back(Reason::Inherited);
+            match (self.get(), sharing.record()) {
+                (Some(socket), Some(share)) => socket.holders.share(share, true),
+                _ => self.disable(Reason::Inherited),
+            }
+        }
+        self.renew_inheritance(since);
+        self.with_datagram(|it, socket, cx| it.park(socket, cx));
+    }
+
+    /// As [`bequeath`](Self::bequeath) if it has a record, leaving the hand-back to its owner.
+    pub fn renew_inheritance(&mut self, since: u64) {
+        self.get().inspect(|socket| socket.holders.bequeath(since));
+    }
+
+    /// Whether a search that found no heirs, of its own or of an epoll set's, could get it adopted.
+    pub fn awaits_heirs(&self) -> bool {
+        self.is(|it| {
+            it.holders.may_have_heirs()
+                || it.subscribers.sets().any(|set| set.inheritance().is_some())
+        }) && self.stack.cx.host.check_adopting().is_ok()
+    }
+
+    /// For a `vfork` child: returns true once it is on the kernel for good.
+    pub fn request_export(&mut self) -> bool {
+        let Some((carrier, socket, cx)) = self.parts() else { return true };
+        if !carrier.is_kernel() && !carrier.datagram().is_some_and(|it| it.is_parked()) {
+            socket.holders.request_export();
+            cx.host.request_hand_back();
+            return false;
+        }
+        socket.holders.join().is_none().then(|| socket.disable(Reason::Inherited)).is_some()
+    }
+
+    /// Hands it back if something out of this process's sight now uses it or waits for it.
+    pub(crate) fn yield_to_holders(&mut self) {
+        let Some(socket) = self.get() else { return };
+        if socket.holders.is_export_requested() {
+            self.disable(Reason::Inherited);
+            self.with_datagram(|it, socket, cx| it.requeue(socket, Keep::Everything, cx));
+        } else if let Err(obstacle) = socket.check_privacy() {
+            let needs_kernel = socket.subscribers.need_kernel();
+            self.hand_back(obstacle.reason());
+            self.with_datagram(|it, socket, _| needs_kernel.then(|| it.return_interests(socket)));
+        }
+    }
+
+    /// The process is about to end or exec, and has handed it back.
+    pub(crate) fn leave_to_holders(&mut self, is_exiting: bool) {
+        self.leave_share(self.is(|socket| socket.lifecycle().is_disabled()));
+        let Some(socket) = self.get() else { return };
+        if is_exiting {
+            socket.unpublish();
+        }
+        socket.holders.unclaim(is_exiting);
+    }
+
+    /// This process is done with it. What it has parked stays for the other holders.
+    pub(super) fn leave_share(&mut self, was_disabled: bool) {
+        if self.with_datagram(|it, _, _| it.is_parked()) == Some(true) {
+            self.with_datagram(|it, socket, cx| it.abandon(socket, was_disabled, cx));
+            self.review_draining();
+            self.stop_draining();
+        }
+        // Processes that Shunt cannot see may hold a disabled socket. Our user count stays, so that
+        // nobody adopts it.
+        self.get().into_iter().filter(|_| !was_disabled).for_each(|socket| socket.holders.leave());
+    }
+}

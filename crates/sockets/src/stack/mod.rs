@@ -1,0 +1,261 @@
+//! A stack: the socket table, the ring table and the poll loop. One socket's calls go through a
+//! [`SocketHandle`].
+
+mod handle;
+mod poll;
+mod table;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use libc::epoll_event;
+use shunt_stats::Reason;
+
+pub(crate) use self::handle::Reader;
+pub use self::handle::{Adoption, KernelCall, SocketHandle, Ticket};
+use self::table::{Entry, Table};
+use crate::carrier::{Carrier, Context};
+use crate::kernel::{Kernel, Linux};
+use crate::readiness::{FAILED, READABLE};
+use crate::socket::Socket;
+use crate::{EpollSet, Host, Inheritance, Origin, Sharing, SleepList, SocketId, Transport, Waker};
+
+/// Sockets, their rings and their timers: all that one lock protects.
+pub struct Stack {
+    sockets: Table,
+    cx: Context,
+    /// When the program last polled, and a copy that the service thread reads without the lock.
+    polled_at: u64,
+    published_poll_time: &'static AtomicU64,
+    /// The service thread has polled, and no reader has caught up since.
+    service_polled: bool,
+    /// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
+    send_poll_interval: u64,
+    /// An empty list, to exchange for that of the connections with output.
+    spare_output: Vec<SocketId>,
+    /// The next socket that the service thread visits.
+    next_visit: u32,
+    /// A call has waited in vain for the kernel to take a connection, so until then no other does.
+    no_waiting_until: u64,
+    index: u8,
+}
+
+impl Stack {
+    /// The process's `index`th stack, empty.
+    pub fn new(index: u8, host: &'static Host) -> Self {
+        Self::with_kernel(index, host, Box::new(Linux::new(host)))
+    }
+
+    fn with_kernel(index: u8, host: &'static Host, kernel: Box<dyn Kernel>) -> Self {
+        Self {
+            sockets: Table::default(),
+            cx: Context::new(index, host, kernel),
+            polled_at: 0,
+            published_poll_time: host.poll_time(index),
+            service_polled: false,
+            send_poll_interval: host.settings().send_poll_interval.as_micros() as u64,
+            spare_output: Vec::new(),
+            next_visit: 0,
+            no_waiting_until: 0,
+            index,
+        }
+    }
+
+    /// Its place among the process's stacks.
+    #[inline]
+    pub fn index(&self) -> u8 {
+        self.index
+    }
+
+    /// Starts tracking a new kernel socket.
+    pub fn open(&mut self, fd: RawFd, transport: Transport, origin: Origin) -> Option<SocketId> {
+        let socket =
+            (!self.sockets.is_full()).then(|| Socket::new(fd, transport, origin, &mut self.cx))?;
+        Some(self.sockets.insert(socket))
+    }
+
+    /// The calls on one socket. They do nothing once it has closed.
+    #[inline(always)]
+    pub fn socket(&mut self, id: SocketId) -> SocketHandle<'_> {
+        SocketHandle::new(self, id)
+    }
+
+    /// Every number that a socket may have.
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = SocketId> + use<> {
+        self.sockets.ids()
+    }
+
+    /// Runs `work` on each socket that `is_chosen`.
+    fn for_each(
+        &mut self,
+        is_chosen: impl Fn(&Entry) -> bool,
+        mut work: impl FnMut(&mut SocketHandle<'_>),
+    ) {
+        for id in self.ids() {
+            if self.sockets.get(id).is_some_and(&is_chosen) {
+                work(&mut self.socket(id));
+            }
+        }
+    }
+
+    /// Whether Shunt serves the socket's calls.
+    #[inline]
+    pub fn is_adopted(&self, id: SocketId) -> bool {
+        self.sockets.get(id).is_some_and(|entry| !entry.carrier.is_kernel())
+    }
+
+    /// Moves an idle kernel socket to `target`, and returns its number there.
+    pub fn migrate(&mut self, id: SocketId, target: &mut Self) -> Option<SocketId> {
+        let Entry { carrier, socket, .. } = self.sockets.get(id)?;
+        let is_idle = !socket.is_in_kernel_call() && !socket.descriptors.is_pinned();
+        (carrier.is_kernel() && is_idle && !target.sockets.is_full()).then_some(())?;
+        self.cx.rings.close_paced(id);
+        Some(target.sockets.insert(self.sockets.remove(id)?.socket))
+    }
+
+    /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
+    pub fn reconsider_port(&mut self, port: u16) {
+        self.for_each(|_| true, |it| it.release(|it, socket, cx| it.yield_port(socket, port, cx)));
+    }
+
+    /// Gives every socket to the kernel now.
+    pub fn hand_back_all(&mut self, reason: Reason) {
+        self.hand_back_each(self.ids(), reason);
+    }
+
+    /// Hands back every socket that something out of this process's sight now uses or waits for.
+    pub fn hand_back_shared(&mut self) {
+        self.for_each(|entry| !entry.carrier.is_kernel(), |socket| socket.yield_to_holders());
+    }
+
+    /// Gives a record to each socket that could be adopted, before a `fork`.
+    pub fn share_sockets(&mut self, sharing: &mut Sharing) {
+        let watcher = self.cx.host.watch().pid();
+        sharing.reuse_block(self.sockets.iter().map(|entry| &entry.socket.holders));
+        self.for_each(|_| true, |socket| socket.share_with_child(sharing, watcher));
+    }
+
+    /// The sockets that only their possible heirs keep from being adopted.
+    pub fn inheritances(&self) -> impl Iterator<Item = Inheritance> {
+        let sockets = self.sockets.iter().map(|entry| &entry.socket);
+        let candidates = sockets.filter(|socket| !socket.lifecycle().is_disabled());
+        candidates.filter_map(|socket| socket.holders.inheritance(socket.descriptors.file().inode))
+    }
+
+    /// The process is about to end or exec: the kernel gets everything.
+    pub fn release_all(&mut self) {
+        let is_exiting = self.cx.host.stopped() == Some(Reason::Exiting);
+        self.hand_back_all(Reason::Exiting);
+        self.cx.rings.await_paced_sends();
+        self.for_each(|_| true, |socket| socket.leave_to_holders(is_exiting));
+    }
+
+    /// Closes the rings and all else that belongs to a namespace. No socket may be adopted.
+    pub fn close_network(&mut self) {
+        self.cx.rings.close_all();
+        self.drop_retired_rings();
+        self.cx.network.close();
+        self.for_each(|_| true, |socket| socket.review_draining());
+    }
+
+    /// The longest that the rings which no socket uses any more may take to send what they hold.
+    pub fn paced_wait(&mut self) -> Duration {
+        self.cx
+            .rings
+            .paced_wait(|id| self.sockets.get(id).is_some_and(|it| !it.carrier.is_kernel()))
+    }
+
+    /// Keeps only the sockets, in a forked child. The rest is the parent's, and is not even mapped.
+    pub fn reset_after_fork(&mut self) {
+        self.reset_with_kernel(Box::new(Linux::new(self.cx.host)));
+    }
+
+    fn reset_with_kernel(&mut self, kernel: Box<dyn Kernel>) {
+        let mut parent = mem::replace(self, Self::with_kernel(self.index, self.cx.host, kernel));
+        self.sockets = mem::take(&mut parent.sockets);
+        mem::forget(parent);
+        for id in self.ids() {
+            let Some(Entry { carrier, socket, .. }) = self.sockets.get_mut(id) else { continue };
+            socket.holders.keep_parked(carrier.datagram().and_then(|it| it.take_parked()));
+            mem::forget(mem::replace(carrier, Carrier::Kernel));
+            socket.reset_after_fork();
+            if socket.descriptors.is_closed() {
+                self.sockets.remove(id);
+            }
+        }
+    }
+
+    /// Takes the events of `set`'s members in this stack.
+    #[inline]
+    pub fn collect(&mut self, set: &EpollSet, events: &mut [MaybeUninit<epoll_event>]) -> usize {
+        let mut count = 0;
+        // Level-triggered members go round to the back, and must not be met twice.
+        for _ in 0..self.cx.ready.of(set).len() {
+            let Some(slot) = events.get_mut(count) else { break };
+            let Some((id, serial)) = self.cx.ready.of(set).pop_front() else { break };
+            let ready = self.socket(id).readiness().unwrap_or(0);
+            let subscribers = self.sockets.get_mut(id).map(|it| &mut it.socket.subscribers);
+            if let Some(event) =
+                subscribers.and_then(|it| it.report((id, serial), ready, &mut self.cx.ready))
+            {
+                slot.write(event);
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// How many of `set`'s members in this stack may be ready.
+    pub fn count_ready(&mut self, set: &EpollSet) -> usize {
+        self.poll();
+        self.cx.ready.of(set).len()
+    }
+
+    /// A descriptor for each of `set`'s members in this stack.
+    pub fn members(&self, set: &EpollSet) -> Vec<RawFd> {
+        let members =
+            self.sockets.iter().map(|it| &it.socket).filter(|it| it.subscribers.is_in(set));
+        members.filter_map(|socket| socket.descriptors.numbers().first().copied()).collect()
+    }
+
+    /// The last descriptor of `set` is closing.
+    pub fn forget_set(&mut self, set: &EpollSet) {
+        self.for_each(|entry| entry.socket.subscribers.is_in(set), |it| it.leave_set(set));
+        *self.cx.ready.of(set) = Default::default();
+    }
+
+    /// A thread that waits for this stack's sockets is about to sleep.
+    pub fn begin_sleep(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        if self.cx.rings.sleepers().join(waker) {
+            self.watch_during(sleep);
+        }
+    }
+
+    /// Undoes [`begin_sleep`](Self::begin_sleep).
+    pub fn end_sleep(&mut self, waker: &'static Waker) {
+        self.cx.rings.sleepers().leave(waker);
+    }
+
+    /// A thread that slept returns to the program, so another may have to watch the rings.
+    pub fn pass_on_watch(&mut self) {
+        self.cx.rings.sleepers().appoint_leader();
+    }
+
+    /// Arms the rings for `waker`'s sockets, and lists what to sleep on. Returns false if one of
+    /// them has something to read already.
+    pub fn arm_for(&mut self, waker: &'static Waker, sleep: &mut SleepList) -> bool {
+        if !self.sockets.iter().any(|entry| entry.socket.subscribers.wakes(waker)) {
+            return true;
+        }
+        self.poll();
+        self.watch_during(sleep);
+        let mut subscribed =
+            self.sockets.iter_mut().filter(|it| it.socket.subscribers.wakes(waker));
+        subscribed.all(|entry| entry.carrier.readiness().unwrap_or(0) & (READABLE | FAILED) == 0)
+    }
+}

@@ -1,0 +1,267 @@
+//! The poll loop: frames from the rings to their sockets, the kernel's events, and pending work.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use shunt_ring::{Fate, Packet, Polled, Receiver};
+use shunt_sys::realtime_nanos;
+
+use super::Stack;
+use super::table::{Entry, Table};
+use crate::carrier::{Carrier, Context, Input, Protocol, Sink, SocketQueue};
+use crate::network::KernelEvent;
+use crate::timer_queue::Stray;
+use crate::{MILLISECOND, RecvRequest, SleepList, SocketId};
+
+/// Frames taken from one ring before their answers are sent.
+const BATCH: usize = 32;
+/// Enough batches to empty a ring, and few enough that a flood cannot hold the caller.
+const BATCHES: usize = 64;
+/// Enough batches to empty the largest ring, and a gigabyte's worth of what overflowed it.
+const DRAINING_BATCHES: usize = (2 << 20) / BATCH;
+/// A sleeper runs timers that are this near itself; the service thread's tick would be too coarse.
+const NEAR_TIMER: u64 = 20 * MILLISECOND;
+/// How soon a send is tried again when the device was full.
+const FULL_DEVICE_NAP: Duration = Duration::from_micros(50);
+
+/// A receive call that is polling, so its socket's data may go straight into its buffer.
+pub(super) struct Waiting<'a, 'call> {
+    pub(super) id: SocketId,
+    pub(super) request: &'a mut RecvRequest<'call>,
+    /// It has its datagram, or its buffer is full.
+    pub(super) is_served: bool,
+}
+
+/// Gives each packet of a ring to its socket.
+struct Dispatch<'a, 'waiting, 'call> {
+    sockets: &'a mut Table,
+    input: Input<'a>,
+    waiting: Option<&'a mut Waiting<'waiting, 'call>>,
+}
+
+impl Receiver for Dispatch<'_, '_, '_> {
+    const TAKES_ALL: bool = true;
+
+    #[inline(always)]
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
+        #[inline(always)]
+        fn input(
+            entry: &mut Entry,
+            packet: &Packet<'_>,
+            sink: &mut impl Sink,
+            input: &mut Input<'_>,
+        ) -> Fate {
+            match &mut entry.carrier {
+                Carrier::Stream(it) => it.input(&mut entry.socket, packet, sink, input),
+                Carrier::Datagram(it) => it.input(&mut entry.socket, packet, sink, input),
+                Carrier::Kernel => Fate::Consume,
+            }
+        }
+        let Some(entry) = self.sockets.get_mut(SocketId(owner)) else { return Fate::Consume };
+        if let Some(waiting) =
+            self.waiting.as_deref_mut().filter(|it| it.id.0 == owner && !it.is_served)
+            && !entry.carrier.is_kernel()
+            && input(entry, packet, waiting.request, &mut self.input) == Fate::Consume
+        {
+            let datagram = entry.carrier.datagram().map(|it| it.note_slot(self.input.slot));
+            waiting.is_served = datagram.is_some() || waiting.request.pieces.remaining == 0;
+            return Fate::Consume;
+        }
+        input(entry, packet, &mut SocketQueue, &mut self.input)
+    }
+
+    #[cold]
+    fn stray(&mut self, ip: &[u8], segment_size: u16) {
+        let (packet, interface) = (ip.to_vec(), self.input.interface);
+        self.input.timers.add_stray(Stray { packet, segment_size, interface });
+    }
+}
+
+impl Stack {
+    /// Takes what has arrived, and does all that is due.
+    #[inline]
+    pub fn poll(&mut self) {
+        self.poll_for(None);
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_for(&mut self, waiting: Option<&mut Waiting<'_, '_>>) {
+        let now = self.cx.clock.now();
+        self.note_poll(now);
+        self.take_all(now, waiting);
+    }
+
+    #[inline(always)]
+    pub(super) fn note_poll(&mut self, now: u64) {
+        self.polled_at = now;
+        self.published_poll_time.store(now, Relaxed);
+    }
+
+    /// The program has read all that a socket held. If the service thread fetched that, it must
+    /// leave the next frame alone, or it would stay in the program's way for good.
+    #[inline(always)]
+    pub(super) fn note_caught_up(&mut self) {
+        if std::mem::take(&mut self.service_polled) {
+            self.published_poll_time.store(self.cx.clock.now(), Relaxed);
+        }
+    }
+
+    /// Returns whether any frame had arrived.
+    #[inline(always)]
+    pub(super) fn take_all(
+        &mut self,
+        mut now: u64,
+        mut waiting: Option<&mut Waiting<'_, '_>>,
+    ) -> bool {
+        if self.cx.network.has_events() {
+            self.take_kernel_events();
+        }
+        let mut any = false;
+        for _ in 0..BATCHES {
+            let most = self.take_batch(now, waiting.as_deref_mut());
+            any |= most != 0;
+            if self.cx.timers.is_due(now) {
+                self.run_pending();
+            }
+            if most < BATCH
+                || waiting.as_ref().is_some_and(|it| it.is_served || self.has_queued(it.id))
+            {
+                break;
+            }
+            now = self.cx.clock.now();
+        }
+        any
+    }
+
+    fn has_queued(&mut self, id: SocketId) -> bool {
+        self.sockets
+            .get_mut(id)
+            .and_then(|it| it.carrier.datagram())
+            .is_some_and(|it| it.has_queued())
+    }
+
+    /// Takes frames until a UDP socket's queue has a datagram, or the rings are empty.
+    pub(super) fn poll_until_queued(&mut self, id: SocketId) -> bool {
+        let now = self.cx.clock.now();
+        self.note_poll(now);
+        let _ = (0..DRAINING_BATCHES)
+            .find(|_| self.take_batch(now, None) < BATCH || self.has_queued(id));
+        if self.cx.timers.is_due(now) {
+            self.run_pending();
+        }
+        self.has_queued(id)
+    }
+
+    /// Takes every frame that is waiting, leaving what follows from them on the timer queue.
+    pub(super) fn drain_rings(&mut self) {
+        let now = self.cx.clock.now();
+        let _ = (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH);
+    }
+
+    /// Returns the most frames that any ring had.
+    #[inline(never)]
+    fn take_batch(&mut self, now: u64, waiting: Option<&mut Waiting<'_, '_>>) -> usize {
+        let Context { rings, timers, ready, network, .. } = &mut self.cx;
+        let input = Input { timers, ready, network, now, slot: 0, interface: 0 };
+        let (mut dispatch, mut most) = (Dispatch { sockets: &mut self.sockets, input, waiting }, 0);
+        for (slot, ring) in rings.iter() {
+            (dispatch.input.slot, dispatch.input.interface) = (slot, ring.link().index);
+            let mut taken = 0;
+            while taken < BATCH && ring.receive(&mut dispatch) == Polled::Taken {
+                taken += 1;
+                if dispatch.waiting.as_ref().is_some_and(|waiting| waiting.is_served) {
+                    break;
+                }
+            }
+            most = most.max(taken);
+        }
+        self.sort_staged(None);
+        most
+    }
+
+    /// Moves staged datagrams to their sockets' queues. Some may wait on for the kernel's copy,
+    /// unless their socket is `hurried`.
+    #[inline(always)]
+    pub(super) fn sort_staged(&mut self, hurried: Option<SocketId>) {
+        if let Some(staged) = self.cx.timers.take_staged() {
+            self.sort_staged_of(staged, hurried);
+        }
+    }
+
+    #[cold]
+    fn sort_staged_of(&mut self, ids: Vec<SocketId>, hurried: Option<SocketId>) {
+        let now = realtime_nanos();
+        for id in ids {
+            let may_wait = (hurried != Some(id)).then_some(now);
+            self.socket(id).with_datagram(|it, socket, cx| it.sort_staged(socket, may_wait, cx));
+        }
+    }
+
+    #[cold]
+    pub(super) fn take_kernel_events(&mut self) {
+        for event in self.cx.network.take_events() {
+            match event {
+                KernelEvent::Announcements => self.follow_changes(),
+                KernelEvent::Socket(id, events) => self
+                    .socket(id)
+                    .release(|it, socket, cx| it.note_kernel_events(socket, events, cx)),
+            }
+        }
+        self.cx.network.rearm();
+    }
+
+    /// Does all that is due.
+    #[inline(never)]
+    pub(super) fn run_pending(&mut self) {
+        if self.cx.host.has_taken_streams() {
+            self.release_taken();
+        }
+        let now = self.cx.clock.now();
+        // Bounded, since a timer that cannot be served yet comes back already expired.
+        for _ in 0..self.cx.timers.timer_count() {
+            let Some((at, id)) = self.cx.timers.take_expired(now) else { break };
+            self.socket(id).with_stream(|it, socket, cx| it.expire(socket, at, now, cx));
+        }
+        if self.cx.timers.take_maintenance(now) {
+            self.cx.rings.maintain(false);
+        }
+        self.send_output(now);
+        // A hand-back drains the rings, which can lead to more of everything.
+        while let Some((id, reason)) = self.cx.timers.take_hand_back() {
+            self.socket(id).try_hand_back(reason);
+            self.send_output(now);
+        }
+        if let Some(streams) = self.cx.timers.take_returned() {
+            self.cx.kernel().release(&streams);
+        }
+        for stray in self.cx.timers.take_strays().into_iter().flatten() {
+            self.cx.network.replay(stray);
+        }
+        self.cx.timers.reschedule();
+    }
+
+    /// Sends for every connection that has output, under one doorbell for each ring.
+    fn send_output(&mut self, now: u64) {
+        if self.cx.timers.has_output() {
+            let mut waiting = self.cx.timers.take_output(std::mem::take(&mut self.spare_output));
+            for id in waiting.drain(..) {
+                self.socket(id).with_stream(|it, _, cx| it.send_pending(id, now, cx));
+            }
+            self.spare_output = waiting;
+            self.cx.rings.flush();
+        }
+    }
+
+    /// Has `sleep` end when a poll would have something to do.
+    pub(super) fn watch_during(&mut self, sleep: &mut SleepList) {
+        self.cx.rings.watch_during(sleep);
+        self.cx.network.watch_during(sleep);
+        if self.cx.timers.has_output() {
+            sleep.limit(FULL_DEVICE_NAP);
+        }
+        let until_timer = self.cx.timers.next_timer().saturating_sub(self.cx.clock.now());
+        if until_timer < NEAR_TIMER {
+            sleep.limit(Duration::from_micros(until_timer));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! A stack's sockets, by number.
+
+use slab::Slab;
+
+use crate::SocketId;
+use crate::carrier::Carrier;
+use crate::socket::Socket;
+
+/// The descriptor table has 24 bits for a socket's number.
+const SOCKET_LIMIT: usize = 1 << 24;
+
+pub(super) struct Entry {
+    pub(super) carrier: Carrier,
+    pub(super) socket: Socket,
+    /// Tells it from earlier sockets with the same number.
+    pub(super) generation: u32,
+    /// The program has closed it, and it is pinned until the kernel takes its connection back.
+    pub(super) outlives_close: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    entries: Slab<Box<Entry>>,
+    /// One more than the highest number that has been in use.
+    end: u32,
+    generation: u32,
+}
+
+impl Table {
+    #[inline(always)]
+    pub(super) fn get(&self, id: SocketId) -> Option<&Entry> {
+        self.entries.get(id.0 as usize).map(|entry| &**entry)
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: SocketId) -> Option<&mut Entry> {
+        self.entries.get_mut(id.0 as usize).map(|entry| &mut **entry)
+    }
+
+    /// Every number that may be in use.
+    pub(super) fn ids(&self) -> impl ExactSizeIterator<Item = SocketId> + use<> {
+        (0..self.end).map(SocketId)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().map(|(_, entry)| &**entry)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.entries.iter_mut().map(|(_, entry)| &mut **entry)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.entries.len() == SOCKET_LIMIT
+    }
+
+    /// Adds a socket that is on the kernel. The table must not be full.
+    pub(super) fn insert(&mut self, mut socket: Socket) -> SocketId {
+        let id = SocketId(self.entries.vacant_key() as u32);
+        socket.renumber(id);
+        (self.end, self.generation) = (self.end.max(id.0 + 1), self.generation.wrapping_add(1));
+        let (carrier, generation) = (Carrier::Kernel, self.generation);
+        self.entries.insert(Box::new(Entry { carrier, socket, generation, outlives_close: false }));
+        id
+    }
+
+    pub(super) fn remove(&mut self, id: SocketId) -> Option<Box<Entry>> {
+        self.entries.try_remove(id.0 as usize)
+    }
+}

@@ -1,0 +1,224 @@
+//! Adopting a connection, being refused, and handing it back.
+
+use shunt_handover::Refusal;
+use shunt_netlink::Change;
+use shunt_sys::Errno;
+
+use super::*;
+
+const FIN: u8 = 0x01;
+const RESET: u8 = 0x04;
+
+#[test]
+fn it_is_adopted_after_its_warm_up_once_the_service_thread_has_opened_a_ring() {
+    let mut story = Story::tcp(Adopt::Auto);
+    story.warm_up(WARM_UP - 1);
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::WarmingUp)));
+    story.warm_up(1);
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Opening)));
+
+    let (_, ring) = story.host.open_wanted_with(&story.fake).unwrap();
+    story.stack.install_ring(ring);
+    story.pass(MILLISECOND);
+
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Adopted, None));
+    assert_eq!(story.log(), ["guard", "freeze"]);
+}
+
+#[test]
+fn it_carries_bytes_in_both_directions() {
+    let mut story = Story::adopted_tcp();
+
+    assert_eq!(story.send(b"ping"), Progress::Done(Ok(4)));
+    assert_eq!(story.sent_bytes(), b"ping");
+    assert_eq!(story.receive(), Some(Err(Errno::AGAIN)));
+    story.segment_arrives(ACK, 4, "po");
+    story.segment_arrives(ACK, 4, "ng");
+
+    assert_eq!(story.receive_all(), ["pong"], "a call with room gets all that has arrived");
+}
+
+#[test]
+fn the_bytes_are_the_same_whether_or_not_a_poll_has_queued_them() {
+    let mut story = Story::adopted_tcp();
+    story.segment_arrives(ACK, 0, "queued, ");
+    story.stack.poll();
+    story.segment_arrives(ACK, 0, "then on the ring");
+
+    assert_eq!(story.receive_all().concat(), "queued, then on the ring");
+}
+
+#[test]
+fn a_refusal_leaves_no_trace_and_is_retried_only_after_its_delay() {
+    let mut story = Story::tcp(Adopt::Always);
+    story.fake.world().inspection_refusal = Some(Refusal::Keyed);
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Signed)));
+    assert!(story.log().is_empty() && story.fake.world().rules.is_empty());
+
+    story.fake.world().inspection_refusal = None;
+    let due = story.socket().get().unwrap().lifecycle().due_at().unwrap();
+    assert!(due > 0, "it backs off");
+    story.stack.cx.clock.catch_up(due);
+
+    assert_eq!(story.adopt(), Adoption::Adopted);
+}
+
+#[test]
+fn a_freeze_that_fails_is_undone_and_the_kernel_gets_what_the_ring_took() {
+    let mut story = Story::tcp(Adopt::Always);
+    story.fake.world().freeze_refusal = Some(Refusal::Receiving);
+    story.segment_arrives(ACK, 0, "caught by the rule");
+
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Busy)));
+
+    assert_eq!(story.log(), ["guard", "release"]);
+    let world = story.fake.world();
+    assert_eq!((world.rules.len(), world.injected), (0, 1));
+}
+
+#[test]
+fn address_translation_and_a_thread_in_the_kernel_each_prevent_adoption() {
+    let mut story = Story::tcp(Adopt::Always);
+    let ticket = story.socket().enter_kernel();
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Busy)));
+
+    story.socket().leave_kernel(ticket, KernelCall::Other);
+    story.fake.world().policy.translates = true;
+
+    assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Nat)));
+}
+
+#[test]
+fn a_hand_back_gives_the_kernel_every_byte_and_then_what_the_ring_still_held() {
+    let mut story = Story::adopted_tcp();
+    story.send(b"unacknowledged");
+    story.segment_arrives(ACK, 2, "unread");
+    story.stack.poll();
+    story.segment_arrives(ACK, 2, "still on the ring");
+
+    story.socket().hand_back(Reason::Splice);
+
+    assert_eq!(story.log(), ["restore", "replay packet", "resume", "release"]);
+    assert_eq!(story.fake.world().rebuilt, Some((b"unread".to_vec(), b"acknowledged".to_vec())));
+    assert!(story.fake.world().rules.is_empty());
+    assert_eq!((story.reason(), story.send(b"more")), (Some(Reason::Splice), Progress::Kernel));
+    story.pass(SECOND);
+    assert_eq!(story.adopt(), Adoption::Adopted);
+}
+
+#[test]
+fn a_fin_or_a_reset_is_the_kernels_for_good() {
+    for (flags, replay) in [(ACK | FIN, "replay FIN"), (RESET, "replay reset")] {
+        let mut story = Story::adopted_tcp();
+        story.segment_arrives(flags, 0, "");
+
+        assert_eq!(story.receive(), None);
+
+        assert_eq!(story.log(), ["restore", replay, "resume", "release"]);
+        story.pass(100 * SECOND);
+        assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Closing)));
+    }
+}
+
+#[test]
+fn a_hand_back_that_the_kernel_refuses_leaves_the_engine_running_until_it_succeeds() {
+    let mut story = Story::adopted_tcp();
+    story.fake.world().refuses_hand_backs = true;
+    story.socket().try_hand_back(Reason::PathChanged);
+    story.stack.inspect();
+    assert_eq!((story.send(b"meanwhile"), story.reason()), (Progress::Done(Ok(9)), None));
+
+    story.fake.world().refuses_hand_backs = false;
+    story.stack.inspect();
+
+    assert_eq!(story.reason(), Some(Reason::PathChanged));
+    assert_eq!(story.fake.world().rebuilt, Some((Vec::new(), b"meanwhile".to_vec())));
+}
+
+#[test]
+fn a_close_that_the_kernel_refuses_is_left_to_the_watcher_and_resets_nothing() {
+    let mut story = Story::adopted_tcp();
+    story.fake.world().refuses_hand_backs = true;
+
+    let fd = story.fd.as_raw_fd();
+    story.socket().remove_descriptor(fd);
+
+    assert_eq!(story.log(), ["delegate", "release"]);
+    assert!(story.socket().get().is_none());
+}
+
+#[test]
+fn a_shutdown_that_cannot_reach_the_kernel_yet_is_remembered() {
+    let mut story = Story::adopted_tcp();
+    story.fake.world().refuses_hand_backs = true;
+    assert_eq!(story.socket().shut_down(libc::SHUT_WR, || panic!("the socket is frozen")), Ok(0));
+
+    story.fake.world().refuses_hand_backs = false;
+    story.stack.inspect();
+
+    assert_eq!(story.reason(), Some(Reason::Closing));
+}
+
+#[test]
+fn a_blocked_call_keeps_the_connection_past_its_close() {
+    let mut story = Story::adopted_tcp();
+    story.socket().pin();
+    let fd = story.fd.as_raw_fd();
+    story.socket().remove_descriptor(fd);
+    story.segment_arrives(ACK, 0, "late");
+    assert_eq!((story.receive_all(), story.log()), (vec!["late".into()], vec![]));
+
+    story.socket().unpin();
+
+    assert_eq!(story.log(), ["restore", "resume", "release"]);
+}
+
+#[test]
+fn it_follows_a_neighbour_that_moves_and_leaves_when_its_route_changes() {
+    let mut story = Story::adopted_tcp();
+    story.fake.announce(Change::Neighbour { interface: 1, address: FAR, mac: Some([2; 6]) });
+    story.fake.announce(Change::Route);
+    story.stack.poll();
+    story.send(b"x");
+    assert_eq!(story.fake.world().sent[0][..6], [2; 6]);
+    assert_eq!(story.reason(), None, "another destination's route is not its concern");
+
+    story.fake.world().gateway = Some([10, 0, 0, 254].into());
+    story.fake.announce(Change::Route);
+    story.stack.poll();
+
+    assert_eq!(story.reason(), Some(Reason::PathChanged));
+}
+
+#[test]
+fn a_failed_device_gives_it_back_and_a_new_ring_takes_it_again() {
+    let mut story = Story::adopted_tcp();
+    story.fake.world().device_has_failed = true;
+
+    story.stack.inspect();
+
+    assert_eq!(story.reason(), Some(Reason::DeviceFailed));
+    story.pass(SECOND);
+    assert_eq!(story.adopt(), Adoption::Adopted);
+}
+
+#[test]
+fn a_quiet_connection_goes_back_unless_it_was_asked_for() {
+    for (adopt, reason) in [(Adopt::Auto, Some(Reason::Quiet)), (Adopt::Always, None)] {
+        let mut story = Story::tcp(adopt);
+        story.warm_up(WARM_UP);
+        story.adopt();
+        story
+            .host
+            .open_wanted_with(&story.fake)
+            .into_iter()
+            .for_each(|it| story.stack.install_ring(it.1));
+        story.pass(MILLISECOND);
+        let mut story = story.adopted();
+
+        story.pass(SECOND);
+        assert_eq!(story.stack.sweep_from(0), None);
+
+        assert_eq!(story.reason(), reason);
+    }
+}
