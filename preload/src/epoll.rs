@@ -81,7 +81,7 @@ unsafe fn wait_on_set(
     }
     if extra::has_callbacks() {
         // SAFETY: the same contract.
-        return unsafe { extra::wait_on_set_screened(set, events, room, limits) };
+        return unsafe { extra::wait_on_set_filtered(set, events, room, limits) };
     }
     // SAFETY: the caller vouches for the array, which may be uninitialised.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };

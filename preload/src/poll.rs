@@ -40,7 +40,7 @@ unsafe fn poll_entries(
     }
     if extra::has_callbacks() {
         // SAFETY: the same contract.
-        return unsafe { extra::poll_screened(entries.as_mut_ptr(), count, limits) };
+        return unsafe { extra::poll_filtered(entries.as_mut_ptr(), count, limits) };
     }
     wait(|waiter| Poll::run(waiter, entries, limits), kernel)
 }

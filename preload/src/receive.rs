@@ -18,7 +18,7 @@ pub(crate) fn receive(
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     if extra::has_callbacks() {
-        return extra::receive_screened(fd, request, kernel);
+        return extra::receive_filtered(fd, request, kernel);
     }
     data_call(fd, request, kernel)
 }

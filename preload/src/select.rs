@@ -36,7 +36,7 @@ unsafe fn select_sets(
     let Some(readable) = (unsafe { FdSets::new(count as usize, sets) }) else { return kernel() };
     if extra::has_callbacks() && count as usize <= libc::FD_SETSIZE {
         // SAFETY: the same contract.
-        return unsafe { extra::select_screened(count, sets, limits) };
+        return unsafe { extra::select_filtered(count, sets, limits) };
     }
     wait(|waiter| readable.select(waiter, limits), kernel)
 }

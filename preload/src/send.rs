@@ -3,44 +3,13 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
-use shunt_interpose::data::data_call;
+use shunt_interpose::data::{data_call, export_passed_descriptors, transmit};
 use shunt_runtime::{FileRange, MSG_DUMMY, Reason, SendRequest};
-use shunt_sys::{option, probe, raw};
+use shunt_sys::probe;
 
-use crate::enter::{inside, is_plain, on_kernel, visible};
+use crate::enter::{is_plain, on_kernel, visible};
 use crate::next::gate;
-use crate::{DESCRIPTORS, PROCESS, next};
-
-#[inline(always)]
-pub(crate) fn transmit(
-    fd: c_int,
-    mut request: SendRequest<'_>,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    if let Some(len) = request.dummy_len() {
-        return send_dummy(fd, request, len, kernel);
-    }
-    data_call(fd, &mut request, kernel)
-}
-
-/// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
-/// that Shunt does not track ends here.
-#[cold]
-#[inline(never)]
-fn send_dummy(
-    fd: c_int,
-    mut request: SendRequest<'_>,
-    len: usize,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    data_call(fd, &mut request, || if is_internet_socket(fd) { len as isize } else { kernel() })
-}
-
-#[cold]
-pub(crate) fn is_internet_socket(fd: c_int) -> bool {
-    let domain = option::get(raw::program_fd(visible(fd)), libc::SOL_SOCKET, libc::SO_DOMAIN);
-    matches!(domain, Ok(libc::AF_INET | libc::AF_INET6))
-}
+use crate::{DESCRIPTORS, next};
 
 gate!(
     write(fd: c_int, buffer: *const c_void, len: usize) -> isize,
@@ -114,15 +83,6 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
             return kernel();
         }
         transmit(fd, SendRequest::from_message(&*message, flags), kernel)
-    }
-}
-
-/// Gives up the sockets that `message` passes with `SCM_RIGHTS`: their new holder is out of sight.
-#[inline(always)]
-pub(crate) unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
-    if message.msg_controllen != 0 && !DESCRIPTORS.is_tracked(fd) {
-        // SAFETY: the caller vouches for the control messages.
-        inside(|_| PROCESS.export_passed(&unsafe { SendRequest::from_message(message, 0) }));
     }
 }
 

@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use libc::{iovec, off_t};
+use shunt_interpose::data::transmit;
 use shunt_runtime::{Reason, RecvRequest, SendRequest};
 
 use crate::enter::{is_plain, on_kernel, visible};
 use crate::next::gate;
 use crate::receive::receive;
-use crate::send::transmit;
 use crate::{DESCRIPTORS, next};
 
 gate!(

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, iovec, sockaddr_in6, socklen_t, timespec};
+use shunt_interpose::data::data_call;
 use shunt_interpose::enter::{errno, from_c, on_socket, set_errno, to_c};
 use shunt_interpose::wait::to_timespec;
 use shunt_interpose::{next, thread};
@@ -17,7 +18,6 @@ use shunt_sockets::{LONGEST_LOAN, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use crate::answer;
-use crate::calls::receive_unscreened;
 use crate::lending::{free, lend};
 use crate::socket::with_state;
 
@@ -47,29 +47,29 @@ const _: () = assert!(size_of::<Info>() == 80);
 
 /// A socket's callback, and how far it has come.
 #[derive(Default)]
-pub(crate) struct Screening {
+pub(crate) struct Filter {
     /// The callback, and the address of its argument.
     callback: Option<(Callback, usize)>,
     /// The thread that has the socket's [`Turn`].
-    screener: Option<usize>,
+    turn_holder: Option<usize>,
     /// How many of the next bytes of a stream, or datagrams, the callback has let through.
     approved: usize,
     /// An error that turned up during a readiness call, for the next receive to report.
     error: Option<Errno>,
 }
 
-impl Screening {
+impl Filter {
     pub(crate) fn has_callback(&self) -> bool {
         self.callback.is_some()
     }
 
     pub(crate) fn reset_after_fork(&mut self) {
-        self.screener = None;
+        self.turn_holder = None;
     }
 }
 
-fn with_screening<T>(fd: c_int, work: impl FnOnce(&mut Screening, bool) -> T) -> Option<T> {
-    with_state(fd, |state, is_stream| work(&mut state.screening, is_stream))
+fn with_filter<T>(fd: c_int, work: impl FnOnce(&mut Filter, bool) -> T) -> Option<T> {
+    with_state(fd, |state, is_stream| work(&mut state.filter, is_stream))
 }
 
 static EVER_REGISTERED: AtomicBool = AtomicBool::new(false);
@@ -82,8 +82,8 @@ pub fn has_callbacks() -> bool {
 
 /// Whether `fd` has a callback.
 #[cold]
-pub fn is_screened(fd: c_int) -> bool {
-    with_screening(fd, |state, _| state.callback.is_some()) == Some(true)
+pub fn is_filtered(fd: c_int) -> bool {
+    with_filter(fd, |state, _| state.callback.is_some()) == Some(true)
 }
 
 pub(crate) extern "C" fn register(
@@ -91,7 +91,7 @@ pub(crate) extern "C" fn register(
     callback: Option<Callback>,
     context: *mut c_void,
 ) -> c_int {
-    answer(with_screening(fd, |state, _| {
+    answer(with_filter(fd, |state, _| {
         EVER_REGISTERED.fetch_or(callback.is_some(), Relaxed);
         state.callback = callback.map(|callback| (callback, context.expose_provenance()));
         if callback.is_none() {
@@ -110,7 +110,7 @@ pub(crate) enum Next {
     /// Perhaps more for the callback, after others have had their turn.
     More,
     /// The end of the stream, or anything else that is not the callback's concern.
-    Unscreened,
+    Unfiltered,
     Failed(Errno),
 }
 
@@ -132,17 +132,17 @@ impl Turn {
     pub(crate) fn take(fd: c_int) -> Result<Self, Next> {
         loop {
             let taken =
-                with_screening(fd, |state, is_stream| match (state.callback, state.screener) {
-                    (None, _) => Err(Next::Unscreened),
+                with_filter(fd, |state, is_stream| match (state.callback, state.turn_holder) {
+                    (None, _) => Err(Next::Unfiltered),
                     (_, None) => {
-                        state.screener = Some(own_thread());
+                        state.turn_holder = Some(own_thread());
                         Ok(Self { fd, is_stream, cancel_state: CancelState::DISABLED.set() })
                     }
                     (_, Some(other)) => {
                         Err(if other == own_thread() { Next::Nothing } else { Next::More })
                     }
                 });
-            match taken.unwrap_or(Err(Next::Unscreened)) {
+            match taken.unwrap_or(Err(Next::Unfiltered)) {
                 Err(Next::More) => std::thread::yield_now(),
                 taken => return taken,
             }
@@ -151,8 +151,8 @@ impl Turn {
 
     /// Ends it. `error` is kept for the next receive.
     pub(crate) fn end(self, consumed: usize, error: Option<Errno>) {
-        with_screening(self.fd, |state, _| {
-            if state.screener.take_if(|screener| *screener == own_thread()).is_some() {
+        with_filter(self.fd, |state, _| {
+            if state.turn_holder.take_if(|turn_holder| *turn_holder == own_thread()).is_some() {
                 (state.approved, state.error) = (state.approved.saturating_sub(consumed), error);
             }
         });
@@ -160,20 +160,20 @@ impl Turn {
     }
 
     /// Shows the callback what has arrived, until it lets something through.
-    pub(crate) fn screen(self) -> Next {
-        (0..LONGEST_TURN).find_map(|_| self.screen_one()).unwrap_or(Next::More)
+    pub(crate) fn filter(self) -> Next {
+        (0..LONGEST_TURN).find_map(|_| self.filter_one()).unwrap_or(Next::More)
     }
 
     /// `None` if the callback took a message.
-    fn screen_one(self) -> Option<Next> {
+    fn filter_one(self) -> Option<Next> {
         let Self { fd, is_stream, .. } = self;
-        let (callback, context) = match with_screening(fd, |state, _| {
+        let (callback, context) = match with_filter(fd, |state, _| {
             (state.error.take(), state.approved, state.callback)
         }) {
             Some((Some(error), ..)) => return Some(Next::Failed(error)),
             Some((_, approved @ 1.., _)) => return Some(Next::Approved(approved)),
             Some((.., Some(callback))) => callback,
-            _ => return Some(Next::Unscreened),
+            _ => return Some(Next::Unfiltered),
         };
         let mut source = Source::new();
         // SAFETY: the room is that long.
@@ -183,7 +183,7 @@ impl Turn {
         let (loan, len) = match peeked.unwrap_or(Err(Errno::NOBUFS)) {
             Ok((loan, 0)) if is_stream => {
                 free(fd, loan);
-                return Some(Next::Unscreened);
+                return Some(Next::Unfiltered);
             }
             Ok(lent) => lent,
             Err(Errno::AGAIN) => return Some(Next::Nothing),
@@ -196,15 +196,15 @@ impl Turn {
         let verdict = self.show(callback, context, loan, len, source.address);
         let taken = matches!(verdict, PACKET_DROP | PACKET_HOLD);
         // The callback may have closed the socket, and its number may be another's by now.
-        let still_open = with_screening(fd, |state, _| {
-            let is_own = state.screener == Some(own_thread());
+        let still_open = with_filter(fd, |state, _| {
+            let is_own = state.turn_holder == Some(own_thread());
             if is_own && !taken {
                 state.approved = if is_stream { len } else { 1 };
             }
             is_own
         });
         if still_open != Some(true) {
-            return Some(Next::Unscreened);
+            return Some(Next::Unfiltered);
         }
         let discarded = if taken { self.discard(loan, len) } else { Ok(()) };
         if verdict != PACKET_HOLD {
@@ -297,9 +297,7 @@ impl Source {
         // SAFETY: the caller vouches for the buffer.
         unsafe {
             let request = &mut RecvRequest::new(buffer, len, flags).with_source(from, from_len);
-            receive_unscreened(fd, request, || {
-                next::recvfrom(fd, buffer, len, flags, from, from_len)
-            })
+            data_call(fd, request, || next::recvfrom(fd, buffer, len, flags, from, from_len))
         }
     }
 
@@ -313,7 +311,7 @@ impl Source {
 /// Serves a receive call once any socket has had a callback.
 #[cold]
 #[inline(never)]
-pub fn receive_screened(
+pub fn receive_filtered(
     fd: c_int,
     request: &mut RecvRequest<'_>,
     kernel: impl FnOnce() -> isize,
@@ -322,7 +320,7 @@ pub fn receive_screened(
     let result = loop {
         let Some((flags, room)) = request.request() else { break None };
         let (turn, next) = match Turn::take(fd) {
-            Ok(turn) => (Some(turn), turn.screen()),
+            Ok(turn) => (Some(turn), turn.filter()),
             Err(Next::Nothing) => break Some(Err(Errno::AGAIN)),
             Err(next) => (None, next),
         };
@@ -330,7 +328,7 @@ pub fn receive_screened(
         match (turn, next) {
             (Some(turn), Next::Approved(_)) if !turn.is_stream => {
                 set_errno(saved_errno);
-                let result = receive_unscreened(fd, request, kernel);
+                let result = data_call(fd, request, kernel);
                 turn.end(if result < 0 { 0 } else { consumes }, None);
                 return result;
             }
@@ -353,7 +351,7 @@ pub fn receive_screened(
         }
         match next {
             Next::Failed(error) => break Some(Err(error)),
-            Next::Unscreened => break (moved != 0).then_some(Ok(moved)),
+            Next::Unfiltered => break (moved != 0).then_some(Ok(moved)),
             Next::More if flags & MSG_DONTWAIT != 0 => break Some(Err(Errno::AGAIN)),
             _ => {}
         }
@@ -371,6 +369,6 @@ pub fn receive_screened(
     match result {
         Some(Err(_)) if moved != 0 => moved as isize,
         Some(result) => to_c(result),
-        None => receive_unscreened(fd, request, kernel),
+        None => data_call(fd, request, kernel),
     }
 }

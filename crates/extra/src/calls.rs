@@ -3,8 +3,6 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{epoll_event, sockaddr, socklen_t};
-use shunt_interpose::data::data_call;
-use shunt_sockets::RecvRequest;
 
 // These are Shunt's own symbols, called as a program would call them. Unlike the declarations in the
 // `libc` crate, these let a cancellation unwind.
@@ -30,13 +28,4 @@ unsafe extern "C-unwind" {
         from: *mut sockaddr,
         from_len: *mut socklen_t,
     ) -> isize;
-}
-
-/// Receives without running the socket's callback.
-pub(crate) fn receive_unscreened(
-    fd: c_int,
-    request: &mut RecvRequest<'_>,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    data_call(fd, request, kernel)
 }

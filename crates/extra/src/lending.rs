@@ -11,7 +11,7 @@ use shunt_sys::{Errno, Result};
 
 use crate::calls::recvfrom;
 use crate::socket::with_loans;
-use crate::{answer, has_callbacks, is_screened};
+use crate::{answer, has_callbacks, is_filtered};
 
 const MSG_VMA_ZCOPY: c_int = 0x0004_0000;
 const MSG_VMA_ZCOPY_FORCE: c_int = 0x0100_0000;
@@ -78,7 +78,7 @@ pub(crate) unsafe extern "C-unwind" fn recvfrom_zcopy(
     let mut in_place = None;
     let receive = |room: *mut u8| {
         let room = room.cast();
-        if has_callbacks() && is_screened(fd) {
+        if has_callbacks() && is_filtered(fd) {
             // SAFETY: the room is that long, and the caller vouches for the address.
             return unsafe { recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
         }

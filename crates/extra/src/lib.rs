@@ -21,9 +21,9 @@ use shunt_interpose::enter::{fail, inside, on_socket, to_c};
 use shunt_interpose::{PROCESS, thread};
 use shunt_sys::{Errno, Result};
 
-pub use self::callback::{has_callbacks, is_screened, receive_screened};
+pub use self::callback::{has_callbacks, is_filtered, receive_filtered};
 use self::completions::{Buffer, Completion};
-pub use self::readiness::{poll_screened, select_screened, wait_on_set_screened};
+pub use self::readiness::{poll_filtered, select_filtered, wait_on_set_filtered};
 use self::ring::RingDescriptor;
 use self::socket::with_state;
 

@@ -24,7 +24,7 @@ fn is_drained(fd: c_int, edge_triggered: bool) -> bool {
     let next = Turn::take(fd).map_or_else(
         |next| next,
         |turn| {
-            let next = turn.screen();
+            let next = turn.filter();
             turn.end(0, if let Next::Failed(error) = next { Some(error) } else { None });
             next
         },
@@ -32,11 +32,11 @@ fn is_drained(fd: c_int, edge_triggered: bool) -> bool {
     next == Next::Nothing || (next == Next::More && !edge_triggered)
 }
 
-/// Repeats a wait until something is left once `screen` has had its results, or time is up.
+/// Repeats a wait until something is left once `filter` has had its results, or time is up.
 fn until_reported(
     limits: WaitLimits,
     mut wait: impl FnMut(WaitLimits) -> c_int,
-    mut screen: impl FnMut(c_int) -> c_int,
+    mut filter: impl FnMut(c_int) -> c_int,
 ) -> c_int {
     let (started, saved_errno, mut timeout) = (Clock::exact(), errno(), limits.timeout);
     loop {
@@ -44,7 +44,7 @@ fn until_reported(
         if ready <= 0 {
             return ready;
         }
-        let left = screen(ready);
+        let left = filter(ready);
         set_errno(saved_errno);
         timeout = limits.timeout.map(|whole| time_left(whole, started));
         if left != 0 || timeout == Some(Duration::ZERO) {
@@ -77,7 +77,7 @@ fn in_c(
 /// # Safety
 /// As for poll(2); `entries` is not null.
 #[cold]
-pub unsafe fn poll_screened(entries: *mut pollfd, count: nfds_t, limits: WaitLimits) -> c_int {
+pub unsafe fn poll_filtered(entries: *mut pollfd, count: nfds_t, limits: WaitLimits) -> c_int {
     // SAFETY: the caller vouches for the array, and no two slices of it are alive at once.
     let list = || unsafe { slice::from_raw_parts_mut(entries, count as usize) };
     // SAFETY: likewise.
@@ -101,7 +101,7 @@ pub unsafe fn poll_screened(entries: *mut pollfd, count: nfds_t, limits: WaitLim
 /// # Safety
 /// As for select(2); `count` is from 0 to `FD_SETSIZE`.
 #[cold]
-pub unsafe fn select_screened(count: c_int, sets: [*mut fd_set; 3], limits: WaitLimits) -> c_int {
+pub unsafe fn select_filtered(count: c_int, sets: [*mut fd_set; 3], limits: WaitLimits) -> c_int {
     const WORD_BITS: usize = u64::BITS as usize;
     let len = (count as usize).div_ceil(WORD_BITS);
     let words = |set: *mut fd_set| {
@@ -146,7 +146,7 @@ pub unsafe fn select_screened(count: c_int, sets: [*mut fd_set; 3], limits: Wait
 }
 
 /// The socket with a callback that `set` reports as `data`, and the events that it is there for.
-fn screened_member(set: c_int, data: u64) -> Option<(c_int, u32)> {
+fn filtered_member(set: c_int, data: u64) -> Option<(c_int, u32)> {
     let (set, stacks) = (DESCRIPTORS.set(set)?, PROCESS.stacks());
     // Most programs use the descriptor as the data.
     let entry = |socket: SocketHandle<'_>| socket.view()?.filtered_entry(set, data);
@@ -160,7 +160,7 @@ fn screened_member(set: c_int, data: u64) -> Option<(c_int, u32)> {
 /// # Safety
 /// As for epoll_wait(2); `events` is not null and `room` is positive.
 #[cold]
-pub unsafe fn wait_on_set_screened(
+pub unsafe fn wait_on_set_filtered(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,
@@ -184,7 +184,7 @@ pub unsafe fn wait_on_set_screened(
             let mut event = list[index];
             if event.events & READABLE as u32 != 0
                 && event.events & libc::EPOLLERR as u32 == 0
-                && let Some((fd, asked)) = inside(|_| screened_member(set, event.u64)).flatten()
+                && let Some((fd, asked)) = inside(|_| filtered_member(set, event.u64)).flatten()
                 && is_drained(fd, asked & libc::EPOLLET as u32 != 0)
                 // The program must hear of an entry that it has to arm again.
                 && asked & libc::EPOLLONESHOT as u32 == 0

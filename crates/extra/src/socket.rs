@@ -6,13 +6,13 @@ use std::ffi::c_int;
 use shunt_interpose::enter::on_socket;
 use shunt_sockets::{Attachment, LentBuffers};
 
-use crate::callback::Screening;
+use crate::callback::Filter;
 use crate::completions::Membership;
 
 /// It is attached to the socket at first use, and ends with it.
 #[derive(Default)]
 pub(crate) struct State {
-    pub(crate) screening: Screening,
+    pub(crate) filter: Filter,
     pub(crate) membership: Membership,
     /// What the socket's completions carry in place of its descriptor.
     pub(crate) user_data: Option<u64>,
@@ -20,11 +20,11 @@ pub(crate) struct State {
 
 impl Attachment for State {
     fn filters_receives(&self) -> bool {
-        self.screening.has_callback()
+        self.filter.has_callback()
     }
 
     fn reset_after_fork(&mut self) {
-        self.screening.reset_after_fork();
+        self.filter.reset_after_fork();
     }
 }
 

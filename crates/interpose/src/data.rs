@@ -2,11 +2,12 @@
 
 use std::ffi::c_int;
 
-use shunt_runtime::{Direction, KernelCall, Outcome, Transfer};
-use shunt_sys::Unobserved;
+use libc::msghdr;
+use shunt_runtime::{Direction, KernelCall, Outcome, SendRequest, Transfer};
+use shunt_sys::{Unobserved, option, raw};
 
-use crate::enter::{admit, finish, from_c, to_c};
-use crate::{PROCESS, sanitizers, thread};
+use crate::enter::{admit, finish, from_c, inside, to_c, visible};
+use crate::{DESCRIPTORS, PROCESS, sanitizers, thread};
 
 /// Makes a data call on `fd`, and returns its result in libc's convention. `kernel` makes the call
 /// as the program did, if that turns out to be its path.
@@ -68,5 +69,45 @@ fn complete<T: Transfer>(
             }
             Outcome::Untracked => return kernel(),
         }
+    }
+}
+
+/// As [`data_call`], for a send that may be a dummy.
+#[inline(always)]
+pub fn transmit(fd: c_int, mut request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    if let Some(len) = request.dummy_len() {
+        return send_dummy(fd, request, len, kernel);
+    }
+    data_call(fd, &mut request, kernel)
+}
+
+/// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
+/// that Shunt does not track ends here.
+#[cold]
+#[inline(never)]
+fn send_dummy(
+    fd: c_int,
+    mut request: SendRequest<'_>,
+    len: usize,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    data_call(fd, &mut request, || if is_internet_socket(fd) { len as isize } else { kernel() })
+}
+
+#[cold]
+pub(crate) fn is_internet_socket(fd: c_int) -> bool {
+    let domain = option::get(raw::program_fd(visible(fd)), libc::SOL_SOCKET, libc::SO_DOMAIN);
+    matches!(domain, Ok(libc::AF_INET | libc::AF_INET6))
+}
+
+/// Gives up the sockets that `message` passes with `SCM_RIGHTS`: their new holder is out of sight.
+///
+/// # Safety
+/// As for sendmsg(2).
+#[inline(always)]
+pub unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
+    if message.msg_controllen != 0 && !DESCRIPTORS.is_tracked(fd) {
+        // SAFETY: the caller vouches for the control messages.
+        inside(|_| PROCESS.export_passed(&unsafe { SendRequest::from_message(message, 0) }));
     }
 }

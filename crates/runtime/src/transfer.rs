@@ -15,14 +15,14 @@ use crate::descriptors::Place;
 use crate::process::Process;
 use crate::stacks::Locked;
 use crate::thread::Thread;
-use crate::wait::{Condition, Look, Stop, Waiter};
+use crate::wait::{Check, Condition, Stop, Waiter};
 
 /// How a data call goes on.
 #[derive(Clone, Copy, Debug)]
 pub enum Outcome {
     /// It is over.
     Done(Result<usize>),
-    /// Let signal handlers and cancellation have their turn, then ask again.
+    /// Signal handlers or a cancellation must run first, and then the call is made again.
     Restart,
     /// The kernel makes it; report to [`Process::leave_kernel`] afterwards.
     Kernel(Ticket),
@@ -219,8 +219,8 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
     }
 
     #[inline]
-    fn check(&mut self, look: Look) -> Option<Result<usize>> {
-        let mut stack = look.lock(self.stack)?;
+    fn check(&mut self, check: Check) -> Option<Result<usize>> {
+        let mut stack = check.lock(self.stack)?;
         let result = match stack.socket(self.place.id).resume(self.transfer) {
             Progress::Done(result) => result,
             Progress::Blocked => return None,

@@ -10,7 +10,7 @@ use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
 use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result, file};
 
-use super::{Condition, Look, WaitLimits, Waited, Waiter};
+use super::{Check, Condition, WaitLimits, Waited, Waiter};
 use crate::process::Process;
 
 /// A caller with room for fewer events than this would notice an unfair turn, so the kernel's
@@ -41,7 +41,7 @@ impl SetWait<'_> {
             return Waited::Kernel(set);
         }
         let mut wait = SetWait { process, set, fd, events };
-        let waited = match wait.check(Look::Thorough) {
+        let waited = match wait.check(Check::Complete) {
             Some(result) => Waited::Done(result),
             None if limits.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
             None => waiter.wait_for_readiness(limits, &mut wait),
@@ -51,12 +51,12 @@ impl SetWait<'_> {
 
     /// Adds adopted sockets' events after the first `count`, and returns the new count.
     #[inline]
-    fn collect_adopted(&mut self, mut count: usize, look: Look) -> usize {
+    fn collect_adopted(&mut self, mut count: usize, check: Check) -> usize {
         let (stacks, mask) = (self.process.stacks(), self.set.stacks());
         // With several stacks, each in turn comes first.
         let later = if mask.is_power_of_two() { 0 } else { self.set.rotate(mask) };
         for stack in stacks.among(mask & !later).chain(stacks.among(mask & later)) {
-            if let Some(mut stack) = look.lock(stack) {
+            if let Some(mut stack) = check.lock(stack) {
                 stack.poll();
                 count += stack.collect(self.set, &mut self.events[count..]);
             }
@@ -75,11 +75,11 @@ impl SetWait<'_> {
     }
 
     /// Merges both sources so that, when room is short, they take turns as one list would.
-    fn collect_both(&mut self, look: Look) -> Result<usize> {
+    fn collect_both(&mut self, check: Check) -> Result<usize> {
         let (room, turns) = (self.events.len(), &self.set.turns);
         let owed = turns.owed_to_adopted.load(Relaxed);
         if owed > 0 {
-            let count = self.collect_adopted(0, look);
+            let count = self.collect_adopted(0, check);
             let still_owed = if count < room { 0 } else { owed.saturating_sub(count) };
             turns.owed_to_adopted.store(still_owed, Relaxed);
             return self
@@ -89,7 +89,7 @@ impl SetWait<'_> {
         let count = self.collect_kernel(0)?;
         if count < room {
             turns.served_from_kernel.store(0, Relaxed);
-            let total = self.collect_adopted(count, look);
+            let total = self.collect_adopted(count, check);
             // A socket handed back just now is in neither result.
             let is_missed =
                 total == 0 && self.set.may_have_kernel_events() && self.set.stacks() != 0;
@@ -136,13 +136,13 @@ impl Condition for SetWait<'_> {
     }
 
     #[inline]
-    fn check(&mut self, look: Look) -> Option<Result<usize>> {
+    fn check(&mut self, check: Check) -> Option<Result<usize>> {
         if !self.process.descriptors().set(self.fd).is_some_and(|set| std::ptr::eq(set, self.set)) {
             return Some(Err(Errno::BADF));
         }
         let result = match self.set.may_have_kernel_events() {
-            true => self.collect_both(look),
-            false => match self.collect_adopted(0, look) {
+            true => self.collect_both(check),
+            false => match self.collect_adopted(0, check) {
                 0 if self.set.may_have_kernel_events() => self.collect_kernel(0),
                 count => Ok(count),
             },

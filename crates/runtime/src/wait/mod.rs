@@ -81,19 +81,19 @@ type Ended = Result<Result<usize>, Stop>;
 
 /// How much a check covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Look {
+pub(crate) enum Check {
     /// Reads memory, and passes over a stack that another thread is using.
-    Spin,
-    /// As `Spin`, and also asks the kernel about its descriptors.
+    Memory,
+    /// As `Memory`, and also asks the kernel about its descriptors.
     WithKernel,
     /// Misses nothing.
-    Thorough,
+    Complete,
 }
 
-impl Look {
+impl Check {
     #[inline(always)]
     pub(crate) fn lock(self, stack: &'static Lock<Stack>) -> Option<Guard<'static, Stack>> {
-        if self == Self::Thorough { Some(stack.lock()) } else { stack.try_lock() }
+        if self == Self::Complete { Some(stack.lock()) } else { stack.try_lock() }
     }
 }
 
@@ -114,7 +114,7 @@ pub(crate) trait Condition {
     fn stacks(&self) -> u64;
 
     /// The call's result, once it has one.
-    fn check(&mut self, look: Look) -> Option<Result<usize>>;
+    fn check(&mut self, check: Check) -> Option<Result<usize>>;
 
     /// Has `waker` woken by any change that Shunt makes, and lists the kernel's descriptors.
     fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList);
@@ -192,8 +192,8 @@ impl<'a> Waiter<'a> {
             }
             for _ in 0..if history.yielding.is_core_shared() { 1 } else { SPINS_PER_CLOCK_READ } {
                 until_kernel = until_kernel.checked_sub(1).unwrap_or(ratio - 1);
-                let look = if until_kernel == 0 { Look::WithKernel } else { Look::Spin };
-                if let Some(result) = condition.check(look) {
+                let check = if until_kernel == 0 { Check::WithKernel } else { Check::Memory };
+                if let Some(result) = condition.check(check) {
                     history.spins.note_success();
                     return Some(Ok(result));
                 }
@@ -226,13 +226,13 @@ impl<'a> Waiter<'a> {
             watched |= mask;
             stacks.among(mask).for_each(|stack| stack.lock().begin_sleep(waker, &mut list));
             // Whatever happens after this check also ends the sleep.
-            let checked = if mask == 0 { None } else { condition.check(Look::Thorough) };
+            let checked = if mask == 0 { None } else { condition.check(Check::Complete) };
             let slept = if checked.is_none() { self.block(deadline, &mut list) } else { Ok(()) };
             list.count_interrupts(self.process.host());
             list.consume_wake_up();
             stacks.among(mask).for_each(|stack| stack.lock().end_sleep(waker));
             condition.delist(waker);
-            match (checked.or_else(|| condition.check(Look::Thorough)), slept) {
+            match (checked.or_else(|| condition.check(Check::Complete)), slept) {
                 (Some(result), _) => break Ok(result),
                 (None, Err(stop)) => break Err(stop),
                 (None, Ok(())) => {}

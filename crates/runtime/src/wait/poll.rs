@@ -8,7 +8,7 @@ use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result};
 use smallvec::SmallVec;
 
-use super::{Condition, Look, WaitLimits, Waited, Waiter};
+use super::{Check, Condition, WaitLimits, Waited, Waiter};
 use crate::descriptors::Place;
 use crate::process::Process;
 use crate::thread::Thread;
@@ -93,20 +93,20 @@ impl Poll<'_> {
     fn check_first(&mut self, thread: &Thread) -> Option<Result<usize>> {
         let skipped = thread.history().kernel_skips.load(Relaxed);
         if skipped < self.process.host().settings().vma_options.kernel_skips
-            && let Some(result) = self.check(Look::Spin)
+            && let Some(result) = self.check(Check::Memory)
         {
             thread.history().kernel_skips.store(skipped + 1, Relaxed);
             return Some(result);
         }
         thread.history().kernel_skips.store(0, Relaxed);
-        self.check(Look::Thorough)
+        self.check(Check::Complete)
     }
 
     /// Fills in the adopted sockets' results. Returns whether any had to be classified again.
-    fn check_adopted(&mut self, look: Look) -> bool {
+    fn check_adopted(&mut self, check: Check) -> bool {
         let mut departed = SmallVec::<[usize; 4]>::new();
         for stack in self.process.stacks().among(self.stacks) {
-            let Some(mut stack) = look.lock(stack) else { continue };
+            let Some(mut stack) = check.lock(stack) else { continue };
             stack.poll();
             self.adopted.retain(|&mut (index, place)| {
                 if place.stack != stack.index() {
@@ -165,11 +165,11 @@ impl Condition for Poll<'_> {
         self.stacks
     }
 
-    fn check(&mut self, mut look: Look) -> Option<Result<usize>> {
-        while self.check_adopted(look) {
-            look = Look::Thorough;
+    fn check(&mut self, mut check: Check) -> Option<Result<usize>> {
+        while self.check_adopted(check) {
+            check = Check::Complete;
         }
-        if look != Look::Spin
+        if check != Check::Memory
             && !self.kernel.is_empty()
             && let Err(error) = self.check_kernel()
         {
