@@ -7,10 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use rustix::event::epoll;
 use shunt_device::{
     Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, MemoryKey, Pacing,
-    Received, SendError,
+    Received, SendError, wake,
 };
 use shunt_netlink::{BondHash, Mac, Netlink};
 use shunt_sys::{Errno, HiddenFd};
@@ -43,7 +42,8 @@ pub(crate) struct Bond {
     /// For each registered region, its key on every member.
     regions: Slab<Vec<MemoryKey>>,
     pacing: Option<Pacing>,
-    /// The first paced frame's hash. Each member has the whole rate, so all must take the same one.
+    /// The first paced frame's hash. Each member is limited to the whole rate, so all paced frames
+    /// must use one member.
     paced_hash: Option<u32>,
     interface: u32,
     is_lacp: bool,
@@ -62,17 +62,10 @@ impl Bond {
         mut devices: Vec<(u32, Backend)>,
     ) -> Result<Self, Cause> {
         devices.sort_by_key(|&(interface, _)| interface);
-        let watch = || {
-            let wake = HiddenFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
-            for (_, device) in &devices {
-                let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-                epoll::add(&wake, device.wake_fd(), data, flags)?;
-            }
-            Ok(wake)
-        };
+        let wake = wake::any_of(devices.iter().map(|(_, device)| device.wake_fd()));
         let member = |(interface, device)| Member { interface, device, carries: false };
         let mut bond = Self {
-            wake: watch().map_err(|errno: Errno| io::Error::from(errno))?,
+            wake: wake.map_err(io::Error::from)?,
             senders: Vec::with_capacity(devices.len()),
             members: devices.into_iter().map(member).collect(),
             hash: BondHash::Link,
@@ -112,7 +105,8 @@ impl Bond {
         for (member, now) in self.members.iter_mut().zip(state.members) {
             member.carries = now.carries;
         }
-        // The kernel does not announce a change that is soon undone, so a return could be missed.
+        // The kernel does not announce a change that is soon undone, so it is polled while any
+        // member is out.
         self.is_stale = self.members.iter().any(|member| !member.carries);
     }
 
@@ -123,7 +117,8 @@ impl Bond {
     }
 }
 
-/// Equal for frames that `policy` keeps together. It need not pick the kernel's member.
+/// A hash that is equal for the frames that `policy` keeps on one member. It need not pick the same
+/// member as the kernel.
 fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
     let transport = frame.transport_offset();
     let link = 0..2 * size_of::<Mac>();

@@ -1,4 +1,5 @@
-//! Giving a card a receive queue that holds what UDP sockets' buffers would.
+//! Sizes a card's receive queue so that it holds as many datagrams as the UDP sockets' buffers
+//! would.
 
 use std::iter::successors;
 
@@ -63,7 +64,8 @@ fn open_deepest(
         .find_map(open)
 }
 
-/// A `batch` of a queue's buffers may be waiting to go back to the card, and hold nothing.
+/// The depth that holds `bytes` of datagrams, given that `batch` buffers may be empty and waiting
+/// to be posted.
 fn depth_for(bytes: usize, batch: u32) -> u32 {
     let buffers = bytes.div_ceil(LEAST_CHARGE) + batch as usize;
     buffers.min(LARGEST_QUEUE as usize).next_power_of_two() as u32

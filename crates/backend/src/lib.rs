@@ -128,67 +128,53 @@ fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
     keeping_errno(call)
 }
 
+/// Calls a method directly on `mlx5`, and out of line on any other device.
+macro_rules! dispatch {
+    ($any:expr, $device:ident => $call:expr $(, then $finish:expr)?) => {
+        match $any {
+            AnyDevice::Mlx5($device) => $call,
+            AnyDevice::Other(_, $device) => out_of_line(move || $call)$(.map($finish))?,
+        }
+    };
+}
+
 impl Device for Backend {
     #[inline(always)]
     fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.send(frame, doorbell),
-            AnyDevice::Other(_, device) => {
-                let frame = *frame;
-                out_of_line(move || device.send(&frame, doorbell))
-            }
-        }
+        // The closure gets a copy, so that on `mlx5` the frame needs no address.
+        let frame = *frame;
+        dispatch!(&mut self.0, device => device.send(&frame, doorbell))
     }
 
     #[inline(always)]
     fn flush(&mut self) {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.flush(),
-            AnyDevice::Other(_, device) => out_of_line(|| device.flush()),
-        }
+        dispatch!(&mut self.0, device => device.flush())
     }
 
+    /// A result that is returned in memory is rebuilt, so that on `mlx5` it stays in registers.
     #[inline(always)]
     fn peek(&mut self) -> Option<Received<'_>> {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.peek(),
-            // Rebuilding the result keeps the other arm's out of the memory that this is returned in.
-            AnyDevice::Other(_, device) => {
-                out_of_line(|| device.peek()).map(|frame| frame.with_bytes(frame.bytes))
-            }
-        }
+        dispatch!(&mut self.0, device => device.peek(), then |frame| frame.with_bytes(frame.bytes))
     }
 
     #[inline(always)]
     fn has_more(&self) -> bool {
-        match &self.0 {
-            AnyDevice::Mlx5(device) => device.has_more(),
-            AnyDevice::Other(_, device) => out_of_line(|| device.has_more()),
-        }
+        dispatch!(&self.0, device => device.has_more())
     }
 
     #[inline(always)]
     fn consume(&mut self) {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.consume(),
-            AnyDevice::Other(_, device) => out_of_line(|| device.consume()),
-        }
+        dispatch!(&mut self.0, device => device.consume())
     }
 
     #[inline]
     fn can_keep(&mut self) -> bool {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.can_keep(),
-            AnyDevice::Other(_, device) => device.can_keep(),
-        }
+        dispatch!(&mut self.0, device => device.can_keep())
     }
 
     #[inline]
     fn keep(&mut self) -> Option<Kept> {
-        match &mut self.0 {
-            AnyDevice::Mlx5(device) => device.keep(),
-            AnyDevice::Other(_, device) => device.keep(),
-        }
+        dispatch!(&mut self.0, device => device.keep())
     }
 
     unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {

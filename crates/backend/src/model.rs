@@ -25,7 +25,7 @@ use crate::error::Cause;
 use crate::{Backend, DeviceKind};
 
 const CQE_SIZE: u32 = 64;
-/// As libmlx5 allots for the default inline limit.
+/// The blocks that libmlx5 allots to each send at the default inline limit.
 const BLOCKS_PER_SEND: u32 = 4;
 const LARGEST_QUEUE: u32 = 1 << 15;
 

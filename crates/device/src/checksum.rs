@@ -193,7 +193,7 @@ fn pseudo_header(addresses: Sum, protocol: Protocol, len: usize) -> Sum {
     addresses.plus(Sum(u64::from((protocol as u16).to_be()) + u64::from((len as u32).to_be())))
 }
 
-/// RFC 768: in UDP a zero means "no checksum", so its other spelling is sent.
+/// RFC 768: in UDP a zero means "no checksum", so all ones is sent in its place.
 #[inline]
 fn transport_checksum(protocol: Protocol, sum: Sum) -> [u8; 2] {
     match sum.checksum() {

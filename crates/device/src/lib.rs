@@ -11,6 +11,7 @@ mod frame;
 mod payload;
 mod pool;
 mod spares;
+pub mod wake;
 
 use std::any::Any;
 use std::io;

@@ -42,7 +42,7 @@ impl Arena {
             Some(mapping) => mapping,
             None => Mapping::anonymous(len, MapFlags::empty())?,
         };
-        // Both are only hints: without them the arena is only slower.
+        // Huge pages and the NUMA node are only hints, so failures are ignored.
         if huge {
             let _ = mapping.prefer_huge_pages();
         }
@@ -123,7 +123,7 @@ impl BufferPool {
         Some(self.buffer(first))
     }
 
-    /// Stands for every buffer taken so far.
+    /// A position that stands for every buffer taken so far, with which to release them later.
     #[inline(always)]
     pub fn mark(&self) -> u32 {
         self.taken

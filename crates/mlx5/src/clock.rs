@@ -1,4 +1,4 @@
-//! From a completion's timestamp to nanoseconds.
+//! Converts a completion's timestamp to nanoseconds.
 
 /// The kernel's latest reading of the card's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

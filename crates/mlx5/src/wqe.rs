@@ -75,7 +75,7 @@ impl ControlSegment {
     }
 }
 
-/// The fixed part of an Ethernet segment (`mlx5_wqe_eth_seg`). The inline header follows at once.
+/// The fixed part of an Ethernet segment (`mlx5_wqe_eth_seg`). The inline header follows directly.
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct EthernetSegment {
@@ -199,13 +199,13 @@ impl DataSegment {
     }
 }
 
-/// Announces data inside the WQE (`mlx5_wqe_inl_data_seg`). The bytes follow at once.
+/// Announces data inside the WQE (`mlx5_wqe_inl_data_seg`). The bytes follow directly.
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct InlineSegment(U32);
 
 impl InlineSegment {
-    /// Tells it from a [`DataSegment`], whose length lies in the same place.
+    /// Distinguishes it from a [`DataSegment`], whose length lies in the same place.
     const INLINE: u32 = 1 << 31;
 
     /// Announces `len` bytes.

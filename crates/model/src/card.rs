@@ -15,7 +15,10 @@ use crate::regions::Regions;
 use crate::send::Scratch;
 use crate::steering::{Destination, Steering};
 use crate::wake::Wake;
-use crate::{Config, Error, Execution, Port, QpState, Violation};
+use crate::{Config, Error, Execution, Fault, Port, QpState, Violation};
+
+/// The most frames that one step takes from the port.
+const BURST: usize = 32;
 
 /// Something that a card reports outside its completion queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +73,7 @@ pub struct Objects {
     pub rules: usize,
 }
 
-/// What all QPs share.
+/// The state that all of a card's QPs share.
 #[derive(Debug)]
 pub(crate) struct Core {
     pub(crate) config: Config,
@@ -151,7 +154,7 @@ impl Card {
     #[inline(never)]
     pub fn before_poll(&mut self) {
         if self.fabric.is_joined() {
-            self.serve_fabric();
+            self.endpoint().serve();
         }
         if !self.qps.iter().all(Qp::is_idle) {
             self.after_doorbell();
@@ -181,7 +184,7 @@ impl Card {
     #[inline(never)]
     pub fn maintain(&mut self, thorough: bool) {
         match self.port.maintain(thorough) {
-            Health::Failed => self.inject(crate::Fault::Fatal),
+            Health::Failed => self.inject(Fault::Fatal),
             health => self.core.carrier = health == Health::Up,
         }
         self.core.update_link();
@@ -222,6 +225,46 @@ impl Card {
             }
         }
         done
+    }
+
+    /// Takes frames from the port, and says whether there may be more to take without waiting.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self) -> bool {
+        let Self { core, qps, steering, port, destinations, scratch, .. } = self;
+        for _ in 0..BURST {
+            let Some(arrival) = port.peek() else { return false };
+            let taken = core.take_by_digest(qps, steering, &arrival).is_some()
+                || core.take(qps, steering, &arrival, destinations, &mut scratch.message);
+            if !taken {
+                return false;
+            }
+            if !port.consume() {
+                break;
+            }
+        }
+        true
+    }
+
+    /// Chooses when WQEs execute from now on.
+    pub fn set_execution(&mut self, execution: Execution) {
+        self.execution = execution;
+    }
+
+    /// Makes something go wrong.
+    pub fn inject(&mut self, fault: Fault) {
+        let was_dead = self.core.faults.fatal;
+        self.core.faults.add(fault);
+        match fault {
+            Fault::PortDown | Fault::PortUp => self.core.update_link(),
+            Fault::QpFatal => {
+                for qp in self.qps.iter_mut().filter(|qp| qp.state != QpState::Reset) {
+                    qp.enter(QpState::Error);
+                    self.core.report(Event::QpFatal(qp.number));
+                }
+            }
+            Fault::Fatal if !was_dead => self.core.report(Event::DeviceFatal),
+            _ => {}
+        }
     }
 
     /// Obeys arming commands without preparing to sleep.

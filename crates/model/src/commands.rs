@@ -92,6 +92,50 @@ impl Card {
         Ok(layout)
     }
 
+    /// Creates a CQ on the layout's memory, and returns its number; the layout's is ignored.
+    ///
+    /// # Safety
+    /// The memory stays valid until the CQ is destroyed or the card is last stepped.
+    pub unsafe fn attach_cq(&mut self, layout: &CqLayout) -> Result<u32, Error> {
+        self.begin_command()?;
+        check_cq(layout.cqe_count, layout.cqe_size)?;
+        check_alignment(&[layout.buffer.addr().get(), layout.uar.addr().get()], 64)?;
+        check_alignment(&[layout.record.addr().get()], 8)?;
+        let layout = CqLayout { number: self.next_cq, ..*layout };
+        // SAFETY: the layout is checked, and the caller vouches for its memory.
+        let cq = unsafe { Cq::new(&layout, None, self.core.config.concurrent) };
+        if !cq.is_invalidated() {
+            return Err(Error::Invalid("a new completion queue's entries must be marked invalid"));
+        }
+        self.core.cqs.push(cq);
+        self.next_cq += 1;
+        Ok(layout.number)
+    }
+
+    /// Creates a QP in RESET on the layout's memory, and returns its number; the layout's is ignored.
+    ///
+    /// # Safety
+    /// The memory stays valid until the QP is destroyed or the card is last stepped.
+    pub unsafe fn attach_qp(
+        &mut self,
+        layout: &QpLayout,
+        owner: &Attachment,
+    ) -> Result<u32, Error> {
+        self.begin_command()?;
+        self.cq_index(owner.send_cq).and(self.cq_index(owner.receive_cq))?;
+        check_qp(layout.send_blocks, layout.receive_wqes, layout.receive_stride)?;
+        let rings = [layout.send_buffer, layout.receive_buffer, layout.register];
+        check_alignment(&rings.map(|ring| ring.addr().get()), 64)?;
+        check_alignment(&[layout.record.addr().get()], 8)?;
+        if !matches!(owner.registers, 1 | 2) {
+            return Err(Error::Invalid("a doorbell page has two send registers"));
+        }
+        let layout = QpLayout { number: self.unused_qp_number()?, ..*layout };
+        // SAFETY: the layout is checked, and the caller vouches for its memory.
+        self.add_qp(unsafe { Qp::new(&layout, owner, None) });
+        Ok(layout.number)
+    }
+
     /// Moves a QP to `state`, if its present state leads there.
     pub fn modify_qp(&mut self, number: u32, state: QpState) -> Result<(), Error> {
         self.begin_command()?;
@@ -210,7 +254,7 @@ impl Card {
         }
     }
 
-    pub(crate) fn begin_command(&mut self) -> Result<(), Error> {
+    fn begin_command(&mut self) -> Result<(), Error> {
         let faults = &mut self.core.faults;
         let chosen = faults.commands_until_failure == Some(0);
         faults.commands_until_failure =
@@ -219,7 +263,7 @@ impl Card {
     }
 
     /// A QP number's upper half is the card's place on the fabric, by which packets find it.
-    pub(crate) fn unused_qp_number(&mut self) -> Result<u32, Error> {
+    fn unused_qp_number(&mut self) -> Result<u32, Error> {
         const FIRST: u32 = 0x106;
         const COUNT: u32 = (1 << PLACE_SHIFT) - 1 - FIRST;
         for _ in 0..COUNT {
@@ -232,7 +276,7 @@ impl Card {
         Err(Errno::NOMEM.into())
     }
 
-    pub(crate) fn add_qp(&mut self, mut qp: Qp) {
+    fn add_qp(&mut self, mut qp: Qp) {
         for other in &mut self.qps {
             if other.register.address == qp.register.address {
                 (other.register.shared, qp.register.shared) = (true, true);
@@ -246,13 +290,13 @@ impl Card {
         self.qps.iter_mut().find(|qp| qp.number == number).ok_or(Error::Unknown("queue pair"))
     }
 
-    pub(crate) fn cq_index(&self, number: u32) -> Result<usize, Error> {
+    fn cq_index(&self, number: u32) -> Result<usize, Error> {
         let index = self.core.cqs.iter().position(|cq| cq.number == number);
         index.ok_or(Error::Unknown("completion queue"))
     }
 }
 
-pub(crate) fn check_cq(count: u32, size: u32) -> Result<(), Error> {
+fn check_cq(count: u32, size: u32) -> Result<(), Error> {
     if !count.is_power_of_two() || count > LARGEST_COMPLETION_QUEUE {
         return Err(Error::Invalid("a completion queue has a power of two entries, at most 2^22"));
     }
@@ -262,7 +306,7 @@ pub(crate) fn check_cq(count: u32, size: u32) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn check_qp(send_blocks: u32, receive_wqes: u32, stride: u32) -> Result<(), Error> {
+fn check_qp(send_blocks: u32, receive_wqes: u32, stride: u32) -> Result<(), Error> {
     let fits = |count: u32| count.count_ones() <= 1 && count <= LARGEST_WORK_QUEUE;
     if !fits(send_blocks) || !fits(receive_wqes) {
         return Err(Error::Invalid("a work queue has a power of two entries, at most 32768"));
@@ -270,6 +314,13 @@ pub(crate) fn check_qp(send_blocks: u32, receive_wqes: u32, stride: u32) -> Resu
     let segments = stride / SEGMENT as u32;
     if !stride.is_power_of_two() || !(1..=MOST_RECEIVE_SEGMENTS).contains(&segments) {
         return Err(Error::Invalid("a receive WQE has a power of two segments, at most 32"));
+    }
+    Ok(())
+}
+
+fn check_alignment(addresses: &[usize], alignment: usize) -> Result<(), Error> {
+    if addresses.iter().any(|address| address % alignment != 0) {
+        return Err(Error::Invalid("a queue is aligned to 64 bytes, and a doorbell record to 8"));
     }
     Ok(())
 }

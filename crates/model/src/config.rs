@@ -1,4 +1,4 @@
-//! What kind of card to be.
+//! The options that select which kind of card is modelled.
 
 /// The largest IP packet that a ConnectX carries.
 pub(crate) const LARGEST_MTU: usize = 9978;

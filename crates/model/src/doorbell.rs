@@ -17,7 +17,7 @@ const UNWRITTEN: u64 = 0xa5a5_a5a5_a5a5_a5a5;
 
 #[derive(Debug)]
 pub(crate) struct Register {
-    /// Whether another QP rings it too, which leaves only the record to go by.
+    /// Whether another QP uses the same register. Then only the doorbell record can be trusted.
     pub(crate) shared: bool,
     pub(crate) address: usize,
     window: Window,
@@ -54,7 +54,7 @@ impl Register {
         (self.last_half, self.clean) = (None, Some((0, 0)));
     }
 
-    /// Empties the start of a half that the driver is not writing.
+    /// Clears the start of a half that the driver is not writing.
     #[inline]
     fn clear(&self, half: usize, len: usize) {
         const PATTERN: [u8; BLOCK] = [UNWRITTEN as u8; BLOCK];
@@ -136,10 +136,11 @@ impl Qp {
         self.send_ring.load64(usize::from(control.index) * BLOCK + offset)
     }
 
-    /// Compares the latest doorbell with the queue, if that is still to do. It is left until the
-    /// first frame has gone, so that it does not add to latency; a card sends a wrong copy too.
+    /// Compares the latest doorbell with the queue, unless that has been done. The check runs after
+    /// the first frame has left, so that it adds no latency. A real card would also send a wrong
+    /// copy.
     ///
-    /// The driver is at rest, so the register holds either 8 bytes or the whole WQE.
+    /// The driver is not running now, so the register holds either 8 bytes or the whole WQE.
     #[inline]
     pub(crate) fn check_register(&mut self) -> Result<(), Violation> {
         let Some(half) = self.register.unchecked.take() else { return Ok(()) };
@@ -159,8 +160,9 @@ impl Qp {
         if equal { Ok(()) } else { Err(Violation::Doorbell) }
     }
 
-    /// The driver may be writing. A copy can be judged only if it is the sole write since its half
-    /// was wiped, and then each of its words is either right or still unwritten.
+    /// The driver may be writing the register now. So a BlueFlame copy is checked only if it is the
+    /// sole write since its half was cleared, and each word must be either right or still
+    /// unwritten.
     fn compare_racing(
         &mut self,
         half: usize,

@@ -142,7 +142,7 @@ pub(crate) enum Stop {
     Wait,
     /// The driver is at fault.
     Refused(Violation),
-    /// Something else is; this is the syndrome.
+    /// The driver is not at fault. This is the syndrome.
     Failed(u8),
 }
 

@@ -1,7 +1,4 @@
-//! Misbehaving on request.
-
-use crate::card::Event;
-use crate::{Card, QpState};
+//! Fault injection, and delayed execution of WQEs.
 
 /// When rung WQEs execute, and so when their buffers are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,7 +11,7 @@ pub enum Execution {
         /// Decides which.
         seed: u64,
     },
-    /// Only in [`Card::execute`].
+    /// Only in [`Card::execute`](crate::Card::execute).
     Held,
 }
 
@@ -38,9 +35,9 @@ impl Execution {
 pub enum Fault {
     /// The next send WQE fails with this syndrome, and takes its QP to the error state.
     SendError(u8),
-    /// The next receive does.
+    /// The next receive fails with this syndrome, and takes its QP to the error state.
     ReceiveError(u8),
-    /// Every QP out of RESET goes to the error state, with an [`Event::QpFatal`].
+    /// Every QP out of RESET goes to the error state, with an [`Event::QpFatal`](crate::Event::QpFatal).
     QpFatal,
     /// The wire loses the next so many frames sent.
     DropSent(u32),
@@ -72,6 +69,20 @@ pub(crate) struct Faults {
 }
 
 impl Faults {
+    pub(crate) fn add(&mut self, fault: Fault) {
+        match fault {
+            Fault::SendError(syndrome) => self.send_error = Some(syndrome),
+            Fault::ReceiveError(syndrome) => self.receive_error = Some(syndrome),
+            Fault::DropSent(count) => self.drop_sent = count,
+            Fault::DropReceived(count) => self.drop_received = count,
+            Fault::CorruptReceived => self.corrupt_received = true,
+            Fault::FailCommand(after) => self.commands_until_failure = Some(after),
+            Fault::PortDown | Fault::PortUp => self.port_down = fault == Fault::PortDown,
+            Fault::Fatal => self.fatal = true,
+            Fault::QpFatal => {}
+        }
+    }
+
     /// Whether the wire loses the frame that is being sent.
     #[inline]
     pub(crate) fn loses_sent(&mut self) -> bool {
@@ -94,39 +105,4 @@ impl Faults {
 #[inline]
 fn count_down(count: &mut u32) -> bool {
     count.checked_sub(1).map(|left| *count = left).is_some()
-}
-
-impl Card {
-    /// Chooses when WQEs execute from now on.
-    pub fn set_execution(&mut self, execution: Execution) {
-        self.execution = execution;
-    }
-
-    /// Makes something go wrong.
-    pub fn inject(&mut self, fault: Fault) {
-        let faults = &mut self.core.faults;
-        match fault {
-            Fault::SendError(syndrome) => faults.send_error = Some(syndrome),
-            Fault::ReceiveError(syndrome) => faults.receive_error = Some(syndrome),
-            Fault::DropSent(count) => faults.drop_sent = count,
-            Fault::DropReceived(count) => faults.drop_received = count,
-            Fault::CorruptReceived => faults.corrupt_received = true,
-            Fault::FailCommand(after) => faults.commands_until_failure = Some(after),
-            Fault::PortDown | Fault::PortUp => {
-                faults.port_down = fault == Fault::PortDown;
-                self.core.update_link();
-            }
-            Fault::QpFatal => {
-                for qp in self.qps.iter_mut().filter(|qp| qp.state != QpState::Reset) {
-                    qp.enter(QpState::Error);
-                    self.core.report(Event::QpFatal(qp.number));
-                }
-            }
-            Fault::Fatal => {
-                if !std::mem::replace(&mut faults.fatal, true) {
-                    self.core.report(Event::DeviceFatal);
-                }
-            }
-        }
-    }
 }

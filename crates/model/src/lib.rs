@@ -15,7 +15,6 @@
 //!
 //! These are never inlined, so that a profiler can leave the model's cost out.
 
-mod attach;
 mod bytes;
 mod card;
 mod commands;
@@ -39,7 +38,6 @@ mod wake;
 mod wire;
 mod wqe;
 
-pub use attach::Attachment;
 pub use card::{Card, Counters, Event, Objects};
 pub use config::Config;
 pub use cq::CqLayout;
@@ -47,6 +45,6 @@ pub use error::{Error, Violation};
 pub use fabric::{Address, Connection, Route};
 pub use fault::{Execution, Fault};
 pub use port::{Arrival, CableError, Departure, Digest, InterfacePort, MemoryPort, Port};
-pub use qp::{QpKind, QpLayout, QpRequest, QpState};
+pub use qp::{Attachment, QpKind, QpLayout, QpRequest, QpState};
 pub use regions::Access;
 pub use steering::{Match, Rule, RuleId};

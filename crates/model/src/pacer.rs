@@ -7,9 +7,9 @@ use shunt_sys::Clock;
 #[derive(Debug)]
 pub(crate) struct Pacer {
     limit: Pacing,
-    /// When the bytes sent so far will have been paid for, in nanoseconds.
+    /// When the rate allows the next frame to leave, in nanoseconds.
     paid_until: u64,
-    /// Whether a frame is waiting, so that time which passes between steps counts for it.
+    /// Whether a frame is waiting. If so, the time between steps counts as credit for it.
     waiting: bool,
 }
 
@@ -32,7 +32,7 @@ impl Pacer {
         self.paid_until += self.nanos_for(frame_len);
     }
 
-    /// The queue is empty, and earns no credit while it stays so.
+    /// Notes that the queue is empty, so that idle time earns no credit.
     pub(crate) fn rest(&mut self) {
         self.waiting = false;
     }

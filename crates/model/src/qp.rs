@@ -9,7 +9,7 @@ use crate::fabric::Transport;
 use crate::memory::Window;
 use crate::pacer::Pacer;
 use crate::wqe::BLOCK;
-use crate::{Attachment, Error, Violation};
+use crate::{Error, Violation};
 
 const RECEIVE_RECORD: usize = 0;
 pub(crate) const SEND_RECORD: usize = 4;
@@ -46,6 +46,23 @@ pub enum QpKind {
         /// That number.
         source_qp: u32,
     },
+}
+
+/// What a QP is, besides its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Attachment {
+    /// What it carries.
+    pub kind: QpKind,
+    /// The protection domain whose regions it may use.
+    pub domain: u32,
+    /// What its completions carry as their user index.
+    pub user_index: u32,
+    /// The number of the CQ for sends.
+    pub send_cq: u32,
+    /// The number of the CQ for receives.
+    pub receive_cq: u32,
+    /// 1, or 2 if its register is either the layout's or the one after it.
+    pub registers: usize,
 }
 
 /// The QP to create. Sizes are rounded up to powers of two.

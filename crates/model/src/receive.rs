@@ -9,38 +9,16 @@ use crate::packet::Packet;
 use crate::qp::Qp;
 use crate::steering::{Destination, Steering};
 use crate::wqe::{self, SEGMENT, TERMINATOR_KEY};
-use crate::{Access, Arrival, Card, QpKind, QpState, Violation};
+use crate::{Access, Arrival, QpKind, QpState, Violation};
 
-/// The most frames that one step takes from the port.
-const BURST: usize = 32;
 /// What a CQE says of a frame that is not IP: only that its Ethernet checksum is right.
 const NOT_IP: [u8; 2] = [1, 0];
 
-impl Card {
-    /// Takes frames from the port, and says whether there may be more to take at once.
-    #[inline(always)]
-    pub(crate) fn receive(&mut self) -> bool {
-        let Self { core, qps, steering, port, destinations, scratch, .. } = self;
-        for _ in 0..BURST {
-            let Some(arrival) = port.peek() else { return false };
-            let taken = core.take_by_digest(qps, steering, &arrival).is_some()
-                || core.take(qps, steering, &arrival, destinations, &mut scratch.message);
-            if !taken {
-                return false;
-            }
-            if !port.consume() {
-                break;
-            }
-        }
-        true
-    }
-}
-
 impl Core {
-    /// Delivers a frame from the cable without reading it, if its flow has been routed before and
-    /// nothing stands in the way.
+    /// Delivers a frame from the cable without parsing it, if its flow's QP is cached and has a
+    /// receive WQE, and no fault is pending.
     #[inline(always)]
-    fn take_by_digest(
+    pub(crate) fn take_by_digest(
         &mut self,
         qps: &mut [Qp],
         steering: &Steering,
@@ -56,7 +34,7 @@ impl Core {
 
     /// Delivers or drops a frame. False leaves it waiting for a receive WQE.
     #[inline(never)]
-    fn take(
+    pub(crate) fn take(
         &mut self,
         qps: &mut [Qp],
         steering: &mut Steering,

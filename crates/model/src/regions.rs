@@ -2,6 +2,8 @@
 
 use std::ptr::NonNull;
 
+use slab::Slab;
+
 use crate::Violation;
 
 /// Keeps keys clear of 0 and of 0x100, which ends a receive WQE's list.
@@ -56,35 +58,30 @@ pub(crate) struct Region {
 // SAFETY: registered memory belongs to no thread.
 unsafe impl Send for Region {}
 
-/// A key is a slot's index and then a byte that changes at each reuse, so a stale key fails.
+/// A key is a slot's index and then a byte that changes at each registration, so a stale key fails.
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
-    slots: Vec<(u8, Option<Region>)>,
-    free: Vec<usize>,
+    slots: Slab<(u8, Region)>,
+    registrations: u8,
 }
 
 impl Regions {
     /// # Safety
     /// The region's memory stays valid for its access until it is removed.
     pub(crate) unsafe fn insert(&mut self, region: Region) -> u32 {
-        let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push((0x33, None));
-            self.slots.len() - 1
-        });
-        let variant = self.slots[index].0.wrapping_add(1);
-        self.slots[index] = (variant, Some(region));
+        self.registrations = self.registrations.wrapping_add(1);
+        let variant = self.registrations.wrapping_add(0x33);
+        let index = self.slots.insert((variant, region));
         ((index + FIRST_INDEX) as u32) << 8 | u32::from(variant)
     }
 
     pub(crate) fn remove(&mut self, key: u32) -> Option<()> {
         let (index, _) = self.find(key)?;
-        self.slots[index].1 = None;
-        self.free.push(index);
-        Some(())
+        self.slots.try_remove(index).map(drop)
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.slots.len()
     }
 
     /// Appends the bytes behind `source` to `into`, which may not grow beyond `limit`.
@@ -143,6 +140,6 @@ impl Regions {
     fn find(&self, key: u32) -> Option<(usize, &Region)> {
         let index = ((key >> 8) as usize).checked_sub(FIRST_INDEX)?;
         let (variant, region) = self.slots.get(index)?;
-        region.as_ref().filter(|_| *variant == key as u8).map(|region| (index, region))
+        (*variant == key as u8).then_some((index, region))
     }
 }

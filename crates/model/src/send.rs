@@ -11,7 +11,7 @@ use crate::{Access, Card, QpKind, QpState, Violation};
 
 const LARGEST_WQE: usize = MOST_SEGMENTS * SEGMENT;
 
-/// Room to work in, allocated once.
+/// Scratch buffers for executing WQEs, allocated once.
 pub(crate) struct Scratch {
     wqe: [u8; LARGEST_WQE],
     pub(crate) message: Vec<u8>,
@@ -35,7 +35,7 @@ struct Done {
     byte_count: u32,
 }
 
-/// A failed WQE completes whether or not it asked to.
+/// A failed WQE gets a completion, whether or not it asked for one.
 const REPORTED: Done = Done { signalled: true, byte_count: 0 };
 
 impl Card {
@@ -117,8 +117,8 @@ impl Card {
         let wqe = Wqe::decode(qp.send_ring.view(usize::from(qp.executed) * BLOCK, spare))?;
         let byte_count = match qp.kind {
             _ if wqe.opcode == opcode::NOP => 0,
-            QpKind::Reliable { .. } => self.request(index, &wqe)?,
-            _ => self.send_datagram(index, &wqe)?,
+            QpKind::Reliable { .. } => self.endpoint().request(index, &wqe)?,
+            _ => self.endpoint().send_datagram(index, &wqe)?,
         };
         Ok(Done { signalled: wqe.signalled, byte_count })
     }

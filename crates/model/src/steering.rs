@@ -85,7 +85,8 @@ pub(crate) struct Steering {
     live: FxHashMap<RuleId, (Rule, u32)>,
     /// Oldest first, each with the time at which it retired.
     retired: VecDeque<(u64, RuleId, Match)>,
-    /// How many entries have a whole flow, one with no source, and none, to spare look-ups.
+    /// How many entries have a whole flow, a flow with no source, and no flow. A kind with none is
+    /// not looked up.
     with_source: usize,
     any_source: usize,
     any_flow: usize,
@@ -238,7 +239,7 @@ impl Steering {
 
 /// Keeps the rules that a search by priority reaches: it ends at the first that takes the frame.
 fn arbitrate(candidates: &mut Vec<Destination>) {
-    // A retired rule gets only what no live one wants.
+    // A retired rule gets a frame only if no live rule matches it.
     if candidates.iter().any(|candidate| !candidate.retired) {
         candidates.retain(|candidate| !candidate.retired);
     }

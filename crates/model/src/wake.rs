@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
+use shunt_device::wake;
 use shunt_sys::{HiddenFd, Result};
 
 /// Readable when the card has raised an event, and when its port needs it stepped.
@@ -16,15 +16,13 @@ pub(crate) struct Wake {
 
 impl Wake {
     pub(crate) fn new(sources: &[BorrowedFd<'_>]) -> Result<Self> {
-        let set = HiddenFd::new(epoll::create(CreateFlags::CLOEXEC)?)?;
         let signal = HiddenFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
-        let wake = Self { set, signal, raised: false };
-        sources.iter().chain([&wake.signal.as_fd()]).try_for_each(|source| wake.add(*source))?;
-        Ok(wake)
+        let set = wake::any_of(sources.iter().copied().chain([signal.as_fd()]))?;
+        Ok(Self { set, signal, raised: false })
     }
 
     pub(crate) fn add(&self, source: BorrowedFd<'_>) -> Result<()> {
-        epoll::add(&self.set, source, EventData::new_u64(0), EventFlags::IN)
+        wake::add(&self.set, source)
     }
 
     #[cold]

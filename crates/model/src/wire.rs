@@ -13,7 +13,7 @@ use crate::{Departure, Port, Violation};
 /// The shortest frame on a wire, without its FCS.
 const SHORTEST_FRAME: usize = 60;
 
-/// A raw-packet QP's way out.
+/// What a raw-packet QP needs to put frames on the wire.
 pub(crate) struct Wire<'a> {
     pub(crate) core: &'a mut Core,
     pub(crate) port: &'a mut dyn Port,

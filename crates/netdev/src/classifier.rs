@@ -51,8 +51,8 @@ pub(crate) const SCRATCH: i16 = (FRAME - 4) & !3;
 
 /// Emits the search for the rule of the frame in [`CONTEXT`], which `reader` reads.
 ///
-/// With a rule, the code runs on with the rule's value in `R0`; without, it jumps to `miss`.
-/// It leaves `R9` alone.
+/// If there is a rule, execution continues with its value in `R0`. Otherwise it jumps to `miss`.
+/// The code leaves `R9` alone.
 pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
     let [ipv6, transport, search, found] = asm.labels();
     let mut classifier = Classifier { asm, reader, miss };
@@ -85,7 +85,7 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
 /// As [`emit`], but the search is for the rule of a [group](shunt_device::FlowKey::group).
 pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
     let [ipv6, search] = asm.labels();
-    // A whole datagram with no options has had its chance with the rule for its port.
+    // A whole datagram with no options has already been tested against the rule for its port.
     let plain = if rules.whole_groups { search } else { miss };
     let mut classifier = Classifier { asm, reader, miss };
     classifier.clear_stack();
@@ -122,7 +122,7 @@ pub(crate) fn emit_require_unmatchable(asm: &mut Assembler, other: Label) {
     const IPV6_FRAGMENT: u8 = 44;
     let [ipv6, done] = asm.labels();
     asm.load(U16, R0, Stack, ETHERTYPE);
-    // Only a last fragment is too short to have been read.
+    // A frame that was too short to read can only be a last fragment.
     asm.jump_if(R0, Equal, 0, done);
     asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
     asm.load(U8, R0, Stack, IP + IPV4_PROTOCOL);
@@ -179,7 +179,7 @@ impl Classifier<'_> {
         self.asm.jump_if(R0, NotEqual, 0, self.miss);
     }
 
-    /// Goes on at `transport` if the ports have yet to be read, or else at `search`.
+    /// Jumps to `transport` if the ports have yet to be read, or else to `search`.
     fn ipv4(&mut self, transport: Label, search: Label) {
         let asm = &mut *self.asm;
         let [has_options] = asm.labels();
@@ -204,7 +204,8 @@ impl Classifier<'_> {
         asm.jump(self.miss);
         asm.place(has_options);
         asm.jump_if(TRANSPORT_OFFSET, Below, ETHERNET + IPV4_LEN, self.miss);
-        // UDP with options is the kernel's, whose socket stays live and can report them.
+        // UDP with IP options is left to the kernel, whose socket still works and can report the
+        // options.
         asm.jump_if(PROTOCOL, Equal, TCP, transport);
         asm.jump(self.miss);
     }

@@ -24,8 +24,8 @@ pub struct Config {
     pub bypass_qdisc: bool,
     /// Whether `packet` uses tcx where the kernel has it. Otherwise it uses nftables.
     pub use_tcx: bool,
-    /// Whether offload headers describe merged datagrams where the kernel can do that (Linux 6.2).
-    /// Otherwise those take a slower way, and tcx is not used.
+    /// Whether to use offload headers for merged datagrams where the kernel supports that (Linux
+    /// 6.2). Otherwise such datagrams go through the overflow socket, and tcx is not used.
     pub use_udp_offload_headers: bool,
     /// Whether `xdp` treats any driver as it does one with zero-copy: it polls the driver, and sends
     /// through AF_XDP. In copy mode that is slower.
@@ -76,7 +76,7 @@ impl Config {
     }
 }
 
-/// A release that cannot be read is taken to be recent.
+/// A kernel whose version cannot be parsed is assumed to be recent.
 fn kernel_is_at_least(version: [u32; 2]) -> bool {
     let Ok(release) = file::read_text(c"/proc/sys/kernel/osrelease") else { return true };
     release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge(version)

@@ -45,10 +45,11 @@ pub(crate) fn map(queues: u32) -> Result<Map, OpenError> {
 /// The reader's side of one entry.
 #[derive(Debug)]
 pub(crate) struct Gauge {
-    /// It ends with the entry.
+    /// A mapping of the map, up to and including this queue's entry.
     memory: Mapping,
     limit: u64,
-    /// The limit is published when it has none of these bits, so that the line seldom moves.
+    /// The limit is published only when these low bits are zero, so that its cache line seldom
+    /// moves between cores.
     batch_mask: u64,
 }
 
@@ -63,7 +64,7 @@ impl Gauge {
         Ok(gauge)
     }
 
-    /// A frame's place in the queue is free again.
+    /// Notes that one frame has left the queue.
     #[inline]
     pub(crate) fn release(&mut self) {
         self.limit += 1;
@@ -72,7 +73,7 @@ impl Gauge {
         }
     }
 
-    /// The kernel has dropped frames that were counted as taken.
+    /// Notes that the kernel dropped frames which the program had counted as taken.
     pub(crate) fn release_dropped(&mut self, frames: u64) {
         self.limit += frames;
         self.publish();

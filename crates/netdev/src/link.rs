@@ -1,4 +1,4 @@
-//! Questions about an interface, asked through a socket in its namespace.
+//! Queries about an interface, made by `ioctl` on a socket in its namespace.
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -41,7 +41,7 @@ impl Request {
     }
 }
 
-/// A socket to ask through, for a device whose own sockets answer no questions.
+/// A socket for these queries, which an `AF_XDP` socket does not answer.
 pub(crate) fn control_socket() -> Result<HiddenFd, OpenError> {
     socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         .and_then(HiddenFd::new)
@@ -85,7 +85,7 @@ pub(crate) fn is_veth(socket: impl AsFd, ifindex: u32) -> bool {
         .is_ok_and(|answer| answer[1..].as_bytes().starts_with(b"veth\0"))
 }
 
-/// Questions whose answers fit 64 words.
+/// The ethtool commands in use. Each one's reply fits 64 words.
 enum Ethtool {
     /// `struct ethtool_drvinfo`.
     Driver = 0x03,

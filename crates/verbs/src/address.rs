@@ -8,7 +8,7 @@ use crate::error::{created, destroyed};
 use crate::ffi::*;
 use crate::{ProtectionDomain, Result};
 
-/// The way from a local port to a peer's.
+/// The path from a local port to a peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
     /// The local port, counted from 1.
@@ -46,7 +46,7 @@ impl Path {
     }
 }
 
-/// The way to one port.
+/// An address handle, which names one remote port in a work request.
 #[derive(Debug)]
 pub struct AddressHandle {
     raw: NonNull<ibv_ah>,
@@ -57,7 +57,7 @@ pub struct AddressHandle {
 unsafe impl Send for AddressHandle {}
 
 impl AddressHandle {
-    /// The way from the local `port` to the port with this LID.
+    /// A handle for the path from the local `port` to the port with this LID.
     pub fn new(
         domain: &Arc<ProtectionDomain>,
         port: u8,
@@ -97,7 +97,7 @@ impl AddressHandle {
         Ok(Self { raw: created("create an address handle", raw)?, domain: Arc::clone(domain) })
     }
 
-    /// For a work request, which must complete before this is dropped.
+    /// The raw handle for a work request, which must complete before this is dropped.
     pub fn as_ptr(&self) -> *mut ibv_ah {
         self.raw.as_ptr()
     }

@@ -8,7 +8,8 @@ use crate::{Context, TickRate};
 
 /// Readings are this fresh while timestamps are in use, which bounds the clocks' drift apart.
 const REFRESH_NANOS: u64 = 90_000_000;
-/// A conversion reads the clocks itself only if housekeeping has not.
+/// A conversion reads the clocks itself if the last reading is this old, because housekeeping has
+/// not run.
 const STALE_NANOS: u64 = 4 * REFRESH_NANOS;
 /// A drift beyond what an oscillator and NTP can cause means that the system's clock was set.
 const GREATEST_DRIFT: f64 = 0.001;
@@ -77,7 +78,7 @@ impl CardClock {
         latest.nanos.checked_add_signed(later as i64).map(|nanos| nanos.min(now))
     }
 
-    /// Takes the next reading ahead of need, off the program's calls.
+    /// Takes the next reading early, so that the program's own calls need not.
     pub fn maintain(&mut self, now: u64, read: impl FnMut() -> Option<Reading>) {
         if self.in_use && self.refresh(now, REFRESH_NANOS, read) {
             self.in_use = false;
@@ -90,7 +91,7 @@ impl CardClock {
             return false;
         }
         let reading = self.best_reading(read);
-        // Readings close together would measure only their own error.
+        // Two readings that are close together would measure only their own error, not the period.
         let first = self.first.take().filter(|it| now.wrapping_sub(it.nanos) >= REFRESH_NANOS);
         let measured = self.latest.or(first).zip(reading).map(|(old, new)| {
             new.nanos.wrapping_sub(old.nanos) as f64 / self.ticks_between(old.ticks, new.ticks)
@@ -103,7 +104,8 @@ impl CardClock {
     }
 
     fn best_reading(&self, read: impl FnMut() -> Option<Reading>) -> Option<Reading> {
-        // An interrupt between the two clocks can only make the system's time late.
+        // An interrupt between the two reads can only make the system's time late, so the earliest
+        // of three readings is the best.
         std::iter::from_fn(read).take(3).reduce(|best, next| {
             let expected = self.ticks_between(best.ticks, next.ticks) * self.nominal_period;
             if (next.nanos.wrapping_sub(best.nanos) as f64) < expected { next } else { best }

@@ -24,7 +24,7 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    /// The smallest queue worth falling back on.
+    /// The smallest size that is tried if the device refuses a larger one.
     const SMALLEST: u32 = 64;
 
     /// Makes a queue of at least `entries`. If the device refuses that many, it warns and tries half.

@@ -43,7 +43,8 @@ impl Context {
         open: impl FnOnce(&Verbs, *mut ibv_device) -> *mut ibv_context,
     ) -> Result<Arc<Self>> {
         let verbs = Verbs::load()?;
-        // Before Linux 5.12 a fork would leave the card with the old copy of libmlx5's queues.
+        // Before Linux 5.12, copy-on-write after a fork would leave the card using the old pages of
+        // libmlx5's queues.
         // SAFETY: it takes no arguments, and may be called again.
         if let Err(error) = status("protect queues from fork", unsafe { (verbs.ibv_fork_init)() }) {
             tracing::warn!("{error}");

@@ -98,7 +98,7 @@ pub(crate) fn provided<F>(action: &'static str, function: Option<F>) -> Result<F
     function.ok_or(Error::Call { action, errno: libc::EOPNOTSUPP })
 }
 
-/// For destructors, which have nobody to tell.
+/// For destructors, which cannot return an error and so log it.
 pub(crate) fn destroyed(action: &'static str, outcome: c_int) {
     if let Err(error) = status(action, outcome) {
         tracing::debug!("{error}");

@@ -93,7 +93,8 @@ impl Request {
     fn new(rule: &FlowRule, port: u8) -> Self {
         let header = ibv_flow_attr {
             size: size_of::<ibv_flow_attr>() as u16,
-            // There is no longest match within a priority, and 0 is the highest.
+            // The card does not prefer the more specific of two rules, so priorities do that. 0 is
+            // the highest.
             priority: rule.flow.remote.is_none().into(),
             port,
             flags: if rule.delivery == Delivery::Shared {

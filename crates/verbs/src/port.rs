@@ -1,4 +1,4 @@
-//! From a network interface to its RDMA device and port, by reading sysfs alone.
+//! Finds a network interface's RDMA device and port, by reading sysfs alone.
 
 use std::net::Ipv6Addr;
 use std::path::PathBuf;

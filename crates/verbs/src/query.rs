@@ -144,7 +144,7 @@ impl Context {
             match status("read an event", read) {
                 // SAFETY: the event was just read, and is acknowledged once.
                 Ok(()) => unsafe { (self.verbs.ibv_ack_async_event)(&mut event) },
-                // The kernel answers so once the device has been removed.
+                // The kernel gives this error once the device has been removed.
                 Err(Error::Call { errno: libc::EIO, .. }) => return Some(Event::Fatal),
                 Err(_) => return None,
             }

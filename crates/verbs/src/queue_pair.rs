@@ -156,8 +156,9 @@ impl QueuePair {
     /// Moves to `state`.
     pub fn enter(&self, state: State) -> Result<()> {
         if matches!(state, State::Error | State::Reset) {
-            // The kernel tells the card which state to leave, and only a query shows it that the
-            // card has entered the error state by itself. A failure here changes nothing.
+            // The kernel's command names the state that the queue pair is leaving. If the card has
+            // entered the error state by itself, the kernel learns that only from a query. A failed
+            // query does no harm.
             let (mut now, mut created) = Default::default();
             let query = self.context().verbs.ibv_query_qp;
             // SAFETY: the queue pair is live, and `created` starts as the plain request does.

@@ -31,7 +31,7 @@ impl Mtu {
 /// What one end of a reliable connection must know.
 #[derive(Clone, Copy, Debug)]
 pub struct Peering {
-    /// The way to the peer.
+    /// The path to the peer.
     pub path: Path,
     /// The same at both ends.
     pub mtu: Mtu,

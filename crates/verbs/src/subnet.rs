@@ -29,7 +29,7 @@ pub struct SubnetPath {
     pub queue_key: u32,
 }
 
-/// A question for the subnet.
+/// A request for the path to one neighbour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathQuery {
     /// The interface that the neighbour is on.
@@ -81,7 +81,7 @@ impl PathQuery {
     }
 }
 
-/// The kernel's connection manager, open for one question.
+/// The kernel's connection manager, opened for one request.
 struct Manager {
     device: HiddenFd,
     deadline: Instant,
@@ -127,7 +127,8 @@ impl Manager {
             let left =
                 self.deadline.checked_duration_since(Instant::now()).ok_or(Errno::TIMEDOUT)?;
             let left = Timespec::try_from(left).map_err(|_| Errno::INVAL)?;
-            // Whatever ends the wait, the next look tells.
+            // The result of the wait does not matter, because the next query shows whether the path
+            // has come.
             let _ = poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&left));
         }
     }
@@ -149,7 +150,8 @@ impl Manager {
         let header = rdma_ucm_cmd_hdr { cmd, size: size_of::<Q>() as u16, out: answer_len as u16 };
         let message = Message(header, request);
         let (fd, start) = (self.device.as_raw_fd() as usize, ptr::from_ref(&message));
-        // This write stores an answer. rustix's tells the compiler that it changes no memory.
+        // The kernel stores the answer during this write. rustix's `write` tells the compiler that
+        // no memory changes, so it cannot be used.
         // SAFETY: the kernel reads the message, and writes only to the answer that it names.
         unsafe {
             raw::syscall(libc::SYS_write, [fd, start.expose_provenance(), size_of_val(&message)])

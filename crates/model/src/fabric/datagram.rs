@@ -1,13 +1,13 @@
 //! Unreliable datagrams, and IP over them.
 
-use super::Route;
 use super::message::{Header, Kind};
+use super::{Endpoint, Route};
 use crate::bytes::{array, be16, be32, put};
 use crate::cq::{self, Completion};
 use crate::error::Stop;
 use crate::packet::Packet;
 use crate::wqe::{Data, Ethernet, SEGMENT, Wqe, opcode};
-use crate::{Card, QpKind, QpState, Violation};
+use crate::{QpKind, QpState, Violation};
 
 /// Offsets in an address vector (`mlx5_wqe_av`).
 mod av {
@@ -30,7 +30,7 @@ const IPOIB_HEADER: usize = 4;
 const GRH: usize = 40;
 const CAPTURE_TYPE: u16 = 0x88b5;
 
-impl Card {
+impl Endpoint<'_> {
     pub(crate) fn send_datagram(&mut self, index: usize, wqe: &Wqe<'_>) -> Result<u32, Stop> {
         if !matches!(wqe.opcode, opcode::SEND | opcode::SEND_WITH_IMMEDIATE) {
             return Err(Violation::Opcode.into());
@@ -93,7 +93,7 @@ impl Card {
         }
         let packet = parse_ipoib(payload);
         let flow = packet.and_then(|packet| packet.flow(payload));
-        self.steering.route(&[], flow, None, &mut self.destinations);
+        self.steering.route(&[], flow, None, self.destinations);
         let global = header.gid != [0; 16];
         let mut message = vec![0; GRH];
         if global {
@@ -103,7 +103,7 @@ impl Card {
         }
         message.extend_from_slice(payload);
 
-        for qp in &mut self.qps {
+        for qp in &mut *self.qps {
             let rule = self.destinations.iter().find(|to| to.qp == qp.number);
             let member = multicast && qp.transport.groups.contains(&header.gid);
             let gets_it = match qp.kind {
@@ -139,7 +139,7 @@ impl Card {
     }
 }
 
-/// A datagram as [`Card::capture`] describes it.
+/// A datagram as [`Card::capture`](crate::Card::capture) describes it.
 fn capture_record(vector: &[u8], payload: &[u8]) -> Vec<u8> {
     let mut front = [0; 26];
     put(&mut front, 12, CAPTURE_TYPE.to_be_bytes());

@@ -22,7 +22,8 @@ pub(super) enum Kind {
 pub(super) enum Outcome {
     #[default]
     Done,
-    /// Nobody accepted it. Saying so spares the model telling a slow peer from an absent one.
+    /// No QP accepted it. Reporting that spares the model from telling a slow peer from an absent
+    /// one by a timeout.
     Lost,
     /// No receive WQE was posted; the detail is how long to wait.
     NotReady,

@@ -13,6 +13,9 @@ use requester::Requester;
 use switch::Switch;
 use zerocopy::TryFromBytes;
 
+use crate::card::Core;
+use crate::qp::Qp;
+use crate::steering::{Destination, Steering};
 use crate::{Access, Card, Error, QpKind};
 
 /// A QP number's bits above these are its card's place on the switch.
@@ -20,7 +23,7 @@ pub(crate) const PLACE_SHIFT: u32 = 12;
 /// The most messages that one step takes from the switch.
 const BURST: usize = 32;
 
-/// What a card answers to.
+/// A card's addresses on the fabric.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Address {
     /// Its LID on InfiniBand; 0 makes it a RoCE card.
@@ -65,7 +68,7 @@ pub struct Connection {
     pub receive_psn: u32,
     /// An unanswered request is repeated after 4.096 µs times two to this power; 0 waits for ever.
     pub timeout: u8,
-    /// How many times.
+    /// How many times it is repeated.
     pub retries: u8,
     /// How many times a request is repeated while the receiver is not ready; 7 is for ever.
     pub rnr_retries: u8,
@@ -75,7 +78,7 @@ pub struct Connection {
     pub q_key: u32,
 }
 
-/// A QP's part in the fabric.
+/// A QP's state for the RC and UD transports.
 #[derive(Debug, Default)]
 pub(crate) struct Transport {
     connection: Connection,
@@ -85,7 +88,7 @@ pub(crate) struct Transport {
     groups: Vec<[u8; 16]>,
 }
 
-/// A card's part in it.
+/// A card's address, and its link to other cards.
 #[derive(Debug, Default)]
 pub(crate) struct Fabric {
     address: Address,
@@ -149,9 +152,25 @@ impl Card {
         Ok(())
     }
 
+    pub(crate) fn endpoint(&mut self) -> Endpoint<'_> {
+        let Self { core, qps, fabric, steering, destinations, .. } = self;
+        Endpoint { core, qps, fabric, steering, destinations }
+    }
+}
+
+/// The parts of a card that send and receive on the fabric.
+pub(crate) struct Endpoint<'a> {
+    core: &'a mut Core,
+    qps: &'a mut [Qp],
+    fabric: &'a mut Fabric,
+    steering: &'a mut Steering,
+    destinations: &'a mut Vec<Destination>,
+}
+
+impl Endpoint<'_> {
     /// Handles what other cards have sent.
     #[inline(never)]
-    pub(crate) fn serve_fabric(&mut self) {
+    pub(crate) fn serve(&mut self) {
         for _ in 0..BURST {
             let Some(bytes) = self.fabric.switch.as_mut().and_then(Switch::receive) else { return };
             let Ok((header, payload)) = Header::try_read_from_prefix(&bytes) else { continue };
@@ -168,7 +187,7 @@ impl Card {
         }
     }
 
-    /// Sends a request. If its fate is known at once, the response is taken before this returns.
+    /// Sends a request. If its fate is known immediately, the response is taken before this returns.
     fn dispatch(&mut self, request: &Header, payload: &[u8]) {
         let place = request.to_qp >> PLACE_SHIFT;
         let is_local = request.route() == Route::Loopback || place == self.fabric.place();

@@ -2,18 +2,18 @@
 
 use shunt_sys::Clock;
 
-use super::Connection;
 use super::message::{CHUNK, Header, Outcome};
+use super::{Connection, Endpoint};
 use crate::bytes::{be32, be64};
 use crate::card::Core;
 use crate::error::{Stop, syndrome};
 use crate::wqe::{Data, Piece, SEGMENT, Wqe, opcode};
-use crate::{Access, Card, Violation};
+use crate::{Access, Violation};
 
 const LARGEST_MESSAGE: usize = 1 << 30;
 const RETRY_FOR_EVER: u8 = 7;
 /// The least time that a peer gets to answer, since it may be waiting for a processor.
-const LEAST_PATIENCE_MICROS: u64 = 1_000_000;
+const LEAST_TIMEOUT_MICROS: u64 = 1_000_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Requester {
@@ -38,7 +38,7 @@ impl Requester {
                 self.rnr_retries += 1;
                 rnr_micros(detail)
             }
-            _ if connection.timeout == 0 => LEAST_PATIENCE_MICROS,
+            _ if connection.timeout == 0 => LEAST_TIMEOUT_MICROS,
             _ if self.retries >= connection.retries => {
                 return Err(Stop::Failed(syndrome::RETRIES_EXHAUSTED));
             }
@@ -52,7 +52,7 @@ impl Requester {
     }
 }
 
-impl Card {
+impl Endpoint<'_> {
     /// Carries on with a WQE, and returns its length once the peer has acknowledged all of it.
     pub(crate) fn request(&mut self, index: usize, wqe: &Wqe<'_>) -> Result<u32, Stop> {
         let (remote, data) = match wqe.opcode {
@@ -67,7 +67,7 @@ impl Card {
         }
         let local = Local { domain: self.qps[index].domain, data: Data(data) };
         let reading = wqe.opcode == opcode::READ;
-        let total = local.checked_len(&self.core, reading)?;
+        let total = local.checked_len(self.core, reading)?;
         loop {
             let qp = &mut self.qps[index];
             let (connection, requester) =
@@ -79,7 +79,7 @@ impl Card {
                     return Err(Stop::Wait);
                 }
                 (*requester, connection.send_psn) = (Requester::default(), response.next_psn());
-                local.write(&self.core, offset, &data)?;
+                local.write(self.core, offset, &data)?;
                 qp.parts_sent += 1;
                 if response.is_last() {
                     return Ok(total);
@@ -93,7 +93,7 @@ impl Card {
                 requester.retry(connection, Outcome::Lost, 0)?;
             }
             requester.in_flight = true;
-            requester.due = Clock::exact() + timeout_micros(connection).max(LEAST_PATIENCE_MICROS);
+            requester.due = Clock::exact() + timeout_micros(connection).max(LEAST_TIMEOUT_MICROS);
             let request = Header {
                 address: be64(remote, 0),
                 key: be32(remote, 8),
@@ -108,13 +108,13 @@ impl Card {
                 solicited: wqe.solicited,
                 ..Header::along(connection.route)
             };
-            let payload = if reading { Vec::new() } else { local.read(&self.core, offset)? };
+            let payload = if reading { Vec::new() } else { local.read(self.core, offset)? };
             self.dispatch(&request, &payload);
         }
     }
 
     pub(super) fn take_response(&mut self, response: &Header, data: Vec<u8>) {
-        let Ok(qp) = self.qp_mut(response.to_qp) else { return };
+        let Some(qp) = self.qps.iter_mut().find(|qp| qp.number == response.to_qp) else { return };
         let transport = &mut qp.transport;
         if transport.requester.in_flight && response.psn == transport.connection.send_psn {
             transport.requester.response = Some((*response, data));

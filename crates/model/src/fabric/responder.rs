@@ -1,5 +1,6 @@
 //! The receiving side of a reliable connection.
 
+use super::Endpoint;
 use super::message::{CHUNK, Header, Outcome};
 use crate::card::Core;
 use crate::cq::{self, Completion, ROOM_IN_CQE};
@@ -7,12 +8,12 @@ use crate::error::syndrome;
 use crate::qp::Qp;
 use crate::regions::Pointer;
 use crate::wqe::opcode;
-use crate::{Access, Card, Event, QpKind, QpState};
+use crate::{Access, Event, QpKind, QpState};
 
 /// An outcome other than success, and its detail.
 type Failure = (Outcome, u8);
 
-impl Card {
+impl Endpoint<'_> {
     /// Serves a request, and returns the response with any data that was read.
     pub(super) fn respond(&mut self, request: &Header, payload: &[u8]) -> (Header, Vec<u8>) {
         let reachable = !self.core.faults.fatal

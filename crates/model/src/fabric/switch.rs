@@ -110,7 +110,7 @@ impl Switch {
         rustix::net::sendto(&self.socket, message, SendFlags::NOSIGNAL, &to).map(drop)
     }
 
-    /// Places fill from 0 up, so the first missing file ends the list.
+    /// Cards take the lowest free place, so the first missing file ends the list.
     fn cards(&self) -> impl Iterator<Item = (u32, Vec<u8>)> {
         let read = |place| file::read(card_path(&self.directory, place), 1 << 16).ok();
         (0..PLACES).map_while(move |place| Some((place, read(place)?)))

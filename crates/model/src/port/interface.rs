@@ -61,7 +61,8 @@ impl InterfacePort {
 
     #[inline(always)]
     fn peek_wires(&mut self) -> Option<Arrival<'_>> {
-        // The cable is looked at first: whatever was sent before its frame is then in the link.
+        // The cable is checked first, because any frame sent before the cable's next one is then in
+        // the link already.
         let on_cable = self.cable.as_ref().and_then(Cable::arrival);
         if self.link.ready() {
             self.peeked = Source::Link;
@@ -137,8 +138,9 @@ impl Port for InterfacePort {
         if let Some(cable) = &mut self.cable {
             cable.withdraw(flow.into(), |arrival| withdrawn.push(SetAside::from(arrival)));
         }
-        // The kernel may have been slow over a frame that went before these. Unless another rule
-        // lets newer ones in too, all that the link has of the flow is older.
+        // The kernel may deliver late a frame that was sent before those on the cable. Unless
+        // another rule also matches the flow, all of its frames in the link are older than the
+        // cable's.
         if !withdrawn.is_empty() && !self.link.takes(flow.into()) {
             while self.set_aside.len() < MOST_SET_ASIDE && self.link.ready() {
                 self.set_aside.push_back(self.link.arrival().into());
@@ -157,7 +159,8 @@ impl Port for InterfacePort {
         self.link.take_drops()
     }
 
-    /// The kernel may be stalled between judging a frame and putting it in the ring.
+    /// The kernel may be preempted between running the filter on a frame and putting it in the
+    /// ring.
     fn lateness_micros(&self) -> u64 {
         1_000_000
     }

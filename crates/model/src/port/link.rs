@@ -8,18 +8,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustc_hash::FxHashMap;
 use shunt_device::{Checksum, Delivery, Device, FlowKey, Health, Protocol};
-use shunt_netdev::PacketDevice;
+use shunt_netdev::{PacketDevice, RawSocket};
 
 use super::Arrival;
-use super::raw_socket::RawSocket;
 use crate::Match;
 use crate::config::{FRAME_OVERHEAD, LARGEST_MTU};
 use crate::flow::Flow;
 use crate::packet::{self, Packet};
 
-/// The card applies its own rules' tags.
+/// The packet device's tag does not matter, because the card applies the tags of its own rules.
 const ANY_TAG: u32 = 1;
-/// The most frames that one look passes over before it gives up for now.
+/// The most unwanted frames that one call skips before it returns.
 const MOST_SKIPPED: usize = 64;
 
 /// A merged frame that is being cut.
@@ -45,7 +44,7 @@ pub(super) struct Link {
     /// The frame as the kernel gave it.
     whole: Vec<u8>,
     cutting: Option<Cutting>,
-    /// The frame on offer, or empty.
+    /// The next frame, or empty if there is none.
     frame: Vec<u8>,
     trusted: bool,
     system_time: u64,
@@ -78,7 +77,7 @@ impl Link {
         Ok(())
     }
 
-    /// Also offers first fragments, of which the kernel keeps its own copy.
+    /// Also receives first fragments, of which the kernel keeps its own copy.
     pub(super) fn copy_first_fragments(&mut self) -> io::Result<()> {
         (self.listening, self.first_fragments) = (true, true);
         Ok(self.socket.listen()?)
@@ -88,7 +87,7 @@ impl Link {
         self.socket.send(frame)
     }
 
-    /// Whether a frame is on offer.
+    /// Whether a frame is waiting.
     #[inline]
     pub(super) fn ready(&mut self) -> bool {
         let one_source = !self.listening && self.vlans.is_empty();
@@ -264,7 +263,8 @@ impl Link {
                 packet.fill_transport_checksum(&mut self.whole);
             }
         }
-        // What is too long and cannot be cut would never have crossed a wire.
+        // A frame that is too long and cannot be segmented is dropped, as it could not have crossed
+        // a wire.
         let tag_room = if packet::vlan(&self.whole).is_some() { 0 } else { 4 };
         if self.whole.len() + tag_room <= self.mtu + FRAME_OVERHEAD {
             std::mem::swap(&mut self.whole, &mut self.frame);

@@ -4,7 +4,6 @@ mod cable;
 mod interface;
 mod link;
 mod memory;
-mod raw_socket;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -29,7 +28,7 @@ pub struct Arrival<'a> {
     pub can_wait: bool,
     /// When it arrived, in nanoseconds of `CLOCK_REALTIME`; 0 for now.
     pub system_time: u64,
-    /// What its sender says of it.
+    /// What the sending card has already worked out about it.
     pub digest: Option<Digest>,
 }
 

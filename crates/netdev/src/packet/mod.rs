@@ -3,6 +3,7 @@
 mod filter;
 mod nftables;
 mod overflow;
+mod raw;
 mod ring;
 mod sender;
 mod sidecar;
@@ -19,6 +20,7 @@ use shunt_sys::HiddenFd;
 
 use self::nftables::Nftables;
 pub(crate) use self::nftables::remove_through;
+pub use self::raw::RawSocket;
 use self::ring::ReceiveRing;
 pub(crate) use self::sender::SEGMENTATION_LIMIT;
 use self::sender::Sender;
@@ -69,7 +71,8 @@ impl PacketDevice {
         let tcx = if config.use_tcx { tcx::attach(config.ifindex)? } else { None };
         tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
         let (diversion, ring) = if let Some((link, verdict)) = tcx {
-            // Only a socket that asks for every protocol is served before tc.
+            // The kernel runs a packet socket's filter before tc only if the socket asks for every
+            // protocol.
             let choice = |asm: &mut _, reject| verdict.emit_choice(asm, &rules, reject);
             let ring = ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &choice)?;
             ring.listen()?;
@@ -120,7 +123,8 @@ impl PacketDevice {
     fn check_link(&mut self) {
         self.sender.was_refused = false;
         self.rings().for_each(|ring| _ = ring.socket.take_error());
-        // Left there, the error would fail the first send after the link comes back.
+        // The send socket's pending error is cleared too, or it would fail the first send after the
+        // link comes back.
         self.diversion.send_socket(&self.ring).take_error();
         self.health = if self.ring.socket.is_orphaned() {
             Health::Failed

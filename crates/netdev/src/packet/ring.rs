@@ -25,7 +25,7 @@ const BLOCK_LEN: usize = 1 << 16;
 const LONGEST_SLOT: usize = 1 << 14;
 /// The kernel's `GRO_MAX_SIZE`, with room for headers. Pages are touched only as frames need them.
 const LONGEST_FRAME: usize = (8 << 16) + 4096;
-/// Bounds the frames too long for a slot that wait in the socket. The kernel doubles it.
+/// The socket's buffer, which holds the frames that are too long for a slot. The kernel doubles it.
 const OVERSIZE_BACKLOG: i32 = 16 << 20;
 /// What the overflow socket holds beyond the UDP sockets' buffers, since TCP's frames wait there too.
 const OVERFLOW_MARGIN: usize = 4 << 20;
@@ -52,7 +52,7 @@ pub(crate) struct ReceiveRing {
     oversize: Mapping,
     gauge: Gauge,
     overflow: Overflow,
-    /// The socket buffers that it has been asked to stand in for, and that it does, in bytes.
+    /// The bytes of UDP socket buffer that it has been asked to match, and that it does match.
     wanted_backlog: usize,
     held_backlog: usize,
     /// The interface's index, and the ethertype.
@@ -77,7 +77,8 @@ impl ReceiveRing {
         let request = [BLOCK_LEN, blocks, slot_len, len / slot_len].map(|field| field as u32);
 
         let gauge_map = gauge::map(1)?;
-        // One slot is kept for a wake-up.
+        // One slot is kept free for the stub that wakes the reader when the overflow socket comes
+        // into use.
         let gauge = Gauge::new(&gauge_map, 0, len / slot_len - 1)?;
         let (overflow, filter) = Overflow::new(choice, &gauge_map, config)?;
         socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, OVERSIZE_BACKLOG)?;
@@ -111,7 +112,7 @@ impl ReceiveRing {
         })
     }
 
-    /// Starts receiving, for good: stopping would sleep.
+    /// Starts receiving. It is never stopped, because unbinding a packet socket sleeps.
     pub(super) fn listen(&self) -> Result<(), OpenError> {
         self.socket.bind(self.binding.0, self.binding.1)
     }
@@ -157,7 +158,8 @@ impl ReceiveRing {
     /// Whether nothing waits, and the next frame will make the socket readable.
     pub(super) fn is_idle(&mut self) -> bool {
         let is_empty = !self.has_frame();
-        // Either the filter sees that the overflow socket was drained, or this sees its new frame.
+        // The fence ensures that either the filter sees the drained overflow socket and sends a
+        // wake-up, or this sees the new frame.
         fence(SeqCst);
         is_empty && !self.overflow.is_in_use(&self.gauge)
     }
@@ -227,7 +229,7 @@ impl ReceiveRing {
             true => (0, self.fetch_oversize(header.tp_status)?),
         };
         let system_time = u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec);
-        let arrival = Arrival { len, status: header.tp_status, system_time };
+        let arrival = Arrival { len, status: header.tp_status, vlan: 0, system_time };
         let frame = self.describe(is_oversize, start, arrival)?;
         Some(Head { frame, is_oversize, has_slot: true })
     }
@@ -249,7 +251,7 @@ impl ReceiveRing {
         &self,
         is_oversize: bool,
         start: usize,
-        Arrival { len, status, system_time }: Arrival,
+        Arrival { len, status, system_time, .. }: Arrival,
     ) -> Option<ReceivedFrame<Range<usize>>> {
         let (offloads, bytes) =
             Offloads::read_from_prefix(self.bytes(is_oversize, start..start + len)).ok()?;
@@ -290,7 +292,7 @@ impl ReceiveRing {
         let buffer = unsafe { self.oversize.memory().as_mut() };
         if status & libc::TP_STATUS_COPY != 0 {
             let read = || recv(&self.socket, &mut *buffer, RecvFlags::TRUNC);
-            // Each time the link goes down, that is reported once, ahead of the queue.
+            // A read reports each loss of the link once, before it returns queued frames.
             let result = std::iter::repeat_with(read).find(|it| *it != Err(Errno::NETDOWN));
             if let Some(Ok((len, whole))) = result
                 && len == whole

@@ -13,7 +13,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::socket::{Offloads, PacketSocket};
 use crate::error::Step;
-use crate::{Config, OpenError, SEND_PATIENCE};
+use crate::{Config, OpenError, SEND_TIMEOUT};
 
 /// The largest TCP payload that fits one IP packet whatever its headers.
 pub(crate) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
@@ -161,7 +161,7 @@ impl Sender {
         const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
         self.flush(socket);
         let start = Instant::now();
-        while self.waiting() != 0 && start.elapsed() < SEND_PATIENCE {
+        while self.waiting() != 0 && start.elapsed() < SEND_TIMEOUT {
             let _ = nanosleep(&PAUSE);
             self.flush(socket);
         }
@@ -282,7 +282,8 @@ impl Sender {
     /// Deals with the kernel's refusal of the first waiting frame.
     #[cold]
     fn recover(&mut self, socket: &PacketSocket, errno: Errno) {
-        // The direct path drops what the qdisc would hold for a busy driver, or segment for it.
+        // Without the qdisc, a frame is dropped if the driver is busy or cannot segment it. So the
+        // frame is retried through the qdisc.
         if errno == Errno::NOBUFS
             && self.path == Path::Direct
             && socket.set(libc::PACKET_QDISC_BYPASS, 0).is_ok()

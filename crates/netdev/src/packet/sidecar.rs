@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{Counters, Doorbell, Frame, SendError};
+use shunt_device::{Counters, Doorbell, Frame, SendError, wake};
 use shunt_sys::HiddenFd;
 
 use super::filter;
@@ -12,13 +12,14 @@ use super::socket::PacketSocket;
 use crate::bpf::asm::Assembler;
 use crate::bpf::asm::Condition::NotEqual;
 use crate::bpf::asm::Register::R0;
+use crate::error::Step;
 use crate::rules::{Rules, SHARED};
-use crate::{Config, OpenError, wake};
+use crate::{Config, OpenError};
 
 /// How much of the interface's traffic a sidecar deals with. It only ever takes on more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Duty {
-    /// The traffic does not meet the socket.
+    /// The socket is not bound, so traffic never reaches its filter.
     None,
     /// Its filter runs, but there is no shared flow for it to accept.
     Watching,
@@ -36,7 +37,8 @@ pub(crate) struct Sidecar {
 }
 
 impl Sidecar {
-    /// Does all that makes the kernel sleep. `on_frame` emits code for each frame that it watches.
+    /// Does the slow part of the set-up, so that listening later is quick. `on_frame` emits code
+    /// that runs for each frame that the filter sees.
     pub(crate) fn new(
         config: &Config,
         rules: &Rules,
@@ -67,7 +69,7 @@ impl Sidecar {
 
     /// Starts receiving. Here and below, `wake` is the epoll set that its reader sleeps on.
     pub(crate) fn listen(&mut self, wake: &HiddenFd) -> Result<(), OpenError> {
-        wake::add(wake, self.as_fd())?;
+        wake::add(wake, self.as_fd()).step("watch a socket")?;
         self.watch()?;
         self.duty = Duty::Receiving;
         self.hold_backlog(self.backlog, Some(wake));

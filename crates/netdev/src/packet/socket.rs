@@ -37,6 +37,8 @@ pub(super) struct Arrival {
     pub(super) len: usize,
     /// The `TP_STATUS_` flags.
     pub(super) status: u32,
+    /// The VLAN tag that the kernel stripped, if `status` says so.
+    pub(super) vlan: u16,
     pub(super) system_time: u64,
 }
 
@@ -130,7 +132,7 @@ impl PacketSocket {
         }
         let Controls { time, auxiliary, .. } = controls;
         let system_time = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
-        Ok(Arrival { len, status: auxiliary.tp_status, system_time })
+        Ok(Arrival { len, status: auxiliary.tp_status, vlan: auxiliary.tp_vlan_tci, system_time })
     }
 
     /// Ties the socket to an interface, and starts receiving `ethertype` unless that is 0.

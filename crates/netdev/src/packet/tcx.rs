@@ -43,7 +43,8 @@ impl Verdict {
     pub(super) fn emit_choice(&self, asm: &mut Assembler, rules: &Rules, reject: Label) {
         asm.find_entry(&self.0, 0, SCRATCH, reject);
         asm.set(R9, R0);
-        // Another program may have taken the last frame before the verdict on it was carried out.
+        // The verdict is cleared first, because another tc program may have consumed the previous
+        // frame before this one's saw it.
         asm.store(U32, R9, 0, SHARED);
         filter::emit_match(asm, rules, reject);
         asm.store(U32, R9, 0, R0);
@@ -56,7 +57,8 @@ fn dropper(verdict: &Map) -> Assembler {
     asm.find_entry(verdict, 0, SCRATCH, pass);
     asm.load(U32, R1, R0, 0);
     asm.jump_if(R1, NotEqual, EXCLUSIVE, pass);
-    // A verdict serves once, for the filter stops running when the ring closes.
+    // The verdict is cleared after use. Otherwise it would apply to every frame once the ring has
+    // closed and its filter no longer runs.
     asm.store(U32, R0, 0, SHARED);
     asm.exit_with(TCX_DROP);
     asm.place(pass);

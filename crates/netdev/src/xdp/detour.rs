@@ -15,7 +15,8 @@ use crate::bpf::{Map, MapKind};
 use crate::classifier::SCRATCH;
 use crate::error::Step;
 
-/// No batch lasts this long. With RPS the filter runs on another CPU, and only this ends a detour.
+/// No driver batch lasts this long. With RPS the sidecar's filter runs on another CPU, so only this
+/// timeout ends a detour.
 const LONGEST_NANOS: i32 = 10_000_000;
 
 /// For each CPU, when its detour ends at the latest, or 0 if it has none.

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use shunt_device::{
     Capabilities, Checksum, Counters, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey,
-    Frame, Health, Protocol, Received, SendError, checksum,
+    Frame, Health, Protocol, Received, SendError, checksum, wake,
 };
 use shunt_sys::HiddenFd;
 
@@ -24,7 +24,7 @@ use crate::bpf::{Map, MapKind};
 use crate::error::Step;
 use crate::packet::{SEGMENTATION_LIMIT, Sidecar};
 use crate::rules::{Key, Rules};
-use crate::{Config, OpenError, SEND_PATIENCE, gauge, link, wake};
+use crate::{Config, OpenError, SEND_TIMEOUT, gauge, link};
 
 /// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header, and a stamp or a VLAN tag.
 const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + stamp::LEN;
@@ -50,14 +50,17 @@ pub struct XdpDevice {
     queues: Box<[Queue]>,
     /// The queue that was looked at last.
     turn: usize,
-    /// It is chosen once for each frame, so that the frame stays the next until it is consumed.
+    /// The source is chosen once for each frame, so that the frame stays the next until it is
+    /// consumed.
     source: Option<Source>,
     sidecar: Sidecar,
-    /// In copy mode it does: that is faster, and has the offloads.
+    /// Whether frames are sent through the sidecar. In copy mode that is faster than `AF_XDP`, and
+    /// has the offloads.
     sidecar_sends: bool,
-    /// The sidecar's frame goes first if the next queue's has no stamp to compare.
+    /// Alternates, to choose between the sidecar and a queue whose frame has no timestamp.
     sidecar_is_due: bool,
-    /// Watches the sockets that receive, if there are several. Each frame pays for that.
+    /// An epoll set over the receiving sockets. It exists only if there are several, because it
+    /// adds to the cost of each frame.
     wake: Option<HiddenFd>,
     link: HiddenFd,
     leap_seconds: LeapSeconds,
@@ -102,7 +105,10 @@ impl XdpDevice {
             (0..).zip(queue_sockets).map(open_queue).collect::<Result<Box<[_]>, OpenError>>()?;
         let quarter = Config { receive_memory: config.receive_memory / 4, ..config };
         let sidecar = Sidecar::new(&quarter, &rules, |asm| detour.emit_end(asm))?;
-        let wake = (count > 1).then(|| wake::any_of(sockets_of(&queues))).transpose()?;
+        let wake = (count > 1)
+            .then(|| wake::any_of(sockets_of(&queues)))
+            .transpose()
+            .step("create an epoll set")?;
         tracing::debug!(
             interface = name,
             queues = count,
@@ -136,7 +142,8 @@ impl XdpDevice {
 
     #[inline]
     fn find_source(&mut self) -> Option<Source> {
-        // Whichever has a frame, the other is asked afterwards, so no older frame is missed.
+        // The sidecar is asked both before and after the queues, so that an older frame in either
+        // is not missed.
         let sidecar_had_frame = self.sidecar.has_frame();
         if !(0..self.queues.len()).any(|_| self.next_queue().has_frame()) {
             self.next_queue().drive();
@@ -161,7 +168,8 @@ impl XdpDevice {
         self.sidecar.take_error();
         self.queues[0].was_refused = false;
         let (socket, ifindex) = (&self.control, self.config.ifindex);
-        // The program and the sockets were made for the address and the queues as they were.
+        // The XDP program and the sockets fit only the MAC address and the number of queues that
+        // they were made for.
         let is_outdated = link::ethernet(socket, ifindex).is_ok_and(|now| now.mac != self.mac)
             || link::receive_queues(socket, ifindex)
                 .is_ok_and(|now| now as usize != self.queues.len());
@@ -223,7 +231,7 @@ impl Device for XdpDevice {
     fn finish_sends(&mut self) {
         self.sidecar.finish_sends();
         let (queue, start) = (&mut self.queues[0], Instant::now());
-        while !queue.has_finished_sending() && !queue.was_refused && start.elapsed() < SEND_PATIENCE
+        while !queue.has_finished_sending() && !queue.was_refused && start.elapsed() < SEND_TIMEOUT
         {
             std::hint::spin_loop();
         }
@@ -264,7 +272,9 @@ impl Device for XdpDevice {
         if delivery == Delivery::Shared && !self.sidecar.listens() {
             let wake = match &mut self.wake {
                 Some(wake) => wake,
-                none => none.insert(wake::any_of(sockets_of(&self.queues))?),
+                none => {
+                    none.insert(wake::any_of(sockets_of(&self.queues)).step("create an epoll set")?)
+                }
             };
             self.sidecar.listen(wake)?;
         } else if flow.protocol == Protocol::Udp {

@@ -62,7 +62,8 @@ fn assemble(mac: [u8; 6], maps: Maps<'_>, stamps: bool) -> Assembler {
     asm.load(U32, R0, CONTEXT, QUEUE_INDEX);
     asm.find_entry(gauges, R0, SCRATCH, redirect);
     asm.set(R8, R0);
-    // A connection's kernel socket cannot take a segment, and its peer will send it again.
+    // A TCP segment is never passed to the kernel, whose socket is frozen. If the queue is full,
+    // the peer sends it again.
     asm.jump_if(PROTOCOL, NotEqual, Protocol::Udp as i32, take);
     detour.emit_check(&mut asm, pass);
     asm.load(U64, R1, R8, TAKEN);
@@ -81,7 +82,8 @@ fn assemble(mac: [u8; 6], maps: Maps<'_>, stamps: bool) -> Assembler {
     }
     asm.set_to_map(R1, sockets);
     asm.load(U32, R2, CONTEXT, QUEUE_INDEX);
-    // With no socket on this queue, as after the owner's death, the kernel still must not see it.
+    // If the queue has no socket, as after the owner's death, the frame is dropped: the kernel
+    // still must not see it.
     asm.set(R3, XDP_DROP);
     asm.call(Helper::RedirectMap);
     asm.exit_with(R0);

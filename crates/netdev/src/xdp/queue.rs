@@ -110,7 +110,8 @@ impl Queue {
             socket,
             memory,
             buffers,
-            // The rest is for TCP, and for a zero-copy driver, which needs a buffer to pass a frame.
+            // Datagrams may fill seven eighths. The rest is kept for TCP, and for a zero-copy
+            // driver, which needs a buffer even to pass a frame to the kernel.
             gauge: Gauge::new(gauges, index, buffers.receive / 8 * 7)?,
             likely_next: 0,
             likely_len: 0,
@@ -154,7 +155,8 @@ impl Queue {
         self.counters.receive_completions += 1;
     }
 
-    /// Runs the driver's receive path in this thread, if that is how it is run or it has stopped.
+    /// Runs the driver's receive path in this thread, if it is busy-polled or has asked for a
+    /// wake-up.
     #[inline]
     pub(super) fn drive(&self) {
         if self.busy_polls || self.fill.needs_wakeup() {
@@ -237,7 +239,8 @@ impl Queue {
         }
     }
 
-    /// Whether the interface has left the namespace. Says so once.
+    /// Whether the interface has left the namespace. Asking clears the socket's error, so this is
+    /// true only once.
     pub(super) fn was_orphaned(&self) -> bool {
         option::get(&self.socket, libc::SOL_SOCKET, libc::SO_ERROR) == Ok(libc::ENETDOWN)
     }
@@ -262,7 +265,8 @@ impl Queue {
     fn transmit(&mut self) {
         // The index just published must be visible before the driver's flag is read.
         fence(Ordering::SeqCst);
-        // Counted ahead, because older kernels show their progress only once they have caught up.
+        // The batches are counted beforehand, because older kernels update the consumer index only
+        // once the ring is empty.
         let mut batches_left = self.outgoing.waiting() / COPY_BATCH;
         while self.busy_polls || self.outgoing.needs_wakeup() {
             self.counters.doorbells += 1;

@@ -42,9 +42,8 @@ impl SendQueue {
         tracking: Tracking,
     ) -> Result<(), PostError> {
         let frame = InlineFrame::new(headers, payload, options).ok_or(PostError::BadSize)?;
-        self.post(options.opcode(Opcode::Send), frame.body_len(), tracking, |body| {
-            frame.write(body)
-        })
+        let opcode = options.opcode(Opcode::Send);
+        self.post(opcode, frame.body_len(), tracking, |body| frame.write(body))
     }
 
     /// As [`post_inline`](Self::post_inline), by way of [`post_fast`](Self::post_fast).

@@ -112,7 +112,8 @@ pub struct SendQueue {
     record: Record,
     register: SendRegister,
     signalled: VecDeque<Signalled>,
-    /// One element. Unlike a box, a vector may move while `last` points into it.
+    /// The staging area. It is a vector of one element, because moving a box would invalidate
+    /// `last`, which may point into it.
     staging: Vec<Staging>,
 }
 
@@ -142,7 +143,8 @@ impl SendQueue {
             return Err(BadGeometry("send queue alignment or BlueFlame size"));
         }
         let pushable = (half / BLOCK).min(SendRegister::MOST_BLOCKS);
-        // Several completions are due in each lap, so the ring seldom fills for want of one.
+        // Several WQEs are signalled in each lap of the ring, so it seldom fills for want of a
+        // completion.
         let signal_every = policy.signal_every.clamp(1, usable_blocks / 4);
         Ok(Self {
             ring: memory.ring,

@@ -16,7 +16,7 @@ use shunt_device::{
 };
 use shunt_netlink::Mac;
 
-use self::recovery::Status;
+use self::recovery::{DRAIN_MICROS, Status};
 use crate::{Buffers, Control, DataPath, IpoibPeer, Link, Outbound, Parts, Plan};
 
 /// A send queue and a receive queue on a card, with their buffers and their flow rules.
@@ -210,7 +210,14 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     }
 
     fn paced_backlog(&mut self) -> Option<Duration> {
-        self.longest_backlog()
+        /// The bytes that a frame occupies on the wire beside its IP packet.
+        const FRAMING: u64 = 42;
+        let pacing = self.pacing.filter(|_| self.status.is_running())?;
+        self.reclaim();
+        let Counters { send_wqes, total_buffers, .. } = self.counters();
+        let bits = 8 * send_wqes.min(total_buffers) * (self.out.plan.features.mtu as u64 + FRAMING);
+        let micros = bits * 1000 / u64::from(pacing.kilobits_per_second.max(1));
+        (!self.path.is_idle()).then(|| Duration::from_micros(micros + DRAIN_MICROS))
     }
 
     fn catch_up(&mut self) {

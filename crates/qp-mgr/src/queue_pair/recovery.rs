@@ -7,9 +7,8 @@
 //! Each step is short, so housekeeping never waits for the card. Any state may end in `Failed`.
 
 use std::io;
-use std::time::Duration;
 
-use shunt_device::{Counters, Device, Health};
+use shunt_device::{Device, Health};
 use shunt_sys::Clock;
 use shunt_verbs::State;
 
@@ -17,7 +16,7 @@ use super::{Gate, QueuePair};
 use crate::{Control, DataPath, Link, Notice};
 
 /// How long the card gets to complete what is outstanding before a reset takes it back by force.
-const DRAIN_MICROS: u64 = 500_000;
+pub(super) const DRAIN_MICROS: u64 = 500_000;
 /// How long the frames that had arrived wait to be read.
 const READING_MICROS: u64 = 1_000_000;
 /// This many errors within one window have a cause that restarting does not cure.
@@ -141,24 +140,9 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         true
     }
 
-    /// As [`shunt_device::Device::paced_backlog`].
-    pub(super) fn longest_backlog(&mut self) -> Option<Duration> {
-        /// The bytes that a frame occupies on the wire beside its IP packet.
-        const FRAMING: u64 = 42;
-        let pacing = self.pacing.filter(|_| self.status.is_running())?;
-        self.reclaim();
-        if self.path.is_idle() {
-            return None;
-        }
-        let Counters { send_wqes, total_buffers, .. } = self.counters();
-        let bits = 8 * send_wqes.min(total_buffers) * (self.out.plan.features.mtu as u64 + FRAMING);
-        let micros = bits * 1000 / u64::from(pacing.kilobits_per_second.max(1));
-        Some(Duration::from_micros(micros + DRAIN_MICROS))
-    }
-
     fn advance(&mut self) -> io::Result<()> {
         let mut error = self.fault();
-        // A notice that the queue pair is lost may come again and again.
+        // Reading stops at a fatal notice, because the card may repeat that one for ever.
         while self.status.fatal.is_none()
             && let Some(notice) = self.control.next_notice()
         {

@@ -23,7 +23,7 @@ pub struct VerbsSlots {
 
 impl VerbsSlots {
     pub(super) fn new(queue_pair: &Arc<QueuePair>, Buffers { receive, key, .. }: &Buffers) -> Self {
-        let first = Buffer { address: receive.buffer(0).expose_provenance().get(), key: *key };
+        let first = Buffer { address: receive.buffer(0).as_ptr().expose_provenance(), key: *key };
         let (size, count) = (receive.size(), receive.count());
         Self { queue_pair: Arc::clone(queue_pair), first, size, count, posted: 0, completed: 0 }
     }

@@ -1,7 +1,8 @@
-//! Avoiding a fault in libmlx5's `ibv_post_send`.
+//! A workaround for a bug in libmlx5's `ibv_post_send`.
 //!
-//! When the headers of a segmented send wrap at the end of the send queue, it writes the pointer
-//! 32 bytes too far, and the card reads a stale one. So there the first segment goes by itself.
+//! When the headers of a segmented send wrap at the end of the send queue, libmlx5 writes the
+//! payload's pointer 32 bytes too far, and the card reads a stale one. So near the end of the
+//! queue, the first segment is sent by itself.
 
 use shunt_device::{ETHERNET_HEADER_LEN, Frame};
 use shunt_mlx5::wqe::{BLOCK, ControlSegment, EthernetSegment};

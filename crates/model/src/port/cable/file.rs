@@ -102,7 +102,7 @@ impl End {
         let held = [is_held(&file, 0)?, is_held(&file, 1)?];
         let side = held.iter().position(|held| !held).ok_or(Cause::Taken)?;
         if held == [false; 2] {
-            // Nobody uses it, so whatever it holds is stale.
+            // Neither end is held, so whatever the file contains is stale.
             rustix::io::pwrite(&file, MAGIC, 0)?;
             ftruncate(&file, MAGIC.len() as u64)?;
             ftruncate(&file, FILE_LEN as u64)?;

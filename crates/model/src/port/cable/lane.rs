@@ -35,7 +35,8 @@ struct Slot {
 }
 
 impl Slot {
-    /// Asks for the two lines after the stamp's, so that a short frame costs one miss, not two.
+    /// Prefetches the two cache lines after the stamp's, so that a short frame costs one miss and
+    /// not two.
     #[inline]
     fn prefetch(&self) {
         for line in [1, 2] {
@@ -66,7 +67,7 @@ impl Lane {
         self.bucket(fingerprint).iter().any(|entry| entry.load(Relaxed) == fingerprint)
     }
 
-    /// Adds a flow. One that finds its bucket full keeps to the interface.
+    /// Adds a flow. If its bucket is full, the flow stays on the kernel interface.
     pub(super) fn announce(&self, flow: Flow) {
         let fingerprint = flow.fingerprint();
         if let Some(vacant) = self.bucket(fingerprint).iter().find(|entry| entry.load(Relaxed) == 0)
@@ -113,7 +114,7 @@ impl Lane {
         slot.fingerprint.store(digest.fingerprint, Relaxed);
         let flags = STAMPED | u64::from(u16::from_le_bytes(digest.packet_flags)) << LEN_BITS;
         slot.stamp.store(u64::from(sequence) << 32 | flags | len as u64, Release);
-        // Each slot is on a page of its own, and the next frame should not wait for its translation.
+        // The next slot is on another page. Touching it now keeps a TLB miss off the next frame.
         self.slot(sequence.wrapping_add(1)).prefetch();
     }
 
@@ -133,7 +134,7 @@ impl Lane {
         Some((frame.get(..stamp as usize % (1 << LEN_BITS)).unwrap_or(&[]), digest))
     }
 
-    /// Fills, with nothing, the slot that a sender had claimed when it died.
+    /// Writes an empty frame in the slot that a sender had claimed when it died.
     pub(super) fn seal(&self) {
         let last = self.claimed().wrapping_sub(1);
         if self.read(last).is_none() {

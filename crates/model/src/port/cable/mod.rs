@@ -22,7 +22,7 @@ use crate::flow::Flow;
 /// How long frames lie unread before the sender asks whether the far end still lives.
 const LIVENESS_CHECK_MICROS: u64 = 1000;
 /// How long a far end that lives but does not read may hold the sender up.
-const PATIENCE_MICROS: u64 = 1_000_000;
+const STALL_LIMIT_MICROS: u64 = 1_000_000;
 
 /// What became of a frame.
 pub(super) enum Sent {
@@ -65,14 +65,18 @@ impl Cable {
                     continue;
                 }
                 // A receiver that has stopped loses frames, as it would on a wire.
-                return if self.stalled_for() > PATIENCE_MICROS { Sent::Yes } else { Sent::NoRoom };
+                return if self.stalled_for() > STALL_LIMIT_MICROS {
+                    Sent::Yes
+                } else {
+                    Sent::NoRoom
+                };
             }
             let claimed =
                 state & !(SLEEPING | u64::from(u32::MAX)) | u64::from(sequence.wrapping_add(1));
             if lane.state.0.compare_exchange(state, claimed, SeqCst, Relaxed).is_ok() {
                 lane.write(sequence, frame.bytes, Digest { fingerprint, packet_flags });
                 if state & SLEEPING != 0 {
-                    // A full FIFO wakes its reader just as well.
+                    // If the FIFO is full, its reader is being woken anyway.
                     let _ = rustix::io::write(&self.end.far_bell, &[0]);
                 }
                 return Sent::Yes;
@@ -80,7 +84,7 @@ impl Cable {
         }
     }
 
-    /// The next frame. It is empty, and matches no rule, if its sender died over it.
+    /// The next frame. If its sender died while writing it, it is empty and matches no rule.
     #[inline]
     pub(super) fn arrival(&self) -> Option<Arrival<'_>> {
         let (bytes, digest) = self.end.incoming().read(self.next)?;
@@ -106,7 +110,7 @@ impl Cable {
     /// Stops the far end sending `flow` this way, and gives `keep` all that it had sent by then.
     pub(super) fn withdraw(&mut self, flow: Flow, mut keep: impl FnMut(Arrival<'_>)) {
         let unread = self.end.incoming().withdraw(flow).wrapping_sub(self.next).min(SLOTS);
-        let deadline = Clock::exact() + PATIENCE_MICROS;
+        let deadline = Clock::exact() + STALL_LIMIT_MICROS;
         for _ in 0..unread {
             // The sender may be between claiming the last slot and filling it.
             while self.arrival().is_none() {

@@ -1,9 +1,10 @@
 //! Keeping frames from the kernel with nftables, where there is no tcx.
 //!
-//! nftables cannot read a filter's verdict, so here it decides and the filter follows. It gives an
-//! exclusive flow's frame this device's mark and the type "for another host", which makes IP
-//! discard it. Sockets that ask for one protocol are served after nftables and still get such a
-//! frame, so there is a ring for each IP version. Shared flows are the filter's business alone.
+//! nftables cannot read a socket filter's verdict, so here nftables decides and the filter follows.
+//! nftables gives an exclusive flow's frame this device's mark and the packet type "for another
+//! host", which makes IP discard it. Packet sockets that ask for one protocol run after nftables
+//! and still get such a frame, so there is a ring for each IP version. Shared flows need only the
+//! filter.
 
 mod attributes;
 mod encode;
@@ -12,7 +13,7 @@ mod table;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::Delivery;
+use shunt_device::{Delivery, wake};
 use shunt_sys::{Errno, HiddenFd};
 
 use self::table::Table;
@@ -27,7 +28,7 @@ use crate::bpf::asm::{Assembler, Label};
 use crate::classifier::{CONTEXT, SCRATCH};
 use crate::error::Step;
 use crate::rules::{Key, Rules, SHARED};
-use crate::{Config, OpenError, wake};
+use crate::{Config, OpenError};
 
 // Offsets in `struct __sk_buff`.
 const MARK: i16 = 8;
@@ -39,7 +40,8 @@ pub(super) struct Nftables {
     table: Table,
     pub(super) wake: HiddenFd,
     pub(super) ipv6_ring: ReceiveRing,
-    /// A ring's socket would stamp its own protocol on every frame that it sends.
+    /// Sending has a socket of its own, because a ring's socket would label every frame with its
+    /// one protocol.
     pub(super) send_socket: PacketSocket,
 }
 
@@ -64,7 +66,8 @@ impl Nftables {
         let ipv6_ring = ReceiveRing::new(PacketSocket::new()?, &half, libc::ETH_P_IPV6, &choice)?;
         ipv4_ring.listen()?;
         ipv6_ring.listen()?;
-        let wake = wake::any_of([ipv4_ring.socket.as_fd(), ipv6_ring.socket.as_fd()])?;
+        let wake = wake::any_of([ipv4_ring.socket.as_fd(), ipv6_ring.socket.as_fd()])
+            .step("create an epoll set")?;
         let send_socket = PacketSocket::new()?;
         send_socket.bind(config.ifindex, 0)?;
         Ok((Self { table, wake, ipv6_ring, send_socket }, ipv4_ring))
@@ -97,13 +100,15 @@ fn emit_choice(asm: &mut Assembler, rules: &Rules, ifindex: u32, mark: u32, reje
     let [not_diverted, accept] = asm.labels();
     asm.load(U32, R0, CONTEXT, PACKET_TYPE);
     asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_OTHERHOST), not_diverted);
-    // Through the stack, because a constant in a comparison would be sign-extended.
+    // The mark is loaded through the stack, because a constant in a comparison would be
+    // sign-extended.
     asm.store(U32, Stack, SCRATCH, mark as i32);
     asm.load(U32, R1, Stack, SCRATCH);
     asm.load(U32, R0, CONTEXT, MARK);
     asm.jump_if(R0, Equal, R1, accept);
     asm.place(not_diverted);
-    // This late, the ring is also offered the frames of VLANs on top of the interface.
+    // A socket for one protocol also sees the frames of VLANs on top of the interface, so those are
+    // rejected here.
     asm.load(U32, R0, CONTEXT, INTERFACE);
     asm.jump_if(R0, NotEqual, ifindex as i32, reject);
     filter::emit_match(asm, rules, reject);

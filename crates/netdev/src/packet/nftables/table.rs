@@ -51,7 +51,7 @@ impl From<&Key> for Element {
 pub(super) struct Table {
     socket: Owner,
     name: String,
-    /// The socket's port, which no other table's owner in the namespace has.
+    /// The netlink socket's port id, which is unique among the tables' owners in the namespace.
     pub(super) mark: u32,
     flows: BTreeMap<Element, Delivery>,
 }
@@ -91,7 +91,7 @@ impl Table {
             batch.add_element(set_of(new), flow.as_bytes());
         }
         match self.socket.commit(batch.finish()) {
-            // Another process has been here first: see `remove_through`.
+            // The watcher has removed the flow already: see `remove_through`.
             Err(Errno::NOENT) if delivery.is_none() => {}
             committed => committed?,
         }

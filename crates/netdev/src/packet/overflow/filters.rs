@@ -1,8 +1,8 @@
 //! The socket filters of a ring and of its overflow socket.
 //!
-//! The kernel runs the filter of the socket that was bound last first, and keeps that order when a
-//! link comes back, because it goes by the sockets' age. So once the overflow socket is bound, its
-//! filter decides for both. It leaves the ring's answer in a per-CPU word for the ring's filter.
+//! The kernel runs packet sockets' filters newest first, and keeps that order when a link comes
+//! back. So once the overflow socket is bound, its filter decides for both sockets. It leaves the
+//! ring's verdict in a per-CPU word, which the ring's filter reads.
 
 use super::segment_sizes;
 use crate::OpenError;
@@ -16,14 +16,15 @@ use crate::classifier::{CONTEXT, SCRATCH};
 use crate::error::Step;
 use crate::gauge::{DRAINED, LIMIT, SPILLED, TAKEN};
 
-/// Emits code that runs on if the device wants the frame in [`CONTEXT`], and else jumps to the label.
+/// Emits code that falls through if the device wants the frame in [`CONTEXT`], and otherwise jumps
+/// to the label.
 pub(crate) type Choice<'a> = &'a dyn Fn(&mut Assembler, Label);
 
 // A filter returns how many bytes of the frame to keep.
 const REJECT: i32 = 0;
 const ACCEPT: i32 = i32::MAX - 1;
-/// In the ring, this much of a frame only wakes a reader who sleeps there. In the overflow socket it
-/// stands for a frame that is lost.
+/// A frame cut to this length carries no data. In the ring it wakes a sleeping reader, and in the
+/// overflow socket it stands for a frame that was lost.
 pub(crate) const STUB: i32 = 1;
 /// The per-CPU word holds this, or else one more than the ring's answer.
 const UNDECIDED: i32 = 0;
@@ -93,7 +94,8 @@ fn for_overflow(choice: Choice<'_>, gauge: &Map, answer: &Map, sizes: Option<&Ma
     asm.fetch_add(R9, R8, SPILLED, 1);
     if let Some(sizes) = sizes {
         let [no_note] = asm.labels();
-        // The ring could not take a wake-up made from a merged frame. The reader watches both sockets.
+        // The ring cannot take a stub of a merged frame. None is needed, because here the reader
+        // sleeps on both sockets.
         segment_sizes::emit_note(&mut asm, sizes, R9, no_note);
         asm.exit_with(ACCEPT);
         asm.place(no_note);

@@ -9,6 +9,7 @@ mod segment_sizes;
 
 use std::os::fd::{AsFd, AsRawFd};
 
+use shunt_device::wake;
 use shunt_sys::{Errno, HiddenFd, option};
 use zerocopy::IntoBytes;
 
@@ -19,11 +20,12 @@ use super::socket::{Arrival, Offloads, PacketSocket};
 use crate::bpf::{Map, Program};
 use crate::error::Step;
 use crate::gauge::Gauge;
-use crate::{Config, OpenError, wake};
+use crate::{Config, OpenError};
 
 #[derive(Debug)]
 enum Stage {
-    /// Only its filter exists. Closing a packet socket is slow, and most programs need none.
+    /// Only the filter has been loaded. Closing a packet socket is slow, and most programs never
+    /// need this one.
     Prepared {
         filter: HiddenFd,
     },
@@ -54,8 +56,9 @@ impl Overflow {
         Ok((Self { stage: Stage::Prepared { filter }, sizes, drained: 0, dropped: 0 }, for_ring))
     }
 
-    /// Starts to take what `ring`, which is bound in the same way, has no room for. Sizes its buffer.
-    /// `wake` is the epoll set that the reader sleeps on, if it has one.
+    /// Opens the socket, bound like `ring`, for the frames that the ring has no room for. If it is
+    /// open already, this only grows its buffer. `wake` is the epoll set that the reader sleeps on,
+    /// if it has one.
     pub(super) fn open(
         &mut self,
         ring: &PacketSocket,
@@ -78,7 +81,7 @@ impl Overflow {
             .and_then(|()| socket.set(libc::PACKET_VNET_HDR, self.sizes.is_none().into()))
             .and_then(|()| socket.describe_arrivals())
             .step("set up the overflow socket")?;
-        wake.map(|set| wake::add(set, socket.as_fd())).transpose()?;
+        wake.map(|set| wake::add(set, socket.as_fd())).transpose().step("watch a socket")?;
         socket.bind(ifindex, ethertype)?;
         self.stage = Stage::Open(socket);
         Ok(())
@@ -99,7 +102,7 @@ impl Overflow {
                 Some(sizes) => read_with_note(socket, sizes, gauge, buffer),
             };
             match outcome {
-                // Each time the link goes down, that is reported once, ahead of the queue.
+                // A read reports each loss of the link once, before it returns queued frames.
                 Err(Errno::NETDOWN) => {}
                 // The kernel has taken a frame from the queue that it cannot hand over whole.
                 Err(Errno::INVAL | Errno::MSGSIZE) => self.count(gauge, 0, 1),

@@ -115,7 +115,8 @@ impl SegmentSizes {
             (note.number.load(Relaxed), note.len.load(Relaxed)) == (number as u32, len as u16)
         })?;
         let segment_size = note_of(number).segment_size.load(Relaxed);
-        // No frame that has this note's place has this number.
+        // The marker is a number that no frame in this slot can have, so the note cannot be used
+        // twice.
         note_of(number).number.store(!number as u32, Relaxed);
         self.forget_before(first.max(number.saturating_sub(MOST_OVERTAKEN)));
         Some(segment_size)
