@@ -48,10 +48,14 @@ int I_REPLACE_SONAME_FNNAME_ZZ(NONE, Zaclock_gettime_via_syscallZa)(clockid_t cl
 
 /* From here on no timer falls due, and the service thread never finds that the program has
  * neglected its rings. So what a call costs does not depend on how long the rounds take. */
-static void freeze_clock(void) {
+static void freeze_clock(int fd) {
     if (!clock_is_replaced)
         errx(1, "valgrind did not find the function with which libshunt.so reads the clock");
     frozen_at = now();
+    /* Shunt extrapolates up to 100 ms from each reading, with the processor's counter. These calls
+     * take its time to that limit, from the last real reading and then from the frozen one. */
+    while (now() < frozen_at + 300 * MILLISECOND)
+        recv(fd, in, MESSAGE, MSG_DONTWAIT);
 }
 
 MEASURED void measured_send(int fd) { send_message(fd, out); }
@@ -95,7 +99,7 @@ static void count_messages(int fd, int rounds, const char *mode) {
         exchange(fd, 0);
     check(fcntl(fd, F_SETFL, O_NONBLOCK), "fcntl");
     if (is(mode, "frozen"))
-        freeze_clock();
+        freeze_clock(fd);
     start_counting();
     int64_t start = now();
     echo_rounds(fd, WARM_UP, "warm-up");
