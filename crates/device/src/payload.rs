@@ -6,6 +6,7 @@ pub struct Payload<'a> {
     /// The first two are held by value, so that the usual payload stays in registers.
     pair: [&'a [u8]; 2],
     rest: &'a [&'a [u8]],
+    len: usize,
 }
 
 impl<'a> Payload<'a> {
@@ -13,8 +14,7 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     #[expect(clippy::len_without_is_empty, reason = "callers need the length anyway")]
     pub fn len(&self) -> usize {
-        let rest: usize = self.rest.iter().map(|piece| piece.len()).sum();
-        self.pair[0].len() + self.pair[1].len() + rest
+        self.len
     }
 
     /// Both pieces, if there are no more than two.
@@ -35,7 +35,7 @@ impl<'a> Payload<'a> {
     }
 
     /// Copies the pieces end to end into `to`, which is at least [`len`](Self::len) bytes long.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(&self, mut to: &mut [u8]) {
         self.for_each(|piece| {
             if let Some(place) = to.split_off_mut(..piece.len()) {
@@ -48,7 +48,7 @@ impl<'a> Payload<'a> {
 impl<'a> From<[&'a [u8]; 2]> for Payload<'a> {
     #[inline(always)]
     fn from(pair: [&'a [u8]; 2]) -> Self {
-        Self { pair, rest: &[] }
+        Self { pair, rest: &[], len: pair[0].len() + pair[1].len() }
     }
 }
 
@@ -65,7 +65,9 @@ impl<'a> From<&'a [&'a [u8]]> for Payload<'a> {
         match *pieces {
             [] => Self::default(),
             [only] => Self::from(only),
-            [first, second, ref rest @ ..] => Self { pair: [first, second], rest },
+            [first, second, ref rest @ ..] => {
+                Self { pair: [first, second], rest, len: pieces.iter().map(|it| it.len()).sum() }
+            }
         }
     }
 }

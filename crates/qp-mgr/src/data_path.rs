@@ -68,12 +68,10 @@ pub struct Outbound {
     pub(crate) doorbells: u64,
 }
 
-impl Outbound {
-    /// Takes send buffers for `len` bytes, which the next signalled completion gives back.
-    #[inline]
-    pub(crate) fn take_buffer(&mut self, len: usize) -> Result<&mut [u8], SendError> {
-        let start = self.buffers.take(len).ok_or(SendError::Full)?;
-        // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
-        Ok(unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() })
-    }
+/// Takes send buffers for `len` bytes, which the next signalled completion gives back.
+#[inline(always)]
+pub(crate) fn take_buffer(buffers: &mut BufferPool, len: usize) -> Result<&mut [u8], SendError> {
+    let start = buffers.take(len).ok_or(SendError::Full)?;
+    // SAFETY: the buffers just taken hold `len` bytes, and the card is done with them.
+    Ok(unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() })
 }

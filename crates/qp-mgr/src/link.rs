@@ -33,7 +33,7 @@ pub enum Link {
 impl Link {
     /// The link's form of `headers`, which [`Plan::admit`] has passed, and on IPoIB the neighbour
     /// that they name. Returns `None` if there is no such neighbour.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encapsulate<'a>(
         &self,
         headers: &'a [u8],

@@ -6,7 +6,7 @@ mod reliable;
 mod send;
 
 use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
-use shunt_device::{Doorbell, Frame, MemoryKey, SendError};
+use shunt_device::{BufferPool, Doorbell, Frame, MemoryKey, SendError};
 use shunt_mlx5::BadGeometry;
 use shunt_mlx5::wqe::DataSegment;
 
@@ -14,6 +14,7 @@ pub use self::packet::PacketOptions;
 pub use self::receive::{ReceiveMemory, ReceiveQueue};
 pub use self::reliable::{Payload, Reliable};
 pub use self::send::{PostError, SendMemory, SendPolicy, SendQueue, Tracking};
+use crate::data_path::take_buffer;
 use crate::{Buffers, DataPath, Outbound, Parts, Plan};
 
 /// Where a queue pair and its two completion queues lie.
@@ -82,23 +83,23 @@ impl DataPath for Direct {
         let (segment_size, mut room) = (out.plan.admit(frame)?, None);
         let (headers, peer) =
             out.link.encapsulate(frame.headers, &mut room).ok_or(SendError::Down)?;
-        let peer = peer.map(|peer| peer.vector.ok_or(SendError::Down)).transpose()?;
+        let peer = peer.map(|peer| peer.vector.as_ref().ok_or(SendError::Down)).transpose()?;
         let (before, options) = (out.buffers.mark(), options(frame));
         if segment_size == 0 && headers.len() + frame.payload.len() <= out.plan.inline_limit {
             let tracking = Tracking { mark: before, signal: false };
-            return Ok(match &peer {
+            return Ok(match peer {
                 None => self.queue.post_inline(headers, frame.payload, options, tracking),
                 Some(to) => {
                     self.queue.post_ipoib(to, headers, (frame.payload, &[]), options, tracking)
                 }
             }?);
         }
-        let pieces = point_at_payload(frame, out)?;
+        let pieces = point_at_payload(frame, &mut out.buffers, out.key)?;
         // Long payloads use up the buffers well before the count of sends asks for a completion.
         let mark = out.buffers.mark();
         let signal = mark.wrapping_sub(self.signalled_mark) >= out.buffers.count() / 4;
         let tracking = Tracking { mark, signal };
-        let outcome = match &peer {
+        let outcome = match peer {
             None => self.queue.post_gather(headers, &pieces, segment_size, options, tracking),
             Some(to) => {
                 let used = usize::from(pieces[0].is_empty())..2 - usize::from(pieces[1].is_empty());
@@ -144,13 +145,17 @@ impl DataPath for Direct {
 
 /// Points the card at the payload: where it lies if it is registered, or else at a copy.
 #[inline(always)]
-fn point_at_payload(frame: &Frame<'_>, out: &mut Outbound) -> Result<[DataSegment; 2], SendError> {
-    let (nothing, key) = (DataSegment::new(0, 0, 0), out.key);
+fn point_at_payload(
+    frame: &Frame<'_>,
+    buffers: &mut BufferPool,
+    key: u32,
+) -> Result<[DataSegment; 2], SendError> {
+    let nothing = DataSegment::new(0, 0, 0);
     match (frame.key.zip(frame.payload.as_pair()), frame.payload.len()) {
         (Some((MemoryKey(key), pair)), _) => Ok(pair.map(|it| pointer(it.as_ptr(), it.len(), key))),
         (None, 0) => Ok([nothing; 2]),
         (None, len) => {
-            let copy = out.take_buffer(len)?;
+            let copy = take_buffer(buffers, len)?;
             frame.payload.copy_to(copy);
             Ok([pointer(copy.as_ptr(), len, key), nothing])
         }

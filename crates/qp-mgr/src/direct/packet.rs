@@ -74,7 +74,7 @@ impl SendQueue {
     /// out. With a `segment_size`, the card repeats the headers before each such part of the rest.
     ///
     /// Some cards demand 18 bytes of `headers`. The pieces are the card's until a completion.
-    #[inline]
+    #[inline(always)]
     pub fn post_gather(
         &mut self,
         headers: &[u8],
@@ -102,6 +102,7 @@ impl SendQueue {
 
     /// Posts an IPoIB datagram. `headers` start with IPoIB's, and are copied into the WQE. They are
     /// followed by `inline`, which is copied too, or else by what `pieces` point at.
+    #[inline(never)]
     pub(super) fn post_ipoib(
         &mut self,
         to: &AddressVector,

@@ -116,32 +116,35 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
 
     #[inline(never)]
     fn send_slow(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-        let mut attempt = 0;
-        loop {
-            if !self.gate.is_open {
-                return Err(SendError::Down);
-            }
-            match self.path.post(frame, &mut self.out) {
-                Ok(()) => break,
-                Err(SendError::Full) if self.make_room(attempt) => attempt += 1,
-                refusal => return refusal,
+        match self.post(frame, doorbell) {
+            Err(SendError::Full) => self.send_when_full(frame, doorbell),
+            outcome => outcome,
+        }
+    }
+
+    #[cold]
+    fn send_when_full(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        for make_room in [Self::reap, Self::reclaim] {
+            make_room(self);
+            match self.post(frame, doorbell) {
+                Err(SendError::Full) => {}
+                outcome => return outcome,
             }
         }
+        self.send_full += 1;
+        Err(SendError::Full)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        if !self.gate.is_open {
+            return Err(SendError::Down);
+        }
+        self.path.post(frame, &mut self.out)?;
         if doorbell == Doorbell::Now {
             self.flush();
         }
         Ok(())
-    }
-
-    /// Takes the next step towards room in a full queue. Returns false if none is left.
-    #[cold]
-    fn make_room(&mut self, attempt: u8) -> bool {
-        match attempt {
-            0 => self.reap(),
-            1 => self.reclaim(),
-            _ => self.send_full += 1,
-        }
-        attempt < 2
     }
 }
 

@@ -17,6 +17,7 @@ use shunt_verbs::ffi::{
 use shunt_verbs::{CompletionQueue, QueuePair};
 
 use self::receive::VerbsSlots;
+use crate::data_path::take_buffer;
 use crate::link::Destination;
 use crate::{Buffers, DataPath, Outbound, Parts, Plan};
 
@@ -163,17 +164,17 @@ impl Verbs {
             headers = &[];
         }
 
-        let (len, key) = (headers.len() + frame.payload.len(), out.key);
+        let len = headers.len() + frame.payload.len();
         let place = if mss == 0 && len <= out.plan.inline_limit.min(LONGEST_INLINE) {
             request.send_flags |= IBV_SEND_INLINE;
             &mut bytes[..len]
         } else {
-            out.take_buffer(len)?
+            take_buffer(&mut out.buffers, len)?
         };
         place[..headers.len()].copy_from_slice(headers);
         frame.payload.copy_to(&mut place[headers.len()..]);
         let addr = place.as_ptr().expose_provenance() as u64;
-        pieces[*index] = ibv_sge { addr, length: len as u32, lkey: key };
+        pieces[*index] = ibv_sge { addr, length: len as u32, lkey: out.key };
         Ok(())
     }
 }
