@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
 use shunt_interpose::data::data_call;
-use shunt_runtime::RecvRequest;
+use shunt_runtime::{RecvRequest, Transfer};
 use shunt_sys::probe;
 
 use crate::enter::{is_plain, visible};
@@ -18,7 +18,7 @@ pub(crate) fn receive(
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     if extra::has_callbacks() {
-        return extra::receive_filtered(fd, request, kernel);
+        return request.in_memory(|request| extra::receive_filtered(fd, request, kernel));
     }
     data_call(fd, request, kernel)
 }

@@ -90,6 +90,12 @@ impl Backend {
         }
     }
 
+    /// The device itself if it is `mlx5`, for a caller that compiles a path of its own for that.
+    #[inline(always)]
+    pub fn mlx5(&mut self) -> Option<&mut (impl Device + use<>)> {
+        if let AnyDevice::Mlx5(device) = &mut self.0 { Some(device) } else { None }
+    }
+
     /// The software card behind the `model` device, to inspect or to make fail.
     pub fn model(&mut self) -> Option<&mut shunt_model::Card> {
         (self.any_mut() as &mut dyn Any).downcast_mut().map(ModelDevice::card)

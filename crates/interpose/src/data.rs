@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use libc::msghdr;
-use shunt_runtime::{Direction, KernelCall, Outcome, SendRequest, Transfer};
+use shunt_runtime::{Direction, KernelCall, Outcome, SendRequest, Thread, Transfer};
 use shunt_sys::{Unobserved, option, raw};
 
 use crate::enter::{admit, finish, from_c, inside, to_c, visible};
@@ -12,26 +12,53 @@ use crate::{DESCRIPTORS, PROCESS, sanitizers, thread};
 /// Makes a data call on `fd`, and returns its result in libc's convention. `kernel` makes the call
 /// as the program did, if that turns out to be its path.
 #[inline(always)]
-pub fn data_call<T: Transfer>(fd: c_int, request: &mut T, kernel: impl FnOnce() -> isize) -> isize {
+pub fn data_call<T: Transfer, K: FnOnce() -> isize>(
+    fd: c_int,
+    request: &mut T,
+    kernel: K,
+) -> isize {
+    let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
-    match if Unobserved::is_needed() { Outcome::Restart } else { attempt(fd, request, false) } {
-        Outcome::Done(Ok(len)) => len as isize,
-        outcome => complete(outcome, fd, request, kernel),
+    if !Unobserved::is_needed()
+        && let Some(len) = attempt::<T, K>(fd, request, false, &mut outcome)
+    {
+        return len as isize;
+    }
+    match outcome {
+        Outcome::Done(result) => to_c(result),
+        _ => request.in_memory(|request| complete(outcome, fd, request, kernel)),
     }
 }
 
+/// Enters Shunt for [`Process::transfer`](shunt_runtime::Process::transfer).
 #[inline(always)]
-fn attempt<T: Transfer>(fd: c_int, request: &mut T, has_sanitizer: bool) -> Outcome {
+fn attempt<T: Transfer, Caller>(
+    fd: c_int,
+    request: &mut T,
+    has_sanitizer: bool,
+    outcome: &mut Outcome,
+) -> Option<usize> {
     let thread = thread::current();
     if thread.is_unusual() && !admit(thread, fd, T::IS_CANCELLATION_POINT) {
-        return Outcome::Untracked;
+        *outcome = Outcome::Untracked;
+        return None;
     }
     thread.enter();
     let unobserved = has_sanitizer.then(Unobserved::begin);
-    let outcome = PROCESS.transfer(thread, fd, request);
+    let moved = PROCESS.transfer::<T, Caller>(thread, fd, request, outcome);
     drop(unobserved);
+    // Each arm leaves by itself, so that the usual one need not test for a result again.
+    match moved {
+        Some(_) => thread.leave(),
+        None => leave_slowly(thread),
+    }
+    moved
+}
+
+#[cold]
+#[inline(never)]
+fn leave_slowly(thread: &Thread) {
     thread.leave();
-    outcome
 }
 
 #[inline(never)]
@@ -39,14 +66,15 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &mut T) -> Outcome {
     if T::DIRECTION == Direction::Send {
         sanitizers::release();
     }
-    let outcome = attempt(fd, request, true);
+    let mut outcome = Outcome::Restart;
+    let moved = attempt::<T, ()>(fd, request, true, &mut outcome);
     if T::DIRECTION == Direction::Receive {
         sanitizers::acquire();
     }
-    outcome
+    moved.map_or(outcome, |len| Outcome::Done(Ok(len)))
 }
 
-/// Reports an error, tries again after a signal handler, or makes the call in the kernel.
+/// Tries again after a signal handler, or makes the call in the kernel.
 #[cold]
 #[inline(never)]
 fn complete<T: Transfer>(
@@ -76,7 +104,7 @@ fn complete<T: Transfer>(
 #[inline(always)]
 pub fn transmit(fd: c_int, mut request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
     if let Some(len) = request.dummy_len() {
-        return send_dummy(fd, request, len, kernel);
+        return request.in_memory(|request| send_dummy(fd, request, len, kernel));
     }
     data_call(fd, &mut request, kernel)
 }
@@ -87,11 +115,11 @@ pub fn transmit(fd: c_int, mut request: SendRequest<'_>, kernel: impl FnOnce() -
 #[inline(never)]
 fn send_dummy(
     fd: c_int,
-    mut request: SendRequest<'_>,
+    request: &mut SendRequest<'_>,
     len: usize,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
-    data_call(fd, &mut request, || if is_internet_socket(fd) { len as isize } else { kernel() })
+    data_call(fd, request, || if is_internet_socket(fd) { len as isize } else { kernel() })
 }
 
 #[cold]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
-use shunt_device::{Checksum, Delivery, FlowKey, Protocol, Received};
+use shunt_device::{Delivery, FlowKey, Protocol};
 use smallvec::SmallVec;
 
 use crate::signature::Signature;
@@ -45,7 +45,7 @@ pub(crate) struct Flow {
     pub(crate) owners: SmallVec<[u32; 2]>,
     /// The owner if there is exactly one, or else a number that no owner has.
     pub(crate) sole_owner: u32,
-    signature: Signature,
+    pub(crate) signature: Signature,
 }
 
 impl Flow {
@@ -89,13 +89,10 @@ impl Flows {
         self.entries.get(index)
     }
 
-    /// The packet in `frame` and its flow, if it is an ordinary one of the flow that its tag names.
-    /// The flow may have no owner, or several.
+    /// The flow that a frame with this tag most likely belongs to. It may be a free entry.
     #[inline(always)]
-    pub(crate) fn predict<'a>(&self, frame: &'a Received<'a>) -> Option<(&Flow, Packet<'a>)> {
-        let flow = self.entries.get(self.likely_index(frame.tag))?;
-        (frame.checksum != Checksum::Unverified).then_some(())?;
-        Some((flow, flow.signature.recognise(frame)?))
+    pub(crate) fn likely(&self, tag: u32) -> Option<&Flow> {
+        self.entries.get(self.likely_index(tag))
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@
 //! - A shared flow gets every datagram that comes by Ethernet multicast, fragmented or not.
 
 mod address;
+mod demux;
 mod flows;
 mod groups;
 mod headers;
@@ -19,7 +20,8 @@ mod signature;
 mod tests;
 
 pub use address::Ip;
+pub use demux::{Fate, Polled, Receiver};
 pub use headers::{Envelope, Headers};
 pub use packet::{Flaw, Packet, UDP_HEADER_LEN};
-pub use ring::{Fate, Polled, Receiver, Ring};
+pub use ring::Ring;
 pub use shunt_backend::{Backend, IpoibPeer};

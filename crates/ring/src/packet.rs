@@ -24,7 +24,7 @@ pub struct Packet<'a> {
     /// The transport protocol.
     pub protocol: Protocol,
     /// The frame that carried it.
-    pub frame: &'a Received<'a>,
+    pub frame: Received<'a>,
     pub(crate) ipv6: bool,
     pub(crate) is_congested: bool,
 }
@@ -53,7 +53,7 @@ struct Network<'a> {
 impl<'a> Packet<'a> {
     /// Checks a frame's lengths and, unless the device has, its checksums.
     #[inline(always)]
-    pub fn parse(frame: &'a Received<'a>) -> Result<Self, Flaw<'a>> {
+    pub fn parse(frame: &Received<'a>) -> Result<Self, Flaw<'a>> {
         let (ethernet, rest) =
             frame.bytes.split_first_chunk::<ETHERNET_HEADER_LEN>().ok_or(Flaw::Malformed)?;
         let network = match [ethernet[12], ethernet[13]] {
@@ -80,7 +80,7 @@ impl<'a> Packet<'a> {
             return Err(Flaw::Checksum);
         }
         let Network { ip, ipv6, .. } = network;
-        let packet = Self { ip, transport, protocol, frame, ipv6, is_congested: false };
+        let packet = Self { ip, transport, protocol, frame: *frame, ipv6, is_congested: false };
         if packet.has_mapped_address() {
             return Err(Flaw::Malformed);
         }

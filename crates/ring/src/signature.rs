@@ -69,7 +69,7 @@ impl Signature {
 
     /// The packet in `frame`, if it is one of these and its lengths are exact.
     #[inline(always)]
-    pub(crate) fn recognise<'a>(&self, frame: &'a Received<'a>) -> Option<Packet<'a>> {
+    pub(crate) fn recognise<'a>(&self, frame: Received<'a>) -> Option<Packet<'a>> {
         let head = frame.bytes.first_chunk::<SHORTEST_FRAME>()?;
         let differences: [u8; 16] = std::array::from_fn(|lane| {
             let at = |at: usize| (head[START + at] ^ self.pattern.0[at]) & self.mask.0[at];

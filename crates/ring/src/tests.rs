@@ -236,7 +236,7 @@ proptest! {
             let is_plain = packet.has_plain_header() && packet.traffic_class() & 1 == 0;
             flows.find(packet).is_some() && is_plain && fills_its_ip_packet
         });
-        let seen = Signature::of(&key).recognise(&frame);
+        let seen = Signature::of(&key).recognise(frame);
         prop_assert_eq!(
             seen.map(|it| (it.ip, it.transport, it.source(), it.is_congested())),
             parsed.map(|it| (it.ip, it.transport, it.source(), it.is_congested()))

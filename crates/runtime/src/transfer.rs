@@ -31,23 +31,41 @@ pub enum Outcome {
 }
 
 impl Process {
-    /// Sends or receives on `fd`, and leaves `errno` alone.
+    /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
+    /// moved, or else sets `outcome`.
+    ///
+    /// Each `Caller` type gets a copy of its own, because `catch_unwind` is inlined only where it
+    /// has one use.
     #[inline(always)]
-    pub fn transfer<T: Transfer>(
+    #[expect(clippy::extra_unused_type_parameters, reason = "see above")]
+    pub fn transfer<T: Transfer, Caller>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
         transfer: &mut T,
-    ) -> Outcome {
-        let Some(mut socket) = self.stacks().find(fd) else { return Outcome::Untracked };
-        catch_unwind(AssertUnwindSafe(
+        outcome: &mut Outcome,
+    ) -> Option<usize> {
+        let Some(mut socket) = self.stacks().find(fd) else {
+            *outcome = Outcome::Untracked;
+            return None;
+        };
+        let moved = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            move || match transfer.fast_path(&mut socket.handle()) {
-                FastPath::Done(len) => Outcome::Done(Ok(len)),
-                fast => self.slow_path(thread, fd, socket, transfer, fast == FastPath::Empty),
+            || match transfer.fast_path(&mut socket.handle()) {
+                FastPath::Done(len) => Some(len),
+                fast => {
+                    let is_empty = fast == FastPath::Empty;
+                    transfer.in_memory(|it| {
+                        *outcome = self.slow_path(thread, fd, socket, it, is_empty)
+                    });
+                    None
+                }
             },
-        ))
-        .unwrap_or_else(|panic| self.after_panic(panic))
+        ));
+        moved.unwrap_or_else(|panic| {
+            *outcome = self.after_panic(panic);
+            None
+        })
     }
 
     /// A call that had moved bytes ends short, as after a signal. Any other is the kernel's.

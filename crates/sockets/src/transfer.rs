@@ -1,7 +1,7 @@
 //! A data call, and how far an attempt at it can get.
 
 use shunt_device::Doorbell;
-use shunt_ring::Fate;
+use shunt_ring::{Fate, Ring};
 use shunt_sys::Result;
 
 use crate::carrier::Sink;
@@ -66,6 +66,13 @@ pub trait Transfer {
         FastPath::Declined
     }
 
+    /// Runs `work`, which is cold and needs the request's address. A request that does this on a copy
+    /// can stay in registers for the fast path.
+    #[inline(always)]
+    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        work(self)
+    }
+
     /// Does what the [`fast_path`](Self::fast_path) has left of an attempt.
     #[inline(always)]
     fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
@@ -107,6 +114,14 @@ pub trait Transfer {
     }
 }
 
+#[inline(always)]
+fn through_copy<R: Copy, T>(request: &mut R, work: impl FnOnce(&mut R) -> T) -> T {
+    let mut copy = *request;
+    let result = work(&mut copy);
+    *request = copy;
+    result
+}
+
 impl Sink for RecvRequest<'_> {
     #[inline(always)]
     fn room(&mut self) -> Option<usize> {
@@ -130,14 +145,19 @@ impl Reader for RecvRequest<'_> {
 
     /// A call with room to spare gets all that has arrived.
     #[inline(always)]
-    fn wants_more(&self, low_water: usize, has_more: impl FnOnce() -> bool) -> bool {
+    fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool {
         self.pieces.remaining != 0
-            && (self.taken() < low_water || self.has(libc::MSG_WAITALL) || has_more())
+            && (self.taken() < low_water || self.has(libc::MSG_WAITALL) || !ring.is_empty())
     }
 }
 
 impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
+
+    #[inline(always)]
+    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        through_copy(self, work)
+    }
 
     #[inline(always)]
     fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
@@ -187,6 +207,11 @@ impl Transfer for RecvRequest<'_> {
 
 impl Transfer for SendRequest<'_> {
     const DIRECTION: Direction = Direction::Send;
+
+    #[inline(always)]
+    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        through_copy(self, work)
+    }
 
     #[inline(always)]
     fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {

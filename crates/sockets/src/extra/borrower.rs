@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_device::Kept;
-use shunt_ring::Fate;
+use shunt_ring::{Fate, Ring};
 use shunt_sys::Result;
 
 use crate::carrier::Sink;
@@ -40,7 +40,7 @@ impl Reader for Borrower<'_> {
         self.lent.map_or(0, NonNull::len)
     }
 
-    fn wants_more(&self, _: usize, _: impl FnOnce() -> bool) -> bool {
+    fn wants_more(&self, _: usize, _: &mut Ring) -> bool {
         false
     }
 

@@ -95,12 +95,18 @@ impl ReadyLists {
         Self { lists: Vec::new(), serial: 0, stack }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(&mut self, set: &EpollSet) -> &mut VecDeque<(SocketId, u32)> {
-        if set.index() >= self.lists.len() {
-            self.lists.resize_with(set.index() + 1, VecDeque::new);
+        let index = set.index();
+        if index >= self.lists.len() {
+            self.grow(index + 1);
         }
-        &mut self.lists[set.index()]
+        &mut self.lists[index]
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize) {
+        self.lists.resize_with(len, VecDeque::new);
     }
 
     #[inline]

@@ -122,14 +122,21 @@ impl<'a> IovCursor<'a> {
         self.current_len
     }
 
+    /// Moves past `len` bytes and returns their start, if the current piece has that many.
+    #[inline(always)]
+    pub(crate) fn advance_within_piece(&mut self, len: usize) -> Option<*mut u8> {
+        let start = self.current;
+        self.current_len = self.current_len.checked_sub(len)?;
+        (self.current, self.remaining, self.done) =
+            (start.wrapping_add(len), self.remaining - len, self.done + len);
+        Some(start)
+    }
+
     /// Moves past up to `limit` contiguous bytes and returns them; none only at the end.
     #[inline(always)]
     pub(crate) fn advance(&mut self, limit: usize) -> (*mut u8, usize) {
         let (len, start) = (self.contiguous_len().min(limit), self.current);
-        self.current = start.wrapping_add(len);
-        self.current_len -= len;
-        self.remaining -= len;
-        self.done += len;
+        self.advance_within_piece(len);
         (start, len)
     }
 

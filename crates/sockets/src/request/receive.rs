@@ -20,7 +20,7 @@ const SERVED_FLAGS: i32 = libc::MSG_PEEK
     | libc::MSG_CMSG_CLOEXEC;
 
 /// The arguments of one receive call, and how far it has come.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct RecvRequest<'a> {
     pub(crate) pieces: IovCursor<'a>,
     pub(crate) flags: i32,
@@ -142,14 +142,15 @@ impl<'a> RecvRequest<'a> {
     /// Copies as much of `bytes` as there is room for. The call must not be unusual.
     #[inline(always)]
     pub(crate) fn put(&mut self, mut bytes: &[u8]) {
-        loop {
+        // SAFETY: the constructor's caller vouched for each piece, which is not Shunt's memory.
+        let copy =
+            |from: &[u8], to| unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+        if let Some(to) = self.pieces.advance_within_piece(bytes.len()) {
+            return copy(bytes, to);
+        }
+        while !bytes.is_empty() && self.pieces.remaining != 0 {
             let (to, len) = self.pieces.advance(bytes.len());
-            // SAFETY: the constructor's caller vouched for the piece, which is not Shunt's memory.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, len) };
-            bytes = &bytes[len..];
-            if bytes.is_empty() || self.pieces.remaining == 0 {
-                return;
-            }
+            copy(bytes.split_off(..len).unwrap_or_default(), to);
         }
     }
 

@@ -18,7 +18,7 @@ const SERVED_FLAGS: i32 =
     libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_CONFIRM | libc::MSG_EOR;
 
 /// The arguments of one send call, and how far it has come.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct SendRequest<'a> {
     pub(crate) pieces: IovCursor<'a>,
     pub(crate) flags: i32,
@@ -137,10 +137,13 @@ impl<'a> SendRequest<'a> {
         {
             return None;
         }
-        let mut rest = Self { pieces: self.pieces, ..*self };
-        let first = rest.take(usize::MAX);
-        let second = if rest.len() == 0 { &[] } else { rest.take(usize::MAX) };
-        (rest.len() == 0).then_some([first, second])
+        let mut rest = *self;
+        if let Some(start) = rest.pieces.advance_within_piece(self.len()).filter(|it| !it.is_null())
+        {
+            // SAFETY: the constructor's caller vouched for the piece.
+            return Some([unsafe { slice::from_raw_parts(start, self.len()) }, &[]]);
+        }
+        Some([rest.take(usize::MAX), rest.take(usize::MAX)]).filter(|_| rest.len() == 0)
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

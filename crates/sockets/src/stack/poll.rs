@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use shunt_ring::{Fate, Packet, Polled, Receiver};
+use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
 use shunt_sys::realtime_nanos;
 
 use super::Stack;
@@ -39,9 +39,15 @@ struct Dispatch<'a, 'waiting, 'call> {
     waiting: Option<&'a mut Waiting<'waiting, 'call>>,
 }
 
-impl Receiver for Dispatch<'_, '_, '_> {
-    const TAKES_ALL: bool = true;
+impl Dispatch<'_, '_, '_> {
+    /// Inlined into the loop, its set-up would be paid for by every poll that finds nothing.
+    #[inline(never)]
+    fn take_frame(&mut self, ring: &mut Ring) -> bool {
+        ring.receive(self) == Polled::Taken
+    }
+}
 
+impl Receiver for Dispatch<'_, '_, '_> {
     #[inline(always)]
     fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
         #[inline(always)]
@@ -167,7 +173,7 @@ impl Stack {
         for (slot, ring) in rings.iter() {
             (dispatch.input.slot, dispatch.input.interface) = (slot, ring.link().index);
             let mut taken = 0;
-            while taken < BATCH && ring.receive(&mut dispatch) == Polled::Taken {
+            while taken < BATCH && dispatch.take_frame(ring) {
                 taken += 1;
                 if dispatch.waiting.as_ref().is_some_and(|waiting| waiting.is_served) {
                     break;

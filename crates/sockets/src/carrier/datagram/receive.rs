@@ -87,9 +87,11 @@ impl Protocol for Datagram {
                 || self.accept_sole_copy(&Arrival::of(packet, payload.len(), input), payload))
         {
             let (scope, family) = (input.interface, self.options.family);
-            return sink.take(payload, || {
-                Some(Name { ip: packet.source(), scope, port: packet.source_port(), family })
-            });
+            return sink.take(
+                payload,
+                #[inline(always)]
+                || Some(Name { ip: packet.source(), scope, port: packet.source_port(), family }),
+            );
         }
         Fate::Leave
     }
@@ -114,7 +116,7 @@ impl Datagram {
 
     /// Whether the next datagram from a ring may go straight to a reader, as bytes alone.
     #[inline(always)]
-    pub(crate) fn awaits_a_ring(&self) -> bool {
+    fn awaits_a_ring(&self) -> bool {
         self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty()
     }
 

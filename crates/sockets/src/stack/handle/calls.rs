@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use shunt_device::{Doorbell, Frame, Kept};
-use shunt_ring::{Fate, Packet, Polled, Receiver};
+use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
 use shunt_stats::Reason;
 use shunt_sys::panics::{having_moved, trap};
 use shunt_sys::{Errno, Result, keeping_errno, option};
@@ -30,8 +30,8 @@ pub(crate) trait Reader: Sink {
     /// The bytes that it has taken.
     fn taken(&self) -> usize;
 
-    /// Whether it would go on reading a stream that has this `SO_RCVLOWAT`, and more if `has_more`.
-    fn wants_more(&self, low_water: usize, has_more: impl FnOnce() -> bool) -> bool;
+    /// Whether it would go on reading a stream that has this `SO_RCVLOWAT`, and whose frames `ring` brings.
+    fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool;
 
     fn keep(&mut self, _buffer: Kept, _socket: &mut Socket) {}
 }
@@ -125,10 +125,14 @@ impl SocketHandle<'_> {
         let (carrier, socket, cx) = self.parts()?;
         reader.room()?;
         let (polled, now) = match carrier {
-            Carrier::Datagram(datagram) if datagram.awaits_a_ring() => {
+            Carrier::Datagram(datagram) if !datagram.has_queued() => {
                 let slot = datagram.recent_slot();
                 // A datagram that skips the queue needs no time, so the clock is read afterwards.
-                (receive_next((&mut **datagram, slot), socket, reader, 0, cx), cx.clock.now())
+                match receive_next((&mut **datagram, slot), socket, reader, 0, cx) {
+                    Polled::Left => return None,
+                    Polled::Nothing if datagram.has_kernel_events() => return None,
+                    polled => (polled, cx.clock.now()),
+                }
             }
             Carrier::Stream(connection) if connection.unread() == 0 && !cx.network.has_events() => {
                 let (slot, low_water, now) =
@@ -137,8 +141,9 @@ impl SocketHandle<'_> {
                     return None;
                 }
                 let polled = receive_next((&mut **connection, slot), socket, reader, now, cx);
-                let has_more = || !cx.rings.ring(slot).is_some_and(|ring| ring.is_empty());
-                if polled == Polled::Taken && reader.wants_more(connection.low_water(), has_more) {
+                if polled == Polled::Taken
+                    && reader.wants_more(connection.low_water(), cx.rings.ring(slot)?)
+                {
                     return None;
                 }
                 (polled, now)

@@ -288,8 +288,11 @@ impl<'a> SocketHandle<'a> {
     /// What `poll` would report; `None` if it is on the kernel.
     #[inline]
     pub fn readiness(&mut self) -> Option<u32> {
-        if self.parts()?.0.datagram().is_some_and(|datagram| datagram.is_draining()) {
-            self.reborrow().review_draining();
+        match self.parts()?.0 {
+            Carrier::Datagram(datagram) if datagram.is_draining() => {
+                self.reborrow().review_draining()
+            }
+            carrier => return carrier.readiness(),
         }
         self.parts()?.0.readiness()
     }
