@@ -48,11 +48,14 @@ class Feed:
             self.read(8)
         return 48
 
-    def burst_while_stopped(self) -> None:
+    def send_while_stopped(self) -> None:
         self.counter.popen.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.counter.popen.pid, os.WSTOPPED)
         self.send(BURST)
         self.counter.popen.send_signal(signal.SIGCONT)
+
+    def burst_while_stopped(self) -> None:
+        self.send_while_stopped()
         self.read(BURST)
 
 
@@ -71,6 +74,22 @@ def test_a_stopped_process_gets_a_burst_in_order(lab: Lab, to: str) -> None:
         meter.assert_packets_bypassed(BURST, 0.99)
     meter = Meter(lab.near)
     meter.assert_packets_bypassed(feed.trickle(), 0.9)
+
+
+@pytest.mark.parametrize("device", ["packet", "model"])
+def test_what_a_small_buffer_cannot_hold_is_counted(lab: Lab) -> None:
+    feed = Feed(lab, lab.near.address, adopt="always", receive_queue="16")
+    lab.near.warm_up(feed.trickle)
+
+    feed.send_while_stopped()
+    dropped = BURST - int(feed.counter.ask("drain"))
+
+    def drops() -> dict[str, int]:
+        (counters,) = feed.counter.report()["sockets"]
+        return {name: count for name, count in counters.items() if name.startswith("drops_")}
+
+    wait_until("every drop is counted", lambda: sum(drops().values()) == dropped)
+    assert dropped > 0
 
 
 @pytest.mark.parametrize("device", ["mlx5"])

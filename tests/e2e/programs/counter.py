@@ -4,8 +4,10 @@ usage: counter.py PORT [GROUP]
 
 `read N` receives N datagrams, and says how many of them were in their place. `buffer BYTES` sets
 the receive buffer. `echo ADDRESS N` makes N round trips on one TCP connection, which it keeps.
+`drain` receives all that waits, and says how many that was.
 """
 
+import select
 import socket
 import sys
 
@@ -22,6 +24,14 @@ def count_in_place(receiver: socket.socket, count: int) -> int:
     return count
 
 
+def drain(receiver: socket.socket) -> int:
+    count = 0
+    while select.select([receiver], [], [], 0.2)[0]:
+        receiver.recv(99)
+        count += 1
+    return count
+
+
 def main() -> None:
     port, groups = int(sys.argv[1]), sys.argv[2:]
     receiver = socket.socket(type=socket.SOCK_DGRAM)
@@ -35,6 +45,8 @@ def main() -> None:
         match line.split():
             case ["read", count]:
                 print(count_in_place(receiver, int(count)), flush=True)
+            case ["drain"]:
+                print(drain(receiver), flush=True)
             case ["buffer", size]:
                 receiver.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, int(size))
                 print("done", flush=True)
