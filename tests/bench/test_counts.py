@@ -30,7 +30,7 @@ def test_a_message_on_mlx5(protocol: str) -> None:
     medians = {call: median(each.instructions[call] for each in rounds) for call in limits}
     print(f"{protocol}, instructions: {medians}")
     assert len(rounds) == ROUNDS
-    assert all(100 < medians[call] <= limits[call] for call in limits), f"limits: {limits}"
+    assert all(100 < medians[call] <= limits[call] for call in limits), (medians, limits)
     assert [each for each in rounds if each.system_calls or each.allocations] == []
     (control,) = phases["control"]
     assert control.system_calls and control.allocations, "opening a socket makes both"
