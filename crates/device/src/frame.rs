@@ -1,6 +1,6 @@
 //! Frames on their way to and from a device.
 
-use crate::{Payload, Protocol};
+use crate::{Payload, Protocol, SendError};
 
 /// An Ethernet header's length. Frames are untagged: VLAN tags are the device's business.
 pub const ETHERNET_HEADER_LEN: usize = 14;
@@ -39,6 +39,21 @@ impl Frame<'_> {
     #[inline(always)]
     pub fn total_len(&self) -> usize {
         self.headers.len() + self.payload.len()
+    }
+
+    /// The size of the segments that the payload must be cut into, or 0 if the frame leaves whole.
+    /// It fails unless that is within a device's [`Capabilities`](crate::Capabilities).
+    #[inline(always)]
+    pub fn cut_size(&self, mtu: usize, segmentation_limit: usize) -> Result<u16, SendError> {
+        let (len, size) = (self.payload.len(), usize::from(self.segment_size));
+        let cut = size != 0 && len > size;
+        let can_cut = || self.protocol == Protocol::Tcp && len <= segmentation_limit;
+        let fits = self.headers.len() + if cut { size } else { len } <= ETHERNET_HEADER_LEN + mtu;
+        match (fits, cut) {
+            (true, false) => Ok(0),
+            (true, true) if can_cut() => Ok(self.segment_size),
+            _ => Err(SendError::TooLong),
+        }
     }
 
     /// Where the TCP or UDP header starts.

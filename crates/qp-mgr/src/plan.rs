@@ -3,8 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_device::{
-    Arena, BufferPool, Capabilities, ETHERNET_HEADER_LEN, Frame, Placement, Protocol, SendError,
-    VLAN_TAG_LEN,
+    Arena, BufferPool, Capabilities, ETHERNET_HEADER_LEN, Frame, Placement, SendError, VLAN_TAG_LEN,
 };
 use shunt_settings::Settings;
 
@@ -117,20 +116,11 @@ impl Plan {
     /// Checks a frame's size. Returns the size to cut it to, or 0 if it leaves as it is.
     #[inline]
     pub(crate) fn admit(&self, frame: &Frame<'_>) -> Result<u16, SendError> {
-        let len = frame.payload.len();
-        let cut = frame.segment_size != 0 && len > frame.segment_size.into();
-        let on_wire = if cut { frame.segment_size.into() } else { len };
-        let fits = (Self::SHORTEST_HEADERS..=Self::LONGEST_HEADERS - VLAN_TAG_LEN)
-            .contains(&frame.headers.len())
-            && frame.headers.len() + on_wire <= self.features.mtu + ETHERNET_HEADER_LEN
-            && (!cut
-                || frame.protocol == Protocol::Tcp
-                    && frame.payload.as_pair().is_some()
-                    && len <= self.segmentation_limit());
-        if !fits {
+        let usual = Self::SHORTEST_HEADERS..=Self::LONGEST_HEADERS - VLAN_TAG_LEN;
+        if !usual.contains(&frame.headers.len()) {
             return Err(SendError::TooLong);
         }
-        Ok(if cut { frame.segment_size } else { 0 })
+        frame.cut_size(self.features.mtu, self.segmentation_limit())
     }
 
     /// The IP length field must hold such a payload, and the send buffers must hold four of them.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rustix::net::{SendFlags, send};
 use rustix::thread::{Timespec, nanosleep};
-use shunt_device::{Doorbell, ETHERNET_HEADER_LEN, Frame, Payload, Protocol, SendError, checksum};
+use shunt_device::{Doorbell, Frame, Payload, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -189,27 +189,21 @@ impl Sender {
     #[inline]
     fn offloads(&self, frame: &Frame<'_>) -> Option<Offloads> {
         let mut offloads = Offloads {
+            segment_size: frame.cut_size(self.mtu, SEGMENTATION_LIMIT).ok()?,
             flags: Offloads::FINISH_CHECKSUM,
             headers_len: frame.headers.len() as u16,
             checksum_start: frame.transport_offset() as u16,
             checksum_offset: checksum::field_offset(frame.protocol) as u16,
             ..Offloads::default()
         };
-        let mut payload_on_wire = frame.payload.len();
-        if (1..payload_on_wire).contains(&frame.segment_size.into()) {
-            if frame.protocol != Protocol::Tcp || payload_on_wire > SEGMENTATION_LIMIT {
-                return None;
-            }
-            payload_on_wire = frame.segment_size.into();
-            offloads.segment_size = frame.segment_size;
+        if offloads.segment_size != 0 {
             offloads.segmentation =
                 if frame.ipv6 { Offloads::SEGMENT_TCP_IPV6 } else { Offloads::SEGMENT_TCP_IPV4 };
             if frame.headers.get(frame.transport_offset() + TCP_FLAGS)? & TCP_CWR != 0 {
                 offloads.segmentation |= Offloads::SEGMENT_ECN;
             }
         }
-        (frame.headers.len() + payload_on_wire <= ETHERNET_HEADER_LEN + self.mtu)
-            .then_some(offloads)
+        Some(offloads)
     }
 
     #[cold]

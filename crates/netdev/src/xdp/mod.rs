@@ -213,9 +213,7 @@ impl Device for XdpDevice {
         if self.sidecar_sends {
             return self.sidecar.send(frame, doorbell);
         }
-        if frame.total_len() > ETHERNET_HEADER_LEN + self.config.mtu {
-            return Err(SendError::TooLong);
-        }
+        frame.cut_size(self.config.mtu, 0)?;
         self.queues[0].send(frame)?;
         if doorbell == Doorbell::Now {
             self.flush();

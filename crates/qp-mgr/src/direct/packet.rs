@@ -88,16 +88,22 @@ impl SendQueue {
         let body_len = ethernet_len + pieces.clone().count() * SEGMENT;
         let ethernet = EthernetSegment::new(options.checksums, segment_size, headers.len() as u16);
         let opcode = if segment_size == 0 { Opcode::Send } else { Opcode::Segment };
-        self.post(options.opcode(opcode), body_len, tracking, |body| {
-            // SAFETY: `body` has `ethernet_len` bytes for the first two, and a segment per piece.
-            unsafe {
-                append_short(append_ethernet(body.as_mut_ptr(), ethernet), headers);
-                let mut to = body.as_mut_ptr().add(ethernet_len);
-                for piece in pieces {
-                    to = append(to, piece.as_bytes());
+        self.post(
+            options.opcode(opcode),
+            body_len,
+            tracking,
+            #[inline(always)]
+            |body| {
+                // SAFETY: `body` has `ethernet_len` bytes for the first two, and a segment per piece.
+                unsafe {
+                    append_short(append_ethernet(body.as_mut_ptr(), ethernet), headers);
+                    let mut to = body.as_mut_ptr().add(ethernet_len);
+                    for piece in pieces {
+                        to = append(to, piece.as_bytes());
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     /// Posts an IPoIB datagram. `headers` start with IPoIB's, and are copied into the WQE. They are

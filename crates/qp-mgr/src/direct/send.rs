@@ -173,7 +173,7 @@ impl SendQueue {
 
     /// Posts a WQE. `fill` writes the `body_len` bytes after its control segment, and gets exactly
     /// that many. The card learns of it at the next [`ring`](Self::ring).
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         opcode: Opcode,
