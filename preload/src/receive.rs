@@ -15,10 +15,10 @@ use crate::{extra, next};
 pub(crate) fn receive(
     fd: c_int,
     request: &mut RecvRequest<'_>,
-    kernel: impl FnOnce() -> isize,
+    kernel: impl Fn() -> isize + Copy,
 ) -> isize {
     if extra::has_callbacks() {
-        return request.in_memory(|request| extra::receive_filtered(fd, request, kernel));
+        return request.on_copy(|request| extra::receive_filtered(fd, request, &{ kernel }));
     }
     data_call(fd, request, kernel)
 }

@@ -123,7 +123,7 @@ fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
     let transport = frame.transport_offset();
     let link = 0..2 * size_of::<Mac>();
     // Both IP headers end with their two addresses, and the two ports come next.
-    let addresses = transport - 2 * if frame.ipv6 { 16 } else { 4 };
+    let addresses = transport - 2 * if frame.is_ipv6() { 16 } else { 4 };
     let fields = match policy {
         BondHash::Link => [link, 0..0],
         BondHash::Network => [link, addresses..transport],
@@ -193,11 +193,6 @@ impl Device for Bond {
             let ticks = frame.hardware_time & TICK_MASK;
             Some(Received { hardware_time: (number as u64) << TICK_BITS | ticks, ..frame })
         })
-    }
-
-    /// Other members are not asked, since frames on different members are in no order anyway.
-    fn has_more(&self) -> bool {
-        self.members[self.turn].device.has_more()
     }
 
     fn consume(&mut self) {

@@ -164,8 +164,8 @@ impl Device for Backend {
     }
 
     #[inline(always)]
-    fn has_more(&self) -> bool {
-        dispatch!(&self.0, device => device.has_more())
+    fn is_empty(&mut self) -> bool {
+        dispatch!(&mut self.0, device => device.is_empty())
     }
 
     #[inline(always)]

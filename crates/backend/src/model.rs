@@ -180,7 +180,6 @@ impl Device for ModelDevice {
     }
 
     forward! { self: &Self => self.queue_pair;
-        fn has_more() -> bool;
         fn wake_fd() -> BorrowedFd<'_>;
         fn keep_alive_fds() -> Vec<BorrowedFd<'_>>;
     }

@@ -115,17 +115,15 @@ impl Completions for CompletionQueue {
         let Some(entry) = self.peek(0) else { return Ok(None) };
         Ok(Some(Completion {
             id: entry.wqe_counter().into(),
-            failure: entry.error().map(Failure::Direct),
+            failure: entry.error().map(|it| {
+                shunt_sys::cold_path();
+                Failure::Direct(it)
+            }),
             len: entry.byte_count(),
             checksums_verified: entry.checksums_verified(),
             tag: entry.flow_tag(),
             ticks: entry.timestamp(),
         }))
-    }
-
-    #[inline(always)]
-    fn has_more(&self) -> bool {
-        self.written(self.consumed.wrapping_add(1)).is_some()
     }
 
     #[inline(always)]

@@ -25,8 +25,6 @@ pub use verbs::VerbsCompletions;
 pub trait Completions: Send + 'static {
     /// The oldest entry, which stays in place.
     fn front(&mut self) -> Result<Option<Completion>>;
-    /// Whether another entry may follow the one that [`front`](Self::front) has just shown.
-    fn has_more(&self) -> bool;
     /// Moves past the entry that [`front`](Self::front) has shown.
     fn skip(&mut self);
     /// Lets the card reuse every entry skipped so far.

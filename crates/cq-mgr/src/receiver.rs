@@ -101,15 +101,9 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     }
 
     /// Whether a completion waits, good or bad.
-    #[inline]
+    #[inline(always)]
     pub fn has_completion(&mut self) -> bool {
         self.front().is_some()
-    }
-
-    /// As [`shunt_device::Device::has_more`].
-    #[inline(always)]
-    pub fn has_more(&self) -> bool {
-        self.completions.has_more()
     }
 
     /// As [`shunt_device::Device::consume`].

@@ -64,10 +64,6 @@ impl Completions for VerbsCompletions {
         }))
     }
 
-    fn has_more(&self) -> bool {
-        self.unread.len() > 1 || !self.is_drained
-    }
-
     fn skip(&mut self) {
         self.unread.next();
     }

@@ -175,7 +175,7 @@ fn write_frame(
         return false;
     }
     let ip = &frame.headers[ETHERNET_HEADER_LEN..];
-    let addresses = if frame.ipv6 {
+    let addresses = if frame.is_ipv6() {
         Sum::of(&ip[IPV6_ADDRESSES])
     } else {
         let checksum = Sum::of(&ip[..IPV4_HEADER_LEN]).checksum();

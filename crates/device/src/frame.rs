@@ -22,8 +22,6 @@ pub struct Frame<'a> {
     pub payload: Payload<'a>,
     /// The transport protocol.
     pub protocol: Protocol,
-    /// Whether the IP header is IPv6's.
-    pub ipv6: bool,
     /// Set if the payload lies in registered memory, where the device may read it later.
     /// Without it the payload is copied before `send` returns.
     pub key: Option<MemoryKey>,
@@ -56,10 +54,16 @@ impl Frame<'_> {
         }
     }
 
+    /// Whether the IP header is IPv6's.
+    #[inline]
+    pub fn is_ipv6(&self) -> bool {
+        self.headers[ETHERNET_HEADER_LEN] >> 4 == 6
+    }
+
     /// Where the TCP or UDP header starts.
     #[inline]
     pub fn transport_offset(&self) -> usize {
-        ETHERNET_HEADER_LEN + if self.ipv6 { 40 } else { 20 }
+        ETHERNET_HEADER_LEN + if self.is_ipv6() { 40 } else { 20 }
     }
 }
 

@@ -55,9 +55,10 @@ pub trait Device: Any + Send {
     /// consumed or kept.
     fn peek(&mut self) -> Option<Received<'_>>;
 
-    /// Whether another frame waits behind the one that [`peek`](Self::peek) has just shown. It makes
-    /// no system call, and says yes if it cannot tell without one.
-    fn has_more(&self) -> bool;
+    /// Whether [`peek`](Self::peek) would have nothing to show or to do.
+    fn is_empty(&mut self) -> bool {
+        self.peek().is_none()
+    }
 
     /// Moves past the frame that [`peek`](Self::peek) has shown, and reuses its buffer.
     fn consume(&mut self);

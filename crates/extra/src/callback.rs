@@ -314,7 +314,7 @@ impl Source {
 pub fn receive_filtered(
     fd: c_int,
     request: &mut RecvRequest<'_>,
-    kernel: impl FnOnce() -> isize,
+    kernel: &dyn Fn() -> isize,
 ) -> isize {
     let (saved_errno, mut moved) = (errno(), 0);
     let result = loop {

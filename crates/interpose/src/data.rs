@@ -20,13 +20,19 @@ pub fn data_call<T: Transfer, K: FnOnce() -> isize>(
     let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
     if !Unobserved::is_needed()
-        && let Some(len) = attempt::<T, K>(fd, request, false, &mut outcome)
+        && let Some(len) = request.on_copy(
+            #[inline(always)]
+            |it| attempt::<T, K>(fd, it, false, &mut outcome),
+        )
     {
         return len as isize;
     }
     match outcome {
         Outcome::Done(result) => to_c(result),
-        _ => request.in_memory(|request| complete(outcome, fd, request, kernel)),
+        _ => request.on_copy(
+            #[inline(always)]
+            move |request| complete(outcome, fd, request, kernel),
+        ),
     }
 }
 
@@ -35,7 +41,7 @@ pub fn data_call<T: Transfer, K: FnOnce() -> isize>(
 fn attempt<T: Transfer, Caller>(
     fd: c_int,
     request: &mut T,
-    has_sanitizer: bool,
+    is_retry: bool,
     outcome: &mut Outcome,
 ) -> Option<usize> {
     let thread = thread::current();
@@ -44,8 +50,8 @@ fn attempt<T: Transfer, Caller>(
         return None;
     }
     thread.enter();
-    let unobserved = has_sanitizer.then(Unobserved::begin);
-    let moved = PROCESS.transfer::<T, Caller>(thread, fd, request, outcome);
+    let unobserved = is_retry.then(Unobserved::begin);
+    let moved = PROCESS.transfer::<T, Caller>(thread, fd, request, is_retry, outcome);
     drop(unobserved);
     // Each arm leaves by itself, so that the usual one need not test for a result again.
     match moved {
@@ -74,7 +80,7 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &mut T) -> Outcome {
     moved.map_or(outcome, |len| Outcome::Done(Ok(len)))
 }
 
-/// Tries again after a signal handler, or makes the call in the kernel.
+/// Tries again after a signal handler or a held lock, or makes the call in the kernel.
 #[cold]
 #[inline(never)]
 fn complete<T: Transfer>(
@@ -104,7 +110,7 @@ fn complete<T: Transfer>(
 #[inline(always)]
 pub fn transmit(fd: c_int, mut request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
     if let Some(len) = request.dummy_len() {
-        return request.in_memory(|request| send_dummy(fd, request, len, kernel));
+        return request.on_copy(|request| send_dummy(fd, request, len, kernel));
     }
     data_call(fd, &mut request, kernel)
 }

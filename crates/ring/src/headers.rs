@@ -142,7 +142,6 @@ impl Headers {
             headers: &self.bytes[..self.transport as usize + header_len],
             payload,
             protocol: self.protocol,
-            ipv6: self.is_ipv6(),
             key: None,
             segment_size,
             dummy: false,

@@ -173,16 +173,19 @@ impl Ring {
     /// Whether no frame has arrived.
     #[inline(always)]
     pub fn is_empty(&mut self) -> bool {
-        match self.device.mlx5() {
-            Some(card) => card.peek().is_none(),
-            None => self.device.peek().is_none(),
-        }
+        self.device.is_empty()
     }
 
     /// Whether a receiver could keep the next frame's buffer.
     #[inline]
     pub fn can_keep(&mut self) -> bool {
         keeping_errno(|| self.device.can_keep())
+    }
+
+    /// Whether its device is the one whose code is inlined into [`receive`](Self::receive).
+    #[inline(always)]
+    pub fn is_inlined(&mut self) -> bool {
+        self.device.mlx5().is_some()
     }
 
     /// Shows the next frame to `receiver`, and then consumes it, lends it or leaves it.

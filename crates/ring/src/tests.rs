@@ -193,7 +193,7 @@ proptest! {
         let mut headers = Headers::new(&envelope, [2; 6], [4; 6], identification);
         for (sent, (first, second)) in (0..).zip(payloads) {
             let frame = headers.datagram([&first[..], &second]);
-            prop_assert_eq!((frame.protocol, frame.ipv6), (Protocol::Udp, source.is_ipv6()));
+            prop_assert_eq!((frame.protocol, frame.is_ipv6()), (Protocol::Udp, source.is_ipv6()));
             let mut bytes = [frame.headers, &first, &second].concat();
             checksum::finish_packet(&mut bytes[IP..]);
             let ethernet = EthernetFrame::new_checked(&bytes[..]).unwrap();

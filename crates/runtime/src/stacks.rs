@@ -92,6 +92,15 @@ impl Stacks {
         (self.iter().map(Lock::lock).collect(), table)
     }
 
+    /// As [`find`](Self::find), except that it also gives up if it would have to wait or try again.
+    #[inline(always)]
+    pub(crate) fn find_if_free(&self, fd: RawFd) -> Option<Locked<'static>> {
+        let entry = self.descriptors.entry(fd);
+        let place = entry.socket()?;
+        let stack = self.get(place.stack)?.lock_if_free()?;
+        (self.descriptors.entry(fd) == entry).then(|| Locked { stack, id: place.id })
+    }
+
     /// Locks the socket behind `fd`, without counting that as a use of it.
     #[inline(always)]
     pub fn find(&self, fd: RawFd) -> Option<Locked<'static>> {

@@ -22,7 +22,7 @@ use crate::wait::{Check, Condition, Stop, Waiter};
 pub enum Outcome {
     /// It is over.
     Done(Result<usize>),
-    /// Signal handlers or a cancellation must run first, and then the call is made again.
+    /// The call is made again, after any signal handlers or cancellation that are pending.
     Restart,
     /// The kernel makes it; report to [`Process::leave_kernel`] afterwards.
     Kernel(Ticket),
@@ -32,32 +32,35 @@ pub enum Outcome {
 
 impl Process {
     /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
-    /// moved, or else sets `outcome`.
+    /// moved, or else sets `outcome`. Only a retry waits for the stack's lock.
     ///
     /// Each `Caller` type gets a copy of its own, because `catch_unwind` is inlined only where it
     /// has one use.
     #[inline(always)]
-    #[expect(clippy::extra_unused_type_parameters, reason = "see above")]
     pub fn transfer<T: Transfer, Caller>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
         transfer: &mut T,
+        is_retry: bool,
         outcome: &mut Outcome,
     ) -> Option<usize> {
-        let Some(mut socket) = self.stacks().find(fd) else {
-            *outcome = Outcome::Untracked;
+        let found = if is_retry { self.stacks().find(fd) } else { self.stacks().find_if_free(fd) };
+        let Some(mut socket) = found else {
+            *outcome = if is_retry { Outcome::Untracked } else { Outcome::Restart };
             return None;
         };
+        let slow_outcome = &mut *outcome;
         let moved = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            || match transfer.fast_path(&mut socket.handle()) {
+            move || match transfer.fast_path(&mut socket.handle()) {
                 FastPath::Done(len) => Some(len),
                 fast => {
                     let is_empty = fast == FastPath::Empty;
-                    transfer.in_memory(|it| {
-                        *outcome = self.slow_path(thread, fd, socket, it, is_empty)
-                    });
+                    transfer.on_copy(
+                        #[inline(always)]
+                        move |it| *slow_outcome = self.slow_path(thread, fd, socket, it, is_empty),
+                    );
                     None
                 }
             },

@@ -1,7 +1,7 @@
 //! A data call, and how far an attempt at it can get.
 
 use shunt_device::Doorbell;
-use shunt_ring::{Fate, Ring};
+use shunt_ring::{Fate, Polled, Ring};
 use shunt_sys::Result;
 
 use crate::carrier::Sink;
@@ -66,10 +66,10 @@ pub trait Transfer {
         FastPath::Declined
     }
 
-    /// Runs `work`, which is cold and needs the request's address. A request that does this on a copy
-    /// can stay in registers for the fast path.
+    /// Runs `work` on a copy, if the request is a plain value, and drops the copy's changes. The
+    /// request itself then needs no address, and can stay in registers.
     #[inline(always)]
-    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         work(self)
     }
 
@@ -114,14 +114,6 @@ pub trait Transfer {
     }
 }
 
-#[inline(always)]
-fn through_copy<R: Copy, T>(request: &mut R, work: impl FnOnce(&mut R) -> T) -> T {
-    let mut copy = *request;
-    let result = work(&mut copy);
-    *request = copy;
-    result
-}
-
 impl Sink for RecvRequest<'_> {
     #[inline(always)]
     fn room(&mut self) -> Option<usize> {
@@ -143,6 +135,14 @@ impl Reader for RecvRequest<'_> {
         self.pieces.done
     }
 
+    #[inline(always)]
+    fn through_copy(&mut self, work: impl FnOnce(&mut Self) -> Polled) -> Polled {
+        let mut copy = *self;
+        let polled = work(&mut copy);
+        *self = copy;
+        polled
+    }
+
     /// A call with room to spare gets all that has arrived.
     #[inline(always)]
     fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool {
@@ -155,8 +155,8 @@ impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline(always)]
-    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        through_copy(self, work)
+    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        work(&mut { *self })
     }
 
     #[inline(always)]
@@ -209,8 +209,8 @@ impl Transfer for SendRequest<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline(always)]
-    fn in_memory<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        through_copy(self, work)
+    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        work(&mut { *self })
     }
 
     #[inline(always)]

@@ -39,3 +39,8 @@ pub use unobserved::{Switch, Unobserved};
 
 /// A result whose error is, unless stated, the kernel's.
 pub type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// Tells the compiler that the caller's branch is the rare one.
+#[cold]
+#[inline(always)]
+pub fn cold_path() {}

@@ -105,12 +105,15 @@ impl Flight {
         self.segments[fate as usize] += segments;
     }
 
-    /// As [`push`](Self::push) of one segment, sent once, when it is empty.
+    /// As [`push`](Self::push) of one segment, sent once, when it is empty and has room.
     #[inline(always)]
     pub(crate) fn restart(&mut self, range: SeqRange, now: u64) {
-        // With the records known to start at the front, adding one needs no wrapping arithmetic.
+        // With the records known to start at the front, and known to fit, adding one needs no
+        // wrapping arithmetic.
         self.records.clear();
-        self.push(range, 1, now, false);
+        if self.has_room() {
+            self.push(range, 1, now, false);
+        }
     }
 
     #[inline]

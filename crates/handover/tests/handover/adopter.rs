@@ -97,7 +97,6 @@ impl Adopter {
                 headers: &headers(socket_info, outgoing),
                 payload: stream.send_ring().slices(outgoing.seq, outgoing.len).into(),
                 protocol: Protocol::Tcp,
-                ipv6: socket_info.local.ip().to_canonical().is_ipv6(),
                 key: None,
                 segment_size: 0,
                 dummy: false,

@@ -171,11 +171,6 @@ impl Device for PacketDevice {
     }
 
     #[inline]
-    fn has_more(&self) -> bool {
-        self.rings().map(ReceiveRing::known_frames).sum::<usize>() > 1
-    }
-
-    #[inline]
     fn consume(&mut self) {
         self.ring_in_turn().consume();
         self.is_ipv6s_turn ^= true;

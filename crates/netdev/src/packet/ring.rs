@@ -182,15 +182,6 @@ impl ReceiveRing {
         }
     }
 
-    /// How many frames wait, counting no further than two.
-    #[inline]
-    pub(crate) fn known_frames(&self) -> usize {
-        let head_has_slot = self.head.as_ref().is_some_and(|head| head.has_slot);
-        let next = if head_has_slot { self.after(self.position) } else { self.position };
-        let has_another = self.is_filled(next) || self.overflow.is_in_use(&self.gauge);
-        usize::from(self.head.is_some()) + usize::from(has_another)
-    }
-
     /// Counts the frames that the kernel had no room for, and retries what it has refused.
     pub(super) fn maintain(&mut self, wake: Option<&HiddenFd>) {
         let dropped = self.socket.take_drops();

@@ -197,8 +197,11 @@ impl Sender {
             ..Offloads::default()
         };
         if offloads.segment_size != 0 {
-            offloads.segmentation =
-                if frame.ipv6 { Offloads::SEGMENT_TCP_IPV6 } else { Offloads::SEGMENT_TCP_IPV4 };
+            offloads.segmentation = if frame.is_ipv6() {
+                Offloads::SEGMENT_TCP_IPV6
+            } else {
+                Offloads::SEGMENT_TCP_IPV4
+            };
             if frame.headers.get(frame.transport_offset() + TCP_FLAGS)? & TCP_CWR != 0 {
                 offloads.segmentation |= Offloads::SEGMENT_ECN;
             }

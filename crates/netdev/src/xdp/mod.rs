@@ -249,11 +249,6 @@ impl Device for XdpDevice {
     }
 
     #[inline]
-    fn has_more(&self) -> bool {
-        self.queues.iter().map(Queue::waiting).sum::<usize>() + self.sidecar.ring.known_frames() > 1
-    }
-
-    #[inline]
     fn consume(&mut self) {
         match self.source.take() {
             Some(Source::Queue(index)) => self.queues[index].consume(),

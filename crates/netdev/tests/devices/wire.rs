@@ -209,7 +209,6 @@ impl Packet {
             headers,
             payload: <[_; 2]>::from(payload.split_at(payload.len() / 2)).into(),
             protocol: self.protocol,
-            ipv6: self.to.is_ipv6(),
             key: None,
             segment_size: 0,
             dummy: false,

@@ -148,11 +148,6 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
     }
 }
 
-/// Tells the compiler that the caller's branch is the rare one.
-#[cold]
-#[inline(always)]
-fn cold_path() {}
-
 impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     fn capabilities(&self) -> Capabilities {
         self.out.plan.capabilities()
@@ -167,7 +162,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             self.out.doorbells += u64::from(doorbell == Doorbell::Now);
             return Ok(());
         }
-        cold_path();
+        shunt_sys::cold_path();
         // Only this copy needs an address, so on the fast path the frame stays in registers.
         self.send_slow(&{ *frame }, doorbell)
     }
@@ -183,8 +178,8 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     }
 
     #[inline(always)]
-    fn has_more(&self) -> bool {
-        self.receiver.has_more()
+    fn is_empty(&mut self) -> bool {
+        !self.receiver.has_completion()
     }
 
     #[inline(always)]

@@ -42,7 +42,7 @@ pub(super) fn split<'a>(
     let (size, len) = (usize::from(frame.segment_size), frame.headers.len());
     let tcp = frame.transport_offset();
     let (length_at, counted_from) =
-        if frame.ipv6 { (IPV6_LENGTH, tcp) } else { (IPV4_LENGTH, ETHERNET_HEADER_LEN) };
+        if frame.is_ipv6() { (IPV6_LENGTH, tcp) } else { (IPV4_LENGTH, ETHERNET_HEADER_LEN) };
     let [first, rest] = rooms;
     for (room, payload) in [(&mut *first, size), (&mut *rest, frame.payload.len() - size)] {
         room[..len].copy_from_slice(frame.headers);
@@ -52,7 +52,7 @@ pub(super) fn split<'a>(
     first[tcp + TCP_FLAGS] &= !PUSH_AND_FIN;
     rest[tcp + TCP_FLAGS] &= !WINDOW_REDUCED;
     add(&mut rest[tcp + TCP_SEQUENCE..][..4], size);
-    if !frame.ipv6 {
+    if !frame.is_ipv6() {
         add(&mut rest[IPV4_IDENTIFICATION..][..2], 1);
     }
 

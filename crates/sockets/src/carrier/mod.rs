@@ -91,8 +91,8 @@ pub(crate) struct Input<'a> {
 
 /// The input side of a carrier.
 pub(crate) trait Protocol {
-    /// Takes one packet of `socket`'s, and gives its payload to `sink`. A packet that a call or a
-    /// loan cannot have whole and at once is left, with nothing changed.
+    /// Takes one packet of `socket`'s, and gives its payload to `sink`. A packet that is more
+    /// than `sink` can take is queued if `sink` allows that, and else is left with nothing changed.
     fn input<S: Sink>(
         &mut self,
         socket: &mut Socket,
@@ -102,32 +102,16 @@ pub(crate) trait Protocol {
     ) -> Fate;
 }
 
-/// Where a packet's payload goes: to the waiting call, out on loan, or to the socket's queue.
+/// Where a packet's payload goes: into a receive call's buffer, or out on loan.
 pub(crate) trait Sink {
-    /// Whether this is [`SocketQueue`], which takes every packet.
-    const IS_QUEUE: bool = false;
+    /// Whether the socket's queue takes the packets that this cannot.
+    const MAY_QUEUE: bool = false;
 
     /// The longest payload that it can take, if it can take any.
     fn room(&mut self) -> Option<usize>;
 
     /// Takes a payload that fits. A datagram has a `source`.
     fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate;
-}
-
-/// The sink for a packet that no call is waiting for.
-pub(crate) struct SocketQueue;
-
-impl Sink for SocketQueue {
-    const IS_QUEUE: bool = true;
-
-    #[inline(always)]
-    fn room(&mut self) -> Option<usize> {
-        None
-    }
-
-    fn take(&mut self, _: &[u8], _: impl FnOnce() -> Option<Name>) -> Fate {
-        Fate::Leave
-    }
 }
 
 /// An unpredictable start for a flow's IPv4 identification field (RFC 7739).

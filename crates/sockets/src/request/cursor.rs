@@ -31,7 +31,7 @@ fn is_invalid(start: *const u8, len: usize) -> bool {
 }
 
 #[inline(always)]
-fn is_plausible(start: *const u8) -> bool {
+pub(super) fn is_plausible(start: *const u8) -> bool {
     start.addr() as isize >= FIRST_PAGE as isize
 }
 

@@ -7,7 +7,7 @@ use std::slice;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, probe, raw};
 
-use super::cursor::IovCursor;
+use super::cursor::{IovCursor, is_plausible};
 use crate::request::Addressee;
 use crate::request::control_messages;
 
@@ -138,12 +138,13 @@ impl<'a> SendRequest<'a> {
             return None;
         }
         let mut rest = *self;
-        if let Some(start) = rest.pieces.advance_within_piece(self.len()).filter(|it| !it.is_null())
+        if let Some(start) =
+            rest.pieces.advance_within_piece(self.len()).filter(|&it| is_plausible(it))
         {
             // SAFETY: the constructor's caller vouched for the piece.
             return Some([unsafe { slice::from_raw_parts(start, self.len()) }, &[]]);
         }
-        Some([rest.take(usize::MAX), rest.take(usize::MAX)]).filter(|_| rest.len() == 0)
+        Some([rest.take(usize::MAX), rest.take(usize::MAX)]).filter(|_| rest.pieces.remaining == 0)
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

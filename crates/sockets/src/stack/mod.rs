@@ -10,7 +10,6 @@ mod upkeep;
 
 use std::mem::{self, MaybeUninit};
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use libc::epoll_event;
@@ -18,6 +17,7 @@ use shunt_stats::Reason;
 
 pub(crate) use self::handle::Reader;
 pub use self::handle::{Adoption, KernelCall, SocketHandle, Ticket};
+use self::poll::PollTimes;
 use self::table::{Entry, Table};
 use crate::carrier::{Carrier, Context};
 use crate::kernel::{Kernel, Linux};
@@ -29,11 +29,7 @@ use crate::{EpollSet, Host, Inheritance, Origin, Sharing, SleepList, SocketId, T
 pub struct Stack {
     sockets: Table,
     cx: Context,
-    /// When the program last polled, and a copy that the service thread reads without the lock.
-    polled_at: u64,
-    published_poll_time: &'static AtomicU64,
-    /// The service thread has polled, and no reader has caught up since.
-    service_polled: bool,
+    polls: PollTimes,
     /// A sender looks for acknowledgements and resets first if nobody has for this many microseconds.
     send_poll_interval: u64,
     /// An empty list, to exchange for that of the connections with output.
@@ -55,9 +51,7 @@ impl Stack {
         Self {
             sockets: Table::default(),
             cx: Context::new(index, host, kernel),
-            polled_at: 0,
-            published_poll_time: host.poll_time(index),
-            service_polled: false,
+            polls: PollTimes::new(host.poll_time(index)),
             send_poll_interval: host.settings().send_poll_interval.as_micros() as u64,
             spare_output: Vec::new(),
             next_visit: 0,

@@ -1,5 +1,6 @@
 //! The poll loop: frames from the rings to their sockets, the kernel's events, and pending work.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -8,8 +9,9 @@ use shunt_sys::realtime_nanos;
 
 use super::Stack;
 use super::table::{Entry, Table};
-use crate::carrier::{Carrier, Context, Input, Protocol, Sink, SocketQueue};
+use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
 use crate::network::KernelEvent;
+use crate::request::Name;
 use crate::timer_queue::Stray;
 use crate::{MILLISECOND, RecvRequest, SleepList, SocketId};
 
@@ -28,8 +30,55 @@ const FULL_DEVICE_NAP: Duration = Duration::from_micros(50);
 pub(super) struct Waiting<'a, 'call> {
     pub(super) id: SocketId,
     pub(super) request: &'a mut RecvRequest<'call>,
+    pub(super) is_stream: bool,
     /// It has its datagram, or its buffer is full.
     pub(super) is_served: bool,
+}
+
+impl Sink for Option<&mut Waiting<'_, '_>> {
+    const MAY_QUEUE: bool = true;
+
+    #[inline(always)]
+    fn room(&mut self) -> Option<usize> {
+        self.as_mut().filter(|it| !it.is_served)?.request.room()
+    }
+
+    #[inline(always)]
+    fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate {
+        if let Some(Waiting { request, is_stream, is_served, .. }) = self {
+            request.take(payload, source);
+            *is_served = !*is_stream || request.pieces.remaining == 0;
+        }
+        Fate::Consume
+    }
+}
+
+/// When a stack was last polled.
+pub(super) struct PollTimes {
+    /// The program's last poll, and a copy that the service thread reads without the lock.
+    latest: u64,
+    published: &'static AtomicU64,
+    /// The service thread has polled, and no reader has caught up since.
+    pub(super) by_service: bool,
+}
+
+impl PollTimes {
+    pub(super) fn new(published: &'static AtomicU64) -> Self {
+        Self { latest: 0, published, by_service: false }
+    }
+
+    /// The program has polled.
+    #[inline(always)]
+    pub(super) fn note(&mut self, now: u64) {
+        self.latest = now;
+        self.published.store(now, Relaxed);
+    }
+
+    /// Microseconds since it last did.
+    #[inline(always)]
+    pub(super) fn age(&self, now: u64) -> u64 {
+        now - self.latest
+    }
 }
 
 /// Gives each packet of a ring to its socket.
@@ -40,40 +89,32 @@ struct Dispatch<'a, 'waiting, 'call> {
 }
 
 impl Dispatch<'_, '_, '_> {
-    /// Inlined into the loop, its set-up would be paid for by every poll that finds nothing.
+    /// Returns how many it took. If it were inlined, a poll that finds nothing would pay for its set-up.
     #[inline(never)]
-    fn take_frame(&mut self, ring: &mut Ring) -> bool {
-        ring.receive(self) == Polled::Taken
+    fn take_frames(&mut self, ring: &mut Ring) -> usize {
+        let mut taken = 0;
+        while taken < BATCH && ring.receive(self) == Polled::Taken {
+            taken += 1;
+            if self.waiting.as_ref().is_some_and(|waiting| waiting.is_served) {
+                break;
+            }
+        }
+        taken
     }
 }
 
 impl Receiver for Dispatch<'_, '_, '_> {
     #[inline(always)]
     fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
-        #[inline(always)]
-        fn input(
-            entry: &mut Entry,
-            packet: &Packet<'_>,
-            sink: &mut impl Sink,
-            input: &mut Input<'_>,
-        ) -> Fate {
-            match &mut entry.carrier {
-                Carrier::Stream(it) => it.input(&mut entry.socket, packet, sink, input),
-                Carrier::Datagram(it) => it.input(&mut entry.socket, packet, sink, input),
-                Carrier::Kernel => Fate::Consume,
-            }
-        }
-        let Some(entry) = self.sockets.get_mut(SocketId(owner)) else { return Fate::Consume };
-        if let Some(waiting) =
-            self.waiting.as_deref_mut().filter(|it| it.id.0 == owner && !it.is_served)
-            && !entry.carrier.is_kernel()
-            && input(entry, packet, waiting.request, &mut self.input) == Fate::Consume
-        {
-            let datagram = entry.carrier.datagram().map(|it| it.note_slot(self.input.slot));
-            waiting.is_served = datagram.is_some() || waiting.request.pieces.remaining == 0;
+        let Some(Entry { carrier, socket, .. }) = self.sockets.get_mut(SocketId(owner)) else {
             return Fate::Consume;
+        };
+        let sink = &mut self.waiting.as_deref_mut().filter(|it| it.id.0 == owner);
+        match carrier {
+            Carrier::Stream(it) => it.input(socket, packet, sink, &mut self.input),
+            Carrier::Datagram(it) => it.input(socket, packet, sink, &mut self.input),
+            Carrier::Kernel => Fate::Consume,
         }
-        input(entry, packet, &mut SocketQueue, &mut self.input)
     }
 
     #[cold]
@@ -93,22 +134,16 @@ impl Stack {
     #[inline(always)]
     pub(super) fn poll_for(&mut self, waiting: Option<&mut Waiting<'_, '_>>) {
         let now = self.cx.clock.now();
-        self.note_poll(now);
+        self.polls.note(now);
         self.take_all(now, waiting);
-    }
-
-    #[inline(always)]
-    pub(super) fn note_poll(&mut self, now: u64) {
-        self.polled_at = now;
-        self.published_poll_time.store(now, Relaxed);
     }
 
     /// The program has read all that a socket held. If the service thread fetched that, it must
     /// leave the next frame alone, or it would stay in the program's way for good.
     #[inline(always)]
     pub(super) fn note_caught_up(&mut self) {
-        if std::mem::take(&mut self.service_polled) {
-            self.published_poll_time.store(self.cx.clock.now(), Relaxed);
+        if std::mem::take(&mut self.polls.by_service) {
+            self.polls.published.store(self.cx.clock.now(), Relaxed);
         }
     }
 
@@ -149,7 +184,7 @@ impl Stack {
     /// Takes frames until a UDP socket's queue has a datagram, or the rings are empty.
     pub(super) fn poll_until_queued(&mut self, id: SocketId) -> bool {
         let now = self.cx.clock.now();
-        self.note_poll(now);
+        self.polls.note(now);
         let _ = (0..DRAINING_BATCHES)
             .find(|_| self.take_batch(now, None) < BATCH || self.has_queued(id));
         if self.cx.timers.is_due(now) {
@@ -166,20 +201,16 @@ impl Stack {
 
     /// Returns the most frames that any ring had.
     #[inline(never)]
-    fn take_batch(&mut self, now: u64, waiting: Option<&mut Waiting<'_, '_>>) -> usize {
+    fn take_batch(&mut self, now: u64, mut waiting: Option<&mut Waiting<'_, '_>>) -> usize {
         let Context { rings, timers, ready, network, .. } = &mut self.cx;
-        let input = Input { timers, ready, network, now, slot: 0, interface: 0 };
-        let (mut dispatch, mut most) = (Dispatch { sockets: &mut self.sockets, input, waiting }, 0);
+        let mut most = 0;
         for (slot, ring) in rings.iter() {
-            (dispatch.input.slot, dispatch.input.interface) = (slot, ring.link().index);
-            let mut taken = 0;
-            while taken < BATCH && dispatch.take_frame(ring) {
-                taken += 1;
-                if dispatch.waiting.as_ref().is_some_and(|waiting| waiting.is_served) {
-                    break;
-                }
+            if !ring.is_empty() {
+                let input =
+                    Input { timers, ready, network, now, slot, interface: ring.link().index };
+                let (sockets, waiting) = (&mut self.sockets, waiting.as_deref_mut());
+                most = most.max(Dispatch { sockets, input, waiting }.take_frames(ring));
             }
-            most = most.max(taken);
         }
         self.sort_staged(None);
         most

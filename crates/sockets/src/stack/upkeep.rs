@@ -38,7 +38,7 @@ impl Stack {
             self.cx.rings.iter().map(|(slot, it)| (slot, it.counters().rx_packets.get()));
         let (before, now): (SmallVec<[_; 4]>, _) = (received.collect(), self.cx.clock.now());
         let arrived = self.take_all(now, None);
-        self.service_polled = true;
+        self.polls.by_service = true;
         for (slot, before) in before {
             if let Some(counters) = self.cx.rings.ring(slot).map(|ring| ring.counters()) {
                 counters

@@ -68,15 +68,8 @@ impl Protocol for Datagram {
         // The kernel may have merged several datagrams of this size.
         let size =
             Some(packet.frame.segment_size.into()).filter(|it| (1..payload.len()).contains(it));
-        if S::IS_QUEUE {
-            self.note_slot(input.slot);
-            match size {
-                None => self.queue_datagram(socket, packet, payload, input),
-                Some(size) => payload
-                    .chunks(size)
-                    .for_each(|it| self.queue_datagram(socket, packet, it, input)),
-            }
-            return Fate::Consume;
+        if S::MAY_QUEUE {
+            self.recent_slot = input.slot;
         }
         // It skips the queue if nothing can be ahead of it, on either path, and its bytes say all.
         if sink.room().is_some_and(|room| payload.len() <= room)
@@ -93,7 +86,14 @@ impl Protocol for Datagram {
                 || Some(Name { ip: packet.source(), scope, port: packet.source_port(), family }),
             );
         }
-        Fate::Leave
+        match size {
+            _ if !S::MAY_QUEUE => return Fate::Leave,
+            None => self.queue_datagram(socket, packet, payload, input),
+            Some(size) => {
+                payload.chunks(size).for_each(|it| self.queue_datagram(socket, packet, it, input))
+            }
+        }
+        Fate::Consume
     }
 }
 
@@ -102,11 +102,6 @@ impl Datagram {
     #[inline(always)]
     pub(crate) fn recent_slot(&self) -> usize {
         self.recent_slot
-    }
-
-    #[inline(always)]
-    pub(crate) fn note_slot(&mut self, slot: usize) {
-        self.recent_slot = slot;
     }
 
     #[inline(always)]

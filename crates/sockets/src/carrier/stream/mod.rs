@@ -53,12 +53,12 @@ impl Protocol for Connection {
         sink: &mut S,
         input: &mut Input<'_>,
     ) -> Fate {
-        if S::IS_QUEUE {
-            let gained = self.queue_segment(socket.id(), packet, input);
+        if S::MAY_QUEUE {
+            let gained = self.take_segment(socket.id(), packet, sink, input);
             socket.notify(gained, input.ready);
             return Fate::Consume;
         }
-        // Only a segment that header prediction accepts skips the queue. It cannot owe a writer an event.
+        // A segment that header prediction accepts cannot owe a writer an event.
         if let Some(room) = sink.room()
             && !self.wants_space
             && self.departure.is_none()
@@ -95,9 +95,15 @@ impl Connection {
         (if self.engine.read_ready() { READABLE } else { 0 }) | if writable { WRITABLE } else { 0 }
     }
 
-    /// Takes any segment into the receive ring, and returns the events that the socket gains.
+    /// Takes any segment, into `sink` or else the receive ring. Returns the events that the socket gains.
     #[inline(always)]
-    fn queue_segment(&mut self, id: SocketId, packet: &Packet<'_>, input: &mut Input<'_>) -> u32 {
+    fn take_segment(
+        &mut self,
+        id: SocketId,
+        packet: &Packet<'_>,
+        sink: &mut impl Sink,
+        input: &mut Input<'_>,
+    ) -> u32 {
         if self.departure.is_some() {
             self.keep_for_kernel(packet);
             return 0;
@@ -106,10 +112,24 @@ impl Connection {
             self.upkeep.count_malformed();
             return 0;
         };
-        let (read, stream) = (self.engine.read_seq(), &mut self.stream);
-        let outcome = self
-            .engine
-            .handle_segment(input.now, &segment, |seq, bytes, _| store(stream, read, seq, bytes));
+        let (read, stream, mut taken) = (self.engine.read_seq(), &mut self.stream, 0);
+        let outcome = self.engine.handle_segment(
+            input.now,
+            &segment,
+            #[inline(always)]
+            |seq, bytes, _| {
+                if seq != read || sink.room().is_none_or(|room| room < bytes.len()) {
+                    return store(stream, read, seq, bytes);
+                }
+                sink.take(bytes, || None);
+                taken = bytes.len();
+                stream.publish_read(seq + taken as u32);
+                true
+            },
+        );
+        if taken != 0 {
+            self.engine.consumed(taken);
+        }
         if outcome.hand_back == Some(HandBack::Urgent) {
             self.depart(id, Reason::UrgentData, Ending::Nothing, input.timers);
             self.keep_for_kernel(packet);

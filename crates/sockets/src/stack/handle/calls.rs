@@ -16,7 +16,9 @@ use super::SocketHandle;
 use crate::carrier::stream::Source;
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
 use crate::socket::Socket;
+use crate::stack::Stack;
 use crate::stack::poll::Waiting;
+use crate::stack::table::Entry;
 use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
 
 /// How long the other rings may wait while one socket's frames keep coming, in microseconds.
@@ -34,6 +36,11 @@ pub(crate) trait Reader: Sink {
     fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool;
 
     fn keep(&mut self, _buffer: Kept, _socket: &mut Socket) {}
+
+    /// As [`Transfer::on_copy`], except that the changes are kept.
+    fn through_copy(&mut self, work: impl FnOnce(&mut Self) -> Polled) -> Polled {
+        work(self)
+    }
 }
 
 /// Takes a ring's next frame only if it can go straight to one socket's reader.
@@ -74,7 +81,18 @@ fn receive_next<R: Reader>(
         return Polled::Left;
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
-    ring.receive(&mut Predicted { carrier, socket, reader, input })
+    if ring.is_inlined() {
+        return ring.receive(&mut Predicted { carrier, socket, reader, input });
+    }
+    reader.through_copy(|reader| {
+        receive_out_of_line(ring, Predicted { carrier, socket, reader, input })
+    })
+}
+
+/// With the other devices' copy inlined too, the fast path would be too big to inline as a whole.
+#[inline(never)]
+fn receive_out_of_line(ring: &mut Ring, mut receiver: impl Receiver) -> Polled {
+    ring.receive(&mut receiver)
 }
 
 impl SocketHandle<'_> {
@@ -157,13 +175,13 @@ impl SocketHandle<'_> {
                 && is_sole_ring
                 && !cx.timers.is_due(now)
                 && !cx.network.has_events();
-            return is_idle.then(|| self.stack.note_poll(now)).map(|()| FastPath::Empty);
+            return is_idle.then(|| self.stack.polls.note(now)).map(|()| FastPath::Empty);
         }
         let len = reader.taken();
         socket.count(Direction::Receive, Ok(len));
         if is_sole_ring {
-            self.stack.note_poll(now);
-        } else if now - self.stack.polled_at >= OTHER_RINGS_INTERVAL {
+            self.stack.polls.note(now);
+        } else if self.stack.polls.age(now) >= OTHER_RINGS_INTERVAL {
             self.reborrow().poll_after(len);
         }
         // The devices' maintenance is left to a call that has no data.
@@ -209,6 +227,7 @@ impl SocketHandle<'_> {
                     self.stack.poll_for(Some(&mut Waiting {
                         id: self.id,
                         request,
+                        is_stream: true,
                         is_served: false,
                     }));
                 }
@@ -219,7 +238,8 @@ impl SocketHandle<'_> {
             }
             Some(Carrier::Datagram(datagram)) => {
                 if !datagram.has_queued() || self.stack.cx.network.has_events() {
-                    let mut waiting = Waiting { id: self.id, request, is_served: false };
+                    let mut waiting =
+                        Waiting { id: self.id, request, is_stream: false, is_served: false };
                     self.stack.poll_for(Some(&mut waiting));
                     if let (true, Some(socket)) = (waiting.is_served, self.get()) {
                         return socket.done(Direction::Receive, Ok(request.transferred()));
@@ -376,8 +396,8 @@ impl SocketHandle<'_> {
         request: &SendRequest<'_>,
         doorbell: Doorbell,
     ) -> Option<usize> {
-        let (polled_at, poll_interval) = (self.stack.polled_at, self.stack.send_poll_interval);
-        let (carrier, socket, cx) = self.parts()?;
+        let Stack { sockets, cx, polls, send_poll_interval, .. } = self.stack;
+        let Entry { carrier, socket, .. } = sockets.get_mut(self.id)?;
         match carrier {
             Carrier::Datagram(datagram) if !cx.network.has_events() => {
                 let len = datagram.send_predicted(request, doorbell, &mut cx.rings)?;
@@ -389,21 +409,14 @@ impl SocketHandle<'_> {
                 let is_sole_ring = cx.rings.len() == 1;
                 let ring = cx.rings.ring(connection.slot())?;
                 // A reset may be waiting, which this call would have to report.
-                let is_poll_due = now - polled_at >= poll_interval;
-                if is_poll_due
-                    && !(is_sole_ring
-                        && !cx.network.has_events()
-                        && !cx.timers.is_pressing(now)
-                        && ring.is_empty())
-                {
-                    return None;
+                if polls.age(now) >= *send_poll_interval {
+                    let is_idle =
+                        is_sole_ring && !cx.network.has_events() && !cx.timers.is_pressing(now);
+                    (is_idle && ring.is_empty()).then(|| polls.note(now))?;
                 }
                 let (len, needs_scheduling) =
                     (request.len(), connection.write_predicted(payload, now, ring)?);
                 socket.count(Direction::Send, Ok(len));
-                if is_poll_due {
-                    self.stack.note_poll(now);
-                }
                 if needs_scheduling {
                     self.reborrow().schedule_after(len);
                 }
@@ -446,7 +459,7 @@ impl SocketHandle<'_> {
     #[inline(always)]
     pub(crate) fn write_stream(&mut self, source: &mut impl Source) -> Progress {
         let mut polled =
-            self.stack.cx.clock.now() - self.stack.polled_at >= self.stack.send_poll_interval;
+            self.stack.polls.age(self.stack.cx.clock.now()) >= self.stack.send_poll_interval;
         if polled {
             self.stack.poll();
         }

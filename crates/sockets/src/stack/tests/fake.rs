@@ -211,7 +211,6 @@ struct MemoryDevice {
 impl Device for MemoryDevice {
     fn capabilities(&self) -> Capabilities { Capabilities { mtu: 1500, ..Capabilities::default() } }
     fn flush(&mut self) { self.fake.world().doorbells += 1 }
-    fn has_more(&self) -> bool { !self.fake.world().arriving.is_empty() }
     fn consume(&mut self) { self.next = None }
     fn arm(&mut self) -> bool { self.peek().is_none() }
     fn wake_fd(&self) -> BorrowedFd<'_> { self.fake.announcements.as_fd() }
