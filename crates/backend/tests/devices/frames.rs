@@ -78,7 +78,7 @@ impl Talk {
     pub(crate) fn frame<'a>(self, headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
         let len = payload.len();
         let (first, second) = payload.split_at(if len % 3 == 1 { len / 2 } else { len });
-        let Self { protocol } = self;
+        let Self { protocol, .. } = self;
         let payload = [first, second].into();
         Frame { headers, payload, protocol, key: None, segment_size: 0, dummy: false }
     }
