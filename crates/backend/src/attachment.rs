@@ -3,12 +3,12 @@
 use shunt_netlink::{BondMode, Link, LinkKind, Netlink};
 use shunt_qp_mgr::OpenError::{Links, NoCard};
 use shunt_qp_mgr::{Attachment, Failover, RdmaDevice};
-use shunt_settings::Settings;
+use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::{Port, Sysfs};
 
 use crate::bond::Bond;
 use crate::error::Cause;
-use crate::{AnyDevice, Backend, DeviceKind};
+use crate::{AnyDevice, Backend};
 
 /// The ports that carry an interface's frames.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,15 +69,14 @@ impl Attachments {
         let open = |port| -> Result<_, Cause> {
             Ok(match RdmaDevice::open(port, settings)? {
                 RdmaDevice::Mlx5(device) => Backend(AnyDevice::Mlx5(device)),
-                RdmaDevice::Verbs(device) => Backend::new(DeviceKind::Verbs, device),
+                RdmaDevice::Verbs(device) => Backend::new(DeviceChoice::Verbs, device),
             })
         };
         match self {
             Self::One(port) => open(port),
             Self::Spread { bond, is_lacp, members } => {
                 let devices = members.iter().map(|(index, port)| Ok((*index, open(port)?)));
-                let bond = Bond::new(*bond, *is_lacp, devices.collect::<Result<_, Cause>>()?)?;
-                Ok(Backend::new(bond.kind(), bond))
+                Bond::join(*bond, *is_lacp, devices.collect::<Result<_, Cause>>()?)
             }
         }
     }

@@ -16,8 +16,8 @@ use shunt_sys::{Errno, HiddenFd};
 use shunt_verbs::TICK_BITS;
 use slab::Slab;
 
+use crate::Backend;
 use crate::error::Cause;
-use crate::{Backend, DeviceKind};
 
 /// The most frames that one call drops from a member, so that a flood cannot hold it up.
 const MOST_DROPS: usize = 256;
@@ -55,12 +55,12 @@ pub(crate) struct Bond {
 }
 
 impl Bond {
-    /// `devices` has each member's interface index and device.
-    pub(crate) fn new(
+    /// Makes one device of `devices`, which has each member's interface index and device.
+    pub(crate) fn join(
         interface: u32,
         is_lacp: bool,
         mut devices: Vec<(u32, Backend)>,
-    ) -> Result<Self, Cause> {
+    ) -> Result<Backend, Cause> {
         devices.sort_by_key(|&(interface, _)| interface);
         let wake = wake::any_of(devices.iter().map(|(_, device)| device.wake_fd()));
         let member = |(interface, device)| Member { interface, device, carries: false };
@@ -81,12 +81,8 @@ impl Bond {
         };
         match bond.maintain(true) {
             Health::Failed => Err(Cause::BondChanged),
-            Health::Up | Health::Down => Ok(bond),
+            Health::Up | Health::Down => Ok(Backend::new(bond.members[0].device.kind(), bond)),
         }
-    }
-
-    pub(crate) fn kind(&self) -> DeviceKind {
-        self.members[0].device.kind()
     }
 
     fn devices(&mut self) -> impl Iterator<Item = &mut Backend> {

@@ -32,6 +32,7 @@ use shunt_device::{
 use shunt_netlink::Mac;
 pub use shunt_qp_mgr::IpoibPeer;
 use shunt_qp_mgr::{Direct, QueuePair, RdmaControl, Verbs};
+use shunt_settings::DeviceChoice;
 use shunt_sys::keeping_errno;
 
 pub use self::error::OpenError;
@@ -44,48 +45,20 @@ pub struct Backend(AnyDevice);
 #[repr(u8)]
 enum AnyDevice {
     Mlx5(QueuePair<RdmaControl, Direct>),
-    Other(DeviceKind, Box<dyn Device>),
-}
-
-/// Which device a [`Backend`] is. A bond is of its members' kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceKind {
-    /// ConnectX queues, driven directly.
-    Mlx5,
-    /// An RDMA NIC, through libibverbs.
-    Verbs,
-    /// An AF_PACKET ring.
-    Packet,
-    /// An AF_XDP socket.
-    Xdp,
-    /// The mlx5 path on a software ConnectX.
-    Model,
-}
-
-impl DeviceKind {
-    /// Its name in `SHUNT_DEVICE`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Mlx5 => "mlx5",
-            Self::Verbs => "verbs",
-            Self::Packet => "packet",
-            Self::Xdp => "xdp",
-            Self::Model => "model",
-        }
-    }
+    Other(DeviceChoice, Box<dyn Device>),
 }
 
 impl Backend {
     /// Wraps any device, which is reported as one of `kind`.
-    pub fn new(kind: DeviceKind, device: impl Device) -> Self {
+    pub fn new(kind: DeviceChoice, device: impl Device) -> Self {
         Self(AnyDevice::Other(kind, Box::new(device)))
     }
 
-    /// Which device this is.
+    /// Which device this is, so never `Auto`. A bond is of its members' kind.
     #[inline(always)]
-    pub fn kind(&self) -> DeviceKind {
+    pub fn kind(&self) -> DeviceChoice {
         match self.0 {
-            AnyDevice::Mlx5(_) => DeviceKind::Mlx5,
+            AnyDevice::Mlx5(_) => DeviceChoice::Mlx5,
             AnyDevice::Other(kind, _) => kind,
         }
     }

@@ -18,11 +18,11 @@ use shunt_qp_mgr::{
     Buffers, Control, Direct, DirectMemory, Features, Link, Notice, OpenError, Plan, QueuePair,
     ReceiveMemory, SendMemory,
 };
-use shunt_settings::Settings;
+use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::State;
 
+use crate::Backend;
 use crate::error::Cause;
-use crate::{Backend, DeviceKind};
 
 const CQE_SIZE: u32 = 64;
 /// The blocks that libmlx5 allots to each send at the default inline limit.
@@ -88,7 +88,7 @@ pub(crate) fn open(mut card: Card, settings: &Settings) -> Result<Backend, Cause
     let link_up = card.link_up();
     let control = ModelControl { card, queue_pair: queues.number };
     let queue_pair = QueuePair::start(control, parts, &plan, Link::Ethernet, link_up)?;
-    Ok(Backend::new(DeviceKind::Model, ModelDevice { queue_pair, retries: 0 }))
+    Ok(Backend::new(DeviceChoice::Model, ModelDevice { queue_pair, retries: 0 }))
 }
 
 fn completion_memory(layout: CqLayout) -> CompletionMemory {
@@ -144,7 +144,7 @@ impl Device for ModelDevice {
     }
 
     fn peek(&mut self) -> Option<Received<'_>> {
-        if !self.queue_pair.has_received() {
+        if self.queue_pair.is_empty() {
             self.card().before_poll();
         }
         let ticks = self.queue_pair.peek()?.hardware_time;
@@ -157,7 +157,7 @@ impl Device for ModelDevice {
     }
 
     fn arm(&mut self) -> bool {
-        self.queue_pair.arm() && self.card().before_sleep() && !self.queue_pair.has_received()
+        self.queue_pair.arm() && self.card().before_sleep() && self.queue_pair.is_empty()
     }
 
     /// Reading the model's events takes no system call, so the queue pair is always thorough.

@@ -7,7 +7,10 @@ use shunt_settings::{DeviceChoice, Settings};
 
 use crate::attachment::Attachments;
 use crate::error::Cause;
-use crate::{Backend, DeviceKind, OpenError, depth, model};
+use crate::{Backend, OpenError, depth, model};
+
+/// A device, and why it is `packet` if another was wanted.
+type Chosen = (Backend, Option<String>);
 
 impl Backend {
     /// Whether [`open`](Self::open) is worth trying. It loads nothing and opens no device.
@@ -36,10 +39,8 @@ impl Backend {
         link: &Link,
         settings: &Settings,
         backlog: usize,
-    ) -> Result<(Self, Option<String>), OpenError> {
-        let mut fallback = None;
-        choose(link, settings, backlog, &mut fallback)
-            .map(|device| (device, fallback))
+    ) -> Result<Chosen, OpenError> {
+        choose(link, settings, backlog)
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
     }
 
@@ -71,40 +72,32 @@ fn check(link: &Link, settings: &Settings) -> Result<(), Cause> {
     if finds_cards || is_named(link, settings) { Ok(()) } else { Err(Cause::NotNamed) }
 }
 
-fn choose(
-    link: &Link,
-    settings: &Settings,
-    backlog: usize,
-    fallback: &mut Option<String>,
-) -> Result<Backend, Cause> {
+fn choose(link: &Link, settings: &Settings, backlog: usize) -> Result<Chosen, Cause> {
     check(link, settings)?;
-    let card = || depth::open_card(link, settings, backlog);
     let netdev = netdev_config(link, settings);
-    let packet = || Ok(Backend::new(DeviceKind::Packet, PacketDevice::open(&netdev)?));
-    let mut fall_back = |cause: Cause| {
-        tracing::warn!("{}: trying the packet device, because: {cause}", link.name);
-        *fallback = Some(cause.to_string());
-        packet()
-    };
-    match settings.device {
-        DeviceChoice::Auto if is_named(link, settings) && link.kind != LinkKind::Infiniband => {
-            card().or_else(|cause| {
-                if matches!(cause, Cause::Card(shunt_qp_mgr::OpenError::NoCard)) {
-                    packet()
-                } else {
-                    fall_back(cause)
-                }
-            })
+    let packet = || PacketDevice::open(&netdev).map(|it| Backend::new(DeviceChoice::Packet, it));
+    let wanted = match settings.device {
+        DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
+            depth::open_card(link, settings, backlog)
         }
-        DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => card(),
-        DeviceChoice::Packet => packet(),
+        DeviceChoice::Packet => Ok(packet()?),
         DeviceChoice::Xdp => XdpDevice::open(&netdev)
-            .map(|device| Backend::new(DeviceKind::Xdp, device))
-            .or_else(|cause| fall_back(cause.into())),
+            .map(|it| Backend::new(DeviceChoice::Xdp, it))
+            .map_err(Into::into),
         DeviceChoice::Model => {
             let port = InterfacePort::open(&netdev, settings.model_cable.as_deref())?;
             model::open(Card::new(Default::default(), port)?, settings)
         }
+    };
+    let is_named_ethernet = is_named(link, settings) && link.kind != LinkKind::Infiniband;
+    let takes_any = settings.device == DeviceChoice::Auto && is_named_ethernet;
+    match wanted {
+        Err(Cause::Card(shunt_qp_mgr::OpenError::NoCard)) if takes_any => Ok((packet()?, None)),
+        Err(cause) if takes_any || settings.device == DeviceChoice::Xdp => {
+            tracing::warn!("{}: trying the packet device, because: {cause}", link.name);
+            Ok((packet()?, Some(cause.to_string())))
+        }
+        wanted => Ok((wanted?, None)),
     }
 }
 

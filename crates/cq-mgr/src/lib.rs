@@ -12,7 +12,7 @@ mod receiver;
 mod tests;
 mod verbs;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 pub use direct::{CompletionMemory, CompletionQueue};
 pub use reaper::Reaper;
@@ -49,19 +49,12 @@ pub struct Completion {
 }
 
 /// Why a work request failed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 enum Failure {
+    #[error("{0}")]
     Direct(Syndrome),
+    #[error("status {status}, vendor {vendor}")]
     Verbs { status: u32, vendor: u32 },
-}
-
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Direct(syndrome) => syndrome.fmt(f),
-            Self::Verbs { status, vendor } => write!(f, "status {status}, vendor {vendor}"),
-        }
-    }
 }
 
 /// What has been read from a completion queue.
@@ -71,6 +64,8 @@ pub struct Tally {
     pub completions: u64,
     /// The entries that reported an error.
     pub errors: u64,
+    /// The frames that were drained unread.
+    pub discarded: u64,
     /// The first error since the queue pair came up.
     pub fault: Option<String>,
 }

@@ -43,7 +43,6 @@ pub struct Receiver<C, Q> {
     /// Buffers are posted when the card has fewer than this. It is 0 while the queue is closed.
     refill_below: u32,
     was_full: bool,
-    discarded: u64,
     tally: Tally,
 }
 
@@ -68,7 +67,6 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
             batch,
             refill_below: 0,
             was_full: false,
-            discarded: 0,
             tally: Tally::default(),
         }
     }
@@ -175,7 +173,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         while self.has_completion() {
             if self.peek(|| ()).is_some() {
                 self.consume();
-                self.discarded += 1;
+                self.tally.discarded += 1;
             }
         }
         self.completions.release();
@@ -191,11 +189,6 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     /// What it has read so far.
     pub fn tally(&self) -> &Tally {
         &self.tally
-    }
-
-    /// How many frames [`drain`](Self::drain) has discarded.
-    pub fn discarded(&self) -> u64 {
-        self.discarded
     }
 
     /// How many buffers are waiting to be posted.

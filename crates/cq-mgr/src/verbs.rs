@@ -16,8 +16,6 @@ pub struct VerbsCompletions {
     entries: [ibv_wc; BATCH],
     ticks: [u64; BATCH],
     unread: Range<usize>,
-    /// Whether the last look polled the queue and emptied it.
-    is_drained: bool,
     /// The entries read since a poll last emptied the queue, and the most that there have been.
     backlog: u32,
     longest_backlog: u32,
@@ -27,28 +25,19 @@ impl VerbsCompletions {
     /// Takes over a queue that nothing else polls.
     pub fn new(queue: Arc<CompletionQueue>) -> Self {
         let (entries, ticks) = Default::default();
-        Self {
-            queue,
-            entries,
-            ticks,
-            unread: 0..0,
-            is_drained: false,
-            backlog: 0,
-            longest_backlog: 0,
-        }
+        Self { queue, entries, ticks, unread: 0..0, backlog: 0, longest_backlog: 0 }
     }
 }
 
 impl Completions for VerbsCompletions {
     #[inline]
     fn front(&mut self) -> Result<Option<Completion>> {
-        self.is_drained = false;
         if self.unread.is_empty() {
             let count = self.queue.poll_stamped(&mut self.entries, &mut self.ticks)?.min(BATCH);
-            (self.unread, self.is_drained) = (0..count, count < BATCH);
+            self.unread = 0..count;
             let backlog = self.backlog.saturating_add(count as u32);
             self.longest_backlog = self.longest_backlog.max(backlog);
-            self.backlog = if self.is_drained { 0 } else { backlog };
+            self.backlog = if count < BATCH { 0 } else { backlog };
         }
         Ok(self.unread.clone().next().map(|index| {
             let ibv_wc { wr_id, status, vendor_err: vendor, byte_len, wc_flags, .. } =

@@ -41,10 +41,8 @@ impl Spares {
         let pool = arena.pool(SPARES, own.size()).ok()?;
         let (MemoryKey(key), free) = (register(arena.memory())?, ArrayQueue::new(SPARES as usize));
         for index in 0..SPARES {
-            free.force_push(Buffer {
-                address: pool.buffer(index).as_ptr().expose_provenance(),
-                key,
-            });
+            let address = pool.buffer(index).as_ptr().expose_provenance();
+            free.force_push(Buffer { address, key });
         }
         Some(Self(Arc::new(Shared { free, _memory: [own.mapping(), pool.mapping()] })))
     }

@@ -25,13 +25,8 @@ impl From<&FlowKey> for Key {
     fn from(flow: &FlowKey) -> Self {
         let (remote, remote_port) =
             flow.remote.map_or_else(Default::default, |(ip, port)| (ip.into(), port));
-        Self {
-            local: flow.local.0.into(),
-            remote,
-            local_port: flow.local.1,
-            remote_port,
-            protocol: flow.protocol,
-        }
+        let (local, local_port) = flow.local;
+        Self { local: local.into(), remote, local_port, remote_port, protocol: flow.protocol }
     }
 }
 
@@ -135,16 +130,12 @@ impl Flows {
                 sole_owner: NOBODY,
                 signature: Signature::of(flow),
             };
-            match self.free.pop() {
-                Some(index) => {
-                    self.entries[index as usize] = entry;
-                    index
-                }
-                None => {
-                    self.entries.push(entry);
-                    self.entries.len() as u32 - 1
-                }
-            }
+            let Some(index) = self.free.pop() else {
+                self.entries.push(entry);
+                return self.entries.len() as u32 - 1;
+            };
+            self.entries[index as usize] = entry;
+            index
         });
         self.entries[index as usize].change_owners(|owners| owners.push(owner));
         index + 1

@@ -57,11 +57,7 @@ impl Headers {
             [IpAddr::V4(from), IpAddr::V4(to)] => {
                 (ETHERTYPE_IPV4, ipv4_header(envelope, from, to), TransportStart::Ipv4)
             }
-            [from, to] => (
-                ETHERTYPE_IPV6,
-                ipv6_header(envelope, from.into(), to.into()),
-                TransportStart::Ipv6,
-            ),
+            [from, to] => (ETHERTYPE_IPV6, ipv6_header(envelope, from, to), TransportStart::Ipv6),
         };
         let ports = ends.map(|end| end.port().to_be_bytes());
         let fields = [&destination[..], &source, &ethertype, &ip, ports.as_flattened()].concat();
@@ -164,11 +160,11 @@ fn ipv4_header(envelope: &Envelope, from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
 }
 
 /// With no length yet.
-fn ipv6_header(envelope: &Envelope, from: Ip, to: Ip) -> Vec<u8> {
+fn ipv6_header(envelope: &Envelope, from: IpAddr, to: IpAddr) -> Vec<u8> {
     const VERSION: u32 = 6 << 28;
     const FLOW_LABEL_MASK: u32 = 0xf_ffff;
     let first =
         VERSION | u32::from(envelope.traffic_class) << 20 | envelope.flow_label & FLOW_LABEL_MASK;
     let second = [0, 0, envelope.protocol as u8, envelope.hop_limit];
-    [&first.to_be_bytes()[..], &second, &from.octets(), &to.octets()].concat()
+    [&first.to_be_bytes()[..], &second, &Ip::from(from).octets(), &Ip::from(to).octets()].concat()
 }

@@ -3,13 +3,12 @@
 mod options;
 
 use shunt_device::checksum::{self, IPV6_EXTENSIONS};
-use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Protocol, Received};
+use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Protocol, Received, VLAN_TYPE};
 
 use crate::Ip;
 
 pub(crate) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub(crate) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
-const ETHERTYPE_VLAN: [u8; 2] = [0x81, 0x00];
 const IPV6_FRAGMENT: u8 = 44;
 /// The length of a UDP header.
 pub const UDP_HEADER_LEN: usize = 8;
@@ -164,21 +163,16 @@ fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
 fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     const FRAGMENT_BITS: u16 = 0x3fff;
     let header = bytes.first_chunk::<20>().ok_or(Flaw::Malformed)?;
-    let ip = bytes
-        .get(..usize::from(u16::from_be_bytes([header[2], header[3]])))
-        .ok_or(Flaw::Malformed)?;
+    let len = usize::from(u16::from_be_bytes([header[2], header[3]]));
+    let ip = bytes.get(..len).ok_or(Flaw::Malformed)?;
     if header[0] != 0x45 && !options::ipv4_header_is_sound(ip) {
         return Err(Flaw::Malformed);
     }
     if u16::from_be_bytes([header[6], header[7]]) & FRAGMENT_BITS != 0 {
         return Err(Flaw::Fragment(ip));
     }
-    Ok(Network {
-        ip,
-        header_len: usize::from(header[0] & 0x0f) * 4,
-        protocol: header[9],
-        ipv6: false,
-    })
+    let header_len = usize::from(header[0] & 0x0f) * 4;
+    Ok(Network { ip, header_len, protocol: header[9], ipv6: false })
 }
 
 #[inline(never)]
@@ -186,8 +180,8 @@ fn other_network(ethertype: [u8; 2], bytes: &[u8]) -> Result<Network<'_>, Flaw<'
     match (ethertype, bytes) {
         (ETHERTYPE_IPV6, _) => ipv6(bytes),
         // A device strips its own VLAN's tag, so this one can only carry a priority.
-        (ETHERTYPE_VLAN, [_, _, 0x08, 0x00, inner @ ..]) => ipv4(inner),
-        (ETHERTYPE_VLAN, [_, _, 0x86, 0xdd, inner @ ..]) => ipv6(inner),
+        (VLAN_TYPE, [_, _, 0x08, 0x00, inner @ ..]) => ipv4(inner),
+        (VLAN_TYPE, [_, _, 0x86, 0xdd, inner @ ..]) => ipv6(inner),
         _ => Err(Flaw::Malformed),
     }
 }
@@ -195,13 +189,11 @@ fn other_network(ethertype: [u8; 2], bytes: &[u8]) -> Result<Network<'_>, Flaw<'
 #[inline]
 fn ipv6(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     const HEADER_LEN: usize = 40;
-    let header = bytes
-        .first_chunk::<HEADER_LEN>()
-        .filter(|header| header[0] >> 4 == 6)
-        .ok_or(Flaw::Malformed)?;
-    let ip = bytes
-        .get(..HEADER_LEN + usize::from(u16::from_be_bytes([header[4], header[5]])))
-        .ok_or(Flaw::Malformed)?;
+    let Some(header @ [0x60..0x70, ..]) = bytes.first_chunk::<HEADER_LEN>() else {
+        return Err(Flaw::Malformed);
+    };
+    let payload_len = usize::from(u16::from_be_bytes([header[4], header[5]]));
+    let ip = bytes.get(..HEADER_LEN + payload_len).ok_or(Flaw::Malformed)?;
     let (mut protocol, mut header_len) = (header[6], HEADER_LEN);
     if IPV6_EXTENSIONS.contains(&protocol) {
         (protocol, header_len) =

@@ -35,16 +35,9 @@ impl Ring {
         counters.interface.set(&link.name);
         counters.device.set(device.kind().name());
         let capture = publisher.capture();
-        let ring = Self {
-            device,
-            flows: Flows::default(),
-            groups: Groups::default(),
-            reassembly: Reassembly::default(),
-            link,
-            own_addresses: Vec::new(),
-            counters,
-            capture,
-        };
+        let (flows, groups, reassembly, own_addresses) = Default::default();
+        let ring =
+            Self { device, flows, groups, reassembly, link, own_addresses, counters, capture };
         ring.publish_counters();
         ring
     }
@@ -52,11 +45,6 @@ impl Ring {
     /// The interface, as it was when the device opened.
     pub fn link(&self) -> &Link {
         &self.link
-    }
-
-    /// Shows in `shunt stats` why the device is not the one that was wanted.
-    pub fn explain_fallback(&self, reason: &str) {
-        self.counters.fallback.set(reason);
     }
 
     /// Its published counters.
@@ -99,21 +87,18 @@ impl Ring {
     /// the group has exclusive ones is refused.
     pub fn steer(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> io::Result<()> {
         let is_multicast = flow.local.0.is_multicast();
-        let steered = match self.flows.delivery(flow) {
-            Some(_) if !is_multicast => return Err(io::ErrorKind::AlreadyExists.into()),
-            Some(delivery) => {
-                self.flows.add(flow, delivery, owner);
-                Ok(())
+        if let Some(delivery) = self.flows.delivery(flow) {
+            if !is_multicast {
+                return Err(io::ErrorKind::AlreadyExists.into());
             }
-            None if is_multicast => {
-                let delivery = self.groups.delivery_for(flow, delivery)?;
-                let tag = self.flows.add(flow, delivery, owner);
-                self.groups.add(&mut self.device, flow, delivery, tag)
-            }
-            None => {
-                let tag = self.flows.add(flow, delivery, owner);
-                self.device.steer(flow, delivery, tag)
-            }
+            self.flows.add(flow, delivery, owner);
+            return Ok(());
+        }
+        let delivery = self.groups.delivery_for(flow, delivery)?;
+        let tag = self.flows.add(flow, delivery, owner);
+        let steered = match is_multicast {
+            true => self.groups.add(&mut self.device, flow, delivery, tag),
+            false => self.device.steer(flow, delivery, tag),
         };
         steered.inspect_err(|_| self.flows.remove(flow, owner))
     }

@@ -143,11 +143,9 @@ impl Stacks {
             && let Some(id) = source.migrate(from.id, &mut target)
         {
             let place = Place { stack: to, id };
-            target
-                .socket(id)
-                .descriptors()
-                .iter()
-                .for_each(|&fd| self.descriptors.put_socket(fd, place));
+            for &fd in target.socket(id).descriptors().iter() {
+                self.descriptors.put_socket(fd, place);
+            }
         }
     }
 

@@ -10,7 +10,6 @@ use shunt_sockets::{
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
-use crate::adoption::Adopter;
 use crate::descriptors::Place;
 use crate::process::Process;
 use crate::stacks::Locked;
@@ -116,7 +115,7 @@ impl Process {
         }
         if socket.handle().is_unclaimed() || socket.handle().is_due(occasion) {
             drop(socket);
-            let adopted = Adopter::new(self, thread).adopt_if_due(fd, occasion);
+            let adopted = self.adopt_if_due(thread, fd, occasion);
             let Some(found) = self.stacks().lock(fd) else { return Outcome::Untracked };
             socket = found;
             if adopted || socket.handle().is_adopted() {
@@ -200,7 +199,7 @@ impl Process {
         thread: &Thread,
         fd: RawFd,
     ) -> Result<(), Option<Ticket>> {
-        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Receiving);
+        self.adopt_if_due(thread, fd, Occasion::Receiving);
         let mut socket = self.stacks().lock(fd).ok_or(None)?;
         if socket.handle().is_adopted() {
             Ok(())
@@ -211,10 +210,9 @@ impl Process {
 
     /// The kernel has finished the call that `ticket` was given for.
     pub fn leave_kernel(&'static self, thread: &Thread, ticket: Ticket, call: KernelCall) {
-        let fd = self
-            .stacks()
-            .get(ticket.place().0)
-            .and_then(|stack| stack.lock().socket(ticket.place().1).leave_kernel(ticket, call));
+        let (stack, id) = ticket.place();
+        let fd =
+            self.stacks().get(stack).and_then(|it| it.lock().socket(id).leave_kernel(ticket, call));
         if let (Some(fd), KernelCall::Connected { .. }) = (fd, call) {
             self.renamed(thread, fd);
         }

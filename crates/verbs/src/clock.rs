@@ -31,7 +31,7 @@ impl Reading {
 }
 
 /// The relation between a card's counter and the system's clock.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct CardClock {
     nominal_period: f64,
     /// Nanoseconds per tick, between the last two readings.
@@ -48,14 +48,7 @@ impl CardClock {
     pub fn new(rate: TickRate, read: impl FnMut() -> Option<Reading>) -> Self {
         let period = 1e6 / rate.kilohertz as f64;
         let unused_bits = rate.mask.leading_zeros().clamp(u64::BITS - TICK_BITS, u64::BITS - 1);
-        let clock = Self {
-            nominal_period: period,
-            period,
-            unused_bits,
-            first: None,
-            latest: None,
-            in_use: false,
-        };
+        let clock = Self { nominal_period: period, period, unused_bits, ..Self::default() };
         Self { first: clock.best_reading(read), ..clock }
     }
 

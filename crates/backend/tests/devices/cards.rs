@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::ptr::NonNull;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shunt_backend::{Backend, DeviceKind};
+use shunt_backend::Backend;
 use shunt_device::{
     Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Health, Pacing, Protocol, SendError,
 };
@@ -373,10 +373,10 @@ fn sizes_are_cut_to_what_the_card_allows() {
 #[test]
 fn a_card_without_offloads_gets_verbs_and_software_checksums() {
     Host::run(&[], |host| {
-        assert_eq!(host.open("near", DeviceChoice::Auto).unwrap().kind(), DeviceKind::Mlx5);
+        assert_eq!(host.open("near", DeviceChoice::Auto).unwrap().kind(), DeviceChoice::Mlx5);
         host.control("checksum=0 max_tso=0");
         let mut pair = host.pair(DeviceChoice::Auto);
-        assert_eq!(pair.near.kind(), DeviceKind::Verbs);
+        assert_eq!(pair.near.kind(), DeviceChoice::Verbs);
         assert_eq!(pair.near.capabilities().segmentation_limit, 0);
         pair.assert_carries();
         send(&mut pair.far, UDP, FAR, &[0; 64]);

@@ -1,6 +1,6 @@
 //! Which device an interface gets.
 
-use shunt_backend::{Backend, DeviceKind};
+use shunt_backend::Backend;
 use shunt_settings::{DeviceChoice, Settings};
 
 use crate::host::*;
@@ -10,7 +10,7 @@ fn naming(interface: &str, device: DeviceChoice) -> Settings {
 }
 
 /// Whether `near` is eligible, and its device or the message.
-fn outcome(settings: &Settings) -> (bool, Result<DeviceKind, String>) {
+fn outcome(settings: &Settings) -> (bool, Result<DeviceChoice, String>) {
     let opened = Backend::open(&link("near"), settings);
     let kind = opened.map(|device| device.kind()).map_err(|error| error.to_string());
     (Backend::eligible(&link("near"), settings), kind)
@@ -20,10 +20,10 @@ fn outcome(settings: &Settings) -> (bool, Result<DeviceKind, String>) {
 fn an_interface_without_a_card_is_touched_only_if_it_is_named() {
     make_wire();
     for (device, kind) in [
-        (DeviceChoice::Auto, DeviceKind::Packet),
-        (DeviceChoice::Packet, DeviceKind::Packet),
-        (DeviceChoice::Xdp, DeviceKind::Xdp),
-        (DeviceChoice::Model, DeviceKind::Model),
+        (DeviceChoice::Auto, DeviceChoice::Packet),
+        (DeviceChoice::Packet, DeviceChoice::Packet),
+        (DeviceChoice::Xdp, DeviceChoice::Xdp),
+        (DeviceChoice::Model, DeviceChoice::Model),
     ] {
         assert_eq!(outcome(&naming("near", device)), (true, Ok(kind)));
         for unnamed in [settings(device), naming("far", device)] {
@@ -44,12 +44,12 @@ fn an_interface_with_a_card_needs_no_name_and_falls_back_only_with_one() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert!(!maps.contains("libibverbs"), "rdma-core is loaded only to open a card");
 
-        assert_eq!(outcome(&settings(DeviceChoice::Auto)), (true, Ok(DeviceKind::Mlx5)));
-        assert_eq!(outcome(&settings(DeviceChoice::Verbs)), (true, Ok(DeviceKind::Verbs)));
+        assert_eq!(outcome(&settings(DeviceChoice::Auto)), (true, Ok(DeviceChoice::Mlx5)));
+        assert_eq!(outcome(&settings(DeviceChoice::Verbs)), (true, Ok(DeviceChoice::Verbs)));
         assert!(!outcome(&naming("far", DeviceChoice::Auto)).0);
 
         host.control("raw_packet=0");
         assert!(outcome(&settings(DeviceChoice::Auto)).1.is_err());
-        assert_eq!(outcome(&naming("near", DeviceChoice::Auto)).1, Ok(DeviceKind::Packet));
+        assert_eq!(outcome(&naming("near", DeviceChoice::Auto)).1, Ok(DeviceChoice::Packet));
     });
 }

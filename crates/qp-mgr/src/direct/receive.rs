@@ -50,17 +50,17 @@ impl ReceiveQueue {
         memory: ReceiveMemory,
         mut buffer: impl FnMut(u32) -> DataSegment,
     ) -> Result<Self, BadGeometry> {
-        if !memory.entries.is_power_of_two() || memory.entries > LARGEST_QUEUE {
+        let (ring, entries, stride) = (memory.ring, memory.entries, memory.stride as usize);
+        if !entries.is_power_of_two() || entries > LARGEST_QUEUE {
             return Err(BadGeometry("receive queue size"));
         }
-        let stride = memory.stride as usize;
         if !stride.is_power_of_two() || stride < SEGMENT {
             return Err(BadGeometry("receive descriptor size"));
         }
-        for slot in 0..memory.entries {
+        for slot in 0..entries {
             // SAFETY: the slot is in the ring, and holds two segments if it is longer than one.
             unsafe {
-                let wqe = memory.ring.add(slot as usize * stride).cast::<DataSegment>();
+                let wqe = ring.add(slot as usize * stride).cast::<DataSegment>();
                 wqe.write(buffer(slot));
                 if stride > SEGMENT {
                     wqe.add(1).write(DataSegment::END);
@@ -69,14 +69,7 @@ impl ReceiveQueue {
         }
         // SAFETY: the caller vouches for the record.
         let record = unsafe { Record::new(memory.record, Record::RECEIVE) };
-        Ok(Self {
-            ring: memory.ring,
-            stride,
-            entries: memory.entries,
-            posted: 0,
-            completed: 0,
-            record,
-        })
+        Ok(Self { ring, stride, entries, posted: 0, completed: 0, record })
     }
 
     /// Gives the card every slot that it does not have; their buffers must be out of use.

@@ -184,7 +184,8 @@ impl SendQueue {
         if body_len > LONGEST_BODY || blocks_for(body_len) >= self.usable_blocks {
             return Err(PostError::BadSize);
         }
-        let (blocks, free) = (blocks_for(body_len), self.usable_blocks - self.outstanding());
+        let blocks = blocks_for(body_len);
+        let free = self.usable_blocks - self.head.wrapping_sub(self.tail);
         if blocks >= free {
             return Err(PostError::Full);
         }
@@ -401,10 +402,6 @@ impl SendQueue {
             place.cast::<ControlSegment>().as_mut().place(first as u16, segments_for(body_len));
             NonNull::slice_from_raw_parts(place.add(SEGMENT), body_len).as_mut()
         });
-    }
-
-    fn outstanding(&self) -> u32 {
-        self.head.wrapping_sub(self.tail)
     }
 
     /// Accounts for a signalled WQE that is about to begin.

@@ -54,16 +54,15 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         link_up: bool,
     ) -> io::Result<Self> {
         let Parts { path, sent, slots, received, buffers: Buffers { send, receive, key } } = parts;
-        let ipoib = matches!(link, Link::Ipoib(_));
+        let (batch, ipoib) = (plan.receive_batch(), matches!(link, Link::Ipoib(_)));
+        // SAFETY: the parts were made together, with a slot for each receive buffer.
+        let receiver = unsafe { Receiver::new(received, slots, receive, batch, ipoib) };
         let mut queue_pair = Self {
             rules: HashMap::new(),
             path,
             reaper: Reaper::new(sent),
             control,
-            // SAFETY: the parts were made together, with a slot for each receive buffer.
-            receiver: unsafe {
-                Receiver::new(received, slots, receive, plan.receive_batch(), ipoib)
-            },
+            receiver,
             out: Outbound { plan: *plan, link, buffers: send, key, is_paced: false, doorbells: 0 },
             gate: Gate::default(),
             status: Status::new(link_up),
@@ -86,11 +85,6 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
             Link::Ipoib(peers) => peers.add(peer),
             Link::Ethernet | Link::Vlan(_) => Err(io::ErrorKind::Unsupported.into()),
         }
-    }
-
-    /// Whether a receive has completed, well or badly.
-    pub fn has_received(&mut self) -> bool {
-        self.receiver.has_completion()
     }
 
     /// How many doorbells it has rung.
@@ -279,7 +273,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             error_completions: sent.errors + received.errors,
             doorbells: self.out.doorbells,
             send_full: self.send_full,
-            receive_drops: self.receiver.discarded() + self.control.receive_drops(),
+            receive_drops: received.discarded + self.control.receive_drops(),
             free_buffers: (self.out.buffers.free() + self.receiver.idle_buffers()).into(),
             total_buffers: (self.out.plan.sends + self.out.plan.receives).into(),
         }

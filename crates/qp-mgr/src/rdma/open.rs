@@ -53,15 +53,12 @@ impl RdmaDevice {
             choice => can_be_direct && choice != DeviceChoice::Verbs,
         };
         let clock = limits.clock.filter(|_| context.ticks().is_some());
+        let can_segment = status.ethernet && checksums;
         let features = Features {
             mtu: attachment.mtu as usize,
             port_mtu: attachment.port_mtu as usize,
             queue_depth: limits.queue_depth.min(limits.completions),
-            segmentation: if status.ethernet && checksums {
-                limits.segmentation as usize
-            } else {
-                0
-            },
+            segmentation: if can_segment { limits.segmentation as usize } else { 0 },
             pacing: status.ethernet && limits.pacing.is_some(),
             clock: clock.is_some(),
             node: attachment.port.node,
@@ -91,6 +88,7 @@ impl RdmaDevice {
         };
         let clock = clock.filter(|_| plan.features.clock);
         let clock = clock.map(|rate| CardClock::new(rate, || Reading::of(&context)));
+        let netlink = attachment.failover.map(|_| Netlink::open()).transpose();
         let control = RdmaControl {
             queue_pair: Arc::clone(&queue_pair),
             regions,
@@ -98,11 +96,7 @@ impl RdmaDevice {
             domain,
             context,
             attachment: attachment.clone(),
-            netlink: attachment
-                .failover
-                .map(|_| Netlink::open())
-                .transpose()
-                .map_err(OpenError::Links)?,
+            netlink: netlink.map_err(OpenError::Links)?,
             tags: direct && status.ethernet,
             rate_range: limits.pacing,
             lag_port: None,
@@ -170,13 +164,8 @@ fn fit_queue_pair(
         }
     };
     if sizes != asked {
-        tracing::warn!(
-            "the card refused {} sends of {} inline bytes; using {} of {}",
-            asked.sends,
-            asked.inline,
-            sizes.sends,
-            sizes.inline
-        );
+        let refused = format!("{} sends of {} inline bytes", asked.sends, asked.inline);
+        tracing::warn!("the card refused {refused}; using {} of {}", sizes.sends, sizes.inline);
     }
     plan.sends = sizes.sends;
     plan.inline_limit = plan.inline_limit.min(queue_pair.sizes().inline as usize);

@@ -63,14 +63,10 @@ impl Verbs {
         let [sent, received] = completions.map(VerbsCompletions::new);
         let slots = VerbsSlots::new(&queue_pair, &buffers);
         let (requests, pieces) = Default::default();
+        let batch = Batch { requests, pieces, bytes: [[0; LONGEST_INLINE]; BATCH], len: 0 };
         let path = Self {
             queue_pair,
-            batch: Box::new(Batch {
-                requests,
-                pieces,
-                bytes: [[0; LONGEST_INLINE]; BATCH],
-                len: 0,
-            }),
+            batch: Box::new(batch),
             sends: 0,
             signalled: 0,
             completed: 0,

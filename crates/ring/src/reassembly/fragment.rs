@@ -13,7 +13,7 @@ const UNIT: usize = 8;
 const UDP: u8 = Protocol::Udp as u8;
 
 /// What the fragments of one datagram have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Key {
     pub(super) identification: u32,
     pub(super) source: Ip,
@@ -95,16 +95,8 @@ impl<'a> Fragment<'a> {
             && (offset != 0 || payload.len() >= UDP_HEADER_LEN)
             && !key.source.is_v4();
         let ecn = ip[1] >> 4 & 3;
-        is_sound.then_some(Self {
-            key,
-            offset,
-            is_last,
-            payload,
-            ecn,
-            headers,
-            protocol_at,
-            protocol,
-        })
+        let fragment = Self { key, offset, is_last, payload, ecn, headers, protocol_at, protocol };
+        is_sound.then_some(fragment)
     }
 
     /// The Ethernet and IP headers of the datagram that this fragment starts, but for its length.

@@ -75,7 +75,7 @@ impl Reassembly {
 }
 
 /// What has arrived of one datagram.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Partial {
     key: Key,
     started: u64,
@@ -95,17 +95,7 @@ struct Partial {
 
 impl Partial {
     fn new(key: Key, started: u64) -> Self {
-        Self {
-            key,
-            started,
-            in_between: 0,
-            headers: Vec::new(),
-            payload: Vec::new(),
-            runs: Vec::new(),
-            arrived: 0,
-            has_last: false,
-            code_points: 0,
-        }
+        Self { key, started, ..Self::default() }
     }
 
     /// Notes that a fragment with `key` has arrived, and says whether this is still worth keeping.

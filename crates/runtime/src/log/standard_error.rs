@@ -4,13 +4,14 @@
 //! original, which would hold a pipe open, but remembers which file it was.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags, fcntl_getfl, fstat};
 use shunt_sockets::poll_now;
-use shunt_sys::Transient;
+use shunt_sys::{Transient, keeping_errno};
 
 const NONE: u64 = 0;
 const STDERR: BorrowedFd<'_> = rustix::stdio::stderr();
@@ -35,7 +36,7 @@ pub fn reopened() {
 pub fn replaced() {
     let is_file = fstat(STDERR).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
     let appends = fcntl_getfl(STDERR).is_ok_and(|it| it.contains(OFlags::WRONLY | OFlags::APPEND));
-    if is_file && appends || is_terminal(STDERR) {
+    if is_file && appends || keeping_errno(|| STDERR.is_terminal()) {
         reopened();
     }
 }
@@ -54,13 +55,6 @@ pub(super) fn write(line: &[u8]) {
     if is_accepted(fd) && !is_broken(fd) {
         let _ = super::write_within_limit(fd, line);
     }
-}
-
-fn is_terminal(fd: BorrowedFd<'_>) -> bool {
-    let mut modes = std::mem::MaybeUninit::<libc::termios>::uninit();
-    let arguments = [fd.as_raw_fd() as usize, libc::TCGETS as usize, modes.as_mut_ptr() as usize];
-    // SAFETY: the kernel's `termios` is no larger than libc's.
-    unsafe { shunt_sys::raw::syscall(libc::SYS_ioctl, arguments) }.is_ok()
 }
 
 /// Whether it is a pipe or a socket whose reader has gone. A write would raise `SIGPIPE`.

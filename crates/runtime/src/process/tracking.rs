@@ -13,7 +13,6 @@ use shunt_sys::{Errno, Result, hidden};
 
 use super::Process;
 use super::fork::Frozen;
-use crate::adoption::Adopter;
 use crate::descriptors::Place;
 use crate::inheritance::VFORK_TIMEOUT;
 use crate::status::{open_descriptors, thread_count};
@@ -42,7 +41,7 @@ impl Process {
         };
         if let Some((transport, origin)) = inheritance {
             self.track(fd, transport, origin);
-            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
+            self.adopt_if_due(thread, fd, Occasion::Named);
         }
     }
 
@@ -52,7 +51,7 @@ impl Process {
         if let Some(port) = port {
             self.stacks.each(|stack| stack.reconsider_port(port));
         }
-        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
+        self.adopt_if_due(thread, fd, Occasion::Named);
     }
 
     /// The program has just started. The sockets that it inherited are not tracked, unless their
@@ -108,7 +107,7 @@ impl Process {
         let set = self.descriptors.set(set_fd).inspect(|set| sets::claim(set, &self.stacks));
         let is_one_shot = event.is_some_and(|it| it.events & libc::EPOLLONESHOT as u32 != 0);
         if operation == libc::EPOLL_CTL_MOD && is_one_shot {
-            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Rearming);
+            self.adopt_if_due(thread, fd, Occasion::Rearming);
         }
         if let Some(mut socket) = self.stacks.lock(fd) {
             return socket.handle().change_interest(set, operation, fd, event, kernel);

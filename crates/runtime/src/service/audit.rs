@@ -20,27 +20,19 @@ fn share(count: u32, serial: u32) -> std::ops::Range<u32> {
     start..(start + len).min(count)
 }
 
-/// Counts the audits, so that each takes the next share.
-#[derive(Default)]
-pub(super) struct Audit(u32);
-
-impl Audit {
-    /// Called about ten times a second.
-    pub(super) fn run(&mut self, process: &'static Process) {
-        self.0 = self.0.wrapping_add(1);
-        let (host, descriptors) = (process.host(), process.descriptors());
-        let sets = share(descriptors.sets().count() as u32, self.0);
-        for set in descriptors.sets().skip(sets.start as usize).take(sets.len()) {
-            set.descriptors().into_iter().for_each(|fd| process.forget_if_stale(fd));
-        }
-        let stalled: Vec<_> =
-            process.stacks().iter().flat_map(|it| audit_stack(it, self.0)).collect();
-        if !stalled.is_empty() && host.census().may_sight_waiters() {
-            let sightings = host.census().sight_waiters();
-            for (stack, id) in stalled {
-                if stack.lock().socket(id).yield_to_waiter(&sightings) {
-                    host.census().note_unseen_waiter();
-                }
+/// Audits the share with this serial number. It is called about ten times a second.
+pub(super) fn run(process: &'static Process, serial: u32) {
+    let (host, descriptors) = (process.host(), process.descriptors());
+    let sets = share(descriptors.sets().count() as u32, serial);
+    for set in descriptors.sets().skip(sets.start as usize).take(sets.len()) {
+        set.descriptors().into_iter().for_each(|fd| process.forget_if_stale(fd));
+    }
+    let stalled: Vec<_> = process.stacks().iter().flat_map(|it| audit_stack(it, serial)).collect();
+    if !stalled.is_empty() && host.census().may_sight_waiters() {
+        let sightings = host.census().sight_waiters();
+        for (stack, id) in stalled {
+            if stack.lock().socket(id).yield_to_waiter(&sightings) {
+                host.census().note_unseen_waiter();
             }
         }
     }

@@ -74,7 +74,7 @@ impl Service {
             // Opened by the thread itself, it would take a number that the program may be counting on.
             let status = crate::status::open("self").and_then(HiddenFd::duplicate).ok();
             let run = move || {
-                Worker::new(process).run(self, waker, status);
+                Worker::default().run(process, self, waker, status);
                 gettid()
             };
             let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);

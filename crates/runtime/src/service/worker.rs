@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use shunt_handover::Heartbeat;
-use shunt_sockets::{Host, STACK_LIMIT, SleepList, Waker};
+use shunt_sockets::{STACK_LIMIT, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Unobserved};
 
-use super::Service;
-use super::audit::Audit;
+use super::{Service, audit};
 use crate::inheritance::Searches;
 use crate::process::Process;
 use crate::status::Status;
@@ -58,32 +57,27 @@ impl Sweep {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Worker {
-    process: &'static Process,
     last_traffic: u64,
     hand_back_requests: u32,
     inspection: Interval<100_000>,
     searches: Searches,
-    audit: Audit,
+    audits: u32,
     sweep: Sweep,
 }
 
 impl Worker {
-    pub(super) fn new(process: &'static Process) -> Self {
-        let (last_traffic, hand_back_requests, inspection, searches, audit, sweep) =
-            Default::default();
-        Self { process, last_traffic, hand_back_requests, inspection, searches, audit, sweep }
-    }
-
     /// `status` is the process's file in `/proc`.
     pub(super) fn run(
         mut self,
+        process: &'static Process,
         service: &Service,
         waker: &'static Waker,
         status: Option<HiddenFd>,
     ) {
-        let (host, mut exit_check) = (self.process.host(), Interval::<1_000_000>::default());
-        let thread = self.process.current_thread();
+        let (host, mut exit_check) = (process.host(), Interval::<1_000_000>::default());
+        let thread = process.current_thread();
         thread.enter();
         let _unobserved = Unobserved::begin();
         pin(&host.settings().service_cpus);
@@ -92,14 +86,14 @@ impl Worker {
             let mut list = SleepList::new(waker);
             let round = AssertUnwindSafe(|| {
                 let _working = service.hold();
-                self.run_round(host, &mut list);
+                self.run_round(process, &mut list);
             });
             if let Err(panic) = catch_unwind(round) {
-                self.process.recover(panic);
+                process.recover(panic);
                 return;
             }
             if exit_check.restart_if_due(Clock::exact()) && status.as_ref().is_some_and(is_alone) {
-                return self.process.before_exit();
+                return process.before_exit();
             }
             let timeout = list.longest();
             let _ = thread.sleep(list.entries(), timeout);
@@ -108,8 +102,8 @@ impl Worker {
         }
     }
 
-    fn run_round(&mut self, host: &'static Host, list: &mut SleepList) {
-        let stacks = self.process.stacks();
+    fn run_round(&mut self, process: &'static Process, list: &mut SleepList) {
+        let (host, stacks) = (process.host(), process.stacks());
         // Opening a ring can take long, so each round opens one at most.
         if let Some((index, opened)) = host.open_wanted_ring() {
             stacks.get(index).inspect(|stack| stack.lock().install_ring(opened));
@@ -120,11 +114,12 @@ impl Worker {
         if requested {
             self.searches.reset_back_off();
         }
-        self.searches.run_if_due(self.process);
+        self.searches.run_if_due(process);
         let inspecting = self.inspection.restart_if_due(Clock::exact());
         if inspecting {
             host.counters().into_iter().for_each(crate::log::follow_requests);
-            self.audit.run(self.process);
+            self.audits = self.audits.wrapping_add(1);
+            audit::run(process, self.audits);
         }
         let tick = host.settings().service_interval.as_micros() as u64;
         let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);

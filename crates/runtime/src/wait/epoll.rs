@@ -108,12 +108,10 @@ impl SetWait<'_> {
     #[cold]
     fn kernel_members(&self) -> usize {
         let path = format!("/proc/self/fdinfo/{}", self.fd);
-        file::read(path, FDINFO_LINE_LEN * LONGEST_KERNEL_TURN).map_or(
-            LONGEST_KERNEL_TURN,
-            |text| {
-                text.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"tfd:")).count()
-            },
-        )
+        let text = file::read(path, FDINFO_LINE_LEN * LONGEST_KERNEL_TURN);
+        text.map_or(LONGEST_KERNEL_TURN, |text| {
+            text.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"tfd:")).count()
+        })
     }
 }
 

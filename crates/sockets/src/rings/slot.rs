@@ -54,7 +54,7 @@ impl RingSlot {
         let addresses = network.kernel().addresses(link.index);
         let mut ring = Ring::new(device, link, host.publisher().ok_or(Reason::NoResources)?);
         ring.set_own_addresses(&addresses);
-        ring.explain_fallback(&fallback.unwrap_or_default());
+        ring.counters().fallback.set(&fallback.unwrap_or_default());
         Ok(Box::new(Self {
             ring,
             paced: None,

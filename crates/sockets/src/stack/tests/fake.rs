@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::event::{EventfdFlags, eventfd};
-use shunt_backend::{Backend, DeviceKind};
+use shunt_backend::Backend;
 use shunt_device::*;
 use shunt_handover::{
     Failure, LateSegment, Origin, Outlook, Progress, Refusal, SharedArena, SocketInfo, Stream,
@@ -133,7 +133,7 @@ impl Kernel for Fake {
 
     fn open_device(&self, _: &Link, _: usize) -> Result<Chosen, Reason> {
         self.world().device_has_failed = false;
-        Ok((Backend::new(DeviceKind::Packet, MemoryDevice { fake: self.clone(), next: None }), None))
+        Ok((Backend::new(shunt_settings::DeviceChoice::Packet, MemoryDevice { fake: self.clone(), next: None }), None))
     }
 
     fn route(&mut self, query: &RouteQuery) -> Result<Route> {
