@@ -13,6 +13,7 @@ use shunt_device::{
     Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept, MemoryKey,
     Pacing, Received, SendError,
 };
+use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_model::{Access, Card, CqLayout, Event, QpRequest, QpState, Rule, RuleId};
 use shunt_qp_mgr::{
     Buffers, Control, Direct, DirectMemory, Features, Link, Notice, OpenError, Plan, QueuePair,
@@ -27,7 +28,6 @@ use crate::error::Cause;
 const CQE_SIZE: u32 = 64;
 /// The blocks that libmlx5 allots to each send at the default inline limit.
 const BLOCKS_PER_SEND: u32 = 4;
-const LARGEST_QUEUE: u32 = 1 << 15;
 
 pub(crate) struct ModelDevice {
     queue_pair: QueuePair<ModelControl, Direct>,

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_cq_mgr::{Completions, ReceiveSlots};
-use shunt_device::{BufferPool, Doorbell, Frame, SendError};
+use shunt_device::{BufferPool, Doorbell, Frame, Pacing, SendError};
 
 use crate::{Link, Plan};
 
@@ -64,7 +64,7 @@ pub struct Outbound {
     /// They hold the payloads that are neither inline nor in registered memory.
     pub(crate) buffers: BufferPool,
     pub(crate) key: u32,
-    pub(crate) is_paced: bool,
+    pub(crate) pacing: Option<Pacing>,
     pub(crate) doorbells: u64,
 }
 

@@ -201,11 +201,8 @@ impl Process {
     ) -> Result<(), Option<Ticket>> {
         self.adopt_if_due(thread, fd, Occasion::Receiving);
         let mut socket = self.stacks().lock(fd).ok_or(None)?;
-        if socket.handle().is_adopted() {
-            Ok(())
-        } else {
-            Err(Some(socket.handle().enter_kernel()))
-        }
+        let mut socket = socket.handle();
+        if socket.is_adopted() { Ok(()) } else { Err(Some(socket.enter_kernel())) }
     }
 
     /// The kernel has finished the call that `ticket` was given for.

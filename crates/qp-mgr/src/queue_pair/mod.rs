@@ -30,7 +30,6 @@ pub struct QueuePair<C: Control, D: DataPath> {
     out: Outbound,
     gate: Gate,
     status: Status,
-    pacing: Option<Pacing>,
     send_full: u64,
     /// How many sends had been posted at the last housekeeping, to tell when the queue is idle.
     posted_before: u64,
@@ -63,10 +62,9 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
             reaper: Reaper::new(sent),
             control,
             receiver,
-            out: Outbound { plan: *plan, link, buffers: send, key, is_paced: false, doorbells: 0 },
+            out: Outbound { plan: *plan, link, buffers: send, key, pacing: None, doorbells: 0 },
             gate: Gate::default(),
             status: Status::new(link_up),
-            pacing: None,
             send_full: 0,
             posted_before: 0,
         };
@@ -204,7 +202,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     fn paced_backlog(&mut self) -> Option<Duration> {
         /// The bytes that a frame occupies on the wire beside its IP packet.
         const FRAMING: u64 = 42;
-        let pacing = self.pacing.filter(|_| self.status.is_running())?;
+        let pacing = self.out.pacing.filter(|_| self.status.is_running())?;
         self.reclaim();
         let Counters { send_wqes, total_buffers, .. } = self.counters();
         let bits = 8 * send_wqes.min(total_buffers) * (self.out.plan.features.mtu as u64 + FRAMING);
@@ -299,7 +297,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         if !self.out.plan.features.pacing {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        if pacing != self.pacing {
+        if pacing != self.out.pacing {
             match pacing {
                 _ if self.status.is_running() => self.control.pace(pacing)?,
                 // Only a running card can say whether it takes the rate.
@@ -307,8 +305,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
                 None => {}
             }
         }
-        self.pacing = pacing;
-        self.out.is_paced = pacing.is_some();
+        self.out.pacing = pacing;
         Ok(())
     }
 

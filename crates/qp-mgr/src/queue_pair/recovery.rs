@@ -73,8 +73,8 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         for state in [State::Init, State::Receiving, State::Sending] {
             self.control.enter(state)?;
         }
-        if self.pacing.is_some() {
-            self.control.pace(self.pacing)?;
+        if self.out.pacing.is_some() {
+            self.control.pace(self.out.pacing)?;
         }
         let limit = u8::try_from(self.out.plan.inline_limit + 1).unwrap_or(u8::MAX);
         let fast_below = if matches!(self.out.link, Link::Ethernet) { limit } else { 0 };

@@ -189,7 +189,7 @@ impl DataPath for Verbs {
             return;
         }
         // A paced queue must be able to tell when its last send has left.
-        if out.buffers.mark() != self.signalled_mark || out.is_paced {
+        if out.buffers.mark() != self.signalled_mark || out.pacing.is_some() {
             self.signal(out);
         }
         let Batch { requests, pieces, len, .. } = &mut *self.batch;

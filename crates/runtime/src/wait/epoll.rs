@@ -82,9 +82,8 @@ impl SetWait<'_> {
             let count = self.collect_adopted(0, check);
             let still_owed = if count < room { 0 } else { owed.saturating_sub(count) };
             turns.owed_to_adopted.store(still_owed, Relaxed);
-            return self
-                .collect_kernel(count)
-                .or_else(|error| (count > 0).then_some(count).ok_or(error));
+            let total = self.collect_kernel(count);
+            return if count > 0 { total.or(Ok(count)) } else { total };
         }
         let count = self.collect_kernel(0)?;
         if count < room {
