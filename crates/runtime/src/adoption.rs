@@ -48,42 +48,48 @@ impl Placement {
     }
 }
 
-/// The steps of adoption that must not run under a stack's lock.
-impl Process {
+/// A thread that adopts sockets. It does the steps that must not run under a stack's lock.
+#[derive(Clone, Copy)]
+pub(crate) struct Adopter<'a> {
+    process: &'static Process,
+    thread: &'a Thread,
+}
+
+impl<'a> Adopter<'a> {
+    #[inline(always)]
+    pub(crate) fn new(process: &'static Process, thread: &'a Thread) -> Self {
+        Self { process, thread }
+    }
+
     /// Adopts the socket behind `fd` if its time has come. Returns whether it is adopted.
     #[cold]
-    pub(crate) fn adopt_if_due(
-        &'static self,
-        thread: &Thread,
-        fd: RawFd,
-        mut occasion: Occasion,
-    ) -> bool {
-        let stacks = self.stacks();
+    pub(crate) fn adopt_if_due(self, fd: RawFd, mut occasion: Occasion) -> bool {
+        let (process, stacks) = (self.process, self.process.stacks());
         let Some(mut socket) = stacks.lock(fd) else { return false };
         if !socket.handle().is_due(occasion) {
             return socket.handle().is_adopted();
         }
         let (current, destination) = (socket.place(), socket.handle().destination());
         drop(socket);
-        let home = destination.unwrap_or_else(|| self.choose_stack(thread, current.stack));
+        let home = destination.unwrap_or_else(|| self.choose_stack(current.stack));
         if home != current.stack {
-            stacks.migrate(fd, current, home, self.host());
+            stacks.migrate(fd, current, home, process.host());
         }
         loop {
             let adopt = |mut socket: Locked<'_>| {
                 let adoption = socket.handle().adopt(occasion);
-                if socket.handle().awaits_heirs() && self.inheritances().request_search() {
-                    self.wake_service();
+                if socket.handle().awaits_heirs() && process.inheritances().request_search() {
+                    process.wake_service();
                 }
                 adoption
             };
             match uncancellable(|| on_alternate_stack(|| stacks.lock(fd).map(adopt))) {
                 Some(Adoption::HoldWrites) => {
-                    hold_writes(thread, fd);
+                    self.hold_writes(fd);
                     occasion = Occasion::AfterHold;
                 }
                 Some(Adoption::Ask(question)) => {
-                    let (host, table) = (self.host(), self.descriptors());
+                    let (host, table) = (process.host(), process.descriptors());
                     let ask =
                         || host.census().answer(question, |fd| table.is_tracked(fd), table.end());
                     let answer = on_alternate_stack(ask);
@@ -100,21 +106,16 @@ impl Process {
     /// With a ring for each thread: now and then, tells a wait's sockets which stack is this
     /// thread's, so that they can move there.
     #[inline(never)]
-    pub(crate) fn check_migration(
-        &'static self,
-        thread: &Thread,
-        now: u64,
-        condition: &impl Condition,
-    ) {
-        let host = self.host();
+    pub(crate) fn check_migration(self, now: u64, condition: &impl Condition) {
+        let host = self.process.host();
         let Some(waits) = host.settings().vma_options.waits_per_migration_check else { return };
-        if !thread.placement().count_wait(now, waits, condition.stacks() != 0) {
+        if !self.thread.placement().count_wait(now, waits, condition.stacks() != 0) {
             return;
         }
-        let home = self.choose_stack(thread, 0);
+        let home = self.choose_stack(0);
         // Sockets that are on its stack already need telling only if another thread wants one.
         let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
-        for stack in self.stacks().among(stacks) {
+        for stack in self.process.stacks().among(stacks) {
             let tell = || {
                 let mut stack = stack.lock();
                 for id in condition.sockets(&stack) {
@@ -125,9 +126,9 @@ impl Process {
         }
     }
 
-    fn choose_stack(&'static self, thread: &Thread, current: u8) -> u8 {
-        let (settings, own) = (self.host().settings(), &thread.placement().stack);
-        let assign = || self.stacks().assign(settings.ring_limit as usize);
+    fn choose_stack(self, current: u8) -> u8 {
+        let (settings, own) = (self.process.host().settings(), &self.thread.placement().stack);
+        let assign = || self.process.stacks().assign(settings.ring_limit as usize);
         match settings.rings {
             RingPolicy::Interface => 0,
             RingPolicy::Socket if current != 0 => current,
@@ -140,20 +141,20 @@ impl Process {
             }
         }
     }
-}
 
-/// Waits briefly for the kernel's send queue to empty, which under a bulk sender it never does.
-fn hold_writes(thread: &Thread, fd: RawFd) {
-    let started = Clock::exact();
-    let (mut least, mut progressed) = (i32::MAX, started);
-    while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), raw::Query::SendQueue) {
-        let now = Clock::exact();
-        if queued < least {
-            (least, progressed) = (queued, now);
-        }
-        let is_over = now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL;
-        if is_over || thread.sleep(&mut [], Some(HOLD_INTERVAL)).is_err() {
-            return;
+    /// Waits briefly for the kernel's send queue to empty, which under a bulk sender it never does.
+    fn hold_writes(self, fd: RawFd) {
+        let started = Clock::exact();
+        let (mut least, mut progressed) = (i32::MAX, started);
+        while let Ok(queued @ 1..) = raw::ioctl_int(raw::program_fd(fd), raw::Query::SendQueue) {
+            let now = Clock::exact();
+            if queued < least {
+                (least, progressed) = (queued, now);
+            }
+            let is_over = now - started > LONGEST_HOLD || now - progressed > LONGEST_STALL;
+            if is_over || self.thread.sleep(&mut [], Some(HOLD_INTERVAL)).is_err() {
+                return;
+            }
         }
     }
 }

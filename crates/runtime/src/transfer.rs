@@ -10,6 +10,7 @@ use shunt_sockets::{
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
 
+use crate::adoption::Adopter;
 use crate::descriptors::Place;
 use crate::process::Process;
 use crate::stacks::Locked;
@@ -115,7 +116,7 @@ impl Process {
         }
         if socket.handle().is_unclaimed() || socket.handle().is_due(occasion) {
             drop(socket);
-            let adopted = self.adopt_if_due(thread, fd, occasion);
+            let adopted = Adopter::new(self, thread).adopt_if_due(fd, occasion);
             let Some(found) = self.stacks().lock(fd) else { return Outcome::Untracked };
             socket = found;
             if adopted || socket.handle().is_adopted() {
@@ -199,7 +200,7 @@ impl Process {
         thread: &Thread,
         fd: RawFd,
     ) -> Result<(), Option<Ticket>> {
-        self.adopt_if_due(thread, fd, Occasion::Receiving);
+        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Receiving);
         let mut socket = self.stacks().lock(fd).ok_or(None)?;
         let mut socket = socket.handle();
         if socket.is_adopted() { Ok(()) } else { Err(Some(socket.enter_kernel())) }

@@ -13,6 +13,7 @@ use shunt_sys::{Errno, Result, hidden};
 
 use super::Process;
 use super::fork::Frozen;
+use crate::adoption::Adopter;
 use crate::descriptors::Place;
 use crate::inheritance::VFORK_TIMEOUT;
 use crate::status::{open_descriptors, thread_count};
@@ -41,7 +42,7 @@ impl Process {
         };
         if let Some((transport, origin)) = inheritance {
             self.track(fd, transport, origin);
-            self.adopt_if_due(thread, fd, Occasion::Named);
+            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
         }
     }
 
@@ -51,7 +52,7 @@ impl Process {
         if let Some(port) = port {
             self.stacks.each(|stack| stack.reconsider_port(port));
         }
-        self.adopt_if_due(thread, fd, Occasion::Named);
+        Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
     }
 
     /// The program has just started. The sockets that it inherited are not tracked, unless their
@@ -107,7 +108,7 @@ impl Process {
         let set = self.descriptors.set(set_fd).inspect(|set| sets::claim(set, &self.stacks));
         let is_one_shot = event.is_some_and(|it| it.events & libc::EPOLLONESHOT as u32 != 0);
         if operation == libc::EPOLL_CTL_MOD && is_one_shot {
-            self.adopt_if_due(thread, fd, Occasion::Rearming);
+            Adopter::new(self, thread).adopt_if_due(fd, Occasion::Rearming);
         }
         if let Some(mut socket) = self.stacks.lock(fd) {
             return socket.handle().change_interest(set, operation, fd, event, kernel);

@@ -18,6 +18,7 @@ use shunt_sys::{Clock, Errno, Guard, Lock, Result};
 pub use self::epoll::SetWait;
 pub use self::poll::Poll;
 pub use self::select::FdSets;
+use crate::adoption::Adopter;
 use crate::process::Process;
 use crate::thread::{Thread, UNWAKEABLE_SLEEP};
 
@@ -160,7 +161,7 @@ impl<'a> Waiter<'a> {
         let deadline = timeout.map(|timeout| started.saturating_add(micros(timeout)));
         let counters = self.process.host().counters();
         if self.process.host().settings().rings == RingPolicy::Thread {
-            self.process.check_migration(self.thread, started, condition);
+            Adopter::new(self.process, self.thread).check_migration(started, condition);
         }
         if condition.stacks() != 0
             && let Some(ended) = self.spin(started, deadline.unwrap_or(u64::MAX), condition)
