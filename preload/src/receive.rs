@@ -34,6 +34,7 @@ unsafe fn read_socket(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
     let kernel = move || unsafe { next::read(visible(fd), buffer, len) };
     // Reading nothing succeeds at once and consumes nothing, on any socket.
     if len == 0 {
+        shunt_sys::cold_path();
         return kernel();
     }
     // SAFETY: the caller vouches for the buffer.

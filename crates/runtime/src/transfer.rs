@@ -30,6 +30,14 @@ pub enum Outcome {
     Untracked,
 }
 
+/// A call of its own tells the compiler that every test on the way to a socket usually passes.
+/// Otherwise it takes the fast path for a rare one, and does not inline it.
+#[cold]
+#[inline(never)]
+fn note_not_found(outcome: &mut Outcome, is_retry: bool) {
+    *outcome = if is_retry { Outcome::Untracked } else { Outcome::Restart };
+}
+
 impl Process {
     /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
     /// moved, or else sets `outcome`. Only a retry waits for the stack's lock.
@@ -47,7 +55,7 @@ impl Process {
     ) -> Option<usize> {
         let found = if is_retry { self.stacks().find(fd) } else { self.stacks().find_if_free(fd) };
         let Some(mut socket) = found else {
-            *outcome = if is_retry { Outcome::Untracked } else { Outcome::Restart };
+            note_not_found(outcome, is_retry);
             return None;
         };
         let slow_outcome = &mut *outcome;
