@@ -18,7 +18,10 @@ pub(crate) fn receive(
     kernel: impl Fn() -> isize + Copy,
 ) -> isize {
     if extra::has_callbacks() {
-        return request.on_copy(|request| extra::receive_filtered(fd, request, &{ kernel }));
+        return request.on_copy(
+            #[inline(always)]
+            move |request| extra::receive_filtered(fd, request, &{ kernel }),
+        );
     }
     data_call(fd, request, kernel)
 }
@@ -35,7 +38,7 @@ unsafe fn read_socket(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
     // Reading nothing succeeds at once and consumes nothing, on any socket.
     if len == 0 {
         shunt_sys::cold_path();
-        return kernel();
+        return { kernel }();
     }
     // SAFETY: the caller vouches for the buffer.
     receive(fd, &mut unsafe { RecvRequest::new(buffer, len, 0) }, kernel)

@@ -115,10 +115,7 @@ impl Completions for CompletionQueue {
         let Some(entry) = self.peek(0) else { return Ok(None) };
         Ok(Some(Completion {
             id: entry.wqe_counter().into(),
-            failure: entry.error().map(|it| {
-                shunt_sys::cold_path();
-                Failure::Direct(it)
-            }),
+            failure: entry.error().map(Failure::Direct),
             len: entry.byte_count(),
             checksums_verified: entry.checksums_verified(),
             tag: entry.flow_tag(),

@@ -106,26 +106,14 @@ fn complete<T: Transfer>(
     }
 }
 
-/// As [`data_call`], for a send that may be a dummy.
+/// As [`data_call`], for a send that may be a dummy. The kernel would ignore that flag, and really
+/// send, so a dummy on an Internet socket that Shunt does not track ends here.
 #[inline(always)]
-pub fn transmit(fd: c_int, mut request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
-    if let Some(len) = request.dummy_len() {
-        return request.on_copy(|request| send_dummy(fd, request, len, kernel));
-    }
-    data_call(fd, &mut request, kernel)
-}
-
-/// The kernel would ignore the flag of a dummy send, and really send. So one on an Internet socket
-/// that Shunt does not track ends here.
-#[cold]
-#[inline(never)]
-fn send_dummy(
-    fd: c_int,
-    request: &mut SendRequest<'_>,
-    len: usize,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    data_call(fd, request, || if is_internet_socket(fd) { len as isize } else { kernel() })
+pub fn transmit(fd: c_int, request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
+    data_call(fd, &mut { request }, move || match request.dummy_len() {
+        Some(len) if is_internet_socket(fd) => len as isize,
+        _ => kernel(),
+    })
 }
 
 #[cold]

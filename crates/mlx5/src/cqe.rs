@@ -63,10 +63,8 @@ impl Cqe {
     #[inline(always)]
     pub fn error(&self) -> Option<Syndrome> {
         // Send and receive errors are the two highest opcodes that the card writes.
-        (self.opcode_and_owner >> 4 >= Self::SEND_ERROR).then(|| {
-            let [.., vendor, cause] = self.timestamp.to_bytes();
-            Syndrome { cause, vendor }
-        })
+        let [.., vendor, cause] = self.timestamp.to_bytes();
+        (self.opcode_and_owner >> 4 >= Self::SEND_ERROR).then_some(Syndrome { cause, vendor })
     }
 
     /// The completed WQE's counter; for a send, that of its first block.

@@ -61,12 +61,16 @@ impl From<IpAddr> for Ip {
 }
 
 /// The sources that Linux refuses on arrival.
-#[inline]
+#[inline(always)]
+#[expect(clippy::manual_contains, reason = "`contains` is not inlined")]
 pub(crate) fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
     if !source.is_v4() {
         let source = source.canonical();
         return source.is_multicast() || source.is_loopback();
     }
     matches!(source.v4_octets(), [0, 0, 0, 0] | [127 | 224..240, ..] | [255, 255, 255, 255])
-        || own_addresses.contains(&source)
+        || own_addresses.iter().any(
+            #[inline(always)]
+            |own| *own == source,
+        )
 }

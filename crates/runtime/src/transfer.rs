@@ -64,10 +64,9 @@ impl Process {
             move || match transfer.fast_path(&mut socket.handle()) {
                 FastPath::Done(len) => Some(len),
                 fast => {
-                    let is_empty = fast == FastPath::Empty;
                     transfer.on_copy(
                         #[inline(always)]
-                        move |it| *slow_outcome = self.slow_path(thread, fd, socket, it, is_empty),
+                        move |it| *slow_outcome = self.slow_path(thread, fd, socket, it, fast),
                     );
                     None
                 }
@@ -94,9 +93,8 @@ impl Process {
         fd: RawFd,
         mut socket: Locked<'static>,
         transfer: &mut T,
-        is_empty: bool,
+        fast: FastPath,
     ) -> Outcome {
-        let fast = if is_empty { FastPath::Empty } else { FastPath::Declined };
         let go_on = AssertUnwindSafe(
             #[inline(always)]
             || match transfer.follow_up(&mut socket.handle(), fast) {

@@ -1,7 +1,7 @@
 //! A data call, and how far an attempt at it can get.
 
 use shunt_device::Doorbell;
-use shunt_ring::{Fate, Polled, Ring};
+use shunt_ring::{Fate, Ring};
 use shunt_sys::Result;
 
 use crate::carrier::Sink;
@@ -37,6 +37,8 @@ impl Direction {
 pub enum FastPath {
     /// The call is over and counted, having moved this many bytes.
     Done(usize),
+    /// A stream's reader has this many bytes in its buffers, and wants more.
+    Partial(usize),
     /// There is nothing to receive, and nothing else for a poll to do.
     Empty,
     /// The call goes on by the slow path.
@@ -61,7 +63,8 @@ pub trait Transfer {
     /// Whether `pthread_cancel` acts in it.
     const IS_CANCELLATION_POINT: bool = true;
 
-    /// Does the commonest cases by the fewest instructions, and leaves `errno` alone.
+    /// Does the commonest cases by the fewest instructions. It leaves `errno` and the request's
+    /// position alone.
     fn fast_path(&mut self, _socket: &mut SocketHandle<'_>) -> FastPath {
         FastPath::Declined
     }
@@ -73,18 +76,9 @@ pub trait Transfer {
         work(self)
     }
 
-    /// Does what the [`fast_path`](Self::fast_path) has left of an attempt.
+    /// Makes the attempt that follows a [`fast_path`](Self::fast_path) which is not done.
     #[inline(always)]
-    fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
-        match fast {
-            FastPath::Done(len) => Progress::Done(Ok(len)),
-            FastPath::Empty => self.found_empty(socket),
-            FastPath::Declined => self.attempt(socket),
-        }
-    }
-
-    /// The attempt, given that there is nothing to receive.
-    fn found_empty(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
+    fn follow_up(&mut self, socket: &mut SocketHandle<'_>, _fast: FastPath) -> Progress {
         self.attempt(socket)
     }
 
@@ -135,19 +129,11 @@ impl Reader for RecvRequest<'_> {
         self.pieces.done
     }
 
-    #[inline(always)]
-    fn through_copy(&mut self, work: impl FnOnce(&mut Self) -> Polled) -> Polled {
-        let mut copy = *self;
-        let polled = work(&mut copy);
-        *self = copy;
-        polled
-    }
-
     /// A call with room to spare gets all that has arrived.
     #[inline(always)]
-    fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool {
-        self.pieces.remaining != 0
-            && (self.taken() < low_water || self.has(libc::MSG_WAITALL) || !ring.is_empty())
+    fn wants_more(&self, taken: usize, low_water: usize, ring: &mut Ring) -> bool {
+        taken != self.pieces.done + self.pieces.remaining
+            && (taken < low_water || self.has(libc::MSG_WAITALL) || !ring.is_empty())
     }
 }
 
@@ -165,8 +151,13 @@ impl Transfer for RecvRequest<'_> {
     }
 
     #[inline(always)]
-    fn found_empty(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
-        socket.found_empty(self)
+    fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
+        match fast {
+            FastPath::Empty => return socket.found_empty(self),
+            FastPath::Partial(len) => self.pieces.skip(len - self.pieces.done),
+            FastPath::Done(_) | FastPath::Declined => {}
+        }
+        socket.receive(self)
     }
 
     #[inline(always)]

@@ -40,7 +40,7 @@ impl Reader for Borrower<'_> {
         self.lent.map_or(0, NonNull::len)
     }
 
-    fn wants_more(&self, _: usize, _: &mut Ring) -> bool {
+    fn wants_more(&self, _: usize, _: usize, _: &mut Ring) -> bool {
         false
     }
 
@@ -66,8 +66,8 @@ impl Transfer for Borrower<'_> {
             .unwrap_or(FastPath::Declined)
     }
 
-    fn found_empty(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
-        self.request.found_empty(socket)
+    fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
+        self.request.follow_up(socket, fast)
     }
 
     fn attempt(&mut self, socket: &mut SocketHandle<'_>) -> Progress {

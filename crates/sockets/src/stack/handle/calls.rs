@@ -25,22 +25,17 @@ use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
 const OTHER_RINGS_INTERVAL: u64 = 100;
 
 /// A receive call, as the fast path sees it.
-pub(crate) trait Reader: Sink {
+pub(crate) trait Reader: Sink + Transfer {
     /// Whether it keeps the frame's buffer, in place of a copy.
     const BORROWS: bool = false;
 
     /// The bytes that it has taken.
     fn taken(&self) -> usize;
 
-    /// Whether it would go on reading a stream that has this `SO_RCVLOWAT`, and whose frames `ring` brings.
-    fn wants_more(&self, low_water: usize, ring: &mut Ring) -> bool;
+    /// Whether, having `taken` so much, it would go on reading a stream with this `SO_RCVLOWAT`.
+    fn wants_more(&self, taken: usize, low_water: usize, ring: &mut Ring) -> bool;
 
     fn keep(&mut self, _buffer: Kept, _socket: &mut Socket) {}
-
-    /// As [`Transfer::on_copy`], except that the changes are kept.
-    fn through_copy(&mut self, work: impl FnOnce(&mut Self) -> Polled) -> Polled {
-        work(self)
-    }
 }
 
 /// Takes a ring's next frame only if it can go straight to one socket's reader.
@@ -67,6 +62,7 @@ impl<P: Protocol, R: Reader> Receiver for Predicted<'_, P, R> {
     }
 }
 
+/// Returns what became of the ring's next frame, and the bytes that `reader` then has.
 #[inline(always)]
 fn receive_next<R: Reader>(
     (carrier, slot): (&mut impl Protocol, usize),
@@ -74,19 +70,33 @@ fn receive_next<R: Reader>(
     reader: &mut R,
     now: u64,
     cx: &mut Context,
-) -> Polled {
+) -> (Polled, usize) {
     let Context { rings, timers, ready, network, .. } = cx;
-    let Some(ring) = rings.ring(slot) else { return Polled::Left };
+    let Some(ring) = rings.ring(slot) else { return (Polled::Left, 0) };
     if R::BORROWS && !ring.can_keep() {
-        return Polled::Left;
+        return (Polled::Left, 0);
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
-    if ring.is_inlined() {
-        return ring.receive(&mut Predicted { carrier, socket, reader, input });
-    }
-    reader.through_copy(|reader| {
-        receive_out_of_line(ring, Predicted { carrier, socket, reader, input })
-    })
+    reader.on_copy(
+        #[inline(always)]
+        |reader| {
+            if ring.is_inlined() {
+                return (
+                    ring.receive(&mut Predicted { carrier, socket, reader, input }),
+                    reader.taken(),
+                );
+            }
+            reader.on_copy(
+                #[inline(always)]
+                |reader| {
+                    (
+                        receive_out_of_line(ring, Predicted { carrier, socket, reader, input }),
+                        reader.taken(),
+                    )
+                },
+            )
+        },
+    )
 }
 
 /// With the other devices' copy inlined too, the fast path would be too big to inline as a whole.
@@ -142,14 +152,14 @@ impl SocketHandle<'_> {
     pub(crate) fn receive_fast<R: Reader>(&mut self, reader: &mut R) -> Option<FastPath> {
         let (carrier, socket, cx) = self.parts()?;
         reader.room()?;
-        let (polled, now) = match carrier {
+        let ((polled, len), now) = match carrier {
             Carrier::Datagram(datagram) if !datagram.has_queued() => {
                 let slot = datagram.recent_slot();
                 // A datagram that skips the queue needs no time, so the clock is read afterwards.
                 match receive_next((&mut **datagram, slot), socket, reader, 0, cx) {
-                    Polled::Left => return None,
-                    Polled::Nothing if datagram.has_kernel_events() => return None,
-                    polled => (polled, cx.clock.now()),
+                    (Polled::Left, _) => return None,
+                    (Polled::Nothing, _) if datagram.has_kernel_events() => return None,
+                    received => (received, cx.clock.now()),
                 }
             }
             Carrier::Stream(connection) if connection.unread() == 0 && !cx.network.has_events() => {
@@ -158,13 +168,15 @@ impl SocketHandle<'_> {
                 if R::BORROWS && low_water > 1 {
                     return None;
                 }
-                let polled = receive_next((&mut **connection, slot), socket, reader, now, cx);
+                let (polled, len) =
+                    receive_next((&mut **connection, slot), socket, reader, now, cx);
                 if polled == Polled::Taken
-                    && reader.wants_more(connection.low_water(), cx.rings.ring(slot)?)
+                    && let Some(ring) = cx.rings.ring(slot)
+                    && reader.wants_more(len, connection.low_water(), ring)
                 {
-                    return None;
+                    return Some(FastPath::Partial(len));
                 }
-                (polled, now)
+                ((polled, len), now)
             }
             _ => return None,
         };
@@ -177,7 +189,6 @@ impl SocketHandle<'_> {
                 && !cx.network.has_events();
             return is_idle.then(|| self.stack.polls.note(now)).map(|()| FastPath::Empty);
         }
-        let len = reader.taken();
         socket.count(Direction::Receive, Ok(len));
         if is_sole_ring {
             self.stack.polls.note(now);
