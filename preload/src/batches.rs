@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use libc::{mmsghdr, timespec};
 use shunt_interpose::batch;
+use shunt_runtime::RecvRequest;
 
 use crate::enter::visible;
 use crate::receive::receive;
@@ -39,7 +40,12 @@ pub unsafe extern "C-unwind" fn recvmmsg(
             flags,
             timeout,
             is_filtered,
-            |request, header, flags| receive(fd, request, || next::recvmsg(fd, header, flags)),
+            |header, flags, follows_others| {
+                let request = move || {
+                    RecvRequest::from_message(header, flags).following_others(follows_others)
+                };
+                receive(fd, request, move || next::recvmsg(fd, header, flags))
+            },
         )
     }
 }

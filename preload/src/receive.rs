@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
 use shunt_interpose::data::data_call;
-use shunt_runtime::{RecvRequest, Transfer};
+use shunt_runtime::RecvRequest;
 use shunt_sys::probe;
 
 use crate::enter::{is_plain, visible};
@@ -12,16 +12,13 @@ use crate::next::gate;
 use crate::{extra, next};
 
 #[inline(always)]
-pub(crate) fn receive(
+pub(crate) fn receive<'a>(
     fd: c_int,
-    request: &mut RecvRequest<'_>,
+    request: impl Fn() -> RecvRequest<'a> + Copy,
     kernel: impl Fn() -> isize + Copy,
 ) -> isize {
     if extra::has_callbacks() {
-        return request.on_copy(
-            #[inline(always)]
-            move |request| extra::receive_filtered(fd, request, &{ kernel }),
-        );
+        return extra::receive_filtered(fd, &mut request(), &{ kernel });
     }
     data_call(fd, request, kernel)
 }
@@ -41,7 +38,7 @@ unsafe fn read_socket(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
         return { kernel }();
     }
     // SAFETY: the caller vouches for the buffer.
-    receive(fd, &mut unsafe { RecvRequest::new(buffer, len, 0) }, kernel)
+    receive(fd, move || unsafe { RecvRequest::new(buffer, len, 0) }, kernel)
 }
 
 gate!(
@@ -54,7 +51,7 @@ unsafe fn receive_bytes(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int
     // SAFETY: the caller vouches for the arguments, which libc gets untouched.
     unsafe {
         let kernel = move || next::recv(visible(fd), buffer, len, flags);
-        receive(fd, &mut RecvRequest::new(buffer, len, flags), kernel)
+        receive(fd, move || RecvRequest::new(buffer, len, flags), kernel)
     }
 }
 
@@ -75,7 +72,11 @@ unsafe fn receive_from(
     // SAFETY: the caller vouches for the arguments, which libc gets untouched.
     unsafe {
         let kernel = move || next::recvfrom(visible(fd), buffer, len, flags, from, from_len);
-        receive(fd, &mut RecvRequest::new(buffer, len, flags).with_source(from, from_len), kernel)
+        receive(
+            fd,
+            move || RecvRequest::new(buffer, len, flags).with_source(from, from_len),
+            kernel,
+        )
     }
 }
 
@@ -92,7 +93,7 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isiz
         return kernel();
     }
     // SAFETY: the caller vouches for the header and all that it points at.
-    receive(fd, &mut unsafe { RecvRequest::from_message(message, flags) }, kernel)
+    receive(fd, move || unsafe { RecvRequest::from_message(message, flags) }, kernel)
 }
 
 crate::hooks::aliases! { __read = read, __recv = recv }

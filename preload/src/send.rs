@@ -20,9 +20,11 @@ gate!(
 unsafe fn write_socket(fd: c_int, buffer: *const c_void, len: usize) -> isize {
     // SAFETY: the caller vouches for the arguments, which libc gets untouched.
     unsafe {
-        transmit(fd, SendRequest::new(buffer, len, 0), move || {
-            next::write(visible(fd), buffer, len)
-        })
+        transmit(
+            fd,
+            move || SendRequest::new(buffer, len, 0),
+            move || next::write(visible(fd), buffer, len),
+        )
     }
 }
 
@@ -36,7 +38,7 @@ unsafe fn send_bytes(fd: c_int, buffer: *const c_void, len: usize, flags: c_int)
     // SAFETY: the caller vouches for the arguments, which libc gets untouched.
     unsafe {
         let kernel = move || next::send(visible(fd), buffer, len, flags);
-        transmit(fd, SendRequest::new(buffer, len, flags), kernel)
+        transmit(fd, move || SendRequest::new(buffer, len, flags), kernel)
     }
 }
 
@@ -57,7 +59,11 @@ unsafe fn send_to(
     // SAFETY: the caller vouches for the arguments, which libc gets untouched.
     unsafe {
         let kernel = move || next::sendto(visible(fd), buffer, len, flags, to, to_len);
-        transmit(fd, SendRequest::new(buffer, len, flags).with_destination(to, to_len), kernel)
+        transmit(
+            fd,
+            move || SendRequest::new(buffer, len, flags).with_destination(to, to_len),
+            kernel,
+        )
     }
 }
 
@@ -82,7 +88,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
         if !DESCRIPTORS.is_tracked(fd) && flags & MSG_DUMMY == 0 {
             return kernel();
         }
-        transmit(fd, SendRequest::from_message(&*message, flags), kernel)
+        transmit(fd, move || SendRequest::from_message(&*message, flags), kernel)
     }
 }
 
@@ -104,7 +110,7 @@ pub unsafe extern "C-unwind" fn sendfile(
         return on_kernel(fd, Reason::UnusualCall, kernel);
     }
     // SAFETY: the caller vouches for the offset.
-    data_call(fd, &mut FileRange::new(file, unsafe { offset.as_mut() }, len), kernel)
+    data_call(fd, || FileRange::new(file, unsafe { offset.as_mut() }, len), kernel)
 }
 
 #[unsafe(no_mangle)]

@@ -21,8 +21,8 @@ unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::readv(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
-    let mut request = unsafe { RecvRequest::from_vectors(vectors, count as usize, 0) };
-    if request.has_no_room() { kernel() } else { receive(fd, &mut request, kernel) }
+    let request = unsafe { RecvRequest::from_vectors(vectors, count as usize, 0) };
+    if request.has_no_room() { kernel() } else { receive(fd, || request, kernel) }
 }
 
 gate!(
@@ -37,7 +37,7 @@ unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: the caller vouches for the vectors.
     let request = unsafe { SendRequest::from_vectors(vectors, count as usize, 0) };
     // Unlike `write`, an empty `writev` never reaches the socket.
-    if request.is_empty() { kernel() } else { transmit(fd, request, kernel) }
+    if request.is_empty() { kernel() } else { transmit(fd, || request, kernel) }
 }
 
 /// Exports a call that, with no offset and no flags, is the same as `$plain`.

@@ -296,7 +296,7 @@ impl Source {
             (buffer.cast(), (&raw mut self.address).cast(), &raw mut self.len);
         // SAFETY: the caller vouches for the buffer.
         unsafe {
-            let request = &mut RecvRequest::new(buffer, len, flags).with_source(from, from_len);
+            let request = || RecvRequest::new(buffer, len, flags).with_source(from, from_len);
             data_call(fd, request, || next::recvfrom(fd, buffer, len, flags, from, from_len))
         }
     }
@@ -328,7 +328,7 @@ pub fn receive_filtered(
         match (turn, next) {
             (Some(turn), Next::Approved(_)) if !turn.is_stream => {
                 set_errno(saved_errno);
-                let result = data_call(fd, request, kernel);
+                let result = data_call(fd, || *request, kernel);
                 turn.end(if result < 0 { 0 } else { consumes }, None);
                 return result;
             }
@@ -369,6 +369,6 @@ pub fn receive_filtered(
     match result {
         Some(Err(_)) if moved != 0 => moved as isize,
         Some(result) => to_c(result),
-        None => data_call(fd, request, kernel),
+        None => data_call(fd, || *request, kernel),
     }
 }

@@ -1,5 +1,6 @@
 //! `recvfrom_zcopy` and `free_packets`: receiving into memory that the socket lends.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, sockaddr, socklen_t};
@@ -85,11 +86,11 @@ pub(crate) unsafe extern "C-unwind" fn recvfrom_zcopy(
         // SAFETY: likewise.
         let request =
             unsafe { RecvRequest::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
-        let mut borrower = Borrower { request, lent: None };
+        let lent = &Cell::new(None);
         // SAFETY: likewise.
         let kernel = || unsafe { next::recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
-        let result = data_call(fd, &mut borrower, kernel);
-        in_place = borrower.lent.map(|bytes| (bytes.as_ptr().cast(), bytes.len()));
+        let result = data_call(fd, || Borrower { request, lent }, kernel);
+        in_place = lent.get().map(|bytes| (bytes.as_ptr().cast(), bytes.len()));
         // A failure leaves the room unused.
         if in_place.is_some() { -1 } else { result }
     };

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::time::Duration;
 
 use libc::{mmsghdr, msghdr, timespec};
-use shunt_runtime::{Direction, KernelCall, MSG_DUMMY, RecvRequest, SendRequest, Ticket};
+use shunt_runtime::{Direction, KernelCall, MSG_DUMMY, SendRequest, Ticket};
 use shunt_sys::{Clock, Errno, probe};
 
 use crate::data::{export_passed_descriptors, is_internet_socket, transmit};
@@ -89,7 +89,7 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
         let (whole, len) = unsafe {
             let request =
                 SendRequest::from_message(&message.msg_hdr, flags).following_others(sent > 0);
-            (request.len(), transmit(fd, request, || next::sendmsg(fd, &message.msg_hdr, flags)))
+            (request.len(), transmit(fd, || request, || next::sendmsg(fd, &message.msg_hdr, flags)))
         };
         if len < 0 && sent == 0 {
             return -1;
@@ -106,8 +106,8 @@ unsafe fn send_each(fd: c_int, batch: &mut [mmsghdr], flags: c_int) -> c_int {
     sent as c_int
 }
 
-/// Serves `recvmmsg`. `receive_one` makes a `recvmsg` with the given header and flags. If the
-/// socket `is_filtered`, every message must go through that, even on the kernel.
+/// Serves `recvmmsg`. `receive_one` makes a `recvmsg` with the given header and flags, and is told
+/// whether it follows others. If the socket `is_filtered`, every message must go through that.
 ///
 /// # Safety
 /// As for recvmmsg(2).
@@ -119,7 +119,7 @@ pub unsafe fn receive(
     flags: c_int,
     timeout: *mut timespec,
     is_filtered: bool,
-    receive_one: impl Fn(&mut RecvRequest<'_>, *mut msghdr, c_int) -> isize,
+    receive_one: impl Fn(*mut msghdr, c_int, bool) -> isize,
 ) -> c_int {
     // SAFETY: the caller vouches for the messages and the timeout, and libc gets them untouched.
     unsafe {
@@ -148,7 +148,7 @@ unsafe fn receive_each(
     count: usize,
     batch_flags: c_int,
     mut timeout: Option<(Duration, &mut timespec)>,
-    receive_one: impl Fn(&mut RecvRequest<'_>, *mut msghdr, c_int) -> isize,
+    receive_one: impl Fn(*mut msghdr, c_int, bool) -> isize,
 ) -> c_int {
     let (mut received, saved_errno) = (0, errno());
     let started = if timeout.is_some() { Clock::exact() } else { 0 };
@@ -163,9 +163,7 @@ unsafe fn receive_each(
                 break;
             }
             let header = &raw mut (*messages.add(received)).msg_hdr;
-            let mut request =
-                RecvRequest::from_message(header, flags).following_others(received > 0);
-            match receive_one(&mut request, header, flags) {
+            match receive_one(header, flags, received > 0) {
                 ..0 if received == 0 => return -1,
                 ..0 => break,
                 len => (*messages.add(received)).msg_len = len as c_uint,

@@ -9,38 +9,32 @@ use shunt_sys::{Unobserved, option, raw};
 use crate::enter::{admit, finish, from_c, inside, to_c, visible};
 use crate::{DESCRIPTORS, PROCESS, sanitizers, thread};
 
-/// Makes a data call on `fd`, and returns its result in libc's convention. `kernel` makes the call
-/// as the program did, if that turns out to be its path.
+/// Makes a data call on `fd`, and returns its result in libc's convention. `request` describes the
+/// call anew for each attempt. `kernel` makes it as the program did, if that turns out to be its path.
 #[inline(always)]
-pub fn data_call<T: Transfer, K: FnOnce() -> isize>(
+pub fn data_call<T: Transfer>(
     fd: c_int,
-    request: &mut T,
-    kernel: K,
+    request: impl Fn() -> T + Copy,
+    kernel: impl FnOnce() -> isize,
 ) -> isize {
     let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
     if !Unobserved::is_needed()
-        && let Some(len) = request.on_copy(
-            #[inline(always)]
-            |it| attempt::<T, K>(fd, it, false, &mut outcome),
-        )
+        && let Some(len) = attempt(fd, request, false, &mut outcome)
     {
         return len as isize;
     }
     match outcome {
         Outcome::Done(result) => to_c(result),
-        _ => request.on_copy(
-            #[inline(always)]
-            move |request| complete(outcome, fd, request, kernel),
-        ),
+        _ => complete(outcome, fd, &{ request }, kernel),
     }
 }
 
 /// Enters Shunt for [`Process::transfer`](shunt_runtime::Process::transfer).
 #[inline(always)]
-fn attempt<T: Transfer, Caller>(
+fn attempt<T: Transfer>(
     fd: c_int,
-    request: &mut T,
+    request: impl FnOnce() -> T,
     is_retry: bool,
     outcome: &mut Outcome,
 ) -> Option<usize> {
@@ -51,7 +45,7 @@ fn attempt<T: Transfer, Caller>(
     }
     thread.enter();
     let unobserved = is_retry.then(Unobserved::begin);
-    let moved = PROCESS.transfer::<T, Caller>(thread, fd, request, is_retry, outcome);
+    let moved = PROCESS.transfer(thread, fd, request, is_retry, outcome);
     drop(unobserved);
     // Each arm leaves by itself, so that the usual one need not test for a result again.
     match moved {
@@ -68,12 +62,12 @@ fn leave_slowly(thread: &Thread) {
 }
 
 #[inline(never)]
-fn attempt_again<T: Transfer>(fd: c_int, request: &mut T) -> Outcome {
+fn attempt_again<T: Transfer>(fd: c_int, request: &dyn Fn() -> T) -> Outcome {
     if T::DIRECTION == Direction::Send {
         sanitizers::release();
     }
     let mut outcome = Outcome::Restart;
-    let moved = attempt::<T, ()>(fd, request, true, &mut outcome);
+    let moved = attempt(fd, request, true, &mut outcome);
     if T::DIRECTION == Direction::Receive {
         sanitizers::acquire();
     }
@@ -86,7 +80,7 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &mut T) -> Outcome {
 fn complete<T: Transfer>(
     mut outcome: Outcome,
     fd: c_int,
-    request: &mut T,
+    request: &dyn Fn() -> T,
     kernel: impl FnOnce() -> isize,
 ) -> isize {
     loop {
@@ -109,8 +103,12 @@ fn complete<T: Transfer>(
 /// As [`data_call`], for a send that may be a dummy. The kernel would ignore that flag, and really
 /// send, so a dummy on an Internet socket that Shunt does not track ends here.
 #[inline(always)]
-pub fn transmit(fd: c_int, request: SendRequest<'_>, kernel: impl FnOnce() -> isize) -> isize {
-    data_call(fd, &mut { request }, move || match request.dummy_len() {
+pub fn transmit<'a>(
+    fd: c_int,
+    request: impl Fn() -> SendRequest<'a> + Copy,
+    kernel: impl FnOnce() -> isize,
+) -> isize {
+    data_call(fd, request, move || match request().dummy_len() {
         Some(len) if is_internet_socket(fd) => len as isize,
         _ => kernel(),
     })

@@ -42,14 +42,14 @@ impl Process {
     /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
     /// moved, or else sets `outcome`. Only a retry waits for the stack's lock.
     ///
-    /// Each `Caller` type gets a copy of its own, because `catch_unwind` is inlined only where it
-    /// has one use.
+    /// The request is made inside `catch_unwind`, so that its constant parts fold away whether or
+    /// not the compiler inlines that.
     #[inline(always)]
-    pub fn transfer<T: Transfer, Caller>(
+    pub fn transfer<T: Transfer>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
-        transfer: &mut T,
+        request: impl FnOnce() -> T,
         is_retry: bool,
         outcome: &mut Outcome,
     ) -> Option<usize> {
@@ -61,15 +61,15 @@ impl Process {
         let slow_outcome = &mut *outcome;
         let moved = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            move || match transfer.fast_path(&mut socket.handle()) {
-                FastPath::Done(len) => Some(len),
-                fast => {
-                    transfer.on_copy(
-                        #[inline(always)]
-                        move |it| *slow_outcome = self.slow_path(thread, fd, socket, it, fast),
-                    );
-                    None
+            move || {
+                let transfer = request();
+                let fast = transfer.fast_path(&mut socket.handle());
+                if let FastPath::Done(len) = fast {
+                    return Some(len);
                 }
+                // Only the moved request needs an address, so the first can stay in registers.
+                *slow_outcome = self.slow_path(thread, fd, socket, &mut { transfer }, fast);
+                None
             },
         ));
         moved.unwrap_or_else(|panic| {

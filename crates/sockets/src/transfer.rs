@@ -63,17 +63,9 @@ pub trait Transfer {
     /// Whether `pthread_cancel` acts in it.
     const IS_CANCELLATION_POINT: bool = true;
 
-    /// Does the commonest cases by the fewest instructions. It leaves `errno` and the request's
-    /// position alone.
-    fn fast_path(&mut self, _socket: &mut SocketHandle<'_>) -> FastPath {
+    /// Does the commonest cases by the fewest instructions. It leaves `errno` alone.
+    fn fast_path(&self, _socket: &mut SocketHandle<'_>) -> FastPath {
         FastPath::Declined
-    }
-
-    /// Runs `work` on a copy, if the request is a plain value, and drops the copy's changes. The
-    /// request itself then needs no address, and can stay in registers.
-    #[inline(always)]
-    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        work(self)
     }
 
     /// Makes the attempt that follows a [`fast_path`](Self::fast_path) which is not done.
@@ -141,12 +133,7 @@ impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline(always)]
-    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        work(&mut { *self })
-    }
-
-    #[inline(always)]
-    fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
+    fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
         socket.receive_fast(self).unwrap_or(FastPath::Declined)
     }
 
@@ -200,12 +187,7 @@ impl Transfer for SendRequest<'_> {
     const DIRECTION: Direction = Direction::Send;
 
     #[inline(always)]
-    fn on_copy<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        work(&mut { *self })
-    }
-
-    #[inline(always)]
-    fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
+    fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
         socket.send_fast(self, Doorbell::Now).map_or(FastPath::Declined, FastPath::Done)
     }
 

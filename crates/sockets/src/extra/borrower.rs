@@ -1,5 +1,6 @@
 //! A zero-copy receive: the device's own buffer if the message is next on its ring, or else a copy.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use shunt_device::Kept;
@@ -13,12 +14,12 @@ use crate::stack::Reader;
 use crate::{Direction, FastPath, Progress, RecvRequest, SocketHandle, Transfer};
 
 /// A receive that uses its request's room only if it has to.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Borrower<'a> {
     /// Where a copy goes, and the sender in any case.
     pub request: RecvRequest<'a>,
     /// Where the message lies, if it was lent in place.
-    pub lent: Option<NonNull<[u8]>>,
+    pub lent: &'a Cell<Option<NonNull<[u8]>>>,
 }
 
 impl Sink for Borrower<'_> {
@@ -28,7 +29,7 @@ impl Sink for Borrower<'_> {
 
     fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate {
         self.request.put_source(source);
-        self.lent = Some(payload.into());
+        self.lent.set(Some(payload.into()));
         Fate::Keep
     }
 }
@@ -37,7 +38,7 @@ impl Reader for Borrower<'_> {
     const BORROWS: bool = true;
 
     fn taken(&self) -> usize {
-        self.lent.map_or(0, NonNull::len)
+        self.lent.get().map_or(0, NonNull::len)
     }
 
     fn wants_more(&self, _: usize, _: usize, _: &mut Ring) -> bool {
@@ -46,10 +47,9 @@ impl Reader for Borrower<'_> {
 
     fn keep(&mut self, buffer: Kept, socket: &mut Socket) {
         let loans = &mut socket.extra.get_or_insert_default().loans;
-        self.lent
-            .into_iter()
-            .zip([buffer])
-            .for_each(|(at, buffer)| loans.keep(at.as_ptr().cast(), buffer));
+        if let Some(bytes) = self.lent.get() {
+            loans.keep(bytes.as_ptr().cast(), buffer);
+        }
         socket.counters.zero_copy_buffers.set(loans.count() as u64);
         socket.counters.zero_copy_receives.add(1);
     }
@@ -58,7 +58,7 @@ impl Reader for Borrower<'_> {
 impl Transfer for Borrower<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
-    fn fast_path(&mut self, socket: &mut SocketHandle<'_>) -> FastPath {
+    fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
         // Bytes that have been copied already must be followed by more copies.
         (self.transferred() == 0)
             .then(|| socket.receive_fast(self))

@@ -25,7 +25,7 @@ use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
 const OTHER_RINGS_INTERVAL: u64 = 100;
 
 /// A receive call, as the fast path sees it.
-pub(crate) trait Reader: Sink + Transfer {
+pub(crate) trait Reader: Sink + Copy {
     /// Whether it keeps the frame's buffer, in place of a copy.
     const BORROWS: bool = false;
 
@@ -67,7 +67,7 @@ impl<P: Protocol, R: Reader> Receiver for Predicted<'_, P, R> {
 fn receive_next<R: Reader>(
     (carrier, slot): (&mut impl Protocol, usize),
     socket: &mut Socket,
-    reader: &mut R,
+    reader: &R,
     now: u64,
     cx: &mut Context,
 ) -> (Polled, usize) {
@@ -77,29 +77,17 @@ fn receive_next<R: Reader>(
         return (Polled::Left, 0);
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
-    reader.on_copy(
-        #[inline(always)]
-        |reader| {
-            if ring.is_inlined() {
-                return (
-                    ring.receive(&mut Predicted { carrier, socket, reader, input }),
-                    reader.taken(),
-                );
-            }
-            reader.on_copy(
-                #[inline(always)]
-                |reader| {
-                    (
-                        receive_out_of_line(ring, Predicted { carrier, socket, reader, input }),
-                        reader.taken(),
-                    )
-                },
-            )
-        },
-    )
+    // Each arm has a copy of its own, so that only the second needs an address.
+    if ring.is_inlined() {
+        let reader = &mut { *reader };
+        (ring.receive(&mut Predicted { carrier, socket, reader, input }), reader.taken())
+    } else {
+        let reader = &mut { *reader };
+        (receive_out_of_line(ring, Predicted { carrier, socket, reader, input }), reader.taken())
+    }
 }
 
-/// With the other devices' copy inlined too, the fast path would be too big to inline as a whole.
+/// The same code for the other devices, which would crowd `mlx5`'s values out of the registers.
 #[inline(never)]
 fn receive_out_of_line(ring: &mut Ring, mut receiver: impl Receiver) -> Polled {
     ring.receive(&mut receiver)
@@ -149,9 +137,9 @@ impl SocketHandle<'_> {
 
     /// Gives `reader` the next frame of the socket's ring, if nothing is ahead of that.
     #[inline(always)]
-    pub(crate) fn receive_fast<R: Reader>(&mut self, reader: &mut R) -> Option<FastPath> {
+    pub(crate) fn receive_fast<R: Reader>(&mut self, reader: &R) -> Option<FastPath> {
         let (carrier, socket, cx) = self.parts()?;
-        reader.room()?;
+        { *reader }.room()?;
         let ((polled, len), now) = match carrier {
             Carrier::Datagram(datagram) if !datagram.has_queued() => {
                 let slot = datagram.recent_slot();
