@@ -15,7 +15,7 @@ use crate::{DESCRIPTORS, PROCESS, sanitizers, thread};
 pub fn data_call<T: Transfer>(
     fd: c_int,
     request: impl Fn() -> T + Copy,
-    kernel: impl FnOnce() -> isize,
+    kernel: impl Fn() -> isize + Copy,
 ) -> isize {
     let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
@@ -26,7 +26,8 @@ pub fn data_call<T: Transfer>(
     }
     match outcome {
         Outcome::Done(result) => to_c(result),
-        _ => complete(outcome, fd, &{ request }, kernel),
+        // Only these copies need addresses, so the arguments can stay in registers.
+        _ => complete(outcome, fd, &{ request }, &{ kernel }),
     }
 }
 
@@ -81,7 +82,7 @@ fn complete<T: Transfer>(
     mut outcome: Outcome,
     fd: c_int,
     request: &dyn Fn() -> T,
-    kernel: impl FnOnce() -> isize,
+    kernel: &dyn Fn() -> isize,
 ) -> isize {
     loop {
         match outcome {
@@ -106,7 +107,7 @@ fn complete<T: Transfer>(
 pub fn transmit<'a>(
     fd: c_int,
     request: impl Fn() -> SendRequest<'a> + Copy,
-    kernel: impl FnOnce() -> isize,
+    kernel: impl Fn() -> isize + Copy,
 ) -> isize {
     data_call(fd, request, move || match request().dummy_len() {
         Some(len) if is_internet_socket(fd) => len as isize,

@@ -60,17 +60,36 @@ impl From<IpAddr> for Ip {
     }
 }
 
-/// The sources that Linux refuses on arrival.
-#[inline(always)]
-#[expect(clippy::manual_contains, reason = "`contains` is not inlined")]
-pub(crate) fn is_martian(source: Ip, own_addresses: &[Ip]) -> bool {
-    if !source.is_v4() {
-        let source = source.canonical();
-        return source.is_multicast() || source.is_loopback();
+/// An interface's addresses.
+#[derive(Debug, Default)]
+pub(crate) struct OwnAddresses {
+    all: Vec<IpAddr>,
+    v4: Vec<u32>,
+}
+
+impl OwnAddresses {
+    pub(crate) fn new(all: &[IpAddr]) -> Self {
+        let v4 = all
+            .iter()
+            .filter_map(|it| if let IpAddr::V4(it) = it { Some(it.to_bits()) } else { None });
+        Self { all: all.into(), v4: v4.collect() }
     }
-    matches!(source.v4_octets(), [0, 0, 0, 0] | [127 | 224..240, ..] | [255, 255, 255, 255])
-        || own_addresses.iter().any(
-            #[inline(always)]
-            |own| *own == source,
-        )
+
+    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+        self.all.contains(&address.to_canonical())
+    }
+
+    /// Whether Linux would refuse a packet from `source` on this interface.
+    #[inline(always)]
+    #[expect(clippy::manual_contains, reason = "`contains` is unrolled for long lists")]
+    pub(crate) fn is_martian(&self, source: Ip) -> bool {
+        if !source.is_v4() {
+            let source = source.canonical();
+            return source.is_multicast() || source.is_loopback();
+        }
+        let source = u32::from_be_bytes(source.v4_octets());
+        matches!(source, 0 | u32::MAX)
+            || matches!(source >> 24, 127 | 224..240)
+            || self.v4.iter().any(|&own| own == source)
+    }
 }

@@ -4,11 +4,11 @@ use shunt_device::{Checksum, Delivery, Device, Kept, Received};
 use shunt_stats::{Capture, Direction, Slot};
 use shunt_sys::realtime_nanos;
 
-use crate::address::is_martian;
+use crate::address::OwnAddresses;
 use crate::flows::{Flow, Flows, NOBODY};
 use crate::groups::Groups;
 use crate::reassembly::{self, Reassembly};
-use crate::{Flaw, Ip, Packet};
+use crate::{Flaw, Packet};
 
 /// What becomes of a frame that a [`Receiver`] has been shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ pub(crate) struct Demux<'a> {
     pub(crate) groups: &'a Groups,
     pub(crate) reassembly: &'a mut Reassembly,
     pub(crate) interface: &'a String,
-    pub(crate) own_addresses: &'a Vec<Ip>,
+    pub(crate) own_addresses: &'a OwnAddresses,
     pub(crate) counters: &'a Slot<shunt_stats::Ring>,
     pub(crate) capture: &'a mut Capture,
 }
@@ -121,7 +121,7 @@ impl Demux<'_> {
             Ok((Some(_), packet)) => self
                 .counters
                 .drops_martian
-                .add(is_martian(packet.source(), self.own_addresses).into()),
+                .add(self.own_addresses.is_martian(packet.source()).into()),
             // The kernel got its own copy of a multicast packet. A card brings a shared group's
             // other ports too, which is no loss.
             Ok((None, packet)) if packet.destination().canonical().is_multicast() => {
@@ -161,7 +161,7 @@ impl Demux<'_> {
         let Some(whole) = self.reassembly.add(ip, arrival) else { return };
         let frame = Received { bytes: &whole, checksum: Checksum::Unverified, ..frame };
         match Packet::parse(&frame) {
-            Ok(packet) if is_martian(packet.source(), self.own_addresses) => {
+            Ok(packet) if self.own_addresses.is_martian(packet.source()) => {
                 self.counters.drops_martian.add(1)
             }
             Ok(packet) => {
@@ -191,9 +191,9 @@ impl<D: Device> Drop for Consuming<'_, D> {
 /// Whether a flow that takes any source takes this packet. A shared one takes only frames for a
 /// group's Ethernet address.
 #[inline(always)]
-fn is_welcome(flow: &Flow, packet: &Packet<'_>, own_addresses: &[Ip]) -> bool {
+fn is_welcome(flow: &Flow, packet: &Packet<'_>, own_addresses: &OwnAddresses) -> bool {
     let is_multicast = packet.frame.bytes.first().is_some_and(|first| first & 1 != 0);
-    !is_martian(packet.source(), own_addresses)
+    !own_addresses.is_martian(packet.source())
         && (is_multicast || flow.delivery == Delivery::Exclusive)
 }
 

@@ -10,11 +10,12 @@ use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::keeping_errno;
 use smallvec::SmallVec;
 
+use crate::address::OwnAddresses;
 use crate::demux::Demux;
 use crate::flows::Flows;
 use crate::groups::{self, Groups};
 use crate::reassembly::Reassembly;
-use crate::{Ip, Polled, Receiver};
+use crate::{Polled, Receiver};
 
 /// One send queue and one receive queue on an interface, and the flows steered to them.
 pub struct Ring {
@@ -23,7 +24,7 @@ pub struct Ring {
     groups: Groups,
     reassembly: Reassembly,
     link: Link,
-    own_addresses: Vec<Ip>,
+    own_addresses: OwnAddresses,
     counters: Slot<shunt_stats::Ring>,
     capture: Capture,
 }
@@ -60,12 +61,12 @@ impl Ring {
 
     /// Tells the ring the interface's addresses, from which no packet can truly come.
     pub fn set_own_addresses(&mut self, addresses: &[IpAddr]) {
-        self.own_addresses = addresses.iter().copied().map(Ip::from).collect();
+        self.own_addresses = OwnAddresses::new(addresses);
     }
 
     /// Whether the interface has this address.
     pub fn has_address(&self, address: IpAddr) -> bool {
-        self.own_addresses.contains(&address.into())
+        self.own_addresses.contains(address)
     }
 
     /// Whether no flow is steered here.

@@ -14,7 +14,7 @@ use smoltcp::wire::{
     EthernetFrame, EthernetProtocol, IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, UdpPacket, UdpRepr,
 };
 
-use crate::address::is_martian;
+use crate::address::OwnAddresses;
 use crate::flows::Flows;
 use crate::packet::Flaw;
 use crate::signature::Signature;
@@ -110,14 +110,14 @@ fn options_and_extension_headers_are_stepped_over_and_reported() {
 #[test]
 fn sources_that_linux_refuses_are_martian() {
     let ip = |text: &str| Ip::from(text.parse::<IpAddr>().unwrap());
-    let own = [ip("10.0.0.1")];
+    let own = OwnAddresses::new(&["10.0.0.1".parse().unwrap()]);
     for source in
         ["0.0.0.0", "127.1.2.3", "224.0.0.1", "255.255.255.255", "10.0.0.1", "::1", "ff02::1"]
     {
-        assert!(is_martian(ip(source), &own), "{source}");
+        assert!(own.is_martian(ip(source)), "{source}");
     }
     for source in ["10.0.0.2", "240.0.0.1", "fe80::1", "::"] {
-        assert!(!is_martian(ip(source), &own), "{source}");
+        assert!(!own.is_martian(ip(source)), "{source}");
     }
 }
 

@@ -111,7 +111,7 @@ impl Flight {
         // With the records known to start at the front, and known to fit, adding one needs no
         // wrapping arithmetic.
         self.records.clear();
-        if self.has_room() {
+        if crate::usually(self.has_room()) {
             self.push(range, 1, now, false);
         }
     }
