@@ -37,7 +37,7 @@ pub(crate) enum KernelEvent {
 pub(crate) struct News {
     /// A link, an address or a route has changed.
     pub(crate) paths: bool,
-    /// The firewall has. New rules apply to old flows too, so the kernel must judge each again.
+    /// The firewall has changed. New rules apply to old flows too, so each is judged again.
     pub(crate) firewall: bool,
     pub(crate) membership: bool,
     pub(crate) links: Vec<u32>,
@@ -48,7 +48,7 @@ pub(crate) struct News {
 
 pub(crate) struct Network {
     kernel: Box<dyn Kernel>,
-    /// While it is open: an epoll set of the announcements, and of adopted UDP sockets.
+    /// While the network is open: an epoll set of the announcements, and of adopted UDP sockets.
     events: Option<HiddenFd>,
     /// Trips when that set has an event.
     tripwire: Tripwire,
@@ -113,7 +113,7 @@ impl Network {
 
     pub(crate) fn rearm(&mut self) {
         if let Some(set) = &self.events {
-            // Unarmed, it only costs a system call at each poll.
+            // An unarmed tripwire only costs a system call at each poll.
             let _ = self.tripwire.arm(set.as_fd());
         }
     }
@@ -227,9 +227,11 @@ impl Network {
 
     /// Gives the kernel a packet that a ring took from it.
     pub(crate) fn replay(&mut self, mut stray: Stray) {
+        let protocol_at = if matches!(stray.packet.first(), Some(0x40..0x50)) { 9 } else { 6 };
+        let is_tcp = stray.packet.get(protocol_at) == Some(&(Protocol::Tcp as u8));
         // A firewall that rejected a segment would reset its sender, who will send it again anyway.
         let is_safe = self.policy == Policy::default() || self.kernel.injection_works();
-        if self.is_open() && (is_safe || !stray.is_tcp()) {
+        if self.is_open() && (is_safe || !is_tcp) {
             self.kernel.inject(&mut stray.packet, stray.segment_size.into(), stray.interface);
         }
     }

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::mem;
 
-use shunt_device::Protocol;
 use shunt_handover::Stream;
 use shunt_stats::Reason;
 
@@ -134,12 +133,5 @@ impl TimerQueue {
         if self.timers.len() > TIMERS_PER_SOCKET * sockets + SPARE_TIMERS {
             self.timers = current.map(Reverse).collect();
         }
-    }
-}
-
-impl Stray {
-    pub(crate) fn is_tcp(&self) -> bool {
-        let protocol_at = if self.packet.first().is_some_and(|it| it >> 4 == 4) { 9 } else { 6 };
-        self.packet.get(protocol_at) == Some(&(Protocol::Tcp as u8))
     }
 }

@@ -7,8 +7,13 @@
 pub(crate) mod datagram;
 pub(crate) mod stream;
 
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use shunt_device::Protocol as IpProtocol;
+use shunt_netlink::RouteQuery;
 use shunt_ring::{Fate, Packet};
-use shunt_sys::Clock;
+use shunt_sys::{Clock, option};
 
 use self::datagram::Datagram;
 use self::stream::Connection;
@@ -16,9 +21,10 @@ use crate::Host;
 use crate::kernel::Kernel;
 use crate::network::Network;
 use crate::readiness::ReadyLists;
-use crate::request::Name;
+use crate::request::{Name, scope_of};
 use crate::rings::Rings;
 use crate::socket::Socket;
+use crate::socket::options::ip_option;
 use crate::timer_queue::TimerQueue;
 
 /// Who carries a socket's traffic.
@@ -112,6 +118,27 @@ pub(crate) trait Sink {
 
     /// Takes a payload that fits. A datagram has a `source`.
     fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate;
+}
+
+/// The question that the kernel's own routing of a socket's flow answers.
+fn route_query(
+    fd: BorrowedFd<'_>,
+    protocol: IpProtocol,
+    from: SocketAddr,
+    to: SocketAddr,
+) -> RouteQuery {
+    let get = |name| option::get(fd, libc::SOL_SOCKET, name).unwrap_or(0) as u32;
+    RouteQuery {
+        source: Some(from.ip()),
+        protocol: protocol as u8,
+        source_port: from.port(),
+        destination_port: to.port(),
+        interface: Some(get(libc::SO_BINDTOIFINDEX)).filter(|&index| index != 0).or(scope_of(to)),
+        mark: get(libc::SO_MARK),
+        tos: ip_option(fd, to, libc::IP_TOS, libc::IPV6_TCLASS).unwrap_or(0) as u8,
+        uid: rustix::fs::fstat(fd).ok().map(|status| status.st_uid),
+        ..RouteQuery::to(to.ip())
+    }
 }
 
 /// An unpredictable start for a flow's IPv4 identification field (RFC 7739).

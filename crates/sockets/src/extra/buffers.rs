@@ -14,7 +14,7 @@ const BLOCK_LEN: usize = 4 * LONGEST_LOAN;
 const ALIGNMENT: usize = 64;
 const MOST_BLOCKS: usize = 64;
 
-/// It is a raw pointer because the program and the kernel use it while no lock is held.
+/// The memory is held by a raw pointer, because the program and the kernel use it with no lock.
 struct Block {
     memory: NonNull<[MaybeUninit<u8>]>,
     used: usize,
@@ -77,11 +77,9 @@ impl LentBuffers {
 
     /// Ends a reservation, and lends its first `len` bytes if that is given.
     pub fn settle(&mut self, room: *mut u8, len: Option<usize>) {
-        let mut blocks = self.blocks.iter_mut().enumerate();
-        let Some((index, block)) = blocks.find(|(_, block)| block.reserved && block.room() == room)
-        else {
-            return;
-        };
+        let is_it = |block: &Block| block.reserved && block.room() == room;
+        let Some(index) = self.blocks.iter().position(is_it) else { return };
+        let block = &mut self.blocks[index];
         block.reserved = false;
         if let Some(len) = len {
             block.used += len.clamp(1, LONGEST_LOAN).next_multiple_of(ALIGNMENT);

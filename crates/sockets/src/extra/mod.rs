@@ -37,12 +37,6 @@ pub struct Extra {
     pub attachment: Option<Box<dyn Attachment>>,
 }
 
-impl Extra {
-    pub(crate) fn reset_after_fork(&mut self) {
-        self.attachment.iter_mut().for_each(|attachment| attachment.reset_after_fork());
-    }
-}
-
 /// What the callback is told of the next message.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Details {
@@ -66,7 +60,7 @@ impl<'a> SocketView<'a> {
         Self { socket, carrier, cx }
     }
 
-    /// What it keeps for that layer, and whether it is a stream.
+    /// What the socket keeps for that layer, and whether it is a stream.
     pub fn extra(&mut self) -> (&mut Extra, bool) {
         let is_stream = self.socket.transport().is_tcp();
         (self.socket.extra.get_or_insert_default(), is_stream)
@@ -83,7 +77,7 @@ impl<'a> SocketView<'a> {
 
     /// Describes the message of `len` bytes that a peek has just given.
     pub fn describe_next(&self, len: usize) -> Option<Details> {
-        let local = self.socket.addresses().0.or_else(|| local_of(self.socket.fd()))?;
+        let local = self.socket.local.or_else(|| local_of(self.socket.fd()))?;
         let queued =
             if let Carrier::Datagram(it) = self.carrier { it.describe_next(len) } else { None };
         let (ip, details) = queued.unwrap_or((local.ip().into(), Details::default()));
@@ -104,15 +98,15 @@ impl<'a> SocketView<'a> {
             self.socket.allow_adoption(self.cx);
         } else {
             self.socket.disable(Reason::Rule);
-            self.socket.disable_children(Reason::Rule);
+            self.socket.children_reason = Some(Reason::Rule);
         }
     }
 
-    /// Whether it, or a connection that it accepts, may yet be adopted.
+    /// Whether the socket, or a connection that it accepts, may yet be adopted.
     pub fn may_accelerate(&self) -> bool {
         let is_listening = || socket_acceptconn(self.socket.fd()) == Ok(true);
         !self.socket.lifecycle().is_disabled()
-            || self.socket.children_reason().is_none() && is_listening()
+            || self.socket.children_reason.is_none() && is_listening()
     }
 
     /// Has `waker` woken, from now on, whenever it gains data.
@@ -128,14 +122,11 @@ impl<'a> SocketView<'a> {
         let (socket, counters) = (&*self.socket, &*self.socket.counters);
         let is_named = |fd: &RawFd| socket.descriptors.numbers().contains(fd);
         let fd = fd.map_or(Some(socket.fd().as_raw_fd()), |fd| Some(fd).filter(is_named))?;
-        let path = socket
-            .lifecycle()
-            .reason()
-            .or(counters.reason.get())
-            .map_or("accelerated", Reason::name);
+        let reason = socket.lifecycle().reason().or(counters.reason.get());
+        let path = reason.map_or("accelerated", Reason::name);
         let mut line = format!("fd {fd}: {} path={path}", counters.protocol_name());
-        let (local, remote) = socket.addresses();
-        for (name, address) in [("local", local), ("remote", remote)] {
+
+        for (name, address) in [("local", socket.local), ("remote", socket.remote)] {
             address.map(|address| write!(line, " {name}={address}"));
         }
         for field in shunt_stats::Socket::FIELDS {

@@ -20,7 +20,7 @@ use self::probe::DeviceProbe;
 use crate::Transport;
 use crate::carrier::datagram::parked;
 use crate::kernel::{Kernel, Linux, Privileges, Raised, Watch};
-use crate::rings::{OpenedRing, Wanted};
+use crate::rings::{Need, OpenedRing};
 use crate::share::Family;
 use crate::waiters::{Census, Findings};
 
@@ -58,7 +58,8 @@ pub struct Host {
 #[derive(Default)]
 struct State {
     rules: Option<Rules>,
-    wanted: Vec<Wanted>,
+    /// Slow work for the service thread, each with the stack that needs it.
+    wanted: Vec<(u8, Need)>,
     device_probe: DeviceProbe,
 }
 
@@ -131,7 +132,7 @@ impl Host {
     pub(crate) fn publisher(&self) -> Option<&'static Publisher> {
         self.publisher.get().or_else(|| {
             let state = self.state.lock();
-            self.publisher.get().or_else(|| self.start_publishing(state.device_probe.problem()))
+            self.publisher.get().or_else(|| self.start_publishing(&state.device_probe.problem))
         })
     }
 
@@ -144,8 +145,8 @@ impl Host {
         publisher.set_status(status);
         let listed = self.settings.vma_options.listed_sockets;
         publisher.process().listed_sockets.set(listed.map_or(0, |most| u64::from(most) + 1));
-        if let Some(path) =
-            self.settings.stats_file.as_ref().map(|file| file.for_process(std::process::id()))
+        let log = self.settings.stats_file.as_ref().map(|it| it.for_process(std::process::id()));
+        if let Some(path) = log
             && let Err(error) = publisher.log_closed_sockets(&path)
         {
             tracing::warn!("SHUNT_STATS_FILE: cannot open {}: {error}", path.display());
@@ -171,20 +172,17 @@ impl Host {
         }
     }
 
-    /// What the rules, and failing them `default`, say of a socket in `role`.
-    pub(crate) fn decide(
+    /// What the rules say of a socket in `role`, if any of them matches.
+    pub(crate) fn verdict(
         &self,
         role: Role,
         local: Option<SocketAddr>,
         remote: Option<SocketAddr>,
-        default: Adopt,
-    ) -> Adopt {
-        let known =
-            |address: Option<SocketAddr>| address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-        match self.with_rules(|rules| rules.decide(role, known(local), known(remote))) {
-            Some(Verdict::Accelerate) => Adopt::Always,
-            Some(Verdict::Kernel) => Adopt::Never,
-            None => default,
+    ) -> Option<Adopt> {
+        let any = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        match self.with_rules(|it| it.decide(role, local.unwrap_or(any), remote.unwrap_or(any)))? {
+            Verdict::Accelerate => Some(Adopt::Always),
+            Verdict::Kernel => Some(Adopt::Never),
         }
     }
 
@@ -201,9 +199,9 @@ impl Host {
             tracing::warn!("{error}; no rules apply");
             Rules::new(program, self.settings.application_id.as_deref())
         });
-        rules
-            .unmatched_id()
-            .inspect(|id| tracing::warn!("no group in the rules file has the application ID {id}"));
+        if let Some(id) = rules.unmatched_id() {
+            tracing::warn!("no group in the rules file has the application ID {id}");
+        }
         rules
     }
 
@@ -232,7 +230,7 @@ impl Host {
     pub fn resume(&self) {
         let mut state = self.state.lock();
         state.wanted.clear();
-        state.device_probe.expire();
+        state.device_probe.found = None;
         // A pause that began before the host existed was never counted.
         let _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
     }
@@ -252,9 +250,8 @@ impl Host {
 
     /// Changes whenever a relative asks for sockets to be handed back.
     pub fn hand_back_requests(&self) -> u32 {
-        self.requests
-            .load(SeqCst)
-            .wrapping_add(self.family.get().map_or(0, |family| family.requests().load(SeqCst)))
+        let from_family = self.family.get().map_or(0, |family| family.requests().load(SeqCst));
+        self.requests.load(SeqCst).wrapping_add(from_family)
     }
 
     pub(crate) fn poll_time(&self, stack: u8) -> &AtomicU64 {
@@ -281,15 +278,14 @@ impl Host {
         self.watch.lock()
     }
 
+    pub(crate) fn start_heartbeat(&self, arena: &SharedArena) -> Result<&'static Heartbeat> {
+        self.heartbeat().map_or_else(|| Ok(self.heartbeat.install(Heartbeat::new(arena)?)), Ok)
+    }
+
     pub(crate) fn start_watcher(&self) -> Result<()> {
         let path = self.publisher().and_then(Publisher::path);
         let counters = path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
         self.watch().start(counters.as_deref())
-    }
-
-    pub(crate) fn start_heartbeat(&self, arena: &SharedArena) -> Result<&'static Heartbeat> {
-        self.heartbeat()
-            .map_or_else(|| Heartbeat::new(arena).map(|it| self.heartbeat.install(it)), Ok)
     }
 
     /// What is known of waits that bypass libc.
@@ -324,8 +320,8 @@ impl Host {
     }
 
     /// Leaves slow work for the service thread.
-    pub(crate) fn want(&self, wanted: Wanted) {
-        let queued = &mut self.state.lock().wanted;
+    pub(crate) fn want(&self, stack: u8, need: Need) {
+        let (queued, wanted) = (&mut self.state.lock().wanted, (stack, need));
         if !queued.contains(&wanted) {
             queued.push(wanted);
         }
@@ -337,9 +333,9 @@ impl Host {
     }
 
     pub(crate) fn open_wanted_with(&self, kernel: &dyn Kernel) -> Option<(u8, OpenedRing)> {
-        let wanted = self.state.lock().wanted.pop()?;
+        let (stack, need) = self.state.lock().wanted.pop()?;
         let _raised = self.raise();
-        Some((wanted.stack(), wanted.open(kernel, &self.settings)))
+        Some((stack, need.open(kernel, &self.settings)))
     }
 
     /// Whether some socket's unread datagrams wait for a new holder.
@@ -362,7 +358,7 @@ impl Host {
         self.settings.stats_dir.as_deref().inspect(|folder| parked::sweep_own_namespace(folder));
     }
 
-    /// Keeps it locked until a `fork` is over.
+    /// Keeps the host locked until a `fork` is over.
     pub fn hold(&'static self) -> HostHold {
         let (state, watch) = (self.state.lock(), self.watch.lock());
         HostHold { host: self, state, watch, _census: self.census.state().lock() }

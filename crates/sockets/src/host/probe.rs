@@ -17,25 +17,15 @@ type Finding = Result<Vec<Link>, (Reason, String)>;
 #[derive(Default)]
 pub(crate) struct DeviceProbe {
     /// The interfaces worth trying, and when they were looked for.
-    found: Option<(Result<Vec<Link>, Reason>, u64)>,
-    problem: String,
+    pub(super) found: Option<(Result<Vec<Link>, Reason>, u64)>,
+    pub(super) problem: String,
     announced: bool,
     no_io_uring_until: u64,
 }
 
-impl DeviceProbe {
-    pub(crate) fn problem(&self) -> &str {
-        &self.problem
-    }
-
-    pub(crate) fn expire(&mut self) {
-        self.found = None;
-    }
-}
-
 impl Host {
     /// Looks for devices if that has not been done, and says so if there is none. Returns whether
-    /// it has ever had to.
+    /// such a warning has ever been given.
     pub fn probe_devices(&self) -> bool {
         if self.state.lock().device_probe.found.is_none() && self.settings().adopt != Adopt::Never {
             let _ = self.usable_links();
@@ -96,7 +86,7 @@ impl Host {
     }
 
     /// io_uring can be set up without libc, and would then use an adopted socket behind Shunt's back.
-    /// Only adoption at once is at risk: otherwise the socket has been seen to use ordinary calls.
+    /// Only immediate adoption is at risk: otherwise the socket has been seen to use ordinary calls.
     pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
         const RING: &[u8] = b"[io_uring]";
         let now = Clock::exact();
@@ -115,12 +105,10 @@ impl Host {
     fn find_links(&self) -> Finding {
         let settings = self.settings();
         let no_device = |problem| (Reason::NoDevice, problem);
-        let mut links =
-            Netlink::open().and_then(|mut netlink| netlink.links()).map_err(|error| {
-                no_device(format!(
-                    "cannot list the network interfaces ({error}); allow AF_NETLINK sockets"
-                ))
-            })?;
+        let mut links = Netlink::open().and_then(|mut it| it.links()).map_err(|error| {
+            let advice = "allow AF_NETLINK sockets";
+            no_device(format!("cannot list the network interfaces ({error}); {advice}"))
+        })?;
         if !settings.interfaces.is_empty() {
             links.retain(|link| settings.interfaces.contains(&link.name));
         }
@@ -134,13 +122,9 @@ impl Host {
 }
 
 fn is_usable(link: &Link, settings: &Settings) -> bool {
-    match settings.device {
-        // Naming an interface does not give it a card.
-        DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
-            Backend::eligible(link, settings) && Backend::has_card(link)
-        }
-        _ => Backend::eligible(link, settings),
-    }
+    // Naming an interface does not give it a card.
+    let needs_card = matches!(settings.device, DeviceChoice::Mlx5 | DeviceChoice::Verbs);
+    Backend::eligible(link, settings) && (!needs_card || Backend::has_card(link))
 }
 
 fn explain_absence(unusable: &[Link], settings: &Settings) -> String {

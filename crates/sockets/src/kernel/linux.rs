@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
 use shunt_device::{FlowKey, Protocol};
 use shunt_handover::{
@@ -14,16 +13,15 @@ use shunt_netlink::{
 };
 use shunt_ring::Backend;
 use shunt_stats::Reason;
-use shunt_sys::{Clock, Errno, HiddenFd, Result};
+use shunt_sys::{Clock, Errno, Result};
 use shunt_tcp::{Options, Snapshot};
 
+use super::watch::WATCHER_TIMEOUT;
 use super::{Chosen, Kernel, Missed, Replay, namespace_of};
 use crate::Host;
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
 
-/// A stopped watcher must not stop the program for good.
-const WATCHER_TIMEOUT: Duration = Duration::from_secs(2);
 const CLOSED: Failure = Failure { step: "reach the socket's namespace", error: Errno::NOTCONN };
 
 pub(crate) struct Linux {
@@ -46,9 +44,8 @@ struct Namespace {
 impl Namespace {
     fn open() -> Result<Self> {
         let (monitor, replay) = (Monitor::open()?, Replay::open()?);
-        let (netlink, conntrack, handover) =
-            (Netlink::open()?, Conntrack::open()?, Handover::open()?);
-        let cookie = replay.namespace()?;
+        let (netlink, conntrack) = (Netlink::open()?, Conntrack::open()?);
+        let (handover, cookie) = (Handover::open()?, replay.namespace()?);
         Ok(Self { cookie, netlink, monitor, conntrack, handover, replay, diagnostics: None })
     }
 }
@@ -129,14 +126,6 @@ impl Kernel for Linux {
 
     fn link(&mut self, interface: u32) -> Result<Link> {
         self.ask(|netlink| netlink.link(interface))
-    }
-
-    fn egress_link(&mut self, interface: Option<u32>, query: &RouteQuery) -> Result<Link> {
-        self.ask(|netlink| {
-            let index =
-                interface.map_or_else(|| netlink.route(query).map(|it| it.interface), Ok)?;
-            netlink.link(index)
-        })
     }
 
     fn addresses(&mut self, interface: u32) -> Vec<IpAddr> {
@@ -266,7 +255,7 @@ impl Kernel for Linux {
         stream: &mut Stream,
         outlook: Outlook,
     ) -> Result<()> {
-        if self.live_watcher() == 0 {
+        if self.host.watch().live_pid() == 0 {
             self.host.start_watcher()?;
         }
         self.host.watch().watcher()?.take(stream, fd, outlook, Persistence::KeepTrying)
@@ -276,29 +265,11 @@ impl Kernel for Linux {
         let _ = self.handover().map(|handover| handover.reset(fd, stream));
     }
 
-    fn live_watcher(&mut self) -> i32 {
-        self.host.watch().live_pid()
-    }
-
     fn release(&mut self, streams: &[Stream]) {
         let released =
             self.host.watch().watcher().map(|it| it.release_all(streams, WATCHER_TIMEOUT));
         if let Ok(Err(error)) = released {
             tracing::warn!("the watcher does not answer, so a closed socket may linger: {error}");
         }
-    }
-
-    fn fetch_socket(&mut self, stream: &Stream) -> Result<HiddenFd> {
-        HiddenFd::duplicate(self.host.watch().watcher()?.fetch(stream, WATCHER_TIMEOUT)?.as_fd())
-    }
-
-    fn guard_filter(&mut self, fd: BorrowedFd<'_>, inode: u64) -> Option<i32> {
-        let mut watch = self.host.watch();
-        watch.watcher().ok()?.guard_filter(inode, fd).ok().map(|()| watch.pid())
-    }
-
-    fn release_filter(&mut self, inode: u64) {
-        // A watcher that is late closes the socket when it runs again.
-        let _ = self.host.watch().watcher().map(|it| it.release_filter(inode, WATCHER_TIMEOUT));
     }
 }

@@ -16,7 +16,7 @@ use shunt_handover::{Failure, LateSegment, Origin, Outlook, Refusal, SocketInfo,
 use shunt_netlink::{Change, IpoibAddress, Link, Mac, Policy, Route, RouteQuery};
 use shunt_ring::Backend;
 use shunt_stats::Reason;
-use shunt_sys::{HiddenFd, Result};
+use shunt_sys::Result;
 use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
 
 pub(crate) use self::linux::Linux;
@@ -61,8 +61,7 @@ pub(crate) trait Kernel: Send {
     /// Opens a device that can hold about `backlog` bytes of datagrams.
     fn open_device(&self, link: &Link, backlog: usize) -> Result<Chosen, Reason>;
     fn link(&mut self, interface: u32) -> Result<Link>;
-    /// The interface with that index, or else the one that `query` leads to.
-    fn egress_link(&mut self, interface: Option<u32>, query: &RouteQuery) -> Result<Link>;
+
     fn addresses(&mut self, interface: u32) -> Vec<IpAddr>;
     fn route(&mut self, query: &RouteQuery) -> Result<Route>;
     fn neighbour(&mut self, interface: u32, address: IpAddr) -> Option<Mac>;
@@ -117,14 +116,6 @@ pub(crate) trait Kernel: Send {
     -> Result<()>;
     fn reset(&mut self, fd: BorrowedFd<'_>, stream: &Stream);
 
-    /// The watcher's process ID after a check that it still runs, or 0.
-    fn live_watcher(&mut self) -> i32;
     /// Returns once the watcher no longer holds the streams' sockets open.
     fn release(&mut self, streams: &[Stream]);
-    /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
-    fn fetch_socket(&mut self, stream: &Stream) -> Result<HiddenFd>;
-    /// Has the watcher take the filter off a UDP socket if this process dies. Returns its ID.
-    fn guard_filter(&mut self, fd: BorrowedFd<'_>, inode: u64) -> Option<i32>;
-    /// Returns once the watcher no longer holds that socket open.
-    fn release_filter(&mut self, inode: u64);
 }

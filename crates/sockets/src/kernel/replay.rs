@@ -8,6 +8,7 @@ use shunt_device::{Protocol, checksum};
 use shunt_handover::Injector;
 use shunt_ring::UDP_HEADER_LEN;
 use shunt_sys::{Result, option};
+use zerocopy::IntoBytes;
 
 const ANY_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
@@ -50,36 +51,28 @@ impl Replay {
 
     /// Replays a sound IP packet. One that the kernel refuses is lost, as it could be on a wire.
     fn send(&self, packet: &mut [u8], interface: u32) {
-        match destination(packet, interface) {
-            Some(to) if to.ip().is_multicast() => self.send_to_members(packet, to, interface),
-            Some(to) => self.transmit(packet, to),
-            None => {}
-        }
-    }
-
-    /// Replays a group's datagram to this host's members on `interface`. With no hops left it is
-    /// looped back, and goes no further.
-    fn send_to_members(&self, packet: &mut [u8], to: SocketAddr, interface: u32) {
-        let chosen = self.0.socket(to.ip()).and_then(|socket| {
-            if to.is_ipv4() {
-                // `ip_mreqn`
-                let request = [0, 0, interface].map(u32::to_ne_bytes);
-                option::set_bytes(socket, SOL_IP, libc::IP_MULTICAST_IF, request.as_flattened())
-            } else {
-                option::set(socket, SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
+        let Some(to) = destination(packet, interface) else { return };
+        if to.ip().is_multicast() {
+            if self.choose_interface(to.ip(), interface).is_err() {
+                return;
             }
-        });
-        if chosen.is_ok() {
-            let hop_limit = if to.is_ipv4() { 8 } else { 7 };
-            packet[hop_limit] = 0;
-            self.transmit(packet, to);
+            // With no hops left, the datagram is looped back to this host's members and no further.
+            packet[if to.is_ipv4() { 8 } else { 7 }] = 0;
         }
-    }
-
-    fn transmit(&self, packet: &mut [u8], to: SocketAddr) {
         checksum::finish_packet(packet);
         if let Err(error) = self.0.transmit(to, packet) {
             tracing::debug!(%error, "cannot replay a packet to the kernel");
+        }
+    }
+
+    /// Has the next datagram for `group` leave by `interface`.
+    fn choose_interface(&self, group: IpAddr, interface: u32) -> Result<()> {
+        let socket = self.0.socket(group)?;
+        if group.is_ipv4() {
+            // `ip_mreqn`
+            option::set_bytes(socket, SOL_IP, libc::IP_MULTICAST_IF, [0, 0, interface].as_bytes())
+        } else {
+            option::set(socket, SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
         }
     }
 }
@@ -87,13 +80,12 @@ impl Replay {
 /// Where an IP packet that arrived on `interface` is going, unless its header is cut short.
 fn destination(packet: &[u8], interface: u32) -> Option<SocketAddr> {
     match packet.first()? {
-        0x40..0x50 => Some((address::<4>(packet, 16)?, 0).into()),
-        _ => Some(SocketAddrV6::new(address::<16>(packet, 24)?.into(), 0, 0, interface).into()),
+        0x40..0x50 => Some((*packet.get(16..)?.first_chunk::<4>()?, 0).into()),
+        _ => {
+            let ip = *packet.get(24..)?.first_chunk::<16>()?;
+            Some(SocketAddrV6::new(ip.into(), 0, 0, interface).into())
+        }
     }
-}
-
-fn address<const N: usize>(packet: &[u8], at: usize) -> Option<[u8; N]> {
-    packet.get(at..)?.first_chunk().copied()
 }
 
 /// Identifies a socket's network namespace.

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use shunt_device::{Device, FlowKey};
@@ -16,6 +17,9 @@ use crate::rings::RingSlot;
 const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
 #[cfg(target_arch = "aarch64")]
 const LOADER: &CStr = c"/lib/ld-linux-aarch64.so.1";
+
+/// A stopped watcher must not stop the program for good.
+pub(super) const WATCHER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The watcher, once it runs, and what it takes to start one.
 #[derive(Default)]
@@ -33,7 +37,7 @@ impl Watch {
         std::mem::forget((self.library_file.take(), self.shared_arena.take(), self.watcher.take()));
     }
 
-    /// Tells it where `libshunt.so` is.
+    /// Records where `libshunt.so` is.
     pub fn set_library(&mut self, path: PathBuf) {
         self.library = Some(path);
     }
@@ -41,11 +45,8 @@ impl Watch {
     /// Opens the library now, since another user may not be able to reach it.
     pub fn open_library(&mut self) -> Result<()> {
         if self.library_file.is_none() {
-            let file = rustix::fs::open(
-                self.library.as_ref().ok_or(Errno::NOENT)?,
-                OFlags::RDONLY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?;
+            let path = self.library.as_ref().ok_or(Errno::NOENT)?;
+            let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
             self.library_file = Some(HiddenFd::new(file)?);
         }
         Ok(())
@@ -57,19 +58,13 @@ impl Watch {
             return Ok(());
         }
         self.open_library()?;
-        let shared_arena = self.shared_arena.take().map_or_else(SharedArena::new, Ok)?;
-        let library =
-            CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
+        let arena = self.shared_arena.take().map_or_else(SharedArena::new, Ok)?;
+        let arena = self.shared_arena.insert(arena);
+        let path = CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
+        let (program, argv) = (Program::Path(LOADER), &[c"shunt-watcher", &path]);
         let passed = self.library_file.as_ref().map(AsFd::as_fd);
-        let command = Command {
-            program: Program::Path(LOADER),
-            argv: &[c"shunt-watcher", &library],
-            passed,
-            remove_at_end,
-        };
-        let watcher = Watcher::spawn(&command, &shared_arena);
-        self.shared_arena = Some(shared_arena);
-        self.watcher = Some(watcher?);
+        self.watcher =
+            Some(Watcher::spawn(&Command { program, argv, passed, remove_at_end }, arena)?);
         Ok(())
     }
 
@@ -84,7 +79,7 @@ impl Watch {
     }
 
     /// As [`pid`](Self::pid), after checking that it still runs.
-    pub(super) fn live_pid(&mut self) -> i32 {
+    pub(crate) fn live_pid(&mut self) -> i32 {
         if self.watcher.take_if(|watcher| !watcher.alive()).is_some() {
             tracing::warn!(
                 "the watcher has died, so connections return to the kernel until another runs"
@@ -111,9 +106,9 @@ impl Watch {
         let (arena, watcher) =
             self.shared_arena.as_ref().zip(self.watcher.as_mut()).ok_or(Errno::PIPE)?;
         watcher.check_can_hand_back(fd, origin)?;
-        if slot.watcher() != pid {
+        if slot.watcher != pid {
             watcher.hold_keep_alives(slot.id(), &slot.ring.device().keep_alive_fds())?;
-            slot.set_watcher(pid);
+            slot.watcher = pid;
         }
         let stream = arena.check_room().and_then(|()| arena.stream())?;
         watcher.guard(&stream, fd).map(|()| stream)
@@ -137,9 +132,25 @@ impl Watch {
         watcher.offer(stream, host.start_heartbeat(arena)?, id, rules)
     }
 
+    /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
+    pub(crate) fn fetch_socket(&mut self, stream: &Stream) -> Result<HiddenFd> {
+        HiddenFd::duplicate(self.watcher()?.fetch(stream, WATCHER_TIMEOUT)?.as_fd())
+    }
+
+    /// Has the watcher take the filter off a UDP socket if this process dies. Returns its ID.
+    pub(crate) fn guard_filter(&mut self, fd: BorrowedFd<'_>, inode: u64) -> Result<i32> {
+        self.watcher()?.guard_filter(inode, fd).map(|()| self.pid())
+    }
+
+    /// Returns once the watcher no longer holds that socket open.
+    pub(crate) fn release_filter(&mut self, inode: u64) {
+        // A watcher that is late closes the socket when it runs again.
+        let _ = self.watcher().map(|it| it.release_filter(inode, WATCHER_TIMEOUT));
+    }
+
     /// `slot` is closing, so the watcher must not keep its flow rules alive.
     pub(crate) fn release_ring(&mut self, slot: &RingSlot) {
-        if let Some(watcher) = self.watcher.as_mut().filter(|_| slot.watcher() != 0) {
+        if let Some(watcher) = self.watcher.as_mut().filter(|_| slot.watcher != 0) {
             // A watcher that is gone holds nothing.
             let _ = watcher.drop_keep_alives(slot.id());
         }

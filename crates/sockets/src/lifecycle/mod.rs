@@ -61,9 +61,10 @@ pub enum Occasion {
 }
 
 /// What stands in the way of adopting a socket, or one of its flows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Obstacle {
     /// Its handshake is not over.
+    #[default]
     NotConnected,
     /// The kernel has its data to send, or a thread is in a call on it.
     Busy,
@@ -190,12 +191,8 @@ impl Lifecycle {
             _ => None,
         };
         match (event, &mut self.state, adopted_since) {
-            (
-                Event::Carried(count),
-                WarmingUp { messages, .. } | BackingOff { messages, .. },
-                _,
-            ) => {
-                *messages = messages.saturating_sub(count);
+            (Event::Carried(n), WarmingUp { messages, .. } | BackingOff { messages, .. }, _) => {
+                *messages = messages.saturating_sub(n);
             }
             (Event::Forked, Leaving { cause, next: Afterwards::Disabled, .. }, _) => {
                 self.state = Disabled(*cause);

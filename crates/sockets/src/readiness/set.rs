@@ -12,9 +12,9 @@ use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
 use crate::share::Share;
 use crate::{Identity, Inheritance, Sharing, Waker};
 
-/// It has had a tracked socket, so waits go through Shunt.
+/// The set has had a tracked socket, so waits go through Shunt.
 const HAS_SOCKETS: u8 = 1;
-/// The program has waited on it through libc.
+/// The program has waited on the set through libc.
 const WAITED_ON: u8 = 2;
 
 const F_SETSIG: usize = 10;
@@ -178,7 +178,7 @@ impl EpollSet {
         if count == 0 && self.stacks() != 0 {
             let inner = self.inner.lock();
             if inner.descriptors.contains(&fd) {
-                // Unarmed, it only costs a system call at each look.
+                // An unarmed tripwire only costs a system call at each look.
                 let _ = self.tripwire.arm(raw::program_fd(fd));
             }
         }

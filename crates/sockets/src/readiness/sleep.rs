@@ -24,10 +24,9 @@ pub struct Waker {
 impl Waker {
     /// A new waker, unless descriptors have run out.
     pub fn open() -> Option<&'static Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .and_then(HiddenFd::new)
-            .ok()?;
-        Some(Box::leak(Box::new(Self { event: Some(event), signalled: AtomicBool::new(false) })))
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
+        let (event, signalled) = (Some(HiddenFd::new(event).ok()?), AtomicBool::new(false));
+        Some(Box::leak(Box::new(Self { event, signalled })))
     }
 
     /// A waker that wakes nobody. Its sleeper has to look again by itself.
@@ -120,13 +119,9 @@ impl SleepList {
 /// Polls kernel descriptors without waiting.
 pub fn poll_now(entries: &mut [pollfd]) -> Result<usize> {
     let mut timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let arguments = [entries.as_mut_ptr() as usize, entries.len(), &raw mut timeout as usize, 0, 0];
     // SAFETY: the kernel writes only to the entries and the timeout.
-    unsafe {
-        raw::syscall(
-            libc::SYS_ppoll,
-            [entries.as_mut_ptr() as usize, entries.len(), &raw mut timeout as usize, 0, 0],
-        )
-    }
+    unsafe { raw::syscall(libc::SYS_ppoll, arguments) }
 }
 
 /// Which of `events` the kernel reports for `fd` now.
@@ -156,13 +151,12 @@ impl Sleepers {
 
     /// A thread is about to sleep. Returns whether it leads.
     pub(crate) fn join(&mut self, waker: &'static Waker) -> bool {
-        let leads = self.leader.is_none();
-        if leads {
-            self.leader = Some(waker)
-        } else {
-            self.followers.push(waker)
+        if self.leader.is_some() {
+            self.followers.push(waker);
+            return false;
         }
-        leads
+        self.leader = Some(waker);
+        true
     }
 
     pub(crate) fn leave(&mut self, waker: &'static Waker) {

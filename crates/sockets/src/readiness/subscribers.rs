@@ -50,7 +50,7 @@ struct Interest {
 }
 
 impl Interest {
-    /// Whether it may have fired in the kernel, which does not say.
+    /// Whether this is a one-shot entry that may have fired in the kernel, which does not say.
     fn may_have_fired(&self) -> bool {
         self.events & ONE_SHOT != 0 && !self.spent
     }
@@ -59,13 +59,13 @@ impl Interest {
     fn mark(&self, marker: &HiddenFd) {
         self.unmark(marker);
         if !self.spent {
-            // It fails only where the entry itself could not be made.
+            // This fails only where the entry itself could not be made.
             let _ = self.control(EPOLL_CTL_ADD, marker.as_raw_fd(), self.events & !WRITABLE);
         }
     }
 
     fn unmark(&self, marker: &HiddenFd) {
-        // It fails if the marker is not there.
+        // This fails if the marker is not there.
         let _ = self.control(EPOLL_CTL_DEL, marker.as_raw_fd(), 0);
     }
 
@@ -181,7 +181,7 @@ impl Subscribers {
         found.map(|interest| (interest.fd, interest.events))
     }
 
-    /// Whether it is in a set that the program waits on through libc.
+    /// Whether the socket is in a set that the program waits on through libc.
     pub(crate) fn is_in_seen_set(&self) -> bool {
         self.sets().any(EpollSet::is_waited_on)
     }
@@ -218,7 +218,7 @@ impl Subscribers {
         self.interests.retain(|interest| set.is_some_and(|set| !ptr::eq(interest.set, set)));
     }
 
-    /// Takes it out of the kernel's sets, all or none.
+    /// Takes the socket out of the kernel's sets, all or none.
     pub(crate) fn leave_kernel_sets(&self) -> Result<()> {
         let entered = || self.interests.iter().filter(|interest| !interest.spent);
         entered().enumerate().try_for_each(|(removed, interest)| {

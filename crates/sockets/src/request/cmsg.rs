@@ -4,6 +4,8 @@ use std::ptr;
 
 use libc::{cmsghdr, msghdr};
 
+use crate::socket::options::{int, number};
+
 const HEADER_LEN: usize = size_of::<cmsghdr>();
 
 /// A message's control buffer, filled as the kernel's `put_cmsg` does.
@@ -35,11 +37,8 @@ impl<'a> Controls<'a> {
         // SAFETY: `len` bytes from `used` lie within the buffer that the caller vouched for.
         unsafe {
             let at = self.header.msg_control.cast::<u8>().add(used);
-            at.cast::<cmsghdr>().write_unaligned(cmsghdr {
-                cmsg_len: len,
-                cmsg_level: level,
-                cmsg_type: kind,
-            });
+            let header = cmsghdr { cmsg_len: len, cmsg_level: level, cmsg_type: kind };
+            at.cast::<cmsghdr>().write_unaligned(header);
             ptr::copy_nonoverlapping(value.as_ptr(), at.add(HEADER_LEN), len - HEADER_LEN);
         }
         self.header.msg_controllen =
@@ -52,14 +51,12 @@ pub(crate) fn control_messages(
     mut buffer: &[u8],
 ) -> impl Iterator<Item = Option<(i32, i32, &[u8])>> {
     std::iter::from_fn(move || {
-        let (len, rest) = buffer.first_chunk::<HEADER_LEN>()?.split_first_chunk()?;
-        let (len, int) = (usize::from_ne_bytes(*len), |at: usize| {
-            i32::from_ne_bytes([0, 1, 2, 3].map(|i| rest[at + i]))
-        });
-        let message = buffer.get(HEADER_LEN..len).map(|value| (int(0), int(4), value));
-        buffer = message
-            .and_then(|_| buffer.get(len.next_multiple_of(size_of::<usize>())..))
-            .unwrap_or_default();
-        Some(message)
+        let header = buffer.first_chunk::<HEADER_LEN>()?;
+        let (len, level, kind) =
+            (number(&header[..8]) as usize, int(&header[8..])?, int(&header[12..])?);
+        let value = buffer.get(HEADER_LEN..len);
+        let rest = value.and_then(|_| buffer.get(len.next_multiple_of(size_of::<usize>())..));
+        buffer = rest.unwrap_or_default();
+        Some(value.map(|value| (level, kind, value)))
     })
 }

@@ -52,10 +52,8 @@ impl Paths {
             Some(Err((reason, until))) if now < until => return Some(Err(reason)),
             _ => {}
         }
-        self.0.insert(
-            address,
-            Path { hardware, outcome: Err((Obstacle::Opening, now + LONGEST_WAIT)) },
-        );
+        let outcome = Err((Obstacle::Opening, now + LONGEST_WAIT));
+        self.0.insert(address, Path { hardware, outcome });
         None
     }
 

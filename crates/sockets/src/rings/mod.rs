@@ -14,7 +14,7 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 
 pub use self::opening::OpenedRing;
-pub(crate) use self::opening::{Hop, Urgency, Wanted};
+pub(crate) use self::opening::{Hop, Need, Urgency};
 pub(crate) use self::slot::RingSlot;
 use crate::network::{Network, News};
 use crate::readiness::Sleepers;
@@ -126,10 +126,8 @@ impl Rings {
 
     /// Acts on announcements. A neighbour's new IPoIB address becomes news of a changed path.
     pub(crate) fn follow(&mut self, news: &mut News, network: &mut Network) {
-        let is_kept = |index, absence: &_| {
-            matches!(absence, Absence::Opening) || !news.links.contains(&index)
-        };
-        self.absent.retain(|&index, absence| is_kept(index, absence));
+        self.absent
+            .retain(|index, it| matches!(it, Absence::Opening) || !news.links.contains(index));
         for &(interface, address) in &news.without_mac {
             let slot = self.find(interface, None).and_then(|index| self.slot(index));
             let hardware = || network.kernel().ipoib_neighbour(interface, address);
@@ -148,12 +146,12 @@ impl Rings {
     /// Whether some ring cannot serve its sockets, or was held by a watcher other than `watcher`.
     pub(crate) fn any_is_troubled(&mut self, watcher: i32) -> bool {
         self.open_slots()
-            .any(|slot| !slot.is_serviceable() || ![0, watcher].contains(&slot.watcher()))
+            .any(|slot| !slot.is_serviceable() || ![0, watcher].contains(&slot.watcher))
     }
 
     /// The sockets have left the troubled rings, so those that will never serve again can close.
     pub(crate) fn close_condemned(&mut self, watcher: i32, network: &mut Network) {
-        self.open_slots().filter(|it| it.watcher() != watcher).for_each(|it| it.set_watcher(0));
+        self.open_slots().filter(|it| it.watcher != watcher).for_each(|it| it.watcher = 0);
         for index in 0..self.len() {
             if self.slot(index).is_some_and(|slot| slot.condemned && slot.ring.is_unused()) {
                 let host = self.host;
@@ -172,10 +170,8 @@ impl Rings {
 
     /// Closes the ring in a slot, and puts `new` there.
     fn replace(&mut self, index: usize, new: Option<Box<RingSlot>>) {
-        let Some(old) = self.slots.get_mut(index).and_then(|slot| std::mem::replace(slot, new))
-        else {
-            return;
-        };
+        let Some(slot) = self.slots.get_mut(index) else { return };
+        let Some(old) = std::mem::replace(slot, new) else { return };
         // The fast path does less when there is one slot, so gaps at the end must not count.
         while let [_, .., None] = self.slots[..] {
             self.slots.pop();

@@ -41,10 +41,7 @@ impl Hop {
 
 /// Slow work for a stack: a ring to open, or an IPoIB path to find.
 #[derive(PartialEq)]
-pub(crate) struct Wanted(u8, Need);
-
-#[derive(PartialEq)]
-enum Need {
+pub(crate) enum Need {
     /// With the bytes of datagrams that it should expect to hold.
     Ring(Link, usize),
     /// A ring of `frames`, in place of a card's that holds `present`.
@@ -60,26 +57,20 @@ enum Need {
 pub struct OpenedRing(Opened);
 
 enum Opened {
-    Ring(Link, Result<Chosen, Reason>),
+    Ring(Result<Chosen, Reason>, Link),
     /// The device is missing if no deeper queue could be had. The present one then has to do.
     Deeper(u32, Option<Backend>),
     Path(Question, Option<IpoibPeer>),
 }
 
-impl Wanted {
-    pub(crate) fn stack(&self) -> u8 {
-        self.0
-    }
-
+impl Need {
     pub(crate) fn open(self, kernel: &dyn Kernel, settings: &Settings) -> OpenedRing {
-        OpenedRing(match self.1 {
-            Need::Ring(link, backlog) => {
-                Opened::Ring(link.clone(), kernel.open_device(&link, backlog))
-            }
-            Need::Depth { link, present, frames } => {
+        OpenedRing(match self {
+            Self::Ring(link, backlog) => Opened::Ring(kernel.open_device(&link, backlog), link),
+            Self::Depth { link, present, frames } => {
                 Opened::Deeper(link.index, Backend::open_deeper(&link, settings, present, frames))
             }
-            Need::Path(question) => Opened::Path(question, question.ask()),
+            Self::Path(question) => Opened::Path(question, question.ask()),
         })
     }
 }
@@ -95,29 +86,22 @@ impl Rings {
         let route = network.route(query)?;
         let (slot, now) = (self.shared(route.interface, urgency, network)?, Clock::exact());
         let shared = self.slot(slot).ok_or(Reason::NoDevice)?;
+        let Route { interface, next_hop, .. } = route;
         let mac = match (route.kind, shared.ring.link().kind) {
             (RouteKind::Multicast { .. }, LinkKind::Infiniband) => Err(Reason::Interface)?,
             (RouteKind::Multicast { .. }, _) => {
-                return Ok(Hop {
-                    slot,
-                    route,
-                    mac: multicast_mac(query.destination.to_canonical()),
-                });
+                return Ok(Hop { slot, route, mac: multicast_mac(query.destination) });
             }
             (_, LinkKind::Infiniband) => {
-                let hardware = network.kernel().ipoib_neighbour(route.interface, route.next_hop);
-                let question = Question { route, hardware: hardware.ok_or(Reason::Unresolved)? };
-                match shared.paths.find(route.next_hop, question.hardware, now) {
-                    Some(outcome) => outcome?,
-                    None => self
-                        .want(Need::Path(question), Urgency::Soon, network)
-                        .and(Err(Obstacle::Opening))?,
-                }
+                let hardware = network.kernel().ipoib_neighbour(interface, next_hop);
+                let hardware = hardware.ok_or(Reason::Unresolved)?;
+                let Some(known) = shared.paths.find(next_hop, hardware, now) else {
+                    self.want(Need::Path(Question { route, hardware }), Urgency::Soon, network)?;
+                    return Err(Obstacle::Opening);
+                };
+                known?
             }
-            _ => network
-                .kernel()
-                .neighbour(route.interface, route.next_hop)
-                .ok_or(Reason::Unresolved)?,
+            _ => network.kernel().neighbour(interface, next_hop).ok_or(Reason::Unresolved)?,
         };
         let hop = Hop { slot, route, mac };
         network.note_neighbour(hop.neighbour(), mac, now);
@@ -158,7 +142,7 @@ impl Rings {
         if !Backend::eligible(&link, self.host.settings()) {
             let reason =
                 if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
-            self.absent.insert(interface, Absence::Refused { reason, until: now + RETRY_AFTER });
+            self.refuse(interface, reason);
             return Err(reason.into());
         }
         if !link.running {
@@ -166,6 +150,12 @@ impl Rings {
         }
         self.absent.insert(interface, Absence::Opening);
         self.want(Need::Ring(link, self.expected_backlog), urgency, network)
+    }
+
+    /// Leaves an interface without a ring for a while.
+    fn refuse(&mut self, interface: u32, reason: Reason) {
+        let until = Clock::exact() + RETRY_AFTER;
+        self.absent.insert(interface, Absence::Refused { reason, until });
     }
 
     /// The slot that a socket sends on: the `shared` one, or its own if it has `pacing`.
@@ -243,12 +233,11 @@ impl Rings {
         urgency: Urgency,
         network: &mut Network,
     ) -> Result<(), Obstacle> {
-        let wanted = Wanted(self.stack, need);
         match urgency {
             Urgency::Now => {
-                self.install(wanted.open(network.kernel(), self.host.settings()), network)
+                self.install(need.open(network.kernel(), self.host.settings()), network)
             }
-            Urgency::Soon => self.host.want(wanted),
+            Urgency::Soon => self.host.want(self.stack, need),
         }
         self.host.wake_service()?;
         if urgency == Urgency::Now { Ok(()) } else { Err(Obstacle::Opening) }
@@ -257,20 +246,16 @@ impl Rings {
     /// Puts a newly opened ring, or path, to work.
     pub(crate) fn install(&mut self, OpenedRing(opened): OpenedRing, network: &mut Network) {
         match opened {
-            Opened::Ring(link, device) => {
-                let (interface, until) = (link.index, Clock::exact() + RETRY_AFTER);
-                self.absent.remove(&interface);
+            Opened::Ring(device, link) => {
+                let interface = link.index;
                 match device.and_then(|device| RingSlot::new(device, link, network, self.host)) {
                     Ok(slot) => _ = self.insert(slot),
                     Err(Reason::PathChanged) => {}
-                    Err(reason) => {
-                        _ = self.absent.insert(interface, Absence::Refused { reason, until })
-                    }
+                    Err(reason) => return self.refuse(interface, reason),
                 }
+                self.absent.remove(&interface);
             }
-            Opened::Deeper(interface, device) => {
-                _ = self.install_deeper(interface, device, network)
-            }
+            Opened::Deeper(interface, device) => self.install_deeper(interface, device, network),
             Opened::Path(Question { route, hardware }, peer) => {
                 if let Some(slot) = self.find(route.interface, None).and_then(|it| self.slot(it)) {
                     let mac = peer.and_then(|peer| slot.ring.device().add_ipoib_peer(&peer).ok());
@@ -280,24 +265,17 @@ impl Rings {
         }
     }
 
-    fn install_deeper(
-        &mut self,
-        interface: u32,
-        device: Option<Backend>,
-        network: &mut Network,
-    ) -> Option<()> {
-        let (index, host) = (self.find(interface, None)?, self.host);
-        let old = self.slot(index).filter(|slot| slot.depth.is_opening)?;
+    fn install_deeper(&mut self, interface: u32, device: Option<Backend>, network: &mut Network) {
+        let (Some(index), host) = (self.find(interface, None), self.host) else { return };
+        let Some(old) = self.slot(index).filter(|slot| slot.depth.is_opening) else { return };
         (old.depth.is_opening, old.depth.successor) = (false, device.map(Box::new));
         // On IPoIB a sender's headers name a peer that only this device knows.
         if !old.ring.is_unused() || old.ring.link().kind == LinkKind::Infiniband {
             old.condemned |= old.depth.successor.is_some();
-        } else {
-            let new = old.take_successor(network, host)?;
+        } else if let Some(new) = old.take_successor(network, host) {
             old.ring.device().finish_sends();
             self.replace(index, Some(new));
         }
-        Some(())
     }
 
     fn insert(&mut self, slot: Box<RingSlot>) -> usize {
@@ -311,7 +289,7 @@ impl Rings {
 
 /// RFC 1112 §6.4 and RFC 2464 §7.
 fn multicast_mac(group: IpAddr) -> Mac {
-    match group {
+    match group.to_canonical() {
         IpAddr::V4(group) => {
             let [_, b, c, d] = group.octets();
             [0x01, 0x00, 0x5e, b & 0x7f, c, d]

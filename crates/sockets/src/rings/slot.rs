@@ -14,15 +14,15 @@ pub(crate) struct RingSlot {
     pub(crate) ring: Ring,
     /// A rate limits a whole send queue, so each paced socket has a ring to itself.
     pub(super) paced: Option<(SocketId, Pacing)>,
-    /// Its socket is done with it, and it stays open until its backlog has left, or this time.
+    /// Set once a paced ring's socket is done: the ring stays open to drain, until this time at most.
     pub(super) lingers_until: Option<u64>,
     /// Empty except on IPoIB.
     pub(super) paths: Paths,
     /// The watcher that holds its flow rules, or 0.
-    watcher: i32,
+    pub(crate) watcher: i32,
     link_running: bool,
     device_up: bool,
-    /// It closes as soon as nothing uses it.
+    /// The ring closes as soon as nothing uses it.
     pub(super) condemned: bool,
     pub(super) depth: Depth,
 }
@@ -71,14 +71,6 @@ impl RingSlot {
     /// Unique among open rings, whose slots are boxed.
     pub(crate) fn id(&self) -> u64 {
         std::ptr::from_ref(self).addr() as u64
-    }
-
-    pub(crate) fn watcher(&self) -> i32 {
-        self.watcher
-    }
-
-    pub(crate) fn set_watcher(&mut self, pid: i32) {
-        self.watcher = pid;
     }
 
     pub(super) fn is_serviceable(&self) -> bool {

@@ -1,7 +1,9 @@
 //! What one process knows of the other processes that hold a socket.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
+use rustix::process::getpid;
 use shunt_stats::Reason;
 
 use super::{Block, Identity, Inheritance, OwnedElsewhere, Share};
@@ -12,10 +14,10 @@ use crate::lifecycle::Obstacle;
 pub(crate) struct Holders {
     /// Its record, once it has crossed a `fork` or a spawn.
     share: Option<Share>,
-    /// Another process may have it adopted, so this one must [`claim`](Self::claim) it before use.
+    /// Another process may have the socket adopted, so [`claim`](Self::claim) must precede a use.
     is_unclaimed: bool,
-    /// A `vfork` child waits for it to be on the kernel for good.
-    is_export_requested: bool,
+    /// A `vfork` child waits for the socket to be on the kernel for good.
+    pub(crate) is_export_requested: bool,
     /// Another holder's unread datagrams, until this process uses the socket.
     parked: Option<Box<Parked>>,
 }
@@ -58,7 +60,8 @@ impl Holders {
 
     /// What to wait for, if some process has the socket adopted.
     pub(crate) fn owner(&self) -> Option<OwnedElsewhere> {
-        self.share.as_ref().filter(|share| share.is_owned()).cloned().map(OwnedElsewhere)
+        let owned = self.share.as_ref().filter(|it| it.record().owner.load(SeqCst) != 0);
+        owned.cloned().map(OwnedElsewhere)
     }
 
     /// Stops counting as a user.
@@ -81,16 +84,26 @@ impl Holders {
 
     /// Records that this process has the socket adopted, unless another is a user.
     pub(crate) fn own(&self, watcher: i32) -> Result<(), Obstacle> {
-        self.share.iter().all(|share| share.own(watcher)).then_some(()).ok_or(Obstacle::Shared)
+        let Some(share) = &self.share else { return Ok(()) };
+        if share.is_sole_user() {
+            self.note_watcher(watcher);
+            share.record().owner.store(getpid().as_raw_nonzero().get(), SeqCst);
+            // A newcomer may have joined without seeing the owner.
+            if share.is_sole_user() {
+                return Ok(());
+            }
+            self.disown();
+        }
+        Err(Obstacle::Shared)
     }
 
     pub(crate) fn disown(&self) {
-        self.share.iter().for_each(Share::disown);
+        self.share.iter().for_each(|share| share.record().owner.store(0, SeqCst));
     }
 
     /// Names the process that tidies up after this one's death.
     pub(crate) fn note_watcher(&self, watcher: i32) {
-        self.share.iter().for_each(|share| share.note_watcher(watcher));
+        self.share.iter().for_each(|share| share.record().watcher.store(watcher, SeqCst));
     }
 
     /// Processes that start from `since` on may inherit it. Any owner is asked to hand back.
@@ -105,14 +118,6 @@ impl Holders {
     /// What to look for among other processes' descriptors, if it may have heirs.
     pub(crate) fn inheritance(&self, inode: u64) -> Option<Inheritance> {
         Inheritance::of(self.share.as_ref()?, || Some(Identity::Socket { inode }))
-    }
-
-    pub(crate) fn request_export(&mut self) {
-        self.is_export_requested = true;
-    }
-
-    pub(crate) fn is_export_requested(&self) -> bool {
-        self.is_export_requested
     }
 
     /// Holds on to another process's unread datagrams, if there are any.

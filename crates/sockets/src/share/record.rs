@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
-use rustix::process::getpid;
 use shunt_sys::Mapping;
 
 use super::terms::Terms;
@@ -48,10 +47,6 @@ impl Block {
     pub(super) fn has_room(&self) -> bool {
         (self.contents().taken.load(SeqCst) as usize) < RECORDS_PER_BLOCK
     }
-
-    fn take(&self) -> Option<usize> {
-        Some(self.contents().taken.fetch_add(1, SeqCst) as usize).filter(|&i| i < RECORDS_PER_BLOCK)
-    }
 }
 
 /// A word that a process and all its forked descendants share: it counts requests for hand-back.
@@ -81,7 +76,13 @@ pub(crate) struct Share {
 impl Share {
     /// A new record, if the block has one left.
     pub(super) fn new(block: &Arc<Block>, family: &'static Family) -> Option<Self> {
-        Some(Self { index: block.take()?, block: Arc::clone(block), family, counted: false })
+        let index = block.contents().taken.fetch_add(1, SeqCst) as usize;
+        (index < RECORDS_PER_BLOCK).then(|| Self {
+            index,
+            block: block.clone(),
+            family,
+            counted: false,
+        })
     }
 
     pub(super) fn record(&self) -> &Record {
@@ -124,33 +125,5 @@ impl Share {
     pub(crate) fn bequeath(&self, since: u64) {
         self.terms().renew(since);
         self.family.requests().fetch_add(1, SeqCst);
-    }
-
-    pub(crate) fn is_owned(&self) -> bool {
-        self.record().owner.load(SeqCst) != 0
-    }
-
-    /// Becomes the owner, unless another process is a user.
-    pub(crate) fn own(&self, watcher: i32) -> bool {
-        let record = self.record();
-        if !self.is_sole_user() {
-            return false;
-        }
-        self.note_watcher(watcher);
-        record.owner.store(getpid().as_raw_nonzero().get(), SeqCst);
-        let alone = self.is_sole_user();
-        if !alone {
-            self.disown();
-        }
-        alone
-    }
-
-    /// Names the process that tidies up after the owner's death.
-    pub(crate) fn note_watcher(&self, watcher: i32) {
-        self.record().watcher.store(watcher, SeqCst);
-    }
-
-    pub(crate) fn disown(&self) {
-        self.record().owner.store(0, SeqCst);
     }
 }

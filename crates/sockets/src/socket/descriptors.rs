@@ -28,14 +28,14 @@ pub(crate) struct Descriptors {
     numbers: SmallVec<[RawFd; 2]>,
     /// The first of those, or a number that is never open.
     first: ProgramFd,
-    /// What each of them must still name.
+    /// The file that each descriptor must still name.
     file: FileId,
     /// Calls blocked on the socket, which keep it open after its last descriptor closes.
     pins: u32,
-    /// Shunt's own descriptor for it, from then on.
+    /// Shunt's own descriptor, for a socket that outlives the program's last.
     spare: Option<HiddenFd>,
-    /// One was closed without libc, and the rest of that `close` has yet to be done.
-    has_unseen_close: bool,
+    /// A descriptor was closed without libc, and the rest of that `close` has yet to be done.
+    pub(crate) has_unseen_close: bool,
 }
 
 impl Descriptors {
@@ -74,21 +74,6 @@ impl Descriptors {
     /// Those that the program has closed without libc.
     pub(crate) fn stale(&self) -> SmallVec<[RawFd; 2]> {
         self.numbers.iter().copied().filter(|&fd| FileId::of(fd) != self.file).collect()
-    }
-
-    /// Removes a stale one.
-    pub(crate) fn lose(&mut self, fd: RawFd) {
-        self.remove(fd);
-        self.has_unseen_close = true;
-    }
-
-    pub(crate) fn has_unseen_close(&self) -> bool {
-        self.has_unseen_close
-    }
-
-    /// The caller is about to complete any such `close`.
-    pub(crate) fn take_unseen_close(&mut self) -> bool {
-        std::mem::take(&mut self.has_unseen_close)
     }
 
     #[inline]

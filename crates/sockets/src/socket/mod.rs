@@ -63,10 +63,6 @@ impl Transport {
         self.protocol == Protocol::Tcp
     }
 
-    pub(crate) fn is_ipv6(self) -> bool {
-        self.ipv6
-    }
-
     pub(crate) fn family(self) -> u16 {
         if self.ipv6 { libc::AF_INET6 as u16 } else { libc::AF_INET as u16 }
     }
@@ -90,9 +86,9 @@ pub(crate) struct Socket {
     /// What decides its adoption where no rule does.
     policy: Adopt,
     /// What keeps the connections that it accepts on the kernel.
-    children_reason: Option<Reason>,
-    local: Option<SocketAddr>,
-    remote: Option<SocketAddr>,
+    pub(crate) children_reason: Option<Reason>,
+    pub(crate) local: Option<SocketAddr>,
+    pub(crate) remote: Option<SocketAddr>,
     /// The calls on it that are under way in the kernel.
     kernel_calls: u32,
     /// A moving average of the bytes in such calls.
@@ -172,21 +168,16 @@ impl Socket {
         self.descriptors.fd()
     }
 
+    pub(crate) fn inode(&self) -> u64 {
+        self.descriptors.file().inode
+    }
+
     pub(crate) fn transport(&self) -> Transport {
         self.transport
     }
 
     pub(crate) fn was_accepted(&self) -> bool {
         self.origin != Origin::Created
-    }
-
-    /// Its own address, and its peer's.
-    pub(crate) fn addresses(&self) -> (Option<SocketAddr>, Option<SocketAddr>) {
-        (self.local, self.remote)
-    }
-
-    pub(crate) fn set_addresses(&mut self, local: Option<SocketAddr>, remote: Option<SocketAddr>) {
-        (self.local, self.remote) = (local, remote);
     }
 
     pub(crate) fn read_remote(&mut self, cx: &mut Context) {
@@ -205,18 +196,9 @@ impl Socket {
         action
     }
 
-    /// Keeps it on the kernel for good. The first reason stands.
+    /// Keeps the socket on the kernel for good. The first reason stands.
     pub(crate) fn disable(&mut self, reason: Reason) {
         self.apply(Event::Disabled(reason), 0);
-    }
-
-    pub(crate) fn children_reason(&self) -> Option<Reason> {
-        self.children_reason
-    }
-
-    /// Keeps the connections that it will accept on the kernel.
-    pub(crate) fn disable_children(&mut self, reason: Reason) {
-        self.children_reason = Some(reason);
     }
 
     /// Lets it be adopted in spite of `SHUNT_ADOPT=never`. Rules can still forbid that.
@@ -227,22 +209,22 @@ impl Socket {
         }
     }
 
-    /// What the rules, or else its policy, say of one of its flows.
-    pub(crate) fn decide(
+    /// Whether the rules, or else the socket's policy, keep one of its flows on the kernel.
+    pub(crate) fn forbids(
         &self,
         host: &Host,
         role: Role,
-        local: Option<SocketAddr>,
+        local: SocketAddr,
         remote: Option<SocketAddr>,
-    ) -> Adopt {
-        host.decide(role, local, remote, self.policy)
+    ) -> bool {
+        host.verdict(role, Some(local), remote).unwrap_or(self.policy) == Adopt::Never
     }
 
-    /// Judges it by its addresses, which have changed.
+    /// Decides whether the socket may be adopted, after a change of its addresses.
     pub(crate) fn rename(&mut self, cx: &mut Context) -> Option<Action> {
         self.local = cx.kernel().local_address(self.fd());
         self.publish_names();
-        let decide = |role| self.decide(cx.host, role, self.local, self.remote);
+        let decide = |role| cx.host.verdict(role, self.local, self.remote).unwrap_or(self.policy);
         let has_rules = || cx.host.with_rules(|rules| !rules.is_empty());
         let adopt = match (self.transport.protocol, self.remote) {
             _ if self.lifecycle.is_disabled() => return None,
@@ -266,7 +248,7 @@ impl Socket {
         if self.lifecycle.is_immediate() { Urgency::Now } else { Urgency::Soon }
     }
 
-    /// Fails if it has a user or a waiter that Shunt cannot serve.
+    /// Fails if the socket has a user or a waiter that Shunt cannot serve.
     pub(crate) fn check_privacy(&self) -> Result<(), Obstacle> {
         self.holders.check_sole_user()?;
         if self.subscribers.are_private() { Ok(()) } else { Err(Reason::Epoll.into()) }
@@ -306,18 +288,14 @@ impl Socket {
             .map(|which| socket_timeout(self.fd(), which).ok().flatten());
     }
 
-    /// Whether it is known how the program waits for it.
-    fn has_seen_waiter(&self) -> bool {
-        self.subscribers.is_in_seen_set() || self.waiters.has_evidence()
-    }
-
-    /// Whether it is non-blocking, with no evidence of how it is waited for. If so, its calls are
-    /// followed from now on.
+    /// Whether the socket is non-blocking, with no evidence of how it is waited for. If so, its
+    /// calls are followed from now on.
     pub(crate) fn may_have_unseen_waiter(&mut self) -> bool {
-        let in_doubt = !self.has_seen_waiter()
+        let has_evidence = self.subscribers.is_in_seen_set() || self.waiters.has_evidence();
+        let in_doubt = !has_evidence
             && (self.options.nonblocking
                 || self.waiters.audit.is_provisional() && self.is_nonblocking_in_kernel());
-        self.waiters.set_settled(self.waiters.is_settled() && !in_doubt);
+        self.waiters.is_settled &= !in_doubt;
         in_doubt
     }
 
@@ -339,7 +317,7 @@ impl Socket {
             !self.lifecycle.is_candidate()
         };
         if is_decided || self.subscribers.is_in_seen_set() {
-            self.waiters.set_settled(true);
+            self.waiters.is_settled = true;
         } else {
             self.waiters.note_failure(direction);
         }
@@ -348,7 +326,7 @@ impl Socket {
     /// Counts a call that Shunt has served.
     #[inline(always)]
     pub(crate) fn count(&mut self, direction: Direction, result: Result<usize>) {
-        if result == Err(Errno::AGAIN) && !self.waiters.is_settled() {
+        if result == Err(Errno::AGAIN) && !self.waiters.is_settled {
             self.follow_failure(direction);
         }
         self.counters.count(direction, result);
@@ -420,7 +398,7 @@ impl Socket {
         self.usual_len
     }
 
-    /// Lets what it has sent leave the rings, before its next datagram goes another way.
+    /// Lets the socket's datagrams leave the rings, before its next one goes another way.
     pub(crate) fn finish_sends(&mut self, rings: &mut Rings) {
         let sent = self.counters.tx_packets.get();
         if std::mem::replace(&mut self.finished_sends, sent) != sent {
@@ -429,12 +407,12 @@ impl Socket {
         }
     }
 
-    /// Makes it visible to `shunt stats`.
+    /// Makes the socket visible to `shunt stats`.
     pub(crate) fn publish(&mut self, host: &Host) {
         if !self.counters.is_published() {
             self.counters.replace(host.publisher().map(shunt_stats::Publisher::socket));
             self.counters.protocol.set(self.transport.protocol as u64);
-            self.counters.inode.set(self.descriptors.file().inode);
+            self.counters.inode.set(self.inode());
             self.counters.reason.set(self.lifecycle.reason());
             self.publish_names();
         }
@@ -461,7 +439,7 @@ impl Socket {
         }
     }
 
-    /// The kernel has it again.
+    /// The kernel has the socket again.
     pub(crate) fn note_hand_back(&mut self, reason: Reason, cx: &mut Context) {
         if self.counters.accelerated() {
             self.counters.hand_backs.add(1);
@@ -485,7 +463,10 @@ impl Socket {
         self.holders.reset_after_fork();
         self.multicast.reset_after_fork();
         self.history.note_route(false);
-        self.extra.iter_mut().for_each(|extra| extra.reset_after_fork());
+        self.extra
+            .iter_mut()
+            .flat_map(|it| &mut it.attachment)
+            .for_each(|it| it.reset_after_fork());
         self.lifecycle.handle(Event::Forked, 0);
         self.kernel_calls = 0;
     }

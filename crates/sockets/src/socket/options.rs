@@ -1,5 +1,6 @@
 //! The options that matter on either path, and the values of `setsockopt` and `getsockopt`.
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -99,6 +100,11 @@ pub(crate) fn raise_receive_buffer(fd: BorrowedFd<'_>, settings: &Settings) {
 pub(crate) fn is_timeout((level, name): OptionName) -> bool {
     level == SOL_SOCKET
         && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW)
+}
+
+/// Reads whichever of two options applies to the packets that go to `peer`.
+pub(crate) fn ip_option(fd: BorrowedFd<'_>, peer: SocketAddr, ipv4: i32, ipv6: i32) -> Result<i32> {
+    if peer.is_ipv4() { option::get(fd, SOL_IP, ipv4) } else { option::get(fd, SOL_IPV6, ipv6) }
 }
 
 /// An integer option's value.

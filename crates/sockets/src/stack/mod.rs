@@ -19,6 +19,7 @@ pub(crate) use self::handle::Reader;
 pub use self::handle::{Adoption, KernelCall, SocketHandle, Ticket};
 use self::poll::PollTimes;
 use self::table::{Entry, Table};
+use crate::carrier::datagram::Datagram;
 use crate::carrier::{Carrier, Context};
 use crate::kernel::{Kernel, Linux};
 use crate::readiness::{FAILED, READABLE};
@@ -97,6 +98,11 @@ impl Stack {
         }
     }
 
+    /// Runs `work` on each UDP socket that Shunt serves.
+    fn for_each_datagram(&mut self, work: impl Fn(&mut Datagram, &mut Socket, &mut Context)) {
+        self.for_each(|_| true, |socket| _ = socket.with_datagram(&work));
+    }
+
     /// Whether Shunt serves the socket's calls.
     #[inline]
     pub fn is_adopted(&self, id: SocketId) -> bool {
@@ -114,7 +120,12 @@ impl Stack {
 
     /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
     pub fn reconsider_port(&mut self, port: u16) {
-        self.for_each(|_| true, |it| it.release(|it, socket, cx| it.yield_port(socket, port, cx)));
+        for id in self.ids() {
+            self.socket(id).release(|it, socket, cx| {
+                let steering = it.steering();
+                (steering.port() == port).then(|| steering.yield_port(socket, cx))?
+            });
+        }
     }
 
     /// Gives every socket to the kernel now.
@@ -138,7 +149,7 @@ impl Stack {
     pub fn inheritances(&self) -> impl Iterator<Item = Inheritance> {
         let sockets = self.sockets.iter().map(|entry| &entry.socket);
         let candidates = sockets.filter(|socket| !socket.lifecycle().is_disabled());
-        candidates.filter_map(|socket| socket.holders.inheritance(socket.descriptors.file().inode))
+        candidates.filter_map(|socket| socket.holders.inheritance(socket.inode()))
     }
 
     /// The process is about to end or exec: the kernel gets everything.
@@ -159,9 +170,8 @@ impl Stack {
 
     /// The longest that the rings which no socket uses any more may take to send what they hold.
     pub fn paced_wait(&mut self) -> Duration {
-        self.cx
-            .rings
-            .paced_wait(|id| self.sockets.get(id).is_some_and(|it| !it.carrier.is_kernel()))
+        let is_adopted = |id| self.sockets.get(id).is_some_and(|it| !it.carrier.is_kernel());
+        self.cx.rings.paced_wait(is_adopted)
     }
 
     /// Keeps only the sockets, in a forked child. The rest is the parent's, and is not even mapped.

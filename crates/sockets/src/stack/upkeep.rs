@@ -40,11 +40,8 @@ impl Stack {
         let arrived = self.take_all(now, None);
         self.polls.by_service = true;
         for (slot, before) in before {
-            if let Some(counters) = self.cx.rings.ring(slot).map(|ring| ring.counters()) {
-                counters
-                    .drained_max_packets
-                    .raise(counters.rx_packets.get().saturating_sub(before));
-            }
+            let Some(counters) = self.cx.rings.ring(slot).map(|it| it.counters()) else { continue };
+            counters.drained_max_packets.raise(counters.rx_packets.get().saturating_sub(before));
         }
         if !self.cx.rings.sleepers().has_leader() {
             self.watch_during(sleep);
@@ -57,10 +54,7 @@ impl Stack {
         let _raised = self.cx.host.raise();
         self.cx.rings.install(opened, &mut self.cx.network);
         self.drop_retired_rings();
-        self.for_each(
-            |_| true,
-            |it| _ = it.with_datagram(|it, socket, cx| it.steer_postponed(socket, cx)),
-        );
+        self.for_each_datagram(|it, socket, cx| it.steering().steer_postponed(socket, cx));
     }
 
     /// Frees the rings that have closed, once no queued datagram needs their clocks.
@@ -80,7 +74,7 @@ impl Stack {
         }
         let _raised = self.cx.host.raise();
         self.cx.rings.maintain(true);
-        let watcher = self.cx.kernel().live_watcher();
+        let watcher = self.cx.host.watch().live_pid();
         if self.cx.rings.any_is_troubled(watcher) {
             self.evacuate(watcher);
         }
@@ -111,7 +105,7 @@ impl Stack {
             let mut socket = self.socket(id);
             socket.check_stream(|it, _, cx| it.check_support(watcher, cx));
             socket.with_datagram(|it, socket, cx| it.refresh_destinations(socket, cx));
-            socket.release(|it, socket, cx| it.release_stale(socket, cx));
+            socket.release(|it, socket, cx| it.steering().release_stale(socket, cx));
         }
         self.cx.rings.close_condemned(watcher, &mut self.cx.network);
         self.drop_retired_rings();
@@ -133,7 +127,7 @@ impl Stack {
                     return it.relearn(socket, cx);
                 }
                 it.refresh_destinations(socket, cx);
-                news.paths.then(|| it.release_stale(socket, cx))?
+                news.paths.then(|| it.steering().release_stale(socket, cx))?
             });
         }
         self.run_pending();
@@ -142,27 +136,24 @@ impl Stack {
     /// One step of a search for quiet connections, which starts at 0. Returns where the next step
     /// starts, unless the search is over. The caller frees the lock in between.
     pub fn sweep_from(&mut self, mut next: usize) -> Option<usize> {
-        let (count, now, settings) =
-            (self.ids().len(), self.cx.clock.now(), self.cx.host.settings());
+        let (now, settings) = (self.cx.clock.now(), self.cx.host.settings());
         let keeps_all =
             settings.profile == Profile::Latency || settings.vma_options.keeps_quiet_connections;
-        let (end, mut hand_backs) = (count.min(next + LOOKS), 0);
+        let (end, mut hand_backs) = (self.ids().len().min(next + LOOKS), 0);
         while next < end && hand_backs < HAND_BACKS {
             self.socket(SocketId(next as u32)).check_stream(|it, socket, _| {
                 // A hand-back that the kernel has refused is tried again at its own pace.
-                let stays = keeps_all
-                    || socket.lifecycle().is_immediate()
-                    || socket.lifecycle().leaving().is_some();
-                it.sample(now)
-                    .filter(|&it| it != Reason::Quiet || !stays)
-                    .inspect(|_| hand_backs += 1)
+                let life = socket.lifecycle();
+                let stays = keeps_all || life.is_immediate() || life.leaving().is_some();
+                let reason = it.sample(now).filter(|&reason| reason != Reason::Quiet || !stays);
+                reason.inspect(|_| hand_backs += 1)
             });
             next += 1;
         }
         if hand_backs != 0 {
             self.run_pending();
         }
-        (next < count).then_some(next)
+        (next < self.ids().len()).then_some(next)
     }
 
     /// Lets go of a few of the connections that the watcher gave to the kernel while the process

@@ -29,7 +29,7 @@ pub(crate) struct Waiters {
     polling: Polling,
     spin: SpinDetector,
     /// Its calls can change no verdict, so those that would block need not be followed.
-    is_settled: bool,
+    pub(crate) is_settled: bool,
     /// Until this time, only new evidence is a reason to try an adoption again.
     doubted_until: u64,
     census: Inquiry,
@@ -106,16 +106,6 @@ impl Waiters {
             Membership::TooEarly | Membership::Member => self.census = Inquiry::Unasked,
             Membership::UnknownUntil(_) => {}
         }
-    }
-
-    #[inline]
-    pub(crate) fn is_settled(&self) -> bool {
-        self.is_settled
-    }
-
-    /// Stops following the socket's calls, or starts again.
-    pub(crate) fn set_settled(&mut self, is_settled: bool) {
-        self.is_settled = is_settled;
     }
 
     /// A call on either path would have blocked.

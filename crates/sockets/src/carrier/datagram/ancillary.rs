@@ -6,11 +6,11 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
 use shunt_ring::Ip;
 use shunt_sys::option;
+use smallvec::SmallVec;
+use zerocopy::IntoBytes;
 
 use super::queue::Arrival;
-use crate::request::Name;
-use crate::request::{Controls, control_messages};
-use crate::socket::options::int;
+use crate::request::{Controls, Name, control_messages};
 
 /// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
 const OPTIONS: [(i32, i32); 10] = [
@@ -45,28 +45,12 @@ pub(super) struct Context {
 
 impl Wanted {
     pub(super) fn read(fd: BorrowedFd<'_>, ipv6: bool) -> Self {
-        let get = |(level, name)| {
-            if level == SOL_IPV6 && !ipv6 {
-                0
-            } else {
-                option::get(fd, level, name).unwrap_or(0) as u32
-            }
-        };
-        let stamping = get((SOL_SOCKET, libc::SO_TIMESTAMPING));
-        let stamps = [
-            (libc::SOF_TIMESTAMPING_SOFTWARE, SOFTWARE_STAMP),
-            (libc::SOF_TIMESTAMPING_RAW_HARDWARE, HARDWARE_STAMP),
-        ];
-        let stamps: u32 =
-            stamps.into_iter().filter(|(flag, _)| stamping & flag != 0).map(|(_, bit)| bit).sum();
-        Self(
-            OPTIONS
-                .into_iter()
-                .enumerate()
-                .map(|(bit, option)| u32::from(get(option) != 0) << bit)
-                .sum::<u32>()
-                | stamps,
-        )
+        let get = |level, name| option::get(fd, level, name).unwrap_or(0) as u32;
+        let is_on = |(level, name)| (ipv6 || level != SOL_IPV6) && get(level, name) != 0;
+        let stamping = get(SOL_SOCKET, libc::SO_TIMESTAMPING);
+        let stamps = [libc::SOF_TIMESTAMPING_SOFTWARE, libc::SOF_TIMESTAMPING_RAW_HARDWARE];
+        let bits = OPTIONS.map(is_on).into_iter().chain(stamps.map(|flag| stamping & flag != 0));
+        Self(bits.enumerate().map(|(bit, is_on)| u32::from(is_on) << bit).sum())
     }
 
     #[inline(always)]
@@ -101,80 +85,45 @@ impl Wanted {
 
     /// Adds the messages, in the kernel's order.
     pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
-        let wants = |level, name| self.has(level, name);
-        self.fill_stamps(
-            controls,
-            context,
-            wants(SOL_SOCKET, libc::SO_TIMESTAMP),
-            wants(SOL_SOCKET, libc::SO_TIMESTAMPNS),
-        );
+        self.fill_stamps(controls, context);
         let mut add = |level, option, kind, value: &[&[u8]]| {
-            if wants(level, option) {
-                let mut joined = smallvec::SmallVec::<[u8; 32]>::new();
-                value.iter().for_each(|part| joined.extend_from_slice(part));
+            if self.has(level, option) {
+                let joined: SmallVec<[u8; 32]> = value.iter().copied().flatten().copied().collect();
                 controls.add(level, kind, &joined);
             }
         };
-        let (interface, hop_limit) =
-            (context.interface.to_ne_bytes(), i32::from(arrival.hop_limit).to_ne_bytes());
-        let (ip, ipv4) = (arrival.destination, arrival.destination.is_v4());
-        let family = if ipv4 { libc::AF_INET } else { libc::AF_INET6 } as u16;
+        let (ip, interface) = (arrival.destination, context.interface.to_ne_bytes());
+        let hop_limit = i32::from(arrival.hop_limit).to_ne_bytes();
+        let family = if ip.is_v4() { libc::AF_INET } else { libc::AF_INET6 } as u16;
         let (name, len) =
             Name { ip, scope: context.interface, port: context.local_port, family }.to_c();
         add(SOL_IPV6, libc::IPV6_RECVPKTINFO, libc::IPV6_PKTINFO, &[&ip.octets(), &interface]);
-        if ipv4 {
-            add(
-                SOL_IP,
-                libc::IP_PKTINFO,
-                libc::IP_PKTINFO,
-                &[&interface, &context.reply_from.v4_octets(), &ip.v4_octets()],
-            );
+        if ip.is_v4() {
+            let info: [&[u8]; 3] = [&interface, &context.reply_from.v4_octets(), &ip.v4_octets()];
+            add(SOL_IP, libc::IP_PKTINFO, libc::IP_PKTINFO, &info);
             add(SOL_IP, libc::IP_RECVTTL, libc::IP_TTL, &[&hop_limit]);
             add(SOL_IP, libc::IP_RECVTOS, libc::IP_TOS, &[&[arrival.traffic_class]]);
             add(SOL_IP, libc::IP_RECVORIGDSTADDR, libc::IP_ORIGDSTADDR, &[&name[..len]]);
         } else {
+            let class = i32::from(arrival.traffic_class).to_ne_bytes();
             add(SOL_IPV6, libc::IPV6_RECVHOPLIMIT, libc::IPV6_HOPLIMIT, &[&hop_limit]);
-            add(
-                SOL_IPV6,
-                libc::IPV6_RECVTCLASS,
-                libc::IPV6_TCLASS,
-                &[&i32::from(arrival.traffic_class).to_ne_bytes()],
-            );
+            add(SOL_IPV6, libc::IPV6_RECVTCLASS, libc::IPV6_TCLASS, &[&class]);
             add(SOL_IPV6, libc::IPV6_RECVORIGDSTADDR, libc::IPV6_ORIGDSTADDR, &[&name[..len]]);
         }
     }
 
-    fn fill_stamps(
-        self,
-        controls: &mut Controls<'_>,
-        context: &Context,
-        micros: bool,
-        nanos: bool,
-    ) {
-        let time = |nanos: u64, unit: u64| {
-            [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit].map(u64::to_ne_bytes)
-        };
-        if nanos {
-            controls.add(
-                SOL_SOCKET,
-                libc::SCM_TIMESTAMPNS,
-                time(context.system_nanos, 1).as_flattened(),
-            );
-        } else if micros {
-            controls.add(
-                SOL_SOCKET,
-                libc::SCM_TIMESTAMP,
-                time(context.system_nanos, 1000).as_flattened(),
-            );
+    fn fill_stamps(self, controls: &mut Controls<'_>, context: &Context) {
+        let time = |nanos: u64, unit: u64| [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit];
+        let system = context.system_nanos;
+        if self.has(SOL_SOCKET, libc::SO_TIMESTAMPNS) {
+            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPNS, time(system, 1).as_bytes());
+        } else if self.has(SOL_SOCKET, libc::SO_TIMESTAMP) {
+            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMP, time(system, 1000).as_bytes());
         }
-        let software = if self.0 & SOFTWARE_STAMP != 0 { context.system_nanos } else { 0 };
-        let stamps = [software, 0, context.hardware_nanos.unwrap_or(0)];
-        if stamps != [0; 3] {
-            controls.add(
-                SOL_SOCKET,
-                libc::SCM_TIMESTAMPING,
-                stamps.map(|stamp| time(stamp, 1)).as_flattened().as_flattened(),
-            );
+        let software = if self.0 & SOFTWARE_STAMP != 0 { system } else { 0 };
+        let stamps = [software, 0, context.hardware_nanos.unwrap_or(0)].map(|it| time(it, 1));
+        if stamps != [[0; 2]; 3] {
+            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPING, stamps.as_bytes());
         }
     }
 }
@@ -194,17 +143,13 @@ impl Overrides {
     /// `None` if there is a message that the fast path does not serve.
     pub(super) fn parse(control: &[u8]) -> Option<Self> {
         let mut overrides = Self::default();
-        let byte = |value: &[u8]| {
-            int(value)
-                .filter(|_| value.len() == size_of::<i32>())
-                .and_then(|value| u8::try_from(value).ok())
-        };
+        let byte = |value: &[u8]| u8::try_from(i32::from_ne_bytes(value.try_into().ok()?)).ok();
         for message in control_messages(control) {
             let (level, kind, value) = message?;
             match (level, kind, value) {
                 (SOL_IP, libc::IP_PKTINFO, &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
-                    (overrides.interface, overrides.source) =
-                        (u32::from_ne_bytes([i, j, k, l]), Some([a, b, c, d].into()));
+                    overrides.interface = u32::from_ne_bytes([i, j, k, l]);
+                    overrides.source = Some([a, b, c, d].into());
                 }
                 (SOL_IPV6, libc::IPV6_PKTINFO, _) if value.len() == 20 => {
                     overrides.source = Some(Ip::v6(*value.first_chunk()?).canonical());

@@ -36,7 +36,7 @@ pub(super) struct Fast {
 enum State {
     /// The kernel has not sent to it yet.
     Untried,
-    /// The kernel has. It is looked up at its next use after `at`.
+    /// The kernel has sent to it. It is looked up at its next use after `at`.
     Approved {
         at: u64,
         delay: u64,
@@ -134,9 +134,8 @@ impl Destinations {
 
     /// The kernel has sent the datagram that was on `trial`.
     pub(super) fn approve(&mut self, trial: Trial, now: u64) {
-        if let Some(it) =
-            self.list.get_mut(trial.index as usize).filter(|_| trial.epoch == self.epoch)
-        {
+        let destination = self.list.get_mut(trial.index as usize);
+        if let Some(it) = destination.filter(|_| trial.epoch == self.epoch) {
             (it.state, it.approved_at) = (State::Approved { at: 0, delay: MILLISECOND }, now);
         }
     }

@@ -17,14 +17,14 @@ use super::queue::{Arrival, Queue};
 const COPY_LAG: u64 = 10_000_000;
 
 /// The state of a socket between its hand-back and the reading of its last unread datagram.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Draining {
     /// Set once another process may read the socket. Its queue then holds only a copy of the first
     /// record, which was at `position`.
-    parked: Option<Parked>,
+    pub(super) parked: Option<Parked>,
     position: u64,
-    /// This process parked them, and did not just find them.
-    is_origin: bool,
+    /// This process received the datagrams itself, and did not find them parked.
+    pub(super) is_origin: bool,
     /// The kernel's copies of what the rings brought have all arrived by this time.
     pub(super) copies_until: u64,
     /// The stack is told when the kernel's socket gets something.
@@ -34,32 +34,15 @@ pub(super) struct Draining {
 impl Draining {
     /// For a socket whose flows have just gone back to the kernel.
     pub(super) fn new() -> Self {
-        Self {
-            parked: None,
-            position: 0,
-            is_origin: true,
-            copies_until: realtime_nanos() + COPY_LAG,
-            is_watched: true,
-        }
+        let copies_until = realtime_nanos() + COPY_LAG;
+        Self { copies_until, is_origin: true, is_watched: true, ..Self::default() }
     }
 
     /// Takes up what another process has parked, with its notes.
     pub(super) fn take_up(parked: Parked) -> (Self, Vec<Note>) {
         let (notes, copies_until) = parked.notes();
         let (notes, parked) = (notes.collect(), Some(parked));
-        (Self { parked, copies_until, is_origin: false, is_watched: false, ..Self::new() }, notes)
-    }
-
-    pub(super) fn parked(&self) -> Option<&Parked> {
-        self.parked.as_ref()
-    }
-
-    pub(super) fn take_parked(&mut self) -> Option<Parked> {
-        self.parked.take()
-    }
-
-    pub(super) fn is_origin(&self) -> bool {
-        self.is_origin
+        (Self { parked, copies_until, ..Self::default() }, notes)
     }
 
     /// Moves `queue` to where the socket's other holders find it.

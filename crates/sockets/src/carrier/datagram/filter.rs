@@ -8,6 +8,7 @@ use std::os::fd::BorrowedFd;
 
 use libc::{BPF_ABS, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use libc::{SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_PKTTYPE, SKF_AD_PROTOCOL, SKF_NET_OFF};
+use shunt_device::{FlowKey, Protocol};
 use shunt_ring::Ip;
 use shunt_sys::option;
 
@@ -19,6 +20,13 @@ const DROP: sock_filter = instruction(BPF_RET, 0, 0, 0);
 pub(super) struct GroupKey {
     pub(super) address: Ip,
     pub(super) interface: u32,
+}
+
+impl GroupKey {
+    /// The rule that brings the group's datagrams for `port`.
+    pub(super) fn flow(self, port: u16) -> FlowKey {
+        FlowKey::new(Protocol::Udp, (self.address.canonical(), port).into(), None)
+    }
 }
 
 /// A sender's address and port.
@@ -48,11 +56,8 @@ fn tests(&(group, source): &Selector) -> Vec<Test> {
     };
     let address = |at: i32, ip: Ip| {
         let words = (skipped_words..4).map(move |index| ip.octets().as_chunks().0[index]);
-        words.zip((SKF_NET_OFF + at..).step_by(4)).map(|(word, offset)| Test {
-            size: BPF_W,
-            offset,
-            value: u32::from_be_bytes(word),
-        })
+        let test = |(word, offset)| Test { size: BPF_W, offset, value: u32::from_be_bytes(word) };
+        words.zip((SKF_NET_OFF + at..).step_by(4)).map(test)
     };
     // No ring sees what this host loops back, or what comes in a frame for the host alone.
     let mut tests = vec![
@@ -102,7 +107,7 @@ pub(super) fn install(fd: BorrowedFd<'_>, selectors: &[Selector]) -> bool {
 }
 
 pub(crate) fn detach_filter(fd: BorrowedFd<'_>) {
-    // It fails only when there is none.
+    // This fails only if the socket has no filter.
     let _ = option::set(fd, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
 }
 

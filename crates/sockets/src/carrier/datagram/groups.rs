@@ -48,11 +48,11 @@ pub(super) struct Sighting {
 /// How far a group, or one of its senders, has come on its way to the ring.
 #[derive(Clone, Copy, Debug)]
 struct Switch {
-    /// The ring delivers what has arrived since.
+    /// The ring delivers what has arrived since this time.
     since: u64,
     /// The kernel is known to be done with the datagrams that missed the rule.
     confirmed: bool,
-    /// The kernel's copies have been dropped since.
+    /// When the filter began to drop the kernel's copies.
     filtered: Option<u64>,
 }
 
@@ -70,7 +70,7 @@ struct Group {
     /// apart, and it delivers only those that the kernel has.
     whole: Option<Switch>,
     sources: HashMap<Source, Switch>,
-    /// It is going back to the kernel, whose copies have been kept since.
+    /// Set while the group goes back to the kernel: when the filter stopped dropping its copies.
     unfiltered: Option<u64>,
 }
 
@@ -87,7 +87,7 @@ impl Group {
 }
 
 /// The groups that are steered to one socket.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Groups {
     groups: HashMap<GroupKey, Group>,
     /// The interfaces that any of them has been on.
@@ -111,20 +111,8 @@ pub(super) struct Groups {
 
 impl Groups {
     pub(super) fn new() -> Box<Self> {
-        Box::new(Self {
-            groups: HashMap::default(),
-            interfaces: Vec::new(),
-            is_simple: true,
-            overlap_end: 0,
-            next_batch: u64::MAX,
-            selectors: 0,
-            capacity: MOST_SELECTORS,
-            next_clearing: 0,
-            from_ring: Notes::default(),
-            from_kernel: Notes::default(),
-            recent: Vec::new(),
-            next_recent: 0,
-        })
+        let (next_batch, capacity) = (u64::MAX, MOST_SELECTORS);
+        Box::new(Self { is_simple: true, next_batch, capacity, ..Self::default() })
     }
 
     /// Each group, and the ring that has it.
@@ -243,7 +231,7 @@ impl Groups {
             return true;
         }
         let repeats = self.recent.iter().any(|it| it.fingerprint == copy.fingerprint);
-        // It has a note of its own, so it is remembered only to recognise its like.
+        // This copy gets a note of its own, so it is remembered only to detect repeated payloads.
         self.remember(Sighting { fingerprint: copy.fingerprint, slot: usize::MAX, ..copy });
         let mut note = Note::of_ring(copy.fingerprint, stamp, repeats);
         if let Some(since) = filtered.filter(|_| repeats && !is_released) {
@@ -285,12 +273,11 @@ impl Groups {
     /// Whether the kernel's next datagram has come by a ring already. If so, it must be dropped.
     pub(super) fn is_second_from_kernel(&mut self, copy: &KernelCopy) -> bool {
         let arrival = self.from_ring.cancel(&Note::of_kernel(copy.fingerprint, copy.stamp));
-        if let (Some(arrival), &[key]) =
-            (arrival, &self.keys(copy.group, copy.interface).collect::<Vec<_>>()[..])
-        {
+        let Some(arrival) = arrival else { return false };
+        if let [key] = self.keys(copy.group, copy.interface).collect::<Vec<_>>()[..] {
             self.confirm(key, copy.source, arrival);
         }
-        arrival.is_some()
+        true
     }
 
     /// The program has read the kernel's copy.
@@ -308,7 +295,7 @@ impl Groups {
     /// A datagram that reached the ring at `arrival` has come by both paths.
     fn confirm(&mut self, key: GroupKey, source: Source, arrival: u64) {
         let Some(group) = self.groups.get_mut(&key) else { return };
-        // One from an earlier time on the ring says nothing of the datagrams in between.
+        // A datagram from before the switch says nothing of the datagrams in between.
         let is_news = |switch: &Switch| switch.filtered.is_none() && arrival >= switch.since;
         let Some(switch) = group.switch(source).filter(is_news) else { return };
         if self.selectors < SHORT_FILTER.min(self.capacity) && !switch.confirmed {
@@ -326,10 +313,8 @@ impl Groups {
     /// The kernel's queue is empty, and its last datagram came `age` ago.
     pub(super) fn note_idle_kernel(&mut self, age: u64) {
         if age >= SILENCE {
-            self.groups
-                .values_mut()
-                .flat_map(Group::switches)
-                .for_each(|(_, it)| it.confirmed = true);
+            let switches = self.groups.values_mut().flat_map(Group::switches);
+            switches.for_each(|(_, switch)| switch.confirmed = true);
             self.next_batch = 0;
         }
     }

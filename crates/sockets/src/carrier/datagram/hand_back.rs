@@ -17,20 +17,20 @@ use crate::readiness::{READABLE, SHUT_DOWN};
 use crate::socket::Socket;
 
 impl Datagram {
-    /// Whether it has been handed back, but has datagrams that the kernel lacks.
+    /// Whether the socket has been handed back, but has datagrams that the kernel lacks.
     #[inline]
     pub(crate) fn is_draining(&self) -> bool {
         self.draining.is_some()
     }
 
-    /// Whether it is draining, and any other holder can find what it has.
+    /// Whether the socket is draining, and any other holder can find its datagrams.
     pub(crate) fn is_parked(&self) -> bool {
         self.parked().is_some()
     }
 
-    /// Its flows have all been released, so from now on it only serves what it holds.
+    /// All flows have been released, so from now on Shunt only serves the queued datagrams.
     pub(crate) fn start_draining(&mut self, socket: &Socket, cx: &mut Context) {
-        self.steering.release_filter_guard(socket, cx);
+        self.steering.stop(socket, cx);
         self.destinations.clear();
         self.draining = Some(Box::new(Draining::new()));
     }
@@ -51,21 +51,24 @@ impl Datagram {
         }
     }
 
-    /// Brings a draining socket up to date. Returns whether the kernel alone can serve it now.
+    /// Brings a draining socket up to date. Returns whether the kernel alone can serve it now, in
+    /// which case the file of its parked datagrams is removed.
     pub(crate) fn is_drained(&mut self, socket: &mut Socket, cx: &Context) -> bool {
         let Some(draining) = &mut self.draining else { return false };
         draining.refill(&mut self.queue);
-        let (until, is_watched) =
-            (draining.copies_until, draining.is_watched && cx.network.is_open());
+        let until = draining.copies_until;
+        let is_watched = draining.is_watched && cx.network.is_open();
         if self.queue.is_empty() {
             socket.subscribers.unmark();
         }
         self.recheck_kernel(socket.fd());
         self.drop_second_copies_quietly(socket.fd());
         let overlaps = self.steering.groups().is_some_and(|it| it.overlaps());
-        self.is_closing
+        let is_drained = self.is_closing
             || self.queue.is_empty()
-                && !(overlaps && self.awaits_copies(socket.fd(), until, is_watched))
+                && !(overlaps && self.awaits_copies(socket.fd(), until, is_watched));
+        self.parked().filter(|_| is_drained).inspect(|parked| parked.remove());
+        is_drained
     }
 
     /// Whether the kernel may have, or get by `until`, copies of what the rings brought.
@@ -78,14 +81,9 @@ impl Datagram {
         }
     }
 
-    /// It has drained, so no process needs what it parked.
-    pub(crate) fn remove_parked(&self) {
-        self.parked().inspect(|parked| parked.remove());
-    }
-
     /// Puts a draining socket's datagrams where its other holders find them.
     pub(crate) fn park(&mut self, socket: &mut Socket, cx: &mut Context) {
-        let Some(draining) = self.draining.as_mut().filter(|it| it.parked().is_none()) else {
+        let Some(draining @ Draining { parked: None, .. }) = self.draining.as_deref_mut() else {
             return;
         };
         self.queue.amend(usize::MAX, |arrival| date(arrival, &mut cx.rings));
@@ -94,13 +92,13 @@ impl Datagram {
         let folder = cx.host.settings().stats_dir.as_deref();
         let parked = draining.park(folder, socket.fd(), &mut self.queue, &notes);
         // Without a name, only a holder that is yet to be forked could find them.
-        let has_name = draining.parked().is_some_and(Parked::has_name);
+        let has_name = draining.parked.as_ref().is_some_and(Parked::has_name);
         if parked.is_err() || !has_name && socket.holders.is_shared() {
             self.requeue(socket, Keep::Everything, cx);
         }
     }
 
-    /// Whether a child that is forked now could later find what it parks.
+    /// Whether a child that is forked now could find the datagrams that are parked later.
     pub(crate) fn could_park_later(&self, host: &Host) -> bool {
         let folder = host.settings().stats_dir.as_deref();
         folder.is_some_and(|it| parked::could_create(it, self.options.receive_buffer))
@@ -108,14 +106,14 @@ impl Datagram {
 
     /// What a forked child keeps of its parent's unread datagrams.
     pub(crate) fn take_parked(&mut self) -> Option<Box<Parked>> {
-        self.draining.as_mut()?.take_parked().map(Box::new)
+        self.draining.as_mut()?.parked.take().map(Box::new)
     }
 
     /// Starts serving the datagrams that another holder of the socket has left unread, if any has.
     pub(crate) fn take_up_parked(socket: &mut Socket, cx: &mut Context) -> Option<Box<Self>> {
         let parked = socket.holders.take_parked().or_else(|| cx.host.find_parked(socket.fd()))?;
-        let ((mut draining, notes), options) =
-            (Draining::take_up(*parked), Options::read(socket).ok()?);
+        let options = Options::read(socket).ok()?;
+        let (mut draining, notes) = Draining::take_up(*parked);
         socket.read_blocking();
         draining.is_watched = cx.network.watch_socket(socket.id(), socket.fd());
         let mut datagram = Self::new(socket, options);
@@ -124,7 +122,7 @@ impl Datagram {
         datagram.draining = Some(Box::new(draining));
         let (id, subscribers) = (socket.id(), &mut socket.subscribers);
         if !subscribers.need_kernel() && subscribers.know_one_shots(false) {
-            // It is out of them already if the sets are shared with a holder that is draining.
+            // A holder that shares the sets and is draining has taken the socket out already.
             let _ = subscribers.leave_kernel_sets();
             subscribers.take_over(id, datagram.readiness(), &mut cx.ready);
         } else if datagram.has_queued() {
@@ -155,15 +153,15 @@ impl Datagram {
     /// The socket is closing, so nobody will read what it holds, unless another process has it too.
     pub(crate) fn discard_if_unshared(&mut self, socket: &Socket) {
         if !socket.holders.is_shared() && !self.is_parked() {
-            (self.queue, self.options.receive_buffer, self.is_closing) =
-                (Queue::default(), 0, true);
+            (self.queue, self.is_closing) = (Queue::default(), true);
+            self.options.receive_buffer = 0;
         }
     }
 
     /// This process is letting go of a parked socket. The records stay for the other holders.
     pub(crate) fn abandon(&mut self, socket: &mut Socket, was_disabled: bool, cx: &mut Context) {
         // A forked holder is under Shunt, but another program may not be.
-        let is_origin = self.draining.as_ref().is_some_and(|it| it.is_origin());
+        let is_origin = self.draining.as_ref().is_some_and(|it| it.is_origin);
         if is_origin && (was_disabled || socket.holders.may_have_heirs()) {
             // The program that gets an epoll set does not know its entries, so only the kernel can.
             let is_awaited = socket.subscribers.sets().any(|set| set.inheritance().is_some());

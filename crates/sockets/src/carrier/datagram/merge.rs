@@ -8,7 +8,6 @@ use shunt_ring::Ip;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::groups::KernelCopy;
-use super::overlap::fingerprint;
 use super::peek::{Peeked, peek_with_destination, peek_with_time};
 use super::queue::Arrival;
 use super::{Datagram, Parked, is_group};
@@ -46,7 +45,7 @@ impl Datagram {
         self.kernel_events & FAILED != 0
     }
 
-    /// Waits for the frames that are under way inside the cards that serve it.
+    /// Waits for the frames that are under way inside the cards that serve the socket.
     pub(crate) fn catch_up(&self, rings: &mut Rings) {
         let used =
             rings.iter().filter(|&(slot, _)| self.steering.uses(slot)).map(|(_, it)| it.device());
@@ -65,10 +64,9 @@ impl Datagram {
         self.parked().inspect(|parked| parked.lock_kernel_queue());
         let result = self.receive_if_next(socket, request, cx);
         self.parked().inspect(|parked| parked.unlock_kernel_queue());
-        (result != Err(Errno::AGAIN)).then(|| {
-            socket.count_kernel(Direction::Receive, result, request.is_traffic().into());
-            result
-        })
+        let result = Some(result).filter(|&it| it != Err(Errno::AGAIN))?;
+        socket.count_kernel(Direction::Receive, result, request.is_traffic().into());
+        Some(result)
     }
 
     fn receive_if_next(
@@ -79,16 +77,14 @@ impl Datagram {
     ) -> Result<usize> {
         let front = self.drop_second_copies(socket.fd())?;
         // A datagram that arrives from here on has not been looked at.
-        if matches!(front, Front::Later)
-            || self.kernel_events == 0
-            || !self.kernel_is_next(socket.fd())?
-        {
+        let is_ahead = !matches!(front, Front::Later) && self.has_kernel_events();
+        if !is_ahead || !self.kernel_is_next(socket.fd())? {
             return Err(Errno::AGAIN);
         }
-        self.steering.steer_memberships(socket, &self.options, cx);
+        self.steering.steer_memberships(socket, cx);
         if !self.has_error()
             && self.draining.is_none()
-            && let Some(obstacle) = self.steering.learn(socket, &self.options, cx)?
+            && let Some(obstacle) = self.steering.learn(socket, cx)?
         {
             self.note_refusal(socket, obstacle);
         }
@@ -129,7 +125,7 @@ impl Datagram {
             peeked => peeked?,
         };
         let came_before_the_rule = may_lag
-            && (peeked.source.ip, peeked.source.port) == (arrival.source, arrival.source_port)
+            && peeked.sender() == (arrival.source, arrival.source_port)
             && peeked.destination.map(Ip::from) == Some(arrival.destination)
             && peeked.len <= USUALLY_WHOLE.max(arrival.len.into());
         let limit =
@@ -159,7 +155,7 @@ impl Datagram {
             } else if dropped >= DROPPED_AHEAD && next.is_some_and(|next| next < stamp) {
                 return Ok(Front::Later);
             }
-            let Some(copy) = kernel_copy(&peek_with_destination(fd, &self.options)?, stamp) else {
+            let Some(copy) = peek_with_destination(fd, &self.options)?.kernel_copy(stamp) else {
                 break;
             };
             if !groups.is_second_from_kernel(&copy) {
@@ -171,7 +167,7 @@ impl Datagram {
         Ok(Front::Sole)
     }
 
-    /// The same outside a receive, where an error that a peek consumed could not be reported.
+    /// Drops second copies outside a receive, where an error that a peek consumed could not be reported.
     pub(crate) fn drop_second_copies_quietly(&mut self, fd: BorrowedFd<'_>) {
         if !self.has_error() {
             self.parked().inspect(|parked| parked.lock_kernel_queue());
@@ -182,7 +178,7 @@ impl Datagram {
 
     /// Set while other processes may be draining the socket too.
     pub(super) fn parked(&self) -> Option<&Parked> {
-        self.draining.as_ref()?.parked()
+        self.draining.as_ref()?.parked.as_ref()
     }
 
     /// The ring that was in `slot` is closing, and the next one there may count on another clock.
@@ -198,13 +194,6 @@ impl Datagram {
     }
 }
 
-fn kernel_copy(peeked: &Peeked, stamp: u64) -> Option<KernelCopy> {
-    let group = peeked.destination.filter(|address| address.is_multicast())?.into();
-    let source = (peeked.source.ip, peeked.source.port);
-    let fingerprint = fingerprint(source, group, peeked.len, peeked.start());
-    Some(KernelCopy { group, interface: peeked.interface, source, fingerprint, stamp })
-}
-
 /// Gives a datagram the system's time, if it has only its card's. This is put off until it is needed.
 pub(super) fn date(arrival: &mut Arrival, rings: &mut Rings) {
     if arrival.system_time == 0
@@ -215,12 +204,11 @@ pub(super) fn date(arrival: &mut Arrival, rings: &mut Rings) {
     }
 }
 
-/// When it arrived, or failing that when Shunt first saw it, in nanoseconds of `CLOCK_REALTIME`.
+/// When a datagram arrived, or else when Shunt first saw it, in nanoseconds of `CLOCK_REALTIME`.
 pub(super) fn system_nanos(arrival: &Arrival) -> u64 {
+    let age = || Clock::exact().saturating_sub(arrival.polled_at) * 1000;
     match arrival.system_time {
-        0 => {
-            realtime_nanos().saturating_sub(Clock::exact().saturating_sub(arrival.polled_at) * 1000)
-        }
+        0 => realtime_nanos().saturating_sub(age()),
         known => known,
     }
 }

@@ -32,7 +32,7 @@ use self::destinations::Destinations;
 pub(crate) use self::destinations::Trial;
 use self::draining::Draining;
 pub(crate) use self::filter::detach_filter;
-pub(crate) use self::multicast::Multicast;
+pub(crate) use self::multicast::{Multicast, group_of};
 use self::options::Options;
 pub(crate) use self::options::{Effect, effect_of, shares_port};
 pub(crate) use self::parked::Parked;
@@ -51,6 +51,7 @@ use crate::socket::Socket;
 /// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
 const FUTILE_MESSAGES: u32 = 256;
 
+#[derive(Default)]
 pub(crate) struct Datagram {
     /// What the kernel socket has: data, or an error.
     kernel_events: u32,
@@ -62,9 +63,9 @@ pub(crate) struct Datagram {
     steering: Steering,
     /// What a ring has just brought, and the kernel may have too.
     staged: Queue,
-    /// Set once it has been handed back.
+    /// Set once the socket has been handed back.
     draining: Option<Box<Draining>>,
-    /// Nobody will read from it again.
+    /// Nobody will read from the socket again.
     is_closing: bool,
     /// The address that would answer each multicast source, as far as that has been asked for.
     reply_addresses: HashMap<Ip, Ip>,
@@ -79,22 +80,10 @@ pub(crate) struct Datagram {
 
 impl Datagram {
     fn new(socket: &Socket, options: Options) -> Box<Self> {
-        Box::new(Self {
-            kernel_events: kernel_events(socket.fd(), READABLE),
-            corked: false,
-            options,
-            queue: Queue::default(),
-            destinations: Destinations::default(),
-            steering: Steering::default(),
-            staged: Queue::default(),
-            draining: None,
-            is_closing: false,
-            reply_addresses: HashMap::default(),
-            recent_slot: 0,
-            obstacle: socket.lifecycle().reason().unwrap_or(Reason::WarmingUp).into(),
-            futile_messages: 0,
-            scratch: Vec::new(),
-        })
+        let kernel_events = kernel_events(socket.fd(), READABLE);
+        let obstacle = socket.lifecycle().reason().unwrap_or(Reason::WarmingUp).into();
+        let steering = Steering::new(options);
+        Box::new(Self { kernel_events, options, steering, obstacle, ..Self::default() })
     }
 
     /// Starts serving a socket. Its flows leave the kernel later, one by one.
@@ -116,10 +105,16 @@ impl Datagram {
             return Err(Reason::NoResources.into());
         }
         cx.rings.expect_backlog(options.receive_buffer);
-        peek::start_kernel_stamps(socket.fd());
+        // Asking for the last datagram's time has the kernel stamp those that follow.
+        peek::last_kernel_stamp(socket.fd());
         let mut datagram = Self::new(socket, options);
         datagram.steering.doubt_backlog(socket.fd());
         Ok(datagram)
+    }
+
+    /// The flows that the socket has taken from the kernel.
+    pub(crate) fn steering(&mut self) -> &mut Steering {
+        &mut self.steering
     }
 
     #[inline]
@@ -177,62 +172,19 @@ impl Datagram {
 
     /// Has the socket's filter drop the kernel's copies of whatever groups are ready for that.
     pub(crate) fn extend_filter(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
-        let release =
-            self.steering.extend_filter(socket, &self.options, self.kernel_events == 0, cx);
-        self.guard_filter(socket, cx);
-        release
-    }
-
-    /// Has the watcher take the filter off a shared socket if this process dies.
-    pub(crate) fn guard_filter(&mut self, socket: &Socket, cx: &mut Context) {
-        if self.draining.is_none() {
-            self.steering.guard_filter(socket, cx);
-        }
-    }
-
-    /// Gives the kernel every flow that it receives.
-    pub(crate) fn release_all(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
-        self.steering.release_all(socket, &self.options, cx)
+        self.steering.extend_filter(socket, self.kernel_events == 0, cx)
     }
 
     /// Has the kernel judge every source and destination anew.
     pub(crate) fn relearn(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
-        let release = self.release_all(socket, cx);
+        let release = self.steering.release_all(socket, cx);
         self.steering.doubt_backlog(socket.fd());
         self.destinations.clear();
         self.reply_addresses.clear();
         release
     }
 
-    /// Gives the kernel the flows whose ring or address is gone.
-    pub(crate) fn release_stale(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
-        self.steering.release_stale(socket, &self.options, cx)
-    }
-
-    /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
-    pub(crate) fn yield_port(
-        &mut self,
-        socket: &Socket,
-        port: u16,
-        cx: &mut Context,
-    ) -> Option<Release> {
-        (self.options.local.port() == port)
-            .then(|| self.steering.yield_port(socket, &self.options, cx))?
-    }
-
-    /// Completes a release, once the rings have been emptied.
-    pub(crate) fn finish_release(&mut self, socket: &Socket, release: Release, cx: &mut Context) {
-        self.steering.finish_release(socket, &self.options, release, cx);
-    }
-
-    /// A ring has opened, for which a group may have been waiting.
-    pub(crate) fn steer_postponed(&mut self, socket: &mut Socket, cx: &mut Context) {
-        if self.draining.is_none() {
-            self.steering.steer_postponed(socket, &self.options, cx);
-        }
-    }
-
-    /// The service thread's look at it.
+    /// Publishes the queue's gauges, and reviews destinations and flows, for the service thread.
     pub(crate) fn visit(
         &mut self,
         socket: &mut Socket,
@@ -245,7 +197,7 @@ impl Datagram {
         if self.destinations.age(now, &mut cx.network) {
             self.refresh_destinations(socket, cx);
         }
-        self.steering.visit(socket, &self.options, cx)
+        self.steering.visit(socket, cx)
     }
 }
 

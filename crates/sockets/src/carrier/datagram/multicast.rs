@@ -35,30 +35,20 @@ fn leaves(level: i32, name: i32) -> bool {
     )
 }
 
-fn names_sources(level: i32, name: i32) -> bool {
-    matches!(
-        (level, name),
-        (
-            SOL_IP,
-            libc::IP_ADD_SOURCE_MEMBERSHIP | libc::IP_DROP_SOURCE_MEMBERSHIP | libc::IP_MSFILTER
-        ) | (SOL_IP, libc::IP_BLOCK_SOURCE | libc::IP_UNBLOCK_SOURCE)
-            | (
-                SOL_IP | SOL_IPV6,
-                libc::MCAST_JOIN_SOURCE_GROUP
-                    | libc::MCAST_LEAVE_SOURCE_GROUP
-                    | libc::MCAST_MSFILTER
-            )
-            | (SOL_IP | SOL_IPV6, libc::MCAST_BLOCK_SOURCE | libc::MCAST_UNBLOCK_SOURCE)
-    )
-}
-
 /// Whether the option can make a socket hear less of a group than it did.
 pub(super) fn narrows(level: i32, name: i32) -> bool {
-    leaves(level, name) || names_sources(level, name)
+    use libc::*;
+    match (level, name) {
+        (SOL_IP, IP_ADD_SOURCE_MEMBERSHIP | IP_DROP_SOURCE_MEMBERSHIP)
+        | (SOL_IP, IP_BLOCK_SOURCE | IP_UNBLOCK_SOURCE | IP_MSFILTER)
+        | (SOL_IP | SOL_IPV6, MCAST_JOIN_SOURCE_GROUP | MCAST_LEAVE_SOURCE_GROUP)
+        | (SOL_IP | SOL_IPV6, MCAST_BLOCK_SOURCE | MCAST_UNBLOCK_SOURCE | MCAST_MSFILTER) => true,
+        _ => leaves(level, name),
+    }
 }
 
 /// The group of a request that joins, leaves or filters one, and that the kernel has accepted.
-pub(super) fn group_of(level: i32, name: i32, value: &[u8]) -> Option<IpAddr> {
+pub(crate) fn group_of((level, name): OptionName, value: &[u8]) -> Option<IpAddr> {
     match (level, name) {
         // `group_req`, `group_source_req` and `group_filter`
         (_, libc::MCAST_JOIN_GROUP..=libc::MCAST_MSFILTER) => {
@@ -80,12 +70,9 @@ pub(super) fn hears_every_source(fd: BorrowedFd<'_>, group: IpAddr, interface: u
     };
     let mut filter = [0; MODE + 2 * size_of::<u32>()];
     put(&mut filter, 0, &interface.to_ne_bytes());
-    put(
-        &mut filter,
-        GROUP,
-        &Name { ip: group.into(), scope: 0, port: 0, family: family as u16 }.to_c().0,
-    );
-    // It excludes sources, which is mode 0, and lists none.
+    let name = Name { ip: group.into(), family: family as u16, ..Name::default() };
+    put(&mut filter, GROUP, &name.to_c().0);
+    // Such a filter is in exclude mode, which is 0, and lists no source.
     option::get_bytes(fd, level, libc::MCAST_MSFILTER, &mut filter).is_ok()
         && filter[MODE..] == [0; 8]
 }
@@ -127,9 +114,7 @@ impl Multicast {
     }
 
     pub(crate) fn reset_after_fork(&mut self) {
-        self.memberships
-            .iter_mut()
-            .for_each(|membership| std::mem::forget(membership.published.take()));
+        self.memberships.iter_mut().for_each(|it| std::mem::forget(it.published.take()));
     }
 
     /// The interface and the source address that the program chose for sending.
@@ -161,11 +146,10 @@ impl Multicast {
                 self.egress[1] = Via::new(int(value), None);
                 None
             }
-            (SOL_IP, libc::IP_MULTICAST_IF) if value.len() < 8 => {
-                Some((ANY_GROUP, Via::new(None, Some(value))))
-            }
             (SOL_IP, libc::IP_MULTICAST_IF) => {
-                Some((ANY_GROUP, Via::new(value.get(8..).and_then(int), value.get(4..))))
+                // The value is an address, an `ip_mreq` or an `ip_mreqn`.
+                let address = if value.len() < 8 { value } else { &value[4..] };
+                Some((ANY_GROUP, Via::new(value.get(8..).and_then(int), Some(address))))
             }
             _ if joins(level, name) || leaves(level, name) => parse_request(level, name, value),
             _ => None,
@@ -173,8 +157,7 @@ impl Multicast {
         let Some((group, via)) = request else { return false };
         // The kernel chooses the interface once, when it is asked.
         let query = RouteQuery { source: via.address, ..RouteQuery::to(group) };
-        let link = cx.kernel().egress_link(via.index, &query).ok();
-        let interface = via.index.or(link.as_ref().map(|link| link.index));
+        let interface = via.index.or_else(|| Some(cx.kernel().route(&query).ok()?.interface));
         if (level, name) == (SOL_IP, libc::IP_MULTICAST_IF) {
             self.egress[0] = Via { index: interface.filter(|_| via != Via::default()), ..via };
             return false;
@@ -187,6 +170,7 @@ impl Multicast {
             same.or_else(any).map(|index| memberships.remove(index));
         } else if same.is_none() {
             let published = cx.host.publisher().map(shunt_stats::Publisher::group);
+            let link = interface.and_then(|index| cx.kernel().link(index).ok());
             published.iter().zip(link).for_each(|(slot, link)| slot.interface.set(&link.name));
             memberships.push(Membership { group, interface, published });
         }
@@ -216,5 +200,5 @@ fn parse_request(level: i32, name: i32, value: &[u8]) -> Option<(IpAddr, Via)> {
         // `ip_mreq` and `ip_mreqn`
         _ => Via::new(int_at(8), value.get(4..)),
     };
-    Some((group_of(level, name, value)?, via))
+    Some((group_of((level, name), value)?, via))
 }

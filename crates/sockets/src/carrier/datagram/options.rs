@@ -8,9 +8,9 @@ use shunt_stats::Reason;
 use shunt_sys::{Result, option};
 
 use super::ancillary::Wanted;
-use super::{Datagram, Release, multicast};
+use super::{Datagram, multicast};
 use crate::carrier::Context;
-use crate::request::{local_of, peer_of};
+use crate::request::{Name, local_of, peer_of, scope_of};
 use crate::socket::Socket;
 use crate::socket::options::{OptionName, is_timeout};
 
@@ -33,11 +33,11 @@ pub(crate) enum Effect {
     Joining,
     /// Reading the options again.
     Reading,
-    /// That, and having the kernel judge each destination again.
+    /// Having the kernel judge each destination again.
     Sending,
-    /// That, and each source too.
+    /// Reading the options, and having the kernel judge each source and destination again.
     Everything,
-    /// Forgetting a group, of which it may want less.
+    /// Forgetting a group, of which the socket may want less.
     Narrowing,
     /// Forgetting every group.
     Merging,
@@ -54,45 +54,31 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
         // These concern the groups that it has not joined, which are never steered.
         (SOL_IP, IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL) => Effect::Nothing,
         _ if is_timeout((level, name)) => Effect::Reading,
-        (
-            SOL_SOCKET,
-            SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE | SO_DEBUG,
-        )
-        | (SOL_SOCKET, SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
+        (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE)
+        | (SOL_SOCKET, SO_DEBUG | SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
         | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
         | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
         // Whole datagrams are a valid answer to a request for merged ones, but the kernel's
         // merged copy of a group's could not be paired with them.
         (SOL_UDP, UDP_GRO) => Effect::Merging,
-        (
-            SOL_SOCKET,
-            SO_RCVBUF | SO_RCVBUFFORCE | SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING,
-        )
+        (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE)
+        | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
         | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
-        | (
-            SOL_IPV6,
-            IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR,
-        ) => Effect::Reading,
+        | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT)
+        | (SOL_IPV6, IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR) => Effect::Reading,
         (SOL_SOCKET, SO_MARK | SO_MAX_PACING_RATE)
-        | (
-            SOL_IP,
-            IP_TOS | IP_TTL | IP_MTU_DISCOVER | IP_MULTICAST_IF | IP_MULTICAST_TTL
-            | IP_MULTICAST_LOOP,
-        )
+        | (SOL_IP, IP_MULTICAST_IF | IP_MULTICAST_TTL | IP_MULTICAST_LOOP)
+        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP)
         | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
-        | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP) => {
-            Effect::Sending
-        }
-        (
-            SOL_SOCKET,
-            SO_REUSEADDR | SO_REUSEPORT | SO_BINDTODEVICE | SO_BINDTOIFINDEX | SO_INCOMING_CPU,
-        )
+        | (SOL_IP, IP_TOS | IP_TTL | IP_MTU_DISCOVER) => Effect::Sending,
+        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_INCOMING_CPU)
+        | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
         | (SOL_IPV6, IPV6_V6ONLY) => Effect::Everything,
         _ => Effect::Unserved,
     }
 }
 
-/// Whether another socket could be bound to its address and port.
+/// Whether another socket could be bound to this socket's address and port.
 pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
     [libc::SO_REUSEADDR, libc::SO_REUSEPORT]
         .into_iter()
@@ -100,34 +86,37 @@ pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
 }
 
 /// What arriving datagrams depend on. Those for sending are read as each destination is resolved.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Options {
     pub(super) wanted: Wanted,
     /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
     pub(super) hides_time: bool,
     /// It asks for timestamps of what it sends, which only the kernel makes.
     pub(super) stamps_sends: bool,
-    pub(super) family: u16,
+
     pub(super) receive_buffer: usize,
-    pub(super) local: SocketAddr,
+    /// The socket's own address, and its family.
+    pub(super) local: Name,
     pub(super) peer: Option<SocketAddr>,
     pub(super) bound_device: Option<u32>,
 }
 
 impl Options {
     pub(super) fn read(socket: &Socket) -> Result<Self, Reason> {
-        let fd = socket.fd();
+        let (fd, family) = (socket.fd(), socket.transport().family());
+        let local = local_of(fd).ok_or(Reason::NotConnected)?;
+        let scope = scope_of(local).unwrap_or(0);
         let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
         let stamping = get(libc::SO_TIMESTAMPING);
         Ok(Self {
-            wanted: Wanted::read(fd, socket.transport().is_ipv6()),
+            wanted: Wanted::read(fd, family == libc::AF_INET6 as u16),
             hides_time: stamping != 0
                 && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
                 && get(libc::SO_TIMESTAMP) == 0,
             stamps_sends: stamping & TRANSMIT_STAMPS != 0,
-            family: socket.transport().family(),
+
             receive_buffer: get(libc::SO_RCVBUF) as usize,
-            local: local_of(fd).ok_or(Reason::NotConnected)?,
+            local: Name { ip: local.ip().into(), scope, port: local.port(), family },
             peer: peer_of(fd),
             bound_device: Some(get(libc::SO_BINDTOIFINDEX) as u32).filter(|&index| index != 0),
         })
@@ -143,10 +132,10 @@ impl Datagram {
     ) -> Result<(), Reason> {
         socket.read_blocking();
         self.options = Options::read(socket)?;
-        socket.set_addresses(Some(self.options.local), socket.addresses().1);
+        socket.local = Some(self.options.local.address());
         socket.publish_names();
         cx.rings.expect_backlog(self.options.receive_buffer);
-        self.steering.revise_reservations(socket, &self.options, cx);
+        self.steering.set_options(self.options, socket, cx);
         if self.options.stamps_sends { Err(Reason::SocketOption) } else { Ok(()) }
     }
 
@@ -165,20 +154,5 @@ impl Datagram {
 
     pub(crate) fn forget_destinations(&mut self) {
         self.destinations.clear();
-    }
-
-    /// The kernel has accepted an option whose effect is [`Effect::Narrowing`].
-    pub(crate) fn narrow(
-        &mut self,
-        socket: &Socket,
-        (level, name): OptionName,
-        value: &[u8],
-        cx: &mut Context,
-    ) -> Option<Release> {
-        self.steering.narrow(multicast::group_of(level, name, value), socket, &self.options, cx)
-    }
-
-    pub(crate) fn steer_memberships(&mut self, socket: &Socket, cx: &mut Context) {
-        self.steering.steer_memberships(socket, &self.options, cx);
     }
 }

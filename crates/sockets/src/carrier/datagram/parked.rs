@@ -28,7 +28,7 @@ const MAGIC: u64 = u64::from_be_bytes(*b"shuntdg1");
 /// Nobody here can tell whether a socket in another namespace lives, so its file gets this long.
 const FOREIGN_LIFE_SECONDS: u64 = 3600;
 
-/// In nanoseconds.
+/// How long a holder may keep the others from the kernel's queue, in nanoseconds.
 const LONGEST_LOOK: u64 = 1_000_000_000;
 
 /// The start of a file. Notes follow it, and then records.
@@ -54,6 +54,11 @@ impl Header {
         let len = next + queue.records().map(|records| records.len() as u64).sum::<u64>();
         let notes = notes.len() as u64;
         Self { next, removed: 0, busy_since: 0, magic: MAGIC, len, notes, copies_until }
+    }
+
+    /// The contents of the whole file.
+    fn parts<'a>(&'a self, notes: &'a [Note], queue: &'a Queue) -> impl Iterator<Item = &'a [u8]> {
+        [self.as_bytes(), notes.as_bytes()].into_iter().chain(queue.records())
     }
 }
 
@@ -92,7 +97,7 @@ fn open(path: &Path, flags: OFlags) -> Result<Transient> {
 
 fn remove(path: &Path) {
     let _ = fs::unlink(path);
-    // It fails while there are other files.
+    // The folder stays while it has other files.
     let _ = path.parent().map(fs::rmdir);
 }
 
@@ -120,14 +125,11 @@ impl Parked {
         // Another process may remove the folder while it is empty.
         let created = (0..ATTEMPTS).map(create).find(|it| !matches!(it, Err(Errno::NOENT)));
         let file = created.ok_or(Errno::NOENT)??;
-        let write = |bytes: &[u8]| match rustix::io::write(&file, bytes)? {
-            written if written == bytes.len() => Ok(()),
-            _ => Err(Errno::NOSPC),
+        let write = |bytes: &[u8]| {
+            let written = rustix::io::write(&file, bytes)?;
+            if written == bytes.len() { Ok(()) } else { Err(Errno::NOSPC) }
         };
-        let written = [header.as_bytes(), notes.as_bytes()]
-            .into_iter()
-            .chain(queue.records())
-            .try_for_each(write);
+        let written = header.parts(notes, queue).try_for_each(write);
         written.and_then(|()| Self::map(&file, path.clone())).inspect_err(|_| remove(&path))
     }
 
@@ -140,7 +142,7 @@ impl Parked {
         let mapping = Mapping::shared_with_children(header.len as usize)?;
         // SAFETY: the mapping is new, so nothing else refers to it.
         let mut rest = unsafe { mapping.memory().as_mut() };
-        for part in [header.as_bytes(), notes.as_bytes()].into_iter().chain(queue.records()) {
+        for part in header.parts(notes, queue) {
             rest.split_off_mut(..part.len()).ok_or(Errno::NOSPC)?.copy_from_slice(part);
         }
         Ok(Self { mapping, path: None, header })
@@ -223,7 +225,7 @@ impl Parked {
         self.word(2).store(0, SeqCst);
     }
 
-    /// Nobody needs it any more.
+    /// Removes the file, which no holder needs any more.
     pub(super) fn remove(&self) {
         if self.word(1).swap(1, SeqCst) == 0 {
             self.path.as_deref().inspect(|path| remove(path));
@@ -266,19 +268,11 @@ fn sweep(stats_dir: &Path, own_namespace: u64) {
     let names = check_folder(&folder).and_then(|()| file::list(&folder)).unwrap_or_default();
     for name in names {
         let path = folder.join(&name);
-        let Some((Ok(namespace), Ok(inode))) = name
-            .split_once('-')
-            .map(|(first, second)| (first.parse::<u64>(), second.parse::<u64>()))
-        else {
-            continue;
-        };
-        let is_unused =
-            |file: &Transient| fs::flock(file, FlockOperation::NonBlockingLockExclusive);
-        let Ok(status) = open(&path, OFlags::empty())
-            .and_then(|file| is_unused(&file).and_then(|()| fs::fstat(&file)))
-        else {
-            continue;
-        };
+        let numbers = name.split_once('-').map(|(a, b)| (a.parse::<u64>(), b.parse::<u64>()));
+        let Some((Ok(namespace), Ok(inode))) = numbers else { continue };
+        let Ok(file) = open(&path, OFlags::empty()) else { continue };
+        let is_unused = fs::flock(&file, FlockOperation::NonBlockingLockExclusive);
+        let Ok(status) = is_unused.and_then(|()| fs::fstat(file)) else { continue };
         let is_gone = if namespace == own_namespace {
             let living = living.get_or_insert_with(bound_sockets).as_ref();
             living.is_some_and(|sockets| sockets.iter().all(|&(_, other)| other != inode))

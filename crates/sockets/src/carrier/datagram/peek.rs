@@ -7,11 +7,13 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
 use shunt_ring::Ip;
 use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
+use super::filter::Source;
+use super::groups::KernelCopy;
 use super::options::Options;
-use super::overlap::FINGERPRINTED;
+use super::overlap::{FINGERPRINTED, fingerprint};
 use crate::RecvRequest;
-use crate::request::Name;
-use crate::request::control_messages;
+use crate::request::{Name, control_messages};
+use crate::socket::options::number;
 
 const SIOCGSTAMP: libc::c_ulong = 0x8906;
 const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
@@ -29,16 +31,24 @@ pub(super) struct Peeked {
     start: [u8; FINGERPRINTED],
     /// Known only if the socket asks for it.
     pub(super) destination: Option<IpAddr>,
-    /// Where it came in. For IPv4, known only if the socket was asking when it did.
+    /// Where it came in. For IPv4, known only if `IP_PKTINFO` was on when it arrived.
     pub(super) interface: Option<u32>,
     /// When it came, in nanoseconds of `CLOCK_REALTIME`, unless the kernel was not yet noting that.
     pub(super) system_time: Option<u64>,
 }
 
 impl Peeked {
-    /// Its first few bytes.
-    pub(super) fn start(&self) -> &[u8] {
-        &self.start[..self.len.min(FINGERPRINTED)]
+    /// The sender's address and port.
+    pub(super) fn sender(&self) -> Source {
+        (self.source.ip, self.source.port)
+    }
+
+    /// What pairs this datagram with a ring's copy, if it is for a group.
+    pub(super) fn kernel_copy(&self, stamp: u64) -> Option<KernelCopy> {
+        let group = self.destination.filter(|address| address.is_multicast())?.into();
+        let (source, start) = (self.sender(), &self.start[..self.len.min(FINGERPRINTED)]);
+        let fingerprint = fingerprint(source, group, self.len, start);
+        Some(KernelCopy { group, interface: self.interface, source, fingerprint, stamp })
     }
 }
 
@@ -56,47 +66,35 @@ fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
         (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
         (RecvRequest::from_message(&raw mut header, FLAGS).receive_from_kernel(fd)?, header)
     };
-    let mut peeked = Peeked {
-        source: Name::from_c(&name).ok_or(Errno::AGAIN)?,
-        len,
-        start,
-        destination: None,
-        interface: None,
-        system_time: None,
-    };
-    let index = |bytes: Option<&[u8; 4]>| {
-        bytes.copied().map(u32::from_ne_bytes).filter(|&index| index != 0)
-    };
-    let time = |value: &[u8], unit: u64| match value.as_chunks().0 {
-        [seconds, part, ..] => {
-            Some(u64::from_ne_bytes(*seconds) * 1_000_000_000 + u64::from_ne_bytes(*part) * unit)
-        }
-        _ => None,
-    };
+    let source = Name::from_c(&name).ok_or(Errno::AGAIN)?;
+    let (mut destination, mut interface, mut stamp) = (None, None, None);
     for (level, kind, value) in control_messages(&control[..header.msg_controllen]).flatten() {
         match (level, kind) {
             (SOL_IP, libc::IP_PKTINFO) => {
-                peeked.destination = value.last_chunk::<4>().map(|&address| address.into());
-                peeked.interface = index(value.first_chunk());
+                destination = value.last_chunk::<4>().map(|&address| address.into());
+                interface = value.first_chunk();
             }
             (SOL_IPV6, libc::IPV6_PKTINFO) => {
-                peeked.destination =
-                    value.first_chunk().map(|&address| Ip::v6(address).canonical());
-                peeked.interface = index(value.last_chunk());
+                destination = value.first_chunk().map(|&address| Ip::v6(address).canonical());
+                interface = value.last_chunk();
             }
-            (SOL_SOCKET, libc::SCM_TIMESTAMP) => peeked.system_time = time(value, 1000),
+            (SOL_SOCKET, libc::SCM_TIMESTAMP) => stamp = nanos_of(value, 1000),
             (SOL_SOCKET, libc::SCM_TIMESTAMPNS | libc::SCM_TIMESTAMPING) => {
-                peeked.system_time = peeked.system_time.or(time(value, 1))
+                stamp = stamp.or(nanos_of(value, 1))
             }
             _ => {}
         }
     }
+    let interface = interface.copied().map(u32::from_ne_bytes).filter(|&index| index != 0);
     // For a datagram without a stamp, the kernel answers with the present time.
-    peeked.system_time = peeked
-        .system_time
-        .or_else(|| last_kernel_stamp(fd))
-        .filter(|&stamp| stamp < asked_at - asked_at % 1000);
-    Ok(peeked)
+    let is_real = |stamp: &u64| *stamp < asked_at - asked_at % 1000;
+    let system_time = stamp.or_else(|| last_kernel_stamp(fd)).filter(is_real);
+    Ok(Peeked { source, len, start, destination, interface, system_time })
+}
+
+/// Reads a `timeval` or a `timespec`, whose second field counts `unit` nanoseconds.
+fn nanos_of(time: &[u8], unit: u64) -> Option<u64> {
+    Some(number(time.get(..8)?) * 1_000_000_000 + number(time.get(8..16)?) * unit)
 }
 
 /// Looks at the kernel's next datagram and its time, whatever the socket asks for.
@@ -110,7 +108,7 @@ pub(super) fn peek_with_time(fd: BorrowedFd<'_>, options: &Options) -> Result<Pe
 
 /// As [`peek_with_time`], with the destination too.
 pub(super) fn peek_with_destination(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
-    let option = match i32::from(options.family) {
+    let option = match i32::from(options.local.family) {
         libc::AF_INET6 => (SOL_IPV6, libc::IPV6_RECVPKTINFO),
         _ => (SOL_IP, libc::IP_PKTINFO),
     };
@@ -126,21 +124,11 @@ fn with_option<T>(fd: BorrowedFd<'_>, (level, name): (i32, i32), look: impl FnOn
     seen
 }
 
-/// Has the kernel note when each datagram arrives, which asking for the last one's time does.
-pub(super) fn start_kernel_stamps(fd: BorrowedFd<'_>) {
-    last_kernel_stamp(fd);
-}
-
 /// When the last datagram that was read or peeked at arrived.
 pub(super) fn last_kernel_stamp(fd: BorrowedFd<'_>) -> Option<u64> {
-    let mut time = [0_u64; 2];
+    let mut time = [0; size_of::<libc::timespec>()];
+    let arguments = [fd.as_raw_fd() as usize, SIOCGSTAMPNS as usize, time.as_mut_ptr() as usize];
     // SAFETY: the kernel writes one `timespec`.
-    unsafe {
-        raw::syscall(
-            libc::SYS_ioctl,
-            [fd.as_raw_fd() as usize, SIOCGSTAMPNS as usize, time.as_mut_ptr() as usize],
-        )
-    }
-    .ok()?;
-    Some(time[0] * 1_000_000_000 + time[1])
+    unsafe { raw::syscall(libc::SYS_ioctl, arguments) }.ok()?;
+    nanos_of(&time, 1)
 }

@@ -5,10 +5,10 @@ use shunt_netlink::RouteQuery;
 use shunt_ring::{Fate, Ip, Packet, UDP_HEADER_LEN};
 use shunt_settings::StampClock;
 
-use super::ancillary::{self, Wanted};
+use super::ancillary;
 use super::filter::GroupKey;
 use super::groups::Sighting;
-use super::merge::system_nanos;
+use super::merge::{date, system_nanos};
 use super::overlap::{Stamp, fingerprint};
 use super::queue::Arrival;
 use super::steering::stamp_of;
@@ -41,7 +41,7 @@ impl Arrival {
         }
     }
 
-    /// Its group, its sender, and what tells it from that sender's others.
+    /// The datagram's group, its sender, and what tells it from that sender's other datagrams.
     #[inline(always)]
     fn sighting(&self, payload: &[u8]) -> (GroupKey, (Ip, u16), Sighting) {
         let (address, source) = (self.destination, (self.source, self.source_port));
@@ -71,7 +71,7 @@ impl Protocol for Datagram {
         if S::MAY_QUEUE {
             self.recent_slot = input.slot;
         }
-        // It skips the queue if nothing can be ahead of it, on either path, and its bytes say all.
+        // The queue is skipped if nothing is ahead on either path, and no control message is due.
         if sink.room().is_some_and(|room| payload.len() <= room)
             && size.is_none()
             && self.awaits_a_ring()
@@ -79,7 +79,7 @@ impl Protocol for Datagram {
             && (self.steering.groups().is_none()
                 || self.accept_sole_copy(&Arrival::of(packet, payload.len(), input), payload))
         {
-            let (scope, family) = (input.interface, self.options.family);
+            let (scope, family) = (input.interface, self.options.local.family);
             return sink.take(
                 payload,
                 #[inline(always)]
@@ -166,8 +166,8 @@ impl Datagram {
         READABLE
     }
 
-    /// Queues the staged datagrams that are not second copies. If `may_wait`, which is the time, some
-    /// may stay to wait for the kernel's copy.
+    /// Queues the staged datagrams that are not second copies. If `may_wait` gives the present time,
+    /// some may stay to wait for the kernel's copy.
     pub(crate) fn sort_staged(
         &mut self,
         socket: &mut Socket,
@@ -221,7 +221,7 @@ impl Datagram {
             return socket.stalled(Direction::Receive, 0, request.flags);
         };
         let Arrival { source: ip, interface: scope, source_port: port, .. } = arrival;
-        let source = Name { ip, scope, port, family: self.options.family };
+        let source = Name { ip, scope, port, family: self.options.local.family };
         let len = request.put_datagram(payload, source, |controls| {
             facts.inspect(|facts| self.options.wanted.fill(controls, &arrival, facts));
         });
@@ -231,13 +231,22 @@ impl Datagram {
         socket.received(request, len)
     }
 
-    /// What its control messages need to know of a datagram, beyond its headers.
+    /// What a datagram's control messages need to know, beyond its headers.
     fn ancillary_facts(&mut self, arrival: &Arrival, cx: &mut Context) -> ancillary::Context {
+        let (wanted, ticks) = (self.options.wanted, arrival.hardware_time);
         let reply_from = self.reply_address(arrival, cx.kernel());
-        let device = cx.rings.ring(arrival.slot.into()).map(|ring| ring.device());
-        let clock = cx.host.settings().vma_options.stamp_clock;
-        let (system_nanos, hardware_nanos) = stamps(arrival, self.options.wanted, device, clock);
-        let (interface, local_port) = (arrival.interface, self.options.local.port());
+        let mut dated = *arrival;
+        if wanted.system_stamp() {
+            date(&mut dated, &mut cx.rings);
+        }
+        let clock = cx.host.settings().vma_options.stamp_clock.filter(|_| wanted.hardware_stamp());
+        let ring = cx.rings.ring(arrival.slot.into()).filter(|_| ticks != 0);
+        let hardware_nanos = ring.zip(clock).and_then(|(ring, clock)| match clock {
+            StampClock::Card => ring.device().hardware_nanos(ticks),
+            StampClock::System => ring.device().system_nanos(ticks),
+        });
+        let (interface, local_port) = (arrival.interface, self.options.local.port);
+        let system_nanos = system_nanos(&dated);
         ancillary::Context { interface, reply_from, local_port, system_nanos, hardware_nanos }
     }
 
@@ -266,22 +275,4 @@ impl Datagram {
             (system_nanos(&arrival), (self.queue.len() - 1, self.queue.bytes() - len));
         Some((arrival.destination, Details { system_nanos, waiting, ..Default::default() }))
     }
-}
-
-/// When a datagram arrived by the system's clock, and by `clock` if a hardware stamp is wanted.
-fn stamps(
-    arrival: &Arrival,
-    wanted: Wanted,
-    device: Option<&mut impl Device>,
-    clock: Option<StampClock>,
-) -> (u64, Option<u64>) {
-    let ticks = arrival.hardware_time;
-    let Some(device) = device.filter(|_| ticks != 0) else { return (system_nanos(arrival), None) };
-    let converts = arrival.system_time == 0 && wanted.system_stamp();
-    let system = converts.then(|| device.system_nanos(ticks)).flatten();
-    let hardware = clock.filter(|_| wanted.hardware_stamp()).and_then(|clock| match clock {
-        StampClock::Card => device.hardware_nanos(ticks),
-        StampClock::System => device.system_nanos(ticks),
-    });
-    (system.unwrap_or_else(|| system_nanos(arrival)), hardware)
 }

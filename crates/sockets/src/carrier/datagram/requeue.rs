@@ -42,9 +42,8 @@ pub(super) fn requeue(
 ) {
     let Datagram { draining: Some(draining), queue, options, .. } = datagram else { return };
     draining.refill(queue);
-    let (Some((count, last)), port) = (draining.count_and_last(queue), options.local.port()) else {
-        return;
-    };
+    let Some((count, last)) = draining.count_and_last(queue) else { return };
+    let port = options.local.port;
     let would_show = keep == Keep::Everything && options.wanted.shows_replay(last.destination);
     if would_show || keep != Keep::Nothing && !is_pausing(fd, count, &last) {
         return;

@@ -47,13 +47,8 @@ impl Datagram {
         self.destinations.take_trial();
         // A batch offers this message again before the kernel gets it.
         let corked = if is_alone { std::mem::replace(&mut self.corked, more) } else { self.corked };
-        if corked
-            || more
-            || request.is_unusual()
-            || request.to.invalid
-            || self.has_error()
-            || self.is_draining()
-        {
+        let is_unusual = more || request.is_unusual() || request.to.invalid;
+        if corked || is_unusual || self.has_error() || self.is_draining() {
             return None;
         }
         let key = Key { name: request.to.name()?, overrides: Overrides::parse(request.control)? };
@@ -68,11 +63,10 @@ impl Datagram {
         let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
         let when_full =
             if may_wait { FullRing::Wait } else { cx.host.settings().vma_options.full_ring };
-        let sent = if when_full == FullRing::Wait {
-            send_or_wait(ring, &frame, doorbell)
-        } else {
-            ring.send(&frame, doorbell)
-        };
+        let mut sent = ring.send(&frame, doorbell);
+        if sent == Err(SendError::Full) && when_full == FullRing::Wait {
+            sent = wait_and_send(ring, &frame, doorbell);
+        }
         if sent.is_err() {
             ring.flush();
         }
@@ -102,10 +96,9 @@ impl Datagram {
 
     /// Looks the destinations up again, after a change that may concern them.
     pub(crate) fn refresh_destinations(&mut self, socket: &Socket, cx: &mut Context) {
-        self.destinations
-            .invalidate()
-            .into_iter()
-            .for_each(|index| self.look_up(index, socket, cx));
+        for index in self.destinations.invalidate() {
+            self.look_up(index, socket, cx);
+        }
     }
 
     /// Set if the send that the kernel is about to make is the first to its destination.
@@ -125,7 +118,7 @@ impl Datagram {
             self.recheck_kernel(socket.fd());
         }
         trial.inspect(|&trial| self.destinations.approve(trial, now));
-        self.options.local.port() == 0
+        self.options.local.port == 0
     }
 
     /// A frame like the one that `request` would make, and its ring's slot, if it would go by a ring.
@@ -160,18 +153,12 @@ fn gather<'a, 'call: 'a>(
 }
 
 /// A device drains by itself, and the kernel would block here too, so this waits where it is.
-fn send_or_wait(ring: &mut Ring, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-    let mut deadline = None;
-    loop {
-        match ring.send(frame, doorbell) {
-            Err(SendError::Full)
-                if Clock::exact()
-                    < *deadline.get_or_insert_with(|| Clock::exact() + FULL_DEVICE_TIMEOUT) =>
-            {
-                ring.flush();
-                ring.device().maintain(false);
-            }
-            result => return result,
-        }
+fn wait_and_send(ring: &mut Ring, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+    let (deadline, mut sent) = (Clock::exact() + FULL_DEVICE_TIMEOUT, Err(SendError::Full));
+    while sent == Err(SendError::Full) && Clock::exact() < deadline {
+        ring.flush();
+        ring.device().maintain(false);
+        sent = ring.send(frame, doorbell);
     }
+    sent
 }

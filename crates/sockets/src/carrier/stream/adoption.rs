@@ -1,27 +1,26 @@
 //! Taking a connection from the kernel.
 
-use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
-
 use shunt_device::{Delivery, Device, FlowKey, Protocol};
 use shunt_handover::{Origin, Refusal, SocketInfo, Stream};
 use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
-use shunt_sys::option;
 use shunt_tcp::{Algorithm, Options, Snapshot};
 
 use super::Connection;
 use super::upkeep::Upkeep;
 use crate::NEVER;
-use crate::carrier::{Context, first_identification};
+use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
-use crate::request::{scope_of, unmapped};
+use crate::request::unmapped;
 use crate::rings::Hop;
 use crate::socket::Socket;
 
 /// A connection that has passed every check, and has a ring and a stream waiting for it.
-pub(crate) struct Candidate {
+pub(crate) struct Candidate<'a> {
+    socket: &'a mut Socket,
+    cx: &'a mut Context,
+    flow: FlowKey,
     info: SocketInfo,
     origin: Origin,
     query: RouteQuery,
@@ -29,15 +28,13 @@ pub(crate) struct Candidate {
     stream: Stream,
 }
 
-impl Candidate {
+impl<'a> Candidate<'a> {
     /// Does all of an adoption that leaves the socket as it is.
-    pub(crate) fn prepare(socket: &mut Socket, cx: &mut Context) -> Result<Self, Obstacle> {
+    pub(crate) fn prepare(socket: &'a mut Socket, cx: &'a mut Context) -> Result<Self, Obstacle> {
         socket.read_remote(cx);
-        let (Some(local), Some(remote)) = socket.addresses() else {
-            return Err(Obstacle::NotConnected);
-        };
+        let (local, remote) = socket.local.zip(socket.remote).ok_or(Obstacle::NotConnected)?;
         cx.network.check_untranslated(Protocol::Tcp, local, remote)?;
-        let query = route_query(socket.fd(), local, remote);
+        let query = route_query(socket.fd(), Protocol::Tcp, local, remote);
         let resolved = cx.rings.resolve(&query, socket.urgency(), &mut cx.network);
         socket.history.note_route(resolved.is_ok());
         let hop = resolved?;
@@ -58,41 +55,31 @@ impl Candidate {
         let origin = if socket.was_accepted() { Origin::Accepted } else { Origin::Connected };
         let mut stream = cx.network.kernel().guard(socket.fd(), origin, slot)?;
         stream.set_interface(hop.route.interface);
-        Ok(Self { info, origin, query, hop, stream })
+        let flow = FlowKey::new(Protocol::Tcp, info.local, Some(info.remote));
+        Ok(Self { socket, cx, flow, info, origin, query, hop, stream })
     }
 
     /// Takes the connection out of its socket. After a failure the caller must poll, so that what
     /// the ring took meanwhile is replayed to the kernel.
-    pub(crate) fn adopt(
-        mut self,
-        socket: &mut Socket,
-        cx: &mut Context,
-    ) -> Result<Box<Connection>, Obstacle> {
-        let flow = FlowKey::new(Protocol::Tcp, self.info.local, Some(self.info.remote));
-        match self.steer_and_freeze(&flow, socket, cx) {
-            Ok((snapshot, now)) => self.start_engine(flow, &snapshot, now, socket, cx),
+    pub(crate) fn adopt(mut self) -> Result<Box<Connection>, Obstacle> {
+        match self.steer_and_freeze() {
+            Ok((snapshot, now)) => self.start_engine(&snapshot, now),
             Err(obstacle) => {
-                cx.kernel().release(&[self.stream]);
+                self.cx.kernel().release(&[self.stream]);
                 Err(obstacle)
             }
         }
     }
 
-    fn steer_and_freeze(
-        &mut self,
-        flow: &FlowKey,
-        socket: &mut Socket,
-        cx: &mut Context,
-    ) -> Result<(Snapshot, u64), Obstacle> {
-        let (slot, owner) = (cx.rings.slot(self.hop.slot).ok_or(Reason::NoDevice)?, socket.id().0);
-        socket.seize(slot.watcher())?;
+    fn steer_and_freeze(&mut self) -> Result<(Snapshot, u64), Obstacle> {
+        let Self { socket, cx, flow, info, origin, hop, stream, .. } = self;
+        let (slot, owner) = (cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?, socket.id().0);
+        socket.seize(slot.watcher)?;
         if slot.ring.steer(flow, Delivery::Exclusive, owner).is_err() {
             socket.relinquish();
             return Err(Reason::NoResources.into());
         }
-        let described = (&self.info, self.origin);
-        let frozen =
-            cx.network.kernel().freeze(socket.fd(), described, &mut self.stream, (flow, slot));
+        let frozen = cx.network.kernel().freeze(socket.fd(), (info, *origin), stream, (flow, slot));
         frozen.map_err(|refusal| {
             slot.ring.unsteer(flow, owner);
             slot.ring.forget(flow, owner);
@@ -101,23 +88,14 @@ impl Candidate {
         })
     }
 
-    fn start_engine(
-        self,
-        flow: FlowKey,
-        snapshot: &Snapshot,
-        now: u64,
-        socket: &mut Socket,
-        cx: &mut Context,
-    ) -> Result<Box<Connection>, Obstacle> {
-        let (Self { info, query, hop, stream, .. }, settings) = (self, cx.host.settings());
+    fn start_engine(self, snapshot: &Snapshot, now: u64) -> Result<Box<Connection>, Obstacle> {
+        let Self { socket, cx, flow, info, query, hop, stream, .. } = self;
+        let settings = cx.host.settings();
         cx.clock.catch_up(now);
         let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
         let offload = slot.ring.device().capabilities().segmentation_limit as u32;
-        let mut options = Options {
-            segmentation_limit: if settings.tso { offload } else { 0 },
-            window_clamp: socket.options.window_clamp,
-            ..info.options
-        };
+        let mut options = Options { window_clamp: socket.options.window_clamp, ..info.options };
+        options.segmentation_limit = if settings.tso { offload } else { 0 };
         if settings.vma_options.ignores_congestion {
             options.congestion = Algorithm::Unlimited;
         }
@@ -143,33 +121,12 @@ impl Candidate {
             is_queued: false,
             wants_space: false,
             departure: None,
-            upkeep: Upkeep::new(flow, (query, hop.route), slot.watcher(), snapshot, now),
+            upkeep: Upkeep::new(flow, (query, hop.route), slot.watcher, snapshot, now),
         });
-        cx.timers.add_timer(socket.id(), connection.upkeep.late_segment_at());
+        cx.timers.add_timer(socket.id(), connection.upkeep.late_segment_at);
         connection.schedule(socket.id(), &mut cx.timers);
         socket.publish_accelerated(&slot.ring.link().name);
         Ok(connection)
-    }
-}
-
-/// The question that the kernel's own routing of the connection answers.
-fn route_query(fd: BorrowedFd<'_>, local: SocketAddr, remote: SocketAddr) -> RouteQuery {
-    let get = |level, name| option::get(fd, level, name).unwrap_or(0);
-    let bound = get(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX) as u32;
-    RouteQuery {
-        source: Some(local.ip()),
-        protocol: Protocol::Tcp as u8,
-        source_port: local.port(),
-        destination_port: remote.port(),
-        interface: Some(bound).filter(|&index| index != 0).or(scope_of(remote)),
-        mark: get(libc::SOL_SOCKET, libc::SO_MARK) as u32,
-        tos: if remote.is_ipv4() {
-            get(libc::SOL_IP, libc::IP_TOS)
-        } else {
-            get(libc::SOL_IPV6, libc::IPV6_TCLASS)
-        } as u8,
-        uid: rustix::fs::fstat(fd).ok().map(|status| status.st_uid),
-        ..RouteQuery::to(remote.ip())
     }
 }
 

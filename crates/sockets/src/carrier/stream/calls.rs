@@ -75,11 +75,8 @@ impl Connection {
         if request.has(libc::MSG_TRUNC) {
             request.pieces.skip(len);
         } else {
-            self.stream
-                .receive_ring()
-                .slices(seq, len)
-                .into_iter()
-                .for_each(|piece| request.put(piece));
+            let pieces = self.stream.receive_ring().slices(seq, len);
+            pieces.into_iter().for_each(|piece| request.put(piece));
         }
         if request.has(libc::MSG_PEEK) {
             (request.pieces, request.peeked) = (start, len);

@@ -9,6 +9,7 @@ use shunt_sys::option;
 use shunt_tcp::{BufferLimit, Options};
 
 use super::Connection;
+use super::history::Reading;
 use crate::SocketId;
 use crate::carrier::Context;
 use crate::kernel::Missed;
@@ -61,7 +62,7 @@ impl Connection {
     #[cold]
     pub(super) fn keep_for_kernel(&mut self, packet: &Packet<'_>) {
         if let Some(departure) =
-            self.departure.as_mut().filter(|departure| departure.late.len() < MOST_LATE_PACKETS)
+            self.departure.as_mut().filter(|it| it.late.len() < MOST_LATE_PACKETS)
         {
             departure.late.push(packet.ip.to_vec());
         }
@@ -99,7 +100,7 @@ impl Connection {
         }
     }
 
-    /// Publishes what a rebuilt socket is better for knowing, but can bear to be slightly stale.
+    /// Publishes the buffer sizes and the peer's state. A rebuilt socket tolerates stale values.
     pub(super) fn publish_estimates(&mut self) {
         let Self { engine, stream, .. } = self;
         stream.set_grown_buffers(engine.send_buffer(), engine.receive_buffer());
@@ -110,15 +111,7 @@ impl Connection {
         self.departure.as_ref().map_or(Ending::Nothing, |departure| departure.ending)
     }
 
-    fn outlook(&self, reason: Reason) -> Outlook {
-        match (self.ending(), reason) {
-            (Ending::TimedOut, _) => Outlook::TimesOut,
-            (_, Reason::Closing) => Outlook::Closes,
-            _ => Outlook::GoesOn,
-        }
-    }
-
-    /// Whether it has ended and has nothing left to read, so that an error is all there is to give.
+    /// Whether the connection has failed with nothing left to read, so only its error remains.
     fn is_spent(&self) -> bool {
         matches!(self.ending(), Ending::Reset | Ending::TimedOut) && self.engine.readable() == 0
     }
@@ -160,10 +153,15 @@ impl Connection {
         self.deregister(ring);
         self.publish_gauges(&socket.counters, ring, now);
         self.publish_state(reason, now);
-        let outlook = self.outlook(reason);
+        let outlook = match (self.ending(), reason) {
+            (Ending::TimedOut, _) => Outlook::TimesOut,
+            (_, Reason::Closing) => Outlook::Closes,
+            _ => Outlook::GoesOn,
+        };
         let may_be_asked = reason != Reason::Exiting && on_refusal == OnRefusal::Postpone;
-        let before = may_be_asked.then(|| self.reading(socket.fd(), now)).flatten();
+        let before = may_be_asked.then(|| Reading::take(self, socket.fd(), now)).flatten();
         let result = kernel.restore(socket.fd(), &mut self.stream, outlook);
+        let may_postpone = on_refusal == OnRefusal::Postpone && !self.is_spent();
         match result {
             Ok(()) => {
                 socket.history.note_rebuilt(socket.descriptors.fd(), before);
@@ -174,14 +172,10 @@ impl Connection {
                     kernel.replay(socket.fd(), &self.stream, Missed::Reset(self.engine.rcv_nxt()));
                 }
             }
-            Err(failure)
-                if on_refusal == OnRefusal::Postpone && !failure.is_final() && !self.is_spent() =>
-            {
+            Err(failure) if may_postpone && !failure.is_final() => {
                 if socket.lifecycle().leaving().is_none() {
-                    tracing::debug!(
-                        "keeping the connection to {:?}: {failure}",
-                        self.upkeep.flow().remote
-                    );
+                    let remote = self.upkeep.flow.remote;
+                    tracing::debug!("keeping the connection to {remote:?}: {failure}");
                 }
                 socket.apply(Event::HandBackRefused(reason), now);
                 return None;
@@ -189,7 +183,7 @@ impl Connection {
             Err(_) => {}
         }
         self.departure.get_or_insert_with(|| Departure::new(reason, Ending::Nothing));
-        ring.unsteer(self.upkeep.flow(), socket.id().0);
+        ring.unsteer(&self.upkeep.flow, socket.id().0);
         Some(Restored { result, outlook })
     }
 
@@ -201,7 +195,7 @@ impl Connection {
         restored: Restored,
         cx: &mut Context,
     ) -> Reason {
-        let (fd, flow, is_spent) = (socket.fd(), *self.upkeep.flow(), self.is_spent());
+        let (fd, flow, is_spent) = (socket.fd(), self.upkeep.flow, self.is_spent());
         cx.rings.ring(self.slot).into_iter().for_each(|ring| ring.forget(&flow, socket.id().0));
         let departure =
             self.departure.take().unwrap_or(Departure::new(Reason::InternalError, Ending::Nothing));

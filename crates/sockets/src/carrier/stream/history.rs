@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_IPV6, SOL_TCP};
 use shunt_sys::{option, raw};
 
+use super::Connection;
 use crate::socket::options::{OptionName, add_to, number, put};
 
 /// Where `struct tcp_info` (linux/tcp.h) has running totals, which a disconnect sets to zero.
@@ -43,15 +44,12 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    /// The kernel's answers. `segment_size` replaces `TCP_INFO`'s, once `correct` has run on that.
-    pub(super) fn take(
-        fd: BorrowedFd<'_>,
-        segment_size: u32,
-        correct: impl FnOnce(&mut [u8]),
-    ) -> Option<Self> {
+    /// What `getsockopt` gives now, before the corrections for earlier hand-backs.
+    pub(super) fn take(connection: &Connection, fd: BorrowedFd<'_>, now: u64) -> Option<Self> {
         let mut info = read_tcp_info(fd)?;
-        correct(&mut info);
-        put(&mut info, SEND_MSS.start, &segment_size.to_ne_bytes());
+        connection.correct((SOL_TCP, libc::TCP_INFO), &mut info, now);
+        // The segment size to keep is the one that `TCP_MAXSEG` gives.
+        put(&mut info, SEND_MSS.start, &connection.stream.max_segment().to_ne_bytes());
         Some(Self { info, ipv6_only: option::get(fd, SOL_IPV6, libc::IPV6_V6ONLY).ok() })
     }
 }
@@ -102,10 +100,8 @@ impl History {
         self.is_routed = false;
         let Some(Reading { info: before, ipv6_only }) = before else { return };
         let new = || Box::new(Corrections { ipv6_only, ..Corrections::default() });
-        let (it, Some(after)) = (self.corrections.get_or_insert_with(new), read_tcp_info(fd))
-        else {
-            return;
-        };
+        let it = self.corrections.get_or_insert_with(new);
+        let Some(after) = read_tcp_info(fd) else { return };
         let segment_size = number(&before[SEND_MSS]) + it.segment_shortfall;
         let shortfall = segment_size.wrapping_sub(number(&after[SEND_MSS]));
         it.segment_shortfall = if shortfall == TIMESTAMPS_LEN { shortfall } else { 0 };

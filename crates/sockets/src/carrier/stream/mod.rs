@@ -109,7 +109,7 @@ impl Connection {
             return 0;
         }
         let Some(segment) = Segment::parse(packet.transport, packet.is_congested()) else {
-            self.upkeep.count_malformed();
+            self.upkeep.malformed += 1;
             return 0;
         };
         let (read, stream, mut taken) = (self.engine.read_seq(), &mut self.stream, 0);
@@ -198,7 +198,7 @@ impl Connection {
         stream.publish_window_end(engine.window_edge());
     }
 
-    /// Sends what it was put on the timer queue for.
+    /// Sends the output for which the connection was put on the timer queue.
     pub(crate) fn send_pending(&mut self, id: SocketId, now: u64, cx: &mut Context) {
         self.is_queued = false;
         if let Some(ring) = cx.rings.ring(self.slot).filter(|_| self.departure.is_none()) {
@@ -209,11 +209,11 @@ impl Connection {
 
     /// Runs the timer that was set for `at`, unless an earlier one has replaced it.
     pub(crate) fn expire(&mut self, socket: &mut Socket, at: u64, now: u64, cx: &mut Context) {
-        // Once the watcher has given it to the kernel, the peer's silence means nothing.
+        // Once the watcher has given the connection to the kernel, the peer's silence means nothing.
         if self.departure.is_some() || self.stream.is_taken() {
             return;
         }
-        if at == self.upkeep.late_segment_at() {
+        if at == self.upkeep.late_segment_at {
             self.collect_late_segment(socket, cx);
         }
         if at == self.timer && self.departure.is_none() {
@@ -232,7 +232,7 @@ impl Connection {
 
     /// The times of its entries in the timer queue that still count.
     pub(crate) fn timers(&self) -> impl Iterator<Item = u64> {
-        [self.timer, self.upkeep.late_segment_at()].into_iter().filter(|&at| at != NEVER)
+        [self.timer, self.upkeep.late_segment_at].into_iter().filter(|&at| at != NEVER)
     }
 }
 

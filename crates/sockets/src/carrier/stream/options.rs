@@ -1,21 +1,17 @@
 //! Options and queries on an adopted connection, whose frozen socket would misreport them.
 
-use std::os::fd::BorrowedFd;
-
 use libc::{SOL_SOCKET, SOL_TCP};
 use shunt_handover::BoolOption;
 use shunt_sys::Result;
 use shunt_tcp::{Info, Options, Times};
 
 use super::Connection;
-use super::history::Reading;
 use crate::carrier::Context;
 use crate::readiness::{READABLE, WRITABLE};
 use crate::socket::Socket;
 use crate::socket::options::{OptionName, add_to, int, is_timeout, put};
 
 const SIOCOUTQNSD: libc::c_ulong = 0x894b;
-const TCP_ZEROCOPY_RECEIVE: i32 = 35;
 
 /// Whether the frozen socket can store the option, for the engine to read back.
 fn is_stored((level, name): OptionName) -> bool {
@@ -38,21 +34,17 @@ pub(crate) fn survives_rebuilding(option: OptionName) -> bool {
         (SOL_SOCKET, SO_INCOMING_CPU | SO_MARK | SO_OOBINLINE | SO_REUSEPORT)
             | (SOL_IP, IP_MTU_DISCOVER | IP_RECVERR | IP_TOS | IP_TTL)
             | (SOL_IPV6, IPV6_MTU_DISCOVER | IPV6_RECVERR | IPV6_TCLASS | IPV6_UNICAST_HOPS)
-            | (
-                SOL_TCP,
-                TCP_DEFER_ACCEPT | TCP_SYNCNT | TCP_THIN_LINEAR_TIMEOUTS | TCP_WINDOW_CLAMP
-            )
+            | (SOL_TCP, TCP_DEFER_ACCEPT | TCP_SYNCNT | TCP_THIN_LINEAR_TIMEOUTS)
+            | (SOL_TCP, TCP_WINDOW_CLAMP)
     )
 }
 
 /// Whether only a live kernel socket can answer a `getsockopt`.
 pub(crate) fn needs_live_socket((level, name): OptionName) -> bool {
-    use libc::{
-        TCP_CC_INFO, TCP_QUEUE_SEQ, TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_REPAIR_WINDOW, TCP_TIMESTAMP,
-    };
+    use libc::*;
     matches!(
         (level, name),
-        (SOL_SOCKET, libc::SO_GET_FILTER | libc::SO_MEMINFO)
+        (SOL_SOCKET, SO_GET_FILTER | SO_MEMINFO)
             | (SOL_TCP, TCP_REPAIR | TCP_REPAIR_QUEUE | TCP_QUEUE_SEQ | TCP_REPAIR_WINDOW)
             | (SOL_TCP, TCP_TIMESTAMP | TCP_CC_INFO | TCP_ZEROCOPY_RECEIVE)
     )
@@ -81,18 +73,6 @@ impl Connection {
         }
     }
 
-    /// Gives the engine the options that the frozen socket stores, keeping those that it does not.
-    fn follow_options(&mut self, stored: Options, chose_congestion: bool) {
-        let Options { segmentation_limit, window_clamp, congestion, .. } = *self.engine.options();
-        let congestion = if chose_congestion { stored.congestion } else { congestion };
-        self.engine.set_options(&Options {
-            segmentation_limit,
-            window_clamp,
-            congestion,
-            ..stored
-        });
-    }
-
     /// Replaces what the frozen socket said of an option with the truth.
     pub(crate) fn correct(&self, (level, name): OptionName, value: &mut [u8], now: u64) {
         let Options { send_buffer, receive_buffer, .. } = self.engine.options();
@@ -104,7 +84,7 @@ impl Connection {
             }
             (SOL_TCP, libc::TCP_MAXSEG) => self.stream.max_segment(),
             (SOL_TCP, libc::TCP_QUICKACK) => self.engine.is_quick_ack().into(),
-            // The engine uses no more than the largest window of a size that is larger still.
+            // The engine caps a buffer at the largest window, but the program must see what it set.
             (SOL_SOCKET, libc::SO_SNDBUF) => self.engine.send_buffer().max(send_buffer.size),
             (SOL_SOCKET, libc::SO_RCVBUF) => self.engine.receive_buffer().max(receive_buffer.size),
             _ => match BoolOption::of(level, name) {
@@ -113,12 +93,6 @@ impl Connection {
             },
         };
         put(value, 0, &truth.to_ne_bytes());
-    }
-
-    /// What `getsockopt` gives now, before the corrections for earlier hand-backs.
-    pub(super) fn reading(&self, fd: BorrowedFd<'_>, now: u64) -> Option<Reading> {
-        let correct = |info: &mut [u8]| self.correct((SOL_TCP, libc::TCP_INFO), info, now);
-        Reading::take(fd, self.stream.max_segment(), correct)
     }
 
     /// Serves `setsockopt`. `None` means that only a live kernel socket can.
@@ -145,7 +119,13 @@ impl Connection {
             _ => return None,
         };
         if reread && let Some(stored) = cx.kernel().stored_options(socket.fd(), &self.stream) {
-            self.follow_options(stored, option == (SOL_TCP, libc::TCP_CONGESTION));
+            // The frozen socket does not store these as the engine uses them.
+            let Options { segmentation_limit, window_clamp, congestion, .. } =
+                *self.engine.options();
+            let is_chosen = option == (SOL_TCP, libc::TCP_CONGESTION);
+            let congestion = if is_chosen { stored.congestion } else { congestion };
+            let options = Options { segmentation_limit, window_clamp, congestion, ..stored };
+            self.engine.set_options(&options);
         }
         self.schedule(socket.id(), &mut cx.timers);
         // As in the kernel, a threshold that is met already is an event.

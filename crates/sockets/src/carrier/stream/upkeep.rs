@@ -23,19 +23,19 @@ const IDLE: u64 = SECOND;
 
 /// What only hand-back and the service thread look at.
 pub(super) struct Upkeep {
-    flow: FlowKey,
+    pub(super) flow: FlowKey,
     query: RouteQuery,
     route: Route,
     /// The watcher that guards it.
     watcher: i32,
     /// When to look for a segment that landed in the kernel as the socket froze.
-    late_segment_at: u64,
+    pub(super) late_segment_at: u64,
     /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
     kernel_drops: Option<u32>,
     activity: Activity,
     visited_at: u64,
     /// Segments that could not be parsed, and are not yet counted.
-    malformed: u64,
+    pub(super) malformed: u64,
     /// The engine's totals when they were last counted.
     refused: u64,
     retransmissions: u32,
@@ -67,43 +67,30 @@ impl Upkeep {
         }
     }
 
-    pub(super) fn flow(&self) -> &FlowKey {
-        &self.flow
-    }
-
-    pub(super) fn late_segment_at(&self) -> u64 {
-        self.late_segment_at
-    }
-
-    pub(super) fn count_malformed(&mut self) {
-        self.malformed += 1;
-    }
-
     fn neighbour(&self) -> Neighbour {
         (self.route.interface, self.route.next_hop)
     }
 }
 
-/// Each of these returns a reason, if it has found one, for which the kernel should have it.
+/// A check that returns a reason has found that the connection should be handed back.
 impl Connection {
     /// Follows the kernel's announcements.
     pub(crate) fn follow(&mut self, news: &News, cx: &mut Context) -> Option<Reason> {
-        let moved =
-            news.moved.iter().filter(|(neighbour, _)| *neighbour == self.upkeep.neighbour());
+        let (Upkeep { query, route, .. }, next_hop) = (&self.upkeep, self.upkeep.neighbour());
+        let moved = news.moved.iter().filter(|(neighbour, _)| *neighbour == next_hop);
         moved.for_each(|&(_, mac)| self.headers.redirect(mac));
-        let Upkeep { query, route, .. } = &self.upkeep;
         let mut holds =
             || cx.rings.is_serviceable(self.slot) && cx.network.route(query) == Ok(*route);
         (news.firewall || news.paths && !holds()).then_some(Reason::PathChanged)
     }
 
-    /// Checks that its ring works, and that `watcher` is the one that guards it.
+    /// Checks that the connection's ring works, and that `watcher` still guards the connection.
     pub(crate) fn check_support(&self, watcher: i32, cx: &Context) -> Option<Reason> {
         let has_failed = (!cx.rings.is_serviceable(self.slot)).then_some(Reason::DeviceFailed);
         (self.upkeep.watcher != watcher).then_some(Reason::NoWatcher).or(has_failed)
     }
 
-    /// Notes how far it has come.
+    /// Samples the sequence numbers, to see whether the connection is quiet or stuck.
     pub(crate) fn sample(&mut self, now: u64) -> Option<Reason> {
         let Self { engine, upkeep, .. } = self;
         let (written, received) = (engine.write_end(), engine.rcv_nxt());
@@ -112,7 +99,7 @@ impl Connection {
         self.stream.is_taken().then_some(Reason::Stopped).or(quiet)
     }
 
-    /// The service thread's look at it.
+    /// Publishes gauges, refreshes the neighbour and shrinks idle buffers, for the service thread.
     pub(crate) fn visit(&mut self, socket: &Socket, now: u64, cx: &mut Context) -> Option<Reason> {
         let ring = cx.rings.ring(self.slot)?;
         self.publish_gauges(&socket.counters, ring, now);
@@ -139,9 +126,7 @@ impl Connection {
         }
         reason
     }
-}
 
-impl Connection {
     /// Takes in a segment that landed in the kernel as the socket froze.
     pub(super) fn collect_late_segment(&mut self, socket: &mut Socket, cx: &mut Context) {
         self.upkeep.late_segment_at = NEVER;

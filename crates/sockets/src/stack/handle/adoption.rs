@@ -21,9 +21,9 @@ const BULK_CALL: u16 = 8192;
 pub enum Adoption {
     /// The socket is adopted.
     Adopted,
-    /// It would be, if the kernel's send queue emptied: wait a moment and try again.
+    /// The socket could be adopted if the kernel's send queue emptied: wait a moment and try again.
     HoldWrites,
-    /// It would be, if the census's answer to this were favourable: ask, and try again.
+    /// The socket could be adopted if the census's answer to this were favourable: ask, and try again.
     Ask(Question),
     /// It stays on the kernel for now.
     Refused,
@@ -39,8 +39,7 @@ impl SocketHandle<'_> {
         }
         socket.read_remote(cx);
         let action = socket.rename(cx);
-        let shared_port =
-            socket.addresses().0.filter(|_| shares_port(socket.fd())).map(|it| it.port());
+        let shared_port = socket.local.filter(|_| shares_port(socket.fd())).map(|it| it.port());
         match action {
             Some(Action::HandBack(reason)) => self.hand_back(reason),
             _ => _ = self.with_datagram(|it, socket, _| it.note_renamed(socket)),
@@ -76,7 +75,7 @@ impl SocketHandle<'_> {
         })
     }
 
-    /// Adopts it if it can, or else notes why not and when to try again.
+    /// Adopts the socket if possible, or else notes why not and when to try again.
     pub fn adopt(&mut self, occasion: Occasion) -> Adoption {
         if !self.is_due(occasion) {
             return if self.is_adopted() { Adoption::Adopted } else { Adoption::Refused };
@@ -93,11 +92,8 @@ impl SocketHandle<'_> {
                 socket.options.unblocked_unseen = false;
                 socket.counters.thread.set(rustix::thread::gettid().as_raw_pid() as u64);
                 socket.subscribers.wake(FAILED);
-                socket.subscribers.take_over(
-                    socket.id(),
-                    carrier.readiness().unwrap_or(0),
-                    &mut cx.ready,
-                );
+                let events = carrier.readiness().unwrap_or(0);
+                socket.subscribers.take_over(socket.id(), events, &mut cx.ready);
                 return Adoption::Adopted;
             }
             Err(obstacle) if has_heirs => Obstacle::Heirs(obstacle.reason()),
@@ -146,11 +142,11 @@ impl SocketHandle<'_> {
         if !socket.transport().is_tcp() {
             return Datagram::adopt(socket, cx).map(Carrier::Datagram);
         }
-        let connection = Candidate::prepare(socket, cx)?.adopt(socket, cx);
+        let connection = Candidate::prepare(socket, cx)?.adopt();
         connection.map(Carrier::Stream).inspect_err(|_| self.stack.poll())
     }
 
-    /// The checks that concern only how the program uses it.
+    /// The checks that concern only how the program uses the socket.
     fn check_socket(&mut self) -> Result<(), Obstacle> {
         let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
         cx.host.check_adopting()?;
@@ -194,7 +190,7 @@ impl SocketHandle<'_> {
         false
     }
 
-    /// The thread whose stack is `waiter` waits for it.
+    /// The thread whose stack is `waiter` waits for the socket, which is a vote for moving there.
     pub fn note_waiter(&mut self, waiter: u8) {
         let home = self.stack.index;
         let Some((_, socket, cx)) = self.parts().filter(|it| !it.0.is_kernel()) else { return };
@@ -207,7 +203,7 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// The stack that it left its ring for.
+    /// The stack that the socket should move to, having been handed back for that.
     pub fn destination(&mut self) -> Option<u8> {
         self.get()?.migration.destination()
     }
@@ -215,7 +211,7 @@ impl SocketHandle<'_> {
     /// Looks for a `close`, a `shutdown` or an `O_NONBLOCK` that bypassed libc. Returns whether a
     /// thread may be waiting for it in the kernel.
     pub fn audit(&mut self) -> bool {
-        let is_concerned = self.is_adopted() || self.is(|it| it.descriptors.has_unseen_close());
+        let is_concerned = self.is_adopted() || self.is(|it| it.descriptors.has_unseen_close);
         if !is_concerned || !self.catch_up_with_closes() {
             return false;
         }
@@ -226,9 +222,8 @@ impl SocketHandle<'_> {
         }
         self.audit_blocking();
         let Some((carrier, socket, _)) = self.parts() else { return false };
-        let (Some(events), reads) = (carrier.readiness(), (&*socket.counters).into()) else {
-            return false;
-        };
+        let Some(events) = carrier.readiness() else { return false };
+        let reads = (&*socket.counters).into();
         if socket.waiters.audit.has_failed(reads) && socket.could_mislead_waiter() {
             self.hand_back_to_unseen_waiter();
             return false;
@@ -238,9 +233,9 @@ impl SocketHandle<'_> {
             && !socket.is_in_kernel_call()
     }
 
-    /// Leaves it to the kernel if `sightings` show a waiter for it, and says whether they do.
+    /// Leaves the socket to the kernel if `sightings` show a waiter for it, and says whether they do.
     pub fn yield_to_waiter(&mut self, sightings: &Sightings) -> bool {
-        // A thread that Shunt has let into the kernel with it holds a ticket.
+        // A thread that Shunt has let into the kernel on this socket holds a ticket.
         let is_awaited = self.is_adopted()
             && self.is(|it| !it.is_in_kernel_call() && sightings.show_waiter_for(it));
         if is_awaited {
@@ -262,7 +257,7 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// It is adopted again only on new evidence.
+    /// Hands the socket back. It is adopted again only on new evidence of how it is waited for.
     fn hand_back_to_unseen_waiter(&mut self) {
         self.get().into_iter().for_each(|socket| socket.waiters = Default::default());
         self.hand_back(Reason::UnseenWaiter);

@@ -9,7 +9,7 @@ use shunt_sys::{Errno, Result};
 
 use super::SocketHandle;
 use crate::carrier::Carrier;
-use crate::carrier::datagram::{Effect, Keep, asks_for_stamp, effect_of};
+use crate::carrier::datagram::{Effect, Keep, asks_for_stamp, effect_of, group_of};
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
@@ -59,7 +59,9 @@ impl<'a> SocketHandle<'a> {
             Some(None) => self.hand_back(Reason::SocketOption),
             // The datagrams that have arrived so far must be judged by the old options.
             None => match effect_of(option) {
-                Effect::Merging => self.release(|it, socket, cx| it.release_all(socket, cx)),
+                Effect::Merging => {
+                    self.release(|it, socket, cx| it.steering().release_all(socket, cx))
+                }
                 Effect::Everything => self.release(|it, socket, cx| it.relearn(socket, cx)),
                 Effect::Unserved => self.hand_back(Reason::SocketOption),
                 _ => {}
@@ -97,10 +99,7 @@ impl<'a> SocketHandle<'a> {
             socket.publish_names();
             // On a kernel that does not announce joins, senders in this process must still notice.
             if !cx.kernel().announces_joins() {
-                self.stack.for_each(
-                    |_| true,
-                    |it| _ = it.with_datagram(|it, socket, cx| it.refresh_destinations(socket, cx)),
-                );
+                self.stack.for_each_datagram(|it, socket, cx| it.refresh_destinations(socket, cx));
             }
         }
         match effect_of(option) {
@@ -114,10 +113,11 @@ impl<'a> SocketHandle<'a> {
             Effect::Sending => _ = self.with_datagram(|it, _, _| it.forget_destinations()),
             Effect::Everything => self.check_datagram(|it, socket, cx| it.rebind(socket, cx).err()),
             effect @ (Effect::Narrowing | Effect::Joining) => {
-                self.release(|it, socket, cx| {
-                    (effect == Effect::Narrowing).then(|| it.narrow(socket, option, value, cx))?
-                });
-                self.with_datagram(|it, socket, cx| it.steer_memberships(socket, cx));
+                if effect == Effect::Narrowing {
+                    let group = group_of(option, value);
+                    self.release(|it, socket, cx| it.steering().narrow(group, socket, cx));
+                }
+                self.with_datagram(|it, socket, cx| it.steering().steer_memberships(socket, cx));
                 self.stack.drop_retired_rings();
             }
             Effect::Nothing | Effect::Merging => {}
@@ -157,7 +157,7 @@ impl<'a> SocketHandle<'a> {
                 self.hand_back(Reason::UnusualCall)
             }
             _ if option == (SOL_SOCKET, libc::SO_GET_FILTER) => {
-                self.release(|it, socket, cx| it.release_all(socket, cx))
+                self.release(|it, socket, cx| it.steering().release_all(socket, cx))
             }
             _ => self.catch_up(),
         }
@@ -252,12 +252,12 @@ impl<'a> SocketHandle<'a> {
         set.note_socket();
         if operation != EPOLL_CTL_DEL && (change.needs_kernel() || !set.is_private()) {
             self.hand_back(Reason::Epoll);
-            self.with_datagram(|it, socket, _| {
-                change.needs_kernel().then(|| it.return_interests(socket))
-            });
+            if change.needs_kernel() {
+                self.with_datagram(|it, socket, _| it.return_interests(socket));
+            }
         }
         let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
-        // Asking a connection has it owe an event for space, which a removed entry does not need.
+        // Asking for readiness subscribes a full connection to space, which a removal must not do.
         let ready =
             (operation != EPOLL_CTL_DEL).then(|| carrier.readiness()).flatten().unwrap_or(0);
         socket.subscribers.change((socket.id(), ready), change, &mut cx.ready, kernel).map(|()| 0)
@@ -272,7 +272,7 @@ impl<'a> SocketHandle<'a> {
         self.get().into_iter().for_each(|socket| socket.subscribers.forget(Some(set)));
     }
 
-    /// What libvma's extra API needs of it.
+    /// What libvma's extra API needs of the socket.
     pub fn view(self) -> Option<SocketView<'a>> {
         let entry = self.stack.sockets.get_mut(self.id)?;
         Some(SocketView::new(&mut entry.socket, &entry.carrier, &mut self.stack.cx))

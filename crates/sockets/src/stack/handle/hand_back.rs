@@ -20,7 +20,7 @@ use crate::carrier::stream::OnRefusal;
 use crate::readiness::FAILED;
 
 impl SocketHandle<'_> {
-    /// Gives it to the kernel now, unless the kernel refuses and `reason` can wait.
+    /// Gives the socket to the kernel now, unless the kernel refuses and `reason` can wait.
     pub fn hand_back(&mut self, reason: Reason) {
         if !self.is_adopted() {
         } else if reason == Reason::Closing {
@@ -31,7 +31,7 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// Gives it to the kernel for good.
+    /// Gives the socket to the kernel for good.
     pub fn disable(&mut self, reason: Reason) {
         self.hand_back(reason);
         self.get().into_iter().for_each(|socket| socket.disable(reason));
@@ -40,7 +40,7 @@ impl SocketHandle<'_> {
     /// As [`disable`](Self::disable), and also for the connections that it will accept.
     pub fn disable_with_children(&mut self, reason: Reason) {
         self.disable(reason);
-        self.get().into_iter().for_each(|socket| socket.disable_children(reason));
+        self.get().into_iter().for_each(|socket| socket.children_reason = Some(reason));
     }
 
     /// Something may wait for its epoll entries that only the kernel can wake.
@@ -49,7 +49,7 @@ impl SocketHandle<'_> {
         self.with_datagram(|it, socket, _| it.return_interests(socket));
     }
 
-    /// Gives it to the kernel, now or else as soon as the kernel takes it.
+    /// Gives the socket to the kernel, now or else as soon as the kernel takes it.
     pub(crate) fn try_hand_back(&mut self, reason: Reason) {
         self.give_up(reason, OnRefusal::Postpone);
     }
@@ -113,7 +113,7 @@ impl SocketHandle<'_> {
         if was_carried {
             self.release(|it, socket, cx| {
                 socket.finish_sends(&mut cx.rings);
-                it.release_all(socket, cx)
+                it.steering().release_all(socket, cx)
             });
             let (carrier, socket, cx) = self.parts()?;
             let datagram = carrier.datagram()?;
@@ -130,11 +130,7 @@ impl SocketHandle<'_> {
     /// Leaves a draining socket to the kernel if it has nothing left that the kernel lacks.
     #[cold]
     pub(crate) fn review_draining(&mut self) {
-        if self
-            .with_datagram(|it, socket, cx| it.is_drained(socket, cx).then(|| it.remove_parked()))
-            .flatten()
-            .is_some()
-        {
+        if self.with_datagram(|it, socket, cx| it.is_drained(socket, cx)) == Some(true) {
             self.stop_draining();
         }
     }

@@ -145,7 +145,7 @@ impl<'a> SocketHandle<'a> {
         self.stack.cx.rings.iter().for_each(|(_, ring)| ring.device().catch_up());
         self.stack.drain_rings();
         self.stack.sort_staged(Some(self.id));
-        self.with_datagram(|it, socket, cx| it.finish_release(socket, release, cx));
+        self.with_datagram(|it, socket, cx| it.steering().finish_release(socket, release, cx));
         self.stack.run_pending();
     }
 
@@ -157,7 +157,7 @@ impl<'a> SocketHandle<'a> {
 
     /// What a connection accepted from this listener starts as.
     pub fn child(&mut self) -> Option<(Transport, Origin)> {
-        self.get().map(|it| (it.transport(), Origin::Accepted(it.children_reason())))
+        self.get().map(|it| (it.transport(), Origin::Accepted(it.children_reason)))
     }
 
     /// The descriptors that name it.
@@ -165,7 +165,7 @@ impl<'a> SocketHandle<'a> {
         self.get().map_or(&[], |socket| socket.descriptors.numbers())
     }
 
-    /// `fd` now names it too.
+    /// `fd` now names the socket too.
     pub fn add_descriptor(&mut self, fd: RawFd) {
         self.get().into_iter().for_each(|socket| socket.descriptors.add(fd));
     }
@@ -228,21 +228,21 @@ impl<'a> SocketHandle<'a> {
         }
     }
 
-    /// `fd` no longer names it. If nothing else does, the kernel closes it now.
+    /// `fd` no longer names the socket. If nothing else does, the kernel closes it now.
     pub fn lose_descriptor(&mut self, fd: RawFd) {
         self.detach_descriptor(fd);
         self.finish_unseen_close();
     }
 
-    /// Completes whatever `close` of it Shunt has missed. Returns whether it is still open.
+    /// Completes any `close` that Shunt has missed. Returns whether the socket is still open.
     pub fn catch_up_with_closes(&mut self) -> bool {
         self.verify_descriptors();
         self.finish_unseen_close();
         self.get().is_some()
     }
 
-    /// Makes sure that its `fd()` is the socket, or else is no file. It hands nothing back, but has
-    /// the next hand-back complete a `shutdown` that was made without libc.
+    /// Drops the descriptors that no longer name the socket. This hands nothing back, but has the
+    /// next hand-back complete a `shutdown` that was made without libc.
     fn verify_descriptors(&mut self) {
         let stale = self.get().map(|socket| socket.descriptors.stale());
         stale.into_iter().flatten().for_each(|fd| self.detach_descriptor(fd));
@@ -253,7 +253,8 @@ impl<'a> SocketHandle<'a> {
         self.stack.cx.host.untrack(fd);
         let Some((carrier, socket, cx)) = self.parts() else { return };
         tracing::debug!(fd, "closed without passing through Shunt");
-        socket.descriptors.lose(fd);
+        socket.descriptors.remove(fd);
+        socket.descriptors.has_unseen_close = true;
         if let Some(&survivor) = socket.descriptors.numbers().first() {
             // The kernel keeps an epoll entry until the last descriptor closes.
             if socket.subscribers.were_added_with(fd) {
@@ -265,7 +266,7 @@ impl<'a> SocketHandle<'a> {
         socket.subscribers.forget(None);
         match carrier {
             Carrier::Stream(connection) => {
-                let fetched = cx.kernel().fetch_socket(connection.stream());
+                let fetched = cx.host.watch().fetch_socket(connection.stream());
                 let complain =
                     |error: &_| tracing::error!("cannot recover descriptor {fd}: {error}");
                 socket.descriptors.set_spare(fetched.inspect_err(complain).ok());
@@ -277,7 +278,7 @@ impl<'a> SocketHandle<'a> {
 
     fn finish_unseen_close(&mut self) {
         let Some(socket) = self.get() else { return };
-        if !socket.descriptors.take_unseen_close() {
+        if !std::mem::take(&mut socket.descriptors.has_unseen_close) {
         } else if socket.descriptors.is_closed() {
             self.close();
         } else if socket.lifecycle().is_disabled() || !socket.descriptors.is_reachable() {
@@ -360,7 +361,7 @@ impl<'a> SocketHandle<'a> {
                 None
             }
             KernelCall::Connected { result: Ok(_) | Err(Errno::INPROGRESS | Errno::INTR), to } => {
-                socket.set_addresses(socket.addresses().0, to);
+                socket.remote = to;
                 socket.descriptors.numbers().first().copied()
             }
             KernelCall::Connected { .. } | KernelCall::Other => None,

@@ -45,7 +45,7 @@ impl SocketHandle<'_> {
         !self.is(|socket| socket.holders.owner().is_some())
     }
 
-    /// Returns it to the kernel's sets, which its owner did not live to do.
+    /// Returns the socket to the kernel's epoll sets, after its owner has died without doing so.
     pub fn restore_interests(&mut self) {
         if let Some((Carrier::Kernel, socket, _)) = self.parts() {
             socket.subscribers.rejoin_kernel_sets();
@@ -67,10 +67,8 @@ impl SocketHandle<'_> {
     /// If that process has the socket adopted, wait for its hand-back and call again.
     pub fn secure_parked(&mut self) -> Option<OwnedElsewhere> {
         let (_, socket, cx) = self.parts()?;
-        if socket.transport().is_tcp()
-            || !socket.holders.is_unclaimed()
-            || !socket.holders.is_shared()
-        {
+        let is_inherited = socket.holders.is_unclaimed() && socket.holders.is_shared();
+        if socket.transport().is_tcp() || !is_inherited {
             return None;
         } else if let Some(owner) = socket.holders.owner() {
             socket.holders.join();
@@ -94,7 +92,7 @@ impl SocketHandle<'_> {
         let (Some(share), Some((carrier, socket, _))) = (record, self.parts()) else {
             return self.disable(Reason::NoResources);
         };
-        // A parent that has nothing under way on it may merely hold it, as a forking server does.
+        // A parent with nothing under way on the socket may merely hold it, as a forking server does.
         let is_in_use = !carrier.is_kernel()
             || socket.is_in_kernel_call()
             || socket.descriptors.is_pinned()
@@ -104,7 +102,7 @@ impl SocketHandle<'_> {
             // The child does not exist yet, so this fails only if the parent is leaving.
             let _ = socket.holders.own(watcher);
         }
-        self.with_datagram(|it, socket, cx| it.guard_filter(socket, cx));
+        self.with_datagram(|it, socket, cx| it.steering().guard_filter(socket, cx));
     }
 
     /// Processes that start from `since` on may inherit it.
@@ -125,7 +123,7 @@ impl SocketHandle<'_> {
         self.get().inspect(|socket| socket.holders.bequeath(since));
     }
 
-    /// Whether a search that found no heirs, of its own or of an epoll set's, could get it adopted.
+    /// Whether a spawned program may hold the socket or one of its epoll sets, and so delays adoption.
     pub fn awaits_heirs(&self) -> bool {
         self.is(|it| {
             it.holders.may_have_heirs()
@@ -137,17 +135,17 @@ impl SocketHandle<'_> {
     pub fn request_export(&mut self) -> bool {
         let Some((carrier, socket, cx)) = self.parts() else { return true };
         if !carrier.is_kernel() && !carrier.datagram().is_some_and(|it| it.is_parked()) {
-            socket.holders.request_export();
+            socket.holders.is_export_requested = true;
             cx.host.request_hand_back();
             return false;
         }
         socket.holders.join().is_none().then(|| socket.disable(Reason::Inherited)).is_some()
     }
 
-    /// Hands it back if something out of this process's sight now uses it or waits for it.
+    /// Hands the socket back if something out of this process's sight now uses it or waits for it.
     pub(crate) fn yield_to_holders(&mut self) {
         let Some(socket) = self.get() else { return };
-        if socket.holders.is_export_requested() {
+        if socket.holders.is_export_requested {
             self.disable(Reason::Inherited);
             self.with_datagram(|it, socket, cx| it.requeue(socket, Keep::Everything, cx));
         } else if let Err(obstacle) = socket.check_privacy() {
@@ -157,7 +155,7 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// The process is about to end or exec, and has handed it back.
+    /// The process is about to end or exec, and has handed the socket back.
     pub(crate) fn leave_to_holders(&mut self, is_exiting: bool) {
         self.leave_share(self.is(|socket| socket.lifecycle().is_disabled()));
         let Some(socket) = self.get() else { return };
@@ -167,7 +165,7 @@ impl SocketHandle<'_> {
         socket.holders.unclaim(is_exiting);
     }
 
-    /// This process is done with it. What it has parked stays for the other holders.
+    /// This process is done with the socket. Parked datagrams stay for the other holders.
     pub(super) fn leave_share(&mut self, was_disabled: bool) {
         if self.with_datagram(|it, _, _| it.is_parked()) == Some(true) {
             self.with_datagram(|it, socket, cx| it.abandon(socket, was_disabled, cx));

@@ -16,7 +16,7 @@ use shunt_netlink::{
     Change, IpoibAddress, Link, LinkKind, Mac, Policy, Route, RouteKind, RouteQuery,
 };
 use shunt_stats::Reason;
-use shunt_sys::{Clock, Errno, HiddenFd, Result, realtime_nanos};
+use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 use shunt_tcp::{Options, Snapshot};
 
 use crate::Transport;
@@ -107,7 +107,6 @@ impl Kernel for Fake {
     fn translates(&mut self, _: Protocol, _: SocketAddr, _: SocketAddr) -> bool { true }
     fn usable_links(&self) -> Result<Vec<Link>, Reason> { Ok(vec![Self::the_link()]) }
     fn link(&mut self, _: u32) -> Result<Link> { Ok(Self::the_link()) }
-    fn egress_link(&mut self, _: Option<u32>, _: &RouteQuery) -> Result<Link> { Ok(Self::the_link()) }
     fn addresses(&mut self, _: u32) -> Vec<IpAddr> { vec![NEAR] }
     fn neighbour(&mut self, _: u32, _: IpAddr) -> Option<Mac> { Some(FAR_MAC) }
     fn ipoib_neighbour(&mut self, _: u32, _: IpAddr) -> Option<IpoibAddress> { None }
@@ -120,11 +119,7 @@ impl Kernel for Fake {
     fn collect_late(&mut self, _: BorrowedFd<'_>, _: &mut Stream) -> Result<LateSegment> { Ok(LateSegment::default()) }
     fn stored_options(&self, _: BorrowedFd<'_>, _: &Stream) -> Option<Options> { None }
     fn reset(&mut self, _: BorrowedFd<'_>, _: &Stream) { self.note("reset") }
-    fn live_watcher(&mut self) -> i32 { 0 }
     fn release(&mut self, _: &[Stream]) { self.note("release") }
-    fn fetch_socket(&mut self, _: &Stream) -> Result<HiddenFd> { Err(Errno::PIPE) }
-    fn guard_filter(&mut self, _: BorrowedFd<'_>, _: u64) -> Option<i32> { None }
-    fn release_filter(&mut self, _: u64) {}
 
     fn take_changes(&mut self, report: &mut dyn FnMut(Change)) {
         let _ = rustix::io::read(&self.announcements, &mut [0; 8]);

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_netlink::RouteQuery;
-use shunt_settings::{Adopt, Role};
+use shunt_settings::Role;
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
 
 use super::{Flow, Steering};
 use crate::carrier::Context;
 use crate::carrier::datagram::peek::{Peeked, peek_with_destination};
-use crate::carrier::datagram::{Options, shares_port};
+use crate::carrier::datagram::shares_port;
 use crate::lifecycle::Obstacle;
 use crate::request::scope_of;
 use crate::socket::Socket;
@@ -26,22 +26,21 @@ impl Steering {
     pub(crate) fn learn(
         &mut self,
         socket: &mut Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Result<Option<Obstacle>> {
         if let Some(later) = self.until_look.checked_sub(1) {
             self.until_look = later;
             return Ok(None);
         }
-        let peeked = peek_with_destination(socket.fd(), options)?;
+        let peeked = peek_with_destination(socket.fd(), &self.options)?;
         if self.doubtful_before.is_some_and(|limit| peeked.system_time <= Some(limit)) {
             return Ok(None);
         }
         let _raised = cx.host.raise();
-        let learnt = self.steer(&peeked, socket, options, cx);
+        let learnt = self.steer(&peeked, socket, cx);
         if learnt.is_err() {
             // Room may have been reserved for a flow that was then refused.
-            self.revise_reservations(socket, options, cx);
+            self.revise_reservations(socket, cx);
         }
         let passing = matches!(learnt, Ok(true) | Err(Obstacle::Opening | Obstacle::Busy));
         self.pause = if passing { 0 } else { (2 * self.pause).clamp(1, LONGEST_PAUSE) };
@@ -54,16 +53,11 @@ impl Steering {
 
     /// A group needs some time on its ring before the filter may take it. For one that found the
     /// ring still opening, that time starts now, and not with its next datagram.
-    pub(crate) fn steer_postponed(
-        &mut self,
-        socket: &mut Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) {
-        self.postponed = self
-            .postponed
-            .take()
-            .filter(|peeked| self.steer(peeked, socket, options, cx) == Err(Obstacle::Opening));
+    pub(crate) fn steer_postponed(&mut self, socket: &mut Socket, cx: &mut Context) {
+        let Some(peeked) = self.postponed.take() else { return };
+        if self.steer(&peeked, socket, cx) == Err(Obstacle::Opening) {
+            self.postponed = Some(peeked);
+        }
     }
 
     /// Returns whether the flow is new.
@@ -71,23 +65,21 @@ impl Steering {
         &mut self,
         peeked: &Peeked,
         socket: &mut Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Result<bool, Obstacle> {
-        let (source, destination) =
-            (peeked.source.address(), peeked.destination.ok_or(Reason::Unresolved)?);
+        let destination = peeked.destination.ok_or(Reason::Unresolved)?;
+        let source = peeked.source.address();
         if socket.is_in_kernel_call() {
             return Err(Obstacle::Busy);
         } else if socket.may_have_unseen_waiter() {
             return Err(Obstacle::UnseenWaiter);
         }
-        let local = SocketAddr::new(destination, options.local.port());
+        let local = SocketAddr::new(destination, self.options.local.port);
         let exact = FlowKey::new(Protocol::Udp, local, Some(source));
         let any_source = FlowKey { remote: None, ..exact };
         let is_known = if destination.is_multicast() {
-            let source = (peeked.source.ip, peeked.source.port);
-            self.groups()
-                .is_some_and(|it| it.admits_any(destination.into(), peeked.interface, source))
+            let (group, source) = (destination.into(), peeked.sender());
+            self.groups().is_some_and(|it| it.admits_any(group, peeked.interface, source))
         } else {
             self.flows.iter().any(|flow| flow.key == exact || flow.key == any_source)
         };
@@ -95,14 +87,12 @@ impl Steering {
             return Ok(false);
         } else if self.flows.len() >= MOST_FLOWS {
             return Err(Reason::NoResources.into());
-        } else if socket.decide(cx.host, Role::UdpReceiver, Some(local), Some(source))
-            == Adopt::Never
-        {
+        } else if socket.forbids(cx.host, Role::UdpReceiver, local, Some(source)) {
             return Err(Reason::Rule.into());
         }
 
         cx.network.check_untranslated(Protocol::Udp, local, source)?;
-        let interface = scope_of(source).or(options.bound_device);
+        let interface = scope_of(source).or(self.options.bound_device);
         let back = cx.network.route(&RouteQuery { interface, ..RouteQuery::to(source.ip()) });
         let policy = cx.network.policy();
         let unfiltered =
@@ -111,15 +101,11 @@ impl Steering {
             // A connected socket hears one port of one source, which a group's rule cannot express.
             // With `UDP_GRO` the kernel merges its copies, which then cannot be paired.
             let merges = option::get(socket.fd(), libc::SOL_UDP, libc::UDP_GRO) == Ok(1);
-            if options.peer.is_some()
-                || merges
-                || matches!(back, Err(Reason::Loopback | Reason::Ipsec))
-            {
+            let is_unroutable = matches!(back, Err(Reason::Loopback | Reason::Ipsec));
+            if self.options.peer.is_some() || merges || is_unroutable {
                 return Err(back.err().unwrap_or(Reason::UnusualCall).into());
             }
-            return self
-                .steer_group((destination, peeked), unfiltered, socket, options, cx)
-                .map(|()| true);
+            return self.steer_group(destination, peeked, unfiltered, socket, cx).map(|()| true);
         }
         let interface = peeked.interface.unwrap_or(back?.interface);
         // A broadcast is for every socket on the port.
@@ -128,9 +114,12 @@ impl Steering {
         }
         let is_contested = shares_port(socket.fd());
         self.next_contested = self.next_contested.or(Some(0)).filter(|_| is_contested);
-        let key =
-            if unfiltered && options.peer.is_none() && !is_contested { any_source } else { exact };
-        let slot = self.reserve_ring(interface, socket, options, cx)?;
+        let key = if unfiltered && self.options.peer.is_none() && !is_contested {
+            any_source
+        } else {
+            exact
+        };
+        let slot = self.reserve_ring(interface, socket, cx)?;
         let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
         ring.steer(&key, Delivery::Exclusive, socket.id().0).map_err(|_| Reason::NoResources)?;
         socket.publish_accelerated(&ring.link().name);

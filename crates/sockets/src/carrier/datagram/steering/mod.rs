@@ -27,7 +27,7 @@ use crate::socket::Socket;
 const FLOWS_PER_VISIT: usize = 8;
 
 /// One unicast flow that is steered to the socket.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Flow {
     key: FlowKey,
     slot: usize,
@@ -44,7 +44,7 @@ struct Reservation {
 }
 
 /// Flows whose rules have just been removed. The rings may still hold their datagrams, so the stack
-/// empties them, and then passes this to [`Datagram::finish_release`](super::Datagram::finish_release).
+/// empties them, and then passes this to [`Steering::finish_release`].
 #[must_use]
 pub(crate) struct Release {
     /// Each with its ring's slot.
@@ -55,7 +55,9 @@ pub(crate) struct Release {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Steering {
+pub(crate) struct Steering {
+    /// A copy of the carrier's, which [`set_options`](Self::set_options) keeps current.
+    options: Options,
     /// Set once a group has been steered to the socket.
     groups: Option<Box<Groups>>,
     flows: Vec<Flow>,
@@ -80,6 +82,15 @@ pub(super) struct Steering {
 }
 
 impl Steering {
+    pub(super) fn new(options: Options) -> Self {
+        Self { options, ..Self::default() }
+    }
+
+    pub(super) fn set_options(&mut self, options: Options, socket: &Socket, cx: &mut Context) {
+        self.options = options;
+        self.revise_reservations(socket, cx);
+    }
+
     #[inline(always)]
     pub(super) fn groups(&mut self) -> Option<&mut Groups> {
         self.groups.as_deref_mut()
@@ -106,6 +117,10 @@ impl Steering {
         self.reservations.iter().any(|reservation| reservation.slot == slot)
     }
 
+    pub(crate) fn port(&self) -> u16 {
+        self.options.local.port
+    }
+
     pub(super) fn uses_a_ring(&self) -> bool {
         !self.reservations.is_empty()
     }
@@ -121,10 +136,9 @@ impl Steering {
         &mut self,
         interface: u32,
         socket: &Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Result<usize, Obstacle> {
-        let (urgency, bytes) = (socket.urgency(), options.receive_buffer);
+        let (urgency, bytes) = (socket.urgency(), self.options.receive_buffer);
         let slot = cx.rings.shared(interface, urgency, &mut cx.network)?;
         if !self.uses(slot) {
             let reserved = cx.rings.reserve(slot, (0, bytes), urgency, &mut cx.network);
@@ -136,17 +150,12 @@ impl Steering {
     }
 
     /// Follows a change in the socket's receive buffer, or in the rings that it uses.
-    pub(super) fn revise_reservations(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) {
+    fn revise_reservations(&mut self, socket: &Socket, cx: &mut Context) {
         self.count_ring_drops(socket, cx);
         self.reservations.retain(|Reservation { slot, bytes, .. }| {
             let is_used = self.flows.iter().any(|flow| flow.slot == *slot)
                 || self.groups.iter().flat_map(|it| it.steered()).any(|(_, other)| other == *slot);
-            let wanted = if is_used { options.receive_buffer } else { 0 };
+            let wanted = if is_used { self.options.receive_buffer } else { 0 };
             if wanted != *bytes {
                 let change = (std::mem::replace(bytes, wanted), wanted);
                 // A ring that cannot grow goes on as it is.
@@ -160,17 +169,15 @@ impl Steering {
     fn count_ring_drops(&mut self, socket: &Socket, cx: &mut Context) {
         for Reservation { slot, drops, .. } in &mut self.reservations {
             let total = cx.rings.ring(*slot).map_or(*drops, |it| it.counters().receive_drops.get());
-            socket
-                .counters
-                .drops_ring_full
-                .add(total.saturating_sub(std::mem::replace(drops, total)));
+            let new = total.saturating_sub(std::mem::replace(drops, total));
+            socket.counters.drops_ring_full.add(new);
         }
     }
 
     /// Removes the rules of the unicast flows and of the groups that are chosen.
     fn release(
         &mut self,
-        (socket, options): (&Socket, &Options),
+        socket: &Socket,
         is_chosen_flow: impl Fn(&Flow) -> bool,
         is_chosen_group: impl Fn(GroupKey, usize) -> bool,
         cx: &mut Context,
@@ -178,7 +185,8 @@ impl Steering {
         let groups = self.unfilter(socket.fd(), is_chosen_group);
         let unicast =
             self.flows.extract_if(.., |it| is_chosen_flow(it)).map(|it| (it.key, it.slot));
-        let multicast = groups.iter().map(|(&key, &slot)| (multicast::flow_of(key, options), slot));
+        let multicast =
+            groups.iter().map(|(&key, &slot)| (key.flow(self.options.local.port), slot));
         let flows: Vec<_> = multicast.chain(unicast).collect();
         let _raised = (!flows.is_empty()).then(|| cx.host.raise())?;
         for (key, slot) in &flows {
@@ -187,13 +195,7 @@ impl Steering {
         Some(Release { flows, groups, at: realtime_nanos() })
     }
 
-    pub(super) fn finish_release(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        release: Release,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn finish_release(&mut self, socket: &Socket, release: Release, cx: &mut Context) {
         for (key, slot) in &release.flows {
             cx.rings.ring(*slot).into_iter().for_each(|ring| ring.forget(key, socket.id().0));
         }
@@ -202,67 +204,42 @@ impl Steering {
             let is_leaving = |key| release.groups.contains_key(&key);
             groups.remove(is_leaving, release.at, |copy| stamp_of(copy, cx.rings.ring(copy.slot)?));
         }
-        self.revise_reservations(socket, options, cx);
+        self.revise_reservations(socket, cx);
     }
 
-    pub(super) fn release_all(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) -> Option<Release> {
+    /// Gives the kernel every flow that the socket receives.
+    pub(crate) fn release_all(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
         self.next_membership = None;
-        self.revise_reservations(socket, options, cx);
-        self.release((socket, options), |_| true, |_, _| true, cx)
+        self.revise_reservations(socket, cx);
+        self.release(socket, |_| true, |_, _| true, cx)
     }
 
-    pub(super) fn release_stale(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) -> Option<Release> {
-        let serviceable: Vec<_> =
-            (0..cx.rings.len()).map(|it| cx.rings.is_serviceable(it)).collect();
-        let is_gone = |slot: usize| serviceable.get(slot) != Some(&true);
+    /// Gives the kernel the flows whose ring or address is gone.
+    pub(crate) fn release_stale(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        let live: Vec<_> = (0..cx.rings.len()).filter(|&it| cx.rings.is_serviceable(it)).collect();
         let is_stale = |it: &&Flow| {
-            is_gone(it.slot) || !cx.network.is_own_address(it.key.local.0, it.interface)
+            !live.contains(&it.slot) || !cx.network.is_own_address(it.key.local.0, it.interface)
         };
-        let stale: Vec<_> =
-            self.flows.iter().filter(is_stale).map(|it| (it.key, it.slot)).collect();
-        self.release(
-            (socket, options),
-            |it| stale.contains(&(it.key, it.slot)),
-            |_, it| is_gone(it),
-            cx,
-        )
+        let stale: Vec<_> = self.flows.iter().filter(is_stale).copied().collect();
+        self.release(socket, |flow| stale.contains(flow), |_, slot| !live.contains(&slot), cx)
     }
 
-    pub(super) fn yield_port(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) -> Option<Release> {
-        let release = self.release((socket, options), |_| true, |_, _| false, cx);
-        // Asking whether it has a backlog would be a system call for each pair of sockets.
+    /// Another socket now has the port too, and the kernel may choose it for the unicast flows.
+    pub(crate) fn yield_port(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+        let release = self.release(socket, |_| true, |_, _| false, cx);
+        // Asking the kernel for a backlog would be a system call for each pair of sockets.
         self.doubtful_before = Some(realtime_nanos());
         release
     }
 
-    pub(super) fn visit(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) -> Option<Release> {
+    pub(super) fn visit(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
         self.count_ring_drops(socket, cx);
         if self.has_successor(socket, cx) {
-            return self.yield_port(socket, options, cx);
+            return self.yield_port(socket, cx);
         }
         // This makes room in a full filter for the senders that have come since it filled.
         let crowded = self.groups()?.crowded(realtime_nanos());
-        self.release((socket, options), |_| false, |key, _| crowded.contains(&key), cx)
+        self.release(socket, |_| false, |key, _| crowded.contains(&key), cx)
     }
 
     /// Linux does not announce that another process has bound a port. So this asks, for a few
@@ -275,8 +252,7 @@ impl Steering {
         let mut flows = self.flows.iter().cycle().skip(start).take(count.min(FLOWS_PER_VISIT));
         flows.any(|Flow { key, interface, .. }| {
             let mut ask = |from| cx.kernel().udp_receiver(from, key.local.into(), *interface);
-            key.remote.and_then(|from| ask(SocketAddr::from(from)))
-                != Some(socket.descriptors.file().inode)
+            key.remote.and_then(|from| ask(SocketAddr::from(from))) != Some(socket.inode())
         })
     }
 }

@@ -5,16 +5,15 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::{Delivery, Device, FlowKey, Protocol};
+use shunt_device::{Delivery, Device};
 use shunt_ring::Ring;
-use shunt_settings::{Adopt, Role};
+use shunt_settings::Role;
 use shunt_stats::Reason;
 use shunt_sys::realtime_nanos;
 
 use super::{Release, Steering};
 use crate::HashMap;
 use crate::carrier::Context;
-use crate::carrier::datagram::Options;
 use crate::carrier::datagram::filter::{self, GroupKey, Selector};
 use crate::carrier::datagram::groups::Sighting;
 use crate::carrier::datagram::multicast::hears_every_source;
@@ -35,19 +34,15 @@ pub(crate) fn stamp_of(copy: &Sighting, ring: &mut Ring) -> Option<Stamp> {
     }
 }
 
-pub(super) fn flow_of(key: GroupKey, options: &Options) -> FlowKey {
-    FlowKey::new(Protocol::Udp, (key.address.canonical(), options.local.port()).into(), None)
-}
-
 impl Steering {
     /// Has the rings deliver the group of a datagram that the kernel is delivering, or only its
     /// sender if a firewall or a source filter may tell senders apart.
     pub(super) fn steer_group(
         &mut self,
-        (group, peeked): (IpAddr, &Peeked),
+        group: IpAddr,
+        peeked: &Peeked,
         has_no_firewall: bool,
         socket: &Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Result<(), Obstacle> {
         let mut interfaces = socket.multicast.interfaces(group);
@@ -60,24 +55,19 @@ impl Steering {
         }
         // Copies are paired by their stamps, which the kernel makes a moment after it is asked to.
         peeked.system_time.ok_or(Obstacle::Opening)?;
-        let source = (!is_whole).then_some((peeked.source.ip, peeked.source.port));
+        let source = (!is_whole).then_some(peeked.sender());
         let key = |interface| GroupKey { address: group.into(), interface };
-        interfaces.iter().try_for_each(|&it| self.admit((key(it), source), socket, options, cx))?;
-        if is_whole && options.local.ip().is_unspecified() {
+        interfaces.iter().try_for_each(|&it| self.admit((key(it), source), socket, cx))?;
+        if is_whole && self.options.local.ip.canonical().is_unspecified() {
             self.next_membership = Some((key(interfaces[0]), 0));
-            self.steer_memberships(socket, options, cx);
+            self.steer_memberships(socket, cx);
         }
         Ok(())
     }
 
     /// Steers some more of the socket's groups that are like one that the kernel has delivered
     /// whole. A sender's datagrams to different groups then take one path, and keep their order.
-    pub(crate) fn steer_memberships(
-        &mut self,
-        socket: &Socket,
-        options: &Options,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn steer_memberships(&mut self, socket: &Socket, cx: &mut Context) {
         for _ in 0..GROUPS_AT_ONCE {
             let Some((like, index)) = &mut self.next_membership else { return };
             let (group, key) = loop {
@@ -90,13 +80,13 @@ impl Steering {
                     break (group, key);
                 }
             };
-            let local = Some((group, options.local.port()).into());
+            let local = (group, self.options.local.port).into();
             if hears_every_source(socket.fd(), group, key.interface)
-                && socket.decide(cx.host, Role::UdpReceiver, local, None) != Adopt::Never
+                && !socket.forbids(cx.host, Role::UdpReceiver, local, None)
             {
                 let _raised = cx.host.raise();
                 // A group that is refused now is tried again when it has a datagram.
-                let _ = self.admit((key, None), socket, options, cx);
+                let _ = self.admit((key, None), socket, cx);
             }
         }
     }
@@ -105,7 +95,6 @@ impl Steering {
         &mut self,
         (key, source): Selector,
         socket: &Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Result<(), Obstacle> {
         if self.groups_or_new().is_full() {
@@ -113,10 +102,11 @@ impl Steering {
         }
         let is_exclusive = source.is_none() && cx.host.settings().multicast_exclusive;
         let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
-        let slot = self.reserve_ring(key.interface, socket, options, cx)?;
+        let slot = self.reserve_ring(key.interface, socket, cx)?;
         // A device may wake through another descriptor once it shares a flow.
         cx.rings.sleepers().wake_leader();
-        let (ring, flow) = (cx.rings.ring(slot).ok_or(Reason::NoDevice)?, flow_of(key, options));
+        let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
+        let flow = key.flow(self.options.local.port);
         let groups = self.groups_or_new();
         if !groups.has(key) {
             ring.steer(&flow, wanted, socket.id().0).map_err(|_| Reason::NoResources)?;
@@ -131,7 +121,6 @@ impl Steering {
     pub(crate) fn extend_filter(
         &mut self,
         socket: &Socket,
-        options: &Options,
         kernel_is_idle: bool,
         cx: &mut Context,
     ) -> Option<Release> {
@@ -142,10 +131,11 @@ impl Steering {
         let selectors = groups.next_filter(now)?;
         if filter::install(socket.fd(), &selectors) {
             groups.filter_grew(&selectors, realtime_nanos());
+            self.guard_filter(socket, cx);
             return None;
         }
         let waiting = groups.filter_refused(selectors.len());
-        self.release((socket, options), |_| false, |key, _| waiting.contains(&key), cx)
+        self.release(socket, |_| false, |key, _| waiting.contains(&key), cx)
     }
 
     /// The socket may now want less of `group`, or with `None` of any. Once the release is over,
@@ -154,11 +144,10 @@ impl Steering {
         &mut self,
         group: Option<IpAddr>,
         socket: &Socket,
-        options: &Options,
         cx: &mut Context,
     ) -> Option<Release> {
         let is_chosen = |key: GroupKey, _| group.is_none_or(|it| key.address == it.into());
-        let release = self.release((socket, options), |_| false, is_chosen, cx);
+        let release = self.release(socket, |_| false, is_chosen, cx);
         self.doubt_backlog(socket.fd());
         self.next_membership.iter_mut().for_each(|(_, index)| *index = 0);
         release
@@ -190,21 +179,21 @@ impl Steering {
     /// A filter would outlive this process on a socket that another holds too, and drop all that
     /// one's datagrams. So the watcher holds such a socket, and takes the filter off after a crash.
     pub(crate) fn guard_filter(&mut self, socket: &Socket, cx: &mut Context) {
-        if self.groups.is_some()
-            && !self.is_guarded
+        if !self.is_guarded
             && socket.holders.is_shared()
-            && let Some(watcher) =
-                cx.kernel().guard_filter(socket.fd(), socket.descriptors.file().inode)
+            && self.groups().is_some_and(|it| it.steered().next().is_some())
+            && let Ok(watcher) = cx.host.watch().guard_filter(socket.fd(), socket.inode())
         {
             socket.holders.note_watcher(watcher);
             self.is_guarded = true;
         }
     }
 
-    /// Undoes [`guard_filter`](Self::guard_filter), once the filter is off.
-    pub(crate) fn release_filter_guard(&mut self, socket: &Socket, cx: &mut Context) {
+    /// The socket has been handed back and its filter is off, so the watcher need not hold it.
+    pub(crate) fn stop(&mut self, socket: &Socket, cx: &mut Context) {
+        self.postponed = None;
         if std::mem::take(&mut self.is_guarded) {
-            cx.kernel().release_filter(socket.descriptors.file().inode);
+            cx.host.watch().release_filter(socket.inode());
         }
     }
 }
