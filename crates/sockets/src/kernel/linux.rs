@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{FlowKey, Protocol};
 use shunt_handover::{
-    Failure, Handover, LateSegment, Origin, Outlook, Persistence, Refusal, SocketInfo, Stream,
+    Failure, Handover, LateSegment, Outlook, Persistence, Refusal, SocketInfo, Stream,
 };
 use shunt_netlink::{
     Change, Conntrack, Diagnostics, IpoibAddress, Link, Mac, Monitor, Netlink, Policy, Route,
@@ -21,6 +21,7 @@ use super::{Chosen, Kernel, Missed, Replay, namespace_of};
 use crate::Host;
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
+use crate::socket::Socket;
 
 const CLOSED: Failure = Failure { step: "reach the socket's namespace", error: Errno::NOTCONN };
 
@@ -179,12 +180,7 @@ impl Kernel for Linux {
         self.handover().map_err(|failure| failure.error)?.inspect(fd)
     }
 
-    fn guard(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        origin: Origin,
-        slot: &mut RingSlot,
-    ) -> Result<Stream, Reason> {
+    fn guard(&mut self, socket: &Socket, slot: &mut RingSlot) -> Result<Stream, Reason> {
         self.host.start_watcher().map_err(|error| {
             self.host.report(format!(
                 "cannot start the watcher that TCP needs ({error}); it needs /proc, and \
@@ -192,7 +188,7 @@ impl Kernel for Linux {
             ));
             Reason::NoWatcher
         })?;
-        self.host.watch().guard(fd, origin, slot).map_err(|error| match error {
+        self.host.watch().guard(socket, slot).map_err(|error| match error {
             Errno::PIPE => Reason::NoWatcher,
             Errno::ACCESS => Reason::Seccomp,
             _ => Reason::NoResources,
@@ -201,13 +197,13 @@ impl Kernel for Linux {
 
     fn freeze(
         &mut self,
-        fd: BorrowedFd<'_>,
-        (facts, origin): (&SocketInfo, Origin),
+        socket: &Socket,
+        info: &SocketInfo,
         stream: &mut Stream,
         (flow, slot): (&FlowKey, &mut RingSlot),
     ) -> Result<(Snapshot, u64), Refusal> {
         let now = Clock::exact();
-        let snapshot = shunt_handover::freeze(fd, facts, origin, stream, now)?;
+        let snapshot = shunt_handover::freeze(socket.fd(), info, socket.opening(), stream, now)?;
         if let Err(error) = self.host.watch().offer(stream, flow, slot, self.host) {
             tracing::debug!(%error, "nobody will answer this peer while the process is stopped");
         }

@@ -12,7 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use shunt_device::{FlowKey, Protocol};
-use shunt_handover::{Failure, LateSegment, Origin, Outlook, Refusal, SocketInfo, Stream};
+use shunt_handover::{Failure, LateSegment, Outlook, Refusal, SocketInfo, Stream};
 use shunt_netlink::{Change, IpoibAddress, Link, Mac, Policy, Route, RouteQuery};
 use shunt_ring::Backend;
 use shunt_stats::Reason;
@@ -25,6 +25,7 @@ pub(crate) use self::privileges::{Privileges, Raised};
 pub(crate) use self::replay::{Replay, namespace_of};
 pub use self::watch::Watch;
 use crate::rings::RingSlot;
+use crate::socket::Socket;
 
 /// A device, and why it is not the one that was wanted.
 pub(crate) type Chosen = (Backend, Option<String>);
@@ -81,19 +82,14 @@ pub(crate) trait Kernel: Send {
 
     /// Checks that a connection could be adopted and handed back.
     fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<SocketInfo, Refusal>;
-    /// A blank stream for `fd`. The watcher now knows of it, and of `slot`'s flow rules.
-    fn guard(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        origin: Origin,
-        slot: &mut RingSlot,
-    ) -> Result<Stream, Reason>;
+    /// A blank stream for `socket`. The watcher now knows of it, and of `slot`'s flow rules.
+    fn guard(&mut self, socket: &Socket, slot: &mut RingSlot) -> Result<Stream, Reason>;
     /// Moves a connection, whose `flow` is steered to `slot`, out of its socket and into `stream`.
     /// Returns its state and the time of that.
     fn freeze(
         &mut self,
-        fd: BorrowedFd<'_>,
-        socket: (&SocketInfo, Origin),
+        socket: &Socket,
+        info: &SocketInfo,
         stream: &mut Stream,
         steered: (&FlowKey, &mut RingSlot),
     ) -> Result<(Snapshot, u64), Refusal>;

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use shunt_device::{Device, FlowKey};
-use shunt_handover::{Command, Origin, PASSED_FD, Program, SharedArena, Stream, Watcher};
+use shunt_handover::{Command, PASSED_FD, Program, SharedArena, Stream, Watcher};
 use shunt_sys::{Errno, HiddenFd, Result};
 
 use crate::Host;
 use crate::rings::RingSlot;
+use crate::socket::Socket;
 
 #[cfg(target_arch = "x86_64")]
 const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
@@ -96,22 +97,17 @@ impl Watch {
         self.shared_arena.as_ref().is_some_and(SharedArena::is_short)
     }
 
-    pub(super) fn guard(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        origin: Origin,
-        slot: &mut RingSlot,
-    ) -> Result<Stream> {
+    pub(super) fn guard(&mut self, socket: &Socket, slot: &mut RingSlot) -> Result<Stream> {
         let pid = self.pid();
         let (arena, watcher) =
             self.shared_arena.as_ref().zip(self.watcher.as_mut()).ok_or(Errno::PIPE)?;
-        watcher.check_can_hand_back(fd, origin)?;
+        watcher.check_can_hand_back(socket.fd(), socket.opening())?;
         if slot.watcher != pid {
             watcher.hold_keep_alives(slot.id(), &slot.ring.device().keep_alive_fds())?;
             slot.watcher = pid;
         }
         let stream = arena.check_room().and_then(|()| arena.stream())?;
-        watcher.guard(&stream, fd).map(|()| stream)
+        watcher.guard(&stream, socket.fd()).map(|()| stream)
     }
 
     /// Lets the watcher give the kernel a newly frozen connection if the process is stopped.

@@ -204,7 +204,7 @@ impl EpollSet {
     }
 
     /// Whether something out of Shunt's sight may wait on it.
-    pub fn is_exposed(&self) -> bool {
+    pub(crate) fn is_exposed(&self) -> bool {
         self.exposed.load(SeqCst)
     }
 

@@ -14,7 +14,7 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 
 pub use self::opening::OpenedRing;
-pub(crate) use self::opening::{Hop, Need, Urgency};
+pub(crate) use self::opening::{Hop, Need, Opener, Urgency};
 pub(crate) use self::slot::RingSlot;
 use crate::network::{Network, News};
 use crate::readiness::Sleepers;

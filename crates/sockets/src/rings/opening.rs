@@ -11,10 +11,10 @@ use shunt_sys::Clock;
 
 use super::ipoib::Question;
 use super::{Absence, RETRY_AFTER, RingSlot, Rings};
-use crate::SocketId;
 use crate::kernel::{Chosen, Kernel};
 use crate::lifecycle::Obstacle;
 use crate::network::{Neighbour, Network};
+use crate::socket::Socket;
 
 /// Who opens a ring that does not exist yet, which takes milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,116 +76,10 @@ impl Need {
 }
 
 impl Rings {
-    /// Finds the shared ring and the neighbour that the kernel would use.
-    pub(crate) fn resolve(
-        &mut self,
-        query: &RouteQuery,
-        urgency: Urgency,
-        network: &mut Network,
-    ) -> Result<Hop, Obstacle> {
-        let route = network.route(query)?;
-        let (slot, now) = (self.shared(route.interface, urgency, network)?, Clock::exact());
-        let shared = self.slot(slot).ok_or(Reason::NoDevice)?;
-        let Route { interface, next_hop, .. } = route;
-        let mac = match (route.kind, shared.ring.link().kind) {
-            (RouteKind::Multicast { .. }, LinkKind::Infiniband) => Err(Reason::Interface)?,
-            (RouteKind::Multicast { .. }, _) => {
-                return Ok(Hop { slot, route, mac: multicast_mac(query.destination) });
-            }
-            (_, LinkKind::Infiniband) => {
-                let hardware = network.kernel().ipoib_neighbour(interface, next_hop);
-                let hardware = hardware.ok_or(Reason::Unresolved)?;
-                let Some(known) = shared.paths.find(next_hop, hardware, now) else {
-                    self.want(Need::Path(Question { route, hardware }), Urgency::Soon, network)?;
-                    return Err(Obstacle::Opening);
-                };
-                known?
-            }
-            _ => network.kernel().neighbour(interface, next_hop).ok_or(Reason::Unresolved)?,
-        };
-        let hop = Hop { slot, route, mac };
-        network.note_neighbour(hop.neighbour(), mac, now);
-        Ok(hop)
-    }
-
-    /// The slot of the ring that sockets share on `interface`.
-    pub(crate) fn shared(
-        &mut self,
-        interface: u32,
-        urgency: Urgency,
-        network: &mut Network,
-    ) -> Result<usize, Obstacle> {
-        if self.find(interface, None).is_none() {
-            self.ask_for_ring(interface, urgency, network)?;
-        }
-        let index = self.find(interface, None).ok_or(Reason::NoDevice)?;
-        match self.slot(index) {
-            Some(slot) if slot.is_serviceable() => Ok(index),
-            Some(slot) if slot.depth.successor.is_some() => Err(Obstacle::Opening),
-            _ => Err(Reason::DeviceFailed.into()),
-        }
-    }
-
-    fn ask_for_ring(
-        &mut self,
-        interface: u32,
-        urgency: Urgency,
-        network: &mut Network,
-    ) -> Result<(), Obstacle> {
-        let now = Clock::exact();
-        match self.absent.get(&interface) {
-            Some(Absence::Opening) => return Err(Obstacle::Opening),
-            Some(&Absence::Refused { reason, until }) if now < until => return Err(reason.into()),
-            _ => {}
-        }
-        let link = network.kernel().link(interface).map_err(|_| Reason::Unresolved)?;
-        if !Backend::eligible(&link, self.host.settings()) {
-            let reason =
-                if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
-            self.refuse(interface, reason);
-            return Err(reason.into());
-        }
-        if !link.running {
-            return Err(Reason::Unresolved.into());
-        }
-        self.absent.insert(interface, Absence::Opening);
-        self.want(Need::Ring(link, self.expected_backlog), urgency, network)
-    }
-
     /// Leaves an interface without a ring for a while.
     fn refuse(&mut self, interface: u32, reason: Reason) {
         let until = Clock::exact() + RETRY_AFTER;
         self.absent.insert(interface, Absence::Refused { reason, until });
-    }
-
-    /// The slot that a socket sends on: the `shared` one, or its own if it has `pacing`.
-    pub(crate) fn for_sender(
-        &mut self,
-        (id, pacing): (SocketId, Option<Pacing>),
-        shared: usize,
-        network: &mut Network,
-    ) -> Result<usize, Reason> {
-        let Some(pacing) = pacing else { return Ok(shared) };
-        let ring = self.ring(shared).ok_or(Reason::NoDevice)?;
-        if !ring.device().capabilities().pacing {
-            return Err(Reason::Pacing);
-        }
-        let link = ring.link().clone();
-        let index = match self.find(link.index, Some(id)) {
-            Some(index) => index,
-            None => {
-                let device = network.kernel().open_device(&link, 0)?;
-                let mut slot = RingSlot::new(device, link, network, self.host)?;
-                slot.paced = Some((id, Pacing::default()));
-                self.insert(slot)
-            }
-        };
-        let slot = self.slot(index).filter(|it| it.is_serviceable()).ok_or(Reason::DeviceFailed)?;
-        if slot.paced != Some((id, pacing)) {
-            slot.ring.device().pace(Some(pacing)).map_err(|_| Reason::Pacing)?;
-            slot.paced = Some((id, pacing));
-        }
-        Ok(index)
     }
 
     /// An adopted UDP socket has a receive buffer of `bytes`.
@@ -193,54 +87,9 @@ impl Rings {
         self.expected_backlog = self.expected_backlog.max(bytes);
     }
 
-    /// Changes one socket's share of a ring's room for unread datagrams, from `old` to `new` bytes.
-    /// [`Obstacle::Opening`] means that a deeper ring is on its way, so new flows should wait.
-    pub(crate) fn reserve(
-        &mut self,
-        index: usize,
-        (old, new): (usize, usize),
-        urgency: Urgency,
-        network: &mut Network,
-    ) -> Result<(), Obstacle> {
-        let backlog = self.backlogs.entry(index).or_default();
-        *backlog = (*backlog + new).saturating_sub(old);
-        let bytes = *backlog;
-        let RingSlot { ring, depth, condemned, .. } = self.slot(index).ok_or(Reason::NoDevice)?;
-        let Some(needed) = ring.hold_backlog(bytes) else { return Ok(()) };
-        if needed > depth.asked && !depth.is_opening && !*condemned {
-            // Moving flows disturbs them, so a ring that has some gets room to spare.
-            let frames = if ring.is_unused() { needed } else { 2 * needed };
-            (depth.asked, depth.is_opening) = (frames, true);
-            let present = ring.device().capabilities().receive_depth.unwrap_or(0);
-            let link = ring.link().clone();
-            self.want(Need::Depth { link, present, frames }, urgency, network)?;
-        }
-        match self.slot(index).map(|slot| &slot.depth) {
-            Some(depth) if !depth.is_opening && depth.successor.is_none() => Ok(()),
-            _ => Err(Obstacle::Opening),
-        }
-    }
-
     /// Takes back a reservation of `bytes` that was refused, and leaves the device as it is.
     pub(crate) fn cancel_reservation(&mut self, index: usize, bytes: usize) {
         self.backlogs.entry(index).and_modify(|backlog| *backlog -= bytes);
-    }
-
-    /// Does the work now, or leaves it to the service thread and says that it is under way.
-    fn want(
-        &mut self,
-        need: Need,
-        urgency: Urgency,
-        network: &mut Network,
-    ) -> Result<(), Obstacle> {
-        match urgency {
-            Urgency::Now => {
-                self.install(need.open(network.kernel(), self.host.settings()), network)
-            }
-            Urgency::Soon => self.host.want(self.stack, need),
-        }
-        self.host.wake_service()?;
-        if urgency == Urgency::Now { Ok(()) } else { Err(Obstacle::Opening) }
     }
 
     /// Puts a newly opened ring, or path, to work.
@@ -284,6 +133,139 @@ impl Rings {
         self.slots[index] = Some(slot);
         self.sleepers.wake_leader();
         index
+    }
+}
+
+/// Finds rings for one call, and gets those that are missing with that call's urgency.
+pub(crate) struct Opener<'a> {
+    pub(crate) rings: &'a mut Rings,
+    pub(crate) network: &'a mut Network,
+    pub(crate) urgency: Urgency,
+}
+
+impl Opener<'_> {
+    /// Finds the shared ring and the neighbour that the kernel would use.
+    pub(crate) fn resolve(&mut self, query: &RouteQuery) -> Result<Hop, Obstacle> {
+        let route = self.network.route(query)?;
+        let (slot, now) = (self.shared(route.interface)?, Clock::exact());
+        let shared = self.rings.slot(slot).ok_or(Reason::NoDevice)?;
+        let Route { interface, next_hop, .. } = route;
+        let mac = match (route.kind, shared.ring.link().kind) {
+            (RouteKind::Multicast { .. }, LinkKind::Infiniband) => Err(Reason::Interface)?,
+            (RouteKind::Multicast { .. }, _) => {
+                return Ok(Hop { slot, route, mac: multicast_mac(query.destination) });
+            }
+            (_, LinkKind::Infiniband) => {
+                let hardware = self.network.kernel().ipoib_neighbour(interface, next_hop);
+                let hardware = hardware.ok_or(Reason::Unresolved)?;
+                let Some(known) = shared.paths.find(next_hop, hardware, now) else {
+                    self.want(Need::Path(Question { route, hardware }))?;
+                    return Err(Obstacle::Opening);
+                };
+                known?
+            }
+            _ => self.network.kernel().neighbour(interface, next_hop).ok_or(Reason::Unresolved)?,
+        };
+        let hop = Hop { slot, route, mac };
+        self.network.note_neighbour(hop.neighbour(), mac, now);
+        Ok(hop)
+    }
+
+    /// The slot of the ring that sockets share on `interface`.
+    pub(crate) fn shared(&mut self, interface: u32) -> Result<usize, Obstacle> {
+        if self.rings.find(interface, None).is_none() {
+            self.ask_for_ring(interface)?;
+        }
+        let index = self.rings.find(interface, None).ok_or(Reason::NoDevice)?;
+        match self.rings.slot(index) {
+            Some(slot) if slot.is_serviceable() => Ok(index),
+            Some(slot) if slot.depth.successor.is_some() => Err(Obstacle::Opening),
+            _ => Err(Reason::DeviceFailed.into()),
+        }
+    }
+
+    fn ask_for_ring(&mut self, interface: u32) -> Result<(), Obstacle> {
+        let now = Clock::exact();
+        match self.rings.absent.get(&interface) {
+            Some(Absence::Opening) => return Err(Obstacle::Opening),
+            Some(&Absence::Refused { reason, until }) if now < until => return Err(reason.into()),
+            _ => {}
+        }
+        let link = self.network.kernel().link(interface).map_err(|_| Reason::Unresolved)?;
+        if !Backend::eligible(&link, self.rings.host.settings()) {
+            let reason =
+                if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
+            self.rings.refuse(interface, reason);
+            return Err(reason.into());
+        }
+        if !link.running {
+            return Err(Reason::Unresolved.into());
+        }
+        self.rings.absent.insert(interface, Absence::Opening);
+        self.want(Need::Ring(link, self.rings.expected_backlog))
+    }
+
+    /// The slot that a socket sends on: the `shared` one, or its own if the socket is paced.
+    pub(crate) fn for_sender(&mut self, socket: &Socket, shared: usize) -> Result<usize, Reason> {
+        let (id, Some(pacing)) = (socket.id(), socket.options.pacing) else { return Ok(shared) };
+        let ring = self.rings.ring(shared).ok_or(Reason::NoDevice)?;
+        if !ring.device().capabilities().pacing {
+            return Err(Reason::Pacing);
+        }
+        let link = ring.link().clone();
+        let index = match self.rings.find(link.index, Some(id)) {
+            Some(index) => index,
+            None => {
+                let device = self.network.kernel().open_device(&link, 0)?;
+                let mut slot = RingSlot::new(device, link, self.network, self.rings.host)?;
+                slot.paced = Some((id, Pacing::default()));
+                self.rings.insert(slot)
+            }
+        };
+        let slot = self.rings.slot(index).filter(|it| it.is_serviceable());
+        let slot = slot.ok_or(Reason::DeviceFailed)?;
+        if slot.paced != Some((id, pacing)) {
+            slot.ring.device().pace(Some(pacing)).map_err(|_| Reason::Pacing)?;
+            slot.paced = Some((id, pacing));
+        }
+        Ok(index)
+    }
+
+    /// Changes one socket's share of a ring's room for unread datagrams, from `old` to `new` bytes.
+    /// [`Obstacle::Opening`] means that a deeper ring is on its way, so new flows should wait.
+    pub(crate) fn reserve(&mut self, index: usize, old: usize, new: usize) -> Result<(), Obstacle> {
+        let backlog = self.rings.backlogs.entry(index).or_default();
+        *backlog = (*backlog + new).saturating_sub(old);
+        let bytes = *backlog;
+        let RingSlot { ring, depth, condemned, .. } =
+            self.rings.slot(index).ok_or(Reason::NoDevice)?;
+        let Some(needed) = ring.hold_backlog(bytes) else { return Ok(()) };
+        if needed > depth.asked && !depth.is_opening && !*condemned {
+            // Moving flows disturbs them, so a ring that has some gets room to spare.
+            let frames = if ring.is_unused() { needed } else { 2 * needed };
+            (depth.asked, depth.is_opening) = (frames, true);
+            let present = ring.device().capabilities().receive_depth.unwrap_or(0);
+            let link = ring.link().clone();
+            self.want(Need::Depth { link, present, frames })?;
+        }
+        match self.rings.slot(index).map(|slot| &slot.depth) {
+            Some(depth) if !depth.is_opening && depth.successor.is_none() => Ok(()),
+            _ => Err(Obstacle::Opening),
+        }
+    }
+
+    /// Does the work now, or leaves it to the service thread and says that it is under way.
+    fn want(&mut self, need: Need) -> Result<(), Obstacle> {
+        // The subnet can be slow to give a path, so no call waits for one.
+        let is_now = self.urgency == Urgency::Now && !matches!(need, Need::Path(_));
+        let (host, stack) = (self.rings.host, self.rings.stack);
+        if is_now {
+            self.rings.install(need.open(self.network.kernel(), host.settings()), self.network);
+        } else {
+            host.want(stack, need);
+        }
+        host.wake_service()?;
+        if is_now { Ok(()) } else { Err(Obstacle::Opening) }
     }
 }
 

@@ -59,7 +59,7 @@ impl Transport {
     }
 
     /// Whether it is TCP, and not UDP.
-    pub fn is_tcp(self) -> bool {
+    pub(crate) fn is_tcp(self) -> bool {
         self.protocol == Protocol::Tcp
     }
 
@@ -176,8 +176,10 @@ impl Socket {
         self.transport
     }
 
-    pub(crate) fn was_accepted(&self) -> bool {
-        self.origin != Origin::Created
+    /// Which end opened its connection.
+    pub(crate) fn opening(&self) -> shunt_handover::Origin {
+        use shunt_handover::Origin::{Accepted, Connected};
+        if self.origin == Origin::Created { Connected } else { Accepted }
     }
 
     pub(crate) fn read_remote(&mut self, cx: &mut Context) {
@@ -229,7 +231,7 @@ impl Socket {
         let adopt = match (self.transport.protocol, self.remote) {
             _ if self.lifecycle.is_disabled() => return None,
             (Protocol::Tcp, None) => return None,
-            (Protocol::Tcp, _) if self.was_accepted() => decide(Role::TcpServer),
+            (Protocol::Tcp, _) if self.origin != Origin::Created => decide(Role::TcpServer),
             (Protocol::Tcp, _) => decide(Role::TcpClient),
             (Protocol::Udp, Some(_)) if has_rules() && decide(Role::UdpConnect) == Adopt::Never => {
                 Adopt::Never

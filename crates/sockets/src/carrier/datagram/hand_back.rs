@@ -112,7 +112,7 @@ impl Datagram {
     /// Starts serving the datagrams that another holder of the socket has left unread, if any has.
     pub(crate) fn take_up_parked(socket: &mut Socket, cx: &mut Context) -> Option<Box<Self>> {
         let parked = socket.holders.take_parked().or_else(|| cx.host.find_parked(socket.fd()))?;
-        let options = Options::read(socket).ok()?;
+        let options = Options::read(socket)?;
         let (mut draining, notes) = Draining::take_up(*parked);
         socket.read_blocking();
         draining.is_watched = cx.network.watch_socket(socket.id(), socket.fd());
@@ -143,8 +143,7 @@ impl Datagram {
 
     /// Gives the kernel's socket a draining one's datagrams, for a reader that Shunt cannot serve.
     pub(crate) fn requeue(&mut self, socket: &mut Socket, keep: Keep, cx: &mut Context) {
-        let _raised = cx.host.raise();
-        requeue(self, socket.fd(), cx.kernel(), keep);
+        requeue(self, socket.fd(), keep, cx);
         if self.queue.is_empty() {
             socket.subscribers.unmark();
         }

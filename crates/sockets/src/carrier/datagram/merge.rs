@@ -108,17 +108,17 @@ impl Datagram {
     /// Whether the kernel's socket has what the program must see next.
     fn kernel_is_next(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         let Some((arrival, _)) = self.queue.front() else { return Ok(true) };
-        let by_default = self.steering.kernel_is_older();
+        let released_at = self.steering.older_backlog();
+        let by_default = released_at.is_some();
         if self.has_error() || (by_default && arrival.system_time == 0) {
             return Ok(true);
         }
         // A card stamps at the wire, and the kernel after an interrupt. A datagram that the ring
         // would have taken too came before the rule did, even if its stamp is later. A group's
         // first datagrams have waited for the kernel's instead.
-        let may_lag = by_default
+        let may_lag = released_at.is_some_and(|time| arrival.system_time > time)
             && arrival.hardware_time != 0
-            && !is_group(arrival.destination)
-            && arrival.system_time > self.steering.released_at();
+            && !is_group(arrival.destination);
         let peek = if may_lag { peek_with_destination } else { peek_with_time };
         let peeked = match peek(fd, &self.options) {
             Err(Errno::AGAIN) => return Ok(false),

@@ -88,14 +88,14 @@ impl Datagram {
 
     /// Starts serving a socket. Its flows leave the kernel later, one by one.
     pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
-        let options = Options::read(socket)?;
+        let options = Options::read(socket).ok_or(Reason::NotConnected)?;
         if options.stamps_sends {
             return Err(Reason::SocketOption.into());
         }
         if socket.urgency() == Urgency::Now {
             for link in cx.kernel().usable_links()? {
                 // An interface that refuses says why when a flow needs it.
-                let _ = cx.rings.shared(link.index, Urgency::Now, &mut cx.network);
+                let _ = cx.opener(Urgency::Now).shared(link.index);
             }
         }
         cx.host.wake_service()?;
@@ -185,12 +185,7 @@ impl Datagram {
     }
 
     /// Publishes the queue's gauges, and reviews destinations and flows, for the service thread.
-    pub(crate) fn visit(
-        &mut self,
-        socket: &mut Socket,
-        now: u64,
-        cx: &mut Context,
-    ) -> Option<Release> {
+    pub(crate) fn visit(&mut self, socket: &Socket, now: u64, cx: &mut Context) -> Option<Release> {
         socket.counters.rx_queue_bytes.set(self.queue.bytes() as u64);
         socket.counters.rx_queue_limit_bytes.set(self.options.receive_buffer as u64);
         socket.counters.rx_queue_packets.set(self.queue.len() as u64);

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use libc::SOL_SOCKET;
 use shunt_stats::Reason;
-use shunt_sys::{Result, option};
+use shunt_sys::option;
 
 use super::ancillary::Wanted;
 use super::{Datagram, multicast};
@@ -102,13 +102,13 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn read(socket: &Socket) -> Result<Self, Reason> {
+    pub(super) fn read(socket: &Socket) -> Option<Self> {
         let (fd, family) = (socket.fd(), socket.transport().family());
-        let local = local_of(fd).ok_or(Reason::NotConnected)?;
+        let local = local_of(fd)?;
         let scope = scope_of(local).unwrap_or(0);
         let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
         let stamping = get(libc::SO_TIMESTAMPING);
-        Ok(Self {
+        Some(Self {
             wanted: Wanted::read(fd, family == libc::AF_INET6 as u16),
             hides_time: stamping != 0
                 && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
@@ -124,25 +124,22 @@ impl Options {
 }
 
 impl Datagram {
-    /// Reads the options again. An error is a reason to hand the socket back.
-    pub(crate) fn reread_options(
-        &mut self,
-        socket: &mut Socket,
-        cx: &mut Context,
-    ) -> Result<(), Reason> {
+    /// Reads the options again. Returns a reason to hand the socket back, if there is one.
+    pub(crate) fn reread(&mut self, socket: &mut Socket, cx: &mut Context) -> Option<Reason> {
         socket.read_blocking();
-        self.options = Options::read(socket)?;
+        let Some(options) = Options::read(socket) else { return Some(Reason::NotConnected) };
+        self.options = options;
         socket.local = Some(self.options.local.address());
         socket.publish_names();
         cx.rings.expect_backlog(self.options.receive_buffer);
         self.steering.set_options(self.options, socket, cx);
-        if self.options.stamps_sends { Err(Reason::SocketOption) } else { Ok(()) }
+        options.stamps_sends.then_some(Reason::SocketOption)
     }
 
-    /// As [`reread_options`](Self::reread_options), after a change in which datagrams it gets.
-    pub(crate) fn rebind(&mut self, socket: &mut Socket, cx: &mut Context) -> Result<(), Reason> {
+    /// As [`reread`](Self::reread), after a change in which datagrams it gets.
+    pub(crate) fn rebind(&mut self, socket: &mut Socket, cx: &mut Context) -> Option<Reason> {
         self.steering.doubt_backlog(socket.fd());
-        self.reread_options(socket, cx)
+        self.reread(socket, cx)
     }
 
     /// Its addresses have changed, so its flows have to be learnt again.

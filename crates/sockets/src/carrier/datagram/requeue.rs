@@ -15,7 +15,7 @@ use super::Datagram;
 use super::merge::system_nanos;
 use super::queue::Arrival;
 use super::table::others_on_port;
-use crate::kernel::Kernel;
+use crate::carrier::Context;
 
 /// A flow that has paused for long enough is unlikely to go on during a replay. That is the shortest
 /// pause, and this much more for each datagram, up to the longest. All are in nanoseconds.
@@ -34,12 +34,8 @@ pub(crate) enum Keep {
 }
 
 /// Replays a draining socket's datagrams, as far as they reach that socket and no other.
-pub(super) fn requeue(
-    datagram: &mut Datagram,
-    fd: BorrowedFd<'_>,
-    kernel: &mut dyn Kernel,
-    keep: Keep,
-) {
+pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, keep: Keep, cx: &mut Context) {
+    let _raised = cx.host.raise();
     let Datagram { draining: Some(draining), queue, options, .. } = datagram else { return };
     draining.refill(queue);
     let Some((count, last)) = draining.count_and_last(queue) else { return };
@@ -56,7 +52,7 @@ pub(super) fn requeue(
         if others.iter().any(|&other: &IpAddr| other == to || other.is_unspecified()) {
             return draining.unclaim(&arrival);
         }
-        kernel.inject(&mut packet_of(&arrival, port, payload), 0, arrival.interface);
+        cx.kernel().inject(&mut packet_of(&arrival, port, payload), 0, arrival.interface);
         // The kernel delivers within the call, if it ever will.
         if queued_bytes(fd) == before {
             return draining.unclaim(&arrival);

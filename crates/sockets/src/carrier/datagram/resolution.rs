@@ -16,6 +16,7 @@ use super::destinations::{Fast, Key};
 use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
 use crate::request::scope_of;
+use crate::rings::Urgency;
 use crate::socket::Socket;
 use crate::socket::options::ip_option;
 
@@ -57,7 +58,7 @@ pub(super) fn look_up(
     query.source = overrides.source.or(bound).or(source);
     query.interface = scope_of(to).or(chosen).or(query.interface).or(interface);
     query.tos = overrides.traffic_class.unwrap_or(query.tos);
-    let hop = cx.rings.resolve(&query, socket.urgency(), &mut cx.network)?;
+    let hop = cx.opener(socket.urgency()).resolve(&query)?;
     if hop.route.kind == (RouteKind::Multicast { local_members: true }) && is_looped {
         return Err(Reason::Loopback.into());
     }
@@ -67,8 +68,7 @@ pub(super) fn look_up(
     }
     cx.network.check_untranslated(Protocol::Udp, source, to)?;
 
-    let sender = (socket.id(), socket.options.pacing);
-    let slot = cx.rings.for_sender(sender, hop.slot, &mut cx.network)?;
+    let slot = cx.opener(Urgency::Now).for_sender(socket, hop.slot)?;
     let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
     let envelope = Envelope {
         protocol: Protocol::Udp,

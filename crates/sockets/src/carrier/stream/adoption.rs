@@ -1,7 +1,7 @@
 //! Taking a connection from the kernel.
 
 use shunt_device::{Delivery, Device, FlowKey, Protocol};
-use shunt_handover::{Origin, Refusal, SocketInfo, Stream};
+use shunt_handover::{Refusal, SocketInfo, Stream};
 use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
@@ -13,7 +13,7 @@ use crate::NEVER;
 use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
 use crate::request::unmapped;
-use crate::rings::Hop;
+use crate::rings::{Hop, Urgency};
 use crate::socket::Socket;
 
 /// A connection that has passed every check, and has a ring and a stream waiting for it.
@@ -22,7 +22,7 @@ pub(crate) struct Candidate<'a> {
     cx: &'a mut Context,
     flow: FlowKey,
     info: SocketInfo,
-    origin: Origin,
+
     query: RouteQuery,
     hop: Hop,
     stream: Stream,
@@ -35,13 +35,13 @@ impl<'a> Candidate<'a> {
         let (local, remote) = socket.local.zip(socket.remote).ok_or(Obstacle::NotConnected)?;
         cx.network.check_untranslated(Protocol::Tcp, local, remote)?;
         let query = route_query(socket.fd(), Protocol::Tcp, local, remote);
-        let resolved = cx.rings.resolve(&query, socket.urgency(), &mut cx.network);
+        let resolved = cx.opener(socket.urgency()).resolve(&query);
         socket.history.note_route(resolved.is_ok());
         let hop = resolved?;
         let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
-        let sender = (socket.id(), socket.options.pacing);
-        let hop = Hop { slot: cx.rings.for_sender(sender, hop.slot, &mut cx.network)?, ..hop };
+
+        let hop = Hop { slot: cx.opener(Urgency::Now).for_sender(socket, hop.slot)?, ..hop };
 
         let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
         // A replayed segment arrives as if on the interface that has its destination address.
@@ -52,11 +52,11 @@ impl<'a> Candidate<'a> {
         if info.path_mtu as usize > mtu || hop.route.kind != RouteKind::Unicast {
             return Err(Reason::PathChanged.into());
         }
-        let origin = if socket.was_accepted() { Origin::Accepted } else { Origin::Connected };
-        let mut stream = cx.network.kernel().guard(socket.fd(), origin, slot)?;
+
+        let mut stream = cx.network.kernel().guard(socket, slot)?;
         stream.set_interface(hop.route.interface);
         let flow = FlowKey::new(Protocol::Tcp, info.local, Some(info.remote));
-        Ok(Self { socket, cx, flow, info, origin, query, hop, stream })
+        Ok(Self { socket, cx, flow, info, query, hop, stream })
     }
 
     /// Takes the connection out of its socket. After a failure the caller must poll, so that what
@@ -72,14 +72,14 @@ impl<'a> Candidate<'a> {
     }
 
     fn steer_and_freeze(&mut self) -> Result<(Snapshot, u64), Obstacle> {
-        let Self { socket, cx, flow, info, origin, hop, stream, .. } = self;
+        let Self { socket, cx, flow, info, hop, stream, .. } = self;
         let (slot, owner) = (cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?, socket.id().0);
         socket.seize(slot.watcher)?;
         if slot.ring.steer(flow, Delivery::Exclusive, owner).is_err() {
             socket.relinquish();
             return Err(Reason::NoResources.into());
         }
-        let frozen = cx.network.kernel().freeze(socket.fd(), (info, *origin), stream, (flow, slot));
+        let frozen = cx.network.kernel().freeze(socket, info, stream, (flow, slot));
         frozen.map_err(|refusal| {
             slot.ring.unsteer(flow, owner);
             slot.ring.forget(flow, owner);
@@ -121,7 +121,7 @@ impl<'a> Candidate<'a> {
             is_queued: false,
             wants_space: false,
             departure: None,
-            upkeep: Upkeep::new(flow, (query, hop.route), slot.watcher, snapshot, now),
+            upkeep: Upkeep::new(flow, (query, hop), slot.watcher, snapshot, now),
         });
         cx.timers.add_timer(socket.id(), connection.upkeep.late_segment_at);
         connection.schedule(socket.id(), &mut cx.timers);

@@ -4,7 +4,7 @@ use std::mem;
 use std::os::fd::BorrowedFd;
 
 use shunt_device::FlowKey;
-use shunt_netlink::{Route, RouteQuery};
+use shunt_netlink::RouteQuery;
 use shunt_ring::Ring;
 use shunt_stats::Reason;
 use shunt_sys::option;
@@ -13,7 +13,8 @@ use shunt_tcp::{Outcome, Snapshot};
 use super::activity::{Activity, Position};
 use super::{Connection, Ending};
 use crate::carrier::Context;
-use crate::network::{Neighbour, News};
+use crate::network::News;
+use crate::rings::Hop;
 use crate::socket::Socket;
 use crate::{MILLISECOND, NEVER, SECOND};
 
@@ -25,7 +26,7 @@ const IDLE: u64 = SECOND;
 pub(super) struct Upkeep {
     pub(super) flow: FlowKey,
     query: RouteQuery,
-    route: Route,
+    hop: Hop,
     /// The watcher that guards it.
     watcher: i32,
     /// When to look for a segment that landed in the kernel as the socket froze.
@@ -45,7 +46,7 @@ impl Upkeep {
     /// For a connection that was frozen at `now`.
     pub(super) fn new(
         flow: FlowKey,
-        (query, route): (RouteQuery, Route),
+        (query, hop): (RouteQuery, Hop),
         watcher: i32,
         snapshot: &Snapshot,
         now: u64,
@@ -55,7 +56,7 @@ impl Upkeep {
         Self {
             flow,
             query,
-            route,
+            hop,
             watcher,
             late_segment_at: now + LATE_SEGMENT_DELAY,
             kernel_drops: None,
@@ -66,21 +67,17 @@ impl Upkeep {
             retransmissions: snapshot.totals.total_retrans,
         }
     }
-
-    fn neighbour(&self) -> Neighbour {
-        (self.route.interface, self.route.next_hop)
-    }
 }
 
 /// A check that returns a reason has found that the connection should be handed back.
 impl Connection {
     /// Follows the kernel's announcements.
     pub(crate) fn follow(&mut self, news: &News, cx: &mut Context) -> Option<Reason> {
-        let (Upkeep { query, route, .. }, next_hop) = (&self.upkeep, self.upkeep.neighbour());
-        let moved = news.moved.iter().filter(|(neighbour, _)| *neighbour == next_hop);
+        let Upkeep { query, hop, .. } = &self.upkeep;
+        let moved = news.moved.iter().filter(|(neighbour, _)| *neighbour == hop.neighbour());
         moved.for_each(|&(_, mac)| self.headers.redirect(mac));
         let mut holds =
-            || cx.rings.is_serviceable(self.slot) && cx.network.route(query) == Ok(*route);
+            || cx.rings.is_serviceable(self.slot) && cx.network.route(query) == Ok(hop.route);
         (news.firewall || news.paths && !holds()).then_some(Reason::PathChanged)
     }
 
@@ -109,7 +106,7 @@ impl Connection {
         }
         let moved_at = self.upkeep.activity.moved_at();
         if mem::replace(&mut self.upkeep.visited_at, now) < moved_at {
-            cx.network.keep_fresh(self.upkeep.neighbour(), now);
+            cx.network.keep_fresh(self.upkeep.hop.neighbour(), now);
         }
         let is_bypassed =
             self.upkeep.kernel_drops.is_some_and(|it| kernel_drops(socket.fd()) != it);

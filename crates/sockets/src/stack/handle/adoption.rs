@@ -44,7 +44,7 @@ impl SocketHandle<'_> {
             Some(Action::HandBack(reason)) => self.hand_back(reason),
             _ => _ = self.with_datagram(|it, socket, _| it.note_renamed(socket)),
         }
-        self.check_datagram(|it, socket, cx| it.rebind(socket, cx).err());
+        self.check_datagram(Datagram::rebind);
         shared_port
     }
 

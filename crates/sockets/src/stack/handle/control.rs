@@ -9,9 +9,10 @@ use shunt_sys::{Errno, Result};
 
 use super::SocketHandle;
 use crate::carrier::Carrier;
-use crate::carrier::datagram::{Effect, Keep, asks_for_stamp, effect_of, group_of};
+use crate::carrier::datagram::{Datagram, Effect, Keep, asks_for_stamp, effect_of, group_of};
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
+use crate::rings::Urgency;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
 use crate::{EpollSet, SocketView};
 
@@ -107,11 +108,9 @@ impl<'a> SocketHandle<'a> {
                 self.disable(Reason::Filter)
             }
             Effect::Unserved => self.disable(Reason::SocketOption),
-            Effect::Reading => {
-                self.check_datagram(|it, socket, cx| it.reread_options(socket, cx).err())
-            }
+            Effect::Reading => self.check_datagram(Datagram::reread),
             Effect::Sending => _ = self.with_datagram(|it, _, _| it.forget_destinations()),
-            Effect::Everything => self.check_datagram(|it, socket, cx| it.rebind(socket, cx).err()),
+            Effect::Everything => self.check_datagram(Datagram::rebind),
             effect @ (Effect::Narrowing | Effect::Joining) => {
                 if effect == Effect::Narrowing {
                     let group = group_of(option, value);
@@ -129,10 +128,10 @@ impl<'a> SocketHandle<'a> {
         let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
         let was_paced = socket.options.pacing.is_some();
         socket.options.set_rate(socket.descriptors.fd(), value, kernel)?;
-        let sender = (socket.id(), socket.options.pacing);
-        let changes_rings = sender.1.is_some() != was_paced;
+
+        let changes_rings = socket.options.pacing.is_some() != was_paced;
         if let Some(slot) = carrier.stream().map(|connection| connection.slot())
-            && (changes_rings || cx.rings.for_sender(sender, slot, &mut cx.network) != Ok(slot))
+            && (changes_rings || cx.opener(Urgency::Now).for_sender(socket, slot) != Ok(slot))
         {
             self.hand_back(Reason::SocketOption);
         }

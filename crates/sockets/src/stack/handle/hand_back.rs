@@ -38,7 +38,7 @@ impl SocketHandle<'_> {
     }
 
     /// As [`disable`](Self::disable), and also for the connections that it will accept.
-    pub fn disable_with_children(&mut self, reason: Reason) {
+    pub(super) fn disable_with_children(&mut self, reason: Reason) {
         self.disable(reason);
         self.get().into_iter().for_each(|socket| socket.children_reason = Some(reason));
     }

@@ -352,10 +352,9 @@ impl<'a> SocketHandle<'a> {
                 let messages = if ticket.is_traffic { messages } else { 0 };
                 socket.count_kernel(direction, result, messages);
                 let _ = result.inspect(|&len| socket.warm_up(messages, len));
-                let (trial, datagram) =
-                    (ticket.trial.filter(|_| result.is_ok()), entry.carrier.datagram()?);
-                if datagram.after_kernel_call(socket, trial, self.stack.cx.clock.now()) {
-                    self.check_datagram(|it, socket, cx| it.reread_options(socket, cx).err());
+                let trial = ticket.trial.filter(|_| result.is_ok());
+                if entry.carrier.datagram()?.follow_call(socket, trial, self.stack.cx.clock.now()) {
+                    self.check_datagram(Datagram::reread);
                 }
                 self.check_datagram(|it, _, _| it.note_kernel_message());
                 None

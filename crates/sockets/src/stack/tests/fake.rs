@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use shunt_backend::Backend;
 use shunt_device::*;
 use shunt_handover::{
-    Failure, LateSegment, Origin, Outlook, Progress, Refusal, SharedArena, SocketInfo, Stream,
+    Failure, LateSegment, Outlook, Progress, Refusal, SharedArena, SocketInfo, Stream,
 };
 use shunt_netlink::{
     Change, IpoibAddress, Link, LinkKind, Mac, Policy, Route, RouteKind, RouteQuery,
@@ -23,6 +23,7 @@ use crate::Transport;
 use crate::kernel::{Chosen, Kernel, Missed};
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
+use crate::socket::Socket;
 
 pub(super) const INTERFACE: &str = "wire0";
 pub(super) const NEAR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
@@ -148,12 +149,12 @@ impl Kernel for Fake {
         })
     }
 
-    fn guard(&mut self, _: BorrowedFd<'_>, _: Origin, _: &mut RingSlot) -> Result<Stream, Reason> {
+    fn guard(&mut self, _: &Socket, _: &mut RingSlot) -> Result<Stream, Reason> {
         self.note("guard");
         Ok(self.arena.lock().unwrap().stream().unwrap())
     }
 
-    fn freeze(&mut self, _: BorrowedFd<'_>, _: (&SocketInfo, Origin), stream: &mut Stream, (flow, _): (&FlowKey, &mut RingSlot))
+    fn freeze(&mut self, _: &Socket, _: &SocketInfo, stream: &mut Stream, (flow, _): (&FlowKey, &mut RingSlot))
     -> Result<(Snapshot, u64), Refusal> {
         assert!(self.world().rules.contains(flow), "a frozen socket would drop its segments");
         self.world().freeze_refusal.map_or(Ok(()), Err)?;

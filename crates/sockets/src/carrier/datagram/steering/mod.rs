@@ -100,12 +100,10 @@ impl Steering {
         self.groups.get_or_insert_with(Groups::new)
     }
 
-    pub(super) fn kernel_is_older(&self) -> bool {
-        self.kernel_is_older
-    }
-
-    pub(super) fn released_at(&self) -> u64 {
-        self.released_at
+    /// Set if the kernel's queue holds datagrams from before a flow was steered. The value is when
+    /// a flow was last given back.
+    pub(super) fn older_backlog(&self) -> Option<u64> {
+        self.kernel_is_older.then_some(self.released_at)
     }
 
     pub(super) fn note_kernel_is_empty(&mut self) {
@@ -139,9 +137,9 @@ impl Steering {
         cx: &mut Context,
     ) -> Result<usize, Obstacle> {
         let (urgency, bytes) = (socket.urgency(), self.options.receive_buffer);
-        let slot = cx.rings.shared(interface, urgency, &mut cx.network)?;
+        let slot = cx.opener(urgency).shared(interface)?;
         if !self.uses(slot) {
-            let reserved = cx.rings.reserve(slot, (0, bytes), urgency, &mut cx.network);
+            let reserved = cx.opener(urgency).reserve(slot, 0, bytes);
             reserved.inspect_err(|_| cx.rings.cancel_reservation(slot, bytes))?;
             let drops = cx.rings.ring(slot).ok_or(Reason::NoDevice)?.counters().receive_drops.get();
             self.reservations.push(Reservation { slot, bytes, drops });
@@ -157,9 +155,9 @@ impl Steering {
                 || self.groups.iter().flat_map(|it| it.steered()).any(|(_, other)| other == *slot);
             let wanted = if is_used { self.options.receive_buffer } else { 0 };
             if wanted != *bytes {
-                let change = (std::mem::replace(bytes, wanted), wanted);
                 // A ring that cannot grow goes on as it is.
-                let _ = cx.rings.reserve(*slot, change, Urgency::Soon, &mut cx.network);
+                let _ = cx.opener(Urgency::Soon).reserve(*slot, *bytes, wanted);
+                *bytes = wanted;
             }
             is_used
         });
