@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 const ANY_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
-/// An injector of its own, because it sets options that a hand-back's must not have.
+/// A separate injector, because replaying sets options that a hand-back's injector must not have.
 pub(crate) struct Replay(Injector);
 
 impl Replay {

@@ -246,9 +246,7 @@ impl EpollSet {
     /// What to look for, if a spawned program may hold it.
     pub fn inheritance(&self) -> Option<Inheritance> {
         let inner = self.inner.lock();
-        Inheritance::of(inner.share.as_ref()?, || {
-            Some(Identity::Set { fd: *inner.descriptors.first()? })
-        })
+        Inheritance::of(inner.share.as_ref()?, Identity::Set { fd: *inner.descriptors.first()? })
     }
 
     /// A set that can get no record never counts as private.

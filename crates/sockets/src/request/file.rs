@@ -3,7 +3,7 @@
 use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 
-use rustix::fs::{FileType, OFlags, SeekFrom};
+use rustix::fs::{FileType, OFlags, SeekFrom, Stat};
 use shunt_handover::ByteRing;
 use shunt_stats::Reason;
 use shunt_sys::{Result, option, raw};
@@ -33,19 +33,16 @@ impl<'a> FileRange<'a> {
         Self { file: raw::program_fd(file), offset, remaining: len, done: 0, checked: false }
     }
 
-    /// Whether it is a plain file, and the kernel would find no fault with the range.
+    /// Whether the source is a plain file, and the kernel would find no fault with the range.
     fn is_ordinary(&self) -> bool {
         let start = self.offset.as_deref().copied().unwrap_or(0);
+        let has_data = |it: Stat| FileType::from_raw_mode(it.st_mode).is_file() && it.st_size > 0;
+        let unusual = OFlags::DIRECT | OFlags::WRONLY | OFlags::PATH;
         (1..=isize::MAX as usize).contains(&self.remaining)
             && start >= 0
             && start.checked_add(self.remaining.min(LONGEST_TRANSFER) as i64).is_some()
-            && rustix::fs::fstat(self.file).is_ok_and(|status| {
-                FileType::from_raw_mode(status.st_mode) == FileType::RegularFile
-                    && status.st_size > 0
-            })
-            && rustix::fs::fcntl_getfl(self.file).is_ok_and(|flags| {
-                !flags.intersects(OFlags::DIRECT | OFlags::WRONLY | OFlags::PATH)
-            })
+            && rustix::fs::fstat(self.file).is_ok_and(has_data)
+            && rustix::fs::fcntl_getfl(self.file).is_ok_and(|flags| !flags.intersects(unusual))
     }
 
     fn read(&mut self, pieces: &mut [IoSliceMut<'_>]) -> Result<usize> {

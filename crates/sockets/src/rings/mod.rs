@@ -179,11 +179,8 @@ impl Rings {
         self.sleepers.wake_leader();
         let _raised = self.host.raise();
         self.host.watch().release_ring(&old);
-        if old.paced.is_none() {
-            self.retired.push((index, old));
-        } else {
-            drop(old);
-        }
+        // A paced ring brings no datagrams, so it closes here, while the capabilities are raised.
+        self.retired.extend(old.paced.is_none().then_some((index, old)));
     }
 
     /// A shared ring that has closed, with the index that it had. Dropping it frees its device.

@@ -117,7 +117,7 @@ impl Holders {
 
     /// What to look for among other processes' descriptors, if it may have heirs.
     pub(crate) fn inheritance(&self, inode: u64) -> Option<Inheritance> {
-        Inheritance::of(self.share.as_ref()?, || Some(Identity::Socket { inode }))
+        Inheritance::of(self.share.as_ref()?, Identity::Socket { inode })
     }
 
     /// Holds on to another process's unread datagrams, if there are any.

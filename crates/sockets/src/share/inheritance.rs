@@ -30,9 +30,8 @@ pub struct Inheritance {
 }
 
 impl Inheritance {
-    pub(crate) fn of(share: &Share, identify: impl FnOnce() -> Option<Identity>) -> Option<Self> {
-        let terms = share.terms().current()?;
-        Some(Self { identity: identify()?, share: share.clone(), terms })
+    pub(crate) fn of(share: &Share, identity: Identity) -> Option<Self> {
+        share.terms().current().map(|terms| Self { identity, share: share.clone(), terms })
     }
 
     /// No process that started before this can have inherited it.
@@ -40,7 +39,7 @@ impl Inheritance {
         self.terms >> RENEWAL_BITS
     }
 
-    /// Ends it, unless it has been renewed meanwhile.
+    /// Ends the inheritance, unless it has been renewed meanwhile.
     pub fn end(&self) {
         self.share.terms().end(self.terms);
     }

@@ -91,7 +91,7 @@ impl Draining {
         self.parked.as_ref().inspect(|parked| _ = parked.advance(end, self.position));
     }
 
-    /// How many datagrams it holds, and the newest.
+    /// How many datagrams are unread, and the newest of them.
     pub(super) fn count_and_last(&self, queue: &mut Queue) -> Option<(u64, Arrival)> {
         if let Some(parked) = &self.parked {
             return (1..).zip(parked.arrivals()).last();

@@ -39,14 +39,12 @@ impl Activity {
         }
         // Sequence numbers wrap, so the test is whether the mark still lies among the queued bytes.
         let is_queued = |end: Seq| (1..=written - acknowledged).contains(&(end - acknowledged));
-        self.waiting = [self.waiting, Some((written, now))]
-            .into_iter()
-            .flatten()
-            .find(|&(end, _)| is_queued(end));
+        let marks = [self.waiting, Some((written, now))];
+        self.waiting = marks.into_iter().flatten().find(|&(end, _)| is_queued(end));
         self.last = position;
     }
 
-    /// When it was last seen to have been written to, or to have received.
+    /// When the connection was last seen to have been written to, or to have received.
     pub(super) fn moved_at(&self) -> u64 {
         self.moved_at
     }
