@@ -86,7 +86,7 @@ impl Host {
     }
 
     /// io_uring can be set up without libc, and would then use an adopted socket behind Shunt's back.
-    /// Only immediate adoption is at risk: otherwise the socket has been seen to use ordinary calls.
+    /// Only immediate adoption is at risk: any other socket has been seen in ordinary calls.
     pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
         const RING: &[u8] = b"[io_uring]";
         let now = Clock::exact();

@@ -14,7 +14,7 @@ pub(crate) struct RingSlot {
     pub(crate) ring: Ring,
     /// A rate limits a whole send queue, so each paced socket has a ring to itself.
     pub(super) paced: Option<(SocketId, Pacing)>,
-    /// Set once a paced ring's socket is done: the ring stays open to drain, until this time at most.
+    /// A paced ring whose socket is done stays open to drain, until this time at most.
     pub(super) lingers_until: Option<u64>,
     /// Empty except on IPoIB.
     pub(super) paths: Paths,

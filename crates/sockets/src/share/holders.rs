@@ -1,9 +1,7 @@
 //! What one process knows of the other processes that hold a socket.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::process::getpid;
 use shunt_stats::Reason;
 
 use super::{Block, Identity, Inheritance, OwnedElsewhere, Share};
@@ -60,8 +58,7 @@ impl Holders {
 
     /// What to wait for, if some process has the socket adopted.
     pub(crate) fn owner(&self) -> Option<OwnedElsewhere> {
-        let owned = self.share.as_ref().filter(|it| it.record().owner.load(SeqCst) != 0);
-        owned.cloned().map(OwnedElsewhere)
+        self.share.as_ref().filter(|share| share.is_owned()).cloned().map(OwnedElsewhere)
     }
 
     /// Stops counting as a user.
@@ -84,26 +81,16 @@ impl Holders {
 
     /// Records that this process has the socket adopted, unless another is a user.
     pub(crate) fn own(&self, watcher: i32) -> Result<(), Obstacle> {
-        let Some(share) = &self.share else { return Ok(()) };
-        if share.is_sole_user() {
-            self.note_watcher(watcher);
-            share.record().owner.store(getpid().as_raw_nonzero().get(), SeqCst);
-            // A newcomer may have joined without seeing the owner.
-            if share.is_sole_user() {
-                return Ok(());
-            }
-            self.disown();
-        }
-        Err(Obstacle::Shared)
+        self.share.iter().all(|share| share.own(watcher)).then_some(()).ok_or(Obstacle::Shared)
     }
 
     pub(crate) fn disown(&self) {
-        self.share.iter().for_each(|share| share.record().owner.store(0, SeqCst));
+        self.share.iter().for_each(Share::disown);
     }
 
     /// Names the process that tidies up after this one's death.
     pub(crate) fn note_watcher(&self, watcher: i32) {
-        self.share.iter().for_each(|share| share.record().watcher.store(watcher, SeqCst));
+        self.share.iter().for_each(|share| share.note_watcher(watcher));
     }
 
     /// Processes that start from `since` on may inherit it. Any owner is asked to hand back.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
+use rustix::process::getpid;
 use shunt_sys::Mapping;
 
 use super::terms::Terms;
@@ -125,5 +126,33 @@ impl Share {
     pub(crate) fn bequeath(&self, since: u64) {
         self.terms().renew(since);
         self.family.requests().fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.record().owner.load(SeqCst) != 0
+    }
+
+    /// Becomes the owner, unless another process is a user.
+    pub(crate) fn own(&self, watcher: i32) -> bool {
+        let record = self.record();
+        if !self.is_sole_user() {
+            return false;
+        }
+        self.note_watcher(watcher);
+        record.owner.store(getpid().as_raw_nonzero().get(), SeqCst);
+        let alone = self.is_sole_user();
+        if !alone {
+            self.disown();
+        }
+        alone
+    }
+
+    /// Names the process that tidies up after the owner's death.
+    pub(crate) fn note_watcher(&self, watcher: i32) {
+        self.record().watcher.store(watcher, SeqCst);
+    }
+
+    pub(crate) fn disown(&self) {
+        self.record().owner.store(0, SeqCst);
     }
 }

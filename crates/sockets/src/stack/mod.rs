@@ -203,9 +203,8 @@ impl Stack {
             let Some(slot) = events.get_mut(count) else { break };
             let Some((id, serial)) = self.cx.ready.of(set).pop_front() else { break };
             let ready = self.socket(id).readiness().unwrap_or(0);
-            let subscribers = self.sockets.get_mut(id).map(|it| &mut it.socket.subscribers);
-            if let Some(event) =
-                subscribers.and_then(|it| it.report((id, serial), ready, &mut self.cx.ready))
+            let Some(Entry { socket, .. }) = self.sockets.get_mut(id) else { continue };
+            if let Some(event) = socket.subscribers.report((id, serial), ready, &mut self.cx.ready)
             {
                 slot.write(event);
                 count += 1;

@@ -73,12 +73,10 @@ impl Datagram {
 
     /// Whether the kernel may have, or get by `until`, copies of what the rings brought.
     fn awaits_copies(&self, fd: BorrowedFd<'_>, until: u64, is_watched: bool) -> bool {
-        match self.kernel_events {
-            READABLE => {
-                peek_with_time(fd, &self.options).is_ok_and(|it| it.system_time < Some(until))
-            }
-            events => events & SHUT_DOWN == 0 && is_watched && realtime_nanos() < until,
+        if self.kernel_events == READABLE {
+            return peek_with_time(fd, &self.options).is_ok_and(|it| it.system_time < Some(until));
         }
+        self.kernel_events & SHUT_DOWN == 0 && is_watched && realtime_nanos() < until
     }
 
     /// Puts a draining socket's datagrams where its other holders find them.

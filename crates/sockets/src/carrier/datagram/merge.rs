@@ -167,7 +167,7 @@ impl Datagram {
         Ok(Front::Sole)
     }
 
-    /// Drops second copies outside a receive, where an error that a peek consumed could not be reported.
+    /// Drops second copies outside a receive, which could not report an error that a peek used up.
     pub(crate) fn drop_second_copies_quietly(&mut self, fd: BorrowedFd<'_>) {
         if !self.has_error() {
             self.parked().inspect(|parked| parked.lock_kernel_queue());

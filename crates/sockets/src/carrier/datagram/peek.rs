@@ -99,11 +99,10 @@ fn nanos_of(time: &[u8], unit: u64) -> Option<u64> {
 
 /// Looks at the kernel's next datagram and its time, whatever the socket asks for.
 pub(super) fn peek_with_time(fd: BorrowedFd<'_>, options: &Options) -> Result<Peeked> {
-    if options.hides_time {
-        with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), || peek(fd))
-    } else {
-        peek(fd)
+    if !options.hides_time {
+        return peek(fd);
     }
+    with_option(fd, (SOL_SOCKET, libc::SO_TIMESTAMPNS), || peek(fd))
 }
 
 /// As [`peek_with_time`], with the destination too.

@@ -166,8 +166,8 @@ impl Datagram {
         READABLE
     }
 
-    /// Queues the staged datagrams that are not second copies. If `may_wait` gives the present time,
-    /// some may stay to wait for the kernel's copy.
+    /// Queues the staged datagrams that are not second copies. If `may_wait` gives the present
+    /// time, some may stay to wait for the kernel's copy.
     pub(crate) fn sort_staged(
         &mut self,
         socket: &mut Socket,
@@ -215,8 +215,7 @@ impl Datagram {
             draining.claim(&mut self.queue);
         }
         let front = (!self.options.wanted.is_empty()).then(|| self.queue.front()).flatten();
-        let facts =
-            front.map(|(arrival, _)| arrival).map(|arrival| self.ancillary_facts(&arrival, cx));
+        let facts = front.map(|it| it.0).map(|arrival| self.ancillary_facts(&arrival, cx));
         let Some((arrival, payload)) = self.queue.front() else {
             return socket.stalled(Direction::Receive, 0, request.flags);
         };
@@ -269,10 +268,10 @@ impl Datagram {
 
     /// The destination and the details of the next queued datagram, if it is `len` bytes long.
     pub(crate) fn describe_next(&self, len: usize) -> Option<(Ip, Details)> {
-        let (arrival, _) =
-            self.queue.front().filter(|(arrival, _)| usize::from(arrival.len) == len)?;
-        let (system_nanos, waiting) =
-            (system_nanos(&arrival), (self.queue.len() - 1, self.queue.bytes() - len));
-        Some((arrival.destination, Details { system_nanos, waiting, ..Default::default() }))
+        let (arrival, _) = self.queue.front().filter(|(_, payload)| payload.len() == len)?;
+        let waiting = (self.queue.len() - 1, self.queue.bytes() - len);
+        let details =
+            Details { system_nanos: system_nanos(&arrival), waiting, ..Details::default() };
+        Some((arrival.destination, details))
     }
 }

@@ -1,6 +1,6 @@
 //! The kernel's table of UDP sockets, as `/proc` shows it.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use shunt_ring::Ip;
@@ -32,13 +32,11 @@ pub(super) fn others_on_port(fd: BorrowedFd<'_>, port: u16) -> Option<Vec<IpAddr
 fn parse_row(row: &str) -> Option<(SocketAddr, u64)> {
     let mut fields = row.split_ascii_whitespace();
     let (address, port) = fields.nth(1)?.split_once(':')?;
-    let word = |index: usize| {
-        Some(u32::from_str_radix(address.get(8 * index..8 * index + 8)?, 16).ok()?.to_ne_bytes())
-    };
-    let ip = match address.len() {
-        8 => Ipv4Addr::from(word(0)?).into(),
-        _ => Ip::v6([word(0)?, word(1)?, word(2)?, word(3)?].as_flattened().try_into().ok()?)
-            .canonical(),
+    let word = |at| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
+    let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
+    let ip = match bytes[..] {
+        [a, b, c, d] => IpAddr::from([a, b, c, d]),
+        _ => Ip::v6(bytes.try_into().ok()?).canonical(),
     };
     Some((SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?), fields.nth(7)?.parse().ok()?))
 }

@@ -209,7 +209,7 @@ impl Connection {
 
     /// Runs the timer that was set for `at`, unless an earlier one has replaced it.
     pub(crate) fn expire(&mut self, socket: &mut Socket, at: u64, now: u64, cx: &mut Context) {
-        // Once the watcher has given the connection to the kernel, the peer's silence means nothing.
+        // Once the watcher has handed the connection back, the peer's silence means nothing.
         if self.departure.is_some() || self.stream.is_taken() {
             return;
         }

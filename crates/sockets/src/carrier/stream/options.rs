@@ -99,7 +99,8 @@ impl Connection {
     pub(crate) fn set_option(
         &mut self,
         socket: &mut Socket,
-        (option, value): (OptionName, &[u8]),
+        option: OptionName,
+        value: &[u8],
         kernel: impl Fn() -> Result<usize>,
         cx: &mut Context,
     ) -> Option<Result<usize>> {

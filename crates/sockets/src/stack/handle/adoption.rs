@@ -23,7 +23,7 @@ pub enum Adoption {
     Adopted,
     /// The socket could be adopted if the kernel's send queue emptied: wait a moment and try again.
     HoldWrites,
-    /// The socket could be adopted if the census's answer to this were favourable: ask, and try again.
+    /// The adoption depends on the census's answer to this: ask, and try again.
     Ask(Question),
     /// It stays on the kernel for now.
     Refused,
@@ -233,7 +233,7 @@ impl SocketHandle<'_> {
             && !socket.is_in_kernel_call()
     }
 
-    /// Leaves the socket to the kernel if `sightings` show a waiter for it, and says whether they do.
+    /// Leaves the socket to the kernel, and returns true, if `sightings` show a waiter for it.
     pub fn yield_to_waiter(&mut self, sightings: &Sightings) -> bool {
         // A thread that Shunt has let into the kernel on this socket holds a ticket.
         let is_awaited = self.is_adopted()

@@ -45,8 +45,7 @@ impl<'a> SocketHandle<'a> {
             }
             _ => {}
         }
-        match self.with_stream(|it, socket, cx| it.set_option(socket, (option, value), &kernel, cx))
-        {
+        match self.with_stream(|it, socket, cx| it.set_option(socket, option, value, &kernel, cx)) {
             Some(Some(result)) => {
                 if self.stack.cx.timers.has_output() {
                     self.stack.run_pending();
@@ -234,10 +233,8 @@ impl<'a> SocketHandle<'a> {
         event: Option<libc::epoll_event>,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        let is_known = matches!(
-            (operation, event),
-            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(_)) | (EPOLL_CTL_DEL, _)
-        );
+        let is_known = operation == EPOLL_CTL_DEL
+            || matches!((operation, event), (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(_)));
         let Some(set) = set.filter(|_| is_known) else {
             self.hand_back(Reason::Epoll);
             self.with_datagram(|it, socket, cx| {

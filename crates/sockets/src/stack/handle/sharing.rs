@@ -92,7 +92,7 @@ impl SocketHandle<'_> {
         let (Some(share), Some((carrier, socket, _))) = (record, self.parts()) else {
             return self.disable(Reason::NoResources);
         };
-        // A parent with nothing under way on the socket may merely hold it, as a forking server does.
+        // A parent that is not using the socket may merely hold it, as a forking server does.
         let is_in_use = !carrier.is_kernel()
             || socket.is_in_kernel_call()
             || socket.descriptors.is_pinned()
@@ -123,7 +123,7 @@ impl SocketHandle<'_> {
         self.get().inspect(|socket| socket.holders.bequeath(since));
     }
 
-    /// Whether a spawned program may hold the socket or one of its epoll sets, and so delays adoption.
+    /// Whether adoption waits for a spawned program that may hold the socket or its epoll set.
     pub fn awaits_heirs(&self) -> bool {
         self.is(|it| {
             it.holders.may_have_heirs()

@@ -243,9 +243,8 @@ impl Steering {
     /// Linux does not announce that another process has bound a port. So this asks, for a few
     /// flows, whether the kernel would now choose another socket.
     fn has_successor(&mut self, socket: &Socket, cx: &mut Context) -> bool {
-        let (Some(next), count @ 1..) = (&mut self.next_contested, self.flows.len()) else {
-            return false;
-        };
+        let count = self.flows.len();
+        let Some(next) = self.next_contested.as_mut().filter(|_| count != 0) else { return false };
         let start = std::mem::replace(next, (*next + FLOWS_PER_VISIT) % count);
         let mut flows = self.flows.iter().cycle().skip(start).take(count.min(FLOWS_PER_VISIT));
         flows.any(|Flow { key, interface, .. }| {
