@@ -105,15 +105,12 @@ impl Flight {
         self.segments[fate as usize] += segments;
     }
 
-    /// As [`push`](Self::push) of one segment, sent once, when it is empty and has room.
+    /// As [`push`](Self::push) of one segment, sent once, when it is empty.
     #[inline(always)]
     pub(crate) fn restart(&mut self, range: SeqRange, now: u64) {
-        // With the records known to start at the front, and known to fit, adding one needs no
-        // wrapping arithmetic.
+        // With the records known to start at the front, adding one needs no wrapping arithmetic.
         self.records.clear();
-        if crate::usually(self.has_room()) {
-            self.push(range, 1, now, false);
-        }
+        self.push(range, 1, now, false);
     }
 
     #[inline]

@@ -55,15 +55,3 @@ const NEVER: u64 = u64::MAX;
 const MAX_WINDOW: u32 = 1 << 30;
 /// The largest window scale (RFC 7323 §2.3).
 const MAX_SCALE: u8 = 14;
-
-/// Tells the compiler which way a test goes. Without it, the end of a long row of tests counts as
-/// seldom reached, and is compiled for size.
-#[inline(always)]
-fn usually(holds: bool) -> bool {
-    #[cold]
-    fn seldom() {}
-    if !holds {
-        seldom();
-    }
-    holds
-}

@@ -92,7 +92,11 @@ impl Addressee<'_> {
     /// The default name if there is no address; `None` if it is not one that Shunt understands.
     #[inline(always)]
     pub(crate) fn name(self) -> Option<Name> {
-        if self.bytes.is_empty() { Some(Name::default()) } else { Name::from_c(self.bytes) }
+        if self.bytes.is_empty() {
+            (!self.invalid).then(Name::default)
+        } else {
+            Name::from_c(self.bytes)
+        }
     }
 
     pub(crate) fn as_raw(self) -> (*const u8, usize) {

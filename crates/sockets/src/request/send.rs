@@ -127,9 +127,8 @@ impl<'a> SendRequest<'a> {
     /// for nothing unusual.
     #[inline(always)]
     pub(crate) fn plain(&self, limit: u16) -> Option<[&'a [u8]; 2]> {
-        let is_plain = self.flags & !(SERVED_FLAGS & !libc::MSG_MORE) == 0
-            && !self.to.invalid
-            && self.control.is_empty();
+        let is_plain =
+            self.flags & !(SERVED_FLAGS & !libc::MSG_MORE) == 0 && self.control.is_empty();
         if !is_plain
             || self.len() > limit.into()
             || !self.pieces.is_plainly_valid()

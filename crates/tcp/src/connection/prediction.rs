@@ -8,7 +8,7 @@ use crate::flight::Fate;
 use crate::info::Tally;
 use crate::segment::flag;
 use crate::sender::More;
-use crate::{NEVER, Outgoing, Segment, SeqRange, usually};
+use crate::{NEVER, Outgoing, Segment, SeqRange};
 
 /// Sending.
 impl Connection {
@@ -180,4 +180,16 @@ impl Connection {
             self.open_window(now, self.flight.count(Fate::InFlight), Some(sample));
         }
     }
+}
+
+/// Tells the compiler which way a test goes. Without it, the end of a long row of tests counts as
+/// seldom reached, and is compiled for size.
+#[inline(always)]
+fn usually(holds: bool) -> bool {
+    #[cold]
+    fn seldom() {}
+    if !holds {
+        seldom();
+    }
+    holds
 }

@@ -82,7 +82,7 @@ impl Destinations {
     pub(super) fn recent(&mut self, name: Name) -> Option<&mut Fast> {
         match self.list.get_mut(self.recent.wrapping_sub(1))? {
             Destination { key, state: State::Fast(fast), .. }
-                if key.name.family == name.family && (name.family == 0 || key.name == name) =>
+                if if name.family == 0 { key.name.family == 0 } else { key.name == name } =>
             {
                 Some(fast)
             }

@@ -403,7 +403,7 @@ impl SocketHandle<'_> {
                 socket.count(Direction::Send, Ok(len));
                 Some(len)
             }
-            Carrier::Stream(connection) if doorbell == Doorbell::Now => {
+            Carrier::Stream(connection) if doorbell == Doorbell::Now && !request.to.invalid => {
                 let (payload, now) = (request.plain(u16::MAX)?, cx.clock.now());
                 let is_sole_ring = cx.rings.len() == 1;
                 let ring = cx.rings.ring(connection.slot())?;
