@@ -89,7 +89,8 @@ impl Group {
 /// The groups that are steered to one socket.
 #[derive(Debug, Default)]
 pub(super) struct Groups {
-    groups: HashMap<GroupKey, Group>,
+    /// Boxed, because the smallest table has four places and many sockets have one group.
+    groups: HashMap<GroupKey, Box<Group>>,
     /// The interfaces that any of them has been on.
     interfaces: Vec<u32>,
     /// Every datagram that a ring brings is the socket's, and has no other copy.
@@ -159,7 +160,7 @@ impl Groups {
     pub(super) fn admit(&mut self, selector: Selector, slot: usize, delivery: Delivery, now: u64) {
         let ((key, source), sources) = (selector, HashMap::default());
         let new = Group { slot, delivery, whole: None, sources, unfiltered: None };
-        let group = self.groups.entry(key).or_insert(new);
+        let group = self.groups.entry(key).or_insert_with(|| Box::new(new));
         if !self.interfaces.contains(&key.interface) {
             self.interfaces.push(key.interface);
         }
@@ -313,7 +314,7 @@ impl Groups {
     /// The kernel's queue is empty, and its last datagram came `age` ago.
     pub(super) fn note_idle_kernel(&mut self, age: u64) {
         if age >= SILENCE {
-            let switches = self.groups.values_mut().flat_map(Group::switches);
+            let switches = self.groups.values_mut().flat_map(|it| it.switches());
             switches.for_each(|(_, switch)| switch.confirmed = true);
             self.next_batch = 0;
         }
@@ -405,7 +406,7 @@ impl Groups {
     /// Works out again what follows from the switches, after a change of filter at `now`.
     fn take_stock(&mut self, now: u64) {
         self.selectors = self.select(|_, _| true).len();
-        let switches = self.groups.values_mut().flat_map(Group::switches);
+        let switches = self.groups.values_mut().flat_map(|it| it.switches());
         let waiting = switches.filter(|(_, switch)| switch.filtered.is_none());
         let oldest = waiting.map(|(_, switch)| switch.since).min();
         self.next_batch =
