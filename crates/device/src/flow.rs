@@ -53,3 +53,17 @@ pub enum Delivery {
     /// The device, and also the kernel and other devices that steer the same flow (multicast).
     Shared,
 }
+
+/// The Ethernet address of a multicast group (RFC 1112 §6.4, RFC 2464 §7).
+pub fn multicast_mac(group: IpAddr) -> [u8; 6] {
+    match group.to_canonical() {
+        IpAddr::V4(group) => {
+            let [_, b, c, d] = group.octets();
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    }
+}

@@ -20,7 +20,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-pub use flow::{Delivery, FlowKey, Protocol};
+pub use flow::{Delivery, FlowKey, Protocol, multicast_mac};
 pub use frame::{
     Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received, ReceivedFrame, VLAN_TAG_LEN,
     VLAN_TYPE,

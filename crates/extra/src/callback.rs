@@ -131,17 +131,15 @@ impl Turn {
     /// Waits for any other thread's turn to end. Within this thread's own, there is nothing to read.
     pub(crate) fn take(fd: c_int) -> Result<Self, Next> {
         loop {
-            let taken =
-                with_filter(fd, |state, is_stream| match (state.callback, state.turn_holder) {
-                    (None, _) => Err(Next::Unfiltered),
-                    (_, None) => {
-                        state.turn_holder = Some(own_thread());
-                        Ok(Self { fd, is_stream, cancel_state: CancelState::DISABLED.set() })
-                    }
-                    (_, Some(other)) => {
-                        Err(if other == own_thread() { Next::Nothing } else { Next::More })
-                    }
-                });
+            let taken = with_filter(fd, |state, is_stream| match state.turn_holder {
+                _ if state.callback.is_none() => Err(Next::Unfiltered),
+                Some(holder) if holder == own_thread() => Err(Next::Nothing),
+                Some(_) => Err(Next::More),
+                None => {
+                    state.turn_holder = Some(own_thread());
+                    Ok(Self { fd, is_stream, cancel_state: CancelState::DISABLED.set() })
+                }
+            });
             match taken.unwrap_or(Err(Next::Unfiltered)) {
                 Err(Next::More) => std::thread::yield_now(),
                 taken => return taken,
@@ -167,9 +165,9 @@ impl Turn {
     /// `None` if the callback took a message.
     fn filter_one(self) -> Option<Next> {
         let Self { fd, is_stream, .. } = self;
-        let (callback, context) = match with_filter(fd, |state, _| {
-            (state.error.take(), state.approved, state.callback)
-        }) {
+        let state =
+            with_filter(fd, |state, _| (state.error.take(), state.approved, state.callback));
+        let (callback, context) = match state {
             Some((Some(error), ..)) => return Some(Next::Failed(error)),
             Some((_, approved @ 1.., _)) => return Some(Next::Approved(approved)),
             Some((.., Some(callback))) => callback,
@@ -224,9 +222,8 @@ impl Turn {
         len: usize,
         mut source: sockaddr_in6,
     ) -> c_int {
-        let details = on_socket(self.fd, |socket| socket.view()?.describe_next(len))
-            .flatten()
-            .unwrap_or_default();
+        let details = on_socket(self.fd, |socket| socket.view()?.describe_next(len));
+        let details = details.flatten().unwrap_or_default();
         // SAFETY: any bytes make an address.
         let mut destination =
             unsafe { details.destination.as_ptr().cast::<sockaddr_in6>().read_unaligned() };
@@ -250,12 +247,9 @@ impl Turn {
     /// Takes the message that was peeked at. An error that comes first is reported after it.
     fn discard(self, loan: *mut u8, len: usize) -> Result<()> {
         let len = if self.is_stream { len } else { 0 };
-        let discard = || {
-            // SAFETY: the loan is that long, and with `MSG_TRUNC` a stream writes nothing to it.
-            from_c(unsafe {
-                Source::new().receive(self.fd, loan, len, libc::MSG_TRUNC | MSG_DONTWAIT)
-            })
-        };
+        let flags = libc::MSG_TRUNC | MSG_DONTWAIT;
+        // SAFETY: the loan is that long, and with `MSG_TRUNC` a stream writes nothing to it.
+        let discard = || from_c(unsafe { Source::new().receive(self.fd, loan, len, flags) });
         discard().map(drop).inspect_err(|_| _ = discard())
     }
 
@@ -335,13 +329,9 @@ pub fn receive_filtered(
             (Some(turn), Next::Approved(approved)) => {
                 let copied = turn.copy_stream(request, approved.min(room), flags);
                 turn.end(consumes * copied.map_or(0, |(len, _)| len), None);
+                let waits_for_all = flags & (libc::MSG_WAITALL | MSG_PEEK) == libc::MSG_WAITALL;
                 match copied {
-                    Ok((len @ 1.., total))
-                        if len < room
-                            && flags & (libc::MSG_WAITALL | MSG_PEEK) == libc::MSG_WAITALL =>
-                    {
-                        moved = total
-                    }
+                    Ok((len @ 1.., total)) if len < room && waits_for_all => moved = total,
                     copied => break Some(copied.map(|(_, total)| total)),
                 }
                 continue;

@@ -14,7 +14,7 @@ use libc::{
     EPOLLERR, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLRDHUP, epoll_event, sockaddr_in, socklen_t,
 };
 use shunt_interpose::enter::{errno, from_c, inside, set_errno};
-use shunt_sockets::poll_now;
+use shunt_sockets::kernel_events;
 use shunt_sys::{Errno, Result};
 
 use crate::ring::RingDescriptor;
@@ -198,8 +198,7 @@ fn take_message(fd: c_int, is_stream: bool, completion: &mut Completion) -> Resu
 
 fn accept(listener: c_int, completion: &mut Completion) -> bool {
     // The listener may be one that blocks.
-    let mut entry = [libc::pollfd { fd: listener, events: libc::POLLIN, revents: 0 }];
-    if poll_now(&mut entry).is_err() || entry[0].revents & libc::POLLIN == 0 {
+    if kernel_events(listener, EPOLLIN as u32) & EPOLLIN as u32 == 0 {
         return false;
     }
     let (source, mut len) = (&raw mut completion.source, size_of::<sockaddr_in>() as socklen_t);
@@ -225,11 +224,8 @@ pub(crate) unsafe extern "C" fn hold_buffer(buffer: *mut Buffer) -> c_int {
 
 pub(crate) unsafe extern "C" fn free_buffer(buffer: *mut Buffer) -> c_int {
     // SAFETY: the caller vouches for the buffer.
-    let Some((room, left)) = (unsafe { buffer.as_ref() })
-        .map(|buffer| (buffer.room, buffer.references.fetch_sub(1, AcqRel) - 1))
-    else {
-        return answer(None);
-    };
+    let Some(held) = (unsafe { buffer.as_ref() }) else { return answer(None) };
+    let (room, left) = (held.room, held.references.fetch_sub(1, AcqRel) - 1);
     if left == 0 {
         // SAFETY: that was the last reference, and the block has this layout.
         inside(|_| unsafe { alloc::dealloc(buffer.cast(), layout(room)) });

@@ -110,10 +110,8 @@ pub(crate) unsafe extern "C-unwind" fn recvfrom_zcopy(
         let packets = buffer.cast::<Packets>();
         packets.write(Packets { count: 1, first: Packet { id: loan, vectors: has_vector.into() } });
         if has_vector {
-            packets
-                .add(1)
-                .cast::<iovec>()
-                .write_unaligned(iovec { iov_base: loan.cast(), iov_len: received });
+            let vector = iovec { iov_base: loan.cast(), iov_len: received };
+            packets.add(1).cast::<iovec>().write_unaligned(vector);
         }
     }
     *flags |= MSG_VMA_ZCOPY | if has_vector { 0 } else { libc::MSG_TRUNC };
@@ -133,11 +131,8 @@ pub(crate) unsafe extern "C" fn free_packets(
                 return Err(Errno::NOENT);
             }
             // As in libvma, only a stream's records have their vectors between them.
-            packet = packet
-                .wrapping_add(1)
-                .cast::<iovec>()
-                .wrapping_add(if is_stream { vectors } else { 0 })
-                .cast();
+            let vectors = if is_stream { vectors } else { 0 };
+            packet = packet.wrapping_add(1).cast::<iovec>().wrapping_add(vectors).cast();
         }
         Ok(0)
     }))

@@ -11,8 +11,7 @@ use shunt_interpose::wait::{time_left, to_timespec, wait};
 use shunt_interpose::{DESCRIPTORS, PROCESS, next};
 use shunt_runtime::{FdSets, Poll, SetWait, WaitLimits};
 use shunt_sockets::{SocketHandle, Stack};
-use shunt_sys::Clock;
-use shunt_sys::Guard;
+use shunt_sys::{Clock, Guard};
 
 use crate::callback::{Next, Turn};
 
@@ -21,14 +20,12 @@ const READABLE: i16 = libc::POLLIN | libc::POLLRDNORM;
 /// Whether the callback, if `fd` has one, has left nothing to report. A socket that is
 /// `edge_triggered` must be reported unless it is known to be empty.
 fn is_drained(fd: c_int, edge_triggered: bool) -> bool {
-    let next = Turn::take(fd).map_or_else(
-        |next| next,
-        |turn| {
-            let next = turn.filter();
-            turn.end(0, if let Next::Failed(error) = next { Some(error) } else { None });
-            next
-        },
-    );
+    let filter = |turn: Turn| {
+        let next = turn.filter();
+        turn.end(0, if let Next::Failed(error) = next { Some(error) } else { None });
+        next
+    };
+    let (Ok(next) | Err(next)) = Turn::take(fd).map(filter);
     next == Next::Nothing || (next == Next::More && !edge_triggered)
 }
 
@@ -58,18 +55,15 @@ fn in_c(
     limits: WaitLimits,
     kernel: impl FnOnce(*const timespec, *const sigset_t) -> c_int,
 ) -> c_int {
-    let timeout = limits
-        .timeout
-        .map(|timeout| to_timespec(timeout.min(Duration::from_secs(i64::MAX as u64))));
+    const LONGEST: Duration = Duration::from_secs(i64::MAX as u64);
+    let timeout = limits.timeout.map(|timeout| to_timespec(timeout.min(LONGEST)));
     let mask = limits.signal_mask.map(|first| {
         let mut words = [0; size_of::<sigset_t>() / size_of::<u64>()];
         words[0] = first;
         words
     });
-    kernel(
-        timeout.as_ref().map_or(ptr::null(), ptr::from_ref),
-        mask.as_ref().map_or(ptr::null(), |mask| mask.as_ptr().cast()),
-    )
+    let mask = mask.as_ref().map_or(ptr::null(), |mask| mask.as_ptr().cast());
+    kernel(timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
 }
 
 /// Serves `poll`.
@@ -85,10 +79,8 @@ pub unsafe fn poll_filtered(entries: *mut pollfd, count: nfds_t, limits: WaitLim
     let once = |limits| wait(|waiter| Poll::run(waiter, list(), limits), || in_c(limits, kernel));
     until_reported(limits, once, |_| {
         for entry in list() {
-            if entry.revents & READABLE != 0
-                && entry.revents & libc::POLLERR == 0
-                && is_drained(entry.fd, false)
-            {
+            let is_readable = entry.revents & READABLE != 0 && entry.revents & libc::POLLERR == 0;
+            if is_readable && is_drained(entry.fd, false) {
                 entry.revents &= !READABLE;
             }
         }
@@ -133,10 +125,8 @@ pub unsafe fn select_filtered(count: c_int, sets: [*mut fd_set; 3], limits: Wait
     until_reported(limits, once, |mut ready| {
         for fd in 0..count {
             let bit = 1 << (fd as usize % WORD_BITS);
-            if let Some(word) = words(sets[0])
-                .get_mut(fd as usize / WORD_BITS)
-                .filter(|word| **word & bit != 0 && is_drained(fd, false))
-            {
+            let word = words(sets[0]).get_mut(fd as usize / WORD_BITS);
+            if let Some(word) = word.filter(|word| **word & bit != 0 && is_drained(fd, false)) {
                 *word &= !bit;
                 ready -= 1;
             }

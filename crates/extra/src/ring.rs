@@ -3,10 +3,11 @@
 //! It is an epoll set. It holds the rings, the kernel's side of each socket that asked, and a waker
 //! for what another thread takes from the rings. A process has one, whatever its number of rings.
 
-use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, RawFd};
 use std::time::Duration;
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, CreateFlags};
+use shunt_device::wake;
 use shunt_interpose::PROCESS;
 use shunt_sockets::{SleepList, Waker, poll_now};
 use shunt_sys::{Errno, HiddenFd, Result, raw};
@@ -97,9 +98,6 @@ impl RingDescriptor {
     }
 
     fn watch(&self, fd: RawFd) -> Result<()> {
-        match epoll::add(&self.set, raw::program_fd(fd), EventData::new_u64(0), EventFlags::IN) {
-            Err(Errno::EXIST) => Ok(()),
-            result => result,
-        }
+        wake::add(&self.set, raw::program_fd(fd).as_fd())
     }
 }

@@ -71,11 +71,8 @@ impl Rules {
     pub(crate) fn new(config: &Config) -> Result<Self, OpenError> {
         let Config { max_flows: capacity, whole_groups, .. } = *config;
         let map = Map::new::<Key, u32>(MapKind::Hash, capacity);
-        Ok(Self {
-            map: map.privileged_step("create a BPF map", "CAP_BPF")?,
-            whole_groups,
-            capacity,
-        })
+        let map = map.privileged_step("create a BPF map", "CAP_BPF")?;
+        Ok(Self { map, whole_groups, capacity })
     }
 
     /// Adds a rule, or changes its delivery.

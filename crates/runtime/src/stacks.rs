@@ -38,11 +38,8 @@ impl Locked<'_> {
 
 impl Stacks {
     pub(crate) const fn new(descriptors: &'static Descriptors) -> Self {
-        Self {
-            descriptors,
-            stacks: [const { OnceRef::new() }; STACK_LIMIT],
-            assigned: Lock::new(0),
-        }
+        let stacks = [const { OnceRef::new() }; STACK_LIMIT];
+        Self { descriptors, stacks, assigned: Lock::new(0) }
     }
 
     #[inline(always)]

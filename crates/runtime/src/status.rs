@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::os::fd::{AsFd, RawFd};
 
-use rustix::fs::{Mode, OFlags};
-use shunt_sys::{Errno, Result, Transient};
+use rustix::fs::OFlags;
+use shunt_sys::{Errno, Result, Transient, file};
 
 /// Fields are numbered as in proc_pid_stat(5).
 const STATE: usize = 3;
@@ -25,8 +25,7 @@ pub(crate) struct Status {
 
 /// Opens the `stat` file of `process`, which is a process ID or `self`.
 pub(crate) fn open(process: impl Display) -> Result<Transient> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    rustix::fs::open(format!("/proc/{process}/stat"), flags, Mode::empty()).map(Transient::from)
+    file::open(format!("/proc/{process}/stat"), OFlags::empty())
 }
 
 /// How many threads this process has.
@@ -36,7 +35,7 @@ pub(crate) fn thread_count() -> Option<u64> {
 
 /// The descriptors that this process has open.
 pub(crate) fn open_descriptors() -> impl Iterator<Item = RawFd> {
-    shunt_sys::file::list("/proc/self/fd").into_iter().flatten().flat_map(|name| name.parse())
+    file::list("/proc/self/fd").into_iter().flatten().flat_map(|name| name.parse())
 }
 
 impl Status {

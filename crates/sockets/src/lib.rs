@@ -43,7 +43,7 @@ pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers,
 pub use host::{Host, HostHold, STACK_LIMIT};
 pub use kernel::{NEEDED_CAPABILITIES, Watch};
 pub use lifecycle::Occasion;
-pub use readiness::{EpollSet, SetHold, SleepList, Waker, poll_now};
+pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use rings::OpenedRing;
 pub use share::{Identity, Inheritance, OwnedElsewhere, Sharing};

@@ -31,7 +31,8 @@ pub fn list(path: impl Arg) -> Result<Vec<String>> {
     Ok(names.filter(|name| name != "." && name != "..").collect())
 }
 
-fn open(path: impl Arg, flags: OFlags) -> Result<Transient> {
+/// Opens a file for reading, with any further `flags`.
+pub fn open(path: impl Arg, flags: OFlags) -> Result<Transient> {
     rustix::fs::open(path, flags | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
         .map(Transient::from)
 }

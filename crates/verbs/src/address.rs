@@ -1,11 +1,11 @@
 //! Paths to other ports, and the handles that name them in a work request.
 
 use std::net::Ipv6Addr;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::error::{created, destroyed};
+use crate::error::created;
 use crate::ffi::*;
+use crate::owned::Owned;
 use crate::{ProtectionDomain, Result};
 
 /// The path from a local port to a peer's.
@@ -49,12 +49,9 @@ impl Path {
 /// An address handle, which names one remote port in a work request.
 #[derive(Debug)]
 pub struct AddressHandle {
-    raw: NonNull<ibv_ah>,
+    raw: Owned<ibv_ah>,
     domain: Arc<ProtectionDomain>,
 }
-
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for AddressHandle {}
 
 impl AddressHandle {
     /// A handle for the path from the local `port` to the port with this LID.
@@ -92,21 +89,18 @@ impl AddressHandle {
     }
 
     fn create(domain: &Arc<ProtectionDomain>, mut path: ibv_ah_attr) -> Result<Self> {
-        // SAFETY: the domain is live.
-        let raw = unsafe { (domain.context.verbs.ibv_create_ah)(domain.raw.as_ptr(), &mut path) };
-        Ok(Self { raw: created("create an address handle", raw)?, domain: Arc::clone(domain) })
+        let verbs = &domain.context.verbs;
+        // SAFETY: the domain is live, and the handle is new.
+        let raw = unsafe {
+            let raw = (verbs.ibv_create_ah)(domain.raw.as_ptr(), &mut path);
+            let raw = created("create an address handle", raw)?;
+            Owned::new(raw, verbs.ibv_destroy_ah, "destroy an address handle")
+        };
+        Ok(Self { raw, domain: Arc::clone(domain) })
     }
 
     /// The raw handle for a work request, which must complete before this is dropped.
     pub fn as_ptr(&self) -> *mut ibv_ah {
         self.raw.as_ptr()
-    }
-}
-
-impl Drop for AddressHandle {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and is not used again.
-        let outcome = unsafe { (self.domain.context.verbs.ibv_destroy_ah)(self.raw.as_ptr()) };
-        destroyed("destroy an address handle", outcome);
     }
 }

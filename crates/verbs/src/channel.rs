@@ -8,21 +8,17 @@ use std::sync::Arc;
 use shunt_sys::hidden;
 
 use crate::context::adopt_event_descriptor;
-use crate::error::{created, destroyed};
+use crate::error::created;
 use crate::ffi::*;
+use crate::owned::Owned;
 use crate::{Context, Result};
 
 /// A descriptor that turns readable when an armed completion queue gets an entry.
 #[derive(Debug)]
 pub struct CompletionChannel {
-    pub(crate) raw: NonNull<ibv_comp_channel>,
+    pub(crate) raw: Owned<ibv_comp_channel>,
     context: Arc<Context>,
 }
-
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for CompletionChannel {}
-// SAFETY: as above.
-unsafe impl Sync for CompletionChannel {}
 
 impl CompletionChannel {
     /// Makes a channel.
@@ -30,6 +26,9 @@ impl CompletionChannel {
         // SAFETY: the context is open.
         let raw = unsafe { (context.verbs.ibv_create_comp_channel)(context.raw.as_ptr()) };
         let raw = created("create a completion channel", raw)?;
+        let destroy = context.verbs.ibv_destroy_comp_channel;
+        // SAFETY: the channel is new, and every queue on it holds it alive.
+        let raw = unsafe { Owned::new(raw, destroy, "destroy a completion channel") };
         let channel = Self { raw, context: Arc::clone(context) };
         // SAFETY: libibverbs reads the field at each use, and the channel's drop unprotects it.
         unsafe { adopt_event_descriptor(channel.descriptor()) }?;
@@ -66,8 +65,5 @@ impl AsFd for CompletionChannel {
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
         hidden::unprotect(self.descriptor());
-        // SAFETY: every queue on the channel held it alive, so none is left.
-        let outcome = unsafe { (self.context.verbs.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
-        destroyed("destroy a completion channel", outcome);
     }
 }

@@ -4,24 +4,20 @@ use std::ffi::{CStr, c_int};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use crate::error::{created, destroyed, provided, status};
+use crate::error::{created, provided, status};
 use crate::ffi::*;
+use crate::owned::Owned;
 use crate::{CompletionChannel, Context, Error, Result};
 
 /// A completion queue. Read it through [`poll`](Self::poll) or directly, never both.
 #[derive(Debug)]
 pub struct CompletionQueue {
-    pub(crate) raw: NonNull<ibv_cq>,
+    pub(crate) raw: Owned<ibv_cq>,
     /// Whether it is an extended queue that gives each completion's time.
     stamped: bool,
     _channel: Option<Arc<CompletionChannel>>,
     context: Arc<Context>,
 }
-
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for CompletionQueue {}
-// SAFETY: as above.
-unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     /// The smallest size that is tried if the device refuses a larger one.
@@ -94,6 +90,9 @@ impl CompletionQueue {
         channel: Option<&Arc<CompletionChannel>>,
         context: &Arc<Context>,
     ) -> Arc<Self> {
+        let destroy = context.verbs.ibv_destroy_cq;
+        // SAFETY: the queue is new, its queue pairs hold it alive, and every event is acknowledged.
+        let raw = unsafe { Owned::new(raw, destroy, "destroy a completion queue") };
         Arc::new(Self { raw, stamped, _channel: channel.cloned(), context: Arc::clone(context) })
     }
 
@@ -181,14 +180,6 @@ impl CompletionQueue {
         // SAFETY: the queue is live, and so is `layout`.
         unsafe { self.context.expose("map an mlx5 completion queue", MLX5DV_OBJ_CQ, request) }?;
         Ok(layout)
-    }
-}
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        // SAFETY: every queue pair that used it held it alive, and every event was acknowledged.
-        let outcome = unsafe { (self.context.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
-        destroyed("destroy a completion queue", outcome);
     }
 }
 

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 use shunt_sys::{hidden, raw};
 
-use crate::error::{created, destroyed, provided, status};
+use crate::error::{created, provided, status};
 use crate::ffi::*;
 use crate::library::{Mlx5, Verbs};
+use crate::owned::Owned;
 use crate::{Error, Result};
 
 const KEEP_DESCRIPTORS: &str = "keep the RDMA device's descriptors";
@@ -19,16 +20,11 @@ const KEEP_DESCRIPTORS: &str = "keep the RDMA device's descriptors";
 /// An open RDMA device. Each has doorbell registers of its own.
 #[derive(Debug)]
 pub struct Context {
-    pub(crate) raw: NonNull<ibv_context>,
+    pub(crate) raw: Owned<ibv_context>,
     pub(crate) verbs: Verbs,
     /// Present if libmlx5 drives this device.
     pub(crate) mlx5: Option<Mlx5>,
 }
-
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
 
 impl Context {
     /// Opens the device with this name, such as `mlx5_0`.
@@ -66,6 +62,8 @@ impl Context {
             (verbs.ibv_free_device_list)(list.as_ptr());
             opened?
         };
+        // SAFETY: the context is new, and every object made from it holds it alive.
+        let raw = unsafe { Owned::new(raw, verbs.ibv_close_device, "close the device") };
         let context = Self { raw, verbs, mlx5 };
         let [commands, events] = context.descriptors();
         // SAFETY: libibverbs reads these fields at each use, and the context's drop unprotects them.
@@ -123,8 +121,6 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         self.descriptors().into_iter().for_each(hidden::unprotect);
-        // SAFETY: every object made from the context held it alive, so none is left.
-        destroyed("close the device", unsafe { (self.verbs.ibv_close_device)(self.raw.as_ptr()) });
     }
 }
 

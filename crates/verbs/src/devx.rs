@@ -7,9 +7,10 @@ use rustix::mm::MapFlags;
 use shunt_mlx5::devx::{Command, output};
 use shunt_sys::Mapping;
 
-use crate::error::{created, destroyed, provided, status};
+use crate::error::{created, provided, status};
 use crate::ffi::*;
 use crate::library::{Commands, Mlx5};
+use crate::owned::Owned;
 use crate::{Context, Error, Result};
 
 /// A device that is open for firmware commands, and for verbs too.
@@ -22,7 +23,7 @@ pub struct Firmware {
 /// Something that a command made.
 #[derive(Debug)]
 pub struct Object {
-    raw: NonNull<mlx5dv_devx_obj>,
+    raw: Owned<mlx5dv_devx_obj>,
     number: u32,
     firmware: Arc<Firmware>,
 }
@@ -30,9 +31,9 @@ pub struct Object {
 /// Zeroed, pinned pages in which a command can put a queue (a umem).
 #[derive(Debug)]
 pub struct QueueMemory {
-    raw: NonNull<mlx5dv_devx_umem>,
+    raw: Owned<mlx5dv_devx_umem>,
     pages: Mapping,
-    firmware: Arc<Firmware>,
+    _firmware: Arc<Firmware>,
 }
 
 /// A page of doorbell registers (a UAR).
@@ -49,10 +50,6 @@ pub struct DoorbellPage {
 }
 
 // SAFETY: libmlx5 locks its objects itself, and ties none to a thread.
-unsafe impl Send for Object {}
-// SAFETY: as above.
-unsafe impl Send for QueueMemory {}
-// SAFETY: as above.
 unsafe impl Send for DoorbellPage {}
 
 impl Firmware {
@@ -114,6 +111,9 @@ impl Object {
                 call(context, input.as_ptr(), input.len(), reply.as_mut_ptr(), reply.len())
             })
         })?;
+        let destroy = firmware.calls.mlx5dv_devx_obj_destroy;
+        // SAFETY: the object is new.
+        let raw = unsafe { Owned::new(raw, destroy, "destroy a DevX object") };
         Ok(Self { raw, number: output::NUMBER.get(&reply), firmware: Arc::clone(firmware) })
     }
 
@@ -135,14 +135,6 @@ impl Object {
     }
 }
 
-impl Drop for Object {
-    fn drop(&mut self) {
-        // SAFETY: the object is live, and is not used again.
-        let outcome = unsafe { (self.firmware.calls.mlx5dv_devx_obj_destroy)(self.raw.as_ptr()) };
-        destroyed("destroy a DevX object", outcome);
-    }
-}
-
 impl QueueMemory {
     /// Maps and registers at least `len` bytes.
     pub fn new(firmware: &Arc<Firmware>, len: usize) -> Result<Self> {
@@ -152,7 +144,10 @@ impl QueueMemory {
         let (call, context) = (firmware.calls.mlx5dv_devx_umem_reg, firmware.context.raw.as_ptr());
         // SAFETY: the context is open for DevX, and the pages outlast the registration.
         let raw = unsafe { call(context, pages.as_ptr(), len, IBV_ACCESS_LOCAL_WRITE) };
-        Ok(Self { raw: created(ACTION, raw)?, pages, firmware: Arc::clone(firmware) })
+        let destroy = firmware.calls.mlx5dv_devx_umem_dereg;
+        // SAFETY: the registration is new.
+        let raw = unsafe { Owned::new(created(ACTION, raw)?, destroy, "deregister queue memory") };
+        Ok(Self { raw, pages, _firmware: Arc::clone(firmware) })
     }
 
     /// The number that names it in a command.
@@ -164,14 +159,6 @@ impl QueueMemory {
     /// Its first byte, at the start of a page.
     pub fn start(&self) -> NonNull<u8> {
         self.pages.memory().cast()
-    }
-}
-
-impl Drop for QueueMemory {
-    fn drop(&mut self) {
-        // SAFETY: the registration is live, and is not used again.
-        let outcome = unsafe { (self.firmware.calls.mlx5dv_devx_umem_dereg)(self.raw.as_ptr()) };
-        destroyed("deregister queue memory", outcome);
     }
 }
 

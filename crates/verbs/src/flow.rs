@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use shunt_device::{Delivery, FlowKey, Protocol};
+use shunt_device::{Delivery, FlowKey, Protocol, multicast_mac};
 
 use crate::error::{created, destroyed, provided};
 use crate::ffi::*;
@@ -91,17 +91,14 @@ impl Request {
         + size_of::<ibv_flow_spec_action_tag>();
 
     fn new(rule: &FlowRule, port: u8) -> Self {
+        let is_shared = rule.delivery == Delivery::Shared;
         let header = ibv_flow_attr {
             size: size_of::<ibv_flow_attr>() as u16,
             // The card does not prefer the more specific of two rules, so priorities do that. 0 is
             // the highest.
             priority: rule.flow.remote.is_none().into(),
             port,
-            flags: if rule.delivery == Delivery::Shared {
-                IBV_FLOW_ATTR_FLAGS_DONT_TRAP
-            } else {
-                0
-            },
+            flags: if is_shared { IBV_FLOW_ATTR_FLAGS_DONT_TRAP } else { 0 },
             ..Default::default()
         };
         let mut request = Self { header, specifications: [0; Self::ROOM] };
@@ -128,7 +125,7 @@ impl Request {
             ..Default::default()
         };
         let ether_type = if destination.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
-        let mac = group_mac(destination).unwrap_or(link.mac);
+        let mac = if destination.is_multicast() { multicast_mac(destination) } else { link.mac };
         self.push(|size| ibv_flow_spec_eth {
             kind: IBV_FLOW_SPEC_ETH,
             size,
@@ -144,48 +141,34 @@ impl Request {
             IpAddr::V4(destination) => {
                 let src_ip =
                     if let Some(IpAddr::V4(source)) = source { source.octets() } else { [0; 4] };
-                self.push(|size| ibv_flow_spec_ipv4 {
-                    kind: IBV_FLOW_SPEC_IPV4,
-                    size,
-                    _padding: 0,
-                    val: ibv_flow_ipv4_filter { src_ip, dst_ip: destination.octets() },
-                    mask: ibv_flow_ipv4_filter { src_ip: [source_mask; 4], dst_ip: [0xff; 4] },
-                });
+                let val = ibv_flow_ipv4_filter { src_ip, dst_ip: destination.octets() };
+                let mask = ibv_flow_ipv4_filter { src_ip: [source_mask; 4], dst_ip: [0xff; 4] };
+                let kind = IBV_FLOW_SPEC_IPV4;
+                self.push(|size| ibv_flow_spec_ipv4 { kind, size, val, mask, _padding: 0 });
             }
             IpAddr::V6(destination) => {
                 let src_ip =
                     if let Some(IpAddr::V6(source)) = source { source.octets() } else { [0; 16] };
                 let filter =
                     |src_ip, dst_ip| ibv_flow_ipv6_filter { src_ip, dst_ip, ..Default::default() };
-                self.push(|size| ibv_flow_spec_ipv6 {
-                    kind: IBV_FLOW_SPEC_IPV6,
-                    size,
-                    _padding: 0,
-                    val: filter(src_ip, destination.octets()),
-                    mask: filter([source_mask; 16], [0xff; 16]),
-                });
+                let val = filter(src_ip, destination.octets());
+                let mask = filter([source_mask; 16], [0xff; 16]);
+                let kind = IBV_FLOW_SPEC_IPV6;
+                self.push(|size| ibv_flow_spec_ipv6 { kind, size, val, mask, _padding: 0 });
             }
         }
     }
 
     fn match_ports(&mut self, flow: &FlowKey) {
         let source = flow.remote.map(|(_, port)| port);
-        self.push(|size| ibv_flow_spec_tcp_udp {
-            kind: match flow.protocol {
-                Protocol::Tcp => IBV_FLOW_SPEC_TCP,
-                Protocol::Udp => IBV_FLOW_SPEC_UDP,
-            },
-            size,
-            val: ibv_flow_tcp_udp_filter {
-                dst_port: flow.local.1.to_be(),
-                src_port: source.unwrap_or(0).to_be(),
-            },
-            mask: ibv_flow_tcp_udp_filter {
-                dst_port: 0xffff,
-                src_port: source.map_or(0, |_| 0xffff),
-            },
-            _padding: 0,
-        });
+        let kind = match flow.protocol {
+            Protocol::Tcp => IBV_FLOW_SPEC_TCP,
+            Protocol::Udp => IBV_FLOW_SPEC_UDP,
+        };
+        let filter = |dst_port, src_port| ibv_flow_tcp_udp_filter { dst_port, src_port };
+        let val = filter(flow.local.1.to_be(), source.unwrap_or(0).to_be());
+        let mask = filter(0xffff, source.map_or(0, |_| 0xffff));
+        self.push(|size| ibv_flow_spec_tcp_udp { kind, size, val, mask, _padding: 0 });
     }
 
     /// Appends the specification that `build` makes from its own size.
@@ -197,18 +180,4 @@ impl Request {
         self.header.size += size_of::<T>() as u16;
         self.header.num_of_specs += 1;
     }
-}
-
-/// The Ethernet address of a multicast group (RFC 1112 §6.4, RFC 2464 §7).
-fn group_mac(address: IpAddr) -> Option<[u8; 6]> {
-    address.is_multicast().then(|| match address {
-        IpAddr::V4(group) => {
-            let [_, a, b, c] = group.octets();
-            [0x01, 0x00, 0x5e, a & 0x7f, b, c]
-        }
-        IpAddr::V6(group) => {
-            let [.., a, b, c, d] = group.octets();
-            [0x33, 0x33, a, b, c, d]
-        }
-    })
 }

@@ -18,6 +18,7 @@ mod flow;
 mod foreign;
 mod library;
 mod memory;
+mod owned;
 mod port;
 mod query;
 mod queue_pair;

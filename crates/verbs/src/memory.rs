@@ -4,22 +4,23 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::error::{created, destroyed};
+use crate::error::created;
 use crate::ffi::*;
+use crate::owned::Owned;
 use crate::{Context, Result};
 
 /// The scope within which memory keys and address handles are valid.
 #[derive(Debug)]
 pub struct ProtectionDomain {
-    pub(crate) raw: NonNull<ibv_pd>,
+    pub(crate) raw: Owned<ibv_pd>,
     pub(crate) context: Arc<Context>,
 }
 
 /// Memory that the card may use, pinned until this is dropped.
 #[derive(Debug)]
 pub struct MemoryRegion {
-    raw: NonNull<ibv_mr>,
-    domain: Arc<ProtectionDomain>,
+    raw: Owned<ibv_mr>,
+    _domain: Arc<ProtectionDomain>,
 }
 
 /// What the peers of a domain's queue pairs may do with a region.
@@ -31,21 +32,15 @@ pub struct PeerAccess {
     pub write: bool,
 }
 
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for ProtectionDomain {}
-// SAFETY: as above.
-unsafe impl Sync for ProtectionDomain {}
-// SAFETY: as above.
-unsafe impl Send for MemoryRegion {}
-// SAFETY: as above.
-unsafe impl Sync for MemoryRegion {}
-
 impl ProtectionDomain {
     /// Makes an empty domain.
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = unsafe { (context.verbs.ibv_alloc_pd)(context.raw.as_ptr()) };
         let raw = created("allocate a protection domain", raw)?;
+        let destroy = context.verbs.ibv_dealloc_pd;
+        // SAFETY: the domain is new, and every object in it holds it alive.
+        let raw = unsafe { Owned::new(raw, destroy, "free a protection domain") };
         Ok(Arc::new(Self { raw, context: Arc::clone(context) }))
     }
 
@@ -57,14 +52,6 @@ impl ProtectionDomain {
         // SAFETY: the domain is live, and so is `layout`.
         unsafe { self.context.expose("number a protection domain", MLX5DV_OBJ_PD, request) }?;
         Ok(layout.pdn)
-    }
-}
-
-impl Drop for ProtectionDomain {
-    fn drop(&mut self) {
-        // SAFETY: every object in the domain held it alive, so none is left.
-        let outcome = unsafe { (self.context.verbs.ibv_dealloc_pd)(self.raw.as_ptr()) };
-        destroyed("free a protection domain", outcome);
     }
 }
 
@@ -105,11 +92,13 @@ impl MemoryRegion {
         memory: NonNull<[u8]>,
         access: c_int,
     ) -> Result<Self> {
-        let register = domain.context.verbs.ibv_reg_mr;
-        // SAFETY: the domain is live, and the caller vouches for the memory.
-        let raw =
-            unsafe { register(domain.raw.as_ptr(), memory.as_ptr().cast(), memory.len(), access) };
-        Ok(Self { raw: created("register memory", raw)?, domain: Arc::clone(domain) })
+        let (verbs, start) = (&domain.context.verbs, memory.as_ptr().cast());
+        // SAFETY: the domain is live, the caller vouches for the memory, and the region is new.
+        let raw = unsafe {
+            let raw = (verbs.ibv_reg_mr)(domain.raw.as_ptr(), start, memory.len(), access);
+            Owned::new(created("register memory", raw)?, verbs.ibv_dereg_mr, "deregister memory")
+        };
+        Ok(Self { raw, _domain: Arc::clone(domain) })
     }
 
     /// The key that names this memory in a work request.
@@ -122,13 +111,5 @@ impl MemoryRegion {
     pub fn remote_key(&self) -> u32 {
         // SAFETY: the region is live.
         unsafe { self.raw.as_ref().rkey }
-    }
-}
-
-impl Drop for MemoryRegion {
-    fn drop(&mut self) {
-        // SAFETY: the region is live, and is not used again.
-        let outcome = unsafe { (self.domain.context.verbs.ibv_dereg_mr)(self.raw.as_ptr()) };
-        destroyed("deregister memory", outcome);
     }
 }

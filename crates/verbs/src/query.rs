@@ -100,6 +100,7 @@ impl Context {
         })?;
         let count = |value: c_int| value.max(0) as u32;
         let raw_packets = |types: u32| types & 1 << IBV_QPT_RAW_PACKET != 0;
+        let (kilohertz, mask) = (device.hca_core_clock, device.completion_timestamp_mask);
         Ok(Limits {
             queue_depth: count(device.max_qp_wr),
             pieces: count(device.max_sge),
@@ -109,12 +110,7 @@ impl Context {
             segmentation: if raw_packets(device.tso_qp_types) { device.max_tso } else { 0 },
             pacing: (raw_packets(device.rate_limit_qp_types) && device.rate_limit_max != 0)
                 .then_some((device.rate_limit_min, device.rate_limit_max)),
-            clock: (device.hca_core_clock != 0 && device.completion_timestamp_mask != 0).then_some(
-                TickRate {
-                    kilohertz: device.hca_core_clock,
-                    mask: device.completion_timestamp_mask,
-                },
-            ),
+            clock: (kilohertz != 0 && mask != 0).then_some(TickRate { kilohertz, mask }),
             reads: count(device.max_qp_rd_atom.min(device.max_qp_init_rd_atom)),
         })
     }

@@ -1,14 +1,15 @@
 //! A queue pair that carries packets or a reliable connection.
 
 use std::ffi::c_int;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::Arc;
 
 use shunt_device::Pacing;
 
-use crate::error::{created, destroyed, provided, status};
+use crate::error::{created, provided, status};
 use crate::ffi::*;
 use crate::library::Lag;
+use crate::owned::Owned;
 use crate::{CompletionQueue, Context, ProtectionDomain, Result};
 
 /// What a queue pair carries.
@@ -65,17 +66,12 @@ pub enum State {
 /// A send queue and a receive queue. Post through this type or directly, never both.
 #[derive(Debug)]
 pub struct QueuePair {
-    pub(crate) raw: NonNull<ibv_qp>,
+    pub(crate) raw: Owned<ibv_qp>,
     pub(crate) transport: Transport,
     sizes: QueueSizes,
     _completions: [Arc<CompletionQueue>; 2],
     domain: Arc<ProtectionDomain>,
 }
-
-// SAFETY: libibverbs locks its objects itself, and ties none to a thread.
-unsafe impl Send for QueuePair {}
-// SAFETY: as above.
-unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
     /// Makes a queue pair in the reset state.
@@ -127,8 +123,10 @@ impl QueuePair {
                 (context.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut request)
             }
         };
+        let (raw, destroy) = (created(ACTION, raw)?, context.verbs.ibv_destroy_qp);
         Ok(Arc::new(Self {
-            raw: created(ACTION, raw)?,
+            // SAFETY: the queue pair is new, and every rule that leads to it holds it alive.
+            raw: unsafe { Owned::new(raw, destroy, "destroy a queue pair") },
             transport,
             sizes: QueueSizes {
                 sends: request.cap.max_send_wr,
@@ -260,14 +258,6 @@ impl QueuePair {
     #[inline]
     pub(crate) fn context(&self) -> &Context {
         &self.domain.context
-    }
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        // SAFETY: every rule that led to it held it alive, so none is left.
-        let outcome = unsafe { (self.context().verbs.ibv_destroy_qp)(self.raw.as_ptr()) };
-        destroyed("destroy a queue pair", outcome);
     }
 }
 

@@ -53,12 +53,10 @@ impl PathQuery {
             .map_err(Error::during(OPEN))?;
         let manager = Manager { device, deadline: Instant::now() + timeout };
         let timeout_ms = timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
-        let id = self
-            .find_port(&manager, timeout_ms)
-            .map_err(Error::during("find the neighbour's port"))?;
-        manager
-            .find_path(id, timeout_ms)
-            .map_err(Error::during("get a path from the subnet manager"))
+        let id = self.find_port(&manager, timeout_ms);
+        let id = id.map_err(Error::during("find the neighbour's port"))?;
+        let path = manager.find_path(id, timeout_ms);
+        path.map_err(Error::during("get a path from the subnet manager"))
     }
 
     /// Returns an identifier that is bound to the interface and addressed to the neighbour.
@@ -91,15 +89,10 @@ impl Manager {
     fn find_path(&self, id: u32, timeout_ms: u32) -> shunt_sys::Result<SubnetPath> {
         self.write(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route { id, timeout_ms }, 0)?;
         self.await_event(RDMA_CM_EVENT_ROUTE_RESOLVED)?;
-        let route: rdma_ucm_query_route_resp =
-            self.query(RDMA_USER_CM_CMD_QUERY_ROUTE, |response| rdma_ucm_query {
-                response,
-                id,
-                option: 0,
-            })?;
-        let queue: ib_uverbs_qp_attr = self.query(RDMA_USER_CM_CMD_INIT_QP_ATTR, |response| {
-            rdma_ucm_init_qp_attr { response, id, qp_state: IBV_QPS_INIT }
-        })?;
+        let request = |response| rdma_ucm_query { response, id, option: 0 };
+        let route: rdma_ucm_query_route_resp = self.query(RDMA_USER_CM_CMD_QUERY_ROUTE, request)?;
+        let request = |response| rdma_ucm_init_qp_attr { response, id, qp_state: IBV_QPS_INIT };
+        let queue: ib_uverbs_qp_attr = self.query(RDMA_USER_CM_CMD_INIT_QP_ATTR, request)?;
         let path = SubnetPath {
             gid: route.dgid.into(),
             lid: u16::from_be(route.dlid),
@@ -149,14 +142,12 @@ impl Manager {
         struct Message<Q>(rdma_ucm_cmd_hdr, Q);
         let header = rdma_ucm_cmd_hdr { cmd, size: size_of::<Q>() as u16, out: answer_len as u16 };
         let message = Message(header, request);
-        let (fd, start) = (self.device.as_raw_fd() as usize, ptr::from_ref(&message));
+        let start = ptr::from_ref(&message).expose_provenance();
+        let arguments = [self.device.as_raw_fd() as usize, start, size_of_val(&message)];
         // The kernel stores the answer during this write. rustix's `write` tells the compiler that
         // no memory changes, so it cannot be used.
         // SAFETY: the kernel reads the message, and writes only to the answer that it names.
-        unsafe {
-            raw::syscall(libc::SYS_write, [fd, start.expose_provenance(), size_of_val(&message)])
-        }
-        .map(drop)
+        unsafe { raw::syscall(libc::SYS_write, arguments) }.map(drop)
     }
 }
 

@@ -82,15 +82,8 @@ impl PacketDevice {
             (Diversion::Nftables(Box::new(nftables)), ring)
         };
         let sender = Sender::new(diversion.send_socket(&ring), &config)?;
-        Ok(Self {
-            ring,
-            is_ipv6s_turn: false,
-            sender,
-            diversion,
-            rules,
-            health: Health::Up,
-            config,
-        })
+        let health = Health::Up;
+        Ok(Self { ring, is_ipv6s_turn: false, sender, diversion, rules, health, config })
     }
 
     fn rings(&self) -> impl Iterator<Item = &ReceiveRing> {

@@ -126,11 +126,9 @@ impl ReceiveRing {
             return;
         }
         let plus = |margin: usize| (self.wanted_backlog + margin) as i32;
-        let outcome =
-            (self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize))).and_then(|()| {
-                self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN), wake)
-            });
-        match outcome {
+        let grown = self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize));
+        let open = |()| self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN), wake);
+        match grown.and_then(open) {
             Ok(()) => self.held_backlog = self.wanted_backlog,
             Err(error) => tracing::debug!("a full ring will drop datagrams: {error}"),
         }

@@ -105,18 +105,11 @@ impl XdpDevice {
             (0..).zip(queue_sockets).map(open_queue).collect::<Result<Box<[_]>, OpenError>>()?;
         let quarter = Config { receive_memory: config.receive_memory / 4, ..config };
         let sidecar = Sidecar::new(&quarter, &rules, |asm| detour.emit_end(asm))?;
-        let wake = (count > 1)
-            .then(|| wake::any_of(sockets_of(&queues)))
-            .transpose()
-            .step("create an epoll set")?;
-        tracing::debug!(
-            interface = name,
-            queues = count,
-            zero_copy = queues[0].zero_copy,
-            "opened an xdp device"
-        );
+        let wake = (count > 1).then(|| wake_set(&queues)).transpose()?;
+        let zero_copy = queues[0].zero_copy;
+        tracing::debug!(interface = name, queues = count, zero_copy, "opened an xdp device");
         Ok(Self {
-            sidecar_sends: !(queues[0].zero_copy || config.always_drive),
+            sidecar_sends: !(zero_copy || config.always_drive),
             queues,
             turn: 0,
             source: None,
@@ -181,8 +174,8 @@ impl XdpDevice {
     }
 }
 
-fn sockets_of(queues: &[Queue]) -> impl Iterator<Item = BorrowedFd<'_>> {
-    queues.iter().map(|queue| queue.socket.as_fd())
+fn wake_set(queues: &[Queue]) -> Result<HiddenFd, OpenError> {
+    wake::any_of(queues.iter().map(|queue| queue.socket.as_fd())).step("create an epoll set")
 }
 
 /// The first queue's buffers.
@@ -265,9 +258,7 @@ impl Device for XdpDevice {
         if delivery == Delivery::Shared && !self.sidecar.listens() {
             let wake = match &mut self.wake {
                 Some(wake) => wake,
-                none => {
-                    none.insert(wake::any_of(sockets_of(&self.queues)).step("create an epoll set")?)
-                }
+                none => none.insert(wake_set(&self.queues)?),
             };
             self.sidecar.listen(wake)?;
         } else if flow.protocol == Protocol::Udp {
@@ -311,11 +302,8 @@ impl Device for XdpDevice {
             self.sidecar.maintain(self.wake.as_ref());
             self.leap_seconds = LeapSeconds::now();
         }
-        if self.sidecar.take_refusal()
-            || self.queues[0].was_refused
-            || thorough
-            || self.health == Health::Down
-        {
+        let was_refused = self.sidecar.take_refusal() || self.queues[0].was_refused;
+        if was_refused || thorough || self.health == Health::Down {
             self.check_link();
         }
         self.health

@@ -174,13 +174,9 @@ impl Queue {
             self.counters.send_full += 1;
             return Err(SendError::Full);
         };
+        let start = self.memory.as_ptr().wrapping_add(address as usize);
         // SAFETY: an idle buffer lies in `memory`, and the kernel does not use it.
-        let buffer = unsafe {
-            std::slice::from_raw_parts_mut(
-                self.memory.as_ptr().add(address as usize),
-                self.buffers.len,
-            )
-        };
+        let buffer = unsafe { std::slice::from_raw_parts_mut(start, self.buffers.len) };
         let bytes = buffer.get_mut(..frame.total_len()).ok_or(SendError::TooLong)?;
         let (headers, payload) = bytes.split_at_mut(frame.headers.len());
         headers.copy_from_slice(frame.headers);
@@ -225,14 +221,8 @@ impl Queue {
     /// Reads how many frames the kernel found no buffer for.
     pub(super) fn collect_drops(&mut self) {
         let mut statistics = [0_u64; 6];
-        if option::get_bytes(
-            &self.socket,
-            libc::SOL_XDP,
-            libc::XDP_STATISTICS,
-            statistics.as_mut_bytes(),
-        )
-        .is_ok()
-        {
+        let answer = statistics.as_mut_bytes();
+        if option::get_bytes(&self.socket, libc::SOL_XDP, libc::XDP_STATISTICS, answer).is_ok() {
             let [dropped, _, _, ring_full, ..] = statistics;
             let before = std::mem::replace(&mut self.counters.receive_drops, dropped + ring_full);
             self.gauge.release_dropped(dropped + ring_full - before);
@@ -247,10 +237,8 @@ impl Queue {
 
     pub(super) fn counters(&self) -> Counters {
         let receiving = self.buffers.receive - self.waiting();
-        Counters {
-            free_buffers: (receiving + self.idle_send_buffers.len()) as u64,
-            ..self.counters
-        }
+        let free_buffers = (receiving + self.idle_send_buffers.len()) as u64;
+        Counters { free_buffers, ..self.counters }
     }
 
     /// The frame that an entry of `arrived` names.

@@ -5,12 +5,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::IsTerminal;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags, fcntl_getfl, fstat};
-use shunt_sockets::poll_now;
+use shunt_sockets::kernel_events;
 use shunt_sys::{Transient, keeping_errno};
 
 const NONE: u64 = 0;
@@ -59,8 +59,7 @@ pub(super) fn write(line: &[u8]) {
 
 /// Whether it is a pipe or a socket whose reader has gone. A write would raise `SIGPIPE`.
 fn is_broken(fd: BorrowedFd<'_>) -> bool {
-    let mut entry = [libc::pollfd { fd: fd.as_raw_fd(), events: 0, revents: 0 }];
-    poll_now(&mut entry).is_ok_and(|ready| ready != 0)
+    kernel_events(fd, 0) != 0
 }
 
 /// A number that tells files apart. The time of birth covers an inode that has been used again.

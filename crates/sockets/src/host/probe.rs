@@ -12,8 +12,6 @@ use crate::{Host, SECOND};
 const FAILURE_LIFETIME: u64 = SECOND;
 const LONGEST_MAPS: usize = 64 << 20;
 
-type Finding = Result<Vec<Link>, (Reason, String)>;
-
 #[derive(Default)]
 pub(crate) struct DeviceProbe {
     /// The interfaces worth trying, and when they were looked for.
@@ -102,7 +100,7 @@ impl Host {
         Ok(())
     }
 
-    fn find_links(&self) -> Finding {
+    fn find_links(&self) -> Result<Vec<Link>, (Reason, String)> {
         let settings = self.settings();
         let no_device = |problem| (Reason::NoDevice, problem);
         let mut links = Netlink::open().and_then(|mut it| it.links()).map_err(|error| {

@@ -5,8 +5,8 @@ mod sleep;
 mod subscribers;
 
 pub use self::set::{EpollSet, SetHold};
-pub use self::sleep::{SleepList, Waker, poll_now};
-pub(crate) use self::sleep::{Sleepers, kernel_events};
+pub(crate) use self::sleep::Sleepers;
+pub use self::sleep::{SleepList, Waker, kernel_events, poll_now};
 pub(crate) use self::subscribers::{Change, ReadyLists, Subscribers};
 
 pub(crate) const READABLE: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;

@@ -125,7 +125,7 @@ pub fn poll_now(entries: &mut [pollfd]) -> Result<usize> {
 }
 
 /// Which of `events` the kernel reports for `fd` now.
-pub(crate) fn kernel_events(fd: impl AsRawFd, events: u32) -> u32 {
+pub fn kernel_events(fd: impl AsRawFd, events: u32) -> u32 {
     let mut entry = [pollfd { fd: fd.as_raw_fd(), events: events as i16, revents: 0 }];
     poll_now(&mut entry).map_or(0, |_| entry[0].revents as u16 as u32)
 }

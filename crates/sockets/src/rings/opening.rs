@@ -1,8 +1,6 @@
 //! Finding the ring for a destination, and opening the rings that are missing or too shallow.
 
-use std::net::IpAddr;
-
-use shunt_device::{Device, Pacing};
+use shunt_device::{Device, Pacing, multicast_mac};
 use shunt_netlink::{Link, LinkKind, Mac, Route, RouteKind, RouteQuery};
 use shunt_ring::{Backend, IpoibPeer};
 use shunt_settings::Settings;
@@ -266,19 +264,5 @@ impl Opener<'_> {
         }
         host.wake_service()?;
         if is_now { Ok(()) } else { Err(Obstacle::Opening) }
-    }
-}
-
-/// RFC 1112 §6.4 and RFC 2464 §7.
-fn multicast_mac(group: IpAddr) -> Mac {
-    match group.to_canonical() {
-        IpAddr::V4(group) => {
-            let [_, b, c, d] = group.octets();
-            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
-        }
-        IpAddr::V6(group) => {
-            let [.., a, b, c, d] = group.octets();
-            [0x33, 0x33, a, b, c, d]
-        }
     }
 }

@@ -78,12 +78,8 @@ impl Share {
     /// A new record, if the block has one left.
     pub(super) fn new(block: &Arc<Block>, family: &'static Family) -> Option<Self> {
         let index = block.contents().taken.fetch_add(1, SeqCst) as usize;
-        (index < RECORDS_PER_BLOCK).then(|| Self {
-            index,
-            block: block.clone(),
-            family,
-            counted: false,
-        })
+        let share = || Self { index, block: block.clone(), family, counted: false };
+        (index < RECORDS_PER_BLOCK).then(share)
     }
 
     pub(super) fn record(&self) -> &Record {

@@ -465,10 +465,8 @@ impl Socket {
         self.holders.reset_after_fork();
         self.multicast.reset_after_fork();
         self.history.note_route(false);
-        self.extra
-            .iter_mut()
-            .flat_map(|it| &mut it.attachment)
-            .for_each(|it| it.reset_after_fork());
+        let attachment = self.extra.as_mut().and_then(|it| it.attachment.as_mut());
+        attachment.into_iter().for_each(|it| it.reset_after_fork());
         self.lifecycle.handle(Event::Forked, 0);
         self.kernel_calls = 0;
     }

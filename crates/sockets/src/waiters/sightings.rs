@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::os::fd::RawFd;
 
-use rustix::fs::{Mode, OFlags};
-use shunt_sys::{Transient, file};
+use rustix::fs::OFlags;
+use shunt_sys::file;
 
 use super::census::members_of;
 use crate::socket::{FileId, Socket};
@@ -101,9 +101,7 @@ impl Sightings {
 
 /// Reads another thread's arguments, which it may free at any time.
 fn read_memory(address: usize, len: usize) -> Option<Vec<u8>> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    let memory =
-        Transient::from(rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty()).ok()?);
+    let memory = file::open("/proc/thread-self/mem", OFlags::empty()).ok()?;
     let mut bytes = vec![0; len];
     (rustix::io::pread(&memory, &mut bytes[..], address as u64) == Ok(len)).then_some(bytes)
 }

@@ -80,9 +80,8 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
 
 /// Whether another socket could be bound to this socket's address and port.
 pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
-    [libc::SO_REUSEADDR, libc::SO_REUSEPORT]
-        .into_iter()
-        .any(|name| option::get(fd, SOL_SOCKET, name) != Ok(0))
+    let is_on = |name| option::get(fd, SOL_SOCKET, name) != Ok(0);
+    is_on(libc::SO_REUSEADDR) || is_on(libc::SO_REUSEPORT)
 }
 
 /// What arriving datagrams depend on. Those for sending are read as each destination is resolved.
