@@ -211,7 +211,8 @@ class killed_while_every_interface_is_down:
 class left_to_a_child_while_every_interface_is_down:
     """The parent closes its copy, and the child sends before the network returns."""
 
-    ends = "path_changed"
+    # The device may fail before the kernel has announced that its link is down.
+    ends = "path_changed or device_failed"
 
     @staticmethod
     def subject(t: Half) -> None:

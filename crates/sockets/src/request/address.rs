@@ -99,6 +99,15 @@ impl Addressee<'_> {
         }
     }
 
+    /// Whether [`name`](Self::name) would give `name`.
+    #[inline(always)]
+    pub(crate) fn is(self, name: &Name) -> bool {
+        match Name::from_c(self.bytes) {
+            Some(own) => own == *name,
+            None => self.name().is_some() && name.family == 0,
+        }
+    }
+
     pub(crate) fn as_raw(self) -> (*const u8, usize) {
         (
             if self.bytes.is_empty() { std::ptr::null() } else { self.bytes.as_ptr() },

@@ -76,11 +76,11 @@ impl Connection {
         segment.len = len as usize;
         segment.flags |= flag::PSH;
         segment.ect = self.ecn;
-        if !emit(&segment) {
+        if !usually(emit(&segment)) {
             return false;
         }
         let range = SeqRange { start: seq, end: seq + len };
-        if self.flight.is_empty() {
+        if usually(self.flight.is_empty()) {
             self.flight.restart(range, now);
             self.chronograph.start_flight(now);
             self.congestion.skip_idle(now.saturating_sub(self.sender.last_data));

@@ -6,7 +6,7 @@ use shunt_sys::Clock;
 use super::ancillary::Overrides;
 use crate::lifecycle::Obstacle;
 use crate::network::{Neighbour, Network};
-use crate::request::Name;
+use crate::request::{Addressee, Name};
 use crate::{HashMap, MILLISECOND, SECOND};
 
 /// When there are more, all are forgotten and those in use are learnt again.
@@ -77,15 +77,11 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination last used without overrides, if it is `name`'s and is fast.
+    /// The destination last used without overrides, if it is `to` and is fast.
     #[inline(always)]
-    pub(super) fn recent(&mut self, name: Name) -> Option<&mut Fast> {
+    pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<&mut Fast> {
         match self.list.get_mut(self.recent.wrapping_sub(1))? {
-            Destination { key, state: State::Fast(fast), .. }
-                if if name.family == 0 { key.name.family == 0 } else { key.name == name } =>
-            {
-                Some(fast)
-            }
+            Destination { key, state: State::Fast(fast), .. } if to.is(&key.name) => Some(fast),
             _ => None,
         }
     }

@@ -28,7 +28,7 @@ impl Datagram {
         if self.corked || self.has_error() {
             return None;
         }
-        let fast = self.destinations.recent(request.to.name()?)?;
+        let fast = self.destinations.recent(request.to)?;
         let payload = request.plain(fast.longest_payload as u16)?;
         fast.used = true;
         let sent = rings.ring(fast.slot)?.send(&fast.headers.datagram(payload), doorbell);
