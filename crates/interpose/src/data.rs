@@ -24,6 +24,7 @@ pub fn data_call<T: Transfer>(
     {
         return len as isize;
     }
+    shunt_sys::cold_path();
     match outcome {
         Outcome::Done(result) => to_c(result),
         // Only these copies need addresses, so the arguments can stay in registers.

@@ -105,12 +105,15 @@ impl Flight {
         self.segments[fate as usize] += segments;
     }
 
-    /// As [`push`](Self::push) of one segment, sent once, when it is empty.
-    #[inline(always)]
+    /// As [`push`](Self::push) of one segment, sent once, when it is empty and has room.
+    #[inline(never)]
     pub(crate) fn restart(&mut self, range: SeqRange, now: u64) {
-        // With the records known to start at the front, adding one needs no wrapping arithmetic.
+        // Knowing that the record goes first, and fits, the compiler reduces the push to its stores.
+        // Inlined at the end of the send path, it would be left as a general call.
         self.records.clear();
-        self.push(range, 1, now, false);
+        if self.has_room() {
+            self.push(range, 1, now, false);
+        }
     }
 
     #[inline]

@@ -134,8 +134,8 @@ struct InlineFrame<'a> {
     start: &'a [u8; MIN_INLINE_HEADER],
     other_headers: &'a [u8],
     payload: Payload<'a>,
-    /// The length of the other headers and the payload.
-    data_len: usize,
+    /// The whole frame's length.
+    len: usize,
     checksums: bool,
 }
 
@@ -143,17 +143,14 @@ impl<'a> InlineFrame<'a> {
     #[inline(always)]
     fn new(headers: &'a [u8], payload: Payload<'a>, options: PacketOptions) -> Option<Self> {
         let (start, other_headers) = headers.split_first_chunk()?;
-        let (data_len, checksums) = (other_headers.len() + payload.len(), options.checksums);
-        let frame = Self { start, other_headers, payload, data_len, checksums };
+        let (len, checksums) = (headers.len() + payload.len(), options.checksums);
+        let frame = Self { start, other_headers, payload, len, checksums };
         (!other_headers.is_empty()).then_some(frame)
     }
 
     #[inline(always)]
     fn body_len(&self) -> usize {
-        size_of::<EthernetSegment>()
-            + MIN_INLINE_HEADER
-            + size_of::<InlineSegment>()
-            + self.data_len
+        size_of::<EthernetSegment>() + size_of::<InlineSegment>() + self.len
     }
 
     #[inline(always)]
@@ -163,7 +160,8 @@ impl<'a> InlineFrame<'a> {
         // SAFETY: `body` is as long as these pieces together.
         unsafe {
             let to = append(append_ethernet(body.as_mut_ptr(), ethernet), self.start);
-            let to = append(to, InlineSegment::new(self.data_len as u32).as_bytes());
+            let to =
+                append(to, InlineSegment::new((self.len - MIN_INLINE_HEADER) as u32).as_bytes());
             let mut to = append_short(to, self.other_headers);
             self.payload.for_each(
                 #[inline(always)]

@@ -208,9 +208,9 @@ impl SendQueue {
 
     /// The fast path of [`post`](Self::post), which makes no call: the WQE is unsignalled, does not
     /// wrap, has room that is known to be free, and shares its doorbell with no other if that is
-    /// rung now. In any other case it does nothing and returns false. The body must fit a WQE.
+    /// rung now. In any other case it does nothing and returns false.
     #[inline(always)]
-    pub(crate) fn post_fast(
+    pub fn post_fast(
         &mut self,
         opcode: Opcode,
         body_len: usize,
@@ -336,7 +336,9 @@ impl SendQueue {
     /// Each count is lowered first and put right if need be, which takes two instructions.
     #[inline(always)]
     fn reserve_straight(&mut self, body_len: usize) -> bool {
-        debug_assert!(body_len <= LONGEST_BODY);
+        if body_len > LONGEST_BODY {
+            return false;
+        }
         let too_few;
         (self.straight, too_few) = self.straight.overflowing_sub(blocks_for(body_len));
         if too_few {
