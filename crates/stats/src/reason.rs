@@ -44,7 +44,7 @@ reasons! {
     Closing = "closing", "The connection is ending, which is the kernel's job.";
     Opening = "opening", "Its interface's ring is being opened.";
     Busy = "busy", "The kernel still had data to send, or a thread was inside a call on it.";
-    UnseenWaiter = "unseen_waiter", "It does not block, and Shunt has not seen how the program waits for it.";
+    UnseenWaiter = "unseen_waiter", "Shunt has not seen how the program waits for it, and cannot rule out a wait that bypasses libc.";
     Unresolved = "unresolved", "The kernel has no route or no link address for its peer.";
     PathChanged = "path_changed", "Its route, interface, MTU or firewall changed.";
     Stalled = "stalled", "Its peer stopped answering, and the kernel is finding out why.";

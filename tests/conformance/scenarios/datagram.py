@@ -277,6 +277,32 @@ class fragments_keep_their_place:
         t.meet()
 
 
+class fionread_agrees_with_recv_beside_fragments:
+    """A short datagram is next, although the fragmented one behind it may be ready sooner."""
+
+    ends = "accelerated"
+
+    ROUNDS = 200
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        s = t.udp()
+        sizes = set()
+        for _ in range(cls.ROUNDS):
+            s.send(b"?")
+            select.select([s], [], [])
+            sizes.add((pending(s), len(s.recv(9999)), len(s.recv(9999))))
+        t.note("FIONREAD, first, second", sorted(sizes))
+
+    @classmethod
+    def peer(cls, t: Half) -> None:
+        s = t.udp()
+        for _ in range(cls.ROUNDS):
+            s.recv(1)
+            s.send(pattern(10))
+            s.send(pattern(3000))
+
+
 class fragments_keep_their_place_when_no_time_is_reported:
     """SO_TIMESTAMPING without the system's time, as for a card's stamps alone, changes no order."""
 

@@ -1,5 +1,6 @@
 //! Socket addresses as C programs pass them.
 
+use std::marker::PhantomData;
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::BorrowedFd;
 
@@ -61,58 +62,60 @@ impl Name {
 /// The address argument of a call, as yet unread.
 #[derive(Clone, Copy, Debug)]
 pub struct Addressee<'a> {
-    bytes: &'a [u8],
-    /// The kernel would refuse it without looking at it.
-    pub(crate) invalid: bool,
+    address: *const sockaddr,
+    len: socklen_t,
+    memory: PhantomData<&'a [u8]>,
 }
 
-impl Addressee<'_> {
-    pub(crate) const NONE: Self = Self { bytes: &[], invalid: false };
+impl<'a> Addressee<'a> {
+    pub(crate) const NONE: Self = Self { address: std::ptr::null(), len: 0, memory: PhantomData };
 
     /// # Safety
     /// `address` is null or readable for `len` bytes while the value lives.
     #[inline(always)]
     pub unsafe fn new(address: *const sockaddr, len: socklen_t) -> Self {
-        if address.is_null() {
-            Self::NONE
-        } else if len == 0 || len as usize > size_of::<sockaddr_storage>() {
-            Self { bytes: &[], invalid: true }
-        } else {
-            // SAFETY: the caller vouches for the range.
-            let bytes = unsafe { std::slice::from_raw_parts(address.cast(), len as usize) };
-            Self { bytes, invalid: false }
+        Self { address, len, memory: PhantomData }
+    }
+
+    /// Whether the kernel would refuse it without looking at it.
+    #[inline(always)]
+    pub(crate) fn is_invalid(self) -> bool {
+        !self.address.is_null()
+            && !(1..=size_of::<sockaddr_storage>()).contains(&(self.len as usize))
+    }
+
+    #[inline(always)]
+    fn bytes(self) -> &'a [u8] {
+        if self.address.is_null() || self.is_invalid() {
+            return &[];
         }
+        // SAFETY: the constructor's caller vouched for the range.
+        unsafe { std::slice::from_raw_parts(self.address.cast(), self.len as usize) }
     }
 
     /// The address, if it is an Internet one.
     pub fn read(self) -> Option<SocketAddr> {
-        Name::from_c(self.bytes).map(Name::address)
+        Name::from_c(self.bytes()).map(Name::address)
     }
 
     /// The default name if there is no address; `None` if it is not one that Shunt understands.
     #[inline(always)]
     pub(crate) fn name(self) -> Option<Name> {
-        if self.bytes.is_empty() {
-            (!self.invalid).then(Name::default)
-        } else {
-            Name::from_c(self.bytes)
-        }
+        if self.address.is_null() { Some(Name::default()) } else { Name::from_c(self.bytes()) }
     }
 
     /// Whether [`name`](Self::name) would give `name`.
     #[inline(always)]
     pub(crate) fn is(self, name: &Name) -> bool {
-        match Name::from_c(self.bytes) {
+        match Name::from_c(self.bytes()) {
             Some(own) => own == *name,
-            None => self.name().is_some() && name.family == 0,
+            None => self.address.is_null() && name.family == 0,
         }
     }
 
     pub(crate) fn as_raw(self) -> (*const u8, usize) {
-        (
-            if self.bytes.is_empty() { std::ptr::null() } else { self.bytes.as_ptr() },
-            self.bytes.len(),
-        )
+        let bytes = self.bytes();
+        (if bytes.is_empty() { std::ptr::null() } else { bytes.as_ptr() }, bytes.len())
     }
 }
 

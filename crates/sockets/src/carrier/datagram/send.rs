@@ -47,7 +47,7 @@ impl Datagram {
         self.destinations.take_trial();
         // A batch offers this message again before the kernel gets it.
         let corked = if is_alone { std::mem::replace(&mut self.corked, more) } else { self.corked };
-        let is_unusual = more || request.is_unusual() || request.to.invalid;
+        let is_unusual = more || request.is_unusual() || request.to.is_invalid();
         if corked || is_unusual || self.has_error() || self.is_draining() {
             return None;
         }

@@ -300,12 +300,17 @@ impl SocketHandle<'_> {
     }
 
     /// The kernel's socket has a datagram or an error, and the rings may have an older datagram.
-    #[cold]
-    fn receive_from_either(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+    pub(super) fn poll_for_older_datagram(&mut self) {
         if !self.stack.poll_until_queued(self.id) {
             self.with_datagram(|it, _, cx| it.catch_up(&mut cx.rings));
             self.stack.poll_until_queued(self.id);
         }
+    }
+
+    /// Receives the older of the kernel's next datagram and the rings'.
+    #[cold]
+    fn receive_from_either(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+        self.poll_for_older_datagram();
         let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() else {
             return Progress::Kernel;
         };
@@ -403,7 +408,9 @@ impl SocketHandle<'_> {
                 socket.count(Direction::Send, Ok(len));
                 Some(len)
             }
-            Carrier::Stream(connection) if doorbell == Doorbell::Now && !request.to.invalid => {
+            Carrier::Stream(connection)
+                if doorbell == Doorbell::Now && !request.to.is_invalid() =>
+            {
                 let (payload, now) = (request.plain(u16::MAX)?, cx.clock.now());
                 let is_sole_ring = cx.rings.len() == 1;
                 let ring = cx.rings.ring(connection.slot())?;
@@ -440,7 +447,7 @@ impl SocketHandle<'_> {
         match self.parts().map(|it| it.0) {
             Some(_) if request.has(crate::MSG_DUMMY) => self.send_dummy(request),
             Some(Carrier::Stream(_))
-                if request.is_unusual() | request.to.invalid | !request.control.is_empty() =>
+                if request.is_unusual() | request.to.is_invalid() | !request.control.is_empty() =>
             {
                 self.hand_back(if request.has(libc::MSG_OOB) {
                     Reason::UrgentData

@@ -188,6 +188,9 @@ impl<'a> SocketHandle<'a> {
             self.stack.poll();
             self.review_draining();
         }
+        if self.with_datagram(|it, _, _| it.has_kernel_events()) == Some(true) {
+            self.poll_for_older_datagram();
+        }
         match self.parts()? {
             (Carrier::Stream(connection), ..) => return connection.query(request),
             (Carrier::Datagram(it), socket, cx) if request == libc::FIONREAD => {
