@@ -85,8 +85,8 @@ impl Bond {
         }
     }
 
-    fn devices(&mut self) -> impl Iterator<Item = &mut Backend> {
-        self.members.iter_mut().map(|member| &mut member.device)
+    fn devices(&mut self) -> impl Iterator<Item = &mut dyn Device> {
+        self.members.iter_mut().map(|member| &mut *member.device)
     }
 
     /// Asks the kernel which members carry traffic. If one has come or gone, this device is lost.

@@ -3,7 +3,6 @@
 
 use std::iter::successors;
 
-use shunt_device::Device;
 use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_netlink::Link;
 use shunt_settings::Settings;

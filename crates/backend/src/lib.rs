@@ -2,16 +2,6 @@
 //!
 //! Only `mlx5` is inlined into callers. Beside the work of the other devices, a call costs nothing.
 
-/// Implements the listed methods by calling the same ones on another device.
-macro_rules! forward {
-    ($self:ident: $receiver:ty => $to:expr;
-     $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
-        $(fn $name($self: $receiver, $($argument: $type),*) $(-> $result)? {
-            $to.$name($($argument),*)
-        })*
-    };
-}
-
 mod attachment;
 mod bond;
 mod depth;
@@ -21,14 +11,9 @@ mod open;
 
 use std::any::Any;
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
-use std::time::Duration;
+use std::ops::{Deref, DerefMut};
 
-use shunt_device::{
-    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept, MemoryKey,
-    Pacing, Received, SendError,
-};
+use shunt_device::{Device, Doorbell, Frame, SendError};
 use shunt_netlink::Mac;
 pub use shunt_qp_mgr::IpoibPeer;
 use shunt_qp_mgr::{Direct, QueuePair, RdmaControl, Verbs};
@@ -38,7 +23,7 @@ use shunt_sys::keeping_errno;
 pub use self::error::OpenError;
 use self::model::ModelDevice;
 
-/// The device behind a ring. Sending and receiving through it leave `errno` alone.
+/// The device behind a ring.
 pub struct Backend(AnyDevice);
 
 #[expect(clippy::large_enum_variant, reason = "a ring has one, and a box would cost a load")]
@@ -71,7 +56,7 @@ impl Backend {
 
     /// The software card behind the `model` device, to inspect or to make fail.
     pub fn model(&mut self) -> Option<&mut shunt_model::Card> {
-        (self.any_mut() as &mut dyn Any).downcast_mut().map(ModelDevice::card)
+        (&mut **self as &mut dyn Any).downcast_mut().map(ModelDevice::card)
     }
 
     /// Makes an IPoIB neighbour reachable. Frames to it carry the returned destination address.
@@ -85,17 +70,32 @@ impl Backend {
         }
     }
 
-    fn any(&self) -> &dyn Device {
-        match &self.0 {
-            AnyDevice::Mlx5(device) => device,
-            AnyDevice::Other(_, device) => &**device,
+    /// As [`Device::send`], and leaves `errno` alone.
+    #[inline(always)]
+    pub fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        // The closure gets a copy, so that on `mlx5` the frame needs no address.
+        let frame = *frame;
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.send(&frame, doorbell),
+            AnyDevice::Other(_, device) => out_of_line(move || device.send(&frame, doorbell)),
         }
     }
 
-    fn any_mut(&mut self) -> &mut dyn Device {
+    /// As [`Device::flush`], and leaves `errno` alone.
+    #[inline(always)]
+    pub fn flush(&mut self) {
         match &mut self.0 {
-            AnyDevice::Mlx5(device) => device,
-            AnyDevice::Other(_, device) => &mut **device,
+            AnyDevice::Mlx5(device) => device.flush(),
+            AnyDevice::Other(_, device) => out_of_line(|| device.flush()),
+        }
+    }
+
+    /// As [`Device::is_empty`], and leaves `errno` alone.
+    #[inline(always)]
+    pub fn is_empty(&mut self) -> bool {
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.is_empty(),
+            AnyDevice::Other(_, device) => out_of_line(|| device.is_empty()),
         }
     }
 }
@@ -107,81 +107,23 @@ fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
     keeping_errno(call)
 }
 
-/// Calls a method directly on `mlx5`, and out of line on any other device.
-macro_rules! dispatch {
-    ($any:expr, $device:ident => $call:expr $(, then $finish:expr)?) => {
-        match $any {
-            AnyDevice::Mlx5($device) => $call,
-            AnyDevice::Other(_, $device) => out_of_line(move || $call)$(.map($finish))?,
+impl Deref for Backend {
+    type Target = dyn Device;
+
+    fn deref(&self) -> &dyn Device {
+        match &self.0 {
+            AnyDevice::Mlx5(device) => device,
+            AnyDevice::Other(_, device) => &**device,
         }
-    };
+    }
 }
 
-impl Device for Backend {
-    #[inline(always)]
-    fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-        // The closure gets a copy, so that on `mlx5` the frame needs no address.
-        let frame = *frame;
-        dispatch!(&mut self.0, device => device.send(&frame, doorbell))
-    }
-
-    #[inline(always)]
-    fn flush(&mut self) {
-        dispatch!(&mut self.0, device => device.flush())
-    }
-
-    /// A result that is returned in memory is rebuilt, so that on `mlx5` it stays in registers.
-    #[inline(always)]
-    fn peek(&mut self) -> Option<Received<'_>> {
-        dispatch!(&mut self.0, device => device.peek(), then |frame| frame.with_bytes(frame.bytes))
-    }
-
-    #[inline(always)]
-    fn is_empty(&mut self) -> bool {
-        dispatch!(&mut self.0, device => device.is_empty())
-    }
-
-    #[inline(always)]
-    fn consume(&mut self) {
-        dispatch!(&mut self.0, device => device.consume())
-    }
-
+impl DerefMut for Backend {
     #[inline]
-    fn can_keep(&mut self) -> bool {
-        dispatch!(&mut self.0, device => device.can_keep())
-    }
-
-    #[inline]
-    fn keep(&mut self) -> Option<Kept> {
-        dispatch!(&mut self.0, device => device.keep())
-    }
-
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.any_mut().register(memory) }
-    }
-
-    forward! { self: &Self => self.any();
-        fn capabilities() -> Capabilities;
-        fn wake_fd() -> BorrowedFd<'_>;
-        fn rule_handles(flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)>;
-        fn keep_alive_fds() -> Vec<BorrowedFd<'_>>;
-        fn counters() -> Counters;
-    }
-
-    forward! { self: &mut Self => self.any_mut();
-        fn finish_sends();
-        fn paced_backlog() -> Option<Duration>;
-        fn catch_up();
-        fn hold_backlog(bytes: usize);
-        fn steer(flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()>;
-        fn unsteer(flow: &FlowKey) -> io::Result<()>;
-        fn arm() -> bool;
-        fn maintain(thorough: bool) -> Health;
-        fn note_link_change();
-        fn deregister(key: MemoryKey);
-        fn pace(pacing: Option<Pacing>) -> io::Result<()>;
-        fn hardware_nanos(ticks: u64) -> Option<u64>;
-        fn system_nanos(ticks: u64) -> Option<u64>;
+    fn deref_mut(&mut self) -> &mut dyn Device {
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device,
+            AnyDevice::Other(_, device) => &mut **device,
+        }
     }
 }

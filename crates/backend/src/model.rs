@@ -29,6 +29,16 @@ const CQE_SIZE: u32 = 64;
 /// The blocks that libmlx5 allots to each send at the default inline limit.
 const BLOCKS_PER_SEND: u32 = 4;
 
+/// Implements the listed methods by calling the same ones on another device.
+macro_rules! forward {
+    ($self:ident: $receiver:ty => $to:expr;
+     $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+        $(fn $name($self: $receiver, $($argument: $type),*) $(-> $result)? {
+            $to.$name($($argument),*)
+        })*
+    };
+}
+
 pub(crate) struct ModelDevice {
     queue_pair: QueuePair<ModelControl, Direct>,
     /// Sends that were refused only because the model had not run yet, and so were tried again.

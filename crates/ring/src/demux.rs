@@ -1,7 +1,8 @@
 //! Finding whose a received frame is, and giving it to them.
 
 use shunt_device::{Checksum, Delivery, Device, Kept, Received};
-use shunt_stats::{Capture, Direction, Slot};
+use shunt_netlink::Link;
+use shunt_stats::{Capture, Direction, Publisher, Slot};
 use shunt_sys::realtime_nanos;
 
 use crate::address::OwnAddresses;
@@ -15,7 +16,7 @@ use crate::{Flaw, Packet};
 pub enum Fate {
     /// The receiver is done with it.
     Consume,
-    /// The receiver keeps its buffer. It must have asked [`Ring::can_keep`](crate::Ring::can_keep).
+    /// The receiver keeps its buffer. It must have asked [`Device::can_keep`].
     Keep,
     /// It stays the ring's next frame.
     Leave,
@@ -49,22 +50,29 @@ pub trait Receiver {
     fn stray(&mut self, _ip: &[u8], _segment_size: u16) {}
 }
 
-/// All of a ring that receiving needs, but for its device.
-pub(crate) struct Demux<'a> {
-    pub(crate) flows: &'a mut Flows,
-    pub(crate) groups: &'a Groups,
-    pub(crate) reassembly: &'a mut Reassembly,
-    pub(crate) interface: &'a String,
-    pub(crate) own_addresses: &'a OwnAddresses,
-    pub(crate) counters: &'a Slot<shunt_stats::Ring>,
-    pub(crate) capture: &'a mut Capture,
+/// All of a ring but its device.
+pub(crate) struct Demux {
+    pub(crate) flows: Flows,
+    pub(crate) groups: Groups,
+    pub(crate) reassembly: Reassembly,
+    pub(crate) link: Link,
+    pub(crate) own_addresses: OwnAddresses,
+    pub(crate) counters: Slot<shunt_stats::Ring>,
+    pub(crate) capture: Capture,
 }
 
-impl Demux<'_> {
+impl Demux {
+    pub(crate) fn new(link: Link, publisher: &Publisher) -> Self {
+        let (counters, capture) = (publisher.ring(), publisher.capture());
+        counters.interface.set(&link.name);
+        let (flows, groups, reassembly, own_addresses) = Default::default();
+        Self { flows, groups, reassembly, link, own_addresses, counters, capture }
+    }
+
     #[inline(always)]
     pub(crate) fn receive<R: Receiver>(
         &mut self,
-        device: &mut impl Device,
+        device: &mut (impl Device + ?Sized),
         receiver: &mut R,
     ) -> Polled {
         let mut guard = Consuming { device, is_armed: false };
@@ -77,7 +85,7 @@ impl Demux<'_> {
             && let Some(packet) = flow.signature.recognise(frame)
             && !(R::TAKES_ALL && flow.sole_owner == NOBODY)
             && (!flow.any_source
-                || !packet.has_mapped_address() && is_welcome(flow, &packet, self.own_addresses))
+                || !packet.has_mapped_address() && is_welcome(flow, &packet, &self.own_addresses))
             && !self.capture.wanted()
         {
             receiver.deliver(flow.sole_owner, &packet)
@@ -110,11 +118,11 @@ impl Demux<'_> {
         receiver: &mut impl Receiver,
     ) -> Option<&'f [u8]> {
         if self.capture.wanted() {
-            self.capture.record(Direction::In, self.interface, &[frame.bytes]);
+            self.capture.record(Direction::In, &self.link.name, &[frame.bytes]);
         }
         match Packet::parse(frame).map(|packet| (self.flows.find(&packet), packet)) {
             Ok((Some(flow), packet))
-                if !flow.any_source || is_welcome(flow, &packet, self.own_addresses) =>
+                if !flow.any_source || is_welcome(flow, &packet, &self.own_addresses) =>
             {
                 flow.owners.iter().for_each(|&owner| _ = receiver.deliver(owner, &packet))
             }
@@ -131,7 +139,7 @@ impl Demux<'_> {
             }
             Ok((None, packet)) => receiver.stray(packet.ip, frame.segment_size),
             Err(Flaw::Fragment(ip)) => return Some(ip),
-            Err(flaw) => count_flaw(self.counters, flaw),
+            Err(flaw) => count_flaw(&self.counters, flaw),
         }
         None
     }
@@ -141,7 +149,7 @@ impl Demux<'_> {
     #[inline(never)]
     fn take_fragment(
         &mut self,
-        device: &mut impl Device,
+        device: &mut (impl Device + ?Sized),
         ip: &[u8],
         frame: Received<'_>,
         receiver: &mut impl Receiver,
@@ -168,18 +176,18 @@ impl Demux<'_> {
                 let owners = self.flows.find(&packet).map_or(&[][..], |flow| &flow.owners);
                 owners.iter().for_each(|&owner| _ = receiver.deliver(owner, &packet));
             }
-            Err(flaw) => count_flaw(self.counters, flaw),
+            Err(flaw) => count_flaw(&self.counters, flaw),
         }
     }
 }
 
 /// Consumes a frame when it drops, so that a frame whose handling panics is not met again.
-struct Consuming<'a, D: Device> {
+struct Consuming<'a, D: Device + ?Sized> {
     device: &'a mut D,
     is_armed: bool,
 }
 
-impl<D: Device> Drop for Consuming<'_, D> {
+impl<D: Device + ?Sized> Drop for Consuming<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.is_armed {

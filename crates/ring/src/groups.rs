@@ -40,7 +40,7 @@ impl Groups {
     /// Steers a new flow, whose delivery [`delivery_for`](Self::delivery_for) gave.
     pub(crate) fn add(
         &mut self,
-        device: &mut impl Device,
+        device: &mut dyn Device,
         flow: &FlowKey,
         delivery: Delivery,
         tag: u32,
@@ -64,7 +64,7 @@ impl Groups {
     }
 
     /// Forgets a flow, and removes a shared one's rules. Returns whether it was its group's last.
-    pub(crate) fn remove(&mut self, device: &mut impl Device, flow: &FlowKey) -> bool {
+    pub(crate) fn remove(&mut self, device: &mut dyn Device, flow: &FlowKey) -> bool {
         let address = flow.local.0;
         let Some(group) = self.0.get_mut(&address.into()) else { return false };
         group.flows -= 1;
@@ -83,7 +83,7 @@ impl Groups {
 }
 
 /// A rule that cannot be removed goes when the device closes, so the failure is only logged.
-pub(crate) fn remove_rule(device: &mut impl Device, flow: &FlowKey) {
+pub(crate) fn remove_rule(device: &mut dyn Device, flow: &FlowKey) {
     if let Err(error) = device.unsteer(flow) {
         tracing::debug!(?flow, %error, "cannot remove a flow rule");
     }

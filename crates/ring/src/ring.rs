@@ -4,53 +4,40 @@ use std::io;
 use std::net::IpAddr;
 
 use shunt_backend::Backend;
-use shunt_device::{Delivery, Device, Doorbell, FlowKey, Frame, Payload, SendError};
+use shunt_device::{Delivery, Doorbell, FlowKey, Frame, Payload, SendError};
 use shunt_netlink::Link;
-use shunt_stats::{Capture, Direction, Publisher, Slot};
+use shunt_stats::{Direction, Publisher, Slot};
 use shunt_sys::keeping_errno;
 use smallvec::SmallVec;
 
 use crate::address::OwnAddresses;
 use crate::demux::Demux;
-use crate::flows::Flows;
-use crate::groups::{self, Groups};
-use crate::reassembly::Reassembly;
+use crate::groups;
 use crate::{Polled, Receiver};
 
 /// One send queue and one receive queue on an interface, and the flows steered to them.
 pub struct Ring {
     device: Backend,
-    flows: Flows,
-    groups: Groups,
-    reassembly: Reassembly,
-    link: Link,
-    own_addresses: OwnAddresses,
-    counters: Slot<shunt_stats::Ring>,
-    capture: Capture,
+    demux: Demux,
 }
 
 impl Ring {
     /// Puts `device`, which is open on `link`, to work.
     pub fn new(device: Backend, link: Link, publisher: &Publisher) -> Self {
-        let counters = publisher.ring();
-        counters.interface.set(&link.name);
-        counters.device.set(device.kind().name());
-        let capture = publisher.capture();
-        let (flows, groups, reassembly, own_addresses) = Default::default();
-        let ring =
-            Self { device, flows, groups, reassembly, link, own_addresses, counters, capture };
+        let ring = Self { demux: Demux::new(link, publisher), device };
+        ring.demux.counters.device.set(ring.device.kind().name());
         ring.publish_counters();
         ring
     }
 
     /// The interface, as it was when the device opened.
     pub fn link(&self) -> &Link {
-        &self.link
+        &self.demux.link
     }
 
     /// Its published counters.
     pub fn counters(&self) -> &Slot<shunt_stats::Ring> {
-        &self.counters
+        &self.demux.counters
     }
 
     /// The device, for everything but frames and flows.
@@ -61,17 +48,17 @@ impl Ring {
 
     /// Tells the ring the interface's addresses, from which no packet can truly come.
     pub fn set_own_addresses(&mut self, addresses: &[IpAddr]) {
-        self.own_addresses = OwnAddresses::new(addresses);
+        self.demux.own_addresses = OwnAddresses::new(addresses);
     }
 
     /// Whether the interface has this address.
     pub fn has_address(&self, address: IpAddr) -> bool {
-        self.own_addresses.contains(address)
+        self.demux.own_addresses.contains(address)
     }
 
     /// Whether no flow is steered here.
     pub fn is_unused(&self) -> bool {
-        self.flows.is_empty()
+        self.demux.flows.is_empty()
     }
 
     /// Has the device hold as many unread datagrams as the kernel would in socket buffers of `bytes`.
@@ -88,41 +75,45 @@ impl Ring {
     /// the group has exclusive ones is refused.
     pub fn steer(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> io::Result<()> {
         let is_multicast = flow.local.0.is_multicast();
-        if let Some(delivery) = self.flows.delivery(flow) {
+        if let Some(delivery) = self.demux.flows.delivery(flow) {
             if !is_multicast {
                 return Err(io::ErrorKind::AlreadyExists.into());
             }
-            self.flows.add(flow, delivery, owner);
+            self.demux.flows.add(flow, delivery, owner);
             return Ok(());
         }
-        let delivery = self.groups.delivery_for(flow, delivery)?;
-        let tag = self.flows.add(flow, delivery, owner);
+        let delivery = self.demux.groups.delivery_for(flow, delivery)?;
+        let tag = self.demux.flows.add(flow, delivery, owner);
         let steered = match is_multicast {
-            true => self.groups.add(&mut self.device, flow, delivery, tag),
+            true => self.demux.groups.add(&mut *self.device, flow, delivery, tag),
             false => self.device.steer(flow, delivery, tag),
         };
-        steered.inspect_err(|_| self.flows.remove(flow, owner))
+        steered.inspect_err(|_| self.demux.flows.remove(flow, owner))
     }
 
     /// How a flow is steered, which the first owner in its group chose.
     pub fn delivery(&self, flow: &FlowKey) -> Option<Delivery> {
-        self.flows.delivery(flow)
+        self.demux.flows.delivery(flow)
     }
 
     /// Gives the kernel an exclusive flow that only `owner` has. Packets that the device took
     /// earlier still reach `owner` until [`forget`](Self::forget), as do all of a shared flow's.
     pub fn unsteer(&mut self, flow: &FlowKey, owner: u32) {
-        if self.flows.owners(flow) == [owner] && self.delivery(flow) == Some(Delivery::Exclusive) {
-            groups::remove_rule(&mut self.device, flow);
+        if self.demux.flows.owners(flow) == [owner]
+            && self.delivery(flow) == Some(Delivery::Exclusive)
+        {
+            groups::remove_rule(&mut *self.device, flow);
         }
     }
 
     /// Ends `owner`'s part in a flow.
     pub fn forget(&mut self, flow: &FlowKey, owner: u32) {
-        if self.flows.owners(flow) == [owner] && self.groups.remove(&mut self.device, flow) {
-            self.reassembly.forget(flow.local.0.into());
+        if self.demux.flows.owners(flow) == [owner]
+            && self.demux.groups.remove(&mut *self.device, flow)
+        {
+            self.demux.reassembly.forget(flow.local.0.into());
         }
-        self.flows.remove(flow, owner);
+        self.demux.flows.remove(flow, owner);
     }
 
     /// Queues a frame. It leaves `errno` alone.
@@ -130,10 +121,10 @@ impl Ring {
     pub fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
         self.device.send(frame, doorbell)?;
         if !frame.dummy {
-            let counters = &*self.counters;
+            let counters = &*self.demux.counters;
             counters.tx_packets.add(1);
             counters.tx_bytes.add(frame.total_len() as u64);
-            if self.capture.wanted() {
+            if self.demux.capture.wanted() {
                 self.capture_sent(frame.headers, frame.payload);
             }
         }
@@ -146,52 +137,27 @@ impl Ring {
         keeping_errno(|| {
             let mut pieces = SmallVec::<[_; 4]>::from_slice(&[headers]);
             payload.for_each(|piece| pieces.push(piece));
-            self.capture.record(Direction::Out, &self.link.name, &pieces);
+            self.demux.capture.record(Direction::Out, &self.demux.link.name, &pieces);
         });
     }
 
-    /// Rings the doorbell.
-    #[inline(always)]
-    pub fn flush(&mut self) {
-        self.device.flush();
-    }
-
-    /// Whether no frame has arrived.
-    #[inline(always)]
-    pub fn is_empty(&mut self) -> bool {
-        self.device.is_empty()
-    }
-
-    /// Whether a receiver could keep the next frame's buffer.
-    #[inline]
-    pub fn can_keep(&mut self) -> bool {
-        keeping_errno(|| self.device.can_keep())
-    }
-
-    /// Whether its device is the one whose code is inlined into [`receive`](Self::receive).
-    #[inline(always)]
-    pub fn is_inlined(&mut self) -> bool {
-        self.device.mlx5().is_some()
-    }
-
-    /// Shows the next frame to `receiver`, and then consumes it, lends it or leaves it.
+    /// Shows the next frame to `receiver`, and then consumes it, lends it or leaves it. It
+    /// leaves `errno` alone.
     #[inline(always)]
     pub fn receive<R: Receiver>(&mut self, receiver: &mut R) -> Polled {
-        let Self { device, flows, groups, reassembly, link, own_addresses, counters, capture } =
-            self;
-        let interface = &link.name;
-        let mut demux =
-            Demux { flows, groups, reassembly, interface, own_addresses, counters, capture };
         // A copy of its own lets `mlx5` read only those parts of a completion that are used.
-        match device.mlx5() {
-            Some(card) => demux.receive(card, receiver),
-            None => demux.receive(device, receiver),
+        match self.device.mlx5() {
+            Some(card) => self.demux.receive(card, receiver),
+            None => keeping_errno(
+                #[inline(always)]
+                || self.demux.receive(&mut *self.device, receiver),
+            ),
         }
     }
 
     /// Copies the device's counters to where `shunt stats` reads them.
     pub fn publish_counters(&self) {
-        let (from, to) = (self.device.counters(), &*self.counters);
+        let (from, to) = (self.device.counters(), &*self.demux.counters);
         to.send_wqes.set(from.send_wqes);
         to.send_completions.set(from.send_completions);
         to.receive_completions.set(from.receive_completions);

@@ -125,7 +125,7 @@ impl Reader for RecvRequest<'_> {
     #[inline(always)]
     fn wants_more(&self, taken: usize, low_water: usize, ring: &mut Ring) -> bool {
         taken != self.pieces.done + self.pieces.remaining
-            && (taken < low_water || self.has(libc::MSG_WAITALL) || !ring.is_empty())
+            && (taken < low_water || self.has(libc::MSG_WAITALL) || !ring.device().is_empty())
     }
 }
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_backend::Backend;
 use shunt_device::{
-    Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Health, Pacing, Protocol, SendError,
+    Checksum, Delivery, Doorbell, FlowKey, Frame, Health, Pacing, Protocol, SendError,
 };
 use shunt_netns::eventually;
 use shunt_settings::{DeviceChoice, Settings};

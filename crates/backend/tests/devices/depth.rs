@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use shunt_backend::Backend;
-use shunt_device::{Delivery, Device, FlowKey, Health, Protocol};
+use shunt_device::{Delivery, FlowKey, Health, Protocol};
 use shunt_netns::eventually;
 use shunt_ring::Ring;
 use shunt_settings::{DeviceChoice, Settings};

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 
 use shunt_backend::Backend;
 use shunt_device::Delivery::{Exclusive, Shared};
-use shunt_device::{Device, FlowKey, Protocol};
+use shunt_device::{FlowKey, Protocol};
 use shunt_netns::{eventually, shell, stay_on_this_cpu};
 use shunt_ring::{Fate, Packet, Polled, Receiver, Ring, UDP_HEADER_LEN};
 use shunt_settings::{DeviceChoice, Settings};

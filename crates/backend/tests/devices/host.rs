@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use shunt_backend::{Backend, OpenError};
-use shunt_device::{Checksum, Delivery, Device, Doorbell, FlowKey, Frame, SendError};
+use shunt_device::{Checksum, Delivery, Doorbell, FlowKey, Frame, SendError};
 use shunt_netlink::{Link, Netlink};
 use shunt_netns::{Veth, eventually};
 use shunt_settings::{DeviceChoice, Settings};

@@ -4,7 +4,7 @@ use std::fs;
 use std::ptr::NonNull;
 
 use shunt_backend::{Backend, IpoibPeer};
-use shunt_device::{Checksum, Delivery, Device, Doorbell, FlowKey, Frame, Health, SendError};
+use shunt_device::{Checksum, Delivery, Doorbell, FlowKey, Frame, Health, SendError};
 use shunt_netlink::{BondMode, Link, LinkKind};
 use shunt_netns::eventually;
 use shunt_settings::DeviceChoice;

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_backend::Backend;
-use shunt_device::{Checksum, Delivery, Device, Doorbell, Frame, Health, Pacing, SendError};
+use shunt_device::{Checksum, Delivery, Doorbell, Frame, Health, Pacing, SendError};
 use shunt_model::{Card, Config, Execution, Fault, MemoryPort};
 use shunt_settings::Settings;
 

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_backend::Backend;
-use shunt_device::{Device, Doorbell, Frame, Health, SendError};
+use shunt_device::{Doorbell, Frame, Health, SendError};
 use shunt_model::{Card, Config, Execution, Fault, MemoryPort, QpState};
 
 use crate::frames::*;

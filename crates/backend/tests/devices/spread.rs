@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use shunt_backend::Backend;
-use shunt_device::{Delivery, Device, Frame, Health, Pacing};
+use shunt_device::{Delivery, Frame, Health, Pacing};
 use shunt_netlink::{BondMode, Link, LinkKind};
 use shunt_netns::{eventually, shell};
 use shunt_settings::DeviceChoice;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
-use shunt_device::{Device, FlowKey};
+use shunt_device::FlowKey;
 use shunt_handover::{Command, PASSED_FD, Program, SharedArena, Stream, Watcher};
 use shunt_sys::{Errno, HiddenFd, Result};
 

@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::thread::{Timespec, nanosleep};
-use shunt_device::Device;
 use shunt_ring::Ring;
 use shunt_stats::Reason;
 use shunt_sys::Clock;
@@ -90,7 +89,7 @@ impl Rings {
     /// Rings every doorbell.
     #[inline]
     pub(crate) fn flush(&mut self) {
-        self.iter().for_each(|(_, ring)| ring.flush());
+        self.iter().for_each(|(_, ring)| ring.device().flush());
     }
 
     /// Waits for what a socket has sent to leave the shared rings, and if `paced_too` its own.

@@ -1,6 +1,6 @@
 //! Finding the ring for a destination, and opening the rings that are missing or too shallow.
 
-use shunt_device::{Device, Pacing, multicast_mac};
+use shunt_device::{Pacing, multicast_mac};
 use shunt_netlink::{Link, LinkKind, Mac, Route, RouteKind, RouteQuery};
 use shunt_ring::{Backend, IpoibPeer};
 use shunt_settings::Settings;

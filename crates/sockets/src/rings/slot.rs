@@ -1,6 +1,6 @@
 //! One ring in a stack, with what the stack knows of its health and its future.
 
-use shunt_device::{Device, Health, Pacing};
+use shunt_device::{Health, Pacing};
 use shunt_netlink::Link;
 use shunt_ring::{Backend, Ring};
 use shunt_stats::Reason;

@@ -205,7 +205,7 @@ impl Stack {
         let Context { rings, timers, ready, network, .. } = &mut self.cx;
         let mut most = 0;
         for (slot, ring) in rings.iter() {
-            if !ring.is_empty() {
+            if !ring.device().is_empty() {
                 let input =
                     Input { timers, ready, network, now, slot, interface: ring.link().index };
                 let (sockets, waiting) = (&mut self.sockets, waiting.as_deref_mut());

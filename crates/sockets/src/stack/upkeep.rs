@@ -61,7 +61,7 @@ impl Stack {
     pub(super) fn drop_retired_rings(&mut self) {
         while let Some((slot, mut retired)) = self.cx.rings.take_retired() {
             let datagrams = self.sockets.iter_mut().filter_map(|entry| entry.carrier.datagram());
-            datagrams.for_each(|it| it.date_datagrams_from(slot, retired.ring.device()));
+            datagrams.for_each(|it| it.date_datagrams_from(slot, &mut **retired.ring.device()));
             let _raised = self.cx.host.raise();
             drop(retired);
         }

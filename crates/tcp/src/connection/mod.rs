@@ -48,7 +48,7 @@ pub struct Connection {
     mss: u32,
     sack: bool,
     ecn: bool,
-    /// Nothing unusual is going on, so the short ways apply. See [`Self::predict`].
+    /// Nothing unusual is going on, so header prediction applies. See [`Self::predict`].
     predictable: bool,
     /// Something has changed that may let data or a probe leave.
     may_send: bool,
@@ -252,7 +252,7 @@ impl Connection {
         unaccounted.saturating_sub(self.recovery.duplicate_acks) + self.flight.count(Fate::Resent)
     }
 
-    /// Decides whether the short ways apply. Every general way ends here.
+    /// Decides whether header prediction applies. Every slow path ends here.
     fn predict(&mut self) {
         self.predictable = self.recovery.state == CongestionState::Open
             && self.recovery.probe.is_none()

@@ -165,7 +165,7 @@ impl Connection {
         }
     }
 
-    /// [`Self::restart_retransmission_timer`] for the short way, with one segment in flight.
+    /// [`Self::restart_retransmission_timer`] for header prediction, with one segment in flight.
     #[inline]
     pub(super) fn time_lone_segment(&mut self, now: u64) {
         self.timers.retransmit = now + self.rtt.rto();

@@ -49,7 +49,7 @@ impl Datagram {
     pub(crate) fn catch_up(&self, rings: &mut Rings) {
         let used =
             rings.iter().filter(|&(slot, _)| self.steering.uses(slot)).map(|(_, it)| it.device());
-        used.filter(|device| device.capabilities().hardware_time).for_each(Device::catch_up);
+        used.filter(|device| device.capabilities().hardware_time).for_each(|it| it.catch_up());
     }
 
     /// Receives from the kernel, unless the rings' queue has an older datagram. The rings must have
@@ -182,7 +182,7 @@ impl Datagram {
     }
 
     /// The ring that was in `slot` is closing, and the next one there may count on another clock.
-    pub(crate) fn date_datagrams_from(&mut self, slot: usize, device: &mut impl Device) {
+    pub(crate) fn date_datagrams_from(&mut self, slot: usize, device: &mut dyn Device) {
         self.queue.amend(usize::MAX, |arrival| {
             if usize::from(arrival.slot) == slot && arrival.hardware_time != 0 {
                 let ticks = std::mem::take(&mut arrival.hardware_time);

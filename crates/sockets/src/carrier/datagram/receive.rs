@@ -1,6 +1,5 @@
 //! Taking datagrams from the rings: to a waiting call, or by way of the socket's queue.
 
-use shunt_device::Device;
 use shunt_netlink::RouteQuery;
 use shunt_ring::{Fate, Ip, Packet, UDP_HEADER_LEN};
 use shunt_settings::StampClock;

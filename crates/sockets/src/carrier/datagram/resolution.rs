@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use libc::{IP_PMTUDISC_DO, IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT, SOL_IPV6};
-use shunt_device::{Device, Protocol};
+use shunt_device::Protocol;
 use shunt_handover::automatic_flow_label;
 use shunt_netlink::RouteKind;
 use shunt_ring::{Envelope, Headers, UDP_HEADER_LEN};

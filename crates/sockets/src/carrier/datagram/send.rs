@@ -1,6 +1,6 @@
 //! Sending datagrams on a ring.
 
-use shunt_device::{Device, Doorbell, Frame, SendError};
+use shunt_device::{Doorbell, Frame, SendError};
 use shunt_ring::Ring;
 use shunt_settings::FullRing;
 use shunt_sys::{Clock, Errno};
@@ -68,7 +68,7 @@ impl Datagram {
             sent = wait_and_send(ring, &frame, doorbell);
         }
         if sent.is_err() {
-            ring.flush();
+            ring.device().flush();
         }
         match (sent, when_full) {
             (Ok(()), _) => Some(socket.done(Direction::Send, Ok(len))),
@@ -151,7 +151,7 @@ fn gather<'a, 'call: 'a>(
 fn wait_and_send(ring: &mut Ring, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
     let (deadline, mut sent) = (Clock::exact() + FULL_DEVICE_TIMEOUT, Err(SendError::Full));
     while sent == Err(SendError::Full) && Clock::exact() < deadline {
-        ring.flush();
+        ring.device().flush();
         ring.device().maintain(false);
         sent = ring.send(frame, doorbell);
     }

@@ -1,6 +1,6 @@
 //! Taking a connection from the kernel.
 
-use shunt_device::{Delivery, Device, FlowKey, Protocol};
+use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_handover::{Refusal, SocketInfo, Stream};
 use shunt_netlink::{RouteKind, RouteQuery};
 use shunt_ring::{Envelope, Headers};

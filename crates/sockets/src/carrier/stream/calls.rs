@@ -1,6 +1,6 @@
 //! Reading and writing an adopted connection.
 
-use shunt_device::{Device, Doorbell, Frame};
+use shunt_device::{Doorbell, Frame};
 use shunt_handover::ByteRing;
 use shunt_ring::Ring;
 use shunt_sys::Result;
@@ -175,7 +175,7 @@ impl Connection {
                 self.engine.written(len, is_last && source.flags() & libc::MSG_MORE != 0);
             }
             self.transmit(now, ring);
-            ring.flush();
+            ring.device().flush();
             if is_last && source.flags() & libc::MSG_EOR != 0 {
                 self.engine.end_record();
             }

@@ -149,7 +149,7 @@ impl Connection {
     ) -> Option<Restored> {
         let reason = if self.stream.is_shut_down() { Reason::Closing } else { reason };
         let (ring, kernel, now) = (cx.rings.ring(self.slot)?, cx.network.kernel(), cx.clock.now());
-        ring.flush();
+        ring.device().flush();
         self.deregister(ring);
         self.publish_gauges(&socket.counters, ring, now);
         self.publish_state(reason, now);

@@ -73,12 +73,12 @@ fn receive_next<R: Reader>(
 ) -> (Polled, usize) {
     let Context { rings, timers, ready, network, .. } = cx;
     let Some(ring) = rings.ring(slot) else { return (Polled::Left, 0) };
-    if R::BORROWS && !ring.can_keep() {
+    if R::BORROWS && !keeping_errno(|| ring.device().can_keep()) {
         return (Polled::Left, 0);
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
     // Each arm has a copy of its own, so that only the second needs an address.
-    if ring.is_inlined() {
+    if ring.device().mlx5().is_some() {
         let reader = &mut { *reader };
         (ring.receive(&mut Predicted { carrier, socket, reader, input }), reader.taken())
     } else {
@@ -418,7 +418,7 @@ impl SocketHandle<'_> {
                 if polls.age(now) >= *send_poll_interval {
                     let is_idle =
                         is_sole_ring && !cx.network.has_events() && !cx.timers.is_pressing(now);
-                    (is_idle && ring.is_empty()).then(|| polls.note(now))?;
+                    (is_idle && ring.device().is_empty()).then(|| polls.note(now))?;
                 }
                 let (len, needs_scheduling) =
                     (request.len(), connection.write_predicted(payload, now, ring)?);

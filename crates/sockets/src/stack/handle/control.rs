@@ -3,7 +3,6 @@
 use std::os::fd::RawFd;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP};
-use shunt_device::Device;
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result};
 
@@ -178,7 +177,10 @@ impl<'a> SocketHandle<'a> {
         let Some((Carrier::Stream(connection), _, cx)) = self.parts() else { return };
         let device = cx.rings.ring(connection.slot()).map(|ring| ring.device());
         // Only a card with a clock can be asked quickly whether it has a frame under way.
-        device.filter(|it| it.capabilities().hardware_time).into_iter().for_each(Device::catch_up);
+        device
+            .filter(|it| it.capabilities().hardware_time)
+            .into_iter()
+            .for_each(|it| it.catch_up());
         self.stack.poll();
     }
 

@@ -12,7 +12,6 @@ mod sharing;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use shunt_device::Device;
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, raw};
 

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::{Delivery, Device};
+use shunt_device::Delivery;
 use shunt_ring::Ring;
 use shunt_settings::Role;
 use shunt_stats::Reason;
