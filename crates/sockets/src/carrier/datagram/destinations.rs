@@ -57,11 +57,20 @@ pub(crate) struct Trial {
     epoch: u32,
 }
 
+/// An index into the list of destinations, which by default names none.
+struct Index(usize);
+
+impl Default for Index {
+    fn default() -> Self {
+        Self(usize::MAX)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Destinations {
     list: Vec<Destination>,
-    /// One more than the index of the last one used that has no overrides.
-    recent: usize,
+    /// The last one used that has no overrides.
+    recent: Index,
     indices: HashMap<Key, usize>,
     epoch: u32,
     trial: Option<Trial>,
@@ -80,7 +89,7 @@ impl Destinations {
     /// The destination last used without overrides, if it is `to` and is fast.
     #[inline(always)]
     pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<&mut Fast> {
-        match self.list.get_mut(self.recent.wrapping_sub(1))? {
+        match self.list.get_mut(self.recent.0)? {
             Destination { key, state: State::Fast(fast), .. } if to.is(&key.name) => Some(fast),
             _ => None,
         }
@@ -92,7 +101,7 @@ impl Destinations {
             return None;
         };
         if key.overrides.version == 0 {
-            self.recent = index + 1;
+            self.recent = Index(index);
         }
         Some(fast)
     }

@@ -172,6 +172,8 @@ impl Multicast {
             let published = cx.host.publisher().map(shunt_stats::Publisher::group);
             let link = interface.and_then(|index| cx.kernel().link(index).ok());
             published.iter().zip(link).for_each(|(slot, link)| slot.interface.set(&link.name));
+            // Many sockets join one group, and a first push would make room for four.
+            memberships.reserve_exact(memberships.is_empty().into());
             memberships.push(Membership { group, interface, published });
         }
         true

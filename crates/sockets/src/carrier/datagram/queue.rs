@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// What a datagram is charged beyond its bytes, so that empty ones are bounded too. The kernel
 /// charges more, so whatever would fit its buffer fits here.
 const OVERHEAD: usize = 256;
-const SMALLEST_CHUNK: usize = 256;
+const SMALLEST_CHUNK: usize = 128;
 const LARGEST_CHUNK: usize = 128 << 10;
 
 /// All that is known of a datagram but its bytes. In a record, they follow it.
@@ -101,6 +101,8 @@ impl Queue {
         chunk.reserve_exact((2 * last).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).max(needed));
         if self.is_empty() {
             self.chunks.clear();
+            // Most sockets never need a second chunk, and a first push would make room for four.
+            self.chunks.reserve_exact(1);
         }
         self.chunks.push_back(chunk);
     }
