@@ -14,6 +14,8 @@ const GRANULE: usize = 64 << 10;
 const LARGEST_COUNTED: usize = 256 << 10;
 /// Less free memory than this is not worth giving back.
 const LEAST_RELEASE: usize = 256 << 10;
+/// The caller of `free` pays for a release, about 0.1 ms a megabyte, so no more than this builds up.
+const LARGEST_RELEASE: usize = 1 << 20;
 /// In a heap this small a release is cheap, so one follows each page by which its use falls.
 const SMALL_HEAP: usize = 1 << 20;
 const SMALL_HEAP_STEP: usize = 4 << 10;
@@ -97,11 +99,11 @@ impl Pool {
         block
     }
 
-    /// Whether use has halved, or has gone on falling since the last release. The second case
-    /// matters because the last few blocks lie scattered, and keep many pages resident.
+    /// Whether use has fallen by half or by the largest release, or has gone on falling since the last
+    /// one. That matters because the last few blocks lie scattered, and keep many pages resident.
     fn has_shrunk(&self) -> bool {
         let step = if self.in_use < SMALL_HEAP { SMALL_HEAP_STEP } else { self.in_use / 8 };
-        self.peak - self.in_use > self.in_use.max(LEAST_RELEASE)
+        self.peak - self.in_use > self.in_use.clamp(LEAST_RELEASE, LARGEST_RELEASE)
             || self.released_at.saturating_sub(self.in_use) > step
     }
 

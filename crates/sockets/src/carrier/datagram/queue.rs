@@ -10,7 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// charges more, so whatever would fit its buffer fits here.
 const OVERHEAD: usize = 256;
 const SMALLEST_CHUNK: usize = 128;
-const LARGEST_CHUNK: usize = 128 << 10;
+/// With the heap's header it fills whole granules, and leaves no gap for each release to visit.
+const LARGEST_CHUNK: usize = (128 << 10) - 256;
 
 /// All that is known of a datagram but its bytes. In a record, they follow it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
