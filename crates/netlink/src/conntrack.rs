@@ -10,7 +10,7 @@ use rustix::fs::{self, Access};
 use shunt_sys::{Errno, Result};
 
 use crate::Policy;
-use crate::message::{self, NLM_F_ACK, NLM_F_CREATE, NetfilterHeader, Request};
+use crate::message::{self, Attributes, NLM_F_ACK, NLM_F_CREATE, NetfilterHeader, Request};
 use crate::socket::{self, Socket};
 
 const IPCTNL_MSG_CT_NEW: u16 = 0x0100;
@@ -21,6 +21,7 @@ const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
+const CTA_MARK: u16 = 8;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_IP_V4_SRC: u16 = 1;
@@ -60,6 +61,21 @@ pub struct Entry {
     /// Whether NAT changes the addresses, ports or sequence numbers between the socket and the
     /// wire.
     pub translated: bool,
+    /// Whether this host sent the first packet.
+    pub initiated_here: bool,
+    /// The `IPS_*` bits, as `ct status` shows them.
+    pub status: u32,
+    /// The connection mark.
+    pub mark: u32,
+    /// Seconds until it expires.
+    pub timeout: u32,
+}
+
+impl Entry {
+    /// Whether packets have passed both ways, so that all of them count as established.
+    pub fn has_seen_reply(&self) -> bool {
+        self.status & IPS_SEEN_REPLY != 0
+    }
 }
 
 /// Reads and repairs connection tracking's entries. Its requests need `CAP_NET_ADMIN`.
@@ -87,10 +103,17 @@ impl Conntrack {
         let Some(socket) = &mut self.socket else { return Ok(None) };
         // The kernel matches either of an entry's tuples. Under any NAT, one of them is what the
         // socket sends.
-        let mut request = Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_GET, 0);
-        let entry = socket.get(&mut request, |body| {
-            let status = message::split::<NetfilterHeader>(body)?.1.big_endian(CTA_STATUS)?;
-            Some(Entry { translated: status & (IPS_SRC_NAT | IPS_DST_NAT | IPS_SEQ_ADJUST) != 0 })
+        let outgoing = Tuple::new(protocol, local, remote)?;
+        let entry = socket.get(&mut outgoing.request(IPCTNL_MSG_CT_GET, 0), |body| {
+            let attributes = message::split::<NetfilterHeader>(body)?.1;
+            let status = attributes.big_endian(CTA_STATUS)?;
+            Some(Entry {
+                translated: status & (IPS_SRC_NAT | IPS_DST_NAT | IPS_SEQ_ADJUST) != 0,
+                initiated_here: source_of(attributes.nested(CTA_TUPLE_ORIG))? == outgoing.source,
+                status,
+                mark: attributes.big_endian(CTA_MARK).unwrap_or(0),
+                timeout: attributes.big_endian(CTA_TIMEOUT).unwrap_or(0),
+            })
         });
         found(entry)
     }
@@ -122,6 +145,13 @@ impl Conntrack {
             created => found(created).map(drop),
         }
     }
+}
+
+fn source_of(tuple: Attributes<'_>) -> Option<SocketAddr> {
+    let ips = tuple.nested(CTA_TUPLE_IP);
+    let ip = ips.address(CTA_IP_V4_SRC).or_else(|| ips.address(CTA_IP_V6_SRC))?;
+    let port = tuple.nested(CTA_TUPLE_PROTO).get(CTA_PROTO_SRC_PORT)?;
+    Some(SocketAddr::new(ip, u16::from_be_bytes(port)))
 }
 
 fn established_entry(original: Tuple) -> Request {

@@ -88,6 +88,7 @@ impl Demux {
                 || !packet.has_mapped_address() && is_welcome(flow, &packet, &self.own_addresses))
             && !self.capture.wanted()
         {
+            flow.is_active.set(true);
             receiver.deliver(flow.sole_owner, &packet)
         } else if R::TAKES_ALL {
             // A copy frees the device, which may have to tell a fragment's time.
@@ -124,6 +125,7 @@ impl Demux {
             Ok((Some(flow), packet))
                 if !flow.any_source || is_welcome(flow, &packet, &self.own_addresses) =>
             {
+                flow.is_active.set(true);
                 flow.owners.iter().for_each(|&owner| _ = receiver.deliver(owner, &packet))
             }
             Ok((Some(_), packet)) => self

@@ -1,5 +1,6 @@
 //! The flow table: which sockets a received packet belongs to.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
@@ -41,6 +42,8 @@ pub(crate) struct Flow {
     /// The owner if there is exactly one, or else a number that no owner has.
     pub(crate) sole_owner: u32,
     pub(crate) signature: Signature,
+    /// A packet has come since this was last cleared.
+    pub(crate) is_active: Cell<bool>,
 }
 
 impl Flow {
@@ -118,6 +121,10 @@ impl Flows {
         self.indices.get(&flow.into()).map(|&index| self.entries[index as usize].delivery)
     }
 
+    pub(crate) fn take_activity(&self, flow: &FlowKey) -> bool {
+        self.indices.get(&flow.into()).is_some_and(|&it| self.entries[it as usize].is_active.take())
+    }
+
     /// Returns the flow's tag.
     pub(crate) fn add(&mut self, flow: &FlowKey, delivery: Delivery, owner: u32) -> u32 {
         let key = Key::from(flow);
@@ -129,6 +136,7 @@ impl Flows {
                 owners: SmallVec::new(),
                 sole_owner: NOBODY,
                 signature: Signature::of(flow),
+                is_active: Cell::new(true),
             };
             let Some(index) = self.free.pop() else {
                 self.entries.push(entry);

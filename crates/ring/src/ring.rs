@@ -96,6 +96,11 @@ impl Ring {
         self.demux.flows.delivery(flow)
     }
 
+    /// Whether the flow has had a packet since this was last asked.
+    pub fn take_activity(&mut self, flow: &FlowKey) -> bool {
+        self.demux.flows.take_activity(flow)
+    }
+
     /// Gives the kernel an exclusive flow that only `owner` has. Packets that the device took
     /// earlier still reach `owner` until [`forget`](Self::forget), as do all of a shared flow's.
     pub fn unsteer(&mut self, flow: &FlowKey, owner: u32) {

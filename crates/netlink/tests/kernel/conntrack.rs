@@ -50,7 +50,9 @@ fn either_end_finds_the_entry() {
         let mut conntrack = Conntrack::open().unwrap();
 
         for stream in connection(target) {
-            assert_eq!(lookup(&mut conntrack, &stream), Some(Entry { translated: false }));
+            let entry = lookup(&mut conntrack, &stream).unwrap();
+            assert!(!entry.translated && entry.has_seen_reply());
+            assert_eq!(entry.initiated_here, ends(&stream).1.port() == 80);
         }
     }
 }
@@ -63,7 +65,7 @@ fn either_end_sees_either_kind_of_translation() {
         let mut conntrack = Conntrack::open().unwrap();
 
         for stream in connection("127.0.0.2:80") {
-            assert_eq!(lookup(&mut conntrack, &stream), Some(Entry { translated: true }), "{rule}");
+            assert!(lookup(&mut conntrack, &stream).unwrap().translated, "{rule}");
         }
     }
 }
