@@ -14,13 +14,13 @@ mod bond;
 mod conntrack;
 mod diagnostics;
 mod link;
-mod message;
+pub mod message;
 mod monitor;
 mod neighbour;
 pub mod netfilter;
 mod policy;
 mod route;
-mod socket;
+pub mod socket;
 
 pub use bond::{BondHash, BondMember, BondState};
 pub use conntrack::{Conntrack, Entry};

@@ -6,25 +6,33 @@ use std::net::IpAddr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(crate) const NLM_F_ACK: u16 = 0x4;
-pub(crate) const NLM_F_DUMP: u16 = 0x300;
-pub(crate) const NLM_F_CREATE: u16 = 0x400;
+/// Asks for an acknowledgement.
+pub const NLM_F_ACK: u16 = 0x4;
+/// Asks for every row of a table.
+pub const NLM_F_DUMP: u16 = 0x300;
+/// Creates the object if it does not exist.
+pub const NLM_F_CREATE: u16 = 0x400;
 const NLM_F_REQUEST: u16 = 0x1;
 
-pub(crate) const AF_INET: u8 = 2;
-pub(crate) const AF_INET6: u8 = 10;
+/// The address family of IPv4.
+pub const AF_INET: u8 = 2;
+/// The address family of IPv6.
+pub const AF_INET6: u8 = 10;
 
 const ALIGNMENT: usize = 4;
-pub(crate) const NLA_F_NESTED: u16 = 0x8000;
+/// Marks an attribute that holds others.
+pub const NLA_F_NESTED: u16 = 0x8000;
 const NLA_TYPE_MASK: u16 = 0x3fff;
 
 /// `struct nlmsghdr`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Header {
+pub struct Header {
     len: u32,
-    pub(crate) kind: u16,
-    pub(crate) flags: u16,
+    /// What the message asks or announces.
+    pub kind: u16,
+    /// The `NLM_F_*` bits.
+    pub flags: u16,
     pub(crate) sequence: u32,
     port: u32,
 }
@@ -40,30 +48,32 @@ struct AttributeHeader {
 /// `struct nfgenmsg`, which starts every netfilter message.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct NetfilterHeader {
-    pub(crate) family: u8,
+pub struct NetfilterHeader {
+    /// An `NFPROTO_*` family; 0 for all.
+    pub family: u8,
     version: u8,
     resource: u16,
 }
 
 impl NetfilterHeader {
-    pub(crate) fn new(family: u8) -> Self {
+    /// For a message about one family.
+    pub fn new(family: u8) -> Self {
         Self { family, ..Self::default() }
     }
 
     /// For the messages that open and close a subsystem's batch.
-    pub(crate) fn of_batch(subsystem: u16) -> Self {
+    pub fn of_batch(subsystem: u16) -> Self {
         Self { resource: subsystem.to_be(), ..Self::default() }
     }
 }
 
 /// The address family of `address`.
-pub(crate) fn family(address: IpAddr) -> u8 {
+pub fn family(address: IpAddr) -> u8 {
     if address.is_ipv4() { AF_INET } else { AF_INET6 }
 }
 
 /// A request under construction.
-pub(crate) struct Request {
+pub struct Request {
     kind: u16,
     flags: u16,
     bytes: Vec<u8>,
@@ -71,19 +81,31 @@ pub(crate) struct Request {
 
 impl Request {
     /// Starts a request with the fixed structure that its kind begins with.
-    pub(crate) fn new(kind: u16, flags: u16, fixed: impl IntoBytes + Immutable) -> Self {
+    pub fn new(kind: u16, flags: u16, fixed: impl IntoBytes + Immutable) -> Self {
         let mut request = Self { kind, flags, bytes: Vec::with_capacity(256) };
         request.append(Header::default().as_bytes());
         request.append(fixed.as_bytes());
         request
     }
 
-    pub(crate) fn put(&mut self, kind: u16, value: impl IntoBytes + Immutable) -> &mut Self {
-        append_attribute(&mut self.bytes, kind, value.as_bytes());
+    /// Adds an attribute.
+    pub fn put(&mut self, kind: u16, value: impl IntoBytes + Immutable) -> &mut Self {
+        self.put_bytes(kind, value.as_bytes())
+    }
+
+    /// Adds an attribute whose length is not fixed.
+    pub fn put_bytes(&mut self, kind: u16, value: &[u8]) -> &mut Self {
+        append_attribute(&mut self.bytes, kind, value);
         self
     }
 
-    pub(crate) fn put_address(&mut self, kind: u16, address: IpAddr) -> &mut Self {
+    /// Adds an attribute with a C string.
+    pub fn put_text(&mut self, kind: u16, text: &[u8]) -> &mut Self {
+        self.put_bytes(kind, &[text, &[0]].concat())
+    }
+
+    /// Adds an attribute with an IP address.
+    pub fn put_address(&mut self, kind: u16, address: IpAddr) -> &mut Self {
         match address {
             IpAddr::V4(address) => self.put(kind, address.octets()),
             IpAddr::V6(address) => self.put(kind, address.octets()),
@@ -91,7 +113,7 @@ impl Request {
     }
 
     /// Adds an attribute that holds the attributes which `fill` adds.
-    pub(crate) fn nest(
+    pub fn nest(
         &mut self,
         kind: u16,
         fill: impl FnOnce(&mut Self) -> &mut Self,
@@ -108,7 +130,7 @@ impl Request {
     }
 
     /// The finished message.
-    pub(crate) fn seal(&mut self, sequence: u32) -> &[u8] {
+    pub fn seal(&mut self, sequence: u32) -> &[u8] {
         let (len, flags) = (self.bytes.len() as u32, self.flags | NLM_F_REQUEST);
         let header = Header { len, kind: self.kind, flags, sequence, port: 0 };
         self.bytes[..size_of::<Header>()].copy_from_slice(header.as_bytes());
@@ -146,57 +168,70 @@ fn records<H: FromBytes>(
 }
 
 /// The messages of one datagram, each with its body.
-pub(crate) fn messages(datagram: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+pub fn messages(datagram: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
     records(datagram, |header: &Header| header.len as usize)
 }
 
 /// Splits a message's body into its fixed structure and its attributes.
-pub(crate) fn split<T: FromBytes>(body: &[u8]) -> Option<(T, Attributes<'_>)> {
+pub fn split<T: FromBytes>(body: &[u8]) -> Option<(T, Attributes<'_>)> {
     T::read_from_prefix(body).ok().map(|(fixed, rest)| (fixed, Attributes(rest)))
 }
 
 /// A run of attributes.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Attributes<'a>(&'a [u8]);
+pub struct Attributes<'a>(&'a [u8]);
 
 impl<'a> Attributes<'a> {
-    pub(crate) fn bytes(self, kind: u16) -> Option<&'a [u8]> {
+    /// Reads `bytes` as attributes.
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
+    /// The kind and value of each attribute, in order.
+    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         records(self.0, |header: &AttributeHeader| header.len.into())
-            .find_map(|(header, value)| (header.kind & NLA_TYPE_MASK == kind).then_some(value))
+            .map(|(header, value)| (header.kind & NLA_TYPE_MASK, value))
+    }
+
+    /// The value of the first attribute of a kind.
+    pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
+        self.iter().find_map(|(found, value)| (found == kind).then_some(value))
     }
 
     /// Reads the start of an attribute's value. Newer kernels append fields, so extra bytes are
     /// ignored.
-    pub(crate) fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
+    pub fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
         T::read_from_prefix(self.bytes(kind)?).ok().map(|(value, _)| value)
     }
 
-    pub(crate) fn big_endian(self, kind: u16) -> Option<u32> {
+    /// A number in network byte order.
+    pub fn big_endian(self, kind: u16) -> Option<u32> {
         self.get(kind).map(u32::from_be_bytes)
     }
 
     /// The attributes inside one; none if it is absent.
-    pub(crate) fn nested(self, kind: u16) -> Self {
+    pub fn nested(self, kind: u16) -> Self {
         Self(self.bytes(kind).unwrap_or_default())
     }
 
     /// A C string, without its terminator.
-    pub(crate) fn text(self, kind: u16) -> Option<&'a [u8]> {
+    pub fn text(self, kind: u16) -> Option<&'a [u8]> {
         self.bytes(kind)?.split(|&byte| byte == 0).next()
     }
 
-    pub(crate) fn address(self, kind: u16) -> Option<IpAddr> {
+    /// An IP address.
+    pub fn address(self, kind: u16) -> Option<IpAddr> {
         address(self.bytes(kind)?)
     }
 
     /// A link-layer address, if it is as long as Ethernet's.
-    pub(crate) fn mac(self, kind: u16) -> Option<crate::Mac> {
+    pub fn mac(self, kind: u16) -> Option<crate::Mac> {
         self.bytes(kind)?.try_into().ok()
     }
 }
 
 /// Reads an IP address. The length gives the family.
-pub(crate) fn address(bytes: &[u8]) -> Option<IpAddr> {
+pub fn address(bytes: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
     v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }

@@ -9,10 +9,14 @@ use zerocopy::FromBytes;
 
 use crate::message::{self, Request};
 
-pub(crate) const ROUTE: Option<Protocol> = None;
-pub(crate) const NETFILTER: Option<Protocol> = Some(netlink::NETFILTER);
-pub(crate) const SOCK_DIAG: Option<Protocol> = Some(netlink::SOCK_DIAG);
-pub(crate) const XFRM: Option<Protocol> = Some(netlink::XFRM);
+/// The protocol for links, routes and traffic control.
+pub const ROUTE: Option<Protocol> = None;
+/// The protocol for nftables, ipset and connection tracking.
+pub const NETFILTER: Option<Protocol> = Some(netlink::NETFILTER);
+/// The protocol that lists sockets.
+pub const SOCK_DIAG: Option<Protocol> = Some(netlink::SOCK_DIAG);
+/// The protocol for IPsec.
+pub const XFRM: Option<Protocol> = Some(netlink::XFRM);
 
 const SOL_NETLINK: i32 = 270;
 const NETLINK_ADD_MEMBERSHIP: i32 = 1;
@@ -25,8 +29,9 @@ const DATAGRAM_CAPACITY: usize = 32 * 1024;
 /// How often a dump starts again because its table changed meanwhile.
 const DUMP_ATTEMPTS: usize = 8;
 
+/// A non-blocking netlink socket, hidden from the program.
 #[derive(Debug)]
-pub(crate) struct Socket {
+pub struct Socket {
     fd: HiddenFd,
     sequence: u32,
     buffer: Box<[u8]>,
@@ -40,7 +45,8 @@ enum Snapshot {
 }
 
 impl Socket {
-    pub(crate) fn open(protocol: Option<Protocol>) -> Result<Self> {
+    /// Opens one in the calling thread's network namespace.
+    pub fn open(protocol: Option<Protocol>) -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
         let fd = HiddenFd::new(fd)?;
@@ -54,18 +60,18 @@ impl Socket {
     }
 
     /// Subscribes to a multicast group.
-    pub(crate) fn join(&self, group: i32) -> Result<()> {
+    pub fn join(&self, group: i32) -> Result<()> {
         option::set(&self.fd, SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
     }
 
     /// The next datagram, or `AGAIN`.
-    pub(crate) fn receive(&mut self) -> Result<&[u8]> {
+    pub fn receive(&mut self) -> Result<&[u8]> {
         let (_, len) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::TRUNC)?;
         self.buffer.get(..len).ok_or(Errno::MSGSIZE)
     }
 
     /// Makes a request that is answered by an acknowledgement alone.
-    pub(crate) fn command(&mut self, request: &mut Request) -> Result<()> {
+    pub fn command(&mut self, request: &mut Request) -> Result<()> {
         self.exchange(request, |_| ()).map(drop)
     }
 
@@ -85,7 +91,7 @@ impl Socket {
     }
 
     /// Makes a request that is answered by one message.
-    pub(crate) fn get<T>(
+    pub fn get<T>(
         &mut self,
         request: &mut Request,
         parse: impl Fn(&[u8]) -> Option<T>,
@@ -96,7 +102,7 @@ impl Socket {
     }
 
     /// Dumps a table and keeps the rows that `parse` accepts.
-    pub(crate) fn dump<T>(
+    pub fn dump<T>(
         &mut self,
         request: &mut Request,
         parse: impl Fn(&[u8]) -> Option<T>,
