@@ -86,8 +86,10 @@ settings! {
         "SHUNT_RULES" rules_file: Option<PathBuf> = None, Or("auto", Path);
         /// Selects a group in the rules file.
         "SHUNT_APPLICATION_ID" application_id: Option<String> = None, Or("none", Name);
-        /// Accelerates UDP from every source even on a host that filters input. The firewall then
-        /// does not see those datagrams.
+        /// Accelerates flows whatever the host's firewall, `rp_filter` and traffic control would do
+        /// to their packets. Bans, limits and shaping then do not hold for them.
+        "SHUNT_SKIP_POLICY" skip_policy: bool = false, choice::<bool>();
+        /// The same, only for the UDP that the program receives.
         "SHUNT_UDP_SKIP_FIREWALL" udp_skip_firewall: bool = false, choice::<bool>();
         /// Takes multicast away from the kernel, and so from other receivers on this host.
         "SHUNT_MULTICAST_EXCLUSIVE" multicast_exclusive: bool = false, choice::<bool>();

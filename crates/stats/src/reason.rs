@@ -46,10 +46,10 @@ reasons! {
     Busy = "busy", "The kernel still had data to send, or a thread was inside a call on it.";
     UnseenWaiter = "unseen_waiter", "Shunt has not seen how the program waits for it, and cannot rule out a wait that bypasses libc.";
     Unresolved = "unresolved", "The kernel has no route or no link address for its peer.";
-    PathChanged = "path_changed", "Its route, interface, MTU or firewall changed.";
+    PathChanged = "path_changed", "Its route, next hop, interface or MTU changed.";
     Stalled = "stalled", "Its peer stopped answering, and the kernel is finding out why.";
     DeviceFailed = "device_failed", "Its device went out of service.";
-    Ipsec = "ipsec", "The host has IPsec policies.";
+    Ipsec = "ipsec", "An IPsec policy applies to it.";
     Tunnel = "tunnel", "Its route goes through a tunnel or is encapsulated.";
     Namespace = "namespace", "It belongs to another network namespace, or the process changed its own.";
     SocketOption = "socket_option", "It has an option that the fast path does not serve.";
@@ -79,6 +79,9 @@ reasons! {
     Quiet = "quiet", "It was quiet or stuck for a second, so the kernel keeps it safe from a kill.";
     Stopped = "stopped", "The process was stopped, so the kernel answered its peer.";
     RawCalls = "raw_calls", "The program makes system calls without libc, as Go does.";
+    Blocked = "blocked", "A rule of the host's drops its packets.";
+    HostPolicy = "host_policy", "A rule of the host's limits, shapes or changes its packets; SHUNT_SKIP_POLICY=1 ignores such rules.";
+    Destroyed = "destroyed", "An administrator ended it, as `ss -K` does.";
 }
 
 impl Reason {

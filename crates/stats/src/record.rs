@@ -5,6 +5,7 @@ use std::fmt::Write;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::cell::{Address, Counter, ReasonCell, Text};
+use crate::host_rules::HostRules;
 
 /// How a number behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +100,8 @@ record! {
         log_details: Counter,
         /// One more than the most sockets that reports list; 0 for all.
         listed_sockets: Counter,
+        /// The host's rules that have lately kept sockets on the kernel.
+        host_rules: HostRules,
     } numbers {
         /// Waits that ended while they were spinning.
         spin_hits: Total,
@@ -201,6 +204,9 @@ record! {
         reason: ReasonCell,
         /// Why it was last handed back.
         last_hand_back: ReasonCell,
+        /// The number, in [`Process::host_rules`], of the rule that keeps some of its traffic on the
+        /// kernel; 0 if none does.
+        host_rule: Counter,
     } numbers {
         /// Datagrams or TCP send calls on the accelerated path.
         tx_packets: Total,

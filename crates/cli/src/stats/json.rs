@@ -17,14 +17,14 @@ fn process(snapshot: &Snapshot) -> Value {
         "status": unless_empty(snapshot.process.status.get()),
         "waits": with_numbers(json!({}), &snapshot.process, Record::FIELDS),
         "totals": with_numbers(json!({}), &snapshot.totals, Socket::totals()),
-        "sockets": snapshot.sockets.iter().map(socket).collect::<Vec<_>>(),
+        "sockets": snapshot.sockets.iter().map(|it| socket(it, snapshot)).collect::<Vec<_>>(),
         "rings": snapshot.rings.iter().map(ring).collect::<Vec<_>>(),
         "groups": snapshot.groups.iter().map(group).collect::<Vec<_>>(),
         "multiplexers": snapshot.multiplexers.iter().map(multiplexer).collect::<Vec<_>>(),
     })
 }
 
-fn socket(socket: &Socket) -> Value {
+fn socket(socket: &Socket, snapshot: &Snapshot) -> Value {
     let labels = json!({
         "fd": socket.fd.get(),
         "inode": socket.inode.get(),
@@ -35,6 +35,7 @@ fn socket(socket: &Socket) -> Value {
         "accelerated": socket.accelerated(),
         "reason": reason_name(socket),
         "explanation": socket.reason.get().map(Reason::sentence),
+        "host_rule": snapshot.process.host_rules.name(socket.host_rule.get()),
         "last_hand_back": socket.last_hand_back.get().map(Reason::name),
     });
     with_numbers(labels, socket, Socket::FIELDS)

@@ -94,7 +94,17 @@ fn sockets(snapshot: &Snapshot, per: &str) -> String {
 fn reasons(snapshot: &Snapshot) -> String {
     let reasons = snapshot.sockets.iter().filter_map(|socket| socket.reason.get());
     let reasons: BTreeMap<_, _> = reasons.map(|it| (it.name(), it.sentence())).collect();
-    reasons.iter().map(|(name, sentence)| format!("{name}: {sentence}\n")).collect()
+    let mut by_rule = BTreeMap::<_, Vec<_>>::new();
+    for socket in &snapshot.sockets {
+        if let Some(rule) = snapshot.process.host_rules.name(socket.host_rule.get()) {
+            by_rule.entry(rule).or_default().push(socket.fd.get());
+        }
+    }
+    let rules = by_rule.iter().map(|(rule, fds)| match fds[..] {
+        [fd] => format!("{rule} keeps traffic of fd {fd} on the kernel.\n"),
+        _ => format!("{rule} keeps traffic of {} sockets on the kernel.\n", fds.len()),
+    });
+    reasons.iter().map(|(name, sentence)| format!("{name}: {sentence}\n")).chain(rules).collect()
 }
 
 fn rings(snapshot: &Snapshot, per: &str) -> String {
