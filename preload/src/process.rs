@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use shunt_heap::{Heap, Pool};
 use shunt_interpose::sanitizers;
 use shunt_runtime::{Caller, ChildKind, Fate, Forking};
-use shunt_sys::{Guard, Lock};
+use shunt_sys::{Guard, Lock, Pause};
 
 use crate::enter::{contained, inside};
 use crate::{PROCESS, creation, hooks, next, thread};
@@ -45,6 +45,7 @@ extern "C" fn start() {
         __cxa_at_quick_exit(end, std::ptr::null_mut());
     }
     shunt_signals::start();
+    Pause::observe(&((|micros| PROCESS.count_pause(micros)) as fn(u64)));
     let on_rings = &(shunt_signals::follow_rings as fn(bool));
     if inside(|_| PROCESS.start(library_path(), on_rings)) == Some(false) {
         // SAFETY: the user asked for this with SHUNT_STRICT, and the program has not started.

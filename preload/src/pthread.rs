@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{pthread_attr_t, pthread_t};
-use shunt_runtime::Caller;
+use shunt_runtime::{Caller, ChildKind, Thread};
 
 use crate::next::Routine;
 use crate::{PROCESS, next, thread};
@@ -21,8 +21,15 @@ pub unsafe extern "C-unwind" fn pthread_create(
         let create = |routine, argument| next::pthread_create(id, attributes, routine, argument);
         match PROCESS.caller(thread::current()) {
             Caller::Program => shunt_signals::create_thread((routine, argument), create),
-            Caller::BareChild => thread::create_in_bare_child((routine, argument), create),
-            Caller::Shunt | Caller::VforkChild => create(routine, argument),
+            // Such a child has none of Shunt's mappings, so none of its threads may enter Shunt.
+            Caller::BareChild => {
+                let keep_out = |thread: &Thread| thread.expect_child(ChildKind::Bare);
+                thread::create_prepared(keep_out, (routine, argument), create)
+            }
+            Caller::Shunt => {
+                thread::create_prepared(Thread::mark_as_shunts, (routine, argument), create)
+            }
+            Caller::VforkChild => create(routine, argument),
         }
     }
 }

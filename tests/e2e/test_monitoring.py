@@ -124,6 +124,16 @@ def test_a_blocked_receive_is_a_poll_hit_or_a_miss(lab: Lab, spin: str, counter:
     assert totals["poll_misses" if counter == "poll_hits" else "poll_hits"] == 0
 
 
+@pytest.mark.parametrize("device", ["packet"])
+def test_an_adoption_counts_as_a_pause(lab: Lab) -> None:
+    server, client = serve(lab, "tcp")
+    accelerate(server, client)
+
+    assert process_report(server)["longest_pause_us"] > 0
+    assert "longest pause: " in stats(server)
+    assert "# TYPE shunt_longest_pause_seconds gauge" in stats(server, "--prometheus")
+
+
 def test_unread_datagrams_show_as_the_queue_s_depth(lab: Lab) -> None:
     program = (sys.executable, PROGRAMS / "peeking_echo.py", "udp", PORT)
     server = lab.near.serve(*program, shunt=True)

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shunt_runtime::{Caller, KernelCall, Reason, SocketHandle, Thread, Ticket};
 use shunt_sys::panics::Panic;
-use shunt_sys::{Errno, Result, Unobserved, hidden, keeping_errno};
+use shunt_sys::{Errno, Pause, Result, Unobserved, hidden, keeping_errno};
 
 pub use crate::sanitizers;
 use crate::{DESCRIPTORS, PROCESS, next, thread};
@@ -118,7 +118,12 @@ pub fn on_socket<T>(fd: c_int, work: impl FnOnce(SocketHandle<'_>) -> T) -> Opti
     if !DESCRIPTORS.is_tracked(fd) {
         return None;
     }
-    inside_for(fd, |_| PROCESS.stacks().lock(fd).map(|mut socket| work(socket.handle()))).flatten()
+    inside_for(fd, |_| {
+        let mut socket = PROCESS.stacks().lock(fd)?;
+        let _pause = socket.handle().is_adopted().then(Pause::begin);
+        Some(work(socket.handle()))
+    })
+    .flatten()
 }
 
 /// Hands `fd` back and keeps it on the kernel while `call`, which may block, runs there.

@@ -6,11 +6,11 @@
 use std::arch::{asm, global_asm};
 use std::ffi::{c_int, c_void};
 
-use shunt_runtime::{ChildKind, Thread};
+use shunt_runtime::Thread;
 
 use crate::next::Routine;
 
-type Start = (Routine, *mut c_void);
+type Start = (fn(&Thread), Routine, *mut c_void);
 
 global_asm!(
     ".pushsection .tbss,\"awT\",%nobits",
@@ -66,24 +66,24 @@ pub unsafe fn of<'a>(thread: libc::pthread_t) -> &'a Thread {
     }
 }
 
-/// Has `create` start a thread that never enters Shunt, in a child for which no fork handler ran.
-/// Such a child has none of Shunt's mappings.
+/// Has `create` start a thread whose state `prepare` sets up, before its routine runs.
 ///
 /// # Safety
 /// `create` runs the routine that it is given once if it returns 0, and otherwise never.
-pub unsafe fn create_in_bare_child(
-    (routine, argument): Start,
+pub unsafe fn create_prepared(
+    prepare: fn(&Thread),
+    (routine, argument): (Routine, *mut c_void),
     create: impl FnOnce(Routine, *mut c_void) -> c_int,
 ) -> c_int {
     // SAFETY: either the new thread or this one frees the block. It is from libc's heap because
-    // Shunt's may have been locked when this process was made.
+    // Shunt's may be locked for good, in a child for which no fork handler ran.
     unsafe {
         let start = libc::malloc(size_of::<Start>());
         if start.is_null() {
             return libc::EAGAIN;
         }
-        start.cast::<Start>().write((routine, argument));
-        let result = create(start_in_bare_child, start);
+        start.cast::<Start>().write((prepare, routine, argument));
+        let result = create(start_prepared, start);
         if result != 0 {
             libc::free(start);
         }
@@ -91,11 +91,11 @@ pub unsafe fn create_in_bare_child(
     }
 }
 
-unsafe extern "C-unwind" fn start_in_bare_child(start: *mut c_void) -> *mut c_void {
-    current().expect_child(ChildKind::Bare);
-    // SAFETY: `pthread_create` filled the block in, and gave it up to this thread.
+unsafe extern "C-unwind" fn start_prepared(start: *mut c_void) -> *mut c_void {
+    // SAFETY: `create_prepared` filled the block in, and gave it up to this thread.
     unsafe {
-        let (routine, argument) = start.cast::<Start>().read();
+        let (prepare, routine, argument) = start.cast::<Start>().read();
+        prepare(current());
         libc::free(start);
         routine(argument)
     }

@@ -113,11 +113,7 @@ impl Request {
     }
 
     /// Adds an attribute that holds the attributes which `fill` adds.
-    pub fn nest(
-        &mut self,
-        kind: u16,
-        fill: impl FnOnce(&mut Self) -> &mut Self,
-    ) -> &mut Self {
+    pub fn nest(&mut self, kind: u16, fill: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         let start = self.bytes.len();
         fill(self.put(kind | NLA_F_NESTED, ()));
         let len = (self.bytes.len() - start) as u16;

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use once_cell::race::OnceRef;
 use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketHandle, SocketId, Stack};
-use shunt_sys::{Guard, Lock};
+use shunt_sys::{Guard, Lock, Pause};
 
 use crate::descriptors::{Descriptors, Place};
 
@@ -70,16 +70,13 @@ impl Stacks {
 
     /// The stacks whose bits are set in `mask`.
     #[inline(always)]
-    pub(crate) fn among(&self, mut mask: u64) -> impl Iterator<Item = &'static Lock<Stack>> {
-        std::iter::from_fn(move || {
-            let index = (mask != 0).then(|| mask.trailing_zeros())?;
-            mask &= mask - 1;
-            self.get(index as u8)
-        })
+    pub(crate) fn among(&self, mask: u64) -> impl Iterator<Item = &'static Lock<Stack>> {
+        indices(mask).map_while(|index| self.get(index))
     }
 
     /// Locks each stack in turn.
     pub(crate) fn each(&self, mut work: impl FnMut(&mut Stack)) {
+        let _pause = Pause::begin();
         self.iter().for_each(|stack| work(&mut stack.lock()));
     }
 
@@ -125,6 +122,7 @@ impl Stacks {
 
     #[cold]
     pub(crate) fn await_hand_back(&self, fd: RawFd, socket: OwnedElsewhere) {
+        let _pause = Pause::begin();
         let owner_died = socket.await_hand_back();
         if owner_died && let Some(mut socket) = self.find(fd) {
             socket.handle().restore_interests();
@@ -163,4 +161,14 @@ impl Stacks {
             }
         }
     }
+}
+
+/// The indices of the stacks whose bits are set in `mask`.
+#[inline(always)]
+pub(crate) fn indices(mut mask: u64) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let index = (mask != 0).then(|| mask.trailing_zeros())?;
+        mask &= mask - 1;
+        Some(index as u8)
+    })
 }

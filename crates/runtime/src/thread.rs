@@ -42,6 +42,8 @@ pub enum ChildKind {
 #[derive(Debug)]
 pub struct Thread {
     inside: AtomicBool,
+    /// Shunt started it, so its pauses are not the program's.
+    is_shunts: AtomicBool,
     /// The bits of each expected [`ChildKind`], and [`CANCELLED`], so one load tests all.
     notices: AtomicU8,
     /// The thread has seen a cancellation request, and has cancellation disabled.
@@ -126,6 +128,15 @@ impl Thread {
         }
         self.timeout.iter().for_each(|part| part.store(0, Relaxed));
         signal::requeue(info);
+    }
+
+    /// Notes that Shunt, or a library that it called, has started the thread.
+    pub fn mark_as_shunts(&self) {
+        self.is_shunts.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_shunts(&self) -> bool {
+        self.is_shunts.load(Relaxed)
     }
 
     /// Notes that the next call may come from a child.

@@ -38,6 +38,13 @@ impl Counter {
         self.set(self.get().max(value));
     }
 
+    /// Keeps the highest value seen, however many threads write.
+    pub fn raise_shared(&self, value: u64) {
+        if value > self.get() {
+            self.0.fetch_max(value, Relaxed);
+        }
+    }
+
     /// The value.
     #[inline]
     pub fn get(&self) -> u64 {

@@ -111,6 +111,8 @@ record! {
         timeouts: Total,
         /// Times that a ring woke a sleeping thread.
         interrupts: Total,
+        /// The longest that Shunt has held up a thread of the program's, in microseconds.
+        longest_pause_us: Gauge,
     }
 }
 

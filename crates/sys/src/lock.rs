@@ -6,13 +6,18 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::thread::futex;
+use rustix::thread::{Timespec, futex, nanosleep};
+
+use crate::Pause;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const HELD_WITH_SLEEPERS: u32 = 2;
 /// A few microseconds: longer than a holder on another core takes over one packet.
 const SPINS: u32 = 200;
+/// A waiter gets about 10 ms to wake and take its turn. One that is stopped must not hold others up.
+const NAPS: u32 = 150;
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000 };
 
 /// A mutex without poisoning, whose [`try_lock`](Self::try_lock) lets waiting threads go first.
 #[derive(Debug, Default)]
@@ -20,6 +25,8 @@ const SPINS: u32 = 200;
 pub struct Lock<T> {
     state: AtomicU32,
     waiting: AtomicU32,
+    /// How many waits have ended.
+    served: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -32,6 +39,7 @@ impl<T> Lock<T> {
         Self {
             state: AtomicU32::new(FREE),
             waiting: AtomicU32::new(0),
+            served: AtomicU32::new(0),
             value: UnsafeCell::new(value),
         }
     }
@@ -43,6 +51,28 @@ impl<T> Lock<T> {
             self.wait();
         }
         Guard { lock: self }
+    }
+
+    /// Waits for the lock, behind the threads that are waiting already. Long work takes it this way
+    /// for each step, because [`lock`](Self::lock) would have it back before a sleeper has woken.
+    pub fn lock_in_turn(&self) -> Guard<'_, T> {
+        self.let_waiters_in();
+        self.lock()
+    }
+
+    /// Returns once the threads that are waiting now have had the lock. The caller must not hold it.
+    pub fn let_waiters_in(&self) {
+        let (served, ahead) = (self.served.load(Relaxed), self.waiting.load(Relaxed));
+        for attempt in 0..SPINS + NAPS {
+            if !self.is_awaited() || self.served.load(Relaxed).wrapping_sub(served) >= ahead {
+                break;
+            }
+            if attempt < SPINS { spin_loop() } else { _ = nanosleep(&NAP) }
+        }
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
     }
 
     /// Takes the lock only if it is free, ahead of any thread that waits for it.
@@ -70,6 +100,7 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wait(&self) {
+        let _pause = Pause::begin();
         self.waiting.fetch_add(1, Relaxed);
         let taken = (0..SPINS).any(|_| {
             spin_loop();
@@ -79,6 +110,7 @@ impl<T> Lock<T> {
             let _ = futex::wait(&self.state, futex::Flags::PRIVATE, HELD_WITH_SLEEPERS, None);
         }
         self.waiting.fetch_sub(1, Relaxed);
+        self.served.fetch_add(1, Relaxed);
     }
 
     #[cold]
@@ -143,6 +175,25 @@ mod tests {
             }
         });
         assert_eq!(*count.lock(), 80_000);
+    }
+
+    #[test]
+    fn work_in_steps_lets_a_sleeping_waiter_in() {
+        let is_served = Lock::new(false);
+        let mut step = is_served.lock();
+        std::thread::scope(|scope| {
+            scope.spawn(|| *is_served.lock() = true);
+            while is_served.state.load(Relaxed) != HELD_WITH_SLEEPERS {
+                std::thread::yield_now();
+            }
+            // Each turn lasts about 10 ms, and a busy machine may not run the waiter within one.
+            for _ in 0..1000 {
+                drop(step);
+                step = is_served.lock_in_turn();
+            }
+            assert!(*step);
+            drop(step);
+        });
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Reports as JSON. docs/monitoring.md describes them; names are added but never changed.
 
 use serde_json::{Value, json};
-use shunt_stats::{Field, Group, Multiplexer, Reason, Record, Ring, Snapshot, Socket};
+use shunt_stats::{Field, Group, Multiplexer, Process, Reason, Record, Ring, Snapshot, Socket};
 
 use super::cells::reason_name;
 
@@ -15,7 +15,8 @@ fn process(snapshot: &Snapshot) -> Value {
         "pid": snapshot.pid,
         "program": snapshot.process.program.get(),
         "status": unless_empty(snapshot.process.status.get()),
-        "waits": with_numbers(json!({}), &snapshot.process, Record::FIELDS),
+        "waits": with_numbers(json!({}), &snapshot.process, Process::totals()),
+        "longest_pause_us": snapshot.process.longest_pause_us.get(),
         "totals": with_numbers(json!({}), &snapshot.totals, Socket::totals()),
         "sockets": snapshot.sockets.iter().map(|it| socket(it, snapshot)).collect::<Vec<_>>(),
         "rings": snapshot.rings.iter().map(ring).collect::<Vec<_>>(),

@@ -15,7 +15,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use shunt_stats::{Field, Kind, Record, Ring, Snapshot, Socket};
+use shunt_stats::{Field, Kind, Process, Record, Ring, Snapshot, Socket};
 
 use super::cells::{address_or, reason_name};
 
@@ -70,7 +70,9 @@ impl Collector for Report {
         let groups = groups.iter().map(|(labels, count)| (labels, *count));
         family(out, "shunt_multicast_memberships", "Groups joined.", Kind::Gauge, groups)?;
         families(out, "shunt", Socket::totals(), &totals)?;
-        families(out, "shunt_wait", Record::FIELDS, &processes)?;
+        families(out, "shunt_wait", Process::totals(), &processes)?;
+        let gauges = Process::FIELDS.iter().filter(|field| field.kind == Kind::Gauge);
+        families(out, "shunt", gauges, &processes)?;
         families(out, "shunt_multiplexer", Record::FIELDS, &multiplexers)?;
         families(out, "shunt_ring", Ring::FIELDS, &rings)?;
         families(out, "shunt_socket", Socket::FIELDS, &sockets)

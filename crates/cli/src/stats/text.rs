@@ -54,6 +54,7 @@ fn summary(snapshot: &Snapshot, per: &str) -> String {
     let _ = writeln!(text, "  adoptions{per}: {adoptions}, hand-backs{per}: {hand_backs}");
     let _ =
         writeln!(text, "  waits{per}: {hits} ended spinning, {sleeps} slept, {timeouts} timed out");
+    let _ = writeln!(text, "  longest pause: {} us", process.longest_pause_us.get());
     text
 }
 

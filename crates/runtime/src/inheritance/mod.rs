@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::time::{ClockId, clock_gettime};
 use shunt_sockets::{Inheritance, Sharing};
-use shunt_sys::{Clock, raw};
+use shunt_sys::{Clock, Pause, raw};
 
 use crate::process::Process;
 use crate::status::Status;
@@ -54,6 +54,7 @@ impl Inheritable {
     /// Any process that starts at `since` or later may hold them.
     fn share(self, since: fn() -> u64) {
         let Some(since) = self.fds.first().map(|_| since()) else { return };
+        let _pause = Pause::begin();
         let (stacks, mut sharing) = (self.process.stacks(), Sharing::new(self.process.host()));
         for &fd in &self.fds {
             if let Some(mut socket) = stacks.find(fd) {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_sockets::{EpollSet, HostHold, SetHold, Sharing, Stack};
-use shunt_sys::{Guard, Lock, hidden, panics};
+use shunt_sys::{Guard, Lock, Pause, hidden, panics};
 
 use super::{Extension, Process, own_pid};
 use crate::descriptors::KeptOnFork;
@@ -48,7 +48,7 @@ pub struct Forking {
 impl Forking {
     /// Gives every socket and epoll set a record that parent and child share.
     pub fn begin(process: &'static Process) -> Self {
-        let host = process.host();
+        let (host, _pause) = (process.host(), Pause::begin());
         let (mut frozen, mut sharing) = (Frozen::new(process), Sharing::new(host));
         frozen.stacks.0.iter_mut().for_each(|stack| stack.share_sockets(&mut sharing));
         panics::trap("fork");

@@ -17,7 +17,7 @@ use shunt_settings::Settings;
 use shunt_sockets::{EpollSet, Host};
 use shunt_stats::{Multiplexer, Reason};
 use shunt_sys::panics::{self, Panic};
-use shunt_sys::{Guard, Lock, keeping_errno};
+use shunt_sys::{Guard, Lock, Pause, keeping_errno};
 
 pub use self::fork::Forking;
 use crate::alternate_stack::on_alternate_stack;
@@ -136,6 +136,16 @@ impl Process {
         self.host.get()?.published()?.epoll_set(set.index())
     }
 
+    /// The calling thread has been held up for so many microseconds.
+    pub fn count_pause(&self, micros: u64) {
+        let counters = self.host.get().filter(|_| !self.descriptors.is_wiped());
+        if let Some(counters) = counters.and_then(|host| host.counters())
+            && !self.current_thread().is_shunts()
+        {
+            counters.longest_pause_us.raise_shared(micros);
+        }
+    }
+
     /// Starts the service thread, or wakes it. Returns false if it cannot run.
     pub(crate) fn wake_service(&'static self) -> bool {
         self.service.wake(self)
@@ -185,6 +195,7 @@ impl Process {
     /// Puts every socket on the kernel, closes the rings and ends Shunt's thread and watcher.
     pub fn pause(&self) {
         let Some(host) = self.active_host() else { return };
+        let _pause = Pause::begin();
         host.pause();
         self.stacks.each(|stack| stack.hand_back_all(Reason::Namespace));
         uncancellable(|| {

@@ -9,7 +9,7 @@ use rustix::process::{Pid, test_kill_process};
 use shunt_sockets::{EpollSet, Occasion, Origin, SendRequest, Transport};
 use shunt_stats::Reason;
 use shunt_sys::raw::{self, program_fd};
-use shunt_sys::{Errno, Result, hidden};
+use shunt_sys::{Errno, Pause, Result, hidden};
 
 use super::Process;
 use super::fork::Frozen;
@@ -123,6 +123,7 @@ impl Process {
     /// user that Shunt cannot see, such as stdio or another program.
     pub fn export(&self, fd: RawFd, reason: Reason) {
         if let Some(mut socket) = self.stacks.lock(fd) {
+            let _pause = Pause::begin();
             socket.handle().disable(reason);
         } else if let Some(set) = self.descriptors.set(fd) {
             sets::expose(set, &self.stacks);
@@ -228,6 +229,7 @@ impl Process {
     /// The program is about to close `fd`.
     pub fn closing(&self, fd: RawFd) {
         if let Some(mut socket) = self.stacks.find(fd) {
+            let _pause = socket.handle().is_adopted().then(Pause::begin);
             self.descriptors.clear(fd);
             socket.handle().remove_descriptor(fd);
         } else {

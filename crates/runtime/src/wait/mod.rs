@@ -24,6 +24,8 @@ use crate::thread::{Thread, UNWAKEABLE_SLEEP};
 
 const SPINS_PER_CLOCK_READ: u32 = 16;
 const DEFAULT_SPINS_PER_KERNEL_POLL: u32 = 64;
+/// Microseconds without a poll, after which a spinning thread takes itself to be locked out.
+const LOCKED_OUT: u64 = 100;
 
 /// What a thread's earlier waits have shown. All zeros is a new thread's.
 #[derive(Debug, Default)]
@@ -205,10 +207,23 @@ impl<'a> Waiter<'a> {
             if settings.vma_options.yields {
                 rustix::thread::sched_yield();
             }
+            if self.is_locked_out(now, condition.stacks())
+                && let Some(result) = condition.check(Check::Complete)
+            {
+                return Some(Ok(result));
+            }
             let before = std::mem::replace(&mut now, Clock::exact());
             condition.counters().inspect(|counters| counters.spin_us.add(now - before));
         }
         None
+    }
+
+    /// A spin passes over a stack that is in use. If that lasts, it waits for the lock like any other
+    /// call, so that work in steps lets it in, and the wait counts as a pause.
+    #[inline]
+    fn is_locked_out(self, now: u64, stacks: u64) -> bool {
+        let host = self.process.host();
+        crate::stacks::indices(stacks).any(|index| now > host.last_polled(index) + LOCKED_OUT)
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
-use shunt_sys::realtime_nanos;
+use shunt_sys::{Pause, realtime_nanos};
 
 use super::Stack;
 use super::table::{Entry, Table};
@@ -236,6 +236,7 @@ impl Stack {
 
     #[cold]
     pub(super) fn take_kernel_events(&mut self) {
+        let _pause = Pause::begin();
         for event in self.cx.network.take_events() {
             match event {
                 KernelEvent::Announcements => self.follow_changes(),
@@ -254,17 +255,22 @@ impl Stack {
             self.release_taken();
         }
         let now = self.cx.clock.now();
+        // Output alone is part of the data path, which does not pay for timing.
+        let mut pause = None;
         // Bounded, since a timer that cannot be served yet comes back already expired.
         for _ in 0..self.cx.timers.timer_count() {
             let Some((at, id)) = self.cx.timers.take_expired(now) else { break };
+            pause.get_or_insert_with(Pause::begin);
             self.socket(id).with_stream(|it, socket, cx| it.expire(socket, at, now, cx));
         }
         if self.cx.timers.take_maintenance(now) {
+            pause.get_or_insert_with(Pause::begin);
             self.cx.rings.maintain(false);
         }
         self.send_output(now);
         // A hand-back drains the rings, which can lead to more of everything.
         while let Some((id, reason)) = self.cx.timers.take_hand_back() {
+            pause.get_or_insert_with(Pause::begin);
             self.socket(id).try_hand_back(reason);
             self.send_output(now);
         }

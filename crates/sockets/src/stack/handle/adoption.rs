@@ -2,7 +2,7 @@
 
 use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
-use shunt_sys::option;
+use shunt_sys::{Pause, option};
 
 use super::SocketHandle;
 use crate::Occasion;
@@ -80,6 +80,7 @@ impl SocketHandle<'_> {
         if !self.is_due(occasion) {
             return if self.is_adopted() { Adoption::Adopted } else { Adoption::Refused };
         }
+        let _pause = Pause::begin();
         let result = self.take_over();
         let has_heirs = result.is_err() && self.awaits_heirs();
         let Some((carrier, socket, cx)) = self.parts() else { return Adoption::Refused };
