@@ -76,13 +76,14 @@ fn libvma_table() -> String {
     let help =
         |name| VMA_OPTIONS.iter().find(|option| option.name == name).map(|option| option.help);
     let (setting, ignored): (Vec<_>, Vec<_>) =
-        libvma_variables().partition(|it| matches!(it.effect, Effect::Sets(_)));
+        libvma_variables().partition(|it| !matches!(it.effect, Effect::Nothing(_)));
     let rows = |page: &mut String, variables: &[LibvmaVariable]| {
         for alike in variables.chunk_by(|one, next| one.effect == next.effect) {
             let names: Vec<_> = alike.iter().map(|it| format!("`{}`", it.name)).collect();
             let effect = match (alike[0].effect, help(alike[0].name)) {
                 (Effect::Sets(setting), Some(help)) => format!("`{setting}`. {help}"),
                 (Effect::Sets(setting), None) => format!("`{setting}`"),
+                (Effect::Indirect(how), _) => how.into(),
                 (Effect::Nothing(why), _) => format!("None. {why}"),
             };
             let _ = writeln!(page, "| {} | {effect} |", names.join(", "));

@@ -9,8 +9,9 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use shunt_settings::Settings;
 
+use crate::config::Review;
 use crate::exit::Exit;
-use crate::{config, executable, library};
+use crate::{executable, library};
 
 /// Exit statuses, as a shell has them.
 const CANNOT_RUN: i32 = 126;
@@ -99,8 +100,7 @@ fn checked_settings(environment: &Environment, flags: &[Flag]) -> Result<Setting
             warning.variable = flag.name.into();
         }
     }
-    let mistakes = config::mistakes(&parsed);
-    ensure!(mistakes.is_empty(), Exit::usage(mistakes.join("\n")));
+    Review::of(&parsed).conclude()?;
     Ok(parsed.settings)
 }
 

@@ -353,6 +353,44 @@ fn config_shows_sources_and_checks_both_kinds_of_file() {
 }
 
 #[test]
+fn check_and_run_say_the_same_of_a_rules_file() {
+    let directory = scratch("rules");
+    stdout(&format!(
+        "cd '{}' && mkdir bin lib && cp $SHUNT bin && cc -shared -x c /dev/null -o lib/libshunt.so",
+        directory.display()
+    ));
+    let in_directory = |script: &str| shell(&format!("cd '{}' && {script}", directory.display()));
+    let shadowed = "application-id * *\napplication-id feedd prod\nuse os tcp_server *:*";
+    for (name, content, status, message) in [
+        ("libvma.conf", "VMA_RX_POLL=-1", 2, "line 1, column 1: this sets a variable"),
+        ("mixed", "use os tcp_server *:22\nVMA_RX_POLL=-1", 2, "line 2, column 1: this sets a"),
+        ("xlio.json", "{\n  \"core\": {}\n}", 2, "XLIO's JSON configuration, which Shunt does not"),
+        ("late.conf", shadowed, 0, "late.conf: line 2: `application-id feedd prod` never applies"),
+    ] {
+        std::fs::write(directory.join(name), content).unwrap();
+        for command in ["config --check $FILE", "run --rules $FILE true"] {
+            let (got, _, stderr) = in_directory(&format!("FILE={name}; bin/shunt {command}"));
+            assert!(got == status && stderr.contains(message), "{name}, {command}: {stderr}");
+        }
+    }
+
+    std::fs::copy(directory.join("libvma.conf"), directory.join("tuning")).unwrap();
+    assert!(in_directory("$SHUNT config --check tuning").1.contains("not a rules file"));
+    assert_eq!(in_directory("VMA_CONFIG_FILE=$PWD/tuning $SHUNT config --check tuning").0, 2);
+    let (status, report, _) = in_directory("$SHUNT config --check-variables libvma.conf");
+    assert!(status == 0 && report.contains("RX_POLL=-1"), "{report}");
+}
+
+#[test]
+fn asking_for_xlio_s_json_configuration_gets_a_warning() {
+    let (status, report, stderr) = shell("XLIO_USE_NEW_CONFIG=1 $SHUNT config --json");
+    let warning = report.parse::<Value>().unwrap()["warnings"][0].as_str().unwrap().to_owned();
+    assert!(warning.starts_with("XLIO_USE_NEW_CONFIG: Shunt does not read XLIO's JSON"));
+    assert_eq!((status, stderr), (0, format!("shunt: warning: {warning}\n")));
+    assert_eq!(shell("XLIO_USE_NEW_CONFIG=0 $SHUNT config").2, "");
+}
+
+#[test]
 fn the_manual_of_settings_is_current() {
     let current = stdout("$SHUNT config --markdown") == include_str!("../../../docs/settings.md");
     assert!(current, "run `shunt config --markdown > docs/settings.md`");

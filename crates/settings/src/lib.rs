@@ -20,6 +20,7 @@ pub use libvma::{
 };
 pub use parsed::{AppliedOption, Ignored, Parsed, Source, Warning};
 pub use rules::{Role, Rules, RulesError, SyntaxError, Verdict};
+pub use syntax::assignment;
 pub use table::{DEFINITIONS, Definition, Settings};
 pub use values::{
     Adopt, Congestion, DeviceChoice, LogLevel, PathTemplate, Profile, RingPolicy, Spin,

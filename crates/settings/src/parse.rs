@@ -21,7 +21,7 @@ impl Settings {
     ) -> Parsed {
         let mut parsed = Parsed::default();
         let (mut own, foreign) = relevant_variables(environment, &mut parsed);
-        let assignments = libvma::assignments(&foreign, &mut parsed);
+        let assignments = libvma::Assignments::new(&foreign, &mut parsed);
         libvma::apply(&assignments, &mut parsed);
         own.retain(|variable| !variable.value.is_empty());
         let profile = own.iter().rfind(|variable| variable.name == "SHUNT_PROFILE");

@@ -45,7 +45,9 @@ pub struct Ignored {
     /// Its name.
     pub variable: String,
     /// Why it has no effect.
-    pub why: &'static str,
+    pub why: String,
+    /// Whether it points to further settings, which are lost with it.
+    pub hides_settings: bool,
 }
 
 /// One of libvma's variables that has changed [`Settings::vma_options`].

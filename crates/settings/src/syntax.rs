@@ -46,6 +46,15 @@ impl<T: Word> Syntax<T> for Choice<T> {
     }
 }
 
+/// The name and the value in a line of the form `NAME=value` or `export NAME=value`.
+pub fn assignment(line: &str) -> Option<(&str, &str)> {
+    let (before, value) = line.split_once('=')?;
+    let (["export", name] | [name]) = before.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_').then_some((name, value))
+}
+
 /// "a, b or c".
 pub(crate) fn one_of(words: &[&str]) -> String {
     match words {

@@ -145,11 +145,102 @@ fn libvma_variables_are_read_as_libvma_reads_them() {
 }
 
 #[test]
+fn xlio_s_receive_queue_holds_a_frame_for_each_stride() {
+    for (assignments, frames) in [
+        ("XLIO_RX_WRE=16|XLIO_STRQ_NUM_STRIDES=8192", 32768),
+        ("XLIO_RX_WRE=4", 4 * 2048),
+        ("XLIO_RX_WRE=4|XLIO_STRQ=auto|XLIO_STRQ_STRIDE_SIZE_BYTES=512", 4 * 2048),
+        ("XLIO_RX_WRE=4|XLIO_STRQ_NUM_STRIDES=600", 4 * 1024),
+        ("XLIO_RX_WRE=1|XLIO_STRQ_NUM_STRIDES=1", 2 * 512),
+        ("XLIO_RX_WRE=99999999999|XLIO_STRQ_NUM_STRIDES=99999999999", 32768),
+        ("XLIO_STRQ_NUM_STRIDES=512", 32768),
+        ("XLIO_RX_WRE=4096|XLIO_STRQ=Off|XLIO_STRQ_NUM_STRIDES=8192", 4096),
+        ("XLIO_RX_WRE=4096|XLIO_STRQ=regular_rq", 4096),
+        ("VMA_RX_WRE=4096|XLIO_STRQ=on", 4096),
+        ("XLIO_SPEC=latency", 4 * 2048),
+        ("XLIO_SPEC=latency|XLIO_RX_WRE=8", 8 * 2048),
+        ("XLIO_SPEC=latency|XLIO_STRQ_NUM_STRIDES=512", 4 * 512),
+        ("XLIO_SPEC=latency|XLIO_STRQ=0", 256),
+        ("XLIO_SPEC=nvme_bf3", 32768),
+        ("VMA_SPEC=nvme_bf3", 32768),
+        ("XLIO_RX_WRE=16|SHUNT_RECEIVE_QUEUE=64", 64),
+    ] {
+        assert_eq!(settings(assignments).receive_queue, frames, "{assignments}");
+    }
+    let striding = parse("XLIO_RX_WRE_BATCHING=1");
+    assert_eq!(striding.settings, Settings::default());
+    assert!(striding.ignored[0].why.contains("SHUNT_RECEIVE_BATCH"));
+    let regular = parse("XLIO_RX_WRE_BATCHING=1|XLIO_STRQ=off|XLIO_STRQ_NUM_STRIDES=512");
+    assert_eq!(regular.settings, Settings { receive_batch: 1, ..Settings::default() });
+    assert_eq!(regular.ignored[0].variable, "XLIO_STRQ_NUM_STRIDES");
+}
+
+#[test]
+fn a_queue_holds_at_least_two_of_that_library_s_batches() {
+    for (assignments, receive, send) in [
+        ("VMA_RX_WRE=16|VMA_TX_WRE=16", 128, 128),
+        ("XLIO_RX_WRE=16|XLIO_TX_WRE=16|XLIO_STRQ=off", 2048, 128),
+        ("VMA_RX_WRE=16|VMA_RX_WRE_BATCHING=256|VMA_TX_WRE=16|VMA_TX_WRE_BATCHING=4", 512, 16),
+    ] {
+        let got = settings(assignments);
+        assert_eq!((got.receive_queue, got.send_queue), (receive, send), "{assignments}");
+    }
+}
+
+#[test]
+fn memory_is_limited_in_each_library_s_units() {
+    for (assignments, bytes) in [
+        ("XLIO_MEMORY_LIMIT=2GB", Some(2 << 30)),
+        ("XLIO_MEMORY_LIMIT=0", None),
+        ("XLIO_MEMORY_LIMIT=4g|XLIO_NGINX_WORKERS_NUM=16", Some(256 << 20)),
+        ("XLIO_SPEC=ultra_latency", Some(128 << 20)),
+        ("VMA_SPEC=ultra-latency", Some(3 << 20)),
+        ("XLIO_RX_BUFS=64|XLIO_TX_BUFS=512", Some(257 << 20)),
+        ("XLIO_RX_BUFS=1024|XLIO_TX_BUFS=512|XLIO_STRQ=off", Some(3 << 20)),
+        ("VMA_TX_BUFS=512", Some(200_512 * 2048)),
+    ] {
+        assert_eq!(settings(assignments).memory, bytes, "{assignments}");
+    }
+    for (kind, huge) in [("ANON", false), ("0", false), ("hugepages", true), ("1", true)] {
+        assert_eq!(settings(&format!("XLIO_MEM_ALLOC_TYPE={kind}")).huge_pages, huge, "{kind}");
+    }
+    assert!(!settings("VMA_MEM_ALLOC_TYPE=1").huge_pages);
+}
+
+#[test]
+fn xlio_has_profiles_of_its_own_and_nginx_s_workers_select_one() {
+    assert!(settings("VMA_SPEC=latency").tso && !settings("XLIO_SPEC=latency").tso);
+    let nginx = settings("XLIO_SPEC=nginx");
+    assert_eq!((nginx.spin, nginx.send_poll_interval), (micros(0), Duration::ZERO));
+    assert_eq!(settings("XLIO_NGINX_WORKERS_NUM=4"), nginx);
+    assert_eq!(settings("XLIO_NGINX_WORKERS_NUM=4|XLIO_SPEC=none"), nginx);
+    assert_eq!(settings("XLIO_NGINX_WORKERS_NUM=4|XLIO_SPEC=latency").spin, Spin::Forever);
+    assert_eq!(settings("XLIO_NGINX_WORKERS_NUM=0"), Settings::default());
+}
+
+#[test]
+fn only_a_name_that_neither_library_has_is_called_a_misspelling() {
+    assert_eq!(parse("XLIO_NGINX_WORKERS_NUM=4").ignored, []);
+    for (variable, why) in [
+        ("XLIO_ENVOY_WORKERS_NUM", "among a server's workers."),
+        ("XLIO_TCP_NODELAY_TRESHOLD", "follow Linux."),
+        ("VMA_WINDOW_SCALING", "no longer reads it either."),
+        ("XLIO_NGINX_WORKER_NUM", "Did you mean XLIO_NGINX_WORKERS_NUM?"),
+        ("VMA_RX_POL", "Did you mean VMA_RX_POLL?"),
+        ("VMA_WHATEVER", "has it."),
+    ] {
+        let parsed = parse(&format!("{variable}=1"));
+        assert!(parsed.warnings.is_empty() && parsed.ignored[0].why.ends_with(why), "{parsed:?}");
+    }
+}
+
+#[test]
 fn blocking_calls_have_a_spin_of_their_own_unless_shunt_s_is_given() {
     for (assignments, spin, transfer_spin) in [
         ("VMA_RX_POLL=-1|VMA_SELECT_POLL=5", micros(5), Some(Spin::Forever)),
         ("VMA_SPEC=29west", micros(100_000), Some(micros(0))),
         ("VMA_SELECT_POLL=0", micros(0), Some(micros(10_000))),
+        ("XLIO_RX_POLL=-2|XLIO_SELECT_POLL=100000001", micros(100_000), Some(micros(10_000))),
         ("VMA_RX_POLL=-1|SHUNT_SPIN=9us", micros(9), None),
         ("VMA_SPEC=latency|SHUNT_PROFILE=efficient", micros(0), None),
     ] {
@@ -178,12 +269,15 @@ fn every_option_is_in_force_and_shunt_s_variables_win() {
 #[test]
 fn every_libvma_variable_sets_a_real_setting_or_says_why_not() {
     for LibvmaVariable { name, effect } in libvma_variables() {
-        let parsed = parse(&format!("VMA_{name}=1"));
+        let prefix = if name.starts_with("STRQ") { "XLIO" } else { "VMA" };
+        let value = if name == "SPEC" { "latency" } else { "1" };
+        let parsed = parse(&format!("{prefix}_{name}={value}"));
         assert_eq!(parsed.warnings, []);
         match effect {
+            Effect::Indirect(_) => assert_eq!(parsed.ignored, []),
             Effect::Sets(setting) => {
                 let definition = DEFINITIONS.iter().find(|it| it.name == setting).unwrap();
-                assert_eq!(parsed.source(definition), Source::Variable(format!("VMA_{name}")));
+                assert_eq!(parsed.source(definition), Source::Variable(format!("{prefix}_{name}")));
             }
             Effect::Nothing(why) => assert_eq!(parsed.ignored[0].why, why),
         }
@@ -256,6 +350,33 @@ fn programs_are_matched_by_shell_globs() {
 }
 
 #[test]
+fn a_group_is_called_unreachable_only_if_no_process_can_get_it() {
+    for (earlier, later, unreachable) in [
+        ("* *", "feed[0-9] prod", true),
+        ("feed* *", "feedd prod", true),
+        ("feed* prod", "feed-*-? prod", true),
+        ("feed[0-9] *", "feed7 *", true),
+        ("sshd *", "\"feedd\" *", true),
+        ("sshd *", "feedd 'prod'", true),
+        ("sshd *", "/usr/bin/feedd *", true),
+        ("* *", "* *", false),
+        ("feedd *", "feed* *", false),
+        ("* prod", "feedd *", false),
+        ("* prod", "feedd test", false),
+        ("feed? *", "feed* *", false),
+        ("*a* *", "[ab] *", false),
+    ] {
+        let text =
+            format!("application-id {earlier}\napplication-id {later}\nuse os tcp_server *:1");
+        let warnings = rules(&text, "", None).unreachable_groups();
+        assert_eq!(warnings.len(), usize::from(unreachable), "{text}");
+    }
+    let unnamed = rules(&format!("use os udp_connect *:53\n{EXAMPLE}"), "", None);
+    assert!(unnamed.unreachable_groups()[0].contains("the rules before the first group"));
+    assert!(rules(EXAMPLE, "", None).unreachable_groups().is_empty());
+}
+
+#[test]
 fn a_rule_added_at_run_time_goes_first_and_a_bad_one_changes_nothing() {
     let mut rules = rules(EXAMPLE, "sshd", None);
     rules.add("use vma tcp_server 10.0.0.1:22").unwrap();
@@ -294,6 +415,9 @@ fn mistakes_have_a_line_and_a_column() {
         ("use os tcp_server *:9-8", "column 23: expected a port from 9"),
         ("use os tcp_server *", "column 20: expected a colon and a port, but the line ends"),
         ("use os tcp_server *:1,2", "column 22: expected the end of the line"),
+        ("VMA_RX_POLL=-1", "column 1: this sets a variable"),
+        ("export VMA_SPEC = latency", "column 1: this sets a variable"),
+        (" {\"core\": {}}", "column 2: this looks like XLIO's JSON"),
         ("application-id é", "column 17: expected an application id"),
     ] {
         let error = Rules::default().extend(&format!("# first\n{line}")).unwrap_err().to_string();

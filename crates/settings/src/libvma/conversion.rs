@@ -1,10 +1,11 @@
 //! How the value of one of libvma's variables becomes a setting's.
 
+use super::assignments::{Assignment, Assignments};
 use crate::syntax::{Size, Syntax};
-use crate::values::RingPolicy;
 
-/// Roughly how much memory libvma uses for one buffer at an MTU of 1,500.
-const BUFFER_BYTES: i64 = 2048;
+/// How long both libraries poll by default, and the most that they accept.
+pub(super) const DEFAULT_POLLS: i64 = 100_000;
+const MOST_POLLS: i64 = 100_000_000;
 
 /// A setting's value, or a description of the valid values.
 pub(super) type Translation = Result<String, &'static str>;
@@ -24,60 +25,44 @@ pub(super) enum Conversion {
     SegmentSize {
         headers: i64,
     },
-    Buffers,
-    RingLogic,
     /// A function that is given the text and its `atoi` value.
     Custom(fn(&str, i64) -> Translation),
-}
-
-/// Merges libvma's pairs of receive and send variables, each of which maps to one setting.
-#[derive(Default)]
-pub(super) struct Combined {
-    buffers: i64,
-    finest_rings: Option<RingPolicy>,
+    /// A function that also looks at the other variables.
+    Dependent(fn(Assignment<'_>, &Assignments<'_>) -> Option<Translation>),
 }
 
 impl Conversion {
     /// Returns `None` if the value leaves the setting unchanged.
-    pub(super) fn translate(self, text: &str, combined: &mut Combined) -> Option<Translation> {
-        let number = atoi(text);
+    pub(super) fn translate(
+        self,
+        assignment: Assignment<'_>,
+        all: &Assignments<'_>,
+    ) -> Option<Translation> {
+        let (text, number) = (assignment.value, atoi(assignment.value));
         Some(match self {
             Self::Text if text.is_empty() => return None,
             Self::TextOrNone if text.is_empty() => Ok("none".into()),
             Self::Text | Self::TextOrNone => Ok(text.into()),
             Self::Flag => Ok((number != 0).to_string()),
             Self::Clamped(least, most) => Ok(number.clamp(least, most).to_string()),
-            Self::Bytes(least, most) => match Size(0, usize::MAX).parse(text) {
-                Some(bytes) => Ok(bytes.clamp(least, most).to_string()),
-                None => Err("a size such as 64K"),
-            },
+            Self::Bytes(least, most) => bytes(text).map(|it| it.clamp(least, most).to_string()),
             Self::SegmentSize { .. } if number <= 0 => return None,
             Self::SegmentSize { headers } => Ok((number - headers).clamp(88, 32767).to_string()),
-            Self::Buffers => Ok(combined.add_buffers(number)),
-            Self::RingLogic => combined.add_ring_logic(number),
             Self::Custom(translate) => translate(text, number),
+            Self::Dependent(translate) => translate(assignment, all)?,
         })
     }
 }
 
-impl Combined {
-    fn add_buffers(&mut self, count: i64) -> String {
-        self.buffers += count.max(0);
-        (self.buffers * BUFFER_BYTES).clamp(1 << 20, 64 << 30).to_string()
-    }
+pub(super) fn bytes(text: &str) -> Result<usize, &'static str> {
+    Size(0, usize::MAX).parse(text).ok_or("a size such as 64K")
+}
 
-    fn add_ring_logic(&mut self, logic: i64) -> Translation {
-        let policy = match logic {
-            // For each interface, or each address.
-            0 | 1 => RingPolicy::Interface,
-            10 => RingPolicy::Socket,
-            // For each thread, each core, or each core with its threads pinned.
-            20 | 30 | 31 => RingPolicy::Thread,
-            _ => return Err("0, 1, 10, 20, 30 or 31"),
-        };
-        let finest = self.finest_rings.map_or(policy, |other| other.max(policy));
-        Ok(self.finest_rings.insert(finest).to_string())
-    }
+/// The value of `RX_POLL` or `SELECT_POLL`, or `None` for no end. Both libraries replace a value
+/// that is out of range with the default.
+pub(super) fn polls(count: i64) -> Option<u64> {
+    let count = if (-1..=MOST_POLLS).contains(&count) { count } else { DEFAULT_POLLS };
+    count.try_into().ok()
 }
 
 /// C's `atoi`, through which libvma reads numbers: text without leading digits is 0.

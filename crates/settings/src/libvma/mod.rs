@@ -1,13 +1,18 @@
 //! libvma's `VMA_*` variables and XLIO's `XLIO_*`, translated into settings.
 
+mod assignments;
 mod conversion;
+mod queues;
 mod specs;
 mod variables;
 mod vma_options;
 
-use crate::parsed::{AppliedOption, Ignored, Parsed, Variable};
-use conversion::{Combined, atoi};
-use variables::{EFFECTIVE, INEFFECTIVE};
+use crate::misspelling::nearest;
+use crate::parsed::{AppliedOption, Parsed};
+use assignments::Assignment;
+pub(crate) use assignments::Assignments;
+use conversion::atoi;
+use variables::{EFFECTIVE, INDIRECT, INEFFECTIVE};
 pub use vma_options::{FullRing, StampClock, VMA_OPTIONS, VmaOption, VmaOptions};
 
 /// One of libvma's variables, for the manual.
@@ -24,41 +29,32 @@ pub struct LibvmaVariable {
 pub enum Effect {
     /// It gives a value to the setting with this name.
     Sets(&'static str),
+    /// It changes what other variables say, in this way.
+    Indirect(&'static str),
     /// Nothing, for this reason.
     Nothing(&'static str),
 }
 
-/// Every libvma variable that Shunt knows, except `SPEC` and those that appear only in
-/// [`VMA_OPTIONS`].
+/// Every variable of libvma and XLIO, except those that appear only in [`VMA_OPTIONS`].
 pub fn libvma_variables() -> impl Iterator<Item = LibvmaVariable> {
     let effective = EFFECTIVE
         .iter()
         .map(|&(name, setting, _)| LibvmaVariable { name, effect: Effect::Sets(setting) });
+    let indirect =
+        INDIRECT.iter().map(|&(name, how)| LibvmaVariable { name, effect: Effect::Indirect(how) });
     let ineffective = INEFFECTIVE.iter().flat_map(|&(names, why)| {
         names
             .split_whitespace()
             .map(move |name| LibvmaVariable { name, effect: Effect::Nothing(why) })
     });
-    effective.chain(ineffective)
-}
-
-/// A libvma variable's name without its prefix, its value, and the environment variable that set
-/// it: itself, or a `SPEC`.
-pub(crate) struct Assignment<'a> {
-    name: &'a str,
-    value: &'a str,
-    origin: &'a str,
-}
-
-fn strongest<'a>(assignments: &'a [Assignment<'a>], name: &str) -> Option<&'a Assignment<'a>> {
-    assignments.iter().rfind(|assignment| assignment.name == name)
+    effective.chain(indirect).chain(ineffective)
 }
 
 /// Applies [`VMA_OPTIONS`]. Call it after the `SHUNT_*` variables are applied, because those can
 /// cancel an option.
-pub(crate) fn apply_vma_options(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
+pub(crate) fn apply_vma_options(assignments: &Assignments<'_>, parsed: &mut Parsed) {
     for option in VMA_OPTIONS {
-        if let Some(&Assignment { value, origin, .. }) = strongest(assignments, option.name)
+        if let Some(Assignment { value, origin, .. }) = assignments.get(option.name)
             && !option.yields_to.is_some_and(|setting| parsed.is_chosen(setting))
         {
             (option.apply)(&mut parsed.settings.vma_options, atoi(value));
@@ -72,55 +68,31 @@ pub(crate) fn apply_vma_options(assignments: &[Assignment<'_>], parsed: &mut Par
 }
 
 /// Gives each setting the value that libvma's variables ask for.
-pub(crate) fn apply(assignments: &[Assignment<'_>], parsed: &mut Parsed) {
-    let mut combined = Combined::default();
+pub(crate) fn apply(assignments: &Assignments<'_>, parsed: &mut Parsed) {
     for &(name, setting, conversion) in EFFECTIVE {
-        let Some(&Assignment { value, origin, .. }) = strongest(assignments, name) else {
-            continue;
-        };
-        match conversion.translate(value, &mut combined) {
-            Some(Ok(translated)) => parsed.set(setting, &translated, origin),
-            Some(Err(expected)) => parsed.refuse(origin, value, expected),
+        let Some(assignment) = assignments.get(name) else { continue };
+        match conversion.translate(assignment, assignments) {
+            Some(Ok(translated)) => parsed.set(setting, &translated, assignment.origin),
+            Some(Err(expected)) => parsed.refuse(assignment.origin, assignment.value, expected),
             None => {}
         }
     }
 }
 
-/// Lists every assignment that `variables` make, lowest precedence first. Variables that have no
-/// effect are recorded in `parsed`.
-pub(crate) fn assignments<'a>(
-    variables: &'a [Variable],
-    parsed: &mut Parsed,
-) -> Vec<Assignment<'a>> {
-    let (mut presets, mut explicit) = (Vec::new(), Vec::new());
-    for prefix in ["VMA_", "XLIO_"] {
-        for Variable { name: origin, value } in variables {
-            let Some(name) = origin.strip_prefix(prefix) else { continue };
-            if name == "SPEC" {
-                let Some(pairs) = specs::presets(value) else {
-                    parsed.refuse(origin, value, &specs::choices());
-                    continue;
-                };
-                parsed.settings.vma_options.keeps_quiet_connections |= specs::is_for_latency(value);
-                presets.extend(pairs.map(|(name, value)| Assignment { name, value, origin }));
-            } else if let Some(why) = why_ignored(name) {
-                parsed.ignored.push(Ignored { variable: origin.clone(), why });
-            } else {
-                explicit.push(Assignment { name, value, origin });
-            }
-        }
-    }
-    presets.append(&mut explicit);
-    presets
-}
-
-fn why_ignored(name: &str) -> Option<&'static str> {
-    if VMA_OPTIONS.iter().any(|option| option.name == name) {
+/// Why `variable`, which is `name` after its prefix, never has an effect.
+fn why_ignored(variable: &str, name: &str) -> Option<String> {
+    let options = VMA_OPTIONS.iter().map(|option| option.name);
+    if options.clone().any(|option| option == name) {
         return None;
     }
     match libvma_variables().find(|known| known.name == name).map(|known| known.effect) {
-        Some(Effect::Sets(_)) => None,
-        Some(Effect::Nothing(why)) => Some(why),
-        None => Some("Shunt does not know this variable."),
+        Some(Effect::Sets(_) | Effect::Indirect(_)) => None,
+        Some(Effect::Nothing(why)) => Some(why.into()),
+        None => {
+            let prefix = variable.strip_suffix(name).unwrap_or_default();
+            let known = libvma_variables().map(|known| known.name).chain(options);
+            let hint = nearest(name, known).map(|known| format!(" Did you mean {prefix}{known}?"));
+            Some(format!("Neither libvma 9.8 nor XLIO 3.70 has it.{}", hint.unwrap_or_default()))
+        }
     }
 }

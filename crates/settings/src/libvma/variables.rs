@@ -1,9 +1,12 @@
 //! What each of libvma's variables means here.
 
+use super::assignments::{Assignment, Assignments, Library};
 use super::conversion::Conversion::{
-    self, Buffers, Bytes, Clamped, Custom, Flag, RingLogic, SegmentSize, Text, TextOrNone,
+    self, Bytes, Clamped, Custom, Dependent, Flag, SegmentSize, Text, TextOrNone,
 };
-use super::conversion::Translation;
+use super::conversion::{Translation, atoi, polls};
+use super::queues;
+use crate::values::RingPolicy;
 
 /// Variable, setting and conversion. A later row overrides an earlier one with the same setting.
 pub(super) const EFFECTIVE: &[(&str, &str, Conversion)] = &[
@@ -23,15 +26,16 @@ pub(super) const EFFECTIVE: &[(&str, &str, Conversion)] = &[
     ("RX_POLL_ON_TX_TCP", "SHUNT_SEND_POLL_INTERVAL", Custom(|_, on| word(on != 0, "0", "100us"))),
     ("PROGRESS_ENGINE_INTERVAL", "SHUNT_SERVICE_INTERVAL", Custom(service_interval)),
     ("INTERNAL_THREAD_AFFINITY", "SHUNT_SERVICE_CPUS", Text),
-    ("RING_ALLOCATION_LOGIC_RX", "SHUNT_RINGS", RingLogic),
-    ("RING_ALLOCATION_LOGIC_TX", "SHUNT_RINGS", RingLogic),
+    ("RING_ALLOCATION_LOGIC_RX", "SHUNT_RINGS", Dependent(rings)),
+    ("RING_ALLOCATION_LOGIC_TX", "SHUNT_RINGS", Dependent(rings)),
     ("RING_LIMIT_PER_INTERFACE", "SHUNT_RING_LIMIT", Custom(ring_limit)),
-    ("MEM_ALLOC_TYPE", "SHUNT_HUGE_PAGES", Custom(huge_pages)),
-    ("RX_BUFS", "SHUNT_MEMORY", Buffers),
-    ("TX_BUFS", "SHUNT_MEMORY", Buffers),
-    ("MEMORY_LIMIT", "SHUNT_MEMORY", Bytes(1 << 20, 64 << 30)),
-    ("RX_WRE", "SHUNT_RECEIVE_QUEUE", Clamped(16, 32768)),
-    ("TX_WRE", "SHUNT_SEND_QUEUE", Clamped(16, 32768)),
+    ("MEM_ALLOC_TYPE", "SHUNT_HUGE_PAGES", Dependent(huge_pages)),
+    ("RX_BUFS", "SHUNT_MEMORY", Dependent(queues::buffer_memory)),
+    ("TX_BUFS", "SHUNT_MEMORY", Dependent(queues::buffer_memory)),
+    ("MEMORY_LIMIT", "SHUNT_MEMORY", Dependent(queues::memory_limit)),
+    ("STRQ_NUM_STRIDES", "SHUNT_RECEIVE_QUEUE", Dependent(queues::default_receive_depth)),
+    ("RX_WRE", "SHUNT_RECEIVE_QUEUE", Dependent(queues::receive_depth)),
+    ("TX_WRE", "SHUNT_SEND_QUEUE", Dependent(queues::send_depth)),
     ("RX_WRE_BATCHING", "SHUNT_RECEIVE_BATCH", Clamped(1, 1024)),
     ("TX_WRE_BATCHING", "SHUNT_SIGNAL_INTERVAL", Clamped(1, 64)),
     ("TX_MAX_INLINE", "SHUNT_INLINE_LIMIT", Clamped(0, 884)),
@@ -44,6 +48,21 @@ pub(super) const EFFECTIVE: &[(&str, &str, Conversion)] = &[
     ("TCP_NODELAY", "SHUNT_TCP_NODELAY", Flag),
     ("TCP_QUICKACK", "SHUNT_TCP_QUICKACK", Flag),
     ("TCP_CC_ALGO", "SHUNT_TCP_CONGESTION", Custom(congestion)),
+];
+
+/// Variables that act through others, and how.
+pub(super) const INDIRECT: &[(&str, &str)] = &[
+    ("SPEC", "Presets other variables, as that library's profile of this name does."),
+    (
+        "STRQ",
+        "Unless it is off, `XLIO_RX_WRE` and `XLIO_RX_BUFS` count buffers of `STRQ_NUM_STRIDES` \
+         frames each.",
+    ),
+    (
+        "NGINX_WORKERS_NUM",
+        "Selects the `nginx` profile if `SPEC` selects none, and divides `MEMORY_LIMIT` among the \
+         workers.",
+    ),
 ];
 
 fn word(condition: bool, if_so: &str, if_not: &str) -> Translation {
@@ -65,7 +84,7 @@ fn log_level(text: &str, _: i64) -> Translation {
 }
 
 fn spin(_: &str, micros: i64) -> Translation {
-    Ok(if micros < 0 { "forever".into() } else { format!("{}us", micros.min(100_000_000)) })
+    Ok(polls(micros).map_or("forever".into(), |micros| format!("{micros}us")))
 }
 
 /// In libvma 0 means never, which would starve kernel descriptors. So 0 maps to the largest ratio.
@@ -82,8 +101,29 @@ fn ring_limit(_: &str, limit: i64) -> Translation {
     Ok(if limit <= 0 { 256 } else { limit.min(256) }.to_string())
 }
 
-fn huge_pages(text: &str, kind: i64) -> Translation {
-    word(kind == 2 || text.to_ascii_lowercase().starts_with("huge"), "on", "off")
+/// Shunt has one policy for both directions, and takes the finer of the two.
+fn rings(logic: Assignment<'_>, all: &Assignments<'_>) -> Option<Translation> {
+    let policy = |logic| match logic {
+        // For each interface, or each address.
+        0 | 1 => Some(RingPolicy::Interface),
+        10 => Some(RingPolicy::Socket),
+        // For each thread, each core, or each core with its threads pinned.
+        20 | 30 | 31 => Some(RingPolicy::Thread),
+        _ => None,
+    };
+    let receive = all.number("RING_ALLOCATION_LOGIC_RX").and_then(policy);
+    let finer = policy(atoi(logic.value)).map(|own| receive.map_or(own, |other| own.max(other)));
+    Some(finer.map(|policy| policy.to_string()).ok_or("0, 1, 10, 20, 30 or 31"))
+}
+
+/// libvma has a third kind of memory, 1. XLIO takes whatever is not anonymous for huge pages.
+fn huge_pages(kind: Assignment<'_>, _: &Assignments<'_>) -> Option<Translation> {
+    let text = kind.value.to_ascii_lowercase();
+    let is_huge = match kind.library {
+        Library::Vma => atoi(&text) == 2 || text.starts_with("huge"),
+        Library::Xlio => !matches!(&*text, "0" | "anon" | "anonymous"),
+    };
+    Some(word(is_huge, "on", "off"))
 }
 
 fn three_state(text: &str, number: i64) -> Translation {
@@ -100,20 +140,44 @@ fn congestion(_: &str, algorithm: i64) -> Translation {
 pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     ("MULTILOCK", "Sockets are always safe to share between threads."),
     (
-        "SELECT_POLL_OS_FORCE RX_POLL_INIT",
+        "SELECT_POLL_OS_FORCE RX_POLL_INIT SKIP_POLL_IN_RX RX_CQ_WAIT_CTRL",
         "One wait loop serves every call; SHUNT_SPIN and SHUNT_KERNEL_POLL_RATIO tune it.",
     ),
     (
         "RX_CQ_DRAIN_RATE_NSEC PROGRESS_ENGINE_WCE_MAX TIMER_RESOLUTION_MSEC \
-         TCP_TIMER_RESOLUTION_MSEC TCP_CTL_THREAD INTERNAL_THREAD_ARM_CQ",
+         TCP_TIMER_RESOLUTION_MSEC TCP_CTL_THREAD INTERNAL_THREAD_ARM_CQ \
+         INTERNAL_THREAD_TCP_TIMER_HANDLING",
         "The service thread runs timers and drains neglected rings; SHUNT_SERVICE_INTERVAL tunes it.",
     ),
     ("INTERNAL_THREAD_CPUSET", "Use SHUNT_SERVICE_CPUS."),
     (
         "TX_SEGS_TCP BUFFER_BATCHING_MODE QP_COMPENSATION_LEVEL CQ_KEEP_QP_FULL \
-         TCP_SEND_BUFFER_SIZE",
+         TCP_SEND_BUFFER_SIZE TX_BUFS_BATCH_TCP TX_SEGS_BATCH_TCP TX_SEGS_RING_BATCH_TCP \
+         TX_SEGS_POOL_BATCH_TCP",
         "Sockets keep their bytes in their own buffers, which grow as the kernel's do.",
     ),
+    (
+        "RX_BUF_SIZE TX_BUF_SIZE STRQ_STRIDE_SIZE_BYTES STRQ_STRIDES_COMPENSATION_LEVEL \
+         STRQ_STRIDES_NUM_BUFS",
+        "Each frame has a buffer of its own, whose size follows the MTU.",
+    ),
+    (
+        "HUGEPAGE_SIZE HUGEPAGE_LOG2 USER_HUGE_PAGE_SIZE HEAP_METADATA_BLOCK MEMORY_LIMIT_USER \
+         QUICK_START",
+        "A ring takes its memory when it opens; SHUNT_MEMORY and SHUNT_HUGE_PAGES tune that.",
+    ),
+    (
+        "ZC_BUFS ZC_CACHE_THRESHOLD ZC_TX_SIZE",
+        "Shunt copies what a program sends, and keeps no cache of files.",
+    ),
+    ("MAX_TSO_SIZE", "The device's own limit applies."),
+    ("TCP_NODELAY_TRESHOLD TCP_PUSH_FLAG", "Nagle's algorithm and the PSH flag follow Linux."),
+    (
+        "ENVOY_WORKERS_NUM SRC_PORT_STRIDE DISTRIBUTE_CQ NGINX_DISTRIBUTE_CQ NGINX_UDP_POOL_SIZE \
+         NGINX_UDP_POOL_REUSE_BUFFS",
+        "The kernel creates every socket and shares connections out among a server's workers.",
+    ),
+    ("WORKER_THREADS", "The program's own threads carry its traffic."),
     (
         "TCP_3T_RULES TCP_2T_RULES UDP_3T_RULES ETH_MC_L2_ONLY_RULES MC_FORCE_FLOWTAG \
          DISABLE_FLOW_TAG",
@@ -134,6 +198,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "The kernel resolves neighbours and joins groups.",
     ),
     ("CPU_USAGE_STATS", "The time spent spinning is always counted."),
+    ("PRINT_REPORT REPORT_FILE", "Use `shunt stats`, or SHUNT_STATS_FILE."),
     ("FORK", "fork is always safe."),
     ("HANDLE_SIGINTR HANDLE_SIGSEGV", "Signals are the program's own."),
     ("VMAD_NOTIFY_DIR SERVICE_NOTIFY_DIR SERVICE_ENABLE", "Shunt needs no daemon."),
@@ -148,9 +213,21 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
         "Polling and prefetching are not tunable.",
     ),
     (
-        "RING_DEV_MEM_TX GRO_STREAMS_MAX LRO STRQ UTLS_TX UTLS_RX SPEC_PARAM1 \
-         SPEC_PARAM2 TRIGGER_DUMMY_SEND_GETSOCKNAME USE_NEW_CONFIG INLINE_CONFIG",
+        "RING_DEV_MEM_TX GRO_STREAMS_MAX LRO UTLS_TX UTLS_RX UTLS_HIGH_WMARK_DEK_CACHE_SIZE \
+         UTLS_LOW_WMARK_DEK_CACHE_SIZE SPEC_PARAM1 SPEC_PARAM2 TRIGGER_DUMMY_SEND_GETSOCKNAME \
+         TIME_MEASURE_NUM_SAMPLES TIME_MEASURE_DUMP_FILE DOCA_RX DOCA_TX LSO_POOL_BATCH \
+         TX_QUEUE_MAX_ELEMENTS",
         "Shunt does not have this feature.",
     ),
-    ("HUGETBL IPOIB", "libvma no longer reads it either."),
+    (
+        "USE_NEW_CONFIG INLINE_CONFIG",
+        "Shunt does not read XLIO's JSON configuration. Set the variable that XLIO's README gives \
+         for each key.",
+    ),
+    (
+        "HUGETBL IPOIB RX_SW_CSUM RX_UDP_HW_TS_CONVERSION SELECT_CQ_IRQ SELECT_POLL_YIELD \
+         SOCK_CHECKS_MODE SUPPRESS_IGMP_WARNING TCP_MAX_SYN_FIN_RATE TX_BACKLOG_MAX TX_BUFS_TCP \
+         TX_DROP_MODE WAIT_AFTER_REREG_MSEC WINDOW_SCALING",
+        "libvma no longer reads it either.",
+    ),
 ];

@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
+use super::conversion::{DEFAULT_POLLS, polls};
 use crate::values::Spin;
 
 /// libvma counts a blocking receive's spin in iterations, which take in the order of 100 ns.
 const NANOS_PER_ITERATION: u64 = 100;
-const USUAL_ITERATIONS: i64 = 100_000;
 
 /// libvma behaviours that an existing deployment may rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +101,7 @@ pub const VMA_OPTIONS: &[VmaOption] = &[
         name: "SELECT_POLL",
         help: "If `RX_POLL` is not set, blocking calls also get libvma's default for it, 100,000.",
         yields_to: Some("SHUNT_SPIN"),
-        apply: |vma_options, _| spin_for(vma_options, USUAL_ITERATIONS),
+        apply: |vma_options, _| spin_for(vma_options, DEFAULT_POLLS),
     },
     VmaOption {
         name: "RX_POLL",
@@ -201,7 +201,7 @@ pub const VMA_OPTIONS: &[VmaOption] = &[
 
 fn spin_for(vma_options: &mut VmaOptions, iterations: i64) {
     let span = |count| Spin::For(Duration::from_nanos(count * NANOS_PER_ITERATION));
-    vma_options.transfer_spin = Some(u64::try_from(iterations).map_or(Spin::Forever, span));
+    vma_options.transfer_spin = Some(polls(iterations).map_or(Spin::Forever, span));
 }
 
 fn migrate_after(vma_options: &mut VmaOptions, waits: i64) {

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 
 use super::pattern::Endpoint;
 use super::{Role, Rule, SyntaxError, Verdict};
+use crate::syntax::assignment;
 
 const ROLES: [(&str, Role); 5] = [
     ("tcp_server", Role::TcpServer),
@@ -15,8 +16,14 @@ const ROLES: [(&str, Role); 5] = [
     ("udp_connect", Role::UdpConnect),
 ];
 
+const JSON: &str = "this looks like XLIO's JSON configuration, which Shunt does not read; set the \
+    XLIO_* variable that XLIO's README gives for each key, and write acceleration_control.rules as \
+    a rules file";
+const VARIABLE: &str = "this sets a variable, but a rules file holds only rules, as in libvma; move \
+    the line to the program's environment";
+
 pub(super) enum Statement {
-    Group { program: String, id: String },
+    Group { program: String, id: String, line: usize },
     Rule(Rule),
 }
 
@@ -61,7 +68,12 @@ impl<'a> Line<'a> {
             "application-id" => Statement::Group {
                 program: self.name("a program's name or *")?,
                 id: self.name("an application id or *")?,
+                line: self.number,
             },
+            word if word.starts_with('{') => return Err(self.mistake(JSON.into())),
+            _ if assignment(self.text.trim()).is_some() => {
+                return Err(self.mistake(VARIABLE.into()));
+            }
             _ => return Err(self.expected("use, application-id or log")),
         };
         match self.word() {
@@ -163,10 +175,13 @@ impl<'a> Line<'a> {
     fn expected(&self, what: &str) -> SyntaxError {
         let found: String =
             self.token.chars().take_while(|c| !c.is_whitespace()).take(40).collect();
-        let problem = match &*found {
+        self.mistake(match &*found {
             "" => format!("expected {what}, but the line ends"),
             _ => format!("expected {what}, found {found:?}"),
-        };
+        })
+    }
+
+    fn mistake(&self, problem: String) -> SyntaxError {
         let column = self.text[..self.text.len() - self.token.len()].chars().count() + 1;
         SyntaxError { line: self.number, column, problem }
     }

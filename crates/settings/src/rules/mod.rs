@@ -12,7 +12,7 @@ use shunt_sys::Errno;
 use crate::table::Settings;
 use crate::values::with_pid;
 use grammar::Statement;
-use pattern::{Endpoint, glob};
+use pattern::{Endpoint, covers, glob};
 
 const SIZE_LIMIT: usize = 1 << 20;
 const DEFAULT_FILES: [&str; 3] = ["/etc/shunt.conf", "/etc/libvma.conf", "/etc/libxlio.conf"];
@@ -82,7 +82,34 @@ struct Rule {
 struct Group {
     program: String,
     id: String,
+    /// The line that first names it. `None` for the group of rules that come before any name.
+    line: Option<usize>,
     rules: Vec<Rule>,
+}
+
+impl Group {
+    /// Why no process gets this group, which follows `earlier` ones, and what to do about it.
+    fn why_unreachable(&self, earlier: &[Self]) -> Option<String> {
+        const QUOTES: [char; 4] = ['"', '\'', '\u{201c}', '\u{2018}'];
+        if self.program.starts_with(QUOTES) || self.id.starts_with(QUOTES) {
+            return Some("quotes count as part of a name; remove them".into());
+        }
+        if self.program.contains('/') {
+            return Some("a program is matched by its name alone; remove the directory".into());
+        }
+        // libvma too stops at the first group that fits, even if none of its rules does.
+        let wider = earlier.iter().find(|group| group.covers(self))?;
+        let cause = match wider.line {
+            Some(line) => format!("`{wider}` on line {line} comes first"),
+            None => format!("the rules before the first group count as `{wider}`"),
+        };
+        Some(format!("{cause}, and only the first group that fits counts; put this group first"))
+    }
+
+    /// Whether it fits every process that `other` fits.
+    fn covers(&self, other: &Self) -> bool {
+        (self.id == "*" || self.id == other.id) && covers(&self.program, &other.program)
+    }
 }
 
 /// The rules for one process. Only the first group that fits the process counts.
@@ -107,15 +134,25 @@ impl Rules {
     pub fn load(settings: &Settings, program: &str) -> Result<Self, RulesError> {
         let pid = rustix::process::getpid().as_raw_pid().unsigned_abs();
         let id = settings.application_id.as_ref().map(|id| with_pid(id, pid));
-        let mut rules = Self::new(program, id.as_deref());
+        let rules = Self::new(program, id.as_deref());
+        match Self::path(settings) {
+            Some(path) => rules.with_file(path, &Self::file_text(path)?),
+            None => Ok(rules),
+        }
+    }
+
+    /// The file that [`load`](Self::load) would read.
+    pub fn path(settings: &Settings) -> Option<&Path> {
         let default =
             || DEFAULT_FILES.iter().map(Path::new).find(|it| rustix::fs::stat(*it).is_ok());
-        if let Some(path) = settings.rules_file.as_deref().or_else(default) {
-            let text = Self::file_text(path)?;
-            rules.extend(&text).map_err(|error| RulesError::Syntax(path.into(), error))?;
-            rules.file = Some(path.into());
-        }
-        Ok(rules)
+        settings.rules_file.as_deref().or_else(default)
+    }
+
+    /// Adds `text`, the [`file_text`](Self::file_text) of the file at `path`.
+    pub fn with_file(mut self, path: &Path, text: &str) -> Result<Self, RulesError> {
+        self.extend(text).map_err(|error| RulesError::Syntax(path.into(), error))?;
+        self.file = Some(path.into());
+        Ok(self)
     }
 
     /// Reads at most 1 MiB of UTF-8 or UTF-16, without its byte order mark and with `\n` line ends.
@@ -169,6 +206,17 @@ impl Rules {
         self.id.as_deref().filter(|_| self.fitting.is_none())
     }
 
+    /// A warning for each group whose rules can never apply.
+    pub fn unreachable_groups(&self) -> Vec<String> {
+        let file = self.file().map_or(String::new(), |path| format!("{}: ", path.display()));
+        let warning = |(index, group): (usize, &Group)| {
+            let line = group.line.filter(|_| !group.rules.is_empty())?;
+            let cause = group.why_unreachable(&self.groups[..index])?;
+            Some(format!("{file}line {line}: `{group}` never applies, because {cause}"))
+        };
+        self.groups.iter().enumerate().filter_map(warning).collect()
+    }
+
     fn in_force(&self) -> &[Rule] {
         self.fitting.map_or(&[], |index| &self.groups[index].rules)
     }
@@ -176,10 +224,13 @@ impl Rules {
     fn read(&mut self, text: &str, place: fn(&mut Vec<Rule>, Rule)) -> Result<(), SyntaxError> {
         for statement in grammar::parse(text)? {
             match statement {
-                Statement::Group { program, id } => drop(self.open_group(program, id)),
+                Statement::Group { program, id, line } => {
+                    self.open_group(program, id, Some(line));
+                }
                 Statement::Rule(rule) => {
                     let last = self.last_named;
-                    let group = last.unwrap_or_else(|| self.open_group("*".into(), "*".into()));
+                    let group =
+                        last.unwrap_or_else(|| self.open_group("*".into(), "*".into(), None));
                     place(&mut self.groups[group].rules, rule);
                 }
             }
@@ -188,10 +239,10 @@ impl Rules {
         Ok(())
     }
 
-    fn open_group(&mut self, program: String, id: String) -> usize {
+    fn open_group(&mut self, program: String, id: String, line: Option<usize>) -> usize {
         let known = self.groups.iter().position(|it| it.program == program && it.id == id);
         let index = known.unwrap_or_else(|| {
-            self.groups.push(Group { program, id, rules: Vec::new() });
+            self.groups.push(Group { program, id, line, rules: Vec::new() });
             self.groups.len() - 1
         });
         *self.last_named.insert(index)
@@ -209,10 +260,16 @@ impl Rules {
 /// Prints every group and rule in canonical form.
 impl fmt::Display for Rules {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Group { program, id, rules } in &self.groups {
-            writeln!(formatter, "application-id {program} {id}")?;
-            rules.iter().try_for_each(|rule| writeln!(formatter, "{rule}"))?;
+        for group in &self.groups {
+            writeln!(formatter, "{group}")?;
+            group.rules.iter().try_for_each(|rule| writeln!(formatter, "{rule}"))?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "application-id {} {}", self.program, self.id)
     }
 }

@@ -69,6 +69,14 @@ pub(super) fn glob(pattern: &str, name: &str) -> bool {
     }
 }
 
+/// Whether the glob `wide` is sure to match every name that the glob `narrow` does.
+pub(super) fn covers(wide: &str, narrow: &str) -> bool {
+    // Read as a name, `narrow` has wildcards that only a star of `wide` may stand for.
+    let is_comparable =
+        !narrow.contains(['*', '?', '[']) || !wide.contains(['?', '[']) && !narrow.contains('[');
+    wide == "*" || wide == narrow || is_comparable && glob(wide, narrow)
+}
+
 /// The rest of `pattern`, if its first element matches `wanted`.
 fn match_one(pattern: &[char], wanted: char) -> Option<&[char]> {
     let (first, rest) = pattern.split_first()?;
