@@ -1,11 +1,14 @@
 """A card fails under a program, which loses no byte of its stream, and Shunt no buffer."""
 
+import errno
 import signal
+import socket
+import struct
 from itertools import count
 
 import pytest
 
-from testbed.cards import Card
+from testbed.cards import Card, Puppet
 from testbed.lab import PORT, Lab, Meter, wait_until
 from testbed.streams import MEGABYTE, End, Tools, finish
 
@@ -98,3 +101,27 @@ def test_each_set_up_call_fails_in_turn(lab: Lab, tools: Tools) -> None:
             assert first["objects"] == 0 and meter.octets() > 2 * size
 
     assert refusals >= 10 and first["frames_sent"] and near.process.stderr == ""
+
+
+@pytest.mark.parametrize("size", [100, 3000], ids=["full ring", "through the kernel"])
+def test_a_card_that_stops_sending_blocks_only_the_sender(lab: Lab, size: int) -> None:
+    puppet = Puppet(lab, "udp", send_queue="16")
+    puppet.settle()
+    puppet.card.control("hold")
+    wait_until("the card holds its sends", lambda: puppet.card.total("held"))
+    meter = Meter(lab.near)
+
+    assert puppet.call("send_one", 100) == 0
+    sent = puppet.call("send_until_refused", size)
+    assert sent < 1000 and not puppet.call("await_edge", 0)
+    assert puppet.call("send_until_interrupted", size) == errno.EINTR
+    puppet.call("set_option", socket.SO_SNDTIMEO, struct.pack("qq", 0, 10_000).hex())
+    assert puppet.call("send_one", size) == errno.EAGAIN
+    puppet.call("set_option", socket.SO_SNDTIMEO, bytes(16).hex())
+    puppet.call("send_on_another_thread", size)
+    assert not puppet.call("await_edge", 0.01) and meter.read()["UdpOutDatagrams"] == 0
+
+    puppet.card.control("hold=0")
+
+    assert puppet.call("await_edge", 10)
+    assert puppet.call("echoed_numbers", sent + 1) == list(range(sent + 1))

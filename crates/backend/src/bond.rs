@@ -3,6 +3,7 @@
 //! The kernel runs LACP and watches the links. This follows its verdict on who may send.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -45,6 +46,9 @@ pub(crate) struct Bond {
     /// The first paced frame's hash. Each member is limited to the whole rate, so all paced frames
     /// must use one member.
     paced_hash: Option<u32>,
+    unsent: Range<u64>,
+    /// An earlier end of `unsent`, and each member's own at that time.
+    step: (u64, Vec<u64>),
     interface: u32,
     is_lacp: bool,
     /// Whether the kernel is to be asked again. A request can wait long for the kernel's own lock.
@@ -73,6 +77,8 @@ impl Bond {
             regions: Slab::new(),
             pacing: None,
             paced_hash: None,
+            unsent: 0..0,
+            step: Default::default(),
             interface,
             is_lacp,
             is_stale: true,
@@ -154,6 +160,7 @@ impl Device for Bond {
         let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
         let key = frame.key.and_then(|key| self.regions.get(key.0 as usize)?.get(member).copied());
         self.members[member].device.send(&Frame { key, ..*frame }, Doorbell::Later)?;
+        self.unsent.end += 1;
         if doorbell == Doorbell::Now {
             self.flush();
         }
@@ -164,8 +171,18 @@ impl Device for Bond {
         self.devices().for_each(Device::flush);
     }
 
-    fn finish_sends(&mut self) {
-        self.devices().for_each(Device::finish_sends);
+    /// The members send independently, so the start moves in steps: to where the end was, once each
+    /// member has sent what it had then.
+    fn unsent(&mut self) -> Range<u64> {
+        let each: Vec<_> = self.devices().map(Device::unsent).collect();
+        let (step_end, member_ends) = &self.step;
+        if each.iter().all(Range::is_empty) {
+            self.unsent.start = self.unsent.end;
+        } else if each.iter().zip(member_ends).all(|(unsent, &end)| unsent.start >= end) {
+            self.unsent.start = self.unsent.start.max(*step_end);
+            self.step = (self.unsent.end, each.iter().map(|unsent| unsent.end).collect());
+        }
+        self.unsent.clone()
     }
 
     fn paced_backlog(&mut self) -> Option<Duration> {

@@ -4,6 +4,7 @@
 //! doorbell and before each poll.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -147,6 +148,13 @@ impl Device for ModelDevice {
         self.stepping(Device::flush);
     }
 
+    fn unsent(&mut self) -> Range<u64> {
+        if !self.queue_pair.unsent().is_empty() {
+            self.card().after_doorbell();
+        }
+        self.queue_pair.unsent()
+    }
+
     fn paced_backlog(&mut self) -> Option<Duration> {
         self.queue_pair.paced_backlog()?;
         self.card().after_doorbell();
@@ -195,7 +203,6 @@ impl Device for ModelDevice {
     }
 
     forward! { self: &mut Self => self.queue_pair;
-        fn finish_sends();
         fn consume();
         fn can_keep() -> bool;
         fn keep() -> Option<Kept>;

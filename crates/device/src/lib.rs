@@ -16,6 +16,7 @@ pub mod wake;
 use std::any::Any;
 use std::io;
 use std::iter::Sum;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -40,10 +41,12 @@ pub trait Device: Any + Send {
     /// Rings the doorbell for everything queued. Cheap when nothing is.
     fn flush(&mut self);
 
-    /// Flushes, and waits until the frames have left: the kernel's next one cannot overtake them,
-    /// and closing the device loses none. It gives up on a queue that takes half a second.
-    fn finish_sends(&mut self) {
+    /// Flushes, and numbers the sends that may not have left, counting from the device's first.
+    /// Once the start has passed a send, the kernel's next frame cannot overtake it, and closing the
+    /// device does not lose it. Both ends only grow. TCP segments may be left out.
+    fn unsent(&mut self) -> Range<u64> {
         self.flush();
+        0..0
     }
 
     /// If frames are still waiting under a rate limit, the longest that they can take to leave.

@@ -23,6 +23,3 @@ pub use error::OpenError;
 pub use keep_alive::unsteer_through;
 pub use packet::{PacketDevice, RawSocket};
 pub use xdp::XdpDevice;
-
-/// How long a device waits for its frames to leave.
-const SEND_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(500);

@@ -47,8 +47,6 @@ pub trait Control: Send + 'static {
     /// Gives the card time, while the caller waits for its sends to complete.
     fn pause(&mut self);
     fn catch_up(&mut self) {}
-    /// Has the card answer a command, which takes far longer than any frame that is under way.
-    fn round_trip(&mut self) {}
     /// Thorough housekeeping. `was_full` says whether receive buffers have run out since the last.
     fn maintain(&mut self, _was_full: bool) {}
 

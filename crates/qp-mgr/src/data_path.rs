@@ -1,5 +1,6 @@
 //! What a queue pair needs from a way of posting work.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use shunt_cq_mgr::{Completions, ReceiveSlots};
@@ -30,17 +31,13 @@ pub trait DataPath: Send + 'static {
     fn signal(&mut self, out: &Outbound);
     /// Takes in a completion, and returns the send buffers' mark when its request was posted.
     fn retire(&mut self, id: u64) -> Option<u32>;
-    /// Whether every completion that was asked for has been retired.
-    fn is_idle(&self) -> bool;
+    /// The requests, numbered as [`posted`](Self::posted) counts them, that are to be covered by a
+    /// completion and have not been yet.
+    fn incomplete(&self) -> Range<u64>;
     /// How many requests were ever posted.
     fn posted(&self) -> u64;
     /// Starts again from the first slot, as the card does when the queue pair is reset.
     fn reset(&mut self, out: &Outbound);
-
-    /// Whether some sends will never be covered by a completion.
-    fn has_unsignalled_sends(&self) -> bool {
-        false
-    }
 
     /// Why posting has failed since the last reset, if it has.
     fn fault(&self) -> Option<String> {

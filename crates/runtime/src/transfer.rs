@@ -100,6 +100,7 @@ impl Process {
             || match transfer.follow_up(&mut socket.handle(), fast) {
                 Progress::Done(result) => Outcome::Done(result),
                 Progress::Blocked => self.block(thread, socket, transfer),
+                Progress::Again => self.try_again(thread, fd, socket, transfer),
                 Progress::Kernel => self.adopt_or_leave_to_kernel(thread, fd, socket, transfer),
             },
         );
@@ -128,6 +129,7 @@ impl Process {
             if adopted || socket.handle().is_adopted() {
                 match transfer.attempt(&mut socket.handle()) {
                     Progress::Done(result) => return Outcome::Done(result),
+                    Progress::Again => return self.try_again(thread, fd, socket, transfer),
                     Progress::Kernel if transfer.transferred() == 0 => {}
                     Progress::Blocked | Progress::Kernel => {
                         return self.block(thread, socket, transfer);
@@ -138,8 +140,32 @@ impl Process {
         match transfer.attempt_in_place_of_kernel(&mut socket.handle()) {
             Progress::Done(result) => Outcome::Done(result),
             Progress::Blocked => self.block(thread, socket, transfer),
+            Progress::Again => self.try_again(thread, fd, socket, transfer),
             Progress::Kernel => {
                 Outcome::Kernel(socket.handle().enter_kernel().counting(transfer.is_traffic()))
+            }
+        }
+    }
+
+    /// Repeats a send for the moment that a device needs, with the lock free in between.
+    #[cold]
+    fn try_again<T: Transfer>(
+        &'static self,
+        thread: &Thread,
+        fd: RawFd,
+        mut socket: Locked<'static>,
+        transfer: &mut T,
+    ) -> Outcome {
+        loop {
+            drop(socket);
+            rustix::thread::sched_yield();
+            let Some(found) = self.stacks().lock(fd) else { return Outcome::Untracked };
+            socket = found;
+            match transfer.attempt(&mut socket.handle()) {
+                Progress::Done(result) => return Outcome::Done(result),
+                Progress::Blocked => return self.block(thread, socket, transfer),
+                Progress::Kernel => return Outcome::Kernel(socket.handle().enter_kernel()),
+                Progress::Again => {}
             }
         }
     }
@@ -156,8 +182,8 @@ impl Process {
         socket.handle().pin();
         drop(socket);
 
-        let mut blocked =
-            Blocked { stack, place, transfer, polling: T::DIRECTION == Direction::Receive };
+        let polling = T::DIRECTION == Direction::Receive;
+        let mut blocked = Blocked { stack, place, transfer, polling, sequel: None };
         let waited = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             || Waiter::new(self, thread).wait(timeout, &mut blocked),
@@ -168,7 +194,7 @@ impl Process {
             resume_unwind(panic)
         });
         let stop = match waited {
-            Ok(result) => return Outcome::Done(result),
+            Ok(result) => return blocked.sequel.unwrap_or(Outcome::Done(result)),
             Err(stop) => stop,
         };
         let mut stack = stack.lock();
@@ -230,6 +256,8 @@ struct Blocked<'a, T> {
     transfer: &'a mut T,
     /// It is a receive that has not gone to sleep yet.
     polling: bool,
+    /// How a send of a datagram goes on, if the wait is over but the call is not.
+    sequel: Option<Outcome>,
 }
 
 impl<T: Transfer> Condition for Blocked<'_, T> {
@@ -247,6 +275,16 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
         let result = match stack.socket(self.place.id).resume(self.transfer) {
             Progress::Done(result) => result,
             Progress::Blocked => return None,
+            Progress::Again => {
+                self.sequel = Some(Outcome::Restart);
+                Ok(0)
+            }
+            Progress::Kernel
+                if T::DIRECTION == Direction::Send && stack.socket(self.place.id).is_udp() =>
+            {
+                self.sequel = Some(Outcome::Kernel(stack.socket(self.place.id).enter_kernel()));
+                Ok(0)
+            }
             Progress::Kernel => {
                 self.transfer.attempt_on_kernel(&mut stack.socket(self.place.id))?
             }

@@ -105,6 +105,11 @@ impl TimerQueue {
         (now >= self.maintenance).then(|| self.maintenance = now + MAINTENANCE_INTERVAL).is_some()
     }
 
+    /// Brings the devices' next maintenance forward to `at`.
+    pub(crate) fn hasten_maintenance(&mut self, at: u64) {
+        self.maintenance = self.maintenance.min(at);
+    }
+
     /// Exchanges the list of connections that have output for `empty`, so neither is reallocated.
     pub(crate) fn take_output(&mut self, empty: Vec<SocketId>) -> Vec<SocketId> {
         mem::replace(&mut self.output, empty)

@@ -52,6 +52,8 @@ pub enum Progress {
     Done(Result<usize>),
     /// It has to wait.
     Blocked,
+    /// A device needs a moment. The caller frees the lock and tries again, even if it may not block.
+    Again,
     /// It is the kernel's to make.
     Kernel,
 }

@@ -188,6 +188,7 @@ impl Context {
             ("qps", held.qps as u64),
             ("regions", held.regions as u64),
             ("rules", held.rules as u64),
+            ("held", self.settings.hold.into()),
             ("calls", self.calls),
             ("failed_calls", self.failed_calls),
             ("violations", counters.violations),

@@ -6,16 +6,22 @@ Each line is a JSON list, of a function below and its arguments. Each gets a lin
 import ctypes
 import json
 import os
+import select
+import signal
 import socket
 import struct
 import sys
+import threading
 import time
+from contextlib import suppress
 
 MSG_DUMMY = 0x400
 
 kind = {"udp": socket.SOCK_DGRAM, "tcp": socket.SOCK_STREAM}[sys.argv[1]]
 client = socket.socket(socket.AF_INET, kind)
 client.connect((sys.argv[2], int(sys.argv[3])))
+numbered: list[int] = []
+edges: list[select.epoll] = []
 
 
 def set_option(name: int, value: str) -> None:
@@ -51,6 +57,48 @@ def send_and_exit(sizes: list[int]) -> None:
     print("null", flush=True)
     sys.stdin.read()
     ctypes.CDLL(None).exit(0)
+
+
+def send_until_refused(size: int) -> int:
+    """Sends numbered datagrams without blocking, and returns how many have gone in all."""
+    with suppress(BlockingIOError):
+        for _ in range(1000):
+            client.send(len(numbered).to_bytes(2).ljust(size), socket.MSG_DONTWAIT)
+            numbered.append(size)
+    return len(numbered)
+
+
+def send_one(size: int) -> int:
+    """Sends the next numbered datagram, and returns its `errno`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.send(client.fileno(), len(numbered).to_bytes(2).ljust(size), size, 0) != size:
+        return ctypes.get_errno()
+    numbered.append(size)
+    return 0
+
+
+def send_until_interrupted(size: int) -> int:
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+    error = send_one(size)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return error
+
+
+def send_on_another_thread(size: int) -> None:
+    threading.Thread(target=send_one, args=[size]).start()
+
+
+def await_edge(seconds: float) -> bool:
+    """Whether an edge-triggered epoll set reports the socket as writable in that time."""
+    if not edges:
+        edges.append(select.epoll())
+        edges[0].register(client, select.EPOLLOUT | select.EPOLLET)
+    return bool(edges[0].poll(seconds))
+
+
+def echoed_numbers(count: int) -> list[int]:
+    return [int.from_bytes(client.recv(2)) for _ in range(count)]
 
 
 def send_dummies(count: int) -> list[int]:

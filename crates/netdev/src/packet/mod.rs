@@ -10,6 +10,7 @@ mod sidecar;
 mod socket;
 mod tcx;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, iter};
 
@@ -150,8 +151,8 @@ impl Device for PacketDevice {
         self.sender.flush(self.diversion.send_socket(&self.ring));
     }
 
-    fn finish_sends(&mut self) {
-        self.sender.finish(self.diversion.send_socket(&self.ring));
+    fn unsent(&mut self) -> Range<u64> {
+        self.sender.unsent(self.diversion.send_socket(&self.ring))
     }
 
     #[inline]

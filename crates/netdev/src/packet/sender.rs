@@ -2,18 +2,17 @@
 //!
 //! A lone frame goes by `sendto`, which is faster than a mapped send ring.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Instant;
 
 use rustix::net::{SendFlags, send};
-use rustix::thread::{Timespec, nanosleep};
 use shunt_device::{Doorbell, Frame, Payload, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::socket::{Offloads, PacketSocket};
 use crate::error::Step;
-use crate::{Config, OpenError, SEND_TIMEOUT};
+use crate::{Config, OpenError};
 
 /// The largest TCP payload that fits one IP packet whatever its headers.
 pub(crate) const SEGMENTATION_LIMIT: usize = 65_535 - 40 - 60;
@@ -156,15 +155,10 @@ impl Sender {
         }
     }
 
-    /// Flushes until the kernel has taken every frame, or has refused one for too long.
-    pub(super) fn finish(&mut self, socket: &PacketSocket) {
-        const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+    /// Flushes, and numbers the frames that the kernel has not taken.
+    pub(super) fn unsent(&mut self, socket: &PacketSocket) -> Range<u64> {
         self.flush(socket);
-        let start = Instant::now();
-        while self.waiting() != 0 && start.elapsed() < SEND_TIMEOUT {
-            let _ = nanosleep(&PAUSE);
-            self.flush(socket);
-        }
+        self.queued - self.waiting() as u64..self.queued
     }
 
     /// Bypasses the qdisc again once nothing waits there that a frame could overtake.

@@ -1,5 +1,6 @@
 //! A packet socket beside an `xdp` device, for what AF_XDP does slowly or cannot do.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_device::{Counters, Doorbell, Frame, SendError, wake};
@@ -104,8 +105,8 @@ impl Sidecar {
         self.sender.flush(&self.ring.socket);
     }
 
-    pub(crate) fn finish_sends(&mut self) {
-        self.sender.finish(&self.ring.socket);
+    pub(crate) fn unsent(&mut self) -> Range<u64> {
+        self.sender.unsent(&self.ring.socket)
     }
 
     /// The housekeeping that takes system calls.

@@ -7,8 +7,8 @@ mod ring;
 mod stamp;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Instant;
 
 use shunt_device::{
     Capabilities, Checksum, Counters, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey,
@@ -24,7 +24,7 @@ use crate::bpf::{Map, MapKind};
 use crate::error::Step;
 use crate::packet::{SEGMENTATION_LIMIT, Sidecar};
 use crate::rules::{Key, Rules};
-use crate::{Config, OpenError, SEND_TIMEOUT, gauge, link};
+use crate::{Config, OpenError, gauge, link};
 
 /// The kernel's `XDP_PACKET_HEADROOM`, an Ethernet header, and a stamp or a VLAN tag.
 const BUFFER_OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + stamp::LEN;
@@ -219,13 +219,8 @@ impl Device for XdpDevice {
         if self.sidecar_sends { self.sidecar.flush() } else { self.queues[0].flush() }
     }
 
-    fn finish_sends(&mut self) {
-        self.sidecar.finish_sends();
-        let (queue, start) = (&mut self.queues[0], Instant::now());
-        while !queue.has_finished_sending() && !queue.was_refused && start.elapsed() < SEND_TIMEOUT
-        {
-            std::hint::spin_loop();
-        }
+    fn unsent(&mut self) -> Range<u64> {
+        if self.sidecar_sends { self.sidecar.unsent() } else { self.queues[0].unsent() }
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! One of an interface's queues: an `AF_XDP` socket, its buffers and its rings.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
@@ -199,15 +200,17 @@ impl Queue {
         }
     }
 
-    /// Flushes, and tells whether the driver has nothing left that the kernel could overtake.
-    pub(super) fn has_finished_sending(&mut self) -> bool {
-        if self.zero_copy && self.idle_send_buffers.len() < self.buffers.send {
+    /// Flushes, and numbers the frames in the driver that the kernel could overtake.
+    pub(super) fn unsent(&mut self) -> Range<u64> {
+        let waiting = if self.zero_copy && self.idle_send_buffers.len() < self.buffers.send {
             // Some drivers report completions only when they are run.
             self.transmit();
-            return self.idle_send_buffers.len() == self.buffers.send;
-        }
-        self.flush();
-        self.outgoing.waiting() == 0
+            self.buffers.send - self.idle_send_buffers.len()
+        } else {
+            self.flush();
+            self.outgoing.waiting() as usize
+        };
+        self.counters.send_wqes - waiting as u64..self.counters.send_wqes
     }
 
     /// Takes back the buffers whose frames have left.

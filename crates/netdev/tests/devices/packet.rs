@@ -182,9 +182,8 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
         assert_eq!(refusal, Some(SendError::Full));
     }
     assert_eq!(device.counters().send_full, 2);
-    let start = std::time::Instant::now();
-    device.finish_sends();
-    assert!(start.elapsed().as_millis() >= 500, "it gave up on frames that were still waiting");
+    let unsent = device.unsent();
+    assert!(!unsent.is_empty() && unsent.end == accepted.len() as u64);
 
     shell("tc qdisc change dev near root tbf rate 10gbit burst 10mb limit 100mb");
     udp_socket(near(false, 9)).send_to(b"restarts the qdisc", far(false, 9)).unwrap();
@@ -192,6 +191,8 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
         device.maintain(false);
         device.counters().send_completions == accepted.len() as u64
     });
+
+    assert_eq!(device.unsent(), unsent.end..unsent.end);
 
     // The qdisc may run on several CPUs, and a veth keeps order only on each.
     let mut arrived: Vec<_> = accepted.iter().map(|_| read(&peer)).collect();

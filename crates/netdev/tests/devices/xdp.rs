@@ -147,7 +147,7 @@ pub(crate) fn finished_sends_are_ahead_of_the_kernels_next(open: Open) {
     for number in 0..100 {
         device.send(&packet.frame(&packet.headers(1), &[number]), Doorbell::Later).unwrap();
     }
-    device.finish_sends();
+    wait_until("the frames have left", || device.unsent() == (100..100));
     local.send_to(&[100], far(false, 8)).unwrap();
 
     assert!((0..=100).all(|number| read(&peer) == [number]));

@@ -5,6 +5,8 @@ mod receive;
 mod reliable;
 mod send;
 
+use std::ops::Range;
+
 use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
 use shunt_device::{BufferPool, Doorbell, Frame, MemoryKey, SendError};
 use shunt_mlx5::BadGeometry;
@@ -130,8 +132,8 @@ impl DataPath for Direct {
         self.queue.complete(id as u16)
     }
 
-    fn is_idle(&self) -> bool {
-        self.queue.is_idle()
+    fn incomplete(&self) -> Range<u64> {
+        self.queue.completed()..self.queue.posted()
     }
 
     fn posted(&self) -> u64 {

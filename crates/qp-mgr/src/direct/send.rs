@@ -69,6 +69,8 @@ struct Signalled {
     first: u16,
     end: u32,
     mark: u32,
+    /// How many WQEs it and those before it are.
+    count: u64,
 }
 
 /// Where a WQE that runs off the ring's end is put together.
@@ -109,6 +111,7 @@ pub struct SendQueue {
     template: Template,
     /// WQEs up to the latest signalled one.
     counted_wqes: u64,
+    completed_wqes: u64,
     record: Record,
     register: SendRegister,
     signalled: VecDeque<Signalled>,
@@ -162,6 +165,7 @@ impl SendQueue {
             number: memory.number,
             template: Template(ControlSegment::new(Opcode::Send, 0, memory.number, 0, false)),
             counted_wqes: 0,
+            completed_wqes: 0,
             // SAFETY: the caller vouches for the record.
             record: unsafe { Record::new(memory.record, Record::SEND) },
             // SAFETY: the caller vouches for the register, whose shape was checked above.
@@ -298,7 +302,7 @@ impl SendQueue {
     pub fn complete(&mut self, wqe_counter: u16) -> Option<u32> {
         let done = *self.signalled.front().filter(|oldest| oldest.first == wqe_counter)?;
         self.signalled.pop_front();
-        self.tail = done.end;
+        (self.tail, self.completed_wqes) = (done.end, done.count);
         Some(done.mark)
     }
 
@@ -313,9 +317,15 @@ impl SendQueue {
         self.counted_wqes + u64::from(self.signal_every - self.until_signal)
     }
 
+    /// How many of them the card is known to be done with.
+    pub fn completed(&self) -> u64 {
+        self.completed_wqes
+    }
+
     /// Starts again from counter 0, as the card does when the queue pair is reset.
     pub fn reset(&mut self) {
         self.counted_wqes = self.posted();
+        self.completed_wqes = self.counted_wqes;
         self.until_signal = self.signal_every;
         (self.head, self.rung, self.tail, self.straight) = (0, 0, 0, 0);
         self.signalled.clear();
@@ -407,8 +417,8 @@ impl SendQueue {
     /// Accounts for a signalled WQE that is about to begin.
     fn await_completion(&mut self, blocks: u32, mark: u32) {
         let (first, end) = (self.head as u16, self.head.wrapping_add(blocks));
-        self.signalled.push_back(Signalled { first, end, mark });
         self.counted_wqes = self.posted() + 1;
+        self.signalled.push_back(Signalled { first, end, mark, count: self.counted_wqes });
         self.until_signal = self.signal_every;
     }
 

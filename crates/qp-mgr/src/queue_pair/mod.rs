@@ -5,6 +5,7 @@ mod recovery;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -193,10 +194,11 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         if self.can_keep() { self.receiver.keep() } else { None }
     }
 
-    fn finish_sends(&mut self) {
-        if self.await_completions() && self.path.has_unsignalled_sends() {
-            self.control.round_trip();
+    fn unsent(&mut self) -> Range<u64> {
+        if self.status.owns_sends() {
+            self.reclaim();
         }
+        self.path.incomplete()
     }
 
     fn paced_backlog(&mut self) -> Option<Duration> {
@@ -207,7 +209,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         let Counters { send_wqes, total_buffers, .. } = self.counters();
         let bits = 8 * send_wqes.min(total_buffers) * (self.out.plan.features.mtu as u64 + FRAMING);
         let micros = bits * 1000 / u64::from(pacing.kilobits_per_second.max(1));
-        (!self.path.is_idle()).then(|| Duration::from_micros(micros + DRAIN_MICROS))
+        (!self.path.incomplete().is_empty()).then(|| Duration::from_micros(micros + DRAIN_MICROS))
     }
 
     fn catch_up(&mut self) {

@@ -57,6 +57,11 @@ impl Status {
         self.phase == Phase::Running
     }
 
+    /// Whether the card may still read and complete what has been posted.
+    pub(super) fn owns_sends(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Draining { .. })
+    }
+
     /// Counts an error, and returns false if there have been too many.
     fn count_error(&mut self) -> bool {
         let now = Clock::exact();
@@ -125,13 +130,9 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
     }
 
     /// Asks for the sends so far to complete, and says whether they did in good time.
-    pub(super) fn await_completions(&mut self) -> bool {
+    fn await_completions(&mut self) -> bool {
         let deadline = Clock::exact() + DRAIN_MICROS;
-        while matches!(self.status.phase, Phase::Running | Phase::Draining { .. }) {
-            self.reclaim();
-            if self.path.is_idle() {
-                break;
-            }
+        while !self.unsent().is_empty() {
             if Clock::exact() >= deadline {
                 return false;
             }
@@ -178,7 +179,7 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         }
         if let Phase::Draining { deadline, .. } = self.status.phase {
             self.reclaim();
-            let drained = self.receiver.drain() && self.path.is_idle();
+            let drained = self.receiver.drain() && self.path.incomplete().is_empty();
             if drained || Clock::exact() >= deadline {
                 self.stop()?;
             }

@@ -175,11 +175,6 @@ impl Control for RdmaControl {
         self.has_failed_over().then_some(Notice::Lost("the bond has moved to another port"))
     }
 
-    fn round_trip(&mut self) {
-        // The answer does not matter, and a dead card has nothing under way.
-        let _ = self.context.port(self.attachment.port.number);
-    }
-
     fn read_wakeups(&mut self) -> u32 {
         self.channel.read_events()
     }
@@ -216,7 +211,9 @@ impl Control for RdmaControl {
 
     fn catch_up(&mut self) {
         if self.context.ticks().is_none() {
-            self.round_trip();
+            // Any command takes far longer than a frame that is under way. Its answer does not
+            // matter, and a dead card has nothing under way.
+            let _ = self.context.port(self.attachment.port.number);
         }
     }
 

@@ -1,15 +1,17 @@
 //! The `verbs` data path, which posts batches of work requests through the NIC's driver library.
 //!
-//! Verbs has no NOP with which to reclaim an idle queue. So inline sends, which hold no buffer, are
-//! signalled one in N, and a batch that holds buffers or is paced has its last send signalled.
+//! Verbs has no NOP with which to reclaim an idle queue. So inline TCP segments, which hold no
+//! buffer, are signalled one in N. A batch has its last send signalled if it holds buffers, is paced,
+//! or has a datagram, which the kernel's next one must not overtake.
 
 mod receive;
 mod wrap;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use shunt_cq_mgr::VerbsCompletions;
-use shunt_device::{Frame, SendError, checksum};
+use shunt_device::{Frame, Protocol, SendError, checksum};
 use shunt_verbs::ffi::{
     IBV_SEND_INLINE, IBV_SEND_IP_CSUM, IBV_SEND_SIGNALED, IBV_WR_SEND, IBV_WR_TSO, ibv_send_wr,
     ibv_sge,
@@ -32,6 +34,7 @@ struct Batch {
     /// An inline frame, or the headers of a frame that the card is to cut into segments.
     bytes: [[u8; LONGEST_INLINE]; BATCH],
     len: usize,
+    has_datagram: bool,
 }
 
 // SAFETY: the pointers in it lead to the queue's own memory, which moves between threads with it.
@@ -63,7 +66,8 @@ impl Verbs {
         let [sent, received] = completions.map(VerbsCompletions::new);
         let slots = VerbsSlots::new(&queue_pair, &buffers);
         let (requests, pieces) = Default::default();
-        let batch = Batch { requests, pieces, bytes: [[0; LONGEST_INLINE]; BATCH], len: 0 };
+        let bytes = [[0; LONGEST_INLINE]; BATCH];
+        let batch = Batch { requests, pieces, bytes, len: 0, has_datagram: false };
         let path = Self {
             queue_pair,
             batch: Box::new(batch),
@@ -121,6 +125,7 @@ impl Verbs {
         let id = u64::from(self.sends) << 32 | u64::from(out.buffers.mark());
         self.batch.requests[self.batch.len].wr_id = id;
         self.batch.len += 1;
+        self.batch.has_datagram |= frame.protocol == Protocol::Udp;
         if self.sends.wrapping_sub(self.signalled) >= out.plan.signal_interval() {
             self.signal(out);
         }
@@ -134,7 +139,7 @@ impl Verbs {
         mss: u16,
         out: &mut Outbound,
     ) -> Result<(), SendError> {
-        let Batch { requests, pieces, bytes, len: index } = &mut *self.batch;
+        let Batch { requests, pieces, bytes, len: index, .. } = &mut *self.batch;
         let (request, bytes) = (&mut requests[*index], &mut bytes[*index]);
         (request.opcode, request.send_flags) = (IBV_WR_SEND, 0);
 
@@ -188,8 +193,8 @@ impl DataPath for Verbs {
         if self.batch.len == 0 {
             return;
         }
-        // A paced queue must be able to tell when its last send has left.
-        if out.buffers.mark() != self.signalled_mark || out.pacing.is_some() {
+        let has_datagram = std::mem::take(&mut self.batch.has_datagram);
+        if has_datagram || out.buffers.mark() != self.signalled_mark || out.pacing.is_some() {
             self.signal(out);
         }
         let Batch { requests, pieces, len, .. } = &mut *self.batch;
@@ -217,8 +222,9 @@ impl DataPath for Verbs {
         Some(id as u32)
     }
 
-    fn is_idle(&self) -> bool {
-        self.outstanding() <= self.sends.wrapping_sub(self.signalled)
+    fn incomplete(&self) -> Range<u64> {
+        let unsignalled = self.sends.wrapping_sub(self.signalled);
+        self.posted - u64::from(self.outstanding())..self.posted - u64::from(unsignalled)
     }
 
     fn posted(&self) -> u64 {
@@ -228,10 +234,6 @@ impl DataPath for Verbs {
     fn reset(&mut self, out: &Outbound) {
         (self.batch.len, self.sends, self.signalled, self.completed) = (0, 0, 0, 0);
         (self.signalled_mark, self.error) = (out.buffers.mark(), None);
-    }
-
-    fn has_unsignalled_sends(&self) -> bool {
-        self.sends != self.signalled
     }
 
     fn fault(&self) -> Option<String> {

@@ -54,8 +54,6 @@ pub enum StampClock {
 /// What becomes of a non-blocking UDP send that finds the ring full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FullRing {
-    /// It waits briefly, and is then left to the kernel.
-    Wait,
     /// It fails with `EAGAIN`.
     Refuse,
     /// It reports success, and the datagram is lost.
@@ -69,7 +67,7 @@ impl Default for VmaOptions {
             yields: false,
             kernel_skips: 0,
             waits_per_migration_check: Some(100),
-            full_ring: FullRing::Wait,
+            full_ring: FullRing::Refuse,
             opt_in: false,
             logs_unserved_calls: false,
             ignores_congestion: false,
@@ -143,8 +141,8 @@ pub const VMA_OPTIONS: &[VmaOption] = &[
     },
     VmaOption {
         name: "TX_NONBLOCKED_EAGAINS",
-        help: "A non-blocking UDP send that finds the ring full fails with `EAGAIN` (1) or is \
-               dropped (0). Unset, it waits briefly and is then left to the kernel.",
+        help: "A non-blocking UDP send that finds the ring full fails with `EAGAIN` (1, the default) \
+               or is dropped (0).",
         yields_to: None,
         apply: |vma_options, on| {
             vma_options.full_ring = if on == 0 { FullRing::Discard } else { FullRing::Refuse }

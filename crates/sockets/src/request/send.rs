@@ -26,12 +26,21 @@ pub struct SendRequest<'a> {
     pub(crate) control: &'a [u8],
     /// Earlier messages of a batch have gone.
     pub(crate) follows_others: bool,
+    /// When it began to wait for the socket's earlier datagrams to leave.
+    pub(crate) fenced_at: Option<u64>,
 }
 
 impl<'a> SendRequest<'a> {
     #[inline(always)]
     fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
-        Self { pieces, flags, to: Addressee::NONE, control: &[], follows_others: false }
+        Self {
+            pieces,
+            flags,
+            to: Addressee::NONE,
+            control: &[],
+            follows_others: false,
+            fenced_at: None,
+        }
     }
 
     /// # Safety

@@ -1,5 +1,6 @@
 //! A stack's table of rings: one that sockets share on each interface, and one for each paced socket.
 
+mod fences;
 mod ipoib;
 mod opening;
 mod slot;
@@ -12,6 +13,7 @@ use shunt_ring::Ring;
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
+use self::fences::Fence;
 pub use self::opening::OpenedRing;
 pub(crate) use self::opening::{Hop, Need, Opener, Urgency};
 pub(crate) use self::slot::RingSlot;
@@ -40,6 +42,10 @@ pub(crate) struct Rings {
     /// The largest receive buffer of any UDP socket that has been adopted. A ring that starts with
     /// room for it is seldom opened twice. Their sum would count the sockets that only send.
     expected_backlog: usize,
+    /// The oldest first.
+    fences: Vec<Fence>,
+    /// The sockets whose fences have gone, and that have yet to be told.
+    unfenced: Vec<SocketId>,
     sleepers: Sleepers,
     host: &'static Host,
     stack: u8,
@@ -47,8 +53,19 @@ pub(crate) struct Rings {
 
 impl Rings {
     pub(crate) fn new(stack: u8, host: &'static Host) -> Self {
-        let (slots, retired, absent, backlogs, sleepers) = Default::default();
-        Self { slots, retired, absent, backlogs, expected_backlog: 0, sleepers, host, stack }
+        let (slots, retired, absent, backlogs, fences, unfenced, sleepers) = Default::default();
+        Self {
+            slots,
+            retired,
+            absent,
+            backlogs,
+            expected_backlog: 0,
+            fences,
+            unfenced,
+            sleepers,
+            host,
+            stack,
+        }
     }
 
     #[inline(always)]
@@ -90,13 +107,6 @@ impl Rings {
     #[inline]
     pub(crate) fn flush(&mut self) {
         self.iter().for_each(|(_, ring)| ring.device().flush());
-    }
-
-    /// Waits for what a socket has sent to leave the shared rings, and if `paced_too` its own.
-    pub(crate) fn finish_sends(&mut self, id: SocketId, paced_too: bool) {
-        let is_used =
-            |slot: &&mut RingSlot| slot.is_for(None) || paced_too && slot.is_for(Some(id));
-        self.open_slots().filter(is_used).for_each(|slot| slot.ring.device().finish_sends());
     }
 
     /// The threads asleep on these rings.
@@ -162,7 +172,6 @@ impl Rings {
 
     /// The namespace is being left. No socket may be adopted.
     pub(crate) fn close_all(&mut self) {
-        self.await_paced_sends();
         (0..self.len()).for_each(|index| self.replace(index, None));
         (self.absent, self.backlogs, self.expected_backlog) = Default::default();
     }
@@ -175,6 +184,7 @@ impl Rings {
         while let [_, .., None] = self.slots[..] {
             self.slots.pop();
         }
+        self.remove_fences_from(index);
         self.sleepers.wake_leader();
         let _raised = self.host.raise();
         self.host.watch().release_ring(&old);
@@ -204,7 +214,7 @@ impl Rings {
         }
     }
 
-    /// The longest that the paced rings of sockets that are no longer adopted may take to drain.
+    /// The longest that the frames of sockets that are no longer adopted may take to leave.
     pub(crate) fn paced_wait(&mut self, is_adopted: impl Fn(SocketId) -> bool) -> Duration {
         let now = Clock::exact();
         let waits = self.open_slots().filter_map(|slot| {
@@ -212,7 +222,8 @@ impl Rings {
             slot.ring.device().maintain(false);
             slot.lingers(now).then(|| slot.lingers_until.unwrap_or(now) - now)
         });
-        Duration::from_micros(waits.max().unwrap_or(0))
+        let paced = waits.max();
+        Duration::from_micros(paced.max(self.longest_fence(now)).unwrap_or(0))
     }
 
     /// The rings are about to go, with the process or its namespace. No socket may be adopted.

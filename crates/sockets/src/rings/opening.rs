@@ -117,10 +117,12 @@ impl Rings {
         let Some(old) = self.slot(index).filter(|slot| slot.depth.is_opening) else { return };
         (old.depth.is_opening, old.depth.successor) = (false, device.map(Box::new));
         // On IPoIB a sender's headers name a peer that only this device knows.
-        if !old.ring.is_unused() || old.ring.link().kind == LinkKind::Infiniband {
+        if !old.ring.is_unused()
+            || old.ring.link().kind == LinkKind::Infiniband
+            || !old.ring.device().unsent().is_empty()
+        {
             old.condemned |= old.depth.successor.is_some();
         } else if let Some(new) = old.take_successor(network, host) {
-            old.ring.device().finish_sends();
             self.replace(index, Some(new));
         }
     }
@@ -244,6 +246,8 @@ impl Opener<'_> {
             (depth.asked, depth.is_opening) = (frames, true);
             let present = ring.device().capabilities().receive_depth.unwrap_or(0);
             let link = ring.link().clone();
+            // This asks for completions, so the ring may be known to be idle when its successor comes.
+            ring.device().unsent();
             self.want(Need::Depth { link, present, frames })?;
         }
         match self.rings.slot(index).map(|slot| &slot.depth) {

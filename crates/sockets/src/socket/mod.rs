@@ -23,7 +23,7 @@ use crate::carrier::datagram::Multicast;
 use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
-use crate::rings::{Rings, Urgency};
+use crate::rings::Urgency;
 use crate::share::Holders;
 use crate::waiters::Waiters;
 use crate::{Direction, Extra, Host, Progress, RecvRequest, Transfer};
@@ -93,8 +93,10 @@ pub(crate) struct Socket {
     kernel_calls: u32,
     /// A moving average of the bytes in such calls.
     usual_len: u16,
-    /// Its count of accelerated sends when all were last known to have left.
-    finished_sends: u64,
+    /// Its count of accelerated sends when a fence was last put behind them.
+    fenced_sends: u64,
+    /// A datagram has had to wait for a fence, so the socket is not writable.
+    pub(crate) is_send_blocked: bool,
     pub(crate) counters: Counters,
     pub(crate) descriptors: Descriptors,
     pub(crate) options: SocketOptions,
@@ -122,7 +124,8 @@ impl Socket {
             remote: None,
             kernel_calls: 0,
             usual_len: 0,
-            finished_sends: 0,
+            fenced_sends: 0,
+            is_send_blocked: false,
             counters: Counters::new(cx.host.spare_counters()),
             descriptors: Descriptors::new(fd),
             options: SocketOptions::default(),
@@ -400,13 +403,14 @@ impl Socket {
         self.usual_len
     }
 
-    /// Lets the socket's datagrams leave the rings, before its next one goes another way.
-    pub(crate) fn finish_sends(&mut self, rings: &mut Rings) {
+    /// Puts a fence behind the socket's datagrams on the rings, before its next one goes another
+    /// way. Returns when it got its oldest fence, unless all of them have left.
+    pub(crate) fn fence_sends(&mut self, cx: &mut Context) -> Option<u64> {
         let sent = self.counters.tx_packets.get();
-        if std::mem::replace(&mut self.finished_sends, sent) != sent {
-            // A socket that is closing has no next one, and its paced ring outlives it.
-            rings.finish_sends(self.id, !self.descriptors.numbers().is_empty());
+        if std::mem::replace(&mut self.fenced_sends, sent) != sent {
+            cx.rings.fence_all(self.id, cx.clock.now());
         }
+        cx.rings.fenced_since(self.id, &mut cx.clock)
     }
 
     /// Makes the socket visible to `shunt stats`.
@@ -468,6 +472,6 @@ impl Socket {
         let attachment = self.extra.as_mut().and_then(|it| it.attachment.as_mut());
         attachment.into_iter().for_each(|it| it.reset_after_fork());
         self.lifecycle.handle(Event::Forked, 0);
-        self.kernel_calls = 0;
+        (self.kernel_calls, self.is_send_blocked) = (0, false);
     }
 }

@@ -266,6 +266,7 @@ impl Stack {
         if self.cx.timers.take_maintenance(now) {
             pause.get_or_insert_with(Pause::begin);
             self.cx.rings.maintain(false);
+            self.review_fences(now);
         }
         self.send_output(now);
         // A hand-back drains the rings, which can lead to more of everything.
@@ -281,6 +282,15 @@ impl Stack {
             self.cx.network.replay(stray);
         }
         self.cx.timers.reschedule();
+    }
+
+    /// Tells the sockets whose frames have left, and has the other fences looked at again soon.
+    fn review_fences(&mut self, now: u64) {
+        self.cx.rings.review_fences(now);
+        while let Some(id) = self.cx.rings.take_unfenced() {
+            self.socket(id).note_unfenced();
+        }
+        self.cx.rings.fence_pause(now).inspect(|it| self.cx.timers.hasten_maintenance(now + it));
     }
 
     /// Sends for every connection that has output, under one doorbell for each ring.
@@ -302,7 +312,9 @@ impl Stack {
         if self.cx.timers.has_output() {
             sleep.limit(FULL_DEVICE_NAP);
         }
-        let until_timer = self.cx.timers.next_timer().saturating_sub(self.cx.clock.now());
+        let now = self.cx.clock.now();
+        self.cx.rings.fence_pause(now).inspect(|&it| sleep.limit(Duration::from_micros(it)));
+        let until_timer = self.cx.timers.next_timer().saturating_sub(now);
         if until_timer < NEAR_TIMER {
             sleep.limit(Duration::from_micros(until_timer));
         }

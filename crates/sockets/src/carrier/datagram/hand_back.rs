@@ -17,7 +17,8 @@ use crate::readiness::{READABLE, SHUT_DOWN};
 use crate::socket::Socket;
 
 impl Datagram {
-    /// Whether the socket has been handed back, but has datagrams that the kernel lacks.
+    /// Whether the socket has been handed back, but has datagrams that the kernel lacks, or that
+    /// the kernel must not overtake.
     #[inline]
     pub(crate) fn is_draining(&self) -> bool {
         self.draining.is_some()
@@ -53,7 +54,7 @@ impl Datagram {
 
     /// Brings a draining socket up to date. Returns whether the kernel alone can serve it now, in
     /// which case the file of its parked datagrams is removed.
-    pub(crate) fn is_drained(&mut self, socket: &mut Socket, cx: &Context) -> bool {
+    pub(crate) fn is_drained(&mut self, socket: &mut Socket, cx: &mut Context) -> bool {
         let Some(draining) = &mut self.draining else { return false };
         draining.refill(&mut self.queue);
         let until = draining.copies_until;
@@ -66,6 +67,7 @@ impl Datagram {
         let overlaps = self.steering.groups().is_some_and(|it| it.overlaps());
         let is_drained = self.is_closing
             || self.queue.is_empty()
+                && socket.fence_sends(cx).is_none()
                 && !(overlaps && self.awaits_copies(socket.fd(), until, is_watched));
         self.parked().filter(|_| is_drained).inspect(|parked| parked.remove());
         is_drained

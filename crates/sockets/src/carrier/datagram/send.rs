@@ -1,9 +1,7 @@
 //! Sending datagrams on a ring.
 
 use shunt_device::{Doorbell, Frame, SendError};
-use shunt_ring::Ring;
 use shunt_settings::FullRing;
-use shunt_sys::{Clock, Errno};
 
 use super::ancillary::Overrides;
 use super::destinations::{Key, Trial};
@@ -13,8 +11,9 @@ use crate::rings::Rings;
 use crate::socket::Socket;
 use crate::{Direction, MILLISECOND, Progress, SendRequest};
 
-/// How long a sender waits for a full device before the kernel gets its datagram.
-const FULL_DEVICE_TIMEOUT: u64 = 20 * MILLISECOND;
+/// A card that works needs microseconds for its latest frames. So a datagram that must follow them
+/// through the kernel keeps trying for this long, before it blocks or fails.
+const BRIEF_WAIT: u64 = 2 * MILLISECOND;
 
 impl Datagram {
     /// Sends a plain datagram to where the last one went, or else changes nothing.
@@ -35,20 +34,46 @@ impl Datagram {
         sent.ok().map(|()| request.len())
     }
 
-    /// Sends any datagram. `None` leaves it to the kernel.
+    /// Sends any datagram, or leaves it to the kernel once the socket's earlier ones have left.
     pub(crate) fn send(
         &mut self,
         socket: &mut Socket,
         request: &mut SendRequest<'_>,
         doorbell: Doorbell,
         cx: &mut Context,
-    ) -> Option<Progress> {
-        let (more, is_alone) = (request.has(libc::MSG_MORE), doorbell == Doorbell::Now);
+    ) -> Progress {
         self.destinations.take_trial();
-        // A batch offers this message again before the kernel gets it.
-        let corked = if is_alone { std::mem::replace(&mut self.corked, more) } else { self.corked };
-        let is_unusual = more || request.is_unusual() || request.to.is_invalid();
-        if corked || is_unusual || self.has_error() || self.is_draining() {
+        if let Some(progress) = self.send_on_ring(socket, request, doorbell, cx) {
+            return progress;
+        }
+        // A batch offers this message again, and that is the attempt that counts.
+        if doorbell == Doorbell::Later {
+            return Progress::Kernel;
+        }
+        let progress = match wait_for_earlier_sends(socket, request, cx) {
+            Some(waited) if waited < BRIEF_WAIT => Progress::Again,
+            // If the kernel has its epoll entries, nothing would announce that it is writable again.
+            Some(_) if socket.subscribers.is_served() => stall(socket, request, cx),
+            _ => {
+                self.corked = request.has(libc::MSG_MORE);
+                return Progress::Kernel;
+            }
+        };
+        self.destinations.take_trial();
+        progress
+    }
+
+    /// `None` if no ring can take the datagram.
+    fn send_on_ring(
+        &mut self,
+        socket: &mut Socket,
+        request: &mut SendRequest<'_>,
+        doorbell: Doorbell,
+        cx: &mut Context,
+    ) -> Option<Progress> {
+        let is_unusual =
+            request.has(libc::MSG_MORE) || request.is_unusual() || request.to.is_invalid();
+        if self.corked || is_unusual || self.has_error() || self.is_draining() {
             return None;
         }
         let key = Key { name: request.to.name()?, overrides: Overrides::parse(request.control)? };
@@ -59,30 +84,19 @@ impl Datagram {
         let fast = self.destinations.fast(index).filter(|fast| len <= fast.longest_payload)?;
         let (ring, payload) = (cx.rings.ring(fast.slot)?, gather(request, &mut self.scratch));
         fast.used = true;
-        let frame = fast.headers.datagram(payload);
+        match ring.send(&fast.headers.datagram(payload), doorbell) {
+            Ok(()) => return Some(socket.done(Direction::Send, Ok(len))),
+            Err(SendError::Full) if doorbell == Doorbell::Now => {}
+            Err(_) => return None,
+        }
         let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
-        let when_full =
-            if may_wait { FullRing::Wait } else { cx.host.settings().vma_options.full_ring };
-        let mut sent = ring.send(&frame, doorbell);
-        if sent == Err(SendError::Full) && when_full == FullRing::Wait {
-            sent = wait_and_send(ring, &frame, doorbell);
-        }
-        if sent.is_err() {
+        if !may_wait && cx.host.settings().vma_options.full_ring == FullRing::Discard {
             ring.device().flush();
+            socket.counters.drops_send_full.add(1);
+            return Some(Progress::Done(Ok(len)));
         }
-        match (sent, when_full) {
-            (Ok(()), _) => Some(socket.done(Direction::Send, Ok(len))),
-            (Err(SendError::Full), FullRing::Refuse) if is_alone => {
-                Some(socket.done(Direction::Send, Err(Errno::AGAIN)))
-            }
-            // A batch offers this message again, and that is the failure that counts.
-            (Err(SendError::Full), FullRing::Refuse) => Some(Progress::Done(Err(Errno::AGAIN))),
-            (Err(SendError::Full), FullRing::Discard) => {
-                socket.counters.drops_send_full.add(1);
-                Some(Progress::Done(Ok(len)))
-            }
-            (Err(_), _) => None,
-        }
+        cx.rings.fence_half(socket.id(), fast.slot, cx.clock.now());
+        Some(stall(socket, request, cx))
     }
 
     #[cold]
@@ -147,13 +161,27 @@ fn gather<'a, 'call: 'a>(
     payload
 }
 
-/// A device drains by itself, and the kernel would block here too, so this waits where it is.
-fn wait_and_send(ring: &mut Ring, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-    let (deadline, mut sent) = (Clock::exact() + FULL_DEVICE_TIMEOUT, Err(SendError::Full));
-    while sent == Err(SendError::Full) && Clock::exact() < deadline {
-        ring.device().flush();
-        ring.device().maintain(false);
-        sent = ring.send(frame, doorbell);
+/// For how long the datagrams that the socket sent before this call have been waited for, unless they
+/// have left. Those that other threads send meanwhile do not count, or the wait might never end.
+fn wait_for_earlier_sends(
+    socket: &mut Socket,
+    request: &mut SendRequest<'_>,
+    cx: &mut Context,
+) -> Option<u64> {
+    let since = match request.fenced_at {
+        Some(_) => cx.rings.fenced_since(socket.id(), &mut cx.clock),
+        None => socket.fence_sends(cx),
+    }?;
+    let now = cx.clock.now();
+    (since <= *request.fenced_at.get_or_insert(now)).then_some(now - since)
+}
+
+/// Blocks or fails a send that waits for the socket's fence. The socket is unwritable until then.
+fn stall(socket: &mut Socket, request: &SendRequest<'_>, cx: &mut Context) -> Progress {
+    if !std::mem::replace(&mut socket.is_send_blocked, true) {
+        // A thread that is asleep on the rings has to look at the fence now and then.
+        cx.rings.sleepers().wake_leader();
+        cx.timers.hasten_maintenance(0);
     }
-    sent
+    socket.stalled(Direction::Send, 0, request.flags)
 }

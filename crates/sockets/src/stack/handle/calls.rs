@@ -15,6 +15,7 @@ use shunt_sys::{Errno, Result, keeping_errno, option};
 use super::SocketHandle;
 use crate::carrier::stream::Source;
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
+use crate::readiness::WRITABLE;
 use crate::socket::Socket;
 use crate::stack::Stack;
 use crate::stack::poll::Waiting;
@@ -23,6 +24,9 @@ use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
 
 /// How long the other rings may wait while one socket's frames keep coming, in microseconds.
 const OTHER_RINGS_INTERVAL: u64 = 100;
+
+/// The events of a UDP socket that has room to send.
+pub(super) const SENDABLE: u32 = WRITABLE | libc::EPOLLWRBAND as u32;
 
 /// A receive call, as the fast path sees it.
 pub(crate) trait Reader: Sink + Copy {
@@ -366,7 +370,7 @@ impl SocketHandle<'_> {
                 Progress::Done(Err(Errno::FAULT))
             }
             Progress::Done(_) => progress,
-            Progress::Blocked | Progress::Kernel => Progress::Kernel,
+            _ => Progress::Kernel,
         }
     }
 
@@ -510,12 +514,32 @@ impl SocketHandle<'_> {
             self.stack.take_kernel_events();
         }
         let Some((carrier, socket, cx)) = self.parts() else { return Progress::Kernel };
-        carrier.datagram().and_then(|it| it.send(socket, request, doorbell, cx)).unwrap_or_else(
-            || {
-                socket.finish_sends(&mut cx.rings);
-                Progress::Kernel
-            },
-        )
+        let Some(datagram) = carrier.datagram() else { return Progress::Kernel };
+        let progress = datagram.send(socket, request, doorbell, cx);
+        if progress == Progress::Blocked {
+            // A thread that waits may be the one that watches the rings for all the others.
+            self.stack.poll();
+        }
+        progress
+    }
+
+    /// The frames that its sends waited for have left.
+    pub(in crate::stack) fn note_unfenced(&mut self) {
+        let Some((_, socket, cx)) = self.parts() else { return };
+        if std::mem::take(&mut socket.is_send_blocked) {
+            socket.notify(SENDABLE, &mut cx.ready);
+        }
+        self.review_draining();
+    }
+
+    /// Whether some of the datagrams that it has sent have yet to leave a ring.
+    pub fn has_unsent_datagrams(&mut self) -> bool {
+        self.with_datagram(|_, socket, cx| socket.fence_sends(cx)).flatten().is_some()
+    }
+
+    /// Whether it is a UDP socket, whose messages go whole or not at all.
+    pub fn is_udp(&self) -> bool {
+        self.is(|socket| !socket.transport().is_tcp())
     }
 
     /// Sends from the front of a batch, under one doorbell, until a message would block or needs

@@ -133,10 +133,12 @@ impl<'a> SocketHandle<'a> {
         {
             self.hand_back(Reason::SocketOption);
         }
-        self.with_datagram(|it, _, _| it.forget_destinations());
-        if let Some((_, socket, cx)) = self.parts().filter(|_| changes_rings) {
-            socket.finish_sends(&mut cx.rings);
-            cx.rings.close_paced(socket.id());
+        self.with_datagram(|it, socket, cx| {
+            it.forget_destinations();
+            socket.fence_sends(cx)
+        });
+        if changes_rings {
+            self.stack.cx.rings.close_paced(self.id);
         }
         Ok(0)
     }

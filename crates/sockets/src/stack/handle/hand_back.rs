@@ -112,7 +112,7 @@ impl SocketHandle<'_> {
         let was_carried = !self.with_datagram(|it, _, _| it.is_draining())?;
         if was_carried {
             self.release(|it, socket, cx| {
-                socket.finish_sends(&mut cx.rings);
+                socket.fence_sends(cx);
                 it.steering().release_all(socket, cx)
             });
             let (carrier, socket, cx) = self.parts()?;

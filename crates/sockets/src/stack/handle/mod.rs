@@ -217,7 +217,11 @@ impl<'a> SocketHandle<'a> {
 
     #[cold]
     fn close(&mut self) {
-        self.with_datagram(|it, socket, _| it.discard_if_unshared(socket));
+        self.with_datagram(|it, socket, cx| {
+            it.discard_if_unshared(socket);
+            socket.fence_sends(cx);
+        });
+        self.stack.cx.rings.disown_fences(self.id);
         let was_disabled = self.is(|socket| socket.lifecycle().is_disabled());
         self.hand_back(Reason::Closing);
         self.leave_share(was_disabled);
@@ -288,13 +292,13 @@ impl<'a> SocketHandle<'a> {
     /// What `poll` would report; `None` if it is on the kernel.
     #[inline]
     pub fn readiness(&mut self) -> Option<u32> {
-        match self.parts()?.0 {
-            Carrier::Datagram(datagram) if datagram.is_draining() => {
-                self.reborrow().review_draining()
-            }
-            carrier => return carrier.readiness(),
+        let (mut carrier, mut socket, _) = self.parts()?;
+        if carrier.datagram().is_some_and(|it| it.is_draining()) {
+            self.reborrow().review_draining();
+            (carrier, socket, _) = self.parts()?;
         }
-        self.parts()?.0.readiness()
+        let events = carrier.readiness()?;
+        Some(if socket.is_send_blocked { events & !calls::SENDABLE } else { events })
     }
 
     /// Has `waker` woken when it gains any of `events` or changes path. If it is on the kernel,
