@@ -13,7 +13,7 @@ from bench import plot, report
 from bench.contenders import DEVICES, KERNEL, SPINNING, Contender, Kind, floor_of, peer, shunt_on
 from bench.latency import percentile_row
 from bench.match import arrange
-from bench.measures import MEASURES
+from bench.measures import GROUPS, MEASURES
 from bench.results import Samples
 from bench.targets import judge
 
@@ -34,7 +34,7 @@ def variable(word: str) -> tuple[str, str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=bench.__doc__)
     add = parser.add_argument
-    add("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
+    add("measures", nargs="*", metavar="MEASURE", help=", ".join([*MEASURES, *GROUPS]))
     add("--device", action="append", choices=DEVICES, help="only this one; may be repeated")
     add("--peer", action="append", type=Path, default=[], help="another preload library")
     add("--peer-variable", action="append", type=variable, default=[], metavar="NAME=VALUE")
@@ -43,7 +43,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", action="store_true", help="print JSON in place of Markdown")
     add("--plot", type=Path, metavar="FILE", help="draw the latency percentiles as SVG")
     arguments = parser.parse_args()
-    arguments.measures = list(dict.fromkeys(arguments.measures or MEASURES))
+    names = (name for word in arguments.measures or MEASURES for name in GROUPS.get(word, [word]))
+    arguments.measures = list(dict.fromkeys(names))
     if unknown := set(arguments.measures) - set(MEASURES):
         parser.error(f"no measure is called {min(unknown)}; choose from {', '.join(MEASURES)}")
     if len(os.sched_getaffinity(0)) < 2:

@@ -17,6 +17,13 @@ CROWDING = "among 10,000 idle (times its latency alone)"
 PER_CONNECTION = "each idle connection (bytes)"
 
 
+def allow_descriptors(sockets: int) -> None:
+    """Lets the programs that are started from now on have so many sockets."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    assert most > sockets + 100, f"RLIMIT_NOFILE is only {most}"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 class Pair:
     """A client and its server, which is stopped between turns so that it leaves its core free."""
 
@@ -55,9 +62,7 @@ class Pair:
 
 def among_idle_connections(match: Match) -> Figures:
     """The two take turns, because a machine's speed drifts by more than the target allows."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    assert most > IDLE_CONNECTIONS + 100, f"RLIMIT_NOFILE is only {most}"
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_descriptors(IDLE_CONNECTIONS)
     with arrange(match.contender) as other:
         alone, crowded = Pair(other, 0), Pair(match, IDLE_CONNECTIONS)
         turns = [(alone.take_turn(turn), crowded.take_turn(turn)) for turn in range(TURNS)]

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bench import counts, crowd, footprint, latency, throughput
+from bench import counts, crowd, footprint, latency, stalls, throughput
 from bench.contenders import Contender, Kind
 from bench.match import Figures, Match
 
 LATENCY, PROGRAMS, CALLS = "Latency", "Throughput", "Calls on the stand-in"
-FOOTPRINT = "Footprint"
+FOOTPRINT, STALLS = "Footprint", "Stalls"
 LIBRARIES = Kind.SHUNT | Kind.PEER | Kind.ON_CARD
 POLLERS = Kind.ON_WIRE | Kind.SPINNING
 
@@ -24,9 +24,16 @@ class Measure:
     # Runs in each round, for a short measure that the machine's drift would otherwise decide.
     turns: int = 1
     only: str | None = None
+    never: str | None = None
 
     def admits(self, contender: Contender) -> bool:
-        return contender.kind in self.kinds and self.only in (None, contender.name)
+        is_named = self.only in (None, contender.name) and self.never != contender.name
+        return contender.kind in self.kinds and is_named
+
+
+def stall(run: Callable[[Match], Figures], repeats: bool = True) -> Measure:
+    """On `model`, the software card's work would count as the thread's own."""
+    return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never="model")
 
 
 MEASURES = {
@@ -51,4 +58,11 @@ MEASURES = {
     "no-socket": Measure(FOOTPRINT, footprint.without_a_socket, LIBRARIES, repeats=False),
     "one-socket": Measure(FOOTPRINT, footprint.one_idle_socket, LIBRARIES, repeats=False),
     "crowd": Measure(FOOTPRINT, crowd.among_idle_connections, Kind.SHUNT, repeats=False),
+    "stalls-tcp": stall(stalls.among_connections, repeats=False),
+    "stalls-udp": stall(stalls.among_source_ports, repeats=False),
+    "stalls-multicast": stall(stalls.adopting_groups),
+    "stalls-spawn": stall(stalls.starting_children, repeats=False),
+    "stalls-full": stall(stalls.filling_the_device),
 }
+# A name for several measures.
+GROUPS = {"stalls": [name for name, measure in MEASURES.items() if measure.table == STALLS]}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypedDict
 
-from bench import counts, crowd, footprint, throughput
+from bench import counts, crowd, footprint, stalls, throughput
 from bench.latency import percentile_row
 from bench.results import Results
 
@@ -75,6 +75,14 @@ TARGETS = [
     Target(footprint.FILES, EVERY_DEVICE, 0),
     Target(footprint.RESIDENT, EVERY_DEVICE, 24),
     Target(footprint.IDLE_LOAD, EVERY_DEVICE, 1),
+    *(Target(row, EVERY_DEVICE, 2000) for row in stalls.AMONG_CONNECTIONS.values()),
+    Target(stalls.STILL_ADOPTED, EVERY_DEVICE, 99, at_least=True),
+    *(Target(row, EVERY_DEVICE, 2000) for row in stalls.AMONG_PORTS.values()),
+    Target(stalls.MULTICAST, EVERY_DEVICE, 500),
+    Target(stalls.SYSTEM_CALL, EVERY_DEVICE, 20, KERNEL),
+    Target(stalls.SYSTEM_PAUSE, EVERY_DEVICE, 2000),
+    Target(stalls.LASTING_CHILD, EVERY_DEVICE, 2000),
+    Target(stalls.FULL_DEVICE, EVERY_DEVICE, 2000),
 ]
 
 
