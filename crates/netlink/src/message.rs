@@ -232,6 +232,11 @@ pub fn address(bytes: &[u8]) -> Option<IpAddr> {
     v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }
 
+/// Reads the body of a message about an interface.
+pub fn link(body: &[u8]) -> Option<crate::Link> {
+    crate::link::parse_link(body)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

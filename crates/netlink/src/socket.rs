@@ -7,7 +7,7 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFla
 use shunt_sys::{Errno, HiddenFd, Result, option};
 use zerocopy::FromBytes;
 
-use crate::message::{self, Request};
+use crate::message::{self, Header, Request};
 
 /// The protocol for links, routes and traffic control.
 pub const ROUTE: Option<Protocol> = None;
@@ -20,6 +20,7 @@ pub const XFRM: Option<Protocol> = Some(netlink::XFRM);
 
 const SOL_NETLINK: i32 = 270;
 const NETLINK_ADD_MEMBERSHIP: i32 = 1;
+const NETLINK_DROP_MEMBERSHIP: i32 = 2;
 const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 const NLM_F_DUMP_INTR: u16 = 0x10;
@@ -62,6 +63,11 @@ impl Socket {
     /// Subscribes to a multicast group.
     pub fn join(&self, group: i32) -> Result<()> {
         option::set(&self.fd, SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
+    }
+
+    /// Ends a subscription.
+    pub fn leave(&self, group: i32) -> Result<()> {
+        option::set(&self.fd, SOL_NETLINK, NETLINK_DROP_MEMBERSHIP, group)
     }
 
     /// The next datagram, or `AGAIN`.
@@ -116,30 +122,81 @@ impl Socket {
         Err(Errno::AGAIN)
     }
 
+    /// The bodies of a dump's messages, or `None` if they come to more than `limit` bytes. Only
+    /// closing a socket ends its dump early, so this may replace the descriptor.
+    pub fn dump_if_short(
+        &mut self,
+        request: &mut Request,
+        limit: usize,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        let protocol = net::sockopt::socket_protocol(&self.fd)?;
+        let (mut bodies, mut len, mut replacement) = (Vec::new(), 0, None);
+        let is_whole = self.converse(request, |header, body| {
+            if is_last(header) {
+                return Some(status(body).map(|()| len <= limit));
+            }
+            len += body.len();
+            if len <= limit {
+                bodies.push(body.to_vec());
+                return None;
+            }
+            // Without a descriptor to spare, read on to the end instead.
+            replacement = Some(Self::open(protocol).ok()?);
+            Some(Ok(false))
+        })??;
+        if let Some(replacement) = replacement {
+            *self = replacement;
+        }
+        Ok(is_whole.then_some(bodies))
+    }
+
+    /// Like [`command`](Self::command), for ipset, whose error numbers exceed those of `Errno`.
+    pub fn error_number(&mut self, request: &mut Request) -> Result<u32> {
+        self.converse(request, |header, body| {
+            let (code, _) = i32::read_from_prefix(body).ok().filter(|_| is_last(header))?;
+            Some(code.unsigned_abs())
+        })
+    }
+
     fn exchange(&mut self, request: &mut Request, mut each: impl FnMut(&[u8])) -> Result<Snapshot> {
+        let (is_dump, mut snapshot) = (request.is_dump(), Snapshot::Consistent);
+        self.converse(request, |header, body| {
+            if header.flags & NLM_F_DUMP_INTR != 0 {
+                snapshot = Snapshot::Interrupted;
+            }
+            if is_last(header) {
+                return Some(status(body));
+            }
+            each(body);
+            (!is_dump).then_some(Ok(()))
+        })??;
+        Ok(snapshot)
+    }
+
+    /// Sends a request, and reads its replies until `conclude` returns something.
+    fn converse<T>(
+        &mut self,
+        request: &mut Request,
+        mut conclude: impl FnMut(Header, &[u8]) -> Option<T>,
+    ) -> Result<T> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
         net::send(&self.fd, request.seal(sequence), SendFlags::empty())?;
-
-        let mut snapshot = Snapshot::Consistent;
         loop {
             // Skip other sequence numbers, which are leftover replies to a request that failed half
             // way.
-            let replies = message::messages(self.receive()?);
-            for (header, body) in replies.filter(|(header, _)| header.sequence == sequence) {
-                if header.flags & NLM_F_DUMP_INTR != 0 {
-                    snapshot = Snapshot::Interrupted;
-                }
-                if matches!(header.kind, NLMSG_ERROR | NLMSG_DONE) {
-                    return status(body).map(|()| snapshot);
-                }
-                each(body);
-                if !request.is_dump() {
-                    return Ok(snapshot);
-                }
+            let conclusion = message::messages(self.receive()?)
+                .filter(|(header, _)| header.sequence == sequence)
+                .find_map(|(header, body)| conclude(header, body));
+            if let Some(conclusion) = conclusion {
+                return Ok(conclusion);
             }
         }
     }
+}
+
+fn is_last(header: Header) -> bool {
+    matches!(header.kind, NLMSG_ERROR | NLMSG_DONE)
 }
 
 /// Decodes the negated error number that ends a reply.
