@@ -49,20 +49,6 @@ def test_a_connection_works_and_closes(lab: Lab, tools: Tools, role: str, versio
         wait_until_closed(host)
 
 
-@pytest.mark.needs_shunt
-def test_a_connection_outlives_its_tracking_entry(lab: Lab, tools: Tools) -> None:
-    drop_by_default(lab.near)
-    near = End(tools, lab.near, lab.near.address, shunt=True, adopt="always")
-    far = End(tools, lab.far, lab.near.address)
-    near.assert_settles_on_the_fast_path()
-
-    # Flushing stands in for expiry: conntrack sees none of an adopted connection's packets.
-    lab.near.sh("conntrack -F")
-
-    finish(near, far)
-    wait_until_closed(lab.near)
-
-
 def wait_until_closed(host: Host) -> None:
     unfinished = "ss -Htn state connected exclude time-wait"
     wait_until("the closing handshake is over", lambda: not host.sh(unfinished))

@@ -26,6 +26,8 @@ pub(crate) const RECEIVE_BUFFER_LOCKED: i32 = 2;
 pub(crate) const ESTABLISHED: u8 = 1;
 pub(crate) const CLOSE: u8 = 7;
 pub(crate) const CLOSE_WAIT: u8 = 8;
+/// No state of Linux's: the socket was closed from outside, as by `ss -K`.
+pub(crate) const DESTROYED: u8 = u8::MAX;
 
 /// Bits of [`Info::options`].
 pub(crate) const TIMESTAMPS: u8 = 1;

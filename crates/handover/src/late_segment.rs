@@ -5,7 +5,7 @@
 use std::os::fd::BorrowedFd;
 
 use rustix::net::{self, RecvFlags};
-use shunt_sys::Result;
+use shunt_sys::{Errno, Result};
 use shunt_tcp::Seq;
 
 use crate::Stream;
@@ -29,11 +29,18 @@ pub fn collect_late_segment(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<L
         return Ok(LateSegment::default());
     }
     let info = Info::of(fd)?;
-    if info.state != kernel::ESTABLISHED {
-        stream.saved_mut().last_state = info.state;
+    match (info.state, stream.saved().last_state) {
+        (kernel::ESTABLISHED, _) | (_, kernel::CLOSE | kernel::DESTROYED) => {}
+        (kernel::CLOSE, _) if !was_reset(fd)? => stream.saved_mut().last_state = kernel::DESTROYED,
+        (state, _) => stream.saved_mut().last_state = state,
     }
     let len = if kernel_is_ahead(&info, stream) { collect_bytes(fd, stream)? } else { 0 };
     Ok(LateSegment { len, ended: info.state != kernel::ESTABLISHED })
+}
+
+/// Whether the peer closed this socket. Otherwise it was closed on this host, as by `ss -K`.
+fn was_reset(fd: BorrowedFd<'_>) -> Result<bool> {
+    Ok(matches!(net::sockopt::socket_error(fd)?, Err(Errno::CONNRESET | Errno::PIPE)))
 }
 
 fn collect_bytes(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<usize> {

@@ -119,7 +119,7 @@ impl Handover {
         let saved = stream.saved();
         let (local, remote) = (saved.local.address(), saved.remote.address());
         // Only some firewalls need this update, so the hand-back goes on if it fails.
-        if let Err(error) = self.conntrack.make_liberal(local, remote, saved.initiated_here != 0) {
+        if let Err(error) = self.conntrack.make_liberal(local, remote) {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
 

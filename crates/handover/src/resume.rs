@@ -4,6 +4,7 @@
 use std::os::fd::BorrowedFd;
 
 use rustix::net::{self, Shutdown};
+use shunt_netlink::Diagnostics;
 use shunt_sys::Errno;
 
 use crate::error::CORRUPT;
@@ -24,6 +25,12 @@ impl Handover {
             Phase::Restored => {}
             Phase::Idle => return Ok(()),
             _ => return Err(Failure::at("check the stream")(CORRUPT)),
+        }
+        if stream.saved().last_state == kernel::DESTROYED {
+            leave_repair(fd, stream, Repair::OffSilently)
+                .map_err(Failure::at("leave repair mode"))?;
+            destroy(fd, stream);
+            return Ok(());
         }
         let missed_end =
             self.replay_last_state(fd, stream).map_err(Failure::at("read the state"))?;
@@ -114,6 +121,19 @@ fn apply_ending(fd: BorrowedFd<'_>, stream: &Stream, missed_end: bool) -> Result
         Err(Errno::NOTCONN) => Ok(()),
         done => done,
     }
+}
+
+/// Repeats an `ss -K` that met the frozen socket, whose reset had a stale sequence number.
+fn destroy(fd: BorrowedFd<'_>, stream: &Stream) {
+    let saved = stream.saved();
+    let (ends, interface) = ([saved.local.address(), saved.remote.address()], saved.bound_device);
+    if Diagnostics::open()
+        .and_then(|mut it| it.destroy(ends, interface as u32, saved.cookie))
+        .is_err()
+    {
+        abort(fd);
+    }
+    stream.enter(Phase::Idle);
 }
 
 /// Undoes a freeze before the engine has used the connection.

@@ -9,15 +9,14 @@ use std::net::SocketAddr;
 use rustix::fs::{self, Access};
 use shunt_sys::{Errno, Result};
 
-use crate::Policy;
-use crate::message::{self, Attributes, NLM_F_ACK, NLM_F_CREATE, NetfilterHeader, Request};
+use crate::message::{self, Attributes, NLM_F_ACK, NetfilterHeader, Request};
 use crate::socket::{self, Socket};
 
 const IPCTNL_MSG_CT_NEW: u16 = 0x0100;
 const IPCTNL_MSG_CT_GET: u16 = 0x0101;
+const IPCTNL_MSG_CT_DELETE: u16 = 0x0102;
 
 const CTA_TUPLE_ORIG: u16 = 1;
-const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
@@ -32,25 +31,19 @@ const CTA_PROTO_NUM: u16 = 1;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_DST_PORT: u16 = 3;
 const CTA_PROTOINFO_TCP: u16 = 1;
-const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 
 const IPS_SEEN_REPLY: u32 = 0x02;
 const IPS_ASSURED: u32 = 0x04;
-const IPS_CONFIRMED: u32 = 0x08;
 const IPS_SRC_NAT: u32 = 0x10;
 const IPS_DST_NAT: u32 = 0x20;
 const IPS_SEQ_ADJUST: u32 = 0x40;
+const IPS_FIXED_TIMEOUT: u32 = 0x400;
 
 const IPPROTO_TCP: u8 = 6;
-const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 /// `struct nf_ct_tcp_flags`, a value and a mask, that sets `IP_CT_TCP_FLAG_BE_LIBERAL`.
 const BE_LIBERAL: [u8; 2] = [0x08, 0x08];
-
-/// The timeout of an entry that Shunt recreates. The next packet replaces it with the usual one. It
-/// is short because, under a stateless firewall, no packet ever renews or ends the entry.
-const REWRITTEN_SECONDS: u32 = 600;
 
 /// Exists whenever the kernel has connection tracking loaded.
 const TRACKING_SYSCTL: &CStr = c"/proc/sys/net/netfilter/nf_conntrack_count";
@@ -119,31 +112,41 @@ impl Conntrack {
     }
 
     /// Turns off window checks for a TCP connection, because conntrack has missed its accelerated
-    /// segments. If there are firewall rules and the entry has expired, recreates it as
-    /// established.
-    pub fn make_liberal(
-        &mut self,
-        local: SocketAddr,
-        remote: SocketAddr,
-        initiated_here: bool,
-    ) -> Result<()> {
-        let Some(socket) = &mut self.socket else { return Ok(()) };
-        let outgoing = Tuple::new(IPPROTO_TCP, local, remote)?;
-
-        let mut update = outgoing.request(IPCTNL_MSG_CT_NEW, NLM_F_ACK);
+    /// segments.
+    pub fn make_liberal(&mut self, local: SocketAddr, remote: SocketAddr) -> Result<()> {
+        let mut update =
+            Tuple::new(IPPROTO_TCP, local, remote)?.request(IPCTNL_MSG_CT_NEW, NLM_F_ACK);
         update.nest(CTA_PROTOINFO, |info| info.nest(CTA_PROTOINFO_TCP, put_liberal_flags));
-        if found(socket.command(&mut update))?.is_some()
-            || Policy::read_firewall(socket) == Policy::default()
-        {
+        self.change(update)
+    }
+
+    /// Gives `entry` the `timeout`, in seconds, that an accelerated packet would have given it.
+    pub fn refresh(
+        &mut self,
+        (protocol, local, remote): (u8, SocketAddr, SocketAddr),
+        entry: &Entry,
+        timeout: u32,
+    ) -> Result<()> {
+        if entry.status & IPS_FIXED_TIMEOUT != 0 {
             return Ok(());
         }
-
-        let original = if initiated_here { outgoing } else { outgoing.reversed() };
-        match socket.command(&mut established_entry(original)) {
-            // A packet has made an entry meanwhile.
-            Err(Errno::EXIST | Errno::BUSY) => socket.command(&mut update),
-            created => found(created).map(drop),
+        let mut update = Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_NEW, NLM_F_ACK);
+        update.put(CTA_TIMEOUT, timeout.to_be_bytes());
+        if entry.has_seen_reply() {
+            // A full table evicts the entries that are not assured.
+            update.put(CTA_STATUS, (entry.status | IPS_ASSURED).to_be_bytes());
         }
+        self.change(update)
+    }
+
+    /// Deletes a socket's entry.
+    pub fn delete(&mut self, protocol: u8, local: SocketAddr, remote: SocketAddr) -> Result<()> {
+        self.change(Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_DELETE, NLM_F_ACK))
+    }
+
+    /// An entry that is gone stays gone, since an administrator may have deleted it.
+    fn change(&mut self, mut request: Request) -> Result<()> {
+        self.socket.as_mut().map_or(Ok(()), |it| found(it.command(&mut request)).map(drop))
     }
 }
 
@@ -152,20 +155,6 @@ fn source_of(tuple: Attributes<'_>) -> Option<SocketAddr> {
     let ip = ips.address(CTA_IP_V4_SRC).or_else(|| ips.address(CTA_IP_V6_SRC))?;
     let port = tuple.nested(CTA_TUPLE_PROTO).get(CTA_PROTO_SRC_PORT)?;
     Some(SocketAddr::new(ip, u16::from_be_bytes(port)))
-}
-
-fn established_entry(original: Tuple) -> Request {
-    let mut request = original.request(IPCTNL_MSG_CT_NEW, NLM_F_CREATE | NLM_F_ACK);
-    request
-        .nest(CTA_TUPLE_REPLY, |reply| original.reversed().put(reply))
-        .put(CTA_STATUS, (IPS_CONFIRMED | IPS_SEEN_REPLY | IPS_ASSURED).to_be_bytes())
-        .put(CTA_TIMEOUT, REWRITTEN_SECONDS.to_be_bytes())
-        .nest(CTA_PROTOINFO, |info| {
-            info.nest(CTA_PROTOINFO_TCP, |tcp| {
-                put_liberal_flags(tcp).put(CTA_PROTOINFO_TCP_STATE, TCP_CONNTRACK_ESTABLISHED)
-            })
-        });
-    request
 }
 
 fn put_liberal_flags(tcp: &mut Request) -> &mut Request {
@@ -202,10 +191,6 @@ impl Tuple {
             return Err(Errno::AFNOSUPPORT);
         }
         Ok(Self { protocol, source, destination })
-    }
-
-    fn reversed(self) -> Self {
-        Self { source: self.destination, destination: self.source, ..self }
     }
 
     /// Starts a request about the entry that has this tuple.

@@ -1,14 +1,17 @@
-//! Socket monitoring (`linux/inet_diag.h`): which socket the kernel would give a datagram to.
+//! Socket monitoring (`linux/inet_diag.h`): which socket the kernel would give a datagram to, and
+//! ending a connection as `ss -K` does.
 
 use std::net::{IpAddr, SocketAddr};
 
 use shunt_sys::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::message::{self, Request};
+use crate::message::{self, NLM_F_ACK, Request};
 use crate::socket::{self, Socket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const SOCK_DESTROY: u16 = 21;
+const IPPROTO_TCP: u8 = 6;
 const IPPROTO_UDP: u8 = 17;
 const ANY_COOKIE: [u32; 2] = [u32::MAX; 2];
 
@@ -61,26 +64,35 @@ impl Diagnostics {
         to: SocketAddr,
         interface: u32,
     ) -> Result<u64> {
+        let question = Question::new(IPPROTO_UDP, [from, to], interface, ANY_COOKIE);
+        self.socket.get(&mut Request::new(SOCK_DIAG_BY_FAMILY, 0, question), |body| {
+            Answer::read_from_prefix(body).ok().map(|(answer, _)| answer.inode.into())
+        })
+    }
+
+    /// Aborts the connection whose socket has these addresses, is bound to `interface` or to 0, and
+    /// has this `SO_COOKIE`. Needs `CAP_NET_ADMIN`.
+    pub fn destroy(&mut self, ends: [SocketAddr; 2], interface: u32, cookie: u64) -> Result<()> {
+        let cookie = [cookie as u32, (cookie >> 32) as u32];
+        let question = Question::new(IPPROTO_TCP, ends, interface, cookie);
+        self.socket.command(&mut Request::new(SOCK_DESTROY, NLM_F_ACK, question))
+    }
+}
+
+impl Question {
+    fn new(protocol: u8, ends: [SocketAddr; 2], interface: u32, cookie: [u32; 2]) -> Self {
         let octets = |address: SocketAddr| match address.ip().to_canonical() {
             IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
             IpAddr::V6(ip) => ip.octets(),
         };
-        let id = SocketId {
-            ports: [from, to].map(|address| address.port().to_be_bytes()),
-            addresses: [from, to].map(octets),
-            interface,
-            cookie: ANY_COOKIE,
-        };
-        let question = Question {
-            family: message::family(to.ip().to_canonical()),
-            protocol: IPPROTO_UDP,
+        let ports = ends.map(|address| address.port().to_be_bytes());
+        Self {
+            family: message::family(ends[1].ip().to_canonical()),
+            protocol,
             extensions_and_padding: [0; 2],
             states: u32::MAX,
-            id,
-        };
-        self.socket.get(&mut Request::new(SOCK_DIAG_BY_FAMILY, 0, question), |body| {
-            Answer::read_from_prefix(body).ok().map(|(answer, _)| answer.inode.into())
-        })
+            id: SocketId { ports, addresses: ends.map(octets), interface, cookie },
+        }
     }
 }
 

@@ -19,8 +19,10 @@ mod monitor;
 mod neighbour;
 pub mod netfilter;
 mod policy;
+mod prefix;
 mod route;
 pub mod socket;
+mod timeouts;
 
 pub use bond::{BondHash, BondMember, BondState};
 pub use conntrack::{Conntrack, Entry};
@@ -28,7 +30,11 @@ pub use diagnostics::Diagnostics;
 pub use link::{BondMode, Link, LinkKind};
 pub use monitor::{Change, Monitor};
 pub use policy::Policy;
+pub use prefix::Prefix;
 pub use route::{Route, RouteKind, RouteQuery};
+pub use timeouts::Timeouts;
+
+use std::os::fd::{AsFd, BorrowedFd};
 
 use shunt_sys::Result;
 use socket::Socket;
@@ -42,11 +48,18 @@ pub type IpoibAddress = [u8; 20];
 /// Asks the kernel about links, addresses, routes and neighbours.
 pub struct Netlink {
     socket: Socket,
+    defaults: route::Defaults,
 }
 
 impl Netlink {
     /// Opens a routing socket in the calling thread's network namespace. Needs no privilege.
     pub fn open() -> Result<Self> {
-        Ok(Self { socket: Socket::open(socket::ROUTE)? })
+        Ok(Self { socket: Socket::open(socket::ROUTE)?, defaults: Default::default() })
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

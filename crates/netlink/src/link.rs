@@ -32,6 +32,8 @@ const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
 
 const IFF_UP: u32 = 0x1;
 const IFF_RUNNING: u32 = 0x40;
+const IFF_MASTER: u32 = 0x400;
+const IFF_SLAVE: u32 = 0x800;
 const ARPHRD_ETHER: u16 = 1;
 const ARPHRD_INFINIBAND: u16 = 32;
 const ARPHRD_LOOPBACK: u16 = 772;
@@ -134,6 +136,12 @@ pub(crate) struct LinkHeader {
     changed: u32,
 }
 
+impl LinkHeader {
+    pub(crate) fn is_bonded(&self) -> bool {
+        self.flags & (IFF_MASTER | IFF_SLAVE) != 0
+    }
+}
+
 /// `struct ifaddrmsg`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -186,6 +194,14 @@ impl Netlink {
             attributes.address(IFA_MULTICAST).filter(|_| header.index == index)
         })
     }
+}
+
+pub(crate) fn interface_of_address(body: &[u8]) -> Option<u32> {
+    Some(message::split::<AddressHeader>(body)?.0.index)
+}
+
+pub(crate) fn group_of_membership(body: &[u8]) -> Option<IpAddr> {
+    message::split::<AddressHeader>(body)?.1.address(IFA_MULTICAST)
 }
 
 pub(crate) fn link_request(flags: u16, index: u32) -> Request {

@@ -1,17 +1,15 @@
-//! Netlink notifications of network changes, behind one descriptor.
+//! Netlink notifications of changes to links, addresses, routes, neighbours and memberships.
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::net::{Protocol, sockopt};
-use shunt_sys::{Errno, HiddenFd, Result};
+use rustix::net::sockopt;
+use shunt_sys::{Errno, Result};
 
-use crate::Mac;
-use crate::link::LinkHeader;
-use crate::message;
+use crate::link::{self, LinkHeader};
 use crate::neighbour::{Neighbour, RTM_DELNEIGH, RTM_NEWNEIGH};
 use crate::socket::{self, Socket};
+use crate::{Mac, Prefix, message, route};
 
 const RTNLGRP_LINK: i32 = 1;
 const RTNLGRP_NEIGH: i32 = 3;
@@ -25,11 +23,8 @@ const RTNLGRP_IPV6_RULE: i32 = 19;
 const RTNLGRP_NEXTHOP: i32 = 32;
 const RTNLGRP_IPV4_MCADDR: i32 = 37;
 const RTNLGRP_IPV6_MCADDR: i32 = 38;
-const NFNLGRP_NFTABLES: i32 = 7;
-const XFRMNLGRP_EXPIRE: i32 = 2;
-const XFRMNLGRP_POLICY: i32 = 4;
 
-const ROUTING_GROUPS: [i32; 9] = [
+const ROUTING_GROUPS: [i32; 10] = [
     RTNLGRP_LINK,
     RTNLGRP_NEIGH,
     RTNLGRP_IPV4_IFADDR,
@@ -39,6 +34,7 @@ const ROUTING_GROUPS: [i32; 9] = [
     RTNLGRP_IPV6_ROUTE,
     RTNLGRP_IPV6_IFINFO,
     RTNLGRP_IPV6_RULE,
+    RTNLGRP_NEXTHOP,
 ];
 
 const RTM_NEWLINK: u16 = 16;
@@ -53,25 +49,28 @@ const RTM_NEWMULTICAST: u16 = 56;
 const RTM_DELMULTICAST: u16 = 57;
 const RTM_NEWNEXTHOP: u16 = 104;
 const RTM_DELNEXTHOP: u16 = 105;
-/// Ends each nftables transaction.
-const NFT_MSG_NEWGEN: u16 = 0x0a0f;
 
 /// Room for a burst of notifications. The kernel caps it at `net.core.rmem_max`.
 const RECEIVE_BUFFER: usize = 1 << 20;
-/// The most datagrams that one `drain` reads from a socket, so that it returns even during a storm
-/// of changes.
-const DRAIN_LIMIT: usize = 1024;
+/// The most datagrams that one `drain` reads, so that it is brief even during a storm of changes.
+const DRAIN_LIMIT: usize = 256;
 
 /// Something that changed in the network namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// The interface with this index appeared, changed or was removed. When an interface goes down,
-    /// the kernel drops its IPv4 routes without a notification.
-    Link(u32),
-    /// An address was added, changed or removed.
-    Address,
-    /// A route, a routing rule or a next-hop object changed.
-    Route,
+    /// An interface appeared, changed or was removed. When one goes down, the kernel drops its IPv4
+    /// routes without a notification.
+    Link {
+        /// Its index.
+        interface: u32,
+        /// Whether it is a bond, or a member of one.
+        is_bonded: bool,
+    },
+    /// The interface with this index gained, changed or lost an address. Routes that depended on
+    /// that address may be gone without a notification.
+    Address(u32),
+    /// A route to these destinations changed. A routing rule or a next-hop object names none.
+    Route(Option<Prefix>),
     /// A neighbour's entry changed, perhaps only in its state.
     Neighbour {
         /// The interface that it is on.
@@ -81,111 +80,78 @@ pub enum Change {
         /// Its Ethernet address; `None` if the entry is gone or not valid.
         mac: Option<Mac>,
     },
-    /// This host joined or left a multicast group. See [`Monitor::reports_membership`].
-    Membership,
-    /// The nftables rules changed. Legacy iptables announces nothing.
-    Firewall,
-    /// An IPsec policy changed.
-    Ipsec,
+    /// This host joined or left this multicast group.
+    Membership(IpAddr),
     /// Notifications were lost, so anything may have changed.
     Overflow,
 }
 
-/// Turns a message's kind and body into the change that it announces.
-type Decode = fn(u16, &[u8]) -> Option<Change>;
-
 /// Follows changes. Its descriptor polls readable while [`Monitor::drain`] has work.
 pub struct Monitor {
-    epoll: HiddenFd,
-    sources: Vec<(Socket, Decode)>,
-    reports_membership: bool,
+    socket: Socket,
+    /// Notifications were lost. The kernel queues no more until the older ones have been read.
+    has_overflowed: bool,
 }
 
 impl Monitor {
-    /// Subscribes. Firewall and IPsec changes are left out where the kernel lacks the subsystem
-    /// or the caller lacks `CAP_NET_ADMIN`.
-    pub fn open() -> Result<Self> {
-        let routing = subscribe(socket::ROUTE, &ROUTING_GROUPS)?;
-        if let Err(error) = routing.join(RTNLGRP_NEXTHOP) {
-            tracing::debug!(%error, "next-hop objects are not followed");
-        }
-        let reports_membership =
-            routing.join(RTNLGRP_IPV4_MCADDR).and(routing.join(RTNLGRP_IPV6_MCADDR)).is_ok();
-
-        let mut sources = vec![(routing, decode_routing as Decode)];
-        match subscribe(socket::NETFILTER, &[NFNLGRP_NFTABLES]) {
-            Ok(socket) => sources.push((socket, decode_firewall)),
-            Err(error) => tracing::debug!(%error, "firewall changes are not followed"),
-        }
-        match subscribe(socket::XFRM, &[XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE]) {
-            Ok(socket) => sources.push((socket, |_, _| Some(Change::Ipsec))),
-            Err(error) => tracing::debug!(%error, "IPsec changes are not followed"),
-        }
-
-        let epoll = HiddenFd::new(epoll::create(CreateFlags::CLOEXEC)?)?;
-        for (socket, _) in &sources {
-            epoll::add(&epoll, socket, EventData::new_u64(0), EventFlags::IN)?;
-        }
-        Ok(Self { epoll, sources, reports_membership })
+    /// Subscribes to everything but memberships. Needs no privilege.
+    pub fn routing() -> Result<Self> {
+        Self::subscribe(&ROUTING_GROUPS)
     }
 
-    /// Whether this kernel announces multicast joins, as Linux does from 6.13 on.
-    pub fn reports_membership(&self) -> bool {
-        self.reports_membership
+    /// Subscribes to multicast memberships. Before Linux 6.13 this fails with `EINVAL`.
+    pub fn memberships() -> Result<Self> {
+        Self::subscribe(&[RTNLGRP_IPV4_MCADDR, RTNLGRP_IPV6_MCADDR])
     }
 
-    /// Reports the changes that are waiting, without blocking.
+    fn subscribe(groups: &[i32]) -> Result<Self> {
+        let socket = Socket::open(socket::ROUTE)?;
+        sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_BUFFER)?;
+        groups.iter().try_for_each(|&group| socket.join(group))?;
+        Ok(Self { socket, has_overflowed: false })
+    }
+
+    /// Reports some of the changes that are waiting, without blocking.
     pub fn drain(&mut self, mut report: impl FnMut(Change)) {
-        for (socket, decode) in &mut self.sources {
-            let mut overflowed = false;
-            for _ in 0..DRAIN_LIMIT {
-                match socket.receive() {
-                    Ok(datagram) => message::messages(datagram)
-                        .filter_map(|(header, body)| decode(header.kind, body))
-                        .for_each(&mut report),
-                    Err(Errno::NOBUFS | Errno::MSGSIZE) => overflowed = true,
-                    Err(_) => break,
+        for _ in 0..DRAIN_LIMIT {
+            match self.socket.receive() {
+                Ok(datagram) => message::messages(datagram)
+                    .filter_map(|(header, body)| decode(header.kind, body))
+                    .for_each(&mut report),
+                Err(Errno::NOBUFS | Errno::MSGSIZE) => self.has_overflowed = true,
+                Err(_) if std::mem::take(&mut self.has_overflowed) => {
+                    return report(Change::Overflow);
                 }
+                Err(_) => return,
             }
-            if overflowed {
-                // Discard the queue. Its notifications are older than the lost ones, and would
-                // overwrite the state that the caller is about to read again. The kernel also
-                // queues nothing more until it is empty.
-                while socket.receive().is_ok() {}
-                report(Change::Overflow);
-            }
+        }
+        // The limit may have been reached with the last datagram, and then no call would follow.
+        if self.has_overflowed {
+            report(Change::Overflow);
         }
     }
 }
 
 impl AsFd for Monitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.socket.as_fd()
     }
 }
 
-fn subscribe(protocol: Option<Protocol>, groups: &[i32]) -> Result<Socket> {
-    let socket = Socket::open(protocol)?;
-    sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_BUFFER)?;
-    groups.iter().try_for_each(|&group| socket.join(group))?;
-    Ok(socket)
-}
-
-fn decode_routing(kind: u16, body: &[u8]) -> Option<Change> {
+fn decode(kind: u16, body: &[u8]) -> Option<Change> {
     Some(match kind {
-        RTM_NEWLINK | RTM_DELLINK => Change::Link(message::split::<LinkHeader>(body)?.0.index),
-        RTM_NEWADDR | RTM_DELADDR => Change::Address,
-        RTM_NEWROUTE | RTM_DELROUTE | RTM_NEWRULE | RTM_DELRULE => Change::Route,
-        RTM_NEWNEXTHOP | RTM_DELNEXTHOP => Change::Route,
-        RTM_NEWMULTICAST | RTM_DELMULTICAST => Change::Membership,
+        RTM_NEWLINK | RTM_DELLINK => {
+            let header = message::split::<LinkHeader>(body)?.0;
+            Change::Link { interface: header.index, is_bonded: header.is_bonded() }
+        }
+        RTM_NEWADDR | RTM_DELADDR => Change::Address(link::interface_of_address(body)?),
+        RTM_NEWROUTE | RTM_DELROUTE => Change::Route(Some(route::destinations(body)?)),
+        RTM_NEWRULE | RTM_DELRULE | RTM_NEWNEXTHOP | RTM_DELNEXTHOP => Change::Route(None),
+        RTM_NEWMULTICAST | RTM_DELMULTICAST => Change::Membership(link::group_of_membership(body)?),
         RTM_NEWNEIGH | RTM_DELNEIGH => {
             let Neighbour { interface, address, mac, .. } = Neighbour::parse(body)?;
             Change::Neighbour { interface, address, mac: mac.filter(|_| kind == RTM_NEWNEIGH) }
         }
         _ => return None,
     })
-}
-
-fn decode_firewall(kind: u16, _body: &[u8]) -> Option<Change> {
-    (kind == NFT_MSG_NEWGEN).then_some(Change::Firewall)
 }

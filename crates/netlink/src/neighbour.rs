@@ -51,6 +51,8 @@ pub(crate) struct Neighbour {
     ipoib: Option<IpoibAddress>,
     /// Whether an administrator or a daemon maintains the entry.
     is_managed: bool,
+    /// Whether the kernel trusts the entry, or is checking it already.
+    is_fresh: bool,
 }
 
 impl Neighbour {
@@ -71,6 +73,7 @@ impl Neighbour {
             is_managed: header.state & STATIC != 0
                 || header.flags & NTF_EXT_LEARNED != 0
                 || attributes.get(NDA_FLAGS_EXT).is_some_and(|flags: u32| flags != 0),
+            is_fresh: header.state & (NUD_REACHABLE | NUD_DELAY | NUD_PROBE) != 0,
         })
     }
 }
@@ -94,7 +97,8 @@ impl Netlink {
     /// if it had sent the traffic itself. Needs `CAP_NET_ADMIN`.
     pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<()> {
         // On a managed entry, `NTF_USE` would clear the permanent state or the flags.
-        if self.find_neighbour(interface, address)?.is_some_and(|entry| entry.is_managed) {
+        let entry = self.find_neighbour(interface, address)?;
+        if entry.is_some_and(|entry| entry.is_managed || entry.is_fresh) {
             return Ok(());
         }
         let header = NeighbourHeader { interface, flags: NTF_USE, ..Default::default() };

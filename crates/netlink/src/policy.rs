@@ -91,11 +91,6 @@ impl Policy {
         (Self { ipsec, ..firewall }, is_guess)
     }
 
-    /// Reads every field except `ipsec`.
-    pub(crate) fn read_firewall(netfilter: &mut Socket) -> Self {
-        or_unknown(nftables(netfilter)).union(or_unknown(legacy_tables()))
-    }
-
     fn union(self, other: Self) -> Self {
         Self {
             filters_input: self.filters_input || other.filters_input,

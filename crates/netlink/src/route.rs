@@ -1,13 +1,14 @@
 //! The route that the kernel would give a packet (`linux/rtnetlink.h`).
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use shunt_sys::{Errno, Result, Transient};
+use shunt_sys::{Errno, HiddenFd, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Netlink;
-use crate::message::{self, Request};
+use crate::message::{self, AF_INET, AF_INET6, Request};
+use crate::{Netlink, Prefix};
 
 const RTM_GETROUTE: u16 = 26;
 
@@ -138,9 +139,46 @@ struct Answer {
     kind: RouteKind,
 }
 
+/// What fills the gaps in the kernel's answers. Asking for it takes the kernel's RTNL lock, which
+/// another process can hold for long, so it is remembered. Asking for a route takes no lock.
+#[derive(Default)]
+pub(crate) struct Defaults {
+    /// The MTU and the hop limit, by interface and whether they are IPv6's.
+    links: BTreeMap<(u32, bool), (u32, u32)>,
+    /// Shows `net.ipv4.ip_default_ttl`, also in a chroot that has no `/proc`.
+    blank_socket: Option<HiddenFd>,
+}
+
 impl Netlink {
-    /// The kind of route that leads to `destination`. Unlike [`route`](Self::route), this opens no
-    /// descriptor.
+    /// Has later routes follow any change in an interface's MTU or in the default hop limit.
+    pub fn forget_defaults(&mut self) {
+        self.defaults.links.clear();
+    }
+
+    fn defaults(&mut self, interface: u32, is_ipv6: bool) -> Result<(u32, u32)> {
+        if let Some(&known) = self.defaults.links.get(&(interface, is_ipv6)) {
+            return Ok(known);
+        }
+        let found = if is_ipv6 {
+            self.ipv6_settings(interface).map(|settings| (settings.mtu, settings.hop_limit))?
+        } else {
+            (self.link(interface)?.mtu, self.default_ttl()?)
+        };
+        self.defaults.links.insert((interface, is_ipv6), found);
+        Ok(found)
+    }
+
+    fn default_ttl(&mut self) -> Result<u32> {
+        let open =
+            || net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        sockopt::ip_ttl(match &mut self.defaults.blank_socket {
+            Some(socket) => socket,
+            none => none.insert(HiddenFd::new(open()?)?),
+        })
+    }
+
+    /// The kind of route that leads to `destination`. Unlike [`route`](Self::route), this never
+    /// opens a descriptor.
     pub fn route_kind(&mut self, destination: IpAddr, interface: Option<u32>) -> Result<RouteKind> {
         let query = RouteQuery { interface, ..RouteQuery::to(destination.to_canonical()) };
         Ok(self.socket.get(&mut request(&query), parse)?.kind)
@@ -164,19 +202,15 @@ impl Netlink {
             answer = self.socket.get(&mut request(&RouteQuery { source: None, ..query }), parse)?;
         }
 
-        let (link_mtu, default_hop_limit, wildcard) = if destination.is_ipv4() {
-            (self.link(answer.interface)?.mtu, default_ttl()?, IpAddr::from([0u8; 4]))
-        } else {
-            let settings = self.ipv6_settings(answer.interface)?;
-            (settings.mtu, settings.hop_limit, IpAddr::from([0u8; 16]))
-        };
+        let (link_mtu, default_hop_limit) =
+            self.defaults(answer.interface, destination.is_ipv6())?;
         if destination.is_ipv6() && destination.is_multicast() && answer.kind != RouteKind::Other {
             let local_members = self.ipv6_groups(answer.interface)?.contains(&destination);
             answer.kind = RouteKind::Multicast { local_members };
         }
         Ok(Route {
             interface: answer.interface,
-            source: source.or(answer.source).unwrap_or(wildcard),
+            source: source.or(answer.source).unwrap_or(wildcard(destination.is_ipv6())),
             next_hop: answer.gateway.unwrap_or(destination),
             mtu: answer.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)),
             hop_limit: answer.hop_limit.unwrap_or(default_hop_limit).try_into().unwrap_or(u8::MAX),
@@ -235,8 +269,14 @@ fn parse(body: &[u8]) -> Option<Answer> {
     })
 }
 
-/// `net.ipv4.ip_default_ttl`, read from a fresh socket because a chroot may have no `/proc`.
-fn default_ttl() -> Result<u32> {
-    let fd = net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    sockopt::ip_ttl(Transient::from(fd))
+/// The destinations of an announced route, unless it is for multicast routing or MPLS.
+pub(crate) fn destinations(body: &[u8]) -> Option<Prefix> {
+    let (header, attributes) = message::split::<RouteHeader>(body)?;
+    let address = attributes.address(RTA_DST).unwrap_or(wildcard(header.family == AF_INET6));
+    matches!(header.family, AF_INET | AF_INET6)
+        .then_some(Prefix { address, len: header.destination_len })
+}
+
+fn wildcard(is_ipv6: bool) -> IpAddr {
+    if is_ipv6 { IpAddr::from([0u8; 16]) } else { IpAddr::from([0u8; 4]) }
 }

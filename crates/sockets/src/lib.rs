@@ -19,6 +19,7 @@
 //! | `request`, `transfer` | A call's arguments, and how far it has come |
 //! | `readiness` | epoll entries, ready lists and sleeping threads |
 //! | `rings`, `network`, `timer_queue` | A stack's rings, its view of the network, and its pending work |
+//! | `review` | Checking, off the lock, that each flow's route, next hop and verdict still hold |
 //! | `kernel` | What is asked of Linux, as a trait and its real implementation |
 //! | `share`, `waiters` | Other processes that hold a socket; waits that bypass libc |
 //! | `host` | What a process's stacks have in common |
@@ -31,6 +32,7 @@ mod lifecycle;
 mod network;
 mod readiness;
 mod request;
+mod review;
 mod rings;
 mod share;
 mod socket;
@@ -41,10 +43,11 @@ mod waiters;
 
 pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, SocketView};
 pub use host::{Host, HostHold, STACK_LIMIT};
-pub use kernel::{NEEDED_CAPABILITIES, Watch};
+pub use kernel::{NEEDED_CAPABILITIES, Namespace, Watch};
 pub use lifecycle::Occasion;
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
+pub use review::Reviewer;
 pub use rings::OpenedRing;
 pub use share::{Identity, Inheritance, OwnedElsewhere, Sharing};
 pub use socket::{Origin, SocketId, Transport};

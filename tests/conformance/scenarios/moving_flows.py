@@ -1,6 +1,7 @@
 """UDP flows that move between the kernel and a ring while datagrams are unread or on their way."""
 
 import struct
+import time
 from pathlib import Path
 from socket import (
     AF_INET6,
@@ -349,9 +350,12 @@ class backlog_does_not_undo_the_firewall:
     def subject(t: Half) -> None:
         start_firewall()
         s = t.udp(connected=False)
-        refuse_after_a_backlog(
-            t, s, lambda _: run(f"nft add rule ip f i udp sport {PORT + 1} drop")
-        )
+
+        def ban(_: socket) -> None:
+            run(f"nft add rule ip f i udp sport {PORT + 1} drop")
+            time.sleep(0.2)  # Shunt has 0.1 s to follow a new rule.
+
+        refuse_after_a_backlog(t, s, ban)
 
     @staticmethod
     def peer(t: Half) -> None:

@@ -10,6 +10,8 @@ mod capture;
 mod cell;
 #[path = "../../../crates/stats/src/directory.rs"]
 mod directory;
+#[path = "../../../crates/stats/src/host_rules.rs"]
+mod host_rules;
 #[path = "../../../crates/stats/src/layout.rs"]
 mod layout;
 #[path = "../../../crates/stats/src/publisher.rs"]

@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use shunt_netlink::{Conntrack, Entry};
+use shunt_netlink::{Conntrack, Entry, Timeouts};
 use shunt_netns::shell;
 use shunt_sys::Errno;
 
@@ -85,26 +85,32 @@ fn a_liberal_entry_accepts_segments_after_a_gap() {
     (0..1000).for_each(|_| exchange(&streams, 30_000));
 
     let (local, remote) = ends(&streams[1]);
-    Conntrack::open().unwrap().make_liberal(local, remote, false).unwrap();
+    Conntrack::open().unwrap().make_liberal(local, remote).unwrap();
     shell("nft delete table inet unseen");
 
     exchange(&streams, 1000);
 }
 
 #[test]
-fn a_lost_entry_is_written_anew_in_its_first_direction() {
+fn an_entry_is_refreshed_with_the_current_timeout_and_a_deleted_one_stays_gone() {
     for (target, end) in [("10.0.0.1:80", 0), ("10.0.0.1:80", 1), ("[fd00::1]:80", 1)] {
         lab::enter();
         firewall("inet", STATEFUL);
-        let streams = connection(target);
-        shell("conntrack -F");
+        let (streams, mut timeouts) = (connection(target), Timeouts::open());
+        let (mut conntrack, (local, remote)) = (Conntrack::open().unwrap(), ends(&streams[end]));
+        let entry = lookup(&mut conntrack, &streams[end]).unwrap();
+        shell("echo 500 > /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established");
+        timeouts.reread();
 
-        let (local, remote) = ends(&streams[end]);
-        Conntrack::open().unwrap().make_liberal(local, remote, end == 0).unwrap();
+        conntrack
+            .refresh((TCP, local, remote), &entry, timeouts.after_packet(TCP, &entry))
+            .unwrap();
+        assert!((400..=500).contains(&lookup(&mut conntrack, &streams[end]).unwrap().timeout));
 
-        let entry = shell("conntrack -L -p tcp --orig-port-dst 80");
-        assert!(entry.contains("ESTABLISHED") && entry.contains("[ASSURED]"), "{entry}");
-        exchange(&streams, 1000);
+        conntrack.delete(TCP, local, remote).unwrap();
+        conntrack.refresh((TCP, local, remote), &entry, 500).unwrap();
+        conntrack.make_liberal(local, remote).unwrap();
+        assert_eq!(lookup(&mut conntrack, &streams[end]), None);
     }
 }
 
@@ -112,12 +118,10 @@ fn a_lost_entry_is_written_anew_in_its_first_direction() {
 fn a_namespace_without_rules_stays_untracked() {
     lab::enter();
     let mut conntrack = Conntrack::open().unwrap();
-    let _monitor = shunt_netlink::Monitor::open().unwrap();
-    shunt_netlink::Policy::read();
     let streams = connection("10.0.0.1:80");
 
     let (local, remote) = ends(&streams[0]);
-    conntrack.make_liberal(local, remote, true).unwrap();
+    conntrack.make_liberal(local, remote).unwrap();
     exchange(&streams, 1);
 
     assert_eq!(lookup(&mut conntrack, &streams[0]), None);
@@ -133,5 +137,5 @@ fn a_refusal_is_not_mistaken_for_a_missing_entry() {
     lab::drop_capabilities();
 
     assert_eq!(conntrack.lookup(TCP, local, remote), Err(Errno::PERM));
-    assert_eq!(conntrack.make_liberal(local, remote, true), Err(Errno::PERM));
+    assert_eq!(conntrack.make_liberal(local, remote), Err(Errno::PERM));
 }

@@ -6,8 +6,8 @@ use shunt_sys::Lock;
 
 use crate::process::Process;
 
-/// Each of a stack's sockets is looked at within this many audits, which is about a second.
-const ROUNDS: u32 = 10;
+/// Each of a stack's sockets is looked at within this many audits, which is under a second.
+const ROUNDS: u32 = 8;
 /// The sockets or sets that are looked at under one hold of a lock.
 const BATCH: u32 = 64;
 /// An audit looks at this many at least, so that in most processes it looks at all.
@@ -58,7 +58,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_ten_audits_in_a_row_look_at_everything() {
+    fn any_eight_audits_in_a_row_look_at_everything() {
         for count in [0, 1, LEAST_SHARE, LEAST_SHARE + 1, 10_001] {
             let mut seen: Vec<_> =
                 (7..7 + ROUNDS).flat_map(|serial| share(count, serial)).collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use shunt_handover::Heartbeat;
-use shunt_sockets::{STACK_LIMIT, SleepList, Waker};
+use shunt_sockets::{Reviewer, STACK_LIMIT, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Unobserved};
 
 use super::{Service, audit};
@@ -65,6 +65,8 @@ pub(super) struct Worker {
     searches: Searches,
     audits: u32,
     sweep: Sweep,
+    /// Set once the process has a ring.
+    reviewer: Option<Box<Reviewer>>,
 }
 
 impl Worker {
@@ -99,7 +101,23 @@ impl Worker {
             let _ = thread.sleep(list.entries(), timeout);
             list.count_interrupts(host);
             list.consume_wake_up();
+            self.reviewer.iter_mut().for_each(|reviewer| reviewer.note_wake_up(&mut list));
         }
+        // Its descriptors may close only while no other thread moves one.
+        let _working = service.hold();
+        self.reviewer = None;
+    }
+
+    /// Returns whether the interface of a ring has changed.
+    fn review(&mut self, process: &'static Process, list: &mut SleepList) -> bool {
+        self.reviewer = self.reviewer.take().or_else(|| process.host().namespace().take_reviewer());
+        let Some(reviewer) = &mut self.reviewer else { return false };
+        let has_link_changed = reviewer.run(&|index| process.stacks().get(index), Clock::exact());
+        reviewer.watch_during(list);
+        if reviewer.has_work() {
+            list.limit(SWEEP_PAUSE);
+        }
+        has_link_changed
     }
 
     fn run_round(&mut self, process: &'static Process, list: &mut SleepList) {
@@ -109,6 +127,7 @@ impl Worker {
             stacks.get(index).inspect(|stack| stack.lock().install_ring(opened));
             list.limit(Duration::ZERO);
         }
+        let has_link_changed = self.review(process, list);
         let requests = host.hand_back_requests();
         let requested = std::mem::replace(&mut self.hand_back_requests, requests) != requests;
         if requested {
@@ -145,7 +164,8 @@ impl Worker {
                 }
             }
         }
-        if self.sweep.remaining == 0 && (inspecting || host.has_taken_streams()) {
+        if self.sweep.remaining == 0 && (inspecting || has_link_changed || host.has_taken_streams())
+        {
             let taken = host.heartbeat().map_or(0, Heartbeat::taken);
             self.sweep = Sweep { remaining: existing, position: 0, taken };
         }

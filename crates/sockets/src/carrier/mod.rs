@@ -76,7 +76,7 @@ impl Context {
     pub(crate) fn new(stack: u8, host: &'static Host, kernel: Box<dyn Kernel>) -> Self {
         let (rings, ready) = (Rings::new(stack, host), ReadyLists::new(stack));
         let (clock, timers) = Default::default();
-        Self { clock, rings, timers, ready, network: Network::new(kernel), host }
+        Self { clock, rings, timers, ready, network: Network::new(kernel, host), host }
     }
 
     pub(crate) fn opener(&mut self, urgency: Urgency) -> Opener<'_> {

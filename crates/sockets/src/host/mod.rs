@@ -19,7 +19,7 @@ use zerocopy::FromZeros;
 use self::probe::DeviceProbe;
 use crate::Transport;
 use crate::carrier::datagram::parked;
-use crate::kernel::{Kernel, Linux, Privileges, Raised, Watch};
+use crate::kernel::{Kernel, Linux, Namespace, Privileges, Raised, Watch};
 use crate::rings::{Need, OpenedRing};
 use crate::share::Family;
 use crate::waiters::{Census, Findings};
@@ -52,6 +52,8 @@ pub struct Host {
     state: Lock<State>,
     /// Whoever holds this lock takes no other of the host's.
     watch: Lock<Watch>,
+    /// The same goes for this one.
+    namespace: Lock<Namespace>,
     census: Census,
 }
 
@@ -68,6 +70,7 @@ pub struct HostHold {
     host: &'static Host,
     state: Guard<'static, State>,
     watch: Guard<'static, Watch>,
+    namespace: Guard<'static, Namespace>,
     _census: Guard<'static, Findings>,
 }
 
@@ -94,6 +97,7 @@ impl Host {
             poll_time: std::array::from_fn(|_| CachePadded::default()),
             state: Lock::default(),
             watch: Lock::default(),
+            namespace: Lock::default(),
             census: Census::default(),
         }
     }
@@ -278,6 +282,11 @@ impl Host {
         self.watch.lock()
     }
 
+    /// What its stacks share of their network namespace.
+    pub fn namespace(&self) -> Guard<'_, Namespace> {
+        self.namespace.lock()
+    }
+
     pub(crate) fn start_heartbeat(&self, arena: &SharedArena) -> Result<&'static Heartbeat> {
         self.heartbeat().map_or_else(|| Ok(self.heartbeat.install(Heartbeat::new(arena)?)), Ok)
     }
@@ -360,8 +369,8 @@ impl Host {
 
     /// Keeps the host locked until a `fork` is over.
     pub fn hold(&'static self) -> HostHold {
-        let (state, watch) = (self.state.lock(), self.watch.lock());
-        HostHold { host: self, state, watch, _census: self.census.state().lock() }
+        let (state, watch, namespace) = (self.state.lock(), self.watch.lock(), self.namespace());
+        HostHold { host: self, state, watch, namespace, _census: self.census.state().lock() }
     }
 }
 
@@ -374,6 +383,8 @@ impl HostHold {
         self.host.state.forget_waiters();
         self.host.watch.forget_waiters();
         self.host.census.state().forget_waiters();
+        self.host.namespace.forget_waiters();
+        std::mem::forget(std::mem::take(&mut *self.namespace));
         self.state.wanted.clear();
         self.watch.reset_after_fork();
     }

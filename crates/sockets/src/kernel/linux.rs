@@ -2,110 +2,177 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use shunt_device::{FlowKey, Protocol};
+use shunt_device::FlowKey;
 use shunt_handover::{
     Failure, Handover, LateSegment, Outlook, Persistence, Refusal, SocketInfo, Stream,
 };
 use shunt_netlink::{
-    Change, Conntrack, Diagnostics, IpoibAddress, Link, Mac, Monitor, Netlink, Policy, Route,
-    RouteQuery,
+    Change, Conntrack, Diagnostics, Entry, IpoibAddress, Link, Mac, Monitor, Netlink, Route,
+    RouteKind, RouteQuery,
 };
+use shunt_policy::{Direction, Flow, Judge, Objection, ObjectionKind, Policy, Tracking};
 use shunt_ring::Backend;
 use shunt_stats::Reason;
 use shunt_sys::{Clock, Errno, Result};
 use shunt_tcp::{Options, Snapshot};
 
+use super::namespace::Tools;
+use super::observer::LinuxObserver;
 use super::watch::WATCHER_TIMEOUT;
-use super::{Chosen, Kernel, Missed, Replay, namespace_of};
-use crate::Host;
+use super::{Chosen, Kernel, Missed, Namespace, Outline, Replay, namespace_of};
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
 use crate::socket::Socket;
+use crate::{Host, Reviewer};
 
 const CLOSED: Failure = Failure { step: "reach the socket's namespace", error: Errno::NOTCONN };
 
+/// Each of its sockets is opened when it is first needed.
 pub(crate) struct Linux {
     host: &'static Host,
-    namespace: Option<Namespace>,
-}
-
-/// The sockets through which one network namespace is reached.
-struct Namespace {
-    cookie: u64,
-    netlink: Netlink,
-    monitor: Monitor,
-    conntrack: Conntrack,
-    handover: Handover,
-    replay: Replay,
-    /// Opened once a flow is steered on a port that another process could bind.
+    /// With the cookie of its namespace.
+    netlink: Option<(Netlink, u64)>,
+    tools: Option<Box<Tools>>,
+    policy: Option<Arc<Policy>>,
+    judge: Option<Judge>,
+    conntrack: Option<Conntrack>,
+    memberships: Option<Monitor>,
     diagnostics: Option<Diagnostics>,
-}
-
-impl Namespace {
-    fn open() -> Result<Self> {
-        let (monitor, replay) = (Monitor::open()?, Replay::open()?);
-        let (netlink, conntrack) = (Netlink::open()?, Conntrack::open()?);
-        let (handover, cookie) = (Handover::open()?, replay.namespace()?);
-        Ok(Self { cookie, netlink, monitor, conntrack, handover, replay, diagnostics: None })
-    }
 }
 
 impl Linux {
     pub(crate) fn new(host: &'static Host) -> Self {
-        Self { host, namespace: None }
+        let (netlink, tools, policy, judge, conntrack, memberships, diagnostics) =
+            Default::default();
+        Self { host, netlink, tools, policy, judge, conntrack, memberships, diagnostics }
+    }
+
+    /// Returns the cookie of the calling thread's namespace.
+    fn connect(&mut self) -> Result<u64> {
+        let netlink = Netlink::open()?;
+        let cookie = namespace_of(netlink.as_fd())?;
+        Ok(self.netlink.insert((netlink, cookie)).1)
     }
 
     /// Asks through the namespace's netlink socket, or through a temporary one.
     fn ask<T>(&mut self, question: impl FnOnce(&mut Netlink) -> Result<T>) -> Result<T> {
-        match &mut self.namespace {
-            Some(namespace) => question(&mut namespace.netlink),
+        match &mut self.netlink {
+            Some((netlink, _)) => question(netlink),
             None => question(&mut Netlink::open()?),
         }
     }
 
     fn handover(&mut self) -> Result<&mut Handover, Failure> {
-        self.namespace.as_mut().map(|namespace| &mut namespace.handover).ok_or(CLOSED)
+        self.tools.as_mut().map(|tools| &mut tools.handover).ok_or(CLOSED)
+    }
+
+    /// Reads the host's policy and starts to follow the namespace, unless that has been done.
+    fn share_namespace(&self) -> Result<()> {
+        if self.host.namespace().cookie().is_some() {
+            return Ok(());
+        }
+        let (observer, mut kernel) = (LinuxObserver::open(self.host)?, Self::new(self.host));
+        let (cookie, policy) = (kernel.connect()?, observer.reader().policy());
+        let reviewer = Reviewer::new(self.host, Box::new(kernel), Box::new(observer));
+        let opened = Namespace::new(cookie, policy, reviewer, Tools::open()?);
+        let mut shared = self.host.namespace();
+        if shared.cookie().is_none() {
+            *shared = opened;
+        }
+        Ok(())
+    }
+
+    fn report_unreachable(&self, error: Errno) -> Reason {
+        self.host.report(format!(
+            "cannot open the kernel's network interfaces ({error}); Shunt needs Linux 5.14, \
+             netlink and raw sockets"
+        ));
+        Reason::NoResources
+    }
+}
+
+fn get_or_open<T>(place: &mut Option<T>, open: impl FnOnce() -> Result<T>) -> Result<&mut T> {
+    match place {
+        Some(opened) => Ok(opened),
+        none => Ok(none.insert(open()?)),
     }
 }
 
 impl Kernel for Linux {
-    fn open(&mut self) -> Result<BorrowedFd<'_>, Reason> {
+    fn open(&mut self) -> Result<(), Reason> {
         self.host.usable_links()?;
-        let namespace = Namespace::open().map_err(|error| {
-            self.host.report(format!(
-                "cannot open the kernel's network interfaces ({error}); Shunt needs Linux 5.14, \
-                 netlink and raw sockets"
-            ));
-            Reason::NoResources
-        })?;
-        Ok(self.namespace.insert(namespace).monitor.as_fd())
+        self.connect().map(drop).map_err(|error| self.report_unreachable(error))
+    }
+
+    fn equip(&mut self) -> Result<(), Reason> {
+        if self.tools.is_none() {
+            let mut shared = self.host.namespace();
+            // The reviewer follows one namespace, and knows nothing of flows in another.
+            if shared.cookie() != self.netlink.as_ref().map(|it| it.1) {
+                return Err(Reason::Namespace);
+            }
+            let spare = shared.take_tools();
+            drop(shared);
+            let tools = spare.map_or_else(|| Tools::open().map(Box::new), Ok);
+            self.tools = Some(tools.map_err(|error| self.report_unreachable(error))?);
+        }
+        Ok(())
     }
 
     fn close(&mut self) {
-        self.namespace = None;
+        *self = Self::new(self.host);
+        *self.host.namespace() = Namespace::default();
     }
 
     fn is_home_of(&self, fd: BorrowedFd<'_>) -> bool {
-        self.namespace.as_ref().is_some_and(|it| namespace_of(fd) == Ok(it.cookie))
+        self.netlink.as_ref().is_some_and(|it| namespace_of(fd) == Ok(it.1))
     }
 
-    fn take_changes(&mut self, report: &mut dyn FnMut(Change)) {
-        self.namespace.iter_mut().for_each(|it| it.monitor.drain(&mut *report));
+    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>> {
+        Ok(Monitor::as_fd(get_or_open(&mut self.memberships, Monitor::memberships)?))
     }
 
-    fn announces_joins(&self) -> bool {
-        self.namespace.as_ref().is_none_or(|it| it.monitor.reports_membership())
+    fn take_memberships(&mut self, report: &mut dyn FnMut(Change)) {
+        self.memberships.iter_mut().for_each(|monitor| monitor.drain(&mut *report));
     }
 
-    fn policy(&mut self) -> (Policy, bool) {
-        Policy::read_or_guess()
+    fn reread_policy(&mut self) {
+        self.policy = self.host.namespace().policy();
+        self.judge.iter_mut().for_each(Judge::forget);
     }
 
-    fn translates(&mut self, protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> bool {
-        let found =
-            self.namespace.as_mut().map(|it| it.conntrack.lookup(protocol as u8, local, remote));
-        !matches!(found, Some(Ok(entry)) if entry.is_none_or(|entry| !entry.translated))
+    fn policy(&self) -> Outline {
+        let policy = self.policy.as_deref();
+        Outline {
+            is_empty: policy.is_none_or(Policy::is_empty),
+            tracks: policy.is_some_and(Policy::tracks),
+            has_firewall: policy.is_some_and(Policy::has_firewall),
+        }
+    }
+
+    fn tracking(
+        &mut self,
+        protocol: u8,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Option<Entry>> {
+        get_or_open(&mut self.conntrack, Conntrack::open)?.lookup(protocol, local, remote)
+    }
+
+    fn judge(
+        &mut self,
+        flow: &Flow,
+        direction: Direction,
+        tracking: Tracking,
+    ) -> Result<(), Objection> {
+        let Some(policy) = &self.policy else { return Ok(()) };
+        let judge = get_or_open(&mut self.judge, Judge::open).map_err(|error| Objection {
+            kind: ObjectionKind::Varies,
+            rule: format!("a policy that cannot be read ({error})"),
+        })?;
+        judge.judge(policy, flow, direction, tracking)
     }
 
     fn usable_links(&self) -> Result<Vec<Link>, Reason> {
@@ -118,6 +185,7 @@ impl Kernel for Linux {
             self.host.report(error.to_string());
             Reason::NoDevice
         })?;
+        self.share_namespace().map_err(|error| self.report_unreachable(error))?;
         tracing::info!("{}: accelerating with the {} device", link.name, chosen.0.kind().name());
         self.host.report_success();
         // Even without TCP it has a job: removing the counters' file after a crash.
@@ -145,9 +213,12 @@ impl Kernel for Linux {
         self.ask(|netlink| netlink.ipoib_neighbour(interface, address)).ok()?
     }
 
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr) {
-        // If it fails, a neighbour that moves is found by the stall that follows.
-        let _ = self.ask(|netlink| netlink.use_neighbour(interface, address));
+    fn route_kind(&mut self, address: IpAddr, interface: Option<u32>) -> Result<RouteKind> {
+        self.ask(|netlink| netlink.route_kind(address, interface))
+    }
+
+    fn forget_links(&mut self) {
+        self.netlink.iter_mut().for_each(|(netlink, _)| netlink.forget_defaults());
     }
 
     fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr> {
@@ -159,21 +230,20 @@ impl Kernel for Linux {
     }
 
     fn udp_receiver(&mut self, from: SocketAddr, to: SocketAddr, interface: u32) -> Option<u64> {
-        let diagnostics = &mut self.namespace.as_mut()?.diagnostics;
-        *diagnostics = diagnostics.take().or_else(|| Diagnostics::open().ok());
-        diagnostics.as_mut()?.udp_receiver(from, to, interface).ok()
+        let diagnostics = get_or_open(&mut self.diagnostics, Diagnostics::open);
+        diagnostics.and_then(|it| it.udp_receiver(from, to, interface)).ok()
     }
 
     fn inject(&mut self, packet: &mut [u8], segment_size: usize, interface: u32) {
         let mut send = |replay: &Replay| replay.send_merged(packet, segment_size, interface);
-        match &self.namespace {
-            Some(namespace) => send(&namespace.replay),
+        match &self.tools {
+            Some(tools) => send(&tools.replay),
             None => drop(Replay::open().map(|replay| send(&replay))),
         }
     }
 
     fn injection_works(&self) -> bool {
-        self.namespace.as_ref().is_some_and(|it| it.handover.replay_has_worked())
+        self.tools.as_ref().is_some_and(|it| it.handover.replay_has_worked())
     }
 
     fn inspect(&mut self, fd: BorrowedFd<'_>) -> Result<SocketInfo, Refusal> {
@@ -215,7 +285,7 @@ impl Kernel for Linux {
     }
 
     fn stored_options(&self, fd: BorrowedFd<'_>, stream: &Stream) -> Option<Options> {
-        self.namespace.as_ref()?.handover.read_options(fd, stream).ok()
+        self.tools.as_ref()?.handover.read_options(fd, stream).ok()
     }
 
     fn restore(

@@ -3,7 +3,10 @@
 //! These calls are cold, so they go through a trait object, and unit tests put a fake in its place.
 //! Ordinary calls on the program's own descriptors, which any user may make, are made directly.
 
+mod icmp;
 mod linux;
+mod namespace;
+mod observer;
 mod privileges;
 mod replay;
 mod watch;
@@ -11,19 +14,23 @@ mod watch;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
-use shunt_device::{FlowKey, Protocol};
+use shunt_device::FlowKey;
 use shunt_handover::{Failure, LateSegment, Outlook, Refusal, SocketInfo, Stream};
-use shunt_netlink::{Change, IpoibAddress, Link, Mac, Policy, Route, RouteQuery};
+use shunt_netlink::{Change, Entry, IpoibAddress, Link, Mac, Route, RouteKind, RouteQuery};
+use shunt_policy::{Direction, Flow, Objection, Tracking};
 use shunt_ring::Backend;
 use shunt_stats::Reason;
 use shunt_sys::Result;
 use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
 
+pub(crate) use self::icmp::Advice;
 pub(crate) use self::linux::Linux;
+pub use self::namespace::Namespace;
 pub use self::privileges::NEEDED_CAPABILITIES;
 pub(crate) use self::privileges::{Privileges, Raised};
 pub(crate) use self::replay::{Replay, namespace_of};
 pub use self::watch::Watch;
+use crate::SleepList;
 use crate::rings::RingSlot;
 use crate::socket::Socket;
 
@@ -41,21 +48,62 @@ pub(crate) enum Missed<'a> {
     Packet(&'a [u8]),
 }
 
+/// The gist of the host's policy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outline {
+    /// No flow can meet an objection.
+    pub(crate) is_empty: bool,
+    /// Connection tracking is on.
+    pub(crate) tracks: bool,
+    pub(crate) has_firewall: bool,
+}
+
+/// How the [reviewer](crate::Reviewer) hears of changes, and keeps the kernel's tables alive. These
+/// calls can wait for the kernel's locks, so no stack's lock is held.
+pub(crate) trait Observer: Send {
+    /// Has `sleep` end when there is something to take.
+    fn watch_during(&self, sleep: &mut SleepList);
+    fn take_changes(&mut self, report: &mut dyn FnMut(Change));
+    fn take_advice(&mut self, report: &mut dyn FnMut(Advice));
+    /// Gives the kernel advice again, for a connection that has been handed back.
+    fn repeat(&mut self, advice: &Advice);
+    /// Publishes the host's policy anew if verdicts may have changed, and says whether they may.
+    fn follow_policy(&mut self, is_thorough: bool) -> bool;
+    /// Has the kernel check a neighbour, as it would if it sent to it.
+    fn use_neighbour(&mut self, interface: u32, address: IpAddr);
+    /// Renews a flow's tracking entry, as one of its packets would.
+    fn keep_tracked(&mut self, flow: &Flow, entry: &Entry);
+    fn untrack(&mut self, flow: &Flow);
+}
+
 /// One stack's view of the kernel.
 pub(crate) trait Kernel: Send {
-    /// Connects to the calling thread's network namespace. The descriptor is readable whenever
-    /// there are [changes](Self::take_changes).
-    fn open(&mut self) -> Result<BorrowedFd<'_>, Reason>;
+    /// Connects to the calling thread's network namespace.
+    fn open(&mut self) -> Result<(), Reason>;
+    /// Gets what judging a flow and handing it back need. The process must have a ring.
+    fn equip(&mut self) -> Result<(), Reason>;
     fn close(&mut self);
     /// Whether the socket belongs to the namespace that is open.
     fn is_home_of(&self, fd: BorrowedFd<'_>) -> bool;
-    fn take_changes(&mut self, report: &mut dyn FnMut(Change));
-    /// Whether joining a group counts as a change, as it does on newer kernels.
-    fn announces_joins(&self) -> bool;
-    /// The firewall's policy, and whether that is only a cautious guess.
-    fn policy(&mut self) -> (Policy, bool);
-    /// Whether connection tracking translates the flow's addresses, or will not say.
-    fn translates(&mut self, protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> bool;
+    /// Subscribes to joins and leaves. The descriptor is readable while there are some to take.
+    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>>;
+    fn take_memberships(&mut self, report: &mut dyn FnMut(Change));
+
+    /// Takes the policy that was last published, and forgets what its sets held.
+    fn reread_policy(&mut self);
+    fn policy(&self) -> Outline;
+    fn tracking(
+        &mut self,
+        protocol: u8,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Option<Entry>>;
+    fn judge(
+        &mut self,
+        flow: &Flow,
+        direction: Direction,
+        tracking: Tracking,
+    ) -> Result<(), Objection>;
 
     /// The interfaces on which a device is worth trying.
     fn usable_links(&self) -> Result<Vec<Link>, Reason>;
@@ -65,10 +113,11 @@ pub(crate) trait Kernel: Send {
 
     fn addresses(&mut self, interface: u32) -> Vec<IpAddr>;
     fn route(&mut self, query: &RouteQuery) -> Result<Route>;
+    fn route_kind(&mut self, address: IpAddr, interface: Option<u32>) -> Result<RouteKind>;
+    /// Has later routes follow any change in an interface's MTU or hop limit.
+    fn forget_links(&mut self);
     fn neighbour(&mut self, interface: u32, address: IpAddr) -> Option<Mac>;
     fn ipoib_neighbour(&mut self, interface: u32, address: IpAddr) -> Option<IpoibAddress>;
-    /// Has the kernel keep checking a neighbour, as it would if it sent to it.
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr);
 
     fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;
     fn peer_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;

@@ -23,10 +23,6 @@ impl Replay {
         Ok(Self(injector))
     }
 
-    pub(crate) fn namespace(&self) -> Result<u64> {
-        namespace_of(self.0.socket(ANY_IPV4)?)
-    }
-
     /// Replays an IP packet that arrived on `interface`, cutting merged datagrams apart.
     pub(crate) fn send_merged(&self, packet: &mut [u8], segment_size: usize, interface: u32) {
         let (ip_len, protocol) = match *packet {

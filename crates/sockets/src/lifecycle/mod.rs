@@ -279,7 +279,8 @@ impl Lifecycle {
         let next =
             if let State::Leaving { next, .. } = self.state { next } else { Afterwards::Retry };
         let (delay, messages) = match (next, cause) {
-            (Afterwards::Disabled, _) | (_, Reason::Closing | Reason::HandBackFailed) => {
+            (Afterwards::Disabled, _)
+            | (_, Reason::Closing | Reason::Destroyed | Reason::HandBackFailed) => {
                 return self.state = State::Disabled(cause);
             }
             (Afterwards::Ineligible, _) => return self.state = State::Ineligible(cause),

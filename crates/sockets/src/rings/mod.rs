@@ -17,8 +17,9 @@ use self::fences::Fence;
 pub use self::opening::OpenedRing;
 pub(crate) use self::opening::{Hop, Need, Opener, Urgency};
 pub(crate) use self::slot::RingSlot;
-use crate::network::{Network, News};
+use crate::network::Network;
 use crate::readiness::Sleepers;
+use crate::review::{LinkState, News};
 use crate::{HashMap, Host, SECOND, SleepList, SocketId};
 
 /// How long an interface without a ring is left alone, unless it changes.
@@ -133,23 +134,29 @@ impl Rings {
         }
     }
 
-    /// Acts on announcements. A neighbour's new IPoIB address becomes news of a changed path.
-    pub(crate) fn follow(&mut self, news: &mut News, network: &mut Network) {
-        self.absent
-            .retain(|index, it| matches!(it, Absence::Opening) || !news.links.contains(index));
-        for &(interface, address) in &news.without_mac {
+    /// Acts on announcements, given the `states` of the rings' interfaces that they concern.
+    pub(crate) fn follow(&mut self, news: &News, states: &[LinkState], network: &mut Network) {
+        self.absent.retain(|&index, it| matches!(it, Absence::Opening) || !news.concerns(index));
+        for &((interface, address), _) in news.neighbours.iter().filter(|it| it.1.is_none()) {
             let slot = self.find(interface, None).and_then(|index| self.slot(index));
             let hardware = || network.kernel().ipoib_neighbour(interface, address);
             if let Some(slot) = slot
                 && slot.paths.has_moved(address, hardware)
             {
-                (slot.condemned, news.paths) = (true, true);
+                (slot.condemned, slot.has_link_changed) = (true, true);
             }
         }
-        if news.paths {
-            self.open_slots().for_each(|slot| slot.check_link(network));
+        for state in states {
+            let on_link = self.open_slots().filter(|it| it.ring.link().index == state.interface);
+            on_link.for_each(|slot| slot.follow_link(state));
             self.close_drained();
         }
+    }
+
+    /// Why the ring in a slot cannot serve its sockets, if it cannot.
+    pub(crate) fn fault(&self, index: usize) -> Option<Reason> {
+        let slot = self.slots.get(index).and_then(Option::as_deref);
+        slot.map_or(Some(Reason::DeviceFailed), RingSlot::fault)
     }
 
     /// Whether some ring cannot serve its sockets, or was held by a watcher other than `watcher`.

@@ -164,11 +164,9 @@ impl Opener<'_> {
                 };
                 known?
             }
-            _ => self.network.kernel().neighbour(interface, next_hop).ok_or(Reason::Unresolved)?,
+            _ => self.network.neighbour((interface, next_hop)).ok_or(Reason::Unresolved)?,
         };
-        let hop = Hop { slot, route, mac };
-        self.network.note_neighbour(hop.neighbour(), mac, now);
-        Ok(hop)
+        Ok(Hop { slot, route, mac })
     }
 
     /// The slot of the ring that sockets share on `interface`.

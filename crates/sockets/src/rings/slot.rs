@@ -8,6 +8,7 @@ use shunt_stats::Reason;
 use super::ipoib::Paths;
 use crate::kernel::Chosen;
 use crate::network::Network;
+use crate::review::LinkState;
 use crate::{Host, SocketId};
 
 pub(crate) struct RingSlot {
@@ -24,6 +25,8 @@ pub(crate) struct RingSlot {
     device_up: bool,
     /// The ring closes as soon as nothing uses it.
     pub(super) condemned: bool,
+    /// It is condemned because of its interface or its peers, and not its device.
+    pub(super) has_link_changed: bool,
     pub(super) depth: Depth,
 }
 
@@ -64,6 +67,7 @@ impl RingSlot {
             link_running: true,
             device_up: true,
             condemned: false,
+            has_link_changed: false,
             depth: Depth::default(),
         }))
     }
@@ -75,6 +79,15 @@ impl RingSlot {
 
     pub(super) fn is_serviceable(&self) -> bool {
         self.link_running && self.device_up && !self.condemned
+    }
+
+    pub(super) fn fault(&self) -> Option<Reason> {
+        let is_link = self.has_link_changed || !self.link_running;
+        (!self.is_serviceable()).then_some(if is_link {
+            Reason::PathChanged
+        } else {
+            Reason::DeviceFailed
+        })
     }
 
     /// Whether it is a ring that all share, or with `Some` one that is that socket's alone.
@@ -99,16 +112,16 @@ impl RingSlot {
         }
     }
 
-    /// Follows a change to some interface, which may be its own or a member of its bond.
-    pub(super) fn check_link(&mut self, network: &mut Network) {
+    /// Follows a change to its interface, or to a member of its bond.
+    pub(super) fn follow_link(&mut self, state: &LinkState) {
         self.ring.device().note_link_change();
         self.maintain(true);
         let opened = self.ring.link();
-        let link = network.kernel().link(opened.index).ok();
-        let link = link.filter(|link| (link.mtu, link.mac) == (opened.mtu, opened.mac));
+        let link = state.link.as_ref().filter(|it| (it.mtu, it.mac) == (opened.mtu, opened.mac));
+        self.has_link_changed |= link.is_none();
         self.condemned |= link.is_none();
         self.link_running = link.is_some_and(|link| link.running);
-        self.ring.set_own_addresses(&network.kernel().addresses(opened.index));
+        self.ring.set_own_addresses(&state.addresses);
     }
 
     /// The ring that is to take its place, if there is one and it still fits the interface.

@@ -10,13 +10,17 @@ use super::Stack;
 use super::table::Entry;
 use crate::carrier::Carrier;
 use crate::carrier::stream::OnRefusal;
+use crate::review::{Claim, Claims, Cursor, Finding, LinkState, News, Scope};
 use crate::{OpenedRing, SECOND, SleepList, SocketId};
 
 /// Sockets visited in one inspection, so that it holds the lock briefly however many there are.
 const VISITS: usize = 128;
-/// What one step of a sweep may do. A look takes tens of nanoseconds, and a hand-back tens of µs.
+/// What one step of a sweep may look at. A look takes tens of nanoseconds.
 const LOOKS: usize = 1024;
-const HAND_BACKS: usize = 16;
+/// An inspection or a step of a sweep stops once it has held the lock for this many microseconds.
+const LONGEST_HOLD: u64 = 400;
+/// The connections that a call gives back at once, after the process has been stopped.
+const HAND_BACKS: usize = 8;
 /// How long a call waits for the kernel to accept a connection that the call cannot do without.
 const HAND_BACK_TIMEOUT: u64 = 5 * SECOND;
 const RETRY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -67,93 +71,146 @@ impl Stack {
         }
     }
 
-    /// Checks devices, the watcher and some of the sockets. Called about ten times a second.
+    /// Checks the devices and some of the sockets. Called about ten times a second.
     pub fn inspect(&mut self) {
         if self.cx.rings.len() == 0 {
             return;
         }
         let _raised = self.cx.host.raise();
         self.cx.rings.maintain(true);
-        let watcher = self.cx.host.watch().live_pid();
-        if self.cx.rings.any_is_troubled(watcher) {
-            self.evacuate(watcher);
-        }
-        if self.cx.host.watch().is_short_of_buffers() {
-            let is_starved = |entry: &Entry| entry.is_stream(|stream| stream.is_starved());
-            self.for_each(is_starved, |socket| socket.try_hand_back(Reason::NoResources));
-        }
         let (count, now) = (self.ids().len(), self.cx.clock.now());
         let timers = self.sockets.iter().filter_map(|entry| match &entry.carrier {
             Carrier::Stream(it) => Some(it.timers().map(|at| (at, entry.socket.id()))),
             _ => None,
         });
         self.cx.timers.prune(count, timers.flatten());
-        for _ in 0..count.min(VISITS) {
+        let deadline = Clock::exact() + LONGEST_HOLD;
+        for _ in (0..count.min(VISITS)).take_while(|&it| it == 0 || Clock::exact() < deadline) {
             self.next_visit = (self.next_visit + 1) % count as u32;
             let mut socket = self.socket(SocketId(self.next_visit));
             socket.check_stream(|it, socket, cx| it.visit(socket, now, cx));
-            socket.release(|it, socket, cx| it.visit(socket, now, cx));
+            socket.release(|it, socket, cx| it.visit(socket, cx));
             socket.release(|it, socket, cx| it.note_kernel_events(socket, 0, cx));
             socket.review_draining();
         }
         self.run_pending();
     }
 
-    /// Takes sockets off rings that cannot serve them, and closes the rings that never will again.
-    fn evacuate(&mut self, watcher: i32) {
-        for id in self.ids() {
-            let mut socket = self.socket(id);
-            socket.check_stream(|it, _, cx| it.check_support(watcher, cx));
-            socket.with_datagram(|it, socket, cx| it.refresh_destinations(socket, cx));
-            socket.release(|it, socket, cx| it.steering().release_stale(socket, cx));
+    /// Has the sockets that send to a group look it up again, once it has gained or lost members on
+    /// this host. `has_joined` says that this process has just joined or left one.
+    pub(super) fn follow_memberships(&mut self, has_joined: bool) {
+        for id in self.cx.network.take_senders(has_joined) {
+            self.socket(id).with_datagram(|it, _, _| it.doubt_groups());
         }
-        self.cx.rings.close_condemned(watcher, &mut self.cx.network);
-        self.drop_retired_rings();
     }
 
-    /// Acts on what the kernel has announced.
-    pub(super) fn follow_changes(&mut self) {
-        let _raised = self.cx.host.raise();
-        let mut news = self.cx.network.take_news();
-        self.cx.rings.follow(&mut news, &mut self.cx.network);
-        if !(news.paths || news.firewall || news.membership) && news.moved.is_empty() {
-            return;
+    pub(crate) fn ring_interfaces(&mut self) -> Vec<u32> {
+        let mut interfaces: Vec<_> = self.cx.rings.iter().map(|it| it.1.link().index).collect();
+        interfaces.sort_unstable();
+        interfaces.dedup();
+        interfaces
+    }
+
+    /// Acts on announcements, given the `states` of the interfaces that they concern. It adds to
+    /// `scope` what its flows must be reviewed for.
+    pub(crate) fn follow(&mut self, news: &News, states: &[LinkState], scope: &mut Scope) {
+        self.cx.network.follow(news, scope);
+        self.cx.rings.follow(news, states, &mut self.cx.network);
+        for state in states {
+            self.cx.kernel().forget_links();
+            scope.add_interface(state.interface);
         }
-        for id in self.ids() {
-            let mut socket = self.socket(id);
-            socket.check_stream(|it, _, cx| it.follow(&news, cx));
-            socket.release(|it, socket, cx| {
-                if news.firewall {
-                    return it.relearn(socket, cx);
+    }
+
+    /// Offers the flows from `cursor` on, until `claims` is full. Returns whether none is left.
+    pub(crate) fn collect_claims(&mut self, cursor: &mut Cursor, claims: &mut Claims<'_>) -> bool {
+        while (cursor.socket as usize) < self.ids().len() {
+            let (id, rings) = (SocketId(cursor.socket), &mut self.cx.rings);
+            let entry = self.sockets.get_mut(id);
+            claims.begin_socket(id, entry.as_ref().map_or(0, |entry| entry.generation));
+            match entry {
+                _ if claims.is_full() => return false,
+                Some(Entry { carrier: Carrier::Stream(it), .. }) => it.offer_claim(claims, rings),
+                Some(Entry { carrier: Carrier::Datagram(it), socket, .. }) => {
+                    if !it.offer_claims(socket, cursor, claims, rings) {
+                        return false;
+                    }
                 }
-                it.refresh_destinations(socket, cx);
-                news.paths.then(|| it.steering().release_stale(socket, cx))?
-            });
+                _ => {}
+            }
+            *cursor = Cursor::at(id.0 + 1);
         }
-        self.run_pending();
+        true
     }
 
-    /// One step of a search for quiet connections, which starts at 0. Returns where the next step
-    /// starts, unless the search is over. The caller frees the lock in between.
+    /// Acts on the findings about one socket. Returns whether it has handed a connection back.
+    pub(crate) fn settle(
+        &mut self,
+        (id, generation): (SocketId, u32),
+        findings: &[(Claim, Finding)],
+    ) -> bool {
+        let Some(entry) = self.sockets.get(id).filter(|it| it.generation == generation) else {
+            return false;
+        };
+        let was_connection = entry.is_stream(|_| true);
+        if findings.iter().any(|it| matches!(it.1, Finding::Lapsed(Reason::PathChanged))) {
+            self.cx.kernel().forget_links();
+        }
+        let mut socket = self.socket(id);
+        for (_, finding) in findings {
+            socket.check_stream(|it, socket, cx| it.settle(finding, socket, cx));
+        }
+        socket.release(|it, socket, cx| it.revoke(findings, socket, cx));
+        socket.with_datagram(|it, socket, cx| it.publish_findings(findings, socket, cx));
+        self.run_pending();
+        was_connection && !self.is_adopted(id)
+    }
+
+    /// One step of a sweep, which starts at 0. It hands back the connections that are quiet, and
+    /// takes sockets off rings that cannot serve them. Returns where the next step starts, unless
+    /// the sweep is over. The caller frees the lock in between.
     pub fn sweep_from(&mut self, mut next: usize) -> Option<usize> {
-        let (now, settings) = (self.cx.clock.now(), self.cx.host.settings());
+        if self.cx.rings.len() == 0 {
+            return None;
+        }
+        let (now, host) = (self.cx.clock.now(), self.cx.host);
+        let (settings, deadline) = (host.settings(), Clock::exact() + LONGEST_HOLD);
         let keeps_all =
             settings.profile == Profile::Latency || settings.vma_options.keeps_quiet_connections;
-        let (end, mut hand_backs) = (self.ids().len().min(next + LOOKS), 0);
-        while next < end && hand_backs < HAND_BACKS {
-            self.socket(SocketId(next as u32)).check_stream(|it, socket, _| {
+        let (watcher, is_short) = {
+            let mut watch = host.watch();
+            (watch.live_pid(), watch.is_short_of_buffers())
+        };
+        let is_troubled = self.cx.rings.any_is_troubled(watcher);
+        let end = self.ids().len().min(next + LOOKS);
+        while next < end {
+            let (mut socket, mut has_worked) = (self.socket(SocketId(next as u32)), is_troubled);
+            socket.check_stream(|it, socket, cx| {
                 // A hand-back that the kernel has refused is tried again at its own pace.
                 let life = socket.lifecycle();
                 let stays = keeps_all || life.is_immediate() || life.leaving().is_some();
-                let reason = it.sample(now).filter(|&reason| reason != Reason::Quiet || !stays);
-                reason.inspect(|_| hand_backs += 1)
+                let sampled = it
+                    .sample(now)
+                    .or_else(|| (!stays).then(|| it.check_quiet(socket.id(), now, cx))?);
+                let starved = (is_short && it.stream().is_starved()).then_some(Reason::NoResources);
+                it.check_support(watcher, cx).or(starved).or(sampled).inspect(|_| has_worked = true)
             });
+            if is_troubled {
+                socket.release(|it, socket, cx| it.leave_faulty_rings(socket, cx));
+            }
             next += 1;
+            if has_worked && Clock::exact() >= deadline {
+                break;
+            }
         }
-        if hand_backs != 0 {
-            self.run_pending();
+        let is_over = next >= self.ids().len();
+        if is_over && is_troubled {
+            let _raised = host.raise();
+            self.cx.rings.close_condemned(watcher, &mut self.cx.network);
+            self.drop_retired_rings();
         }
-        (next < self.ids().len()).then_some(next)
+        self.run_pending();
+        (!is_over).then_some(next)
     }
 
     /// Lets go of a few of the connections that the watcher gave to the kernel while the process

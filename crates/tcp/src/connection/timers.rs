@@ -273,6 +273,17 @@ impl Connection {
         self.timers.backoff = self.timers.backoff.saturating_add(1);
     }
 
+    /// Asks for an acknowledgement with a probe that does not count towards any timeout.
+    pub fn solicit_ack(&mut self) {
+        self.probe_due.get_or_insert(Probe::Keepalive);
+        self.may_send = true;
+    }
+
+    /// When an acceptable segment last arrived.
+    pub fn last_heard(&self) -> u64 {
+        self.timers.last_heard
+    }
+
     fn request_probe(&mut self, probe: Probe) {
         self.timers.unanswered_probes = self.timers.unanswered_probes.saturating_add(1);
         self.probe_due = Some(probe);

@@ -5,20 +5,20 @@ use shunt_sys::Clock;
 
 use super::ancillary::Overrides;
 use crate::lifecycle::Obstacle;
-use crate::network::{Neighbour, Network};
+use crate::network::{Path, Permit};
 use crate::request::{Addressee, Name};
+use crate::review::{Claims, Subject};
+use crate::rings::Rings;
 use crate::{HashMap, MILLISECOND, SECOND};
 
 /// When there are more, all are forgotten and those in use are learnt again.
 const MOST_DESTINATIONS: usize = 4096;
 /// The most that are looked up again at once; the others are when they are next used.
-const MOST_REFRESHED: usize = 64;
+const MOST_REFRESHED: usize = 2;
 const LONGEST_RETRY_DELAY: u64 = 2 * SECOND;
-/// Connection tracking forgets a UDP flow that it has not seen for 30 s.
-const TRACKING_REFRESH: u64 = 20 * SECOND;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(crate) struct Key {
     pub(super) name: Name,
     pub(super) overrides: Overrides,
 }
@@ -28,7 +28,7 @@ pub(super) struct Fast {
     pub(super) headers: Headers,
     pub(super) slot: usize,
     pub(super) longest_payload: usize,
-    pub(super) neighbour: Neighbour,
+    pub(super) grounds: Box<(Permit, Path)>,
     /// It has been sent to since the service thread last looked.
     pub(super) used: bool,
 }
@@ -44,10 +44,12 @@ enum State {
     Fast(Fast),
 }
 
+/// It is looked up at its next use.
+const DUE: State = State::Approved { at: 0, delay: MILLISECOND };
+
 struct Destination {
     key: Key,
     state: State,
-    approved_at: u64,
 }
 
 /// A send that the kernel is making to an untried destination.
@@ -74,7 +76,6 @@ pub(super) struct Destinations {
     indices: HashMap<Key, usize>,
     epoch: u32,
     trial: Option<Trial>,
-    refreshed_at: u64,
 }
 
 impl Destinations {
@@ -132,16 +133,16 @@ impl Destinations {
             self.clear();
         }
         *self.indices.entry(key).or_insert_with(|| {
-            self.list.push(Destination { key, state: State::Untried, approved_at: 0 });
+            self.list.push(Destination { key, state: State::Untried });
             self.list.len() - 1
         })
     }
 
     /// The kernel has sent the datagram that was on `trial`.
-    pub(super) fn approve(&mut self, trial: Trial, now: u64) {
+    pub(super) fn approve(&mut self, trial: Trial) {
         let destination = self.list.get_mut(trial.index as usize);
         if let Some(it) = destination.filter(|_| trial.epoch == self.epoch) {
-            (it.state, it.approved_at) = (State::Approved { at: 0, delay: MILLISECOND }, now);
+            it.state = DUE;
         }
     }
 
@@ -164,30 +165,44 @@ impl Destinations {
                 State::Fast(_) if refreshed.len() < MOST_REFRESHED => refreshed.push(index),
                 _ => {}
             }
-            destination.state = State::Approved { at: 0, delay: MILLISECOND };
+            destination.state = DUE;
         }
         refreshed
     }
 
-    /// Returns whether it is time to look them up again, in order to follow what the kernel does
-    /// not announce: path MTUs, and on older kernels a group's members on this host.
-    pub(super) fn age(&mut self, now: u64, network: &mut Network) -> bool {
-        if now - self.refreshed_at < SECOND && network.kernel().announces_joins() {
-            return false;
-        }
-        self.refreshed_at = now;
-        let (policy, mut any_used) = (network.policy(), false);
-        for destination in &mut self.list {
-            let State::Fast(fast) = &mut destination.state else { continue };
-            if std::mem::take(&mut fast.used) {
-                any_used = true;
-                network.keep_fresh(fast.neighbour, now);
+    /// Forgets the headers of the chosen ones, which are looked up again at their next use.
+    pub(super) fn doubt(&mut self, is_chosen: impl Fn(&Fast) -> bool) {
+        let chosen = self
+            .list
+            .iter_mut()
+            .filter(|it| matches!(&it.state, State::Fast(fast) if is_chosen(fast)));
+        chosen.for_each(|destination| destination.state = DUE);
+    }
+
+    /// Has the kernel send the next datagram to `key`, and so learn or refuse what it must.
+    pub(super) fn revoke(&mut self, key: &Key) {
+        self.find(key).inspect(|&index| self.list[index].state = State::Untried);
+    }
+
+    /// Offers the first `left` of them, from the last, until `claims` is full.
+    pub(super) fn offer_claims(
+        &mut self,
+        left: &mut usize,
+        claims: &mut Claims<'_>,
+        rings: &mut Rings,
+    ) {
+        claims.begin_flows(self.list.len());
+        *left = self.list.len().min(*left);
+        while *left != 0 && !claims.is_full() {
+            *left -= 1;
+            if let Destination { key, state: State::Fast(fast) } = &mut self.list[*left]
+                && let Some(ring) = rings.ring(fast.slot)
+            {
+                let ((permit, path), used) = (&mut *fast.grounds, &mut fast.used);
+                claims.offer(Subject::Destination(*key), (permit, Some(path)), ring, |_| {
+                    std::mem::take(used)
+                });
             }
-            let is_tracked = policy.filters_input || policy.filters_output;
-            if is_tracked && now - destination.approved_at > TRACKING_REFRESH {
-                destination.state = State::Untried;
-            }
         }
-        any_used
     }
 }

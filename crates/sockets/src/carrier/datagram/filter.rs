@@ -17,7 +17,7 @@ const DROP: sock_filter = instruction(BPF_RET, 0, 0, 0);
 
 /// A group on one interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct GroupKey {
+pub(crate) struct GroupKey {
     pub(super) address: Ip,
     pub(super) interface: u32,
 }

@@ -121,6 +121,19 @@ impl Groups {
         self.groups.iter().map(|(&key, group)| (key, group.slot))
     }
 
+    /// Each whole group or sender that a ring delivers, and that ring.
+    pub(super) fn selectors(&self) -> impl Iterator<Item = (Selector, usize)> {
+        self.groups.iter().flat_map(|(&key, group)| {
+            let senders = group.sources.keys().copied().map(Some);
+            group
+                .whole
+                .map(|_| None)
+                .into_iter()
+                .chain(senders)
+                .map(move |it| ((key, it), group.slot))
+        })
+    }
+
     pub(super) fn has(&self, key: GroupKey) -> bool {
         self.groups.contains_key(&key)
     }

@@ -29,9 +29,9 @@ use shunt_ring::Ip;
 use shunt_stats::Reason;
 
 use self::destinations::Destinations;
-pub(crate) use self::destinations::Trial;
+pub(crate) use self::destinations::{Key as DestinationKey, Trial};
 use self::draining::Draining;
-pub(crate) use self::filter::detach_filter;
+pub(crate) use self::filter::{GroupKey, detach_filter};
 pub(crate) use self::multicast::{Multicast, group_of};
 use self::options::Options;
 pub(crate) use self::options::{Effect, effect_of, shares_port};
@@ -45,7 +45,8 @@ use super::Context;
 use crate::HashMap;
 use crate::lifecycle::Obstacle;
 use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
-use crate::rings::Urgency;
+use crate::review::{Claim, Claims, Cursor, Finding, Subject};
+use crate::rings::{Rings, Urgency};
 use crate::socket::Socket;
 
 /// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
@@ -164,6 +165,13 @@ impl Datagram {
         self.drop_second_copies_quietly(socket.fd());
         socket.notify(gained & self.kernel_events, &mut cx.ready);
         if gained & self.kernel_events & FAILED != 0 {
+            // `ss -K` reports an error, and disconnects the socket.
+            if let Some(options) = Options::read(socket)
+                && (options.peer, options.local) != (self.options.peer, self.options.local)
+            {
+                socket.remote = options.peer;
+                cx.timers.add_hand_back(socket.id(), Reason::Destroyed);
+            }
             // The error may be that of a smaller path MTU.
             self.refresh_destinations(socket, cx);
         }
@@ -184,14 +192,76 @@ impl Datagram {
         release
     }
 
-    /// Publishes the queue's gauges, and reviews destinations and flows, for the service thread.
-    pub(crate) fn visit(&mut self, socket: &Socket, now: u64, cx: &mut Context) -> Option<Release> {
+    /// A group that it sends to has gained or lost members on this host.
+    pub(crate) fn doubt_groups(&mut self) {
+        self.destinations.doubt(|fast| fast.grounds.1.query.destination.is_multicast());
+    }
+
+    /// Stops using the rings that cannot serve it.
+    pub(crate) fn leave_faulty_rings(
+        &mut self,
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        self.destinations.doubt(|fast| !cx.rings.is_serviceable(fast.slot));
+        self.steering.release_stale(socket, cx)
+    }
+
+    /// Offers its flows from `cursor` on, until `claims` is full. Returns whether none is left.
+    pub(crate) fn offer_claims(
+        &mut self,
+        socket: &Socket,
+        cursor: &mut Cursor,
+        claims: &mut Claims<'_>,
+        rings: &mut Rings,
+    ) -> bool {
+        // A rule that still objects is shown again when the flow is next tried.
+        if claims.scope().has_policy_changed && cursor.destinations == usize::MAX {
+            socket.counters.host_rule.set(0);
+        }
+        self.destinations.offer_claims(&mut cursor.destinations, claims, rings);
+        cursor.destinations == 0
+            && self.steering.offer_claims(socket, &mut cursor.flows, claims, rings)
+    }
+
+    /// Gives the kernel the flows that a review has found fault with.
+    pub(crate) fn revoke(
+        &mut self,
+        findings: &[(Claim, Finding)],
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let is_found = |subject| findings.iter().any(|(claim, _)| claim.subject == subject);
+        for (claim, _) in findings {
+            if let Subject::Destination(key) = &claim.subject {
+                self.destinations.revoke(key);
+            }
+        }
+        self.steering.revoke(is_found, socket, cx)
+    }
+
+    /// Shows why those flows were given back.
+    pub(crate) fn publish_findings(
+        &mut self,
+        findings: &[(Claim, Finding)],
+        socket: &Socket,
+        cx: &Context,
+    ) {
+        let reasons = findings.iter().filter_map(|(_, finding)| match finding {
+            Finding::Forbidden(objection, _) => Some(cx.network.publish(socket, objection)),
+            &Finding::Lapsed(reason) => Some(reason),
+            Finding::Moved(_) | Finding::Advised(_) => None,
+        });
+        if let Some(reason) = reasons.reduce(|_, latest| latest).filter(|_| !self.is_draining()) {
+            self.note_refusal(socket, reason.into());
+        }
+    }
+
+    /// Publishes the queue's gauges and looks after its flows, for the service thread.
+    pub(crate) fn visit(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
         socket.counters.rx_queue_bytes.set(self.queue.bytes() as u64);
         socket.counters.rx_queue_limit_bytes.set(self.options.receive_buffer as u64);
         socket.counters.rx_queue_packets.set(self.queue.len() as u64);
-        if self.destinations.age(now, &mut cx.network) {
-            self.refresh_destinations(socket, cx);
-        }
         self.steering.visit(socket, cx)
     }
 }

@@ -6,6 +6,7 @@ use libc::{IP_PMTUDISC_DO, IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT, SOL_IPV6};
 use shunt_device::Protocol;
 use shunt_handover::automatic_flow_label;
 use shunt_netlink::RouteKind;
+use shunt_policy::Direction;
 use shunt_ring::{Envelope, Headers, UDP_HEADER_LEN};
 use shunt_settings::Role;
 use shunt_stats::Reason;
@@ -15,6 +16,7 @@ use super::Options;
 use super::destinations::{Fast, Key};
 use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
+use crate::network::Path;
 use crate::request::scope_of;
 use crate::rings::Urgency;
 use crate::socket::Socket;
@@ -40,6 +42,7 @@ pub(super) fn look_up(
     if to.ip().is_multicast() {
         hop_limit = Some(get(libc::IP_MULTICAST_TTL, libc::IPV6_MULTICAST_HOPS)? as u8);
         (interface, source) = socket.multicast.egress(to.is_ipv4());
+        cx.network.note_sender(to.ip(), socket.id());
     } else if socket.options.chose_hop_limit {
         hop_limit = Some(get(libc::IP_TTL, libc::IPV6_UNICAST_HOPS)? as u8);
     }
@@ -66,7 +69,8 @@ pub(super) fn look_up(
     if source.is_ipv4() != to.is_ipv4() || source.ip().is_unspecified() {
         return Err(Reason::Unresolved.into());
     }
-    cx.network.check_untranslated(Protocol::Udp, source, to)?;
+    let path = Path { query, hop };
+    let permit = cx.network.admit(socket, path.flow(fd, Protocol::Udp), &[Direction::Out])?;
 
     let slot = cx.opener(Urgency::Now).for_sender(socket, hop.slot)?;
     let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
@@ -83,5 +87,5 @@ pub(super) fn look_up(
     let mtu = ring.device().capabilities().mtu.min(hop.route.mtu as usize).min(u16::MAX.into());
     let longest_payload = mtu.saturating_sub(headers.ip_len() + UDP_HEADER_LEN);
     socket.publish_accelerated(&ring.link().name);
-    Ok(Fast { headers, slot, longest_payload, neighbour: hop.neighbour(), used: false })
+    Ok(Fast { headers, slot, longest_payload, grounds: Box::new((permit, path)), used: false })
 }

@@ -122,11 +122,11 @@ impl Datagram {
 
     /// The kernel has made a call on the socket, in which the send on `trial`, if any, succeeded.
     /// Returns whether the socket lacked a port, which its first send gives it.
-    pub(crate) fn follow_call(&mut self, socket: &Socket, trial: Option<Trial>, now: u64) -> bool {
+    pub(crate) fn follow_call(&mut self, socket: &Socket, trial: Option<Trial>) -> bool {
         if self.has_kernel_events() {
             self.recheck_kernel(socket.fd());
         }
-        trial.inspect(|&trial| self.destinations.approve(trial, now));
+        trial.inspect(|&trial| self.destinations.approve(trial));
         self.options.local.port == 0
     }
 

@@ -9,6 +9,8 @@ use crate::MILLISECOND;
 
 /// A change is seen up to 100 ms late, and so is the end of this span. Together they make a second.
 const LIMIT: u64 = 800 * MILLISECOND;
+/// A probe that is sent after this long is answered before the limit.
+const PROBE_AFTER: u64 = 600 * MILLISECOND;
 
 /// Where a connection stands in both directions.
 #[derive(Clone, Copy, Debug)]
@@ -23,19 +25,21 @@ pub(super) struct Position {
 pub(super) struct Activity {
     last: Position,
     moved_at: u64,
+    /// When the peer was probed, if it has been since then.
+    probed_at: Option<u64>,
     /// The end of some bytes that the peer has yet to acknowledge, and when they were first seen.
     waiting: Option<(Seq, u64)>,
 }
 
 impl Activity {
     pub(super) fn new(position: Position, now: u64) -> Self {
-        Self { last: position, moved_at: now, waiting: None }
+        Self { last: position, moved_at: now, probed_at: None, waiting: None }
     }
 
     pub(super) fn sample(&mut self, position: Position, now: u64) {
         let Position { acknowledged, written, received } = position;
         if (written, received) != (self.last.written, self.last.received) {
-            self.moved_at = now;
+            (self.moved_at, self.probed_at) = (now, None);
         }
         // Sequence numbers wrap, so the test is whether the mark still lies among the queued bytes.
         let is_queued = |end: Seq| (1..=written - acknowledged).contains(&(end - acknowledged));
@@ -47,6 +51,17 @@ impl Activity {
     /// When the connection was last seen to have been written to, or to have received.
     pub(super) fn moved_at(&self) -> u64 {
         self.moved_at
+    }
+
+    /// Returns true once in each quiet spell, shortly before that counts.
+    pub(super) fn take_probe(&mut self, now: u64) -> bool {
+        let is_due = self.probed_at.is_none() && now.saturating_sub(self.moved_at) >= PROBE_AFTER;
+        self.probed_at = self.probed_at.or(is_due.then_some(now));
+        is_due
+    }
+
+    pub(super) fn is_answered(&self, last_heard: u64) -> bool {
+        self.probed_at.is_some_and(|at| last_heard >= at)
     }
 
     pub(super) fn is_quiet_or_stuck(&self, now: u64) -> bool {

@@ -2,7 +2,7 @@
 
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_handover::{Refusal, SocketInfo, Stream};
-use shunt_netlink::{RouteKind, RouteQuery};
+use shunt_netlink::RouteKind;
 use shunt_ring::{Envelope, Headers};
 use shunt_stats::Reason;
 use shunt_tcp::{Algorithm, Options, Snapshot};
@@ -12,6 +12,7 @@ use super::upkeep::Upkeep;
 use crate::NEVER;
 use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
+use crate::network::{BOTH_WAYS, Path, Permit};
 use crate::request::unmapped;
 use crate::rings::{Hop, Urgency};
 use crate::socket::Socket;
@@ -22,9 +23,8 @@ pub(crate) struct Candidate<'a> {
     cx: &'a mut Context,
     flow: FlowKey,
     info: SocketInfo,
-
-    query: RouteQuery,
-    hop: Hop,
+    permit: Permit,
+    path: Path,
     stream: Stream,
 }
 
@@ -33,20 +33,29 @@ impl<'a> Candidate<'a> {
     pub(crate) fn prepare(socket: &'a mut Socket, cx: &'a mut Context) -> Result<Self, Obstacle> {
         socket.read_remote(cx);
         let (local, remote) = socket.local.zip(socket.remote).ok_or(Obstacle::NotConnected)?;
-        cx.network.check_untranslated(Protocol::Tcp, local, remote)?;
         let query = route_query(socket.fd(), Protocol::Tcp, local, remote);
         let resolved = cx.opener(socket.urgency()).resolve(&query);
         socket.history.note_route(resolved.is_ok());
         let hop = resolved?;
+        let permit = cx.network.admit(
+            socket,
+            Path { query, hop }.flow(socket.fd(), Protocol::Tcp),
+            BOTH_WAYS,
+        )?;
+        socket.counters.host_rule.set(0);
         let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
 
         let hop = Hop { slot: cx.opener(Urgency::Now).for_sender(socket, hop.slot)?, ..hop };
 
         let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
-        // A replayed segment arrives as if on the interface that has its destination address.
-        if info.bound_device.is_some() && !slot.ring.has_address(info.local.ip().to_canonical()) {
-            return Err(Reason::SocketOption.into());
+        match (slot.ring.has_address(permit.flow.local.ip()), info.bound_device) {
+            (true, _) => {}
+            // A replayed segment arrives as if on the interface that has its destination address.
+            (false, Some(_)) => return Err(Reason::SocketOption.into()),
+            (false, None)
+                if cx.network.is_own_address(permit.flow.local.ip(), hop.route.interface) => {}
+            (false, None) => return Err(Reason::Unresolved.into()),
         }
         let mtu = slot.ring.device().capabilities().mtu;
         if info.path_mtu as usize > mtu || hop.route.kind != RouteKind::Unicast {
@@ -56,7 +65,7 @@ impl<'a> Candidate<'a> {
         let mut stream = cx.network.kernel().guard(socket, slot)?;
         stream.set_interface(hop.route.interface);
         let flow = FlowKey::new(Protocol::Tcp, info.local, Some(info.remote));
-        Ok(Self { socket, cx, flow, info, query, hop, stream })
+        Ok(Self { socket, cx, flow, info, permit, path: Path { query, hop }, stream })
     }
 
     /// Takes the connection out of its socket. After a failure the caller must poll, so that what
@@ -72,7 +81,7 @@ impl<'a> Candidate<'a> {
     }
 
     fn steer_and_freeze(&mut self) -> Result<(Snapshot, u64), Obstacle> {
-        let Self { socket, cx, flow, info, hop, stream, .. } = self;
+        let Self { socket, cx, flow, info, path: Path { hop, .. }, stream, .. } = self;
         let (slot, owner) = (cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?, socket.id().0);
         socket.seize(slot.watcher)?;
         if slot.ring.steer(flow, Delivery::Exclusive, owner).is_err() {
@@ -89,7 +98,7 @@ impl<'a> Candidate<'a> {
     }
 
     fn start_engine(self, snapshot: &Snapshot, now: u64) -> Result<Box<Connection>, Obstacle> {
-        let Self { socket, cx, flow, info, query, hop, stream, .. } = self;
+        let Self { socket, cx, flow, info, permit, path: path @ Path { hop, .. }, stream } = self;
         let settings = cx.host.settings();
         cx.clock.catch_up(now);
         let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
@@ -121,7 +130,7 @@ impl<'a> Candidate<'a> {
             is_queued: false,
             wants_space: false,
             departure: None,
-            upkeep: Upkeep::new(flow, (query, hop), slot.watcher, snapshot, now),
+            upkeep: Upkeep::new(flow, (permit, path), slot.watcher, snapshot, now),
         });
         cx.timers.add_timer(socket.id(), connection.upkeep.late_segment_at);
         connection.schedule(socket.id(), &mut cx.timers);

@@ -10,12 +10,12 @@ use shunt_tcp::{BufferLimit, Options};
 
 use super::Connection;
 use super::history::Reading;
-use crate::SocketId;
 use crate::carrier::Context;
 use crate::kernel::Missed;
 use crate::lifecycle::Event;
 use crate::socket::Socket;
 use crate::timer_queue::TimerQueue;
+use crate::{NEVER, SocketId};
 
 /// More packets than this, behind one that ends the connection, are dropped.
 const MOST_LATE_PACKETS: usize = 4096;
@@ -125,14 +125,17 @@ impl Connection {
         }
     }
 
-    /// Notes a `shutdown` that was made without libc. The frozen socket's own FIN has an old
-    /// sequence number, so the peer ignores it.
+    /// Notes a `shutdown` that was made without libc, or an `ss -K`. The frozen socket's own FIN or
+    /// reset has an old sequence number, so the peer ignores it.
     pub(crate) fn note_unseen_shutdown(&mut self, fd: BorrowedFd<'_>) {
         const TCP_FIN_WAIT1: u8 = 4;
+        const TCP_CLOSE: u8 = 7;
         let mut state = [0];
-        let read = option::get_bytes(fd, libc::SOL_TCP, libc::TCP_INFO, &mut state);
-        if read.is_ok() && state == [TCP_FIN_WAIT1] {
-            self.shut_down_later(libc::SHUT_WR);
+        match option::get_bytes(fd, libc::SOL_TCP, libc::TCP_INFO, &mut state).map(|_| state) {
+            Ok([TCP_FIN_WAIT1]) => self.shut_down_later(libc::SHUT_WR),
+            // Until late segments have been collected, the peer's reset may have closed it.
+            Ok([TCP_CLOSE]) => self.upkeep.is_destroyed = self.upkeep.late_segment_at == NEVER,
+            _ => {}
         }
     }
 

@@ -4,29 +4,37 @@ use std::mem;
 use std::os::fd::BorrowedFd;
 
 use shunt_device::FlowKey;
-use shunt_netlink::RouteQuery;
 use shunt_ring::Ring;
 use shunt_stats::Reason;
 use shunt_sys::option;
-use shunt_tcp::{Outcome, Snapshot};
+use shunt_tcp::{Outcome, Seq, Snapshot};
 
 use super::activity::{Activity, Position};
 use super::{Connection, Ending};
 use crate::carrier::Context;
-use crate::network::News;
-use crate::rings::Hop;
+use crate::network::{Path, Permit};
+use crate::review::{Claims, Finding, Subject};
+use crate::rings::Rings;
 use crate::socket::Socket;
-use crate::{MILLISECOND, NEVER, SECOND};
+use crate::{MILLISECOND, NEVER, SECOND, SocketId};
 
 const LATE_SEGMENT_DELAY: u64 = 2 * MILLISECOND;
 /// A connection that has been idle for this long gives back the memory that its rings grew to.
 const IDLE: u64 = SECOND;
+/// A longer keepalive timer is no more exact than a second in the kernel either.
+const SHORT_KEEPALIVE: u64 = 10 * SECOND;
+/// A router's advice may quote a byte that was acknowledged before Shunt read the advice.
+const ADVICE_LAG: u32 = 1 << 20;
 
 /// What only hand-back and the service thread look at.
 pub(super) struct Upkeep {
     pub(super) flow: FlowKey,
-    query: RouteQuery,
-    hop: Hop,
+    permit: Permit,
+    path: Path,
+    /// The end of what had been sent at the last routine review.
+    reviewed: Seq,
+    /// Its kernel socket has been closed from outside.
+    pub(super) is_destroyed: bool,
     /// The watcher that guards it.
     watcher: i32,
     /// When to look for a segment that landed in the kernel as the socket froze.
@@ -34,7 +42,6 @@ pub(super) struct Upkeep {
     /// What the frozen socket had dropped by then. Any more came by a way that is not steered.
     kernel_drops: Option<u32>,
     activity: Activity,
-    visited_at: u64,
     /// Segments that could not be parsed, and are not yet counted.
     pub(super) malformed: u64,
     /// The engine's totals when they were last counted.
@@ -46,7 +53,7 @@ impl Upkeep {
     /// For a connection that was frozen at `now`.
     pub(super) fn new(
         flow: FlowKey,
-        (query, hop): (RouteQuery, Hop),
+        (permit, path): (Permit, Path),
         watcher: i32,
         snapshot: &Snapshot,
         now: u64,
@@ -55,13 +62,14 @@ impl Upkeep {
         let position = Position { acknowledged: snapshot.snd_una, written, received };
         Self {
             flow,
-            query,
-            hop,
+            permit,
+            path,
+            reviewed: snapshot.snd_nxt,
+            is_destroyed: false,
             watcher,
             late_segment_at: now + LATE_SEGMENT_DELAY,
             kernel_drops: None,
             activity: Activity::new(position, now),
-            visited_at: now,
             malformed: 0,
             refused: 0,
             retransmissions: snapshot.totals.total_retrans,
@@ -71,43 +79,84 @@ impl Upkeep {
 
 /// A check that returns a reason has found that the connection should be handed back.
 impl Connection {
-    /// Follows the kernel's announcements.
-    pub(crate) fn follow(&mut self, news: &News, cx: &mut Context) -> Option<Reason> {
-        let Upkeep { query, hop, .. } = &self.upkeep;
-        let moved = news.moved.iter().filter(|(neighbour, _)| *neighbour == hop.neighbour());
-        moved.for_each(|&(_, mac)| self.headers.redirect(mac));
-        let mut holds =
-            || cx.rings.is_serviceable(self.slot) && cx.network.route(query) == Ok(hop.route);
-        (news.firewall || news.paths && !holds()).then_some(Reason::PathChanged)
+    pub(crate) fn offer_claim(&mut self, claims: &mut Claims<'_>, rings: &mut Rings) {
+        let (Upkeep { flow, permit, path, reviewed, .. }, sent) =
+            (&mut self.upkeep, self.engine.snd_nxt());
+        let Some(ring) = rings.ring(self.slot) else { return };
+        let is_waiting = self.engine.snd_una() != sent;
+        claims.offer(Subject::Connection, (permit, Some(path)), ring, |ring| {
+            ring.take_activity(flow) | (mem::replace(reviewed, sent) != sent) | is_waiting
+        });
+    }
+
+    /// Acts on what a review has found.
+    pub(crate) fn settle(
+        &mut self,
+        finding: &Finding,
+        socket: &Socket,
+        cx: &Context,
+    ) -> Option<Reason> {
+        match finding {
+            &Finding::Moved(mac) => {
+                self.headers.redirect(mac);
+                self.upkeep.path.hop.mac = mac;
+                None
+            }
+            &Finding::Lapsed(reason) => Some(reason),
+            Finding::Forbidden(objection, _) => Some(cx.network.publish(socket, objection)),
+            // RFC 5927 §4.1: only who has seen a segment can quote its sequence number.
+            Finding::Advised(advice) => {
+                let oldest = self.engine.snd_una() - ADVICE_LAG;
+                (advice.seq - oldest <= self.engine.snd_nxt() - oldest)
+                    .then_some(Reason::PathChanged)
+            }
+        }
     }
 
     /// Checks that the connection's ring works, and that `watcher` still guards the connection.
     pub(crate) fn check_support(&self, watcher: i32, cx: &Context) -> Option<Reason> {
-        let has_failed = (!cx.rings.is_serviceable(self.slot)).then_some(Reason::DeviceFailed);
-        (self.upkeep.watcher != watcher).then_some(Reason::NoWatcher).or(has_failed)
+        let has_no_watcher = (self.upkeep.watcher != watcher).then_some(Reason::NoWatcher);
+        let is_destroyed = self.upkeep.is_destroyed.then_some(Reason::Destroyed);
+        is_destroyed.or(has_no_watcher).or(cx.rings.fault(self.slot))
     }
 
-    /// Samples the sequence numbers, to see whether the connection is quiet or stuck.
+    /// Samples the sequence numbers, from which it is seen to be quiet or stuck.
     pub(crate) fn sample(&mut self, now: u64) -> Option<Reason> {
         let Self { engine, upkeep, .. } = self;
         let (written, received) = (engine.write_end(), engine.rcv_nxt());
         upkeep.activity.sample(Position { acknowledged: engine.snd_una(), written, received }, now);
-        let quiet = upkeep.activity.is_quiet_or_stuck(now).then_some(Reason::Quiet);
-        self.stream.is_taken().then_some(Reason::Stopped).or(quiet)
+        self.stream.is_taken().then_some(Reason::Stopped)
     }
 
-    /// Publishes gauges, refreshes the neighbour and shrinks idle buffers, for the service thread.
+    /// A hand-back starts the keepalive timer afresh, which would find a dead peer late. So a
+    /// connection whose timer is short counts as quiet only once its peer has answered a probe.
+    pub(crate) fn check_quiet(
+        &mut self,
+        id: SocketId,
+        now: u64,
+        cx: &mut Context,
+    ) -> Option<Reason> {
+        let Self { engine, upkeep: Upkeep { activity, .. }, .. } = self;
+        let is_timed = engine.options().keepalive.is_some_and(|it| it.idle <= SHORT_KEEPALIVE)
+            && engine.write_end() == engine.snd_una();
+        if is_timed && activity.take_probe(now) {
+            engine.solicit_ack();
+            self.schedule(id, &mut cx.timers);
+            return None;
+        }
+        let is_alive = !is_timed || activity.is_answered(engine.last_heard());
+        (activity.is_quiet_or_stuck(now) && is_alive).then_some(Reason::Quiet)
+    }
+
+    /// Publishes gauges and shrinks idle buffers, for the service thread.
     pub(crate) fn visit(&mut self, socket: &Socket, now: u64, cx: &mut Context) -> Option<Reason> {
         let ring = cx.rings.ring(self.slot)?;
         self.publish_gauges(&socket.counters, ring, now);
         self.publish_estimates();
-        if self.sample(now) == Some(Reason::Stopped) {
+        if self.sample(now).is_some() {
             return None;
         }
         let moved_at = self.upkeep.activity.moved_at();
-        if mem::replace(&mut self.upkeep.visited_at, now) < moved_at {
-            cx.network.keep_fresh(self.upkeep.hop.neighbour(), now);
-        }
         let is_bypassed =
             self.upkeep.kernel_drops.is_some_and(|it| kernel_drops(socket.fd()) != it);
         let reason = socket.lifecycle().leaving().or(is_bypassed.then_some(Reason::PathChanged));

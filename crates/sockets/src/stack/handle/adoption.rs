@@ -129,7 +129,7 @@ impl SocketHandle<'_> {
             cx.network.open()?;
             cx.rings.sleepers().wake_leader();
         }
-        // A change that is still unread would be taken for one that came after the adoption.
+        // An event that is still unread would be taken for one that came after the adoption.
         if cx.network.has_events() {
             self.stack.take_kernel_events();
         }

@@ -96,10 +96,7 @@ impl<'a> SocketHandle<'a> {
         };
         if socket.multicast.note_option(option, value, cx) {
             socket.publish_names();
-            // On a kernel that does not announce joins, senders in this process must still notice.
-            if !cx.kernel().announces_joins() {
-                self.stack.for_each_datagram(|it, socket, cx| it.refresh_destinations(socket, cx));
-            }
+            self.stack.follow_memberships(true);
         }
         match effect_of(option) {
             Effect::Unserved if option == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {

@@ -356,7 +356,7 @@ impl<'a> SocketHandle<'a> {
                 socket.count_kernel(direction, result, messages);
                 let _ = result.inspect(|&len| socket.warm_up(messages, len));
                 let trial = ticket.trial.filter(|_| result.is_ok());
-                if entry.carrier.datagram()?.follow_call(socket, trial, self.stack.cx.clock.now()) {
+                if entry.carrier.datagram()?.follow_call(socket, trial) {
                     self.check_datagram(Datagram::reread);
                 }
                 self.check_datagram(|it, _, _| it.note_kernel_message());

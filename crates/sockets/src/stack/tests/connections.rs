@@ -1,7 +1,6 @@
 //! Adopting a connection, being refused, and handing it back.
 
 use shunt_handover::Refusal;
-use shunt_netlink::Change;
 use shunt_sys::Errno;
 
 use super::*;
@@ -83,7 +82,7 @@ fn address_translation_and_a_thread_in_the_kernel_each_prevent_adoption() {
     assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Busy)));
 
     story.socket().leave_kernel(ticket, KernelCall::Other);
-    story.fake.world().policy.translates = true;
+    story.fake.world().rule = Some(|_, _, _| Some(shunt_policy::ObjectionKind::Translates));
 
     assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Nat)));
 }
@@ -174,28 +173,12 @@ fn a_blocked_call_keeps_the_connection_past_its_close() {
 }
 
 #[test]
-fn it_follows_a_neighbour_that_moves_and_leaves_when_its_route_changes() {
-    let mut story = Story::adopted_tcp();
-    story.fake.announce(Change::Neighbour { interface: 1, address: FAR, mac: Some([2; 6]) });
-    story.fake.announce(Change::Route);
-    story.stack.poll();
-    story.send(b"x");
-    assert_eq!(story.fake.world().sent[0][..6], [2; 6]);
-    assert_eq!(story.reason(), None, "another destination's route is not its concern");
-
-    story.fake.world().gateway = Some([10, 0, 0, 254].into());
-    story.fake.announce(Change::Route);
-    story.stack.poll();
-
-    assert_eq!(story.reason(), Some(Reason::PathChanged));
-}
-
-#[test]
 fn a_failed_device_gives_it_back_and_a_new_ring_takes_it_again() {
     let mut story = Story::adopted_tcp();
     story.fake.world().device_has_failed = true;
 
     story.stack.inspect();
+    story.stack.sweep_from(0);
 
     assert_eq!(story.reason(), Some(Reason::DeviceFailed));
     story.pass(SECOND);
@@ -221,4 +204,27 @@ fn a_quiet_connection_goes_back_unless_it_was_asked_for() {
 
         assert_eq!(story.reason(), reason);
     }
+}
+
+#[test]
+fn a_quiet_connection_with_a_short_keepalive_leaves_only_if_its_peer_is_alive() {
+    let mut story = Story::tcp(Adopt::Auto);
+    story.fake.world().keepalive =
+        Some(shunt_tcp::Keepalive { idle: 5 * SECOND, interval: SECOND, probes: 2 });
+    story.warm_up(WARM_UP);
+    assert_eq!(story.adopt(), Adoption::Refused);
+    story.stack.install_ring(story.host.open_wanted_with(&story.fake).unwrap().1);
+    story.pass(SECOND);
+    let mut story = story.adopted();
+
+    for _ in 0..3 {
+        story.pass(SECOND);
+        story.stack.sweep_from(0);
+    }
+    assert_eq!((story.reason(), story.fake.world().sent.len()), (None, 1));
+
+    story.segment_arrives(ACK, 0, "");
+    story.stack.poll();
+    story.stack.sweep_from(0);
+    assert_eq!(story.reason(), Some(Reason::Quiet));
 }

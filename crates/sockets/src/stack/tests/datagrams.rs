@@ -1,11 +1,9 @@
 //! A UDP socket's datagrams arrive once and in order, whichever path each takes.
 
-use shunt_netlink::Change;
-
 use super::*;
 
 /// An adopted socket whose port is steered, because the kernel has delivered a datagram to it.
-fn steered() -> Story {
+pub(super) fn steered() -> Story {
     let mut story = Story::adopted_udp();
     assert!(story.fake.world().rules.is_empty());
     story.datagram_reaches_kernel("first");
@@ -50,20 +48,6 @@ fn unread_datagrams_outlive_a_hand_back_and_are_not_sent_round_again() {
     assert_eq!(story.receive_all(), ["queued", "still on the ring"]);
     assert!(!story.socket().is_adopted() && story.fake.world().injected == 0);
     assert_eq!(rustix::io::ioctl_fionread(&story.fd), Ok("newer".len() as u64));
-}
-
-#[test]
-fn a_new_firewall_has_the_kernel_judge_each_source_again() {
-    let mut story = steered();
-    story.fake.world().policy.filters_input = true;
-    story.fake.announce(Change::Firewall);
-    story.stack.poll();
-    assert!(story.fake.world().rules.is_empty());
-
-    story.datagram_reaches_kernel("allowed");
-
-    assert_eq!(story.receive_all(), ["allowed"]);
-    assert!(story.fake.world().rules[0].remote.is_some(), "only that source is steered");
 }
 
 #[test]

@@ -13,23 +13,26 @@ use shunt_handover::{
     Failure, LateSegment, Outlook, Progress, Refusal, SharedArena, SocketInfo, Stream,
 };
 use shunt_netlink::{
-    Change, IpoibAddress, Link, LinkKind, Mac, Policy, Route, RouteKind, RouteQuery,
+    Change, Entry, IpoibAddress, Link, LinkKind, Mac, Route, RouteKind, RouteQuery,
 };
+use shunt_policy::{Direction, Flow, Objection, ObjectionKind, Tracking};
 use shunt_stats::Reason;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 use shunt_tcp::{Options, Snapshot};
 
-use crate::Transport;
-use crate::kernel::{Chosen, Kernel, Missed};
+use crate::kernel::{Advice, Chosen, Kernel, Missed, Observer, Outline};
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
 use crate::socket::Socket;
+use crate::{SleepList, Transport};
 
 pub(super) const INTERFACE: &str = "wire0";
 pub(super) const NEAR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 pub(super) const FAR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 pub(super) const FAR_MAC: Mac = [2, 0, 0, 0, 0, 2];
 pub(super) const WINDOW: u16 = 30_000;
+
+pub(super) type Rule = fn(&Flow, Direction, Tracking) -> Option<ObjectionKind>;
 
 /// What a test sets up and looks at.
 #[derive(Default)]
@@ -41,7 +44,17 @@ pub(super) struct World {
     pub(super) doorbells: usize,
     pub(super) device_has_failed: bool,
     changes: Vec<Change>,
-    pub(super) policy: Policy,
+    pub(super) advice: Vec<Advice>,
+    /// The host's one rule, and whether that has changed since it was last announced.
+    pub(super) rule: Option<Rule>,
+    pub(super) has_policy_changed: bool,
+    /// What connection tracking has for any flow, if it is on.
+    pub(super) tracking: Option<Option<Entry>>,
+    /// The neighbours' address, unless it is [`FAR_MAC`].
+    pub(super) moved_to: Option<Option<Mac>>,
+    pub(super) has_lost_address: bool,
+    pub(super) keepalive: Option<shunt_tcp::Keepalive>,
+    pub(super) route_queries: usize,
     pub(super) gateway: Option<IpAddr>,
     pub(super) inspection_refusal: Option<Refusal>,
     pub(super) freeze_refusal: Option<Refusal>,
@@ -56,18 +69,14 @@ pub(super) struct World {
 #[derive(Clone)]
 pub(super) struct Fake {
     world: Arc<Mutex<World>>,
-    announcements: Arc<OwnedFd>,
+    wake: Arc<OwnedFd>,
     arena: Arc<Mutex<SharedArena>>,
 }
 
 impl Fake {
     pub(super) fn new() -> Self {
-        let announcements = Arc::new(eventfd(0, EventfdFlags::NONBLOCK).unwrap());
-        Self {
-            world: Arc::default(),
-            announcements,
-            arena: Arc::new(SharedArena::new().unwrap().into()),
-        }
+        let wake = Arc::new(eventfd(0, EventfdFlags::NONBLOCK).unwrap());
+        Self { world: Arc::default(), wake, arena: Arc::new(SharedArena::new().unwrap().into()) }
     }
 
     pub(super) fn world(&self) -> MutexGuard<'_, World> {
@@ -76,7 +85,12 @@ impl Fake {
 
     pub(super) fn announce(&self, change: Change) {
         self.world().changes.push(change);
-        rustix::io::write(&self.announcements, &1_u64.to_ne_bytes()).unwrap();
+    }
+
+    /// Changes the host's rule, with an announcement.
+    pub(super) fn set_rule(&self, rule: Rule) {
+        let mut world = self.world();
+        (world.rule, world.has_policy_changed) = (Some(rule), true);
     }
 
     pub(super) fn receive(&self, frame: Vec<u8>) {
@@ -100,18 +114,20 @@ fn disguise(fd: BorrowedFd<'_>, address: SocketAddr, ip: IpAddr) -> SocketAddr {
 
 #[rustfmt::skip]
 impl Kernel for Fake {
-    fn open(&mut self) -> Result<BorrowedFd<'_>, Reason> { Ok(self.announcements.as_fd()) }
+    fn open(&mut self) -> Result<(), Reason> { Ok(()) }
+    fn equip(&mut self) -> Result<(), Reason> { Ok(()) }
     fn close(&mut self) {}
     fn is_home_of(&self, _: BorrowedFd<'_>) -> bool { true }
-    fn announces_joins(&self) -> bool { true }
-    fn policy(&mut self) -> (Policy, bool) { (self.world().policy, false) }
-    fn translates(&mut self, _: Protocol, _: SocketAddr, _: SocketAddr) -> bool { true }
+    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>> { Err(Errno::INVAL) }
+    fn take_memberships(&mut self, _: &mut dyn FnMut(Change)) {}
+    fn reread_policy(&mut self) {}
+    fn forget_links(&mut self) {}
+    fn tracking(&mut self, _: u8, _: SocketAddr, _: SocketAddr) -> Result<Option<Entry>> { Ok(self.world().tracking.flatten()) }
     fn usable_links(&self) -> Result<Vec<Link>, Reason> { Ok(vec![Self::the_link()]) }
     fn link(&mut self, _: u32) -> Result<Link> { Ok(Self::the_link()) }
-    fn addresses(&mut self, _: u32) -> Vec<IpAddr> { vec![NEAR] }
-    fn neighbour(&mut self, _: u32, _: IpAddr) -> Option<Mac> { Some(FAR_MAC) }
+    fn addresses(&mut self, _: u32) -> Vec<IpAddr> { if self.world().has_lost_address { vec![] } else { vec![NEAR] } }
+    fn neighbour(&mut self, _: u32, _: IpAddr) -> Option<Mac> { self.world().moved_to.unwrap_or(Some(FAR_MAC)) }
     fn ipoib_neighbour(&mut self, _: u32, _: IpAddr) -> Option<IpoibAddress> { None }
-    fn use_neighbour(&mut self, _: u32, _: IpAddr) {}
     fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr> { Some(disguise(fd, local_of(fd)?, NEAR)) }
     fn peer_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr> { Some(disguise(fd, peer_of(fd)?, FAR)) }
     fn udp_receiver(&mut self, _: SocketAddr, _: SocketAddr, _: u32) -> Option<u64> { None }
@@ -122,9 +138,19 @@ impl Kernel for Fake {
     fn reset(&mut self, _: BorrowedFd<'_>, _: &Stream) { self.note("reset") }
     fn release(&mut self, _: &[Stream]) { self.note("release") }
 
-    fn take_changes(&mut self, report: &mut dyn FnMut(Change)) {
-        let _ = rustix::io::read(&self.announcements, &mut [0; 8]);
-        self.world().changes.drain(..).for_each(report);
+    fn policy(&self) -> Outline {
+        let World { rule, tracking, .. } = *self.world();
+        Outline { is_empty: rule.is_none() && tracking.is_none(), tracks: tracking.is_some(), has_firewall: rule.is_some() }
+    }
+
+    fn judge(&mut self, flow: &Flow, direction: Direction, tracking: Tracking) -> Result<(), Objection> {
+        let kind = self.world().rule.and_then(|rule| rule(flow, direction, tracking));
+        kind.map_or(Ok(()), |kind| Err(Objection { kind, rule: "the rule".into() }))
+    }
+
+    fn route_kind(&mut self, address: IpAddr, _: Option<u32>) -> Result<RouteKind> {
+        let is_local = address == Ipv4Addr::LOCALHOST || address == NEAR && !self.world().has_lost_address;
+        Ok(if is_local { RouteKind::Local } else { RouteKind::Unicast })
     }
 
     fn open_device(&self, _: &Link, _: usize) -> Result<Chosen, Reason> {
@@ -133,8 +159,8 @@ impl Kernel for Fake {
     }
 
     fn route(&mut self, query: &RouteQuery) -> Result<Route> {
-        let is_local = [NEAR, Ipv4Addr::LOCALHOST.into()].contains(&query.destination);
-        let kind = if is_local { RouteKind::Local } else { RouteKind::Unicast };
+        self.world().route_queries += 1;
+        let kind = self.route_kind(query.destination, None)?;
         let next_hop = self.world().gateway.unwrap_or(query.destination);
         Ok(Route { interface: 1, source: NEAR, next_hop, mtu: 1500, hop_limit: 64, kind })
     }
@@ -145,7 +171,7 @@ impl Kernel for Fake {
             local: self.local_address(fd).unwrap(), remote: self.peer_address(fd).unwrap(),
             bound_device: None, mark: 0, priority: 0, hop_limit: 64, has_default_ttl: true,
             traffic_class: 0, flow_label: 0, path_mtu: 1500, dont_fragment: true, max_pacing_rate: None,
-            options: Options { nodelay: true, ..Options::default() },
+            options: Options { nodelay: true, keepalive: self.world().keepalive, ..Options::default() },
         })
     }
 
@@ -198,6 +224,18 @@ impl Kernel for Fake {
     }
 }
 
+#[rustfmt::skip]
+impl Observer for Fake {
+    fn watch_during(&self, sleep: &mut SleepList) { sleep.watch(-1, libc::POLLIN) }
+    fn take_changes(&mut self, report: &mut dyn FnMut(Change)) { self.world().changes.drain(..).for_each(report) }
+    fn take_advice(&mut self, report: &mut dyn FnMut(Advice)) { self.world().advice.drain(..).for_each(report) }
+    fn repeat(&mut self, _: &Advice) { self.note("repeat advice") }
+    fn follow_policy(&mut self, _: bool) -> bool { std::mem::take(&mut self.world().has_policy_changed) }
+    fn use_neighbour(&mut self, _: u32, _: IpAddr) { self.note("use neighbour") }
+    fn keep_tracked(&mut self, _: &Flow, _: &Entry) { self.note("keep tracked") }
+    fn untrack(&mut self, _: &Flow) { self.note("untrack") }
+}
+
 struct MemoryDevice {
     fake: Fake,
     next: Option<(Vec<u8>, u64)>,
@@ -209,7 +247,7 @@ impl Device for MemoryDevice {
     fn flush(&mut self) { self.fake.world().doorbells += 1 }
     fn consume(&mut self) { self.next = None }
     fn arm(&mut self) -> bool { self.peek().is_none() }
-    fn wake_fd(&self) -> BorrowedFd<'_> { self.fake.announcements.as_fd() }
+    fn wake_fd(&self) -> BorrowedFd<'_> { self.fake.wake.as_fd() }
     fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> { Vec::new() }
     fn counters(&self) -> Counters { Counters::default() }
 

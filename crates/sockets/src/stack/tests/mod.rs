@@ -8,6 +8,7 @@ mod datagrams;
 mod epoll;
 mod fake;
 mod processes;
+mod reviews;
 
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_netlink::RouteQuery;
+use shunt_policy::Direction;
 use shunt_settings::Role;
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
@@ -13,6 +14,7 @@ use crate::carrier::Context;
 use crate::carrier::datagram::peek::{Peeked, peek_with_destination};
 use crate::carrier::datagram::shares_port;
 use crate::lifecycle::Obstacle;
+use crate::network::flow_of;
 use crate::request::scope_of;
 use crate::socket::Socket;
 
@@ -91,21 +93,16 @@ impl Steering {
             return Err(Reason::Rule.into());
         }
 
-        cx.network.check_untranslated(Protocol::Udp, local, source)?;
         let interface = scope_of(source).or(self.options.bound_device);
         let back = cx.network.route(&RouteQuery { interface, ..RouteQuery::to(source.ip()) });
-        let policy = cx.network.policy();
-        let unfiltered =
-            !policy.translates && (!policy.filters_input || cx.host.settings().udp_skip_firewall);
         if destination.is_multicast() {
             // A connected socket hears one port of one source, which a group's rule cannot express.
             // With `UDP_GRO` the kernel merges its copies, which then cannot be paired.
             let merges = option::get(socket.fd(), libc::SOL_UDP, libc::UDP_GRO) == Ok(1);
-            let is_unroutable = matches!(back, Err(Reason::Loopback | Reason::Ipsec));
-            if self.options.peer.is_some() || merges || is_unroutable {
+            if self.options.peer.is_some() || merges || back == Err(Reason::Loopback) {
                 return Err(back.err().unwrap_or(Reason::UnusualCall).into());
             }
-            return self.steer_group(destination, peeked, unfiltered, socket, cx).map(|()| true);
+            return self.steer_group(destination, peeked, socket, cx).map(|()| true);
         }
         let interface = peeked.interface.unwrap_or(back?.interface);
         // A broadcast is for every socket on the port.
@@ -114,16 +111,23 @@ impl Steering {
         }
         let is_contested = shares_port(socket.fd());
         self.next_contested = self.next_contested.or(Some(0)).filter(|_| is_contested);
-        let key = if unfiltered && self.options.peer.is_none() && !is_contested {
-            any_source
-        } else {
-            exact
+        // The policy is read with the first ring.
+        cx.opener(socket.urgency()).shared(interface)?;
+        let flow = flow_of(socket.fd(), Protocol::Udp, (local, Some(source)), interface);
+        let mut for_all = None;
+        if self.options.peer.is_none() && !is_contested {
+            let flow = shunt_policy::Flow { remote_ip: None, remote_port: None, ..flow };
+            for_all = cx.network.judge(flow, &[Direction::In])?.ok();
+        }
+        let (key, permit) = match for_all {
+            Some(permit) => (any_source, permit),
+            None => (exact, cx.network.admit(socket, flow, &[Direction::In])?),
         };
         let slot = self.reserve_ring(interface, socket, cx)?;
         let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
         ring.steer(&key, Delivery::Exclusive, socket.id().0).map_err(|_| Reason::NoResources)?;
         socket.publish_accelerated(&ring.link().name);
-        self.flows.push(Flow { key, slot, interface });
+        self.flows.push(Flow { key, slot, permit });
         self.kernel_is_older = true;
         Ok(true)
     }

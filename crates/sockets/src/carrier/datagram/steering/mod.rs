@@ -6,32 +6,34 @@ mod multicast;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::FlowKey;
+use shunt_device::{FlowKey, Protocol};
 use shunt_stats::Reason;
 use shunt_sys::realtime_nanos;
 use smallvec::SmallVec;
 
 pub(super) use self::multicast::stamp_of;
 use super::Options;
-use super::filter::GroupKey;
+use super::filter::{GroupKey, Selector};
 use super::groups::Groups;
 use super::peek::Peeked;
 use crate::HashMap;
 use crate::carrier::Context;
 use crate::lifecycle::Obstacle;
+use crate::network::{Permit, Tracked, flow_of};
 use crate::readiness::{READABLE, kernel_events};
-use crate::rings::Urgency;
+use crate::review::{Claims, Subject};
+use crate::rings::{Rings, Urgency};
 use crate::socket::Socket;
 
 /// How many of a shared port's flows the kernel is asked about at one visit.
 const FLOWS_PER_VISIT: usize = 8;
 
 /// One unicast flow that is steered to the socket.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 struct Flow {
     key: FlowKey,
     slot: usize,
-    interface: u32,
+    permit: Permit,
 }
 
 /// The room that a socket has asked a ring to keep for its bursts.
@@ -212,14 +214,60 @@ impl Steering {
         self.release(socket, |_| true, |_, _| true, cx)
     }
 
-    /// Gives the kernel the flows whose ring or address is gone.
-    pub(crate) fn release_stale(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+    /// Gives the kernel the flows whose ring is out of service.
+    pub(super) fn release_stale(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
         let live: Vec<_> = (0..cx.rings.len()).filter(|&it| cx.rings.is_serviceable(it)).collect();
-        let is_stale = |it: &&Flow| {
-            !live.contains(&it.slot) || !cx.network.is_own_address(it.key.local.0, it.interface)
-        };
-        let stale: Vec<_> = self.flows.iter().filter(is_stale).copied().collect();
-        self.release(socket, |flow| stale.contains(flow), |_, slot| !live.contains(&slot), cx)
+        self.release(socket, |flow| !live.contains(&flow.slot), |_, slot| !live.contains(&slot), cx)
+    }
+
+    /// Offers the first `left` unicast flows, from the last, and then the groups. Returns false if
+    /// `claims` filled before that.
+    pub(super) fn offer_claims(
+        &mut self,
+        socket: &Socket,
+        left: &mut usize,
+        claims: &mut Claims<'_>,
+        rings: &mut Rings,
+    ) -> bool {
+        claims.begin_flows(self.flows.len());
+        *left = self.flows.len().min(*left);
+        while *left != 0 && !claims.is_full() {
+            *left -= 1;
+            let Flow { key, slot, permit } = &mut self.flows[*left];
+            if let Some(ring) = rings.ring(*slot) {
+                claims.offer(Subject::Steered(*key), (permit, None), ring, |it| {
+                    it.take_activity(key)
+                });
+            }
+        }
+        // A group has no route or tracking entry of its own, so only the policy can end it.
+        if let Some(groups) = self.groups.as_ref().filter(|_| *left == 0 && claims.doubts_policy())
+        {
+            let template =
+                flow_of(socket.fd(), Protocol::Udp, (self.options.local.address(), None), 0);
+            for (selector, slot) in groups.selectors() {
+                let flow = group_flow(template, selector);
+                let mut permit = Permit { flow, tracked: Tracked::Unasked, used_at: u64::MAX };
+                if let Some(ring) = rings.ring(slot) {
+                    claims.offer(Subject::Group(selector.0), (&mut permit, None), ring, |_| false);
+                }
+            }
+        }
+        *left == 0
+    }
+
+    /// Gives the kernel the chosen flows and groups. What it holds already is no evidence for them.
+    pub(super) fn revoke(
+        &mut self,
+        is_chosen: impl Fn(Subject) -> bool,
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> Option<Release> {
+        let is_chosen_flow = |flow: &Flow| is_chosen(Subject::Steered(flow.key));
+        let release =
+            self.release(socket, is_chosen_flow, |key, _| is_chosen(Subject::Group(key)), cx)?;
+        self.doubt_backlog(socket.fd());
+        Some(release)
     }
 
     /// Another socket now has the port too, and the kernel may choose it for the unicast flows.
@@ -247,9 +295,21 @@ impl Steering {
         let Some(next) = self.next_contested.as_mut().filter(|_| count != 0) else { return false };
         let start = std::mem::replace(next, (*next + FLOWS_PER_VISIT) % count);
         let mut flows = self.flows.iter().cycle().skip(start).take(count.min(FLOWS_PER_VISIT));
-        flows.any(|Flow { key, interface, .. }| {
-            let mut ask = |from| cx.kernel().udp_receiver(from, key.local.into(), *interface);
+        flows.any(|Flow { key, permit, .. }| {
+            let mut ask =
+                |from| cx.kernel().udp_receiver(from, key.local.into(), permit.flow.interface);
             key.remote.and_then(|from| ask(SocketAddr::from(from))) != Some(socket.inode())
         })
+    }
+}
+
+/// What the host's policy judges for a whole group or one sender. `like` is any flow of the socket's.
+fn group_flow(like: shunt_policy::Flow, (key, sender): Selector) -> shunt_policy::Flow {
+    shunt_policy::Flow {
+        local: SocketAddr::new(key.address.canonical(), like.local.port()),
+        remote_ip: sender.map(|(ip, _)| ip.canonical()),
+        remote_port: sender.map(|(_, port)| port),
+        interface: key.interface,
+        ..like
     }
 }

@@ -5,13 +5,14 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use shunt_device::Delivery;
+use shunt_device::{Delivery, Protocol};
+use shunt_policy::Direction;
 use shunt_ring::Ring;
 use shunt_settings::Role;
 use shunt_stats::Reason;
 use shunt_sys::realtime_nanos;
 
-use super::{Release, Steering};
+use super::{Release, Steering, group_flow};
 use crate::HashMap;
 use crate::carrier::Context;
 use crate::carrier::datagram::filter::{self, GroupKey, Selector};
@@ -20,6 +21,7 @@ use crate::carrier::datagram::multicast::hears_every_source;
 use crate::carrier::datagram::overlap::Stamp;
 use crate::carrier::datagram::peek::{Peeked, last_kernel_stamp};
 use crate::lifecycle::Obstacle;
+use crate::network::flow_of;
 use crate::socket::Socket;
 
 /// How many rules one call makes for groups that have had no datagram yet.
@@ -41,14 +43,16 @@ impl Steering {
         &mut self,
         group: IpAddr,
         peeked: &Peeked,
-        has_no_firewall: bool,
         socket: &Socket,
         cx: &mut Context,
     ) -> Result<(), Obstacle> {
         let mut interfaces = socket.multicast.interfaces(group);
         interfaces.retain(|&joined| peeked.interface.is_none_or(|interface| interface == joined));
-        let is_whole = has_no_firewall
-            && interfaces.iter().all(|&it| hears_every_source(socket.fd(), group, it));
+        let key = |interface| GroupKey { address: group.into(), interface };
+        let mut is_whole = true;
+        for &interface in &interfaces {
+            is_whole = is_whole && self.may_take_whole(key(interface), socket, cx)?;
+        }
         // The kernel's verdict on a source holds only for the interface that it came by.
         if interfaces.is_empty() || (interfaces.len() > 1 && !is_whole) {
             return Err(Reason::Interface.into());
@@ -56,7 +60,10 @@ impl Steering {
         // Copies are paired by their stamps, which the kernel makes a moment after it is asked to.
         peeked.system_time.ok_or(Obstacle::Opening)?;
         let source = (!is_whole).then_some(peeked.sender());
-        let key = |interface| GroupKey { address: group.into(), interface };
+        if !is_whole {
+            let flow = self.flow_of((key(interfaces[0]), source), socket);
+            cx.network.admit(socket, flow, &[Direction::In])?;
+        }
         interfaces.iter().try_for_each(|&it| self.admit((key(it), source), socket, cx))?;
         if is_whole && self.options.local.ip.canonical().is_unspecified() {
             self.next_membership = Some((key(interfaces[0]), 0));
@@ -81,14 +88,32 @@ impl Steering {
                 }
             };
             let local = (group, self.options.local.port).into();
-            if hears_every_source(socket.fd(), group, key.interface)
-                && !socket.forbids(cx.host, Role::UdpReceiver, local, None)
+            let _raised = cx.host.raise();
+            if !socket.forbids(cx.host, Role::UdpReceiver, local, None)
+                && self.may_take_whole(key, socket, cx) == Ok(true)
             {
-                let _raised = cx.host.raise();
                 // A group that is refused now is tried again when it has a datagram.
                 let _ = self.admit((key, None), socket, cx);
             }
         }
+    }
+
+    fn flow_of(&self, selector: Selector, socket: &Socket) -> shunt_policy::Flow {
+        let ends = (self.options.local.address(), None);
+        group_flow(flow_of(socket.fd(), Protocol::Udp, ends, 0), selector)
+    }
+
+    /// Whether neither the socket nor the host's policy tells the group's senders apart.
+    fn may_take_whole(
+        &self,
+        key: GroupKey,
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> Result<bool, Obstacle> {
+        // The policy is read with the first ring.
+        cx.opener(socket.urgency()).shared(key.interface)?;
+        Ok(hears_every_source(socket.fd(), key.address.canonical(), key.interface)
+            && cx.network.judge(self.flow_of((key, None), socket), &[Direction::In])?.is_ok())
     }
 
     fn admit(
