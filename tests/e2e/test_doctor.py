@@ -14,6 +14,8 @@ BRIDGE = "ip link add br0 type bridge; ip link set wire0 master br0"
 CARD = """mkdir -p sys/class/infiniband/mlx5_0/device/net/wire0; export SYSFS_PATH=$PWD/sys
     ip -o link show wire0 | cut -d: -f1 > sys/class/infiniband/mlx5_0/device/net/wire0/ifindex"""
 
+SHAPER = "tc qdisc add dev wire0 root tbf rate 1gbit burst 1m latency 50ms"
+
 
 def chain(kind: str, hook: str, rule: str) -> str:
     return f"nft 'table inet t {{ chain c {{ type {kind} hook {hook} priority 0; {rule}; }}; }}'"
@@ -46,8 +48,8 @@ HOST_CAUSES = [
     ("$doctor", "interface_unnamed note"),
     (f"{CARD}; SHUNT_DEVICE=packet $doctor", "interface_unnamed note"),
     ("ip link delete wire0; $doctor", "no_interface problem"),
-    (f"{chain('filter', 'input', 'udp dport 9 drop')}; $doctor", "firewall_input warning"),
-    (f"{chain('filter', 'output', 'udp dport 9 drop')}; $doctor", "firewall_output note"),
+    (f"{chain('filter', 'input', 'udp dport 9 limit rate over 9/day drop')}; $doctor", "firewall_input warning"),
+    (f"{SHAPER}; $doctor", "firewall_output note"),
     (f"{chain('nat', 'postrouting', 'masquerade')}; $doctor", "nat warning"),
     ("ip xfrm policy add dst 10.9.9.9 dir out action block; $doctor", "ipsec warning"),
 ]  # fmt: skip

@@ -1,5 +1,5 @@
-//! What the kernel knows about the network: links, addresses, routes, neighbours, firewall and
-//! IPsec policy, and connection tracking.
+//! What the kernel knows about the network: links, addresses, routes, neighbours and connection
+//! tracking.
 //!
 //! # Invariants
 //! - Nothing here waits for an event. The kernel answers a netlink request inside the call that
@@ -18,7 +18,6 @@ pub mod message;
 mod monitor;
 mod neighbour;
 pub mod netfilter;
-mod policy;
 mod prefix;
 mod route;
 pub mod socket;
@@ -29,7 +28,6 @@ pub use conntrack::{Conntrack, Entry};
 pub use diagnostics::Diagnostics;
 pub use link::{BondMode, Link, LinkKind};
 pub use monitor::{Change, Monitor};
-pub use policy::Policy;
 pub use prefix::Prefix;
 pub use route::{Route, RouteKind, RouteQuery};
 pub use timeouts::Timeouts;

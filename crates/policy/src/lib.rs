@@ -8,7 +8,7 @@
 //! # Invariants
 //! - A match that is not understood could go either way. A statement that is not understood is an
 //!   objection for the flows that can reach it.
-//! - Reading changes nothing: it creates no legacy table, and never switches tracking on.
+//! - Reading changes no verdict: it never switches tracking on, and as root it creates no legacy table.
 //! - Large sets are never copied. The kernel is asked about one key at a time.
 
 #![deny(unsafe_code)]

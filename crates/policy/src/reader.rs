@@ -58,7 +58,6 @@ impl Failures {
         let (part, error) = self.0.first_key_value()?;
         Some(Objection::varies(match *error {
             Errno::PERM => format!("{part} cannot be read without CAP_NET_ADMIN"),
-            Errno::ACCESS => format!("{part} cannot be listed without root or CAP_DAC_READ_SEARCH"),
             error => format!("{part} cannot be read: {error}"),
         }))
     }

@@ -13,7 +13,25 @@ use std::sync::Arc;
 
 use lock::Lock;
 
+/// The model does not time waits.
+struct Pause;
+
+impl Pause {
+    fn begin() -> Self {
+        Self
+    }
+}
+
 mod thread {
+    pub(crate) struct Timespec {
+        pub(crate) tv_sec: i64,
+        pub(crate) tv_nsec: u32,
+    }
+
+    pub(crate) fn nanosleep(time: &Timespec) {
+        std::thread::sleep(std::time::Duration::new(time.tv_sec as u64, time.tv_nsec));
+    }
+
     /// What the kernel does, without the order that a real system call brings.
     pub(crate) mod futex {
         use std::cell::RefCell;

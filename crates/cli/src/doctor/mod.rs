@@ -4,6 +4,7 @@ mod card;
 mod findings;
 mod host;
 mod network;
+mod policy;
 mod process;
 
 use std::io::Write;
@@ -38,6 +39,7 @@ impl Arguments {
             }
             host::check(&parsed, &mut findings)?;
             network::check(&parsed.settings, &mut findings);
+            policy::check(&parsed.settings, &mut findings);
         }
         let report = if self.json { findings.as_json() } else { findings.as_text() };
         std::io::stdout().write_all(report.as_bytes())?;

@@ -1,11 +1,11 @@
-//! Interfaces, and what the firewall means for Shunt.
+//! Interfaces, and the devices that they would get.
 
-use shunt_netlink::{Link, LinkKind, Netlink, Policy};
+use shunt_netlink::{Link, LinkKind, Netlink};
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::{Port, Sysfs};
 
 use super::findings::Findings;
-use super::findings::Level::{Note, Problem, Warning};
+use super::findings::Level::{Note, Problem};
 
 /// A check's name, what is wrong with the interface, and the fix.
 type Fault = (&'static str, String, String);
@@ -21,7 +21,6 @@ pub(super) fn check(settings: &Settings, findings: &mut Findings) {
             "allow AF_NETLINK sockets: RestrictAddressFamilies= in a systemd unit",
         ),
     }
-    firewall(settings, findings);
 }
 
 fn interfaces(settings: &Settings, links: &[Link], netlink: &mut Netlink, findings: &mut Findings) {
@@ -127,48 +126,4 @@ fn card(link: &Link, links: &[Link]) -> Option<Port> {
     };
     let own = Sysfs::default().port_of(&link.name, link.index);
     own.or_else(|| links.iter().filter(beneath).find_map(|lower| card(lower, links)))
-}
-
-fn firewall(settings: &Settings, findings: &mut Findings) {
-    let held = rustix::thread::capabilities(None).map(|sets| sets.effective);
-    if !held.is_ok_and(|held| held.contains(rustix::thread::CapabilitySet::NET_ADMIN)) {
-        let message = "the firewall cannot be read without CAP_NET_ADMIN";
-        return findings.add(Note, "firewall_unread", message, "sudo shunt doctor");
-    }
-    let policy = Policy::read();
-    if policy == Policy::default() {
-        findings.ok("firewall", "no firewall rule or IPsec policy is in the way");
-    }
-    if policy.filters_input && !settings.udp_skip_firewall {
-        findings.add(
-            Warning,
-            "firewall_input",
-            "input is filtered, so UDP is accelerated only from sources that the kernel has let through",
-            "none needed; SHUNT_UDP_SKIP_FIREWALL=1 accelerates every source, unfiltered",
-        );
-    }
-    if policy.filters_output {
-        findings.add(
-            Note,
-            "firewall_output",
-            "output is filtered; the rules see a flow's start, but not its accelerated packets",
-            "keep flows that need rate limits or accounting on the kernel with a `use os` rule",
-        );
-    }
-    if policy.translates {
-        findings.add(
-            Warning,
-            "nat",
-            "addresses are translated; the flows that are stay on the kernel",
-            "exempt the program's flows from NAT, or give its container the host's network",
-        );
-    }
-    if policy.ipsec {
-        findings.add(
-            Warning,
-            "ipsec",
-            "there are IPsec policies, which keep traffic on the kernel",
-            "run the program in a network namespace without them (`ip xfrm policy` lists them)",
-        );
-    }
 }

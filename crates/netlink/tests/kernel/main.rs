@@ -5,5 +5,4 @@ mod lab;
 mod links;
 mod monitor;
 mod neighbours;
-mod policy;
 mod routes;

@@ -16,6 +16,7 @@ use crate::rules::{Family, Table};
 
 const SO_GET_INFO: i32 = 64;
 const SO_GET_ENTRIES: i32 = 65;
+const TABLES: [&str; 5] = ["filter", "mangle", "nat", "raw", "security"];
 const NAME_LEN: usize = 32;
 /// The length of `struct ipt_getinfo`.
 const INFO_LEN: usize = 84;
@@ -31,7 +32,7 @@ const ATTEMPTS: usize = 4;
 /// The tables of one family.
 pub(crate) struct Legacy {
     family: Family,
-    /// Asking for a table creates it, so only those in this list are asked for.
+    /// Asking for a table creates it, so if possible only those in this list are asked for.
     list: Option<KeptFile>,
     socket: Option<HiddenFd>,
     tables: BTreeMap<String, Reading>,
@@ -88,20 +89,24 @@ impl Legacy {
             Err(Errno::NOENT) => {
                 fs::access(c"/proc/thread-self/net", Access::EXISTS).map(|()| String::new())
             }
-            Err(Errno::ACCESS) if self.lacks_table_modules() => Ok(String::new()),
-            Err(Errno::ACCESS) => Err(Errno::ACCESS),
+            Err(Errno::ACCESS) => self.probe(),
             _ => self.list.insert(KeptFile::open(path)?).read(),
         }
     }
 
-    /// Any user can see that iptables is a module, and that none of its tables' modules is loaded.
-    fn lacks_table_modules(&self) -> bool {
-        let ip = if self.family == Family::Ipv4 { "ip" } else { "ip6" };
-        let is_loaded = |module| {
-            fs::access(format!("/sys/module/{ip}{module}/initstate"), Access::EXISTS).is_ok()
-        };
-        let tables = ["table_filter", "table_mangle", "table_nat", "table_raw", "table_security"];
-        is_loaded("_tables") && !tables.into_iter().any(is_loaded)
+    /// The tables whose modules are loaded, for a user who may not read the list. Asking creates
+    /// those that this namespace lacks, empty, but nothing else shows such a user their rules.
+    fn probe(&mut self) -> Result<String> {
+        let mut names = String::new();
+        for name in TABLES {
+            // Unlike `SO_GET_INFO`, this loads no module. It fails for want of room if all is well.
+            match self.get(SO_GET_ENTRIES, name, &mut [0; ENTRIES_OFFSET]) {
+                Err(Errno::NOENT) => {}
+                Ok(()) | Err(Errno::AGAIN) => names.extend([name, "\n"]),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(names)
     }
 
     fn read(&mut self, name: &str) -> Result<bool> {

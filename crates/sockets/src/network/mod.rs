@@ -7,7 +7,7 @@ mod permit;
 mod verdict;
 
 use std::mem::MaybeUninit;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::event::{Timespec, epoll};
@@ -203,13 +203,27 @@ impl Network {
         flow: Flow,
         directions: &[Direction],
     ) -> Result<Permit, Reason> {
-        self.judge(flow, directions)?.map_err(|objection| self.publish(socket, &objection))
+        let permit = self.judge(flow, directions)?.map_err(|it| self.publish(socket, &it))?;
+        // A rule that still objects to another flow is shown again when that is next tried.
+        if socket.is_rule_outdated.take() || directions == BOTH_WAYS {
+            socket.counters.host_rule.set(0);
+        }
+        Ok(permit)
+    }
+
+    /// Whether a connection's addresses are not those on the wire.
+    pub(crate) fn is_translated(&mut self, local: SocketAddr, remote: SocketAddr) -> bool {
+        self.kernel.reread_policy();
+        self.kernel.policy().tracks
+            && (self.kernel.tracking(Protocol::Tcp as u8, local, remote))
+                .is_ok_and(|entry| entry.is_some_and(|entry| entry.translated))
     }
 
     /// Shows that a rule keeps a flow of `socket`'s on the kernel, and returns the reason.
     pub(crate) fn publish(&self, socket: &Socket, objection: &Objection) -> Reason {
         let number = self.host.counters().map_or(0, |it| it.host_rules.number(&objection.rule));
         socket.counters.host_rule.set(number);
+        socket.is_rule_outdated.set(false);
         reason_for(objection)
     }
 

@@ -97,6 +97,8 @@ pub(crate) struct Socket {
     fenced_sends: u64,
     /// A datagram has had to wait for a fence, so the socket is not writable.
     pub(crate) is_send_blocked: bool,
+    /// The host's policy has changed since one of its rules last kept a flow on the kernel.
+    pub(crate) is_rule_outdated: std::cell::Cell<bool>,
     pub(crate) counters: Counters,
     pub(crate) descriptors: Descriptors,
     pub(crate) options: SocketOptions,
@@ -126,6 +128,7 @@ impl Socket {
             usual_len: 0,
             fenced_sends: 0,
             is_send_blocked: false,
+            is_rule_outdated: false.into(),
             counters: Counters::new(cx.host.spare_counters()),
             descriptors: Descriptors::new(fd),
             options: SocketOptions::default(),

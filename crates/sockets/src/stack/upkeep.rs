@@ -128,15 +128,19 @@ impl Stack {
             let (id, rings) = (SocketId(cursor.socket), &mut self.cx.rings);
             let entry = self.sockets.get_mut(id);
             claims.begin_socket(id, entry.as_ref().map_or(0, |entry| entry.generation));
-            match entry {
-                _ if claims.is_full() => return false,
-                Some(Entry { carrier: Carrier::Stream(it), .. }) => it.offer_claim(claims, rings),
-                Some(Entry { carrier: Carrier::Datagram(it), socket, .. }) => {
-                    if !it.offer_claims(socket, cursor, claims, rings) {
-                        return false;
-                    }
+            let has_offered_all = match entry {
+                _ if claims.is_full() => false,
+                Some(Entry { carrier: Carrier::Stream(it), .. }) => {
+                    it.offer_claim(claims, rings);
+                    true
                 }
-                _ => {}
+                Some(Entry { carrier: Carrier::Datagram(it), socket, .. }) => {
+                    it.offer_claims(socket, cursor, claims, rings)
+                }
+                _ => true,
+            };
+            if !has_offered_all {
+                return false;
             }
             *cursor = Cursor::at(id.0 + 1);
         }

@@ -215,9 +215,8 @@ impl Datagram {
         claims: &mut Claims<'_>,
         rings: &mut Rings,
     ) -> bool {
-        // A rule that still objects is shown again when the flow is next tried.
         if claims.scope().has_policy_changed && cursor.destinations == usize::MAX {
-            socket.counters.host_rule.set(0);
+            socket.is_rule_outdated.set(true);
         }
         self.destinations.offer_claims(&mut cursor.destinations, claims, rings);
         cursor.destinations == 0

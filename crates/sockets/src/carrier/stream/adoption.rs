@@ -36,13 +36,18 @@ impl<'a> Candidate<'a> {
         let query = route_query(socket.fd(), Protocol::Tcp, local, remote);
         let resolved = cx.opener(socket.urgency()).resolve(&query);
         socket.history.note_route(resolved.is_ok());
+        // The kernel never resolves a peer's address that translation has made up.
+        if resolved.err() == Some(Reason::Unresolved.into())
+            && cx.network.is_translated(local, remote)
+        {
+            return Err(Reason::Nat.into());
+        }
         let hop = resolved?;
         let permit = cx.network.admit(
             socket,
             Path { query, hop }.flow(socket.fd(), Protocol::Tcp),
             BOTH_WAYS,
         )?;
-        socket.counters.host_rule.set(0);
         let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
 
