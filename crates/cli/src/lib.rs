@@ -5,7 +5,6 @@
 mod config;
 mod doctor;
 mod dump;
-mod executable;
 mod exit;
 mod interrupt;
 mod library;

@@ -8,10 +8,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use shunt_settings::Settings;
+use shunt_sys::executable;
 
 use crate::config::Review;
 use crate::exit::Exit;
-use crate::{executable, library};
+use crate::library;
 
 /// Exit statuses, as a shell has them.
 const CANNOT_RUN: i32 = 126;

@@ -9,6 +9,7 @@ mod clock;
 mod copy;
 pub mod environment;
 mod errno;
+pub mod executable;
 pub mod file;
 pub mod helper;
 pub mod hidden;

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use shunt_settings::{Parsed, Settings};
 use shunt_stats::{ReadError, Snapshot};
+use shunt_sys::executable::{self, Obstacle};
 
 use super::findings::Findings;
 use super::findings::Level::{Note, Problem, Warning};
 use super::host::{self, proc_field};
-use crate::executable::{self, Obstacle};
 use crate::library;
 use crate::stats::{Selection, reason_name};
 
