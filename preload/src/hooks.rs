@@ -3,7 +3,7 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use shunt_runtime::{ChildKind, Inheritable, Reason};
+use shunt_runtime::{ChildKind, Inheritable, Program, Reason};
 use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
@@ -101,7 +101,11 @@ macro_rules! hooks {
 }
 
 hooks! {
-    before_exec: execve execv execvp execvpe execl execlp execle fexecve execveat;
+    before_execv: execv execl;
+    before_execvp: execvp execlp;
+    before_execve: execve;
+    before_execvpe: execvpe;
+    before_other_exec: execle fexecve execveat;
     before_spawn_action: posix_spawn_file_actions_adddup2;
     before_vfork: vfork __vfork;
     before_clone: clone __clone;
@@ -118,9 +122,30 @@ hooks! {
 /// The first three arguments of the hooked call.
 type Arguments = [usize; 3];
 
-pub(crate) fn before_exec(_: Arguments) {
-    inside(|_| PROCESS.before_exec());
-    inside_vfork_child(|| Inheritable::of(&PROCESS).renew_in_vfork_child());
+fn before_execv([path, ..]: Arguments) {
+    before_exec(Program::at(path as _));
+}
+
+fn before_execvp([name, ..]: Arguments) {
+    before_exec(Program::at(name as _).searching_path(true));
+}
+
+pub(crate) fn before_execve([path, _, environment]: Arguments) {
+    before_exec(Program::at(path as _).with_environment(environment as _));
+}
+
+fn before_execvpe([name, _, environment]: Arguments) {
+    before_exec(Program::at(name as _).searching_path(true).with_environment(environment as _));
+}
+
+/// The file or the environment is not among the first three arguments.
+pub(crate) fn before_other_exec(_: Arguments) {
+    before_exec(Program::UNKNOWN);
+}
+
+fn before_exec(program: Program) {
+    inside(|_| PROCESS.before_exec(program));
+    inside_vfork_child(|| Inheritable::of(&PROCESS).renew_in_vfork_child(program));
 }
 
 fn before_abort(_: Arguments) {
@@ -132,7 +157,7 @@ fn before_spawn_action([_, fd, _]: Arguments) {
 }
 
 fn before_vfork(_: Arguments) {
-    inside(|_| Inheritable::of(&PROCESS).share_with_child());
+    inside(|_| Inheritable::of(&PROCESS).share_with_vfork_child());
     thread::current().expect_child(ChildKind::Vfork);
 }
 

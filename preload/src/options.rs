@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_ulong, c_void};
 
 use libc::socklen_t;
 use shunt_runtime::Reason;
-use shunt_sys::{Errno, probe};
+use shunt_sys::{Errno, probe, raw};
 
 use crate::descriptors::duplicate;
 use crate::enter::{fail, from_c, inside_for, is_hidden, is_plain, on_socket, to_c, visible};
@@ -95,6 +95,9 @@ unsafe fn control(fd: c_int, command: c_int, argument: usize) -> c_int {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, kernel),
         libc::F_SETFL => set_status(fd, argument as c_int & libc::O_ASYNC != 0, kernel),
+        // An adopted connection's signal is Shunt's mark of a frozen socket.
+        raw::F_SETSIG => set_status(fd, true, kernel),
+        raw::F_GETSIG if on_socket(fd, |socket| socket.is_adopted()) == Some(true) => 0,
         libc::F_SETFD => set_inheritance(fd, argument as c_int & libc::FD_CLOEXEC == 0, kernel),
         _ => kernel(),
     }

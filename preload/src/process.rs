@@ -52,6 +52,7 @@ extern "C" fn start() {
         unsafe { next::_exit(1) }
     }
     inside(|_| PROCESS.take_up_inherited());
+    shunt_interpose::raw_calls::settle_loans();
 }
 
 fn library_path() -> Option<&'static CStr> {

@@ -4,13 +4,14 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::FILE;
 use shunt_interpose::creation;
+use shunt_runtime::Program;
 
 use crate::enter::inside;
 use crate::next::Symbol;
 use crate::{PROCESS, next};
 
-fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
-    let begun = inside(|_| PROCESS.before_spawn()).is_some();
+fn spawning<T>(program: Program, spawn: impl FnOnce() -> T) -> T {
+    let begun = inside(|_| PROCESS.before_spawn(program)).is_some();
     let result = spawn();
     if begun {
         PROCESS.after_spawn();
@@ -20,7 +21,7 @@ fn spawning<T>(spawn: impl FnOnce() -> T) -> T {
 
 /// The `posix_spawn` family. Older releases of glibc lack half of it, so each is found at first use.
 macro_rules! spawners {
-    ($($name:ident)+) => {$(
+    ($searches_path:literal: $($name:ident)+) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name(
             child: *mut c_int,
@@ -31,8 +32,12 @@ macro_rules! spawners {
             environment: *const *const c_char,
         ) -> c_int {
             static NEXT: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
+            let spawned = Program::at(program)
+                .with_environment(environment)
+                .searching_path($searches_path)
+                .changing_directory(!actions.is_null());
             // SAFETY: the symbol has this signature, and gets the caller's arguments untouched.
-            let result = spawning(|| unsafe {
+            let result = spawning(spawned, || unsafe {
                 let next = std::mem::transmute::<*mut c_void, Spawner>(NEXT.address());
                 next(child, program, actions, attributes, arguments, environment)
             });
@@ -51,19 +56,20 @@ type Spawner = unsafe extern "C-unwind" fn(
     *const *const c_char,
 ) -> c_int;
 
-spawners!(posix_spawn posix_spawnp pidfd_spawn pidfd_spawnp);
+spawners!(false: posix_spawn pidfd_spawn);
+spawners!(true: posix_spawnp pidfd_spawnp);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
     // SAFETY: libc gets the caller's argument untouched.
-    spawning(|| unsafe { next::system(command) })
+    spawning(Program::SHELL, || unsafe { next::system(command) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
     // SAFETY: libc gets the caller's arguments untouched, and the stream is its answer.
     unsafe {
-        let stream = spawning(|| next::popen(command, mode));
+        let stream = spawning(Program::SHELL, || next::popen(command, mode));
         creation::stream_created(stream);
         stream
     }
@@ -76,5 +82,5 @@ pub unsafe extern "C-unwind" fn wordexp(
     flags: c_int,
 ) -> c_int {
     // SAFETY: libc gets the caller's arguments untouched.
-    spawning(|| unsafe { next::wordexp(words, expanded, flags) })
+    spawning(Program::SHELL, || unsafe { next::wordexp(words, expanded, flags) })
 }

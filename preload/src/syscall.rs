@@ -128,7 +128,8 @@ const SYS_SENDFILE: c_long = 71;
 /// Prepares for a call that the kernel then makes unchanged.
 unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
     match number {
-        libc::SYS_execve | libc::SYS_execveat => hooks::before_exec([a, b, c]),
+        libc::SYS_execve => hooks::before_execve([a, b, c]),
+        libc::SYS_execveat => hooks::before_other_exec([a, b, c]),
         libc::SYS_exit_group => process::end(),
         libc::SYS_prctl => hooks::before_prctl([a, b, c]),
         libc::SYS_seccomp if a as u32 <= libc::SECCOMP_SET_MODE_FILTER => {

@@ -242,9 +242,7 @@ unsafe extern "C" fn vma_modify_ring(change: *const RingChange) -> c_int {
 extern "C" fn dump_fd_stats(fd: c_int, level: c_int) -> c_int {
     answer(inside(|_| {
         let (only, mut lines) = ((fd != 0).then_some(fd), Vec::new());
-        for mut stack in PROCESS.stacks().iter().map(|stack| stack.lock()) {
-            lines.extend(stack.ids().filter_map(|id| stack.socket(id).view()?.describe(only)));
-        }
+        PROCESS.stacks().each_socket(|it| lines.extend(it.view().and_then(|it| it.describe(only))));
         for line in &lines {
             match level {
                 ..=LEVEL_NONE => {}

@@ -10,8 +10,8 @@ use shunt_interpose::enter::{errno, inside, set_errno};
 use shunt_interpose::wait::{time_left, to_timespec, wait};
 use shunt_interpose::{DESCRIPTORS, PROCESS, next};
 use shunt_runtime::{FdSets, Poll, SetWait, WaitLimits};
-use shunt_sockets::{SocketHandle, Stack};
-use shunt_sys::{Clock, Guard};
+use shunt_sockets::SocketHandle;
+use shunt_sys::Clock;
 
 use crate::callback::{Next, Turn};
 
@@ -140,9 +140,11 @@ fn filtered_member(set: c_int, data: u64) -> Option<(c_int, u32)> {
     let (set, stacks) = (DESCRIPTORS.set(set)?, PROCESS.stacks());
     // Most programs use the descriptor as the data.
     let entry = |socket: SocketHandle<'_>| socket.view()?.filtered_entry(set, data);
-    let search = |mut stack: Guard<'_, Stack>| stack.ids().find_map(|id| entry(stack.socket(id)));
-    let guess = stacks.find(data as c_int).and_then(|mut it| entry(it.handle()));
-    guess.or_else(|| stacks.iter().find_map(|stack| search(stack.lock())))
+    let mut found = stacks.find(data as c_int).and_then(|mut it| entry(it.handle()));
+    if found.is_none() {
+        stacks.each_socket(|socket| found = found.or_else(|| entry(socket)));
+    }
+    found
 }
 
 /// Serves `epoll_wait`.

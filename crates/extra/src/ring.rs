@@ -68,10 +68,20 @@ impl RingDescriptor {
             sleep.consume_wake_up();
             let mut quiet = ring.backlog.waiting() == 0;
             for stack in PROCESS.stacks().iter() {
-                let (mut stack, listed) = (stack.lock(), sleep.entries().len());
-                quiet &= stack.arm_for(ring.waker, &mut sleep);
-                quiet &= sleep.entries()[listed..].iter().all(|entry| ring.watch(entry.fd).is_ok());
+                let mut is_subscribed = false;
+                shunt_runtime::each_socket_in(stack, |mut socket| {
+                    let has_input = socket.has_input_for(ring.waker);
+                    is_subscribed |= has_input.is_some();
+                    quiet &= has_input != Some(true);
+                });
+                if is_subscribed {
+                    let (mut stack, listed) = (stack.lock(), sleep.entries().len());
+                    stack.arm(&mut sleep);
+                    quiet &= sleep.entries()[listed..].iter().all(|it| ring.watch(it.fd).is_ok());
+                }
             }
+            // Whatever has come since its socket was visited has woken the waker.
+            quiet &= !ring.waker.is_signalled();
             quiet &= sleep.longest() != Some(Duration::ZERO);
             if !quiet {
                 // Another thread may be asleep on the descriptor.

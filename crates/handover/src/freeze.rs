@@ -15,7 +15,7 @@ use shunt_tcp::{Seq, Snapshot};
 use crate::eligibility::{self, Memory};
 use crate::kernel::{self, Info, Queue, Repair, Windows};
 use crate::record::{Phase, Saved};
-use crate::{BoolOption, Progress, Refusal, Result, SocketInfo, Stream, resume, timestamps};
+use crate::{BoolOption, Progress, Refusal, Result, SocketInfo, Stream, mark, resume, timestamps};
 
 /// The value of `tcpi_snd_ssthresh` before any loss.
 const NO_THRESHOLD: u32 = 0x7fff_ffff;
@@ -66,6 +66,7 @@ pub fn freeze(
 }
 
 fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
+    mark::set(fd)?;
     kernel::attach_drop_filter(fd)?;
     let unread = kernel::unread(fd)?;
     if eligibility::has_urgent_data(fd, unread)? {

@@ -11,7 +11,7 @@ use crate::error::CORRUPT;
 use crate::inject::Segment;
 use crate::kernel::{self, Info, Repair};
 use crate::record::Phase;
-use crate::{BoolOption, Failure, Handover, Result, Stream, replay};
+use crate::{BoolOption, Failure, Handover, Result, Stream, mark, replay};
 
 /// A sequence offset that lies beyond any window, but below 2^31, where it would count as old data.
 const BEYOND_ANY_WINDOW: u32 = 3 << 29;
@@ -40,6 +40,7 @@ impl Handover {
             BoolOption::Cork.set(fd, false).map_err(Failure::at("send the unsent bytes"))?;
         }
         apply_ending(fd, stream, missed_end).map_err(Failure::at("shut down"))?;
+        mark::clear(fd);
         stream.enter(Phase::Idle);
         Ok(())
     }
@@ -78,7 +79,7 @@ impl Handover {
         for seq in [progress.sent, progress.acknowledged] {
             let _ = self.injector.send_to_peer(saved, Segment::reset(seq));
         }
-        let _ = thaw(fd, stream);
+        let _ = unfreeze(fd, stream);
         stream.enter(Phase::Idle);
         abort(fd);
         self.solicit_reset(stream);
@@ -138,9 +139,13 @@ fn destroy(fd: BorrowedFd<'_>, stream: &Stream) {
 
 /// Undoes a freeze before the engine has used the connection.
 pub(crate) fn thaw(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
-    kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently))?;
-    stream.enter(Phase::Idle);
-    Ok(())
+    let thawed = unfreeze(fd, stream);
+    mark::clear(fd);
+    thawed.map(|()| stream.enter(Phase::Idle))
+}
+
+fn unfreeze(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
+    kernel::detach_drop_filter(fd).and(leave_repair(fd, stream, Repair::OffSilently))
 }
 
 /// Closes the connection in a socket, so that reads find an error and then the end.
@@ -148,6 +153,7 @@ pub(crate) fn abort(fd: BorrowedFd<'_>) {
     let _ = net::connect_unspec(fd);
     // `shutdown` takes effect here, although it returns `ENOTCONN`.
     let _ = net::shutdown(fd, Shutdown::Both);
+    mark::clear(fd);
 }
 
 fn leave_repair(fd: BorrowedFd<'_>, stream: &Stream, mode: Repair) -> Result<()> {

@@ -70,6 +70,9 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &dyn Fn() -> T) -> Outcome {
     }
     let mut outcome = Outcome::Restart;
     let moved = attempt(fd, request, true, &mut outcome);
+    if matches!(outcome, Outcome::Untracked) && DESCRIPTORS.is_loan(fd) {
+        inside(|_| PROCESS.settle_loan(fd));
+    }
     if T::DIRECTION == Direction::Receive {
         sanitizers::acquire();
     }
@@ -128,7 +131,7 @@ pub(crate) fn is_internet_socket(fd: c_int) -> bool {
 /// As for sendmsg(2).
 #[inline(always)]
 pub unsafe fn export_passed_descriptors(fd: c_int, message: &msghdr) {
-    if message.msg_controllen != 0 && !DESCRIPTORS.is_tracked(fd) {
+    if message.msg_controllen != 0 && (!DESCRIPTORS.is_tracked(fd) || DESCRIPTORS.is_loan(fd)) {
         // SAFETY: the caller vouches for the control messages.
         inside(|_| PROCESS.export_passed(&unsafe { SendRequest::from_message(message, 0) }));
     }

@@ -47,6 +47,16 @@ impl Object {
             .find(|(span, _)| span.contains(&address))
     }
 
+    /// Its executable segments, as far as they can be read.
+    pub(crate) fn code(&self) -> impl Iterator<Item = &[u8]> {
+        let is_code = |it: &&Elf64_Phdr| !it.p_flags & (libc::PF_R | libc::PF_X) == 0;
+        self.headers_of(libc::PT_LOAD).filter(is_code).map(|header| {
+            let span = self.span(header);
+            // SAFETY: the segment is loaded and readable.
+            unsafe { slice::from_raw_parts(span.start as *const u8, span.len()) }
+        })
+    }
+
     /// The addresses that the loader made read-only after it had relocated the object.
     pub(crate) fn relocated_span(&self) -> Option<Range<usize>> {
         self.headers_of(libc::PT_GNU_RELRO).next().map(|header| self.span(header))

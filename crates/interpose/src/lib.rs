@@ -15,6 +15,7 @@ pub mod enter;
 pub mod go;
 mod libc_table;
 pub mod next;
+pub mod raw_calls;
 pub mod sanitizers;
 pub mod thread;
 pub mod wait;

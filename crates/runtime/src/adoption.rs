@@ -90,8 +90,8 @@ impl<'a> Adopter<'a> {
                 }
                 Some(Adoption::Ask(question)) => {
                     let (host, table) = (process.host(), process.descriptors());
-                    let ask =
-                        || host.census().answer(question, |fd| table.is_tracked(fd), table.end());
+                    let is_known = |fd| table.is_tracked(fd) && !table.is_loan(fd);
+                    let ask = || host.census().answer(question, is_known, table.end());
                     let answer = on_alternate_stack(ask);
                     let Some(mut socket) = stacks.lock(fd) else { return false };
                     if !socket.handle().take_census_answer(question, answer) {
@@ -115,13 +115,8 @@ impl<'a> Adopter<'a> {
         let home = self.choose_stack(0);
         // Sockets that are on its stack already need telling only if another thread wants one.
         let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
-        for stack in self.process.stacks().among(stacks) {
-            let tell = || {
-                let mut stack = stack.lock();
-                for id in condition.sockets(&stack) {
-                    stack.socket(id).note_waiter(home);
-                }
-            };
+        for index in crate::stacks::indices(stacks) {
+            let tell = || condition.each_socket(index, |mut socket| socket.note_waiter(home));
             uncancellable(|| on_alternate_stack(tell));
         }
     }

@@ -12,12 +12,14 @@ use shunt_sys::StaticRef;
 pub(crate) use self::wipe::KeptOnFork;
 
 /// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
-const DESCRIPTOR_LIMIT: usize = 1 << 20;
+pub(crate) const DESCRIPTOR_LIMIT: usize = 1 << 20;
 const SET_LIMIT: usize = 1 << 14;
 
-/// An entry is 0, or one of these two bits above an index and, for a socket, its stack.
+/// An entry is 0, [`LOAN`], or one of these two bits above an index and, for a socket, its stack.
 const SOCKET: u32 = 1 << 31;
 const SET: u32 = 1 << 30;
+/// The descriptor was inherited, and may be a connection that is still frozen.
+const LOAN: u32 = 1;
 const STACK_SHIFT: u32 = 24;
 const STACK_MASK: u8 = STACK_LIMIT as u8 - 1;
 const INDEX_MASK: u32 = (1 << STACK_SHIFT) - 1;
@@ -107,6 +109,22 @@ impl Descriptors {
 
     pub(crate) fn put_socket(&self, fd: RawFd, place: Place) {
         self.put(fd, SOCKET | u32::from(place.stack) << STACK_SHIFT | place.id.0);
+    }
+
+    /// Whether `fd` was inherited, and may be a connection that its owner has yet to hand back.
+    #[inline(always)]
+    pub fn is_loan(&self, fd: RawFd) -> bool {
+        self.entry(fd) == Entry(LOAN)
+    }
+
+    pub(crate) fn put_loan(&self, fd: RawFd) {
+        self.put(fd, LOAN);
+    }
+
+    /// Leaves any other entry alone, since another thread may have given the number a new use.
+    pub(crate) fn clear_loan(&self, fd: RawFd) {
+        let entry = self.entries.get(fd as usize);
+        entry.inspect(|entry| _ = entry.compare_exchange(LOAN, 0, Release, Relaxed));
     }
 
     pub(crate) fn put_set(&self, fd: RawFd, set: &EpollSet) {

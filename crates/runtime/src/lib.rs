@@ -15,6 +15,7 @@ mod capabilities;
 mod descriptors;
 mod inheritance;
 pub mod log;
+mod open_files;
 mod process;
 mod service;
 mod sets;
@@ -25,11 +26,12 @@ mod thread;
 mod transfer;
 mod wait;
 mod wakers;
+mod walk;
 
 pub use cancellation::{CancelState, Cancellers};
 pub use capabilities::KeptCapabilities;
 pub use descriptors::Descriptors;
-pub use inheritance::Inheritable;
+pub use inheritance::{Inheritable, Program};
 pub use process::{Extension, Forking, Process};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
@@ -41,3 +43,4 @@ pub use stacks::{Locked, Stacks};
 pub use thread::{Caller, ChildKind, Thread};
 pub use transfer::Outcome;
 pub use wait::{FdSets, Poll, SetWait, WaitLimits, Waited, Waiter};
+pub use walk::each_socket_in;

@@ -51,6 +51,9 @@ impl Sets {
         let mut closed = self.lock();
         let Some(set) = self.descriptors.set(fd).filter(|_| is_closed()) else { return };
         self.descriptors.clear(fd);
+        if set.has_had_sockets() && set.descriptors() == [fd] {
+            stacks.each_socket(|mut socket| socket.forget_set(set));
+        }
         // With the stacks locked, none of them is using the number that is about to close.
         let (mut stacks, _table) = stacks.lock_all();
         if set.remove_descriptor(fd) {
@@ -69,8 +72,16 @@ pub(crate) fn claim(set: &EpollSet, stacks: &Stacks) {
     #[cold]
     fn claim_members(set: &EpollSet, stacks: &Stacks) {
         set.claim();
-        let members: Vec<_> = stacks.iter().flat_map(|stack| stack.lock().members(set)).collect();
-        members.into_iter().for_each(|fd| drop(stacks.lock(fd)));
+        let mut members = Vec::new();
+        stacks.each_socket(|mut socket| {
+            if socket.is_in(set) {
+                members.extend(socket.descriptors().first().copied());
+            }
+        });
+        for fd in members {
+            stacks.let_waiters_in(fd);
+            drop(stacks.lock(fd));
+        }
     }
     if set.is_unclaimed() {
         claim_members(set, stacks);
@@ -81,6 +92,6 @@ pub(crate) fn claim(set: &EpollSet, stacks: &Stacks) {
 pub(crate) fn expose(set: &'static EpollSet, stacks: &Stacks) {
     claim(set, stacks);
     if set.expose() {
-        stacks.each(|stack| stack.hand_back_shared());
+        stacks.each_socket(|mut socket| socket.yield_to_holders());
     }
 }

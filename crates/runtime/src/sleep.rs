@@ -18,3 +18,16 @@ pub(crate) fn until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
     }
     true
 }
+
+/// As [`until`], for each of `items` in turn and within one limit for them all.
+pub(crate) fn until_each<T>(
+    limit: Duration,
+    items: impl Iterator<Item = T>,
+    mut done: impl FnMut(&T) -> bool,
+) -> bool {
+    let mut items = items.peekable();
+    until(limit, || {
+        while items.next_if(&mut done).is_some() {}
+        items.peek().is_none()
+    })
+}

@@ -7,6 +7,7 @@ use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketHandle, SocketId, S
 use shunt_sys::{Guard, Lock, Pause};
 
 use crate::descriptors::{Descriptors, Place};
+use crate::inheritance::heir;
 
 /// The table of stacks. A stack is made when it is first needed, and never freed.
 pub struct Stacks {
@@ -86,6 +87,10 @@ impl Stacks {
         (self.iter().map(Lock::lock).collect(), table)
     }
 
+    pub(crate) fn place(&self, fd: RawFd) -> Option<Place> {
+        self.descriptors.socket(fd)
+    }
+
     /// As [`find`](Self::find), except that it also gives up if it would have to wait or try again.
     #[inline(always)]
     pub(crate) fn find_if_free(&self, fd: RawFd) -> Option<Locked<'static>> {
@@ -113,7 +118,10 @@ impl Stacks {
     #[inline]
     pub fn lock(&self, fd: RawFd) -> Option<Locked<'static>> {
         loop {
-            let mut socket = self.find(fd)?;
+            let Some(mut socket) = self.find(fd) else {
+                heir::settle(self.descriptors, fd);
+                return None;
+            };
             let Some(owned_elsewhere) = socket.handle().claim() else { return Some(socket) };
             drop(socket);
             self.await_hand_back(fd, owned_elsewhere);

@@ -4,8 +4,8 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
-    Direction, FastPath, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketId, Stack,
-    Ticket, Transfer, Waker,
+    Direction, FastPath, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketHandle,
+    Stack, Ticket, Transfer, Waker,
 };
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
@@ -265,8 +265,10 @@ impl<T: Transfer> Condition for Blocked<'_, T> {
         1 << self.place.stack
     }
 
-    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
-        if stack.index() == self.place.stack { vec![self.place.id] } else { Vec::new() }
+    fn each_socket(&self, stack: u8, mut visit: impl FnMut(SocketHandle<'_>)) {
+        if stack == self.place.stack {
+            visit(self.stack.lock().socket(self.place.id));
+        }
     }
 
     #[inline]

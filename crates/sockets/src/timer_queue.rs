@@ -1,7 +1,7 @@
 //! Work that waits until no frame is being read, or until its time.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::mem;
 
 use shunt_handover::Stream;
@@ -12,6 +12,16 @@ use crate::{MILLISECOND, NEVER, SocketId};
 const MAINTENANCE_INTERVAL: u64 = 5 * MILLISECOND;
 const TIMERS_PER_SOCKET: usize = 4;
 const SPARE_TIMERS: usize = 256;
+const SOCKETS_PER_PRUNING_STEP: usize = 2048;
+
+type Timers = BinaryHeap<Reverse<(u64, SocketId)>>;
+
+/// A heap without replaced timers, which so far has those of the first `sockets`.
+#[derive(Default)]
+struct Pruned {
+    timers: Timers,
+    sockets: usize,
+}
 
 /// An IP packet that a ring took, but that is the kernel's.
 pub(crate) struct Stray {
@@ -26,14 +36,15 @@ pub(crate) struct TimerQueue {
     due: u64,
     /// Connections with something to send.
     output: Vec<SocketId>,
-    hand_backs: Vec<(SocketId, Reason)>,
+    hand_backs: BTreeMap<SocketId, Reason>,
     /// UDP sockets that have staged datagrams, of which the kernel may have copies.
     staged: Vec<SocketId>,
     strays: Vec<Stray>,
     /// The streams of connections that are back in the kernel. The watcher releases them together.
     returned: Vec<Stream>,
     /// A timer that is put off stays here until its old time, when its socket sets it anew.
-    timers: BinaryHeap<Reverse<(u64, SocketId)>>,
+    timers: Timers,
+    pruned: Option<Pruned>,
     maintenance: u64,
 }
 
@@ -60,7 +71,7 @@ impl TimerQueue {
     }
 
     pub(crate) fn add_hand_back(&mut self, id: SocketId, reason: Reason) {
-        self.hand_backs.push((id, reason));
+        self.hand_backs.insert(id, reason);
         self.due = 0;
     }
 
@@ -85,6 +96,9 @@ impl TimerQueue {
 
     pub(crate) fn add_timer(&mut self, id: SocketId, at: u64) {
         self.timers.push(Reverse((at, id)));
+        if let Some(pruned) = self.pruned.as_mut().filter(|it| (id.0 as usize) < it.sockets) {
+            pruned.timers.push(Reverse((at, id)));
+        }
         self.due = self.due.min(at);
     }
 
@@ -116,7 +130,17 @@ impl TimerQueue {
     }
 
     pub(crate) fn take_hand_back(&mut self) -> Option<(SocketId, Reason)> {
-        self.hand_backs.pop()
+        self.hand_backs.pop_first()
+    }
+
+    /// Takes the socket's hand-back out of the queue, if it is there.
+    pub(crate) fn take_hand_back_of(&mut self, id: SocketId) -> Option<Reason> {
+        self.hand_backs.remove(&id)
+    }
+
+    /// Whether hand-backs or expired timers are waiting.
+    pub(crate) fn has_backlog(&self, now: u64) -> bool {
+        !self.hand_backs.is_empty() || self.next_timer() <= now
     }
 
     pub(crate) fn take_returned(&mut self) -> Option<Vec<Stream>> {
@@ -127,16 +151,56 @@ impl TimerQueue {
         (!self.strays.is_empty()).then(|| mem::take(&mut self.strays))
     }
 
-    /// All that was due has been taken. Output that is left met a full device.
+    /// A run of pending work is over. Output that is left met a full device.
     pub(crate) fn reschedule(&mut self) {
-        self.due = if self.has_output() { 0 } else { self.next_timer() };
+        let is_done = !self.has_output() && self.hand_backs.is_empty();
+        self.due = if is_done { self.next_timer() } else { 0 };
     }
 
-    /// Keeps only the `current` timers of so many `sockets`, once replaced ones far outnumber them.
+    /// One step of dropping replaced timers, once they far outnumber those of so many `sockets`.
     /// A keepalive timer is set anew after each exchange, and each old one would stay for hours.
-    pub(crate) fn prune(&mut self, sockets: usize, current: impl Iterator<Item = (u64, SocketId)>) {
-        if self.timers.len() > TIMERS_PER_SOCKET * sockets + SPARE_TIMERS {
-            self.timers = current.map(Reverse).collect();
+    ///
+    /// The old heap goes on serving while each socket's `current` timers are copied to a new one.
+    /// That may keep some that have expired, which their sockets ignore as they do replaced ones.
+    pub(crate) fn prune<T: Iterator<Item = u64>>(
+        &mut self,
+        sockets: usize,
+        current: impl Fn(SocketId) -> T,
+    ) {
+        if self.pruned.is_none() && self.timers.len() > TIMERS_PER_SOCKET * sockets + SPARE_TIMERS {
+            self.pruned = Some(Pruned::default());
         }
+        let Some(pruned) = &mut self.pruned else { return };
+        let end = sockets.min(pruned.sockets + SOCKETS_PER_PRUNING_STEP);
+        for id in (pruned.sockets..end).map(|id| SocketId(id as u32)) {
+            pruned.timers.extend(current(id).map(|at| Reverse((at, id))));
+        }
+        pruned.sockets = end;
+        if let Some(pruned) = self.pruned.take_if(|_| end == sockets) {
+            self.timers = pruned.timers;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pruning_in_steps_keeps_the_timers_that_are_set_meanwhile() {
+        let (mut queue, sockets) = (TimerQueue::default(), SOCKETS_PER_PRUNING_STEP + 1);
+        (0..10 * sockets).for_each(|_| queue.add_timer(SocketId(0), 5));
+        let current = |id: SocketId| [100 + u64::from(id.0)].into_iter();
+
+        queue.prune(sockets, current);
+        assert_eq!(queue.next_timer(), 5);
+        queue.add_timer(SocketId(1), 7);
+        queue.prune(sockets, current);
+
+        assert_eq!(queue.timer_count(), sockets + 1);
+        assert_eq!(
+            [queue.take_expired(100), queue.take_expired(100)],
+            [Some((7, SocketId(1))), Some((100, SocketId(0)))]
+        );
     }
 }

@@ -73,6 +73,25 @@ impl AsRawFd for ProgramFd {
     }
 }
 
+/// The `fcntl` command that sets a file's [`io_signal`].
+pub const F_SETSIG: i32 = 10;
+/// The one that reads it.
+pub const F_GETSIG: i32 = 11;
+
+/// The signal that a file would send under `O_ASYNC`. A new file has 0, which means `SIGIO`.
+pub fn io_signal(fd: impl AsFd) -> Result<i32> {
+    // SAFETY: it takes no pointer.
+    unsafe { syscall(libc::SYS_fcntl, [fd.as_fd().as_raw_fd() as usize, F_GETSIG as usize]) }
+        .map(|it| it as i32)
+}
+
+/// Sets the [`io_signal`], for every process that has the file.
+pub fn set_io_signal(fd: impl AsFd, signal: i32) -> Result<()> {
+    let arguments = [fd.as_fd().as_raw_fd() as usize, F_SETSIG as usize, signal as usize];
+    // SAFETY: it takes no pointer.
+    unsafe { syscall(libc::SYS_fcntl, arguments) }.map(drop)
+}
+
 /// The `ioctl` that says whether urgent data is next.
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
 

@@ -20,6 +20,16 @@ const MICROS_PER_TICK: u64 = 10_000;
 const MOST_LISTINGS: usize = 16;
 const LONGEST_MOUNT_TABLE: usize = 16 << 20;
 const KCMP_FILE: i32 = 0;
+/// Reading the links of so many descriptors takes a few milliseconds.
+const MOST_IN_QUICK_SEARCH: i64 = 1024;
+
+/// How hard a search looks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// A younger process with many descriptors is taken to hold everything.
+    Quick,
+    Thorough,
+}
 
 /// The time, in the clock ticks since boot by which `/proc` dates processes.
 pub(crate) fn now() -> u64 {
@@ -32,6 +42,7 @@ pub(crate) fn retain_unheld<T>(
     files: &mut Vec<T>,
     describe: impl Fn(&T) -> (Identity, u64),
     trusted: i32,
+    effort: Effort,
 ) {
     let own = own_pid();
     // The `/proc` of another PID namespace would show other processes under these numbers.
@@ -44,7 +55,7 @@ pub(crate) fn retain_unheld<T>(
         let before = searched.len();
         for pid in names.iter().filter_map(|name| name.parse().ok()) {
             if !files.is_empty() && searched.insert(pid) {
-                search(pid, files, &describe);
+                search(pid, files, &describe, effort);
             }
         }
         if searched.len() == before {
@@ -69,7 +80,12 @@ fn hides_processes(mounts: &str) -> bool {
     on_proc.next_back().is_some_and(|line| line.contains("hidepid="))
 }
 
-fn search<T>(pid: i32, files: &mut Vec<T>, describe: impl Fn(&T) -> (Identity, u64)) {
+fn search<T>(
+    pid: i32,
+    files: &mut Vec<T>,
+    describe: impl Fn(&T) -> (Identity, u64),
+    effort: Effort,
+) {
     let status = match Status::of(pid) {
         Ok(status) => status,
         Err(Errno::NOENT | Errno::SRCH) => return,
@@ -81,11 +97,18 @@ fn search<T>(pid: i32, files: &mut Vec<T>, describe: impl Fn(&T) -> (Identity, u
         return;
     }
     // Without its main thread, a process shows no descriptors.
-    let table = if status.main_thread_ended { None } else { Table::of(pid) };
+    let is_unread =
+        status.main_thread_ended || effort == Effort::Quick && has_many_descriptors(pid);
+    let table = if is_unread { None } else { Table::of(pid) };
     files.retain(|file| {
         !may_have_inherited(file)
             || table.as_ref().is_some_and(|table| !table.holds(describe(file).0))
     });
+}
+
+/// From Linux 6.2, the size of the folder is their count. Before that it is 0.
+fn has_many_descriptors(pid: i32) -> bool {
+    rustix::fs::stat(format!("/proc/{pid}/fd")).is_ok_and(|it| it.st_size > MOST_IN_QUICK_SEARCH)
 }
 
 /// One process's sockets and epoll sets.
@@ -150,7 +173,7 @@ mod tests {
         let mut child =
             command.stdin(Stdio::piped()).stdout(given.try_clone().unwrap()).spawn().unwrap();
         let mut files = vec![(file, since)];
-        search(child.id() as i32, &mut files, |&file| file);
+        search(child.id() as i32, &mut files, |&file| file, Effort::Quick);
         child.wait().unwrap();
         files.is_empty()
     }

@@ -8,6 +8,7 @@ use shunt_sys::{Guard, Lock, Pause, hidden, panics};
 use super::{Extension, Process, own_pid};
 use crate::descriptors::KeptOnFork;
 use crate::wakers::Pool;
+use crate::walk;
 
 /// Holds the lock of every part, so no other thread opens, uses or closes a hidden descriptor.
 pub(super) struct Frozen<'a> {
@@ -49,10 +50,16 @@ impl Forking {
     /// Gives every socket and epoll set a record that parent and child share.
     pub fn begin(process: &'static Process) -> Self {
         let (host, _pause) = (process.host(), Pause::begin());
-        let (mut frozen, mut sharing) = (Frozen::new(process), Sharing::new(host));
-        frozen.stacks.0.iter_mut().for_each(|stack| stack.share_sockets(&mut sharing));
+        let sharing = Sharing::new(host);
+        // As little as possible is left to do while every lock is held.
+        for stack in process.stacks.iter() {
+            stack.lock().begin_fork();
+            while walk::step(stack, |stack| stack.share_next(&sharing)) {}
+        }
+        let mut frozen = Frozen::new(process);
+        frozen.stacks.0.iter_mut().for_each(|stack| stack.share_sockets(&sharing));
         panics::trap("fork");
-        let sets = process.descriptors.sets().map(|set| set.share(&mut sharing)).collect();
+        let sets = process.descriptors.sets().map(|set| set.share(&sharing)).collect();
         // A retired process makes no system call of its own, and its table is empty.
         let table = (!process.is_retired()).then(|| process.descriptors.keep_on_fork()).flatten();
         Self { process, _table: table, frozen, sets, host: host.hold() }

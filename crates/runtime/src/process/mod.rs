@@ -23,7 +23,7 @@ pub use self::fork::Forking;
 use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::{Cancellers, uncancellable};
 use crate::descriptors::Descriptors;
-use crate::inheritance::{Inheritable, Inheritances};
+use crate::inheritance::{Inheritable, Inheritances, Program};
 use crate::service::Service;
 use crate::sets::Sets;
 use crate::stacks::Stacks;
@@ -160,7 +160,10 @@ impl Process {
             panics::arm(&traps);
         }
         let absolute = |path: &CStr| std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok();
-        library.and_then(absolute).into_iter().for_each(|path| host.watch().set_library(path));
+        if let Some(path) = library.and_then(absolute) {
+            self.inheritances.set_library(path.clone());
+            host.watch().set_library(path);
+        }
         if host.settings().strict {
             return host.prove_device();
         }
@@ -197,13 +200,13 @@ impl Process {
         let Some(host) = self.active_host() else { return };
         let _pause = Pause::begin();
         host.pause();
-        self.stacks.each(|stack| stack.hand_back_all(Reason::Namespace));
+        self.stacks.each_socket(|mut socket| socket.hand_back(Reason::Namespace));
         uncancellable(|| {
             self.service.stop();
             self.stacks.await_paced_sends();
             self.stacks.each(|stack| stack.close_network());
         });
-        self.inheritances.withdraw_request();
+        self.inheritances.take_request();
         host.watch().dismiss();
     }
 
@@ -216,8 +219,9 @@ impl Process {
     pub fn stop_accelerating(&self, reason: Reason) {
         if let Some(host) = self.host.get() {
             host.stop(reason);
-            self.stacks.each(|stack| stack.hand_back_all(reason));
+            self.stacks.each_socket(|mut socket| socket.hand_back(reason));
         }
+        self.settle_loans();
     }
 
     /// Hands every socket back after a panic. Returns the bytes that its call had moved, if any.
@@ -248,9 +252,8 @@ impl Process {
     }
 
     /// A call that starts another program is beginning; [`after_spawn`](Self::after_spawn) ends it.
-    pub fn before_spawn(&'static self) {
-        self.inheritances.begin_spawn();
-        Inheritable::of(self).share_with_child();
+    pub fn before_spawn(&'static self, program: Program) {
+        self.inheritances.begin_spawn(|| Inheritable::of(self).share_with_child(program));
     }
 
     /// The child exists by now, if it ever will.
@@ -259,8 +262,8 @@ impl Process {
     }
 
     /// The process is about to replace its program, though that may yet fail.
-    pub fn before_exec(&'static self) {
-        Inheritable::of(self).share_with_successor();
+    pub fn before_exec(&'static self, program: Program) {
+        Inheritable::of(self).share_with_successor(program);
         self.release_all();
     }
 

@@ -15,7 +15,7 @@ use super::Process;
 use super::fork::Frozen;
 use crate::adoption::Adopter;
 use crate::descriptors::Place;
-use crate::inheritance::VFORK_TIMEOUT;
+use crate::inheritance::{hand_back_timeout, heir};
 use crate::status::{open_descriptors, thread_count};
 use crate::thread::Thread;
 use crate::{sets, sleep};
@@ -50,7 +50,7 @@ impl Process {
     pub fn renamed(&'static self, thread: &Thread, fd: RawFd) {
         let port = self.stacks.lock(fd).and_then(|mut socket| socket.handle().renamed());
         if let Some(port) = port {
-            self.stacks.each(|stack| stack.reconsider_port(port));
+            self.stacks.each_udp_socket(|mut socket| socket.reconsider_port(port));
         }
         Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
     }
@@ -62,6 +62,23 @@ impl Process {
             open_descriptors().for_each(|fd| self.take_up_parked(fd));
             self.host().sweep_parked_datagrams();
         }
+        heir::find_loans(self.descriptors);
+    }
+
+    /// Whether any descriptor may have been inherited on loan.
+    pub fn has_loans(&self) -> bool {
+        self.descriptors.all().any(|fd| self.descriptors.is_loan(fd))
+    }
+
+    /// If `fd` was inherited on loan, waits until its owner has handed it back.
+    #[inline]
+    pub fn settle_loan(&self, fd: RawFd) {
+        heir::settle(self.descriptors, fd);
+    }
+
+    /// The same for every descriptor, because the program may use them without libc.
+    pub fn settle_loans(&self) {
+        self.descriptors.all().for_each(|fd| self.settle_loan(fd));
     }
 
     /// `fd` has come from another process. Tracks it if that one left datagrams unread.
@@ -85,6 +102,7 @@ impl Process {
             socket.prefer(accelerated);
         }
         self.descriptors.put_socket(fd, Place { stack: 0, id });
+        self.inheritances.share_if_spawning(host, fd, stack.socket(id));
     }
 
     /// `epoll_create` has returned `fd`.
@@ -132,7 +150,10 @@ impl Process {
 
     /// [Exports](Self::export) everything.
     pub fn export_all(&self, reason: Reason) {
-        self.descriptors.all().for_each(|fd| self.export(fd, reason));
+        for fd in self.descriptors.all() {
+            self.stacks.let_waiters_in(fd);
+            self.export(fd, reason);
+        }
     }
 
     /// Exports what `message` passes with `SCM_RIGHTS`.
@@ -143,7 +164,8 @@ impl Process {
     /// Exports on behalf of a `vfork` child. Its descriptors are no longer its parent's, so the
     /// parent's service thread does the work.
     pub fn export_from_vfork_child(&self, fd: RawFd) {
-        sleep::until(VFORK_TIMEOUT, || {
+        heir::await_loan(self.descriptors, fd);
+        sleep::until(hand_back_timeout(1), || {
             self.stacks.find(fd).is_none_or(|mut socket| socket.handle().request_export())
         });
     }
@@ -152,6 +174,7 @@ impl Process {
     pub fn duplicated(&self, fd: RawFd, copy: RawFd) {
         self.forget_stale(copy);
         self.forget_if_stale(fd);
+        self.settle_loan(fd);
         if !self.descriptors.has_room_for(copy) {
             self.export(fd, Reason::NoResources);
         } else if let Some(mut socket) = self.stacks.find(fd) {
@@ -232,6 +255,8 @@ impl Process {
             let _pause = socket.handle().is_adopted().then(Pause::begin);
             self.descriptors.clear(fd);
             socket.handle().remove_descriptor(fd);
+        } else if self.descriptors.is_loan(fd) {
+            self.descriptors.clear_loan(fd);
         } else {
             self.close_set_if(fd, || true);
         }
@@ -304,17 +329,33 @@ impl Process {
         }
         // Asking for an empty range first shows whether this kernel has the call at all.
         close(u32::MAX, u32::MAX)?;
-        self.descriptors.tracked(first, last).for_each(|fd| self.closing(fd));
-        // Nobody may open a hidden descriptor between the list being made and being used.
-        let (_frozen, mut from) = (Frozen::new(self), first);
-        let hidden = hidden::numbers().into_iter().map(|fd| fd as u32);
-        for spared in hidden.filter(|fd| (first..=last).contains(fd)) {
-            if from < spared {
-                close(from, spared - 1)?;
+        let close_untracked = |mut from: u32, last: u32| {
+            // Nobody may open a hidden descriptor between the list being made and being used.
+            let (_frozen, range) = (Frozen::new(self), from..=last);
+            let hidden = hidden::numbers().into_iter().map(|fd| fd as u32);
+            for spared in hidden.filter(|fd| range.contains(fd)) {
+                if from < spared {
+                    close(from, spared - 1)?;
+                }
+                from = spared + 1;
             }
-            from = spared + 1;
+            if from <= last { close(from, last) } else { Ok(()) }
+        };
+        // Closing a socket takes the kernel long, so no lock is held for that. No number is closed
+        // twice, because another thread may have been given it in between.
+        let mut from = first;
+        for fd in self.descriptors.tracked(first, last) {
+            self.stacks.let_waiters_in(fd);
+            self.closing(fd);
+            if from < fd as u32 {
+                close_untracked(from, fd as u32 - 1)?;
+            }
+            if !hidden::contains(fd) {
+                close(fd as u32, fd as u32)?;
+            }
+            from = fd as u32 + 1;
         }
-        if from <= last { close(from, last) } else { Ok(()) }
+        if from <= last { close_untracked(from, last) } else { Ok(()) }
     }
 
     /// Serves `closefrom`, sparing Shunt's own descriptors.

@@ -5,11 +5,10 @@ use shunt_sockets::{SocketId, Stack};
 use shunt_sys::Lock;
 
 use crate::process::Process;
+use crate::walk;
 
 /// Each of a stack's sockets is looked at within this many audits, which is under a second.
 const ROUNDS: u32 = 8;
-/// The sockets or sets that are looked at under one hold of a lock.
-const BATCH: u32 = 64;
 /// An audit looks at this many at least, so that in most processes it looks at all.
 const LEAST_SHARE: u32 = 256;
 
@@ -31,7 +30,7 @@ pub(super) fn run(process: &'static Process, serial: u32) {
     if !stalled.is_empty() && host.census().may_sight_waiters() {
         let sightings = host.census().sight_waiters();
         for (stack, id) in stalled {
-            if stack.lock().socket(id).yield_to_waiter(&sightings) {
+            if stack.lock_in_turn().socket(id).yield_to_waiter(&sightings) {
                 host.census().note_unseen_waiter();
             }
         }
@@ -40,16 +39,12 @@ pub(super) fn run(process: &'static Process, serial: u32) {
 
 /// Returns the sockets whose data stays unread.
 fn audit_stack(stack: &Lock<Stack>, serial: u32) -> Vec<(&Lock<Stack>, SocketId)> {
-    let (slots, mut stalled) = (share(stack.lock().ids().len() as u32, serial), Vec::new());
-    for start in slots.clone().step_by(BATCH as usize) {
-        if start != slots.start {
-            // A thread that was waiting for the lock needs a moment to take it.
-            rustix::thread::sched_yield();
-        }
-        let mut locked = stack.lock();
-        let ids = (start..slots.end.min(start + BATCH)).map(SocketId);
-        stalled.extend(ids.filter(|&id| locked.socket(id).audit()).map(|id| (stack, id)));
-    }
+    let (mut slots, mut stalled) = (share(stack.lock().ids().len() as u32, serial), Vec::new());
+    while walk::step(stack, |locked| {
+        let Some(id) = slots.next().map(SocketId) else { return false };
+        stalled.extend(locked.socket(id).audit().then_some((stack, id)));
+        true
+    }) {}
     stalled
 }
 

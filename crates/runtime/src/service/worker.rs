@@ -10,7 +10,7 @@ use shunt_sockets::{Reviewer, STACK_LIMIT, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Unobserved};
 
 use super::{Service, audit};
-use crate::inheritance::Searches;
+use crate::inheritance::Recalls;
 use crate::process::Process;
 use crate::status::Status;
 
@@ -62,7 +62,7 @@ pub(super) struct Worker {
     last_traffic: u64,
     hand_back_requests: u32,
     inspection: Interval<100_000>,
-    searches: Searches,
+    recalls: Recalls,
     audits: u32,
     sweep: Sweep,
     /// Set once the process has a ring.
@@ -129,11 +129,12 @@ impl Worker {
         }
         let has_link_changed = self.review(process, list);
         let requests = host.hand_back_requests();
-        let requested = std::mem::replace(&mut self.hand_back_requests, requests) != requests;
-        if requested {
-            self.searches.reset_back_off();
+        if std::mem::replace(&mut self.hand_back_requests, requests) != requests {
+            self.recalls.note_request();
         }
-        self.searches.run_if_due(process);
+        if self.recalls.advance(process) {
+            list.limit(SWEEP_PAUSE);
+        }
         let inspecting = self.inspection.restart_if_due(Clock::exact());
         if inspecting {
             host.counters().into_iter().for_each(crate::log::follow_requests);
@@ -151,11 +152,8 @@ impl Worker {
                 list.limit(Duration::from_micros((tick - since_poll).max(SHORTEST_TICK)));
                 self.last_traffic = now;
             }
-            if neglected || requested || inspecting {
-                let mut stack = stack.lock();
-                if requested {
-                    stack.hand_back_shared();
-                }
+            if neglected || inspecting {
+                let mut stack = stack.lock_in_turn();
                 if inspecting {
                     stack.inspect();
                 }
@@ -169,7 +167,10 @@ impl Worker {
             let taken = host.heartbeat().map_or(0, Heartbeat::taken);
             self.sweep = Sweep { remaining: existing, position: 0, taken };
         }
-        if !self.sweep.advance(|index, position| stacks.get(index)?.lock().sweep_from(position)) {
+        if !self
+            .sweep
+            .advance(|index, position| stacks.get(index)?.lock_in_turn().sweep_from(position))
+        {
             list.limit(SWEEP_PAUSE);
         } else if let Some(heartbeat) = host.heartbeat() {
             heartbeat.note_released(self.sweep.taken);

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::epoll_event;
-use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
+use shunt_sockets::{EpollSet, SleepList, SocketHandle, Waker};
 use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result, file};
 
@@ -35,7 +35,10 @@ impl SetWait<'_> {
     #[inline]
     pub fn run(waiter: Waiter<'_>, fd: RawFd, events: &mut Events, limits: WaitLimits) -> Waited {
         let process = waiter.process;
-        let Some(set) = process.descriptors().set(fd) else { return Waited::Untracked };
+        let Some(set) = process.descriptors().set(fd) else {
+            process.settle_loan(fd);
+            return Waited::Untracked;
+        };
         crate::sets::claim(set, process.stacks());
         if set.enter_kernel() {
             return Waited::Kernel(set);
@@ -122,9 +125,13 @@ impl Condition for SetWait<'_> {
         self.process.set_counters(self.set)
     }
 
-    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
-        let places = stack.members(self.set).into_iter();
-        places.filter_map(|fd| Some(self.process.descriptors().socket(fd)?.id)).collect()
+    fn each_socket(&self, stack: u8, mut visit: impl FnMut(SocketHandle<'_>)) {
+        let Some(stack) = self.process.stacks().get(stack) else { return };
+        crate::each_socket_in(stack, |mut socket| {
+            if socket.is_in(self.set) {
+                visit(socket);
+            }
+        });
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
-use shunt_sockets::{EpollSet, SleepList, SocketId, Stack, Waker};
+use shunt_sockets::{EpollSet, SleepList, SocketHandle, Stack, Waker};
 use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Clock, Errno, Guard, Lock, Result};
 
@@ -109,8 +109,8 @@ pub(crate) trait Condition {
         None
     }
 
-    /// Those of its sockets that `stack` has.
-    fn sockets(&self, stack: &Stack) -> Vec<SocketId>;
+    /// Visits those of its sockets that are in the stack with this index, in steps.
+    fn each_socket(&self, stack: u8, visit: impl FnMut(SocketHandle<'_>));
 
     /// The stacks whose rings can bring it about, as a mask.
     fn stacks(&self) -> u64;
@@ -230,7 +230,11 @@ impl<'a> Waiter<'a> {
     fn sleep(self, deadline: Option<u64>, condition: &mut impl Condition) -> Ended {
         let stacks = self.process.stacks();
         if self.thread.history().yielding.is_starved() {
-            stacks.among(condition.stacks()).for_each(|stack| stack.lock().note_starved_sleeper());
+            for stack in stacks.among(condition.stacks()) {
+                if stack.lock().note_starved_sleeper() {
+                    crate::each_socket_in(stack, |mut socket| socket.leave_crowd());
+                }
+            }
         }
         let (waker, mut watched) = (self.process.wakers().take(), 0);
         self.thread.set_waker(Some(waker));

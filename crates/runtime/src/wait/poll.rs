@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::pollfd;
-use shunt_sockets::{KernelCall, SleepList, SocketId, Stack, Ticket, Waker, poll_now};
+use shunt_sockets::{KernelCall, SleepList, SocketHandle, Ticket, Waker, poll_now};
 use shunt_stats::{Call, Multiplexer};
 use shunt_sys::{Errno, Result};
 use smallvec::SmallVec;
@@ -156,9 +156,10 @@ impl Condition for Poll<'_> {
         Some(published.poll_or_select(matches!(self.call, Call::Select)))
     }
 
-    fn sockets(&self, stack: &Stack) -> Vec<SocketId> {
-        let places = self.adopted.iter().map(|(_, place)| place);
-        places.filter(|place| place.stack == stack.index()).map(|place| place.id).collect()
+    fn each_socket(&self, stack: u8, mut visit: impl FnMut(SocketHandle<'_>)) {
+        let fds = self.adopted.iter().filter(|(_, place)| place.stack == stack);
+        let fds: Vec<_> = fds.map(|&(index, _)| self.entries[index].fd).collect();
+        self.process.stacks().each_of(&fds, |_, socket| visit(socket));
     }
 
     fn stacks(&self) -> u64 {

@@ -8,13 +8,13 @@ use libc::{
     POLLWRNORM,
 };
 use libc::{fd_set, pollfd};
-use shunt_sockets::poll_now;
 use shunt_stats::Call;
 use shunt_sys::{Errno, Result, hidden, probe, raw};
 use smallvec::SmallVec;
 
 use super::poll::Poll;
 use super::{WaitLimits, Waited, Waiter};
+use crate::open_files;
 use crate::process::Process;
 
 const WORD_BITS: usize = u64::BITS as usize;
@@ -59,12 +59,9 @@ impl FdSets<'_> {
             return count;
         }
         // A table's size is a power of two, so one descriptor in its upper half accounts for it.
-        let mut end = libc::FD_SETSIZE;
-        while end < count as usize && table_reaches(end) {
-            end *= 2;
-        }
-        let highest = highest_open(libc::FD_SETSIZE..end);
-        let needed = highest.map_or(libc::FD_SETSIZE, |fd| (fd + 1).next_power_of_two());
+        let size = open_files::table_size(libc::FD_SETSIZE..count as usize);
+        let highest = open_files::among(libc::FD_SETSIZE..size).next_back();
+        let needed = highest.map_or(libc::FD_SETSIZE, |fd| (fd as usize + 1).next_power_of_two());
         needed.min(count as usize) as i32
     }
 
@@ -126,33 +123,6 @@ impl FdSets<'_> {
         }
         Ok(count)
     }
-}
-
-/// Whether the kernel's descriptor table has a place for `fd`. If not, `select` leaves its bit alone.
-fn table_reaches(fd: usize) -> bool {
-    let mut set = vec![0_u64; fd / WORD_BITS + 1];
-    set[fd / WORD_BITS] = 1 << (fd % WORD_BITS);
-    let mut timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    let arguments = [fd + 1, 0, 0, set.as_mut_ptr() as usize, &raw mut timeout as usize, 0];
-    // SAFETY: the kernel writes only to the set and the timeout.
-    let result = unsafe { raw::syscall(libc::SYS_pselect6, arguments) };
-    match result {
-        Ok(0) => set[fd / WORD_BITS] == 0,
-        _ => matches!(result, Ok(_) | Err(Errno::BADF | Errno::INTR)),
-    }
-}
-
-/// The program's highest open descriptor among `numbers`.
-fn highest_open(numbers: Range<usize>) -> Option<usize> {
-    const BATCH: usize = 128;
-    numbers.clone().step_by(BATCH).rev().find_map(|first| {
-        let mut entries: [_; BATCH] =
-            std::array::from_fn(|at| pollfd { fd: (first + at) as i32, events: 0, revents: 0 });
-        let entries = &mut entries[..BATCH.min(numbers.end - first)];
-        poll_now(entries).ok()?;
-        let mut open = entries.iter().filter(|entry| entry.revents & POLLNVAL == 0);
-        open.rfind(|entry| !hidden::contains(entry.fd)).map(|entry| entry.fd as usize)
-    })
 }
 
 fn is_ready_for(entry: &pollfd, (asked, ready): (i16, i16)) -> bool {

@@ -10,18 +10,16 @@ use libc::epoll_event;
 use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
 
 use crate::share::Share;
-use crate::{Identity, Inheritance, Sharing, Waker};
+use crate::{Heirs, Identity, Inheritance, Sharing, Waker};
 
 /// The set has had a tracked socket, so waits go through Shunt.
 const HAS_SOCKETS: u8 = 1;
 /// The program has waited on the set through libc.
 const WAITED_ON: u8 = 2;
 
-const F_SETSIG: usize = 10;
-const F_GETSIG: usize = 11;
 /// All epoll sets have one inode, so a tracked one is known by the signal that `O_ASYNC` would send.
 /// An epoll set sends none, and every new file has 0 there.
-const MARK: usize = libc::SIGIO as usize;
+const MARK: i32 = libc::SIGIO;
 
 /// Whose turn it is when more is ready than a caller has room for.
 #[derive(Debug, Default)]
@@ -93,14 +91,12 @@ impl EpollSet {
 
     /// Marks the new set behind `fd` as a tracked one.
     pub fn mark(fd: RawFd) -> Result<()> {
-        // SAFETY: it takes no pointer.
-        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_SETSIG, MARK]) }.map(drop)
+        raw::set_io_signal(raw::program_fd(fd), MARK)
     }
 
     /// Whether `fd` names a tracked set. It does not once it has been closed without libc.
     pub fn is_marked(fd: RawFd) -> bool {
-        // SAFETY: it takes no pointer.
-        unsafe { raw::syscall(libc::SYS_fcntl, [fd as usize, F_GETSIG]) == Ok(MARK) }
+        raw::io_signal(raw::program_fd(fd)) == Ok(MARK)
     }
 
     /// The descriptors that name it.
@@ -156,6 +152,11 @@ impl EpollSet {
     #[inline]
     pub fn is_waited_on(&self) -> bool {
         self.history.load(Relaxed) & WAITED_ON != 0
+    }
+
+    /// Whether it has ever had a tracked socket.
+    pub fn has_had_sockets(&self) -> bool {
+        self.history.load(SeqCst) & HAS_SOCKETS != 0
     }
 
     /// Ends a wait in the kernel.
@@ -229,18 +230,18 @@ impl EpollSet {
     }
 
     /// Gives it a shared record, and keeps it locked until the `fork` is over.
-    pub fn share(&'static self, sharing: &mut Sharing) -> SetHold {
+    pub fn share(&'static self, sharing: &Sharing) -> SetHold {
         SetHold { set: self, inner: self.with_record(sharing) }
     }
 
-    /// Processes that start from `since` on may inherit it. Its members must then be handed back.
-    pub fn bequeath(&self, since: u64, sharing: &mut Sharing) {
-        self.with_record(sharing).share.as_ref().inspect(|share| share.bequeath(since));
+    /// `heirs` may inherit it. Its members must then be handed back.
+    pub fn bequeath(&self, heirs: Heirs, sharing: &Sharing) {
+        self.with_record(sharing).share.as_ref().inspect(|share| share.bequeath(heirs));
     }
 
     /// As [`bequeath`](Self::bequeath), if it has a record.
-    pub fn renew_inheritance(&self, since: u64) {
-        self.inner.lock().share.as_ref().inspect(|share| share.bequeath(since));
+    pub fn renew_inheritance(&self, heirs: Heirs) {
+        self.inner.lock().share.as_ref().inspect(|share| share.bequeath(heirs));
     }
 
     /// What to look for, if a spawned program may hold it.
@@ -250,7 +251,7 @@ impl EpollSet {
     }
 
     /// A set that can get no record never counts as private.
-    fn with_record(&self, sharing: &mut Sharing) -> Guard<'_, Inner> {
+    fn with_record(&self, sharing: &Sharing) -> Guard<'_, Inner> {
         let mut inner = self.inner.lock();
         if inner.share.is_none() && !inner.descriptors.is_empty() {
             inner.share = sharing.record();
@@ -290,9 +291,18 @@ impl EpollSet {
     /// Whether only this process waits on it, and only through Shunt.
     #[inline]
     pub(crate) fn is_private(&self) -> bool {
+        self.is_unshared_or(Share::is_sole_user)
+    }
+
+    /// Whether it is not private, for any other reason than heirs that can wait.
+    pub(crate) fn is_needed_elsewhere(&self) -> bool {
+        !self.is_unshared_or(|share| !share.is_needed_elsewhere())
+    }
+
+    #[inline]
+    fn is_unshared_or(&self, test: impl FnOnce(&Share) -> bool) -> bool {
         !self.exposed.load(SeqCst)
-            && (!self.shared.load(SeqCst)
-                || self.inner.lock().share.as_ref().is_some_and(Share::is_sole_user))
+            && (!self.shared.load(SeqCst) || self.inner.lock().share.as_ref().is_some_and(test))
     }
 
     #[inline]

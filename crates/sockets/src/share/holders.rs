@@ -1,10 +1,8 @@
 //! What one process knows of the other processes that hold a socket.
 
-use std::sync::Arc;
-
 use shunt_stats::Reason;
 
-use super::{Block, Identity, Inheritance, OwnedElsewhere, Share};
+use super::{Heirs, Identity, Inheritance, OwnedElsewhere, Share};
 use crate::carrier::datagram::Parked;
 use crate::lifecycle::Obstacle;
 
@@ -23,10 +21,6 @@ pub(crate) struct Holders {
 impl Holders {
     pub(crate) fn is_shared(&self) -> bool {
         self.share.is_some()
-    }
-
-    pub(super) fn block(&self) -> Option<&Arc<Block>> {
-        self.share.as_ref().map(|share| &share.block)
     }
 
     /// Gives it a record, in which this process counts as a user if `is_user`.
@@ -93,9 +87,17 @@ impl Holders {
         self.share.iter().for_each(|share| share.note_watcher(watcher));
     }
 
-    /// Processes that start from `since` on may inherit it. Any owner is asked to hand back.
-    pub(crate) fn bequeath(&self, since: u64) {
-        self.share.iter().for_each(|share| share.bequeath(since));
+    /// `heirs` may inherit it. Any owner is asked to hand back, at once unless they can wait.
+    pub(crate) fn bequeath(&self, heirs: Heirs) {
+        self.share.iter().for_each(|share| share.bequeath(heirs));
+    }
+
+    pub(crate) fn is_needed_elsewhere(&self) -> bool {
+        self.share.as_ref().is_some_and(Share::is_needed_elsewhere)
+    }
+
+    pub(crate) fn has_urgent_heirs(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.terms().is_urgent())
     }
 
     pub(crate) fn may_have_heirs(&self) -> bool {

@@ -3,7 +3,16 @@
 use std::os::fd::RawFd;
 
 use super::Share;
-use super::terms::RENEWAL_BITS;
+use super::terms::SINCE_SHIFT;
+
+/// The programs that are about to inherit a file.
+#[derive(Clone, Copy, Debug)]
+pub struct Heirs {
+    /// They start at this time or later, in the clock ticks by which `/proc` dates processes.
+    pub since: u64,
+    /// They run under Shunt, and wait for a connection's hand-back before they use it.
+    pub can_wait: bool,
+}
 
 /// How to recognise a file among another process's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +45,7 @@ impl Inheritance {
 
     /// No process that started before this can have inherited it.
     pub fn since(&self) -> u64 {
-        self.terms >> RENEWAL_BITS
+        self.terms >> SINCE_SHIFT
     }
 
     /// Ends the inheritance, unless it has been renewed meanwhile.

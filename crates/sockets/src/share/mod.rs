@@ -5,7 +5,6 @@ mod inheritance;
 mod record;
 pub(crate) mod terms;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -14,8 +13,7 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Transient};
 
 pub(crate) use self::holders::Holders;
-pub use self::inheritance::{Identity, Inheritance};
-use self::record::Block;
+pub use self::inheritance::{Heirs, Identity, Inheritance};
 pub(crate) use self::record::{Family, Share};
 use crate::Host;
 use crate::readiness::kernel_events;
@@ -57,13 +55,12 @@ fn has_ended(pid: i32) -> bool {
 /// Hands out records for one `fork` or one spawn.
 pub struct Sharing {
     host: &'static Host,
-    block: Option<Arc<Block>>,
 }
 
 impl Sharing {
     /// Maps nothing until a record is needed.
     pub fn new(host: &'static Host) -> Self {
-        Self { host, block: None }
+        Self { host }
     }
 
     /// The parent is about to exit, so it is nobody's fellow user.
@@ -71,20 +68,7 @@ impl Sharing {
         self.host.stopped() == Some(Reason::Exiting)
     }
 
-    /// Fills a block that holds the record of one of `sockets`. A new block for each `fork` could end in a
-    /// mapping for each socket.
-    pub(crate) fn reuse_block<'a>(&mut self, sockets: impl Iterator<Item = &'a Holders>) {
-        let mut blocks = sockets.filter_map(Holders::block);
-        self.block = self.block.take().or_else(|| blocks.find(|it| it.has_room()).cloned());
-    }
-
-    pub(crate) fn record(&mut self) -> Option<Share> {
-        let family = self.host.family()?;
-        loop {
-            if let Some(share) = self.block.as_ref().and_then(|block| Share::new(block, family)) {
-                return Some(share);
-            }
-            self.block = Some(Arc::new(Block::new()?));
-        }
+    pub(crate) fn record(&self) -> Option<Share> {
+        self.host.family()?.record()
     }
 }

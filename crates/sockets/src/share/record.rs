@@ -10,8 +10,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
 use rustix::process::getpid;
-use shunt_sys::Mapping;
+use shunt_sys::{Lock, Mapping};
 
+use super::Heirs;
 use super::terms::Terms;
 
 const RECORDS_PER_BLOCK: usize = 1024;
@@ -33,10 +34,10 @@ struct BlockContents {
 
 /// Records that any process which has the mapping may hand out, each of them once.
 #[derive(Debug)]
-pub(super) struct Block(Mapping);
+struct Block(Mapping);
 
 impl Block {
-    pub(super) fn new() -> Option<Self> {
+    fn new() -> Option<Self> {
         Mapping::shared_with_children(size_of::<BlockContents>()).ok().map(Self)
     }
 
@@ -44,31 +45,45 @@ impl Block {
         // SAFETY: the mapping is aligned and holds nothing else; its cells are atomic, and start as 0.
         unsafe { &*self.0.as_ptr().cast() }
     }
-
-    pub(super) fn has_room(&self) -> bool {
-        (self.contents().taken.load(SeqCst) as usize) < RECORDS_PER_BLOCK
-    }
 }
 
-/// A word that a process and all its forked descendants share: it counts requests for hand-back.
+/// What a process has in common with all its forked descendants.
 #[derive(Debug)]
-pub(crate) struct Family(Mapping);
+pub(crate) struct Family {
+    requests: Mapping,
+    /// The block that records come from. It is locked only under the lock of a stack or an epoll
+    /// set, so a forked child finds it free.
+    block: Lock<Option<Arc<Block>>>,
+}
 
 impl Family {
     pub(crate) fn new() -> Option<Self> {
-        Mapping::shared_with_children(size_of::<u32>()).ok().map(Self)
+        let requests = Mapping::shared_with_children(size_of::<u32>()).ok()?;
+        Some(Self { requests, block: Lock::default() })
     }
 
+    /// A new record, unless memory has run out.
+    pub(super) fn record(&'static self) -> Option<Share> {
+        let mut block = self.block.lock();
+        loop {
+            if let Some(share) = block.as_ref().and_then(|block| Share::new(block, self)) {
+                return Some(share);
+            }
+            *block = Some(Arc::new(Block::new()?));
+        }
+    }
+
+    /// The count of requests for hand-back.
     pub(crate) fn requests(&self) -> &AtomicU32 {
         // SAFETY: the mapping is aligned, zeroed and never used in any other way.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.requests.as_ptr().cast() }
     }
 }
 
 /// One process's handle on a shared record.
 #[derive(Clone, Debug)]
 pub(crate) struct Share {
-    pub(super) block: Arc<Block>,
+    block: Arc<Block>,
     index: usize,
     family: &'static Family,
     counted: bool,
@@ -76,7 +91,7 @@ pub(crate) struct Share {
 
 impl Share {
     /// A new record, if the block has one left.
-    pub(super) fn new(block: &Arc<Block>, family: &'static Family) -> Option<Self> {
+    fn new(block: &Arc<Block>, family: &'static Family) -> Option<Self> {
         let index = block.contents().taken.fetch_add(1, SeqCst) as usize;
         let share = || Self { index, block: block.clone(), family, counted: false };
         (index < RECORDS_PER_BLOCK).then(share)
@@ -107,7 +122,12 @@ impl Share {
     }
 
     pub(crate) fn is_sole_user(&self) -> bool {
-        self.counted && self.record().users.load(SeqCst) == 1 && !self.may_have_heirs()
+        !self.is_needed_elsewhere() && !self.may_have_heirs()
+    }
+
+    /// Whether another process uses it, or inherits it and cannot wait for a hand-back.
+    pub(crate) fn is_needed_elsewhere(&self) -> bool {
+        !self.counted || self.record().users.load(SeqCst) != 1 || self.terms().is_urgent()
     }
 
     pub(crate) fn terms(&self) -> &Terms {
@@ -118,9 +138,9 @@ impl Share {
         self.terms().current().is_some()
     }
 
-    /// Notes that programs started from `since` on may inherit it, and asks any owner to hand back.
-    pub(crate) fn bequeath(&self, since: u64) {
-        self.terms().renew(since);
+    /// Notes that `heirs` may inherit it, and tells any owner.
+    pub(crate) fn bequeath(&self, heirs: Heirs) {
+        self.terms().renew(heirs);
         self.family.requests().fetch_add(1, SeqCst);
     }
 

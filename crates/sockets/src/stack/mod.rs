@@ -22,9 +22,8 @@ use self::table::{Entry, Table};
 use crate::carrier::datagram::Datagram;
 use crate::carrier::{Carrier, Context};
 use crate::kernel::{Kernel, Linux};
-use crate::readiness::{FAILED, READABLE};
 use crate::socket::Socket;
-use crate::{EpollSet, Host, Inheritance, Origin, Sharing, SleepList, SocketId, Transport, Waker};
+use crate::{EpollSet, Host, Origin, Sharing, SleepList, SocketId, Transport, Waker};
 
 /// Sockets, their rings and their timers: all that one lock protects.
 pub struct Stack {
@@ -37,6 +36,8 @@ pub struct Stack {
     spare_output: Vec<SocketId>,
     /// The next socket that the service thread visits.
     next_visit: u32,
+    /// Where the search goes on for connections that the watcher has taken.
+    next_taken: u32,
     /// A call has waited in vain for the kernel to take a connection, so until then no other does.
     no_waiting_until: u64,
     index: u8,
@@ -56,6 +57,7 @@ impl Stack {
             send_poll_interval: host.settings().send_poll_interval.as_micros() as u64,
             spare_output: Vec::new(),
             next_visit: 0,
+            next_taken: 0,
             no_waiting_until: 0,
             index,
         }
@@ -85,22 +87,23 @@ impl Stack {
         self.sockets.ids()
     }
 
-    /// Runs `work` on each socket that `is_chosen`.
-    fn for_each(
-        &mut self,
-        is_chosen: impl Fn(&Entry) -> bool,
-        mut work: impl FnMut(&mut SocketHandle<'_>),
-    ) {
-        for id in self.ids() {
-            if self.sockets.get(id).is_some_and(&is_chosen) {
-                work(&mut self.socket(id));
-            }
+    /// The first UDP socket from `start` on.
+    pub fn next_udp(&self, start: SocketId) -> Option<SocketId> {
+        self.sockets.next_udp(start)
+    }
+
+    /// Runs `work` on each UDP socket, however many connections there are.
+    fn for_each_udp(&mut self, mut work: impl FnMut(&mut SocketHandle<'_>)) {
+        let mut start = SocketId(0);
+        while let Some(id) = self.sockets.next_udp(start) {
+            work(&mut self.socket(id));
+            start = SocketId(id.0 + 1);
         }
     }
 
     /// Runs `work` on each UDP socket that Shunt serves.
     fn for_each_datagram(&mut self, work: impl Fn(&mut Datagram, &mut Socket, &mut Context)) {
-        self.for_each(|_| true, |socket| _ = socket.with_datagram(&work));
+        self.for_each_udp(|socket| _ = socket.with_datagram(&work));
     }
 
     /// Whether Shunt serves the socket's calls.
@@ -118,38 +121,25 @@ impl Stack {
         Some(target.sockets.insert(self.sockets.remove(id)?.socket))
     }
 
-    /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
-    pub fn reconsider_port(&mut self, port: u16) {
-        for id in self.ids() {
-            self.socket(id).release(|it, socket, cx| {
-                let steering = it.steering();
-                (steering.port() == port).then(|| steering.yield_port(socket, cx))?
-            });
-        }
-    }
-
-    /// Gives every socket to the kernel now.
+    /// Gives every socket to the kernel now. Its one hold of the lock suits only the process's end.
     pub fn hand_back_all(&mut self, reason: Reason) {
         self.hand_back_each(self.ids(), reason);
     }
 
-    /// Hands back every socket that something out of this process's sight now uses or waits for.
-    pub fn hand_back_shared(&mut self) {
-        self.for_each(|entry| !entry.carrier.is_kernel(), |socket| socket.yield_to_holders());
+    /// A `fork` is coming, for which [`share_next`](Self::share_next) can prepare in steps.
+    pub fn begin_fork(&mut self) {
+        self.sockets.begin_fork();
     }
 
-    /// Gives a record to each socket that could be adopted, before a `fork`.
-    pub fn share_sockets(&mut self, sharing: &mut Sharing) {
-        let watcher = self.cx.host.watch().pid();
-        sharing.reuse_block(self.sockets.iter().map(|entry| &entry.socket.holders));
-        self.for_each(|_| true, |socket| socket.share_with_child(sharing, watcher));
+    /// Gives a record to one socket that could be adopted. Returns false once all have theirs.
+    pub fn share_next(&mut self, sharing: &Sharing) -> bool {
+        self.sockets.take_unshared().map(|id| self.socket(id).share_with_child(sharing)).is_some()
     }
 
-    /// The sockets that only their possible heirs keep from being adopted.
-    pub fn inheritances(&self) -> impl Iterator<Item = Inheritance> {
-        let sockets = self.sockets.iter().map(|entry| &entry.socket);
-        let candidates = sockets.filter(|socket| !socket.lifecycle().is_disabled());
-        candidates.filter_map(|socket| socket.holders.inheritance(socket.inode()))
+    /// The last step before a `fork`, after which the stack stays locked.
+    pub fn share_sockets(&mut self, sharing: &Sharing) {
+        while self.share_next(sharing) {}
+        self.for_each_datagram(|it, socket, cx| it.park(socket, cx));
     }
 
     /// The process is about to end or exec: the kernel gets everything.
@@ -157,7 +147,7 @@ impl Stack {
         let is_exiting = self.cx.host.stopped() == Some(Reason::Exiting);
         self.hand_back_all(Reason::Exiting);
         self.cx.rings.await_paced_sends();
-        self.for_each(|_| true, |socket| socket.leave_to_holders(is_exiting));
+        self.ids().for_each(|id| self.socket(id).leave_to_holders(is_exiting));
     }
 
     /// Closes the rings and all else that belongs to a namespace. No socket may be adopted.
@@ -165,7 +155,7 @@ impl Stack {
         self.cx.rings.close_all();
         self.drop_retired_rings();
         self.cx.network.close();
-        self.for_each(|_| true, |socket| socket.review_draining());
+        self.for_each_udp(|socket| socket.review_draining());
     }
 
     /// The longest that the rings which no socket uses any more may take to send what they hold.
@@ -219,16 +209,8 @@ impl Stack {
         self.cx.ready.of(set).len()
     }
 
-    /// A descriptor for each of `set`'s members in this stack.
-    pub fn members(&self, set: &EpollSet) -> Vec<RawFd> {
-        let members =
-            self.sockets.iter().map(|it| &it.socket).filter(|it| it.subscribers.is_in(set));
-        members.filter_map(|socket| socket.descriptors.numbers().first().copied()).collect()
-    }
-
-    /// The last descriptor of `set` is closing.
+    /// `set` has closed, and its members have [forgotten](SocketHandle::forget_set) it.
     pub fn forget_set(&mut self, set: &EpollSet) {
-        self.for_each(|entry| entry.socket.subscribers.is_in(set), |it| it.leave_set(set));
         *self.cx.ready.of(set) = Default::default();
     }
 
@@ -249,16 +231,9 @@ impl Stack {
         self.cx.rings.sleepers().appoint_leader();
     }
 
-    /// Arms the rings for `waker`'s sockets, and lists what to sleep on. Returns false if one of
-    /// them has something to read already.
-    pub fn arm_for(&mut self, waker: &'static Waker, sleep: &mut SleepList) -> bool {
-        if !self.sockets.iter().any(|entry| entry.socket.subscribers.wakes(waker)) {
-            return true;
-        }
+    /// Arms the rings for a sleep outside Shunt, and lists what to sleep on.
+    pub fn arm(&mut self, sleep: &mut SleepList) {
         self.poll();
         self.watch_during(sleep);
-        let mut subscribed =
-            self.sockets.iter_mut().filter(|it| it.socket.subscribers.wakes(waker));
-        subscribed.all(|entry| entry.carrier.readiness().unwrap_or(0) & (READABLE | FAILED) == 0)
     }
 }

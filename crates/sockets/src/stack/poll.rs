@@ -21,10 +21,14 @@ const BATCH: usize = 32;
 const BATCHES: usize = 64;
 /// Enough batches to empty the largest ring, and a gigabyte's worth of what overflowed it.
 const DRAINING_BATCHES: usize = (2 << 20) / BATCH;
+/// What one run of pending work does at most, so that it takes about a millisecond. Thousands of
+/// connections may end or time out together, and the rest then wait for the next run.
+const EXPIRIES: usize = 128;
+pub(super) const HAND_BACKS: usize = 5;
 /// A sleeper runs timers that are this near itself; the service thread's tick would be too coarse.
 const NEAR_TIMER: u64 = 20 * MILLISECOND;
-/// How soon a send is tried again when the device was full.
-const FULL_DEVICE_NAP: Duration = Duration::from_micros(50);
+/// How soon pending work goes on that met a full device, or was too much for one run.
+const BACKLOG_NAP: Duration = Duration::from_micros(50);
 
 /// A receive call that is polling, so its socket's data may go straight into its buffer.
 pub(super) struct Waiting<'a, 'call> {
@@ -161,8 +165,8 @@ impl Stack {
         for _ in 0..BATCHES {
             let most = self.take_batch(now, waiting.as_deref_mut());
             any |= most != 0;
-            if self.cx.timers.is_due(now) {
-                self.run_pending();
+            if self.cx.timers.is_due(now) && !self.catch_up(now, waiting.as_ref().map(|it| it.id)) {
+                break;
             }
             if most < BATCH
                 || waiting.as_ref().is_some_and(|it| it.is_served || self.has_queued(it.id))
@@ -172,6 +176,19 @@ impl Stack {
             now = self.cx.clock.now();
         }
         any
+    }
+
+    /// Runs pending work, and returns whether it has kept up. The `caller`'s own hand-back never waits,
+    /// or its call would miss the end of the connection.
+    #[inline(never)]
+    fn catch_up(&mut self, now: u64, caller: Option<SocketId>) -> bool {
+        self.run_pending();
+        if let Some((id, reason)) =
+            caller.and_then(|id| Some((id, self.cx.timers.take_hand_back_of(id)?)))
+        {
+            self.socket(id).try_hand_back(reason);
+        }
+        !self.cx.timers.has_backlog(now)
     }
 
     fn has_queued(&mut self, id: SocketId) -> bool {
@@ -248,7 +265,7 @@ impl Stack {
         self.cx.network.rearm();
     }
 
-    /// Does all that is due.
+    /// Does what is due, or a bounded part of it.
     #[inline(never)]
     pub(super) fn run_pending(&mut self) {
         if self.cx.host.has_taken_streams() {
@@ -258,7 +275,7 @@ impl Stack {
         // Output alone is part of the data path, which does not pay for timing.
         let mut pause = None;
         // Bounded, since a timer that cannot be served yet comes back already expired.
-        for _ in 0..self.cx.timers.timer_count() {
+        for _ in 0..self.cx.timers.timer_count().min(EXPIRIES) {
             let Some((at, id)) = self.cx.timers.take_expired(now) else { break };
             pause.get_or_insert_with(Pause::begin);
             self.socket(id).with_stream(|it, socket, cx| it.expire(socket, at, now, cx));
@@ -270,7 +287,8 @@ impl Stack {
         }
         self.send_output(now);
         // A hand-back drains the rings, which can lead to more of everything.
-        while let Some((id, reason)) = self.cx.timers.take_hand_back() {
+        for _ in 0..HAND_BACKS {
+            let Some((id, reason)) = self.cx.timers.take_hand_back() else { break };
             pause.get_or_insert_with(Pause::begin);
             self.socket(id).try_hand_back(reason);
             self.send_output(now);
@@ -309,10 +327,10 @@ impl Stack {
     pub(super) fn watch_during(&mut self, sleep: &mut SleepList) {
         self.cx.rings.watch_during(sleep);
         self.cx.network.watch_during(sleep);
-        if self.cx.timers.has_output() {
-            sleep.limit(FULL_DEVICE_NAP);
-        }
         let now = self.cx.clock.now();
+        if self.cx.timers.has_output() || self.cx.timers.has_backlog(now) {
+            sleep.limit(BACKLOG_NAP);
+        }
         self.cx.rings.fence_pause(now).inspect(|&it| sleep.limit(Duration::from_micros(it)));
         let until_timer = self.cx.timers.next_timer().saturating_sub(now);
         if until_timer < NEAR_TIMER {

@@ -1,5 +1,7 @@
 //! A stack's sockets, by number.
 
+use std::collections::BTreeSet;
+
 use slab::Slab;
 
 use crate::SocketId;
@@ -24,6 +26,9 @@ pub(super) struct Table {
     /// One more than the highest number that has been in use.
     end: u32,
     generation: u32,
+    udp: BTreeSet<SocketId>,
+    /// The sockets that the next `fork` has yet to prepare.
+    unshared: BTreeSet<SocketId>,
 }
 
 impl Table {
@@ -42,12 +47,19 @@ impl Table {
         (0..self.end).map(SocketId)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().map(|(_, entry)| &**entry)
+    /// The first UDP socket from `start` on.
+    pub(super) fn next_udp(&self, start: SocketId) -> Option<SocketId> {
+        self.udp.range(start..).next().copied()
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.entries.iter_mut().map(|(_, entry)| &mut **entry)
+    /// A connection's record lasts, but each `fork` has to look at every UDP socket.
+    pub(super) fn begin_fork(&mut self) {
+        self.unshared.extend(&self.udp);
+    }
+
+    /// A socket that the caller must prepare for a `fork`.
+    pub(super) fn take_unshared(&mut self) -> Option<SocketId> {
+        self.unshared.pop_first()
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -58,6 +70,8 @@ impl Table {
     pub(super) fn insert(&mut self, mut socket: Socket) -> SocketId {
         let id = SocketId(self.entries.vacant_key() as u32);
         socket.renumber(id);
+        self.unshared.insert(id);
+        self.udp.extend((!socket.transport().is_tcp()).then_some(id));
         (self.end, self.generation) = (self.end.max(id.0 + 1), self.generation.wrapping_add(1));
         let (carrier, generation) = (Carrier::Kernel, self.generation);
         self.entries.insert(Box::new(Entry { carrier, socket, generation, outlives_close: false }));
@@ -65,6 +79,8 @@ impl Table {
     }
 
     pub(super) fn remove(&mut self, id: SocketId) -> Option<Box<Entry>> {
+        self.udp.remove(&id);
+        self.unshared.remove(&id);
         self.entries.try_remove(id.0 as usize)
     }
 }

@@ -7,6 +7,7 @@ use shunt_sys::Clock;
 use smallvec::SmallVec;
 
 use super::Stack;
+use super::poll::HAND_BACKS;
 use super::table::Entry;
 use crate::carrier::Carrier;
 use crate::carrier::stream::OnRefusal;
@@ -19,8 +20,6 @@ const VISITS: usize = 128;
 const LOOKS: usize = 1024;
 /// An inspection or a step of a sweep stops once it has held the lock for this many microseconds.
 const LONGEST_HOLD: u64 = 400;
-/// The connections that a call gives back at once, after the process has been stopped.
-const HAND_BACKS: usize = 8;
 /// How long a call waits for the kernel to accept a connection that the call cannot do without.
 const HAND_BACK_TIMEOUT: u64 = 5 * SECOND;
 const RETRY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -64,8 +63,10 @@ impl Stack {
     /// Frees the rings that have closed, once no queued datagram needs their clocks.
     pub(super) fn drop_retired_rings(&mut self) {
         while let Some((slot, mut retired)) = self.cx.rings.take_retired() {
-            let datagrams = self.sockets.iter_mut().filter_map(|entry| entry.carrier.datagram());
-            datagrams.for_each(|it| it.date_datagrams_from(slot, &mut **retired.ring.device()));
+            self.for_each_udp(|socket| {
+                let device = &mut **retired.ring.device();
+                socket.with_datagram(|it, _, _| it.date_datagrams_from(slot, device));
+            });
             let _raised = self.cx.host.raise();
             drop(retired);
         }
@@ -79,11 +80,13 @@ impl Stack {
         let _raised = self.cx.host.raise();
         self.cx.rings.maintain(true);
         let (count, now) = (self.ids().len(), self.cx.clock.now());
-        let timers = self.sockets.iter().filter_map(|entry| match &entry.carrier {
-            Carrier::Stream(it) => Some(it.timers().map(|at| (at, entry.socket.id()))),
-            _ => None,
+        self.cx.timers.prune(count, |id| {
+            let timers = match self.sockets.get(id).map(|entry| &entry.carrier) {
+                Some(Carrier::Stream(it)) => Some(it.timers()),
+                _ => None,
+            };
+            timers.into_iter().flatten()
         });
-        self.cx.timers.prune(count, timers.flatten());
         let deadline = Clock::exact() + LONGEST_HOLD;
         for _ in (0..count.min(VISITS)).take_while(|&it| it == 0 || Clock::exact() < deadline) {
             self.next_visit = (self.next_visit + 1) % count as u32;
@@ -221,22 +224,24 @@ impl Stack {
     /// was stopped. The program's first call then finds what came meanwhile. A sweep does the rest.
     #[cold]
     pub(super) fn release_taken(&mut self) {
-        let taken = self.sockets.iter().filter(|entry| entry.is_stream(|stream| stream.is_taken()));
-        let taken: Vec<_> = taken.map(|entry| entry.socket.id()).take(HAND_BACKS).collect();
-        taken.into_iter().for_each(|id| self.socket(id).try_hand_back(Reason::Stopped));
+        let (count, mut left) = (self.ids().len(), HAND_BACKS);
+        for _ in 0..count.min(LOOKS) {
+            let id = SocketId(self.next_taken);
+            self.next_taken = (id.0 + 1) % count as u32;
+            if self.sockets.get(id).is_some_and(|it| it.is_stream(|stream| stream.is_taken())) {
+                self.socket(id).try_hand_back(Reason::Stopped);
+                left -= 1;
+            }
+            if left == 0 {
+                break;
+            }
+        }
     }
 
-    /// A thread that shares its core with threads that only compute is about to sleep.
-    pub fn note_starved_sleeper(&mut self) {
-        if self.cx.rings.sleepers().note_starved(self.cx.clock.now()) {
-            // All go, because one that stayed would still be preempted with the stack's lock held.
-            // Members of epoll sets stay, since one sleep can serve many of them.
-            let suffers = |Entry { socket, .. }: &Entry| {
-                socket.subscribers.sets().len() == 0 && !socket.lifecycle().is_immediate()
-            };
-            self.for_each(suffers, |socket| socket.try_hand_back(Reason::Crowded));
-            self.run_pending();
-        }
+    /// A thread that shares its core with threads that only compute is about to sleep. Returns
+    /// whether each socket must now [leave the crowd](super::SocketHandle::leave_crowd).
+    pub fn note_starved_sleeper(&mut self) -> bool {
+        self.cx.rings.sleepers().note_starved(self.cx.clock.now())
     }
 
     /// Gives sockets to the kernel now. If it refuses a connection, and `reason` cannot wait, this

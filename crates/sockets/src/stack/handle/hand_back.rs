@@ -87,6 +87,8 @@ impl SocketHandle<'_> {
         if entry.carrier.is_kernel() {
             entry.socket.subscribers.rejoin_kernel_sets();
         }
+        // A request that is still queued would meet the next socket with this number.
+        self.stack.cx.timers.take_hand_back_of(self.id);
         entry.socket.holders.disown();
         entry.socket.subscribers.wake(FAILED);
         entry.socket.note_hand_back(reason, &mut self.stack.cx);

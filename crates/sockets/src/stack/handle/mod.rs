@@ -8,6 +8,7 @@ mod calls;
 mod control;
 mod hand_back;
 mod sharing;
+mod waits;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};

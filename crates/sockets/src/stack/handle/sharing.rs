@@ -1,11 +1,12 @@
 //! A socket that other processes hold too, after a `fork` or a spawn.
 
+use shunt_handover::is_frozen;
 use shunt_stats::Reason;
 
 use super::SocketHandle;
 use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, Keep, detach_filter};
-use crate::{OwnedElsewhere, Sharing};
+use crate::{EpollSet, Heirs, Inheritance, OwnedElsewhere, Sharing};
 
 impl SocketHandle<'_> {
     /// Whether [`claim`](Self::claim) has anything to do.
@@ -35,14 +36,60 @@ impl SocketHandle<'_> {
         None
     }
 
-    /// What to wait for, if another process has it adopted.
-    pub fn other_owner(&mut self) -> Option<OwnedElsewhere> {
-        self.parts().filter(|it| it.0.is_kernel())?.1.holders.owner()
+    /// What to wait for, if another process has it adopted and its heirs cannot wait.
+    pub fn awaited_owner(&mut self) -> Option<OwnedElsewhere> {
+        let (carrier, socket, _) = self.parts()?;
+        (carrier.is_kernel() && socket.holders.has_urgent_heirs())
+            .then(|| socket.holders.owner())?
     }
 
-    /// Whether no process has it adopted, as far as another holder can tell.
-    pub fn is_handed_over(&self) -> bool {
-        !self.is(|socket| socket.holders.owner().is_some())
+    /// Whether a program that cannot wait is about to inherit it, and some process has it adopted.
+    pub fn is_awaited(&mut self) -> bool {
+        self.is(|socket| socket.holders.has_urgent_heirs() && socket.holders.owner().is_some())
+            || self.is_connection() && self.is_needed_elsewhere()
+    }
+
+    fn is_connection(&mut self) -> bool {
+        self.with_stream(|_, _, _| ()).is_some()
+    }
+
+    fn is_needed_elsewhere(&self) -> bool {
+        self.is(|it| {
+            it.holders.is_needed_elsewhere()
+                || it.holders.is_export_requested
+                || it.subscribers.need_kernel()
+                || it.subscribers.sets().any(EpollSet::is_needed_elsewhere)
+        })
+    }
+
+    /// Whether it is a connection that stays adopted, although a program may have inherited it or
+    /// its epoll set.
+    pub fn is_on_loan(&mut self) -> bool {
+        self.is_connection()
+            && self.is(|socket| socket.check_privacy().is_err())
+            && !self.is_needed_elsewhere()
+    }
+
+    /// Hands it back if it is on loan.
+    pub fn end_loan(&mut self) {
+        if self.is_on_loan() {
+            self.try_hand_back(Reason::Inherited);
+            self.stack.run_pending();
+        }
+    }
+
+    /// What to look for in other processes, if its possible heirs keep it from being adopted.
+    pub fn inheritance(&mut self) -> Option<Inheritance> {
+        let socket = self.get().filter(|socket| !socket.lifecycle().is_disabled())?;
+        socket.holders.inheritance(socket.inode())
+    }
+
+    /// Another socket now has `port` too, and the kernel may choose it for flows that were steered.
+    pub fn reconsider_port(&mut self, port: u16) {
+        self.release(|it, socket, cx| {
+            let steering = it.steering();
+            (steering.port() == port).then(|| steering.yield_port(socket, cx))?
+        });
     }
 
     /// Returns the socket to the kernel's epoll sets, after its owner has died without doing so.
@@ -84,12 +131,12 @@ impl SocketHandle<'_> {
         self.is(|socket| !socket.holders.is_shared() && !socket.lifecycle().is_disabled())
     }
 
-    /// Prepares it for a `fork`, in a process whose watcher is `watcher`.
-    pub(crate) fn share_with_child(&mut self, sharing: &mut Sharing, watcher: i32) {
+    /// Prepares it for a `fork`.
+    pub(crate) fn share_with_child(&mut self, sharing: &Sharing) {
         self.check_datagram(|it, _, cx| (!it.could_park_later(cx.host)).then_some(Reason::Shared));
         self.with_datagram(|it, socket, cx| it.park(socket, cx));
         let Some(record) = self.needs_record().then(|| sharing.record()) else { return };
-        let (Some(share), Some((carrier, socket, _))) = (record, self.parts()) else {
+        let (Some(share), Some((carrier, socket, cx))) = (record, self.parts()) else {
             return self.disable(Reason::NoResources);
         };
         // A parent that is not using the socket may merely hold it, as a forking server does.
@@ -100,27 +147,56 @@ impl SocketHandle<'_> {
         socket.holders.share(share, is_in_use && !sharing.parent_is_leaving());
         if socket.lifecycle().is_adopted() {
             // The child does not exist yet, so this fails only if the parent is leaving.
-            let _ = socket.holders.own(watcher);
+            let _ = socket.holders.own(cx.host.watch().pid());
         }
         self.with_datagram(|it, socket, cx| it.steering().guard_filter(socket, cx));
     }
 
-    /// Processes that start from `since` on may inherit it.
-    pub fn bequeath(&mut self, since: u64, sharing: &mut Sharing) {
+    /// `heirs` may inherit it. It is handed back, unless it is a connection and they can wait.
+    pub fn bequeath(&mut self, heirs: Heirs, sharing: &Sharing) {
         if self.needs_record() {
-            self.hand_back(Reason::Inherited);
-            match (self.get(), sharing.record()) {
-                (Some(socket), Some(share)) => socket.holders.share(share, true),
-                _ => self.disable(Reason::Inherited),
+            if !(heirs.can_wait && self.is_connection()) {
+                self.hand_back(Reason::Inherited);
             }
+            self.give_record(sharing);
         }
-        self.renew_inheritance(since);
+        self.renew_inheritance(heirs);
+        self.yield_to_holders();
         self.with_datagram(|it, socket, cx| it.park(socket, cx));
     }
 
-    /// As [`bequeath`](Self::bequeath) if it has a record, leaving the hand-back to its owner.
-    pub fn renew_inheritance(&mut self, since: u64) {
-        self.get().inspect(|socket| socket.holders.bequeath(since));
+    /// As [`bequeath`](Self::bequeath), but it leaves any hand-back to the owner's service thread.
+    pub fn bequeath_in_vfork_child(&mut self, heirs: Heirs, sharing: &Sharing) {
+        // It has no record if another thread opened it just before the `vfork`.
+        if self.needs_record() && self.is_adopted() {
+            self.request_export();
+        } else if self.needs_record() {
+            self.give_record(sharing);
+        }
+        self.renew_inheritance(heirs);
+    }
+
+    fn give_record(&mut self, sharing: &Sharing) {
+        let (Some(share), Some((_, socket, cx))) = (sharing.record(), self.parts()) else {
+            return self.disable(Reason::Inherited);
+        };
+        socket.holders.share(share, true);
+        if socket.lifecycle().is_adopted() {
+            // The record is new, so nobody else can be a user.
+            let _ = socket.holders.own(cx.host.watch().pid());
+        }
+    }
+
+    fn renew_inheritance(&mut self, heirs: Heirs) {
+        let is_own_connection = self.is_connection();
+        let Some(socket) = self.get() else { return };
+        socket.holders.bequeath(heirs);
+        // An heir knows to wait only for a socket that is frozen: not for a UDP socket, nor for a
+        // connection that a relative is adopting at this moment.
+        let is_unmarked = || socket.holders.owner().is_some() && !is_frozen(socket.fd());
+        if heirs.can_wait && !is_own_connection && is_unmarked() {
+            socket.holders.bequeath(Heirs { can_wait: false, ..heirs });
+        }
     }
 
     /// Whether adoption waits for a spawned program that may hold the socket or its epoll set.
@@ -143,7 +219,10 @@ impl SocketHandle<'_> {
     }
 
     /// Hands the socket back if something out of this process's sight now uses it or waits for it.
-    pub(crate) fn yield_to_holders(&mut self) {
+    pub fn yield_to_holders(&mut self) {
+        if !self.is_adopted() || self.is_on_loan() {
+            return;
+        }
         let Some(socket) = self.get() else { return };
         if socket.holders.is_export_requested {
             self.disable(Reason::Inherited);

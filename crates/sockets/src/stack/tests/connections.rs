@@ -120,6 +120,25 @@ fn a_fin_or_a_reset_is_the_kernels_for_good() {
 }
 
 #[test]
+fn connections_that_end_together_go_back_a_few_at_a_time_and_the_callers_at_once() {
+    use crate::stack::poll::HAND_BACKS;
+    let (mut story, mut others, mut fins) = (Story::adopted_tcp(), Vec::new(), Vec::new());
+    for _ in 0..2 * HAND_BACKS {
+        story.segment_arrives(ACK | FIN, 0, "");
+        fins.extend(story.fake.world().arriving.drain(..));
+        others.push(story.turn_to_new_connection());
+    }
+    story.fake.world().arriving.extend(fins);
+    story.segment_arrives(ACK | FIN, 0, "");
+    let adopted = |it: &Story| it.stack.ids().filter(|&id| it.stack.is_adopted(id)).count();
+
+    assert_eq!((story.receive(), adopted(&story)), (None, HAND_BACKS));
+
+    story.stack.poll();
+    assert_eq!(adopted(&story), 0);
+}
+
+#[test]
 fn a_hand_back_that_the_kernel_refuses_leaves_the_engine_running_until_it_succeeds() {
     let mut story = Story::adopted_tcp();
     story.fake.world().refuses_hand_backs = true;

@@ -71,7 +71,7 @@ fn the_kernels_set_reports_the_datagrams_that_only_shunt_has() {
     story.datagram_reaches_ring("unread");
 
     set.set.expose();
-    story.stack.hand_back_shared();
+    story.socket().yield_to_holders();
 
     assert_eq!((set.ready(&mut story), story.reason()), ((0, 1), Some(Reason::Epoll)));
     assert_eq!(story.receive_all(), ["unread"]);

@@ -55,17 +55,37 @@ impl Story {
         let mut stack = Stack::with_kernel(0, host, Box::new(fake.clone()));
         let id = stack.open(fd.as_raw_fd(), Transport::ask(&fd).unwrap(), Origin::Created).unwrap();
         let mut story = Self { stack, id, host, fake, fd, peer, peer_seq: 0 };
-        let ticket = story.socket().enter_kernel();
-        let to = crate::request::peer_of(story.fd.as_fd()).map(|it| (FAR, it.port()).into());
-        story.socket().leave_kernel(ticket, KernelCall::Connected { result: Ok(0), to });
-        story.socket().renamed();
+        story.note_connected();
         story
     }
 
-    fn tcp(adopt: Adopt) -> Self {
+    fn note_connected(&mut self) {
+        let ticket = self.socket().enter_kernel();
+        let to = crate::request::peer_of(self.fd.as_fd()).map(|it| (FAR, it.port()).into());
+        self.socket().leave_kernel(ticket, KernelCall::Connected { result: Ok(0), to });
+        self.socket().renamed();
+    }
+
+    fn connection() -> (OwnedFd, OwnedFd) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        Self::new(client.into(), listener.accept().unwrap().0.into(), adopt)
+        (client.into(), listener.accept().unwrap().0.into())
+    }
+
+    fn tcp(adopt: Adopt) -> Self {
+        let (fd, peer) = Self::connection();
+        Self::new(fd, peer, adopt)
+    }
+
+    /// Goes on with another adopted connection in the same stack. Returns the former one's ends.
+    fn turn_to_new_connection(&mut self) -> [OwnedFd; 2] {
+        let (fd, peer) = Self::connection();
+        let transport = Transport::ask(&fd).unwrap();
+        self.id = self.stack.open(fd.as_raw_fd(), transport, Origin::Created).unwrap();
+        let former = [std::mem::replace(&mut self.fd, fd), std::mem::replace(&mut self.peer, peer)];
+        self.note_connected();
+        assert_eq!(self.adopt(), Adoption::Adopted);
+        former
     }
 
     fn adopted_tcp() -> Self {

@@ -3,10 +3,11 @@
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::*;
+use crate::Heirs;
 
 /// Forks, and returns what `in_child` says of the child's copy of the socket.
 fn fork(story: &mut Story, in_child: impl FnOnce(&mut SocketHandle<'_>) -> bool) -> bool {
-    story.stack.share_sockets(&mut Sharing::new(story.host));
+    story.stack.share_sockets(&Sharing::new(story.host));
     let mut host = story.host.hold();
     // SAFETY: the child uses only this story's own state and the allocator, and then exits.
     let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
@@ -20,13 +21,18 @@ fn fork(story: &mut Story, in_child: impl FnOnce(&mut SocketHandle<'_>) -> bool)
     waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(1)
 }
 
+fn bequeath(story: &mut Story, can_wait: bool) {
+    let sharing = Sharing::new(story.host);
+    story.socket().bequeath(Heirs { since: 0, can_wait }, &sharing);
+}
+
 #[test]
 fn a_child_that_only_holds_a_connection_costs_it_nothing() {
     let mut story = Story::adopted_tcp();
 
     assert!(fork(&mut story, |socket| !socket.is_adopted() && socket.is_unclaimed()));
 
-    story.stack.hand_back_shared();
+    story.socket().yield_to_holders();
     assert_eq!((story.reason(), story.host.hand_back_requests()), (None, 0));
 }
 
@@ -36,9 +42,9 @@ fn a_child_that_uses_it_waits_for_the_parents_hand_back() {
 
     assert!(fork(&mut story, |socket| socket.claim().is_some()));
 
-    assert_eq!((story.host.hand_back_requests(), story.socket().is_handed_over()), (1, false));
-    story.stack.hand_back_shared();
-    assert_eq!((story.reason(), story.socket().is_handed_over()), (Some(Reason::Shared), true));
+    assert_eq!((story.host.hand_back_requests(), story.socket().is_awaited()), (1, true));
+    story.socket().yield_to_holders();
+    assert_eq!((story.reason(), story.socket().is_awaited()), (Some(Reason::Shared), false));
     story.pass(SECOND);
     assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Shared)));
 }
@@ -55,15 +61,47 @@ fn a_child_may_use_what_its_parent_merely_holds() {
 #[test]
 fn a_spawned_program_keeps_it_on_the_kernel_until_no_heir_is_found() {
     let mut story = Story::adopted_tcp();
-    let mut sharing = Sharing::new(story.host);
-    story.socket().bequeath(0, &mut sharing);
+    bequeath(&mut story, false);
     story.pass(SECOND);
     assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Inherited)));
 
-    story.stack.inheritances().for_each(|inheritance| inheritance.end());
+    story.socket().inheritance().unwrap().end();
     story.pass(SECOND);
 
     assert_eq!(story.adopt(), Adoption::Adopted);
+}
+
+#[test]
+fn a_lent_connection_stays_adopted_and_is_free_again_if_no_heir_is_found() {
+    let mut story = Story::adopted_tcp();
+    bequeath(&mut story, true);
+    assert_eq!((story.reason(), story.socket().is_on_loan()), (None, true));
+
+    story.socket().inheritance().unwrap().end();
+    story.socket().end_loan();
+
+    assert_eq!((story.reason(), story.socket().is_on_loan()), (None, false));
+}
+
+#[test]
+fn a_loan_ends_when_it_is_overdue_or_for_an_heir_that_cannot_wait() {
+    for end in [|story: &mut Story| story.socket().end_loan(), |it: &mut Story| bequeath(it, false)]
+    {
+        let mut story = Story::adopted_tcp();
+        bequeath(&mut story, true);
+
+        end(&mut story);
+
+        story.pass(SECOND);
+        assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Inherited)));
+    }
+}
+
+#[test]
+fn a_udp_socket_is_never_lent() {
+    let mut story = Story::adopted_udp();
+    bequeath(&mut story, true);
+    assert!(!story.socket().is_adopted());
 }
 
 #[test]
