@@ -46,25 +46,31 @@ def without_a_socket(match: Match) -> Figures:
     return figures | {THREADS: len(threads) - 1, FILES: files}
 
 
-def one_idle_socket(match: Match) -> Figures:
-    def start(match: Match) -> Process:
-        match.serve(probe("echo"), "threads", match.address, PORT, plain=True)
-        client = match.start(probe("moments"), "idle", match.address, PORT)
-        match.require_bypass(match.await_figure(client, "exchanges"), 0.1)
-        return client
-
-    def resident(host: Host) -> float:
-        return sum(kib(pid, "Rss") for pid in host.namespace.pids()) / 1024
-
-    with arrange(KERNEL) as plain:
-        start(plain)
-        before = resident(plain.lab.far)
+def start_idle_client(match: Match) -> Process:
     # By default the idle connection would be the kernel's again after a second.
     match.settings = {"adopt": "always"}
-    client = start(match)
+    match.serve(probe("echo"), "threads", match.address, PORT, plain=True)
+    client = match.start(probe("moments"), "idle", match.address, PORT)
+    match.require_bypass(match.await_figure(client, "exchanges"), 0.1)
+    return client
+
+
+def idle_load(match: Match, client: Process) -> float:
+    """The percentage of a core that the client's host takes."""
     time.sleep(SETTLING_SECONDS)
     began, busy = time.monotonic_ns(), busy_nanoseconds(match.lab.far)
     time.sleep(match.seconds)
     share = (busy_nanoseconds(match.lab.far) - busy) / (time.monotonic_ns() - began)
     client.assert_running()
-    return {RESIDENT: resident(match.lab.far) - before, IDLE_LOAD: 100 * share}
+    return 100 * share
+
+
+def one_idle_socket(match: Match) -> Figures:
+    def resident(host: Host) -> float:
+        return sum(kib(pid, "Rss") for pid in host.namespace.pids()) / 1024
+
+    with arrange(KERNEL) as plain:
+        start_idle_client(plain)
+        before = resident(plain.lab.far)
+    load = idle_load(match, start_idle_client(match))
+    return {RESIDENT: resident(match.lab.far) - before, IDLE_LOAD: load}

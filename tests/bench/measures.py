@@ -31,9 +31,10 @@ class Measure:
         return contender.kind in self.kinds and is_named
 
 
-def stall(run: Callable[[Match], Figures], repeats: bool = True) -> Measure:
-    """On `model`, the software card's work would count as the thread's own."""
-    return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never="model")
+def stall(
+    run: Callable[[Match], Figures], repeats: bool = True, never: str | None = None
+) -> Measure:
+    return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never=never)
 
 
 MEASURES = {
@@ -61,8 +62,11 @@ MEASURES = {
     "stalls-tcp": stall(stalls.among_connections, repeats=False),
     "stalls-udp": stall(stalls.among_source_ports, repeats=False),
     "stalls-multicast": stall(stalls.adopting_groups),
-    "stalls-spawn": stall(stalls.starting_children, repeats=False),
-    "stalls-full": stall(stalls.filling_the_device),
+    "stalls-spawn": stall(partial(stalls.starting_children, "connections"), repeats=False),
+    "stalls-cloexec": stall(partial(stalls.starting_children, "private"), repeats=False),
+    # Only the stand-in can make the software card hold its send queue.
+    "stalls-full": stall(stalls.filling_the_device, never="model"),
+    "stalls-idle": stall(stalls.idling, repeats=False, never="kernel"),
 }
 # A name for several measures.
 GROUPS = {"stalls": [name for name, measure in MEASURES.items() if measure.table == STALLS]}

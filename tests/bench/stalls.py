@@ -12,6 +12,7 @@ from collections.abc import Callable
 from itertools import count
 from statistics import median
 
+from bench import footprint
 from bench.contenders import Kind
 from bench.crowd import allow_descriptors
 from bench.match import Figures, Match, figures_in, probe
@@ -47,12 +48,15 @@ AMONG_CONNECTIONS = {name: f"pause when {name}, 10,000 connections (us)" for nam
 AMONG_PORTS = {name: f"pause when {name}, 4,000 UDP source ports (us)" for name in CHANGES}
 STILL_ADOPTED = "of the 10,000, adopted after the changes (%)"
 MULTICAST = "pause while 200 multicast sockets are adopted (us)"
-SYSTEM_CALL = "system, 17,000 connections (us)"
-SYSTEM_PAUSE = "pause of another thread during system (us)"
-LASTING_CHILD = "pause of another thread while a child lives for 3 s (us)"
+# By the probe's mode.
+ON_EXEC = {"connections": "inherited", "private": "close-on-exec"}
+SYSTEM_CALL = {mode: f"system, 17,000 {it} connections (us)" for mode, it in ON_EXEC.items()}
+SYSTEM_PAUSE = {mode: f"pause during system, {it} (us)" for mode, it in ON_EXEC.items()}
+LASTING_CHILD = "pause of another thread while a child lives on (us)"
 FORK_CALL = "fork and wait, 17,000 connections (us)"
 FORK_PAUSE = "pause of another thread during fork (us)"
 FULL_DEVICE = "pause while the device is full (us)"
+IDLE_LOAD = "idle behind a firewall (% of a core)"
 
 
 class Subject:
@@ -167,8 +171,8 @@ def adopting_groups(match: Match) -> Figures:
     return {MULTICAST: pause}
 
 
-def starting_children(match: Match) -> Figures:
-    """The connections lack close-on-exec. The shell starts a second program in its turn."""
+def starting_children(mode: str, match: Match) -> Figures:
+    """The shell starts a second program in its turn."""
 
     def repeat(command: str) -> tuple[float, float]:
         calls, pauses = [], []
@@ -180,12 +184,17 @@ def starting_children(match: Match) -> Figures:
         return median(calls), median(pauses)
 
     match.settings = {"adopt": "always"}
-    subject = Subject(match, "connections", INHERITED)
+    subject = Subject(match, mode, INHERITED)
     subject.warm_up()
     subject.require_adopted(INHERITED)
-    figures = dict(zip((SYSTEM_CALL, SYSTEM_PAUSE), repeat("/bin/true"), strict=True))
+    figures = dict(zip((SYSTEM_CALL[mode], SYSTEM_PAUSE[mode]), repeat("/bin/true"), strict=True))
+    if mode == "private":
+        return figures
     figures |= zip((FORK_CALL, FORK_PAUSE), repeat("fork"), strict=True)
-    return figures | {LASTING_CHILD: subject.take("sleep 3")["pause"]}
+    # The connections are handed back one by one, throughout these trials.
+    subject.take("sleep 3 &")
+    trials = [subject.pause_after(AFTERMATH) for _ in range(TRIALS)]
+    return figures | {LASTING_CHILD: median(trials)}
 
 
 def filling_the_device(match: Match) -> Figures:
@@ -206,3 +215,9 @@ def filling_the_device(match: Match) -> Figures:
     figures = subject.take()
     assert figures["refusals"], "no send has failed with EAGAIN"
     return {FULL_DEVICE: figures["pause"]}
+
+
+def idling(match: Match) -> Figures:
+    """The service thread goes on reviewing the one adopted connection against the rules."""
+    match.lab.far.nft(FIREWALL)
+    return {IDLE_LOAD: footprint.idle_load(match, footprint.start_idle_client(match))}

@@ -79,10 +79,11 @@ TARGETS = [
     Target(stalls.STILL_ADOPTED, EVERY_DEVICE, 99, at_least=True),
     *(Target(row, EVERY_DEVICE, 2000) for row in stalls.AMONG_PORTS.values()),
     Target(stalls.MULTICAST, EVERY_DEVICE, 500),
-    Target(stalls.SYSTEM_CALL, EVERY_DEVICE, 20, KERNEL),
-    Target(stalls.SYSTEM_PAUSE, EVERY_DEVICE, 2000),
+    *(Target(row, EVERY_DEVICE, 20, KERNEL) for row in stalls.SYSTEM_CALL.values()),
+    *(Target(row, EVERY_DEVICE, 2000) for row in stalls.SYSTEM_PAUSE.values()),
     Target(stalls.LASTING_CHILD, EVERY_DEVICE, 2000),
     Target(stalls.FULL_DEVICE, EVERY_DEVICE, 2000),
+    Target(stalls.IDLE_LOAD, EVERY_DEVICE, 1),
 ]
 
 

@@ -1,6 +1,7 @@
 /* The longest pause of a busy thread, which makes only calls that never wait for a peer.
  *
  *   stalls connections ADDRESS PORT COUNT    it uses one connection, and COUNT others are idle
+ *   stalls private ADDRESS PORT COUNT        the same, and they are close-on-exec
  *   stalls groups ADDRESS PORT COUNT         it also reads COUNT multicast sockets
  *   stalls flood ADDRESS PORT COUNT          it and a blocking thread also send UDP to PORT + 1
  *   stalls server ADDRESS PORT COUNT         it echoes UDP
@@ -128,6 +129,9 @@ static void set_up(const char *mode, struct sockaddr_in at, int count) {
     if (is(mode, "connections")) {
         while (count--)
             exchange(dial(SOCK_STREAM, at), 0);
+    } else if (is(mode, "private")) {
+        for (int fd = busy; check(fcntl(fd, F_SETFD, FD_CLOEXEC), "fcntl") == 0 && count--;)
+            exchange(fd = dial(SOCK_STREAM, at), 0);
     } else if (is(mode, "groups")) {
         join_groups(at, count);
     } else if (is(mode, "flood")) {
@@ -159,7 +163,7 @@ static void report_part(const char *name, const char *part, double value) {
 
 int main(int argc, char **argv) {
     if (argc != 5)
-        errx(2, "usage: stalls connections|groups|flood|server ADDRESS PORT COUNT");
+        errx(2, "usage: stalls connections|private|groups|flood|server ADDRESS PORT COUNT");
     set_up(argv[1], endpoint(argv[2], argv[3]), atoi(argv[4]));
     start(keep_busy, 0);
     report("ready", 1);

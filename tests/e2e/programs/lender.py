@@ -52,7 +52,7 @@ SEQUELS: dict[str, Callable[[], object]] = {
     "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
 
-connections = [connect() for _ in range(CONNECTIONS)]
+connections: list[socket.socket] = [connect() for _ in range(CONNECTIONS)]
 members, carrier = select.epoll(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 carrier.bind("")
 carrier.connect(carrier.getsockname())
