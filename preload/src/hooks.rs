@@ -70,7 +70,7 @@ macro_rules! call_then_jump {
 }
 
 macro_rules! hooks {
-    ($($hook:ident $([$lazy:ident])?: $($name:ident)+;)*) => {
+    ($($hook:ident: $($name:ident)+;)*) => {
         $($(
             #[allow(non_snake_case, reason = "libc's name")]
             mod $name {
@@ -93,9 +93,7 @@ macro_rules! hooks {
 
         /// As [`crate::next::resolve_all`].
         pub(crate) fn resolve_all() {
-            $(if stringify!($($lazy)?).is_empty() {
-                $($name::NEXT.address();)+
-            })*
+            $($($name::NEXT.address();)+)*
         }
     };
 }
@@ -116,7 +114,6 @@ hooks! {
     before_source_filter: setsourcefilter setipv4sourcefilter;
     before_prctl: prctl;
     before_abort: abort __assert_fail;
-    before_io_uring [loaded_later]: io_uring_setup io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem;
 }
 
 /// The first three arguments of the hooked call.
@@ -212,10 +209,6 @@ pub(crate) unsafe fn before_io_submit(requests: *const *const libc::iocb, count:
             export(request.aio_fildes as c_int, Reason::AsyncIo);
         }
     }
-}
-
-pub(crate) fn before_io_uring(_: Arguments) {
-    inside(|_| PROCESS.stop_accelerating(Reason::AsyncIo));
 }
 
 pub(crate) fn before_prctl([option, mode, program]: Arguments) {

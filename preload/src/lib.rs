@@ -17,6 +17,7 @@ mod epoll;
 mod fortified;
 mod hooks;
 mod identity;
+mod io_uring;
 mod numbers;
 mod options;
 mod poll;

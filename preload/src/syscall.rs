@@ -7,8 +7,8 @@ use shunt_interpose::creation;
 use shunt_sys::{Clock, probe};
 
 use crate::{
-    batches, descriptors, epoll, hooks, identity, next, numbers, options, poll, process, receive,
-    select, send, signals, sockets, vectors, wait,
+    batches, descriptors, epoll, hooks, identity, io_uring, next, numbers, options, poll, process,
+    receive, select, send, signals, sockets, vectors, wait,
 };
 
 /// Variadic in C. On both supported ABIs the words arrive where named arguments would.
@@ -114,6 +114,9 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
                 take_note(number, arguments);
                 let result = kernel();
                 creation::after_syscall(number, arguments, result);
+                if number == libc::SYS_io_uring_setup {
+                    io_uring::after_setup(arguments, result);
+                }
                 result
             }
         }
@@ -126,7 +129,7 @@ const SYS_SENDFILE: c_long = libc::SYS_sendfile;
 const SYS_SENDFILE: c_long = 71;
 
 /// Prepares for a call that the kernel then makes unchanged.
-unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
+unsafe fn take_note(number: c_long, arguments @ [a, b, c, ..]: [usize; 6]) {
     match number {
         libc::SYS_execve => hooks::before_execve([a, b, c]),
         libc::SYS_execveat => hooks::before_other_exec([a, b, c]),
@@ -145,7 +148,8 @@ unsafe fn take_note(number: c_long, [a, b, c, ..]: [usize; 6]) {
                 hooks::before_clone_with(flags as c_int);
             }
         }
-        libc::SYS_io_uring_setup => hooks::before_io_uring([a, b, c]),
+        libc::SYS_io_uring_enter => io_uring::before_enter(arguments),
+        libc::SYS_io_uring_register => io_uring::before_register(arguments),
         // SAFETY: the caller vouches for the requests.
         libc::SYS_io_submit => unsafe { hooks::before_io_submit(c as *const _, b as c_long) },
         _ => {}

@@ -35,9 +35,10 @@ def connect(lab: Lab, count: int) -> list[socket.socket]:
     [
         ("socat", f"TCP-LISTEN:{PORT},fork", "EXEC:cat"),
         (sys.executable, PROGRAMS / "asyncio_echo.py", PORT),
+        (sys.executable, PROGRAMS / "asyncio_echo.py", PORT, "uvloop"),
         ("java", PROGRAMS / "NioEcho.java", PORT),
     ],
-    ids=["socat_with_fork", "python_asyncio", "java_nio"],
+    ids=["socat_with_fork", "python_asyncio", "uvloop", "java_nio"],
 )
 def test_echo_server(lab: Lab, server: tuple[object, ...]) -> None:
     lab.near.serve(*server, shunt=True)

@@ -1,6 +1,6 @@
 //! Reading the objects that the dynamic loader has mapped.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ops::{ControlFlow, Range};
 use std::{iter, slice};
 
@@ -37,6 +37,20 @@ pub(crate) fn each_object(mut visit: impl FnMut(Object) -> ControlFlow<()>) {
     let mut visit: Visit<'_> = &mut visit;
     // SAFETY: the callback's argument outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
+}
+
+/// The paths of the loaded libraries, apart from this one, that define `name`.
+pub(crate) fn others_defining(name: &CStr) -> Vec<CString> {
+    let mut paths = Vec::new();
+    each_object(|object| {
+        let is_own = object.segment_at(others_defining as *const () as usize).is_some();
+        let defines = |table: SymbolTable| table.definitions(name).next().is_some();
+        if !is_own && !object.path.is_empty() && object.symbols().is_some_and(defines) {
+            paths.push(object.path.to_owned());
+        }
+        ControlFlow::Continue(())
+    });
+    paths
 }
 
 impl Object {

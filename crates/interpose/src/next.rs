@@ -10,7 +10,7 @@ use libc::{
 };
 
 use crate::chain::Link;
-use crate::{creation, libc_table};
+use crate::{creation, elf, libc_table};
 
 /// A thread's start routine.
 pub type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
@@ -86,10 +86,9 @@ impl Symbol {
             // SAFETY: the name is a C string.
             .unwrap_or_else(|| unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) });
         // `RTLD_NEXT` misses what `dlopen` loaded, and what came before this library.
-        for library in [c"libc.so.6", c"liburing.so.2", c"liburing.so.1"] {
-            if found.is_null() {
-                found = self.find_in(library);
-            }
+        if found.is_null() {
+            let mut libraries = elf::others_defining(self.name).into_iter();
+            found = libraries.find_map(|it| self.find_in(&it)).unwrap_or(found);
         }
         crate::enter::set_errno(saved_errno);
         let address = if found.is_null() { missing as *mut c_void } else { found };
@@ -97,15 +96,15 @@ impl Symbol {
         address
     }
 
-    /// Null unless `library` is loaded and has it. Leaves no error for the program's `dlerror`.
-    fn find_in(&self, library: &CStr) -> *mut c_void {
+    /// `None` unless `library` is loaded and has it. Leaves no error for the program's `dlerror`.
+    fn find_in(&self, library: &CStr) -> Option<*mut c_void> {
         // SAFETY: both names are C strings, and nothing new is loaded.
         unsafe {
             let loaded = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             let found =
                 if loaded.is_null() { loaded } else { libc::dlsym(loaded, self.name.as_ptr()) };
             libc::dlerror();
-            found
+            (!found.is_null()).then_some(found)
         }
     }
 }

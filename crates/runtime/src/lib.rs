@@ -14,6 +14,7 @@ mod cancellation;
 mod capabilities;
 mod descriptors;
 mod inheritance;
+mod io_uring;
 pub mod log;
 mod open_files;
 mod process;
@@ -32,6 +33,7 @@ pub use cancellation::{CancelState, Cancellers};
 pub use capabilities::KeptCapabilities;
 pub use descriptors::Descriptors;
 pub use inheritance::{Inheritable, Program};
+pub use io_uring::{IoUrings, Liburing, Parameters};
 pub use process::{Extension, Forking, Process};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{

@@ -62,7 +62,7 @@ reasons! {
     UnusualCall = "unusual_call", "The program made a call that the fast path does not serve.";
     SignalDriven = "signal_driven", "It has O_ASYNC.";
     Stdio = "stdio", "It was given to stdio, which bypasses Shunt.";
-    AsyncIo = "async_io", "The program uses io_uring or AIO, which bypass Shunt.";
+    AsyncIo = "async_io", "It was given to io_uring or AIO, or the program has an io_uring that Shunt cannot read.";
     Inherited = "inherited", "Another program inherited it.";
     Passed = "passed", "It was passed to another process with SCM_RIGHTS.";
     Shared = "shared", "Another process uses it too, after a fork.";

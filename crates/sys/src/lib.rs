@@ -13,6 +13,7 @@ pub mod executable;
 pub mod file;
 pub mod helper;
 pub mod hidden;
+pub mod io_uring;
 mod lock;
 mod mapping;
 pub mod option;

@@ -1,4 +1,4 @@
-"""A TCP echo server on asyncio: asyncio_echo.py PORT."""
+"""A TCP echo server on asyncio: asyncio_echo.py PORT [uvloop]."""
 
 import asyncio
 import sys
@@ -16,4 +16,9 @@ async def main() -> None:
     await server.serve_forever()
 
 
-asyncio.run(main())
+if sys.argv[2:] == ["uvloop"]:
+    import uvloop
+
+    uvloop.run(main())
+else:
+    asyncio.run(main())

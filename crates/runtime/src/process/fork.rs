@@ -17,6 +17,7 @@ pub(super) struct Frozen<'a> {
     _sets: Guard<'a, Vec<&'static EpollSet>>,
     wakers: Guard<'a, Pool>,
     stacks: (Vec<Guard<'static, Stack>>, Guard<'a, usize>),
+    io_urings: Guard<'a, crate::io_uring::Table>,
 }
 
 impl<'a> Frozen<'a> {
@@ -27,6 +28,7 @@ impl<'a> Frozen<'a> {
             _sets: process.sets.lock(),
             wakers: process.wakers.lock(),
             stacks: process.stacks.lock_all(),
+            io_urings: process.io_urings(),
         }
     }
 
@@ -73,6 +75,8 @@ impl Forking {
         self.sets.iter_mut().for_each(SetHold::reset_after_fork);
         *self.frozen.wakers = Pool::default();
         std::mem::forget(self.frozen.extension.take());
+        self.frozen.io_urings.reset_after_fork();
+        self.process.io_urings.forget_waiters();
         self.process.cancellers.reset_after_fork();
         self.process.service.reset_after_fork();
         self.process.inheritances.reset_after_fork();

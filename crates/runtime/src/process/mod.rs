@@ -24,6 +24,7 @@ use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::{Cancellers, uncancellable};
 use crate::descriptors::Descriptors;
 use crate::inheritance::{Inheritable, Inheritances, Program};
+use crate::io_uring;
 use crate::service::Service;
 use crate::sets::Sets;
 use crate::stacks::Stacks;
@@ -52,6 +53,8 @@ pub struct Process {
     service: Service,
     inheritances: Inheritances,
     cancellers: Cancellers,
+    /// Whoever holds this lock takes no other.
+    io_urings: Lock<io_uring::Table>,
 }
 
 impl Process {
@@ -70,6 +73,7 @@ impl Process {
             service: Service::new(),
             inheritances: Inheritances::new(),
             cancellers: Cancellers::new(),
+            io_urings: Lock::new(io_uring::Table::new()),
         }
     }
 
@@ -99,6 +103,10 @@ impl Process {
 
     pub(crate) fn inheritances(&self) -> &Inheritances {
         &self.inheritances
+    }
+
+    pub(crate) fn io_urings(&self) -> Guard<'_, io_uring::Table> {
+        self.io_urings.lock()
     }
 
     /// Locks the extension. Until the guard drops, no thread forks or moves a hidden descriptor.
@@ -177,6 +185,16 @@ impl Process {
             _ => {}
         }
         true
+    }
+
+    /// Ends the process if the user prefers that to running on the kernel, which `problem` forces.
+    pub fn end_if_strict(&'static self, problem: &str) {
+        if self.host().settings().strict {
+            tracing::error!("ending, because SHUNT_STRICT is set: {problem}");
+            self.before_exit();
+            // SAFETY: the user asked for this, and every socket is the kernel's again.
+            let _ = unsafe { shunt_sys::raw::syscall(libc::SYS_exit_group, [1]) };
+        }
     }
 
     /// Who is calling on `thread`.

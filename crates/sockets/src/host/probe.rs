@@ -1,5 +1,8 @@
 //! Whether this process can use any device, and telling the user once if it cannot.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::RawFd;
+
 use shunt_netlink::{Link, Netlink};
 use shunt_ring::Backend;
 use shunt_settings::{Adopt, DeviceChoice, Settings};
@@ -10,7 +13,6 @@ use crate::{Host, SECOND};
 
 /// An interface may appear after the program has started.
 const FAILURE_LIFETIME: u64 = SECOND;
-const LONGEST_MAPS: usize = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct DeviceProbe {
@@ -19,6 +21,8 @@ pub(crate) struct DeviceProbe {
     pub(super) problem: String,
     announced: bool,
     no_io_uring_until: u64,
+    /// The inodes of the io_urings that Shunt follows, by the descriptors that they were made with.
+    seen_io_urings: BTreeMap<RawFd, u64>,
 }
 
 impl Host {
@@ -83,20 +87,31 @@ impl Host {
         self.state.lock().device_probe.problem.clear();
     }
 
-    /// io_uring can be set up without libc, and would then use an adopted socket behind Shunt's back.
+    /// The program has made an io_uring whose submissions Shunt reads.
+    pub fn note_io_uring(&self, fd: RawFd, inode: u64) {
+        self.state.lock().device_probe.seen_io_urings.insert(fd, inode);
+    }
+
+    /// Whether it adopts nothing more.
+    pub fn has_stopped(&self) -> bool {
+        self.stopped().is_some()
+    }
+
+    /// An io_uring that was set up without libc would use an adopted socket behind Shunt's back.
     /// Only immediate adoption is at risk: any other socket has been seen in ordinary calls.
     pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
-        const RING: &[u8] = b"[io_uring]";
         let now = Clock::exact();
         if now < self.state.lock().device_probe.no_io_uring_until {
             return Ok(());
         }
-        let maps = shunt_sys::file::read("/proc/self/maps", LONGEST_MAPS).unwrap_or_default();
-        if maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(RING)) {
+        let mappings = shunt_sys::io_uring::mappings();
+        let probe = &mut self.state.lock().device_probe;
+        let seen: BTreeSet<_> = probe.seen_io_urings.values().collect();
+        if mappings.iter().any(|mapped| !seen.contains(&mapped.inode)) {
             return Err(Reason::AsyncIo);
         }
         // Spends at most a twentieth of the time on looking.
-        self.state.lock().device_probe.no_io_uring_until = now + 20 * (Clock::exact() - now);
+        probe.no_io_uring_until = now + 20 * (Clock::exact() - now);
         Ok(())
     }
 

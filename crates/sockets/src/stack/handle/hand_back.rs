@@ -31,6 +31,15 @@ impl SocketHandle<'_> {
         }
     }
 
+    /// Whether it, or a connection that it accepts, is adopted or could yet be.
+    pub fn may_leave_kernel(&self) -> bool {
+        self.is(|socket| match socket.lifecycle().reason() {
+            Some(Reason::Listening) => !socket.local.is_some_and(|it| it.ip().is_loopback()),
+            Some(Reason::NotConnected) | None => true,
+            Some(_) => socket.lifecycle().is_candidate(),
+        })
+    }
+
     /// Gives the socket to the kernel for good.
     pub fn disable(&mut self, reason: Reason) {
         self.hand_back(reason);
