@@ -42,7 +42,7 @@ pub(crate) fn hand_back_timeout(sockets: usize) -> Duration {
     Duration::from_secs(5) + Duration::from_millis(2) * sockets as u32
 }
 
-/// The tracked descriptors that would survive an exec.
+/// The process's own sockets and epoll sets that would survive an exec.
 pub struct Inheritable {
     process: &'static Process,
     fds: Vec<RawFd>,
@@ -52,19 +52,21 @@ pub struct Inheritable {
 impl Inheritable {
     /// Lists them.
     pub fn of(process: &'static Process) -> Self {
-        let _pause = Pause::begin();
-        let fds = process.descriptors().all().filter(|&fd| survives_exec(fd)).collect();
+        let (_pause, table) = (Pause::begin(), process.descriptors());
+        let fds = table.all().filter(|&fd| !table.is_loan(fd) && survives_exec(fd)).collect();
         Self { process, fds, _pause }
     }
 
     /// Shares them with a child that is about to be started.
     pub(crate) fn share_with_child(self, program: Program) {
         self.plan(holders::now, || self.loads_shunt(program)).inspect(|&plan| self.share(plan));
+        self.awaited_loans(program).for_each(|fd| self.process.settle_loan(fd));
     }
 
     /// Shares them with the program that is about to replace this one, in the same process.
     pub(crate) fn share_with_successor(self, program: Program) {
         self.plan(own_start, || self.loads_shunt(program)).inspect(|&plan| self.share(plan));
+        self.awaited_loans(program).for_each(|fd| self.process.settle_loan(fd));
     }
 
     /// Shares them with the child of a `vfork`, whose `exec` will show whether a loan can stand.
@@ -75,6 +77,14 @@ impl Inheritable {
     fn loads_shunt(&self, program: Program) -> bool {
         let library = self.process.inheritances().library.get();
         library.is_some_and(|library| program.cannot_run_without(library))
+    }
+
+    /// What this process has on loan itself and passes on, if `program` cannot wait for it.
+    fn awaited_loans(&self, program: Program) -> impl Iterator<Item = RawFd> {
+        let table = self.process.descriptors();
+        let must_wait = self.process.has_loans() && !self.loads_shunt(program);
+        let loans = table.all().take_while(move |_| must_wait);
+        loans.filter(|&fd| table.is_loan(fd) && survives_exec(fd))
     }
 
     fn sets(&self) -> impl Iterator<Item = &'static EpollSet> {
@@ -108,9 +118,6 @@ impl Inheritable {
         if plan.recalls_members {
             stacks.each_socket(|mut socket| socket.yield_to_holders());
         }
-        if !plan.sockets.can_wait {
-            self.fds.iter().for_each(|&fd| self.process.settle_loan(fd));
-        }
         // Related processes were asked in the loop above, so they hand theirs back in parallel.
         awaited.into_iter().for_each(|(fd, owner)| stacks.await_hand_back(fd, owner));
     }
@@ -118,8 +125,9 @@ impl Inheritable {
     /// Marks them as inherited again, in a `vfork` child that is about to exec. Shunt cannot see a
     /// `vfork` return, so a search may have run before this child existed, and found no holder.
     pub fn renew_in_vfork_child(self, program: Program) {
-        let Some(plan) = self.plan(own_start, || self.loads_shunt(program)) else { return };
         let (stacks, table) = (self.process.stacks(), self.process.descriptors());
+        self.awaited_loans(program).for_each(|fd| heir::await_loan(table, fd));
+        let Some(plan) = self.plan(own_start, || self.loads_shunt(program)) else { return };
         self.sets().for_each(|set| set.renew_inheritance(plan.sets));
         let (sharing, mut awaited) = (Sharing::new(self.process.host()), Vec::new());
         stacks.each_of(&self.fds, |fd, mut socket| {
@@ -129,9 +137,6 @@ impl Inheritable {
         if plan.recalls_members {
             let all: Vec<_> = table.all().collect();
             stacks.each_of(&all, |fd, mut it| awaited.extend(it.is_awaited().then_some(fd)));
-        }
-        if !plan.sockets.can_wait {
-            self.fds.iter().for_each(|&fd| heir::await_loan(table, fd));
         }
         // This child's descriptors are not the parent's, so the parent's service thread does the work.
         let is_done = |&fd: &_| stacks.find(fd).is_none_or(|mut it| !it.handle().is_awaited());
