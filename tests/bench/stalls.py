@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
+from pathlib import Path
 from statistics import median
 
 from bench import footprint
@@ -104,6 +105,10 @@ class Subject:
             return exchanges > 10 and (not self.has_shunt or meter.packets() < exchanges / 2)
 
         wait_until("the busy thread's traffic bypasses the kernel", is_bypassed)
+        # A real card does not wait for the program's core, so the stand-in's thread gets the other.
+        for task in Path(f"/proc/{self._process.popen.pid}/task").iterdir():
+            if (task / "comm").read_text() == "stand-in\n":
+                os.sched_setaffinity(int(task.name), {int(self._match.cores[self._match.lab.far])})
 
     @property
     def has_shunt(self) -> bool:
