@@ -10,6 +10,7 @@ mod interrupt;
 mod library;
 mod manual;
 mod pcapng;
+mod procfs;
 mod rdma;
 mod run;
 mod stats;

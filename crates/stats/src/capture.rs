@@ -4,6 +4,7 @@
 //! the complement of its position, which marks the entry as complete. When the ring is full the
 //! frame is counted and dropped, so the program never waits.
 
+use std::borrow::Borrow;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -146,41 +147,48 @@ pub struct Packet {
 
 /// The reading end. The process copies its frames for as long as this lives.
 #[derive(Debug)]
-pub struct Tap<'a> {
-    reader: &'a Reader,
+pub struct Tap<R: Borrow<Reader>> {
+    reader: R,
     tail: u64,
     dropped_before: u64,
 }
 
-impl Reader {
-    /// Starts a capture.
-    pub fn tap(&self) -> Result<Tap<'_>, ReadError> {
-        let failed = |errno: rustix::io::Errno| self.failed(errno.into());
-        match rustix::fs::fcntl_lock(&self.file, FlockOperation::NonBlockingLockExclusive) {
+impl<R: Borrow<Reader>> Tap<R> {
+    /// Starts a capture from the process whose counters are `source`.
+    pub fn start(source: R) -> Result<Self, ReadError> {
+        let reader = source.borrow();
+        let failed = |errno: rustix::io::Errno| reader.failed(errno.into());
+        match rustix::fs::fcntl_lock(&reader.file, FlockOperation::NonBlockingLockExclusive) {
             Err(rustix::io::Errno::AGAIN) => return Err(ReadError::Busy),
             locked => locked.map_err(failed)?,
         }
         rustix::fs::fallocate(
-            &self.file,
+            &reader.file,
             FallocateFlags::empty(),
             CAPTURE as u64,
             CAPTURE_LEN as u64,
         )
         .map_err(failed)?;
-        let control: CaptureControl = self.read(CONTROL)?;
-        let tap =
-            Tap { reader: self, tail: control.head.get(), dropped_before: control.dropped.get() };
+        let control: CaptureControl = reader.read(CONTROL)?;
+        let tap = Self {
+            reader: source,
+            tail: control.head.get(),
+            dropped_before: control.dropped.get(),
+        };
         tap.renew().map(|()| tap)
     }
-}
 
-impl Tap<'_> {
+    /// The process's counters.
+    pub fn reader(&self) -> &Reader {
+        self.reader.borrow()
+    }
+
     /// The frames since the last call, in order.
     pub fn take(&mut self) -> Result<Vec<Packet>, ReadError> {
-        let head = self.reader.read::<CaptureControl>(CONTROL)?.head.get();
+        let head = self.reader().read::<CaptureControl>(CONTROL)?.head.get();
         let waiting = head.wrapping_sub(self.tail);
         if waiting > CAPTURE_LEN as u64 {
-            return Err(self.reader.corrupt());
+            return Err(self.reader().corrupt());
         }
         // `pread` copies bytes in no defined order. So the first copy only finds the complete
         // entries, and a second one reads their content.
@@ -193,15 +201,15 @@ impl Tap<'_> {
 
     /// How many frames found the ring full.
     pub fn dropped(&self) -> Result<u64, ReadError> {
-        let control: CaptureControl = self.reader.read(CONTROL)?;
+        let control: CaptureControl = self.reader().read(CONTROL)?;
         Ok(control.dropped.get().wrapping_sub(self.dropped_before))
     }
 
     fn copy(&self, len: usize) -> Result<Vec<u8>, ReadError> {
         let mut bytes = vec![0; len];
         let [(first, first_len), (second, _)] = runs(self.tail, len);
-        self.reader.read_into(first, &mut bytes[..first_len])?;
-        self.reader.read_into(second, &mut bytes[first_len..]).map(|()| bytes)
+        self.reader().read_into(first, &mut bytes[..first_len])?;
+        self.reader().read_into(second, &mut bytes[first_len..]).map(|()| bytes)
     }
 
     /// The finished entries at the front of `bytes`, and the room that they take.
@@ -228,18 +236,18 @@ impl Tap<'_> {
 
     fn renew(&self) -> Result<(), ReadError> {
         fence(SeqCst);
-        self.reader.write(CONTROL + offset_of!(CaptureControl, tail), self.tail.as_bytes())?;
+        self.reader().write(CONTROL + offset_of!(CaptureControl, tail), self.tail.as_bytes())?;
         self.want(1)
     }
 
     fn want(&self, wanted: u64) -> Result<(), ReadError> {
-        self.reader.write(CONTROL + offset_of!(CaptureControl, wanted), wanted.as_bytes())
+        self.reader().write(CONTROL + offset_of!(CaptureControl, wanted), wanted.as_bytes())
     }
 }
 
-impl Drop for Tap<'_> {
+impl<R: Borrow<Reader>> Drop for Tap<R> {
     fn drop(&mut self) {
         let _ = self.want(0);
-        let _ = rustix::fs::fcntl_lock(&self.reader.file, FlockOperation::Unlock);
+        let _ = rustix::fs::fcntl_lock(&self.reader().file, FlockOperation::Unlock);
     }
 }

@@ -25,14 +25,7 @@ pub fn discover(directory: &Path, only: Option<u32>) -> Vec<Result<Reader, ReadE
     };
     let mut found = Vec::new();
     for pid in pids {
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        let maps = String::from_utf8_lossy(&maps);
-        for path in mapped_files(pid, &maps).into_iter().filter(|path| first_sight(path)) {
-            found.push(Reader::open(&path, Some(pid)));
-        }
-        if maps.lines().any(is_nameless) {
-            found.extend(nameless_file(pid).map(|link| Reader::open_nameless(&link, pid)));
-        }
+        found.extend(open_mapped(pid, &mut first_sight));
     }
     let wanted = only.map_or(PREFIX.into(), |pid| format!("{PREFIX}{pid}-"));
     for path in sweep(directory) {
@@ -44,6 +37,23 @@ pub fn discover(directory: &Path, only: Option<u32>) -> Vec<Result<Reader, ReadE
     found.retain(|reader| !matches!(reader, Err(ReadError::Gone)));
     found.sort_by_key(|reader| reader.as_ref().map(Reader::pid).ok());
     found
+}
+
+/// Opens the counters that one process has mapped, and touches no other process's.
+pub fn mapped_by(pid: u32) -> Vec<Result<Reader, ReadError>> {
+    open_mapped(pid, |_| true)
+}
+
+fn open_mapped(
+    pid: u32,
+    mut is_wanted: impl FnMut(&Path) -> bool,
+) -> Vec<Result<Reader, ReadError>> {
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let named = mapped_files(pid, &maps).into_iter().filter(|path| is_wanted(path));
+    let nameless = maps.lines().any(is_nameless).then(|| nameless_file(pid)).flatten();
+    let nameless = nameless.map(|link| Reader::open_nameless(&link, pid));
+    named.map(|path| Reader::open(&path, Some(pid))).chain(nameless).collect()
 }
 
 /// Paths by which this process can open the counter files that `pid` has mapped.

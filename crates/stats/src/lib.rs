@@ -20,7 +20,7 @@ mod shared;
 
 pub use capture::{Capture, Direction, Packet, Tap};
 pub use cell::{Address, Counter, ReasonCell, Text};
-pub use discovery::discover;
+pub use discovery::{discover, mapped_by};
 pub use host_rules::HostRules;
 pub use publisher::Publisher;
 pub use reader::{ReadError, Reader, Snapshot};

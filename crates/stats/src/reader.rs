@@ -155,6 +155,12 @@ impl Reader {
         Ok(self.read::<Header>(0)?.process.program.get())
     }
 
+    /// Whether the process has ever opened a ring.
+    pub fn has_had_ring(&self) -> bool {
+        let used = self.read::<[u64; 3]>(offset_of!(Header, used));
+        used.is_ok_and(|used| used[Ring::INDEX] != 0)
+    }
+
     /// Whether the process still publishes here.
     pub fn is_live(&self) -> bool {
         use rustix::fs::FlockOperation::{NonBlockingLockShared, Unlock};

@@ -159,7 +159,7 @@ fn a_capture_keeps_each_thread_s_frames_whole_and_in_order_as_the_ring_wraps() {
     let (publisher, reader) = scratch.publish();
     let capture = publisher.capture();
     assert!(!capture.wanted());
-    let mut tap = reader.tap().unwrap();
+    let mut tap = shunt_stats::Tap::start(&reader).unwrap();
     let frame = |number: usize| vec![number as u8; 1000 + number % 9000];
     let mut packets = Vec::new();
     for round in 0..8 {
@@ -195,7 +195,7 @@ fn a_capture_keeps_each_thread_s_frames_whole_and_in_order_as_the_ring_wraps() {
 fn a_capture_that_nobody_reads_drops_frames_and_then_turns_itself_off() {
     let scratch = Scratch::new("full");
     let (publisher, reader) = scratch.publish();
-    let (capture, mut tap) = (publisher.capture(), reader.tap().unwrap());
+    let (capture, mut tap) = (publisher.capture(), shunt_stats::Tap::start(&reader).unwrap());
     let offered = (0..100_000)
         .take_while(|_| capture.wanted())
         .map(|_| capture.record(Direction::In, "a", &[&[7; 1500]]))

@@ -35,7 +35,7 @@ fn exercise(publisher: &Publisher, input: &mut Input) -> bool {
     let file = File::options().read(true).write(true).open(path).unwrap();
     let reader = Reader::open(path, None).unwrap();
     // Starting a capture allocates its whole ring, which takes milliseconds.
-    let mut tap = input.one_in(32).then(|| reader.tap().unwrap());
+    let mut tap = input.one_in(32).then(|| shunt_stats::Tap::start(&reader).unwrap());
     let (ring, _group) = (publisher.ring(), publisher.group());
     let (mut ledger, hostile) = (Ledger::default(), input.any());
     for _ in 0..input.below(64) {

@@ -96,7 +96,7 @@ fn frames_from_two_threads_are_captured_whole_and_once() {
     const ENTRY_LEN: usize = 48;
     let prepare = || {
         let ends = &*Box::leak(Box::new(Ends::new()));
-        (ends, Mutex::new(ends.reader.tap().unwrap()))
+        (ends, Mutex::new(Tap::start(&ends.reader).unwrap()))
     };
     model::check(2, prepare, |fixture| {
         let (ends, mut tap) = (fixture.0, fixture.1.lock().unwrap());

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shunt_settings::Settings;
 use shunt_stats::{Field, ReadError, Reader, Record, Snapshot};
 
@@ -29,6 +30,9 @@ impl Selection {
     pub(crate) fn readers(&self) -> Result<Vec<Reader>> {
         let configured = || Settings::parse(std::env::vars_os()).settings.stats_dir;
         let directory = self.directory.clone().or_else(configured).unwrap_or_default();
+        // Each process's counters take a descriptor, and the usual soft limit is only 1,024.
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let mut readers = self.usable(shunt_stats::discover(&directory, self.pid))?;
         if let Some(name) = &self.name {
             readers.retain(|reader| reader.program().is_ok_and(|program| is_named(&program, name)));

@@ -1,4 +1,7 @@
-//! `shunt dump`: a process's accelerated frames as pcapng.
+//! `shunt dump`: the accelerated frames of a process and its workers, as pcapng.
+
+mod filter;
+mod taps;
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -10,43 +13,49 @@ use anyhow::{Context, Result, ensure};
 use shunt_device::{ETHERNET_HEADER_LEN, checksum};
 use shunt_stats::{Direction, Packet};
 
+use self::filter::Filter;
+use self::taps::Taps;
 use crate::interrupt;
 use crate::pcapng::Pcapng;
-use crate::stats::Selection;
 
 /// The ring holds 8 MiB, so this keeps up with bursts of several gigabytes a second.
 const IDLE_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The process
+    /// The process; its descendants are followed too
     #[arg(short, long)]
     pid: u32,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE")]
     write: PathBuf,
-    /// Stop after this many packets, not only at Ctrl-C or the process's end
+    /// Stop after this many packets, not only at Ctrl-C or when the processes have ended
     #[arg(short, long)]
     count: Option<usize>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Arguments {
     pub(crate) fn run(self) -> Result<()> {
-        let readers = Selection { pid: Some(self.pid), ..Selection::default() }.readers()?;
-        let reader = readers.first().context("the process has ended")?;
-        let mut tap = reader.tap()?;
+        let mut taps = Taps::start(self.pid)?;
         let mut file = Pcapng::start(BufWriter::new(output(&self.write)?))?;
         // Catch signals only now. Opening a named pipe waits for its reader, and Ctrl-C must be
         // able to end that wait.
         interrupt::catch();
-        eprintln!("shunt: capturing from process {}", self.pid);
+        taps.announce();
         let (limit, mut written) = (self.count.unwrap_or(usize::MAX), 0);
         while written < limit {
             // Check this before reading, so that the last pass still collects the final frames.
-            let ending = interrupt::requested() || !reader.is_live();
-            let packets = tap.take()?;
+            let ending = interrupt::requested() || taps.is_over();
+            let packets = taps.take()?;
+            taps.announce();
             let idle = packets.is_empty();
-            for mut packet in packets.into_iter().take(limit - written) {
+            for mut packet in packets
+                .into_iter()
+                .filter(|it| self.filter.accepts(&it.bytes))
+                .take(limit - written)
+            {
                 finish_checksums(&mut packet);
                 file.packet(&packet)?;
                 written += 1;
@@ -58,7 +67,7 @@ impl Arguments {
                 std::thread::sleep(IDLE_PAUSE);
             }
         }
-        eprintln!("shunt: {written} packets written, {} left out to keep up", tap.dropped()?);
+        eprintln!("shunt: {written} packets written, {} left out to keep up", taps.dropped()?);
         Ok(())
     }
 }
