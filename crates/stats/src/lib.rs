@@ -8,6 +8,7 @@
 
 mod capture;
 mod cell;
+mod detour;
 mod directory;
 mod discovery;
 mod host_rules;
@@ -20,6 +21,7 @@ mod shared;
 
 pub use capture::{Capture, Direction, Packet, Tap};
 pub use cell::{Address, Counter, ReasonCell, Text};
+pub use detour::Detour;
 pub use discovery::{discover, mapped_by};
 pub use host_rules::HostRules;
 pub use publisher::Publisher;

@@ -102,6 +102,10 @@ impl Image {
         let (rings, groups) = (self.records().1, self.records().1);
         let Header { process, closed: totals, multiplexers, .. } = self.header;
         sockets.iter().chain(&overflow).for_each(|socket| totals.add_totals(socket));
+        for socket in &sockets {
+            socket.tx_detour.catch_up(socket.tx_packets.get());
+            socket.rx_detour.catch_up(socket.rx_packets.get());
+        }
         sockets.sort_by_key(|socket| socket.fd.get());
         if let Some(most) = process.listed_sockets.get().checked_sub(1) {
             sockets.truncate(most as usize);

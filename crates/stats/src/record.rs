@@ -5,6 +5,7 @@ use std::fmt::Write;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::cell::{Address, Counter, ReasonCell, Text};
+use crate::detour::Detour;
 use crate::host_rules::HostRules;
 
 /// How a number behaves.
@@ -209,6 +210,10 @@ record! {
         /// The number, in [`Process::host_rules`], of the rule that keeps some of its traffic on the
         /// kernel; 0 if none does.
         host_rule: Counter,
+        /// Why its sends go through the kernel.
+        tx_detour: Detour,
+        /// Why its receives do.
+        rx_detour: Detour,
     } numbers {
         /// Datagrams or TCP send calls on the accelerated path.
         tx_packets: Total,
@@ -296,7 +301,7 @@ record! {
 }
 
 impl Socket {
-    /// Whether Shunt carries its traffic now.
+    /// Whether Shunt has adopted it. A [`Detour`] can still take one direction through the kernel.
     pub fn accelerated(&self) -> bool {
         self.reason.is_none()
     }

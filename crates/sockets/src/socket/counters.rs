@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-use shunt_stats::{Slot, Socket as Record};
+use shunt_stats::{Detour, Slot, Socket as Record};
 use shunt_sys::{Errno, Result};
 
 use crate::Direction;
@@ -48,12 +48,23 @@ impl Counters {
         }
     }
 
+    /// Where to note why messages in `direction` go through the kernel.
+    pub(crate) fn detour(&self, direction: Direction) -> &Detour {
+        match direction {
+            Direction::Send => &self.tx_detour,
+            Direction::Receive => &self.rx_detour,
+        }
+    }
+
     pub(super) fn count_kernel(&self, direction: Direction, result: Result<usize>, messages: u32) {
         let it = &**self;
-        let (packets, bytes) = match direction {
-            Direction::Send => (&it.kernel_tx_packets, &it.kernel_tx_bytes),
-            Direction::Receive => (&it.kernel_rx_packets, &it.kernel_rx_bytes),
+        let (packets, bytes, accelerated) = match direction {
+            Direction::Send => (&it.kernel_tx_packets, &it.kernel_tx_bytes, &it.tx_packets),
+            Direction::Receive => (&it.kernel_rx_packets, &it.kernel_rx_bytes, &it.rx_packets),
         };
+        if result.is_ok() && it.accelerated() {
+            self.detour(direction).count(messages, accelerated.get());
+        }
         match (result, direction) {
             (Ok(len), _) => _ = (packets.add(messages.into()), bytes.add(len as u64)),
             (Err(Errno::AGAIN), Direction::Send) => it.kernel_tx_eagains.add(1),

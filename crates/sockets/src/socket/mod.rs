@@ -444,6 +444,8 @@ impl Socket {
             self.counters.adoptions.add(1);
             self.counters.interface.set(interface);
             self.counters.reason.set(None);
+            self.counters.tx_detour.end_run();
+            self.counters.rx_detour.end_run();
             self.publish_names();
         }
     }
