@@ -4,9 +4,11 @@ It outlasts every error, and prints each one's name.
 """
 
 import errno
+import selectors
 import socket
 import sys
 import threading
+from functools import partial
 
 
 def echo_stream(connection: socket.socket) -> None:
@@ -18,24 +20,27 @@ def echo_stream(connection: socket.socket) -> None:
 
 
 def accept(listener: socket.socket) -> None:
-    while True:
-        threading.Thread(target=echo_stream, args=[listener.accept()[0]]).start()
+    threading.Thread(target=echo_stream, args=[listener.accept()[0]]).start()
 
 
-def echo_datagrams(server: socket.socket) -> None:
-    while True:
-        try:
-            server.sendto(*server.recvfrom(65536))
-        except OSError as error:
-            print(errno.errorcode[error.errno or 0], flush=True)
+def echo_datagram(server: socket.socket) -> None:
+    try:
+        server.sendto(*server.recvfrom(65536, socket.MSG_DONTWAIT))
+    except OSError as error:
+        print(errno.errorcode[error.errno or 0], flush=True)
 
 
+# With a thread for every socket, a busy machine would have them handed back as crowded.
+selector = selectors.EpollSelector()
 for family in socket.AF_INET, socket.AF_INET6:
-    for kind, serve in (socket.SOCK_STREAM, accept), (socket.SOCK_DGRAM, echo_datagrams):
+    for kind, serve in (socket.SOCK_STREAM, accept), (socket.SOCK_DGRAM, echo_datagram):
         server = socket.socket(family, kind)
         if family == socket.AF_INET6:
             server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         server.bind(("", int(sys.argv[1])))
         if kind == socket.SOCK_STREAM:
             server.listen()
-        threading.Thread(target=serve, args=[server]).start()
+        selector.register(server, selectors.EVENT_READ, partial(serve, server))
+while True:
+    for key, _ in selector.select():
+        key.data()
