@@ -48,7 +48,7 @@ HOST_CAUSES = [
     ("$doctor", "interface_unnamed note"),
     (f"{CARD}; SHUNT_DEVICE=packet $doctor", "interface_unnamed note"),
     ("ip link delete wire0; $doctor", "no_interface problem"),
-    (f"{chain('filter', 'input', 'udp dport 9 limit rate over 9/day drop')}; $doctor", "firewall_input warning"),
+    (f"{chain('filter', 'input', 'limit rate 9/day drop')}; $doctor", "firewall_input warning"),
     (f"{SHAPER}; $doctor", "firewall_output note"),
     (f"{chain('nat', 'postrouting', 'masquerade')}; $doctor", "nat warning"),
     ("ip xfrm policy add dst 10.9.9.9 dir out action block; $doctor", "ipsec warning"),

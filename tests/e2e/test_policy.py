@@ -1,4 +1,4 @@
-"""Bans, limits and shaping hold for accelerated flows, and the usual firewalls cost them nothing."""
+"""Bans, limits and shaping hold for accelerated flows, and usual firewalls cost them nothing."""
 
 import itertools
 import time
@@ -11,6 +11,7 @@ from testbed.lab import PORT, REPOSITORY, Lab, Meter, wait_until
 
 pytestmark = pytest.mark.needs_shunt
 FIREWALLS = REPOSITORY / "tests/firewalls"
+UFW = f"cd {FIREWALLS}; iptables-{{kind}}-restore < ufw.v4; ip6tables-{{kind}}-restore < ufw.v6"
 FAR = {"": "10.77.0.2", "6": "fd77::2"}
 
 
@@ -39,7 +40,8 @@ def bans(way: str) -> dict[str, tuple[str, str, str]]:
     return {
         "nft": (
             chain(hook, in_sets),
-            f"nft 'add element inet t four {{ {FAR['']} }}; add element inet t six {{ {FAR['6']} }}'",
+            f"nft add element inet t four {{ {FAR['']} }};"
+            f"nft add element inet t six {{ {FAR['6']} }}",
             "nft flush ruleset",
         ),
         "iptables": ("", in_both(f"ip{{six}}tables-nft -I {rule}"), "nft flush ruleset"),
@@ -50,7 +52,7 @@ def bans(way: str) -> dict[str, tuple[str, str, str]]:
         ),
         "ipset": (
             in_both(
-                f"ipset create bad{{six}} hash:ip family {{family}}; ip{{six}}tables-nft -I {in_set}"
+                "ipset create bad{six} hash:ip family {family}; ip{six}tables-nft -I " + in_set
             ),
             in_both("ipset add bad{six} {far}"),
             "ipset flush",
@@ -117,7 +119,8 @@ def test_a_flow_that_can_reach_a_limit_is_left_to_it(lab: Lab, command: str, nam
 
 
 @pytest.mark.parametrize(
-    ("device", "setting", "kind"), [("packet", "skip_policy", TCP), ("xdp", "udp_skip_firewall", UDP)]
+    ("device", "setting", "kind"),
+    [("packet", "skip_policy", TCP), ("xdp", "udp_skip_firewall", UDP)],
 )
 def test_an_owner_may_skip_the_policy(lab: Lab, setting: str, kind: int) -> None:
     flows = Flows(lab, [kind], **{setting: "1"})
@@ -132,10 +135,8 @@ def test_an_owner_may_skip_the_policy(lab: Lab, setting: str, kind: int) -> None
 @pytest.mark.parametrize(
     ("device", "command"),
     spread(
-        *(
-            (f"iptables-{it}-restore < {FIREWALLS}/ufw.v4; ip6tables-{it}-restore < {FIREWALLS}/ufw.v6",)
-            for it in ("nft", "legacy")
-        ),
+        (UFW.format(kind="nft"),),
+        (UFW.format(kind="legacy"),),
         (f"nft -f {FIREWALLS}/firewalld.nft",),
         (f"iptables-nft-restore < {FIREWALLS}/docker.v4",),
     ),
