@@ -7,7 +7,9 @@ use shunt_runtime::Reason;
 use shunt_sys::{Errno, probe, raw};
 
 use crate::descriptors::duplicate;
-use crate::enter::{fail, from_c, inside_for, is_hidden, is_plain, on_socket, to_c, visible};
+use crate::enter::{
+    change_rules, fail, from_c, inside_for, is_hidden, is_plain, on_socket, to_c, visible,
+};
 use crate::next::gate;
 use crate::{DESCRIPTORS, extra, next};
 
@@ -30,15 +32,15 @@ unsafe fn set_option(
     if unsafe { extra::take_user_data(fd, (level, name), value, len) } {
         return 0;
     }
+    // The kernel reads only as much as the option needs.
+    let value = || match probe::readable_count(value.cast::<u8>(), (len as c_int).max(0) as usize) {
+        0 => &[][..],
+        // SAFETY: that many bytes have just been found readable.
+        len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
+    };
+    change_rules(fd, |mut socket| socket.vacate_rings_for(level, name, value()));
     on_socket(fd, |mut socket| {
-        // The kernel reads only as much as the option needs.
-        let value = match probe::readable_count(value.cast::<u8>(), (len as c_int).max(0) as usize)
-        {
-            0 => &[],
-            // SAFETY: that many bytes have just been found readable.
-            len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
-        };
-        socket.set_option(level, name, value, || from_c(kernel() as isize))
+        socket.set_option(level, name, value(), || from_c(kernel() as isize))
     })
     .map_or_else(kernel, |result| to_c(result) as c_int)
 }

@@ -6,7 +6,7 @@ use libc::{sockaddr, socklen_t};
 use shunt_runtime::{Addressee, KernelCall};
 use shunt_sys::probe;
 
-use crate::enter::{finish, from_c, inside, on_socket, to_c, visible};
+use crate::enter::{change_rules, finish, from_c, inside, on_socket, to_c, visible};
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[unsafe(no_mangle)]
@@ -84,6 +84,7 @@ pub unsafe extern "C-unwind" fn connect(
     }
     // SAFETY: the address has just been found readable.
     let to = unsafe { Addressee::new(address, len) };
+    change_rules(fd, |mut socket| socket.vacate_rings());
     let ticket = on_socket(fd, |mut socket| {
         socket.catch_up();
         socket.enter_connect(to.read())
@@ -103,6 +104,7 @@ pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
     if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
         return kernel();
     }
+    change_rules(fd, |mut socket| socket.vacate_rings_to_shut_down());
     on_socket(fd, |mut socket| socket.shut_down(how, || from_c(kernel() as isize)))
         .map_or_else(kernel, |result| to_c(result) as c_int)
 }

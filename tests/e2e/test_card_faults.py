@@ -125,3 +125,29 @@ def test_a_card_that_stops_sending_blocks_only_the_sender(lab: Lab, size: int) -
 
     assert puppet.call("await_edge", 10)
     assert puppet.call("echoed_numbers", sent + 1) == list(range(sent + 1))
+
+
+def test_a_slow_flow_rule_holds_up_no_other_socket(lab: Lab) -> None:
+    lab.far.serve("socat", f"TCP-LISTEN:{PORT},nodelay", "PIPE")
+    puppet = Puppet(lab, "udp")
+    wait_until("both servers listen", lambda: lab.far.sh(f"ss -Hlnu sport = {PORT}"))
+    puppet.settle()
+    card = puppet.card
+    card.control("hold_rules")
+
+    puppet.call("connect_on_another_thread", PORT)
+    wait_until("the connection's rule is being made", lambda: card.total("held_rules"))
+    assert puppet.is_bypassed()
+
+    card.control("hold_rules=0")
+    wait_until("it is adopted", lambda: puppet.process.report()["totals"]["adoptions"] == 2)
+    puppet.call("use_other")
+    card.control("hold_rules")
+
+    puppet.call("close_on_another_thread")
+    wait_until("the rule is being removed", lambda: card.total("held_rules"))
+    puppet.call("echo", 10)
+
+    card.control("hold_rules=0")
+    wait_until("the rule is gone", lambda: card.total("rules") == 1)
+    puppet.settle()

@@ -3,6 +3,8 @@
 //! The model has no thread. So its queue pair is wrapped in a device that runs the model after each
 //! doorbell and before each poll.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -11,14 +13,14 @@ use std::time::Duration;
 
 use shunt_cq_mgr::CompletionMemory;
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept, MemoryKey,
-    Pacing, Received, SendError,
+    Capabilities, Commands, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept,
+    MemoryKey, Pacing, Received, SendError,
 };
 use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_model::{Access, Card, CqLayout, Event, QpRequest, QpState, Rule, RuleId};
 use shunt_qp_mgr::{
     Buffers, Control, Direct, DirectMemory, Features, Link, Notice, OpenError, Plan, QueuePair,
-    ReceiveMemory, SendMemory,
+    ReceiveMemory, SendMemory, rule_tag,
 };
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::State;
@@ -49,6 +51,7 @@ pub(crate) struct ModelDevice {
 struct ModelControl {
     card: Card,
     queue_pair: u32,
+    rules: HashMap<FlowKey, RuleId>,
 }
 
 pub(crate) fn open(mut card: Card, settings: &Settings) -> Result<Backend, Cause> {
@@ -97,7 +100,7 @@ pub(crate) fn open(mut card: Card, settings: &Settings) -> Result<Backend, Cause
     // SAFETY: the card owns the queues' memory, and the device keeps the two together.
     let parts = unsafe { Direct::parts(memory, buffers, &plan) }.map_err(OpenError::from)?;
     let link_up = card.link_up();
-    let control = ModelControl { card, queue_pair: queues.number };
+    let control = ModelControl { card, queue_pair: queues.number, rules: HashMap::new() };
     let queue_pair = QueuePair::start(control, parts, &plan, Link::Ethernet, link_up)?;
     Ok(Backend::new(DeviceChoice::Model, ModelDevice { queue_pair, retries: 0 }))
 }
@@ -126,6 +129,19 @@ impl ModelDevice {
             self.card().after_doorbell();
         }
         result
+    }
+}
+
+impl Commands for ModelDevice {
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.queue_pair.register(memory) }
+    }
+
+    forward! { self: &mut Self => self.queue_pair;
+        fn steer(flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()>;
+        fn unsteer(flow: &FlowKey) -> io::Result<()>;
+        fn deregister(key: MemoryKey);
     }
 }
 
@@ -192,11 +208,6 @@ impl Device for ModelDevice {
         Counters { send_full: counters.send_full - self.retries, ..counters }
     }
 
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.queue_pair.register(memory) }
-    }
-
     forward! { self: &Self => self.queue_pair;
         fn wake_fd() -> BorrowedFd<'_>;
         fn keep_alive_fds() -> Vec<BorrowedFd<'_>>;
@@ -206,18 +217,43 @@ impl Device for ModelDevice {
         fn consume();
         fn can_keep() -> bool;
         fn keep() -> Option<Kept>;
-        fn steer(flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()>;
-        fn unsteer(flow: &FlowKey) -> io::Result<()>;
-        fn deregister(key: MemoryKey);
         fn pace(pacing: Option<Pacing>) -> io::Result<()>;
         fn hardware_nanos(ticks: u64) -> Option<u64>;
         fn system_nanos(ticks: u64) -> Option<u64>;
     }
 }
 
-impl Control for ModelControl {
-    type Rule = RuleId;
+impl Commands for ModelControl {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        let Entry::Vacant(place) = self.rules.entry(*flow) else {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        };
+        let rule = Rule::new(flow, delivery, rule_tag(flow, delivery, tag).unwrap_or(0));
+        place.insert(self.card.create_rule(self.queue_pair, rule)?);
+        Ok(())
+    }
 
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        let rule = self.rules.remove(flow).ok_or(io::ErrorKind::NotFound)?;
+        Ok(self.card.destroy_rule(rule)?)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        let key = unsafe { self.card.register(memory, Access::READ_ONLY) };
+        key.inspect_err(|error| tracing::debug!("sends will be copied: {error}"))
+            .ok()
+            .map(MemoryKey)
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        if let Err(error) = self.card.deregister(key.0) {
+            tracing::debug!("cannot deregister memory: {error}");
+        }
+    }
+}
+
+impl Control for ModelControl {
     fn enter(&mut self, state: State) -> io::Result<()> {
         let state = match state {
             State::Reset => QpState::Reset,
@@ -229,24 +265,9 @@ impl Control for ModelControl {
         Ok(self.card.modify_qp(self.queue_pair, state)?)
     }
 
-    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<RuleId> {
-        Ok(self.card.create_rule(self.queue_pair, Rule::new(flow, delivery, tag))?)
-    }
-
-    fn remove_rule(&mut self, rule: RuleId) -> io::Result<()> {
-        Ok(self.card.destroy_rule(rule)?)
-    }
-
-    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey> {
-        let access = if writable { Access::LOCAL_WRITE } else { Access::READ_ONLY };
+    unsafe fn register_writable(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
         // SAFETY: the caller's promise is passed on.
-        Ok(MemoryKey(unsafe { self.card.register(memory, access) }?))
-    }
-
-    fn deregister(&mut self, key: MemoryKey) {
-        if let Err(error) = self.card.deregister(key.0) {
-            tracing::debug!("cannot deregister memory: {error}");
-        }
+        Ok(MemoryKey(unsafe { self.card.register(memory, Access::LOCAL_WRITE) }?))
     }
 
     fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
@@ -284,10 +305,5 @@ impl Control for ModelControl {
 
     fn receive_drops(&self) -> u64 {
         self.card.counters().out_of_buffer
-    }
-
-    fn pause(&mut self) {
-        rustix::thread::sched_yield();
-        self.card.after_doorbell();
     }
 }

@@ -6,10 +6,12 @@
 //! place, then [`consume`](Device::consume) or [`keep`](Device::keep) moves past it.
 
 pub mod checksum;
+mod commands;
 mod flow;
 mod frame;
 mod payload;
 mod pool;
+mod reading;
 mod spares;
 pub mod wake;
 
@@ -18,9 +20,9 @@ use std::io;
 use std::iter::Sum;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
 use std::time::Duration;
 
+pub use commands::Commands;
 pub use flow::{Delivery, FlowKey, Protocol, multicast_mac};
 pub use frame::{
     Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received, ReceivedFrame, VLAN_TAG_LEN,
@@ -28,10 +30,11 @@ pub use frame::{
 };
 pub use payload::Payload;
 pub use pool::{Arena, BufferPool, Placement};
+pub use reading::{Errand, SlowReading};
 pub use spares::{Buffer, Kept, Spares};
 
 /// One send queue and one receive queue on a network interface.
-pub trait Device: Any + Send {
+pub trait Device: Any + Commands {
     /// What this device can do. Fixed once it is open.
     fn capabilities(&self) -> Capabilities;
 
@@ -43,7 +46,7 @@ pub trait Device: Any + Send {
 
     /// Flushes, and numbers the sends that may not have left, counting from the device's first.
     /// Once the start has passed a send, the kernel's next frame cannot overtake it, and closing the
-    /// device does not lose it. Both ends only grow. TCP segments may be left out.
+    /// device does not lose it. Both ends only grow. It may leave out TCP segments that it has copied.
     fn unsent(&mut self) -> Range<u64> {
         self.flush();
         0..0
@@ -92,13 +95,17 @@ pub trait Device: Any + Send {
     /// the process is stopped. A device with a [`Capabilities::receive_depth`] cannot.
     fn hold_backlog(&mut self, _bytes: usize) {}
 
-    /// Directs a flow to this device. The rule is in force when the call returns.
-    ///
-    /// `tag` is below 2^24 and not 0; a device may report it in [`Received::tag`].
-    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()>;
+    /// Taking this many frames is sure to take all that are waiting now.
+    fn most_waiting(&self) -> usize {
+        // A queue is sure to hold at least half of what it can.
+        self.capabilities().receive_depth.map_or(2 << 20, |depth| 2 * depth as usize)
+    }
 
-    /// Gives a flow back to the kernel. Frames that it already took can still be received.
-    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()>;
+    /// If its [`Commands`] are slow, a second way to give them, which another thread may use while
+    /// this one moves frames. It must be dropped before the device is.
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        None
+    }
 
     /// Asks for [`wake_fd`](Self::wake_fd) to turn readable at the next frame, and consumes any
     /// earlier wake-up. Returns false if a frame is waiting already, so the caller must not sleep.
@@ -119,22 +126,17 @@ pub trait Device: Any + Send {
     /// Makes no system call on a healthy device unless `thorough`, about ten times a second.
     fn maintain(&mut self, thorough: bool) -> Health;
 
+    /// The readings that housekeeping has asked for. After the first call it takes none itself, and
+    /// acts on each when it next runs.
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        Vec::new()
+    }
+
     /// Says that some interface has changed, so that a bond asks the kernel about its members.
     fn note_link_change(&mut self) {}
 
     /// The device's counters as they stand.
     fn counters(&self) -> Counters;
-
-    /// Lets the device read `memory` in place, if it can. See [`Frame::key`].
-    ///
-    /// # Safety
-    /// The memory stays mapped until [`deregister`](Self::deregister) returns or the device drops.
-    unsafe fn register(&mut self, _memory: NonNull<[u8]>) -> Option<MemoryKey> {
-        None
-    }
-
-    /// Waits until no send refers to the memory behind `key`, and forgets it.
-    fn deregister(&mut self, _key: MemoryKey) {}
 
     /// Limits the whole send queue's rate; `None` lifts the limit.
     fn pace(&mut self, _pacing: Option<Pacing>) -> io::Result<()> {

@@ -31,6 +31,8 @@ struct Space {
     /// The offsets of the free blocks of each order.
     free: [BTreeSet<u64>; LARGEST_ORDER as usize + 1],
     file_len: u64,
+    /// The offsets of the blocks that have a [`Pin`] beside their owner.
+    pinned: BTreeSet<u64>,
 }
 
 impl Arena {
@@ -87,6 +89,9 @@ impl Arena {
 
     fn free(&self, offset: u64, order: u32) {
         let mut space = self.space.lock();
+        if space.pinned.remove(&offset) {
+            return;
+        }
         let (mut merged, mut merged_order) = (offset, order);
         while merged_order < CHUNK_ORDER
             && space.free[merged_order as usize].remove(&(merged ^ (1 << merged_order)))
@@ -156,9 +161,21 @@ impl Block {
         self.offset
     }
 
+    /// `None` while it has a pin already.
+    pub(crate) fn pin(&self) -> Option<Pin> {
+        let is_first = self.arena.space.lock().pinned.insert(self.offset);
+        is_first.then(|| Pin { _copy: Self { arena: Arc::clone(&self.arena), ..*self } })
+    }
+
     pub(crate) fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }
+}
+
+/// Keeps some memory from being freed. Of a block and its pin, the second to drop frees it.
+#[derive(Debug)]
+pub struct Pin {
+    _copy: Block,
 }
 
 impl Drop for Block {
@@ -170,6 +187,18 @@ impl Drop for Block {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pinned_block_is_not_used_again_until_both_have_dropped() {
+        let arena = Arena::new().unwrap();
+        let block = arena.allocate(1 << 20).unwrap();
+        let (offset, pin) = (block.offset(), block.pin().unwrap());
+
+        drop(block);
+        assert_ne!(arena.allocate(1 << 20).unwrap().offset(), offset);
+        drop(pin);
+        assert_eq!(arena.allocate(1 << 20).unwrap().offset(), offset);
+    }
 
     #[test]
     fn freeing_a_block_of_any_size_leaves_the_others_alone() {

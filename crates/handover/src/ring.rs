@@ -6,7 +6,7 @@ use std::slice;
 use shunt_sys::{Result, copy_short};
 use shunt_tcp::Seq;
 
-use crate::arena::Block;
+use crate::arena::{Block, Pin};
 
 /// A circular buffer over a byte stream: byte `seq` is at `seq % capacity`, and the capacity is a
 /// power of two.
@@ -33,10 +33,16 @@ impl ByteRing {
     }
 
     /// The ring's memory, which is page-aligned if it is at least a page. Resizing moves the ring
-    /// and discards the old pages, so a device must have finished with them first.
+    /// and discards the old pages, unless they are [pinned](Self::pin).
     #[inline]
     pub fn memory(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.block.start(), self.capacity())
+    }
+
+    /// Keeps its present memory as it is for a device, even after the ring has moved or dropped.
+    /// `None` if that memory has a pin already.
+    pub fn pin(&self) -> Option<Pin> {
+        self.block.pin()
     }
 
     /// Stores `data` from `seq` on.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use shunt_runtime::{Caller, KernelCall, Reason, SocketHandle, Thread, Ticket};
+use shunt_runtime::{Caller, KernelCall, Reason, RuleChanges, SocketHandle, Thread, Ticket};
 use shunt_sys::panics::Panic;
 use shunt_sys::{Errno, Pause, Result, Unobserved, hidden, keeping_errno};
 
@@ -126,8 +126,16 @@ pub fn on_socket<T>(fd: c_int, work: impl FnOnce(SocketHandle<'_>) -> T) -> Opti
     .flatten()
 }
 
+/// Lets a slow device remove the rules that the next call on `fd` needs gone.
+pub fn change_rules(fd: c_int, start: impl FnOnce(SocketHandle<'_>) -> RuleChanges) {
+    if DESCRIPTORS.is_tracked(fd) {
+        inside_for(fd, |_| PROCESS.change_rules(fd, start));
+    }
+}
+
 /// Hands `fd` back and keeps it on the kernel while `call`, which may block, runs there.
 pub fn on_kernel<T>(fd: c_int, reason: Reason, call: impl FnOnce() -> T) -> T {
+    change_rules(fd, |mut socket| socket.vacate_rings());
     let ticket = on_socket(fd, |mut socket| {
         socket.hand_back(reason);
         socket.enter_kernel()

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
+use shunt_device::{Commands, Delivery, Errand, FlowKey, MemoryKey, Pacing};
 use shunt_verbs::State;
 
 /// Something that a card reports outside its completion queues.
@@ -20,19 +20,14 @@ pub enum Notice {
 
 /// A card's control plane. Methods that [`shunt_device::Device`] also has mean the same here.
 #[expect(missing_docs, reason = "`Device` describes the methods that it shares")]
-pub trait Control: Send + 'static {
-    /// A flow rule in force.
-    type Rule: Send;
-
+pub trait Control: Commands + 'static {
     /// Moves the queue pair to `state`.
     fn enter(&mut self, state: State) -> io::Result<()>;
-    /// `tag` is 0 for none.
-    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<Self::Rule>;
-    fn remove_rule(&mut self, rule: Self::Rule) -> io::Result<()>;
+    /// Lets the card write to `memory` as well as read it.
+    ///
     /// # Safety
-    /// As for [`shunt_device::Device::register`].
-    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey>;
-    fn deregister(&mut self, key: MemoryKey);
+    /// The memory stays mapped until the control plane drops.
+    unsafe fn register_writable(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey>;
     /// The limit lasts until the queue pair changes state.
     fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()>;
     fn next_notice(&mut self) -> Option<Notice>;
@@ -44,14 +39,25 @@ pub trait Control: Send + 'static {
     fn system_nanos(&mut self, ticks: u64) -> Option<u64>;
     /// How many frames have found no receive buffer.
     fn receive_drops(&self) -> u64;
-    /// Gives the card time, while the caller waits for its sends to complete.
-    fn pause(&mut self);
     fn catch_up(&mut self) {}
     /// Thorough housekeeping. `was_full` says whether receive buffers have run out since the last.
     fn maintain(&mut self, _was_full: bool) {}
 
-    /// As [`shunt_device::Device::rule_handles`], for one rule.
-    fn rule_handle(&self, _rule: &Self::Rule) -> Option<(BorrowedFd<'_>, u32)> {
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        Vec::new()
+    }
+
+    fn rule_handles(&self, _flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        Vec::new()
+    }
+
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
         None
     }
+}
+
+/// The tag that a flow's rule can have. The card merges equal rules of all processes into one,
+/// which has a single tag, so a rule that others may want too gets none.
+pub fn rule_tag(flow: &FlowKey, delivery: Delivery, tag: u32) -> Option<u32> {
+    (delivery == Delivery::Exclusive && !flow.local.0.is_multicast()).then_some(tag)
 }

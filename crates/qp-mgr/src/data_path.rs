@@ -14,8 +14,6 @@ pub trait DataPath: Send + 'static {
     type Completions: Completions;
     /// Its receive queue.
     type Slots: ReceiveSlots;
-    /// Whether it heeds [`Frame::key`].
-    const GATHERS: bool;
 
     /// Posts a short, untagged Ethernet frame if that takes only a few instructions and no call.
     /// Otherwise it does nothing and returns false.

@@ -18,7 +18,7 @@ mod rdma;
 mod tests;
 mod verbs;
 
-pub use control::{Control, Notice};
+pub use control::{Control, Notice, rule_tag};
 pub use data_path::{DataPath, Outbound, Parts};
 pub use direct::{
     Direct, DirectMemory, PacketOptions, Payload, PostError, ReceiveMemory, ReceiveQueue, Reliable,

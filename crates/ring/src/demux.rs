@@ -62,10 +62,11 @@ pub(crate) struct Demux {
 }
 
 impl Demux {
-    pub(crate) fn new(link: Link, publisher: &Publisher) -> Self {
+    pub(crate) fn new(link: Link, whole_groups: bool, publisher: &Publisher) -> Self {
         let (counters, capture) = (publisher.ring(), publisher.capture());
         counters.interface.set(&link.name);
-        let (flows, groups, reassembly, own_addresses) = Default::default();
+        let (flows, reassembly, own_addresses) = Default::default();
+        let groups = Groups::new(whole_groups);
         Self { flows, groups, reassembly, link, own_addresses, counters, capture }
     }
 
@@ -121,6 +122,15 @@ impl Demux {
         if self.capture.wanted() {
             self.capture.record(Direction::In, &self.link.name, &[frame.bytes]);
         }
+        self.deliver(frame, receiver)
+    }
+
+    #[inline(always)]
+    pub(crate) fn deliver<'f>(
+        &mut self,
+        frame: &Received<'f>,
+        receiver: &mut impl Receiver,
+    ) -> Option<&'f [u8]> {
         match Packet::parse(frame).map(|packet| (self.flows.find(&packet), packet)) {
             Ok((Some(flow), packet))
                 if !flow.any_source || is_welcome(flow, &packet, &self.own_addresses) =>

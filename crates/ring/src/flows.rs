@@ -42,6 +42,8 @@ pub(crate) struct Flow {
     /// The owner if there is exactly one, or else a number that no owner has.
     pub(crate) sole_owner: u32,
     pub(crate) signature: Signature,
+    /// Its rule has been removed, or is about to be.
+    is_unsteered: bool,
     /// A packet has come since this was last cleared.
     pub(crate) is_active: Cell<bool>,
 }
@@ -136,6 +138,7 @@ impl Flows {
                 owners: SmallVec::new(),
                 sole_owner: NOBODY,
                 signature: Signature::of(flow),
+                is_unsteered: false,
                 is_active: Cell::new(true),
             };
             let Some(index) = self.free.pop() else {
@@ -147,6 +150,23 @@ impl Flows {
         });
         self.entries[index as usize].change_owners(|owners| owners.push(owner));
         index + 1
+    }
+
+    pub(crate) fn is_unsteered(&self, flow: &FlowKey) -> bool {
+        self.indices.get(&flow.into()).is_some_and(|&it| self.entries[it as usize].is_unsteered)
+    }
+
+    pub(crate) fn note_unsteered(&mut self, flow: &FlowKey) {
+        if let Some(&index) = self.indices.get(&flow.into()) {
+            self.entries[index as usize].is_unsteered = true;
+        }
+    }
+
+    pub(crate) fn transfer(&mut self, flow: &FlowKey, from: u32, to: u32) {
+        let Some(&index) = self.indices.get(&flow.into()) else { return };
+        self.entries[index as usize].change_owners(|owners| {
+            owners.iter_mut().filter(|owner| **owner == from).for_each(|owner| *owner = to);
+        });
     }
 
     pub(crate) fn remove(&mut self, flow: &FlowKey, owner: u32) {

@@ -8,20 +8,24 @@
 //! - A shared flow gets every datagram that comes by Ethernet multicast, fragmented or not.
 
 mod address;
+mod commands;
 mod demux;
 mod flows;
 mod groups;
 mod headers;
 mod packet;
 mod reassembly;
+mod region;
 mod ring;
 mod signature;
 #[cfg(test)]
 mod tests;
 
 pub use address::Ip;
+pub use commands::{CommandQueue, RuleState};
 pub use demux::{Fate, Polled, Receiver};
 pub use headers::{Envelope, Headers};
 pub use packet::{Flaw, Packet, UDP_HEADER_LEN};
+pub use region::Region;
 pub use ring::Ring;
 pub use shunt_backend::{Backend, IpoibPeer};

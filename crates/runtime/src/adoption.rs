@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
-use shunt_sockets::{Adoption, Occasion};
-use shunt_sys::{Clock, raw};
+use shunt_sockets::{Adoption, Occasion, Stack};
+use shunt_sys::{Clock, Lock, raw};
 
 use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::uncancellable;
 use crate::process::Process;
-use crate::stacks::Locked;
+use crate::sleep;
 use crate::thread::Thread;
 use crate::wait::Condition;
 
@@ -21,6 +21,8 @@ const LONGEST_HOLD: u64 = 20_000;
 /// Microseconds that it is held while the kernel makes no progress.
 const LONGEST_STALL: u64 = 2_000;
 const HOLD_INTERVAL: Duration = Duration::from_micros(20);
+/// How long a socket that is to be adopted at once waits for the service thread to open its ring.
+const LONGEST_OPENING: Duration = Duration::from_secs(5);
 /// The least microseconds between a thread's checks for sockets that belong on its ring.
 const MIGRATION_INTERVAL: u64 = 100_000;
 
@@ -63,7 +65,7 @@ impl<'a> Adopter<'a> {
 
     /// Adopts the socket behind `fd` if its time has come. Returns whether it is adopted.
     #[cold]
-    pub(crate) fn adopt_if_due(self, fd: RawFd, mut occasion: Occasion) -> bool {
+    pub(crate) fn adopt_if_due(self, fd: RawFd, occasion: Occasion) -> bool {
         let (process, stacks) = (self.process, self.process.stacks());
         let Some(mut socket) = stacks.lock(fd) else { return false };
         if !socket.handle().is_due(occasion) {
@@ -75,32 +77,61 @@ impl<'a> Adopter<'a> {
         if home != current.stack {
             stacks.migrate(fd, current, home, process.host());
         }
+        self.adopt(fd, occasion)
+    }
+
+    fn adopt(self, fd: RawFd, mut occasion: Occasion) -> bool {
+        let mut has_awaited_ring = false;
         loop {
-            let adopt = |mut socket: Locked<'_>| {
-                let adoption = socket.handle().adopt(occasion);
-                if socket.handle().awaits_heirs() && process.inheritances().request_search() {
-                    process.wake_service();
-                }
-                adoption
-            };
-            match uncancellable(|| on_alternate_stack(|| stacks.lock(fd).map(adopt))) {
-                Some(Adoption::HoldWrites) => {
+            match self.attempt(fd, occasion) {
+                Some((Adoption::HoldWrites, _)) => {
                     self.hold_writes(fd);
                     occasion = Occasion::AfterHold;
                 }
-                Some(Adoption::Ask(question)) => {
-                    let (host, table) = (process.host(), process.descriptors());
+                Some((Adoption::Ask(question), _)) => {
+                    let (host, table) = (self.process.host(), self.process.descriptors());
                     let is_known = |fd| table.is_tracked(fd) && !table.is_loan(fd);
                     let ask = || host.census().answer(question, is_known, table.end());
                     let answer = on_alternate_stack(ask);
-                    let Some(mut socket) = stacks.lock(fd) else { return false };
+                    let Some(mut socket) = self.process.stacks().lock(fd) else { return false };
                     if !socket.handle().take_census_answer(question, answer) {
                         return false;
                     }
                 }
-                adoption => return adoption == Some(Adoption::Adopted),
+                Some((Adoption::AwaitRing, stack)) if !has_awaited_ring => {
+                    has_awaited_ring = true;
+                    sleep::until(LONGEST_OPENING, || !stack.lock().is_opening_ring());
+                }
+                adoption => return matches!(adoption, Some((Adoption::Adopted, _))),
             }
         }
+    }
+
+    /// Tries to adopt. If the device has to make a rule first, that is done with the lock free.
+    fn attempt(self, fd: RawFd, occasion: Occasion) -> Option<(Adoption, &'static Lock<Stack>)> {
+        let (process, stacks) = (self.process, self.process.stacks());
+        let once = || {
+            let mut socket = stacks.lock(fd)?;
+            let adoption = socket.handle().adopt(occasion);
+            if socket.handle().awaits_heirs() && process.inheritances().request_search() {
+                process.wake_service();
+            }
+            Some((adoption, stacks.get(socket.stack.index())?))
+        };
+        let with_rule = || {
+            let first = once();
+            let Some((Adoption::MakeRule(rule), stack)) = first else { return first };
+            let changes = stack.lock().rule_changes(rule);
+            changes.run(process.host());
+            let second = once();
+            stack.lock().withdraw(rule);
+            // The route has changed in between, so a later call starts again.
+            if let Some((Adoption::MakeRule(other), stack)) = second {
+                stack.lock().withdraw(other);
+            }
+            second
+        };
+        uncancellable(|| on_alternate_stack(with_rule))
     }
 
     /// With a ring for each thread: now and then, tells a wait's sockets which stack is this

@@ -37,8 +37,8 @@ pub use io_uring::{IoUrings, Liburing, Parameters};
 pub use process::{Extension, Forking, Process};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
-    Addressee, Direction, FileRange, KernelCall, MSG_DUMMY, RecvRequest, SendRequest, SocketHandle,
-    Ticket, Transfer,
+    Addressee, Direction, FileRange, KernelCall, MSG_DUMMY, RecvRequest, RuleChanges, SendRequest,
+    SocketHandle, Ticket, Transfer,
 };
 pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};

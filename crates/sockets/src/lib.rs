@@ -48,10 +48,10 @@ pub use lifecycle::Occasion;
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use review::Reviewer;
-pub use rings::OpenedRing;
+pub use rings::{OpenedRing, RuleChanges};
 pub use share::{Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};
 pub use socket::{Origin, SocketId, Transport};
-pub use stack::{Adoption, KernelCall, SocketHandle, Stack, Ticket};
+pub use stack::{Adoption, KernelCall, NewRule, SocketHandle, Stack, Ticket};
 pub use transfer::{Direction, FastPath, Progress, Transfer};
 pub use waiters::{Census, Membership, Question, Sightings};
 

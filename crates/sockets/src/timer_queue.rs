@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::mem;
 
+use shunt_device::ReceivedFrame;
 use shunt_handover::Stream;
 use shunt_stats::Reason;
 
@@ -12,6 +13,12 @@ use crate::{MILLISECOND, NEVER, SocketId};
 const MAINTENANCE_INTERVAL: u64 = 5 * MILLISECOND;
 const TIMERS_PER_SOCKET: usize = 4;
 const SPARE_TIMERS: usize = 256;
+/// Adopting a UDP socket, steering a flow and attaching a filter each take up to 0.1 ms. The sockets
+/// of a feed are all ready for them at once, so these steps are rationed: a few, then one in a while.
+const STEP_INTERVAL: u64 = 400;
+const STEPS_AT_ONCE: u64 = 4;
+/// Frames are early only until the thread that made their rule has the lock again.
+const MOST_EARLY_FRAMES: usize = 1 << 16;
 const SOCKETS_PER_PRUNING_STEP: usize = 2048;
 
 type Timers = BinaryHeap<Reverse<(u64, SocketId)>>;
@@ -30,6 +37,13 @@ pub(crate) struct Stray {
     pub(crate) interface: u32,
 }
 
+/// A frame that came before its socket had claimed its flow.
+pub(crate) struct Early {
+    pub(crate) id: SocketId,
+    pub(crate) slot: usize,
+    pub(crate) frame: ReceivedFrame<Vec<u8>>,
+}
+
 #[derive(Default)]
 pub(crate) struct TimerQueue {
     /// The earliest deadline of any work, not counting maintenance.
@@ -40,12 +54,15 @@ pub(crate) struct TimerQueue {
     /// UDP sockets that have staged datagrams, of which the kernel may have copies.
     staged: Vec<SocketId>,
     strays: Vec<Stray>,
+    early: Vec<Early>,
     /// The streams of connections that are back in the kernel. The watcher releases them together.
     returned: Vec<Stream>,
     /// A timer that is put off stays here until its old time, when its socket sets it anew.
     timers: Timers,
     pruned: Option<Pruned>,
     maintenance: u64,
+    /// When the steps so far would have been over, had each waited for its interval.
+    steps_until: u64,
 }
 
 impl TimerQueue {
@@ -89,6 +106,21 @@ impl TimerQueue {
         self.due = 0;
     }
 
+    pub(crate) fn add_early(&mut self, early: Early) {
+        if self.early.len() < MOST_EARLY_FRAMES {
+            self.early.push(early);
+        }
+        self.hasten_maintenance(0);
+    }
+
+    pub(crate) fn has_early(&self, id: SocketId) -> bool {
+        self.early.iter().any(|early| early.id == id)
+    }
+
+    pub(crate) fn take_early(&mut self, id: SocketId) -> Vec<Early> {
+        self.early.extract_if(.., |early| early.id == id).collect()
+    }
+
     pub(crate) fn add_returned(&mut self, stream: Stream) {
         self.returned.push(stream);
         self.due = 0;
@@ -117,6 +149,21 @@ impl TimerQueue {
     /// Whether the devices' maintenance is due, which it then no longer is.
     pub(crate) fn take_maintenance(&mut self, now: u64) -> bool {
         (now >= self.maintenance).then(|| self.maintenance = now + MAINTENANCE_INTERVAL).is_some()
+    }
+
+    /// Whether it is time for another of the steps that move UDP flows to the rings.
+    #[inline]
+    pub(crate) fn may_take_step(&self, now: u64) -> bool {
+        self.next_step() <= now
+    }
+
+    #[inline]
+    pub(crate) fn next_step(&self) -> u64 {
+        self.steps_until.saturating_sub((STEPS_AT_ONCE - 1) * STEP_INTERVAL)
+    }
+
+    pub(crate) fn note_step(&mut self, now: u64) {
+        self.steps_until = self.steps_until.max(now) + STEP_INTERVAL;
     }
 
     /// Brings the devices' next maintenance forward to `at`.

@@ -45,6 +45,8 @@ pub(crate) struct Context {
     pub(crate) pacing: Pacing,
     pub(crate) last_lag_port: u8,
     pub(crate) fabric: Fabric,
+    /// A command for a flow rule is waiting for `hold_rules` to end.
+    pub(crate) is_holding_rule: bool,
     status: StatusFile,
     control: ControlFile,
     /// `None` if this process may not write to the file. Its drops then go uncounted.
@@ -90,6 +92,7 @@ impl Context {
             pacing: Pacing::default(),
             last_lag_port: 2,
             fabric,
+            is_holding_rule: false,
             control,
             capture: capture.map_err(|errno| format!("cannot open the capture file: {errno}"))?,
             has_reported_violation: false,
@@ -189,6 +192,7 @@ impl Context {
             ("regions", held.regions as u64),
             ("rules", held.rules as u64),
             ("held", self.settings.hold.into()),
+            ("held_rules", self.is_holding_rule.into()),
             ("calls", self.calls),
             ("failed_calls", self.failed_calls),
             ("violations", counters.violations),

@@ -21,6 +21,9 @@ use crate::{pages, verbs, worker};
 
 const MOST_CONTEXTS: usize = 256;
 
+const HELD_COMMAND_PAUSE: rustix::thread::Timespec =
+    rustix::thread::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
 /// A fixed array, so that a look-up needs no lock that a `fork` could leave held.
 static MAILBOXES: [Mailbox; MOST_CONTEXTS] = [const { Mailbox::vacant() }; MOST_CONTEXTS];
 
@@ -141,11 +144,20 @@ impl Mailbox {
             channel: verbs::named_channel(&request).map(inode).transpose()?,
             request,
         };
-        let _guard = self.request_lock.lock();
-        self.answer.store(0, Relaxed);
-        self.job.store(&raw mut job, Release);
-        send_byte(raw::program_fd(fd).as_fd(), writer.as_ref().map(AsFd::as_fd).as_slice())?;
-        self.wait()?;
+        let mut run = || {
+            let _guard = self.request_lock.lock();
+            self.answer.store(0, Relaxed);
+            self.job.store(&raw mut job, Release);
+            send_byte(raw::program_fd(fd).as_fd(), writer.as_ref().map(AsFd::as_fd).as_slice())?;
+            self.wait()
+        };
+        // A held command keeps only its own thread waiting, as a slow one does on a card.
+        loop {
+            match run() {
+                Err(Errno::INPROGRESS) => _ = rustix::thread::nanosleep(&HELD_COMMAND_PAUSE),
+                result => break result?,
+            }
+        }
         // The program owns it now.
         let _ = reader.map(IntoRawFd::into_raw_fd);
         Ok(())

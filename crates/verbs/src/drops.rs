@@ -3,8 +3,7 @@
 //! The driver has one count for all of a port's queues, and reading it takes a firmware command. So
 //! it is read only after this queue has been full, and it may then include other programs' drops.
 
-use std::path::PathBuf;
-
+use shunt_device::{Errand, SlowReading};
 use shunt_sys::file;
 
 use crate::{Port, Sysfs};
@@ -15,7 +14,7 @@ const READINGS: u8 = 5;
 /// A running count of one queue's drops.
 #[derive(Debug)]
 pub struct DropCount {
-    path: PathBuf,
+    reading: SlowReading<Option<u64>>,
     /// `None` if the driver has no such count.
     last_reading: Option<u64>,
     readings_left: u8,
@@ -26,9 +25,9 @@ impl DropCount {
     /// Starts to count on `port`.
     pub fn new(port: &Port) -> Self {
         let path = Sysfs::default().out_of_buffer(port);
-        let mut count = Self { path, last_reading: None, readings_left: 0, total: 0 };
-        count.last_reading = count.read();
-        count
+        let mut reading = SlowReading::new(move || file::read_text(&path).ok()?.parse().ok());
+        reading.ask();
+        Self { last_reading: reading.take().flatten(), reading, readings_left: 0, total: 0 }
     }
 
     /// The drops so far.
@@ -39,17 +38,19 @@ impl DropCount {
     /// `was_full` says whether the queue has been out of buffers since the last call.
     pub fn update(&mut self, was_full: bool) {
         self.readings_left = if was_full { READINGS } else { self.readings_left.saturating_sub(1) };
-        if self.readings_left != 0
-            && let Some(before) = self.last_reading
-            && let Some(now) = self.read()
-        {
+        let Some(before) = self.last_reading else { return };
+        if self.readings_left != 0 {
+            self.reading.ask();
+        }
+        if let Some(now) = self.reading.take().flatten() {
             // The card's count has 32 bits.
             self.total += u64::from(now.wrapping_sub(before) as u32);
             self.last_reading = Some(now);
         }
     }
 
-    fn read(&self) -> Option<u64> {
-        file::read_text(&self.path).ok()?.parse().ok()
+    /// As [`SlowReading::errand`].
+    pub fn errand(&mut self) -> Option<Errand> {
+        self.reading.errand()
     }
 }

@@ -21,6 +21,7 @@ kind = {"udp": socket.SOCK_DGRAM, "tcp": socket.SOCK_STREAM}[sys.argv[1]]
 client = socket.socket(socket.AF_INET, kind)
 client.connect((sys.argv[2], int(sys.argv[3])))
 numbered: list[int] = []
+others: list[socket.socket] = []
 edges: list[select.epoll] = []
 
 
@@ -99,6 +100,22 @@ def await_edge(seconds: float) -> bool:
 
 def echoed_numbers(count: int) -> list[int]:
     return [int.from_bytes(client.recv(2)) for _ in range(count)]
+
+
+def connect_on_another_thread(port: int) -> None:
+    address = (sys.argv[2], port)
+    threading.Thread(target=lambda: others.append(socket.create_connection(address))).start()
+
+
+def use_other() -> None:
+    while not others:
+        time.sleep(0.001)
+    others[0].sendall(b"other")
+    assert others[0].recv(5, socket.MSG_WAITALL) == b"other"
+
+
+def close_on_another_thread() -> None:
+    threading.Thread(target=others.pop().close).start()
 
 
 def send_dummies(count: int) -> list[int]:

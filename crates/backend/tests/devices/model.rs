@@ -183,7 +183,7 @@ fn the_card_cuts_long_payloads_copied_or_in_place() {
 }
 
 #[test]
-fn registered_memory_takes_no_buffer_and_is_read_before_it_is_deregistered() {
+fn registered_memory_takes_no_buffer_and_is_read_once_no_frame_is_unsent() {
     let mut rig = Rig::new(&small_queues());
     let free = rig.free_when_idle();
     let memory = pattern(3, 1000);
@@ -196,6 +196,7 @@ fn registered_memory_takes_no_buffer_and_is_read_before_it_is_deregistered() {
     }
     assert_eq!(rig.device.counters().free_buffers, free);
 
+    assert!((0..10_000).any(|_| rig.device.unsent().is_empty()));
     rig.device.deregister(key.unwrap());
 
     assert_eq!(rig.sent(), vec![TCP.on_wire(NEAR, &memory); 10]);

@@ -1,10 +1,13 @@
 //! Faults in mid-transfer: every buffer comes back, and the device returns or says that it cannot.
 
-use std::ptr::NonNull;
+use std::sync::Arc;
 
 use shunt_backend::Backend;
 use shunt_device::{Doorbell, Frame, Health, SendError};
 use shunt_model::{Card, Config, Execution, Fault, MemoryPort, QpState};
+use shunt_netlink::{Link, LinkKind};
+use shunt_ring::{Region, Ring};
+use shunt_stats::Publisher;
 
 use crate::frames::*;
 use crate::model::{Rig, small_queues};
@@ -112,19 +115,37 @@ fn errors_without_end_fail_the_device() {
 }
 
 #[test]
-fn a_card_that_never_completes_loses_its_hold_on_deregistered_memory() {
-    let (mut rig, free) = busy();
-    let memory = pattern(0, 1000);
-    // SAFETY: `memory` outlives its registration.
-    let key = unsafe { rig.device.register(NonNull::from(&memory[..])) };
-    let headers = TCP.headers(NEAR, memory.len(), 0);
-    rig.device.send(&Frame { key, ..TCP.frame(&headers, &memory) }, Doorbell::Later).unwrap();
+fn a_ring_keeps_a_region_for_as_long_as_the_card_may_read_it() {
+    let (port, _wire) = MemoryPort::pair(1500).unwrap();
+    let card = Card::new(Config::default(), port).unwrap();
+    let device = Backend::on_model(card, &small_queues()).unwrap();
+    let (name, kind, publisher) =
+        ("model".into(), LinkKind::Ethernet, Publisher::create(None).unwrap());
+    let link = Link {
+        index: 1,
+        name,
+        mac: [2; 6],
+        mtu: 1500,
+        up: true,
+        running: true,
+        kind,
+        master: None,
+    };
+    let (mut ring, memory) = (Ring::new(device, link, &publisher), Arc::new(pattern(0, 1000)));
+    // SAFETY: the region owns the memory, and is deregistered.
+    let region = unsafe { ring.register(Region::new(memory[..].into(), Arc::clone(&memory))) };
+    ring.device().model().unwrap().set_execution(Execution::Held);
+    let (headers, key) = (TCP.headers(NEAR, memory.len(), 0), region.key());
+    ring.send(&Frame { key, ..TCP.frame(&headers, &memory) }, Doorbell::Now).unwrap();
 
-    rig.device.deregister(key.unwrap());
+    ring.deregister(region);
+    ring.release_regions();
+    assert_eq!(Arc::strong_count(&memory), 2);
 
-    rig.card().set_execution(Execution::Prompt);
-    assert_eq!(rig.device.maintain(false), Health::Up);
-    assert_eq!((rig.sent().len(), rig.device.counters().free_buffers), (0, free));
+    ring.device().model().unwrap().set_execution(Execution::Prompt);
+    ring.release_regions();
+    assert_eq!(Arc::strong_count(&memory), 1);
+    assert_eq!(ring.device().model().unwrap().objects().regions, 1);
 }
 
 #[test]

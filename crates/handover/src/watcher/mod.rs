@@ -77,6 +77,8 @@ pub struct Watcher {
     guarded: BTreeSet<u64>,
     keep_alive_counts: BTreeMap<u64, usize>,
     serial: u64,
+    /// The serial number of the latest release, until it or a later request is answered.
+    unanswered: Option<u64>,
 }
 
 impl Watcher {
@@ -118,6 +120,7 @@ impl Watcher {
                 guarded: BTreeSet::new(),
                 keep_alive_counts: BTreeMap::new(),
                 serial: 0,
+                unanswered: None,
             }),
             Header { kind: channel::UNABLE, value: error @ 1..4096 } => {
                 Err(Errno::from_raw_os_error(error as i32))
@@ -237,41 +240,50 @@ impl Watcher {
         loop {
             let mut answer = channel::receive(fd, deadline)?;
             if answer.header == (Header { kind: channel::FETCHED, value }) {
+                self.unanswered = None;
                 return answer.fds.pop().ok_or(Errno::MFILE);
             }
         }
     }
 
-    /// Returns once the watcher has closed its duplicate of the socket, or has died.
-    ///
-    /// After `ETIMEDOUT` the duplicate may linger, but the stream is safe to drop.
-    pub fn release(&mut self, stream: &Stream, timeout: Duration) -> Result<()> {
-        self.release_all([stream], timeout)
-    }
-
-    /// [`release`](Self::release) for many streams, with one round trip for every 512.
-    pub fn release_all<'a>(
-        &mut self,
-        streams: impl IntoIterator<Item = &'a Stream>,
-        timeout: Duration,
-    ) -> Result<()> {
-        self.release_keys(streams.into_iter().map(Stream::record_offset).collect(), timeout)
+    /// Has the watcher close its duplicates of the streams' sockets, without waiting for that. The
+    /// streams are then safe to drop.
+    pub fn release<'a>(&mut self, streams: impl IntoIterator<Item = &'a Stream>) -> Result<()> {
+        self.release_keys(streams.into_iter().map(Stream::record_offset).collect())
     }
 
     /// Undoes [`guard_filter`](Self::guard_filter), as [`release`](Self::release) would.
-    pub fn release_filter(&mut self, inode: u64, timeout: Duration) -> Result<()> {
-        self.release_keys(vec![channel::FILTERED | inode], timeout)
+    pub fn release_filter(&mut self, inode: u64) -> Result<()> {
+        self.release_keys(vec![channel::FILTERED | inode])
     }
 
-    fn release_keys(&mut self, mut records: Vec<u64>, timeout: Duration) -> Result<()> {
+    fn release_keys(&mut self, mut records: Vec<u64>) -> Result<()> {
         records.retain(|record| self.guarded.remove(record));
-        let deadline = Deadline::after(timeout);
-        let mut batches = records.as_bytes().chunks(channel::LONGEST_PAYLOAD);
-        let kinds = [channel::RELEASE, channel::RELEASED];
-        match batches.try_for_each(|batch| self.exchange(kinds, batch, &[], deadline).map(drop)) {
-            Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-            released => released,
+        for batch in records.as_bytes().chunks(channel::LONGEST_PAYLOAD) {
+            // Earlier answers must not fill the channel.
+            let _ = self.await_release(Duration::ZERO);
+            self.serial += 1;
+            let header = Header { kind: channel::RELEASE, value: self.serial };
+            let deadline = Deadline::after(RESPONSE_TIMEOUT);
+            match channel::send(self.channel.as_fd(), header, batch, &[], deadline) {
+                Err(Errno::PIPE | Errno::CONNRESET) => break,
+                sent => self.unanswered = sent.map(|()| Some(self.serial))?,
+            }
         }
+        Ok(())
+    }
+
+    /// Returns once the watcher has closed all that it was told to, or has died.
+    pub fn await_release(&mut self, timeout: Duration) -> Result<()> {
+        let deadline = Deadline::after(timeout);
+        while let Some(value) = self.unanswered {
+            match channel::receive(self.channel.as_fd(), deadline) {
+                Err(Errno::TIMEDOUT) => return Err(Errno::TIMEDOUT),
+                Ok(answer) if answer.header != (Header { kind: channel::RELEASED, value }) => {}
+                _ => self.unanswered = None,
+            }
+        }
+        Ok(())
     }
 
     /// Sends a request with the next serial number, and returns the payload of its answer.
@@ -289,6 +301,7 @@ impl Watcher {
         loop {
             let message = channel::receive(fd, deadline)?;
             if message.header == (Header { kind: answer, value }) {
+                self.unanswered = None;
                 return Ok(message.payload);
             }
         }

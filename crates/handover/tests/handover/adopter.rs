@@ -3,7 +3,9 @@
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use shunt_device::{Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol};
+use shunt_device::{
+    Commands, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey, Frame, Protocol,
+};
 use shunt_handover::{Handover, Origin, Refusal, SharedArena, SocketInfo, Stream, Watcher};
 use shunt_netdev::{Config, PacketDevice};
 use shunt_netns::{FAR_MAC, NEAR_MAC, TIMEOUT, wait_until};
@@ -159,7 +161,8 @@ impl Adopter {
 
     fn release(&mut self, stream: &Stream) {
         if let Some(watcher) = &mut self.watcher {
-            watcher.release(stream, TIMEOUT).unwrap();
+            watcher.release([stream]).unwrap();
+            watcher.await_release(TIMEOUT).unwrap();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use shunt_device::Device;
+use shunt_device::Commands;
 use shunt_handover::{Outlook, collect_late_segment};
 use shunt_netns::wait_until;
 

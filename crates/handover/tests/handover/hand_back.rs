@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shunt_device::Device;
+use shunt_device::{Commands, Device};
 use shunt_handover::{BoolOption, LateSegment, Origin, collect_late_segment};
 use shunt_netns::{shell, wait_until};
 use shunt_sys::{Errno, option};

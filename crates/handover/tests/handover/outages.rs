@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketType};
-use shunt_device::Device;
+use shunt_device::Commands;
 use shunt_handover::{Origin, Outlook, Persistence};
 use shunt_netns::shell;
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, Signal, Uid, kill_process, pidfd_open};
 use rustix::thread::{self, CapabilitySet};
-use shunt_device::Device;
+use shunt_device::Commands;
 use shunt_handover::{Command, Program, SharedArena, Stream, Watcher};
 use shunt_netns::{TIMEOUT, wait_until};
 use shunt_sys::Errno;
@@ -87,13 +87,13 @@ fn it_takes_nothing_of_the_programs_and_survives_its_signals() {
     }
     let stream = shared_arena.stream().unwrap();
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
-    watcher.release(&stream, TIMEOUT).unwrap();
+    watcher.release([&stream]).and(watcher.await_release(TIMEOUT)).unwrap();
     assert!(watcher.alive());
 
     watcher.guard(&stream, inheritable.0.as_fd()).unwrap();
     kill_process(watcher.pid(), Signal::KILL).unwrap();
     wait_until("it is dead", || !watcher.alive());
-    assert_eq!(watcher.release(&stream, TIMEOUT), Ok(()));
+    assert_eq!(watcher.release([&stream]).and(watcher.await_release(TIMEOUT)), Ok(()));
     assert!(watcher.guard(&stream, inheritable.0.as_fd()).is_err());
 }
 
@@ -116,18 +116,19 @@ fn release_returns_only_when_the_duplicates_are_closed() {
     let streams: Vec<Stream> = (0..600).map(|_| shared_arena.stream().unwrap()).collect();
     watcher.hold_keep_alives(9, &[pipe.as_fd(), pipe.as_fd()]).unwrap();
     streams.iter().for_each(|stream| watcher.guard(stream, pipe.as_fd()).unwrap());
-    watcher.release(&streams[0], TIMEOUT).unwrap();
+    watcher.release([&streams[0]]).and(watcher.await_release(TIMEOUT)).unwrap();
     assert_eq!(count_pipes(&watcher), 2 + 599);
 
     kill_process(watcher.pid(), Signal::STOP).unwrap();
     let status = || fs::read_to_string(proc_file(&watcher, "status")).unwrap();
     wait_until("it has stopped", || status().contains("T (stopped)"));
-    let unanswered = watcher.release(&streams[1], Duration::from_millis(5));
+    let unanswered =
+        watcher.release([&streams[1]]).and(watcher.await_release(Duration::from_millis(5)));
     kill_process(watcher.pid(), Signal::CONT).unwrap();
     assert_eq!(unanswered, Err(Errno::TIMEDOUT));
 
     watcher.drop_keep_alives(9).unwrap();
-    watcher.release_all(&streams, TIMEOUT).unwrap();
+    watcher.release(&streams).and(watcher.await_release(TIMEOUT)).unwrap();
     assert_eq!(count_pipes(&watcher), 0);
 }
 

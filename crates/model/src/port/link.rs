@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustc_hash::FxHashMap;
-use shunt_device::{Checksum, Delivery, Device, FlowKey, Health, Protocol};
+use shunt_device::{Checksum, Commands, Delivery, Device, FlowKey, Health, Protocol};
 use shunt_netdev::{PacketDevice, RawSocket};
 
 use super::Arrival;

@@ -12,10 +12,12 @@ mod tcx;
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::{io, iter};
 
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Received, SendError,
+    Capabilities, Commands, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Received,
+    SendError,
 };
 use shunt_sys::HiddenFd;
 
@@ -40,7 +42,7 @@ pub struct PacketDevice {
     is_ipv6s_turn: bool,
     sender: Sender,
     diversion: Diversion,
-    rules: Rules,
+    rules: Arc<Rules>,
     health: Health,
     config: Config,
 }
@@ -68,7 +70,7 @@ impl PacketDevice {
         let config = config.checked()?;
         let socket = PacketSocket::new()?;
         let interface = link::ethernet(&socket, config.ifindex)?.name;
-        let rules = Rules::new(&config)?;
+        let rules = Arc::new(Rules::new(&config)?);
         let tcx = if config.use_tcx { tcx::attach(config.ifindex)? } else { None };
         tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
         let (diversion, ring) = if let Some((link, verdict)) = tcx {
@@ -128,6 +130,22 @@ impl PacketDevice {
     }
 }
 
+impl Commands for PacketDevice {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => self.rules.insert(&Key::new(flow)?, delivery),
+            Diversion::Nftables(nftables) => nftables.commands.steer(flow, delivery, tag),
+        }
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        match &mut self.diversion {
+            Diversion::Tcx { .. } => self.rules.remove(&Key::new(flow)?),
+            Diversion::Nftables(nftables) => nftables.commands.unsteer(flow),
+        }
+    }
+}
+
 impl Device for PacketDevice {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
@@ -174,19 +192,15 @@ impl Device for PacketDevice {
         self.for_each_ring(|ring, wake| ring.hold_backlog(bytes, wake));
     }
 
-    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
-        let key = Key::new(flow)?;
-        match &mut self.diversion {
-            Diversion::Tcx { .. } => self.rules.insert(&key, delivery),
-            Diversion::Nftables(nftables) => nftables.steer(&self.rules, &key, delivery),
-        }
+    fn most_waiting(&self) -> usize {
+        self.rings().map(ReceiveRing::most_waiting).sum()
     }
 
-    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
-        let key = Key::new(flow)?;
-        match &mut self.diversion {
-            Diversion::Tcx { .. } => self.rules.remove(&key),
-            Diversion::Nftables(nftables) => nftables.unsteer(&self.rules, &key),
+    /// A change to a BPF map takes microseconds. One to nftables waits for whoever else makes one.
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        match &self.diversion {
+            Diversion::Tcx { .. } => None,
+            Diversion::Nftables(nftables) => Some(Box::new(nftables.commands.clone())),
         }
     }
 

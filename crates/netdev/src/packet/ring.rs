@@ -29,6 +29,8 @@ const LONGEST_FRAME: usize = (8 << 16) + 4096;
 const OVERSIZE_BACKLOG: i32 = 16 << 20;
 /// What the overflow socket holds beyond the UDP sockets' buffers, since TCP's frames wait there too.
 const OVERFLOW_MARGIN: usize = 4 << 20;
+/// Linux charges a socket's buffer more than this for any frame.
+const LEAST_CHARGE: usize = 256;
 
 /// The frame that is to be received next.
 #[derive(Debug)]
@@ -115,6 +117,13 @@ impl ReceiveRing {
     /// Starts receiving. It is never stopped, because unbinding a packet socket sleeps.
     pub(super) fn listen(&self) -> Result<(), OpenError> {
         self.socket.bind(self.binding.0, self.binding.1)
+    }
+
+    /// As [`shunt_device::Device::most_waiting`].
+    pub(crate) fn most_waiting(&self) -> usize {
+        let overflow = if self.held_backlog == 0 { 0 } else { self.held_backlog + OVERFLOW_MARGIN };
+        // The kernel doubles the size that it is given.
+        self.slot_count() + 2 * overflow / LEAST_CHARGE
     }
 
     /// As [`shunt_device::Device::hold_backlog`], for a ring that listens. The limit only grows.

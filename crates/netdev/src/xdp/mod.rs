@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use shunt_device::{
-    Capabilities, Checksum, Counters, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN, FlowKey,
-    Frame, Health, Protocol, Received, SendError, checksum, wake,
+    Capabilities, Checksum, Commands, Counters, Delivery, Device, Doorbell, ETHERNET_HEADER_LEN,
+    Errand, FlowKey, Frame, Health, Protocol, Received, SendError, SlowReading, checksum, wake,
 };
 use shunt_sys::HiddenFd;
 
@@ -66,6 +66,8 @@ pub struct XdpDevice {
     leap_seconds: LeapSeconds,
     rules: Rules,
     control: HiddenFd,
+    /// The interface's receive queues. The kernel takes its RTNL lock to count them.
+    queue_count: SlowReading<Option<u32>>,
     mac: [u8; 6],
     /// A veth hands over frames whose checksums are unfinished, and XDP is not told which.
     is_veth: bool,
@@ -106,6 +108,8 @@ impl XdpDevice {
         let quarter = Config { receive_memory: config.receive_memory / 4, ..config };
         let sidecar = Sidecar::new(&quarter, &rules, |asm| detour.emit_end(asm))?;
         let wake = (count > 1).then(|| wake_set(&queues)).transpose()?;
+        let own = HiddenFd::duplicate(&control).step("copy a socket")?;
+        let queue_count = SlowReading::new(move || link::receive_queues(&own, config.ifindex).ok());
         let zero_copy = queues[0].zero_copy;
         tracing::debug!(interface = name, queues = count, zero_copy, "opened an xdp device");
         Ok(Self {
@@ -120,6 +124,7 @@ impl XdpDevice {
             leap_seconds: LeapSeconds::now(),
             rules,
             control,
+            queue_count,
             mac,
             is_veth,
             health: Health::Up,
@@ -161,16 +166,14 @@ impl XdpDevice {
         self.sidecar.take_error();
         self.queues[0].was_refused = false;
         let (socket, ifindex) = (&self.control, self.config.ifindex);
-        // The XDP program and the sockets fit only the MAC address and the number of queues that
-        // they were made for.
-        let is_outdated = link::ethernet(socket, ifindex).is_ok_and(|now| now.mac != self.mac)
-            || link::receive_queues(socket, ifindex)
-                .is_ok_and(|now| now as usize != self.queues.len());
-        self.health = if is_outdated || self.queues[0].was_orphaned() {
-            Health::Failed
-        } else {
-            link::health(socket, ifindex)
-        };
+        // The XDP program fits only the MAC address that it was made for.
+        let is_outdated = link::ethernet(socket, ifindex).is_ok_and(|now| now.mac != self.mac);
+        self.health =
+            if is_outdated || self.health == Health::Failed || self.queues[0].was_orphaned() {
+                Health::Failed
+            } else {
+                link::health(socket, ifindex)
+            };
     }
 }
 
@@ -189,6 +192,25 @@ fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
     let wanted = config.receive_slots.clamp(FEWEST_RECEIVE_BUFFERS, room).next_power_of_two();
     let send = config.send_slots.max(FEWEST_SEND_BUFFERS).next_power_of_two();
     Ok(Buffers { len, receive: if wanted > room { wanted / 2 } else { wanted }, send })
+}
+
+impl Commands for XdpDevice {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
+        if delivery == Delivery::Shared && !self.sidecar.listens() {
+            let wake = match &mut self.wake {
+                Some(wake) => wake,
+                none => none.insert(wake_set(&self.queues)?),
+            };
+            self.sidecar.listen(wake)?;
+        } else if flow.protocol == Protocol::Udp {
+            self.sidecar.watch()?;
+        }
+        self.rules.insert(&Key::new(flow)?, delivery)
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.rules.remove(&Key::new(flow)?)
+    }
 }
 
 impl Device for XdpDevice {
@@ -249,21 +271,10 @@ impl Device for XdpDevice {
         self.sidecar.hold_backlog(bytes, self.wake.as_ref());
     }
 
-    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
-        if delivery == Delivery::Shared && !self.sidecar.listens() {
-            let wake = match &mut self.wake {
-                Some(wake) => wake,
-                none => none.insert(wake_set(&self.queues)?),
-            };
-            self.sidecar.listen(wake)?;
-        } else if flow.protocol == Protocol::Udp {
-            self.sidecar.watch()?;
-        }
-        self.rules.insert(&Key::new(flow)?, delivery)
-    }
-
-    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
-        self.rules.remove(&Key::new(flow)?)
+    fn most_waiting(&self) -> usize {
+        let each = self.config.receive_slots.max(FEWEST_RECEIVE_BUFFERS).next_power_of_two();
+        // The queues may take turns with the sidecar.
+        2 * (each * self.queues.len()).max(self.sidecar.ring.most_waiting())
     }
 
     fn arm(&mut self) -> bool {
@@ -293,6 +304,7 @@ impl Device for XdpDevice {
         self.flush();
         self.queues[0].reclaim();
         if thorough {
+            self.queue_count.ask();
             self.queues.iter_mut().for_each(Queue::collect_drops);
             self.sidecar.maintain(self.wake.as_ref());
             self.leap_seconds = LeapSeconds::now();
@@ -301,7 +313,14 @@ impl Device for XdpDevice {
         if was_refused || thorough || self.health == Health::Down {
             self.check_link();
         }
+        if self.queue_count.take().flatten().is_some_and(|now| now as usize != self.queues.len()) {
+            self.health = Health::Failed;
+        }
         self.health
+    }
+
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        Vec::from_iter(self.queue_count.errand())
     }
 
     fn counters(&self) -> Counters {

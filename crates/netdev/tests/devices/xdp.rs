@@ -169,7 +169,7 @@ pub(crate) fn where_it_cannot_own_the_queues_it_says_why_and_packet_works(open: 
     assert!(refusal(config()).contains("already has an XDP program"));
 
     let second = &mut PacketDevice::open(&config()).unwrap();
-    shunt_device::Device::steer(second, &udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
+    shunt_device::Commands::steer(second, &udp_flow(near(false, 7), None), Exclusive, 1).unwrap();
     wire.far_socket(far(false, 8)).send_to(b"packet", near(false, 7)).unwrap();
     assert_eq!(take(second).udp_payload(), b"packet");
 }

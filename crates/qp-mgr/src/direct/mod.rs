@@ -73,7 +73,6 @@ impl Direct {
 impl DataPath for Direct {
     type Completions = CompletionQueue;
     type Slots = ReceiveQueue;
-    const GATHERS: bool = true;
 
     #[inline(always)]
     fn post_fast(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> bool {

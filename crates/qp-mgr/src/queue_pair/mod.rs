@@ -2,8 +2,6 @@
 
 mod recovery;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -12,8 +10,8 @@ use std::time::Duration;
 
 use shunt_cq_mgr::{Reaper, Receiver};
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept, MemoryKey,
-    Pacing, Received, SendError,
+    Capabilities, Commands, Counters, Delivery, Device, Doorbell, Errand, FlowKey, Frame, Health,
+    Kept, MemoryKey, Pacing, Received, SendError,
 };
 use shunt_netlink::Mac;
 
@@ -23,7 +21,6 @@ use crate::{Buffers, Control, DataPath, IpoibPeer, Link, Outbound, Parts, Plan};
 /// A send queue and a receive queue on a card, with their buffers and their flow rules.
 pub struct QueuePair<C: Control, D: DataPath> {
     // Fields drop in this order, so the card is done with the buffers before they are unmapped.
-    rules: HashMap<FlowKey, C::Rule>,
     path: D,
     reaper: Reaper<D::Completions>,
     control: C,
@@ -58,7 +55,6 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         // SAFETY: the parts were made together, with a slot for each receive buffer.
         let receiver = unsafe { Receiver::new(received, slots, receive, batch, ipoib) };
         let mut queue_pair = Self {
-            rules: HashMap::new(),
             path,
             reaper: Reaper::new(sent),
             control,
@@ -141,6 +137,25 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
     }
 }
 
+impl<C: Control, D: DataPath> Commands for QueuePair<C, D> {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        self.control.steer(flow, delivery, tag)
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.control.unsteer(flow)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.control.register(memory) }
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        self.control.deregister(key);
+    }
+}
+
 impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     fn capabilities(&self) -> Capabilities {
         self.out.plan.capabilities()
@@ -184,7 +199,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     fn can_keep(&mut self) -> bool {
         self.receiver.has_spare(|spares| {
             // SAFETY: the receiver holds the spares, and drops after the control plane.
-            let key = unsafe { self.control.register(spares, true) };
+            let key = unsafe { self.control.register_writable(spares) };
             key.inspect_err(|error| tracing::warn!("zero-copy receives will copy: {error}")).ok()
         })
     }
@@ -216,21 +231,6 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         self.control.catch_up();
     }
 
-    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
-        let Entry::Vacant(place) = self.rules.entry(*flow) else {
-            return Err(io::ErrorKind::AlreadyExists.into());
-        };
-        // The card merges equal rules of all processes into one, which has a single tag.
-        let shareable = delivery == Delivery::Shared || flow.local.0.is_multicast();
-        place.insert(self.control.add_rule(flow, delivery, if shareable { 0 } else { tag })?);
-        Ok(())
-    }
-
-    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
-        let rule = self.rules.remove(flow).ok_or(io::ErrorKind::NotFound)?;
-        self.control.remove_rule(rule)
-    }
-
     fn arm(&mut self) -> bool {
         let wakeups = self.control.read_wakeups();
         self.receiver.arm(wakeups)
@@ -241,7 +241,11 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     }
 
     fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
-        self.rules.get(flow).and_then(|rule| self.control.rule_handle(rule)).into_iter().collect()
+        self.control.rule_handles(flow)
+    }
+
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        self.control.slow_commands()
     }
 
     fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
@@ -264,6 +268,10 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         self.recover(thorough)
     }
 
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        self.control.slow_readings()
+    }
+
     fn counters(&self) -> Counters {
         let (sent, received) = (self.reaper.tally(), self.receiver.tally());
         Counters {
@@ -276,22 +284,6 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             receive_drops: received.discarded + self.control.receive_drops(),
             free_buffers: (self.out.buffers.free() + self.receiver.idle_buffers()).into(),
             total_buffers: (self.out.plan.sends + self.out.plan.receives).into(),
-        }
-    }
-
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
-        if !D::GATHERS {
-            return None;
-        }
-        // SAFETY: the caller's promise is passed on.
-        let key = unsafe { self.control.register(memory, false) };
-        key.inspect_err(|error| tracing::debug!("sends will be copied: {error}")).ok()
-    }
-
-    fn deregister(&mut self, key: MemoryKey) {
-        if D::GATHERS {
-            self.await_sends();
-            self.control.deregister(key);
         }
     }
 

@@ -120,27 +120,6 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         }
     }
 
-    /// Returns once the card will read no memory that a send so far points at.
-    pub(super) fn await_sends(&mut self) {
-        if !self.await_completions()
-            && let Err(error) = self.stop()
-        {
-            self.fail(&error);
-        }
-    }
-
-    /// Asks for the sends so far to complete, and says whether they did in good time.
-    fn await_completions(&mut self) -> bool {
-        let deadline = Clock::exact() + DRAIN_MICROS;
-        while !self.unsent().is_empty() {
-            if Clock::exact() >= deadline {
-                return false;
-            }
-            self.control.pause();
-        }
-        true
-    }
-
     fn advance(&mut self) -> io::Result<()> {
         let mut error = self.fault();
         // Reading stops at a fatal notice, because the card may repeat that one for ever.

@@ -1,5 +1,6 @@
 //! rdma-core as a control plane.
 
+mod commands;
 mod open;
 
 use std::io;
@@ -7,15 +8,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use shunt_device::{Delivery, FlowKey, MemoryKey, Pacing};
+use shunt_device::{Commands, Delivery, Errand, FlowKey, MemoryKey, Pacing, SlowReading};
 use shunt_mlx5::ClockSnapshot;
 use shunt_netlink::{LinkKind, Mac, Netlink};
 use shunt_sys::{Errno, realtime_nanos};
 use shunt_verbs::{
-    CardClock, CompletionChannel, Context, DropCount, Event, Flow, FlowRule, LinkMatch,
-    MemoryRegion, Port, ProtectionDomain, QueuePair, Reading, State,
+    CardClock, CompletionChannel, Context, DropCount, Event, Port, QueuePair, Reading, State,
 };
 
+use self::commands::CardCommands;
 pub use self::open::RdmaDevice;
 use crate::{Control, Notice};
 
@@ -48,6 +49,13 @@ pub struct Failover {
 }
 
 impl Failover {
+    fn has_happened(self, netlink: &mut Netlink) -> bool {
+        match netlink.link(self.bond) {
+            Ok(bond) => !self.still_holds(&bond),
+            Err(errno) => errno == Errno::NODEV,
+        }
+    }
+
     /// With no member active there is nowhere else to go, and the port may yet come back.
     fn still_holds(self, bond: &shunt_netlink::Link) -> bool {
         matches!(bond.kind, LinkKind::Bond { active, .. } if active.is_none_or(|now| now == self.active))
@@ -57,16 +65,12 @@ impl Failover {
 /// A queue pair that rdma-core has created on a real card.
 pub struct RdmaControl {
     queue_pair: Arc<QueuePair>,
-    /// The buffers' arena, then whatever the layers above have registered.
-    regions: Vec<MemoryRegion>,
+    commands: CardCommands,
     channel: Arc<CompletionChannel>,
-    domain: Arc<ProtectionDomain>,
     context: Arc<Context>,
     attachment: Attachment,
-    /// Open if the kernel may fail the interface over to another port.
-    netlink: Option<Netlink>,
-    /// Whether the data path can read a rule's tag.
-    tags: bool,
+    /// Whether the kernel has failed the interface over to another port, if it may.
+    has_failed_over: Option<SlowReading<bool>>,
     rate_range: Option<(u32, u32)>,
     /// Under hardware LAG, the physical port that the kernel first gave the queue pair.
     lag_port: Option<u8>,
@@ -88,21 +92,28 @@ impl RdmaControl {
             tracing::debug!("the kernel chooses the LAG port: {error}");
         }
     }
+}
 
-    fn has_failed_over(&mut self) -> bool {
-        let (Some(netlink), Some(failover)) = (&mut self.netlink, self.attachment.failover) else {
-            return false;
-        };
-        match netlink.link(failover.bond) {
-            Ok(bond) => !failover.still_holds(&bond),
-            Err(errno) => errno == Errno::NODEV,
-        }
+impl Commands for RdmaControl {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        self.commands.steer(flow, delivery, tag)
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.commands.unsteer(flow)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.commands.register(memory) }
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        self.commands.deregister(key);
     }
 }
 
 impl Control for RdmaControl {
-    type Rule = Flow;
-
     fn enter(&mut self, state: State) -> io::Result<()> {
         self.queue_pair.enter(state)?;
         if state == State::Sending && self.attachment.port.is_lag() {
@@ -111,35 +122,13 @@ impl Control for RdmaControl {
         Ok(())
     }
 
-    fn add_rule(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<Flow> {
-        let Attachment { mac, vlan, underlay, .. } = self.attachment;
-        if underlay.is_some() && flow.local.0.is_multicast() {
-            return Err(io::Error::new(io::ErrorKind::Unsupported, "IPoIB multicast"));
-        }
-        let rule = FlowRule {
-            link: underlay.is_none().then_some(LinkMatch { mac, vlan }),
-            flow: *flow,
-            delivery,
-            tag: (self.tags && tag != 0).then_some(tag),
-        };
-        Ok(Flow::new(&self.queue_pair, &rule)?)
+    unsafe fn register_writable(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        Ok(unsafe { self.commands.add_region(memory, true) }?)
     }
 
-    fn remove_rule(&mut self, rule: Flow) -> io::Result<()> {
-        drop(rule);
-        Ok(())
-    }
-
-    unsafe fn register(&mut self, memory: NonNull<[u8]>, writable: bool) -> io::Result<MemoryKey> {
-        // SAFETY: the caller keeps the memory mapped, and no forked child uses Shunt's mappings.
-        let region = unsafe { MemoryRegion::new(&self.domain, memory, writable) }?;
-        let key = MemoryKey(region.key());
-        self.regions.push(region);
-        Ok(key)
-    }
-
-    fn deregister(&mut self, key: MemoryKey) {
-        self.regions.retain(|region| region.key() != key.0);
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        Some(Box::new(self.commands.clone()))
     }
 
     fn pace(&mut self, pacing: Option<Pacing>) -> io::Result<()> {
@@ -172,7 +161,9 @@ impl Control for RdmaControl {
                 Event::Fatal => return Some(Notice::Lost("the card has failed")),
             }
         }
-        self.has_failed_over().then_some(Notice::Lost("the bond has moved to another port"))
+        let has_failed_over = self.has_failed_over.as_mut()?;
+        has_failed_over.ask();
+        has_failed_over.take()?.then_some(Notice::Lost("the bond has moved to another port"))
     }
 
     fn read_wakeups(&mut self) -> u32 {
@@ -183,8 +174,8 @@ impl Control for RdmaControl {
         self.channel.as_fd()
     }
 
-    fn rule_handle(&self, rule: &Flow) -> Option<(BorrowedFd<'_>, u32)> {
-        Some((self.context.command_fd(), rule.handle()))
+    fn rule_handles(&self, flow: &FlowKey) -> Vec<(BorrowedFd<'_>, u32)> {
+        Vec::from_iter(self.commands.handle(flow).map(|it| (self.context.command_fd(), it)))
     }
 
     fn keep_alive_fds(&self) -> Vec<BorrowedFd<'_>> {
@@ -205,8 +196,9 @@ impl Control for RdmaControl {
         self.drops.total()
     }
 
-    fn pause(&mut self) {
-        rustix::thread::sched_yield();
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        let failover = self.has_failed_over.as_mut().and_then(SlowReading::errand);
+        failover.into_iter().chain(self.drops.errand()).collect()
     }
 
     fn catch_up(&mut self) {

@@ -4,15 +4,16 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use shunt_cq_mgr::CompletionMemory;
+use shunt_device::SlowReading;
 use shunt_mlx5::BadGeometry;
 use shunt_netlink::Netlink;
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::{
-    CardClock, CompletionChannel, CompletionQueue, Context, DropCount, MemoryRegion,
-    ProtectionDomain, QueuePair, QueueSizes, Reading, Transport,
+    CardClock, CompletionChannel, CompletionQueue, Context, DropCount, LinkMatch, ProtectionDomain,
+    QueuePair, QueueSizes, Reading, Transport,
 };
 
-use super::{Attachment, RdmaControl};
+use super::{Attachment, CardCommands, Failover, RdmaControl};
 use crate::link::Peers;
 use crate::{
     Buffers, Direct, DirectMemory, Features, Link, OpenError, Plan, ReceiveMemory, SendMemory,
@@ -73,13 +74,12 @@ impl RdmaDevice {
         let queue_pair = fit_queue_pair(&mut plan, pieces, |sizes| {
             QueuePair::new(&domain, transport, sizes, &completions[0], &completions[1])
         })?;
-        let mut regions = Vec::new();
+        let Attachment { mac, vlan, .. } = *attachment;
+        let link_match = status.ethernet.then_some(LinkMatch { mac, vlan });
+        let commands = CardCommands::new(&queue_pair, Arc::clone(&domain), link_match, direct);
         let buffers = Buffers::new(&plan, |arena| {
             // SAFETY: the arena is a mapping of its own, which the device unmaps after the region.
-            let region = unsafe { MemoryRegion::new(&domain, arena, true) }?;
-            let key = region.key();
-            regions.push(region);
-            Ok::<_, OpenError>(key)
+            Ok::<_, OpenError>(unsafe { commands.add_region(arena, true) }?.0)
         })?;
 
         let link = match attachment.underlay {
@@ -88,16 +88,17 @@ impl RdmaDevice {
         };
         let clock = clock.filter(|_| plan.features.clock);
         let clock = clock.map(|rate| CardClock::new(rate, || Reading::of(&context)));
-        let netlink = attachment.failover.map(|_| Netlink::open()).transpose();
+        let watch = |failover: Failover| {
+            Netlink::open().map(|mut it| SlowReading::new(move || failover.has_happened(&mut it)))
+        };
+        let has_failed_over = attachment.failover.map(watch).transpose();
         let control = RdmaControl {
             queue_pair: Arc::clone(&queue_pair),
-            regions,
+            commands,
             channel,
-            domain,
             context,
             attachment: attachment.clone(),
-            netlink: netlink.map_err(OpenError::Links)?,
-            tags: direct && status.ethernet,
+            has_failed_over: has_failed_over.map_err(OpenError::Links)?,
             rate_range: limits.pacing,
             lag_port: None,
             snapshot: None,

@@ -183,7 +183,6 @@ impl Verbs {
 impl DataPath for Verbs {
     type Completions = VerbsCompletions;
     type Slots = VerbsSlots;
-    const GATHERS: bool = false;
 
     fn post(&mut self, frame: &Frame<'_>, out: &mut Outbound) -> Result<(), SendError> {
         self.post_part(frame, false, out)

@@ -13,6 +13,7 @@ use crate::walk;
 /// Holds the lock of every part, so no other thread opens, uses or closes a hidden descriptor.
 pub(super) struct Frozen<'a> {
     _service: Guard<'a, ()>,
+    _commands: Option<Guard<'a, ()>>,
     extension: Guard<'a, Extension>,
     _sets: Guard<'a, Vec<&'static EpollSet>>,
     wakers: Guard<'a, Pool>,
@@ -24,6 +25,7 @@ impl<'a> Frozen<'a> {
     pub(super) fn new(process: &'a Process) -> Self {
         Self {
             _service: process.service.hold(),
+            _commands: process.host.get().map(|host| host.hold_commands()),
             extension: process.extension.lock(),
             _sets: process.sets.lock(),
             wakers: process.wakers.lock(),

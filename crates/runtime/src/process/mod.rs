@@ -308,6 +308,7 @@ impl Process {
         self.stacks.each(|stack| stack.release_all());
         self.descriptors.sets().for_each(|set| set.release_all());
         host.unpublish();
+        host.await_releases();
     }
 
     /// How long the end of the process may wait for its sockets to be handed back.

@@ -6,7 +6,9 @@ use std::time::Duration;
 use libc::epoll_event;
 use rustix::io::fcntl_getfd;
 use rustix::process::{Pid, test_kill_process};
-use shunt_sockets::{EpollSet, Occasion, Origin, SendRequest, Transport};
+use shunt_sockets::{
+    EpollSet, Occasion, Origin, RuleChanges, SendRequest, SocketHandle, Transport,
+};
 use shunt_stats::Reason;
 use shunt_sys::raw::{self, program_fd};
 use shunt_sys::{Errno, Pause, Result, hidden};
@@ -14,12 +16,15 @@ use shunt_sys::{Errno, Pause, Result, hidden};
 use super::Process;
 use super::fork::Frozen;
 use crate::adoption::Adopter;
+use crate::cancellation::uncancellable;
 use crate::descriptors::Place;
 use crate::inheritance::{hand_back_timeout, heir};
+use crate::stacks::Locked;
 use crate::status::{open_descriptors, thread_count};
 use crate::thread::Thread;
 use crate::{sets, sleep};
 
+const SEND_TIMEOUT: Duration = Duration::from_millis(500);
 const WATCHER_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Process {
@@ -140,12 +145,47 @@ impl Process {
     /// Leaves the socket or epoll set behind `fd` to the kernel for good, because it is getting a
     /// user that Shunt cannot see, such as stdio or another program.
     pub fn export(&self, fd: RawFd, reason: Reason) {
+        // What that user sends must not overtake the datagrams that are still on a ring.
+        sleep::until(SEND_TIMEOUT, || {
+            self.stacks.find(fd).is_none_or(|mut it| !it.handle().has_unsent_datagrams())
+        });
+        self.change_rules(fd, |mut socket| socket.vacate_rings());
         if let Some(mut socket) = self.stacks.lock(fd) {
             let _pause = Pause::begin();
             socket.handle().disable(reason);
+            self.let_go(socket);
         } else if let Some(set) = self.descriptors.set(fd) {
             sets::expose(set, &self.stacks);
         }
+    }
+
+    /// Has a device make the changes that `start` asks for, with the stack's lock free. The call that
+    /// follows then has none to wait for under the lock.
+    pub fn change_rules(&self, fd: RawFd, start: impl FnOnce(SocketHandle<'_>) -> RuleChanges) {
+        if let Some(socket) = self.stacks.find(fd) {
+            self.change_rules_of(socket, start);
+        }
+    }
+
+    fn change_rules_of(
+        &self,
+        mut socket: Locked<'_>,
+        start: impl FnOnce(SocketHandle<'_>) -> RuleChanges,
+    ) {
+        let (changes, stack) = (start(socket.handle()), socket.stack.index());
+        drop(socket);
+        if let Some(host) = self.host.get().filter(|_| !changes.is_empty()) {
+            let _pause = Pause::begin();
+            uncancellable(|| changes.run(host));
+            self.stacks.get(stack).inspect(|stack| stack.lock().take_leftovers());
+        }
+    }
+
+    /// Frees the lock, and waits until neither a device nor the watcher has a part in a socket that
+    /// has been handed back.
+    fn let_go(&self, socket: Locked<'_>) {
+        self.change_rules_of(socket, |mut socket| socket.finish_departure());
+        self.active_host().inspect(|host| host.await_releases());
     }
 
     /// [Exports](Self::export) everything.
@@ -251,10 +291,18 @@ impl Process {
 
     /// The program is about to close `fd`.
     pub fn closing(&self, fd: RawFd) {
+        self.change_rules(fd, |mut socket| {
+            if socket.descriptors() == [fd] {
+                socket.vacate_rings()
+            } else {
+                RuleChanges::default()
+            }
+        });
         if let Some(mut socket) = self.stacks.find(fd) {
             let _pause = socket.handle().is_adopted().then(Pause::begin);
             self.descriptors.clear(fd);
             socket.handle().remove_descriptor(fd);
+            self.let_go(socket);
         } else if self.descriptors.is_loan(fd) {
             self.descriptors.clear_loan(fd);
         } else {

@@ -123,11 +123,13 @@ impl Worker {
     fn run_round(&mut self, process: &'static Process, list: &mut SleepList) {
         let (host, stacks) = (process.host(), process.stacks());
         // Opening a ring can take long, so each round opens one at most.
+        let mut has_link_changed = false;
         if let Some((index, opened)) = host.open_wanted_ring() {
+            has_link_changed = opened.calls_for_sweep();
             stacks.get(index).inspect(|stack| stack.lock().install_ring(opened));
             list.limit(Duration::ZERO);
         }
-        let has_link_changed = self.review(process, list);
+        has_link_changed |= self.review(process, list);
         let requests = host.hand_back_requests();
         if std::mem::replace(&mut self.hand_back_requests, requests) != requests {
             self.recalls.note_request();

@@ -22,7 +22,7 @@ use crate::kernel::Kernel;
 use crate::network::Network;
 use crate::readiness::ReadyLists;
 use crate::request::{Name, scope_of};
-use crate::rings::{Opener, Rings, Urgency};
+use crate::rings::{Opener, Rings};
 use crate::socket::Socket;
 use crate::socket::options::ip_option;
 use crate::timer_queue::TimerQueue;
@@ -79,8 +79,8 @@ impl Context {
         Self { clock, rings, timers, ready, network: Network::new(kernel, host), host }
     }
 
-    pub(crate) fn opener(&mut self, urgency: Urgency) -> Opener<'_> {
-        Opener { rings: &mut self.rings, network: &mut self.network, urgency }
+    pub(crate) fn opener(&mut self) -> Opener<'_> {
+        Opener { rings: &mut self.rings, network: &mut self.network }
     }
 
     pub(crate) fn kernel(&mut self) -> &mut dyn Kernel {

@@ -54,13 +54,16 @@ pub struct Host {
     watch: Lock<Watch>,
     /// The same goes for this one.
     namespace: Lock<Namespace>,
+    release_deadline: AtomicU64,
     census: Census,
+    /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
+    commands: Lock<()>,
 }
 
 #[derive(Default)]
 struct State {
     rules: Option<Rules>,
-    /// Slow work for the service thread, each with the stack that needs it.
+    /// Slow work for the service thread, the oldest first, each with the stack that needs it.
     wanted: Vec<(u8, Need)>,
     device_probe: DeviceProbe,
 }
@@ -99,6 +102,8 @@ impl Host {
             watch: Lock::default(),
             namespace: Lock::default(),
             census: Census::default(),
+            release_deadline: AtomicU64::new(0),
+            commands: Lock::default(),
         }
     }
 
@@ -232,9 +237,7 @@ impl Host {
 
     /// Allows adoption again, and forgets what was known of the devices.
     pub fn resume(&self) {
-        let mut state = self.state.lock();
-        state.wanted.clear();
-        state.device_probe.found = None;
+        self.state.lock().device_probe.found = None;
         // A pause that began before the host existed was never counted.
         let _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
     }
@@ -246,6 +249,16 @@ impl Host {
             // the hand-back that is still to come would destroy that again.
             .or(self.has_taken_streams().then_some(Reason::Stopped))
             .map_or(Ok(()), Err)
+    }
+
+    /// Whether the rings are being given up, so that the service thread may not run again.
+    pub(crate) fn is_winding_down(&self) -> bool {
+        self.stopped().is_some() || self.pauses.load(SeqCst) != 0
+    }
+
+    /// Keeps the program's other threads from giving a device a command with no other lock held.
+    pub fn hold_commands(&self) -> Guard<'_, ()> {
+        self.commands.lock()
     }
 
     pub(crate) fn request_hand_back(&self) {
@@ -280,6 +293,16 @@ impl Host {
     /// The watcher.
     pub fn watch(&self) -> Guard<'_, Watch> {
         self.watch.lock()
+    }
+
+    pub(crate) fn watch_in_turn(&self) -> Guard<'_, Watch> {
+        self.watch.lock_in_turn()
+    }
+
+    /// Until when the watcher's release of some sockets is waited for; 0 if there is none. It changes
+    /// only under the watcher's lock.
+    pub(crate) fn release_deadline(&self) -> &AtomicU64 {
+        &self.release_deadline
     }
 
     /// What its stacks share of their network namespace.
@@ -328,23 +351,31 @@ impl Host {
         (self.untrack)(fd);
     }
 
-    /// Leaves slow work for the service thread.
-    pub(crate) fn want(&self, stack: u8, need: Need) {
-        let (queued, wanted) = (&mut self.state.lock().wanted, (stack, need));
-        if !queued.contains(&wanted) {
-            queued.push(wanted);
+    /// Leaves slow work for the service thread. Fails if there can be none.
+    pub(crate) fn want(&self, stack: u8, need: Need) -> Result<(), Reason> {
+        let mut state = self.state.lock();
+        if state.wanted.iter().any(|(other, queued)| *other == stack && need.repeats(queued)) {
+            return Ok(());
         }
+        state.wanted.push((stack, need));
+        drop(state);
+        self.wake_service().inspect_err(|_| drop(self.take_wanted(stack)))
     }
 
-    /// Opens one ring that a stack has asked for, with no lock held, and names that stack.
+    /// Takes back the slow work that a stack has asked for.
+    pub(crate) fn take_wanted(&self, stack: u8) -> Vec<Need> {
+        self.state.lock().wanted.extract_if(.., |it| it.0 == stack).map(|it| it.1).collect()
+    }
+
+    /// Does the oldest slow work that a stack has asked for, with no lock held, and names that stack.
     pub fn open_wanted_ring(&'static self) -> Option<(u8, OpenedRing)> {
-        self.open_wanted_with(&Linux::new(self))
+        self.open_wanted_with(&mut Linux::new(self))
     }
 
-    pub(crate) fn open_wanted_with(&self, kernel: &dyn Kernel) -> Option<(u8, OpenedRing)> {
-        let (stack, need) = self.state.lock().wanted.pop()?;
+    pub(crate) fn open_wanted_with(&self, kernel: &mut dyn Kernel) -> Option<(u8, OpenedRing)> {
+        let (stack, need) = self.state.lock().wanted.extract_if(.., |_| true).next()?;
         let _raised = self.raise();
-        Some((stack, need.open(kernel, &self.settings)))
+        Some((stack, need.open(kernel, self)))
     }
 
     /// Whether some socket's unread datagrams wait for a new holder.
@@ -385,7 +416,8 @@ impl HostHold {
         self.host.census.state().forget_waiters();
         self.host.namespace.forget_waiters();
         std::mem::forget(std::mem::take(&mut *self.namespace));
-        self.state.wanted.clear();
+        self.host.commands.forget_waiters();
+        std::mem::forget(std::mem::take(&mut self.state.wanted));
         self.watch.reset_after_fork();
     }
 }

@@ -20,7 +20,6 @@ use shunt_tcp::{Options, Snapshot};
 
 use super::namespace::Tools;
 use super::observer::LinuxObserver;
-use super::watch::WATCHER_TIMEOUT;
 use super::{Chosen, Kernel, Missed, Namespace, Outline, Replay, namespace_of};
 use crate::request::{local_of, peer_of};
 use crate::rings::RingSlot;
@@ -332,10 +331,6 @@ impl Kernel for Linux {
     }
 
     fn release(&mut self, streams: &[Stream]) {
-        let released =
-            self.host.watch().watcher().map(|it| it.release_all(streams, WATCHER_TIMEOUT));
-        if let Ok(Err(error)) = released {
-            tracing::warn!("the watcher does not answer, so a closed socket may linger: {error}");
-        }
+        self.host.release(|watcher| watcher.release(streams));
     }
 }

@@ -161,6 +161,6 @@ pub(crate) trait Kernel: Send {
     -> Result<()>;
     fn reset(&mut self, fd: BorrowedFd<'_>, stream: &Stream);
 
-    /// Returns once the watcher no longer holds the streams' sockets open.
+    /// Has the watcher close its copies of the streams' sockets, without waiting for that.
     fn release(&mut self, streams: &[Stream]);
 }

@@ -3,12 +3,13 @@
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use shunt_device::FlowKey;
 use shunt_handover::{Command, PASSED_FD, Program, SharedArena, Stream, Watcher};
-use shunt_sys::{Errno, HiddenFd, Result};
+use shunt_sys::{Clock, Errno, HiddenFd, Result};
 
 use crate::Host;
 use crate::rings::RingSlot;
@@ -20,7 +21,9 @@ const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
 const LOADER: &CStr = c"/lib/ld-linux-aarch64.so.1";
 
 /// A stopped watcher must not stop the program for good.
-pub(super) const WATCHER_TIMEOUT: Duration = Duration::from_secs(2);
+const WATCHER_TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest that a wait for a release keeps other threads from using the watcher.
+const RELEASE_STEP: Duration = Duration::from_micros(200);
 
 /// The watcher, once it runs, and what it takes to start one.
 #[derive(Default)]
@@ -138,17 +141,38 @@ impl Watch {
         self.watcher()?.guard_filter(inode, fd).map(|()| self.pid())
     }
 
-    /// Returns once the watcher no longer holds that socket open.
-    pub(crate) fn release_filter(&mut self, inode: u64) {
-        // A watcher that is late closes the socket when it runs again.
-        let _ = self.watcher().map(|it| it.release_filter(inode, WATCHER_TIMEOUT));
-    }
-
     /// `slot` is closing, so the watcher must not keep its flow rules alive.
     pub(crate) fn release_ring(&mut self, slot: &RingSlot) {
         if let Some(watcher) = self.watcher.as_mut().filter(|_| slot.watcher != 0) {
             // A watcher that is gone holds nothing.
             let _ = watcher.drop_keep_alives(slot.id());
+        }
+    }
+}
+
+impl Host {
+    /// Has the watcher let go of some sockets. Only a `close` [waits](Self::await_releases) for that.
+    pub(crate) fn release(&self, tell: impl FnOnce(&mut Watcher) -> Result<()>) {
+        let mut watch = self.watch();
+        if let Ok(Err(error)) = watch.watcher().map(tell) {
+            tracing::warn!("the watcher does not listen, so a closed socket may linger: {error}");
+        }
+        self.release_deadline().store(Clock::exact() + WATCHER_TIMEOUT.as_micros() as u64, Relaxed);
+    }
+
+    /// Returns once the watcher holds no socket that has been handed back, so that the program's
+    /// `close` is the last. The caller holds no lock.
+    pub fn await_releases(&self) {
+        while let deadline @ 1.. = self.release_deadline().load(Relaxed) {
+            let mut watch = self.watch_in_turn();
+            let is_over = watch.watcher().map_or(true, |it| it.await_release(RELEASE_STEP).is_ok());
+            let is_late = !is_over && Clock::exact() >= deadline;
+            if is_late {
+                tracing::warn!("the watcher does not answer, so a closed socket may linger");
+            }
+            if is_over || is_late {
+                self.release_deadline().store(0, Relaxed);
+            }
         }
     }
 }

@@ -1,21 +1,26 @@
 //! A stack's table of rings: one that sockets share on each interface, and one for each paced socket.
 
+mod commands;
 mod fences;
 mod ipoib;
 mod opening;
 mod slot;
 
+use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::thread::{Timespec, nanosleep};
+use shunt_device::FlowKey;
 use shunt_ring::Ring;
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
+pub(crate) use self::commands::PROVISIONAL;
+pub use self::commands::RuleChanges;
 use self::fences::Fence;
 pub use self::opening::OpenedRing;
-pub(crate) use self::opening::{Hop, Need, Opener, Urgency};
+pub(crate) use self::opening::{Hop, Need, Opener};
 pub(crate) use self::slot::RingSlot;
 use crate::network::Network;
 use crate::readiness::Sleepers;
@@ -47,6 +52,13 @@ pub(crate) struct Rings {
     fences: Vec<Fence>,
     /// The sockets whose fences have gone, and that have yet to be told.
     unfenced: Vec<SocketId>,
+    /// The sockets that wait for a device's commands.
+    awaiting: Vec<SocketId>,
+    /// For each socket's number, the flow and the slot of a rule that has outlived its hand-back.
+    departed: HashMap<u32, (FlowKey, usize)>,
+    /// The sockets that have found a ring still opening, and those for which one has opened since.
+    postponed: BTreeSet<SocketId>,
+    resumable: BTreeSet<SocketId>,
     sleepers: Sleepers,
     host: &'static Host,
     stack: u8,
@@ -54,16 +66,19 @@ pub(crate) struct Rings {
 
 impl Rings {
     pub(crate) fn new(stack: u8, host: &'static Host) -> Self {
-        let (slots, retired, absent, backlogs, fences, unfenced, sleepers) = Default::default();
         Self {
-            slots,
-            retired,
-            absent,
-            backlogs,
+            slots: Vec::new(),
+            retired: Vec::new(),
+            absent: HashMap::default(),
+            backlogs: HashMap::default(),
             expected_backlog: 0,
-            fences,
-            unfenced,
-            sleepers,
+            fences: Vec::new(),
+            unfenced: Vec::new(),
+            awaiting: Vec::new(),
+            departed: HashMap::default(),
+            postponed: BTreeSet::new(),
+            resumable: BTreeSet::new(),
+            sleepers: Sleepers::default(),
             host,
             stack,
         }
@@ -129,8 +144,18 @@ impl Rings {
 
     pub(crate) fn maintain(&mut self, thorough: bool) {
         self.open_slots().for_each(|slot| slot.maintain(thorough));
+        self.dispatch_commands();
         if thorough {
             self.close_drained();
+            self.ask_for_readings(false);
+        }
+    }
+
+    fn ask_for_readings(&mut self, are_urgent: bool) {
+        let errands: Vec<_> = self.iter().flat_map(|it| it.1.device().slow_readings()).collect();
+        if !errands.is_empty() && !self.host.is_winding_down() {
+            // Without a service thread there is no more housekeeping to use them.
+            let _ = self.host.want(self.stack, Need::Readings { errands, are_urgent });
         }
     }
 
@@ -150,6 +175,7 @@ impl Rings {
             let on_link = self.open_slots().filter(|it| it.ring.link().index == state.interface);
             on_link.for_each(|slot| slot.follow_link(state));
             self.close_drained();
+            self.ask_for_readings(true);
         }
     }
 
@@ -166,12 +192,12 @@ impl Rings {
     }
 
     /// The sockets have left the troubled rings, so those that will never serve again can close.
-    pub(crate) fn close_condemned(&mut self, watcher: i32, network: &mut Network) {
+    pub(crate) fn close_condemned(&mut self, watcher: i32) {
         self.open_slots().filter(|it| it.watcher != watcher).for_each(|it| it.watcher = 0);
         for index in 0..self.len() {
             if self.slot(index).is_some_and(|slot| slot.condemned && slot.ring.is_unused()) {
                 let host = self.host;
-                let successor = self.slot(index).and_then(|old| old.take_successor(network, host));
+                let successor = self.slot(index).and_then(|old| old.take_successor(host));
                 self.replace(index, successor);
             }
         }
@@ -180,7 +206,8 @@ impl Rings {
     /// The namespace is being left. No socket may be adopted.
     pub(crate) fn close_all(&mut self) {
         (0..self.len()).for_each(|index| self.replace(index, None));
-        (self.absent, self.backlogs, self.expected_backlog) = Default::default();
+        drop(self.host.take_wanted(self.stack));
+        (self.absent, self.backlogs, self.expected_backlog, self.departed) = Default::default();
     }
 
     /// Closes the ring in a slot, and puts `new` there.
@@ -195,11 +222,20 @@ impl Rings {
         self.sleepers.wake_leader();
         let _raised = self.host.raise();
         self.host.watch().release_ring(&old);
-        // A paced ring brings no datagrams, so it closes here, while the capabilities are raised.
-        self.retired.extend(old.paced.is_none().then_some((index, old)));
+        // A paced ring brings no datagrams, so nothing needs its clock.
+        if old.paced.is_some() { self.dispose_of(old) } else { self.retired.push((index, old)) }
     }
 
-    /// A shared ring that has closed, with the index that it had. Dropping it frees its device.
+    /// Frees a ring's device. That takes tens of milliseconds, so the service thread does it if it can.
+    pub(crate) fn dispose_of(&mut self, slot: Box<RingSlot>) {
+        let _raised = self.host.raise();
+        if !self.host.is_winding_down() {
+            // A need that is refused is dropped.
+            let _ = self.host.want(self.stack, Need::Close(slot));
+        }
+    }
+
+    /// A shared ring that has closed, with the index that it had.
     pub(crate) fn take_retired(&mut self) -> Option<(usize, Box<RingSlot>)> {
         self.retired.pop()
     }
@@ -233,7 +269,8 @@ impl Rings {
         Duration::from_micros(paced.max(self.longest_fence(now)).unwrap_or(0))
     }
 
-    /// The rings are about to go, with the process or its namespace. No socket may be adopted.
+    /// The rings are about to go with the process. Its caller has waited with the lock free, so this
+    /// finds only what other threads have sent since. No socket may be adopted.
     pub(crate) fn await_paced_sends(&mut self) {
         const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
         for slot in self.open_slots().filter(|slot| slot.paced.is_some()) {

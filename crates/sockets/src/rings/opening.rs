@@ -1,9 +1,10 @@
 //! Finding the ring for a destination, and opening the rings that are missing or too shallow.
 
-use shunt_device::{Pacing, multicast_mac};
+use std::net::IpAddr;
+
+use shunt_device::{Errand, Pacing, multicast_mac};
 use shunt_netlink::{Link, LinkKind, Mac, Route, RouteKind, RouteQuery};
-use shunt_ring::{Backend, IpoibPeer};
-use shunt_settings::Settings;
+use shunt_ring::{Backend, CommandQueue, IpoibPeer};
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
@@ -13,15 +14,10 @@ use crate::kernel::{Chosen, Kernel};
 use crate::lifecycle::Obstacle;
 use crate::network::{Neighbour, Network};
 use crate::socket::Socket;
+use crate::{Host, SocketId};
 
-/// Who opens a ring that does not exist yet, which takes milliseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Urgency {
-    /// The call that needs it.
-    Now,
-    /// The service thread.
-    Soon,
-}
+/// The service thread runs commands for this many microseconds, before it turns to its other work.
+const COMMAND_BATCH: u64 = 500;
 
 /// The way to a destination.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +33,7 @@ impl Hop {
     }
 }
 
-/// Slow work for a stack: a ring to open, or an IPoIB path to find.
-#[derive(PartialEq)]
+/// Slow work that the service thread does for a stack, with the lock free.
 pub(crate) enum Need {
     /// With the bytes of datagrams that it should expect to hold.
     Ring(Link, usize),
@@ -48,27 +43,84 @@ pub(crate) enum Need {
         present: u32,
         frames: u32,
     },
+    /// An IPoIB path to find.
     Path(Question),
+    Commands(CommandQueue),
+    Readings {
+        errands: Vec<Errand>,
+        /// An interface has changed, so the answers cannot wait for routine housekeeping.
+        are_urgent: bool,
+    },
+    Close(Box<RingSlot>),
 }
 
-/// The outcome of opening a ring, or a path on one.
+/// The outcome of such work.
 pub struct OpenedRing(Opened);
 
 enum Opened {
-    Ring(Result<Chosen, Reason>, Link),
+    /// The device comes with its interface's addresses.
+    Ring(Result<(Chosen, Vec<IpAddr>), Reason>, Link),
     /// The device is missing if no deeper queue could be had. The present one then has to do.
     Deeper(u32, Option<Backend>),
     Path(Question, Option<IpoibPeer>),
+    CommandsRun,
+    UrgentReadings,
+    Nothing,
+}
+
+impl OpenedRing {
+    pub(crate) fn is_of_commands(&self) -> bool {
+        matches!(self.0, Opened::CommandsRun)
+    }
+
+    /// Whether sockets may have to leave a ring once it has been installed.
+    pub fn calls_for_sweep(&self) -> bool {
+        matches!(self.0, Opened::UrgentReadings)
+    }
 }
 
 impl Need {
-    pub(crate) fn open(self, kernel: &dyn Kernel, settings: &Settings) -> OpenedRing {
+    /// Whether it would add nothing to `other`.
+    pub(crate) fn repeats(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Path(one), Self::Path(other)) => one == other,
+            (Self::Commands(one), Self::Commands(other)) => one == other,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn open(self, kernel: &mut dyn Kernel, host: &Host) -> OpenedRing {
         OpenedRing(match self {
-            Self::Ring(link, backlog) => Opened::Ring(kernel.open_device(&link, backlog), link),
+            Self::Ring(link, backlog) => {
+                let opened = kernel.open_device(&link, backlog).and_then(|device| {
+                    // Changes during the opening were missed. This thread sees later ones only
+                    // after it has installed the ring.
+                    let is_same = kernel.link(link.index).as_ref() == Ok(&link);
+                    is_same
+                        .then(|| (device, kernel.addresses(link.index)))
+                        .ok_or(Reason::PathChanged)
+                });
+                Opened::Ring(opened, link)
+            }
             Self::Depth { link, present, frames } => {
-                Opened::Deeper(link.index, Backend::open_deeper(&link, settings, present, frames))
+                let deeper = Backend::open_deeper(&link, host.settings(), present, frames);
+                Opened::Deeper(link.index, deeper)
             }
             Self::Path(question) => Opened::Path(question, question.ask()),
+            Self::Commands(queue) => {
+                let deadline = Clock::exact() + COMMAND_BATCH;
+                // A new rule could get the handle of one that the watcher has destroyed.
+                while !host.has_taken_streams() && queue.run_next() && Clock::exact() < deadline {}
+                Opened::CommandsRun
+            }
+            Self::Readings { errands, are_urgent } => {
+                errands.into_iter().for_each(|errand| errand());
+                if are_urgent { Opened::UrgentReadings } else { Opened::Nothing }
+            }
+            Self::Close(slot) => {
+                drop(slot);
+                Opened::Nothing
+            }
         })
     }
 }
@@ -91,28 +143,55 @@ impl Rings {
     }
 
     /// Puts a newly opened ring, or path, to work.
-    pub(crate) fn install(&mut self, OpenedRing(opened): OpenedRing, network: &mut Network) {
+    pub(crate) fn install(&mut self, OpenedRing(opened): OpenedRing, network: &Network) {
+        if matches!(opened, Opened::Ring(..) | Opened::Deeper(..)) {
+            self.resumable.append(&mut self.postponed);
+        }
         match opened {
-            Opened::Ring(device, link) => {
-                let interface = link.index;
-                match device.and_then(|device| RingSlot::new(device, link, network, self.host)) {
+            Opened::Ring(opened, link) => {
+                let (interface, host) = (link.index, self.host);
+                let opened = if network.is_open() { opened } else { Err(Reason::PathChanged) };
+                match opened
+                    .and_then(|(device, addresses)| RingSlot::new(device, link, addresses, host))
+                {
                     Ok(slot) => _ = self.insert(slot),
                     Err(Reason::PathChanged) => {}
                     Err(reason) => return self.refuse(interface, reason),
                 }
                 self.absent.remove(&interface);
             }
-            Opened::Deeper(interface, device) => self.install_deeper(interface, device, network),
+            Opened::Deeper(interface, device) => self.install_deeper(interface, device),
             Opened::Path(Question { route, hardware }, peer) => {
                 if let Some(slot) = self.find(route.interface, None).and_then(|it| self.slot(it)) {
                     let mac = peer.and_then(|peer| slot.ring.device().add_ipoib_peer(&peer).ok());
                     slot.paths.answer(route.next_hop, hardware, mac, Clock::exact());
                 }
             }
+            Opened::UrgentReadings => self.open_slots().for_each(|slot| slot.maintain(true)),
+            Opened::CommandsRun | Opened::Nothing => {}
         }
     }
 
-    fn install_deeper(&mut self, interface: u32, device: Option<Backend>, network: &mut Network) {
+    /// Has a socket try to steer its flow again once the next ring has opened.
+    pub(crate) fn postpone(&mut self, id: SocketId) {
+        self.postponed.insert(id);
+    }
+
+    /// Whether some socket that was postponed has yet to try again.
+    pub(crate) fn has_resumable(&self) -> bool {
+        !self.resumable.is_empty()
+    }
+
+    pub(crate) fn take_resumable(&mut self) -> Option<SocketId> {
+        self.resumable.pop_first()
+    }
+
+    /// Whether the service thread has yet to open some interface's first ring.
+    pub(crate) fn is_opening(&self) -> bool {
+        self.absent.values().any(|absence| matches!(absence, Absence::Opening))
+    }
+
+    fn install_deeper(&mut self, interface: u32, device: Option<Backend>) {
         let (Some(index), host) = (self.find(interface, None), self.host) else { return };
         let Some(old) = self.slot(index).filter(|slot| slot.depth.is_opening) else { return };
         (old.depth.is_opening, old.depth.successor) = (false, device.map(Box::new));
@@ -122,7 +201,7 @@ impl Rings {
             || !old.ring.device().unsent().is_empty()
         {
             old.condemned |= old.depth.successor.is_some();
-        } else if let Some(new) = old.take_successor(network, host) {
+        } else if let Some(new) = old.take_successor(host) {
             self.replace(index, Some(new));
         }
     }
@@ -136,11 +215,10 @@ impl Rings {
     }
 }
 
-/// Finds rings for one call, and gets those that are missing with that call's urgency.
+/// Finds rings for one call, and asks for those that are missing.
 pub(crate) struct Opener<'a> {
     pub(crate) rings: &'a mut Rings,
     pub(crate) network: &'a mut Network,
-    pub(crate) urgency: Urgency,
 }
 
 impl Opener<'_> {
@@ -159,8 +237,7 @@ impl Opener<'_> {
                 let hardware = self.network.kernel().ipoib_neighbour(interface, next_hop);
                 let hardware = hardware.ok_or(Reason::Unresolved)?;
                 let Some(known) = shared.paths.find(next_hop, hardware, now) else {
-                    self.want(Need::Path(Question { route, hardware }))?;
-                    return Err(Obstacle::Opening);
+                    return Err(self.want(Need::Path(Question { route, hardware })));
                 };
                 known?
             }
@@ -171,10 +248,7 @@ impl Opener<'_> {
 
     /// The slot of the ring that sockets share on `interface`.
     pub(crate) fn shared(&mut self, interface: u32) -> Result<usize, Obstacle> {
-        if self.rings.find(interface, None).is_none() {
-            self.ask_for_ring(interface)?;
-        }
-        let index = self.rings.find(interface, None).ok_or(Reason::NoDevice)?;
+        let index = self.rings.find(interface, None).ok_or_else(|| self.ask_for_ring(interface))?;
         match self.rings.slot(index) {
             Some(slot) if slot.is_serviceable() => Ok(index),
             Some(slot) if slot.depth.successor.is_some() => Err(Obstacle::Opening),
@@ -182,40 +256,46 @@ impl Opener<'_> {
         }
     }
 
-    fn ask_for_ring(&mut self, interface: u32) -> Result<(), Obstacle> {
+    /// Returns why the interface has no ring yet.
+    fn ask_for_ring(&mut self, interface: u32) -> Obstacle {
         let now = Clock::exact();
         match self.rings.absent.get(&interface) {
-            Some(Absence::Opening) => return Err(Obstacle::Opening),
-            Some(&Absence::Refused { reason, until }) if now < until => return Err(reason.into()),
+            Some(Absence::Opening) => return Obstacle::Opening,
+            Some(&Absence::Refused { reason, until }) if now < until => return reason.into(),
             _ => {}
         }
-        let link = self.network.kernel().link(interface).map_err(|_| Reason::Unresolved)?;
+        let Ok(link) = self.network.kernel().link(interface) else {
+            return Reason::Unresolved.into();
+        };
         if !Backend::eligible(&link, self.rings.host.settings()) {
             let reason =
                 if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
             self.rings.refuse(interface, reason);
-            return Err(reason.into());
+            return reason.into();
         }
         if !link.running {
-            return Err(Reason::Unresolved.into());
+            return Reason::Unresolved.into();
         }
-        self.rings.absent.insert(interface, Absence::Opening);
-        self.want(Need::Ring(link, self.rings.expected_backlog))
+        let obstacle = self.want(Need::Ring(link, self.rings.expected_backlog));
+        if obstacle == Obstacle::Opening {
+            self.rings.absent.insert(interface, Absence::Opening);
+        }
+        obstacle
     }
 
     /// The slot that a socket sends on: the `shared` one, or its own if the socket is paced.
     pub(crate) fn for_sender(&mut self, socket: &Socket, shared: usize) -> Result<usize, Reason> {
         let (id, Some(pacing)) = (socket.id(), socket.options.pacing) else { return Ok(shared) };
-        let ring = self.rings.ring(shared).ok_or(Reason::NoDevice)?;
+        let RingSlot { ring, addresses, .. } = self.rings.slot(shared).ok_or(Reason::NoDevice)?;
         if !ring.device().capabilities().pacing {
             return Err(Reason::Pacing);
         }
-        let link = ring.link().clone();
+        let (link, addresses) = (ring.link().clone(), addresses.clone());
         let index = match self.rings.find(link.index, Some(id)) {
             Some(index) => index,
             None => {
                 let device = self.network.kernel().open_device(&link, 0)?;
-                let mut slot = RingSlot::new(device, link, self.network, self.rings.host)?;
+                let mut slot = RingSlot::new(device, link, addresses, self.rings.host)?;
                 slot.paced = Some((id, Pacing::default()));
                 self.rings.insert(slot)
             }
@@ -246,7 +326,7 @@ impl Opener<'_> {
             let link = ring.link().clone();
             // This asks for completions, so the ring may be known to be idle when its successor comes.
             ring.device().unsent();
-            self.want(Need::Depth { link, present, frames })?;
+            return Err(self.want(Need::Depth { link, present, frames }));
         }
         match self.rings.slot(index).map(|slot| &slot.depth) {
             Some(depth) if !depth.is_opening && depth.successor.is_none() => Ok(()),
@@ -254,17 +334,9 @@ impl Opener<'_> {
         }
     }
 
-    /// Does the work now, or leaves it to the service thread and says that it is under way.
-    fn want(&mut self, need: Need) -> Result<(), Obstacle> {
-        // The subnet can be slow to give a path, so no call waits for one.
-        let is_now = self.urgency == Urgency::Now && !matches!(need, Need::Path(_));
-        let (host, stack) = (self.rings.host, self.rings.stack);
-        if is_now {
-            self.rings.install(need.open(self.network.kernel(), host.settings()), self.network);
-        } else {
-            host.want(stack, need);
-        }
-        host.wake_service()?;
-        if is_now { Ok(()) } else { Err(Obstacle::Opening) }
+    /// Leaves the work to the service thread, and says that it is under way.
+    fn want(&mut self, need: Need) -> Obstacle {
+        let wanted = self.rings.host.want(self.rings.stack, need);
+        wanted.map_or_else(Obstacle::from, |()| Obstacle::Opening)
     }
 }

@@ -1,5 +1,7 @@
 //! One ring in a stack, with what the stack knows of its health and its future.
 
+use std::net::IpAddr;
+
 use shunt_device::{Health, Pacing};
 use shunt_netlink::Link;
 use shunt_ring::{Backend, Ring};
@@ -7,7 +9,6 @@ use shunt_stats::Reason;
 
 use super::ipoib::Paths;
 use crate::kernel::Chosen;
-use crate::network::Network;
 use crate::review::LinkState;
 use crate::{Host, SocketId};
 
@@ -21,6 +22,7 @@ pub(crate) struct RingSlot {
     pub(super) paths: Paths,
     /// The watcher that holds its flow rules, or 0.
     pub(crate) watcher: i32,
+    pub(super) addresses: Vec<IpAddr>,
     link_running: bool,
     device_up: bool,
     /// The ring closes as soon as nothing uses it.
@@ -46,16 +48,15 @@ impl RingSlot {
     pub(super) fn new(
         (mut device, fallback): Chosen,
         link: Link,
-        network: &mut Network,
+        addresses: Vec<IpAddr>,
         host: &Host,
     ) -> Result<Box<Self>, Reason> {
-        // Netlink events that arrived while the device was opening were missed, so ask again.
+        // From now on it takes no reading under the lock.
+        drop(device.slow_readings());
+        // It has missed any change to its interface since it opened.
         device.note_link_change();
-        if !network.is_open() || network.kernel().link(link.index).as_ref() != Ok(&link) {
-            return Err(Reason::PathChanged);
-        }
-        let addresses = network.kernel().addresses(link.index);
         let mut ring = Ring::new(device, link, host.publisher().ok_or(Reason::NoResources)?);
+        ring.put_off_slow_commands();
         ring.set_own_addresses(&addresses);
         ring.counters().fallback.set(&fallback.unwrap_or_default());
         Ok(Box::new(Self {
@@ -64,6 +65,7 @@ impl RingSlot {
             lingers_until: None,
             paths: Paths::default(),
             watcher: 0,
+            addresses,
             link_running: true,
             device_up: true,
             condemned: false,
@@ -105,6 +107,7 @@ impl RingSlot {
     /// Lets the device do its housekeeping. If it fails, the next inspection takes its sockets off.
     pub(super) fn maintain(&mut self, thorough: bool) {
         let health = self.ring.device().maintain(thorough);
+        self.ring.release_regions();
         self.device_up = health == Health::Up;
         self.condemned |= health == Health::Failed;
         if thorough {
@@ -122,16 +125,15 @@ impl RingSlot {
         self.condemned |= link.is_none();
         self.link_running = link.is_some_and(|link| link.running);
         self.ring.set_own_addresses(&state.addresses);
+        self.addresses = state.addresses.to_vec();
     }
 
     /// The ring that is to take its place, if there is one and it still fits the interface.
-    pub(super) fn take_successor(
-        &mut self,
-        network: &mut Network,
-        host: &Host,
-    ) -> Option<Box<Self>> {
-        let device = *self.depth.successor.take()?;
-        let mut new = Self::new((device, None), self.ring.link().clone(), network, host).ok()?;
+    pub(super) fn take_successor(&mut self, host: &Host) -> Option<Box<Self>> {
+        let device =
+            *self.depth.successor.take_if(|_| self.link_running && !self.has_link_changed)?;
+        let (link, addresses) = (self.ring.link().clone(), self.addresses.clone());
+        let mut new = Self::new((device, None), link, addresses, host).ok()?;
         new.depth.asked = self.depth.asked;
         Some(new)
     }

@@ -23,7 +23,6 @@ use crate::carrier::datagram::Multicast;
 use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
-use crate::rings::Urgency;
 use crate::share::Holders;
 use crate::waiters::Waiters;
 use crate::{Direction, Extra, Host, Progress, RecvRequest, Transfer};
@@ -250,10 +249,6 @@ impl Socket {
         };
         let is_local = [self.local, self.remote].iter().flatten().any(|it| it.ip().is_loopback());
         self.apply(Event::Named(if is_local { Err(Reason::Loopback) } else { Ok(adopt) }), 0)
-    }
-
-    pub(crate) fn urgency(&self) -> Urgency {
-        if self.lifecycle.is_immediate() { Urgency::Now } else { Urgency::Soon }
     }
 
     /// Fails if the socket has a user or a waiter that Shunt cannot serve.

@@ -16,10 +16,9 @@ use libc::epoll_event;
 use shunt_stats::Reason;
 
 pub(crate) use self::handle::Reader;
-pub use self::handle::{Adoption, KernelCall, SocketHandle, Ticket};
+pub use self::handle::{Adoption, KernelCall, NewRule, SocketHandle, Ticket};
 use self::poll::PollTimes;
 use self::table::{Entry, Table};
-use crate::carrier::datagram::Datagram;
 use crate::carrier::{Carrier, Context};
 use crate::kernel::{Kernel, Linux};
 use crate::socket::Socket;
@@ -101,11 +100,6 @@ impl Stack {
         }
     }
 
-    /// Runs `work` on each UDP socket that Shunt serves.
-    fn for_each_datagram(&mut self, work: impl Fn(&mut Datagram, &mut Socket, &mut Context)) {
-        self.for_each_udp(|socket| _ = socket.with_datagram(&work));
-    }
-
     /// Whether Shunt serves the socket's calls.
     #[inline]
     pub fn is_adopted(&self, id: SocketId) -> bool {
@@ -139,7 +133,7 @@ impl Stack {
     /// The last step before a `fork`, after which the stack stays locked.
     pub fn share_sockets(&mut self, sharing: &Sharing) {
         while self.share_next(sharing) {}
-        self.for_each_datagram(|it, socket, cx| it.park(socket, cx));
+        self.for_each_udp(|socket| _ = socket.with_datagram(|it, socket, cx| it.park(socket, cx)));
     }
 
     /// The process is about to end or exec: the kernel gets everything.

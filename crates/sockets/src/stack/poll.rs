@@ -12,15 +12,14 @@ use super::table::{Entry, Table};
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
 use crate::network::KernelEvent;
 use crate::request::Name;
-use crate::timer_queue::Stray;
+use crate::rings::PROVISIONAL;
+use crate::timer_queue::{Early, Stray};
 use crate::{MILLISECOND, RecvRequest, SleepList, SocketId};
 
 /// Frames taken from one ring before their answers are sent.
 const BATCH: usize = 32;
 /// Enough batches to empty a ring, and few enough that a flood cannot hold the caller.
 const BATCHES: usize = 64;
-/// Enough batches to empty the largest ring, and a gigabyte's worth of what overflowed it.
-const DRAINING_BATCHES: usize = (2 << 20) / BATCH;
 /// What one run of pending work does at most, so that it takes about a millisecond. Thousands of
 /// connections may end or time out together, and the rest then wait for the next run.
 const EXPIRIES: usize = 128;
@@ -111,6 +110,7 @@ impl Receiver for Dispatch<'_, '_, '_> {
     #[inline(always)]
     fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
         let Some(Entry { carrier, socket, .. }) = self.sockets.get_mut(SocketId(owner)) else {
+            keep_early(owner, &{ *packet }, &mut self.input);
             return Fate::Consume;
         };
         let sink = &mut self.waiting.as_deref_mut().filter(|it| it.id.0 == owner);
@@ -125,6 +125,32 @@ impl Receiver for Dispatch<'_, '_, '_> {
     fn stray(&mut self, ip: &[u8], segment_size: u16) {
         let (packet, interface) = (ip.to_vec(), self.input.interface);
         self.input.timers.add_stray(Stray { packet, segment_size, interface });
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn keep_early(owner: u32, packet: &Packet<'_>, input: &mut Input<'_>) {
+    if owner & PROVISIONAL != 0 {
+        let frame = packet.frame.with_bytes(packet.frame.bytes.to_vec());
+        input.timers.add_early(Early {
+            id: SocketId(owner ^ PROVISIONAL),
+            slot: input.slot,
+            frame,
+        });
+    }
+}
+
+/// Gives a frame to one socket only, since its flow's other owners have had it.
+struct DispatchTo<'a>(SocketId, Dispatch<'a, 'a, 'a>);
+
+impl Receiver for DispatchTo<'_> {
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
+        if owner & !PROVISIONAL == self.0.0 { self.1.deliver(owner, packet) } else { Fate::Consume }
+    }
+
+    fn stray(&mut self, ip: &[u8], segment_size: u16) {
+        self.1.stray(ip, segment_size);
     }
 }
 
@@ -202,8 +228,7 @@ impl Stack {
     pub(super) fn poll_until_queued(&mut self, id: SocketId) -> bool {
         let now = self.cx.clock.now();
         self.polls.note(now);
-        let _ = (0..DRAINING_BATCHES)
-            .find(|_| self.take_batch(now, None) < BATCH || self.has_queued(id));
+        self.drain_until(now, |stack| stack.has_queued(id));
         if self.cx.timers.is_due(now) {
             self.run_pending();
         }
@@ -213,7 +238,24 @@ impl Stack {
     /// Takes every frame that is waiting, leaving what follows from them on the timer queue.
     pub(super) fn drain_rings(&mut self) {
         let now = self.cx.clock.now();
-        let _ = (0..DRAINING_BATCHES).find(|_| self.take_batch(now, None) < BATCH);
+        self.drain_until(now, |_| false);
+    }
+
+    /// Some rules have been removed. Passes on the frames that they took.
+    pub fn take_leftovers(&mut self) {
+        let _raised = self.cx.host.raise();
+        self.cx.rings.iter().for_each(|(_, ring)| ring.device().catch_up());
+        self.drain_rings();
+        self.run_pending();
+    }
+
+    /// It takes no more frames than a ring can have held at the start, so a flood cannot prolong it.
+    fn drain_until(&mut self, now: u64, mut is_done: impl FnMut(&mut Self) -> bool) {
+        let mut is_over = |stack: &mut Self| stack.take_batch(now, None) < BATCH || is_done(stack);
+        if !is_over(self) {
+            let most = self.cx.rings.iter().map(|(_, ring)| ring.device().most_waiting()).max();
+            let _ = (0..most.unwrap_or(0) / BATCH).find(|_| is_over(self));
+        }
     }
 
     /// Returns the most frames that any ring had.
@@ -231,6 +273,25 @@ impl Stack {
         }
         self.sort_staged(None);
         most
+    }
+
+    /// Delivers the frames that came before a socket had claimed their flows, or had given them up.
+    /// No other frame may be taken in between.
+    pub(super) fn take_early_frames(&mut self, id: SocketId) {
+        let Context { rings, timers, ready, network, clock, .. } = &mut self.cx;
+        for Early { slot, frame, .. } in timers.take_early(id) {
+            let Some(ring) = rings.ring(slot) else { continue };
+            let (now, interface) = (clock.now(), ring.link().index);
+            let input = Input { timers, ready, network, now, slot, interface };
+            let dispatch = Dispatch { sockets: &mut self.sockets, input, waiting: None };
+            ring.receive_again(&frame.with_bytes(&frame.bytes), &mut DispatchTo(id, dispatch));
+        }
+        self.sort_staged(None);
+    }
+
+    /// Lets the sockets that wait for a device's commands go on, as far as those have been run.
+    pub(super) fn follow_commands(&mut self) {
+        self.cx.rings.take_awaiting().into_iter().for_each(|id| self.socket(id).follow_commands());
     }
 
     /// Moves staged datagrams to their sockets' queues. Some may wait on for the kernel's copy,
@@ -284,6 +345,8 @@ impl Stack {
             pause.get_or_insert_with(Pause::begin);
             self.cx.rings.maintain(false);
             self.review_fences(now);
+            self.follow_commands();
+            self.resume_postponed();
         }
         self.send_output(now);
         // A hand-back drains the rings, which can lead to more of everything.

@@ -52,12 +52,34 @@ impl Stack {
         arrived
     }
 
-    /// Puts a newly opened ring, or path, to work.
+    /// Acts on the slow work that the service thread has done for it.
     pub fn install_ring(&mut self, opened: OpenedRing) {
         let _raised = self.cx.host.raise();
-        self.cx.rings.install(opened, &mut self.cx.network);
+        let is_of_commands = opened.is_of_commands();
+        self.cx.rings.install(opened, &self.cx.network);
         self.drop_retired_rings();
-        self.for_each_datagram(|it, socket, cx| it.steering().steer_postponed(socket, cx));
+        self.resume_postponed();
+        if is_of_commands {
+            // The kernel is waiting for what a rule has taken since its connection was handed back.
+            self.cx.timers.hasten_maintenance(0);
+            let now = self.cx.clock.now();
+            self.take_all(now, None);
+        }
+    }
+
+    /// Steers a few of the flows that had found their ring still opening.
+    pub(super) fn resume_postponed(&mut self) {
+        let now = self.cx.clock.now();
+        while self.cx.rings.has_resumable() {
+            if !self.cx.timers.may_take_step(now) {
+                return self.cx.timers.hasten_maintenance(self.cx.timers.next_step());
+            }
+            let (_raised, Some(id)) = (self.cx.host.raise(), self.cx.rings.take_resumable()) else {
+                return;
+            };
+            self.socket(id)
+                .with_datagram(|it, socket, cx| it.steering().steer_postponed(socket, cx));
+        }
     }
 
     /// Frees the rings that have closed, once no queued datagram needs their clocks.
@@ -67,8 +89,7 @@ impl Stack {
                 let device = &mut **retired.ring.device();
                 socket.with_datagram(|it, _, _| it.date_datagrams_from(slot, device));
             });
-            let _raised = self.cx.host.raise();
-            drop(retired);
+            self.cx.rings.dispose_of(retired);
         }
     }
 
@@ -213,7 +234,7 @@ impl Stack {
         let is_over = next >= self.ids().len();
         if is_over && is_troubled {
             let _raised = host.raise();
-            self.cx.rings.close_condemned(watcher, &mut self.cx.network);
+            self.cx.rings.close_condemned(watcher);
             self.drop_retired_rings();
         }
         self.run_pending();
@@ -269,6 +290,10 @@ impl Stack {
                 self.socket(id).give_up(reason, OnRefusal::LeaveToWatcher);
                 self.no_waiting_until = Clock::exact() + SECOND;
             }
+        }
+        // The service thread may not get to replay what a connection's rule took before it went.
+        if self.cx.rings.dispatch_commands() || reason == Reason::Exiting {
+            self.drain_rings();
         }
         self.run_pending();
     }

@@ -75,6 +75,12 @@ impl Context {
         let request = &mut job.request;
         let command = command(request).ok_or(Errno::INVAL)?;
         let [first, second] = core_input::<[u32; 2]>(request);
+        if matches!(command, CREATE_FLOW | DESTROY_FLOW) {
+            self.is_holding_rule = self.settings.hold_rules;
+            if self.is_holding_rule {
+                return Err(Errno::INPROGRESS);
+            }
+        }
         let events = match command {
             // libibverbs tests for this ioctl by sending a query that has no room for the answer.
             QUERY_DEVICE if request.room(CORE_OUT) == 0 => return Err(Errno::NOSPC),

@@ -12,9 +12,10 @@ mod table;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use shunt_device::{Delivery, wake};
-use shunt_sys::{Errno, HiddenFd};
+use shunt_device::{Commands, Delivery, FlowKey, wake};
+use shunt_sys::{Errno, HiddenFd, Lock};
 
 use self::table::Table;
 pub(crate) use self::table::remove_through;
@@ -37,12 +38,21 @@ const INTERFACE: i16 = 40;
 /// All that a device needs beside its IPv4 ring.
 #[derive(Debug)]
 pub(super) struct Nftables {
-    table: Table,
+    pub(super) commands: TableCommands,
+    /// A copy of the table's socket.
+    keep_alive: HiddenFd,
     pub(super) wake: HiddenFd,
     pub(super) ipv6_ring: ReceiveRing,
     /// Sending has a socket of its own, because a ring's socket would label every frame with its
     /// one protocol.
     pub(super) send_socket: PacketSocket,
+}
+
+/// The table and the filter's rules, which change together.
+#[derive(Clone, Debug)]
+pub(super) struct TableCommands {
+    table: Arc<Lock<Table>>,
+    rules: Arc<Rules>,
 }
 
 impl Nftables {
@@ -51,7 +61,7 @@ impl Nftables {
         socket: PacketSocket,
         interface: &str,
         config: &Config,
-        rules: &Rules,
+        rules: &Arc<Rules>,
     ) -> Result<(Self, ReceiveRing), OpenError> {
         let table = match Table::new(interface) {
             Err(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::NOENT | Errno::INVAL) => {
@@ -70,28 +80,35 @@ impl Nftables {
             .step("create an epoll set")?;
         let send_socket = PacketSocket::new()?;
         send_socket.bind(config.ifindex, 0)?;
-        Ok((Self { table, wake, ipv6_ring, send_socket }, ipv4_ring))
+        let keep_alive = HiddenFd::duplicate(&table).step("copy a netlink socket")?;
+        let commands =
+            TableCommands { table: Arc::new(Lock::new(table)), rules: Arc::clone(rules) };
+        Ok((Self { commands, keep_alive, wake, ipv6_ring, send_socket }, ipv4_ring))
     }
 
-    pub(super) fn steer(&mut self, rules: &Rules, key: &Key, delivery: Delivery) -> io::Result<()> {
-        let old = self.table.get(key.into());
+    pub(super) fn keep_alive(&self) -> BorrowedFd<'_> {
+        self.keep_alive.as_fd()
+    }
+}
+
+impl Commands for TableCommands {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, _tag: u32) -> io::Result<()> {
+        let (key, rules, mut table) = (&Key::new(flow)?, &self.rules, self.table.lock());
+        let old = table.get(key.into());
         // While the table changes, the filter must keep taking a flow that was or will be shared.
         rules.insert(key, old.filter(|&old| old == Delivery::Shared).unwrap_or(delivery))?;
-        let outcome = self.table.set(key.into(), Some(delivery));
-        match self.table.get(key.into()) {
+        let outcome = table.set(key.into(), Some(delivery));
+        match table.get(key.into()) {
             Some(in_force) => rules.insert(key, in_force)?,
             None => rules.remove(key)?,
         }
         Ok(outcome?)
     }
 
-    pub(super) fn unsteer(&mut self, rules: &Rules, key: &Key) -> io::Result<()> {
-        self.table.set(key.into(), None)?;
-        rules.remove(key)
-    }
-
-    pub(super) fn keep_alive(&self) -> BorrowedFd<'_> {
-        self.table.as_fd()
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        let key = &Key::new(flow)?;
+        self.table.lock().set(key.into(), None)?;
+        self.rules.remove(key)
     }
 }
 

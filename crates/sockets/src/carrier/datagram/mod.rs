@@ -46,7 +46,7 @@ use crate::HashMap;
 use crate::lifecycle::Obstacle;
 use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
 use crate::review::{Claim, Claims, Cursor, Finding, Subject};
-use crate::rings::{Rings, Urgency};
+use crate::rings::Rings;
 use crate::socket::Socket;
 
 /// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
@@ -93,10 +93,14 @@ impl Datagram {
         if options.stamps_sends {
             return Err(Reason::SocketOption.into());
         }
-        if socket.urgency() == Urgency::Now {
+        cx.rings.expect_backlog(options.receive_buffer);
+        if socket.lifecycle().is_immediate() {
             for link in cx.kernel().usable_links()? {
                 // An interface that refuses says why when a flow needs it.
-                let _ = cx.opener(Urgency::Now).shared(link.index);
+                let _ = cx.opener().shared(link.index);
+            }
+            if cx.rings.is_opening() {
+                return Err(Obstacle::Opening);
             }
         }
         cx.host.wake_service()?;
@@ -105,7 +109,6 @@ impl Datagram {
             socket.relinquish();
             return Err(Reason::NoResources.into());
         }
-        cx.rings.expect_backlog(options.receive_buffer);
         // Asking for the last datagram's time has the kernel stamp those that follow.
         peek::last_kernel_stamp(socket.fd());
         let mut datagram = Self::new(socket, options);
@@ -141,6 +144,13 @@ impl Datagram {
         if !self.uses_a_ring() {
             self.obstacle = obstacle;
             socket.counters.reason.set(obstacle.reason());
+        }
+    }
+
+    /// Its device has run some commands, which may have made or refused its flows' rules.
+    pub(crate) fn follow_rules(&mut self, socket: &Socket, cx: &mut Context) {
+        if !self.steering.follow_rules(socket, cx) {
+            self.note_refusal(socket, Reason::NoResources.into());
         }
     }
 

@@ -18,7 +18,6 @@ use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
 use crate::network::Path;
 use crate::request::scope_of;
-use crate::rings::Urgency;
 use crate::socket::Socket;
 use crate::socket::options::ip_option;
 
@@ -61,7 +60,7 @@ pub(super) fn look_up(
     query.source = overrides.source.or(bound).or(source);
     query.interface = scope_of(to).or(chosen).or(query.interface).or(interface);
     query.tos = overrides.traffic_class.unwrap_or(query.tos);
-    let hop = cx.opener(socket.urgency()).resolve(&query)?;
+    let hop = cx.opener().resolve(&query)?;
     if hop.route.kind == (RouteKind::Multicast { local_members: true }) && is_looped {
         return Err(Reason::Loopback.into());
     }
@@ -72,7 +71,7 @@ pub(super) fn look_up(
     let path = Path { query, hop };
     let permit = cx.network.admit(socket, path.flow(fd, Protocol::Udp), &[Direction::Out])?;
 
-    let slot = cx.opener(Urgency::Now).for_sender(socket, hop.slot)?;
+    let slot = cx.opener().for_sender(socket, hop.slot)?;
     let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
     let envelope = Envelope {
         protocol: Protocol::Udp,

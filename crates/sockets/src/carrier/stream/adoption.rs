@@ -14,7 +14,7 @@ use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
 use crate::network::{BOTH_WAYS, Path, Permit};
 use crate::request::unmapped;
-use crate::rings::{Hop, Urgency};
+use crate::rings::Hop;
 use crate::socket::Socket;
 
 /// A connection that has passed every check, and has a ring and a stream waiting for it.
@@ -29,12 +29,17 @@ pub(crate) struct Candidate<'a> {
 }
 
 impl<'a> Candidate<'a> {
-    /// Does all of an adoption that leaves the socket as it is.
-    pub(crate) fn prepare(socket: &'a mut Socket, cx: &'a mut Context) -> Result<Self, Obstacle> {
+    /// Does all of an adoption that leaves the socket as it is. If its device is slow to make the
+    /// flow's rule, this only asks for that, and sets `awaited` to the flow and its ring's slot.
+    pub(crate) fn prepare(
+        socket: &'a mut Socket,
+        awaited: &mut Option<(FlowKey, usize)>,
+        cx: &'a mut Context,
+    ) -> Result<Self, Obstacle> {
         socket.read_remote(cx);
         let (local, remote) = socket.local.zip(socket.remote).ok_or(Obstacle::NotConnected)?;
         let query = route_query(socket.fd(), Protocol::Tcp, local, remote);
-        let resolved = cx.opener(socket.urgency()).resolve(&query);
+        let resolved = cx.opener().resolve(&query);
         socket.history.note_route(resolved.is_ok());
         // The kernel never resolves a peer's address that translation has made up.
         if resolved.err() == Some(Reason::Unresolved.into())
@@ -51,7 +56,7 @@ impl<'a> Candidate<'a> {
         let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
 
-        let hop = Hop { slot: cx.opener(Urgency::Now).for_sender(socket, hop.slot)?, ..hop };
+        let hop = Hop { slot: cx.opener().for_sender(socket, hop.slot)?, ..hop };
 
         let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
         match (slot.ring.has_address(permit.flow.local.ip()), info.bound_device) {
@@ -67,9 +72,15 @@ impl<'a> Candidate<'a> {
             return Err(Reason::PathChanged.into());
         }
 
+        let flow = FlowKey::new(Protocol::Tcp, info.local, Some(info.remote));
+        if slot.ring.queue().is_some() && !cx.rings.has_asked_for(hop.slot, &flow, socket.id()) {
+            cx.rings.ask_for(hop.slot, (&flow, Delivery::Exclusive), socket.id())?;
+            *awaited = Some((flow, hop.slot));
+            return Err(Obstacle::Busy);
+        }
+        let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
         let mut stream = cx.network.kernel().guard(socket, slot)?;
         stream.set_interface(hop.route.interface);
-        let flow = FlowKey::new(Protocol::Tcp, info.local, Some(info.remote));
         Ok(Self { socket, cx, flow, info, permit, path: Path { query, hop }, stream })
     }
 
@@ -87,16 +98,18 @@ impl<'a> Candidate<'a> {
 
     fn steer_and_freeze(&mut self) -> Result<(Snapshot, u64), Obstacle> {
         let Self { socket, cx, flow, info, path: Path { hop, .. }, stream, .. } = self;
-        let (slot, owner) = (cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?, socket.id().0);
-        socket.seize(slot.watcher)?;
-        if slot.ring.steer(flow, Delivery::Exclusive, owner).is_err() {
+        let (id, watcher) = (socket.id(), cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?.watcher);
+        socket.seize(watcher)?;
+        // Another thread that is adopting the socket may not have made the rule yet.
+        let steered = cx.rings.steer(hop.slot, (flow, Delivery::Exclusive), id);
+        if steered != Ok(true) {
             socket.relinquish();
-            return Err(Reason::NoResources.into());
+            return Err(steered.err().unwrap_or(Obstacle::Busy));
         }
+        let slot = cx.rings.slot(hop.slot).ok_or(Reason::NoDevice)?;
         let frozen = cx.network.kernel().freeze(socket, info, stream, (flow, slot));
         frozen.map_err(|refusal| {
-            slot.ring.unsteer(flow, owner);
-            slot.ring.forget(flow, owner);
+            slot.ring.forget(flow, id.0);
             socket.relinquish();
             obstacle_of(refusal)
         })
@@ -130,7 +143,7 @@ impl<'a> Candidate<'a> {
             stream,
             headers: Headers::new(&envelope, slot.ring.link().mac, hop.mac, first_identification()),
             slot: hop.slot,
-            key: None,
+            region: None,
             timer: NEVER,
             is_queued: false,
             wants_space: false,

@@ -2,7 +2,7 @@
 
 use shunt_device::{Doorbell, Frame};
 use shunt_handover::ByteRing;
-use shunt_ring::Ring;
+use shunt_ring::{Region, Ring};
 use shunt_sys::Result;
 use shunt_sys::panics::having_moved;
 use shunt_tcp::Seq;
@@ -90,19 +90,21 @@ impl Connection {
     /// Makes the send ring hold `capacity` bytes.
     #[cold]
     fn grow_send_ring(&mut self, capacity: usize, ring: &mut Ring) -> Result<()> {
+        self.stream.reserve_send(capacity)?;
         self.deregister(ring);
-        let grown = self.stream.reserve_send(capacity);
-        if self.stream.send_ring().capacity() >= SMALLEST_REGISTERED_RING {
-            // SAFETY: every path that moves or frees the send ring deregisters it first.
-            self.key = unsafe { ring.device().register(self.stream.send_ring().memory()) };
+        let bytes = self.stream.send_ring();
+        if bytes.capacity() >= SMALLEST_REGISTERED_RING
+            && let Some(pin) = bytes.pin()
+        {
+            // SAFETY: the pin keeps the memory, and every hand-back deregisters the region.
+            self.region = Some(unsafe { ring.register(Region::new(bytes.memory(), pin)) });
         }
-        grown
+        Ok(())
     }
 
+    /// Stops sending from the send ring in place, before that moves or is freed.
     pub(super) fn deregister(&mut self, ring: &mut Ring) {
-        if let Some(key) = self.key.take() {
-            ring.device().deregister(key);
-        }
+        self.region.take().into_iter().for_each(|region| ring.deregister(region));
     }
 
     /// Takes `payload` and sends it as one small segment, if header prediction says that nothing

@@ -187,6 +187,12 @@ impl Connection {
         }
         self.departure.get_or_insert_with(|| Departure::new(reason, Ending::Nothing));
         ring.unsteer(&self.upkeep.flow, socket.id().0);
+        // Usually the rule outlives the hand-back by a moment, and its segments are replayed. But the
+        // process may be ending, or a new rule could get the handle that the watcher has freed.
+        if reason == Reason::Exiting || self.stream.is_taken() || cx.host.is_winding_down() {
+            cx.rings.rule_changes(&[(self.upkeep.flow, self.slot)]).run_in_place(cx.host);
+        }
+        cx.rings.note_departure(self.slot, self.upkeep.flow, socket.id());
         Some(Restored { result, outlook })
     }
 

@@ -8,9 +8,11 @@ mod history;
 mod options;
 mod upkeep;
 
-use shunt_device::{Doorbell, Frame, MemoryKey, SendError};
+use std::sync::Arc;
+
+use shunt_device::{Doorbell, Frame, SendError};
 use shunt_handover::Stream;
-use shunt_ring::{Fate, Headers, Packet, Ring};
+use shunt_ring::{Fate, Headers, Packet, Region, Ring};
 use shunt_stats::Reason;
 use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
 
@@ -33,7 +35,7 @@ pub(crate) struct Connection {
     headers: Headers,
     slot: usize,
     /// Set while the device may read the send ring in place.
-    key: Option<MemoryKey>,
+    region: Option<Arc<Region>>,
     /// The time of its entry among the timer queue's timers.
     timer: u64,
     /// It is on the timer queue's list of connections with output.
@@ -176,7 +178,8 @@ impl Connection {
     /// Queues every segment that may leave now. The caller rings the doorbell, and then schedules.
     #[inline(always)]
     fn transmit(&mut self, now: u64, ring: &mut Ring) {
-        let Self { engine, stream, headers, key, .. } = self;
+        let Self { engine, stream, headers, region, .. } = self;
+        let key = region.as_ref().and_then(|region| region.key());
         let mut sent = engine.snd_nxt();
         engine.transmit(
             now,
@@ -187,10 +190,8 @@ impl Connection {
                 let header_len = outgoing.write_header(headers.tcp_mut());
                 headers.set_ect(outgoing.ect);
                 let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
-                let frame = Frame {
-                    key: *key,
-                    ..headers.frame(header_len, payload, outgoing.segment_size)
-                };
+                let frame =
+                    Frame { key, ..headers.frame(header_len, payload, outgoing.segment_size) };
                 // A frame that can never go counts as lost, which leads to a hand-back.
                 ring.send(&frame, Doorbell::Later) != Err(SendError::Full)
             },

@@ -1,17 +1,20 @@
 //! Adopting a socket, and checking afterwards that nothing unseen waits for it.
 
+use shunt_device::FlowKey;
 use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 use shunt_sys::{Pause, option};
 
 use super::SocketHandle;
-use crate::Occasion;
 use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, shares_port};
 use crate::carrier::stream::Candidate;
 use crate::lifecycle::{Action, Event, Obstacle};
 use crate::readiness::{FAILED, READABLE};
+use crate::socket::Socket;
+use crate::stack::Stack;
 use crate::waiters::{Audit, Membership, Question, Sightings};
+use crate::{Occasion, RuleChanges, SocketId};
 
 /// Calls of this many bytes gain more from the kernel's merged frames than from `xdp`.
 const BULK_CALL: u16 = 8192;
@@ -25,8 +28,46 @@ pub enum Adoption {
     HoldWrites,
     /// The adoption depends on the census's answer to this: ask, and try again.
     Ask(Question),
+    /// It is to be adopted at once, but its ring is still [opening](Stack::is_opening_ring): wait for
+    /// that, and try again.
+    AwaitRing,
+    /// Its device has to [make this rule](Stack::rule_changes) first: have that done, try again, and
+    /// then [withdraw](Stack::withdraw) the rule whatever the result.
+    MakeRule(NewRule),
     /// It stays on the kernel for now.
     Refused,
+}
+
+/// The flow rule of a connection that is being adopted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NewRule {
+    id: SocketId,
+    flow: FlowKey,
+    slot: usize,
+}
+
+impl Stack {
+    /// Whether the service thread has yet to open some interface's first ring.
+    pub fn is_opening_ring(&self) -> bool {
+        self.cx.rings.is_opening()
+    }
+
+    /// The commands that make `rule`.
+    pub fn rule_changes(&mut self, rule: NewRule) -> RuleChanges {
+        self.cx.rings.rule_changes(&[(rule.flow, rule.slot)])
+    }
+
+    /// Unless its connection has been adopted, removes `rule` and gives the kernel what it has taken.
+    pub fn withdraw(&mut self, NewRule { id, flow, slot }: NewRule) {
+        self.cx.rings.withdraw(slot, &flow, id);
+        self.take_early_frames(id);
+        self.run_pending();
+    }
+}
+
+/// Whether the socket's adoption takes its turn among the steps that move UDP flows to the rings.
+fn is_rationed(socket: &Socket) -> bool {
+    !socket.transport().is_tcp() && !socket.lifecycle().is_immediate()
 }
 
 impl SocketHandle<'_> {
@@ -70,6 +111,7 @@ impl SocketHandle<'_> {
         socket.lifecycle().due_at().is_some_and(|at| {
             let now = cx.clock.now();
             now >= at
+                && (!is_rationed(socket) || cx.timers.may_take_step(now))
                 && socket.subscribers.know_one_shots(occasion == Occasion::Rearming)
                 && (!socket.waiters.is_still_doubted(now) || socket.subscribers.is_in_seen_set())
         })
@@ -81,13 +123,25 @@ impl SocketHandle<'_> {
             return if self.is_adopted() { Adoption::Adopted } else { Adoption::Refused };
         }
         let _pause = Pause::begin();
-        let result = self.take_over();
+        let mut awaited = None;
+        let result = self.take_over(&mut awaited);
+        if let Some((flow, slot)) = awaited {
+            return Adoption::MakeRule(NewRule { id: self.id, flow, slot });
+        } else if matches!(result, Err(Obstacle::Opening))
+            && self.is(|socket| socket.lifecycle().is_immediate())
+            && self.stack.is_opening_ring()
+        {
+            return Adoption::AwaitRing;
+        }
         let has_heirs = result.is_err() && self.awaits_heirs();
         let Some((carrier, socket, cx)) = self.parts() else { return Adoption::Refused };
         let (now, is_unused) = (cx.clock.now(), occasion == Occasion::Named);
         let obstacle = match result {
             Ok(new) => {
                 *carrier = new;
+                if is_rationed(socket) {
+                    cx.timers.note_step(now);
+                }
                 socket.apply(Event::Adopted, now);
                 socket.waiters.note_adoption(Audit::begin((&*socket.counters).into(), is_unused));
                 socket.options.unblocked_unseen = false;
@@ -95,6 +149,7 @@ impl SocketHandle<'_> {
                 socket.subscribers.wake(FAILED);
                 let events = carrier.readiness().unwrap_or(0);
                 socket.subscribers.take_over(socket.id(), events, &mut cx.ready);
+                self.stack.take_early_frames(self.id);
                 return Adoption::Adopted;
             }
             Err(obstacle) if has_heirs => Obstacle::Heirs(obstacle.reason()),
@@ -117,7 +172,7 @@ impl SocketHandle<'_> {
         Adoption::Refused
     }
 
-    fn take_over(&mut self) -> Result<Carrier, Obstacle> {
+    fn take_over(&mut self, awaited: &mut Option<(FlowKey, usize)>) -> Result<Carrier, Obstacle> {
         self.check_socket()?;
         self.catch_up_with_closes();
         let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
@@ -143,8 +198,11 @@ impl SocketHandle<'_> {
         if !socket.transport().is_tcp() {
             return Datagram::adopt(socket, cx).map(Carrier::Datagram);
         }
-        let connection = Candidate::prepare(socket, cx)?.adopt();
-        connection.map(Carrier::Stream).inspect_err(|_| self.stack.poll())
+        let connection = Candidate::prepare(socket, awaited, cx)?.adopt();
+        connection.map(Carrier::Stream).inspect_err(|_| {
+            self.stack.take_early_frames(self.id);
+            self.stack.poll();
+        })
     }
 
     /// The checks that concern only how the program uses the socket.

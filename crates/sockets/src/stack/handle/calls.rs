@@ -309,6 +309,7 @@ impl SocketHandle<'_> {
             self.with_datagram(|it, _, cx| it.catch_up(&mut cx.rings));
             self.stack.poll_until_queued(self.id);
         }
+        self.claim_early_frames();
     }
 
     /// Receives the older of the kernel's next datagram and the rings'.

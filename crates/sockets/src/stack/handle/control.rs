@@ -11,7 +11,6 @@ use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, Effect, Keep, asks_for_stamp, effect_of, group_of};
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
-use crate::rings::Urgency;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
 use crate::{EpollSet, SocketView};
 
@@ -59,9 +58,9 @@ impl<'a> SocketHandle<'a> {
             // The datagrams that have arrived so far must be judged by the old options.
             None => match effect_of(option) {
                 Effect::Merging => {
-                    self.release(|it, socket, cx| it.steering().release_all(socket, cx))
+                    self.release_now(|it, socket, cx| it.steering().release_all(socket, cx))
                 }
-                Effect::Everything => self.release(|it, socket, cx| it.relearn(socket, cx)),
+                Effect::Everything => self.release_now(|it, socket, cx| it.relearn(socket, cx)),
                 Effect::Unserved => self.hand_back(Reason::SocketOption),
                 _ => {}
             },
@@ -109,7 +108,7 @@ impl<'a> SocketHandle<'a> {
             effect @ (Effect::Narrowing | Effect::Joining) => {
                 if effect == Effect::Narrowing {
                     let group = group_of(option, value);
-                    self.release(|it, socket, cx| it.steering().narrow(group, socket, cx));
+                    self.release_now(|it, socket, cx| it.steering().narrow(group, socket, cx));
                 }
                 self.with_datagram(|it, socket, cx| it.steering().steer_memberships(socket, cx));
                 self.stack.drop_retired_rings();
@@ -126,7 +125,7 @@ impl<'a> SocketHandle<'a> {
 
         let changes_rings = socket.options.pacing.is_some() != was_paced;
         if let Some(slot) = carrier.stream().map(|connection| connection.slot())
-            && (changes_rings || cx.opener(Urgency::Now).for_sender(socket, slot) != Ok(slot))
+            && (changes_rings || cx.opener().for_sender(socket, slot) != Ok(slot))
         {
             self.hand_back(Reason::SocketOption);
         }
@@ -153,7 +152,7 @@ impl<'a> SocketHandle<'a> {
                 self.hand_back(Reason::UnusualCall)
             }
             _ if option == (SOL_SOCKET, libc::SO_GET_FILTER) => {
-                self.release(|it, socket, cx| it.steering().release_all(socket, cx))
+                self.release_now(|it, socket, cx| it.steering().release_all(socket, cx))
             }
             _ => self.catch_up(),
         }

@@ -122,7 +122,7 @@ impl SocketHandle<'_> {
     fn return_datagram(&mut self, reason: Reason) -> Option<Reason> {
         let was_carried = !self.with_datagram(|it, _, _| it.is_draining())?;
         if was_carried {
-            self.release(|it, socket, cx| {
+            self.release_now(|it, socket, cx| {
                 socket.fence_sends(cx);
                 it.steering().release_all(socket, cx)
             });

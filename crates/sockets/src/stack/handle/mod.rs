@@ -7,6 +7,7 @@ mod adoption;
 mod calls;
 mod control;
 mod hand_back;
+mod rules;
 mod sharing;
 mod waits;
 
@@ -16,11 +17,11 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, raw};
 
-pub use self::adoption::Adoption;
+pub use self::adoption::{Adoption, NewRule};
 pub(crate) use self::calls::Reader;
 use super::Stack;
 use super::table::Entry;
-use crate::carrier::datagram::{Datagram, Release, Trial};
+use crate::carrier::datagram::{Datagram, Trial};
 use crate::carrier::stream::Connection;
 use crate::carrier::{Carrier, Context};
 use crate::socket::Socket;
@@ -131,22 +132,6 @@ impl<'a> SocketHandle<'a> {
         check: impl FnOnce(&mut Connection, &mut Socket, &mut Context) -> Option<Reason>,
     ) {
         self.with_stream(check).flatten().inspect(|&reason| self.try_hand_back(reason));
-    }
-
-    /// Runs `work` on a UDP socket, and completes the release of any flows that it gives up.
-    pub(super) fn release(
-        &mut self,
-        work: impl FnOnce(&mut Datagram, &mut Socket, &mut Context) -> Option<Release>,
-    ) {
-        let release = self.with_datagram(work).flatten();
-        self.stack.drop_retired_rings();
-        let Some(release) = release else { return };
-        let _raised = self.stack.cx.host.raise();
-        self.stack.cx.rings.iter().for_each(|(_, ring)| ring.device().catch_up());
-        self.stack.drain_rings();
-        self.stack.sort_staged(Some(self.id));
-        self.with_datagram(|it, socket, cx| it.steering().finish_release(socket, release, cx));
-        self.stack.run_pending();
     }
 
     /// Whether Shunt serves its calls.
@@ -337,7 +322,7 @@ impl<'a> SocketHandle<'a> {
         match self.parts()?.0 {
             Carrier::Stream(_) if to.is_some() => return None,
             Carrier::Stream(_) => self.hand_back(Reason::UnusualCall),
-            _ => self.release(|it, socket, cx| it.relearn(socket, cx)),
+            _ => self.release_now(|it, socket, cx| it.relearn(socket, cx)),
         }
         if to.is_none() {
             self.get()?.history.note_disconnect();

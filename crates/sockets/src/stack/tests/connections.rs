@@ -16,7 +16,7 @@ fn it_is_adopted_after_its_warm_up_once_the_service_thread_has_opened_a_ring() {
     story.warm_up(1);
     assert_eq!((story.adopt(), story.reason()), (Adoption::Refused, Some(Reason::Opening)));
 
-    let (_, ring) = story.host.open_wanted_with(&story.fake).unwrap();
+    let (_, ring) = story.host.open_wanted_with(&mut story.fake.clone()).unwrap();
     story.stack.install_ring(ring);
     story.pass(MILLISECOND);
 
@@ -212,7 +212,7 @@ fn a_quiet_connection_goes_back_unless_it_was_asked_for() {
         story.adopt();
         story
             .host
-            .open_wanted_with(&story.fake)
+            .open_wanted_with(&mut story.fake.clone())
             .into_iter()
             .for_each(|it| story.stack.install_ring(it.1));
         story.pass(MILLISECOND);
@@ -232,7 +232,7 @@ fn a_quiet_connection_with_a_short_keepalive_leaves_only_if_its_peer_is_alive() 
         Some(shunt_tcp::Keepalive { idle: 5 * SECOND, interval: SECOND, probes: 2 });
     story.warm_up(WARM_UP);
     assert_eq!(story.adopt(), Adoption::Refused);
-    story.stack.install_ring(story.host.open_wanted_with(&story.fake).unwrap().1);
+    story.stack.install_ring(story.host.open_wanted_with(&mut story.fake.clone()).unwrap().1);
     story.pass(SECOND);
     let mut story = story.adopted();
 

@@ -59,6 +59,8 @@ fn a_one_shot_entry_that_the_kernel_may_have_fired_delays_adoption_until_it_is_a
     set.control(&mut story, EPOLL_CTL_ADD, EPOLLIN | EPOLLONESHOT).unwrap();
 
     assert!(!story.socket().is_due(Occasion::Receiving));
+    assert_eq!(story.socket().adopt(Occasion::Rearming), Adoption::AwaitRing);
+    story.serve();
     assert_eq!(story.socket().adopt(Occasion::Rearming), Adoption::Adopted);
 }
 

@@ -26,6 +26,9 @@ use crate::rings::RingSlot;
 use crate::socket::Socket;
 use crate::{SleepList, Transport};
 
+/// More frames than this in its ring stand for a flood that goes on arriving.
+pub(super) const RING_DEPTH: usize = 4096;
+
 pub(super) const INTERFACE: &str = "wire0";
 pub(super) const NEAR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 pub(super) const FAR: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
@@ -41,6 +44,8 @@ pub(super) struct World {
     pub(super) arriving: VecDeque<(Vec<u8>, u64)>,
     pub(super) sent: Vec<Vec<u8>>,
     pub(super) rules: Vec<FlowKey>,
+    pub(super) has_slow_commands: bool,
+    pub(super) refuses_rules: bool,
     pub(super) doorbells: usize,
     pub(super) device_has_failed: bool,
     changes: Vec<Change>,
@@ -266,17 +271,32 @@ impl Device for MemoryDevice {
         Some(Received { bytes, checksum, tag: 0, segment_size: 0, system_time: *system_time, hardware_time: 0 })
     }
 
+    fn most_waiting(&self) -> usize {
+        RING_DEPTH
+    }
+
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        let copy = || Box::new(Self { fake: self.fake.clone(), next: None }) as _;
+        self.fake.world().has_slow_commands.then(copy)
+    }
+
+    fn maintain(&mut self, _: bool) -> Health {
+        if self.fake.world().device_has_failed { Health::Failed } else { Health::Up }
+    }
+}
+
+impl Commands for MemoryDevice {
     fn steer(&mut self, flow: &FlowKey, _: Delivery, _: u32) -> io::Result<()> {
-        self.fake.world().rules.push(*flow);
+        let mut world = self.fake.world();
+        if world.refuses_rules {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        world.rules.push(*flow);
         Ok(())
     }
 
     fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
         self.fake.world().rules.retain(|other| other != flow);
         Ok(())
-    }
-
-    fn maintain(&mut self, _: bool) -> Health {
-        if self.fake.world().device_has_failed { Health::Failed } else { Health::Up }
     }
 }

@@ -3,6 +3,7 @@
 //! The socket itself is a real one on loopback, so they need no privileges. They never sleep: time
 //! passes by moving the stack's clock.
 
+mod commands;
 mod connections;
 mod datagrams;
 mod epoll;
@@ -93,9 +94,13 @@ impl Story {
     }
 
     fn adopted_udp() -> Self {
+        Self::udp().adopted()
+    }
+
+    fn udp() -> Self {
         let [own, peer] = ["0.0.0.0:0", "127.0.0.2:0"].map(|it| UdpSocket::bind(it).unwrap());
         peer.connect(("127.0.0.1", own.local_addr().unwrap().port())).unwrap();
-        Self::new(own.into(), peer.into(), Adopt::Always).adopted()
+        Self::new(own.into(), peer.into(), Adopt::Always)
     }
 
     fn adopted(mut self) -> Self {
@@ -113,9 +118,20 @@ impl Story {
         match self.socket().adopt(Occasion::Receiving) {
             Adoption::Ask(question) => {
                 assert!(self.socket().take_census_answer(question, Membership::None));
-                self.socket().adopt(Occasion::Receiving)
+                self.adopt()
+            }
+            Adoption::AwaitRing => {
+                self.serve();
+                self.adopt()
             }
             adoption => adoption,
+        }
+    }
+
+    /// The service thread does all the slow work that has been asked for.
+    fn serve(&mut self) {
+        while let Some((_, done)) = self.host.open_wanted_with(&mut self.fake.clone()) {
+            self.stack.install_ring(done);
         }
     }
 

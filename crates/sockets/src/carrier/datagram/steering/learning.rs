@@ -20,7 +20,7 @@ use crate::socket::Socket;
 
 const MOST_FLOWS: usize = 4096;
 /// While nothing is learnt, at most this many datagrams pass between two looks.
-const LONGEST_PAUSE: u32 = 64;
+pub(super) const LONGEST_PAUSE: u32 = 64;
 
 impl Steering {
     /// Now and then, steers the flow of the datagram that the kernel is about to deliver. Returns
@@ -32,6 +32,8 @@ impl Steering {
     ) -> Result<Option<Obstacle>> {
         if let Some(later) = self.until_look.checked_sub(1) {
             self.until_look = later;
+            return Ok(None);
+        } else if !cx.timers.may_take_step(cx.clock.now()) {
             return Ok(None);
         }
         let peeked = peek_with_destination(socket.fd(), &self.options)?;
@@ -50,6 +52,7 @@ impl Steering {
         let is_for_group = peeked.destination.is_some_and(|it| it.is_multicast());
         self.postponed =
             (is_for_group && learnt == Err(Obstacle::Opening)).then(|| Box::new(peeked));
+        self.postponed.iter().for_each(|_| cx.rings.postpone(socket.id()));
         Ok(learnt.err())
     }
 
@@ -59,6 +62,7 @@ impl Steering {
         let Some(peeked) = self.postponed.take() else { return };
         if self.steer(&peeked, socket, cx) == Err(Obstacle::Opening) {
             self.postponed = Some(peeked);
+            cx.rings.postpone(socket.id());
         }
     }
 
@@ -93,6 +97,7 @@ impl Steering {
             return Err(Reason::Rule.into());
         }
 
+        cx.timers.note_step(cx.clock.now());
         let interface = scope_of(source).or(self.options.bound_device);
         let back = cx.network.route(&RouteQuery { interface, ..RouteQuery::to(source.ip()) });
         if destination.is_multicast() {
@@ -112,7 +117,7 @@ impl Steering {
         let is_contested = shares_port(socket.fd());
         self.next_contested = self.next_contested.or(Some(0)).filter(|_| is_contested);
         // The policy is read with the first ring.
-        cx.opener(socket.urgency()).shared(interface)?;
+        cx.opener().shared(interface)?;
         let flow = flow_of(socket.fd(), Protocol::Udp, (local, Some(source)), interface);
         let mut for_all = None;
         if self.options.peer.is_none() && !is_contested {
@@ -123,12 +128,9 @@ impl Steering {
             Some(permit) => (any_source, permit),
             None => (exact, cx.network.admit(socket, flow, &[Direction::In])?),
         };
-        let slot = self.reserve_ring(interface, socket, cx)?;
-        let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
-        ring.steer(&key, Delivery::Exclusive, socket.id().0).map_err(|_| Reason::NoResources)?;
-        socket.publish_accelerated(&ring.link().name);
+        let slot = self.reserve_ring(interface, cx)?;
+        self.add_rule((key, Delivery::Exclusive), None, slot, socket, cx)?;
         self.flows.push(Flow { key, slot, permit });
-        self.kernel_is_older = true;
         Ok(true)
     }
 }

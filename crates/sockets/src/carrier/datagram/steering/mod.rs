@@ -2,6 +2,7 @@
 
 mod learning;
 mod multicast;
+mod rules;
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -12,6 +13,7 @@ use shunt_sys::realtime_nanos;
 use smallvec::SmallVec;
 
 pub(super) use self::multicast::stamp_of;
+use self::rules::Awaited;
 use super::Options;
 use super::filter::{GroupKey, Selector};
 use super::groups::Groups;
@@ -22,7 +24,7 @@ use crate::lifecycle::Obstacle;
 use crate::network::{Permit, Tracked, flow_of};
 use crate::readiness::{READABLE, kernel_events};
 use crate::review::{Claims, Subject};
-use crate::rings::{Rings, Urgency};
+use crate::rings::Rings;
 use crate::socket::Socket;
 
 /// How many of a shared port's flows the kernel is asked about at one visit.
@@ -45,15 +47,14 @@ struct Reservation {
     drops: u64,
 }
 
-/// Flows whose rules have just been removed. The rings may still hold their datagrams, so the stack
-/// empties them, and then passes this to [`Steering::finish_release`].
+/// Flows whose rules are being removed. The rings may still hold their datagrams when those are gone,
+/// so the stack empties them, and then passes this to [`Steering::finish_release`].
+#[derive(Debug, Default)]
 #[must_use]
 pub(crate) struct Release {
     /// Each with its ring's slot.
     flows: Vec<(FlowKey, usize)>,
     groups: HashMap<GroupKey, usize>,
-    /// When the rules were gone, in nanoseconds of `CLOCK_REALTIME`.
-    at: u64,
 }
 
 #[derive(Debug, Default)]
@@ -63,6 +64,8 @@ pub(crate) struct Steering {
     /// Set once a group has been steered to the socket.
     groups: Option<Box<Groups>>,
     flows: Vec<Flow>,
+    awaited: Vec<Awaited>,
+    leaving: Option<Box<Release>>,
     reservations: SmallVec<[Reservation; 1]>,
     /// The kernel's queue holds datagrams from before a flow was steered.
     kernel_is_older: bool,
@@ -132,16 +135,11 @@ impl Steering {
     }
 
     /// The slot of the ring on `interface`, which keeps room for all that the socket's buffer holds.
-    fn reserve_ring(
-        &mut self,
-        interface: u32,
-        socket: &Socket,
-        cx: &mut Context,
-    ) -> Result<usize, Obstacle> {
-        let (urgency, bytes) = (socket.urgency(), self.options.receive_buffer);
-        let slot = cx.opener(urgency).shared(interface)?;
+    fn reserve_ring(&mut self, interface: u32, cx: &mut Context) -> Result<usize, Obstacle> {
+        let bytes = self.options.receive_buffer;
+        let slot = cx.opener().shared(interface)?;
         if !self.uses(slot) {
-            let reserved = cx.opener(urgency).reserve(slot, 0, bytes);
+            let reserved = cx.opener().reserve(slot, 0, bytes);
             reserved.inspect_err(|_| cx.rings.cancel_reservation(slot, bytes))?;
             let drops = cx.rings.ring(slot).ok_or(Reason::NoDevice)?.counters().receive_drops.get();
             self.reservations.push(Reservation { slot, bytes, drops });
@@ -154,11 +152,12 @@ impl Steering {
         self.count_ring_drops(socket, cx);
         self.reservations.retain(|Reservation { slot, bytes, .. }| {
             let is_used = self.flows.iter().any(|flow| flow.slot == *slot)
+                || self.awaited.iter().any(|awaited| awaited.slot == *slot)
                 || self.groups.iter().flat_map(|it| it.steered()).any(|(_, other)| other == *slot);
             let wanted = if is_used { self.options.receive_buffer } else { 0 };
             if wanted != *bytes {
                 // A ring that cannot grow goes on as it is.
-                let _ = cx.opener(Urgency::Soon).reserve(*slot, *bytes, wanted);
+                let _ = cx.opener().reserve(*slot, *bytes, wanted);
                 *bytes = wanted;
             }
             is_used
@@ -182,27 +181,36 @@ impl Steering {
         is_chosen_group: impl Fn(GroupKey, usize) -> bool,
         cx: &mut Context,
     ) -> Option<Release> {
-        let groups = self.unfilter(socket.fd(), is_chosen_group);
+        let groups = self.unfilter(socket.fd(), &is_chosen_group);
         let unicast =
             self.flows.extract_if(.., |it| is_chosen_flow(it)).map(|it| (it.key, it.slot));
         let multicast =
             groups.iter().map(|(&key, &slot)| (key.flow(self.options.local.port), slot));
         let flows: Vec<_> = multicast.chain(unicast).collect();
+        self.stop_awaiting(is_chosen_group, &flows, socket, cx);
         let _raised = (!flows.is_empty()).then(|| cx.host.raise())?;
         for (key, slot) in &flows {
             cx.rings.ring(*slot).into_iter().for_each(|ring| ring.unsteer(key, socket.id().0));
         }
-        Some(Release { flows, groups, at: realtime_nanos() })
+        Some(Release { flows, groups })
     }
 
-    pub(crate) fn finish_release(&mut self, socket: &Socket, release: Release, cx: &mut Context) {
+    /// The rules were gone by `at`, in nanoseconds of `CLOCK_REALTIME`.
+    pub(crate) fn finish_release(
+        &mut self,
+        socket: &Socket,
+        release: Release,
+        at: u64,
+        cx: &mut Context,
+    ) {
         for (key, slot) in &release.flows {
             cx.rings.ring(*slot).into_iter().for_each(|ring| ring.forget(key, socket.id().0));
         }
-        (self.released_at, self.until_look, self.pause) = (release.at, 0, 0);
+        self.released_at = if self.leaving.is_some() { u64::MAX } else { at };
+        (self.until_look, self.pause) = (0, 0);
         if let Some(groups) = self.groups().filter(|_| !release.groups.is_empty()) {
             let is_leaving = |key| release.groups.contains_key(&key);
-            groups.remove(is_leaving, release.at, |copy| stamp_of(copy, cx.rings.ring(copy.slot)?));
+            groups.remove(is_leaving, at, |copy| stamp_of(copy, cx.rings.ring(copy.slot)?));
         }
         self.revise_reservations(socket, cx);
     }

@@ -111,7 +111,7 @@ impl Steering {
         cx: &mut Context,
     ) -> Result<bool, Obstacle> {
         // The policy is read with the first ring.
-        cx.opener(socket.urgency()).shared(key.interface)?;
+        cx.opener().shared(key.interface)?;
         Ok(hears_every_source(socket.fd(), key.address.canonical(), key.interface)
             && cx.network.judge(self.flow_of((key, None), socket), &[Direction::In])?.is_ok())
     }
@@ -127,17 +127,15 @@ impl Steering {
         }
         let is_exclusive = source.is_none() && cx.host.settings().multicast_exclusive;
         let wanted = if is_exclusive { Delivery::Exclusive } else { Delivery::Shared };
-        let slot = self.reserve_ring(key.interface, socket, cx)?;
+        let slot = self.reserve_ring(key.interface, cx)?;
         // A device may wake through another descriptor once it shares a flow.
         cx.rings.sleepers().wake_leader();
-        let ring = cx.rings.ring(slot).ok_or(Reason::NoDevice)?;
         let flow = key.flow(self.options.local.port);
-        let groups = self.groups_or_new();
-        if !groups.has(key) {
-            ring.steer(&flow, wanted, socket.id().0).map_err(|_| Reason::NoResources)?;
+        if !self.groups_or_new().has(key) {
+            return self.add_rule((flow, wanted), Some((key, source)), slot, socket, cx);
         }
-        socket.publish_accelerated(&ring.link().name);
-        groups.admit((key, source), slot, ring.delivery(&flow).unwrap_or(wanted), realtime_nanos());
+        let delivery = cx.rings.ring(slot).and_then(|ring| ring.delivery(&flow)).unwrap_or(wanted);
+        self.groups_or_new().admit((key, source), slot, delivery, realtime_nanos());
         self.kernel_is_older = true;
         Ok(())
     }
@@ -149,11 +147,15 @@ impl Steering {
         kernel_is_idle: bool,
         cx: &mut Context,
     ) -> Option<Release> {
+        // Groups that are on their way together reach the filter together.
+        self.awaited.is_empty().then_some(())?;
         let (groups, now) = (self.groups().filter(|it| it.awaits_filter())?, realtime_nanos());
         if kernel_is_idle && let Some(last) = last_kernel_stamp(socket.fd()) {
             groups.note_idle_kernel(now.saturating_sub(last));
         }
-        let selectors = groups.next_filter(now)?;
+        let selectors =
+            cx.timers.may_take_step(cx.clock.now()).then(|| groups.next_filter(now))??;
+        cx.timers.note_step(cx.clock.now());
         if filter::install(socket.fd(), &selectors) {
             groups.filter_grew(&selectors, realtime_nanos());
             self.guard_filter(socket, cx);
@@ -218,7 +220,7 @@ impl Steering {
     pub(crate) fn stop(&mut self, socket: &Socket, cx: &mut Context) {
         self.postponed = None;
         if std::mem::take(&mut self.is_guarded) {
-            cx.host.watch().release_filter(socket.inode());
+            cx.host.release(|watcher| watcher.release_filter(socket.inode()));
         }
     }
 }

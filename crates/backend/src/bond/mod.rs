@@ -2,6 +2,8 @@
 //!
 //! The kernel runs LACP and watches the links. This follows its verdict on who may send.
 
+mod commands;
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,14 +11,14 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use shunt_device::{
-    Capabilities, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, MemoryKey, Pacing,
-    Received, SendError, wake,
+    Capabilities, Commands, Counters, Delivery, Device, Doorbell, Errand, FlowKey, Frame, Health,
+    MemoryKey, Pacing, Received, SendError, SlowReading, wake,
 };
-use shunt_netlink::{BondHash, Mac, Netlink};
+use shunt_netlink::{BondHash, BondState, Mac, Netlink};
 use shunt_sys::{Errno, HiddenFd};
 use shunt_verbs::TICK_BITS;
-use slab::Slab;
 
+use self::commands::{Broadcast, Regions};
 use crate::Backend;
 use crate::error::Cause;
 
@@ -40,8 +42,7 @@ pub(crate) struct Bond {
     hash: BondHash,
     /// The member whose frame is next, if it has one. They take turns, so that none starves another.
     turn: usize,
-    /// For each registered region, its key on every member.
-    regions: Slab<Vec<MemoryKey>>,
+    regions: Regions,
     pacing: Option<Pacing>,
     /// The first paced frame's hash. Each member is limited to the whole rate, so all paced frames
     /// must use one member.
@@ -49,12 +50,11 @@ pub(crate) struct Bond {
     unsent: Range<u64>,
     /// An earlier end of `unsent`, and each member's own at that time.
     step: (u64, Vec<u64>),
-    interface: u32,
     is_lacp: bool,
     /// Whether the kernel is to be asked again. A request can wait long for the kernel's own lock.
     is_stale: bool,
     is_lost: bool,
-    netlink: Netlink,
+    state: SlowReading<shunt_sys::Result<BondState>>,
     wake: HiddenFd,
 }
 
@@ -67,6 +67,7 @@ impl Bond {
     ) -> Result<Backend, Cause> {
         devices.sort_by_key(|&(interface, _)| interface);
         let wake = wake::any_of(devices.iter().map(|(_, device)| device.wake_fd()));
+        let mut netlink = Netlink::open().map_err(shunt_qp_mgr::OpenError::Links)?;
         let member = |(interface, device)| Member { interface, device, carries: false };
         let mut bond = Self {
             wake: wake.map_err(io::Error::from)?,
@@ -74,16 +75,15 @@ impl Bond {
             members: devices.into_iter().map(member).collect(),
             hash: BondHash::Link,
             turn: 0,
-            regions: Slab::new(),
+            regions: Regions::default(),
             pacing: None,
             paced_hash: None,
             unsent: 0..0,
             step: Default::default(),
-            interface,
             is_lacp,
             is_stale: true,
             is_lost: false,
-            netlink: Netlink::open().map_err(shunt_qp_mgr::OpenError::Links)?,
+            state: SlowReading::new(move || netlink.bond(interface)),
         };
         match bond.maintain(true) {
             Health::Failed => Err(Cause::BondChanged),
@@ -95,11 +95,17 @@ impl Bond {
         self.members.iter_mut().map(|member| &mut *member.device)
     }
 
-    /// Asks the kernel which members carry traffic. If one has come or gone, this device is lost.
+    fn broadcast(&mut self) -> Broadcast<&mut (dyn Commands + 'static)> {
+        let regions = self.regions.clone();
+        let members = self.members.iter_mut().map(|member| &mut *member.device as _);
+        Broadcast::new(members.collect(), regions)
+    }
+
+    /// Takes the kernel's word on who carries traffic. If one has come or gone, this device is lost.
     fn follow_kernel(&mut self) {
-        let state = match self.netlink.bond(self.interface) {
-            Ok(state) => state,
-            Err(errno) => return self.is_lost |= errno == Errno::NODEV,
+        let state = match self.state.take() {
+            Some(Ok(state)) => state,
+            answer => return self.is_lost |= matches!(answer, Some(Err(Errno::NODEV))),
         };
         let now = state.members.iter().map(|member| member.index);
         self.is_lost |= !now.eq(self.members.iter().map(|member| member.interface));
@@ -139,6 +145,25 @@ fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
     })
 }
 
+impl Commands for Bond {
+    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
+        self.broadcast().steer(flow, delivery, tag)
+    }
+
+    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.broadcast().unsteer(flow)
+    }
+
+    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.broadcast().register(memory) }
+    }
+
+    fn deregister(&mut self, key: MemoryKey) {
+        self.broadcast().deregister(key);
+    }
+}
+
 impl Device for Bond {
     fn capabilities(&self) -> Capabilities {
         let each = self.members.iter().map(|member| member.device.capabilities());
@@ -158,7 +183,7 @@ impl Device for Bond {
         let hash = if self.pacing.is_some() { *self.paced_hash.get_or_insert(own) } else { own };
         let choice = (u64::from(hash) * self.senders.len() as u64) >> 32;
         let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
-        let key = frame.key.and_then(|key| self.regions.get(key.0 as usize)?.get(member).copied());
+        let key = frame.key.and_then(|key| self.regions.key_on(member, key));
         self.members[member].device.send(&Frame { key, ..*frame }, Doorbell::Later)?;
         self.unsent.end += 1;
         if doorbell == Doorbell::Now {
@@ -217,22 +242,13 @@ impl Device for Bond {
         self.devices().for_each(Device::catch_up);
     }
 
-    fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
-        for done in 0..self.members.len() {
-            if let Err(error) = self.members[done].device.steer(flow, delivery, tag) {
-                self.devices().take(done).for_each(|device| _ = device.unsteer(flow));
-                return Err(error);
-            }
-        }
-        Ok(())
+    fn most_waiting(&self) -> usize {
+        self.members.iter().map(|member| member.device.most_waiting()).sum()
     }
 
-    fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
-        let mut outcome = Ok(());
-        for device in self.devices() {
-            outcome = device.unsteer(flow).and(outcome);
-        }
-        outcome
+    fn slow_commands(&self) -> Option<Box<dyn Commands>> {
+        let members = self.members.iter().map(|member| member.device.slow_commands());
+        Some(Box::new(Broadcast::new(members.collect::<Option<_>>()?, self.regions.clone())))
     }
 
     fn arm(&mut self) -> bool {
@@ -253,8 +269,9 @@ impl Device for Bond {
 
     fn maintain(&mut self, thorough: bool) -> Health {
         if thorough && self.is_stale {
-            self.follow_kernel();
+            self.state.ask();
         }
+        self.follow_kernel();
         self.senders.clear();
         for (number, member) in self.members.iter_mut().enumerate() {
             match member.device.maintain(thorough) {
@@ -274,27 +291,17 @@ impl Device for Bond {
         }
     }
 
+    fn slow_readings(&mut self) -> Vec<Errand> {
+        let own = self.state.errand();
+        self.devices().flat_map(Device::slow_readings).chain(own).collect()
+    }
+
     fn note_link_change(&mut self) {
         self.is_stale = true;
     }
 
     fn counters(&self) -> Counters {
         self.members.iter().map(|member| member.device.counters()).sum()
-    }
-
-    unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
-        // SAFETY: the caller's promise is passed on.
-        let keys: Vec<_> = self.devices().map_while(|it| unsafe { it.register(memory) }).collect();
-        if keys.len() < self.members.len() {
-            self.devices().zip(keys).for_each(|(device, key)| device.deregister(key));
-            return None;
-        }
-        Some(MemoryKey(self.regions.insert(keys) as u32))
-    }
-
-    fn deregister(&mut self, key: MemoryKey) {
-        let keys = self.regions.try_remove(key.0 as usize).unwrap_or_default();
-        self.devices().zip(keys).for_each(|(device, key)| device.deregister(key));
     }
 
     /// A member whose port is down is passed over, unless all are.
