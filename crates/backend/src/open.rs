@@ -104,11 +104,45 @@ fn choose(link: &Link, settings: &Settings, backlog: usize) -> Result<Chosen, Ca
 fn netdev_config(link: &Link, settings: &Settings) -> shunt_netdev::Config {
     const MOST_RECEIVE_MEMORY: usize = 1 << 30;
     let defaults = shunt_netdev::Config::new(link.index, link.mtu as usize);
-    let receive_memory = settings.memory.map(|all| (all / 4 * 3).min(MOST_RECEIVE_MEMORY));
+    let receive_slots = settings.receive_queue as usize;
+    let receive_memory = match settings.memory {
+        Some(all) => (all / 4 * 3).min(MOST_RECEIVE_MEMORY),
+        // Whoever asks for a deeper queue wants the memory that it takes.
+        None if receive_slots > defaults.receive_slots => MOST_RECEIVE_MEMORY,
+        None => defaults.receive_memory,
+    };
     shunt_netdev::Config {
-        receive_slots: settings.receive_queue as usize,
-        receive_memory: receive_memory.unwrap_or(defaults.receive_memory),
+        receive_slots,
+        receive_memory,
         send_slots: settings.send_queue as usize,
         ..defaults
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_limit_on_memory_cuts_a_deep_receive_queue() {
+        let (name, kind) = ("wire0".into(), LinkKind::Ethernet);
+        let link = Link {
+            index: 2,
+            name,
+            mac: [2; 6],
+            mtu: 1500,
+            up: true,
+            running: true,
+            kind,
+            master: None,
+        };
+        let memory_for = |receive_queue, memory| {
+            netdev_config(&link, &Settings { receive_queue, memory, ..Settings::default() })
+                .receive_memory
+        };
+
+        assert_eq!(memory_for(2048, None), 8 << 20);
+        assert!(memory_for(32_768, None) >= 32_768 * 16_384);
+        assert_eq!(memory_for(32_768, Some(16 << 20)), 12 << 20);
     }
 }
