@@ -25,8 +25,8 @@ pub struct Frame<'a> {
     /// Set if the payload lies in registered memory, where the device may read it later.
     /// Without it the payload is copied before `send` returns.
     pub key: Option<MemoryKey>,
-    /// If not 0, the device cuts the TCP payload into segments of this size.
-    /// The IP length field then counts the whole payload.
+    /// If not 0, the device cuts the payload into segments or datagrams of this size.
+    /// The length fields then count the whole payload.
     pub segment_size: u16,
     /// Runs the send path to warm it, and puts nothing on the wire.
     pub dummy: bool,
@@ -40,16 +40,15 @@ impl Frame<'_> {
     }
 
     /// The size of the segments that the payload must be cut into, or 0 if the frame leaves whole.
-    /// It fails unless that is within a device's [`Capabilities`](crate::Capabilities).
+    /// It fails unless that is within a device's MTU, and its limit for the frame's protocol.
     #[inline(always)]
     pub fn cut_size(&self, mtu: usize, segmentation_limit: usize) -> Result<u16, SendError> {
         let (len, size) = (self.payload.len(), usize::from(self.segment_size));
         let cut = size != 0 && len > size;
-        let can_cut = || self.protocol == Protocol::Tcp && len <= segmentation_limit;
         let fits = self.headers.len() + if cut { size } else { len } <= ETHERNET_HEADER_LEN + mtu;
         match (fits, cut) {
             (true, false) => Ok(0),
-            (true, true) if can_cut() => Ok(self.segment_size),
+            (true, true) if len <= segmentation_limit => Ok(self.segment_size),
             _ => Err(SendError::TooLong),
         }
     }

@@ -33,6 +33,9 @@ pub use pool::{Arena, BufferPool, Placement};
 pub use reading::{Errand, SlowReading};
 pub use spares::{Buffer, Kept, Spares};
 
+/// The datagrams that every Linux cuts one send into (`UDP_MAX_SEGMENTS` before 6.9).
+pub const MOST_DATAGRAM_SEGMENTS: usize = 64;
+
 /// One send queue and one receive queue on a network interface.
 pub trait Device: Any + Commands {
     /// What this device can do. Fixed once it is open.
@@ -170,6 +173,10 @@ pub struct Capabilities {
     pub mtu: usize,
     /// The largest TCP payload that it cuts into segments itself; 0 if it cannot.
     pub segmentation_limit: usize,
+    /// Whether it also cuts such a UDP payload into datagrams, [`MOST_DATAGRAM_SEGMENTS`] at most.
+    pub segments_datagrams: bool,
+    /// How many frames can be [unsent](Device::unsent) before it is full.
+    pub send_depth: usize,
     /// Whether [`Device::pace`] works.
     pub pacing: bool,
     /// Whether frames carry [`Received::hardware_time`].

@@ -17,7 +17,6 @@ type Rule = (i32, i32, i32, &'static str);
 
 const RULES: &[Rule] = &[
     (SOL_TCP, libc::TCP_REPAIR, 0, "repair mode"),
-    (SOL_TCP, libc::TCP_INQ, 0, "TCP_INQ"),
     (SOL_TCP, kernel::TCP_TX_DELAY, 0, "TCP_TX_DELAY"),
     // This option would defer the `connect` that hand-back makes.
     (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),

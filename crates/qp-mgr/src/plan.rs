@@ -105,6 +105,9 @@ impl Plan {
         Capabilities {
             mtu: self.features.mtu,
             segmentation_limit: self.segmentation_limit(),
+            segments_datagrams: false,
+            // The rest is a margin for the NOPs that ask for completions, and for long inline frames.
+            send_depth: self.sends as usize / 2,
             pacing: self.features.pacing,
             hardware_time: self.features.clock,
             whole_groups: true,
@@ -120,7 +123,8 @@ impl Plan {
         if !usual.contains(&frame.headers.len()) {
             return Err(SendError::TooLong);
         }
-        frame.cut_size(self.features.mtu, self.segmentation_limit())
+        let is_tcp = frame.protocol == shunt_device::Protocol::Tcp;
+        frame.cut_size(self.features.mtu, if is_tcp { self.segmentation_limit() } else { 0 })
     }
 
     /// The IP length field must hold such a payload, and the send buffers must hold four of them.

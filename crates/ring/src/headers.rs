@@ -107,10 +107,16 @@ impl Headers {
     /// The frame of a UDP datagram, which must fit an IP packet.
     #[inline(always)]
     pub fn datagram<'a>(&'a mut self, payload: impl Into<Payload<'a>>) -> Frame<'a> {
+        self.datagrams(payload, 0)
+    }
+
+    /// The same, for a device to cut into datagrams of `size` bytes unless that is 0.
+    #[inline(always)]
+    pub fn datagrams<'a>(&'a mut self, payload: impl Into<Payload<'a>>, size: u16) -> Frame<'a> {
         let payload = payload.into();
         let len = ((UDP_HEADER_LEN + payload.len()) as u16).to_be_bytes();
         self.transport_mut()[4..6].copy_from_slice(&len);
-        self.frame(UDP_HEADER_LEN, payload, 0)
+        self.frame(UDP_HEADER_LEN, payload, size)
     }
 
     /// The frame whose transport header, of `header_len` bytes, is in place.

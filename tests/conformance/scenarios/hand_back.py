@@ -54,8 +54,8 @@ def sysctl(name: str, value: str) -> None:
 
 
 def nudge(s: socket) -> None:
-    """Sets an option that changes nothing, but that only the kernel serves."""
-    s.setsockopt(IPPROTO_TCP, TCP_SYNCNT, 6)
+    """Changes an option that no longer matters, but that only the kernel serves."""
+    s.setsockopt(IPPROTO_TCP, TCP_SYNCNT, s.getsockopt(IPPROTO_TCP, TCP_SYNCNT) ^ 1)
 
 
 def info(s: socket, offset: int, layout: str) -> tuple[int, ...]:

@@ -3,16 +3,24 @@
 import os
 import struct
 import time
+from select import POLLRDHUP
 from socket import (
     IP_TOS,
+    IP_TTL,
     IPPROTO_IP,
+    IPPROTO_IPV6,
     IPPROTO_TCP,
+    IPV6_TCLASS,
+    IPV6_UNICAST_HOPS,
     MSG_DONTWAIT,
     MSG_MORE,
     MSG_PEEK,
+    MSG_WAITALL,
     SHUT_WR,
     SO_ERROR,
     SO_KEEPALIVE,
+    SO_MARK,
+    SO_OOBINLINE,
     SO_PROTOCOL,
     SO_RCVBUF,
     SO_RCVLOWAT,
@@ -30,6 +38,7 @@ from socket import (
     TCP_MAXSEG,
     TCP_NODELAY,
     TCP_NOTSENT_LOWAT,
+    TCP_SYNCNT,
     TCP_USER_TIMEOUT,
     socket,
 )
@@ -42,6 +51,7 @@ from support.sockets import option, set_timeout, tight
 from support.threads import Blocked
 from support.transfer import exactly, pattern, to_end
 
+TCP_INQ = 36
 HELD = 0.15  # seconds; the kernel lets a corked segment go after 0.2
 # Offsets and formats in struct tcp_info.
 INFO_FIELDS = {
@@ -263,3 +273,65 @@ class values_read_back:
         s = t.accept()
         t.note("ending", to_end(s))
         t.meet()
+
+
+class unchanged_values:
+    """Setting options to the values that they have costs a connection nothing."""
+
+    ends = "accelerated", "accelerated"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        common = (SOL_SOCKET, SO_MARK), (SOL_SOCKET, SO_OOBINLINE), (IPPROTO_TCP, TCP_SYNCNT)
+        ipv4 = (IPPROTO_IP, IP_TOS), (IPPROTO_IP, IP_TTL)
+        ipv6 = (IPPROTO_IPV6, IPV6_TCLASS), (IPPROTO_IPV6, IPV6_UNICAST_HOPS)
+        for v6, own in (False, ipv4), (True, ipv6):
+            s = t.connect(option(*own[0], 0x28), v6=v6)
+            for entry in 2 * (common + own):
+                t.call(f"{entry}", s.setsockopt, *entry, t.note("value", s.getsockopt(*entry)))
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        t.accept()
+        t.accept(v6=True)
+
+
+class bytes_left_to_read:
+    """With TCP_INQ each recvmsg tells gRPC how much is left. A FIN counts as a byte."""
+
+    ends = "closing"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect(option(IPPROTO_TCP, TCP_INQ))
+        for size, room, flags in (
+            (10, 99, 0),
+            (10, 99, MSG_PEEK),
+            (10, 18, 0),
+            (10, 0, 0),
+            (99, 99, 0),
+        ):
+            arrived(s, 1)
+            t.call(f"{size} bytes, room {room}", s.recvmsg, size, room, flags)
+        t.call("nothing", s.recvmsg, 9, 99, MSG_DONTWAIT)
+        for on in 0, 1:
+            s.setsockopt(IPPROTO_TCP, TCP_INQ, on)
+            s.send(b"more")
+            t.call(f"waiting with the option at {on}", s.recvmsg, 8, 99, MSG_WAITALL)
+        t.warm(s)
+        s.send(b"last")
+        ready(s, POLLRDHUP)
+        t.call("before the end", s.recvmsg, 2, 99)
+        t.note("the end", [s.recvmsg(9, 99) for _ in range(2)])
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept(option(IPPROTO_TCP, TCP_NODELAY))
+        s.send(pattern(100))
+        for _ in range(2):
+            s.send(exactly(s, 4))
+            time.sleep(QUIET)
+            s.send(b"rest")
+        t.warm(s)
+        s.send(exactly(s, 4))
+        s.close()

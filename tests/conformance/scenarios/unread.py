@@ -78,7 +78,7 @@ Step = Callable[[Half, socket], object]
 # Each step, with the reason for which it has the socket handed back.
 STEPS: dict[str, tuple[Step, str]] = {
     "a_command": (lambda _, s: run_a_command(s), "inherited"),
-    "an_option": (lambda _, s: s.setsockopt(IPPROTO_UDP, UDP_CORK, 0), "socket_option"),
+    "an_option": (lambda _, s: s.setsockopt(IPPROTO_UDP, UDP_CORK, 1), "socket_option"),
     "a_change_of_user": (give_up_root, "namespace"),
     "a_child_reads_some": (lambda t, s: read_in_a_child(t, s, COUNT // 2), "shared"),
     "a_program_reads": (read_in_a_program, "inherited"),

@@ -55,6 +55,10 @@ class Half(Ending):
         self.keep(sockets, to, one_way)
         self.meet()
 
+    def bypassed(self, through_kernel: int, messages: int) -> None:
+        """Has the runner judge some messages of the scenario's own, as it does a warm-up's."""
+        self.record("warm", [through_kernel, messages])
+
     def warm(self, s: socket, to: Address | None = None) -> socket:
         """Round trips on the socket, asked by the subject; `to` is for unconnected datagrams."""
 

@@ -170,6 +170,8 @@ impl Device for Bond {
         let common = each.reduce(|one, other| Capabilities {
             mtu: one.mtu.min(other.mtu),
             segmentation_limit: one.segmentation_limit.min(other.segmentation_limit),
+            segments_datagrams: one.segments_datagrams && other.segments_datagrams,
+            send_depth: one.send_depth.min(other.send_depth),
             pacing: one.pacing && other.pacing,
             hardware_time: one.hardware_time && other.hardware_time,
             whole_groups: one.whole_groups && other.whole_groups,

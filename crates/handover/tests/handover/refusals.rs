@@ -91,7 +91,6 @@ fn each_unsupported_feature_is_named() {
     let transmit_stamps = libc::SOF_TIMESTAMPING_TX_SOFTWARE.to_ne_bytes();
     for (family, level, name, value, feature) in [
         (Family::V4, SOL_TCP, libc::TCP_REPAIR, on, "repair mode"),
-        (Family::V4, SOL_TCP, libc::TCP_INQ, on, "TCP_INQ"),
         (Family::V4, SOL_TCP, libc::TCP_MD5SIG, &md5, "TCP-MD5"),
         (Family::V4, SOL_SOCKET, libc::SO_ZEROCOPY, on, "SO_ZEROCOPY"),
         (Family::V4, SOL_SOCKET, libc::SO_TIMESTAMPING, &transmit_stamps, "timestamping"),

@@ -151,6 +151,8 @@ impl Device for PacketDevice {
         Capabilities {
             mtu: self.config.mtu,
             segmentation_limit: SEGMENTATION_LIMIT,
+            segments_datagrams: self.config.use_udp_offload_headers,
+            send_depth: self.config.send_slots,
             whole_groups: self.config.whole_groups,
             ..Capabilities::default()
         }

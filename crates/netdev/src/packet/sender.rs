@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::net::{SendFlags, send};
-use shunt_device::{Doorbell, Frame, Payload, SendError, checksum};
+use shunt_device::{Doorbell, Frame, Payload, Protocol, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -190,7 +190,9 @@ impl Sender {
             checksum_offset: checksum::field_offset(frame.protocol) as u16,
             ..Offloads::default()
         };
-        if offloads.segment_size != 0 {
+        if offloads.segment_size != 0 && frame.protocol == Protocol::Udp {
+            offloads.segmentation = Offloads::SEGMENT_UDP;
+        } else if offloads.segment_size != 0 {
             offloads.segmentation = if frame.is_ipv6() {
                 Offloads::SEGMENT_TCP_IPV6
             } else {

@@ -216,8 +216,15 @@ impl Commands for XdpDevice {
 impl Device for XdpDevice {
     fn capabilities(&self) -> Capabilities {
         let segmentation_limit = if self.sidecar_sends { SEGMENTATION_LIMIT } else { 0 };
-        let Config { mtu, whole_groups, .. } = self.config;
-        Capabilities { mtu, segmentation_limit, whole_groups, ..Capabilities::default() }
+        let Config { mtu, whole_groups, send_slots, use_udp_offload_headers, .. } = self.config;
+        Capabilities {
+            mtu,
+            segmentation_limit,
+            segments_datagrams: self.sidecar_sends && use_udp_offload_headers,
+            send_depth: send_slots,
+            whole_groups,
+            ..Capabilities::default()
+        }
     }
 
     #[inline]

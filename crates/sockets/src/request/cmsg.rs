@@ -18,10 +18,10 @@ impl<'a> Controls<'a> {
     /// Empties the header's control buffer.
     ///
     /// # Safety
-    /// That buffer is null, or writable for the length that the header gives.
+    /// That buffer is null, or writable for `room` bytes.
     #[inline(always)]
-    pub(crate) unsafe fn new(header: &'a mut msghdr) -> Self {
-        let room = std::mem::take(&mut header.msg_controllen);
+    pub(crate) unsafe fn new(header: &'a mut msghdr, room: usize) -> Self {
+        header.msg_controllen = 0;
         Self { room: if header.msg_control.is_null() { 0 } else { room }, header }
     }
 

@@ -33,13 +33,16 @@ pub struct RecvRequest<'a> {
     name: *mut u8,
     name_len: *mut socklen_t,
     header: *mut msghdr,
+    /// The size of the control buffer. Each attempt overwrites the header's own field.
+    control_room: usize,
 }
 
 impl<'a> RecvRequest<'a> {
     #[inline(always)]
     fn of(pieces: IovCursor<'a>, flags: i32) -> Self {
         let (name, name_len, header) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-        Self { pieces, flags, goal: 0, peeked: 0, follows_others: false, name, name_len, header }
+        let (goal, peeked, follows_others, control_room) = Default::default();
+        Self { pieces, flags, goal, peeked, follows_others, name, name_len, header, control_room }
     }
 
     /// # Safety
@@ -67,6 +70,7 @@ impl<'a> RecvRequest<'a> {
             let request = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
             Self {
                 header,
+                control_room: (*header).msg_controllen,
                 ..request.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
             }
         }
@@ -190,7 +194,7 @@ impl<'a> RecvRequest<'a> {
         let Some(header) = (unsafe { self.header.as_mut() }) else { return };
         header.msg_flags = flags | self.flags & libc::MSG_CMSG_CLOEXEC;
         // SAFETY: and for its control buffer.
-        fill(&mut unsafe { Controls::new(header) });
+        fill(&mut unsafe { Controls::new(header, self.control_room) });
     }
 
     /// Reports what a stream's bytes and a socket's end have: no sender, flags or control messages.
@@ -209,6 +213,7 @@ impl<'a> RecvRequest<'a> {
             (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
             (message.msg_name, message.msg_namelen) =
                 (self.name.cast(), self.name_len.as_ref().copied().unwrap_or(0));
+            message.msg_controllen = self.control_room;
             let flags = (self.flags | libc::MSG_DONTWAIT) as usize;
             let len = raw::syscall(
                 libc::SYS_recvmsg,

@@ -3,6 +3,7 @@
 mod counters;
 mod descriptors;
 pub(crate) mod options;
+pub(crate) mod unchanged;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

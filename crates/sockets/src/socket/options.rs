@@ -10,6 +10,7 @@ use shunt_settings::Settings;
 use shunt_sys::{Result, option};
 
 use crate::Transport;
+use crate::carrier::stream::Reports;
 
 const SO_RCVTIMEO_NEW: i32 = 66;
 const SO_SNDTIMEO_NEW: i32 = 67;
@@ -30,6 +31,8 @@ pub(crate) struct SocketOptions {
     pub(crate) window_clamp: Option<u32>,
     pub(crate) chose_hop_limit: bool,
     pub(crate) pacing: Option<Pacing>,
+    /// As they were when the connection was last adopted.
+    pub(crate) reports: Reports,
 }
 
 impl SocketOptions {

@@ -50,6 +50,8 @@ pub struct Connection {
     ecn: bool,
     /// Nothing unusual is going on, so header prediction applies. See [`Self::predict`].
     predictable: bool,
+    /// The caller has more to do for each segment than the predicted calls allow for.
+    forbids_prediction: bool,
     /// Something has changed that may let data or a probe leave.
     may_send: bool,
     /// The peer has yet to confirm that it saw our ECE.
@@ -87,6 +89,7 @@ impl Connection {
             sack: snapshot.sack,
             ecn: snapshot.ecn,
             predictable: false,
+            forbids_prediction: false,
             may_send: false,
             echo_congestion: false,
             probe_due: None,
@@ -121,6 +124,13 @@ impl Connection {
     /// Until `time`, segments carry the timestamp of that time. Call it before any is sent.
     pub fn hold_timestamps_until(&mut self, time: u64) {
         self.clock.iter_mut().for_each(|clock| clock.hold_until(time));
+    }
+
+    /// Makes every segment take the general path, so that the predicted calls need no test for
+    /// a rare feature of the caller's.
+    pub fn forbid_prediction(&mut self, is_forbidden: bool) {
+        self.forbids_prediction = is_forbidden;
+        self.predict();
     }
 
     /// The state from which the kernel, or another engine, can continue.
@@ -254,7 +264,8 @@ impl Connection {
 
     /// Decides whether header prediction applies. Every slow path ends here.
     fn predict(&mut self) {
-        self.predictable = self.recovery.state == CongestionState::Open
+        self.predictable = !self.forbids_prediction
+            && self.recovery.state == CongestionState::Open
             && self.recovery.probe.is_none()
             && !(self.ecn && self.recovery.announce_reduction)
             && self.flight.first().is_none_or(|first| !first.ambiguous)

@@ -1,19 +1,18 @@
-//! Control messages: those that a received datagram gets, and those that change a sent one.
+//! The control messages that a received datagram gets.
 
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use shunt_ring::Ip;
 use shunt_sys::option;
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::queue::Arrival;
-use crate::request::{Controls, Name, control_messages};
+use crate::request::{Controls, Name};
 
 /// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
-const OPTIONS: [(i32, i32); 10] = [
+const OPTIONS: [(i32, i32); 11] = [
     (SOL_SOCKET, libc::SO_TIMESTAMP),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS),
     (SOL_IPV6, libc::IPV6_RECVPKTINFO),
@@ -24,6 +23,7 @@ const OPTIONS: [(i32, i32); 10] = [
     (SOL_IPV6, libc::IPV6_RECVHOPLIMIT),
     (SOL_IPV6, libc::IPV6_RECVTCLASS),
     (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
+    (SOL_UDP, libc::UDP_GRO),
 ];
 /// Two more bits, for `SO_TIMESTAMPING`.
 const SOFTWARE_STAMP: u32 = 1 << OPTIONS.len();
@@ -78,6 +78,11 @@ impl Wanted {
         self.has(SOL_IP, libc::IP_PKTINFO)
     }
 
+    /// Whether datagrams that arrive merged are read that way.
+    pub(super) fn merging(self) -> bool {
+        self.has(SOL_UDP, libc::UDP_GRO)
+    }
+
     fn has(self, level: i32, name: i32) -> bool {
         let bit = OPTIONS.iter().position(|option| *option == (level, name));
         bit.is_some_and(|bit| self.0 >> bit & 1 != 0)
@@ -97,6 +102,10 @@ impl Wanted {
         let family = if ip.is_v4() { libc::AF_INET } else { libc::AF_INET6 } as u16;
         let (name, len) =
             Name { ip, scope: context.interface, port: context.local_port, family }.to_c();
+        if arrival.segment_size != 0 {
+            let size = i32::from(arrival.segment_size).to_ne_bytes();
+            add(SOL_UDP, libc::UDP_GRO, libc::UDP_GRO, &[&size]);
+        }
         add(SOL_IPV6, libc::IPV6_RECVPKTINFO, libc::IPV6_PKTINFO, &[&ip.octets(), &interface]);
         if ip.is_v4() {
             let info: [&[u8]; 3] = [&interface, &context.reply_from.v4_octets(), &ip.v4_octets()];
@@ -128,59 +137,11 @@ impl Wanted {
     }
 }
 
-/// What a send's control messages change.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Overrides {
-    pub(super) source: Option<IpAddr>,
-    pub(super) interface: u32,
-    pub(super) hop_limit: Option<u8>,
-    pub(super) traffic_class: Option<u8>,
-    /// The IP version that the messages are for, or 0 if there are none.
-    pub(super) version: u8,
-}
-
-impl Overrides {
-    /// `None` if there is a message that the fast path does not serve.
-    pub(super) fn parse(control: &[u8]) -> Option<Self> {
-        let mut overrides = Self::default();
-        let byte = |value: &[u8]| u8::try_from(i32::from_ne_bytes(value.try_into().ok()?)).ok();
-        for message in control_messages(control) {
-            let (level, kind, value) = message?;
-            match (level, kind, value) {
-                (SOL_IP, libc::IP_PKTINFO, &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
-                    overrides.interface = u32::from_ne_bytes([i, j, k, l]);
-                    overrides.source = Some([a, b, c, d].into());
-                }
-                (SOL_IPV6, libc::IPV6_PKTINFO, _) if value.len() == 20 => {
-                    overrides.source = Some(Ip::v6(*value.first_chunk()?).canonical());
-                    overrides.interface = u32::from_ne_bytes(*value.last_chunk()?);
-                }
-                (SOL_IP, libc::IP_TTL, _) | (SOL_IPV6, libc::IPV6_HOPLIMIT, _) => {
-                    overrides.hop_limit = Some(byte(value)?)
-                }
-                (SOL_IP, libc::IP_TOS, &[class]) => overrides.traffic_class = Some(class),
-                (SOL_IP, libc::IP_TOS, _) | (SOL_IPV6, libc::IPV6_TCLASS, _) => {
-                    overrides.traffic_class = Some(byte(value)?)
-                }
-                _ => return None,
-            }
-            let version = if level == SOL_IP { 4 } else { 6 };
-            if ![0, version].contains(&std::mem::replace(&mut overrides.version, version)) {
-                return None;
-            }
-        }
-        overrides.source.take_if(|source| source.is_unspecified());
-        Some(overrides)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::net::UdpSocket;
+    use std::net::{IpAddr, UdpSocket};
     use std::os::fd::AsFd;
     use std::time::Duration;
-
-    use proptest::prelude::*;
 
     use super::*;
     use crate::RecvRequest;
@@ -197,14 +158,6 @@ mod tests {
             header
         };
         (buffer[..header.msg_controllen].to_vec(), header.msg_flags)
-    }
-
-    fn message(level: i32, kind: i32, value: &[u8]) -> Vec<u8> {
-        let len = size_of::<libc::cmsghdr>() + value.len();
-        let mut bytes =
-            [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-        bytes.resize(len.next_multiple_of(8), 0);
-        bytes
     }
 
     #[test]
@@ -247,41 +200,6 @@ mod tests {
                 });
                 assert_eq!(own, kernels, "to {to} on {bound}, with {room} bytes");
             }
-        }
-    }
-
-    #[test]
-    fn overrides_are_read_and_anything_else_is_left_to_the_kernel() {
-        let hops = |value: i32| message(SOL_IP, libc::IP_TTL, &value.to_ne_bytes());
-        let info = message(
-            SOL_IP,
-            libc::IP_PKTINFO,
-            &[&3_u32.to_ne_bytes()[..], &[10, 0, 0, 1], &[9; 4]].concat(),
-        );
-        assert_eq!(
-            Overrides::parse(&[hops(9), message(SOL_IP, libc::IP_TOS, &[0x10]), info].concat()),
-            Some(Overrides {
-                source: Some([10, 0, 0, 1].into()),
-                interface: 3,
-                hop_limit: Some(9),
-                traffic_class: Some(0x10),
-                version: 4
-            })
-        );
-        let both_versions =
-            [hops(9), message(SOL_IPV6, libc::IPV6_HOPLIMIT, &9_i32.to_ne_bytes())].concat();
-        let segments = message(libc::SOL_UDP, libc::UDP_SEGMENT, &[0, 1]);
-        for control in [hops(256), hops(-1), hops(9)[..18].to_vec(), both_versions, segments] {
-            assert_eq!(Overrides::parse(&control), None, "{control:?}");
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn a_message_is_accepted_only_if_its_length_fits(len in prop_oneof![0..40_usize, any::<usize>()]) {
-            let mut control = message(SOL_IP, libc::IP_TTL, &9_i32.to_ne_bytes());
-            control[..8].copy_from_slice(&len.to_ne_bytes());
-            prop_assert_eq!(Overrides::parse(&control).is_some(), len == 20);
         }
     }
 }

@@ -3,7 +3,7 @@
 use shunt_ring::Headers;
 use shunt_sys::Clock;
 
-use super::ancillary::Overrides;
+use super::message::Overrides;
 use crate::lifecycle::Obstacle;
 use crate::network::{Path, Permit};
 use crate::request::{Addressee, Name};
@@ -21,6 +21,8 @@ const LONGEST_RETRY_DELAY: u64 = 2 * SECOND;
 pub(crate) struct Key {
     pub(super) name: Name,
     pub(super) overrides: Overrides,
+    /// The message has more segments than an older kernel allows.
+    pub(super) is_long: bool,
 }
 
 /// The prebuilt headers and the ring for one destination.
@@ -71,7 +73,7 @@ impl Default for Index {
 #[derive(Default)]
 pub(super) struct Destinations {
     list: Vec<Destination>,
-    /// The last one used that has no overrides.
+    /// The last one that a plain datagram went to.
     recent: Index,
     indices: HashMap<Key, usize>,
     epoch: u32,
@@ -87,7 +89,7 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination last used without overrides, if it is `to` and is fast.
+    /// The destination that a plain datagram last went to, if it is `to` and is fast.
     #[inline(always)]
     pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<&mut Fast> {
         match self.list.get_mut(self.recent.0)? {
@@ -96,12 +98,16 @@ impl Destinations {
         }
     }
 
-    /// The destination at `index`, if it is fast. It becomes the [recent](Self::recent) one.
-    pub(super) fn fast(&mut self, index: usize) -> Option<&mut Fast> {
-        let Destination { key, state: State::Fast(fast), .. } = self.list.get_mut(index)? else {
-            return None;
-        };
-        if key.overrides.version == 0 {
+    /// An option has changed what a plain datagram is.
+    pub(super) fn forget_recent(&mut self) {
+        self.recent = Index::default();
+    }
+
+    /// The destination at `index`, if it is fast. If the datagram for it `is_plain`, it becomes the
+    /// [recent](Self::recent) one.
+    pub(super) fn fast(&mut self, index: usize, is_plain: bool) -> Option<&mut Fast> {
+        let State::Fast(fast) = &mut self.list.get_mut(index)?.state else { return None };
+        if is_plain {
             self.recent = Index(index);
         }
         Some(fast)

@@ -118,7 +118,7 @@ impl Multicast {
     }
 
     /// The interface and the source address that the program chose for sending.
-    pub(super) fn egress(&self, ipv4: bool) -> (Option<u32>, Option<IpAddr>) {
+    pub(crate) fn egress(&self, ipv4: bool) -> (Option<u32>, Option<IpAddr>) {
         let via = self.egress[usize::from(!ipv4)];
         (via.index, via.address)
     }

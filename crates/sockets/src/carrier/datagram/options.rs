@@ -11,8 +11,8 @@ use super::ancillary::Wanted;
 use super::{Datagram, multicast};
 use crate::carrier::Context;
 use crate::request::{Name, local_of, peer_of, scope_of};
-use crate::socket::Socket;
 use crate::socket::options::{OptionName, is_timeout};
+use crate::socket::{Socket, unchanged};
 
 const SOF_TIMESTAMPING_TX_COMPLETION: u32 = 1 << 18;
 /// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
@@ -33,13 +33,15 @@ pub(crate) enum Effect {
     Joining,
     /// Reading the options again.
     Reading,
+    /// Reading the [`Shape`] again.
+    Shaping,
     /// Having the kernel judge each destination again.
     Sending,
     /// Reading the options, and having the kernel judge each source and destination again.
     Everything,
     /// Forgetting a group, of which the socket may want less.
     Narrowing,
-    /// Forgetting every group.
+    /// Forgetting every group, and reading the options again.
     Merging,
     /// Leaving the socket to the kernel.
     Unserved,
@@ -58,19 +60,19 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
         | (SOL_SOCKET, SO_DEBUG | SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
         | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
         | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
-        // Whole datagrams are a valid answer to a request for merged ones, but the kernel's
-        // merged copy of a group's could not be paired with them.
+        // The kernel's merged copy of a group's datagrams could not be paired with the ring's.
         (SOL_UDP, UDP_GRO) => Effect::Merging,
         (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE)
         | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
         | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
         | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT)
         | (SOL_IPV6, IPV6_RECVTCLASS | IPV6_RECVORIGDSTADDR) => Effect::Reading,
+        (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) | (SOL_UDP, UDP_SEGMENT) => Effect::Shaping,
         (SOL_SOCKET, SO_MARK | SO_MAX_PACING_RATE)
         | (SOL_IP, IP_MULTICAST_IF | IP_MULTICAST_TTL | IP_MULTICAST_LOOP)
         | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP)
-        | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
-        | (SOL_IP, IP_TOS | IP_TTL | IP_MTU_DISCOVER) => Effect::Sending,
+        | (SOL_IPV6, IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
+        | (SOL_IP, IP_TTL | IP_MTU_DISCOVER) => Effect::Sending,
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_INCOMING_CPU)
         | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
         | (SOL_IPV6, IPV6_V6ONLY) => Effect::Everything,
@@ -84,10 +86,31 @@ pub(crate) fn shares_port(fd: BorrowedFd<'_>) -> bool {
     is_on(libc::SO_REUSEADDR) || is_on(libc::SO_REUSEPORT)
 }
 
-/// What arriving datagrams depend on. Those for sending are read as each destination is resolved.
+/// The options for sending that a program may change between any two datagrams.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Shape {
+    pub(super) ipv4_class: u8,
+    pub(super) ipv6_class: u8,
+    /// `UDP_SEGMENT`, or 0.
+    pub(super) segment_size: u16,
+}
+
+impl Shape {
+    fn read(fd: BorrowedFd<'_>) -> Self {
+        let get = |level, name| option::get(fd, level, name).unwrap_or(0);
+        Self {
+            ipv4_class: get(libc::SOL_IP, libc::IP_TOS) as u8,
+            ipv6_class: get(libc::SOL_IPV6, libc::IPV6_TCLASS) as u8,
+            segment_size: get(libc::SOL_UDP, libc::UDP_SEGMENT) as u16,
+        }
+    }
+}
+
+/// What datagrams depend on. Most options for sending are read as each destination is resolved.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Options {
     pub(super) wanted: Wanted,
+    pub(super) shape: Shape,
     /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
     pub(super) hides_time: bool,
     /// It asks for timestamps of what it sends, which only the kernel makes.
@@ -109,6 +132,7 @@ impl Options {
         let stamping = get(libc::SO_TIMESTAMPING);
         Some(Self {
             wanted: Wanted::read(fd, family == libc::AF_INET6 as u16),
+            shape: Shape::read(fd),
             hides_time: stamping != 0
                 && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
                 && get(libc::SO_TIMESTAMP) == 0,
@@ -128,11 +152,31 @@ impl Datagram {
         socket.read_blocking();
         let Some(options) = Options::read(socket) else { return Some(Reason::NotConnected) };
         self.options = options;
+        self.destinations.forget_recent();
         socket.local = Some(self.options.local.address());
         socket.publish_names();
         cx.rings.expect_backlog(self.options.receive_buffer);
         self.steering.set_options(self.options, socket, cx);
         options.stamps_sends.then_some(Reason::SocketOption)
+    }
+
+    pub(crate) fn reread_shape(&mut self, socket: &Socket) {
+        self.options.shape = Shape::read(socket.fd());
+        self.destinations.forget_recent();
+    }
+
+    /// Whether `value` is what its [`Shape`] has, so that setting it needs no system call.
+    pub(crate) fn has_option(&self, socket: &Socket, option: OptionName, value: &[u8]) -> bool {
+        let Shape { ipv4_class, ipv6_class, segment_size } = self.options.shape;
+        let is_ipv6 = i32::from(socket.transport().family()) == libc::AF_INET6;
+        let known = match option {
+            (libc::SOL_IP, libc::IP_TOS) => ipv4_class.into(),
+            (libc::SOL_IPV6, libc::IPV6_TCLASS) if is_ipv6 => ipv6_class.into(),
+            (libc::SOL_UDP, libc::UDP_SEGMENT) => segment_size.into(),
+            _ => return false,
+        };
+        // Another process may have changed the options of a socket that is only draining.
+        !self.is_draining() && unchanged::integer(option, value) == Some(known)
     }
 
     /// As [`reread`](Self::reread), after a change in which datagrams it gets.

@@ -32,7 +32,9 @@ pub(super) struct Arrival {
     pub(super) slot: u16,
     pub(super) hop_limit: u8,
     pub(super) traffic_class: u8,
-    pub(super) padding: [u8; 12],
+    /// If not 0, it is several datagrams of this size, merged for `UDP_GRO`.
+    pub(super) segment_size: u16,
+    pub(super) padding: [u8; 10],
 }
 
 impl Arrival {

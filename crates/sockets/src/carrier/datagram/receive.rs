@@ -36,7 +36,8 @@ impl Arrival {
             slot: input.slot as u16,
             hop_limit: packet.hop_limit(),
             traffic_class: packet.traffic_class(),
-            padding: [0; 12],
+            segment_size: 0,
+            padding: [0; 10],
         }
     }
 
@@ -87,10 +88,13 @@ impl Protocol for Datagram {
         }
         match size {
             _ if !S::MAY_QUEUE => return Fate::Leave,
-            None => self.queue_datagram(socket, packet, payload, input),
-            Some(size) => {
-                payload.chunks(size).for_each(|it| self.queue_datagram(socket, packet, it, input))
+            None => self.queue_datagram(socket, packet, (payload, 0), input),
+            Some(size) if self.options.wanted.merging() => {
+                self.queue_datagram(socket, packet, (payload, size as u16), input)
             }
+            Some(size) => payload
+                .chunks(size)
+                .for_each(|it| self.queue_datagram(socket, packet, (it, 0), input)),
         }
         Fate::Consume
     }
@@ -132,10 +136,10 @@ impl Datagram {
         &mut self,
         socket: &mut Socket,
         packet: &Packet<'_>,
-        payload: &[u8],
+        (payload, segment_size): (&[u8], u16),
         input: &mut Input<'_>,
     ) {
-        let arrival = Arrival::of(packet, payload.len(), input);
+        let arrival = Arrival { segment_size, ..Arrival::of(packet, payload.len(), input) };
         if self.accept_sole_copy(&arrival, payload) {
             let gained = self.enqueue(&arrival, payload, &socket.counters);
             return socket.notify(gained, input.ready);

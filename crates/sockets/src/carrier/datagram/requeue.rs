@@ -52,7 +52,8 @@ pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, keep: Keep, c
         if others.iter().any(|&other: &IpAddr| other == to || other.is_unspecified()) {
             return draining.unclaim(&arrival);
         }
-        cx.kernel().inject(&mut packet_of(&arrival, port, payload), 0, arrival.interface);
+        let packet = &mut packet_of(&arrival, port, payload);
+        cx.kernel().inject(packet, arrival.segment_size.into(), arrival.interface);
         // The kernel delivers within the call, if it ever will.
         if queued_bytes(fd) == before {
             return draining.unclaim(&arrival);

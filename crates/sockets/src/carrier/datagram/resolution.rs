@@ -33,8 +33,6 @@ pub(super) fn look_up(
     let to = named.or(options.peer).ok_or(Obstacle::NotConnected)?;
     if socket.forbids(cx.host, Role::UdpSender, local, Some(to)) {
         return Err(Reason::Rule.into());
-    } else if ![0, if to.is_ipv4() { 4 } else { 6 }].contains(&overrides.version) {
-        return Err(Reason::UnusualCall.into());
     }
     let get = |ipv4, ipv6| ip_option(fd, to, ipv4, ipv6).map_err(|_| Reason::SocketOption);
     let (mut hop_limit, mut interface, mut source) = (None, None, None);
@@ -59,7 +57,7 @@ pub(super) fn look_up(
     let chosen = Some(overrides.interface).filter(|&index| index != 0);
     query.source = overrides.source.or(bound).or(source);
     query.interface = scope_of(to).or(chosen).or(query.interface).or(interface);
-    query.tos = overrides.traffic_class.unwrap_or(query.tos);
+    query.tos = overrides.traffic_class;
     let hop = cx.opener().resolve(&query)?;
     if hop.route.kind == (RouteKind::Multicast { local_members: true }) && is_looped {
         return Err(Reason::Loopback.into());

@@ -3,8 +3,8 @@
 use shunt_device::{Doorbell, Frame, SendError};
 use shunt_settings::FullRing;
 
-use super::ancillary::Overrides;
-use super::destinations::{Key, Trial};
+use super::destinations::Trial;
+use super::message::Message;
 use super::{Datagram, resolution};
 use crate::carrier::Context;
 use crate::rings::Rings;
@@ -13,7 +13,7 @@ use crate::{Direction, MILLISECOND, Progress, SendRequest};
 
 /// A card that works needs microseconds for its latest frames. So a datagram that must follow them
 /// through the kernel keeps trying for this long, before it blocks or fails.
-const BRIEF_WAIT: u64 = 2 * MILLISECOND;
+pub(super) const BRIEF_WAIT: u64 = 2 * MILLISECOND;
 
 impl Datagram {
     /// Sends a plain datagram to where the last one went, or else changes nothing.
@@ -76,15 +76,24 @@ impl Datagram {
         if self.corked || is_unusual || self.has_error() || self.is_draining() {
             return None;
         }
-        let key = Key { name: request.to.name()?, overrides: Overrides::parse(request.control)? };
+        let Message { key, division, is_plain } = Message::read(request, &self.options)?;
         let (index, len) = (self.destinations.index_of(key), request.len());
         if self.destinations.prepare(index, &mut cx.clock) {
             self.look_up(index, socket, cx);
         }
-        let fast = self.destinations.fast(index).filter(|fast| len <= fast.longest_payload)?;
+        let fast = self.destinations.fast(index, is_plain).filter(|fast| division.fits(fast))?;
         let (ring, payload) = (cx.rings.ring(fast.slot)?, gather(request, &mut self.scratch));
         fast.used = true;
-        match ring.send(&fast.headers.datagram(payload), doorbell) {
+        let sent = if division.count() == 1 {
+            ring.send(&fast.headers.datagram(payload), doorbell)
+        } else {
+            let dropped = division.send(payload, &mut fast.headers, ring);
+            if doorbell == Doorbell::Now {
+                ring.device().flush();
+            }
+            dropped.map(|count| socket.counters.drops_send_full.add(count as u64))
+        };
+        match sent {
             Ok(()) => return Some(socket.done(Direction::Send, Ok(len))),
             Err(SendError::Full) if doorbell == Doorbell::Now => {}
             Err(_) => return None,
@@ -135,8 +144,9 @@ impl Datagram {
         &'a mut self,
         request: &mut SendRequest<'call>,
     ) -> Option<(usize, Frame<'a>)> {
-        let index = self.destinations.find(&Key { name: request.to.name()?, ..Key::default() })?;
-        let fast = self.destinations.fast(index)?;
+        let message = Message::read(request, &self.options)?;
+        let index = self.destinations.find(&message.key)?;
+        let fast = self.destinations.fast(index, message.is_plain)?;
         Some((fast.slot, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
 }

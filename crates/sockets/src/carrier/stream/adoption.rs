@@ -150,6 +150,7 @@ impl<'a> Candidate<'a> {
             departure: None,
             upkeep: Upkeep::new(flow, (permit, path), slot.watcher, snapshot, now),
         });
+        connection.follow_reports(socket);
         cx.timers.add_timer(socket.id(), connection.upkeep.late_segment_at);
         connection.schedule(socket.id(), &mut cx.timers);
         socket.publish_accelerated(&slot.ring.link().name);

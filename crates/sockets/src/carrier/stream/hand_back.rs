@@ -111,6 +111,10 @@ impl Connection {
         self.departure.as_ref().map_or(Ending::Nothing, |departure| departure.ending)
     }
 
+    pub(super) fn has_fin(&self) -> bool {
+        self.ending() == Ending::Fin
+    }
+
     /// Whether the connection has failed with nothing left to read, so only its error remains.
     fn is_spent(&self) -> bool {
         matches!(self.ending(), Ending::Reset | Ending::TimedOut) && self.engine.readable() == 0

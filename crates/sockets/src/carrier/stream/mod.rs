@@ -6,6 +6,7 @@ mod calls;
 mod hand_back;
 mod history;
 mod options;
+mod reports;
 mod upkeep;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};
 pub(crate) use self::history::History;
 pub(crate) use self::options::{needs_live_socket, survives_rebuilding};
+pub(crate) use self::reports::Reports;
 use self::upkeep::Upkeep;
 use super::{Context, Input, Protocol, Sink};
 use crate::readiness::{READABLE, WRITABLE};

@@ -113,6 +113,9 @@ impl Connection {
                 self.engine.quick_ack(on);
                 false
             }
+            _ if option == (SOL_TCP, libc::TCP_INQ) => {
+                return Some(kernel().inspect(|_| self.follow_reports(socket)));
+            }
             _ if is_stored(option) => match kernel() {
                 Ok(_) => true,
                 failed => return Some(failed),

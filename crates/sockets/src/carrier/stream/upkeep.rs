@@ -89,6 +89,11 @@ impl Connection {
         });
     }
 
+    /// The hop limit that its packets have unless the program has chosen one.
+    pub(crate) fn route_hop_limit(&self) -> u8 {
+        self.upkeep.path.hop.route.hop_limit
+    }
+
     /// Acts on what a review has found.
     pub(crate) fn settle(
         &mut self,

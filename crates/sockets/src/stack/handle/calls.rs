@@ -275,6 +275,9 @@ impl SocketHandle<'_> {
         // A call that waits on can end short at any time, by a timeout, a signal or a reset.
         if moved != 0 || matches!(progress, Progress::Done(Ok(_))) {
             request.put_no_details();
+            if !socket.options.reports.is_empty() {
+                socket.options.reports.put(request, carrier.stream().as_deref(), socket.fd());
+            }
         }
         if moved >= available {
             self.stack.note_caught_up();

@@ -12,6 +12,7 @@ use crate::carrier::datagram::{Datagram, Effect, Keep, asks_for_stamp, effect_of
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
+use crate::socket::{Socket, unchanged};
 use crate::{EpollSet, SocketView};
 
 const HARDWARE_STAMPS: u32 =
@@ -43,6 +44,10 @@ impl<'a> SocketHandle<'a> {
             }
             _ => {}
         }
+        if self.with_datagram(|it, socket, _| it.has_option(socket, option, value)) == Some(true) {
+            return Ok(0);
+        }
+        let is_unchanged = self.is_unchanged(option, value);
         match self.with_stream(|it, socket, cx| it.set_option(socket, option, value, &kernel, cx)) {
             Some(Some(result)) => {
                 if self.stack.cx.timers.has_output() {
@@ -50,6 +55,7 @@ impl<'a> SocketHandle<'a> {
                 }
                 return result;
             }
+            _ if is_unchanged => {}
             Some(None) if survives_rebuilding(option) => {
                 self.try_hand_back(Reason::SocketOption);
                 self.stack.run_pending();
@@ -84,8 +90,34 @@ impl<'a> SocketHandle<'a> {
             }
             _ => {}
         }
-        self.follow_udp_option(option, value);
+        if !is_unchanged {
+            self.follow_udp_option(option, value);
+        }
         Ok(0)
+    }
+
+    /// Whether an option that could cost the socket something has this value already.
+    pub(super) fn is_unchanged(&mut self, option: OptionName, value: &[u8]) -> bool {
+        let Some((carrier, socket, _)) = self.parts() else { return false };
+        let (is_tcp, new) = (socket.transport().is_tcp(), unchanged::integer(option, value));
+        let matters = match effect_of(option) {
+            Effect::Unserved if !is_tcp => true,
+            Effect::Nothing if !is_tcp => false,
+            _ => !carrier.is_kernel(),
+        };
+        match option {
+            _ if !matters => false,
+            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => {
+                new == Some(socket.options.window_clamp.unwrap_or(0) as i32)
+            }
+            // Until one is chosen, the route decides, whatever the option reads as.
+            (SOL_IP, libc::IP_TTL) | (SOL_IPV6, libc::IPV6_UNICAST_HOPS)
+                if !socket.options.chose_hop_limit =>
+            {
+                carrier.stream().is_some_and(|it| new == Some(it.route_hop_limit().into()))
+            }
+            _ => unchanged::has_value(socket.fd(), is_tcp, option, value),
+        }
     }
 
     /// The kernel has accepted an option.
@@ -93,7 +125,14 @@ impl<'a> SocketHandle<'a> {
         let Some((_, socket, cx)) = self.parts().filter(|it| !it.1.transport().is_tcp()) else {
             return;
         };
-        if socket.multicast.note_option(option, value, cx) {
+        let egress = |socket: &Socket| [true, false].map(|ipv4| socket.multicast.egress(ipv4));
+        let (before, is_membership) =
+            (egress(socket), socket.multicast.note_option(option, value, cx));
+        if matches!(option, (SOL_IP, libc::IP_MULTICAST_IF) | (SOL_IPV6, libc::IPV6_MULTICAST_IF))
+            && egress(socket) == before
+        {
+            return;
+        } else if is_membership {
             socket.publish_names();
             self.stack.follow_memberships(true);
         }
@@ -102,7 +141,8 @@ impl<'a> SocketHandle<'a> {
                 self.disable(Reason::Filter)
             }
             Effect::Unserved => self.disable(Reason::SocketOption),
-            Effect::Reading => self.check_datagram(Datagram::reread),
+            Effect::Reading | Effect::Merging => self.check_datagram(Datagram::reread),
+            Effect::Shaping => _ = self.with_datagram(|it, socket, _| it.reread_shape(socket)),
             Effect::Sending => _ = self.with_datagram(|it, _, _| it.forget_destinations()),
             Effect::Everything => self.check_datagram(Datagram::rebind),
             effect @ (Effect::Narrowing | Effect::Joining) => {
@@ -113,17 +153,20 @@ impl<'a> SocketHandle<'a> {
                 self.with_datagram(|it, socket, cx| it.steering().steer_memberships(socket, cx));
                 self.stack.drop_retired_rings();
             }
-            Effect::Nothing | Effect::Merging => {}
+            Effect::Nothing => {}
         }
     }
 
     /// A new rate changes a paced ring in place. To start or stop being paced is to change rings.
     fn set_rate(&mut self, value: &[u8], kernel: impl Fn() -> Result<usize>) -> Result<usize> {
         let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
-        let was_paced = socket.options.pacing.is_some();
+        let before = socket.options.pacing;
         socket.options.set_rate(socket.descriptors.fd(), value, kernel)?;
+        if socket.options.pacing == before {
+            return Ok(0);
+        }
 
-        let changes_rings = socket.options.pacing.is_some() != was_paced;
+        let changes_rings = socket.options.pacing.is_some() != before.is_some();
         if let Some(slot) = carrier.stream().map(|connection| connection.slot())
             && (changes_rings || cx.opener().for_sender(socket, slot) != Ok(slot))
         {

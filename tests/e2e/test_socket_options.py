@@ -1,0 +1,60 @@
+"""Programs that depend on particular options and control messages are accelerated."""
+
+import socket
+import struct
+import sys
+from collections.abc import Callable
+
+import pytest
+
+from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter
+
+SHARE = 0.95
+UDP_SEGMENT, ECT_0 = 103, 2
+
+
+def assert_steady_load_bypassed(load: Callable[[], int], *hosts: Host) -> None:
+    """`load` returns how many messages it has made."""
+    for host in hosts:
+        host.warm_up(load)
+    meters = [Meter(host) for host in hosts]
+    messages = load()
+    for meter in meters:
+        meter.assert_packets_bypassed(messages, SHARE)
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_grpc_client_and_server(lab: Lab) -> None:
+    program = sys.executable, PROGRAMS / "grpc_echo.py", PORT
+    lab.far.serve(*program, shunt=True)
+    client = lab.near.start(*program, lab.far.address, shunt=True)
+
+    def call() -> int:
+        assert client.ask("100") == "done"
+        return 200
+
+    assert_steady_load_bypassed(call, lab.near, lab.far)
+
+
+@pytest.mark.parametrize("device", ["packet", "xdp", "model", "mlx5"])
+def test_quic_server(lab: Lab) -> None:
+    server = lab.near.serve(sys.executable, PROGRAMS / "quic_like.py", PORT, shunt=True)
+    clients = [lab.far.connect(lab.near, socket.SOCK_DGRAM, version) for version in (4, 6)]
+    clients[0].setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+    clients[1].setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVTCLASS, 1)
+    datagrams = [bytes([number]) * 1200 for number in range(5)]
+
+    def exchange() -> int:
+        for client in 50 * clients:
+            client.sendmsg(datagrams, [(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", 1200))])
+            answers = [client.recvmsg(2000, 64) for _ in 2 * datagrams]
+            assert sorted(data for data, *_ in answers) == sorted(2 * datagrams)
+            assert {control[0][2][0] for _, control, *_ in answers} == {ECT_0}
+        return 200
+
+    assert_steady_load_bypassed(exchange, lab.near)
+
+    if lab.device == "packet":
+        # The kernel has not cut the client's sends up, so they are read whole.
+        before = int(server.ask(""))
+        assert exchange() == 2 * (int(server.ask("")) - before)
