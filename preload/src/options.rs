@@ -125,18 +125,21 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: usize) -> c_int 
             set_status(fd, unsafe { probe::read(value) }.is_some_and(|on| on != 0), kernel)
         }
         libc::FIONCLEX => set_inheritance(fd, true, kernel),
-        _ => {
-            let answer = on_socket(fd, |mut socket| socket.query(request)).flatten();
-            // SAFETY: each request that has an answer gives up one `int` for it.
-            unsafe {
-                let Some(answer) = answer.filter(|_| probe::can_write(value, 1)) else {
-                    return kernel();
-                };
-                value.write_unaligned(answer);
-            }
-            0
-        }
+        // SAFETY: each request that has an answer gives up room for it.
+        _ => unsafe {
+            let answer = on_socket(fd, |mut socket| match socket.last_stamp(request) {
+                Some(time) => give(value.cast(), time),
+                None => give(value, socket.query(request)?),
+            });
+            answer.flatten().unwrap_or_else(kernel)
+        },
     }
+}
+
+/// Stores an `ioctl`'s answer, and returns its result. An invalid pointer is the kernel's to refuse.
+unsafe fn give<T>(place: *mut T, answer: T) -> Option<c_int> {
+    // SAFETY: the caller may change the place, which is tested first.
+    unsafe { probe::can_write(place, 1).then(|| place.write_unaligned(answer)).map(|()| 0) }
 }
 
 fn set_status(fd: c_int, signal_driven: bool, kernel: impl Fn() -> c_int) -> c_int {

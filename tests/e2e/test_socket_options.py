@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import pytest
 
-from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter
+from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter, wait_until
 
 SHARE = 0.95
 UDP_SEGMENT, ECT_0 = 103, 2
@@ -58,3 +58,21 @@ def test_quic_server(lab: Lab) -> None:
         # The kernel has not cut the client's sends up, so they are read whole.
         before = int(server.ask(""))
         assert exchange() == 2 * (int(server.ask("")) - before)
+
+
+@pytest.mark.parametrize("device", ["packet", "xdp", "model", "mlx5", "verbs"])
+def test_feed_handler_and_order_gateway(lab: Lab) -> None:
+    lab.far.serve(sys.executable, PROGRAMS / "udp_echo.py", PORT)
+    lab.far.start("socat", f"TCP-LISTEN:{PORT}", "PIPE")
+    wait_until("the market listens", lambda: lab.far.sh(f"ss -Hlnt sport = {PORT}"))
+    program = "env", "VMA_HW_TS_CONVERSION=3", sys.executable, PROGRAMS / "gateway.py"
+    gateway = lab.near.start(*program, lab.far.address, PORT, shunt=True)
+    by_card = []
+
+    def trade() -> int:
+        by_card.append(int(gateway.ask("100")))
+        return 600
+
+    assert_steady_load_bypassed(trade, lab.near)
+
+    assert by_card[-1] == (200 if lab.device in ("model", "mlx5", "verbs") else 0)

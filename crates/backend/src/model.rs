@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::task::Poll;
 use std::time::Duration;
 
 use shunt_cq_mgr::CompletionMemory;
@@ -160,6 +161,10 @@ impl Device for ModelDevice {
         self.stepping(|inner| inner.send(frame, doorbell))
     }
 
+    fn send_timed(&mut self, frame: &Frame<'_>) -> Result<Option<u64>, SendError> {
+        self.stepping(|inner| inner.send_timed(frame))
+    }
+
     fn flush(&mut self) {
         self.stepping(Device::flush);
     }
@@ -215,6 +220,7 @@ impl Device for ModelDevice {
 
     forward! { self: &mut Self => self.queue_pair;
         fn consume();
+        fn send_time(ticket: u64) -> Poll<Option<u64>>;
         fn can_keep() -> bool;
         fn keep() -> Option<Kept>;
         fn pace(pacing: Option<Pacing>) -> io::Result<()>;

@@ -36,7 +36,8 @@ pub trait Completions: Send + 'static {
     fn was_full(&mut self, posted: u32) -> bool;
 }
 
-/// What the card reports about one work request. The last four fields are for a good receive.
+/// What the card reports about one work request. `ticks` holds for any success, and the three
+/// fields before it for a good receive.
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
     /// Which send it was: the WQE's counter on mlx5, or the work request's id.

@@ -16,16 +16,21 @@ impl<C: Completions> Reaper<C> {
         Self { completions, tally: Tally::default() }
     }
 
-    /// Reads every completion. `retire` is given each one's id, and answers with the mark of
-    /// `buffers` as it stood when that send was posted.
-    pub fn reap(&mut self, buffers: &mut BufferPool, mut retire: impl FnMut(u64) -> Option<u32>) {
+    /// Reads every completion. `retire` is given each one's id and the card's ticks, or 0 for a
+    /// failure. It answers with the mark of `buffers` as it stood when that send was posted.
+    pub fn reap(
+        &mut self,
+        buffers: &mut BufferPool,
+        mut retire: impl FnMut(u64, u64) -> Option<u32>,
+    ) {
         let before = self.tally.completions;
         while let Ok(Some(completion)) =
             self.completions.front().map_err(|error| self.tally.note_fault(error))
         {
             self.completions.skip();
             self.tally.completions += 1;
-            if let Some(mark) = retire(completion.id) {
+            let ticks = if completion.failure.is_none() { completion.ticks } else { 0 };
+            if let Some(mark) = retire(completion.id, ticks) {
                 buffers.release_before(mark);
             }
             if let Some(failure) = completion.failure {

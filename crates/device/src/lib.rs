@@ -20,6 +20,7 @@ use std::io;
 use std::iter::Sum;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::task::Poll;
 use std::time::Duration;
 
 pub use commands::Commands;
@@ -43,6 +44,17 @@ pub trait Device: Any + Commands {
 
     /// Queues a frame, and rings the doorbell if `doorbell` says so and the frame was accepted.
     fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError>;
+
+    /// Sends a frame at once. A device with a clock returns a ticket for [`send_time`](Self::send_time).
+    fn send_timed(&mut self, frame: &Frame<'_>) -> Result<Option<u64>, SendError> {
+        self.send(frame, Doorbell::Now).map(|()| None)
+    }
+
+    /// When a timed frame left, in the ticks of [`Received::hardware_time`], or `None` if it never
+    /// will. The answer is given only once.
+    fn send_time(&mut self, _ticket: u64) -> Poll<Option<u64>> {
+        Poll::Ready(None)
+    }
 
     /// Rings the doorbell for everything queued. Cheap when nothing is.
     fn flush(&mut self);

@@ -5,15 +5,16 @@
 
 use std::os::fd::BorrowedFd;
 
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags};
 use rustix::thread::{Timespec, nanosleep};
-use shunt_sys::{Errno, raw};
+use shunt_sys::raw;
 use shunt_tcp::Seq;
 
 use crate::error::CORRUPT;
 use crate::kernel::{self, Info, Queue, Repair};
 use crate::ownership::Ownership;
 use crate::record::{Phase, Settings};
+use crate::refill::write_all;
 use crate::{BoolOption, ByteRing, Failure, Handover, Result, Stream, settings};
 
 /// How long to wait for a segment that has already passed the socket's filter to be queued.
@@ -139,10 +140,8 @@ fn with_lifted_limits(
 fn write(fd: BorrowedFd<'_>, ring: &ByteRing, mut start: Seq, end: Seq) -> Result<()> {
     while start != end {
         let [bytes, _] = ring.slices(start, (end - start) as usize);
-        match net::send(fd, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)? {
-            0 => return Err(Errno::NOBUFS),
-            taken => start += taken as u32,
-        }
+        write_all(fd, [bytes, &[]])?;
+        start += bytes.len() as u32;
     }
     Ok(())
 }

@@ -21,9 +21,9 @@ const RULES: &[Rule] = &[
     // This option would defer the `connect` that hand-back makes.
     (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "a peek offset"),
-    (SOL_SOCKET, libc::SO_TIMESTAMPING, 0, "timestamping"),
-    (SOL_SOCKET, libc::SO_TIMESTAMP, 0, "timestamping"),
-    (SOL_SOCKET, libc::SO_TIMESTAMPNS, 0, "timestamping"),
+    (SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0, "SO_TIMESTAMPING_NEW"),
+    (SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0, "SO_TIMESTAMPNS_NEW"),
     (SOL_SOCKET, kernel::SO_ZEROCOPY, 0, "SO_ZEROCOPY"),
     // A transparent socket's address may not be local, so a replayed segment would leave the host.
     (SOL_IP, libc::IP_TRANSPARENT, 0, "a transparent proxy's address"),

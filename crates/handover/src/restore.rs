@@ -6,8 +6,8 @@
 use std::os::fd::BorrowedFd;
 
 use libc::SOL_TCP;
-use rustix::net::{self, SendFlags};
-use shunt_sys::{Errno, option};
+use rustix::net;
+use shunt_sys::option;
 use zerocopy::IntoBytes;
 
 use crate::error::CORRUPT;
@@ -15,6 +15,7 @@ use crate::inject::Segment;
 use crate::kernel::{self, Queue, Repair, Windows};
 use crate::reconnect::{self, Routes, Start};
 use crate::record::{Phase, ReplayRoute, Saved, Settings};
+use crate::refill::{write_all, write_sent};
 use crate::{
     BoolOption, Failure, Handover, Result, Stream, collect_late_segment, replay, settings,
     timestamps,
@@ -318,8 +319,7 @@ fn fill_queues(
     // Write each padding byte separately, because the kernel takes a sample only when a whole
     // buffer is acknowledged.
     (0..padding).try_for_each(|_| write_all(fd, [&[0], &[]]))?;
-    let in_flight = (progress.sent - progress.acknowledged) as usize;
-    write_all(fd, stream.send_ring().slices(progress.acknowledged, in_flight))?;
+    write_sent(fd, stream, progress.acknowledged, progress.sent)?;
     // Uncorking marks as sent whatever automatic corking held back.
     BoolOption::Cork.set(fd, false)?;
     kernel::select(fd, Queue::None)
@@ -350,8 +350,7 @@ fn queue_unsent(fd: BorrowedFd<'_>, stream: &Stream) -> Result<()> {
     }
     set_windows(fd, stream, 0)?;
     kernel::repair(fd, Repair::OffSilently)?;
-    let unsent = (progress.written - progress.sent) as usize;
-    write_all(fd, stream.send_ring().slices(progress.sent, unsent))?;
+    write_sent(fd, stream, progress.sent, progress.written)?;
     kernel::repair(fd, Repair::On)
 }
 
@@ -365,16 +364,4 @@ fn set_windows(fd: BorrowedFd<'_>, stream: &Stream, peer: u32) -> Result<()> {
         own_start: progress.received.0,
     };
     option::set_bytes(fd, SOL_TCP, libc::TCP_REPAIR_WINDOW, windows.as_bytes())
-}
-
-fn write_all(fd: BorrowedFd<'_>, slices: [&[u8]; 2]) -> Result<()> {
-    for mut rest in slices {
-        while !rest.is_empty() {
-            match net::send(fd, rest, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)? {
-                0 => return Err(Errno::NOBUFS),
-                taken => rest = &rest[taken..],
-            }
-        }
-    }
-    Ok(())
 }

@@ -45,6 +45,8 @@ pub struct Stream {
     send: ByteRing,
     receive: ByteRing,
     starved: bool,
+    /// Only this process knows them, so a hand-back by the watcher leaves them out.
+    stamp_requests: Vec<crate::StampRequest>,
 }
 
 /// A consistent reading of what a stream has published.
@@ -112,10 +114,19 @@ impl Stream {
     pub(crate) fn new(record: Block, send: ByteRing, receive: ByteRing) -> Self {
         // SAFETY: the block is a record's size, and nothing refers to it yet.
         unsafe { record.start().cast::<Record>().write_bytes(0, 1) };
-        let stream = Self { record, send, receive, starved: false };
+        let stream = Self { record, send, receive, starved: false, stamp_requests: Vec::new() };
         publish_wide(&stream.live().send_ring, stream.send.location());
         publish_wide(&stream.live().receive_ring, stream.receive.location());
         stream
+    }
+
+    /// Has the kernel make these timestamps after the next hand-back. They are in order.
+    pub fn set_stamp_requests(&mut self, requests: Vec<crate::StampRequest>) {
+        self.stamp_requests = requests;
+    }
+
+    pub(crate) fn stamp_requests(&self) -> &[crate::StampRequest] {
+        &self.stamp_requests
     }
 
     /// The bytes from the oldest unacknowledged one on.

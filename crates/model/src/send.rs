@@ -72,6 +72,7 @@ impl Card {
                     origin: u32::from(control.opcode) << 24 | qp.number,
                     syndrome,
                     byte_count,
+                    timestamp: if syndrome == 0 { self.core.timestamp(0) } else { 0 },
                     ..Completion::default()
                 };
                 self.core.complete(qp, qp.send_cq, completion);

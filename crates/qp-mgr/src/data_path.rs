@@ -27,6 +27,9 @@ pub trait DataPath: Send + 'static {
     fn ring(&mut self, out: &mut Outbound);
     /// Makes sure that, after the next doorbell, completions will free every send buffer.
     fn signal(&mut self, out: &Outbound);
+    /// Has the next request complete by itself, if [`signal`](Self::signal) could not see to that
+    /// afterwards.
+    fn signal_next(&mut self) {}
     /// Takes in a completion, and returns the send buffers' mark when its request was posted.
     fn retire(&mut self, id: u64) -> Option<u32>;
     /// The requests, numbered as [`posted`](Self::posted) counts them, that are to be covered by a

@@ -217,6 +217,17 @@ impl Ring {
     #[inline(always)]
     pub fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
         self.device.send(frame, doorbell)?;
+        self.note_sent(frame);
+        Ok(())
+    }
+
+    /// Sends a frame at once. A device with a clock returns a ticket for the time at which it left.
+    pub fn send_timed(&mut self, frame: &Frame<'_>) -> Result<Option<u64>, SendError> {
+        self.device.send_timed(frame).inspect(|_| self.note_sent(frame))
+    }
+
+    #[inline(always)]
+    fn note_sent(&self, frame: &Frame<'_>) {
         if !frame.dummy {
             let counters = &*self.demux.counters;
             counters.tx_packets.add(1);
@@ -225,7 +236,6 @@ impl Ring {
                 self.capture_sent(frame.headers, frame.payload);
             }
         }
-        Ok(())
     }
 
     #[cold]

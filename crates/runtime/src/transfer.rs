@@ -226,7 +226,7 @@ impl Process {
         self.stacks().find(fd).map_or(0, |mut socket| socket.handle().send_batch(messages))
     }
 
-    /// Starts a batch: `Ok` if the socket is adopted, or else the ticket for the kernel's call.
+    /// Starts a batch: `Ok` if Shunt must see each message, or else the ticket for the kernel's call.
     pub fn enter_kernel_unless_adopted(
         &'static self,
         thread: &Thread,
@@ -235,7 +235,7 @@ impl Process {
         Adopter::new(self, thread).adopt_if_due(fd, Occasion::Receiving);
         let mut socket = self.stacks().lock(fd).ok_or(None)?;
         let mut socket = socket.handle();
-        if socket.is_adopted() { Ok(()) } else { Err(Some(socket.enter_kernel())) }
+        if socket.follows_messages() { Ok(()) } else { Err(Some(socket.enter_kernel())) }
     }
 
     /// The kernel has finished the call that `ticket` was given for.

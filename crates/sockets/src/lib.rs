@@ -17,6 +17,7 @@
 //! | `carrier` | Moving an adopted socket's data, for TCP and for UDP |
 //! | `socket` | What a socket has on either path: descriptors, options and counters |
 //! | `request`, `transfer` | A call's arguments, and how far it has come |
+//! | `timestamping` | Send timestamps, and the error queue that they are read from |
 //! | `readiness` | epoll entries, ready lists and sleeping threads |
 //! | `rings`, `network`, `timer_queue` | A stack's rings, its view of the network, and its pending work |
 //! | `review` | Checking, off the lock, that each flow's route, next hop and verdict still hold |
@@ -38,6 +39,7 @@ mod share;
 mod socket;
 mod stack;
 mod timer_queue;
+mod timestamping;
 mod transfer;
 mod waiters;
 

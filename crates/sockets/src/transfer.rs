@@ -163,8 +163,8 @@ impl Transfer for RecvRequest<'_> {
     }
 
     fn attempt_in_place_of_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Progress {
-        if self.follows_others && !self.is_unusual() {
-            socket.continue_batch(self)
+        if (self.follows_others || socket.corrects_receives()) && !self.is_unusual() {
+            socket.receive_from_kernel(self)
         } else {
             Progress::Kernel
         }

@@ -52,11 +52,11 @@ impl CompletionQueue {
     pub fn stamped(
         context: &Arc<Context>,
         entries: u32,
-        channel: &Arc<CompletionChannel>,
+        channel: Option<&Arc<CompletionChannel>>,
     ) -> Result<Arc<Self>> {
         let mut request = ibv_cq_init_attr_ex {
             cqe: entries,
-            channel: channel.raw.as_ptr(),
+            channel: channel.map_or(std::ptr::null_mut(), |channel| channel.raw.as_ptr()),
             wc_flags: IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
             ..Default::default()
         };
@@ -64,8 +64,8 @@ impl CompletionQueue {
         // SAFETY: the context is open, and the channel is live.
         let raw = create.map(|create| unsafe { create(context.raw.as_ptr(), &mut request) });
         match raw.and_then(NonNull::new) {
-            Some(raw) => Ok(Self::own(raw, true, Some(channel), context)),
-            None => Self::new(context, entries, Some(channel)),
+            Some(raw) => Ok(Self::own(raw, true, channel, context)),
+            None => Self::new(context, entries, channel),
         }
     }
 

@@ -8,6 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::task::Poll;
 use std::time::Duration;
 
 use shunt_device::{
@@ -118,6 +119,16 @@ impl Bond {
         self.is_stale = self.members.iter().any(|member| !member.carries);
     }
 
+    /// The member that sends a frame, and its key for the frame's memory.
+    fn sender_of(&mut self, frame: &Frame<'_>) -> Result<(usize, Option<MemoryKey>), SendError> {
+        let own = hash(self.hash, frame);
+        let hash = if self.pacing.is_some() { *self.paced_hash.get_or_insert(own) } else { own };
+        let choice = (u64::from(hash) * self.senders.len() as u64) >> 32;
+        let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
+        let key = frame.key.and_then(|key| self.regions.key_on(member, key));
+        Ok((member, key))
+    }
+
     /// The card that stamped a frame, and its own ticks.
     fn stamping_card(&mut self, time: u64) -> Option<(&mut Backend, u64)> {
         let member = self.members.get_mut((time >> TICK_BITS) as usize)?;
@@ -181,17 +192,27 @@ impl Device for Bond {
     }
 
     fn send(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
-        let own = hash(self.hash, frame);
-        let hash = if self.pacing.is_some() { *self.paced_hash.get_or_insert(own) } else { own };
-        let choice = (u64::from(hash) * self.senders.len() as u64) >> 32;
-        let &member = self.senders.get(choice as usize).ok_or(SendError::Down)?;
-        let key = frame.key.and_then(|key| self.regions.key_on(member, key));
+        let (member, key) = self.sender_of(frame)?;
         self.members[member].device.send(&Frame { key, ..*frame }, Doorbell::Later)?;
         self.unsent.end += 1;
         if doorbell == Doorbell::Now {
             self.flush();
         }
         Ok(())
+    }
+
+    /// A ticket names its member as a time does.
+    fn send_timed(&mut self, frame: &Frame<'_>) -> Result<Option<u64>, SendError> {
+        let (member, key) = self.sender_of(frame)?;
+        let ticket = self.members[member].device.send_timed(&Frame { key, ..*frame })?;
+        self.unsent.end += 1;
+        self.flush();
+        Ok(ticket.map(|ticket| (member as u64) << TICK_BITS | ticket))
+    }
+
+    fn send_time(&mut self, ticket: u64) -> Poll<Option<u64>> {
+        let Some((device, own)) = self.stamping_card(ticket) else { return Poll::Ready(None) };
+        device.send_time(own).map(|ticks| Some(ticket & !TICK_MASK | ticks? & TICK_MASK))
     }
 
     fn flush(&mut self) {

@@ -127,6 +127,10 @@ impl DataPath for Direct {
         self.queue.signal(out.buffers.mark());
     }
 
+    fn signal_next(&mut self) {
+        self.queue.signal_next();
+    }
+
     fn retire(&mut self, id: u64) -> Option<u32> {
         self.queue.complete(id as u16)
     }

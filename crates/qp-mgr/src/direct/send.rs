@@ -296,6 +296,13 @@ impl SendQueue {
         }
     }
 
+    /// Has the next WQE ask for a completion.
+    pub fn signal_next(&mut self) {
+        // The count of posted WQEs is derived from both fields, and must not change.
+        self.counted_wqes = self.counted_wqes.wrapping_sub((self.until_signal - 1).into());
+        self.until_signal = 1;
+    }
+
     /// Takes in a completion, good or bad. If its WQE was signalled, frees that one and all before
     /// it and returns its mark; the others complete only with an error, and free nothing.
     #[inline]
@@ -314,7 +321,7 @@ impl SendQueue {
 
     /// How many WQEs were ever posted.
     pub fn posted(&self) -> u64 {
-        self.counted_wqes + u64::from(self.signal_every - self.until_signal)
+        self.counted_wqes.wrapping_add((self.signal_every - self.until_signal).into())
     }
 
     /// How many of them the card is known to be done with.

@@ -1,11 +1,13 @@
 //! A queue pair as a device: any data path, under any control plane.
 
 mod recovery;
+mod send_times;
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::task::Poll;
 use std::time::Duration;
 
 use shunt_cq_mgr::{Reaper, Receiver};
@@ -16,6 +18,7 @@ use shunt_device::{
 use shunt_netlink::Mac;
 
 use self::recovery::{DRAIN_MICROS, Status};
+use self::send_times::SendTimes;
 use crate::{Buffers, Control, DataPath, IpoibPeer, Link, Outbound, Parts, Plan};
 
 /// A send queue and a receive queue on a card, with their buffers and their flow rules.
@@ -29,6 +32,7 @@ pub struct QueuePair<C: Control, D: DataPath> {
     gate: Gate,
     status: Status,
     send_full: u64,
+    send_times: SendTimes,
     /// How many sends had been posted at the last housekeeping, to tell when the queue is idle.
     posted_before: u64,
 }
@@ -63,6 +67,7 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
             gate: Gate::default(),
             status: Status::new(link_up),
             send_full: 0,
+            send_times: SendTimes::default(),
             posted_before: 0,
         };
         queue_pair.bring_up()?;
@@ -90,7 +95,11 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
     /// Reads send completions, and frees what they cover. The fast path leaves this to housekeeping
     /// and to a send that finds the queue full.
     pub fn reap(&mut self) {
-        self.reaper.reap(&mut self.out.buffers, |id| self.path.retire(id));
+        self.reaper.reap(&mut self.out.buffers, |id, ticks| {
+            let mark = self.path.retire(id);
+            self.send_times.note_completion(self.path.incomplete().start, ticks);
+            mark
+        });
         if self.reaper.tally().fault.is_some() {
             self.close();
         }
@@ -173,6 +182,31 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         shunt_sys::cold_path();
         // Only this copy needs an address, so on the fast path the frame stays in registers.
         self.send_slow(&{ *frame }, doorbell)
+    }
+
+    fn send_timed(&mut self, frame: &Frame<'_>) -> Result<Option<u64>, SendError> {
+        if !self.out.plan.features.clock {
+            return self.send_slow(frame, Doorbell::Now).map(|()| None);
+        }
+        self.path.signal_next();
+        if self.post(frame, Doorbell::Later).is_err() {
+            self.reclaim();
+            self.path.signal_next();
+            self.post(frame, Doorbell::Later)
+                .inspect_err(|&error| self.send_full += u64::from(error == SendError::Full))?;
+        }
+        let number = self.path.posted();
+        self.send_times.expect(number, 2 * self.out.plan.sends as usize);
+        self.path.signal(&self.out);
+        self.flush();
+        Ok(Some(number))
+    }
+
+    fn send_time(&mut self, ticket: u64) -> Poll<Option<u64>> {
+        if self.status.owns_sends() {
+            self.reap();
+        }
+        self.send_times.take(ticket, self.path.incomplete().start)
     }
 
     #[inline(always)]

@@ -126,12 +126,10 @@ fn completion_queues(
     most_entries: u32,
 ) -> Result<[Arc<CompletionQueue>; 2], OpenError> {
     let entries = if direct { plan.sends * BLOCKS_PER_SEND } else { plan.sends };
-    let sent = CompletionQueue::new(context, entries.min(most_entries), None)?;
-    let received = if plan.features.clock && !direct {
-        CompletionQueue::stamped(context, plan.receives, channel)?
-    } else {
-        CompletionQueue::new(context, plan.receives, Some(channel))?
-    };
+    let is_stamped = plan.features.clock && !direct;
+    let create = if is_stamped { CompletionQueue::stamped } else { CompletionQueue::new };
+    let sent = create(context, entries.min(most_entries), None)?;
+    let received = create(context, plan.receives, Some(channel))?;
     let depth = |queue: &CompletionQueue| 1 << queue.capacity().max(Plan::SMALLEST_QUEUE).ilog2();
     plan.features.clock &= direct || received.is_stamped();
     plan.sends = plan.sends.min(depth(&sent));

@@ -28,6 +28,8 @@ pub struct Poll<'a> {
     /// The other entries, and where each belongs.
     kernel: SmallVec<[pollfd; 8]>,
     kernel_indices: SmallVec<[usize; 8]>,
+    /// Those of them whose error queue has entries that the kernel does not know of.
+    failed: SmallVec<[usize; 2]>,
     /// Keep the sockets among them from being adopted while the kernel polls them.
     tickets: SmallVec<[Ticket; 4]>,
     /// The sockets that know of this thread's sleep.
@@ -55,6 +57,7 @@ impl Poll<'_> {
             adopted: SmallVec::new(),
             kernel: SmallVec::new(),
             kernel_indices: SmallVec::new(),
+            failed: SmallVec::new(),
             tickets: SmallVec::new(),
             enlisted: SmallVec::new(),
         };
@@ -79,6 +82,7 @@ impl Poll<'_> {
                 return self.adopted.push((index, socket.place()));
             }
             self.tickets.push(socket.handle().enter_kernel());
+            self.failed.extend(socket.handle().holds_errors().then_some(self.kernel.len()));
         } else if let Some(set) = self.process.descriptors().set(entry.fd) {
             crate::sets::expose(set, self.process.stacks());
         }
@@ -131,6 +135,7 @@ impl Poll<'_> {
             Ok(ready) => _ = self.counters().inspect(|it| it.kernel_ready.add(ready as u64)),
             Err(error) => return Err(error),
         }
+        self.failed.iter().for_each(|&place| self.kernel[place].revents |= libc::POLLERR);
         for (polled, &index) in self.kernel.iter_mut().zip(&self.kernel_indices) {
             self.entries[index].revents = polled.revents;
             if polled.revents != 0 && !counts(polled, self.call) {

@@ -6,6 +6,7 @@ use std::{mem, ptr};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::pipe::{PipeFlags, pipe_with};
 use shunt_sys::{Errno, HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
@@ -55,7 +56,7 @@ impl Interest {
         self.events & ONE_SHOT != 0 && !self.spent
     }
 
-    /// Has the kernel's set report this entry as readable while `marker` is.
+    /// Has the kernel's set report this entry while `marker` is readable, or has an error.
     fn mark(&self, marker: &HiddenFd) {
         self.unmark(marker);
         if !self.spent {
@@ -135,6 +136,10 @@ pub(crate) struct Subscribers {
     /// An eventfd that is readable in the socket's place in the kernel's sets, while Shunt holds
     /// datagrams that the kernel does not know of.
     marker: Option<HiddenFd>,
+    /// Shunt holds entries of the socket's error queue.
+    has_errors: bool,
+    /// A pipe with no reader, which reports that in the socket's place in the kernel's sets.
+    error_marker: Option<HiddenFd>,
 }
 
 impl Subscribers {
@@ -240,12 +245,13 @@ impl Subscribers {
                 tracing::error!("cannot return descriptor {fd} to its epoll set: {error}");
             }
         }
+        self.mark_errors();
     }
 
     /// Starts serving the entries of a socket that has `events`. An edge that the kernel had yet
     /// to report cannot be told from one that it had, so whatever is ready is reported again.
     pub(crate) fn take_over(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
-        self.is_served = true;
+        (self.is_served, self.error_marker) = (true, None);
         for interest in &mut self.interests {
             interest.set.note_stack(ready.stack);
             // A forked child has its parent's entries, but not its ready lists.
@@ -254,7 +260,33 @@ impl Subscribers {
             // not fire both before and after that.
             interest.spent |= interest.may_have_fired();
         }
-        self.notify(id, events, ready);
+        self.notify(id, events | self.errors(), ready);
+    }
+
+    /// `EPOLLERR` if Shunt holds entries of the socket's error queue.
+    #[inline(always)]
+    pub(crate) fn errors(&self) -> u32 {
+        u32::from(self.has_errors) * libc::EPOLLERR as u32
+    }
+
+    pub(crate) fn set_errors(&mut self, has_errors: bool) {
+        if mem::replace(&mut self.has_errors, has_errors) != has_errors {
+            self.mark_errors();
+        }
+    }
+
+    /// Has the kernel's sets report those entries, if the socket is in the kernel's sets.
+    fn mark_errors(&mut self) {
+        let is_needed = self.has_errors && !self.is_served && !self.interests.is_empty();
+        if !is_needed {
+            self.error_marker = None;
+        } else if self.error_marker.is_none() {
+            let ends = pipe_with(PipeFlags::CLOEXEC);
+            self.error_marker = ends.and_then(|(_, writer)| HiddenFd::new(writer)).ok();
+        }
+        self.error_marker
+            .iter()
+            .for_each(|marker| self.interests.iter().for_each(|it| it.mark(marker)));
     }
 
     pub(crate) fn is_served(&self) -> bool {
@@ -290,7 +322,8 @@ impl Subscribers {
         }
         if operation == EPOLL_CTL_DEL {
             let removed = index.map(|index| self.interests.swap_remove(index));
-            removed.iter().zip(&self.marker).for_each(|(entry, marker)| entry.unmark(marker));
+            let markers = self.marker.iter().chain(&self.error_marker);
+            markers.for_each(|marker| removed.iter().for_each(|entry| entry.unmark(marker)));
             let list = ready.of(set);
             if list.back().copied() == removed.map(|removed| (id, removed.serial)) {
                 list.pop_back();
@@ -302,7 +335,7 @@ impl Subscribers {
             self.interests.push(Interest { set, fd, events: 0, data: 0, serial, queued, spent });
             self.interests.len() - 1
         });
-        let interest = &mut self.interests[index];
+        let (events, interest) = (events | self.errors(), &mut self.interests[index]);
         (interest.events, interest.data, interest.spent) = (change.events, change.data, false);
         if self.is_served {
             set.note_stack(ready.stack);
@@ -311,6 +344,9 @@ impl Subscribers {
             interest.tell_kernel(EPOLL_CTL_ADD)?;
         }
         self.marker.iter().for_each(|marker| interest.mark(marker));
+        if self.has_errors {
+            self.mark_errors();
+        }
         Ok(())
     }
 
@@ -333,9 +369,10 @@ impl Subscribers {
         (events != 0).then_some(epoll_event { events, u64: interest.data })
     }
 
-    /// Keeps only the entries, in a forked child. The marker is the parent's to close.
+    /// Keeps only the entries, in a forked child. The markers are the parent's to close.
     pub(crate) fn reset_after_fork(&mut self) {
-        mem::forget(self.marker.take());
+        mem::forget((self.marker.take(), self.error_marker.take()));
+        self.has_errors = false;
         self.sleepers.clear();
         self.is_served = false;
     }

@@ -6,6 +6,7 @@ mod cmsg;
 mod cursor;
 mod file;
 mod on_kernel;
+mod owned;
 mod receive;
 mod send;
 
@@ -13,5 +14,6 @@ pub use self::address::Addressee;
 pub(crate) use self::address::{Name, local_of, peer_of, scope_of, unmapped};
 pub(crate) use self::cmsg::{Controls, control_messages};
 pub use self::file::FileRange;
+pub(crate) use self::owned::OwnedMessage;
 pub use self::receive::RecvRequest;
 pub use self::send::{MSG_DUMMY, SendRequest};

@@ -45,8 +45,8 @@ fn finish_read(fd: BorrowedFd<'_>, request: &mut RecvRequest<'_>) -> Option<Resu
 }
 
 impl RecvRequest<'_> {
-    pub(crate) fn finish_on_kernel(&mut self, socket: &Socket) -> Option<Result<usize>> {
-        let fd = socket.fd();
+    pub(crate) fn finish_on_kernel(&mut self, socket: &mut Socket) -> Option<Result<usize>> {
+        let fd = socket.descriptors.fd();
         if socket.transport().is_tcp() {
             return finish_read(fd, self);
         } else if self.follows_others && kernel_events(fd, 0) & FAILED != 0 {
@@ -59,7 +59,10 @@ impl RecvRequest<'_> {
                 self.put_no_details();
                 Ok(0)
             }),
-            result => Some(result),
+            result => Some(result.inspect(|&len| {
+                socket.drops.correct(self, Some(&socket.counters));
+                socket.warm_up(self.is_traffic().into(), len);
+            })),
         }
     }
 }

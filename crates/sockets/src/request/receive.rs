@@ -197,6 +197,18 @@ impl<'a> RecvRequest<'a> {
         fill(&mut unsafe { Controls::new(header, self.control_room) });
     }
 
+    /// Lets `fill` write the control messages anew, given those that the kernel has just written.
+    pub(crate) fn rewrite_controls(&mut self, fill: impl FnOnce(&[u8], &mut Controls<'_>)) {
+        // SAFETY: the constructor's caller vouched for the header.
+        let Some(header) = (unsafe { self.header.as_ref() }) else { return };
+        let old = match header.msg_controllen {
+            0 => Vec::new(),
+            // SAFETY: the kernel has written that much of the control buffer.
+            len => unsafe { std::slice::from_raw_parts(header.msg_control.cast(), len) }.to_vec(),
+        };
+        self.put_details(header.msg_flags, |controls| fill(&old, controls));
+    }
+
     /// Reports what a stream's bytes and a socket's end have: no sender, flags or control messages.
     #[inline(always)]
     pub(crate) fn put_no_details(&mut self) {

@@ -113,12 +113,15 @@ impl<'a> SendRequest<'a> {
 
     /// The descriptors that it passes with `SCM_RIGHTS`.
     pub fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
-        // The kernel passes nothing if it cannot read all of it.
-        let is_readable = probe::can_read(self.control.as_ptr(), self.control.len());
-        control_messages(if is_readable { self.control } else { &[] })
+        control_messages(self.readable_control())
             .flatten()
             .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
             .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))
+    }
+
+    /// Its control messages, or none if the kernel could not read them all.
+    pub(crate) fn readable_control(&self) -> &'a [u8] {
+        if probe::can_read(self.control.as_ptr(), self.control.len()) { self.control } else { &[] }
     }
 
     /// Whether it has anything that the fast path does not serve.

@@ -2,6 +2,7 @@
 
 mod counters;
 mod descriptors;
+pub(crate) mod drops;
 pub(crate) mod options;
 pub(crate) mod unchanged;
 
@@ -18,6 +19,7 @@ use shunt_sys::{Errno, Result, option};
 use self::counters::Counters;
 use self::descriptors::Descriptors;
 pub(crate) use self::descriptors::FileId;
+use self::drops::Drops;
 use self::options::SocketOptions;
 use crate::carrier::Context;
 use crate::carrier::datagram::Multicast;
@@ -25,6 +27,7 @@ use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
 use crate::share::Holders;
+use crate::timestamping::{self, Timestamping};
 use crate::waiters::Waiters;
 use crate::{Direction, Extra, Host, Progress, RecvRequest, Transfer};
 
@@ -108,6 +111,8 @@ pub(crate) struct Socket {
     pub(crate) multicast: Multicast,
     pub(crate) migration: Migration,
     pub(crate) history: History,
+    pub(crate) drops: Drops,
+    pub(crate) timestamping: Option<Box<Timestamping>>,
     pub(crate) extra: Option<Box<Extra>>,
 }
 
@@ -138,6 +143,8 @@ impl Socket {
             multicast: Multicast::default(),
             migration: Migration::default(),
             history: History::default(),
+            drops: Drops::default(),
+            timestamping: None,
             extra: None,
         };
         // A UDP socket can send without ever being named.
@@ -343,6 +350,11 @@ impl Socket {
         result: Result<usize>,
         messages: u32,
     ) {
+        match (direction, &mut self.timestamping) {
+            (Direction::Send, Some(it)) => it.keys.finish_kernel_send(result),
+            (Direction::Receive, _) if result.is_ok() => self.options.last_stamp.leave_to_kernel(),
+            _ => {}
+        }
         match result {
             // A peek is no message, and neither is the end of a stream.
             Ok(len) if messages == 0 || len == 0 && self.transport.is_tcp() => return,
@@ -384,6 +396,7 @@ impl Socket {
 
     pub(crate) fn enter_kernel(&mut self) {
         self.kernel_calls += 1;
+        self.timestamping.iter_mut().for_each(|it| it.keys.enter_kernel());
     }
 
     pub(crate) fn leave_kernel(&mut self) {
@@ -458,6 +471,7 @@ impl Socket {
                 tracing::error!("fd {fd} is no longer accelerated. {}", reason.sentence());
             }
         }
+        timestamping::collect(self, cx);
         self.apply(Event::HandedBack(reason), cx.clock.now());
         tracing::debug!(fd = ?self.descriptors.numbers(), reason = reason.name(), "handed back");
     }
@@ -470,6 +484,7 @@ impl Socket {
         self.holders.reset_after_fork();
         self.multicast.reset_after_fork();
         self.history.note_route(false);
+        self.timestamping.iter_mut().for_each(|it| it.reset_after_fork());
         let attachment = self.extra.as_mut().and_then(|it| it.attachment.as_mut());
         attachment.into_iter().for_each(|it| it.reset_after_fork());
         self.lifecycle.handle(Event::Forked, 0);

@@ -33,6 +33,26 @@ pub(crate) struct SocketOptions {
     pub(crate) pacing: Option<Pacing>,
     /// As they were when the connection was last adopted.
     pub(crate) reports: Reports,
+    pub(crate) last_stamp: LastStamp,
+}
+
+/// When the datagram that was last read arrived, which `SIOCGSTAMP` asks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum LastStamp {
+    /// Like the kernel, Shunt keeps it only once the program has asked.
+    #[default]
+    Unasked,
+    InKernel,
+    /// In nanoseconds of `CLOCK_REALTIME`.
+    At(u64),
+}
+
+impl LastStamp {
+    pub(crate) fn leave_to_kernel(&mut self) {
+        if *self != Self::Unasked {
+            *self = Self::InKernel;
+        }
+    }
 }
 
 impl SocketOptions {

@@ -379,7 +379,7 @@ impl Stack {
         if self.cx.timers.has_output() {
             let mut waiting = self.cx.timers.take_output(std::mem::take(&mut self.spare_output));
             for id in waiting.drain(..) {
-                self.socket(id).with_stream(|it, _, cx| it.send_pending(id, now, cx));
+                self.socket(id).with_stream(|it, socket, cx| it.send_pending(socket, now, cx));
             }
             self.spare_output = waiting;
             self.cx.rings.flush();

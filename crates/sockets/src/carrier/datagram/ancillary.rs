@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
-use shunt_ring::Ip;
+use shunt_ring::{Ip, Packet};
 use shunt_sys::option;
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
@@ -12,7 +12,7 @@ use super::queue::Arrival;
 use crate::request::{Controls, Name};
 
 /// Each option that asks for a control message. Its place here is its bit in [`Wanted`].
-const OPTIONS: [(i32, i32); 11] = [
+const OPTIONS: [(i32, i32); 12] = [
     (SOL_SOCKET, libc::SO_TIMESTAMP),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS),
     (SOL_IPV6, libc::IPV6_RECVPKTINFO),
@@ -24,16 +24,20 @@ const OPTIONS: [(i32, i32); 11] = [
     (SOL_IPV6, libc::IPV6_RECVTCLASS),
     (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
     (SOL_UDP, libc::UDP_GRO),
+    (SOL_SOCKET, libc::SO_RXQ_OVFL),
 ];
 /// Two more bits, for `SO_TIMESTAMPING`.
 const SOFTWARE_STAMP: u32 = 1 << OPTIONS.len();
 const HARDWARE_STAMP: u32 = SOFTWARE_STAMP << 1;
+/// And one for `SIOCGSTAMP`, which needs each datagram's time but no message.
+const LAST_STAMP: u32 = HARDWARE_STAMP << 1;
 
 /// The control messages that a socket has asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Wanted(u32);
+pub(crate) struct Wanted(u32);
 
 /// What the control messages say that an [`Arrival`] does not.
+#[derive(Default)]
 pub(super) struct Context {
     pub(super) interface: u32,
     /// The address that a reply would come from.
@@ -41,36 +45,67 @@ pub(super) struct Context {
     pub(super) local_port: u16,
     pub(super) system_nanos: u64,
     pub(super) hardware_nanos: Option<u64>,
+    /// How many datagrams the socket had dropped when this one came.
+    pub(super) drops: u32,
 }
 
 impl Wanted {
-    pub(super) fn read(fd: BorrowedFd<'_>, ipv6: bool) -> Self {
+    pub(crate) fn read(fd: BorrowedFd<'_>, ipv6: bool) -> Self {
+        Self::read_some(fd, |(level, _)| ipv6 || level != SOL_IPV6)
+    }
+
+    /// The timestamps alone, which are all that a connection's bytes come with.
+    pub(crate) fn read_stamps(fd: BorrowedFd<'_>) -> Self {
+        Self::read_some(fd, |option| OPTIONS[..2].contains(&option))
+    }
+
+    fn read_some(fd: BorrowedFd<'_>, applies: impl Fn((i32, i32)) -> bool) -> Self {
         let get = |level, name| option::get(fd, level, name).unwrap_or(0) as u32;
-        let is_on = |(level, name)| (ipv6 || level != SOL_IPV6) && get(level, name) != 0;
+        let is_on = |(level, name)| applies((level, name)) && get(level, name) != 0;
         let stamping = get(SOL_SOCKET, libc::SO_TIMESTAMPING);
         let stamps = [libc::SOF_TIMESTAMPING_SOFTWARE, libc::SOF_TIMESTAMPING_RAW_HARDWARE];
         let bits = OPTIONS.map(is_on).into_iter().chain(stamps.map(|flag| stamping & flag != 0));
         Self(bits.enumerate().map(|(bit, is_on)| u32::from(is_on) << bit).sum())
     }
 
+    pub(super) fn with_last_stamp(self, is_asked_for: bool) -> Self {
+        // The kernel keeps that time only for a datagram that it has not reported it with.
+        Self(self.0 | if is_asked_for && !self.system_stamp() { LAST_STAMP } else { 0 })
+    }
+
+    pub(crate) fn without_software_stamp(self) -> Self {
+        Self(self.0 & !SOFTWARE_STAMP)
+    }
+
+    pub(super) fn last_stamp(self) -> bool {
+        self.0 & LAST_STAMP != 0
+    }
+
+    pub(super) fn drops(self) -> bool {
+        self.has(SOL_SOCKET, libc::SO_RXQ_OVFL)
+    }
+
     #[inline(always)]
-    pub(super) fn is_empty(self) -> bool {
+    pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
     }
 
     /// Whether a message holds the system's time: the first two options, or a software stamp.
-    pub(super) fn system_stamp(self) -> bool {
+    pub(crate) fn system_stamp(self) -> bool {
         self.0 & (0b11 | SOFTWARE_STAMP) != 0
     }
 
-    pub(super) fn hardware_stamp(self) -> bool {
+    pub(crate) fn hardware_stamp(self) -> bool {
         self.0 & HARDWARE_STAMP != 0
     }
 
     /// Whether a message would show that a datagram to `destination` was sent round again.
     pub(super) fn shows_replay(self, destination: Ip) -> bool {
         let is_for_group = destination.canonical().is_multicast();
-        self.system_stamp() || self.hardware_stamp() || is_for_group && !self.is_empty()
+        self.system_stamp()
+            || self.hardware_stamp()
+            || self.last_stamp()
+            || is_for_group && !self.is_empty()
     }
 
     /// Whether a message holds the address that would answer an IPv4 datagram.
@@ -90,7 +125,33 @@ impl Wanted {
 
     /// Adds the messages, in the kernel's order.
     pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
-        self.fill_stamps(controls, context);
+        self.fill_stamps(controls, context.system_nanos, context.hardware_nanos);
+        if self.drops() && context.drops != 0 {
+            controls.add(SOL_SOCKET, libc::SO_RXQ_OVFL, &context.drops.to_ne_bytes());
+        }
+        self.fill_headers(controls, arrival, context);
+    }
+
+    /// Adds the messages about the headers of a packet that is read from the error queue.
+    pub(crate) fn fill_for_sent(
+        self,
+        controls: &mut Controls<'_>,
+        packet: &Packet<'_>,
+        (interface, reply_from): (u32, Ip),
+    ) {
+        let (hop_limit, traffic_class) = (packet.hop_limit(), packet.traffic_class());
+        let arrival = Arrival {
+            destination: packet.destination(),
+            hop_limit,
+            traffic_class,
+            ..Arrival::default()
+        };
+        let local_port = packet.destination_port();
+        let context = Context { interface, reply_from, local_port, ..Context::default() };
+        self.fill_headers(controls, &arrival, &context);
+    }
+
+    fn fill_headers(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
         let mut add = |level, option, kind, value: &[&[u8]]| {
             if self.has(level, option) {
                 let joined: SmallVec<[u8; 32]> = value.iter().copied().flatten().copied().collect();
@@ -121,16 +182,22 @@ impl Wanted {
         }
     }
 
-    fn fill_stamps(self, controls: &mut Controls<'_>, context: &Context) {
+    /// Adds the timestamps, which are in nanoseconds.
+    pub(crate) fn fill_stamps(
+        self,
+        controls: &mut Controls<'_>,
+        system: u64,
+        hardware: Option<u64>,
+    ) {
         let time = |nanos: u64, unit: u64| [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit];
-        let system = context.system_nanos;
         if self.has(SOL_SOCKET, libc::SO_TIMESTAMPNS) {
             controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPNS, time(system, 1).as_bytes());
         } else if self.has(SOL_SOCKET, libc::SO_TIMESTAMP) {
             controls.add(SOL_SOCKET, libc::SCM_TIMESTAMP, time(system, 1000).as_bytes());
         }
         let software = if self.0 & SOFTWARE_STAMP != 0 { system } else { 0 };
-        let stamps = [software, 0, context.hardware_nanos.unwrap_or(0)].map(|it| time(it, 1));
+        let hardware = hardware.filter(|_| self.hardware_stamp()).unwrap_or(0);
+        let stamps = [software, 0, hardware].map(|it| time(it, 1));
         if stamps != [[0; 2]; 3] {
             controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPING, stamps.as_bytes());
         }
@@ -185,8 +252,7 @@ mod tests {
                 interface: 1,
                 reply_from: to.into(),
                 local_port: local.port(),
-                system_nanos: 0,
-                hardware_nanos: None,
+                ..Context::default()
             };
             let wanted = Wanted::read(fd, local.is_ipv6());
 

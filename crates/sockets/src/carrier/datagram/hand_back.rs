@@ -30,7 +30,9 @@ impl Datagram {
     }
 
     /// All flows have been released, so from now on Shunt only serves the queued datagrams.
-    pub(crate) fn start_draining(&mut self, socket: &Socket, cx: &mut Context) {
+    pub(crate) fn start_draining(&mut self, socket: &mut Socket, cx: &mut Context) {
+        socket.drops.sample(socket.descriptors.fd(), self.steering.groups().is_some());
+        self.sample_drops(socket);
         self.steering.stop(socket, cx);
         self.destinations.clear();
         self.draining = Some(Box::new(Draining::new()));

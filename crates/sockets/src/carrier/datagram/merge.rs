@@ -8,13 +8,14 @@ use shunt_ring::Ip;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::groups::KernelCopy;
-use super::peek::{Peeked, peek_with_destination, peek_with_time};
+use super::peek::{Peeked, last_kernel_stamp, peek_with_destination, peek_with_time};
 use super::queue::Arrival;
 use super::{Datagram, Parked, is_group};
 use crate::carrier::Context;
 use crate::readiness::{FAILED, READABLE};
 use crate::rings::Rings;
 use crate::socket::Socket;
+use crate::socket::options::LastStamp;
 use crate::{Direction, RecvRequest, Transfer};
 
 /// The longest that the kernel is taken to need between a frame's arrival and its stamp for it.
@@ -61,12 +62,29 @@ impl Datagram {
         cx: &mut Context,
     ) -> Option<Result<usize>> {
         self.queue.amend(1, |arrival| date(arrival, &mut cx.rings));
+        if socket.drops.is_reported {
+            self.sample_drops(socket);
+        }
         self.parked().inspect(|parked| parked.lock_kernel_queue());
         let result = self.receive_if_next(socket, request, cx);
         self.parked().inspect(|parked| parked.unlock_kernel_queue());
         let result = Some(result).filter(|&it| it != Err(Errno::AGAIN))?;
         socket.count_kernel(Direction::Receive, result, request.is_traffic().into());
+        if result.is_ok() {
+            socket.drops.correct(request, self.queue.is_empty().then_some(&socket.counters));
+            // Shunt's next look at the kernel's queue will replace the kernel's own note.
+            if let Some(nanos) =
+                self.options.wanted.last_stamp().then(|| last_kernel_stamp(socket.fd())).flatten()
+            {
+                socket.options.last_stamp = LastStamp::At(nanos);
+            }
+        }
         Some(result)
+    }
+
+    pub(super) fn sample_drops(&mut self, socket: &mut Socket) {
+        let has_groups = self.steering.groups().is_some_and(|it| it.steered().next().is_some());
+        socket.drops.sample(socket.descriptors.fd(), has_groups);
     }
 
     fn receive_if_next(

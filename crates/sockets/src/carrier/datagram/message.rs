@@ -10,6 +10,7 @@ use super::destinations::Key;
 use super::segmentation::Division;
 use crate::SendRequest;
 use crate::request::control_messages;
+use crate::timestamping::Flags;
 
 /// What can differ between the headers of two datagrams to one address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,6 +25,7 @@ pub(super) struct Overrides {
 pub(super) struct Message {
     pub(super) key: Key,
     pub(super) division: Division,
+    pub(super) stamping: Flags,
     /// The fast path may send the next datagram to this address with the same headers.
     pub(super) is_plain: bool,
 }
@@ -38,7 +40,7 @@ impl Message {
         };
         let traffic_class = if is_ipv4 { shape.ipv4_class } else { shape.ipv6_class };
         let usual = Overrides { traffic_class, ..Overrides::default() };
-        let (mut overrides, mut size) = (usual, shape.segment_size);
+        let (mut overrides, mut size, mut stamping) = (usual, shape.segment_size, options.stamping);
         let has_ipv6_socket = i32::from(options.local.family) == libc::AF_INET6;
         for message in control_messages(request.control) {
             match message? {
@@ -49,6 +51,9 @@ impl Message {
                     overrides.source = Some(source.canonical());
                     overrides.interface = u32::from_ne_bytes(interface.try_into().ok()?);
                 }
+                message @ (libc::SOL_SOCKET, ..) if options.stamping != Flags::default() => {
+                    stamping = stamping.with_message(message)?
+                }
                 // The kernel ignores the other IP version's messages.
                 (SOL_IP, ..) if !is_ipv4 => {}
                 (SOL_IPV6, ..) if is_ipv4 => {}
@@ -58,8 +63,11 @@ impl Message {
         overrides.source.take_if(|source| source.is_unspecified());
         let division = Division { len: request.len(), size };
         let key = Key { name, overrides, is_long: division.is_long() };
-        let is_plain = overrides == usual && shape.segment_size == 0 && !key.is_long;
-        Some(Self { key, division, is_plain })
+        let is_plain = overrides == usual
+            && shape.segment_size == 0
+            && !key.is_long
+            && !options.stamping.stamps_datagram();
+        Some(Self { key, division, stamping, is_plain })
     }
 }
 
@@ -129,7 +137,7 @@ mod tests {
             message(SOL_UDP, libc::UDP_SEGMENT, &1200_u16.to_ne_bytes()),
         ];
 
-        let Message { key, division, is_plain } = read(&control.concat()).unwrap();
+        let Message { key, division, is_plain, .. } = read(&control.concat()).unwrap();
 
         let source = Some(source.canonical());
         let expected = Overrides { source, interface: 3, hop_limit: Some(9), traffic_class: 0x10 };

@@ -30,6 +30,7 @@ use std::os::fd::BorrowedFd;
 use shunt_ring::Ip;
 use shunt_stats::Reason;
 
+pub(crate) use self::ancillary::Wanted;
 use self::destinations::Destinations;
 pub(crate) use self::destinations::{Key as DestinationKey, Trial};
 use self::draining::Draining;
@@ -38,18 +39,17 @@ pub(crate) use self::multicast::{Multicast, group_of};
 use self::options::Options;
 pub(crate) use self::options::{Effect, effect_of, shares_port};
 pub(crate) use self::parked::Parked;
-pub(crate) use self::peek::asks_for_stamp;
 use self::queue::Queue;
 pub(crate) use self::requeue::Keep;
 pub(crate) use self::steering::Release;
 use self::steering::Steering;
 use super::Context;
-use crate::HashMap;
 use crate::lifecycle::Obstacle;
 use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
 use crate::review::{Claim, Claims, Cursor, Finding, Subject};
 use crate::rings::Rings;
 use crate::socket::Socket;
+use crate::{HashMap, timestamping};
 
 /// After this many messages through the kernel with nothing on a ring, adoption is only a cost.
 const FUTILE_MESSAGES: u32 = 256;
@@ -92,9 +92,11 @@ impl Datagram {
     /// Starts serving a socket. Its flows leave the kernel later, one by one.
     pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
         let options = Options::read(socket).ok_or(Reason::NotConnected)?;
-        if options.stamps_sends {
+        if !timestamping::prepare(socket, cx) {
             return Err(Reason::SocketOption.into());
         }
+        socket.drops.is_reported = options.wanted.drops();
+        socket.drops.sample(socket.descriptors.fd(), false);
         cx.rings.expect_backlog(options.receive_buffer);
         if socket.lifecycle().is_immediate() {
             for link in cx.kernel().usable_links()? {
@@ -174,6 +176,10 @@ impl Datagram {
     ) -> Option<Release> {
         let gained = events & FAILED | if events & READABLE != 0 { READABLE } else { 0 };
         self.kernel_events |= gained;
+        if self.has_error() && socket.timestamping.is_some() {
+            timestamping::take_from_kernel(socket, cx);
+            self.recheck_kernel(socket.fd());
+        }
         self.drop_second_copies_quietly(socket.fd());
         socket.notify(gained & self.kernel_events, &mut cx.ready);
         if gained & self.kernel_events & FAILED != 0 {
@@ -269,7 +275,8 @@ impl Datagram {
     }
 
     /// Publishes the queue's gauges and looks after its flows, for the service thread.
-    pub(crate) fn visit(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
+    pub(crate) fn visit(&mut self, socket: &mut Socket, cx: &mut Context) -> Option<Release> {
+        self.sample_drops(socket);
         socket.counters.rx_queue_bytes.set(self.queue.bytes() as u64);
         socket.counters.rx_queue_limit_bytes.set(self.options.receive_buffer as u64);
         socket.counters.rx_queue_packets.set(self.queue.len() as u64);

@@ -11,17 +11,11 @@ use super::ancillary::Wanted;
 use super::{Datagram, multicast};
 use crate::carrier::Context;
 use crate::request::{Name, local_of, peer_of, scope_of};
-use crate::socket::options::{OptionName, is_timeout};
+use crate::socket::options::{LastStamp, OptionName, is_timeout};
 use crate::socket::{Socket, unchanged};
+use crate::timestamping::Flags;
 
-const SOF_TIMESTAMPING_TX_COMPLETION: u32 = 1 << 18;
-/// The `SOF_TIMESTAMPING_*` flags that stamp what is sent.
-const TRANSMIT_STAMPS: i32 = (libc::SOF_TIMESTAMPING_TX_HARDWARE
-    | libc::SOF_TIMESTAMPING_TX_SOFTWARE
-    | libc::SOF_TIMESTAMPING_TX_SCHED
-    | libc::SOF_TIMESTAMPING_TX_ACK
-    | SOF_TIMESTAMPING_TX_COMPLETION) as i32;
-/// Those that together report when the kernel received a datagram.
+/// The `SOF_TIMESTAMPING_*` flags that together report when the kernel received a datagram.
 const SYSTEM_STAMPS: i32 =
     (libc::SOF_TIMESTAMPING_RX_SOFTWARE | libc::SOF_TIMESTAMPING_SOFTWARE) as i32;
 
@@ -62,7 +56,7 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
         | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
         // The kernel's merged copy of a group's datagrams could not be paired with the ring's.
         (SOL_UDP, UDP_GRO) => Effect::Merging,
-        (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE)
+        (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_RXQ_OVFL)
         | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
         | (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_RECVORIGDSTADDR)
         | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT)
@@ -113,9 +107,7 @@ pub(super) struct Options {
     pub(super) shape: Shape,
     /// Its `SO_TIMESTAMPING` leaves out the system's time, and can keep `SIOCGSTAMPNS` from giving it.
     pub(super) hides_time: bool,
-    /// It asks for timestamps of what it sends, which only the kernel makes.
-    pub(super) stamps_sends: bool,
-
+    pub(super) stamping: Flags,
     pub(super) receive_buffer: usize,
     /// The socket's own address, and its family.
     pub(super) local: Name,
@@ -131,13 +123,13 @@ impl Options {
         let get = |name| option::get(fd, SOL_SOCKET, name).unwrap_or(0);
         let stamping = get(libc::SO_TIMESTAMPING);
         Some(Self {
-            wanted: Wanted::read(fd, family == libc::AF_INET6 as u16),
+            wanted: Wanted::read(fd, family == libc::AF_INET6 as u16)
+                .with_last_stamp(socket.options.last_stamp != LastStamp::Unasked),
             shape: Shape::read(fd),
             hides_time: stamping != 0
                 && stamping & SYSTEM_STAMPS != SYSTEM_STAMPS
                 && get(libc::SO_TIMESTAMP) == 0,
-            stamps_sends: stamping & TRANSMIT_STAMPS != 0,
-
+            stamping: Flags(stamping as u32),
             receive_buffer: get(libc::SO_RCVBUF) as usize,
             local: Name { ip: local.ip().into(), scope, port: local.port(), family },
             peer: peer_of(fd),
@@ -157,7 +149,12 @@ impl Datagram {
         socket.publish_names();
         cx.rings.expect_backlog(self.options.receive_buffer);
         self.steering.set_options(self.options, socket, cx);
-        options.stamps_sends.then_some(Reason::SocketOption)
+        None
+    }
+
+    /// Whether a control message gives each datagram's time, which `SIOCGSTAMP` then does not.
+    pub(crate) fn reports_system_time(&self) -> bool {
+        self.options.wanted.system_stamp()
     }
 
     pub(crate) fn reread_shape(&mut self, socket: &Socket) {

@@ -15,13 +15,7 @@ use crate::RecvRequest;
 use crate::request::{Name, control_messages};
 use crate::socket::options::number;
 
-const SIOCGSTAMP: libc::c_ulong = 0x8906;
 const SIOCGSTAMPNS: libc::c_ulong = 0x8907;
-
-/// Whether an `ioctl` asks when the last datagram arrived, which only the kernel remembers.
-pub(crate) fn asks_for_stamp(request: libc::c_ulong) -> bool {
-    matches!(request, SIOCGSTAMP | SIOCGSTAMPNS)
-}
 
 /// The next datagram in a kernel socket.
 #[derive(Clone, Copy, Debug)]

@@ -34,7 +34,9 @@ pub(super) struct Arrival {
     pub(super) traffic_class: u8,
     /// If not 0, it is several datagrams of this size, merged for `UDP_GRO`.
     pub(super) segment_size: u16,
-    pub(super) padding: [u8; 10],
+    pub(super) padding: [u8; 6],
+    /// How many datagrams Shunt had dropped when this one was queued.
+    pub(super) drops: u32,
 }
 
 impl Arrival {

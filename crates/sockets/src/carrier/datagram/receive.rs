@@ -2,7 +2,6 @@
 
 use shunt_netlink::RouteQuery;
 use shunt_ring::{Fate, Ip, Packet, UDP_HEADER_LEN};
-use shunt_settings::StampClock;
 
 use super::ancillary;
 use super::filter::GroupKey;
@@ -17,7 +16,9 @@ use crate::kernel::Kernel;
 use crate::readiness::READABLE;
 use crate::request::Name;
 use crate::socket::Socket;
-use crate::{Details, Direction, Progress, RecvRequest};
+use crate::socket::drops::own_drops;
+use crate::socket::options::LastStamp;
+use crate::{Details, Direction, Progress, RecvRequest, timestamping};
 
 const MOST_REPLY_ADDRESSES: usize = 4096;
 
@@ -37,7 +38,8 @@ impl Arrival {
             hop_limit: packet.hop_limit(),
             traffic_class: packet.traffic_class(),
             segment_size: 0,
-            padding: [0; 10],
+            padding: [0; 6],
+            drops: 0,
         }
     }
 
@@ -163,7 +165,7 @@ impl Datagram {
             counters.rx_dropped_bytes.add(payload.len() as u64);
             return 0;
         }
-        self.queue.push(arrival, payload);
+        self.queue.push(&Arrival { drops: own_drops(counters), ..*arrival }, payload);
         counters.rx_queue_max_bytes.raise(self.queue.bytes() as u64);
         counters.rx_queue_max_packets.raise(self.queue.len() as u64);
         READABLE
@@ -218,7 +220,7 @@ impl Datagram {
             draining.claim(&mut self.queue);
         }
         let front = (!self.options.wanted.is_empty()).then(|| self.queue.front()).flatten();
-        let facts = front.map(|it| it.0).map(|arrival| self.ancillary_facts(&arrival, cx));
+        let facts = front.map(|it| it.0).map(|arrival| self.ancillary_facts(&arrival, socket, cx));
         let Some((arrival, payload)) = self.queue.front() else {
             return socket.stalled(Direction::Receive, 0, request.flags);
         };
@@ -234,22 +236,33 @@ impl Datagram {
     }
 
     /// What a datagram's control messages need to know, beyond its headers.
-    fn ancillary_facts(&mut self, arrival: &Arrival, cx: &mut Context) -> ancillary::Context {
+    fn ancillary_facts(
+        &mut self,
+        arrival: &Arrival,
+        socket: &mut Socket,
+        cx: &mut Context,
+    ) -> ancillary::Context {
         let (wanted, ticks) = (self.options.wanted, arrival.hardware_time);
         let reply_from = self.reply_address(arrival, cx.kernel());
         let mut dated = *arrival;
-        if wanted.system_stamp() {
+        if wanted.system_stamp() || wanted.last_stamp() {
             date(&mut dated, &mut cx.rings);
         }
-        let clock = cx.host.settings().vma_options.stamp_clock.filter(|_| wanted.hardware_stamp());
-        let ring = cx.rings.ring(arrival.slot.into()).filter(|_| ticks != 0);
-        let hardware_nanos = ring.zip(clock).and_then(|(ring, clock)| match clock {
-            StampClock::Card => ring.device().hardware_nanos(ticks),
-            StampClock::System => ring.device().system_nanos(ticks),
-        });
+        let ticks = if wanted.hardware_stamp() { ticks } else { 0 };
+        let hardware_nanos = timestamping::hardware_nanos(ticks, arrival.slot.into(), cx);
         let (interface, local_port) = (arrival.interface, self.options.local.port);
-        let system_nanos = system_nanos(&dated);
-        ancillary::Context { interface, reply_from, local_port, system_nanos, hardware_nanos }
+        let (system_nanos, drops) = (system_nanos(&dated), socket.drops.before_own(arrival.drops));
+        if wanted.last_stamp() {
+            socket.options.last_stamp = LastStamp::At(system_nanos);
+        }
+        ancillary::Context {
+            interface,
+            reply_from,
+            local_port,
+            system_nanos,
+            hardware_nanos,
+            drops,
+        }
     }
 
     /// The address that would answer a datagram, as `IP_PKTINFO` gives it.

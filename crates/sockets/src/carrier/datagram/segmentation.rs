@@ -6,6 +6,7 @@ use shunt_sys::Clock;
 
 use super::destinations::Fast;
 use super::send::BRIEF_WAIT;
+use crate::timestamping::Stamper;
 
 /// Newer kernels take twice as many datagrams in one message.
 const MOST_SEGMENTS: usize = 2 * MOST_DATAGRAM_SEGMENTS;
@@ -46,6 +47,7 @@ impl Division {
         payload: [&[u8]; 2],
         headers: &mut Headers,
         ring: &mut Ring,
+        stamper: &mut Stamper,
     ) -> Result<usize, SendError> {
         let (able, size) = (ring.device().capabilities(), usize::from(self.size));
         let together = if able.segments_datagrams { able.segmentation_limit / size } else { 1 };
@@ -61,7 +63,7 @@ impl Division {
         for start in (0..self.len).step_by(step) {
             let part = slice(payload, start, self.len.min(start + step));
             let frame = headers.datagrams(part, if step == size { 0 } else { self.size });
-            while let Err(error) = ring.send(&frame, Doorbell::Later) {
+            while let Err(error) = stamper.send(ring, &frame, Doorbell::Later) {
                 let now = Clock::exact();
                 if start == 0 {
                     return Err(error);

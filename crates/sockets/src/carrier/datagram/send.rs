@@ -9,6 +9,7 @@ use super::{Datagram, resolution};
 use crate::carrier::Context;
 use crate::rings::Rings;
 use crate::socket::Socket;
+use crate::timestamping::{self, Request, Stamper};
 use crate::{Direction, MILLISECOND, Progress, SendRequest};
 
 /// A card that works needs microseconds for its latest frames. So a datagram that must follow them
@@ -76,7 +77,7 @@ impl Datagram {
         if self.corked || is_unusual || self.has_error() || self.is_draining() {
             return None;
         }
-        let Message { key, division, is_plain } = Message::read(request, &self.options)?;
+        let Message { key, division, stamping, is_plain } = Message::read(request, &self.options)?;
         let (index, len) = (self.destinations.index_of(key), request.len());
         if self.destinations.prepare(index, &mut cx.clock) {
             self.look_up(index, socket, cx);
@@ -84,17 +85,30 @@ impl Datagram {
         let fast = self.destinations.fast(index, is_plain).filter(|fast| division.fits(fast))?;
         let (ring, payload) = (cx.rings.ring(fast.slot)?, gather(request, &mut self.scratch));
         fast.used = true;
+        let (mut stamper, slot) = (Stamper::default(), fast.slot);
+        let mut keys = socket
+            .timestamping
+            .as_mut()
+            .filter(|_| stamping.stamps_datagram())
+            .map(|it| &mut it.keys);
+        stamper
+            .requests
+            .extend(keys.as_ref().map(|keys| Request { flags: stamping, key: keys.next() }));
         let sent = if division.count() == 1 {
-            ring.send(&fast.headers.datagram(payload), doorbell)
+            stamper.send(ring, &fast.headers.datagram(payload), doorbell)
         } else {
-            let dropped = division.send(payload, &mut fast.headers, ring);
+            let dropped = division.send(payload, &mut fast.headers, ring, &mut stamper);
             if doorbell == Doorbell::Now {
                 ring.device().flush();
             }
             dropped.map(|count| socket.counters.drops_send_full.add(count as u64))
         };
         match sent {
-            Ok(()) => return Some(socket.done(Direction::Send, Ok(len))),
+            Ok(()) => {
+                keys.iter_mut().for_each(|keys| keys.advance());
+                timestamping::post(socket, &mut stamper, slot, cx);
+                return Some(socket.done(Direction::Send, Ok(len)));
+            }
             Err(SendError::Full) if doorbell == Doorbell::Now => {}
             Err(_) => return None,
         }
@@ -104,7 +118,7 @@ impl Datagram {
             socket.counters.drops_send_full.add(1);
             return Some(Progress::Done(Ok(len)));
         }
-        cx.rings.fence_half(socket.id(), fast.slot, cx.clock.now());
+        cx.rings.fence_half(socket.id(), slot, cx.clock.now());
         Some(stall(socket, request, cx))
     }
 

@@ -9,13 +9,13 @@ use shunt_tcp::{Algorithm, Options, Snapshot};
 
 use super::Connection;
 use super::upkeep::Upkeep;
-use crate::NEVER;
 use crate::carrier::{Context, first_identification, route_query};
 use crate::lifecycle::Obstacle;
 use crate::network::{BOTH_WAYS, Path, Permit};
 use crate::request::unmapped;
 use crate::rings::Hop;
 use crate::socket::Socket;
+use crate::{NEVER, timestamping};
 
 /// A connection that has passed every check, and has a ring and a stream waiting for it.
 pub(crate) struct Candidate<'a> {
@@ -53,6 +53,9 @@ impl<'a> Candidate<'a> {
             Path { query, hop }.flow(socket.fd(), Protocol::Tcp),
             BOTH_WAYS,
         )?;
+        if !timestamping::prepare(socket, cx) {
+            return Err(Reason::SocketOption.into());
+        }
         let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
 
@@ -148,6 +151,7 @@ impl<'a> Candidate<'a> {
             is_queued: false,
             wants_space: false,
             departure: None,
+            stamps: None,
             upkeep: Upkeep::new(flow, (permit, path), slot.watcher, snapshot, now),
         });
         connection.follow_reports(socket);

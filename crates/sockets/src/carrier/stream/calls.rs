@@ -24,6 +24,10 @@ pub(crate) trait Source: Transfer {
     fn copy_to(&mut self, ring: &mut ByteRing, seq: Seq, len: usize) -> Result<usize>;
 
     fn flags(&self) -> i32;
+
+    fn control(&self) -> &[u8] {
+        &[]
+    }
 }
 
 impl Source for SendRequest<'_> {
@@ -46,6 +50,10 @@ impl Source for SendRequest<'_> {
     #[inline(always)]
     fn flags(&self) -> i32 {
         self.flags
+    }
+
+    fn control(&self) -> &[u8] {
+        self.control
     }
 }
 
@@ -168,6 +176,7 @@ impl Connection {
             len = self.stream.send_ring().capacity() - queued;
         }
         if len != 0 {
+            let earlier = source.transferred();
             len = source.copy_to(self.stream.send_ring_mut(), end, len)?;
             self.stream.publish_written(end + len as u32);
             let is_last = source.remaining() == 0;
@@ -175,6 +184,18 @@ impl Connection {
                 self.engine.written_in_part(len);
             } else {
                 self.engine.written(len, is_last && source.flags() & libc::MSG_MORE != 0);
+            }
+            if let Some(stamps) = &mut self.stamps {
+                if earlier != 0 {
+                    stamps.unmark(end);
+                }
+                if is_last || len == space {
+                    let (bytes, ends_record) = (
+                        (end - earlier as u32, end + len as u32),
+                        source.flags() & libc::MSG_EOR != 0,
+                    );
+                    stamps.mark(bytes, self.engine.snd_nxt(), source.control(), ends_record);
+                }
             }
             self.transmit(now, ring);
             ring.device().flush();

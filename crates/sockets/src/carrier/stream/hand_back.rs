@@ -155,6 +155,7 @@ impl Connection {
         cx: &mut Context,
     ) -> Option<Restored> {
         let reason = if self.stream.is_shut_down() { Reason::Closing } else { reason };
+        self.pass_on_stamps(socket, cx);
         let (ring, kernel, now) = (cx.rings.ring(self.slot)?, cx.network.kernel(), cx.clock.now());
         ring.device().flush();
         self.deregister(ring);

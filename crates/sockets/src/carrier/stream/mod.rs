@@ -7,6 +7,7 @@ mod hand_back;
 mod history;
 mod options;
 mod reports;
+mod stamps;
 mod upkeep;
 
 use std::sync::Arc;
@@ -23,7 +24,8 @@ pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};
 pub(crate) use self::history::History;
 pub(crate) use self::options::{needs_live_socket, survives_rebuilding};
-pub(crate) use self::reports::Reports;
+pub(crate) use self::reports::{Reports, asks_for_reports};
+use self::stamps::Stamps;
 use self::upkeep::Upkeep;
 use super::{Context, Input, Protocol, Sink};
 use crate::readiness::{READABLE, WRITABLE};
@@ -45,6 +47,8 @@ pub(crate) struct Connection {
     /// The program has found it unwritable, and is owed an event when that changes.
     wants_space: bool,
     departure: Option<Box<Departure>>,
+    /// Set once the socket has asked for timestamps.
+    stamps: Option<Box<Stamps>>,
     upkeep: Upkeep,
 }
 
@@ -134,6 +138,18 @@ impl Connection {
         if taken != 0 {
             self.engine.consumed(taken);
         }
+        if let Some(stamps) = &mut self.stamps
+            && stamps.note_segment(
+                packet,
+                !segment.payload().is_empty(),
+                self.engine.snd_una(),
+                self.stream.send_ring(),
+            )
+            && !std::mem::replace(&mut self.is_queued, true)
+        {
+            // The card's clock cannot be read while its frame is.
+            input.timers.add_output(id);
+        }
         if outcome.hand_back == Some(HandBack::Urgent) {
             self.depart(id, Reason::UrgentData, Ending::Nothing, input.timers);
             self.keep_for_kernel(packet);
@@ -180,7 +196,7 @@ impl Connection {
     /// Queues every segment that may leave now. The caller rings the doorbell, and then schedules.
     #[inline(always)]
     fn transmit(&mut self, now: u64, ring: &mut Ring) {
-        let Self { engine, stream, headers, region, .. } = self;
+        let Self { engine, stream, headers, region, stamps, .. } = self;
         let key = region.as_ref().and_then(|region| region.key());
         let mut sent = engine.snd_nxt();
         engine.transmit(
@@ -194,20 +210,25 @@ impl Connection {
                 let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);
                 let frame =
                     Frame { key, ..headers.frame(header_len, payload, outgoing.segment_size) };
+                let sent = match stamps {
+                    None => ring.send(&frame, Doorbell::Later),
+                    Some(stamps) => stamps.send(outgoing, &{ frame }, ring),
+                };
                 // A frame that can never go counts as lost, which leads to a hand-back.
-                ring.send(&frame, Doorbell::Later) != Err(SendError::Full)
+                sent != Err(SendError::Full)
             },
         );
         stream.publish_window_end(engine.window_edge());
     }
 
     /// Sends the output for which the connection was put on the timer queue.
-    pub(crate) fn send_pending(&mut self, id: SocketId, now: u64, cx: &mut Context) {
+    pub(crate) fn send_pending(&mut self, socket: &mut Socket, now: u64, cx: &mut Context) {
         self.is_queued = false;
         if let Some(ring) = cx.rings.ring(self.slot).filter(|_| self.departure.is_none()) {
             self.transmit(now, ring);
-            self.schedule(id, &mut cx.timers);
+            self.schedule(socket.id(), &mut cx.timers);
         }
+        self.post_stamps(socket, cx);
     }
 
     /// Runs the timer that was set for `at`, unless an earlier one has replaced it.

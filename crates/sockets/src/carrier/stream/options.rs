@@ -5,7 +5,7 @@ use shunt_handover::BoolOption;
 use shunt_sys::Result;
 use shunt_tcp::{Info, Options, Times};
 
-use super::Connection;
+use super::{Connection, asks_for_reports};
 use crate::carrier::Context;
 use crate::readiness::{READABLE, WRITABLE};
 use crate::socket::Socket;
@@ -113,9 +113,7 @@ impl Connection {
                 self.engine.quick_ack(on);
                 false
             }
-            _ if option == (SOL_TCP, libc::TCP_INQ) => {
-                return Some(kernel().inspect(|_| self.follow_reports(socket)));
-            }
+            _ if asks_for_reports(option) => return Some(kernel()),
             _ if is_stored(option) => match kernel() {
                 Ok(_) => true,
                 failed => return Some(failed),

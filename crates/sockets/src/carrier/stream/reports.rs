@@ -6,15 +6,28 @@ use libc::SOL_TCP;
 use shunt_sys::{option, raw};
 
 use super::Connection;
-use crate::RecvRequest;
+use crate::carrier::Context;
+use crate::carrier::datagram::Wanted;
 use crate::readiness::{SHUT_DOWN, kernel_events};
 use crate::socket::Socket;
+use crate::socket::options::OptionName;
+use crate::{RecvRequest, Transfer, timestamping};
 
 /// What a TCP socket has asked to be told by each `recvmsg`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reports {
     /// `TCP_INQ`: how many bytes are left to read.
     unread: bool,
+    pub(super) stamps: Wanted,
+}
+
+/// Whether the option says what a connection reports. Its frozen socket can store it.
+pub(crate) fn asks_for_reports(option: OptionName) -> bool {
+    use libc::*;
+    matches!(
+        option,
+        (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING) | (SOL_TCP, TCP_INQ)
+    )
 }
 
 impl Reports {
@@ -30,8 +43,25 @@ impl Reports {
         request: &mut RecvRequest<'_>,
         connection: Option<&Connection>,
         fd: BorrowedFd<'_>,
+        cx: &mut Context,
     ) {
+        let has_bytes = request.transferred() != 0;
         request.put_details(0, |controls| {
+            if has_bytes && !self.stamps.is_empty() {
+                // Linux too gives queued bytes the time of the latest segment that has joined them.
+                let arrival =
+                    connection.and_then(|it| Some((it.stamps.as_ref()?.arrival, it.slot)));
+                let ((mut system, ticks), slot) = arrival.unwrap_or_default();
+                if system == 0 && self.stamps.system_stamp() {
+                    system = timestamping::system_nanos(ticks, slot, cx);
+                }
+                let ticks = if self.stamps.hardware_stamp() { ticks } else { 0 };
+                self.stamps.fill_stamps(
+                    controls,
+                    system,
+                    timestamping::hardware_nanos(ticks, slot, cx),
+                );
+            }
             if self.unread {
                 let unread = connection.map_or_else(|| kernel_unread(fd), Connection::left_to_read);
                 controls.add(SOL_TCP, libc::TCP_CM_INQ, &unread.to_ne_bytes());
@@ -48,10 +78,21 @@ fn kernel_unread(fd: BorrowedFd<'_>) -> i32 {
 
 impl Connection {
     /// Reads which reports the socket wants. The fast path makes none.
-    pub(super) fn follow_reports(&mut self, socket: &mut Socket) {
+    pub(crate) fn follow_reports(&mut self, socket: &mut Socket) {
         let unread = option::get(socket.fd(), SOL_TCP, libc::TCP_INQ).is_ok_and(|on| on != 0);
-        socket.options.reports = Reports { unread };
-        self.engine.forbid_prediction(!socket.options.reports.is_empty());
+        let mut stamps = Wanted::read_stamps(socket.fd());
+        // The kernel would have a segment's time only if some other socket had asked for that.
+        if !socket
+            .timestamping
+            .as_ref()
+            .is_some_and(|it| it.flags().has(libc::SOF_TIMESTAMPING_RX_SOFTWARE))
+            && !stamps.without_software_stamp().system_stamp()
+        {
+            stamps = stamps.without_software_stamp();
+        }
+        socket.options.reports = Reports { unread, stamps };
+        let has_stamps = self.follow_stamps(socket);
+        self.engine.forbid_prediction(unread || has_stamps);
     }
 
     fn left_to_read(&self) -> i32 {

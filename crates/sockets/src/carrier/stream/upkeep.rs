@@ -1,12 +1,10 @@
 //! Looking after an adopted connection: its path, its gauges and its memory.
 
 use std::mem;
-use std::os::fd::BorrowedFd;
 
 use shunt_device::FlowKey;
 use shunt_ring::Ring;
 use shunt_stats::Reason;
-use shunt_sys::option;
 use shunt_tcp::{Outcome, Seq, Snapshot};
 
 use super::activity::{Activity, Position};
@@ -16,6 +14,7 @@ use crate::network::{Path, Permit};
 use crate::review::{Claims, Finding, Subject};
 use crate::rings::Rings;
 use crate::socket::Socket;
+use crate::socket::drops::kernel_drops;
 use crate::{MILLISECOND, NEVER, SECOND, SocketId};
 
 const LATE_SEGMENT_DELAY: u64 = 2 * MILLISECOND;
@@ -214,11 +213,4 @@ impl Connection {
         counters.retransmissions.add(resent);
         ring.counters().retransmissions.add(resent);
     }
-}
-
-/// How many segments the socket has dropped: `SK_MEMINFO_DROPS` of `SO_MEMINFO`.
-fn kernel_drops(fd: BorrowedFd<'_>) -> u32 {
-    let mut words = [0; (libc::SK_MEMINFO_DROPS as usize + 1) * size_of::<u32>()];
-    let read = option::get_bytes(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut words);
-    read.ok().and(words.last_chunk().copied()).map_or(0, u32::from_ne_bytes)
 }

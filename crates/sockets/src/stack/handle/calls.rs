@@ -20,7 +20,7 @@ use crate::socket::Socket;
 use crate::stack::Stack;
 use crate::stack::poll::Waiting;
 use crate::stack::table::Entry;
-use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer};
+use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer, timestamping};
 
 /// How long the other rings may wait while one socket's frames keep coming, in microseconds.
 const OTHER_RINGS_INTERVAL: u64 = 100;
@@ -222,6 +222,7 @@ impl SocketHandle<'_> {
     #[inline(always)]
     pub(crate) fn receive(&mut self, request: &mut RecvRequest<'_>) -> Progress {
         match self.parts().map(|it| it.0) {
+            Some(Carrier::Kernel) if request.has(libc::MSG_ERRQUEUE) => self.receive_error(request),
             Some(Carrier::Kernel) | None => Progress::Kernel,
             Some(_) if request.is_unusual() => self.receive_unusual(request),
             Some(Carrier::Stream(connection)) => {
@@ -276,7 +277,7 @@ impl SocketHandle<'_> {
         if moved != 0 || matches!(progress, Progress::Done(Ok(_))) {
             request.put_no_details();
             if !socket.options.reports.is_empty() {
-                socket.options.reports.put(request, carrier.stream().as_deref(), socket.fd());
+                socket.options.reports.put(request, carrier.stream().as_deref(), socket.fd(), cx);
             }
         }
         if moved >= available {
@@ -350,9 +351,8 @@ impl SocketHandle<'_> {
     /// Shunt does not know, and a datagram that faults is gone.
     #[cold]
     fn receive_unusual(&mut self, request: &mut RecvRequest<'_>) -> Progress {
-        // The error queue is the kernel's anyway, and reading it never blocks.
         if request.has(libc::MSG_ERRQUEUE) {
-            return Progress::Kernel;
+            return self.receive_error(request);
         }
         self.hand_back(if request.has(libc::MSG_OOB) {
             Reason::UrgentData
@@ -378,10 +378,10 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// Receives a later message of a batch from the kernel. It must not block there, where it would
-    /// use up an error that is the next call's to report.
+    /// Receives from the kernel without blocking there. A later message of a batch would use up an
+    /// error that is the next call's to report, and a count of drops may have to be corrected.
     #[cold]
-    pub(crate) fn continue_batch(&mut self, request: &mut RecvRequest<'_>) -> Progress {
+    pub(crate) fn receive_from_kernel(&mut self, request: &mut RecvRequest<'_>) -> Progress {
         let Some(socket) = self.get() else { return Progress::Kernel };
         socket.read_blocking();
         if socket.transport().is_tcp() {
@@ -454,8 +454,9 @@ impl SocketHandle<'_> {
     pub(crate) fn send(&mut self, request: &mut SendRequest<'_>) -> Progress {
         match self.parts().map(|it| it.0) {
             Some(_) if request.has(crate::MSG_DUMMY) => self.send_dummy(request),
-            Some(Carrier::Stream(_))
-                if request.is_unusual() | request.to.is_invalid() | !request.control.is_empty() =>
+            Some(Carrier::Stream(connection))
+                if request.is_unusual() | request.to.is_invalid()
+                    || !connection.serves(request.control) =>
             {
                 self.hand_back(if request.has(libc::MSG_OOB) {
                     Reason::UrgentData
@@ -466,7 +467,10 @@ impl SocketHandle<'_> {
             }
             Some(Carrier::Stream(_)) => self.write_stream(request),
             Some(Carrier::Datagram(_)) => self.send_datagram(request, Doorbell::Now),
-            Some(Carrier::Kernel) | None => Progress::Kernel,
+            Some(Carrier::Kernel) | None => {
+                self.expect_kernel_send(request);
+                Progress::Kernel
+            }
         }
     }
 
@@ -490,6 +494,7 @@ impl SocketHandle<'_> {
             let Some(ring) = cx.rings.ring(connection.slot()) else { return Progress::Kernel };
             let written = connection.write(source, cx.clock.latest(), ring);
             connection.schedule(socket.id(), &mut cx.timers);
+            connection.post_stamps(socket, cx);
             let result = match written {
                 Err(error) if moved == 0 => Err(error),
                 Err(_) => Ok(moved),
@@ -523,6 +528,8 @@ impl SocketHandle<'_> {
         if progress == Progress::Blocked {
             // A thread that waits may be the one that watches the rings for all the others.
             self.stack.poll();
+        } else if progress == Progress::Kernel && doorbell == Doorbell::Now {
+            self.expect_kernel_send(request);
         }
         progress
     }
@@ -533,6 +540,7 @@ impl SocketHandle<'_> {
         if std::mem::take(&mut socket.is_send_blocked) {
             socket.notify(SENDABLE, &mut cx.ready);
         }
+        timestamping::collect(socket, cx);
         self.review_draining();
     }
 

@@ -8,7 +8,7 @@ use shunt_sys::{Errno, Result};
 
 use super::SocketHandle;
 use crate::carrier::Carrier;
-use crate::carrier::datagram::{Datagram, Effect, Keep, asks_for_stamp, effect_of, group_of};
+use crate::carrier::datagram::{Datagram, Effect, Keep, effect_of, group_of};
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
@@ -50,6 +50,7 @@ impl<'a> SocketHandle<'a> {
         let is_unchanged = self.is_unchanged(option, value);
         match self.with_stream(|it, socket, cx| it.set_option(socket, option, value, &kernel, cx)) {
             Some(Some(result)) => {
+                self.follow_reports(option);
                 if self.stack.cx.timers.has_output() {
                     self.stack.run_pending();
                 }
@@ -91,6 +92,7 @@ impl<'a> SocketHandle<'a> {
             _ => {}
         }
         if !is_unchanged {
+            self.follow_reports(option);
             self.follow_udp_option(option, value);
         }
         Ok(0)
@@ -235,16 +237,12 @@ impl<'a> SocketHandle<'a> {
             self.poll_for_older_datagram();
         }
         match self.parts()? {
-            (Carrier::Stream(connection), ..) => return connection.query(request),
+            (Carrier::Stream(connection), ..) => connection.query(request),
             (Carrier::Datagram(it), socket, cx) if request == libc::FIONREAD => {
-                return it.next_queued_len(socket.fd(), &mut cx.rings).map(i32::from);
+                it.next_queued_len(socket.fd(), &mut cx.rings).map(i32::from)
             }
-            (_, socket, _) if asks_for_stamp(request) && !socket.transport().is_tcp() => {
-                self.disable(Reason::UnusualCall)
-            }
-            _ => {}
+            _ => None,
         }
-        None
     }
 
     /// The program has changed its status flags.

@@ -7,6 +7,7 @@ mod adoption;
 mod calls;
 mod control;
 mod hand_back;
+mod reports;
 mod rules;
 mod sharing;
 mod waits;
@@ -283,7 +284,7 @@ impl<'a> SocketHandle<'a> {
             self.reborrow().review_draining();
             (carrier, socket, _) = self.parts()?;
         }
-        let events = carrier.readiness()?;
+        let events = carrier.readiness()? | socket.subscribers.errors();
         Some(if socket.is_send_blocked { events & !calls::SENDABLE } else { events })
     }
 
@@ -344,6 +345,11 @@ impl<'a> SocketHandle<'a> {
                 let trial = ticket.trial.filter(|_| result.is_ok());
                 if entry.carrier.datagram()?.follow_call(socket, trial) {
                     self.check_datagram(Datagram::reread);
+                }
+                if direction == Direction::Send && self.is(|it| it.timestamping.is_some()) {
+                    // Its stamps must be queued ahead of the next send's.
+                    let errors = libc::EPOLLERR as u32;
+                    self.release(|it, socket, cx| it.note_kernel_events(socket, errors, cx));
                 }
                 self.check_datagram(|it, _, _| it.note_kernel_message());
                 None

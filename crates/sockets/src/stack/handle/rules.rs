@@ -42,7 +42,11 @@ impl SocketHandle<'_> {
     /// The same for the flows that the kernel needs before an option is set.
     pub fn vacate_rings_for(&mut self, level: i32, name: i32, value: &[u8]) -> RuleChanges {
         match effect_of((level, name)) {
-            Effect::Merging | Effect::Everything | Effect::Unserved => return self.vacate_rings(),
+            Effect::Merging | Effect::Everything | Effect::Unserved
+                if self.has_slow_rules() && !self.is_unchanged((level, name), value) =>
+            {
+                return self.vacate_rings();
+            }
             // The rule of a shared group can stay a while, because the kernel gets its datagrams too.
             Effect::Narrowing
                 if self.stack.cx.host.settings().multicast_exclusive && self.has_slow_rules() =>
