@@ -183,6 +183,7 @@ fn before_stdio([fd, ..]: Arguments) {
 
 /// glibc sets the option without passing through `setsockopt`.
 fn before_source_filter([fd, ..]: Arguments) {
+    crate::enter::on_socket(fd as c_int, |mut socket| socket.blame_call("setsourcefilter"));
     export(fd as c_int, Reason::UnusualCall);
 }
 

@@ -7,7 +7,7 @@ use shunt_interpose::data::{data_call, export_passed_descriptors, transmit};
 use shunt_runtime::{FileRange, MSG_DUMMY, Reason, SendRequest};
 use shunt_sys::probe;
 
-use crate::enter::{is_plain, on_kernel, visible};
+use crate::enter::{is_plain, on_kernel, on_socket, visible};
 use crate::next::gate;
 use crate::{DESCRIPTORS, next};
 
@@ -107,6 +107,7 @@ pub unsafe extern "C-unwind" fn sendfile(
     }
     // SAFETY: the offset is this call's to change.
     if visible(file) != file || !offset.is_null() && !unsafe { probe::can_write(offset, 1) } {
+        on_socket(fd, |mut socket| socket.blame_call("an invalid argument"));
         return on_kernel(fd, Reason::UnusualCall, kernel);
     }
     // SAFETY: the caller vouches for the offset.

@@ -6,7 +6,7 @@ use libc::{iovec, off_t};
 use shunt_interpose::data::transmit;
 use shunt_runtime::{Reason, RecvRequest, SendRequest};
 
-use crate::enter::{is_plain, on_kernel, visible};
+use crate::enter::{is_plain, on_kernel, on_socket, visible};
 use crate::next::gate;
 use crate::receive::receive;
 use crate::{DESCRIPTORS, next};
@@ -57,6 +57,7 @@ macro_rules! with_offset {
             }
             // SAFETY: libc gets the caller's arguments untouched.
             let kernel = move || unsafe { next::$name(visible(fd), vectors, count, offset, flags) };
+            on_socket(fd, |mut socket| socket.blame_call(stringify!($name)));
             on_kernel(fd, Reason::UnusualCall, kernel)
         }
     };

@@ -16,20 +16,20 @@ use crate::{Refusal, Result};
 type Rule = (i32, i32, i32, &'static str);
 
 const RULES: &[Rule] = &[
-    (SOL_TCP, libc::TCP_REPAIR, 0, "repair mode"),
+    (SOL_TCP, libc::TCP_REPAIR, 0, "TCP_REPAIR"),
     (SOL_TCP, kernel::TCP_TX_DELAY, 0, "TCP_TX_DELAY"),
     // This option would defer the `connect` that hand-back makes.
     (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),
-    (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "a peek offset"),
+    (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "SO_PEEK_OFF"),
     (SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0, "SO_TIMESTAMPING_NEW"),
     (SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
     (SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0, "SO_TIMESTAMPNS_NEW"),
     (SOL_SOCKET, kernel::SO_ZEROCOPY, 0, "SO_ZEROCOPY"),
     // A transparent socket's address may not be local, so a replayed segment would leave the host.
-    (SOL_IP, libc::IP_TRANSPARENT, 0, "a transparent proxy's address"),
+    (SOL_IP, libc::IP_TRANSPARENT, 0, "IP_TRANSPARENT"),
 ];
-const IPV4_RULE: Rule = (SOL_IP, libc::IP_MINTTL, 0, "a minimum TTL");
-const IPV6_RULE: Rule = (SOL_IPV6, libc::IPV6_MINHOPCOUNT, 0, "a minimum hop count");
+const IPV4_RULE: Rule = (SOL_IP, libc::IP_MINTTL, 0, "IP_MINTTL");
+const IPV6_RULE: Rule = (SOL_IPV6, libc::IPV6_MINHOPCOUNT, 0, "IPV6_MINHOPCOUNT");
 
 /// `SO_MEMINFO`, in bytes (`linux/sock_diag.h`).
 #[derive(FromBytes, IntoBytes)]
@@ -71,11 +71,11 @@ pub(crate) fn check_features(fd: BorrowedFd<'_>, info: &Info, ipv4: bool) -> Res
     if is_set(SOL_TCP, libc::TCP_ULP) {
         return Err(Refusal::UpperLayer);
     }
-    refuse_if(ipv4 && is_set(SOL_IP, libc::IP_OPTIONS), "IP options")?;
+    refuse_if(ipv4 && is_set(SOL_IP, libc::IP_OPTIONS), "IP_OPTIONS")?;
     // Hand-back would discard a saved SYN, and so would reading it. Asking with an empty buffer
     // detects one and leaves it in place.
     let saved_syn = option::get_bytes(fd, SOL_TCP, libc::TCP_SAVED_SYN, &mut []);
-    refuse_if(saved_syn == Err(Errno::INVAL), "a saved SYN that it has not read")?;
+    refuse_if(saved_syn == Err(Errno::INVAL), "an unread TCP_SAVED_SYN")?;
     refuse_if(info.has_accurate_ecn(), "accurate ECN")?;
     refuse_if(fcntl_getfl(fd)?.contains(OFlags::ASYNC), "O_ASYNC")?;
     if Memory::of(fd)?.attached != 0 {

@@ -82,6 +82,8 @@ reasons! {
     Blocked = "blocked", "A rule of the host's drops its packets.";
     HostPolicy = "host_policy", "A rule of the host's limits, shapes or changes its packets; SHUNT_SKIP_POLICY=1 ignores such rules.";
     Destroyed = "destroyed", "An administrator ended it, as `ss -K` does.";
+    Fragmented = "fragmented", "Its datagrams are too long for one packet; send shorter ones, or raise the MTU.";
+    PendingError = "pending_error", "It has an error that the program has not read; read its error queue or SO_ERROR.";
 }
 
 impl Reason {

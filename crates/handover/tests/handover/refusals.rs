@@ -90,15 +90,15 @@ fn each_unsupported_feature_is_named() {
     md5[130] = 4;
     let transmit_stamps = libc::SOF_TIMESTAMPING_TX_SOFTWARE.to_ne_bytes();
     for (family, level, name, value, feature) in [
-        (Family::V4, SOL_TCP, libc::TCP_REPAIR, on, "repair mode"),
+        (Family::V4, SOL_TCP, libc::TCP_REPAIR, on, "TCP_REPAIR"),
         (Family::V4, SOL_TCP, libc::TCP_MD5SIG, &md5, "TCP-MD5"),
         (Family::V4, SOL_SOCKET, libc::SO_ZEROCOPY, on, "SO_ZEROCOPY"),
         (Family::V4, SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, &transmit_stamps, "TIMESTAMPING_NEW"),
         (Family::V4, SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, on, "TIMESTAMPNS_NEW"),
-        (Family::Mapped, SOL_IP, libc::IP_MINTTL, on, "minimum TTL"),
-        (Family::Mapped, SOL_IP, libc::IP_OPTIONS, &[1, 1, 1, 0], "IP options"),
-        (Family::V6, SOL_IPV6, libc::IPV6_TRANSPARENT, on, "transparent"),
-        (Family::V6, SOL_IPV6, libc::IPV6_MINHOPCOUNT, on, "minimum hop count"),
+        (Family::Mapped, SOL_IP, libc::IP_MINTTL, on, "IP_MINTTL"),
+        (Family::Mapped, SOL_IP, libc::IP_OPTIONS, &[1, 1, 1, 0], "IP_OPTIONS"),
+        (Family::V6, SOL_IPV6, libc::IPV6_TRANSPARENT, on, "IP_TRANSPARENT"),
+        (Family::V6, SOL_IPV6, libc::IPV6_MINHOPCOUNT, on, "IPV6_MINHOPCOUNT"),
         (Family::V6, SOL_IPV6, libc::IPV6_DSTOPTS, &[0, 0, 1, 4, 0, 0, 0, 0], "extension headers"),
     ] {
         let (near, _far) = network.accepted(family);
@@ -210,7 +210,7 @@ fn newer_features_are_refused_wherever_the_kernel_has_them() {
 
     let (near, _far) = network.accepted(Family::V4);
     let has_offset = option::set(&near, SOL_SOCKET, libc::SO_PEEK_OFF, 0).is_ok();
-    assert_eq!(outcome(&near), has_offset.then_some(Refusal::Uses("a peek offset")));
+    assert_eq!(outcome(&near), has_offset.then_some(Refusal::Uses("SO_PEEK_OFF")));
 
     let multipath = socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::MPTCP));
     assert!(multipath.iter().all(|socket| refusal(socket) == Refusal::Uses("Multipath TCP")));

@@ -251,7 +251,8 @@ impl Subscribers {
     /// Starts serving the entries of a socket that has `events`. An edge that the kernel had yet
     /// to report cannot be told from one that it had, so whatever is ready is reported again.
     pub(crate) fn take_over(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
-        (self.is_served, self.error_marker) = (true, None);
+        self.is_served = true;
+        self.mark_errors();
         for interest in &mut self.interests {
             interest.set.note_stack(ready.stack);
             // A forked child has its parent's entries, but not its ready lists.
@@ -279,7 +280,9 @@ impl Subscribers {
     fn mark_errors(&mut self) {
         let is_needed = self.has_errors && !self.is_served && !self.interests.is_empty();
         if !is_needed {
-            self.error_marker = None;
+            // A forked child's copy of the marker would keep it in the sets.
+            let marker = self.error_marker.take();
+            marker.inspect(|marker| self.interests.iter().for_each(|it| it.unmark(marker)));
         } else if self.error_marker.is_none() {
             let ends = pipe_with(PipeFlags::CLOEXEC);
             self.error_marker = ends.and_then(|(_, writer)| HiddenFd::new(writer)).ok();

@@ -11,6 +11,7 @@ use shunt_tcp::Seq;
 
 use super::cursor::LONGEST_TRANSFER;
 use crate::carrier::stream::Source;
+use crate::socket::Culprit;
 use crate::{Direction, Progress, SendRequest, SocketHandle, Transfer};
 
 /// How much is copied at a time once the socket is back in the kernel.
@@ -89,7 +90,7 @@ impl Transfer for FileRange<'_> {
             return Progress::Kernel;
         }
         if !self.checked && !self.is_ordinary() {
-            socket.hand_back(Reason::UnusualCall);
+            socket.hand_back_for(Reason::UnusualCall, Culprit::Named("sendfile of such a file"));
             return Progress::Kernel;
         }
         (self.checked, self.remaining) = (true, self.remaining.min(LONGEST_TRANSFER));

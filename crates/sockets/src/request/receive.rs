@@ -10,6 +10,7 @@ use shunt_sys::{Result, probe, raw};
 use super::cursor::IovCursor;
 use crate::request::Controls;
 use crate::request::Name;
+use crate::socket::Culprit;
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
 const SERVED_FLAGS: i32 = libc::MSG_PEEK
@@ -121,6 +122,14 @@ impl<'a> RecvRequest<'a> {
     #[inline(always)]
     pub(crate) fn is_unusual(&self) -> bool {
         self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
+    }
+
+    /// What makes it unusual.
+    pub(crate) fn culprit(&self) -> Culprit {
+        match self.flags & !SERVED_FLAGS {
+            0 => Culprit::INVALID,
+            flags => Culprit::Flags(flags),
+        }
     }
 
     #[inline(always)]

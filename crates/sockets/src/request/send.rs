@@ -10,6 +10,7 @@ use shunt_sys::{Result, probe, raw};
 use super::cursor::{IovCursor, is_plausible};
 use crate::request::Addressee;
 use crate::request::control_messages;
+use crate::socket::Culprit;
 
 /// libvma's flag for a send that warms the path and puts nothing on the wire.
 pub const MSG_DUMMY: i32 = 0x400;
@@ -128,6 +129,18 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub(crate) fn is_unusual(&self) -> bool {
         self.pieces.is_invalid() | (self.flags & !SERVED_FLAGS != 0)
+    }
+
+    /// What makes it unusual.
+    pub(crate) fn culprit(&self) -> Culprit {
+        let first = || control_messages(self.readable_control()).next().flatten();
+        match self.flags & !SERVED_FLAGS {
+            0 if self.pieces.is_invalid() || self.to.is_invalid() => Culprit::INVALID,
+            0 => {
+                first().map_or(Culprit::INVALID, |(level, kind, _)| Culprit::Message((level, kind)))
+            }
+            flags => Culprit::Flags(flags),
+        }
     }
 
     #[inline(always)]

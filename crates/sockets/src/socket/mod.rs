@@ -1,6 +1,7 @@
 //! What is known about one socket, wherever its traffic goes.
 
 mod counters;
+mod culprit;
 mod descriptors;
 pub(crate) mod drops;
 pub(crate) mod options;
@@ -17,6 +18,7 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, option};
 
 use self::counters::Counters;
+pub(crate) use self::culprit::Culprit;
 use self::descriptors::Descriptors;
 pub(crate) use self::descriptors::FileId;
 use self::drops::Drops;
@@ -214,6 +216,16 @@ impl Socket {
     /// Keeps the socket on the kernel for good. The first reason stands.
     pub(crate) fn disable(&mut self, reason: Reason) {
         self.apply(Event::Disabled(reason), 0);
+    }
+
+    /// Names what is about to keep the whole socket on the kernel for `reason`, and returns that.
+    pub(crate) fn blame(&self, reason: Reason, culprit: Culprit) -> Reason {
+        if !self.lifecycle.is_disabled() {
+            let name = culprit.to_string();
+            self.counters.detour(Direction::Send).note(reason, &name);
+            self.counters.detour(Direction::Receive).note(reason, &name);
+        }
+        reason
     }
 
     /// Lets it be adopted in spite of `SHUNT_ADOPT=never`. Rules can still forbid that.

@@ -19,8 +19,8 @@ pub(crate) const NUMBERED_FROM_WRITE: u32 = 1 << 16;
 pub(super) const WITHOUT_PACKET: u32 = libc::SOF_TIMESTAMPING_OPT_TSONLY;
 pub(super) const WITH_IP_MESSAGES: u32 = libc::SOF_TIMESTAMPING_OPT_CMSG;
 pub(super) const BOTH_CLOCKS: u32 = libc::SOF_TIMESTAMPING_OPT_TX_SWHW;
-/// `OPT_STATS` and `BIND_PHC` add what only the kernel knows to a stamp.
-pub(super) const UNSERVED: u32 = libc::SOF_TIMESTAMPING_OPT_STATS | 1 << 15;
+pub(super) const WITH_STATISTICS: u32 = libc::SOF_TIMESTAMPING_OPT_STATS;
+pub(super) const ON_VIRTUAL_CLOCK: u32 = 1 << 15;
 
 /// A set of `SOF_TIMESTAMPING_*` flags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -13,18 +13,19 @@ use std::task::Poll;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
 use shunt_settings::StampClock;
+use shunt_stats::Reason;
 use shunt_sys::{Result, option, realtime_nanos};
 
 use self::error_queue::{Entry, ErrorQueue, Format};
 pub(crate) use self::flags::Flags;
-use self::flags::{NUMBERED, UNSERVED};
+use self::flags::{NUMBERED, ON_VIRTUAL_CLOCK, WITH_STATISTICS};
 pub(crate) use self::keys::{FirstByte, Keys};
 use self::stamp::Stamp;
 pub(crate) use self::stamp::{Request, Stamper, Time};
 use crate::RecvRequest;
 use crate::carrier::Context;
 use crate::carrier::datagram::Wanted;
-use crate::socket::Socket;
+use crate::socket::{Culprit, Socket};
 
 /// How many of the kernel's entries are moved to Shunt's queue in one step.
 const TAKEN_AT_ONCE: usize = 128;
@@ -48,10 +49,16 @@ impl Timestamping {
         self.format.flags
     }
 
-    /// Whether Shunt can make the stamps that the flags ask for.
-    pub(crate) fn is_served(&self) -> bool {
+    /// What keeps Shunt from making the stamps that the flags ask for. `OPT_STATS` and `BIND_PHC`
+    /// add what only the kernel knows.
+    pub(crate) fn culprit(&self) -> Option<Culprit> {
         let flags = self.flags();
-        !(flags.has(UNSERVED) && flags.sending() != 0 || self.has_foreign_keys)
+        let candidates = [
+            (flags.has(WITH_STATISTICS), "SOF_TIMESTAMPING_OPT_STATS"),
+            (flags.has(ON_VIRTUAL_CLOCK) && flags.sending() != 0, "SOF_TIMESTAMPING_BIND_PHC"),
+            (self.has_foreign_keys, "SOF_TIMESTAMPING_OPT_ID"),
+        ];
+        candidates.into_iter().find_map(|(applies, name)| applies.then_some(Culprit::Named(name)))
     }
 
     /// Whether each of the socket's messages must pass through Shunt, even in the kernel's care.
@@ -99,16 +106,16 @@ pub(crate) fn follow_option(
     socket.timestamping.iter_mut().zip([keys]).for_each(|(it, keys)| it.keys = keys);
 }
 
-/// Prepares a socket for its adoption. Returns whether Shunt can make its stamps.
-pub(crate) fn prepare(socket: &mut Socket, cx: &mut Context) -> bool {
+/// Prepares a socket for its adoption. It fails if Shunt cannot make the socket's stamps.
+pub(crate) fn prepare(socket: &mut Socket, cx: &mut Context) -> Result<(), Reason> {
     let is_foreign = reread(socket);
-    let Some(it) = &mut socket.timestamping else { return true };
+    let Some(it) = &mut socket.timestamping else { return Ok(()) };
     it.has_foreign_keys |= is_foreign;
-    let is_served = it.is_served();
-    if is_served {
-        take_from_kernel(socket, cx);
+    if let Some(culprit) = it.culprit() {
+        return Err(socket.blame(Reason::SocketOption, culprit));
     }
-    is_served
+    take_from_kernel(socket, cx);
+    Ok(())
 }
 
 /// Moves the kernel's stamps to Shunt's queue, so that Shunt's next ones can follow them.

@@ -1,8 +1,10 @@
 //! The destinations that a socket has sent to, and which of them it can reach without the kernel.
 
 use shunt_ring::Headers;
+use shunt_stats::Reason;
 use shunt_sys::Clock;
 
+use super::detours::Cause;
 use super::message::Overrides;
 use crate::lifecycle::Obstacle;
 use crate::network::{Path, Permit};
@@ -42,12 +44,14 @@ enum State {
     Approved {
         at: u64,
         delay: u64,
+        /// Why the last look-up failed.
+        reason: Reason,
     },
     Fast(Fast),
 }
 
 /// It is looked up at its next use.
-const DUE: State = State::Approved { at: 0, delay: MILLISECOND };
+const DUE: State = State::Approved { at: 0, delay: MILLISECOND, reason: Reason::WarmingUp };
 
 struct Destination {
     key: Key,
@@ -103,14 +107,18 @@ impl Destinations {
         self.recent = Index::default();
     }
 
-    /// The destination at `index`, if it is fast. If the datagram for it `is_plain`, it becomes the
-    /// [recent](Self::recent) one.
-    pub(super) fn fast(&mut self, index: usize, is_plain: bool) -> Option<&mut Fast> {
-        let State::Fast(fast) = &mut self.list.get_mut(index)?.state else { return None };
+    /// The destination at `index`, or why it is not fast. If the datagram for it `is_plain`, it
+    /// becomes the [recent](Self::recent) one.
+    pub(super) fn fast(&mut self, index: usize, is_plain: bool) -> Result<&mut Fast, Cause> {
+        let fast = match &mut self.list[index].state {
+            State::Untried => return Err(Cause::NEW_DESTINATION),
+            &mut State::Approved { reason, .. } => return Err(reason.into()),
+            State::Fast(fast) => fast,
+        };
         if is_plain {
             self.recent = Index(index);
         }
-        Some(fast)
+        Ok(fast)
     }
 
     pub(super) fn find(&self, key: &Key) -> Option<usize> {
@@ -159,7 +167,9 @@ impl Destinations {
             (Err(Obstacle::Opening), _) | (_, State::Untried | State::Fast(_)) => MILLISECOND,
             (_, State::Approved { delay, .. }) => (2 * delay).min(LONGEST_RETRY_DELAY),
         };
-        *state = found.map_or(State::Approved { at: now + delay, delay }, State::Fast);
+        let refused =
+            |it: Obstacle| State::Approved { at: now + delay, delay, reason: it.reason() };
+        *state = found.map_or_else(refused, State::Fast);
     }
 
     /// Forgets the headers of all, and returns some that were fast, to be looked up again now.

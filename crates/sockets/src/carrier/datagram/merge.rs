@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use rustix::net::{RecvFlags, recv};
 use shunt_device::Device;
 use shunt_ring::Ip;
+use shunt_stats::Reason;
 use shunt_sys::{Clock, Errno, Result, realtime_nanos};
 
 use super::groups::KernelCopy;
@@ -107,6 +108,11 @@ impl Datagram {
             self.note_refusal(socket, obstacle);
         }
         let len = request.receive_from_kernel(socket.fd())?;
+        if request.is_traffic() && !self.is_draining() {
+            let cause =
+                if self.has_error() { Reason::PendingError.into() } else { self.steering.cause() };
+            self.detours.note(Direction::Receive, cause, socket);
+        }
         if let (Front::First(copy), Some(groups), true) =
             (front, self.steering.groups(), request.is_traffic())
         {

@@ -10,6 +10,7 @@ use super::destinations::Key;
 use super::segmentation::Division;
 use crate::SendRequest;
 use crate::request::control_messages;
+use crate::socket::Culprit;
 use crate::timestamping::Flags;
 
 /// What can differ between the headers of two datagrams to one address.
@@ -31,9 +32,10 @@ pub(super) struct Message {
 }
 
 impl Message {
-    /// `None` if it has an address or a control message that only the kernel understands.
-    pub(super) fn read(request: &SendRequest<'_>, options: &Options) -> Option<Self> {
-        let (name, shape) = (request.to.name()?, options.shape);
+    /// Fails if it has an address or a control message that only the kernel understands.
+    pub(super) fn read(request: &SendRequest<'_>, options: &Options) -> Result<Self, Culprit> {
+        let name = request.to.name().ok_or(Culprit::Named("an address of this form"))?;
+        let shape = options.shape;
         let is_ipv4 = match name.family {
             0 => options.peer.is_some_and(|peer| peer.is_ipv4()),
             _ => name.ip.is_v4(),
@@ -42,8 +44,8 @@ impl Message {
         let usual = Overrides { traffic_class, ..Overrides::default() };
         let (mut overrides, mut size, mut stamping) = (usual, shape.segment_size, options.stamping);
         let has_ipv6_socket = i32::from(options.local.family) == libc::AF_INET6;
-        for message in control_messages(request.control) {
-            match message? {
+        let mut apply = |message: (i32, i32, &[u8])| {
+            match message {
                 (SOL_UDP, libc::UDP_SEGMENT, &[a, b]) => size = u16::from_ne_bytes([a, b]),
                 (SOL_IPV6, libc::IPV6_PKTINFO, value) if has_ipv6_socket => {
                     let (address, interface) = value.split_first_chunk()?;
@@ -51,14 +53,19 @@ impl Message {
                     overrides.source = Some(source.canonical());
                     overrides.interface = u32::from_ne_bytes(interface.try_into().ok()?);
                 }
-                message @ (libc::SOL_SOCKET, ..) if options.stamping != Flags::default() => {
+                (libc::SOL_SOCKET, ..) if options.stamping != Flags::default() => {
                     stamping = stamping.with_message(message)?
                 }
                 // The kernel ignores the other IP version's messages.
                 (SOL_IP, ..) if !is_ipv4 => {}
                 (SOL_IPV6, ..) if is_ipv4 => {}
-                message => overrides.apply(message)?,
+                _ => overrides.apply(message)?,
             }
+            Some(())
+        };
+        for message in control_messages(request.control) {
+            let message @ (level, kind, _) = message.ok_or(Culprit::INVALID)?;
+            apply(message).ok_or(Culprit::Message((level, kind)))?;
         }
         overrides.source.take_if(|source| source.is_unspecified());
         let division = Division { len: request.len(), size };
@@ -67,7 +74,7 @@ impl Message {
             && shape.segment_size == 0
             && !key.is_long
             && !options.stamping.stamps_datagram();
-        Some(Self { key, division, stamping, is_plain })
+        Ok(Self { key, division, stamping, is_plain })
     }
 }
 
@@ -119,7 +126,7 @@ mod tests {
         // SAFETY: the bytes outlive the request.
         let mut request = unsafe { SendRequest::new(bytes.as_ptr().cast(), bytes.len(), 0) };
         request.control = control;
-        Message::read(&request, &options)
+        Message::read(&request, &options).ok()
     }
 
     #[test]

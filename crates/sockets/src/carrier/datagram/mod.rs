@@ -5,6 +5,7 @@
 
 mod ancillary;
 mod destinations;
+mod detours;
 mod draining;
 mod filter;
 mod groups;
@@ -33,6 +34,7 @@ use shunt_stats::Reason;
 pub(crate) use self::ancillary::Wanted;
 use self::destinations::Destinations;
 pub(crate) use self::destinations::{Key as DestinationKey, Trial};
+use self::detours::Detours;
 use self::draining::Draining;
 pub(crate) use self::filter::{GroupKey, detach_filter};
 pub(crate) use self::multicast::{Multicast, group_of};
@@ -77,6 +79,7 @@ pub(crate) struct Datagram {
     /// What last kept one of its flows on the kernel, while no other was accelerated.
     obstacle: Obstacle,
     futile_messages: u32,
+    detours: Detours,
     /// Where a datagram in many pieces is joined.
     scratch: Vec<u8>,
 }
@@ -92,9 +95,7 @@ impl Datagram {
     /// Starts serving a socket. Its flows leave the kernel later, one by one.
     pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
         let options = Options::read(socket).ok_or(Reason::NotConnected)?;
-        if !timestamping::prepare(socket, cx) {
-            return Err(Reason::SocketOption.into());
-        }
+        timestamping::prepare(socket, cx)?;
         socket.drops.is_reported = options.wanted.drops();
         socket.drops.sample(socket.descriptors.fd(), false);
         cx.rings.expect_backlog(options.receive_buffer);

@@ -2,13 +2,15 @@
 
 use shunt_device::{Doorbell, Frame, SendError};
 use shunt_settings::FullRing;
+use shunt_stats::Reason;
 
 use super::destinations::Trial;
+use super::detours::Cause;
 use super::message::Message;
 use super::{Datagram, resolution};
 use crate::carrier::Context;
 use crate::rings::Rings;
-use crate::socket::Socket;
+use crate::socket::{Culprit, Socket};
 use crate::timestamping::{self, Request, Stamper};
 use crate::{Direction, MILLISECOND, Progress, SendRequest};
 
@@ -44,9 +46,10 @@ impl Datagram {
         cx: &mut Context,
     ) -> Progress {
         self.destinations.take_trial();
-        if let Some(progress) = self.send_on_ring(socket, request, doorbell, cx) {
-            return progress;
-        }
+        let cause = match self.send_on_ring(socket, request, doorbell, cx) {
+            Ok(progress) => return progress,
+            Err(cause) => cause,
+        };
         // A batch offers this message again, and that is the attempt that counts.
         if doorbell == Doorbell::Later {
             return Progress::Kernel;
@@ -57,6 +60,12 @@ impl Datagram {
             Some(_) if socket.subscribers.is_served() => stall(socket, request, cx),
             _ => {
                 self.corked = request.has(libc::MSG_MORE);
+                if !self.is_draining()
+                    && self.detours.note(Direction::Send, cause, socket)
+                    && self.obstacle.reason() == Reason::WarmingUp
+                {
+                    self.note_refusal(socket, cause.reason.into());
+                }
                 return Progress::Kernel;
             }
         };
@@ -64,26 +73,34 @@ impl Datagram {
         progress
     }
 
-    /// `None` if no ring can take the datagram.
+    /// Fails if no ring can take the datagram.
     fn send_on_ring(
         &mut self,
         socket: &mut Socket,
         request: &mut SendRequest<'_>,
         doorbell: Doorbell,
         cx: &mut Context,
-    ) -> Option<Progress> {
-        let is_unusual =
-            request.has(libc::MSG_MORE) || request.is_unusual() || request.to.is_invalid();
-        if self.corked || is_unusual || self.has_error() || self.is_draining() {
-            return None;
+    ) -> Result<Progress, Cause> {
+        if request.is_unusual() || request.to.is_invalid() {
+            return Err(request.culprit().into());
+        } else if self.corked || request.has(libc::MSG_MORE) {
+            return Err(Culprit::Flags(libc::MSG_MORE).into());
+        } else if self.has_error() || self.is_draining() {
+            return Err(Reason::PendingError.into());
         }
         let Message { key, division, stamping, is_plain } = Message::read(request, &self.options)?;
         let (index, len) = (self.destinations.index_of(key), request.len());
         if self.destinations.prepare(index, &mut cx.clock) {
             self.look_up(index, socket, cx);
         }
-        let fast = self.destinations.fast(index, is_plain).filter(|fast| division.fits(fast))?;
-        let (ring, payload) = (cx.rings.ring(fast.slot)?, gather(request, &mut self.scratch));
+        let fast = self.destinations.fast(index, is_plain)?;
+        if !division.fits(fast) {
+            return Err(Reason::Fragmented.into());
+        }
+        let (ring, payload) = (
+            cx.rings.ring(fast.slot).ok_or(Reason::DeviceFailed)?,
+            gather(request, &mut self.scratch),
+        );
         fast.used = true;
         let (mut stamper, slot) = (Stamper::default(), fast.slot);
         let mut keys = socket
@@ -107,19 +124,19 @@ impl Datagram {
             Ok(()) => {
                 keys.iter_mut().for_each(|keys| keys.advance());
                 timestamping::post(socket, &mut stamper, slot, cx);
-                return Some(socket.done(Direction::Send, Ok(len)));
+                return Ok(socket.done(Direction::Send, Ok(len)));
             }
             Err(SendError::Full) if doorbell == Doorbell::Now => {}
-            Err(_) => return None,
+            Err(_) => return Err(Reason::DeviceFailed.into()),
         }
         let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
         if !may_wait && cx.host.settings().vma_options.full_ring == FullRing::Discard {
             ring.device().flush();
             socket.counters.drops_send_full.add(1);
-            return Some(Progress::Done(Ok(len)));
+            return Ok(Progress::Done(Ok(len)));
         }
         cx.rings.fence_half(socket.id(), slot, cx.clock.now());
-        Some(stall(socket, request, cx))
+        Ok(stall(socket, request, cx))
     }
 
     #[cold]
@@ -158,9 +175,9 @@ impl Datagram {
         &'a mut self,
         request: &mut SendRequest<'call>,
     ) -> Option<(usize, Frame<'a>)> {
-        let message = Message::read(request, &self.options)?;
+        let message = Message::read(request, &self.options).ok()?;
         let index = self.destinations.find(&message.key)?;
-        let fast = self.destinations.fast(index, message.is_plain)?;
+        let fast = self.destinations.fast(index, message.is_plain).ok()?;
         Some((fast.slot, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
 }

@@ -14,7 +14,7 @@ use crate::lifecycle::Obstacle;
 use crate::network::{BOTH_WAYS, Path, Permit};
 use crate::request::unmapped;
 use crate::rings::Hop;
-use crate::socket::Socket;
+use crate::socket::{Culprit, Socket};
 use crate::{NEVER, timestamping};
 
 /// A connection that has passed every check, and has a ring and a stream waiting for it.
@@ -53,10 +53,12 @@ impl<'a> Candidate<'a> {
             Path { query, hop }.flow(socket.fd(), Protocol::Tcp),
             BOTH_WAYS,
         )?;
-        if !timestamping::prepare(socket, cx) {
-            return Err(Reason::SocketOption.into());
+        timestamping::prepare(socket, cx)?;
+        let info = cx.kernel().inspect(socket.fd());
+        if let Err(Refusal::Uses(feature)) = info {
+            socket.blame(Reason::SocketOption, Culprit::Named(feature));
         }
-        let info = cx.kernel().inspect(socket.fd()).map_err(obstacle_of)?;
+        let info = info.map_err(obstacle_of)?;
         info.max_pacing_rate.inspect(|&rate| socket.options.follow_rate(rate));
 
         let hop = Hop { slot: cx.opener().for_sender(socket, hop.slot)?, ..hop };
@@ -65,7 +67,10 @@ impl<'a> Candidate<'a> {
         match (slot.ring.has_address(permit.flow.local.ip()), info.bound_device) {
             (true, _) => {}
             // A replayed segment arrives as if on the interface that has its destination address.
-            (false, Some(_)) => return Err(Reason::SocketOption.into()),
+            (false, Some(_)) => {
+                let culprit = Culprit::Option((libc::SOL_SOCKET, libc::SO_BINDTODEVICE));
+                return Err(socket.blame(Reason::SocketOption, culprit).into());
+            }
             (false, None)
                 if cx.network.is_own_address(permit.flow.local.ip(), hop.route.interface) => {}
             (false, None) => return Err(Reason::Unresolved.into()),

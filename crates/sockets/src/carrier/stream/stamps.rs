@@ -66,10 +66,11 @@ impl Stamps {
         let Some(mut flags) = self.flags_with(control).filter(|it| it.sending() != 0) else {
             return;
         };
-        let is_joined = |last: &mut Mark| {
+        let is_joined = |last: &&Mark| {
             !last.ends_record && last.end.beyond(unsent) != 0 && end - last.start <= BUFFER_LEN
         };
-        if let Some(last) = self.marks.pop_back_if(is_joined) {
+        if let Some(&last) = self.marks.back().filter(is_joined) {
+            self.marks.pop_back();
             (start, flags) = (last.start, Flags(flags.0 | last.flags.sending()));
         }
         self.marks.push_back(Mark { start, end, flags, ends_record });
@@ -77,7 +78,9 @@ impl Stamps {
 
     /// The call that had written up to `end` goes on, so that is not its last byte after all.
     pub(super) fn unmark(&mut self, end: Seq) {
-        self.marks.pop_back_if(|last| last.end == end);
+        if self.marks.back().is_some_and(|last| last.end == end) {
+            self.marks.pop_back();
+        }
     }
 
     /// Sends a segment. As in Linux, one that is sent again is stamped again.
@@ -111,8 +114,8 @@ impl Stamps {
         if has_bytes {
             self.arrival = arrival;
         }
-        while let Some(mark) = self.marks.pop_front_if(|mark| mark.end.beyond(unacknowledged) == 0)
-        {
+        while let Some(&mark) = self.marks.front().filter(|it| it.end.beyond(unacknowledged) == 0) {
+            self.marks.pop_front();
             if mark.flags.has(ACKNOWLEDGED) {
                 let time =
                     if arrival.0 == 0 { Time::Ticks(arrival.1) } else { Time::System(arrival.0) };

@@ -97,6 +97,11 @@ fn receive_out_of_line(ring: &mut Ring, mut receiver: impl Receiver) -> Polled {
     ring.receive(&mut receiver)
 }
 
+/// The reason for handing a socket back to an unusual call with these flags.
+fn unusual(flags: i32) -> Reason {
+    if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::UnusualCall }
+}
+
 impl SocketHandle<'_> {
     /// `SO_RCVTIMEO` or `SO_SNDTIMEO`, while it is adopted.
     #[inline]
@@ -354,11 +359,7 @@ impl SocketHandle<'_> {
         if request.has(libc::MSG_ERRQUEUE) {
             return self.receive_error(request);
         }
-        self.hand_back(if request.has(libc::MSG_OOB) {
-            Reason::UrgentData
-        } else {
-            Reason::UnusualCall
-        });
+        self.hand_back_for(unusual(request.flags), request.culprit());
         if self.with_datagram(|_, _, _| ()).is_none() {
             return Progress::Kernel;
         } else if !request.pieces.is_invalid() {
@@ -458,11 +459,7 @@ impl SocketHandle<'_> {
                 if request.is_unusual() | request.to.is_invalid()
                     || !connection.serves(request.control) =>
             {
-                self.hand_back(if request.has(libc::MSG_OOB) {
-                    Reason::UrgentData
-                } else {
-                    Reason::UnusualCall
-                });
+                self.hand_back_for(unusual(request.flags), request.culprit());
                 Progress::Kernel
             }
             Some(Carrier::Stream(_)) => self.write_stream(request),

@@ -12,7 +12,7 @@ use crate::carrier::datagram::{Datagram, Effect, Keep, effect_of, group_of};
 use crate::carrier::stream::{needs_live_socket, survives_rebuilding};
 use crate::readiness::Change;
 use crate::socket::options::{OptionName, int, is_timeout, raise_receive_buffer};
-use crate::socket::{Socket, unchanged};
+use crate::socket::{Culprit, Socket, unchanged};
 use crate::{EpollSet, SocketView};
 
 const HARDWARE_STAMPS: u32 =
@@ -40,6 +40,7 @@ impl<'a> SocketHandle<'a> {
             _ if is_timeout(option)
                 && value.first_chunk().is_some_and(|&it| i64::from_ne_bytes(it) < 0) =>
             {
+                self.blame(Reason::SocketOption, Culprit::Named("a negative timeout"));
                 self.disable_with_children(Reason::SocketOption)
             }
             _ => {}
@@ -58,17 +59,20 @@ impl<'a> SocketHandle<'a> {
             }
             _ if is_unchanged => {}
             Some(None) if survives_rebuilding(option) => {
+                self.blame(Reason::SocketOption, Culprit::Option(option));
                 self.try_hand_back(Reason::SocketOption);
                 self.stack.run_pending();
             }
-            Some(None) => self.hand_back(Reason::SocketOption),
+            Some(None) => self.hand_back_for(Reason::SocketOption, Culprit::Option(option)),
             // The datagrams that have arrived so far must be judged by the old options.
             None => match effect_of(option) {
                 Effect::Merging => {
                     self.release_now(|it, socket, cx| it.steering().release_all(socket, cx))
                 }
                 Effect::Everything => self.release_now(|it, socket, cx| it.relearn(socket, cx)),
-                Effect::Unserved => self.hand_back(Reason::SocketOption),
+                Effect::Unserved => {
+                    self.hand_back_for(Reason::SocketOption, Culprit::Option(option))
+                }
                 _ => {}
             },
         }
@@ -142,7 +146,10 @@ impl<'a> SocketHandle<'a> {
             Effect::Unserved if option == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {
                 self.disable(Reason::Filter)
             }
-            Effect::Unserved => self.disable(Reason::SocketOption),
+            Effect::Unserved => {
+                self.blame(Reason::SocketOption, Culprit::Option(option));
+                self.disable(Reason::SocketOption)
+            }
             Effect::Reading | Effect::Merging => self.check_datagram(Datagram::reread),
             Effect::Shaping => _ = self.with_datagram(|it, socket, _| it.reread_shape(socket)),
             Effect::Sending => _ = self.with_datagram(|it, _, _| it.forget_destinations()),
@@ -172,7 +179,8 @@ impl<'a> SocketHandle<'a> {
         if let Some(slot) = carrier.stream().map(|connection| connection.slot())
             && (changes_rings || cx.opener().for_sender(socket, slot) != Ok(slot))
         {
-            self.hand_back(Reason::SocketOption);
+            let culprit = Culprit::Option((SOL_SOCKET, libc::SO_MAX_PACING_RATE));
+            self.hand_back_for(Reason::SocketOption, culprit);
         }
         self.with_datagram(|it, socket, cx| {
             it.forget_destinations();
@@ -194,7 +202,7 @@ impl<'a> SocketHandle<'a> {
         let option = (level, name);
         match self.parts().map(|it| it.0) {
             Some(Carrier::Stream(_)) if needs_live_socket(option) => {
-                self.hand_back(Reason::UnusualCall)
+                self.hand_back_for(Reason::UnusualCall, Culprit::Option(option))
             }
             _ if option == (SOL_SOCKET, libc::SO_GET_FILTER) => {
                 self.release_now(|it, socket, cx| it.steering().release_all(socket, cx))

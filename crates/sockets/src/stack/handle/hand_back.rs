@@ -18,6 +18,7 @@ use super::SocketHandle;
 use crate::carrier::Carrier;
 use crate::carrier::stream::OnRefusal;
 use crate::readiness::FAILED;
+use crate::socket::Culprit;
 
 impl SocketHandle<'_> {
     /// Gives the socket to the kernel now, unless the kernel refuses and `reason` can wait.
@@ -38,6 +39,24 @@ impl SocketHandle<'_> {
             Some(Reason::NotConnected) | None => true,
             Some(_) => socket.lifecycle().is_candidate(),
         })
+    }
+
+    /// Names what is about to keep the socket on the kernel for `reason`.
+    pub(crate) fn blame(&mut self, reason: Reason, culprit: Culprit) {
+        self.get().inspect(|socket| _ = socket.blame(reason, culprit));
+    }
+
+    /// Names the unusual call that is about to keep the socket on the kernel.
+    pub fn blame_call(&mut self, name: &'static str) {
+        self.blame(Reason::UnusualCall, Culprit::Named(name));
+    }
+
+    /// Hands the socket back because of something that the fast path does not serve.
+    pub(crate) fn hand_back_for(&mut self, reason: Reason, culprit: Culprit) {
+        if self.is_adopted() {
+            self.blame(reason, culprit);
+            self.hand_back(reason);
+        }
     }
 
     /// Gives the socket to the kernel for good.

@@ -25,7 +25,7 @@ use super::table::Entry;
 use crate::carrier::datagram::{Datagram, Trial};
 use crate::carrier::stream::Connection;
 use crate::carrier::{Carrier, Context};
-use crate::socket::Socket;
+use crate::socket::{Culprit, Socket};
 use crate::{Direction, Origin, SleepList, SocketId, Transport, Waker};
 
 /// A socket, and the locked stack that it is in.
@@ -322,7 +322,9 @@ impl<'a> SocketHandle<'a> {
         }
         match self.parts()?.0 {
             Carrier::Stream(_) if to.is_some() => return None,
-            Carrier::Stream(_) => self.hand_back(Reason::UnusualCall),
+            Carrier::Stream(_) => {
+                self.hand_back_for(Reason::UnusualCall, Culprit::Named("AF_UNSPEC"))
+            }
             _ => self.release_now(|it, socket, cx| it.relearn(socket, cx)),
         }
         if to.is_none() {

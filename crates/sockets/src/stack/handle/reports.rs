@@ -55,8 +55,8 @@ impl SocketHandle<'_> {
         }
         if asks_for_reports(option) {
             carrier.stream().into_iter().for_each(|connection| connection.follow_reports(socket));
-            if socket.timestamping.as_ref().is_some_and(|it| !it.is_served()) {
-                self.hand_back(Reason::SocketOption);
+            if let Some(culprit) = socket.timestamping.as_ref().and_then(|it| it.culprit()) {
+                self.hand_back_for(Reason::SocketOption, culprit);
             }
         }
     }

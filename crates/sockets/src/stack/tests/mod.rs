@@ -6,6 +6,7 @@
 mod commands;
 mod connections;
 mod datagrams;
+mod detours;
 mod epoll;
 mod fake;
 mod processes;

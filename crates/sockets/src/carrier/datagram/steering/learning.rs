@@ -5,18 +5,20 @@ use std::net::SocketAddr;
 use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_netlink::RouteQuery;
 use shunt_policy::Direction;
+use shunt_ring::UDP_HEADER_LEN;
 use shunt_settings::Role;
 use shunt_stats::Reason;
 use shunt_sys::{Result, option};
 
 use super::{Flow, Steering};
 use crate::carrier::Context;
+use crate::carrier::datagram::detours::Cause;
 use crate::carrier::datagram::peek::{Peeked, peek_with_destination};
 use crate::carrier::datagram::shares_port;
 use crate::lifecycle::Obstacle;
 use crate::network::flow_of;
 use crate::request::scope_of;
-use crate::socket::Socket;
+use crate::socket::{Culprit, Socket};
 
 const MOST_FLOWS: usize = 4096;
 /// While nothing is learnt, at most this many datagrams pass between two looks.
@@ -42,6 +44,11 @@ impl Steering {
         }
         let _raised = cx.host.raise();
         let learnt = self.steer(&peeked, socket, cx);
+        self.detour = Some(match learnt {
+            Ok(true) => Reason::WarmingUp,
+            Ok(false) => self.why_unsteered(&peeked, cx),
+            Err(obstacle) => obstacle.reason(),
+        });
         if learnt.is_err() {
             // Room may have been reserved for a flow that was then refused.
             self.revise_reservations(socket, cx);
@@ -54,6 +61,34 @@ impl Steering {
             (is_for_group && learnt == Err(Obstacle::Opening)).then(|| Box::new(peeked));
         self.postponed.iter().for_each(|_| cx.rings.postpone(socket.id()));
         Ok(learnt.err())
+    }
+
+    /// Why the kernel's datagrams are not on a ring, as far as the last look has shown.
+    pub(in crate::carrier::datagram) fn cause(&self) -> Cause {
+        match self.detour.unwrap_or(Reason::WarmingUp) {
+            Reason::UnusualCall if self.options.peer.is_some() => Culprit::Named("connect").into(),
+            Reason::UnusualCall => Culprit::Option((libc::SOL_UDP, libc::UDP_GRO)).into(),
+            reason => reason.into(),
+        }
+    }
+
+    /// Why the kernel has a datagram whose flow is steered.
+    fn why_unsteered(&self, peeked: &Peeked, cx: &mut Context) -> Reason {
+        const LOOPBACK: u32 = 1;
+        let is_for_it =
+            |flow: &&Flow| Some(SocketAddr::from(flow.key.local).ip()) == peeked.destination;
+        let Some(flow) = self.flows.iter().find(is_for_it) else { return Reason::WarmingUp };
+        let mtu = cx.rings.ring(flow.slot).map_or(usize::MAX, |it| it.device().capabilities().mtu);
+        let headers = UDP_HEADER_LEN + if peeked.source.ip.is_v4() { 20 } else { 40 };
+        let source = peeked.source.ip.canonical();
+        let is_local = source.is_loopback() || Some(source) == peeked.destination;
+        match peeked.interface.unwrap_or(flow.permit.flow.interface) {
+            interface if is_local || interface == LOOPBACK => Reason::Loopback,
+            interface if interface != flow.permit.flow.interface => Reason::Interface,
+            _ if peeked.len + headers > mtu && !self.options.wanted.merging() => Reason::Fragmented,
+            // It was in the kernel's queue before its flow was steered.
+            _ => Reason::WarmingUp,
+        }
     }
 
     /// A group needs some time on its ring before the filter may take it. For one that found the

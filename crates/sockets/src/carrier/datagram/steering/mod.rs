@@ -76,6 +76,8 @@ pub(crate) struct Steering {
     /// The kernel's datagrams that pass before the next look at one, and between two looks.
     until_look: u32,
     pause: u32,
+    /// Why the datagram that was last looked at came through the kernel.
+    detour: Option<Reason>,
     /// Set if another process could bind its port: the next flow to ask the kernel about.
     next_contested: Option<usize>,
     /// A group's datagram that found its ring still opening.
