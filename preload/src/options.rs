@@ -39,10 +39,11 @@ unsafe fn set_option(
         len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
     };
     change_rules(fd, |mut socket| socket.vacate_rings_for(level, name, value()));
-    on_socket(fd, |mut socket| {
+    let result = on_socket(fd, |mut socket| {
         socket.set_option(level, name, value(), || from_c(kernel() as isize))
-    })
-    .map_or_else(kernel, |result| to_c(result) as c_int)
+    });
+    change_rules(fd, |mut socket| socket.additions_for(level, name));
+    result.map_or_else(kernel, |result| to_c(result) as c_int)
 }
 
 gate!(

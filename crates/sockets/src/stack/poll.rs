@@ -241,10 +241,11 @@ impl Stack {
         self.drain_until(now, |_| false);
     }
 
-    /// Some rules have been removed. Passes on the frames that they took.
+    /// Some rules have been made or removed. Passes on the frames that they took.
     pub fn take_leftovers(&mut self) {
         let _raised = self.cx.host.raise();
         self.cx.rings.iter().for_each(|(_, ring)| ring.device().catch_up());
+        self.follow_commands();
         self.drain_rings();
         self.run_pending();
     }

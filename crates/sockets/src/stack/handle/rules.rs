@@ -78,6 +78,20 @@ impl SocketHandle<'_> {
         changes.unwrap_or_default()
     }
 
+    /// The rules that setting an option has asked for. A join returns with its group on the ring.
+    pub fn additions_for(&mut self, level: i32, name: i32) -> RuleChanges {
+        if effect_of((level, name)) != Effect::Joining {
+            return RuleChanges::default();
+        }
+        self.with_datagram(|it, socket, cx| {
+            let changes = it.steering().additions(cx);
+            changes.is_empty().then(|| it.follow_rules(socket, cx));
+            changes
+        })
+        .inspect(|_| self.stack.take_early_frames(self.id))
+        .unwrap_or_default()
+    }
+
     fn has_slow_rules(&mut self) -> bool {
         self.with_datagram(|_, _, cx| cx.rings.any_is_slow()) == Some(true)
             && self.catch_up_with_closes()

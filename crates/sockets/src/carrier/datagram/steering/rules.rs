@@ -178,6 +178,15 @@ impl Steering {
         (!flows.is_empty()).then_some(Release { flows, groups })
     }
 
+    /// The commands that its new flows are waiting for. A shared group has a rule of its own.
+    pub(crate) fn additions(&self, cx: &mut Context) -> RuleChanges {
+        let rules = self.awaited.iter().flat_map(|it| {
+            let group = it.shared.map(|_| FlowKey::group(it.flow.local.0));
+            group.into_iter().chain([it.flow]).map(|flow| (flow, it.slot))
+        });
+        cx.rings.rule_changes(&rules.collect::<Vec<_>>())
+    }
+
     /// The commands that its releases are waiting for.
     pub(crate) fn removals(&self, cx: &mut Context) -> RuleChanges {
         cx.rings.rule_changes(self.leaving.as_ref().map_or(&[], |it| &it.flows))
