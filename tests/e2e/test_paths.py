@@ -82,6 +82,34 @@ def test_a_removed_address_stops_serving_and_serves_again_once_it_is_back(lab: L
     flows.assert_bypassed()
 
 
+@pytest.mark.parametrize(
+    ("device", "cut", "mend"),
+    [
+        ("xdp", "ip address del fd77::1/64 dev wire0", "ip address add fd77::1/64 dev wire0 nodad"),
+        ("mlx5", "ip xfrm policy add dst fd77::2 dir out action block", "ip xfrm policy flush"),
+    ],
+)
+def test_a_connection_that_the_kernel_cannot_take_back_is_cut_off(
+    lab: Lab, cut: str, mend: str
+) -> None:
+    flows = Flows(lab, [TCP], [6], adopt="always")
+    flows.assert_bypassed()
+
+    lab.near.sh(cut)
+
+    def is_silent() -> bool:
+        is_answered = flows.answered()
+        if is_answered:
+            flows.clients[0].recv(9)
+        return not is_answered
+
+    wait_until("it is cut off", is_silent)
+    assert flows.answered() == 0
+    lab.near.sh(mend)
+    flows.discard_answers()
+    flows.assert_bypassed()
+
+
 @pytest.mark.parametrize("device", ["packet"])
 def test_a_listener_keeps_its_subscription_behind_a_stateful_firewall(lab: Lab) -> None:
     lab.near.nft("""table ip t { chain c {

@@ -123,7 +123,7 @@ def test_a_flow_that_can_reach_a_limit_is_left_to_it(lab: Lab, command: str, nam
     [("packet", "skip_policy", TCP), ("xdp", "udp_skip_firewall", UDP)],
 )
 def test_an_owner_may_skip_the_policy(lab: Lab, setting: str, kind: int) -> None:
-    flows = Flows(lab, [kind], **{setting: "1"})
+    flows = Flows(lab, [kind], (4, 6), **{setting: "1"})
     flows.assert_bypassed()
 
     lab.near.sh(chain("input", f"th dport {PORT} limit rate over 1/hour drop;"))

@@ -53,6 +53,7 @@ pub(crate) struct Neighbour {
     is_managed: bool,
     /// Whether the kernel trusts the entry, or is checking it already.
     is_fresh: bool,
+    is_reachable: bool,
 }
 
 impl Neighbour {
@@ -74,6 +75,7 @@ impl Neighbour {
                 || header.flags & NTF_EXT_LEARNED != 0
                 || attributes.get(NDA_FLAGS_EXT).is_some_and(|flags: u32| flags != 0),
             is_fresh: header.state & (NUD_REACHABLE | NUD_DELAY | NUD_PROBE) != 0,
+            is_reachable: header.state & NUD_REACHABLE != 0,
         })
     }
 }
@@ -103,6 +105,22 @@ impl Netlink {
         }
         let header = NeighbourHeader { interface, flags: NTF_USE, ..Default::default() };
         self.socket.command(&mut request(RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_ACK, header, address))
+    }
+
+    /// Tells the kernel that a neighbour has answered at `mac`. Returns false if the kernel has
+    /// another address for it, or none. Needs `CAP_NET_ADMIN`.
+    pub fn confirm_neighbour(&mut self, interface: u32, address: IpAddr, mac: Mac) -> Result<bool> {
+        match self.find_neighbour(interface, address)?.filter(|entry| entry.mac == Some(mac)) {
+            None => Ok(false),
+            Some(entry) if entry.is_managed || entry.is_reachable => Ok(true),
+            Some(_) => {
+                // Without `NLM_F_REPLACE`, an address that the kernel has learnt meanwhile stays.
+                let header =
+                    NeighbourHeader { interface, state: NUD_REACHABLE, ..Default::default() };
+                let mut request = request(RTM_NEWNEIGH, NLM_F_ACK, header, address);
+                self.socket.command(request.put(NDA_LLADDR, mac)).map(|()| true)
+            }
+        }
     }
 
     fn find_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<Option<Neighbour>> {

@@ -24,6 +24,7 @@ const IPSET_ATTR_IP: u16 = 1;
 const IPSET_ATTR_PORT: u16 = 4;
 const IPSET_ATTR_PROTO: u16 = 7;
 const IPSET_ATTR_IP2: u16 = 20;
+const IPSET_ATTR_IFACE: u16 = 23;
 const IPSET_ATTR_IPADDR_IPV4: u16 = 1;
 const IPSET_ATTR_IPADDR_IPV6: u16 = 2;
 const NLA_F_NET_BYTEORDER: u16 = 0x4000;
@@ -51,6 +52,9 @@ impl IpsetMatch {
 pub(crate) enum Dimension {
     Address,
     Port,
+    /// A port of any protocol.
+    PortNumber,
+    Interface,
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -64,12 +68,13 @@ pub(crate) struct Ipset {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Member {
     pub(crate) addresses: Vec<IpAddr>,
-    /// With its protocol.
-    pub(crate) port: Option<(u8, u16)>,
+    pub(crate) port: Option<u16>,
+    pub(crate) protocol: Option<u8>,
+    pub(crate) interface: Option<Vec<u8>>,
 }
 
 impl Ipset {
-    /// Fails with `NOTSUP` for a set of anything but addresses, networks and ports.
+    /// Fails with `NOTSUP` for a set of anything but addresses, networks, ports and interfaces.
     pub(crate) fn read(netfilter: &mut Socket, index: u16) -> Result<Self> {
         let mut by_index = request(IPSET_CMD_GET_BYINDEX, 0);
         by_index.put(IPSET_ATTR_INDEX | NLA_F_NET_BYTEORDER, index.to_be_bytes());
@@ -84,7 +89,9 @@ impl Ipset {
         // A type's name lists its dimensions, as in `hash:ip,port`.
         let dimensions = kind.split(|byte| b":,".contains(byte)).skip(1).map(|part| match part {
             b"ip" | b"net" => Ok(Dimension::Address),
+            b"port" if kind.starts_with(b"bitmap") => Ok(Dimension::PortNumber),
             b"port" => Ok(Dimension::Port),
+            b"iface" => Ok(Dimension::Interface),
             _ => Err(Errno::NOTSUP),
         });
         let dimensions = dimensions.collect::<Result<_>>()?;
@@ -101,9 +108,14 @@ impl Ipset {
                     if address.is_ipv4() { IPSET_ATTR_IPADDR_IPV4 } else { IPSET_ATTR_IPADDR_IPV6 };
                 data.nest(kind, |ip| ip.put_address(family | NLA_F_NET_BYTEORDER, address));
             }
-            if let Some((protocol, port)) = member.port {
+            if let Some(port) = member.port {
                 data.put(IPSET_ATTR_PORT | NLA_F_NET_BYTEORDER, port.to_be_bytes());
+            }
+            if let Some(protocol) = member.protocol {
                 data.put(IPSET_ATTR_PROTO, protocol);
+            }
+            if let Some(name) = &member.interface {
+                data.put_text(IPSET_ATTR_IFACE, name);
             }
             data
         });

@@ -46,7 +46,7 @@ STARTERS: dict[str, Callable[[list[str]], object]] = {
 }
 SEQUELS: dict[str, Callable[[], object]] = {
     "stay": lambda: None,
-    "close": lambda: [connection.close() for connection in connections],
+    "close": lambda: list(map(socket.socket.close, connections)),
     "exit": sys.exit,
     "exec": lambda: os.execvp("sleep", ["sleep", "100"]),
     "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),

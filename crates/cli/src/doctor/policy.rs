@@ -13,7 +13,7 @@ pub(super) fn check(settings: &Settings, findings: &mut Findings) {
         Err(message) => return findings.add(Note, "firewall_unread", message, "sudo shunt doctor"),
     };
     if objections.is_empty() {
-        findings.ok("firewall", "no firewall rule, qdisc or IPsec policy is in the way");
+        findings.ok("firewall", "whatever the host's policy lets through can be accelerated");
     }
     const EXEMPT: &str =
         "accept the program's flows before that rule; SHUNT_SKIP_POLICY=1 skips it";

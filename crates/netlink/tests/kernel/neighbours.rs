@@ -44,6 +44,17 @@ fn using_a_stale_neighbour_has_it_checked_again() {
 }
 
 #[test]
+fn confirming_a_stale_entry_makes_it_reachable_only_at_its_own_address() {
+    let mut netlink = lab::enter();
+    shell("ip neighbour add 10.0.0.9 dev wire lladdr 02:00:00:00:00:02 nud stale");
+
+    for (mac, state) in [([2; 6], "STALE"), (FAR_MAC, "REACHABLE")] {
+        assert_eq!(netlink.confirm_neighbour(WIRE, ip("10.0.0.9"), mac), Ok(mac == FAR_MAC));
+        assert!(shell("ip neighbour show 10.0.0.9").contains(state));
+    }
+}
+
+#[test]
 fn using_an_administrators_entry_leaves_it_alone() {
     let mut netlink = lab::enter();
 

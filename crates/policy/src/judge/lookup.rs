@@ -2,11 +2,12 @@
 
 use super::evaluate::{Evaluated, Evaluator};
 use super::packet::State;
+use crate::Direction;
 use crate::bits::{Bits, Truth, padded};
 use crate::ipset::{Dimension, IpsetMatch, Member};
 use crate::nftables::{Element, Set};
 use crate::questions::Question;
-use crate::rules::{Lookup, SetRef};
+use crate::rules::{End, Lookup, SetRef};
 
 /// What a lookup may find.
 pub(super) struct Found {
@@ -114,7 +115,20 @@ impl<'a> Evaluator<'a> {
         for (dimension, end) in set.dimensions.iter().zip(wanted.ends()) {
             match (dimension, packet.address(end), packet.port(end)) {
                 (Dimension::Address, Some(address), _) => member.addresses.push(address),
-                (Dimension::Port, _, Some(port)) => member.port = Some((packet.protocol, port)),
+                (Dimension::Port, _, Some(port)) => {
+                    (member.port, member.protocol) = (Some(port), Some(packet.protocol));
+                }
+                (Dimension::PortNumber, _, Some(port)) => member.port = Some(port),
+                // A received packet has no outgoing interface, and a sent one no incoming.
+                (Dimension::Interface, ..)
+                    if (end == End::Source) != (packet.direction == Direction::In) =>
+                {
+                    return Truth::No;
+                }
+                (Dimension::Interface, ..) if self.device.is_some() => {
+                    let name = self.device.and_then(|it| it.name.split(|&byte| byte == 0).next());
+                    member.interface = name.map(<[u8]>::to_vec);
+                }
                 _ => return Truth::Maybe(None),
             }
         }

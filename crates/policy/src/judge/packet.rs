@@ -203,6 +203,7 @@ impl Tracked {
     pub(super) fn new(tracking: Tracking, packet: &Packet, rules_set_mark: bool) -> Self {
         use Connection::{Invalid, New, Related, Untracked};
         let unknown = Bits::number(None);
+        let is_multicast = packet.address(End::Destination).is_some_and(|it| it.is_multicast());
         match tracking {
             Tracking::Any => Self {
                 connections: &[New, ORIGINAL, REPLY, Related, Invalid, Untracked],
@@ -214,7 +215,8 @@ impl Tracked {
                 connections: if packet.protocol == TCP { &[New, Invalid] } else { &[New] },
                 // A translation on the way is an objection by itself.
                 status: unknown & Bits::number(Some(!(IPS_NAT | IPS_SEEN_REPLY))),
-                mark: if rules_set_mark { unknown } else { Bits::ZERO },
+                // A group's senders have entries, which an administrator may have marked.
+                mark: if rules_set_mark || is_multicast { unknown } else { Bits::ZERO },
                 is_past_nat: false,
             },
             Tracking::Entry(entry) => {

@@ -14,6 +14,10 @@ create nets hash:net
 add nets 10.9.0.0/16
 create pairs hash:ip,port
 add pairs 10.0.0.2,udp:7000
+create ports bitmap:port range 0-9000
+add ports 7000
+create links hash:net,iface
+add links 10.0.0.0/8,wire
 END",
     );
     let six = if way.0 == 6 { "6" } else { "" };
@@ -59,6 +63,10 @@ fn ipsets_and_limits() {
         ("-A INPUT -m set --match-set listed dst -j DROP", [Passes; 2]),
         ("-A INPUT -m set ! --match-set nets src -j DROP", [Drops; 2]),
         ("-A INPUT -m set --match-set pairs src,dst -j DROP", [Passes, Drops]),
+        ("-A INPUT -m set --match-set ports dst -j DROP", [Drops; 2]),
+        ("-A INPUT -m set --match-set ports src -j DROP", [Passes; 2]),
+        ("-A INPUT -m set --match-set links src,src -j DROP", [Drops; 2]),
+        ("-A INPUT -m set --match-set links src,dst -j DROP", [Passes; 2]),
         ("-A INPUT -p udp -m limit --limit 1/s -j ACCEPT; -A INPUT -j DROP", [Drops, Varies]),
         ("-A INPUT -m hashlimit --hashlimit-above 9/s --hashlimit-name n -j DROP", [Varies; 2]),
         ("-A INPUT -m statistic --mode nth --every 2 --packet 0 -j DROP", [Varies; 2]),

@@ -1,7 +1,7 @@
 //! Traffic control, IPsec, reverse-path filtering, and flows that stand for many.
 
 use shunt_policy::Direction::{In, Out};
-use shunt_policy::{Flow, Judge, ObjectionKind};
+use shunt_policy::{Flow, Judge, ObjectionKind, Tracking};
 
 use crate::lab::{Drops, Lab, Passes, UDP, Varies};
 
@@ -72,6 +72,20 @@ fn a_flow_from_anyone_passes_only_if_every_source_would() {
         ));
         assert_eq!(lab.fate(&anyone, In), fate, "{rules}");
     }
+}
+
+#[test]
+fn a_groups_tracking_entries_may_have_any_mark() {
+    let mut lab = Lab::enter();
+    let local = "239.1.1.1:7000".parse().unwrap();
+    let flow = Flow { local, remote_port: None, ..lab.pair(UDP, 4).flow };
+
+    lab.change(
+        "nft 'table ip t { chain c { type filter hook input priority 0; ct mark 9 drop; }; }'",
+    );
+
+    let verdict = Judge::open().unwrap().judge(&lab.reader.policy(), &flow, In, Tracking::Missing);
+    assert_eq!(verdict.map_err(|it| it.kind), Err(ObjectionKind::Varies));
 }
 
 #[test]

@@ -69,8 +69,9 @@ pub(crate) trait Observer: Send {
     fn repeat(&mut self, advice: &Advice);
     /// Publishes the host's policy anew if verdicts may have changed, and says whether they may.
     fn follow_policy(&mut self, is_thorough: bool) -> bool;
-    /// Has the kernel check a neighbour, as it would if it sent to it.
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr);
+    /// Has the kernel check a neighbour, as it would if it sent to it, unless an Ethernet address
+    /// is `confirmed` to work.
+    fn use_neighbour(&mut self, interface: u32, address: IpAddr, confirmed: Option<Mac>);
     /// Renews a flow's tracking entry, as one of its packets would.
     fn keep_tracked(&mut self, flow: &Flow, entry: &Entry);
     fn untrack(&mut self, flow: &Flow);

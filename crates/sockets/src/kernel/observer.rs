@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
-use shunt_netlink::{Change, Conntrack, Entry, Link, Monitor, Netlink, Timeouts};
+use shunt_netlink::{Change, Conntrack, Entry, Link, Mac, Monitor, Netlink, Timeouts};
 use shunt_policy::{Flow, Reader};
 use shunt_ring::Backend;
 use shunt_sys::Result;
@@ -70,8 +70,12 @@ impl Observer for LinuxObserver {
         has_changed
     }
 
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr) {
-        let _ = self.netlink.use_neighbour(interface, address);
+    fn use_neighbour(&mut self, interface: u32, address: IpAddr, confirmed: Option<Mac>) {
+        if confirmed
+            .is_none_or(|mac| self.netlink.confirm_neighbour(interface, address, mac) != Ok(true))
+        {
+            let _ = self.netlink.use_neighbour(interface, address);
+        }
     }
 
     fn keep_tracked(&mut self, flow: &Flow, entry: &Entry) {

@@ -263,7 +263,10 @@ impl Lifecycle {
                 Some(self.next_delay(MILLISECOND))
             }
         };
-        self.wait(delay.map(|delay| now + delay), 0, obstacle.reason());
+        // A ban leaves bytes unacknowledged, and is still the cause.
+        let is_ban = |it: &Reason| matches!(it, Reason::Blocked | Reason::HostPolicy);
+        let ban = self.reason().filter(|it| obstacle == Obstacle::Busy && is_ban(it));
+        self.wait(delay.map(|delay| now + delay), 0, ban.unwrap_or(obstacle.reason()));
         if (obstacle, occasion) != (Obstacle::Busy, Occasion::Sending) {
             return None;
         }

@@ -23,16 +23,24 @@ const MANY_FLOWS: usize = 64;
 /// The part of a socket that a claim is about.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Subject {
-    Connection,
+    Connection {
+        is_cut_off: bool,
+        /// Its peer has acknowledged new bytes since the last routine pass.
+        has_progressed: bool,
+    },
     Destination(DestinationKey),
     Steered(FlowKey),
     Group(GroupKey),
 }
 
 impl Subject {
+    pub(super) fn is_cut_off(self) -> bool {
+        matches!(self, Self::Connection { is_cut_off: true, .. })
+    }
+
     pub(super) fn directions(self) -> &'static [Direction] {
         match self {
-            Self::Connection => BOTH_WAYS,
+            Self::Connection { .. } => BOTH_WAYS,
             Self::Destination(_) => &[Direction::Out],
             Self::Steered(_) | Self::Group(_) => &[Direction::In],
         }
@@ -58,13 +66,23 @@ pub(crate) struct Claim {
     pub(super) has_neighbour: bool,
 }
 
-/// How a claim has ceased to hold.
+impl Claim {
+    pub(crate) fn stands_for_many(&self) -> bool {
+        self.permit.flow.remote_ip.is_none()
+    }
+}
+
+/// How a claim has ceased to hold, or that it holds again.
 #[derive(Debug)]
 pub(crate) enum Finding {
     /// Its next hop has this Ethernet address now.
     Moved(Mac),
     /// The kernel must carry it until it has been learnt again.
     Lapsed(Reason),
+    /// The kernel would have no address, route or next hop for it.
+    Unreachable,
+    /// A connection that was cut off may go on.
+    Cleared,
     /// With whether connection tracking has lost its entry.
     Forbidden(Objection, bool),
     /// A router has sent this about a connection, and its frozen socket has ignored it.
@@ -151,7 +169,8 @@ impl<'a> Claims<'a> {
         }
         let is_idle = now.saturating_sub(permit.used_at) >= IDLE;
         let is_expendable = scope.is_routine && is_idle && self.has_many_flows;
-        let is_path_in_doubt = is_active || scope.touches(&permit.flow, path);
+        let is_path_in_doubt =
+            is_active || subject.is_cut_off() || scope.touches(&permit.flow, path);
         if is_idle && scope.is_for_busy_flows
             || !(is_path_in_doubt || self.doubts_policy() || is_expendable)
         {

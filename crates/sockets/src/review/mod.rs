@@ -182,7 +182,7 @@ impl Reviewer {
             (pass.stack, pass.cursor) = (next.unwrap_or(STACK_LIMIT as u8), Cursor::default());
         }
         pass.looks += claims.looks() as u64;
-        let found = self.examiner.examine(claims.into_list(), scope);
+        let found = self.examiner.examine(claims.into_list(), scope, now);
         self.findings.extend(found.into_iter().map(|(claim, finding)| (stack, claim, finding)));
         if pass.stack == STACK_LIMIT as u8 {
             pass.current = None;

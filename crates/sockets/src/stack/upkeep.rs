@@ -181,7 +181,10 @@ impl Stack {
             return false;
         };
         let was_connection = entry.is_stream(|_| true);
-        if findings.iter().any(|it| matches!(it.1, Finding::Lapsed(Reason::PathChanged))) {
+        if findings
+            .iter()
+            .any(|it| matches!(it.1, Finding::Lapsed(Reason::PathChanged) | Finding::Unreachable))
+        {
             self.cx.kernel().forget_links();
         }
         let mut socket = self.socket(id);

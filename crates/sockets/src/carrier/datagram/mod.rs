@@ -265,10 +265,16 @@ impl Datagram {
         socket: &Socket,
         cx: &Context,
     ) {
-        let reasons = findings.iter().filter_map(|(_, finding)| match finding {
-            Finding::Forbidden(objection, _) => Some(cx.network.publish(socket, objection)),
+        let reasons = findings.iter().filter_map(|(claim, finding)| match finding {
+            Finding::Forbidden(objection, _) => {
+                let reason = cx.network.publish(socket, objection);
+                // The rule may spare every source that the socket really has.
+                socket.is_rule_outdated.set(claim.stands_for_many());
+                Some(reason)
+            }
+            Finding::Unreachable => Some(Reason::PathChanged),
             &Finding::Lapsed(reason) => Some(reason),
-            Finding::Moved(_) | Finding::Advised(_) => None,
+            Finding::Moved(_) | Finding::Advised(_) | Finding::Cleared => None,
         });
         if let Some(reason) = reasons.reduce(|_, latest| latest).filter(|_| !self.is_draining()) {
             self.note_refusal(socket, reason.into());

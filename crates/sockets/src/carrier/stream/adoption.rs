@@ -154,6 +154,7 @@ impl<'a> Candidate<'a> {
             region: None,
             timer: NEVER,
             is_queued: false,
+            is_cut_off: false,
             wants_space: false,
             departure: None,
             stamps: None,

@@ -126,6 +126,7 @@ impl Connection {
     ) -> Option<bool> {
         let len = payload[0].len() + payload[1].len();
         if !self.engine.may_send_predicted(now, len)
+            || self.is_cut_off
             || self.queued() + len > self.stream.send_ring().capacity()
         {
             return None;

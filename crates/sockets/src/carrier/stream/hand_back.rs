@@ -1,7 +1,5 @@
 //! Giving a connection back to the kernel.
 
-use std::os::fd::BorrowedFd;
-
 use shunt_handover::{Failure, Outlook, Progress};
 use shunt_ring::Packet;
 use shunt_stats::Reason;
@@ -131,14 +129,18 @@ impl Connection {
 
     /// Notes a `shutdown` that was made without libc, or an `ss -K`. The frozen socket's own FIN or
     /// reset has an old sequence number, so the peer ignores it.
-    pub(crate) fn note_unseen_shutdown(&mut self, fd: BorrowedFd<'_>) {
+    pub(crate) fn note_unseen_shutdown(&mut self, socket: &Socket) {
         const TCP_FIN_WAIT1: u8 = 4;
         const TCP_CLOSE: u8 = 7;
-        let mut state = [0];
+        let (fd, is_leaving, mut state) =
+            (socket.fd(), socket.lifecycle().leaving().is_some(), [0]);
         match option::get_bytes(fd, libc::SOL_TCP, libc::TCP_INFO, &mut state).map(|_| state) {
             Ok([TCP_FIN_WAIT1]) => self.shut_down_later(libc::SHUT_WR),
-            // Until late segments have been collected, the peer's reset may have closed it.
-            Ok([TCP_CLOSE]) => self.upkeep.is_destroyed = self.upkeep.late_segment_at == NEVER,
+            // Until late segments have been collected, the peer's reset may have closed it. A refused
+            // hand-back can leave it closed too.
+            Ok([TCP_CLOSE]) if !is_leaving => {
+                self.upkeep.is_destroyed = self.upkeep.late_segment_at == NEVER;
+            }
             _ => {}
         }
     }

@@ -46,6 +46,8 @@ pub(crate) struct Connection {
     is_queued: bool,
     /// The program has found it unwritable, and is owed an event when that changes.
     wants_space: bool,
+    /// The kernel would pass none of its packets, but cannot take it back. So it drops them itself.
+    is_cut_off: bool,
     departure: Option<Box<Departure>>,
     /// Set once the socket has asked for timestamps.
     stamps: Option<Box<Stamps>>,
@@ -68,7 +70,7 @@ impl Protocol for Connection {
         }
         // A segment that header prediction accepts cannot owe a writer an event.
         if let Some(room) = sink.room()
-            && !self.wants_space
+            && !(self.wants_space | self.is_cut_off)
             && self.departure.is_none()
             && !packet.is_congested()
             && let Some(segment) = Segment::parse_plain(packet.transport)
@@ -114,6 +116,8 @@ impl Connection {
     ) -> u32 {
         if self.departure.is_some() {
             self.keep_for_kernel(packet);
+            return 0;
+        } else if self.is_cut_off {
             return 0;
         }
         let Some(segment) = Segment::parse(packet.transport, packet.is_congested()) else {
@@ -198,13 +202,16 @@ impl Connection {
     fn transmit(&mut self, now: u64, ring: &mut Ring) {
         let Self { engine, stream, headers, region, stamps, .. } = self;
         let key = region.as_ref().and_then(|region| region.key());
-        let mut sent = engine.snd_nxt();
+        let (mut sent, is_cut_off) = (engine.snd_nxt(), self.is_cut_off);
         engine.transmit(
             now,
             #[inline(always)]
             |outgoing| {
                 sent = sent.later(outgoing.seq + outgoing.len as u32);
                 stream.publish_sent(sent);
+                if is_cut_off {
+                    return true;
+                }
                 let header_len = outgoing.write_header(headers.tcp_mut());
                 headers.set_ect(outgoing.ect);
                 let payload = stream.send_ring().slices(outgoing.seq, outgoing.len);

@@ -30,8 +30,8 @@ pub(super) struct Upkeep {
     pub(super) flow: FlowKey,
     permit: Permit,
     path: Path,
-    /// The end of what had been sent at the last routine review.
-    reviewed: Seq,
+    /// The ends of what had been acknowledged and sent at the last routine review.
+    reviewed: (Seq, Seq),
     /// Its kernel socket has been closed from outside.
     pub(super) is_destroyed: bool,
     /// The watcher that guards it.
@@ -63,7 +63,7 @@ impl Upkeep {
             flow,
             permit,
             path,
-            reviewed: snapshot.snd_nxt,
+            reviewed: (snapshot.snd_una, snapshot.snd_nxt),
             is_destroyed: false,
             watcher,
             late_segment_at: now + LATE_SEGMENT_DELAY,
@@ -79,12 +79,16 @@ impl Upkeep {
 /// A check that returns a reason has found that the connection should be handed back.
 impl Connection {
     pub(crate) fn offer_claim(&mut self, claims: &mut Claims<'_>, rings: &mut Rings) {
-        let (Upkeep { flow, permit, path, reviewed, .. }, sent) =
-            (&mut self.upkeep, self.engine.snd_nxt());
+        let Upkeep { flow, permit, path, reviewed, .. } = &mut self.upkeep;
         let Some(ring) = rings.ring(self.slot) else { return };
-        let is_waiting = self.engine.snd_una() != sent;
-        claims.offer(Subject::Connection, (permit, Some(path)), ring, |ring| {
-            ring.take_activity(flow) | (mem::replace(reviewed, sent) != sent) | is_waiting
+        let (acknowledged, sent) = (self.engine.snd_una(), self.engine.snd_nxt());
+        let subject = Subject::Connection {
+            is_cut_off: self.is_cut_off,
+            has_progressed: reviewed.0 != acknowledged,
+        };
+        claims.offer(subject, (permit, Some(path)), ring, |ring| {
+            let has_sent = mem::replace(reviewed, (acknowledged, sent)).1 != sent;
+            ring.take_activity(flow) | has_sent | (acknowledged != sent)
         });
     }
 
@@ -100,7 +104,11 @@ impl Connection {
         socket: &Socket,
         cx: &Context,
     ) -> Option<Reason> {
+        // This matters only if the hand-back is refused.
+        self.is_cut_off = matches!(finding, Finding::Forbidden(..) | Finding::Unreachable);
         match finding {
+            Finding::Cleared => None,
+            Finding::Unreachable => Some(Reason::PathChanged),
             &Finding::Moved(mac) => {
                 self.headers.redirect(mac);
                 self.upkeep.path.hop.mac = mac;

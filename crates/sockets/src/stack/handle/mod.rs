@@ -236,7 +236,7 @@ impl<'a> SocketHandle<'a> {
     fn verify_descriptors(&mut self) {
         let stale = self.get().map(|socket| socket.descriptors.stale());
         stale.into_iter().flatten().for_each(|fd| self.detach_descriptor(fd));
-        self.with_stream(|it, socket, _| it.note_unseen_shutdown(socket.fd()));
+        self.with_stream(|it, socket, _| it.note_unseen_shutdown(socket));
     }
 
     fn detach_descriptor(&mut self, fd: RawFd) {

@@ -125,6 +125,50 @@ fn a_connection_follows_its_neighbour_and_outlasts_a_flush() {
 }
 
 #[test]
+fn progress_confirms_a_neighbour_and_one_that_never_answers_ends_acceleration() {
+    let mut it = Reviewed::new(Story::adopted_tcp());
+    it.send(b"x");
+    it.segment_arrives(ACK, 1, "");
+    it.receive();
+    it.review_after(SECOND);
+    assert!(it.log().contains(&"confirm neighbour"));
+
+    it.fake.world().moved_to = Some(None);
+    it.send(b"y");
+    it.review_after(SECOND);
+    assert_eq!(it.reason(), None);
+    it.review_after(SECOND);
+    assert_eq!(it.reason(), Some(Reason::PathChanged));
+}
+
+#[test]
+fn a_ban_or_a_lost_address_holds_although_the_hand_back_is_refused() {
+    for is_ban in [true, false] {
+        let mut it = Reviewed::new(Story::adopted_tcp());
+        let set = |it: &mut Reviewed, holds: bool| {
+            it.fake.world().has_lost_address = holds && !is_ban;
+            match holds && is_ban {
+                true => it.fake.set_rule(|_, _, _| Some(ObjectionKind::Drops)),
+                false => it.fake.set_rule(|_, _, _| None),
+            }
+            it.announce(Change::Address(1));
+            it.review_after(SECOND);
+        };
+        it.fake.world().refuses_hand_backs = true;
+
+        set(&mut it, true);
+        it.segment_arrives(ACK, 0, "in");
+        assert_eq!(it.send(b"out"), Progress::Done(Ok(3)));
+        assert_eq!((it.receive_all().len(), it.fake.world().sent.len()), (0, 0));
+
+        set(&mut it, false);
+        it.peer_seq -= 2;
+        it.segment_arrives(ACK, 0, "in");
+        assert_eq!(it.receive_all(), ["in"]);
+    }
+}
+
+#[test]
 fn a_connection_whose_address_is_removed_leaves_and_is_not_adopted_again() {
     let mut it = Reviewed::new(Story::adopted_tcp());
     it.fake.world().has_lost_address = true;
