@@ -3,7 +3,7 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use shunt_runtime::{ChildKind, Inheritable, Program, Reason};
+use shunt_runtime::{AmbientCapabilities, ChildKind, Inheritable, Program, RealTime, Reason};
 use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
@@ -113,6 +113,9 @@ hooks! {
     before_aio_list: lio_listio lio_listio64;
     before_source_filter: setsourcefilter setipv4sourcefilter;
     before_prctl: prctl;
+    before_nap: sleep usleep nanosleep clock_nanosleep thrd_sleep;
+    before_policy: sched_setscheduler pthread_setschedparam;
+    before_policy_attribute: pthread_attr_setschedpolicy;
     before_abort: abort __assert_fail;
 }
 
@@ -142,7 +145,27 @@ pub(crate) fn before_other_exec(_: Arguments) {
 
 fn before_exec(program: Program) {
     inside(|_| PROCESS.before_exec(program));
-    inside_vfork_child(|| Inheritable::of(&PROCESS).renew_in_vfork_child(program));
+    inside_vfork_child(|| {
+        Inheritable::of(&PROCESS).renew_in_vfork_child(program);
+        AmbientCapabilities::offer(&PROCESS, program);
+    });
+}
+
+fn before_nap(_: Arguments) {
+    thread::current().note_nap();
+}
+
+/// Nearly always, a thread sets its own policy.
+pub(crate) fn before_policy([_, policy, _]: Arguments) {
+    if RealTime::is_policy(policy as c_int) {
+        inside(|_| PROCESS.before_real_time(RealTime::Caller));
+    }
+}
+
+fn before_policy_attribute([_, policy, _]: Arguments) {
+    if RealTime::is_policy(policy as c_int) {
+        inside(|_| PROCESS.before_real_time(RealTime::NewThread));
+    }
 }
 
 fn before_abort(_: Arguments) {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::uid_t;
-use shunt_runtime::KeptCapabilities;
+use shunt_runtime::{Confinement, UserChange};
 
 use crate::enter::inside;
 use crate::{PROCESS, next};
@@ -28,11 +28,10 @@ pub(crate) fn change_user(effective: uid_t, change: impl FnOnce() -> c_int) -> c
     }
     while_paused(|| {
         inside(|_| PROCESS.stacks().secure_unread_datagrams());
-        let kept =
-            inside(|_| KeptCapabilities::before_user_change(PROCESS.host(), effective)).flatten();
+        let begun = inside(|_| UserChange::begin(&PROCESS, effective));
         let result = change();
-        if let Some(kept) = kept {
-            inside(|_| kept.after_user_change());
+        if let Some(begun) = begun {
+            inside(|_| begun.finish());
         }
         result
     })
@@ -64,7 +63,10 @@ pub unsafe extern "C-unwind" fn setresuid(real: uid_t, effective: uid_t, saved: 
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn chroot(path: *const c_char) -> c_int {
-    inside(|_| PROCESS.stacks().secure_unread_datagrams());
+    inside(|_| {
+        PROCESS.stacks().secure_unread_datagrams();
+        Confinement::of(&PROCESS).before_chroot();
+    });
     // SAFETY: libc gets the caller's argument untouched.
     unsafe { next::chroot(path) }
 }

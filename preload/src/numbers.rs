@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_uint};
 
 use libc::{pid_t, rlimit};
+use shunt_runtime::Confinement;
 use shunt_runtime::log::standard_error;
+use shunt_sys::probe;
 
 use crate::enter::{from_c, inside, to_c};
 use crate::{PROCESS, next};
@@ -44,6 +46,14 @@ pub unsafe extern "C-unwind" fn prlimit(
     old: *mut rlimit,
 ) -> c_int {
     let (a, b, c, d) = (process as usize, resource as usize, new as usize, old as usize);
+    if resource == libc::RLIMIT_NPROC && process == 0 {
+        inside(|_| {
+            // SAFETY: any bytes are a limit.
+            if let Some(limit) = unsafe { probe::read(new) } {
+                Confinement::of(&PROCESS).before_process_limit(limit.rlim_cur);
+            }
+        });
+    }
     // SAFETY: the kernel gets the caller's arguments untouched, as from libc's function.
     let result = unsafe { next::syscall(libc::SYS_prlimit64, a, b, c, d, 0, 0) } as c_int;
     // If the process was another, nothing will turn out to need moving.

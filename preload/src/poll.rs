@@ -22,6 +22,9 @@ unsafe fn poll_entries(
     limits: WaitLimits,
     kernel: impl FnOnce() -> c_int,
 ) -> c_int {
+    if count == 0 {
+        crate::thread::current().note_nap();
+    }
     if !(1..=MOST_ENTRIES).contains(&count)
         || DESCRIPTORS.is_unused()
         || !probe::can_read(entries, count as usize)

@@ -29,6 +29,9 @@ unsafe fn select_sets(
         count
     };
     let kernel = || kernel(count);
+    if count == 0 {
+        crate::thread::current().note_nap();
+    }
     if count < 0 || DESCRIPTORS.is_unused() {
         return kernel();
     }

@@ -134,6 +134,7 @@ unsafe fn take_note(number: c_long, arguments @ [a, b, c, ..]: [usize; 6]) {
         libc::SYS_execve => hooks::before_execve([a, b, c]),
         libc::SYS_execveat => hooks::before_other_exec([a, b, c]),
         libc::SYS_exit_group => process::end(),
+        libc::SYS_sched_setscheduler => hooks::before_policy([a, b, c]),
         libc::SYS_prctl => hooks::before_prctl([a, b, c]),
         libc::SYS_seccomp if a as u32 <= libc::SECCOMP_SET_MODE_FILTER => {
             // `prctl` numbers the same two modes from 1.

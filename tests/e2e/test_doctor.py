@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from testbed.lab import PATIENCE, PORT, SHUNT, Lab, Process, wait_until
+from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Process, wait_until
 
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
 
@@ -61,6 +61,7 @@ PROCESS_CAUSES = [
     ("cc -m32 -nostdlib -static -o cat ../idle32.s; exec $run ./cat", "32_bit problem"),
     (f"cp /bin/cat .; setcap cap_net_raw+p cat; exec $run {NOBODY} ./cat", "setcap problem"),
     ("cp /bin/cat .; chown 65534 cat; chmod u+s cat; exec $run ./cat", "setuid problem"),
+    (f"cc -DWITH_NOTE -o cat idle.c {PROGRAMS}/go_like.c; exec $run ./cat", "go problem"),
     ("exec $run cat", "no_counters warning"),
     ("exec ./confined $run cat", "seccomp warning"),
     (f"exec {POWERLESS} $run cat", "capabilities problem"),

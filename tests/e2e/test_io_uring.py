@@ -1,5 +1,6 @@
 """An io_uring takes from Shunt only the sockets that it is given, and those lose nothing."""
 
+import json
 import socket
 import subprocess
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from testbed.clients import echo
-from testbed.lab import PATIENCE, PORT, PROGRAMS, Lab, Meter, Process
+from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process
 
 pytestmark = pytest.mark.parametrize("device", ["packet"])
 
@@ -68,6 +69,18 @@ def test_an_adopted_socket_that_meets_a_ring_loses_nothing(
     if lab.has_shunt:
         (reason,) = (it["reason"] for it in server.sockets() if it["reason"] != "listening")
         assert reason == ("epoll" if way == "wait" else "async_io")
+
+
+@pytest.mark.needs_shunt
+def test_doctor_finds_a_socket_that_a_ring_serves(lab: Lab, program: Path) -> None:
+    server, client = switch(lab, program, "tcp", "liburing", "data")
+    echo([client], 1)
+
+    doctor = lab.near.start(SHUNT, "doctor", "--json", "--pid", server.popen.pid)
+
+    assert doctor.popen.wait(PATIENCE) == 1
+    findings = json.loads(doctor.stdout)["findings"]
+    assert [it["check"] for it in findings if it["level"] == "problem"] == ["io_uring"]
 
 
 @pytest.mark.needs_shunt

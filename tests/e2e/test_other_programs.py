@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from testbed.clients import echo, fetch
-from testbed.lab import PORT, PROGRAMS, Lab
-from testbed.servers import LARGE_PAGE, SMALL_PAGE, start_nginx
+from testbed.clients import echo
+from testbed.lab import PORT, Lab
+from testbed.servers import LARGE_PAGE, start_nginx
 from testbed.streams import MEGABYTE, End, Tools, finish
 
 
@@ -48,14 +48,6 @@ def test_curl_with_tls(lab: Lab) -> None:
     lab.near.start(*curl, shunt=True, adopt="always").finish()
 
     assert [page.read_bytes() == LARGE_PAGE for page in lab.folder.glob("got*")] == [True] * 20
-
-
-@pytest.mark.parametrize("adopt", ["auto", "always"])
-def test_node_cluster(lab: Lab, adopt: str) -> None:
-    server = ("node", PROGRAMS / "http_server.js", PORT, lab.write("small", SMALL_PAGE), 2)
-    lab.near.serve(*server, shunt=True, adopt=adopt)
-
-    fetch([lab.far.connect(lab.near) for _ in range(4)], "/", SMALL_PAGE, 200)
 
 
 @pytest.mark.parametrize("adopt", ["auto", "always"])

@@ -160,3 +160,14 @@ def test_loading_go_hands_every_socket_back(lab: Lab, built: Path, library: str)
     send_with(client, built / library, "raw_send")
 
     assert [it["reason"] for it in client.sockets()] == ["raw_calls"]
+
+
+@pytest.mark.needs_shunt
+@pytest.mark.parametrize("device", ["packet"])
+def test_strict_ends_a_program_that_loads_go(lab: Lab, built: Path) -> None:
+    script = f"import ctypes; ctypes.CDLL('{built}/go_with_symbol.so')"
+
+    program = lab.near.start(sys.executable, "-c", script, shunt=True, strict="1")
+
+    assert program.popen.wait(PATIENCE) == 1
+    assert "SHUNT_STRICT" in program.stderr and "Go" in program.stderr

@@ -18,6 +18,9 @@ use crate::library;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
+/// The rest of a sentence that begins with the program's name.
+pub(crate) const GO_PROBLEM: &str = "is a Go program, which makes its system calls without libc";
+
 type Environment = BTreeMap<OsString, OsString>;
 
 /// A flag, and the variable that it stands for.
@@ -105,14 +108,18 @@ fn checked_settings(environment: &Environment, flags: &[Flag]) -> Result<Setting
     Ok(parsed.settings)
 }
 
-/// Warns about a program that cannot be preloaded. The library reports every other obstacle itself,
-/// but here it never runs.
+/// Warns about a program that cannot be preloaded, or that makes no call that Shunt could see. The
+/// library reports every other obstacle itself.
 fn check_preloadable(program: &OsStr, strict: bool) -> Result<()> {
-    if let Some(obstacle) = executable::resolve(program).and_then(|it| executable::obstacle(&it)) {
-        let message = format!("{} {}; {}", program.display(), obstacle.problem(), obstacle.fix());
-        ensure!(!strict, message);
-        eprintln!("shunt: running on the kernel: {message}");
-    }
+    let Some(path) = executable::resolve(program) else { return Ok(()) };
+    let problem = match executable::obstacle(&path) {
+        _ if executable::is_go(&path) => GO_PROBLEM.into(),
+        Some(obstacle) => format!("{}; {}", obstacle.problem(), obstacle.fix()),
+        None => return Ok(()),
+    };
+    let message = format!("{} {problem}", program.display());
+    ensure!(!strict, message);
+    eprintln!("shunt: running on the kernel: {message}");
     Ok(())
 }
 

@@ -101,7 +101,7 @@ unsafe fn received(message: *const msghdr) {
                 for address in (data..end).step_by(size_of::<c_int>()) {
                     let fd = (address as *const c_int).read_unaligned();
                     created(fd);
-                    inside(|_| PROCESS.take_up_parked(fd));
+                    inside(|_| PROCESS.take_up_passed(fd));
                 }
             }
             control = libc::CMSG_NXTHDR(message, control);

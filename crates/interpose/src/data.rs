@@ -70,8 +70,11 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &dyn Fn() -> T) -> Outcome {
     }
     let mut outcome = Outcome::Restart;
     let moved = attempt(fd, request, true, &mut outcome);
-    if matches!(outcome, Outcome::Untracked) && DESCRIPTORS.is_loan(fd) {
-        inside(|_| PROCESS.settle_loan(fd));
+    if matches!(outcome, Outcome::Untracked)
+        && DESCRIPTORS.is_loan(fd)
+        && inside(|_| PROCESS.take_up_loan(fd)).is_some()
+    {
+        outcome = Outcome::Restart;
     }
     if T::DIRECTION == Direction::Receive {
         sanitizers::acquire();

@@ -20,6 +20,8 @@ pub fn before_starting_thread(routine: usize) {
         drop(no_fork);
         if is_go {
             PROCESS.stop_accelerating(Reason::RawCalls);
+            PROCESS
+                .end_if_strict("the program runs Go code, which makes system calls without libc");
         }
     });
 }

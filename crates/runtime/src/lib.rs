@@ -30,11 +30,12 @@ mod wakers;
 mod walk;
 
 pub use cancellation::{CancelState, Cancellers};
-pub use capabilities::KeptCapabilities;
+pub use capabilities::{AmbientCapabilities, UserChange};
 pub use descriptors::Descriptors;
 pub use inheritance::{Inheritable, Program};
 pub use io_uring::{IoUrings, Liburing, Parameters};
 pub use process::{Extension, Forking, Process};
+pub use service::{Confinement, RealTime};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
     Addressee, Direction, FileRange, KernelCall, MSG_DUMMY, RecvRequest, RuleChanges, SendRequest,

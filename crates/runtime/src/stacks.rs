@@ -119,7 +119,7 @@ impl Stacks {
     pub fn lock(&self, fd: RawFd) -> Option<Locked<'static>> {
         loop {
             let Some(mut socket) = self.find(fd) else {
-                heir::settle(self.descriptors, fd);
+                heir::await_loan(self.descriptors, fd);
                 return None;
             };
             let Some(owned_elsewhere) = socket.handle().claim() else { return Some(socket) };

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 use std::time::Duration;
 
 use shunt_sockets::Waker;
@@ -62,6 +62,8 @@ pub struct Thread {
     waker: StaticRef<Waker>,
     /// Whether its new sockets stay on the kernel (1) or are accelerated (2), if it has chosen.
     preference: AtomicU8,
+    /// The timed sleeps that it has begun through libc.
+    naps: AtomicU32,
     placement: Placement,
     history: WaitHistory,
     /// How the call in progress reached Shunt, where another preloaded library shares its symbols.
@@ -79,6 +81,15 @@ impl Thread {
     #[inline(always)]
     pub fn is_inside(&self) -> bool {
         self.inside.load(Relaxed)
+    }
+
+    /// It is about to sleep for a time, and to wait for nothing else.
+    pub fn note_nap(&self) {
+        self.naps.store(self.naps().wrapping_add(1), Relaxed);
+    }
+
+    pub(crate) fn naps(&self) -> u32 {
+        self.naps.load(Relaxed)
     }
 
     /// Whether a handler must wait: the thread is inside, or earlier ones are still deferred.

@@ -68,7 +68,7 @@ settings! {
         "SHUNT_MODEL_CABLE" model_cable: Option<PathBuf> = None, Or("none", Path);
         /// A bundle of defaults for the other settings.
         "SHUNT_PROFILE" profile: Profile = Profile::Default, choice::<Profile>();
-        /// Ends the program, rather than run it on the kernel: without a device, or if io_uring has its sockets.
+        /// Ends the program, rather than run it on the kernel: without a device, or with Go or io_uring on its sockets.
         "SHUNT_STRICT" strict: bool = false, choice::<bool>();
         /// Keeps the capabilities that Shunt needs when the program gives up root.
         "SHUNT_KEEP_CAPABILITIES" keep_capabilities: bool = false, choice::<bool>();

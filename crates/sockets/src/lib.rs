@@ -45,17 +45,17 @@ mod waiters;
 
 pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, SocketView};
 pub use host::{Host, HostHold, STACK_LIMIT};
-pub use kernel::{NEEDED_CAPABILITIES, Namespace, Watch};
+pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::Occasion;
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use review::Reviewer;
 pub use rings::{OpenedRing, RuleChanges};
-pub use share::{Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};
+pub use share::{Arrival, Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};
 pub use socket::{Origin, SocketId, Transport};
 pub use stack::{Adoption, KernelCall, NewRule, SocketHandle, Stack, Ticket};
 pub use transfer::{Direction, FastPath, Progress, Transfer};
-pub use waiters::{Census, Membership, Question, Sightings};
+pub use waiters::{Census, Membership, Question, Sightings, observe_naps};
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 

@@ -63,8 +63,8 @@ reasons! {
     SignalDriven = "signal_driven", "It has O_ASYNC.";
     Stdio = "stdio", "It was given to stdio, which bypasses Shunt.";
     AsyncIo = "async_io", "It was given to io_uring or AIO, or the program has an io_uring that Shunt cannot read.";
-    Inherited = "inherited", "Another program inherited it.";
-    Passed = "passed", "It was passed to another process with SCM_RIGHTS.";
+    Inherited = "inherited", "Another program inherited it, or it came from a process that may still hold it.";
+    Passed = "passed", "It was passed to or from another process with SCM_RIGHTS.";
     Shared = "shared", "Another process uses it too, after a fork.";
     Epoll = "epoll", "It is in an epoll set that is nested, shared or out of Shunt's sight.";
     Seccomp = "seccomp", "The process installed a seccomp filter, which may forbid Shunt's system calls.";

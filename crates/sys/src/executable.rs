@@ -88,6 +88,14 @@ fn privilege(path: &Path, file: &Stat) -> Option<Obstacle> {
         .or((!getuid().is_root() && has_capabilities(path)).then_some(Obstacle::FileCapabilities))
 }
 
+/// Whether it is a Go program, which makes its system calls without libc.
+pub fn is_go(path: &Path) -> bool {
+    /// The type and the owner of the note that holds Go's build ID.
+    const NOTE: &[u8] = b"\x04\0\0\0Go\0\0";
+    let notes = Executable::open(path).and_then(|file| file.segments(libc::PT_NOTE));
+    notes.iter().flatten().any(|notes| notes.windows(NOTE.len()).any(|it| it == NOTE))
+}
+
 /// Whether the file has capabilities.
 pub fn has_capabilities(path: &Path) -> bool {
     rustix::fs::getxattr(path, "security.capability", &mut [0; 64]).is_ok()
@@ -135,17 +143,22 @@ impl Executable {
 
     /// The path of a 64-bit program's dynamic loader, if it has one.
     fn loader(&self) -> Option<Option<Vec<u8>>> {
+        self.segments(libc::PT_INTERP).map(|paths| paths.into_iter().next())
+    }
+
+    /// The start of each of a 64-bit program's segments of one `kind`.
+    fn segments(&self, kind: u32) -> Option<Vec<Vec<u8>>> {
         self.is_64_bit()?.then_some(())?;
-        let table = self.field(offset_of!(Elf64_Ehdr, e_phoff), 8)?;
+        let (table, mut found) = (self.field(offset_of!(Elf64_Ehdr, e_phoff), 8)?, Vec::new());
         for index in 0..self.field(offset_of!(Elf64_Ehdr, e_phnum), 2)? {
             let entry = table.checked_add(index * size_of::<Elf64_Phdr>())?;
-            if self.field(entry, 4)? == libc::PT_INTERP as usize {
+            if self.field(entry, 4)? == kind as usize {
                 let start = self.field(entry + offset_of!(Elf64_Phdr, p_offset), 8)?;
                 let len = self.field(entry + offset_of!(Elf64_Phdr, p_filesz), 8)?;
-                return self.bytes(start, len.min(libc::PATH_MAX as usize)).map(Some);
+                found.push(self.bytes(start, len.min(libc::PATH_MAX as usize))?);
             }
         }
-        Some(None)
+        Some(found)
     }
 
     /// The program that a script's `#!` line names.

@@ -9,6 +9,8 @@
  *   blocking  a raw poll before each read of a blocking socket
  *   late      blocking reads at first, and then as `epoll`
  *   spin      no wait at all
+ *   busy      the same, and it never yields its core
+ *   nap       a timed sleep after each failed read
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -96,7 +98,9 @@ int main(int argc, char **argv) {
             failures += !echo();
         if (is("spin"))
             sched_yield();
-        else
+        else if (is("nap"))
+            usleep(1000);
+        else if (!is("busy"))
             wait_raw(is("epoll") || is("poll"));
     }
 }

@@ -8,14 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use shunt_settings::{Parsed, Settings};
-use shunt_stats::{ReadError, Snapshot};
+use shunt_stats::{ReadError, Reason, Snapshot};
 use shunt_sys::executable::{self, Obstacle};
 
 use super::findings::Findings;
 use super::findings::Level::{Note, Problem, Warning};
 use super::host::{self, proc_field};
 use crate::library;
+use crate::run::GO_PROBLEM;
 use crate::stats::{Selection, reason_name};
+
+const BEYOND_HELP: &str = "run it without Shunt, which cannot carry such sockets";
 
 struct Process {
     directory: PathBuf,
@@ -27,6 +30,10 @@ struct Process {
 
 pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
     let process = Process::read(pid)?;
+    if executable::is_go(&process.directory.join("exe")) {
+        findings.add(Problem, "go", format!("{} {GO_PROBLEM}", process.name), BEYOND_HELP);
+        return Ok(());
+    }
     let selection = Selection { pid: Some(pid), ..Selection::default() };
     let (snapshot, unreadable) = match selection.since_start() {
         Ok(mut snapshots) => (snapshots.pop(), None),
@@ -43,6 +50,7 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
         process.check_privileges(findings);
         host::user_namespace(&pid.to_string(), findings);
     }
+    process.check_unseen_calls(snapshot.as_ref(), accelerated, findings);
     // If a ring has opened, any seccomp filter evidently allows what Shunt needs.
     if snapshot.as_ref().is_none_or(|it| it.rings.is_empty()) {
         process.check_seccomp(findings);
@@ -59,7 +67,7 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
             Warning,
             "no_counters",
             format!("{} has the library, but publishes no counters", process.name),
-            "check its children, SHUNT_STATS_DIR, and that it opens sockets through libc (Go does not)",
+            "check its children, SHUNT_STATS_DIR, and that it opens sockets through libc",
         ),
     }
     Ok(())
@@ -161,6 +169,35 @@ impl Process {
         let vector = std::fs::read(self.directory.join("auxv")).ok()?;
         let words: Vec<_> = vector.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
         words.as_chunks().0.iter().find_map(|&[known, value]| (known == key).then_some(value))
+    }
+
+    /// Looks for sockets whose data moves without libc.
+    fn check_unseen_calls(
+        &self,
+        snapshot: Option<&Snapshot>,
+        accelerated: bool,
+        findings: &mut Findings,
+    ) {
+        let sockets = || snapshot.iter().flat_map(|it| &it.sockets);
+        let any_has = |reason| sockets().any(|socket| socket.reason.get() == Some(reason));
+        let (level, name) = (if accelerated { Warning } else { Problem }, &self.name);
+        if any_has(Reason::RawCalls) {
+            let message = format!("{name} makes system calls without libc, as Go code does");
+            findings.add(level, "raw_calls", message, BEYOND_HELP);
+        }
+        let fix = "have it wait with epoll, and send and receive through libc";
+        if any_has(Reason::AsyncIo) {
+            findings.add(
+                level,
+                "io_uring",
+                format!("{name} serves sockets through io_uring or AIO"),
+                fix,
+            );
+        } else if !accelerated && self.maps.contains("[io_uring]") {
+            let message =
+                format!("{name} has an io_uring; Shunt cannot carry sockets that it serves");
+            findings.add(Note, "io_uring", message, fix);
+        }
     }
 
     fn check_seccomp(&self, findings: &mut Findings) {

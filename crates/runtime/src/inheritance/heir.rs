@@ -15,8 +15,9 @@ use super::{MOST_HANDED_BACK_FIRST, hand_back_timeout};
 use crate::descriptors::{DESCRIPTOR_LIMIT, Descriptors};
 use crate::open_files::{self, SMALLEST_TABLE};
 
-/// The program has just started. Marks the descriptors that may have to be waited for.
-pub(crate) fn find_loans(descriptors: &Descriptors) {
+/// The program has just started. Marks the descriptors that may have to be waited for, or else
+/// returns all that are open.
+pub(crate) fn find_loans(descriptors: &Descriptors) -> Vec<RawFd> {
     let size = open_files::table_size(SMALLEST_TABLE..DESCRIPTOR_LIMIT);
     let open: Vec<_> = open_files::among(0..size).collect();
     // Most programs use none of many, so asking about each is left to its first use.
@@ -25,7 +26,9 @@ pub(crate) fn find_loans(descriptors: &Descriptors) {
         untracked.for_each(|fd| descriptors.put_loan(fd));
         // libc reads and writes these without passing through Shunt.
         (0..=libc::STDERR_FILENO).for_each(|fd| settle(descriptors, fd));
+        return Vec::new();
     }
+    open
 }
 
 /// Makes `fd` a plain descriptor if it may be on loan, once the kernel has its connection.

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 
+use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::ClockId;
 use shunt_sockets::Identity;
@@ -31,16 +32,25 @@ pub(crate) enum Effort {
     Thorough,
 }
 
+/// A file to look for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted {
+    pub(crate) identity: Identity,
+    /// When it was shared.
+    pub(crate) since: u64,
+    /// Whether init, or another user's process, counts as a holder if its descriptors cannot be read.
+    pub(crate) among_other_users: bool,
+}
+
 /// The time, in the clock ticks since boot by which `/proc` dates processes.
 pub(crate) fn now() -> u64 {
     super::micros(ClockId::Boottime) / MICROS_PER_TICK
 }
 
-/// Keeps the `files` that no other process holds. `describe` gives each one's identity and when it
-/// was shared. The process `trusted` is not searched.
+/// Keeps the `files` that no other process holds. The process `trusted` is not searched.
 pub(crate) fn retain_unheld<T>(
     files: &mut Vec<T>,
-    describe: impl Fn(&T) -> (Identity, u64),
+    describe: impl Fn(&T) -> Wanted,
     trusted: i32,
     effort: Effort,
 ) {
@@ -80,18 +90,13 @@ fn hides_processes(mounts: &str) -> bool {
     on_proc.next_back().is_some_and(|line| line.contains("hidepid="))
 }
 
-fn search<T>(
-    pid: i32,
-    files: &mut Vec<T>,
-    describe: impl Fn(&T) -> (Identity, u64),
-    effort: Effort,
-) {
+fn search<T>(pid: i32, files: &mut Vec<T>, describe: impl Fn(&T) -> Wanted, effort: Effort) {
     let status = match Status::of(pid) {
         Ok(status) => status,
         Err(Errno::NOENT | Errno::SRCH) => return,
         Err(_) => return files.clear(),
     };
-    let may_have_inherited = |file: &T| status.started >= describe(file).1;
+    let may_have_inherited = |file: &T| status.started >= describe(file).since;
     let is_zombie = status.main_thread_ended && status.threads == 1;
     if status.in_kernel || is_zombie || !files.iter().any(may_have_inherited) {
         return;
@@ -100,9 +105,14 @@ fn search<T>(
     let is_unread =
         status.main_thread_ended || effort == Effort::Quick && has_many_descriptors(pid);
     let table = if is_unread { None } else { Table::of(pid) };
+    let is_others =
+        || rustix::fs::stat(format!("/proc/{pid}")).is_ok_and(|it| it.st_uid != geteuid().as_raw());
+    let is_foreign = table.is_none() && !is_unread && (pid == 1 || is_others());
     files.retain(|file| {
+        let Wanted { identity, among_other_users, .. } = describe(file);
         !may_have_inherited(file)
-            || table.as_ref().is_some_and(|table| !table.holds(describe(file).0))
+            || is_foreign && !among_other_users
+            || table.as_ref().is_some_and(|table| !table.holds(identity))
     });
 }
 
@@ -172,7 +182,7 @@ mod tests {
         let mut command = Command::new("cat");
         let mut child =
             command.stdin(Stdio::piped()).stdout(given.try_clone().unwrap()).spawn().unwrap();
-        let mut files = vec![(file, since)];
+        let mut files = vec![Wanted { identity: file, since, among_other_users: true }];
         search(child.id() as i32, &mut files, |&file| file, Effort::Quick);
         child.wait().unwrap();
         files.is_empty()

@@ -8,6 +8,7 @@
 //! them a moment later, the service thread [hands them back](recalls), and the program
 //! [waits](heir) for each one that it uses.
 
+pub(crate) mod arrivals;
 pub(crate) mod heir;
 mod holders;
 mod program;
@@ -75,8 +76,7 @@ impl Inheritable {
     }
 
     fn loads_shunt(&self, program: Program) -> bool {
-        let library = self.process.inheritances().library.get();
-        library.is_some_and(|library| program.cannot_run_without(library))
+        self.process.inheritances().will_load_shunt(program)
     }
 
     /// What this process has on loan itself and passes on, if `program` cannot wait for it.
@@ -181,6 +181,11 @@ impl Inheritances {
             search_wanted: AtomicBool::new(false),
             library: OnceBox::new(),
         }
+    }
+
+    /// Whether `program` is sure either to load Shunt, or not to start at all.
+    pub(crate) fn will_load_shunt(&self, program: Program) -> bool {
+        self.library.get().is_some_and(|library| program.cannot_run_without(library))
     }
 
     pub(crate) fn set_library(&self, path: PathBuf) {

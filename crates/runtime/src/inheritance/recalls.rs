@@ -5,8 +5,8 @@ use rustix::time::ClockId;
 use shunt_sockets::{Inheritance, SocketHandle};
 use shunt_sys::Clock;
 
-use super::holders::{self, Effort};
-use super::micros;
+use super::holders::{self, Effort, Wanted};
+use super::{arrivals, micros};
 use crate::process::Process;
 use crate::walk::Walk;
 
@@ -95,9 +95,16 @@ impl Recalls {
         process.stacks().each_socket(|mut socket| files.extend(socket.inheritance()));
         // A spawn that begins after this check marks its files anew, which `end` respects.
         if !requests.is_spawning() {
-            let describe = |file: &Inheritance| (file.identity, file.since());
+            let describe = |file: &Inheritance| Wanted {
+                identity: file.identity,
+                since: file.since(),
+                among_other_users: file.concerns_other_users(),
+            };
             let watcher = process.host().watch().pid();
+            // A process's descriptors can be read only with every capability that it has.
+            let _raised = process.host().raise();
             holders::retain_unheld(&mut files, describe, watcher, effort);
+            arrivals::retain_undivided(&mut files, process.descriptors());
             files.iter().for_each(Inheritance::end);
             if !files.is_empty() && !has_loans(process) {
                 self.loans = Loans::None;

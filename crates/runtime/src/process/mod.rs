@@ -22,10 +22,11 @@ use shunt_sys::{Guard, Lock, Pause, keeping_errno};
 pub use self::fork::Forking;
 use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::{Cancellers, uncancellable};
+use crate::capabilities::AmbientCapabilities;
 use crate::descriptors::Descriptors;
 use crate::inheritance::{Inheritable, Inheritances, Program};
 use crate::io_uring;
-use crate::service::Service;
+use crate::service::{RealTime, Service};
 use crate::sets::Sets;
 use crate::stacks::Stacks;
 use crate::thread::{Caller, Thread};
@@ -97,6 +98,17 @@ impl Process {
         (self.current_thread)()
     }
 
+    pub(crate) fn service(&self) -> &Service {
+        &self.service
+    }
+
+    /// A thread is about to get a real-time priority.
+    pub fn before_real_time(&self, thread: RealTime) {
+        if let Some(host) = self.active_host() {
+            self.service.make_way_for(thread, &host.settings().service_cpus);
+        }
+    }
+
     pub(crate) fn wakers(&self) -> &Wakers {
         &self.wakers
     }
@@ -164,6 +176,8 @@ impl Process {
     pub fn start(&'static self, library: Option<&CStr>, on_rings: &'static fn(bool)) -> bool {
         self.service.observe(on_rings);
         let host = self.host();
+        AmbientCapabilities::take_over(host);
+        shunt_sockets::observe_naps(Box::new(move || self.current_thread().naps()));
         if let Ok(traps) = std::env::var("SHUNT_TEST_PANIC") {
             panics::arm(&traps);
         }
@@ -272,17 +286,20 @@ impl Process {
     /// A call that starts another program is beginning; [`after_spawn`](Self::after_spawn) ends it.
     pub fn before_spawn(&'static self, program: Program) {
         self.inheritances.begin_spawn(|| Inheritable::of(self).share_with_child(program));
+        AmbientCapabilities::offer(self, program);
     }
 
     /// The child exists by now, if it ever will.
     pub fn after_spawn(&self) {
         self.inheritances.end_spawn();
+        self.active_host().inspect(|host| AmbientCapabilities::withdraw(host));
     }
 
     /// The process is about to replace its program, though that may yet fail.
     pub fn before_exec(&'static self, program: Program) {
         Inheritable::of(self).share_with_successor(program);
         self.release_all();
+        AmbientCapabilities::offer(self, program);
     }
 
     /// The process is about to end.

@@ -18,7 +18,7 @@ use super::fork::Frozen;
 use crate::adoption::Adopter;
 use crate::cancellation::uncancellable;
 use crate::descriptors::Place;
-use crate::inheritance::{hand_back_timeout, heir};
+use crate::inheritance::{arrivals, hand_back_timeout, heir};
 use crate::stacks::Locked;
 use crate::status::{open_descriptors, thread_count};
 use crate::thread::Thread;
@@ -60,14 +60,26 @@ impl Process {
         Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
     }
 
-    /// The program has just started. The sockets that it inherited are not tracked, unless their
-    /// last holder left datagrams unread.
+    /// The program has just started. Tracks the sockets that it inherited; if it has many descriptors,
+    /// each only at its first use.
     pub fn take_up_inherited(&'static self) {
+        let take_up = |fd| arrivals::take_up(self, fd, Reason::Inherited);
         if self.host().has_parked_datagrams() {
-            open_descriptors().for_each(|fd| self.take_up_parked(fd));
+            let is_parked =
+                |&fd: &_| self.host().parked_transport(program_fd(fd).as_fd()).is_some();
+            open_descriptors().filter(is_parked).for_each(take_up);
             self.host().sweep_parked_datagrams();
         }
-        heir::find_loans(self.descriptors);
+        heir::find_loans(self.descriptors).into_iter().for_each(take_up);
+    }
+
+    /// The program is about to use `fd`. If it was inherited on loan, this waits for it and tracks it.
+    #[inline]
+    pub fn take_up_loan(&'static self, fd: RawFd) {
+        if self.descriptors.is_loan(fd) {
+            self.settle_loan(fd);
+            arrivals::take_up(self, fd, Reason::Inherited);
+        }
     }
 
     /// Whether any descriptor may have been inherited on loan.
@@ -86,19 +98,20 @@ impl Process {
         self.descriptors.all().for_each(|fd| self.settle_loan(fd));
     }
 
-    /// `fd` has come from another process. Tracks it if that one left datagrams unread.
-    pub fn take_up_parked(&'static self, fd: RawFd) {
-        let Some(transport) = self.host().parked_transport(program_fd(fd).as_fd()) else { return };
-        self.track(fd, transport, Origin::Accepted(Some(Reason::Inherited)));
-        self.stacks.find(fd).into_iter().for_each(|mut it| it.handle().take_up_parked());
+    /// `fd` has come with `SCM_RIGHTS`.
+    pub fn take_up_passed(&'static self, fd: RawFd) {
+        arrivals::take_up(self, fd, Reason::Passed);
     }
 
-    fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
+    pub(crate) fn track(&'static self, fd: RawFd, transport: Transport, origin: Origin) {
         if !self.descriptors.has_room_for(fd) || self.is_retired() {
             return;
         }
         let host = self.host();
-        host.probe_devices();
+        // Under inetd, a warning on standard error would go into the connection.
+        if fd > libc::STDERR_FILENO {
+            host.probe_devices();
+        }
         let mut stack = self.stacks.open(0, host).lock();
         let Some(id) = stack.open(fd, transport, origin) else { return };
         let must_opt_in = origin == Origin::Created && host.settings().vma_options.opt_in;
@@ -128,6 +141,7 @@ impl Process {
         event: Option<epoll_event>,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
+        self.take_up_loan(fd);
         let set = self.descriptors.set(set_fd).inspect(|set| sets::claim(set, &self.stacks));
         let is_one_shot = event.is_some_and(|it| it.events & libc::EPOLLONESHOT as u32 != 0);
         if operation == libc::EPOLL_CTL_MOD && is_one_shot {
@@ -156,6 +170,8 @@ impl Process {
             self.let_go(socket);
         } else if let Some(set) = self.descriptors.set(fd) {
             sets::expose(set, &self.stacks);
+        } else {
+            self.settle_loan(fd);
         }
     }
 

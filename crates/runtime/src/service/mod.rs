@@ -1,6 +1,8 @@
 //! The service thread: it opens rings, and runs timers and drains rings while the program does not.
 
 mod audit;
+mod confinement;
+mod scheduling;
 mod worker;
 
 use std::sync::atomic::AtomicBool;
@@ -14,6 +16,9 @@ use rustix::thread::gettid;
 use shunt_sockets::Waker;
 use shunt_sys::{Guard, HiddenFd, Lock, StaticRef, raw, signal};
 
+pub use self::confinement::Confinement;
+pub use self::scheduling::RealTime;
+use self::scheduling::Scheduling;
 use self::worker::Worker;
 use crate::process::Process;
 
@@ -33,6 +38,8 @@ pub(crate) struct Service {
     running: AtomicBool,
     /// Told when that changes.
     observer: OnceRef<'static, fn(bool)>,
+    scheduling: Scheduling,
+    confinement: confinement::State,
 }
 
 impl Service {
@@ -44,6 +51,8 @@ impl Service {
             stopping: AtomicBool::new(false),
             running: AtomicBool::new(false),
             observer: OnceRef::new(),
+            scheduling: Scheduling::new(),
+            confinement: confinement::State::new(),
         }
     }
 
@@ -75,19 +84,30 @@ impl Service {
             let status = crate::status::open("self").and_then(HiddenFd::duplicate).ok();
             let run = move || {
                 Worker::default().run(process, self, waker, status);
+                self.scheduling.forget_thread();
                 gettid()
             };
             let builder = Builder::new().name("shunt".into()).stack_size(STACK_SIZE);
             // The thread inherits this mask, and so never runs a handler of the program's.
             let mask = signal::set_mask(signal::ALL & !GLIBC_SIGNALS);
-            let spawned = builder.spawn(run);
+            let spawned = self.scheduling.starting(|| builder.spawn(run));
             signal::set_mask(mask);
-            let warn = |error| tracing::warn!("cannot start the service thread: {error}");
-            *thread = spawned.map_err(warn).ok();
+            let report = |error| {
+                let advice = "allow the program more processes (RLIMIT_NPROC, pids.max)";
+                process
+                    .host()
+                    .report(format!("cannot start the service thread ({error}); {advice}"))
+            };
+            *thread = spawned.map_err(report).ok();
             self.set_running(thread.is_some());
         }
         waker.wake();
         thread.is_some()
+    }
+
+    /// Keeps the thread from starving behind a real-time one. `cpus` is `SHUNT_SERVICE_CPUS`.
+    pub(crate) fn make_way_for(&self, thread: RealTime, cpus: &[usize]) {
+        self.scheduling.note(thread, cpus);
     }
 
     /// Ends the thread. The caller holds no lock.
@@ -113,6 +133,8 @@ impl Service {
     pub(crate) fn reset_after_fork(&self) {
         std::mem::forget(self.thread.lock().take());
         self.waker.set(None);
+        self.scheduling.forget_thread();
+        self.confinement.reset_after_fork();
         self.stopping.store(false, Release);
         self.set_running(false);
     }

@@ -4,7 +4,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use shunt_handover::Heartbeat;
 use shunt_sockets::{Reviewer, STACK_LIMIT, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Unobserved};
@@ -82,12 +81,14 @@ impl Worker {
         let thread = process.current_thread();
         thread.enter();
         let _unobserved = Unobserved::begin();
-        pin(&host.settings().service_cpus);
+        service.scheduling.take_place(&host.settings().service_cpus);
+        let mut is_new = true;
         while !service.stopping.load(Acquire) {
             host.heartbeat().inspect(|heartbeat| heartbeat.beat());
             let mut list = SleepList::new(waker);
             let round = AssertUnwindSafe(|| {
                 let _working = service.hold();
+                service.confinement.prepare(host, std::mem::take(&mut is_new));
                 self.run_round(process, &mut list);
             });
             if let Err(panic) = catch_unwind(round) {
@@ -179,16 +180,6 @@ impl Worker {
         }
         let is_idle = now - self.last_traffic >= IDLE_AFTER;
         list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));
-    }
-}
-
-fn pin(cpus: &[usize]) {
-    let mut set = CpuSet::new();
-    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
-    if !cpus.is_empty()
-        && let Err(error) = sched_setaffinity(None, &set)
-    {
-        tracing::warn!("SHUNT_SERVICE_CPUS: cannot run the service thread on {cpus:?}: {error}");
     }
 }
 

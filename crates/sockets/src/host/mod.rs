@@ -314,7 +314,8 @@ impl Host {
         self.heartbeat().map_or_else(|| Ok(self.heartbeat.install(Heartbeat::new(arena)?)), Ok)
     }
 
-    pub(crate) fn start_watcher(&self) -> Result<()> {
+    /// Starts the watcher from the calling thread, unless it runs.
+    pub fn start_watcher(&self) -> Result<()> {
         let path = self.publisher().and_then(Publisher::path);
         let counters = path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
         self.watch().start(counters.as_deref())
@@ -330,7 +331,8 @@ impl Host {
         self.privileges.note_kept();
     }
 
-    pub(crate) fn raise(&self) -> Raised {
+    /// Makes any kept capabilities effective in the calling thread for a while.
+    pub fn raise(&self) -> Raised {
         self.privileges.raise()
     }
 

@@ -35,6 +35,11 @@ impl Host {
         self.state.lock().device_probe.announced
     }
 
+    /// Whether it has a device and the capabilities to use it, and has not stopped.
+    pub fn could_accelerate(&self) -> bool {
+        !self.has_stopped() && self.usable_links().is_ok()
+    }
+
     /// Another process has already said that there is no device.
     pub fn stay_quiet_about_devices(&self) {
         self.state.lock().device_probe.announced = true;
@@ -42,6 +47,7 @@ impl Host {
 
     /// Opens a device just to see that one opens. If none does, says why and returns false.
     pub fn prove_device(&self) -> bool {
+        let _raised = self.raise();
         let problem = match self.find_links() {
             Ok(links) => {
                 let failure = |link| Some(Backend::open(link, self.settings()).err()?.to_string());
@@ -73,7 +79,7 @@ impl Host {
     }
 
     /// Records why traffic stays on the kernel. Only the first such problem is printed.
-    pub(crate) fn report(&self, problem: String) {
+    pub fn report(&self, problem: String) {
         self.set_status(&problem);
         let device_probe = &mut self.state.lock().device_probe;
         if !std::mem::replace(&mut device_probe.announced, true) {

@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 use shunt_stats::Reason;
 
 /// Without these nothing is adopted.
-const ESSENTIAL_CAPABILITIES: CapabilitySet =
+pub const ESSENTIAL_CAPABILITIES: CapabilitySet =
     CapabilitySet::NET_RAW.union(CapabilitySet::NET_ADMIN);
 
 /// Also: steering on `packet` and `xdp`, handing back a low port, and locking a card's memory.
@@ -17,7 +17,7 @@ pub const NEEDED_CAPABILITIES: CapabilitySet = ESSENTIAL_CAPABILITIES
     .union(CapabilitySet::IPC_LOCK);
 
 /// Makes kept capabilities effective in this thread while it lives, so the program never has them.
-pub(crate) struct Raised(Option<CapabilitySets>);
+pub struct Raised(Option<CapabilitySets>);
 
 impl Drop for Raised {
     fn drop(&mut self) {

@@ -1,8 +1,10 @@
 //! What one process knows of the other processes that hold a socket.
 
+use std::os::fd::BorrowedFd;
+
 use shunt_stats::Reason;
 
-use super::{Heirs, Identity, Inheritance, OwnedElsewhere, Share};
+use super::{Arrival, Heirs, Identity, Inheritance, OwnedElsewhere, Share};
 use crate::carrier::datagram::Parked;
 use crate::lifecycle::Obstacle;
 
@@ -16,6 +18,8 @@ pub(crate) struct Holders {
     pub(crate) is_export_requested: bool,
     /// Another holder's unread datagrams, until this process uses the socket.
     parked: Option<Box<Parked>>,
+    /// Set if it came from another process.
+    pub(crate) arrival: Option<Arrival>,
 }
 
 impl Holders {
@@ -90,6 +94,15 @@ impl Holders {
     /// `heirs` may inherit it. Any owner is asked to hand back, at once unless they can wait.
     pub(crate) fn bequeath(&self, heirs: Heirs) {
         self.share.iter().for_each(|share| share.bequeath(heirs));
+    }
+
+    /// Counts the socket as inherited again, if yet another process has received it.
+    pub(crate) fn notice_arrivals(&mut self, fd: BorrowedFd<'_>) {
+        let latest = self.arrival.and_then(|_| Arrival::latest(fd));
+        if let Some(latest) = latest.filter(|_| latest != self.arrival) {
+            self.arrival = Some(latest);
+            self.bequeath(latest.heirs());
+        }
     }
 
     pub(crate) fn is_needed_elsewhere(&self) -> bool {

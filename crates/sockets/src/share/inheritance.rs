@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::Share;
+use super::arrival::ANY_OF_OWN_USER;
 use super::terms::SINCE_SHIFT;
 
 /// The programs that are about to inherit a file.
@@ -46,6 +47,16 @@ impl Inheritance {
     /// No process that started before this can have inherited it.
     pub fn since(&self) -> u64 {
         self.terms >> SINCE_SHIFT
+    }
+
+    /// Whether it may be a socket that came from another process.
+    pub fn has_arrived(&self) -> bool {
+        self.since() <= ANY_OF_OWN_USER
+    }
+
+    /// Whether init, or another user's process, counts as a holder if its descriptors cannot be read.
+    pub fn concerns_other_users(&self) -> bool {
+        self.since() != ANY_OF_OWN_USER
     }
 
     /// Ends the inheritance, unless it has been renewed meanwhile.

@@ -1,5 +1,6 @@
 //! Sockets and epoll sets that have crossed a `fork`, or that a spawned program may have inherited.
 
+mod arrival;
 mod holders;
 mod inheritance;
 mod record;
@@ -12,6 +13,7 @@ use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Transient};
 
+pub use self::arrival::Arrival;
 pub(crate) use self::holders::Holders;
 pub use self::inheritance::{Heirs, Identity, Inheritance};
 pub(crate) use self::record::{Family, Share};

@@ -64,7 +64,7 @@ impl Transport {
     }
 
     /// Whether it is TCP, and not UDP.
-    pub(crate) fn is_tcp(self) -> bool {
+    pub fn is_tcp(self) -> bool {
         self.protocol == Protocol::Tcp
     }
 

@@ -3,13 +3,14 @@
 //! A thread in a raw `epoll_wait` or `poll` is never woken for an adopted socket. So:
 //!
 //! - A non-blocking socket needs evidence of how it is waited for: an entry in an epoll set that
-//!   is waited on through libc, a `poll` through libc, or spinning.
+//!   is waited on through libc, a `poll` through libc, spinning, or reading between timed sleeps.
 //! - Unless it has such an entry, a socket must be in no epoll set that was made without libc.
 //!
 //! A program can change its ways after an adoption, which the [`Audit`] looks for.
 
 mod audit;
 mod census;
+mod naps;
 mod sightings;
 mod spin;
 
@@ -18,6 +19,8 @@ use shunt_sys::Clock;
 pub(crate) use self::audit::Audit;
 pub(crate) use self::census::Findings;
 pub use self::census::{Census, Membership, Question};
+use self::naps::NapDetector;
+pub use self::naps::observe_naps;
 pub use self::sightings::Sightings;
 use self::spin::{SpinDetector, Usage};
 use crate::socket::FileId;
@@ -28,6 +31,7 @@ use crate::{Direction, MILLISECOND};
 pub(crate) struct Waiters {
     polling: Polling,
     spin: SpinDetector,
+    naps: NapDetector,
     /// Its calls can change no verdict, so those that would block need not be followed.
     pub(crate) is_settled: bool,
     /// Until this time, only new evidence is a reason to try an adoption again.
@@ -66,9 +70,9 @@ impl Waiters {
         self.polling != Polling::Unseen
     }
 
-    /// Whether the program is known to poll it through libc, or to spin on it.
+    /// Whether the program is known to poll it through libc, or to try again unprompted.
     pub(crate) fn has_evidence(&self) -> bool {
-        self.is_polled() || self.spin.is_convinced()
+        self.is_polled() || self.spin.is_convinced() || self.naps.is_convinced()
     }
 
     /// Starts a new audit. The census must be asked again before the next adoption.
@@ -114,6 +118,13 @@ impl Waiters {
             self.polling = Polling::Due(direction);
         }
         self.spin.fail(direction, Usage::now);
+        self.note_call(direction, true);
+    }
+
+    fn note_call(&mut self, direction: Direction, has_failed: bool) {
+        if direction == Direction::Receive && !self.spin.is_convinced() {
+            self.naps.read(has_failed, naps::count(), Usage::now);
+        }
     }
 
     /// The kernel has carried a message.
@@ -124,6 +135,7 @@ impl Waiters {
                 self.polling = Polling::Unseen;
             }
             self.spin.succeed(direction, Usage::now);
+            self.note_call(direction, false);
         }
     }
 }

@@ -39,6 +39,16 @@ impl Usage {
         let processor_time = micros(usage.ru_utime) + micros(usage.ru_stime);
         Self { thread, time: Clock::exact(), processor_time, sleeps: usage.ru_nvcsw as u64 }
     }
+
+    /// How often the thread has slept since `earlier`, unless that was another thread's.
+    pub(super) fn sleeps_since(self, earlier: Self) -> Option<u64> {
+        (self.thread == earlier.thread).then(|| self.sleeps.wrapping_sub(earlier.sleeps))
+    }
+
+    #[cfg(test)]
+    pub(super) fn after_sleeps(sleeps: u64) -> Self {
+        Self { sleeps, ..Self::default() }
+    }
 }
 
 /// Follows one socket's calls. A wait is a run of calls that would block, up to one that does not.

@@ -228,7 +228,7 @@ impl<'a> SocketHandle<'a> {
     pub fn catch_up_with_closes(&mut self) -> bool {
         self.verify_descriptors();
         self.finish_unseen_close();
-        self.get().is_some()
+        self.get().map(|socket| socket.holders.notice_arrivals(socket.descriptors.fd())).is_some()
     }
 
     /// Drops the descriptors that no longer name the socket. This hands nothing back, but has the

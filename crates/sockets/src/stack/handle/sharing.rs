@@ -6,7 +6,7 @@ use shunt_stats::Reason;
 use super::SocketHandle;
 use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, Keep, detach_filter};
-use crate::{EpollSet, Heirs, Inheritance, OwnedElsewhere, Sharing};
+use crate::{Arrival, EpollSet, Heirs, Inheritance, OwnedElsewhere, Sharing};
 
 impl SocketHandle<'_> {
     /// Whether [`claim`](Self::claim) has anything to do.
@@ -150,6 +150,12 @@ impl SocketHandle<'_> {
             let _ = socket.holders.own(cx.host.watch().pid());
         }
         self.with_datagram(|it, socket, cx| it.steering().guard_filter(socket, cx));
+    }
+
+    /// It has come from another process, and is not adopted while any other holds it.
+    pub fn arrived(&mut self, arrival: Arrival, sharing: &Sharing) {
+        self.bequeath(arrival.heirs(), sharing);
+        self.get().into_iter().for_each(|socket| socket.holders.arrival = Some(arrival));
     }
 
     /// `heirs` may inherit it. It is handed back, unless it is a connection and they can wait.
