@@ -46,9 +46,12 @@ def use_groups(count: int) -> None:
         group, member = bytes([239, batch, *number.to_bytes(2)]), only or open_member()
         member.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, group + bytes(4))
         members[group] = member
-    for group, member in [*members.items()] * ROUNDS:
-        requests.sendto(group, peer)
-        assert member.recv(4) == group
+    for _ in range(ROUNDS):
+        for group, member in members.items():
+            requests.sendto(group, peer)
+            assert member.recv(4) == group
+        # The service thread opens the ring, and looks for unseen waiters, in its own time.
+        time.sleep(0.03)
 
 
 def memory_kib() -> int:
