@@ -1,7 +1,7 @@
 //! The command against counters that this process publishes. tests/e2e has it with the library.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -49,7 +49,8 @@ fn scratch(name: &str) -> PathBuf {
 /// A process has one set of counters, so the tests that need them take turns.
 struct Published {
     publisher: Publisher,
-    _slots: ([Slot<Socket>; 2], Slot<Ring>, Slot<Group>),
+    sockets: [Slot<Socket>; 2],
+    _slots: (Slot<Ring>, Slot<Group>),
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -82,7 +83,7 @@ fn publish() -> Published {
     ring.send_wqes.set(901);
     group.address.set("239.1.1.1:5000".parse().ok());
     group.fd.set(4);
-    Published { publisher, _slots: ([fast, slow], ring, group), _turn: turn }
+    Published { publisher, sockets: [fast, slow], _slots: (ring, group), _turn: turn }
 }
 
 fn report(flags: &str) -> Value {
@@ -126,6 +127,60 @@ fn text_explains_each_socket_and_shows_rates() {
     assert!(text.contains(Reason::Rule.sentence()) && !text.contains('\x1b'));
     let rates = stdout("$SHUNT stats --pid $PID --interval 10ms --count 2");
     assert_eq!(rates.matches("packets/s: 0 accelerated").count(), 2, "{rates}");
+}
+
+#[test]
+fn a_direction_that_goes_through_the_kernel_shows_in_every_format() {
+    let published = publish();
+    let fast = &published.sockets[0];
+    fast.tx_bytes.set(300);
+    fast.kernel_rx_bytes.set(100);
+    fast.rx_detour.note(Reason::UnusualCall, "MSG_OOB");
+    fast.rx_detour.count(1, 0);
+
+    let process = report("");
+    let labels = ["accelerated", "reason", "tx_reason", "rx_cause", "tx_share", "rx_share"];
+    let shown = json!(labels.map(|name| &process["sockets"][0][name]));
+    assert_eq!(shown, json!([false, "unusual_call", null, "MSG_OOB", 1.0, 0.0]));
+    assert_eq!(process["share"], 0.75);
+    for (flag, expected) in [
+        ("", "0 of 2 sockets accelerated\n  bytes: 75.0% accelerated; 100.0% of 300 sent, 0.0% of"),
+        ("", "rx kernel: unusual_call (MSG_OOB)"),
+        ("", "can do without MSG_OOB"),
+        ("--csv", ",1,true,true,0.75,1,0,,,unusual_call,MSG_OOB,0,0\n"),
+        ("--prometheus", r#"direction="rx",reason="unusual_call",cause="MSG_OOB"} 1"#),
+    ] {
+        let text = stdout(&format!("$SHUNT stats --pid $PID {flag}"));
+        assert!(text.contains(expected), "{expected} is not in {text}");
+    }
+}
+
+#[test]
+fn sockets_without_a_record_are_listed_with_the_kernel_s_count_of_their_bytes() {
+    let published = publish();
+    published.sockets[0].tx_bytes.set(3000);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let mut pairs: Vec<_> = (0..10)
+        .map(|_| (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0))
+        .collect();
+    for (client, server) in &mut pairs {
+        client.write_all(&[0; 100]).and_then(|()| server.read_exact(&mut [0; 100])).unwrap();
+    }
+
+    let (each, summed) = (report(""), report("--sum"));
+
+    assert_eq!((each["sockets"].as_array().unwrap().len(), &each["tx_share"]), (23, &json!(0.75)));
+    let labels = ["count", "local", "reason", "unseen_tx_bytes", "unseen_rx_bytes"];
+    let uncounted =
+        summed["sockets"].as_array().unwrap().iter().filter(|it| it["counted"] == false);
+    let rows: Vec<_> = uncounted.map(|socket| labels.map(|name| &socket[name])).collect();
+    let expected = json!([
+        [1, address, "listening", 0, 0],
+        [10, "127.0.0.1:*", "unseen", 1000, 0],
+        [10, address, "unseen", 0, 1000],
+    ]);
+    assert_eq!(json!(rows), expected);
 }
 
 #[test]
@@ -238,7 +293,9 @@ fn a_client_that_stops_reading_does_not_delay_a_scrape() {
 
     assert!(response.starts_with("HTTP/1.1 200") && response.len() > 5 << 20);
     for client in stalled {
-        assert_eq!(std::io::read_to_string(client).unwrap().len(), response.len());
+        let late = std::io::read_to_string(client).unwrap();
+        let (head, body) = late.split_once("\r\n\r\n").unwrap();
+        assert!(body.len() > 5 << 20 && head.contains(&format!("Length: {}", body.len())));
     }
 }
 

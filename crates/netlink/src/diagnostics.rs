@@ -1,22 +1,29 @@
-//! Socket monitoring (`linux/inet_diag.h`): which socket the kernel would give a datagram to, and
-//! ending a connection as `ss -K` does.
+//! Socket monitoring (`linux/inet_diag.h`): listing sockets, which socket the kernel would give a
+//! datagram to, and ending a connection as `ss -K` does.
 
 use std::net::{IpAddr, SocketAddr};
 
 use shunt_sys::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::message::{self, NLM_F_ACK, Request};
+use crate::message::{self, AF_INET, AF_INET6, NLM_F_ACK, NLM_F_DUMP, Request};
 use crate::socket::{self, Socket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const SOCK_DESTROY: u16 = 21;
 const IPPROTO_TCP: u8 = 6;
 const IPPROTO_UDP: u8 = 17;
+const TCP_TIME_WAIT: u8 = 6;
+const TCP_LISTEN: u8 = 10;
+/// The attribute that holds a `struct tcp_info`, and the offsets of three counts in that.
+const INET_DIAG_INFO: u16 = 2;
+const BYTES_RECEIVED: usize = 128;
+const BYTES_SENT: usize = 200;
+const BYTES_RETRANSMITTED: usize = 208;
 const ANY_COOKIE: [u32; 2] = [u32::MAX; 2];
 
 /// `struct inet_diag_sockid`.
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct SocketId {
     ports: [[u8; 2]; 2],
@@ -40,10 +47,49 @@ struct Question {
 #[derive(FromBytes)]
 #[repr(C)]
 struct Answer {
-    _state: [u8; 4],
-    _id: SocketId,
-    _timer_queues_and_owner: [u32; 4],
+    family: u8,
+    state: u8,
+    _timer: [u8; 2],
+    id: SocketId,
+    _expiry_queues_and_owner: [u32; 4],
     inode: u32,
+}
+
+/// A TCP or UDP socket that has an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KernelSocket {
+    /// The inode that `/proc/PID/fd` shows.
+    pub inode: u64,
+    /// Its own address.
+    pub local: SocketAddr,
+    /// Its peer's address.
+    pub remote: Option<SocketAddr>,
+    /// Whether it is a TCP listener.
+    pub is_listening: bool,
+    /// The TCP payload that it has sent, and received. The kernel keeps no such counts for UDP.
+    pub bytes: [u64; 2],
+}
+
+impl KernelSocket {
+    fn parse(body: &[u8]) -> Option<Self> {
+        let (Answer { family, state, id, inode, .. }, attributes) = message::split(body)?;
+        let end = |end: usize| {
+            let ip =
+                message::address(&id.addresses[end][..if family == AF_INET { 4 } else { 16 }])?;
+            Some(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(id.ports[end])))
+        };
+        let info = attributes.bytes(INET_DIAG_INFO).unwrap_or_default();
+        let count = |at: usize| info.get(at..at + 8).and_then(|it| u64::read_from_bytes(it).ok());
+        let [sent, repeated, received] =
+            [BYTES_SENT, BYTES_RETRANSMITTED, BYTES_RECEIVED].map(|at| count(at).unwrap_or(0));
+        Some(Self {
+            inode: inode.into(),
+            local: end(0)?,
+            remote: end(1).filter(|remote| remote.port() != 0),
+            is_listening: state == TCP_LISTEN,
+            bytes: [sent.saturating_sub(repeated), received],
+        })
+    }
 }
 
 /// Asks the kernel about the sockets of every process in a network namespace.
@@ -55,6 +101,21 @@ impl Diagnostics {
     /// Opens it in the calling thread's namespace. Needs no privilege.
     pub fn open() -> Result<Self> {
         Ok(Self { socket: Socket::open(socket::SOCK_DIAG)? })
+    }
+
+    /// The sockets of one IP protocol, in both families.
+    pub fn list(&mut self, protocol: u8) -> Result<Vec<KernelSocket>> {
+        let mut dump = |family| {
+            let extensions_and_padding = [1 << (INET_DIAG_INFO - 1), 0];
+            let (states, id) = (!(1 << TCP_TIME_WAIT), SocketId::default());
+            let question = Question { family, protocol, extensions_and_padding, states, id };
+            let mut request = Request::new(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, question);
+            self.socket.dump(&mut request, KernelSocket::parse)
+        };
+        let mut sockets = dump(AF_INET)?;
+        // The kernel may have no IPv6.
+        sockets.extend(dump(AF_INET6).unwrap_or_default());
+        Ok(sockets)
     }
 
     /// The inode of the socket that would get a datagram which arrives on `interface`.

@@ -25,7 +25,7 @@ mod timeouts;
 
 pub use bond::{BondHash, BondMember, BondState};
 pub use conntrack::{Conntrack, Entry};
-pub use diagnostics::Diagnostics;
+pub use diagnostics::{Diagnostics, KernelSocket};
 pub use link::{BondMode, Link, LinkKind};
 pub use monitor::{Change, Monitor};
 pub use prefix::Prefix;

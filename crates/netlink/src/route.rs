@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, sockopt};
 use shunt_sys::{Errno, HiddenFd, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::message::{self, AF_INET, AF_INET6, Request};
+use crate::socket::blank_udp;
 use crate::{Netlink, Prefix};
 
 const RTM_GETROUTE: u16 = 26;
@@ -169,11 +170,9 @@ impl Netlink {
     }
 
     fn default_ttl(&mut self) -> Result<u32> {
-        let open =
-            || net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
         sockopt::ip_ttl(match &mut self.defaults.blank_socket {
             Some(socket) => socket,
-            none => none.insert(HiddenFd::new(open()?)?),
+            none => none.insert(blank_udp(AddressFamily::INET)?),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use shunt_sys::{Errno, HiddenFd, Result, option};
@@ -18,6 +19,10 @@ pub const SOCK_DIAG: Option<Protocol> = Some(netlink::SOCK_DIAG);
 /// The protocol for IPsec.
 pub const XFRM: Option<Protocol> = Some(netlink::XFRM);
 
+/// The file status flag that tells Shunt's own UDP sockets from its program's. It has no effect on
+/// a socket, and `shunt stats` can read it in `/proc/PID/fdinfo`.
+pub const BLANK_MARK: OFlags = OFlags::APPEND;
+
 const SOL_NETLINK: i32 = 270;
 const NETLINK_ADD_MEMBERSHIP: i32 = 1;
 const NETLINK_DROP_MEMBERSHIP: i32 = 2;
@@ -29,6 +34,13 @@ const NLM_F_DUMP_INTR: u16 = 0x10;
 const DATAGRAM_CAPACITY: usize = 32 * 1024;
 /// How often a dump starts again because its table changed meanwhile.
 const DUMP_ATTEMPTS: usize = 8;
+
+/// A UDP socket that never gets an address, for what the kernel tells only through `getsockopt`.
+pub fn blank_udp(family: AddressFamily) -> Result<HiddenFd> {
+    let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let socket = HiddenFd::new(socket)?;
+    fcntl_setfl(&socket, BLANK_MARK).map(|()| socket)
+}
 
 /// A non-blocking netlink socket, hidden from the program.
 #[derive(Debug)]

@@ -54,10 +54,13 @@ impl Detour {
 
     /// Whether the direction's traffic goes through the kernel now, in a reader's copy.
     pub fn is_taken(&self) -> bool {
-        use Reason::{Busy, Opening, WarmingUp};
-        let is_lasting = !matches!(self.reason(), None | Some(WarmingUp | Opening | Busy));
-        let has_never_bypassed = is_lasting && self.accelerated_then.get() == 0;
+        let has_never_bypassed = self.is_lasting() && self.accelerated_then.get() == 0;
         self.run.get() >= if has_never_bypassed { 1 } else { LONG_RUN }
+    }
+
+    /// Whether a reason has been noted that does not pass by itself.
+    pub fn is_lasting(&self) -> bool {
+        !matches!(self.reason(), None | Some(Reason::WarmingUp | Reason::Opening | Reason::Busy))
     }
 
     /// The reason that was noted last.

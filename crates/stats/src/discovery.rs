@@ -44,6 +44,11 @@ pub fn mapped_by(pid: u32) -> Vec<Result<Reader, ReadError>> {
     open_mapped(pid, |_| true)
 }
 
+/// Whether the text of a process's `/proc/PID/maps` shows counters, readable or not.
+pub fn maps_counters(maps: &str) -> bool {
+    maps.lines().any(|line| line.rsplit('/').next().is_some_and(is_ours) || is_nameless(line))
+}
+
 fn open_mapped(
     pid: u32,
     mut is_wanted: impl FnMut(&Path) -> bool,

@@ -22,7 +22,7 @@ mod shared;
 pub use capture::{Capture, Direction, Packet, Tap};
 pub use cell::{Address, Counter, ReasonCell, Text};
 pub use detour::Detour;
-pub use discovery::{discover, mapped_by};
+pub use discovery::{discover, mapped_by, maps_counters};
 pub use host_rules::HostRules;
 pub use publisher::Publisher;
 pub use reader::{ReadError, Reader, Snapshot};

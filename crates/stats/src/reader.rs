@@ -41,6 +41,7 @@ pub struct Reader {
     pub(crate) file: File,
     path: PathBuf,
     pid: u32,
+    is_in_proc: bool,
 }
 
 /// A process's counters at one moment.
@@ -54,6 +55,8 @@ pub struct Snapshot {
     pub totals: Socket,
     /// Its open sockets, in order of descriptor.
     pub sockets: Vec<Socket>,
+    /// Whether some open sockets may have found no room for a record of their own.
+    pub has_overflowed: bool,
     /// Its rings.
     pub rings: Vec<Ring>,
     /// Its multicast memberships.
@@ -63,22 +66,20 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// For a process that has counted nothing.
+    pub fn empty(pid: u32) -> Self {
+        let (process, totals) = (Process::empty(), Socket::empty());
+        let (sockets, rings, groups, multiplexers) = Default::default();
+        Self { pid, process, totals, sockets, has_overflowed: false, rings, groups, multiplexers }
+    }
+
     /// Subtracts `earlier` from every total, leaving the growth since then.
-    pub fn subtract(&self, earlier: &Self) {
-        fn each<T: Record>(records: &[T], earlier: &[T]) {
-            let earlier: std::collections::HashMap<_, _> =
-                earlier.iter().map(|record| (record.serial().get(), record)).collect();
-            for record in records {
-                if let Some(earlier) = earlier.get(&record.serial().get()) {
-                    record.subtract_totals(earlier);
-                }
-            }
-        }
+    fn subtract(&self, earlier: &Self) {
         self.process.subtract_totals(&earlier.process);
         self.totals.subtract_totals(&earlier.totals);
-        each(&self.sockets, &earlier.sockets);
-        each(&self.rings, &earlier.rings);
-        each(&self.multiplexers, &earlier.multiplexers);
+        Record::subtract_each(&self.sockets, &earlier.sockets);
+        Record::subtract_each(&self.rings, &earlier.rings);
+        Record::subtract_each(&self.multiplexers, &earlier.multiplexers);
     }
 }
 
@@ -107,11 +108,9 @@ impl Image {
             socket.rx_detour.catch_up(socket.rx_packets.get());
         }
         sockets.sort_by_key(|socket| socket.fd.get());
-        if let Some(most) = process.listed_sockets.get().checked_sub(1) {
-            sockets.truncate(most as usize);
-        }
+        let has_overflowed = overflow.is_some_and(|it| it.serial().get() != 0);
         let multiplexers = multiplexers.into_iter().filter(|it| it.serial().get() != 0).collect();
-        Snapshot { pid, process, totals, sockets, rings, groups, multiplexers }
+        Snapshot { pid, process, totals, sockets, has_overflowed, rings, groups, multiplexers }
     }
 }
 
@@ -134,7 +133,7 @@ impl Reader {
             Err(rustix::io::Errno::NOENT) => return Err(ReadError::Gone),
             Err(errno) => return Err(ReadError::Io(path.into(), errno.into())),
         };
-        let mut reader = Self { file, path: path.into(), pid: 0 };
+        let mut reader = Self { file, path: path.into(), pid: 0, is_in_proc: pid.is_some() };
         let whole = |file: std::fs::Metadata| file.is_file() && file.len() >= MAPPED_LEN as u64;
         let header: Header = reader.read(0)?;
         match (header.magic.get(), header.version.get()) {
@@ -152,6 +151,11 @@ impl Reader {
     /// The process's id.
     pub fn pid(&self) -> u32 {
         self.pid
+    }
+
+    /// Whether `/proc` shows the process under that id. It may not, if only its file was found.
+    pub fn is_in_proc(&self) -> bool {
+        self.is_in_proc
     }
 
     /// The program's name.

@@ -84,6 +84,9 @@ reasons! {
     Destroyed = "destroyed", "An administrator ended it, as `ss -K` does.";
     Fragmented = "fragmented", "Its datagrams are too long for one packet; send shorter ones, or raise the MTU.";
     PendingError = "pending_error", "It has an error that the program has not read; read its error queue or SO_ERROR.";
+    Unseen = "unseen", "The process has not used it through libc: it came by fork, exec or SCM_RIGHTS, or from a raw system call.";
+    NotLoaded = "not_loaded", "Shunt's library is not in the process; `shunt doctor --pid` says why.";
+    Uncounted = "uncounted", "Its path is not known, because the counters are full or SHUNT_STATS_DIR is none.";
 }
 
 impl Reason {

@@ -1,5 +1,6 @@
 //! What is counted. Each record lists its numbers once, for the layout and for every report.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -38,6 +39,11 @@ pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
     /// Distinguishes this record from earlier ones in the same slot. It is 0 in a free slot.
     fn serial(&self) -> &Counter;
 
+    /// One with nothing counted, in the caller's own memory.
+    fn empty() -> Self {
+        Self::new_zeroed()
+    }
+
     /// The numbers that only grow.
     fn totals() -> impl Iterator<Item = &'static Field<Self>> {
         Self::FIELDS.iter().filter(|field| field.kind == Kind::Total)
@@ -52,6 +58,14 @@ pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
     fn subtract_totals(&self, earlier: &Self) {
         for Field { of, .. } in Self::totals() {
             of(self).set(of(self).get().saturating_sub(of(earlier).get()));
+        }
+    }
+
+    /// Subtracts from each of `records` the one of `earlier` that has the same serial number.
+    fn subtract_each(records: &[Self], earlier: &[Self]) {
+        let earlier: HashMap<_, _> = earlier.iter().map(|it| (it.serial().get(), it)).collect();
+        for record in records {
+            earlier.get(&record.serial().get()).inspect(|it| record.subtract_totals(it));
         }
     }
 }

@@ -44,7 +44,9 @@ class Entry:
             reason = counters["last_hand_back"]
             self.outcome = CLOSED if reason == "closing" and not is_open else reason
         else:
-            self.outcome = counters.get("reason") or (ACCELERATED if is_open else CLOSED)
+            # An adopted socket has a reason too, while one direction goes through the kernel.
+            reason = None if counters.get("adopted") else counters.get("reason")
+            self.outcome = reason or (ACCELERATED if is_open else CLOSED)
 
 
 class Ledger:
@@ -89,7 +91,8 @@ class Ledger:
         command = [str(self._shunt), "stats", "--json", "--pid", str(pid)]
         printed = subprocess.run(command, capture_output=True).stdout
         processes = json.loads(printed)["processes"] if printed else []
-        return {each["inode"]: each for process in processes for each in process["sockets"]}
+        sockets = [each for process in processes for each in process["sockets"]]
+        return {each["inode"]: each for each in sockets if each["counted"]}
 
     def _closed_sockets(self, pid: int) -> dict[Names, Counters]:
         log = self._directory / f"closed.{pid}"

@@ -87,7 +87,7 @@ fn damage(file: &File, input: &mut Input) {
 }
 
 impl Ledger {
-    fn check(&mut self, reader: &Reader, tap: Option<&mut Tap>) {
+    fn check(&mut self, reader: &Reader, tap: Option<&mut Tap<&Reader>>) {
         let snapshots = [reader.since_start(), reader.since_zero()];
         snapshots.iter().flatten().for_each(check_text);
         let (taken, frames) = (tap.map(Tap::take), std::mem::take(&mut self.frames));

@@ -1,12 +1,12 @@
 //! The captures of a process and of its descendants, which come and go.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use shunt_stats::{Packet, Reader, Tap};
 
-use crate::procfs::{self, Stat};
+use crate::procfs::Tree;
 use crate::stats::Selection;
 
 /// A new worker is found this soon. It carries its first messages through the kernel anyway.
@@ -89,18 +89,10 @@ impl Taps {
     }
 
     fn update_family(&mut self) {
-        let (mut living, mut children) = (BTreeSet::new(), HashMap::<_, Vec<_>>::new());
-        for (pid, stat) in procfs::pids().filter_map(|pid| Some((pid, Stat::of(pid)?))) {
-            living.insert(pid);
-            children.entry(stat.parent).or_default().push(pid);
-        }
-        let mut unvisited: Vec<_> = self.family.iter().copied().collect();
-        while let Some(parent) = unvisited.pop() {
-            let children = children.remove(&parent).unwrap_or_default();
-            unvisited.extend(children.into_iter().filter(|&child| self.family.insert(child)));
-        }
-        self.family.retain(|pid| living.contains(pid));
-        self.refused.retain(|pid| living.contains(pid));
+        let tree = Tree::read();
+        self.family.extend(tree.descendants(self.family.iter().copied()));
+        self.family.retain(|&pid| tree.contains(pid));
+        self.refused.retain(|&pid| tree.contains(pid));
     }
 
     /// Whether every member has ended.

@@ -1,45 +1,96 @@
 //! Reports as JSON. docs/monitoring.md describes them; names are added but never changed.
 
+use std::io::{self, Write};
+
 use serde_json::{Value, json};
-use shunt_stats::{Field, Group, Multiplexer, Process, Reason, Record, Ring, Snapshot, Socket};
+use shunt_stats::{Field, Group, Multiplexer, Process, Reason, Record, Ring, Socket};
 
-use super::cells::reason_name;
+use super::cells::Traffic;
+use super::entry::{DIRECTIONS, Entry, Why};
+use super::listing::Listing;
 
-pub(super) fn report(snapshots: &[Snapshot], time: f64) -> String {
-    let processes: Vec<_> = snapshots.iter().map(process).collect();
-    format!("{}\n", json!({ "version": 1, "time": time, "processes": processes }))
+/// Writes one socket at a time, because a whole report as a `Value` would take gigabytes.
+pub(super) fn write(out: &mut impl Write, listings: &[Listing], time: f64) -> io::Result<()> {
+    let report = json!({ "version": 1, "time": time });
+    write_with_list(out, &report, "processes", listings, |out, listing| {
+        write_with_list(out, &process(listing), "sockets", &listing.sockets, |out, entry| {
+            Ok(serde_json::to_writer(out, &socket(entry))?)
+        })
+    })?;
+    writeln!(out)
 }
 
-fn process(snapshot: &Snapshot) -> Value {
-    json!({
-        "pid": snapshot.pid,
-        "program": snapshot.process.program.get(),
-        "status": unless_empty(snapshot.process.status.get()),
-        "waits": with_numbers(json!({}), &snapshot.process, Process::totals()),
-        "longest_pause_us": snapshot.process.longest_pause_us.get(),
-        "totals": with_numbers(json!({}), &snapshot.totals, Socket::totals()),
-        "sockets": snapshot.sockets.iter().map(|it| socket(it, snapshot)).collect::<Vec<_>>(),
-        "rings": snapshot.rings.iter().map(ring).collect::<Vec<_>>(),
-        "groups": snapshot.groups.iter().map(group).collect::<Vec<_>>(),
-        "multiplexers": snapshot.multiplexers.iter().map(multiplexer).collect::<Vec<_>>(),
-    })
+/// Writes `object`, which has members, with one more: the list `name`.
+fn write_with_list<W: Write, T>(
+    out: &mut W,
+    object: &Value,
+    name: &str,
+    items: &[T],
+    write_item: impl Fn(&mut W, &T) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut members = object.to_string();
+    members.pop();
+    write!(out, "{members},\"{name}\":[")?;
+    for (index, item) in items.iter().enumerate() {
+        out.write_all(if index == 0 { b"" } else { b"," })?;
+        write_item(out, item)?;
+    }
+    out.write_all(b"]}")
 }
 
-fn socket(socket: &Socket, snapshot: &Snapshot) -> Value {
-    let labels = json!({
-        "fd": socket.fd.get(),
-        "inode": socket.inode.get(),
-        "protocol": socket.protocol_name(),
-        "local": socket.local.get().map(|address| address.to_string()),
-        "remote": socket.remote.get().map(|address| address.to_string()),
-        "interface": unless_empty(socket.interface.get()),
-        "accelerated": socket.accelerated(),
-        "reason": reason_name(socket),
-        "explanation": socket.reason.get().map(Reason::sentence),
-        "host_rule": snapshot.process.host_rules.name(socket.host_rule.get()),
-        "last_hand_back": socket.last_hand_back.get().map(Reason::name),
+fn process(listing: &Listing) -> Value {
+    let process = json!({
+        "pid": listing.pid,
+        "server": listing.server,
+        "count": listing.count,
+        "program": listing.process.program.get(),
+        "status": unless_empty(listing.process.status.get()),
+        "waits": with_numbers(json!({}), &listing.process, Process::totals()),
+        "longest_pause_us": listing.process.longest_pause_us.get(),
+        "totals": with_numbers(json!({}), &listing.totals, Socket::totals()),
+        "rings": listing.rings.iter().map(ring).collect::<Vec<_>>(),
+        "groups": listing.groups.iter().map(group).collect::<Vec<_>>(),
+        "multiplexers": listing.multiplexers.iter().map(multiplexer).collect::<Vec<_>>(),
     });
-    with_numbers(labels, socket, Socket::FIELDS)
+    with_shares(process, listing.traffic(), listing.unseen_bytes())
+}
+
+fn socket(entry: &Entry) -> Value {
+    let (why, (fd, inode)) = (entry.why(), entry.identity().unzip());
+    let mut labels = json!({
+        "fd": fd,
+        "inode": inode,
+        "count": entry.count,
+        "protocol": entry.protocol_name(),
+        "local": entry.ends[0].text(),
+        "remote": entry.ends[1].text(),
+        "interface": unless_empty(entry.interface.get()),
+        "counted": entry.is_counted,
+        "adopted": entry.is_adopted(),
+        "accelerated": entry.is_accelerated(),
+        "reason": why.as_ref().map(Why::name),
+        "explanation": why.as_ref().and_then(Why::sentence),
+        "advice": why.as_ref().and_then(Why::advice),
+        "host_rule": entry.host_rule,
+        "last_hand_back": entry.last_hand_back.get().map(Reason::name),
+    });
+    for ((way, why), earlier) in DIRECTIONS.into_iter().zip(entry.whys()).zip(entry.earlier_whys())
+    {
+        labels[format!("{way}_reason")] = why.as_ref().map(Why::name).into();
+        labels[format!("{way}_earlier_reason")] = earlier.as_ref().map(Why::name).into();
+        labels[format!("{way}_cause")] = why.or(earlier).and_then(|why| why.cause).into();
+    }
+    let labels = with_shares(labels, entry.traffic(), entry.unseen_bytes);
+    with_numbers(labels, &entry.record, Socket::FIELDS)
+}
+
+fn with_shares(mut object: Value, traffic: Traffic, unseen_bytes: [u64; 2]) -> Value {
+    object["share"] = traffic.both().ratio().into();
+    for ((way, bytes), unseen) in DIRECTIONS.into_iter().zip(traffic.0).zip(unseen_bytes) {
+        object[format!("{way}_share")] = bytes.ratio().into();
+        object[format!("unseen_{way}_bytes")] = unseen.into();
+    }
+    object
 }
 
 fn ring(ring: &Ring) -> Value {

@@ -1,28 +1,35 @@
 //! `shunt stats`, and the other views of the same counters.
 
+mod advice;
+mod bystanders;
 mod cells;
 mod csv;
+mod entry;
+mod inventory;
 mod json;
+mod listing;
 mod netstat;
 mod prometheus;
 mod scrape;
+mod servers;
 mod source;
+mod sums;
 mod terminal;
 mod text;
 pub(crate) mod top;
 pub(crate) mod vma;
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use shunt_stats::Snapshot;
 
 pub(crate) use cells::reason_name;
 use cells::unix_time;
+use listing::Listing;
 pub(crate) use source::Selection;
-use source::{Rates, period};
+use source::{Rates, Since, period};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -53,45 +60,59 @@ pub(crate) struct Arguments {
     /// Show every counter of every socket
     #[arg(short, long)]
     verbose: bool,
+    /// List each of a server's processes and each socket, which the text otherwise sums up
+    #[arg(short, long)]
+    each: bool,
+    /// Sum up servers and like sockets in JSON and CSV, as the text does
+    #[arg(short, long, conflicts_with_all = ["each", "prometheus", "listen"])]
+    sum: bool,
 }
 
 impl Arguments {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(mut self) -> Result<()> {
+        let is_text = !(self.json || self.csv || self.prometheus || self.listen.is_some());
+        self.sum |= is_text && !self.each && !self.verbose;
+        self.selection.has_descendants = self.sum || self.each;
         if let Some(address) = self.listen {
             return scrape::serve(address, self.selection, self.verbose);
         }
         if self.zero {
             self.selection.zero()?;
         }
-        let mut out = std::io::stdout().lock();
+        let mut out = BufWriter::new(std::io::stdout().lock());
         if self.prometheus {
-            let report = prometheus::report(self.selection.since_start()?, self.verbose)?;
-            return Ok(out.write_all(report.as_bytes())?);
+            let report = prometheus::report(self.selection.listings(Since::Start)?, self.verbose)?;
+            return Ok(out.write_all(report.as_bytes()).and_then(|()| out.flush())?);
         }
         if self.csv {
-            out.write_all(csv::heading()?.as_bytes())?;
+            csv::write_heading(&mut out)?;
         }
-        let wants_rates = self.interval.is_some() && !self.json && !self.csv;
+        let wants_rates = self.interval.is_some() && is_text;
         let mut rates = wants_rates.then(|| Rates::start(&self.selection)).transpose()?;
         for round in 0..self.interval.map_or(1, |_| self.count.unwrap_or(u64::MAX)) {
             if let Some(interval) = self.interval.filter(|_| round > 0 || wants_rates) {
                 std::thread::sleep(interval);
             }
-            let report = match &mut rates {
-                Some(rates) => self.text(&rates.next(&self.selection)?, "/s") + "\n",
-                None if self.json => json::report(&self.selection.since_zero()?, unix_time()),
-                None if self.csv => csv::rows(&self.selection.since_zero()?, unix_time())?,
-                None => self.text(&self.selection.since_zero()?, ""),
+            let listings = match &mut rates {
+                Some(rates) => rates.next(&self.selection)?,
+                None => self.selection.listings(Since::Zero)?,
             };
-            out.write_all(report.as_bytes())?;
+            let listings = if self.sum { sums::sum_up(listings) } else { listings };
+            match (self.json, self.csv) {
+                (true, _) => json::write(&mut out, &listings, unix_time())?,
+                (_, true) => csv::write_rows(&mut out, &listings, unix_time())?,
+                _ if wants_rates => writeln!(out, "{}", self.text(&listings, "/s"))?,
+                _ => write!(out, "{}", self.text(&listings, ""))?,
+            }
+            out.flush()?;
         }
-        Ok(())
+        Ok(out.flush()?)
     }
 
-    fn text(&self, snapshots: &[Snapshot], per: &str) -> String {
-        match snapshots {
+    fn text(&self, listings: &[Listing], per: &str) -> String {
+        match listings {
             [] => self.selection.nobody() + "\n",
-            _ => text::report(snapshots, per, self.verbose),
+            _ => text::report(listings, per, self.verbose),
         }
     }
 }

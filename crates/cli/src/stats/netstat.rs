@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 
-use shunt_stats::Snapshot;
-
-use super::cells::{address_or, reason_name};
+use super::cells::address_or;
+use super::listing::Listing;
 use crate::table::Table;
 
 /// The TCP states, in the order of the kernel's numbers, which start at 1.
 const STATES: &str = "ESTABLISHED SYN_SENT SYN_RECV FIN_WAIT1 FIN_WAIT2 TIME_WAIT CLOSE \
     CLOSE_WAIT LAST_ACK LISTEN CLOSING";
 
-pub(super) fn report(snapshot: &Snapshot) -> String {
+pub(super) fn report(listing: &Listing) -> String {
     let mut table = Table::new(&[
         "Proto",
         "Offloaded",
@@ -24,19 +23,19 @@ pub(super) fn report(snapshot: &Snapshot) -> String {
         "PID/Program name",
         "Reason",
     ]);
-    let states = tcp_states(snapshot.pid);
-    for socket in &snapshot.sockets {
+    let states = tcp_states(listing.pid);
+    for socket in &listing.sockets {
         table.row([
             socket.protocol_name().into(),
-            if socket.accelerated() { "Yes" } else { "No" }.into(),
+            if socket.is_accelerated() { "Yes" } else { "No" }.into(),
             socket.rx_queue_bytes.get().to_string(),
             socket.tx_queue_bytes.get().to_string(),
             address_or(&socket.local, "0.0.0.0:*"),
             address_or(&socket.remote, "0.0.0.0:*"),
             states.get(&socket.inode.get()).copied().unwrap_or("-").into(),
             socket.inode.get().to_string(),
-            format!("{}/{}", snapshot.pid, snapshot.process.program.get()),
-            reason_name(socket).unwrap_or("-").into(),
+            format!("{}/{}", listing.pid, listing.process.program.get()),
+            socket.why().map_or("-", |why| why.name()).into(),
         ]);
     }
     table.to_string()

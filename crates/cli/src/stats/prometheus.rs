@@ -15,24 +15,26 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use shunt_stats::{Field, Kind, Process, Record, Ring, Snapshot, Socket};
+use shunt_stats::{Field, Kind, Process, Record, Ring, Socket};
 
-use super::cells::{address_or, reason_name};
+use super::cells::address_or;
+use super::entry::{DIRECTIONS, Entry};
+use super::listing::Listing;
 
 type Labels = Vec<(&'static str, String)>;
 
 /// Each socket gets series of its own only with `each_socket`, because short connections would
 /// swamp a server with them.
-pub(super) fn report(snapshots: Vec<Snapshot>, each_socket: bool) -> Result<String> {
+pub(super) fn report(listings: Vec<Listing>, each_socket: bool) -> Result<String> {
     let (mut registry, mut text) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Report { snapshots, each_socket }));
+    registry.register_collector(Box::new(Report { listings, each_socket }));
     prometheus_text::encode(&mut text, &registry)?;
     Ok(text)
 }
 
 #[derive(Debug)]
 struct Report {
-    snapshots: Vec<Snapshot>,
+    listings: Vec<Listing>,
     each_socket: bool,
 }
 
@@ -40,33 +42,52 @@ impl Collector for Report {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let (mut processes, mut totals, mut rings, mut sockets) = (vec![], vec![], vec![], vec![]);
         let (mut by_path, mut groups) = (BTreeMap::<_, u64>::new(), Vec::new());
-        let mut multiplexers = Vec::new();
-        for snapshot in &self.snapshots {
-            let process = vec![
-                ("pid", snapshot.pid.to_string()),
-                ("program", snapshot.process.program.get()),
-            ];
+        let (mut multiplexers, mut servers, mut unseen) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut by_cause, mut shares) = (BTreeMap::<_, u64>::new(), Vec::new());
+        for listing in &self.listings {
+            let process =
+                vec![("pid", listing.pid.to_string()), ("program", listing.process.program.get())];
             let with = |more: Labels| [process.clone(), more].concat();
-            processes.push((process.clone(), &snapshot.process));
-            totals.push((process.clone(), &snapshot.totals));
-            groups.push((process.clone(), snapshot.groups.len() as u64));
-            rings.extend(snapshot.rings.iter().map(|ring| (with(ring_labels(ring)), ring)));
-            for multiplexer in &snapshot.multiplexers {
+            processes.push((process.clone(), &listing.process));
+            totals.push((process.clone(), &listing.totals));
+            groups.push((process.clone(), listing.groups.len() as u64));
+            servers.push(with(vec![("server", listing.server.to_string())]));
+            for (way, direction) in DIRECTIONS.into_iter().enumerate() {
+                let labels = with(vec![("direction", direction.into())]);
+                shares.extend(listing.traffic().0[way].ratio().map(|it| (labels.clone(), it)));
+                unseen.push((labels, listing.unseen_bytes()[way]));
+            }
+            rings.extend(listing.rings.iter().map(|ring| (with(ring_labels(ring)), ring)));
+            for multiplexer in &listing.multiplexers {
                 let (call, fd) = multiplexer.name();
                 let mut labels = with(vec![("call", call.into())]);
                 labels.extend(fd.map(|fd| ("fd", fd.to_string())));
                 multiplexers.push((labels, multiplexer));
             }
-            for socket in &snapshot.sockets {
+            for socket in &listing.sockets {
                 *by_path.entry(with(path_labels(socket))).or_default() += 1;
+                cause_labels(socket).for_each(|it| *by_cause.entry(with(it)).or_default() += 1);
                 if self.each_socket {
-                    sockets.push((with(socket_labels(socket)), socket));
+                    sockets.push((with(socket_labels(socket)), &socket.record));
                 }
             }
         }
         let out = &mut encoder;
         let by_path = by_path.iter().map(|(labels, count)| (labels, *count));
         family(out, "shunt_sockets", "Open sockets, by their path.", Kind::Gauge, by_path)?;
+        let by_cause = by_cause.iter().map(|(labels, count)| (labels, *count));
+        let help = "Open sockets whose traffic in this direction goes through the kernel.";
+        family(out, "shunt_kernel_sockets", help, Kind::Gauge, by_cause)?;
+        let shares = shares.iter().map(|(labels, ratio)| (labels, *ratio));
+        let help = "The share of the payload bytes that has bypassed the kernel.";
+        family(out, "shunt_accelerated_ratio", help, Kind::Gauge, shares)?;
+        let unseen = unseen.iter().map(|(labels, bytes)| (labels, *bytes));
+        let help =
+            "Payload of open connections that the kernel carried for calls that bypass libc.";
+        family(out, "shunt_unseen_bytes", help, Kind::Gauge, unseen)?;
+        let (servers, help) =
+            (servers.iter().map(|it| (it, 1_u64)), "The server that it is part of.");
+        family(out, "shunt_process_info", help, Kind::Gauge, servers)?;
         let groups = groups.iter().map(|(labels, count)| (labels, *count));
         family(out, "shunt_multicast_memberships", "Groups joined.", Kind::Gauge, groups)?;
         families(out, "shunt", Socket::totals(), &totals)?;
@@ -87,12 +108,25 @@ fn ring_labels(ring: &Ring) -> Labels {
     ]
 }
 
-fn path_labels(socket: &Socket) -> Labels {
+fn path_labels(socket: &Entry) -> Labels {
     let protocol = ("protocol", socket.protocol_name().into());
-    match reason_name(socket) {
-        Some(reason) => vec![protocol, ("path", "kernel".into()), ("reason", reason.into())],
+    match socket.why() {
+        Some(why) => vec![protocol, ("path", "kernel".into()), ("reason", why.name().into())],
         None => vec![protocol, ("path", "shunt".into())],
     }
+}
+
+/// The labels of each direction that goes through the kernel.
+fn cause_labels(socket: &Entry) -> impl Iterator<Item = Labels> {
+    DIRECTIONS.into_iter().zip(socket.whys()).filter_map(|(direction, why)| {
+        let (why, protocol) = (why?, socket.protocol_name().into());
+        let labels = [
+            ("protocol", protocol),
+            ("direction", direction.into()),
+            ("reason", why.name().into()),
+        ];
+        Some(labels.into_iter().chain(why.cause.map(|cause| ("cause", cause))).collect())
+    })
 }
 
 fn socket_labels(socket: &Socket) -> Labels {

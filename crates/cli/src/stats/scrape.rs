@@ -23,7 +23,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
 use super::prometheus;
-use super::source::Selection;
+use super::source::{Selection, Since};
 
 /// One more client than this displaces the oldest, so that a new scrape always gets in.
 const MAX_CLIENTS: usize = 128;
@@ -118,7 +118,8 @@ impl Exporter {
         let (report, made) = match latest.take().filter(is_shared) {
             Some(shared) => shared,
             None => {
-                let report = prometheus::report(self.selection.since_start()?, self.each_socket)?;
+                let report =
+                    prometheus::report(self.selection.listings(Since::Start)?, self.each_socket)?;
                 (report.into(), Instant::now())
             }
         };

@@ -1,46 +1,50 @@
 //! Reports for people.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use shunt_stats::{Counter, Kind, Record, Snapshot};
+use shunt_stats::{Counter, Kind, Record};
 
-use super::cells::{address_or, drops, packets, path, share, sum};
+use super::cells::{address_or, drops, packets, share, sum};
+use super::entry::{Entry, Why};
+use super::listing::Listing;
 use crate::table::{Table, brief};
 
 /// `per` is `/s` if the totals are rates.
-pub(super) fn report(snapshots: &[Snapshot], per: &str, verbose: bool) -> String {
-    let sections = snapshots.iter().flat_map(|snapshot| {
+pub(super) fn report(listings: &[Listing], per: &str, verbose: bool) -> String {
+    let sections = listings.iter().flat_map(|listing| {
         [
-            summary(snapshot, per),
-            sockets(snapshot, per),
-            reasons(snapshot),
-            rings(snapshot, per),
-            multiplexers(snapshot, per),
-            groups(snapshot),
-            if verbose { details(snapshot, per) } else { String::new() },
+            summary(listing, per),
+            sockets(listing, per),
+            reasons(listing),
+            rings(listing, per),
+            multiplexers(listing, per),
+            groups(listing),
+            if verbose { details(listing, per) } else { String::new() },
         ]
     });
     sections.filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn summary(snapshot: &Snapshot, per: &str) -> String {
-    let Snapshot { pid, process, totals, sockets, .. } = snapshot;
-    let (fast, slow) = packets(totals);
-    let accelerated = sockets.iter().filter(|socket| socket.accelerated()).count();
-    let mut text = format!(
-        "{} (pid {pid}): {accelerated} of {} sockets accelerated\n",
-        process.program.get(),
-        sockets.len()
-    );
+fn summary(listing: &Listing, per: &str) -> String {
+    let Listing { pid, process, totals, count, .. } = listing;
+    let ((fast, slow), (accelerated, all)) = (packets(totals), listing.socket_counts());
+    let processes = if *count > 1 { format!(", {count} processes") } else { String::new() };
+    let program = process.program.get();
+    let mut text =
+        format!("{program} (pid {pid}{processes}): {accelerated} of {all} sockets accelerated\n");
     let status = process.status.get();
     if !status.is_empty() {
         let _ = writeln!(text, "  {status}");
     }
-    for ring in snapshot.rings.iter().filter(|ring| !ring.fallback.get().is_empty()) {
+    for ring in listing.rings.iter().filter(|ring| !ring.fallback.get().is_empty()) {
         let [interface, device] = [&ring.interface, &ring.device].map(|label| label.get());
         let _ = writeln!(text, "  {interface} fell back to {device}: {}", ring.fallback.get());
     }
+    let traffic = listing.traffic();
+    let [sent, received] = traffic.0.map(|it| format!("{} of {}", it.share(), brief(it.all())));
+    let both = traffic.both().share();
+    let _ = writeln!(text, "  bytes{per}: {both} accelerated; {sent} sent, {received} received");
     let _ =
         writeln!(text, "  packets{per}: {fast} accelerated ({}), {slow} kernel", share(fast, slow));
     let [adoptions, hand_backs, hits, sleeps, timeouts] = [
@@ -65,53 +69,73 @@ fn table_of_counts(before: &[&str], counted: &[&str], per: &str, after: &[&str])
     Table::new(&[before, &counted, after].concat())
 }
 
-fn sockets(snapshot: &Snapshot, per: &str) -> String {
+fn sockets(listing: &Listing, per: &str) -> String {
     let counted = ["TX", "RX", "BYTES", "KERNEL-TX", "KERNEL-RX", "BYTES", "DROPS", "RETR"];
-    let mut table =
-        table_of_counts(&[">FD", "PROTO", "LOCAL", "REMOTE", "PATH"], &counted, per, &[]);
-    for socket in &snapshot.sockets {
+    let labels = [">FD", "PROTO", "LOCAL", "REMOTE", "PATH"];
+    let mut table = table_of_counts(&labels, &counted, per, &[">TX-SHARE", ">RX-SHARE"]);
+    for socket in &listing.sockets {
         let labels = [
-            socket.fd.get().to_string(),
+            descriptor(listing, socket),
             socket.protocol_name().into(),
-            address_or(&socket.local, "-"),
-            address_or(&socket.remote, "-"),
-            path(socket),
+            socket.ends[0].text_or("-"),
+            socket.ends[1].text_or("-"),
+            socket.path(),
         ];
         let numbers = [
             socket.tx_packets.get(),
             socket.rx_packets.get(),
-            sum([&socket.tx_bytes, &socket.rx_bytes]),
+            socket.bytes().accelerated,
             socket.kernel_tx_packets.get(),
             socket.kernel_rx_packets.get(),
-            sum([&socket.kernel_tx_bytes, &socket.kernel_rx_bytes]),
+            socket.bytes().kernel,
             drops(socket),
             socket.retransmissions.get(),
         ];
-        table.row(labels.into_iter().chain(numbers.map(brief)));
+        let shares = socket.traffic().0.map(|bytes| bytes.share());
+        table.row(labels.into_iter().chain(numbers.map(brief)).chain(shares));
     }
     table.to_string()
 }
 
-fn reasons(snapshot: &Snapshot) -> String {
-    let reasons = snapshot.sockets.iter().filter_map(|socket| socket.reason.get());
-    let reasons: BTreeMap<_, _> = reasons.map(|it| (it.name(), it.sentence())).collect();
-    let mut by_rule = BTreeMap::<_, Vec<_>>::new();
-    for socket in &snapshot.sockets {
-        if let Some(rule) = snapshot.process.host_rules.name(socket.host_rule.get()) {
-            by_rule.entry(rule).or_default().push(socket.fd.get());
-        }
+/// `7`; `1234/7` with its process, in a server of several; or `100x` for a sum.
+fn descriptor(listing: &Listing, entry: &Entry) -> String {
+    match entry.identity() {
+        Some((fd, _)) if listing.count > 1 => format!("{}/{fd}", entry.pid),
+        Some((fd, _)) => fd.to_string(),
+        None => format!("{}x", entry.count),
     }
-    let rules = by_rule.iter().map(|(rule, fds)| match fds[..] {
-        [fd] => format!("{rule} keeps traffic of fd {fd} on the kernel.\n"),
-        _ => format!("{rule} keeps traffic of {} sockets on the kernel.\n", fds.len()),
-    });
-    reasons.iter().map(|(name, sentence)| format!("{name}: {sentence}\n")).chain(rules).collect()
 }
 
-fn rings(snapshot: &Snapshot, per: &str) -> String {
+/// Explains each reason once, with what to do about it.
+fn reasons(listing: &Listing) -> String {
+    let (mut whys, mut notes) = (BTreeMap::new(), BTreeMap::<_, Vec<&Entry>>::new());
+    for socket in &listing.sockets {
+        let earlier = ["sends", "receives"].into_iter().zip(socket.earlier_whys());
+        for (calls, why) in earlier.filter_map(|(calls, why)| Some((calls, why?))) {
+            notes.entry(format!("{why} has kept some {calls}")).or_default().push(socket);
+            whys.insert(why.to_string(), why);
+        }
+        if let Some(rule) = &socket.host_rule {
+            notes.entry(format!("{rule} keeps traffic")).or_default().push(socket);
+        }
+        whys.extend(socket.whys().into_iter().flatten().map(|why| (why.to_string(), why)));
+    }
+    let explain = |(name, why): (String, Why)| {
+        let advice = why.advice().map_or(String::new(), |advice| format!(" {advice}"));
+        Some(format!("{name}: {}{advice}\n", why.sentence()?))
+    };
+    let note =
+        |(note, sockets): (String, Vec<&Entry>)| match sockets.iter().map(|it| it.count).sum() {
+            1_usize => format!("{note} of fd {} on the kernel.\n", descriptor(listing, sockets[0])),
+            count => format!("{note} of {count} sockets on the kernel.\n"),
+        };
+    whys.into_iter().filter_map(explain).chain(notes.into_iter().map(note)).collect()
+}
+
+fn rings(listing: &Listing, per: &str) -> String {
     let counted = ["TX", "RX", "WQES", "TX-CQES", "RX-CQES", "ERRORS", "DROPS"];
     let mut table = table_of_counts(&["RING", "DEVICE"], &counted, per, &[">FREE-BUFFERS"]);
-    for ring in &snapshot.rings {
+    for ring in &listing.rings {
         let numbers = [
             ring.tx_packets.get(),
             ring.rx_packets.get(),
@@ -134,10 +158,10 @@ fn rings(snapshot: &Snapshot, per: &str) -> String {
     table.to_string()
 }
 
-pub(super) fn multiplexers(snapshot: &Snapshot, per: &str) -> String {
+pub(super) fn multiplexers(listing: &Listing, per: &str) -> String {
     let counted = ["CALLS", "READY", "KERNEL-READY", "TIMEOUTS", "ERRORS", "SPIN-MS"];
     let mut table = table_of_counts(&["WAIT"], &counted, per, &[">HITS"]);
-    for it in &snapshot.multiplexers {
+    for it in &listing.multiplexers {
         let ((call, fd), (hits, misses)) = (it.name(), it.hits_and_misses());
         let name = fd.map_or(call.into(), |fd| format!("{call} {fd}"));
         let numbers = [&it.calls, &it.ready, &it.kernel_ready, &it.timeouts, &it.errors];
@@ -147,37 +171,37 @@ pub(super) fn multiplexers(snapshot: &Snapshot, per: &str) -> String {
     table.to_string()
 }
 
-pub(super) fn groups(snapshot: &Snapshot) -> String {
-    let mut members = BTreeMap::<_, Vec<_>>::new();
-    for group in &snapshot.groups {
+pub(super) fn groups(listing: &Listing) -> String {
+    let mut members = BTreeMap::<_, BTreeSet<_>>::new();
+    for group in &listing.groups {
         let key = (address_or(&group.address, "-"), group.interface.get());
-        members.entry(key).or_default().push(group.fd.get().to_string());
+        members.entry(key).or_default().insert(group.fd.get());
     }
     let mut table = Table::new(&["GROUP", "INTERFACE", "FDS"]);
     for ((group, interface), fds) in members {
-        table.row([group, interface, fds.join(",")]);
+        table.row([group, interface, Vec::from_iter(fds.iter().map(u64::to_string)).join(",")]);
     }
     table.to_string()
 }
 
 /// Every counter of every socket and ring.
-pub(super) fn details(snapshot: &Snapshot, per: &str) -> String {
-    let sockets = snapshot.sockets.iter().map(|socket| {
+pub(super) fn details(listing: &Listing, per: &str) -> String {
+    let sockets = listing.sockets.iter().map(|socket| {
         let handed_back = socket.last_hand_back.get();
         let handed_back = handed_back.map(|it| format!(", last handed back for {}", it.name()));
         format!(
             "fd {}, {} {} to {}, inode {}, {}{}\n{}",
-            socket.fd.get(),
+            descriptor(listing, socket),
             socket.protocol_name(),
-            address_or(&socket.local, "-"),
-            address_or(&socket.remote, "-"),
-            socket.inode.get(),
-            path(socket),
+            socket.ends[0].text_or("-"),
+            socket.ends[1].text_or("-"),
+            socket.identity().map_or("-".into(), |(_, inode)| inode.to_string()),
+            socket.path(),
             handed_back.unwrap_or_default(),
-            numbers(socket, per)
+            numbers(&socket.record, per)
         )
     });
-    let rings = snapshot.rings.iter().map(|ring| {
+    let rings = listing.rings.iter().map(|ring| {
         format!("ring on {}, {}\n{}", ring.interface.get(), ring.device.get(), numbers(ring, per))
     });
     sockets.chain(rings).collect::<Vec<_>>().join("\n")

@@ -12,10 +12,13 @@ use ratatui::layout::{Alignment, Layout, Rect};
 use ratatui::style::Style;
 use ratatui::text::Line;
 use ratatui::widgets::{RenderDirection, Row, Sparkline, Table};
-use shunt_stats::{Record, Snapshot, Socket};
+use shunt_stats::Socket;
 
-use super::cells::{address_or, packets, path, share, sum};
+use super::cells::{Bytes, packets, share};
+use super::entry::{End, Entry};
+use super::listing::Listing;
 use super::source::{Rates, Selection, period};
+use super::sums::sum_up;
 use super::terminal::Screen;
 use crate::interrupt;
 use crate::table::brief;
@@ -34,6 +37,9 @@ pub(crate) struct Arguments {
     /// The time between updates
     #[arg(short, long, value_name = "SECONDS", value_parser = period, default_value = "1")]
     interval: Duration,
+    /// List each of a server's processes and each socket, without summing them up
+    #[arg(short, long)]
+    each: bool,
 }
 
 impl Arguments {
@@ -42,6 +48,7 @@ impl Arguments {
             stdin().is_terminal() && stdout().is_terminal(),
             "top needs a terminal; `shunt stats --interval 1` does not"
         );
+        self.selection.has_descendants = true;
         let mut rates = Rates::start(&self.selection)?;
         let mut view = View { nobody: self.selection.nobody(), ..View::default() };
         interrupt::catch();
@@ -50,7 +57,8 @@ impl Arguments {
         let mut screen = Screen::enter()?;
         let mut pause = self.interval.min(FIRST_PAUSE);
         while !screen.quits_within(pause) {
-            view.update(rates.next(&self.selection)?);
+            let listings = rates.next(&self.selection)?;
+            view.update(if self.each { listings } else { sum_up(listings) });
             screen.draw(|frame| view.render(frame))?;
             pause = self.interval;
         }
@@ -62,23 +70,39 @@ impl Arguments {
 struct View {
     /// The message to show in place of the tables while there is no process.
     nobody: String,
-    rates: Vec<Snapshot>,
+    rates: Vec<Listing>,
     accelerated: VecDeque<u64>,
     kernel: VecDeque<u64>,
-    /// Each socket's recent rates, by pid and the socket's serial number.
-    sockets: HashMap<(u32, u64), VecDeque<u64>>,
+    /// The recent rates of each row.
+    sockets: HashMap<RowKey, VecDeque<u64>>,
+}
+
+/// What stays the same about a row from one screen to the next.
+#[derive(PartialEq, Eq, Hash)]
+enum RowKey {
+    Socket { pid: u32, inode: u64 },
+    Sum { pid: u32, ends: [End; 2], path: String },
+}
+
+impl RowKey {
+    fn of(pid: u32, entry: &Entry) -> Self {
+        match entry.identity() {
+            Some((_, inode)) => Self::Socket { pid, inode },
+            None => Self::Sum { pid, ends: entry.ends, path: entry.path() },
+        }
+    }
 }
 
 impl View {
-    fn update(&mut self, rates: Vec<Snapshot>) {
+    fn update(&mut self, rates: Vec<Listing>) {
         self.rates = rates;
         let (fast, slow) = (self.total(|it| packets(it).0), self.total(|it| packets(it).1));
         remember(&mut self.accelerated, fast, HISTORY);
         remember(&mut self.kernel, slow, HISTORY);
         let mut earlier = std::mem::take(&mut self.sockets);
-        for Snapshot { pid, sockets, .. } in &self.rates {
+        for Listing { pid, sockets, .. } in &self.rates {
             for socket in sockets {
-                let key = (*pid, socket.serial().get());
+                let key = RowKey::of(*pid, socket);
                 let mut history = earlier.remove(&key).unwrap_or_default();
                 remember(&mut history, activity(socket), SOCKET_HISTORY);
                 self.sockets.insert(key, history);
@@ -108,7 +132,9 @@ impl View {
         let (fast, slow) = (self.total(|it| packets(it).0), self.total(|it| packets(it).1));
         let [title, fast_row, slow_row] = Layout::vertical([Length(1); 3]).areas(area);
         let [title, hint] = Layout::horizontal([Fill(1), Length(7)]).areas(title);
-        let text = format!("shunt top   accelerated: {}", share(fast, slow));
+        let bytes =
+            self.rates.iter().map(|it| it.traffic().both()).fold(Bytes::default(), Bytes::plus);
+        let text = format!("shunt top   accelerated: {} of the bytes", bytes.share());
         frame.render_widget(Line::styled(text, HEADING), title);
         frame.render_widget(Line::styled("q quits", HEADING), hint);
         let peak = self.accelerated.iter().chain(&self.kernel).copied().max().unwrap_or(0);
@@ -126,10 +152,11 @@ impl View {
             Column::number("PID", 7),
             Column::text("PROGRAM", 15),
             Column::text("DEVICE", 7),
-            Column::number("ADOPTED", 11),
-            Column::number("BYTES/s", 8),
-            Column::number("DROPS/s", 8),
-            Column::number("RETR/s", 7),
+            Column::number("ADOPTED", 7),
+            Column::number("SHARE", 6),
+            Column::number("BYTES/s", 7),
+            Column::number("DROPS/s", 7),
+            Column::number("RETR/s", 6),
             Column::number("SPIN-HITS", 9),
         ];
         let mut rates: Vec<_> = self.rates.iter().collect();
@@ -141,9 +168,10 @@ impl View {
         let spare = area.width.saturating_sub(80) / 2;
         let columns = [
             Column::number("PID", 7),
-            Column::number("FD", 4),
-            Column::text("SOCKET", 24 + spare.min(26)),
-            Column::text("PATH", 18 + spare.min(12)),
+            Column::number("FD", 3),
+            Column::text("SOCKET", 22 + spare.min(28)),
+            Column::text("PATH", 18 + spare.min(30)),
+            Column::number("SHARE", 6),
             Column::number("PKTS/s", 6),
             Column::number("RTT-us", 6),
         ];
@@ -157,7 +185,7 @@ impl View {
         let rows = sockets.iter().map(|(pid, socket)| socket_row(*pid, socket)).collect();
         let x = render_table(frame, area, columns, rows);
         for ((pid, socket), row) in sockets.into_iter().zip(area.rows().skip(1)) {
-            let history = &self.sockets[&(pid, socket.serial().get())];
+            let history = &self.sockets[&RowKey::of(pid, socket)];
             let graph = Rect { x, width: SOCKET_HISTORY as u16, ..row }.intersection(row);
             let peak = history.iter().copied().max().unwrap_or(0);
             frame.render_widget(sparkline(history, peak), graph);
@@ -165,30 +193,38 @@ impl View {
     }
 }
 
-fn process_row(Snapshot { pid, process, totals, sockets, rings, .. }: &Snapshot) -> [String; 8] {
-    let adopted = sockets.iter().filter(|socket| socket.accelerated()).count();
+fn process_row(listing: &Listing) -> [String; 9] {
+    let Listing { pid, process, totals, rings, count, .. } = listing;
+    let ((accelerated, all), bytes) = (listing.socket_counts(), listing.traffic().both());
     let overruns = rings.iter().map(|ring| ring.receive_drops.get());
-    let bytes =
-        [&totals.tx_bytes, &totals.rx_bytes, &totals.kernel_tx_bytes, &totals.kernel_rx_bytes];
+    let times = if *count > 1 { format!("{count}x ") } else { String::new() };
     [
         pid.to_string(),
-        process.program.get(),
+        times + &process.program.get(),
         rings.first().map_or("-".into(), |ring| ring.device.get()),
-        format!("{adopted}/{}", sockets.len()),
-        brief(sum(bytes)),
+        format!("{accelerated}/{all}"),
+        bytes.share(),
+        brief(bytes.all()),
         brief(overruns.fold(totals.drops_buffer_full.get(), u64::saturating_add)),
         brief(totals.retransmissions.get()),
         share(process.spin_hits.get(), process.sleeps.get()),
     ]
 }
 
-fn socket_row(pid: u32, socket: &Socket) -> [String; 6] {
-    let address = address_or(&socket.remote, &address_or(&socket.local, "-"));
+fn socket_row(server: u32, socket: &Entry) -> [String; 7] {
+    // A server's connections have their local port in common, and a client's their peer.
+    let [local, remote] = socket.ends;
+    let address = if remote.port().is_some() { remote } else { local }.text_or("-");
+    let (pid, fd) = match socket.identity() {
+        Some((fd, _)) => (socket.pid, fd.to_string()),
+        None => (server, format!("{}x", socket.count)),
+    };
     [
         pid.to_string(),
-        socket.fd.get().to_string(),
+        fd,
         format!("{} {address}", socket.protocol_name()),
-        path(socket),
+        socket.path(),
+        socket.bytes().share(),
         brief(activity(socket)),
         Some(socket.rtt_us.get()).filter(|rtt| *rtt > 0).map_or("-".into(), brief),
     ]

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use shunt_settings::{LogLevel, Settings};
-use shunt_stats::{Counter, Snapshot, Socket};
+use shunt_stats::{Counter, Socket};
 
 use super::cells::{share, unix_time};
-use super::source::{Rates, Selection, period};
+use super::listing::Listing;
+use super::source::{Rates, Selection, Since, period};
 use super::{csv, netstat, text};
 use crate::exit::Exit;
 use crate::table::Table;
@@ -72,10 +73,8 @@ impl Arguments {
         if self.zero {
             self.selection.zero()?;
         }
-        let heading = csv::heading()?;
         let create = |path: &PathBuf| {
-            let file = File::create(path)
-                .and_then(|mut file| file.write_all(heading.as_bytes()).map(|()| file));
+            let file = File::create(path).and_then(|file| csv::write_heading(&file).map(|()| file));
             file.with_context(|| format!("cannot write {}", path.display()))
         };
         let mut csv_file = self.csv_file.as_ref().map(create).transpose()?;
@@ -86,17 +85,17 @@ impl Arguments {
             if round > 0 || rates.is_some() {
                 std::thread::sleep(self.interval);
             }
-            let mut snapshots = match &mut rates {
+            let mut listings = match &mut rates {
                 Some(rates) => rates.next(&self.selection)?,
-                None => self.selection.since_zero()?,
+                None => self.selection.listings(Since::Zero)?,
             };
-            ensure!(!snapshots.is_empty(), self.selection.nobody());
-            for snapshot in &mut snapshots {
-                snapshot.sockets.retain(|socket| self.shows(socket));
-                writeln!(std::io::stdout(), "{}", self.view(snapshot))?;
+            ensure!(!listings.is_empty(), self.selection.nobody());
+            for listing in &mut listings {
+                listing.sockets.retain(|socket| self.shows(socket));
+                writeln!(std::io::stdout(), "{}", self.view(listing))?;
             }
             if let Some(file) = &mut csv_file {
-                file.write_all(csv::rows(&snapshots, unix_time())?.as_bytes())?;
+                csv::write_rows(file, &listings, unix_time())?;
             }
         }
         Ok(())
@@ -120,16 +119,16 @@ impl Arguments {
         self.sockets.is_empty() || self.sockets.iter().any(|fds| fds.contains(&socket.fd.get()))
     }
 
-    fn view(&self, snapshot: &Snapshot) -> String {
+    fn view(&self, listing: &Listing) -> String {
         let per = if self.details == 2 { "/s" } else { "" };
         let body = match self.view {
-            1 | 2 => traffic(snapshot, per, self.view == 2),
-            3 => text::details(snapshot, per),
-            4 => text::groups(snapshot),
-            _ => return netstat::report(snapshot),
+            1 | 2 => traffic(listing, per, self.view == 2),
+            3 => text::details(listing, per),
+            4 => text::groups(listing),
+            _ => return netstat::report(listing),
         };
-        let waits = if self.view < 4 { text::multiplexers(snapshot, per) } else { String::new() };
-        format!("{} (pid {})\n{body}{waits}", snapshot.process.program.get(), snapshot.pid)
+        let waits = if self.view < 4 { text::multiplexers(listing, per) } else { String::new() };
+        format!("{} (pid {})\n{body}{waits}", listing.process.program.get(), listing.pid)
     }
 }
 
@@ -146,7 +145,7 @@ fn descriptors(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
     }
 }
 
-fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
+fn traffic(listing: &Listing, per: &str, queues: bool) -> String {
     let counted = ["pkt", "Kbyte", "eagain", "error"];
     let counted = |prefix| counted.map(|it| format!(">{prefix}{it}{per}"));
     let mut headings = vec![">fd".into(), String::new()];
@@ -168,7 +167,7 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
         cells.extend(queue.iter().filter(|_| queues).chain(&os).map(u64::to_string));
         table.row(cells);
     };
-    for it in &snapshot.sockets {
+    for it in &listing.sockets {
         let polls = share(it.poll_hits.get(), it.poll_misses.get());
         row(
             [it.fd.get().to_string(), "Rx:".into(), polls],
@@ -194,7 +193,7 @@ fn traffic(snapshot: &Snapshot, per: &str, queues: bool) -> String {
             [0, 0, it.drops_send_full.get()],
         );
     }
-    let process = &snapshot.process;
+    let process = &listing.process;
     let hits = share(process.spin_hits.get(), process.sleeps.get());
     format!("{table}poll hits: {hits}, interrupts{per}: {}\n", process.interrupts.get())
 }

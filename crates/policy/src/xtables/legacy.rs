@@ -6,7 +6,8 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use rustix::fs::{self, Access};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::AddressFamily;
+use shunt_netlink::socket::blank_udp;
 use shunt_sys::{Errno, HiddenFd, Result, option};
 
 use super::table;
@@ -156,11 +157,7 @@ impl Legacy {
         };
         let socket = match &mut self.socket {
             Some(socket) => socket,
-            none => {
-                let socket =
-                    net::socket_with(domain, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-                none.insert(HiddenFd::new(socket)?)
-            }
+            none => none.insert(blank_udp(domain)?),
         };
         let room = buffer[..NAME_LEN].get_mut(..name.len()).ok_or(Errno::NAMETOOLONG)?;
         room.copy_from_slice(name.as_bytes());

@@ -1,0 +1,64 @@
+"""`shunt stats` lists every socket, and sums up a server."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+import pytest
+
+from testbed.clients import echo
+from testbed.lab import PORT, SHUNT, Lab, Process, wait_until
+
+pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
+
+
+def stats(process: Process, *flags: str) -> str:
+    command = [str(SHUNT), "stats", "--pid", str(process.popen.pid), *flags]
+    return subprocess.check_output(command, text=True)
+
+
+def processes(process: Process, *flags: str) -> Any:
+    return json.loads(stats(process, "--json", *flags))["processes"]
+
+
+def test_a_process_for_each_connection_is_summed_up_unless_each_is_asked_for(lab: Lab) -> None:
+    server = lab.near.serve("socat", f"TCP-LISTEN:{PORT},fork,backlog=16", "PIPE", shunt=True)
+    clients = [lab.far.connect(lab.near) for _ in range(10)]
+    lab.near.warm_up(lambda: echo(clients, 50))
+
+    def summed() -> list[tuple[int, str | None, str | None]]:
+        echo(clients, 50)
+        (whole,) = processes(server, "--sum")
+        assert whole["count"] == 11 and 0 < whole["share"] < 1
+        return [(it["count"], it["remote"], it["reason"]) for it in whole["sockets"]]
+
+    expected = [(1, None, "listening"), (10, f"{lab.far.address}:*", None)]
+    wait_until("the connections are one row", lambda: summed() == expected)
+    assert f"socat (pid {server.popen.pid}, 11 processes): " in stats(server)
+    assert [it["server"] for it in processes(server, "--each")] == [server.popen.pid] * 11
+    assert [it["pid"] for it in processes(server)] == [server.popen.pid]
+
+
+HEIR = """import os, socket, sys
+kinds = socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_DGRAM
+listener, bound, unnamed = (socket.socket(socket.AF_INET6, kind) for kind in kinds)
+for each in listener, bound:
+    each.bind(("::", int(sys.argv[1])))
+listener.listen()
+for each in listener, bound, unnamed, *socket.socketpair():
+    os.set_inheritable(each.detach(), True)
+os.execlp("cat", "cat")
+"""
+
+
+@pytest.mark.parametrize("shunt", [True, False])
+def test_a_program_that_only_inherits_sockets_has_them_listed(lab: Lab, shunt: bool) -> None:
+    heir = lab.near.serve(sys.executable, "-c", HEIR, PORT, shunt=shunt)
+    heir.ask("has cat started?")
+
+    listed = [(it["protocol"], it["local"], it["accelerated"]) for it in heir.sockets()]
+
+    bound = f"[::]:{PORT}"
+    assert listed == [("tcp", bound, False), ("udp", bound, False), ("udp", None, False)]
+    assert heir.sockets()[0]["reason"] == ("listening" if shunt else "not_loaded")
