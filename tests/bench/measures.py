@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bench import counts, crowd, footprint, latency, stalls, throughput
+from bench import counts, crowd, footprint, latency, stalls, throughput, turnover
 from bench.contenders import Contender, Kind
 from bench.match import Figures, Match
 
@@ -46,6 +46,8 @@ MEASURES = {
     "redis-50": Measure(PROGRAMS, partial(throughput.redis, 50), Kind.ON_WIRE),
     "iperf3": Measure(PROGRAMS, throughput.iperf, Kind.ON_WIRE),
     "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=5),
+    "wrk-always": Measure(PROGRAMS, turnover.short_connections_always, Kind.ON_WIRE, turns=5),
+    "new-ports": Measure(PROGRAMS, turnover.new_source_ports, Kind.ON_WIRE),
     "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
     "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
     "backlog": Measure(PROGRAMS, throughput.backlog, Kind.ON_WIRE),

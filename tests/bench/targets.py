@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypedDict
 
-from bench import counts, crowd, footprint, stalls, throughput
+from bench import counts, crowd, footprint, stalls, throughput, turnover
 from bench.latency import percentile_row
 from bench.results import Results
 
@@ -64,7 +64,9 @@ TARGETS = [
     Target(throughput.redis_row(1), ("packet",), 3, KERNEL, at_least=True),
     Target(throughput.redis_row(50), ("packet",), 1.3, KERNEL, at_least=True),
     Target(throughput.IPERF, ON_WIRE, 0.9, KERNEL, at_least=True),
-    Target(throughput.SHORT_CONNECTIONS, ON_WIRE, 0.9, KERNEL, at_least=True),
+    Target(throughput.SHORT_CONNECTIONS, ON_WIRE, 0.95, KERNEL, at_least=True),
+    Target(turnover.ALWAYS, ON_WIRE, 0.95, KERNEL, at_least=True),
+    Target(turnover.NEW_PORTS, ON_WIRE, 1.2, KERNEL),
     Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.DEAREST_RECEIVE, ON_WIRE, 1000),
     Target(crowd.CROWDING, ON_WIRE, 1.2),

@@ -1,6 +1,7 @@
-"""`shunt stats` lists every socket, and sums up a server."""
+"""`shunt stats` lists every socket, tells each direction's path, and sums up a server."""
 
 import json
+import socket
 import subprocess
 import sys
 from typing import Any
@@ -62,3 +63,30 @@ def test_a_program_that_only_inherits_sockets_has_them_listed(lab: Lab, shunt: b
     bound = f"[::]:{PORT}"
     assert listed == [("tcp", bound, False), ("udp", bound, False), ("udp", None, False)]
     assert heir.sockets()[0]["reason"] == ("listening" if shunt else "not_loaded")
+
+
+RELAY = """import socket, sys
+relay, sink = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+sink.bind(("127.0.0.1", 0))
+relay.bind(("", int(sys.argv[1])))
+while True:
+    relay.sendto(relay.recv(100), sink.getsockname())
+"""
+
+
+def test_a_socket_that_sends_through_the_kernel_is_not_shown_as_accelerated(lab: Lab) -> None:
+    relay = lab.near.serve(sys.executable, "-c", RELAY, PORT, shunt=True)
+    client = lab.far.connect(lab.near, socket.SOCK_DGRAM)
+
+    def after_more_traffic() -> Any:
+        for _ in range(50):
+            client.send(bytes(100))
+        return relay.sockets()[0]
+
+    wait_until("it receives by the ring", lambda: (after_more_traffic()["rx_share"] or 0) > 0.5)
+
+    shown = after_more_traffic()
+    assert (shown["adopted"], shown["accelerated"], shown["tx_share"]) == (True, False, 0)
+    assert (shown["tx_reason"], shown["rx_reason"]) == ("loopback", None)
+    assert "tx kernel: loopback" in stats(relay)
+    assert 'direction="tx",reason="loopback"} 2' in stats(relay, "--prometheus")

@@ -176,6 +176,9 @@ def test_tshark_finds_a_capture_sound(lab: Lab, transport: str) -> None:
     wait_until("the capture has begun", lambda: "capturing" in dump.stderr)
 
     exchange(client, 200)
+    # A reply can arrive before its sender has captured it, but not the one after it.
+    client.sendall(b".")
+    receive_exactly(client, 1)
     dump.popen.send_signal(signal.SIGINT)
     dump.finish()
 

@@ -87,6 +87,8 @@ reasons! {
     Unseen = "unseen", "The process has not used it through libc: it came by fork, exec or SCM_RIGHTS, or from a raw system call.";
     NotLoaded = "not_loaded", "Shunt's library is not in the process; `shunt doctor --pid` says why.";
     Uncounted = "uncounted", "Its path is not known, because the counters are full or SHUNT_STATS_DIR is none.";
+    ShortLived = "short_lived", "Recent connections on its listener, or to its peer, ended too soon to gain; it is adopted if it lasts.";
+    ManyPeers = "many_peers", "Most of its datagrams were the first to or from their address, which the kernel must carry.";
 }
 
 impl Reason {

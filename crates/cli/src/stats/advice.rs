@@ -27,6 +27,8 @@ pub(super) fn about(reason: Reason, cause: Option<&str>) -> Option<String> {
         (Seccomp, _) => "Turn the program's sandbox off, if that is acceptable.",
         (NoResources, _) => "Raise `ulimit -n` and `ulimit -l`, or SHUNT_MEMORY.",
         (Crowded, _) => "Give the thread a core of its own.",
+        (ShortLived, _) => "Have the clients keep their connections open.",
+        (ManyPeers, _) => "Have the clients keep their ports.",
         (Quiet, _) => "SHUNT_ADOPT=always keeps a quiet connection.",
         _ => return None,
     };

@@ -20,6 +20,7 @@ use self::probe::DeviceProbe;
 use crate::Transport;
 use crate::carrier::datagram::parked;
 use crate::kernel::{Kernel, Linux, Namespace, Privileges, Raised, Watch};
+use crate::lifecycle::ShortLives;
 use crate::rings::{Need, OpenedRing};
 use crate::share::Family;
 use crate::waiters::{Census, Findings};
@@ -56,6 +57,7 @@ pub struct Host {
     namespace: Lock<Namespace>,
     release_deadline: AtomicU64,
     census: Census,
+    pub(crate) short_lives: ShortLives,
     /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
     commands: Lock<()>,
 }
@@ -102,6 +104,7 @@ impl Host {
             watch: Lock::default(),
             namespace: Lock::default(),
             census: Census::default(),
+            short_lives: ShortLives::default(),
             release_deadline: AtomicU64::new(0),
             commands: Lock::default(),
         }

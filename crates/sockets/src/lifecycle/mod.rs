@@ -21,9 +21,11 @@
 //! A state remembers a [`Reason`] only for `shunt stats` to show.
 
 mod migration;
+mod short_lives;
 mod starvation;
 #[cfg(test)]
 mod tests;
+mod turnover;
 
 use std::time::Duration;
 
@@ -31,7 +33,9 @@ use shunt_settings::{Adopt, Settings};
 use shunt_stats::Reason;
 
 pub(crate) use self::migration::Migration;
+pub(crate) use self::short_lives::ShortLives;
 pub(crate) use self::starvation::Starvation;
+pub(crate) use self::turnover::Turnover;
 use crate::{MILLISECOND, SECOND};
 
 const LONGEST_BACK_OFF: u64 = 10 * SECOND;
@@ -44,6 +48,13 @@ const BUSY_SENDS: u8 = 4;
 const HEIRS_RETRY: u64 = 20 * MILLISECOND;
 /// Messages that the kernel carries after a change of path, to let its firewall and path MTU act.
 const PROBATION: u32 = 32;
+/// An adoption and its hand-back cost about as much as Shunt saves on this many messages.
+const BREAK_EVEN: u32 = 64;
+/// A connection that is this old is not short, however little it has carried.
+const MATURITY: u64 = SECOND;
+/// Messages that the kernel carries for a socket with too many peers, before Shunt looks again.
+/// Each look is slow for some thousands, so this keeps the cost to a few percent.
+const MANY_PEERS_PAUSE: u32 = 1 << 19;
 
 /// Why adoption is being considered now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +116,8 @@ impl Obstacle {
 pub(crate) enum Event {
     /// It has new addresses, of which the rules say this, or which can never be accelerated.
     Named(Result<Adopt, Reason>),
+    /// It has just been named, and connections like it have lately ended young.
+    LikelyShort,
     /// The kernel has carried this many of its messages.
     Carried(u32),
     /// An attempt to adopt it has failed.
@@ -170,6 +183,10 @@ pub(crate) struct Lifecycle {
     timing: Timing,
     /// It has no warm-up, and may open a ring within the call that adopts it.
     is_immediate: bool,
+    /// When it got addresses that allow adoption.
+    named_at: Option<u64>,
+    /// The warm-up ends at this time, even if it has carried too few messages.
+    warm_at: Option<u64>,
     /// How often the next delay doubles.
     back_offs: u8,
     busy_sends: u8,
@@ -179,7 +196,15 @@ impl Lifecycle {
     /// For a socket that has no addresses yet.
     pub(crate) fn new(timing: Timing) -> Self {
         let state = State::Ineligible(Reason::NotConnected);
-        Self { state, timing, is_immediate: false, back_offs: 0, busy_sends: 0 }
+        Self {
+            state,
+            timing,
+            is_immediate: false,
+            named_at: None,
+            warm_at: None,
+            back_offs: 0,
+            busy_sends: 0,
+        }
     }
 
     /// The one function that changes the state.
@@ -200,7 +225,11 @@ impl Lifecycle {
             (Event::HandedBack(cause), _, Some(since)) => self.come_back(cause, since, now),
             (Event::HandBackRefused(latest), Leaving { cause, .. }, _) => *cause = latest,
             (_, Disabled(_) | Leaving { next: Afterwards::Disabled, .. }, _) => {}
-            (Event::Named(verdict), ..) => return self.rename(verdict, adopted_since),
+            (Event::Named(verdict), ..) => return self.rename(verdict, adopted_since, now),
+            (Event::LikelyShort, WarmingUp { .. }, _) => {
+                self.wait(None, self.warm_up().saturating_add(BREAK_EVEN), Reason::ShortLived);
+                self.warm_at = self.is_immediate.then_some(now + MATURITY);
+            }
             (Event::Disabled(cause), _, Some(since)) => {
                 self.state = Leaving { since, cause, next: Afterwards::Disabled };
             }
@@ -233,14 +262,18 @@ impl Lifecycle {
         None
     }
 
-    fn rename(&mut self, verdict: Result<Adopt, Reason>, since: Option<u64>) -> Option<Action> {
+    fn rename(
+        &mut self,
+        verdict: Result<Adopt, Reason>,
+        since: Option<u64>,
+        now: u64,
+    ) -> Option<Action> {
         self.is_immediate = verdict == Ok(Adopt::Always);
         let problem = verdict.map_or_else(Some, |it| (it == Adopt::Never).then_some(Reason::Rule));
+        self.named_at = problem.is_none().then_some(now);
         match (problem, since) {
             (None, Some(_)) => {}
-            (None, None) => {
-                self.state = State::WarmingUp { messages: self.warm_up(), shown: Reason::WarmingUp }
-            }
+            (None, None) => self.wait(None, self.warm_up(), Reason::WarmingUp),
             (Some(reason), None) => self.state = State::Ineligible(reason),
             (Some(cause), Some(since)) => {
                 self.state = State::Leaving { since, cause, next: Afterwards::Ineligible };
@@ -288,6 +321,7 @@ impl Lifecycle {
             }
             (Afterwards::Ineligible, _) => return self.state = State::Ineligible(cause),
             (_, Reason::Migrating | Reason::Stopped) => (None, 0),
+            (_, Reason::ManyPeers) => (None, MANY_PEERS_PAUSE),
             (_, Reason::Quiet) => (None, self.warm_up()),
             (_, Reason::PathChanged | Reason::Stalled) => (Some(self.next_delay(0)), PROBATION),
             (_, Reason::Crowded) => (Some(self.next_delay(LONGEST_BACK_OFF)), self.warm_up()),
@@ -297,6 +331,7 @@ impl Lifecycle {
     }
 
     fn wait(&mut self, until: Option<u64>, messages: u32, shown: Reason) {
+        self.warm_at = None;
         self.state = match until {
             Some(until) => State::BackingOff { until, messages, shown },
             None => State::WarmingUp { messages, shown },
@@ -320,9 +355,17 @@ impl Lifecycle {
     pub(crate) fn due_at(&self) -> Option<u64> {
         match self.state {
             State::WarmingUp { messages: 0, .. } => Some(0),
+            State::WarmingUp { .. } => self.warm_at,
             State::BackingOff { until, messages: 0, .. } => Some(until),
             _ => None,
         }
+    }
+
+    /// Whether a connection that ends now, after so many `messages`, has lasted long enough to be
+    /// adopted but not to gain from it.
+    pub(crate) fn ends_young(&self, messages: u64, now: u64) -> bool {
+        self.named_at.is_some_and(|at| now.saturating_sub(at) < MATURITY)
+            && messages.checked_sub(self.warm_up().into()).is_some_and(|it| it < BREAK_EVEN.into())
     }
 
     /// Why the socket is on the kernel, unless it is adopted.

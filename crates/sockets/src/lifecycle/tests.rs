@@ -59,6 +59,7 @@ fn every_event_in_every_state() {
         (Event::Named(Ok(Adopt::Always)), /*    */ "W  W  W  A  L  LI LD D"),
         (Event::Named(Ok(Adopt::Never)), /*     */ "I  I  I  LI LI LI LD D"),
         (loopback, /*                           */ "I  I  I  LI LI LI LD D"),
+        (Event::LikelyShort, /*                 */ "I  W  B  A  L  LI LD D"),
         (Event::Carried(1), /*                  */ "I  W  B  A  L  LI LD D"),
         (refused(Obstacle::Busy), /*            */ "I  W  W  A  L  LI LD D"),
         (refused(Reason::Nat), /*               */ "I  B  B  A  L  LI LD D"),
@@ -201,4 +202,27 @@ fn a_socket_moves_after_three_waits_in_a_row_by_another_thread_and_then_stays() 
     assert_eq!(migration.destination(), Some(2));
     assert!(!migration.vote(0, 2, NOW + SECOND - 1));
     assert!(migration.vote(0, 2, NOW + SECOND));
+}
+
+#[test]
+fn a_connection_that_is_likely_to_be_short_must_first_carry_more_or_grow_old() {
+    let always = Event::Named(Ok(Adopt::Always));
+    let due_after =
+        |named, messages| after(&[named, Event::LikelyShort, Event::Carried(messages)]).due_at();
+
+    assert_eq!(due_after(always, BREAK_EVEN - 1), Some(NOW + MATURITY));
+    assert_eq!(due_after(always, BREAK_EVEN), Some(0));
+    assert_eq!(due_after(AUTO, WARM_UP + BREAK_EVEN - 1), None);
+    assert_eq!(due_after(AUTO, WARM_UP + BREAK_EVEN), Some(0));
+}
+
+#[test]
+fn only_a_connection_whose_adoption_would_not_pay_ends_young() {
+    let lives = [(1, NOW), (WARM_UP, NOW), (WARM_UP + BREAK_EVEN, NOW), (WARM_UP, NOW + MATURITY)];
+    let verdicts =
+        |named| lives.map(|(messages, end)| after(&[named]).ends_young(messages.into(), end));
+
+    assert_eq!(verdicts(AUTO), [false, true, false, false]);
+    assert_eq!(verdicts(Event::Named(Ok(Adopt::Always))), [true, true, false, false]);
+    assert_eq!(verdicts(Event::Named(Err(Reason::Loopback))), [false; 4]);
 }

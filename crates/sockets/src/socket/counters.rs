@@ -48,6 +48,17 @@ impl Counters {
         }
     }
 
+    /// The messages that Shunt has carried, both ways together.
+    pub(crate) fn accelerated_messages(&self) -> u64 {
+        self.tx_packets.get().wrapping_add(self.rx_packets.get())
+    }
+
+    /// The same on both paths.
+    pub(super) fn messages(&self) -> u64 {
+        let kernel = self.kernel_tx_packets.get().wrapping_add(self.kernel_rx_packets.get());
+        kernel.wrapping_add(self.accelerated_messages())
+    }
+
     /// Where to note why messages in `direction` go through the kernel.
     pub(crate) fn detour(&self, direction: Direction) -> &Detour {
         match direction {

@@ -268,7 +268,27 @@ impl Socket {
             },
         };
         let is_local = [self.local, self.remote].iter().flatten().any(|it| it.ip().is_loopback());
-        self.apply(Event::Named(if is_local { Err(Reason::Loopback) } else { Ok(adopt) }), 0)
+        let (verdict, now) =
+            (if is_local { Err(Reason::Loopback) } else { Ok(adopt) }, cx.clock.now());
+        let action = self.apply(Event::Named(verdict), now);
+        if self.service().is_some_and(|service| cx.host.short_lives.are_usual(service, now)) {
+            self.apply(Event::LikelyShort, now);
+        }
+        action
+    }
+
+    /// The address at which a connection was accepted, by this host or by its peer.
+    fn service(&self) -> Option<SocketAddr> {
+        let service = if self.origin == Origin::Created { self.remote } else { self.local };
+        service.filter(|_| self.transport.is_tcp())
+    }
+
+    /// The program has closed it.
+    pub(crate) fn note_end(&self, cx: &mut Context) {
+        let (Some(service), now) = (self.service(), cx.clock.now()) else { return };
+        if self.lifecycle.ends_young(self.counters.messages(), now) {
+            cx.host.short_lives.note(service, now);
+        }
     }
 
     /// Fails if the socket has a user or a waiter that Shunt cannot serve.

@@ -6,11 +6,12 @@ use shunt_sys::Clock;
 
 use super::detours::Cause;
 use super::message::Overrides;
-use crate::lifecycle::Obstacle;
+use crate::lifecycle::{Obstacle, Turnover};
 use crate::network::{Path, Permit};
 use crate::request::{Addressee, Name};
 use crate::review::{Claims, Subject};
 use crate::rings::Rings;
+use crate::socket::Socket;
 use crate::{HashMap, MILLISECOND, SECOND};
 
 /// When there are more, all are forgotten and those in use are learnt again.
@@ -82,11 +83,15 @@ pub(super) struct Destinations {
     indices: HashMap<Key, usize>,
     epoch: u32,
     trial: Option<Trial>,
+    turnover: Turnover,
+    /// So many have been new that the kernel alone would be quicker.
+    pub(super) are_too_many: bool,
 }
 
 impl Destinations {
     pub(super) fn clear(&mut self) {
-        *self = Self { epoch: self.epoch.wrapping_add(1), ..Self::default() };
+        let (epoch, turnover) = (self.epoch.wrapping_add(1), std::mem::take(&mut self.turnover));
+        *self = Self { epoch, turnover, ..Self::default() };
     }
 
     pub(super) fn any_is_fast(&self) -> bool {
@@ -153,7 +158,9 @@ impl Destinations {
     }
 
     /// The kernel has sent the datagram that was on `trial`.
-    pub(super) fn approve(&mut self, trial: Trial) {
+    pub(super) fn approve(&mut self, trial: Trial, socket: &Socket) {
+        let is_losing = self.turnover.note_destination(socket.counters.accelerated_messages());
+        self.are_too_many = is_losing && !socket.lifecycle().is_immediate();
         let destination = self.list.get_mut(trial.index as usize);
         if let Some(it) = destination.filter(|_| trial.epoch == self.epoch) {
             it.state = DUE;

@@ -162,6 +162,9 @@ impl Datagram {
     /// Counts a message that went through the kernel. Returns a reason to hand back a socket that
     /// has no other kind.
     pub(crate) fn note_kernel_message(&mut self) -> Option<Reason> {
+        if std::mem::take(&mut self.destinations.are_too_many) {
+            return Some(Reason::ManyPeers);
+        }
         self.futile_messages += u32::from(self.obstacle != Obstacle::Opening);
         (self.futile_messages > FUTILE_MESSAGES).then(|| self.futile_messages = 0)?;
         let is_futile = !self.uses_a_ring() && self.queue.is_empty() && !self.corked;

@@ -166,7 +166,7 @@ impl Datagram {
         if self.has_kernel_events() {
             self.recheck_kernel(socket.fd());
         }
-        trial.inspect(|&trial| self.destinations.approve(trial));
+        trial.inspect(|&trial| self.destinations.approve(trial, socket));
         self.options.local.port == 0
     }
 

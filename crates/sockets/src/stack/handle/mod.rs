@@ -208,6 +208,7 @@ impl<'a> SocketHandle<'a> {
             it.discard_if_unshared(socket);
             socket.fence_sends(cx);
         });
+        self.parts().into_iter().for_each(|(_, socket, cx)| socket.note_end(cx));
         self.stack.cx.rings.disown_fences(self.id);
         let was_disabled = self.is(|socket| socket.lifecycle().is_disabled());
         self.hand_back(Reason::Closing);

@@ -23,6 +23,9 @@ use crate::socket::{Culprit, Socket};
 const MOST_FLOWS: usize = 4096;
 /// While nothing is learnt, at most this many datagrams pass between two looks.
 pub(super) const LONGEST_PAUSE: u32 = 64;
+/// Steering a flow costs as much as dozens of datagrams. So beyond this many, flows are steered
+/// quickly only while the earlier ones are being used.
+const FLOWS_ON_TRUST: u64 = 256;
 
 impl Steering {
     /// Now and then, steers the flow of the datagram that the kernel is about to deliver. Returns
@@ -54,6 +57,7 @@ impl Steering {
             self.revise_reservations(socket, cx);
         }
         let passing = matches!(learnt, Ok(true) | Err(Obstacle::Opening | Obstacle::Busy));
+        let passing = passing & self.weigh_source(&learnt, socket, cx);
         self.pause = if passing { 0 } else { (2 * self.pause).clamp(1, LONGEST_PAUSE) };
         self.until_look = self.pause;
         let is_for_group = peeked.destination.is_some_and(|it| it.is_multicast());
@@ -89,6 +93,26 @@ impl Steering {
             // It was in the kernel's queue before its flow was steered.
             _ => Reason::WarmingUp,
         }
+    }
+
+    /// Counts a source that was not steered, and has the socket handed back if nearly all are like
+    /// that. Returns whether the flows so far have paid their way.
+    fn weigh_source(
+        &mut self,
+        learnt: &Result<bool, Obstacle>,
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> bool {
+        let (flows, counters) = (self.flows.len(), &socket.counters);
+        if flows as u64 <= FLOWS_ON_TRUST || socket.lifecycle().is_immediate() {
+            return true;
+        }
+        let is_new = *learnt == Ok(true) || flows >= MOST_FLOWS && learnt.is_err();
+        // This datagram stands for those that have passed since the last look.
+        if is_new && self.turnover.note_sources(1 + self.pause, counters.accelerated_messages()) {
+            cx.timers.add_hand_back(socket.id(), Reason::ManyPeers);
+        }
+        flows as u64 - FLOWS_ON_TRUST <= counters.rx_packets.get() / 2
     }
 
     /// A group needs some time on its ring before the filter may take it. For one that found the

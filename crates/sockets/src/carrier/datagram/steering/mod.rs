@@ -20,7 +20,7 @@ use super::groups::Groups;
 use super::peek::Peeked;
 use crate::HashMap;
 use crate::carrier::Context;
-use crate::lifecycle::Obstacle;
+use crate::lifecycle::{Obstacle, Turnover};
 use crate::network::{Permit, Tracked, flow_of};
 use crate::readiness::{READABLE, kernel_events};
 use crate::review::{Claims, Subject};
@@ -78,6 +78,7 @@ pub(crate) struct Steering {
     pause: u32,
     /// Why the datagram that was last looked at came through the kernel.
     detour: Option<Reason>,
+    turnover: Turnover,
     /// Set if another process could bind its port: the next flow to ask the kernel about.
     next_contested: Option<usize>,
     /// A group's datagram that found its ring still opening.
