@@ -16,6 +16,9 @@ pub(crate) const SUFFIX: &str = ".stats";
 pub(crate) const UNTRUSTED: OFlags =
     OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
+/// A new process looks at only so many files, or starting a thousand would take a million calls.
+const MOST_SWEPT_AT_START: usize = 32;
+
 pub(crate) fn is_ours(name: &str) -> bool {
     let middle = name.strip_prefix(PREFIX).and_then(|name| name.strip_suffix(SUFFIX));
     middle
@@ -25,7 +28,7 @@ pub(crate) fn is_ours(name: &str) -> bool {
 /// Makes a new, locked file of full length and no content.
 pub(crate) fn create(directory: &Path, pid: u32) -> shunt_sys::Result<(HiddenFd, PathBuf)> {
     let _ = rustix::fs::mkdir(directory, Mode::from_raw_mode(0o755));
-    sweep(directory);
+    sweep(directory, MOST_SWEPT_AT_START);
     let (file, path) = open_new(directory, pid)?;
     let file = prepare(file);
     Ok((file.inspect_err(|_| _ = rustix::fs::unlink(&path))?, path))
@@ -68,11 +71,14 @@ fn prepare(file: OwnedFd) -> shunt_sys::Result<HiddenFd> {
     rustix::fs::ftruncate(&file, MAPPED_LEN as u64).map(|()| file)
 }
 
-/// Removes the files of dead processes, as far as permitted, and returns those of the living.
-pub(crate) fn sweep(directory: &Path) -> Vec<PathBuf> {
-    let names = shunt_sys::file::list(directory).unwrap_or_default();
-    let mut paths: Vec<_> =
-        names.iter().filter(|name| is_ours(name)).map(|name| directory.join(name)).collect();
+/// Removes the files of dead processes, as far as permitted, and returns those of the living. It
+/// looks at `most` files, and at different ones each time.
+pub(crate) fn sweep(directory: &Path, most: usize) -> Vec<PathBuf> {
+    let mut names = shunt_sys::file::list(directory).unwrap_or_default();
+    names.retain(|name| is_ours(name));
+    let start = (realtime_nanos() / 1000) as usize % names.len().max(1);
+    names.rotate_left(start);
+    let mut paths: Vec<_> = names.iter().take(most).map(|name| directory.join(name)).collect();
     paths.retain(|path| {
         let Ok(file) = rustix::fs::open(path, UNTRUSTED, Mode::empty()).map(Transient::from) else {
             return false;

@@ -28,7 +28,7 @@ pub fn discover(directory: &Path, only: Option<u32>) -> Vec<Result<Reader, ReadE
         found.extend(open_mapped(pid, &mut first_sight));
     }
     let wanted = only.map_or(PREFIX.into(), |pid| format!("{PREFIX}{pid}-"));
-    for path in sweep(directory) {
+    for path in sweep(directory, usize::MAX) {
         let named = path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&wanted));
         if named && (only.is_none() || found.is_empty()) && first_sight(&path) {
             found.push(Reader::open(&path, None));
