@@ -14,6 +14,7 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 
 use shunt_device::{Device, Doorbell, Frame, SendError};
+pub use shunt_netdev::Launcher;
 use shunt_netlink::Mac;
 pub use shunt_qp_mgr::IpoibPeer;
 use shunt_qp_mgr::{Direct, QueuePair, RdmaControl, Verbs};

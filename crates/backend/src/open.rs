@@ -1,9 +1,9 @@
 //! Choosing and opening an interface's device.
 
 use shunt_model::{Card, InterfacePort};
-use shunt_netdev::{PacketDevice, XdpDevice};
+use shunt_netdev::{Launcher, PacketDevice, XdpDevice};
 use shunt_netlink::{Link, LinkKind};
-use shunt_settings::{DeviceChoice, Settings};
+use shunt_settings::{DeviceChoice, Profile, Settings};
 
 use crate::attachment::Attachments;
 use crate::error::Cause;
@@ -30,18 +30,27 @@ impl Backend {
     /// Opens the device that `settings` ask for. `auto` takes `mlx5`, else `verbs`, else `packet`,
     /// but `packet` only on an interface that the user named. `xdp` falls back to `packet` too.
     pub fn open(link: &Link, settings: &Settings) -> Result<Self, OpenError> {
-        Self::open_and_explain(link, settings, 0).map(|(device, _)| device)
+        Self::open_and_explain(link, settings, 0, None).map(|(device, _)| device)
     }
 
     /// As [`open`](Self::open), and if it falls back to `packet`, says why. A card's queue is
     /// made deep enough for UDP sockets whose buffers take `backlog` bytes, if that can be done.
+    /// With a `launcher`, `packet` may lease its ring.
     pub fn open_and_explain(
         link: &Link,
         settings: &Settings,
         backlog: usize,
+        launcher: Option<Launcher<'_>>,
     ) -> Result<Chosen, OpenError> {
-        choose(link, settings, backlog)
+        choose(link, settings, backlog, launcher)
             .map_err(|cause| OpenError { interface: link.name.clone(), cause })
+    }
+
+    /// Opens `packet` with a ring of the process's own, to replace one that was leased.
+    pub fn open_own_ring(link: &Link, settings: &Settings) -> Option<Self> {
+        let opened = PacketDevice::open(&netdev_config(link, settings))
+            .inspect_err(|error| tracing::warn!("{}: keeping a leased ring: {error}", link.name));
+        Some(Self::new(DeviceChoice::Packet, opened.ok()?))
     }
 
     /// Runs the mlx5 path on a software card of the caller's making.
@@ -72,10 +81,21 @@ fn check(link: &Link, settings: &Settings) -> Result<(), Cause> {
     if finds_cards || is_named(link, settings) { Ok(()) } else { Err(Cause::NotNamed) }
 }
 
-fn choose(link: &Link, settings: &Settings, backlog: usize) -> Result<Chosen, Cause> {
+fn choose(
+    link: &Link,
+    settings: &Settings,
+    backlog: usize,
+    launcher: Option<Launcher<'_>>,
+) -> Result<Chosen, Cause> {
     check(link, settings)?;
     let netdev = netdev_config(link, settings);
-    let packet = || PacketDevice::open(&netdev).map(|it| Backend::new(DeviceChoice::Packet, it));
+    let packet = || {
+        let device = match launcher.filter(|_| backlog == 0 && may_lease(settings)) {
+            Some(launcher) => PacketDevice::open_or_lease(&netdev, launcher),
+            None => PacketDevice::open(&netdev),
+        };
+        device.map(|it| Backend::new(DeviceChoice::Packet, it))
+    };
     let wanted = match settings.device {
         DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
             depth::open_card(link, settings, backlog)
@@ -99,6 +119,12 @@ fn choose(link: &Link, settings: &Settings, backlog: usize) -> Result<Chosen, Ca
         }
         wanted => Ok((wanted?, None)),
     }
+}
+
+/// A leased ring is small, so settings that ask for more than the default rule it out.
+fn may_lease(settings: &Settings) -> bool {
+    settings.profile != Profile::Latency
+        && settings.receive_queue <= Settings::default().receive_queue
 }
 
 fn netdev_config(link: &Link, settings: &Settings) -> shunt_netdev::Config {

@@ -110,6 +110,16 @@ pub trait Device: Any + Commands {
     /// the process is stopped. A device with a [`Capabilities::receive_depth`] cannot.
     fn hold_backlog(&mut self, _bytes: usize) {}
 
+    /// If its ring is leased, how many processes lease rings on its interface; otherwise 0.
+    fn lessees(&self) -> usize {
+        0
+    }
+
+    /// Whether its ring is leased, and is too small for its flows or cannot receive their kind.
+    fn has_outgrown_lease(&self) -> bool {
+        false
+    }
+
     /// Taking this many frames is sure to take all that are waiting now.
     fn most_waiting(&self) -> usize {
         // A queue is sure to hold at least half of what it can.

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use shunt_sys::Result;
 
@@ -39,11 +40,17 @@ pub(crate) struct HeartbeatWords {
     released: AtomicU32,
     requested: AtomicU32,
     answered: AtomicU32,
+    /// The microseconds between beats, if that is longer than usual.
+    pause: AtomicU32,
 }
 
 impl HeartbeatWords {
     pub(crate) fn beats(&self) -> u32 {
         self.beats.load(Relaxed)
+    }
+
+    pub(crate) fn pause(&self) -> Duration {
+        Duration::from_micros(self.pause.load(Relaxed).into())
     }
 
     pub(crate) fn count_taken(&self) {
@@ -74,7 +81,12 @@ impl Heartbeat {
         Ok(Self(block))
     }
 
-    /// Shows that the process runs. It must be called at least every 25 ms.
+    /// Announces that beats will be `micros` apart.
+    pub fn set_pause(&self, micros: u32) {
+        self.words().pause.store(micros, Relaxed);
+    }
+
+    /// Shows that the process runs. It must be called at least every 25 ms, or as announced.
     pub fn beat(&self) {
         self.words().beats.fetch_add(1, Relaxed);
     }

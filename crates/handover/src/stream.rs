@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence};
 
+use shunt_device::{FlowKey, Protocol};
 use shunt_sys::Result;
 use shunt_tcp::{Seq, Snapshot};
 
@@ -228,6 +229,12 @@ impl Stream {
     /// larger than the ring, so it should be handed back.
     pub fn is_starved(&self) -> bool {
         self.starved
+    }
+
+    /// What a device steers for its connection.
+    pub(crate) fn flow(&self) -> FlowKey {
+        let saved = self.saved();
+        FlowKey::new(Protocol::Tcp, saved.local.address(), Some(saved.remote.address()))
     }
 
     /// Returns the send ring to its first size, if everything is acknowledged.

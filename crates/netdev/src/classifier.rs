@@ -54,12 +54,28 @@ pub(crate) const SCRATCH: i16 = (FRAME - 4) & !3;
 /// If there is a rule, execution continues with its value in `R0`. Otherwise it jumps to `miss`.
 /// The code leaves `R9` alone.
 pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Label) {
-    let [ipv6, transport, search, found] = asm.labels();
-    let mut classifier = Classifier { asm, reader, miss };
+    let mut classifier = Classifier { asm, reader, miss, skipped: 0 };
     classifier.clear_stack();
     classifier.asm.set(PROTOCOL, 0);
     classifier.read(FRAME, 0, i32::from(KEY - FRAME));
     classifier.asm.load(U16, R0, Stack, ETHERTYPE);
+    emit_search(classifier, rules);
+}
+
+/// As [`emit`], for a socket buffer whose data starts at its IP header, as a fanout program's does.
+pub(crate) fn emit_from_ip_header(asm: &mut Assembler, rules: &Rules, miss: Label) {
+    /// Its offset in `struct __sk_buff`.
+    const BUFFER_ETHERTYPE: i16 = 16;
+    let mut classifier = Classifier { asm, reader: Helper::SkbLoadBytes, miss, skipped: ETHERNET };
+    classifier.clear_stack();
+    classifier.read(IP, ETHERNET, i32::from(KEY - IP));
+    classifier.asm.load(U32, R0, CONTEXT, BUFFER_ETHERTYPE);
+    emit_search(classifier, rules);
+}
+
+/// The start of the IP packet is on the stack, and the ethertype is in `R0`.
+fn emit_search(mut classifier: Classifier<'_>, rules: &Rules) {
+    let ([ipv6, transport, search, found], miss) = (classifier.asm.labels(), classifier.miss);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
     classifier.ipv4(transport, search);
     classifier.asm.place(ipv6);
@@ -68,6 +84,7 @@ pub(crate) fn emit(asm: &mut Assembler, rules: &Rules, reader: Helper, miss: Lab
     classifier.asm.place(transport);
     classifier.read(SOURCE_PORT, TRANSPORT_OFFSET, 4);
 
+    let asm = classifier.asm;
     asm.place(search);
     asm.store(U8, Stack, KEY + offset_of!(Key, protocol) as i16, PROTOCOL);
     asm.look_up(&rules.map, KEY);
@@ -87,7 +104,7 @@ pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, mis
     let [ipv6, search] = asm.labels();
     // A whole datagram with no options has already been tested against the rule for its port.
     let plain = if rules.whole_groups { search } else { miss };
-    let mut classifier = Classifier { asm, reader, miss };
+    let mut classifier = Classifier { asm, reader, miss, skipped: 0 };
     classifier.clear_stack();
     // A last fragment may end before the place of the ports.
     classifier.read(FRAME, 0, ETHERNET + IPV4_LEN);
@@ -159,6 +176,8 @@ struct Classifier<'a> {
     asm: &'a mut Assembler,
     reader: Helper,
     miss: Label,
+    /// How many bytes at the start of the frame `reader` does not see.
+    skipped: i32,
 }
 
 impl Classifier<'_> {
@@ -173,6 +192,9 @@ impl Classifier<'_> {
     fn read(&mut self, to: i16, from: impl Into<Operand>, len: i32) {
         self.asm.set(R1, CONTEXT);
         self.asm.set(R2, from);
+        if self.skipped != 0 {
+            self.asm.apply(R2, Add, -self.skipped);
+        }
         self.asm.set_to_stack(R3, to);
         self.asm.set(R4, len);
         self.asm.call(self.reader);

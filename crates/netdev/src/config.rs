@@ -77,7 +77,7 @@ impl Config {
 }
 
 /// A kernel whose version cannot be parsed is assumed to be recent.
-fn kernel_is_at_least(version: [u32; 2]) -> bool {
+pub(crate) fn kernel_is_at_least(version: [u32; 2]) -> bool {
     let Ok(release) = file::read_text(c"/proc/sys/kernel/osrelease") else { return true };
     release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge(version)
 }

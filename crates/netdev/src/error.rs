@@ -27,7 +27,7 @@ pub enum OpenError {
     /// The interface has no room for another tc program.
     #[error(
         "the interface already has 63 tc ingress programs, the kernel's limit; \
-         run fewer accelerated processes on it"
+         run fewer processes with rings of their own on it"
     )]
     TooManyPrograms,
     /// The kernel has no way to keep frames from its own protocols.

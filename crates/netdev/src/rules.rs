@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use shunt_device::{Delivery, FlowKey};
-use shunt_sys::Errno;
+use shunt_sys::{Errno, HiddenFd};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::bpf::{Map, MapKind};
@@ -75,10 +75,19 @@ impl Rules {
         Ok(Self { map, whole_groups, capacity })
     }
 
+    /// The rules of a dispatcher's rings, whose values are the rings' indices.
+    pub(crate) fn shared(map: HiddenFd, capacity: u32) -> Self {
+        Self { map: Map::from_fd::<Key, u32>(map), whole_groups: false, capacity }
+    }
+
     /// Adds a rule, or changes its delivery.
     pub(crate) fn insert(&self, key: &Key, delivery: Delivery) -> io::Result<()> {
         let value = if delivery == Delivery::Exclusive { EXCLUSIVE } else { SHARED };
-        self.map.insert(key.as_bytes(), value as u32).map_err(|errno| match errno {
+        self.set(key, value as u32)
+    }
+
+    pub(crate) fn set(&self, key: &Key, value: u32) -> io::Result<()> {
+        self.map.insert(key.as_bytes(), value).map_err(|errno| match errno {
             Errno::TOOBIG => io::Error::new(
                 io::ErrorKind::QuotaExceeded,
                 format!("the device already steers its limit of {} flows", self.capacity),

@@ -47,7 +47,8 @@ pub fn blank_udp(family: AddressFamily) -> Result<HiddenFd> {
 pub struct Socket {
     fd: HiddenFd,
     sequence: u32,
-    buffer: Box<[u8]>,
+    /// It is not zeroed, because most of its pages are never needed and a process has a dozen.
+    buffer: Vec<u8>,
 }
 
 /// Whether the table stayed unchanged while the kernel dumped it.
@@ -69,7 +70,7 @@ impl Socket {
     }
 
     pub(crate) fn new(fd: HiddenFd) -> Self {
-        Self { fd, sequence: 0, buffer: vec![0; DATAGRAM_CAPACITY].into() }
+        Self { fd, sequence: 0, buffer: Vec::with_capacity(DATAGRAM_CAPACITY) }
     }
 
     /// Subscribes to a multicast group.
@@ -84,7 +85,9 @@ impl Socket {
 
     /// The next datagram, or `AGAIN`.
     pub fn receive(&mut self) -> Result<&[u8]> {
-        let (_, len) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::TRUNC)?;
+        self.buffer.clear();
+        let room = rustix::buffer::spare_capacity(&mut self.buffer);
+        let (_, len) = net::recv(&self.fd, room, RecvFlags::TRUNC)?;
         self.buffer.get(..len).ok_or(Errno::MSGSIZE)
     }
 

@@ -34,7 +34,8 @@ fn a_card_asks_for_a_queue_that_holds_what_the_sockets_buffers_would() {
             if let Some(depth) = depth {
                 let present = ring.device().capabilities().receive_depth.unwrap();
                 let deeper = Backend::open_deeper(&near, &settings, present, depth).unwrap();
-                let (at_once, _) = Backend::open_and_explain(&near, &settings, bytes).unwrap();
+                let (at_once, _) =
+                    Backend::open_and_explain(&near, &settings, bytes, None).unwrap();
                 assert_eq!(at_once.capabilities(), deeper.capabilities());
                 assert_eq!(ring_of(deeper).hold_backlog(bytes), None);
             }

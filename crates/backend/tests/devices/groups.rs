@@ -49,7 +49,7 @@ impl Receiver for Delivered {
 
 pub(crate) fn open_ring(device: DeviceChoice, publisher: &Publisher) -> Ring {
     let settings = Settings { interfaces: vec!["near".into()], ..settings(device) };
-    let (backend, fallback) = Backend::open_and_explain(&link("near"), &settings, 0).unwrap();
+    let (backend, fallback) = Backend::open_and_explain(&link("near"), &settings, 0, None).unwrap();
     assert_eq!(fallback, None);
     Ring::new(backend, link("near"), publisher)
 }

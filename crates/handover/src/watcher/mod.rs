@@ -16,6 +16,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::thread::CapabilitySet;
 use shunt_sys::{Errno, HiddenFd, Result, Transient};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -65,6 +66,13 @@ pub struct Command<'a> {
     pub remove_at_end: Option<&'a CStr>,
 }
 
+impl Command<'_> {
+    /// Starts it as a dispatcher, with the socket that a [`shunt_netdev::Launcher`] was given.
+    pub fn spawn_dispatcher(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        spawn::detached(self, socket, CapabilitySet::BPF).map(drop)
+    }
+}
+
 /// The program's end of its watcher. Dropping it, or an exec, counts as the program's death.
 #[derive(Debug)]
 pub struct Watcher {
@@ -107,7 +115,7 @@ impl Watcher {
             .chain(this_process.as_ref().map(AsFd::as_fd))
             .collect();
         channel::send(ours.as_fd(), hello, path, &fds, deadline)?;
-        let pid = spawn::detached(command, theirs.as_fd())?;
+        let pid = spawn::detached(command, theirs.as_fd(), CapabilitySet::NET_BIND_SERVICE)?;
         drop((theirs, this_process));
 
         let answer = channel::receive(ours.as_fd(), deadline)?;

@@ -49,6 +49,10 @@ impl Orphan {
         }
     }
 
+    pub(super) fn flow(&self) -> shunt_device::FlowKey {
+        self.stream.flow()
+    }
+
     pub(super) fn hand_back(&mut self, handover: &mut Handover) -> Result<(), Failure> {
         self.restore(handover)?;
         handover.resume(self.socket.as_fd(), &self.stream)

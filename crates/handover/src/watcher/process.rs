@@ -1,6 +1,7 @@
 //! What the watcher process does.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ const RESERVED_FDS: u64 = 32;
 const EXIT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The body of a process that [`Watcher::spawn`](crate::Watcher::spawn) started. It needs no
-/// arguments, environment or Rust start-up code.
+/// arguments, environment or Rust start-up code. A dispatcher has the same body, and knows itself by
+/// its socket.
 ///
 /// Returns the exit status: 0, or 1 if it could not start or had to reset a connection. The caller
 /// must exit at once. Exiting closes the sockets without honouring `SO_LINGER`, as the program's
@@ -32,6 +34,14 @@ const EXIT_TIMEOUT: Duration = Duration::from_millis(250);
 pub fn watch() -> i32 {
     let channel = raw::program_fd(CHANNEL_FD);
     let channel = channel.as_fd();
+    if let Some(dispatch) = shunt_netdev::dispatch(channel) {
+        if detach(c"shunt-dispatch").is_ok() {
+            dispatch();
+        }
+        // SAFETY: nothing uses the socket any more. Its address must be free before the slow exit.
+        let _ = unsafe { raw::close(CHANNEL_FD) };
+        return 0;
+    }
     let mut state = match WatcherState::set_up(channel) {
         Ok(state) => state,
         Err(error) => {
@@ -72,6 +82,15 @@ pub fn watch() -> i32 {
     i32::from(unknown + state.orphans.resets() != 0)
 }
 
+/// Lets go of what the process has inherited, and names it.
+fn detach(name: &CStr) -> Result<()> {
+    signals::reset_dispositions()?;
+    // SAFETY: the descriptor served only to start this process.
+    let _ = unsafe { raw::close(PASSED_FD) };
+    process::chdir(c"/")?;
+    rustix::thread::set_name(name)
+}
+
 fn answer(channel: BorrowedFd<'_>, kind: u64, value: u64) -> Result<()> {
     channel::send(channel, Header { kind, value }, &[], &[], Deadline::NEVER)
 }
@@ -96,11 +115,7 @@ struct WatcherState {
 
 impl WatcherState {
     fn set_up(channel: BorrowedFd<'_>) -> Result<Self> {
-        signals::reset_dispositions()?;
-        // SAFETY: the descriptor served only to start this process.
-        let _ = unsafe { raw::close(PASSED_FD) };
-        process::chdir(c"/")?;
-        rustix::thread::set_name(c"shunt-watcher")?;
+        detach(c"shunt-watcher")?;
         let hello = channel::receive(channel, Deadline::NEVER)?;
         let mut fds = hello.fds.into_iter();
         let (channel::HELLO, Some(program_arena)) = (hello.header.kind, fds.next()) else {
@@ -239,6 +254,12 @@ impl WatcherState {
         if !restored.is_empty() && !self.keep_alive_fds.is_empty() {
             self.await_program_exit();
         }
+        // A leased ring's rules would outlast its descriptors by a moment, and take the peer's answer.
+        for keep_alive in self.keep_alive_fds.values().flatten() {
+            for orphan in restored.iter().filter(|_| !is_socket(keep_alive.as_fd())) {
+                let _ = shunt_netdev::unsteer_through(keep_alive.as_fd(), &orphan.flow());
+            }
+        }
         self.keep_alive_fds.clear();
 
         for mut orphan in restored {
@@ -264,6 +285,11 @@ impl WatcherState {
             None => std::thread::sleep(EXIT_TIMEOUT),
         }
     }
+}
+
+/// Rules that are held by a socket end as it closes, and are slow to remove one by one.
+fn is_socket(fd: BorrowedFd<'_>) -> bool {
+    rustix::net::sockopt::socket_type(fd).is_ok()
 }
 
 fn is_in_repair(fd: BorrowedFd<'_>) -> bool {

@@ -30,18 +30,25 @@ struct Plan<'a> {
     command: &'a Command<'a>,
     argv: Vec<*const c_char>,
     channel: BorrowedFd<'a>,
+    capabilities: CapabilitySet,
     watcher_stack: Mapping,
     pid: AtomicI32,
     error: AtomicI32,
 }
 
 /// Runs `command` with `channel` at [`CHANNEL_FD`] and every signal blocked. Returns its
-/// process ID, which is unknown under Valgrind, where these clones do not share memory.
-pub(super) fn detached(command: &Command<'_>, channel: BorrowedFd<'_>) -> Result<Option<Pid>> {
+/// process ID, which is unknown under Valgrind, where these clones do not share memory. It gets
+/// `capability` as well as those for networking.
+pub(super) fn detached(
+    command: &Command<'_>,
+    channel: BorrowedFd<'_>,
+    capability: CapabilitySet,
+) -> Result<Option<Pid>> {
     let plan = Plan {
         command,
         argv: command.argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect(),
         channel,
+        capabilities: CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | capability,
         watcher_stack: Mapping::shared_with_children(STACK_LEN)?,
         pid: AtomicI32::new(0),
         error: AtomicI32::new(0),
@@ -89,7 +96,7 @@ extern "C" fn become_watcher(plan: &Plan<'_>) -> ! {
 fn execute(plan: &Plan<'_>) -> Result<Infallible> {
     process::setsid()?;
     raise_descriptor_limit();
-    pass_capabilities()?;
+    pass_capabilities(plan.capabilities)?;
     let (program, directory, path, flags): (_, _, &CStr, _) = match plan.command.program {
         Program::Fd(fd) => (Some(fd), PROGRAM_FD, c"", libc::AT_EMPTY_PATH),
         Program::Path(path) => (None, libc::AT_FDCWD, path, 0),
@@ -153,10 +160,9 @@ fn raise_descriptor_limit() {
 }
 
 /// Without root, only ambient capabilities survive an exec.
-fn pass_capabilities() -> Result<()> {
+fn pass_capabilities(wanted: CapabilitySet) -> Result<()> {
     let mut sets = thread::capabilities(None)?;
-    let passed = sets.permitted
-        & (CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE);
+    let passed = sets.permitted & wanted;
     sets.inheritable = passed;
     // Errors are ignored: root does not need ambient capabilities, and any other watcher reports
     // what it lacks.

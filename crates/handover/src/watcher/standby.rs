@@ -20,6 +20,9 @@ use crate::record::{Phase, Settings};
 use crate::{Fate, Handover, SharedArena, Stream, kernel};
 
 const TICK: Duration = Duration::from_millis(50);
+/// A tick is as long as the program's pause between beats, up to this. A program that asks for a
+/// hand-back waits a second for it.
+const LONGEST_TICK: Duration = Duration::from_millis(500);
 /// Ticks without a heartbeat before the watcher acts for a program that has a stopped thread. The
 /// kernel then has the connection in time for the peer's first retransmission, at 200 ms.
 const STOPPED_AFTER: u32 = 2;
@@ -76,7 +79,9 @@ impl Standby {
             return;
         };
         self.shared_arena.refresh(held.program_arena);
+        let mut tick = TICK;
         if let Ok(words) = self.shared_arena.words(heartbeat) {
+            tick = words.pause().clamp(TICK, LONGEST_TICK);
             if let Some(request) = words.open_request() {
                 // Threads that still run can change a stream while it is being copied.
                 const ATTEMPTS: usize = 8;
@@ -95,7 +100,7 @@ impl Standby {
                     if done { u32::MAX } else { self.silent_ticks.saturating_add(RETRY_INTERVAL) };
             }
         }
-        self.next_tick = Some(Deadline::after(TICK));
+        self.next_tick = Some(Deadline::after(tick));
     }
 
     /// Confirms through `/proc` that the program is stopped. A missed heartbeat is not enough,

@@ -12,8 +12,10 @@ use self::asm::Assembler;
 #[derive(Clone, Copy)]
 enum Command {
     MapCreate = 0,
+    MapLookup = 1,
     MapUpdate = 2,
     MapDelete = 3,
+    MapNextKey = 4,
     ProgramLoad = 5,
     LinkCreate = 28,
 }
@@ -69,6 +71,11 @@ impl Map {
         Ok(Self { fd: HiddenFd::new(fd)?, key_len, value_len })
     }
 
+    /// A map that another process has made with these types.
+    pub(crate) fn from_fd<Key, Value>(fd: HiddenFd) -> Self {
+        Self { fd, key_len: size_of::<Key>(), value_len: size_of::<Value>() }
+    }
+
     /// Adds or replaces a 32-bit entry. Not for per-CPU maps, whose values are longer.
     pub(crate) fn insert(&self, key: &[u8], value: u32) -> Result<()> {
         self.change(Command::MapUpdate, key, Some(&value))
@@ -76,6 +83,24 @@ impl Map {
 
     pub(crate) fn remove(&self, key: &[u8]) -> Result<()> {
         self.change(Command::MapDelete, key, None)
+    }
+
+    /// Removes the 32-bit entries of a hash map whose values `is_unwanted` picks.
+    pub(crate) fn remove_where(&self, is_unwanted: impl Fn(u32) -> bool) {
+        let (fd, mut key) = (self.fd.as_raw_fd() as u64, vec![0_u8; self.key_len]);
+        let (key_at, mut unwanted) = (key.as_mut_ptr() as u64, Vec::new());
+        let mut previous = 0;
+        // SAFETY: the kernel reads one key and writes the next, and both have the map's size.
+        let advance = |previous| unsafe { bpf(Command::MapNextKey, &[fd, previous, key_at]) };
+        while self.value_len == size_of::<u32>() && advance(previous).is_ok() {
+            let mut value = 0_u32;
+            // SAFETY: the key and the value have the map's sizes.
+            let found = unsafe { bpf(Command::MapLookup, &[fd, key_at, &raw mut value as u64]) };
+            // Removing an entry now would make the walk start again.
+            unwanted.extend((found.is_ok() && is_unwanted(value)).then(|| key.clone()));
+            previous = key_at;
+        }
+        unwanted.iter().for_each(|key| _ = self.remove(key));
     }
 
     fn change(&self, command: Command, key: &[u8], value: Option<&u32>) -> Result<()> {

@@ -12,11 +12,10 @@ pub(super) const PACKET_TYPE: i16 = 4;
 const VLAN_PRESENT: i16 = 20;
 const VLAN_TAG: i16 = 24;
 
-/// Like [`classifier::emit`], but frames for another host or for a VLAN are misses, and a multicast
-/// frame may match its group's rule.
-pub(super) fn emit_match(asm: &mut Assembler, rules: &Rules, miss: Label) {
+/// Jumps to `miss` if the frame is for another host or for a VLAN.
+pub(super) fn emit_require_this_host(asm: &mut Assembler, miss: Label) {
     const VLAN_ID: i32 = 0xfff;
-    let [for_this_host, untagged, no_flow, found] = asm.labels();
+    let [for_this_host, untagged] = asm.labels();
     asm.load(U32, R0, CONTEXT, PACKET_TYPE);
     asm.jump_if(R0, Equal, i32::from(libc::PACKET_HOST), for_this_host);
     asm.jump_if(R0, NotEqual, i32::from(libc::PACKET_MULTICAST), miss);
@@ -26,6 +25,13 @@ pub(super) fn emit_match(asm: &mut Assembler, rules: &Rules, miss: Label) {
     asm.load(U32, R0, CONTEXT, VLAN_TAG);
     asm.jump_if(R0, AnyBitOf, VLAN_ID, miss);
     asm.place(untagged);
+}
+
+/// Like [`classifier::emit`], but frames for another host or for a VLAN are misses, and a multicast
+/// frame may match its group's rule.
+pub(super) fn emit_match(asm: &mut Assembler, rules: &Rules, miss: Label) {
+    let [no_flow, found] = asm.labels();
+    emit_require_this_host(asm, miss);
     classifier::emit(asm, rules, Helper::SkbLoadBytes, no_flow);
     asm.jump(found);
     asm.place(no_flow);

@@ -1,5 +1,6 @@
 //! The `packet` device: an `AF_PACKET` ring, on any interface, shared with any other process.
 
+mod dispatch;
 mod filter;
 mod nftables;
 mod overflow;
@@ -21,6 +22,8 @@ use shunt_device::{
 };
 use shunt_sys::HiddenFd;
 
+use self::dispatch::Lease;
+pub use self::dispatch::{Launcher, dispatch};
 use self::nftables::Nftables;
 pub(crate) use self::nftables::remove_through;
 pub use self::raw::RawSocket;
@@ -29,6 +32,7 @@ pub(crate) use self::sender::SEGMENTATION_LIMIT;
 use self::sender::Sender;
 pub(crate) use self::sidecar::Sidecar;
 use self::socket::PacketSocket;
+use crate::config::kernel_is_at_least;
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link};
 
@@ -45,20 +49,28 @@ pub struct PacketDevice {
     rules: Arc<Rules>,
     health: Health,
     config: Config,
+    /// Its place among the few rings on the interface that are not leased.
+    _place: Option<HiddenFd>,
+    /// How many frames had been received when it was last armed.
+    received_when_armed: u64,
 }
 
 /// What keeps exclusive flows from the kernel.
 #[derive(Debug)]
 enum Diversion {
-    Tcx { link: HiddenFd },
+    Tcx {
+        link: HiddenFd,
+    },
     Nftables(Box<Nftables>),
+    /// The ring is a dispatcher's, and so is the tc program.
+    Leased(Lease),
 }
 
 impl Diversion {
     #[inline]
     fn send_socket<'a>(&'a self, ring: &'a ReceiveRing) -> &'a PacketSocket {
         match self {
-            Self::Tcx { .. } => &ring.socket,
+            Self::Tcx { .. } | Self::Leased(_) => &ring.socket,
             Self::Nftables(nftables) => &nftables.send_socket,
         }
     }
@@ -84,14 +96,59 @@ impl PacketDevice {
             let (nftables, ring) = Nftables::new(socket, &interface, &config, &rules)?;
             (Diversion::Nftables(Box::new(nftables)), ring)
         };
-        let sender = Sender::new(diversion.send_socket(&ring), &config)?;
-        let health = Health::Up;
-        Ok(Self { ring, is_ipv6s_turn: false, sender, diversion, rules, health, config })
+        Self::new(ring, diversion, rules, config)
+    }
+
+    /// As [`open`](Self::open), but if the interface has several rings already, it leases a small
+    /// one that receives only TCP, and that costs other processes' packets nothing.
+    pub fn open_or_lease(config: &Config, launch: Launcher<'_>) -> Result<Self, OpenError> {
+        const FIRST_WITH_TCX: [u32; 2] = [6, 6];
+        let place = dispatch::claim_own_ring(config.ifindex);
+        if place.is_none() && config.use_tcx && kernel_is_at_least(FIRST_WITH_TCX) {
+            match Self::lease(config, launch) {
+                Ok(device) => return Ok(device),
+                Err(error) => tracing::warn!("opening a ring of its own, because: {error}"),
+            }
+        }
+        Self::open(config).map(|device| Self { _place: place, ..device })
+    }
+
+    /// Leases a ring from the interface's dispatcher.
+    pub fn lease(config: &Config, launch: Launcher<'_>) -> Result<Self, OpenError> {
+        const SEND_SLOTS: usize = 8;
+        let config = Config { send_slots: config.send_slots.min(SEND_SLOTS), ..config.checked()? };
+        link::ethernet(link::control_socket()?, config.ifindex)?;
+        let (lease, ring, rules) = Lease::take(config.ifindex, launch)?;
+        tracing::debug!(config.ifindex, "leased a packet ring");
+        Self::new(ring, Diversion::Leased(lease), Arc::new(rules), config)
+    }
+
+    fn new(
+        ring: ReceiveRing,
+        diversion: Diversion,
+        rules: Arc<Rules>,
+        config: Config,
+    ) -> Result<Self, OpenError> {
+        Ok(Self {
+            sender: Sender::new(diversion.send_socket(&ring), &config)?,
+            ring,
+            is_ipv6s_turn: false,
+            diversion,
+            rules,
+            health: Health::Up,
+            config,
+            _place: None,
+            received_when_armed: 0,
+        })
+    }
+
+    fn held_lease(&self) -> Option<&Lease> {
+        if let Diversion::Leased(lease) = &self.diversion { Some(lease) } else { None }
     }
 
     fn rings(&self) -> impl Iterator<Item = &ReceiveRing> {
         iter::once(&self.ring).chain(match &self.diversion {
-            Diversion::Tcx { .. } => None,
+            Diversion::Tcx { .. } | Diversion::Leased(_) => None,
             Diversion::Nftables(nftables) => Some(&nftables.ipv6_ring),
         })
     }
@@ -107,7 +164,7 @@ impl PacketDevice {
     /// Visits each ring, with the epoll set that watches them if there are two.
     fn for_each_ring(&mut self, mut visit: impl FnMut(&mut ReceiveRing, Option<&HiddenFd>)) {
         match &mut self.diversion {
-            Diversion::Tcx { .. } => visit(&mut self.ring, None),
+            Diversion::Tcx { .. } | Diversion::Leased(_) => visit(&mut self.ring, None),
             Diversion::Nftables(nftables) => {
                 visit(&mut self.ring, Some(&nftables.wake));
                 visit(&mut nftables.ipv6_ring, Some(&nftables.wake));
@@ -122,7 +179,8 @@ impl PacketDevice {
         // The send socket's pending error is cleared too, or it would fail the first send after the
         // link comes back.
         self.diversion.send_socket(&self.ring).take_error();
-        self.health = if self.ring.socket.is_orphaned() {
+        let has_lapsed = self.held_lease().is_some_and(Lease::has_lapsed);
+        self.health = if has_lapsed || self.ring.socket.is_orphaned() {
             Health::Failed
         } else {
             link::health(&self.ring.socket, self.config.ifindex)
@@ -134,6 +192,7 @@ impl Commands for PacketDevice {
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         match &mut self.diversion {
             Diversion::Tcx { .. } => self.rules.insert(&Key::new(flow)?, delivery),
+            Diversion::Leased(lease) => lease.steer(&self.rules, flow, delivery),
             Diversion::Nftables(nftables) => nftables.commands.steer(flow, delivery, tag),
         }
     }
@@ -141,6 +200,7 @@ impl Commands for PacketDevice {
     fn unsteer(&mut self, flow: &FlowKey) -> io::Result<()> {
         match &mut self.diversion {
             Diversion::Tcx { .. } => self.rules.remove(&Key::new(flow)?),
+            Diversion::Leased(lease) => lease.unsteer(&self.rules, flow),
             Diversion::Nftables(nftables) => nftables.commands.unsteer(flow),
         }
     }
@@ -192,6 +252,17 @@ impl Device for PacketDevice {
 
     fn hold_backlog(&mut self, bytes: usize) {
         self.for_each_ring(|ring, wake| ring.hold_backlog(bytes, wake));
+        if let Diversion::Leased(lease) = &mut self.diversion {
+            lease.is_wanted_for_udp |= bytes != 0;
+        }
+    }
+
+    fn lessees(&self) -> usize {
+        self.held_lease().map_or(0, Lease::lessees)
+    }
+
+    fn has_outgrown_lease(&self) -> bool {
+        self.held_lease().is_some_and(|lease| lease.is_outgrown() || self.ring.dropped() != 0)
     }
 
     fn most_waiting(&self) -> usize {
@@ -201,7 +272,7 @@ impl Device for PacketDevice {
     /// A change to a BPF map takes microseconds. One to nftables waits for whoever else makes one.
     fn slow_commands(&self) -> Option<Box<dyn Commands>> {
         match &self.diversion {
-            Diversion::Tcx { .. } => None,
+            Diversion::Tcx { .. } | Diversion::Leased(_) => None,
             Diversion::Nftables(nftables) => Some(Box::new(nftables.commands.clone())),
         }
     }
@@ -212,7 +283,12 @@ impl Device for PacketDevice {
         if !is_idle {
             return false;
         }
-        if self.rings().any(|ring| ring.socket.take_error()) {
+        // A pending error ends a sleep at once. So it is enough to look after a sleep that has
+        // brought no frame.
+        let received = self.rings().map(|ring| ring.received).sum();
+        if std::mem::replace(&mut self.received_when_armed, received) == received
+            && self.rings().any(|ring| ring.socket.take_error())
+        {
             self.check_link();
         }
         true
@@ -220,7 +296,7 @@ impl Device for PacketDevice {
 
     fn wake_fd(&self) -> BorrowedFd<'_> {
         match &self.diversion {
-            Diversion::Tcx { .. } => self.ring.socket.as_fd(),
+            Diversion::Tcx { .. } | Diversion::Leased(_) => self.ring.socket.as_fd(),
             Diversion::Nftables(nftables) => nftables.wake.as_fd(),
         }
     }
@@ -230,6 +306,7 @@ impl Device for PacketDevice {
             Diversion::Tcx { link } => {
                 vec![self.ring.socket.as_fd(), link.as_fd(), self.rules.map.as_fd()]
             }
+            Diversion::Leased(lease) => vec![lease.as_fd(), self.rules.map.as_fd()],
             Diversion::Nftables(nftables) => vec![nftables.keep_alive()],
         }
     }

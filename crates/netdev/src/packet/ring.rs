@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 use libc::tpacket2_hdr;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::mm::MapFlags;
 use rustix::net::{RecvFlags, recv};
 use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Received, ReceivedFrame, checksum};
@@ -42,6 +44,31 @@ struct Head {
     has_slot: bool,
 }
 
+/// Where frames go when the ring is full.
+#[derive(Debug)]
+struct Spillway {
+    gauge: Gauge,
+    overflow: Overflow,
+    /// The bytes of UDP socket buffer that it has been asked to match, and that it does match.
+    wanted_backlog: usize,
+    held_backlog: usize,
+    /// The interface's index, and the ethertype.
+    binding: (u32, i32),
+}
+
+/// Gives a socket a ring of `len` bytes. The kernel sleeps for tens of milliseconds in this.
+pub(super) fn set_up(socket: &PacketSocket, slot_len: usize, len: usize) -> Result<(), OpenError> {
+    let request = [BLOCK_LEN, len / BLOCK_LEN, slot_len, len / slot_len].map(|field| field as u32);
+    socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, OVERSIZE_BACKLOG)?;
+    (|| {
+        socket.set(libc::PACKET_VERSION, libc::tpacket_versions::TPACKET_V2 as i32)?;
+        socket.set(libc::PACKET_IGNORE_OUTGOING, 1)?;
+        socket.set(libc::PACKET_COPY_THRESH, 1)?;
+        option::set_bytes(socket, libc::SOL_PACKET, libc::PACKET_RX_RING, request.as_bytes())
+    })()
+    .step("set up the receive ring")
+}
+
 /// A packet socket and its ring.
 #[derive(Debug)]
 pub(crate) struct ReceiveRing {
@@ -52,13 +79,8 @@ pub(crate) struct ReceiveRing {
     head: Option<Head>,
     /// Holds a frame that did not fit its slot, or that came from the overflow socket.
     oversize: Mapping,
-    gauge: Gauge,
-    overflow: Overflow,
-    /// The bytes of UDP socket buffer that it has been asked to match, and that it does match.
-    wanted_backlog: usize,
-    held_backlog: usize,
-    /// The interface's index, and the ethertype.
-    binding: (u32, i32),
+    /// A leased ring has none, and drops what it has no room for.
+    spillway: Option<Spillway>,
     pub(super) socket: PacketSocket,
     pub(super) received: u64,
     dropped: u64,
@@ -76,52 +98,90 @@ impl ReceiveRing {
         let wanted = config.receive_slots.saturating_mul(slot_len).div_ceil(BLOCK_LEN);
         let blocks = wanted.min(config.receive_memory / BLOCK_LEN).max(1);
         let len = blocks * BLOCK_LEN;
-        let request = [BLOCK_LEN, blocks, slot_len, len / slot_len].map(|field| field as u32);
 
         let gauge_map = gauge::map(1)?;
         // One slot is kept free for the stub that wakes the reader when the overflow socket comes
         // into use.
         let gauge = Gauge::new(&gauge_map, 0, len / slot_len - 1)?;
         let (overflow, filter) = Overflow::new(choice, &gauge_map, config)?;
-        socket.set_buffer(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF, OVERSIZE_BACKLOG)?;
         option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, filter.as_fd().as_raw_fd())
             .step("attach the socket filter")?;
-        let slots = (|| {
-            socket.set(libc::PACKET_VERSION, libc::tpacket_versions::TPACKET_V2 as i32)?;
-            socket.set(libc::PACKET_IGNORE_OUTGOING, 1)?;
-            socket.set(libc::PACKET_COPY_THRESH, 1)?;
-            option::set_bytes(&socket, libc::SOL_PACKET, libc::PACKET_RX_RING, request.as_bytes())?;
-            Mapping::shared(&socket, 0, len, MapFlags::empty())
-        })()
-        .step("set up the receive ring")?;
-        let oversize =
-            Mapping::anonymous(LONGEST_FRAME, MapFlags::NORESERVE).step("map a buffer")?;
+        set_up(&socket, slot_len, len)?;
         socket.bind(config.ifindex, 0)?;
+        let binding = (config.ifindex, ethertype);
+        let spillway = Spillway { gauge, overflow, wanted_backlog: 0, held_backlog: 0, binding };
+        Self::map(socket, slot_len, len, Some(spillway))
+    }
+
+    /// Takes over a ring that has been [set up](set_up), and that another process may have used.
+    /// No frame may be arriving.
+    pub(super) fn take_over(
+        socket: PacketSocket,
+        slot_len: usize,
+        len: usize,
+    ) -> Result<Self, OpenError> {
+        let mut ring = Self::map(socket, slot_len, len, None)?;
+        let discard = || recv(&ring.socket, &mut [0; 0], RecvFlags::empty());
+        while matches!(discard(), Ok(_) | Err(Errno::NETDOWN | Errno::INVAL)) {}
+        ring.socket.take_drops();
+        ring.position = ring.find_position().step("find a ring's position")?;
+        Ok(ring)
+    }
+
+    fn map(
+        socket: PacketSocket,
+        slot_len: usize,
+        len: usize,
+        spillway: Option<Spillway>,
+    ) -> Result<Self, OpenError> {
         Ok(Self {
-            slots,
+            slots: Mapping::shared(&socket, 0, len, MapFlags::empty()).step("map the ring")?,
             slot_len,
             position: 0,
             head: None,
-            oversize,
-            gauge,
-            overflow,
-            wanted_backlog: 0,
-            held_backlog: 0,
-            binding: (config.ifindex, ethertype),
+            oversize: Mapping::anonymous(LONGEST_FRAME, MapFlags::NORESERVE)
+                .step("map a buffer")?,
+            spillway,
             socket,
             received: 0,
             dropped: 0,
         })
     }
 
+    /// Empties every slot, and returns the offset of the one that the kernel will fill next.
+    ///
+    /// The kernel does not tell. But the socket polls readable if the slot before that one is marked
+    /// as filled, which allows a binary search.
+    fn find_position(&self) -> Result<usize, Errno> {
+        let mark_first = |count| {
+            for slot in 0..self.slot_count() {
+                let status =
+                    if slot < count { libc::TP_STATUS_USER } else { libc::TP_STATUS_KERNEL };
+                self.status(slot * self.slot_len).store(status, SeqCst);
+            }
+        };
+        let mut candidates = 0..self.slot_count();
+        while candidates.len() > 1 {
+            let middle = candidates.start.midpoint(candidates.end);
+            mark_first(middle);
+            let mut entry = [PollFd::new(&self.socket, PollFlags::IN)];
+            retry_on_intr(|| poll(&mut entry, Some(&Timespec::default())))?;
+            let is_before = entry[0].revents().contains(PollFlags::IN);
+            candidates = if is_before { candidates.start..middle } else { middle..candidates.end };
+        }
+        mark_first(0);
+        Ok(self.after(candidates.start * self.slot_len))
+    }
+
     /// Starts receiving. It is never stopped, because unbinding a packet socket sleeps.
     pub(super) fn listen(&self) -> Result<(), OpenError> {
-        self.socket.bind(self.binding.0, self.binding.1)
+        self.spillway.iter().try_for_each(|it| self.socket.bind(it.binding.0, it.binding.1))
     }
 
     /// As [`shunt_device::Device::most_waiting`].
     pub(crate) fn most_waiting(&self) -> usize {
-        let overflow = if self.held_backlog == 0 { 0 } else { self.held_backlog + OVERFLOW_MARGIN };
+        let held = self.spillway.as_ref().map_or(0, |it| it.held_backlog);
+        let overflow = if held == 0 { 0 } else { held + OVERFLOW_MARGIN };
         // The kernel doubles the size that it is given.
         self.slot_count() + 2 * overflow / LEAST_CHARGE
     }
@@ -129,16 +189,19 @@ impl ReceiveRing {
     /// As [`shunt_device::Device::hold_backlog`], for a ring that listens. The limit only grows.
     /// `wake` is the epoll set that the reader sleeps on, if it has one.
     pub(super) fn hold_backlog(&mut self, bytes: usize, wake: Option<&HiddenFd>) {
+        let Some(spillway) = &mut self.spillway else { return };
+        let Spillway { overflow, wanted_backlog: wanted, held_backlog: held, binding, .. } =
+            spillway;
         // Rounding spares a program with many sockets most of the system calls.
-        self.wanted_backlog = self.wanted_backlog.max(bytes.min(1 << 30).next_multiple_of(1 << 20));
-        if self.wanted_backlog == self.held_backlog {
+        *wanted = (*wanted).max(bytes.min(1 << 30).next_multiple_of(1 << 20));
+        if wanted == held {
             return;
         }
-        let plus = |margin: usize| (self.wanted_backlog + margin) as i32;
+        let plus = |margin: usize| (*wanted + margin) as i32;
         let grown = self.socket.grow_receive_buffer(plus(OVERSIZE_BACKLOG as usize));
-        let open = |()| self.overflow.open(&self.socket, self.binding, plus(OVERFLOW_MARGIN), wake);
+        let open = |()| overflow.open(&self.socket, *binding, plus(OVERFLOW_MARGIN), wake);
         match grown.and_then(open) {
-            Ok(()) => self.held_backlog = self.wanted_backlog,
+            Ok(()) => *held = *wanted,
             Err(error) => tracing::debug!("a full ring will drop datagrams: {error}"),
         }
     }
@@ -149,7 +212,7 @@ impl ReceiveRing {
         while self.head.is_none() {
             // The overflow socket is looked at first: the ring's frames are the older, and the
             // ring may fill between the two looks.
-            let has_spilled = self.overflow.is_in_use(&self.gauge);
+            let has_spilled = self.has_spilled();
             if self.is_filled(self.position) {
                 self.head = self.read_slot();
                 if self.head.is_none() {
@@ -168,7 +231,12 @@ impl ReceiveRing {
         // The fence ensures that either the filter sees the drained overflow socket and sends a
         // wake-up, or this sees the new frame.
         fence(SeqCst);
-        is_empty && !self.overflow.is_in_use(&self.gauge)
+        is_empty && !self.has_spilled()
+    }
+
+    #[inline]
+    fn has_spilled(&self) -> bool {
+        self.spillway.as_ref().is_some_and(|it| it.overflow.is_in_use(&it.gauge))
     }
 
     /// The frame that [`has_frame`](Self::has_frame) has found.
@@ -193,13 +261,15 @@ impl ReceiveRing {
     pub(super) fn maintain(&mut self, wake: Option<&HiddenFd>) {
         let dropped = self.socket.take_drops();
         self.dropped += dropped;
-        self.gauge.release_dropped(dropped);
-        self.overflow.collect_drops(&self.gauge);
+        if let Some(Spillway { gauge, overflow, .. }) = &mut self.spillway {
+            gauge.release_dropped(dropped);
+            overflow.collect_drops(gauge);
+        }
         self.hold_backlog(0, wake);
     }
 
     pub(super) fn dropped(&self) -> u64 {
-        self.dropped + self.overflow.dropped()
+        self.dropped + self.spillway.as_ref().map_or(0, |it| it.overflow.dropped())
     }
 
     pub(super) fn slot_count(&self) -> usize {
@@ -237,7 +307,7 @@ impl ReceiveRing {
     fn fetch_spilled(&mut self) -> bool {
         // SAFETY: the mapping is private, and no frame is borrowed while `self` is.
         let buffer = unsafe { self.oversize.memory().as_mut() };
-        let arrival = self.overflow.read(&self.gauge, buffer);
+        let arrival = self.spillway.as_mut().and_then(|it| it.overflow.read(&it.gauge, buffer));
         let frame = arrival.and_then(|arrival| self.describe(true, 0, arrival));
         self.head = frame.map(|frame| Head { frame, is_oversize: true, has_slot: false });
         self.head.is_some()
@@ -279,7 +349,9 @@ impl ReceiveRing {
         // Release: the frame has been read before the kernel may overwrite it.
         self.status(self.position).store(libc::TP_STATUS_KERNEL, Release);
         self.position = self.after(self.position);
-        self.gauge.release();
+        if let Some(spillway) = &mut self.spillway {
+            spillway.gauge.release();
+        }
     }
 
     /// Reads the whole of a frame that its slot cut short. The kernel queues such frames in the

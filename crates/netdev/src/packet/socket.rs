@@ -165,6 +165,13 @@ impl PacketSocket {
     }
 }
 
+impl From<HiddenFd> for PacketSocket {
+    /// A socket that another process has opened with [`new`](Self::new).
+    fn from(fd: HiddenFd) -> Self {
+        Self(fd)
+    }
+}
+
 impl AsFd for PacketSocket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -39,9 +39,14 @@ pub(super) fn attach(ifindex: u32) -> Result<Option<(HiddenFd, Verdict)>, OpenEr
 }
 
 impl Verdict {
+    /// Emits `R0 = &verdict`.
+    pub(super) fn emit_find(&self, asm: &mut Assembler, missing: Label) {
+        asm.find_entry(&self.0, 0, SCRATCH, missing);
+    }
+
     /// Emits the ring's choice of frames, which sets the verdict.
     pub(super) fn emit_choice(&self, asm: &mut Assembler, rules: &Rules, reject: Label) {
-        asm.find_entry(&self.0, 0, SCRATCH, reject);
+        self.emit_find(asm, reject);
         asm.set(R9, R0);
         // The verdict is cleared first, because another tc program may have consumed the previous
         // frame before this one's saw it.

@@ -17,6 +17,11 @@ use crate::status::Status;
 const SHORTEST_TICK: u64 = 1_000;
 const IDLE_TICK: u64 = 25_000;
 const IDLE_AFTER: u64 = 1_000_000;
+/// Processes that lease rings on one interface stretch their ticks by this much for each of them, so
+/// that together they wake no more often than two would.
+const PAUSE_PER_LESSEE: u64 = 3_000;
+/// With a longer pause, a change of policy would take over a second to be followed.
+const LONGEST_PAUSE: u64 = 450_000;
 /// Between the steps of a sweep, this is long enough for a thread that waits for the lock to wake.
 const SWEEP_PAUSE: Duration = Duration::from_micros(100);
 
@@ -146,24 +151,34 @@ impl Worker {
         }
         let tick = host.settings().service_interval.as_micros() as u64;
         let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);
+        let (least_pause, mut fewest_lessees) = (host.least_service_pause(), None);
         for index in 0..STACK_LIMIT as u8 {
             let Some(stack) = stacks.get(index) else { continue };
             existing |= 1 << index;
             let since_poll = now.saturating_sub(host.last_polled(index));
             let neglected = since_poll >= tick;
             if !neglected {
-                list.limit(Duration::from_micros((tick - since_poll).max(SHORTEST_TICK)));
+                list.limit(Duration::from_micros(
+                    (tick - since_poll).max(SHORTEST_TICK).max(least_pause),
+                ));
                 self.last_traffic = now;
             }
             if neglected || inspecting {
                 let mut stack = stack.lock_in_turn();
                 if inspecting {
                     stack.inspect();
+                    fewest_lessees = fewest_lessees.into_iter().chain(stack.lessees()).min();
                 }
                 if neglected && stack.poll_for_program(list) {
                     self.last_traffic = now;
                 }
             }
+        }
+        if inspecting {
+            let pause = fewest_lessees.unwrap_or(0) as u64 * PAUSE_PER_LESSEE;
+            // A process that has left its connection to the kernel must not add to the crowd.
+            let pause = if host.was_crowded(now) { LONGEST_PAUSE } else { pause };
+            host.set_least_service_pause(pause.min(LONGEST_PAUSE));
         }
         if self.sweep.remaining == 0 && (inspecting || has_link_changed || host.has_taken_streams())
         {
@@ -179,7 +194,7 @@ impl Worker {
             heartbeat.note_released(self.sweep.taken);
         }
         let is_idle = now - self.last_traffic >= IDLE_AFTER;
-        list.limit(Duration::from_micros(if is_idle { IDLE_TICK } else { tick }));
+        list.limit(Duration::from_micros(least_pause.max(if is_idle { IDLE_TICK } else { tick })));
     }
 }
 

@@ -184,6 +184,9 @@ impl<'a> Waiter<'a> {
         let (settings, history) = (self.process.host().settings(), self.thread.history());
         let transfer_spin = settings.vma_options.transfer_spin.filter(|_| !C::MULTIPLEXES);
         let (budget, may_yield) = history.spins.budget(transfer_spin.unwrap_or(settings.spin));
+        if may_yield && history.yielding.is_paused(started) {
+            return None;
+        }
         let ratio = settings.kernel_poll_ratio.unwrap_or(DEFAULT_SPINS_PER_KERNEL_POLL).max(1);
         let (mut now, mut end) = (started, started.saturating_add(budget));
         let (mut yielded, mut until_kernel) = (started, ratio);
@@ -191,6 +194,9 @@ impl<'a> Waiter<'a> {
             if may_yield && let Some(away) = history.yielding.yield_if_due(now, now - yielded) {
                 // Time that other threads took is not spinning, but each yield costs a microsecond.
                 (end, yielded) = (end + away - 1, now + away);
+                if history.yielding.is_paused(now) {
+                    return None;
+                }
             }
             for _ in 0..if history.yielding.is_core_shared() { 1 } else { SPINS_PER_CLOCK_READ } {
                 until_kernel = until_kernel.checked_sub(1).unwrap_or(ratio - 1);
@@ -227,26 +233,25 @@ impl<'a> Waiter<'a> {
     }
 
     #[cold]
-    fn sleep(self, deadline: Option<u64>, condition: &mut impl Condition) -> Ended {
-        let stacks = self.process.stacks();
-        if self.thread.history().yielding.is_starved() {
-            for stack in stacks.among(condition.stacks()) {
-                if stack.lock().note_starved_sleeper() {
-                    crate::each_socket_in(stack, |mut socket| socket.leave_crowd());
-                }
-            }
+    fn sleep<C: Condition>(self, deadline: Option<u64>, condition: &mut C) -> Ended {
+        let (stacks, is_starved) =
+            (self.process.stacks(), self.thread.history().yielding.is_starved());
+        if is_starved {
+            self.note_starvation(condition.stacks(), false);
         }
+        let mut is_relay = false;
         let (waker, mut watched) = (self.process.wakers().take(), 0);
         self.thread.set_waker(Some(waker));
         let result = loop {
             let mut list = SleepList::new(waker);
             condition.enlist(waker, &mut list);
-            let mask = condition.stacks();
+            let (mask, kernel_entries) = (condition.stacks(), 1..list.entries().len());
             watched |= mask;
             stacks.among(mask).for_each(|stack| stack.lock().begin_sleep(waker, &mut list));
             // Whatever happens after this check also ends the sleep.
             let checked = if mask == 0 { None } else { condition.check(Check::Complete) };
             let slept = if checked.is_none() { self.block(deadline, &mut list) } else { Ok(()) };
+            is_relay |= list.entries()[kernel_entries].iter().any(|entry| entry.revents != 0);
             list.count_interrupts(self.process.host());
             list.consume_wake_up();
             stacks.among(mask).for_each(|stack| stack.lock().end_sleep(waker));
@@ -260,7 +265,20 @@ impl<'a> Waiter<'a> {
         stacks.among(watched).for_each(|stack| stack.lock().pass_on_watch());
         self.thread.set_waker(None);
         self.process.wakers().put_back(waker);
+        if is_starved && is_relay && C::MULTIPLEXES {
+            self.note_starvation(watched, true);
+        }
         result
+    }
+
+    /// Counts a sleep of a thread that is short of a core, and gives sockets up if that lasts.
+    fn note_starvation(self, stacks: u64, is_relay: bool) {
+        let note = if is_relay { Stack::note_starved_relay } else { Stack::note_starved_sleeper };
+        for stack in self.process.stacks().among(stacks) {
+            if note(&mut stack.lock()) {
+                crate::each_socket_in(stack, |mut socket| socket.leave_crowd(is_relay));
+            }
+        }
     }
 
     /// Blocks in the kernel once.

@@ -2,7 +2,8 @@
 //!
 //! With more busy threads than cores, the thread that a spinner waits for may be queued behind it.
 //! Yielding to that thread is also much cheaper than sleeping and being woken. But a thread that
-//! only computes keeps the core for its whole time slice, so yielding stops where that is common.
+//! only computes keeps the core for its whole time slice, so where that is common a
+//! wait neither yields nor spins. It sleeps at once, and the scheduler then lets it in promptly.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
@@ -15,13 +16,15 @@ const UNSHARED_SPIN: u64 = 8;
 const SWITCHED: u64 = 2;
 /// One that takes this long has lost a whole time slice.
 const WHOLE_SLICE: u64 = 1_000;
-/// How long yielding stops once it has cost too many slices.
+/// How long spinning stops once it has cost too many slices.
 const PAUSE: u64 = 250_000;
 /// Yields in a row that find no other thread, before the core counts as this thread's alone.
 const UNSHARED_AFTER: u16 = 16;
 /// Losing a slice costs this much, and each short turn of another thread pays back one.
 const SLICE_DEBT: u16 = 16;
 const MOST_DEBT: u16 = 8 * SLICE_DEBT;
+/// So does each span of this length in which the thread may spin, so that rare losses do not add up.
+const FORGIVEN_AFTER: u64 = 2_000;
 
 /// What a thread has learnt about other threads on its core. All zeros is a new thread's.
 #[derive(Debug, Default)]
@@ -30,6 +33,7 @@ pub(super) struct Yielding {
     shared: AtomicU16,
     debt: AtomicU16,
     not_before: AtomicU64,
+    last_loss: AtomicU64,
 }
 
 impl Yielding {
@@ -39,7 +43,13 @@ impl Yielding {
         self.shared.load(Relaxed) != 0
     }
 
-    /// Whether it has stopped yielding, because threads that only compute would keep the core.
+    /// Whether a wait must not spin now.
+    #[inline]
+    pub(super) fn is_paused(&self, now: u64) -> bool {
+        now < self.not_before.load(Relaxed)
+    }
+
+    /// Whether it has lately stopped spinning, because threads that only compute would keep the core.
     pub(super) fn is_starved(&self) -> bool {
         let not_before = self.not_before.load(Relaxed);
         not_before != 0 && Clock::exact() < not_before + PAUSE
@@ -58,11 +68,16 @@ impl Yielding {
 
     #[inline]
     fn is_due(&self, now: u64, spun: u64) -> bool {
-        self.is_core_shared() || (spun >= UNSHARED_SPIN && now >= self.not_before.load(Relaxed))
+        self.is_core_shared() || (spun >= UNSHARED_SPIN && !self.is_paused(now))
     }
 
     fn learn(&self, now: u64, away: u64) {
-        let (shared, debt) = (self.shared.load(Relaxed), self.debt.load(Relaxed));
+        let (shared, mut debt) = (self.shared.load(Relaxed), self.debt.load(Relaxed));
+        if away >= WHOLE_SLICE {
+            let since = self.last_loss.swap(now + away, Relaxed).max(self.not_before.load(Relaxed));
+            let forgiven = now.saturating_sub(since) / FORGIVEN_AFTER;
+            debt = u64::from(debt).saturating_sub(forgiven) as u16;
+        }
         let (shared, debt) = match away {
             ..SWITCHED => (shared.saturating_sub(1), debt),
             SWITCHED..WHOLE_SLICE => (UNSHARED_AFTER, debt.saturating_sub(1)),
@@ -100,6 +115,15 @@ mod tests {
         let yielding = after((1..=10_000).map(|count| if count % 30 == 0 { 3_000 } else { 20 }));
 
         assert!(yielding.is_due(0, 0));
+    }
+
+    #[test]
+    fn a_slice_that_is_lost_now_and_then_never_stops_the_spinning() {
+        let yielding = Yielding::default();
+        for now in (0..100).map(|count| count * 50_000) {
+            yielding.learn(now, 3_000);
+            assert!(!yielding.is_paused(now));
+        }
     }
 
     #[test]

@@ -22,7 +22,8 @@ use crate::carrier::datagram::parked;
 use crate::kernel::{Kernel, Linux, Namespace, Privileges, Raised, Watch};
 use crate::lifecycle::ShortLives;
 use crate::rings::{Need, OpenedRing};
-use crate::share::Family;
+use crate::share::{Family, RunQueue};
+use crate::socket::Socket;
 use crate::waiters::{Census, Findings};
 
 /// The most stacks in a process: one for each bit of a mask.
@@ -56,6 +57,7 @@ pub struct Host {
     /// The same goes for this one.
     namespace: Lock<Namespace>,
     release_deadline: AtomicU64,
+    least_service_pause: AtomicU64,
     census: Census,
     pub(crate) short_lives: ShortLives,
     /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
@@ -68,6 +70,7 @@ struct State {
     /// Slow work for the service thread, the oldest first, each with the stack that needs it.
     wanted: Vec<(u8, Need)>,
     device_probe: DeviceProbe,
+    run_queue: RunQueue,
 }
 
 /// Keeps the host locked across a `fork`.
@@ -106,6 +109,7 @@ impl Host {
             census: Census::default(),
             short_lives: ShortLives::default(),
             release_deadline: AtomicU64::new(0),
+            least_service_pause: AtomicU64::new(0),
             commands: Lock::default(),
         }
     }
@@ -138,6 +142,19 @@ impl Host {
     #[inline]
     pub fn has_taken_streams(&self) -> bool {
         self.heartbeat().is_some_and(Heartbeat::has_taken)
+    }
+
+    /// Microseconds for which the service thread sleeps at least, unless it is woken. This is 0
+    /// except among many processes on one interface.
+    #[inline]
+    pub fn least_service_pause(&self) -> u64 {
+        self.least_service_pause.load(Relaxed)
+    }
+
+    /// Sets that, and tells the watcher to expect no more heartbeats than follow from it.
+    pub fn set_least_service_pause(&self, micros: u64) {
+        self.least_service_pause.store(micros, Relaxed);
+        self.heartbeat().inspect(|heartbeat| heartbeat.set_pause(micros as u32));
     }
 
     /// Makes the counters' file at first use.
@@ -343,6 +360,20 @@ impl Host {
         self.family.get().or_else(|| Some(self.family.install(Family::new()?)))
     }
 
+    /// Whether a connection is one of many that each have a process, and those are short of cores.
+    pub(crate) fn is_crowded(&self, socket: &Socket, now: u64) -> bool {
+        let is_one_of_many = |it: &Family| it.roll().is_one_of_many(std::process::id(), now);
+        socket.holders.is_shared()
+            && !socket.lifecycle().is_immediate()
+            && self.family.get().is_some_and(is_one_of_many)
+            && self.state.lock().run_queue.is_contended(now)
+    }
+
+    /// Whether that was so when it was last asked, and that was not long ago.
+    pub fn was_crowded(&self, now: u64) -> bool {
+        self.state.lock().run_queue.was_contended(now)
+    }
+
     pub(crate) fn spare_counters(&self) -> &'static shunt_stats::Socket {
         self.spare_counters
     }
@@ -415,6 +446,7 @@ impl HostHold {
     pub fn reset_after_fork(&mut self) {
         self.host.publisher.set(None);
         self.host.heartbeat.set(None);
+        self.host.set_least_service_pause(0);
         self.host.restart_after(Reason::Exiting);
         self.host.state.forget_waiters();
         self.host.watch.forget_waiters();
@@ -422,6 +454,7 @@ impl HostHold {
         self.host.namespace.forget_waiters();
         std::mem::forget(std::mem::take(&mut *self.namespace));
         self.host.commands.forget_waiters();
+        self.state.run_queue = RunQueue::default();
         std::mem::forget(std::mem::take(&mut self.state.wanted));
         self.watch.reset_after_fork();
     }

@@ -179,7 +179,8 @@ impl Kernel for Linux {
     }
 
     fn open_device(&self, link: &Link, backlog: usize) -> Result<Chosen, Reason> {
-        let chosen = Backend::open_and_explain(link, self.host.settings(), backlog);
+        let launch = |socket: BorrowedFd<'_>| self.host.watch().start_dispatcher(socket);
+        let chosen = Backend::open_and_explain(link, self.host.settings(), backlog, Some(&launch));
         let chosen = chosen.map_err(|error| {
             self.host.report(error.to_string());
             Reason::NoDevice

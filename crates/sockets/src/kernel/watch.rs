@@ -64,12 +64,20 @@ impl Watch {
         self.open_library()?;
         let arena = self.shared_arena.take().map_or_else(SharedArena::new, Ok)?;
         let arena = self.shared_arena.insert(arena);
-        let path = CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)?;
+        let path = library_path()?;
         let (program, argv) = (Program::Path(LOADER), &[c"shunt-watcher", &path]);
         let passed = self.library_file.as_ref().map(AsFd::as_fd);
         self.watcher =
             Some(Watcher::spawn(&Command { program, argv, passed, remove_at_end }, arena)?);
         Ok(())
+    }
+
+    /// Starts this library as the dispatcher that listens on `socket`.
+    pub(super) fn start_dispatcher(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.open_library()?;
+        let (program, argv) = (Program::Path(LOADER), &[c"shunt-dispatcher", &library_path()?]);
+        let passed = self.library_file.as_ref().map(AsFd::as_fd);
+        Command { program, argv, passed, remove_at_end: None }.spawn_dispatcher(socket)
     }
 
     /// Lets the watcher end. No socket may be adopted.
@@ -148,6 +156,11 @@ impl Watch {
             let _ = watcher.drop_keep_alives(slot.id());
         }
     }
+}
+
+/// Where the loader finds this library in a process that it has been passed to.
+fn library_path() -> Result<CString> {
+    CString::new(format!("/proc/self/fd/{PASSED_FD}")).map_err(|_| Errno::INVAL)
 }
 
 impl Host {

@@ -34,7 +34,7 @@ use shunt_stats::Reason;
 
 pub(crate) use self::migration::Migration;
 pub(crate) use self::short_lives::ShortLives;
-pub(crate) use self::starvation::Starvation;
+pub(crate) use self::starvation::{Relays, Starvation};
 pub(crate) use self::turnover::Turnover;
 use crate::{MILLISECOND, SECOND};
 
@@ -292,6 +292,7 @@ impl Lifecycle {
             (Obstacle::NotConnected, Occasion::Named) => None,
             (Obstacle::Opening, _) => Some(MILLISECOND),
             (Obstacle::Heirs(_), _) => Some(HEIRS_RETRY),
+            (Obstacle::Lasting(Reason::Crowded), _) => Some(self.next_delay(SECOND)),
             (Obstacle::NotConnected | Obstacle::Lasting(_), _) => {
                 Some(self.next_delay(MILLISECOND))
             }

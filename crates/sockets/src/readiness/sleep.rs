@@ -12,7 +12,7 @@ use shunt_sys::{HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
 use crate::Host;
-use crate::lifecycle::Starvation;
+use crate::lifecycle::{Relays, Starvation};
 
 /// Ends one thread's sleep. Wakers are pooled and never freed.
 #[derive(Debug)]
@@ -137,6 +137,7 @@ pub(crate) struct Sleepers {
     leader: Option<&'static Waker>,
     followers: Vec<&'static Waker>,
     starvation: Starvation,
+    relays: Relays,
 }
 
 impl Sleepers {
@@ -170,6 +171,11 @@ impl Sleepers {
     /// Wakes a follower to lead, if nobody does.
     pub(crate) fn appoint_leader(&self) {
         self.followers.last().filter(|_| self.leader.is_none()).inspect(|it| it.wake());
+    }
+
+    /// As [`Relays::count`].
+    pub(crate) fn note_relay(&mut self, now: u64, frames: u64) -> bool {
+        self.relays.count(now, frames)
     }
 
     /// Counts the sleep of a thread that is short of a core. Returns whether that has lasted.

@@ -61,7 +61,7 @@ impl RecvRequest<'_> {
             }),
             result => Some(result.inspect(|&len| {
                 socket.drops.correct(self, Some(&socket.counters));
-                socket.warm_up(self.is_traffic().into(), len);
+                socket.warm_up(crate::Direction::Receive, self.is_traffic().into(), len);
             })),
         }
     }

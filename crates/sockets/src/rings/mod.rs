@@ -119,6 +119,11 @@ impl Rings {
         self.slots.get(index).and_then(Option::as_deref).is_some_and(RingSlot::is_serviceable)
     }
 
+    /// The most processes that lease rings on an interface where this stack leases one.
+    pub(crate) fn lessees(&mut self) -> usize {
+        self.iter().map(|(_, ring)| ring.device().lessees()).max().unwrap_or(0)
+    }
+
     /// Rings every doorbell.
     #[inline]
     pub(crate) fn flush(&mut self) {
@@ -146,6 +151,7 @@ impl Rings {
         self.open_slots().for_each(|slot| slot.maintain(thorough));
         self.dispatch_commands();
         if thorough {
+            (0..self.len()).for_each(|index| _ = self.end_outgrown_lease(index));
             self.close_drained();
             self.ask_for_readings(false);
         }

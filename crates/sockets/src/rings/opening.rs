@@ -43,6 +43,8 @@ pub(crate) enum Need {
         present: u32,
         frames: u32,
     },
+    /// A ring of the process's own, in place of a leased one.
+    OwnRing(Link),
     /// An IPoIB path to find.
     Path(Question),
     Commands(CommandQueue),
@@ -105,6 +107,9 @@ impl Need {
             Self::Depth { link, present, frames } => {
                 let deeper = Backend::open_deeper(&link, host.settings(), present, frames);
                 Opened::Deeper(link.index, deeper)
+            }
+            Self::OwnRing(link) => {
+                Opened::Deeper(link.index, Backend::open_own_ring(&link, host.settings()))
             }
             Self::Path(question) => Opened::Path(question, question.ask()),
             Self::Commands(queue) => {
@@ -189,6 +194,21 @@ impl Rings {
     /// Whether the service thread has yet to open some interface's first ring.
     pub(crate) fn is_opening(&self) -> bool {
         self.absent.values().any(|absence| matches!(absence, Absence::Opening))
+    }
+
+    /// Asks for a ring of the process's own if a slot has outgrown a leased one. Returns whether
+    /// that is on its way.
+    pub(super) fn end_outgrown_lease(&mut self, index: usize) -> bool {
+        let (host, stack) = (self.host, self.stack);
+        let Some(RingSlot { ring, depth, .. }) = self.slot(index) else { return false };
+        if !ring.device().has_outgrown_lease() {
+            return false;
+        }
+        if depth.asked == 0 && !host.is_winding_down() {
+            depth.asked = host.settings().receive_queue;
+            depth.is_opening = host.want(stack, Need::OwnRing(ring.link().clone())).is_ok();
+        }
+        depth.is_opening || depth.successor.is_some()
     }
 
     fn install_deeper(&mut self, interface: u32, device: Option<Backend>) {
@@ -317,7 +337,13 @@ impl Opener<'_> {
         let bytes = *backlog;
         let RingSlot { ring, depth, condemned, .. } =
             self.rings.slot(index).ok_or(Reason::NoDevice)?;
-        let Some(needed) = ring.hold_backlog(bytes) else { return Ok(()) };
+        let Some(needed) = ring.hold_backlog(bytes) else {
+            return if self.rings.end_outgrown_lease(index) {
+                Err(Obstacle::Opening)
+            } else {
+                Ok(())
+            };
+        };
         if needed > depth.asked && !depth.is_opening && !*condemned {
             // Moving flows disturbs them, so a ring that has some gets room to spare.
             let frames = if ring.is_unused() { needed } else { 2 * needed };

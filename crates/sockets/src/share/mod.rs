@@ -1,6 +1,7 @@
 //! Sockets and epoll sets that have crossed a `fork`, or that a spawned program may have inherited.
 
 mod arrival;
+mod crowd;
 mod holders;
 mod inheritance;
 mod record;
@@ -14,6 +15,7 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Transient};
 
 pub use self::arrival::Arrival;
+pub(crate) use self::crowd::RunQueue;
 pub(crate) use self::holders::Holders;
 pub use self::inheritance::{Heirs, Identity, Inheritance};
 pub(crate) use self::record::{Family, Share};

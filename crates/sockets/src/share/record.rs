@@ -13,6 +13,7 @@ use rustix::process::getpid;
 use shunt_sys::{Lock, Mapping};
 
 use super::Heirs;
+use super::crowd::Roll;
 use super::terms::Terms;
 
 const RECORDS_PER_BLOCK: usize = 1024;
@@ -47,10 +48,16 @@ impl Block {
     }
 }
 
+#[repr(C)]
+struct Common {
+    requests: AtomicU32,
+    roll: Roll,
+}
+
 /// What a process has in common with all its forked descendants.
 #[derive(Debug)]
 pub(crate) struct Family {
-    requests: Mapping,
+    common: Mapping,
     /// The block that records come from. It is locked only under the lock of a stack or an epoll
     /// set, so a forked child finds it free.
     block: Lock<Option<Arc<Block>>>,
@@ -58,8 +65,8 @@ pub(crate) struct Family {
 
 impl Family {
     pub(crate) fn new() -> Option<Self> {
-        let requests = Mapping::shared_with_children(size_of::<u32>()).ok()?;
-        Some(Self { requests, block: Lock::default() })
+        let common = Mapping::shared_with_children(size_of::<Common>()).ok()?;
+        Some(Self { common, block: Lock::default() })
     }
 
     /// A new record, unless memory has run out.
@@ -75,8 +82,16 @@ impl Family {
 
     /// The count of requests for hand-back.
     pub(crate) fn requests(&self) -> &AtomicU32 {
-        // SAFETY: the mapping is aligned, zeroed and never used in any other way.
-        unsafe { &*self.requests.as_ptr().cast() }
+        &self.common().requests
+    }
+
+    pub(crate) fn roll(&self) -> &Roll {
+        &self.common().roll
+    }
+
+    fn common(&self) -> &Common {
+        // SAFETY: the mapping is aligned and holds nothing else; its cells are atomic, and start as 0.
+        unsafe { &*self.common.as_ptr().cast() }
     }
 }
 

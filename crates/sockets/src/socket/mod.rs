@@ -1,5 +1,6 @@
 //! What is known about one socket, wherever its traffic goes.
 
+mod call_sizes;
 mod counters;
 mod culprit;
 mod descriptors;
@@ -17,6 +18,7 @@ use shunt_settings::{Adopt, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, option};
 
+use self::call_sizes::CallSizes;
 use self::counters::Counters;
 pub(crate) use self::culprit::Culprit;
 use self::descriptors::Descriptors;
@@ -96,8 +98,7 @@ pub(crate) struct Socket {
     pub(crate) remote: Option<SocketAddr>,
     /// The calls on it that are under way in the kernel.
     kernel_calls: u32,
-    /// A moving average of the bytes in such calls.
-    usual_len: u16,
+    pub(crate) call_sizes: CallSizes,
     /// Its count of accelerated sends when a fence was last put behind them.
     fenced_sends: u64,
     /// A datagram has had to wait for a fence, so the socket is not writable.
@@ -132,7 +133,7 @@ impl Socket {
             local: None,
             remote: None,
             kernel_calls: 0,
-            usual_len: 0,
+            call_sizes: CallSizes::default(),
             fenced_sends: 0,
             is_send_blocked: false,
             is_rule_outdated: false.into(),
@@ -436,15 +437,9 @@ impl Socket {
     }
 
     /// One of the kernel's calls has moved `messages` of `len` bytes in all.
-    pub(crate) fn warm_up(&mut self, messages: u32, len: usize) {
+    pub(crate) fn warm_up(&mut self, direction: Direction, messages: u32, len: usize) {
         self.lifecycle.handle(Event::Carried(messages), 0);
-        let len = len.min(u16::MAX.into());
-        let before = if self.usual_len == 0 { len } else { self.usual_len.into() };
-        self.usual_len = (7 * before + len).div_ceil(8) as u16;
-    }
-
-    pub(crate) fn usual_len(&self) -> u16 {
-        self.usual_len
+        self.call_sizes.note(direction, len);
     }
 
     /// Puts a fence behind the socket's datagrams on the rings, before its next one goes another

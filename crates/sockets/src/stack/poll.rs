@@ -397,7 +397,7 @@ impl Stack {
         }
         self.cx.rings.fence_pause(now).inspect(|&it| sleep.limit(Duration::from_micros(it)));
         let until_timer = self.cx.timers.next_timer().saturating_sub(now);
-        if until_timer < NEAR_TIMER {
+        if until_timer < NEAR_TIMER.max(self.cx.host.least_service_pause()) {
             sleep.limit(Duration::from_micros(until_timer));
         }
     }

@@ -93,6 +93,12 @@ impl Stack {
         }
     }
 
+    /// How many processes lease rings beside this stack, or `None` if it has no ring.
+    pub fn lessees(&mut self) -> Option<usize> {
+        let has_ring = self.cx.rings.iter().next().is_some();
+        has_ring.then(|| self.cx.rings.lessees())
+    }
+
     /// Checks the devices and some of the sockets. Called about ten times a second.
     pub fn inspect(&mut self) {
         if self.cx.rings.len() == 0 {
@@ -224,7 +230,13 @@ impl Stack {
                     .sample(now)
                     .or_else(|| (!stays).then(|| it.check_quiet(socket.id(), now, cx))?);
                 let starved = (is_short && it.stream().is_starved()).then_some(Reason::NoResources);
-                it.check_support(watcher, cx).or(starved).or(sampled).inspect(|_| has_worked = true)
+                let crowded =
+                    || (!stays && host.is_crowded(socket, now)).then_some(Reason::Crowded);
+                it.check_support(watcher, cx)
+                    .or(starved)
+                    .or(sampled)
+                    .or_else(crowded)
+                    .inspect(|_| has_worked = true)
             });
             if is_troubled {
                 socket.release(|it, socket, cx| it.leave_faulty_rings(socket, cx));
@@ -266,6 +278,13 @@ impl Stack {
     /// whether each socket must now [leave the crowd](super::SocketHandle::leave_crowd).
     pub fn note_starved_sleeper(&mut self) -> bool {
         self.cx.rings.sleepers().note_starved(self.cx.clock.now())
+    }
+
+    /// As [`note_starved_sleeper`](Self::note_starved_sleeper), for such a thread that one of the
+    /// kernel's descriptors has woken from a wait for several.
+    pub fn note_starved_relay(&mut self) -> bool {
+        let frames = self.cx.rings.iter().map(|(_, it)| it.counters().rx_packets.get()).sum();
+        self.cx.rings.sleepers().note_relay(self.cx.clock.now(), frames)
     }
 
     /// Gives sockets to the kernel now. If it refuses a connection, and `reason` cannot wait, this

@@ -6,7 +6,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use shunt_device::{FlowKey, Protocol};
 use shunt_sys::{Result, Transient};
 use zerocopy::IntoBytes;
 
@@ -70,8 +69,7 @@ impl Offer {
                 let _ = shunt_verbs::destroy_flow(context.as_fd(), rule as u32);
             }
         }
-        let saved = stream.saved();
-        let flow = FlowKey::new(Protocol::Tcp, saved.local.address(), Some(saved.remote.address()));
+        let flow = stream.flow();
         let nested: Vec<_> =
             keep_alive_fds.iter().flat_map(|keep_alive| nested_in(keep_alive.as_fd())).collect();
         for keep_alive in keep_alive_fds.iter().chain(&nested) {

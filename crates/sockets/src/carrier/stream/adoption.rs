@@ -4,6 +4,7 @@ use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_handover::{Refusal, SocketInfo, Stream};
 use shunt_netlink::RouteKind;
 use shunt_ring::{Envelope, Headers};
+use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 use shunt_tcp::{Algorithm, Options, Snapshot};
 
@@ -48,6 +49,11 @@ impl<'a> Candidate<'a> {
             return Err(Reason::Nat.into());
         }
         let hop = resolved?;
+        let device = cx.rings.ring(hop.slot).map(|ring| ring.device().kind());
+        let is_bulk = socket.call_sizes.are_bulk_for_packet() && !socket.lifecycle().is_immediate();
+        if is_bulk && device == Some(DeviceChoice::Packet) {
+            return Err(Reason::Bulk.into());
+        }
         let permit = cx.network.admit(
             socket,
             Path { query, hop }.flow(socket.fd(), Protocol::Tcp),

@@ -16,9 +16,6 @@ use crate::stack::Stack;
 use crate::waiters::{Audit, Membership, Question, Sightings};
 use crate::{Occasion, RuleChanges, SocketId};
 
-/// Calls of this many bytes gain more from the kernel's merged frames than from `xdp`.
-const BULK_CALL: u16 = 8192;
-
 /// The result of trying to adopt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Adoption {
@@ -212,9 +209,12 @@ impl SocketHandle<'_> {
         socket.check_privacy()?;
         let is_tcp = socket.transport().is_tcp();
         // Decided before a ring opens, because the XDP program alone can stop the kernel merging.
-        let is_bulk = socket.usual_len() >= BULK_CALL && !socket.lifecycle().is_immediate();
+        let is_bulk = socket.call_sizes.are_bulk_for_xdp() && !socket.lifecycle().is_immediate();
         if is_tcp && is_bulk && cx.host.settings().device == DeviceChoice::Xdp {
             return Err(Reason::Bulk.into());
+        }
+        if is_tcp && cx.host.is_crowded(socket, cx.clock.now()) {
+            return Err(Reason::Crowded.into());
         }
         if socket.subscribers.sets().any(|set| set.has_kernel_waiters())
             || is_tcp && (socket.is_in_kernel_call() || socket.history.is_busy(socket.fd()))

@@ -344,7 +344,7 @@ impl<'a> SocketHandle<'a> {
             KernelCall::Transfer { direction, result, messages } => {
                 let messages = if ticket.is_traffic { messages } else { 0 };
                 socket.count_kernel(direction, result, messages);
-                let _ = result.inspect(|&len| socket.warm_up(messages, len));
+                let _ = result.inspect(|&len| socket.warm_up(direction, messages, len));
                 let trial = ticket.trial.filter(|_| result.is_ok());
                 if entry.carrier.datagram()?.follow_call(socket, trial) {
                     self.check_datagram(Datagram::reread);

@@ -21,10 +21,12 @@ impl SocketHandle<'_> {
 
     /// The threads that wait are short of cores. Every socket goes to the kernel, because one that
     /// stayed would still be preempted with the stack's lock held. Members of epoll sets stay, since
-    /// one sleep can serve many of them.
-    pub fn leave_crowd(&mut self) {
+    /// one sleep can serve many of them, unless `is_relay` says that sleeps are seen not to.
+    pub fn leave_crowd(&mut self, is_relay: bool) {
+        let is_in_set = self.is(|it| it.subscribers.sets().len() != 0);
         if self.is_adopted()
-            && self.is(|it| it.subscribers.sets().len() == 0 && !it.lifecycle().is_immediate())
+            && (is_relay || !is_in_set)
+            && self.is(|it| !it.lifecycle().is_immediate())
         {
             self.try_hand_back(Reason::Crowded);
             self.stack.run_pending();
