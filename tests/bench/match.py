@@ -19,14 +19,14 @@ Figures = dict[str, float]
 
 
 @cache
-def probe(name: str) -> Path:
-    """Compiles probes/NAME.c."""
+def probe(name: str, *libraries: str) -> Path:
+    """Compiles probes/NAME.c. Those in probes/linked need a library as well."""
     folder = Path(tempfile.mkdtemp(prefix="shunt-bench-"))
     atexit.register(shutil.rmtree, folder)
     source = Path(__file__).with_name("probes") / f"{name}.c"
     compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread"]
-    subprocess.run([*compiler, "-o", folder / name, source], check=True)
-    return folder / name
+    subprocess.run([*compiler, "-o", folder / source.stem, source, *libraries], check=True)
+    return folder / source.stem
 
 
 def figures_in(output: str) -> Figures:

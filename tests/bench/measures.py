@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bench import counts, crowd, footprint, latency, stalls, throughput, turnover
+from bench import contention, counts, crowd, footprint, latency, stalls, throughput, turnover
 from bench.contenders import Contender, Kind
 from bench.match import Figures, Match
 
 LATENCY, PROGRAMS, CALLS = "Latency", "Throughput", "Calls on the stand-in"
 FOOTPRINT, STALLS = "Footprint", "Stalls"
+CONTENTION = "Never slower"
 LIBRARIES = Kind.SHUNT | Kind.PEER | Kind.ON_CARD
 POLLERS = Kind.ON_WIRE | Kind.SPINNING
 
@@ -24,17 +25,27 @@ class Measure:
     # Runs in each round, for a short measure that the machine's drift would otherwise decide.
     turns: int = 1
     only: str | None = None
-    never: str | None = None
+    never: tuple[str, ...] = ()
 
     def admits(self, contender: Contender) -> bool:
-        is_named = self.only in (None, contender.name) and self.never != contender.name
+        is_named = self.only in (None, contender.name) and contender.name not in self.never
         return contender.kind in self.kinds and is_named
 
 
 def stall(
-    run: Callable[[Match], Figures], repeats: bool = True, never: str | None = None
+    run: Callable[[Match], Figures], repeats: bool = True, never: tuple[str, ...] = ()
 ) -> Measure:
     return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never=never)
+
+
+def contended(run: Callable[[Match], Figures]) -> Measure:
+    """The model's cable joins only two processes, and its work would count as theirs."""
+    return Measure(CONTENTION, run, Kind.KERNEL | Kind.SHUNT, never=("model",))
+
+
+def on_packet(run: Callable[[Match], Figures]) -> Measure:
+    """On `xdp`, every process but one would have `packet` too."""
+    return Measure(CONTENTION, run, Kind.KERNEL | Kind.SHUNT, repeats=False, never=("model", "xdp"))
 
 
 MEASURES = {
@@ -54,6 +65,17 @@ MEASURES = {
     "exclusive": Measure(PROGRAMS, throughput.exclusive_multicast, Kind.SHUNT, only="model"),
     "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
     "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),
+    "processes-16": contended(partial(contention.process_each, 16)),
+    "processes-60": contended(partial(contention.process_each, 60)),
+    "adopted-16": on_packet(partial(contention.process_each, 16, insists=True)),
+    "adopted-1000": on_packet(partial(contention.process_each, 1000, insists=True)),
+    "pgbench-16": contended(partial(contention.pgbench, 16)),
+    "pgbench-100": contended(partial(contention.pgbench, 100)),
+    "busy-mariadb": contended(contention.mariadb),
+    "busy-zeromq": contended(contention.zeromq),
+    "busy-bulk": contended(contention.bulk),
+    "redis-16k": contended(partial(contention.long_values, 16)),
+    "redis-256k": contended(partial(contention.long_values, 256)),
     "udp-counts": Measure(CALLS, partial(counts.messages, "udp"), Kind.ON_CARD, repeats=False),
     "tcp-counts": Measure(CALLS, partial(counts.messages, "tcp"), Kind.ON_CARD, repeats=False),
     "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD, turns=3),
@@ -67,8 +89,11 @@ MEASURES = {
     "stalls-spawn": stall(partial(stalls.starting_children, "connections"), repeats=False),
     "stalls-cloexec": stall(partial(stalls.starting_children, "private"), repeats=False),
     # Only the stand-in can make the software card hold its send queue.
-    "stalls-full": stall(stalls.filling_the_device, never="model"),
-    "stalls-idle": stall(stalls.idling, repeats=False, never="kernel"),
+    "stalls-full": stall(stalls.filling_the_device, never=("model",)),
+    "stalls-idle": stall(stalls.idling, repeats=False, never=("kernel",)),
 }
 # A name for several measures.
-GROUPS = {"stalls": [name for name, measure in MEASURES.items() if measure.table == STALLS]}
+GROUPS = {
+    group: [name for name, measure in MEASURES.items() if measure.table == table]
+    for group, table in {"stalls": STALLS, "contention": CONTENTION}.items()
+}

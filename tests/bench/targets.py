@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypedDict
 
-from bench import counts, crowd, footprint, stalls, throughput, turnover
+from bench import contention, counts, crowd, footprint, stalls, throughput, turnover
 from bench.latency import percentile_row
 from bench.results import Results
 
@@ -56,6 +56,19 @@ def ping_pong(protocol: str, share_on_any_nic: float) -> Iterator[Target]:
         yield Target(percentile_row(protocol, rank), ON_WIRE, 1, SPINNING)
 
 
+def never_slower() -> Iterator[Target]:
+    many = map(contention.processes_work, contention.PROCESS_COUNTS)
+    databases = map(contention.pgbench_work, contention.PGBENCH_CLIENTS)
+    for work in *many, *databases, *contention.BESIDE_BUSY:
+        yield Target(contention.rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
+        yield Target(contention.cost_row(work), ANY_NIC, 1.2, KERNEL)
+    for work in map(contention.redis_work, contention.VALUE_KILOBYTES):
+        yield Target(contention.rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
+    largest = contention.pgbench_work(contention.PGBENCH_CLIENTS[-1])
+    yield Target(contention.rate_row(largest), ("packet",), 1, KERNEL, at_least=True)
+    yield Target(contention.EACH_PROCESS, ("packet",), 1024)
+
+
 TARGETS = [
     *per_call("udp", send=280, recv=350),
     *per_call("tcp", send=480, recv=700),
@@ -69,6 +82,7 @@ TARGETS = [
     Target(turnover.NEW_PORTS, ON_WIRE, 1.2, KERNEL),
     Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.DEAREST_RECEIVE, ON_WIRE, 1000),
+    *never_slower(),
     Target(crowd.CROWDING, ON_WIRE, 1.2),
     Target(crowd.PER_CONNECTION, ON_WIRE, 8000),
     Target(counts.FOREIGN, EVERY_DEVICE, 30),

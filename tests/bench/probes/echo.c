@@ -1,13 +1,14 @@
 /* The server for the other probes. It runs until it is killed.
  *
- *   echo udp|threads|spin|epoll ADDRESS PORT
+ *   echo udp|threads|fork|spin|epoll ADDRESS PORT
  *
- * The last three serve TCP: with a blocking thread for each connection, by spinning on one
- * connection after another, or from one epoll set.
+ * The last four serve TCP: with a blocking thread or process for each connection, by spinning on
+ * one connection after another, or from one epoll set.
  */
 #include "probe.h"
 
 #include <pthread.h>
+#include <signal.h>
 
 static void serve_datagrams(int fd) {
     for (;;) {
@@ -46,6 +47,19 @@ static void serve_with_threads(int listener) {
     }
 }
 
+static void serve_with_processes(int listener) {
+    signal(SIGCHLD, SIG_IGN);
+    for (;;) {
+        intptr_t fd = take(listener);
+        if (!check(fork(), "fork")) {
+            close(listener);
+            serve_connection((void *)fd);
+            exit(0);
+        }
+        close(fd);
+    }
+}
+
 static void serve_spinning(int listener) {
     for (;;)
         for (int fd = take(listener); echo_one(fd, MSG_DONTWAIT);) {}
@@ -67,7 +81,7 @@ static void serve_from_a_set(int listener) {
 
 int main(int argc, char **argv) {
     if (argc != 4)
-        errx(2, "usage: echo udp|threads|spin|epoll ADDRESS PORT");
+        errx(2, "usage: echo udp|threads|fork|spin|epoll ADDRESS PORT");
     struct sockaddr_in at = endpoint(argv[2], argv[3]);
     int fd = open_socket(kind_of(argv[1]));
     check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
@@ -76,6 +90,8 @@ int main(int argc, char **argv) {
     check(listen(fd, 1024), "listen");
     if (is(argv[1], "threads"))
         serve_with_threads(fd);
+    if (is(argv[1], "fork"))
+        serve_with_processes(fd);
     if (is(argv[1], "spin"))
         serve_spinning(fd);
     if (is(argv[1], "epoll"))
