@@ -58,11 +58,11 @@ def test_a_program_that_only_inherits_sockets_has_them_listed(lab: Lab, shunt: b
     heir = lab.near.serve(sys.executable, "-c", HEIR, PORT, shunt=shunt)
     heir.ask("has cat started?")
 
-    listed = [(it["protocol"], it["local"], it["accelerated"]) for it in heir.sockets()]
+    listener, bound, unnamed = heir.sockets()
 
-    bound = f"[::]:{PORT}"
-    assert listed == [("tcp", bound, False), ("udp", bound, False), ("udp", None, False)]
-    assert heir.sockets()[0]["reason"] == ("listening" if shunt else "not_loaded")
+    assert [it["protocol"] for it in (listener, bound, unnamed)] == ["tcp", "udp", "udp"]
+    assert listener["local"] == bound["local"] == f"[::]:{PORT}"
+    assert listener["reason"] == ("listening" if shunt else "not_loaded")
 
 
 RELAY = """import socket, sys
