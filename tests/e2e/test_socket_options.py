@@ -10,7 +10,7 @@ import pytest
 from testbed.lab import PORT, PROGRAMS, Host, Lab, Meter, wait_until
 
 SHARE = 0.95
-UDP_SEGMENT, ECT_0 = 103, 2
+SO_RCVBUFFORCE, SO_MAX_PACING_RATE, UDP_SEGMENT, ECT_0 = 33, 47, 103, 2
 
 
 def assert_steady_load_bypassed(load: Callable[[], int], *hosts: Host) -> None:
@@ -76,3 +76,49 @@ def test_feed_handler_and_order_gateway(lab: Lab) -> None:
     assert_steady_load_bypassed(trade, lab.near)
 
     assert by_card[-1] == (200 if lab.device in ("model", "mlx5", "verbs") else 0)
+
+
+# A paced socket keeps its card's queue full.
+SEGMENTED_FLOOD = f"""import select, socket, struct, sys
+s = socket.socket(type=socket.SOCK_DGRAM)
+s.connect((sys.argv[1], {PORT}))
+s.setsockopt(socket.SOL_SOCKET, {SO_MAX_PACING_RATE}, 5_000_000)
+s.setsockopt(socket.IPPROTO_UDP, {UDP_SEGMENT}, 1200)
+for line in sys.stdin:
+    for first in range(0, 1000, 40):
+        data = b"".join(struct.pack("I1196x", first + number) for number in range(40))
+        while True:
+            select.select([], [s], [])
+            try:
+                assert s.send(data, socket.MSG_DONTWAIT) == len(data)
+                break
+            except BlockingIOError:
+                pass
+    print(flush=True)
+"""
+
+
+@pytest.mark.needs_shunt
+@pytest.mark.parametrize("device", ["model"])
+@pytest.mark.parametrize("queue", ["128", "16"])
+def test_a_segmented_send_goes_whole_or_not_at_all(lab: Lab, queue: str) -> None:
+    receiver = lab.far.open_socket(socket.SOCK_DGRAM)
+    receiver.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
+    receiver.bind(("", PORT))
+    program = sys.executable, "-c", SEGMENTED_FLOOD, lab.far.address
+    sender = lab.near.start(*program, shunt=True, send_queue=queue, adopt="always")
+
+    def flood() -> int:
+        sender.ask("")
+        numbers = [struct.unpack_from("I", receiver.recv(2000))[0] for _ in range(1000)]
+        assert numbers == list(range(1000))
+        return 25
+
+    if queue == "16":
+        # No message fits, so the kernel sends them.
+        flood()
+        flood()
+        assert sender.sockets()[0]["tx_packets"] == 0
+    else:
+        assert_steady_load_bypassed(flood, lab.near)
+        assert sender.sockets()[0]["tx_eagains"] != 0

@@ -22,8 +22,9 @@ const RULES: &[Rule] = &[
     (SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0, "TCP_FASTOPEN_CONNECT"),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1, "SO_PEEK_OFF"),
     (SOL_SOCKET, libc::SO_TIMESTAMPING_NEW, 0, "SO_TIMESTAMPING_NEW"),
-    (SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
+    // The first of these two turns the second on as well.
     (SOL_SOCKET, libc::SO_TIMESTAMPNS_NEW, 0, "SO_TIMESTAMPNS_NEW"),
+    (SOL_SOCKET, libc::SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
     (SOL_SOCKET, kernel::SO_ZEROCOPY, 0, "SO_ZEROCOPY"),
     // A transparent socket's address may not be local, so a replayed segment would leave the host.
     (SOL_IP, libc::IP_TRANSPARENT, 0, "IP_TRANSPARENT"),

@@ -16,6 +16,9 @@ impl Cause {
     /// The kernel has not sent to the datagram's address yet.
     pub(super) const NEW_DESTINATION: Self =
         Self { reason: Reason::WarmingUp, culprit: Some(Culprit::Named("a new destination")) };
+    /// The message has more datagrams than its device's queue can take at once.
+    pub(super) const SHORT_QUEUE: Self =
+        Self { reason: Reason::NoResources, culprit: Some(Culprit::Named("SHUNT_SEND_QUEUE")) };
 }
 
 impl From<Reason> for Cause {

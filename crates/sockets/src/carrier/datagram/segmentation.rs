@@ -40,8 +40,8 @@ impl Division {
             && self.len + fast.headers.ip_len() + UDP_HEADER_LEN <= u16::MAX.into()
     }
 
-    /// Queues all the datagrams or none, and returns how many it has had to drop nevertheless.
-    /// That happens only if the device fails, or stands still with a queue too short for them.
+    /// Queues all the datagrams or none, and returns how many it has had to drop nevertheless,
+    /// because the device has failed meanwhile. `TooLong` means that its queue is too short for them.
     pub(super) fn send(
         self,
         payload: [&[u8]; 2],
@@ -53,9 +53,11 @@ impl Division {
         let together = if able.segments_datagrams { able.segmentation_limit / size } else { 1 };
         let step = size * together.clamp(1, MOST_DATAGRAM_SEGMENTS);
         let frames = self.len.div_ceil(step);
-        if frames > 1 {
+        if frames > able.send_depth.max(1) {
+            return Err(SendError::TooLong);
+        } else if frames > 1 {
             let unsent = ring.device().unsent().count();
-            if unsent != 0 && unsent + frames > able.send_depth {
+            if unsent + frames > able.send_depth {
                 return Err(SendError::Full);
             }
         }

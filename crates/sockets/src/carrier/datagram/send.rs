@@ -127,6 +127,7 @@ impl Datagram {
                 return Ok(socket.done(Direction::Send, Ok(len)));
             }
             Err(SendError::Full) if doorbell == Doorbell::Now => {}
+            Err(SendError::TooLong) => return Err(Cause::SHORT_QUEUE),
             Err(_) => return Err(Reason::DeviceFailed.into()),
         }
         let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
