@@ -122,3 +122,34 @@ def test_a_segmented_send_goes_whole_or_not_at_all(lab: Lab, queue: str) -> None
     else:
         assert_steady_load_bypassed(flood, lab.near)
         assert sender.sockets()[0]["tx_eagains"] != 0
+
+
+# Each input line is a statement about `s`, which sends the datagram of each of many exchanges.
+UNUSUAL_CLIENT = f"""import socket, sys
+s = socket.socket(type=socket.SOCK_DGRAM)
+s.connect((sys.argv[1], {PORT}))
+for line in sys.stdin:
+    for _ in range(50):
+        exec(line)
+        s.recv(9999)
+    print(flush=True)
+"""
+
+
+@pytest.mark.needs_shunt
+@pytest.mark.parametrize("device", ["packet"])
+def test_stats_name_what_keeps_a_direction_on_the_kernel(lab: Lab) -> None:
+    lab.far.serve(sys.executable, PROGRAMS / "udp_echo.py", PORT)
+    client = lab.near.start(sys.executable, "-c", UNUSUAL_CLIENT, lab.far.address, shunt=True)
+
+    def shown_after(statement: str) -> tuple[object, ...]:
+        client.ask(statement)
+        (report,) = client.sockets()
+        return tuple(report[key] for key in ("accelerated", "tx_reason", "tx_cause", "rx_reason"))
+
+    wait_until("it is accelerated", lambda: shown_after("s.send(b'x')")[0])
+    flagged = shown_after("s.send(b'x', socket.MSG_DONTROUTE)")
+    assert flagged == (False, "unusual_call", "MSG_DONTROUTE", None)
+    assert shown_after("s.send(bytes(1500))") == (False, "fragmented", None, "fragmented")
+    unchecked = shown_after("s.setsockopt(socket.SOL_SOCKET, 11, 1); s.send(b'x')")
+    assert unchecked == (False, "socket_option", "SO_NO_CHECK", "socket_option")
