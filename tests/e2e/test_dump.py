@@ -11,7 +11,8 @@ from testbed.lab import PORT, SHUNT, Lab, wait_until
 @pytest.mark.needs_shunt
 @pytest.mark.parametrize("device", ["packet"])
 def test_it_follows_old_and_new_workers_and_keeps_the_chosen_ports(lab: Lab) -> None:
-    server = lab.near.serve("socat", f"TCP-LISTEN:{PORT},fork,nodelay", "PIPE", shunt=True)
+    program = "socat", f"TCP-LISTEN:{PORT},fork,nodelay", "PIPE"
+    server = lab.near.serve(*program, shunt=True, adopt="always")
     clients = [lab.far.open_socket() for _ in range(3)]
     for port, client in enumerate(clients, 5001):
         client.bind(("", port))

@@ -24,14 +24,16 @@ def processes(process: Process, *flags: str) -> Any:
 
 
 def test_a_process_for_each_connection_is_summed_up_unless_each_is_asked_for(lab: Lab) -> None:
-    server = lab.near.serve("socat", f"TCP-LISTEN:{PORT},fork,backlog=16", "PIPE", shunt=True)
+    # By default, more busy processes than cores would be left to the kernel.
+    program = "socat", f"TCP-LISTEN:{PORT},fork,backlog=16", "PIPE"
+    server = lab.near.serve(*program, shunt=True, adopt="always")
     clients = [lab.far.connect(lab.near) for _ in range(10)]
     lab.near.warm_up(lambda: echo(clients, 50))
 
     def summed() -> list[tuple[int, str | None, str | None]]:
         echo(clients, 50)
         (whole,) = processes(server, "--sum")
-        assert whole["count"] == 11 and 0 < whole["share"] < 1
+        assert whole["count"] == 11 and 0 < whole["share"] <= 1
         return [(it["count"], it["remote"], it["reason"]) for it in whole["sockets"]]
 
     expected = [(1, None, "listening"), (10, f"{lab.far.address}:*", None)]
