@@ -5,11 +5,13 @@ use shunt_ring::{Headers, Ring, UDP_HEADER_LEN};
 use shunt_sys::Clock;
 
 use super::destinations::Fast;
-use super::send::BRIEF_WAIT;
+use crate::MILLISECOND;
 use crate::timestamping::Stamper;
 
 /// Newer kernels take twice as many datagrams in one message.
 const MOST_SEGMENTS: usize = 2 * MOST_DATAGRAM_SEGMENTS;
+/// How long a message waits, under the lock, for a queue that is shorter than itself.
+const LONGEST_WAIT: u64 = 2 * MILLISECOND;
 
 /// How a message is divided.
 #[derive(Clone, Copy, Debug)]
@@ -70,7 +72,7 @@ impl Division {
                 if start == 0 {
                     return Err(error);
                 } else if error != SendError::Full
-                    || now > *deadline.get_or_insert(now + BRIEF_WAIT)
+                    || now > *deadline.get_or_insert(now + LONGEST_WAIT)
                 {
                     return Ok((self.len - start).div_ceil(size));
                 }

@@ -15,8 +15,9 @@ use crate::timestamping::{self, Request, Stamper};
 use crate::{Direction, MILLISECOND, Progress, SendRequest};
 
 /// A card that works needs microseconds for its latest frames. So a datagram that must follow them
-/// through the kernel keeps trying for this long, before it blocks or fails.
-pub(super) const BRIEF_WAIT: u64 = 2 * MILLISECOND;
+/// through the kernel keeps trying for this long, before it blocks or fails. Linux would accept
+/// it, and many programs drop a datagram that fails, so this outlasts a driver's preempted thread.
+const BRIEF_WAIT: u64 = 10 * MILLISECOND;
 
 impl Datagram {
     /// Sends a plain datagram to where the last one went, or else changes nothing.
