@@ -4,10 +4,10 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
 use shunt_interpose::data::{data_call, export_passed_descriptors, transmit};
-use shunt_runtime::{FileRange, MSG_DUMMY, Reason, SendRequest};
+use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Reason, SendRequest};
 use shunt_sys::probe;
 
-use crate::enter::{is_plain, on_kernel, on_socket, visible};
+use crate::enter::{is_plain, on_kernel, on_socket, splice_on_kernel, visible};
 use crate::next::gate;
 use crate::{DESCRIPTORS, next};
 
@@ -101,7 +101,7 @@ pub unsafe extern "C-unwind" fn sendfile(
 ) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let call = move || unsafe { next::sendfile(visible(fd), visible(file), offset, len) };
-    let kernel = move || on_kernel(file, Reason::Splice, call);
+    let kernel = move || splice_on_kernel(file, Direction::Receive, call);
     if !DESCRIPTORS.is_tracked(fd) {
         return kernel();
     }
@@ -126,7 +126,7 @@ pub unsafe extern "C-unwind" fn splice(
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel =
         || unsafe { next::splice(visible(from), from_offset, visible(to), to_offset, len, flags) };
-    on_kernel(from, Reason::Splice, || on_kernel(to, Reason::Splice, kernel))
+    splice_on_kernel(from, Direction::Receive, || splice_on_kernel(to, Direction::Send, kernel))
 }
 
 crate::hooks::aliases! { __write = write, __send = send, sendfile64 = sendfile }

@@ -92,3 +92,26 @@ def test_a_socket_that_sends_through_the_kernel_is_not_shown_as_accelerated(lab:
     assert (shown["tx_reason"], shown["rx_reason"]) == ("loopback", None)
     assert "tx kernel: loopback" in stats(relay)
     assert 'direction="tx",reason="loopback"} 2' in stats(relay, "--prometheus")
+
+
+SPLICER = """import os, socket, sys
+connection = socket.create_server(("", int(sys.argv[1]))).accept()[0]
+out, into = os.pipe()
+while count := os.splice(connection.fileno(), into, 1000):
+    os.splice(out, connection.fileno(), count)"""
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_spliced_bytes_count_as_the_kernels(lab: Lab) -> None:
+    splicer = lab.near.serve(sys.executable, "-c", SPLICER, PORT, shunt=True)
+    client = lab.far.connect(lab.near, socket.SOCK_STREAM)
+
+    client.send(bytes(700))
+
+    assert client.recv(1000) == bytes(700)
+    wait_until(
+        "both directions are counted",
+        lambda: any(
+            it["kernel_rx_bytes"] == it["kernel_tx_bytes"] == 700 for it in splicer.sockets()
+        ),
+    )

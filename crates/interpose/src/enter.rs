@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use shunt_runtime::{Caller, KernelCall, Reason, RuleChanges, SocketHandle, Thread, Ticket};
+use shunt_runtime::{
+    Caller, Direction, KernelCall, Reason, RuleChanges, SocketHandle, Thread, Ticket,
+};
 use shunt_sys::panics::Panic;
 use shunt_sys::{Errno, Pause, Result, Unobserved, hidden, keeping_errno};
 
@@ -135,6 +137,24 @@ pub fn change_rules(fd: c_int, start: impl FnOnce(SocketHandle<'_>) -> RuleChang
 
 /// Hands `fd` back and keeps it on the kernel while `call`, which may block, runs there.
 pub fn on_kernel<T>(fd: c_int, reason: Reason, call: impl FnOnce() -> T) -> T {
+    on_kernel_as(fd, reason, call, |_| KernelCall::Other)
+}
+
+/// As [`on_kernel`], for a call that returns how many bytes it has spliced.
+pub fn splice_on_kernel(fd: c_int, direction: Direction, call: impl FnOnce() -> isize) -> isize {
+    on_kernel_as(fd, Reason::Splice, call, |&moved| match usize::try_from(moved) {
+        Ok(len) => KernelCall::Transfer { direction, result: Ok(len), messages: 1 },
+        // The error may be the other descriptor's.
+        Err(_) => KernelCall::Other,
+    })
+}
+
+fn on_kernel_as<T>(
+    fd: c_int,
+    reason: Reason,
+    call: impl FnOnce() -> T,
+    describe: impl FnOnce(&T) -> KernelCall,
+) -> T {
     change_rules(fd, |mut socket| socket.vacate_rings());
     let ticket = on_socket(fd, |mut socket| {
         socket.hand_back(reason);
@@ -142,7 +162,7 @@ pub fn on_kernel<T>(fd: c_int, reason: Reason, call: impl FnOnce() -> T) -> T {
     });
     let result = call();
     if let Some(ticket) = ticket {
-        finish(ticket, KernelCall::Other);
+        finish(ticket, describe(&result));
     }
     result
 }

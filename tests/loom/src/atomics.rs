@@ -103,6 +103,11 @@ macro_rules! atomic {
             }
 
             #[track_caller]
+            pub fn fetch_max(&self, value: $int, order: Ordering) -> $int {
+                self.apply(order, |old| old.max(value))
+            }
+
+            #[track_caller]
             pub fn fetch_sub(&self, value: $int, order: Ordering) -> $int {
                 self.apply(order, |old| old.wrapping_sub(value))
             }

@@ -28,8 +28,9 @@ mod thread {
         pub(crate) tv_nsec: u32,
     }
 
-    pub(crate) fn nanosleep(time: &Timespec) {
+    pub(crate) fn nanosleep(time: &Timespec) -> bool {
         std::thread::sleep(std::time::Duration::new(time.tv_sec as u64, time.tv_nsec));
+        true
     }
 
     /// What the kernel does, without the order that a real system call brings.

@@ -10,10 +10,20 @@ mod record;
 mod terms;
 
 use std::model;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use record::{Block, Family, Share};
+use record::{Family, Share};
+
+#[derive(Clone, Copy)]
+struct Heirs {
+    since: u64,
+    can_wait: bool,
+}
+
+/// The count of busy relatives has no part in these races.
+mod crowd {
+    pub(crate) struct Roll;
+}
 
 fn family() -> &'static Family {
     Box::leak(Box::new(Family::new().unwrap()))
@@ -21,7 +31,7 @@ fn family() -> &'static Family {
 
 /// One holder adopts while another does `intrude` and then goes on unless it finds an owner.
 fn race(family: &'static Family, intrude: fn(&mut Share)) {
-    let mut ours = Share::new(&Arc::new(Block::new().unwrap()), family).unwrap();
+    let mut ours = family.record().unwrap();
     let (mut theirs, requests) = (ours.clone(), family.requests().load(Relaxed));
     model::watch_all_atomics();
     let other = model::spawn(move || {
@@ -46,5 +56,7 @@ fn an_adopter_and_a_new_user_never_miss_each_other() {
 
 #[test]
 fn an_adopter_and_a_lender_never_miss_each_other() {
-    model::check(0, family, |family| race(**family, |share| share.bequeath(1)));
+    model::check(0, family, |family| {
+        race(**family, |share| share.bequeath(Heirs { since: 1, can_wait: false }))
+    });
 }

@@ -8,6 +8,8 @@ extern crate shunt_loom as std;
 mod capture;
 #[path = "../../../crates/stats/src/cell.rs"]
 mod cell;
+#[path = "../../../crates/stats/src/detour.rs"]
+mod detour;
 #[path = "../../../crates/stats/src/directory.rs"]
 mod directory;
 #[path = "../../../crates/stats/src/host_rules.rs"]

@@ -24,6 +24,10 @@ use shared_arena::SharedArena;
 use shunt_tcp::Seq;
 use stream::{Progress, Stream};
 
+/// The watcher never sees these.
+#[derive(Debug)]
+pub struct StampRequest;
+
 const FULL: usize = ByteRing::SMALLEST;
 const WORD: usize = 8;
 

@@ -16,7 +16,7 @@ use super::findings::Level::{Note, Problem, Warning};
 use super::host::{self, proc_field};
 use crate::library;
 use crate::run::GO_PROBLEM;
-use crate::stats::{Selection, reason_name};
+use crate::stats::{Selection, reason_name, reason_sentence};
 
 const BEYOND_HELP: &str = "run it without Shunt, which cannot carry such sockets";
 
@@ -227,15 +227,15 @@ fn sockets(snapshot: &Snapshot, findings: &mut Findings) {
     }
     let mut by_reason = BTreeMap::new();
     for socket in &snapshot.sockets {
-        by_reason.entry(reason_name(socket)).or_insert((0, socket.reason.get())).0 += 1;
+        by_reason.entry(reason_name(socket)).or_insert_with(|| (0, reason_sentence(socket))).0 += 1;
     }
     let all = snapshot.sockets.len();
-    for (name, (count, reason)) in by_reason {
+    for (name, (count, sentence)) in by_reason {
         let Some(name) = name else {
             findings.ok("accelerated", format!("{count} of {all} sockets accelerated"));
             continue;
         };
-        let sentence = reason.map_or("", |reason| reason.sentence());
+        let sentence = sentence.unwrap_or_default();
         let message = format!("{count} of {all} sockets on the kernel ({name}): {sentence}");
         findings.add(
             Note,

@@ -97,3 +97,8 @@ pub(super) fn address_or(address: &Address, absent: &str) -> String {
 pub(crate) fn reason_name(socket: &Socket) -> Option<&'static str> {
     Entry::new(0, socket.clone(), None).why().map(|why| why.name())
 }
+
+/// What that name means.
+pub(crate) fn reason_sentence(socket: &Socket) -> Option<&'static str> {
+    Entry::new(0, socket.clone(), None).why()?.sentence()
+}

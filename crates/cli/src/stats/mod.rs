@@ -25,8 +25,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub(crate) use cells::reason_name;
 use cells::unix_time;
+pub(crate) use cells::{reason_name, reason_sentence};
 use listing::Listing;
 pub(crate) use source::Selection;
 use source::{Rates, Since, period};
