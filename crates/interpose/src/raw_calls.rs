@@ -73,6 +73,8 @@ mod tests {
 
     #[test]
     fn this_program_has_calls_of_its_own_and_its_libraries_have_none() {
+        // The linker keeps only the calls that are used.
+        assert!(shunt_sys::file::list("/").is_ok());
         let mut culprits = Vec::new();
         elf::each_object(|object| {
             if !is_of_system(&object) && object.code().any(has_system_call) {

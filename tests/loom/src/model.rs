@@ -84,7 +84,7 @@ pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Jo
         report_plain_writes();
         result
     };
-    loom::thread::Builder::new().stack_size(1 << 14).spawn(body).unwrap()
+    loom::thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
 }
 
 /// Models every word that is accessed atomically from now on.

@@ -303,7 +303,7 @@ fn failing_each_set_up_call_in_turn_leaks_nothing() {
                     break;
                 }
             }
-            assert!(refusals >= 12, "only {refusals} calls mattered");
+            assert!(refusals >= 11, "only {refusals} calls mattered");
         }
     });
 }

@@ -265,7 +265,8 @@ pub(crate) fn health_follows_the_link_and_the_wake_descriptor_stays_quiet(open: 
     let frame = packet.frame(&headers, b"hi");
     let peer = wire.far_socket(far(false, 8));
     let settle = |device: &mut dyn Device, health| {
-        assert!(device.arm() && !is_ready(device.wake_fd(), Duration::ZERO));
+        // After a frame, the link's error may end one sleep, but no second.
+        assert!(device.arm() && device.arm() && !is_ready(device.wake_fd(), Duration::ZERO));
         wait_until("the health changes", || device.maintain(true) == health);
         assert!(device.arm() && !is_ready(device.wake_fd(), Duration::ZERO));
     };

@@ -131,7 +131,7 @@ fn completion_queues(
     let sent = create(context, entries.min(most_entries), None)?;
     let received = create(context, plan.receives, Some(channel))?;
     let depth = |queue: &CompletionQueue| 1 << queue.capacity().max(Plan::SMALLEST_QUEUE).ilog2();
-    plan.features.clock &= direct || received.is_stamped();
+    plan.features.clock &= direct || sent.is_stamped() && received.is_stamped();
     plan.sends = plan.sends.min(depth(&sent));
     plan.receives = plan.receives.min(depth(&received));
     Ok([sent, received])
