@@ -6,13 +6,13 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 use smallvec::SmallVec;
 
-use super::Stack;
 use super::poll::HAND_BACKS;
 use super::table::Entry;
+use super::{NewRule, Stack};
 use crate::carrier::Carrier;
 use crate::carrier::stream::OnRefusal;
 use crate::review::{Claim, Claims, Cursor, Finding, LinkState, News, Scope};
-use crate::{OpenedRing, SECOND, SleepList, SocketId};
+use crate::{OpenedRing, RuleChanges, SECOND, SleepList, SocketId};
 
 /// Sockets visited in one inspection, so that it holds the lock briefly however many there are.
 const VISITS: usize = 128;
@@ -317,6 +317,23 @@ impl Stack {
         if self.cx.rings.dispatch_commands() || reason == Reason::Exiting {
             self.drain_rings();
         }
+        self.run_pending();
+    }
+
+    /// Whether the service thread has yet to open some interface's first ring.
+    pub fn is_opening_ring(&self) -> bool {
+        self.cx.rings.is_opening()
+    }
+
+    /// The commands that make `rule`.
+    pub fn rule_changes(&mut self, rule: NewRule) -> RuleChanges {
+        self.cx.rings.rule_changes(&[(rule.flow, rule.slot)])
+    }
+
+    /// Unless its connection has been adopted, removes `rule` and gives the kernel what it has taken.
+    pub fn withdraw(&mut self, NewRule { id, flow, slot }: NewRule) {
+        self.cx.rings.withdraw(slot, &flow, id);
+        self.take_early_frames(id);
         self.run_pending();
     }
 }

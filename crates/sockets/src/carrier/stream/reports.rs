@@ -1,8 +1,9 @@
-//! The control messages that come with a connection's bytes.
+//! The control messages that come with a connection's bytes, and its send timestamps.
 
 use std::os::fd::BorrowedFd;
 
 use libc::SOL_TCP;
+use shunt_handover::StampRequest;
 use shunt_sys::{option, raw};
 
 use super::Connection;
@@ -11,7 +12,9 @@ use crate::carrier::datagram::Wanted;
 use crate::readiness::{SHUT_DOWN, kernel_events};
 use crate::socket::Socket;
 use crate::socket::options::OptionName;
-use crate::{RecvRequest, Transfer, timestamping};
+use crate::timestamping::flags::NUMBERED_FROM_WRITE;
+use crate::timestamping::{self, FirstByte, Flags, Keys};
+use crate::{RecvRequest, Transfer};
 
 /// What a TCP socket has asked to be told by each `recvmsg`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -97,5 +100,65 @@ impl Connection {
 
     fn left_to_read(&self) -> i32 {
         self.unread() as i32 + i32::from(self.has_fin())
+    }
+
+    /// Follows the socket's timestamp options. Returns whether it has ever had any.
+    pub(super) fn follow_stamps(&mut self, socket: &mut Socket) -> bool {
+        if socket.timestamping.is_none() && socket.options.reports.stamps.is_empty() {
+            return self.stamps.is_some();
+        }
+        let acknowledged = self.acknowledged_bytes();
+        let stamps = self.stamps.get_or_insert_default();
+        if let Some(it) = &mut socket.timestamping {
+            stamps.flags = it.flags();
+            if let Some(first) = &mut it.keys.first_byte {
+                stamps.first_byte = match *first {
+                    FirstByte::After(count) => {
+                        self.engine.snd_una() - acknowledged.wrapping_sub(count) as u32
+                    }
+                    FirstByte::At(seq) => seq,
+                };
+                *first = FirstByte::At(stamps.first_byte);
+            }
+        }
+        true
+    }
+
+    fn acknowledged_bytes(&self) -> u64 {
+        self.engine.info(0).totals.bytes_acked
+    }
+
+    /// The numbering that starts now, because the program has set `flags`.
+    pub(crate) fn restart_keys(&self, fd: BorrowedFd<'_>, flags: Flags) -> Keys {
+        let skipped = if flags.has(NUMBERED_FROM_WRITE) { self.queued() as u32 } else { 0 };
+        let count = self.acknowledged_bytes() + u64::from(skipped);
+        Keys::of_adopted_connection(fd, self.engine.snd_una() + skipped, count)
+    }
+
+    /// Whether a write may have these control messages.
+    #[inline(always)]
+    pub(crate) fn serves(&self, control: &[u8]) -> bool {
+        control.is_empty()
+            || self
+                .stamps
+                .as_ref()
+                .is_some_and(|it| it.flags != Flags::default() && it.flags_with(control).is_some())
+    }
+
+    /// Moves the stamps that have been made to the socket's error queue.
+    #[inline(always)]
+    pub(crate) fn post_stamps(&mut self, socket: &mut Socket, cx: &mut Context) {
+        if let Some(stamps) = &mut self.stamps {
+            timestamping::post(socket, &mut stamps.stamper, self.slot, cx);
+        }
+    }
+
+    /// Has the kernel make the stamps that are still owed, once it has the connection.
+    pub(super) fn pass_on_stamps(&mut self, socket: &mut Socket, cx: &mut Context) {
+        self.post_stamps(socket, cx);
+        let marks = self.stamps.iter().flat_map(|stamps| &stamps.marks);
+        let requests =
+            marks.map(|mark| StampRequest { end: mark.end, flags: mark.flags.sending() });
+        self.stream.set_stamp_requests(requests.collect());
     }
 }

@@ -2,20 +2,16 @@
 //! bytes that it received last.
 
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
 
 use shunt_device::{Doorbell, Frame, SendError};
-use shunt_handover::{ByteRing, StampRequest};
+use shunt_handover::ByteRing;
 use shunt_ring::{Packet, Ring};
 use shunt_sys::realtime_nanos;
 use shunt_tcp::{Outgoing, Seq};
 
-use super::Connection;
-use crate::carrier::Context;
 use crate::request::control_messages;
-use crate::socket::Socket;
-use crate::timestamping::flags::{ACKNOWLEDGED, NUMBERED_FROM_WRITE};
-use crate::timestamping::{self, FirstByte, Flags, Keys, Request, Stamper, Time};
+use crate::timestamping::flags::ACKNOWLEDGED;
+use crate::timestamping::{Flags, Request, Stamper, Time};
 
 /// Linux joins writes that have not left in buffers of up to about this size, and stamps only the
 /// last write of each buffer.
@@ -23,11 +19,11 @@ const BUFFER_LEN: u32 = 64 << 10;
 
 /// A write that wants stamps. They are those of its last byte.
 #[derive(Clone, Copy, Debug)]
-struct Mark {
+pub(super) struct Mark {
     /// The bytes that share its buffer, up to its own last one.
     start: Seq,
-    end: Seq,
-    flags: Flags,
+    pub(super) end: Seq,
+    pub(super) flags: Flags,
     /// With `MSG_EOR`, no later write joins it.
     ends_record: bool,
 }
@@ -35,11 +31,11 @@ struct Mark {
 #[derive(Debug, Default)]
 pub(super) struct Stamps {
     /// The socket's.
-    flags: Flags,
+    pub(super) flags: Flags,
     /// The byte that has the number 0.
-    first_byte: Seq,
-    marks: VecDeque<Mark>,
-    stamper: Stamper,
+    pub(super) first_byte: Seq,
+    pub(super) marks: VecDeque<Mark>,
+    pub(super) stamper: Stamper,
     /// When bytes last arrived, in the system's nanoseconds or else 0, and in the card's ticks.
     pub(super) arrival: (u64, u64),
 }
@@ -50,7 +46,7 @@ impl Stamps {
     }
 
     /// The flags of a write with these control messages. `None` if only the kernel knows one.
-    fn flags_with(&self, control: &[u8]) -> Option<Flags> {
+    pub(super) fn flags_with(&self, control: &[u8]) -> Option<Flags> {
         control_messages(control)
             .try_fold(self.flags, |flags, message| flags.with_message(message?))
     }
@@ -126,67 +122,5 @@ impl Stamps {
             }
         }
         self.stamper.has_stamps()
-    }
-}
-
-impl Connection {
-    /// Follows the socket's timestamp options. Returns whether it has ever had any.
-    pub(super) fn follow_stamps(&mut self, socket: &mut Socket) -> bool {
-        if socket.timestamping.is_none() && socket.options.reports.stamps.is_empty() {
-            return self.stamps.is_some();
-        }
-        let acknowledged = self.acknowledged_bytes();
-        let stamps = self.stamps.get_or_insert_default();
-        if let Some(it) = &mut socket.timestamping {
-            stamps.flags = it.flags();
-            if let Some(first) = &mut it.keys.first_byte {
-                stamps.first_byte = match *first {
-                    FirstByte::After(count) => {
-                        self.engine.snd_una() - acknowledged.wrapping_sub(count) as u32
-                    }
-                    FirstByte::At(seq) => seq,
-                };
-                *first = FirstByte::At(stamps.first_byte);
-            }
-        }
-        true
-    }
-
-    fn acknowledged_bytes(&self) -> u64 {
-        self.engine.info(0).totals.bytes_acked
-    }
-
-    /// The numbering that starts now, because the program has set `flags`.
-    pub(crate) fn restart_keys(&self, fd: BorrowedFd<'_>, flags: Flags) -> Keys {
-        let skipped = if flags.has(NUMBERED_FROM_WRITE) { self.queued() as u32 } else { 0 };
-        let count = self.acknowledged_bytes() + u64::from(skipped);
-        Keys::of_adopted_connection(fd, self.engine.snd_una() + skipped, count)
-    }
-
-    /// Whether a write may have these control messages.
-    #[inline(always)]
-    pub(crate) fn serves(&self, control: &[u8]) -> bool {
-        control.is_empty()
-            || self
-                .stamps
-                .as_ref()
-                .is_some_and(|it| it.flags != Flags::default() && it.flags_with(control).is_some())
-    }
-
-    /// Moves the stamps that have been made to the socket's error queue.
-    #[inline(always)]
-    pub(crate) fn post_stamps(&mut self, socket: &mut Socket, cx: &mut Context) {
-        if let Some(stamps) = &mut self.stamps {
-            timestamping::post(socket, &mut stamps.stamper, self.slot, cx);
-        }
-    }
-
-    /// Has the kernel make the stamps that are still owed, once it has the connection.
-    pub(super) fn pass_on_stamps(&mut self, socket: &mut Socket, cx: &mut Context) {
-        self.post_stamps(socket, cx);
-        let marks = self.stamps.iter().flat_map(|stamps| &stamps.marks);
-        let requests =
-            marks.map(|mark| StampRequest { end: mark.end, flags: mark.flags.sending() });
-        self.stream.set_stamp_requests(requests.collect());
     }
 }

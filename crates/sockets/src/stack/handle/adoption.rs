@@ -12,9 +12,8 @@ use crate::carrier::stream::Candidate;
 use crate::lifecycle::{Action, Event, Obstacle};
 use crate::readiness::{FAILED, READABLE};
 use crate::socket::Socket;
-use crate::stack::Stack;
 use crate::waiters::{Audit, Membership, Question, Sightings};
-use crate::{Occasion, RuleChanges, SocketId};
+use crate::{Occasion, SocketId};
 
 /// The result of trying to adopt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +24,7 @@ pub enum Adoption {
     HoldWrites,
     /// The adoption depends on the census's answer to this: ask, and try again.
     Ask(Question),
-    /// It is to be adopted at once, but its ring is still [opening](Stack::is_opening_ring): wait for
+    /// It is to be adopted at once, but its ring is still [opening](crate::Stack::is_opening_ring): wait for
     /// that, and try again.
     AwaitRing,
     /// Its device has to [make this rule](Stack::rule_changes) first: have that done, try again, and
@@ -38,28 +37,9 @@ pub enum Adoption {
 /// The flow rule of a connection that is being adopted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NewRule {
-    id: SocketId,
-    flow: FlowKey,
-    slot: usize,
-}
-
-impl Stack {
-    /// Whether the service thread has yet to open some interface's first ring.
-    pub fn is_opening_ring(&self) -> bool {
-        self.cx.rings.is_opening()
-    }
-
-    /// The commands that make `rule`.
-    pub fn rule_changes(&mut self, rule: NewRule) -> RuleChanges {
-        self.cx.rings.rule_changes(&[(rule.flow, rule.slot)])
-    }
-
-    /// Unless its connection has been adopted, removes `rule` and gives the kernel what it has taken.
-    pub fn withdraw(&mut self, NewRule { id, flow, slot }: NewRule) {
-        self.cx.rings.withdraw(slot, &flow, id);
-        self.take_early_frames(id);
-        self.run_pending();
-    }
+    pub(in crate::stack) id: SocketId,
+    pub(in crate::stack) flow: FlowKey,
+    pub(in crate::stack) slot: usize,
 }
 
 /// Whether the socket's adoption takes its turn among the steps that move UDP flows to the rings.
