@@ -1,7 +1,5 @@
 """Connections come and go among threads, forks and signals, and leave nothing behind."""
 
-import time
-
 import pytest
 
 from testbed.crowds import Crowd
@@ -16,8 +14,6 @@ def test_all_returns_to_where_it_began(lab: Lab, tools: Tools) -> None:
     crowd.warm_up()
     before = crowd.usage_at_rest()
 
-    # The warm-up's connections ended young, and Shunt remembers that for a quarter of a second.
-    time.sleep(0.3)
     crowd.hold(400)
     assert crowd.usage()["flow rules"] > 390
     opened, meter = crowd.totals, Meter(lab.near)

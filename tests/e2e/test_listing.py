@@ -101,7 +101,6 @@ while count := os.splice(connection.fileno(), into, 1000):
     os.splice(out, connection.fileno(), count)"""
 
 
-@pytest.mark.parametrize("device", ["packet"])
 def test_spliced_bytes_count_as_the_kernels(lab: Lab) -> None:
     splicer = lab.near.serve(sys.executable, "-c", SPLICER, PORT, shunt=True)
     client = lab.far.connect(lab.near, socket.SOCK_STREAM)

@@ -51,7 +51,7 @@ def use_groups(count: int) -> None:
             requests.sendto(group, peer)
             assert member.recv(4) == group
         # The service thread opens the ring, and looks for unseen waiters, in its own time.
-        time.sleep(0.03)
+        time.sleep(0.1)
 
 
 def memory_kib() -> int:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -55,6 +56,9 @@ class Crowd:
 
     def hold(self, count: int) -> None:
         self._most = max(self._most, count)
+        if self.totals and count > self.count:
+            # Earlier connections ended young, and Shunt remembers that for a quarter of a second.
+            time.sleep(0.3)
         while self.count != count:
             self.count += max(-STRIDE, min(STRIDE, count - self.count))
             self._order(f"hold {self.count // 2}")
