@@ -16,7 +16,7 @@ const SPARE_TIMERS: usize = 256;
 /// Adopting a UDP socket, steering a flow and attaching a filter each take up to 0.1 ms. The sockets
 /// of a feed are all ready for them at once, so these steps are rationed: a few, then one in a while.
 const STEP_INTERVAL: u64 = 400;
-const STEPS_AT_ONCE: u64 = 4;
+const STEPS_AT_ONCE: u64 = 2;
 /// Frames are early only until the thread that made their rule has the lock again.
 const MOST_EARLY_FRAMES: usize = 1 << 16;
 const SOCKETS_PER_PRUNING_STEP: usize = 2048;

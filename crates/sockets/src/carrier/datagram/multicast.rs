@@ -59,7 +59,8 @@ pub(crate) fn group_of((level, name): OptionName, value: &[u8]) -> Option<IpAddr
     }
 }
 
-/// Whether the socket is a member of `group` on `interface`, with no source filter.
+/// Whether the socket is a member of `group` on `interface`, with no source filter. For IPv4 this
+/// waits for the kernel's routing lock, which a change to any link can hold for many milliseconds.
 pub(super) fn hears_every_source(fd: BorrowedFd<'_>, group: IpAddr, interface: u32) -> bool {
     // `group_filter`, with no room for sources.
     const GROUP: usize = 8;
@@ -98,6 +99,8 @@ impl Via {
 struct Membership {
     group: IpAddr,
     interface: Option<u32>,
+    /// It has had a source filter at some time.
+    is_filtered: bool,
     published: Option<Slot<Group>>,
 }
 
@@ -129,6 +132,12 @@ impl Multicast {
         joined.filter_map(|membership| membership.interface).collect()
     }
 
+    /// As [`hears_every_source`], by what this process has set.
+    pub(super) fn has_joined_whole(&self, group: IpAddr, interface: u32) -> bool {
+        let is_it = |it: &&Membership| (it.group, it.interface) == (group, Some(interface));
+        self.memberships.iter().find(is_it).is_some_and(|it| !it.is_filtered)
+    }
+
     /// The `index`th group that the socket has joined, and on which interface.
     pub(super) fn membership(&self, index: usize) -> Option<(IpAddr, Option<u32>)> {
         self.memberships.get(index).map(|membership| (membership.group, membership.interface))
@@ -141,6 +150,11 @@ impl Multicast {
         value: &[u8],
         cx: &mut Context,
     ) -> bool {
+        let is_filtered = narrows(level, name) && !leaves(level, name);
+        if let Some(group) = is_filtered.then(|| group_of((level, name), value)).flatten() {
+            let of_group = self.memberships.iter_mut().filter(|it| it.group == group);
+            of_group.for_each(|it| it.is_filtered = true);
+        }
         let request = match (level, name) {
             (SOL_IPV6, libc::IPV6_MULTICAST_IF) => {
                 self.egress[1] = Via::new(int(value), None);
@@ -174,7 +188,7 @@ impl Multicast {
             published.iter().zip(link).for_each(|(slot, link)| slot.interface.set(&link.name));
             // Many sockets join one group, and a first push would make room for four.
             memberships.reserve_exact(memberships.is_empty().into());
-            memberships.push(Membership { group, interface, published });
+            memberships.push(Membership { group, interface, is_filtered, published });
         }
         true
     }

@@ -173,7 +173,7 @@ fn flows_move_to_the_rings_a_few_at_a_time() {
     let mut timers = timer_queue::TimerQueue::default();
     let mut take = |now| timers.may_take_step(now).then(|| timers.note_step(now)).is_some();
 
-    assert_eq!([SECOND; 5].map(&mut take), [true, true, true, true, false]);
+    assert_eq!([SECOND; 3].map(&mut take), [true, true, false]);
     assert_eq!([399, 400, 401].map(|later| take(SECOND + later)), [false, true, false]);
 }
 

@@ -112,7 +112,11 @@ impl Steering {
     ) -> Result<bool, Obstacle> {
         // The policy is read with the first ring.
         cx.opener().shared(key.interface)?;
-        Ok(hears_every_source(socket.fd(), key.address.canonical(), key.interface)
+        let group = key.address.canonical();
+        // Only the kernel knows what another holder of the socket has set.
+        Ok(socket.multicast.has_joined_whole(group, key.interface)
+            && (!socket.holders.is_shared()
+                || hears_every_source(socket.fd(), group, key.interface))
             && cx.network.judge(self.flow_of((key, None), socket), &[Direction::In])?.is_ok())
     }
 
