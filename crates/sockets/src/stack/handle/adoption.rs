@@ -27,8 +27,8 @@ pub enum Adoption {
     /// It is to be adopted at once, but its ring is still [opening](crate::Stack::is_opening_ring): wait for
     /// that, and try again.
     AwaitRing,
-    /// Its device has to [make this rule](Stack::rule_changes) first: have that done, try again, and
-    /// then [withdraw](Stack::withdraw) the rule whatever the result.
+    /// Its device has to [make this rule](crate::Stack::rule_changes) first: have that done, try again, and
+    /// then [withdraw](crate::Stack::withdraw) the rule whatever the result.
     MakeRule(NewRule),
     /// It stays on the kernel for now.
     Refused,
