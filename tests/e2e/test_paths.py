@@ -106,6 +106,7 @@ def test_a_connection_that_the_kernel_cannot_take_back_is_cut_off(
     wait_until("it is cut off", is_silent)
     assert flows.answered() == 0
     lab.near.sh(mend)
+    wait_until("the kernel has taken it back", lambda: flows.sockets()[0]["last_hand_back"])
     flows.discard_answers()
     flows.assert_bypassed()
 
