@@ -50,8 +50,10 @@ def use_groups(count: int) -> None:
         for group, member in members.items():
             requests.sendto(group, peer)
             assert member.recv(4) == group
+            # Shunt rations adoptions, and makes them within the program's calls.
+            time.sleep(0.0004)
         # The service thread opens the ring, and looks for unseen waiters, in its own time.
-        time.sleep(0.1)
+        time.sleep(0.03)
 
 
 def memory_kib() -> int:
