@@ -13,7 +13,7 @@ use std::any::Any;
 use std::io;
 use std::ops::{Deref, DerefMut};
 
-use shunt_device::{Device, Doorbell, Frame, SendError};
+use shunt_device::{Device, Doorbell, Frame, Occupancy, SendError};
 pub use shunt_netdev::Launcher;
 use shunt_netlink::Mac;
 pub use shunt_qp_mgr::IpoibPeer;
@@ -97,6 +97,15 @@ impl Backend {
         match &mut self.0 {
             AnyDevice::Mlx5(device) => device.is_empty(),
             AnyDevice::Other(_, device) => out_of_line(|| device.is_empty()),
+        }
+    }
+
+    /// As [`Device::occupancy`], and leaves `errno` alone.
+    #[inline(always)]
+    pub fn occupancy(&mut self) -> Occupancy {
+        match &mut self.0 {
+            AnyDevice::Mlx5(device) => device.occupancy(),
+            AnyDevice::Other(_, device) => out_of_line(|| device.occupancy()),
         }
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 use shunt_cq_mgr::CompletionMemory;
 use shunt_device::{
     Capabilities, Commands, Counters, Delivery, Device, Doorbell, FlowKey, Frame, Health, Kept,
-    MemoryKey, Pacing, Received, SendError,
+    MemoryKey, Occupancy, Pacing, Received, SendError,
 };
 use shunt_mlx5::wqe::LARGEST_QUEUE;
 use shunt_model::{Access, Card, CqLayout, Event, QpRequest, QpState, Rule, RuleId};
@@ -189,6 +189,11 @@ impl Device for ModelDevice {
         let ticks = self.queue_pair.peek()?.hardware_time;
         let system_time = self.system_nanos(ticks).unwrap_or(0);
         Some(Received { system_time, ..self.queue_pair.peek()? })
+    }
+
+    fn occupancy(&mut self) -> Occupancy {
+        self.card().before_poll();
+        self.queue_pair.occupancy()
     }
 
     fn hold_backlog(&mut self, bytes: usize) {

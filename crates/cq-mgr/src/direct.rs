@@ -124,6 +124,11 @@ impl Completions for CompletionQueue {
     }
 
     #[inline(always)]
+    fn may_have_second(&self) -> bool {
+        self.written(self.consumed.wrapping_add(1)).is_some()
+    }
+
+    #[inline(always)]
     fn skip(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
     }

@@ -25,6 +25,10 @@ pub use verbs::VerbsCompletions;
 pub trait Completions: Send + 'static {
     /// The oldest entry, which stays in place.
     fn front(&mut self) -> Result<Option<Completion>>;
+    /// Whether the card may have written an entry after the oldest.
+    fn may_have_second(&self) -> bool {
+        true
+    }
     /// Moves past the entry that [`front`](Self::front) has shown.
     fn skip(&mut self);
     /// Lets the card reuse every entry skipped so far.

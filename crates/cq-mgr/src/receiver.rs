@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use shunt_device::{Buffer, BufferPool, Checksum, Kept, MemoryKey, Received, Spares};
+use shunt_device::{Buffer, BufferPool, Checksum, Kept, MemoryKey, Occupancy, Received, Spares};
 use shunt_sys::prefetch;
 use shunt_verbs::Result;
 
@@ -102,6 +102,16 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[inline(always)]
     pub fn has_completion(&mut self) -> bool {
         self.front().is_some()
+    }
+
+    /// As [`shunt_device::Device::occupancy`].
+    #[inline(always)]
+    pub fn occupancy(&mut self) -> Occupancy {
+        match self.has_completion() {
+            false => Occupancy::Empty,
+            true if self.completions.may_have_second() => Occupancy::Unknown,
+            true => Occupancy::One,
+        }
     }
 
     /// As [`shunt_device::Device::consume`].

@@ -81,6 +81,11 @@ pub trait Device: Any + Commands {
         self.peek().is_none()
     }
 
+    /// How many frames wait, as far as the device can tell without moving past one.
+    fn occupancy(&mut self) -> Occupancy {
+        if self.is_empty() { Occupancy::Empty } else { Occupancy::Unknown }
+    }
+
     /// Moves past the frame that [`peek`](Self::peek) has shown, and reuses its buffer.
     fn consume(&mut self);
 
@@ -177,6 +182,17 @@ pub trait Device: Any + Commands {
     fn system_nanos(&mut self, _ticks: u64) -> Option<u64> {
         None
     }
+}
+
+/// How many received frames wait on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// None does.
+    Empty,
+    /// There is no other than the next.
+    One,
+    /// There may be several.
+    Unknown,
 }
 
 /// When a queued frame is handed to the hardware.

@@ -123,6 +123,14 @@ impl BufferPool {
         Some(self.buffer(first))
     }
 
+    /// Takes the next buffer, if it is free.
+    #[inline(always)]
+    pub fn take_one(&mut self) -> Option<NonNull<u8>> {
+        let index = (self.free() != 0).then_some(self.taken)?;
+        self.taken = index.wrapping_add(1);
+        Some(self.buffer(index))
+    }
+
     /// A position that stands for every buffer taken so far, with which to release them later.
     #[inline(always)]
     pub fn mark(&self) -> u32 {

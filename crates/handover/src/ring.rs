@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::slice;
 
-use shunt_sys::{Result, copy_short};
+use shunt_sys::{Result, copy_any};
 use shunt_tcp::Seq;
 
 use crate::arena::{Block, Pin};
@@ -48,11 +48,10 @@ impl ByteRing {
     /// Stores `data` from `seq` on.
     #[inline(always)]
     pub fn write(&mut self, seq: Seq, data: &[u8]) {
-        const LONGEST_SHORT: usize = 255;
         let index = seq.0 as usize & self.mask;
-        if data.len() <= LONGEST_SHORT && index + data.len() <= self.mask {
+        if index + data.len() <= self.mask {
             // SAFETY: the range lies within the block, which this ring owns.
-            unsafe { copy_short(data, self.block.start().as_ptr().add(index)) };
+            unsafe { copy_any(data, self.block.start().as_ptr().add(index)) };
         } else {
             self.write_any(seq, data);
         }

@@ -21,6 +21,11 @@ pub trait DataPath: Send + 'static {
         false
     }
 
+    /// The same for one that is too long to be inline, and is copied to a send buffer.
+    fn post_buffered(&mut self, _frame: &Frame<'_>, _out: &mut Outbound, _: Doorbell) -> bool {
+        false
+    }
+
     /// Posts any frame. It reads no completions, so `Full` may only mean that some are waiting.
     fn post(&mut self, frame: &Frame<'_>, out: &mut Outbound) -> Result<(), SendError>;
     /// Rings the doorbell, if anything was posted since the last time.

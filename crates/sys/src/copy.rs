@@ -38,6 +38,25 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
     }
 }
 
+/// Copies `bytes` to `to`, by whichever way is quicker for their length.
+///
+/// # Safety
+/// As for [`copy_short`].
+#[inline(always)]
+pub unsafe fn copy_any(bytes: &[u8], to: *mut u8) {
+    const LONGEST_SHORT: usize = 128;
+    // SAFETY: the same contract.
+    unsafe {
+        if bytes.len() <= LONGEST_SHORT {
+            copy_short(bytes, to);
+        } else {
+            // This keeps the saving of registers for the call off the short copies' path.
+            crate::cold_path();
+            to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+    }
+}
+
 /// # Safety
 /// `N` bytes at `offset` are readable from `from` and writable from `to`, and do not overlap.
 #[inline(always)]

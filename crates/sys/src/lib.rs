@@ -28,7 +28,7 @@ mod tripwire;
 mod unobserved;
 
 pub use clock::{Clock, realtime_nanos};
-pub use copy::copy_short;
+pub use copy::{copy_any, copy_short};
 pub use errno::keeping_errno;
 pub use hidden::{HiddenFd, Transient};
 pub use lock::{Guard, Lock};

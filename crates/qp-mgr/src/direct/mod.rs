@@ -6,9 +6,10 @@ mod reliable;
 mod send;
 
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
-use shunt_device::{BufferPool, Doorbell, Frame, MemoryKey, SendError};
+use shunt_device::{BufferPool, Doorbell, ETHERNET_HEADER_LEN, Frame, MemoryKey, SendError};
 use shunt_mlx5::BadGeometry;
 use shunt_mlx5::wqe::DataSegment;
 
@@ -68,6 +69,12 @@ impl Direct {
             })
         }
     }
+
+    /// Long payloads use up the buffers well before the count of sends asks for a completion.
+    #[inline(always)]
+    fn is_signal_due(&self, mark: u32, buffers: &BufferPool) -> bool {
+        mark.wrapping_sub(self.signalled_mark) >= buffers.count() / 4
+    }
 }
 
 impl DataPath for Direct {
@@ -77,6 +84,29 @@ impl DataPath for Direct {
     #[inline(always)]
     fn post_fast(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> bool {
         self.queue.post_inline_fast(frame.headers, frame.payload, options(frame), doorbell)
+    }
+
+    #[inline(always)]
+    fn post_buffered(&mut self, frame: &Frame<'_>, out: &mut Outbound, doorbell: Doorbell) -> bool {
+        let (before, len) = (out.buffers.mark(), frame.payload.len());
+        if frame.segment_size != 0
+            || frame.key.is_some()
+            || len == 0
+            || frame.total_len() <= out.plan.inline_limit
+            || frame.total_len() > ETHERNET_HEADER_LEN + out.plan.features.mtu
+            || self.is_signal_due(before.wrapping_add(1), &out.buffers)
+        {
+            return false;
+        }
+        let Some(start) = out.buffers.take_one() else { return false };
+        // SAFETY: a buffer holds any frame within the MTU, and the card is done with this one.
+        frame.payload.copy_to(unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() });
+        let piece = pointer(start.as_ptr(), len, out.key);
+        let is_posted = self.queue.post_gather_fast(frame.headers, piece, options(frame), doorbell);
+        if !is_posted {
+            out.buffers.release_since(before);
+        }
+        is_posted
     }
 
     #[inline(always)]
@@ -96,9 +126,8 @@ impl DataPath for Direct {
             }?);
         }
         let pieces = point_at_payload(frame, &mut out.buffers, out.key)?;
-        // Long payloads use up the buffers well before the count of sends asks for a completion.
         let mark = out.buffers.mark();
-        let signal = mark.wrapping_sub(self.signalled_mark) >= out.buffers.count() / 4;
+        let signal = self.is_signal_due(mark, &out.buffers);
         let tracking = Tracking { mark, signal };
         let outcome = match peer {
             None => self.queue.post_gather(headers, &pieces, segment_size, options, tracking),

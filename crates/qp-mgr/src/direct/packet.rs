@@ -84,26 +84,39 @@ impl SendQueue {
         tracking: Tracking,
     ) -> Result<(), PostError> {
         let pieces = pieces.iter().filter(|piece| !piece.is_empty());
-        let ethernet_len = (size_of::<EthernetSegment>() + headers.len()).next_multiple_of(SEGMENT);
-        let body_len = ethernet_len + pieces.clone().count() * SEGMENT;
+        let body_len = ethernet_len(headers) + pieces.clone().count() * SEGMENT;
         let ethernet = EthernetSegment::new(options.checksums, segment_size, headers.len() as u16);
         let opcode = if segment_size == 0 { Opcode::Send } else { Opcode::Segment };
         self.post(
             options.opcode(opcode),
             body_len,
             tracking,
+            // SAFETY: `body` has the length that was computed from these headers and pieces.
             #[inline(always)]
-            |body| {
-                // SAFETY: `body` has `ethernet_len` bytes for the first two, and a segment per piece.
-                unsafe {
-                    append_short(append_ethernet(body.as_mut_ptr(), ethernet), headers);
-                    let mut to = body.as_mut_ptr().add(ethernet_len);
-                    for piece in pieces {
-                        to = append(to, piece.as_bytes());
-                    }
-                }
-            },
+            |body| unsafe { write_gather(body, ethernet, headers, pieces) },
         )
+    }
+
+    /// As [`post_gather`](Self::post_gather), for one piece that is not empty, by way of
+    /// [`post_fast`](Self::post_fast).
+    #[inline(always)]
+    pub fn post_gather_fast(
+        &mut self,
+        headers: &[u8],
+        piece: DataSegment,
+        options: PacketOptions,
+        doorbell: Doorbell,
+    ) -> bool {
+        let ethernet = EthernetSegment::new(options.checksums, 0, headers.len() as u16);
+        USUAL_HEADERS.contains(&headers.len())
+            && self.post_fast(
+                options.opcode(Opcode::Send),
+                ethernet_len(headers) + SEGMENT,
+                doorbell,
+                // SAFETY: `body` has room for these headers and one piece.
+                #[inline(always)]
+                |body| unsafe { write_gather(body, ethernet, headers, [&piece]) },
+            )
     }
 
     /// Posts an IPoIB datagram. `headers` start with IPoIB's, and are copied into the WQE. They are
@@ -167,6 +180,33 @@ impl<'a> InlineFrame<'a> {
                 #[inline(always)]
                 |piece| to = append_short(to, piece),
             );
+        }
+    }
+}
+
+/// The length of an Ethernet segment with `headers` inline.
+#[inline(always)]
+fn ethernet_len(headers: &[u8]) -> usize {
+    (size_of::<EthernetSegment>() + headers.len() + (SEGMENT - 1)) & !(SEGMENT - 1)
+}
+
+/// Writes the body of a WQE that points at its payload.
+///
+/// # Safety
+/// `body` has [`ethernet_len`] bytes, and then a segment for each piece.
+#[inline(always)]
+unsafe fn write_gather<'a>(
+    body: &mut [u8],
+    ethernet: EthernetSegment,
+    headers: &[u8],
+    pieces: impl IntoIterator<Item = &'a DataSegment>,
+) {
+    // SAFETY: this function's contract.
+    unsafe {
+        append_short(append_ethernet(body.as_mut_ptr(), ethernet), headers);
+        let mut to = body.as_mut_ptr().add(ethernet_len(headers));
+        for piece in pieces {
+            to = append(to, piece.as_bytes());
         }
     }
 }

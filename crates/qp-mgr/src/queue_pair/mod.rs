@@ -13,7 +13,7 @@ use std::time::Duration;
 use shunt_cq_mgr::{Reaper, Receiver};
 use shunt_device::{
     Capabilities, Commands, Counters, Delivery, Device, Doorbell, Errand, FlowKey, Frame, Health,
-    Kept, MemoryKey, Pacing, Received, SendError,
+    Kept, MemoryKey, Occupancy, Pacing, Received, SendError,
 };
 use shunt_netlink::Mac;
 
@@ -180,6 +180,10 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             return Ok(());
         }
         shunt_sys::cold_path();
+        if self.gate.fast_below != 0 && self.path.post_buffered(frame, &mut self.out, doorbell) {
+            self.out.doorbells += u64::from(doorbell == Doorbell::Now);
+            return Ok(());
+        }
         // Only this copy needs an address, so on the fast path the frame stays in registers.
         self.send_slow(&{ *frame }, doorbell)
     }
@@ -222,6 +226,11 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
     #[inline(always)]
     fn is_empty(&mut self) -> bool {
         !self.receiver.has_completion()
+    }
+
+    #[inline(always)]
+    fn occupancy(&mut self) -> Occupancy {
+        self.receiver.occupancy()
     }
 
     #[inline(always)]
