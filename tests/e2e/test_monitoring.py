@@ -171,14 +171,19 @@ def test_vma_stats_changes_the_log_level(lab: Lab) -> None:
 def test_tshark_finds_a_capture_sound(lab: Lab, transport: str) -> None:
     server, client = serve(lab, transport, adopt="always")
     accelerate(server, client)
+
+    def mark() -> None:
+        # A reply can arrive before its sender has captured it, but not the one after it.
+        client.sendall(b".")
+        receive_exactly(client, 1)
+
+    mark()
     capture = lab.folder / "capture.pcapng"
     dump = lab.far.start(SHUNT, "dump", "--pid", server.popen.pid, "-w", capture)
     wait_until("the capture has begun", lambda: "capturing" in dump.stderr)
 
     exchange(client, 200)
-    # A reply can arrive before its sender has captured it, but not the one after it.
-    client.sendall(b".")
-    receive_exactly(client, 1)
+    mark()
     dump.popen.send_signal(signal.SIGINT)
     dump.finish()
 
