@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pytest
 
-from testbed.lab import Host, RoutedLab, set_gateway, wait_for_link, wait_until
+from testbed.lab import Host, RoutedLab, set_gateway, wait_for_link
 from testbed.streams import MEGABYTE, End, Tools, finish
 
 NEW_MAC = "02:00:00:00:00:99"
@@ -119,9 +119,6 @@ def test_the_route_moves_to_an_interface_that_shunt_was_not_given(
     routed.join(79, (routed.near, "wire1"), (routed.router, "to_near1"))
     routed.near.sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
     set_gateway(routed.near, "10.79.0.2")
-    # A segment that came by the new interface in the midst of the hand-back could cause a reset.
-    if routed.has_shunt:
-        wait_until("it is the kernel's", lambda: not near.process.sockets()[0]["adopted"])
     routed.router.sh(f"ip route add {routed.near.address} via 10.79.0.1")
     refuse_the_old_gateway(routed)
 

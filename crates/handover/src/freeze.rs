@@ -65,7 +65,7 @@ pub fn freeze(
     snapshot
 }
 
-fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
+fn silence(fd: BorrowedFd<'_>, stream: &mut Stream) -> Result<(), Refusal> {
     mark::set(fd)?;
     kernel::attach_drop_filter(fd)?;
     let unread = kernel::unread(fd)?;
@@ -73,7 +73,9 @@ fn silence(fd: BorrowedFd<'_>, stream: &Stream) -> Result<(), Refusal> {
         return Err(Refusal::UrgentData);
     }
     // Out-of-order bytes cannot be copied out. The peer would retransmit them, but slowly.
-    if unread == 0 && Memory::of(fd)?.received != 0 {
+    let memory = Memory::of(fd)?;
+    stream.saved_mut().drops = memory.drops;
+    if unread == 0 && memory.received != 0 {
         return Err(Refusal::Receiving);
     }
     if stream.bool_option(BoolOption::KeepAlive) {

@@ -92,6 +92,8 @@ pub(crate) struct Saved {
     pub(crate) timestamp_offset: u32,
     /// A recent timestamp of the peer's, or 0.
     pub(crate) peer_timestamp: u32,
+    /// How many segments the socket had dropped when it froze.
+    pub(crate) drops: u32,
     pub(crate) settings: Settings,
     pub(crate) grown_send_buffer: i32,
     pub(crate) grown_receive_buffer: i32,
@@ -108,7 +110,9 @@ pub(crate) struct Saved {
     /// Whether the program has shut down reading, and writing, while the kernel was refusing the
     /// hand-back.
     pub(crate) shut_down: [u8; 2],
-    padding: [u8; 4],
+    /// Whether the host's routes or links have changed under the connection.
+    pub(crate) has_moved: u8,
+    padding: [u8; 7],
 }
 
 /// How synthetic segments reach the rebuilt socket. The kernel routes a raw packet by the address

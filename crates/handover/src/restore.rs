@@ -10,6 +10,7 @@ use rustix::net;
 use shunt_sys::option;
 use zerocopy::IntoBytes;
 
+use crate::eligibility::Memory;
 use crate::error::CORRUPT;
 use crate::inject::Segment;
 use crate::kernel::{self, Queue, Repair, Windows};
@@ -124,6 +125,12 @@ impl Handover {
             tracing::warn!(%local, %remote, %error, "cannot update connection tracking");
         }
 
+        // The socket is closed for a moment, and the kernel would answer a segment with a reset.
+        // Steering keeps segments away, but only on its own interface.
+        let is_withholding = may_be_bypassed(fd, saved)
+            && (self.conntrack.withhold_resets(local, remote))
+                .inspect_err(|error| tracing::debug!(%remote, %error, "cannot withhold resets"))
+                .is_ok();
         let rebuilt = self.rebuild(fd, stream, routes, outlook);
         match rebuilt {
             Ok(()) => {
@@ -131,6 +138,9 @@ impl Handover {
                 stream.enter(Phase::Restored);
             }
             Err(_) => park(fd, stream, routes),
+        }
+        if is_withholding && let Err(error) = self.conntrack.allow_resets(remote) {
+            tracing::warn!(%local, %remote, %error, "cannot stop withholding resets");
         }
         rebuilt
     }
@@ -190,6 +200,11 @@ impl Handover {
         self.inject(stream, segment).is_ok()
             && kernel::wait_briefly_for(|| kernel::queued(fd).is_ok_and(|queued| queued <= left))
     }
+}
+
+/// Whether the peer's segments may be reaching the kernel in spite of the flow's steering.
+fn may_be_bypassed(fd: BorrowedFd<'_>, saved: &Saved) -> bool {
+    saved.has_moved != 0 || Memory::of(fd).is_ok_and(|memory| memory.drops != saved.drops)
 }
 
 fn check_progress(stream: &Stream) -> Result<()> {

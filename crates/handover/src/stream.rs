@@ -298,6 +298,11 @@ impl Stream {
         self.saved_mut().interface = index;
     }
 
+    /// Records that its path has changed, so the peer's segments may come by another interface.
+    pub fn note_moved(&mut self) {
+        self.saved_mut().has_moved = 1;
+    }
+
     /// Records a `shutdown`, which reaches the socket at hand-back.
     pub fn shut_down(&mut self, reading: bool, writing: bool) {
         let [read, write] = &mut self.saved_mut().shut_down;

@@ -10,7 +10,7 @@ use rustix::fs::{self, Access};
 use shunt_sys::{Errno, Result};
 
 use crate::message::{self, Attributes, NLM_F_ACK, NetfilterHeader, Request};
-use crate::socket::{self, Socket};
+use crate::netfilter::{Owner, resets};
 
 const IPCTNL_MSG_CT_NEW: u16 = 0x0100;
 const IPCTNL_MSG_CT_GET: u16 = 0x0101;
@@ -74,13 +74,13 @@ impl Entry {
 /// Reads and repairs connection tracking's entries. Its requests need `CAP_NET_ADMIN`.
 pub struct Conntrack {
     /// `None` if the kernel has no netfilter sockets.
-    socket: Option<Socket>,
+    socket: Option<Owner>,
 }
 
 impl Conntrack {
     /// Opens the table of the calling thread's network namespace.
     pub fn open() -> Result<Self> {
-        match Socket::open(socket::NETFILTER) {
+        match Owner::open() {
             Err(Errno::PROTONOSUPPORT) if tracking_is_absent() => Ok(Self { socket: None }),
             socket => Ok(Self { socket: Some(socket?) }),
         }
@@ -93,7 +93,7 @@ impl Conntrack {
         local: SocketAddr,
         remote: SocketAddr,
     ) -> Result<Option<Entry>> {
-        let Some(socket) = &mut self.socket else { return Ok(None) };
+        let Some(Owner(socket)) = &mut self.socket else { return Ok(None) };
         // The kernel matches either of an entry's tuples. Under any NAT, one of them is what the
         // socket sends.
         let outgoing = Tuple::new(protocol, local, remote)?;
@@ -144,9 +144,20 @@ impl Conntrack {
         self.change(Tuple::new(protocol, local, remote)?.request(IPCTNL_MSG_CT_DELETE, NLM_F_ACK))
     }
 
+    /// Keeps this host from resetting a TCP connection, until [`allow_resets`](Self::allow_resets)
+    /// or until this is closed. It serves one connection at a time, and needs nftables.
+    pub fn withhold_resets(&mut self, local: SocketAddr, remote: SocketAddr) -> Result<()> {
+        resets::withhold(self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?, local.port(), remote)
+    }
+
+    /// Undoes [`withhold_resets`](Self::withhold_resets).
+    pub fn allow_resets(&mut self, remote: SocketAddr) -> Result<()> {
+        resets::allow(self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?, remote)
+    }
+
     /// An entry that is gone stays gone, since an administrator may have deleted it.
     fn change(&mut self, mut request: Request) -> Result<()> {
-        self.socket.as_mut().map_or(Ok(()), |it| found(it.command(&mut request)).map(drop))
+        self.socket.as_mut().map_or(Ok(()), |it| found(it.0.command(&mut request)).map(drop))
     }
 }
 

@@ -1,14 +1,15 @@
 //! Hand-backs while the host's routes, addresses, links, firewall or sandbox stand in the way.
 
 use std::io::ErrorKind;
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketType};
-use shunt_device::Commands;
-use shunt_handover::{Origin, Outlook, Persistence};
-use shunt_netns::shell;
+use shunt_device::{Commands, Device};
+use shunt_handover::{Injector, Origin, Outlook, Persistence};
+use shunt_netns::{shell, wait_until};
+use smoltcp::wire::TcpPacket;
 
 use crate::adopter::{Adopter, flow};
 use crate::endings::next_read;
@@ -242,4 +243,40 @@ fn a_watcher_that_is_in_the_sandbox_too_says_so_beforehand() {
     let kill = libc::SECCOMP_RET_KILL_PROCESS;
     assert!(forbidding(libc::SYS_connect, kill, || try_spawn(shared_arena, None)).is_err());
     converse(&near, &far);
+}
+
+/// Takes the peer's next packet from the device, with its checksum completed.
+fn intercept(adopter: &mut Adopter, from: IpAddr, to: IpAddr) -> Vec<u8> {
+    let mut packet = Vec::new();
+    wait_until("the peer's segment arrives", || {
+        packet = adopter.device.receive().map_or(vec![], |it| it.bytes[14..].to_vec());
+        !packet.is_empty()
+    });
+    let header_len = if from.is_ipv4() { 20 } else { 40 };
+    TcpPacket::new_unchecked(&mut packet[header_len..]).fill_checksum(&from.into(), &to.into());
+    packet
+}
+
+#[test]
+fn segments_that_come_by_another_interface_cause_no_reset() {
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    let injector = Injector::open().unwrap();
+    for family in [Family::V4, Family::V6, Family::Mapped].repeat(10) {
+        let (near, far) = network.accepted(family);
+        let [from, to] = [&far, &near].map(|it| it.local_addr().unwrap().ip().to_canonical());
+        let adoption = adopter.adopt(&near);
+        send(&far, 0..100);
+        let packet = intercept(&mut adopter, from, to);
+        let stray = || injector.transmit((to, 0).into(), &packet).unwrap();
+
+        stray();
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..2000).for_each(|_| stray()));
+            adopter.hand_back(adoption);
+        });
+
+        expect(&near, 0..100);
+        converse(&near, &far);
+    }
+    assert_eq!(shell("nft list tables"), "");
 }

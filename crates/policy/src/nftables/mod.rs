@@ -51,8 +51,6 @@ const NFTA_CHAIN_HANDLE: u16 = 2;
 const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFT_TABLE_F_OWNER: u32 = 2;
 
-/// The prefix of the netdev tables that Shunt itself uses for steering on kernels without tcx.
-const OWN_TABLE_PREFIX: &[u8] = b"shunt-";
 /// How often one `follow` reads again because more changes arrived while it was reading.
 const ROUNDS: usize = 4;
 
@@ -68,8 +66,8 @@ impl TableName {
         let (header, attributes) = message::split::<NetfilterHeader>(body)?;
         let (family, name) =
             (Family::from_number(header.family)?, attributes.text(NFTA_TABLE_NAME)?);
-        let is_own = family == Family::Netdev && name.starts_with(OWN_TABLE_PREFIX);
-        (!is_own).then(|| (Self { family, name: name.into() }, attributes))
+        (!shunt_netlink::netfilter::is_own_table(name))
+            .then(|| (Self { family, name: name.into() }, attributes))
     }
 
     fn request(&self, kind: u16, flags: u16) -> Request {

@@ -6,8 +6,6 @@
 //! and still get such a frame, so there is a ring for each IP version. Shared flows need only the
 //! filter.
 
-mod attributes;
-mod encode;
 mod table;
 
 use std::io;

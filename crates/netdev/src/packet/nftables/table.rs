@@ -9,12 +9,12 @@ use shunt_netlink::netfilter::{Bytes, Owner};
 use shunt_sys::{Errno, Result};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::encode::Comparison::{Equal, NotEqual};
-use super::encode::{
+use crate::rules::Key;
+use shunt_netlink::netfilter::encode::Comparison::{Equal, NotEqual};
+use shunt_netlink::netfilter::encode::{
     Batch, Header, Meta, accept, go_to, load_constant, load_has_extension, load_header, load_meta,
     mask, require, require_member_of, store_meta,
 };
-use crate::rules::Key;
 
 const INGRESS: &str = "ingress";
 const IPV4: &str = "ipv4";
@@ -59,10 +59,10 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new(interface: &str) -> Result<Self> {
         let socket = Owner::open()?;
-        let mark = socket.port()?;
-        let mut table = Self { socket, name: name_of(mark), mark, flows: BTreeMap::new() };
+        let (mark, name) = (socket.port()?, socket.table_name()?);
+        let mut table = Self { socket, name, mark, flows: BTreeMap::new() };
 
-        let mut batch = Batch::new(&table.name);
+        let mut batch = Batch::new(libc::NFPROTO_NETDEV, &table.name);
         batch.add_owned_table();
         for delivery in [Delivery::Exclusive, Delivery::Shared] {
             batch.add_set(set_of(delivery), size_of::<Element>());
@@ -83,7 +83,7 @@ impl Table {
         if self.get(flow) == delivery {
             return Ok(());
         }
-        let mut batch = Batch::new(&self.name);
+        let mut batch = Batch::new(libc::NFPROTO_NETDEV, &self.name);
         if let Some(old) = self.get(flow) {
             batch.delete_element(set_of(old), flow.as_bytes());
         }
@@ -112,14 +112,10 @@ impl AsFd for Table {
 /// Removes an exclusive flow from the table that `socket` owns, in a process with a copy of it.
 pub(crate) fn remove_through(socket: BorrowedFd<'_>, key: &Key) -> Result<()> {
     let mut owner = Owner::duplicate(socket)?;
-    let name = name_of(owner.port()?);
-    let mut batch = Batch::new(&name);
+    let name = owner.table_name()?;
+    let mut batch = Batch::new(libc::NFPROTO_NETDEV, &name);
     batch.delete_element(set_of(Delivery::Exclusive), Element::from(key).as_bytes());
     owner.commit(batch.finish())
-}
-
-fn name_of(port: u32) -> String {
-    format!("shunt-{port}")
 }
 
 fn set_of(delivery: Delivery) -> &'static str {

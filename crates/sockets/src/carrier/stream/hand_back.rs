@@ -156,6 +156,9 @@ impl Connection {
         on_refusal: OnRefusal,
         cx: &mut Context,
     ) -> Option<Restored> {
+        if reason == Reason::PathChanged {
+            self.stream.note_moved();
+        }
         let reason = if self.stream.is_shut_down() { Reason::Closing } else { reason };
         self.pass_on_stamps(socket, cx);
         let (ring, kernel, now) = (cx.rings.ring(self.slot)?, cx.network.kernel(), cx.clock.now());

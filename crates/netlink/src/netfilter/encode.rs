@@ -1,30 +1,38 @@
 //! nftables' messages and expressions, as bytes. Numbers follow `linux/netfilter/nf_tables.h`.
 
-use shunt_netlink::netfilter::{Bytes, Transaction, attribute, nest, number, text};
-
 use super::attributes::*;
+use super::{Bytes, Transaction, attribute, nest, number, text};
 
 /// From `enum nft_meta_keys`.
 #[derive(Clone, Copy)]
-pub(super) enum Meta {
+pub enum Meta {
+    /// The frame's protocol.
     EtherType = 1,
+    /// The packet's mark.
     Mark = 3,
+    /// The IP protocol.
     Transport = 16,
+    /// Whom the frame is addressed to.
     PacketType = 19,
 }
 
 /// From `enum nft_payload_bases`.
 #[derive(Clone, Copy)]
-pub(super) enum Header {
+pub enum Header {
+    /// The link layer's.
     Ethernet,
+    /// IPv4's or IPv6's.
     Ip,
+    /// TCP's or UDP's.
     Transport,
 }
 
 /// From `enum nft_cmp_ops`.
 #[derive(Clone, Copy)]
-pub(super) enum Comparison {
+pub enum Comparison {
+    /// All bytes are the same.
     Equal,
+    /// Some byte differs.
     NotEqual,
 }
 
@@ -32,6 +40,7 @@ pub(super) enum Comparison {
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     NewTable = 0,
+    DeleteTable = 2,
     NewChain = 3,
     NewRule = 6,
     NewSet = 9,
@@ -43,42 +52,55 @@ const VERDICT_REGISTER: u32 = 0;
 /// `NFT_REG32_00`. Expressions here name 32-bit registers by their byte offset from this one.
 const FIRST_REGISTER: u32 = 8;
 
-/// Changes to one table of the netdev family, which take effect together.
-pub(super) struct Batch<'a> {
+/// Changes to one table, which take effect together.
+pub struct Batch<'a> {
+    family: u8,
     table: &'a str,
     messages: Transaction,
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(table: &'a str) -> Self {
-        Self { table, messages: Transaction::default() }
+    /// `family` is an `NFPROTO_*` number.
+    pub fn new(family: i32, table: &'a str) -> Self {
+        Self { family: family as u8, table, messages: Transaction::default() }
     }
 
     /// Creates the table, which the kernel deletes when the socket that sends this closes.
-    pub(super) fn add_owned_table(&mut self) {
+    pub fn add_owned_table(&mut self) {
         const OWNER: u32 = 2;
         self.push(Kind::NewTable, &[number(TABLE_FLAGS, OWNER)]);
     }
 
-    pub(super) fn add_chain(&mut self, name: &str) {
+    pub(super) fn delete_table(&mut self) {
+        self.push(Kind::DeleteTable, &[]);
+    }
+
+    /// Adds a chain that only a jump reaches.
+    pub fn add_chain(&mut self, name: &str) {
         self.push(Kind::NewChain, &[text(CHAIN_NAME, name)]);
     }
 
     /// Adds a chain that sees an interface's arriving frames before any other.
-    pub(super) fn add_ingress_chain(&mut self, name: &str, interface: &str) {
+    pub fn add_ingress_chain(&mut self, name: &str, interface: &str) {
         const INGRESS: u32 = 0;
-        let hook = [
-            number(HOOK_HOOKNUM, INGRESS),
-            number(HOOK_PRIORITY, i32::MIN as u32),
-            text(HOOK_DEV, interface),
-        ];
+        self.add_first_chain(name, INGRESS, text(HOOK_DEV, interface));
+    }
+
+    /// Adds a chain that sees the host's own outgoing packets before any other.
+    pub(super) fn add_output_chain(&mut self, name: &str) {
+        self.add_first_chain(name, libc::NF_INET_LOCAL_OUT as u32, Bytes::new());
+    }
+
+    fn add_first_chain(&mut self, name: &str, hook: u32, device: Bytes) {
+        let hook = [number(HOOK_HOOKNUM, hook), number(HOOK_PRIORITY, i32::MIN as u32), device];
         self.push(
             Kind::NewChain,
             &[text(CHAIN_NAME, name), nest(CHAIN_HOOK, &hook), text(CHAIN_TYPE, "filter")],
         );
     }
 
-    pub(super) fn add_set(&mut self, name: &str, key_len: usize) {
+    /// Adds an empty set.
+    pub fn add_set(&mut self, name: &str, key_len: usize) {
         self.push(
             Kind::NewSet,
             &[text(SET_NAME, name), number(SET_KEY_LEN, key_len as u32), number(SET_ID, 0)],
@@ -86,36 +108,41 @@ impl<'a> Batch<'a> {
     }
 
     /// Appends a rule: its expressions run in order until one fails.
-    pub(super) fn add_rule(&mut self, chain: &str, expressions: &[Bytes]) {
+    pub fn add_rule(&mut self, chain: &str, expressions: &[Bytes]) {
         self.push(Kind::NewRule, &[text(RULE_CHAIN, chain), nest(RULE_EXPRESSIONS, expressions)]);
     }
 
-    pub(super) fn add_element(&mut self, set: &str, key: &[u8]) {
+    /// Adds a key to a set.
+    pub fn add_element(&mut self, set: &str, key: &[u8]) {
         self.push(Kind::NewElement, &element(set, key));
     }
 
-    pub(super) fn delete_element(&mut self, set: &str, key: &[u8]) {
+    /// Removes a key from a set.
+    pub fn delete_element(&mut self, set: &str, key: &[u8]) {
         self.push(Kind::DeleteElement, &element(set, key));
     }
 
-    pub(super) fn finish(self) -> Transaction {
+    /// The changes, ready to commit.
+    pub fn finish(self) -> Transaction {
         self.messages
     }
 
     fn push(&mut self, kind: Kind, attributes: &[Bytes]) {
-        let flags =
-            if kind == Kind::DeleteElement { 0 } else { libc::NLM_F_CREATE | libc::NLM_F_APPEND };
+        let deletes = matches!(kind, Kind::DeleteTable | Kind::DeleteElement);
+        let flags = if deletes { 0 } else { libc::NLM_F_CREATE | libc::NLM_F_APPEND };
         // Every kind of message gives its table under this same number.
         let body = [text(TABLE_NAME, self.table), attributes.concat()].concat();
-        self.messages.push(kind as u16, flags as u16, libc::NFPROTO_NETDEV as u8, &body);
+        self.messages.push(kind as u16, flags as u16, self.family, &body);
     }
 }
 
-pub(super) fn load_meta(to: usize, key: Meta) -> Bytes {
+/// Loads a fact about the packet.
+pub fn load_meta(to: usize, key: Meta) -> Bytes {
     expression("meta", &[register(META_DREG, to), number(META_KEY, key as u32)])
 }
 
-pub(super) fn load_header(to: usize, header: Header, offset: u32, len: u32) -> Bytes {
+/// Loads bytes of the packet.
+pub fn load_header(to: usize, header: Header, offset: u32, len: u32) -> Bytes {
     let place = [
         number(PAYLOAD_BASE, header as u32),
         number(PAYLOAD_OFFSET, offset),
@@ -124,12 +151,13 @@ pub(super) fn load_header(to: usize, header: Header, offset: u32, len: u32) -> B
     expression("payload", &[register(PAYLOAD_DREG, to), place.concat()])
 }
 
-pub(super) fn load_constant(to: usize, bytes: &[u8]) -> Bytes {
+/// Loads these bytes.
+pub fn load_constant(to: usize, bytes: &[u8]) -> Bytes {
     expression("immediate", &[register(IMMEDIATE_DREG, to), value(IMMEDIATE_DATA, bytes)])
 }
 
 /// Loads one byte: whether the IPv6 packet has this extension header.
-pub(super) fn load_has_extension(extension: u8) -> Bytes {
+pub fn load_has_extension(extension: u8) -> Bytes {
     const PRESENT: u32 = 1;
     let place =
         [attribute(EXTHDR_TYPE, &[extension]), number(EXTHDR_OFFSET, 0), number(EXTHDR_LEN, 1)];
@@ -137,7 +165,7 @@ pub(super) fn load_has_extension(extension: u8) -> Bytes {
 }
 
 /// Keeps these bits of what was loaded.
-pub(super) fn mask(bits: [u8; 2]) -> Bytes {
+pub fn mask(bits: [u8; 2]) -> Bytes {
     let registers = [register(BITWISE_SREG, 0), register(BITWISE_DREG, 0)].concat();
     expression(
         "bitwise",
@@ -150,18 +178,21 @@ pub(super) fn mask(bits: [u8; 2]) -> Bytes {
     )
 }
 
-pub(super) fn require(comparison: Comparison, bytes: &[u8]) -> Bytes {
+/// Ends the rule unless what was loaded compares so with `bytes`.
+pub fn require(comparison: Comparison, bytes: &[u8]) -> Bytes {
     expression(
         "cmp",
         &[register(CMP_SREG, 0), number(CMP_OP, comparison as u32), value(CMP_DATA, bytes)],
     )
 }
 
-pub(super) fn require_member_of(set: &str) -> Bytes {
+/// Ends the rule unless what was loaded is in the set.
+pub fn require_member_of(set: &str) -> Bytes {
     expression("lookup", &[text(LOOKUP_SET, set), register(LOOKUP_SREG, 0)])
 }
 
-pub(super) fn store_meta(key: Meta, bytes: &[u8]) -> Bytes {
+/// Changes a fact about the packet.
+pub fn store_meta(key: Meta, bytes: &[u8]) -> Bytes {
     [
         load_constant(0, bytes),
         expression("meta", &[number(META_KEY, key as u32), register(META_SREG, 0)]),
@@ -169,11 +200,17 @@ pub(super) fn store_meta(key: Meta, bytes: &[u8]) -> Bytes {
     .concat()
 }
 
-pub(super) fn accept() -> Bytes {
+/// Lets the packet pass this chain.
+pub fn accept() -> Bytes {
     verdict(&[number(VERDICT_CODE, libc::NF_ACCEPT as u32)])
 }
 
-pub(super) fn go_to(chain: &str) -> Bytes {
+pub(super) fn discard() -> Bytes {
+    verdict(&[number(VERDICT_CODE, libc::NF_DROP as u32)])
+}
+
+/// Continues in another chain.
+pub fn go_to(chain: &str) -> Bytes {
     verdict(&[number(VERDICT_CODE, libc::NFT_GOTO as u32), text(VERDICT_CHAIN, chain)])
 }
 

@@ -1,4 +1,8 @@
-//! Transactions that change nftables. The caller builds and interprets the attributes.
+//! Transactions that change nftables.
+
+mod attributes;
+pub mod encode;
+pub(crate) mod resets;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -11,6 +15,14 @@ use crate::socket::{NETFILTER, Socket};
 const NFNL_SUBSYS_NFTABLES: u16 = 10;
 const NFNL_MSG_BATCH_BEGIN: u16 = 0x10;
 const NFNL_MSG_BATCH_END: u16 = 0x11;
+
+const OWN_TABLE_PREFIX: &str = "shunt-";
+
+/// Whether [`Owner::table_name`] could have given this name.
+pub fn is_own_table(name: &[u8]) -> bool {
+    let port = name.strip_prefix(OWN_TABLE_PREFIX.as_bytes());
+    port.is_some_and(|port| !port.is_empty() && port.iter().all(u8::is_ascii_digit))
+}
 
 /// Encoded attributes, which can be joined end to end.
 pub type Bytes = Vec<u8>;
@@ -53,7 +65,7 @@ impl Transaction {
 
 /// A socket that commits transactions. A table that it owns lasts until its last copy closes.
 #[derive(Debug)]
-pub struct Owner(Socket);
+pub struct Owner(pub(crate) Socket);
 
 impl Owner {
     /// Opens one in the calling thread's network namespace.
@@ -69,6 +81,11 @@ impl Owner {
     /// The socket's netlink port ID, which is unique in the namespace.
     pub fn port(&self) -> Result<u32> {
         Ok(SocketAddrNetlink::try_from(rustix::net::getsockname(self)?)?.pid())
+    }
+
+    /// The name for a table that it owns.
+    pub fn table_name(&self) -> Result<String> {
+        Ok(format!("{OWN_TABLE_PREFIX}{}", self.port()?))
     }
 
     /// Fails with the error of the first message that the kernel refuses.
