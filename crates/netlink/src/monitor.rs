@@ -65,6 +65,8 @@ pub enum Change {
         interface: u32,
         /// Whether it is a bond, or a member of one.
         is_bonded: bool,
+        /// Its MTU, if the notification has one.
+        mtu: Option<u32>,
     },
     /// The interface with this index gained, changed or lost an address. Routes that depended on
     /// that address may be gone without a notification.
@@ -99,9 +101,14 @@ impl Monitor {
         Self::subscribe(&ROUTING_GROUPS)
     }
 
-    /// Subscribes to multicast memberships. Before Linux 6.13 this fails with `EINVAL`.
-    pub fn memberships() -> Result<Self> {
-        Self::subscribe(&[RTNLGRP_IPV4_MCADDR, RTNLGRP_IPV6_MCADDR])
+    /// Subscribes to links alone.
+    pub fn links() -> Result<Self> {
+        Self::subscribe(&[RTNLGRP_LINK])
+    }
+
+    /// Adds multicast memberships. Before Linux 6.13 this fails with `EINVAL`.
+    pub fn add_memberships(&self) -> Result<()> {
+        [RTNLGRP_IPV4_MCADDR, RTNLGRP_IPV6_MCADDR].iter().try_for_each(|&it| self.socket.join(it))
     }
 
     fn subscribe(groups: &[i32]) -> Result<Self> {
@@ -141,8 +148,9 @@ impl AsFd for Monitor {
 fn decode(kind: u16, body: &[u8]) -> Option<Change> {
     Some(match kind {
         RTM_NEWLINK | RTM_DELLINK => {
-            let header = message::split::<LinkHeader>(body)?.0;
-            Change::Link { interface: header.index, is_bonded: header.is_bonded() }
+            let (header, attributes) = message::split::<LinkHeader>(body)?;
+            let mtu = attributes.get(link::IFLA_MTU);
+            Change::Link { interface: header.index, is_bonded: header.is_bonded(), mtu }
         }
         RTM_NEWADDR | RTM_DELADDR => Change::Address(link::interface_of_address(body)?),
         RTM_NEWROUTE | RTM_DELROUTE => Change::Route(Some(route::destinations(body)?)),

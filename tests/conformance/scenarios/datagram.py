@@ -1,5 +1,6 @@
 """UDP unicast."""
 
+import fcntl
 import os
 import select
 import struct
@@ -98,6 +99,32 @@ class fragments:
         s = t.udp()
         for _ in fragments.SIZES:
             s.send(t.note("got", s.recv(70000))[::-1])
+
+
+class mtu_is_lowered:
+    """The very next datagrams, which are now too long, leave in fragments."""
+
+    ends = "accelerated", "accelerated"
+
+    SIOCSIFMTU = 0x8922
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        sockets = t.udp(), t.udp(v6=True)
+        fcntl.ioctl(sockets[0], mtu_is_lowered.SIOCSIFMTU, struct.pack("16si20x", b"wire0", 1300))
+        t.note("sent", [s.send(pattern(1400)) for s in sockets * 3])
+        t.post("sent")
+        for s in sockets:
+            t.warm(s)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        sockets = t.udp(), t.udp(v6=True)
+        t.wait("sent")
+        for s in sockets:
+            t.note("got", collect(s, 3))
+        for s in sockets:
+            t.warm(s)
 
 
 class port_unreachable:

@@ -316,8 +316,6 @@ class feed_starts_to_come_in_fragments:
                 t.meet()
             if i == 150:
                 run("ip link set wire0 mtu 1300")
-                # A sender under Shunt follows its link's MTU within 0.1 s.
-                sleep(0.2)
             s.sendto(message * 170, (GROUP, PORT))
 
         t.measure(step, 1, s, to=(GROUP, PORT), one_way=True)

@@ -6,7 +6,7 @@ use shunt_netns::{FAR_MAC, shell};
 
 use crate::lab::{self, WIRE, ip};
 
-const LINK: Change = Change::Link { interface: WIRE, is_bonded: false };
+const LINK: Change = Change::Link { interface: WIRE, is_bonded: false, mtu: Some(1400) };
 
 fn route(address: &str, len: u8) -> Change {
     Change::Route(Some(Prefix { address: ip(address), len }))
@@ -54,10 +54,10 @@ fn each_kind_of_change_is_announced() {
 #[test]
 fn a_join_is_announced_unless_the_kernel_refuses_the_subscription() {
     lab::enter();
-    let mut monitor = match Monitor::memberships() {
-        Ok(monitor) => monitor,
-        Err(error) => return assert_eq!(error, shunt_sys::Errno::INVAL),
-    };
+    let mut monitor = Monitor::links().unwrap();
+    if let Err(error) = monitor.add_memberships() {
+        return assert_eq!(error, shunt_sys::Errno::INVAL);
+    }
     let member = UdpSocket::bind("0.0.0.0:0").unwrap();
 
     let changes = changes_from(&mut monitor, || {

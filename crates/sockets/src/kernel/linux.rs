@@ -37,15 +37,14 @@ pub(crate) struct Linux {
     policy: Option<Arc<Policy>>,
     judge: Option<Judge>,
     conntrack: Option<Conntrack>,
-    memberships: Option<Monitor>,
+    monitor: Option<Monitor>,
     diagnostics: Option<Diagnostics>,
 }
 
 impl Linux {
     pub(crate) fn new(host: &'static Host) -> Self {
-        let (netlink, tools, policy, judge, conntrack, memberships, diagnostics) =
-            Default::default();
-        Self { host, netlink, tools, policy, judge, conntrack, memberships, diagnostics }
+        let (netlink, tools, policy, judge, conntrack, monitor, diagnostics) = Default::default();
+        Self { host, netlink, tools, policy, judge, conntrack, monitor, diagnostics }
     }
 
     /// Returns the cookie of the calling thread's namespace.
@@ -129,12 +128,16 @@ impl Kernel for Linux {
         self.netlink.as_ref().is_some_and(|it| namespace_of(fd) == Ok(it.1))
     }
 
-    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>> {
-        Ok(Monitor::as_fd(get_or_open(&mut self.memberships, Monitor::memberships)?))
+    fn follow_links(&mut self) -> Result<BorrowedFd<'_>> {
+        Ok(Monitor::as_fd(get_or_open(&mut self.monitor, Monitor::links)?))
     }
 
-    fn take_memberships(&mut self, report: &mut dyn FnMut(Change)) {
-        self.memberships.iter_mut().for_each(|monitor| monitor.drain(&mut *report));
+    fn follow_memberships(&mut self) -> Result<()> {
+        self.monitor.as_ref().ok_or(Errno::NOTCONN)?.add_memberships()
+    }
+
+    fn take_changes(&mut self, report: &mut dyn FnMut(Change)) {
+        self.monitor.iter_mut().for_each(|monitor| monitor.drain(&mut *report));
     }
 
     fn reread_policy(&mut self) {

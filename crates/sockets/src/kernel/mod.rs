@@ -86,9 +86,11 @@ pub(crate) trait Kernel: Send {
     fn close(&mut self);
     /// Whether the socket belongs to the namespace that is open.
     fn is_home_of(&self, fd: BorrowedFd<'_>) -> bool;
-    /// Subscribes to joins and leaves. The descriptor is readable while there are some to take.
-    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>>;
-    fn take_memberships(&mut self, report: &mut dyn FnMut(Change));
+    /// Subscribes to changes of links. The descriptor is readable while there are some to take.
+    fn follow_links(&mut self) -> Result<BorrowedFd<'_>>;
+    /// Adds joins and leaves to that subscription.
+    fn follow_memberships(&mut self) -> Result<()>;
+    fn take_changes(&mut self, report: &mut dyn FnMut(Change));
 
     /// Takes the policy that was last published, and forgets what its sets held.
     fn reread_policy(&mut self);

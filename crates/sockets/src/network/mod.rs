@@ -26,8 +26,8 @@ use crate::socket::Socket;
 use crate::timer_queue::Stray;
 use crate::{HashMap, Host, SleepList, SocketId};
 
-/// The key of joins and leaves in the epoll set. Every other key is a socket's number.
-const MEMBERSHIPS: u64 = u64::MAX;
+/// The key of the kernel's announcements in the epoll set. Every other key is a socket's number.
+const ANNOUNCEMENTS: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 64;
 /// When there are more, all are forgotten. Routine reviews still follow those in use.
 const MOST_NEIGHBOURS: usize = 16_384;
@@ -38,16 +38,24 @@ pub(crate) type Neighbour = (u32, IpAddr);
 /// What the kernel has for a stack.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum KernelEvent {
-    /// This host has joined or left groups.
-    Memberships,
+    /// A link has changed, or this host has joined or left groups.
+    Announcements,
     /// An adopted UDP socket's kernel socket has gained these events.
     Socket(SocketId, u32),
+}
+
+/// The UDP destinations that must be looked up again before their next datagram.
+pub(crate) enum Doubts {
+    /// The groups that these sockets send to. One has gained or lost members on this host.
+    GroupsOf(Vec<SocketId>),
+    /// A ring's interface has a smaller MTU, or announcements were lost.
+    All,
 }
 
 pub(crate) struct Network {
     kernel: Box<dyn Kernel>,
     host: &'static Host,
-    /// While the network is open: an epoll set of joins and leaves, and of adopted UDP sockets.
+    /// While the network is open: an epoll set of announcements, and of adopted UDP sockets.
     events: Option<HiddenFd>,
     /// Trips when that set has an event.
     tripwire: Tripwire,
@@ -56,6 +64,7 @@ pub(crate) struct Network {
     /// The sockets that send to each group. They must learn at once that it has a member on this
     /// host, because only the kernel can give that one its copy.
     senders: HashMap<IpAddr, SmallVec<[SocketId; 2]>>,
+    follows_links: bool,
     follows_memberships: bool,
 }
 
@@ -69,6 +78,7 @@ impl Network {
             tripwire,
             neighbours,
             senders,
+            follows_links: false,
             follows_memberships: false,
         }
     }
@@ -91,7 +101,8 @@ impl Network {
     pub(crate) fn close(&mut self) {
         self.tripwire.disarm();
         self.kernel.close();
-        (self.events, self.neighbours, self.senders, self.follows_memberships) = Default::default();
+        (self.events, self.neighbours, self.senders) = Default::default();
+        (self.follows_links, self.follows_memberships) = (false, false);
     }
 
     /// Whether the kernel may have an [event](Self::take_events). It reads memory only.
@@ -106,7 +117,7 @@ impl Network {
         let mut room = [MaybeUninit::uninit(); EVENTS_AT_ONCE];
         let taken = self.events.as_ref().map(|set| epoll::wait(set, &mut room, Some(&NO_WAIT)));
         let decode = |event: &epoll::Event| match event.data.u64() {
-            MEMBERSHIPS => KernelEvent::Memberships,
+            ANNOUNCEMENTS => KernelEvent::Announcements,
             id => KernelEvent::Socket(SocketId(id as u32), { event.flags }.bits()),
         };
         taken.into_iter().flatten().flat_map(|(events, _)| &*events).map(decode).collect()
@@ -135,36 +146,54 @@ impl Network {
         let _ = self.events.as_ref().map(|set| epoll::delete(set, fd));
     }
 
-    /// The socket is about to look up its route to `group`.
-    pub(crate) fn note_sender(&mut self, group: IpAddr, id: SocketId) {
-        if let (Some(set), false) = (&self.events, self.follows_memberships) {
-            let key = epoll::EventData::new_u64(MEMBERSHIPS);
+    /// A UDP socket is about to look up its route to `destination`. Nothing would send a lost
+    /// datagram again, so it cannot wait for the reviewer to find the changes that would lose one.
+    pub(crate) fn note_sender(&mut self, destination: IpAddr, id: SocketId) {
+        if let (Some(set), false) = (&self.events, self.follows_links) {
+            let key = epoll::EventData::new_u64(ANNOUNCEMENTS);
             let add = |fd| epoll::add(set, fd, key, epoll::EventFlags::IN);
-            // An older kernel refuses, and then routine reviews find the members.
-            self.follows_memberships = self.kernel.follow_memberships().and_then(add).is_ok();
+            self.follows_links = self.kernel.follow_links().and_then(add).is_ok();
         }
-        let senders = self.senders.entry(group.to_canonical()).or_default();
+        if !destination.is_multicast() {
+            return;
+        }
+        if self.follows_links && !self.follows_memberships {
+            // An older kernel refuses, and then routine reviews find the members.
+            self.follows_memberships = self.kernel.follow_memberships().is_ok();
+        }
+        let senders = self.senders.entry(destination.to_canonical()).or_default();
         if !senders.contains(&id) {
             senders.push(id);
         }
     }
 
-    /// The sockets that send to a group which has gained or lost members. `has_joined` says that
-    /// this process has just joined or left one, which an older kernel does not announce.
-    pub(crate) fn take_senders(&mut self, has_joined: bool) -> Vec<SocketId> {
-        let (mut found, mut is_any) = (Vec::new(), has_joined && !self.follows_memberships);
-        self.kernel.take_memberships(&mut |change| match change {
+    /// Reads the announcements. `has_joined` says that this process has just joined or left a
+    /// group, which an older kernel does not announce. `is_too_small` judges an interface's MTU.
+    pub(crate) fn take_doubts(
+        &mut self,
+        has_joined: bool,
+        mut is_too_small: impl FnMut(u32, u32) -> bool,
+    ) -> Doubts {
+        let (mut found, mut is_any) = (Vec::new(), false);
+        self.kernel.take_changes(&mut |change| match change {
             Change::Membership(group) => {
                 found.extend(self.senders.remove(&group).unwrap_or_default())
+            }
+            Change::Link { interface, mtu, .. } => {
+                is_any |= mtu.is_some_and(|mtu| is_too_small(interface, mtu))
             }
             _ => is_any = true,
         });
         if is_any {
+            self.kernel.forget_links();
+            return Doubts::All;
+        }
+        if has_joined && !self.follows_memberships {
             found.extend(self.senders.drain().flat_map(|(_, senders)| senders));
         }
         found.sort_unstable();
         found.dedup();
-        found
+        Doubts::GroupsOf(found)
     }
 
     /// The kernel's route, if it is one that a ring could take.

@@ -45,7 +45,7 @@ impl Examiner {
     pub(super) fn take_news(&mut self, is_thorough: bool) -> (News, Scope) {
         let (mut news, mut scope) = (News::default(), Scope::default());
         self.observer.take_changes(&mut |change| match change {
-            Change::Link { interface, is_bonded } => {
+            Change::Link { interface, is_bonded, .. } => {
                 news.interfaces.push(interface);
                 news.is_about_bond |= is_bonded;
             }

@@ -318,7 +318,7 @@ impl Stack {
         let _pause = Pause::begin();
         for event in self.cx.network.take_events() {
             match event {
-                KernelEvent::Memberships => self.follow_memberships(false),
+                KernelEvent::Announcements => self.follow_announcements(false),
                 KernelEvent::Socket(id, events) => self
                     .socket(id)
                     .release(|it, socket, cx| it.note_kernel_events(socket, events, cx)),

@@ -11,6 +11,7 @@ use super::table::Entry;
 use super::{NewRule, Stack};
 use crate::carrier::Carrier;
 use crate::carrier::stream::OnRefusal;
+use crate::network::Doubts;
 use crate::review::{Claim, Claims, Cursor, Finding, LinkState, News, Scope};
 use crate::{OpenedRing, RuleChanges, SECOND, SleepList, SocketId};
 
@@ -126,11 +127,19 @@ impl Stack {
         self.run_pending();
     }
 
-    /// Has the sockets that send to a group look it up again, once it has gained or lost members on
-    /// this host. `has_joined` says that this process has just joined or left one.
-    pub(super) fn follow_memberships(&mut self, has_joined: bool) {
-        for id in self.cx.network.take_senders(has_joined) {
-            self.socket(id).with_datagram(|it, _, _| it.doubt_groups());
+    /// Has UDP senders look up again the destinations that the latest announcements concern.
+    /// `has_joined` says that this process has just joined or left a group.
+    pub(super) fn follow_announcements(&mut self, has_joined: bool) {
+        let rings = &mut self.cx.rings;
+        let is_too_small = |interface, mtu| {
+            rings.iter().any(|(_, ring)| ring.link().index == interface && ring.link().mtu > mtu)
+        };
+        let (ids, only_groups) = match self.cx.network.take_doubts(has_joined, is_too_small) {
+            Doubts::GroupsOf(ids) => (ids, true),
+            Doubts::All => (self.ids().collect(), false),
+        };
+        for id in ids {
+            self.socket(id).with_datagram(|it, _, _| it.doubt_destinations(only_groups));
         }
     }
 

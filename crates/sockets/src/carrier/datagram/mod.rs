@@ -214,9 +214,10 @@ impl Datagram {
         release
     }
 
-    /// A group that it sends to has gained or lost members on this host.
-    pub(crate) fn doubt_groups(&mut self) {
-        self.destinations.doubt(|fast| fast.grounds.1.query.destination.is_multicast());
+    /// Has its destinations, or only the groups among them, looked up again at their next use.
+    pub(crate) fn doubt_destinations(&mut self, only_groups: bool) {
+        self.destinations
+            .doubt(|fast| !only_groups || fast.grounds.1.query.destination.is_multicast());
     }
 
     /// Stops using the rings that cannot serve it.

@@ -39,7 +39,6 @@ pub(super) fn look_up(
     if to.ip().is_multicast() {
         hop_limit = Some(get(libc::IP_MULTICAST_TTL, libc::IPV6_MULTICAST_HOPS)? as u8);
         (interface, source) = socket.multicast.egress(to.is_ipv4());
-        cx.network.note_sender(to.ip(), socket.id());
     } else if socket.options.chose_hop_limit {
         hop_limit = Some(get(libc::IP_TTL, libc::IPV6_UNICAST_HOPS)? as u8);
     }
@@ -52,6 +51,7 @@ pub(super) fn look_up(
     let is_looped = get(libc::IP_MULTICAST_LOOP, libc::IPV6_MULTICAST_LOOP)? != 0;
     let labels_flows = to.is_ipv6() && option::get(fd, SOL_IPV6, libc::IPV6_AUTOFLOWLABEL) == Ok(1);
 
+    cx.network.note_sender(to.ip(), socket.id());
     let mut query = route_query(fd, Protocol::Udp, local, to);
     let bound = query.source.filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
     let chosen = Some(overrides.interface).filter(|&index| index != 0);

@@ -146,7 +146,7 @@ impl<'a> SocketHandle<'a> {
             return;
         } else if is_membership {
             socket.publish_names();
-            self.stack.follow_memberships(true);
+            self.stack.follow_announcements(true);
         }
         match effect_of(option) {
             Effect::Unserved if option == (SOL_SOCKET, libc::SO_ATTACH_FILTER) => {

@@ -123,8 +123,9 @@ impl Kernel for Fake {
     fn equip(&mut self) -> Result<(), Reason> { Ok(()) }
     fn close(&mut self) {}
     fn is_home_of(&self, _: BorrowedFd<'_>) -> bool { true }
-    fn follow_memberships(&mut self) -> Result<BorrowedFd<'_>> { Err(Errno::INVAL) }
-    fn take_memberships(&mut self, _: &mut dyn FnMut(Change)) {}
+    fn follow_links(&mut self) -> Result<BorrowedFd<'_>> { Err(Errno::INVAL) }
+    fn follow_memberships(&mut self) -> Result<()> { Err(Errno::INVAL) }
+    fn take_changes(&mut self, _: &mut dyn FnMut(Change)) {}
     fn reread_policy(&mut self) {}
     fn forget_links(&mut self) {}
     fn tracking(&mut self, _: u8, _: SocketAddr, _: SocketAddr) -> Result<Option<Entry>> { Ok(self.world().tracking.flatten()) }

@@ -104,7 +104,7 @@ fn a_connection_leaves_for_its_own_route_and_another_route_costs_it_nothing() {
     it.fake.world().gateway = Some(OTHER);
 
     it.announce(Change::Route(Some(Prefix::host(OTHER))));
-    it.announce(Change::Link { interface: 9, is_bonded: false });
+    it.announce(Change::Link { interface: 9, is_bonded: false, mtu: None });
     assert_eq!((it.reason(), it.fake.world().route_queries), (None, asked));
 
     it.announce(Change::Route(Some(Prefix { address: OTHER, len: 24 })));
