@@ -3,7 +3,7 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use shunt_runtime::{AmbientCapabilities, ChildKind, Inheritable, Program, RealTime, Reason};
+use shunt_runtime::{ChildKind, Inheritable, Program, RealTime, Reason};
 use shunt_sys::probe;
 
 use crate::enter::{inside, inside_for, inside_vfork_child};
@@ -147,7 +147,7 @@ fn before_exec(program: Program) {
     inside(|_| PROCESS.before_exec(program));
     inside_vfork_child(|| {
         Inheritable::of(&PROCESS).renew_in_vfork_child(program);
-        AmbientCapabilities::offer(&PROCESS, program);
+        PROCESS.launch(program);
     });
 }
 

@@ -1,5 +1,6 @@
 """Programs as they are deployed: confined, launched, real-time, or given their connections."""
 
+import itertools
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from testbed.clients import echo, fetch
+from testbed.clients import echo, fetch, receive_exactly
 from testbed.lab import PORT, PROGRAMS, SHUNT, Lab, Meter, Process
 from testbed.servers import SMALL_PAGE
 
@@ -127,6 +128,8 @@ def test_only_a_program_with_shunt_and_the_setting_gets_capabilities(
     assert held("-u", "LD_PRELOAD", **KEEP) == nothing
     assert held("SHUNT_KEEP_CAPABILITIES=0", **KEEP) == nothing
     assert held() == nothing
+    # A server's commands get nothing, although they load Shunt and have the setting.
+    assert held("bash", "-c", ': 3<>/dev/udp/127.0.0.1/9; "$@"; :', "server", **KEEP) == nothing
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +155,24 @@ def test_a_socket_that_is_read_between_sleeps(lab: Lab, waiter: Path, kind: str)
     client = lab.far.connect(lab.near, socket.SOCK_STREAM if kind == "tcp" else socket.SOCK_DGRAM)
 
     assert_bypassed(lab, lambda rounds: echo([client], rounds))
+
+
+@pytest.mark.parametrize("kind", ["tcp", "udp"])
+def test_a_napping_reader_that_always_finds_data(lab: Lab, waiter: Path, kind: str) -> None:
+    lab.near.serve(waiter, kind, PORT, "behind", shunt=True)
+    client = lab.far.connect(lab.near, socket.SOCK_STREAM if kind == "tcp" else socket.SOCK_DGRAM)
+    backlog = 50
+    for number in range(backlog):
+        client.send(b"%8d" % number)
+    numbers = itertools.count(backlog)
+
+    def load(rounds: int) -> int:
+        for number in itertools.islice(numbers, rounds):
+            client.send(b"%8d" % number)
+            assert int(receive_exactly(client, 8)) == number - backlog
+        return 2 * rounds
+
+    assert_bypassed(lab, load)
 
 
 @pytest.mark.parametrize("adopt", ["auto", "always"])

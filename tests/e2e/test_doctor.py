@@ -169,6 +169,9 @@ def test_run_says_when_nothing_can_be_preloaded(lab: Lab) -> None:
     assert "linked statically" in lab.processes[-1].stderr
     refused = lab.near.start(SHUNT, "run", "--strict", old)
     assert refused.popen.wait(PATIENCE) == 1 and "32-bit" in refused.stderr
+    for script in f"exec {static}", f"{static} || exit":
+        shell = lab.near.start("sh", "-ec", f"ldconfig -V; {script}", shunt=True, strict="1")
+        assert shell.popen.wait(PATIENCE) == 1 and f"{static} is linked statically" in shell.stderr
 
 
 @pytest.mark.parametrize(

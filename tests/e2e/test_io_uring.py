@@ -15,12 +15,26 @@ pytestmark = pytest.mark.parametrize("device", ["packet"])
 KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 
 
+def build(folder: Path, name: str, library: str = "-luring") -> Path:
+    compiler = ("cc", "-O1", "-Wall", "-Wextra", "-Werror")
+    subprocess.run([*compiler, "-o", folder / name, PROGRAMS / f"{name}.c", library], check=True)
+    return folder / name
+
+
 @pytest.fixture(scope="module")
 def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    path = tmp_path_factory.mktemp("uring") / "uring_mixed"
-    compiler = ("cc", "-O1", "-Wall", "-Wextra", "-Werror")
-    subprocess.run([*compiler, "-o", path, PROGRAMS / "uring_mixed.c", "-luring"], check=True)
-    return path
+    return build(tmp_path_factory.mktemp("uring"), "uring_mixed")
+
+
+@pytest.fixture(scope="module")
+def dialer(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return build(tmp_path_factory.mktemp("uring"), "uring_dialer")
+
+
+def problems(lab: Lab, process: Process) -> list[str]:
+    doctor = lab.near.start(SHUNT, "doctor", "--json", "--pid", process.popen.pid)
+    assert doctor.popen.wait(PATIENCE) == 1
+    return [it["check"] for it in json.loads(doctor.stdout)["findings"] if it["level"] == "problem"]
 
 
 def switch(
@@ -76,11 +90,40 @@ def test_doctor_finds_a_socket_that_a_ring_serves(lab: Lab, program: Path) -> No
     server, client = switch(lab, program, "tcp", "liburing", "data")
     echo([client], 1)
 
-    doctor = lab.near.start(SHUNT, "doctor", "--json", "--pid", server.popen.pid)
+    assert problems(lab, server) == ["io_uring"]
 
-    assert doctor.popen.wait(PATIENCE) == 1
-    findings = json.loads(doctor.stdout)["findings"]
-    assert [it["check"] for it in findings if it["level"] == "problem"] == ["io_uring"]
+
+@pytest.mark.needs_shunt
+def test_a_statically_linked_liburing_gets_no_adopted_socket(lab: Lab) -> None:
+    static = build(lab.folder, "uring_mixed", "-l:liburing.a")
+    server = lab.near.serve(static, "tcp", PORT, "liburing", "data", shunt=True)
+    client = lab.far.connect(lab.near)
+
+    echo([client], 300)
+    assert "async_io" in {it["reason"] for it in server.sockets()}
+    client.send(b"switch")
+
+    assert client.recv(9) == b"switch"
+    echo([client], 20)
+
+
+@pytest.mark.needs_shunt
+@pytest.mark.parametrize("kind", ["plain", "direct"])
+def test_doctor_and_strict_find_a_socket_that_a_ring_makes(
+    lab: Lab, dialer: Path, kind: str
+) -> None:
+    listener = lab.far.open_socket()
+    listener.bind(("", PORT))
+    listener.listen()
+    command = dialer, lab.far.address, PORT, kind
+
+    tolerant = lab.near.start(*command, shunt=True)
+    with listener.accept()[0]:
+        assert problems(lab, tolerant) == ["io_uring"]
+    strict = lab.near.start(*command, shunt=True, strict="1")
+
+    assert strict.popen.wait(PATIENCE) == 1
+    assert "SHUNT_STRICT" in strict.stderr and "io_uring" in strict.stderr
 
 
 @pytest.mark.needs_shunt

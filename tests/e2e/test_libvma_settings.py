@@ -68,6 +68,19 @@ def test_the_bare_library_warns_of_a_wrong_value_and_carries_on(lab: Lab) -> Non
     assert "SHUNT_SPIN" in log.read_text() and program.stderr == ""
 
 
+def test_a_group_that_never_applies_is_reported_once(lab: Lab) -> None:
+    groups = (f"application-id {name} *\nuse os tcp_server *:*\n" for name in ("*", "late"))
+    rules = str(lab.write("rules.conf", "".join(groups)))
+    command = sys.executable, "-c", "import socket; socket.socket(type=2).bind(('', 0))"
+
+    bare = lab.near.start(*PRELOAD, *command, rules=rules)
+    launched = lab.near.start(*command, shunt=True, rules=rules)
+
+    for program in bare, launched:
+        program.finish()
+        assert program.stderr.count("never applies") == 1
+
+
 def test_strict_makes_a_start_without_a_device_fatal(lab: Lab) -> None:
     settings = ("SHUNT_INTERFACES=absent0", "SHUNT_STRICT=1")
     program = lab.near.start(*PRELOAD, *settings, "sockperf", "server", "--port", PORT)

@@ -14,7 +14,7 @@ use crate::error::CORRUPT;
 use crate::kernel::{self, Info, Queue, Repair};
 use crate::ownership::Ownership;
 use crate::record::{Phase, Settings};
-use crate::refill::write_all;
+use crate::refill::{write_all, write_sent};
 use crate::{BoolOption, ByteRing, Failure, Handover, Result, Stream, settings};
 
 /// How long to wait for a segment that has already passed the socket's filter to be queued.
@@ -105,11 +105,11 @@ fn add_written(fd: BorrowedFd<'_>, stream: &Stream, given: Seq) -> Result<()> {
             // engine sent must count as sent. Writing in repair mode marks the whole queue as sent,
             // and loss recovery then transmits whatever was not.
             let end = start.later(progress.sent);
-            write(fd, stream.send_ring(), start, end)?;
+            write_with_stamps(fd, stream, start, end)?;
             BoolOption::Cork.set(fd, false).map(|()| end)
         })?;
         BoolOption::Cork.set(fd, stream.bool_option(BoolOption::Cork))?;
-        write(fd, stream.send_ring(), end, progress.written)
+        write_with_stamps(fd, stream, end, progress.written)
     })
 }
 
@@ -133,6 +133,13 @@ fn with_lifted_limits(
 ) -> Result<()> {
     let result = settings::lift_limits(fd).and_then(|()| work());
     settings::restore_limits(fd, stream).and(result)
+}
+
+/// Writes a range of the send ring, and asks for the timestamps that it is owed.
+fn write_with_stamps(fd: BorrowedFd<'_>, stream: &Stream, start: Seq, end: Seq) -> Result<()> {
+    let intact = end - (end - start).min(stream.send_ring().capacity() as u32);
+    write(fd, stream.send_ring(), start, intact)?;
+    write_sent(fd, stream, intact, end)
 }
 
 /// Writes a range of the ring to the socket. The ring may have overwritten part of the range, but

@@ -87,6 +87,11 @@ impl Stream {
         }
     }
 
+    /// Whether the watcher has given the kernel the bytes before `end`.
+    pub fn has_given(&self, end: Seq) -> bool {
+        matches!(Ownership::of(self.live()), Ownership::Taken { written } if end.beyond(written) == 0)
+    }
+
     /// Whether the watcher has given the connection to the kernel. The engine then receives no more
     /// segments, so a hand-back must follow soon.
     pub fn is_taken(&self) -> bool {

@@ -59,6 +59,8 @@ pub(crate) struct Live {
     pub(crate) phase: AtomicU32,
     pub(crate) send_ring: AtomicU64,
     pub(crate) receive_ring: AtomicU64,
+    /// Where the requests for send timestamps are, or 0 if there has been none.
+    pub(crate) stamp_ring: AtomicU64,
     /// An encoded `Ownership`.
     pub(crate) ownership: AtomicU64,
 }

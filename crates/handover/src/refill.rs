@@ -12,15 +12,6 @@ use shunt_tcp::Seq;
 
 use crate::Stream;
 
-/// A write whose timestamps are still owed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StampRequest {
-    /// One past its last byte.
-    pub end: Seq,
-    /// The `SOF_TIMESTAMPING_TX_*` flags.
-    pub flags: u32,
-}
-
 /// The control message that replaces the socket's `SOF_TIMESTAMPING_TX_*` flags for one write.
 #[repr(C)]
 struct Control {
@@ -36,7 +27,7 @@ pub(crate) fn write_sent(
     end: Seq,
 ) -> Result<()> {
     let slices = |start: Seq, end: Seq| stream.send_ring().slices(start, (end - start) as usize);
-    for request in stream.stamp_requests() {
+    for request in stream.owed_stamps() {
         if (1..=end - start).contains(&(request.end - start)) {
             let [first, second] = slices(start, request.end);
             let (earlier, last) = if second.is_empty() { (second, first) } else { (first, second) };

@@ -2,11 +2,12 @@
 
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::Arc;
 
 use shunt_sys::{Result, copy_any};
 use shunt_tcp::Seq;
 
-use crate::arena::{Block, Pin};
+use crate::arena::{Arena, Block, Pin};
 
 /// A circular buffer over a byte stream: byte `seq` is at `seq % capacity`, and the capacity is a
 /// power of two.
@@ -86,6 +87,10 @@ impl ByteRing {
         let len = len.min(self.capacity());
         let before_wrap = len.min(self.capacity() - index);
         [(base.wrapping_add(index), before_wrap), (base, len - before_wrap)]
+    }
+
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        self.block.arena()
     }
 
     /// Allocates a ring of at least `capacity`, and copies `len` bytes from `seq` on into it.

@@ -10,6 +10,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::arena::{Arena, Block};
 use crate::record::{Phase, Record};
+use crate::stamp_requests::StampRequests;
 use crate::{ByteRing, Progress, Stream};
 
 /// A sealed memory file that holds every [`Stream`] of a process. Clones share it.
@@ -98,6 +99,12 @@ impl SharedArena {
                 progress.read,
                 progress.unread(),
             )?;
+            if let location @ 1.. = record.live.stamp_ring.into_inner() {
+                let theirs @ (_, capacity) = locate(location, 0)?;
+                let mut requests = StampRequests::new(&self.arena, capacity)?;
+                copy_ring(foreign, theirs, requests.ring_mut(), Seq(0), capacity)?;
+                stream.set_stamp_requests(requests);
+            }
         }
         Ok(Some(stream))
     }

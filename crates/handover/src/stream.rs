@@ -10,6 +10,7 @@ use shunt_tcp::{Seq, Snapshot};
 use crate::ByteRing;
 use crate::arena::Block;
 use crate::record::{Live, Phase, Record, Saved};
+use crate::stamp_requests::{StampRequest, StampRequests};
 
 /// An option that a frozen socket misreports, or that programs change too often for a system call.
 /// While a socket is frozen, its [`Stream`] has the true value, and hand-back applies it.
@@ -46,8 +47,7 @@ pub struct Stream {
     send: ByteRing,
     receive: ByteRing,
     starved: bool,
-    /// Only this process knows them, so a hand-back by the watcher leaves them out.
-    stamp_requests: Vec<crate::StampRequest>,
+    stamp_requests: Option<StampRequests>,
 }
 
 /// A consistent reading of what a stream has published.
@@ -115,19 +115,44 @@ impl Stream {
     pub(crate) fn new(record: Block, send: ByteRing, receive: ByteRing) -> Self {
         // SAFETY: the block is a record's size, and nothing refers to it yet.
         unsafe { record.start().cast::<Record>().write_bytes(0, 1) };
-        let stream = Self { record, send, receive, starved: false, stamp_requests: Vec::new() };
+        let stream = Self { record, send, receive, starved: false, stamp_requests: None };
         publish_wide(&stream.live().send_ring, stream.send.location());
         publish_wide(&stream.live().receive_ring, stream.receive.location());
         stream
     }
 
-    /// Has the kernel make these timestamps after the next hand-back. They are in order.
-    pub fn set_stamp_requests(&mut self, requests: Vec<crate::StampRequest>) {
-        self.stamp_requests = requests;
+    /// Has the kernel make the stamps of the latest write, if it gets the connection before that is
+    /// acknowledged.
+    pub fn request_stamps(&mut self, request: StampRequest) {
+        let larger = match &self.stamp_requests {
+            None => Some(StampRequests::new(self.send.arena(), 0)),
+            Some(requests) => requests.is_full().then(|| requests.doubled()),
+        };
+        match larger {
+            Some(Ok(larger)) => self.set_stamp_requests(larger),
+            Some(Err(_)) => return self.starved = true,
+            None => {}
+        }
+        self.stamp_requests.iter_mut().for_each(|it| it.push(request));
     }
 
-    pub(crate) fn stamp_requests(&self) -> &[crate::StampRequest] {
-        &self.stamp_requests
+    /// Takes back the latest request, which ends at `end`.
+    pub fn cancel_stamps(&mut self, end: Seq) {
+        self.stamp_requests.iter_mut().for_each(|it| it.remove_newest(end));
+    }
+
+    /// The write of the oldest request, which ends at `end`, has had all its stamps.
+    pub fn note_stamped(&mut self, end: Seq) {
+        self.stamp_requests.iter_mut().for_each(|it| it.remove_oldest(end));
+    }
+
+    pub(crate) fn set_stamp_requests(&mut self, requests: StampRequests) {
+        publish_wide(&self.live().stamp_ring, requests.ring().location());
+        self.stamp_requests = Some(requests);
+    }
+
+    pub(crate) fn owed_stamps(&self) -> Vec<StampRequest> {
+        self.stamp_requests.as_ref().map_or(Vec::new(), |it| it.owed(self.progress()))
     }
 
     /// The bytes from the oldest unacknowledged one on.

@@ -11,6 +11,7 @@ use shunt_sys::{Clock, Lock, raw};
 
 use crate::alternate_stack::on_alternate_stack;
 use crate::cancellation::uncancellable;
+use crate::io_uring::IoUrings;
 use crate::process::Process;
 use crate::sleep;
 use crate::thread::Thread;
@@ -72,7 +73,9 @@ impl<'a> Adopter<'a> {
             return socket.handle().is_adopted();
         }
         let (current, destination) = (socket.place(), socket.handle().destination());
+        let is_immediate = socket.handle().is_immediate();
         drop(socket);
+        IoUrings::of(process, self.thread).inspect(|rings| rings.look_for_unseen(is_immediate));
         let home = destination.unwrap_or_else(|| self.choose_stack(current.stack));
         if home != current.stack {
             stacks.migrate(fd, current, home, process.host());

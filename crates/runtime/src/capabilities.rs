@@ -121,13 +121,13 @@ fn may_return_to_root() -> bool {
 ///
 /// Only ambient capabilities survive that. They are raised only for a program that loads Shunt, which
 /// lowers them again before that program starts.
-pub struct AmbientCapabilities;
+pub(crate) struct AmbientCapabilities;
 
 impl AmbientCapabilities {
     /// The calling thread is about to start `program`.
-    pub fn offer(process: &'static Process, program: Program) {
+    pub(crate) fn offer(process: &'static Process, program: Program) {
         let host = process.host();
-        if process.is_retired() || !host.settings().keep_capabilities {
+        if !host.settings().keep_capabilities {
             return;
         }
         Self::withdraw(host);

@@ -30,7 +30,7 @@ mod wakers;
 mod walk;
 
 pub use cancellation::{CancelState, Cancellers};
-pub use capabilities::{AmbientCapabilities, UserChange};
+pub use capabilities::UserChange;
 pub use descriptors::Descriptors;
 pub use inheritance::{Inheritable, Program};
 pub use io_uring::{IoUrings, Liburing, Parameters};

@@ -201,7 +201,7 @@ impl Transfer for SendRequest<'_> {
     #[cold]
     fn attempt_on_kernel(&mut self, socket: &mut SocketHandle<'_>) -> Option<Result<usize>> {
         let socket = socket.get()?;
-        let result = self.finish_on_kernel(socket.fd())?;
+        let result = self.finish_on_kernel(socket)?;
         socket.count_kernel(Direction::Send, result, 1);
         Some(result)
     }

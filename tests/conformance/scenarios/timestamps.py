@@ -1,11 +1,13 @@
 """Timestamps of what is sent and received, the error queue, and the count of dropped datagrams."""
 
 import fcntl
+import os
 import struct
 import time
 from collections.abc import Callable
 from itertools import pairwise
 from select import EPOLLET, EPOLLIN
+from signal import SIGCONT, SIGSTOP
 from socket import (
     IP_ADD_MEMBERSHIP,
     IPPROTO_IP,
@@ -39,9 +41,11 @@ from support.constants import (
 )
 from support.counters import SENT, kernel_packets
 from support.half import Half
+from support.processes import stat_fields
 from support.readiness import events, ready, state, watch
-from support.results import outcome
+from support.results import outcome, until
 from support.sockets import bound, listener, member, option, tight
+from support.threads import Blocked
 from support.transfer import collect, exactly, pattern
 
 TX_SOFTWARE, RX_SOFTWARE, SOFTWARE, OPT_ID = 1 << 1, 1 << 3, 1 << 4, 1 << 7
@@ -234,6 +238,70 @@ class owed_stamps_outlive_a_hand_back:
         t.warm(s)
         s.send(exactly(s, 13)[:1])
         t.meet()
+
+
+class blocked_calls_outlive_a_hand_back:
+    """Unread stamps neither cut a blocked call short nor make it spin. A write is stamped once."""
+
+    ends = "socket_option"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect(tight, option(IPPROTO_TCP, TCP_NODELAY))
+        stamping(NUMBERED | TX_ACK)(s)
+        s.sendmsg([pattern(60_000)], asking(TX_ACK), MSG_EOR)
+        receive, send = Blocked(s.recv, 9), Blocked(s.send, pattern(1_000_000))
+        s.setsockopt(IPPROTO_TCP, TCP_SYNCNT, 3)
+        t.meet()
+        t.note("sent", send.result())
+        t.meet()
+        assert receive.ident
+        clock = time.pthread_getcpuclockid(receive.ident)
+        before = time.clock_gettime(clock)
+        time.sleep(0.2)
+        t.note("the receive sleeps", time.clock_gettime(clock) - before < 0.03)
+        t.meet()
+        t.note("received", receive.result())
+        t.note("stamps", stamps(s, 2))
+        s.setsockopt(IPPROTO_TCP, TCP_SYNCNT, 4)
+        t.meet()
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = t.accept(tight)
+        t.meet()
+        t.note("intact", exactly(s, 1_060_000) == pattern(60_000) + pattern(1_000_000))
+        t.meet()
+        t.meet()
+        s.send(b"done")
+        t.meet()
+
+
+class owed_stamps_outlive_a_stop:
+    """Writes that are acknowledged while the process is stopped get their stamps, once."""
+
+    ends = "accelerated"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = t.connect(tight, option(IPPROTO_TCP, TCP_NODELAY))
+        stamping(NUMBERED | TX_ACK)(s)
+        t.post("pid", os.getpid())
+        for size in 10, 60_000, 10, 10:
+            s.send(pattern(size), MSG_EOR)
+        os.kill(os.getpid(), SIGSTOP)
+        exactly(s, 1)
+        t.note("stamps", stamps(s, 4))
+        stamping(0)(s)
+        t.warm(s)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s, pid = t.accept(tight), int(t.wait("pid"))
+        until(lambda: stat_fields(pid)[0] == "T")
+        s.send(exactly(s, 60_030)[:1])
+        os.kill(pid, SIGCONT)
+        t.warm(s)
 
 
 class numbers_begin_before_the_adoption:

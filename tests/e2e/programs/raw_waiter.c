@@ -11,6 +11,7 @@
  *   spin      no wait at all
  *   busy      the same, and it never yields its core
  *   nap       a timed sleep after each failed read
+ *   behind    a timed sleep after each read of 8 bytes, so that it falls behind its client
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -57,7 +58,8 @@ static int echo(void) {
     char message[2048];
     struct sockaddr_in from;
     socklen_t from_len = sizeof from;
-    ssize_t len = recvfrom(fd, message, sizeof message, 0, (struct sockaddr *)&from, &from_len);
+    size_t room = is("behind") ? 8 : sizeof message;
+    ssize_t len = recvfrom(fd, message, room, 0, (struct sockaddr *)&from, &from_len);
     if (len == 0)
         exit(0);
     if (len < 0 && errno == EAGAIN)
@@ -88,6 +90,8 @@ int main(int argc, char **argv) {
         set = epoll_create1(0);
         epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
     }
+    for (; is("behind"); usleep(1000))
+        echo();
     for (;;) {
         if (is("first") || is("blocking")) {
             wait_raw(0);

@@ -1,6 +1,6 @@
 //! Why one process is not accelerated.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use super::findings::Level::{Note, Problem, Warning};
 use super::host::{self, proc_field};
 use crate::library;
 use crate::run::GO_PROBLEM;
-use crate::stats::{Selection, reason_name, reason_sentence};
+use crate::stats::{Selection, network_sockets, reason_name, reason_sentence};
 
 const BEYOND_HELP: &str = "run it without Shunt, which cannot carry such sockets";
 
@@ -34,6 +34,8 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
         findings.add(Problem, "go", format!("{} {GO_PROBLEM}", process.name), BEYOND_HELP);
         return Ok(());
     }
+    // These come before the counters, or a socket that opens meanwhile would seem to have no record.
+    let mut beside_ring = if process.has_io_uring() { network_sockets(pid) } else { Vec::new() };
     let selection = Selection { pid: Some(pid), ..Selection::default() };
     let (snapshot, unreadable) = match selection.since_start() {
         Ok(mut snapshots) => (snapshots.pop(), None),
@@ -50,7 +52,13 @@ pub(super) fn check(pid: u32, findings: &mut Findings) -> Result<()> {
         process.check_privileges(findings);
         host::user_namespace(&pid.to_string(), findings);
     }
-    process.check_unseen_calls(snapshot.as_ref(), accelerated, findings);
+    let recorded: HashSet<_> =
+        snapshot.iter().flat_map(|it| &it.sockets).map(|it| it.inode.get()).collect();
+    let records_all = unreadable.is_none()
+        && process.parsed.settings.stats_dir.is_some()
+        && snapshot.as_ref().is_none_or(|it| !it.has_overflowed);
+    beside_ring.retain(|inode| records_all && !recorded.contains(inode));
+    process.check_unseen_calls(snapshot.as_ref(), accelerated, !beside_ring.is_empty(), findings);
     // If a ring has opened, any seccomp filter evidently allows what Shunt needs.
     if snapshot.as_ref().is_none_or(|it| it.rings.is_empty()) {
         process.check_seccomp(findings);
@@ -171,11 +179,17 @@ impl Process {
         words.as_chunks().0.iter().find_map(|&[known, value]| (known == key).then_some(value))
     }
 
-    /// Looks for sockets whose data moves without libc.
+    fn has_io_uring(&self) -> bool {
+        self.maps.contains("[io_uring]")
+    }
+
+    /// Looks for sockets whose data moves without libc. `ring_has_sockets` if it has an io_uring, and
+    /// sockets that it did not make through libc.
     fn check_unseen_calls(
         &self,
         snapshot: Option<&Snapshot>,
         accelerated: bool,
+        ring_has_sockets: bool,
         findings: &mut Findings,
     ) {
         let sockets = || snapshot.iter().flat_map(|it| &it.sockets);
@@ -186,14 +200,14 @@ impl Process {
             findings.add(level, "raw_calls", message, BEYOND_HELP);
         }
         let fix = "have it wait with epoll, and send and receive through libc";
-        if any_has(Reason::AsyncIo) {
+        if ring_has_sockets || any_has(Reason::AsyncIo) {
             findings.add(
                 level,
                 "io_uring",
                 format!("{name} serves sockets through io_uring or AIO"),
                 fix,
             );
-        } else if !accelerated && self.maps.contains("[io_uring]") {
+        } else if !accelerated && self.has_io_uring() {
             let message =
                 format!("{name} has an io_uring; Shunt cannot carry sockets that it serves");
             findings.add(Note, "io_uring", message, fix);

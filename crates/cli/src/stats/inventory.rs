@@ -57,7 +57,36 @@ impl Descriptor {
 
 /// The inode of the socket that a link in `/proc/PID/fd` leads to.
 fn socket_at(link: &Path) -> Option<u64> {
-    link.read_link().ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    socket_named(link.read_link().ok()?.to_str()?)
+}
+
+fn socket_named(name: &str) -> Option<u64> {
+    name.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// The sockets among the registered files of a process's io_urings. They may have no descriptor.
+fn registered_sockets(pid: u32) -> Vec<u64> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let is_ring = |link: &Path| link.read_link().is_ok_and(|it| it == *"anon_inode:[io_uring]");
+    let sockets = |ring: std::fs::DirEntry| {
+        let info = format!("/proc/{pid}/fdinfo/{}", ring.file_name().display());
+        let info = std::fs::read_to_string(info).unwrap_or_default();
+        Vec::from_iter(info.split_ascii_whitespace().filter_map(socket_named))
+    };
+    entries.filter(|entry| is_ring(&entry.path())).flat_map(sockets).collect()
+}
+
+/// The inodes of a process's TCP and UDP sockets that have an address other than a loopback one.
+pub(crate) fn network_sockets(pid: u32) -> Vec<u64> {
+    let held = Descriptor::all_of(pid).into_iter().filter(|it| it.protocol().is_some());
+    let mut tables = Tables::default();
+    let is_on_network = |&inode: &u64| {
+        [TCP, UDP].into_iter().any(|protocol| {
+            let local = tables.find(pid, protocol, inode).map(|socket| socket.local);
+            local.is_some_and(|it| !it.ip().to_canonical().is_loopback())
+        })
+    };
+    held.map(|it| it.inode).chain(registered_sockets(pid)).filter(is_on_network).collect()
 }
 
 /// The kernel's socket tables. Each is read once, when it is first needed.

@@ -27,6 +27,7 @@ use anyhow::Result;
 
 use cells::unix_time;
 pub(crate) use cells::{reason_name, reason_sentence};
+pub(crate) use inventory::network_sockets;
 use listing::Listing;
 pub(crate) use source::Selection;
 use source::{Rates, Since, period};

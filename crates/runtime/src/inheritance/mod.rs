@@ -169,6 +169,8 @@ pub(crate) struct Inheritances {
     launched_by: AtomicU64,
     /// A possible holder is all that keeps a busy socket on the kernel.
     search_wanted: AtomicBool,
+    /// The program has made or accepted a TCP or UDP socket, perhaps before a `fork`.
+    has_had_socket: AtomicBool,
     /// Where `libshunt.so` is.
     library: OnceBox<PathBuf>,
 }
@@ -179,8 +181,22 @@ impl Inheritances {
             spawns: AtomicU32::new(0),
             launched_by: AtomicU64::new(0),
             search_wanted: AtomicBool::new(false),
+            has_had_socket: AtomicBool::new(false),
             library: OnceBox::new(),
         }
+    }
+
+    /// The program has made or accepted a socket.
+    pub(crate) fn note_own_socket(&self) {
+        if self.is_launcher() {
+            self.has_had_socket.store(true, SeqCst);
+        }
+    }
+
+    /// Whether the program has had no socket of its own. What such a program starts may be the one
+    /// that the user wants accelerated. What any other starts is taken for a helper.
+    pub(crate) fn is_launcher(&self) -> bool {
+        !self.has_had_socket.load(SeqCst)
     }
 
     /// Whether `program` is sure either to load Shunt, or not to start at all.

@@ -47,14 +47,26 @@ impl Program {
         Self { may_change_directory, ..self }
     }
 
+    /// Its file, if that can be told.
+    fn file(self) -> Option<PathBuf> {
+        let name = read_string(self.path, LONGEST_STRING)?;
+        let file = if self.searches_path { executable::resolve(&name)? } else { name.into() };
+        (file.is_absolute() || !self.may_change_directory).then_some(file)
+    }
+
+    /// A sentence that says why no library can be preloaded into it, if that is so.
+    pub(crate) fn obstacle(self) -> Option<String> {
+        // glibc's `ldconfig` is static everywhere, and start-up scripts run it on their way.
+        let is_relevant = |it: &PathBuf| {
+            access(it, Access::EXEC_OK).is_ok() && it.file_stem() != Some("ldconfig".as_ref())
+        };
+        let file = self.file().filter(is_relevant)?;
+        Some(format!("{} {}", file.display(), executable::obstacle(&file)?.problem()))
+    }
+
     /// Whether it is sure either to load `library`, or not to start at all.
     pub(super) fn cannot_run_without(self, library: &Path) -> bool {
-        let Some(name) = read_string(self.path, LONGEST_STRING) else { return false };
-        let file =
-            if self.searches_path { executable::resolve(&name) } else { Some(PathBuf::from(name)) };
-        let Some(file) = file.filter(|it| it.is_absolute() || !self.may_change_directory) else {
-            return false;
-        };
+        let Some(file) = self.file() else { return false };
         // Programs search `PATH` by trying an `exec` in each of its folders.
         access(&file, Access::EXISTS) == Err(Errno::NOENT)
             || self.preloads().is_some_and(|list| names_library(&list, library))

@@ -4,7 +4,7 @@
 
 use std::os::fd::RawFd;
 
-use shunt_sockets::SendRequest;
+use shunt_sockets::{SendRequest, Transport};
 use shunt_sys::probe;
 
 const OP_NOP: u8 = 0;
@@ -14,10 +14,11 @@ const OP_FILES_UPDATE: u8 = 20;
 const OP_EPOLL_CTL: u8 = 29;
 const OP_SPLICE: u8 = 30;
 const OP_TEE: u8 = 33;
+const OP_SOCKET: u8 = 45;
 const OP_SENDMSG_ZC: u8 = 48;
 /// These leave the `fd` field unused, or hold a count, a domain or flags in it: no-ops, timeouts,
 /// removals, `madvise`, buffer pools, `socket`, `waitid` and futexes.
-const OPS_WITHOUT_FILE: [u8; 13] = [OP_NOP, 7, 11, 12, 15, 25, 31, 32, 45, 50, 51, 52, 53];
+const OPS_WITHOUT_FILE: [u8; 13] = [OP_NOP, 7, 11, 12, 15, 25, 31, 32, OP_SOCKET, 50, 51, 52, 53];
 
 /// `fd` is an index among the registered files.
 const FIXED_FILE: u8 = 1 << 0;
@@ -87,6 +88,12 @@ impl Entry {
         (self.opcode == OP_CLOSE && self.second_file == 0).then_some(self.fd)
     }
 
+    /// Whether it makes a TCP or UDP socket, which Shunt will not track.
+    pub(super) fn makes_socket(&self) -> bool {
+        self.opcode == OP_SOCKET
+            && Transport::of(self.fd, self.offset as i32, self.len as i32).is_some()
+    }
+
     /// Shows `visit` each descriptor that it gives to the ring. An operation that is newer than this
     /// code is taken to use its `fd`.
     pub(super) fn each_file(&self, mut visit: impl FnMut(RawFd)) {
@@ -151,7 +158,6 @@ mod tests {
     use super::*;
 
     const OP_RECV: u8 = 27;
-    const OP_SOCKET: u8 = 45;
 
     fn files(entry: Entry) -> Vec<RawFd> {
         let mut files = Vec::new();

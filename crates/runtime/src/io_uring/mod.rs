@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
+use shunt_sockets::UnseenRing;
 use shunt_stats::Reason;
 use shunt_sys::raw::{self, program_fd};
 use shunt_sys::{Errno, HiddenFd, Result, probe};
@@ -22,6 +23,8 @@ use shunt_sys::{Errno, HiddenFd, Result, probe};
 use self::entry::{Entry, EpollChange};
 use self::queue::Queue;
 pub use self::queue::{Liburing, Parameters};
+use crate::alternate_stack::on_alternate_stack;
+use crate::cancellation::uncancellable;
 use crate::process::Process;
 use crate::thread::Thread;
 
@@ -29,6 +32,8 @@ const ENTER_SQ_WAKEUP: u32 = 1 << 1;
 const ENTER_REGISTERED_RING: u32 = 1 << 4;
 const REGISTER_RESIZE_RINGS: u32 = 33;
 const REGISTER_USE_REGISTERED_RING: u32 = 1 << 31;
+
+const UNREADABLE: &str = "the program has an io_uring that Shunt cannot read";
 
 /// The rings that Shunt has seen made.
 pub(crate) struct Table {
@@ -204,6 +209,9 @@ impl<'a> IoUrings<'a> {
                 None => entry.each_file(|fd| self.give(fd)),
             }
             entry.closed_file().inspect(|&fd| self.process.closing(fd));
+            if entry.makes_socket() {
+                self.process.end_if_strict("the program makes its sockets with io_uring");
+            }
             is_waiting = entry.is_linked_to_next();
         }
     }
@@ -237,10 +245,29 @@ impl<'a> IoUrings<'a> {
         }
     }
 
+    /// A socket is about to be adopted. None may be while there is a ring that was made without libc.
+    pub(crate) fn look_for_unseen(self, is_urgent: bool) {
+        let mappings = || {
+            // Reading `/proc` takes a descriptor, which no `dup2` may replace meanwhile.
+            let _process = self.process.extension();
+            on_alternate_stack(shunt_sys::io_uring::mappings)
+        };
+        let Some(ring) = self.process.host().find_unseen_io_uring(is_urgent, mappings) else {
+            return;
+        };
+        let react = || match ring {
+            UnseenRing::New => {
+                self.process.stacks().each_socket(|mut socket| socket.hand_back(Reason::AsyncIo))
+            }
+            UnseenRing::Lasting => self.process.end_if_strict(UNREADABLE),
+        };
+        uncancellable(|| on_alternate_stack(react));
+    }
+
     fn give_up(self) {
         if !self.process.host().has_stopped() {
             self.process.stop_accelerating(Reason::AsyncIo);
-            self.process.end_if_strict("the program has an io_uring that Shunt cannot read");
+            self.process.end_if_strict(UNREADABLE);
         }
     }
 }

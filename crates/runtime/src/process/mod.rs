@@ -205,10 +205,25 @@ impl Process {
     pub fn end_if_strict(&'static self, problem: &str) {
         if self.host().settings().strict {
             tracing::error!("ending, because SHUNT_STRICT is set: {problem}");
-            self.before_exit();
+            // The child of a `vfork` must leave its parent's state alone.
+            if self.is_current() {
+                self.before_exit();
+            }
             // SAFETY: the user asked for this, and every socket is the kernel's again.
             let _ = unsafe { shunt_sys::raw::syscall(libc::SYS_exit_group, [1]) };
         }
+    }
+
+    /// The calling thread is about to start `program`. A launcher vouches for it as `shunt run`
+    /// does, and passes on the capabilities that it has kept.
+    pub fn launch(&'static self, program: Program) {
+        if self.is_retired() || !self.inheritances.is_launcher() {
+            return;
+        }
+        if let Some(problem) = self.host().settings().strict.then(|| program.obstacle()).flatten() {
+            self.end_if_strict(&problem);
+        }
+        AmbientCapabilities::offer(self, program);
     }
 
     /// Who is calling on `thread`.
@@ -286,7 +301,7 @@ impl Process {
     /// A call that starts another program is beginning; [`after_spawn`](Self::after_spawn) ends it.
     pub fn before_spawn(&'static self, program: Program) {
         self.inheritances.begin_spawn(|| Inheritable::of(self).share_with_child(program));
-        AmbientCapabilities::offer(self, program);
+        self.launch(program);
     }
 
     /// The child exists by now, if it ever will.
@@ -299,7 +314,7 @@ impl Process {
     pub fn before_exec(&'static self, program: Program) {
         Inheritable::of(self).share_with_successor(program);
         self.release_all();
-        AmbientCapabilities::offer(self, program);
+        self.launch(program);
     }
 
     /// The process is about to end.

@@ -32,6 +32,7 @@ impl Process {
     pub fn socket_created(&'static self, fd: RawFd, domain: i32, kind: i32, protocol: i32) {
         self.forget_stale(fd);
         if let Some(transport) = Transport::of(domain, kind, protocol) {
+            self.inheritances.note_own_socket();
             self.track(fd, transport, Origin::Created);
         }
     }
@@ -46,6 +47,7 @@ impl Process {
             None => Transport::ask(program_fd(fd).as_fd()).zip(Some(Origin::Accepted(None))),
         };
         if let Some((transport, origin)) = inheritance {
+            self.inheritances.note_own_socket();
             self.track(fd, transport, origin);
             Adopter::new(self, thread).adopt_if_due(fd, Occasion::Named);
         }

@@ -1,5 +1,6 @@
 //! What a process's stacks have in common.
 
+mod io_urings;
 mod probe;
 
 use std::ffi::CString;
@@ -16,6 +17,8 @@ use shunt_stats::{Publisher, Reason};
 use shunt_sys::{Guard, Lock, Result, StaticRef};
 use zerocopy::FromZeros;
 
+use self::io_urings::IoUrings;
+pub use self::io_urings::UnseenRing;
 use self::probe::DeviceProbe;
 use crate::Transport;
 use crate::carrier::datagram::parked;
@@ -70,6 +73,7 @@ struct State {
     /// Slow work for the service thread, the oldest first, each with the stack that needs it.
     wanted: Vec<(u8, Need)>,
     device_probe: DeviceProbe,
+    io_urings: IoUrings,
     run_queue: RunQueue,
 }
 
@@ -230,6 +234,10 @@ impl Host {
         });
         if let Some(id) = rules.unmatched_id() {
             tracing::warn!("no group in the rules file has the application ID {id}");
+        }
+        // `shunt run` has given these warnings already.
+        if std::env::var_os("SHUNT_INTERNAL_LAUNCHED").is_none() {
+            rules.unreachable_groups().iter().for_each(|warning| tracing::warn!("{warning}"));
         }
         rules
     }

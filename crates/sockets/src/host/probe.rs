@@ -1,8 +1,5 @@
 //! Whether this process can use any device, and telling the user once if it cannot.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::RawFd;
-
 use shunt_netlink::{Link, Netlink};
 use shunt_ring::Backend;
 use shunt_settings::{Adopt, DeviceChoice, Settings};
@@ -20,9 +17,6 @@ pub(crate) struct DeviceProbe {
     pub(super) found: Option<(Result<Vec<Link>, Reason>, u64)>,
     pub(super) problem: String,
     announced: bool,
-    no_io_uring_until: u64,
-    /// The inodes of the io_urings that Shunt follows, by the descriptors that they were made with.
-    seen_io_urings: BTreeMap<RawFd, u64>,
 }
 
 impl Host {
@@ -93,32 +87,9 @@ impl Host {
         self.state.lock().device_probe.problem.clear();
     }
 
-    /// The program has made an io_uring whose submissions Shunt reads.
-    pub fn note_io_uring(&self, fd: RawFd, inode: u64) {
-        self.state.lock().device_probe.seen_io_urings.insert(fd, inode);
-    }
-
     /// Whether it adopts nothing more.
     pub fn has_stopped(&self) -> bool {
         self.stopped().is_some()
-    }
-
-    /// An io_uring that was set up without libc would use an adopted socket behind Shunt's back.
-    /// Only immediate adoption is at risk: any other socket has been seen in ordinary calls.
-    pub(crate) fn check_no_io_uring(&self) -> Result<(), Reason> {
-        let now = Clock::exact();
-        if now < self.state.lock().device_probe.no_io_uring_until {
-            return Ok(());
-        }
-        let mappings = shunt_sys::io_uring::mappings();
-        let probe = &mut self.state.lock().device_probe;
-        let seen: BTreeSet<_> = probe.seen_io_urings.values().collect();
-        if mappings.iter().any(|mapped| !seen.contains(&mapped.inode)) {
-            return Err(Reason::AsyncIo);
-        }
-        // Spends at most a twentieth of the time on looking.
-        probe.no_io_uring_until = now + 20 * (Clock::exact() - now);
-        Ok(())
     }
 
     fn find_links(&self) -> Result<Vec<Link>, (Reason, String)> {

@@ -72,6 +72,17 @@ impl SleepList {
         self.entries.push(pollfd { fd, events, revents: 0 });
     }
 
+    /// The same for a socket whose error queue may stay unread. That would end every sleep at
+    /// once, so the sleeper then looks again at intervals.
+    pub(crate) fn watch_socket(&mut self, fd: RawFd, events: i16) {
+        const INTERVAL: Duration = Duration::from_millis(1);
+        if kernel_events(fd, events as u32) == libc::POLLERR as u32 {
+            self.limit(INTERVAL);
+        } else {
+            self.watch(fd, events);
+        }
+    }
+
     /// Also ends it when the ring behind `fd`, which has `counters`, gets a frame.
     pub(crate) fn watch_ring(&mut self, fd: RawFd, counters: Option<&'static shunt_stats::Ring>) {
         counters.inspect(|counters| counters.interrupt_requests.add(1));

@@ -109,7 +109,7 @@ impl Transfer for FileRange<'_> {
             // SAFETY: the chunk outlives the request.
             let mut request = unsafe { SendRequest::new(chunk.as_ptr().cast(), len, 0) };
             request.pieces.done = earlier;
-            let result = request.finish_on_kernel(socket.fd());
+            let result = request.finish_on_kernel(socket);
             self.unread(request.len());
             if !request.is_empty() {
                 let result = result?;

@@ -181,16 +181,22 @@ impl<'a> SendRequest<'a> {
         }
     }
 
-    /// Gives the kernel what is left, without blocking.
-    pub(crate) fn send_to_kernel(&self, fd: BorrowedFd<'_>, extra_flags: i32) -> Result<usize> {
+    /// Gives the kernel the next `len` bytes, without blocking.
+    pub(crate) fn send_to_kernel(&self, fd: BorrowedFd<'_>, mut len: usize) -> Result<usize> {
         let (mut vectors, (name, name_len)) = (self.pieces.vectors(), self.to.as_raw());
+        for vector in &mut vectors {
+            vector.iov_len = vector.iov_len.min(len);
+            len -= vector.iov_len;
+        }
         // SAFETY: all zeros is a valid header. The constructor's caller vouched for every pointer.
         unsafe {
             let mut message: msghdr = std::mem::zeroed();
             (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
             (message.msg_name, message.msg_namelen) =
                 (name.cast_mut().cast(), name_len as socklen_t);
-            let flags = (self.flags | extra_flags | libc::MSG_DONTWAIT) as usize;
+            (message.msg_control, message.msg_controllen) =
+                (self.control.as_ptr().cast_mut().cast(), self.control.len());
+            let flags = (self.flags | libc::MSG_DONTWAIT) as usize;
             raw::syscall(
                 libc::SYS_sendmsg,
                 [fd.as_raw_fd() as usize, &raw const message as usize, flags],

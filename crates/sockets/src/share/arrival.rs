@@ -2,12 +2,15 @@
 //!
 //! Its holders share no record, so it counts as inherited by every process until a search of `/proc`
 //! finds that none holds it. No search shows a copy that is still on its way to a process. So each
-//! receiver sets the socket's modification time, which Linux does not use, and the others notice.
+//! receiver gives the socket a new Fast Open key, which only a listener uses, and the others notice.
 
 use std::os::fd::BorrowedFd;
 
-use rustix::fs::{Timespec, Timestamps, UTIME_NOW, fstat, futimens};
+use libc::{SOL_TCP, TCP_FASTOPEN_KEY};
+use rustix::fs::fstat;
 use rustix::process::geteuid;
+use rustix::rand::{GetRandomFlags, getrandom};
+use shunt_sys::option;
 
 use super::Heirs;
 
@@ -20,27 +23,57 @@ pub(super) const ANY_OF_OWN_USER: u64 = 1;
 /// The socket as it was when the latest receiver got it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arrival {
-    modified: (i64, u64),
+    key: [u8; 16],
     is_own_users: bool,
 }
 
 impl Arrival {
     /// Tells the socket's other holders that this process has it too.
     pub fn announce(fd: BorrowedFd<'_>) -> Option<Self> {
-        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        futimens(fd, &Timestamps { last_access: now, last_modification: now }).ok()?;
-        Self::latest(fd)
+        // The key is random as the kernel's own is, in case the socket does become a listener.
+        let mut key = [0; 16];
+        getrandom(&mut key, GetRandomFlags::INSECURE).ok()?;
+        option::set_bytes(fd, SOL_TCP, TCP_FASTOPEN_KEY, &key).ok()?;
+        Self::with_key(fd, key)
     }
 
-    pub(crate) fn latest(fd: BorrowedFd<'_>) -> Option<Self> {
-        let status = fstat(fd).ok()?;
-        let is_own_users = status.st_uid == geteuid().as_raw();
-        Some(Self { modified: (status.st_mtime, status.st_mtime_nsec), is_own_users })
+    /// The arrival that has followed this one, if there is any.
+    pub(crate) fn later(self, fd: BorrowedFd<'_>) -> Option<Self> {
+        let mut key = self.key;
+        option::get_bytes(fd, SOL_TCP, TCP_FASTOPEN_KEY, &mut key).ok()?;
+        if key == self.key { None } else { Self::with_key(fd, key) }
+    }
+
+    fn with_key(fd: BorrowedFd<'_>, key: [u8; 16]) -> Option<Self> {
+        Some(Self { key, is_own_users: fstat(fd).ok()?.st_uid == geteuid().as_raw() })
     }
 
     /// The processes that may hold the socket.
     pub(crate) fn heirs(self) -> Heirs {
         let since = if self.is_own_users { ANY_OF_OWN_USER } else { ANY_PROCESS };
         Heirs { since, can_wait: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn each_receiver_is_noticed_and_leaves_the_sockets_times_alone() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let connection = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let fd = connection.as_fd();
+        let times = || fstat(fd).map(|it| [it.st_atime, it.st_mtime, it.st_ctime]).unwrap();
+        let before = times();
+
+        let first = Arrival::announce(fd).unwrap();
+        assert_eq!(first.later(fd), None);
+        let second = Arrival::announce(fd).unwrap();
+
+        assert_eq!((first.later(fd), times()), (Some(second), before));
     }
 }

@@ -98,8 +98,7 @@ impl Holders {
 
     /// Counts the socket as inherited again, if yet another process has received it.
     pub(crate) fn notice_arrivals(&mut self, fd: BorrowedFd<'_>) {
-        let latest = self.arrival.and_then(|_| Arrival::latest(fd));
-        if let Some(latest) = latest.filter(|_| latest != self.arrival) {
+        if let Some(latest) = self.arrival.and_then(|known| known.later(fd)) {
             self.arrival = Some(latest);
             self.bequeath(latest.heirs());
         }

@@ -339,7 +339,9 @@ impl Socket {
         let in_doubt = !has_evidence
             && (self.options.nonblocking
                 || self.waiters.audit.is_provisional() && self.is_nonblocking_in_kernel());
-        self.waiters.is_settled &= !in_doubt;
+        if in_doubt {
+            self.waiters.seek_evidence();
+        }
         in_doubt
     }
 

@@ -34,6 +34,8 @@ pub(crate) struct Waiters {
     naps: NapDetector,
     /// Its calls can change no verdict, so those that would block need not be followed.
     pub(crate) is_settled: bool,
+    /// It has been kept from a ring for want of evidence, so even its successful reads are followed.
+    is_in_doubt: bool,
     /// Until this time, only new evidence is a reason to try an adoption again.
     doubted_until: u64,
     census: Inquiry,
@@ -73,6 +75,16 @@ impl Waiters {
     /// Whether the program is known to poll it through libc, or to try again unprompted.
     pub(crate) fn has_evidence(&self) -> bool {
         self.is_polled() || self.spin.is_convinced() || self.naps.is_convinced()
+    }
+
+    /// Whether it is read between timed sleeps, by a reader who has no cause to wait for data.
+    pub(crate) fn is_never_awaited(&self) -> bool {
+        self.naps.always_finds_data()
+    }
+
+    /// Evidence is wanted, so its calls are followed from now on.
+    pub(crate) fn seek_evidence(&mut self) {
+        (self.is_settled, self.is_in_doubt) = (false, true);
     }
 
     /// Starts a new audit. The census must be asked again before the next adoption.
@@ -135,7 +147,9 @@ impl Waiters {
                 self.polling = Polling::Unseen;
             }
             self.spin.succeed(direction, Usage::now);
-            self.note_call(direction, false);
+            if self.is_in_doubt {
+                self.note_call(direction, false);
+            }
         }
     }
 }

@@ -27,8 +27,10 @@ pub(super) fn count() -> u32 {
 /// Follows one socket's reads.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct NapDetector {
-    /// The thread's usage and timed sleeps at the last read, if that found nothing.
-    failed_at: Option<(Usage, u32)>,
+    /// The thread's usage and timed sleeps at the last read that was looked at.
+    last: Option<(Usage, u32)>,
+    /// The reads that have succeeded since the last that failed, or since the first.
+    successes: u8,
     napped_gaps: u8,
 }
 
@@ -37,14 +39,22 @@ impl NapDetector {
         self.napped_gaps >= NAPPED_GAPS
     }
 
-    /// A thread that has made `naps` timed sleeps has read.
+    /// Whether it is convinced, and the reader has lately found data every time.
+    pub(super) fn always_finds_data(&self) -> bool {
+        self.is_convinced() && self.successes >= NAPPED_GAPS
+    }
+
+    /// A thread that has made `naps` timed sleeps has read. Asking for its usage takes a system
+    /// call, so a successful read is looked at only if it follows a failure or such a sleep.
     pub(super) fn read(&mut self, has_failed: bool, naps: u32, usage: impl FnOnce() -> Usage) {
-        let before = self.failed_at.take();
-        if naps == 0 || self.is_convinced() || !has_failed && before.is_none() {
+        let has_napped = self.last.is_none_or(|(_, earlier_naps)| earlier_naps != naps);
+        let is_telling = has_failed || self.successes == 0 || has_napped;
+        self.successes = if has_failed { 0 } else { self.successes.saturating_add(1) };
+        if naps == 0 || self.is_convinced() || !is_telling {
             return;
         }
         let now = usage();
-        if let Some((then, earlier_naps)) = before {
+        if let Some((then, earlier_naps)) = self.last.replace((now, naps)) {
             match now.sleeps_since(then) {
                 Some(0) => {}
                 Some(sleeps) if sleeps <= naps.wrapping_sub(earlier_naps).into() => {
@@ -53,7 +63,6 @@ impl NapDetector {
                 _ => self.napped_gaps = 0,
             }
         }
-        self.failed_at = has_failed.then_some((now, naps));
     }
 }
 
@@ -61,14 +70,20 @@ impl NapDetector {
 mod tests {
     use super::*;
 
-    /// Each gap between two failed reads has so many timed sleeps, and so many other sleeps.
+    /// Each gap between two reads has so many timed sleeps, and so many other sleeps. The verdict
+    /// must be the same whether all the reads fail or none does.
     fn convinces(gaps: &[(u32, u64)]) -> bool {
-        let (mut detector, mut naps, mut sleeps) = (NapDetector::default(), 1, 1);
-        for &(timed, other) in gaps.iter().cycle().take(100) {
-            detector.read(true, naps, || Usage::after_sleeps(sleeps));
-            (naps, sleeps) = (naps + timed, sleeps + u64::from(timed) + other);
-        }
-        detector.is_convinced()
+        let [failing, succeeding] = [true, false].map(|has_failed| {
+            let (mut detector, mut naps, mut sleeps) = (NapDetector::default(), 1, 1);
+            for &(timed, other) in gaps.iter().cycle().take(100) {
+                detector.read(has_failed, naps, || Usage::after_sleeps(sleeps));
+                (naps, sleeps) = (naps + timed, sleeps + u64::from(timed) + other);
+            }
+            detector
+        });
+        assert!(!failing.always_finds_data());
+        assert_eq!(succeeding.always_finds_data(), failing.is_convinced());
+        failing.is_convinced()
     }
 
     #[test]

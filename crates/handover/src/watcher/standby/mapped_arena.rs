@@ -34,9 +34,10 @@ impl MappedArena {
     }
 
     /// A value that changes whenever the stream's bytes may have changed or moved.
-    pub(super) fn version(&self, record: u64) -> Result<(Progress, [u64; 2])> {
+    pub(super) fn version(&self, record: u64) -> Result<(Progress, [u64; 3])> {
         let live = self.live(record)?;
-        Ok((Progress::of(live), [&live.send_ring, &live.receive_ring].map(|it| it.load(SeqCst))))
+        let rings = [&live.send_ring, &live.receive_ring, &live.stamp_ring];
+        Ok((Progress::of(live), rings.map(|it| it.load(SeqCst))))
     }
 
     /// Saves the socket's options and enters `Rebuilding`, as the program's own hand-back would.

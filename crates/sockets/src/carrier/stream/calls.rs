@@ -188,14 +188,11 @@ impl Connection {
             }
             if let Some(stamps) = &mut self.stamps {
                 if earlier != 0 {
-                    stamps.unmark(end);
+                    stamps.unmark(end, &mut self.stream);
                 }
                 if is_last || len == space {
-                    let (bytes, ends_record) = (
-                        (end - earlier as u32, end + len as u32),
-                        source.flags() & libc::MSG_EOR != 0,
-                    );
-                    stamps.mark(bytes, self.engine.snd_nxt(), source.control(), ends_record);
+                    let bytes = (end - earlier as u32, end + len as u32);
+                    stamps.mark(bytes, self.engine.snd_nxt(), source, &mut self.stream);
                 }
             }
             self.transmit(now, ring);

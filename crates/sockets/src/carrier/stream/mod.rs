@@ -147,7 +147,7 @@ impl Connection {
                 packet,
                 !segment.payload().is_empty(),
                 self.engine.snd_una(),
-                self.stream.send_ring(),
+                &mut self.stream,
             )
             && !std::mem::replace(&mut self.is_queued, true)
         {

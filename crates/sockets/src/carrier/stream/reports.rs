@@ -3,7 +3,6 @@
 use std::os::fd::BorrowedFd;
 
 use libc::SOL_TCP;
-use shunt_handover::StampRequest;
 use shunt_sys::{option, raw};
 
 use super::Connection;
@@ -153,12 +152,12 @@ impl Connection {
         }
     }
 
-    /// Has the kernel make the stamps that are still owed, once it has the connection.
+    /// Prepares for the kernel to make the stamps that are still owed.
     pub(super) fn pass_on_stamps(&mut self, socket: &mut Socket, cx: &mut Context) {
         self.post_stamps(socket, cx);
-        let marks = self.stamps.iter().flat_map(|stamps| &stamps.marks);
-        let requests =
-            marks.map(|mark| StampRequest { end: mark.end, flags: mark.flags.sending() });
-        self.stream.set_stamp_requests(requests.collect());
+        let may_be_blocked = socket.descriptors.is_pinned() && !socket.options.nonblocking;
+        if let Some(stamps) = self.stamps.as_mut().filter(|_| may_be_blocked) {
+            stamps.unmark_unfinished(&mut self.stream);
+        }
     }
 }

@@ -4,11 +4,12 @@
 use std::collections::VecDeque;
 
 use shunt_device::{Doorbell, Frame, SendError};
-use shunt_handover::ByteRing;
+use shunt_handover::{StampRequest, Stream};
 use shunt_ring::{Packet, Ring};
 use shunt_sys::realtime_nanos;
 use shunt_tcp::{Outgoing, Seq};
 
+use super::Source;
 use crate::request::control_messages;
 use crate::timestamping::flags::ACKNOWLEDGED;
 use crate::timestamping::{Flags, Request, Stamper, Time};
@@ -19,13 +20,15 @@ const BUFFER_LEN: u32 = 64 << 10;
 
 /// A write that wants stamps. They are those of its last byte.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Mark {
+struct Mark {
     /// The bytes that share its buffer, up to its own last one.
     start: Seq,
-    pub(super) end: Seq,
-    pub(super) flags: Flags,
+    end: Seq,
+    flags: Flags,
     /// With `MSG_EOR`, no later write joins it.
     ends_record: bool,
+    /// Its call has more to write, and may wait for room.
+    is_unfinished: bool,
 }
 
 #[derive(Debug, Default)]
@@ -34,7 +37,7 @@ pub(super) struct Stamps {
     pub(super) flags: Flags,
     /// The byte that has the number 0.
     pub(super) first_byte: Seq,
-    pub(super) marks: VecDeque<Mark>,
+    marks: VecDeque<Mark>,
     pub(super) stamper: Stamper,
     /// When bytes last arrived, in the system's nanoseconds or else 0, and in the card's ticks.
     pub(super) arrival: (u64, u64),
@@ -56,26 +59,37 @@ impl Stamps {
         &mut self,
         (mut start, end): (Seq, Seq),
         unsent: Seq,
-        control: &[u8],
-        ends_record: bool,
+        call: &impl Source,
+        stream: &mut Stream,
     ) {
-        let Some(mut flags) = self.flags_with(control).filter(|it| it.sending() != 0) else {
+        let Some(mut flags) = self.flags_with(call.control()).filter(|it| it.sending() != 0) else {
             return;
         };
+        let ends_record = call.flags() & libc::MSG_EOR != 0;
+        let is_unfinished = call.remaining() != 0 && call.flags() & libc::MSG_DONTWAIT == 0;
         let is_joined = |last: &&Mark| {
             !last.ends_record && last.end.beyond(unsent) != 0 && end - last.start <= BUFFER_LEN
         };
         if let Some(&last) = self.marks.back().filter(is_joined) {
-            self.marks.pop_back();
+            self.unmark(last.end, stream);
             (start, flags) = (last.start, Flags(flags.0 | last.flags.sending()));
         }
-        self.marks.push_back(Mark { start, end, flags, ends_record });
+        self.marks.push_back(Mark { start, end, flags, ends_record, is_unfinished });
+        stream.request_stamps(StampRequest { end, flags: flags.sending() });
     }
 
     /// The call that had written up to `end` goes on, so that is not its last byte after all.
-    pub(super) fn unmark(&mut self, end: Seq) {
+    pub(super) fn unmark(&mut self, end: Seq, stream: &mut Stream) {
         if self.marks.back().is_some_and(|last| last.end == end) {
             self.marks.pop_back();
+            stream.cancel_stamps(end);
+        }
+    }
+
+    /// The same for a call that is waiting for room, and will go on in the kernel.
+    pub(super) fn unmark_unfinished(&mut self, stream: &mut Stream) {
+        if let Some(&last) = self.marks.back().filter(|last| last.is_unfinished) {
+            self.unmark(last.end, stream);
         }
     }
 
@@ -101,7 +115,7 @@ impl Stamps {
         packet: &Packet<'_>,
         has_bytes: bool,
         unacknowledged: Seq,
-        sent: &ByteRing,
+        stream: &mut Stream,
     ) -> bool {
         let arrival = match (packet.frame.system_time, packet.frame.hardware_time) {
             (0, 0) => (realtime_nanos(), 0),
@@ -112,7 +126,10 @@ impl Stamps {
         }
         while let Some(&mark) = self.marks.front().filter(|it| it.end.beyond(unacknowledged) == 0) {
             self.marks.pop_front();
-            if mark.flags.has(ACKNOWLEDGED) {
+            stream.note_stamped(mark.end);
+            // The kernel stamps what it got while the process was stopped.
+            if mark.flags.has(ACKNOWLEDGED) && !stream.has_given(mark.end) {
+                let sent = stream.send_ring();
                 let time =
                     if arrival.0 == 0 { Time::Ticks(arrival.1) } else { Time::System(arrival.0) };
                 // Older bytes than these may have been overwritten in the ring.

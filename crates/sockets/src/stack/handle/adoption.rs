@@ -94,6 +94,11 @@ impl SocketHandle<'_> {
         })
     }
 
+    /// Whether it is to be adopted without a warm-up.
+    pub fn is_immediate(&self) -> bool {
+        self.is(|socket| socket.lifecycle().is_immediate())
+    }
+
     /// Adopts the socket if possible, or else notes why not and when to try again.
     pub fn adopt(&mut self, occasion: Occasion) -> Adoption {
         if !self.is_due(occasion) {
@@ -105,7 +110,7 @@ impl SocketHandle<'_> {
         if let Some((flow, slot)) = awaited {
             return Adoption::MakeRule(NewRule { id: self.id, flow, slot });
         } else if matches!(result, Err(Obstacle::Opening))
-            && self.is(|socket| socket.lifecycle().is_immediate())
+            && self.is_immediate()
             && self.stack.is_opening_ring()
         {
             return Adoption::AwaitRing;
@@ -169,9 +174,7 @@ impl SocketHandle<'_> {
         if !cx.kernel().is_home_of(socket.fd()) {
             return Err(Reason::Namespace.into());
         }
-        if socket.lifecycle().is_immediate() {
-            cx.host.check_no_io_uring()?;
-        }
+        cx.host.check_no_io_uring()?;
         if !socket.transport().is_tcp() {
             return Datagram::adopt(socket, cx).map(Carrier::Datagram);
         }
@@ -205,7 +208,7 @@ impl SocketHandle<'_> {
         // A UDP socket can send meanwhile. Its flows are not steered until there is evidence.
         if socket.may_have_unseen_waiter() && is_tcp {
             return Err(Obstacle::UnseenWaiter);
-        } else if socket.could_mislead_waiter() {
+        } else if !socket.waiters.is_never_awaited() && socket.could_mislead_waiter() {
             return Err(Obstacle::Busy);
         }
         let is_cleared = socket.subscribers.is_in_seen_set() || socket.waiters.ask_census();

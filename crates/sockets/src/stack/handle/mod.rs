@@ -294,7 +294,7 @@ impl<'a> SocketHandle<'a> {
         let Some((carrier, socket, _)) = self.parts() else { return };
         socket.subscribers.enlist(waker, events);
         if let (Carrier::Kernel, Some(sleep)) = (carrier, sleep) {
-            sleep.watch(socket.fd().as_raw_fd(), events as i16);
+            sleep.watch_socket(socket.fd().as_raw_fd(), events as i16);
         }
     }
 
