@@ -41,7 +41,7 @@ class Transfer:
         assert self.card.total("violations") == 0, self.near.process.stderr
 
 
-@pytest.mark.parametrize("fault", ["send_error=4", "receive_error=4", "qp_fatal"])
+@pytest.mark.parametrize("fault", ["send_error=4", "qp_fatal"])
 def test_an_error_restarts_the_queue_pair(lab: Lab, tools: Tools, fault: str) -> None:
     transfer = Transfer(lab, tools)
 
@@ -53,6 +53,15 @@ def test_an_error_restarts_the_queue_pair(lab: Lab, tools: Tools, fault: str) ->
     )
     transfer.assert_recovers()
     assert len(transfer.card.opens()) == 1
+
+
+def test_a_failed_receive_queue_is_replaced(lab: Lab, tools: Tools) -> None:
+    transfer = Transfer(lab, tools)
+
+    transfer.card.control("receive_error=4")
+
+    wait_until("the card has been opened anew", lambda: len(transfer.card.opens()) > 1)
+    transfer.assert_recovers()
 
 
 def test_a_port_goes_down_and_comes_back(lab: Lab, tools: Tools) -> None:

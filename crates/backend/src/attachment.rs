@@ -1,4 +1,4 @@
-//! Follows an interface down through VLANs and bonds to the RDMA ports that carry its frames.
+//! Follows an interface down through VLANs, bonds and netvsc to the RDMA ports that carry its frames.
 
 use shunt_netlink::{BondMode, Link, LinkKind, Netlink};
 use shunt_qp_mgr::OpenError::{Links, NoCard};
@@ -27,9 +27,9 @@ impl Attachments {
     pub(crate) fn of(link: &Link) -> Result<Self, Cause> {
         let sysfs = Sysfs::default();
         let links = match link.kind {
-            LinkKind::Vlan { .. } | LinkKind::Bond { .. } if !sysfs.is_empty() => {
-                Netlink::open().and_then(|mut netlink| netlink.links()).map_err(Links)?
-            }
+            _ if sysfs.is_empty() => Vec::new(),
+            LinkKind::Vlan { .. } | LinkKind::Bond { .. } => all_links()?,
+            _ if sysfs.is_netvsc(&link.name) => all_links()?,
             _ => Vec::new(),
         };
         Self::among(link, &links, &sysfs)
@@ -50,13 +50,24 @@ impl Attachments {
             port_mtu: carrier.mtu,
             vlan,
             failover: None,
+            is_lag: false,
             underlay: None,
         };
+        let members = links.iter().filter(|link| link.master == Some(carrier.index));
+        let members = members.filter(|member| member.kind == LinkKind::Ethernet);
+        let mut members = members.map(|it| (it, sysfs.port_of(&it.name, it.index).map(on)));
         if let LinkKind::Bond { mode, active } = carrier.kind {
-            let members = links.iter().filter(|link| link.master == Some(carrier.index));
-            let members = members.filter(|member| member.kind == LinkKind::Ethernet);
-            let members = members.map(|it| (it, sysfs.port_of(&it.name, it.index).map(on)));
-            return Self::of_bond(carrier.index, mode, active, members.collect());
+            let members: Vec<_> = members.collect();
+            return match lag_device(&members, sysfs) {
+                Some(lag) => Ok(Self::One(Attachment { is_lag: true, ..lag.clone() })),
+                None => Self::of_bond(carrier.index, mode, active, members),
+            };
+        }
+        if sysfs.is_netvsc(&carrier.name) {
+            let (active, card) =
+                members.find_map(|(it, card)| Some((it.index, card?))).ok_or(NoCard)?;
+            let failover = Some(Failover { master: carrier.index, active });
+            return Ok(Self::One(Attachment { failover, ..card }));
         }
         let port = sysfs.port_of(&carrier.name, carrier.index).ok_or(NoCard)?;
         let ipoib = link.kind == LinkKind::Infiniband;
@@ -87,12 +98,7 @@ impl Attachments {
         active: Option<u32>,
         members: Vec<(&Link, Option<Attachment>)>,
     ) -> Result<Self, Cause> {
-        let cards = || members.iter().filter_map(|(_, card)| card.as_ref());
-        cards().next().ok_or(NoCard)?;
-        // Under hardware LAG one device serves every member, and the card itself fails over.
-        if let Some(lag) = cards().find(|card| card.port.is_lag()) {
-            return Ok(Self::One(lag.clone()));
-        }
+        members.iter().find(|(_, card)| card.is_some()).ok_or(NoCard)?;
         let mut members = members.into_iter().map(|(member, card)| {
             (member.index, card.ok_or_else(|| Cause::MemberWithoutCard(member.name.clone())))
         });
@@ -100,7 +106,10 @@ impl Attachments {
             BondMode::ActiveBackup => {
                 let member = members.find(|&(member, _)| Some(member) == active);
                 let (active, card) = member.ok_or(Cause::NoActiveMember)?;
-                Ok(Self::One(Attachment { failover: Some(Failover { bond, active }), ..card? }))
+                Ok(Self::One(Attachment {
+                    failover: Some(Failover { master: bond, active }),
+                    ..card?
+                }))
             }
             BondMode::Lacp | BondMode::Xor | BondMode::RoundRobin => {
                 let members = members.map(|(member, card)| Ok((member, card?)));
@@ -110,6 +119,28 @@ impl Attachments {
             BondMode::Other => Err(Cause::BondMode),
         }
     }
+}
+
+pub(crate) fn all_links() -> Result<Vec<Link>, Cause> {
+    Ok(Netlink::open().and_then(|mut netlink| netlink.links()).map_err(Links)?)
+}
+
+/// Under hardware LAG one device serves every member, and the card itself fails over. The kernel
+/// gives that device a name of its own, but udev usually replaces it. It then shows as the only
+/// device of several functions of one card.
+fn lag_device<'a>(
+    members: &'a [(&Link, Option<Attachment>)],
+    sysfs: &Sysfs,
+) -> Option<&'a Attachment> {
+    let cards: Vec<_> = members.iter().filter_map(|(_, card)| card.as_ref()).collect();
+    let named = cards.iter().find(|card| card.port.device.contains("_bond_"));
+    let serves_all = |card: &Attachment| {
+        members.len() > 1 && members.iter().all(|(it, _)| sysfs.is_on_card(&it.name, &card.port))
+    };
+    named.copied().or(match cards[..] {
+        [only] if serves_all(only) => Some(only),
+        _ => None,
+    })
 }
 
 /// An IPoIB hardware address is a byte of flags, the queue pair's number and a GID (RFC 4391 §9.1.1).

@@ -29,6 +29,8 @@ pub(crate) enum Cause {
     BondChanged,
     #[error("this bond has no active member; bring one up")]
     NoActiveMember,
+    #[error("cannot use xdp: this interface's frames arrive on its members")]
+    XdpOverMembers,
     #[error("IPoIB is not in datagram mode; write \"datagram\" to the interface's mode in sysfs")]
     NotDatagramMode,
     #[error(transparent)]

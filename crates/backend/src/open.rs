@@ -4,8 +4,9 @@ use shunt_model::{Card, InterfacePort};
 use shunt_netdev::{Launcher, PacketDevice, XdpDevice};
 use shunt_netlink::{Link, LinkKind};
 use shunt_settings::{DeviceChoice, Profile, Settings};
+use shunt_verbs::Sysfs;
 
-use crate::attachment::Attachments;
+use crate::attachment::{Attachments, all_links};
 use crate::error::Cause;
 use crate::{Backend, OpenError, depth, model};
 
@@ -101,9 +102,7 @@ fn choose(
             depth::open_card(link, settings, backlog)
         }
         DeviceChoice::Packet => Ok(packet()?),
-        DeviceChoice::Xdp => XdpDevice::open(&netdev)
-            .map(|it| Backend::new(DeviceChoice::Xdp, it))
-            .map_err(Into::into),
+        DeviceChoice::Xdp => open_xdp(link, &netdev),
         DeviceChoice::Model => {
             let port = InterfacePort::open(&netdev, settings.model_cable.as_deref())?;
             model::open(Card::new(Default::default(), port)?, settings)
@@ -119,6 +118,20 @@ fn choose(
         }
         wanted => Ok((wanted?, None)),
     }
+}
+
+/// A bond and netvsc pass an XDP program down to their members, and let a socket bind. But the
+/// kernel then drops each frame, because it arrived on another interface than the socket's.
+fn open_xdp(link: &Link, config: &shunt_netdev::Config) -> Result<Backend, Cause> {
+    let has_members = all_links()?.iter().any(|other| other.master == Some(link.index));
+    // Both can get a member later.
+    if has_members
+        || matches!(link.kind, LinkKind::Bond { .. })
+        || Sysfs::default().is_netvsc(&link.name)
+    {
+        return Err(Cause::XdpOverMembers);
+    }
+    Ok(Backend::new(DeviceChoice::Xdp, XdpDevice::open(config)?))
 }
 
 /// A leased ring is small, so settings that ask for more than the default rule it out.

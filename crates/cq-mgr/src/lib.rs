@@ -15,6 +15,7 @@ mod verbs;
 use std::fmt::Display;
 
 pub use direct::{CompletionMemory, CompletionQueue};
+pub use framing::Framing;
 pub use reaper::Reaper;
 pub use receiver::{ReceiveSlots, Receiver};
 use shunt_mlx5::cqe::Syndrome;
@@ -62,6 +63,18 @@ enum Failure {
     Verbs { status: u32, vendor: u32 },
 }
 
+impl Failure {
+    /// Whether a receive queue stops after it. After any other error, such as a frame that is too
+    /// long, the card goes on (`cqe_syndrome_needs_recover` in Linux).
+    fn stops_receiving(self) -> bool {
+        // A bad descriptor, a bad key and a flush have the same numbers in both forms.
+        match self {
+            Self::Direct(Syndrome { cause, .. }) => matches!(cause, 2 | 4 | 5),
+            Self::Verbs { status, .. } => matches!(status, 2 | 4 | 5),
+        }
+    }
+}
+
 /// What has been read from a completion queue.
 #[derive(Debug, Default)]
 pub struct Tally {
@@ -69,7 +82,7 @@ pub struct Tally {
     pub completions: u64,
     /// The entries that reported an error.
     pub errors: u64,
-    /// The frames that were drained unread.
+    /// The frames that were drained unread, or that the card could not deliver.
     pub discarded: u64,
     /// The first error since the queue pair came up.
     pub fault: Option<String>,

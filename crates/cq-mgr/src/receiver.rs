@@ -56,14 +56,14 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         slots: Q,
         buffers: BufferPool,
         batch: u32,
-        ipoib: bool,
+        framing: Framing,
     ) -> Self {
         Self {
             completions,
             slots,
             buffers,
             spares: None,
-            framing: Framing::new(ipoib),
+            framing,
             batch,
             refill_below: 0,
             was_full: false,
@@ -71,19 +71,22 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         }
     }
 
-    /// As [`shunt_device::Device::peek`]. A failed receive is consumed here: it closes the queue
-    /// and calls `on_failure`.
+    /// As [`shunt_device::Device::peek`]. A failed receive is consumed here. If the card has
+    /// stopped, that closes the queue and calls `on_failure`.
     #[inline(always)]
     pub fn peek(&mut self, on_failure: impl FnOnce()) -> Option<Received<'_>> {
-        let start = std::ptr::with_exposed_provenance_mut::<u8>(self.slots.next_buffer().address);
-        // The frame's first cache line is fetched at the same time as its completion.
-        prefetch(start);
-        let completion = self.front()?;
-        if let Some(failure) = completion.failure {
-            self.consume_failed(failure);
-            on_failure();
-            return None;
-        }
+        let (start, completion) = loop {
+            let start =
+                std::ptr::with_exposed_provenance_mut::<u8>(self.slots.next_buffer().address);
+            // The frame's first cache line is fetched at the same time as its completion.
+            prefetch(start);
+            let completion = self.front()?;
+            let Some(failure) = completion.failure else { break (start, completion) };
+            if self.consume_failed(failure) {
+                on_failure();
+                return None;
+            }
+        };
         let len = (completion.len as usize).min(self.buffers.size());
         // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
         let buffer = unsafe { std::slice::from_raw_parts_mut(start, len) };
@@ -222,13 +225,19 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         }
     }
 
-    /// After an error the card would only flush whatever else is posted.
+    /// Returns whether the card has stopped, and would only flush whatever else is posted.
     #[cold]
     #[inline(never)]
-    fn consume_failed(&mut self, failure: Failure) {
-        self.tally.note_failure("receive", failure);
-        self.close();
+    fn consume_failed(&mut self, failure: Failure) -> bool {
+        if failure.stops_receiving() {
+            self.tally.note_failure("receive", failure);
+            self.close();
+        } else {
+            self.tally.errors += 1;
+            self.tally.discarded += 1;
+        }
         self.consume();
+        failure.stops_receiving()
     }
 
     #[cold]

@@ -9,6 +9,12 @@ pub const VLAN_TAG_LEN: usize = 4;
 /// The first two bytes of such a tag.
 pub const VLAN_TYPE: [u8; 2] = [0x81, 0x00];
 
+/// The VLAN in the last two bytes of a tag; 0 if the tag only carries a priority.
+#[inline]
+pub fn vlan_id(control: [u8; 2]) -> u16 {
+    u16::from_be_bytes(control) & 0x0fff
+}
+
 /// Names memory that a device may read in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryKey(pub u32);

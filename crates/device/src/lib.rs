@@ -27,7 +27,7 @@ pub use commands::Commands;
 pub use flow::{Delivery, FlowKey, Protocol, multicast_mac};
 pub use frame::{
     Checksum, ETHERNET_HEADER_LEN, Frame, MemoryKey, Received, ReceivedFrame, VLAN_TAG_LEN,
-    VLAN_TYPE,
+    VLAN_TYPE, vlan_id,
 };
 pub use payload::Payload;
 pub use pool::{Arena, BufferPool, Placement};

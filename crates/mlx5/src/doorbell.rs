@@ -1,16 +1,10 @@
 //! Doorbell records, which the card reads from memory, and registers, which the processor writes.
 
-#[cfg(target_arch = "aarch64")]
-use core::arch::aarch64::uint64x2_t as Vector;
-#[cfg(target_arch = "x86_64")]
-use core::arch::x86_64::__m128i as Vector;
 use core::ptr::NonNull;
 
 use crate::barrier;
 use crate::cqe::INDEX_MASK;
 use crate::wqe::BLOCK;
-
-const VECTORS_PER_BLOCK: usize = BLOCK / size_of::<Vector>();
 
 /// One word of a doorbell record.
 #[derive(Debug)]
@@ -89,12 +83,9 @@ impl SendRegister {
         barrier::flush_stores();
         // SAFETY: both ranges are aligned and long enough, by this contract and `new`'s.
         unsafe {
-            let (from, to) = (wqe.cast::<Vector>(), self.base.add(self.offset).cast::<Vector>());
+            let to = self.base.add(self.offset);
             for block in 0..Self::MOST_BLOCKS {
-                // Volatile, because the card needs whole blocks in ascending order.
-                for index in block * VECTORS_PER_BLOCK..(block + 1) * VECTORS_PER_BLOCK {
-                    to.add(index).write_volatile(from.add(index).read());
-                }
+                copy_block(wqe.add(block * BLOCK), to.add(block * BLOCK));
                 if block + 1 == blocks {
                     break;
                 }
@@ -107,6 +98,35 @@ impl SendRegister {
     fn finish(&mut self) {
         barrier::flush_stores();
         self.offset ^= self.half;
+    }
+}
+
+/// Copies a block to a register. The card needs whole blocks in ascending order.
+///
+/// # Safety
+/// Both are aligned to a block and valid for one.
+#[inline(always)]
+unsafe fn copy_block(from: NonNull<u8>, to: NonNull<u8>) {
+    #[cfg(target_arch = "x86_64")]
+    for index in 0..BLOCK / 16 {
+        use core::arch::x86_64::__m128i;
+        // SAFETY: this function's contract.
+        unsafe {
+            to.cast::<__m128i>().add(index).write_volatile(from.cast::<__m128i>().add(index).read())
+        };
+    }
+    // Arm processors combine one store of 64 bytes far more reliably than four of 16.
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: this function's contract.
+    unsafe {
+        core::arch::asm!(
+            "ld4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{from}]",
+            "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
+            from = in(reg) from.as_ptr(),
+            to = in(reg) to.as_ptr(),
+            out("v0") _, out("v1") _, out("v2") _, out("v3") _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

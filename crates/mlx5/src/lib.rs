@@ -8,9 +8,11 @@ mod clock;
 pub mod cqe;
 pub mod devx;
 pub mod doorbell;
+mod matching;
 pub mod wqe;
 
 pub use clock::ClockSnapshot;
+pub use matching::HeaderMatch;
 
 /// A queue's shape is one that no card has. The text names the part at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

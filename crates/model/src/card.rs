@@ -15,7 +15,7 @@ use crate::regions::Regions;
 use crate::send::Scratch;
 use crate::steering::{Destination, Steering};
 use crate::wake::Wake;
-use crate::{Config, Error, Execution, Fault, Port, QpState, Violation};
+use crate::{Config, Error, Execution, Fault, Halves, Port, QpState, Violation};
 
 /// The most frames that one step takes from the port.
 const BURST: usize = 32;
@@ -220,7 +220,7 @@ impl Card {
             if let Err(violation) = qp.check_register() {
                 qp.bad_doorbell = Some(violation);
             }
-            if qp.state == QpState::Error {
+            if qp.failed.receive {
                 self.core.flush_receives(qp);
             }
         }
@@ -258,7 +258,7 @@ impl Card {
             Fault::PortDown | Fault::PortUp => self.core.update_link(),
             Fault::QpFatal => {
                 for qp in self.qps.iter_mut().filter(|qp| qp.state != QpState::Reset) {
-                    qp.enter(QpState::Error);
+                    qp.fail(Halves::SEND);
                     self.core.report(Event::QpFatal(qp.number));
                 }
             }

@@ -15,7 +15,8 @@ use crate::qp::Qp;
 use crate::regions::Region;
 use crate::wqe::{BLOCK, SEGMENT};
 use crate::{
-    Access, Attachment, Card, CqLayout, Error, QpKind, QpLayout, QpRequest, QpState, Rule, RuleId,
+    Access, Attachment, Card, CqLayout, Error, Halves, QpKind, QpLayout, QpRequest, QpState, Rule,
+    RuleId,
 };
 
 /// The doorbell page comes first in a queue's memory, and holds the doorbell record too.
@@ -148,6 +149,11 @@ impl Card {
     /// A QP's state, which an error completion changes too.
     pub fn qp_state(&self, number: u32) -> Option<QpState> {
         self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.state)
+    }
+
+    /// Which of a QP's queues are in the error state.
+    pub fn failed_halves(&self, number: u32) -> Option<Halves> {
+        self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.failed)
     }
 
     /// How many WQEs a QP's receive queue has.

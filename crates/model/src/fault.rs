@@ -35,9 +35,10 @@ impl Execution {
 pub enum Fault {
     /// The next send WQE fails with this syndrome, and takes its QP to the error state.
     SendError(u8),
-    /// The next receive fails with this syndrome, and takes its QP to the error state.
+    /// The next receive fails with this syndrome. On a raw QP only 2, 4 and 5 stop the queue.
     ReceiveError(u8),
     /// Every QP out of RESET goes to the error state, with an [`Event::QpFatal`](crate::Event::QpFatal).
+    /// Of a raw QP, only the send queue does.
     QpFatal,
     /// The wire loses the next so many frames sent.
     DropSent(u32),

@@ -45,6 +45,6 @@ pub use error::{Error, Violation};
 pub use fabric::{Address, Connection, Route};
 pub use fault::{Execution, Fault};
 pub use port::{Arrival, CableError, Departure, Digest, InterfacePort, MemoryPort, Port};
-pub use qp::{Attachment, QpKind, QpLayout, QpRequest, QpState};
+pub use qp::{Attachment, Halves, QpKind, QpLayout, QpRequest, QpState};
 pub use regions::Access;
-pub use steering::{Match, Rule, RuleId};
+pub use steering::{Match, Rule, RuleId, Vlan};

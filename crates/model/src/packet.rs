@@ -94,6 +94,11 @@ impl Packet {
         self.network == ETHERNET_HEADER
     }
 
+    /// Whether a TCP segment has CWR.
+    pub(crate) fn reduces_window(&self, frame: &[u8]) -> bool {
+        frame[self.transport + 13] & TCP_CWR != 0
+    }
+
     /// The length of the IP and transport headers.
     pub(crate) fn headers_len(&self) -> usize {
         self.payload - self.network

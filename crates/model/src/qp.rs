@@ -29,6 +29,23 @@ pub enum QpState {
     Error,
 }
 
+/// Some of a QP's two queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Halves {
+    /// The send queue.
+    pub send: bool,
+    /// The receive queue.
+    pub receive: bool,
+}
+
+#[expect(missing_docs, reason = "the names say it")]
+impl Halves {
+    pub const NEITHER: Self = Self { send: false, receive: false };
+    pub const SEND: Self = Self { send: true, receive: false };
+    pub const RECEIVE: Self = Self { send: false, receive: true };
+    pub const BOTH: Self = Self { send: true, receive: true };
+}
+
 /// What a QP carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpKind {
@@ -111,6 +128,8 @@ pub(crate) struct Qp {
     pub(crate) number: u32,
     pub(crate) kind: QpKind,
     pub(crate) state: QpState,
+    /// The queues that are in the error state. A raw QP's are two objects, which fail separately.
+    pub(crate) failed: Halves,
     pub(crate) transport: Box<Transport>,
     pub(crate) domain: u32,
     pub(crate) user_index: u32,
@@ -161,6 +180,7 @@ impl Qp {
         Self {
             number: layout.number,
             state: QpState::Reset,
+            failed: Halves::NEITHER,
             kind: owner.kind,
             transport: Box::default(),
             domain: owner.domain,
@@ -201,8 +221,19 @@ impl Qp {
         }
     }
 
+    /// Enters the error state by itself, because of a fault in these queues.
+    pub(crate) fn fail(&mut self, Halves { send, receive }: Halves) {
+        let failed =
+            Halves { send: self.failed.send | send, receive: self.failed.receive | receive };
+        self.enter(QpState::Error);
+        if self.kind == QpKind::RawPacket {
+            self.failed = failed;
+        }
+    }
+
     pub(crate) fn enter(&mut self, state: QpState) {
         self.state = state;
+        self.failed = if state == QpState::Error { Halves::BOTH } else { Halves::NEITHER };
         if state != QpState::ReadyToSend {
             self.pacer = None;
         }

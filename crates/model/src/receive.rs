@@ -9,7 +9,7 @@ use crate::packet::Packet;
 use crate::qp::Qp;
 use crate::steering::{Destination, Steering};
 use crate::wqe::{self, SEGMENT, TERMINATOR_KEY};
-use crate::{Access, Arrival, QpKind, QpState, Violation};
+use crate::{Access, Arrival, Halves, QpKind, QpState, Violation};
 
 /// What a CQE says of a frame that is not IP: only that its Ethernet checksum is right.
 const NOT_IP: [u8; 2] = [1, 0];
@@ -127,13 +127,23 @@ impl Core {
             Some(syndrome) => syndrome,
             None => {
                 let Err(violation) = self.write_buffers(qp, offset, bytes) else { return Ok(()) };
-                self.record_violation(violation);
+                // Frames above the MTU do reach a queue, as from another function of the card.
+                if (violation, qp.kind) != (Violation::Length, QpKind::RawPacket) {
+                    self.record_violation(violation);
+                }
                 violation.syndrome()
             }
         };
-        qp.enter(QpState::Error);
         self.fail_receive(qp, syndrome);
-        self.flush_receives(qp);
+        // `cqe_syndrome_needs_recover` in Linux.
+        let stops = matches!(
+            syndrome,
+            syndrome::LOCAL_OPERATION | syndrome::LOCAL_PROTECTION | syndrome::FLUSHED
+        );
+        if stops || qp.kind != QpKind::RawPacket {
+            qp.fail(Halves::RECEIVE);
+            self.flush_receives(qp);
+        }
         Err(syndrome)
     }
 
@@ -184,6 +194,7 @@ impl Qp {
     fn is_named_by(&self, destination: &Destination) -> bool {
         destination.qp == self.number
             && self.kind == QpKind::RawPacket
-            && !matches!(self.state, QpState::Reset | QpState::Error)
+            && self.state != QpState::Reset
+            && !self.failed.receive
     }
 }

@@ -7,7 +7,7 @@ use crate::error::{Stop, syndrome};
 use crate::qp::Qp;
 use crate::wire::Wire;
 use crate::wqe::{BLOCK, Control, Ethernet, MOST_SEGMENTS, Piece, SEGMENT, Wqe, opcode};
-use crate::{Access, Card, QpKind, QpState, Violation};
+use crate::{Access, Card, Halves, QpKind, QpState, Violation};
 
 const LARGEST_WQE: usize = MOST_SEGMENTS * SEGMENT;
 
@@ -63,7 +63,7 @@ impl Card {
             qp.executed = counter.wrapping_add(control.blocks().min(qp.rung.wrapping_sub(counter)));
             qp.parts_sent = 0;
             if syndrome != 0 {
-                qp.enter(QpState::Error);
+                qp.fail(Halves::SEND);
             }
             if signalled {
                 let completion = Completion {
@@ -129,12 +129,12 @@ impl Card {
 #[inline]
 fn check(qp: &mut Qp, control: Control) -> Result<(), Stop> {
     let bad_doorbell = qp.bad_doorbell.take();
-    if qp.state == QpState::Error {
+    if qp.failed.send {
         return Err(Stop::Failed(syndrome::FLUSHED));
     }
     let violation = if let Some(violation) = bad_doorbell {
         violation
-    } else if qp.state != QpState::ReadyToSend {
+    } else if !matches!(qp.state, QpState::ReadyToSend | QpState::Error) {
         Violation::NotReady
     } else if control.index != qp.executed {
         Violation::Index

@@ -18,8 +18,26 @@ pub struct Match {
     pub flow: Option<FlowKey>,
     /// The destination MAC address.
     pub mac: Option<[u8; 6]>,
-    /// The VLAN identifier.
-    pub vlan: Option<u16>,
+    /// The VLAN tag.
+    pub vlan: Vlan,
+}
+
+/// What a rule asks of a frame's VLAN tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Vlan {
+    /// Nothing, as a verbs rule that names no VLAN.
+    #[default]
+    Any,
+    /// That there is none.
+    Untagged,
+    /// This identifier.
+    Id(u16),
+}
+
+impl Vlan {
+    pub(crate) fn id(self) -> Option<u16> {
+        if let Self::Id(id) = self { Some(id) } else { None }
+    }
 }
 
 impl Match {
@@ -31,7 +49,7 @@ impl Match {
     #[inline]
     pub(crate) fn fits_link(&self, frame: &[u8]) -> bool {
         self.mac.is_none_or(|mac| frame.starts_with(&mac))
-            && self.vlan.is_none_or(|id| packet::vlan(frame) == Some(id))
+            && (self.vlan == Vlan::Any || self.vlan.id() == packet::vlan(frame))
     }
 }
 
@@ -54,6 +72,17 @@ impl Rule {
         let matches = Match { flow: Some(*flow), ..Match::default() };
         Self { matches, delivery, tag, priority: flow.remote.is_none().into() }
     }
+
+    /// The table that Linux puts it in (`get_flow_table`). Tables are searched from 0 up.
+    pub fn table(&self) -> u16 {
+        const MULTICAST: u16 = 32;
+        let is_multicast = self.matches.flow.is_some_and(|flow| flow.local.0.is_multicast());
+        match self.delivery {
+            Delivery::Shared => 2 * self.priority,
+            Delivery::Exclusive if is_multicast => MULTICAST,
+            Delivery::Exclusive => 2 * self.priority + 1,
+        }
+    }
 }
 
 /// Names an installed rule.
@@ -63,6 +92,8 @@ pub struct RuleId(u64);
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     id: RuleId,
+    /// The first of the identical rules that share its place in the table.
+    place: RuleId,
     rule: Rule,
     qp: u32,
     /// Destroyed, but the port may still give frames that it took before then.
@@ -74,7 +105,8 @@ struct Entry {
 pub(crate) struct Destination {
     pub(crate) qp: u32,
     pub(crate) tag: u32,
-    priority: u16,
+    table: u16,
+    place: u64,
     delivery: Delivery,
     pub(crate) retired: bool,
 }
@@ -133,7 +165,10 @@ impl Steering {
         self.live.insert(id, (rule, qp));
         self.edit(&rule.matches, |entries| {
             entries.retain(|entry| !entry.retired || entry.rule.matches != rule.matches);
-            entries.push(Entry { id, rule, qp, retired: false });
+            let is_twin =
+                |it: &&Entry| it.rule.matches == rule.matches && it.rule.table() == rule.table();
+            let place = entries.iter().find(is_twin).map_or(id, |twin| twin.place);
+            entries.push(Entry { id, place, rule, qp, retired: false });
         });
         id
     }
@@ -200,10 +235,10 @@ impl Steering {
     #[inline(always)]
     fn collect(&self, frame: &[u8], key: Flow, into: &mut Vec<Destination>) {
         let Some(entries) = self.by_flow.get(&key) else { return };
-        for &Entry { ref rule, qp, retired, .. } in entries {
+        for &Entry { ref rule, qp, retired, place: RuleId(place), .. } in entries {
             if rule.matches.fits_link(frame) {
-                let Rule { tag, priority, delivery, .. } = *rule;
-                into.push(Destination { qp, tag, priority, delivery, retired });
+                let Rule { tag, delivery, .. } = *rule;
+                into.push(Destination { qp, tag, table: rule.table(), place, delivery, retired });
             }
         }
     }
@@ -223,7 +258,7 @@ impl Steering {
         let entries = self.by_flow.entry(matches.key()).or_default();
         let link_rules = |entries: &[Entry]| {
             let matches = entries.iter().map(|entry| entry.rule.matches);
-            matches.filter(|it| it.mac.is_some() || it.vlan.is_some()).count()
+            matches.filter(|it| it.mac.is_some() || it.vlan != Vlan::Any).count()
         };
         *count -= entries.len();
         self.link_rules -= link_rules(entries);
@@ -237,14 +272,21 @@ impl Steering {
     }
 }
 
-/// Keeps the rules that a search by priority reaches: it ends at the first that takes the frame.
+/// Keeps the rules that a search reaches. Only the first hit in each table counts, and the search
+/// ends at one that takes the frame.
 fn arbitrate(candidates: &mut Vec<Destination>) {
     // A retired rule gets a frame only if no live rule matches it.
     if candidates.iter().any(|candidate| !candidate.retired) {
         candidates.retain(|candidate| !candidate.retired);
     }
-    let takers = candidates.iter().filter(|candidate| candidate.delivery == Delivery::Exclusive);
-    if let Some(last) = takers.map(|taker| taker.priority).min() {
-        candidates.retain(|candidate| candidate.priority <= last);
-    }
+    candidates.sort_unstable_by_key(|candidate| (candidate.table, candidate.place));
+    let mut hit: Option<Destination> = None;
+    candidates.retain(|candidate| match hit {
+        Some(hit) if hit.table == candidate.table => hit.place == candidate.place,
+        Some(hit) if hit.delivery == Delivery::Exclusive => false,
+        _ => {
+            hit = Some(*candidate);
+            true
+        }
+    });
 }

@@ -76,6 +76,8 @@ impl Wire<'_> {
         let mut packet = Packet::parse(wqe.header)
             .filter(|packet| packet.protocol == Some(Protocol::Tcp))
             .filter(|packet| packet.payload == wqe.header.len())
+            // mlx5e does not offer `NETIF_F_TSO_ECN`, so nothing says what a card makes of CWR.
+            .filter(|packet| !packet.reduces_window(wqe.header))
             .filter(|_| wqe.mss != 0 && wqe.ip_checksum && wqe.transport_checksum)
             .ok_or(Violation::Segmentation)?;
         packet.end = whole.len();

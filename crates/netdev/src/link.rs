@@ -80,6 +80,12 @@ pub(crate) fn receive_queues(socket: impl AsFd, ifindex: u32) -> Result<u32, Err
     }
 }
 
+/// How many buffers the driver keeps in each receive queue; 0 if it does not say.
+pub(crate) fn receive_ring_len(socket: impl AsFd, ifindex: u32) -> usize {
+    ethtool(socket, ifindex, Ethtool::Rings)
+        .map_or(0, |[_, _, _, _, _, receive, ..]| receive as usize)
+}
+
 pub(crate) fn is_veth(socket: impl AsFd, ifindex: u32) -> bool {
     ethtool(socket, ifindex, Ethtool::Driver)
         .is_ok_and(|answer| answer[1..].as_bytes().starts_with(b"veth\0"))
@@ -89,6 +95,8 @@ pub(crate) fn is_veth(socket: impl AsFd, ifindex: u32) -> bool {
 enum Ethtool {
     /// `struct ethtool_drvinfo`.
     Driver = 0x03,
+    /// `struct ethtool_ringparam`.
+    Rings = 0x10,
     /// `struct ethtool_channels`.
     Channels = 0x3c,
 }

@@ -23,6 +23,12 @@ pub enum Notice {
 pub trait Control: Commands + 'static {
     /// Moves the queue pair to `state`.
     fn enter(&mut self, state: State) -> io::Result<()>;
+    /// Takes note that the card has put the queue pair in the error state, or perhaps
+    /// `only_receiving`. Returns false if it cannot be restarted from there.
+    fn note_error(&mut self, _only_receiving: bool) -> bool {
+        true
+    }
+
     /// Lets the card write to `memory` as well as read it.
     ///
     /// # Safety

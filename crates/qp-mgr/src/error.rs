@@ -14,6 +14,10 @@ pub enum OpenError {
     NoCard,
     #[error("the mlx5 device needs a ConnectX-4 or later; use SHUNT_DEVICE=auto")]
     NotMlx5,
+    #[error(
+        "this bond's members share one RDMA device, but their card reports no hardware LAG; use SHUNT_DEVICE=packet"
+    )]
+    NotLag,
     #[error("cannot list the network interfaces: {0}")]
     Links(Errno),
     #[error("cannot allocate packet buffers: {0}; lower SHUNT_MEMORY")]

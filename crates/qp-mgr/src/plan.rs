@@ -19,7 +19,7 @@ const HEADROOM: usize = 64;
 pub struct Features {
     /// The interface's MTU.
     pub mtu: usize,
-    /// The physical port's MTU. A longer frame than its buffer would fail the receive queue.
+    /// The physical port's MTU. The card drops a frame that is longer than its buffer.
     pub port_mtu: usize,
     /// The most entries in a queue.
     pub queue_depth: u32,
@@ -29,6 +29,8 @@ pub struct Features {
     pub pacing: bool,
     /// Whether it stamps arrivals.
     pub clock: bool,
+    /// Whether that clock can be read, and so compared with the system's.
+    pub counter: bool,
     /// Its NUMA node.
     pub node: Option<u32>,
 }
@@ -109,7 +111,7 @@ impl Plan {
             // The rest is a margin for the NOPs that ask for completions, and for long inline frames.
             send_depth: self.sends as usize / 2,
             pacing: self.features.pacing,
-            hardware_time: self.features.clock,
+            hardware_time: self.features.clock && self.features.counter,
             whole_groups: true,
             // Buffers go back to the card a batch at a time.
             receive_depth: Some(self.receives - self.receive_batch()),

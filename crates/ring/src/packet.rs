@@ -3,7 +3,7 @@
 mod options;
 
 use shunt_device::checksum::{self, IPV6_EXTENSIONS};
-use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Protocol, Received, VLAN_TYPE};
+use shunt_device::{Checksum, ETHERNET_HEADER_LEN, Protocol, Received, VLAN_TYPE, vlan_id};
 
 use crate::Ip;
 
@@ -33,7 +33,8 @@ pub struct Packet<'a> {
 pub enum Flaw<'a> {
     /// Its lengths or options are wrong.
     Malformed,
-    /// It is neither TCP nor UDP. A rule for a multicast group lets in IGMP and MLD queries.
+    /// It is neither TCP nor UDP, or it is another VLAN's. A rule for a multicast group lets in
+    /// both: IGMP and MLD queries, and the group's packets on any VLAN.
     OtherProtocol,
     /// A checksum is wrong.
     Checksum,
@@ -55,9 +56,10 @@ impl<'a> Packet<'a> {
     pub fn parse(frame: &Received<'a>) -> Result<Self, Flaw<'a>> {
         let (ethernet, rest) =
             frame.bytes.split_first_chunk::<ETHERNET_HEADER_LEN>().ok_or(Flaw::Malformed)?;
+        let is_merged = frame.segment_size != 0;
         let network = match [ethernet[12], ethernet[13]] {
-            ETHERTYPE_IPV4 => ipv4(rest),
-            ethertype => other_network(ethertype, rest),
+            ETHERTYPE_IPV4 => ipv4(rest, is_merged),
+            ethertype => other_network(ethertype, rest, is_merged),
         }?;
         let mut transport = network.ip.get(network.header_len..).ok_or(Flaw::Malformed)?;
         let header = *transport.first_chunk::<UDP_HEADER_LEN>().ok_or(Flaw::Malformed)?;
@@ -160,10 +162,10 @@ fn field<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
 }
 
 #[inline(always)]
-fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
+fn ipv4(bytes: &[u8], is_merged: bool) -> Result<Network<'_>, Flaw<'_>> {
     const FRAGMENT_BITS: u16 = 0x3fff;
     let header = bytes.first_chunk::<20>().ok_or(Flaw::Malformed)?;
-    let len = usize::from(u16::from_be_bytes([header[2], header[3]]));
+    let len = stated_len([header[2], header[3]], bytes.len(), is_merged);
     let ip = bytes.get(..len).ok_or(Flaw::Malformed)?;
     if header[0] != 0x45 && !options::ipv4_header_is_sound(ip) {
         return Err(Flaw::Malformed);
@@ -175,24 +177,39 @@ fn ipv4(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
     Ok(Network { ip, header_len, protocol: header[9], ipv6: false })
 }
 
+/// The value of an IP length field that counts at most `available` bytes. The kernel writes 0 there
+/// if it has merged more segments than the field can count (BIG TCP).
+#[inline(always)]
+fn stated_len(field: [u8; 2], available: usize, is_merged: bool) -> usize {
+    match u16::from_be_bytes(field) {
+        0 if is_merged && available > u16::MAX.into() => available,
+        len => len.into(),
+    }
+}
+
 #[inline(never)]
-fn other_network(ethertype: [u8; 2], bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
+fn other_network(
+    ethertype: [u8; 2],
+    bytes: &[u8],
+    is_merged: bool,
+) -> Result<Network<'_>, Flaw<'_>> {
     match (ethertype, bytes) {
-        (ETHERTYPE_IPV6, _) => ipv6(bytes),
-        // A device strips its own VLAN's tag, so this one can only carry a priority.
-        (VLAN_TYPE, [_, _, 0x08, 0x00, inner @ ..]) => ipv4(inner),
-        (VLAN_TYPE, [_, _, 0x86, 0xdd, inner @ ..]) => ipv6(inner),
+        (ETHERTYPE_IPV6, _) => ipv6(bytes, is_merged),
+        // A device strips its own VLAN's tag, so one that is left may only carry a priority.
+        (VLAN_TYPE, &[high, low, ..]) if vlan_id([high, low]) != 0 => Err(Flaw::OtherProtocol),
+        (VLAN_TYPE, [_, _, 0x08, 0x00, inner @ ..]) => ipv4(inner, is_merged),
+        (VLAN_TYPE, [_, _, 0x86, 0xdd, inner @ ..]) => ipv6(inner, is_merged),
         _ => Err(Flaw::Malformed),
     }
 }
 
 #[inline]
-fn ipv6(bytes: &[u8]) -> Result<Network<'_>, Flaw<'_>> {
+fn ipv6(bytes: &[u8], is_merged: bool) -> Result<Network<'_>, Flaw<'_>> {
     const HEADER_LEN: usize = 40;
     let Some(header @ [0x60..0x70, ..]) = bytes.first_chunk::<HEADER_LEN>() else {
         return Err(Flaw::Malformed);
     };
-    let payload_len = usize::from(u16::from_be_bytes([header[4], header[5]]));
+    let payload_len = stated_len([header[4], header[5]], bytes.len() - HEADER_LEN, is_merged);
     let ip = bytes.get(..HEADER_LEN + payload_len).ok_or(Flaw::Malformed)?;
     let (mut protocol, mut header_len) = (header[6], HEADER_LEN);
     if IPV6_EXTENSIONS.contains(&protocol) {

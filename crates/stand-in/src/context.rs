@@ -16,7 +16,10 @@ use crate::objects::{Object, Objects};
 use crate::pages::Pages;
 use crate::request::DRIVER;
 use crate::status::StatusFile;
+use crate::verbs::FlowGroups;
 
+/// `UVERBS_OBJECT_FLOW`.
+const FLOW: u16 = 9;
 const TICK_MICROS: u64 = 2000;
 const TICKS_PER_FULL_CHECK: u64 = 16;
 
@@ -47,6 +50,9 @@ pub(crate) struct Context {
     pub(crate) fabric: Fabric,
     /// A command for a flow rule is waiting for `hold_rules` to end.
     pub(crate) is_holding_rule: bool,
+    pub(crate) flow_groups: FlowGroups,
+    /// Commands that would have made the kernel log a warning.
+    pub(crate) kernel_warnings: u64,
     status: StatusFile,
     control: ControlFile,
     /// `None` if this process may not write to the file. Its drops then go uncounted.
@@ -93,6 +99,8 @@ impl Context {
             last_lag_port: 2,
             fabric,
             is_holding_rule: false,
+            flow_groups: FlowGroups::default(),
+            kernel_warnings: 0,
             control,
             capture: capture.map_err(|errno| format!("cannot open the capture file: {errno}"))?,
             has_reported_violation: false,
@@ -137,6 +145,7 @@ impl Context {
         self.step();
         let result = match (job.request.object, job.request.method) {
             (0, 0) => self.write_command(job, pipe),
+            (FLOW, DRIVER) => self.create_matched_flow(job),
             (DRIVER.., _) => self.driver_method(&mut job.request),
             // libibverbs then falls back to the write commands.
             _ => Err(Errno::PROTONOSUPPORT),
@@ -165,12 +174,17 @@ impl Context {
             Object::Cq(cq) => (self.card.destroy_cq(cq.number), cq.user_handle, cq.channel),
             Object::Qp(qp) => (self.card.destroy_qp(qp.number), qp.user_handle, None),
             Object::Region { key, .. } => (self.card.deregister(key), None, None),
-            Object::Flow(rule) => (self.card.destroy_rule(rule), None, None),
+            Object::Flow(rule, group) => {
+                self.flow_groups.leave(group);
+                (rule.map_or(Ok(()), |rule| self.card.destroy_rule(rule)), None, None)
+            }
             Object::Uar(page) => {
                 self.pages.free(page);
                 (Ok(()), None, None)
             }
-            Object::Domain | Object::AddressHandle | Object::Umem(_) => (Ok(()), None, None),
+            Object::Domain | Object::AddressHandle | Object::Matcher(_) | Object::Umem(_) => {
+                (Ok(()), None, None)
+            }
         };
         destroyed.map_err(Error::errno)?;
         let channel = self.channels.iter_mut().find(|pipe| Some(pipe.inode) == channel);
@@ -185,6 +199,10 @@ impl Context {
             Object::Qp(qp) => Some(qp.lag_port),
             _ => None,
         });
+        let vector = self.objects.iter().find_map(|object| match object {
+            Object::Cq(cq) => cq.channel.map(|_| cq.vector),
+            _ => None,
+        });
         let lines = [
             ("objects", (self.objects.count() + self.channels.len()) as u64),
             ("cqs", held.cqs as u64),
@@ -195,7 +213,13 @@ impl Context {
             ("held_rules", self.is_holding_rule.into()),
             ("calls", self.calls),
             ("failed_calls", self.failed_calls),
-            ("violations", counters.violations),
+            ("violations", counters.violations + self.kernel_warnings),
+            (
+                "matchers",
+                self.objects.iter().filter(|it| matches!(it, Object::Matcher(_))).count() as u64,
+            ),
+            ("flow_groups_built", self.flow_groups.built),
+            ("completion_vector", vector.unwrap_or(0).into()),
             ("doorbells", counters.doorbells),
             ("blueflames", counters.blueflames),
             ("wqes", counters.wqes),

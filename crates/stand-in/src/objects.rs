@@ -6,6 +6,8 @@ use std::ptr::NonNull;
 use shunt_model::{QpKind, RuleId};
 use shunt_sys::{Errno, Result};
 
+use crate::verbs::{FlowGroup, Matcher};
+
 /// Makes a protection domain's number differ from its handle, as it does on a card.
 pub(crate) const DOMAIN_NUMBER_OFFSET: u32 = 0x100;
 
@@ -16,6 +18,8 @@ pub(crate) struct Cq {
     pub(crate) user_handle: Option<u64>,
     /// The inode of its completion channel.
     pub(crate) channel: Option<u64>,
+    /// The interrupt that its events use.
+    pub(crate) vector: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -27,15 +31,22 @@ pub(crate) struct Qp {
     /// `ibv_qp_cap`.
     pub(crate) limits: [u32; 5],
     pub(crate) lag_port: u8,
+    /// Whether the kernel has asked for its state since it last changed that.
+    pub(crate) was_queried: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Object {
     Domain,
-    Region { key: u32, len: u64 },
+    Region {
+        key: u32,
+        len: u64,
+    },
     Cq(Cq),
     Qp(Qp),
-    Flow(RuleId),
+    /// A rule that no frame can match is not given to the card.
+    Flow(Option<RuleId>, FlowGroup),
+    Matcher(Matcher),
     AddressHandle,
     Uar(u32),
     Umem(NonNull<[u8]>),
@@ -59,7 +70,7 @@ impl Objects {
     pub(crate) fn remove(&mut self, handle: u32, is_kind: fn(&Object) -> bool) -> Result<Object> {
         let object = self.get(handle).filter(is_kind).ok_or(Errno::INVAL)?;
         let is_used = || self.table.values().any(|(_, uses)| uses.contains(&handle));
-        if !matches!(object, Object::Flow(_)) && is_used() {
+        if !matches!(object, Object::Flow(..)) && is_used() {
             return Err(Errno::BUSY);
         }
         self.table.remove(&handle);

@@ -1,17 +1,18 @@
 //! The pages that libmlx5 maps from the device: two for the clock, and the doorbell pages (UARs).
 
-use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
-use rustix::mm::MapFlags;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::param::page_size;
 use shunt_model::Card;
 use shunt_sys::{Errno, HiddenFd, Mapping, Result, Transient};
 
+/// What `/proc/self/maps` shows for the pages, as it would show a device file's path.
+const FILE_NAME: &str = "infiniband/uverbs";
 const CLOCK_INFO: usize = 0;
 const CORE_CLOCK: usize = 1;
 const FIRST_UAR: usize = 2;
@@ -46,7 +47,7 @@ pub(crate) struct Pages {
 impl Pages {
     pub(crate) fn new() -> Result<Self> {
         let (file, len) =
-            (HiddenFd::new(memfd_create("card", MemfdFlags::CLOEXEC)?)?, PAGES * page_size());
+            (HiddenFd::new(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)?, PAGES * page_size());
         rustix::fs::ftruncate(&file, len as u64)?;
         let thread = rustix::fs::readlink("/proc/thread-self", Vec::new())?;
         let path = format!("/proc/{}/fd/{}", thread.to_string_lossy(), file.as_raw_fd());
@@ -121,6 +122,8 @@ pub(crate) fn map_again(path: &str, offset: u64, len: usize) -> Result<usize> {
     }
     let file =
         Transient::from(rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-    let copy = Mapping::shared(file, (page * len) as u64, len, MapFlags::empty())?;
-    Ok(ManuallyDrop::new(copy).as_ptr() as usize)
+    let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, (page * len) as u64);
+    // SAFETY: the mapping is new. Like the kernel's, it passes to a forked child.
+    let copy = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, offset) }?;
+    Ok(copy as usize)
 }

@@ -58,7 +58,8 @@ fn prepare(mailbox: &'static Mailbox, environment: Environment, socket: RawFd) -
     let socket = raw::program_fd(socket);
     send_byte(socket.as_fd(), &context.card.keep_alive_fds())?;
     mailbox.pages.lock().clone_from(&context.pages.path);
-    let epoch = if context.settings.card.timestamps { context.card.system_time(0) } else { 0 };
+    let has_counter = context.settings.card.timestamps && context.settings.counter;
+    let epoch = if has_counter { context.card.system_time(0) } else { 0 };
     mailbox.epoch.store(epoch, Relaxed);
     Ok(Worker { mailbox, context, socket: Some(socket) })
 }

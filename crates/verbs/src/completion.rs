@@ -30,12 +30,13 @@ impl CompletionQueue {
         channel: Option<&Arc<CompletionChannel>>,
     ) -> Result<Arc<Self>> {
         let events = channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
+        let vector = channel.map_or(0, |_| context.next_vector() as c_int);
         let mut size = entries.min(c_int::MAX as u32);
         let raw = loop {
             // SAFETY: the context is open, and the channel is null or live.
             let raw = unsafe {
                 let create = context.verbs.ibv_create_cq;
-                create(context.raw.as_ptr(), size as c_int, ptr::null_mut(), events, 0)
+                create(context.raw.as_ptr(), size as c_int, ptr::null_mut(), events, vector)
             };
             match created("create a completion queue", raw) {
                 Err(error) if error.is_about_size() && size > Self::SMALLEST => size /= 2,
@@ -57,6 +58,7 @@ impl CompletionQueue {
         let mut request = ibv_cq_init_attr_ex {
             cqe: entries,
             channel: channel.map_or(std::ptr::null_mut(), |channel| channel.raw.as_ptr()),
+            comp_vector: channel.map_or(0, |_| context.next_vector()),
             wc_flags: IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
             ..Default::default()
         };

@@ -5,6 +5,8 @@ use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::OFlags;
 use shunt_sys::{hidden, raw};
@@ -77,6 +79,16 @@ impl Context {
     /// Whether its queues can be driven directly.
     pub fn is_mlx5(&self) -> bool {
         self.mlx5.is_some()
+    }
+
+    /// The interrupt for a new queue's events. Each has its own CPU, so queues take them in turn,
+    /// and processes start at different ones.
+    pub(crate) fn next_vector(&self) -> u32 {
+        static TURN: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the context is open, and this field does not change.
+        let vectors = unsafe { (*self.raw.as_ptr()).num_comp_vectors }.max(1) as u32;
+        let process = rustix::process::getpid().as_raw_nonzero().get() as u32;
+        TURN.fetch_add(1, Relaxed).wrapping_add(process) % vectors
     }
 
     /// The descriptor that the kernel ties all objects to. Rules last while any copy is open.

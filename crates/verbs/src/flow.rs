@@ -8,6 +8,7 @@ use shunt_device::{Delivery, FlowKey, Protocol, multicast_mac};
 
 use crate::error::{created, destroyed, provided};
 use crate::ffi::*;
+use crate::matcher::Matcher;
 use crate::{Error, QueuePair, Result, Transport};
 
 /// What a rule matches in the Ethernet header.
@@ -32,19 +33,54 @@ pub struct FlowRule {
     pub tag: Option<u32>,
 }
 
+impl FlowRule {
+    /// The card does not prefer the more specific of two rules, so priorities do that. 0 is the
+    /// highest. A VLAN's rules come first, because a shared rule that names no VLAN matches their
+    /// frames too, and of two rules with one priority only the first counts.
+    pub(crate) fn priority(&self) -> u16 {
+        let is_vlan = self.link.is_some_and(|link| link.vlan.is_some());
+        2 * u16::from(!is_vlan) + u16::from(self.flow.remote.is_none())
+    }
+}
+
 /// A rule in force, until this is dropped.
 #[derive(Debug)]
 pub struct Flow {
     raw: NonNull<ibv_flow>,
+    matcher: Option<Arc<Matcher>>,
     queue_pair: Arc<QueuePair>,
 }
 
 // SAFETY: libibverbs locks its objects itself, and ties none to a thread.
 unsafe impl Send for Flow {}
+// SAFETY: as above.
+unsafe impl Sync for Flow {}
 
 impl Flow {
-    /// Directs what `rule` matches to `queue_pair`.
-    pub fn new(queue_pair: &Arc<QueuePair>, rule: &FlowRule) -> Result<Self> {
+    /// Directs what `rule` matches to `queue_pair`. `sibling` is another of its rules that compares
+    /// the same fields, with which this one can share an object.
+    pub fn new(
+        queue_pair: &Arc<QueuePair>,
+        rule: &FlowRule,
+        sibling: Option<&Self>,
+    ) -> Result<Self> {
+        let untagged = rule.link.filter(|link| link.vlan.is_none());
+        // A rule in the card's own format cannot leave the kernel a copy.
+        if let Some(link) = untagged.filter(|_| rule.delivery == Delivery::Exclusive)
+            && let Some(matcher) = match sibling {
+                Some(sibling) => sibling.matcher.clone(),
+                None => Matcher::new(queue_pair, rule)
+                    .inspect_err(|error| tracing::debug!("a rule will match every VLAN: {error}"))
+                    .ok(),
+            }
+        {
+            let raw = matcher.create_flow(rule, link)?;
+            return Ok(Self { raw, matcher: Some(matcher), queue_pair: Arc::clone(queue_pair) });
+        }
+        Self::by_verbs(queue_pair, rule)
+    }
+
+    fn by_verbs(queue_pair: &Arc<QueuePair>, rule: &FlowRule) -> Result<Self> {
         const ACTION: &str = "create a flow rule";
         let create = queue_pair.context().extended().and_then(|all| all.ibv_create_flow);
         let port = match queue_pair.transport {
@@ -56,7 +92,7 @@ impl Flow {
         let raw = unsafe {
             provided(ACTION, create)?(queue_pair.raw.as_ptr(), (&raw mut request).cast())
         };
-        Ok(Self { raw: created(ACTION, raw)?, queue_pair: Arc::clone(queue_pair) })
+        Ok(Self { raw: created(ACTION, raw)?, matcher: None, queue_pair: Arc::clone(queue_pair) })
     }
 
     /// The kernel's number for it within its context: see [`destroy_flow`](crate::destroy_flow).
@@ -77,6 +113,13 @@ impl Drop for Flow {
     }
 }
 
+/// The destination address and the EtherType of frames to `destination`.
+pub(crate) fn ethernet_fields(link: LinkMatch, destination: IpAddr) -> ([u8; 6], u16) {
+    let ether_type = if destination.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
+    let mac = if destination.is_multicast() { multicast_mac(destination) } else { link.mac };
+    (mac, ether_type as u16)
+}
+
 /// A header, then specifications with no gaps.
 #[repr(C)]
 struct Request {
@@ -94,9 +137,7 @@ impl Request {
         let is_shared = rule.delivery == Delivery::Shared;
         let header = ibv_flow_attr {
             size: size_of::<ibv_flow_attr>() as u16,
-            // The card does not prefer the more specific of two rules, so priorities do that. 0 is
-            // the highest.
-            priority: rule.flow.remote.is_none().into(),
+            priority: rule.priority(),
             port,
             flags: if is_shared { IBV_FLOW_ATTR_FLAGS_DONT_TRAP } else { 0 },
             ..Default::default()
@@ -124,12 +165,11 @@ impl Request {
             vlan_tag: vlan_tag.to_be(),
             ..Default::default()
         };
-        let ether_type = if destination.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
-        let mac = if destination.is_multicast() { multicast_mac(destination) } else { link.mac };
+        let (mac, ether_type) = ethernet_fields(link, destination);
         self.push(|size| ibv_flow_spec_eth {
             kind: IBV_FLOW_SPEC_ETH,
             size,
-            val: filter(mac, ether_type as u16, link.vlan.unwrap_or(0) & VLAN_ID),
+            val: filter(mac, ether_type, link.vlan.unwrap_or(0) & VLAN_ID),
             mask: filter([0xff; 6], 0xffff, link.vlan.map_or(0, |_| VLAN_ID)),
             _padding: 0,
         });
@@ -179,5 +219,25 @@ impl Request {
         unsafe { place.as_mut_ptr().cast::<T>().write_unaligned(build(size_of::<T>() as u16)) };
         self.header.size += size_of::<T>() as u16;
         self.header.num_of_specs += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vlans_rule_is_searched_before_any_that_names_no_vlan() {
+        let priority = |(vlan, has_source): (Option<u16>, bool)| {
+            let end = (IpAddr::from([239, 1, 2, 3]), 7);
+            let flow =
+                FlowKey { protocol: Protocol::Udp, local: end, remote: has_source.then_some(end) };
+            let link = Some(LinkMatch { mac: [2; 6], vlan });
+            Request::new(&FlowRule { link, flow, delivery: Delivery::Shared, tag: None }, 1)
+                .header
+                .priority
+        };
+        let rules = [(Some(9), true), (Some(9), false), (None, true), (None, false)];
+        assert_eq!(rules.map(priority), [0, 1, 2, 3]);
     }
 }

@@ -65,6 +65,14 @@ library!(Verbs from c"libibverbs.so.1" {
 
 library!(Mlx5 from c"libmlx5.so.1" {
     c"MLX5_1.8" fn mlx5dv_is_supported(*mut ibv_device) -> bool;
+    c"MLX5_1.0" fn mlx5dv_query_device(*mut ibv_context, *mut mlx5dv_context) -> c_int;
+    c"MLX5_1.6" fn mlx5dv_create_flow_matcher(
+        *mut ibv_context, *mut mlx5dv_flow_matcher_attr
+    ) -> *mut mlx5dv_flow_matcher;
+    c"MLX5_1.6" fn mlx5dv_destroy_flow_matcher(*mut mlx5dv_flow_matcher) -> c_int;
+    c"MLX5_1.6" fn mlx5dv_create_flow(
+        *mut mlx5dv_flow_matcher, *mut MatchParameters, usize, *mut mlx5dv_flow_action_attr
+    ) -> *mut ibv_flow;
     c"MLX5_1.2" fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
     c"MLX5_1.4" fn mlx5dv_get_clock_info(*mut ibv_context, *mut mlx5dv_clock_info) -> c_int;
 });

@@ -16,13 +16,6 @@ pub struct Port {
     pub node: Option<u32>,
 }
 
-impl Port {
-    /// Whether the card itself bonds its physical ports behind this one (hardware LAG).
-    pub fn is_lag(&self) -> bool {
-        self.device.contains("_bond_")
-    }
-}
-
 /// An entry in a port's table of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
@@ -38,6 +31,7 @@ pub struct Gid {
 #[derive(Clone, Debug)]
 pub struct Sysfs {
     devices: PathBuf,
+    interfaces: PathBuf,
 }
 
 impl Default for Sysfs {
@@ -50,7 +44,7 @@ impl Default for Sysfs {
 impl Sysfs {
     /// The tree mounted at `root`.
     pub fn at(root: PathBuf) -> Self {
-        Self { devices: root.join("class/infiniband") }
+        Self { devices: root.join("class/infiniband"), interfaces: root.join("class/net") }
     }
 
     /// Whether the host has no RDMA device at all.
@@ -76,6 +70,25 @@ impl Sysfs {
             let node = read("device/numa_node").and_then(|node| node.parse().ok());
             Some(Port { number: number.unwrap_or(1), node, device })
         })
+    }
+
+    /// Whether `interface` is a PCI function of the card that has `port`.
+    pub fn is_on_card(&self, interface: &str, port: &Port) -> bool {
+        // A function's address is its card's, then a full stop and a number.
+        let card = |owner: PathBuf| {
+            let target = rustix::fs::readlink(owner.join("device"), Vec::new()).ok()?;
+            let (_, function) = target.to_str().ok()?.rsplit_once('/')?;
+            Some(function.rsplit_once('.')?.0.to_owned())
+        };
+        card(self.interfaces.join(interface))
+            .is_some_and(|own| Some(own) == card(self.devices.join(&port.device)))
+    }
+
+    /// Whether `interface` is Hyper-V's synthetic NIC, which on Azure has a virtual function below it.
+    pub fn is_netvsc(&self, interface: &str) -> bool {
+        const CLASS: &str = "{f8615163-df3e-46c5-913f-f2d2f965ed0e}";
+        file::read_text(self.interfaces.join(interface).join("device/class_id"))
+            .is_ok_and(|it| it == CLASS)
     }
 
     /// An attribute of an interface on `port`, such as `mode` or `address`.

@@ -115,6 +115,20 @@ impl Context {
         })
     }
 
+    /// How many physical ports an mlx5 card can bond behind one device; 0 if it does not say.
+    pub fn lag_ports(&self) -> u8 {
+        self.abilities(MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS).map_or(0, |it| it.num_lag_ports)
+    }
+
+    /// What libmlx5 reports, if that includes all of the optional parts in `wanted`.
+    pub(crate) fn abilities(&self, wanted: u64) -> Option<mlx5dv_context> {
+        let mut abilities = mlx5dv_context { comp_mask: wanted, ..Default::default() };
+        // SAFETY: the context is libmlx5's, which writes only the parts that are asked for.
+        let read =
+            unsafe { (self.mlx5.as_ref()?.mlx5dv_query_device)(self.raw.as_ptr(), &mut abilities) };
+        (read == 0 && abilities.comp_mask & wanted == wanted).then_some(abilities)
+    }
+
     /// How a port stands. Ports count from 1.
     pub fn port(&self, number: u8) -> Result<PortStatus> {
         let mut port = ibv_port_attr::default();

@@ -151,17 +151,20 @@ impl QueuePair {
         unsafe { (*self.raw.as_ptr()).qp_num }
     }
 
+    /// Has the kernel learn that the card has entered the error state by itself. Its commands name
+    /// the state that is being left, so they fail until it knows.
+    ///
+    /// If only the receive half of a raw queue pair has failed, this raises a kernel warning.
+    pub fn refresh_state(&self) {
+        let (mut now, mut created) = Default::default();
+        let query = self.context().verbs.ibv_query_qp;
+        // SAFETY: the queue pair is live, and `created` starts as the plain request does. A failed
+        // query shows in the next command.
+        unsafe { query(self.raw.as_ptr(), &mut now, IBV_QP_STATE, &mut created) };
+    }
+
     /// Moves to `state`.
     pub fn enter(&self, state: State) -> Result<()> {
-        if matches!(state, State::Error | State::Reset) {
-            // The kernel's command names the state that the queue pair is leaving. If the card has
-            // entered the error state by itself, the kernel learns that only from a query. A failed
-            // query does no harm.
-            let (mut now, mut created) = Default::default();
-            let query = self.context().verbs.ibv_query_qp;
-            // SAFETY: the queue pair is live, and `created` starts as the plain request does.
-            unsafe { query(self.raw.as_ptr(), &mut now, IBV_QP_STATE, &mut created) };
-        }
         let mut change = ibv_qp_attr { qp_state: state as u32, ..Default::default() };
         let mut fields = IBV_QP_STATE;
         if let (State::Init, Transport::Ethernet { port }) = (state, self.transport) {

@@ -1,5 +1,6 @@
 //! The `mlx5` and `verbs` devices under the real rdma-core.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::ptr::NonNull;
 
@@ -218,17 +219,14 @@ fn after_each_fault_in_mid_transfer_every_buffer_is_back_and_traffic_resumes() {
         for device in BOTH {
             let mut pair = host.pair(device);
             let free = pair.near.counters().free_buffers;
-            for fault in ["send_error=4", "receive_error=1", "qp_fatal", "port_down"] {
+            for fault in ["send_error=4", "qp_fatal", "port_down"] {
                 host.control("hold=1");
                 synchronise(&mut pair.near);
                 (0..5).for_each(|seed| send(&mut pair.near, UDP, NEAR, &pattern(seed, 300 * seed)));
                 let errors = pair.near.counters().error_completions;
                 host.control(&format!("{fault} hold=0"));
                 synchronise(&mut pair.near);
-                if fault == "receive_error=1" {
-                    (0..5).for_each(|_| drop(receive(&mut pair.far)));
-                    send(&mut pair.far, UDP, FAR, &[0; 64]);
-                }
+
                 eventually(|| {
                     assert!(pair.near.receive().is_none());
                     pair.near.maintain(true);
@@ -246,6 +244,108 @@ fn after_each_fault_in_mid_transfer_every_buffer_is_back_and_traffic_resumes() {
             }
         }
     });
+}
+
+#[test]
+fn a_length_error_loses_only_its_own_frame() {
+    Host::run(&[], |host| {
+        for device in BOTH {
+            let mut pair = host.pair(device);
+            host.control("receive_error=1");
+            synchronise(&mut pair.near);
+            (0..2).for_each(|seed| send(&mut pair.far, UDP, FAR, &pattern(seed, 64)));
+            assert_eq!(receive(&mut pair.near).0, UDP.on_wire(FAR, &pattern(1, 64)));
+            assert_eq!(
+                (pair.near.maintain(true), pair.near.counters().receive_drops),
+                (Health::Up, 1)
+            );
+        }
+    });
+}
+
+/// The stand-in counts the kernel's warning as a violation.
+#[test]
+fn a_queue_pair_whose_receive_half_has_failed_is_given_up_without_a_query() {
+    Host::run(&[], |host| {
+        for device in BOTH {
+            let mut pair = host.pair(device);
+            host.control("receive_error=4");
+            synchronise(&mut pair.near);
+            send(&mut pair.far, UDP, FAR, &[0; 64]);
+            eventually(|| {
+                assert!(pair.near.receive().is_none());
+                (pair.near.maintain(true) == Health::Failed).then_some(())
+            });
+        }
+    });
+}
+
+#[test]
+fn one_connection_after_another_builds_one_flow_group_which_excludes_vlans_if_it_can() {
+    Host::run(&[], |host| {
+        for matchers in [1, 0] {
+            host.control(&format!("matchers={matchers}"));
+            let mut device = host.open("near", DeviceChoice::Mlx5).unwrap();
+            for _ in 0..5 {
+                device.steer(&TCP.flow(), Delivery::Exclusive, 1).unwrap();
+                device.unsteer(&TCP.flow()).unwrap();
+            }
+            assert_eq!(["flow_groups_built", "matchers"].map(|it| host.status(it)), [1, matchers]);
+            Pair::new(device, host.open("far", DeviceChoice::Mlx5).unwrap()).assert_carries();
+        }
+    });
+}
+
+#[test]
+fn rings_take_the_cards_interrupts_in_turn() {
+    Host::run(&[], |host| {
+        let vectors = [BOTH, BOTH].concat().into_iter().map(|device| {
+            let _device = host.open("near", device).unwrap();
+            host.status("completion_vector")
+        });
+        assert_eq!(vectors.collect::<HashSet<_>>().len(), 4);
+    });
+}
+
+#[test]
+fn a_card_whose_counter_cannot_be_read_still_gives_its_own_time() {
+    Host::run(&["--set", "counter=0"], |host| {
+        let Pair { mut near, mut far } = host.pair(DeviceChoice::Mlx5);
+        let before = shunt_sys::realtime_nanos();
+        send(&mut far, UDP, FAR, &[0; 64]);
+        let ticks = eventually(|| near.receive()).hardware_time;
+        assert!(
+            (before..shunt_sys::realtime_nanos()).contains(&near.hardware_nanos(ticks).unwrap())
+        );
+        assert_eq!(near.system_nanos(ticks), None);
+    });
+}
+
+/// Each such mapping would keep the parent's flow rules in force after its death.
+#[test]
+fn a_forked_child_inherits_no_mapping_of_the_device() {
+    Host::run(&[], |host| {
+        let _devices = BOTH.map(|device| host.open("near", device).unwrap());
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let start =
+            |line: &str| usize::from_str_radix(line.split_once('-').unwrap().0, 16).unwrap();
+        let pages: Vec<_> = maps.lines().filter(|it| it.contains("/uverbs")).map(start).collect();
+        assert!(pages.len() >= 8, "doorbell and clock pages are missing from {maps}");
+        assert!(!child_inherits_any(&pages));
+    });
+}
+
+fn child_inherits_any(pages: &[usize]) -> bool {
+    let mut status = -1;
+    // SAFETY: the child makes only system calls, which touch no memory.
+    unsafe {
+        let is_mapped = |&page: &usize| libc::msync(page as *mut _, 1, libc::MS_ASYNC) == 0;
+        match libc::fork() {
+            0 => libc::_exit(pages.iter().any(is_mapped).into()),
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    status != 0
 }
 
 #[test]
@@ -331,15 +431,7 @@ fn a_forked_child_inherits_no_buffer_and_disturbs_nothing() {
         let buffer = eventually(|| pair.near.peek().map(|frame| frame.bytes.as_ptr().addr()));
         pair.near.consume();
         let page = buffer & !(rustix::param::page_size() - 1);
-        let mut status = -1;
-        // SAFETY: the child makes two system calls, which touch no memory.
-        unsafe {
-            match libc::fork() {
-                0 => libc::_exit((libc::msync(page as *mut _, 1, libc::MS_ASYNC) == 0).into()),
-                child => libc::waitpid(child, &mut status, 0),
-            }
-        };
-        assert_eq!(status, 0);
+        assert!(!child_inherits_any(&[page]));
         pair.assert_carries();
     });
 }

@@ -53,3 +53,13 @@ fn an_interface_with_a_card_needs_no_name_and_falls_back_only_with_one() {
         assert_eq!(outcome(&naming("near", DeviceChoice::Auto)).1, Ok(DeviceChoice::Packet));
     });
 }
+
+#[test]
+fn an_interface_with_members_gets_packet_in_place_of_xdp() {
+    make_wire();
+    shunt_netns::shell("ip link add upper up type bridge; ip link set near master upper");
+    let settings = naming("upper", DeviceChoice::Xdp);
+    let (device, why) = Backend::open_and_explain(&link("upper"), &settings, 0, None).unwrap();
+    assert_eq!(device.kind(), DeviceChoice::Packet);
+    assert!(why.unwrap().contains("arrive on its members"));
+}

@@ -1,12 +1,14 @@
 //! VLANs, bonds and IPoIB. The kernel need not have them: the tests describe the interfaces.
 
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 
 use shunt_backend::{Backend, IpoibPeer};
 use shunt_device::{Checksum, Delivery, Doorbell, FlowKey, Frame, Health, SendError};
 use shunt_netlink::{BondMode, Link, LinkKind};
-use shunt_netns::eventually;
+use shunt_netns::{eventually, shell};
 use shunt_settings::DeviceChoice;
 use shunt_verbs::SubnetPath;
 
@@ -113,6 +115,62 @@ fn under_hardware_lag_a_queue_pair_keeps_its_port_through_restarts_and_failover(
         assert!(pair.near.counters().error_completions > 0);
         assert_eq!(host.status("lag_port"), port);
         pair.assert_carries();
+    });
+}
+
+/// Makes `/sys/class/net` an empty directory of this host's own.
+fn own_interfaces(host: &Host) -> PathBuf {
+    let interfaces = host.directory.join("sys/class/net");
+    fs::remove_file(&interfaces).unwrap();
+    fs::create_dir(&interfaces).unwrap();
+    interfaces
+}
+
+#[test]
+fn hardware_lag_is_found_whatever_udev_has_called_its_device() {
+    Host::run(&["--set", "lag=1"], |host| {
+        let (interfaces, pci) = (own_interfaces(host), host.directory.join("sys/pci"));
+        let device = host.directory.join("sys/class/infiniband/mlx5_0/device");
+        fs::create_dir(&pci).unwrap();
+        fs::rename(&device, pci.join("0000:03:00.0")).unwrap();
+        symlink(pci.join("0000:03:00.0"), device).unwrap();
+        let (bond, mut links) = bond(BondMode::Lacp, None);
+        links[1].name = "second".into();
+        let open = |second| {
+            for (name, function) in [("near", "0000:03:00.0"), ("second", second)] {
+                let _ = fs::remove_dir_all(interfaces.join(name));
+                fs::create_dir(interfaces.join(name)).unwrap();
+                symlink(pci.join(function), interfaces.join(name).join("device")).unwrap();
+            }
+            Backend::on_card(&bond, &links, &settings(DeviceChoice::Auto))
+                .map_err(|it| it.to_string())
+        };
+
+        let far = host.open("far", DeviceChoice::Mlx5).unwrap();
+        Pair::new(open("0000:03:00.1").unwrap(), far).assert_carries();
+        assert!(open("0000:04:00.1").err().unwrap().contains("second has no RDMA card"));
+        host.control("lag=0");
+        assert!(open("0000:03:00.1").err().unwrap().contains("no hardware LAG"));
+    });
+}
+
+/// A bridge plays netvsc, so that the kernel can take the member away.
+#[test]
+fn netvsc_uses_its_virtual_function_for_as_long_as_it_has_one() {
+    Host::run(&[], |host| {
+        shell("ip link add synthetic address 2:0:0:0:0:1 type bridge");
+        let class = own_interfaces(host).join("synthetic/device");
+        let far = host.open("far", DeviceChoice::Mlx5).unwrap();
+        shell("ip link set near master synthetic");
+        assert!(!Backend::has_card(&link("synthetic")), "a bridge has no card of its own");
+
+        fs::create_dir_all(&class).unwrap();
+        fs::write(class.join("class_id"), "{f8615163-df3e-46c5-913f-f2d2f965ed0e}\n").unwrap();
+        let mut pair = Pair::new(host.open("synthetic", DeviceChoice::Auto).unwrap(), far);
+        pair.assert_carries();
+        assert_eq!(pair.near.maintain(true), Health::Up);
+        shell("ip link set near nomaster");
+        eventually(|| (pair.near.maintain(true) == Health::Failed).then_some(()));
     });
 }
 

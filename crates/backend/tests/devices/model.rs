@@ -8,8 +8,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shunt_backend::Backend;
-use shunt_device::{Checksum, Delivery, Doorbell, Frame, Health, Pacing, SendError};
+use shunt_device::{Checksum, Delivery, Doorbell, Frame, Health, Pacing, Received, SendError};
 use shunt_model::{Card, Config, Execution, Fault, MemoryPort};
+use shunt_ring::{Flaw, Packet};
 use shunt_settings::Settings;
 
 use crate::frames::*;
@@ -245,6 +246,30 @@ fn a_priority_tag_is_taken_off() {
 }
 
 #[test]
+fn another_vlans_frame_is_no_packet() {
+    let mut rig = Rig::new(&small_queues());
+    for talk in TALKS {
+        rig.wire.send(&tagged(&talk.on_wire(FAR, &pattern(0, 100)), 0x6000 | 42));
+        assert_eq!(Packet::parse(&rig.device.peek().unwrap()).err(), Some(Flaw::OtherProtocol));
+        rig.device.consume();
+    }
+    rig.assert_carries();
+}
+
+#[test]
+fn frames_that_are_too_long_are_counted_and_cost_no_other_frame() {
+    let mut rig = Rig::new(&small_queues());
+    for seed in 0..100 {
+        let frame = UDP.on_wire(FAR, &pattern(seed, 100));
+        rig.wire.send(&UDP.on_wire(FAR, &pattern(seed, 3000)));
+        rig.wire.send(&frame);
+        assert_eq!(rig.device.receive().unwrap().bytes, frame);
+        assert_eq!(rig.device.maintain(true), Health::Up);
+    }
+    assert_eq!(rig.device.counters().receive_drops, 100);
+}
+
+#[test]
 fn only_steered_flows_arrive_and_shared_ones_have_no_tag() {
     let mut rig = Rig::new(&small_queues());
     let (flow, frame) = (UDP.flow(), UDP.on_wire(FAR, &pattern(0, 100)));
@@ -417,5 +442,29 @@ fn kept_frames_outlast_many_laps_and_the_device_and_never_starve_it() {
     for (seed, (bytes, _kept)) in kept.iter().enumerate() {
         // SAFETY: the frame is kept.
         assert_eq!(unsafe { bytes.as_ref() }, frame(seed));
+    }
+}
+
+/// As `inet_gro_complete` and `ipv6_gro_complete` leave it, with the jumbo option or without.
+#[test]
+fn a_merged_frame_may_be_longer_than_its_length_field_can_say() {
+    let payload = pattern(0, 100_000);
+    let jumbo = [&[6, 0, 0xc2, 4][..], &100_028_u32.to_be_bytes()].concat();
+    for (talk, length_at, option) in
+        [(TCP, 16, &[][..]), (TALKS[3], 18, &[]), (TALKS[3], 18, &jumbo)]
+    {
+        let mut headers = talk.headers(FAR, 0, 0);
+        headers[length_at..][..2].fill(0);
+        if !option.is_empty() {
+            headers[20] = 0;
+            headers.splice(54..54, option.iter().copied());
+        }
+        let bytes = &[headers, payload.clone()].concat()[..];
+        let (checksum, segment_size) = (Checksum::Trusted, 1448);
+        let frame =
+            Received { bytes, checksum, tag: 0, segment_size, system_time: 0, hardware_time: 0 };
+        assert!(Packet::parse(&frame).unwrap().transport[20..] == payload);
+        let unmerged = Received { segment_size: 0, ..frame };
+        assert_eq!(Packet::parse(&unmerged).err(), Some(Flaw::Malformed));
     }
 }

@@ -33,11 +33,11 @@ fn all_buffers_are_free(rig: &Rig) -> bool {
 
 #[test]
 fn after_an_error_the_queue_pair_is_drained_and_restarted() {
-    for fault in [Fault::SendError(0x04), Fault::ReceiveError(0x01), Fault::QpFatal] {
+    for fault in [Fault::SendError(0x04), Fault::ReceiveError(0x04), Fault::QpFatal] {
         let (mut rig, free) = busy();
         rig.card().inject(fault);
         rig.card().execute(1);
-        rig.device.receive();
+        while rig.device.receive().is_some() {}
 
         assert_eq!(rig.device.maintain(true), Health::Down, "{fault:?}: sends are outstanding");
         assert_eq!(rig.queue(UDP, &[]), Err(SendError::Down));

@@ -118,6 +118,10 @@ fn what_one_member_refuses_no_member_keeps() {
         let each = |name| host.statuses().iter().map(|it| it[name]).collect::<Vec<_>>();
         let pacing = Some(Pacing { kilobits_per_second: 5000, ..Pacing::default() });
 
+        // A first rule makes objects that a card can do without.
+        bond.steer(&UDP.flow(), Delivery::Exclusive, 1)
+            .and_then(|()| bond.unsteer(&UDP.flow()))
+            .unwrap();
         host.append("mlx5_1:fail_call=1");
         assert!(bond.steer(&UDP.flow(), Delivery::Exclusive, 1).is_err());
         host.append("mlx5_1:fail_call=1");

@@ -62,8 +62,8 @@ pub(super) fn user_namespace(process: &str, findings: &mut Findings) {
         findings.add(
             Problem,
             "user_namespace",
-            "capabilities in a user namespace do not reach the host's network, nor load BPF",
-            "leave the namespace: PrivateUsers=no in a systemd unit, --userns=host in Docker",
+            "capabilities in a user namespace do not reach the host's network or its RDMA cards, nor load BPF",
+            "leave the namespace: PrivateUsers=no in a systemd unit, --userns=host in Docker, and no rootless container",
         );
     }
 }

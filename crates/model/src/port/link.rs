@@ -110,7 +110,7 @@ impl Link {
         if let Some((flow, device)) =
             matches.flow.zip(device_of(&mut self.device, &mut self.vlans, matches))
         {
-            let key = (matches.vlan, flow.into());
+            let key = (matches.vlan.id(), flow.into());
             if !self.steered.contains_key(&key) {
                 device.steer(&flow, delivery, ANY_TAG)?;
             }
@@ -127,7 +127,7 @@ impl Link {
         self.copied.retain(|copied| copied != matches);
         let device = device_of(&mut self.device, &mut self.vlans, matches);
         let Some((flow, device)) = matches.flow.zip(device) else { return Ok(()) };
-        let key = (matches.vlan, flow.into());
+        let key = (matches.vlan.id(), flow.into());
         match self.steered.remove(&key) {
             None => {}
             Some(1) => match device.unsteer(&flow) {
@@ -291,11 +291,11 @@ fn device_of<'a>(
     vlans: &'a mut [(u16, PacketDevice)],
     matches: &Match,
 ) -> Option<&'a mut PacketDevice> {
-    let Some(wanted) = matches.vlan else { return Some(untagged) };
+    let Some(wanted) = matches.vlan.id() else { return Some(untagged) };
     vlans.iter_mut().find(|(id, _)| *id == wanted).map(|(_, device)| device)
 }
 
 /// The match's flow, if the cable can steer by it.
 pub(super) fn untagged_flow(matches: &Match) -> Option<FlowKey> {
-    matches.flow.filter(|_| matches.vlan.is_none())
+    matches.flow.filter(|_| matches.vlan.id().is_none())
 }

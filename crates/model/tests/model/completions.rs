@@ -36,7 +36,9 @@ fn an_error_flushes_everything_and_reset_starts_afresh() {
         driver.post(&unsignalled);
     }
     driver.post_receives(1);
-    assert_eq!(driver.summaries(), [(13, 0, 0x15), (14, 0, 5), (14, 1, 5), (13, 1, 5), (14, 2, 5)]);
+    assert_eq!(driver.summaries(), [(13, 0, 0x15), (13, 1, 5)], "the receive queue runs on");
+    driver.card.modify_qp(driver.qp.number, QpState::Error).unwrap();
+    assert_eq!(driver.summaries(), [(14, 0, 5), (14, 1, 5), (14, 2, 5)]);
     assert_eq!(driver.card.first_violation(), None);
 
     driver.card.modify_qp(driver.qp.number, QpState::Reset).unwrap();

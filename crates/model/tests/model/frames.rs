@@ -22,12 +22,12 @@ pub(crate) fn each_kind() -> impl Iterator<Item = FlowKey> {
     })
 }
 
-/// A frame whose checksum fields hold rubbish. TCP's has CWR, PSH and FIN, and wraps its sequence.
+/// A frame whose checksum fields hold rubbish. TCP's has PSH and FIN, and wraps its sequence.
 pub(crate) fn unfinished(flow: &FlowKey, payload: &[u8]) -> Vec<u8> {
     let ((to, to_port), (from, from_port)) = (flow.local, flow.remote.unwrap());
     let rest: &[u8] = match flow.protocol {
         Protocol::Udp => &[(8 + payload.len() as u16).to_be_bytes(), [0xee; 2]].concat(),
-        Protocol::Tcp => &[255, 255, 255, 0, 0, 0, 0, 1, 0x50, 0x99, 1, 0, 0xee, 0xee, 0, 0],
+        Protocol::Tcp => &[255, 255, 255, 0, 0, 0, 0, 1, 0x50, 0x19, 1, 0, 0xee, 0xee, 0, 0],
     };
     let segment = [&from_port.to_be_bytes()[..], &to_port.to_be_bytes(), rest, payload].concat();
     let (len, next) = (segment.len() as u16, flow.protocol as u8);

@@ -125,7 +125,7 @@ fn a_vlans_flow_gets_its_tag_back_and_bypasses_the_kernel() {
     eventually(|| shell("ip link show trunk").contains("state UP").then_some(()));
     let mut port = InterfacePort::open(&shunt_netdev::Config::new(20, 1500), None).unwrap();
     port.add_vlan(42, &shunt_netdev::Config::new(11, 1500)).unwrap();
-    let matches = Match { flow: Some(udp_to(1, 7)), vlan: Some(42), mac: None };
+    let matches = Match { flow: Some(udp_to(1, 7)), vlan: shunt_model::Vlan::Id(42), mac: None };
 
     port.steer(&matches, Delivery::Exclusive).unwrap();
     peer.send_to(b"card", address(false, 1, 7)).unwrap();

@@ -1,7 +1,7 @@
 //! Steering, and filling receive WQEs.
 
 use shunt_device::{Delivery, FlowKey, Protocol};
-use shunt_model::{Access, Config, Error, Fault, Rule, Violation};
+use shunt_model::{Access, Config, Error, Fault, Rule, Violation, Vlan};
 
 use crate::driver::{BUFFERS, Driver, pointer, terminator};
 use crate::frames::{each_kind, finished, number_in, numbered, tagged, udp_to};
@@ -43,7 +43,7 @@ fn the_most_specific_rule_takes_a_frame() {
     assert_eq!(tag_of(&mut driver, &frame), Some(1));
 
     let mut on_vlan = Rule::new(&flow, Delivery::Exclusive, 2);
-    on_vlan.matches.vlan = Some(5);
+    on_vlan.matches.vlan = Vlan::Id(5);
     let rule = driver.card.create_rule(qp, on_vlan).unwrap();
     assert_eq!(driver.card.create_rule(qp, Rule { tag: 3, ..on_vlan }), Err(Error::Exists));
     assert_eq!(tag_of(&mut driver, &tagged(&frame, 5)), Some(2));
@@ -54,6 +54,34 @@ fn the_most_specific_rule_takes_a_frame() {
     let mut fragment = frame.clone();
     fragment[20] = 0x20;
     assert_eq!(tag_of(&mut driver, &fragment), None);
+}
+
+#[test]
+fn of_two_unequal_rules_in_one_table_only_the_first_counts() {
+    let (mut driver, wire) = Driver::new(Config::default());
+    driver.post_receives(4);
+    let flow = udp_to(1, 7);
+    for (vlan, tag) in [(Vlan::Untagged, 1), (Vlan::Any, 2), (Vlan::Id(5), 3)] {
+        let mut rule = Rule::new(&flow, Delivery::Shared, tag);
+        rule.matches.vlan = vlan;
+        driver.card.create_rule(driver.qp.number, rule).unwrap();
+    }
+    let frame = finished(&flow, &[]);
+    for (frame, tag) in [(tagged(&frame, 5), 2), (frame, 1)] {
+        wire.send(&frame);
+        assert_eq!(driver.next_frame().unwrap().0.word(56), tag);
+    }
+}
+
+#[test]
+fn a_frame_that_is_too_long_takes_its_wqe_and_leaves_the_queue_running() {
+    let (mut driver, wire) = Driver::new(Config::default());
+    driver.steer(&udp_to(1, 7), 0);
+    driver.post_receive_wqe(&[driver.pointer(BUFFERS, 41), terminator()].concat());
+    driver.post_receives(1);
+    (0..2).for_each(|_| wire.send(&finished(&udp_to(1, 7), &[])));
+    assert_eq!(driver.summaries(), [(14, 0, 1), (2, 1, 0)]);
+    assert_eq!(driver.card.first_violation(), None);
 }
 
 #[test]
@@ -80,8 +108,7 @@ fn a_frame_is_scattered_over_the_list() {
 #[test]
 fn a_wrong_receive_wqe_fails_its_queue() {
     type Mistake = fn(&mut Driver) -> [Vec<u8>; 2];
-    let mistakes: [(Violation, u8, Mistake); 5] = [
-        (Violation::Length, 1, |driver| [driver.pointer(BUFFERS, 41), terminator()]),
+    let mistakes: [(Violation, u8, Mistake); 4] = [
         (Violation::Key, 4, |driver| [driver.pointer(BUFFERS, 99), vec![0; 16]]),
         (Violation::Bounds, 4, |driver| [driver.pointer(BUFFERS, 1 << 20), terminator()]),
         (Violation::Access, 4, |driver| {

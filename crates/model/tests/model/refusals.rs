@@ -259,3 +259,10 @@ fn commands_check_their_arguments_and_fail_on_request() {
     card.deregister(driver.key).unwrap();
     assert_eq!(card.objects(), shunt_model::Objects::default());
 }
+
+#[test]
+fn segmentation_of_a_frame_with_cwr() {
+    let mut header = unfinished(&each_kind().find(|it| it.protocol == Protocol::Tcp).unwrap(), &[]);
+    header[47] |= 0x80;
+    refuses(Violation::Segmentation, MALFORMED, lso(0xc0, 1000, &header, 3000));
+}

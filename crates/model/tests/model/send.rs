@@ -75,7 +75,7 @@ fn lso_cuts_the_payload_and_mends_each_header() {
 
         let (tcp, mut payload) = (header.len() - 20, Vec::new());
         for (number, (sequence, flags)) in
-            [(0xffff_ff00_u32, 0x90), (1144, 0x10), (2544, 0x19)].into_iter().enumerate()
+            [(0xffff_ff00_u32, 0x10), (1144, 0x10), (2544, 0x19)].into_iter().enumerate()
         {
             let frame = wire.recv().unwrap();
             assert!(has_right_checksums(&frame));

@@ -86,7 +86,8 @@ impl XdpDevice {
         let count =
             link::receive_queues(&control, config.ifindex).step("count the interface's queues")?;
         let is_veth = link::is_veth(&control, config.ifindex);
-        let buffers = size_buffers(&config, count as usize)?;
+        let driver_ring = link::receive_ring_len(&control, config.ifindex);
+        let buffers = size_buffers(&config, count as usize, driver_ring)?;
         let queue_sockets = (0..count).map(|_| queue::socket()).collect::<Result<Vec<_>, _>>()?;
         let rules = Rules::new(&config)?;
         let sockets = Map::new::<u32, u32>(MapKind::XdpSockets, count)
@@ -181,8 +182,9 @@ fn wake_set(queues: &[Queue]) -> Result<HiddenFd, OpenError> {
     wake::any_of(queues.iter().map(|queue| queue.socket.as_fd())).step("create an epoll set")
 }
 
-/// The first queue's buffers.
-fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
+/// The first queue's buffers. In zero-copy mode the kernel's own traffic uses them too, so that
+/// mode needs as many as the driver's ring has.
+fn size_buffers(config: &Config, queues: usize, driver_ring: usize) -> Result<Buffers, OpenError> {
     let len = BUFFER_LENS.into_iter().find(|len| config.mtu + BUFFER_OVERHEAD <= *len);
     let len = len.ok_or(OpenError::NoXdp("the MTU is above 3816, too large for an XDP buffer"))?;
     let room = config.receive_memory / len / queues;
@@ -191,7 +193,8 @@ fn size_buffers(config: &Config, queues: usize) -> Result<Buffers, OpenError> {
     }
     let wanted = config.receive_slots.clamp(FEWEST_RECEIVE_BUFFERS, room).next_power_of_two();
     let send = config.send_slots.max(FEWEST_SEND_BUFFERS).next_power_of_two();
-    Ok(Buffers { len, receive: if wanted > room { wanted / 2 } else { wanted }, send })
+    let receive = if wanted > room { wanted / 2 } else { wanted };
+    Ok(Buffers { len, receive, send, may_replace_drivers: receive >= driver_ring })
 }
 
 impl Commands for XdpDevice {
@@ -332,5 +335,22 @@ impl Device for XdpDevice {
 
     fn counters(&self) -> Counters {
         self.queues.iter().map(Queue::counters).chain([self.sidecar.counters()]).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_driver_keeps_its_own_buffers_unless_it_would_get_as_many() {
+        let sized = |queues, receive_memory| {
+            let config = Config { receive_memory, ..Config::new(1, 1500) };
+            let buffers = size_buffers(&config, queues, 1024).unwrap();
+            (buffers.receive, buffers.may_replace_drivers)
+        };
+        assert_eq!(sized(4, 8 << 20), (1024, true));
+        assert_eq!(sized(32, 8 << 20), (128, false));
+        assert_eq!(sized(32, 1 << 30), (2048, true));
     }
 }

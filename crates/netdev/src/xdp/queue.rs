@@ -38,6 +38,8 @@ pub(super) struct Buffers {
     pub(super) len: usize,
     pub(super) receive: usize,
     pub(super) send: usize,
+    /// Whether the driver may use them in place of its own.
+    pub(super) may_replace_drivers: bool,
 }
 
 #[derive(Debug)]
@@ -98,7 +100,7 @@ impl Queue {
         let arrived = Consumer::new(&socket, Role::Receive, buffers.receive).step(step)?;
         let outgoing = Producer::new(&socket, Role::Send, buffers.send).step(step)?;
         let completed = Consumer::new(&socket, Role::Completion, buffers.send).step(step)?;
-        bind(&socket, config.ifindex, index)?;
+        bind(&socket, config.ifindex, index, buffers.may_replace_drivers)?;
         let options =
             option::get(&socket, libc::SOL_XDP, libc::XDP_OPTIONS).step("read XDP options")?;
         let zero_copy = options as u32 & libc::XDP_OPTIONS_ZEROCOPY != 0;
@@ -279,10 +281,10 @@ impl Queue {
     }
 }
 
-fn bind(socket: &HiddenFd, ifindex: u32, index: u32) -> Result<(), OpenError> {
+fn bind(socket: &HiddenFd, ifindex: u32, index: u32, zero_copy: bool) -> Result<(), OpenError> {
     let address = libc::sockaddr_xdp {
         sxdp_family: libc::AF_XDP as u16,
-        sxdp_flags: libc::XDP_USE_NEED_WAKEUP,
+        sxdp_flags: libc::XDP_USE_NEED_WAKEUP | if zero_copy { 0 } else { libc::XDP_COPY },
         sxdp_ifindex: ifindex,
         sxdp_queue_id: index,
         sxdp_shared_umem_fd: 0,

@@ -129,6 +129,5 @@ impl ReceiveSlots for ReceiveQueue {
 
     fn reset(&mut self) {
         (self.posted, self.completed) = (0, 0);
-        self.record.store(0);
     }
 }

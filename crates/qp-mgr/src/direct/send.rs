@@ -329,14 +329,14 @@ impl SendQueue {
         self.completed_wqes
     }
 
-    /// Starts again from counter 0, as the card does when the queue pair is reset.
+    /// Starts again from counter 0, as the card does when the queue pair is reset. Whoever resets
+    /// that clears the doorbell record. A card that has refused the reset may still be reading it.
     pub fn reset(&mut self) {
         self.counted_wqes = self.posted();
         self.completed_wqes = self.counted_wqes;
         self.until_signal = self.signal_every;
         (self.head, self.rung, self.tail, self.straight) = (0, 0, 0, 0);
         self.signalled.clear();
-        self.record.store(0);
     }
 
     /// Gives the latest WQE an immediate. Call it straight after [`post`](Self::post).

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::task::Poll;
 use std::time::Duration;
 
-use shunt_cq_mgr::{Reaper, Receiver};
+use shunt_cq_mgr::{Framing, Reaper, Receiver};
 use shunt_device::{
     Capabilities, Commands, Counters, Delivery, Device, Doorbell, Errand, FlowKey, Frame, Health,
     Kept, MemoryKey, Occupancy, Pacing, Received, SendError,
@@ -55,9 +55,14 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         link_up: bool,
     ) -> io::Result<Self> {
         let Parts { path, sent, slots, received, buffers: Buffers { send, receive, key } } = parts;
-        let (batch, ipoib) = (plan.receive_batch(), matches!(link, Link::Ipoib(_)));
+        let framing = match link {
+            Link::Ethernet => Framing::ethernet(0),
+            Link::Vlan(id) => Framing::ethernet(id),
+            Link::Ipoib(_) => Framing::IPOIB,
+        };
         // SAFETY: the parts were made together, with a slot for each receive buffer.
-        let receiver = unsafe { Receiver::new(received, slots, receive, batch, ipoib) };
+        let receiver =
+            unsafe { Receiver::new(received, slots, receive, plan.receive_batch(), framing) };
         let mut queue_pair = Self {
             path,
             reaper: Reaper::new(sent),

@@ -134,8 +134,10 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         }
         let must_stop = error.is_some() || !self.status.link_up || self.status.fatal.is_some();
         if self.status.is_running() && must_stop {
+            let can_restart = error.is_none() || self.report_error();
             match error {
                 _ if self.status.fatal.is_some() => {}
+                Some(error) if !can_restart => self.status.fatal = Some(error),
                 Some(error) if !self.status.count_error() => self.status.fatal = Some(error),
                 Some(error) => tracing::warn!("restarting a queue pair: {error}"),
                 None => tracing::info!("the port is down"),
@@ -167,6 +169,16 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
             self.bring_up()?;
         }
         Ok(())
+    }
+
+    /// Tells the control plane which half has failed, and returns whether a restart is possible.
+    fn report_error(&mut self) -> bool {
+        self.reap();
+        // A receive queue that has failed flushes its buffers.
+        self.peek();
+        let only_receiving =
+            self.receiver.tally().fault.is_some() && self.reaper.tally().fault.is_none();
+        self.control.note_error(only_receiving)
     }
 
     fn stop(&mut self) -> io::Result<()> {

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use shunt_device::{Commands, Delivery, FlowKey, MemoryKey};
-use shunt_sys::Lock;
+use shunt_sys::{Clock, Lock};
 use shunt_verbs::{Flow, FlowRule, LinkMatch, MemoryRegion, ProtectionDomain, QueuePair};
 
 use crate::rule_tag;
@@ -15,6 +16,9 @@ use crate::rule_tag;
 #[derive(Clone)]
 pub(super) struct CardCommands {
     rules: Arc<Lock<HashMap<FlowKey, Flow>>>,
+    /// A rule that matches nothing, for each kind of rule that there has been. The firmware builds
+    /// a large table for the first rule of a kind, and destroys it with the last.
+    anchors: Arc<Lock<HashMap<FlowKey, Arc<Flow>>>>,
     queue_pair: Arc<QueuePair>,
     regions: Arc<Lock<HashMap<u32, MemoryRegion>>>,
     domain: Arc<ProtectionDomain>,
@@ -31,8 +35,26 @@ impl CardCommands {
         link: Option<LinkMatch>,
         is_direct: bool,
     ) -> Self {
-        let (queue_pair, (rules, regions)) = (Arc::clone(queue_pair), Default::default());
-        Self { rules, queue_pair, regions, domain, link, is_direct }
+        let (queue_pair, (rules, anchors, regions)) = (Arc::clone(queue_pair), Default::default());
+        Self { rules, anchors, queue_pair, regions, domain, link, is_direct }
+    }
+
+    /// The anchor for a unicast rule. Multicast rules have tables of their own, and seldom change.
+    fn anchor(&self, rule: &FlowRule) -> Option<Arc<Flow>> {
+        let nowhere = match rule.flow.local.0 {
+            address if address.is_multicast() || rule.delivery == Delivery::Shared => return None,
+            IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), 0),
+            IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), 0),
+        };
+        let flow =
+            FlowKey { local: nowhere, remote: rule.flow.remote.map(|_| nowhere), ..rule.flow };
+        let known = self.anchors.lock().get(&flow).cloned();
+        known.or_else(|| {
+            let anchor = Flow::new(&self.queue_pair, &FlowRule { flow, tag: None, ..*rule }, None);
+            let anchor = Arc::new(anchor.ok()?);
+            self.anchors.lock().insert(flow, Arc::clone(&anchor));
+            Some(anchor)
+        })
     }
 
     /// # Safety
@@ -64,7 +86,9 @@ impl Commands for CardCommands {
         }
         let tag = rule_tag(flow, delivery, tag).filter(|_| self.is_direct && self.link.is_some());
         let rule = FlowRule { link: self.link, flow: *flow, delivery, tag };
-        let rule = Flow::new(&self.queue_pair, &rule)?;
+        let (anchor, start) = (self.anchor(&rule), Clock::exact());
+        let rule = Flow::new(&self.queue_pair, &rule, anchor.as_deref())?;
+        tracing::debug!("made a flow rule in {} us", Clock::exact() - start);
         self.rules.lock().insert(*flow, rule);
         Ok(())
     }

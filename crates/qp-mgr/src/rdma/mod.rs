@@ -33,27 +33,30 @@ pub struct Attachment {
     pub port_mtu: u32,
     /// The interface's VLAN.
     pub vlan: Option<u16>,
-    /// Set for a bond that the kernel fails over.
+    /// Set if the kernel may move the interface's traffic to another port.
     pub failover: Option<Failover>,
+    /// Whether the card itself bonds its physical ports behind this one (hardware LAG).
+    pub is_lag: bool,
     /// For IPoIB, the number of the kernel's queue pair.
     pub underlay: Option<u32>,
 }
 
-/// An active-backup bond.
+/// An active-backup bond, or a netvsc interface over a virtual function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Failover {
-    /// The bond's interface index.
-    pub bond: u32,
+    /// That interface's index.
+    pub master: u32,
     /// The index of the member that was active when the queue pair opened.
     pub active: u32,
 }
 
 impl Failover {
     fn has_happened(self, netlink: &mut Netlink) -> bool {
-        match netlink.link(self.bond) {
-            Ok(bond) => !self.still_holds(&bond),
-            Err(errno) => errno == Errno::NODEV,
-        }
+        let has_moved = netlink.link(self.master).and_then(|master| match master.kind {
+            LinkKind::Bond { .. } => Ok(!self.still_holds(&master)),
+            _ => Ok(netlink.link(self.active)?.master != Some(self.master)),
+        });
+        has_moved.unwrap_or_else(|errno| errno == Errno::NODEV)
     }
 
     /// With no member active there is nowhere else to go, and the port may yet come back.
@@ -79,6 +82,8 @@ pub struct RdmaControl {
     /// Present if the card stamps arrivals, and its counter can be read.
     clock: Option<CardClock>,
     drops: DropCount,
+    /// Only its receive half is in the error state, which the kernel cannot get it out of.
+    is_half_failed: bool,
 }
 
 impl RdmaControl {
@@ -115,11 +120,24 @@ impl Commands for RdmaControl {
 
 impl Control for RdmaControl {
     fn enter(&mut self, state: State) -> io::Result<()> {
+        if self.is_half_failed {
+            return Err(io::Error::other("its receive queue has failed"));
+        }
         self.queue_pair.enter(state)?;
-        if state == State::Sending && self.attachment.port.is_lag() {
+        if state == State::Sending && self.attachment.is_lag {
             self.keep_lag_port();
         }
         Ok(())
+    }
+
+    fn note_error(&mut self, only_receiving: bool) -> bool {
+        // On mlx5, a raw queue pair is two queues with a state each.
+        self.is_half_failed =
+            only_receiving && self.attachment.underlay.is_none() && self.context.is_mlx5();
+        if !self.is_half_failed {
+            self.queue_pair.refresh_state();
+        }
+        !self.is_half_failed
     }
 
     unsafe fn register_writable(&mut self, memory: NonNull<[u8]>) -> io::Result<MemoryKey> {
@@ -163,7 +181,7 @@ impl Control for RdmaControl {
         }
         let has_failed_over = self.has_failed_over.as_mut()?;
         has_failed_over.ask();
-        has_failed_over.take()?.then_some(Notice::Lost("the bond has moved to another port"))
+        has_failed_over.take()?.then_some(Notice::Lost("the interface has moved to another port"))
     }
 
     fn read_wakeups(&mut self) -> u32 {
@@ -235,7 +253,7 @@ mod tests {
             kind: LinkKind::Bond { mode: BondMode::ActiveBackup, active },
             master: None,
         };
-        let failover = Failover { bond: 9, active: 3 };
+        let failover = Failover { master: 9, active: 3 };
         assert!(failover.still_holds(&bond(Some(3))) && failover.still_holds(&bond(None)));
         assert!(!failover.still_holds(&bond(Some(4))));
     }

@@ -53,7 +53,15 @@ impl RdmaDevice {
             DeviceChoice::Mlx5 if !can_be_direct => return Err(OpenError::NotMlx5),
             choice => can_be_direct && choice != DeviceChoice::Verbs,
         };
+        if attachment.is_lag
+            && !attachment.port.device.contains("_bond_")
+            && context.lag_ports() < 2
+        {
+            return Err(OpenError::NotLag);
+        }
+        // With pages above 4 KiB the kernel maps mlx5's clock page, but not its counter.
         let clock = limits.clock.filter(|_| context.ticks().is_some());
+        let has_clock = clock.is_some() || limits.clock.is_some() && context.clock().is_some();
         let can_segment = status.ethernet && checksums;
         let features = Features {
             mtu: attachment.mtu as usize,
@@ -61,7 +69,8 @@ impl RdmaDevice {
             queue_depth: limits.queue_depth.min(limits.completions),
             segmentation: if can_segment { limits.segmentation as usize } else { 0 },
             pacing: status.ethernet && limits.pacing.is_some(),
-            clock: clock.is_some(),
+            clock: has_clock,
+            counter: clock.is_some(),
             node: attachment.port.node,
         };
         let mut plan = Plan::new(&features, settings);
@@ -104,7 +113,9 @@ impl RdmaDevice {
             snapshot: None,
             clock,
             drops: DropCount::new(&attachment.port),
+            is_half_failed: false,
         };
+        shunt_verbs::keep_mappings_from_children();
         Ok(if direct {
             // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
             let parts =

@@ -20,7 +20,6 @@ const IPV6_LENGTH: usize = ETHERNET_HEADER_LEN + 4;
 const TCP_SEQUENCE: usize = 4;
 const TCP_FLAGS: usize = 13;
 const PUSH_AND_FIN: u8 = 0x09;
-const WINDOW_REDUCED: u8 = 0x80;
 
 /// Whether the longest headers would wrap in the next WQE. Nothing may be waiting to be posted.
 pub(super) fn is_near(queue_pair: &QueuePair) -> bool {
@@ -50,7 +49,7 @@ pub(super) fn split<'a>(
         room[length_at..][..2].copy_from_slice(&length.to_be_bytes());
     }
     first[tcp + TCP_FLAGS] &= !PUSH_AND_FIN;
-    rest[tcp + TCP_FLAGS] &= !WINDOW_REDUCED;
+
     add(&mut rest[tcp + TCP_SEQUENCE..][..4], size);
     if !frame.is_ipv6() {
         add(&mut rest[IPV4_IDENTIFICATION..][..2], 1);

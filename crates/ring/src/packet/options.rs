@@ -17,6 +17,7 @@ const PAD_ONE: u8 = 0;
 const PAD_MANY: u8 = 1;
 const ROUTER_ALERT_6: u8 = 5;
 const TELEMETRY: u8 = 0x31;
+const JUMBO: u8 = 0xc2;
 /// RFC 8200 §4.2: an unknown option from here up condemns its packet.
 const FIRST_TO_OBEY: u8 = 0x40;
 const MOST_PADDING: usize = 7;
@@ -75,6 +76,10 @@ pub(super) fn skip_extensions(packet: &[u8], mut kind: u8, start: usize) -> Opti
         let sound = match kind {
             // It has no segments left.
             ROUTING => matches!(body, [_, 0, ..]),
+            // The kernel adds this header to a merged packet that is too long for its length field.
+            HOP_BY_HOP if matches!(body, [JUMBO, 4, _, _, _, _]) => {
+                at == start && packet.len() - start > u16::MAX.into()
+            }
             HOP_BY_HOP => at == start && ipv6_options_are_sound(body, true),
             _ => ipv6_options_are_sound(body, false),
         };

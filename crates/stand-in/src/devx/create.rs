@@ -81,7 +81,7 @@ impl Firmware<'_> {
         };
         // SAFETY: the memory lies within umems, which cannot be deregistered before the queue.
         let number = unsafe { self.card.attach_cq(&layout) }?;
-        let cq = Object::Cq(Cq { number, user_handle: None, channel: None });
+        let cq = Object::Cq(Cq { number, user_handle: None, channel: None, vector: 0 });
         Ok((number, self.objects.insert(cq, &[CQ_UMEM, CQ_RECORD_UMEM].map(|it| command.get(it)))))
     }
 
@@ -136,7 +136,14 @@ impl Firmware<'_> {
             .or(Err(Refusal(BAD_RESOURCE, "the card has no fabric")))?;
         // SAFETY: the memory lies within umems, which cannot be deregistered before the queue.
         let number = unsafe { self.card.attach_qp(&layout, &owner) }?;
-        let qp = Object::Qp(Qp { number, kind, user_handle: None, limits: [0; 5], lag_port: 0 });
+        let qp = Object::Qp(Qp {
+            number,
+            kind,
+            user_handle: None,
+            limits: [0; 5],
+            was_queried: false,
+            lag_port: 0,
+        });
         let uses = [domain, send_cq, receive_cq, command.get(QP_UMEM), command.get(QP_RECORD_UMEM)];
         Ok((number, self.objects.insert(qp, &uses)))
     }

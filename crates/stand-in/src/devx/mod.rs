@@ -27,6 +27,8 @@ const MODIFY_OBJECT: (u16, u16) = (1, 2);
 const QUERY_OBJECT: (u16, u16) = (1, 3);
 const REGISTER_UMEM: (u16, u16) = (2, 0);
 const DEREGISTER_UMEM: (u16, u16) = (2, 1);
+const CREATE_MATCHER: (u16, u16) = (3, 0);
+const DESTROY_MATCHER: (u16, u16) = (3, 1);
 const ALLOCATE_UAR: (u16, u16) = (8, 0);
 const FREE_UAR: (u16, u16) = (8, 1);
 
@@ -64,6 +66,7 @@ impl Context {
         let method = (request.object.wrapping_sub(DRIVER), request.method.wrapping_sub(DRIVER));
         let is_kind: fn(&Object) -> bool = match method {
             FREE_UAR => |it| matches!(it, Object::Uar(_)),
+            DESTROY_MATCHER => |it| matches!(it, Object::Matcher(_)),
             DEREGISTER_UMEM => |it| matches!(it, Object::Umem(_)),
             DESTROY_OBJECT => |it| matches!(it, Object::Cq(_) | Object::Qp(_)),
             _ => return self.driver_set_up(method, request),
@@ -75,6 +78,7 @@ impl Context {
         self.begin_call()?;
         match method {
             ALLOCATE_UAR => self.allocate_uar(request),
+            CREATE_MATCHER => self.create_matcher(request),
             _ if !self.is_devx => Err(Errno::INVAL),
             REGISTER_UMEM => {
                 let memory = self.pin(request.input(HANDLE + 1), request.input(HANDLE + 2))?;

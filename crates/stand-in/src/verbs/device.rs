@@ -11,6 +11,7 @@ use crate::identity::Identity;
 use crate::mailbox::Job;
 use crate::request::Request;
 
+pub(super) const COMPLETION_VECTORS: u32 = 8;
 pub(super) const HIGHEST_RATE: u32 = 100_000_000;
 /// The size of the GID table. Entries past the card's addresses are empty.
 const GIDS: u32 = 8;
@@ -33,7 +34,7 @@ impl<'a> Description<'a> {
     pub(super) fn get_context(&self, job: &mut Job) -> Result<bool> {
         const WANTS_DEVX: u32 = 1;
         const DYNAMIC_UARS: u64 = 2;
-        const COMPLETION_VECTORS: i32 = 1;
+
         let asked: ContextRequest = job.request.input(DRIVER_IN);
         let (settings, card) = (self.settings, self.settings.card);
         if asked.library_caps & DYNAMIC_UARS == 0 || asked.flags & WANTS_DEVX != 0 && !settings.devx
@@ -59,7 +60,7 @@ impl<'a> Description<'a> {
             uars_per_page: 1,
             ..ContextResponse::default()
         };
-        job.request.output(CORE_OUT, &[job.new_fd, COMPLETION_VECTORS]);
+        job.request.output(CORE_OUT, &[job.new_fd, COMPLETION_VECTORS as i32]);
         job.request.output(DRIVER_OUT, &response);
         Ok(asked.flags & WANTS_DEVX != 0)
     }

@@ -1,15 +1,17 @@
 //! Flow rules. The model matches whole fields, so a partial mask is refused.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use shunt_device::{Delivery, FlowKey, Protocol};
-use shunt_model::{Card, Error, Match, QpKind, Rule};
+use shunt_model::{Error, Match, QpKind, Rule, Vlan};
 use shunt_sys::{Errno, Result};
 
 use super::{CORE_IN, CORE_OUT, core_input};
 use crate::abi::CreateFlow;
+use crate::context::Context;
 use crate::mailbox::Job;
-use crate::objects::{Object, Objects};
+use crate::objects::Object;
 use crate::request::zero_extended;
 
 // Values of `ibv_flow_spec_type`.
@@ -27,53 +29,105 @@ const SPECIFICATION_HEADER: usize = 8;
 const AFTER_IPV4_PROTOCOL: usize = 9;
 const AFTER_IPV6_PROTOCOL: usize = 37;
 
-pub(super) fn create(job: &mut Job, card: &mut Card, objects: &mut Objects) -> Result<()> {
-    let asked: CreateFlow = core_input(&job.request);
-    let qp = *objects.qp(asked.qp)?;
-    let mut bytes = job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
-    if !job.may_use_raw_packets {
-        return Err(Errno::PERM);
+/// The rules of one table that compare the same fields: the table, the protocol, and whether they
+/// are for IPv6 and name a source.
+pub(crate) type FlowGroup = (u16, Option<(u8, bool, bool)>);
+
+/// The firmware builds a group for its first rule, which is slow, and destroys it with its last.
+#[derive(Default)]
+pub(crate) struct FlowGroups {
+    rules: BTreeMap<FlowGroup, usize>,
+    pub(crate) built: u64,
+}
+
+impl FlowGroups {
+    fn join(&mut self, rule: &Rule) -> FlowGroup {
+        let fields = |it: FlowKey| (it.protocol as u8, it.local.0.is_ipv6(), it.remote.is_some());
+        let group = (rule.table(), rule.matches.flow.map(fields));
+        let rules = self.rules.entry(group).or_default();
+        self.built += u64::from(*rules == 0);
+        *rules += 1;
+        group
     }
-    if asked.port != 1 || asked.flags & !DONT_TRAP != 0 || usize::from(asked.size) != bytes.len() {
-        return Err(Errno::INVAL);
+
+    pub(crate) fn leave(&mut self, group: FlowGroup) {
+        self.rules.entry(group).and_modify(|rules| *rules -= 1);
     }
-    if asked.priority > 15 {
-        return Err(Errno::NOMEM);
+}
+
+impl Context {
+    /// Fails with the error that makes the caller try again, while `hold_rules` is set.
+    pub(super) fn hold_rule(&mut self) -> Result<()> {
+        self.is_holding_rule = self.settings.hold_rules;
+        if self.is_holding_rule { Err(Errno::INPROGRESS) } else { Ok(()) }
     }
-    if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
-        return Err(Errno::OPNOTSUPP);
+
+    pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
+        let asked: CreateFlow = core_input(&job.request);
+        let qp = *self.objects.qp(asked.qp)?;
+        let mut bytes =
+            job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
+        if !job.may_use_raw_packets {
+            return Err(Errno::PERM);
+        }
+        if asked.port != 1
+            || asked.flags & !DONT_TRAP != 0
+            || usize::from(asked.size) != bytes.len()
+        {
+            return Err(Errno::INVAL);
+        }
+        if asked.priority > 15 {
+            return Err(Errno::NOMEM);
+        }
+        if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let mut fields = Fields::default();
+        for _ in 0..asked.specifications {
+            let (kind, [.., size, _]) =
+                (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
+            let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
+            fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
+            bytes = rest;
+        }
+        let delivery =
+            if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
+        let rule = Rule {
+            matches: fields.matches()?,
+            delivery,
+            tag: fields.tag,
+            priority: asked.priority,
+        };
+        job.request.output(CORE_OUT, &[0, self.add_rule(rule, qp.number, &[asked.qp])?]);
+        Ok(())
     }
-    let mut fields = Fields::default();
-    for _ in 0..asked.specifications {
-        let (kind, [.., size, _]) = (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
-        let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
-        fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
-        bytes = rest;
+
+    /// Directs frames to the QP with this number, and returns the rule's handle.
+    pub(super) fn add_rule(&mut self, rule: Rule, qp: u32, uses: &[u32]) -> Result<u32> {
+        let mut id = None;
+        if !rule.matches.flow.is_some_and(|flow| flow.local.0.is_unspecified()) {
+            // A real card fills its queue while the process is stopped. Here the port must hold as much.
+            if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
+                let frames = self.card.receive_wqes(qp).unwrap_or(0);
+                self.card.hold_backlog(frames * CHARGE_PER_FRAME);
+            }
+            id = Some(self.card.create_rule(qp, rule).map_err(Error::errno)?);
+        }
+        Ok(self.objects.insert(Object::Flow(id, self.flow_groups.join(&rule)), uses))
     }
-    let delivery = if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
-    let rule =
-        Rule { matches: fields.matches()?, delivery, tag: fields.tag, priority: asked.priority };
-    // A real card fills its queue while the process is stopped. Here the port must hold as much.
-    if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
-        let frames = card.receive_wqes(qp.number).unwrap_or(0);
-        card.hold_backlog(frames * CHARGE_PER_FRAME);
-    }
-    let rule = card.create_rule(qp.number, rule).map_err(Error::errno)?;
-    job.request.output(CORE_OUT, &[0, objects.insert(Object::Flow(rule), &[asked.qp])]);
-    Ok(())
 }
 
 /// What a rule's specifications ask for.
 #[derive(Default)]
-struct Fields {
-    mac: Option<[u8; 6]>,
-    ether_type: Option<u16>,
-    vlan: Option<u16>,
+pub(super) struct Fields {
+    pub(super) mac: Option<[u8; 6]>,
+    pub(super) ether_type: Option<u16>,
+    pub(super) vlan: Vlan,
     /// Source, then destination.
-    addresses: [Option<IpAddr>; 2],
-    ports: [Option<u16>; 2],
-    protocol: Option<Protocol>,
-    tag: u32,
+    pub(super) addresses: [Option<IpAddr>; 2],
+    pub(super) ports: [Option<u16>; 2],
+    pub(super) protocol: Option<Protocol>,
+    pub(super) tag: u32,
 }
 
 impl Fields {
@@ -87,8 +141,8 @@ impl Fields {
                 self.ether_type = filter.field(12)?.map(u16::from_be_bytes);
                 let [value, mask] = filter.raw(14).map(u16::from_be_bytes);
                 self.vlan = match mask {
-                    0 => None,
-                    0x0fff | 0xffff => Some(value & 0xfff),
+                    0 => Vlan::Any,
+                    0x0fff | 0xffff => Vlan::Id(value & 0xfff),
                     _ => return Err(Errno::OPNOTSUPP),
                 };
             }
@@ -113,7 +167,7 @@ impl Fields {
         Ok(())
     }
 
-    fn matches(&self) -> Result<Match> {
+    pub(super) fn matches(&self) -> Result<Match> {
         let flow = match (self.protocol, self.addresses, self.ports) {
             (None, [None, None], _) => None,
             (None, [None, Some(group)], _) if group.is_multicast() => Some(FlowKey::group(group)),
@@ -133,18 +187,18 @@ impl Fields {
 }
 
 /// A specification's values and masks.
-struct Filter<'a> {
-    values: &'a [u8],
-    masks: &'a [u8],
+pub(super) struct Filter<'a> {
+    pub(super) values: &'a [u8],
+    pub(super) masks: &'a [u8],
 }
 
 impl Filter<'_> {
-    fn raw<const N: usize>(&self, offset: usize) -> [[u8; N]; 2] {
+    pub(super) fn raw<const N: usize>(&self, offset: usize) -> [[u8; N]; 2] {
         [self.values, self.masks]
             .map(|bytes| zero_extended(bytes.get(offset..).unwrap_or_default()))
     }
 
-    fn field<const N: usize>(&self, offset: usize) -> Result<Option<[u8; N]>> {
+    pub(super) fn field<const N: usize>(&self, offset: usize) -> Result<Option<[u8; N]>> {
         match self.raw(offset) {
             [_, mask] if mask == [0; N] => Ok(None),
             [value, mask] if mask == [0xff; N] => Ok(Some(value)),

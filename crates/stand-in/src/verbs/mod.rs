@@ -2,6 +2,7 @@
 
 mod device;
 mod flow;
+mod matcher;
 mod memory;
 mod queues;
 mod states;
@@ -12,6 +13,8 @@ use shunt_sys::{Errno, HiddenFd, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::device::Description;
+pub(crate) use self::flow::{FlowGroup, FlowGroups};
+pub(crate) use self::matcher::Matcher;
 pub(crate) use self::states::state_number;
 use crate::abi::CreateCq;
 use crate::context::Context;
@@ -76,10 +79,7 @@ impl Context {
         let command = command(request).ok_or(Errno::INVAL)?;
         let [first, second] = core_input::<[u32; 2]>(request);
         if matches!(command, CREATE_FLOW | DESTROY_FLOW) {
-            self.is_holding_rule = self.settings.hold_rules;
-            if self.is_holding_rule {
-                return Err(Errno::INPROGRESS);
-            }
+            self.hold_rule()?;
         }
         let events = match command {
             // libibverbs tests for this ioctl by sending a query that has no room for the answer.
@@ -89,7 +89,7 @@ impl Context {
             DEREG_MR => self.destroy(first, |it| matches!(it, Object::Region { .. }))?,
             DESTROY_CQ => self.destroy(first, |it| matches!(it, Object::Cq(_)))?,
             DESTROY_QP => [self.destroy(first, |it| matches!(it, Object::Qp(_)))?[1], 0],
-            DESTROY_FLOW => self.destroy(second, |it| matches!(it, Object::Flow(_)))?,
+            DESTROY_FLOW => self.destroy(second, |it| matches!(it, Object::Flow(..)))?,
             DETACH_MCAST => return self.set_membership(request, false),
             _ => return self.set_up(command, job, pipe),
         };
@@ -125,7 +125,7 @@ impl Context {
             QUERY_QP => self.query_qp(&mut job.request),
             MODIFY_QP => self.modify_qp(&mut job.request),
             ATTACH_MCAST => self.set_membership(&job.request, true),
-            CREATE_FLOW => flow::create(job, &mut self.card, &mut self.objects),
+            CREATE_FLOW => self.create_flow(job),
             _ => Err(Errno::OPNOTSUPP),
         }
     }

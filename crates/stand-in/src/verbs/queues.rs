@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use shunt_model::{Attachment, CqLayout, Error, QpKind, QpLayout};
 use shunt_sys::{Errno, Result};
 
+use super::device::COMPLETION_VECTORS;
 use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core_input};
 use crate::abi::{CreateCq, CreateQp, DriverCreateCq, DriverCreateQp, DriverQpCreated, QpCreated};
 use crate::context::Context;
@@ -19,7 +20,7 @@ impl Context {
         if !job.channel.is_none_or(is_open) {
             return Err(Errno::BADF);
         }
-        if asked.entries > self.settings.most_cqes || asked.vector != 0 {
+        if asked.entries > self.settings.most_cqes || asked.vector >= COMPLETION_VECTORS {
             return Err(Errno::INVAL);
         }
         if asked.entries > self.settings.refuse_cq_above {
@@ -39,7 +40,12 @@ impl Context {
         };
         // SAFETY: the memory is mapped, and libmlx5 frees it only after destroying the queue.
         let number = unsafe { self.card.attach_cq(&layout) }.map_err(Error::errno)?;
-        let cq = Cq { number, user_handle: Some(asked.user_handle), channel: job.channel };
+        let cq = Cq {
+            number,
+            user_handle: Some(asked.user_handle),
+            channel: job.channel,
+            vector: asked.vector,
+        };
         let handle = self.objects.insert(Object::Cq(cq), &[]);
         job.request.output(CORE_OUT, &[handle, cqe_count - 1, 0, 16]);
         job.request.output(DRIVER_OUT, &number);
@@ -88,7 +94,7 @@ impl Context {
         let number = unsafe { self.card.attach_qp(&layout, &owner) }.map_err(Error::errno)?;
         let (user_handle, mut limits) = (Some(asked.user_handle), asked.limits);
         limits[1] = driver.receive_wqes;
-        let qp = Qp { number, kind, user_handle, limits, lag_port: 0 };
+        let qp = Qp { number, kind, user_handle, limits, lag_port: 0, was_queried: false };
         let handle =
             self.objects.insert(Object::Qp(qp), &[asked.domain, asked.send_cq, asked.receive_cq]);
         let len = size_of::<QpCreated>() as u32;

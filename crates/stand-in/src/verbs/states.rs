@@ -1,7 +1,7 @@
 //! Modifying and querying a QP, with the kernel's rules on which attributes each transition takes.
 
 use shunt_device::Pacing;
-use shunt_model::{Access, Card, Connection, Error, QpKind, QpState, Route};
+use shunt_model::{Access, Card, Connection, Error, Halves, QpKind, QpState, Route};
 use shunt_sys::{Errno, Result};
 
 use super::device::HIGHEST_RATE;
@@ -92,6 +92,13 @@ impl Context {
         if has(RATE_LIMIT) && !self.settings.card.pacing {
             return Err(Errno::OPNOTSUPP);
         }
+        // The kernel names the state that it believes each half of a raw QP to be leaving.
+        let is_half_failed =
+            matches!(self.card.failed_halves(qp.number), Some(Halves::SEND | Halves::RECEIVE));
+        if is_half_failed && !qp.was_queried {
+            return Err(Errno::INVAL);
+        }
+        self.objects.qp(asked.handle)?.was_queried = false;
         let route = has(PATH).then(|| self.route(&asked.destination)).transpose()?;
 
         self.card.modify_qp(qp.number, to).map_err(Error::errno)?;
@@ -112,7 +119,17 @@ impl Context {
     }
 
     pub(super) fn query_qp(&mut self, request: &mut Request) -> Result<()> {
-        let qp = *self.objects.qp(core_input(request))?;
+        let qp = self.objects.qp(core_input(request))?;
+        // `sqrq_state_to_qp_state` has no name for this pair of states.
+        if self.card.failed_halves(qp.number) == Some(Halves::RECEIVE) {
+            self.kernel_warnings += 1;
+            self.complaints.push(
+                "the kernel warns: a raw QP was queried with only its receive queue failed".into(),
+            );
+            return Err(Errno::INVAL);
+        }
+        qp.was_queried = true;
+        let qp = *qp;
         let state = state_number(&self.card, qp.number);
         let connection = *self.card.connection(qp.number).map_err(Error::errno)?;
         let destination = match connection.route {

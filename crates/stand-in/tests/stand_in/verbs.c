@@ -230,7 +230,7 @@ static void events(void) {
     CHECK(!ibv_query_port(near.context, 1, &port) && port.state == IBV_PORT_DOWN);
     control("mlx5_0:port_up mlx5_0:send_error=4");
     expect_event(&near, IBV_EVENT_PORT_ACTIVE);
-    CHECK(send_frame(frame, 60) == IBV_WC_LOC_PROT_ERR && completion(&near).status == IBV_WC_WR_FLUSH_ERR);
+    CHECK(send_frame(frame, 60) == IBV_WC_LOC_PROT_ERR && send_frame(frame, 60) == IBV_WC_WR_FLUSH_ERR);
     control("qp_fatal fatal");
     expect_event(&near, IBV_EVENT_QP_FATAL);
     expect_event(&near, IBV_EVENT_DEVICE_FATAL);

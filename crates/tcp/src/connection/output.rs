@@ -209,9 +209,12 @@ impl Connection {
     }
 
     fn send_new(&mut self, now: u64, len: u32, emit: Emit) -> Result<(), DeviceFull> {
+        let announces = self.ecn && self.recovery.announce_reduction;
+        // A card may repeat CWR in every segment that it cuts, so that flag goes alone.
+        let len = if announces { len.min(self.mss) } else { len };
         let range = SeqRange { start: self.sender.nxt, end: self.sender.nxt + len };
         let mut segment = Outgoing { ect: self.ecn, ..self.data_segment(now, range) };
-        if self.ecn && self.recovery.announce_reduction {
+        if announces {
             segment.flags |= flag::CWR;
         }
         let segments = self.send(now, segment, emit)?;

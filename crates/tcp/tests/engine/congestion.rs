@@ -93,6 +93,19 @@ fn ece_reduces_the_window_once_per_round_and_is_confirmed_once() {
     assert!(sent[1..].iter().all(|it| it.flags == ACK));
 }
 
+#[test]
+fn cwr_is_never_in_a_segment_that_the_device_cuts() {
+    let snapshot = Snapshot { cwnd: 40, ecn: true, snd_wscale: 10, snd_wnd: 1 << 25, ..plain() };
+    let mut bench = Bench::new(snapshot, Options { segmentation_limit: 8500, ..nodelay() });
+    bench.write(8 * MSS);
+    bench.answer_to(Packet { flags: ACK | ECE, ..ack(8 * MSS) });
+
+    let sent = bench.write(8 * MSS);
+
+    assert_eq!((sent[0].flags & CWR, sent[0].segment_size), (CWR, 0));
+    assert!(sent[1..].iter().all(|it| it.flags & CWR == 0));
+}
+
 /// RFC 3168 §6.1.5.
 #[test]
 fn a_retransmission_is_not_ecn_capable() {

@@ -21,7 +21,7 @@ c_interface! {
         _operations_27_to_31: [Slot; 5],
         cmd_fd: c_int,
         async_fd: c_int,
-        _vectors: c_int,
+        num_comp_vectors: c_int,
         _mutex: libc::pthread_mutex_t,
         abi_compat: usize,
     }

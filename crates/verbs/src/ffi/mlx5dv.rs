@@ -37,6 +37,29 @@ c_interface! {
         pd_out as "pd.out": *mut mlx5dv_pd,
         _rest: (),
     }
+    struct mlx5dv_context {
+        _version: u8,
+        flags: u64,
+        comp_mask: u64,
+        _compression_and_parsing: [u32; 4],
+        least_stride as "striding_rq_caps.min_single_stride_log_num_of_bytes": u32,
+        most_stride as "striding_rq_caps.max_single_stride_log_num_of_bytes": u32,
+        fewest_strides as "striding_rq_caps.min_single_wqe_log_num_of_strides": u32,
+        most_strides as "striding_rq_caps.max_single_wqe_log_num_of_strides": u32,
+        striding_qp_types as "striding_rq_caps.supported_qpts": u32,
+        _other_abilities: [u32; 9],
+        num_lag_ports: u8,
+        _rest: (),
+    }
+    struct mlx5dv_flow_matcher_attr {
+        _type_and_flags: [u32; 2],
+        priority: u16,
+        match_criteria_enable: u8,
+        match_mask: *mut MatchParameters,
+        _mask_and_table: [u64; 2],
+    }
+    struct mlx5dv_flow_matcher { _rest: () }
+    struct mlx5dv_flow_action_attr { kind as "type": u32, value as "qp": u64 }
     struct mlx5dv_ah { av: *mut mlx5_wqe_av, _mask: u64 }
     struct mlx5_wqe_av { _keys_and_lid: [u8; 20], rmac: [u8; 6], _global_route: [u8; 22] }
     struct mlx5dv_pd { pdn: u32, _mask: u64 }
@@ -58,6 +81,17 @@ c_interface! {
     const MLX5DV_OBJ_AH: u64 = 1 << 5;
     const MLX5DV_OBJ_PD: u64 = 1 << 6;
     const MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
+    const MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS: u64 = 1 << 9;
+    const MLX5DV_FLOW_ACTION_DEST_IBV_QP: u32 = 0;
+    const MLX5DV_FLOW_ACTION_TAG: u32 = 4;
     const MLX5DV_UAR_ALLOC_TYPE_BF: u32 = 0;
     const MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
+}
+
+/// `mlx5dv_flow_match_parameters`, with room for the outer headers.
+#[derive(Debug)]
+#[repr(C)]
+pub struct MatchParameters {
+    pub match_sz: usize,
+    pub match_buf: shunt_mlx5::HeaderMatch,
 }

@@ -13,7 +13,7 @@ c_interface! {
         cqe: u32,
         _context: usize,
         channel: *mut ibv_comp_channel,
-        _vector: usize,
+        comp_vector: u32,
         wc_flags: u64,
         _options: [usize; 2],
     }

@@ -7,8 +7,8 @@ use shunt_device::Protocol;
 use shunt_handover::automatic_flow_label;
 use shunt_netlink::RouteKind;
 use shunt_policy::Direction;
-use shunt_ring::{Envelope, Headers, UDP_HEADER_LEN};
-use shunt_settings::Role;
+use shunt_ring::{Envelope, Headers, Ring, UDP_HEADER_LEN};
+use shunt_settings::{DeviceChoice, Role};
 use shunt_stats::Reason;
 use shunt_sys::option;
 
@@ -59,6 +59,11 @@ pub(super) fn look_up(
     query.interface = scope_of(to).or(chosen).or(query.interface).or(interface);
     query.tos = overrides.traffic_class;
     let hop = cx.opener().resolve(&query)?;
+    // A card loops a group's frames back to this host. IPv4 drops that copy for its source address,
+    // but IPv6 delivers it.
+    let is_card =
+        |ring: &mut Ring| matches!(ring.device().kind(), DeviceChoice::Mlx5 | DeviceChoice::Verbs);
+    let is_looped = is_looped || to.is_ipv6() && cx.rings.ring(hop.slot).is_some_and(is_card);
     if hop.route.kind == (RouteKind::Multicast { local_members: true }) && is_looped {
         return Err(Reason::Loopback.into());
     }
