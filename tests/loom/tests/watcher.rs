@@ -12,6 +12,8 @@ mod record;
 mod ring;
 #[path = "../../../crates/handover/src/shared_arena.rs"]
 mod shared_arena;
+#[path = "../../../crates/handover/src/stamp_requests.rs"]
+mod stamp_requests;
 #[path = "../../../crates/handover/src/stream.rs"]
 mod stream;
 
@@ -23,10 +25,6 @@ use ring::ByteRing;
 use shared_arena::SharedArena;
 use shunt_tcp::Seq;
 use stream::{Progress, Stream};
-
-/// The watcher never sees these.
-#[derive(Debug)]
-pub struct StampRequest;
 
 const FULL: usize = ByteRing::SMALLEST;
 const WORD: usize = 8;
