@@ -13,9 +13,10 @@ from bench import plot, report
 from bench.contenders import DEVICES, KERNEL, SPINNING, Contender, Kind, floor_of, peer, shunt_on
 from bench.latency import percentile_row
 from bench.match import arrange
-from bench.measures import GROUPS, MEASURES
+from bench.measures import GROUPS, MEASURES, Comparison, Measure
 from bench.results import Samples
 from bench.targets import judge
+from bench.turns import compare
 
 
 def positive(word: str) -> int:
@@ -68,6 +69,15 @@ def enrol(arguments: argparse.Namespace) -> list[Contender]:
     return [KERNEL, SPINNING, *map(shunt_on, devices), *peers, *floors]
 
 
+def sample(measure: Measure | Comparison, who: Contender, seconds: int, samples: Samples) -> None:
+    if isinstance(measure, Comparison):
+        kernel, own = compare(measure.start, who, seconds, measure.is_busy)
+        samples.add_pair(measure.table, who.name, own, kernel)
+    else:
+        with arrange(who, seconds) as match:
+            samples.add(measure.table, who.name, measure.run(match))
+
+
 def run(arguments: argparse.Namespace, contenders: list[Contender], samples: Samples) -> list[str]:
     """Returns what went wrong. One failed run must not cost all the others."""
     failures, started = [], time.monotonic()
@@ -77,8 +87,7 @@ def run(arguments: argparse.Namespace, contenders: list[Contender], samples: Sam
         entrants = list(filter(measure.admits, contenders))
         for contender in entrants * (arguments.rounds * measure.turns if measure.repeats else 1):
             try:
-                with arrange(contender, arguments.seconds) as match:
-                    samples.add(measure.table, contender.name, measure.run(match))
+                sample(measure, contender, arguments.seconds, samples)
             except (AssertionError, OSError, subprocess.SubprocessError) as error:
                 failures.append(f"{name} under {contender.name}: {error}")
                 print(f"FAILED: {failures[-1]}", file=sys.stderr)

@@ -1,11 +1,10 @@
 """Work in which Shunt must not be slower than the kernel: many processes, busy cores, long values.
 
-Each measure gives a rate, and the processor time that both hosts spend on one operation.
+Each function starts a load, which `turns` compares with the kernel's.
 """
 
 import atexit
 import dataclasses
-import json
 import re
 import shutil
 import signal
@@ -13,14 +12,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from statistics import fmean
 
 from bench.contenders import Kind
 from bench.crowd import allow_descriptors
-from bench.match import Figures, Match, figures_in, number, probe
+from bench.match import Match, number, probe
+from bench.turns import Load
 from testbed.lab import PORT, Meter, Process, wait_until
 
 PROCESS_COUNTS = 16, 60
@@ -35,8 +34,6 @@ EACH_PROCESS = "each of 1,000 processes, with its ring and watcher (KiB)"
 
 NOBODY = "setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"
 CAPABILITIES = "+net_admin,+net_raw,+bpf"
-# Seconds in which Shunt adopts sockets, or gives them up, before a load counts as steady.
-WARM_UP = 1
 
 
 def processes_work(count: int) -> str:
@@ -55,48 +52,8 @@ def redis_work(kilobytes: int) -> str:
     return f"Redis SET of {kilobytes} KB"
 
 
-def rate_row(work: str) -> str:
-    return f"{work} (1/s)"
-
-
-def cost_row(work: str) -> str:
-    return f"{work} (us of processor time each)"
-
-
-def rows(work: str, rate: float, cores: float) -> Figures:
-    assert rate, "nothing got through"
-    return {rate_row(work): rate, cost_row(work): 1e6 * cores / rate}
-
-
 def share_cores(match: Match) -> None:
     match.cores = dict.fromkeys(match.cores, ",".join(match.cores.values()))
-
-
-def cores_in_use(match: Match) -> float:
-    """How many cores the two hosts' threads keep busy, over the next `match.seconds`."""
-
-    def run_times() -> dict[Path, int]:
-        times = {}
-        for pid in *match.lab.near.namespace.pids(), *match.lab.far.namespace.pids():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                for thread in Path(f"/proc/{pid}/task").iterdir():
-                    times[thread] = int((thread / "schedstat").read_text().split()[0])
-        return times
-
-    started, before = time.monotonic_ns(), run_times()
-    time.sleep(match.seconds)
-    span, after = time.monotonic_ns() - started, run_times()
-    return sum(total - before.get(thread, 0) for thread, total in after.items()) / span
-
-
-def steady_cores(match: Match) -> float:
-    """The same, for a load that has just been started for `lifetime(match)` seconds."""
-    time.sleep(WARM_UP + 0.3)
-    return cores_in_use(match)
-
-
-def lifetime(match: Match) -> int:
-    return WARM_UP + match.seconds + 1
 
 
 def start_plain_client(match: Match, *argv: object) -> Process:
@@ -110,7 +67,8 @@ def host_kib() -> int:
     return int(number(r"MemTotal:\s+(\d+)", memory) - number(r"MemAvailable:\s+(\d+)", memory))
 
 
-def process_each(count: int, match: Match, insists: bool = False) -> Figures:
+@contextmanager
+def process_each(count: int, match: Match, insists: bool = False) -> Iterator[Load]:
     share_cores(match)
     allow_descriptors(count)
     match.settings = {"adopt": "always"} if insists else {}
@@ -130,14 +88,8 @@ def process_each(count: int, match: Match, insists: bool = False) -> Figures:
     wait_until("all are accepted", lambda: match.lab.near.sh("ss -Hlnt").split()[1] == "0")
     if insists:
         wait_until("the connections are adopted", is_adopted)
-    time.sleep(WARM_UP)
-    first, started = exchanges(), time.monotonic()
-    cores = cores_in_use(match)
-    rate = (exchanges() - first) / (time.monotonic() - started)
-    figures = rows(adopted_work(count) if insists else processes_work(count), rate, cores)
-    if count == ADOPTED_COUNTS[-1]:
-        figures[EACH_PROCESS] = (host_kib() - before) / count
-    return figures
+    memory = {EACH_PROCESS: (host_kib() - before) / count} if count == ADOPTED_COUNTS[-1] else {}
+    yield Load(adopted_work(count) if insists else processes_work(count), exchanges, memory)
 
 
 def lasting_folder() -> Path:
@@ -172,13 +124,15 @@ def postgres_cluster() -> Path:
     return folder
 
 
-def pgbench(clients: int, match: Match) -> Figures:
+@contextmanager
+def pgbench(clients: int, match: Match) -> Iterator[Load]:
     """PostgreSQL refuses to run as root, so it gets the capabilities and a copy of the library."""
     share_cores(match)
     if library := match.contender.library:
         copy = Path(shutil.copy(library, match.lab.folder))
         match.contender = dataclasses.replace(match.contender, library=copy)
-    near, cluster = match.lab.near, postgres_cluster()
+    near, cluster = match.lab.near, match.lab.folder / "cluster"
+    subprocess.run(["cp", "-a", postgres_cluster(), cluster], check=True)
     user = *NOBODY, "--inh-caps", CAPABILITIES, "--ambient-caps", CAPABILITIES
     options = "-D", cluster, "-h", match.address, "-p", PORT, "-k", "", "-N", clients + 10, "-F"
     launcher = match.prefix(near, plain=False)
@@ -186,87 +140,67 @@ def pgbench(clients: int, match: Match) -> Figures:
     try:
         wait_until("it is ready", lambda: "ready to accept" in server.stderr)
         target = "-h", match.address, "-p", PORT, "-U", "postgres"
-        load = "-S", "-n", "-c", clients, "-j", 2, "-T", 3600, "-P", 1
+        load = "-S", "-n", "-c", clients, "-j", 2, "-T", 3600, "--log"
         client = start_plain_client(match, postgres_program("pgbench"), *target, *load, "postgres")
 
-        def rates() -> list[float]:
+        def transactions() -> float:
             client.assert_running()
-            return [float(rate) for rate in re.findall(r"([\d.]+) tps", client.stderr)]
+            logs = match.lab.folder.glob("pgbench_log.*")
+            return sum(log.read_bytes().count(b"\n") for log in logs)
 
-        wait_until("it is under way", lambda: sum(map(bool, rates())) > WARM_UP)
-        first, cores = len(rates()), cores_in_use(match)
-        wait_until("those seconds are reported", lambda: len(rates()) >= first + match.seconds)
-        return rows(pgbench_work(clients), fmean(rates()[first : first + match.seconds]), cores)
+        wait_until("it is under way", transactions)
+        yield Load(pgbench_work(clients), transactions)
     finally:
-        server.popen.send_signal(signal.SIGINT)
+        server.popen.send_signal(signal.SIGQUIT)
         server.popen.wait()
 
 
 @contextmanager
-def beside_busy_processes(match: Match) -> Iterator[None]:
-    """Each core gets a process that only computes. They are on neither host."""
-    loop = "sh", "-c", "while :; do :; done"
-    cores = list(match.cores.values())
-    busy = [subprocess.Popen(["taskset", "-c", core, "timeout", "60", *loop]) for core in cores]
-    share_cores(match)
-    try:
-        yield
-    finally:
-        for process in busy:
-            process.terminate()
-            process.wait()
-
-
-def mariadb(match: Match) -> Figures:
+def mariadb(match: Match) -> Iterator[Load]:
     """Four connections, each with a thread at both ends."""
-    with beside_busy_processes(match):
-        options = f"--datadir={lasting_folder()}", f"--port={PORT}", "--socket=mariadb.sock"
-        plain = "--skip-grant-tables", "--skip-innodb", "--default-storage-engine=memory"
-        server = match.serve("mariadbd", "--no-defaults", "--user=root", *options, *plain)
-        wait_until("it is ready", lambda: "ready for connections" in server.stderr)
-        target = "--no-defaults", "-h", match.address, "-P", PORT
-        load = "--concurrency=4", "--query=select 1", "--number-of-queries=1000000000"
-        match.start("mariadb-slap", *target, "--create-schema=information_schema", *load)
-
-        def queries() -> float:
-            status = match.lab.far.sh(f"mariadb-admin {' '.join(map(str, target))} status")
-            return number(r"Questions: (\d+)", status)
-
-        time.sleep(WARM_UP)
-        first, started = queries(), time.monotonic()
-        cores = cores_in_use(match)
-        return rows(MARIADB, (queries() - first) / (time.monotonic() - started), cores)
+    share_cores(match)
+    options = f"--datadir={lasting_folder()}", f"--port={PORT}", "--socket=mariadb.sock"
+    plain = "--skip-grant-tables", "--skip-innodb", "--default-storage-engine=memory"
+    server = match.serve("mariadbd", "--no-defaults", "--user=root", *options, *plain)
+    wait_until("it is ready", lambda: "ready for connections" in server.stderr)
+    target = "--no-defaults", "-h", match.address, "-P", PORT
+    load = "--concurrency=4", "--query=select 1", "--number-of-queries=1000000000"
+    match.start("mariadb-slap", *target, "--create-schema=information_schema", *load)
+    observer = match.lab.near.start("mariadb", *target, "--unbuffered", "--skip-column-names")
+    yield Load(MARIADB, lambda: number(r"(\d+)", observer.ask("show global status like 'Queries';")))
 
 
-def zeromq(match: Match) -> Figures:
-    with beside_busy_processes(match):
-        program = probe("linked/zeromq", "-lzmq"), f"tcp://{match.address}:{PORT}"
-        match.serve(*program)
-        client = match.start(*program, lifetime(match))
-        cores = steady_cores(match)
-        return rows(ZEROMQ, figures_in(client.finish())["rate"], cores)
+@contextmanager
+def zeromq(match: Match) -> Iterator[Load]:
+    share_cores(match)
+    program, endpoint = probe("linked/zeromq", "-lzmq"), f"tcp://{match.address}:{PORT}"
+    match.serve(program, "reply", endpoint)
+    client = match.start(program, "request", endpoint)
+    yield Load(ZEROMQ, lambda: float(client.ask("exchanges").split()[1]))
 
 
-def bulk(match: Match) -> Figures:
-    with beside_busy_processes(match):
-        match.serve("iperf3", "--server", "--port", PORT)
-        options = "--port", PORT, "--omit", WARM_UP, "--time", match.seconds + 1, "--json"
-        client = match.start("iperf3", "--client", match.address, *options)
-        cores = steady_cores(match)
-        received = json.loads(client.finish())["end"]["sum_received"]
-        return rows(BULK, received["bits_per_second"] / 8e6, cores)
+@contextmanager
+def bulk(match: Match) -> Iterator[Load]:
+    share_cores(match)
+    server = match.serve("iperf3", "--server", "--port", PORT, "--interval", 0.1, "--forceflush")
+    match.start("iperf3", "--client", match.address, "--port", PORT, "--time", 3600)
+
+    def megabytes() -> float:
+        reports = re.findall(r"([\d.]+) ([KMG])Bytes", server.stdout)
+        return sum(float(size) * 1024 ** ("KMG".index(unit) + 1) for size, unit in reports) / 1e6
+
+    yield Load(BULK, megabytes)
 
 
-def long_values(kilobytes: int, match: Match) -> Figures:
+@contextmanager
+def long_values(kilobytes: int, match: Match) -> Iterator[Load]:
     match.serve("redis-server", "--port", PORT, "--protected-mode", "no", "--save", "")
     load = "-c", 4, "-n", 1_000_000_000, "-t", "set", "-d", kilobytes * 1024, "-q"
     match.start("redis-benchmark", "-h", match.address, "-p", PORT, *load)
+    observer = match.lab.near.connect(match.lab.near)
 
     def commands() -> float:
-        info = match.lab.near.sh(f"redis-cli -p {PORT} info stats")
-        return number(r"total_commands_processed:(\d+)", info)
+        observer.sendall(b"info stats\r\n")
+        return number(r"total_commands_processed:(\d+)", observer.recv(1 << 16).decode())
 
-    time.sleep(WARM_UP)
-    first, started = commands(), time.monotonic()
-    cores = cores_in_use(match)
-    return rows(redis_work(kilobytes), (commands() - first) / (time.monotonic() - started), cores)
+    yield Load(redis_work(kilobytes), commands)

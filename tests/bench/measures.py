@@ -7,6 +7,7 @@ from functools import partial
 from bench import contention, counts, crowd, footprint, latency, stalls, throughput, turnover
 from bench.contenders import Contender, Kind
 from bench.match import Figures, Match
+from bench.turns import Starter
 
 LATENCY, PROGRAMS, CALLS = "Latency", "Throughput", "Calls on the stand-in"
 FOOTPRINT, STALLS = "Footprint", "Stalls"
@@ -32,23 +33,35 @@ class Measure:
         return contender.kind in self.kinds and is_named
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """A load that each contender runs in turns with the kernel."""
+
+    start: Starter
+    # Whether each core also has a process that only computes.
+    is_busy: bool = False
+    repeats: bool = True
+    # The model's cable joins only two processes, and its work would count as theirs.
+    never: tuple[str, ...] = ("model",)
+    table = CONTENTION
+    turns = 1
+
+    def admits(self, contender: Contender) -> bool:
+        return contender.kind is Kind.SHUNT and contender.name not in self.never
+
+
+def on_packet(start: Starter) -> Comparison:
+    """On `xdp`, every process but one would have `packet` too."""
+    return Comparison(start, repeats=False, never=("model", "xdp"))
+
+
 def stall(
     run: Callable[[Match], Figures], repeats: bool = True, never: tuple[str, ...] = ()
 ) -> Measure:
     return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never=never)
 
 
-def contended(run: Callable[[Match], Figures]) -> Measure:
-    """The model's cable joins only two processes, and its work would count as theirs."""
-    return Measure(CONTENTION, run, Kind.KERNEL | Kind.SHUNT, never=("model",))
-
-
-def on_packet(run: Callable[[Match], Figures]) -> Measure:
-    """On `xdp`, every process but one would have `packet` too."""
-    return Measure(CONTENTION, run, Kind.KERNEL | Kind.SHUNT, repeats=False, never=("model", "xdp"))
-
-
-MEASURES = {
+MEASURES: dict[str, Measure | Comparison] = {
     "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE, turns=2),
     "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS, turns=2),
     "silence": Measure(LATENCY, latency.after_silence, POLLERS, repeats=False),
@@ -56,8 +69,6 @@ MEASURES = {
     "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),
     "redis-50": Measure(PROGRAMS, partial(throughput.redis, 50), Kind.ON_WIRE),
     "iperf3": Measure(PROGRAMS, throughput.iperf, Kind.ON_WIRE),
-    "wrk": Measure(PROGRAMS, throughput.short_connections, Kind.ON_WIRE, turns=5),
-    "wrk-always": Measure(PROGRAMS, turnover.short_connections_always, Kind.ON_WIRE, turns=5),
     "new-ports": Measure(PROGRAMS, turnover.new_source_ports, Kind.ON_WIRE),
     "threads": Measure(PROGRAMS, throughput.busy_threads, Kind.ON_WIRE),
     "multicast": Measure(PROGRAMS, throughput.multicast, POLLERS),
@@ -65,17 +76,19 @@ MEASURES = {
     "exclusive": Measure(PROGRAMS, throughput.exclusive_multicast, Kind.SHUNT, only="model"),
     "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
     "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),
-    "processes-16": contended(partial(contention.process_each, 16)),
-    "processes-60": contended(partial(contention.process_each, 60)),
+    "wrk": Comparison(turnover.short_connections, never=()),
+    "wrk-always": Comparison(partial(turnover.short_connections, insists=True), never=()),
+    "processes-16": Comparison(partial(contention.process_each, 16)),
+    "processes-60": Comparison(partial(contention.process_each, 60)),
     "adopted-16": on_packet(partial(contention.process_each, 16, insists=True)),
     "adopted-1000": on_packet(partial(contention.process_each, 1000, insists=True)),
-    "pgbench-16": contended(partial(contention.pgbench, 16)),
-    "pgbench-100": contended(partial(contention.pgbench, 100)),
-    "busy-mariadb": contended(contention.mariadb),
-    "busy-zeromq": contended(contention.zeromq),
-    "busy-bulk": contended(contention.bulk),
-    "redis-16k": contended(partial(contention.long_values, 16)),
-    "redis-256k": contended(partial(contention.long_values, 256)),
+    "pgbench-16": Comparison(partial(contention.pgbench, 16)),
+    "pgbench-100": Comparison(partial(contention.pgbench, 100)),
+    "busy-mariadb": Comparison(contention.mariadb, is_busy=True),
+    "busy-zeromq": Comparison(contention.zeromq, is_busy=True),
+    "busy-bulk": Comparison(contention.bulk, is_busy=True),
+    "redis-16k": Comparison(partial(contention.long_values, 16)),
+    "redis-256k": Comparison(partial(contention.long_values, 256)),
     "udp-counts": Measure(CALLS, partial(counts.messages, "udp"), Kind.ON_CARD, repeats=False),
     "tcp-counts": Measure(CALLS, partial(counts.messages, "tcp"), Kind.ON_CARD, repeats=False),
     "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD, turns=3),

@@ -22,6 +22,8 @@ Results = dict[str, dict[str, Summary]]
 class Samples:
     def __init__(self) -> None:
         self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        # The ratios of the runs that took turns with the kernel.
+        self._ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.tables: dict[str, str] = {}
 
     def add(self, table: str, contender: str, figures: dict[str, float]) -> None:
@@ -29,8 +31,20 @@ class Samples:
             self.tables[row] = table
             self._values[row][contender].append(value)
 
+    def add_pair(
+        self, table: str, contender: str, figures: dict[str, float], kernel: dict[str, float]
+    ) -> None:
+        self.add(table, KERNEL.name, kernel)
+        self.add(table, contender, figures)
+        for row, value in figures.items():
+            self._ratios[row][contender].append(value / kernel[row])
+
     def results(self) -> Results:
-        return {row: summarise(samples) for row, samples in self._values.items()}
+        results = {row: summarise(samples) for row, samples in self._values.items()}
+        for row, ratios in self._ratios.items():
+            for contender, each in ratios.items():
+                results[row][contender]["ratio"] = median(each)
+        return results
 
 
 def summarise(samples: dict[str, list[float]]) -> dict[str, Summary]:

@@ -7,6 +7,7 @@ from typing import TypedDict
 from bench import contention, counts, crowd, footprint, stalls, throughput, turnover
 from bench.latency import percentile_row
 from bench.results import Results
+from bench.turns import cost_row, rate_row
 
 KERNEL, SPINNING, PEERS = "kernel", "kernel-spinning", "each peer"
 MLX5, MODEL, ANY_NIC = ("mlx5",), ("model",), ("packet", "xdp")
@@ -60,12 +61,12 @@ def never_slower() -> Iterator[Target]:
     many = map(contention.processes_work, contention.PROCESS_COUNTS)
     databases = map(contention.pgbench_work, contention.PGBENCH_CLIENTS)
     for work in *many, *databases, *contention.BESIDE_BUSY:
-        yield Target(contention.rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
-        yield Target(contention.cost_row(work), ANY_NIC, 1.2, KERNEL)
+        yield Target(rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
+        yield Target(cost_row(work), ANY_NIC, 1.2, KERNEL)
     for work in map(contention.redis_work, contention.VALUE_KILOBYTES):
-        yield Target(contention.rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
+        yield Target(rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
     largest = contention.pgbench_work(contention.PGBENCH_CLIENTS[-1])
-    yield Target(contention.rate_row(largest), ("packet",), 1, KERNEL, at_least=True)
+    yield Target(rate_row(largest), ("packet",), 1, KERNEL, at_least=True)
     yield Target(contention.EACH_PROCESS, ("packet",), 1024)
 
 
@@ -77,8 +78,8 @@ TARGETS = [
     Target(throughput.redis_row(1), ("packet",), 3, KERNEL, at_least=True),
     Target(throughput.redis_row(50), ("packet",), 1.3, KERNEL, at_least=True),
     Target(throughput.IPERF, ON_WIRE, 0.9, KERNEL, at_least=True),
-    Target(throughput.SHORT_CONNECTIONS, ON_WIRE, 0.95, KERNEL, at_least=True),
-    Target(turnover.ALWAYS, ON_WIRE, 0.95, KERNEL, at_least=True),
+    Target(rate_row(turnover.SHORT_CONNECTIONS), ON_WIRE, 0.95, KERNEL, at_least=True),
+    Target(rate_row(turnover.ALWAYS), ON_WIRE, 0.95, KERNEL, at_least=True),
     Target(turnover.NEW_PORTS, ON_WIRE, 1.2, KERNEL),
     Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.DEAREST_RECEIVE, ON_WIRE, 1000),
@@ -113,6 +114,9 @@ def judge(results: Results, peers: list[str]) -> Iterator[Verdict]:
                 if baseline and device in medians:
                     more = results[target.plus][device]["median"] if target.plus else 0
                     value = (medians[device] + more) / baseline
+                    if against == KERNEL and SPINNING not in medians:
+                        # This is the same, unless each run had a run of the kernel's beside it.
+                        value = results[target.row][device]["ratio"] or value
                     yield Verdict(
                         row=target.row,
                         contender=device,

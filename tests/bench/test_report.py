@@ -52,6 +52,16 @@ def test_a_rate_must_reach_its_target() -> None:
     assert {each["contender"]: each["met"] for each in verdicts} == {"packet": True, "xdp": False}
 
 
+def test_a_run_that_took_turns_with_the_kernel_is_judged_against_that_run_alone() -> None:
+    samples, row = Samples(), "Redis SET of 16 KB (1/s)"
+    for device, own, kernel in ("packet", 10, 10), ("xdp", 90, 100), ("xdp", 180, 200):
+        samples.add_pair("Table", device, {row: own}, {row: kernel})
+
+    verdicts = [(each["value"], each["met"]) for each in judge(samples.results(), [])]
+
+    assert verdicts == [(1, True), (0.9, False)]
+
+
 def test_work_on_another_thread_counts_against_recv() -> None:
     samples = samples_of("udp recv (instructions)", {"mlx5": [300]})
     samples.add("Table", "mlx5", {"udp exchange, on other threads (instructions)": 60})

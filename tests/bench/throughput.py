@@ -5,13 +5,10 @@ import json
 from bench.match import Figures, Match, figures_in, number, probe
 from testbed.lab import PORT
 
-NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
-http { access_log off; server { listen %d; return 200 ok; } }"""
 GROUP = "239.7.7.7"
 THREADS_PER_CORE = 4
 
 IPERF = "iperf3 (Gbit/s)"
-SHORT_CONNECTIONS = "wrk, a connection per request (1/s)"
 DEAREST_RECEIVE = "dearest recv of a backlog of 100,000 (us of processor time)"
 MEAN_RECEIVE = "mean recv of that backlog (us of processor time)"
 MULTICAST = "multicast received without loss (1/s)"
@@ -44,13 +41,6 @@ def bulk(tso: str, match: Match) -> Figures:
     rate = iperf(match)[IPERF]
     assert match.meter.octets() < rate * 1e9 / 8 * match.seconds / 10, "the kernel carried it"
     return {f"bulk TCP on the mlx5 path, TSO {tso} (Gbit/s)": rate}
-
-
-def short_connections(match: Match) -> Figures:
-    match.serve("nginx", "-p", match.lab.folder, "-c", match.lab.write("nginx.conf", NGINX % PORT))
-    load = "-t1", "-c8", f"-d{match.seconds}", "-H", "Connection: close"
-    report = match.start("wrk", *load, f"http://{match.address}:{PORT}/").finish()
-    return {SHORT_CONNECTIONS: number(r"Requests/sec:\s+([\d.]+)", report)}
 
 
 def busy_threads(match: Match) -> Figures:

@@ -1,15 +1,20 @@
 """Work that Shunt cannot speed up, because peers come and go, and that it must not slow down."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from bench import throughput
 from bench.match import Figures, Match, figures_in, probe
+from bench.turns import Load
 from testbed.lab import PORT
 
+NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
+http { access_log off; server { listen %d; return 200 ok; } }"""
 QUERIES = 200_000
 
 NEW_PORTS = "UDP server, a new source port for each query (us of processor time)"
-ALWAYS = "wrk, a connection per request, SHUNT_ADOPT=always (1/s)"
+SHORT_CONNECTIONS = "wrk, a connection per request"
+ALWAYS = f"{SHORT_CONNECTIONS}, SHUNT_ADOPT=always"
 
 
 def processor_micros(match: Match) -> float:
@@ -29,7 +34,17 @@ def new_source_ports(match: Match) -> Figures:
     return {NEW_PORTS: (processor_micros(match) - before) / answered}
 
 
-def short_connections_always(match: Match) -> Figures:
-    """A `use vma` rule has the same effect as this setting."""
-    match.settings = {"adopt": "always"}
-    return {ALWAYS: throughput.short_connections(match)[throughput.SHORT_CONNECTIONS]}
+@contextmanager
+def short_connections(match: Match, insists: bool = False) -> Iterator[Load]:
+    """A `use vma` rule has the same effect as SHUNT_ADOPT=always."""
+    match.settings = {"adopt": "always"} if insists else {}
+    match.serve("nginx", "-p", match.lab.folder, "-c", match.lab.write("nginx.conf", NGINX % PORT))
+    load = "-t1", "-c8", "-d3600", "-H", "Connection: close"
+    client = match.start("wrk", *load, f"http://{match.address}:{PORT}/")
+
+    def connections() -> float:
+        client.assert_running()
+        counters = match.lab.far.namespace.counters()
+        return counters["TcpActiveOpens"] - counters["TcpAttemptFails"]
+
+    yield Load(ALWAYS if insists else SHORT_CONNECTIONS, connections)

@@ -19,7 +19,9 @@ int main(int argc, char **argv) {
     }
     for (long count = 0;;) {
         struct epoll_event events[64];
-        for (int left = check(epoll_wait(set, events, 64, -1), "epoll_wait"); left--;) {
+        int left = epoll_wait(set, events, 64, -1);
+        /* Being stopped and continued interrupts the wait. */
+        for (left = left < 0 && errno == EINTR ? 0 : check(left, "epoll_wait"); left--;) {
             int fd = events[left].data.fd;
             if (fd == STDIN_FILENO) {
                 if (scanf("%63s", name) != 1)
