@@ -167,7 +167,9 @@ def mariadb(match: Match) -> Iterator[Load]:
     load = "--concurrency=4", "--query=select 1", "--number-of-queries=1000000000"
     match.start("mariadb-slap", *target, "--create-schema=information_schema", *load)
     observer = match.lab.near.start("mariadb", *target, "--unbuffered", "--skip-column-names")
-    yield Load(MARIADB, lambda: number(r"(\d+)", observer.ask("show global status like 'Queries';")))
+    yield Load(
+        MARIADB, lambda: number(r"(\d+)", observer.ask("show global status like 'Queries';"))
+    )
 
 
 @contextmanager

@@ -43,13 +43,22 @@ impl SetWait<'_> {
         if set.enter_kernel() {
             return Waited::Kernel(set);
         }
-        let mut wait = SetWait { process, set, fd, events };
-        let waited = match wait.check(Check::Complete) {
+        let (mut wait, mut limits) = (SetWait { process, set, fd, events }, limits);
+        let direct = if set.stacks() == 0 { wait.directly(waiter, &mut limits) } else { None };
+        let waited = match direct.or_else(|| wait.check(Check::Complete)) {
             Some(result) => Waited::Done(result),
             None if limits.timeout == Some(Duration::ZERO) => Waited::Done(Ok(0)),
             None => waiter.wait_for_readiness(limits, &mut wait),
         };
         waited.counted(process.set_counters(set), Call::Epoll(fd as u32))
+    }
+
+    #[inline(never)]
+    fn directly(&mut self, waiter: Waiter<'_>, limits: &mut WaitLimits) -> Option<Result<usize>> {
+        let result = waiter.wait_directly(limits, |it| self.set.wait(self.fd, self.events, it));
+        let ready = result?.unwrap_or(0) as u64;
+        self.counters().inspect(|counters| counters.kernel_ready.add(ready));
+        result
     }
 
     /// Adds adopted sockets' events after the first `count`, and returns the new count.
@@ -88,13 +97,13 @@ impl SetWait<'_> {
             let total = self.collect_kernel(count);
             return if count > 0 { total.or(Ok(count)) } else { total };
         }
+        let had_adopted = self.set.stacks() != 0;
         let count = self.collect_kernel(0)?;
         if count < room {
             turns.served_from_kernel.store(0, Relaxed);
             let total = self.collect_adopted(count, check);
             // A socket handed back just now is in neither result.
-            let is_missed =
-                total == 0 && self.set.may_have_kernel_events() && self.set.stacks() != 0;
+            let is_missed = total == 0 && had_adopted && self.set.may_have_kernel_events();
             return if is_missed { self.collect_kernel(0) } else { Ok(total) };
         }
         let served = turns.served_from_kernel.fetch_add(count, Relaxed) + count;

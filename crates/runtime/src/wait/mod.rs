@@ -1,5 +1,6 @@
 //! The one wait loop: spin on the rings, then arm them and sleep.
 
+mod direct;
 mod epoll;
 mod poll;
 mod select;
@@ -30,6 +31,7 @@ const LOCKED_OUT: u64 = 100;
 /// What a thread's earlier waits have shown. All zeros is a new thread's.
 #[derive(Debug, Default)]
 pub(crate) struct WaitHistory {
+    direct: direct::DirectWaits,
     spins: spin::SpinHistory,
     yielding: yielding::Yielding,
     /// Calls of `poll` in a row that have not asked the kernel.

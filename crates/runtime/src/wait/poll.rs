@@ -62,7 +62,9 @@ impl Poll<'_> {
             enlisted: SmallVec::new(),
         };
         (0..poll.entries.len()).for_each(|index| poll.classify(index));
-        let waited = match poll.check_first(thread) {
+        let (mut limits, is_all_on_kernel) = (limits, poll.stacks == 0 && poll.failed.is_empty());
+        let direct = if is_all_on_kernel { poll.directly(waiter, &mut limits) } else { None };
+        let waited = match direct.or_else(|| poll.check_first(thread)) {
             Some(result) => Waited::Done(result),
             None => waiter.wait_for_readiness(limits, &mut poll),
         };
@@ -90,6 +92,22 @@ impl Poll<'_> {
             self.kernel.push(*entry);
             self.kernel_indices.push(index);
         }
+    }
+
+    #[inline(never)]
+    fn directly(&mut self, waiter: Waiter<'_>, limits: &mut WaitLimits) -> Option<Result<usize>> {
+        waiter.wait_directly(limits, |slice| {
+            let slept = waiter.thread.sleep(&mut self.kernel, Some(slice));
+            if !matches!(slept, Ok(1..)) {
+                return Some(slept);
+            }
+            self.take_kernel_results(slept).ok().and_then(|()| self.result())
+        })
+    }
+
+    fn result(&self) -> Option<Result<usize>> {
+        let ready = self.entries.iter().filter(|entry| counts(entry, self.call)).count();
+        (ready > 0).then_some(Ok(ready))
     }
 
     /// With libvma's `SELECT_SKIP_OS`, some calls skip the kernel if an adopted socket is ready.
@@ -130,7 +148,12 @@ impl Poll<'_> {
     }
 
     fn check_kernel(&mut self) -> Result<()> {
-        match poll_now(&mut self.kernel) {
+        let polled = poll_now(&mut self.kernel);
+        self.take_kernel_results(polled)
+    }
+
+    fn take_kernel_results(&mut self, polled: Result<usize>) -> Result<()> {
+        match polled {
             Ok(0) | Err(Errno::INTR) => {}
             Ok(ready) => _ = self.counters().inspect(|it| it.kernel_ready.add(ready as u64)),
             Err(error) => return Err(error),
@@ -181,8 +204,7 @@ impl Condition for Poll<'_> {
         {
             return Some(Err(error));
         }
-        let ready = self.entries.iter().filter(|entry| counts(entry, self.call)).count();
-        (ready > 0).then_some(Ok(ready))
+        self.result()
     }
 
     fn enlist(&mut self, waker: &'static Waker, sleep: &mut SleepList) {

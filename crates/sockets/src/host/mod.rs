@@ -368,6 +368,12 @@ impl Host {
         self.family.get().or_else(|| Some(self.family.install(Family::new()?)))
     }
 
+    /// This process has begun to use a connection that a relative holds, or held. Counting it now
+    /// keeps the first of a crowd from opening rings before the others have warmed up.
+    pub(crate) fn join_crowd(&self, now: u64) {
+        self.family.get().inspect(|family| family.roll().enter(std::process::id(), now));
+    }
+
     /// Whether a connection is one of many that each have a process, and those are short of cores.
     pub(crate) fn is_crowded(&self, socket: &Socket, now: u64) -> bool {
         let is_one_of_many = |it: &Family| it.roll().is_one_of_many(std::process::id(), now);

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use libc::epoll_event;
 use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
@@ -20,6 +21,21 @@ const WAITED_ON: u8 = 2;
 /// All epoll sets have one inode, so a tracked one is known by the signal that `O_ASYNC` would send.
 /// An epoll set sends none, and every new file has 0 there.
 const MARK: i32 = libc::SIGIO;
+
+/// A wait in the kernel stands in the way of adoption. So a set gets one only after this many
+/// waits in a row during which no member was adopted, or wanted to be.
+const WAITS_BEFORE_DIRECT: u32 = 64;
+
+/// Counts one entry as served by Shunt, for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct Served(&'static EpollSet);
+
+impl Drop for Served {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.served.fetch_sub(1, SeqCst);
+    }
+}
 
 /// Whose turn it is when more is ready than a caller has room for.
 #[derive(Debug, Default)]
@@ -37,6 +53,10 @@ pub struct EpollSet {
     index: usize,
     /// The stacks in which a member has been adopted.
     stacks: AtomicU64,
+    /// The entries that Shunt serves now.
+    served: AtomicU32,
+    /// Counts up to [`WAITS_BEFORE_DIRECT`].
+    plain_waits: AtomicU32,
     /// [`HAS_SOCKETS`] and [`WAITED_ON`], in one byte so that a wait tests both at once.
     history: AtomicU8,
     /// Threads in a plain kernel wait, who would miss an adopted member.
@@ -80,7 +100,7 @@ impl EpollSet {
     /// The stacks that may hold adopted members, as a mask.
     #[inline]
     pub fn stacks(&self) -> u64 {
-        self.stacks.load(SeqCst)
+        if self.served.load(SeqCst) == 0 { 0 } else { self.stacks.load(SeqCst) }
     }
 
     /// Picks some of `stacks` to come after the others, differently each time.
@@ -125,6 +145,7 @@ impl EpollSet {
         }
         self.stacks.store(0, SeqCst);
         self.history.store(0, SeqCst);
+        self.plain_waits.store(0, SeqCst);
         for flag in [&self.exposed, &self.shared, &self.unclaimed] {
             flag.store(false, SeqCst);
         }
@@ -173,9 +194,7 @@ impl EpollSet {
 
     /// Takes the events of the kernel's members, through `fd`, without waiting.
     pub fn collect(&self, fd: RawFd, events: &mut [MaybeUninit<epoll_event>]) -> Result<usize> {
-        let arguments = [fd as usize, events.as_mut_ptr() as usize, events.len(), 0, 0, 0];
-        // SAFETY: the kernel writes at most that many events.
-        let count = unsafe { raw::syscall(libc::SYS_epoll_pwait, arguments) }?;
+        let count = epoll_wait(fd, events, 0)?;
         if count == 0 && self.stacks() != 0 {
             let inner = self.inner.lock();
             if inner.descriptors.contains(&fd) {
@@ -184,6 +203,26 @@ impl EpollSet {
             }
         }
         Ok(count)
+    }
+
+    /// Waits in the kernel, unless a member may be adopted or `timeout` is not whole milliseconds.
+    /// The timeout must be short, because an adopted socket that joins just now is missed until then.
+    pub fn wait(
+        &self,
+        fd: RawFd,
+        events: &mut [MaybeUninit<epoll_event>],
+        timeout: Duration,
+    ) -> Option<Result<usize>> {
+        let count = |waits| (waits < WAITS_BEFORE_DIRECT).then_some(waits + 1);
+        let is_whole = timeout.subsec_nanos().is_multiple_of(1_000_000);
+        if !is_whole || self.plain_waits.fetch_update(SeqCst, SeqCst, count).is_ok() {
+            return None;
+        }
+        self.kernel_waiters.fetch_add(1, SeqCst);
+        let is_plain = self.stacks() == 0 && self.plain_waits.load(SeqCst) == WAITS_BEFORE_DIRECT;
+        let result = is_plain.then(|| epoll_wait(fd, events, timeout.as_millis() as usize));
+        self.leave_kernel();
+        result
     }
 
     /// Has `waker` woken when an adopted member becomes ready.
@@ -274,13 +313,25 @@ impl EpollSet {
         }
     }
 
-    /// A member is adopted in `stack`.
+    /// Shunt begins to serve an entry, whose socket is in `stack`.
     #[inline]
-    pub(crate) fn note_stack(&self, stack: u8) {
-        if self.stacks() & 1 << stack == 0 {
+    pub(crate) fn serve(&'static self, stack: u8) -> Served {
+        let is_new_stack = self.stacks.load(SeqCst) & 1 << stack == 0;
+        if is_new_stack {
             self.stacks.fetch_or(1 << stack, SeqCst);
+        }
+        if self.served.fetch_add(1, SeqCst) == 0 || is_new_stack {
+            self.plain_waits.store(0, Relaxed);
             self.wake();
         }
+        Served(self)
+    }
+
+    /// A member is about to be adopted, so the next waits must be Shunt's. Returns whether an
+    /// earlier one is still in the kernel.
+    pub(crate) fn recall_waiters(&self) -> bool {
+        self.plain_waits.store(0, SeqCst);
+        self.has_kernel_waiters()
     }
 
     #[inline]
@@ -311,6 +362,12 @@ impl EpollSet {
             self.inner.lock().sleepers.iter().for_each(|sleeper| sleeper.wake());
         }
     }
+}
+
+fn epoll_wait(fd: RawFd, events: &mut [MaybeUninit<epoll_event>], millis: usize) -> Result<usize> {
+    let arguments = [fd as usize, events.as_mut_ptr() as usize, events.len(), millis, 0, 0];
+    // SAFETY: the kernel writes at most that many events.
+    unsafe { raw::syscall(libc::SYS_epoll_pwait, arguments) }
 }
 
 impl SetHold {

@@ -10,6 +10,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use shunt_sys::{Errno, HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
+use super::set::Served;
 use super::{EpollSet, FAILED, WRITABLE, Waker};
 use crate::SocketId;
 
@@ -48,6 +49,7 @@ struct Interest {
     /// A one-shot entry that Shunt reported. The kernel cannot be given one in that state, so it
     /// stays out of the kernel's set until it is armed again.
     spent: bool,
+    served: Option<Served>,
 }
 
 impl Interest {
@@ -245,6 +247,8 @@ impl Subscribers {
                 tracing::error!("cannot return descriptor {fd} to its epoll set: {error}");
             }
         }
+        // This comes last, so that a wait which finds no served entry finds this one in the kernel.
+        self.interests.iter_mut().for_each(|interest| interest.served = None);
         self.mark_errors();
     }
 
@@ -254,7 +258,7 @@ impl Subscribers {
         self.is_served = true;
         self.mark_errors();
         for interest in &mut self.interests {
-            interest.set.note_stack(ready.stack);
+            interest.served = Some(interest.set.serve(ready.stack));
             // A forked child has its parent's entries, but not its ready lists.
             (interest.serial, interest.queued) = (ready.next_serial(), false);
             // An armed one-shot entry is taken over only on its way to being armed again, and must
@@ -335,13 +339,14 @@ impl Subscribers {
         }
         let index = index.unwrap_or_else(|| {
             let (serial, queued, spent) = (ready.next_serial(), false, false);
-            self.interests.push(Interest { set, fd, events: 0, data: 0, serial, queued, spent });
+            let served = self.is_served.then(|| set.serve(ready.stack));
+            let (events, data) = (0, 0);
+            self.interests.push(Interest { set, fd, events, data, serial, queued, spent, served });
             self.interests.len() - 1
         });
         let (events, interest) = (events | self.errors(), &mut self.interests[index]);
         (interest.events, interest.data, interest.spent) = (change.events, change.data, false);
         if self.is_served {
-            set.note_stack(ready.stack);
             ready.offer(id, interest, events);
         } else if was_spent {
             interest.tell_kernel(EPOLL_CTL_ADD)?;
@@ -377,6 +382,7 @@ impl Subscribers {
         mem::forget((self.marker.take(), self.error_marker.take()));
         self.has_errors = false;
         self.sleepers.clear();
+        self.interests.iter_mut().for_each(|interest| interest.served = None);
         self.is_served = false;
     }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::thread::{Timespec, nanosleep};
 use shunt_device::FlowKey;
 use shunt_ring::Ring;
+use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
@@ -29,6 +30,9 @@ use crate::{HashMap, Host, SECOND, SleepList, SocketId};
 
 /// How long an interface without a ring is left alone, unless it changes.
 const RETRY_AFTER: u64 = 5 * SECOND;
+
+/// How long rings stay open once the kernel has been found to be faster.
+const SHUNNED_FOR: u64 = SECOND / 4;
 
 /// Why an interface has no ring.
 enum Absence {
@@ -59,6 +63,8 @@ pub(crate) struct Rings {
     /// The sockets that have found a ring still opening, and those for which one has opened since.
     postponed: BTreeSet<SocketId>,
     resumable: BTreeSet<SocketId>,
+    /// When a socket was left to the kernel because that is faster, if none has wanted a ring since.
+    shunned_at: Option<u64>,
     sleepers: Sleepers,
     host: &'static Host,
     stack: u8,
@@ -78,6 +84,7 @@ impl Rings {
             departed: HashMap::default(),
             postponed: BTreeSet::new(),
             resumable: BTreeSet::new(),
+            shunned_at: None,
             sleepers: Sleepers::default(),
             host,
             stack,
@@ -205,6 +212,33 @@ impl Rings {
                 let host = self.host;
                 let successor = self.slot(index).and_then(|old| old.take_successor(host));
                 self.replace(index, successor);
+            }
+        }
+    }
+
+    /// A socket stays on the kernel, or goes back there, for `reason`.
+    pub(crate) fn note_reason(&mut self, reason: Reason, now: u64) {
+        if matches!(reason, Reason::Crowded | Reason::Bulk) {
+            self.shunned_at.get_or_insert(now);
+        }
+    }
+
+    /// Whether it is time to [close the idle taps](Self::close_idle_taps).
+    pub(crate) fn are_shunned(&self, now: u64) -> bool {
+        self.shunned_at.is_some_and(|at| now >= at + SHUNNED_FOR)
+    }
+
+    /// Closes the `packet` rings that have no flows, because their filters still run on every packet
+    /// that the kernel carries. `xdp` stays, since many drivers drop the link when a program
+    /// detaches. No UDP socket may be adopted.
+    pub(crate) fn close_idle_taps(&mut self) {
+        let is_idle_tap = |ring: &mut Ring| {
+            let is_tap = ring.is_unused() && ring.device().kind() == DeviceChoice::Packet;
+            is_tap && ring.device().is_empty() && ring.device().unsent().is_empty()
+        };
+        for index in 0..self.len() {
+            if self.ring(index).is_some_and(is_idle_tap) {
+                self.replace(index, None);
             }
         }
     }

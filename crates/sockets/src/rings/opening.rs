@@ -268,6 +268,7 @@ impl Opener<'_> {
 
     /// The slot of the ring that sockets share on `interface`.
     pub(crate) fn shared(&mut self, interface: u32) -> Result<usize, Obstacle> {
+        self.rings.shunned_at = None;
         let index = self.rings.find(interface, None).ok_or_else(|| self.ask_for_ring(interface))?;
         match self.rings.slot(index) {
             Some(slot) if slot.is_serviceable() => Ok(index),

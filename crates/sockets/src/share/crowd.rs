@@ -16,17 +16,22 @@ const FEWEST_RELATIVES: usize = 8;
 const PRESENCE: u64 = 12 * SECOND;
 const READING_INTERVAL: u64 = 50 * MILLISECOND;
 
-/// When each of a family's processes last wanted to carry an inherited connection. Processes may
-/// share a place, which only makes the count too low. It lies in the family's shared memory.
+/// When each of a family's processes began to use an inherited connection, or last wanted to
+/// carry one. Processes may share a place, which only makes the count too low. It lies in the
+/// family's shared memory.
 #[repr(transparent)]
 pub(crate) struct Roll([AtomicU64; 64]);
 
 impl Roll {
-    /// Enters a process, and returns whether it has many relatives.
-    pub(crate) fn is_one_of_many(&self, pid: u32, now: u64) -> bool {
+    pub(crate) fn enter(&self, pid: u32, now: u64) {
         // Each process takes a few IDs, for its threads and helpers, so the low bits are mixed.
         let place = pid.wrapping_mul(0x9e37_79b9) as usize >> (u32::BITS - self.0.len().ilog2());
         self.0[place].store(now + PRESENCE, Relaxed);
+    }
+
+    /// Enters a process, and returns whether it has many relatives.
+    pub(crate) fn is_one_of_many(&self, pid: u32, now: u64) -> bool {
+        self.enter(pid, now);
         self.0.iter().filter(|until| until.load(Relaxed) > now).count() >= FEWEST_RELATIVES
     }
 }

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use shunt_device::Protocol;
-use shunt_settings::{Adopt, Role};
+use shunt_settings::{Adopt, DeviceChoice, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, option};
 
@@ -98,7 +98,7 @@ pub(crate) struct Socket {
     pub(crate) remote: Option<SocketAddr>,
     /// The calls on it that are under way in the kernel.
     kernel_calls: u32,
-    pub(crate) call_sizes: CallSizes,
+    call_sizes: CallSizes,
     /// Its count of accelerated sends when a fence was last put behind them.
     fenced_sends: u64,
     /// A datagram has had to wait for a fence, so the socket is not writable.
@@ -444,6 +444,11 @@ impl Socket {
         self.call_sizes.note(direction, len);
     }
 
+    /// Whether its calls are so long that `device` would slow them, and nothing insists on it.
+    pub(crate) fn is_bulk_for(&self, device: DeviceChoice) -> bool {
+        !self.lifecycle.is_immediate() && self.call_sizes.are_bulk_for(device)
+    }
+
     /// Puts a fence behind the socket's datagrams on the rings, before its next one goes another
     /// way. Returns when it got its oldest fence, unless all of them have left.
     pub(crate) fn fence_sends(&mut self, cx: &mut Context) -> Option<u64> {
@@ -501,6 +506,7 @@ impl Socket {
             }
         }
         timestamping::collect(self, cx);
+        cx.rings.note_reason(reason, cx.clock.now());
         self.apply(Event::HandedBack(reason), cx.clock.now());
         tracing::debug!(fd = ?self.descriptors.numbers(), reason = reason.name(), "handed back");
     }

@@ -125,6 +125,16 @@ impl Stack {
             socket.review_draining();
         }
         self.run_pending();
+        if self.cx.rings.are_shunned(now) && !self.has_adopted_udp() {
+            self.cx.rings.close_idle_taps();
+            self.drop_retired_rings();
+        }
+    }
+
+    /// Such a socket may send on a ring without having a flow there.
+    fn has_adopted_udp(&self) -> bool {
+        let next = |id: &SocketId| self.next_udp(SocketId(id.0 + 1));
+        std::iter::successors(self.next_udp(SocketId(0)), next).any(|id| self.is_adopted(id))
     }
 
     /// Has UDP senders look up again the destinations that the latest announcements concern.

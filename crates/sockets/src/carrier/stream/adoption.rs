@@ -50,8 +50,7 @@ impl<'a> Candidate<'a> {
         }
         let hop = resolved?;
         let device = cx.rings.ring(hop.slot).map(|ring| ring.device().kind());
-        let is_bulk = socket.call_sizes.are_bulk_for_packet() && !socket.lifecycle().is_immediate();
-        if is_bulk && device == Some(DeviceChoice::Packet) {
+        if device == Some(DeviceChoice::Packet) && socket.is_bulk_for(DeviceChoice::Packet) {
             return Err(Reason::Bulk.into());
         }
         let permit = cx.network.admit(

@@ -1,7 +1,6 @@
 //! Adopting a socket, and checking afterwards that nothing unseen waits for it.
 
 use shunt_device::FlowKey;
-use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 use shunt_sys::{Pause, option};
 
@@ -137,6 +136,7 @@ impl SocketHandle<'_> {
             Err(obstacle) if has_heirs => Obstacle::Heirs(obstacle.reason()),
             Err(obstacle) => obstacle,
         };
+        cx.rings.note_reason(obstacle.reason(), now);
         // Holding this sender would not get another thread out of the kernel.
         let is_in_use = occasion == Occasion::Sending && socket.is_in_kernel_call();
         let refusal =
@@ -191,15 +191,14 @@ impl SocketHandle<'_> {
         cx.host.check_adopting()?;
         socket.check_privacy()?;
         let is_tcp = socket.transport().is_tcp();
-        // Decided before a ring opens, because the XDP program alone can stop the kernel merging.
-        let is_bulk = socket.call_sizes.are_bulk_for_xdp() && !socket.lifecycle().is_immediate();
-        if is_tcp && is_bulk && cx.host.settings().device == DeviceChoice::Xdp {
+        // Decided before a ring opens, because that alone slows the kernel's path.
+        if is_tcp && socket.is_bulk_for(cx.host.settings().device) {
             return Err(Reason::Bulk.into());
         }
         if is_tcp && cx.host.is_crowded(socket, cx.clock.now()) {
             return Err(Reason::Crowded.into());
         }
-        if socket.subscribers.sets().any(|set| set.has_kernel_waiters())
+        if socket.subscribers.sets().any(|set| set.recall_waiters())
             || is_tcp && (socket.is_in_kernel_call() || socket.history.is_busy(socket.fd()))
         {
             return Err(Obstacle::Busy);

@@ -31,6 +31,9 @@ impl SocketHandle<'_> {
             // An owner that was killed with its watcher has left its filter behind.
             detach_filter(socket.fd());
         }
+        if socket.transport().is_tcp() && socket.lifecycle().is_candidate() {
+            cx.host.join_crowd(cx.clock.now());
+        }
         socket.publish(cx.host);
         self.take_up_parked();
         None

@@ -91,3 +91,25 @@ fn a_non_blocking_connection_is_adopted_only_once_its_waiter_is_known() {
 
     assert_eq!(story.adopt(), Adoption::Adopted);
 }
+
+#[test]
+fn a_set_whose_members_have_all_gone_back_is_waited_on_in_the_kernel_until_one_is_due() {
+    let (mut story, set) = (Story::adopted_tcp(), Set::new());
+    let direct_wait = || {
+        let mut events = [MaybeUninit::uninit(); 4];
+        set.set.wait(set.fd.as_raw_fd(), &mut events, std::time::Duration::from_millis(1))
+    };
+    let first_of_many = || (0..100).find_map(|_| direct_wait());
+    set.control(&mut story, EPOLL_CTL_ADD, EPOLLOUT).unwrap();
+    assert_eq!((set.set.stacks(), first_of_many()), (1, None));
+
+    story.socket().hand_back(Reason::Splice);
+    assert_eq!((set.set.stacks(), first_of_many()), (0, Some(Ok(1))));
+
+    assert!(!set.set.recall_waiters());
+    assert_eq!(direct_wait(), None);
+    story.pass(SECOND);
+    assert_eq!((story.adopt(), set.set.stacks()), (Adoption::Adopted, 1));
+    set.control(&mut story, EPOLL_CTL_DEL, 0).unwrap();
+    assert_eq!(set.set.stacks(), 0);
+}

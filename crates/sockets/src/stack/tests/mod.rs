@@ -9,6 +9,7 @@ mod datagrams;
 mod detours;
 mod epoll;
 mod fake;
+mod idle_rings;
 mod processes;
 mod reviews;
 
