@@ -23,6 +23,13 @@ def test_all_returns_to_where_it_began(lab: Lab, tools: Tools) -> None:
     meter.assert_bytes_bypassed(done["bytes"], 0.5)
     crowd.hold(0)
 
+    crowd.hold(128)
+    opened, meter = crowd.totals, Meter(lab.near)
+    # About 40 connections end at each listener, too few for Shunt to take them for short-lived.
+    crowd.churn(steps=40, pause=0)
+    meter.assert_bytes_bypassed((crowd.totals - opened)["bytes"], 0.8)
+    crowd.hold(0)
+
     assert done["forks"] == 8 and done["dialled"] > 100 and done["signals"]
     assert crowd.leaks_since(before) == {}
     crowd.finish()
