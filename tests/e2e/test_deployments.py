@@ -70,10 +70,14 @@ def test_confined_haproxy(lab: Lab, confinement: str, settings: dict[str, str]) 
 
     process = Path(f"/proc/{server.popen.pid}")
     assert ((process / "root").readlink() == lab.folder / "jail") == ("chroot" in confinement)
+    assert "Landlock" not in server.stderr
     assert Path("/") not in [it.readlink() for it in (process / "fd").iterdir()]
     if "user" in confinement and lab.has_shunt:
         for thread in (process / "task").iterdir():
             assert capabilities((thread / "status").read_text())["Prm"] & ~NEEDED == 0
+            # Entering Landlock is what sets this flag, and the only sign of it in /proc.
+            is_locked_in = "NoNewPrivs:\t1" in (thread / "status").read_text()
+            assert is_locked_in or (thread / "root").readlink() == (process / "root").readlink()
 
 
 @pytest.mark.needs_shunt

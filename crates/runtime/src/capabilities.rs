@@ -110,7 +110,7 @@ pub(crate) fn drop_chroot_capability() {
 }
 
 /// With root as any of its users, the program still has every capability to return to.
-fn may_return_to_root() -> bool {
+pub(crate) fn may_return_to_root() -> bool {
     let [mut real, mut effective, mut saved] = [0; 3];
     // SAFETY: each pointer is to a local.
     unsafe { libc::getresuid(&mut real, &mut effective, &mut saved) };

@@ -14,6 +14,7 @@ pub mod file;
 pub mod helper;
 pub mod hidden;
 pub mod io_uring;
+pub mod landlock;
 mod lock;
 mod mapping;
 pub mod option;

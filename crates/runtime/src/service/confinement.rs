@@ -4,7 +4,8 @@
 //! service thread stays outside it, and so does a watcher that the thread starts.
 //!
 //! A change of user ends both. To start them outside again takes a descriptor for the old root, which
-//! is kept only with `SHUNT_KEEP_CAPABILITIES`, and only until the program has given up root.
+//! is kept only with `SHUNT_KEEP_CAPABILITIES`, and only until the program has given up root. They
+//! then shut themselves out of all but the system's files, so that they are no way out of the `chroot`.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,13 +15,28 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, chdir, chroot, fchdir, getrlimit};
 use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
 use shunt_sockets::Host;
+use shunt_sys::landlock::{Access, Ruleset};
 use shunt_sys::{HiddenFd, Lock, Result};
 
-use crate::capabilities::drop_chroot_capability;
+use crate::capabilities::{drop_chroot_capability, may_return_to_root};
 use crate::process::Process;
 
 /// As long as the watcher may take to start.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// What the service thread and the watcher read: libraries, rdma-core's settings, and the kernel's.
+const READABLE: [&str; 9] = [
+    "/usr",
+    "/lib",
+    "/lib64",
+    "/opt",
+    "/proc",
+    "/sys",
+    "/etc/ld.so.cache",
+    "/etc/ld.so.preload",
+    "/etc/libibverbs.d",
+];
+/// What they write, apart from the folder of the counters.
+const WRITABLE: [&str; 2] = ["/dev/null", "/dev/infiniband"];
 
 pub(super) struct State {
     /// The root from before the program's `chroot`. It is locked only while the service thread is
@@ -47,7 +63,7 @@ impl State {
         let is_awaited = self.is_awaited.load(SeqCst);
         if (is_awaited || is_new)
             && self.expects_chroot.load(SeqCst)
-            && let Err(error) = self.step_outside()
+            && let Err(error) = self.step_outside(host)
         {
             tracing::warn!("the service thread cannot stay outside the chroot: {error}");
         }
@@ -59,7 +75,7 @@ impl State {
         }
     }
 
-    fn step_outside(&self) -> Result<()> {
+    fn step_outside(&self, host: &Host) -> Result<()> {
         // SAFETY: the thread gets its own root and directory, and keeps sharing its descriptors.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
         if let Some(root) = &*self.old_root.lock() {
@@ -68,10 +84,27 @@ impl State {
             set_capabilities(None, sets)?;
             fchdir(root)?;
             chroot(c".")?;
+            if !may_return_to_root()
+                && let Err(error) = keep_to_system_files(host)
+            {
+                tracing::warn!(
+                    "without Landlock ({error}), Shunt's thread can reach this user's files outside the chroot"
+                );
+            }
         }
         // Staying in the program's directory would keep that file system busy.
         chdir(c"/")
     }
+}
+
+/// Limits the calling thread, and the processes that it starts, to the files that Shunt needs.
+fn keep_to_system_files(host: &Host) -> Result<()> {
+    let rules = Ruleset::new()?;
+    READABLE.iter().try_for_each(|path| rules.allow(path, Access::Read))?;
+    WRITABLE.iter().try_for_each(|path| rules.allow(path, Access::Write))?;
+    host.settings().stats_dir.iter().try_for_each(|path| rules.allow(path, Access::Write))?;
+    host.watch().library_file().map_or(Ok(()), |file| rules.allow_open(file, Access::Read))?;
+    rules.enforce()
 }
 
 /// The steps by which a program confines itself.

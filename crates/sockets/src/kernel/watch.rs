@@ -56,6 +56,11 @@ impl Watch {
         Ok(())
     }
 
+    /// The library, once it has been opened.
+    pub fn library_file(&self) -> Option<BorrowedFd<'_>> {
+        self.library_file.as_ref().map(AsFd::as_fd)
+    }
+
     /// Starts the watcher, unless it runs.
     pub(crate) fn start(&mut self, remove_at_end: Option<&CStr>) -> Result<()> {
         if self.watcher.is_some() {
