@@ -101,6 +101,8 @@ unsafe fn control(fd: c_int, command: c_int, argument: usize) -> c_int {
         // An adopted connection's signal is Shunt's mark of a frozen socket.
         raw::F_SETSIG => set_status(fd, true, kernel),
         raw::F_GETSIG if on_socket(fd, |socket| socket.is_adopted()) == Some(true) => 0,
+        // An epoll set's is the mark of one that Shunt knows.
+        raw::F_GETSIG if DESCRIPTORS.set(fd).is_some() => 0,
         libc::F_SETFD => set_inheritance(fd, argument as c_int & libc::FD_CLOEXEC == 0, kernel),
         _ => kernel(),
     }

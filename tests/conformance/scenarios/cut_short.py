@@ -7,10 +7,12 @@ from socket import (
     MSG_PEEK,
     MSG_WAITALL,
     SHUT_RD,
+    SO_ERROR,
     SO_RCVTIMEO,
+    SOL_SOCKET,
 )
 
-from support.clib import c
+from support.clib import c, c_recv
 from support.half import Half
 from support.messages import receive_message
 from support.readiness import arrived
@@ -72,6 +74,27 @@ class by_urgent_data:
             t.meet()
             s.send(b"d!", MSG_OOB)
             t.meet()
+
+
+class errors_that_are_kept:
+    """A receive of no bytes leaves a reset for the next call, and so does one under AF_UNSPEC."""
+
+    ends = "closing", "unusual_call"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        reset, disconnected = t.connect(), t.connect(v6=True)
+        readers = Blocked(c_recv, reset, 0), Blocked(c_recv, disconnected, 9)
+        c.connect(disconnected, bytes(16), 16)
+        t.meet()
+        t.note("blocked", [reader.result() for reader in readers])
+        t.note("kept", [s.getsockopt(SOL_SOCKET, SO_ERROR) for s in (reset, disconnected)])
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        reset, _ = t.accept(), t.accept(v6=True)
+        t.meet()
+        abort(reset)
 
 
 class sendfile_by_a_reset:

@@ -68,6 +68,7 @@ class copied_through_a_pidfd:
         child = t.fork(lambda: t.wait("taken"))
         s, datagrams = t.connect(), t.udp()
         ep, me, other = watch(s, EPOLLIN), os.pidfd_open(os.getpid()), os.pidfd_open(child)
+        t.note("no signal is set", [fcntl.fcntl(it, fcntl.F_GETSIG) for it in (s, ep)])
         os.dup2(s.fileno(), r)
         os.write(w, b"in the pipe")
         t.note("the child's", os.read(c.syscall(SYS_PIDFD_GETFD, other, r, 0), 99))

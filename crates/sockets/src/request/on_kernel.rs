@@ -15,7 +15,7 @@ use crate::{RecvRequest, SendRequest, Transfer};
 const NO_STAMPS: [u32; 5] = [20, 0, libc::SOL_SOCKET as u32, libc::SO_TIMESTAMPING as u32, 0];
 
 /// Whether a connection has failed. Unread send timestamps give `POLLERR` too, and are no failure.
-pub(super) fn has_failed(socket: &Socket) -> bool {
+fn has_failed(socket: &Socket) -> bool {
     let signs = if socket.timestamping.is_some() { libc::POLLHUP as u32 } else { FAILED };
     kernel_events(socket.fd(), 0) & signs != 0
 }
@@ -31,7 +31,16 @@ fn is_at_mark(fd: BorrowedFd<'_>) -> bool {
 }
 
 fn finish_read(socket: &Socket, request: &mut RecvRequest<'_>) -> Option<Result<usize>> {
-    let fd = socket.fd();
+    let (fd, moved) = (socket.fd(), request.transferred());
+    // Linux ends these two waits without using up the socket's error.
+    if !request.follows_others {
+        if socket.history.was_disconnected() {
+            return Some(if moved == 0 { Err(Errno::PIPE) } else { Ok(moved) });
+        } else if moved + request.pieces.remaining == 0 && error_is_next(socket) {
+            request.put_no_details();
+            return Some(Ok(0));
+        }
+    }
     loop {
         let moved = request.transferred();
         if (moved != 0 || request.follows_others) && error_is_next(socket) {

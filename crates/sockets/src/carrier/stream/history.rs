@@ -64,6 +64,7 @@ fn read_tcp_info(fd: BorrowedFd<'_>) -> Option<TcpInfo> {
 pub(crate) struct History {
     /// Its route led to an open ring when it was last looked up.
     is_routed: bool,
+    was_disconnected: bool,
     corrections: Option<Box<Corrections>>,
 }
 
@@ -92,12 +93,17 @@ impl History {
 
     /// A disconnect sets the totals to zero.
     pub(crate) fn note_disconnect(&mut self) {
-        self.corrections = None;
+        (self.corrections, self.was_disconnected) = (None, true);
+    }
+
+    /// Whether the program has disconnected it since its last hand-back.
+    pub(crate) fn was_disconnected(&self) -> bool {
+        self.was_disconnected
     }
 
     /// Notes what a socket that has just been rebuilt lacks of `before`.
     pub(super) fn note_rebuilt(&mut self, fd: BorrowedFd<'_>, before: Option<Reading>) {
-        self.is_routed = false;
+        (self.is_routed, self.was_disconnected) = (false, false);
         let Some(Reading { info: before, ipv6_only }) = before else { return };
         let new = || Box::new(Corrections { ipv6_only, ..Corrections::default() });
         let it = self.corrections.get_or_insert_with(new);
