@@ -26,3 +26,6 @@ def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:
             return all(now.get(fd, 0) > count + 100 for fd, count in before.items())
 
         wait_until("each of them carries more messages", all_go_on)
+        wait_until("the idle ring has closed", lambda: not client.report()["rings"])
+        before = carried_since_crowded()
+        wait_until("they carry on without it", all_go_on)

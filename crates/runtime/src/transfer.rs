@@ -239,6 +239,7 @@ impl Process {
     }
 
     /// The kernel has finished the call that `ticket` was given for.
+    #[inline(always)]
     pub fn leave_kernel(&'static self, thread: &Thread, ticket: Ticket, call: KernelCall) {
         let (stack, id) = ticket.place();
         let fd =

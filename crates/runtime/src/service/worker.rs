@@ -69,6 +69,8 @@ pub(super) struct Worker {
     recalls: Recalls,
     audits: u32,
     sweep: Sweep,
+    /// The process has closed all its rings, because the kernel is faster for its sockets.
+    is_resting: bool,
     /// Set once the process has a ring.
     reviewer: Option<Box<Reviewer>>,
 }
@@ -131,6 +133,9 @@ impl Worker {
         // Opening a ring can take long, so each round opens one at most.
         let mut has_link_changed = false;
         if let Some((index, opened)) = host.open_wanted_ring() {
+            if std::mem::take(&mut self.is_resting) {
+                host.set_least_service_pause(0);
+            }
             has_link_changed = opened.calls_for_sweep();
             stacks.get(index).inspect(|stack| stack.lock().install_ring(opened));
             list.limit(Duration::ZERO);
@@ -152,6 +157,7 @@ impl Worker {
         let tick = host.settings().service_interval.as_micros() as u64;
         let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);
         let (least_pause, mut fewest_lessees) = (host.least_service_pause(), None);
+        let mut shuns_rings = false;
         for index in 0..STACK_LIMIT as u8 {
             let Some(stack) = stacks.get(index) else { continue };
             existing |= 1 << index;
@@ -167,6 +173,7 @@ impl Worker {
                 let mut stack = stack.lock_in_turn();
                 if inspecting {
                     stack.inspect();
+                    shuns_rings |= stack.shuns_rings();
                     fewest_lessees = fewest_lessees.into_iter().chain(stack.lessees()).min();
                 }
                 if neglected && stack.poll_for_program(list) {
@@ -176,8 +183,8 @@ impl Worker {
         }
         if inspecting {
             let pause = fewest_lessees.unwrap_or(0) as u64 * PAUSE_PER_LESSEE;
-            // A process that has left its connection to the kernel must not add to the crowd.
-            let pause = if host.was_crowded(now) { LONGEST_PAUSE } else { pause };
+            self.is_resting = shuns_rings && fewest_lessees.is_none();
+            let pause = if self.is_resting { LONGEST_PAUSE } else { pause };
             host.set_least_service_pause(pause.min(LONGEST_PAUSE));
         }
         if self.sweep.remaining == 0 && (inspecting || has_link_changed || host.has_taken_streams())

@@ -149,7 +149,7 @@ impl Host {
     }
 
     /// Microseconds for which the service thread sleeps at least, unless it is woken. This is 0
-    /// except among many processes on one interface.
+    /// except among many processes on one interface, or once the process has closed its rings.
     #[inline]
     pub fn least_service_pause(&self) -> u64 {
         self.least_service_pause.load(Relaxed)
@@ -381,11 +381,6 @@ impl Host {
             && !socket.lifecycle().is_immediate()
             && self.family.get().is_some_and(is_one_of_many)
             && self.state.lock().run_queue.is_contended(now)
-    }
-
-    /// Whether that was so when it was last asked, and that was not long ago.
-    pub fn was_crowded(&self, now: u64) -> bool {
-        self.state.lock().run_queue.was_contended(now)
     }
 
     pub(crate) fn spare_counters(&self) -> &'static shunt_stats::Socket {

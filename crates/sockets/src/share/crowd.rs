@@ -55,11 +55,6 @@ impl RunQueue {
         self.is_contended
     }
 
-    /// The last verdict, while the process still counts as present.
-    pub(crate) fn was_contended(&self, now: u64) -> bool {
-        self.is_contended && now < self.next_reading + PRESENCE
-    }
-
     fn note(&mut self, totals: [u64; 2]) {
         let [run, waited] = [0, 1].map(|it| totals[it].saturating_sub(self.start[it]));
         self.is_contended = waited > run / 2;

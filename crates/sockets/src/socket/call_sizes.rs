@@ -26,6 +26,7 @@ pub(crate) struct CallSizes {
 }
 
 impl CallSizes {
+    #[inline]
     pub(crate) fn note(&mut self, direction: Direction, len: usize) {
         (self.received, self.sent) = (self.received.saturating_sub(1), self.sent.saturating_sub(1));
         let is_send = direction == Direction::Send;

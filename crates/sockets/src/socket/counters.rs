@@ -67,6 +67,7 @@ impl Counters {
         }
     }
 
+    #[inline(always)]
     pub(super) fn count_kernel(&self, direction: Direction, result: Result<usize>, messages: u32) {
         let it = &**self;
         let (packets, bytes, accelerated) = match direction {

@@ -379,6 +379,7 @@ impl Socket {
     }
 
     /// Counts a call that the kernel has served, whose bytes were so many `messages`.
+    #[inline(always)]
     pub(crate) fn count_kernel(
         &mut self,
         direction: Direction,
@@ -429,16 +430,19 @@ impl Socket {
         self.kernel_calls != 0
     }
 
+    #[inline]
     pub(crate) fn enter_kernel(&mut self) {
         self.kernel_calls += 1;
         self.timestamping.iter_mut().for_each(|it| it.keys.enter_kernel());
     }
 
+    #[inline]
     pub(crate) fn leave_kernel(&mut self) {
         self.kernel_calls = self.kernel_calls.saturating_sub(1);
     }
 
     /// One of the kernel's calls has moved `messages` of `len` bytes in all.
+    #[inline(always)]
     pub(crate) fn warm_up(&mut self, direction: Direction, messages: u32, len: usize) {
         self.lifecycle.handle(Event::Carried(messages), 0);
         self.call_sizes.note(direction, len);

@@ -125,10 +125,15 @@ impl Stack {
             socket.review_draining();
         }
         self.run_pending();
-        if self.cx.rings.are_shunned(now) && !self.has_adopted_udp() {
+        if self.shuns_rings() && !self.has_adopted_udp() {
             self.cx.rings.close_idle_taps();
             self.drop_retired_rings();
         }
+    }
+
+    /// Whether it has left sockets to the kernel as the faster path, and wanted no ring since.
+    pub fn shuns_rings(&mut self) -> bool {
+        self.cx.rings.are_shunned(self.cx.clock.now())
     }
 
     /// Such a socket may send on a ring without having a flow there.

@@ -334,6 +334,7 @@ impl<'a> SocketHandle<'a> {
     }
 
     /// The call is over. Returns the socket's descriptor if its addresses may have changed.
+    #[inline(always)]
     pub fn leave_kernel(&mut self, ticket: Ticket, call: KernelCall) -> Option<RawFd> {
         let entry =
             self.stack.sockets.get_mut(self.id).filter(|it| it.generation == ticket.generation)?;
