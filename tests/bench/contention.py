@@ -20,7 +20,7 @@ from bench.contenders import Kind
 from bench.crowd import allow_descriptors
 from bench.match import Match, number, probe
 from bench.turns import Load
-from testbed.lab import PORT, Meter, Process, wait_until
+from testbed.lab import PORT, Host, Meter, Process, wait_until
 
 PROCESS_COUNTS = 16, 60
 ADOPTED_COUNTS = 16, 1000
@@ -32,6 +32,7 @@ BESIDE_BUSY = MARIADB, ZEROMQ, BULK
 VALUE_KILOBYTES = 16, 256
 EACH_PROCESS = "each of 1,000 processes, with its ring and watcher (KiB)"
 
+MEMORY_FILES = "smaps_rollup", "status"
 NOBODY = "setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"
 CAPABILITIES = "+net_admin,+net_raw,+bpf"
 
@@ -61,10 +62,19 @@ def start_plain_client(match: Match, *argv: object) -> Process:
     return match.lab.far.start(*match.prefix(match.lab.far, plain=True), *argv)
 
 
-def host_kib() -> int:
-    """The machine's memory that cannot be reclaimed, with the kernel's."""
+def kernel_kib() -> int:
+    """The machine's memory that is neither free, nor files, nor some process's own."""
     memory = Path("/proc/meminfo").read_text()
-    return int(number(r"MemTotal:\s+(\d+)", memory) - number(r"MemAvailable:\s+(\d+)", memory))
+    others = "MemFree", "Buffers", "Cached", "SReclaimable", "AnonPages", "PageTables"
+    total, *rest = (number(rf"(?m)^{name}:\s+(\d+)", memory) for name in ("MemTotal", *others))
+    return int(total - sum(rest))
+
+
+def own_kib(host: Host) -> float:
+    """What its processes hold. Other work on the machine does not disturb this part."""
+    files = (Path(f"/proc/{pid}", name) for pid in host.namespace.pids() for name in MEMORY_FILES)
+    text = "".join(file.read_text() for file in files)
+    return sum(map(int, re.findall(r"(?:Pss_Anon|Pss_Shmem|VmPTE):\s+(\d+)", text)))
 
 
 @contextmanager
@@ -72,7 +82,7 @@ def process_each(count: int, match: Match, insists: bool = False) -> Iterator[Lo
     share_cores(match)
     allow_descriptors(count)
     match.settings = {"adopt": "always"} if insists else {}
-    before = host_kib()
+    before = kernel_kib()
     match.serve(probe("echo"), "fork", match.address, PORT)
     client = start_plain_client(match, probe("clients"), match.address, PORT, count)
 
@@ -88,8 +98,12 @@ def process_each(count: int, match: Match, insists: bool = False) -> Iterator[Lo
     wait_until("all are accepted", lambda: match.lab.near.sh("ss -Hlnt").split()[1] == "0")
     if insists:
         wait_until("the connections are adopted", is_adopted)
-    memory = {EACH_PROCESS: (host_kib() - before) / count} if count == ADOPTED_COUNTS[-1] else {}
-    yield Load(adopted_work(count) if insists else processes_work(count), exchanges, memory)
+    if count == ADOPTED_COUNTS[-1]:
+        memory = {EACH_PROCESS: (kernel_kib() - before + own_kib(match.lab.near)) / count}
+        yield Load(adopted_work(count), exchanges, memory, turn=1, shows_client=True)
+    else:
+        work = adopted_work(count) if insists else processes_work(count)
+        yield Load(work, exchanges, shows_client=insists)
 
 
 def lasting_folder() -> Path:

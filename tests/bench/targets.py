@@ -7,7 +7,7 @@ from typing import TypedDict
 from bench import contention, counts, crowd, footprint, stalls, throughput, turnover
 from bench.latency import percentile_row
 from bench.results import Results
-from bench.turns import cost_row, rate_row
+from bench.turns import client_row, cost_row, rate_row
 
 KERNEL, SPINNING, PEERS = "kernel", "kernel-spinning", "each peer"
 MLX5, MODEL, ANY_NIC = ("mlx5",), ("model",), ("packet", "xdp")
@@ -67,6 +67,8 @@ def never_slower() -> Iterator[Target]:
         yield Target(rate_row(work), ANY_NIC, 0.95, KERNEL, at_least=True)
     largest = contention.pgbench_work(contention.PGBENCH_CLIENTS[-1])
     yield Target(rate_row(largest), ("packet",), 1, KERNEL, at_least=True)
+    for work in map(contention.adopted_work, contention.ADOPTED_COUNTS):
+        yield Target(client_row(work), ("packet",), 1.2, KERNEL)
     yield Target(contention.EACH_PROCESS, ("packet",), 1024)
 
 

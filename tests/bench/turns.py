@@ -15,13 +15,14 @@ from pathlib import Path
 
 from bench.contenders import KERNEL, Contender
 from bench.match import Figures, Match, arrange
+from testbed.lab import Host
 
 # In seconds. A turn is shorter than TCP's least timeout, and than any pause that Shunt reacts to.
 TURN = 0.05
 # The time in which Shunt adopts sockets, or gives them up, before a load counts as steady.
 WARM_UP = 1.5
-# The turns of each load, for each of `--seconds`.
-TURNS = 40
+# The time that each load runs, for each of `--seconds`.
+SPAN = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Load:
     # The operations so far.
     count: Callable[[], float]
     more_figures: Figures = field(default_factory=dict)
+    # A server must need only a small part of a turn to answer what its stopped client has sent.
+    turn: float = TURN
+    # Whether to report the client's processor time by itself too.
+    shows_client: bool = False
 
 
 Starter = Callable[[Match], AbstractContextManager[Load]]
@@ -45,19 +50,42 @@ def cost_row(work: str) -> str:
     return f"{work} (us of processor time each)"
 
 
+def client_row(work: str) -> str:
+    """On a veth, the sender also does the work of steering each packet at the far end."""
+    return f"{work} (us of the client's processor time each)"
+
+
+def run_times(host: Host) -> dict[Path, int]:
+    """The nanoseconds that each of its threads has run."""
+    times = {}
+    for pid in host.namespace.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                times[thread] = int((thread / "schedstat").read_text().split()[0])
+    return times
+
+
+def micros_between(before: dict[Path, int], after: dict[Path, int]) -> float:
+    return sum(total - before.get(thread, 0) for thread, total in after.items()) / 1e3
+
+
 @dataclass(frozen=True)
 class Reading:
     operations: float
     seconds: float
-    # The nanoseconds that each thread of both hosts has run.
-    threads: dict[Path, int]
+    server: dict[Path, int]
+    client: dict[Path, int]
 
-    def figures_since(self, first: "Reading", work: str) -> Figures:
+    def figures_since(self, first: "Reading", load: Load) -> Figures:
         operations = self.operations - first.operations
         assert operations, "nothing got through"
-        nanos = sum(total - first.threads.get(each, 0) for each, total in self.threads.items())
+        server = micros_between(first.server, self.server) / operations
+        client = micros_between(first.client, self.client) / operations
         rate = operations / (self.seconds - first.seconds)
-        return {rate_row(work): rate, cost_row(work): nanos / 1e3 / operations}
+        figures = {rate_row(load.work): rate, cost_row(load.work): server + client}
+        if load.shows_client:
+            figures[client_row(load.work)] = client
+        return figures | load.more_figures
 
 
 class Runner:
@@ -91,18 +119,14 @@ class Runner:
     def read(self) -> Reading:
         with self.running():
             operations = self.load.count()
-        threads, lab = {}, self.match.lab
-        for pid in *lab.near.namespace.pids(), *lab.far.namespace.pids():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                for thread in Path(f"/proc/{pid}/task").iterdir():
-                    threads[thread] = int((thread / "schedstat").read_text().split()[0])
-        return Reading(operations, self.seconds, threads)
+        lab = self.match.lab
+        return Reading(operations, self.seconds, run_times(lab.near), run_times(lab.far))
 
 
 def take_turns(runners: list[Runner], count: int) -> None:
     for runner in runners * count:
         with runner.running():
-            time.sleep(TURN)
+            time.sleep(runner.load.turn)
 
 
 @contextmanager
@@ -132,9 +156,9 @@ def compare(start: Starter, contender: Contender, seconds: int, is_busy: bool) -
             runners.append(Runner(match, load))
         take_turns(runners, 2)
         first = [runner.read() for runner in runners]
-        take_turns(runners, TURNS * seconds)
+        take_turns(runners, round(SPAN * seconds / load.turn))
         last = [runner.read() for runner in runners]
         return [
-            after.figures_since(before, runner.load.work) | runner.load.more_figures
+            after.figures_since(before, runner.load)
             for runner, before, after in zip(runners, first, last, strict=True)
         ]
