@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{epoll_event, sigset_t, timespec};
-use shunt_runtime::{SetWait, WaitLimits};
+use shunt_runtime::SetWait;
 use shunt_sys::probe;
 
 use crate::enter::{from_c, inside, inside_for, sanitizers, to_c};
 use crate::next::gate;
-use crate::wait::{limits, millis, read_limits, wait};
+use crate::wait::{Limits, limits, millis, read_limits, wait, without_waiting};
 use crate::{DESCRIPTORS, PROCESS, extra, next};
 
 /// The kernel refuses a call with more room (`EP_MAX_EVENTS`).
@@ -73,12 +73,44 @@ unsafe fn wait_on_set(
     set: c_int,
     events: *mut epoll_event,
     room: c_int,
-    limits: WaitLimits,
-    kernel: impl FnOnce() -> c_int,
+    limits: impl Limits,
+    kernel: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    if !DESCRIPTORS.is_tracked(set) || events.is_null() || !(1..=MOST_EVENTS).contains(&room) {
+    if !extra::has_callbacks()
+        && is_array(events, room)
+        && let Some(count) = without_waiting(
+            #[inline(always)]
+            move |_| {
+                // SAFETY: the caller vouches for the array, which may be uninitialised.
+                let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
+                SetWait::fast_path(&PROCESS, set, events, limits.may_wait())
+            },
+        )
+    {
+        return count;
+    }
+    // SAFETY: the same contract. Only the copy of `kernel` needs an address.
+    unsafe { wait_in_general(set, events, room, limits, &{ kernel }) }
+}
+
+#[inline(always)]
+fn is_array(events: *mut epoll_event, room: c_int) -> bool {
+    !events.is_null() && (1..=MOST_EVENTS).contains(&room)
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn wait_in_general(
+    set: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    limits: impl Limits,
+    kernel: &dyn Fn() -> c_int,
+) -> c_int {
+    if !DESCRIPTORS.is_tracked(set) || !is_array(events, room) {
         return kernel();
     }
+    let limits = limits.get();
     if extra::has_callbacks() {
         // SAFETY: the same contract.
         return unsafe { extra::wait_on_set_filtered(set, events, room, limits) };
@@ -102,10 +134,11 @@ unsafe fn wait_for_millis(
     room: c_int,
     timeout: c_int,
 ) -> c_int {
-    let limits = WaitLimits { timeout: millis(timeout), signal_mask: None };
     // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
     unsafe {
-        wait_on_set(set, events, room, limits, || next::epoll_wait(set, events, room, timeout))
+        wait_on_set(set, events, room, timeout, move || {
+            next::epoll_wait(set, events, room, timeout)
+        })
     }
 }
 

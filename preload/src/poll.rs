@@ -5,22 +5,62 @@ use std::mem::offset_of;
 use std::slice;
 
 use libc::{nfds_t, pollfd, sigset_t, timespec};
-use shunt_runtime::{Poll, WaitLimits};
+use shunt_runtime::Poll;
 use shunt_sys::{Errno, probe};
 
 use crate::enter::fail;
 use crate::next::gate;
-use crate::wait::{millis, read_limits, wait};
+use crate::wait::{Limits, read_limits, wait, without_waiting};
 use crate::{DESCRIPTORS, extra, next};
 
 /// More entries than any process may have descriptors: the kernel refuses such a call.
 const MOST_ENTRIES: nfds_t = 1 << 30;
 
+/// Whether the `revents` of entries that are readable can be written.
+///
+/// # Safety
+/// The entries are this call's.
+#[inline(always)]
+unsafe fn can_write_results(entries: &mut [pollfd]) -> bool {
+    let results = entries.as_mut_ptr().cast::<u8>().wrapping_add(offset_of!(pollfd, revents));
+    // SAFETY: each byte that is tested lies in a `revents`, which is this call's to change.
+    unsafe { probe::can_write(results, size_of_val(entries) - offset_of!(pollfd, revents)) }
+}
+
+#[inline(always)]
 unsafe fn poll_entries(
     entries: *mut pollfd,
     count: nfds_t,
-    limits: WaitLimits,
-    kernel: impl FnOnce() -> c_int,
+    limits: impl Limits,
+    kernel: impl Fn() -> c_int + Copy,
+) -> c_int {
+    // SAFETY: the caller vouches for the array.
+    unsafe {
+        if (1..=MOST_ENTRIES).contains(&count)
+            && !extra::has_callbacks()
+            && probe::can_read(entries, count as usize)
+            && let list = slice::from_raw_parts_mut(entries, count as usize)
+            && DESCRIPTORS.is_tracked(list[0].fd)
+            && can_write_results(list)
+            && let Some(ready) = without_waiting(
+                #[inline(always)]
+                move |waiter| Poll::fast_path(waiter, list, limits.may_wait()),
+            )
+        {
+            return ready;
+        }
+        // Only the copy of `kernel` needs an address.
+        poll_in_general(entries, count, limits, &{ kernel })
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn poll_in_general(
+    entries: *mut pollfd,
+    count: nfds_t,
+    limits: impl Limits,
+    kernel: &dyn Fn() -> c_int,
 ) -> c_int {
     if count == 0 {
         crate::thread::current().note_nap();
@@ -36,11 +76,11 @@ unsafe fn poll_entries(
     if !entries.iter().any(|entry| DESCRIPTORS.is_tracked(entry.fd)) {
         return kernel();
     }
-    let results = entries.as_mut_ptr().cast::<u8>().wrapping_add(offset_of!(pollfd, revents));
-    // SAFETY: each byte that is tested lies in a `revents`, which is this call's to change.
-    if !unsafe { probe::can_write(results, size_of_val(entries) - offset_of!(pollfd, revents)) } {
+    // SAFETY: the caller vouches for the array.
+    if !unsafe { can_write_results(entries) } {
         return fail(Errno::FAULT) as c_int;
     }
+    let limits = limits.get();
     if extra::has_callbacks() {
         // SAFETY: the same contract.
         return unsafe { extra::poll_filtered(entries.as_mut_ptr(), count, limits) };
@@ -57,9 +97,8 @@ gate!(
 
 #[inline(always)]
 unsafe fn poll_for_millis(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-    let limits = WaitLimits { timeout: millis(timeout), signal_mask: None };
     // SAFETY: the caller vouches for the array, and libc gets the arguments untouched.
-    unsafe { poll_entries(entries, count, limits, || next::poll(entries, count, timeout)) }
+    unsafe { poll_entries(entries, count, timeout, move || next::poll(entries, count, timeout)) }
 }
 
 #[unsafe(no_mangle)]

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
-use shunt_interpose::data::data_call;
-use shunt_runtime::RecvRequest;
+use shunt_interpose::data::{Attempt, data_call_by, fast_path_of};
+use shunt_runtime::{ANY_COUNT, RecvRequest, SocketHandle};
 use shunt_sys::probe;
 
 use crate::enter::{is_plain, visible};
@@ -17,10 +17,21 @@ pub(crate) fn receive<'a>(
     request: impl Fn() -> RecvRequest<'a> + Copy,
     kernel: impl Fn() -> isize + Copy,
 ) -> isize {
+    receive_by(fd, fast_path_of(request), request, kernel)
+}
+
+#[inline(always)]
+pub(crate) fn receive_by<'a>(
+    fd: c_int,
+    fast_path: impl Attempt,
+    request: impl Fn() -> RecvRequest<'a> + Copy,
+    kernel: impl Fn() -> isize + Copy,
+) -> isize {
     if extra::has_callbacks() {
+        shunt_sys::cold_path();
         return extra::receive_filtered(fd, &mut request(), &{ kernel });
     }
-    data_call(fd, request, kernel)
+    data_call_by(fd, fast_path, request, kernel)
 }
 
 gate!(
@@ -87,13 +98,45 @@ gate!(
 
 #[inline(always)]
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::recvmsg(visible(fd), message, flags) };
-    if !probe::can_read(message, 1) {
-        return kernel();
+    // SAFETY: the same contract, and the header is read only if it can be.
+    unsafe {
+        if !probe::can_read(message, 1) {
+            return receive_unreadable(fd, message, flags);
+        }
+        match (*message).msg_iovlen {
+            1 => receive_vectors::<1>(fd, message, flags),
+            2 => receive_vectors::<2>(fd, message, flags),
+            _ => receive_vectors::<ANY_COUNT>(fd, message, flags),
+        }
     }
-    // SAFETY: the caller vouches for the header and all that it points at.
-    receive(fd, move || unsafe { RecvRequest::from_message(message, flags) }, kernel)
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn receive_unreadable(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+    // SAFETY: libc gets the caller's arguments untouched.
+    unsafe { next::recvmsg(visible(fd), message, flags) }
+}
+
+/// Receives into a message that is as [`RecvRequest::fast_path_of`] requires.
+#[inline(never)]
+unsafe fn receive_vectors<const COUNT: usize>(
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the caller vouches for the message, which libc gets untouched.
+    unsafe {
+        receive_by(
+            fd,
+            #[inline(always)]
+            move |socket: &mut SocketHandle<'_>| {
+                RecvRequest::fast_path_of::<COUNT>(message, flags, socket)
+            },
+            move || RecvRequest::from_message(message, flags),
+            move || next::recvmsg(visible(fd), message, flags),
+        )
+    }
 }
 
 crate::hooks::aliases! { __read = read, __recv = recv }

@@ -3,8 +3,10 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{msghdr, off_t, sockaddr, socklen_t};
-use shunt_interpose::data::{data_call, export_passed_descriptors, transmit};
-use shunt_runtime::{Direction, FileRange, MSG_DUMMY, Reason, SendRequest};
+use shunt_interpose::data::{data_call, export_passed_descriptors, transmit, transmit_by};
+use shunt_runtime::{
+    ANY_COUNT, Direction, FileRange, MSG_DUMMY, Reason, SendRequest, SocketHandle,
+};
 use shunt_sys::probe;
 
 use crate::enter::{is_plain, on_kernel, on_socket, splice_on_kernel, visible};
@@ -77,18 +79,47 @@ gate!(
 
 #[inline(always)]
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
-    // SAFETY: libc gets the caller's arguments untouched.
-    let kernel = move || unsafe { next::sendmsg(visible(fd), message, flags) };
-    if !probe::can_read(message, 1) {
-        return kernel();
+    // SAFETY: the same contract, and the header is read only if it can be.
+    unsafe {
+        if probe::can_read(message, 1) && (*message).msg_controllen == 0 {
+            match (*message).msg_iovlen {
+                1 => return send_vectors::<1>(fd, &*message, flags),
+                2 => return send_vectors::<2>(fd, &*message, flags),
+                _ => {}
+            }
+        }
+        send_any_message(fd, message, flags)
     }
+}
+
+#[inline(never)]
+unsafe fn send_any_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the caller vouches for the header and all that it points at.
     unsafe {
-        export_passed_descriptors(fd, &*message);
-        if !DESCRIPTORS.is_tracked(fd) && flags & MSG_DUMMY == 0 {
-            return kernel();
+        if probe::can_read(message, 1) {
+            export_passed_descriptors(fd, &*message);
+            if DESCRIPTORS.is_tracked(fd) || flags & MSG_DUMMY != 0 {
+                return send_vectors::<ANY_COUNT>(fd, &*message, flags);
+            }
         }
-        transmit(fd, move || SendRequest::from_message(&*message, flags), kernel)
+        next::sendmsg(visible(fd), message, flags)
+    }
+}
+
+/// Sends a message that is as [`SendRequest::fast_path_of`] requires.
+#[inline(never)]
+unsafe fn send_vectors<const COUNT: usize>(fd: c_int, message: &msghdr, flags: c_int) -> isize {
+    // SAFETY: the caller vouches for the message, which libc gets untouched.
+    unsafe {
+        transmit_by(
+            fd,
+            #[inline(always)]
+            move |socket: &mut SocketHandle<'_>| {
+                SendRequest::fast_path_of::<COUNT>(message, flags, socket)
+            },
+            move || SendRequest::from_message(message, flags),
+            move || next::sendmsg(visible(fd), message, flags),
+        )
     }
 }
 

@@ -2,14 +2,30 @@
 
 use std::ffi::c_int;
 
-use libc::{iovec, off_t};
-use shunt_interpose::data::transmit;
-use shunt_runtime::{Reason, RecvRequest, SendRequest};
+use libc::{iovec, msghdr, off_t};
+use shunt_interpose::data::transmit_by;
+use shunt_runtime::{ANY_COUNT, Reason, RecvRequest, SendRequest, SocketHandle};
+use shunt_sys::probe;
 
 use crate::enter::{is_plain, on_kernel, on_socket, visible};
 use crate::next::gate;
-use crate::receive::receive;
+use crate::receive::receive_by;
 use crate::{DESCRIPTORS, next};
+
+/// Whether the first vector shows that the list is not an empty one.
+#[inline(always)]
+fn starts_with_bytes(vectors: *const iovec, count: c_int) -> bool {
+    // SAFETY: any bytes are a vector.
+    count > 0 && unsafe { probe::read(vectors) }.is_some_and(|first| first.iov_len != 0)
+}
+
+/// A message that has nothing but these vectors.
+#[inline(always)]
+fn message_of(vectors: *const iovec, count: c_int) -> msghdr {
+    // SAFETY: all zeros is a valid header.
+    let empty = unsafe { std::mem::zeroed() };
+    msghdr { msg_iov: vectors.cast_mut(), msg_iovlen: count as usize, ..empty }
+}
 
 gate!(
     readv(fd: c_int, vectors: *const iovec, count: c_int) -> isize,
@@ -18,11 +34,40 @@ gate!(
 
 #[inline(always)]
 unsafe fn scatter(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: the same contract.
+    unsafe {
+        match count {
+            1 => scatter_list::<1>(fd, vectors, count),
+            2 => scatter_list::<2>(fd, vectors, count),
+            _ => scatter_list::<ANY_COUNT>(fd, vectors, count),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn scatter_list<const COUNT: usize>(
+    fd: c_int,
+    vectors: *const iovec,
+    count: c_int,
+) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::readv(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
-    let request = unsafe { RecvRequest::from_vectors(vectors, count as usize, 0) };
-    if request.has_no_room() { kernel() } else { receive(fd, || request, kernel) }
+    let request = move || unsafe { RecvRequest::from_vectors(vectors, count as usize, 0) };
+    if !starts_with_bytes(vectors, count) && { request }().has_no_room() {
+        shunt_sys::cold_path();
+        return { kernel }();
+    }
+    receive_by(
+        fd,
+        #[inline(always)]
+        // SAFETY: as above.
+        move |socket: &mut SocketHandle<'_>| unsafe {
+            RecvRequest::fast_path_of::<COUNT>(&mut message_of(vectors, count), 0, socket)
+        },
+        request,
+        kernel,
+    )
 }
 
 gate!(
@@ -32,12 +77,37 @@ gate!(
 
 #[inline(always)]
 unsafe fn gather(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
+    // SAFETY: the same contract.
+    unsafe {
+        match count {
+            1 => gather_list::<1>(fd, vectors, count),
+            2 => gather_list::<2>(fd, vectors, count),
+            _ => gather_list::<ANY_COUNT>(fd, vectors, count),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn gather_list<const COUNT: usize>(fd: c_int, vectors: *const iovec, count: c_int) -> isize {
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = move || unsafe { next::writev(visible(fd), vectors, count) };
     // SAFETY: the caller vouches for the vectors.
-    let request = unsafe { SendRequest::from_vectors(vectors, count as usize, 0) };
+    let request = move || unsafe { SendRequest::from_vectors(vectors, count as usize, 0) };
     // Unlike `write`, an empty `writev` never reaches the socket.
-    if request.is_empty() { kernel() } else { transmit(fd, || request, kernel) }
+    if !starts_with_bytes(vectors, count) && { request }().is_empty() {
+        shunt_sys::cold_path();
+        return { kernel }();
+    }
+    transmit_by(
+        fd,
+        #[inline(always)]
+        // SAFETY: as above.
+        move |socket: &mut SocketHandle<'_>| unsafe {
+            SendRequest::fast_path_of::<COUNT>(&message_of(vectors, count), 0, socket)
+        },
+        request,
+        kernel,
+    )
 }
 
 /// Exports a call that, with no offset and no flags, is the same as `$plain`.

@@ -23,25 +23,29 @@ impl<'a> Payload<'a> {
         self.rest.is_empty().then_some(self.pair)
     }
 
-    /// Visits the pieces in order. Unlike an iterator, it folds away for a single piece.
+    /// Visits the pieces in order. Unlike an iterator, it folds away for one piece or two.
     #[inline(always)]
     pub fn for_each(&self, mut visit: impl FnMut(&'a [u8])) {
         visit(self.pair[0]);
-        if !(self.pair[1].is_empty() && self.rest.is_empty()) {
-            for &piece in std::iter::once(&self.pair[1]).chain(self.rest) {
-                visit(piece);
-            }
+        if !self.pair[1].is_empty() {
+            visit(self.pair[1]);
+        }
+        for &piece in self.rest {
+            visit(piece);
         }
     }
 
     /// Copies the pieces end to end into `to`, which is at least [`len`](Self::len) bytes long.
     #[inline(always)]
     pub fn copy_to(&self, mut to: &mut [u8]) {
-        self.for_each(|piece| {
-            if let Some(place) = to.split_off_mut(..piece.len()) {
-                place.copy_from_slice(piece);
-            }
-        });
+        self.for_each(
+            #[inline(always)]
+            |piece| {
+                if let Some(place) = to.split_off_mut(..piece.len()) {
+                    place.copy_from_slice(piece);
+                }
+            },
+        );
     }
 }
 

@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 
 use libc::msghdr;
-use shunt_runtime::{Direction, KernelCall, Outcome, SendRequest, Thread, Transfer};
+use shunt_runtime::{
+    Direction, FastPath, KernelCall, Outcome, SendRequest, SocketHandle, Thread, Transfer,
+};
 use shunt_sys::{Unobserved, option, raw};
 
 use crate::enter::{admit, finish, from_c, inside, to_c, visible};
@@ -17,10 +19,33 @@ pub fn data_call<T: Transfer>(
     request: impl Fn() -> T + Copy,
     kernel: impl Fn() -> isize + Copy,
 ) -> isize {
+    data_call_by(fd, fast_path_of(request), request, kernel)
+}
+
+/// The fast path of the request that `request` makes.
+#[inline(always)]
+pub fn fast_path_of<T: Transfer>(request: impl FnOnce() -> T) -> impl Attempt {
+    #[inline(always)]
+    move |socket: &mut SocketHandle<'_>| request().fast_path(socket)
+}
+
+/// One try at a call's fast path.
+pub trait Attempt: FnOnce(&mut SocketHandle<'_>) -> FastPath {}
+
+impl<F: FnOnce(&mut SocketHandle<'_>) -> FastPath> Attempt for F {}
+
+/// As [`data_call`], for a call whose fast path can do without parts of the request.
+#[inline(always)]
+pub fn data_call_by<T: Transfer>(
+    fd: c_int,
+    fast_path: impl Attempt,
+    request: impl Fn() -> T + Copy,
+    kernel: impl Fn() -> isize + Copy,
+) -> isize {
     let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
     if !Unobserved::is_needed()
-        && let Some(len) = attempt(fd, request, false, &mut outcome)
+        && let Some(len) = attempt(fd, (fast_path, request), false, &mut outcome)
     {
         return len as isize;
     }
@@ -36,7 +61,7 @@ pub fn data_call<T: Transfer>(
 #[inline(always)]
 fn attempt<T: Transfer>(
     fd: c_int,
-    request: impl FnOnce() -> T,
+    call: (impl Attempt, impl FnOnce() -> T),
     is_retry: bool,
     outcome: &mut Outcome,
 ) -> Option<usize> {
@@ -47,7 +72,7 @@ fn attempt<T: Transfer>(
     }
     thread.enter();
     let unobserved = is_retry.then(Unobserved::begin);
-    let moved = PROCESS.transfer(thread, fd, request, is_retry, outcome);
+    let moved = PROCESS.transfer(thread, fd, call, is_retry, outcome);
     drop(unobserved);
     // Each arm leaves by itself, so that the usual one need not test for a result again.
     match moved {
@@ -59,7 +84,7 @@ fn attempt<T: Transfer>(
 
 #[cold]
 #[inline(never)]
-fn leave_slowly(thread: &Thread) {
+pub(crate) fn leave_slowly(thread: &Thread) {
     thread.leave();
 }
 
@@ -69,7 +94,7 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &dyn Fn() -> T) -> Outcome {
         sanitizers::release();
     }
     let mut outcome = Outcome::Restart;
-    let moved = attempt(fd, request, true, &mut outcome);
+    let moved = attempt(fd, (fast_path_of(request), request), true, &mut outcome);
     if matches!(outcome, Outcome::Untracked)
         && DESCRIPTORS.is_loan(fd)
         && inside(|_| PROCESS.take_up_loan(fd)).is_some()
@@ -116,7 +141,18 @@ pub fn transmit<'a>(
     request: impl Fn() -> SendRequest<'a> + Copy,
     kernel: impl Fn() -> isize + Copy,
 ) -> isize {
-    data_call(fd, request, move || match request().dummy_len() {
+    transmit_by(fd, fast_path_of(request), request, kernel)
+}
+
+/// As [`transmit`], in the way of [`data_call_by`].
+#[inline(always)]
+pub fn transmit_by<'a>(
+    fd: c_int,
+    fast_path: impl Attempt,
+    request: impl Fn() -> SendRequest<'a> + Copy,
+    kernel: impl Fn() -> isize + Copy,
+) -> isize {
+    data_call_by(fd, fast_path, request, move || match request().dummy_len() {
         Some(len) if is_internet_socket(fd) => len as isize,
         _ => kernel(),
     })

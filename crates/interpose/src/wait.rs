@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use libc::{sigset_t, timespec};
 use shunt_runtime::{WaitLimits, Waited, Waiter};
-use shunt_sys::{Clock, Errno, Result, probe};
+use shunt_sys::{Clock, Errno, Result, Unobserved, probe};
 
-use crate::PROCESS;
-use crate::enter::{inside_cancellable, to_c};
+use crate::data::leave_slowly;
+use crate::enter::{contained, inside_cancellable, to_c};
+use crate::{PROCESS, thread};
 
 /// The argument at `address`, which may be null, or `EFAULT`.
 ///
@@ -75,6 +76,58 @@ pub unsafe fn limits(timeout: Option<Duration>, mask: *const sigset_t) -> Result
 pub unsafe fn read_limits(timeout: *const timespec, mask: *const sigset_t) -> Result<WaitLimits> {
     // SAFETY: the same contract.
     unsafe { limits(read_timeout(timeout)?, mask) }
+}
+
+/// A call's limits, which need converting only if it has to wait.
+pub trait Limits: Copy {
+    /// As [`WaitLimits::may_wait`].
+    fn may_wait(self) -> bool;
+    /// Converts them.
+    fn get(self) -> WaitLimits;
+}
+
+/// A timeout as [`millis`] takes it.
+impl Limits for c_int {
+    #[inline(always)]
+    fn may_wait(self) -> bool {
+        self != 0
+    }
+
+    fn get(self) -> WaitLimits {
+        WaitLimits { timeout: millis(self), signal_mask: None }
+    }
+}
+
+impl Limits for WaitLimits {
+    #[inline(always)]
+    fn may_wait(self) -> bool {
+        WaitLimits::may_wait(&self)
+    }
+
+    fn get(self) -> WaitLimits {
+        self
+    }
+}
+
+/// Tries a readiness call's fast path, which leaves `errno` alone. All that is unusual about the
+/// caller is left to [`wait`].
+#[inline(always)]
+pub fn without_waiting(fast_path: impl FnOnce(Waiter<'_>) -> Option<usize>) -> Option<c_int> {
+    let thread = thread::current();
+    if Unobserved::is_needed() || thread.is_unusual() {
+        return None;
+    }
+    thread.enter();
+    let count = contained(
+        #[inline(always)]
+        move || fast_path(Waiter::new(&PROCESS, thread)),
+    );
+    let Some(Some(count)) = count else {
+        leave_slowly(thread);
+        return None;
+    };
+    thread.leave();
+    Some(count as c_int)
 }
 
 /// Completes a readiness call: retries it after a cancellation, or leaves it to the kernel.

@@ -64,15 +64,17 @@ impl From<IpAddr> for Ip {
 #[derive(Debug, Default)]
 pub(crate) struct OwnAddresses {
     all: Vec<IpAddr>,
-    v4: Vec<u32>,
+    /// Most interfaces have one, which then needs no loop. It is 0 if there is none.
+    first_v4: u32,
+    other_v4: Vec<u32>,
 }
 
 impl OwnAddresses {
     pub(crate) fn new(all: &[IpAddr]) -> Self {
-        let v4 = all
+        let mut v4 = all
             .iter()
             .filter_map(|it| if let IpAddr::V4(it) = it { Some(it.to_bits()) } else { None });
-        Self { all: all.into(), v4: v4.collect() }
+        Self { all: all.into(), first_v4: v4.next().unwrap_or(0), other_v4: v4.collect() }
     }
 
     pub(crate) fn contains(&self, address: IpAddr) -> bool {
@@ -81,15 +83,22 @@ impl OwnAddresses {
 
     /// Whether Linux would refuse a packet from `source` on this interface.
     #[inline(always)]
-    #[expect(clippy::manual_contains, reason = "`contains` is unrolled for long lists")]
     pub(crate) fn is_martian(&self, source: Ip) -> bool {
         if !source.is_v4() {
             let source = source.canonical();
             return source.is_multicast() || source.is_loopback();
         }
-        let source = u32::from_be_bytes(source.v4_octets());
+        self.is_martian_v4(source.v4_octets())
+    }
+
+    /// The same for an IPv4 address.
+    #[inline(always)]
+    #[expect(clippy::manual_contains, reason = "`contains` is unrolled for long lists")]
+    pub(crate) fn is_martian_v4(&self, source: [u8; 4]) -> bool {
+        let source = u32::from_be_bytes(source);
         matches!(source, 0 | u32::MAX)
             || matches!(source >> 24, 127 | 224..240)
-            || self.v4.iter().any(|&own| own == source)
+            || source == self.first_v4
+            || self.other_v4.iter().any(|&own| own == source)
     }
 }

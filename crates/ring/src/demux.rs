@@ -104,8 +104,9 @@ impl Demux {
             Fate::Keep => guard.device.keep().into_iter().for_each(|buffer| receiver.keep(buffer)),
             Fate::Leave => return Polled::Left,
         }
-        self.counters.rx_packets.add(1);
-        self.counters.rx_bytes.add(len);
+        let counters = &*self.counters;
+        counters.rx_packets.add(1);
+        counters.rx_bytes.add(len);
         if let Some(fragment) = fragment {
             self.take_fragment(guard.device, &fragment.bytes, fragment.with_bytes(&[]), receiver);
         }
@@ -212,9 +213,12 @@ impl<D: Device + ?Sized> Drop for Consuming<'_, D> {
 /// group's Ethernet address.
 #[inline(always)]
 fn is_welcome(flow: &Flow, packet: &Packet<'_>, own_addresses: &OwnAddresses) -> bool {
-    let is_multicast = packet.frame.bytes.first().is_some_and(|first| first & 1 != 0);
-    !own_addresses.is_martian(packet.source())
-        && (is_multicast || flow.delivery == Delivery::Exclusive)
+    let is_martian = match packet.ipv6 {
+        true => own_addresses.is_martian(packet.source()),
+        false => own_addresses.is_martian_v4(packet.source().v4_octets()),
+    };
+    let is_multicast = || packet.frame.bytes.first().is_some_and(|first| first & 1 != 0);
+    !is_martian && (flow.delivery == Delivery::Exclusive || is_multicast())
 }
 
 #[cold]

@@ -34,7 +34,7 @@ pub struct Envelope {
 /// Where the transport header starts, which also tells the two IP versions apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
-enum TransportStart {
+pub(crate) enum TransportStart {
     Ipv4 = IP + 20,
     Ipv6 = IP + 40,
 }

@@ -262,6 +262,23 @@ impl Ring {
         }
     }
 
+    /// As [`receive`](Self::receive), with only `mlx5`'s code inline. The other devices' would crowd
+    /// its values out of the registers.
+    #[inline(always)]
+    pub fn receive_predicted(&mut self, mut receiver: impl Receiver) -> Polled {
+        #[inline(never)]
+        fn out_of_line(ring: &mut Ring, mut receiver: impl Receiver) -> Polled {
+            ring.receive(&mut receiver)
+        }
+        match self.device.mlx5() {
+            Some(card) => self.demux.receive(card, &mut receiver),
+            None => {
+                shunt_sys::cold_path();
+                out_of_line(self, receiver)
+            }
+        }
+    }
+
     /// Shows `receiver` a copy of a frame that was received before its flow had its present owners.
     pub fn receive_again(&mut self, frame: &Received<'_>, receiver: &mut impl Receiver) {
         self.demux.deliver(frame, receiver);

@@ -3,35 +3,48 @@
 use std::net::IpAddr;
 
 use shunt_device::{ETHERNET_HEADER_LEN, FlowKey, Protocol, Received};
+use shunt_sys::{Lanes, equal_under_mask};
 
 use crate::Packet;
+use crate::headers::TransportStart;
 use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, UDP_HEADER_LEN};
 
 /// The comparison starts at the ethertype, and ends with Ethernet's shortest frame.
 const START: usize = 12;
 const SHORTEST_FRAME: usize = 60;
-const LEN: usize = SHORTEST_FRAME - START;
 const IP: usize = ETHERNET_HEADER_LEN;
 
-/// Aligned, so that vector instructions can take it straight from memory.
+/// Where the IP header has its length. As an enum, it needs no bounds check.
 #[derive(Clone, Copy, Debug)]
-#[repr(align(16))]
-struct Bits([u8; LEN]);
+#[repr(usize)]
+enum LengthField {
+    Ipv4 = IP + 2,
+    Ipv6 = IP + 4,
+}
 
 /// What a flow's packets have in common if they are whole, have no IP option or extension header,
 /// and carry no congestion mark.
 #[derive(Clone, Debug)]
 pub(crate) struct Signature {
-    pattern: Bits,
-    mask: Bits,
-    ipv6: bool,
+    pattern: [Lanes; 3],
+    mask: [Lanes; 3],
+    length_at: LengthField,
+    /// How much of the IP header that field counts.
+    counted_header: u32,
+    transport_at: TransportStart,
     protocol: Protocol,
 }
 
 impl Signature {
     pub(crate) fn of(flow: &FlowKey) -> Self {
         let (ipv6, protocol) = (flow.local.0.is_ipv6(), flow.protocol);
-        let mut signature = Self { pattern: Bits([0; LEN]), mask: Bits([0; LEN]), ipv6, protocol };
+        let (length_at, counted_header, transport_at) = match ipv6 {
+            true => (LengthField::Ipv6, 0, TransportStart::Ipv6),
+            false => (LengthField::Ipv4, 20, TransportStart::Ipv4),
+        };
+        let (pattern, mask) = Default::default();
+        let mut signature =
+            Self { pattern, mask, length_at, counted_header, transport_at, protocol };
         // Both include the low ECN bit, which a congestion mark sets.
         let (source, destination, ports) = if ipv6 {
             signature.expect(START, &ETHERTYPE_IPV6);
@@ -63,26 +76,23 @@ impl Signature {
     }
 
     fn expect_bits(&mut self, at: usize, bytes: &[u8], mask: &[u8]) {
-        self.pattern.0[at - START..][..bytes.len()].copy_from_slice(bytes);
-        self.mask.0[at - START..][..mask.len()].copy_from_slice(mask);
+        for (at, (&byte, &bits)) in (at - START..).zip(bytes.iter().zip(mask)) {
+            (self.pattern[at / 16].0[at % 16], self.mask[at / 16].0[at % 16]) = (byte, bits);
+        }
     }
 
     /// The packet in `frame`, if it is one of these and its lengths are exact.
     #[inline(always)]
     pub(crate) fn recognise<'a>(&self, frame: Received<'a>) -> Option<Packet<'a>> {
         let head = frame.bytes.first_chunk::<SHORTEST_FRAME>()?;
-        let differences: [u8; 16] = std::array::from_fn(|lane| {
-            let at = |at: usize| (head[START + at] ^ self.pattern.0[at]) & self.mask.0[at];
-            at(lane) | at(lane + 16) | at(lane + 32)
-        });
-        if differences != [0; 16] {
+        if !equal_under_mask(head.last_chunk()?, &self.pattern, &self.mask) {
             return None;
         }
-        let field = |at: usize| usize::from(u16::from_be_bytes([head[at], head[at + 1]]));
-        let (header_len, len) =
-            if self.ipv6 { (40, 40 + field(IP + 4)) } else { (20, field(IP + 2)) };
-        let ip = frame.bytes.get(IP..IP + len)?;
-        let transport = ip.get(header_len..)?;
+        let length = u16::from_be_bytes(*head[self.length_at as usize..].first_chunk()?);
+        // A length that is less than the header's wraps to one that no frame has.
+        let transport_len = u32::from(length).wrapping_sub(self.counted_header) as usize;
+        let whole = frame.bytes.get(..self.transport_at as usize + transport_len)?;
+        let (ip, transport) = (&whole[IP..], &whole[self.transport_at as usize..]);
         let (header, _) = transport.split_first_chunk::<UDP_HEADER_LEN>()?;
         let exact = self.protocol == Protocol::Tcp
             || usize::from(u16::from_be_bytes([header[4], header[5]])) == transport.len();
@@ -91,7 +101,7 @@ impl Signature {
             transport,
             protocol: self.protocol,
             frame,
-            ipv6: self.ipv6,
+            ipv6: self.transport_at == TransportStart::Ipv6,
             is_congested: false,
         })
     }

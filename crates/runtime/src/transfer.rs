@@ -4,8 +4,8 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shunt_sockets::{
-    Direction, FastPath, KernelCall, Occasion, Progress, SendRequest, SleepList, SocketHandle,
-    Stack, Ticket, Transfer, Waker,
+    Direction, FastPath, KernelCall, Occasion, Progress, SleepList, SocketHandle, Stack, Ticket,
+    Transfer, Waker,
 };
 use shunt_sys::panics::{Panic, resume_having_moved};
 use shunt_sys::{Errno, Lock, Result, keeping_errno};
@@ -42,14 +42,14 @@ impl Process {
     /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
     /// moved, or else sets `outcome`. Only a retry waits for the stack's lock.
     ///
-    /// The request is made inside `catch_unwind`, so that its constant parts fold away whether or
-    /// not the compiler inlines that.
+    /// `fast_path` is that of the `request`. The slow path makes the request anew, so that the fast
+    /// one need not keep its parts.
     #[inline(always)]
     pub fn transfer<T: Transfer>(
         &'static self,
         thread: &Thread,
         fd: RawFd,
-        request: impl FnOnce() -> T,
+        (fast_path, request): (impl FnOnce(&mut SocketHandle<'_>) -> FastPath, impl FnOnce() -> T),
         is_retry: bool,
         outcome: &mut Outcome,
     ) -> Option<usize> {
@@ -62,13 +62,15 @@ impl Process {
         let moved = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             move || {
-                let transfer = request();
-                let fast = transfer.fast_path(&mut socket.handle());
+                let fast = fast_path(&mut socket.handle());
                 if let FastPath::Done(len) = fast {
                     return Some(len);
                 }
-                // Only the moved request needs an address, so the first can stay in registers.
-                *slow_outcome = self.slow_path(thread, fd, socket, &mut { transfer }, fast);
+                if fast == FastPath::WouldBlock {
+                    *slow_outcome = Outcome::Done(Err(Errno::AGAIN));
+                    return None;
+                }
+                *slow_outcome = self.slow_path(thread, fd, socket, &mut request(), fast);
                 None
             },
         ));
@@ -214,16 +216,6 @@ impl Process {
         }
         stack.socket(place.id).unpin();
         outcome
-    }
-
-    /// Sends from the front of a batch, under one doorbell, until a message would block or needs
-    /// the kernel. Stores each one's length, and returns how many went.
-    pub fn send_batch<'a>(
-        &self,
-        fd: RawFd,
-        messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
-    ) -> usize {
-        self.stacks().find(fd).map_or(0, |mut socket| socket.handle().send_batch(messages))
     }
 
     /// Starts a batch: `Ok` if Shunt must see each message, or else the ticket for the kernel's call.

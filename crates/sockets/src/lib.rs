@@ -48,7 +48,7 @@ pub use host::{Host, HostHold, STACK_LIMIT, UnseenRing};
 pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::Occasion;
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
-pub use request::{Addressee, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
+pub use request::{ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use review::Reviewer;
 pub use rings::{OpenedRing, RuleChanges};
 pub use share::{Arrival, Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};

@@ -11,6 +11,8 @@ use shunt_stats::Reason;
 use crate::{MILLISECOND, NEVER, SocketId};
 
 const MAINTENANCE_INTERVAL: u64 = 5 * MILLISECOND;
+/// The program's own calls leave routine maintenance for this long, so that few of them pay for it.
+const LONGEST_MAINTENANCE_INTERVAL: u64 = 20 * MILLISECOND;
 const TIMERS_PER_SOCKET: usize = 4;
 const SPARE_TIMERS: usize = 256;
 /// Adopting a UDP socket, steering a flow and attaching a filter each take up to 0.1 ms. The sockets
@@ -61,6 +63,8 @@ pub(crate) struct TimerQueue {
     timers: Timers,
     pruned: Option<Pruned>,
     maintenance: u64,
+    /// When maintenance can wait no longer for a poll that has other work.
+    last_call: u64,
     /// When the steps so far would have been over, had each waited for its interval.
     steps_until: u64,
 }
@@ -69,6 +73,12 @@ impl TimerQueue {
     #[inline(always)]
     pub(crate) fn is_due(&self, now: u64) -> bool {
         self.is_pressing(now) || now >= self.maintenance
+    }
+
+    /// Whether a poll that finds nothing must run pending work all the same.
+    #[inline(always)]
+    pub(crate) fn is_overdue(&self, now: u64) -> bool {
+        self.is_pressing(now) || now >= self.last_call
     }
 
     /// Whether more than the devices' maintenance is due.
@@ -97,8 +107,13 @@ impl TimerQueue {
     }
 
     #[inline(always)]
+    pub(crate) fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    #[inline(always)]
     pub(crate) fn take_staged(&mut self) -> Option<Vec<SocketId>> {
-        (!self.staged.is_empty()).then(|| mem::take(&mut self.staged))
+        self.has_staged().then(|| mem::take(&mut self.staged))
     }
 
     pub(crate) fn add_stray(&mut self, stray: Stray) {
@@ -148,7 +163,12 @@ impl TimerQueue {
 
     /// Whether the devices' maintenance is due, which it then no longer is.
     pub(crate) fn take_maintenance(&mut self, now: u64) -> bool {
-        (now >= self.maintenance).then(|| self.maintenance = now + MAINTENANCE_INTERVAL).is_some()
+        let is_due = now >= self.maintenance;
+        if is_due {
+            self.maintenance = now + MAINTENANCE_INTERVAL;
+            self.last_call = now + LONGEST_MAINTENANCE_INTERVAL;
+        }
+        is_due
     }
 
     /// Whether it is time for another of the steps that move UDP flows to the rings.
@@ -169,6 +189,7 @@ impl TimerQueue {
     /// Brings the devices' next maintenance forward to `at`.
     pub(crate) fn hasten_maintenance(&mut self, at: u64) {
         self.maintenance = self.maintenance.min(at);
+        self.last_call = self.last_call.min(at);
     }
 
     /// Exchanges the list of connections that have output for `empty`, so neither is reallocated.

@@ -1,12 +1,12 @@
 //! A data call, and how far an attempt at it can get.
 
-use shunt_device::Doorbell;
-use shunt_ring::{Fate, Ring};
-use shunt_sys::Result;
+use shunt_ring::Fate;
+use shunt_sys::{Errno, Result};
 
 use crate::carrier::Sink;
 use crate::readiness::{READABLE, WRITABLE};
 use crate::request::Name;
+use crate::socket::Socket;
 use crate::stack::Reader;
 use crate::{RecvRequest, SendRequest, SocketHandle};
 
@@ -41,6 +41,8 @@ pub enum FastPath {
     Partial(usize),
     /// There is nothing to receive, and nothing else for a poll to do.
     Empty,
+    /// As `Empty`, for a call that may not wait. Its `EAGAIN` is counted.
+    WouldBlock,
     /// The call goes on by the slow path.
     Declined,
 }
@@ -68,6 +70,12 @@ pub trait Transfer {
     /// Does the commonest cases by the fewest instructions. It leaves `errno` alone.
     fn fast_path(&self, _socket: &mut SocketHandle<'_>) -> FastPath {
         FastPath::Declined
+    }
+
+    /// The same for a call that has begun to wait, which a later `O_NONBLOCK` does not end.
+    #[inline(always)]
+    fn fast_path_while_waiting(&self, socket: &mut SocketHandle<'_>) -> FastPath {
+        self.fast_path(socket)
     }
 
     /// Makes the attempt that follows a [`fast_path`](Self::fast_path) which is not done.
@@ -125,9 +133,14 @@ impl Reader for RecvRequest<'_> {
 
     /// A call with room to spare gets all that has arrived.
     #[inline(always)]
-    fn wants_more(&self, taken: usize, low_water: usize, ring: &mut Ring) -> bool {
+    fn wants_more(
+        &self,
+        taken: usize,
+        low_water: usize,
+        is_more_waiting: impl FnOnce() -> bool,
+    ) -> bool {
         taken != self.pieces.done + self.pieces.remaining
-            && (taken < low_water || self.has(libc::MSG_WAITALL) || !ring.device().is_empty())
+            && (taken < low_water || self.has(libc::MSG_WAITALL) || is_more_waiting())
     }
 }
 
@@ -136,13 +149,22 @@ impl Transfer for RecvRequest<'_> {
 
     #[inline(always)]
     fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
-        socket.receive_fast(self).unwrap_or(FastPath::Declined)
+        let must_fail = |socket: &Socket| {
+            self.taken() == 0 && (socket.options.nonblocking || self.has(libc::MSG_DONTWAIT))
+        };
+        socket.receive_fast(self, must_fail).unwrap_or(FastPath::Declined)
+    }
+
+    #[inline(always)]
+    fn fast_path_while_waiting(&self, socket: &mut SocketHandle<'_>) -> FastPath {
+        socket.receive_fast(self, |_| false).unwrap_or(FastPath::Declined)
     }
 
     #[inline(always)]
     fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {
         match fast {
             FastPath::Empty => return socket.found_empty(self),
+            FastPath::WouldBlock => return Progress::Done(Err(Errno::AGAIN)),
             FastPath::Partial(len) => self.pieces.skip(len - self.pieces.done),
             FastPath::Done(_) | FastPath::Declined => {}
         }
@@ -190,7 +212,7 @@ impl Transfer for SendRequest<'_> {
 
     #[inline(always)]
     fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
-        socket.send_fast(self, Doorbell::Now).map_or(FastPath::Declined, FastPath::Done)
+        socket.send_fast(self).map_or(FastPath::Declined, FastPath::Done)
     }
 
     #[inline(always)]

@@ -44,15 +44,21 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
 /// As for [`copy_short`].
 #[inline(always)]
 pub unsafe fn copy_any(bytes: &[u8], to: *mut u8) {
-    const LONGEST_SHORT: usize = 128;
-    // SAFETY: the same contract.
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    // SAFETY: the same contract. Every move ends at or before `len`.
     unsafe {
-        if bytes.len() <= LONGEST_SHORT {
+        if len <= 32 {
             copy_short(bytes, to);
+        } else if len <= 64 {
+            move_bytes::<32>(from, to, 0);
+            move_bytes::<32>(from, to, len - 32);
+        } else if len <= 128 {
+            move_bytes::<64>(from, to, 0);
+            move_bytes::<64>(from, to, len - 64);
         } else {
             // This keeps the saving of registers for the call off the short copies' path.
             crate::cold_path();
-            to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            to.copy_from_nonoverlapping(from, len);
         }
     }
 }

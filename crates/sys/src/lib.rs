@@ -6,6 +6,7 @@
 
 mod address_space;
 mod clock;
+mod compare;
 mod copy;
 pub mod environment;
 mod errno;
@@ -29,6 +30,7 @@ mod tripwire;
 mod unobserved;
 
 pub use clock::{Clock, realtime_nanos};
+pub use compare::{Lanes, equal_under_mask};
 pub use copy::{copy_any, copy_short};
 pub use errno::keeping_errno;
 pub use hidden::{HiddenFd, Transient};

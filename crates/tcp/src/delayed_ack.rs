@@ -40,7 +40,7 @@ impl DelayedAck {
     }
 
     #[inline(always)]
-    pub(crate) fn data_received(&mut self, now: u64, rto: u64) {
+    pub(crate) fn data_received(&mut self, now: u64, rto: u64, segments: u8) {
         // After a pause the peer starts slowly again.
         if now > self.last_data + rto {
             self.quick = QUICK_ACKS;
@@ -48,7 +48,7 @@ impl DelayedAck {
         self.last_data = now;
         self.answer_by = now + DELAY;
         self.deadline = self.deadline.min(now + DELAY);
-        self.unacknowledged_segments = self.unacknowledged_segments.saturating_add(1);
+        self.unacknowledged_segments = self.unacknowledged_segments.saturating_add(segments);
         if !self.ping_pong && self.quick > 0 {
             self.due = true;
         }

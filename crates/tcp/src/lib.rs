@@ -38,7 +38,7 @@ mod seq;
 mod snapshot;
 mod timestamps;
 
-pub use connection::Connection;
+pub use connection::{Connection, Run};
 pub use info::{CongestionState, Counters, Info, Times, Totals};
 pub use options::{Algorithm, BufferLimit, Keepalive, Options};
 pub use outcome::{DropCause, HandBack, Outcome, Stall};

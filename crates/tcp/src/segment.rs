@@ -33,6 +33,9 @@ pub(crate) mod kind {
 /// How nearly every stack lays out the timestamp option (RFC 7323, appendix A).
 pub(crate) const TIMESTAMP_PREFIX: [u8; 4] = [kind::NOP, kind::NOP, kind::TIMESTAMP, 10];
 pub(crate) const TIMESTAMP_LEN: usize = 12;
+/// The byte that holds the header's length, in the two usual layouts.
+const WITHOUT_OPTIONS: u8 = (HEADER_LEN as u8 / 4) << 4;
+const WITH_TIMESTAMP: u8 = ((HEADER_LEN + TIMESTAMP_LEN) as u8 / 4) << 4;
 
 /// The two fields of the timestamp option.
 #[derive(Clone, Copy, Debug)]
@@ -75,16 +78,18 @@ impl<'a> Segment<'a> {
         unusual_options: impl FnOnce(&'a [u8]) -> Option<(Option<Stamp>, &'a [u8], u16)>,
     ) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
-        let options_len = (usize::from(header[12] >> 4) * 4).checked_sub(HEADER_LEN)?;
-        let (options, payload) = rest.split_at_checked(options_len)?;
-        let (stamp, sack, found) =
-            if options.len() == TIMESTAMP_LEN && options[..4] == TIMESTAMP_PREFIX {
-                (Some(stamp(&options[4..])), &[][..], 0)
-            } else if options.is_empty() {
-                (None, &[][..], 0)
-            } else {
-                unusual_options(options)?
-            };
+        let (payload, (stamp, sack, found)) = if header[12] == WITH_TIMESTAMP
+            && let Some((options, payload)) = rest.split_first_chunk::<TIMESTAMP_LEN>()
+            && options[..4] == TIMESTAMP_PREFIX
+        {
+            (payload, (Some(stamp(&options[4..])), &[][..], 0))
+        } else if header[12] == WITHOUT_OPTIONS {
+            (rest, (None, &[][..], 0))
+        } else {
+            let options_len = (usize::from(header[12] >> 4) * 4).checked_sub(HEADER_LEN)?;
+            let (options, payload) = rest.split_at_checked(options_len)?;
+            (payload, unusual_options(options)?)
+        };
         Some(Segment {
             seq: Seq(word(header, 4)),
             ack: Seq(word(header, 8)),

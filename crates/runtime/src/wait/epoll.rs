@@ -31,6 +31,29 @@ pub struct SetWait<'a> {
 }
 
 impl SetWait<'_> {
+    /// Serves an `epoll_wait` that needs one stack and nothing from the kernel, if it has a result
+    /// without waiting. It leaves `errno` alone.
+    #[inline(always)]
+    pub fn fast_path(
+        process: &'static Process,
+        fd: RawFd,
+        events: &mut Events,
+        may_wait: bool,
+    ) -> Option<usize> {
+        let set = process.descriptors().set(fd).filter(|set| set.is_quiet_in_kernel())?;
+        let index = Some(set.stacks()).filter(|mask| mask.is_power_of_two())?.trailing_zeros();
+        let mut stack = process.stacks().get(index as u8)?.lock_if_free()?;
+        stack.poll_for_readiness();
+        let count = stack.collect(set, events);
+        drop(stack);
+        // A socket that was handed back just now is in the kernel's set.
+        if count == 0 && (may_wait || set.may_have_kernel_events()) {
+            return None;
+        }
+        process.set_counters(set).inspect(|it| it.count(Call::Epoll(fd as u32), Some(count)));
+        Some(count)
+    }
+
     /// Serves `epoll_wait`.
     #[inline]
     pub fn run(waiter: Waiter<'_>, fd: RawFd, events: &mut Events, limits: WaitLimits) -> Waited {
@@ -69,7 +92,7 @@ impl SetWait<'_> {
         let later = if mask.is_power_of_two() { 0 } else { self.set.rotate(mask) };
         for stack in stacks.among(mask & !later).chain(stacks.among(mask & later)) {
             if let Some(mut stack) = check.lock(stack) {
-                stack.poll();
+                stack.poll_for_readiness();
                 count += stack.collect(self.set, &mut self.events[count..]);
             }
         }

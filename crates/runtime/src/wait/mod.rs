@@ -8,7 +8,7 @@ mod spin;
 mod yielding;
 
 use std::hint::spin_loop;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
@@ -36,6 +36,8 @@ pub(crate) struct WaitHistory {
     yielding: yielding::Yielding,
     /// Calls of `poll` in a row that have not asked the kernel.
     kernel_skips: AtomicU32,
+    /// Its last `poll` named descriptors of the kernel's or several stacks, as the next will.
+    polls_widely: AtomicBool,
 }
 
 /// How long a readiness call may wait, and under which signal mask.
@@ -45,6 +47,14 @@ pub struct WaitLimits {
     pub timeout: Option<Duration>,
     /// Replaces the thread's mask during the wait.
     pub signal_mask: Option<u64>,
+}
+
+impl WaitLimits {
+    /// Whether a call that finds nothing ready has more to do.
+    #[inline(always)]
+    pub fn may_wait(&self) -> bool {
+        self.timeout != Some(Duration::ZERO) || self.signal_mask.is_some()
+    }
 }
 
 /// How a readiness call goes on.

@@ -37,6 +37,42 @@ pub struct Poll<'a> {
 }
 
 impl Poll<'_> {
+    /// Serves a `poll` of adopted sockets in one stack, if it has a result without waiting. It leaves
+    /// `errno` alone.
+    #[inline(always)]
+    pub fn fast_path(waiter: Waiter<'_>, entries: &mut [pollfd], may_wait: bool) -> Option<usize> {
+        Self::fast_path_as(Call::Poll, waiter, entries, may_wait)
+    }
+
+    #[inline(always)]
+    pub(super) fn fast_path_as(
+        call: Call,
+        Waiter { process, thread }: Waiter<'_>,
+        entries: &mut [pollfd],
+        may_wait: bool,
+    ) -> Option<usize> {
+        if thread.history().polls_widely.load(Relaxed) {
+            return None;
+        }
+        let index = process.descriptors().socket(entries.first()?.fd)?.stack;
+        let mut stack = process.stacks().get(index)?.lock_if_free()?;
+        stack.poll_for_readiness();
+        let mut count = 0;
+        for entry in entries {
+            let ready = match process.descriptors().socket(entry.fd) {
+                Some(place) if place.stack == index => stack.socket(place.id).poll()?,
+                _ if entry.fd < 0 => 0,
+                _ => return None,
+            };
+            entry.revents = ready as i16 & (entry.events | ALWAYS_REPORTED);
+            count += usize::from(counts(entry, call));
+        }
+        drop(stack);
+        (count != 0 || !may_wait).then_some(())?;
+        counters_of(process, call).inspect(|it| it.count(call, Some(count)));
+        Some(count)
+    }
+
     /// Serves `poll`.
     pub fn run(waiter: Waiter<'_>, entries: &mut [pollfd], limits: WaitLimits) -> Waited {
         Self::run_as(Call::Poll, waiter, entries, limits)
@@ -62,6 +98,8 @@ impl Poll<'_> {
             enlisted: SmallVec::new(),
         };
         (0..poll.entries.len()).for_each(|index| poll.classify(index));
+        let is_wide = !poll.kernel.is_empty() || !poll.stacks.is_power_of_two();
+        thread.history().polls_widely.store(is_wide, Relaxed);
         let (mut limits, is_all_on_kernel) = (limits, poll.stacks == 0 && poll.failed.is_empty());
         let direct = if is_all_on_kernel { poll.directly(waiter, &mut limits) } else { None };
         let waited = match direct.or_else(|| poll.check_first(thread)) {
@@ -129,7 +167,7 @@ impl Poll<'_> {
         let mut departed = SmallVec::<[usize; 4]>::new();
         for stack in self.process.stacks().among(self.stacks) {
             let Some(mut stack) = check.lock(stack) else { continue };
-            stack.poll();
+            stack.poll_for_readiness();
             self.adopted.retain(|&mut (index, place)| {
                 if place.stack != stack.index() {
                     return true;
@@ -170,7 +208,13 @@ impl Poll<'_> {
     }
 }
 
+#[inline(always)]
+fn counters_of(process: &'static Process, call: Call) -> Option<&'static Multiplexer> {
+    Some(process.host().published()?.poll_or_select(matches!(call, Call::Select)))
+}
+
 /// Whether a result ends the wait. `select` has a hang-up or an error only for some of its sets.
+#[inline(always)]
 fn counts(entry: &pollfd, call: Call) -> bool {
     entry.revents != 0 && (matches!(call, Call::Poll) || super::select::is_reported(entry))
 }
@@ -180,8 +224,7 @@ impl Condition for Poll<'_> {
 
     #[inline]
     fn counters(&self) -> Option<&'static Multiplexer> {
-        let published = self.process.host().published()?;
-        Some(published.poll_or_select(matches!(self.call, Call::Select)))
+        counters_of(self.process, self.call)
     }
 
     fn each_socket(&self, stack: u8, mut visit: impl FnMut(SocketHandle<'_>)) {

@@ -41,9 +41,10 @@ impl FdSets<'_> {
     #[inline]
     pub unsafe fn new(count: usize, sets: [*mut fd_set; 3]) -> Option<Self> {
         let new = Self { count, sets: sets.map(|set| set.cast()), call: PhantomData };
-        let is_readable =
-            |set: &*mut u64| set.is_null() || probe::can_read(*set, new.words().len());
-        new.sets.iter().all(is_readable).then_some(new)
+        for set in new.sets {
+            (set.is_null() || probe::can_read(set, new.words().len())).then_some(())?;
+        }
+        Some(new)
     }
 
     /// How many of `count` descriptors, more than `FD_SETSIZE`, a `select` would look at without
@@ -67,9 +68,13 @@ impl FdSets<'_> {
 
     /// Serves `select`.
     pub fn select(mut self, waiter: Waiter<'_>, limits: WaitLimits) -> Waited {
-        let mut entries = self.entries();
+        let mut entries = SmallVec::new();
+        self.list(&mut entries);
         if !entries.iter().any(|entry| waiter.process.descriptors().is_tracked(entry.fd)) {
             return Waited::Untracked;
+        }
+        if Poll::fast_path_as(Call::Select, waiter, &mut entries, limits.may_wait()).is_some() {
+            return Waited::Done(self.report(&entries));
         }
         match Poll::run_as(Call::Select, waiter, &mut entries, limits) {
             Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {
@@ -84,31 +89,32 @@ impl FdSets<'_> {
         0..self.count.div_ceil(WORD_BITS)
     }
 
-    fn entries(&self) -> SmallVec<[pollfd; 16]> {
-        let mut entries = SmallVec::new();
+    #[inline(always)]
+    fn list(&self, entries: &mut SmallVec<[pollfd; 16]>) {
         for index in self.words() {
             // SAFETY: the word is within the set, by the constructor's contract.
-            let read = |set: *mut u64| unsafe { *set.add(index) };
-            let words = self.sets.map(|set| if set.is_null() { 0 } else { read(set) });
+            let word = |set: *mut u64| if set.is_null() { 0 } else { unsafe { *set.add(index) } };
+            let words = [word(self.sets[0]), word(self.sets[1]), word(self.sets[2])];
             let mut any = words[0] | words[1] | words[2];
             while any != 0 {
                 let bit = any.trailing_zeros() as usize;
                 any &= any - 1;
-                let sets = words.iter().zip(EVENTS).filter(|(word, _)| *word >> bit & 1 != 0);
-                let events = sets.fold(0, |all, (_, (asked, _))| all | asked);
-                let fd = index * WORD_BITS + bit;
+                let asked = |set: usize| if words[set] >> bit & 1 != 0 { EVENTS[set].0 } else { 0 };
+                let (fd, events) = (index * WORD_BITS + bit, asked(0) | asked(1) | asked(2));
                 if fd < self.count {
                     entries.push(pollfd { fd: fd as i32, events, revents: 0 });
                 }
             }
         }
-        entries
     }
 
     /// Leaves only the ready descriptors in the sets, and counts them.
     fn report(&mut self, entries: &[pollfd]) -> Result<usize> {
         let (mut count, len) = (0, self.words().len());
-        for (set, events) in self.sets.into_iter().zip(EVENTS).filter(|(set, _)| !set.is_null()) {
+        for (&set, &events) in self.sets.iter().zip(&EVENTS) {
+            if set.is_null() {
+                continue;
+            }
             // SAFETY: the set is this call's to change, by the constructor's contract.
             if !unsafe { probe::can_write(set, len) } {
                 return Err(Errno::FAULT);
@@ -130,6 +136,7 @@ fn is_ready_for(entry: &pollfd, (asked, ready): (i16, i16)) -> bool {
 }
 
 /// Whether `select` has anything to say about this result.
+#[inline(always)]
 pub(super) fn is_reported(entry: &pollfd) -> bool {
-    entry.revents & POLLNVAL != 0 || EVENTS.into_iter().any(|events| is_ready_for(entry, events))
+    entry.revents & POLLNVAL != 0 || EVENTS.iter().any(|&events| is_ready_for(entry, events))
 }

@@ -52,7 +52,7 @@ impl Carrier {
     }
 
     /// What `poll` would report, unless the kernel has the socket.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn readiness(&mut self) -> Option<u32> {
         match self {
             Self::Kernel => None,
@@ -77,6 +77,12 @@ impl Context {
         let (rings, ready) = (Rings::new(stack, host), ReadyLists::new(stack));
         let (clock, timers) = Default::default();
         Self { clock, rings, timers, ready, network: Network::new(kernel, host), host }
+    }
+
+    /// Whether a poll would have more to do than to look at the rings.
+    #[inline(always)]
+    pub(crate) fn has_work(&self, now: u64) -> bool {
+        self.network.has_events() || self.timers.has_staged() || self.timers.is_overdue(now)
     }
 
     pub(crate) fn opener(&mut self) -> Opener<'_> {
@@ -110,6 +116,10 @@ pub(crate) trait Protocol {
         sink: &mut S,
         input: &mut Input<'_>,
     ) -> Fate;
+
+    /// Whether `packet` would do nothing but make the socket readable, and a reader with room could
+    /// take it straight from its ring.
+    fn may_leave_for_reader(&mut self, packet: &Packet<'_>, interface: u32) -> bool;
 }
 
 /// Where a packet's payload goes: into a receive call's buffer, or out on loan.

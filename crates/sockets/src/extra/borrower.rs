@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ptr::NonNull;
 
 use shunt_device::Kept;
-use shunt_ring::{Fate, Ring};
+use shunt_ring::Fate;
 use shunt_sys::Result;
 
 use crate::carrier::Sink;
@@ -41,7 +41,7 @@ impl Reader for Borrower<'_> {
         self.lent.get().map_or(0, NonNull::len)
     }
 
-    fn wants_more(&self, _: usize, _: usize, _: &mut Ring) -> bool {
+    fn wants_more(&self, _: usize, _: usize, _: impl FnOnce() -> bool) -> bool {
         false
     }
 
@@ -61,7 +61,7 @@ impl Transfer for Borrower<'_> {
     fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
         // Bytes that have been copied already must be followed by more copies.
         (self.transferred() == 0)
-            .then(|| socket.receive_fast(self))
+            .then(|| socket.receive_fast(self, |_| false))
             .flatten()
             .unwrap_or(FastPath::Declined)
     }

@@ -169,6 +169,14 @@ impl EpollSet {
         plain
     }
 
+    /// Whether a wait needs nothing from the kernel, and has nothing to prepare.
+    #[inline(always)]
+    pub fn is_quiet_in_kernel(&self) -> bool {
+        self.history.load(Relaxed) == HAS_SOCKETS | WAITED_ON
+            && !self.is_unclaimed()
+            && !self.may_have_kernel_events()
+    }
+
     /// Whether the program has waited on it through libc.
     #[inline]
     pub fn is_waited_on(&self) -> bool {

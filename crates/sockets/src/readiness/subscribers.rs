@@ -11,7 +11,7 @@ use shunt_sys::{Errno, HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
 use super::set::Served;
-use super::{EpollSet, FAILED, WRITABLE, Waker};
+use super::{EpollSet, FAILED, READABLE, WRITABLE, Waker};
 use crate::SocketId;
 
 const EDGE: u32 = libc::EPOLLET as u32;
@@ -85,17 +85,48 @@ impl Interest {
     }
 }
 
+/// The socket that has been reported as readable for a frame which is still next on the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Announced(SocketId);
+
+impl Announced {
+    const NOBODY: Self = Self(SocketId(u32::MAX));
+
+    /// The events that a socket has by that frame.
+    #[inline(always)]
+    pub(crate) fn events_of(self, id: SocketId) -> u32 {
+        if self.0 == id { READABLE } else { 0 }
+    }
+}
+
 /// For each set, one stack's adopted members that may be ready, each with its entry's serial.
 #[derive(Debug)]
 pub(crate) struct ReadyLists {
     lists: Vec<VecDeque<(SocketId, u32)>>,
     serial: u32,
     stack: u8,
+    announced: Announced,
 }
 
 impl ReadyLists {
     pub(crate) fn new(stack: u8) -> Self {
-        Self { lists: Vec::new(), serial: 0, stack }
+        Self { lists: Vec::new(), serial: 0, stack, announced: Announced::NOBODY }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_announcement(&self) -> bool {
+        self.announced != Announced::NOBODY
+    }
+
+    /// The ring's next frame has been taken, or there is none.
+    #[inline(always)]
+    pub(crate) fn forget_announcement(&mut self) {
+        self.announced = Announced::NOBODY;
+    }
+
+    #[inline(always)]
+    pub(crate) fn announced(&self) -> Announced {
+        self.announced
     }
 
     #[inline(always)]
@@ -112,13 +143,27 @@ impl ReadyLists {
         self.lists.resize_with(len, VecDeque::new);
     }
 
-    #[inline]
+    #[inline(always)]
     fn offer(&mut self, id: SocketId, interest: &mut Interest, events: u32) {
-        if (interest.events | FAILED) & events != 0 && !interest.queued && !interest.spent {
-            interest.queued = true;
-            self.of(interest.set).push_back((id, interest.serial));
-            interest.set.wake();
+        if !interest.queued && (interest.events | FAILED) & events != 0 && !interest.spent {
+            self.queue(id, interest);
         }
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, id: SocketId, interest: &mut Interest) {
+        interest.queued = true;
+        self.of(interest.set).push_back((id, interest.serial));
+        interest.set.wake();
+    }
+
+    /// The list of `set`, if it has one, and the socket that has been announced.
+    #[inline(always)]
+    pub(crate) fn view(
+        &mut self,
+        set: &EpollSet,
+    ) -> Option<(&mut VecDeque<(SocketId, u32)>, Announced)> {
+        Some((self.lists.get_mut(set.index())?, self.announced))
     }
 
     fn next_serial(&mut self) -> u32 {
@@ -149,16 +194,29 @@ impl Subscribers {
     #[inline(always)]
     pub(crate) fn notify(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
         if self.is_served {
-            self.interests.iter_mut().for_each(|interest| ready.offer(id, interest, events));
+            for interest in self.interests.as_mut_slice() {
+                ready.offer(id, interest, events);
+            }
         }
         self.wake(events);
+    }
+
+    /// Tells them that it is readable, by a frame that stays on the ring for its reader.
+    #[inline(always)]
+    pub(crate) fn announce(&mut self, id: SocketId, ready: &mut ReadyLists) {
+        ready.announced = Announced(id);
+        self.notify(id, READABLE, ready);
     }
 
     /// Wakes the sleepers that want any of `events`. All of them want [`FAILED`].
     #[inline(always)]
     pub(crate) fn wake(&self, events: u32) {
-        let wants = |(_, wanted): &&(_, u32)| (wanted | FAILED) & events != 0;
-        self.sleepers.iter().filter(wants).for_each(|(waker, _)| waker.wake());
+        for (waker, wanted) in self.sleepers.as_slice() {
+            if (wanted | FAILED) & events != 0 {
+                shunt_sys::cold_path();
+                waker.wake();
+            }
+        }
     }
 
     pub(crate) fn enlist(&mut self, waker: &'static Waker, events: u32) {
@@ -257,6 +315,9 @@ impl Subscribers {
     pub(crate) fn take_over(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
         self.is_served = true;
         self.mark_errors();
+        if ready.announced == Announced(id) {
+            ready.forget_announcement();
+        }
         for interest in &mut self.interests {
             interest.served = Some(interest.set.serve(ready.stack));
             // A forked child has its parent's entries, but not its ready lists.
@@ -344,7 +405,8 @@ impl Subscribers {
             self.interests.push(Interest { set, fd, events, data, serial, queued, spent, served });
             self.interests.len() - 1
         });
-        let (events, interest) = (events | self.errors(), &mut self.interests[index]);
+        let events = events | self.errors() | ready.announced.events_of(id);
+        let interest = &mut self.interests[index];
         (interest.events, interest.data, interest.spent) = (change.events, change.data, false);
         if self.is_served {
             ready.offer(id, interest, events);
@@ -358,23 +420,18 @@ impl Subscribers {
         Ok(())
     }
 
-    /// What to report for the entry with `serial`, which has just been taken off its ready list.
-    /// A level-triggered one that is ready goes to the back of the list.
-    #[inline]
-    pub(crate) fn report(
-        &mut self,
-        (id, serial): (SocketId, u32),
-        events: u32,
-        ready: &mut ReadyLists,
-    ) -> Option<epoll_event> {
+    /// What to report for the entry with `serial` of a socket that has `events`, and whether the
+    /// entry stays on its ready list. A level-triggered one does while it is ready.
+    #[inline(always)]
+    pub(crate) fn report(&mut self, serial: u32, events: u32) -> Option<(epoll_event, bool)> {
         let interest = self.interests.iter_mut().find(|it| it.serial == serial && it.queued)?;
         let events = events & (interest.events | FAILED);
-        interest.queued = events != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
-        if interest.queued {
-            ready.of(interest.set).push_back((id, serial));
+        let stays = events != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
+        if !stays {
+            interest.queued = false;
+            interest.spent |= events != 0 && interest.events & ONE_SHOT != 0;
         }
-        interest.spent |= events != 0 && interest.events & ONE_SHOT != 0;
-        (events != 0).then_some(epoll_event { events, u64: interest.data })
+        (events != 0).then_some((epoll_event { events, u64: interest.data }, stays))
     }
 
     /// Keeps only the entries, in a forked child. The markers are the parent's to close.

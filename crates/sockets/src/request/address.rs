@@ -25,7 +25,7 @@ impl Name {
     }
 
     /// The C form, and its length.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn to_c(self) -> ([u8; size_of::<sockaddr_in6>()], usize) {
         let mut bytes = [0; size_of::<sockaddr_in6>()];
         bytes[..2].copy_from_slice(&self.family.to_ne_bytes());
@@ -39,6 +39,30 @@ impl Name {
             bytes[24..].copy_from_slice(&self.scope.to_ne_bytes());
         }
         (bytes, size_of::<sockaddr_in6>())
+    }
+
+    /// Stores the C form at `to`, cut to `room` bytes, and sets `room` to its whole length.
+    ///
+    /// # Safety
+    /// `to` is writable for `room` bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn write(self, to: *mut u8, room: &mut socklen_t) {
+        const IPV4_LEN: usize = size_of::<sockaddr_in>();
+        // SAFETY: each copy is within the room.
+        unsafe {
+            if self.family == libc::AF_INET as u16 && *room as usize >= IPV4_LEN {
+                *room = IPV4_LEN as socklen_t;
+                return to.cast::<sockaddr_in>().write_unaligned(sockaddr_in {
+                    sin_family: self.family,
+                    sin_port: self.port.to_be(),
+                    sin_addr: libc::in_addr { s_addr: u32::from_ne_bytes(self.ip.v4_octets()) },
+                    sin_zero: [0; 8],
+                });
+            }
+            let (bytes, len) = self.to_c();
+            let room = std::mem::replace(room, len as socklen_t) as usize;
+            shunt_sys::copy_short(&bytes[..len.min(room)], to);
+        }
     }
 
     /// `None` for another family, or a length that the kernel might refuse.
@@ -56,6 +80,28 @@ impl Name {
             _ => return None,
         };
         Some(Self { ip, scope, port, family })
+    }
+}
+
+/// What counts of an address argument, which is quicker to compare than to parse. The default is
+/// that of a call without one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Spelling {
+    len: u64,
+    /// The family and the port, and then an IPv4 address or IPv6's flow information.
+    head: u64,
+    /// An IPv6 address and its scope.
+    rest: Option<[u8; 20]>,
+}
+
+impl Spelling {
+    /// No argument has this length.
+    const NO_ADDRESS: u64 = u64::MAX;
+}
+
+impl Default for Spelling {
+    fn default() -> Self {
+        Self { len: Self::NO_ADDRESS, head: 0, rest: None }
     }
 }
 
@@ -104,13 +150,34 @@ impl<'a> Addressee<'a> {
         if self.address.is_null() { Some(Name::default()) } else { Name::from_c(self.bytes()) }
     }
 
-    /// Whether [`name`](Self::name) would give `name`.
-    #[inline(always)]
-    pub(crate) fn is(self, name: &Name) -> bool {
-        match Name::from_c(self.bytes()) {
-            Some(own) => own == *name,
-            None => self.address.is_null() && name.family == 0,
+    /// Its bytes, for [`is`](Self::is), unless it is too short or too long to be an address.
+    #[inline]
+    pub(crate) fn spelling(self) -> Option<Spelling> {
+        if self.address.is_null() {
+            return Some(Spelling::default());
         }
+        let (head, rest) = self.bytes().split_first_chunk()?;
+        let is_ipv6 = head[..2] == (libc::AF_INET6 as u16).to_ne_bytes();
+        let rest = if is_ipv6 { Some(*rest.first_chunk()?) } else { None };
+        Some(Spelling { len: self.len.into(), head: u64::from_ne_bytes(*head), rest })
+    }
+
+    /// Whether it is the same argument as an earlier one, and so has the same name.
+    #[inline(always)]
+    pub(crate) fn is(self, earlier: &Spelling) -> bool {
+        if self.address.is_null() {
+            return earlier.len == Spelling::NO_ADDRESS;
+        }
+        // SAFETY: it is as long as the earlier address, which had these parts.
+        u64::from(self.len) == earlier.len
+            && unsafe {
+                let head = self.address.cast::<[u8; 8]>();
+                u64::from_ne_bytes(*head) == earlier.head
+                    && earlier
+                        .rest
+                        .as_ref()
+                        .is_none_or(|rest| *head.add(1).cast::<[u8; 20]>() == *rest)
+            }
     }
 
     pub(crate) fn as_raw(self) -> (*const u8, usize) {

@@ -4,10 +4,12 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use libc::iovec;
-use shunt_sys::probe;
+use shunt_sys::{copy_any, probe};
 
 /// The kernel moves at most this much in one call (`MAX_RW_COUNT`).
 pub(crate) const LONGEST_TRANSFER: usize = 0x7fff_f000;
+/// Stands for a number of vectors that is not known when a call is compiled.
+pub const ANY_COUNT: usize = 0;
 /// Nothing is ever mapped here, so such a pointer is a null one with an offset.
 const FIRST_PAGE: usize = 4096;
 
@@ -31,7 +33,7 @@ fn is_invalid(start: *const u8, len: usize) -> bool {
 }
 
 #[inline(always)]
-pub(super) fn is_plausible(start: *const u8) -> bool {
+fn is_plausible(start: *const u8) -> bool {
     start.addr() as isize >= FIRST_PAGE as isize
 }
 
@@ -65,11 +67,35 @@ impl<'a> IovCursor<'a> {
         }
         // SAFETY: the list has just been found readable.
         let later = unsafe { std::slice::from_raw_parts(vectors, count) };
-        let remaining =
-            later.iter().fold(0_usize, |sum, vector| sum.saturating_add(vector.iov_len));
-        let faulty = remaining > LONGEST_TRANSFER
-            || later.iter().any(|vector| is_invalid(vector.iov_base.cast(), vector.iov_len));
-        Self { later, remaining, faulty, ..empty }
+        let (mut remaining, mut faulty) = (0_usize, false);
+        for vector in later {
+            remaining = remaining.saturating_add(vector.iov_len);
+            if !is_plausible(vector.iov_base.cast()) {
+                shunt_sys::cold_path();
+                faulty |= vector.iov_len != 0;
+            }
+        }
+        Self { later, remaining, faulty: faulty || remaining > LONGEST_TRANSFER, ..empty }
+    }
+
+    /// A list of `COUNT` buffers, if they are plainly valid. Where this is inlined, the loops over
+    /// the list fold away.
+    ///
+    /// # Safety
+    /// As for [`many`](Self::many).
+    #[inline(always)]
+    pub(crate) unsafe fn exactly<const COUNT: usize>(vectors: *const iovec) -> Option<Self> {
+        probe::can_read(vectors, COUNT).then_some(())?;
+        // SAFETY: the list has just been found readable.
+        let (first, later) = unsafe { std::slice::from_raw_parts(vectors, COUNT) }.split_first()?;
+        let (start, mut remaining) = (first.iov_base.cast(), first.iov_len);
+        for vector in later {
+            is_plausible(vector.iov_base.cast()).then_some(())?;
+            remaining = remaining.checked_add(vector.iov_len)?;
+        }
+        (is_plausible(start) && remaining <= LONGEST_TRANSFER).then_some(())?;
+        // SAFETY: the caller vouches for the ranges.
+        Some(Self { later, remaining, ..unsafe { Self::one(start, first.iov_len) } })
     }
 
     /// Whether the kernel would refuse these buffers, or cut them short.
@@ -124,7 +150,7 @@ impl<'a> IovCursor<'a> {
 
     /// Moves past `len` bytes and returns their start, if the current piece has that many.
     #[inline(always)]
-    pub(crate) fn advance_within_piece(&mut self, len: usize) -> Option<*mut u8> {
+    fn advance_within_piece(&mut self, len: usize) -> Option<*mut u8> {
         let start = self.current;
         self.current_len = self.current_len.checked_sub(len)?;
         (self.current, self.remaining, self.done) =
@@ -138,6 +164,43 @@ impl<'a> IovCursor<'a> {
         let (len, start) = (self.contiguous_len().min(limit), self.current);
         self.advance_within_piece(len);
         (start, len)
+    }
+
+    /// All that is left of valid buffers, if that is the current one and at most one more.
+    #[inline(always)]
+    pub(crate) fn as_pair(&self) -> Option<[&'a [u8]; 2]> {
+        let piece = |start: *mut u8, len| {
+            // SAFETY: the constructor's caller vouched for each piece.
+            is_plausible(start).then(|| unsafe { std::slice::from_raw_parts(start, len) })
+        };
+        let second = match self.later {
+            [] => &[],
+            [last] => piece(last.iov_base.cast(), self.remaining - self.current_len)?,
+            _ => return None,
+        };
+        Some([piece(self.current, self.current_len)?, second])
+    }
+
+    /// Copies as much of `bytes` as there is room for, and moves past it.
+    ///
+    /// # Safety
+    /// The buffers are valid and writable.
+    #[inline(always)]
+    pub(crate) unsafe fn scatter(&mut self, bytes: &[u8]) {
+        let mut bytes = &bytes[..bytes.len().min(self.remaining)];
+        (self.remaining, self.done) = (self.remaining - bytes.len(), self.done + bytes.len());
+        while bytes.len() > self.current_len {
+            let Some((next, later)) = self.later.split_first() else { return };
+            let (head, rest) = bytes.split_at(self.current_len);
+            // SAFETY: this function's contract. The piece is not Shunt's memory.
+            unsafe { copy_any(head, self.current) };
+            (self.current, self.current_len) = (next.iov_base.cast(), next.iov_len);
+            (self.later, bytes) = (later, rest);
+        }
+        // SAFETY: as above.
+        unsafe { copy_any(bytes, self.current) };
+        self.current = self.current.wrapping_add(bytes.len());
+        self.current_len -= bytes.len();
     }
 
     pub(crate) fn skip(&mut self, len: usize) {

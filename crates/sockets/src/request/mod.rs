@@ -2,6 +2,7 @@
 //! memory is here.
 
 mod address;
+mod batch;
 mod cmsg;
 mod cursor;
 mod file;
@@ -11,8 +12,10 @@ mod receive;
 mod send;
 
 pub use self::address::Addressee;
-pub(crate) use self::address::{Name, local_of, peer_of, scope_of, unmapped};
+pub(crate) use self::address::{Name, Spelling, local_of, peer_of, scope_of, unmapped};
+pub use self::batch::Batch;
 pub(crate) use self::cmsg::{Controls, control_messages};
+pub use self::cursor::ANY_COUNT;
 pub use self::file::FileRange;
 pub(crate) use self::owned::OwnedMessage;
 pub use self::receive::RecvRequest;

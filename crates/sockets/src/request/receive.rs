@@ -7,10 +7,11 @@ use std::ptr;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, probe, raw};
 
-use super::cursor::IovCursor;
+use super::cursor::{ANY_COUNT, IovCursor};
 use crate::request::Controls;
 use crate::request::Name;
 use crate::socket::Culprit;
+use crate::{FastPath, SocketHandle, Transfer};
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
 const SERVED_FLAGS: i32 = libc::MSG_PEEK
@@ -68,13 +69,63 @@ impl<'a> RecvRequest<'a> {
     pub unsafe fn from_message(header: *mut msghdr, flags: i32) -> Self {
         // SAFETY: the caller vouches for the header and all that it points at.
         unsafe {
-            let request = Self::from_vectors((*header).msg_iov, (*header).msg_iovlen, flags);
-            Self {
+            Self::in_message(
+                IovCursor::many((*header).msg_iov, (*header).msg_iovlen),
                 header,
-                control_room: (*header).msg_controllen,
-                ..request.with_source((*header).msg_name.cast(), &raw mut (*header).msg_namelen)
-            }
+                flags,
+            )
         }
+    }
+
+    /// `pieces` are the header's vectors.
+    #[inline(always)]
+    unsafe fn in_message(mut pieces: IovCursor<'a>, header: *mut msghdr, flags: i32) -> Self {
+        // SAFETY: the caller vouches for the header.
+        let (&msghdr { msg_name, msg_namelen, msg_controllen, .. }, name_len) =
+            unsafe { (&*header, &raw mut (*header).msg_namelen) };
+        if !msg_name.is_null() && (msg_namelen as i32) < 0 {
+            shunt_sys::cold_path();
+            pieces.faulty = true;
+        }
+        let (name, control_room) = (msg_name.cast(), msg_controllen);
+        Self { header, control_room, name, name_len, ..Self::of(pieces, flags) }
+    }
+
+    /// As [`from_message`](Self::from_message), if its vectors are plainly valid.
+    ///
+    /// # Safety
+    /// The same, and it has `COUNT` vectors.
+    #[inline(always)]
+    pub(crate) unsafe fn exactly<const COUNT: usize>(
+        header: *mut msghdr,
+        flags: i32,
+    ) -> Option<Self> {
+        // SAFETY: this function's contract.
+        unsafe {
+            Some(Self::in_message(IovCursor::exactly::<COUNT>((*header).msg_iov)?, header, flags))
+        }
+    }
+
+    /// The [fast path](Transfer::fast_path) of a message, compiled for its number of vectors.
+    ///
+    /// # Safety
+    /// As for [`from_message`](Self::from_message). It has `COUNT` vectors, unless that is
+    /// [`ANY_COUNT`].
+    #[inline(always)]
+    pub unsafe fn fast_path_of<const COUNT: usize>(
+        header: *mut msghdr,
+        flags: i32,
+        socket: &mut SocketHandle<'_>,
+    ) -> FastPath {
+        // SAFETY: this function's contract.
+        let request = unsafe {
+            match COUNT {
+                ANY_COUNT => Some(Self::from_message(header, flags)),
+                _ => Self::exactly::<COUNT>(header, flags),
+            }
+        };
+        let Some(request) = request else { return FastPath::Declined };
+        request.fast_path(socket)
     }
 
     /// Also asks for the sender's address.
@@ -85,7 +136,10 @@ impl<'a> RecvRequest<'a> {
     pub unsafe fn with_source(mut self, name: *mut sockaddr, len: *mut socklen_t) -> Self {
         if !name.is_null() {
             // SAFETY: any bytes are a length.
-            self.pieces.faulty |= unsafe { probe::read(len) }.is_none_or(|len| (len as i32) < 0);
+            if unsafe { probe::read(len) }.is_none_or(|len| (len as i32) < 0) {
+                shunt_sys::cold_path();
+                self.pieces.faulty = true;
+            }
             (self.name, self.name_len) = (name.cast(), len);
         }
         self
@@ -154,17 +208,9 @@ impl<'a> RecvRequest<'a> {
 
     /// Copies as much of `bytes` as there is room for. The call must not be unusual.
     #[inline(always)]
-    pub(crate) fn put(&mut self, mut bytes: &[u8]) {
-        // SAFETY: the constructor's caller vouched for each piece, which is not Shunt's memory.
-        let copy =
-            |from: &[u8], to| unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
-        if let Some(to) = self.pieces.advance_within_piece(bytes.len()) {
-            return copy(bytes, to);
-        }
-        while !bytes.is_empty() && self.pieces.remaining != 0 {
-            let (to, len) = self.pieces.advance(bytes.len());
-            copy(bytes.split_off(..len).unwrap_or_default(), to);
-        }
+    pub(crate) fn put(&mut self, bytes: &[u8]) {
+        // SAFETY: the constructor's caller vouched for each piece.
+        unsafe { self.pieces.scatter(bytes) }
     }
 
     /// Gives it a datagram, cut short if need be, and returns the call's result.
@@ -188,11 +234,12 @@ impl<'a> RecvRequest<'a> {
         if self.name.is_null() {
             return;
         }
-        let (bytes, len) = source().map(Name::to_c).unwrap_or_default();
         // SAFETY: the constructor's caller vouched for the length, and for that many bytes.
         unsafe {
-            let room = self.name_len.replace(len as socklen_t) as usize;
-            ptr::copy_nonoverlapping(bytes.as_ptr(), self.name, len.min(room));
+            match source() {
+                Some(name) => name.write(self.name, &mut *self.name_len),
+                None => *self.name_len = 0,
+            }
         }
     }
 
@@ -233,7 +280,7 @@ impl<'a> RecvRequest<'a> {
             let mut message: msghdr = self.header.as_ref().copied().unwrap_or(std::mem::zeroed());
             (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len());
             (message.msg_name, message.msg_namelen) =
-                (self.name.cast(), self.name_len.as_ref().copied().unwrap_or(0));
+                (self.name.cast(), if self.name.is_null() { 0 } else { *self.name_len });
             message.msg_controllen = self.control_room;
             let flags = (self.flags | libc::MSG_DONTWAIT) as usize;
             let len = raw::syscall(

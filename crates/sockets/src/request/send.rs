@@ -1,16 +1,18 @@
 //! What a send call offers: its data, its destination and its control messages.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::slice;
 
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, probe, raw};
 
-use super::cursor::{IovCursor, is_plausible};
+use super::cursor::{ANY_COUNT, IovCursor};
 use crate::request::Addressee;
 use crate::request::control_messages;
 use crate::socket::Culprit;
+use crate::{FastPath, SocketHandle, Transfer};
 
 /// libvma's flag for a send that warms the path and puts nothing on the wire.
 pub const MSG_DUMMY: i32 = 0x400;
@@ -78,6 +80,64 @@ impl<'a> SendRequest<'a> {
             }
             request
         }
+    }
+
+    /// As [`from_message`](Self::from_message), if its vectors are plainly valid.
+    ///
+    /// # Safety
+    /// The same, and it has `COUNT` vectors and no control messages.
+    #[inline(always)]
+    pub(crate) unsafe fn exactly<const COUNT: usize>(header: &msghdr, flags: i32) -> Option<Self> {
+        // SAFETY: this function's contract.
+        unsafe {
+            let request = Self::of(IovCursor::exactly::<COUNT>(header.msg_iov)?, flags);
+            let to = if header.msg_namelen == 0 { std::ptr::null_mut() } else { header.msg_name };
+            Some(request.with_destination(to.cast(), header.msg_namelen))
+        }
+    }
+
+    /// The [fast path](Transfer::fast_path) of a message, compiled for its number of vectors.
+    ///
+    /// # Safety
+    /// As for [`from_message`](Self::from_message). Unless `COUNT` is [`ANY_COUNT`], it has that many
+    /// vectors and no control messages.
+    #[inline(always)]
+    pub unsafe fn fast_path_of<const COUNT: usize>(
+        header: &msghdr,
+        flags: i32,
+        socket: &mut SocketHandle<'_>,
+    ) -> FastPath {
+        // SAFETY: this function's contract.
+        unsafe {
+            if COUNT == ANY_COUNT {
+                return Self::join(header, flags, socket.reborrow());
+            }
+            let Some(request) = Self::exactly::<COUNT>(header, flags) else {
+                return FastPath::Declined;
+            };
+            request.fast_path(socket)
+        }
+    }
+
+    /// Takes the fast path with a copy of a short message's many pieces.
+    #[inline(never)]
+    unsafe fn join(header: &msghdr, flags: i32, mut socket: SocketHandle<'_>) -> FastPath {
+        const LONGEST_JOINED: usize = 1472;
+        // SAFETY: the caller vouches for the header.
+        let mut request = unsafe { SendRequest::from_message(header, flags) };
+        let (mut joined, len) = (MaybeUninit::<[u8; LONGEST_JOINED]>::uninit(), request.len());
+        if len > LONGEST_JOINED || request.is_unusual() || !request.control.is_empty() {
+            return FastPath::Declined;
+        }
+        let start = joined.as_mut_ptr().cast::<u8>();
+        // SAFETY: the pieces fill the first `len` bytes, which outlive the request.
+        unsafe {
+            while let (done, piece @ [_, ..]) = (request.pieces.done, request.take(request.len())) {
+                shunt_sys::copy_any(piece, start.add(done));
+            }
+            request.pieces = IovCursor::one(start, request.pieces.done);
+        }
+        request.fast_path(&mut socket)
     }
 
     /// Names the receiver.
@@ -161,14 +221,7 @@ impl<'a> SendRequest<'a> {
         {
             return None;
         }
-        let mut rest = *self;
-        if let Some(start) =
-            rest.pieces.advance_within_piece(self.len()).filter(|&it| is_plausible(it))
-        {
-            // SAFETY: the constructor's caller vouched for the piece.
-            return Some([unsafe { slice::from_raw_parts(start, self.len()) }, &[]]);
-        }
-        Some([rest.take(usize::MAX), rest.take(usize::MAX)]).filter(|_| rest.pieces.remaining == 0)
+        self.pieces.as_pair()
     }
 
     /// The next contiguous bytes, `limit` at most. The call must not be unusual.

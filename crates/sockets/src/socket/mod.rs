@@ -320,6 +320,12 @@ impl Socket {
         }
     }
 
+    /// The same for the events that a frame has brought, unless they were announced before.
+    #[inline(always)]
+    pub(crate) fn notify_of_frame(&mut self, events: u32, ready: &mut ReadyLists) {
+        self.notify(events & !ready.announced().events_of(self.id), ready);
+    }
+
     pub(crate) fn is_nonblocking_in_kernel(&self) -> bool {
         fcntl_getfl(self.fd()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
     }

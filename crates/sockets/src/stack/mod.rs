@@ -179,22 +179,44 @@ impl Stack {
     }
 
     /// Takes the events of `set`'s members in this stack.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, set: &EpollSet, events: &mut [MaybeUninit<epoll_event>]) -> usize {
-        let mut count = 0;
+        let Some((mut list, mut announced)) = self.cx.ready.view(set) else { return 0 };
         // Level-triggered members go round to the back, and must not be met twice.
-        for _ in 0..self.cx.ready.of(set).len() {
-            let Some(slot) = events.get_mut(count) else { break };
-            let Some((id, serial)) = self.cx.ready.of(set).pop_front() else { break };
-            let ready = self.socket(id).readiness().unwrap_or(0);
-            let Some(Entry { socket, .. }) = self.sockets.get_mut(id) else { continue };
-            if let Some(event) = socket.subscribers.report((id, serial), ready, &mut self.cx.ready)
+        let (mut count, mut left) = (0, list.len());
+        while left != 0
+            && let Some(slot) = events.get_mut(count)
+            && let Some(&(id, serial)) = list.front()
+        {
+            left -= 1;
+            let mut entry = self.sockets.get_mut(id);
+            if matches!(&entry, Some(it) if it.is_draining()) {
+                self.review_draining(id);
+                let Some(view) = self.cx.ready.view(set) else { break };
+                ((list, announced), entry) = (view, self.sockets.get_mut(id));
+            }
+            if let Some(entry) = entry
+                && let ready = entry.readiness(announced).unwrap_or(0)
+                && let Some((event, stays)) = entry.socket.subscribers.report(serial, ready)
             {
                 slot.write(event);
                 count += 1;
+                if stays && list.len() == 1 {
+                    break;
+                } else if stays {
+                    list.push_back((id, serial));
+                }
             }
+            list.pop_front();
         }
         count
+    }
+
+    /// Lets a draining socket find that it has nothing left. It leaves `errno` alone.
+    #[cold]
+    #[inline(never)]
+    fn review_draining(&mut self, id: SocketId) {
+        shunt_sys::keeping_errno(|| self.socket(id).review_draining());
     }
 
     /// How many of `set`'s members in this stack may be ready.

@@ -4,13 +4,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use shunt_device::Occupancy;
 use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
-use shunt_sys::{Pause, realtime_nanos};
+use shunt_sys::{Pause, keeping_errno, realtime_nanos};
 
 use super::Stack;
 use super::table::{Entry, Table};
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
 use crate::network::KernelEvent;
+use crate::readiness::ReadyLists;
 use crate::request::Name;
 use crate::rings::PROVISIONAL;
 use crate::timer_queue::{Early, Stray};
@@ -20,6 +22,8 @@ use crate::{MILLISECOND, RecvRequest, SleepList, SocketId};
 const BATCH: usize = 32;
 /// Enough batches to empty a ring, and few enough that a flood cannot hold the caller.
 const BATCHES: usize = 64;
+/// A segment this long is likely to be one of a burst. It is about the least MSS that hosts use.
+const LONG_SEGMENT: usize = 512;
 /// What one run of pending work does at most, so that it takes about a millisecond. Thousands of
 /// connections may end or time out together, and the rest then wait for the next run.
 const EXPIRIES: usize = 128;
@@ -89,6 +93,8 @@ struct Dispatch<'a, 'waiting, 'call> {
     sockets: &'a mut Table,
     input: Input<'a>,
     waiting: Option<&'a mut Waiting<'waiting, 'call>>,
+    /// The connection whose data the next frames are likely to continue.
+    bursting: Option<SocketId>,
 }
 
 impl Dispatch<'_, '_, '_> {
@@ -96,11 +102,39 @@ impl Dispatch<'_, '_, '_> {
     #[inline(never)]
     fn take_frames(&mut self, ring: &mut Ring) -> usize {
         let mut taken = 0;
-        while taken < BATCH && ring.receive(self) == Polled::Taken {
-            taken += 1;
-            if self.waiting.as_ref().is_some_and(|waiting| waiting.is_served) {
-                break;
+        loop {
+            if let Some(id) = self.bursting.take() {
+                taken += self.take_run(id, ring, BATCH - taken);
             }
+            if taken == BATCH || self.is_served() || ring.receive(self) != Polled::Taken {
+                return taken;
+            }
+            self.input.ready.forget_announcement();
+            taken += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn is_served(&self) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| waiting.is_served)
+    }
+
+    /// Takes up to `most` frames that continue a connection's data, and returns how many.
+    #[inline(always)]
+    fn take_run(&mut self, id: SocketId, ring: &mut Ring, most: usize) -> usize {
+        if self.is_served() || self.input.ready.has_announcement() || ring.device().is_empty() {
+            return 0;
+        }
+        let Some(Entry { carrier: Carrier::Stream(connection), socket, .. }) =
+            self.sockets.get_mut(id)
+        else {
+            return 0;
+        };
+        let mut waiting = self.waiting.as_deref_mut().filter(|it| it.id == id);
+        let request = waiting.as_mut().map(|it| &mut *it.request);
+        let taken = connection.take_run(socket, request, (ring, most), &mut self.input);
+        if let Some(waiting) = waiting.filter(|_| taken != 0) {
+            waiting.is_served = waiting.request.pieces.remaining == 0;
         }
         taken
     }
@@ -115,7 +149,10 @@ impl Receiver for Dispatch<'_, '_, '_> {
         };
         let sink = &mut self.waiting.as_deref_mut().filter(|it| it.id.0 == owner);
         match carrier {
-            Carrier::Stream(it) => it.input(socket, packet, sink, &mut self.input),
+            Carrier::Stream(it) => {
+                self.bursting = (packet.transport.len() >= LONG_SEGMENT).then(|| socket.id());
+                it.input(socket, packet, sink, &mut self.input)
+            }
             Carrier::Datagram(it) => it.input(socket, packet, sink, &mut self.input),
             Carrier::Kernel => Fate::Consume,
         }
@@ -138,6 +175,31 @@ fn keep_early(owner: u32, packet: &Packet<'_>, input: &mut Input<'_>) {
             slot: input.slot,
             frame,
         });
+    }
+}
+
+/// Announces a frame to its socket, if it can wait on the ring for the socket's reader.
+struct Announcer<'a> {
+    sockets: &'a mut Table,
+    ready: &'a mut ReadyLists,
+    interface: u32,
+}
+
+impl Receiver for Announcer<'_> {
+    const TAKES_ALL: bool = false;
+
+    #[inline(always)]
+    fn deliver(&mut self, owner: u32, packet: &Packet<'_>) -> Fate {
+        if let Some(Entry { carrier, socket, .. }) = self.sockets.get_mut(SocketId(owner))
+            && match carrier {
+                Carrier::Stream(it) => it.may_leave_for_reader(packet, self.interface),
+                Carrier::Datagram(it) => it.may_leave_for_reader(packet, self.interface),
+                Carrier::Kernel => false,
+            }
+        {
+            socket.subscribers.announce(SocketId(owner), self.ready);
+        }
+        Fate::Leave
     }
 }
 
@@ -165,7 +227,55 @@ impl Stack {
     pub(super) fn poll_for(&mut self, waiting: Option<&mut Waiting<'_, '_>>) {
         let now = self.cx.clock.now();
         self.polls.note(now);
-        self.take_all(now, waiting);
+        if self.cx.has_work(now) || self.cx.rings.iter().any(|(_, it)| !it.device().is_empty()) {
+            self.take_all(now, waiting);
+        } else {
+            self.cx.ready.forget_announcement();
+        }
+    }
+
+    /// Polls for a call that only reports what is ready. It leaves `errno` alone.
+    ///
+    /// A lone frame with data is announced and left on the ring, so that the receive which follows
+    /// makes the only copy, and runs the timers. If another poll comes first, it takes the frame.
+    #[inline(always)]
+    pub fn poll_for_readiness(&mut self) {
+        if !self.announce_lone_frame() {
+            self.poll_out_of_line();
+        }
+    }
+
+    /// Returns whether there is nothing more to do for now.
+    #[inline(always)]
+    fn announce_lone_frame(&mut self) -> bool {
+        let Context { rings, timers, ready, network, clock, .. } = &mut self.cx;
+        if rings.len() != 1
+            || ready.has_announcement()
+            || network.has_events()
+            || timers.has_staged()
+        {
+            return false;
+        }
+        let Some(ring) = rings.ring(0) else { return false };
+        match ring.device().occupancy() {
+            Occupancy::Empty => {
+                let now = clock.now();
+                self.polls.note(now);
+                !timers.is_overdue(now)
+            }
+            Occupancy::One => {
+                let interface = ring.link().index;
+                ring.receive_predicted(Announcer { sockets: &mut self.sockets, ready, interface });
+                ready.has_announcement()
+            }
+            Occupancy::Unknown => false,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_out_of_line(&mut self) {
+        keeping_errno(|| self.poll());
     }
 
     /// The program has read all that a socket held. If the service thread fetched that, it must
@@ -269,9 +379,13 @@ impl Stack {
                 let input =
                     Input { timers, ready, network, now, slot, interface: ring.link().index };
                 let (sockets, waiting) = (&mut self.sockets, waiting.as_deref_mut());
-                most = most.max(Dispatch { sockets, input, waiting }.take_frames(ring));
+                // A call that has bytes already may have got them by the fast path just now.
+                let bursting =
+                    waiting.as_ref().filter(|it| it.request.pieces.done != 0).map(|it| it.id);
+                most = most.max(Dispatch { sockets, input, waiting, bursting }.take_frames(ring));
             }
         }
+        ready.forget_announcement();
         self.sort_staged(None);
         most
     }
@@ -284,7 +398,8 @@ impl Stack {
             let Some(ring) = rings.ring(slot) else { continue };
             let (now, interface) = (clock.now(), ring.link().index);
             let input = Input { timers, ready, network, now, slot, interface };
-            let dispatch = Dispatch { sockets: &mut self.sockets, input, waiting: None };
+            let dispatch =
+                Dispatch { sockets: &mut self.sockets, input, waiting: None, bursting: None };
             ring.receive_again(&frame.with_bytes(&frame.bytes), &mut DispatchTo(id, dispatch));
         }
         self.sort_staged(None);
@@ -360,8 +475,8 @@ impl Stack {
         if let Some(streams) = self.cx.timers.take_returned() {
             self.cx.kernel().release(&streams);
         }
-        for stray in self.cx.timers.take_strays().into_iter().flatten() {
-            self.cx.network.replay(stray);
+        if let Some(strays) = self.cx.timers.take_strays() {
+            strays.into_iter().for_each(|stray| self.cx.network.replay(stray));
         }
         self.cx.timers.reschedule();
     }

@@ -6,6 +6,7 @@ use slab::Slab;
 
 use crate::SocketId;
 use crate::carrier::Carrier;
+use crate::readiness::{Announced, SENDABLE};
 use crate::socket::Socket;
 
 /// The descriptor table has 24 bits for a socket's number.
@@ -18,6 +19,27 @@ pub(super) struct Entry {
     pub(super) generation: u32,
     /// The program has closed it, and it is pinned until the kernel takes its connection back.
     pub(super) outlives_close: bool,
+}
+
+impl Entry {
+    /// Whether it has been handed back, and Shunt still has datagrams for it.
+    #[inline(always)]
+    pub(super) fn is_draining(&self) -> bool {
+        matches!(&self.carrier, Carrier::Datagram(it) if it.is_draining())
+    }
+
+    /// What `poll` would report, unless it is on the kernel. If it is draining, review that first.
+    #[inline(always)]
+    pub(super) fn readiness(&mut self, announced: Announced) -> Option<u32> {
+        let Self { carrier, socket, .. } = self;
+        let events =
+            carrier.readiness()? | socket.subscribers.errors() | announced.events_of(socket.id());
+        if socket.is_send_blocked {
+            shunt_sys::cold_path();
+            return Some(events & !SENDABLE);
+        }
+        Some(events)
+    }
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 mod acknowledgement;
 mod emit;
 mod input;
+mod merging;
 mod output;
 mod payload;
 mod prediction;
@@ -23,6 +24,7 @@ use crate::segment::TIMESTAMP_LEN;
 use crate::sender::{More, Sender};
 use crate::timestamps::StampClock;
 use crate::{CongestionState, Counters, Info, Options, Seq, SeqRange, Snapshot, Totals};
+pub use merging::Run;
 use timers::{Probe, Timers};
 
 /// `tcp_min_snd_mss`.

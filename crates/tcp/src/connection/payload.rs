@@ -129,7 +129,7 @@ impl Connection {
     #[inline]
     pub(super) fn note_payload(&mut self, now: u64, len: u32, stamp: Option<Stamp>) {
         self.totals.data_segs_in.tally(1);
-        self.acks.data_received(now, self.rtt.rto());
+        self.acks.data_received(now, self.rtt.rto(), 1);
         if len >= self.mss / 2 {
             self.note_bulk_payload(now, len, stamp);
         }
@@ -137,9 +137,11 @@ impl Connection {
 
     fn note_bulk_payload(&mut self, now: u64, len: u32, stamp: Option<Stamp>) {
         // The device may have joined several segments into this one.
-        let joined = (len - 1) / self.mss;
-        self.totals.segs_in.tally(joined);
-        self.totals.data_segs_in.tally(joined);
+        if len > self.mss {
+            let joined = (len - 1) / self.mss;
+            self.totals.segs_in.tally(joined);
+            self.totals.data_segs_in.tally(joined);
+        }
         if let (Some(clock), Some(stamp)) = (&self.clock, stamp) {
             self.receiver.sample_rtt(stamp.echo, || clock.round_trip(stamp.echo, now));
         }

@@ -104,10 +104,11 @@ impl Connection {
 impl Connection {
     /// As [`handle_segment`](Self::handle_segment) and then [`consumed`](Self::consumed), if the
     /// segment is the expected one and nothing is unread: the caller gives the program its
-    /// payload. Otherwise it does nothing, and returns false.
+    /// payload. Otherwise it does nothing, and returns false. Of the deadlines, it moves none forward
+    /// but [`ack_deadline`](Self::ack_deadline).
     #[inline(always)]
     pub fn receive_predicted(&mut self, now: u64, segment: &Segment) -> bool {
-        if segment.payload.is_empty() || self.readable() != 0 || !self.is_predicted(segment) {
+        if !self.may_receive_predicted(segment) {
             return false;
         }
         self.totals.segs_in.tally(1);
@@ -115,6 +116,27 @@ impl Connection {
         self.take_predicted_payload(now, segment);
         self.consumed(segment.payload.len());
         true
+    }
+
+    /// When a delayed acknowledgement must leave.
+    #[inline(always)]
+    pub fn ack_deadline(&self) -> u64 {
+        self.acks.deadline
+    }
+
+    #[inline(always)]
+    fn may_receive_predicted(&self, segment: &Segment) -> bool {
+        !segment.payload.is_empty() && self.readable() == 0 && self.is_predicted(segment)
+    }
+
+    /// Whether the segment can be left for [`receive_predicted`](Self::receive_predicted): it makes
+    /// the connection readable, and neither a writer nor unsent data waits for its acknowledgement.
+    #[inline(always)]
+    pub fn may_leave_for_reader(&self, segment: &Segment) -> bool {
+        self.may_receive_predicted(segment)
+            && segment.payload.len() >= self.options.receive_lowat as usize
+            && self.sender.unsent() == 0
+            && self.sender.queued() <= self.sender.buffer / 2
     }
 
     /// Whether the segment is the next in order, acknowledges everything and says nothing else.

@@ -25,7 +25,7 @@ impl Connection {
     }
 
     /// Whether `poll` reports `POLLOUT`: a third of the buffer is free, and little is unsent.
-    #[inline]
+    #[inline(always)]
     pub fn writable(&self) -> bool {
         let queued = self.sender.queued();
         self.sender.buffer.saturating_sub(queued) >= (queued / 2).max(1)
@@ -73,7 +73,7 @@ impl Connection {
     }
 
     /// Whether `poll` reports `POLLIN`: `SO_RCVLOWAT` is met, or the window is too small to meet it.
-    #[inline]
+    #[inline(always)]
     pub fn read_ready(&self) -> bool {
         let unread = self.receiver.unread();
         unread > 0

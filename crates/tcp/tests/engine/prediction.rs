@@ -4,7 +4,7 @@ use shunt_tcp::{Options, Segment, Snapshot};
 
 use crate::link::Random;
 use crate::peer::{Bench, MS, MSS, data, nodelay, plain, stamped};
-use crate::wire::Packet;
+use crate::wire::{FIN, Packet, RST};
 
 /// As [`Bench::write`], by prediction if the engine agrees. Returns whether it did.
 fn write(bench: &mut Bench, len: u32, device_has_room: bool) -> (Vec<Packet>, bool) {
@@ -67,6 +67,70 @@ fn it_leaves_the_same_packets_and_the_same_state() {
         }
     }
     assert!(writes > 1000 && reads > 1000, "only {writes} writes and {reads} reads were predicted");
+}
+
+/// Feeds the packets at the front that make a run of up to `room` bytes, and returns how many.
+fn feed_run(bench: &mut Bench, packets: &[Packet], room: usize) -> usize {
+    let Some(mut run) = bench.engine.begin_run(room) else { return 0 };
+    for packet in packets {
+        let Some(len) = run.payload_of(&packet.encode()).map(<[u8]>::len) else { break };
+        assert_eq!((run.end().0, len), (packet.seq, packet.len as usize));
+        run.extend(len);
+    }
+    if run.segments() != 0 {
+        bench.engine.receive_run(bench.now, &run);
+    }
+    run.segments()
+}
+
+fn burst(snapshot: Snapshot) -> Vec<Packet> {
+    let stamp = snapshot.timestamps.map(|_| (9, 0));
+    (0..6).map(|index| Packet { stamp, ..data(index * MSS, MSS) }).collect()
+}
+
+#[test]
+fn a_run_leaves_the_same_state_as_its_segments_one_by_one() {
+    for snapshot in [plain(), stamped()] {
+        let [mut merged, mut twin] = [(); 2].map(|()| Bench::new(snapshot, nodelay()));
+        let packets = burst(snapshot);
+        assert_eq!(feed_run(&mut merged, &packets, usize::MAX), 0, "its timestamp is to be echoed");
+
+        merged.feed(packets[0].clone());
+        assert_eq!(feed_run(&mut merged, &packets[1..], usize::MAX), 5);
+
+        packets.into_iter().for_each(|packet| _ = twin.feed(packet));
+        assert_eq!(format!("{:?}", merged.engine), format!("{:?}", twin.engine));
+    }
+}
+
+#[test]
+fn a_run_ends_at_a_segment_that_says_more_or_does_not_fit() {
+    let changes: [fn(&mut Packet); 10] = [
+        |it| it.seq += 1,
+        |it| it.ack += 1,
+        |it| it.window -= 1,
+        |it| it.flags |= FIN,
+        |it| it.flags |= RST,
+        |it| it.len = 0,
+        |it| it.len += 1,
+        |it| it.stamp = Some((8, 0)),
+        |it| it.stamp = None,
+        |it| it.sack = vec![(10, 20)],
+    ];
+    for (index, change) in changes.into_iter().enumerate() {
+        let (mut bench, mut packets) = (Bench::new(stamped(), nodelay()), burst(stamped()));
+        change(&mut packets[3]);
+        bench.feed(packets[0].clone());
+        assert_eq!(feed_run(&mut bench, &packets[1..], 3 * MSS as usize), 2, "change {index}");
+    }
+}
+
+#[test]
+fn a_run_stays_within_the_window() {
+    let snapshot = Snapshot { rcv_wnd: 4 * MSS - 1, ..plain() };
+    let (mut bench, packets) = (Bench::new(snapshot, nodelay()), burst(snapshot));
+    bench.feed(packets[0].clone());
+    assert_eq!(feed_run(&mut bench, &packets[1..], usize::MAX), 2);
 }
 
 #[test]

@@ -5,7 +5,6 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use shunt_ring::{Ip, Packet};
 use shunt_sys::option;
-use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::queue::Arrival;
@@ -118,6 +117,7 @@ impl Wanted {
         self.has(SOL_UDP, libc::UDP_GRO)
     }
 
+    #[inline(always)]
     fn has(self, level: i32, name: i32) -> bool {
         let bit = OPTIONS.iter().position(|option| *option == (level, name));
         bit.is_some_and(|bit| self.0 >> bit & 1 != 0)
@@ -152,12 +152,20 @@ impl Wanted {
     }
 
     fn fill_headers(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
-        let mut add = |level, option, kind, value: &[&[u8]]| {
-            if self.has(level, option) {
-                let joined: SmallVec<[u8; 32]> = value.iter().copied().flatten().copied().collect();
-                controls.add(level, kind, &joined);
-            }
-        };
+        // Inlined, each use tests one bit, and joins parts whose lengths are known.
+        let mut add = std::convert::identity(
+            #[inline(always)]
+            |level, option, kind, value: &[&[u8]]| {
+                if self.has(level, option) {
+                    let (mut joined, mut len) = ([0; size_of::<libc::sockaddr_in6>()], 0);
+                    for part in value {
+                        joined[len..][..part.len()].copy_from_slice(part);
+                        len += part.len();
+                    }
+                    controls.add(level, kind, &joined[..len]);
+                }
+            },
+        );
         let (ip, interface) = (arrival.destination, context.interface.to_ne_bytes());
         let hop_limit = i32::from(arrival.hop_limit).to_ne_bytes();
         let family = if ip.is_v4() { libc::AF_INET } else { libc::AF_INET6 } as u16;

@@ -8,7 +8,7 @@ use super::detours::Cause;
 use super::message::Overrides;
 use crate::lifecycle::{Obstacle, Turnover};
 use crate::network::{Path, Permit};
-use crate::request::{Addressee, Name};
+use crate::request::{Addressee, Name, Spelling};
 use crate::review::{Claims, Subject};
 use crate::rings::Rings;
 use crate::socket::Socket;
@@ -80,6 +80,9 @@ pub(super) struct Destinations {
     list: Vec<Destination>,
     /// The last one that a plain datagram went to.
     recent: Index,
+    recent_spelling: Spelling,
+    /// Every one that a plain datagram has gone to, by the way in which the call named it.
+    plain: HashMap<Spelling, usize>,
     indices: HashMap<Key, usize>,
     epoch: u32,
     trial: Option<Trial>,
@@ -98,30 +101,52 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination that a plain datagram last went to, if it is `to` and is fast.
+    /// The destination `to`, if a plain datagram has gone to it and it is fast.
     #[inline(always)]
     pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<&mut Fast> {
+        if !to.is(&self.recent_spelling) {
+            self.recall(to)?;
+        }
         match self.list.get_mut(self.recent.0)? {
-            Destination { key, state: State::Fast(fast), .. } if to.is(&key.name) => Some(fast),
+            Destination { state: State::Fast(fast), .. } => Some(fast),
             _ => None,
         }
+    }
+
+    /// Makes `to` the recent one, as a server with several clients needs for most datagrams.
+    #[cold]
+    #[inline(never)]
+    fn recall(&mut self, to: Addressee<'_>) -> Option<()> {
+        let spelling = to.spelling()?;
+        (self.recent, self.recent_spelling) = (Index(*self.plain.get(&spelling)?), spelling);
+        Some(())
     }
 
     /// An option has changed what a plain datagram is.
     pub(super) fn forget_recent(&mut self) {
         self.recent = Index::default();
+        self.plain.clear();
     }
 
-    /// The destination at `index`, or why it is not fast. If the datagram for it `is_plain`, it
-    /// becomes the [recent](Self::recent) one.
-    pub(super) fn fast(&mut self, index: usize, is_plain: bool) -> Result<&mut Fast, Cause> {
+    /// The destination at `index`, or why it is not fast. Given the address of a `plain` datagram
+    /// for it, it becomes the [recent](Self::recent) one.
+    pub(super) fn fast(
+        &mut self,
+        index: usize,
+        plain: Option<Addressee<'_>>,
+    ) -> Result<&mut Fast, Cause> {
         let fast = match &mut self.list[index].state {
             State::Untried => return Err(Cause::NEW_DESTINATION),
             &mut State::Approved { reason, .. } => return Err(reason.into()),
             State::Fast(fast) => fast,
         };
-        if is_plain {
-            self.recent = Index(index);
+        if let Some(spelling) = plain.and_then(Addressee::spelling) {
+            (self.recent, self.recent_spelling) = (Index(index), spelling);
+            // A program can spell one address in any number of ways.
+            if self.plain.len() == 2 * MOST_DESTINATIONS {
+                self.plain.clear();
+            }
+            self.plain.insert(spelling, index);
         }
         Ok(fast)
     }

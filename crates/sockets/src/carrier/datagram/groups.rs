@@ -191,10 +191,16 @@ impl Groups {
         self.selectors += 1;
     }
 
+    /// Whether [`accept_simply`](Self::accept_simply) would take a ring's copy.
+    #[inline(always)]
+    pub(super) fn would_accept_simply(&self, key: GroupKey, source: Source) -> bool {
+        self.is_simple || self.overlap_end == 0 && self.admits(key, source)
+    }
+
     /// Takes a ring's copy, unless that needs [`accept_from_ring`](Self::accept_from_ring).
     #[inline(always)]
     pub(super) fn accept_simply(&mut self, key: GroupKey, source: Source, copy: Sighting) -> bool {
-        let is_its_due = self.is_simple || self.overlap_end == 0 && self.admits(key, source);
+        let is_its_due = self.would_accept_simply(key, source);
         if is_its_due {
             self.remember(copy);
         }

@@ -100,6 +100,17 @@ impl Protocol for Datagram {
         }
         Fate::Consume
     }
+
+    #[inline(always)]
+    fn may_leave_for_reader(&mut self, packet: &Packet<'_>, interface: u32) -> bool {
+        if !self.awaits_a_ring() {
+            return false;
+        }
+        let Some(groups) = self.steering.groups() else { return true };
+        let key = GroupKey { address: packet.destination(), interface };
+        !is_group(key.address)
+            || groups.would_accept_simply(key, (packet.source(), packet.source_port()))
+    }
 }
 
 impl Datagram {
@@ -144,7 +155,7 @@ impl Datagram {
         let arrival = Arrival { segment_size, ..Arrival::of(packet, payload.len(), input) };
         if self.accept_sole_copy(&arrival, payload) {
             let gained = self.enqueue(&arrival, payload, &socket.counters);
-            return socket.notify(gained, input.ready);
+            return socket.notify_of_frame(gained, input.ready);
         }
         if self.staged.is_empty() {
             input.timers.add_staged(socket.id());

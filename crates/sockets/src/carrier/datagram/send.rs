@@ -94,7 +94,7 @@ impl Datagram {
         if self.destinations.prepare(index, &mut cx.clock) {
             self.look_up(index, socket, cx);
         }
-        let fast = self.destinations.fast(index, is_plain)?;
+        let fast = self.destinations.fast(index, is_plain.then_some(request.to))?;
         if !division.fits(fast) {
             return Err(Reason::Fragmented.into());
         }
@@ -179,7 +179,7 @@ impl Datagram {
     ) -> Option<(usize, Frame<'a>)> {
         let message = Message::read(request, &self.options).ok()?;
         let index = self.destinations.find(&message.key)?;
-        let fast = self.destinations.fast(index, message.is_plain).ok()?;
+        let fast = self.destinations.fast(index, message.is_plain.then_some(request.to)).ok()?;
         Some((fast.slot, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
 }

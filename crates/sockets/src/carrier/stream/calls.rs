@@ -15,6 +15,9 @@ use crate::{RecvRequest, SendRequest, SocketId, Transfer};
 const CHUNK: usize = 128 << 10;
 /// Registering memory with a card is slow, and pays only for a bulk sender.
 const SMALLEST_REGISTERED_RING: usize = 256 << 10;
+/// It also pays for a connection that has made so many writes of this length.
+const LONG_WRITES: u8 = 16;
+const LONG_WRITE: usize = 8 << 10;
 
 /// The bytes that a call writes to a connection.
 pub(crate) trait Source: Transfer {
@@ -100,14 +103,21 @@ impl Connection {
     fn grow_send_ring(&mut self, capacity: usize, ring: &mut Ring) -> Result<()> {
         self.stream.reserve_send(capacity)?;
         self.deregister(ring);
+        if self.stream.send_ring().capacity() >= SMALLEST_REGISTERED_RING {
+            self.register(ring);
+        }
+        Ok(())
+    }
+
+    /// Lets the device read the send ring in place, which spares a copy of each byte.
+    #[cold]
+    fn register(&mut self, ring: &mut Ring) {
+        self.long_writes = 0;
         let bytes = self.stream.send_ring();
-        if bytes.capacity() >= SMALLEST_REGISTERED_RING
-            && let Some(pin) = bytes.pin()
-        {
+        if let Some(pin) = bytes.pin() {
             // SAFETY: the pin keeps the memory, and every hand-back deregisters the region.
             self.region = Some(unsafe { ring.register(Region::new(bytes.memory(), pin)) });
         }
-        Ok(())
     }
 
     /// Stops sending from the send ring in place, before that moves or is freed.
@@ -175,6 +185,12 @@ impl Connection {
             && self.grow_send_ring(queued + len, ring).is_err()
         {
             len = self.stream.send_ring().capacity() - queued;
+        }
+        if len >= LONG_WRITE && self.region.is_none() {
+            self.long_writes += 1;
+            if self.long_writes == LONG_WRITES {
+                self.register(ring);
+            }
         }
         if len != 0 {
             let earlier = source.transferred();

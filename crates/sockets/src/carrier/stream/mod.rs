@@ -5,6 +5,7 @@ mod adoption;
 mod calls;
 mod hand_back;
 mod history;
+mod merging;
 mod options;
 mod reports;
 mod stamps;
@@ -40,6 +41,8 @@ pub(crate) struct Connection {
     slot: usize,
     /// Set while the device may read the send ring in place.
     region: Option<Arc<Region>>,
+    /// The long writes that have been made without it.
+    long_writes: u8,
     /// The time of its entry among the timer queue's timers.
     timer: u64,
     /// It is on the timer queue's list of connections with output.
@@ -65,29 +68,42 @@ impl Protocol for Connection {
     ) -> Fate {
         if S::MAY_QUEUE {
             let gained = self.take_segment(socket.id(), packet, sink, input);
-            socket.notify(gained, input.ready);
+            socket.notify_of_frame(gained, input.ready);
             return Fate::Consume;
         }
-        // A segment that header prediction accepts cannot owe a writer an event.
         if let Some(room) = sink.room()
-            && !(self.wants_space | self.is_cut_off)
-            && self.departure.is_none()
-            && !packet.is_congested()
-            && let Some(segment) = Segment::parse_plain(packet.transport)
+            && let Some(segment) = self.plain_segment(packet)
             && segment.payload().len() <= room
             && self.engine.receive_predicted(input.now, &segment)
         {
             let fate = sink.take(segment.payload(), || None);
             self.stream.publish_read(self.engine.read_seq());
             self.publish_progress();
-            self.schedule(socket.id(), input.timers);
+            if self.engine.wants_transmit() || self.engine.ack_deadline() < self.timer {
+                shunt_sys::cold_path();
+                self.schedule(socket.id(), input.timers);
+            }
             return fate;
         }
         Fate::Leave
     }
+
+    #[inline(always)]
+    fn may_leave_for_reader(&mut self, packet: &Packet<'_>, _: u32) -> bool {
+        matches!(self.plain_segment(packet), Some(it) if self.engine.may_leave_for_reader(&it))
+    }
 }
 
 impl Connection {
+    /// The segment, if header prediction may be tried on it. That cannot owe a writer an event.
+    #[inline(always)]
+    fn plain_segment<'a>(&self, packet: &Packet<'a>) -> Option<Segment<'a>> {
+        if self.wants_space | self.is_cut_off || self.departure.is_some() || packet.is_congested() {
+            return None;
+        }
+        Segment::parse_plain(packet.transport)
+    }
+
     /// Its ring's slot.
     #[inline(always)]
     pub(crate) fn slot(&self) -> usize {
@@ -98,7 +114,7 @@ impl Connection {
         &self.stream
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn readiness(&mut self) -> u32 {
         let writable = self.engine.writable();
         self.wants_space |= !writable;

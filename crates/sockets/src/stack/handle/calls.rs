@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use shunt_device::{Doorbell, Frame, Kept};
-use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
+use shunt_ring::{Fate, Packet, Polled, Receiver};
 use shunt_stats::Reason;
 use shunt_sys::panics::{having_moved, trap};
 use shunt_sys::{Errno, Result, keeping_errno, option};
@@ -15,18 +15,17 @@ use shunt_sys::{Errno, Result, keeping_errno, option};
 use super::SocketHandle;
 use crate::carrier::stream::Source;
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
-use crate::readiness::WRITABLE;
+use crate::readiness::SENDABLE;
 use crate::socket::Socket;
 use crate::stack::Stack;
 use crate::stack::poll::Waiting;
 use crate::stack::table::Entry;
-use crate::{Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer, timestamping};
+use crate::{
+    Batch, Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer, timestamping,
+};
 
 /// How long the other rings may wait while one socket's frames keep coming, in microseconds.
 const OTHER_RINGS_INTERVAL: u64 = 100;
-
-/// The events of a UDP socket that has room to send.
-pub(super) const SENDABLE: u32 = WRITABLE | libc::EPOLLWRBAND as u32;
 
 /// A receive call, as the fast path sees it.
 pub(crate) trait Reader: Sink + Copy {
@@ -37,7 +36,12 @@ pub(crate) trait Reader: Sink + Copy {
     fn taken(&self) -> usize;
 
     /// Whether, having `taken` so much, it would go on reading a stream with this `SO_RCVLOWAT`.
-    fn wants_more(&self, taken: usize, low_water: usize, ring: &mut Ring) -> bool;
+    fn wants_more(
+        &self,
+        taken: usize,
+        low_water: usize,
+        is_more_waiting: impl FnOnce() -> bool,
+    ) -> bool;
 
     fn keep(&mut self, _buffer: Kept, _socket: &mut Socket) {}
 }
@@ -87,14 +91,8 @@ fn receive_next<R: Reader>(
         (ring.receive(&mut Predicted { carrier, socket, reader, input }), reader.taken())
     } else {
         let reader = &mut { *reader };
-        (receive_out_of_line(ring, Predicted { carrier, socket, reader, input }), reader.taken())
+        (ring.receive_predicted(Predicted { carrier, socket, reader, input }), reader.taken())
     }
-}
-
-/// The same code for the other devices, which would crowd `mlx5`'s values out of the registers.
-#[inline(never)]
-fn receive_out_of_line(ring: &mut Ring, mut receiver: impl Receiver) -> Polled {
-    ring.receive(&mut receiver)
 }
 
 /// The reason for handing a socket back to an unusual call with these flags.
@@ -125,7 +123,7 @@ impl SocketHandle<'_> {
     /// Goes on with a call that has begun to wait, which a later `O_NONBLOCK` does not end.
     #[inline(always)]
     pub fn resume(&mut self, transfer: &mut impl Transfer) -> Progress {
-        let fast = transfer.fast_path(self);
+        let fast = transfer.fast_path_while_waiting(self);
         if let FastPath::Done(len) = fast {
             return Progress::Done(Ok(len));
         }
@@ -144,10 +142,16 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// Gives `reader` the next frame of the socket's ring, if nothing is ahead of that.
+    /// Gives `reader` the next frame of the socket's ring, if nothing is ahead of that. If there is
+    /// none, `must_fail` says whether that ends the call.
     #[inline(always)]
-    pub(crate) fn receive_fast<R: Reader>(&mut self, reader: &R) -> Option<FastPath> {
-        let (carrier, socket, cx) = self.parts()?;
+    pub(crate) fn receive_fast<R: Reader>(
+        &mut self,
+        reader: &R,
+        must_fail: impl FnOnce(&Socket) -> bool,
+    ) -> Option<FastPath> {
+        let Stack { sockets, cx, polls, .. } = self.stack;
+        let Entry { carrier, socket, .. } = sockets.get_mut(self.id)?;
         { *reader }.room()?;
         let ((polled, len), now) = match carrier {
             Carrier::Datagram(datagram) if !datagram.has_queued() => {
@@ -168,26 +172,46 @@ impl SocketHandle<'_> {
                 let (polled, len) =
                     receive_next((&mut **connection, slot), socket, reader, now, cx);
                 if polled == Polled::Taken
-                    && let Some(ring) = cx.rings.ring(slot)
-                    && reader.wants_more(len, connection.low_water(), ring)
+                    && reader.wants_more(
+                        len,
+                        connection.low_water(),
+                        #[inline(always)]
+                        || {
+                            let Some(ring) = cx.rings.ring(slot) else { return false };
+                            !ring.device().is_empty()
+                        },
+                    )
                 {
+                    cx.ready.forget_announcement();
                     return Some(FastPath::Partial(len));
                 }
                 ((polled, len), now)
             }
             _ => return None,
         };
-        let is_sole_ring = cx.rings.len() == 1;
         if polled != Polled::Taken {
             // The look at an empty ring counts as a poll, if a poll would do no more.
-            let is_idle = polled == Polled::Nothing
-                && is_sole_ring
-                && !cx.timers.is_due(now)
-                && !cx.network.has_events();
-            return is_idle.then(|| self.stack.polls.note(now)).map(|()| FastPath::Empty);
+            if polled != Polled::Nothing || cx.rings.len() != 1 || cx.has_work(now) {
+                return None;
+            }
+            polls.note(now);
+            cx.ready.forget_announcement();
+            if !must_fail(socket) {
+                return Some(FastPath::Empty);
+            }
+            socket.count(Direction::Receive, Err(Errno::AGAIN));
+            return Some(FastPath::WouldBlock);
         }
         socket.count(Direction::Receive, Ok(len));
-        if is_sole_ring {
+        self.finish_fast_receive(len, now);
+        Some(FastPath::Done(len))
+    }
+
+    /// Does what a poll would have done, for a call that has taken `len` bytes without one.
+    #[inline(always)]
+    fn finish_fast_receive(&mut self, len: usize, now: u64) {
+        self.stack.cx.ready.forget_announcement();
+        if self.stack.cx.rings.len() == 1 {
             self.stack.polls.note(now);
         } else if self.stack.polls.age(now) >= OTHER_RINGS_INTERVAL {
             self.reborrow().poll_after(len);
@@ -196,7 +220,39 @@ impl SocketHandle<'_> {
         if self.stack.cx.timers.is_pressing(now) {
             self.reborrow().run_pending_after(len);
         }
-        Some(FastPath::Done(len))
+    }
+
+    /// Fills a batch from a UDP socket's queue and then from its ring, as far as the fast path goes.
+    pub fn receive_batch(&mut self, batch: &mut Batch<'_>) {
+        let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() else { return };
+        if datagram.is_draining() || datagram.has_kernel_events() {
+            return;
+        }
+        let had_queued = datagram.has_queued();
+        if had_queued {
+            batch.receive_each(|mut request| {
+                request.room().filter(|_| datagram.has_queued() && !cx.network.has_events())?;
+                let progress = datagram.receive_queued(socket, &mut request, cx);
+                if let Progress::Done(result) = progress { result.ok() } else { None }
+            });
+        }
+        let (slot, queued, is_caught_up) =
+            (datagram.recent_slot(), batch.done(), !datagram.has_queued());
+        batch.receive_each(
+            #[inline(always)]
+            |request| {
+                let (polled, len) = receive_next((&mut **datagram, slot), socket, &request, 0, cx);
+                (polled == Polled::Taken).then_some(())?;
+                socket.count(Direction::Receive, Ok(len));
+                Some(len)
+            },
+        );
+        if batch.done() != queued {
+            let now = cx.clock.now();
+            self.finish_fast_receive(0, now);
+        } else if had_queued && is_caught_up {
+            self.stack.note_caught_up();
+        }
     }
 
     /// What [`FastPath::Empty`] means for a receive.
@@ -404,22 +460,16 @@ impl SocketHandle<'_> {
 
     /// Sends a message that needs no look-up and no poll, or else changes nothing.
     #[inline(always)]
-    pub(crate) fn send_fast(
-        &mut self,
-        request: &SendRequest<'_>,
-        doorbell: Doorbell,
-    ) -> Option<usize> {
+    pub(crate) fn send_fast(&mut self, request: &SendRequest<'_>) -> Option<usize> {
         let Stack { sockets, cx, polls, send_poll_interval, .. } = self.stack;
         let Entry { carrier, socket, .. } = sockets.get_mut(self.id)?;
         match carrier {
             Carrier::Datagram(datagram) if !cx.network.has_events() => {
-                let len = datagram.send_predicted(request, doorbell, &mut cx.rings)?;
+                let len = datagram.send_predicted(request, Doorbell::Now, &mut cx.rings)?;
                 socket.count(Direction::Send, Ok(len));
                 Some(len)
             }
-            Carrier::Stream(connection)
-                if doorbell == Doorbell::Now && !request.to.is_invalid() =>
-            {
+            Carrier::Stream(connection) if !request.to.is_invalid() => {
                 let (payload, now) = (request.plain(u16::MAX)?, cx.clock.now());
                 let is_sole_ring = cx.rings.len() == 1;
                 let ring = cx.rings.ring(connection.slot())?;
@@ -552,23 +602,29 @@ impl SocketHandle<'_> {
     }
 
     /// Sends from the front of a batch, under one doorbell, until a message would block or needs
-    /// the kernel. Stores each one's length, and returns how many went.
-    pub fn send_batch<'a>(
-        &mut self,
-        messages: impl Iterator<Item = (SendRequest<'a>, &'a mut u32)>,
-    ) -> usize {
-        let mut sent = 0;
-        for (mut request, length) in messages {
-            let fast = self.send_fast(&request, Doorbell::Later).map(|len| Progress::Done(Ok(len)));
-            let Progress::Done(Ok(len)) =
-                fast.unwrap_or_else(|| self.send_datagram(&mut request, Doorbell::Later))
-            else {
+    /// the kernel.
+    pub fn send_batch(&mut self, batch: &mut Batch<'_>) {
+        while let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() {
+            if !cx.network.has_events() {
+                batch.send_each(
+                    #[inline(always)]
+                    |request| {
+                        let len =
+                            datagram.send_predicted(&request, Doorbell::Later, &mut cx.rings)?;
+                        socket.count(Direction::Send, Ok(len));
+                        Some(len)
+                    },
+                );
+            }
+            let is_sent = batch.send_one(|mut request| {
+                let progress = self.send_datagram(&mut request, Doorbell::Later);
+                if let Progress::Done(result) = progress { result.ok() } else { None }
+            });
+            if !is_sent {
                 break;
-            };
-            (*length, sent) = (len as u32, sent + 1);
+            }
         }
         self.stack.cx.rings.flush();
-        sent
     }
 
     /// Runs as much of the send path as is open to the socket, and sends nothing.

@@ -277,15 +277,28 @@ impl<'a> SocketHandle<'a> {
     }
 
     /// What `poll` would report; `None` if it is on the kernel.
-    #[inline]
+    #[inline(always)]
     pub fn readiness(&mut self) -> Option<u32> {
-        let (mut carrier, mut socket, _) = self.parts()?;
-        if carrier.datagram().is_some_and(|it| it.is_draining()) {
-            self.reborrow().review_draining();
-            (carrier, socket, _) = self.parts()?;
+        self.reviewed()?.1
+    }
+
+    /// As [`readiness`](Self::readiness), for a program that waits for it with `poll`.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<u32> {
+        let (socket, events) = self.reviewed()?;
+        socket.waiters.note_poll();
+        events
+    }
+
+    /// The socket and its readiness. It leaves `errno` alone.
+    #[inline(always)]
+    fn reviewed(&mut self) -> Option<(&mut Socket, Option<u32>)> {
+        if self.stack.sockets.get(self.id)?.is_draining() {
+            self.stack.review_draining(self.id);
         }
-        let events = carrier.readiness()? | socket.subscribers.errors();
-        Some(if socket.is_send_blocked { events & !calls::SENDABLE } else { events })
+        let entry = self.stack.sockets.get_mut(self.id)?;
+        let events = entry.readiness(self.stack.cx.ready.announced());
+        Some((&mut entry.socket, events))
     }
 
     /// Has `waker` woken when it gains any of `events` or changes path. If it is on the kernel,

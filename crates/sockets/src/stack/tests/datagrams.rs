@@ -65,9 +65,16 @@ fn the_kernel_sends_the_first_datagram_to_a_destination_and_a_batch_has_one_door
     assert_eq!(story.attempt(&mut request(1)), Progress::Kernel);
     story.warm_up(1);
 
-    let mut lengths = [0; 3];
-    assert_eq!(story.socket().send_batch((1..=3).map(request).zip(&mut lengths)), 3);
+    let mut messages = [1, 2, 3].map(|pieces| {
+        let mut message = message_of(vectors.as_ptr().cast(), pieces);
+        message.msg_hdr.msg_name = to.as_ptr().cast_mut().cast();
+        message.msg_hdr.msg_namelen = to_len as u32;
+        message
+    });
+    // SAFETY: all that the messages point at outlives the batch.
+    story.socket().send_batch(&mut unsafe { Batch::new(messages.as_mut_ptr(), 3, 0) });
 
+    let lengths = messages.map(|it| it.msg_len);
     let world = story.fake.world();
     let payloads: Vec<_> = world.sent.iter().map(|frame| &frame[42..]).collect();
     assert_eq!(payloads, [&b"in "[..], b"in three ", b"in three pieces"]);

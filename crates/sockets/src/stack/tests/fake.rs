@@ -272,6 +272,14 @@ impl Device for MemoryDevice {
         Some(Received { bytes, checksum, tag: 0, segment_size: 0, system_time: *system_time, hardware_time: 0 })
     }
 
+    fn occupancy(&mut self) -> Occupancy {
+        match usize::from(self.next.is_some()) + self.fake.world().arriving.len() {
+            0 => Occupancy::Empty,
+            1 => Occupancy::One,
+            _ => Occupancy::Unknown,
+        }
+    }
+
     fn most_waiting(&self) -> usize {
         RING_DEPTH
     }

@@ -3,6 +3,7 @@
 //! The socket itself is a real one on loopback, so they need no privileges. They never sleep: time
 //! passes by moving the stack's clock.
 
+mod calls;
 mod commands;
 mod connections;
 mod datagrams;
@@ -155,8 +156,10 @@ impl Story {
     }
 
     fn attempt(&mut self, transfer: &mut impl Transfer) -> Progress {
-        let fast = transfer.fast_path(&mut self.socket());
-        transfer.follow_up(&mut self.socket(), fast)
+        match transfer.fast_path(&mut self.socket()) {
+            FastPath::Done(len) => Progress::Done(Ok(len)),
+            fast => transfer.follow_up(&mut self.socket(), fast),
+        }
     }
 
     fn send(&mut self, bytes: &[u8]) -> Progress {
@@ -240,6 +243,13 @@ impl Story {
     }
 }
 
+fn message_of(vectors: *const libc::iovec, count: usize) -> libc::mmsghdr {
+    // SAFETY: all zeros is a valid message.
+    let mut message: libc::mmsghdr = unsafe { std::mem::zeroed() };
+    (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vectors.cast_mut(), count);
+    message
+}
+
 /// A real epoll set that the program waits on through libc.
 struct Set {
     set: &'static EpollSet,
@@ -274,7 +284,7 @@ impl Set {
     /// How many events Shunt has, and how many the kernel has.
     fn ready(&self, story: &mut Story) -> (usize, usize) {
         let mut events = [MaybeUninit::uninit(); 4];
-        story.stack.poll();
+        story.stack.poll_for_readiness();
         (
             story.stack.collect(self.set, &mut events),
             self.set.collect(self.fd.as_raw_fd(), &mut events).unwrap(),

@@ -1,0 +1,142 @@
+//! Frames that wait on the ring for their reader, bursts of segments, and batches.
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN};
+
+use super::datagrams::steered;
+use super::*;
+
+/// Has a message reach the ring.
+type Arrives = fn(&mut Story, &str);
+
+/// A connection and a UDP socket that have each had a message, and how their next ones arrive.
+fn both() -> [(Story, Arrives); 2] {
+    let all: [(_, Arrives); 2] = [
+        (Story::adopted_tcp(), |story, payload| story.segment_arrives(ACK, 0, payload)),
+        (steered(), Story::datagram_reaches_ring),
+    ];
+    all.map(|(mut story, arrives)| {
+        arrives(&mut story, "earlier");
+        assert_eq!(story.receive_all(), ["earlier"]);
+        (story, arrives)
+    })
+}
+
+fn frames_taken(story: &mut Story) -> u64 {
+    story.stack.cx.rings.ring(0).unwrap().counters().rx_packets.get()
+}
+
+#[test]
+fn a_lone_frame_is_reported_and_stays_on_the_ring_for_its_reader() {
+    for (mut story, arrives) in both() {
+        let (set, before) = (Set::new(), frames_taken(&mut story));
+        set.control(&mut story, EPOLL_CTL_ADD, EPOLLIN).unwrap();
+        arrives(&mut story, "lone");
+
+        assert_eq!((set.ready(&mut story).0, frames_taken(&mut story)), (1, before));
+
+        assert_eq!(story.receive(), Some(Ok("lone".into())));
+        assert_eq!(story.socket().readiness().unwrap() & EPOLLIN as u32, 0);
+        assert_eq!(set.ready(&mut story).0, 0);
+    }
+}
+
+#[test]
+fn each_arrival_is_one_edge_whoever_takes_its_frame() {
+    for (mut story, arrives) in both() {
+        let set = Set::new();
+        set.control(&mut story, EPOLL_CTL_ADD, EPOLLIN | EPOLLET).unwrap();
+        let edges = |story: &mut Story| [(); 3].map(|()| set.ready(story).0);
+
+        arrives(&mut story, "taken by the next poll");
+        assert_eq!(edges(&mut story), [1, 0, 0]);
+        story.receive_all();
+
+        arrives(&mut story, "taken by the reader");
+        assert_eq!(set.ready(&mut story).0, 1);
+        story.receive();
+        arrives(&mut story, "taken together");
+        assert_eq!(set.ready(&mut story).0, 1);
+        arrives(&mut story, "with this");
+        assert_eq!(edges(&mut story), [1, 0, 0]);
+    }
+}
+
+#[test]
+fn an_entry_that_is_armed_after_the_announcement_still_fires() {
+    for (mut story, arrives) in both() {
+        let set = Set::new();
+        set.control(&mut story, EPOLL_CTL_ADD, 0).unwrap();
+        arrives(&mut story, "data");
+        assert_eq!(set.ready(&mut story).0, 0);
+
+        set.control(&mut story, EPOLL_CTL_MOD, EPOLLIN | EPOLLET).unwrap();
+
+        assert_eq!([(); 2].map(|()| set.ready(&mut story).0), [1, 0]);
+    }
+}
+
+#[test]
+fn a_bare_acknowledgement_makes_nothing_readable() {
+    let [(mut story, arrives), _] = both();
+    let set = Set::new();
+    set.control(&mut story, EPOLL_CTL_ADD, EPOLLIN).unwrap();
+    story.send(b"sent");
+    story.segment_arrives(ACK, 4, "");
+    assert_eq!(set.ready(&mut story).0, 0);
+    arrives(&mut story, "");
+    assert_eq!(set.ready(&mut story).0, 0);
+}
+
+#[test]
+fn an_announced_datagram_outlives_a_hand_back() {
+    let [_, (mut story, arrives)] = both();
+    arrives(&mut story, "announced");
+    story.stack.poll_for_readiness();
+
+    story.socket().hand_back(Reason::SocketOption);
+
+    assert_eq!(story.receive_all(), ["announced"]);
+}
+
+#[test]
+fn a_burst_is_read_in_order_whatever_the_readers_room() {
+    let segments = ["a", "b", "c", "d", "e"].map(|letter| letter.repeat(600));
+    for (room, is_polled_first) in [(4000, false), (3000, false), (1900, false), (4000, true)] {
+        let [(mut story, arrives), _] = both();
+        segments.iter().for_each(|segment| arrives(&mut story, segment));
+        if is_polled_first {
+            story.stack.poll_for_readiness();
+        }
+
+        let mut buffer = vec![0_u8; room];
+        // SAFETY: the buffer outlives the request.
+        let mut request = unsafe { RecvRequest::new(buffer.as_mut_ptr().cast(), room, 0) };
+        assert_eq!(story.attempt(&mut request), Progress::Done(Ok(room.min(3000))));
+
+        buffer.truncate(3000);
+        let all = String::from_utf8(buffer).unwrap() + &story.receive_all().concat();
+        assert_eq!(all, segments.concat());
+    }
+}
+
+#[test]
+fn a_batch_takes_the_queue_and_then_the_ring_and_stops_at_a_datagram_that_does_not_fit() {
+    let [_, (mut story, arrives)] = both();
+    arrives(&mut story, "queued");
+    story.stack.poll();
+    ["on ring", "this one is too long", "last"].iter().for_each(|it| arrives(&mut story, it));
+    let mut buffers = [[b' '; 8]; 4];
+    let vectors = buffers.each_mut().map(|buffer| {
+        let (first, second) = buffer.split_at_mut(3);
+        [first, second]
+            .map(|it| libc::iovec { iov_base: it.as_mut_ptr().cast(), iov_len: it.len() })
+    });
+    let mut messages = vectors.each_ref().map(|it| message_of(it.as_ptr(), 2));
+
+    // SAFETY: all that the messages point at outlives the batch.
+    story.socket().receive_batch(&mut unsafe { Batch::new(messages.as_mut_ptr(), 4, 0) });
+
+    assert_eq!(messages.map(|it| it.msg_len), [6, 7, 0, 0]);
+    assert_eq!(buffers[..2].as_flattened(), b"queued  on ring ");
+    assert_eq!(story.receive_all(), ["this one is too long", "last"]);
+}
