@@ -13,6 +13,8 @@ ALLOCATOR = re.compile(r"(\b|_)(m|c|re|aligned_)alloc$|memalign$|^operator new|_
 CLOCK = re.compile("clock_gettime|gettimeofday")
 STAND_IN = "libshunt_stand_in.so"
 MAIN_THREAD = "1"
+# glibc makes a long copy with `rep movsb`, which valgrind counts once for each byte.
+NO_REP_MOVSB = "glibc.cpu.x86_rep_movsb_threshold=0x1000000"
 
 
 @dataclass
@@ -49,7 +51,8 @@ def command(folder: Path) -> list[str]:
     options = f"""tool=callgrind quiet vgdb=no fair-sched=yes instr-atstart=no
         toggle-collect={MEASURED}* collect-atstart=yes collect-systime=yes separate-threads=yes
         combine-dumps=yes compress-strings=no compress-pos=no""".split()
-    return ["valgrind", *(f"--{each}" for each in [*options, f"callgrind-out-file={folder}/%p"])]
+    flags = (f"--{each}" for each in [*options, f"callgrind-out-file={folder}/%p"])
+    return ["env", f"GLIBC_TUNABLES={NO_REP_MOVSB}", "valgrind", *flags]
 
 
 def read(output: Path) -> Profile:

@@ -1,5 +1,6 @@
 """What calls cost in instructions, system calls and allocations."""
 
+from dataclasses import dataclass
 from statistics import fmean, median
 
 from bench import callgrind
@@ -10,6 +11,50 @@ from testbed.lab import PORT
 
 ROUNDS = 500
 FOREIGN = "a call on a foreign descriptor, at worst (extra instructions)"
+STYLE_ROUNDS = 51
+
+
+@dataclass(frozen=True)
+class Call:
+    """A measured function in one of the styles of probes/styles.h."""
+
+    protocol: str
+    style: str
+    function: str
+    label: str
+    # The instructions that Shunt aims at, for each message.
+    target: int | None
+    messages: int = 1
+
+    @property
+    def row(self) -> str:
+        return f"{self.protocol} {self.label} (instructions)"
+
+    def cost(self, profile: Profile) -> float:
+        rounds = profile.phases[self.style]
+        return median(each.instructions[self.function] for each in rounds) / self.messages
+
+
+CALLS = [
+    Call("udp", "named", "sendto", "sendto", 290),
+    Call("udp", "named", "recvfrom", "recvfrom", 400),
+    Call("udp", "message", "sendmsg", "sendmsg, two pieces", 330),
+    Call("udp", "message", "recvmsg", "recvmsg, two pieces", 460),
+    Call("tcp", "message", "sendmsg", "sendmsg, two pieces", 550),
+    Call("tcp", "message", "recvmsg", "recvmsg, two pieces", 740),
+    Call("udp", "epoll", "epoll", "epoll_wait and read", 700),
+    Call("tcp", "epoll", "epoll", "epoll_wait and read", 950),
+    Call("tcp", "poll", "poll", "poll and read", 950),
+    Call("tcp", "select", "select", "select and read", None),
+    Call("udp", "batch", "sendmmsg", "sendmmsg, each of 16", 200, messages=16),
+    Call("udp", "batch", "recvmmsg", "recvmmsg, each of 16", 300, messages=16),
+    Call("tcp", "idle", "idle_epoll", "epoll_wait that finds nothing", 220),
+    Call("tcp", "idle", "idle_recv", "recv that finds nothing", 150),
+    Call("udp", "long", "write", "send of 1,200 bytes", 450),
+    Call("tcp", "long", "write", "send of 1,200 bytes", 650),
+    Call("tcp", "bulk", "write", "send of 16 KB", 4500),
+    Call("tcp", "bulk", "read", "recv of 16 KB", 9000),
+]
 
 
 def count(match: Match, *arguments: object) -> Profile:
@@ -20,7 +65,9 @@ def count(match: Match, *arguments: object) -> Profile:
     return profile
 
 
-def count_messages(contender: Contender, protocol: str, rounds: int, *more: str) -> Profile:
+def count_messages(
+    contender: Contender, protocol: str, rounds: int, *more: str, server: str = "threads"
+) -> Profile:
     with arrange(contender) as match:
         # Valgrind makes the program so slow that the service thread would often do its polling.
         match.settings = {"adopt": "always", "service_interval": "25ms"}
@@ -28,10 +75,10 @@ def count_messages(contender: Contender, protocol: str, rounds: int, *more: str)
         # The server's kernel must not retransmit or probe its neighbour: that would be counted too.
         match.lab.near.sh(f"ip route add {match.lab.far.address} dev wire0 rto_min 10s")
         match.introduce_hosts()
-        mode = "udp" if protocol == "udp" else "threads"
+        mode = "udp" if protocol == "udp" else server
         match.serve(probe("echo"), mode, match.address, PORT, plain=True)
         profile = count(match, protocol, rounds, match.address, PORT, *more)
-        match.require_bypass(rounds, 0.9)
+        match.require_bypass(sum(map(len, profile.phases.values())) if more[1:] else rounds, 0.9)
     return profile
 
 
@@ -48,6 +95,20 @@ def messages(protocol: str, match: Match) -> Figures:
         f"{protocol} exchange (system calls)": fmean(each.system_calls for each in rounds),
         f"{protocol} exchange (allocations)": fmean(each.allocations for each in rounds),
     }
+
+
+def calls_of(protocol: str) -> list[Call]:
+    return [call for call in CALLS if call.protocol == protocol]
+
+
+def count_styles(contender: Contender, protocol: str, rounds: int, clock: str) -> Profile:
+    names = dict.fromkeys(call.style for call in calls_of(protocol))
+    return count_messages(contender, protocol, rounds, clock, *names, server="framed")
+
+
+def styles(protocol: str, match: Match) -> Figures:
+    profile = count_styles(match.contender, protocol, STYLE_ROUNDS, "running")
+    return {call.row: call.cost(profile) for call in calls_of(protocol)}
 
 
 def extra_on_foreign_descriptors(contender: Contender) -> dict[str, float]:

@@ -91,6 +91,8 @@ MEASURES: dict[str, Measure | Comparison] = {
     "redis-256k": Comparison(partial(contention.long_values, 256)),
     "udp-counts": Measure(CALLS, partial(counts.messages, "udp"), Kind.ON_CARD, repeats=False),
     "tcp-counts": Measure(CALLS, partial(counts.messages, "tcp"), Kind.ON_CARD, repeats=False),
+    "udp-styles": Measure(CALLS, partial(counts.styles, "udp"), Kind.ON_CARD, repeats=False),
+    "tcp-styles": Measure(CALLS, partial(counts.styles, "tcp"), Kind.ON_CARD, repeats=False),
     "call-time": Measure(CALLS, latency.time_in_calls, Kind.ON_CARD, turns=3),
     "foreign": Measure(FOOTPRINT, counts.foreign, LIBRARIES, repeats=False),
     "no-socket": Measure(FOOTPRINT, footprint.without_a_socket, LIBRARIES, repeats=False),

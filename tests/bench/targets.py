@@ -75,6 +75,8 @@ def never_slower() -> Iterator[Target]:
 TARGETS = [
     *per_call("udp", send=280, recv=350),
     *per_call("tcp", send=480, recv=700),
+    *(Target(call.row, MLX5, call.target) for call in counts.CALLS if call.target),
+    *(Target(call.row, MLX5, 1 / 3, PEERS) for call in counts.CALLS),
     *ping_pong("udp", 0.8),
     *ping_pong("tcp", 0.6),
     Target(throughput.redis_row(1), ("packet",), 3, KERNEL, at_least=True),

@@ -15,8 +15,30 @@ LIMITS = {
     "udp": {"send": 300, "recv": 350},
     "tcp": {"send": 520, "recv": 620},
 }
+# The same for the other styles of call, by protocol, style and function.
+STYLE_LIMITS = {
+    ("udp", "named", "sendto"): 300,
+    ("udp", "named", "recvfrom"): 450,
+    ("udp", "message", "sendmsg"): 350,
+    ("udp", "message", "recvmsg"): 440,
+    ("udp", "epoll", "epoll"): 870,
+    ("udp", "batch", "sendmmsg"): 230,
+    ("udp", "batch", "recvmmsg"): 325,
+    ("udp", "long", "write"): 450,
+    ("tcp", "message", "sendmsg"): 570,
+    ("tcp", "message", "recvmsg"): 630,
+    ("tcp", "epoll", "epoll"): 1130,
+    ("tcp", "poll", "poll"): 1070,
+    ("tcp", "select", "select"): 1570,
+    ("tcp", "idle", "idle_epoll"): 355,
+    ("tcp", "idle", "idle_recv"): 230,
+    ("tcp", "long", "write"): 800,
+    ("tcp", "bulk", "write"): 4500,
+    ("tcp", "bulk", "read"): 9000,
+}
 FOREIGN_LIMIT = 30
 ROUNDS = 100
+STYLE_ROUNDS = 31
 
 
 @pytest.mark.parametrize("protocol", LIMITS)
@@ -34,6 +56,22 @@ def test_a_message_on_mlx5(protocol: str) -> None:
     assert [each for each in rounds if each.system_calls or each.allocations] == []
     (control,) = phases["control"]
     assert control.system_calls and control.allocations, "opening a socket makes both"
+
+
+@pytest.mark.parametrize("protocol", LIMITS)
+def test_each_style_of_call_on_mlx5(protocol: str) -> None:
+    profile = counts.count_styles(shunt_on("mlx5"), protocol, STYLE_ROUNDS, "frozen")
+
+    calls = counts.calls_of(protocol)
+    costs = {(protocol, call.style, call.function): call.cost(profile) for call in calls}
+    print(f"instructions: {costs}")
+    assert {
+        call: cost for call, cost in costs.items() if not 100 < cost <= STYLE_LIMITS[call]
+    } == {}
+    for style in {call.style for call in calls}:
+        rounds = profile.phases[style]
+        assert len(rounds) == STYLE_ROUNDS
+        assert median(each.system_calls + each.allocations for each in rounds) == 0, style
 
 
 def test_a_call_on_a_foreign_descriptor() -> None:

@@ -4,24 +4,25 @@
  *   counted udp|tcp ROUNDS ADDRESS PORT          send and recv against an echo server
  *   counted udp|tcp ROUNDS ADDRESS PORT frozen   the same, with Shunt's clock stopped
  *   counted udp|tcp ROUNDS ADDRESS PORT silent   the same pace, with no message
+ *   counted udp|tcp ROUNDS ADDRESS PORT frozen|running STYLE...
+ *                                                the calls of styles.h, with a phase for each style
  *   counted foreign ROUNDS                       calls on descriptors that are not network sockets
  */
 #include "probe.h"
+#include "styles.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
-#include <poll.h>
 #include <stdatomic.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <valgrind/callgrind.h>
 
-#define MEASURED __attribute__((noipa)) static
-
 enum { WARM_UP = 40, PAUSE = 3 * MILLISECOND };
 
 static char out[MESSAGE], in[MESSAGE];
+static bool is_counting;
 
 /* What Shunt's monotonic clock shows once it is stopped, in nanoseconds, or 0 while it runs. */
 static _Atomic int64_t frozen_at;
@@ -69,6 +70,7 @@ MEASURED void measured_socket(void) { close(open_socket(SOCK_DGRAM)); }
 static void start_counting(void) {
     CALLGRIND_START_INSTRUMENTATION;
     CALLGRIND_TOGGLE_COLLECT;
+    is_counting = true;
 }
 
 /* Dumping is slow, so it is done within the pause, where it does not delay the next call. */
@@ -112,6 +114,63 @@ static void count_messages(int fd, int rounds, const char *mode) {
     report("seconds", (double)(now() - start) / SECOND);
     measured_socket();
     pause_after("control");
+}
+
+/* A round whose echo is late is dumped in a phase of its own, and later pauses are longer. */
+static void count_style(const struct style *style, int rounds) {
+    enum { UNCOUNTED = 10, LONGEST_PAUSE = 100 * MILLISECOND, MOST_LATE = 200 };
+    int pause = PAUSE, whole = length * style->messages, late = 0;
+    for (int round = -UNCOUNTED; round < rounds;) {
+        prepare_request(round);
+        if (style->send() != whole)
+            err(1, "%s: send", style->name);
+        usleep(pause / MICROSECOND);
+        long got = style->receive();
+        const char *phase = got != whole ? "too-soon" : round < 0 ? "warm-up" : style->name;
+        if (is_counting)
+            CALLGRIND_DUMP_STATS_AT(phase);
+        finish_echo(got < 0 ? 0 : got, style->messages);
+        if (got == whole)
+            round++;
+        else if (++late == MOST_LATE)
+            errx(1, "%s: the echoes keep coming late", style->name);
+        else if (pause < LONGEST_PAUSE)
+            pause += pause / 4;
+    }
+}
+
+static void use_style(const struct style *style, int connected, int unconnected, int rounds) {
+    line = style->is_unconnected ? unconnected : connected;
+    length = style->length;
+    if (style->is_in_set)
+        watch(line_set, line);
+    count_style(style, rounds);
+    if (style->is_in_set)
+        check(epoll_ctl(line_set, EPOLL_CTL_DEL, line, NULL), "epoll_ctl");
+}
+
+static void count_styles(int kind, int rounds, const char *mode, char **names) {
+    int connected = dial(kind, server);
+    int unconnected = kind == SOCK_DGRAM ? open_socket(kind) : connected;
+    line_set = check(epoll_create1(0), "epoll_create1");
+    length = MESSAGE;
+    for (int round = 0; round < 2 * WARM_UP; round++) {
+        line = round % 2 ? connected : unconnected;
+        prepare_request(round);
+        check(line == connected ? measured_write() : measured_sendto(), "send");
+        usleep(PAUSE / MICROSECOND);
+        check(recv(line, reply, length, MSG_WAITALL), "recv");
+    }
+    check(fcntl(connected, F_SETFL, O_NONBLOCK), "fcntl");
+    check(fcntl(unconnected, F_SETFL, O_NONBLOCK), "fcntl");
+    /* Shunt fits its buffers to a socket's traffic, and does some of that on a timer. */
+    for (char **name = names; *name; name++)
+        use_style(style_named(*name), connected, unconnected, WARM_UP / 2);
+    if (is(mode, "frozen"))
+        freeze_clock(connected);
+    start_counting();
+    for (char **name = names; *name; name++)
+        use_style(style_named(*name), connected, unconnected, rounds);
 }
 
 static int pair[2], set, copy;
@@ -161,11 +220,15 @@ static void count_foreign_calls(int rounds) {
 }
 
 int main(int argc, char **argv) {
-    if (argc == 3 && is(argv[1], "foreign"))
+    if (argc == 3 && is(argv[1], "foreign")) {
         count_foreign_calls(atoi(argv[2]));
-    else if (argc == 5 || argc == 6)
-        count_messages(dial(kind_of(argv[1]), endpoint(argv[3], argv[4])), atoi(argv[2]),
-                       argc == 6 ? argv[5] : "");
+        return 0;
+    }
+    if (argc < 5)
+        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [MODE [STYLE...]], or foreign ROUNDS");
+    server = endpoint(argv[3], argv[4]);
+    if (argc > 6)
+        count_styles(kind_of(argv[1]), atoi(argv[2]), argv[5], argv + 6);
     else
-        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [frozen|silent], or foreign ROUNDS");
+        count_messages(dial(kind_of(argv[1]), server), atoi(argv[2]), argc == 6 ? argv[5] : "");
 }

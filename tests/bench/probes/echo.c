@@ -1,9 +1,9 @@
 /* The server for the other probes. It runs until it is killed.
  *
- *   echo udp|threads|fork|spin|epoll ADDRESS PORT
+ *   echo udp|threads|fork|spin|epoll|framed ADDRESS PORT
  *
- * The last four serve TCP: with a blocking thread or process for each connection, by spinning on
- * one connection after another, or from one epoll set.
+ * The last five serve TCP: with a blocking thread or process for each connection, by spinning on
+ * one connection after another, from one epoll set, or for messages that start with their length.
  */
 #include "probe.h"
 
@@ -12,10 +12,11 @@
 
 static void serve_datagrams(int fd) {
     for (;;) {
-        char message[MESSAGE];
+        char message[LONGEST_MESSAGE];
         struct sockaddr_in from;
         socklen_t len = sizeof from;
-        long got = check(recvfrom(fd, message, MESSAGE, 0, (struct sockaddr *)&from, &len), "recv");
+        long got = recvfrom(fd, message, sizeof message, 0, (struct sockaddr *)&from, &len);
+        check(got, "recv");
         check(sendto(fd, message, got, 0, (struct sockaddr *)&from, len), "sendto");
     }
 }
@@ -79,9 +80,20 @@ static void serve_from_a_set(int listener) {
     }
 }
 
+static void serve_framed(int listener) {
+    for (;;) {
+        char message[LONGEST_MESSAGE];
+        int fd = take(listener), length;
+        while (recv(fd, &length, sizeof length, MSG_PEEK | MSG_WAITALL) == sizeof length &&
+               (size_t)length <= sizeof message && recv(fd, message, length, MSG_WAITALL) == length)
+            check(send(fd, message, length, 0), "send");
+        close(fd);
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc != 4)
-        errx(2, "usage: echo udp|threads|fork|spin|epoll ADDRESS PORT");
+        errx(2, "usage: echo udp|threads|fork|spin|epoll|framed ADDRESS PORT");
     struct sockaddr_in at = endpoint(argv[2], argv[3]);
     int fd = open_socket(kind_of(argv[1]));
     check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
@@ -96,5 +108,7 @@ int main(int argc, char **argv) {
         serve_spinning(fd);
     if (is(argv[1], "epoll"))
         serve_from_a_set(fd);
+    if (is(argv[1], "framed"))
+        serve_framed(fd);
     errx(2, "no way of serving is called %s", argv[1]);
 }

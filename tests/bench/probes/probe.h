@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 enum { MESSAGE = 64, MICROSECOND = 1000, MILLISECOND = 1000 * 1000, SECOND = 1000 * 1000 * 1000 };
+enum { LONGEST_MESSAGE = 16 << 10 };
 
 static inline long check(long result, const char *what) {
     if (result < 0)
