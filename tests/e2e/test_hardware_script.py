@@ -29,3 +29,6 @@ def test_a_faulty_card_fails_with_its_cause(lab: Lab) -> None:
     assert run.popen.wait(PATIENCE) == 1
     assert "FAILED  doctor, on the peer" in run.stdout
     assert "cannot register memory" in run.stdout
+    (report,) = lab.folder.glob("shunt-hardware.*.txt")
+    text = report.read_text()
+    assert all(it in text for it in ("FAILED  doctor", "cannot register memory", "SHUNT_MODEL"))

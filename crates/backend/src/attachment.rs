@@ -80,6 +80,7 @@ impl Attachments {
         let open = |port| -> Result<_, Cause> {
             Ok(match RdmaDevice::open(port, settings)? {
                 RdmaDevice::Mlx5(device) => Backend(AnyDevice::Mlx5(device)),
+                RdmaDevice::Striding(device) => Backend::new(DeviceChoice::Mlx5, device),
                 RdmaDevice::Verbs(device) => Backend::new(DeviceChoice::Verbs, device),
             })
         };

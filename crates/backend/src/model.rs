@@ -63,6 +63,7 @@ pub(crate) fn open(mut card: Card, settings: &Settings) -> Result<Backend, Cause
         queue_depth: LARGEST_QUEUE,
         segmentation: config.lso_limit,
         pacing: config.pacing,
+        striding: false,
         clock: config.timestamps,
         counter: config.timestamps,
         node: None,

@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 
 use shunt_device::{Buffer, BufferPool, Checksum, Kept, MemoryKey, Occupancy, Received, Spares};
+use shunt_mlx5::cqe::StridingCount;
 use shunt_sys::prefetch;
 use shunt_verbs::Result;
 
@@ -14,6 +15,10 @@ pub trait ReceiveSlots: Send + 'static {
     /// Whether [`replace_next`](Self::replace_next) works.
     const CAN_REPLACE: bool = false;
 
+    /// How many slots one WQE has. If it is more than one, they are strides, and a frame takes as
+    /// many in a row as it needs.
+    const STRIDES: u32 = 1;
+
     /// The buffer of the slot that completes next.
     fn next_buffer(&self) -> Buffer;
     /// Gives that slot `spare` in place of its buffer.
@@ -21,8 +26,13 @@ pub trait ReceiveSlots: Send + 'static {
     /// # Safety
     /// The slot has completed, and the card may use `spare` as it did the old buffer.
     unsafe fn replace_next(&mut self, _spare: Buffer) {}
-    /// Takes in a completion, good or bad, for that slot.
-    fn complete(&mut self);
+    /// Takes in a completion, good or bad, for `slots` from that one on, or else for all that are
+    /// left in its WQE.
+    fn complete(&mut self, slots: u32);
+    /// How many slots are left in the WQE that completes next.
+    fn left_in_wqe(&self) -> u32 {
+        1
+    }
     /// How many slots the card has.
     fn outstanding(&self) -> u32;
     /// Gives the card every slot that it does not have. Their buffers must be out of use.
@@ -50,7 +60,8 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     /// Consumed buffers will be posted `batch` at a time, which is at most half of them.
     ///
     /// # Safety
-    /// `slots` has one slot for each of `buffers`, and it alone completes into `completions`.
+    /// `slots` has one slot for each of `buffers`, in their order if they are strides,
+    ///  and it alone completes into `completions`.
     pub unsafe fn new(
         completions: C,
         slots: Q,
@@ -81,13 +92,23 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
             // The frame's first cache line is fetched at the same time as its completion.
             prefetch(start);
             let completion = self.front()?;
-            let Some(failure) = completion.failure else { break (start, completion) };
-            if self.consume_failed(failure) {
-                on_failure();
-                return None;
+            match completion.failure {
+                None if Q::STRIDES > 1 && StridingCount(completion.len).frame_len().is_none() => {
+                    self.consume()
+                }
+                None => break (start, completion),
+                Some(failure) if self.consume_failed(failure) => {
+                    on_failure();
+                    return None;
+                }
+                Some(_) => {}
             }
         };
-        let len = (completion.len as usize).min(self.buffers.size());
+        let len = match Q::STRIDES {
+            1 => completion.len as usize,
+            _ => StridingCount(completion.len).frame_len().unwrap_or(0),
+        };
+        let len = len.min(self.slots.left_in_wqe() as usize * self.buffers.size());
         // SAFETY: the card is done with the buffer, and gets it back only after this borrow ends.
         let buffer = unsafe { std::slice::from_raw_parts_mut(start, len) };
         let verified = completion.checksums_verified;
@@ -121,8 +142,9 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[inline(always)]
     pub fn consume(&mut self) {
         debug_assert!(self.has_completion(), "only a frame that was peeked at can be consumed");
+        let slots = if Q::STRIDES == 1 { 1 } else { self.strides_used() };
         self.completions.skip();
-        self.slots.complete();
+        self.slots.complete(slots);
         self.framing.advance();
         self.tally.completions += 1;
         if self.slots.outstanding() < self.refill_below {
@@ -167,7 +189,19 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
 
     /// Whether the card may have run out of buffers since the last call.
     pub fn take_was_full(&mut self) -> bool {
-        std::mem::take(&mut self.was_full) | self.completions.was_full(self.slots.outstanding())
+        std::mem::take(&mut self.was_full) | self.is_full()
+    }
+
+    fn is_full(&mut self) -> bool {
+        // Entries count frames, and the longest takes this many strides.
+        let slots_per_frame = if Q::STRIDES == 1 { 1 } else { 80 };
+        self.completions.was_full(self.slots.outstanding().div_ceil(slots_per_frame))
+    }
+
+    /// A queue that has stopped reports each WQE once.
+    fn strides_used(&mut self) -> u32 {
+        let running = self.front().filter(|it| !it.failure.is_some_and(Failure::stops_receiving));
+        running.map_or(Q::STRIDES, |completion| StridingCount(completion.len).strides())
     }
 
     /// Starts to post buffers. The queue pair must be ready to receive.
@@ -204,9 +238,14 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         &self.tally
     }
 
-    /// How many buffers are waiting to be posted.
+    /// How many WQEs are waiting to be posted.
     pub fn idle_buffers(&self) -> u32 {
-        self.buffers.count().saturating_sub(self.slots.outstanding())
+        self.buffers.count().saturating_sub(self.slots.outstanding()) / Q::STRIDES
+    }
+
+    /// How many WQEs there are.
+    pub fn total_buffers(&self) -> u32 {
+        self.buffers.count() / Q::STRIDES
     }
 
     #[inline(always)]
@@ -218,7 +257,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[cold]
     #[inline(never)]
     fn post_buffers(&mut self) {
-        self.was_full |= self.completions.was_full(self.slots.outstanding());
+        self.was_full |= self.is_full();
         self.completions.release();
         if let Err(error) = self.slots.post_all() {
             self.fail(error);

@@ -153,6 +153,11 @@ impl BufferPool {
         }
     }
 
+    /// Whether every buffer taken before `mark`, a recent one, is free again.
+    pub fn is_released(&self, mark: u32) -> bool {
+        mark.wrapping_sub(self.returned) as i32 <= 0
+    }
+
     /// Buffer number `index`, counted in a circle, for a queue that keeps its own account.
     #[inline(always)]
     pub fn buffer(&self, index: u32) -> NonNull<u8> {

@@ -40,6 +40,6 @@ pub fn before_reuse() {
 
 /// Earlier stores, write-combining ones too, leave the processor before later ones.
 #[inline(always)]
-pub(crate) fn flush_stores() {
+pub fn flush_stores() {
     barrier!(x86_64: "sfence", aarch64: "dsb st");
 }

@@ -106,6 +106,24 @@ impl Cqe {
     }
 }
 
+/// What the byte count of a striding queue's entry holds (`mpwrq_cqe_bc` in Linux).
+#[derive(Clone, Copy, Debug)]
+pub struct StridingCount(pub u32);
+
+impl StridingCount {
+    /// The frame's length, or `None` for a filler, which only uses up the rest of a WQE.
+    #[inline(always)]
+    pub fn frame_len(self) -> Option<usize> {
+        (self.0 >> 31 == 0).then_some(usize::from(self.0 as u16))
+    }
+
+    /// How many strides were used. DPDK reads fewer bits of this field than Linux does.
+    #[inline(always)]
+    pub fn strides(self) -> u32 {
+        self.0 >> 16 & 0x3fff
+    }
+}
+
 /// Why a WQE failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syndrome {

@@ -18,6 +18,11 @@ pub const LARGEST_QUEUE: u32 = 1 << 15;
 /// The inline header that satisfies every card: Ethernet, with room for a VLAN tag.
 pub const MIN_INLINE_HEADER: usize = 18;
 
+/// The unit in which Shunt has a striding receive queue allot its memory to frames.
+pub const STRIDE: usize = 128;
+/// The strides in each of its WQEs: the fewest that every card allows.
+pub const STRIDES_PER_WQE: u32 = 512;
+
 /// What a send WQE asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

@@ -270,6 +270,9 @@ impl Card {
     /// Obeys arming commands without preparing to sleep.
     pub fn take_armings(&mut self) {
         for index in 0..self.core.cqs.len() {
+            if self.core.cqs[index].end_delay() {
+                self.core.wake.raise();
+            }
             match self.core.cqs[index].take_arming(self.core.config.concurrent) {
                 Ok(true) => self.core.wake.raise(),
                 Ok(false) => {}
@@ -340,6 +343,11 @@ impl Card {
     /// The totals so far.
     pub fn counters(&self) -> Counters {
         self.core.counters
+    }
+
+    /// How often it has read or written a region whose addresses start at 0, as device memory's do.
+    pub fn device_memory_accesses(&self) -> u64 {
+        self.core.regions.zero_based_accesses.get()
     }
 
     /// The driver's first mistake.

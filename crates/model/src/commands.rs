@@ -13,6 +13,7 @@ use crate::fabric::PLACE_SHIFT;
 use crate::pacer::Pacer;
 use crate::qp::Qp;
 use crate::regions::Region;
+use crate::strides::{Strides, StridingLayout};
 use crate::wqe::{BLOCK, SEGMENT};
 use crate::{
     Access, Attachment, Card, CqLayout, Error, Halves, QpKind, QpLayout, QpRequest, QpState, Rule,
@@ -46,6 +47,18 @@ impl Card {
         self.core.cqs.push(cq);
         self.next_cq += 1;
         Ok(layout)
+    }
+
+    /// Has a CQ's events wait for `count` entries, or for `micros` after the first (`mlx5_ib_modify_cq`).
+    /// Only [`take_armings`](Self::take_armings) notices that the time has passed.
+    pub fn moderate_cq(&mut self, number: u32, count: u16, micros: u16) -> Result<(), Error> {
+        self.begin_command()?;
+        if micros > 0xfff {
+            return Err(Error::Invalid("a moderation period has 12 bits"));
+        }
+        let index = self.cq_index(number)?;
+        self.core.cqs[index].moderation = (count, micros);
+        Ok(())
     }
 
     /// Destroys a CQ that no QP uses, and frees its memory.
@@ -137,6 +150,44 @@ impl Card {
         Ok(layout.number)
     }
 
+    /// Creates a striding receive queue, as a raw QP in RESET that cannot send. Returns its number.
+    ///
+    /// # Safety
+    /// As for [`attach_qp`](Self::attach_qp).
+    pub unsafe fn attach_striding_queue(
+        &mut self,
+        layout: &StridingLayout,
+        domain: u32,
+        cq: u32,
+    ) -> Result<u32, Error> {
+        let strides = Strides::new(layout)?;
+        let (memory, at) = allocate(0)?;
+        let layout = QpLayout {
+            number: 0,
+            record: layout.record,
+            send_buffer: at(0),
+            send_blocks: 0,
+            receive_buffer: layout.buffer,
+            receive_wqes: layout.wqes,
+            receive_stride: layout.wqe_size,
+            register: at(REGISTER_AT),
+            blueflame_size: 0,
+        };
+        let owner = Attachment {
+            kind: QpKind::RawPacket,
+            domain,
+            user_index: 0,
+            send_cq: cq,
+            receive_cq: cq,
+            registers: 1,
+        };
+        // SAFETY: the caller vouches for the queue, and the QP gets the rest of the memory below.
+        let number = unsafe { self.attach_qp(&layout, &owner) }?;
+        let qp = self.qp_mut(number)?;
+        (qp.strides, qp._memory) = (Some(strides), Some(memory));
+        Ok(number)
+    }
+
     /// Moves a QP to `state`, if its present state leads there.
     pub fn modify_qp(&mut self, number: u32, state: QpState) -> Result<(), Error> {
         self.begin_command()?;
@@ -156,9 +207,12 @@ impl Card {
         self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.failed)
     }
 
-    /// How many WQEs a QP's receive queue has.
+    /// How many frames a QP's receive queue can hold.
     pub fn receive_wqes(&self, number: u32) -> Option<usize> {
-        self.qps.iter().find(|qp| qp.number == number).map(|qp| qp.receive_wqes as usize)
+        self.qps
+            .iter()
+            .find(|qp| qp.number == number)
+            .map(|qp| qp.receive_wqes as usize * qp.strides.map_or(1, |it| it.per_wqe))
     }
 
     /// Limits the rate of a QP in RTS; `None` lifts the limit, as leaving RTS does.

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use shunt_sys::Mapping;
+use shunt_sys::{Clock, Mapping};
 
 use crate::Violation;
 use crate::bytes::be64;
@@ -54,6 +54,8 @@ pub(crate) mod opcode {
 pub(crate) struct Completion<'a> {
     pub(crate) opcode: u8,
     pub(crate) counter: u16,
+    /// On a striding queue, where `counter` is a stride's index: the WQE's counter.
+    pub(crate) wqe_id: u16,
     pub(crate) user_index: u32,
     /// The WQE's opcode and the queue number, or the flow tag.
     pub(crate) origin: u32,
@@ -95,6 +97,10 @@ pub(crate) struct Cq {
     solicited: u32,
     armed: Armed,
     events: u32,
+    /// How many entries, and how many microseconds after the first, an event waits for; 0 for no limit.
+    pub(crate) moderation: (u16, u16),
+    /// The entries whose event is waiting, and the time of the first.
+    delayed: Option<(u16, u64)>,
     _memory: Option<Mapping>,
 }
 
@@ -127,6 +133,8 @@ impl Cq {
             solicited: 0,
             armed: Armed::No,
             events: 0,
+            moderation: (0, 0),
+            delayed: None,
             _memory: memory,
         }
     }
@@ -155,7 +163,7 @@ impl Cq {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         // Word n covers the bytes from 8n.
         let mut entry = [
-            0,
+            pair(completion.wqe_id.into(), 0),
             0,
             completion.source_lid.into(),
             pair(completion.source, u32::from(u16::from_be_bytes(completion.packet_flags)) << 16),
@@ -174,7 +182,23 @@ impl Cq {
         if urgent {
             self.solicited = self.producer;
         }
-        Ok(self.fire_if(self.armed == Armed::ForAny || urgent && self.armed == Armed::ForSolicited))
+        let is_wanted = self.armed == Armed::ForAny || urgent && self.armed == Armed::ForSolicited;
+        if is_wanted && self.moderation != (0, 0) {
+            let (entries, _) = self.delayed.get_or_insert_with(|| (0, Clock::exact()));
+            *entries = entries.saturating_add(1);
+            return Ok(self.end_delay());
+        }
+        Ok(self.fire_if(is_wanted))
+    }
+
+    /// Raises a moderated event if its time has come, and says whether it did.
+    pub(crate) fn end_delay(&mut self) -> bool {
+        let (Some((entries, since)), (count, micros)) = (self.delayed, self.moderation) else {
+            return false;
+        };
+        let is_full = count != 0 && entries >= count;
+        let is_late = micros != 0 && Clock::exact() - since >= micros.into();
+        self.fire_if(is_full || is_late || (count, micros) == (0, 0))
     }
 
     /// Obeys an arming command, if there is a new one, and says whether that raised an event.
@@ -210,7 +234,7 @@ impl Cq {
     #[inline]
     fn fire_if(&mut self, condition: bool) -> bool {
         if condition {
-            self.armed = Armed::No;
+            (self.armed, self.delayed) = (Armed::No, None);
             self.events = self.events.wrapping_add(1);
             self.pending_events += 1;
         }

@@ -66,6 +66,11 @@ pub(crate) mod syndrome {
     pub(crate) const REMOTE_OPERATION: u8 = 0x14;
     pub(crate) const RETRIES_EXHAUSTED: u8 = 0x15;
     pub(crate) const RNR_RETRIES_EXHAUSTED: u8 = 0x16;
+
+    /// Whether a raw receive queue stops after it (`cqe_syndrome_needs_recover` in Linux).
+    pub(crate) fn stops_receiving(syndrome: u8) -> bool {
+        matches!(syndrome, LOCAL_OPERATION | LOCAL_PROTECTION | FLUSHED)
+    }
 }
 
 /// Something that a driver did and a card does not allow.

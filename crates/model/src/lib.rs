@@ -34,6 +34,7 @@ mod receive;
 mod regions;
 mod send;
 mod steering;
+mod strides;
 mod wake;
 mod wire;
 mod wqe;
@@ -48,3 +49,4 @@ pub use port::{Arrival, CableError, Departure, Digest, InterfacePort, MemoryPort
 pub use qp::{Attachment, Halves, QpKind, QpLayout, QpRequest, QpState};
 pub use regions::Access;
 pub use steering::{Match, Rule, RuleId, Vlan};
+pub use strides::StridingLayout;

@@ -8,6 +8,7 @@ use crate::doorbell::Register;
 use crate::fabric::Transport;
 use crate::memory::Window;
 use crate::pacer::Pacer;
+use crate::strides::Strides;
 use crate::wqe::BLOCK;
 use crate::{Error, Violation};
 
@@ -154,7 +155,9 @@ pub(crate) struct Qp {
     pub(crate) receive_wqes: u32,
     /// The counter of the next receive WQE to fill.
     pub(crate) received: u16,
-    _memory: Option<Mapping>,
+    /// Set if its receive queue is a striding one.
+    pub(crate) strides: Option<Strides>,
+    pub(crate) _memory: Option<Mapping>,
 }
 
 impl Qp {
@@ -199,6 +202,7 @@ impl Qp {
             receive_stride,
             receive_wqes: layout.receive_wqes,
             received: 0,
+            strides: None,
             _memory: memory,
         }
     }
@@ -242,6 +246,7 @@ impl Qp {
             self.register.reset();
             (self.executed, self.rung, self.received, self.parts_sent) = (0, 0, 0, 0);
             self.bad_doorbell = None;
+            self.strides.iter_mut().for_each(|strides| strides.used = 0);
             *self.transport = Transport::default();
         }
     }

@@ -26,7 +26,8 @@ impl Core {
     ) -> Option<()> {
         let digest = arrival.digest.filter(|_| self.link_up && !self.faults.affect_arrivals())?;
         let to = steering.recall(digest.fingerprint)?;
-        let qp = qps.iter_mut().find(|qp| qp.is_named_by(&to) && qp.receives_posted() != 0)?;
+        let qp =
+            qps.iter_mut().find(|qp| qp.is_named_by(&to) && qp.has_room(arrival.bytes.len()))?;
         let completion = self.frame_completion(arrival, digest.packet_flags);
         self.deliver(qp, arrival.bytes, Completion { origin: to.tag, ..completion });
         Some(())
@@ -63,7 +64,7 @@ impl Core {
         let unwanted = self.config.concurrent && destinations.iter().all(|to| to.retired);
         if arrival.can_wait
             && !unwanted
-            && qps.iter().any(|qp| tag(qp).is_some() && qp.receives_posted() == 0)
+            && qps.iter().any(|qp| tag(qp).is_some() && !qp.has_room(frame.len()))
         {
             return false;
         }
@@ -111,7 +112,9 @@ impl Core {
     /// Receives a whole message into the QP's next WQE, or drops it if there is none.
     #[inline(always)]
     pub(crate) fn deliver(&mut self, qp: &mut Qp, message: &[u8], completion: Completion) {
-        if qp.receives_posted() == 0 {
+        if qp.strides.is_some() {
+            self.deliver_in_strides(qp, message, completion);
+        } else if qp.receives_posted() == 0 {
             self.counters.out_of_buffer += 1;
         } else if self.scatter(qp, 0, message).is_ok() {
             self.counters.frames_received += 1;
@@ -135,12 +138,7 @@ impl Core {
             }
         };
         self.fail_receive(qp, syndrome);
-        // `cqe_syndrome_needs_recover` in Linux.
-        let stops = matches!(
-            syndrome,
-            syndrome::LOCAL_OPERATION | syndrome::LOCAL_PROTECTION | syndrome::FLUSHED
-        );
-        if stops || qp.kind != QpKind::RawPacket {
+        if syndrome::stops_receiving(syndrome) || qp.kind != QpKind::RawPacket {
             qp.fail(Halves::RECEIVE);
             self.flush_receives(qp);
         }
@@ -182,7 +180,7 @@ impl Core {
     }
 
     #[cold]
-    fn fail_receive(&mut self, qp: &mut Qp, syndrome: u8) {
+    pub(crate) fn fail_receive(&mut self, qp: &mut Qp, syndrome: u8) {
         let (opcode, origin) = (opcode::RECEIVE_ERROR, qp.number);
         self.finish_receive(qp, Completion { opcode, origin, syndrome, ..Completion::default() });
     }

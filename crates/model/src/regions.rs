@@ -1,5 +1,6 @@
 //! Registered memory: the only buffers that the card may touch.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use slab::Slab;
@@ -63,6 +64,7 @@ unsafe impl Send for Region {}
 pub(crate) struct Regions {
     slots: Slab<(u8, Region)>,
     registrations: u8,
+    pub(crate) zero_based_accesses: Cell<u64>,
 }
 
 impl Regions {
@@ -133,6 +135,7 @@ impl Regions {
         if !region.access.allows(access) {
             return Err(Violation::Access);
         }
+        self.zero_based_accesses.update(|count| count + u64::from(region.address == 0));
         Ok(region.memory.cast::<u8>().as_ptr().wrapping_add(offset))
     }
 

@@ -20,6 +20,33 @@ pub(crate) struct Wire<'a> {
     pub(crate) qp: &'a mut Qp,
 }
 
+impl Core {
+    /// Checks an LSO WQE whose headers parse as `packet`, and puts all its bytes in `whole`.
+    pub(crate) fn gather_for_cutting(
+        &self,
+        qp: &Qp,
+        wqe: &Ethernet<'_>,
+        packet: Option<Packet>,
+        mtu: usize,
+        whole: &mut Vec<u8>,
+    ) -> Result<Packet, Violation> {
+        let limit = self.config.lso_limit;
+        if limit == 0 {
+            return Err(Violation::Opcode);
+        }
+        self.gather(qp, wqe.header, wqe.data, whole, wqe.header.len() + limit)?;
+        let mut packet = packet
+            .filter(|packet| packet.protocol == Some(Protocol::Tcp))
+            .filter(|packet| packet.payload == wqe.header.len())
+            // mlx5e does not offer `NETIF_F_TSO_ECN`, so nothing says what a card makes of CWR.
+            .filter(|packet| !packet.reduces_window(wqe.header))
+            .filter(|_| wqe.mss != 0 && wqe.ip_checksum && wqe.transport_checksum)
+            .ok_or(Violation::Segmentation)?;
+        packet.end = whole.len();
+        if packet.headers_len() + wqe.mss > mtu { Err(Violation::Length) } else { Ok(packet) }
+    }
+}
+
 impl Wire<'_> {
     #[inline]
     pub(crate) fn send(&mut self, wqe: Ethernet<'_>, frame: &mut Vec<u8>) -> Result<(), Stop> {
@@ -68,22 +95,9 @@ impl Wire<'_> {
         whole: &mut Vec<u8>,
         frame: &mut Vec<u8>,
     ) -> Result<(), Stop> {
-        let limit = self.core.config.lso_limit;
-        if limit == 0 {
-            return Err(Violation::Opcode.into());
-        }
-        self.core.gather(self.qp, wqe.header, wqe.data, whole, wqe.header.len() + limit)?;
-        let mut packet = Packet::parse(wqe.header)
-            .filter(|packet| packet.protocol == Some(Protocol::Tcp))
-            .filter(|packet| packet.payload == wqe.header.len())
-            // mlx5e does not offer `NETIF_F_TSO_ECN`, so nothing says what a card makes of CWR.
-            .filter(|packet| !packet.reduces_window(wqe.header))
-            .filter(|_| wqe.mss != 0 && wqe.ip_checksum && wqe.transport_checksum)
-            .ok_or(Violation::Segmentation)?;
-        packet.end = whole.len();
-        if packet.headers_len() + wqe.mss > self.port.mtu() {
-            return Err(Violation::Length.into());
-        }
+        let network = Packet::parse(wqe.header);
+        let packet =
+            self.core.gather_for_cutting(self.qp, &wqe, network, self.port.mtu(), whole)?;
         for number in self.qp.parts_sent..packet.segment_count(wqe.mss) {
             let piece = packet.cut(whole, wqe.mss, number, frame);
             self.transmit(frame, Some(&piece), true)?;

@@ -46,8 +46,9 @@ pub trait Control: Commands + 'static {
     /// How many frames have found no receive buffer.
     fn receive_drops(&self) -> u64;
     fn catch_up(&mut self) {}
-    /// Thorough housekeeping. `was_full` says whether receive buffers have run out since the last.
-    fn maintain(&mut self, _was_full: bool) {}
+    /// Thorough housekeeping. `was_full` says whether receive buffers have run out since the last,
+    /// and `received` counts all receive completions.
+    fn maintain(&mut self, _was_full: bool, _received: u64) {}
 
     fn slow_readings(&mut self) -> Vec<Errand> {
         Vec::new()

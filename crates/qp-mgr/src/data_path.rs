@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use shunt_cq_mgr::{Completions, ReceiveSlots};
 use shunt_device::{BufferPool, Doorbell, Frame, Pacing, SendError};
 
+use crate::direct::DeviceRing;
 use crate::{Link, Plan};
 
 /// A send queue, and the kinds of queue that go with it.
@@ -52,10 +53,10 @@ pub trait DataPath: Send + 'static {
 }
 
 /// The queues of a new queue pair, whose receive slots point at its receive buffers.
-pub struct Parts<D: DataPath> {
+pub struct Parts<D: DataPath, S = <D as DataPath>::Slots> {
     pub(crate) path: D,
     pub(crate) sent: D::Completions,
-    pub(crate) slots: D::Slots,
+    pub(crate) slots: S,
     pub(crate) received: D::Completions,
     pub(crate) buffers: crate::Buffers,
 }
@@ -67,6 +68,7 @@ pub struct Outbound {
     /// They hold the payloads that are neither inline nor in registered memory.
     pub(crate) buffers: BufferPool,
     pub(crate) key: u32,
+    pub(crate) device_ring: Option<Box<DeviceRing>>,
     pub(crate) pacing: Option<Pacing>,
     pub(crate) doorbells: u64,
 }

@@ -22,7 +22,7 @@ pub use control::{Control, Notice, rule_tag};
 pub use data_path::{DataPath, Outbound, Parts};
 pub use direct::{
     Direct, DirectMemory, PacketOptions, Payload, PostError, ReceiveMemory, ReceiveQueue, Reliable,
-    SendMemory, SendPolicy, SendQueue, Tracking,
+    SendMemory, SendPolicy, SendQueue, StridingSlots, Tracking,
 };
 pub use error::OpenError;
 pub use link::{IpoibPeer, Link};

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use shunt_device::{
     Arena, BufferPool, Capabilities, ETHERNET_HEADER_LEN, Frame, Placement, SendError, VLAN_TAG_LEN,
 };
+use shunt_mlx5::wqe::{STRIDE, STRIDES_PER_WQE};
 use shunt_settings::Settings;
 
 use crate::OpenError;
@@ -27,6 +28,8 @@ pub struct Features {
     pub segmentation: usize,
     /// Whether it can limit the send rate.
     pub pacing: bool,
+    /// Whether it has striding receive queues.
+    pub striding: bool,
     /// Whether it stamps arrivals.
     pub clock: bool,
     /// Whether that clock can be read, and so compared with the system's.
@@ -95,12 +98,29 @@ impl Plan {
         plan
     }
 
+    /// How many strides the receive queue has, if it is a striding one. They take no more memory
+    /// than its buffers would. A frame takes less of them than Linux charges a socket for it, so
+    /// they hold any backlog that those buffers are counted on for.
+    pub(crate) fn strides(&self) -> Option<u32> {
+        const LEAST_PER_FRAME: usize = 1024;
+        const FEWEST_WQES: u32 = 4;
+        let strides = self.receives * ((1_usize << self.buffer_size.ilog2()) / STRIDE) as u32;
+        let is_worthwhile =
+            self.buffer_size >= LEAST_PER_FRAME && strides >= FEWEST_WQES * STRIDES_PER_WQE;
+        (self.features.striding && is_worthwhile).then_some(strides)
+    }
+
+    /// The most frames that the receive queue can hold.
+    pub(crate) fn receive_slots(&self) -> u32 {
+        self.strides().unwrap_or(self.receives)
+    }
+
     pub(crate) fn signal_interval(&self) -> u32 {
         self.signal_interval.clamp(1, self.sends / 2)
     }
 
     pub(crate) fn receive_batch(&self) -> u32 {
-        self.receive_batch.clamp(1, self.receives / 2)
+        self.strides().map_or(self.receive_batch.clamp(1, self.receives / 2), |_| STRIDES_PER_WQE)
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
@@ -114,7 +134,7 @@ impl Plan {
             hardware_time: self.features.clock && self.features.counter,
             whole_groups: true,
             // Buffers go back to the card a batch at a time.
-            receive_depth: Some(self.receives - self.receive_batch()),
+            receive_depth: Some(self.receives - self.receive_batch.clamp(1, self.receives / 2)),
         }
     }
 
@@ -137,7 +157,11 @@ impl Plan {
     }
 
     fn memory(&self) -> usize {
-        (self.sends + self.receives) as usize * self.buffer_size
+        self.sends as usize * self.buffer_size + self.receive_slots() as usize * self.slot_size()
+    }
+
+    fn slot_size(&self) -> usize {
+        self.strides().map_or(self.buffer_size, |_| STRIDE)
     }
 }
 
@@ -162,7 +186,9 @@ impl Buffers {
         let mut arena = Arena::new(plan.memory(), placement).map_err(OpenError::Memory)?;
         Ok(Self {
             send: arena.pool(plan.sends, plan.buffer_size).map_err(OpenError::Memory)?,
-            receive: arena.pool(plan.receives, plan.buffer_size).map_err(OpenError::Memory)?,
+            receive: arena
+                .pool(plan.receive_slots(), plan.slot_size())
+                .map_err(OpenError::Memory)?,
             key: register(arena.memory())?,
         })
     }

@@ -10,7 +10,7 @@ use shunt_verbs::{Context, Gid, Limits, Mtu, PeerAccess, PortStatus, ProtectionD
 
 use crate::devx::Card;
 use crate::wait::Health;
-use crate::{Buffer, Endpoint, Error, Fabric, Result};
+use crate::{Buffer, DeviceBuffer, Endpoint, Error, Fabric, Result};
 
 /// More outstanding RDMA READs than this gain nothing.
 const MOST_READS: u32 = 16;
@@ -127,6 +127,11 @@ impl Adapter {
     /// Maps and registers `len` bytes.
     pub fn buffer(&self, len: usize, peers: PeerAccess) -> Result<Buffer> {
         Buffer::new(&self.domain, len, peers)
+    }
+
+    /// Allocates and registers at least `len` zeroed bytes of an mlx5 card's own memory.
+    pub fn device_buffer(&self, len: usize, peers: PeerAccess) -> Result<DeviceBuffer> {
+        DeviceBuffer::new(&self.domain, len, self.limits.device_memory, peers)
     }
 
     /// The device's name.

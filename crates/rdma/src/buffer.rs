@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::mm::MapFlags;
 use shunt_mlx5::wqe::{DataSegment, RemoteSegment};
 use shunt_sys::Mapping;
-use shunt_verbs::{MemoryRegion, PeerAccess, ProtectionDomain};
+use shunt_verbs::{DeviceMemory, MemoryRegion, PeerAccess, ProtectionDomain};
 
 use crate::error::within;
 use crate::{Error, Result};
@@ -21,6 +21,10 @@ pub struct Buffer {
     region: MemoryRegion,
     pages: Mapping,
 }
+
+/// Memory on the card itself, for peers to write and read.
+#[derive(Debug)]
+pub struct DeviceBuffer(DeviceMemory);
 
 /// A part of a [`Buffer`]: where a request's data comes from, or goes.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +91,34 @@ impl Buffer {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.span(offset, bytes.len())?.copy_to(bytes);
         Ok(())
+    }
+}
+
+impl DeviceBuffer {
+    pub(crate) fn new(
+        domain: &Arc<ProtectionDomain>,
+        len: usize,
+        most: usize,
+        peers: PeerAccess,
+    ) -> Result<Self> {
+        if len > most {
+            return Err(Error::Invalid(format!(
+                "{len} bytes of device memory are needed, and the card has {most}"
+            )));
+        }
+        let mut memory = DeviceMemory::new(domain, len, peers)?;
+        memory.write(0, &vec![0; memory.size()]);
+        Ok(Self(memory))
+    }
+
+    /// The address and key with which a peer reaches the first byte.
+    pub fn remote(&self) -> Remote {
+        Remote { address: 0, key: self.0.remote_key() }
+    }
+
+    /// A copy of all of it.
+    pub fn contents(&self) -> Vec<u8> {
+        self.0.contents()
     }
 }
 

@@ -29,7 +29,7 @@ mod wait;
 mod write_ring;
 
 pub use adapter::{Adapter, Api, Selection};
-pub use buffer::{Buffer, Remote, Span};
+pub use buffer::{Buffer, DeviceBuffer, Remote, Span};
 pub use connection::{Action, Connection, ReceiveSlots, Received, Request};
 pub use devx::Doorbell;
 pub use endpoint::{Endpoint, Fabric};

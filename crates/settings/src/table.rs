@@ -91,7 +91,8 @@ settings! {
         "SHUNT_SKIP_POLICY" skip_policy: bool = false, choice::<bool>();
         /// The same, only for the UDP that the program receives.
         "SHUNT_UDP_SKIP_FIREWALL" udp_skip_firewall: bool = false, choice::<bool>();
-        /// Takes multicast away from the kernel, and so from other receivers on this host.
+        /// Takes multicast away from the kernel, and so from this host's other receivers, except
+        /// those that have this setting too.
         "SHUNT_MULTICAST_EXCLUSIVE" multicast_exclusive: bool = false, choice::<bool>();
     }
     "Waiting and threads" {
@@ -133,6 +134,29 @@ settings! {
         "SHUNT_MEMORY" memory: Option<usize> = None, Or("auto", Size(1 << 20, 64 << 30));
         /// Puts buffers on huge pages where the host has some.
         "SHUNT_HUGE_PAGES" huge_pages: bool = true, choice::<bool>();
+    }
+    "Offloads of RDMA cards" {
+        /// Packs received frames into a striding queue, which holds many more small ones. Each
+        /// call then costs more, and `recvfrom_zcopy` copies.
+        "SHUNT_STRIDING" striding: bool = false, choice::<bool>();
+        /// The card's own memory that each ring takes, to send payloads that are too long to inline.
+        "SHUNT_DEVICE_MEMORY" device_memory: usize = 0, Size(0, 1 << 30);
+        /// Under hardware LAG, gives each new ring the port with the fewest of the process's rings.
+        "SHUNT_LAG_SPREAD" lag_spread: bool = true, choice::<bool>();
+        /// Has the card delay a sleeper's wake-up, so that one serves several frames.
+        "SHUNT_MODERATION" moderation: bool = false, choice::<bool>();
+        /// How many frames end that delay.
+        "SHUNT_MODERATION_COUNT" moderation_count: u32 = 48, Count(0, 65535);
+        /// How many microseconds after the first frame that delay ends.
+        "SHUNT_MODERATION_MICROS" moderation_micros: u32 = 50, Count(0, 4095);
+        /// How often those two are adapted to the traffic. 0 keeps them fixed.
+        "SHUNT_MODERATION_INTERVAL" moderation_interval: Duration = Duration::from_millis(250), Span;
+        /// The wake-ups in a second that adapting aims at. Slower traffic is not delayed.
+        "SHUNT_MODERATION_RATE" moderation_rate: u32 = 5000, Count(1, 1_000_000);
+        /// The most frames that adapting waits for.
+        "SHUNT_MODERATION_MAX_COUNT" moderation_max_count: u32 = 560, Count(0, 65535);
+        /// The most microseconds that adapting waits.
+        "SHUNT_MODERATION_MAX_MICROS" moderation_max_micros: u32 = 250, Count(0, 4095);
     }
     "Defaults for new sockets" {
         /// Starts TCP sockets with `TCP_NODELAY`.

@@ -44,14 +44,16 @@ structures! {
         pkeys: u16, ack_delay: u8, ports: u8, reserved: u32,
         comp_mask: u32, len: u32, on_demand_paging: [u64; 3],
         timestamp_mask: u64, clock_khz: u64, extended_flags: u64, rss: [u32; 5],
-        raw_packet_caps: u32, unused_caps: [u64; 6],
+        raw_packet_caps: u32, tag_matching: [u32; 6], most_moderation: [u16; 4],
+        device_memory: u64, xrc_paging: u64,
     }
 
-    /// `mlx5_ib_query_device_resp`, as far as the pacing capabilities and what follows them.
-    DriverDevice[64] {
+    /// `mlx5_ib_query_device_resp`, as far as the striding queues' capabilities.
+    DriverDevice[96] {
         comp_mask: u32, len: u32, largest_tso: u32, tso_qp_types: u32, rss: [u64; 2],
         compression: [u32; 2], lowest_rate: u32, highest_rate: u32, pacing_qp_types: u32,
-        pacing_flags: u32, multi_packet: u32, flags: u32,
+        pacing_flags: u32, multi_packet: u32, flags: u32, software_parsing: [u32; 2],
+        log_stride: [u32; 2], log_strides: [u32; 2], striding_qp_types: u32, reserved: u32,
     }
 
     /// `ib_uverbs_query_port_resp`.
@@ -98,6 +100,20 @@ structures! {
     /// `mlx5_ib_create_qp_resp`, as far as the TIS number.
     DriverQpCreated[20] { register: u32, options: u32, comp_mask: u32, tir: u32, tis: u32 }
 
+    /// `ib_uverbs_ex_modify_cq`.
+    ModifyCq[16] { handle: u32, mask: u32, count: u16, micros: u16, reserved: u32 }
+    /// `ib_uverbs_ex_create_wq`.
+    CreateWq[40] {
+        comp_mask: u32, kind: u32, user_handle: u64, domain: u32, cq: u32, wqes: u32,
+        segments: u32, flags: u32, reserved: u32,
+    }
+    /// `mlx5_ib_create_wq`.
+    DriverCreateWq[48] {
+        buffer: u64, record: u64, wqes: u32, log_wqe_size: u32, user_index: u32, flags: u32,
+        comp_mask: u32, log_stride: u32, log_strides: u32, two_byte_shift: u32,
+    }
+    /// `mlx5_ib_create_qp_rss`, as far as the key.
+    DriverCreateRssQp[16] { hashed_fields: u64, function: u8, key_len: u8, reserved: [u8; 6] }
     /// `ib_uverbs_qp_dest`.
     Destination[32] {
         gid: [u8; 16], flow_label: u32, lid: u16, reserved: u16, source_index: u8,

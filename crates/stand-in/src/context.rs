@@ -18,8 +18,10 @@ use crate::request::DRIVER;
 use crate::status::StatusFile;
 use crate::verbs::FlowGroups;
 
-/// `UVERBS_OBJECT_FLOW`.
+// Values of `uverbs_default_objects`.
+const REGION: u16 = 7;
 const FLOW: u16 = 9;
+const DEVICE_MEMORY: u16 = 14;
 const TICK_MICROS: u64 = 2000;
 const TICKS_PER_FULL_CHECK: u64 = 16;
 
@@ -46,6 +48,8 @@ pub(crate) struct Context {
     pub(crate) is_devx: bool,
     /// The rate limit that was set last.
     pub(crate) pacing: Pacing,
+    /// The count and the period of the moderation that was set last.
+    pub(crate) moderation: [u16; 2],
     pub(crate) last_lag_port: u8,
     pub(crate) fabric: Fabric,
     /// A command for a flow rule is waiting for `hold_rules` to end.
@@ -96,6 +100,7 @@ impl Context {
             calls: 0,
             failed_calls: 0,
             pacing: Pacing::default(),
+            moderation: [0; 2],
             last_lag_port: 2,
             fabric,
             is_holding_rule: false,
@@ -145,6 +150,9 @@ impl Context {
         self.step();
         let result = match (job.request.object, job.request.method) {
             (0, 0) => self.write_command(job, pipe),
+            (DEVICE_MEMORY, 0) => self.allocate_device_memory(&mut job.request),
+            (DEVICE_MEMORY, 1) => self.free_device_memory(&job.request),
+            (REGION, 0) => self.register_device_memory(&mut job.request),
             (FLOW, DRIVER) => self.create_matched_flow(job),
             (DRIVER.., _) => self.driver_method(&mut job.request),
             // libibverbs then falls back to the write commands.
@@ -173,6 +181,10 @@ impl Context {
         let (destroyed, subject, channel) = match self.objects.remove(handle, is_kind)? {
             Object::Cq(cq) => (self.card.destroy_cq(cq.number), cq.user_handle, cq.channel),
             Object::Qp(qp) => (self.card.destroy_qp(qp.number), qp.user_handle, None),
+            Object::ReceiveQueue(number) => (self.card.destroy_qp(number), None, None),
+            Object::QueueTable(_) | Object::RssQp(_) | Object::DeviceMemory { .. } => {
+                (Ok(()), None, None)
+            }
             Object::Region { key, .. } => (self.card.deregister(key), None, None),
             Object::Flow(rule, group) => {
                 self.flow_groups.leave(group);
@@ -218,6 +230,14 @@ impl Context {
                 "matchers",
                 self.objects.iter().filter(|it| matches!(it, Object::Matcher(_))).count() as u64,
             ),
+            (
+                "striding_queues",
+                self.objects.iter().filter(|it| matches!(it, Object::ReceiveQueue(_))).count()
+                    as u64,
+            ),
+            ("device_memory_accesses", self.card.device_memory_accesses()),
+            ("moderation_count", self.moderation[0].into()),
+            ("moderation_micros", self.moderation[1].into()),
             ("flow_groups_built", self.flow_groups.built),
             ("completion_vector", vector.unwrap_or(0).into()),
             ("doorbells", counters.doorbells),

@@ -7,6 +7,8 @@ use rustix::fs::{Mode, OFlags};
 use shunt_model::{Config, Fault};
 use shunt_sys::HiddenFd;
 
+use crate::pages::LARGEST_DEVICE_MEMORY;
+
 /// What `scripts/with-model` passes down.
 pub(crate) struct Environment {
     pub(crate) directory: PathBuf,
@@ -30,6 +32,12 @@ pub(crate) struct Settings {
     pub(crate) devx: bool,
     pub(crate) counter: bool,
     pub(crate) matchers: bool,
+    pub(crate) moderation: bool,
+    pub(crate) striding: bool,
+    pub(crate) device_memory: usize,
+    /// Other processes hold all of the device memory.
+    pub(crate) device_memory_taken: bool,
+    pub(crate) refuse_striding: bool,
     pub(crate) lag: bool,
     pub(crate) failed_lag_port: u8,
     pub(crate) forced_loopback: bool,
@@ -62,6 +70,11 @@ impl Default for Settings {
             devx: true,
             counter: true,
             matchers: true,
+            moderation: true,
+            striding: true,
+            device_memory: LARGEST_DEVICE_MEMORY / 2,
+            device_memory_taken: false,
+            refuse_striding: false,
             lag: false,
             failed_lag_port: 0,
             forced_loopback: true,
@@ -119,6 +132,13 @@ impl Settings {
             "devx" => self.devx = flag()?,
             "counter" => self.counter = flag()?,
             "matchers" => self.matchers = flag()?,
+            "moderation" => self.moderation = flag()?,
+            "striding" => self.striding = flag()?,
+            "refuse_striding" => self.refuse_striding = flag()?,
+            "device_memory" => {
+                self.device_memory = parse(value).filter(|len| *len <= LARGEST_DEVICE_MEMORY)?
+            }
+            "device_memory_taken" => self.device_memory_taken = flag()?,
             "lag" => self.lag = flag()?,
             "failed_lag_port" => self.failed_lag_port = parse(value).filter(|port| *port <= 2)?,
             "forced_loopback" => self.forced_loopback = flag()?,

@@ -47,6 +47,15 @@ pub(crate) enum Object {
     /// A rule that no frame can match is not given to the card.
     Flow(Option<RuleId>, FlowGroup),
     Matcher(Matcher),
+    /// A striding receive queue, a table of that one queue, and a QP that leads to such a table.
+    /// Each has the queue's number on the card.
+    ReceiveQueue(u32),
+    QueueTable(u32),
+    RssQp(u32),
+    DeviceMemory {
+        offset: usize,
+        len: usize,
+    },
     AddressHandle,
     Uar(u32),
     Umem(NonNull<[u8]>),
@@ -105,6 +114,15 @@ impl Objects {
             Object::Cq(cq) if cq.number == number => Some((*handle, *cq)),
             _ => None,
         })
+    }
+
+    /// The number and the kind of what a flow rule for the QP with this handle leads to.
+    pub(crate) fn destination(&self, handle: u32) -> Result<(u32, QpKind)> {
+        match self.get(handle) {
+            Some(Object::Qp(qp)) => Ok((qp.number, qp.kind)),
+            Some(Object::RssQp(number)) => Ok((number, QpKind::RawPacket)),
+            _ => Err(Errno::INVAL),
+        }
     }
 
     pub(crate) fn qp(&mut self, handle: u32) -> Result<&mut Qp> {

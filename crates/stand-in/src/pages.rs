@@ -1,4 +1,5 @@
-//! The pages that libmlx5 maps from the device: two for the clock, and the doorbell pages (UARs).
+//! The pages that libmlx5 maps from the device: two for the clock, the doorbell pages (UARs), and
+//! then the device memory.
 
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
@@ -17,9 +18,11 @@ const CLOCK_INFO: usize = 0;
 const CORE_CLOCK: usize = 1;
 const FIRST_UAR: usize = 2;
 const PAGES: usize = 256;
-/// `mmap` offsets, in pages. The first two are fixed by `mlx5_ib_mmap_cmd`.
+pub(crate) const LARGEST_DEVICE_MEMORY: usize = 256 << 10;
+/// `mmap` offsets, in pages. The first three are fixed by `mlx5_ib_mmap_cmd`.
 const CLOCK_INFO_OFFSET: usize = 7 << 8;
 const CORE_CLOCK_OFFSET: usize = 5 << 8;
+const DEVICE_MEMORY_OFFSET: usize = 8 << 8;
 const UAR_OFFSET: usize = 1 << 16;
 const CLOCK_SHIFT: u64 = 23;
 const CLOCK_MASK: u64 = (1 << 41) - 1;
@@ -46,8 +49,10 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn new() -> Result<Self> {
-        let (file, len) =
-            (HiddenFd::new(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)?, PAGES * page_size());
+        let (file, len) = (
+            HiddenFd::new(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)?,
+            PAGES * page_size() + LARGEST_DEVICE_MEMORY,
+        );
         rustix::fs::ftruncate(&file, len as u64)?;
         let thread = rustix::fs::readlink("/proc/thread-self", Vec::new())?;
         let path = format!("/proc/{}/fd/{}", thread.to_string_lossy(), file.as_raw_fd());
@@ -78,6 +83,14 @@ impl Pages {
             uar.start.map_addr(|start| start.saturating_add(SEND_REGISTER)),
             if uar.blueflame { BLUEFLAME_SIZE } else { 0 },
         ))
+    }
+
+    /// The part of the device memory at `offset`.
+    pub(crate) fn device_memory(&self, offset: usize, len: usize) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(
+            self.start(PAGES).map_addr(|it| it.saturating_add(offset)),
+            len,
+        )
     }
 
     pub(crate) fn any_allocated(&self) -> bool {
@@ -115,14 +128,15 @@ pub(crate) fn map_again(path: &str, offset: u64, len: usize) -> Result<usize> {
         offset if (UAR_OFFSET + FIRST_UAR..UAR_OFFSET + PAGES).contains(&offset) => {
             offset - UAR_OFFSET
         }
+        offset if offset >> 8 == DEVICE_MEMORY_OFFSET >> 8 => PAGES + offset - DEVICE_MEMORY_OFFSET,
         _ => return Err(Errno::INVAL),
     };
-    if len != page_size() {
+    if page < PAGES && len != page_size() {
         return Err(Errno::INVAL);
     }
     let file =
         Transient::from(rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-    let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, (page * len) as u64);
+    let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, (page * page_size()) as u64);
     // SAFETY: the mapping is new. Like the kernel's, it passes to a forked child.
     let copy = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, offset) }?;
     Ok(copy as usize)

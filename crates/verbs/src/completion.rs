@@ -9,6 +9,16 @@ use crate::ffi::*;
 use crate::owned::Owned;
 use crate::{CompletionChannel, Context, Error, Result};
 
+/// An armed queue's event waits for this many entries, or this long after the first. The default
+/// does not wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moderation {
+    /// The entries.
+    pub count: u16,
+    /// The time.
+    pub micros: u16,
+}
+
 /// A completion queue. Read it through [`poll`](Self::poll) or directly, never both.
 #[derive(Debug)]
 pub struct CompletionQueue {
@@ -172,6 +182,19 @@ impl CompletionQueue {
             let notify = provided(ACTION, (*self.context.raw.as_ptr()).req_notify_cq)?;
             status(ACTION, notify(self.raw.as_ptr(), 0))
         }
+    }
+
+    /// Delays its events, but not its entries. It is a firmware command.
+    pub fn moderate(&self, Moderation { count, micros }: Moderation) -> Result<()> {
+        const ACTION: &str = "moderate a completion queue";
+        let modify = provided(ACTION, self.context.extended().and_then(|all| all.modify_cq))?;
+        let mut change = ibv_modify_cq_attr {
+            attr_mask: IBV_CQ_ATTR_MODERATE,
+            cq_count: count,
+            cq_period: micros,
+        };
+        // SAFETY: the queue is live.
+        status(ACTION, unsafe { modify(self.raw.as_ptr(), &mut change) })
     }
 
     /// Where an mlx5 queue lies. From now on libmlx5 leaves its entries alone.

@@ -73,6 +73,9 @@ library!(Mlx5 from c"libmlx5.so.1" {
     c"MLX5_1.6" fn mlx5dv_create_flow(
         *mut mlx5dv_flow_matcher, *mut MatchParameters, usize, *mut mlx5dv_flow_action_attr
     ) -> *mut ibv_flow;
+    c"MLX5_1.3" fn mlx5dv_create_wq(
+        *mut ibv_context, *mut ibv_wq_init_attr, *mut mlx5dv_wq_init_attr
+    ) -> *mut ibv_wq;
     c"MLX5_1.2" fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
     c"MLX5_1.4" fn mlx5dv_get_clock_info(*mut ibv_context, *mut mlx5dv_clock_info) -> c_int;
 });

@@ -32,6 +32,15 @@ pub struct PeerAccess {
     pub write: bool,
 }
 
+impl PeerAccess {
+    /// The flags of a region that the card may also write.
+    pub(crate) fn flags(self) -> c_int {
+        let read = if self.read { IBV_ACCESS_REMOTE_READ } else { 0 };
+        let write = if self.write { IBV_ACCESS_REMOTE_WRITE } else { 0 };
+        IBV_ACCESS_LOCAL_WRITE | read | write
+    }
+}
+
 impl ProtectionDomain {
     /// Makes an empty domain.
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
@@ -79,10 +88,8 @@ impl MemoryRegion {
         memory: NonNull<[u8]>,
         peers: PeerAccess,
     ) -> Result<Self> {
-        let read = if peers.read { IBV_ACCESS_REMOTE_READ } else { 0 };
-        let write = if peers.write { IBV_ACCESS_REMOTE_WRITE } else { 0 };
         // SAFETY: the same contract.
-        unsafe { Self::register(domain, memory, IBV_ACCESS_LOCAL_WRITE | read | write) }
+        unsafe { Self::register(domain, memory, peers.flags()) }
     }
 
     /// # Safety

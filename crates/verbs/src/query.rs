@@ -7,7 +7,7 @@ use shunt_mlx5::ClockSnapshot;
 
 use crate::error::{provided, status};
 use crate::ffi::*;
-use crate::{Context, Error, Mtu, Result};
+use crate::{Context, Error, Moderation, Mtu, Result};
 
 /// What a device offers.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +30,10 @@ pub struct Limits {
     pub clock: Option<TickRate>,
     /// The most RDMA READs that a queue pair can have under way, at either end.
     pub reads: u32,
+    /// The longest that it can delay a completion event, if it can.
+    pub moderation: Option<Moderation>,
+    /// The bytes of its own memory that programs can have, all together.
+    pub device_memory: usize,
 }
 
 /// How a device's clock counts.
@@ -112,6 +116,9 @@ impl Context {
                 .then_some((device.rate_limit_min, device.rate_limit_max)),
             clock: (kilohertz != 0 && mask != 0).then_some(TickRate { kilohertz, mask }),
             reads: count(device.max_qp_rd_atom.min(device.max_qp_init_rd_atom)),
+            moderation: (device.max_cq_period != 0)
+                .then_some(Moderation { count: device.max_cq_count, micros: device.max_cq_period }),
+            device_memory: device.max_dm_size as usize,
         })
     }
 

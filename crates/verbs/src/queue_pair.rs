@@ -1,5 +1,6 @@
 //! A queue pair that carries packets or a reliable connection.
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::error::{created, provided, status};
 use crate::ffi::*;
 use crate::library::Lag;
 use crate::owned::Owned;
-use crate::{CompletionQueue, Context, ProtectionDomain, Result};
+use crate::{CompletionQueue, Context, ProtectionDomain, Result, StridingQueue};
 
 /// What a queue pair carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub enum Transport {
 }
 
 /// The sizes of a queue pair, as asked for or as granted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueSizes {
     /// Outstanding sends.
     pub sends: u32,
@@ -69,7 +70,8 @@ pub struct QueuePair {
     pub(crate) raw: Owned<ibv_qp>,
     pub(crate) transport: Transport,
     sizes: QueueSizes,
-    _completions: [Arc<CompletionQueue>; 2],
+    /// The queues that it completes into, or leads to.
+    _rests_on: Box<dyn Any + Send + Sync>,
     domain: Arc<ProtectionDomain>,
 }
 
@@ -135,7 +137,38 @@ impl QueuePair {
                 inline: request.cap.max_inline_data,
                 ..sizes
             },
-            _completions: [Arc::clone(sent), Arc::clone(received)],
+            _rests_on: Box::new([Arc::clone(sent), Arc::clone(received)]),
+            domain: Arc::clone(domain),
+        }))
+    }
+
+    /// Makes a queue pair that only takes flow rules for `queue`. It has no state.
+    pub fn leading_to(queue: &Arc<StridingQueue>, port: u8) -> Result<Arc<Self>> {
+        const ACTION: &str = "create a queue pair for flow rules";
+        let domain = &queue.domain;
+        // The kernel demands a key, although no field is hashed.
+        let mut key = [0; 40];
+        let mut request = ibv_qp_init_attr_ex {
+            qp_type: IBV_QPT_RAW_PACKET,
+            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH,
+            pd: domain.raw.as_ptr(),
+            rwq_ind_tbl: queue.table.as_ptr(),
+            rx_hash_function: IBV_RX_HASH_FUNC_TOEPLITZ,
+            rx_hash_key_len: key.len() as u8,
+            rx_hash_key: key.as_mut_ptr(),
+            ..Default::default()
+        };
+        let create = provided(ACTION, domain.context.extended().and_then(|all| all.create_qp_ex))?;
+        // SAFETY: the request names live objects, and every rule holds the new queue pair alive.
+        let raw = unsafe {
+            let raw = created(ACTION, create(domain.context.raw.as_ptr(), &mut request))?;
+            Owned::new(raw, domain.context.verbs.ibv_destroy_qp, "destroy a queue pair")
+        };
+        Ok(Arc::new(Self {
+            raw,
+            transport: Transport::Ethernet { port },
+            sizes: QueueSizes::default(),
+            _rests_on: Box::new(Arc::clone(queue)),
             domain: Arc::clone(domain),
         }))
     }

@@ -9,7 +9,7 @@ use shunt_backend::{Backend, IpoibPeer};
 use shunt_device::{Checksum, Delivery, Doorbell, FlowKey, Frame, Health, SendError};
 use shunt_netlink::{BondMode, Link, LinkKind};
 use shunt_netns::{eventually, shell};
-use shunt_settings::DeviceChoice;
+use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::SubnetPath;
 
 use crate::frames::*;
@@ -115,6 +115,26 @@ fn under_hardware_lag_a_queue_pair_keeps_its_port_through_restarts_and_failover(
         assert!(pair.near.counters().error_completions > 0);
         assert_eq!(host.status("lag_port"), port);
         pair.assert_carries();
+    });
+}
+
+/// Each of the stand-in's contexts starts at the first port, as other programs can make a card's do.
+#[test]
+fn rings_spread_over_the_ports_of_a_hardware_lag() {
+    Host::run(&["--set", "lag=1"], |host| {
+        let class = host.directory.join("sys/class");
+        fs::rename(class.join("infiniband/mlx5_0"), class.join("infiniband/mlx5_bond_0")).unwrap();
+        fs::write(class.join("infiniband_verbs/uverbs0/ibdev"), "mlx5_bond_0\n").unwrap();
+        let (bond, links) = bond(BondMode::Lacp, None);
+        let open = |lag_spread| {
+            let settings = Settings { lag_spread, ..settings(DeviceChoice::Auto) };
+            (Backend::on_card(&bond, &links, &settings).unwrap(), host.status("lag_port"))
+        };
+        assert_eq!([false; 2].map(open).map(|(_, port)| port), [1, 1]);
+        let mut rings = Vec::from([true; 4].map(open));
+        assert_eq!(rings.iter().map(|(_, port)| *port).collect::<Vec<_>>(), [1, 2, 1, 2]);
+        rings.remove(1);
+        assert_eq!(open(true).1, 2, "a closed ring frees its place");
     });
 }
 
@@ -280,5 +300,44 @@ fn ipoib_datagrams_pass_between_two_ports_as_ethernet_frames() {
             let connected = Backend::open(&ipoib_link(host, "near", NEAR, "connected"), &settings);
             assert!(connected.err().unwrap().to_string().contains("datagram mode"));
         })
+    });
+}
+
+#[test]
+fn mlx5_cuts_segments_on_ipoib_until_a_send_fails() {
+    Host::run(&["--infiniband", "17"], |host| {
+        let open = |name, number, settings: &Settings| {
+            Backend::open(&ipoib_link(host, name, number, "datagram"), settings).unwrap()
+        };
+        let mlx5 = settings(DeviceChoice::Mlx5);
+        for without in [Settings { tso: false, ..mlx5.clone() }, settings(DeviceChoice::Verbs)] {
+            assert_eq!(open("near", NEAR, &without).capabilities().segmentation_limit, 0);
+        }
+        let (mut far, mut near) = (open("far", FAR, &mlx5), open("near", NEAR, &mlx5));
+        let peer = IpoibPeer { queue_pair: 0x4a, queue_key: 0xb1b, lid: 18, service_level: 0 };
+        let (address, payload) = (near.add_ipoib_peer(&peer).unwrap(), pattern(0, 5000));
+        let send_long = |near: &mut Backend, talk: Talk| {
+            let mut headers = talk.headers(NEAR, payload.len(), 0);
+            headers[..6].copy_from_slice(&address);
+            queue(near, &Frame { segment_size: 1900, ..talk.frame(&headers, &payload) });
+            near.flush();
+        };
+        for talk in [TCP, TALKS[3]] {
+            far.steer(
+                &FlowKey::new(talk.protocol, talk.address(FAR), None),
+                Delivery::Exclusive,
+                1,
+            )
+            .unwrap();
+            send_long(&mut near, talk);
+            talk.assert_segments(&[(); 3].map(|()| receive(&mut far).0), &payload, 1900);
+        }
+
+        host.control("send_error=2");
+        synchronise(&mut near);
+        assert_eq!(host.status("lso_wqes"), 2);
+        send_long(&mut near, TCP);
+        eventually(|| (near.maintain(true) == Health::Failed).then_some(()));
+        assert_eq!(open("near", NEAR, &mlx5).capabilities().segmentation_limit, 0);
     });
 }

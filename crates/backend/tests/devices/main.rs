@@ -8,5 +8,6 @@ mod groups;
 mod host;
 mod links;
 mod model;
+mod offloads;
 mod recovery;
 mod spread;

@@ -8,7 +8,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use fastrand::Rng;
 use serde_json::json;
-use shunt_rdma::{Adapter, Api, Doorbell, PeerAccess, Remote, RingOptions, Rings, WriteRings};
+use shunt_rdma::{
+    Adapter, Api, Buffer, DeviceBuffer, Doorbell, PeerAccess, Remote, RingOptions, Rings,
+    WriteRings,
+};
 
 use super::{Common, gigabits_per_second};
 
@@ -39,11 +42,46 @@ pub(crate) struct Arguments {
     /// How the doorbell is mapped [default: cached, if the host can]
     #[arg(long, value_parser = doorbell())]
     doorbell: Option<Doorbell>,
+    /// Write to the card's own memory; each thread takes 16 times the largest send of it
+    #[arg(long)]
+    device_memory: bool,
     /// Chooses the updates
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[command(flatten)]
     common: Common,
+}
+
+/// The memory that the rings write.
+enum Target {
+    Host(Buffer),
+    Device(DeviceBuffer),
+}
+
+impl Target {
+    fn new(adapter: &Adapter, len: usize, is_on_device: bool) -> shunt_rdma::Result<Self> {
+        let peers = PeerAccess { read: true, write: true };
+        match is_on_device {
+            true => adapter.device_buffer(len, peers).map(Self::Device),
+            false => adapter.buffer(len, peers).map(Self::Host),
+        }
+    }
+
+    fn remote(&self) -> Remote {
+        match self {
+            Self::Host(buffer) => buffer.remote(),
+            Self::Device(buffer) => buffer.remote(),
+        }
+    }
+
+    /// At least its first `len` bytes.
+    fn contents(&self, len: usize) -> shunt_rdma::Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        match self {
+            Self::Host(buffer) => buffer.read(0, &mut bytes).map(|()| bytes),
+            Self::Device(buffer) => Ok(buffer.contents()),
+        }
+    }
 }
 
 /// One thread's share of the work.
@@ -68,7 +106,7 @@ impl Arguments {
         };
         let adapter = Adapter::open(&self.common.selection(), Api::Devx)?;
         let share = 2 * SENDS_PER_TABLE * largest_send;
-        let target = adapter.buffer(threads * share, PeerAccess { read: true, write: true })?;
+        let target = Target::new(&adapter, threads * share, self.device_memory)?;
         let rings = WriteRings::new(&adapter, &options)?;
         let mut copy = vec![0; threads * share];
 
@@ -91,8 +129,7 @@ impl Arguments {
         rings.drain()?;
         let elapsed = start.elapsed();
 
-        let mut found = vec![0; copy.len()];
-        target.read(0, &mut found)?;
+        let found = target.contents(copy.len())?;
         if let Some(offset) = found.iter().zip(&copy).position(|(found, copy)| found != copy) {
             bail!("the target differs from a plain copy at byte {offset} (seed {})", self.seed);
         }

@@ -32,7 +32,9 @@ const CAPTURE_TYPE: u16 = 0x88b5;
 
 impl Endpoint<'_> {
     pub(crate) fn send_datagram(&mut self, index: usize, wqe: &Wqe<'_>) -> Result<u32, Stop> {
-        if !matches!(wqe.opcode, opcode::SEND | opcode::SEND_WITH_IMMEDIATE) {
+        let is_lso =
+            wqe.opcode == opcode::LSO && matches!(self.qps[index].kind, QpKind::Ipoib { .. });
+        if !is_lso && !matches!(wqe.opcode, opcode::SEND | opcode::SEND_WITH_IMMEDIATE) {
             return Err(Violation::Opcode.into());
         }
         let (vector, rest) = wqe.body.split_at_checked(av::LEN).ok_or(Violation::Size)?;
@@ -45,6 +47,22 @@ impl Endpoint<'_> {
             if ethernet.header.len() < IPOIB_HEADER {
                 return Err(Violation::InlineHeader.into());
             }
+            // As `mlx5i_sq_xmit` in Linux posts it.
+            if is_lso {
+                let (network, mtu) =
+                    (parse_ipoib(ethernet.header), LARGEST_DATAGRAM - IPOIB_HEADER);
+                let packet =
+                    self.core.gather_for_cutting(qp, &ethernet, network, mtu, &mut payload)?;
+                let (mut segment, plain) = (Vec::new(), Wqe { opcode: opcode::SEND, ..*wqe });
+                for number in 0..packet.segment_count(ethernet.mss) {
+                    packet.cut(&payload, ethernet.mss, number, &mut segment);
+                    self.transmit_datagram(&plain, vector, source_qp, &segment);
+                }
+                self.core.counters.lso_wqes += 1;
+                return Ok(payload.len() as u32);
+            } else if ethernet.mss != 0 {
+                return Err(Violation::Segmentation.into());
+            }
             self.core.gather(qp, ethernet.header, ethernet.data, &mut payload, LARGEST_DATAGRAM)?;
             if let Some(packet) = parse_ipoib(&payload) {
                 packet.fill_checksums(&mut payload, &ethernet);
@@ -54,6 +72,11 @@ impl Endpoint<'_> {
             self.core.gather(qp, &[], Data(rest), &mut payload, LARGEST_DATAGRAM)?;
             qp.number
         };
+        self.transmit_datagram(wqe, vector, from_qp, &payload);
+        Ok(payload.len() as u32)
+    }
+
+    fn transmit_datagram(&mut self, wqe: &Wqe<'_>, vector: &[u8], from_qp: u32, payload: &[u8]) {
         let (own, gid, lid) = (&self.fabric.address, array(vector, av::GID), be16(vector, av::LID));
         let route = match own.lid {
             0 => Route::Roce { gid, mac: array(vector, av::MAC) },
@@ -74,15 +97,14 @@ impl Endpoint<'_> {
             ..Header::along(route)
         };
         if let Some(captured) = &mut self.core.captured {
-            captured.push(capture_record(vector, &payload));
+            captured.push(capture_record(vector, payload));
         }
         self.core.counters.frames_sent += 1;
         if !self.core.faults.loses_sent() && self.core.link_up {
             // An IPoIB QP's number says nothing of where it is, so every card gets every datagram.
-            self.fabric.switch.iter_mut().for_each(|switch| switch.flood(&header, &payload));
-            self.receive_datagram(&header, &payload);
+            self.fabric.switch.iter_mut().for_each(|switch| switch.flood(&header, payload));
+            self.receive_datagram(&header, payload);
         }
-        Ok(payload.len() as u32)
     }
 
     pub(super) fn receive_datagram(&mut self, header: &Header, payload: &[u8]) {

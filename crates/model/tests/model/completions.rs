@@ -49,6 +49,31 @@ fn an_error_flushes_everything_and_reset_starts_afresh() {
 }
 
 #[test]
+fn a_moderated_event_waits_for_its_count_or_its_time_but_the_entries_do_not() {
+    let mut driver = with_cq(63, 64);
+    driver.card.moderate_cq(driver.cq.number, 3, 0).unwrap();
+    driver.arm(0);
+    driver.card.take_armings();
+    for entries in 1..=3 {
+        driver.post(&driver.wqe(0, &[]));
+        assert_eq!(driver.summaries().len(), 1);
+        assert_eq!(driver.card.take_completion_event().is_some(), entries == 3);
+    }
+
+    driver.card.moderate_cq(driver.cq.number, 100, 2000).unwrap();
+    driver.arm(1);
+    driver.card.take_armings();
+    let start = std::time::Instant::now();
+    driver.post(&driver.wqe(0, &[]));
+    while driver.card.take_completion_event().is_none() {
+        assert!(start.elapsed().as_secs() < 30);
+        driver.card.take_armings();
+    }
+    assert!(start.elapsed().as_micros() >= 1990);
+    assert!(driver.card.moderate_cq(driver.cq.number, 1, 4096).is_err());
+}
+
+#[test]
 fn an_overrun_is_fatal_and_shows_only_as_an_event() {
     let mut driver = with_cq(3, 64);
     (0..5).for_each(|_| driver.post(&driver.wqe(0, &[])));

@@ -1,22 +1,26 @@
 //! The mlx5 data path, which writes WQEs into the queues' memory with no library in between.
 
+mod device_ring;
 mod packet;
 mod receive;
 mod reliable;
 mod send;
+mod striding;
 
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use shunt_cq_mgr::{CompletionMemory, CompletionQueue};
+use shunt_cq_mgr::{CompletionMemory, CompletionQueue, ReceiveSlots};
 use shunt_device::{BufferPool, Doorbell, ETHERNET_HEADER_LEN, Frame, MemoryKey, SendError};
 use shunt_mlx5::BadGeometry;
 use shunt_mlx5::wqe::DataSegment;
 
+pub(crate) use self::device_ring::DeviceRing;
 pub use self::packet::PacketOptions;
 pub use self::receive::{ReceiveMemory, ReceiveQueue};
 pub use self::reliable::{Payload, Reliable};
 pub use self::send::{PostError, SendMemory, SendPolicy, SendQueue, Tracking};
+pub use self::striding::StridingSlots;
 use crate::data_path::take_buffer;
 use crate::{Buffers, DataPath, Outbound, Parts, Plan};
 
@@ -47,8 +51,43 @@ impl Direct {
         buffers: Buffers,
         plan: &Plan,
     ) -> Result<Parts<Self>, BadGeometry> {
-        let (entries, [sent, received]) = (memory.receive.entries, memory.completions);
-        if entries != buffers.receive.count() || entries > received.entries {
+        if memory.receive.entries != buffers.receive.count() {
+            return Err(BadGeometry("receive queue size"));
+        }
+        let pool = &buffers.receive;
+        let buffer = |slot| pointer(pool.buffer(slot).as_ptr(), pool.size(), buffers.key);
+        // SAFETY: the caller vouches for the queues, and each receive slot has a buffer to itself.
+        unsafe {
+            Self::parts_with(ReceiveQueue::new(memory.receive, buffer)?, memory, buffers, plan)
+        }
+    }
+
+    /// As [`parts`](Self::parts), for a striding receive queue.
+    ///
+    /// # Safety
+    /// The same.
+    pub(crate) unsafe fn striding_parts(
+        memory: DirectMemory,
+        buffers: Buffers,
+        plan: &Plan,
+    ) -> Result<Parts<Self, StridingSlots>, BadGeometry> {
+        // SAFETY: the caller vouches for the queues.
+        unsafe {
+            let slots = StridingSlots::new(memory.receive, &buffers.receive, buffers.key)?;
+            Self::parts_with(slots, memory, buffers, plan)
+        }
+    }
+
+    /// # Safety
+    /// As for [`parts`](Self::parts).
+    unsafe fn parts_with<S: ReceiveSlots>(
+        slots: S,
+        memory: DirectMemory,
+        buffers: Buffers,
+        plan: &Plan,
+    ) -> Result<Parts<Self, S>, BadGeometry> {
+        let [sent, received] = memory.completions;
+        if buffers.receive.count() > received.entries {
             return Err(BadGeometry("receive queue size"));
         }
         let policy = SendPolicy {
@@ -56,13 +95,11 @@ impl Direct {
             blueflame: plan.blueflame,
             completion_entries: sent.entries,
         };
-        let pool = &buffers.receive;
-        let buffer = |slot| pointer(pool.buffer(slot).as_ptr(), pool.size(), buffers.key);
-        // SAFETY: the caller vouches for the queues, and each receive slot has a buffer to itself.
+        // SAFETY: the caller vouches for the queues.
         unsafe {
             Ok(Parts {
                 path: Self { queue: SendQueue::new(memory.send, policy)?, signalled_mark: 0 },
-                slots: ReceiveQueue::new(memory.receive, buffer)?,
+                slots,
                 sent: CompletionQueue::new(sent)?,
                 received: CompletionQueue::new(received)?,
                 buffers,
@@ -91,6 +128,7 @@ impl DataPath for Direct {
         let (before, len) = (out.buffers.mark(), frame.payload.len());
         if frame.segment_size != 0
             || frame.key.is_some()
+            || out.device_ring.is_some()
             || len == 0
             || frame.total_len() <= out.plan.inline_limit
             || frame.total_len() > ETHERNET_HEADER_LEN + out.plan.features.mtu
@@ -121,20 +159,30 @@ impl DataPath for Direct {
             return Ok(match peer {
                 None => self.queue.post_inline(headers, frame.payload, options, tracking),
                 Some(to) => {
-                    self.queue.post_ipoib(to, headers, (frame.payload, &[]), options, tracking)
+                    self.queue.post_ipoib(to, (headers, 0), (frame.payload, &[]), options, tracking)
                 }
             }?);
         }
-        let pieces = point_at_payload(frame, &mut out.buffers, out.key)?;
+        let mut pieces = point_at_payload(frame, &mut out.buffers, out.key)?;
+        let is_copy = frame.key.is_none() && segment_size == 0 && !pieces[0].is_empty();
+        let must_signal = out.device_ring.as_mut().filter(|_| is_copy).is_some_and(|ring| {
+            let start = std::ptr::with_exposed_provenance(pieces[0].address() as usize);
+            // SAFETY: the payload has just been copied to this send buffer.
+            let payload = unsafe { std::slice::from_raw_parts(start, frame.payload.len()) };
+            let copy = ring.copy(payload, &out.buffers);
+            pieces[0] = copy.unwrap_or(pieces[0]);
+            ring.take_signal()
+        });
         let mark = out.buffers.mark();
         let signal = self.is_signal_due(mark, &out.buffers);
+        let signal = signal || must_signal;
         let tracking = Tracking { mark, signal };
         let outcome = match peer {
             None => self.queue.post_gather(headers, &pieces, segment_size, options, tracking),
             Some(to) => {
                 let used = usize::from(pieces[0].is_empty())..2 - usize::from(pieces[1].is_empty());
                 let data = (Default::default(), &pieces[used]);
-                self.queue.post_ipoib(to, headers, data, options, tracking)
+                self.queue.post_ipoib(to, (headers, segment_size), data, options, tracking)
             }
         };
         match outcome {

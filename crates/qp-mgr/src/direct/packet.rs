@@ -120,23 +120,25 @@ impl SendQueue {
     }
 
     /// Posts an IPoIB datagram. `headers` start with IPoIB's, and are copied into the WQE. They are
-    /// followed by `inline`, which is copied too, or else by what `pieces` point at.
+    /// followed by `inline`, which is copied too, or else by what `pieces` point at. A
+    /// `segment_size` is as for [`post_gather`](Self::post_gather).
     #[inline(never)]
     pub(super) fn post_ipoib(
         &mut self,
         to: &AddressVector,
-        headers: &[u8],
+        (headers, segment_size): (&[u8], u16),
         (inline, pieces): (Payload<'_>, &[DataSegment]),
         options: PacketOptions,
         tracking: Tracking,
     ) -> Result<(), PostError> {
         const ZEROS: [u8; SEGMENT] = [0; SEGMENT];
-        let ethernet = EthernetSegment::new(options.checksums, 0, headers.len() as u16);
+        let opcode = if segment_size == 0 { Opcode::Send } else { Opcode::Segment };
+        let ethernet = EthernetSegment::new(options.checksums, segment_size, headers.len() as u16);
         let padding = (size_of::<EthernetSegment>() + headers.len()).wrapping_neg() % SEGMENT;
         let announcement = InlineSegment::new(inline.len() as u32);
         let data = if inline.len() == 0 { pieces.as_bytes() } else { announcement.as_bytes() };
         let parts = [to.as_bytes(), &ZEROS, ethernet.as_bytes(), headers, &ZEROS[..padding], data];
-        self.post_parts(options.opcode(Opcode::Send), &parts, inline, tracking)
+        self.post_parts(options.opcode(opcode), &parts, inline, tracking)
     }
 }
 

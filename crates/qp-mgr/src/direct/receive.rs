@@ -112,7 +112,7 @@ impl ReceiveSlots for ReceiveQueue {
     }
 
     #[inline(always)]
-    fn complete(&mut self) {
+    fn complete(&mut self, _slots: u32) {
         self.completed = self.completed.wrapping_add(1);
     }
 

@@ -10,24 +10,26 @@ use std::ptr::NonNull;
 use std::task::Poll;
 use std::time::Duration;
 
-use shunt_cq_mgr::{Framing, Reaper, Receiver};
+use shunt_cq_mgr::{Framing, Reaper, ReceiveSlots, Receiver};
 use shunt_device::{
     Capabilities, Commands, Counters, Delivery, Device, Doorbell, Errand, FlowKey, Frame, Health,
     Kept, MemoryKey, Occupancy, Pacing, Received, SendError,
 };
 use shunt_netlink::Mac;
+use shunt_verbs::DeviceMemory;
 
 use self::recovery::{DRAIN_MICROS, Status};
 use self::send_times::SendTimes;
+use crate::direct::DeviceRing;
 use crate::{Buffers, Control, DataPath, IpoibPeer, Link, Outbound, Parts, Plan};
 
 /// A send queue and a receive queue on a card, with their buffers and their flow rules.
-pub struct QueuePair<C: Control, D: DataPath> {
+pub struct QueuePair<C: Control, D: DataPath, S: ReceiveSlots = <D as DataPath>::Slots> {
     // Fields drop in this order, so the card is done with the buffers before they are unmapped.
     path: D,
     reaper: Reaper<D::Completions>,
     control: C,
-    receiver: Receiver<D::Completions, D::Slots>,
+    receiver: Receiver<D::Completions, S>,
     out: Outbound,
     gate: Gate,
     status: Status,
@@ -45,11 +47,11 @@ struct Gate {
     fast_below: u8,
 }
 
-impl<C: Control, D: DataPath> QueuePair<C, D> {
+impl<C: Control, D: DataPath, S: ReceiveSlots> QueuePair<C, D, S> {
     /// Takes a queue pair from the reset state into service. `plan` is the one that sized `parts`.
     pub fn start(
         control: C,
-        parts: Parts<D>,
+        parts: Parts<D, S>,
         plan: &Plan,
         link: Link,
         link_up: bool,
@@ -68,7 +70,15 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
             reaper: Reaper::new(sent),
             control,
             receiver,
-            out: Outbound { plan: *plan, link, buffers: send, key, pacing: None, doorbells: 0 },
+            out: Outbound {
+                plan: *plan,
+                link,
+                buffers: send,
+                key,
+                device_ring: None,
+                pacing: None,
+                doorbells: 0,
+            },
             gate: Gate::default(),
             status: Status::new(link_up),
             send_full: 0,
@@ -77,6 +87,11 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
         };
         queue_pair.bring_up()?;
         Ok(queue_pair)
+    }
+
+    /// From now on payloads that would be sent from a buffer are sent from `memory`, while it has room.
+    pub(crate) fn send_from(&mut self, memory: DeviceMemory) {
+        self.out.device_ring = Some(Box::new(DeviceRing::new(memory, self.out.plan.sends)));
     }
 
     /// Its control plane.
@@ -140,6 +155,9 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
 
     #[inline(always)]
     fn post(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> Result<(), SendError> {
+        if self.out.device_ring.as_ref().is_some_and(|ring| ring.is_low()) && self.gate.is_open {
+            self.reap();
+        }
         if !self.gate.is_open {
             return Err(SendError::Down);
         }
@@ -151,7 +169,7 @@ impl<C: Control, D: DataPath> QueuePair<C, D> {
     }
 }
 
-impl<C: Control, D: DataPath> Commands for QueuePair<C, D> {
+impl<C: Control, D: DataPath, S: ReceiveSlots> Commands for QueuePair<C, D, S> {
     fn steer(&mut self, flow: &FlowKey, delivery: Delivery, tag: u32) -> io::Result<()> {
         self.control.steer(flow, delivery, tag)
     }
@@ -170,7 +188,7 @@ impl<C: Control, D: DataPath> Commands for QueuePair<C, D> {
     }
 }
 
-impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
+impl<C: Control, D: DataPath, S: ReceiveSlots> Device for QueuePair<C, D, S> {
     fn capabilities(&self) -> Capabilities {
         self.out.plan.capabilities()
     }
@@ -292,6 +310,10 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
         self.control.rule_handles(flow)
     }
 
+    fn most_waiting(&self) -> usize {
+        2 * self.out.plan.receive_slots() as usize
+    }
+
     fn slow_commands(&self) -> Option<Box<dyn Commands>> {
         self.control.slow_commands()
     }
@@ -311,7 +333,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             self.receiver.refill();
         }
         if thorough {
-            self.control.maintain(self.receiver.take_was_full());
+            self.control.maintain(self.receiver.take_was_full(), self.receiver.tally().completions);
         }
         self.recover(thorough)
     }
@@ -331,7 +353,7 @@ impl<C: Control, D: DataPath> Device for QueuePair<C, D> {
             send_full: self.send_full,
             receive_drops: received.discarded + self.control.receive_drops(),
             free_buffers: (self.out.buffers.free() + self.receiver.idle_buffers()).into(),
-            total_buffers: (self.out.plan.sends + self.out.plan.receives).into(),
+            total_buffers: (self.out.plan.sends + self.receiver.total_buffers()).into(),
         }
     }
 

@@ -8,6 +8,7 @@
 
 use std::io;
 
+use shunt_cq_mgr::ReceiveSlots;
 use shunt_device::{Device, Health};
 use shunt_sys::Clock;
 use shunt_verbs::State;
@@ -73,7 +74,7 @@ impl Status {
     }
 }
 
-impl<C: Control, D: DataPath> QueuePair<C, D> {
+impl<C: Control, D: DataPath, S: ReceiveSlots> QueuePair<C, D, S> {
     pub(super) fn bring_up(&mut self) -> io::Result<()> {
         for state in [State::Init, State::Receiving, State::Sending] {
             self.control.enter(state)?;

@@ -1,12 +1,16 @@
 //! rdma-core as a control plane.
 
 mod commands;
+mod lag;
+mod moderation;
 mod open;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_device::{Commands, Delivery, Errand, FlowKey, MemoryKey, Pacing, SlowReading};
 use shunt_mlx5::ClockSnapshot;
@@ -14,11 +18,17 @@ use shunt_netlink::{LinkKind, Mac, Netlink};
 use shunt_sys::{Errno, realtime_nanos};
 use shunt_verbs::{
     CardClock, CompletionChannel, Context, DropCount, Event, Port, QueuePair, Reading, State,
+    StridingQueue,
 };
 
 use self::commands::CardCommands;
+use self::lag::LagPort;
+use self::moderation::Moderator;
 pub use self::open::RdmaDevice;
 use crate::{Control, Notice};
+
+/// Set once an IPoIB queue pair that used TSO has failed to send. Later ones do without.
+static DISTRUSTS_IPOIB_TSO: AtomicBool = AtomicBool::new(false);
 
 /// How an interface sits on an RDMA port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +78,8 @@ impl Failover {
 /// A queue pair that rdma-core has created on a real card.
 pub struct RdmaControl {
     queue_pair: Arc<QueuePair>,
+    /// If present, it receives in the queue pair's place.
+    striding: Option<Arc<StridingQueue>>,
     commands: CardCommands,
     channel: Arc<CompletionChannel>,
     context: Arc<Context>,
@@ -75,8 +87,11 @@ pub struct RdmaControl {
     /// Whether the kernel has failed the interface over to another port, if it may.
     has_failed_over: Option<SlowReading<bool>>,
     rate_range: Option<(u32, u32)>,
-    /// Under hardware LAG, the physical port that the kernel first gave the queue pair.
-    lag_port: Option<u8>,
+    /// Under hardware LAG, how many ports Shunt may choose from, and the queue pair's.
+    lag_ports: u8,
+    lag_port: Option<LagPort>,
+    moderator: Option<Moderator>,
+    uses_ipoib_tso: bool,
     /// The kernel's reading of an mlx5 card's PTP clock.
     snapshot: Option<ClockSnapshot>,
     /// Present if the card stamps arrivals, and its counter can be read.
@@ -89,10 +104,13 @@ pub struct RdmaControl {
 impl RdmaControl {
     /// The kernel assigns a port anew at each start, which would upset the rings' even spread.
     fn keep_lag_port(&mut self) {
-        let outcome = match self.lag_port {
-            Some(port) => self.queue_pair.set_lag_port(port),
-            None => self.queue_pair.lag_port().map(|port| self.lag_port = Some(port)),
-        };
+        if self.lag_port.is_none() {
+            // A card that hashes each flow to a port has none to report.
+            let take = |choice| LagPort::take(&self.attachment.port.device, self.lag_ports, choice);
+            self.lag_port = self.queue_pair.lag_port().ok().map(take);
+        }
+        let outcome =
+            self.lag_port.as_ref().map_or(Ok(()), |it| self.queue_pair.set_lag_port(it.number));
         if let Err(error) = outcome {
             tracing::debug!("the kernel chooses the LAG port: {error}");
         }
@@ -124,6 +142,7 @@ impl Control for RdmaControl {
             return Err(io::Error::other("its receive queue has failed"));
         }
         self.queue_pair.enter(state)?;
+        self.striding.iter().try_for_each(|queue| queue.enter(state))?;
         if state == State::Sending && self.attachment.is_lag {
             self.keep_lag_port();
         }
@@ -136,6 +155,11 @@ impl Control for RdmaControl {
             only_receiving && self.attachment.underlay.is_none() && self.context.is_mlx5();
         if !self.is_half_failed {
             self.queue_pair.refresh_state();
+        }
+        // Nothing but an error shows that a card refuses it.
+        if self.uses_ipoib_tso && !only_receiving {
+            DISTRUSTS_IPOIB_TSO.store(true, Relaxed);
+            return false;
         }
         !self.is_half_failed
     }
@@ -216,7 +240,8 @@ impl Control for RdmaControl {
 
     fn slow_readings(&mut self) -> Vec<Errand> {
         let failover = self.has_failed_over.as_mut().and_then(SlowReading::errand);
-        failover.into_iter().chain(self.drops.errand()).collect()
+        let moderation = self.moderator.as_mut().and_then(Moderator::errand);
+        [failover, self.drops.errand(), moderation].into_iter().flatten().collect()
     }
 
     fn catch_up(&mut self) {
@@ -227,7 +252,8 @@ impl Control for RdmaControl {
         }
     }
 
-    fn maintain(&mut self, was_full: bool) {
+    fn maintain(&mut self, was_full: bool, received: u64) {
+        self.moderator.iter_mut().for_each(|moderator| moderator.adapt(received));
         self.drops.update(was_full);
         if let Some(clock) = &mut self.clock {
             clock.maintain(realtime_nanos(), || Reading::of(&self.context));

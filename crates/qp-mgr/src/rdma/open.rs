@@ -2,22 +2,24 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_cq_mgr::CompletionMemory;
 use shunt_device::SlowReading;
 use shunt_mlx5::BadGeometry;
+use shunt_mlx5::wqe::STRIDES_PER_WQE;
 use shunt_netlink::Netlink;
 use shunt_settings::{DeviceChoice, Settings};
 use shunt_verbs::{
-    CardClock, CompletionChannel, CompletionQueue, Context, DropCount, LinkMatch, ProtectionDomain,
-    QueuePair, QueueSizes, Reading, Transport,
+    CardClock, CompletionChannel, CompletionQueue, Context, DeviceMemory, DropCount, LinkMatch,
+    PeerAccess, ProtectionDomain, QueuePair, QueueSizes, Reading, StridingQueue, Transport,
 };
 
-use super::{Attachment, CardCommands, Failover, RdmaControl};
+use super::{Attachment, CardCommands, DISTRUSTS_IPOIB_TSO, Failover, Moderator, RdmaControl};
 use crate::link::Peers;
 use crate::{
     Buffers, Direct, DirectMemory, Features, Link, OpenError, Plan, ReceiveMemory, SendMemory,
-    Verbs,
+    StridingSlots, Verbs,
 };
 
 /// A payload that wraps in its ring is two pieces.
@@ -31,6 +33,8 @@ const BLOCKS_PER_SEND: u32 = 4;
 pub enum RdmaDevice {
     /// The `mlx5` device.
     Mlx5(crate::QueuePair<RdmaControl, Direct>),
+    /// The `mlx5` device with a striding receive queue.
+    Striding(crate::QueuePair<RdmaControl, Direct, StridingSlots>),
     /// The `verbs` device.
     Verbs(crate::QueuePair<RdmaControl, Verbs>),
 }
@@ -38,6 +42,20 @@ pub enum RdmaDevice {
 impl RdmaDevice {
     /// Each device opens a context of its own, so that its doorbell register is shared with nothing.
     pub fn open(attachment: &Attachment, settings: &Settings) -> Result<Self, OpenError> {
+        match Self::open_as(attachment, settings, settings.striding) {
+            Err(error) if settings.striding => {
+                tracing::warn!("trying without a striding queue, because: {error}");
+                Self::open_as(attachment, settings, false)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn open_as(
+        attachment: &Attachment,
+        settings: &Settings,
+        may_stride: bool,
+    ) -> Result<Self, OpenError> {
         let context = Context::open(&attachment.port.device)?;
         let port = attachment.port.number;
         let (limits, status) = (context.limits()?, context.port(port)?);
@@ -62,12 +80,18 @@ impl RdmaDevice {
         // With pages above 4 KiB the kernel maps mlx5's clock page, but not its counter.
         let clock = limits.clock.filter(|_| context.ticks().is_some());
         let has_clock = clock.is_some() || limits.clock.is_some() && context.clock().is_some();
-        let can_segment = status.ethernet && checksums;
+        let segmentation = match status.ethernet {
+            true if checksums => limits.segmentation as usize,
+            // Linux offers TSO on IPoIB wherever mlx5 has checksums there, but libmlx5 cannot post it.
+            false if direct && !DISTRUSTS_IPOIB_TSO.load(Relaxed) => u16::MAX.into(),
+            _ => 0,
+        };
         let features = Features {
             mtu: attachment.mtu as usize,
             port_mtu: attachment.port_mtu as usize,
             queue_depth: limits.queue_depth.min(limits.completions),
-            segmentation: if can_segment { limits.segmentation as usize } else { 0 },
+            segmentation,
+            striding: may_stride && direct && status.ethernet && context.has_striding_queues(),
             pacing: status.ethernet && limits.pacing.is_some(),
             clock: has_clock,
             counter: clock.is_some(),
@@ -80,12 +104,20 @@ impl RdmaDevice {
         let completions =
             completion_queues(&context, &channel, &mut plan, direct, limits.completions)?;
         let pieces = if direct { GATHER_PIECES } else { 1 };
-        let queue_pair = fit_queue_pair(&mut plan, pieces, |sizes| {
+        let queue_pair = fit_queue_pair(&mut plan, pieces, status.ethernet, |sizes| {
             QueuePair::new(&domain, transport, sizes, &completions[0], &completions[1])
         })?;
         let Attachment { mac, vlan, .. } = *attachment;
         let link_match = status.ethernet.then_some(LinkMatch { mac, vlan });
-        let commands = CardCommands::new(&queue_pair, Arc::clone(&domain), link_match, direct);
+        let striding = plan
+            .strides()
+            .map(|strides| StridingQueue::new(&domain, strides / STRIDES_PER_WQE, &completions[1]))
+            .transpose()?;
+        let destination = match &striding {
+            Some(queue) => QueuePair::leading_to(queue, port)?,
+            None => Arc::clone(&queue_pair),
+        };
+        let commands = CardCommands::new(&destination, Arc::clone(&domain), link_match, direct);
         let buffers = Buffers::new(&plan, |arena| {
             // SAFETY: the arena is a mapping of its own, which the device unmaps after the region.
             Ok::<_, OpenError>(unsafe { commands.add_region(arena, true) }?.0)
@@ -101,7 +133,19 @@ impl RdmaDevice {
             Netlink::open().map(|mut it| SlowReading::new(move || failover.has_happened(&mut it)))
         };
         let has_failed_over = attachment.failover.map(watch).transpose();
+        let moderation = limits.moderation.filter(|_| settings.moderation);
+        let device_memory =
+            device_memory(&domain, settings.device_memory.min(limits.device_memory), direct);
         let control = RdmaControl {
+            striding: striding.clone(),
+            lag_ports: if attachment.is_lag && settings.lag_spread {
+                context.lag_ports()
+            } else {
+                0
+            },
+            moderator: moderation
+                .and_then(|most| Moderator::start(&completions[1], most, settings)),
+            uses_ipoib_tso: !status.ethernet && plan.features.segmentation != 0,
             queue_pair: Arc::clone(&queue_pair),
             commands,
             channel,
@@ -116,16 +160,46 @@ impl RdmaDevice {
             is_half_failed: false,
         };
         shunt_verbs::keep_mappings_from_children();
-        Ok(if direct {
-            // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
-            let parts =
-                unsafe { Direct::parts(expose(&queue_pair, &completions)?, buffers, &plan) }?;
-            Self::Mlx5(crate::QueuePair::start(control, parts, &plan, link, status.active)?)
-        } else {
+        let offloads = [
+            ("striding", striding.is_some()),
+            ("device-memory", device_memory.is_some()),
+            ("moderation", moderation.is_some()),
+            ("lag-spread", control.lag_ports != 0),
+            ("tso", plan.features.segmentation != 0),
+        ];
+        let offloads = offloads.iter().filter_map(|&(name, is_used)| is_used.then_some(name));
+        tracing::debug!("offloads in use: {}", offloads.collect::<Vec<_>>().join(" "));
+        if !direct {
             let parts = Verbs::parts(queue_pair, completions, buffers, checksums);
-            Self::Verbs(crate::QueuePair::start(control, parts, &plan, link, status.active)?)
+            return Ok(Self::Verbs(crate::QueuePair::start(
+                control,
+                parts,
+                &plan,
+                link,
+                status.active,
+            )?));
+        }
+        let memory = expose(&queue_pair, striding.as_deref(), &completions)?;
+        Ok(if striding.is_some() {
+            // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
+            let parts = unsafe { Direct::striding_parts(memory, buffers, &plan) }?;
+            let mut device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
+            device_memory.into_iter().for_each(|memory| device.send_from(memory));
+            Self::Striding(device)
+        } else {
+            // SAFETY: as above.
+            let parts = unsafe { Direct::parts(memory, buffers, &plan) }?;
+            let mut device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
+            device_memory.into_iter().for_each(|memory| device.send_from(memory));
+            Self::Mlx5(device)
         })
     }
+}
+
+fn device_memory(domain: &Arc<ProtectionDomain>, len: usize, direct: bool) -> Option<DeviceMemory> {
+    let memory =
+        (direct && len != 0).then(|| DeviceMemory::new(domain, len, PeerAccess::default()))?;
+    memory.inspect_err(|error| tracing::warn!("sending from host memory: {error}")).ok()
 }
 
 /// The completion queues for sends and for receives. It cuts `plan` down to what they can do.
@@ -140,7 +214,9 @@ fn completion_queues(
     let is_stamped = plan.features.clock && !direct;
     let create = if is_stamped { CompletionQueue::stamped } else { CompletionQueue::new };
     let sent = create(context, entries.min(most_entries), None)?;
-    let received = create(context, plan.receives, Some(channel))?;
+    // Each stride may need an entry, and libmlx5 adds one to the number that it is asked for.
+    let received =
+        create(context, plan.strides().map_or(plan.receives, |it| it - 1), Some(channel))?;
     let depth = |queue: &CompletionQueue| 1 << queue.capacity().max(Plan::SMALLEST_QUEUE).ilog2();
     plan.features.clock &= direct || sent.is_stamped() && received.is_stamped();
     plan.sends = plan.sends.min(depth(&sent));
@@ -153,12 +229,13 @@ fn completion_queues(
 fn fit_queue_pair(
     plan: &mut Plan,
     pieces: u32,
+    is_ethernet: bool,
     create: impl Fn(QueueSizes) -> shunt_verbs::Result<Arc<QueuePair>>,
 ) -> Result<Arc<QueuePair>, OpenError> {
-    let segments = plan.features.segmentation != 0;
+    let segments = is_ethernet && plan.features.segmentation != 0;
     let asked = QueueSizes {
         sends: plan.sends,
-        receives: plan.receives,
+        receives: plan.strides().map_or(plan.receives, |_| 0),
         pieces,
         inline: plan.inline_limit as u32,
         segmentation_header: if segments { Plan::LONGEST_HEADERS as u16 } else { 0 },
@@ -184,6 +261,7 @@ fn fit_queue_pair(
 
 fn expose(
     queue_pair: &QueuePair,
+    striding: Option<&StridingQueue>,
     [sent, received]: &[Arc<CompletionQueue>; 2],
 ) -> Result<DirectMemory, OpenError> {
     let queues = queue_pair.expose()?;
@@ -198,6 +276,10 @@ fn expose(
             number: layout.cqn,
         })
     };
+    let (ring, entries, stride, record) = match striding.map(StridingQueue::expose).transpose()? {
+        Some(queue) => (queue.buf, queue.wqe_cnt, queue.stride, queue.dbrec),
+        None => (queues.rq_buf, queues.rq_wqe_cnt, queues.rq_stride, queues.dbrec),
+    };
     Ok(DirectMemory {
         send: SendMemory {
             ring: address(queues.sq_buf)?,
@@ -207,12 +289,7 @@ fn expose(
             blueflame_size: queues.bf_size,
             number: queue_pair.number(),
         },
-        receive: ReceiveMemory {
-            ring: address(queues.rq_buf)?,
-            entries: queues.rq_wqe_cnt,
-            stride: queues.rq_stride,
-            record: address(queues.dbrec)?,
-        },
+        receive: ReceiveMemory { ring: address(ring)?, entries, stride, record: address(record)? },
         completions: [completions(sent)?, completions(received)?],
     })
 }

@@ -38,7 +38,7 @@ impl ReceiveSlots for VerbsSlots {
         Buffer { address: self.address(self.completed), ..self.first }
     }
 
-    fn complete(&mut self) {
+    fn complete(&mut self, _slots: u32) {
         self.completed = self.completed.wrapping_add(1);
     }
 

@@ -147,7 +147,7 @@ impl Queues {
         let received = Received { slot, len: entry.byte_count(), immediate: entry.immediate() };
         let error = entry.error();
         self.received.queue.release();
-        self.receive.complete();
+        self.receive.complete(1);
         error.map_or(Ok(Some(received)), |syndrome| Err(syndrome.into()))
     }
 

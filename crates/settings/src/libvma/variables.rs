@@ -41,6 +41,18 @@ pub(super) const EFFECTIVE: &[(&str, &str, Conversion)] = &[
     ("TX_MAX_INLINE", "SHUNT_INLINE_LIMIT", Clamped(0, 884)),
     ("BF", "SHUNT_BLUEFLAME", Flag),
     ("TSO", "SHUNT_TSO", Custom(three_state)),
+    ("RING_DEV_MEM_TX", "SHUNT_DEVICE_MEMORY", Clamped(0, 1 << 30)),
+    ("CQ_MODERATION_ENABLE", "SHUNT_MODERATION", Flag),
+    ("CQ_MODERATION_COUNT", "SHUNT_MODERATION_COUNT", Clamped(0, 65535)),
+    ("CQ_MODERATION_PERIOD_USEC", "SHUNT_MODERATION_MICROS", Clamped(0, 4095)),
+    (
+        "CQ_AIM_INTERVAL_MSEC",
+        "SHUNT_MODERATION_INTERVAL",
+        Custom(|_, ms| Ok(format!("{}ms", ms.clamp(0, 60_000)))),
+    ),
+    ("CQ_AIM_INTERRUPTS_RATE_PER_SEC", "SHUNT_MODERATION_RATE", Clamped(1, 1_000_000)),
+    ("CQ_AIM_MAX_COUNT", "SHUNT_MODERATION_MAX_COUNT", Clamped(0, 65535)),
+    ("CQ_AIM_MAX_PERIOD_USEC", "SHUNT_MODERATION_MAX_MICROS", Clamped(0, 4095)),
     ("RX_BYTES_MIN", "SHUNT_UDP_BUFFER_MIN", Bytes(0, 1 << 30)),
     ("TX_MC_LOOPBACK", "SHUNT_MULTICAST_LOOP", Flag),
     ("MTU", "SHUNT_TCP_MSS", SegmentSize { headers: 40 }),
@@ -159,7 +171,7 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     (
         "RX_BUF_SIZE TX_BUF_SIZE STRQ_STRIDE_SIZE_BYTES STRQ_STRIDES_COMPENSATION_LEVEL \
          STRQ_STRIDES_NUM_BUFS",
-        "Each frame has a buffer of its own, whose size follows the MTU.",
+        "A buffer's size follows the MTU, and with SHUNT_STRIDING a stride has 128 bytes.",
     ),
     (
         "HUGEPAGE_SIZE HUGEPAGE_LOG2 USER_HUGE_PAGE_SIZE HEAP_METADATA_BLOCK MEMORY_LIMIT_USER \
@@ -204,16 +216,11 @@ pub(super) const INEFFECTIVE: &[(&str, &str)] = &[
     ("VMAD_NOTIFY_DIR SERVICE_NOTIFY_DIR SERVICE_ENABLE", "Shunt needs no daemon."),
     ("LOG_COLORS LOG_CB_FUNC_PTR", "The log is plain text, on stderr or in a file."),
     (
-        "CQ_MODERATION_ENABLE CQ_MODERATION_COUNT CQ_MODERATION_PERIOD_USEC CQ_AIM_MAX_COUNT \
-         CQ_AIM_MAX_PERIOD_USEC CQ_AIM_INTERVAL_MSEC CQ_AIM_INTERRUPTS_RATE_PER_SEC",
-        "Shunt asks for one interrupt for each sleep and does not moderate it.",
-    ),
-    (
         "CQ_POLL_BATCH_MAX TX_PREFETCH_BYTES RX_PREFETCH_BYTES RX_PREFETCH_BYTES_BEFORE_POLL",
         "Polling and prefetching are not tunable.",
     ),
     (
-        "RING_DEV_MEM_TX GRO_STREAMS_MAX LRO UTLS_TX UTLS_RX UTLS_HIGH_WMARK_DEK_CACHE_SIZE \
+        "GRO_STREAMS_MAX LRO UTLS_TX UTLS_RX UTLS_HIGH_WMARK_DEK_CACHE_SIZE \
          UTLS_LOW_WMARK_DEK_CACHE_SIZE SPEC_PARAM1 SPEC_PARAM2 TRIGGER_DUMMY_SEND_GETSOCKNAME \
          TIME_MEASURE_NUM_SAMPLES TIME_MEASURE_DUMP_FILE DOCA_RX DOCA_TX LSO_POOL_BATCH \
          TX_QUEUE_MAX_ELEMENTS",

@@ -14,6 +14,7 @@ use shunt_netlink::{
 };
 use shunt_policy::{Direction, Flow, Judge, Objection, ObjectionKind, Policy, Tracking};
 use shunt_ring::Backend;
+use shunt_ring::IpoibPeer;
 use shunt_stats::Reason;
 use shunt_sys::{Clock, Errno, Result};
 use shunt_tcp::{Options, Snapshot};
@@ -210,6 +211,10 @@ impl Kernel for Linux {
 
     fn neighbour(&mut self, interface: u32, address: IpAddr) -> Option<Mac> {
         self.ask(|netlink| netlink.neighbour(interface, address)).ok()?
+    }
+
+    fn ipoib_peer(&self, route: &Route, hardware: &IpoibAddress) -> std::io::Result<IpoibPeer> {
+        IpoibPeer::find(route.interface, route.source, route.next_hop, hardware)
     }
 
     fn ipoib_neighbour(&mut self, interface: u32, address: IpAddr) -> Option<IpoibAddress> {

@@ -18,7 +18,7 @@ use shunt_device::FlowKey;
 use shunt_handover::{Failure, LateSegment, Outlook, Refusal, SocketInfo, Stream};
 use shunt_netlink::{Change, Entry, IpoibAddress, Link, Mac, Route, RouteKind, RouteQuery};
 use shunt_policy::{Direction, Flow, Objection, Tracking};
-use shunt_ring::Backend;
+use shunt_ring::{Backend, IpoibPeer};
 use shunt_stats::Reason;
 use shunt_sys::Result;
 use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
@@ -122,6 +122,8 @@ pub(crate) trait Kernel: Send {
     fn neighbour(&mut self, interface: u32, address: IpAddr) -> Option<Mac>;
     fn ipoib_neighbour(&mut self, interface: u32, address: IpAddr) -> Option<IpoibAddress>;
 
+    /// Asks the subnet for the path to the next hop of `route`, and waits.
+    fn ipoib_peer(&self, route: &Route, hardware: &IpoibAddress) -> std::io::Result<IpoibPeer>;
     fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;
     fn peer_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr>;
     /// The inode of the socket that would now get a datagram of this flow.

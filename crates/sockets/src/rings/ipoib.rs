@@ -7,6 +7,7 @@ use shunt_ring::IpoibPeer;
 use shunt_stats::Reason;
 
 use super::RETRY_AFTER;
+use crate::kernel::Kernel;
 use crate::lifecycle::Obstacle;
 use crate::{HashMap, SECOND};
 
@@ -21,9 +22,10 @@ pub(crate) struct Question {
 }
 
 impl Question {
-    pub(crate) fn ask(&self) -> Option<IpoibPeer> {
-        let Route { interface, source, next_hop, .. } = self.route;
-        IpoibPeer::find(interface, source, next_hop, &self.hardware)
+    pub(crate) fn ask(&self, kernel: &dyn Kernel) -> Option<IpoibPeer> {
+        let next_hop = self.route.next_hop;
+        kernel
+            .ipoib_peer(&self.route, &self.hardware)
             .inspect_err(|error| tracing::warn!("{next_hop} stays with the kernel: {error}"))
             .ok()
     }

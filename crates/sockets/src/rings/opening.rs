@@ -111,7 +111,7 @@ impl Need {
             Self::OwnRing(link) => {
                 Opened::Deeper(link.index, Backend::open_own_ring(&link, host.settings()))
             }
-            Self::Path(question) => Opened::Path(question, question.ask()),
+            Self::Path(question) => Opened::Path(question, question.ask(kernel)),
             Self::Commands(queue) => {
                 let deadline = Clock::exact() + COMMAND_BATCH;
                 // A new rule could get the handle of one that the watcher has destroyed.

@@ -27,6 +27,7 @@ use self::drops::Drops;
 use self::options::SocketOptions;
 use crate::carrier::Context;
 use crate::carrier::datagram::Multicast;
+use crate::carrier::datagram::shares_port;
 use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
@@ -265,6 +266,10 @@ impl Socket {
             // Each source and destination has its own verdict later.
             (Protocol::Udp, _) => match decide(Role::UdpReceiver) {
                 Adopt::Never if has_rules() => Adopt::Auto,
+                // Another process on its port may have taken the whole feed that would warm it up.
+                Adopt::Auto if cx.host.settings().multicast_exclusive && shares_port(self.fd()) => {
+                    Adopt::Always
+                }
                 adopt => adopt,
             },
         };

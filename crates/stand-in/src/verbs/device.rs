@@ -109,6 +109,8 @@ impl<'a> Description<'a> {
             clock_khz: if card.timestamps { Card::CLOCK_KHZ } else { 0 },
             extended_flags: flags.into(),
             raw_packet_caps: when(settings.checksum, RAW_PACKET_CHECKSUM),
+            most_moderation: if settings.moderation { [0xffff, 0xfff, 0, 0] } else { [0; 4] },
+            device_memory: settings.device_memory as u64,
             ..Device::default()
         };
         let driver = DriverDevice {
@@ -120,6 +122,9 @@ impl<'a> Description<'a> {
             pacing_qp_types: when(card.pacing, RAW_PACKET_TYPE),
             pacing_flags: when(card.pacing && settings.burst, 1),
             multi_packet: when(card.min_inline == 0, ENHANCED_MULTI_PACKET),
+            log_stride: [6, 13],
+            log_strides: [9, 16],
+            striding_qp_types: when(settings.striding, RAW_PACKET_TYPE),
             ..DriverDevice::default()
         };
         request.output(CORE_OUT, &device);

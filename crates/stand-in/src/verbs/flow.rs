@@ -64,7 +64,7 @@ impl Context {
 
     pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
         let asked: CreateFlow = core_input(&job.request);
-        let qp = *self.objects.qp(asked.qp)?;
+        let (qp, kind) = self.objects.destination(asked.qp)?;
         let mut bytes =
             job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
         if !job.may_use_raw_packets {
@@ -79,7 +79,7 @@ impl Context {
         if asked.priority > 15 {
             return Err(Errno::NOMEM);
         }
-        if asked.kind != 0 || !matches!(qp.kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+        if asked.kind != 0 || !matches!(kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
             return Err(Errno::OPNOTSUPP);
         }
         let mut fields = Fields::default();
@@ -98,7 +98,7 @@ impl Context {
             tag: fields.tag,
             priority: asked.priority,
         };
-        job.request.output(CORE_OUT, &[0, self.add_rule(rule, qp.number, &[asked.qp])?]);
+        job.request.output(CORE_OUT, &[0, self.add_rule(rule, qp, &[asked.qp])?]);
         Ok(())
     }
 

@@ -50,9 +50,9 @@ impl Context {
         self.begin_call()?;
         let [values, qp, matcher, tag] = [1, 2, 4, 6].map(|attribute| DRIVER + attribute);
         let uses = [job.request.handle(qp)?, job.request.handle(matcher)?];
-        let qp = *self.objects.qp(uses[0])?;
+        let (qp, kind) = self.objects.destination(uses[0])?;
         let (Some(Object::Matcher(Matcher { mask, priority })), QpKind::RawPacket) =
-            (self.objects.get(uses[1]), qp.kind)
+            (self.objects.get(uses[1]), kind)
         else {
             return Err(Errno::INVAL);
         };
@@ -67,7 +67,7 @@ impl Context {
         let matches = fields(&Filter { values: &values, masks: &mask })?.matches()?;
         let rule =
             Rule { matches, delivery: Delivery::Exclusive, tag: job.request.input(tag), priority };
-        job.request.set_handle(DRIVER, self.add_rule(rule, qp.number, &uses)?);
+        job.request.set_handle(DRIVER, self.add_rule(rule, qp, &uses)?);
         Ok(())
     }
 }

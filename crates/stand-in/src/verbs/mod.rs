@@ -1,11 +1,13 @@
 //! The write commands of `ib_user_verbs.h`, which arrive wrapped in `UVERBS_METHOD_INVOKE_WRITE`.
 
 mod device;
+mod device_memory;
 mod flow;
 mod matcher;
 mod memory;
 mod queues;
 mod states;
+mod striding;
 
 use std::os::fd::RawFd;
 
@@ -16,7 +18,7 @@ use self::device::Description;
 pub(crate) use self::flow::{FlowGroup, FlowGroups};
 pub(crate) use self::matcher::Matcher;
 pub(crate) use self::states::state_number;
-use crate::abi::CreateCq;
+use crate::abi::{CreateCq, CreateQp};
 use crate::context::Context;
 use crate::events::EventPipe;
 use crate::mailbox::Job;
@@ -50,6 +52,12 @@ const ATTACH_MCAST: u32 = 30;
 const DETACH_MCAST: u32 = 31;
 const CREATE_FLOW: u32 = 50;
 const DESTROY_FLOW: u32 = 51;
+const CREATE_WQ: u32 = 52;
+const MODIFY_WQ: u32 = 53;
+const DESTROY_WQ: u32 = 54;
+const CREATE_RWQ_IND_TBL: u32 = 55;
+const DESTROY_RWQ_IND_TBL: u32 = 56;
+const MODIFY_CQ: u32 = 57;
 
 /// Whether the command gives the program a new event descriptor.
 pub(crate) fn creates_event_fd(request: &Request) -> bool {
@@ -88,7 +96,13 @@ impl Context {
             DESTROY_AH => self.destroy(first, |it| matches!(it, Object::AddressHandle))?,
             DEREG_MR => self.destroy(first, |it| matches!(it, Object::Region { .. }))?,
             DESTROY_CQ => self.destroy(first, |it| matches!(it, Object::Cq(_)))?,
-            DESTROY_QP => [self.destroy(first, |it| matches!(it, Object::Qp(_)))?[1], 0],
+            DESTROY_QP => {
+                [self.destroy(first, |it| matches!(it, Object::Qp(_) | Object::RssQp(_)))?[1], 0]
+            }
+            DESTROY_WQ => self.destroy(second, |it| matches!(it, Object::ReceiveQueue(_)))?,
+            DESTROY_RWQ_IND_TBL => {
+                self.destroy(second, |it| matches!(it, Object::QueueTable(_)))?
+            }
             DESTROY_FLOW => self.destroy(second, |it| matches!(it, Object::Flow(..)))?,
             DETACH_MCAST => return self.set_membership(request, false),
             _ => return self.set_up(command, job, pipe),
@@ -121,6 +135,13 @@ impl Context {
                 Ok(())
             }
             CREATE_CQ => self.create_cq(job),
+            MODIFY_CQ => self.moderate_cq(&job.request),
+            CREATE_WQ => self.create_receive_queue(&mut job.request),
+            MODIFY_WQ => self.modify_receive_queue(&job.request),
+            CREATE_RWQ_IND_TBL => self.create_queue_table(&mut job.request),
+            CREATE_QP if core_input::<CreateQp>(&job.request).comp_mask != 0 => {
+                self.create_rss_qp(job)
+            }
             CREATE_QP => self.create_qp(job),
             QUERY_QP => self.query_qp(&mut job.request),
             MODIFY_QP => self.modify_qp(&mut job.request),

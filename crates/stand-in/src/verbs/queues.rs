@@ -7,10 +7,13 @@ use shunt_sys::{Errno, Result};
 
 use super::device::COMPLETION_VECTORS;
 use super::{CORE_OUT, DRIVER_IN, DRIVER_OUT, core_input};
-use crate::abi::{CreateCq, CreateQp, DriverCreateCq, DriverCreateQp, DriverQpCreated, QpCreated};
+use crate::abi::{
+    CreateCq, CreateQp, DriverCreateCq, DriverCreateQp, DriverQpCreated, ModifyCq, QpCreated,
+};
 use crate::context::Context;
 use crate::mailbox::Job;
 use crate::objects::{Cq, Object, Qp};
+use crate::request::Request;
 
 impl Context {
     pub(super) fn create_cq(&mut self, job: &mut Job) -> Result<()> {
@@ -49,6 +52,19 @@ impl Context {
         let handle = self.objects.insert(Object::Cq(cq), &[]);
         job.request.output(CORE_OUT, &[handle, cqe_count - 1, 0, 16]);
         job.request.output(DRIVER_OUT, &number);
+        Ok(())
+    }
+
+    pub(super) fn moderate_cq(&mut self, request: &Request) -> Result<()> {
+        const MODERATE: u32 = 1;
+        let ModifyCq { handle, mask, count, micros, .. } = core_input(request);
+        if mask != MODERATE || !self.settings.moderation {
+            return Err(Errno::OPNOTSUPP);
+        }
+        self.card
+            .moderate_cq(self.objects.cq(handle)?.number, count, micros)
+            .map_err(Error::errno)?;
+        self.moderation = [count, micros];
         Ok(())
     }
 
@@ -119,7 +135,7 @@ impl Context {
         const SOURCE_QP: u32 = 1 << 10;
         const SCATTER_TO_CQE: u32 = 1 << 1;
         let kind = match (asked.qp_type, asked.flags & !BLOCK_MULTICAST_LOOPBACK) {
-            _ if asked.has_shared_queue != 0 || asked.comp_mask != 0 => {
+            _ if asked.has_shared_queue != 0 => {
                 return Err(Errno::OPNOTSUPP);
             }
             (RELIABLE, 0) => {
@@ -146,7 +162,7 @@ impl Context {
     }
 
     /// Checks the memory of a queue or a doorbell record.
-    fn queue(&self, start: u64, entries: u32, size: u32) -> Result<NonNull<u8>> {
+    pub(super) fn queue(&self, start: u64, entries: u32, size: u32) -> Result<NonNull<u8>> {
         #[repr(align(64))]
         struct Nothing;
         if entries == 0 {

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use super::*;
 
 type Slot = *const c_void;
+type Destroy<T> = Option<unsafe extern "C" fn(*mut T) -> c_int>;
 type Call2<A, B, R = c_int> = Option<unsafe extern "C" fn(A, B) -> R>;
 type Call3<A, B, C> = Option<unsafe extern "C" fn(A, B, C) -> c_int>;
 
@@ -47,6 +48,10 @@ c_interface! {
         rate_limit_min as "packet_pacing_caps.qp_rate_limit_min": u32,
         rate_limit_max as "packet_pacing_caps.qp_rate_limit_max": u32,
         rate_limit_qp_types as "packet_pacing_caps.supported_qpts": u32,
+        _raw_packets_and_tags: [u32; 6],
+        max_cq_count as "cq_mod_caps.max_cq_count": u16,
+        max_cq_period as "cq_mod_caps.max_cq_period": u16,
+        max_dm_size: u64,
         _rest: (),
     }
     struct ibv_port_attr {
@@ -65,6 +70,8 @@ c_interface! {
     struct ibv_values_ex { comp_mask: u32, raw_clock: libc::timespec }
     struct ibv_pd { _rest: () }
     struct ibv_mr { _owners: [Slot; 2], _range: [usize; 2], _handle: u32, lkey: u32, rkey: u32 }
+    struct ibv_dm { _rest: () }
+    struct ibv_alloc_dm_attr { length: usize, _alignment_and_mask: [u32; 2] }
     struct ibv_ah { _rest: () }
     struct ibv_ah_attr {
         _alignment: [u64; 0],
@@ -87,6 +94,7 @@ c_interface! {
     const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
     const IBV_ACCESS_REMOTE_WRITE: c_int = 1 << 1;
     const IBV_ACCESS_REMOTE_READ: c_int = 1 << 2;
+    const IBV_ACCESS_ZERO_BASED: c_int = 1 << 5;
     const IBV_QPF_GRH_REQUIRED: u8 = 1;
     const IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
     const IBV_EVENT_CQ_ERR: u32 = 0;
@@ -104,8 +112,21 @@ c_interface! {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct verbs_context_tail {
+    pub reg_dm_mr:
+        Option<unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, c_int) -> *mut ibv_mr>,
+    pub alloc_dm: Call2<*mut ibv_context, *mut ibv_alloc_dm_attr, *mut ibv_dm>,
+    pub free_dm: Destroy<ibv_dm>,
+    _flow_actions: [Slot; 3],
     pub modify_qp_rate_limit: Call2<*mut ibv_qp, *mut ibv_qp_rate_limit_attr>,
-    _unused_first: [Slot; 10],
+    _domains: [Slot; 3],
+    pub modify_cq: Call2<*mut ibv_cq, *mut ibv_modify_cq_attr>,
+    _shared_queues: Slot,
+    pub destroy_rwq_ind_table: Destroy<ibv_rwq_ind_table>,
+    pub create_rwq_ind_table:
+        Call2<*mut ibv_context, *mut ibv_rwq_ind_table_init_attr, *mut ibv_rwq_ind_table>,
+    pub destroy_wq: Destroy<ibv_wq>,
+    pub modify_wq: Call2<*mut ibv_wq, *mut ibv_wq_attr>,
+    _create_wq: Slot,
     pub query_rt_values: Call2<*mut ibv_context, *mut ibv_values_ex>,
     /// What it returns starts as an `ibv_cq` does.
     pub create_cq_ex: Call2<*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut ibv_cq>,

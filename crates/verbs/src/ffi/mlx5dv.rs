@@ -30,12 +30,24 @@ c_interface! {
         qp_out as "qp.out": *mut mlx5dv_qp,
         cq_in as "cq.in": *mut ibv_cq,
         cq_out as "cq.out": *mut mlx5dv_cq,
-        _other_objects: [usize; 6],
+        _shared_queue: [usize; 2],
+        rwq_in as "rwq.in": *mut ibv_wq,
+        rwq_out as "rwq.out": *mut mlx5dv_rwq,
+        dm_in as "dm.in": *mut ibv_dm,
+        dm_out as "dm.out": *mut mlx5dv_dm,
         ah_in as "ah.in": *mut ibv_ah,
         ah_out as "ah.out": *mut mlx5dv_ah,
         pd_in as "pd.in": *mut ibv_pd,
         pd_out as "pd.out": *mut mlx5dv_pd,
         _rest: (),
+    }
+    struct mlx5dv_rwq { buf: *mut u8, dbrec: *mut u32, wqe_cnt: u32, stride: u32, _mask: u64 }
+    struct mlx5dv_dm { buf: *mut u8, _length_mask_and_address: [u64; 3] }
+    struct mlx5dv_wq_init_attr {
+        comp_mask: u64,
+        log_stride as "striding_rq_attrs.single_stride_log_num_of_bytes": u32,
+        log_strides as "striding_rq_attrs.single_wqe_log_num_of_strides": u32,
+        _shift: u8,
     }
     struct mlx5dv_context {
         _version: u8,
@@ -78,9 +90,13 @@ c_interface! {
 
     const MLX5DV_OBJ_QP: u64 = 1 << 0;
     const MLX5DV_OBJ_CQ: u64 = 1 << 1;
+    const MLX5DV_OBJ_RWQ: u64 = 1 << 3;
+    const MLX5DV_OBJ_DM: u64 = 1 << 4;
     const MLX5DV_OBJ_AH: u64 = 1 << 5;
     const MLX5DV_OBJ_PD: u64 = 1 << 6;
     const MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
+    const MLX5DV_WQ_INIT_ATTR_MASK_STRIDING_RQ: u64 = 1;
+    const MLX5DV_CONTEXT_MASK_STRIDING_RQ: u64 = 1 << 2;
     const MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS: u64 = 1 << 9;
     const MLX5DV_FLOW_ACTION_DEST_IBV_QP: u32 = 0;
     const MLX5DV_FLOW_ACTION_TAG: u32 = 4;

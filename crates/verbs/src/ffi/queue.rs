@@ -58,7 +58,11 @@ c_interface! {
         _xrcd: usize,
         create_flags: u32,
         max_tso_header: u16,
-        _rss: [u64; 4],
+        rwq_ind_tbl: *mut ibv_rwq_ind_table,
+        rx_hash_function as "rx_hash_conf.rx_hash_function": u8,
+        rx_hash_key_len as "rx_hash_conf.rx_hash_key_len": u8,
+        rx_hash_key as "rx_hash_conf.rx_hash_key": *mut u8,
+        _hashed_fields: u64,
         source_qpn: u32,
         _send_operations: u64,
     }
@@ -90,6 +94,24 @@ c_interface! {
         typical_pkt_sz: u16,
         _mask: u32,
     }
+    struct ibv_modify_cq_attr {
+        attr_mask: u32,
+        cq_count as "moderate.cq_count": u16,
+        cq_period as "moderate.cq_period": u16,
+    }
+    struct ibv_wq { _rest: () }
+    struct ibv_wq_init_attr {
+        _context: usize,
+        _type: u32,
+        max_wr: u32,
+        max_sge: u32,
+        pd: *mut ibv_pd,
+        cq: *mut ibv_cq,
+        _mask_and_flags: [u32; 2],
+    }
+    struct ibv_wq_attr { attr_mask: u32, wq_state: u32, _others: [u32; 3] }
+    struct ibv_rwq_ind_table { _rest: () }
+    struct ibv_rwq_ind_table_init_attr { _log_size: u32, ind_tbl: *mut *mut ibv_wq, _mask: u32 }
     struct ibv_sge { addr: u64, length: u32, lkey: u32 }
     struct ibv_send_wr {
         wr_id: u64,
@@ -132,6 +154,14 @@ c_interface! {
     const IBV_QP_INIT_ATTR_PD: u32 = 1 << 0;
     const IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
     const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
+    const IBV_QP_INIT_ATTR_IND_TABLE: u32 = 1 << 4;
+    const IBV_QP_INIT_ATTR_RX_HASH: u32 = 1 << 5;
+    const IBV_RX_HASH_FUNC_TOEPLITZ: u8 = 1;
+    const IBV_CQ_ATTR_MODERATE: u32 = 1;
+    const IBV_WQ_ATTR_STATE: u32 = 1;
+    const IBV_WQS_RESET: u32 = 0;
+    const IBV_WQS_RDY: u32 = 1;
+    const IBV_WQS_ERR: u32 = 2;
     const IBV_QP_CREATE_SOURCE_QPN: u32 = 1 << 10;
     const IBV_QP_STATE: c_int = 1 << 0;
     const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;

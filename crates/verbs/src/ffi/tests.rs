@@ -17,7 +17,15 @@ macro_rules! tail_distances {
 #[test]
 fn layouts_and_constants_are_those_of_the_installed_headers() {
     let tail = tail_distances!(
+        reg_dm_mr,
+        alloc_dm,
+        free_dm,
         modify_qp_rate_limit,
+        modify_cq,
+        destroy_rwq_ind_table,
+        create_rwq_ind_table,
+        destroy_wq,
+        modify_wq,
         query_rt_values,
         create_cq_ex,
         query_device_ex,

@@ -291,6 +291,7 @@ impl Datagram {
         socket.counters.rx_queue_bytes.set(self.queue.bytes() as u64);
         socket.counters.rx_queue_limit_bytes.set(self.options.receive_buffer as u64);
         socket.counters.rx_queue_packets.set(self.queue.len() as u64);
+        self.steering.steer_exclusive(socket, cx);
         self.steering.visit(socket, cx)
     }
 }

@@ -116,6 +116,10 @@ impl Multicast {
         self.memberships.is_empty()
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.memberships.len()
+    }
+
     pub(crate) fn reset_after_fork(&mut self) {
         self.memberships.iter_mut().for_each(|it| std::mem::forget(it.published.take()));
     }

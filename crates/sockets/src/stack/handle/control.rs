@@ -166,6 +166,9 @@ impl<'a> SocketHandle<'a> {
                     self.release_now(|it, socket, cx| it.steering().narrow(group, socket, cx));
                 }
                 self.with_datagram(|it, socket, cx| it.steering().steer_memberships(socket, cx));
+                if effect == Effect::Joining {
+                    self.with_datagram(|it, socket, cx| it.steering().steer_exclusive(socket, cx));
+                }
                 self.stack.drop_retired_rings();
             }
             Effect::Nothing => {}

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::event::{EventfdFlags, eventfd};
-use shunt_backend::Backend;
+use shunt_backend::{Backend, IpoibPeer};
 use shunt_device::*;
 use shunt_handover::{
     Failure, LateSegment, Outlook, Progress, Refusal, SharedArena, SocketInfo, Stream,
@@ -48,6 +48,8 @@ pub(super) struct World {
     pub(super) refuses_rules: bool,
     pub(super) doorbells: usize,
     pub(super) device_has_failed: bool,
+    /// If set, the interface is an IPoIB one on the stand-in's card, with this one neighbour.
+    pub(super) ipoib: Option<IpoibPeer>,
     changes: Vec<Change>,
     pub(super) advice: Vec<Advice>,
     /// The host's one rule, and whether that has changed since it was last announced.
@@ -106,8 +108,12 @@ impl Fake {
         self.world().log.push(step);
     }
 
-    fn the_link() -> Link {
-        let (name, mac, kind) = (INTERFACE.into(), [2, 0, 0, 0, 0, 1], LinkKind::Ethernet);
+    pub(super) fn the_link(&self) -> Link {
+        let (mac, kind) = match self.world().ipoib {
+            Some(_) => ([0; 6], LinkKind::Infiniband),
+            None => ([2, 0, 0, 0, 0, 1], LinkKind::Ethernet),
+        };
+        let name = INTERFACE.into();
         Link { index: 1, name, mac, mtu: 1500, up: true, running: true, kind, master: None }
     }
 }
@@ -129,11 +135,12 @@ impl Kernel for Fake {
     fn reread_policy(&mut self) {}
     fn forget_links(&mut self) {}
     fn tracking(&mut self, _: u8, _: SocketAddr, _: SocketAddr) -> Result<Option<Entry>> { Ok(self.world().tracking.flatten()) }
-    fn usable_links(&self) -> Result<Vec<Link>, Reason> { Ok(vec![Self::the_link()]) }
-    fn link(&mut self, _: u32) -> Result<Link> { Ok(Self::the_link()) }
+    fn usable_links(&self) -> Result<Vec<Link>, Reason> { Ok(vec![self.the_link()]) }
+    fn link(&mut self, _: u32) -> Result<Link> { Ok(self.the_link()) }
     fn addresses(&mut self, _: u32) -> Vec<IpAddr> { if self.world().has_lost_address { vec![] } else { vec![NEAR] } }
     fn neighbour(&mut self, _: u32, _: IpAddr) -> Option<Mac> { self.world().moved_to.unwrap_or(Some(FAR_MAC)) }
-    fn ipoib_neighbour(&mut self, _: u32, _: IpAddr) -> Option<IpoibAddress> { None }
+    fn ipoib_neighbour(&mut self, _: u32, _: IpAddr) -> Option<IpoibAddress> { self.world().ipoib.map(|_| [7; 20]) }
+    fn ipoib_peer(&self, _: &Route, _: &IpoibAddress) -> io::Result<IpoibPeer> { self.world().ipoib.ok_or(io::ErrorKind::TimedOut.into()) }
     fn local_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr> { Some(disguise(fd, local_of(fd)?, NEAR)) }
     fn peer_address(&self, fd: BorrowedFd<'_>) -> Option<SocketAddr> { Some(disguise(fd, peer_of(fd)?, FAR)) }
     fn udp_receiver(&mut self, _: SocketAddr, _: SocketAddr, _: u32) -> Option<u64> { None }
@@ -159,7 +166,10 @@ impl Kernel for Fake {
         Ok(if is_local { RouteKind::Local } else { RouteKind::Unicast })
     }
 
-    fn open_device(&self, _: &Link, _: usize) -> Result<Chosen, Reason> {
+    fn open_device(&self, link: &Link, _: usize) -> Result<Chosen, Reason> {
+        if link.kind == LinkKind::Infiniband {
+            return Ok((Backend::on_card(link, &[], &Default::default()).unwrap(), None));
+        }
         self.world().device_has_failed = false;
         Ok((Backend::new(shunt_settings::DeviceChoice::Packet, MemoryDevice { fake: self.clone(), next: None }), None))
     }
@@ -188,7 +198,8 @@ impl Kernel for Fake {
 
     fn freeze(&mut self, _: &Socket, _: &SocketInfo, stream: &mut Stream, (flow, _): (&FlowKey, &mut RingSlot))
     -> Result<(Snapshot, u64), Refusal> {
-        assert!(self.world().rules.contains(flow), "a frozen socket would drop its segments");
+        let is_on_card = self.world().ipoib.is_some();
+        assert!(is_on_card || self.world().rules.contains(flow), "a frozen socket would drop its segments");
         self.world().freeze_refusal.map_or(Ok(()), Err)?;
         self.note("freeze");
         let window = WINDOW.into();
@@ -201,7 +212,8 @@ impl Kernel for Fake {
         if self.world().refuses_hand_backs {
             return Err(Failure { step: "find any route", error: Errno::NETUNREACH });
         }
-        assert!(!self.world().rules.is_empty(), "the kernel would answer a segment with a reset");
+        let is_on_card = self.world().ipoib.is_some();
+        assert!(is_on_card || !self.world().rules.is_empty(), "the kernel would answer a segment with a reset");
         let progress = stream.progress();
         let unread = stream.receive_ring().slices(progress.read, progress.unread()).concat();
         let queued = stream.send_ring().slices(progress.acknowledged, progress.queued()).concat();

@@ -11,6 +11,7 @@ mod detours;
 mod epoll;
 mod fake;
 mod idle_rings;
+mod ipoib;
 mod processes;
 mod reviews;
 

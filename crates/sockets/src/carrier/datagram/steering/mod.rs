@@ -85,6 +85,8 @@ pub(crate) struct Steering {
     postponed: Option<Box<Peeked>>,
     /// A group that the kernel has delivered whole, and the next membership to steer if it is alike.
     next_membership: Option<(GroupKey, usize)>,
+    /// With `SHUNT_MULTICAST_EXCLUSIVE`, the next membership to steer without a datagram.
+    next_exclusive: usize,
     /// The watcher holds the socket, in order to take its filter off after a crash.
     is_guarded: bool,
 }
@@ -291,6 +293,7 @@ impl Steering {
 
     pub(super) fn visit(&mut self, socket: &Socket, cx: &mut Context) -> Option<Release> {
         self.count_ring_drops(socket, cx);
+
         if self.has_successor(socket, cx) {
             return self.yield_port(socket, cx);
         }

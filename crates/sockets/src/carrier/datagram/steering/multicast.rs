@@ -77,24 +77,64 @@ impl Steering {
     pub(crate) fn steer_memberships(&mut self, socket: &Socket, cx: &mut Context) {
         for _ in 0..GROUPS_AT_ONCE {
             let Some((like, index)) = &mut self.next_membership else { return };
-            let (group, key) = loop {
+            let key = loop {
                 let Some((group, interface)) = socket.multicast.membership(*index) else { return };
                 *index += 1;
                 let key = GroupKey { address: group.into(), ..*like };
                 if (interface, group.is_ipv4()) == (Some(like.interface), like.address.is_v4())
                     && !self.groups.as_ref().is_some_and(|groups| groups.has(key))
                 {
-                    break (group, key);
+                    break key;
                 }
             };
-            let local = (group, self.options.local.port).into();
-            let _raised = cx.host.raise();
-            if !socket.forbids(cx.host, Role::UdpReceiver, local, None)
-                && self.may_take_whole(key, socket, cx) == Ok(true)
+            self.steer_unseen(key, socket, cx);
+        }
+    }
+
+    /// With `SHUNT_MULTICAST_EXCLUSIVE`, steers some of the socket's groups without waiting for the
+    /// kernel to deliver one. It never will if another process has taken the group. Equal rules of
+    /// several processes each get the frame.
+    pub(crate) fn steer_exclusive(&mut self, socket: &mut Socket, cx: &mut Context) {
+        let (count, bound) = (socket.multicast.len(), self.options.local.ip.canonical());
+        if !cx.host.settings().multicast_exclusive
+            || count == 0
+            || self.options.peer.is_some()
+            || self.leaving.is_some()
+            || !socket.lifecycle().is_immediate()
+            || socket.lifecycle().leaving().is_some()
+            || socket.is_in_kernel_call()
+            || socket.may_have_unseen_waiter()
+        {
+            return;
+        }
+        let mut attempts = 0;
+        for index in (self.next_exclusive..).take(count).map(|index| index % count) {
+            let Some((group, Some(interface))) = socket.multicast.membership(index) else {
+                continue;
+            };
+            let key = GroupKey { address: group.into(), interface };
+            if !(bound.is_unspecified() || bound == group)
+                || self.options.bound_device.is_some_and(|device| device != interface)
+                || self.groups.as_ref().is_some_and(|groups| groups.has(key))
             {
-                // A group that is refused now is tried again when it has a datagram.
-                let _ = self.admit((key, None), socket, cx);
+                continue;
+            } else if attempts == GROUPS_AT_ONCE {
+                return self.next_exclusive = index;
             }
+            attempts += 1;
+            self.steer_unseen(key, socket, cx);
+        }
+    }
+
+    /// Steers a whole group that the kernel has not delivered, if nothing forbids that.
+    fn steer_unseen(&mut self, key: GroupKey, socket: &Socket, cx: &mut Context) {
+        let local = (key.address.canonical(), self.options.local.port).into();
+        let _raised = cx.host.raise();
+        if !socket.forbids(cx.host, Role::UdpReceiver, local, None)
+            && self.may_take_whole(key, socket, cx) == Ok(true)
+        {
+            // A group that is refused now is tried again later.
+            let _ = self.admit((key, None), socket, cx);
         }
     }
 
