@@ -127,10 +127,7 @@ impl Handover {
 
         // The socket is closed for a moment, and the kernel would answer a segment with a reset.
         // Steering keeps segments away, but only on its own interface.
-        let is_withholding = may_be_bypassed(fd, saved)
-            && (self.conntrack.withhold_resets(local, remote))
-                .inspect_err(|error| tracing::debug!(%remote, %error, "cannot withhold resets"))
-                .is_ok();
+        let is_withholding = may_be_bypassed(fd, saved) && self.withhold_resets(0, saved);
         let rebuilt = self.rebuild(fd, stream, routes, outlook);
         match rebuilt {
             Ok(()) => {
@@ -139,10 +136,27 @@ impl Handover {
             }
             Err(_) => park(fd, stream, routes),
         }
-        if is_withholding && let Err(error) = self.conntrack.allow_resets(remote) {
-            tracing::warn!(%local, %remote, %error, "cannot stop withholding resets");
+        if is_withholding {
+            self.allow_resets(0, stream.saved());
         }
         rebuilt
+    }
+
+    /// Keeps the kernel from resetting the peer while the socket is closed, and returns whether it
+    /// could. `id` tells apart the calls that are in force together.
+    pub(crate) fn withhold_resets(&mut self, id: u64, saved: &Saved) -> bool {
+        let (local, remote) = (saved.local.address(), saved.remote.address());
+        let withheld = self.conntrack.withhold_resets(id, local, remote);
+        withheld
+            .inspect_err(|error| tracing::debug!(%remote, %error, "cannot withhold resets"))
+            .is_ok()
+    }
+
+    pub(crate) fn allow_resets(&mut self, id: u64, saved: &Saved) {
+        let remote = saved.remote.address();
+        if let Err(error) = self.conntrack.allow_resets(id, remote) {
+            tracing::warn!(%remote, %error, "cannot stop withholding resets");
+        }
     }
 
     fn rebuild(

@@ -145,14 +145,24 @@ impl Conntrack {
     }
 
     /// Keeps this host from resetting a TCP connection, until [`allow_resets`](Self::allow_resets)
-    /// or until this is closed. It serves one connection at a time, and needs nftables.
-    pub fn withhold_resets(&mut self, local: SocketAddr, remote: SocketAddr) -> Result<()> {
-        resets::withhold(self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?, local.port(), remote)
+    /// or until this is closed. `id` tells apart those that are in force together. It needs nftables.
+    pub fn withhold_resets(
+        &mut self,
+        id: u64,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<()> {
+        resets::withhold(
+            self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?,
+            id,
+            local.port(),
+            remote,
+        )
     }
 
     /// Undoes [`withhold_resets`](Self::withhold_resets).
-    pub fn allow_resets(&mut self, remote: SocketAddr) -> Result<()> {
-        resets::allow(self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?, remote)
+    pub fn allow_resets(&mut self, id: u64, remote: SocketAddr) -> Result<()> {
+        resets::allow(self.socket.as_mut().ok_or(Errno::PROTONOSUPPORT)?, id, remote)
     }
 
     /// An entry that is gone stays gone, since an administrator may have deleted it.

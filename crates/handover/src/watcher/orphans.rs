@@ -26,11 +26,18 @@ pub(super) struct Orphan {
     stream: Stream,
     outlook: Outlook,
     expires: Deadline,
+    withholds_resets: bool,
 }
 
 impl Orphan {
     pub(super) fn new(socket: Transient, stream: Stream, outlook: Outlook) -> Self {
-        Self { socket, stream, outlook, expires: Deadline::after(LIFETIME) }
+        Self {
+            socket,
+            stream,
+            outlook,
+            expires: Deadline::after(LIFETIME),
+            withholds_resets: false,
+        }
     }
 
     pub(super) fn replay_route(&self) -> u8 {
@@ -55,7 +62,23 @@ impl Orphan {
 
     pub(super) fn hand_back(&mut self, handover: &mut Handover) -> Result<(), Failure> {
         self.restore(handover)?;
+        self.allow_resets(handover);
         handover.resume(self.socket.as_fd(), &self.stream)
+    }
+
+    /// A socket that could not even be connected again is closed, so the kernel would answer the
+    /// peer with a reset as soon as its address was back.
+    fn withhold_resets(&mut self, handover: &mut Handover) {
+        let saved = self.stream.saved();
+        if self.stream.phase() == Phase::Rebuilding && !self.withholds_resets {
+            self.withholds_resets = handover.withhold_resets(saved.cookie, saved);
+        }
+    }
+
+    fn allow_resets(&mut self, handover: &mut Handover) {
+        if std::mem::take(&mut self.withholds_resets) {
+            handover.allow_resets(self.stream.saved().cookie, self.stream.saved());
+        }
     }
 
     /// Closes the socket now if closing it resets the peer. Otherwise returns it.
@@ -98,12 +121,14 @@ impl Orphans {
 
     /// Queues an orphan for another try, or resets its connection if the failure is final or its
     /// time is up.
-    pub(super) fn add(&mut self, orphan: Orphan, failure: Failure, handover: &Handover) {
+    pub(super) fn add(&mut self, mut orphan: Orphan, failure: Failure, handover: &mut Handover) {
         if failure.is_final() || orphan.expires.has_passed() {
+            orphan.allow_resets(handover);
             handover.reset(orphan.socket.as_fd(), &orphan.stream);
             self.resets += 1;
             return;
         }
+        orphan.withhold_resets(handover);
         if self.next_try == Deadline::NEVER {
             self.next_try = Deadline::after(self.pause);
         }

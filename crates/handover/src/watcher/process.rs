@@ -198,7 +198,7 @@ impl WatcherState {
             Ok(()) => orphan.replay_route(),
             Err(failure) if take.persists == 0 => return Err(failure.error),
             Err(failure) => {
-                self.orphans.add(orphan, failure, &self.handover);
+                self.orphans.add(orphan, failure, &mut self.handover);
                 ReplayRoute::None as u8
             }
         };
@@ -243,7 +243,7 @@ impl WatcherState {
                     let mut orphan = Orphan::new(socket, stream, Outlook::GoesOn);
                     match orphan.restore(&mut self.handover) {
                         Ok(()) => restored.push(orphan),
-                        Err(failure) => self.orphans.add(orphan, failure, &self.handover),
+                        Err(failure) => self.orphans.add(orphan, failure, &mut self.handover),
                     }
                 }
                 Err(_) if is_in_repair(socket.as_fd()) => unknown.push(socket),
@@ -265,7 +265,7 @@ impl WatcherState {
         for mut orphan in restored {
             match orphan.hand_back(&mut self.handover) {
                 Ok(()) => returned.extend(orphan.close_if_aborting(&self.handover)),
-                Err(failure) => self.orphans.add(orphan, failure, &self.handover),
+                Err(failure) => self.orphans.add(orphan, failure, &mut self.handover),
             }
         }
         // These connections have no readable record. The best that remains is a reset with the

@@ -66,6 +66,20 @@ fn addresses(verb: &str) -> String {
     )
 }
 
+fn bound_to_a_port_alone(network: &Network) -> [(TcpStream, TcpStream); 2] {
+    [
+        (AddressFamily::INET, "0.0.0.0:7001", "10.9.0.2:7000"),
+        (AddressFamily::INET6, "[::]:7002", "[fd09::2]:7000"),
+    ]
+    .map(|(family, local, remote)| {
+        let [local, remote] = [local, remote].map(|it| it.parse::<std::net::SocketAddr>().unwrap());
+        let listener = network.far(|| std::net::TcpListener::bind(remote).unwrap());
+        let near = net::socket(family, SocketType::STREAM, None).unwrap();
+        net::bind(&near, &local).and_then(|()| net::connect(&near, &remote)).unwrap();
+        (TcpStream::from(near), listener.accept().unwrap().0)
+    })
+}
+
 #[test]
 fn a_route_that_refuses() {
     for kind in ["blackhole", "unreachable", "prohibit"] {
@@ -97,17 +111,7 @@ fn another_address_that_the_routes_now_prefer() {
     // `bind` cannot give an address to a socket that the program bound to a port alone.
     let (network, mut adopter) = (Network::new(), Adopter::new());
     adopter.origin = Origin::Connected;
-    let pairs = [
-        (AddressFamily::INET, "0.0.0.0:7001", "10.9.0.2:7000"),
-        (AddressFamily::INET6, "[::]:7002", "[fd09::2]:7000"),
-    ]
-    .map(|(family, local, remote)| {
-        let [local, remote] = [local, remote].map(|it| it.parse::<std::net::SocketAddr>().unwrap());
-        let listener = network.far(|| std::net::TcpListener::bind(remote).unwrap());
-        let near = net::socket(family, SocketType::STREAM, None).unwrap();
-        net::bind(&near, &local).and_then(|()| net::connect(&near, &remote)).unwrap();
-        (TcpStream::from(near), listener.accept().unwrap().0)
-    });
+    let pairs = bound_to_a_port_alone(&network);
     let adoptions = pairs.each_ref().map(|(near, _)| adopter.adopt(near));
     shell(prefer);
     adoptions.into_iter().for_each(|adoption| adopter.hand_back(adoption));
@@ -201,6 +205,31 @@ fn the_watcher_keeps_trying_after_a_close_and_after_a_death() {
 
         expect(&far, 0..9000);
         assert_eq!(next_read(&far), Ok(0));
+    }
+}
+
+#[test]
+fn a_socket_that_cannot_be_connected_without_its_address_resets_nobody() {
+    let (network, mut adopter) = (Network::new(), Adopter::new());
+    (adopter.watcher, adopter.origin) =
+        (Some(spawn(&adopter.shared_arena, None)), Origin::Connected);
+    for (near, far) in bound_to_a_port_alone(&network) {
+        let mut adoption = adopter.adopt(&near);
+        adoption.write(&pattern(0..9000));
+        shell(&addresses("del"));
+        adopter.device.unsteer(&flow(&adoption.socket_info)).unwrap();
+        let (watcher, fd) = (adopter.watcher.as_mut().unwrap(), adoption.fd);
+        watcher.take(&mut adoption.stream, fd, Outlook::Closes, Persistence::KeepTrying).unwrap();
+        let _stream = adoption.stream;
+        drop(near);
+        wait_until("resets are withheld", || shell("nft list tables").contains("shunt-"));
+
+        shell(&addresses("add"));
+        far.shutdown(Shutdown::Write).unwrap();
+
+        expect(&far, 0..9000);
+        assert_eq!(next_read(&far), Ok(0));
+        assert_eq!(shell("nft list tables"), "");
     }
 }
 

@@ -15,12 +15,12 @@ const RESET: [u8; 2] = [0, 0x04];
 
 /// Drops the resets that leave for `remote` from this port. It comes before connection tracking,
 /// which would believe them.
-pub(crate) fn withhold(owner: &mut Owner, port: u16, remote: SocketAddr) -> Result<()> {
+pub(crate) fn withhold(owner: &mut Owner, id: u64, port: u16, remote: SocketAddr) -> Result<()> {
     let (destination_at, destination) = match remote.ip().to_canonical() {
         IpAddr::V4(ip) => (16, ip.octets().to_vec()),
         IpAddr::V6(ip) => (24, ip.octets().to_vec()),
     };
-    let name = owner.table_name()?;
+    let name = format!("{}{id}", owner.table_name()?);
     let mut batch = Batch::new(family_of(remote), &name);
     batch.add_owned_table();
     batch.add_output_chain(CHAIN);
@@ -43,8 +43,8 @@ pub(crate) fn withhold(owner: &mut Owner, port: u16, remote: SocketAddr) -> Resu
 }
 
 /// Undoes [`withhold`].
-pub(crate) fn allow(owner: &mut Owner, remote: SocketAddr) -> Result<()> {
-    let name = owner.table_name()?;
+pub(crate) fn allow(owner: &mut Owner, id: u64, remote: SocketAddr) -> Result<()> {
+    let name = format!("{}{id}", owner.table_name()?);
     let mut batch = Batch::new(family_of(remote), &name);
     batch.delete_table();
     owner.commit(batch.finish())
