@@ -31,8 +31,10 @@ use crate::{HashMap, Host, SECOND, SleepList, SocketId};
 /// How long an interface without a ring is left alone, unless it changes.
 const RETRY_AFTER: u64 = 5 * SECOND;
 
-/// How long rings stay open once the kernel has been found to be faster.
+/// How long rings stay open once the kernel has been found to be faster. Opening one again can hold a
+/// call up, so this doubles with each closing, to about a minute.
 const SHUNNED_FOR: u64 = SECOND / 4;
+const LONGEST_SHUNNED: u64 = 256 * SHUNNED_FOR;
 
 /// Why an interface has no ring.
 enum Absence {
@@ -65,6 +67,8 @@ pub(crate) struct Rings {
     resumable: BTreeSet<SocketId>,
     /// When a socket was left to the kernel because that is faster, if none has wanted a ring since.
     shunned_at: Option<u64>,
+    /// How long after that the idle `packet` rings close.
+    patience: u64,
     sleepers: Sleepers,
     host: &'static Host,
     stack: u8,
@@ -85,6 +89,7 @@ impl Rings {
             postponed: BTreeSet::new(),
             resumable: BTreeSet::new(),
             shunned_at: None,
+            patience: SHUNNED_FOR,
             sleepers: Sleepers::default(),
             host,
             stack,
@@ -218,14 +223,14 @@ impl Rings {
 
     /// A socket stays on the kernel, or goes back there, for `reason`.
     pub(crate) fn note_reason(&mut self, reason: Reason, now: u64) {
-        if matches!(reason, Reason::Crowded | Reason::Bulk) {
+        if matches!(reason, Reason::Crowded | Reason::Bulk | Reason::ShortLived) {
             self.shunned_at.get_or_insert(now);
         }
     }
 
     /// Whether it is time to [close the idle taps](Self::close_idle_taps).
     pub(crate) fn are_shunned(&self, now: u64) -> bool {
-        self.shunned_at.is_some_and(|at| now >= at + SHUNNED_FOR)
+        self.shunned_at.is_some_and(|at| now >= at + self.patience)
     }
 
     /// Closes the `packet` rings that have no flows, because their filters still run on every packet
@@ -238,6 +243,7 @@ impl Rings {
         };
         for index in 0..self.len() {
             if self.ring(index).is_some_and(is_idle_tap) {
+                self.patience = LONGEST_SHUNNED.min(2 * self.patience);
                 self.replace(index, None);
             }
         }

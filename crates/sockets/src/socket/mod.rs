@@ -279,6 +279,7 @@ impl Socket {
         let action = self.apply(Event::Named(verdict), now);
         if self.service().is_some_and(|service| cx.host.short_lives.are_usual(service, now)) {
             self.apply(Event::LikelyShort, now);
+            cx.rings.note_reason(Reason::ShortLived, now);
         }
         action
     }

@@ -23,6 +23,21 @@ fn a_ring_closes_after_a_crowded_socket_has_left_and_opens_for_its_return() {
 }
 
 #[test]
+fn a_ring_that_is_wanted_again_and_again_closes_ever_later() {
+    let mut story = Story::adopted_tcp();
+
+    let rings = [(); 4].map(|()| {
+        story.socket().hand_back(Reason::Crowded);
+        let rings = rings_after_a_while(&mut story);
+        story.pass(20 * SECOND);
+        assert_eq!(story.adopt(), Adoption::Adopted);
+        rings
+    });
+
+    assert_eq!(rings, [0, 0, 0, 1]);
+}
+
+#[test]
 fn a_ring_stays_for_another_connection_or_for_a_socket_that_only_sends() {
     for mut story in [Story::adopted_tcp(), Story::adopted_udp()] {
         let stays = story.id;
