@@ -5,6 +5,8 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_device::{Commands, Delivery, FlowKey, MemoryKey};
 use shunt_sys::{Clock, Lock};
@@ -101,7 +103,14 @@ impl Commands for CardCommands {
     unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Option<MemoryKey> {
         // SAFETY: the caller's promise is passed on.
         let key = self.is_direct.then(|| unsafe { self.add_region(memory, false) })?;
-        key.inspect_err(|error| tracing::debug!("sends will be copied: {error}")).ok()
+        // Every bulk connection would repeat it.
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        key.inspect_err(|error| {
+            if !HAS_WARNED.swap(true, Relaxed) {
+                tracing::warn!("a bulk connection's sends will be copied: {error}");
+            }
+        })
+        .ok()
     }
 
     fn deregister(&mut self, key: MemoryKey) {
