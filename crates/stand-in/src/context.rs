@@ -17,6 +17,7 @@ use crate::pages::Pages;
 use crate::request::DRIVER;
 use crate::status::StatusFile;
 use crate::verbs::FlowGroups;
+use crate::verbs::{device_memory, matcher};
 
 // Values of `uverbs_default_objects`.
 const REGION: u16 = 7;
@@ -150,10 +151,10 @@ impl Context {
         self.step();
         let result = match (job.request.object, job.request.method) {
             (0, 0) => self.write_command(job, pipe),
-            (DEVICE_MEMORY, 0) => self.allocate_device_memory(&mut job.request),
-            (DEVICE_MEMORY, 1) => self.free_device_memory(&job.request),
-            (REGION, 0) => self.register_device_memory(&mut job.request),
-            (FLOW, DRIVER) => self.create_matched_flow(job),
+            (DEVICE_MEMORY, 0) => device_memory::allocate_device_memory(self, &mut job.request),
+            (DEVICE_MEMORY, 1) => device_memory::free_device_memory(self, &job.request),
+            (REGION, 0) => device_memory::register_device_memory(self, &mut job.request),
+            (FLOW, DRIVER) => matcher::create_matched_flow(self, job),
             (DRIVER.., _) => self.driver_method(&mut job.request),
             // libibverbs then falls back to the write commands.
             _ => Err(Errno::PROTONOSUPPORT),

@@ -17,6 +17,7 @@ use crate::identity::Identity;
 use crate::objects::{Object, Objects};
 use crate::pages::Pages;
 use crate::request::{DRIVER, Request};
+use crate::verbs::matcher;
 
 // Objects and their methods, counted from the driver's first number.
 const GENERAL_COMMAND: (u16, u16) = (0, 0);
@@ -78,7 +79,7 @@ impl Context {
         self.begin_call()?;
         match method {
             ALLOCATE_UAR => self.allocate_uar(request),
-            CREATE_MATCHER => self.create_matcher(request),
+            CREATE_MATCHER => matcher::create_matcher(self, request),
             _ if !self.is_devx => Err(Errno::INVAL),
             REGISTER_UMEM => {
                 let memory = self.pin(request.input(HANDLE + 1), request.input(HANDLE + 2))?;

@@ -55,66 +55,54 @@ impl FlowGroups {
     }
 }
 
-impl Context {
-    /// Fails with the error that makes the caller try again, while `hold_rules` is set.
-    pub(super) fn hold_rule(&mut self) -> Result<()> {
-        self.is_holding_rule = self.settings.hold_rules;
-        if self.is_holding_rule { Err(Errno::INPROGRESS) } else { Ok(()) }
-    }
+/// Fails with the error that makes the caller try again, while `hold_rules` is set.
+pub(super) fn hold_rule(context: &mut Context) -> Result<()> {
+    context.is_holding_rule = context.settings.hold_rules;
+    if context.is_holding_rule { Err(Errno::INPROGRESS) } else { Ok(()) }
+}
 
-    pub(super) fn create_flow(&mut self, job: &mut Job) -> Result<()> {
-        let asked: CreateFlow = core_input(&job.request);
-        let (qp, kind) = self.objects.destination(asked.qp)?;
-        let mut bytes =
-            job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
-        if !job.may_use_raw_packets {
-            return Err(Errno::PERM);
-        }
-        if asked.port != 1
-            || asked.flags & !DONT_TRAP != 0
-            || usize::from(asked.size) != bytes.len()
-        {
-            return Err(Errno::INVAL);
-        }
-        if asked.priority > 15 {
-            return Err(Errno::NOMEM);
-        }
-        if asked.kind != 0 || !matches!(kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
-            return Err(Errno::OPNOTSUPP);
-        }
-        let mut fields = Fields::default();
-        for _ in 0..asked.specifications {
-            let (kind, [.., size, _]) =
-                (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
-            let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
-            fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
-            bytes = rest;
-        }
-        let delivery =
-            if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
-        let rule = Rule {
-            matches: fields.matches()?,
-            delivery,
-            tag: fields.tag,
-            priority: asked.priority,
-        };
-        job.request.output(CORE_OUT, &[0, self.add_rule(rule, qp, &[asked.qp])?]);
-        Ok(())
+pub(super) fn create_flow(context: &mut Context, job: &mut Job) -> Result<()> {
+    let asked: CreateFlow = core_input(&job.request);
+    let (qp, kind) = context.objects.destination(asked.qp)?;
+    let mut bytes = job.request.bytes(CORE_IN).get(size_of::<CreateFlow>()..).unwrap_or_default();
+    if !job.may_use_raw_packets {
+        return Err(Errno::PERM);
     }
+    if asked.port != 1 || asked.flags & !DONT_TRAP != 0 || usize::from(asked.size) != bytes.len() {
+        return Err(Errno::INVAL);
+    }
+    if asked.priority > 15 {
+        return Err(Errno::NOMEM);
+    }
+    if asked.kind != 0 || !matches!(kind, QpKind::RawPacket | QpKind::Ipoib { .. }) {
+        return Err(Errno::OPNOTSUPP);
+    }
+    let mut fields = Fields::default();
+    for _ in 0..asked.specifications {
+        let (kind, [.., size, _]) = (zero_extended::<u32>(bytes), zero_extended::<[u16; 4]>(bytes));
+        let (specification, rest) = bytes.split_at_checked(size.into()).ok_or(Errno::INVAL)?;
+        fields.add(kind, specification.get(SPECIFICATION_HEADER..).ok_or(Errno::INVAL)?)?;
+        bytes = rest;
+    }
+    let delivery = if asked.flags == DONT_TRAP { Delivery::Shared } else { Delivery::Exclusive };
+    let rule =
+        Rule { matches: fields.matches()?, delivery, tag: fields.tag, priority: asked.priority };
+    job.request.output(CORE_OUT, &[0, add_rule(context, rule, qp, &[asked.qp])?]);
+    Ok(())
+}
 
-    /// Directs frames to the QP with this number, and returns the rule's handle.
-    pub(super) fn add_rule(&mut self, rule: Rule, qp: u32, uses: &[u32]) -> Result<u32> {
-        let mut id = None;
-        if !rule.matches.flow.is_some_and(|flow| flow.local.0.is_unspecified()) {
-            // A real card fills its queue while the process is stopped. Here the port must hold as much.
-            if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
-                let frames = self.card.receive_wqes(qp).unwrap_or(0);
-                self.card.hold_backlog(frames * CHARGE_PER_FRAME);
-            }
-            id = Some(self.card.create_rule(qp, rule).map_err(Error::errno)?);
+/// Directs frames to the QP with this number, and returns the rule's handle.
+pub(super) fn add_rule(context: &mut Context, rule: Rule, qp: u32, uses: &[u32]) -> Result<u32> {
+    let mut id = None;
+    if !rule.matches.flow.is_some_and(|flow| flow.local.0.is_unspecified()) {
+        // A real card fills its queue while the process is stopped. Here the port must hold as much.
+        if rule.matches.flow.is_some_and(|flow| flow.protocol == Protocol::Udp) {
+            let frames = context.card.receive_wqes(qp).unwrap_or(0);
+            context.card.hold_backlog(frames * CHARGE_PER_FRAME);
         }
-        Ok(self.objects.insert(Object::Flow(id, self.flow_groups.join(&rule)), uses))
+        id = Some(context.card.create_rule(qp, rule).map_err(Error::errno)?);
     }
+    Ok(context.objects.insert(Object::Flow(id, context.flow_groups.join(&rule)), uses))
 }
 
 /// What a rule's specifications ask for.

@@ -6,7 +6,7 @@ use shunt_device::{Delivery, Protocol};
 use shunt_model::{QpKind, Rule, Vlan};
 use shunt_sys::{Errno, Result};
 
-use super::flow::{Fields, Filter};
+use super::flow::{Fields, Filter, add_rule, hold_rule};
 use crate::context::Context;
 use crate::mailbox::Job;
 use crate::objects::Object;
@@ -31,45 +31,43 @@ pub(crate) struct Matcher {
     priority: u16,
 }
 
-impl Context {
-    pub(crate) fn create_matcher(&mut self, request: &mut Request) -> Result<()> {
-        const OUTER_HEADERS: u8 = 1;
-        let [mask, priority, criteria] = [1, 2, 3].map(|attribute| DRIVER + attribute);
-        if !self.settings.matchers {
-            return Err(Errno::PROTONOSUPPORT);
-        } else if request.input::<u8>(criteria) != OUTER_HEADERS {
-            return Err(Errno::OPNOTSUPP);
-        }
-        let matcher = Matcher { mask: request.input(mask), priority: request.input(priority) };
-        request.set_handle(DRIVER, self.objects.insert(Object::Matcher(matcher), &[]));
-        Ok(())
+pub(crate) fn create_matcher(context: &mut Context, request: &mut Request) -> Result<()> {
+    const OUTER_HEADERS: u8 = 1;
+    let [mask, priority, criteria] = [1, 2, 3].map(|attribute| DRIVER + attribute);
+    if !context.settings.matchers {
+        return Err(Errno::PROTONOSUPPORT);
+    } else if request.input::<u8>(criteria) != OUTER_HEADERS {
+        return Err(Errno::OPNOTSUPP);
     }
+    let matcher = Matcher { mask: request.input(mask), priority: request.input(priority) };
+    request.set_handle(DRIVER, context.objects.insert(Object::Matcher(matcher), &[]));
+    Ok(())
+}
 
-    pub(crate) fn create_matched_flow(&mut self, job: &mut Job) -> Result<()> {
-        self.hold_rule()?;
-        self.begin_call()?;
-        let [values, qp, matcher, tag] = [1, 2, 4, 6].map(|attribute| DRIVER + attribute);
-        let uses = [job.request.handle(qp)?, job.request.handle(matcher)?];
-        let (qp, kind) = self.objects.destination(uses[0])?;
-        let (Some(Object::Matcher(Matcher { mask, priority })), QpKind::RawPacket) =
-            (self.objects.get(uses[1]), kind)
-        else {
-            return Err(Errno::INVAL);
-        };
-        if !job.may_use_raw_packets {
-            return Err(Errno::PERM);
-        }
-        let values: [u8; LEN] = job.request.input(values);
-        // `check_valid_spec` in Linux.
-        if values.iter().zip(mask).any(|(value, mask)| value & !mask != 0) {
-            return Err(Errno::INVAL);
-        }
-        let matches = fields(&Filter { values: &values, masks: &mask })?.matches()?;
-        let rule =
-            Rule { matches, delivery: Delivery::Exclusive, tag: job.request.input(tag), priority };
-        job.request.set_handle(DRIVER, self.add_rule(rule, qp, &uses)?);
-        Ok(())
+pub(crate) fn create_matched_flow(context: &mut Context, job: &mut Job) -> Result<()> {
+    hold_rule(context)?;
+    context.begin_call()?;
+    let [values, qp, matcher, tag] = [1, 2, 4, 6].map(|attribute| DRIVER + attribute);
+    let uses = [job.request.handle(qp)?, job.request.handle(matcher)?];
+    let (qp, kind) = context.objects.destination(uses[0])?;
+    let (Some(Object::Matcher(Matcher { mask, priority })), QpKind::RawPacket) =
+        (context.objects.get(uses[1]), kind)
+    else {
+        return Err(Errno::INVAL);
+    };
+    if !job.may_use_raw_packets {
+        return Err(Errno::PERM);
     }
+    let values: [u8; LEN] = job.request.input(values);
+    // `check_valid_spec` in Linux.
+    if values.iter().zip(mask).any(|(value, mask)| value & !mask != 0) {
+        return Err(Errno::INVAL);
+    }
+    let matches = fields(&Filter { values: &values, masks: &mask })?.matches()?;
+    let rule =
+        Rule { matches, delivery: Delivery::Exclusive, tag: job.request.input(tag), priority };
+    job.request.set_handle(DRIVER, add_rule(context, rule, qp, &uses)?);
+    Ok(())
 }
 
 fn fields(filter: &Filter<'_>) -> Result<Fields> {

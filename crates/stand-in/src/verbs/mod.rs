@@ -1,9 +1,9 @@
 //! The write commands of `ib_user_verbs.h`, which arrive wrapped in `UVERBS_METHOD_INVOKE_WRITE`.
 
 mod device;
-mod device_memory;
+pub(crate) mod device_memory;
 mod flow;
-mod matcher;
+pub(crate) mod matcher;
 mod memory;
 mod queues;
 mod states;
@@ -87,7 +87,7 @@ impl Context {
         let command = command(request).ok_or(Errno::INVAL)?;
         let [first, second] = core_input::<[u32; 2]>(request);
         if matches!(command, CREATE_FLOW | DESTROY_FLOW) {
-            self.hold_rule()?;
+            flow::hold_rule(self)?;
         }
         let events = match command {
             // libibverbs tests for this ioctl by sending a query that has no room for the answer.
@@ -136,17 +136,17 @@ impl Context {
             }
             CREATE_CQ => self.create_cq(job),
             MODIFY_CQ => self.moderate_cq(&job.request),
-            CREATE_WQ => self.create_receive_queue(&mut job.request),
-            MODIFY_WQ => self.modify_receive_queue(&job.request),
-            CREATE_RWQ_IND_TBL => self.create_queue_table(&mut job.request),
+            CREATE_WQ => striding::create_receive_queue(self, &mut job.request),
+            MODIFY_WQ => striding::modify_receive_queue(self, &job.request),
+            CREATE_RWQ_IND_TBL => striding::create_queue_table(self, &mut job.request),
             CREATE_QP if core_input::<CreateQp>(&job.request).comp_mask != 0 => {
-                self.create_rss_qp(job)
+                striding::create_rss_qp(self, job)
             }
             CREATE_QP => self.create_qp(job),
             QUERY_QP => self.query_qp(&mut job.request),
             MODIFY_QP => self.modify_qp(&mut job.request),
             ATTACH_MCAST => self.set_membership(&job.request, true),
-            CREATE_FLOW => self.create_flow(job),
+            CREATE_FLOW => flow::create_flow(self, job),
             _ => Err(Errno::OPNOTSUPP),
         }
     }

@@ -24,6 +24,7 @@ pub(crate) use self::calls::Source;
 pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};
 pub(crate) use self::history::History;
+use self::merging::Merger;
 pub(crate) use self::options::{needs_live_socket, survives_rebuilding};
 pub(crate) use self::reports::{Reports, asks_for_reports};
 use self::stamps::Stamps;
@@ -32,7 +33,7 @@ use super::{Context, Input, Protocol, Sink};
 use crate::readiness::{READABLE, WRITABLE};
 use crate::socket::Socket;
 use crate::timer_queue::TimerQueue;
-use crate::{NEVER, SocketId};
+use crate::{NEVER, RecvRequest, SocketId};
 
 pub(crate) struct Connection {
     engine: shunt_tcp::Connection,
@@ -102,6 +103,39 @@ impl Connection {
             return None;
         }
         Segment::parse_plain(packet.transport)
+    }
+
+    /// Takes up to `most` of the ring's next frames, while they only bring this connection more data.
+    /// They go to `request` if nothing is ahead of them. Returns how many it took.
+    #[inline(never)]
+    pub(crate) fn take_run(
+        &mut self,
+        socket: &mut Socket,
+        request: Option<&mut RecvRequest<'_>>,
+        (ring, most): (&mut Ring, usize),
+        input: &mut Input<'_>,
+    ) -> usize {
+        let request = request.filter(|it| self.unread() == 0 && it.plain_room().is_some());
+        let room = request.as_ref().map(|it| it.pieces.remaining);
+        let is_open = self.departure.is_none() && !self.is_cut_off;
+        let Some(run) = self.engine.begin_run(room.unwrap_or(usize::MAX)).filter(|_| is_open)
+        else {
+            return 0;
+        };
+        let (owner, read) = (socket.id().0, self.engine.read_seq());
+        let run =
+            Merger { owner, run, request, stream: &mut self.stream, read }.take_from(ring, most);
+        if run.segments() != 0 {
+            let len = self.engine.receive_run(input.now, &run);
+            if room.is_some() {
+                self.stream.publish_read(run.end());
+                self.engine.consumed(len);
+            }
+            let outcome = Outcome { readable: true, ..Outcome::default() };
+            let gained = self.absorb(socket.id(), outcome, input.timers);
+            socket.notify(gained, input.ready);
+        }
+        run.segments()
     }
 
     /// Its ring's slot.
