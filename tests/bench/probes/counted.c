@@ -116,15 +116,31 @@ static void count_messages(int fd, int rounds, const char *mode) {
     pause_after("control");
 }
 
+static void await_acknowledgement(void) {
+    int unacknowledged;
+    for (int64_t end = now() + 20L * SECOND; now() < end; usleep(1000))
+        if (check(ioctl(line, TIOCOUTQ, &unacknowledged), "ioctl") == 0 && unacknowledged == 0)
+            return;
+    errx(1, "the request is not acknowledged");
+}
+
 /* A round whose echo is late is dumped in a phase of its own, and later pauses are longer. */
 static void count_style(const struct style *style, int rounds) {
     enum { UNCOUNTED = 10, LONGEST_PAUSE = 100 * MILLISECOND, MOST_LATE = 200 };
     int pause = PAUSE, whole = length * style->messages, late = 0;
+    /* How often the server's kernel acknowledges a long request depends on timing. For a count that
+     * is always the same, those acknowledgements are taken in before the echo is let go. */
+    bool is_held = frozen_at && length == LONGEST_MESSAGE;
     for (int round = -UNCOUNTED; round < rounds;) {
-        prepare_request(round);
+        prepare_request(round, is_held);
         if (style->send() != whole)
             err(1, "%s: send", style->name);
         usleep(pause / MICROSECOND);
+        if (is_held) {
+            await_acknowledgement();
+            check(send(line, out, 1, 0), "send");
+            usleep(pause / MICROSECOND);
+        }
         long got = style->receive();
         const char *phase = got != whole ? "too-soon" : round < 0 ? "warm-up" : style->name;
         if (is_counting)
@@ -156,7 +172,7 @@ static void count_styles(int kind, int rounds, const char *mode, char **names) {
     length = MESSAGE;
     for (int round = 0; round < 2 * WARM_UP; round++) {
         line = round % 2 ? connected : unconnected;
-        prepare_request(round);
+        prepare_request(round, false);
         check(line == connected ? measured_write() : measured_sendto(), "send");
         usleep(PAUSE / MICROSECOND);
         check(recv(line, reply, length, MSG_WAITALL), "recv");

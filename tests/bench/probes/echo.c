@@ -83,10 +83,17 @@ static void serve_from_a_set(int listener) {
 static void serve_framed(int listener) {
     for (;;) {
         char message[LONGEST_MESSAGE];
-        int fd = take(listener), length;
-        while (recv(fd, &length, sizeof length, MSG_PEEK | MSG_WAITALL) == sizeof length &&
-               (size_t)length <= sizeof message && recv(fd, message, length, MSG_WAITALL) == length)
-            check(send(fd, message, length, 0), "send");
+        struct frame_header header;
+        int fd = take(listener);
+        while (recv(fd, &header, sizeof header, MSG_PEEK | MSG_WAITALL) == sizeof header &&
+               (size_t)header.length <= sizeof message &&
+               recv(fd, message, header.length, MSG_WAITALL) == header.length) {
+            if (header.is_held) {
+                set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
+                check(recv(fd, &(char){0}, 1, 0), "recv");
+            }
+            check(send(fd, message, header.length, 0), "send");
+        }
         close(fd);
     }
 }

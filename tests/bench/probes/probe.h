@@ -16,6 +16,11 @@
 enum { MESSAGE = 64, MICROSECOND = 1000, MILLISECOND = 1000 * 1000, SECOND = 1000 * 1000 * 1000 };
 enum { LONGEST_MESSAGE = 16 << 10 };
 
+/* How a message to the `framed` server starts. If it is held, its echo waits for one more byte. */
+struct frame_header {
+    int length, is_held;
+};
+
 static inline long check(long result, const char *what) {
     if (result < 0)
         err(1, "%s", what);

@@ -97,10 +97,9 @@ static struct msghdr in_two_pieces(char *bytes, struct iovec pieces[2]) {
     return (struct msghdr){.msg_iov = pieces, .msg_iovlen = 2};
 }
 
-/* Makes the next request, which starts with its length for the server's sake. */
-static void prepare_request(int filler) {
+static void prepare_request(int filler, bool is_held) {
     memset(request, filler, length);
-    memcpy(request, &length, sizeof length);
+    memcpy(request, &(struct frame_header){length, is_held}, sizeof(struct frame_header));
     for (int index = 0; index < BATCH; index++) {
         requests[index].msg_hdr = in_two_pieces(request, request_pieces);
         replies[index].msg_hdr = in_two_pieces(reply + index * MESSAGE, reply_pieces[index]);
