@@ -44,7 +44,7 @@ static struct sockaddr_in peer = {.sin_family = AF_INET};
 static const char *pattern;
 static size_t period;
 static unsigned steps, pause_micros;
-static atomic_long bytes, dialled, forks, signals, working;
+static atomic_long bytes, dialled, forks, killed, signals, working;
 
 static long check(long result, const char *what) {
     if (result < 0) {
@@ -178,6 +178,7 @@ static void have_child(unsigned *random, int fd) {
     check(TEMP_FAILURE_RETRY(waitpid(child, &status, 0)), "waitpid");
     require(status == (deed == 4 ? SIGKILL : 0), "a child failed");
     forks++;
+    killed += deed == 4;
 }
 
 static void *run_dialler(void *argument) {
@@ -256,8 +257,9 @@ int main(int argc, char **argv) {
         else if (sscanf(line, "churn %u %u", &steps, &pause_micros) != 2)
             errx(2, "not an order: %s", line);
         run_diallers(&random);
-        printf("{\"bytes\": %ld, \"dialled\": %ld, \"forks\": %ld, \"signals\": %ld}\n", bytes,
-               dialled, forks, signals);
+        printf("{\"bytes\": %ld, \"dialled\": %ld, \"forks\": %ld, \"killed\": %ld, "
+               "\"signals\": %ld}\n",
+               bytes, dialled, forks, killed, signals);
         fflush(stdout);
     }
 }

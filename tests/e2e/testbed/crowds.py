@@ -98,6 +98,8 @@ class Crowd:
         """Some things are given back a moment later, by the service thread or the watcher."""
         kept = KEPT_BY_THE_HEAP + KEPT_PER_CONNECTION * self._most
         slack = {name: kept for name in before if name.endswith("KiB")}
+        # A child whose connection stayed on the kernel has no watcher to clear up after SIGKILL.
+        slack["counters' files"] = self.totals["killed"]
 
         def leaks() -> dict[str, tuple[int, int]]:
             return {
