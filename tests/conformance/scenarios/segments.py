@@ -22,7 +22,7 @@ from support.transfer import exactly, fill, pattern
 
 SO_SNDBUFFORCE, SO_RCVBUFFORCE = 32, 33
 # Offsets in struct tcp_info.
-STATE, UNSENT, DATA_SEGMENTS_IN, BUSY_TIME, WINDOW_LIMITED = 0, 144, 152, 168, 176
+STATE, RESENT, UNSENT, DATA_SEGMENTS_IN, BUSY_TIME, WINDOW_LIMITED = 0, 100, 144, 152, 168, 176
 
 
 def info(s: socket, offset: int, kind: str = "I") -> int:
@@ -72,6 +72,7 @@ class records_under_a_cork:
             t.call("send", s.send, pattern(100), flags)
         s.setsockopt(IPPROTO_TCP, TCP_CORK, 0)
         s.recv(1)
+        t.post("resent", info(s, RESENT))
 
     @staticmethod
     def peer(t: Half) -> None:
@@ -79,8 +80,10 @@ class records_under_a_cork:
         before = info(s, DATA_SEGMENTS_IN)
         t.meet()
         exactly(s, 400)
-        t.note("segments", info(s, DATA_SEGMENTS_IN) - before)
+        segments = info(s, DATA_SEGMENTS_IN) - before
         s.send(b".")
+        # A busy machine can cause a tail loss probe, which arrives as one more segment.
+        t.note("three segments", 0 <= segments - 3 <= int(t.wait("resent")))
 
 
 class times_behind_a_closed_window:
