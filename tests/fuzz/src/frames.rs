@@ -113,6 +113,8 @@ fn ipv6(input: &mut Input, protocol: u8, transport: &[u8]) -> Vec<u8> {
 
 fn read(frame: &[u8]) -> Option<Reading<'_>> {
     let untagged = match frame.get(ETHERNET_HEADER_LEN - 2..)? {
+        // A tag may carry only a priority. With an ID, the frame is another VLAN's.
+        [0x81, 0x00, high, low, ..] if high & 0x0f | low != 0 => return None,
         [0x81, 0x00, _, _, rest @ ..] | rest => rest,
     };
     let mut reading = match untagged {

@@ -168,7 +168,7 @@ fn a_scribbled_record_gives_a_reset_and_harms_no_other_connection() {
     adopter.watcher = Some(spawn(&adopter.shared_arena, None));
     // The first eight records lie at the shared arena's start. These are the offsets of the sent,
     // written and read marks, the phase, the rings' sizes and places, and the socket's cookie.
-    let fields = [8, 12, 16, 28, 32, 36, 40, 56];
+    let fields = [8, 12, 16, 28, 32, 36, 40, 64];
     let pairs: Vec<_> = (0..=fields.len()).map(|_| network.accepted(Family::V4)).collect();
     let mut adoptions = Vec::new();
     for (near, far) in &pairs {
