@@ -79,6 +79,8 @@ pub(super) struct Sender {
     path: Path,
     /// Set when the kernel refuses a frame, which may mean that the link is down.
     pub(super) was_refused: bool,
+    /// How many frames had been sent or refused, once the kernel last found one too long.
+    too_long_at: u64,
     pub(super) queued: u64,
     pub(super) sent: u64,
     pub(super) refused: u64,
@@ -102,6 +104,7 @@ impl Sender {
             mtu: config.mtu,
             path: if config.bypass_qdisc { Path::Direct } else { Path::Queued },
             was_refused: false,
+            too_long_at: 0,
             queued: 0,
             sent: 0,
             refused: 0,
@@ -135,7 +138,7 @@ impl Sender {
         }
         slot.len = Offloads::LEN + headers.len();
         let Some(payload) = rest.get_mut(..frame.payload.len()) else {
-            return self.send_uncopied(socket, frame.payload);
+            return self.send_uncopied(socket, frame.payload).and_then(|()| self.outcome(frame));
         };
         frame.payload.copy_to(payload);
         slot.len += payload.len();
@@ -144,7 +147,15 @@ impl Sender {
         if doorbell == Doorbell::Now {
             self.flush(socket);
         }
-        Ok(())
+        self.outcome(frame)
+    }
+
+    /// Fails if the kernel has just refused this datagram for its length. An MTU is lowered some
+    /// time before that is announced, and the kernel's own socket can still send it in fragments.
+    #[inline]
+    fn outcome(&self, frame: &Frame<'_>) -> Result<(), SendError> {
+        let is_refused = self.too_long_at == self.queued && frame.protocol == Protocol::Udp;
+        if is_refused { Err(SendError::TooLong) } else { Ok(()) }
     }
 
     /// Sends what waits. Frames that the socket buffer has no room for stay for the next call.
@@ -287,6 +298,9 @@ impl Sender {
         self.first += 1;
         self.refused += 1;
         self.was_refused = true;
+        if errno == Errno::MSGSIZE {
+            self.too_long_at = self.sent + self.refused;
+        }
     }
 
     fn rewind_if_empty(&mut self) {

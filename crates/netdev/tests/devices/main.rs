@@ -46,6 +46,7 @@ macro_rules! packet_tests {
             a_bulk_stream_is_seen_whole_in_merged_frames,
             large_sends_are_cut_into_segments_even_if_the_driver_cannot,
             a_slow_qdisc_pushes_back_and_loses_nothing,
+            a_datagram_that_a_lowered_mtu_refuses_is_left_to_the_caller,
         );
         tests!(backlog: merged_datagrams_keep_their_segment_sizes);
     };

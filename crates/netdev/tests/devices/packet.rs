@@ -200,3 +200,19 @@ pub(crate) fn a_slow_qdisc_pushes_back_and_loses_nothing(open: Open) {
     accepted.sort();
     assert!(arrived == accepted);
 }
+
+pub(crate) fn a_datagram_that_a_lowered_mtu_refuses_is_left_to_the_caller(open: Open) {
+    let wire = Wire::with_options("mtu 9000");
+    let device = &mut *open(&Config { mtu: 9000, ..config() }).unwrap();
+    let peer = wire.far_socket(far(false, 8));
+    let packet = Packet::new(Protocol::Udp, near(false, 7), far(false, 8));
+    shell("ip link set near mtu 1300");
+
+    for len in [1400, 100, 8000, 1272] {
+        let (headers, payload) = (packet.headers(len), pattern(len, 0));
+        let sent = device.send(&packet.frame(&headers, &payload), Doorbell::Now);
+        assert_eq!(sent, if len > 1272 { Err(SendError::TooLong) } else { Ok(()) });
+    }
+
+    assert_eq!([read(&peer).len(), read(&peer).len()], [100, 1272]);
+}
