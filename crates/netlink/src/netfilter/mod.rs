@@ -16,7 +16,8 @@ const NFNL_SUBSYS_NFTABLES: u16 = 10;
 const NFNL_MSG_BATCH_BEGIN: u16 = 0x10;
 const NFNL_MSG_BATCH_END: u16 = 0x11;
 
-const OWN_TABLE_PREFIX: &str = "shunt-";
+/// Shunt does not judge flows by these tables, so no administrator's may have such a name by chance.
+const OWN_TABLE_PREFIX: &str = "shunt-private-";
 
 /// Whether [`Owner::table_name`] could have given this name.
 pub fn is_own_table(name: &[u8]) -> bool {

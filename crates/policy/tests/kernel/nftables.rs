@@ -27,6 +27,17 @@ fn check(hook: &str, way: (u8, Direction), cases: &[(&str, [Fate; 2])]) {
 }
 
 #[test]
+fn a_table_that_is_named_for_shunt_still_counts() {
+    let mut lab = Lab::enter();
+    for table in ["inet shunt-1", "ip shunt-private-rules"] {
+        let chain = "chain c { type filter hook input priority 0; policy drop; }";
+        let scripts =
+            [format!("nft 'table {table} {{ {chain}; }}'"), format!("nft delete table {table}")];
+        lab.check((&scripts[0], &scripts[1]), (4, In), [Drops; 2]);
+    }
+}
+
+#[test]
 fn addresses_ports_and_interfaces() {
     let cases = [
         ("policy drop", [Drops; 2]),
