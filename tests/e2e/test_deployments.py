@@ -60,6 +60,15 @@ def start_haproxy(
     return server, lambda rounds: fetch([connection], "/", b"served", rounds)
 
 
+@pytest.mark.needs_shunt
+def test_haproxy_in_a_chroot_finds_a_card_unasked(lab: Lab) -> None:
+    lab.device = "mlx5"
+    unasked = "env", "-u", "SHUNT_INTERFACES", "-u", "SHUNT_DEVICE"
+    _, load = start_haproxy(lab, "chroot", *unasked, threads=2, settings={})
+
+    assert_bypassed(lab, load)
+
+
 @pytest.mark.parametrize(
     ("confinement", "settings"), [("user", KEEP), ("chroot", {}), ("chroot user", KEEP)]
 )

@@ -23,6 +23,13 @@ impl Backend {
                 || link.kind != LinkKind::Infiniband && Self::has_card(link))
     }
 
+    /// As [`eligible`](Self::eligible), for a thread that may be in a `chroot`. One that cannot see
+    /// sysfs cannot rule a card out.
+    pub fn may_be_eligible(link: &Link, settings: &Settings) -> bool {
+        let is_blind = || rustix::fs::access(c"/sys/class", rustix::fs::Access::EXISTS).is_err();
+        Self::eligible(link, settings) || check(link, settings).is_ok() && is_blind()
+    }
+
     /// Whether an RDMA card is behind `link`, and can carry its frames.
     pub fn has_card(link: &Link) -> bool {
         Attachments::of(link).is_ok()

@@ -93,6 +93,10 @@ impl Need {
 
     pub(crate) fn open(self, kernel: &mut dyn Kernel, host: &Host) -> OpenedRing {
         OpenedRing(match self {
+            // This thread stays outside a `chroot`, so it has the last word.
+            Self::Ring(link, _) if !Backend::eligible(&link, host.settings()) => {
+                Opened::Ring(Err(Reason::Interface), link)
+            }
             Self::Ring(link, backlog) => {
                 let opened = kernel.open_device(&link, backlog).and_then(|device| {
                     // Changes during the opening were missed. This thread sees later ones only
@@ -288,7 +292,7 @@ impl Opener<'_> {
         let Ok(link) = self.network.kernel().link(interface) else {
             return Reason::Unresolved.into();
         };
-        if !Backend::eligible(&link, self.rings.host.settings()) {
+        if !Backend::may_be_eligible(&link, self.rings.host.settings()) {
             let reason =
                 if link.kind == LinkKind::Tunnel { Reason::Tunnel } else { Reason::Interface };
             self.rings.refuse(interface, reason);
