@@ -105,11 +105,10 @@ class Subject:
             return exchanges > 10 and (not self.has_shunt or meter.packets() < exchanges / 2)
 
         wait_until("the busy thread's traffic bypasses the kernel", is_bypassed)
-        # A real card waits for no core, so the stand-in's thread precedes the peers on theirs.
+        # A real card does not wait for the program's core, so the stand-in's thread gets the other.
         for task in Path(f"/proc/{self._process.popen.pid}/task").iterdir():
             if (task / "comm").read_text() == "stand-in\n":
                 os.sched_setaffinity(int(task.name), {int(self._match.cores[self._match.lab.far])})
-                os.sched_setscheduler(int(task.name), os.SCHED_FIFO, os.sched_param(2))
 
     @property
     def has_shunt(self) -> bool:
