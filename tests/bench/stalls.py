@@ -7,7 +7,7 @@ waits for a peer, so that is the thread's processor time and its waits for Shunt
 import os
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -119,8 +119,10 @@ class Subject:
 
     def require_adopted(self, least: int) -> None:
         if self.has_shunt:
-            adopted = self.adopted()
-            assert adopted >= least, f"only {adopted} of {least} sockets are adopted"
+            sockets = self._process.sockets()
+            reasons = Counter(each["reason"] for each in sockets if not each["accelerated"])
+            adopted = len(sockets) - reasons.total()
+            assert adopted >= least, f"only {adopted} of {least} sockets are adopted: {reasons}"
 
 
 def through_changes(
