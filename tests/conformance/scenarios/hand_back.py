@@ -115,7 +115,8 @@ class ipv6_without_route_or_address:
         route, address = f"blackhole {PEER6}", f"{SUBJECT6}/64 dev wire0"
         kept = through_outage(
             t,
-            lambda: shell(f"ip route add {route}; ip addr del {address}"),
+            # Shunt has 0.1 s to follow a route. A `shutdown` before that would give its own reason.
+            lambda: shell(f"ip route add {route}; ip addr del {address}; sleep 0.2"),
             f"ip addr add {address} nodad; ip route del {route}",
             v6=True,
         )
