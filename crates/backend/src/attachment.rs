@@ -134,7 +134,7 @@ fn lag_device<'a>(
     sysfs: &Sysfs,
 ) -> Option<&'a Attachment> {
     let cards: Vec<_> = members.iter().filter_map(|(_, card)| card.as_ref()).collect();
-    let named = cards.iter().find(|card| card.port.device.contains("_bond_"));
+    let named = cards.iter().find(|card| card.port.has_lag_name());
     let serves_all = |card: &Attachment| {
         members.len() > 1 && members.iter().all(|(it, _)| sysfs.is_on_card(&it.name, &card.port))
     };

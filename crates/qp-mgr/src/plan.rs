@@ -119,8 +119,12 @@ impl Plan {
         self.signal_interval.clamp(1, self.sends / 2)
     }
 
+    fn buffer_batch(&self) -> u32 {
+        self.receive_batch.clamp(1, self.receives / 2)
+    }
+
     pub(crate) fn receive_batch(&self) -> u32 {
-        self.strides().map_or(self.receive_batch.clamp(1, self.receives / 2), |_| STRIDES_PER_WQE)
+        self.strides().map_or(self.buffer_batch(), |_| STRIDES_PER_WQE)
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
@@ -134,7 +138,7 @@ impl Plan {
             hardware_time: self.features.clock && self.features.counter,
             whole_groups: true,
             // Buffers go back to the card a batch at a time.
-            receive_depth: Some(self.receives - self.receive_batch.clamp(1, self.receives / 2)),
+            receive_depth: Some(self.receives - self.buffer_batch()),
         }
     }
 

@@ -16,6 +16,13 @@ pub struct Port {
     pub node: Option<u32>,
 }
 
+impl Port {
+    /// Whether its device still has the name that the kernel gives one under hardware LAG.
+    pub fn has_lag_name(&self) -> bool {
+        self.device.contains("_bond_")
+    }
+}
+
 /// An entry in a port's table of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {

@@ -174,8 +174,7 @@ impl DataPath for Direct {
             ring.take_signal()
         });
         let mark = out.buffers.mark();
-        let signal = self.is_signal_due(mark, &out.buffers);
-        let signal = signal || must_signal;
+        let signal = self.is_signal_due(mark, &out.buffers) || must_signal;
         let tracking = Tracking { mark, signal };
         let outcome = match peer {
             None => self.queue.post_gather(headers, &pieces, segment_size, options, tracking),

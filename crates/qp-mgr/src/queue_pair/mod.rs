@@ -90,8 +90,9 @@ impl<C: Control, D: DataPath, S: ReceiveSlots> QueuePair<C, D, S> {
     }
 
     /// From now on payloads that would be sent from a buffer are sent from `memory`, while it has room.
-    pub(crate) fn send_from(&mut self, memory: DeviceMemory) {
-        self.out.device_ring = Some(Box::new(DeviceRing::new(memory, self.out.plan.sends)));
+    pub(crate) fn sending_from(mut self, memory: Option<DeviceMemory>) -> Self {
+        self.out.device_ring = memory.map(|it| Box::new(DeviceRing::new(it, self.out.plan.sends)));
+        self
     }
 
     /// Its control plane.

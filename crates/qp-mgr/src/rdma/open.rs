@@ -71,10 +71,7 @@ impl RdmaDevice {
             DeviceChoice::Mlx5 if !can_be_direct => return Err(OpenError::NotMlx5),
             choice => can_be_direct && choice != DeviceChoice::Verbs,
         };
-        if attachment.is_lag
-            && !attachment.port.device.contains("_bond_")
-            && context.lag_ports() < 2
-        {
+        if attachment.is_lag && !attachment.port.has_lag_name() && context.lag_ports() < 2 {
             return Err(OpenError::NotLag);
         }
         // With pages above 4 KiB the kernel maps mlx5's clock page, but not its counter.
@@ -183,15 +180,13 @@ impl RdmaDevice {
         Ok(if striding.is_some() {
             // SAFETY: the control plane keeps the queues alive, and never posts to them or polls them.
             let parts = unsafe { Direct::striding_parts(memory, buffers, &plan) }?;
-            let mut device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
-            device_memory.into_iter().for_each(|memory| device.send_from(memory));
-            Self::Striding(device)
+            let device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
+            Self::Striding(device.sending_from(device_memory))
         } else {
             // SAFETY: as above.
             let parts = unsafe { Direct::parts(memory, buffers, &plan) }?;
-            let mut device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
-            device_memory.into_iter().for_each(|memory| device.send_from(memory));
-            Self::Mlx5(device)
+            let device = crate::QueuePair::start(control, parts, &plan, link, status.active)?;
+            Self::Mlx5(device.sending_from(device_memory))
         })
     }
 }

@@ -7,6 +7,7 @@ mod adoption;
 mod calls;
 mod control;
 mod hand_back;
+mod reader;
 mod sharing;
 
 use std::net::SocketAddr;
@@ -16,7 +17,7 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, raw};
 
 pub use self::adoption::{Adoption, NewRule};
-pub(crate) use self::calls::Reader;
+pub(crate) use self::reader::Reader;
 use super::Stack;
 use super::table::Entry;
 use crate::EpollSet;
