@@ -111,6 +111,14 @@ impl Obstacle {
     }
 }
 
+/// Whether `reason` is still the cause when an attempt finds the socket busy. Such an attempt ends
+/// before it has looked at the flow's path, the policy or the socket's options.
+fn outlasts_busy(reason: Reason) -> bool {
+    use Reason::*;
+    matches!(reason, Blocked | HostPolicy | Nat | Ipsec | Tunnel | Interface | Loopback)
+        || matches!(reason, NoDevice | Namespace | SocketOption | Signed | UpperLayer | Filter)
+}
+
 /// Something that has happened to a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
@@ -297,10 +305,8 @@ impl Lifecycle {
                 Some(self.next_delay(MILLISECOND))
             }
         };
-        // A ban leaves bytes unacknowledged, and is still the cause.
-        let is_ban = |it: &Reason| matches!(it, Reason::Blocked | Reason::HostPolicy);
-        let ban = self.reason().filter(|it| obstacle == Obstacle::Busy && is_ban(it));
-        self.wait(delay.map(|delay| now + delay), 0, ban.unwrap_or(obstacle.reason()));
+        let cause = self.reason().filter(|&it| obstacle == Obstacle::Busy && outlasts_busy(it));
+        self.wait(delay.map(|delay| now + delay), 0, cause.unwrap_or(obstacle.reason()));
         if (obstacle, occasion) != (Obstacle::Busy, Occasion::Sending) {
             return None;
         }

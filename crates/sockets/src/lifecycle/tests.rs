@@ -40,6 +40,17 @@ fn letter(state: State) -> &'static str {
 }
 
 #[test]
+fn being_busy_hides_no_lasting_cause() {
+    let shown = |cause: Reason| after(&[AUTO, refused(cause), refused(Obstacle::Busy)]).reason();
+
+    for cause in [Reason::Nat, Reason::Blocked, Reason::Interface, Reason::SocketOption] {
+        assert_eq!(shown(cause), Some(cause));
+    }
+    // This is checked first, so it has passed.
+    assert_eq!(shown(Reason::Bulk), Some(Reason::Busy));
+}
+
+#[test]
 fn every_event_in_every_state() {
     let (loopback, stdio) = (Event::Named(Err(Reason::Loopback)), Event::Disabled(Reason::Stdio));
     let postponed = Event::HandBackRefused(Reason::Quiet);
