@@ -71,10 +71,7 @@ def test_a_removed_address_stops_serving_and_serves_again_once_it_is_back(lab: L
 
     lab.near.sh(";".join(f"ip address del {it} dev wire0" for it in addresses))
 
-    def is_left() -> bool:
-        return not any(it["accelerated"] for it in flows.sockets() if it["protocol"] == "tcp")
-
-    wait_until("the connections are the kernel's", is_left)
+    flows.await_hand_back()
     assert flows.answered() == 0
     lab.near.sh("ip address flush dev wire0 scope global")
     lab.near.sh(";".join(f"ip address add {it} dev wire0" for it in addresses))

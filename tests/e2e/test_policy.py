@@ -86,6 +86,7 @@ def test_a_ban_holds_until_it_is_lifted(lab: Lab, way: str, tool: str) -> None:
         return all(it["host_rule"] for it in flows.sockets())
 
     wait_until("each socket names the rule", is_named)
+    flows.await_hand_back()
     assert flows.answered() == 0
     lab.near.sh(lift)
     assert [it.recv(9) for it in flows.clients if it.type == TCP] == [b"?", b"?"]
@@ -185,7 +186,7 @@ def test_traffic_keeps_its_tracking_entries_and_deleting_them_ends_it(lab: Lab) 
     time.sleep(0.3)
     lab.near.sh("conntrack -F 2> /dev/null")
     wait_until("all are blocked", lambda: not any(it["accelerated"] for it in flows.sockets()))
-    time.sleep(0.05)
+    flows.await_hand_back()
     assert flows.answered() == 0
 
 

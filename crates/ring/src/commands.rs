@@ -95,6 +95,11 @@ impl CommandQueue {
         self.0.state.lock().waiting.is_empty()
     }
 
+    /// How many flows have commands that are waiting or under way.
+    pub fn pending_flows(&self) -> usize {
+        self.0.state.lock().pending.len()
+    }
+
     /// Carries out the oldest command. Returns false if there was none.
     pub fn run_next(&self) -> bool {
         self.run_first(|_| true)

@@ -12,7 +12,7 @@ use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 
 pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"SHUNTSTA");
 /// Changes with the layout, and with the meaning of a reason's number.
-pub(crate) const VERSION: u64 = 8;
+pub(crate) const VERSION: u64 = 9;
 /// The file is given memory in pieces of this size, which every page size divides.
 pub(crate) const CHUNK: usize = 1 << 16;
 /// Further epoll sets are not counted.

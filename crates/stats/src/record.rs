@@ -408,6 +408,8 @@ record! {
         interrupts: Total,
         /// The most frames that the service thread has drained at once.
         drained_max_packets: Gauge,
+        /// Flows whose rules the device has yet to make or remove.
+        pending_rules: Gauge,
     }
 }
 

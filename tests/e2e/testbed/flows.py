@@ -38,6 +38,18 @@ class Flows:
         assert len(used) == len(self.clients)
         return used
 
+    def await_hand_back(self) -> None:
+        """Waits until the kernel has the connections, and the device has removed their rules."""
+
+        def has_connections() -> bool:
+            return any(it["adopted"] for it in self.sockets() if it["protocol"] == "tcp")
+
+        def has_rules_to_remove() -> bool:
+            return any(it["pending_rules"] for it in self.server.report()["rings"])
+
+        wait_until("the connections are the kernel's", lambda: not has_connections())
+        wait_until("their rules are gone", lambda: not has_rules_to_remove())
+
     def answered(self, seconds: float = 0.1, message: bytes = b"?") -> int:
         """Sends on each flow, and returns how many get an answer in time."""
         for client in self.clients:

@@ -157,7 +157,12 @@ impl Rings {
     /// accelerating, that thread may be gone, so they are run here. Returns whether they were.
     pub(crate) fn dispatch_commands(&mut self) -> bool {
         let (host, stack, mut any_has_run) = (self.host, self.stack, false);
-        for queue in self.iter().filter_map(|it| it.1.queue()).filter(|it| !it.is_empty()) {
+        for (_, ring) in self.iter() {
+            let Some(queue) = ring.queue() else { continue };
+            ring.counters().pending_rules.set(queue.pending_flows() as u64);
+            if queue.is_empty() {
+                continue;
+            }
             if host.is_winding_down() || host.want(stack, Need::Commands(queue.clone())).is_err() {
                 let _raised = host.raise();
                 while queue.run_next() {}
