@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from testbed.clients import echo
-from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process
+from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
 
 pytestmark = pytest.mark.parametrize("device", ["packet"])
 
@@ -93,9 +93,24 @@ def test_doctor_finds_a_socket_that_a_ring_serves(lab: Lab, program: Path) -> No
     assert problems(lab, server) == ["io_uring"]
 
 
+@pytest.fixture(scope="module")
+def static(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return build(tmp_path_factory.mktemp("static"), "uring_mixed", "-l:liburing.a")
+
+
 @pytest.mark.needs_shunt
-def test_a_statically_linked_liburing_gets_no_adopted_socket(lab: Lab) -> None:
-    static = build(lab.folder, "uring_mixed", "-l:liburing.a")
+def test_a_late_ring_of_a_static_liburing_is_found_without_an_adoption(
+    lab: Lab, static: Path
+) -> None:
+    server, client = switch(lab, static, "tcp", "liburing", "late")
+
+    wait_until("the ring is found", lambda: "async_io" in {it["reason"] for it in server.sockets()})
+
+    echo([client], 20)
+
+
+@pytest.mark.needs_shunt
+def test_a_statically_linked_liburing_gets_no_adopted_socket(lab: Lab, static: Path) -> None:
     server = lab.near.serve(static, "tcp", PORT, "liburing", "data", shunt=True)
     client = lab.far.connect(lab.near)
 

@@ -11,6 +11,7 @@ const STATE: usize = 3;
 const FLAGS: usize = 9;
 const THREADS: usize = 20;
 const START_TIME: usize = 22;
+const MAPPED_BYTES: usize = 23;
 const PF_KTHREAD: u64 = 0x0020_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub(crate) struct Status {
     pub(crate) in_kernel: bool,
     /// In clock ticks since boot.
     pub(crate) started: u64,
+    pub(crate) mapped_bytes: u64,
 }
 
 /// Opens the `stat` file of `process`, which is a process ID or `self`.
@@ -60,6 +62,7 @@ impl Status {
             threads: number(THREADS)?,
             in_kernel: number(FLAGS)? & PF_KTHREAD != 0,
             started: number(START_TIME)?,
+            mapped_bytes: number(MAPPED_BYTES)?,
         })
     }
 }
@@ -73,7 +76,7 @@ mod tests {
         let line = "7 (a) R 1 (b) Z 1 7 7 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 3 0 5512 1 2";
         let status = Status::parse(line).unwrap();
         assert_eq!((status.main_thread_ended, status.threads), (true, 3));
-        assert_eq!((status.in_kernel, status.started), (false, 5512));
+        assert_eq!((status.in_kernel, status.started, status.mapped_bytes), (false, 5512, 1));
         assert_eq!(Status::parse("7 (cut short) S 1"), None);
     }
 }

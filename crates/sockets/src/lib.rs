@@ -44,7 +44,7 @@ mod transfer;
 mod waiters;
 
 pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, SocketView};
-pub use host::{Host, HostHold, STACK_LIMIT, UnseenRing};
+pub use host::{Host, HostHold, Look, STACK_LIMIT, UnseenRing};
 pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::Occasion;
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};

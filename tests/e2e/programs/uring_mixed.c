@@ -9,6 +9,7 @@
  *
  * Before the switch, the ring reads a file at each message, unless it is polled. WAY is what follows:
  *   data        the ring receives and sends
+ *   late        the same, and the ring is not made before the switch
  *   registered  the same, on a registered file
  *   wait        the ring waits for an epoll set that has the socket
  *   control     the ring changes that set at each message, with and without errors
@@ -131,7 +132,8 @@ int main(int argc, char **argv) {
     int is_tcp = is(argv[1], "tcp"), file = open(argv[0], O_RDONLY);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[2]))};
     kind = argv[3], way = argv[4];
-    make_ring();
+    if (!is(way, "late"))
+        make_ring();
     fd = socket(AF_INET, is_tcp ? SOCK_STREAM : SOCK_DGRAM, 0);
     if (bind(fd, (struct sockaddr *)&address, sizeof address) ||
         (is_tcp && (listen(fd, 1) || (fd = accept(fd, NULL, NULL)) < 0)))
@@ -140,11 +142,13 @@ int main(int argc, char **argv) {
     epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
 
     while (!echo_through_libc()) {
-        if (!is(kind, "polled")) {
+        if (!is(kind, "polled") && !is(way, "late")) {
             io_uring_prep_read(io_uring_get_sqe(&ring), file, message, 64, 0);
             complete();
         }
     }
+    if (is(way, "late"))
+        make_ring(), way = "data";
     /* The next message is unread when the ring first meets the socket. */
     poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, -1);
     if (is(way, "registered") &&

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
-use shunt_sockets::UnseenRing;
+use shunt_sockets::{Look, UnseenRing};
 use shunt_stats::Reason;
 use shunt_sys::raw::{self, program_fd};
 use shunt_sys::{Errno, HiddenFd, Result, probe};
@@ -252,13 +252,10 @@ impl<'a> IoUrings<'a> {
             let _process = self.process.extension();
             on_alternate_stack(shunt_sys::io_uring::mappings)
         };
-        let Some(ring) = self.process.host().find_unseen_io_uring(is_urgent, mappings) else {
-            return;
-        };
+        let look = if is_urgent { Look::Urgent } else { Look::Adopting };
+        let Some(ring) = self.process.host().find_unseen_io_uring(look, mappings) else { return };
         let react = || match ring {
-            UnseenRing::New => {
-                self.process.stacks().each_socket(|mut socket| socket.hand_back(Reason::AsyncIo))
-            }
+            UnseenRing::New => hand_back_all(self.process),
             UnseenRing::Lasting => self.process.end_if_strict(UNREADABLE),
         };
         uncancellable(|| on_alternate_stack(react));
@@ -270,6 +267,18 @@ impl<'a> IoUrings<'a> {
             self.process.end_if_strict(UNREADABLE);
         }
     }
+}
+
+/// The service thread's look for a ring that was made without libc, among mappings of `size` bytes.
+pub(crate) fn watch_for_unseen(process: &'static Process, size: u64) {
+    let (look, mappings) = (Look::Routine(size), shunt_sys::io_uring::mappings);
+    if process.host().find_unseen_io_uring(look, mappings) == Some(UnseenRing::New) {
+        hand_back_all(process);
+    }
+}
+
+fn hand_back_all(process: &'static Process) {
+    process.stacks().each_socket(|mut socket| socket.hand_back(Reason::AsyncIo));
 }
 
 fn inode_of(fd: RawFd) -> Option<u64> {

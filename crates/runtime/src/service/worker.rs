@@ -96,7 +96,7 @@ impl Worker {
             let round = AssertUnwindSafe(|| {
                 let _working = service.hold();
                 service.confinement.prepare(host, std::mem::take(&mut is_new));
-                self.run_round(process, &mut list);
+                self.run_round(process, status.as_ref(), &mut list);
             });
             if let Err(panic) = catch_unwind(round) {
                 process.recover(panic);
@@ -128,7 +128,12 @@ impl Worker {
         has_link_changed
     }
 
-    fn run_round(&mut self, process: &'static Process, list: &mut SleepList) {
+    fn run_round(
+        &mut self,
+        process: &'static Process,
+        status: Option<&HiddenFd>,
+        list: &mut SleepList,
+    ) {
         let (host, stacks) = (process.host(), process.stacks());
         // Opening a ring can take long, so each round opens one at most.
         let mut has_link_changed = false;
@@ -153,6 +158,9 @@ impl Worker {
             host.counters().into_iter().for_each(crate::log::follow_requests);
             self.audits = self.audits.wrapping_add(1);
             audit::run(process, self.audits);
+            if let Some(Ok(status)) = status.filter(|_| !self.is_resting).map(Status::read) {
+                crate::io_uring::watch_for_unseen(process, status.mapped_bytes);
+            }
         }
         let tick = host.settings().service_interval.as_micros() as u64;
         let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);

@@ -18,7 +18,7 @@ use shunt_sys::{Guard, Lock, Result, StaticRef};
 use zerocopy::FromZeros;
 
 use self::io_urings::IoUrings;
-pub use self::io_urings::UnseenRing;
+pub use self::io_urings::{Look, UnseenRing};
 use self::probe::DeviceProbe;
 use crate::Transport;
 use crate::carrier::datagram::parked;
