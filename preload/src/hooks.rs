@@ -115,7 +115,7 @@ hooks! {
     before_prctl: prctl;
     before_nap: sleep usleep nanosleep clock_nanosleep thrd_sleep;
     before_policy: sched_setscheduler pthread_setschedparam;
-    before_policy_attribute: pthread_attr_setschedpolicy;
+    before_priority_attribute: pthread_attr_setschedparam;
     before_abort: abort __assert_fail;
 }
 
@@ -156,16 +156,21 @@ fn before_nap(_: Arguments) {
 }
 
 /// Nearly always, a thread sets its own policy.
-pub(crate) fn before_policy([_, policy, _]: Arguments) {
-    if RealTime::is_policy(policy as c_int) {
-        inside(|_| PROCESS.before_real_time(RealTime::Caller));
-    }
+pub(crate) fn before_policy([_, _, parameters]: Arguments) {
+    before_priority(parameters, RealTime::Caller);
 }
 
-fn before_policy_attribute([_, policy, _]: Arguments) {
-    if RealTime::is_policy(policy as c_int) {
-        inside(|_| PROCESS.before_real_time(RealTime::NewThread));
-    }
+fn before_priority_attribute([_, parameters, _]: Arguments) {
+    before_priority(parameters, RealTime::NewThread);
+}
+
+/// Only a real-time policy has a priority other than 0.
+fn before_priority(parameters: usize, thread: fn(u32) -> RealTime) {
+    inside(|_| {
+        // SAFETY: a `sched_param` starts with the priority, and any bits are a valid one.
+        let priority = unsafe { probe::read(parameters as *const u32) };
+        PROCESS.before_real_time(thread(priority.unwrap_or(0)));
+    });
 }
 
 fn before_abort(_: Arguments) {

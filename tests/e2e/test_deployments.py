@@ -158,6 +158,10 @@ def test_a_pinned_real_time_thread_that_spins(lab: Lab, waiter: Path) -> None:
 
     with lab.far.connect(lab.near) as connection:
         assert_bypassed(lab, lambda rounds: echo([connection], rounds))
+        threads = Path(f"/proc/{server.popen.pid}/task").iterdir()
+        service = [int(it.name) for it in threads if (it / "comm").read_text() == "shunt\n"]
+        # An ordinary job must not preempt it while it holds the lock.
+        assert [os.sched_getparam(it).sched_priority for it in service] == [2] * lab.has_shunt
 
     server.finish()
 
