@@ -2,6 +2,7 @@
 
 mod commands;
 mod fences;
+mod forecast;
 mod ipoib;
 mod opening;
 mod slot;
@@ -20,6 +21,7 @@ use shunt_sys::Clock;
 pub(crate) use self::commands::PROVISIONAL;
 pub use self::commands::RuleChanges;
 use self::fences::Fence;
+use self::forecast::Forecast;
 pub use self::opening::OpenedRing;
 pub(crate) use self::opening::{Hop, Need, Opener};
 pub(crate) use self::slot::RingSlot;
@@ -51,9 +53,7 @@ pub(crate) struct Rings {
     absent: HashMap<u32, Absence>,
     /// For each slot, the sum of the receive buffers of the UDP sockets that it brings datagrams.
     backlogs: HashMap<usize, usize>,
-    /// The largest receive buffer of any UDP socket that has been adopted. A ring that starts with
-    /// room for it is seldom opened twice. Their sum would count the sockets that only send.
-    expected_backlog: usize,
+    forecast: Forecast,
     /// The oldest first.
     fences: Vec<Fence>,
     /// The sockets whose fences have gone, and that have yet to be told.
@@ -81,7 +81,7 @@ impl Rings {
             retired: Vec::new(),
             absent: HashMap::default(),
             backlogs: HashMap::default(),
-            expected_backlog: 0,
+            forecast: Forecast::default(),
             fences: Vec::new(),
             unfenced: Vec::new(),
             awaiting: Vec::new(),
@@ -253,7 +253,7 @@ impl Rings {
     pub(crate) fn close_all(&mut self) {
         (0..self.len()).for_each(|index| self.replace(index, None));
         drop(self.host.take_wanted(self.stack));
-        (self.absent, self.backlogs, self.expected_backlog, self.departed) = Default::default();
+        (self.absent, self.backlogs, self.forecast, self.departed) = Default::default();
     }
 
     /// Closes the ring in a slot, and puts `new` there.

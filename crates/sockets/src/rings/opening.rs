@@ -9,7 +9,7 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 
 use super::ipoib::Question;
-use super::{Absence, RETRY_AFTER, RingSlot, Rings};
+use super::{Absence, Forecast, RETRY_AFTER, RingSlot, Rings};
 use crate::kernel::{Chosen, Kernel};
 use crate::lifecycle::Obstacle;
 use crate::network::{Neighbour, Network};
@@ -141,9 +141,8 @@ impl Rings {
         self.absent.insert(interface, Absence::Refused { reason, until });
     }
 
-    /// An adopted UDP socket has a receive buffer of `bytes`.
-    pub(crate) fn expect_backlog(&mut self, bytes: usize) {
-        self.expected_backlog = self.expected_backlog.max(bytes);
+    pub(crate) fn forecast(&mut self) -> &mut Forecast {
+        &mut self.forecast
     }
 
     /// Takes back a reservation of `bytes` that was refused, and leaves the device as it is.
@@ -301,7 +300,7 @@ impl Opener<'_> {
         if !link.running {
             return Reason::Unresolved.into();
         }
-        let obstacle = self.want(Need::Ring(link, self.rings.expected_backlog));
+        let obstacle = self.want(Need::Ring(link, self.rings.forecast.backlog_on(interface)));
         if obstacle == Obstacle::Opening {
             self.rings.absent.insert(interface, Absence::Opening);
         }
@@ -340,8 +339,9 @@ impl Opener<'_> {
         let backlog = self.rings.backlogs.entry(index).or_default();
         *backlog = (*backlog + new).saturating_sub(old);
         let bytes = *backlog;
+        let Rings { slots, forecast, .. } = &mut *self.rings;
         let RingSlot { ring, depth, condemned, .. } =
-            self.rings.slot(index).ok_or(Reason::NoDevice)?;
+            slots.get_mut(index).and_then(Option::as_deref_mut).ok_or(Reason::NoDevice)?;
         let Some(needed) = ring.hold_backlog(bytes) else {
             return if self.rings.end_outgrown_lease(index) {
                 Err(Obstacle::Opening)
@@ -352,6 +352,8 @@ impl Opener<'_> {
         if needed > depth.asked && !depth.is_opening && !*condemned {
             // Moving flows disturbs them, so a ring that has some gets room to spare.
             let frames = if ring.is_unused() { needed } else { 2 * needed };
+            let expected = forecast.backlog_on(ring.link().index);
+            let frames = frames.max(ring.device().missing_depth(expected).unwrap_or(0));
             (depth.asked, depth.is_opening) = (frames, true);
             let present = ring.device().capabilities().receive_depth.unwrap_or(0);
             let link = ring.link().clone();

@@ -112,6 +112,7 @@ impl Stack {
         let is_idle = !socket.is_in_kernel_call() && !socket.descriptors.is_pinned();
         (carrier.is_kernel() && is_idle && !target.sockets.is_full()).then_some(())?;
         self.cx.rings.close_paced(id);
+        self.cx.rings.forecast().note_member(id, None);
         Some(target.sockets.insert(self.sockets.remove(id)?.socket))
     }
 

@@ -20,7 +20,7 @@ const VISITS: usize = 128;
 /// What one step of a sweep may look at. A look takes tens of nanoseconds.
 const LOOKS: usize = 1024;
 /// An inspection or a step of a sweep stops once it has held the lock for this many microseconds.
-const LONGEST_HOLD: u64 = 200;
+const LONGEST_HOLD: u64 = 100;
 /// How long a call waits for the kernel to accept a connection that the call cannot do without.
 const HAND_BACK_TIMEOUT: u64 = 5 * SECOND;
 const RETRY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };

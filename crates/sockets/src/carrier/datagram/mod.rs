@@ -98,7 +98,7 @@ impl Datagram {
         timestamping::prepare(socket, cx)?;
         socket.drops.is_reported = options.wanted.drops();
         socket.drops.sample(socket.descriptors.fd(), false);
-        cx.rings.expect_backlog(options.receive_buffer);
+        cx.rings.forecast().note_adopted(options.receive_buffer);
         if socket.lifecycle().is_immediate() {
             for link in cx.kernel().usable_links()? {
                 // An interface that refuses says why when a flow needs it.

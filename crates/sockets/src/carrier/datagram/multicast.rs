@@ -147,6 +147,11 @@ impl Multicast {
         self.memberships.get(index).map(|membership| (membership.group, membership.interface))
     }
 
+    /// The interface of the group that it joined last.
+    pub(crate) fn latest_interface(&self) -> Option<u32> {
+        self.memberships.last()?.interface
+    }
+
     /// Notes an option that the kernel has accepted. Returns whether it joined or left a group.
     pub(crate) fn note_option(
         &mut self,

@@ -147,7 +147,7 @@ impl Datagram {
         self.destinations.forget_recent();
         socket.local = Some(self.options.local.address());
         socket.publish_names();
-        cx.rings.expect_backlog(self.options.receive_buffer);
+        cx.rings.forecast().note_adopted(self.options.receive_buffer);
         self.steering.set_options(self.options, socket, cx);
         None
     }

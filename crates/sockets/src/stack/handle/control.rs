@@ -146,6 +146,9 @@ impl<'a> SocketHandle<'a> {
             return;
         } else if is_membership {
             socket.publish_names();
+            let bytes = shunt_sys::option::get(socket.fd(), SOL_SOCKET, libc::SO_RCVBUF);
+            let joined = socket.multicast.latest_interface().zip(bytes.ok().map(|it| it as usize));
+            cx.rings.forecast().note_member(socket.id(), joined);
             self.stack.follow_announcements(true);
         }
         match effect_of(option) {

@@ -210,6 +210,7 @@ impl<'a> SocketHandle<'a> {
         });
         self.parts().into_iter().for_each(|(_, socket, cx)| socket.note_end(cx));
         self.stack.cx.rings.disown_fences(self.id);
+        self.stack.cx.rings.forecast().note_member(self.id, None);
         let was_disabled = self.is(|socket| socket.lifecycle().is_disabled());
         self.hand_back(Reason::Closing);
         self.leave_share(was_disabled);
