@@ -12,6 +12,8 @@ use crate::walk::Walk;
 
 /// Most spawned programs end within this time, and then cost their parent no hand-back.
 const LONGEST_LOAN: u64 = 100_000;
+/// A program takes longer to start and to end with each descriptor that it inherits.
+const LOAN_PER_DESCRIPTOR: u64 = 10;
 /// The pause after a search is at least this many times the processor time that the search took.
 const PAUSE_FACTOR: u64 = 20;
 /// The pause also doubles with each search.
@@ -76,7 +78,8 @@ impl Recalls {
         };
         self.answering.take_if(|walk| !walk.step(process.stacks(), &mut answer));
         if has_loans && matches!(self.loans, Loans::None) {
-            self.loans = Loans::Until(Clock::exact() + LONGEST_LOAN);
+            let extra = LOAN_PER_DESCRIPTOR * process.descriptors().end() as u64;
+            self.loans = Loans::Until(Clock::exact() + LONGEST_LOAN + extra);
         }
     }
 
