@@ -96,7 +96,11 @@ class Match:
 def arrange(contender: Contender, seconds: int = 1) -> Iterator[Match]:
     # The lab ends by printing its programs' output, which only a failing test needs.
     with redirect_stdout(io.StringIO()), ExitStack() as cleanup:
+        # On a disk, writing the counters back would stall the program at its next count.
+        in_memory = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         lab = Lab("kernel", cleanup)
+        lab.stats_folder = Path(in_memory)
+        lab.stats_folder.chmod(0o1777)
         lab.join(77, (lab.near, "wire0"), (lab.far, "wire0"))
         match = Match(lab, contender, seconds)
         if contender.kind is Kind.PEER_ON_CARD:

@@ -68,6 +68,8 @@ class Subject:
         near, far = match.lab.near, match.lab.far
         self._address = near.address if mode == "server" else far.address
         allow_descriptors(size)
+        # A card's clock is a register. Waiting for the stand-in's thread would not be Shunt's work.
+        match.card = ["counter_flushes=0"]
         if mode != "server":
             far.serve(*self._on_far("echo"), "epoll", far.address, PORT)
         argv = probe("stalls"), mode, self._address, PORT, size

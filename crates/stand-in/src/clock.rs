@@ -5,6 +5,7 @@
 //! when libmlx5 registers its operations.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use shunt_sys::realtime_nanos;
 
@@ -56,7 +57,9 @@ unsafe extern "C" fn read_clock(context: *const usize, values: *mut Values) -> c
     };
     // Submit a dummy command. The card processes every frame that has arrived before it looks at a
     // command, even one that it refuses.
-    let _ = mailbox.submit(fd, Request::unknown());
+    if mailbox.clock_flushes.load(Relaxed) {
+        let _ = mailbox.submit(fd, Request::unknown());
+    }
     let ticks = realtime_nanos().wrapping_sub(epoch) as i64;
     values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: ticks };
     0

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
 
 use rustix::fs::{FileType, Mode};
 use rustix::net::{
@@ -45,6 +45,8 @@ pub(crate) struct Mailbox {
     device: AtomicU32,
     /// `CLOCK_REALTIME` when the card's clock read zero; 0 if it has none.
     pub(crate) epoch: AtomicU64,
+    /// Whether a read of the clock waits for the context's thread.
+    pub(crate) clock_flushes: AtomicBool,
     /// The path of the card's pages.
     pub(crate) pages: Lock<String>,
     request_lock: Lock<()>,
@@ -65,6 +67,7 @@ impl Mailbox {
             inode: AtomicU64::new(0),
             device: AtomicU32::new(0),
             epoch: AtomicU64::new(0),
+            clock_flushes: AtomicBool::new(true),
             pages: Lock::new(String::new()),
             request_lock: Lock::new(()),
             job: AtomicPtr::new(ptr::null_mut()),

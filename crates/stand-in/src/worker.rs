@@ -61,6 +61,7 @@ fn prepare(mailbox: &'static Mailbox, environment: Environment, socket: RawFd) -
     let has_counter = context.settings.card.timestamps && context.settings.counter;
     let epoch = if has_counter { context.card.system_time(0) } else { 0 };
     mailbox.epoch.store(epoch, Relaxed);
+    mailbox.clock_flushes.store(context.settings.counter_flushes, Relaxed);
     Ok(Worker { mailbox, context, socket: Some(socket) })
 }
 
