@@ -85,7 +85,8 @@ unsafe fn poll_in_general(
         // SAFETY: the same contract.
         return unsafe { extra::poll_filtered(entries.as_mut_ptr(), count, limits) };
     }
-    wait(|waiter| Poll::run(waiter, entries, limits), kernel)
+    shunt_interpose::allowed::poll(entries, kernel)
+        .unwrap_or_else(|| wait(|waiter| Poll::run(waiter, entries, limits), kernel))
 }
 
 gate!(

@@ -1,12 +1,15 @@
 """Threads that wait behind others which only compute are left to the kernel."""
 
+import pytest
+
 from bench.contenders import shunt_on
 from bench.match import arrange, probe
 from testbed.lab import PATIENCE, PORT, wait_until
 
 
-def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:
-    with arrange(shunt_on("packet")) as match:
+@pytest.mark.parametrize("device", ["packet", "xdp"])
+def test_starved_threads_go_back_to_the_kernel_and_carry_on(device: str) -> None:
+    with arrange(shunt_on(device)) as match:
         match.cores = dict.fromkeys(match.cores, match.cores[match.lab.far])
         match.serve(probe("echo"), "threads", match.address, PORT, plain=True)
         hog = ("timeout", 3 * PATIENCE, "sh", "-c", "while :; do :; done")
@@ -27,5 +30,6 @@ def test_starved_threads_go_back_to_the_kernel_and_carry_on() -> None:
 
         wait_until("each of them carries more messages", all_go_on)
         wait_until("the idle ring has closed", lambda: not client.report()["rings"])
+        wait_until("its program has gone", lambda: "xdp" not in match.lab.far.sh("ip link"))
         before = carried_since_crowded()
         wait_until("they carry on without it", all_go_on)

@@ -114,3 +114,45 @@ def test_spliced_bytes_count_as_the_kernels(lab: Lab) -> None:
             it["kernel_rx_bytes"] == it["kernel_tx_bytes"] == 700 for it in splicer.sockets()
         ),
     )
+
+
+BUSY_LOOPBACK = """import os, select, socket, sys, threading
+listener = socket.create_server(("", int(sys.argv[1])))
+sender = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+reader = listener.accept()[0]
+waiter = select.poll()
+waiter.register(reader, select.POLLIN)
+
+def send():
+    for _ in range(500):
+        sender.send(bytes(10))
+
+threads = [threading.Thread(target=send) for _ in range(2)]
+for thread in threads:
+    thread.start()
+for turn in range(1000):
+    waiter.poll()
+    if turn % 100 == 0:
+        reader.recv(1, socket.MSG_PEEK)
+    reader.recv(10, socket.MSG_WAITALL)
+for thread in threads:
+    thread.join()
+if os.fork() == 0:
+    send()
+    os._exit(0)
+for line in sys.stdin:
+    print(os.wait()[1], flush=True)
+"""
+
+
+def test_the_calls_of_a_busy_connection_on_the_kernel_are_counted_exactly(lab: Lab) -> None:
+    """Most of them take no lock. A peek is no message, and a child counts for itself."""
+    program = lab.near.start(sys.executable, "-c", BUSY_LOOPBACK, PORT, shunt=True)
+
+    assert program.ask("how has the child ended?") == "0"
+
+    names = [f"kernel_{way}_{unit}" for way in ("tx", "rx") for unit in ("packets", "bytes")]
+    counts = [[each[name] for name in names] for each in program.sockets()]
+    assert counts == [[0, 0, 0, 0], [1000, 10_000, 0, 0], [0, 0, 1000, 10_000]]
+    (poll,) = program.report()["multiplexers"]
+    assert (poll["calls"], poll["kernel_ready"]) == (1000, 1000)

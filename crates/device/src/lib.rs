@@ -115,6 +115,11 @@ pub trait Device: Any + Commands {
     /// the process is stopped. A device with a [`Capabilities::receive_depth`] cannot.
     fn hold_backlog(&mut self, _bytes: usize) {}
 
+    /// Whether it slows the kernel's own packets, and can close without disturbing the link.
+    fn should_close_when_idle(&self) -> bool {
+        false
+    }
+
     /// If its ring is leased, how many processes lease rings on its interface; otherwise 0.
     fn lessees(&self) -> usize {
         0

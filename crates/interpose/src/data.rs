@@ -9,7 +9,7 @@ use shunt_runtime::{
 use shunt_sys::{Unobserved, option, raw};
 
 use crate::enter::{admit, finish, from_c, inside, to_c, visible};
-use crate::{DESCRIPTORS, PROCESS, sanitizers, thread};
+use crate::{DESCRIPTORS, PROCESS, allowed, sanitizers, thread};
 
 /// Makes a data call on `fd`, and returns its result in libc's convention. `request` describes the
 /// call anew for each attempt. `kernel` makes it as the program did, if that turns out to be its path.
@@ -116,6 +116,12 @@ fn complete<T: Transfer>(
     request: &dyn Fn() -> T,
     kernel: &dyn Fn() -> isize,
 ) -> isize {
+    if matches!(outcome, Outcome::Restart)
+        && let Some(returned) =
+            allowed::transfer(fd, T::DIRECTION, || request().is_allowable(), kernel)
+    {
+        return returned;
+    }
     loop {
         match outcome {
             Outcome::Done(result) => return to_c(result),

@@ -5,6 +5,7 @@
 //! - No value with a destructor may be alive across a call into libc that can block, because
 //!   cancellation and `siglongjmp` may leave such a call for good.
 
+pub mod allowed;
 pub mod batch;
 #[doc(hidden)]
 pub mod chain;

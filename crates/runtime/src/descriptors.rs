@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
-use shunt_sockets::{EpollSet, STACK_LIMIT, SocketId};
+use shunt_sockets::{Allowance, AllowedCall, EpollSet, STACK_LIMIT, SocketId};
 use shunt_sys::StaticRef;
 
 pub(crate) use self::wipe::KeptOnFork;
@@ -14,10 +14,14 @@ pub(crate) use self::wipe::KeptOnFork;
 /// The kernel's default ceiling on descriptor numbers (`fs.nr_open`).
 pub(crate) const DESCRIPTOR_LIMIT: usize = 1 << 20;
 const SET_LIMIT: usize = 1 << 14;
+/// Calls on higher descriptors always take their stack's lock.
+const ALLOWANCE_LIMIT: usize = 1 << 14;
 
 /// An entry is 0, [`LOAN`], or one of these two bits above an index and, for a socket, its stack.
 const SOCKET: u32 = 1 << 31;
 const SET: u32 = 1 << 30;
+/// Beside [`SOCKET`], this bit says that the descriptor's allowance may have calls left.
+const ALLOWED: u32 = SET;
 /// The descriptor was inherited, and may be a connection that is still frozen.
 const LOAN: u32 = 1;
 const STACK_SHIFT: u32 = 24;
@@ -44,6 +48,18 @@ impl Entry {
         };
         (self.0 & SOCKET != 0).then_some(place)
     }
+
+    /// As [`socket`](Self::socket), unless a call should try the allowance first.
+    #[inline(always)]
+    pub(crate) fn socket_to_lock(self) -> Option<Place> {
+        // One signed comparison tests both bits.
+        if (self.0 as i32) < (SOCKET | ALLOWED) as i32 { self.socket() } else { None }
+    }
+
+    #[inline(always)]
+    fn is_allowed(self) -> bool {
+        self.0 >= SOCKET | ALLOWED
+    }
 }
 
 /// What each descriptor is. It is all zeros at first, so only the pages in use take memory.
@@ -55,6 +71,7 @@ pub struct Descriptors {
     end: AtomicUsize,
     /// Set with the first entry, and so false again once the kernel has wiped the table.
     is_intact: AtomicBool,
+    allowances: [Allowance; ALLOWANCE_LIMIT],
     /// Every set that has been made, open or not, with no gaps.
     sets: [StaticRef<EpollSet>; SET_LIMIT],
 }
@@ -67,6 +84,7 @@ impl Descriptors {
             entries: [const { AtomicU32::new(0) }; DESCRIPTOR_LIMIT],
             end: AtomicUsize::new(0),
             is_intact: AtomicBool::new(false),
+            allowances: [const { Allowance::new() }; ALLOWANCE_LIMIT],
             sets: [const { StaticRef::new() }; SET_LIMIT],
         }
     }
@@ -92,7 +110,8 @@ impl Descriptors {
     #[inline(always)]
     pub fn set(&self, fd: RawFd) -> Option<&'static EpollSet> {
         let Entry(entry) = self.entry(fd);
-        if entry & SET == 0 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
+        // A socket's entry is negative.
+        if (entry as i32) < SET as i32 { None } else { self.sets[entry as usize % SET_LIMIT].get() }
     }
 
     /// Whether `fd` is a set of which no process that shares it has adopted a member. This is
@@ -109,6 +128,32 @@ impl Descriptors {
 
     pub(crate) fn put_socket(&self, fd: RawFd, place: Place) {
         self.put(fd, SOCKET | u32::from(place.stack) << STACK_SHIFT | place.id.0);
+    }
+
+    /// Has the next calls on `fd` try its allowance, if `renew` renews that. The caller holds the
+    /// lock of its socket's stack.
+    #[inline]
+    pub(crate) fn allow(&'static self, fd: RawFd, renew: impl FnOnce(&'static Allowance) -> bool) {
+        if self.allowances.get(fd as usize).is_some_and(renew) {
+            self.entries[fd as usize].fetch_or(ALLOWED, Release);
+        }
+    }
+
+    /// Begins a call that goes to the kernel without a lock, if `fd` has one left and the call
+    /// `is_allowable`. Otherwise calls take the lock again, until the allowance is renewed.
+    #[inline(always)]
+    pub fn begin_allowed_call(
+        &self,
+        fd: RawFd,
+        is_allowable: impl FnOnce() -> bool,
+    ) -> Option<AllowedCall<'_>> {
+        let Entry(entry) = Some(self.entry(fd)).filter(|entry| entry.is_allowed())?;
+        let call = self.allowances.get(fd as usize).filter(|_| is_allowable());
+        call.and_then(Allowance::begin).or_else(|| {
+            let plain = entry & !ALLOWED;
+            let _ = self.entries[fd as usize].compare_exchange(entry, plain, Release, Relaxed);
+            None
+        })
     }
 
     /// Whether `fd` was inherited, and may be a connection that its owner has yet to hand back.

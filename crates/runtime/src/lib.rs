@@ -38,8 +38,8 @@ pub use process::{Extension, Forking, Process};
 pub use service::{Confinement, RealTime};
 pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
-    ANY_COUNT, Addressee, Batch, Direction, FastPath, FileRange, KernelCall, MSG_DUMMY,
-    RecvRequest, RuleChanges, SendRequest, SocketHandle, Ticket, Transfer,
+    ANY_COUNT, Addressee, Allowance, AllowedCall, Batch, Direction, FastPath, FileRange,
+    KernelCall, MSG_DUMMY, RecvRequest, RuleChanges, SendRequest, SocketHandle, Ticket, Transfer,
 };
 pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};

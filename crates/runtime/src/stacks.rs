@@ -91,11 +91,12 @@ impl Stacks {
         self.descriptors.socket(fd)
     }
 
-    /// As [`find`](Self::find), except that it also gives up if it would have to wait or try again.
+    /// As [`find`](Self::find), except that it also gives up if it would have to wait or try again,
+    /// or if the call may need no lock.
     #[inline(always)]
     pub(crate) fn find_if_free(&self, fd: RawFd) -> Option<Locked<'static>> {
         let entry = self.descriptors.entry(fd);
-        let place = entry.socket()?;
+        let place = entry.socket_to_lock()?;
         let stack = self.get(place.stack)?.lock_if_free()?;
         (self.descriptors.entry(fd) == entry).then(|| Locked { stack, id: place.id })
     }

@@ -144,6 +144,8 @@ impl Process {
             Progress::Blocked => self.block(thread, socket, transfer),
             Progress::Again => self.try_again(thread, fd, socket, transfer),
             Progress::Kernel => {
+                self.descriptors()
+                    .allow(fd, |it| transfer.is_allowable() && socket.handle().allow(it));
                 Outcome::Kernel(socket.handle().enter_kernel().counting(transfer.is_traffic()))
             }
         }

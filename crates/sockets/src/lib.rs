@@ -52,7 +52,7 @@ pub use request::{ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest
 pub use review::Reviewer;
 pub use rings::{OpenedRing, RuleChanges};
 pub use share::{Arrival, Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};
-pub use socket::{Origin, SocketId, Transport};
+pub use socket::{Allowance, AllowedCall, Origin, SocketId, Transport};
 pub use stack::{Adoption, KernelCall, NewRule, SocketHandle, Stack, Ticket};
 pub use transfer::{Direction, FastPath, Progress, Transfer};
 pub use waiters::{Census, Membership, Question, Sightings, observe_naps};

@@ -108,6 +108,11 @@ pub trait Transfer {
     fn is_traffic(&self) -> bool {
         true
     }
+
+    /// Whether an [allowance](crate::Allowance) may send it to the kernel, and count it as a message.
+    fn is_allowable(&self) -> bool {
+        false
+    }
 }
 
 impl Sink for RecvRequest<'_> {
@@ -205,6 +210,11 @@ impl Transfer for RecvRequest<'_> {
     fn is_traffic(&self) -> bool {
         Direction::receives_traffic(self.flags)
     }
+
+    #[inline(always)]
+    fn is_allowable(&self) -> bool {
+        self.is_traffic() && !self.follows_others
+    }
 }
 
 impl Transfer for SendRequest<'_> {
@@ -235,5 +245,10 @@ impl Transfer for SendRequest<'_> {
 
     fn follows_others(&self) -> bool {
         self.follows_others
+    }
+
+    #[inline(always)]
+    fn is_allowable(&self) -> bool {
+        !self.has(crate::MSG_DUMMY) && !self.follows_others
     }
 }

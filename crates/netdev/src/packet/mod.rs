@@ -257,6 +257,11 @@ impl Device for PacketDevice {
         }
     }
 
+    /// Its filter runs on every packet.
+    fn should_close_when_idle(&self) -> bool {
+        true
+    }
+
     fn lessees(&self) -> usize {
         self.held_lease().map_or(0, Lease::lessees)
     }

@@ -281,6 +281,12 @@ impl Device for XdpDevice {
         self.sidecar.hold_backlog(bytes, self.wake.as_ref());
     }
 
+    /// A veth copies every packet for an XDP program. A card's driver does not, and many drop the
+    /// link when a program detaches.
+    fn should_close_when_idle(&self) -> bool {
+        self.is_veth
+    }
+
     fn most_waiting(&self) -> usize {
         let each = self.config.receive_slots.max(FEWEST_RECEIVE_BUFFERS).next_power_of_two();
         // The queues may take turns with the sidecar.

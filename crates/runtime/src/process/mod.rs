@@ -14,8 +14,8 @@ use std::time::Duration;
 use once_cell::race::OnceRef;
 use shunt_handover::Fate;
 use shunt_settings::Settings;
-use shunt_sockets::{EpollSet, Host};
-use shunt_stats::{Multiplexer, Reason};
+use shunt_sockets::{AllowedCall, EpollSet, Host};
+use shunt_stats::{Call, Multiplexer, Reason};
 use shunt_sys::panics::{self, Panic};
 use shunt_sys::{Guard, Lock, Pause, keeping_errno};
 
@@ -154,6 +154,17 @@ impl Process {
     #[inline]
     pub(crate) fn set_counters(&self, set: &EpollSet) -> Option<&'static Multiplexer> {
         self.host.get()?.published()?.epoll_set(set.index())
+    }
+
+    /// Ends a `poll` that the kernel has made, and that found `ready` entries unless it failed.
+    #[inline(always)]
+    pub fn end_allowed_poll(&self, call: AllowedCall<'_>, ready: Option<usize>) {
+        call.end();
+        let host = self.host.get().filter(|_| !self.descriptors.is_wiped());
+        if let Some(counters) = host.and_then(Host::published).map(|it| it.poll_or_select(false)) {
+            counters.count(Call::Poll, ready);
+            counters.kernel_ready.add(ready.unwrap_or(0) as u64);
+        }
     }
 
     /// The calling thread has been held up for so many microseconds.

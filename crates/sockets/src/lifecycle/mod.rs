@@ -39,6 +39,8 @@ pub(crate) use self::turnover::Turnover;
 use crate::{MILLISECOND, SECOND};
 
 const LONGEST_BACK_OFF: u64 = 10 * SECOND;
+/// Each try on crowded cores is slow for about a second, so their back-off doubles beyond the longest.
+const MOST_CROWDED_DOUBLINGS: u8 = 3;
 /// A delay stops doubling here, long before it could overflow.
 const MOST_DOUBLINGS: u8 = 20;
 const LONGEST_FIRST_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -198,6 +200,8 @@ pub(crate) struct Lifecycle {
     /// How often the next delay doubles.
     back_offs: u8,
     busy_sends: u8,
+    /// Its hand-backs for crowded cores, since it last stayed adopted for long.
+    crowdings: u8,
 }
 
 impl Lifecycle {
@@ -212,6 +216,7 @@ impl Lifecycle {
             warm_at: None,
             back_offs: 0,
             busy_sends: 0,
+            crowdings: 0,
         }
     }
 
@@ -317,7 +322,7 @@ impl Lifecycle {
     /// Decides how soon a socket that has been handed back may be adopted again.
     fn come_back(&mut self, cause: Reason, since: u64, now: u64) {
         if now.saturating_sub(since) > LONGEST_BACK_OFF {
-            self.back_offs = 0;
+            (self.back_offs, self.crowdings) = (0, 0);
         }
         let next =
             if let State::Leaving { next, .. } = self.state { next } else { Afterwards::Retry };
@@ -331,7 +336,11 @@ impl Lifecycle {
             (_, Reason::ManyPeers) => (None, MANY_PEERS_PAUSE),
             (_, Reason::Quiet) => (None, self.warm_up()),
             (_, Reason::PathChanged | Reason::Stalled) => (Some(self.next_delay(0)), PROBATION),
-            (_, Reason::Crowded) => (Some(self.next_delay(LONGEST_BACK_OFF)), self.warm_up()),
+            (_, Reason::Crowded) => {
+                let least = LONGEST_BACK_OFF << self.crowdings;
+                self.crowdings = (self.crowdings + 1).min(MOST_CROWDED_DOUBLINGS);
+                (Some(self.next_delay(least)), self.warm_up())
+            }
             _ => (Some(self.next_delay(0)), self.warm_up()),
         };
         self.wait(delay.map(|delay| now + delay), messages, cause);

@@ -176,6 +176,20 @@ fn the_cause_of_a_hand_back_decides_the_wait_and_the_warm_up() {
 }
 
 #[test]
+fn cores_that_stay_crowded_are_tried_ever_less_often() {
+    let (mut lifecycle, mut now) = (ready(), NOW);
+    let waits = [1, 1, 1, 1, 1, 60].map(|adopted_for| {
+        lifecycle.handle(Event::Adopted, now);
+        let left_at = now + adopted_for * SECOND;
+        lifecycle.handle(Event::HandedBack(Reason::Crowded), left_at);
+        lifecycle.handle(Event::Carried(WARM_UP), 0);
+        now = lifecycle.due_at().unwrap();
+        (now - left_at) / SECOND
+    });
+    assert_eq!(waits, [10, 20, 40, 80, 80, 10]);
+}
+
+#[test]
 fn a_long_adoption_wipes_out_earlier_back_offs() {
     for (lasts, delay) in [(SECOND, 4 * DELAY), (LONGEST_BACK_OFF + 1, DELAY)] {
         let mut lifecycle =

@@ -14,7 +14,6 @@ use std::time::Duration;
 use rustix::thread::{Timespec, nanosleep};
 use shunt_device::FlowKey;
 use shunt_ring::Ring;
-use shunt_settings::DeviceChoice;
 use shunt_stats::Reason;
 use shunt_sys::Clock;
 
@@ -67,7 +66,7 @@ pub(crate) struct Rings {
     resumable: BTreeSet<SocketId>,
     /// When a socket was left to the kernel because that is faster, if none has wanted a ring since.
     shunned_at: Option<u64>,
-    /// How long after that the idle `packet` rings close.
+    /// How long after that the idle rings close.
     patience: u64,
     sleepers: Sleepers,
     host: &'static Host,
@@ -233,12 +232,11 @@ impl Rings {
         self.shunned_at.is_some_and(|at| now >= at + self.patience)
     }
 
-    /// Closes the `packet` rings that have no flows, because their filters still run on every packet
-    /// that the kernel carries. `xdp` stays, since many drivers drop the link when a program
-    /// detaches. No UDP socket may be adopted.
+    /// Closes the rings that have no flows, if they still slow every packet that the kernel carries.
+    /// No UDP socket may be adopted.
     pub(crate) fn close_idle_taps(&mut self) {
         let is_idle_tap = |ring: &mut Ring| {
-            let is_tap = ring.is_unused() && ring.device().kind() == DeviceChoice::Packet;
+            let is_tap = ring.is_unused() && ring.device().should_close_when_idle();
             is_tap && ring.device().is_empty() && ring.device().unsent().is_empty()
         };
         for index in 0..self.len() {

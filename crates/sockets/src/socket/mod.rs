@@ -1,5 +1,6 @@
 //! What is known about one socket, wherever its traffic goes.
 
+mod allowance;
 mod call_sizes;
 mod counters;
 mod culprit;
@@ -18,6 +19,7 @@ use shunt_settings::{Adopt, DeviceChoice, Role};
 use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, option};
 
+pub use self::allowance::{Allowance, AllowedCall};
 use self::call_sizes::CallSizes;
 use self::counters::Counters;
 pub(crate) use self::culprit::Culprit;
@@ -210,6 +212,7 @@ impl Socket {
 
     /// Moves its lifecycle on, and publishes the reason that follows from the new state.
     pub(crate) fn apply(&mut self, event: Event, now: u64) -> Option<Action> {
+        self.counters.withdraw_allowance();
         let action = self.lifecycle.handle(event, now);
         self.lifecycle.reason().inspect(|&reason| self.counters.reason.set(reason));
         action
@@ -387,7 +390,7 @@ impl Socket {
         if result == Err(Errno::AGAIN) && !self.waiters.is_settled {
             self.follow_failure(direction);
         }
-        self.counters.count(direction, result);
+        counters::count(&self.counters, direction, result);
     }
 
     /// Counts a call that the kernel has served, whose bytes were so many `messages`.
@@ -409,7 +412,7 @@ impl Socket {
             Ok(_) => self.waiters.note_kernel_success(direction),
             Err(_) => self.count(direction, result),
         }
-        self.counters.count_kernel(direction, result, messages);
+        counters::count_kernel(&self.counters, direction, result, messages);
     }
 
     /// Ends a call that Shunt has served.
@@ -438,8 +441,32 @@ impl Socket {
         }
     }
 
+    /// This withdraws its allowance, so that no call begins until the lock is free again.
     pub(crate) fn is_in_kernel_call(&self) -> bool {
-        self.kernel_calls != 0
+        self.counters.withdraw_allowance() || self.kernel_calls != 0
+    }
+
+    /// Renews `allowance` if counting is all that its next calls need, and returns whether it has.
+    #[inline]
+    pub(crate) fn allow(&mut self, allowance: &'static Allowance) -> bool {
+        let lifecycle = &self.lifecycle;
+        // Only a busy connection is crowded, so its allowance soon runs out.
+        let sits_out = || {
+            let is_wait_known =
+                !self.options.nonblocking || self.waiters.is_settled || self.waiters.is_polled();
+            lifecycle.due_at().is_some() && is_wait_known
+        };
+        let stays = match lifecycle.reason() {
+            Some(Reason::Crowded) => sits_out(),
+            reason => reason.is_some() && !lifecycle.is_candidate(),
+        };
+        stays
+            && self.transport.is_tcp()
+            && self.counters.messages() >= allowance::CALLS
+            && self.timestamping.is_none()
+            && !self.drops.is_reported
+            && !self.holders.is_unclaimed()
+            && self.counters.allow(allowance)
     }
 
     #[inline]

@@ -12,7 +12,7 @@ use crate::lifecycle::{Action, Event, Obstacle};
 use crate::readiness::{FAILED, READABLE};
 use crate::socket::Socket;
 use crate::waiters::{Audit, Membership, Question, Sightings};
-use crate::{Occasion, SocketId};
+use crate::{Allowance, Occasion, SocketId};
 
 /// The result of trying to adopt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +91,13 @@ impl SocketHandle<'_> {
                 && socket.subscribers.know_one_shots(occasion == Occasion::Rearming)
                 && (!socket.waiters.is_still_doubted(now) || socket.subscribers.is_in_seen_set())
         })
+    }
+
+    /// Lets its next calls go to the kernel without the lock, if it is to stay there. Returns
+    /// whether they may.
+    #[inline]
+    pub fn allow(&mut self, allowance: &'static Allowance) -> bool {
+        self.parts().is_some_and(|(carrier, it, _)| carrier.is_kernel() && it.allow(allowance))
     }
 
     /// Whether it is to be adopted without a warm-up.

@@ -365,6 +365,7 @@ impl SocketHandle<'_> {
     pub(super) fn follow_reports(&mut self, option: OptionName) {
         use libc::*;
         let Some((carrier, socket, _)) = self.parts() else { return };
+        socket.counters.withdraw_allowance();
         let concerns_stamps = effect_of(option) == Effect::Reading
             || matches!(option, (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR));
         if option == (SOL_SOCKET, SO_RXQ_OVFL) {

@@ -250,6 +250,7 @@ impl SocketHandle<'_> {
         if is_exiting {
             socket.unpublish();
         }
+        socket.counters.withdraw_allowance();
         socket.holders.unclaim(is_exiting);
     }
 

@@ -261,6 +261,7 @@ struct MemoryDevice {
 
 #[rustfmt::skip]
 impl Device for MemoryDevice {
+    fn should_close_when_idle(&self) -> bool { true }
     fn capabilities(&self) -> Capabilities { Capabilities { mtu: 1500, ..Capabilities::default() } }
     fn flush(&mut self) { self.fake.world().doorbells += 1 }
     fn consume(&mut self) { self.next = None }

@@ -1,4 +1,4 @@
-//! A `packet` ring closes once the kernel has been found to be faster for all its sockets.
+//! A ring that slows the kernel closes once that has been found to be faster for all its sockets.
 
 use super::*;
 
@@ -29,7 +29,7 @@ fn a_ring_that_is_wanted_again_and_again_closes_ever_later() {
     let rings = [(); 4].map(|()| {
         story.socket().hand_back(Reason::Crowded);
         let rings = rings_after_a_while(&mut story);
-        story.pass(20 * SECOND);
+        story.pass(100 * SECOND);
         assert_eq!(story.adopt(), Adoption::Adopted);
         rings
     });

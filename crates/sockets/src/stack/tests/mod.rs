@@ -3,6 +3,7 @@
 //! The socket itself is a real one on loopback, so they need no privileges. They never sleep: time
 //! passes by moving the stack's clock.
 
+mod allowances;
 mod calls;
 mod commands;
 mod connections;
