@@ -122,7 +122,7 @@ impl Monitor {
     pub fn drain(&mut self, mut report: impl FnMut(Change)) {
         for _ in 0..DRAIN_LIMIT {
             match self.socket.receive() {
-                Ok(datagram) => message::messages(datagram)
+                Ok(datagram) => message::messages(&datagram)
                     .filter_map(|(header, body)| decode(header.kind, body))
                     .for_each(&mut report),
                 Err(Errno::NOBUFS | Errno::MSGSIZE) => self.has_overflowed = true,

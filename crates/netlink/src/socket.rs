@@ -47,8 +47,6 @@ pub fn blank_udp(family: AddressFamily) -> Result<HiddenFd> {
 pub struct Socket {
     fd: HiddenFd,
     sequence: u32,
-    /// It is not zeroed, because most of its pages are never needed and a process has a dozen.
-    buffer: Vec<u8>,
 }
 
 /// Whether the table stayed unchanged while the kernel dumped it.
@@ -70,7 +68,7 @@ impl Socket {
     }
 
     pub(crate) fn new(fd: HiddenFd) -> Self {
-        Self { fd, sequence: 0, buffer: Vec::with_capacity(DATAGRAM_CAPACITY) }
+        Self { fd, sequence: 0 }
     }
 
     /// Subscribes to a multicast group.
@@ -84,11 +82,12 @@ impl Socket {
     }
 
     /// The next datagram, or `AGAIN`.
-    pub fn receive(&mut self) -> Result<&[u8]> {
-        self.buffer.clear();
-        let room = rustix::buffer::spare_capacity(&mut self.buffer);
+    pub fn receive(&mut self) -> Result<Vec<u8>> {
+        // A process has over a dozen sockets, and a buffer for each would keep two pages resident.
+        let mut datagram = Vec::with_capacity(DATAGRAM_CAPACITY);
+        let room = rustix::buffer::spare_capacity(&mut datagram);
         let (_, len) = net::recv(&self.fd, room, RecvFlags::TRUNC)?;
-        self.buffer.get(..len).ok_or(Errno::MSGSIZE)
+        if len == datagram.len() { Ok(datagram) } else { Err(Errno::MSGSIZE) }
     }
 
     /// Makes a request that is answered by an acknowledgement alone.
@@ -103,7 +102,7 @@ impl Socket {
         let mut outcome = Ok(());
         loop {
             outcome = outcome.and(match self.receive() {
-                Ok(replies) => message::messages(replies).try_for_each(|(_, body)| status(body)),
+                Ok(replies) => message::messages(&replies).try_for_each(|(_, body)| status(body)),
                 Err(Errno::AGAIN) => return outcome,
                 Err(error @ (Errno::NOBUFS | Errno::MSGSIZE)) => Err(error),
                 Err(error) => return Err(error),
@@ -200,7 +199,7 @@ impl Socket {
         loop {
             // Skip other sequence numbers, which are leftover replies to a request that failed half
             // way.
-            let conclusion = message::messages(self.receive()?)
+            let conclusion = message::messages(&self.receive()?)
                 .filter(|(header, _)| header.sequence == sequence)
                 .find_map(|(header, body)| conclude(header, body));
             if let Some(conclusion) = conclusion {

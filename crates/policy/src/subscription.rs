@@ -37,7 +37,7 @@ impl Subscription {
         for _ in 0..DRAIN_LIMIT {
             match self.0.receive() {
                 Ok(datagram) => {
-                    message::messages(datagram).for_each(|(header, body)| each(header.kind, body))
+                    message::messages(&datagram).for_each(|(header, body)| each(header.kind, body))
                 }
                 Err(Errno::NOBUFS | Errno::MSGSIZE) => has_lost = true,
                 Err(_) => break,

@@ -66,11 +66,12 @@ impl Entry {
 #[derive(Debug)]
 #[repr(C, align(4096))]
 pub struct Descriptors {
-    entries: [AtomicU32; DESCRIPTOR_LIMIT],
     /// No descriptor from this number up has ever been tracked.
     end: AtomicUsize,
     /// Set with the first entry, and so false again once the kernel has wiped the table.
     is_intact: AtomicBool,
+    /// After those two, so that a call on a low descriptor finds all three in one page.
+    entries: [AtomicU32; DESCRIPTOR_LIMIT],
     allowances: [Allowance; ALLOWANCE_LIMIT],
     /// Every set that has been made, open or not, with no gaps.
     sets: [StaticRef<EpollSet>; SET_LIMIT],

@@ -13,8 +13,10 @@ use crate::record::{Group, Multiplexer, Process, Record, Ring, Socket};
 pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"SHUNTSTA");
 /// Changes with the layout, and with the meaning of a reason's number.
 pub(crate) const VERSION: u64 = 9;
-/// The file is given memory in pieces of this size, which every page size divides.
+/// The file is given memory in pieces of up to this size, which every page size divides.
 pub(crate) const CHUNK: usize = 1 << 16;
+/// A table's first memory, which holds its overflow slot and at least one more.
+pub(crate) const FIRST_PIECE: usize = 1 << 12;
 /// Further epoll sets are not counted.
 const COUNTED_SETS: usize = 128;
 
@@ -93,4 +95,5 @@ pub(crate) const MAPPED_LEN: usize = CAPTURE + CAPTURE_LEN;
 pub(crate) const BASELINE: usize = MAPPED_LEN;
 
 const _: () = assert!(size_of::<Header>() <= CHUNK && offset_of!(Header, capture) == 64);
+const _: () = assert!(2 * Socket::STRIDE <= FIRST_PIECE && 2 * Ring::STRIDE <= FIRST_PIECE);
 const _: () = assert!(size_of::<Multiplexer>() == 64 && offset_of!(Header, multiplexers) == 128);

@@ -50,9 +50,7 @@ pub trait Record: FromBytes + IntoBytes + Sync + Sized + 'static {
     }
 
     /// Adds `other`'s totals to this record's.
-    fn add_totals(&self, other: &Self) {
-        Self::totals().for_each(|field| (field.of)(self).add((field.of)(other).get()));
-    }
+    fn add_totals(&self, other: &Self);
 
     /// Subtracts `earlier` from every total, leaving the growth since then.
     fn subtract_totals(&self, earlier: &Self) {
@@ -97,6 +95,14 @@ macro_rules! record {
 
             fn serial(&self) -> &Counter {
                 &self.serial
+            }
+
+            // Every `close` runs this, so it makes no call through `FIELDS`.
+            #[allow(unused_variables, reason = "a record may have no numbers")]
+            fn add_totals(&self, other: &Self) {
+                $(if Kind::$kind == Kind::Total {
+                    self.$number.add(other.$number.get());
+                })*
             }
         }
     };

@@ -14,7 +14,7 @@ use shunt_sys::{HiddenFd, Lock, Mapping, Result};
 
 use crate::cell::Counter;
 use crate::directory;
-use crate::layout::{CHUNK, Header, MAPPED_LEN, OVERFLOW_SLOT, Table};
+use crate::layout::{CHUNK, FIRST_PIECE, Header, MAPPED_LEN, OVERFLOW_SLOT, Table};
 use crate::reason::Reason;
 use crate::record::{Group, Record, Ring, Socket};
 
@@ -161,14 +161,16 @@ impl Shared {
         used.raise(1);
         let index = Some(table.highest + 1).filter(|index| *index < T::SLOTS)?;
         if (index + 1) * T::STRIDE > table.reserved {
-            if let Err(error) = self.reserve(T::OFFSET + table.reserved, CHUNK) {
+            // Most processes have one ring and few sockets, so a table doubles up to a chunk.
+            let growth = table.reserved.clamp(FIRST_PIECE, CHUNK);
+            if let Err(error) = self.reserve(T::OFFSET + table.reserved, growth) {
                 let file = self.path.as_deref().unwrap_or("their file".as_ref()).display();
                 let file_problem =
                     format!("some counters are not listed, since {file} cannot grow: {error}");
                 self.report_file_problem(&mut state, file_problem);
                 return None;
             }
-            table.reserved += CHUNK;
+            table.reserved += growth;
         }
         table.highest = index;
         used.set(index as u64 + 1);

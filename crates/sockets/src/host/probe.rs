@@ -23,9 +23,12 @@ impl Host {
     /// Looks for devices if that has not been done, and says so if there is none. Returns whether
     /// such a warning has ever been given.
     pub fn probe_devices(&self) -> bool {
-        if self.state.lock().device_probe.found.is_none() && self.settings().adopt != Adopt::Never {
-            let _ = self.usable_links();
+        let state = self.state.lock();
+        if state.device_probe.found.is_some() || self.settings().adopt == Adopt::Never {
+            return state.device_probe.announced;
         }
+        drop(state);
+        let _ = self.usable_links();
         self.state.lock().device_probe.announced
     }
 
