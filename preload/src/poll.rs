@@ -16,15 +16,21 @@ use crate::{DESCRIPTORS, extra, next};
 /// More entries than any process may have descriptors: the kernel refuses such a call.
 const MOST_ENTRIES: nfds_t = 1 << 30;
 
-/// Whether the `revents` of entries that are readable can be written.
+/// Whether the `revents` of at least one entry can be written, and so all from the first of them on
+/// can be read.
 ///
 /// # Safety
 /// The entries are this call's.
 #[inline(always)]
-unsafe fn can_write_results(entries: &mut [pollfd]) -> bool {
-    let results = entries.as_mut_ptr().cast::<u8>().wrapping_add(offset_of!(pollfd, revents));
+unsafe fn can_write_results(entries: *mut pollfd, count: nfds_t) -> bool {
+    let results = entries.cast::<u8>().wrapping_add(offset_of!(pollfd, revents));
     // SAFETY: each byte that is tested lies in a `revents`, which is this call's to change.
-    unsafe { probe::can_write(results, size_of_val(entries) - offset_of!(pollfd, revents)) }
+    unsafe {
+        probe::can_write(
+            results,
+            count as usize * size_of::<pollfd>() - offset_of!(pollfd, revents),
+        )
+    }
 }
 
 #[inline(always)]
@@ -38,10 +44,9 @@ unsafe fn poll_entries(
     unsafe {
         if (1..=MOST_ENTRIES).contains(&count)
             && !extra::has_callbacks()
-            && probe::can_read(entries, count as usize)
+            && probe::read(entries.cast::<c_int>()).is_some_and(|fd| DESCRIPTORS.is_tracked(fd))
+            && can_write_results(entries, count)
             && let list = slice::from_raw_parts_mut(entries, count as usize)
-            && DESCRIPTORS.is_tracked(list[0].fd)
-            && can_write_results(list)
             && let Some(ready) = without_waiting(
                 #[inline(always)]
                 move |waiter| Poll::fast_path(waiter, list, limits.may_wait()),
@@ -77,7 +82,7 @@ unsafe fn poll_in_general(
         return kernel();
     }
     // SAFETY: the caller vouches for the array.
-    if !unsafe { can_write_results(entries) } {
+    if !unsafe { can_write_results(entries.as_mut_ptr(), count) } {
         return fail(Errno::FAULT) as c_int;
     }
     let limits = limits.get();

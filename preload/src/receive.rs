@@ -100,7 +100,7 @@ gate!(
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: the same contract, and the header is read only if it can be.
     unsafe {
-        if !probe::can_read(message, 1) {
+        if !probe::can_read_one(message) {
             return receive_unreadable(fd, message, flags);
         }
         match (*message).msg_iovlen {

@@ -73,7 +73,7 @@ gate!(
     sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
     libc if is_plain(fd)
         && flags & MSG_DUMMY == 0
-        && (!probe::can_read(message, 1) || (*message).msg_controllen == 0),
+        && (!probe::can_read_one(message) || (*message).msg_controllen == 0),
     else send_message
 );
 
@@ -81,7 +81,7 @@ gate!(
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the same contract, and the header is read only if it can be.
     unsafe {
-        if probe::can_read(message, 1) && (*message).msg_controllen == 0 {
+        if probe::can_read_one(message) && (*message).msg_controllen == 0 {
             match (*message).msg_iovlen {
                 1 => return send_vectors::<1>(fd, &*message, flags),
                 2 => return send_vectors::<2>(fd, &*message, flags),
@@ -96,7 +96,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
 unsafe fn send_any_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the caller vouches for the header and all that it points at.
     unsafe {
-        if probe::can_read(message, 1) {
+        if probe::can_read_one(message) {
             export_passed_descriptors(fd, &*message);
             if DESCRIPTORS.is_tracked(fd) || flags & MSG_DUMMY != 0 {
                 return send_vectors::<ANY_COUNT>(fd, &*message, flags);

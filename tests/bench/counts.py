@@ -40,6 +40,8 @@ CALLS = [
     Call("udp", "named", "recvfrom", "recvfrom", 400),
     Call("udp", "message", "sendmsg", "sendmsg, two pieces", 330),
     Call("udp", "message", "recvmsg", "recvmsg, two pieces", 460),
+    Call("udp", "control", "send_control", "sendmsg with IP_TOS", None),
+    Call("udp", "control", "receive_control", "recvmsg with IP_PKTINFO", None),
     Call("tcp", "message", "sendmsg", "sendmsg, two pieces", 550),
     Call("tcp", "message", "recvmsg", "recvmsg, two pieces", 740),
     Call("udp", "epoll", "epoll", "epoll_wait and read", 700),

@@ -39,6 +39,12 @@ pub struct CompletionQueue {
     entries: u32,
     entry_size: u32,
     consumed: u32,
+    /// The entry that `consumed` names, and the lap that it is in. They are kept ready because a
+    /// queue is looked at far more often than it moves.
+    next: NonNull<u8>,
+    is_odd_lap: bool,
+    /// The last entry's fields.
+    last: NonNull<u8>,
     consumed_record: Record,
     arm_record: Record,
     arm_register: ArmRegister,
@@ -64,8 +70,12 @@ impl CompletionQueue {
         }
         // SAFETY: the caller vouches for the ring, the record and the page.
         unsafe {
+            let first = memory.ring.add(memory.entry_size as usize - size_of::<Cqe>());
             Ok(Self {
-                first: memory.ring.add(memory.entry_size as usize - size_of::<Cqe>()),
+                first,
+                next: first,
+                is_odd_lap: false,
+                last: first.add((memory.entries as usize - 1) * memory.entry_size as usize),
                 entries: memory.entries,
                 entry_size: memory.entry_size,
                 consumed: 0,
@@ -81,7 +91,7 @@ impl CompletionQueue {
     /// The entry that has `ahead` others before it, left in place, if the card has written it.
     #[inline(always)]
     pub fn peek(&self, ahead: u32) -> Option<&Cqe> {
-        let entry = self.written(self.consumed.wrapping_add(ahead))?;
+        let entry = self.written(ahead)?;
         barrier::from_device();
         // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
         Some(unsafe { entry.as_ref() })
@@ -90,22 +100,39 @@ impl CompletionQueue {
     /// The next entry, if the card has written it.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<&Cqe> {
-        let entry = self.written(self.consumed)?;
+        let entry = self.written(0)?;
         self.skip();
         barrier::from_device();
         // SAFETY: the card leaves the entry alone until `release`, which ends this borrow.
         Some(unsafe { entry.as_ref() })
     }
 
+    /// The entry after the next one, and whether it is in an odd lap.
     #[inline(always)]
-    fn written(&self, index: u32) -> Option<NonNull<Cqe>> {
-        let offset = (index & (self.entries - 1)) * self.entry_size;
-        // SAFETY: the index is masked to the ring. The card may be writing, hence the volatile read.
-        let (entry, ownership) = unsafe {
-            let entry = self.first.add(offset as usize);
-            (entry, entry.add(Cqe::OWNERSHIP_BYTE).read_volatile())
+    fn second(&self) -> (NonNull<u8>, bool) {
+        if self.next == self.last {
+            shunt_sys::cold_path();
+            return (self.first, !self.is_odd_lap);
+        }
+        // SAFETY: only the last entry has none after it.
+        (unsafe { self.next.add(self.entry_size as usize) }, self.is_odd_lap)
+    }
+
+    #[inline(always)]
+    fn written(&self, ahead: u32) -> Option<NonNull<Cqe>> {
+        let (entry, is_odd_lap) = match ahead {
+            0 => (self.next, self.is_odd_lap),
+            1 => self.second(),
+            _ => {
+                let index = self.consumed.wrapping_add(ahead);
+                let offset = (index & (self.entries - 1)) * self.entry_size;
+                // SAFETY: the index is masked to the ring.
+                (unsafe { self.first.add(offset as usize) }, index & self.entries != 0)
+            }
         };
-        Cqe::is_ready(ownership, index & self.entries != 0).then_some(entry.cast())
+        // SAFETY: the entry is in the ring. The card may be writing, hence the volatile read.
+        let ownership = unsafe { entry.add(Cqe::OWNERSHIP_BYTE).read_volatile() };
+        Cqe::is_ready(ownership, is_odd_lap).then_some(entry.cast())
     }
 }
 
@@ -125,12 +152,13 @@ impl Completions for CompletionQueue {
 
     #[inline(always)]
     fn may_have_second(&self) -> bool {
-        self.written(self.consumed.wrapping_add(1)).is_some()
+        self.written(1).is_some()
     }
 
     #[inline(always)]
     fn skip(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
+        (self.next, self.is_odd_lap) = self.second();
     }
 
     #[inline]

@@ -45,6 +45,8 @@ pub trait ReceiveSlots: Send + 'static {
 pub struct Receiver<C, Q> {
     completions: C,
     slots: Q,
+    /// Where the next frame will lie. It is kept ready because most looks find no frame.
+    next_address: usize,
     buffers: BufferPool,
     /// They are made at first use. It is `Some(None)` if that has failed.
     spares: Option<Option<Spares>>,
@@ -71,6 +73,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     ) -> Self {
         Self {
             completions,
+            next_address: slots.next_buffer().address,
             slots,
             buffers,
             spares: None,
@@ -87,8 +90,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[inline(always)]
     pub fn peek(&mut self, on_failure: impl FnOnce()) -> Option<Received<'_>> {
         let (start, completion) = loop {
-            let start =
-                std::ptr::with_exposed_provenance_mut::<u8>(self.slots.next_buffer().address);
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(self.next_address);
             // The frame's first cache line is fetched at the same time as its completion.
             prefetch(start);
             let completion = self.front()?;
@@ -145,6 +147,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         let slots = if Q::STRIDES == 1 { 1 } else { self.strides_used() };
         self.completions.skip();
         self.slots.complete(slots);
+        self.next_address = self.slots.next_buffer().address;
         self.framing.advance();
         self.tally.completions += 1;
         if self.slots.outstanding() < self.refill_below {
@@ -231,6 +234,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     pub fn reset(&mut self) {
         self.drain();
         self.slots.reset();
+        self.next_address = self.slots.next_buffer().address;
     }
 
     /// What it has read so far.

@@ -74,6 +74,15 @@ impl ByteRing {
         self.parts(seq, len).map(|(start, len)| unsafe { slice::from_raw_parts(start, len) })
     }
 
+    /// The same bytes in one piece, unless they wrap or end with the ring.
+    #[inline(always)]
+    pub fn unwrapped(&self, seq: Seq, len: usize) -> Option<&[u8]> {
+        let index = seq.0 as usize & self.mask;
+        // SAFETY: the range lies within the block, which this ring owns.
+        (len <= self.mask - index)
+            .then(|| unsafe { slice::from_raw_parts(self.block.start().as_ptr().add(index), len) })
+    }
+
     /// As [`slices`](Self::slices), to be filled in place.
     #[inline]
     pub fn slices_mut(&mut self, seq: Seq, len: usize) -> [&mut [u8]; 2] {

@@ -6,9 +6,9 @@ use libc::msghdr;
 use shunt_runtime::{
     Direction, FastPath, KernelCall, Outcome, SendRequest, SocketHandle, Thread, Transfer,
 };
-use shunt_sys::{Unobserved, option, raw};
+use shunt_sys::{Errno, Unobserved, option, raw};
 
-use crate::enter::{admit, finish, from_c, inside, to_c, visible};
+use crate::enter::{admit, fail, finish, from_c, inside, to_c, visible};
 use crate::{DESCRIPTORS, PROCESS, allowed, sanitizers, thread};
 
 /// Makes a data call on `fd`, and returns its result in libc's convention. `request` describes the
@@ -44,10 +44,12 @@ pub fn data_call_by<T: Transfer>(
 ) -> isize {
     let mut outcome = Outcome::Restart;
     // Telling a sanitizer of the call is left to `complete`.
-    if !Unobserved::is_needed()
-        && let Some(len) = attempt(fd, (fast_path, request), false, &mut outcome)
-    {
-        return len as isize;
+    if !Unobserved::is_needed() {
+        match attempt(fd, (fast_path, request), false, &mut outcome) {
+            FastPath::Done(len) => return len as isize,
+            FastPath::WouldBlock => return fail(Errno::AGAIN),
+            _ => {}
+        }
     }
     shunt_sys::cold_path();
     match outcome {
@@ -64,11 +66,11 @@ fn attempt<T: Transfer>(
     call: (impl Attempt, impl FnOnce() -> T),
     is_retry: bool,
     outcome: &mut Outcome,
-) -> Option<usize> {
+) -> FastPath {
     let thread = thread::current();
     if thread.is_unusual() && !admit(thread, fd, T::IS_CANCELLATION_POINT) {
         *outcome = Outcome::Untracked;
-        return None;
+        return FastPath::Declined;
     }
     thread.enter();
     let unobserved = is_retry.then(Unobserved::begin);
@@ -76,8 +78,9 @@ fn attempt<T: Transfer>(
     drop(unobserved);
     // Each arm leaves by itself, so that the usual one need not test for a result again.
     match moved {
-        Some(_) => thread.leave(),
-        None => leave_slowly(thread),
+        FastPath::Done(_) => thread.leave(),
+        FastPath::WouldBlock => thread.leave(),
+        _ => leave_slowly(thread),
     }
     moved
 }
@@ -104,7 +107,11 @@ fn attempt_again<T: Transfer>(fd: c_int, request: &dyn Fn() -> T) -> Outcome {
     if T::DIRECTION == Direction::Receive {
         sanitizers::acquire();
     }
-    moved.map_or(outcome, |len| Outcome::Done(Ok(len)))
+    match moved {
+        FastPath::Done(len) => Outcome::Done(Ok(len)),
+        FastPath::WouldBlock => Outcome::Done(Err(Errno::AGAIN)),
+        _ => outcome,
+    }
 }
 
 /// Tries again after a signal handler or a held lock, or makes the call in the kernel.

@@ -108,10 +108,9 @@ impl Thread {
     #[inline(always)]
     pub fn leave(&self) {
         compiler_fence(SeqCst);
-        if !self.is_interrupted() {
-            self.inside.store(false, Relaxed);
-            compiler_fence(SeqCst);
-        }
+        // Later signals go on waiting behind the deferred ones: see `defers_signals`.
+        self.inside.store(false, Relaxed);
+        compiler_fence(SeqCst);
         if self.is_interrupted() {
             self.deliver();
         }
@@ -119,6 +118,7 @@ impl Thread {
 
     #[cold]
     fn deliver(&self) {
+        self.enter();
         let mask = signal::set_mask(signal::ALL) & !self.deferred.swap(0, Relaxed);
         let saved = self.has_saved_mask.swap(false, Relaxed).then(|| self.saved_mask.load(Relaxed));
         self.inside.store(false, Relaxed);

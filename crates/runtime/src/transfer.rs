@@ -39,8 +39,8 @@ fn note_not_found(outcome: &mut Outcome, is_retry: bool) {
 }
 
 impl Process {
-    /// Sends or receives on `fd`, and leaves `errno` alone. Returns the bytes that the fast path
-    /// moved, or else sets `outcome`. Only a retry waits for the stack's lock.
+    /// Sends or receives on `fd`, and leaves `errno` alone. Returns `Done` or `WouldBlock` if the
+    /// fast path ends so, or else sets `outcome`. Only a retry waits for the stack's lock.
     ///
     /// `fast_path` is that of the `request`. The slow path makes the request anew, so that the fast
     /// one need not keep its parts.
@@ -52,11 +52,11 @@ impl Process {
         (fast_path, request): (impl FnOnce(&mut SocketHandle<'_>) -> FastPath, impl FnOnce() -> T),
         is_retry: bool,
         outcome: &mut Outcome,
-    ) -> Option<usize> {
+    ) -> FastPath {
         let found = if is_retry { self.stacks().find(fd) } else { self.stacks().find_if_free(fd) };
         let Some(mut socket) = found else {
             note_not_found(outcome, is_retry);
-            return None;
+            return FastPath::Declined;
         };
         let slow_outcome = &mut *outcome;
         let moved = catch_unwind(AssertUnwindSafe(
@@ -64,19 +64,18 @@ impl Process {
             move || {
                 let fast = fast_path(&mut socket.handle());
                 if let FastPath::Done(len) = fast {
-                    return Some(len);
+                    return FastPath::Done(len);
                 }
                 if fast == FastPath::WouldBlock {
-                    *slow_outcome = Outcome::Done(Err(Errno::AGAIN));
-                    return None;
+                    return FastPath::WouldBlock;
                 }
                 *slow_outcome = self.slow_path(thread, fd, socket, &mut request(), fast);
-                None
+                FastPath::Declined
             },
         ));
         moved.unwrap_or_else(|panic| {
             *outcome = self.after_panic(panic);
-            None
+            FastPath::Declined
         })
     }
 

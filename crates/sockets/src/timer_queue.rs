@@ -65,6 +65,8 @@ pub(crate) struct TimerQueue {
     maintenance: u64,
     /// When maintenance can wait no longer for a poll that has other work.
     last_call: u64,
+    /// The earlier of that and `due`, or 0 while datagrams are staged, so that an idle poll makes one test.
+    overdue: u64,
     /// When the steps so far would have been over, had each waited for its interval.
     steps_until: u64,
 }
@@ -75,10 +77,21 @@ impl TimerQueue {
         self.is_pressing(now) || now >= self.maintenance
     }
 
-    /// Whether a poll that finds nothing must run pending work all the same.
+    /// Whether a poll that finds nothing has work to do all the same.
     #[inline(always)]
     pub(crate) fn is_overdue(&self, now: u64) -> bool {
-        self.is_pressing(now) || now >= self.last_call
+        now >= self.overdue
+    }
+
+    #[inline(always)]
+    fn set_due(&mut self, due: u64) {
+        self.due = due;
+        self.update_overdue();
+    }
+
+    #[inline(always)]
+    fn update_overdue(&mut self) {
+        self.overdue = if self.has_staged() { 0 } else { self.due.min(self.last_call) };
     }
 
     /// Whether more than the devices' maintenance is due.
@@ -90,7 +103,7 @@ impl TimerQueue {
     #[inline]
     pub(crate) fn add_output(&mut self, id: SocketId) {
         self.output.push(id);
-        self.due = 0;
+        self.set_due(0);
     }
 
     pub(crate) fn has_output(&self) -> bool {
@@ -99,11 +112,12 @@ impl TimerQueue {
 
     pub(crate) fn add_hand_back(&mut self, id: SocketId, reason: Reason) {
         self.hand_backs.insert(id, reason);
-        self.due = 0;
+        self.set_due(0);
     }
 
     pub(crate) fn add_staged(&mut self, id: SocketId) {
         self.staged.push(id);
+        self.update_overdue();
     }
 
     #[inline(always)]
@@ -113,12 +127,12 @@ impl TimerQueue {
 
     #[inline(always)]
     pub(crate) fn take_staged(&mut self) -> Option<Vec<SocketId>> {
-        self.has_staged().then(|| mem::take(&mut self.staged))
+        self.has_staged().then(|| mem::take(&mut self.staged)).inspect(|_| self.update_overdue())
     }
 
     pub(crate) fn add_stray(&mut self, stray: Stray) {
         self.strays.push(stray);
-        self.due = 0;
+        self.set_due(0);
     }
 
     pub(crate) fn add_early(&mut self, early: Early) {
@@ -138,7 +152,7 @@ impl TimerQueue {
 
     pub(crate) fn add_returned(&mut self, stream: Stream) {
         self.returned.push(stream);
-        self.due = 0;
+        self.set_due(0);
     }
 
     pub(crate) fn add_timer(&mut self, id: SocketId, at: u64) {
@@ -146,7 +160,7 @@ impl TimerQueue {
         if let Some(pruned) = self.pruned.as_mut().filter(|it| (id.0 as usize) < it.sockets) {
             pruned.timers.push(Reverse((at, id)));
         }
-        self.due = self.due.min(at);
+        self.set_due(self.due.min(at));
     }
 
     pub(crate) fn next_timer(&self) -> u64 {
@@ -167,6 +181,7 @@ impl TimerQueue {
         if is_due {
             self.maintenance = now + MAINTENANCE_INTERVAL;
             self.last_call = now + LONGEST_MAINTENANCE_INTERVAL;
+            self.update_overdue();
         }
         is_due
     }
@@ -190,6 +205,7 @@ impl TimerQueue {
     pub(crate) fn hasten_maintenance(&mut self, at: u64) {
         self.maintenance = self.maintenance.min(at);
         self.last_call = self.last_call.min(at);
+        self.update_overdue();
     }
 
     /// Exchanges the list of connections that have output for `empty`, so neither is reallocated.
@@ -222,7 +238,7 @@ impl TimerQueue {
     /// A run of pending work is over. Output that is left met a full device.
     pub(crate) fn reschedule(&mut self) {
         let is_done = !self.has_output() && self.hand_backs.is_empty();
-        self.due = if is_done { self.next_timer() } else { 0 };
+        self.set_due(if is_done { self.next_timer() } else { 0 });
     }
 
     /// One step of dropping replaced timers, once they far outnumber those of so many `sockets`.

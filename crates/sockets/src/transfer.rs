@@ -5,8 +5,7 @@ use shunt_sys::{Errno, Result};
 
 use crate::carrier::Sink;
 use crate::readiness::{READABLE, WRITABLE};
-use crate::request::Name;
-use crate::socket::Socket;
+use crate::request::{Controls, Name};
 use crate::stack::Reader;
 use crate::{RecvRequest, SendRequest, SocketHandle};
 
@@ -149,15 +148,53 @@ impl Reader for RecvRequest<'_> {
     }
 }
 
+/// A receive that has room for control messages. Its fast path is compiled apart, so that the
+/// others' stays small.
+#[derive(Clone, Copy)]
+pub(crate) struct WithControls<'a>(pub(crate) RecvRequest<'a>);
+
+impl Sink for WithControls<'_> {
+    const TAKES_CONTROLS: bool = true;
+
+    #[inline(always)]
+    fn room(&mut self) -> Option<usize> {
+        self.0.room()
+    }
+
+    #[inline(always)]
+    fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate {
+        self.0.take(payload, source)
+    }
+
+    #[inline(always)]
+    fn put_controls(&mut self, fill: impl FnOnce(&mut Controls<'_>)) {
+        self.0.put_details(0, fill);
+    }
+}
+
+impl Reader for WithControls<'_> {
+    #[inline(always)]
+    fn taken(&self) -> usize {
+        self.0.taken()
+    }
+
+    #[inline(always)]
+    fn wants_more(
+        &self,
+        taken: usize,
+        low_water: usize,
+        is_more_waiting: impl FnOnce() -> bool,
+    ) -> bool {
+        self.0.wants_more(taken, low_water, is_more_waiting)
+    }
+}
+
 impl Transfer for RecvRequest<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline(always)]
     fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
-        let must_fail = |socket: &Socket| {
-            self.taken() == 0 && (socket.options.nonblocking || self.has(libc::MSG_DONTWAIT))
-        };
-        socket.receive_fast(self, must_fail).unwrap_or(FastPath::Declined)
+        socket.receive_fast(self, |it| self.must_fail(it)).unwrap_or(FastPath::Declined)
     }
 
     #[inline(always)]

@@ -41,12 +41,19 @@ macro_rules! access {
 
 #[inline(always)]
 fn can_read_byte(address: *const u8) -> bool {
+    can_read_last_byte(address)
+}
+
+/// The distance to that byte is part of the instruction.
+#[inline(always)]
+fn can_read_last_byte<T>(address: *const T) -> bool {
+    const { assert!(size_of::<T>() != 0 && size_of::<T>() <= PAGE) };
     // SAFETY: a load changes nothing, and `recover` turns its fault into a jump.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        access!("cmp byte ptr [{address}], 0", address);
+        access!("cmp byte ptr [{address} + {last}], 0", address, last = const size_of::<T>() - 1);
         #[cfg(target_arch = "aarch64")]
-        access!("ldrb wzr, [{address}]", address);
+        access!("ldrb wzr, [{address}, #{last}]", address, last = const size_of::<T>() - 1);
     }
     true
 }
@@ -88,6 +95,14 @@ pub fn can_read<T>(start: *const T, count: usize) -> bool {
     each_page(start, count, can_read_byte)
 }
 
+/// Whether the value at `address`, which is no longer than a page, can be read.
+#[inline(always)]
+pub fn can_read_one<T>(address: *const T) -> bool {
+    address.addr() as isize >= PAGE as isize
+        && can_read_byte(address.cast())
+        && can_read_last_byte(address)
+}
+
 /// Whether `count` values at `start` can be read and written.
 ///
 /// # Safety
@@ -124,7 +139,7 @@ pub fn readable_count<T>(start: *const T, count: usize) -> usize {
 #[inline(always)]
 pub unsafe fn read<T>(address: *const T) -> Option<T> {
     // SAFETY: the bytes have just been found readable.
-    can_read(address, 1).then(|| unsafe { address.read_unaligned() })
+    can_read_one(address).then(|| unsafe { address.read_unaligned() })
 }
 
 /// If a probe raised this signal, makes the probe fail when the handler returns, and says so.

@@ -155,8 +155,8 @@ static void count_style(const struct style *style, int rounds) {
     }
 }
 
-static void use_style(const struct style *style, int connected, int unconnected, int rounds) {
-    line = style->is_unconnected ? unconnected : connected;
+static void use_style(const struct style *style, const int lines[LINE_KINDS], int rounds) {
+    line = lines[style->line_kind];
     length = style->length;
     if (style->is_in_set)
         watch(line_set, line);
@@ -167,26 +167,31 @@ static void use_style(const struct style *style, int connected, int unconnected,
 
 static void count_styles(int kind, int rounds, const char *mode, char **names) {
     int connected = dial(kind, server);
-    int unconnected = kind == SOCK_DGRAM ? open_socket(kind) : connected;
+    int lines[LINE_KINDS] = {connected, connected, connected};
+    if (kind == SOCK_DGRAM) {
+        lines[UNCONNECTED] = open_socket(kind);
+        lines[WITH_PKTINFO] = open_socket(kind);
+        set_option(lines[WITH_PKTINFO], IPPROTO_IP, IP_PKTINFO, 1);
+    }
     line_set = check(epoll_create1(0), "epoll_create1");
     length = MESSAGE;
     for (int round = 0; round < 2 * WARM_UP; round++) {
-        line = round % 2 ? connected : unconnected;
+        line = lines[round % LINE_KINDS];
         prepare_request(round, false);
         check(line == connected ? measured_write() : measured_sendto(), "send");
         usleep(PAUSE / MICROSECOND);
         check(recv(line, reply, length, MSG_WAITALL), "recv");
     }
-    check(fcntl(connected, F_SETFL, O_NONBLOCK), "fcntl");
-    check(fcntl(unconnected, F_SETFL, O_NONBLOCK), "fcntl");
+    for (int index = 0; index < LINE_KINDS; index++)
+        check(fcntl(lines[index], F_SETFL, O_NONBLOCK), "fcntl");
     /* Shunt fits its buffers to a socket's traffic, and does some of that on a timer. */
     for (char **name = names; *name; name++)
-        use_style(style_named(*name), connected, unconnected, WARM_UP / 2);
+        use_style(style_named(*name), lines, WARM_UP / 2);
     if (is(mode, "frozen"))
         freeze_clock(connected);
     start_counting();
     for (char **name = names; *name; name++)
-        use_style(style_named(*name), connected, unconnected, rounds);
+        use_style(style_named(*name), lines, rounds);
 }
 
 static int pair[2], set, copy;

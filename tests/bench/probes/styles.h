@@ -1,11 +1,14 @@
 /* The ways in which programs send and receive, for counted.c. Each style is a pair of measured
  * functions. The second makes no wait, and returns how many bytes of the echo it got. */
+#include <netinet/ip.h>
 #include <poll.h>
 #include <sys/select.h>
 
 #define MEASURED __attribute__((noipa)) static
 
 enum { BATCH = 16, FIRST_PIECE = 8 };
+/* A connection stands for all three kinds of socket. */
+enum line_kind { CONNECTED, UNCONNECTED, WITH_PKTINFO, LINE_KINDS };
 
 /* The socket in use, the epoll set that it may be in, and the length of its messages. */
 static int line, line_set, length;
@@ -30,6 +33,28 @@ MEASURED long measured_recvfrom(void) {
 MEASURED long measured_sendmsg(void) { return sendmsg(line, &requests->msg_hdr, 0); }
 
 MEASURED long measured_recvmsg(void) { return recvmsg(line, &replies->msg_hdr, 0); }
+
+/* As a QUIC server does, these two name the peer, mark what is sent and ask where the reply came. */
+MEASURED long measured_send_control(void) {
+    static struct {
+        struct cmsghdr header;
+        int class;
+    } mark = {{CMSG_LEN(sizeof(int)), IPPROTO_IP, IP_TOS}, IPTOS_ECN_ECT0};
+    struct iovec whole = {request, length};
+    struct msghdr header = {&server, sizeof server, &whole, 1, &mark, sizeof mark, 0};
+    return sendmsg(line, &header, 0);
+}
+
+MEASURED long measured_receive_control(void) {
+    static struct cmsghdr room[4];
+    struct sockaddr_in from;
+    struct iovec whole = {reply, length};
+    struct msghdr header = {&from, sizeof from, &whole, 1, room, sizeof room, 0};
+    long got = recvmsg(line, &header, 0);
+    if (got > 0 && header.msg_controllen != CMSG_SPACE(sizeof(struct in_pktinfo)))
+        errx(1, "the control message is missing");
+    return got;
+}
 
 MEASURED long measured_sendmmsg(void) { return length * sendmmsg(line, requests, BATCH, 0); }
 
@@ -71,17 +96,19 @@ static const struct style {
     const char *name;
     long (*send)(void), (*receive)(void);
     int length, messages;
-    bool is_unconnected, is_in_set;
+    enum line_kind line_kind;
+    bool is_in_set;
 } styles[] = {
-    {"named", measured_sendto, measured_recvfrom, MESSAGE, 1, true, false},
-    {"message", measured_sendmsg, measured_recvmsg, MESSAGE, 1, false, false},
-    {"batch", measured_sendmmsg, measured_recvmmsg, MESSAGE, BATCH, false, false},
-    {"epoll", measured_write, measured_epoll, MESSAGE, 1, false, true},
-    {"idle", measured_write, read_and_idle, MESSAGE, 1, false, true},
-    {"poll", measured_write, measured_poll, MESSAGE, 1, false, false},
-    {"select", measured_write, measured_select, MESSAGE, 1, false, false},
-    {"long", measured_write, measured_read, 1200, 1, false, false},
-    {"bulk", measured_write, measured_read, LONGEST_MESSAGE, 1, false, false},
+    {"named", measured_sendto, measured_recvfrom, MESSAGE, 1, UNCONNECTED, false},
+    {"control", measured_send_control, measured_receive_control, MESSAGE, 1, WITH_PKTINFO, false},
+    {"message", measured_sendmsg, measured_recvmsg, MESSAGE, 1, CONNECTED, false},
+    {"batch", measured_sendmmsg, measured_recvmmsg, MESSAGE, BATCH, CONNECTED, false},
+    {"epoll", measured_write, measured_epoll, MESSAGE, 1, CONNECTED, true},
+    {"idle", measured_write, read_and_idle, MESSAGE, 1, CONNECTED, true},
+    {"poll", measured_write, measured_poll, MESSAGE, 1, CONNECTED, false},
+    {"select", measured_write, measured_select, MESSAGE, 1, CONNECTED, false},
+    {"long", measured_write, measured_read, 1200, 1, CONNECTED, false},
+    {"bulk", measured_write, measured_read, LONGEST_MESSAGE, 1, CONNECTED, false},
 };
 
 static const struct style *style_named(const char *name) {

@@ -127,13 +127,19 @@ impl DataPath for Direct {
     fn post_buffered(&mut self, frame: &Frame<'_>, out: &mut Outbound, doorbell: Doorbell) -> bool {
         let (before, len) = (out.buffers.mark(), frame.payload.len());
         if frame.segment_size != 0
-            || frame.key.is_some()
             || out.device_ring.is_some()
             || len == 0
             || frame.total_len() <= out.plan.inline_limit
             || frame.total_len() > ETHERNET_HEADER_LEN + out.plan.features.mtu
-            || self.is_signal_due(before.wrapping_add(1), &out.buffers)
         {
+            return false;
+        }
+        if let Some(MemoryKey(key)) = frame.key {
+            let Some([whole, []]) = frame.payload.as_pair() else { return false };
+            let piece = pointer(whole.as_ptr(), len, key);
+            return self.queue.post_gather_fast(frame.headers, piece, options(frame), doorbell);
+        }
+        if self.is_signal_due(before.wrapping_add(1), &out.buffers) {
             return false;
         }
         let Some(start) = out.buffers.take_one() else { return false };
@@ -163,6 +169,9 @@ impl DataPath for Direct {
                 }
             }?);
         }
+        // The card's own memory is nearer to the wire than registered memory is.
+        let key = frame.key.filter(|_| out.device_ring.is_none() || segment_size != 0);
+        let frame = &Frame { key, ..*frame };
         let mut pieces = point_at_payload(frame, &mut out.buffers, out.key)?;
         let is_copy = frame.key.is_none() && segment_size == 0 && !pieces[0].is_empty();
         let must_signal = out.device_ring.as_mut().filter(|_| is_copy).is_some_and(|ring| {

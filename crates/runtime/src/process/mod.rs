@@ -151,9 +151,16 @@ impl Process {
         self.host.get().filter(|_| !self.is_retired())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_counters(&self, set: &EpollSet) -> Option<&'static Multiplexer> {
-        self.host.get()?.published()?.epoll_set(set.index())
+        set.counters.get().or_else(|| self.find_set_counters(set))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_set_counters(&self, set: &EpollSet) -> Option<&'static Multiplexer> {
+        let counters = self.host.get()?.published()?.epoll_set(set.index());
+        counters.inspect(|_| set.counters.set(counters))
     }
 
     /// Ends a `poll` that the kernel has made, and that found `ready` entries unless it failed.

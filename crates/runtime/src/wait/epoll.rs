@@ -41,17 +41,25 @@ impl SetWait<'_> {
         may_wait: bool,
     ) -> Option<usize> {
         let set = process.descriptors().set(fd).filter(|set| set.is_quiet_in_kernel())?;
-        let index = Some(set.stacks()).filter(|mask| mask.is_power_of_two())?.trailing_zeros();
-        let mut stack = process.stacks().get(index as u8)?.lock_if_free()?;
+        let mut stack = process.stacks().get(set.sole_stack()?)?.lock_if_free()?;
         stack.poll_for_readiness();
         let count = stack.collect(set, events);
         drop(stack);
-        // A socket that was handed back just now is in the kernel's set.
-        if count == 0 && (may_wait || set.may_have_kernel_events()) {
-            return None;
+        let finish = std::convert::identity(
+            #[inline(always)]
+            |count| {
+                if let Some(counters) = process.set_counters(set) {
+                    counters.count(Call::Epoll(fd as u32), Some(count));
+                }
+                Some(count)
+            },
+        );
+        match count {
+            // A socket that was handed back just now is in the kernel's set.
+            0 if may_wait || set.may_have_kernel_events() => None,
+            0 => finish(0),
+            _ => finish(count),
         }
-        process.set_counters(set).inspect(|it| it.count(Call::Epoll(fd as u32), Some(count)));
-        Some(count)
     }
 
     /// Serves `epoll_wait`.

@@ -60,7 +60,9 @@ impl Poll<'_> {
         let mut count = 0;
         for entry in entries {
             let ready = match process.descriptors().socket(entry.fd) {
-                Some(place) if place.stack == index => stack.socket(place.id).poll()?,
+                Some(place) if place.stack == index => {
+                    stack.socket(place.id).poll(entry.events as u32)?
+                }
                 _ if entry.fd < 0 => 0,
                 _ => return None,
             };

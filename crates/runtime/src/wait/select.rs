@@ -38,7 +38,7 @@ impl FdSets<'_> {
     ///
     /// # Safety
     /// Nothing else uses or unmaps the sets while the value lives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(count: usize, sets: [*mut fd_set; 3]) -> Option<Self> {
         let new = Self { count, sets: sets.map(|set| set.cast()), call: PhantomData };
         for set in new.sets {
@@ -70,11 +70,11 @@ impl FdSets<'_> {
     pub fn select(mut self, waiter: Waiter<'_>, limits: WaitLimits) -> Waited {
         let mut entries = SmallVec::new();
         self.list(&mut entries);
-        if !entries.iter().any(|entry| waiter.process.descriptors().is_tracked(entry.fd)) {
-            return Waited::Untracked;
-        }
         if Poll::fast_path_as(Call::Select, waiter, &mut entries, limits.may_wait()).is_some() {
             return Waited::Done(self.report(&entries));
+        }
+        if !entries.iter().any(|entry| waiter.process.descriptors().is_tracked(entry.fd)) {
+            return Waited::Untracked;
         }
         match Poll::run_as(Call::Select, waiter, &mut entries, limits) {
             Waited::Done(Ok(_)) if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) => {

@@ -21,7 +21,7 @@ use crate::Host;
 use crate::kernel::Kernel;
 use crate::network::Network;
 use crate::readiness::ReadyLists;
-use crate::request::{Name, scope_of};
+use crate::request::{Controls, Name, scope_of};
 use crate::rings::{Opener, Rings};
 use crate::socket::Socket;
 use crate::socket::options::ip_option;
@@ -54,9 +54,15 @@ impl Carrier {
     /// What `poll` would report, unless the kernel has the socket.
     #[inline(always)]
     pub(crate) fn readiness(&mut self) -> Option<u32> {
+        self.readiness_for(u32::MAX)
+    }
+
+    /// The same, except that events which are not `wanted` may be missing.
+    #[inline(always)]
+    pub(crate) fn readiness_for(&mut self, wanted: u32) -> Option<u32> {
         match self {
             Self::Kernel => None,
-            Self::Stream(connection) => Some(connection.readiness()),
+            Self::Stream(connection) => Some(connection.readiness(wanted)),
             Self::Datagram(datagram) => Some(datagram.readiness()),
         }
     }
@@ -82,7 +88,7 @@ impl Context {
     /// Whether a poll would have more to do than to look at the rings.
     #[inline(always)]
     pub(crate) fn has_work(&self, now: u64) -> bool {
-        self.network.has_events() || self.timers.has_staged() || self.timers.is_overdue(now)
+        self.network.has_events() || self.timers.is_overdue(now)
     }
 
     pub(crate) fn opener(&mut self) -> Opener<'_> {
@@ -126,12 +132,17 @@ pub(crate) trait Protocol {
 pub(crate) trait Sink {
     /// Whether the socket's queue takes the packets that this cannot.
     const MAY_QUEUE: bool = false;
+    /// Whether it takes [control messages](Self::put_controls).
+    const TAKES_CONTROLS: bool = false;
 
     /// The longest payload that it can take, if it can take any.
     fn room(&mut self) -> Option<usize>;
 
     /// Takes a payload that fits. A datagram has a `source`.
     fn take(&mut self, payload: &[u8], source: impl FnOnce() -> Option<Name>) -> Fate;
+
+    /// Lets `fill` add the control messages of the payload that it has taken.
+    fn put_controls(&mut self, _fill: impl FnOnce(&mut Controls<'_>)) {}
 }
 
 /// The question that the kernel's own routing of a socket's flow answers.

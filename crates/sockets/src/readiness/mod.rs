@@ -1,9 +1,11 @@
 //! Who is told when an adopted socket becomes ready: epoll sets, and sleeping threads.
 
+mod list;
 mod set;
 mod sleep;
 mod subscribers;
 
+pub(crate) use self::list::Member;
 pub use self::set::{EpollSet, SetHold};
 pub(crate) use self::sleep::Sleepers;
 pub use self::sleep::{SleepList, Waker, kernel_events, poll_now};

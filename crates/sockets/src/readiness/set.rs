@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize}
 use std::time::Duration;
 
 use libc::epoll_event;
-use shunt_sys::{Guard, Lock, Result, Tripwire, raw};
+use shunt_stats::Multiplexer;
+use shunt_sys::{Guard, Lock, Result, StaticRef, Tripwire, raw};
 
 use crate::share::Share;
 use crate::{Heirs, Identity, Inheritance, Sharing, Waker};
@@ -17,6 +18,8 @@ use crate::{Heirs, Identity, Inheritance, Sharing, Waker};
 const HAS_SOCKETS: u8 = 1;
 /// The program has waited on the set through libc.
 const WAITED_ON: u8 = 2;
+/// The process has yet to count itself as a user of the set.
+const UNCLAIMED: u8 = 4;
 
 /// All epoll sets have one inode, so a tracked one is known by the signal that `O_ASYNC` would send.
 /// An epoll set sends none, and every new file has 0 there.
@@ -57,18 +60,19 @@ pub struct EpollSet {
     served: AtomicU32,
     /// Counts up to [`WAITS_BEFORE_DIRECT`].
     plain_waits: AtomicU32,
-    /// [`HAS_SOCKETS`] and [`WAITED_ON`], in one byte so that a wait tests both at once.
+    /// [`HAS_SOCKETS`], [`WAITED_ON`] and [`UNCLAIMED`], in one byte so that a wait tests all at once.
     history: AtomicU8,
     /// Threads in a plain kernel wait, who would miss an adopted member.
     kernel_waiters: AtomicU32,
     /// Something out of Shunt's sight may wait on it.
     exposed: AtomicBool,
     shared: AtomicBool,
-    unclaimed: AtomicBool,
     has_sleepers: AtomicBool,
     tripwire: Tripwire,
     /// The state of fair merging.
     pub turns: Turns,
+    /// Its published counters, once a wait has looked them up.
+    pub counters: StaticRef<Multiplexer>,
     inner: Lock<Inner>,
 }
 
@@ -101,6 +105,13 @@ impl EpollSet {
     #[inline]
     pub fn stacks(&self) -> u64 {
         if self.served.load(SeqCst) == 0 { 0 } else { self.stacks.load(SeqCst) }
+    }
+
+    /// The stack in which members have been adopted, if there has been just one.
+    #[inline(always)]
+    pub fn sole_stack(&self) -> Option<u8> {
+        let stacks = std::num::NonZero::new(self.stacks.load(SeqCst))?;
+        stacks.is_power_of_two().then(|| stacks.trailing_zeros() as u8)
     }
 
     /// Picks some of `stacks` to come after the others, differently each time.
@@ -146,7 +157,7 @@ impl EpollSet {
         self.stacks.store(0, SeqCst);
         self.history.store(0, SeqCst);
         self.plain_waits.store(0, SeqCst);
-        for flag in [&self.exposed, &self.shared, &self.unclaimed] {
+        for flag in [&self.exposed, &self.shared] {
             flag.store(false, SeqCst);
         }
     }
@@ -172,9 +183,7 @@ impl EpollSet {
     /// Whether a wait needs nothing from the kernel, and has nothing to prepare.
     #[inline(always)]
     pub fn is_quiet_in_kernel(&self) -> bool {
-        self.history.load(Relaxed) == HAS_SOCKETS | WAITED_ON
-            && !self.is_unclaimed()
-            && !self.may_have_kernel_events()
+        self.history.load(Relaxed) == HAS_SOCKETS | WAITED_ON && !self.may_have_kernel_events()
     }
 
     /// Whether the program has waited on it through libc.
@@ -259,20 +268,20 @@ impl EpollSet {
     /// Counts this process as a user of a set that it inherited.
     pub fn claim(&self) {
         self.inner.lock().share.iter_mut().for_each(Share::join);
-        self.unclaimed.store(false, SeqCst);
+        self.history.fetch_and(!UNCLAIMED, SeqCst);
     }
 
     /// Whether [`claim`](Self::claim) has anything to do.
     #[inline]
     pub fn is_unclaimed(&self) -> bool {
-        self.unclaimed.load(Relaxed)
+        self.history.load(Relaxed) & UNCLAIMED != 0
     }
 
     /// The process is about to end or exec.
     pub fn release_all(&self) {
         if !self.exposed.load(SeqCst) {
             self.inner.lock().share.iter_mut().for_each(Share::leave);
-            self.unclaimed.store(true, SeqCst);
+            self.history.fetch_or(UNCLAIMED, SeqCst);
         }
     }
 
@@ -389,6 +398,7 @@ impl SetHold {
         set.stacks.store(0, SeqCst);
         set.kernel_waiters.store(0, SeqCst);
         set.has_sleepers.store(false, SeqCst);
-        set.unclaimed.store(true, SeqCst);
+        set.history.fetch_or(UNCLAIMED, SeqCst);
+        set.counters.set(None);
     }
 }

@@ -1,6 +1,5 @@
 //! A socket's entries in epoll sets, the threads asleep on it, and each set's list of ready sockets.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::{mem, ptr};
 
@@ -10,6 +9,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use shunt_sys::{Errno, HiddenFd, Result, raw};
 use smallvec::SmallVec;
 
+use super::list::ReadyList;
 use super::set::Served;
 use super::{EpollSet, FAILED, READABLE, WRITABLE, Waker};
 use crate::SocketId;
@@ -102,7 +102,7 @@ impl Announced {
 /// For each set, one stack's adopted members that may be ready, each with its entry's serial.
 #[derive(Debug)]
 pub(crate) struct ReadyLists {
-    lists: Vec<VecDeque<(SocketId, u32)>>,
+    lists: Vec<ReadyList>,
     serial: u32,
     stack: u8,
     announced: Announced,
@@ -130,7 +130,7 @@ impl ReadyLists {
     }
 
     #[inline(always)]
-    pub(crate) fn of(&mut self, set: &EpollSet) -> &mut VecDeque<(SocketId, u32)> {
+    pub(crate) fn of(&mut self, set: &EpollSet) -> &mut ReadyList {
         let index = set.index();
         if index >= self.lists.len() {
             self.grow(index + 1);
@@ -140,7 +140,7 @@ impl ReadyLists {
 
     #[cold]
     fn grow(&mut self, len: usize) {
-        self.lists.resize_with(len, VecDeque::new);
+        self.lists.resize_with(len, ReadyList::default);
     }
 
     #[inline(always)]
@@ -159,17 +159,19 @@ impl ReadyLists {
 
     /// The list of `set`, if it has one, and the socket that has been announced.
     #[inline(always)]
-    pub(crate) fn view(
-        &mut self,
-        set: &EpollSet,
-    ) -> Option<(&mut VecDeque<(SocketId, u32)>, Announced)> {
-        Some((self.lists.get_mut(set.index())?, self.announced))
+    pub(crate) fn view(&mut self, set: &EpollSet) -> Option<(&mut ReadyList, &Announced)> {
+        Some((self.lists.get_mut(set.index())?, &self.announced))
     }
 
     fn next_serial(&mut self) -> u32 {
         self.serial = self.serial.wrapping_add(1);
         self.serial
     }
+}
+
+#[inline(always)]
+fn error_events(has_errors: bool) -> u32 {
+    u32::from(has_errors) * libc::EPOLLERR as u32
 }
 
 /// All that waits for one socket.
@@ -193,8 +195,14 @@ impl Subscribers {
     /// Tells its sets and its sleepers that it has gained `events`.
     #[inline(always)]
     pub(crate) fn notify(&mut self, id: SocketId, events: u32, ready: &mut ReadyLists) {
+        // Most sockets have never had a second entry, and then need no loop.
         if self.is_served {
-            for interest in self.interests.as_mut_slice() {
+            if self.interests.spilled() {
+                shunt_sys::cold_path();
+                for interest in &mut self.interests {
+                    ready.offer(id, interest, events);
+                }
+            } else if let Some(interest) = self.interests.first_mut() {
                 ready.offer(id, interest, events);
             }
         }
@@ -211,9 +219,12 @@ impl Subscribers {
     /// Wakes the sleepers that want any of `events`. All of them want [`FAILED`].
     #[inline(always)]
     pub(crate) fn wake(&self, events: u32) {
+        if !self.sleepers.spilled() && self.sleepers.is_empty() {
+            return;
+        }
+        shunt_sys::cold_path();
         for (waker, wanted) in self.sleepers.as_slice() {
             if (wanted | FAILED) & events != 0 {
-                shunt_sys::cold_path();
                 waker.wake();
             }
         }
@@ -332,7 +343,7 @@ impl Subscribers {
     /// `EPOLLERR` if Shunt holds entries of the socket's error queue.
     #[inline(always)]
     pub(crate) fn errors(&self) -> u32 {
-        u32::from(self.has_errors) * libc::EPOLLERR as u32
+        error_events(self.has_errors)
     }
 
     pub(crate) fn set_errors(&mut self, has_errors: bool) {
@@ -392,10 +403,7 @@ impl Subscribers {
             let removed = index.map(|index| self.interests.swap_remove(index));
             let markers = self.marker.iter().chain(&self.error_marker);
             markers.for_each(|marker| removed.iter().for_each(|entry| entry.unmark(marker)));
-            let list = ready.of(set);
-            if list.back().copied() == removed.map(|removed| (id, removed.serial)) {
-                list.pop_back();
-            }
+            removed.inspect(|removed| ready.of(set).retract((id, removed.serial)));
             return Ok(());
         }
         let index = index.unwrap_or_else(|| {
@@ -420,12 +428,24 @@ impl Subscribers {
         Ok(())
     }
 
-    /// What to report for the entry with `serial` of a socket that has `events`, and whether the
-    /// entry stays on its ready list. A level-triggered one does while it is ready.
+    /// What to report for the entry with `serial`, and whether the entry stays on its ready list. A
+    /// level-triggered one does while it is ready. `readiness` is given the events that it wants,
+    /// and the socket's [`errors`](Self::errors).
     #[inline(always)]
-    pub(crate) fn report(&mut self, serial: u32, events: u32) -> Option<(epoll_event, bool)> {
-        let interest = self.interests.iter_mut().find(|it| it.serial == serial && it.queued)?;
-        let events = events & (interest.events | FAILED);
+    pub(crate) fn report(
+        &mut self,
+        serial: u32,
+        readiness: impl FnOnce(u32, u32) -> u32,
+    ) -> Option<(epoll_event, bool)> {
+        let is_named = |it: &&mut Interest| it.serial == serial && it.queued;
+        let interest = if self.interests.spilled() {
+            shunt_sys::cold_path();
+            self.interests.iter_mut().find(is_named)?
+        } else {
+            self.interests.first_mut().filter(is_named)?
+        };
+        let events =
+            readiness(interest.events, error_events(self.has_errors)) & (interest.events | FAILED);
         let stays = events != 0 && interest.events & (EDGE | ONE_SHOT) == 0;
         if !stays {
             interest.queued = false;

@@ -123,6 +123,24 @@ impl<'a> Addressee<'a> {
         Self { address, len, memory: PhantomData }
     }
 
+    /// A message's, which has none if its length is 0.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub(crate) unsafe fn of_message(header: &libc::msghdr) -> Self {
+        match header.msg_namelen {
+            0 => Self::NONE,
+            // SAFETY: this function's contract.
+            len => unsafe { Self::new(header.msg_name.cast(), len) },
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_absent(self) -> bool {
+        self.address.is_null()
+    }
+
     /// Whether the kernel would refuse it without looking at it.
     #[inline(always)]
     pub(crate) fn is_invalid(self) -> bool {

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use libc::{mmsghdr, msghdr};
 use shunt_sys::probe;
 
+use crate::request::{Addressee, Spelling};
 use crate::{RecvRequest, SendRequest};
 
 /// The messages of one call, and how far it has come.
@@ -18,10 +19,14 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
+    /// It is empty unless all the messages can be written. The caller then takes them one by one.
+    ///
     /// # Safety
     /// As for sendmmsg(2) or recvmmsg(2), whichever it is used for, while the value lives.
     #[inline(always)]
     pub unsafe fn new(messages: *mut mmsghdr, count: usize, flags: i32) -> Self {
+        // SAFETY: the messages are this call's to change.
+        let count = if unsafe { probe::can_write(messages, count) } { count } else { 0 };
         Self { next: messages, count, left: count, flags, memory: PhantomData }
     }
 
@@ -34,24 +39,36 @@ impl<'a> Batch<'a> {
     /// Runs `work` on the next message, and moves past that if it returns a length.
     #[inline(always)]
     fn step(&mut self, work: impl FnOnce(*mut msghdr, i32) -> Option<usize>) -> bool {
-        // SAFETY: the message is this call's to change.
-        if self.left == 0 || !unsafe { probe::can_write(self.next, 1) } {
+        if self.left == 0 {
             return false;
         }
         let Some(len) = work(self.next.cast(), self.flags) else { return false };
-        // SAFETY: it has just been found writable.
+        // SAFETY: the constructor has found it writable.
         unsafe { (*self.next).msg_len = len as u32 };
         (self.next, self.left) = (self.next.wrapping_add(1), self.left - 1);
         true
     }
 
-    /// Gives `send` each next message that has one vector or two, until it returns no length.
+    /// The address argument of the next message, if there is such a message.
     #[inline(always)]
-    pub(crate) fn send_each(&mut self, mut send: impl FnMut(SendRequest<'a>) -> Option<usize>) {
+    pub(crate) fn next_addressee(&self) -> Option<Addressee<'a>> {
+        // SAFETY: the constructor's caller vouched for each message.
+        (self.left != 0).then(|| unsafe { Addressee::of_message(&(*self.next).msg_hdr) })
+    }
+
+    /// Gives `send` each next message that is for `to` and has one vector or two, until it returns
+    /// no length.
+    #[inline(always)]
+    pub(crate) fn send_each(
+        &mut self,
+        to: &Spelling,
+        mut send: impl FnMut(SendRequest<'a>) -> Option<usize>,
+    ) {
         while self.step(
             #[inline(always)]
             // SAFETY: the constructor's caller vouched for each message.
             |header, flags| unsafe {
+                Addressee::of_message(&*header).is(to).then_some(())?;
                 match ((*header).msg_controllen, (*header).msg_iovlen) {
                     (0, 1) => send(SendRequest::exactly::<1>(&*header, flags)?),
                     (0, 2) => send(SendRequest::exactly::<2>(&*header, flags)?),

@@ -85,7 +85,12 @@ impl<'a> IovCursor<'a> {
     /// As for [`many`](Self::many).
     #[inline(always)]
     pub(crate) unsafe fn exactly<const COUNT: usize>(vectors: *const iovec) -> Option<Self> {
-        probe::can_read(vectors, COUNT).then_some(())?;
+        match COUNT {
+            1 => probe::can_read_one(vectors),
+            2 => probe::can_read_one(vectors.cast::<[iovec; 2]>()),
+            _ => probe::can_read(vectors, COUNT),
+        }
+        .then_some(())?;
         // SAFETY: the list has just been found readable.
         let (first, later) = unsafe { std::slice::from_raw_parts(vectors, COUNT) }.split_first()?;
         let (start, mut remaining) = (first.iov_base.cast(), first.iov_len);

@@ -10,7 +10,8 @@ use shunt_sys::{Result, probe, raw};
 use super::cursor::{ANY_COUNT, IovCursor};
 use crate::request::Controls;
 use crate::request::Name;
-use crate::socket::Culprit;
+use crate::socket::{Culprit, Socket};
+use crate::transfer::WithControls;
 use crate::{FastPath, SocketHandle, Transfer};
 
 /// The flags that the fast path serves, or that mean nothing to a receive.
@@ -120,12 +121,38 @@ impl<'a> RecvRequest<'a> {
         // SAFETY: this function's contract.
         let request = unsafe {
             match COUNT {
+                1 if (*header).msg_controllen != 0 => {
+                    return Self::fast_path_with_controls(header, flags, socket.reborrow());
+                }
                 ANY_COUNT => Some(Self::from_message(header, flags)),
                 _ => Self::exactly::<COUNT>(header, flags),
             }
         };
         let Some(request) = request else { return FastPath::Declined };
         request.fast_path(socket)
+    }
+
+    /// # Safety
+    /// As for [`exactly`](Self::exactly), with one vector.
+    #[inline(never)]
+    unsafe fn fast_path_with_controls(
+        header: *mut msghdr,
+        flags: i32,
+        mut socket: SocketHandle<'_>,
+    ) -> FastPath {
+        // SAFETY: this function's contract.
+        let Some(request) = (unsafe { Self::exactly::<1>(header, flags) }) else {
+            return FastPath::Declined;
+        };
+        socket
+            .receive_fast(&WithControls(request), |it| request.must_fail(it))
+            .unwrap_or(FastPath::Declined)
+    }
+
+    /// Whether finding nothing on `socket` ends it with `EAGAIN`.
+    #[inline(always)]
+    pub(crate) fn must_fail(&self, socket: &Socket) -> bool {
+        self.pieces.done == 0 && (socket.options.nonblocking || self.has(libc::MSG_DONTWAIT))
     }
 
     /// Also asks for the sender's address.

@@ -69,9 +69,7 @@ impl<'a> SendRequest<'a> {
         // SAFETY: the caller vouches for all that the header points at.
         unsafe {
             let mut request = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
-            if header.msg_namelen != 0 {
-                request = request.with_destination(header.msg_name.cast(), header.msg_namelen);
-            }
+            request.to = Addressee::of_message(header);
             if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
                 request.pieces.faulty |= header.msg_controllen != 0;
             } else {
@@ -91,8 +89,7 @@ impl<'a> SendRequest<'a> {
         // SAFETY: this function's contract.
         unsafe {
             let request = Self::of(IovCursor::exactly::<COUNT>(header.msg_iov)?, flags);
-            let to = if header.msg_namelen == 0 { std::ptr::null_mut() } else { header.msg_name };
-            Some(request.with_destination(to.cast(), header.msg_namelen))
+            Some(Self { to: Addressee::of_message(header), ..request })
         }
     }
 
@@ -119,24 +116,30 @@ impl<'a> SendRequest<'a> {
         }
     }
 
-    /// Takes the fast path with a copy of a short message's many pieces.
+    /// Takes the fast path with any message in one piece, which is a copy if it had several.
     #[inline(never)]
     unsafe fn join(header: &msghdr, flags: i32, mut socket: SocketHandle<'_>) -> FastPath {
         const LONGEST_JOINED: usize = 1472;
         // SAFETY: the caller vouches for the header.
         let mut request = unsafe { SendRequest::from_message(header, flags) };
         let (mut joined, len) = (MaybeUninit::<[u8; LONGEST_JOINED]>::uninit(), request.len());
-        if len > LONGEST_JOINED || request.is_unusual() || !request.control.is_empty() {
+        if request.is_unusual() {
             return FastPath::Declined;
         }
-        let start = joined.as_mut_ptr().cast::<u8>();
-        // SAFETY: the pieces fill the first `len` bytes, which outlive the request.
-        unsafe {
-            while let (done, piece @ [_, ..]) = (request.pieces.done, request.take(request.len())) {
-                shunt_sys::copy_any(piece, start.add(done));
+        let (mut piece, mut start) = (request.take(len), joined.as_mut_ptr().cast::<u8>());
+        if piece.len() == len && len != 0 {
+            start = piece.as_ptr().cast_mut();
+        } else if len > LONGEST_JOINED {
+            return FastPath::Declined;
+        } else {
+            while !piece.is_empty() {
+                // SAFETY: the pieces have `len` bytes together, for which there is room.
+                unsafe { shunt_sys::copy_any(piece, start.add(request.pieces.done - piece.len())) };
+                piece = request.take(request.len());
             }
-            request.pieces = IovCursor::one(start, request.pieces.done);
         }
+        // SAFETY: the bytes outlive the request, which only reads them.
+        request.pieces = unsafe { IovCursor::one(start, request.pieces.done) };
         request.fast_path(&mut socket)
     }
 

@@ -182,12 +182,39 @@ impl Stack {
     /// Takes the events of `set`'s members in this stack.
     #[inline(always)]
     pub fn collect(&mut self, set: &EpollSet, events: &mut [MaybeUninit<epoll_event>]) -> usize {
+        let Some((list, announced)) = self.cx.ready.view(set) else { return 0 };
+        let Some((id, serial)) = list.front() else { return 0 };
+        // A lone member needs no loop, and no turns.
+        if !list.has_several()
+            && let Some(slot) = events.first_mut()
+            && let Some(entry) = self.sockets.get_mut(id)
+            && !entry.is_draining()
+        {
+            let Some((event, stays)) = entry.report((id, serial), announced) else {
+                list.pop_lone();
+                return 0;
+            };
+            slot.write(event);
+            if !stays {
+                list.pop_lone();
+            }
+            return 1;
+        }
+        self.collect_in_turn(set, events)
+    }
+
+    #[inline(never)]
+    fn collect_in_turn(
+        &mut self,
+        set: &EpollSet,
+        events: &mut [MaybeUninit<epoll_event>],
+    ) -> usize {
         let Some((mut list, mut announced)) = self.cx.ready.view(set) else { return 0 };
         // Level-triggered members go round to the back, and must not be met twice.
         let (mut count, mut left) = (0, list.len());
         while left != 0
             && let Some(slot) = events.get_mut(count)
-            && let Some(&(id, serial)) = list.front()
+            && let Some((id, serial)) = list.front()
         {
             left -= 1;
             let mut entry = self.sockets.get_mut(id);
@@ -196,19 +223,16 @@ impl Stack {
                 let Some(view) = self.cx.ready.view(set) else { break };
                 ((list, announced), entry) = (view, self.sockets.get_mut(id));
             }
+            list.pop_front();
             if let Some(entry) = entry
-                && let ready = entry.readiness(announced).unwrap_or(0)
-                && let Some((event, stays)) = entry.socket.subscribers.report(serial, ready)
+                && let Some((event, stays)) = entry.report((id, serial), announced)
             {
                 slot.write(event);
                 count += 1;
-                if stays && list.len() == 1 {
-                    break;
-                } else if stays {
+                if stays {
                     list.push_back((id, serial));
                 }
             }
-            list.pop_front();
         }
         count
     }

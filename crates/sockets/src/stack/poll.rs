@@ -249,11 +249,7 @@ impl Stack {
     #[inline(always)]
     fn announce_lone_frame(&mut self) -> bool {
         let Context { rings, timers, ready, network, clock, .. } = &mut self.cx;
-        if rings.len() != 1
-            || ready.has_announcement()
-            || network.has_events()
-            || timers.has_staged()
-        {
+        if network.has_events() || ready.has_announcement() || rings.len() != 1 {
             return false;
         }
         let Some(ring) = rings.ring(0) else { return false };
@@ -263,12 +259,12 @@ impl Stack {
                 self.polls.note(now);
                 !timers.is_overdue(now)
             }
-            Occupancy::One => {
+            Occupancy::One if !timers.has_staged() => {
                 let interface = ring.link().index;
                 ring.receive_predicted(Announcer { sockets: &mut self.sockets, ready, interface });
                 ready.has_announcement()
             }
-            Occupancy::Unknown => false,
+            Occupancy::One | Occupancy::Unknown => false,
         }
     }
 

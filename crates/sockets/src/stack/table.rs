@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use slab::Slab;
+use libc::epoll_event;
 
 use crate::SocketId;
 use crate::carrier::Carrier;
-use crate::readiness::{Announced, SENDABLE};
+use crate::readiness::{Announced, Member, SENDABLE};
 use crate::socket::Socket;
 
 /// The descriptor table has 24 bits for a socket's number.
@@ -28,25 +28,52 @@ impl Entry {
         matches!(&self.carrier, Carrier::Datagram(it) if it.is_draining())
     }
 
-    /// What `poll` would report, unless it is on the kernel. If it is draining, review that first.
+    /// What `poll` would report, unless it is on the kernel. Events that are not `wanted` may be
+    /// missing. If it is draining, review that first.
     #[inline(always)]
-    pub(super) fn readiness(&mut self, announced: Announced) -> Option<u32> {
-        let Self { carrier, socket, .. } = self;
-        let events =
-            carrier.readiness()? | socket.subscribers.errors() | announced.events_of(socket.id());
-        if socket.is_send_blocked {
-            shunt_sys::cold_path();
-            return Some(events & !SENDABLE);
-        }
-        Some(events)
+    pub(super) fn readiness(&mut self, wanted: u32, announced: Announced) -> Option<u32> {
+        let events = self.carrier.readiness_for(wanted)?;
+        let Socket { subscribers, is_send_blocked, .. } = &self.socket;
+        Some(
+            amend(events, subscribers.errors(), *is_send_blocked)
+                | announced.events_of(self.socket.id()),
+        )
     }
+
+    /// As [`Subscribers::report`](crate::readiness::Subscribers::report).
+    #[inline(always)]
+    pub(super) fn report(
+        &mut self,
+        (id, serial): Member,
+        announced: &Announced,
+    ) -> Option<(epoll_event, bool)> {
+        let Self { carrier, socket: Socket { subscribers, is_send_blocked, .. }, .. } = self;
+        subscribers.report(
+            serial,
+            #[inline(always)]
+            |wanted, errors| {
+                let Some(events) = carrier.readiness_for(wanted) else { return 0 };
+                amend(events, errors, *is_send_blocked) | announced.events_of(id)
+            },
+        )
+    }
+}
+
+/// Corrects a carrier's events by what only its socket knows.
+#[inline(always)]
+fn amend(events: u32, errors: u32, is_send_blocked: bool) -> u32 {
+    if is_send_blocked {
+        shunt_sys::cold_path();
+        return (events | errors) & !SENDABLE;
+    }
+    events | errors
 }
 
 #[derive(Default)]
 pub(super) struct Table {
-    entries: Slab<Box<Entry>>,
-    /// One more than the highest number that has been in use.
-    end: u32,
+    /// Every call looks here, and a null pointer is quicker to test for than a slab's tag.
+    entries: Vec<Option<Box<Entry>>>,
+    vacant: Vec<SocketId>,
     generation: u32,
     udp: BTreeSet<SocketId>,
     /// The sockets that the next `fork` has yet to prepare.
@@ -56,17 +83,17 @@ pub(super) struct Table {
 impl Table {
     #[inline(always)]
     pub(super) fn get(&self, id: SocketId) -> Option<&Entry> {
-        self.entries.get(id.0 as usize).map(|entry| &**entry)
+        self.entries.get(id.0 as usize)?.as_deref()
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, id: SocketId) -> Option<&mut Entry> {
-        self.entries.get_mut(id.0 as usize).map(|entry| &mut **entry)
+        self.entries.get_mut(id.0 as usize)?.as_deref_mut()
     }
 
     /// Every number that may be in use.
     pub(super) fn ids(&self) -> impl ExactSizeIterator<Item = SocketId> + use<> {
-        (0..self.end).map(SocketId)
+        (0..self.entries.len() as u32).map(SocketId)
     }
 
     /// The first UDP socket from `start` on.
@@ -85,24 +112,28 @@ impl Table {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.entries.len() == SOCKET_LIMIT
+        self.entries.len() - self.vacant.len() == SOCKET_LIMIT
     }
 
     /// Adds a socket that is on the kernel. The table must not be full.
     pub(super) fn insert(&mut self, mut socket: Socket) -> SocketId {
-        let id = SocketId(self.entries.vacant_key() as u32);
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            SocketId(self.entries.len() as u32 - 1)
+        });
         socket.renumber(id);
         self.unshared.insert(id);
         self.udp.extend((!socket.transport().is_tcp()).then_some(id));
-        (self.end, self.generation) = (self.end.max(id.0 + 1), self.generation.wrapping_add(1));
+        self.generation = self.generation.wrapping_add(1);
         let (carrier, generation) = (Carrier::Kernel, self.generation);
-        self.entries.insert(Box::new(Entry { carrier, socket, generation, outlives_close: false }));
+        self.entries[id.0 as usize] =
+            Some(Box::new(Entry { carrier, socket, generation, outlives_close: false }));
         id
     }
 
     pub(super) fn remove(&mut self, id: SocketId) -> Option<Box<Entry>> {
         self.udp.remove(&id);
         self.unshared.remove(&id);
-        self.entries.try_remove(id.0 as usize)
+        self.entries.get_mut(id.0 as usize)?.take().inspect(|_| self.vacant.push(id))
     }
 }

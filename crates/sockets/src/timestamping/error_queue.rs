@@ -105,7 +105,7 @@ fn describe(stamp: &Stamp, controls: &mut Controls<'_>, Format { flags, wanted, 
     {
         offender = Name { ip: packet.source(), scope: stamp.interface, port: 0, family }.to_c().0;
         let reply_from = if is_ipv6 { Ip::v4([0; 4]) } else { packet.source() };
-        wanted.fill_for_sent(controls, &packet, (stamp.interface, reply_from));
+        wanted.fill_for_packet(controls, &packet, (stamp.interface, reply_from));
     }
     let origin = libc::SO_EE_ORIGIN_TIMESTAMPING.into();
     let error: ExtendedError = [libc::ENOMSG as u32, origin, stamp.moment as u32, stamp.key];

@@ -53,7 +53,7 @@ impl Connection {
             && usually(len != 0)
             && usually(len < self.mss)
             && usually(!self.options.cork)
-            && if self.flight.is_empty() {
+            && if usually(self.flight.is_empty()) {
                 usually(len <= self.sender.window)
                     && usually(now <= self.sender.last_data + self.rtt.rto())
             } else {

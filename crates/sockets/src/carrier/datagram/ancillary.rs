@@ -89,6 +89,12 @@ impl Wanted {
         self.0 == 0
     }
 
+    /// Whether a packet's headers say all that its messages do, unless it is for a group.
+    #[inline(always)]
+    pub(super) fn is_in_headers(self) -> bool {
+        !(self.system_stamp() || self.hardware_stamp() || self.last_stamp() || self.drops())
+    }
+
     /// Whether a message holds the system's time: the first two options, or a software stamp.
     pub(crate) fn system_stamp(self) -> bool {
         self.0 & (0b11 | SOFTWARE_STAMP) != 0
@@ -132,8 +138,9 @@ impl Wanted {
         self.fill_headers(controls, arrival, context);
     }
 
-    /// Adds the messages about the headers of a packet that is read from the error queue.
-    pub(crate) fn fill_for_sent(
+    /// Adds the messages about a packet's headers.
+    #[inline(always)]
+    pub(crate) fn fill_for_packet(
         self,
         controls: &mut Controls<'_>,
         packet: &Packet<'_>,

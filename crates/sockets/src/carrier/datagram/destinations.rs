@@ -101,14 +101,14 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination `to`, if a plain datagram has gone to it and it is fast.
+    /// The destination `to` and its spelling, if a plain datagram has gone to it and it is fast.
     #[inline(always)]
-    pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<&mut Fast> {
+    pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<(&mut Fast, &Spelling)> {
         if !to.is(&self.recent_spelling) {
             self.recall(to)?;
         }
         match self.list.get_mut(self.recent.0)? {
-            Destination { state: State::Fast(fast), .. } => Some(fast),
+            Destination { state: State::Fast(fast), .. } => Some((fast, &self.recent_spelling)),
             _ => None,
         }
     }

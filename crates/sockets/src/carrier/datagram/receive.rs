@@ -73,20 +73,34 @@ impl Protocol for Datagram {
         if S::MAY_QUEUE {
             self.recent_slot = input.slot;
         }
-        // The queue is skipped if nothing is ahead on either path, and no control message is due.
+        // The queue is skipped if nothing is ahead on either path, and no control message needs it.
         if sink.room().is_some_and(|room| payload.len() <= room)
             && size.is_none()
             && self.awaits_a_ring()
+            && (!self.wants_controls() || S::TAKES_CONTROLS && self.has_controls_in_headers(packet))
             && !input.network.has_events()
             && (self.steering.groups().is_none()
                 || self.accept_sole_copy(&Arrival::of(packet, payload.len(), input), payload))
         {
             let (scope, family) = (input.interface, self.options.local.family);
-            return sink.take(
+            let fate = sink.take(
                 payload,
                 #[inline(always)]
                 || Some(Name { ip: packet.source(), scope, port: packet.source_port(), family }),
             );
+            if S::TAKES_CONTROLS && self.wants_controls() {
+                sink.put_controls(
+                    #[inline(always)]
+                    |it| {
+                        self.options.wanted.fill_for_packet(
+                            it,
+                            packet,
+                            (scope, packet.destination()),
+                        )
+                    },
+                );
+            }
+            return fate;
         }
         match size {
             _ if !S::MAY_QUEUE => return Fate::Leave,
@@ -105,6 +119,8 @@ impl Protocol for Datagram {
     fn may_leave_for_reader(&mut self, packet: &Packet<'_>, interface: u32) -> bool {
         if !self.awaits_a_ring() {
             return false;
+        } else if self.wants_controls() {
+            return self.has_controls_in_headers(packet);
         }
         let Some(groups) = self.steering.groups() else { return true };
         let key = GroupKey { address: packet.destination(), interface };
@@ -125,10 +141,21 @@ impl Datagram {
         !self.queue.is_empty()
     }
 
-    /// Whether the next datagram from a ring may go straight to a reader, as bytes alone.
+    /// Whether the next datagram from a ring may go straight to a reader.
     #[inline(always)]
     fn awaits_a_ring(&self) -> bool {
-        self.queue.is_empty() && self.kernel_events == 0 && self.options.wanted.is_empty()
+        self.queue.is_empty() && self.kernel_events == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn wants_controls(&self) -> bool {
+        !self.options.wanted.is_empty()
+    }
+
+    /// Whether a datagram's control messages can be made while its frame is being read.
+    #[inline(always)]
+    fn has_controls_in_headers(&self, packet: &Packet<'_>) -> bool {
+        self.options.wanted.is_in_headers() && !is_group(packet.destination())
     }
 
     /// Accepts a datagram of which the kernel has no copy, unless another is staged before it.

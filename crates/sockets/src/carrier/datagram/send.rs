@@ -1,10 +1,11 @@
 //! Sending datagrams on a ring.
 
 use shunt_device::{Doorbell, Frame, SendError};
+use shunt_ring::Ring;
 use shunt_settings::FullRing;
 use shunt_stats::Reason;
 
-use super::destinations::Trial;
+use super::destinations::{Fast, Trial};
 use super::detours::Cause;
 use super::message::Message;
 use super::{Datagram, resolution};
@@ -12,7 +13,7 @@ use crate::carrier::Context;
 use crate::rings::Rings;
 use crate::socket::{Culprit, Socket};
 use crate::timestamping::{self, Request, Stamper};
-use crate::{Direction, MILLISECOND, Progress, SendRequest};
+use crate::{Batch, Direction, MILLISECOND, Progress, SendRequest};
 
 /// A card that works needs microseconds for its latest frames. So a datagram that must follow them
 /// through the kernel keeps trying for this long, before it blocks or fails. Linux would accept
@@ -20,7 +21,7 @@ use crate::{Direction, MILLISECOND, Progress, SendRequest};
 const BRIEF_WAIT: u64 = 10 * MILLISECOND;
 
 impl Datagram {
-    /// Sends a plain datagram to where the last one went, or else changes nothing.
+    /// Sends one whole datagram to a destination that is ready for it, or else changes nothing.
     #[inline(always)]
     pub(crate) fn send_predicted(
         &mut self,
@@ -31,11 +32,58 @@ impl Datagram {
         if self.corked || self.has_error() {
             return None;
         }
-        let fast = self.destinations.recent(request.to)?;
-        let payload = request.plain(fast.longest_payload as u16)?;
+        let fast = match request.control {
+            [] => self.destinations.recent(request.to)?.0,
+            _ => self.destination_by_controls(request)?,
+        };
         fast.used = true;
-        let sent = rings.ring(fast.slot)?.send(&fast.headers.datagram(payload), doorbell);
-        sent.ok().map(|()| request.len())
+        send_plain(
+            &SendRequest { control: &[], ..*request },
+            fast,
+            rings.ring(fast.slot)?,
+            doorbell,
+        )
+    }
+
+    /// The destination of a datagram whose control messages only choose its headers.
+    #[inline(never)]
+    fn destination_by_controls(&mut self, request: &SendRequest<'_>) -> Option<&mut Fast> {
+        let Message { key, division, stamping, .. } = Message::read(request, &self.options).ok()?;
+        (division.size == 0 && !stamping.stamps_datagram() && !self.is_draining()).then_some(())?;
+        let index = self.destinations.find(&key)?;
+        self.destinations.fast(index, None).ok()
+    }
+
+    /// The same for the front of a batch, whose doorbell the caller rings. Consecutive datagrams to
+    /// one destination share its look-up.
+    #[inline(always)]
+    pub(crate) fn send_batch_predicted(
+        &mut self,
+        socket: &mut Socket,
+        batch: &mut Batch<'_>,
+        rings: &mut Rings,
+    ) {
+        while !self.corked
+            && !self.has_error()
+            && let Some(to) = batch.next_addressee()
+            && let Some((fast, spelling)) = self.destinations.recent(to)
+            && let Some(ring) = rings.ring(fast.slot)
+        {
+            fast.used = true;
+            let before = batch.done();
+            batch.send_each(
+                spelling,
+                #[inline(always)]
+                |request| {
+                    let len = send_plain(&request, fast, ring, Doorbell::Later)?;
+                    socket.count(Direction::Send, Ok(len));
+                    Some(len)
+                },
+            );
+            if batch.done() == before {
+                break;
+            }
+        }
     }
 
     /// Sends any datagram, or leaves it to the kernel once the socket's earlier ones have left.
@@ -182,6 +230,18 @@ impl Datagram {
         let fast = self.destinations.fast(index, message.is_plain.then_some(request.to)).ok()?;
         Some((fast.slot, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
+}
+
+/// Sends a datagram that is plain and fits one packet, if the ring has room.
+#[inline(always)]
+fn send_plain(
+    request: &SendRequest<'_>,
+    fast: &mut Fast,
+    ring: &mut Ring,
+    doorbell: Doorbell,
+) -> Option<usize> {
+    let payload = request.plain(fast.longest_payload as u16)?;
+    ring.send(&fast.headers.datagram(payload), doorbell).ok().map(|()| request.len())
 }
 
 /// The whole message in two pieces at most, joined in `scratch` if it has more. The request keeps

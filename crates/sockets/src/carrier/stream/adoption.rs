@@ -157,7 +157,7 @@ impl<'a> Candidate<'a> {
             headers: Headers::new(&envelope, slot.ring.link().mac, hop.mac, first_identification()),
             slot: hop.slot,
             region: None,
-            long_writes: 0,
+            copied_twice: 0,
             timer: NEVER,
             is_queued: false,
             is_cut_off: false,

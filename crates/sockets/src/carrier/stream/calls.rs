@@ -1,8 +1,9 @@
 //! Reading and writing an adopted connection.
 
-use shunt_device::{Doorbell, Frame};
+use shunt_device::{Doorbell, Frame, MemoryKey};
 use shunt_handover::ByteRing;
 use shunt_ring::{Region, Ring};
+use shunt_settings::DeviceChoice;
 use shunt_sys::Result;
 use shunt_sys::panics::having_moved;
 use shunt_tcp::Seq;
@@ -15,9 +16,11 @@ use crate::{RecvRequest, SendRequest, SocketId, Transfer};
 const CHUNK: usize = 128 << 10;
 /// Registering memory with a card is slow, and pays only for a bulk sender.
 const SMALLEST_REGISTERED_RING: usize = 256 << 10;
-/// It also pays for a connection that has made so many writes of this length.
-const LONG_WRITES: u8 = 16;
-const LONG_WRITE: usize = 8 << 10;
+/// It also pays for a connection that has copied so many bytes twice, in writes of this length.
+const MOST_COPIED_TWICE: usize = 128 << 10;
+const LONG_WRITE: usize = 512;
+/// A payload that wraps round the send ring is dearer to send, which this makes rare.
+const ROOM_WHEN_REGISTERED: usize = 32 << 10;
 
 /// The bytes that a call writes to a connection.
 pub(crate) trait Source: Transfer {
@@ -109,10 +112,26 @@ impl Connection {
         Ok(())
     }
 
+    /// Registers the send ring once that pays.
+    #[inline(always)]
+    fn note_long_write(&mut self, len: usize, ring: &mut Ring) {
+        self.copied_twice += len;
+        if self.copied_twice >= MOST_COPIED_TWICE {
+            self.copied_twice = 0;
+            let always_copies =
+                matches!(ring.device().kind(), DeviceChoice::Packet | DeviceChoice::Xdp);
+            if !always_copies
+                && self.region.is_none()
+                && self.stream.reserve_send(ROOM_WHEN_REGISTERED).is_ok()
+            {
+                self.register(ring);
+            }
+        }
+    }
+
     /// Lets the device read the send ring in place, which spares a copy of each byte.
     #[cold]
     fn register(&mut self, ring: &mut Ring) {
-        self.long_writes = 0;
         let bytes = self.stream.send_ring();
         if let Some(pin) = bytes.pin() {
             // SAFETY: the pin keeps the memory, and every hand-back deregisters the region.
@@ -131,6 +150,31 @@ impl Connection {
     pub(crate) fn write_predicted(
         &mut self,
         payload: [&[u8]; 2],
+        now: u64,
+        ring: &mut Ring,
+    ) -> Option<bool> {
+        let len = payload[0].len() + payload[1].len();
+        if len >= LONG_WRITE {
+            shunt_sys::cold_path();
+            if let Some(region) = &self.region
+                && let Some(key) = region.key()
+                && self.stream.send_ring().unwrapped(self.engine.write_end(), len).is_some()
+            {
+                return self.write_segment(payload, Some(key), now, ring);
+            }
+            // Registering is left to the slow path.
+            (self.copied_twice < MOST_COPIED_TWICE).then_some(())?;
+            self.copied_twice += len;
+        }
+        self.write_segment(payload, None, now, ring)
+    }
+
+    /// Given the send ring's `key`, the device reads the payload from there.
+    #[inline(always)]
+    fn write_segment(
+        &mut self,
+        payload: [&[u8]; 2],
+        key: Option<MemoryKey>,
         now: u64,
         ring: &mut Ring,
     ) -> Option<bool> {
@@ -161,7 +205,15 @@ impl Connection {
                         stream.publish_window_end(outgoing.window_end);
                         let header_len = outgoing.write_header(headers.tcp_mut());
                         headers.set_ect(outgoing.ect);
-                        ring.send(&headers.frame(header_len, payload, 0), Doorbell::Now).is_ok()
+                        let payload = match key {
+                            None => payload,
+                            Some(_) => match stream.send_ring().unwrapped(outgoing.seq, len) {
+                                Some(copy) => [copy, &[]],
+                                None => return false,
+                            },
+                        };
+                        let frame = Frame { key, ..headers.frame(header_len, payload, 0) };
+                        ring.send(&frame, Doorbell::Now).is_ok()
                     },
                 )
             },
@@ -186,11 +238,8 @@ impl Connection {
         {
             len = self.stream.send_ring().capacity() - queued;
         }
-        if len >= LONG_WRITE && self.region.is_none() {
-            self.long_writes += 1;
-            if self.long_writes == LONG_WRITES {
-                self.register(ring);
-            }
+        if len >= LONG_WRITE {
+            self.note_long_write(len, ring);
         }
         if len != 0 {
             let earlier = source.transferred();

@@ -42,8 +42,8 @@ pub(crate) struct Connection {
     slot: usize,
     /// Set while the device may read the send ring in place.
     region: Option<Arc<Region>>,
-    /// The long writes that have been made without it.
-    long_writes: u8,
+    /// The bytes of long writes since registering was last considered.
+    copied_twice: usize,
     /// The time of its entry among the timer queue's timers.
     timer: u64,
     /// It is on the timer queue's list of connections with output.
@@ -148,11 +148,16 @@ impl Connection {
         &self.stream
     }
 
+    /// Its events. It tests for room to write only if that is `wanted`.
     #[inline(always)]
-    pub(crate) fn readiness(&mut self) -> u32 {
+    pub(crate) fn readiness(&mut self, wanted: u32) -> u32 {
+        let readable = if self.engine.read_ready() { READABLE } else { 0 };
+        if wanted & WRITABLE == 0 {
+            return readable;
+        }
         let writable = self.engine.writable();
         self.wants_space |= !writable;
-        (if self.engine.read_ready() { READABLE } else { 0 }) | if writable { WRITABLE } else { 0 }
+        readable | if writable { WRITABLE } else { 0 }
     }
 
     /// Takes any segment, into `sink` or else the receive ring. Returns the events that the socket gains.

@@ -132,8 +132,8 @@ impl Connection {
         self.schedule(socket.id(), &mut cx.timers);
         // As in the kernel, a threshold that is met already is an event.
         let gained = match option {
-            (SOL_SOCKET, libc::SO_RCVLOWAT) => self.readiness() & READABLE,
-            _ if reread && self.wants_space => self.readiness() & WRITABLE,
+            (SOL_SOCKET, libc::SO_RCVLOWAT) => self.readiness(READABLE),
+            _ if reread && self.wants_space => self.readiness(WRITABLE) & WRITABLE,
             _ => 0,
         };
         socket.notify(gained, &mut cx.ready);

@@ -13,7 +13,7 @@ use shunt_sys::panics::{having_moved, trap};
 use shunt_sys::{Errno, Result, keeping_errno, option};
 
 use super::SocketHandle;
-use super::reader::{Reader, receive_next};
+use super::reader::{Reader, receive_many, receive_next};
 use crate::carrier::stream::Source;
 use crate::carrier::{Carrier, Sink};
 use crate::readiness::SENDABLE;
@@ -21,6 +21,7 @@ use crate::socket::Socket;
 use crate::stack::Stack;
 use crate::stack::poll::Waiting;
 use crate::stack::table::Entry;
+use crate::transfer::WithControls;
 use crate::{
     Batch, Direction, FastPath, Progress, RecvRequest, SendRequest, Transfer, timestamping,
 };
@@ -92,18 +93,23 @@ impl SocketHandle<'_> {
                 // A datagram that skips the queue needs no time, so the clock is read afterwards.
                 match receive_next((&mut **datagram, slot), socket, reader, 0, cx) {
                     (Polled::Left, _) => return None,
-                    (Polled::Nothing, _) if datagram.has_kernel_events() => return None,
+                    (Polled::Nothing, _)
+                        if datagram.has_kernel_events() || cx.network.has_events() =>
+                    {
+                        return None;
+                    }
                     received => (received, cx.clock.now()),
                 }
             }
-            Carrier::Stream(connection) if connection.unread() == 0 && !cx.network.has_events() => {
+            Carrier::Stream(connection) => {
+                let connection = &mut **connection;
+                (connection.unread() == 0 && !cx.network.has_events()).then_some(())?;
                 let (slot, low_water, now) =
                     (connection.slot(), connection.low_water(), cx.clock.now());
                 if R::BORROWS && low_water > 1 {
                     return None;
                 }
-                let (polled, len) =
-                    receive_next((&mut **connection, slot), socket, reader, now, cx);
+                let (polled, len) = receive_next((&mut *connection, slot), socket, reader, now, cx);
                 if polled == Polled::Taken
                     && reader.wants_more(
                         len,
@@ -124,7 +130,7 @@ impl SocketHandle<'_> {
         };
         if polled != Polled::Taken {
             // The look at an empty ring counts as a poll, if a poll would do no more.
-            if polled != Polled::Nothing || cx.rings.len() != 1 || cx.has_work(now) {
+            if polled != Polled::Nothing || cx.rings.len() != 1 || cx.timers.is_overdue(now) {
                 return None;
             }
             polls.note(now);
@@ -169,17 +175,11 @@ impl SocketHandle<'_> {
                 if let Progress::Done(result) = progress { result.ok() } else { None }
             });
         }
-        let (slot, queued, is_caught_up) =
-            (datagram.recent_slot(), batch.done(), !datagram.has_queued());
-        batch.receive_each(
-            #[inline(always)]
-            |request| {
-                let (polled, len) = receive_next((&mut **datagram, slot), socket, &request, 0, cx);
-                (polled == Polled::Taken).then_some(())?;
-                socket.count(Direction::Receive, Ok(len));
-                Some(len)
-            },
-        );
+        let (queued, is_caught_up) = (batch.done(), !datagram.has_queued());
+        match datagram.wants_controls() {
+            false => receive_many(datagram, socket, batch, |request| request, cx),
+            true => receive_many(datagram, socket, batch, WithControls, cx),
+        }
         if batch.done() != queued {
             let now = cx.clock.now();
             self.finish_fast_receive(0, now);
@@ -402,7 +402,11 @@ impl SocketHandle<'_> {
                 socket.count(Direction::Send, Ok(len));
                 Some(len)
             }
-            Carrier::Stream(connection) if !request.to.is_invalid() => {
+            Carrier::Stream(connection) => {
+                if !request.to.is_absent() {
+                    shunt_sys::cold_path();
+                    (!request.to.is_invalid()).then_some(())?;
+                }
                 let (payload, now) = (request.plain(u16::MAX)?, cx.clock.now());
                 let is_sole_ring = cx.rings.len() == 1;
                 let ring = cx.rings.ring(connection.slot())?;
@@ -539,15 +543,7 @@ impl SocketHandle<'_> {
     pub fn send_batch(&mut self, batch: &mut Batch<'_>) {
         while let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() {
             if !cx.network.has_events() {
-                batch.send_each(
-                    #[inline(always)]
-                    |request| {
-                        let len =
-                            datagram.send_predicted(&request, Doorbell::Later, &mut cx.rings)?;
-                        socket.count(Direction::Send, Ok(len));
-                        Some(len)
-                    },
-                );
+                datagram.send_batch_predicted(socket, batch, &mut cx.rings);
             }
             let is_sent = batch.send_one(|mut request| {
                 let progress = self.send_datagram(&mut request, Doorbell::Later);

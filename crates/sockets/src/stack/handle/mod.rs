@@ -281,26 +281,27 @@ impl<'a> SocketHandle<'a> {
     /// What `poll` would report; `None` if it is on the kernel.
     #[inline(always)]
     pub fn readiness(&mut self) -> Option<u32> {
-        self.reviewed()?.1
+        self.reviewed(u32::MAX, |_| {})
     }
 
-    /// As [`readiness`](Self::readiness), for a program that waits for it with `poll`.
+    /// As [`readiness`](Self::readiness), for a program that waits with `poll` for the `wanted`
+    /// events. Others may be missing.
     #[inline(always)]
-    pub fn poll(&mut self) -> Option<u32> {
-        let (socket, events) = self.reviewed()?;
-        socket.waiters.note_poll();
-        events
+    pub fn poll(&mut self, wanted: u32) -> Option<u32> {
+        self.reviewed(wanted, |socket| socket.waiters.note_poll())
     }
 
-    /// The socket and its readiness. It leaves `errno` alone.
+    /// Shows the socket to `visit`, and returns its readiness. It leaves `errno` alone.
     #[inline(always)]
-    fn reviewed(&mut self) -> Option<(&mut Socket, Option<u32>)> {
-        if self.stack.sockets.get(self.id)?.is_draining() {
+    fn reviewed(&mut self, wanted: u32, visit: impl FnOnce(&mut Socket)) -> Option<u32> {
+        let mut entry = self.stack.sockets.get_mut(self.id)?;
+        if entry.is_draining() {
             self.stack.review_draining(self.id);
+            entry = self.stack.sockets.get_mut(self.id)?;
         }
-        let entry = self.stack.sockets.get_mut(self.id)?;
-        let events = entry.readiness(self.stack.cx.ready.announced());
-        Some((&mut entry.socket, events))
+        let events = entry.readiness(wanted, self.stack.cx.ready.announced());
+        visit(&mut entry.socket);
+        events
     }
 
     /// Has `waker` woken when it gains any of `events` or changes path. If it is on the kernel,

@@ -4,8 +4,10 @@ use shunt_device::Kept;
 use shunt_ring::{Fate, Packet, Polled, Receiver};
 use shunt_sys::keeping_errno;
 
+use crate::carrier::datagram::Datagram;
 use crate::carrier::{Context, Input, Protocol, Sink};
 use crate::socket::Socket;
+use crate::{Batch, Direction, RecvRequest};
 
 /// A receive call, as the fast path sees it.
 pub(crate) trait Reader: Sink + Copy {
@@ -73,4 +75,26 @@ pub(super) fn receive_next<R: Reader>(
         let reader = &mut { *reader };
         (ring.receive_predicted(Predicted { carrier, socket, reader, input }), reader.taken())
     }
+}
+
+/// Gives a batch's next messages the frames of a UDP socket's ring, for as long as they are its own.
+#[inline(never)]
+pub(super) fn receive_many<'a, R: Reader>(
+    datagram: &mut Datagram,
+    socket: &mut Socket,
+    batch: &mut Batch<'a>,
+    reader_of: impl Fn(RecvRequest<'a>) -> R,
+    cx: &mut Context,
+) {
+    let slot = datagram.recent_slot();
+    batch.receive_each(
+        #[inline(always)]
+        |request| {
+            let (polled, len) =
+                receive_next((&mut *datagram, slot), socket, &reader_of(request), 0, cx);
+            (polled == Polled::Taken).then_some(())?;
+            socket.count(Direction::Receive, Ok(len));
+            Some(len)
+        },
+    );
 }

@@ -140,3 +140,94 @@ fn a_batch_takes_the_queue_and_then_the_ring_and_stops_at_a_datagram_that_does_n
     assert_eq!(buffers[..2].as_flattened(), b"queued  on ring ");
     assert_eq!(story.receive_all(), ["this one is too long", "last"]);
 }
+
+/// A control message with one `int`.
+#[repr(C)]
+struct Control(libc::cmsghdr, i32);
+
+fn message_to(vector: &libc::iovec, to: &libc::sockaddr_in) -> libc::mmsghdr {
+    let mut message = message_of(vector, 1);
+    message.msg_hdr.msg_name = std::ptr::from_ref(to).cast_mut().cast();
+    message.msg_hdr.msg_namelen = size_of_val(to) as u32;
+    message
+}
+
+fn far_port(port: u16) -> libc::sockaddr_in {
+    let sin_addr = libc::in_addr { s_addr: u32::from_ne_bytes([10, 0, 0, 2]) };
+    libc::sockaddr_in {
+        sin_family: libc::AF_INET as u16,
+        sin_port: port.to_be(),
+        sin_addr,
+        sin_zero: [0; 8],
+    }
+}
+
+/// The kernel sends the first message of its kind, and the slow path the second.
+fn introduce(story: &mut Story, header: &libc::msghdr) {
+    // SAFETY: the callers keep all that the header points at.
+    let request = || unsafe { SendRequest::from_message(header, 0) };
+    assert_eq!(story.attempt(&mut request()), Progress::Kernel);
+    story.warm_up(1);
+    assert!(matches!(story.attempt(&mut request()), Progress::Done(Ok(_))));
+    story.fake.world().sent.clear();
+}
+
+#[test]
+fn each_datagram_of_a_batch_goes_to_its_own_destination() {
+    let (mut story, ends) = (Story::adopted_udp(), [7, 8].map(far_port));
+    let vector = libc::iovec { iov_base: c"x".as_ptr().cast_mut().cast(), iov_len: 1 };
+    ends.iter().for_each(|to| introduce(&mut story, &message_to(&vector, to).msg_hdr));
+    let mut messages = [0, 0, 1, 0, 1, 1].map(|end| message_to(&vector, &ends[end]));
+
+    // SAFETY: all that the messages point at outlives the batch.
+    story.socket().send_batch(&mut unsafe { Batch::new(messages.as_mut_ptr(), 6, 0) });
+
+    let ports: Vec<_> = story.fake.world().sent.iter().map(|frame| frame[37]).collect();
+    assert_eq!(ports, [7, 7, 8, 7, 8, 8]);
+}
+
+#[test]
+fn the_fast_path_heeds_a_control_message_for_one_datagram_only() {
+    let (mut story, to) = (Story::adopted_udp(), far_port(7));
+    let vector = libc::iovec { iov_base: c"x".as_ptr().cast_mut().cast(), iov_len: 1 };
+    let mut control = Control(
+        libc::cmsghdr { cmsg_len: 20, cmsg_level: libc::SOL_IP, cmsg_type: libc::IP_TOS },
+        0x10,
+    );
+    let [plain, mut marked] = [message_to(&vector, &to).msg_hdr; 2];
+    (marked.msg_control, marked.msg_controllen) = ((&raw mut control).cast(), size_of::<Control>());
+    [plain, marked].iter().for_each(|header| introduce(&mut story, header));
+
+    for header in [marked, plain, marked] {
+        // SAFETY: all that the header points at outlives the call.
+        let fast =
+            unsafe { SendRequest::fast_path_of::<ANY_COUNT>(&header, 0, &mut story.socket()) };
+        assert_eq!(fast, FastPath::Done(1));
+    }
+
+    let classes: Vec<_> = story.fake.world().sent.iter().map(|frame| frame[15]).collect();
+    assert_eq!(classes, [0x10, 0, 0x10]);
+}
+
+#[test]
+fn the_fast_path_gives_the_control_messages_that_a_datagrams_headers_hold() {
+    let story = Story::udp();
+    shunt_sys::option::set(story.fd.as_fd(), libc::SOL_IP, libc::IP_RECVTTL, 1).unwrap();
+    let mut story = story.adopted();
+    story.datagram_reaches_kernel("first");
+    story.receive_all();
+    story.datagram_reaches_ring("second");
+    story.receive_all();
+    story.datagram_reaches_ring("third");
+    let mut buffer = [0_u8; 5];
+    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let mut control = Control(libc::cmsghdr { cmsg_len: 0, cmsg_level: 0, cmsg_type: 0 }, 0);
+    let mut header = message_of(&vector, 1).msg_hdr;
+    (header.msg_control, header.msg_controllen) = ((&raw mut control).cast(), size_of::<Control>());
+
+    // SAFETY: all that the header points at outlives the call.
+    let fast = unsafe { RecvRequest::fast_path_of::<1>(&mut header, 0, &mut story.socket()) };
+
+    assert_eq!((fast, &buffer), (FastPath::Done(5), b"third"));
+    assert_eq!((header.msg_controllen, control.0.cmsg_type, control.1), (24, libc::IP_TTL, 64));
+}
