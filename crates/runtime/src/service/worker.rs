@@ -1,12 +1,14 @@
 //! The service thread's loop. Times are in microseconds.
 
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
+use rustix::param::page_size;
 use shunt_handover::Heartbeat;
 use shunt_sockets::{Reviewer, STACK_LIMIT, SleepList, Waker};
-use shunt_sys::{Clock, HiddenFd, Unobserved};
+use shunt_sys::{Clock, HiddenFd, Unobserved, raw};
 
 use super::{Service, audit};
 use crate::inheritance::Recalls;
@@ -24,6 +26,8 @@ const PAUSE_PER_LESSEE: u64 = 3_000;
 const LONGEST_PAUSE: u64 = 450_000;
 /// Between the steps of a sweep, this is long enough for a thread that waits for the lock to wake.
 const SWEEP_PAUSE: Duration = Duration::from_micros(100);
+/// Opening a ring takes about 40 KiB of the thread's stack. No page is larger than this.
+const DEEPEST_CALLS: usize = 64 << 10;
 
 /// Something to do at most once in `PERIOD`, and when it was last done.
 #[derive(Default)]
@@ -118,7 +122,11 @@ impl Worker {
 
     /// Returns whether the interface of a ring has changed.
     fn review(&mut self, process: &'static Process, list: &mut SleepList) -> bool {
-        self.reviewer = self.reviewer.take().or_else(|| process.host().namespace().take_reviewer());
+        if self.reviewer.is_none() {
+            self.reviewer = process.host().namespace().take_reviewer();
+            // It comes with the first ring, whose opening goes much deeper than the usual rounds.
+            self.reviewer.iter().for_each(|_| discard_unused_stack());
+        }
         let Some(reviewer) = &mut self.reviewer else { return false };
         let has_link_changed = reviewer.run(&|index| process.stacks().get(index), Clock::exact());
         reviewer.watch_during(list);
@@ -211,6 +219,18 @@ impl Worker {
         let is_idle = now - self.last_traffic >= IDLE_AFTER;
         list.limit(Duration::from_micros(least_pause.max(if is_idle { IDLE_TICK } else { tick })));
     }
+}
+
+/// Gives back the pages of the calling thread's stack that only deeper calls have used.
+#[inline(never)]
+fn discard_unused_stack() {
+    let (mut unused, page) = (MaybeUninit::<[u8; DEEPEST_CALLS]>::uninit(), page_size());
+    let start = unused.as_mut_ptr().expose_provenance();
+    let (first, end) = (start.next_multiple_of(page), (start + DEEPEST_CALLS) / page * page);
+    // SAFETY: the pages lie inside the array, which holds nothing. Locked pages stay.
+    let _ = unsafe {
+        raw::syscall(libc::SYS_madvise, [first, end - first, libc::MADV_DONTNEED as usize])
+    };
 }
 
 /// After `pthread_exit` in `main`, a process ends with its last thread, so this one must not stay.

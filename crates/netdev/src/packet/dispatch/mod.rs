@@ -31,4 +31,5 @@ const MOST_RINGS: usize = 4096;
 const MOST_RULES: u32 = 65_536;
 /// A slot holds a short request. A longer frame waits in the socket, and takes a `recv`.
 const SLOT_LEN: usize = 512;
-const RING_LEN: usize = 128 << 10;
+/// Two slots for each connection that a lessee may have.
+const RING_LEN: usize = 64 << 10;
