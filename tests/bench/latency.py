@@ -5,6 +5,7 @@ from bench.match import Figures, Match, figures_in, number, probe
 from testbed.lab import PORT
 
 RANKS = (25, 50, 75, 90, 99, 99.9, 99.99)
+LONG_DATAGRAM = "udp half round trip of 8,000 bytes, p50 (us)"
 
 
 def percentile_row(protocol: str, rank: float) -> str:
@@ -16,11 +17,15 @@ def ping_pong(protocol: str, match: Match) -> Figures:
     return {percentile_row(protocol, rank): time for rank, time in zip(RANKS, times, strict=True)}
 
 
-def sockperf(protocol: str, match: Match) -> list[float]:
+def long_datagrams(match: Match) -> Figures:
+    return {LONG_DATAGRAM: sockperf("udp", match, 8000)[RANKS.index(50)]}
+
+
+def sockperf(protocol: str, match: Match, size: int = 64) -> list[float]:
     match.profile = "latency"
     options: list[object] = ["--ip", match.address, "--port", PORT]
     options += ["--tcp"] * (protocol == "tcp") + ["--nonblocked"] * match.spins
-    timing: list[object] = ["--msg-size", 64, "--time", match.seconds, "--mps", 2_000_000]
+    timing: list[object] = ["--msg-size", size, "--time", match.seconds, "--mps", 2_000_000]
     match.serve("sockperf", "server", *options)
     report = match.start("sockperf", "ping-pong", *options, *timing).finish()
     match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report))

@@ -64,6 +64,8 @@ def stall(
 MEASURES: dict[str, Measure | Comparison] = {
     "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE, turns=2),
     "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS, turns=2),
+    # A card leaves arriving fragments to the kernel.
+    "udp-long": Measure(LATENCY, latency.long_datagrams, POLLERS, never=("model",)),
     "silence": Measure(LATENCY, latency.after_silence, POLLERS, repeats=False),
     "pauses": Measure(LATENCY, latency.pauses, Kind.SHUNT),
     "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),

@@ -150,6 +150,5 @@ def test_stats_name_what_keeps_a_direction_on_the_kernel(lab: Lab) -> None:
     wait_until("it is accelerated", lambda: shown_after("s.send(b'x')")[0])
     flagged = shown_after("s.send(b'x', socket.MSG_DONTROUTE)")
     assert flagged == (False, "unusual_call", "MSG_DONTROUTE", None)
-    assert shown_after("s.send(bytes(1500))") == (False, "fragmented", None, "fragmented")
     unchecked = shown_after("s.setsockopt(socket.SOL_SOCKET, 11, 1); s.send(b'x')")
     assert unchecked == (False, "socket_option", "SO_NO_CHECK", "socket_option")

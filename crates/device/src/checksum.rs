@@ -169,6 +169,9 @@ fn write_frame(
     headers: &mut [u8],
     transport_field: impl FnOnce(Sum, &[u8]) -> [u8; 2],
 ) -> bool {
+    if frame.is_fragment {
+        return true;
+    }
     let start = frame.transport_offset();
     let field = start + field_offset(frame.protocol);
     if frame.headers.len() < field + 2 || headers.len() < frame.headers.len() {

@@ -12,7 +12,8 @@ pub enum Protocol {
     Udp = 17,
 }
 
-/// The arriving packets that one rule matches. Only a [group's](Self::group) matches IP fragments.
+/// The arriving packets that one rule matches. Only a [group's](Self::group) matches IP fragments,
+/// unless [asked to](crate::Device::steer_fragments).
 ///
 /// Addresses are as on the wire: never IPv4-mapped, never a wildcard, and both of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -19,10 +19,12 @@ pub fn vlan_id(control: [u8; 2]) -> u16 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryKey(pub u32);
 
-/// A TCP or UDP frame to send. The device fills in both checksums, whose fields hold zero.
+/// A TCP or UDP frame to send. The device fills in both checksums, whose fields hold zero, unless it
+/// is a fragment.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     /// Ethernet, IP (no options or extension headers) and transport headers; 42 to 114 bytes.
+    /// A fragment may have IPv6's fragment header, and only the first has a transport header.
     pub headers: &'a [u8],
     /// The payload. With a `segment_size` it has at most two pieces.
     pub payload: Payload<'a>,
@@ -34,6 +36,8 @@ pub struct Frame<'a> {
     /// If not 0, the device cuts the payload into segments or datagrams of this size.
     /// The length fields then count the whole payload.
     pub segment_size: u16,
+    /// It is an IP fragment, whose checksums are filled in already.
+    pub is_fragment: bool,
     /// Runs the send path to warm it, and puts nothing on the wire.
     pub dummy: bool,
 }

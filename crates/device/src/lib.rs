@@ -120,6 +120,12 @@ pub trait Device: Any + Commands {
         false
     }
 
+    /// Has the rule of an exclusive unicast UDP flow take the datagrams that come in fragments too,
+    /// for as long as it lasts. A datagram whose first fragment is overtaken stays the kernel's.
+    fn steer_fragments(&mut self, _flow: &FlowKey) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// If its ring is leased, how many processes lease rings on its interface; otherwise 0.
     fn lessees(&self) -> usize {
         0
@@ -226,6 +232,8 @@ pub struct Capabilities {
     pub hardware_time: bool,
     /// Whether a rule for a [`FlowKey::group`] takes all the group's packets, as a card's does.
     pub whole_groups: bool,
+    /// Whether [`Device::steer_fragments`] works.
+    pub steers_fragments: bool,
     /// How many unread frames it is sure to hold, if it drops what its receive queue has no room for.
     pub receive_depth: Option<u32>,
 }

@@ -1,5 +1,7 @@
 //! A payload that lies in several places in memory.
 
+use std::ops::Range;
+
 /// The bytes that follow a frame's headers, in fewer than 1024 pieces. Any piece may be empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Payload<'a> {
@@ -10,6 +12,14 @@ pub struct Payload<'a> {
 }
 
 impl<'a> Payload<'a> {
+    /// The bytes in `range` of two pieces.
+    #[inline]
+    pub fn part_of([first, second]: [&'a [u8]; 2], Range { start, end }: Range<usize>) -> Self {
+        let seam = first.len();
+        let back = &second[start.max(seam) - seam..end.max(seam) - seam];
+        Self::from([&first[start.min(seam)..end.min(seam)], back])
+    }
+
     /// The total length.
     #[inline(always)]
     #[expect(clippy::len_without_is_empty, reason = "callers need the length anyway")]
@@ -72,6 +82,20 @@ impl<'a> From<&'a [&'a [u8]]> for Payload<'a> {
             [first, second, ref rest @ ..] => {
                 Self { pair: [first, second], rest, len: pieces.iter().map(|it| it.len()).sum() }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_may_span_both_pieces() {
+        let whole = b"abcdefg";
+        for range in (0..=7).flat_map(|start| (start..=7).map(move |end| start..end)) {
+            let part = Payload::part_of([&whole[..3], &whole[3..]], range.clone());
+            assert_eq!(part.as_pair().unwrap().concat(), whole[range]);
         }
     }
 }

@@ -1,10 +1,13 @@
 //! The BPF code that finds an Ethernet frame's rule.
 
+mod fragments;
+
 use std::mem::offset_of;
 
 use shunt_device::checksum::IPV6_EXTENSIONS;
 use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
 
+pub(crate) use self::fragments::{Exits, FragmentNotes};
 use crate::bpf::asm::Condition::{AnyBitOf, Below, Equal, NotEqual};
 use crate::bpf::asm::Operation::{Add, And, ShiftLeft};
 use crate::bpf::asm::Register::{self, R0, R1, R2, R3, R4, R6, R7, R8, Stack};
@@ -23,6 +26,9 @@ const MAX_EXTENSIONS: usize = 16;
 const ETHERNET: i32 = ETHERNET_HEADER_LEN as i32;
 const TCP: i32 = Protocol::Tcp as i32;
 const UDP: i32 = Protocol::Udp as i32;
+const IPV6_FRAGMENT: u8 = 44;
+/// The first byte of a plain IPv4 header.
+const WITHOUT_OPTIONS: i32 = 0x45;
 
 // Offsets in the IP headers.
 const IPV4_FRAGMENT: i16 = 6;
@@ -75,7 +81,7 @@ pub(crate) fn emit_from_ip_header(asm: &mut Assembler, rules: &Rules, miss: Labe
 
 /// The start of the IP packet is on the stack, and the ethertype is in `R0`.
 fn emit_search(mut classifier: Classifier<'_>, rules: &Rules) {
-    let ([ipv6, transport, search, found], miss) = (classifier.asm.labels(), classifier.miss);
+    let ([ipv6, transport, search], miss) = (classifier.asm.labels(), classifier.miss);
     classifier.asm.jump_if(R0, NotEqual, big_endian(libc::ETH_P_IP), ipv6);
     classifier.ipv4(transport, search);
     classifier.asm.place(ipv6);
@@ -84,8 +90,13 @@ fn emit_search(mut classifier: Classifier<'_>, rules: &Rules) {
     classifier.asm.place(transport);
     classifier.read(SOURCE_PORT, TRANSPORT_OFFSET, 4);
 
-    let asm = classifier.asm;
-    asm.place(search);
+    classifier.asm.place(search);
+    emit_look_up(classifier.asm, rules, miss);
+}
+
+/// Finds the rule for the key on the stack, or else the one for any source. Its value is then in `R0`.
+fn emit_look_up(asm: &mut Assembler, rules: &Rules, miss: Label) {
+    let [found] = asm.labels();
     asm.store(U8, Stack, KEY + offset_of!(Key, protocol) as i16, PROTOCOL);
     asm.look_up(&rules.map, KEY);
     asm.jump_if(R0, NotEqual, 0, found);
@@ -136,7 +147,6 @@ pub(crate) fn emit_group(asm: &mut Assembler, rules: &Rules, reader: Helper, mis
 /// After a miss of [`emit`], jumps to `other` unless the frame may carry UDP that no rule for a port
 /// can match: a fragment, or a datagram with IP options or extension headers.
 pub(crate) fn emit_require_unmatchable(asm: &mut Assembler, other: Label) {
-    const IPV6_FRAGMENT: u8 = 44;
     let [ipv6, done] = asm.labels();
     asm.load(U16, R0, Stack, ETHERTYPE);
     // A frame that was too short to read can only be a last fragment.
@@ -160,7 +170,6 @@ pub(crate) fn emit_require_unmatchable(asm: &mut Assembler, other: Label) {
 
 /// Jumps if the IPv4 header on the stack is a fragment's, or has options.
 fn jump_unless_plain_ipv4(asm: &mut Assembler, label: Label) {
-    const WITHOUT_OPTIONS: i32 = 0x45;
     asm.load(U16, R0, Stack, IP + IPV4_FRAGMENT);
     asm.jump_if(R0, AnyBitOf, big_endian(MORE_FRAGMENTS_OR_OFFSET), label);
     asm.load(U8, R0, Stack, IP);

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use shunt_device::{Delivery, FlowKey};
+use shunt_device::{Delivery, FlowKey, Protocol};
 use shunt_sys::{Errno, HiddenFd};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
@@ -13,7 +13,7 @@ use crate::{Config, OpenError};
 
 /// A flow as the map knows it. Fields are in the packet's own order and byte order; an IPv4
 /// address fills the start of its field; what is unused is zero.
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Key {
     pub(crate) source: [u8; 16],
@@ -23,7 +23,8 @@ pub(crate) struct Key {
     pub(crate) protocol: u8,
     pub(crate) is_ipv6: u8,
     pub(crate) any_source: u8,
-    padding: u8,
+    /// Set in the second rule of a flow whose fragments are taken too.
+    pub(crate) is_for_fragments: u8,
 }
 
 impl Key {
@@ -86,6 +87,11 @@ impl Rules {
         self.set(key, value as u32)
     }
 
+    /// Adds the second rule of an exclusive UDP flow, which takes its fragments.
+    pub(crate) fn insert_for_fragments(&self, key: &Key) -> io::Result<()> {
+        self.insert(&Key { is_for_fragments: 1, ..*key }, Delivery::Exclusive)
+    }
+
     pub(crate) fn set(&self, key: &Key, value: u32) -> io::Result<()> {
         self.map.insert(key.as_bytes(), value).map_err(|errno| match errno {
             Errno::TOOBIG => io::Error::new(
@@ -97,6 +103,9 @@ impl Rules {
     }
 
     pub(crate) fn remove(&self, key: &Key) -> io::Result<()> {
+        if key.protocol == Protocol::Udp as u8 {
+            let _ = self.map.remove(Key { is_for_fragments: 1, ..*key }.as_bytes());
+        }
         Ok(self.map.remove(key.as_bytes())?)
     }
 }

@@ -12,7 +12,7 @@ pub enum Direction {
 }
 
 /// The steady packets of a flow: UDP datagrams, or TCP segments with ACK and without SYN, FIN or
-/// RST. They are not fragments, and have no IP options or extension headers.
+/// RST. They have no IP options or extension headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
     /// The IP protocol number.
@@ -26,6 +26,8 @@ pub struct Flow {
     pub remote_port: Option<u16>,
     /// The index of the interface that it uses.
     pub interface: u32,
+    /// Some of its datagrams cross that interface in fragments.
+    pub is_fragmented: bool,
     /// The socket's `SO_MARK`. This and the fields below describe what it sends.
     pub mark: u32,
     /// The socket's owner.

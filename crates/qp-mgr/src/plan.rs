@@ -56,8 +56,8 @@ pub struct Plan {
 
 impl Plan {
     pub(crate) const SMALLEST_QUEUE: u32 = 16;
-    /// The headers of UDP over IPv4.
-    const SHORTEST_HEADERS: usize = ETHERNET_HEADER_LEN + 20 + 8;
+    /// The headers of a later IPv4 fragment.
+    const SHORTEST_HEADERS: usize = ETHERNET_HEADER_LEN + 20;
     /// The headers of TCP with the most options over IPv6, and a VLAN tag.
     pub(crate) const LONGEST_HEADERS: usize = ETHERNET_HEADER_LEN + 40 + 60 + VLAN_TAG_LEN;
 
@@ -137,6 +137,8 @@ impl Plan {
             pacing: self.features.pacing,
             hardware_time: self.features.clock && self.features.counter,
             whole_groups: true,
+            // A card's rules cannot remember where a datagram's first fragment went.
+            steers_fragments: false,
             // Buffers go back to the card a batch at a time.
             receive_depth: Some(self.receives - self.buffer_batch()),
         }

@@ -55,6 +55,8 @@ pub(crate) struct Demux {
     pub(crate) flows: Flows,
     pub(crate) groups: Groups,
     pub(crate) reassembly: Reassembly,
+    /// The device has been asked for the fragments of some unicast flow.
+    pub(crate) joins_unicast: bool,
     pub(crate) link: Link,
     pub(crate) own_addresses: OwnAddresses,
     pub(crate) counters: Slot<shunt_stats::Ring>,
@@ -67,7 +69,16 @@ impl Demux {
         counters.interface.set(&link.name);
         let (flows, reassembly, own_addresses) = Default::default();
         let groups = Groups::new(whole_groups);
-        Self { flows, groups, reassembly, link, own_addresses, counters, capture }
+        Self {
+            flows,
+            groups,
+            reassembly,
+            joins_unicast: false,
+            link,
+            own_addresses,
+            counters,
+            capture,
+        }
     }
 
     #[inline(always)]
@@ -172,6 +183,12 @@ impl Demux {
             Some(Some(Delivery::Shared)) => {}
             // It came while the group was shared, so the kernel got its own copy.
             Some(None) => return,
+            // The device may have mistaken it for a part of an earlier datagram with the same
+            // identification. Whichever of the ring and the kernel gets the first fragment joins it.
+            None if self.joins_unicast && self.reassembly.lacks_start_of(ip) => {
+                receiver.stray(ip, 0)
+            }
+            None if self.joins_unicast => {}
             Some(Some(Delivery::Exclusive)) | None => return receiver.stray(ip, 0),
         }
         // The time of arrival counts, because the process may have been stopped since.
@@ -181,6 +198,10 @@ impl Demux {
         };
         let Some(whole) = self.reassembly.add(ip, arrival) else { return };
         let frame = Received { bytes: &whole, checksum: Checksum::Unverified, ..frame };
+        if group.is_none() {
+            self.deliver(&frame, receiver);
+            return;
+        }
         match Packet::parse(&frame) {
             Ok(packet) if self.own_addresses.is_martian(packet.source()) => {
                 self.counters.drops_martian.add(1)

@@ -146,6 +146,7 @@ impl Headers {
             protocol: self.protocol,
             key: None,
             segment_size,
+            is_fragment: false,
             dummy: false,
         }
     }

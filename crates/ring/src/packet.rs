@@ -9,7 +9,7 @@ use crate::Ip;
 
 pub(crate) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub(crate) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
-const IPV6_FRAGMENT: u8 = 44;
+pub(crate) const IPV6_FRAGMENT: u8 = 44;
 /// The length of a UDP header.
 pub const UDP_HEADER_LEN: usize = 8;
 
@@ -38,7 +38,7 @@ pub enum Flaw<'a> {
     OtherProtocol,
     /// A checksum is wrong.
     Checksum,
-    /// It is an IP fragment: one of a shared group's, or a first one that a card has steered.
+    /// It is an IP fragment: one that the ring has asked for, or a first one that a card has steered.
     Fragment(&'a [u8]),
 }
 

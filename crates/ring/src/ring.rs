@@ -137,6 +137,11 @@ impl Ring {
         steered.inspect_err(|_| self.demux.flows.remove(flow, owner))
     }
 
+    /// Has a unicast UDP flow's owner receive its fragmented datagrams too, if the device can.
+    pub fn steer_fragments(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.device.steer_fragments(flow).inspect(|()| self.demux.joins_unicast = true)
+    }
+
     /// Whether `owner` has a part in a flow.
     pub fn is_owner(&self, flow: &FlowKey, owner: u32) -> bool {
         self.demux.flows.owners(flow).contains(&owner)

@@ -82,7 +82,7 @@ reasons! {
     Blocked = "blocked", "A rule of the host's drops its packets.";
     HostPolicy = "host_policy", "A rule of the host's limits, shapes or changes its packets; SHUNT_SKIP_POLICY=1 ignores such rules.";
     Destroyed = "destroyed", "An administrator ended it, as `ss -K` does.";
-    Fragmented = "fragmented", "Its datagrams are too long for one packet; send shorter ones, or raise the MTU.";
+    Fragmented = "fragmented", "Its datagrams need fragments, which this device or a rule of the host's leaves to the kernel; send shorter ones, or raise the MTU.";
     PendingError = "pending_error", "It has an error that the program has not read; read its error queue or SO_ERROR.";
     Unseen = "unseen", "The process has not used it through libc: it came by fork, exec or SCM_RIGHTS, or from a raw system call.";
     NotLoaded = "not_loaded", "Shunt's library is not in the process; `shunt doctor --pid` says why.";

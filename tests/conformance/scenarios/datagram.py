@@ -101,6 +101,43 @@ class fragments:
             s.send(t.note("got", s.recv(70000))[::-1])
 
 
+class fragmenting_follows_the_sockets_options:
+    """Each mode of path MTU discovery, and IPV6_DONTFRAG, allows a long datagram or not."""
+
+    ends = "accelerated", "accelerated"
+
+    IP_MTU_DISCOVER, IPV6_MTU_DISCOVER, IPV6_DONTFRAG = 10, 23, 62
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        for v6 in False, True:
+            s = t.udp(v6=v6)
+            option = (
+                (IPPROTO_IPV6, cls.IPV6_MTU_DISCOVER) if v6 else (IPPROTO_IP, cls.IP_MTU_DISCOVER)
+            )
+            changes = [(*option, mode) for mode in (2, 0, 3, 5, 4, 1)]
+            changes += [(IPPROTO_IPV6, cls.IPV6_DONTFRAG, on) for on in (1, 0) if v6]
+            for change in changes:
+                s.setsockopt(*change)
+                t.note(f"{change}", [cls.echo(s, size) for size in (1, 1, 4000, 4000, 1)])
+            s.send(b"")
+
+    @staticmethod
+    def echo(s: socket, size: int) -> object:
+        try:
+            s.send(pattern(size))
+        except OSError as error:
+            return error.errno
+        return s.recv(9999) == pattern(size)
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        for v6 in False, True:
+            s = t.udp(v6=v6)
+            while data := s.recv(9999):
+                s.send(data)
+
+
 class mtu_is_lowered:
     """The very next datagrams, which are now too long, leave in fragments."""
 

@@ -146,6 +146,8 @@ fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
     let fields = match policy {
         BondHash::Link => [link, 0..0],
         BondHash::Network => [link, addresses..transport],
+        // As in Linux, no fragment is hashed by its ports, which only the first has.
+        BondHash::Transport if frame.is_fragment => [addresses..transport, 0..0],
         BondHash::Transport => [addresses..transport + 4, 0..0],
         BondHash::Source => [0..0, 0..0],
     };
@@ -186,6 +188,7 @@ impl Device for Bond {
             pacing: one.pacing && other.pacing,
             hardware_time: one.hardware_time && other.hardware_time,
             whole_groups: one.whole_groups && other.whole_groups,
+            steers_fragments: false,
             receive_depth: one.receive_depth.min(other.receive_depth),
         });
         common.unwrap_or_default()

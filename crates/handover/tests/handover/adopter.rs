@@ -101,6 +101,7 @@ impl Adopter {
                 protocol: Protocol::Tcp,
                 key: None,
                 segment_size: 0,
+                is_fragment: false,
                 dummy: false,
             };
             self.device.send(&frame, Doorbell::Later).is_ok()

@@ -73,6 +73,8 @@ pub(crate) enum Condition {
 #[derive(Clone, Copy)]
 pub(crate) enum Helper {
     MapLookup = 1,
+    MapUpdate = 2,
+    MapDelete = 3,
     MonotonicNanos = 5,
     SkbLoadBytes = 26,
     XdpAdjustHead = 44,

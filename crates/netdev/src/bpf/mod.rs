@@ -28,6 +28,8 @@ pub(crate) enum MapKind {
     /// An array that user space can map.
     MappableArray = 2,
     PerCpuArray = 6,
+    /// A hash map that drops its oldest entry when it is full.
+    LeastRecentlyUsed = 9,
     XdpSockets = 17,
 }
 
@@ -62,7 +64,7 @@ impl Map {
         let flags = match kind {
             MapKind::Hash => NO_PREALLOCATION,
             MapKind::MappableArray => MAPPABLE,
-            MapKind::PerCpuArray | MapKind::XdpSockets => 0,
+            MapKind::PerCpuArray | MapKind::LeastRecentlyUsed | MapKind::XdpSockets => 0,
         };
         let (key_len, value_len) = (size_of::<Key>(), size_of::<Value>());
         let attributes = [kind as u32, key_len as u32, value_len as u32, entries, flags];

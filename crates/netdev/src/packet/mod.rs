@@ -32,6 +32,7 @@ pub(crate) use self::sender::SEGMENTATION_LIMIT;
 use self::sender::Sender;
 pub(crate) use self::sidecar::Sidecar;
 use self::socket::PacketSocket;
+use crate::classifier::FragmentNotes;
 use crate::config::kernel_is_at_least;
 use crate::rules::{Key, Rules};
 use crate::{Config, OpenError, link};
@@ -86,9 +87,10 @@ impl PacketDevice {
         let tcx = if config.use_tcx { tcx::attach(config.ifindex)? } else { None };
         tracing::debug!(interface, tcx = tcx.is_some(), "opening a packet device");
         let (diversion, ring) = if let Some((link, verdict)) = tcx {
+            let notes = FragmentNotes::new()?;
             // The kernel runs a packet socket's filter before tc only if the socket asks for every
             // protocol.
-            let choice = |asm: &mut _, reject| verdict.emit_choice(asm, &rules, reject);
+            let choice = |asm: &mut _, reject| verdict.emit_choice(asm, &rules, &notes, reject);
             let ring = ReceiveRing::new(socket, &config, libc::ETH_P_ALL, &choice)?;
             ring.listen()?;
             (Diversion::Tcx { link }, ring)
@@ -214,6 +216,7 @@ impl Device for PacketDevice {
             segments_datagrams: self.config.use_udp_offload_headers,
             send_depth: self.config.send_slots,
             whole_groups: self.config.whole_groups,
+            steers_fragments: matches!(self.diversion, Diversion::Tcx { .. }),
             ..Capabilities::default()
         }
     }
@@ -260,6 +263,13 @@ impl Device for PacketDevice {
     /// Its filter runs on every packet.
     fn should_close_when_idle(&self) -> bool {
         true
+    }
+
+    fn steer_fragments(&mut self, flow: &FlowKey) -> io::Result<()> {
+        match self.diversion {
+            Diversion::Tcx { .. } => self.rules.insert_for_fragments(&Key::new(flow)?),
+            Diversion::Leased(_) | Diversion::Nftables(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     fn lessees(&self) -> usize {

@@ -154,7 +154,10 @@ impl Sender {
     /// time before that is announced, and the kernel's own socket can still send it in fragments.
     #[inline]
     fn outcome(&self, frame: &Frame<'_>) -> Result<(), SendError> {
-        let is_refused = self.too_long_at == self.queued && frame.protocol == Protocol::Udp;
+        // A last fragment may be short enough, where the one before it was not.
+        let is_refused = self.too_long_at != 0
+            && self.too_long_at + u64::from(frame.is_fragment) >= self.queued
+            && frame.protocol == Protocol::Udp;
         if is_refused { Err(SendError::TooLong) } else { Ok(()) }
     }
 
@@ -195,7 +198,7 @@ impl Sender {
     fn offloads(&self, frame: &Frame<'_>) -> Option<Offloads> {
         let mut offloads = Offloads {
             segment_size: frame.cut_size(self.mtu, SEGMENTATION_LIMIT).ok()?,
-            flags: Offloads::FINISH_CHECKSUM,
+            flags: if frame.is_fragment { 0 } else { Offloads::FINISH_CHECKSUM },
             headers_len: frame.headers.len() as u16,
             checksum_start: frame.transport_offset() as u16,
             checksum_offset: checksum::field_offset(frame.protocol) as u16,

@@ -47,7 +47,7 @@ impl Sidecar {
     ) -> Result<Self, OpenError> {
         let choice = |asm: &mut Assembler, reject| {
             on_frame(asm);
-            filter::emit_match(asm, rules, reject);
+            filter::emit_match(asm, rules, None, reject);
             asm.jump_if(R0, NotEqual, SHARED, reject);
         };
         let ring = ReceiveRing::new(PacketSocket::new()?, config, libc::ETH_P_ALL, &choice)?;

@@ -13,7 +13,7 @@ use crate::bpf::asm::Register::{R0, R1, R9};
 use crate::bpf::asm::Width::U32;
 use crate::bpf::asm::{Assembler, Label};
 use crate::bpf::{Hook, Map, MapKind, Program, ProgramKind};
-use crate::classifier::SCRATCH;
+use crate::classifier::{FragmentNotes, SCRATCH};
 use crate::error::Step;
 use crate::rules::{EXCLUSIVE, Rules, SHARED};
 
@@ -45,13 +45,19 @@ impl Verdict {
     }
 
     /// Emits the ring's choice of frames, which sets the verdict.
-    pub(super) fn emit_choice(&self, asm: &mut Assembler, rules: &Rules, reject: Label) {
+    pub(super) fn emit_choice(
+        &self,
+        asm: &mut Assembler,
+        rules: &Rules,
+        notes: &FragmentNotes,
+        reject: Label,
+    ) {
         self.emit_find(asm, reject);
         asm.set(R9, R0);
         // The verdict is cleared first, because another tc program may have consumed the previous
         // frame before this one's saw it.
         asm.store(U32, R9, 0, SHARED);
-        filter::emit_match(asm, rules, reject);
+        filter::emit_match(asm, rules, Some(notes), reject);
         asm.store(U32, R9, 0, R0);
     }
 }

@@ -226,6 +226,7 @@ impl Device for XdpDevice {
             segments_datagrams: self.sidecar_sends && use_udp_offload_headers,
             send_depth: send_slots,
             whole_groups,
+            steers_fragments: true,
             ..Capabilities::default()
         }
     }
@@ -249,6 +250,10 @@ impl Device for XdpDevice {
     #[inline]
     fn flush(&mut self) {
         if self.sidecar_sends { self.sidecar.flush() } else { self.queues[0].flush() }
+    }
+
+    fn steer_fragments(&mut self, flow: &FlowKey) -> io::Result<()> {
+        self.rules.insert_for_fragments(&Key::new(flow)?)
     }
 
     fn unsent(&mut self) -> Range<u64> {

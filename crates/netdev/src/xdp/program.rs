@@ -12,7 +12,7 @@ use crate::bpf::asm::Register::{R0, R1, R2, R3, R8, Stack};
 use crate::bpf::asm::Width::{U8, U16, U32, U64};
 use crate::bpf::asm::{Assembler, Helper, Label};
 use crate::bpf::{Hook, Map, Program, ProgramKind};
-use crate::classifier::{self, CONTEXT, FRAME, PROTOCOL, SCRATCH};
+use crate::classifier::{self, CONTEXT, Exits, FRAME, FragmentNotes, PROTOCOL, SCRATCH};
 use crate::error::Step;
 use crate::gauge::{LIMIT, TAKEN};
 use crate::rules::{EXCLUSIVE, Rules};
@@ -21,6 +21,8 @@ const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 /// The offset in `struct xdp_md`.
 const QUEUE_INDEX: i16 = 16;
+/// The longest datagram has this many fragments at IPv6's least MTU.
+const MOST_FRAGMENTS: i32 = 54;
 
 /// What the program reads and writes.
 #[derive(Clone, Copy)]
@@ -34,7 +36,8 @@ pub(super) struct Maps<'a> {
 
 /// Attaches the program in the interface's driver, and returns its link.
 pub(super) fn attach(ifindex: u32, mac: [u8; 6], maps: Maps<'_>) -> Result<HiddenFd, OpenError> {
-    let load = |stamps| Program::load(ProgramKind::Xdp, assemble(mac, maps, stamps));
+    let notes = FragmentNotes::new()?;
+    let load = |stamps| Program::load(ProgramKind::Xdp, assemble(mac, maps, &notes, stamps));
     // Stamping needs Linux 6.1.
     let program = match load(true).or_else(|_| load(false)) {
         Err(Errno::INVAL) => Err(OpenError::NoXdp("the kernel is older than Linux 5.18")),
@@ -51,25 +54,34 @@ pub(super) fn attach(ifindex: u32, mac: [u8; 6], maps: Maps<'_>) -> Result<Hidde
     }
 }
 
-fn assemble(mac: [u8; 6], maps: Maps<'_>, stamps: bool) -> Assembler {
+fn assemble(mac: [u8; 6], maps: Maps<'_>, notes: &FragmentNotes, stamps: bool) -> Assembler {
     let Maps { rules, sockets, gauges, detour } = maps;
     let mut asm = Assembler::default();
-    let [take, redirect, miss, start_detour, pass] = asm.labels();
+    let [take, redirect, miss, unmatched, start_detour, pass] = asm.labels();
+    let find_gauge = |asm: &mut Assembler, missing| {
+        asm.load(U32, R0, CONTEXT, QUEUE_INDEX);
+        asm.find_entry(gauges, R0, SCRATCH, missing);
+        asm.set(R8, R0);
+    };
+    let require_room = |asm: &mut Assembler, further: i32, full| {
+        let [has_room] = asm.labels();
+        asm.load(U64, R1, R8, TAKEN);
+        asm.apply(R1, Add, further);
+        asm.load(U64, R2, R8, LIMIT);
+        asm.jump_if(R1, Below, R2, has_room);
+        asm.jump(full);
+        asm.place(has_room);
+    };
     asm.set(CONTEXT, R1);
     classifier::emit(&mut asm, rules, Helper::XdpLoadBytes, miss);
     asm.jump_if(R0, NotEqual, EXCLUSIVE, pass);
     require_destination(&mut asm, mac, pass);
-    asm.load(U32, R0, CONTEXT, QUEUE_INDEX);
-    asm.find_entry(gauges, R0, SCRATCH, redirect);
-    asm.set(R8, R0);
+    find_gauge(&mut asm, redirect);
     // A TCP segment is never passed to the kernel, whose socket is frozen. If the queue is full,
     // the peer sends it again.
     asm.jump_if(PROTOCOL, NotEqual, Protocol::Udp as i32, take);
     detour.emit_check(&mut asm, pass);
-    asm.load(U64, R1, R8, TAKEN);
-    asm.load(U64, R2, R8, LIMIT);
-    asm.jump_if(R1, Below, R2, take);
-    asm.jump(start_detour);
+    require_room(&mut asm, 0, start_detour);
 
     asm.place(take);
     // One CPU at a time serves a queue, so this need not be atomic.
@@ -89,6 +101,18 @@ fn assemble(mac: [u8; 6], maps: Maps<'_>, stamps: bool) -> Assembler {
     asm.exit_with(R0);
 
     asm.place(miss);
+    let exits = Exits { other: unmatched, passed: start_detour };
+    notes.emit(&mut asm, (rules, Helper::XdpLoadBytes), exits, |asm, refused| {
+        require_destination(asm, mac, refused);
+        detour.emit_check(asm, refused);
+        find_gauge(asm, refused);
+        // The rest of the datagram will follow in any case, so all of it must fit.
+        require_room(asm, MOST_FRAGMENTS, refused);
+    });
+    find_gauge(&mut asm, redirect);
+    asm.jump(take);
+
+    asm.place(unmatched);
     classifier::emit_require_unmatchable(&mut asm, pass);
     asm.place(start_detour);
     detour.emit_start(&mut asm);

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod contract;
+mod fragments;
 mod packet;
 mod wire;
 mod xdp;
@@ -64,6 +65,7 @@ mod packet_with_tcx {
 
     contract_tests!();
     packet_tests!();
+    tests!(fragments: a_datagrams_fragments_all_go_the_way_of_the_first_to_arrive);
 
     #[test]
     fn an_interface_takes_63_devices() {
@@ -153,6 +155,7 @@ mod xdp_in_copy_mode {
         a_new_address_fails_the_device,
     );
     tests!(packet: large_sends_are_cut_into_segments_even_if_the_driver_cannot);
+    tests!(fragments: a_datagrams_fragments_all_go_the_way_of_the_first_to_arrive);
 }
 
 /// As on a zero-copy driver, which a veth is not: with busy polling, and sending through AF_XDP.

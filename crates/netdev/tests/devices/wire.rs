@@ -211,6 +211,7 @@ impl Packet {
             protocol: self.protocol,
             key: None,
             segment_size: 0,
+            is_fragment: false,
             dummy: false,
         }
     }

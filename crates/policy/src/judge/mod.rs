@@ -1,6 +1,7 @@
 //! Takes a flow's packet past everything that the kernel would show it to, in the kernel's order.
 
 mod evaluate;
+mod fragments;
 mod lookup;
 mod packet;
 mod stops;
@@ -57,7 +58,9 @@ impl Judge {
             Passage::new(policy, &mut self.questions, &packet, &tracked, Stops::default());
         let reverse_path = passage.run();
         let objection = passage.stops.objection(!passage.paths.is_empty());
-        objection.or(reverse_path).map_or(Ok(()), Err)
+        let to_fragments = || fragments::objection(policy, flow, direction);
+        let objection = objection.or(reverse_path);
+        objection.or_else(|| flow.is_fragmented.then(to_fragments)?).map_or(Ok(()), Err)
     }
 
     /// What could keep some long flow of an interface on the kernel, though the host lets it
@@ -72,9 +75,19 @@ impl Judge {
         let mut objections = Vec::new();
         for protocol in [TCP, UDP] {
             let (local, remote_ip, remote_port) = (SocketAddr::new(local, 0), None, None);
-            let (mark, uid, gid, tos) = Default::default();
-            let flow =
-                Flow { protocol, local, remote_ip, remote_port, interface, mark, uid, gid, tos };
+            let (is_fragmented, mark, uid, gid, tos) = Default::default();
+            let flow = Flow {
+                protocol,
+                local,
+                remote_ip,
+                remote_port,
+                interface,
+                is_fragmented,
+                mark,
+                uid,
+                gid,
+                tos,
+            };
             let mut packet = Packet::new(&flow, direction);
             packet.owner = None;
             // Of what a connection's first packet meets, only a translation lasts.

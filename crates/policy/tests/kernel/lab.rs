@@ -77,7 +77,18 @@ impl Lab {
         }
         let (remote_ip, remote_port) = (Some(far), Some(remote.port()));
         let (interface, mark, uid, gid, tos) = (10, 0, 0, 0, 0);
-        let flow = Flow { protocol, local, remote_ip, remote_port, interface, mark, uid, gid, tos };
+        let flow = Flow {
+            protocol,
+            local,
+            remote_ip,
+            remote_port,
+            interface,
+            is_fragmented: false,
+            mark,
+            uid,
+            gid,
+            tos,
+        };
         Pair { flow, near: near_end, far: far_end }
     }
 

@@ -254,7 +254,7 @@ fn point_at_payload(
 
 #[inline(always)]
 fn options(frame: &Frame<'_>) -> PacketOptions {
-    PacketOptions { checksums: true, dummy: frame.dummy }
+    PacketOptions { checksums: !frame.is_fragment, dummy: frame.dummy }
 }
 
 #[inline(always)]

@@ -147,7 +147,7 @@ impl Verbs {
         let headers = &mut copy[..frame.headers.len()];
         headers.copy_from_slice(frame.headers);
         // Verbs promises the offload for IPv4 only, except as a part of segmentation.
-        if mss != 0 || self.offloads_checksums && !frame.is_ipv6() {
+        if mss != 0 || self.offloads_checksums && !frame.is_ipv6() && !frame.is_fragment {
             request.send_flags |= IBV_SEND_IP_CSUM;
         } else if !checksum::finish_frame(frame, headers) {
             return Err(SendError::TooLong);

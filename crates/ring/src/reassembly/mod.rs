@@ -1,4 +1,4 @@
-//! Joining the fragments of a shared group's datagrams, by Linux's rules and its default limits.
+//! Joining the fragments of UDP datagrams, by Linux's rules and its default limits.
 
 mod fragment;
 #[cfg(test)]
@@ -62,6 +62,14 @@ impl Reassembly {
             memory -= self.partials.pop_front()?.memory();
         }
         None
+    }
+
+    /// Whether this is a later fragment of a datagram whose first one has not come.
+    pub(crate) fn lacks_start_of(&self, ip: &[u8]) -> bool {
+        Fragment::parse(ip).is_some_and(|Fragment { key, offset, .. }| {
+            offset != 0
+                && !self.partials.iter().rev().any(|it| it.key == key && !it.headers.is_empty())
+        })
     }
 
     /// Drops what has arrived for a group.
@@ -128,8 +136,13 @@ impl Partial {
             Some(last) if is_furthest && last.end == start => last.end = end,
             _ => self.runs.insert(place, start..end),
         }
-        self.payload.resize(len.max(end), 0);
-        self.payload[start..end].copy_from_slice(fragment.payload);
+        if start >= len {
+            self.payload.resize(start, 0);
+            self.payload.extend_from_slice(fragment.payload);
+        } else {
+            self.payload.resize(len.max(end), 0);
+            self.payload[start..end].copy_from_slice(fragment.payload);
+        }
         self.arrived += end - start;
         self.code_points |= 1 << fragment.ecn;
         if start == 0 {

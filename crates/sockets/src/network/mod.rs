@@ -225,6 +225,16 @@ impl Network {
         Ok(objection.map_or_else(|| Ok(Permit { flow, tracked, used_at: Clock::exact() }), Err))
     }
 
+    /// A permit for the same flow that covers its fragments too, unless the policy objects to those.
+    pub(crate) fn judge_fragments(
+        &mut self,
+        permit: &Permit,
+        direction: Direction,
+    ) -> Option<Permit> {
+        let (_raised, flow) = (self.host.raise(), Flow { is_fragmented: true, ..permit.flow });
+        self.judge(flow, &[direction]).ok()?.ok().map(|_| Permit { flow, ..*permit })
+    }
+
     /// As [`judge`](Self::judge), and `socket` shows the rule that objects.
     pub(crate) fn admit(
         &mut self,

@@ -52,6 +52,7 @@ pub(crate) fn flow_of(
         remote_ip: remote.map(|it| it.ip().to_canonical()),
         remote_port: remote.map(|it| it.port()),
         interface,
+        is_fragmented: false,
         mark: 0,
         uid,
         gid,

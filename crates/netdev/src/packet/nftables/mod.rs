@@ -126,7 +126,7 @@ fn emit_choice(asm: &mut Assembler, rules: &Rules, ifindex: u32, mark: u32, reje
     // rejected here.
     asm.load(U32, R0, CONTEXT, INTERFACE);
     asm.jump_if(R0, NotEqual, ifindex as i32, reject);
-    filter::emit_match(asm, rules, reject);
+    filter::emit_match(asm, rules, None, reject);
     asm.jump_if(R0, NotEqual, SHARED, reject);
     asm.place(accept);
 }

@@ -5,6 +5,7 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 
 use super::detours::Cause;
+use super::fragmentation::Fragmenting;
 use super::message::Overrides;
 use crate::lifecycle::{Obstacle, Turnover};
 use crate::network::{Path, Permit};
@@ -33,6 +34,8 @@ pub(super) struct Fast {
     pub(super) headers: Headers,
     pub(super) slot: usize,
     pub(super) longest_payload: usize,
+    /// Set once it has had a longer payload.
+    pub(super) fragmenting: Option<Box<Fragmenting>>,
     pub(super) grounds: Box<(Permit, Path)>,
     /// It has been sent to since the service thread last looked.
     pub(super) used: bool,

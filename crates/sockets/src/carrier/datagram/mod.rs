@@ -8,6 +8,7 @@ mod destinations;
 mod detours;
 mod draining;
 mod filter;
+mod fragmentation;
 mod groups;
 mod hand_back;
 mod merge;

@@ -53,7 +53,7 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
         (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_BROADCAST | SO_LINGER | SO_KEEPALIVE)
         | (SOL_SOCKET, SO_DEBUG | SO_PRIORITY | SO_BUSY_POLL | SO_RCVLOWAT | SO_OOBINLINE)
         | (SOL_IP, IP_RECVERR | IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
-        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND | IPV6_DONTFRAG) => Effect::Nothing,
+        | (SOL_IPV6, IPV6_RECVERR | IPV6_FREEBIND) => Effect::Nothing,
         // The kernel's merged copy of a group's datagrams could not be paired with the ring's.
         (SOL_UDP, UDP_GRO) => Effect::Merging,
         (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_RXQ_OVFL)
@@ -66,6 +66,7 @@ pub(crate) fn effect_of((level, name): OptionName) -> Effect {
         | (SOL_IP, IP_MULTICAST_IF | IP_MULTICAST_TTL | IP_MULTICAST_LOOP)
         | (SOL_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP)
         | (SOL_IPV6, IPV6_UNICAST_HOPS | IPV6_MTU_DISCOVER | IPV6_AUTOFLOWLABEL)
+        | (SOL_IPV6, IPV6_DONTFRAG)
         | (SOL_IP, IP_TTL | IP_MTU_DISCOVER) => Effect::Sending,
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_INCOMING_CPU)
         | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)

@@ -89,5 +89,6 @@ pub(super) fn look_up(
     let mtu = ring.device().capabilities().mtu.min(hop.route.mtu as usize).min(u16::MAX.into());
     let longest_payload = mtu.saturating_sub(headers.ip_len() + UDP_HEADER_LEN);
     socket.publish_accelerated(&ring.link().name);
-    Ok(Fast { headers, slot, longest_payload, grounds: Box::new((permit, path)), used: false })
+    let grounds = Box::new((permit, path));
+    Ok(Fast { headers, slot, longest_payload, fragmenting: None, grounds, used: false })
 }

@@ -1,6 +1,6 @@
 //! Sending one message as several datagrams, as `UDP_SEGMENT` asks.
 
-use shunt_device::{Doorbell, MOST_DATAGRAM_SEGMENTS, SendError};
+use shunt_device::{Doorbell, MOST_DATAGRAM_SEGMENTS, Payload, SendError};
 use shunt_ring::{Headers, Ring, UDP_HEADER_LEN};
 use shunt_sys::Clock;
 
@@ -42,8 +42,7 @@ impl Division {
             && self.len + fast.headers.ip_len() + UDP_HEADER_LEN <= u16::MAX.into()
     }
 
-    /// Queues all the datagrams or none, and returns how many it has had to drop nevertheless,
-    /// because the device has failed meanwhile. `TooLong` means that its queue is too short for them.
+    /// Queues all the datagrams or none, and returns how many it has had to drop nevertheless.
     pub(super) fn send(
         self,
         payload: [&[u8]; 2],
@@ -54,50 +53,40 @@ impl Division {
         let (able, size) = (ring.device().capabilities(), usize::from(self.size));
         let together = if able.segments_datagrams { able.segmentation_limit / size } else { 1 };
         let step = size * together.clamp(1, MOST_DATAGRAM_SEGMENTS);
-        let frames = self.len.div_ceil(step);
-        if frames > able.send_depth.max(1) {
-            return Err(SendError::TooLong);
-        } else if frames > 1 {
-            let unsent = ring.device().unsent().count();
-            if unsent + frames > able.send_depth {
-                return Err(SendError::Full);
-            }
-        }
-        let mut deadline = None;
-        for start in (0..self.len).step_by(step) {
-            let part = slice(payload, start, self.len.min(start + step));
+        let queued = send_together(self.len.div_ceil(step), ring, |ring, index| {
+            let part = Payload::part_of(payload, index * step..self.len.min((index + 1) * step));
             let frame = headers.datagrams(part, if step == size { 0 } else { self.size });
-            while let Err(error) = stamper.send(ring, &frame, Doorbell::Later) {
-                let now = Clock::exact();
-                if start == 0 {
-                    return Err(error);
-                } else if error != SendError::Full
-                    || now > *deadline.get_or_insert(now + LONGEST_WAIT)
-                {
-                    return Ok((self.len - start).div_ceil(size));
-                }
-                ring.device().flush();
+            stamper.send(ring, &frame, Doorbell::Later)
+        })?;
+        Ok(self.len.saturating_sub(queued * step).div_ceil(size))
+    }
+}
+
+/// Has `send` queue each of a message's frames, or else none. Returns how many it has queued, which is
+/// fewer only if the device has failed meanwhile. `TooLong` means that its queue is too short for them.
+pub(super) fn send_together(
+    frames: usize,
+    ring: &mut Ring,
+    mut send: impl FnMut(&mut Ring, usize) -> Result<(), SendError>,
+) -> Result<usize, SendError> {
+    let depth = ring.device().capabilities().send_depth;
+    if frames > depth.max(1) {
+        return Err(SendError::TooLong);
+    } else if frames > 1 && ring.device().unsent().count() + frames > depth {
+        return Err(SendError::Full);
+    }
+    let mut deadline = None;
+    for index in 0..frames {
+        while let Err(error) = send(ring, index) {
+            let now = Clock::exact();
+            if index == 0 {
+                return Err(error);
+            } else if error != SendError::Full || now > *deadline.get_or_insert(now + LONGEST_WAIT)
+            {
+                return Ok(index);
             }
-        }
-        Ok(0)
-    }
-}
-
-/// The bytes from `start` to `end` of two pieces.
-fn slice([first, second]: [&[u8]; 2], start: usize, end: usize) -> [&[u8]; 2] {
-    let seam = first.len();
-    [&first[start.min(seam)..end.min(seam)], &second[start.max(seam) - seam..end.max(seam) - seam]]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slice_may_span_both_pieces() {
-        let whole = b"abcdefg";
-        for (start, end) in (0..=7).flat_map(|start| (start..=7).map(move |end| (start, end))) {
-            assert_eq!(slice([&whole[..3], &whole[3..]], start, end).concat(), whole[start..end]);
+            ring.device().flush();
         }
     }
+    Ok(frames)
 }

@@ -143,7 +143,13 @@ impl Datagram {
             self.look_up(index, socket, cx);
         }
         let fast = self.destinations.fast(index, is_plain.then_some(request.to))?;
-        if !division.fits(fast) {
+        let is_fragmented = !division.fits(fast);
+        // Linux never fragments segments, and only it can stamp a datagram in fragments.
+        if is_fragmented
+            && (division.size != 0
+                || stamping.stamps_datagram()
+                || !fast.may_fragment(len, socket, cx))
+        {
             return Err(Reason::Fragmented.into());
         }
         let (ring, payload) = (
@@ -160,7 +166,9 @@ impl Datagram {
         stamper
             .requests
             .extend(keys.as_ref().map(|keys| Request { flags: stamping, key: keys.next() }));
-        let sent = if division.count() == 1 {
+        let sent = if is_fragmented {
+            fast.send_fragments(payload, ring, doorbell)
+        } else if division.count() == 1 {
             stamper.send(ring, &fast.headers.datagram(payload), doorbell)
         } else {
             let dropped = division.send(payload, &mut fast.headers, ring, &mut stamper);

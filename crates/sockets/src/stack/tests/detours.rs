@@ -47,7 +47,7 @@ fn each_kind_of_send_that_the_kernel_makes_is_named_and_receives_are_not_blamed(
     let mark = [header.as_flattened(), &[0; 4]].concat();
     for (len, flags, control, expected) in [
         (1, 0, &[][..], shown(Reason::WarmingUp, "a new destination")),
-        (3000, 0, &[], shown(Reason::Fragmented, "")),
+        (66_000, 0, &[], shown(Reason::Fragmented, "")),
         (1, libc::MSG_DONTROUTE, &[], shown(Reason::UnusualCall, "MSG_DONTROUTE")),
         (1, 0, &mark, shown(Reason::UnusualCall, "cmsg SO_MARK")),
         (1, libc::MSG_MORE, &[], shown(Reason::UnusualCall, "MSG_MORE")),

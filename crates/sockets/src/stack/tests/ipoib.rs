@@ -75,8 +75,15 @@ impl Far {
             frame[..6].copy_from_slice(&self.near);
             let (headers, payload) = frame.split_at(self.headers_len());
             let (payload, protocol) = (payload.into(), self.protocol);
-            let frame =
-                Frame { headers, payload, protocol, key: None, segment_size: 0, dummy: false };
+            let frame = Frame {
+                headers,
+                payload,
+                protocol,
+                key: None,
+                segment_size: 0,
+                is_fragment: false,
+                dummy: false,
+            };
             self.device.send(&frame, Doorbell::Now).unwrap();
         }
     }

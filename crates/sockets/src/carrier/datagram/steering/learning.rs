@@ -52,7 +52,9 @@ impl Steering {
             Ok(false) => self.why_unsteered(&peeked, cx),
             Err(obstacle) => obstacle.reason(),
         });
-        if learnt.is_err() {
+        if self.detour == Some(Reason::Fragmented) {
+            self.steer_fragments(&peeked, cx);
+        } else if learnt.is_err() {
             // Room may have been reserved for a flow that was then refused.
             self.revise_reservations(socket, cx);
         }
@@ -93,6 +95,20 @@ impl Steering {
             // It was in the kernel's queue before its flow was steered.
             _ => Reason::WarmingUp,
         }
+    }
+
+    /// Has the ring take the fragments of a steered flow, now that the kernel has joined some.
+    fn steer_fragments(&mut self, peeked: &Peeked, cx: &mut Context) -> Option<()> {
+        let local = SocketAddr::new(peeked.destination?, self.options.local.port);
+        let exact = FlowKey::new(Protocol::Udp, local, Some(peeked.source.address()));
+        let is_its =
+            |it: &&mut Flow| it.key == exact || it.key == FlowKey { remote: None, ..exact };
+        let flow = self.flows.iter_mut().find(is_its).filter(|it| !it.permit.flow.is_fragmented)?;
+        cx.rings.ring(flow.slot)?.device().capabilities().steers_fragments.then_some(())?;
+        let permit = cx.network.judge_fragments(&flow.permit, Direction::In)?;
+        cx.rings.ring(flow.slot)?.steer_fragments(&flow.key).ok()?;
+        (flow.permit, self.detour) = (permit, Some(Reason::WarmingUp));
+        Some(())
     }
 
     /// Counts a source that was not steered, and has the socket handed back if nearly all are like
