@@ -117,6 +117,17 @@ def burst() -> str:
     return sizes() + ", as did 20 bursts"
 
 
+def batch() -> str:
+    """Shunt cuts a message with UDP_SEGMENT into a batch, of inline frames or else of pointers."""
+    udp = client((socket.SO_RCVBUF, 1 << 20))
+    for size in [100, 1200] * 10:
+        datagrams = [ECHO + os.urandom(size - 1) for _ in range(40)]
+        udp.sendmsg([b"".join(datagrams)], [(socket.IPPROTO_UDP, 103, struct.pack("H", size))])
+        for sent in datagrams:
+            expect(udp.recv(2000) == sent, f"a datagram of {size} bytes was lost or damaged")
+    return "20 batches came back intact"
+
+
 def multicast() -> str:
     requests, member = client(), udp_socket()
     member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -216,6 +227,7 @@ ROLES: dict[str, Callable[[], str | None]] = {
     "serve": serve,
     "sizes": sizes,
     "burst": burst,
+    "batch": batch,
     "multicast": multicast,
     "two-members": multicast,
     "timestamps": timestamps,

@@ -64,6 +64,7 @@ pub(crate) fn open(mut card: Card, settings: &Settings) -> Result<Backend, Cause
         segmentation: config.lso_limit,
         pacing: config.pacing,
         striding: false,
+        multi_packet: config.min_inline == 0,
         clock: config.timestamps,
         counter: config.timestamps,
         node: None,

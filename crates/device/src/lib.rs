@@ -277,7 +277,7 @@ pub struct Pacing {
 /// Totals since the device was opened, and its buffers now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
-    /// Send descriptors (WQEs) posted.
+    /// Send descriptors (WQEs) posted. A multi-packet one counts once for each frame.
     pub send_wqes: u64,
     /// Send completions read.
     pub send_completions: u64,

@@ -41,6 +41,8 @@ pub enum Opcode {
     Segment = 0x0e,
     /// An RDMA READ.
     Read = 0x10,
+    /// Several packets, each of which is one data segment or one inline segment.
+    MultiPacket = 0x29,
 }
 
 /// Starts every send WQE (`mlx5_wqe_ctrl_seg`).

@@ -46,6 +46,8 @@ pub struct Counters {
     pub wqes: u64,
     /// Of those, the LSO ones.
     pub lso_wqes: u64,
+    /// And the multi-packet ones.
+    pub multi_packet_wqes: u64,
     /// Frames sent.
     pub frames_sent: u64,
     /// Requests served for reliable connections.

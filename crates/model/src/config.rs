@@ -14,6 +14,8 @@ pub(crate) const LARGEST_COMPLETION_QUEUE: u32 = 1 << 22;
 pub struct Config {
     /// How many of a frame's first bytes a WQE must inline: 0 or 18.
     pub min_inline: usize,
+    /// Whether it fails multi-packet WQEs although it needs no inline header, and so offers them.
+    pub refuses_multi_packet: bool,
     /// Whether a whole WQE may be written to the send register.
     pub blueflame: bool,
     /// The largest payload of one LSO WQE; 0 if the card cannot segment.
@@ -32,6 +34,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             min_inline: 18,
+            refuses_multi_packet: false,
             blueflame: true,
             lso_limit: 1 << 18,
             pacing: true,

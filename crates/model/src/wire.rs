@@ -56,15 +56,22 @@ impl Wire<'_> {
         self.send_whole(&wqe, wqe.data, frame)
     }
 
-    /// An enhanced multi-packet WQE: each data segment is a frame.
+    /// An enhanced multi-packet WQE: each data segment is a frame. Linux uses one only for frames
+    /// with no inline header (`mlx5e_tx_skb_supports_mpwqe`), and neither it nor DPDK posts an empty one.
     #[inline(never)]
     pub(crate) fn send_each(&mut self, wqe: Ethernet<'_>, frame: &mut Vec<u8>) -> Result<(), Stop> {
         if self.core.config.min_inline != 0 || !wqe.header.is_empty() {
             return Err(Violation::InlineHeader.into());
+        } else if wqe.data.0.is_empty() {
+            return Err(Violation::Size.into());
+        } else if self.core.config.refuses_multi_packet {
+            return Err(Stop::Failed(Violation::Opcode.syndrome()));
         }
         wqe.data
             .skip(self.qp.parts_sent)
-            .try_for_each(|piece| self.send_whole(&wqe, [piece], frame))
+            .try_for_each(|piece| self.send_whole(&wqe, [piece], frame))?;
+        self.core.counters.multi_packet_wqes += 1;
+        Ok(())
     }
 
     #[inline]

@@ -36,6 +36,8 @@ pub trait DataPath: Send + 'static {
     /// Has the next request complete by itself, if [`signal`](Self::signal) could not see to that
     /// afterwards.
     fn signal_next(&mut self) {}
+    /// The card has failed a send.
+    fn note_send_error(&mut self) {}
     /// Takes in a completion, and returns the send buffers' mark when its request was posted.
     fn retire(&mut self, id: u64) -> Option<u32>;
     /// The requests, numbered as [`posted`](Self::posted) counts them, that are to be covered by a

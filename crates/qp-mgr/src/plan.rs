@@ -30,6 +30,8 @@ pub struct Features {
     pub pacing: bool,
     /// Whether it has striding receive queues.
     pub striding: bool,
+    /// Whether it takes enhanced multi-packet WQEs.
+    pub multi_packet: bool,
     /// Whether it stamps arrivals.
     pub clock: bool,
     /// Whether that clock can be read, and so compared with the system's.
@@ -72,6 +74,7 @@ impl Plan {
         let mut plan = Self {
             features: Features {
                 segmentation: if settings.tso { features.segmentation } else { 0 },
+                multi_packet: settings.multi_packet && features.multi_packet,
                 ..*features
             },
             sends: depth("SHUNT_SEND_QUEUE", settings.send_queue),

@@ -139,6 +139,8 @@ settings! {
         /// Packs received frames into a striding queue, which holds many more small ones. Each
         /// call then costs more, and `recvfrom_zcopy` copies.
         "SHUNT_STRIDING" striding: bool = false, choice::<bool>();
+        /// Sends the frames of a batch in shared descriptors (enhanced multi-packet WQEs).
+        "SHUNT_MULTI_PACKET" multi_packet: bool = true, choice::<bool>();
         /// The card's own memory that each ring takes, to send payloads that are too long to inline.
         "SHUNT_DEVICE_MEMORY" device_memory: usize = 0, Size(0, 1 << 30);
         /// Under hardware LAG, gives each new ring the port with the fewest of the process's rings.

@@ -245,6 +245,7 @@ impl Context {
             ("blueflames", counters.blueflames),
             ("wqes", counters.wqes),
             ("lso_wqes", counters.lso_wqes),
+            ("multi_packet_wqes", counters.multi_packet_wqes),
             ("frames_sent", counters.frames_sent),
             ("frames_received", counters.frames_received),
             ("requests_served", counters.requests_served),

@@ -124,6 +124,7 @@ impl Settings {
         let flag = || parse::<u8>(value).filter(|flag| *flag <= 1).map(|flag| flag == 1);
         match name {
             "min_inline" => self.card.min_inline = parse(value).filter(|n| matches!(n, 0 | 18))?,
+            "refuse_multi_packet" => self.card.refuses_multi_packet = flag()?,
             "blueflame" => self.card.blueflame = flag()?,
             "max_tso" => self.card.lso_limit = parse(value).filter(|bytes| *bytes <= 1 << 18)?,
             "pacing" => self.card.pacing = flag()?,

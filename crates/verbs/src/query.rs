@@ -136,6 +136,12 @@ impl Context {
         (read == 0 && abilities.comp_mask & wanted == wanted).then_some(abilities)
     }
 
+    /// Whether the card takes enhanced multi-packet WQEs.
+    pub fn has_multi_packet_sends(&self) -> bool {
+        self.abilities(0)
+            .is_some_and(|it| it.flags & crate::ffi::MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW != 0)
+    }
+
     /// How a port stands. Ports count from 1.
     pub fn port(&self, number: u8) -> Result<PortStatus> {
         let mut port = ibv_port_attr::default();

@@ -128,6 +128,7 @@ impl Card {
             number: 5,
         };
         let policy = SendPolicy {
+            multi_packet: false,
             signal_every: input.below(10) as u32,
             blueflame: input.any(),
             completion_entries: input.pick(&[16, 64]),

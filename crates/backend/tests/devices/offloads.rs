@@ -177,3 +177,50 @@ fn a_card_that_lacks_or_refuses_a_striding_queue_gets_an_ordinary_one() {
         }
     });
 }
+
+/// Sends `count` frames under one doorbell, and checks that all arrive.
+#[track_caller]
+fn assert_batch_arrives(Pair { near, far }: &mut Pair, count: usize, len: usize) {
+    let payloads: Vec<_> = (0..count).map(|seed| pattern(seed, len)).collect();
+    payloads.iter().for_each(|it| queue(near, &UDP.frame(&UDP.headers(NEAR, len, 0), it)));
+    near.flush();
+    payloads.iter().for_each(|it| assert_eq!(receive(far).0, UDP.on_wire(NEAR, it)));
+    synchronise(near);
+}
+
+fn multi_packet(multi_packet: bool) -> Settings {
+    Settings { multi_packet, send_queue: 256, ..settings(DeviceChoice::Mlx5) }
+}
+
+#[test]
+fn a_batch_shares_wqes_if_the_card_offers_that_and_the_switch_is_on() {
+    Host::run(&[], |host| {
+        for (min_inline, is_on, wqes) in
+            [(0, true, [3, 2]), (0, false, [16; 2]), (18, true, [16; 2])]
+        {
+            host.control(&format!("min_inline={min_inline}"));
+            // Eight short frames fit one WQE, and the first of a batch has its own.
+            for (len, wqes) in [64, 1200].into_iter().zip(wqes) {
+                let mut pair = pair_with(host, &multi_packet(is_on));
+                assert_batch_arrives(&mut pair, 16, len);
+                assert_eq!(host.status("wqes"), wqes, "{min_inline} {is_on} {len}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_ring_does_without_multi_packet_wqes_once_its_card_has_refused_one() {
+    Host::run(&["--set", "min_inline=0", "--set", "refuse_multi_packet=1"], |host| {
+        let (mut pair, headers) = (pair_with(host, &multi_packet(true)), UDP.headers(NEAR, 64, 0));
+        (0..2).for_each(|_| queue(&mut pair.near, &UDP.frame(&headers, &[0; 64])));
+        pair.near.flush();
+        receive(&mut pair.far);
+        eventually(|| {
+            let is_up = pair.near.maintain(true) == Health::Up;
+            (is_up && pair.near.counters().error_completions != 0).then_some(())
+        });
+
+        assert_batch_arrives(&mut pair, 16, 64);
+    });
+}

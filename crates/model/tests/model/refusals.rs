@@ -136,6 +136,14 @@ fn inconsistent_segmentation() {
 }
 
 #[test]
+fn a_multi_packet_wqe_without_a_frame() {
+    let config = Config { min_inline: 0, ..Config::default() };
+    refuses_with(config, Violation::Size, MALFORMED, |driver| {
+        driver.post(&driver.wqe(0x29, &[&ethernet(0, 0, &[])]));
+    });
+}
+
+#[test]
 fn a_frame_too_long_or_too_short() {
     refuses(Violation::Length, LENGTH, |driver| send(driver, &driver.pointer(0, 1501)));
     refuses_with(

@@ -14,6 +14,7 @@ use shunt_cq_mgr::{CompletionMemory, CompletionQueue, ReceiveSlots};
 use shunt_device::{BufferPool, Doorbell, ETHERNET_HEADER_LEN, Frame, MemoryKey, SendError};
 use shunt_mlx5::BadGeometry;
 use shunt_mlx5::wqe::DataSegment;
+use zerocopy::IntoBytes;
 
 pub(crate) use self::device_ring::DeviceRing;
 pub use self::packet::PacketOptions;
@@ -93,6 +94,7 @@ impl Direct {
         let policy = SendPolicy {
             signal_every: plan.signal_interval(),
             blueflame: plan.blueflame,
+            multi_packet: plan.features.multi_packet,
             completion_entries: sent.entries,
         };
         // SAFETY: the caller vouches for the queues.
@@ -105,6 +107,25 @@ impl Direct {
                 buffers,
             })
         }
+    }
+
+    /// Whether the frame belongs in a multi-packet WQE, all of whose frames are treated alike.
+    #[inline(always)]
+    fn is_batched(&self, frame: &Frame<'_>, doorbell: Doorbell) -> bool {
+        doorbell == Doorbell::Later
+            && !frame.dummy
+            && !frame.is_fragment
+            && self.queue.is_batching()
+    }
+
+    /// Copies a whole frame to a send buffer, and has a multi-packet WQE point at that.
+    #[inline(always)]
+    fn add_buffered(&mut self, frame: &Frame<'_>, buffer: &mut [u8], key: u32) -> bool {
+        let (headers, payload) = buffer.split_at_mut(frame.headers.len());
+        headers.copy_from_slice(frame.headers);
+        frame.payload.copy_to(payload);
+        let piece = pointer(buffer.as_ptr(), buffer.len(), key);
+        self.queue.add_entry(size_of_val(&piece), |entry| entry.copy_from_slice(piece.as_bytes()))
     }
 
     /// Long payloads use up the buffers well before the count of sends asks for a completion.
@@ -120,6 +141,9 @@ impl DataPath for Direct {
 
     #[inline(always)]
     fn post_fast(&mut self, frame: &Frame<'_>, doorbell: Doorbell) -> bool {
+        if self.is_batched(frame, doorbell) {
+            return self.queue.add_inline(frame.headers, frame.payload);
+        }
         self.queue.post_inline_fast(frame.headers, frame.payload, options(frame), doorbell)
     }
 
@@ -144,9 +168,14 @@ impl DataPath for Direct {
         }
         let Some(start) = out.buffers.take_one() else { return false };
         // SAFETY: a buffer holds any frame within the MTU, and the card is done with this one.
-        frame.payload.copy_to(unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() });
-        let piece = pointer(start.as_ptr(), len, out.key);
-        let is_posted = self.queue.post_gather_fast(frame.headers, piece, options(frame), doorbell);
+        let buffer = |len| unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() };
+        let is_posted = if self.is_batched(frame, doorbell) {
+            self.add_buffered(frame, buffer(frame.total_len()), out.key)
+        } else {
+            frame.payload.copy_to(buffer(len));
+            let piece = pointer(start.as_ptr(), len, out.key);
+            self.queue.post_gather_fast(frame.headers, piece, options(frame), doorbell)
+        };
         if !is_posted {
             out.buffers.release_since(before);
         }
@@ -214,6 +243,14 @@ impl DataPath for Direct {
 
     fn signal_next(&mut self) {
         self.queue.signal_next();
+    }
+
+    fn note_send_error(&mut self) {
+        if self.queue.distrust_multi_packet() {
+            tracing::warn!(
+                "the card may have refused a multi-packet WQE, so this ring does without"
+            );
+        }
     }
 
     fn retire(&mut self, id: u64) -> Option<u32> {

@@ -70,6 +70,27 @@ impl SendQueue {
             }
     }
 
+    /// Copies a frame into a multi-packet WQE, by way of [`add_entry`](Self::add_entry).
+    #[inline(always)]
+    pub(super) fn add_inline(&mut self, headers: &[u8], payload: Payload<'_>) -> bool {
+        let len = headers.len() + payload.len();
+        USUAL_HEADERS.contains(&headers.len())
+            && len <= LONGEST_FAST_FRAME
+            && self.add_entry(
+                size_of::<InlineSegment>() + len,
+                // SAFETY: `entry` is as long as these pieces together.
+                #[inline(always)]
+                |entry| unsafe {
+                    let to = append(entry.as_mut_ptr(), InlineSegment::new(len as u32).as_bytes());
+                    let mut to = append_short(to, headers);
+                    payload.for_each(
+                        #[inline(always)]
+                        |piece| to = append_short(to, piece),
+                    );
+                },
+            )
+    }
+
     /// Posts `headers`, copied into the WQE, and then what `pieces` point at. Empty pieces are left
     /// out. With a `segment_size`, the card repeats the headers before each such part of the rest.
     ///

@@ -2,6 +2,8 @@
 //!
 //! The queue never overwrites a WQE that the card may still read: when it is full it says so.
 
+mod multi_packet;
+
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 
@@ -11,6 +13,8 @@ use shunt_mlx5::wqe::{
     BLOCK, COUNTER_MASK, ControlSegment, LARGEST_QUEUE, MAX_SEGMENTS, Opcode, SEGMENT,
 };
 use shunt_mlx5::{BadGeometry, barrier};
+
+use self::multi_packet::MultiPacket;
 
 const LONGEST_BODY: usize = (MAX_SEGMENTS - 1) * SEGMENT;
 
@@ -38,6 +42,8 @@ pub struct SendPolicy {
     pub signal_every: u32,
     /// Whether a lone WQE is copied to the card with its doorbell.
     pub blueflame: bool,
+    /// Whether a batch's frames share enhanced multi-packet WQEs.
+    pub multi_packet: bool,
     /// The size of its completion queue. An error completes every WQE, so no more are outstanding.
     pub completion_entries: u32,
 }
@@ -109,6 +115,7 @@ pub struct SendQueue {
     blueflame_blocks: u32,
     number: u32,
     template: Template,
+    multi_packet: MultiPacket,
     /// WQEs up to the latest signalled one.
     counted_wqes: u64,
     completed_wqes: u64,
@@ -164,6 +171,7 @@ impl SendQueue {
             blueflame_blocks: if policy.blueflame { pushable as u32 } else { 0 },
             number: memory.number,
             template: Template(ControlSegment::new(Opcode::Send, 0, memory.number, 0, false)),
+            multi_packet: MultiPacket::new(policy.multi_packet),
             counted_wqes: 0,
             completed_wqes: 0,
             // SAFETY: the caller vouches for the record.
@@ -188,6 +196,7 @@ impl SendQueue {
         if body_len > LONGEST_BODY || blocks_for(body_len) >= self.usable_blocks {
             return Err(PostError::BadSize);
         }
+        self.close_wqe();
         let blocks = blocks_for(body_len);
         let free = self.usable_blocks - self.head.wrapping_sub(self.tail);
         if blocks >= free {
@@ -260,6 +269,7 @@ impl SendQueue {
     /// Tells the card about every WQE posted since the last call. Returns whether there was any.
     #[inline(always)]
     pub fn ring(&mut self) -> bool {
+        self.close_wqe();
         let blocks = self.head.wrapping_sub(self.rung);
         if blocks == 0 {
             return false;
@@ -276,6 +286,7 @@ impl SendQueue {
     /// As [`ring`](Self::ring), for a register that is mapped uncached.
     #[inline]
     pub fn ring_uncached(&mut self) -> bool {
+        self.close_wqe();
         let any = self.head != self.rung;
         if any {
             self.store_record(self.head);
@@ -289,6 +300,7 @@ impl SendQueue {
     /// `mark` is as in [`Tracking`]. Follow it with [`ring`](Self::ring).
     pub fn signal(&mut self, mark: u32) {
         if self.until_signal != self.signal_every {
+            self.close_wqe();
             self.await_completion(1, mark);
             self.straight = 0;
             (self.last, self.last_blocks) = (self.block(self.head), 1);
@@ -319,7 +331,7 @@ impl SendQueue {
         self.head == self.tail
     }
 
-    /// How many WQEs were ever posted.
+    /// How many WQEs were ever posted. A multi-packet one counts once for each frame.
     pub fn posted(&self) -> u64 {
         self.counted_wqes.wrapping_add((self.signal_every - self.until_signal).into())
     }
@@ -336,6 +348,7 @@ impl SendQueue {
         self.completed_wqes = self.counted_wqes;
         self.until_signal = self.signal_every;
         (self.head, self.rung, self.tail, self.straight) = (0, 0, 0, 0);
+        self.multi_packet.reset();
         self.signalled.clear();
     }
 

@@ -175,6 +175,9 @@ impl<C: Control, D: DataPath, S: ReceiveSlots> QueuePair<C, D, S> {
     /// Tells the control plane which half has failed, and returns whether a restart is possible.
     fn report_error(&mut self) -> bool {
         self.reap();
+        if self.reaper.tally().fault.is_some() {
+            self.path.note_send_error();
+        }
         // A receive queue that has failed flushes its buffers.
         self.peek();
         let only_receiving =

@@ -89,6 +89,7 @@ impl RdmaDevice {
             queue_depth: limits.queue_depth.min(limits.completions),
             segmentation,
             striding: may_stride && direct && status.ethernet && context.has_striding_queues(),
+            multi_packet: direct && status.ethernet && context.has_multi_packet_sends(),
             pacing: status.ethernet && limits.pacing.is_some(),
             clock: has_clock,
             counter: clock.is_some(),
@@ -159,6 +160,7 @@ impl RdmaDevice {
         shunt_verbs::keep_mappings_from_children();
         let offloads = [
             ("striding", striding.is_some()),
+            ("multi-packet", plan.features.multi_packet && attachment.vlan.is_none()),
             ("device-memory", device_memory.is_some()),
             ("moderation", moderation.is_some()),
             ("lag-spread", control.lag_ports != 0),

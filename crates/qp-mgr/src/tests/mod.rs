@@ -56,7 +56,8 @@ impl Memory {
             blueflame_size: BLUEFLAME as u32,
             number: 0x106,
         };
-        let policy = SendPolicy { signal_every, blueflame, completion_entries: 64 };
+        let policy =
+            SendPolicy { multi_packet: false, signal_every, blueflame, completion_entries: 64 };
         // SAFETY: the memory is leaked, and the parts do not overlap.
         unsafe { SendQueue::new(memory, policy) }.unwrap()
     }

@@ -121,6 +121,7 @@ impl Queues {
             number: pair.number(),
         };
         let policy = SendPolicy {
+            multi_packet: false,
             signal_every: shape.signal_every,
             blueflame: true,
             completion_entries: blocks,

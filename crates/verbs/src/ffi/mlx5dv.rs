@@ -95,6 +95,7 @@ c_interface! {
     const MLX5DV_OBJ_AH: u64 = 1 << 5;
     const MLX5DV_OBJ_PD: u64 = 1 << 6;
     const MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
+    const MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW: u64 = 1 << 3;
     const MLX5DV_WQ_INIT_ATTR_MASK_STRIDING_RQ: u64 = 1;
     const MLX5DV_CONTEXT_MASK_STRIDING_RQ: u64 = 1 << 2;
     const MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS: u64 = 1 << 9;
