@@ -69,6 +69,13 @@ def test_socketxtreme_echoes_past_the_kernel_and_reports_each_end(lab: Lab) -> N
         return meter.packets() == 0
 
     wait_until("a conversation bypasses the kernel", is_bypassed)
+
+    def is_lent_in_place() -> bool:
+        echo(clients, 20)
+        return sum(it["zero_copy_receives"] != 0 for it in server.sockets()) == len(clients)
+
+    if lab.device != "packet":
+        wait_until("each socket has lent a card's buffer", is_lent_in_place)
     reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     for client, event in (ended, "ended"), (reset, "reset"):
         client.close()
@@ -78,8 +85,9 @@ def test_socketxtreme_echoes_past_the_kernel_and_reports_each_end(lab: Lab) -> N
 
 
 @pytest.mark.parametrize("device", ["model", "mlx5"])
-def test_a_card_s_buffers_are_lent_in_place(lab: Lab) -> None:
-    run_check(lab, "in_place", adopt="always", receive_queue="64")
+@pytest.mark.parametrize("when", ["", "_after_waiting", "_in_the_callback"])
+def test_a_card_s_buffers_are_lent_in_place(lab: Lab, when: str) -> None:
+    run_check(lab, f"in_place{when}", adopt="always", receive_queue="64")
 
 
 @pytest.mark.parametrize(

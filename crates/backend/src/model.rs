@@ -231,6 +231,7 @@ impl Device for ModelDevice {
         fn send_time(ticket: u64) -> Poll<Option<u64>>;
         fn can_keep() -> bool;
         fn keep() -> Option<Kept>;
+        fn share() -> Option<std::sync::Arc<Kept>>;
         fn pace(pacing: Option<Pacing>) -> io::Result<()>;
         fn hardware_nanos(ticks: u64) -> Option<u64>;
         fn system_nanos(ticks: u64) -> Option<u64>;

@@ -1,6 +1,7 @@
 //! The receive side: completions become frames, and their buffers go back to the card in batches.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use shunt_device::{Buffer, BufferPool, Checksum, Kept, MemoryKey, Occupancy, Received, Spares};
 use shunt_mlx5::cqe::StridingCount;
@@ -12,7 +13,7 @@ use crate::{Completion, Completions, Failure, Tally};
 
 /// A receive queue: a circle of slots that each have a buffer, and that complete in order.
 pub trait ReceiveSlots: Send + 'static {
-    /// Whether [`replace_next`](Self::replace_next) works.
+    /// Whether [`replace`](Self::replace) works.
     const CAN_REPLACE: bool = false;
 
     /// How many slots one WQE has. If it is more than one, they are strides, and a frame takes as
@@ -21,11 +22,11 @@ pub trait ReceiveSlots: Send + 'static {
 
     /// The buffer of the slot that completes next.
     fn next_buffer(&self) -> Buffer;
-    /// Gives that slot `spare` in place of its buffer.
+    /// Gives the slot that is `back` before that one `spare` in place of its buffer.
     ///
     /// # Safety
-    /// The slot has completed, and the card may use `spare` as it did the old buffer.
-    unsafe fn replace_next(&mut self, _spare: Buffer) {}
+    /// The slot has completed and is not posted, and the card may use `spare` as it did the old buffer.
+    unsafe fn replace(&mut self, _back: u32, _spare: Buffer) {}
     /// Takes in a completion, good or bad, for `slots` from that one on, or else for all that are
     /// left in its WQE.
     fn complete(&mut self, slots: u32);
@@ -41,6 +42,15 @@ pub trait ReceiveSlots: Send + 'static {
     fn reset(&mut self);
 }
 
+/// A frame whose buffer was lent before the frame was consumed.
+struct SharedFrame {
+    /// How many completions came before it.
+    number: u64,
+    /// Its slot gets this once the frame has been consumed.
+    spare: Buffer,
+    buffer: Arc<Kept>,
+}
+
 /// A receive queue with its completion queue and its buffers. It starts closed.
 pub struct Receiver<C, Q> {
     completions: C,
@@ -50,6 +60,7 @@ pub struct Receiver<C, Q> {
     buffers: BufferPool,
     /// They are made at first use. It is `Some(None)` if that has failed.
     spares: Option<Option<Spares>>,
+    shared: Option<SharedFrame>,
     framing: Framing,
     batch: u32,
     /// Buffers are posted when the card has fewer than this. It is 0 while the queue is closed.
@@ -77,6 +88,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
             slots,
             buffers,
             spares: None,
+            shared: None,
             framing,
             batch,
             refill_below: 0,
@@ -135,8 +147,9 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     pub fn occupancy(&mut self) -> Occupancy {
         match self.has_completion() {
             false => Occupancy::Empty,
-            true if self.completions.may_have_second() => Occupancy::Unknown,
-            true => Occupancy::One,
+            true if !self.completions.may_have_second() => Occupancy::One,
+            true if matches!(self.spares, Some(Some(_))) => Occupancy::Lendable,
+            true => Occupancy::Unknown,
         }
     }
 
@@ -155,11 +168,12 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
         }
     }
 
-    /// Whether a spare buffer is free. At first use, `register` gives the spares to the card.
+    /// Whether a spare is free for the next frame. At first use, `register` gives the spares to the card.
     #[inline]
     pub fn has_spare(&mut self, register: impl FnOnce(NonNull<[u8]>) -> Option<MemoryKey>) -> bool {
         let make = || shunt_sys::keeping_errno(|| Spares::new(&self.buffers, register));
         Q::CAN_REPLACE
+            && self.shared.as_ref().is_none_or(|it| it.number != self.tally.completions)
             && self.spares.get_or_insert_with(make).as_ref().is_some_and(|it| !it.is_empty())
     }
 
@@ -167,14 +181,36 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[inline]
     pub fn keep(&mut self) -> Option<Kept> {
         self.front()?;
-        let kept = self.spares.as_mut()?.as_mut()?.exchange(|spare| {
-            let buffer = self.slots.next_buffer();
-            // SAFETY: the slot has completed, and the spare is registered, unused and as long.
-            unsafe { self.slots.replace_next(spare) };
-            buffer
-        })?;
+        let (spare, kept) =
+            self.spares.as_mut()?.as_mut()?.reserve_for(self.slots.next_buffer())?;
+        // SAFETY: the slot has completed, and the spare is registered, unused and as long.
+        unsafe { self.slots.replace(0, spare) };
         self.consume();
         Some(kept)
+    }
+
+    /// As [`shunt_device::Device::share`], once [`has_spare`](Self::has_spare) has been asked.
+    pub fn share(&mut self) -> Option<Arc<Kept>> {
+        self.front()?;
+        self.replace_shared();
+        if self.shared.is_none() {
+            let (spare, kept) =
+                self.spares.as_mut()?.as_mut()?.reserve_for(self.slots.next_buffer())?;
+            self.shared =
+                Some(SharedFrame { number: self.tally.completions, spare, buffer: kept.into() });
+        }
+        self.shared.as_ref().map(|it| Arc::clone(&it.buffer))
+    }
+
+    /// Gives a shared frame's slot its spare, if that frame has been consumed.
+    fn replace_shared(&mut self) {
+        let consumed = self.tally.completions;
+        if let Some(SharedFrame { number, spare, .. }) =
+            self.shared.take_if(|it| it.number != consumed)
+        {
+            // SAFETY: as in `keep`. This runs before any slot is posted again.
+            unsafe { self.slots.replace((consumed - number) as u32, spare) };
+        }
     }
 
     /// Posts the consumed buffers now, without waiting for a full batch.
@@ -233,6 +269,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     /// Takes back every buffer. The queue pair has been reset, or is dead.
     pub fn reset(&mut self) {
         self.drain();
+        self.replace_shared();
         self.slots.reset();
         self.next_address = self.slots.next_buffer().address;
     }
@@ -262,6 +299,7 @@ impl<C: Completions, Q: ReceiveSlots> Receiver<C, Q> {
     #[inline(never)]
     fn post_buffers(&mut self) {
         self.was_full |= self.is_full();
+        self.replace_shared();
         self.completions.release();
         if let Err(error) = self.slots.post_all() {
             self.fail(error);

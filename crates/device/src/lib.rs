@@ -20,6 +20,7 @@ use std::io;
 use std::iter::Sum;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -97,6 +98,12 @@ pub trait Device: Any + Commands {
     /// Moves past the frame that [`peek`](Self::peek) has shown, and lends its buffer to the caller
     /// in exchange for a spare. After `None` the frame is still the next, and the caller copies it.
     fn keep(&mut self) -> Option<Kept> {
+        None
+    }
+
+    /// Lends the buffer of the frame that [`peek`](Self::peek) has shown, which stays the next.
+    /// That frame can no longer be kept.
+    fn share(&mut self) -> Option<Arc<Kept>> {
         None
     }
 
@@ -202,6 +209,8 @@ pub enum Occupancy {
     Empty,
     /// There is no other than the next.
     One,
+    /// There may be several, on a device whose readers borrow its buffers.
+    Lendable,
     /// There may be several.
     Unknown,
 }

@@ -53,10 +53,10 @@ impl Spares {
         self.0.free.is_empty()
     }
 
-    /// Takes a spare, and keeps the buffer that `replace` gives for it.
+    /// Takes a spare, which is to replace `buffer` before the card gets that back, and keeps `buffer`.
     #[inline]
-    pub fn exchange(&mut self, replace: impl FnOnce(Buffer) -> Buffer) -> Option<Kept> {
-        Some(Kept { buffer: replace(self.0.free.pop()?), spares: Arc::clone(&self.0) })
+    pub fn reserve_for(&mut self, buffer: Buffer) -> Option<(Buffer, Kept)> {
+        Some((self.0.free.pop()?, Kept { buffer, spares: Arc::clone(&self.0) }))
     }
 }
 

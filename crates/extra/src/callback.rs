@@ -2,6 +2,7 @@
 //!
 //! A message is peeked at and shown to the callback outside Shunt, with no lock held. It is taken
 //! from the socket only if the callback drops or holds it, so readiness and hand-back need not know.
+//! One that is next on a card's ring is shown where it lies.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -10,15 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, iovec, sockaddr_in6, socklen_t, timespec};
 use shunt_interpose::data::data_call;
-use shunt_interpose::enter::{errno, from_c, on_socket, set_errno, to_c};
+use shunt_interpose::enter::{errno, on_socket, set_errno, to_c};
+use shunt_interpose::thread;
 use shunt_interpose::wait::to_timespec;
-use shunt_interpose::{next, thread};
 use shunt_runtime::CancelState;
-use shunt_sockets::{LONGEST_LOAN, RecvRequest};
+use shunt_sockets::{LONGEST_LOAN, Purpose, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use crate::answer;
-use crate::lending::{free, lend};
+use crate::lending::{Loan, Place, borrow, free, lend};
 use crate::socket::with_state;
 
 const PACKET_DROP: c_int = 0;
@@ -176,11 +177,11 @@ impl Turn {
         let mut source = Source::new();
         // SAFETY: the room is that long.
         let peeked = lend(fd, |room| unsafe {
-            source.receive(fd, room, LONGEST_LOAN, MSG_PEEK | MSG_DONTWAIT)
+            source.receive(fd, (room, LONGEST_LOAN), (MSG_PEEK | MSG_DONTWAIT, Purpose::Peek))
         });
-        let (loan, len) = match peeked.unwrap_or(Err(Errno::NOBUFS)) {
-            Ok((loan, 0)) if is_stream => {
-                free(fd, loan);
+        let loan @ Loan { start, len, .. } = match peeked.unwrap_or(Err(Errno::NOBUFS)) {
+            Ok(Loan { start, len: 0, .. }) if is_stream => {
+                free(fd, start);
                 return Some(Next::Unfiltered);
             }
             Ok(lent) => lent,
@@ -191,7 +192,7 @@ impl Turn {
             source.take_peer_of(fd);
         }
         let context = ptr::with_exposed_provenance_mut(context);
-        let verdict = self.show(callback, context, loan, len, source.address);
+        let verdict = self.show(callback, context, loan, source.address);
         let taken = matches!(verdict, PACKET_DROP | PACKET_HOLD);
         // The callback may have closed the socket, and its number may be another's by now.
         let still_open = with_filter(fd, |state, _| {
@@ -204,9 +205,9 @@ impl Turn {
         if still_open != Some(true) {
             return Some(Next::Unfiltered);
         }
-        let discarded = if taken { self.discard(loan, len) } else { Ok(()) };
+        let discarded = if taken { self.discard(loan) } else { Ok(()) };
         if verdict != PACKET_HOLD {
-            free(fd, loan);
+            free(fd, start);
         }
         match discarded {
             Ok(()) => (!taken).then_some(Next::Approved(if is_stream { len } else { 1 })),
@@ -218,11 +219,10 @@ impl Turn {
         self,
         callback: Callback,
         context: *mut c_void,
-        loan: *mut u8,
-        len: usize,
+        Loan { start: loan, len, is_in_place }: Loan,
         mut source: sockaddr_in6,
     ) -> c_int {
-        let details = on_socket(self.fd, |socket| socket.view()?.describe_next(len));
+        let details = on_socket(self.fd, |socket| socket.view()?.describe_next(len, is_in_place));
         let details = details.flatten().unwrap_or_default();
         // SAFETY: any bytes make an address.
         let mut destination =
@@ -245,11 +245,13 @@ impl Turn {
     }
 
     /// Takes the message that was peeked at. An error that comes first is reported after it.
-    fn discard(self, loan: *mut u8, len: usize) -> Result<()> {
+    fn discard(self, Loan { start, len, is_in_place }: Loan) -> Result<()> {
         let len = if self.is_stream { len } else { 0 };
         let flags = libc::MSG_TRUNC | MSG_DONTWAIT;
+        // With that flag a receive never borrows.
+        let purpose = if is_in_place { Purpose::Discard } else { Purpose::Receive };
         // SAFETY: the loan is that long, and with `MSG_TRUNC` a stream writes nothing to it.
-        let discard = || from_c(unsafe { Source::new().receive(self.fd, loan, len, flags) });
+        let discard = || unsafe { Source::new().receive(self.fd, (start, len), (flags, purpose)) };
         discard().map(drop).inspect_err(|_| _ = discard())
     }
 
@@ -260,11 +262,10 @@ impl Turn {
         len: usize,
         flags: c_int,
     ) -> Result<(usize, usize)> {
+        let how = (flags & MSG_PEEK | MSG_DONTWAIT, Purpose::Receive);
         // SAFETY: no more is approved than fits the room.
-        let receive = |room| unsafe {
-            Source::new().receive(self.fd, room, len, flags & MSG_PEEK | MSG_DONTWAIT)
-        };
-        let (loan, len) = lend(self.fd, receive).unwrap_or(Err(Errno::NOBUFS))?;
+        let receive = |room| unsafe { Source::new().receive(self.fd, (room, len), how) };
+        let Loan { start: loan, len, .. } = lend(self.fd, receive).unwrap_or(Err(Errno::NOBUFS))?;
         // SAFETY: that many bytes have just been received there.
         let total = request.append(unsafe { std::slice::from_raw_parts(loan, len) });
         free(self.fd, loan);
@@ -285,14 +286,14 @@ impl Source {
     }
 
     /// `recvfrom`, without the callback.
-    unsafe fn receive(&mut self, fd: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize {
-        let (buffer, from, from_len) =
-            (buffer.cast(), (&raw mut self.address).cast(), &raw mut self.len);
-        // SAFETY: the caller vouches for the buffer.
-        unsafe {
-            let request = || RecvRequest::new(buffer, len, flags).with_source(from, from_len);
-            data_call(fd, request, || next::recvfrom(fd, buffer, len, flags, from, from_len))
-        }
+    unsafe fn receive(
+        &mut self,
+        fd: c_int,
+        room: (*mut u8, usize),
+        how: (c_int, Purpose),
+    ) -> Result<Place> {
+        // SAFETY: the caller vouches for the room.
+        unsafe { borrow(fd, room, how, ((&raw mut self.address).cast(), &raw mut self.len)) }
     }
 
     fn take_peer_of(&mut self, fd: c_int) {
@@ -347,11 +348,13 @@ pub fn receive_filtered(
         }
         // This waits just as the program's call would.
         let mut source = Source::new();
+        let how = (MSG_PEEK | flags & MSG_DONTWAIT, Purpose::Peek);
         // SAFETY: the buffer is one byte long.
-        match from_c(unsafe { source.receive(fd, &mut 0, 1, MSG_PEEK | flags & MSG_DONTWAIT) }) {
+        match unsafe { source.receive(fd, (&mut 0, 1), how) } {
             // No bytes and no sender mean that the socket is shut down.
-            Ok(0) if source.len == 0 => break Some(Ok(moved)),
-            Ok(_) => {}
+            Ok(Place::Room(0)) if source.len == 0 => break Some(Ok(moved)),
+            Ok(Place::Room(_)) => {}
+            Ok(Place::Card(bytes)) => free(fd, bytes.as_ptr().cast()),
             Err(error) => break Some(Err(error)),
         }
     };

@@ -4,7 +4,7 @@
 //! sockets have events, and each stays in a backlog until a receive finds it empty.
 
 use std::alloc::{self, Layout};
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::mem::{MaybeUninit, zeroed};
 use std::ptr;
 use std::sync::atomic::AtomicI32;
@@ -13,12 +13,14 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use libc::{
     EPOLLERR, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLRDHUP, epoll_event, sockaddr_in, socklen_t,
 };
+use shunt_device::Kept;
 use shunt_interpose::enter::{errno, from_c, inside, set_errno};
 use shunt_sockets::kernel_events;
 use shunt_sys::{Errno, Result};
 
+use crate::lending::{Place, receive};
 use crate::ring::RingDescriptor;
-use crate::socket::with_state;
+use crate::socket::{with_loans, with_state};
 use crate::{answer, calls};
 
 const PACKET: u64 = 1 << 32;
@@ -36,7 +38,8 @@ pub(crate) struct Membership {
     ended: bool,
 }
 
-/// `vma_buff_t`, followed by its count of references and then by its payload.
+/// `vma_buff_t`, followed by its count of references and then by its payload, unless that
+/// is in a card's buffer.
 #[repr(C)]
 pub(crate) struct Buffer {
     next: *mut Buffer,
@@ -45,6 +48,7 @@ pub(crate) struct Buffer {
     references: AtomicI32,
     /// The program may change `len`.
     room: usize,
+    kept: Option<Kept>,
 }
 
 /// `vma_packet_desc_t`.
@@ -175,22 +179,38 @@ fn take_message(fd: c_int, is_stream: bool, completion: &mut Completion) -> Resu
     let (source, mut source_len) =
         (&raw mut completion.source, size_of::<sockaddr_in>() as socklen_t);
     // SAFETY: the payload has that much room, and the address has `source_len`.
-    let received = from_c(unsafe {
-        let payload = block.add(size_of::<Buffer>()).cast::<c_void>();
-        calls::recvfrom(fd, payload, LONGEST, libc::MSG_DONTWAIT, source.cast(), &mut source_len)
+    let place = unsafe {
+        let room = (block.add(size_of::<Buffer>()), LONGEST);
+        receive(fd, room, libc::MSG_DONTWAIT, (source.cast(), &raw mut source_len))
+    };
+    let mut in_place = None;
+    let received = place.and_then(|place| match place {
+        Place::Room(len) => Ok(len),
+        Place::Card(bytes) => {
+            let start = bytes.as_ptr().cast::<u8>();
+            // The loan has ended if another thread has closed the socket since.
+            let kept = with_loans(fd, |loans, _| loans.detach(start)).flatten();
+            in_place = Some((start, kept.ok_or(Errno::AGAIN)?));
+            Ok(bytes.len())
+        }
     });
     let Some(len) = received.ok().filter(|&len| len != 0 || !is_stream) else {
         // SAFETY: it was allocated just now, with this layout.
         inside(|_| unsafe { alloc::dealloc(block, layout(LONGEST)) });
         return received;
     };
+    let (start, kept) = in_place.unzip();
+    let copied = if kept.is_some() { 0 } else { len };
     // SAFETY: likewise; if it cannot shrink, it stays as it is.
-    let shrunk = inside(|_| unsafe { alloc::realloc(block, layout(LONGEST), layout(len).size()) });
-    let (block, room) = shrunk.filter(|it| !it.is_null()).map_or((block, LONGEST), |it| (it, len));
-    let (buffer, payload) = (block.cast::<Buffer>(), block.wrapping_add(size_of::<Buffer>()));
+    let shrunk =
+        inside(|_| unsafe { alloc::realloc(block, layout(LONGEST), layout(copied).size()) });
+    let (block, room) =
+        shrunk.filter(|it| !it.is_null()).map_or((block, LONGEST), |it| (it, copied));
+    let buffer = block.cast::<Buffer>();
+    let payload = start.unwrap_or(block.wrapping_add(size_of::<Buffer>()));
     let (next, references) = (ptr::null_mut(), AtomicI32::new(1));
     // SAFETY: the block starts with room for this.
-    unsafe { buffer.write(Buffer { next, payload, len: len as u16, references, room }) };
+    unsafe { buffer.write(Buffer { next, payload, len: len as u16, references, room, kept }) };
     (completion.packet.buffer_count, completion.packet.len) = (1, len as u16);
     completion.packet.buffers = buffer;
     Ok(len)
@@ -228,7 +248,10 @@ pub(crate) unsafe extern "C" fn free_buffer(buffer: *mut Buffer) -> c_int {
     let (room, left) = (held.room, held.references.fetch_sub(1, AcqRel) - 1);
     if left == 0 {
         // SAFETY: that was the last reference, and the block has this layout.
-        inside(|_| unsafe { alloc::dealloc(buffer.cast(), layout(room)) });
+        inside(|_| unsafe {
+            buffer.drop_in_place();
+            alloc::dealloc(buffer.cast(), layout(room));
+        });
     }
     left
 }

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 
 use libc::{iovec, sockaddr, socklen_t};
 use shunt_interpose::data::data_call;
 use shunt_interpose::enter::{fail, from_c, to_c};
 use shunt_interpose::next;
-use shunt_sockets::{Borrower, LONGEST_LOAN, RecvRequest};
+use shunt_sockets::{Borrower, LONGEST_LOAN, Purpose, RecvRequest};
 use shunt_sys::{Errno, Result};
 
 use crate::calls::recvfrom;
@@ -31,16 +32,81 @@ struct Packets {
     first: Packet,
 }
 
-/// Lends the [`LONGEST_LOAN`] bytes that `receive` is given, up to the length that it returns.
-/// `None` if `fd` can lend nothing.
+/// Where a receive has left a message.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// This many bytes are in the room that it was given.
+    Room(usize),
+    /// In a card's buffer, which the socket has lent.
+    Card(NonNull<[u8]>),
+}
+
+/// A message on loan.
+#[derive(Clone, Copy)]
+pub(crate) struct Loan {
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
+    pub(crate) is_in_place: bool,
+}
+
+/// A sender's address and its length, as for `recvfrom`.
+pub(crate) type Sender = (*mut sockaddr, *mut socklen_t);
+
+/// `recvfrom` without the callback, which copies to `room` only if it must.
+///
+/// # Safety
+/// As for recvfrom(2).
+pub(crate) unsafe fn borrow(
+    fd: c_int,
+    (room, len): (*mut u8, usize),
+    (flags, purpose): (c_int, Purpose),
+    (from, from_len): Sender,
+) -> Result<Place> {
+    let (room, lent) = (room.cast(), &Cell::new(None));
+    // SAFETY: this function's contract.
+    let request = unsafe { RecvRequest::new(room, len, flags).with_source(from, from_len) };
+    // SAFETY: likewise.
+    let kernel = || unsafe { next::recvfrom(fd, room, len, flags, from, from_len) };
+    let result = from_c(data_call(fd, || Borrower { request, purpose, lent }, kernel));
+    lent.get().map_or(result.map(Place::Room), |bytes| Ok(Place::Card(bytes)))
+}
+
+/// `recvfrom`, which copies to `room` only if it must, or if the socket has a callback.
+///
+/// # Safety
+/// As for recvfrom(2).
+pub(crate) unsafe fn receive(
+    fd: c_int,
+    room: (*mut u8, usize),
+    flags: c_int,
+    from: Sender,
+) -> Result<Place> {
+    // SAFETY: this function's contract.
+    unsafe {
+        if has_callbacks() && is_filtered(fd) {
+            from_c(recvfrom(fd, room.0.cast(), room.1, flags, from.0, from.1)).map(Place::Room)
+        } else {
+            borrow(fd, room, (flags, Purpose::Receive), from)
+        }
+    }
+}
+
+/// Lends what `receive` gets, for which it is given [`LONGEST_LOAN`] bytes. `None` if `fd` can lend
+/// nothing.
 pub(crate) fn lend(
     fd: c_int,
-    receive: impl FnOnce(*mut u8) -> isize,
-) -> Option<Result<(*mut u8, usize)>> {
+    receive: impl FnOnce(*mut u8) -> Result<Place>,
+) -> Option<Result<Loan>> {
     let room = with_loans(fd, |loans, _| loans.reserve())??;
-    let result = from_c(receive(room));
-    with_loans(fd, |loans, _| loans.settle(room, result.ok()));
-    Some(result.map(|len| (room, len)))
+    let result = receive(room);
+    let used = if let Ok(Place::Room(len)) = result { Some(len) } else { None };
+    with_loans(fd, |loans, _| loans.settle(room, used));
+    Some(result.map(|place| match place {
+        Place::Room(len) => Loan { start: room, len, is_in_place: false },
+        Place::Card(bytes) => {
+            Loan { start: bytes.as_ptr().cast(), len: bytes.len(), is_in_place: true }
+        }
+    }))
 }
 
 pub(crate) fn free(fd: c_int, loan: *mut u8) {
@@ -76,28 +142,12 @@ pub(crate) unsafe extern "C-unwind" fn recvfrom_zcopy(
     }
     // These two would apply to the loan's length, which is not the program's choice.
     let lending = plain & !(libc::MSG_WAITALL | libc::MSG_TRUNC);
-    let mut in_place = None;
-    let receive = |room: *mut u8| {
-        let room = room.cast();
-        if has_callbacks() && is_filtered(fd) {
-            // SAFETY: the room is that long, and the caller vouches for the address.
-            return unsafe { recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
-        }
-        // SAFETY: likewise.
-        let request =
-            unsafe { RecvRequest::new(room, LONGEST_LOAN, lending).with_source(from, from_len) };
-        let lent = &Cell::new(None);
-        // SAFETY: likewise.
-        let kernel = || unsafe { next::recvfrom(fd, room, LONGEST_LOAN, lending, from, from_len) };
-        let result = data_call(fd, || Borrower { request, lent }, kernel);
-        in_place = lent.get().map(|bytes| (bytes.as_ptr().cast(), bytes.len()));
-        // A failure leaves the room unused.
-        if in_place.is_some() { -1 } else { result }
-    };
-    let copied = lend(fd, receive);
-    let (loan, received) = match in_place.map(Ok).or(copied) {
-        Some(Ok((loan, 0))) if is_stream => {
-            free(fd, loan);
+    // SAFETY: the room is that long, and the caller vouches for the address.
+    let lent =
+        lend(fd, |room| unsafe { receive(fd, (room, LONGEST_LOAN), lending, (from, from_len)) });
+    let Loan { start: loan, len: received, .. } = match lent {
+        Some(Ok(Loan { start, len: 0, .. })) if is_stream => {
+            free(fd, start);
             return 0;
         }
         Some(Ok(lent)) => lent,

@@ -43,7 +43,9 @@ mod timestamping;
 mod transfer;
 mod waiters;
 
-pub use extra::{Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, SocketView};
+pub use extra::{
+    Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, Purpose, SocketView,
+};
 pub use host::{Host, HostHold, Look, STACK_LIMIT, UnseenRing};
 pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::Occasion;

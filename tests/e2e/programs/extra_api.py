@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import CFUNCTYPE, byref, c_int, c_long, c_size_t, c_void_p, string_at
 from socket import (
     MSG_DONTWAIT,
@@ -128,10 +129,8 @@ def loans() -> None:
 
 
 def in_place() -> None:
-    """A message that was not copied still has its packet's ports in front of it."""
-    for kind, header_lengths in (SOCK_DGRAM, [8]), (SOCK_STREAM, [20, 32]):
+    for kind in SOCK_DGRAM, SOCK_STREAM:
         s, kept, deadline = accelerated(kind), dict[bytes, bytes](), time.monotonic() + PATIENCE
-        ports = struct.pack("!HH", PEER[1], s.getsockname()[1])
         # The ring goes round several times meanwhile.
         while len(kept) < 200:
             assert time.monotonic() < deadline
@@ -139,7 +138,7 @@ def in_place() -> None:
             size, flags, record = borrow(s, FORCE)
             assert (size, flags & LENT, payload(record)) == (50, LENT, message)
             (base,) = struct.unpack_from("Q", record, 24)
-            if any(string_at(base - length, 4) == ports for length in header_lengths):
+            if is_in_place(s, base):
                 kept[message] = record
             else:
                 assert call(FREE, s, record[8:], 1) == 0
@@ -151,6 +150,62 @@ def in_place() -> None:
             assert call(FREE, s, borrow(s)[2][8:], 1) == 0
         for _ in range(3):
             assert is_accelerated(warm(s))
+
+
+def is_in_place(s: socket, address: int) -> bool:
+    """A message that was not copied still has its packet's ports in front of it."""
+    ports = struct.pack("!HH", PEER[1], s.getsockname()[1])
+    header_lengths = [8] if s.type == SOCK_DGRAM else [20, 32]
+    # A copy may start a mapping, and reading this file cannot crash.
+    with open("/proc/self/mem", "rb", buffering=0) as memory, suppress(OSError):
+        return any(os.pread(memory.fileno(), 4, address - it) == ports for it in header_lengths)
+    return False
+
+
+def in_place_after_waiting() -> None:
+    """Each way to wait leaves a burst of datagrams on the ring, as it does a lone segment."""
+    deadline = time.monotonic() + PATIENCE
+    for kind, count in (SOCK_DGRAM, 4), (SOCK_STREAM, 1):
+        s = accelerated(kind)
+        for wait in waiters(s)[:3]:
+            lent = 0
+            # The service thread may take a message first.
+            while lent < count:
+                assert time.monotonic() < deadline
+                sent, lent = [os.urandom(50) for _ in range(count)], 0
+                assert all(map(s.send, sent))
+                time.sleep(0.002)
+                for message in sent:
+                    assert wait(PATIENCE)
+                    record = borrow(s, FORCE | MSG_DONTWAIT)[2]
+                    assert payload(record) == message
+                    lent += is_in_place(s, struct.unpack_from("Q", record, 24)[0])
+                    assert call(FREE, s, record[8:], 1) == 0
+
+
+def in_place_in_the_callback() -> None:
+    """What it holds outlasts a lap of the ring, and what it lets through is read once."""
+    deadline = time.monotonic() + PATIENCE
+    for kind in SOCK_DGRAM, SOCK_STREAM:
+        s = accelerated(kind)
+        judge, wait = Judge(s), waiters(s)[0]
+        sent = [word.ljust(50) for word in (b"drop", b"hold", b"read")]
+        while sum(is_in_place(s, each) for each in judge.held) < 5:
+            assert time.monotonic() < deadline
+            judge.seen.clear()
+            for count, data in enumerate(sent[:2], 1):
+                s.send(data)
+                while len(judge.seen) < count:
+                    assert not wait(0.001)
+            s.send(sent[2])
+            assert (s.recv(99), judge.seen) == (sent[2], sent)
+        assert judge.facts == {(s.fileno(), 1, 77, 80, True, (PEER, s.getsockname()))}
+        assert call(REGISTER, s, None, None) == 0
+        for _ in range(2):
+            assert is_accelerated(warm(s))
+        assert {string_at(each, 50) for each in judge.held} == {sent[1]}
+        records = b"".join(struct.pack("2Q", each, 0) for each in judge.held)
+        assert call(FREE, s, records, len(judge.held)) == 0
 
 
 def loan_limit() -> None:
@@ -185,7 +240,7 @@ class Judge:
         self.seen.append(data := string_at(word(vectors), length))
         if data == b"ask":
             self.socket.send(b"recv")
-        elif data == b"hold":
+        elif data.rstrip() == b"hold":
             self.held.append(packet)
         return {b"r": RECV, b"h": HOLD}.get(data[:1], DROP)
 

@@ -89,9 +89,9 @@ impl ReceiveQueue {
     }
 
     #[inline(always)]
-    fn next_wqe(&self) -> NonNull<DataSegment> {
+    fn wqe(&self, counter: u32) -> NonNull<DataSegment> {
         // SAFETY: the slot is in the ring.
-        unsafe { self.ring.add(self.next_slot() as usize * self.stride).cast() }
+        unsafe { self.ring.add((counter & (self.entries - 1)) as usize * self.stride).cast() }
     }
 }
 
@@ -101,13 +101,13 @@ impl ReceiveSlots for ReceiveQueue {
     #[inline(always)]
     fn next_buffer(&self) -> Buffer {
         // SAFETY: the WQE starts with a data segment, which only this queue writes.
-        let segment = unsafe { self.next_wqe().as_ref() };
+        let segment = unsafe { self.wqe(self.completed).as_ref() };
         Buffer { address: segment.address() as usize, key: segment.memory_key() }
     }
 
-    unsafe fn replace_next(&mut self, spare: Buffer) {
+    unsafe fn replace(&mut self, back: u32, spare: Buffer) {
         // SAFETY: the card does not read the WQE again until a refill.
-        let segment = unsafe { self.next_wqe().as_mut() };
+        let segment = unsafe { self.wqe(self.completed.wrapping_sub(back)).as_mut() };
         *segment = segment.moved_to(spare.address as u64, spare.key);
     }
 

@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -274,6 +275,12 @@ impl<C: Control, D: DataPath, S: ReceiveSlots> Device for QueuePair<C, D, S> {
     #[inline]
     fn keep(&mut self) -> Option<Kept> {
         if self.can_keep() { self.receiver.keep() } else { None }
+    }
+
+    fn share(&mut self) -> Option<Arc<Kept>> {
+        // This makes the spares at first use. A frame that is shared already needs none.
+        self.can_keep();
+        self.receiver.share()
     }
 
     fn unsent(&mut self) -> Range<u64> {

@@ -7,17 +7,31 @@ use shunt_device::Kept;
 use shunt_ring::Fate;
 use shunt_sys::Result;
 
+use super::in_place::{Discarder, Waiter};
 use crate::carrier::Sink;
 use crate::request::Name;
 use crate::socket::Socket;
 use crate::stack::Reader;
 use crate::{Direction, FastPath, Progress, RecvRequest, SocketHandle, Transfer};
 
+/// What a [`Borrower`] does with a message that is next on its ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It takes the message, and borrows its buffer.
+    Receive,
+    /// It borrows the buffer, and leaves the message. Its request has `MSG_PEEK`.
+    Peek,
+    /// It drops the message. Its request has `MSG_TRUNC`.
+    Discard,
+}
+
 /// A receive that uses its request's room only if it has to.
 #[derive(Clone, Copy, Debug)]
 pub struct Borrower<'a> {
     /// Where a copy goes, and the sender in any case.
     pub request: RecvRequest<'a>,
+    /// What becomes of the message.
+    pub purpose: Purpose,
     /// Where the message lies, if it was lent in place.
     pub lent: &'a Cell<Option<NonNull<[u8]>>>,
 }
@@ -60,10 +74,21 @@ impl Transfer for Borrower<'_> {
 
     fn fast_path(&self, socket: &mut SocketHandle<'_>) -> FastPath {
         // Bytes that have been copied already must be followed by more copies.
-        (self.transferred() == 0)
-            .then(|| socket.receive_fast(self, |_| false))
-            .flatten()
-            .unwrap_or(FastPath::Declined)
+        let fast = match self.purpose {
+            _ if self.transferred() != 0 => None,
+            Purpose::Receive => socket.receive_fast(self, |_| false),
+            Purpose::Peek => socket.receive_fast(&Waiter, |_| false).or_else(|| {
+                self.lent.set(socket.reborrow().view()?.peek_in_place(self.request));
+                self.lent.get().map(|bytes| FastPath::Done(bytes.len()))
+            }),
+            Purpose::Discard => {
+                socket.receive_fast(&Discarder::default(), |_| false).inspect(|fast| {
+                    let is_done = matches!(fast, FastPath::Done(_));
+                    socket.get().inspect(|it| it.counters.zero_copy_receives.add(is_done.into()));
+                })
+            }
+        };
+        fast.unwrap_or(FastPath::Declined)
     }
 
     fn follow_up(&mut self, socket: &mut SocketHandle<'_>, fast: FastPath) -> Progress {

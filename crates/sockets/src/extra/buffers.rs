@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use shunt_device::Kept;
 
@@ -60,6 +61,8 @@ pub struct LentBuffers {
     block_of: HashMap<usize, usize>,
     /// The messages that lie in a card's buffers.
     in_place: HashMap<usize, Kept>,
+    /// Those that were lent there before they were received.
+    shared: HashMap<usize, Arc<Kept>>,
 }
 
 impl LentBuffers {
@@ -93,10 +96,19 @@ impl LentBuffers {
         self.in_place.insert(address.addr(), buffer);
     }
 
+    pub(super) fn share(&mut self, address: *mut u8, buffer: Arc<Kept>) {
+        self.shared.insert(address.addr(), buffer);
+    }
+
+    /// Takes over the loan of a card's buffer, which may then outlast the socket.
+    pub fn detach(&mut self, address: *mut u8) -> Option<Kept> {
+        self.in_place.remove(&address.addr())
+    }
+
     /// Ends a loan. Returns false if there is none at `address`.
     pub fn free(&mut self, address: *mut u8) -> bool {
         let Some(index) = self.block_of.remove(&address.addr()) else {
-            return self.in_place.remove(&address.addr()).is_some();
+            return self.detach(address).is_some() || self.shared.remove(&address.addr()).is_some();
         };
         self.blocks[index].loans -= 1;
         self.blocks[index].rewind_if_idle();
@@ -104,7 +116,7 @@ impl LentBuffers {
     }
 
     pub(super) fn count(&self) -> usize {
-        self.block_of.len() + self.in_place.len()
+        self.block_of.len() + self.in_place.len() + self.shared.len()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod borrower;
 mod buffers;
+mod in_place;
 
 use std::any::Any;
 use std::fmt::Write;
@@ -9,9 +10,10 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::net::sockopt::socket_acceptconn;
+use shunt_ring::Ip;
 use shunt_stats::{Reason, Record};
 
-pub use self::borrower::Borrower;
+pub use self::borrower::{Borrower, Purpose};
 pub use self::buffers::{LONGEST_LOAN, LentBuffers};
 use crate::carrier::{Carrier, Context};
 use crate::readiness::READABLE;
@@ -33,6 +35,8 @@ pub trait Attachment: Any + Send {
 pub struct Extra {
     /// The buffers that it has lent to the program.
     pub loans: LentBuffers,
+    /// The destination and the details of the last datagram that was peeked at in place.
+    shown: Option<(Ip, Details)>,
     /// That layer's own state.
     pub attachment: Option<Box<dyn Attachment>>,
 }
@@ -51,12 +55,16 @@ pub struct Details {
 /// One socket, as a higher layer sees it.
 pub struct SocketView<'a> {
     socket: &'a mut Socket,
-    carrier: &'a Carrier,
+    carrier: &'a mut Carrier,
     cx: &'a mut Context,
 }
 
 impl<'a> SocketView<'a> {
-    pub(crate) fn new(socket: &'a mut Socket, carrier: &'a Carrier, cx: &'a mut Context) -> Self {
+    pub(crate) fn new(
+        socket: &'a mut Socket,
+        carrier: &'a mut Carrier,
+        cx: &'a mut Context,
+    ) -> Self {
         Self { socket, carrier, cx }
     }
 
@@ -75,12 +83,15 @@ impl<'a> SocketView<'a> {
         self.socket.extra.as_ref().map_or(0, |extra| extra.loans.count())
     }
 
-    /// Describes the message of `len` bytes that a peek has just given.
-    pub fn describe_next(&self, len: usize) -> Option<Details> {
+    /// Describes the message of `len` bytes that a peek has just given, perhaps `in_place`.
+    pub fn describe_next(&self, len: usize, in_place: bool) -> Option<Details> {
         let local = self.socket.local.or_else(|| local_of(self.socket.fd()))?;
-        let queued =
-            if let Carrier::Datagram(it) = self.carrier { it.describe_next(len) } else { None };
-        let (ip, details) = queued.unwrap_or((local.ip().into(), Details::default()));
+        let known = match &*self.carrier {
+            _ if in_place => self.socket.extra.as_ref()?.shown,
+            Carrier::Datagram(datagram) => datagram.describe_next(len),
+            Carrier::Stream(_) | Carrier::Kernel => None,
+        };
+        let (ip, details) = known.unwrap_or((local.ip().into(), Details::default()));
         let scope = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
         let name = Name { ip, scope, port: local.port(), family: self.socket.transport().family() };
         Some(Details { destination: name.to_c().0, ..details })

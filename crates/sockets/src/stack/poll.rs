@@ -259,12 +259,13 @@ impl Stack {
                 self.polls.note(now);
                 !timers.is_overdue(now)
             }
-            Occupancy::One if !timers.has_staged() => {
+            // Taking a burst to the sockets' queues would copy what the readers want to borrow.
+            Occupancy::One | Occupancy::Lendable if !timers.has_staged() => {
                 let interface = ring.link().index;
                 ring.receive_predicted(Announcer { sockets: &mut self.sockets, ready, interface });
                 ready.has_announcement()
             }
-            Occupancy::One | Occupancy::Unknown => false,
+            Occupancy::One | Occupancy::Lendable | Occupancy::Unknown => false,
         }
     }
 

@@ -335,7 +335,7 @@ impl<'a> SocketHandle<'a> {
     /// What libvma's extra API needs of the socket.
     pub fn view(self) -> Option<SocketView<'a>> {
         let entry = self.stack.sockets.get_mut(self.id)?;
-        Some(SocketView::new(&mut entry.socket, &entry.carrier, &mut self.stack.cx))
+        Some(SocketView::new(&mut entry.socket, &mut entry.carrier, &mut self.stack.cx))
     }
 }
 

@@ -13,6 +13,8 @@ use crate::{Batch, Direction, RecvRequest};
 pub(crate) trait Reader: Sink + Copy {
     /// Whether it keeps the frame's buffer, in place of a copy.
     const BORROWS: bool = false;
+    /// Whether it leaves every frame, and only asks if there is one.
+    const TAKES_NOTHING: bool = false;
 
     /// The bytes that it has taken.
     fn taken(&self) -> usize;
@@ -63,7 +65,9 @@ pub(super) fn receive_next<R: Reader>(
 ) -> (Polled, usize) {
     let Context { rings, timers, ready, network, .. } = cx;
     let Some(ring) = rings.ring(slot) else { return (Polled::Left, 0) };
-    if R::BORROWS && !keeping_errno(|| ring.device().can_keep()) {
+    if R::TAKES_NOTHING {
+        return (if ring.device().is_empty() { Polled::Nothing } else { Polled::Left }, 0);
+    } else if R::BORROWS && !keeping_errno(|| ring.device().can_keep()) {
         return (Polled::Left, 0);
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
