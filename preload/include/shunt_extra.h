@@ -21,6 +21,7 @@ extern "C" {
 
 #define SO_VMA_GET_API 2800
 #define SO_VMA_USER_DATA 2801 /* 8 bytes that a socket's completions carry in place of its fd */
+#define SO_VMA_RING_ALLOC_LOGIC 2810 /* a vma_ring_alloc_logic_attr: whose ring a socket uses */
 
 #define MSG_VMA_ZCOPY 0x00040000       /* out: the buffer holds a vma_packets_t */
 #define MSG_VMA_ZCOPY_FORCE 0x01000000 /* in: fail rather than put data in the buffer */
@@ -100,6 +101,31 @@ struct vma_completion_t {
     uint64_t user_data;     /* the socket, or its SO_VMA_USER_DATA */
     struct sockaddr_in src; /* of a datagram or a new connection */
     int listen_fd;          /* of a new connection */
+};
+
+typedef enum {
+    RING_LOGIC_PER_INTERFACE = 0,
+    RING_LOGIC_PER_IP = 1, /* as PER_INTERFACE */
+    RING_LOGIC_PER_SOCKET = 10,
+    RING_LOGIC_PER_USER_ID = 11,
+    RING_LOGIC_PER_THREAD = 20,
+    RING_LOGIC_PER_CORE = 30, /* both as PER_THREAD */
+    RING_LOGIC_PER_CORE_ATTACH_THREADS = 31
+} ring_logic_t;
+
+#define VMA_RING_ALLOC_MASK_RING_USER_ID (1 << 1)
+#define VMA_RING_ALLOC_MASK_RING_INGRESS (1 << 2)
+#define VMA_RING_ALLOC_MASK_RING_ENGRESS (1 << 3)
+
+/* One ring serves both directions, so naming either is enough. */
+struct vma_ring_alloc_logic_attr {
+    uint32_t comp_mask; /* which of the last three fields count */
+    ring_logic_t ring_alloc_logic;
+    uint32_t ring_profile_key; /* 0 */
+    uint32_t user_id;
+    uint32_t ingress : 1;
+    uint32_t engress : 1;
+    uint32_t reserved : 30;
 };
 
 #define VMA_MODIFY_RING_CQ_ARM (1 << 1)

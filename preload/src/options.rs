@@ -29,8 +29,8 @@ unsafe fn set_option(
     // SAFETY: libc gets the caller's arguments untouched.
     let kernel = || unsafe { next::setsockopt(visible(fd), level, name, value, len) };
     // SAFETY: the caller vouches for the value.
-    if unsafe { extra::take_user_data(fd, (level, name), value, len) } {
-        return 0;
+    if let Some(result) = unsafe { extra::take_option(fd, (level, name), value, len) } {
+        return result;
     }
     // The kernel reads only as much as the option needs.
     let value = || match probe::readable_count(value.cast::<u8>(), (len as c_int).max(0) as usize) {

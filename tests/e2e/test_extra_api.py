@@ -104,3 +104,49 @@ def run_check(lab: Lab, check: str, **settings: str) -> None:
 
     program = (sys.executable, PROGRAMS / "extra_api.py", check, lab.far.address, PORT)
     lab.near.start(*program, shunt=True, log_file=str(lab.folder / "log"), **settings).finish()
+
+
+# Each input line names a socket and its ring's logic and user id. Some exchanges follow.
+CHOOSER = f"""import socket, struct, sys
+listener, sockets = socket.create_server(("", {PORT})), {{}}
+def choose(s, logic, user_id):
+    s.setsockopt(socket.SOL_SOCKET, 2810, struct.pack("5I", 14, logic, 0, user_id, 1))
+choose(listener, 11, 7)
+for line in sys.stdin:
+    name, *choice = line.split()
+    if name not in sockets:
+        sockets[name] = listener.accept()[0] if name == "accepted" else socket.socket(type=2)
+        name == "accepted" or sockets[name].connect((sys.argv[1], {PORT}))
+    try:
+        choice and choose(sockets[name], *map(int, choice))
+        s = sockets[name]
+        print(all(s.send(b"x") and s.recv(1) for _ in range(20)), flush=True)
+    except OSError as error:
+        print(error.strerror, flush=True)
+"""
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_a_socket_uses_the_ring_that_its_program_chooses(lab: Lab) -> None:
+    lab.far.serve(sys.executable, PROGRAMS / "udp_echo.py", PORT)
+    program = sys.executable, "-c", CHOOSER, lab.far.address
+    chooser = lab.near.serve(*program, shunt=True, adopt="always")
+    lab.far.start("socat", f"TCP:{lab.near.address}:{PORT},nodelay", "PIPE")
+
+    def ring_of(line: str) -> int:
+        """Counts the rings in the order of their opening."""
+        gains: list[int] = []
+
+        def is_on_one_ring() -> bool:
+            meter, before = Meter(lab.near), [it["tx_packets"] for it in chooser.report()["rings"]]
+            assert chooser.ask(line) == "True"
+            after = [it["tx_packets"] for it in chooser.report()["rings"]]
+            gains[:] = (new - old for old, new in zip(before, after, strict=False))
+            return meter.packets() == 0 and max(gains, default=0) >= 20
+
+        wait_until(f"{line} bypasses the kernel", is_on_one_ring)
+        return gains.index(max(gains))
+
+    lines = "plain", "first 11 7", "second 10 0", "accepted", "third 11 7", "third 0 0"
+    assert [ring_of(line) for line in lines] == [0, 1, 2, 1, 1, 0]
+    assert chooser.ask("plain 12 0") == "Invalid argument"

@@ -12,6 +12,7 @@ mod completions;
 mod lending;
 mod readiness;
 mod ring;
+mod ring_choice;
 mod socket;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -19,7 +20,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use libc::socklen_t;
 use shunt_interpose::enter::{fail, inside, on_socket, to_c};
 use shunt_interpose::{PROCESS, thread};
-use shunt_sys::{Errno, Result};
+use shunt_sys::{Errno, Result, probe};
 
 pub use self::callback::{has_callbacks, is_filtered, receive_filtered};
 use self::completions::{Buffer, Completion};
@@ -29,7 +30,8 @@ use self::socket::with_state;
 
 const SO_VMA_GET_API: c_int = 2800;
 const SO_VMA_USER_DATA: c_int = 2801;
-/// The length of either option's value.
+const SO_VMA_RING_ALLOC_LOGIC: c_int = 2810;
+/// The length of the first two options' values.
 const WORD_LEN: socklen_t = size_of::<u64>() as socklen_t;
 /// The callback, zero-copy receive, `free_packets`, rules, `thread_offload` and `dump_fd_stats`;
 /// the number of rings and their descriptors; `vma_modify_ring`.
@@ -154,22 +156,40 @@ pub unsafe fn give_api(
     true
 }
 
-/// Serves a `setsockopt` of `SO_VMA_USER_DATA`. Returns false for any other.
+/// Serves a `setsockopt` of one of libvma's options, in libc's convention. `None` for any other.
 ///
 /// # Safety
 /// As for setsockopt(2).
-pub unsafe fn take_user_data(
+#[inline]
+pub unsafe fn take_option(
     fd: c_int,
     option: (c_int, c_int),
     value: *const c_void,
     len: socklen_t,
-) -> bool {
-    if option != (libc::SOL_SOCKET, SO_VMA_USER_DATA) || value.is_null() || len != WORD_LEN {
-        return false;
+) -> Option<c_int> {
+    match option {
+        (libc::SOL_SOCKET, SO_VMA_USER_DATA) if !value.is_null() && len == WORD_LEN => {
+            // SAFETY: the caller vouches for that many bytes.
+            let data = unsafe { value.cast::<u64>().read_unaligned() };
+            with_state(fd, |state, _| state.user_data = Some(data)).map(|()| 0)
+        }
+        (libc::SOL_SOCKET, SO_VMA_RING_ALLOC_LOGIC) => choose_ring(fd, value.cast(), len as usize),
+        _ => None,
     }
-    // SAFETY: the caller vouches for that many bytes.
-    let data = unsafe { value.cast::<u64>().read_unaligned() };
-    with_state(fd, |state, _| state.user_data = Some(data)).is_some()
+}
+
+#[cold]
+fn choose_ring(fd: c_int, value: *const u8, len: usize) -> Option<c_int> {
+    let choice = if len != size_of::<ring_choice::Attributes>() || value.is_null() {
+        Err(Errno::INVAL)
+    } else if probe::readable_count(value, len) != len {
+        Err(Errno::FAULT)
+    } else {
+        // SAFETY: that many bytes have just been found readable.
+        ring_choice::read(unsafe { value.cast::<ring_choice::Attributes>().read_unaligned() })
+    };
+    on_socket(fd, |mut socket| choice.ok().flatten().map(|choice| socket.choose_ring(choice)))?;
+    Some(answer(Some(choice.map(|_| 0))))
 }
 
 fn offers_completions() -> bool {

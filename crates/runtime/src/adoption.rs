@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use shunt_settings::RingPolicy;
-use shunt_sockets::{Adoption, Occasion, Stack};
+use shunt_sockets::{Adoption, Occasion, RingChoice, Stack};
 use shunt_sys::{Clock, Lock, raw};
 
 use crate::alternate_stack::on_alternate_stack;
@@ -73,10 +73,16 @@ impl<'a> Adopter<'a> {
             return socket.handle().is_adopted();
         }
         let (current, destination) = (socket.place(), socket.handle().destination());
-        let is_immediate = socket.handle().is_immediate();
+        let (is_immediate, choice) =
+            (socket.handle().is_immediate(), socket.handle().ring_choice());
         drop(socket);
         IoUrings::of(process, self.thread).inspect(|rings| rings.look_for_unseen(is_immediate));
-        let home = destination.unwrap_or_else(|| self.choose_stack(current.stack));
+        let home = destination.unwrap_or_else(|| self.choose_stack(current.stack, choice));
+        if choice == Some(RingChoice::Socket)
+            && let Some(mut socket) = stacks.lock(fd)
+        {
+            socket.handle().choose_ring(RingChoice::Stack(home));
+        }
         if home != current.stack {
             stacks.migrate(fd, current, home, process.host());
         }
@@ -146,7 +152,7 @@ impl<'a> Adopter<'a> {
         if !self.thread.placement().count_wait(now, waits, condition.stacks() != 0) {
             return;
         }
-        let home = self.choose_stack(0);
+        let home = self.choose_stack(0, None);
         // Sockets that are on its stack already need telling only if another thread wants one.
         let stacks = condition.stacks() & !(1 << home) | host.take_contested(1 << home);
         for index in crate::stacks::indices(stacks) {
@@ -155,14 +161,24 @@ impl<'a> Adopter<'a> {
         }
     }
 
-    fn choose_stack(self, current: u8) -> u8 {
+    fn choose_stack(self, current: u8, choice: Option<RingChoice>) -> u8 {
         let (settings, own) = (self.process.host().settings(), &self.thread.placement().stack);
-        let assign = || self.process.stacks().assign(settings.ring_limit as usize);
-        match settings.rings {
-            RingPolicy::Interface => 0,
-            RingPolicy::Socket if current != 0 => current,
-            RingPolicy::Socket => assign(),
-            RingPolicy::Thread => {
+        // By default all other sockets share the first stack, so one that asks for its own is kept off it.
+        let first = usize::from(settings.rings == RingPolicy::Interface && settings.ring_limit > 1);
+        let among = first..settings.ring_limit as usize;
+        let assign = || self.process.stacks().assign(among.clone());
+        let by_default = match settings.rings {
+            RingPolicy::Interface => RingChoice::Interface,
+            RingPolicy::Socket if current != 0 => RingChoice::Stack(current),
+            RingPolicy::Socket => RingChoice::Socket,
+            RingPolicy::Thread => RingChoice::Thread,
+        };
+        match choice.unwrap_or(by_default) {
+            RingChoice::Interface => 0,
+            RingChoice::Stack(index) => index,
+            RingChoice::Socket => assign(),
+            RingChoice::User(id) => self.process.stacks().assign_to(id, among.clone()),
+            RingChoice::Thread => {
                 if own.load(Relaxed) == 0 {
                     own.store(assign() + 1, Relaxed);
                 }

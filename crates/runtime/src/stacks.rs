@@ -1,5 +1,6 @@
 //! The process's stacks, and finding a descriptor's socket in them.
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 
 use once_cell::race::OnceRef;
@@ -13,8 +14,23 @@ use crate::inheritance::heir;
 pub struct Stacks {
     descriptors: &'static Descriptors,
     stacks: [OnceRef<'static, Lock<Stack>>; STACK_LIMIT],
-    /// How many times a stack has been assigned. This lock is also held to add a stack.
-    assigned: Lock<usize>,
+    /// This lock is also held to add a stack.
+    assigned: Lock<Assignments>,
+}
+
+/// Which stacks have been given out.
+pub(crate) struct Assignments {
+    count: usize,
+    /// The program's own numbers for rings, in order, each with its stack.
+    by_id: Vec<(u32, u8)>,
+}
+
+impl Assignments {
+    fn next(&mut self, among: Range<usize>) -> u8 {
+        self.count += 1;
+        let choices = among.end.min(STACK_LIMIT).saturating_sub(among.start).max(1);
+        (among.start + (self.count - 1) % choices) as u8
+    }
 }
 
 /// A socket, with its stack locked.
@@ -40,7 +56,11 @@ impl Locked<'_> {
 impl Stacks {
     pub(crate) const fn new(descriptors: &'static Descriptors) -> Self {
         let stacks = [const { OnceRef::new() }; STACK_LIMIT];
-        Self { descriptors, stacks, assigned: Lock::new(0) }
+        Self {
+            descriptors,
+            stacks,
+            assigned: Lock::new(Assignments { count: 0, by_id: Vec::new() }),
+        }
     }
 
     #[inline(always)]
@@ -57,11 +77,20 @@ impl Stacks {
         })
     }
 
-    /// Picks each of the first `limit` stacks in turn.
-    pub(crate) fn assign(&self, limit: usize) -> u8 {
+    /// Picks each of these stacks in turn.
+    pub(crate) fn assign(&self, among: Range<usize>) -> u8 {
+        self.assigned.lock().next(among)
+    }
+
+    /// The same, except that an `id` always gets the stack that it got first.
+    pub(crate) fn assign_to(&self, id: u32, among: Range<usize>) -> u8 {
         let mut assigned = self.assigned.lock();
-        *assigned += 1;
-        ((*assigned - 1) % limit.clamp(1, STACK_LIMIT)) as u8
+        let index = assigned.by_id.binary_search_by_key(&id, |it| it.0).unwrap_or_else(|index| {
+            let stack = assigned.next(among);
+            assigned.by_id.insert(index, (id, stack));
+            index
+        });
+        assigned.by_id[index].1
     }
 
     /// The stacks that exist.
@@ -82,7 +111,7 @@ impl Stacks {
     }
 
     /// Locks every stack at once. The second guard keeps others from being added.
-    pub(crate) fn lock_all(&self) -> (Vec<Guard<'static, Stack>>, Guard<'_, usize>) {
+    pub(crate) fn lock_all(&self) -> (Vec<Guard<'static, Stack>>, Guard<'_, Assignments>) {
         let table = self.assigned.lock();
         (self.iter().map(Lock::lock).collect(), table)
     }

@@ -48,7 +48,7 @@ pub use extra::{
 };
 pub use host::{Host, HostHold, Look, STACK_LIMIT, UnseenRing};
 pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
-pub use lifecycle::Occasion;
+pub use lifecycle::{Occasion, RingChoice};
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
 pub use review::Reviewer;

@@ -73,7 +73,7 @@ reasons! {
     NoResources = "no_resources", "Memory, descriptors or flow rules ran out.";
     HandBackFailed = "hand_back_failed", "The kernel kept refusing to take it back, so the watcher goes on trying.";
     InternalError = "internal_error", "Shunt failed; its log says how.";
-    Migrating = "migrating", "It is moving to the ring of the thread that waits for it.";
+    Migrating = "migrating", "It is moving to the ring of the thread that waits for it, or to one that the program chose.";
     Bulk = "bulk", "It moves bulk data, which packet or xdp would slow; SHUNT_ADOPT=always adopts it anyway.";
     Crowded = "crowded", "Its thread waits for a core, and the kernel wakes it more cheaply; SHUNT_ADOPT=always adopts it anyway.";
     Quiet = "quiet", "It was quiet or stuck for a second, so the kernel keeps it safe from a kill.";

@@ -17,7 +17,7 @@ pub(super) struct Frozen<'a> {
     extension: Guard<'a, Extension>,
     _sets: Guard<'a, Vec<&'static EpollSet>>,
     wakers: Guard<'a, Pool>,
-    stacks: (Vec<Guard<'static, Stack>>, Guard<'a, usize>),
+    stacks: (Vec<Guard<'static, Stack>>, Guard<'a, crate::stacks::Assignments>),
     io_urings: Guard<'a, crate::io_uring::Table>,
 }
 

@@ -1,10 +1,26 @@
-//! With a ring for each thread, deciding when a socket moves to the ring of its waiter.
+//! Which ring a socket belongs on: the program's choice, and with a ring for each thread, when
+//! a socket moves to the ring of its waiter.
 
 use super::MOST_DOUBLINGS;
 use crate::SECOND;
 
 /// Checks in a row that must find the same other thread waiting, and never the socket's own.
 const VOTES: u8 = 3;
+
+/// Whose ring one socket uses, whatever `SHUNT_RINGS` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RingChoice {
+    /// The one that the process shares.
+    Interface,
+    /// That of the thread that adopts it.
+    Thread,
+    /// One of its own, which it has yet to be given.
+    Socket,
+    /// That of this stack, which it has been given as its own.
+    Stack(u8),
+    /// The one for all the sockets with this number.
+    User(u32),
+}
 
 /// Which stack's thread has been waiting for a socket.
 #[derive(Debug, Default)]

@@ -33,6 +33,7 @@ use shunt_settings::{Adopt, Settings};
 use shunt_stats::Reason;
 
 pub(crate) use self::migration::Migration;
+pub use self::migration::RingChoice;
 pub(crate) use self::short_lives::ShortLives;
 pub(crate) use self::starvation::{Relays, Starvation};
 pub(crate) use self::turnover::Turnover;

@@ -31,7 +31,7 @@ use crate::carrier::Context;
 use crate::carrier::datagram::Multicast;
 use crate::carrier::datagram::shares_port;
 use crate::carrier::stream::History;
-use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle};
+use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle, RingChoice};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
 use crate::share::Holders;
 use crate::timestamping::{self, Timestamping};
@@ -85,6 +85,8 @@ pub enum Origin {
     Created,
     /// From `accept`, perhaps on a listener whose options rule adoption out.
     Accepted(Option<Reason>),
+    /// The same, from a listener whose ring the program has chosen.
+    Placed(Option<Reason>, RingChoice),
 }
 
 /// A socket, apart from its [carrier](crate::carrier).
@@ -116,6 +118,7 @@ pub(crate) struct Socket {
     pub(crate) holders: Holders,
     pub(crate) multicast: Multicast,
     pub(crate) migration: Migration,
+    pub(crate) ring_choice: Option<RingChoice>,
     pub(crate) history: History,
     pub(crate) drops: Drops,
     pub(crate) timestamping: Option<Box<Timestamping>>,
@@ -148,6 +151,7 @@ impl Socket {
             holders: Holders::default(),
             multicast: Multicast::default(),
             migration: Migration::default(),
+            ring_choice: if let Origin::Placed(_, choice) = origin { Some(choice) } else { None },
             history: History::default(),
             drops: Drops::default(),
             timestamping: None,
@@ -159,7 +163,7 @@ impl Socket {
         }
         match origin {
             Origin::Created => options::apply_defaults(socket.fd(), transport, settings),
-            Origin::Accepted(reason) => {
+            Origin::Accepted(reason) | Origin::Placed(reason, _) => {
                 socket.read_remote(cx);
                 socket.rename(cx);
                 reason.inspect(|&reason| socket.disable(reason));

@@ -5,6 +5,7 @@ use shunt_stats::Reason;
 use shunt_sys::{Pause, option};
 
 use super::SocketHandle;
+use crate::RingChoice;
 use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, shares_port};
 use crate::carrier::stream::Candidate;
@@ -242,9 +243,31 @@ impl SocketHandle<'_> {
     pub fn note_waiter(&mut self, waiter: u8) {
         let home = self.stack.index;
         let Some((_, socket, cx)) = self.parts().filter(|it| !it.0.is_kernel()) else { return };
-        if socket.migration.vote(waiter, home, cx.clock.now()) {
+        let may_move = matches!(socket.ring_choice, None | Some(RingChoice::Thread));
+        if may_move && socket.migration.vote(waiter, home, cx.clock.now()) {
             cx.host.note_contested(home);
             if socket.migration.destination().is_some() {
+                self.try_hand_back(Reason::Migrating);
+                self.stack.run_pending();
+            }
+        }
+    }
+
+    /// Whose ring it is to use, if the program has said.
+    pub fn ring_choice(&mut self) -> Option<RingChoice> {
+        self.get()?.ring_choice
+    }
+
+    /// Takes effect at its next adoption. If it is adopted now, it is handed back for that.
+    pub fn choose_ring(&mut self, choice: RingChoice) {
+        let Some(socket) = self.get() else { return };
+        let is_known = match (socket.ring_choice, choice) {
+            (Some(RingChoice::Stack(_)), RingChoice::Socket) => true,
+            (earlier, _) => earlier == Some(choice),
+        };
+        if !is_known {
+            (socket.ring_choice, socket.migration) = (Some(choice), Default::default());
+            if self.is_adopted() {
                 self.try_hand_back(Reason::Migrating);
                 self.stack.run_pending();
             }
