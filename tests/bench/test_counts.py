@@ -13,7 +13,7 @@ from testbed.lab import wait_until
 # The most instructions for the median call of 64 bytes on mlx5.
 LIMITS = {
     "udp": {"send": 300, "recv": 350},
-    "tcp": {"send": 520, "recv": 620},
+    "tcp": {"send": 500, "recv": 545},
 }
 # The same for the other styles of call, by protocol, style and function.
 STYLE_LIMITS = {
@@ -23,16 +23,16 @@ STYLE_LIMITS = {
     ("udp", "message", "recvmsg"): 435,
     ("udp", "control", "send_control"): 1020,
     ("udp", "control", "receive_control"): 780,
-    ("udp", "epoll", "epoll"): 740,
+    ("udp", "epoll", "epoll"): 720,
     ("udp", "batch", "sendmmsg"): 205,
     ("udp", "batch", "recvmmsg"): 305,
     ("udp", "long", "write"): 455,
     ("tcp", "message", "sendmsg"): 570,
     ("tcp", "message", "recvmsg"): 615,
-    ("tcp", "epoll", "epoll"): 965,
+    ("tcp", "epoll", "epoll"): 950,
     ("tcp", "poll", "poll"): 980,
     ("tcp", "select", "select"): 1390,
-    ("tcp", "idle", "idle_epoll"): 255,
+    ("tcp", "idle", "idle_epoll"): 240,
     ("tcp", "idle", "idle_recv"): 190,
     ("tcp", "long", "write"): 665,
     ("tcp", "bulk", "write"): 3700,
