@@ -21,6 +21,14 @@ for n in range(200):
     for _ in range(2):
         asked.remove(s.recvfrom(99))
 """
+SEND_UNBOUND = f"""import socket, sys
+s = socket.socket(type=socket.SOCK_DGRAM)
+for _ in range(50):
+    s.sendto(b"?", ("10.77.0.2", {PORT}))
+    s.recv(9)
+print(s.getsockname()[1], flush=True)
+sys.stdin.read()
+"""
 JOIN_THEN_BIND = f"""import socket, sys
 s = socket.socket(type=socket.SOCK_DGRAM)
 for request in ("239.7.7.1", "10.77.0.1"), ("239.7.7.2", "10.78.0.1"):
@@ -47,6 +55,18 @@ def test_a_receive_takes_one_datagram_from_two_rings(lab: Lab, python: tuple[obj
     lab.near.start(*python, ASK_ON_BOTH).finish()
 
     meter.assert_packets_bypassed(800, 0.9)
+
+
+@pytest.mark.parametrize("device", ["packet"])
+def test_stats_show_the_port_that_a_send_has_bound(lab: Lab, python: tuple[object, ...]) -> None:
+    lab.far.serve(sys.executable, PROGRAMS / "udp_echo.py", PORT)
+    sender = lab.near.start(*python, SEND_UNBOUND)
+    wait_until("it has sent", lambda: sender.stdout)
+
+    report = lab.far.start(SHUNT, "stats", "--json", "--pid", sender.popen.pid).finish()
+
+    (shown,) = json.loads(report)["processes"][0]["sockets"]
+    assert shown["local"] == f"0.0.0.0:{sender.stdout.strip()}"
 
 
 @pytest.mark.parametrize("device", ["packet"])

@@ -258,8 +258,7 @@ impl Socket {
 
     /// Decides whether the socket may be adopted, after a change of its addresses.
     pub(crate) fn rename(&mut self, cx: &mut Context) -> Option<Action> {
-        self.local = cx.kernel().local_address(self.fd());
-        self.publish_names();
+        self.read_local(cx);
         let decide = |role| cx.host.verdict(role, self.local, self.remote).unwrap_or(self.policy);
         let has_rules = || cx.host.with_rules(|rules| !rules.is_empty());
         let adopt = match (self.transport.protocol, self.remote) {
@@ -289,6 +288,11 @@ impl Socket {
             cx.rings.note_reason(Reason::ShortLived, now);
         }
         action
+    }
+
+    pub(crate) fn read_local(&mut self, cx: &mut Context) {
+        self.local = cx.kernel().local_address(self.fd());
+        self.publish_names();
     }
 
     /// The address at which a connection was accepted, by this host or by its peer.

@@ -184,6 +184,8 @@ impl SocketHandle<'_> {
         }
         cx.host.check_no_io_uring()?;
         if !socket.transport().is_tcp() {
+            // Its first send may have given it a port.
+            socket.read_local(cx);
             return Datagram::adopt(socket, cx).map(Carrier::Datagram);
         }
         let connection = Candidate::prepare(socket, awaited, cx)?.adopt();
