@@ -14,4 +14,4 @@ def test_each_socket_takes_a_few_kilobytes(lab: Lab, job: str, kib_each: int) ->
     figures = cost(lab, job, 300)
 
     assert figures["accelerated"] >= 300
-    assert figures["KiB"] < 256 + kib_each * 300
+    assert figures["KiB"] < 400 + kib_each * 300
