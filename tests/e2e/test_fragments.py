@@ -12,6 +12,7 @@ pytestmark = pytest.mark.needs_shunt
 
 # Around the ends of the first two fragments in both IP versions, and the longest.
 SIZES = 1453, 1473, 2888, 2889, 2952, 2953, 8000, 65507
+CUTTING, JOINING = {"IpFragCreates", "Ip6FragCreates"}, {"IpReasmReqds", "Ip6ReasmReqds"}
 
 
 class Echoes:
@@ -30,8 +31,7 @@ class Echoes:
             for message in map(random.randbytes, SIZES):
                 client.send(message)
                 assert client.recv(1 << 16) == message
-        names = (name.replace("Ip6", "Ip") for name in meter.read())
-        return {"IpFragCreates", "IpReasmReqds"}.intersection(names)
+        return (CUTTING | JOINING).intersection(meter.read())
 
     def await_part(self, *part: str) -> None:
         wait_until(f"the kernel does only {part}", lambda: self.kernels_part() == set(part))
@@ -39,21 +39,22 @@ class Echoes:
 
 @pytest.mark.parametrize("device", ["packet", "xdp", "mlx5", "verbs"])
 def test_long_datagrams_bypass_the_kernel(lab: Lab) -> None:
-    # A card cannot tell whose a later fragment is.
-    Echoes(lab).await_part(*["IpReasmReqds"] * (lab.device in ("mlx5", "verbs")))
+    # A card cannot tell whose a later fragment is. A packet socket could be preempted between
+    # IPv4 fragments, and the receiver would then discard the datagram.
+    Echoes(lab).await_part(*(JOINING if lab.device in ("mlx5", "verbs") else ["IpFragCreates"]))
 
 
 @pytest.mark.parametrize("device", ["packet"])
 def test_a_rule_that_would_see_fragments_gets_them(lab: Lab) -> None:
     echoes = Echoes(lab)
-    echoes.await_part()
+    echoes.await_part("IpFragCreates")
 
     lab.near.nft("""table netdev host {
         chain in { type filter hook ingress device wire0 priority 0; frag id 1 drop; }
         chain out { type filter hook egress device wire0 priority 0; frag id 1 drop; }
     }""")
 
-    echoes.await_part("IpFragCreates", "IpReasmReqds")
+    echoes.await_part(*CUTTING, *JOINING)
 
     def reasons() -> tuple[str, str]:
         echoes.kernels_part()

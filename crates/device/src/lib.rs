@@ -243,6 +243,8 @@ pub struct Capabilities {
     pub whole_groups: bool,
     /// Whether [`Device::steer_fragments`] works.
     pub steers_fragments: bool,
+    /// Whether the frames of one doorbell leave together, even if the thread is preempted.
+    pub keeps_batches_whole: bool,
     /// How many unread frames it is sure to hold, if it drops what its receive queue has no room for.
     pub receive_depth: Option<u32>,
 }

@@ -189,6 +189,7 @@ impl Device for Bond {
             hardware_time: one.hardware_time && other.hardware_time,
             whole_groups: one.whole_groups && other.whole_groups,
             steers_fragments: false,
+            keeps_batches_whole: one.keeps_batches_whole && other.keeps_batches_whole,
             receive_depth: one.receive_depth.min(other.receive_depth),
         });
         common.unwrap_or_default()

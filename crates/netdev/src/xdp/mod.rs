@@ -227,6 +227,7 @@ impl Device for XdpDevice {
             send_depth: send_slots,
             whole_groups,
             steers_fragments: true,
+            keeps_batches_whole: !self.sidecar_sends,
             ..Capabilities::default()
         }
     }

@@ -56,6 +56,10 @@ impl Fast {
     fn admit_fragments(&mut self, socket: &Socket, cx: &mut Context) -> Option<()> {
         let (fd, mtu, (permit, path)) = (socket.fd(), self.mtu(), &mut *self.grounds);
         let local = permit.flow.local;
+        // Linux discards an IPv4 datagram if 64 of this host's other fragments arrive in the middle of
+        // it (`ipfrag_max_dist`), as they can while a thread is preempted.
+        let is_whole = cx.rings.ring(self.slot)?.device().capabilities().keeps_batches_whole;
+        (is_whole || local.is_ipv6()).then_some(())?;
         let kernels_mtu = match ip_option(fd, local, libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER)
         {
             Ok(IP_PMTUDISC_DONT | IP_PMTUDISC_WANT) => path.hop.route.mtu,
