@@ -140,8 +140,8 @@ fn a_scribbled_file_hurts_neither_side() {
     assert!(matches!(reader.since_zero(), Err(ReadError::Corrupt(_))));
     publisher.capture().record(Direction::In, "eth0", &[&[1; 64]]);
     publisher.socket().tx_bytes.add(1);
-    file.write_all_at(&[9], 8).unwrap();
-    assert!(matches!(Reader::open(path, None), Err(ReadError::Version(_, 9))));
+    file.write_all_at(&[99], 8).unwrap();
+    assert!(matches!(Reader::open(path, None), Err(ReadError::Version(_, 99))));
     file.write_all_at(b"garbage!", 0).unwrap();
     assert!(matches!(Reader::open(path, None), Err(ReadError::Corrupt(_))));
 }

@@ -42,7 +42,7 @@ impl MultiPacket {
 }
 
 impl SendQueue {
-    /// Whether a frame that waits for a later doorbell should be [added](Self::add_entry) to a
+    /// Whether a frame that waits for a later doorbell should be added to a
     /// multi-packet WQE. The first of a batch is not, because it may be the only one.
     #[inline(always)]
     pub fn is_batching(&self) -> bool {
