@@ -18,17 +18,18 @@ def ping_pong(protocol: str, match: Match) -> Figures:
 
 
 def long_datagrams(match: Match) -> Figures:
-    return {LONG_DATAGRAM: sockperf("udp", match, 8000)[RANKS.index(50)]}
+    """On a veth the kernel cuts them, so only the receives bypass it."""
+    return {LONG_DATAGRAM: sockperf("udp", match, 8000, share=0.4)[RANKS.index(50)]}
 
 
-def sockperf(protocol: str, match: Match, size: int = 64) -> list[float]:
+def sockperf(protocol: str, match: Match, size: int = 64, share: float = 0.5) -> list[float]:
     match.profile = "latency"
     options: list[object] = ["--ip", match.address, "--port", PORT]
     options += ["--tcp"] * (protocol == "tcp") + ["--nonblocked"] * match.spins
     timing: list[object] = ["--msg-size", size, "--time", match.seconds, "--mps", 2_000_000]
     match.serve("sockperf", "server", *options)
     report = match.start("sockperf", "ping-pong", *options, *timing).finish()
-    match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report))
+    match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report), share)
     return [number(rf" {rank:.3f} =\s+([\d.]+)", report) for rank in RANKS]
 
 
