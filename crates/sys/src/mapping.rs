@@ -132,6 +132,8 @@ mod tests {
 
     /// Runs `work` in a forked child, and returns the signal that killed it.
     fn fatal_signal(work: impl FnOnce()) -> Option<i32> {
+        // The child holds a copy of every descriptor, which would put off another test's close.
+        let _turn = crate::hidden::tests::ONE_AT_A_TIME.lock();
         let mut status = 0;
         // SAFETY: the child makes only system calls, and exits without unwinding.
         unsafe {

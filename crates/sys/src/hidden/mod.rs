@@ -347,7 +347,7 @@ fn wait_until(mut done: impl FnMut() -> bool) {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::io::Write;
     use std::iter::repeat_with;
     use std::net::{TcpListener, TcpStream};
@@ -361,7 +361,7 @@ mod tests {
     use super::*;
 
     /// The registry is the process's, so one test could get a number that another is giving up.
-    static ONE_AT_A_TIME: crate::Lock<()> = crate::Lock::new(());
+    pub(crate) static ONE_AT_A_TIME: crate::Lock<()> = crate::Lock::new(());
 
     #[test]
     fn a_hidden_descriptor_sits_high_and_follows_a_move() {
