@@ -157,6 +157,34 @@ class reach_a_program_without_the_library:
     peer = staticmethod(send_a_few)
 
 
+class from_both_paths_reach_a_program_without_the_library:
+    """It gets them in order, although the kernel has joined the long ones and holds those."""
+
+    ends = "inherited", "inherited"
+
+    SIZES = 3000, 99, 99, 3000, 3000, 99, 3000
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        for v6 in False, True:
+            s = t.udp(v6=v6)
+            t.meet()
+            t.meet()
+            ready(s)
+            read_in_a_program(t, s, environment={})
+
+    @classmethod
+    def peer(cls, t: Half) -> None:
+        for v6 in False, True:
+            s = t.udp(v6=v6)
+            t.meet()
+            for number, size in enumerate(cls.SIZES):
+                s.send(b"%d" % number * size)
+                # A card and the kernel stamp a datagram at different moments.
+                sleep(0.02)
+            t.meet()
+
+
 class keep_their_time_and_their_acceleration:
     """A command changes no timestamp, and the socket is carried again afterwards."""
 
