@@ -42,7 +42,14 @@ pub struct Frame<'a> {
     pub dummy: bool,
 }
 
-impl Frame<'_> {
+impl<'a> Frame<'a> {
+    /// One whole packet, whose payload is not in registered memory.
+    #[inline(always)]
+    pub fn new(headers: &'a [u8], payload: Payload<'a>, protocol: Protocol) -> Self {
+        let (key, segment_size, is_fragment, dummy) = Default::default();
+        Self { headers, payload, protocol, key, segment_size, is_fragment, dummy }
+    }
+
     /// The length of headers and payload together.
     #[inline(always)]
     pub fn total_len(&self) -> usize {

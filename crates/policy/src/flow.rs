@@ -38,6 +38,25 @@ pub struct Flow {
     pub tos: u8,
 }
 
+impl Flow {
+    /// One with any remote end, whose socket is root's and has no options.
+    pub fn new(protocol: u8, local: SocketAddr, interface: u32) -> Self {
+        let (remote_ip, remote_port, is_fragmented, mark, uid, gid, tos) = Default::default();
+        Self {
+            protocol,
+            local,
+            remote_ip,
+            remote_port,
+            interface,
+            is_fragmented,
+            mark,
+            uid,
+            gid,
+            tos,
+        }
+    }
+}
+
 /// What connection tracking knows of the flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tracking {

@@ -2,13 +2,12 @@
 
 use shunt_device::{ETHERNET_HEADER_LEN, Frame, Payload, Protocol, checksum};
 
-use crate::packet::IPV6_FRAGMENT;
+use crate::packet::{IPV6_FRAGMENT, IPV6_FRAGMENT_HEADER_LEN};
 use crate::{Headers, UDP_HEADER_LEN};
 
 const IP: usize = ETHERNET_HEADER_LEN;
 const IPV4_END: usize = IP + 20;
 const IPV6_END: usize = IP + 40;
-const IPV6_FRAGMENT_HEADER_LEN: usize = 8;
 /// Every fragment but the last holds a multiple of this many bytes.
 const UNIT: usize = 8;
 
@@ -71,15 +70,9 @@ impl<'a> Fragments<'a> {
             put(IPV6_END + 2, start | has_more);
         }
         let bytes = start.saturating_sub(UDP_HEADER_LEN)..end - UDP_HEADER_LEN;
-        Frame {
-            headers: &self.headers[..self.transport + if index == 0 { UDP_HEADER_LEN } else { 0 }],
-            payload: Payload::part_of(self.payload, bytes),
-            protocol: Protocol::Udp,
-            key: None,
-            segment_size: 0,
-            is_fragment: true,
-            dummy: false,
-        }
+        let headers = &self.headers[..self.transport + if index == 0 { UDP_HEADER_LEN } else { 0 }];
+        let payload = Payload::part_of(self.payload, bytes);
+        Frame { is_fragment: true, ..Frame::new(headers, payload, Protocol::Udp) }
     }
 }
 

@@ -140,15 +140,8 @@ impl Headers {
                 if segment_size == 0 { 1 } else { payload_len.div_ceil(segment_size.into()) };
             self.identification = self.identification.wrapping_add(packets as u16);
         }
-        Frame {
-            headers: &self.bytes[..self.transport as usize + header_len],
-            payload,
-            protocol: self.protocol,
-            key: None,
-            segment_size,
-            is_fragment: false,
-            dummy: false,
-        }
+        let headers = &self.bytes[..self.transport as usize + header_len];
+        Frame { segment_size, ..Frame::new(headers, payload, self.protocol) }
     }
 }
 

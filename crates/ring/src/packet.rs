@@ -10,6 +10,7 @@ use crate::Ip;
 pub(crate) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub(crate) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
 pub(crate) const IPV6_FRAGMENT: u8 = 44;
+pub(crate) const IPV6_FRAGMENT_HEADER_LEN: usize = 8;
 /// The length of a UDP header.
 pub const UDP_HEADER_LEN: usize = 8;
 

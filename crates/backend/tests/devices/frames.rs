@@ -80,15 +80,7 @@ impl Talk {
         let (first, second) = payload.split_at(if len % 3 == 1 { len / 2 } else { len });
         let Self { protocol, .. } = self;
         let payload = [first, second].into();
-        Frame {
-            headers,
-            payload,
-            protocol,
-            key: None,
-            segment_size: 0,
-            is_fragment: false,
-            dummy: false,
-        }
+        Frame::new(headers, payload, protocol)
     }
 
     /// The frame as a wire carries it, but for padding.

@@ -77,7 +77,7 @@ proptest! {
         pieces.push(rest);
         let pieces = pieces[..].into();
         let frame =
-            Frame { headers, payload: pieces, protocol, key: None, segment_size: 0, is_fragment: false, dummy: false };
+            Frame::new(headers, pieces, protocol);
 
         let mut copy = bytes.clone();
         prop_assert!(start_frame(&frame, &mut copy));

@@ -95,15 +95,9 @@ impl Adopter {
         engine.handle_timeout(Clock::exact());
         engine.transmit(Clock::exact(), |outgoing| {
             stream.publish_sent(stream.progress().sent.later(outgoing.seq + outgoing.len as u32));
-            let frame = Frame {
-                headers: &headers(socket_info, outgoing),
-                payload: stream.send_ring().slices(outgoing.seq, outgoing.len).into(),
-                protocol: Protocol::Tcp,
-                key: None,
-                segment_size: 0,
-                is_fragment: false,
-                dummy: false,
-            };
+            let headers = headers(socket_info, outgoing);
+            let payload = stream.send_ring().slices(outgoing.seq, outgoing.len).into();
+            let frame = Frame::new(&headers, payload, Protocol::Tcp);
             self.device.send(&frame, Doorbell::Later).is_ok()
         });
         stream.publish_window_end(engine.window_edge());

@@ -205,15 +205,11 @@ impl Packet {
 
     /// A frame to send, whose payload wraps in the middle.
     pub(crate) fn frame<'a>(&self, headers: &'a [u8], payload: &'a [u8]) -> Frame<'a> {
-        Frame {
+        Frame::new(
             headers,
-            payload: <[_; 2]>::from(payload.split_at(payload.len() / 2)).into(),
-            protocol: self.protocol,
-            key: None,
-            segment_size: 0,
-            is_fragment: false,
-            dummy: false,
-        }
+            <[_; 2]>::from(payload.split_at(payload.len() / 2)).into(),
+            self.protocol,
+        )
     }
 }
 

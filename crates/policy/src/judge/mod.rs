@@ -74,20 +74,7 @@ impl Judge {
     ) -> Vec<Objection> {
         let mut objections = Vec::new();
         for protocol in [TCP, UDP] {
-            let (local, remote_ip, remote_port) = (SocketAddr::new(local, 0), None, None);
-            let (is_fragmented, mark, uid, gid, tos) = Default::default();
-            let flow = Flow {
-                protocol,
-                local,
-                remote_ip,
-                remote_port,
-                interface,
-                is_fragmented,
-                mark,
-                uid,
-                gid,
-                tos,
-            };
+            let flow = Flow::new(protocol, SocketAddr::new(local, 0), interface);
             let mut packet = Packet::new(&flow, direction);
             packet.owner = None;
             // Of what a connection's first packet meets, only a translation lasts.

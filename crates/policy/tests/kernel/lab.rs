@@ -76,19 +76,7 @@ impl Lab {
             set_socket_linger(end, Some(Default::default())).unwrap();
         }
         let (remote_ip, remote_port) = (Some(far), Some(remote.port()));
-        let (interface, mark, uid, gid, tos) = (10, 0, 0, 0, 0);
-        let flow = Flow {
-            protocol,
-            local,
-            remote_ip,
-            remote_port,
-            interface,
-            is_fragmented: false,
-            mark,
-            uid,
-            gid,
-            tos,
-        };
+        let flow = Flow { remote_ip, remote_port, ..Flow::new(protocol, local, 10) };
         Pair { flow, near: near_end, far: far_end }
     }
 

@@ -4,10 +4,9 @@ use shunt_device::checksum::{self, IPV6_EXTENSIONS};
 use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
 
 use crate::Ip;
-use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, UDP_HEADER_LEN};
+use crate::packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV6_FRAGMENT_HEADER_LEN, UDP_HEADER_LEN};
 
 const IPV6_HEADER_LEN: usize = 40;
-const IPV6_FRAGMENT_HEADER_LEN: usize = 8;
 /// Every fragment but the last holds a multiple of this many bytes.
 const UNIT: usize = 8;
 const UDP: u8 = Protocol::Udp as u8;

@@ -23,14 +23,14 @@ pub(crate) fn take_up(process: &'static Process, fd: RawFd, how: Reason) {
     let Some(transport) = Transport::ask(socket) else { return };
     if !transport.is_tcp() {
         // Linux does not tell all of a UDP socket's options and groups, so it stays with the kernel.
-        process.track(fd, transport, Origin::Accepted(Some(how)));
+        process.track(fd, transport, Origin::Accepted(Some(how), None));
         if process.host().has_parked_datagrams() {
             process.stacks().find(fd).into_iter().for_each(|mut it| it.handle().take_up_parked());
         }
         return;
     }
     if option::get(socket, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == Ok(1) {
-        return process.track(fd, transport, Origin::Accepted(Some(Reason::Listening)));
+        return process.track(fd, transport, Origin::Accepted(Some(Reason::Listening), None));
     }
     let arrival = Arrival::announce(socket.as_fd());
     if is_frozen(socket) {
@@ -38,7 +38,7 @@ pub(crate) fn take_up(process: &'static Process, fd: RawFd, how: Reason) {
         table.put_loan(fd);
         heir::settle(table, fd);
     }
-    process.track(fd, transport, Origin::Accepted(arrival.is_none().then_some(how)));
+    process.track(fd, transport, Origin::Accepted(arrival.is_none().then_some(how), None));
     if let Some((arrival, mut socket)) = arrival.zip(process.stacks().find(fd)) {
         socket.handle().arrived(arrival, &Sharing::new(process.host()));
     }

@@ -44,7 +44,7 @@ impl Process {
             Some(mut listener) => listener.handle().child(),
             None if self.is_retired() => None,
             // The listener was inherited or passed in, but its connections are this process's alone.
-            None => Transport::ask(program_fd(fd).as_fd()).zip(Some(Origin::Accepted(None))),
+            None => Transport::ask(program_fd(fd).as_fd()).zip(Some(Origin::Accepted(None, None))),
         };
         if let Some((transport, origin)) = inheritance {
             self.inheritances.note_own_socket();

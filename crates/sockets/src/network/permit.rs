@@ -46,16 +46,7 @@ pub(crate) fn flow_of(
     interface: u32,
 ) -> Flow {
     let (uid, gid) = rustix::fs::fstat(fd).map_or((0, 0), |status| (status.st_uid, status.st_gid));
-    Flow {
-        protocol: protocol as u8,
-        local: SocketAddr::new(local.ip().to_canonical(), local.port()),
-        remote_ip: remote.map(|it| it.ip().to_canonical()),
-        remote_port: remote.map(|it| it.port()),
-        interface,
-        is_fragmented: false,
-        mark: 0,
-        uid,
-        gid,
-        tos: 0,
-    }
+    let local = SocketAddr::new(local.ip().to_canonical(), local.port());
+    let (remote_ip, remote_port) = remote.map(|it| (it.ip().to_canonical(), it.port())).unzip();
+    Flow { remote_ip, remote_port, uid, gid, ..Flow::new(protocol as u8, local, interface) }
 }

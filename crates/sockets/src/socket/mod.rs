@@ -83,10 +83,8 @@ impl Transport {
 pub enum Origin {
     /// From `socket`.
     Created,
-    /// From `accept`, perhaps on a listener whose options rule adoption out.
-    Accepted(Option<Reason>),
-    /// The same, from a listener whose ring the program has chosen.
-    Placed(Option<Reason>, RingChoice),
+    /// From `accept`, perhaps on a listener whose options rule adoption out, or choose its ring.
+    Accepted(Option<Reason>, Option<RingChoice>),
 }
 
 /// A socket, apart from its [carrier](crate::carrier).
@@ -151,7 +149,7 @@ impl Socket {
             holders: Holders::default(),
             multicast: Multicast::default(),
             migration: Migration::default(),
-            ring_choice: if let Origin::Placed(_, choice) = origin { Some(choice) } else { None },
+            ring_choice: if let Origin::Accepted(_, choice) = origin { choice } else { None },
             history: History::default(),
             drops: Drops::default(),
             timestamping: None,
@@ -163,7 +161,7 @@ impl Socket {
         }
         match origin {
             Origin::Created => options::apply_defaults(socket.fd(), transport, settings),
-            Origin::Accepted(reason) | Origin::Placed(reason, _) => {
+            Origin::Accepted(reason, _) => {
                 socket.read_remote(cx);
                 socket.rename(cx);
                 reason.inspect(|&reason| socket.disable(reason));

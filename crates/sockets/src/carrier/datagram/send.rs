@@ -54,8 +54,8 @@ impl Datagram {
         self.destinations.fast(index, None).ok()
     }
 
-    /// The same for the front of a batch, whose doorbell the caller rings. Consecutive datagrams to
-    /// one destination share its look-up.
+    /// As [`send_predicted`](Self::send_predicted), for the front of a batch. The caller rings the
+    /// doorbell. Consecutive datagrams to one destination share its look-up.
     #[inline(always)]
     pub(crate) fn send_batch_predicted(
         &mut self,

@@ -143,12 +143,7 @@ impl<'a> SocketHandle<'a> {
 
     /// What a connection accepted from this listener starts as.
     pub fn child(&mut self) -> Option<(Transport, Origin)> {
-        let listener = self.get()?;
-        let origin = match (listener.children_reason, listener.ring_choice) {
-            (reason, None) => Origin::Accepted(reason),
-            (reason, Some(choice)) => Origin::Placed(reason, choice),
-        };
-        Some((listener.transport(), origin))
+        self.get().map(|it| (it.transport(), Origin::Accepted(it.children_reason, it.ring_choice)))
     }
 
     /// The descriptors that name it.

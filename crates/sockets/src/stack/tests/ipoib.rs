@@ -75,15 +75,7 @@ impl Far {
             frame[..6].copy_from_slice(&self.near);
             let (headers, payload) = frame.split_at(self.headers_len());
             let (payload, protocol) = (payload.into(), self.protocol);
-            let frame = Frame {
-                headers,
-                payload,
-                protocol,
-                key: None,
-                segment_size: 0,
-                is_fragment: false,
-                dummy: false,
-            };
+            let frame = Frame::new(headers, payload, protocol);
             self.device.send(&frame, Doorbell::Now).unwrap();
         }
     }
