@@ -20,8 +20,10 @@ from socket import (
     MSG_ERRQUEUE,
     MSG_MORE,
     SO_RCVBUF,
+    SOCK_STREAM,
     SOL_SOCKET,
     TCP_CORK,
+    TCP_INFO,
     TCP_NODELAY,
     TCP_SYNCNT,
     socket,
@@ -75,12 +77,20 @@ def plausible(control: list[Control]) -> list[tuple[int, int, object]]:
     return [(a, b, times(value) if (a, b) in clocks else value.hex()) for a, b, value in control]
 
 
+def has_retransmitted(s: socket) -> bool:
+    """Whether it is a connection whose `tcpi_total_retrans` is not 0."""
+    return s.type == SOCK_STREAM and any(s.getsockopt(IPPROTO_TCP, TCP_INFO, 104)[100:])
+
+
 def stamps(s: socket, expected: int, size: int = 2000) -> list[tuple[object, ...]]:
     """The error queue's entries. Headers vary, so only a packet's length and its end are kept."""
     got: list[tuple[object, ...]] = []
     while len(got) < expected and "ERR" in ready(s, 0):
         data, control, flags, source = s.recvmsg(size, 999, MSG_ERRQUEUE)
-        got.append((len(data), data[-4:], plausible(control), flags, source))
+        entry = len(data), data[-4:], plausible(control), flags, source
+        # A segment is stamped each time that it is sent, and a slow peer has it sent again.
+        if entry not in got or not has_retransmitted(s):
+            got.append(entry)
     return [*got, (outcome(s.recvmsg, size, 999, MSG_ERRQUEUE), state(s))]
 
 
