@@ -59,22 +59,33 @@ impl Faults {
         })
     }
 
+    /// Any signal withdraws a waiting call, even the `SIGCHLD` of another test's child. The kernel
+    /// then makes the call again, so it counts only once it is answered.
     fn answer(&mut self, listener: &OwnedFd) {
+        let fd = listener.as_raw_fd();
         // SAFETY: the structure is plain integers.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: the kernel fills in the structure.
-        let received =
-            unsafe { libc::ioctl(listener.as_raw_fd(), NOTIFICATION_RECEIVE, &mut call) };
-        assert_eq!(received, 0);
+        if is_withdrawn(unsafe { libc::ioctl(fd, NOTIFICATION_RECEIVE, &mut call) }) {
+            return;
+        }
         let (error, flags) = match self.failing.contains(&self.calls) {
             true => (-self.error.raw_os_error(), 0),
             false => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
         };
-        self.calls += 1;
         let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         // SAFETY: the kernel only reads the structure.
-        assert_eq!(unsafe { libc::ioctl(listener.as_raw_fd(), NOTIFICATION_SEND, &answer) }, 0);
+        if !is_withdrawn(unsafe { libc::ioctl(fd, NOTIFICATION_SEND, &answer) }) {
+            self.calls += 1;
+        }
     }
+}
+
+fn is_withdrawn(result: libc::c_int) -> bool {
+    let error = std::io::Error::last_os_error();
+    let is_gone = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR));
+    assert!(result == 0 || is_gone, "{error}");
+    result != 0
 }
 
 /// Waits for the thread's next call, or its end.
