@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_ulong, c_void};
 
 use libc::socklen_t;
-use shunt_runtime::Reason;
+use shunt_runtime::{Reason, SocketHandle};
 use shunt_sys::{Errno, probe, raw};
 
 use crate::descriptors::duplicate;
 use crate::enter::{
-    change_rules, fail, from_c, inside_for, is_hidden, is_plain, on_socket, to_c, visible,
+    change_rules, fail, from_c, inside_for, is_hidden, is_plain, on_socket, on_socket_after, to_c,
+    visible,
 };
 use crate::next::gate;
 use crate::{DESCRIPTORS, extra, next};
@@ -38,12 +39,16 @@ unsafe fn set_option(
         // SAFETY: that many bytes have just been found readable.
         len => unsafe { std::slice::from_raw_parts(value.cast(), len) },
     };
-    change_rules(fd, |mut socket| socket.vacate_rings_for(level, name, value()));
-    let result = on_socket(fd, |mut socket| {
-        socket.set_option(level, name, value(), || from_c(kernel() as isize))
-    });
-    change_rules(fd, |mut socket| socket.additions_for(level, name));
-    result.map_or_else(kernel, |result| to_c(result) as c_int)
+    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings_for(level, name, value());
+    let Some((result, is_udp)) = on_socket_after(fd, vacate, |mut socket| {
+        (socket.set_option(level, name, value(), || from_c(kernel() as isize)), socket.is_udp())
+    }) else {
+        return kernel();
+    };
+    if is_udp {
+        change_rules(fd, |mut socket| socket.additions_for(level, name));
+    }
+    to_c(result) as c_int
 }
 
 gate!(

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use libc::{sockaddr, socklen_t};
-use shunt_runtime::{Addressee, KernelCall};
+use shunt_runtime::{Addressee, KernelCall, SocketHandle};
 use shunt_sys::probe;
 
-use crate::enter::{change_rules, finish, from_c, inside, on_socket, to_c, visible};
+use crate::enter::{finish, from_c, inside, on_socket, on_socket_after, to_c, visible};
 use crate::{DESCRIPTORS, PROCESS, next};
 
 #[unsafe(no_mangle)]
@@ -83,16 +83,16 @@ pub unsafe extern "C-unwind" fn connect(
         return kernel();
     }
     // SAFETY: the address has just been found readable.
-    let to = unsafe { Addressee::new(address, len) };
-    change_rules(fd, |mut socket| socket.vacate_rings());
-    let ticket = on_socket(fd, |mut socket| {
+    let to = unsafe { Addressee::new(address, len) }.read();
+    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings();
+    let ticket = on_socket_after(fd, vacate, |mut socket| {
         socket.catch_up();
-        socket.enter_connect(to.read())
+        socket.enter_connect(to)
     })
     .flatten();
     let result = kernel();
     if let Some(ticket) = ticket {
-        finish(ticket, KernelCall::Connected { result: from_c(result as isize), to: to.read() });
+        finish(ticket, KernelCall::Connected { result: from_c(result as isize), to });
     }
     result
 }
@@ -104,8 +104,8 @@ pub unsafe extern "C-unwind" fn shutdown(fd: c_int, how: c_int) -> c_int {
     if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
         return kernel();
     }
-    change_rules(fd, |mut socket| socket.vacate_rings_to_shut_down());
-    on_socket(fd, |mut socket| socket.shut_down(how, || from_c(kernel() as isize)))
+    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings_to_shut_down();
+    on_socket_after(fd, vacate, |mut socket| socket.shut_down(how, || from_c(kernel() as isize)))
         .map_or_else(kernel, |result| to_c(result) as c_int)
 }
 

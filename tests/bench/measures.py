@@ -44,7 +44,11 @@ class Comparison:
     # The model's cable joins only two processes, and its work would count as theirs.
     never: tuple[str, ...] = ("model",)
     table = CONTENTION
-    turns = 1
+
+    @property
+    def turns(self) -> int:
+        """Beside busy processes, where a run's threads happen to land changes its rate by a fifth."""
+        return 3 if self.is_busy else 1
 
     def admits(self, contender: Contender) -> bool:
         return contender.kind is Kind.SHUNT and contender.name not in self.never

@@ -117,18 +117,28 @@ fn recover(panic: Panic) -> Option<usize> {
 /// Runs a short call on a tracked socket under its lock; `None` if `fd` is not one.
 #[inline(always)]
 pub fn on_socket<T>(fd: c_int, work: impl FnOnce(SocketHandle<'_>) -> T) -> Option<T> {
+    on_socket_after(fd, |_| RuleChanges::default(), work)
+}
+
+/// As [`on_socket`], once a slow device has removed the rules that `start` says must be gone.
+#[inline(always)]
+pub fn on_socket_after<T>(
+    fd: c_int,
+    start: impl FnOnce(SocketHandle<'_>) -> RuleChanges,
+    work: impl FnOnce(SocketHandle<'_>) -> T,
+) -> Option<T> {
     if !DESCRIPTORS.is_tracked(fd) {
         return None;
     }
     inside_for(fd, |_| {
-        let mut socket = PROCESS.stacks().lock(fd)?;
+        let mut socket = PROCESS.lock_after_changes(|| PROCESS.stacks().lock(fd), start)?;
         let _pause = socket.handle().is_adopted().then(Pause::begin);
         Some(work(socket.handle()))
     })
     .flatten()
 }
 
-/// Lets a slow device remove the rules that the next call on `fd` needs gone.
+/// Lets a slow device make the changes to its rules that `start` asks for.
 pub fn change_rules(fd: c_int, start: impl FnOnce(SocketHandle<'_>) -> RuleChanges) {
     if DESCRIPTORS.is_tracked(fd) {
         inside_for(fd, |_| PROCESS.change_rules(fd, start));
@@ -155,8 +165,8 @@ fn on_kernel_as<T>(
     call: impl FnOnce() -> T,
     describe: impl FnOnce(&T) -> KernelCall,
 ) -> T {
-    change_rules(fd, |mut socket| socket.vacate_rings());
-    let ticket = on_socket(fd, |mut socket| {
+    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings();
+    let ticket = on_socket_after(fd, vacate, |mut socket| {
         socket.hand_back(reason);
         socket.enter_kernel()
     });

@@ -165,8 +165,8 @@ impl Process {
         sleep::until(SEND_TIMEOUT, || {
             self.stacks.find(fd).is_none_or(|mut it| !it.handle().has_unsent_datagrams())
         });
-        self.change_rules(fd, |mut socket| socket.vacate_rings());
-        if let Some(mut socket) = self.stacks.lock(fd) {
+        let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings();
+        if let Some(mut socket) = self.lock_after_changes(|| self.stacks.lock(fd), vacate) {
             let _pause = Pause::begin();
             socket.handle().disable(reason);
             self.let_go(socket);
@@ -185,14 +185,39 @@ impl Process {
         }
     }
 
+    /// As [`change_rules`](Self::change_rules), and then returns the socket that `lock` finds.
+    /// Usually there are no changes, and the lock is taken only once.
+    #[inline(always)]
+    pub fn lock_after_changes(
+        &self,
+        lock: impl Fn() -> Option<Locked<'static>>,
+        start: impl FnOnce(SocketHandle<'_>) -> RuleChanges,
+    ) -> Option<Locked<'static>> {
+        let mut socket = lock()?;
+        let changes = start(socket.handle());
+        if changes.is_empty() {
+            return Some(socket);
+        }
+        self.run_changes(socket, &changes);
+        lock()
+    }
+
     fn change_rules_of(
         &self,
         mut socket: Locked<'_>,
         start: impl FnOnce(SocketHandle<'_>) -> RuleChanges,
     ) {
-        let (changes, stack) = (start(socket.handle()), socket.stack.index());
+        let changes = start(socket.handle());
+        if !changes.is_empty() {
+            self.run_changes(socket, &changes);
+        }
+    }
+
+    #[cold]
+    fn run_changes(&self, socket: Locked<'_>, changes: &RuleChanges) {
+        let stack = socket.stack.index();
         drop(socket);
-        if let Some(host) = self.host.get().filter(|_| !changes.is_empty()) {
+        if let Some(host) = self.host.get() {
             let _pause = Pause::begin();
             uncancellable(|| changes.run(host));
             self.stacks.get(stack).inspect(|stack| stack.lock().take_leftovers());
@@ -309,14 +334,11 @@ impl Process {
 
     /// The program is about to close `fd`.
     pub fn closing(&self, fd: RawFd) {
-        self.change_rules(fd, |mut socket| {
-            if socket.descriptors() == [fd] {
-                socket.vacate_rings()
-            } else {
-                RuleChanges::default()
-            }
-        });
-        if let Some(mut socket) = self.stacks.find(fd) {
+        let vacate = |mut socket: SocketHandle<'_>| match socket.descriptors() == [fd] {
+            true => socket.vacate_rings(),
+            false => RuleChanges::default(),
+        };
+        if let Some(mut socket) = self.lock_after_changes(|| self.stacks.find(fd), vacate) {
             let _pause = socket.handle().is_adopted().then(Pause::begin);
             self.descriptors.clear(fd);
             socket.handle().remove_descriptor(fd);

@@ -76,7 +76,8 @@ pub(super) struct Table {
     vacant: Vec<SocketId>,
     generation: u32,
     udp: BTreeSet<SocketId>,
-    /// The sockets that the next `fork` has yet to prepare.
+    /// The sockets that the next `fork` has yet to prepare. A closed one stays, since its number is
+    /// soon reused.
     unshared: BTreeSet<SocketId>,
 }
 
@@ -133,7 +134,6 @@ impl Table {
 
     pub(super) fn remove(&mut self, id: SocketId) -> Option<Box<Entry>> {
         self.udp.remove(&id);
-        self.unshared.remove(&id);
         self.entries.get_mut(id.0 as usize)?.take().inspect(|_| self.vacant.push(id))
     }
 }
