@@ -47,7 +47,7 @@ class Comparison:
 
     @property
     def turns(self) -> int:
-        """Beside busy processes, where a run's threads happen to land changes its rate by a fifth."""
+        """Beside busy processes, a run's rate varies by a fifth with where its threads land."""
         return 3 if self.is_busy else 1
 
     def admits(self, contender: Contender) -> bool:
