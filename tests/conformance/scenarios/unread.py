@@ -9,10 +9,14 @@ from collections.abc import Callable
 from resource import RLIMIT_FSIZE, setrlimit
 from socket import (
     IP_ADD_MEMBERSHIP,
+    IP_RECVTOS,
+    IP_TOS,
+    IP_TTL,
     IPPROTO_IP,
     IPPROTO_UDP,
     MSG_DONTWAIT,
     SCM_RIGHTS,
+    SO_RCVBUF,
     SO_REUSEADDR,
     SO_REUSEPORT,
     SOL_SOCKET,
@@ -31,7 +35,7 @@ from support.sockets import bound, member, option
 from support.transfer import in_order
 
 REUSE = option(SOL_SOCKET, SO_REUSEADDR)
-IP_MTU_DISCOVER, IP_PMTUDISC_DONT = 10, 0
+IP_MTU_DISCOVER, IP_PMTUDISC_DONT, IP_RECVTTL = 10, 0, 12
 COUNT = 20
 # Prints the datagrams that wait on the given descriptor, until none comes for a moment.
 READER = """import select, socket, sys
@@ -183,6 +187,65 @@ class from_both_paths_reach_a_program_without_the_library:
                 # A card and the kernel stamp a datagram at different moments.
                 sleep(0.02)
             t.meet()
+
+
+class from_both_paths_keep_their_headers_and_their_room:
+    """The kernel's are replayed with their own TTL and TOS, also when they fill half the buffer."""
+
+    ends = "inherited"
+
+    SIZES = 99, 30_000, 99, 99, 30_000, 99
+    READER = """import select, socket
+s = socket.socket(fileno=0)
+while select.select([s], [], [], 0.05)[0]: print(s.recvmsg(9, 99)[:2])"""
+
+    @classmethod
+    def subject(cls, t: Half) -> None:
+        s = t.udp(option(IPPROTO_IP, IP_RECVTTL), option(IPPROTO_IP, IP_RECVTOS))
+        s.setsockopt(SOL_SOCKET, SO_RCVBUF, 90_000)
+        t.warm(s)
+        t.meet()
+        t.meet()
+        ready(s)
+        argv = [sys.executable, "-ISc", cls.READER]
+        t.note("program", check_output(argv, stdin=s.fileno(), env={}))
+        t.note("buffer", s.getsockopt(SOL_SOCKET, SO_RCVBUF))
+
+    @classmethod
+    def peer(cls, t: Half) -> None:
+        s = t.udp()
+        t.warm(s)
+        t.meet()
+        for number, size in enumerate(cls.SIZES):
+            s.setsockopt(IPPROTO_IP, IP_TTL, 10 + number)
+            s.setsockopt(IPPROTO_IP, IP_TOS, 4 * number)
+            s.send(b"%d" % number * size)
+            sleep(0.02)
+        t.meet()
+
+
+class of_a_group_from_both_paths_reach_a_program_without_the_library:
+    ends = "inherited"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        s = bound("0.0.0.0")
+        member(s, IP_ADD_MEMBERSHIP)
+        t.warm_one_way(s)
+        t.meet()
+        t.meet()
+        ready(s)
+        read_in_a_program(t, s, environment={})
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        s = bound(PEER)
+        t.warm_one_way(s, to=(GROUP, PORT))
+        t.meet()
+        for number, size in enumerate((99, 3000, 99, 99, 3000, 99)):
+            s.sendto(b"%d" % number * size, (GROUP, PORT))
+            sleep(0.02)
+        t.meet()
 
 
 class keep_their_time_and_their_acceleration:

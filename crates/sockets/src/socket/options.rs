@@ -114,10 +114,15 @@ pub(super) fn apply_defaults(fd: BorrowedFd<'_>, transport: Transport, settings:
 pub(crate) fn raise_receive_buffer(fd: BorrowedFd<'_>, settings: &Settings) {
     let floor = settings.udp_buffer_min as i32;
     if floor != 0 && option::get(fd, SOL_SOCKET, libc::SO_RCVBUF).is_ok_and(|size| size < floor) {
-        // The kernel doubles what it is given.
-        let set = |name| option::set(fd, SOL_SOCKET, name, (floor + 1) / 2);
-        let _ = set(libc::SO_RCVBUFFORCE).or_else(|_| set(libc::SO_RCVBUF));
+        set_receive_buffer(fd, floor);
     }
+}
+
+/// Takes a size as `getsockopt` reports it. Without privileges, `rmem_max` caps it.
+pub(crate) fn set_receive_buffer(fd: BorrowedFd<'_>, size: i32) {
+    // The kernel doubles what it is given.
+    let set = |name| option::set(fd, SOL_SOCKET, name, size - size / 2);
+    let _ = set(libc::SO_RCVBUFFORCE).or_else(|_| set(libc::SO_RCVBUF));
 }
 
 pub(crate) fn is_timeout((level, name): OptionName) -> bool {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET};
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use shunt_ring::Ip;
 use shunt_sys::{Errno, Result, option, raw, realtime_nanos};
 
@@ -29,6 +29,10 @@ pub(super) struct Peeked {
     pub(super) interface: Option<u32>,
     /// When it came, in nanoseconds of `CLOCK_REALTIME`, unless the kernel was not yet noting that.
     pub(super) system_time: Option<u64>,
+    /// Each of these is known only if the socket asks for it.
+    pub(super) hop_limit: Option<u8>,
+    pub(super) traffic_class: Option<u8>,
+    pub(super) segment_size: Option<u16>,
 }
 
 impl Peeked {
@@ -62,6 +66,7 @@ fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
     };
     let source = Name::from_c(&name).ok_or(Errno::AGAIN)?;
     let (mut destination, mut interface, mut stamp) = (None, None, None);
+    let (mut hop_limit, mut traffic_class, mut segment_size) = (None, None, None);
     for (level, kind, value) in control_messages(&control[..header.msg_controllen]).flatten() {
         match (level, kind) {
             (SOL_IP, libc::IP_PKTINFO) => {
@@ -76,6 +81,13 @@ fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
             (SOL_SOCKET, libc::SCM_TIMESTAMPNS | libc::SCM_TIMESTAMPING) => {
                 stamp = stamp.or(nanos_of(value, 1))
             }
+            (SOL_IP, libc::IP_TTL) | (SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                hop_limit = Some(number(value) as u8)
+            }
+            (SOL_IP, libc::IP_TOS) | (SOL_IPV6, libc::IPV6_TCLASS) => {
+                traffic_class = Some(number(value) as u8)
+            }
+            (SOL_UDP, libc::UDP_GRO) => segment_size = Some(number(value) as u16),
             _ => {}
         }
     }
@@ -83,7 +95,17 @@ fn peek(fd: BorrowedFd<'_>) -> Result<Peeked> {
     // For a datagram without a stamp, the kernel answers with the present time.
     let is_real = |stamp: &u64| *stamp < asked_at - asked_at % 1000;
     let system_time = stamp.or_else(|| last_kernel_stamp(fd)).filter(is_real);
-    Ok(Peeked { source, len, start, destination, interface, system_time })
+    Ok(Peeked {
+        source,
+        len,
+        start,
+        destination,
+        interface,
+        system_time,
+        hop_limit,
+        traffic_class,
+        segment_size,
+    })
 }
 
 /// Reads a `timeval` or a `timespec`, whose second field counts `unit` nanoseconds.

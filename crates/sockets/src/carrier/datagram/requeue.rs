@@ -7,19 +7,22 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
+use libc::SOL_SOCKET;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv};
 use rustix::thread::nanosleep;
-use shunt_device::{ETHERNET_HEADER_LEN, Protocol};
-use shunt_ring::{Envelope, Headers};
-use shunt_sys::{Clock, option, realtime_nanos};
+use shunt_device::{ETHERNET_HEADER_LEN, Frame, Protocol};
+use shunt_ring::{Envelope, Fragments, Headers, UDP_HEADER_LEN};
+use shunt_sys::{Clock, Errno, option, realtime_nanos};
 
+use super::groups::Groups;
 use super::merge::{date, system_nanos};
 use super::peek::peek_with_destination;
 use super::queue::Arrival;
 use super::table::others_on_port;
-use super::{Datagram, Options};
+use super::{Datagram, Options, is_group};
 use crate::carrier::Context;
+use crate::socket::options::set_receive_buffer;
 
 /// A flow that has paused for long enough is unlikely to go on during a replay. That is the shortest
 /// pause, and this much more for each datagram, up to the longest. All are in nanoseconds.
@@ -42,8 +45,11 @@ pub(crate) enum Keep {
 /// Replays a draining socket's datagrams, as far as they reach that socket and no other.
 pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, keep: Keep, cx: &mut Context) {
     let (_raised, backlog) = (cx.host.raise(), queued_bytes(fd));
-    let takes_turns = backlog != 0 && can_go_round(datagram, backlog);
-    let Datagram { draining: Some(draining), queue, options, .. } = datagram else { return };
+    // A peek would consume a pending error.
+    let takes_turns = backlog != 0 && !datagram.has_error();
+    let Datagram { draining: Some(draining), queue, options, steering, .. } = datagram else {
+        return;
+    };
     draining.refill(queue);
     let Some((count, last)) = draining.count_and_last(queue) else { return };
     let would_show = keep == Keep::Everything && options.wanted.shows_replay(last.destination);
@@ -55,7 +61,13 @@ pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, keep: Keep, c
         return;
     }
     let Some(others) = others_on_port(fd, options.local.port) else { return };
-    let (replay, began) = (Replay { fd, options, others }, realtime_nanos());
+    let mut replay = Replay { fd, options, others, groups: steering.groups() };
+    let room = takes_turns.then(|| Room::make(fd));
+    let takes_turns = room.as_ref().is_some_and(|room| replay.can_go_round(backlog, room));
+    if backlog != 0 && !takes_turns && keep != Keep::Nothing {
+        return;
+    }
+    let began = realtime_nanos();
     loop {
         draining.claim(queue);
         let Some((mut arrival, payload)) = queue.front() else { break };
@@ -72,13 +84,34 @@ pub(super) fn requeue(datagram: &mut Datagram, fd: BorrowedFd<'_>, keep: Keep, c
     takes_turns.then(|| replay.send_kernels(began, &last, cx));
 }
 
-/// Whether the `backlog` bytes in the kernel's queue have room to go round, and would come back
-/// unchanged. A group's may be second copies, and a peek would consume a pending error.
-fn can_go_round(datagram: &mut Datagram, backlog: i32) -> bool {
-    datagram.options.wanted.is_empty()
-        && !datagram.has_error()
-        && (backlog as usize) < datagram.options.receive_buffer / 2
-        && datagram.steering.groups().is_none()
+/// Enlarges a receive buffer for as long as it lives, because a datagram that goes round is briefly
+/// in the queue twice.
+struct Room<'a> {
+    fd: BorrowedFd<'a>,
+    size: i32,
+    locks: Option<i32>,
+}
+
+impl<'a> Room<'a> {
+    const SO_BUF_LOCK: i32 = 72;
+
+    fn make(fd: BorrowedFd<'a>) -> Self {
+        let locks = option::get(fd, SOL_SOCKET, Self::SO_BUF_LOCK).ok();
+        let room = Self { fd, size: buffer_size(fd), locks };
+        set_receive_buffer(fd, room.size.saturating_mul(4));
+        room
+    }
+
+    fn is_enough_for(&self, backlog: i32) -> bool {
+        backlog < buffer_size(self.fd) / 2
+    }
+}
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        set_receive_buffer(self.fd, self.size);
+        self.locks.map(|locks| option::set(self.fd, SOL_SOCKET, Self::SO_BUF_LOCK, locks));
+    }
 }
 
 /// Sends datagrams to one socket.
@@ -87,27 +120,39 @@ struct Replay<'a> {
     options: &'a Options,
     /// The addresses at which other sockets have its port.
     others: Vec<IpAddr>,
+    groups: Option<&'a mut Groups>,
 }
 
 impl Replay<'_> {
+    /// Whether all of the `backlog` bytes in the kernel's queue would come back unchanged.
+    fn can_go_round(&self, backlog: i32, room: &Room<'_>) -> bool {
+        let is_private = self.others.is_empty() && self.options.wanted.is_empty();
+        room.is_enough_for(backlog) && (self.groups.is_none() || is_private)
+    }
+
     /// Fails unless the datagram has reached the socket.
     fn send(&self, arrival: &Arrival, payload: &[u8], cx: &mut Context) -> Option<()> {
         let (to, before) = (arrival.destination.canonical(), queued_bytes(self.fd));
         if self.others.iter().any(|&other| other == to || other.is_unspecified()) {
             return None;
         }
-        let packet = &mut packet_of(arrival, self.options.local.port, payload);
-        cx.kernel().inject(packet, arrival.segment_size.into(), arrival.interface);
+        for mut packet in packets_of(arrival, self.options.local.port, payload) {
+            cx.kernel().inject(&mut packet, arrival.segment_size.into(), arrival.interface);
+        }
         // The kernel delivers within the call, if it ever will.
         (queued_bytes(self.fd) != before).then_some(())
     }
 
     /// Moves the kernel's datagrams that came before `time` to the end of its queue. What a peek
-    /// does not tell of them is taken from `like`.
-    fn send_kernels(&self, time: u64, like: &Arrival, cx: &mut Context) -> Option<()> {
+    /// does not tell of them, the program cannot see either, so it is taken from `like`.
+    fn send_kernels(&mut self, time: u64, like: &Arrival, cx: &mut Context) -> Option<()> {
         loop {
-            let peeked = peek_with_destination(self.fd, self.options).ok()?;
-            if peeked.system_time? >= time {
+            let peeked = match peek_with_destination(self.fd, self.options) {
+                Err(Errno::AGAIN) => return Some(()),
+                peeked => peeked.ok()?,
+            };
+            let stamp = peeked.system_time?;
+            if stamp >= time {
                 return Some(());
             }
             let mut payload = vec![0; peeked.len];
@@ -117,11 +162,16 @@ impl Replay<'_> {
                 source_port: peeked.source.port,
                 destination: peeked.destination?.into(),
                 interface: peeked.interface.unwrap_or(like.interface),
-                segment_size: 0,
+                hop_limit: peeked.hop_limit.unwrap_or(like.hop_limit),
+                traffic_class: peeked.traffic_class.unwrap_or(like.traffic_class),
+                segment_size: peeked.segment_size.unwrap_or(0),
                 ..*like
             };
             // The original goes only once its copy is there, so a refusal loses nothing.
-            self.send(&arrival, &payload, cx)?;
+            let copy = self.groups.as_mut().zip(peeked.kernel_copy(stamp));
+            if !copy.is_some_and(|(groups, copy)| groups.is_second_from_kernel(&copy)) {
+                self.send(&arrival, &payload, cx)?;
+            }
             recv(self.fd, &mut [0_u8; 0], RecvFlags::DONTWAIT).ok()?;
         }
     }
@@ -150,10 +200,16 @@ fn stays_as_it_is(fd: BorrowedFd<'_>, backlog: i32, pause: u64) -> bool {
 
 /// What the kernel charges the socket for its queue: `SK_MEMINFO_RMEM_ALLOC` of `SO_MEMINFO`.
 fn queued_bytes(fd: BorrowedFd<'_>) -> i32 {
-    option::get(fd, libc::SOL_SOCKET, libc::SO_MEMINFO).unwrap_or(0)
+    option::get(fd, SOL_SOCKET, libc::SO_MEMINFO).unwrap_or(0)
 }
 
-fn packet_of(arrival: &Arrival, port: u16, payload: &[u8]) -> Vec<u8> {
+fn buffer_size(fd: BorrowedFd<'_>) -> i32 {
+    option::get(fd, SOL_SOCKET, libc::SO_RCVBUF).unwrap_or(0)
+}
+
+fn packets_of(arrival: &Arrival, port: u16, payload: &[u8]) -> Vec<Vec<u8>> {
+    /// A group's datagram is looped back by its own interface, whose MTU is at least this.
+    const LEAST_MTU: usize = 1280;
     let envelope = Envelope {
         protocol: Protocol::Udp,
         source: (arrival.source.canonical(), arrival.source_port).into(),
@@ -163,6 +219,19 @@ fn packet_of(arrival: &Arrival, port: u16, payload: &[u8]) -> Vec<u8> {
         flow_label: 0,
         dont_fragment: false,
     };
-    let mut headers = Headers::new(&envelope, [0; 6], [0; 6], 0);
-    [&headers.datagram([payload, &[]]).headers[ETHERNET_HEADER_LEN..], payload].concat()
+    // A raw socket would replace an identification of 0, differently in each fragment.
+    let identification = realtime_nanos() as u32 | 1;
+    let mut headers = Headers::new(&envelope, [0; 6], [0; 6], identification as u16);
+    let packet = |frame: Frame<'_>| {
+        let mut bytes = frame.headers[ETHERNET_HEADER_LEN..].to_vec();
+        frame.payload.for_each(|piece| bytes.extend(piece));
+        bytes
+    };
+    let fits = headers.ip_len() + UDP_HEADER_LEN + payload.len() <= LEAST_MTU;
+    if fits || arrival.segment_size != 0 || !is_group(arrival.destination) {
+        return vec![packet(headers.datagram([payload, &[]]))];
+    }
+    let mut fragments =
+        Fragments::new(&mut headers, [payload, &[]], LEAST_MTU, || identification.to_ne_bytes());
+    (0..fragments.count()).map(|index| packet(fragments.frame(index))).collect()
 }
