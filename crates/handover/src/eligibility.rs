@@ -52,6 +52,18 @@ impl Memory {
     }
 }
 
+/// Checks that `fd` is an established connection with none of these features. It needs no privilege.
+pub fn check_plain(fd: BorrowedFd<'_>) -> Result<(), Refusal> {
+    check_protocol(fd)?;
+    let info = Info::of(fd)?;
+    if info.state != kernel::ESTABLISHED {
+        return Err(Refusal::NotEstablished);
+    }
+    check_features(fd, &info, kernel::local_address(fd)?.ip().to_canonical().is_ipv4())?;
+    let unread = raw::ioctl_int(fd, raw::Query::Unread)? as usize;
+    if has_urgent_data(fd, unread)? { Err(Refusal::UrgentData) } else { Ok(()) }
+}
+
 pub(crate) fn check_protocol(fd: BorrowedFd<'_>) -> Result<(), Refusal> {
     match option::get(fd, SOL_SOCKET, libc::SO_PROTOCOL)? {
         libc::IPPROTO_TCP => Ok(()),

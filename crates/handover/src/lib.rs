@@ -58,6 +58,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use shunt_netlink::{Conntrack, Netlink};
 use shunt_sys::Errno;
 
+pub use eligibility::check_plain;
 pub use error::{Failure, Refusal};
 pub use freeze::{Origin, freeze};
 pub use heartbeat::{Fate, Heartbeat, Request};

@@ -51,7 +51,8 @@ struct Answer {
     state: u8,
     _timer: [u8; 2],
     id: SocketId,
-    _expiry_queues_and_owner: [u32; 4],
+    _expiry_and_queues: [u32; 3],
+    owner: u32,
     inode: u32,
 }
 
@@ -128,6 +129,17 @@ impl Diagnostics {
         let question = Question::new(IPPROTO_UDP, [from, to], interface, ANY_COOKIE);
         self.socket.get(&mut Request::new(SOCK_DIAG_BY_FAMILY, 0, question), |body| {
             Answer::read_from_prefix(body).ok().map(|(answer, _)| answer.inode.into())
+        })
+    }
+
+    /// The inode and the owner of the TCP socket that has this local and this remote address.
+    pub fn connection(&mut self, ends: [SocketAddr; 2]) -> Result<(u64, u32)> {
+        let question = Question::new(IPPROTO_TCP, ends, 0, ANY_COOKIE);
+        self.socket.get(&mut Request::new(SOCK_DIAG_BY_FAMILY, 0, question), |body| {
+            let (answer, _) = Answer::read_from_prefix(body).ok()?;
+            // The kernel answers with a listener if it has no such connection.
+            (answer.state != TCP_LISTEN && answer.inode != 0)
+                .then_some((answer.inode.into(), answer.owner))
         })
     }
 

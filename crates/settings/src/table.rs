@@ -64,6 +64,8 @@ settings! {
         "SHUNT_INTERFACES" interfaces: Vec<String> = Vec::new(), Interfaces;
         /// The device that carries the traffic.
         "SHUNT_DEVICE" device: DeviceChoice = DeviceChoice::Auto, choice::<DeviceChoice>();
+        /// Carries TCP through shared memory when both ends run under Shunt on this host.
+        "SHUNT_LOCAL" local: bool = true, choice::<bool>();
         /// A file that joins two `model` devices through shared memory.
         "SHUNT_MODEL_CABLE" model_cable: Option<PathBuf> = None, Or("none", Path);
         /// A bundle of defaults for the other settings.

@@ -89,6 +89,10 @@ reasons! {
     Uncounted = "uncounted", "Its path is not known, because the counters are full or SHUNT_STATS_DIR is none.";
     ShortLived = "short_lived", "Recent connections on its listener, or to its peer, ended too soon to gain; it is adopted if it lasts.";
     ManyPeers = "many_peers", "Most of its datagrams were the first to or from their address, which the kernel must carry.";
+    NoPeer = "no_peer", "Its peer is on this host, but does not run under Shunt or leaves its end to the kernel.";
+    Meeting = "meeting", "It is agreeing on shared memory with its peer on this host.";
+    PeerLeft = "peer_left", "Its peer on this host gave its own end back to the kernel.";
+    PeerRefused = "peer_refused", "Its peer on this host has an incompatible release, or could not prove that it holds the other end.";
 }
 
 impl Reason {

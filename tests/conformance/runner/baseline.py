@@ -14,7 +14,7 @@ def on_kernel(scenario: Scenario, kept_in: Path | None, orphans: Orphans) -> Rep
     """Plays the scenario without a wrapper, unless `kept_in` has a sound report of that."""
     if kept_in is None:
         return execute(scenario, {}, orphans)
-    with open(kept_in / f"{scenario}.json", "a+") as file:
+    with open(kept_in / f"{scenario}{'.local' * scenario.is_local}.json", "a+") as file:
         # If another runner is playing this scenario, its report will do.
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)

@@ -1,6 +1,7 @@
 """Run each scenario on the kernel's sockets, then under a wrapper, and compare."""
 
 import argparse
+import dataclasses
 import os
 import shlex
 import shutil
@@ -27,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="what the subject runs under",
     )
     add("--both", action="store_true", help="wrap the peer too")
+    add("--local", action="store_true", help="play both halves on one host, both wrapped")
     add("--dir", type=Path, default=SUITE / "scenarios", help="where the scenarios are")
     add("--baselines", type=Path, metavar="DIR", help="keep and reuse the kernel's runs there")
     add("--shunt", type=Path, metavar="PATH", help="the command that reads the counters")
@@ -79,9 +81,12 @@ def judge(scenario: Scenario, args: argparse.Namespace, orphans: Orphans) -> tup
     kernel = on_kernel(scenario, args.baselines, orphans)
     if faults := baseline_faults(kernel):
         return "error", ["in the kernel run:", *faults, *kernel.output]
-    wrappers = {"subject": args.wrap, "peer": args.wrap if args.both else []}
-    wrapped = execute(scenario, wrappers, orphans, args.shunt)
-    verdict, detail = compare(kernel, wrapped, scenario.ends if args.shunt else None)
+    wrappers = {"subject": args.wrap, "peer": args.wrap if args.both or args.local else []}
+    # Shared memory carries only TCP, and the stated endings are those on a device.
+    shunt = None if args.local else args.shunt
+    must_bypass = bool(args.shunt) and not (args.local and kernel.warms_datagrams)
+    wrapped = execute(scenario, wrappers, orphans, shunt)
+    verdict, detail = compare(kernel, wrapped, must_bypass, scenario.ends if shunt else None)
     return verdict, kernel.notes if verdict == "same" and args.verbose else detail
 
 
@@ -90,7 +95,7 @@ def main() -> int:
     args = parser.parse_intermixed_args()
     chosen = choose(parser, args.dir, args.names or ["*"])
     left_out = choose(parser, args.dir, args.left_out)
-    chosen = [scenario for scenario in chosen if scenario not in left_out]
+    chosen = [dataclasses.replace(it, is_local=args.local) for it in chosen if it not in left_out]
     args.shunt = None if args.no_bypass_check else args.shunt or find_shunt(parser, args.wrap)
     isolate()
     orphans = Orphans()

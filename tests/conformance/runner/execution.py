@@ -16,7 +16,7 @@ from typing import Any
 
 from runner.ledger import Entry, Ledger
 from runner.orphans import Orphans
-from runner.wire import ROLES, make_wire, mount_sysfs
+from runner.wire import ROLES, make_host, make_wire, mount_sysfs
 from testbed.netns import Namespace
 
 SUITE = Path(__file__).resolve().parent.parent
@@ -29,6 +29,8 @@ class Scenario:
     path: Path
     name: str
     ends: tuple[str, ...]
+    # Both halves play on one host.
+    is_local: bool = False
 
     @property
     def topic(self) -> str:
@@ -46,6 +48,7 @@ class Report:
     # By inode: how each warmed socket ended, and the packets that the kernel counted in its probe.
     endings: dict[int, Entry] = field(default_factory=dict)
     probes: dict[int, int] = field(default_factory=dict)
+    warms_datagrams: bool = False
     faults: list[str] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
 
@@ -104,6 +107,8 @@ class Player:
                 report.notes.append(f"{self.role}: {value}")
             elif kind == "warm" and self.role == "subject":
                 report.warmups.append(tuple(value))
+            elif kind == "datagrams":
+                report.warms_datagrams = True
             elif kind == "probe":
                 report.probes.update([value])
             elif kind == "raised":
@@ -141,7 +146,7 @@ def execute(
 
     With the command `shunt`, the report says how the subject's warmed sockets ended.
     """
-    namespaces, report = make_wire(), Report()
+    namespaces, report = make_host() if scenario.is_local else make_wire(), Report()
     with tempfile.TemporaryDirectory(prefix="conformance-") as name:
         directory = Path(name)
         ledger = Ledger(shunt, directory) if shunt else None
@@ -161,7 +166,7 @@ def execute(
             await_players(players, ledger)
         finally:
             orphans.end()
-            for namespace in namespaces.values():
+            for namespace in set(namespaces.values()):
                 namespace.close()
             if ledger:
                 ledger.close()

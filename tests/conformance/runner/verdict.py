@@ -35,8 +35,10 @@ def wrong_endings(stated: tuple[str, ...], wrapped: Report) -> list[str]:
     return wrong
 
 
-def compare(kernel: Report, wrapped: Report, ends: tuple[str, ...] | None) -> tuple[str, list[str]]:
-    """Returns the verdict and its explanation. Without `ends`, only behaviour is compared."""
+def compare(
+    kernel: Report, wrapped: Report, must_bypass: bool, ends: tuple[str, ...] | None
+) -> tuple[str, list[str]]:
+    """Returns the verdict and its explanation. Without `ends`, sockets may end in any way."""
     diff = difflib.unified_diff(kernel.notes, wrapped.notes, "kernel", "wrapped", n=1, lineterm="")
     differences = [*diff, *wrapped.faults]
     if len(wrapped.warmups) != len(kernel.warmups):
@@ -44,7 +46,7 @@ def compare(kernel: Report, wrapped: Report, ends: tuple[str, ...] | None) -> tu
     leaks = [
         f"the kernel counted {seen} packets during a warm-up of {sent}"
         for seen, sent in wrapped.warmups
-        if ends is not None and seen >= KERNEL_SHARE * sent
+        if must_bypass and seen >= KERNEL_SHARE * sent
     ]
     if differences:
         return "differs", differences + leaks + wrapped.output

@@ -3,6 +3,7 @@
 import sys
 
 from support.clib import c, libc
+from support.constants import PEER, PEER6, SUBJECT, SUBJECT6
 from support.results import until
 from testbed.netns import Interface, Namespace, add_veth
 
@@ -23,6 +24,14 @@ def make_wire() -> dict[str, Namespace]:
     if not all(until(end.is_running) for end in ends):
         sys.exit("wire0 did not come up")
     return namespaces
+
+
+def make_host() -> dict[str, Namespace]:
+    """The same for two roles that share a namespace, whose loopback has the addresses of both."""
+    namespace = Namespace()
+    addresses = (f"address add {each} dev lo" for each in (SUBJECT, PEER, SUBJECT6, PEER6))
+    namespace.ip("link set lo up", *addresses)
+    return dict.fromkeys(ROLES, namespace)
 
 
 def mount_sysfs() -> None:

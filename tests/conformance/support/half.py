@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from socket import AF_INET, AF_INET6, socket
+from socket import AF_INET, AF_INET6, SOCK_STREAM, socket
 
 from support.constants import PEER, PEER6, PORT, SUBJECT, SUBJECT6
 from support.counters import kernel_packets
@@ -52,6 +52,8 @@ class Half(Ending):
     ) -> None:
         """Warms the sockets up with these steps. `to` and `one_way` are for the final probe."""
         self.record("warm", [warm_up(step), MEASURED * packets_per_step])
+        if any(s.type != SOCK_STREAM for s in sockets):
+            self.record("datagrams", True)
         self.keep(sockets, to, one_way)
         self.meet()
 

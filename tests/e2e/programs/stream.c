@@ -7,6 +7,7 @@
  *   --quiet          send nothing, but stay open until the peer has finished
  *   --bursts BYTES   send up to BYTES at random, then wait for as many to arrive
  *   --hand-back N    after one data call in N, make a call that only the kernel can serve
+ *   --switch N       after one data call in N, make a call that takes bytes out of shared memory
  *   --deaf           never receive
  *   --naps BYTES,MS  sleep for MS milliseconds each time that BYTES more have been received
  *   --congestion NAME    the congestion control to ask for
@@ -39,7 +40,7 @@ struct ledger {
 
 static struct ledger *ledger = &(struct ledger){0};
 static const char *pattern, *congestion;
-static uint64_t period, total = UINT64_MAX, burst, hand_back_odds, nap_bytes, nap_millis;
+static uint64_t period, total = UINT64_MAX, burst, hand_back_odds, switch_odds, nap_bytes, nap_millis;
 static bool echo, quiet, deaf;
 
 static long check(long result, const char *what) {
@@ -91,6 +92,13 @@ static void maybe_hand_back(int fd) {
     if (hand_back_odds && random() % hand_back_odds == 0 &&
         getsockopt(fd, IPPROTO_TCP, TCP_REPAIR_QUEUE, &queue, &(socklen_t){sizeof queue}) == 0)
         errx(1, "the program can see that its socket is in repair mode");
+    if (!switch_odds || random() % switch_odds != 0)
+        return;
+    /* The first moves only this direction to the kernel, and the second the whole connection. */
+    if (random() % 2)
+        check(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){32768 + random() % 100000}, sizeof(int)), "SO_SNDBUF");
+    else if (recv(fd, &queue, 1, MSG_OOB) >= 0)
+        errx(1, "there is urgent data");
 }
 
 /* How much the next call moves. With --bursts it is random, to vary the timing. */
@@ -158,7 +166,8 @@ int main(int argc, char **argv) {
         {"bursts", required_argument, NULL, 'b'},    {"deaf", no_argument, NULL, 'd'},
         {"hand-back", required_argument, NULL, 'h'}, {"ledger", required_argument, NULL, 'l'},
         {"quiet", no_argument, NULL, 'q'},           {"naps", required_argument, NULL, 'n'},
-        {"congestion", required_argument, NULL, 'c'}, {0},
+        {"congestion", required_argument, NULL, 'c'}, {"switch", required_argument, NULL, 'w'},
+        {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
@@ -170,6 +179,7 @@ int main(int argc, char **argv) {
         case 'd': deaf = true; break;
         case 'n': sscanf(optarg, "%" SCNu64 ",%" SCNu64, &nap_bytes, &nap_millis); break;
         case 'h': hand_back_odds = strtoull(optarg, NULL, 10); break;
+        case 'w': switch_odds = strtoull(optarg, NULL, 10); break;
         case 'l': ledger = map(optarg, PROT_READ | PROT_WRITE, NULL); break;
         default: return 2;
         }

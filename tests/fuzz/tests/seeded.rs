@@ -26,6 +26,8 @@ seeded! {
     completions: 3000 of 2000 bytes,
     frames: 100_000 of 400 bytes,
     handshake: 5000 of 200 bytes,
+    local: 300 of 300 bytes,
+    meeting: 2000 of 40 bytes,
     rules: 5000 of 200 bytes,
     settings: 3000 of 200 bytes,
     stats: 500 of 400 bytes,

@@ -21,7 +21,8 @@ pub(super) const LONGEST_PAYLOAD: usize = 4096;
 /// Carries the shared arena and the program's pidfd; the payload is a file to remove at the end.
 pub(super) const HELLO: u64 = 1;
 /// Answers `HELLO`. The value's high half is the watcher's process ID, and its low half is how many
-/// descriptors it can hold. The payload's byte says whether it is in a sandbox.
+/// descriptors it can hold. The payload's bytes say whether it is in a sandbox, and whether it has the
+/// privileges to rebuild a connection.
 pub(super) const READY: u64 = 2;
 /// Answers `HELLO` if the watcher cannot start. The value is an error number.
 pub(super) const UNABLE: u64 = 3;
@@ -33,6 +34,8 @@ pub(super) const GUARD: u64 = 5;
 /// Not a message kind. ORed with a UDP socket's inode number, it stands in place of a record's
 /// offset.
 pub(super) const FILTERED: u64 = 1 << 63;
+/// The same for a connection to a peer on this host.
+pub(super) const LOCAL: u64 = 1 << 62;
 /// The payload lists records whose sockets to close; the value is a serial number.
 pub(super) const RELEASE: u64 = 6;
 /// Answers `RELEASE` with its serial number.
@@ -52,6 +55,8 @@ pub(super) const CHECK: u64 = 12;
 pub(super) const VERDICT: u64 = 13;
 /// The payload is an `Offer` for the stream whose record's offset is the value.
 pub(super) const OFFER: u64 = 14;
+/// As `GUARD`, and also carries the memory that the socket shares with its peer. The payload is `Terms`.
+pub(super) const GUARD_LOCAL: u64 = 15;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -1,6 +1,7 @@
 //! The process that hands a program's connections back when the program dies.
 
 mod channel;
+mod local;
 mod orphans;
 mod process;
 mod sandbox;
@@ -17,6 +18,7 @@ use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use rustix::thread::CapabilitySet;
+use shunt_local::{Address, Side};
 use shunt_sys::{Errno, HiddenFd, Result, Transient};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -82,6 +84,8 @@ pub struct Watcher {
     /// wait for an answer after sending one.
     capacity: usize,
     is_sandboxed: bool,
+    /// Without that it serves only connections to peers on this host.
+    can_rebuild: bool,
     guarded: BTreeSet<u64>,
     keep_alive_counts: BTreeMap<u64, usize>,
     serial: u64,
@@ -124,7 +128,8 @@ impl Watcher {
                 channel: ours,
                 pid: pid.or(Pid::from_raw((value >> 32) as i32 & i32::MAX)).ok_or(Errno::PROTO)?,
                 capacity: value as u32 as usize,
-                is_sandboxed: answer.payload == [1],
+                is_sandboxed: answer.payload.first() == Some(&1),
+                can_rebuild: answer.payload.get(1) == Some(&1),
                 guarded: BTreeSet::new(),
                 keep_alive_counts: BTreeMap::new(),
                 serial: 0,
@@ -174,6 +179,7 @@ impl Watcher {
     /// Gives the watcher a duplicate of the socket that `stream` is about to freeze. Does not wait
     /// for an answer. `EMFILE` means that the watcher is full, `EPIPE` that it is gone.
     pub fn guard(&mut self, stream: &Stream, fd: BorrowedFd<'_>) -> Result<()> {
+        self.can_rebuild.then_some(()).ok_or(Errno::PERM)?;
         self.hold(stream.record_offset(), fd)
     }
 
@@ -181,6 +187,24 @@ impl Watcher {
     /// the socket's filter.
     pub fn guard_filter(&mut self, inode: u64, fd: BorrowedFd<'_>) -> Result<()> {
         self.hold(channel::FILTERED | inode, fd)
+    }
+
+    /// As [`guard`](Self::guard), for `side` of a connection that shares the memory in `file` with
+    /// `peer`. If the program dies, the watcher has both rings emptied into the kernel.
+    pub fn guard_local(
+        &mut self,
+        (inode, fd): (u64, BorrowedFd<'_>),
+        file: BorrowedFd<'_>,
+        side: Side,
+        peer: Address,
+    ) -> Result<()> {
+        self.check_room(1)?;
+        let header = Header { kind: channel::GUARD_LOCAL, value: channel::LOCAL | inode };
+        let terms = local::Terms { peer, is_host: (side == Side::Host).into() };
+        let deadline = Deadline::after(RESPONSE_TIMEOUT);
+        channel::send(self.channel.as_fd(), header, terms.as_bytes(), &[fd, file], deadline)?;
+        self.guarded.insert(header.value);
+        Ok(())
     }
 
     fn hold(&mut self, key: u64, fd: BorrowedFd<'_>) -> Result<()> {
@@ -242,8 +266,16 @@ impl Watcher {
 
     /// A new descriptor for the socket that `stream` guards, for a program that has lost its own.
     pub fn fetch(&mut self, stream: &Stream, timeout: Duration) -> Result<Transient> {
-        let (fd, value) = (self.channel.as_fd(), stream.record_offset());
-        let deadline = Deadline::after(timeout);
+        self.fetch_key(stream.record_offset(), timeout)
+    }
+
+    /// The same for a socket that [`guard_local`](Self::guard_local) was given.
+    pub fn fetch_local(&mut self, inode: u64, timeout: Duration) -> Result<Transient> {
+        self.fetch_key(channel::LOCAL | inode, timeout)
+    }
+
+    fn fetch_key(&mut self, value: u64, timeout: Duration) -> Result<Transient> {
+        let (fd, deadline) = (self.channel.as_fd(), Deadline::after(timeout));
         channel::send(fd, Header { kind: channel::FETCH, value }, &[], &[], deadline)?;
         loop {
             let mut answer = channel::receive(fd, deadline)?;
@@ -263,6 +295,11 @@ impl Watcher {
     /// Undoes [`guard_filter`](Self::guard_filter), as [`release`](Self::release) would.
     pub fn release_filter(&mut self, inode: u64) -> Result<()> {
         self.release_keys(vec![channel::FILTERED | inode])
+    }
+
+    /// The same for [`guard_local`](Self::guard_local).
+    pub fn release_local(&mut self, inode: u64) -> Result<()> {
+        self.release_keys(vec![channel::LOCAL | inode])
     }
 
     fn release_keys(&mut self, mut records: Vec<u64>) -> Result<()> {

@@ -11,6 +11,7 @@ use shunt_sys::{Errno, Result, Transient, raw};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::channel::{self, Deadline, Header, Message, Take, Verdict};
+use super::local::LocalEnds;
 use super::orphans::{self, Orphan, Orphans};
 use super::standby::{Held, Standby};
 use super::{CHANNEL_FD, PASSED_FD, sandbox, signals};
@@ -54,7 +55,8 @@ pub fn watch() -> i32 {
     let capacity = limit.saturating_sub(RESERVED_FDS).min(u32::MAX.into());
     let ready =
         Header { kind: channel::READY, value: u64::from(std::process::id()) << 32 | capacity };
-    let _ = channel::send(channel, ready, &[sandbox::is_present().into()], &[], Deadline::NEVER);
+    let abilities = [sandbox::is_present(), state.handover.is_some()].map(u8::from);
+    let _ = channel::send(channel, ready, &abilities, &[], Deadline::NEVER);
     loop {
         let deadline = state.orphans.next_try().min(state.standby.deadline());
         match channel::receive(channel, deadline) {
@@ -64,9 +66,9 @@ pub fn watch() -> i32 {
             // The program is still alive, so its connections must be left alone.
             Err(_) => return 1,
         }
-        state.orphans.retry(&mut state.handover);
+        state.retry_orphans();
     }
-    let (returned, unknown) = state.hand_back_all();
+    let (returned, unknown) = state.tidy_up();
     if !state.remove_at_end.is_empty() {
         let _ = rustix::fs::unlink(&state.remove_at_end[..]);
     }
@@ -77,7 +79,7 @@ pub fn watch() -> i32 {
     }
     while !state.orphans.is_empty() {
         state.orphans.next_try().sleep();
-        state.orphans.retry(&mut state.handover);
+        state.retry_orphans();
     }
     i32::from(unknown + state.orphans.resets() != 0)
 }
@@ -102,7 +104,9 @@ struct WatcherState {
     program_arena: Transient,
     /// Holds validated copies of the program's streams.
     own_arena: SharedArena,
-    handover: Handover,
+    /// `None` without the privileges to rebuild a connection.
+    handover: Option<Handover>,
+    local_ends: LocalEnds,
     /// The file to remove at exit. It is accepted only at start-up, while the program still has the
     /// watcher's privileges.
     remove_at_end: Vec<u8>,
@@ -125,7 +129,11 @@ impl WatcherState {
             program: fds.next(),
             program_arena,
             own_arena: SharedArena::new()?,
-            handover: Handover::open()?,
+            handover: match Handover::open() {
+                Err(Errno::PERM) => None,
+                opened => Some(opened?),
+            },
+            local_ends: LocalEnds::default(),
             remove_at_end: hello.payload,
             keep_alive_fds: BTreeMap::new(),
             sockets: BTreeMap::new(),
@@ -134,12 +142,17 @@ impl WatcherState {
         })
     }
 
+    fn retry_orphans(&mut self) {
+        self.handover.iter_mut().for_each(|handover| self.orphans.retry(handover));
+    }
+
     fn check_program(&mut self) {
+        let Some(handover) = &mut self.handover else { return };
         self.standby.tick(Held {
             program: self.program.as_ref(),
             program_arena: self.program_arena.as_fd(),
             own_arena: &self.own_arena,
-            handover: &mut self.handover,
+            handover,
             keep_alive_fds: &self.keep_alive_fds,
             sockets: &self.sockets,
         });
@@ -154,6 +167,12 @@ impl WatcherState {
             channel::KEEP_ALIVE_FDS => drop(self.keep_alive_fds.insert(value, message.fds)),
             channel::DISMISS => self.remove_at_end.clear(),
             channel::GUARD => self.sockets.extend(message.fds.pop().map(|fd| (value, fd))),
+            channel::GUARD_LOCAL => {
+                if let Ok([socket, file]) = <[_; 2]>::try_from(message.fds) {
+                    self.sockets.insert(value, socket);
+                    self.local_ends.add(value, file, &message.payload);
+                }
+            }
             channel::FETCH => {
                 let fds: Vec<_> = self.sockets.get(&value).map(AsFd::as_fd).into_iter().collect();
                 let header = Header { kind: channel::FETCHED, value };
@@ -163,6 +182,7 @@ impl WatcherState {
             channel::RELEASE => {
                 for &record in message.payload.as_chunks().0 {
                     self.sockets.remove(&u64::from_ne_bytes(record));
+                    self.local_ends.remove(u64::from_ne_bytes(record));
                 }
                 let _ = answer(channel, channel::RELEASED, value);
             }
@@ -194,11 +214,12 @@ impl WatcherState {
             .unwrap_or(Outlook::GoesOn);
         let stream = self.import(socket.as_fd(), take.record)?.ok_or(Errno::INVAL)?;
         let mut orphan = Orphan::new(socket, stream, outlook);
-        let replay_route = match orphan.hand_back(&mut self.handover) {
+        let handover = self.handover.as_mut().ok_or(Errno::PERM)?;
+        let replay_route = match orphan.hand_back(handover) {
             Ok(()) => orphan.replay_route(),
             Err(failure) if take.persists == 0 => return Err(failure.error),
             Err(failure) => {
-                self.orphans.add(orphan, failure, &mut self.handover);
+                self.orphans.add(orphan, failure, handover);
                 ReplayRoute::None as u8
             }
         };
@@ -231,19 +252,31 @@ impl WatcherState {
 
     /// Returns the sockets that are the kernel's again, and how many had no readable record.
     /// Those that the kernel refuses become orphans.
-    fn hand_back_all(&mut self) -> (Vec<Transient>, usize) {
-        let (mut restored, mut unknown, mut returned) = (Vec::new(), Vec::new(), Vec::new());
-        let until = Deadline::after(orphans::LIFETIME);
+    fn tidy_up(&mut self) -> (Vec<Transient>, usize) {
         for socket in self.sockets.split_off(&channel::FILTERED).values() {
             let _ = kernel::detach_drop_filter(socket.as_fd());
         }
+        let (local, mut handover) = (self.sockets.split_off(&channel::LOCAL), self.handover.take());
+        self.local_ends.give_back(&local);
+        let (mut returned, unknown) =
+            handover.as_mut().map(|it| self.hand_back_all(it)).unwrap_or_default();
+        self.handover = handover;
+        self.local_ends.await_peers();
+        returned.extend(local.into_values());
+        (returned, unknown)
+    }
+
+    /// That, for the frozen sockets.
+    fn hand_back_all(&mut self, handover: &mut Handover) -> (Vec<Transient>, usize) {
+        let (mut restored, mut unknown, mut returned) = (Vec::new(), Vec::new(), Vec::new());
+        let until = Deadline::after(orphans::LIFETIME);
         for (record, socket) in std::mem::take(&mut self.sockets) {
             match self.import_with_retries(socket.as_fd(), record, until) {
                 Ok(Some(stream)) => {
                     let mut orphan = Orphan::new(socket, stream, Outlook::GoesOn);
-                    match orphan.restore(&mut self.handover) {
+                    match orphan.restore(handover) {
                         Ok(()) => restored.push(orphan),
-                        Err(failure) => self.orphans.add(orphan, failure, &mut self.handover),
+                        Err(failure) => self.orphans.add(orphan, failure, handover),
                     }
                 }
                 Err(_) if is_in_repair(socket.as_fd()) => unknown.push(socket),
@@ -263,9 +296,9 @@ impl WatcherState {
         self.keep_alive_fds.clear();
 
         for mut orphan in restored {
-            match orphan.hand_back(&mut self.handover) {
-                Ok(()) => returned.extend(orphan.close_if_aborting(&self.handover)),
-                Err(failure) => self.orphans.add(orphan, failure, &mut self.handover),
+            match orphan.hand_back(handover) {
+                Ok(()) => returned.extend(orphan.close_if_aborting(handover)),
+                Err(failure) => self.orphans.add(orphan, failure, handover),
             }
         }
         // These connections have no readable record. The best that remains is a reset with the

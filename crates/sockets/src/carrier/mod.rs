@@ -5,6 +5,7 @@
 //! returned to the caller.
 
 pub(crate) mod datagram;
+pub(crate) mod local;
 pub(crate) mod stream;
 
 use std::net::SocketAddr;
@@ -16,6 +17,7 @@ use shunt_ring::{Fate, Packet};
 use shunt_sys::{Clock, option};
 
 use self::datagram::Datagram;
+use self::local::{LocalConnection, Peers};
 use self::stream::Connection;
 use crate::Host;
 use crate::kernel::Kernel;
@@ -33,6 +35,8 @@ pub(crate) enum Carrier {
     Stream(Box<Connection>),
     /// Also a UDP socket that has been handed back, but still has unread datagrams.
     Datagram(Box<Datagram>),
+    /// A connection to a peer on this host.
+    Local(Box<LocalConnection>),
 }
 
 impl Carrier {
@@ -51,6 +55,11 @@ impl Carrier {
         if let Self::Datagram(datagram) = self { Some(datagram) } else { None }
     }
 
+    #[inline(always)]
+    pub(crate) fn local(&mut self) -> Option<&mut LocalConnection> {
+        if let Self::Local(connection) = self { Some(connection) } else { None }
+    }
+
     /// What `poll` would report, unless the kernel has the socket.
     #[inline(always)]
     pub(crate) fn readiness(&mut self) -> Option<u32> {
@@ -61,9 +70,12 @@ impl Carrier {
     #[inline(always)]
     pub(crate) fn readiness_for(&mut self, wanted: u32) -> Option<u32> {
         match self {
-            Self::Kernel => None,
             Self::Stream(connection) => Some(connection.readiness(wanted)),
             Self::Datagram(datagram) => Some(datagram.readiness()),
+            other => {
+                shunt_sys::cold_path();
+                Some(other.local()?.readiness())
+            }
         }
     }
 }
@@ -75,14 +87,15 @@ pub(crate) struct Context {
     pub(crate) timers: TimerQueue,
     pub(crate) ready: ReadyLists,
     pub(crate) network: Network,
+    pub(crate) local: Peers,
     pub(crate) host: &'static Host,
 }
 
 impl Context {
     pub(crate) fn new(stack: u8, host: &'static Host, kernel: Box<dyn Kernel>) -> Self {
         let (rings, ready) = (Rings::new(stack, host), ReadyLists::new(stack));
-        let (clock, timers) = Default::default();
-        Self { clock, rings, timers, ready, network: Network::new(kernel, host), host }
+        let (clock, timers, local) = Default::default();
+        Self { clock, rings, timers, ready, network: Network::new(kernel, host), local, host }
     }
 
     /// Whether a poll would have more to do than to look at the rings.

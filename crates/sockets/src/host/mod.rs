@@ -200,6 +200,10 @@ impl Host {
     /// The process is about to become `user`.
     pub fn before_user_change(&self, user: u32) {
         self.privileges.note_user(user);
+        if self.settings.local {
+            // The watcher needs no privilege for peers on this host. A failure shows when it starts.
+            let _ = self.watch().open_library();
+        }
         if let Some(publisher) = self.publisher.get().filter(|_| user != u32::MAX) {
             publisher.give_to(user);
         }

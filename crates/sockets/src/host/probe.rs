@@ -11,6 +11,8 @@ use crate::{Host, SECOND};
 /// An interface may appear after the program has started.
 const FAILURE_LIFETIME: u64 = SECOND;
 
+const NO_CARD: &str = "no interface has an RDMA card";
+
 #[derive(Default)]
 pub(crate) struct DeviceProbe {
     /// The interfaces worth trying, and when they were looked for.
@@ -68,7 +70,15 @@ impl Host {
             return found.clone();
         }
         let found = self.find_links().map_err(|(reason, problem)| {
-            self.report(problem);
+            // A user who has asked for no device may want only the peers on this host.
+            let Settings { local, interfaces, device, .. } = self.settings();
+            let is_unasked = *local && interfaces.is_empty() && *device == DeviceChoice::Auto;
+            if is_unasked && problem.starts_with(NO_CARD) {
+                self.set_status(&problem);
+                self.state.lock().device_probe.problem = problem;
+            } else {
+                self.report(problem);
+            }
             reason
         });
         self.state.lock().device_probe.found = Some((found.clone(), now));
@@ -124,9 +134,7 @@ fn explain_absence(unusable: &[Link], settings: &Settings) -> String {
     let device = settings.device;
     if settings.interfaces.is_empty() {
         let lack = match device {
-            DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => {
-                "no interface has an RDMA card".into()
-            }
+            DeviceChoice::Auto | DeviceChoice::Mlx5 | DeviceChoice::Verbs => NO_CARD.into(),
             _ => format!("the {device} device needs an interface"),
         };
         return format!("{lack}; name the one to accelerate with --interface or SHUNT_INTERFACES");

@@ -267,7 +267,7 @@ impl Kernel for Linux {
             Reason::NoWatcher
         })?;
         self.host.watch().guard(socket, slot).map_err(|error| match error {
-            Errno::PIPE => Reason::NoWatcher,
+            Errno::PIPE | Errno::PERM => Reason::NoWatcher,
             Errno::ACCESS => Reason::Seccomp,
             _ => Reason::NoResources,
         })

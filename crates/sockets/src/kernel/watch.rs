@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use shunt_device::FlowKey;
 use shunt_handover::{Command, PASSED_FD, Program, SharedArena, Stream, Watcher};
+use shunt_local::{Address, Side};
 use shunt_sys::{Clock, Errno, HiddenFd, Result};
 
 use crate::Host;
@@ -147,6 +148,23 @@ impl Watch {
     /// The watcher's copy of a connection's socket, for a program that closed its own unseen.
     pub(crate) fn fetch_socket(&mut self, stream: &Stream) -> Result<HiddenFd> {
         HiddenFd::duplicate(self.watcher()?.fetch(stream, WATCHER_TIMEOUT)?.as_fd())
+    }
+
+    /// The same for a connection to a peer on this host.
+    pub(crate) fn fetch_local(&mut self, inode: u64) -> Result<HiddenFd> {
+        HiddenFd::duplicate(self.watcher()?.fetch_local(inode, WATCHER_TIMEOUT)?.as_fd())
+    }
+
+    /// Has the watcher empty such a connection's rings if this process dies. Returns its ID.
+    pub(crate) fn guard_local(
+        &mut self,
+        socket: &Socket,
+        file: BorrowedFd<'_>,
+        side: Side,
+        peer: Address,
+    ) -> Result<i32> {
+        let guarded = self.watcher()?.guard_local((socket.inode(), socket.fd()), file, side, peer);
+        guarded.map(|()| self.live_pid()).inspect_err(|_| _ = self.live_pid())
     }
 
     /// Has the watcher take the filter off a UDP socket if this process dies. Returns its ID.

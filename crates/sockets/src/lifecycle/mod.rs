@@ -49,6 +49,9 @@ const LONGEST_FIRST_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
 const BUSY_SENDS: u8 = 4;
 /// The search for a socket's heirs has its own back-off, so adoption is retried at a fixed rate.
 const HEIRS_RETRY: u64 = 20 * MILLISECOND;
+/// A peer on this host is asked again after this long, doubled each time up to about half a second.
+const FIRST_PEER_RETRY: u64 = 16;
+const MOST_PEER_DOUBLINGS: u8 = 15;
 /// Messages that the kernel carries after a change of path, to let its firewall and path MTU act.
 const PROBATION: u32 = 32;
 /// An adoption and its hand-back cost about as much as Shunt saves on this many messages.
@@ -90,6 +93,8 @@ pub(crate) enum Obstacle {
     Shared,
     /// A spawned program may hold it, or an epoll set that it is in.
     Heirs(Reason),
+    /// Its peer on this host has the next step of their meeting.
+    Peer(Reason),
     /// Anything that is unlikely to pass soon.
     Lasting(Reason),
 }
@@ -109,7 +114,7 @@ impl Obstacle {
             Self::Opening => Reason::Opening,
             Self::UnseenWaiter => Reason::UnseenWaiter,
             Self::Shared => Reason::Shared,
-            Self::Heirs(reason) | Self::Lasting(reason) => reason,
+            Self::Heirs(reason) | Self::Peer(reason) | Self::Lasting(reason) => reason,
         }
     }
 }
@@ -203,6 +208,8 @@ pub(crate) struct Lifecycle {
     busy_sends: u8,
     /// Its hand-backs for crowded cores, since it last stayed adopted for long.
     crowdings: u8,
+    /// How often in a row the same step has found a peer on this host not ready.
+    peer_retries: u8,
 }
 
 impl Lifecycle {
@@ -218,6 +225,7 @@ impl Lifecycle {
             back_offs: 0,
             busy_sends: 0,
             crowdings: 0,
+            peer_retries: 0,
         }
     }
 
@@ -305,6 +313,11 @@ impl Lifecycle {
             (Obstacle::Busy | Obstacle::UnseenWaiter, _) => None,
             (Obstacle::NotConnected, Occasion::Named) => None,
             (Obstacle::Opening, _) => Some(MILLISECOND),
+            (Obstacle::Peer(step), _) => {
+                let retries = if self.reason() == Some(step) { self.peer_retries + 1 } else { 0 };
+                self.peer_retries = retries.min(MOST_PEER_DOUBLINGS);
+                Some(FIRST_PEER_RETRY << self.peer_retries)
+            }
             (Obstacle::Heirs(_), _) => Some(HEIRS_RETRY),
             (Obstacle::Lasting(Reason::Crowded), _) => Some(self.next_delay(SECOND)),
             (Obstacle::NotConnected | Obstacle::Lasting(_), _) => {

@@ -26,8 +26,9 @@ use crate::socket::Socket;
 use crate::timer_queue::Stray;
 use crate::{HashMap, Host, SleepList, SocketId};
 
-/// The key of the kernel's announcements in the epoll set. Every other key is a socket's number.
+/// The key of the kernel's announcements in the epoll set, and that of the doorbell. Every other key is a socket's number.
 const ANNOUNCEMENTS: u64 = u64::MAX;
+const DOORBELL: u64 = u64::MAX - 1;
 const EVENTS_AT_ONCE: usize = 64;
 /// When there are more, all are forgotten. Routine reviews still follow those in use.
 const MOST_NEIGHBOURS: usize = 16_384;
@@ -40,7 +41,9 @@ pub(crate) type Neighbour = (u32, IpAddr);
 pub(crate) enum KernelEvent {
     /// A link has changed, or this host has joined or left groups.
     Announcements,
-    /// An adopted UDP socket's kernel socket has gained these events.
+    /// A peer on this host has rung.
+    Doorbell,
+    /// An adopted socket's live kernel socket has gained these events.
     Socket(SocketId, u32),
 }
 
@@ -55,7 +58,8 @@ pub(crate) enum Doubts {
 pub(crate) struct Network {
     kernel: Box<dyn Kernel>,
     host: &'static Host,
-    /// While the network is open: an epoll set of announcements, and of adopted UDP sockets.
+    is_open: bool,
+    /// An epoll set of announcements, the doorbell, and the adopted sockets that are live in the kernel.
     events: Option<HiddenFd>,
     /// Trips when that set has an event.
     tripwire: Tripwire,
@@ -74,6 +78,7 @@ impl Network {
         Self {
             kernel,
             host,
+            is_open: false,
             events: None,
             tripwire,
             neighbours,
@@ -88,20 +93,38 @@ impl Network {
     }
 
     pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// Whether the kernel can have events for the stack at all.
+    pub(crate) fn is_watching(&self) -> bool {
         self.events.is_some()
     }
 
     pub(crate) fn open(&mut self) -> Result<(), Reason> {
         self.kernel.open()?;
-        let set = epoll::create(epoll::CreateFlags::CLOEXEC).and_then(HiddenFd::new);
-        self.events = Some(set.map_err(|_| Reason::NoResources)?);
+        self.open_events()?;
+        self.is_open = true;
         Ok(())
+    }
+
+    fn open_events(&mut self) -> Result<&HiddenFd, Reason> {
+        let open = || epoll::create(epoll::CreateFlags::CLOEXEC).and_then(HiddenFd::new);
+        let set = self.events.take().map_or_else(open, Ok).map_err(|_| Reason::NoResources)?;
+        Ok(self.events.insert(set))
+    }
+
+    /// Asks for an event while `doorbell` is readable. The network need not be open.
+    pub(crate) fn watch_doorbell(&mut self, doorbell: BorrowedFd<'_>) -> Result<(), Reason> {
+        let key = epoll::EventData::new_u64(DOORBELL);
+        epoll::add(self.open_events()?, doorbell, key, epoll::EventFlags::IN)
+            .map_err(|_| Reason::NoResources)
     }
 
     pub(crate) fn close(&mut self) {
         self.tripwire.disarm();
         self.kernel.close();
-        (self.events, self.neighbours, self.senders) = Default::default();
+        (self.is_open, self.events, self.neighbours, self.senders) = Default::default();
         (self.follows_links, self.follows_memberships) = (false, false);
     }
 
@@ -118,6 +141,7 @@ impl Network {
         let taken = self.events.as_ref().map(|set| epoll::wait(set, &mut room, Some(&NO_WAIT)));
         let decode = |event: &epoll::Event| match event.data.u64() {
             ANNOUNCEMENTS => KernelEvent::Announcements,
+            DOORBELL => KernelEvent::Doorbell,
             id => KernelEvent::Socket(SocketId(id as u32), { event.flags }.bits()),
         };
         taken.into_iter().flatten().flat_map(|(events, _)| &*events).map(decode).collect()
@@ -137,7 +161,13 @@ impl Network {
 
     /// Asks for events about what the kernel socket `fd` receives. Returns false if there can be none.
     pub(crate) fn watch_socket(&self, id: SocketId, fd: BorrowedFd<'_>) -> bool {
-        let (key, flags) = (id.0.into(), epoll::EventFlags::IN | epoll::EventFlags::ET);
+        self.watch_socket_for(id, fd, epoll::EventFlags::IN.bits())
+    }
+
+    /// The same for each gain of any of `events`.
+    pub(crate) fn watch_socket_for(&self, id: SocketId, fd: BorrowedFd<'_>, events: u32) -> bool {
+        let key = id.0.into();
+        let flags = epoll::EventFlags::from_bits_retain(events) | epoll::EventFlags::ET;
         let add = |set| epoll::add(set, fd, epoll::EventData::new_u64(key), flags).is_ok();
         self.events.as_ref().is_some_and(add)
     }

@@ -374,8 +374,13 @@ impl EpollSet {
     }
 
     #[inline]
+    pub(crate) fn has_sleepers(&self) -> bool {
+        self.has_sleepers.load(SeqCst)
+    }
+
+    #[inline]
     pub(crate) fn wake(&self) {
-        if self.has_sleepers.load(SeqCst) {
+        if self.has_sleepers() {
             self.inner.lock().sleepers.iter().for_each(|sleeper| sleeper.wake());
         }
     }

@@ -238,6 +238,11 @@ impl Subscribers {
         self.sleepers.retain(|(other, _)| !ptr::eq(*other, waker));
     }
 
+    /// Whether a thread sleeps on it, or on a set that it is in.
+    pub(crate) fn has_sleepers(&self) -> bool {
+        !self.sleepers.is_empty() || self.sets().any(EpollSet::has_sleepers)
+    }
+
     pub(crate) fn wakes(&self, waker: &Waker) -> bool {
         self.sleepers.iter().any(|(other, _)| ptr::eq(*other, waker))
     }

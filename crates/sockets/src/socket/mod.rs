@@ -30,6 +30,7 @@ use self::options::SocketOptions;
 use crate::carrier::Context;
 use crate::carrier::datagram::Multicast;
 use crate::carrier::datagram::shares_port;
+use crate::carrier::local::is_on_this_host;
 use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle, RingChoice};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
@@ -99,6 +100,8 @@ pub(crate) struct Socket {
     pub(crate) children_reason: Option<Reason>,
     pub(crate) local: Option<SocketAddr>,
     pub(crate) remote: Option<SocketAddr>,
+    /// Whether it is a connection that shared memory could carry. `None` if only `sock_diag` can tell.
+    pub(crate) has_local_peer: Option<bool>,
     /// The calls on it that are under way in the kernel.
     kernel_calls: u32,
     call_sizes: CallSizes,
@@ -136,6 +139,7 @@ impl Socket {
             children_reason: None,
             local: None,
             remote: None,
+            has_local_peer: Some(false),
             kernel_calls: 0,
             call_sizes: CallSizes::default(),
             fenced_sends: 0,
@@ -278,8 +282,12 @@ impl Socket {
             },
         };
         let is_local = [self.local, self.remote].iter().flatten().any(|it| it.ip().is_loopback());
+        if self.transport.is_tcp() && cx.host.settings().local {
+            self.has_local_peer = is_on_this_host(self.local, self.remote).then_some(true);
+        }
+        let is_barred = is_local && self.has_local_peer != Some(true);
         let (verdict, now) =
-            (if is_local { Err(Reason::Loopback) } else { Ok(adopt) }, cx.clock.now());
+            (if is_barred { Err(Reason::Loopback) } else { Ok(adopt) }, cx.clock.now());
         let action = self.apply(Event::Named(verdict), now);
         if self.service().is_some_and(|service| cx.host.short_lives.are_usual(service, now)) {
             self.apply(Event::LikelyShort, now);

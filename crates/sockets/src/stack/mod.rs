@@ -2,6 +2,7 @@
 //! [`SocketHandle`].
 
 mod handle;
+mod local;
 mod poll;
 mod table;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use shunt_stats::Reason;
 
 pub(crate) use self::handle::Reader;
 pub use self::handle::{Adoption, KernelCall, NewRule, SocketHandle, Ticket};
+use self::local::LocalPoller;
 use self::poll::PollTimes;
 use self::table::{Entry, Table};
 use crate::carrier::{Carrier, Context};
@@ -113,6 +115,7 @@ impl Stack {
         (carrier.is_kernel() && is_idle && !target.sockets.is_full()).then_some(())?;
         self.cx.rings.close_paced(id);
         self.cx.rings.forecast().note_member(id, None);
+        self.cx.local.cancel_meeting(id);
         Some(target.sockets.insert(self.sockets.remove(id)?.socket))
     }
 
@@ -150,6 +153,7 @@ impl Stack {
         self.cx.rings.close_all();
         self.drop_retired_rings();
         self.cx.network.close();
+        self.cx.local = Default::default();
         self.for_each_udp(|socket| socket.review_draining());
     }
 
@@ -247,6 +251,7 @@ impl Stack {
     /// How many of `set`'s members in this stack may be ready.
     pub fn count_ready(&mut self, set: &EpollSet) -> usize {
         self.poll();
+        LocalPoller(self).poll();
         self.cx.ready.of(set).len()
     }
 
@@ -257,6 +262,7 @@ impl Stack {
 
     /// A thread that waits for this stack's sockets is about to sleep.
     pub fn begin_sleep(&mut self, waker: &'static Waker, sleep: &mut SleepList) {
+        LocalPoller(self).arm(false);
         if self.cx.rings.sleepers().join(waker) {
             self.watch_during(sleep);
         }
@@ -269,12 +275,15 @@ impl Stack {
 
     /// A thread that slept returns to the program, so another may have to watch the rings.
     pub fn pass_on_watch(&mut self) {
+        LocalPoller(self).disarm();
         self.cx.rings.sleepers().appoint_leader();
     }
 
     /// Arms the rings for a sleep outside Shunt, and lists what to sleep on.
     pub fn arm(&mut self, sleep: &mut SleepList) {
         self.poll();
+        LocalPoller(self).arm(true);
+        LocalPoller(self).poll();
         self.watch_during(sleep);
     }
 }

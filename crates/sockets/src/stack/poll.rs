@@ -9,6 +9,7 @@ use shunt_ring::{Fate, Packet, Polled, Receiver, Ring};
 use shunt_sys::{Pause, keeping_errno, realtime_nanos};
 
 use super::Stack;
+use super::local::{LocalHandle, LocalPoller};
 use super::table::{Entry, Table};
 use crate::carrier::{Carrier, Context, Input, Protocol, Sink};
 use crate::network::KernelEvent;
@@ -154,7 +155,7 @@ impl Receiver for Dispatch<'_, '_, '_> {
                 it.input(socket, packet, sink, &mut self.input)
             }
             Carrier::Datagram(it) => it.input(socket, packet, sink, &mut self.input),
-            Carrier::Kernel => Fate::Consume,
+            Carrier::Kernel | Carrier::Local(_) => Fate::Consume,
         }
     }
 
@@ -194,7 +195,7 @@ impl Receiver for Announcer<'_> {
             && match carrier {
                 Carrier::Stream(it) => it.may_leave_for_reader(packet, self.interface),
                 Carrier::Datagram(it) => it.may_leave_for_reader(packet, self.interface),
-                Carrier::Kernel => false,
+                Carrier::Kernel | Carrier::Local(_) => false,
             }
         {
             socket.subscribers.announce(SocketId(owner), self.ready);
@@ -248,8 +249,8 @@ impl Stack {
     /// Returns whether there is nothing more to do for now.
     #[inline(always)]
     fn announce_lone_frame(&mut self) -> bool {
-        let Context { rings, timers, ready, network, clock, .. } = &mut self.cx;
-        if network.has_events() || ready.has_announcement() || rings.len() != 1 {
+        let Context { rings, timers, ready, network, clock, local, .. } = &mut self.cx;
+        if network.has_events() || ready.has_announcement() || rings.len() != 1 || !local.polled.is_empty() {
             return false;
         }
         let Some(ring) = rings.ring(0) else { return false };
@@ -273,6 +274,7 @@ impl Stack {
     #[inline(never)]
     fn poll_out_of_line(&mut self) {
         keeping_errno(|| self.poll());
+        LocalPoller(self).poll();
     }
 
     /// The program has read all that a socket held. If the service thread fetched that, it must
@@ -431,6 +433,10 @@ impl Stack {
         for event in self.cx.network.take_events() {
             match event {
                 KernelEvent::Announcements => self.follow_announcements(false),
+                KernelEvent::Doorbell => LocalPoller(self).answer_doorbell(),
+                KernelEvent::Socket(id, _) if (LocalHandle { stack: self, id }).exists() => {
+                    LocalHandle { stack: self, id }.follow_kernel()
+                }
                 KernelEvent::Socket(id, events) => self
                     .socket(id)
                     .release(|it, socket, cx| it.note_kernel_events(socket, events, cx)),

@@ -6,6 +6,7 @@ use shunt_stats::Reason;
 use shunt_sys::Clock;
 use smallvec::SmallVec;
 
+use super::local::LocalHandle;
 use super::poll::HAND_BACKS;
 use super::table::Entry;
 use super::{NewRule, Stack};
@@ -35,7 +36,7 @@ impl Stack {
     /// Polls for a program that is busy elsewhere, and has `sleep` end when there is more to do.
     /// Returns whether anything had arrived.
     pub fn poll_for_program(&mut self, sleep: &mut SleepList) -> bool {
-        if !self.cx.network.is_open() {
+        if !self.cx.network.is_watching() {
             return false;
         }
         let received =
@@ -133,7 +134,7 @@ impl Stack {
 
     /// Whether it has left sockets to the kernel as the faster path, and wanted no ring since.
     pub fn shuns_rings(&mut self) -> bool {
-        self.cx.rings.are_shunned(self.cx.clock.now())
+        self.cx.local.is_empty() && self.cx.rings.are_shunned(self.cx.clock.now())
     }
 
     /// Such a socket may send on a ring without having a flow there.
@@ -231,7 +232,7 @@ impl Stack {
     /// takes sockets off rings that cannot serve them. Returns where the next step starts, unless
     /// the sweep is over. The caller frees the lock in between.
     pub fn sweep_from(&mut self, mut next: usize) -> Option<usize> {
-        if self.cx.rings.len() == 0 {
+        if self.cx.rings.len() == 0 && self.cx.local.is_empty() {
             return None;
         }
         let (now, host) = (self.cx.clock.now(), self.cx.host);
@@ -245,7 +246,9 @@ impl Stack {
         let is_troubled = self.cx.rings.any_is_troubled(watcher);
         let end = self.ids().len().min(next + LOOKS);
         while next < end {
-            let (mut socket, mut has_worked) = (self.socket(SocketId(next as u32)), is_troubled);
+            let id = SocketId(next as u32);
+            let has_left = LocalHandle { stack: self, id }.visit(watcher, now);
+            let (mut socket, mut has_worked) = (self.socket(id), is_troubled || has_left);
             socket.check_stream(|it, socket, cx| {
                 // A hand-back that the kernel has refused is tried again at its own pace.
                 let life = socket.lifecycle();
@@ -319,6 +322,9 @@ impl Stack {
         reason: Reason,
     ) {
         let is_refused = |stack: &mut Self, id| {
+            if (LocalHandle { stack, id }).exists() {
+                stack.socket(id).give_up(reason, OnRefusal::LeaveToWatcher);
+            }
             stack.socket(id).try_hand_back(reason);
             stack.sockets.get(id).is_some_and(|entry| entry.is_stream(|_| true))
         };

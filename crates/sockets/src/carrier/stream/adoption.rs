@@ -174,7 +174,7 @@ impl<'a> Candidate<'a> {
     }
 }
 
-fn obstacle_of(refusal: Refusal) -> Obstacle {
+pub(crate) fn obstacle_of(refusal: Refusal) -> Obstacle {
     tracing::debug!(%refusal, "not adopted");
     Obstacle::Lasting(match refusal {
         Refusal::SendQueueBusy | Refusal::Receiving => return Obstacle::Busy,

@@ -31,6 +31,9 @@ const TOTALS: [Range<usize>; 19] = [
     242..244, // total_rto_recoveries
     244..248, // total_rto_time
 ];
+const BYTES_ACKED: usize = 120;
+const BYTES_RECEIVED: usize = 128;
+const BYTES_SENT: usize = 200;
 const SEND_MSS: Range<usize> = 16..20;
 const TIMESTAMPS_LEN: u64 = 12;
 
@@ -114,6 +117,18 @@ impl History {
         for (total, place) in it.totals.iter_mut().zip(TOTALS) {
             let lost = number(&before[place.clone()]).wrapping_sub(number(&after[place]));
             *total = total.wrapping_add(lost);
+        }
+    }
+
+    /// Counts bytes that have gone past the kernel's live socket.
+    pub(crate) fn add_carried(&mut self, sent: u64, received: u64) {
+        let totals = &mut self.corrections.get_or_insert_default().totals;
+        for (total, place) in totals.iter_mut().zip(TOTALS) {
+            match place.start {
+                BYTES_ACKED | BYTES_SENT => *total = total.wrapping_add(sent),
+                BYTES_RECEIVED => *total = total.wrapping_add(received),
+                _ => {}
+            }
         }
     }
 

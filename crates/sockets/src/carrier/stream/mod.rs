@@ -19,7 +19,7 @@ use shunt_ring::{Fate, Headers, Packet, Region, Ring};
 use shunt_stats::Reason;
 use shunt_tcp::{HandBack, Outcome, Segment, Seq, Stall};
 
-pub(crate) use self::adoption::Candidate;
+pub(crate) use self::adoption::{Candidate, obstacle_of};
 pub(crate) use self::calls::Source;
 pub(crate) use self::hand_back::OnRefusal;
 use self::hand_back::{Departure, Ending};

@@ -8,6 +8,7 @@ use super::SocketHandle;
 use crate::RingChoice;
 use crate::carrier::Carrier;
 use crate::carrier::datagram::{Datagram, shares_port};
+use crate::carrier::local::LocalConnection;
 use crate::carrier::stream::Candidate;
 use crate::lifecycle::{Action, Event, Obstacle};
 use crate::readiness::{FAILED, READABLE};
@@ -113,7 +114,10 @@ impl SocketHandle<'_> {
         }
         let _pause = Pause::begin();
         let mut awaited = None;
-        let result = self.take_over(&mut awaited);
+        let mut result = self.take_over(&mut awaited);
+        if self.finds_local_peer(result.as_ref().err()) {
+            result = self.take_over(&mut awaited);
+        }
         if let Some((flow, slot)) = awaited {
             return Adoption::MakeRule(NewRule { id: self.id, flow, slot });
         } else if matches!(result, Err(Obstacle::Opening))
@@ -139,6 +143,7 @@ impl SocketHandle<'_> {
                 let events = carrier.readiness().unwrap_or(0);
                 socket.subscribers.take_over(socket.id(), events, &mut cx.ready);
                 self.stack.take_early_frames(self.id);
+                self.local().review(true);
                 return Adoption::Adopted;
             }
             Err(obstacle) if has_heirs => Obstacle::Heirs(obstacle.reason()),
@@ -162,7 +167,28 @@ impl SocketHandle<'_> {
         Adoption::Refused
     }
 
+    /// Whether a connection that no device would take turns out to join two of the host's addresses.
+    fn finds_local_peer(&mut self, obstacle: Option<&Obstacle>) -> bool {
+        use Reason::*;
+        let Some((_, socket, cx)) = self.parts().filter(|it| it.1.has_local_peer.is_none()) else {
+            return false;
+        };
+        if let Some(Obstacle::Lasting(
+            Loopback | NoDevice | NoPrivilege | DroppedPrivileges | Bulk,
+        )) = obstacle
+        {
+            socket.has_local_peer = Some(LocalConnection::has_peer(socket, cx));
+        }
+        socket.has_local_peer == Some(true)
+    }
+
     fn take_over(&mut self, awaited: &mut Option<(FlowKey, usize)>) -> Result<Carrier, Obstacle> {
+        let is_local = self.is(|socket| socket.has_local_peer == Some(true));
+        if is_local {
+            let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
+            cx.host.check_adopting()?;
+            LocalConnection::make_contact(socket, cx)?;
+        }
         self.check_socket()?;
         self.catch_up_with_closes();
         let (_, socket, cx) = self.parts().ok_or(Reason::Closing)?;
@@ -170,6 +196,10 @@ impl SocketHandle<'_> {
             return Err(Reason::Closing.into());
         }
         let _raised = cx.host.raise();
+        if is_local {
+            cx.host.check_no_io_uring()?;
+            return LocalConnection::adopt(socket, cx).map(Carrier::Local);
+        }
         if !cx.network.is_open() {
             cx.network.open()?;
             cx.rings.sleepers().wake_leader();
@@ -202,7 +232,10 @@ impl SocketHandle<'_> {
         socket.check_privacy()?;
         let is_tcp = socket.transport().is_tcp();
         // Decided before a ring opens, because that alone slows the kernel's path.
-        if is_tcp && socket.is_bulk_for(cx.host.settings().device) {
+        if is_tcp
+            && socket.has_local_peer != Some(true)
+            && socket.is_bulk_for(cx.host.settings().device)
+        {
             return Err(Reason::Bulk.into());
         }
         if is_tcp && cx.host.is_crowded(socket, cx.clock.now()) {

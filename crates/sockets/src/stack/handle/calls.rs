@@ -30,7 +30,7 @@ use crate::{
 const OTHER_RINGS_INTERVAL: u64 = 100;
 
 /// The reason for handing a socket back to an unusual call with these flags.
-fn unusual(flags: i32) -> Reason {
+pub(in crate::stack) fn unusual(flags: i32) -> Reason {
     if flags & libc::MSG_OOB != 0 { Reason::UrgentData } else { Reason::UnusualCall }
 }
 
@@ -231,6 +231,7 @@ impl SocketHandle<'_> {
                 }
                 self.read_stream(request)
             }
+            Some(Carrier::Local(_)) => self.local().receive(request),
             Some(Carrier::Datagram(datagram)) if datagram.is_draining() => {
                 self.receive_draining(request)
             }
@@ -450,6 +451,7 @@ impl SocketHandle<'_> {
                 Progress::Kernel
             }
             Some(Carrier::Stream(_)) => self.write_stream(request),
+            Some(Carrier::Local(_)) => self.local().send(request),
             Some(Carrier::Datagram(_)) => self.send_datagram(request, Doorbell::Now),
             Some(Carrier::Kernel) | None => {
                 self.expect_kernel_send(request);
@@ -569,7 +571,7 @@ impl SocketHandle<'_> {
         let warmed = match carrier {
             Carrier::Stream(connection) => Some(connection.dummy(request)),
             Carrier::Datagram(datagram) => datagram.dummy(request),
-            Carrier::Kernel => None,
+            Carrier::Kernel | Carrier::Local(_) => None,
         };
         if let Some((slot, frame)) = warmed
             && let Some(ring) = cx.rings.ring(slot)

@@ -34,6 +34,15 @@ impl<'a> SocketHandle<'a> {
         kernel: impl Fn() -> Result<usize>,
     ) -> Result<usize> {
         let (option, settings) = ((level, name), self.stack.cx.host.settings());
+        if self.local().exists() && !self.is_unchanged(option, value) {
+            self.local().prepare_for(option);
+        }
+        if self.local().exists()
+            && is_timeout(option)
+            && value.first_chunk().is_some_and(|&it| i64::from_ne_bytes(it) >= 0)
+        {
+            return kernel().inspect(|_| self.status_changed());
+        }
         match option {
             (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => return self.set_rate(value, kernel),
             (SOL_SOCKET, libc::SO_TIMESTAMPING)
@@ -225,6 +234,7 @@ impl<'a> SocketHandle<'a> {
         let Some((carrier, socket, cx)) = self.parts() else { return Ok(()) };
         match carrier {
             Carrier::Stream(connection) => connection.correct(option, value, cx.clock.now()),
+            Carrier::Local(connection) => connection.report_totals(socket),
             Carrier::Datagram(it) if option == (SOL_SOCKET, libc::SO_ERROR) => {
                 it.recheck_kernel(socket.fd())
             }
@@ -258,6 +268,9 @@ impl<'a> SocketHandle<'a> {
         }
         match self.parts()? {
             (Carrier::Stream(connection), ..) => connection.query(request),
+            (Carrier::Local(it), socket, _) if request == libc::FIONREAD => {
+                Some(it.unread(socket.fd()) as i32)
+            }
             (Carrier::Datagram(it), socket, cx) if request == libc::FIONREAD => {
                 it.next_queued_len(socket.fd(), &mut cx.rings).map(i32::from)
             }
@@ -281,6 +294,11 @@ impl<'a> SocketHandle<'a> {
             return Ok(0);
         }
         let result = kernel();
+        // The program can read on from the ring, so nothing need wait for the peer.
+        if self.local().exists() {
+            return result
+                .inspect(|_| self.get().into_iter().for_each(|it| it.disable(Reason::Closing)));
+        }
         // An unconnected datagram socket is shut down although the call fails.
         if self.is(|socket| result.is_ok() || !socket.transport().is_tcp()) {
             self.disable(Reason::Closing);
@@ -315,6 +333,9 @@ impl<'a> SocketHandle<'a> {
             if change.needs_kernel() {
                 self.with_datagram(|it, socket, _| it.return_interests(socket));
             }
+        }
+        if operation != EPOLL_CTL_DEL && set.has_sleepers() {
+            self.local().arm();
         }
         let Some((carrier, socket, cx)) = self.parts() else { return kernel() };
         // Asking for readiness subscribes a full connection to space, which a removal must not do.
@@ -414,7 +435,7 @@ impl SocketHandle<'_> {
         let Some((carrier, socket, cx)) = self.parts() else { return Progress::Kernel };
         timestamping::collect(socket, cx);
         let asks_kernel = match carrier {
-            Carrier::Kernel => true,
+            Carrier::Kernel | Carrier::Local(_) => true,
             Carrier::Stream(_) => false,
             Carrier::Datagram(datagram) => datagram.has_error() || datagram.is_draining(),
         };

@@ -86,7 +86,7 @@ impl SocketHandle<'_> {
 
     fn hand_back_to_close(&mut self) {
         // A process that shares the socket waits for this one to disown it, not for the watcher.
-        if self.is(|socket| socket.holders.is_shared()) {
+        if self.is(|socket| socket.holders.is_shared()) && !self.local().exists() {
             self.try_hand_back(Reason::Closing);
             let entry = self.stack.sockets.get_mut(self.id);
             let Some(entry) = entry.filter(|it| matches!(it.carrier, Carrier::Stream(_))) else {
@@ -108,8 +108,10 @@ impl SocketHandle<'_> {
         }
         self.verify_descriptors();
         let _raised = self.stack.cx.host.raise();
-        let returned =
-            self.return_stream(reason, on_refusal).or_else(|| self.return_datagram(reason));
+        let is_urgent = matches!(on_refusal, OnRefusal::LeaveToWatcher);
+        let returned = (self.return_stream(reason, on_refusal))
+            .or_else(|| self.return_datagram(reason))
+            .or_else(|| self.local().hand_back(reason, is_urgent));
         let (Some(reason), Some(entry)) = (returned, self.stack.sockets.get_mut(self.id)) else {
             return;
         };

@@ -17,8 +17,10 @@ use shunt_stats::Reason;
 use shunt_sys::{Errno, Result, raw};
 
 pub use self::adoption::{Adoption, NewRule};
+pub(super) use self::calls::unusual;
 pub(crate) use self::reader::Reader;
 use super::Stack;
+use super::local::LocalHandle;
 use super::table::Entry;
 use crate::EpollSet;
 use crate::carrier::datagram::{Datagram, Trial};
@@ -127,6 +129,12 @@ impl<'a> SocketHandle<'a> {
         Some(work(carrier.datagram()?, socket, cx))
     }
 
+    /// The calls on it that apply if its peer is on this host.
+    #[inline(always)]
+    fn local(&mut self) -> LocalHandle<'_> {
+        LocalHandle { stack: self.stack, id: self.id }
+    }
+
     /// Runs `check` on an adopted connection, and tries a hand-back for any reason that it finds.
     pub(super) fn check_stream(
         &mut self,
@@ -170,13 +178,15 @@ impl<'a> SocketHandle<'a> {
             self.disable_for_epoll();
         }
         let Some((carrier, socket, cx)) = self.parts() else { return };
-        let was_watched = carrier.datagram().is_some() && socket.fd().as_raw_fd() == fd;
+        let is_live = matches!(carrier, Carrier::Datagram(_) | Carrier::Local(_));
+        let was_watched = is_live && socket.fd().as_raw_fd() == fd;
         socket.descriptors.remove(fd);
         socket.publish_names();
         // An epoll entry that was made with `fd` would outlive it, and could then never be removed.
         if was_watched {
             cx.network.unwatch_socket(raw::program_fd(fd).as_fd());
-            if !cx.network.watch_socket(socket.id(), socket.fd()) {
+            let events = carrier.local().map_or(READABLE, |it| it.follow_descriptors(socket));
+            if !cx.network.watch_socket_for(socket.id(), socket.fd(), events) {
                 self.hand_back(Reason::NoResources);
             }
         }
@@ -211,6 +221,7 @@ impl<'a> SocketHandle<'a> {
         self.parts().into_iter().for_each(|(_, socket, cx)| socket.note_end(cx));
         self.stack.cx.rings.disown_fences(self.id);
         self.stack.cx.rings.forecast().note_member(self.id, None);
+        self.stack.cx.local.cancel_meeting(self.id);
         let was_disabled = self.is(|socket| socket.lifecycle().is_disabled());
         self.hand_back(Reason::Closing);
         self.leave_share(was_disabled);
@@ -253,19 +264,18 @@ impl<'a> SocketHandle<'a> {
                 socket.subscribers.rename(fd, survivor);
                 socket.disable(Reason::Epoll);
             }
+            carrier.local().map(|connection| connection.follow_descriptors(socket));
             return socket.publish_names();
         }
         socket.subscribers.forget(None);
-        match carrier {
-            Carrier::Stream(connection) => {
-                let fetched = cx.host.watch().fetch_socket(connection.stream());
-                let complain =
-                    |error: &_| tracing::error!("cannot recover descriptor {fd}: {error}");
-                socket.descriptors.set_spare(fetched.inspect_err(complain).ok());
-            }
-            Carrier::Datagram(datagram) => datagram.discard_if_unshared(socket),
-            Carrier::Kernel => {}
-        }
+        let fetched = match carrier {
+            Carrier::Stream(connection) => cx.host.watch().fetch_socket(connection.stream()),
+            Carrier::Local(_) => cx.host.watch().fetch_local(socket.inode()),
+            Carrier::Datagram(datagram) => return datagram.discard_if_unshared(socket),
+            Carrier::Kernel => return,
+        };
+        let complain = |error: &_| tracing::error!("cannot recover descriptor {fd}: {error}");
+        socket.descriptors.set_spare(fetched.inspect_err(complain).ok());
     }
 
     fn finish_unseen_close(&mut self) {
@@ -327,6 +337,9 @@ impl<'a> SocketHandle<'a> {
             entry.socket.enter_kernel();
             (generation, trial) =
                 (entry.generation, entry.carrier.datagram().and_then(|it| it.take_trial()));
+            if entry.carrier.local().is_some() {
+                self.local().give_way();
+            }
         }
         Ticket { stack, id, generation, trial, is_traffic: true }
     }
@@ -337,8 +350,8 @@ impl<'a> SocketHandle<'a> {
             self.catch_up_with_closes();
         }
         match self.parts()?.0 {
-            Carrier::Stream(_) if to.is_some() => return None,
-            Carrier::Stream(_) => {
+            Carrier::Stream(_) | Carrier::Local(_) if to.is_some() => return None,
+            Carrier::Stream(_) | Carrier::Local(_) => {
                 self.hand_back_for(Reason::UnusualCall, Culprit::Named("AF_UNSPEC"))
             }
             _ => self.release_now(|it, socket, cx| it.relearn(socket, cx)),

@@ -1,0 +1,237 @@
+//! A TCP connection whose peer runs under Shunt on this host, so that its bytes go through shared memory.
+//!
+//! Its kernel socket stays live, and serves every option. Each direction moves between its ring and the
+//! kernel by itself, as [`shunt_local`] describes, so a send that the ring does not suit is simply the
+//! kernel's. The ring never holds more than the kernel would accept, so it never makes a sender block.
+//!
+//! To hand the socket back, both writers must take back what is unread. The socket is *leaving* while
+//! the peer has yet to do that, and the program may read on from the ring meanwhile.
+
+mod adoption;
+mod peers;
+mod receive;
+mod send;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use shunt_local::{Address, End, ReaderState};
+use shunt_stats::Reason;
+use shunt_sys::ProgramFd;
+use shunt_sys::raw::program_fd;
+
+pub(crate) use self::adoption::{Effect, effect_of, is_on_this_host};
+pub(crate) use self::peers::Peers;
+use self::receive::Incoming;
+use self::send::Outgoing;
+use super::Context;
+use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
+use crate::socket::Socket;
+use crate::{Progress, RecvRequest, SECOND, SendRequest};
+
+const URGENT: u32 = libc::EPOLLPRI as u32;
+/// All that a TCP socket can report.
+const ALL_EVENTS: u32 = READABLE | WRITABLE | FAILED | SHUT_DOWN | URGENT;
+/// How long the peer may take to adopt its end.
+const PEER_TIMEOUT: u64 = 2 * SECOND;
+/// With more than this many of its messages in the kernel between two visits, and fewer in the rings,
+/// the kernel alone would be faster.
+const MANY_DETOURS: u64 = 256;
+
+pub(crate) struct LocalConnection {
+    end: End,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    peer: Address,
+    /// One of its socket's descriptors, for asking about readiness.
+    fd: ProgramFd,
+    is_leaving: bool,
+    /// It has asked the peer to ring for the next bytes.
+    is_armed: bool,
+    /// It is among the connections that each poll looks at.
+    pub(crate) is_polled: bool,
+    /// The process that empties its rings after a crash.
+    watcher: i32,
+    adopted_at: u64,
+    /// The messages that the rings and the kernel had carried at the last visit.
+    visited: [u64; 2],
+}
+
+impl LocalConnection {
+    /// What `poll` would report.
+    #[inline(never)]
+    pub(crate) fn readiness(&mut self) -> u32 {
+        let is_readable = self.incoming.look(self.end.reader()).is_pending();
+        let mut events = WRITABLE;
+        if self.incoming.kernel_has_input || !self.outgoing.uses_ring() {
+            events = kernel_events(self.fd, ALL_EVENTS);
+            self.incoming.kernel_has_input = events & READABLE != 0;
+        }
+        events | if is_readable { READABLE } else { 0 }
+    }
+
+    /// Whether the peer has written to the ring since this was last asked.
+    #[inline(always)]
+    pub(crate) fn has_news(&mut self) -> bool {
+        self.end.reader().has_news()
+    }
+
+    /// Has the peer ring for any bytes that the next look does not show, or else stop ringing.
+    #[inline]
+    pub(crate) fn set_armed(&mut self, is_armed: bool) {
+        if is_armed {
+            self.end.reader().sleep();
+        } else if self.is_armed {
+            self.end.reader().poll();
+        }
+        self.is_armed = is_armed;
+    }
+
+    /// Gives `request` what has arrived, and returns how much of that came by the kernel.
+    #[inline(always)]
+    pub(crate) fn read(
+        &mut self,
+        request: &mut RecvRequest<'_>,
+        fd: BorrowedFd<'_>,
+    ) -> Result<usize, Reason> {
+        self.incoming.read(self.end.reader(), request, fd)
+    }
+
+    /// The answer to `FIONREAD`.
+    pub(crate) fn unread(&mut self, fd: BorrowedFd<'_>) -> usize {
+        self.incoming.count(self.end.reader(), fd)
+    }
+
+    /// Whether some bytes are neither in the program nor in its kernel socket.
+    pub(crate) fn has_pending(&mut self) -> bool {
+        self.end.reader().look().is_pending()
+    }
+
+    /// Whether the peer is giving the kernel bytes that were readable a moment ago, and may soon be done.
+    pub(crate) fn awaits_return(&mut self, now: u64) -> bool {
+        self.incoming.awaits_return(self.end.reader(), now)
+    }
+
+    /// Sends a whole message through the ring, or none of it. Also says why it must now be handed back.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        socket: &mut Socket,
+        request: &mut SendRequest<'_>,
+        cx: &mut Context,
+    ) -> (Progress, Option<Reason>) {
+        let (len, writer, now) = (request.len(), self.end.writer(), cx.clock.latest());
+        if writer.reader() == ReaderState::Left {
+            return (Progress::Kernel, Some(Reason::PeerLeft));
+        } else if self.is_leaving || request.has(libc::MSG_MORE) {
+            return (Progress::Kernel, None);
+        } else if let Err(progress) = self.outgoing.reserve(writer, len, socket, now) {
+            return (progress, None);
+        }
+        let is_heard = self.outgoing.write(writer, request, || cx.local.ring(&self.peer));
+        let progress = socket.done(crate::Direction::Send, Ok(len));
+        (progress, (!is_heard).then_some(Reason::PeerLeft))
+    }
+
+    /// Lets the kernel carry the next bytes that the program sends.
+    pub(crate) fn give_way(&mut self, socket: &Socket) {
+        // Without a descriptor, the peer can still read the bytes where they are.
+        if socket.descriptors.is_reachable() {
+            self.outgoing.give_way(&mut self.end, socket.fd());
+        }
+    }
+
+    /// Acts on what the peer has said, and returns any reason for handing the socket back.
+    pub(crate) fn follow_peer(&mut self, socket: &Socket) -> Option<Reason> {
+        if self.is_leaving {
+            return socket.lifecycle().leaving();
+        }
+        self.outgoing.resume(self.end.writer(), socket);
+        (self.end.writer().reader() == ReaderState::Left).then_some(Reason::PeerLeft)
+    }
+
+    /// Its kernel socket has had an event. Returns any reason for handing the socket back.
+    pub(crate) fn follow_kernel(
+        &mut self,
+        socket: &mut Socket,
+        cx: &mut Context,
+    ) -> Option<Reason> {
+        // The event itself may be that of an earlier socket with this number.
+        let events = kernel_events(socket.fd(), ALL_EVENTS);
+        self.incoming.kernel_has_input |= events & READABLE != 0;
+        socket.notify(events, &mut cx.ready);
+        match events {
+            _ if events & (FAILED | SHUT_DOWN) != 0 => Some(Reason::Closing),
+            _ if events & URGENT != 0 => Some(Reason::UrgentData),
+            _ => self.follow_peer(socket),
+        }
+    }
+
+    /// The socket has lost a descriptor. Returns the events to watch the next one for.
+    pub(crate) fn follow_descriptors(&mut self, socket: &Socket) -> u32 {
+        self.fd = program_fd(socket.fd().as_raw_fd());
+        ALL_EVENTS
+    }
+
+    /// The service thread's check, about ten times a second. Returns whether the connection has been
+    /// idle since the last, or else why it should be handed back.
+    pub(crate) fn visit(
+        &mut self,
+        socket: &Socket,
+        watcher: i32,
+        now: u64,
+    ) -> Result<bool, Reason> {
+        let counts = message_counts(socket);
+        let before = std::mem::replace(&mut self.visited, counts);
+        let [by_ring, by_kernel] = [0, 1].map(|path| counts[path].wrapping_sub(before[path]));
+        let is_absent = self.end.writer().reader() == ReaderState::Absent;
+        if watcher != self.watcher {
+            return Err(Reason::NoWatcher);
+        } else if is_absent && now - self.adopted_at > PEER_TIMEOUT {
+            return Err(Reason::PeerLeft);
+        } else if by_kernel > by_ring.max(MANY_DETOURS) {
+            return Err(Reason::Busy);
+        } else if by_ring == 0 {
+            self.end.trim();
+        }
+        Ok(by_ring == 0)
+    }
+
+    /// Takes back what the peer has not read, and asks the peer to do the same.
+    pub(crate) fn start_leaving(&mut self, socket: &Socket, cx: &Context) {
+        if !std::mem::replace(&mut self.is_leaving, true) {
+            self.give_way(socket);
+            self.end.reader().leave();
+            cx.local.ring(&self.peer);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.is_leaving
+    }
+
+    /// Whether the peer's socket has closed with bytes left in the ring. That means that its watcher
+    /// died with it, so nobody will give them to the kernel.
+    pub(crate) fn is_stranded(&mut self, socket: &Socket) -> bool {
+        kernel_events(socket.fd(), SHUT_DOWN) != 0 && !self.end.reader().look().is_empty()
+    }
+
+    /// Adds the bytes that the rings have carried to those that `TCP_INFO` reports.
+    pub(crate) fn report_totals(&mut self, socket: &mut Socket) {
+        socket.history.add_carried(self.outgoing.take_total(), self.incoming.take_total());
+    }
+
+    /// Leaves the socket to the kernel.
+    pub(crate) fn finish(mut self, socket: &mut Socket, cx: &mut Context) {
+        self.report_totals(socket);
+        cx.network.unwatch_socket(self.fd.as_fd());
+        cx.local.remove(socket.id());
+        cx.host.release(|watcher| watcher.release_local(socket.inode()));
+    }
+}
+
+fn message_counts(socket: &Socket) -> [u64; 2] {
+    let counters = &socket.counters;
+    let by_kernel = counters.kernel_tx_packets.get().wrapping_add(counters.kernel_rx_packets.get());
+    [counters.accelerated_messages(), by_kernel]
+}

@@ -1,0 +1,135 @@
+"""TCP between two programs on one host goes through shared memory, with no privileges."""
+
+import os
+import random
+import signal
+import sys
+import time
+
+import pytest
+
+from testbed.lab import PATIENCE, PORT, PROGRAMS, SHUNT, Lab, Meter, Process, wait_until
+from testbed.streams import MEGABYTE, End, Tools, finish
+
+pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
+
+UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", SHUNT, "run", "--")
+# A longer run by hand multiplies the switches and the kills by this.
+SCALE = int(os.environ.get("LOCAL_SCALE", "1"))
+Options = tuple[object, ...]
+
+
+def pair(
+    lab: Lab, tools: Tools, server: Options, client: Options, version: int = 4, **settings: str
+) -> tuple[End, End]:
+    host, address = lab.near, lab.near.addresses[version]
+    return (
+        End(tools, host, address, *server, wrapper=UNPRIVILEGED, listens=True, **settings),
+        End(tools, host, address, *client, wrapper=UNPRIVILEGED, listens=False, **settings),
+    )
+
+
+def connection_of(process: Process) -> dict[str, object]:
+    return next((each for each in process.sockets() if each["remote"]), {})
+
+
+def await_ring(*ends: End) -> None:
+    def is_carried(end: End) -> bool:
+        maps = f"/proc/{end.process.popen.pid}/maps"
+        with open(maps) as lines:
+            return "shunt-local" in lines.read() and bool(connection_of(end.process)["adoptions"])
+
+    wait_until("both ends are adopted", lambda: all(map(is_carried, ends)))
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_stream_bypasses_the_kernel_and_says_so(lab: Lab, tools: Tools, version: int) -> None:
+    server, client = pair(lab, tools, ("--echo",), ("--bursts", 60_000), version)
+    client.assert_settles_on_the_fast_path()
+
+    assert [connection_of(end.process)["interface"] for end in (server, client)] == ["local"] * 2
+    finish(client, server)
+    assert server.process.stderr + client.process.stderr == ""
+
+
+@pytest.mark.parametrize(("setting", "reason"), [("1", "no_peer"), ("0", "loopback")])
+def test_why_it_stays_on_the_kernel(lab: Lab, setting: str, reason: str) -> None:
+    holder = (sys.executable, PROGRAMS / "holder.py", PORT)
+    server = lab.near.serve(*UNPRIVILEGED, *holder, local=setting)
+    client = lab.near.open_socket()
+    client.connect(("127.0.0.1", PORT))
+    for _ in range(100):
+        client.sendall(b"?")
+        assert client.recv(9) == b"?"
+
+    assert connection_of(server)["reason"] == reason
+
+
+def test_switching_at_random_moments_under_load_both_ways(lab: Lab, tools: Tools) -> None:
+    options = ("--switch", 20)
+    server, client = pair(
+        lab, tools, ("--echo", *options), ("--bursts", 30_000, *options), readopt_delay="0", adopt_after="0"
+    )
+    await_ring(server, client)
+    for done in range(50, 50 * SCALE + 1, 50):
+        wait_until(
+            "both ends have been handed back often",
+            lambda goal=done: all(  # type: ignore[misc]
+                int(str(connection_of(end.process)["hand_backs"])) >= goal for end in (server, client)
+            ),
+        )
+
+    finish(client, server)
+
+
+@pytest.mark.parametrize("with_watcher", [False, True])
+def test_a_killed_sender_loses_nothing(lab: Lab, tools: Tools, with_watcher: bool) -> None:
+    for _ in range(SCALE):
+        receiver, sender = pair(lab, tools, ("--quiet",), (), adopt_after="0")
+        await_ring(receiver, sender)
+        time.sleep(random.uniform(0, 0.01))
+        # A stopped reader leaves bytes in the ring, and the sender in the middle of anything.
+        receiver.process.popen.send_signal(signal.SIGSTOP)
+        if with_watcher:
+            programs = {receiver.process.popen.pid, sender.process.popen.pid}
+            sender.process.popen.send_signal(signal.SIGSTOP)
+            for pid in set(lab.near.namespace.pids()) - programs:
+                os.kill(pid, signal.SIGKILL)
+        sender.process.popen.kill()
+        sender.process.popen.wait()
+        receiver.process.popen.send_signal(signal.SIGCONT)
+
+        receiver.process.finish()
+        # The kill may have come after a send, and before the sender had counted that.
+        assert 0 <= receiver.counts()[1] - sender.counts()[0] <= 128 * 1024
+        wait_until("the watchers have ended", lambda: not lab.near.namespace.pids())
+
+
+def test_a_reader_that_is_killed_with_bytes_unread_resets(lab: Lab, tools: Tools) -> None:
+    for _ in range(SCALE):
+        receiver, sender = pair(lab, tools, ("--quiet",), (), adopt_after="0")
+        await_ring(receiver, sender)
+        receiver.process.popen.send_signal(signal.SIGSTOP)
+        wait_until("some are unread", lambda s=sender, r=receiver: s.counts()[0] > r.counts()[1] + MEGABYTE)  # type: ignore[misc]
+
+        receiver.process.popen.kill()
+
+        assert sender.process.popen.wait(PATIENCE) == 1
+        assert "Connection reset by peer" in sender.process.stderr
+
+
+def test_a_ban_stops_it_within_a_second_and_loses_nothing(lab: Lab, tools: Tools) -> None:
+    server, client = pair(lab, tools, ("--echo",), ("--bursts", 60_000))
+    client.assert_settles_on_the_fast_path()
+    chain = "chain i { type filter hook input priority 0; meta l4proto tcp counter drop; }"
+    lab.near.nft(f"table inet ban {{\n{chain}\n}}")
+    meter = Meter(lab.near)
+    wait_until("the kernel has had to send again", lambda: meter.read()["TcpRetransSegs"])
+    counts = client.counts()
+    time.sleep(0.1)
+    assert client.counts() == counts
+
+    lab.near.nft("delete table inet ban")
+
+    client.assert_settles_on_the_fast_path()
+    finish(client, server)

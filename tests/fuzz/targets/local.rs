@@ -1,0 +1,7 @@
+//! [`shunt_fuzz::local`] under libFuzzer.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    shunt_fuzz::local(bytes);
+});
