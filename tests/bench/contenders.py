@@ -6,7 +6,7 @@ from pathlib import Path
 
 from testbed.lab import SHUNT, WITH_MODEL
 
-DEVICES = ("packet", "xdp", "model", "mlx5")
+DEVICES = ("packet", "xdp", "model", "mlx5", "local")
 # libvma looks for its daemon under /run, and must not find the host's.
 HIDE_RUN = ("sh", "-ec", 'mount -t tmpfs tmpfs /run; exec "$@"', "hide-run")
 
@@ -19,6 +19,7 @@ class Kind(Flag):
     # These two drive a card through rdma-core, and so run on the stand-in.
     SHUNT_ON_CARD = auto()
     PEER_ON_CARD = auto()
+    LOCAL = auto()  # Shunt with no device, between two programs on one host
     BARE = auto()  # a transport with no sockets and no protocol on top
 
     ON_WIRE = KERNEL | SHUNT | PEER
@@ -62,6 +63,8 @@ SPINNING = Contender("kernel-spinning", Kind.SPINNING)
 
 
 def shunt_on(device: str) -> Contender:
+    if device == "local":
+        return Contender(device, Kind.LOCAL, SHUNT.with_name("libshunt.so"))
     kind = Kind.SHUNT_ON_CARD if device == "mlx5" else Kind.SHUNT
     variables = {"SHUNT_INTERFACES": "wire0", "SHUNT_DEVICE": device}
     return Contender(device, kind, SHUNT.with_name("libshunt.so"), variables)

@@ -22,11 +22,17 @@ def long_datagrams(match: Match) -> Figures:
     return {LONG_DATAGRAM: sockperf("udp", match, 8000, share=0.4)[RANKS.index(50)]}
 
 
-def sockperf(protocol: str, match: Match, size: int = 64, share: float = 0.5) -> list[float]:
+def sockperf(
+    protocol: str,
+    match: Match,
+    size: int = 64,
+    share: float = 0.5,
+    most_per_second: int = 2_000_000,
+) -> list[float]:
     match.profile = "latency"
     options: list[object] = ["--ip", match.address, "--port", PORT]
     options += ["--tcp"] * (protocol == "tcp") + ["--nonblocked"] * match.spins
-    timing: list[object] = ["--msg-size", size, "--time", match.seconds, "--mps", 2_000_000]
+    timing: list[object] = ["--msg-size", size, "--time", match.seconds, "--mps", most_per_second]
     match.serve("sockperf", "server", *options)
     report = match.start("sockperf", "ping-pong", *options, *timing).finish()
     match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report), share)

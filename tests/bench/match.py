@@ -54,6 +54,11 @@ class Match:
         first, *_, last = sorted(os.sched_getaffinity(0))
         self.cores = {lab.near: str(first), lab.far: str(last)}
         self.meter = Meter(lab.far)
+        # If it is set, the client runs on `near` too, and both programs run under this command.
+        self.local_user: tuple[str, ...] = ()
+
+    def use_one_host(self, user: tuple[str, ...]) -> None:
+        self.address, self.meter, self.local_user = "127.0.0.1", Meter(self.lab.near), user
 
     def serve(self, *argv: object, plain: bool = False) -> Process:
         """Starts the server under the contender or, if `plain`, on the kernel."""
@@ -61,7 +66,8 @@ class Match:
 
     def start(self, *argv: object, host: Host | None = None) -> Process:
         host = host or self.lab.far
-        return host.start(*self.prefix(host, plain=False), *argv)
+        place = self.lab.near if self.local_user else host
+        return place.start(*self.prefix(host, plain=False), *argv)
 
     def await_figure(self, process: Process, name: str) -> float:
         def is_printed() -> bool:
@@ -77,7 +83,7 @@ class Match:
 
     def prefix(self, host: Host, plain: bool) -> list[object]:
         launcher = self.contender.launcher(self.lab.folder, self.profile, self.settings, self.card)
-        return ["taskset", "-c", self.cores[host], *([] if plain else launcher)]
+        return ["taskset", "-c", self.cores[host], *self.local_user, *([] if plain else launcher)]
 
     def introduce_hosts(self) -> None:
         """Gives each host a permanent neighbour entry for the other."""
@@ -87,7 +93,7 @@ class Match:
 
     def require_bypass(self, exchanges: float, share: float = 0.5) -> None:
         """Fails if a figure that is meant to be a library's own is really the kernel's."""
-        if self.contender.kind in Kind.SHUNT | Kind.ON_CARD:
+        if self.contender.kind in Kind.SHUNT | Kind.ON_CARD | Kind.LOCAL:
             seen, total = self.meter.packets(), 2 * exchanges
             assert seen < total * (1 - share), f"the kernel carried {seen} of {total:.0f} messages"
 

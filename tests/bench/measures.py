@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bench import contention, counts, crowd, footprint, latency, stalls, throughput, turnover
+from bench import contention, counts, crowd, footprint, latency, local, stalls, throughput, turnover
 from bench.contenders import Contender, Kind
 from bench.match import Figures, Match
 from bench.turns import Starter
 
 LATENCY, PROGRAMS, CALLS = "Latency", "Throughput", "Calls on the stand-in"
 FOOTPRINT, STALLS = "Footprint", "Stalls"
-CONTENTION = "Never slower"
+CONTENTION, LOCAL = "Never slower", "On one host"
 LIBRARIES = Kind.SHUNT | Kind.PEER | Kind.ON_CARD
 POLLERS = Kind.ON_WIRE | Kind.SPINNING
 
@@ -65,6 +65,10 @@ def stall(
     return Measure(STALLS, run, Kind.KERNEL | Kind.SHUNT | Kind.SHUNT_ON_CARD, repeats, never=never)
 
 
+def on_one_host(run: Callable[[Match], Figures], kernel: Kind = Kind.KERNEL) -> Measure:
+    return Measure(LOCAL, partial(local.on_one_host, run), kernel | Kind.LOCAL)
+
+
 MEASURES: dict[str, Measure | Comparison] = {
     "udp": Measure(LATENCY, partial(latency.ping_pong, "udp"), POLLERS | Kind.BARE, turns=2),
     "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS, turns=2),
@@ -82,6 +86,14 @@ MEASURES: dict[str, Measure | Comparison] = {
     "exclusive": Measure(PROGRAMS, throughput.exclusive_multicast, Kind.SHUNT, only="model"),
     "tso": Measure(PROGRAMS, partial(throughput.bulk, "on"), Kind.SHUNT, only="model"),
     "no-tso": Measure(PROGRAMS, partial(throughput.bulk, "off"), Kind.SHUNT, only="model"),
+    "local-tcp": on_one_host(local.ping_pong, Kind.KERNEL | Kind.SPINNING),
+    "local-redis-1": on_one_host(partial(local.redis, 1)),
+    "local-redis-50": on_one_host(partial(local.redis, 50)),
+    "local-pgbench-1": on_one_host(partial(local.pgbench, 1)),
+    "local-pgbench-16": on_one_host(partial(local.pgbench, 16)),
+    "local-iperf3": on_one_host(throughput.iperf),
+    "local-threads": on_one_host(local.busy_threads),
+    "local-plain-peer": on_one_host(local.plain_peer),
     "wrk": Comparison(turnover.short_connections, never=()),
     "wrk-always": Comparison(partial(turnover.short_connections, insists=True), never=()),
     "processes-16": Comparison(partial(contention.process_each, 16)),
@@ -116,5 +128,5 @@ MEASURES: dict[str, Measure | Comparison] = {
 # A name for several measures.
 GROUPS = {
     group: [name for name, measure in MEASURES.items() if measure.table == table]
-    for group, table in {"stalls": STALLS, "contention": CONTENTION}.items()
+    for group, table in {"stalls": STALLS, "contention": CONTENTION, "local": LOCAL}.items()
 }

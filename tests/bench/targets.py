@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypedDict
 
-from bench import contention, counts, crowd, footprint, stalls, throughput, turnover
+from bench import contention, counts, crowd, footprint, local, stalls, throughput, turnover
 from bench.latency import LONG_DATAGRAM, percentile_row
 from bench.results import Results
 from bench.turns import client_row, cost_row, rate_row
@@ -72,6 +72,21 @@ def never_slower() -> Iterator[Target]:
     yield Target(contention.EACH_PROCESS, ("packet",), 1024)
 
 
+def on_one_host() -> Iterator[Target]:
+    yield Target(local.row(percentile_row("tcp", 50)), ("local",), 0.12, SPINNING)
+    gains = {
+        throughput.redis_row(1): 8,
+        throughput.redis_row(50): 4,
+        rate_row(contention.pgbench_work(1)): 1.8,
+        rate_row(contention.pgbench_work(16)): 1.3,
+        throughput.IPERF: 2,
+        throughput.BUSY_THREADS: 0.95,
+        local.PLAIN_PEER: 0.95,
+    }
+    for row, gain in gains.items():
+        yield Target(local.row(row), ("local",), gain, KERNEL, at_least=True)
+
+
 TARGETS = [
     *per_call("udp", send=280, recv=350),
     *per_call("tcp", send=480, recv=700),
@@ -89,6 +104,7 @@ TARGETS = [
     Target(throughput.BUSY_THREADS, ON_WIRE, 0.9, KERNEL, at_least=True),
     Target(throughput.DEAREST_RECEIVE, ON_WIRE, 1000),
     *never_slower(),
+    *on_one_host(),
     Target(crowd.CROWDING, ON_WIRE, 1.2),
     Target(crowd.PER_CONNECTION, ON_WIRE, 8000),
     Target(counts.FOREIGN, EVERY_DEVICE, 30),

@@ -19,8 +19,8 @@ def redis_row(clients: int) -> str:
     return f"Redis GET, {clients} clients (1/s)"
 
 
-def redis(clients: int, match: Match) -> Figures:
-    match.profile = "latency"
+def redis(clients: int, match: Match, profile: str = "latency") -> Figures:
+    match.profile = profile
     requests = match.seconds * (50_000 if clients == 1 else 150_000)
     match.serve("redis-server", "--port", PORT, "--protected-mode", "no", "--save", "")
     load = "-c", clients, "-n", requests, "-t", "get", "--csv"

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 
@@ -65,17 +66,52 @@ def test_why_it_stays_on_the_kernel(lab: Lab, setting: str, reason: str) -> None
     assert connection_of(server)["reason"] == reason
 
 
+def test_a_qdisc_on_loopback_keeps_it_on_the_kernel(lab: Lab, tools: Tools) -> None:
+    server, client = pair(lab, tools, ("--echo",), ("--bursts", 60_000))
+    client.assert_settles_on_the_fast_path()
+
+    lab.near.sh("tc qdisc add dev lo root tbf rate 10gbit burst 1m limit 10m")
+
+    ends = server.process, client.process
+    wait_until(
+        "it says why", lambda: "host_policy" in [connection_of(each)["reason"] for each in ends]
+    )
+    meter = Meter(lab.near)
+    carried = client.carry(4 * MEGABYTE)
+    assert meter.octets() > carried / 2
+    finish(client, server)
+
+
+def test_a_dump_shows_its_bytes(lab: Lab, tools: Tools) -> None:
+    server, client = pair(lab, tools, ("--echo",), ("--bursts", 100))
+    await_ring(server, client)
+    dump = [str(SHUNT), "dump", "--pid", str(server.process.popen.pid), "--port", str(PORT)]
+
+    capture = subprocess.check_output([*dump, "--count", "20", "-w", "-"], timeout=PATIENCE)
+
+    pattern = tools.pattern.read_bytes()
+    assert b"local" in capture
+    assert any(capture[at : at + 12] in pattern for at in range(len(capture) - 12))
+    finish(client, server)
+
+
 def test_switching_at_random_moments_under_load_both_ways(lab: Lab, tools: Tools) -> None:
     options = ("--switch", 20)
     server, client = pair(
-        lab, tools, ("--echo", *options), ("--bursts", 30_000, *options), readopt_delay="0", adopt_after="0"
+        lab,
+        tools,
+        ("--echo", *options),
+        ("--bursts", 30_000, *options),
+        readopt_delay="0",
+        adopt_after="0",
     )
     await_ring(server, client)
     for done in range(50, 50 * SCALE + 1, 50):
         wait_until(
             "both ends have been handed back often",
             lambda goal=done: all(  # type: ignore[misc]
-                int(str(connection_of(end.process)["hand_backs"])) >= goal for end in (server, client)
+                int(str(connection_of(end.process)["hand_backs"])) >= goal
+                for end in (server, client)
             ),
         )
 
@@ -110,7 +146,9 @@ def test_a_reader_that_is_killed_with_bytes_unread_resets(lab: Lab, tools: Tools
         receiver, sender = pair(lab, tools, ("--quiet",), (), adopt_after="0")
         await_ring(receiver, sender)
         receiver.process.popen.send_signal(signal.SIGSTOP)
-        wait_until("some are unread", lambda s=sender, r=receiver: s.counts()[0] > r.counts()[1] + MEGABYTE)  # type: ignore[misc]
+        wait_until(
+            "some are unread", lambda s=sender, r=receiver: s.counts()[0] > r.counts()[1] + MEGABYTE
+        )  # type: ignore[misc]
 
         receiver.process.popen.kill()
 

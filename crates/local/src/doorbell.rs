@@ -8,9 +8,10 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use rustix::rand::{GetRandomFlags, getrandom};
-use shunt_sys::{Errno, HiddenFd, Result, Transient};
+use shunt_sys::{Errno, HiddenFd, Result, Transient, option};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+const SO_PASSRIGHTS: i32 = 83;
 /// A queue that has held this many may have been full. `net.unix.max_dgram_qlen` starts at 10.
 const SHORTEST_QUEUE: usize = 10;
 /// A flood must not hold the owner.
@@ -63,6 +64,8 @@ impl Doorbell {
     /// Opens one in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         let (socket, mut random) = (HiddenFd::new(open_socket()?)?, [0; 12]);
+        // Closing a descriptor that a stranger has sent could block. Linux before 6.16 lacks the option.
+        let _ = option::set(&socket, libc::SOL_SOCKET, SO_PASSRIGHTS, 0);
         getrandom(&mut random, GetRandomFlags::INSECURE)?;
         // Letters keep the name fit for `ss -x`.
         let letters = random.map(|byte| b'a' + byte % 26);

@@ -47,7 +47,7 @@ pub use extra::{
     Attachment, Borrower, Details, Extra, LONGEST_LOAN, LentBuffers, Purpose, SocketView,
 };
 pub use host::{Host, HostHold, Look, STACK_LIMIT, UnseenRing};
-pub use kernel::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
+pub use kernel::{ESSENTIAL_CAPABILITIES, Loopback, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::{Occasion, RingChoice};
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
 pub use request::{ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest, SendRequest};

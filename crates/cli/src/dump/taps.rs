@@ -62,7 +62,7 @@ impl Taps {
         self.new.drain(..).for_each(|pid| eprintln!("shunt: capturing from process {pid}"));
     }
 
-    /// Taps the members that have got a ring. Returns whether any untapped member had counters.
+    /// Taps the members that accelerate something. Returns whether any untapped member had counters.
     fn search(&mut self) -> bool {
         let (started, mut has_any) = (Instant::now(), false);
         self.update_family();
@@ -75,8 +75,9 @@ impl Taps {
                 continue;
             };
             has_any = true;
-            // A capture takes 8 MiB, which a worker without a ring would never use.
-            if (pid == self.root || reader.has_had_ring())
+            // A capture takes 8 MiB, which a worker that accelerates nothing would never use.
+            let has_adopted = || reader.since_start().is_ok_and(|it| it.totals.adoptions.get() != 0);
+            if (pid == self.root || reader.has_had_ring() || has_adopted())
                 && let Err(error) = self.add(reader)
             {
                 eprintln!("shunt: leaving out process {pid}: {error}");

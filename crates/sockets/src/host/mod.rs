@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use shunt_handover::{Heartbeat, SharedArena};
@@ -62,6 +62,8 @@ pub struct Host {
     release_deadline: AtomicU64,
     least_service_pause: AtomicU64,
     census: Census,
+    /// What was last found of [`Loopback`](crate::Loopback).
+    is_loopback_shaped: AtomicBool,
     pub(crate) short_lives: ShortLives,
     /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
     commands: Lock<()>,
@@ -111,6 +113,7 @@ impl Host {
             watch: Lock::default(),
             namespace: Lock::default(),
             census: Census::default(),
+            is_loopback_shaped: AtomicBool::new(false),
             short_lives: ShortLives::default(),
             release_deadline: AtomicU64::new(0),
             least_service_pause: AtomicU64::new(0),
@@ -351,6 +354,15 @@ impl Host {
         let path = self.publisher().and_then(Publisher::path);
         let counters = path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
         self.watch().start(counters.as_deref())
+    }
+
+    /// Connections to peers on this host leave shared memory at the next sweep if this is true.
+    pub fn set_loopback_shaped(&self, is_shaped: bool) {
+        self.is_loopback_shaped.store(is_shaped && !self.settings.skip_policy, Relaxed);
+    }
+
+    pub(crate) fn is_loopback_shaped(&self) -> bool {
+        self.is_loopback_shaped.load(Relaxed)
     }
 
     /// What is known of waits that bypass libc.

@@ -5,6 +5,7 @@
 
 mod icmp;
 mod linux;
+mod loopback;
 mod namespace;
 mod observer;
 mod privileges;
@@ -25,6 +26,7 @@ use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
 
 pub(crate) use self::icmp::Advice;
 pub(crate) use self::linux::Linux;
+pub use self::loopback::Loopback;
 pub use self::namespace::Namespace;
 pub(crate) use self::privileges::Privileges;
 pub use self::privileges::{ESSENTIAL_CAPABILITIES, NEEDED_CAPABILITIES, Raised};

@@ -56,6 +56,8 @@ const MOST_PEER_DOUBLINGS: u8 = 15;
 const PROBATION: u32 = 32;
 /// An adoption and its hand-back cost about as much as Shunt saves on this many messages.
 const BREAK_EVEN: u32 = 64;
+/// The same for a meeting with a peer on this host, and the memory that it sets up.
+const LOCAL_BREAK_EVEN: u32 = 256;
 /// A connection that is this old is not short, however little it has carried.
 const MATURITY: u64 = SECOND;
 /// Messages that the kernel carries for a socket with too many peers, before Shunt looks again.
@@ -210,6 +212,7 @@ pub(crate) struct Lifecycle {
     crowdings: u8,
     /// How often in a row the same step has found a peer on this host not ready.
     peer_retries: u8,
+    break_even: u32,
 }
 
 impl Lifecycle {
@@ -226,7 +229,13 @@ impl Lifecycle {
             busy_sends: 0,
             crowdings: 0,
             peer_retries: 0,
+            break_even: BREAK_EVEN,
         }
+    }
+
+    /// Its peer is on this host.
+    pub(crate) fn note_local_peer(&mut self) {
+        self.break_even = LOCAL_BREAK_EVEN;
     }
 
     /// The one function that changes the state.
@@ -249,7 +258,7 @@ impl Lifecycle {
             (_, Disabled(_) | Leaving { next: Afterwards::Disabled, .. }, _) => {}
             (Event::Named(verdict), ..) => return self.rename(verdict, adopted_since, now),
             (Event::LikelyShort, WarmingUp { .. }, _) => {
-                self.wait(None, self.warm_up().saturating_add(BREAK_EVEN), Reason::ShortLived);
+                self.wait(None, self.warm_up().saturating_add(self.break_even), Reason::ShortLived);
                 self.warm_at = self.is_immediate.then_some(now + MATURITY);
             }
             (Event::Disabled(cause), _, Some(since)) => {
@@ -395,7 +404,9 @@ impl Lifecycle {
     /// adopted but not to gain from it.
     pub(crate) fn ends_young(&self, messages: u64, now: u64) -> bool {
         self.named_at.is_some_and(|at| now.saturating_sub(at) < MATURITY)
-            && messages.checked_sub(self.warm_up().into()).is_some_and(|it| it < BREAK_EVEN.into())
+            && messages
+                .checked_sub(self.warm_up().into())
+                .is_some_and(|it| it < self.break_even.into())
     }
 
     /// Why the socket is on the kernel, unless it is adopted.

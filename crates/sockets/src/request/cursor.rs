@@ -208,6 +208,18 @@ impl<'a> IovCursor<'a> {
         self.current_len -= bytes.len();
     }
 
+    /// Moves past up to `len` bytes, and returns a copy of them. Invalid buffers give none.
+    pub(crate) fn copy_out(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(len);
+        while !self.is_invalid()
+            && let (start, piece @ 1..) = self.advance(len - bytes.len())
+        {
+            // SAFETY: the constructor's caller vouched for each piece.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, piece) });
+        }
+        bytes
+    }
+
     pub(crate) fn skip(&mut self, len: usize) {
         let end = self.done + len.min(self.remaining);
         while self.done < end {

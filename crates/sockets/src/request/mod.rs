@@ -16,6 +16,7 @@ pub(crate) use self::address::{Name, Spelling, local_of, peer_of, scope_of, unma
 pub use self::batch::Batch;
 pub(crate) use self::cmsg::{Controls, control_messages};
 pub use self::cursor::ANY_COUNT;
+pub(crate) use self::cursor::IovCursor;
 pub use self::file::FileRange;
 pub(crate) use self::owned::OwnedMessage;
 pub use self::receive::RecvRequest;

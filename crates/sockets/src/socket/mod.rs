@@ -285,13 +285,19 @@ impl Socket {
         if self.transport.is_tcp() && cx.host.settings().local {
             self.has_local_peer = is_on_this_host(self.local, self.remote).then_some(true);
         }
-        let is_barred = is_local && self.has_local_peer != Some(true);
+        let has_local_peer = self.has_local_peer == Some(true);
+        if has_local_peer {
+            self.lifecycle.note_local_peer();
+        }
+        let is_barred = is_local && !has_local_peer;
         let (verdict, now) =
             (if is_barred { Err(Reason::Loopback) } else { Ok(adopt) }, cx.clock.now());
         let action = self.apply(Event::Named(verdict), now);
         if self.service().is_some_and(|service| cx.host.short_lives.are_usual(service, now)) {
             self.apply(Event::LikelyShort, now);
-            cx.rings.note_reason(Reason::ShortLived, now);
+            if !has_local_peer {
+                cx.rings.note_reason(Reason::ShortLived, now);
+            }
         }
         action
     }

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::Stack;
 use super::table::Entry;
 use crate::carrier::local::{Effect, LocalConnection, effect_of};
+use crate::carrier::stream::kernel_unread;
 use crate::carrier::{Carrier, Context};
 use crate::lifecycle::Event;
 use crate::readiness::READABLE;
@@ -55,10 +56,11 @@ impl LocalHandle<'_> {
     pub(super) fn receive(mut self, request: &mut RecvRequest<'_>) -> Progress {
         request.set_goal(1);
         self.stack.poll();
-        let (mut is_by_kernel, mut is_empty_read) = (false, false);
+        let (mut is_by_kernel, mut is_empty_read, mut reports_unread) = (false, false, false);
         if let Some((connection, socket, _)) = self.parts() {
+            reports_unread = connection.reports_unread;
             is_empty_read = request.pieces.remaining == 0 && connection.unread(socket.fd()) != 0;
-            match connection.read(request, socket.fd()) {
+            match connection.read(request, socket) {
                 Ok(len) if !connection.is_leaving() => is_by_kernel = len != 0,
                 Ok(_) => self.follow_peer(),
                 Err(reason) => self.stack.socket(self.id).hand_back(reason),
@@ -71,6 +73,11 @@ impl LocalHandle<'_> {
         let may_wait = !socket.options.nonblocking && !request.has(libc::MSG_DONTWAIT);
         if moved != 0 || is_empty_read {
             request.put_no_details();
+            if reports_unread {
+                let fd = socket.fd();
+                let left = carrier.local().map_or_else(|| kernel_unread(fd), |it| it.left_to_read(fd));
+                request.put_details(0, |it| it.add(libc::SOL_TCP, libc::TCP_CM_INQ, &left.to_ne_bytes()));
+            }
         }
         if moved >= request.goal || is_empty_read || moved != 0 && !may_wait {
             if !is_by_kernel {
@@ -168,7 +175,8 @@ impl LocalHandle<'_> {
         if visited == Ok(true) && mem::take(&mut connection.is_polled) {
             cx.local.polled.retain(|&other| other != id);
         }
-        let reason = visited.err().filter(|_| !connection.is_leaving());
+        let shaped = cx.host.is_loopback_shaped().then_some(Reason::HostPolicy);
+        let reason = visited.err().or(shaped).filter(|_| !connection.is_leaving());
         self.try_hand_back(reason);
         LocalHandle { stack: self.stack, id }.review(false);
         !self.exists()

@@ -132,6 +132,11 @@ impl Stack {
         }
     }
 
+    /// Whether it has adopted a connection to a peer on this host.
+    pub fn has_local_peers(&self) -> bool {
+        !self.cx.local.is_empty()
+    }
+
     /// Whether it has left sockets to the kernel as the faster path, and wanted no ring since.
     pub fn shuns_rings(&mut self) -> bool {
         self.cx.local.is_empty() && self.cx.rings.are_shunned(self.cx.clock.now())

@@ -9,7 +9,10 @@ use shunt_stats::Reason;
 use shunt_sys::option;
 use shunt_sys::raw::program_fd;
 
-use super::{ALL_EVENTS, Incoming, LocalConnection, Outgoing, message_counts};
+use super::{
+    ALL_EVENTS, INTERFACE, Incoming, LocalConnection, Outgoing, Recorder, message_counts,
+    segment_counts,
+};
 use crate::carrier::Context;
 use crate::carrier::stream::obstacle_of;
 use crate::lifecycle::Obstacle;
@@ -17,14 +20,13 @@ use crate::socket::options::{OptionName, is_timeout};
 use crate::socket::{Culprit, Socket};
 
 /// The options that only the kernel's own path honours, each with its usual value.
-const UNSERVED: [(OptionName, i32); 7] = [
+const UNSERVED: [(OptionName, i32); 6] = [
     ((SOL_SOCKET, libc::SO_RCVLOWAT), 1),
     ((SOL_SOCKET, libc::SO_MAX_PACING_RATE), -1),
     ((SOL_SOCKET, libc::SO_TIMESTAMP), 0),
     ((SOL_SOCKET, libc::SO_TIMESTAMPNS), 0),
     ((SOL_SOCKET, libc::SO_TIMESTAMPING), 0),
     ((SOL_TCP, libc::TCP_CORK), 0),
-    ((SOL_TCP, libc::TCP_INQ), 0),
 ];
 
 /// What setting an option means for the rings.
@@ -103,6 +105,15 @@ impl LocalConnection {
     /// Takes the next step of the meeting, and adopts the connection if that was the last.
     pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
         check_options(socket)?;
+        // While the stack has such connections, the service thread keeps the answer fresh.
+        if cx.local.is_empty() {
+            cx.host.set_loopback_shaped(
+                cx.local.is_loopback_shaped().map_err(|_| Reason::NoResources)?,
+            );
+        }
+        if cx.host.is_loopback_shaped() {
+            return Err(Reason::HostPolicy.into());
+        }
         cx.host.start_watcher().map_err(|error| {
             tracing::debug!(%error, "cannot start the watcher");
             Reason::NoWatcher
@@ -124,19 +135,22 @@ impl LocalConnection {
         cx.local.add(socket.id());
         // A thread that went to sleep before the stack had a doorbell does not watch it.
         cx.rings.sleepers().wake_leader();
-        socket.publish_accelerated("local");
+        socket.publish_accelerated(INTERFACE);
         Ok(Box::new(Self {
             end,
             outgoing: Outgoing::new(!cx.host.settings().skip_policy, now),
             incoming: Incoming::new(),
+            recorder: Recorder::new(cx.host.published().map(|it| it.capture())),
             peer,
             fd: program_fd(socket.fd().as_raw_fd()),
+            reports_unread: option::get(socket.fd(), SOL_TCP, libc::TCP_INQ) == Ok(1),
             is_leaving: false,
             is_armed: false,
             is_polled: false,
             watcher,
             adopted_at: now,
             visited: message_counts(socket),
+            reported: segment_counts(socket),
         }))
     }
 

@@ -8,6 +8,7 @@
 //! the peer has yet to do that, and the program may read on from the ring meanwhile.
 
 mod adoption;
+mod capture;
 mod peers;
 mod receive;
 mod send;
@@ -15,11 +16,12 @@ mod send;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use shunt_local::{Address, End, ReaderState};
-use shunt_stats::Reason;
+use shunt_stats::{Direction, Reason};
 use shunt_sys::ProgramFd;
 use shunt_sys::raw::program_fd;
 
 pub(crate) use self::adoption::{Effect, effect_of, is_on_this_host};
+use self::capture::Recorder;
 pub(crate) use self::peers::Peers;
 use self::receive::Incoming;
 use self::send::Outgoing;
@@ -28,6 +30,8 @@ use crate::readiness::{FAILED, READABLE, SHUT_DOWN, WRITABLE, kernel_events};
 use crate::socket::Socket;
 use crate::{Progress, RecvRequest, SECOND, SendRequest};
 
+/// What `shunt stats` and `shunt dump` call its interface.
+const INTERFACE: &str = "local";
 const URGENT: u32 = libc::EPOLLPRI as u32;
 /// All that a TCP socket can report.
 const ALL_EVENTS: u32 = READABLE | WRITABLE | FAILED | SHUT_DOWN | URGENT;
@@ -41,9 +45,12 @@ pub(crate) struct LocalConnection {
     end: End,
     outgoing: Outgoing,
     incoming: Incoming,
+    recorder: Recorder,
     peer: Address,
     /// One of its socket's descriptors, for asking about readiness.
     fd: ProgramFd,
+    /// It has `TCP_INQ`.
+    pub(crate) reports_unread: bool,
     is_leaving: bool,
     /// It has asked the peer to ring for the next bytes.
     is_armed: bool,
@@ -54,6 +61,8 @@ pub(crate) struct LocalConnection {
     adopted_at: u64,
     /// The messages that the rings and the kernel had carried at the last visit.
     visited: [u64; 2],
+    /// The messages that the rings had sent and received when `TCP_INFO` was last told.
+    reported: [u64; 2],
 }
 
 impl LocalConnection {
@@ -91,14 +100,26 @@ impl LocalConnection {
     pub(crate) fn read(
         &mut self,
         request: &mut RecvRequest<'_>,
-        fd: BorrowedFd<'_>,
+        socket: &Socket,
     ) -> Result<usize, Reason> {
-        self.incoming.read(self.end.reader(), request, fd)
+        let before = request.pieces;
+        let read = self.incoming.read(self.end.reader(), request, socket.fd());
+        if self.recorder.is_wanted() && !request.has(libc::MSG_TRUNC) {
+            self.recorder.record(Direction::In, socket, before, request.pieces.done - before.done);
+        }
+        read
     }
 
     /// The answer to `FIONREAD`.
     pub(crate) fn unread(&mut self, fd: BorrowedFd<'_>) -> usize {
         self.incoming.count(self.end.reader(), fd)
+    }
+
+    /// What `TCP_INQ` reports after a read.
+    pub(crate) fn left_to_read(&mut self, fd: BorrowedFd<'_>) -> i32 {
+        let in_ring = self.incoming.look(self.end.reader()).len() as i32;
+        let asks_kernel = self.incoming.kernel_has_input || self.is_leaving;
+        in_ring + if asks_kernel { super::stream::kernel_unread(fd) } else { 0 }
     }
 
     /// Whether some bytes are neither in the program nor in its kernel socket.
@@ -126,6 +147,9 @@ impl LocalConnection {
             return (Progress::Kernel, None);
         } else if let Err(progress) = self.outgoing.reserve(writer, len, socket, now) {
             return (progress, None);
+        }
+        if self.recorder.is_wanted() {
+            self.recorder.record(Direction::Out, socket, request.pieces, len);
         }
         let is_heard = self.outgoing.write(writer, request, || cx.local.ring(&self.peer));
         let progress = socket.done(crate::Direction::Send, Ok(len));
@@ -216,9 +240,12 @@ impl LocalConnection {
         kernel_events(socket.fd(), SHUT_DOWN) != 0 && !self.end.reader().look().is_empty()
     }
 
-    /// Adds the bytes that the rings have carried to those that `TCP_INFO` reports.
+    /// Adds what the rings have carried to the totals that `TCP_INFO` reports.
     pub(crate) fn report_totals(&mut self, socket: &mut Socket) {
-        socket.history.add_carried(self.outgoing.take_total(), self.incoming.take_total());
+        let counts = segment_counts(socket);
+        let before = std::mem::replace(&mut self.reported, counts);
+        let bytes = [self.outgoing.take_total(), self.incoming.take_total()];
+        socket.history.add_carried(bytes, [0, 1].map(|way| counts[way].wrapping_sub(before[way])));
     }
 
     /// Leaves the socket to the kernel.
@@ -228,6 +255,10 @@ impl LocalConnection {
         cx.local.remove(socket.id());
         cx.host.release(|watcher| watcher.release_local(socket.inode()));
     }
+}
+
+fn segment_counts(socket: &Socket) -> [u64; 2] {
+    [socket.counters.tx_packets.get(), socket.counters.rx_packets.get()]
 }
 
 fn message_counts(socket: &Socket) -> [u64; 2] {

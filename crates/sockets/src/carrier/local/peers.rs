@@ -8,7 +8,7 @@ use shunt_local::{Address, Doorbell, Meeting, Peer, Refusal};
 use shunt_netlink::Diagnostics;
 use shunt_stats::Reason;
 
-use crate::kernel::namespace_of;
+use crate::kernel::{Loopback, namespace_of};
 use crate::network::Network;
 use crate::socket::Socket;
 use crate::{SECOND, SocketId};
@@ -35,6 +35,7 @@ pub(crate) struct Peers {
     /// With the cookie of its namespace.
     doorbell: Option<(Doorbell, u64)>,
     diagnostics: Option<Diagnostics>,
+    loopback: Option<Loopback>,
 }
 
 impl Peers {
@@ -114,6 +115,11 @@ impl Peers {
     pub(super) fn find(&mut self, ends: [SocketAddr; 2]) -> Result<Peer, Refusal> {
         let diagnostics = self.diagnostics.take().map_or_else(Diagnostics::open, Ok)?;
         Peer::find(self.diagnostics.insert(diagnostics), ends)
+    }
+
+    pub(super) fn is_loopback_shaped(&mut self) -> shunt_sys::Result<bool> {
+        let loopback = self.loopback.take().map_or_else(Loopback::open, Ok)?;
+        self.loopback.insert(loopback).is_shaped()
     }
 
     /// Takes the next step of the meeting of the socket `id`, whose descriptor is `fd`.

@@ -31,9 +31,8 @@ const TOTALS: [Range<usize>; 19] = [
     242..244, // total_rto_recoveries
     244..248, // total_rto_time
 ];
-const BYTES_ACKED: usize = 120;
-const BYTES_RECEIVED: usize = 128;
-const BYTES_SENT: usize = 200;
+/// Where those start that count bytes sent, bytes received, segments sent and segments received.
+const CARRIED: [&[usize]; 4] = [&[120, 200], &[128], &[136, 156], &[140, 152]];
 const SEND_MSS: Range<usize> = 16..20;
 const TIMESTAMPS_LEN: u64 = 12;
 
@@ -120,14 +119,14 @@ impl History {
         }
     }
 
-    /// Counts bytes that have gone past the kernel's live socket.
-    pub(crate) fn add_carried(&mut self, sent: u64, received: u64) {
+    /// Counts what has been sent and received past the kernel's live socket.
+    pub(crate) fn add_carried(&mut self, bytes: [u64; 2], segments: [u64; 2]) {
         let totals = &mut self.corrections.get_or_insert_default().totals;
-        for (total, place) in totals.iter_mut().zip(TOTALS) {
-            match place.start {
-                BYTES_ACKED | BYTES_SENT => *total = total.wrapping_add(sent),
-                BYTES_RECEIVED => *total = total.wrapping_add(received),
-                _ => {}
+        for (amount, starts) in bytes.into_iter().chain(segments).zip(CARRIED) {
+            for (total, _) in
+                totals.iter_mut().zip(TOTALS).filter(|it| starts.contains(&it.1.start))
+            {
+                *total = total.wrapping_add(amount);
             }
         }
     }

@@ -26,7 +26,7 @@ use self::hand_back::{Departure, Ending};
 pub(crate) use self::history::History;
 use self::merging::Merger;
 pub(crate) use self::options::{needs_live_socket, survives_rebuilding};
-pub(crate) use self::reports::{Reports, asks_for_reports};
+pub(crate) use self::reports::{Reports, asks_for_reports, kernel_unread};
 use self::stamps::Stamps;
 use self::upkeep::Upkeep;
 use super::{Context, Input, Protocol, Sink};

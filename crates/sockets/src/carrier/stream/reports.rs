@@ -73,7 +73,7 @@ impl Reports {
 }
 
 /// A FIN counts as one byte, so that the program goes on to read the end of the stream.
-fn kernel_unread(fd: BorrowedFd<'_>) -> i32 {
+pub(crate) fn kernel_unread(fd: BorrowedFd<'_>) -> i32 {
     let has_fin = kernel_events(fd, SHUT_DOWN) & SHUT_DOWN != 0;
     raw::ioctl_int(fd, raw::Query::Unread).unwrap_or(0) + i32::from(has_fin)
 }

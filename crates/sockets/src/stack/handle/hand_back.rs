@@ -34,9 +34,10 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// Whether it, or a connection that it accepts, is adopted or could yet be.
+    /// Whether it, or a connection that it accepts, is on a device or could yet be.
     pub fn may_leave_kernel(&self) -> bool {
         self.is(|socket| match socket.lifecycle().reason() {
+            _ if socket.has_local_peer == Some(true) => false,
             Some(Reason::Listening) => !socket.local.is_some_and(|it| it.ip().is_loopback()),
             Some(Reason::NotConnected) | None => true,
             Some(_) => socket.lifecycle().is_candidate(),
