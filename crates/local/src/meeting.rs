@@ -20,7 +20,6 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
-use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -258,13 +257,10 @@ impl Meeting {
     }
 }
 
-/// An `O_PATH` descriptor of `socket`. The first way needs `/proc`, and containers forbid the second.
+/// An `O_PATH` descriptor of `socket`.
 fn prove(socket: BorrowedFd<'_>) -> Result<Transient> {
     let path = format!("/proc/thread-self/fd/{}", socket.as_raw_fd());
-    let flags = OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        .or_else(|_| open_tree(socket, c"", flags))
-        .map(Transient::from)
+    fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Transient::from)
 }
 
 fn greet(channel: BorrowedFd<'_>, address: Address, fds: &[BorrowedFd<'_>]) -> Result<(), Refusal> {

@@ -76,7 +76,8 @@ impl Taps {
             };
             has_any = true;
             // A capture takes 8 MiB, which a worker that accelerates nothing would never use.
-            let has_adopted = || reader.since_start().is_ok_and(|it| it.totals.adoptions.get() != 0);
+            let has_adopted =
+                || reader.since_start().is_ok_and(|it| it.totals.adoptions.get() != 0);
             if (pid == self.root || reader.has_had_ring() || has_adopted())
                 && let Err(error) = self.add(reader)
             {

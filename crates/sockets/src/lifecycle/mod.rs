@@ -436,6 +436,11 @@ impl Lifecycle {
         matches!(self.state, State::Disabled(_) | State::Leaving { next: Afterwards::Disabled, .. })
     }
 
+    /// Whether a peer on this host is by now asked only at the longest interval.
+    pub(crate) fn has_waited_long_for_peer(&self) -> bool {
+        self.peer_retries == MOST_PEER_DOUBLINGS
+    }
+
     pub(crate) fn is_immediate(&self) -> bool {
         self.is_immediate
     }

@@ -478,6 +478,7 @@ impl Socket {
         };
         let stays = match lifecycle.reason() {
             Some(Reason::Crowded) => sits_out(),
+            Some(Reason::NoPeer) => lifecycle.has_waited_long_for_peer() && sits_out(),
             reason => reason.is_some() && !lifecycle.is_candidate(),
         };
         stays

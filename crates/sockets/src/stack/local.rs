@@ -75,8 +75,11 @@ impl LocalHandle<'_> {
             request.put_no_details();
             if reports_unread {
                 let fd = socket.fd();
-                let left = carrier.local().map_or_else(|| kernel_unread(fd), |it| it.left_to_read(fd));
-                request.put_details(0, |it| it.add(libc::SOL_TCP, libc::TCP_CM_INQ, &left.to_ne_bytes()));
+                let left =
+                    carrier.local().map_or_else(|| kernel_unread(fd), |it| it.left_to_read(fd));
+                request.put_details(0, |it| {
+                    it.add(libc::SOL_TCP, libc::TCP_CM_INQ, &left.to_ne_bytes())
+                });
             }
         }
         if moved >= request.goal || is_empty_read || moved != 0 && !may_wait {

@@ -250,7 +250,11 @@ impl Stack {
     #[inline(always)]
     fn announce_lone_frame(&mut self) -> bool {
         let Context { rings, timers, ready, network, clock, local, .. } = &mut self.cx;
-        if network.has_events() || ready.has_announcement() || rings.len() != 1 || !local.polled.is_empty() {
+        if network.has_events()
+            || ready.has_announcement()
+            || rings.len() != 1
+            || !local.polled.is_empty()
+        {
             return false;
         }
         let Some(ring) = rings.ring(0) else { return false };

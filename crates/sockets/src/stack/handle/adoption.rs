@@ -231,14 +231,12 @@ impl SocketHandle<'_> {
         cx.host.check_adopting()?;
         socket.check_privacy()?;
         let is_tcp = socket.transport().is_tcp();
+        let needs_ring = is_tcp && socket.has_local_peer != Some(true);
         // Decided before a ring opens, because that alone slows the kernel's path.
-        if is_tcp
-            && socket.has_local_peer != Some(true)
-            && socket.is_bulk_for(cx.host.settings().device)
-        {
+        if needs_ring && socket.is_bulk_for(cx.host.settings().device) {
             return Err(Reason::Bulk.into());
         }
-        if is_tcp && cx.host.is_crowded(socket, cx.clock.now()) {
+        if needs_ring && cx.host.is_crowded(socket, cx.clock.now()) {
             return Err(Reason::Crowded.into());
         }
         if socket.subscribers.sets().any(|set| set.recall_waiters())
