@@ -14,6 +14,15 @@ from bench.turns import rate_row
 from testbed.lab import PORT, wait_until
 
 PLAIN_PEER = "Redis GET, 1 client without Shunt (1/s)"
+# Around the end of the warm-up, and of the longer one that follows many short connections.
+REQUEST_COUNTS = 1, 20, 170, 400
+NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
+http { access_log off; keepalive_requests %d;
+server { listen %d; location / { return 200 ok; } } }"""
+
+
+def short_row(requests: int) -> str:
+    return f"wrk, connections of {requests} requests (1/s)"
 
 
 def row(name: str) -> str:
@@ -55,6 +64,15 @@ def plain_peer(match: Match) -> Figures:
     )
     report = match.lab.near.start(*match.prefix(match.lab.far, plain=True), *load).finish()
     return {PLAIN_PEER: number(r'"GET","([\d.]+)"', report)}
+
+
+def short_connections(requests: int, match: Match) -> Figures:
+    configuration = match.lab.write("nginx.conf", NGINX % (requests, PORT))
+    match.serve("nginx", "-p", match.lab.stats_folder, "-e", "stderr", "-c", configuration)
+    load = "-t1", "-c8", f"-d{match.seconds}", f"http://{match.address}:{PORT}/"
+    return {
+        short_row(requests): number(r"Requests/sec: +([\d.]+)", match.start("wrk", *load).finish())
+    }
 
 
 def busy_threads(match: Match) -> Figures:

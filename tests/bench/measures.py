@@ -94,6 +94,10 @@ MEASURES: dict[str, Measure | Comparison] = {
     "local-iperf3": on_one_host(throughput.iperf),
     "local-threads": on_one_host(local.busy_threads),
     "local-plain-peer": on_one_host(local.plain_peer),
+    **{
+        f"local-short-{count}": on_one_host(partial(local.short_connections, count))
+        for count in local.REQUEST_COUNTS
+    },
     "wrk": Comparison(turnover.short_connections, never=()),
     "wrk-always": Comparison(partial(turnover.short_connections, insists=True), never=()),
     "processes-16": Comparison(partial(contention.process_each, 16)),

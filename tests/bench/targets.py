@@ -82,6 +82,7 @@ def on_one_host() -> Iterator[Target]:
         throughput.IPERF: 2,
         throughput.BUSY_THREADS: 0.95,
         local.PLAIN_PEER: 0.95,
+        **dict.fromkeys(map(local.short_row, local.REQUEST_COUNTS), 0.95),
     }
     for row, gain in gains.items():
         yield Target(local.row(row), ("local",), gain, KERNEL, at_least=True)

@@ -147,7 +147,7 @@ for line in sys.stdin:
 
 def test_the_calls_of_a_busy_connection_on_the_kernel_are_counted_exactly(lab: Lab) -> None:
     """Most of them take no lock. A peek is no message, and a child counts for itself."""
-    program = lab.near.start(sys.executable, "-c", BUSY_LOOPBACK, PORT, shunt=True)
+    program = lab.near.start(sys.executable, "-c", BUSY_LOOPBACK, PORT, shunt=True, local="off")
 
     assert program.ask("how has the child ended?") == "0"
 
