@@ -29,7 +29,8 @@ def complaint(lab: Lab, tools: Tools, *wrapper: object) -> str:
 
 @pytest.mark.parametrize("device", ["auto"])
 def test_without_a_card_it_suggests_naming_an_interface(lab: Lab, tools: Tools) -> None:
-    line = complaint(lab, tools, SHUNT, "run")
+    """By default it says nothing, because the user may want only the peers on this host."""
+    line = complaint(lab, tools, "env", "SHUNT_LOCAL=off", SHUNT, "run")
 
     assert "--interface" in line or "SHUNT_INTERFACES" in line
 

@@ -19,7 +19,7 @@ pub fn local(bytes: &[u8]) -> bool {
     let [mut sender, mut receiver] =
         [Side::Host, Side::Guest].map(|side| End::new(Segment::map(file.as_fd()).unwrap(), side));
     let memory = std::fs::File::from(file.as_fd().try_clone_to_owned().unwrap());
-    let (writer, reader, is_honest) = (sender.writer(), receiver.reader(), input.any());
+    let (writer, reader, is_honest) = (sender.writer(), receiver.reader(), input.any::<bool>());
     let (mut kernel, mut expected, mut next) = (Vec::new(), VecDeque::new(), 0_u8);
     reader.poll();
     while input.remains() {

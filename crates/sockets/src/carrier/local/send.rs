@@ -129,7 +129,7 @@ impl Outgoing {
     ) -> bool {
         let mut is_heard = true;
         self.total = self.total.wrapping_add(request.len() as u64);
-        while request.len() != 0 {
+        while request.pieces.remaining != 0 {
             let mut left = request.len().min(CHUNK);
             while left != 0 {
                 let piece = request.take(left);
