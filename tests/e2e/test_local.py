@@ -20,13 +20,22 @@ SCALE = int(os.environ.get("LOCAL_SCALE", "1"))
 Options = tuple[object, ...]
 
 
+class Server(End):
+    wrapper = UNPRIVILEGED
+
+
+class Client(Server):
+    def listens(self, address: str) -> bool:
+        return False
+
+
 def pair(
     lab: Lab, tools: Tools, server: Options, client: Options, version: int = 4, **settings: str
 ) -> tuple[End, End]:
     host, address = lab.near, lab.near.addresses[version]
     return (
-        End(tools, host, address, *server, wrapper=UNPRIVILEGED, listens=True, **settings),
-        End(tools, host, address, *client, wrapper=UNPRIVILEGED, listens=False, **settings),
+        Server(tools, host, address, *server, shunt=False, **settings),
+        Client(tools, host, address, *client, shunt=False, **settings),
     )
 
 

@@ -17,6 +17,15 @@ use crate::segment::{Segment, Side};
 const TIMEOUT: u64 = 5_000_000;
 const RETRY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
+/// The start of `struct tcp_info` (linux/tcp.h), whose first byte is the state, and its counts' offsets.
+type TcpInfo = [u8; 216];
+const BYTES_ACKED: usize = 120;
+const BYTES_RECEIVED: usize = 128;
+const BYTES_SENT: usize = 200;
+const BYTES_RETRANSMITTED: usize = 208;
+/// The states in which the peer may still send: established, FIN-WAIT-1 and FIN-WAIT-2.
+const AWAITING_FIN: [u8; 3] = [1, 4, 5];
+
 /// One end's view of the memory. Dropping it tells the peer nothing.
 #[derive(Debug)]
 pub struct End {
@@ -56,6 +65,9 @@ impl End {
     /// Gives `socket` what the peer has not read, and returns how much that was. If the kernel keeps
     /// refusing, the connection is reset, so that the peer never finds a gap in the stream.
     pub fn give_back(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
+        if !self.writer.is_empty() {
+            handshake_len(socket).inspect(|&len| self.writer.note_handshake(len));
+        }
         let mut pieces = self.writer.take_back(|| accepted(socket)).map(IoSlice::new);
         let len = pieces[0].len() + pieces[1].len();
         let sent = if len == 0 { Ok(()) } else { send_all(socket, &mut pieces) };
@@ -68,6 +80,23 @@ impl End {
     pub fn give_back_after_death(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
         self.writer.recover();
         self.give_back(socket)
+    }
+
+    /// If the peer and its watcher were both killed in the middle of a take-back, makes the bytes that
+    /// the kernel did not get readable again. Call it once `socket` has ended or `has_failed`.
+    pub fn outlive_peer(&mut self, socket: BorrowedFd<'_>, has_failed: bool) {
+        // A writer that lives finishes its take-back before its socket ends, so that is asked first.
+        let (info, unread) = (tcp_info(socket), self.reader.look());
+        if !unread.is_returning() || AWAITING_FIN.contains(&info[0]) {
+            return;
+        }
+        // The FIN counts as a byte. A reset may lose bytes, as in Linux.
+        let received = count_at(&info, BYTES_RECEIVED).saturating_sub(1);
+        let returned = self.reader.count_returned(&unread, received).filter(|_| !has_failed);
+        if returned.is_none() && !has_failed {
+            reset(socket);
+        }
+        self.reader.cut_take_back(&unread, returned.unwrap_or(unread.pending_len()));
     }
 
     /// Frees all but the first page of the ring to the peer, if that is empty.
@@ -84,16 +113,28 @@ pub fn reset(socket: BorrowedFd<'_>) {
     let _ = net::connect_unspec(socket);
 }
 
-fn tcp_info(socket: BorrowedFd<'_>) -> [u8; 128] {
-    let mut info = [0; 128];
+fn count_at(info: &TcpInfo, offset: usize) -> u64 {
+    info[offset..].first_chunk().map_or(0, |bytes| u64::from_ne_bytes(*bytes))
+}
+
+/// Linux counts the SYN as an acknowledged byte at the end that connected. That shows only while
+/// nothing is queued.
+fn handshake_len(socket: BorrowedFd<'_>) -> Option<u64> {
+    (raw::ioctl_int(socket, raw::Query::SendQueue) == Ok(0)).then_some(())?;
+    let info = tcp_info(socket);
+    let data = count_at(&info, BYTES_SENT).checked_sub(count_at(&info, BYTES_RETRANSMITTED))?;
+    count_at(&info, BYTES_ACKED).checked_sub(data).filter(|&len| len <= 1)
+}
+
+fn tcp_info(socket: BorrowedFd<'_>) -> TcpInfo {
+    let mut info = [0; size_of::<TcpInfo>()];
     let _ = option::get_bytes(socket, SOL_TCP, libc::TCP_INFO, &mut info);
     info
 }
 
 /// A count that grows by one for each byte that `socket` accepts.
 pub fn accepted(socket: BorrowedFd<'_>) -> u64 {
-    // `tcpi_bytes_acked` is the last field of those that are read.
-    let acknowledged = || tcp_info(socket).last_chunk().map_or(0, |it| u64::from_ne_bytes(*it));
+    let acknowledged = || count_at(&tcp_info(socket), BYTES_ACKED);
     loop {
         let (before, queued) = (acknowledged(), raw::ioctl_int(socket, raw::Query::SendQueue));
         // Only so many bytes are queued, so acknowledgements cannot keep coming.

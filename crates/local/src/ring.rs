@@ -47,6 +47,8 @@ pub(crate) struct Control {
     reader: Line<AtomicU32>,
     /// How many bytes the writer's kernel socket had accepted before the latest take-back.
     accepted: Line<AtomicU64>,
+    /// One more than the part of that count which is not data, or 0 if that is not known.
+    handshake: Line<AtomicU64>,
 }
 
 /// Where a ring lies.
@@ -223,10 +225,15 @@ impl Writer {
         self.memory.slices(self.written.wrapping_sub(self.front).wrapping_sub(len as u32), len)
     }
 
+    /// Says how much of the count of accepted bytes is the SYN's.
+    pub(crate) fn note_handshake(&self, len: u64) {
+        self.memory.control().handshake.0.store(len + 1, Relaxed);
+    }
+
     /// Leaves the ring empty and fenced.
     pub fn finish_take_back(&mut self) {
         self.read = self.written;
-        self.memory.control().read.0.store(self.written.into(), Release);
+        self.memory.control().read.0.swap(self.written.into(), Release);
     }
 
     /// The pages that an empty ring no longer needs, once for each time that it has used them.
@@ -364,6 +371,20 @@ impl Reader {
             self.read = next;
         }
         is_claimed
+    }
+
+    /// How many of the bytes that are being returned the kernel has, given all that it has `received`.
+    pub(crate) fn count_returned(&self, unread: &Unread, received: u64) -> Option<usize> {
+        let control = self.memory.control();
+        let handshake = control.handshake.0.load(Relaxed).checked_sub(1)?;
+        let before = control.accepted.0.load(Relaxed).checked_sub(handshake)?;
+        Some(received.checked_sub(before)? as usize).filter(|&count| count <= unread.len)
+    }
+
+    /// Ends a dead writer's take-back after `len` bytes. The rest can then be read from the ring.
+    pub(crate) fn cut_take_back(&mut self, unread: &Unread, len: usize) {
+        let next = (unread.read as u32).wrapping_add(len as u32);
+        self.memory.control().read.0.store(next.into(), Relaxed);
     }
 
     /// Whether the bytes that a peek has copied are still the ring's.

@@ -145,6 +145,37 @@ fn a_successor_finishes_a_take_back_that_was_cut_short_anywhere() {
 }
 
 #[test]
+fn a_reader_finishes_a_take_back_whose_writer_has_no_successor() {
+    for (done, sender_is_host) in (0..=4).flat_map(|done| [(done, true), (done, false)]) {
+        let mut sockets = connection("127.0.0.1", "127.0.0.1");
+        sockets.rotate_left(sender_is_host.into());
+        let [mut sender, mut receiver] = sockets;
+        let [mut end, mut peer] = two_ends(Segment::create().unwrap());
+        // An earlier take-back, which is complete.
+        write(&mut end, b"ab");
+        end.give_back(sender.as_fd()).unwrap();
+        receiver.read_exact(&mut [0; 2]).unwrap();
+        while End::limit(sender.as_fd()).is_none() {
+            std::thread::yield_now();
+        }
+        write(&mut end, b"cdef");
+        let taken = end.writer().take_back(|| shunt_local::accepted(sender.as_fd())).concat();
+        sender.write_all(&taken[..done]).unwrap();
+        peer.outlive_peer(receiver.as_fd(), false);
+        assert!(peer.reader().look().is_returning(), "the writer may yet finish");
+        drop(sender);
+        let mut got = Vec::new();
+        receiver.read_to_end(&mut got).unwrap();
+
+        peer.outlive_peer(receiver.as_fd(), false);
+
+        let unread = peer.reader().look();
+        got.extend(peer.reader().bytes(&unread, 9).concat());
+        assert_eq!((&got[..], unread.is_returning()), (&b"cdef"[..], false));
+    }
+}
+
+#[test]
 fn an_idle_connection_keeps_three_pages() {
     let (file, page) = (Segment::create().unwrap(), rustix::param::page_size());
     let [mut host, mut guest] = two_ends(&file);

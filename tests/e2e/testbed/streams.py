@@ -48,7 +48,9 @@ class Tools:
 
 
 class End:
-    """One end of a stream. Unless told, it listens if `address` is the host's own."""
+    """One end of a stream. It listens if `address` is the host's own, and connects otherwise."""
+
+    wrapper: tuple[object, ...] = ()
 
     def __init__(
         self,
@@ -57,18 +59,19 @@ class End:
         address: str,
         *options: object,
         shunt: bool = False,
-        wrapper: tuple[object, ...] = (),
-        listens: bool | None = None,
         **settings: str,
     ) -> None:
         self.host = host
         with tempfile.NamedTemporaryFile(dir=host.lab.folder, delete=False) as ledger:
             ledger.write(bytes(16))
         self._ledger = Path(ledger.name)
-        listens = address in host.addresses.values() if listens is None else listens
+        listens = self.listens(address)
         role, launch = ("listen", host.serve) if listens else ("connect", host.start)
         argv = (tools.stream, tools.pattern, role, address, PORT, "--ledger", ledger.name, *options)
-        self.process = launch(*wrapper, *argv, shunt=shunt, **settings)
+        self.process = launch(*self.wrapper, *argv, shunt=shunt, **settings)
+
+    def listens(self, address: str) -> bool:
+        return address in self.host.addresses.values()
 
     def counts(self) -> tuple[int, int]:
         """The bytes sent and received so far."""

@@ -11,13 +11,16 @@ use std::model;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use ring::{CAPACITY, Control, Memory, Reader, ReaderState, Writer};
 
 /// The kernel's queue, whose calls are atomic. It holds up to eight bytes that are not zero.
 #[derive(Default)]
 struct Kernel(AtomicU64);
+
+/// Stands for the last message's bytes, whose plain copy loom cannot see.
+type Payload = Arc<AtomicU64>;
 
 impl Kernel {
     fn send(&self, bytes: &[u8]) {
@@ -82,14 +85,18 @@ fn switching_to_the_kernel_and_back_keeps_every_byte_in_its_place() {
         |_| {
             let (shared, mut writer, mut reader) = Shared::new();
             let (kernel, mut got) = (Arc::clone(&shared.kernel), Vec::new());
+            let payload = Payload::default();
+            let written = Arc::clone(&payload);
             let sender = model::spawn(move || {
                 write(&mut writer, &[1, 2]);
                 give_back(&mut writer, &kernel);
                 kernel.send(&[3]);
+                written.store(4, Relaxed);
                 write(&mut writer, &[4]);
             });
 
             (0..2).for_each(|_| read(&mut reader, &shared.kernel, &mut got));
+            assert!(!got.contains(&4) || payload.load(Relaxed) == 4, "a byte was read too early");
             sender.join().unwrap();
             (0..2).for_each(|_| read(&mut reader, &shared.kernel, &mut got));
 

@@ -182,11 +182,18 @@ impl LocalConnection {
         // The event itself may be that of an earlier socket with this number.
         let events = kernel_events(socket.fd(), ALL_EVENTS);
         self.incoming.kernel_has_input |= events & READABLE != 0;
+        self.follow_end(socket, events);
         socket.notify(events, &mut cx.ready);
         match events {
             _ if events & (FAILED | SHUT_DOWN) != 0 => Some(Reason::Closing),
             _ if events & URGENT != 0 => Some(Reason::UrgentData),
             _ => self.follow_peer(socket),
+        }
+    }
+
+    fn follow_end(&mut self, socket: &Socket, events: u32) {
+        if events & SHUT_DOWN != 0 {
+            self.end.outlive_peer(socket.fd(), events & libc::EPOLLERR as u32 != 0);
         }
     }
 
@@ -237,7 +244,9 @@ impl LocalConnection {
     /// Whether the peer's socket has closed with bytes left in the ring. That means that its watcher
     /// died with it, so nobody will give them to the kernel.
     pub(crate) fn is_stranded(&mut self, socket: &Socket) -> bool {
-        kernel_events(socket.fd(), SHUT_DOWN) != 0 && !self.end.reader().look().is_empty()
+        let events = kernel_events(socket.fd(), SHUT_DOWN);
+        self.follow_end(socket, events);
+        events != 0 && !self.end.reader().look().is_empty()
     }
 
     /// Adds what the rings have carried to the totals that `TCP_INFO` reports.
