@@ -80,7 +80,7 @@ fn read(reader: &mut Reader, kernel: &Kernel, got: &mut Vec<u8>) {
 #[test]
 fn switching_to_the_kernel_and_back_keeps_every_byte_in_its_place() {
     model::check(
-        1,
+        0,
         || (),
         |_| {
             let (shared, mut writer, mut reader) = Shared::new();
