@@ -155,9 +155,7 @@ def test_a_reader_that_is_killed_with_bytes_unread_resets(lab: Lab, tools: Tools
         receiver, sender = pair(lab, tools, ("--quiet",), (), adopt_after="0")
         await_ring(receiver, sender)
         receiver.process.popen.send_signal(signal.SIGSTOP)
-        wait_until(
-            "some are unread", lambda s=sender, r=receiver: s.counts()[0] > r.counts()[1] + MEGABYTE
-        )  # type: ignore[misc]
+        sender.wait_for_total(receiver.counts()[1] + MEGABYTE)
 
         receiver.process.popen.kill()
 

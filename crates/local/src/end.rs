@@ -25,6 +25,8 @@ const BYTES_SENT: usize = 200;
 const BYTES_RETRANSMITTED: usize = 208;
 /// The states in which the peer may still send: established, FIN-WAIT-1 and FIN-WAIT-2.
 const AWAITING_FIN: [u8; 3] = [1, 4, 5];
+/// The states in which this end may: established and CLOSE-WAIT.
+const ABLE_TO_SEND: [u8; 2] = [1, 8];
 
 /// One end's view of the memory. Dropping it tells the peer nothing.
 #[derive(Debug)]
@@ -66,6 +68,10 @@ impl End {
     /// refusing, the connection is reset, so that the peer never finds a gap in the stream.
     pub fn give_back(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
         if !self.writer.is_empty() {
+            // After a reset, or a `shutdown` that bypassed libc, the ring is the bytes' only way.
+            if !ABLE_TO_SEND.contains(&tcp_info(socket)[0]) {
+                return Ok(0);
+            }
             handshake_len(socket).inspect(|&len| self.writer.note_handshake(len));
         }
         let mut pieces = self.writer.take_back(|| accepted(socket)).map(IoSlice::new);

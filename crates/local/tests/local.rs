@@ -176,6 +176,18 @@ fn a_reader_finishes_a_take_back_whose_writer_has_no_successor() {
 }
 
 #[test]
+fn bytes_stay_in_the_ring_once_the_socket_cannot_send() {
+    let [sender, _receiver] = connection("127.0.0.1", "127.0.0.1");
+    let [mut end, mut peer] = two_ends(Segment::create().unwrap());
+    write(&mut end, b"question");
+    sender.shutdown(std::net::Shutdown::Write).unwrap();
+
+    assert_eq!(end.give_back(sender.as_fd()), Ok(0));
+
+    assert_eq!(read(&mut peer, 99), b"question");
+}
+
+#[test]
 fn an_idle_connection_keeps_three_pages() {
     let (file, page) = (Segment::create().unwrap(), rustix::param::page_size());
     let [mut host, mut guest] = two_ends(&file);
