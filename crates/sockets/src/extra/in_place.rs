@@ -40,7 +40,7 @@ impl Receiver for Onlooker<'_> {
                     it.unread() == 0 && it.may_leave_for_reader(packet, self.interface)
                 }
                 Carrier::Datagram(it) => it.may_leave_for_reader(packet, self.interface),
-                Carrier::Kernel => false,
+                Carrier::Kernel | Carrier::Local(_) => false,
             };
         let header_len = match (packet.protocol, packet.transport.get(12)) {
             (IpProtocol::Tcp, Some(offset)) => usize::from(offset >> 4) * 4,
@@ -65,7 +65,7 @@ impl SocketView<'_> {
             _ if self.cx.network.has_events() => return None,
             Carrier::Stream(connection) => connection.slot(),
             Carrier::Datagram(datagram) if !datagram.is_draining() => datagram.recent_slot(),
-            Carrier::Datagram(_) | Carrier::Kernel => return None,
+            Carrier::Datagram(_) | Carrier::Kernel | Carrier::Local(_) => return None,
         };
         let (ring, transport) = (self.cx.rings.ring(slot)?, self.socket.transport());
         let (owner, interface, family) =

@@ -89,7 +89,7 @@ impl<'a> SocketView<'a> {
         let known = match &*self.carrier {
             _ if in_place => self.socket.extra.as_ref()?.shown,
             Carrier::Datagram(datagram) => datagram.describe_next(len),
-            Carrier::Stream(_) | Carrier::Kernel => None,
+            Carrier::Stream(_) | Carrier::Kernel | Carrier::Local(_) => None,
         };
         let (ip, details) = known.unwrap_or((local.ip().into(), Details::default()));
         let scope = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
