@@ -17,16 +17,24 @@ pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packe
 UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", SHUNT, "run", "--")
 # A longer run by hand multiplies the switches and the kills by this.
 SCALE = int(os.environ.get("LOCAL_SCALE", "1"))
+USUAL_FIREWALL = """table inet usual {
+chain input { type filter hook input priority 0; policy drop; ct state established accept
+    ct state new limit rate 100/second accept; }
+}"""
 Options = tuple[object, ...]
 
 
 class Server(End):
-    wrapper = UNPRIVILEGED
+    wrapper: tuple[object, ...] = UNPRIVILEGED
 
 
 class Client(Server):
     def listens(self, address: str) -> bool:
         return False
+
+
+class PrivilegedClient(Client):
+    wrapper = (SHUNT, "run", "--")
 
 
 def pair(
@@ -75,20 +83,51 @@ def test_why_it_stays_on_the_kernel(lab: Lab, setting: str, reason: str) -> None
     assert connection_of(server)["reason"] == reason
 
 
-def test_a_qdisc_on_loopback_keeps_it_on_the_kernel(lab: Lab, tools: Tools) -> None:
-    server, client = pair(lab, tools, ("--echo",), ("--bursts", 60_000))
+def firewall(rule: str) -> str:
+    chain = f"chain i {{ type filter hook input priority 0; {rule}; }}"
+    return f"echo 'table inet limits {{\n{chain}\n}}' | nft -f -"
+
+
+@pytest.mark.parametrize(
+    ("command", "is_privileged", "rule"),
+    [
+        ("tc qdisc add dev lo root tbf rate 10gbit burst 1m limit 10m", False, "tc qdisc tbf"),
+        (
+            "tc qdisc add dev lo clsact; tc filter add dev lo ingress u32 match u8 0 0",
+            False,
+            "tc filter u32",
+        ),
+        (
+            firewall(f"tcp sport {PORT} limit rate over 9000000/second drop"),
+            True,
+            "nft inet limits",
+        ),
+        (firewall("meta l4proto tcp limit rate over 20/second drop"), False, "a rule that drops"),
+    ],
+    ids=["qdisc", "tc_filter", "readable_limit", "unreadable_limit"],
+)
+def test_a_limit_on_loopback_keeps_it_on_the_kernel(
+    lab: Lab, tools: Tools, command: str, is_privileged: bool, rule: str
+) -> None:
+    # The usual rules of a host are no obstacle.
+    lab.near.nft(USUAL_FIREWALL)
+    address, role = lab.near.address, PrivilegedClient if is_privileged else Client
+    server = Server(tools, lab.near, address, "--echo")
+    client = role(tools, lab.near, address, "--bursts", 60_000)
     client.assert_settles_on_the_fast_path()
 
-    lab.near.sh("tc qdisc add dev lo root tbf rate 10gbit burst 1m limit 10m")
+    lab.near.sh(command)
 
-    ends = server.process, client.process
-    wait_until(
-        "it says why", lambda: "host_policy" in [connection_of(each)["reason"] for each in ends]
-    )
-    meter = Meter(lab.near)
-    carried = client.carry(4 * MEGABYTE)
-    assert meter.octets() > carried / 2
-    finish(client, server)
+    def is_explained(end: End) -> bool:
+        shown = connection_of(end.process)
+        return shown["last_hand_back"] == "host_policy" and rule in str(shown)
+
+    wait_until("it says why", lambda: any(map(is_explained, (server, client))))
+    if "drops" not in rule:
+        meter = Meter(lab.near)
+        carried = client.carry(4 * MEGABYTE)
+        assert meter.octets() > carried / 2
+        finish(client, server)
 
 
 def test_a_dump_shows_its_bytes(lab: Lab, tools: Tools) -> None:
@@ -163,18 +202,31 @@ def test_a_reader_that_is_killed_with_bytes_unread_resets(lab: Lab, tools: Tools
         assert "Connection reset by peer" in sender.process.stderr
 
 
+def test_killing_both_ends_leaves_nothing_behind(lab: Lab, tools: Tools) -> None:
+    for _ in range(SCALE):
+        ends = pair(lab, tools, ("--echo",), ("--bursts", 60_000), adopt_after="0")
+        await_ring(*ends)
+        time.sleep(random.uniform(0, 0.01))
+
+        for end in random.sample(ends, 2):
+            end.process.popen.kill()
+
+        wait_until("the watchers have ended", lambda: not lab.near.namespace.pids())
+        assert not any("wrong bytes" in end.process.stderr for end in ends)
+        assert not lab.near.sh("ss -Htn state established")
+
+
 def test_a_ban_stops_it_within_a_second_and_loses_nothing(lab: Lab, tools: Tools) -> None:
     server, client = pair(lab, tools, ("--echo",), ("--bursts", 60_000))
     client.assert_settles_on_the_fast_path()
-    chain = "chain i { type filter hook input priority 0; meta l4proto tcp counter drop; }"
-    lab.near.nft(f"table inet ban {{\n{chain}\n}}")
+    lab.near.sh(firewall("meta l4proto tcp counter drop"))
     meter = Meter(lab.near)
     wait_until("the kernel has had to send again", lambda: meter.read()["TcpRetransSegs"])
     counts = client.counts()
     time.sleep(0.1)
     assert client.counts() == counts
 
-    lab.near.nft("delete table inet ban")
+    lab.near.nft("delete table inet limits")
 
     client.assert_settles_on_the_fast_path()
     finish(client, server)

@@ -165,7 +165,7 @@ fn on_kernel_as<T>(
     call: impl FnOnce() -> T,
     describe: impl FnOnce(&T) -> KernelCall,
 ) -> T {
-    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings();
+    let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings_to_call(reason);
     let ticket = on_socket_after(fd, vacate, |mut socket| {
         socket.hand_back(reason);
         socket.enter_kernel()

@@ -1,19 +1,18 @@
-//! Waking the peer. One datagram socket serves all of a stack's connections, so none needs a descriptor.
+//! Waking the peer. One socket serves all of a stack's connections, so none needs a descriptor.
 //!
-//! Anybody can ring a doorbell. That only makes its owner look at a ring.
+//! Anybody can ring a doorbell. That only makes its owner look at a ring. It is a netlink socket between
+//! programs, because a stranger could send a Unix socket a descriptor that takes long to close.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
-use shunt_sys::{Errno, HiddenFd, Result, Transient, option};
+use shunt_sys::{Errno, HiddenFd, Result, Transient};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const SO_PASSRIGHTS: i32 = 83;
-/// A queue that has held this many may have been full. `net.unix.max_dgram_qlen` starts at 10.
-const SHORTEST_QUEUE: usize = 10;
+/// A token takes less of the socket's receive buffer than this.
+const TOKEN_COST: usize = 2048;
 /// A flood must not hold the owner.
 const MOST_AT_ONCE: usize = 256;
 
@@ -21,35 +20,28 @@ const MOST_AT_ONCE: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Address {
-    doorbell: [u8; 12],
+    port: u32,
     token: u32,
 }
 
-fn name(doorbell: [u8; 12]) -> Result<SocketAddrUnix> {
-    const PREFIX: &[u8] = b"shunt/doorbell/";
-    let mut name = [0; PREFIX.len() + 12];
-    name[..PREFIX.len()].copy_from_slice(PREFIX);
-    name[PREFIX.len()..].copy_from_slice(&doorbell);
-    SocketAddrUnix::new_abstract_name(&name)
-}
-
-fn open_socket() -> Result<std::os::fd::OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+fn open_socket() -> Result<OwnedFd> {
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::USERSOCK));
+    net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)
 }
 
 impl Address {
     /// Rings from a socket that is made for the purpose.
     pub fn ring(&self) -> Result<()> {
-        match self.ring_from(Transient::from(open_socket()?).as_fd()) {
-            // The owner's queue is full, so it will look at all its rings.
-            Err(Errno::AGAIN) => Ok(()),
-            result => result,
-        }
+        self.ring_from(Transient::from(open_socket()?).as_fd())
     }
 
     fn ring_from(&self, socket: BorrowedFd<'_>) -> Result<()> {
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        net::sendto(socket, self.token.as_bytes(), flags, &name(self.doorbell)?).map(drop)
+        let address = SocketAddrNetlink::new(self.port, 0);
+        match net::sendto(socket, self.token.as_bytes(), SendFlags::DONTWAIT, &address) {
+            // The owner's queue is full, so it will look at all its rings.
+            Err(Errno::AGAIN) => Ok(()),
+            sent => sent.map(drop),
+        }
     }
 }
 
@@ -57,44 +49,44 @@ impl Address {
 #[derive(Debug)]
 pub struct Doorbell {
     socket: HiddenFd,
-    name: [u8; 12],
+    port: u32,
+    /// A queue that has held this many may have been full.
+    capacity: usize,
 }
 
 impl Doorbell {
     /// Opens one in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
-        let (socket, mut random) = (HiddenFd::new(open_socket()?)?, [0; 12]);
-        // Closing a descriptor that a stranger has sent could block. Linux before 6.16 lacks the option.
-        let _ = option::set(&socket, libc::SOL_SOCKET, SO_PASSRIGHTS, 0);
-        getrandom(&mut random, GetRandomFlags::INSECURE)?;
-        // Letters keep the name fit for `ss -x`.
-        let letters = random.map(|byte| b'a' + byte % 26);
-        net::bind(&socket, &name(letters)?).map(|()| Self { socket, name: letters })
+        let (socket, mut port) = (HiddenFd::new(open_socket()?)?, 0_u32);
+        // A random port is unlikely to pass to another socket once this one has closed.
+        getrandom(port.as_mut_bytes(), GetRandomFlags::INSECURE)?;
+        port |= 1 << 31;
+        net::bind(&socket, &SocketAddrNetlink::new(port, 0))?;
+        let capacity = sockopt::socket_recv_buffer_size(&socket)? / TOKEN_COST;
+        Ok(Self { socket, port, capacity: capacity.min(MOST_AT_ONCE) })
     }
 
     /// The address that makes [`take`](Self::take) report `token`.
     pub fn address(&self, token: u32) -> Address {
-        Address { doorbell: self.name, token }
+        Address { port: self.port, token }
     }
 
     /// Rings a peer's doorbell. It never waits.
     pub fn ring(&self, peer: &Address) -> Result<()> {
-        match peer.ring_from(self.socket.as_fd()) {
-            // Other peers that do not listen may have used up this socket's send buffer.
-            Err(Errno::AGAIN) => peer.ring(),
-            result => result,
-        }
+        peer.ring_from(self.socket.as_fd())
     }
 
     /// Reports the tokens that have come. Returns false if some may have been lost.
     pub fn take(&self, mut report: impl FnMut(u32)) -> bool {
-        let mut token = [0; 4];
+        let (mut token, mut are_tokens) = ([0; 4], true);
         let next = |_| {
-            net::recv(&self.socket, &mut token, RecvFlags::DONTWAIT).ok()?;
+            let flags = RecvFlags::DONTWAIT | RecvFlags::TRUNC;
+            // A stranger's long message can fill the queue by itself.
+            are_tokens &= net::recv(&self.socket, &mut token, flags).ok()?.1 == token.len();
             report(u32::from_ne_bytes(token));
             Some(())
         };
-        (0..MOST_AT_ONCE).map_while(next).count() < SHORTEST_QUEUE
+        (0..MOST_AT_ONCE).map_while(next).count() < self.capacity && are_tokens
     }
 }
 

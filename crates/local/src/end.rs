@@ -1,32 +1,66 @@
-//! One end of a connection: its two rings, and the way from the ring that it writes to the kernel.
+//! One end of a connection: its two rings, and the ways from each of them to the kernel.
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 
-use libc::{SO_SNDBUF, SOL_SOCKET, SOL_TCP, TCP_NOTSENT_LOWAT};
+use libc::{SO_SNDBUF, SOL_SOCKET};
+use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::mm::{Advice, madvise};
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
-use rustix::thread::{Timespec, nanosleep};
+use rustix::thread::nanosleep;
 use shunt_sys::{Clock, Errno, Result, option, raw};
 
-use crate::ring::{CAPACITY, Reader, Writer};
+use crate::replay::replay;
+use crate::ring::{CAPACITY, Reader, ReaderState, Writer};
 use crate::segment::{Segment, Side};
+use crate::tcp::{self, Info, accepted, reset};
 
-/// How long the kernel may refuse bytes for which its socket had room, in microseconds. It does that
-/// only for want of memory.
+/// How long the kernel may refuse the bytes of a take-back, or the watcher be busy with one, in
+/// microseconds.
 const TIMEOUT: u64 = 5_000_000;
-const RETRY_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
-/// The start of `struct tcp_info` (linux/tcp.h), whose first byte is the state, and its counts' offsets.
-type TcpInfo = [u8; 216];
-const BYTES_ACKED: usize = 120;
-const BYTES_RECEIVED: usize = 128;
-const BYTES_SENT: usize = 200;
-const BYTES_RETRANSMITTED: usize = 208;
-/// The states in which the peer may still send: established, FIN-WAIT-1 and FIN-WAIT-2.
-const AWAITING_FIN: [u8; 3] = [1, 4, 5];
-/// The states in which this end may: established and CLOSE-WAIT.
-const ABLE_TO_SEND: [u8; 2] = [1, 8];
+/// Bytes that a program has given its kernel socket past Shunt, while the ring was in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strays {
+    /// The ring was empty, so their place in the stream is certain.
+    InOrder,
+    /// Nothing shows whether they come before the ring's bytes or after. The connection has been reset.
+    Unordered,
+}
+
+/// Why a take-back has not gone as usual.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    /// The program has written past Shunt.
+    Strays(Strays),
+    /// The kernel has kept refusing the bytes. The connection has been reset, so the peer finds no gap.
+    Refused(Errno),
+}
+
+/// Keeps a program and its watcher from taking back one ring at once. It is a record lock on the
+/// socket, which the peer cannot touch, and which ends with its holder.
+struct Turn<'a>(BorrowedFd<'a>);
+
+impl<'a> Turn<'a> {
+    fn take(socket: BorrowedFd<'a>) -> Result<Self> {
+        fcntl_lock(socket, FlockOperation::NonBlockingLockExclusive).map(|()| Self(socket))
+    }
+
+    fn wait_for(socket: BorrowedFd<'a>) -> Option<Self> {
+        let deadline = Clock::exact() + TIMEOUT;
+        loop {
+            match Self::take(socket) {
+                Err(Errno::AGAIN) if Clock::exact() < deadline => _ = nanosleep(&tcp::RETRY_PAUSE),
+                taken => return taken.ok(),
+            }
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = fcntl_lock(self.0, FlockOperation::NonBlockingUnlock);
+    }
+}
 
 /// One end's view of the memory. Dropping it tells the peer nothing.
 #[derive(Debug)]
@@ -56,53 +90,119 @@ impl End {
         &mut self.reader
     }
 
-    /// How many bytes may be unread in the ring, so that `socket` could take them all at once. `None`
-    /// while the kernel has yet to deliver some, because the ring must not be written then.
-    pub fn limit(socket: BorrowedFd<'_>) -> Option<usize> {
+    /// Starts to use the ring to the peer, unless the kernel has yet to deliver some bytes. Returns how
+    /// many may be unread in it, so that `socket` could take them all at once.
+    pub fn resume(&mut self, socket: BorrowedFd<'_>) -> Option<usize> {
         (raw::ioctl_int(socket, raw::Query::SendQueue) == Ok(0)).then_some(())?;
+        let info = Some(Info::of(socket)).filter(Info::may_send)?;
+        self.writer.note_accepted(info.acknowledged());
+        info.handshake_len().inspect(|&len| self.writer.note_handshake(len));
         // Half of a send buffer is for the kernel's own records.
         Some((option::get(socket, SOL_SOCKET, SO_SNDBUF).ok()? as usize / 2).min(CAPACITY))
     }
 
-    /// Gives `socket` what the peer has not read, and returns how much that was. If the kernel keeps
-    /// refusing, the connection is reset, so that the peer never finds a gap in the stream.
-    pub fn give_back(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
-        if !self.writer.is_empty() {
-            // After a reset, or a `shutdown` that bypassed libc, the ring is the bytes' only way.
-            if !ABLE_TO_SEND.contains(&tcp_info(socket)[0]) {
-                return Ok(0);
-            }
-            handshake_len(socket).inspect(|&len| self.writer.note_handshake(len));
+    /// Ends what [`resume`](Self::resume) began. It gives `socket` what the peer has not read, and
+    /// returns how much that was.
+    pub fn give_back(&mut self, socket: BorrowedFd<'_>) -> Result<usize, Mishap> {
+        let _turn = (!self.writer.is_empty()).then(|| Turn::wait_for(socket));
+        self.return_unread(socket, |_| {})
+    }
+
+    /// As [`give_back`](Self::give_back), on behalf of a program that has died or does not run.
+    pub fn give_back_for_program(&mut self, socket: BorrowedFd<'_>) {
+        let turn = Turn::take(socket);
+        self.writer.recover();
+        if !matches!(turn, Err(Errno::AGAIN)) && !self.writer.is_empty() {
+            // After a mishap the program learns of the reset from its socket.
+            let _ = self.return_unread(socket, Writer::seize);
         }
-        let mut pieces = self.writer.take_back(|| accepted(socket)).map(IoSlice::new);
+    }
+
+    /// Whether the peer has asked for bytes that the program has yet to give back.
+    pub fn owes_peer(&mut self) -> bool {
+        self.writer.recover();
+        self.writer.reader() == ReaderState::Left && !self.writer.is_empty()
+    }
+
+    fn return_unread(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        prepare: impl FnOnce(&mut Writer),
+    ) -> Result<usize, Mishap> {
+        // After a reset, or a `shutdown` that bypassed libc, the ring is the bytes' only way.
+        if !Info::of(socket).may_send() {
+            return Ok(0);
+        }
+        let before = accepted(socket);
+        let has_strays = self.writer.is_bypassed(before);
+        if has_strays && !self.writer.is_empty() {
+            // The ring stays as it is, so that the peer does not take the strays for the next bytes.
+            reset(socket);
+            return Err(Mishap::Strays(Strays::Unordered));
+        }
+        prepare(&mut self.writer);
+        let mut pieces = self.writer.take_back(before).map(IoSlice::new);
         let len = pieces[0].len() + pieces[1].len();
-        let sent = if len == 0 { Ok(()) } else { send_all(socket, &mut pieces) };
+        let sent = if len == 0 { Ok(()) } else { tcp::send_all(socket, &mut pieces, TIMEOUT) };
         let sent = sent.inspect_err(|_| reset(socket));
         self.writer.finish_take_back();
-        sent.map(|()| len)
+        self.writer.note_accepted(before + len as u64);
+        sent.map_err(Mishap::Refused)?;
+        if has_strays { Err(Mishap::Strays(Strays::InOrder)) } else { Ok(len) }
     }
 
-    /// As [`give_back`](Self::give_back), on behalf of a process that has died.
-    pub fn give_back_after_death(&mut self, socket: BorrowedFd<'_>) -> Result<usize> {
-        self.writer.recover();
-        self.give_back(socket)
-    }
-
-    /// If the peer and its watcher were both killed in the middle of a take-back, makes the bytes that
-    /// the kernel did not get readable again. Call it once `socket` has ended or `has_failed`.
-    pub fn outlive_peer(&mut self, socket: BorrowedFd<'_>, has_failed: bool) {
-        // A writer that lives finishes its take-back before its socket ends, so that is asked first.
-        let (info, unread) = (tcp_info(socket), self.reader.look());
-        if !unread.is_returning() || AWAITING_FIN.contains(&info[0]) {
-            return;
+    /// Whether the peer's program wrote any of the bytes past Shunt that `socket` has just given out.
+    pub fn find_strays(&mut self, socket: BorrowedFd<'_>) -> Option<Strays> {
+        let unread = self.reader.look();
+        if !unread.is_pending() {
+            return (!unread.is_fenced() && !unread.is_returning()).then_some(Strays::InOrder);
         }
-        // The FIN counts as a byte. A reset may lose bytes, as in Linux.
-        let received = count_at(&info, BYTES_RECEIVED).saturating_sub(1);
-        let returned = self.reader.count_returned(&unread, received).filter(|_| !has_failed);
-        if returned.is_none() && !has_failed {
+        self.reader.is_overtaken(Info::of(socket).received()).then(|| {
             reset(socket);
+            Strays::Unordered
+        })
+    }
+
+    /// Whether the ring from the peer has bytes that can no longer reach `socket` by its connection. That
+    /// means that the peer has died together with its watcher.
+    pub fn is_stranded(&mut self, socket: BorrowedFd<'_>) -> bool {
+        // A writer that lives finishes its take-back before its socket ends, so that is asked first.
+        let (info, unread) = (Info::of(socket), self.reader.look());
+        if info.may_receive() || !unread.is_pending() {
+            return false;
+        } else if unread.is_returning() {
+            // They died in the middle of a take-back. What the kernel did not get is readable again,
+            // unless that is in doubt. A reset may lose bytes, as in Linux.
+            let returned = self.reader.count_returned(&unread, info.received());
+            let has_failed = tcp::has_error(socket);
+            let returned = returned.filter(|_| !has_failed);
+            if returned.is_none() && !has_failed {
+                reset(socket);
+            }
+            self.reader.cut_take_back(&unread, returned.unwrap_or(unread.pending_len()));
         }
-        self.reader.cut_take_back(&unread, returned.unwrap_or(unread.pending_len()));
+        self.reader.look().is_pending()
+    }
+
+    /// Whether the peer's end has closed with bytes unread in its ring, and without a word. Linux would
+    /// have reset the connection. It could also be a `shutdown` that has bypassed libc.
+    pub fn is_deserted(&mut self, socket: BorrowedFd<'_>) -> bool {
+        !self.writer.is_empty()
+            && self.writer.reader() != ReaderState::Left
+            && Info::of(socket).has_only_fin()
+    }
+
+    /// Puts the bytes of a peer that has gone into `socket`, and after them its FIN or, if it `resets`, a
+    /// reset. Nobody may be reading the socket. If this fails, the connection is reset.
+    pub fn replay(&mut self, socket: BorrowedFd<'_>, resets: bool) -> Result<()> {
+        let unread = self.reader.look();
+        let replayed = match self.reader.is_overtaken(Info::of(socket).received()) {
+            true => Err(Errno::CONNRESET),
+            false => replay(socket, self.reader.bytes(&unread, CAPACITY), resets),
+        };
+        self.reader.consume(&unread, CAPACITY);
+        self.writer.finish_take_back();
+        replayed.inspect_err(|_| reset(socket))
     }
 
     /// Frees all but the first page of the ring to the peer, if that is empty.
@@ -112,68 +212,4 @@ impl End {
             let _ = unsafe { madvise(start.cast(), len, Advice::LinuxRemove) };
         }
     }
-}
-
-/// Ends a connection so that both programs get `ECONNRESET`.
-pub fn reset(socket: BorrowedFd<'_>) {
-    let _ = net::connect_unspec(socket);
-}
-
-fn count_at(info: &TcpInfo, offset: usize) -> u64 {
-    info[offset..].first_chunk().map_or(0, |bytes| u64::from_ne_bytes(*bytes))
-}
-
-/// Linux counts the SYN as an acknowledged byte at the end that connected. That shows only while
-/// nothing is queued.
-fn handshake_len(socket: BorrowedFd<'_>) -> Option<u64> {
-    (raw::ioctl_int(socket, raw::Query::SendQueue) == Ok(0)).then_some(())?;
-    let info = tcp_info(socket);
-    let data = count_at(&info, BYTES_SENT).checked_sub(count_at(&info, BYTES_RETRANSMITTED))?;
-    count_at(&info, BYTES_ACKED).checked_sub(data).filter(|&len| len <= 1)
-}
-
-fn tcp_info(socket: BorrowedFd<'_>) -> TcpInfo {
-    let mut info = [0; size_of::<TcpInfo>()];
-    let _ = option::get_bytes(socket, SOL_TCP, libc::TCP_INFO, &mut info);
-    info
-}
-
-/// A count that grows by one for each byte that `socket` accepts.
-pub fn accepted(socket: BorrowedFd<'_>) -> u64 {
-    let acknowledged = || count_at(&tcp_info(socket), BYTES_ACKED);
-    loop {
-        let (before, queued) = (acknowledged(), raw::ioctl_int(socket, raw::Query::SendQueue));
-        // Only so many bytes are queued, so acknowledgements cannot keep coming.
-        if acknowledged() == before {
-            return before + queued.unwrap_or(0) as u64;
-        }
-    }
-}
-
-fn send_all(socket: BorrowedFd<'_>, mut pieces: &mut [IoSlice<'_>]) -> Result<()> {
-    const TCP_CLOSE: u8 = 7;
-    let (deadline, mut low_water) = (Clock::exact() + TIMEOUT, None);
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    let result = loop {
-        // After a reset nobody wants the bytes, and a send would use up the program's error.
-        if pieces.is_empty() || tcp_info(socket)[0] == TCP_CLOSE {
-            break Ok(());
-        }
-        match net::sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), flags) {
-            Ok(len) => IoSlice::advance_slices(&mut pieces, len),
-            // `net.ipv4.tcp_notsent_lowat` can make a socket refuse bytes for which it has room.
-            Err(Errno::AGAIN) if low_water.is_none() => {
-                low_water = Some(option::get(socket, SOL_TCP, TCP_NOTSENT_LOWAT).unwrap_or(0));
-                let _ = option::set(socket, SOL_TCP, TCP_NOTSENT_LOWAT, i32::MAX);
-            }
-            Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) if Clock::exact() < deadline => {
-                let _ = nanosleep(&RETRY_PAUSE);
-            }
-            Err(Errno::CONNRESET | Errno::TIMEDOUT) => break Ok(()),
-            Err(Errno::PIPE) if tcp_info(socket)[0] == TCP_CLOSE => break Ok(()),
-            Err(error) => break Err(error),
-        }
-    };
-    low_water.inspect(|&value| _ = option::set(socket, SOL_TCP, TCP_NOTSENT_LOWAT, value));
-    result
 }

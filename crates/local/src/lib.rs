@@ -6,9 +6,12 @@
 //! | Module | Its one job |
 //! |---|---|
 //! | `meeting` | Finding the other end, proving who is who, and passing the memory |
+//! | `channel` | The meeting's sockets, and closing what strangers send over them |
 //! | `segment` | The sealed memory of one connection |
 //! | `ring` | One direction's bytes, and their order with those that the kernel carries |
 //! | `end` | One end's two rings, and giving unread bytes to its kernel socket |
+//! | `tcp` | Asking that socket for its state and its counts |
+//! | `replay` | Giving it the bytes that a dead peer has left in the ring |
 //! | `doorbell` | Waking a reader that has stopped looking at its ring |
 //!
 //! # Invariants
@@ -16,14 +19,18 @@
 //!   once and checked, and nothing here waits for the peer.
 //! - Nothing is ever added to the stream, so a peer without Shunt sees nothing new.
 
+mod channel;
 mod doorbell;
 mod end;
 mod meeting;
+mod replay;
 mod ring;
 mod segment;
+mod tcp;
 
 pub use doorbell::{Address, Doorbell};
-pub use end::{End, accepted, reset};
+pub use end::{End, Mishap, Strays};
 pub use meeting::{Agreement, Greeting, Meeting, Peer, Refusal, meeting_place};
 pub use ring::{CAPACITY, Reader, ReaderState, Unread, Writer};
 pub use segment::{Segment, Side};
+pub use tcp::{accepted, losses, reset_at_close};

@@ -14,28 +14,21 @@
 //!
 //! No step waits. Each end takes the next one when it is called again.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::net::SocketAddrUnix;
 use shunt_netlink::Diagnostics;
-use shunt_sys::{Errno, HiddenFd, Result, Transient, option};
+use shunt_sys::{Errno, Result, Transient, option};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::channel::{BACKLOG, Channel, Listener, Message, identify};
 use crate::{Address, End, Segment, Side};
 
 /// The one layout of the memory that this release knows.
 const VERSION: u16 = 1;
 const MAGIC: [u8; 4] = *b"SHNT";
-/// The most strangers that one step sends away.
-const BACKLOG: i32 = 4;
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Why a meeting has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -115,12 +108,6 @@ impl Peer {
     }
 
     fn is_shown_by(self, proof: BorrowedFd<'_>, own: BorrowedFd<'_>) -> bool {
-        // The proof could be on a file system whose server never answers.
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let identify = |fd| {
-            let status = fs::statx(fd, c"", flags, StatxFlags::INO).ok()?;
-            Some(((status.stx_dev_major, status.stx_dev_minor), status.stx_ino))
-        };
         identify(own).is_some_and(|(sockets, _)| identify(proof) == Some((sockets, self.inode)))
     }
 }
@@ -142,10 +129,10 @@ pub struct Agreement {
 enum State {
     /// A guest has found nobody yet.
     Knocking,
-    Listening(HiddenFd),
+    Listening(Listener),
     /// The process at the other end of the channel belongs to the right user.
     Connected {
-        channel: HiddenFd,
+        channel: Channel,
         peer: Peer,
         has_greeted: bool,
     },
@@ -172,21 +159,14 @@ pub fn meeting_place(ends: [SocketAddr; 2]) -> Result<(Side, SocketAddrUnix), Re
     Ok((side, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
 }
 
-fn open_socket() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-}
-
 impl Meeting {
     /// Starts the meeting for a connection, given its local and its remote address.
     pub fn begin(ends: [SocketAddr; 2]) -> Result<Self, Refusal> {
         let (side, place) = meeting_place(ends)?;
-        let mut state = State::Knocking;
-        if side == Side::Host {
-            let listener = HiddenFd::new(open_socket()?)?;
-            net::bind(&listener, &place)?;
-            net::listen(&listener, BACKLOG)?;
-            state = State::Listening(listener);
-        }
+        let state = match side {
+            Side::Host => State::Listening(Listener::open(&place)?),
+            Side::Guest => State::Knocking,
+        };
         Ok(Self { side, place, state })
     }
 
@@ -203,20 +183,14 @@ impl Meeting {
         for _ in 0..BACKLOG {
             let channel = match &self.state {
                 State::Connected { .. } => return Ok(true),
-                State::Listening(listener) => {
-                    net::accept_with(listener, FLAGS).map(Transient::from)
-                }
-                State::Knocking => {
-                    let channel = Transient::from(open_socket()?);
-                    net::connect(&channel, &self.place).map(|()| channel)
-                }
+                State::Listening(listener) => listener.accept(),
+                State::Knocking => Channel::connect(&self.place),
             };
             let (channel, peer) = match channel {
                 Err(Errno::AGAIN | Errno::CONNREFUSED) => break,
                 channel => (channel?, find()?),
             };
             if peer.may_be_behind(channel.as_fd()) {
-                let channel = HiddenFd::duplicate(&channel)?;
                 self.state = State::Connected { channel, peer, has_greeted: false };
                 return Ok(true);
             } else if self.side == Side::Guest {
@@ -236,12 +210,12 @@ impl Meeting {
         else {
             return Ok(None);
         };
-        let channel = HiddenFd::as_fd(channel);
+        let greeting = Greeting::new(address);
         if side == Side::Guest && !std::mem::replace(has_greeted, true) {
-            greet(channel, address, &[prove(socket)?.as_fd()])?;
+            channel.send(greeting.as_bytes(), &[prove(socket)?.as_fd()])?;
         }
-        let Some((peer_address, files)) = receive(channel)? else { return Ok(None) };
-        let mut files = files.into_iter();
+        let Some(Message { bytes, files }) = channel.receive()? else { return Ok(None) };
+        let (peer_address, mut files) = (Greeting::parse(&bytes)?, files.into_iter());
         if !files.next().is_some_and(|proof| peer.is_shown_by(proof.as_fd(), socket)) {
             return Err(Refusal::Unproven);
         }
@@ -251,7 +225,7 @@ impl Meeting {
         };
         let end = End::new(Segment::map(file.as_fd())?, side);
         if side == Side::Host {
-            greet(channel, address, &[prove(socket)?.as_fd(), file.as_fd()])?;
+            channel.send(greeting.as_bytes(), &[prove(socket)?.as_fd(), file.as_fd()])?;
         }
         Ok(Some(Agreement { end, side, file, peer: peer_address }))
     }
@@ -261,33 +235,4 @@ impl Meeting {
 fn prove(socket: BorrowedFd<'_>) -> Result<Transient> {
     let path = format!("/proc/thread-self/fd/{}", socket.as_raw_fd());
     fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Transient::from)
-}
-
-fn greet(channel: BorrowedFd<'_>, address: Address, fds: &[BorrowedFd<'_>]) -> Result<(), Refusal> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let (mut control, greeting) = (SendAncillaryBuffer::new(&mut space), Greeting::new(address));
-    control.push(SendAncillaryMessage::ScmRights(fds));
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    match net::sendmsg(channel, &[IoSlice::new(greeting.as_bytes())], &mut control, flags) {
-        Err(Errno::PIPE | Errno::CONNRESET) => Err(Refusal::Left),
-        sent => Ok(sent.map(drop)?),
-    }
-}
-
-fn receive(channel: BorrowedFd<'_>) -> Result<Option<(Address, Vec<Transient>)>, Refusal> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let (mut control, mut message) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let received = net::recvmsg(channel, &mut [IoSliceMut::new(&mut message)], &mut control, flags);
-    let mut files = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            files.extend(rights.map(Transient::from));
-        }
-    }
-    match received.map(|it| it.bytes) {
-        Err(Errno::AGAIN) => Ok(None),
-        Ok(0) | Err(Errno::CONNRESET) => Err(Refusal::Left),
-        len => Ok(Some((Greeting::parse(&message[..len?])?, files))),
-    }
 }

@@ -45,7 +45,7 @@ pub(crate) struct Control {
     /// The first unread byte, with [`UNFENCED`] and [`TAKEN`].
     read: Line<AtomicU64>,
     reader: Line<AtomicU32>,
-    /// How many bytes the writer's kernel socket had accepted before the latest take-back.
+    /// How many bytes the writer's kernel socket had accepted before the ring's unread ones.
     accepted: Line<AtomicU64>,
     /// One more than the part of that count which is not data, or 0 if that is not known.
     handshake: Line<AtomicU64>,
@@ -139,10 +139,17 @@ impl Writer {
         Self { memory, written: 0, front: 0, read: 0, has_spread: false }
     }
 
-    /// Goes on from where a writer that has died left off.
+    /// Goes on from where another process's writer left off.
     pub(crate) fn recover(&mut self) {
         let word = self.memory.control().written.0.load(Acquire);
         (self.written, self.front) = (word as u32, (word >> 32) as u32);
+    }
+
+    /// As [`recover`](Self::recover), if that writer may yet add more. The reader is stopped first, so that
+    /// it cannot pass the end that this finds.
+    pub(crate) fn seize(&mut self) {
+        self.memory.control().read.0.fetch_or(TAKEN, SeqCst);
+        self.recover();
     }
 
     /// What the reader last said of itself.
@@ -209,23 +216,33 @@ impl Writer {
     ///
     /// `accepted` counts all the bytes that the kernel's socket has accepted. It lets a successor
     /// finish the job if the writer is killed in the middle of it.
-    pub fn take_back(&mut self, accepted: impl FnOnce() -> u64) -> [&[u8]; 2] {
+    pub fn take_back(&mut self, accepted: u64) -> [&[u8]; 2] {
         let control = self.memory.control();
         let (mut read, mut done) = (control.read.0.load(Acquire), 0);
         if distance(read, self.written) == 0 {
             return [&[], &[]];
         } else if read & TAKEN == 0 {
-            control.accepted.0.store(accepted(), Relaxed);
             // Unlike a loop of compare-and-swap, this ends whatever the peer does.
             read = control.read.0.fetch_add(TAKEN, SeqCst);
         } else {
-            done = accepted().saturating_sub(control.accepted.0.load(Relaxed)) as usize;
+            done = accepted.saturating_sub(control.accepted.0.load(Relaxed)) as usize;
         }
         let len = distance(read, self.written).saturating_sub(done);
         self.memory.slices(self.written.wrapping_sub(self.front).wrapping_sub(len as u32), len)
     }
 
-    /// Says how much of the count of accepted bytes is the SYN's.
+    /// Says how many bytes the kernel's socket has accepted, before the empty ring is written again.
+    pub(crate) fn note_accepted(&self, accepted: u64) {
+        self.memory.control().accepted.0.store(accepted, Relaxed);
+    }
+
+    /// Whether that count has become `accepted` other than by a take-back.
+    pub(crate) fn is_bypassed(&self, accepted: u64) -> bool {
+        let control = self.memory.control();
+        control.read.0.load(Acquire) & TAKEN == 0 && control.accepted.0.load(Relaxed) != accepted
+    }
+
+    /// Says how much of that count is the SYN's.
     pub(crate) fn note_handshake(&self, len: u64) {
         self.memory.control().handshake.0.store(len + 1, Relaxed);
     }
@@ -379,6 +396,14 @@ impl Reader {
         let handshake = control.handshake.0.load(Relaxed).checked_sub(1)?;
         let before = control.accepted.0.load(Relaxed).checked_sub(handshake)?;
         Some(received.checked_sub(before)? as usize).filter(|&count| count <= unread.len)
+    }
+
+    /// Whether the kernel has `received` bytes that the writer gave it after the ring's first unread one.
+    /// That count must be older than this call.
+    pub(crate) fn is_overtaken(&self, received: u64) -> bool {
+        let (unread, control) = (self.look(), self.memory.control());
+        let handshake = control.handshake.0.load(Relaxed).saturating_sub(1);
+        !unread.is_empty() && received.saturating_add(handshake) > control.accepted.0.load(Relaxed)
     }
 
     /// Ends a dead writer's take-back after `len` bytes. The rest can then be read from the ring.

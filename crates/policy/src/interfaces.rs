@@ -42,6 +42,7 @@ const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_XDP_HW_PROG_ID: u16 = 7;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
+const ARPHRD_LOOPBACK: u16 = 772;
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_RP_FILTER: u16 = 3;
 /// Stands for every interface in `netconf`, and for a block of filters that several share in tc.
@@ -128,6 +129,8 @@ pub(crate) struct Interfaces {
     announcements: Subscription,
     routing: Socket,
     is_used: Box<dyn Fn(&Link) -> bool + Send>,
+    /// Without privileges `bpf` is never called, because a sandbox may kill a process for trying.
+    is_privileged: bool,
     stale: Stale,
     follows_routes: bool,
     links: BTreeMap<u32, Listed>,
@@ -144,12 +147,14 @@ impl Interfaces {
     pub(crate) fn open(
         announcements: Subscription,
         is_used: Box<dyn Fn(&Link) -> bool + Send>,
+        is_privileged: bool,
     ) -> Result<Self> {
         announcements.join(&GROUPS)?;
         Ok(Self {
             announcements,
             routing: Socket::open(socket::ROUTE)?,
             is_used,
+            is_privileged,
             stale: Stale { everything: true, ..Stale::default() },
             follows_routes: false,
             links: BTreeMap::new(),
@@ -260,8 +265,11 @@ impl Interfaces {
             }
             let mut devices = devices.into_iter();
             let Some(device) = devices.next() else { continue };
-            let filters_reverse_path =
-                [ALL, device.index].iter().any(|index| self.reverse_path_filters.contains(index));
+            // Loopback's packets arrive with their route, so the kernel never checks their source.
+            let filters_reverse_path = device.hardware != ARPHRD_LOOPBACK
+                && [ALL, device.index]
+                    .iter()
+                    .any(|index| self.reverse_path_filters.contains(index));
             interfaces.push(Interface { device, beneath: devices.collect(), filters_reverse_path });
         }
         Ok(interfaces)
@@ -308,12 +316,13 @@ impl Interfaces {
         known_names: &BTreeMap<u32, Option<String>>,
     ) -> Option<Device> {
         let Listed { link, hardware, driver_xdp, other_xdp, .. } = self.links.get(&index)?;
+        let attached = |at| if self.is_privileged { bpf::attached(index, at) } else { Vec::new() };
         // Each hook, and whether Shunt attaches programs there.
         let hooks = [
-            (In, "xdp", true, Vec::from_iter(*driver_xdp)),
+            (In, "xdp", self.is_privileged, Vec::from_iter(*driver_xdp)),
             (In, "xdp", false, Vec::from_iter(*other_xdp)),
-            (In, "tcx ingress", true, bpf::attached(index, Attachment::TcxIngress)),
-            (Out, "tcx egress", false, bpf::attached(index, Attachment::TcxEgress)),
+            (In, "tcx ingress", true, attached(Attachment::TcxIngress)),
+            (Out, "tcx egress", false, attached(Attachment::TcxEgress)),
         ];
         let mut checks = Vec::new();
         for (direction, hook, may_be_own, ids) in hooks {
@@ -321,6 +330,7 @@ impl Interfaces {
                 let name = match known_names
                     .get(&id)
                     .cloned()
+                    .or((!self.is_privileged).then_some(None))
                     .ok_or(())
                     .or_else(|()| bpf::name(id).map(Some))
                 {

@@ -34,6 +34,7 @@ pub struct Reader {
     programs: Vec<Check>,
     failures: Failures,
     policy: Arc<Policy>,
+    is_privileged: bool,
 }
 
 /// The parts of the policy that could not be read, by name.
@@ -67,13 +68,24 @@ impl Reader {
     /// Subscribes, then reads. tc and BPF attachments are read only for the links that `is_used`
     /// accepts, and for those beneath them. Rules that cannot be read are an objection, not an error.
     pub fn open(is_used: Box<dyn Fn(&Link) -> bool + Send>) -> Result<Self> {
+        Self::open_as(true, is_used)
+    }
+
+    /// As [`open`](Self::open), but it reads only what any user may: tc, and whether a link has an XDP
+    /// program. The rest is no objection.
+    pub fn open_unprivileged(is_used: Box<dyn Fn(&Link) -> bool + Send>) -> Result<Self> {
+        Self::open_as(false, is_used)
+    }
+
+    fn open_as(is_privileged: bool, is_used: Box<dyn Fn(&Link) -> bool + Send>) -> Result<Self> {
         let epoll = HiddenFd::new(epoll::create(CreateFlags::CLOEXEC)?)?;
         let subscribe = |protocol| -> Result<Option<Subscription>> {
             let Some(subscription) = Subscription::open(protocol)? else { return Ok(None) };
             epoll::add(&epoll, &subscription, EventData::new_u64(0), EventFlags::IN)?;
             Ok(Some(subscription))
         };
-        let netfilter = match subscribe(socket::NETFILTER)? {
+        let if_privileged = |protocol| if is_privileged { subscribe(protocol) } else { Ok(None) };
+        let netfilter = match if_privileged(socket::NETFILTER)? {
             Some(subscription) => {
                 Some((Socket::open(socket::NETFILTER)?, Nftables::new(subscription)))
             }
@@ -83,13 +95,14 @@ impl Reader {
         let mut reader = Self {
             netfilter,
             legacy: [Family::Ipv4, Family::Ipv6].map(Legacy::new),
-            interfaces: Interfaces::open(routing, is_used)?,
-            ipsec: subscribe(socket::XFRM)?.map(Ipsec::new),
+            interfaces: Interfaces::open(routing, is_used, is_privileged)?,
+            ipsec: if_privileged(socket::XFRM)?.map(Ipsec::new),
             cgroup: Cgroup::open(),
             hooks: Hooks::default(),
             programs: Vec::new(),
             failures: Failures::default(),
             policy: Arc::default(),
+            is_privileged,
             epoll,
         };
         reader.follow(true);
@@ -111,7 +124,7 @@ impl Reader {
         let mut has_changed = self.follow_interfaces(thorough);
         has_changed |= self.follow_nftables(thorough);
         has_changed |= self.follow_ipsec(thorough);
-        has_changed |= thorough && self.poll();
+        has_changed |= thorough && self.is_privileged && self.poll();
         if has_changed {
             self.publish();
         }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use once_cell::race::OnceRef;
 use shunt_sockets::{Host, OwnedElsewhere, STACK_LIMIT, SocketHandle, SocketId, Stack};
@@ -9,6 +10,9 @@ use shunt_sys::{Guard, Lock, Pause};
 
 use crate::descriptors::{Descriptors, Place};
 use crate::inheritance::heir;
+
+/// Each wait for a peer ends by itself long before this, unless other threads keep starting more.
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The table of stacks. A stack is made when it is first needed, and never freed.
 pub struct Stacks {
@@ -187,6 +191,19 @@ impl Stacks {
         for stack in self.iter() {
             let longest = stack.lock().paced_wait();
             crate::sleep::until(longest, || stack.lock().paced_wait().is_zero());
+        }
+    }
+
+    /// Waits, with no lock held, for a peer on this host to complete the hand-back of one socket.
+    pub(crate) fn await_peer(&self, Place { stack, id }: Place) {
+        let (_pause, Some(stack)) = (Pause::begin(), self.get(stack)) else { return };
+        crate::sleep::until(PEER_TIMEOUT, || !stack.lock().socket(id).awaits_peer());
+    }
+
+    /// The same for all the sockets that the kernel needs.
+    pub(crate) fn await_peers(&self) {
+        for stack in self.iter() {
+            crate::sleep::until(PEER_TIMEOUT, || !stack.lock().awaits_peers());
         }
     }
 

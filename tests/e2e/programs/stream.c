@@ -80,6 +80,7 @@ static int open_stream(bool listens, const char *host, int port) {
         check(connect(fd, address, len), "connect");
         return fd;
     }
+    check(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)), "SO_REUSEADDR");
     check(bind(fd, address, len), "bind");
     check(listen(fd, 1), "listen");
     int accepted = check(accept(fd, NULL, NULL), "accept");

@@ -8,8 +8,8 @@ use shunt_local::{CAPACITY, End, Segment, Side};
 
 use crate::input::Input;
 
-/// Where the first ring's four shared words lie in the file.
-const WORDS: [u64; 4] = [0, 128, 256, 384];
+/// Where the first ring's shared words lie in the file.
+const WORDS: [u64; 5] = [0, 128, 256, 384, 512];
 
 /// An honest peer gets the stream intact, however often it switches between the ring and the kernel.
 /// Any other can make neither end panic, wait, or touch more than a ring's worth of memory.
@@ -35,7 +35,7 @@ pub fn local(bytes: &[u8]) -> bool {
                 expected.extend(message);
             }
             3 => {
-                let taken = writer.take_back(|| 0).concat();
+                let taken = writer.take_back(0).concat();
                 assert!(taken.len() <= CAPACITY);
                 kernel.extend(taken);
                 writer.finish_take_back();

@@ -3,12 +3,14 @@
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType,
 };
-use shunt_local::{Address, Meeting, Peer, Segment, meeting_place};
+use shunt_local::{Address, Meeting, Peer, Refusal, Segment, meeting_place};
 
 use crate::input::Input;
 
@@ -20,17 +22,26 @@ pub fn meeting(bytes: &[u8]) -> bool {
     let ends = [own.local_addr().unwrap(), SocketAddr::from(([127, 0, 0, 1], 1))];
     let inode = rustix::fs::fstat(&other).unwrap().st_ino;
     let peer = Peer { inode, owner: rustix::process::geteuid().as_raw() };
-    let mut host = Meeting::begin(ends).unwrap();
+    let mut host = match Meeting::begin(ends) {
+        // The threads that close earlier guests' descriptors have yet to run.
+        Err(Refusal::System(Errno::BUSY)) => return false,
+        host => host.unwrap(),
+    };
     let guest = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
     net::connect(&guest, &meeting_place(ends).unwrap().1).unwrap();
     assert_eq!(host.make_contact(|| Ok(peer)), Ok(true));
 
     let mut message =
-        [&b"SHNT"[..], &1_u16.to_ne_bytes(), &1_u16.to_ne_bytes(), &[b'x'; 16]].concat();
+        [&b"SHNT"[..], &1_u16.to_ne_bytes(), &1_u16.to_ne_bytes(), &[b'x'; 8]].concat();
     input.damage(&mut message);
     let file = Segment::create().unwrap();
-    let choices = [other.as_fd(), own.as_fd(), stranger.as_fd(), file.as_fd()];
-    let picks: Vec<_> = (0..input.below(5)).map(|_| input.pick(&[0, 0, 1, 2, 3])).collect();
+    let path = |socket: &UdpSocket| {
+        let name = format!("/proc/self/fd/{}", socket.as_raw_fd());
+        rustix::fs::open(name, OFlags::PATH, Mode::empty()).unwrap()
+    };
+    let [shown, own_path, strangers] = [&other, &own, &stranger].map(path);
+    let choices = [shown.as_fd(), own_path.as_fd(), strangers.as_fd(), file.as_fd(), other.as_fd()];
+    let picks: Vec<_> = (0..input.below(5)).map(|_| input.pick(&[0, 0, 0, 1, 2, 3, 4])).collect();
     let fds: Vec<_> = picks.iter().map(|&pick| choices[pick]).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut control = SendAncillaryBuffer::new(&mut space);

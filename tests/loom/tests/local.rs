@@ -61,7 +61,7 @@ fn write(writer: &mut Writer, bytes: &[u8]) -> ReaderState {
 }
 
 fn give_back(writer: &mut Writer, kernel: &Kernel) {
-    writer.take_back(|| 0).into_iter().for_each(|piece| kernel.send(piece));
+    writer.take_back(0).into_iter().for_each(|piece| kernel.send(piece));
     writer.finish_take_back();
 }
 

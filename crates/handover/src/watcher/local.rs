@@ -1,7 +1,8 @@
-//! What the watcher does for a dead program's connections to peers on the same host.
+//! What the watcher does for a program's connections to peers on the same host.
 //!
-//! It does what the program's `close` would have: both rings are emptied into the kernel's connection.
-//! The peer then gets every byte, and a reset if the program had left some unread.
+//! After the program's death it does what `close` would have: both rings are emptied into the kernel's
+//! connection. The peer then gets every byte, and a reset if the program had left some unread. While the
+//! program is stopped, it gives the kernel the bytes that a peer asks back.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -16,6 +17,9 @@ use super::channel::Deadline;
 /// A peer that takes longer gets its reset when it does give the kernel those bytes.
 const PEER_TIMEOUT: Duration = Duration::from_millis(200);
 const PAUSE: Duration = Duration::from_micros(200);
+/// The pause between two looks for peers that wait, which grows with the connections.
+const LEAST_TICK: Duration = Duration::from_millis(50);
+const TICK_PER_END: Duration = Duration::from_micros(20);
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -24,40 +28,81 @@ pub(super) struct Terms {
     pub(super) is_host: u32,
 }
 
-/// By the keys of their sockets.
+struct LocalEnd {
+    end: End,
+    peer: Address,
+    /// The peer was waiting for its bytes at the last look.
+    was_owing: bool,
+}
+
 #[derive(Default)]
-pub(super) struct LocalEnds(BTreeMap<u64, (End, Address)>);
+pub(super) struct LocalEnds {
+    /// By the keys of their sockets.
+    ends: BTreeMap<u64, LocalEnd>,
+    next_tick: Option<Deadline>,
+}
 
 impl LocalEnds {
     pub(super) fn add(&mut self, key: u64, file: Transient, terms: &[u8]) {
-        if let (Ok(segment), Ok(terms)) =
+        if let (Ok(segment), Ok(Terms { peer, is_host })) =
             (Segment::map(file.as_fd()), Terms::read_from_bytes(terms))
         {
-            let side = if terms.is_host != 0 { Side::Host } else { Side::Guest };
-            self.0.insert(key, (End::new(segment, side), terms.peer));
+            let end = End::new(segment, if is_host != 0 { Side::Host } else { Side::Guest });
+            self.ends.insert(key, LocalEnd { end, peer, was_owing: false });
+            self.next_tick.get_or_insert_with(|| Deadline::after(LEAST_TICK));
         }
     }
 
     pub(super) fn remove(&mut self, key: u64) {
-        self.0.remove(&key);
+        self.ends.remove(&key);
+    }
+
+    /// When to call [`tick`](Self::tick).
+    pub(super) fn deadline(&self) -> Deadline {
+        self.next_tick.unwrap_or(Deadline::NEVER)
+    }
+
+    /// Answers the peers that the living program has kept waiting since the last tick.
+    pub(super) fn tick(&mut self, sockets: &BTreeMap<u64, Transient>) {
+        if !self.next_tick.is_some_and(|it| it.has_passed()) {
+            return;
+        }
+        for (key, LocalEnd { end, peer, was_owing }) in &mut self.ends {
+            if std::mem::replace(was_owing, end.owes_peer())
+                && *was_owing
+                && let Some(socket) = sockets.get(key)
+            {
+                end.give_back_for_program(socket.as_fd());
+                // A peer that is not reached looks again by itself.
+                let _ = peer.ring();
+            }
+        }
+        let pause = LEAST_TICK.max(TICK_PER_END * self.ends.len() as u32);
+        self.next_tick = (!self.ends.is_empty()).then(|| Deadline::after(pause));
     }
 
     /// Gives each socket what its peer has not read, and asks the peer to do the same.
     pub(super) fn give_back(&mut self, sockets: &BTreeMap<u64, Transient>) {
-        self.0.retain(|key, (end, peer)| {
-            let Some(socket) = sockets.get(key) else { return false };
-            // A failure has reset the connection.
-            let _ = end.give_back_after_death(socket.as_fd());
+        for (key, LocalEnd { end, peer, .. }) in &mut self.ends {
+            sockets.get(key).inspect(|socket| end.give_back_for_program(socket.as_fd()));
             end.reader().leave();
-            peer.ring().is_ok()
-        });
+            // A peer that has died has a watcher of its own.
+            let _ = peer.ring();
+        }
     }
 
     /// Returns once the peers have done that, so that the sockets may close.
-    pub(super) fn await_peers(&mut self) {
+    pub(super) fn await_peers(&mut self, sockets: &BTreeMap<u64, Transient>) {
         let deadline = Deadline::after(PEER_TIMEOUT);
-        for (end, _) in self.0.values_mut() {
-            while end.reader().look().is_pending() && !deadline.has_passed() {
+        for (key, LocalEnd { end, .. }) in &mut self.ends {
+            while let Some(socket) = sockets.get(key).filter(|_| end.reader().look().is_pending()) {
+                if end.is_stranded(socket.as_fd()) {
+                    // A relative of the program's may go on to read the socket. A failure resets it.
+                    let _ = end.replay(socket.as_fd(), false);
+                    break;
+                } else if deadline.has_passed() {
+                    break;
+                }
                 std::thread::sleep(PAUSE);
             }
         }

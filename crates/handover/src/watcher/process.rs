@@ -59,6 +59,7 @@ pub fn watch() -> i32 {
     let _ = channel::send(channel, ready, &abilities, &[], Deadline::NEVER);
     loop {
         let deadline = state.orphans.next_try().min(state.standby.deadline());
+        let deadline = deadline.min(state.local_ends.deadline());
         match channel::receive(channel, deadline) {
             Ok(message) => state.handle(channel, message),
             Err(Errno::TIMEDOUT) => state.check_program(),
@@ -147,6 +148,7 @@ impl WatcherState {
     }
 
     fn check_program(&mut self) {
+        self.local_ends.tick(&self.sockets);
         let Some(handover) = &mut self.handover else { return };
         self.standby.tick(Held {
             program: self.program.as_ref(),
@@ -261,7 +263,7 @@ impl WatcherState {
         let (mut returned, unknown) =
             handover.as_mut().map(|it| self.hand_back_all(it)).unwrap_or_default();
         self.handover = handover;
-        self.local_ends.await_peers();
+        self.local_ends.await_peers(&local);
         returned.extend(local.into_values());
         (returned, unknown)
     }

@@ -118,6 +118,7 @@ impl Inheritable {
         if plan.recalls_members {
             stacks.each_socket(|mut socket| socket.yield_to_holders());
         }
+        stacks.await_peers();
         // Related processes were asked in the loop above, so they hand theirs back in parallel.
         awaited.into_iter().for_each(|(fd, owner)| stacks.await_hand_back(fd, owner));
     }

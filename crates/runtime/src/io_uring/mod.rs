@@ -279,6 +279,7 @@ pub(crate) fn watch_for_unseen(process: &'static Process, size: u64) {
 
 fn hand_back_all(process: &'static Process) {
     process.stacks().each_socket(|mut socket| socket.hand_back(Reason::AsyncIo));
+    process.stacks().await_peers();
 }
 
 fn inode_of(fd: RawFd) -> Option<u64> {

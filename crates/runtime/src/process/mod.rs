@@ -266,6 +266,7 @@ impl Process {
         let _pause = Pause::begin();
         host.pause();
         self.stacks.each_socket(|mut socket| socket.hand_back(Reason::Namespace));
+        self.stacks.await_peers();
         uncancellable(|| {
             self.service.stop();
             self.stacks.await_paced_sends();
@@ -285,6 +286,7 @@ impl Process {
         if let Some(host) = self.host.get() {
             host.stop(reason);
             self.stacks.each_socket(|mut socket| socket.hand_back(reason));
+            self.stacks.await_peers();
         }
         self.settle_loans();
     }
@@ -354,6 +356,7 @@ impl Process {
     fn release_all(&self) {
         let Some(host) = self.active_host() else { return };
         self.stacks.each(|stack| stack.hand_back_all(Reason::Exiting));
+        self.stacks.await_peers();
         self.stacks.await_paced_sends();
         self.stacks.each(|stack| stack.release_all());
         self.descriptors.sets().for_each(|set| set.release_all());

@@ -165,7 +165,7 @@ impl Process {
         sleep::until(SEND_TIMEOUT, || {
             self.stacks.find(fd).is_none_or(|mut it| !it.handle().has_unsent_datagrams())
         });
-        let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings();
+        let vacate = |mut socket: SocketHandle<'_>| socket.vacate_rings_to_call(reason);
         if let Some(mut socket) = self.lock_after_changes(|| self.stacks.lock(fd), vacate) {
             let _pause = Pause::begin();
             socket.handle().disable(reason);
@@ -215,9 +215,11 @@ impl Process {
 
     #[cold]
     fn run_changes(&self, socket: Locked<'_>, changes: &RuleChanges) {
-        let stack = socket.stack.index();
+        let Place { stack, id } = socket.place();
         drop(socket);
-        if let Some(host) = self.host.get() {
+        if changes.awaits_peer {
+            self.stacks.await_peer(Place { stack, id });
+        } else if let Some(host) = self.host.get() {
             let _pause = Pause::begin();
             uncancellable(|| changes.run(host));
             self.stacks.get(stack).inspect(|stack| stack.lock().take_leftovers());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::param::page_size;
 use shunt_handover::Heartbeat;
-use shunt_sockets::{Host, Loopback, Reviewer, STACK_LIMIT, SleepList, Waker};
+use shunt_sockets::{Loopback, Reviewer, STACK_LIMIT, SleepList, Waker};
 use shunt_sys::{Clock, HiddenFd, Unobserved, raw};
 
 use super::{Service, audit};
@@ -77,8 +77,7 @@ pub(super) struct Worker {
     is_resting: bool,
     /// Set once the process has a ring.
     reviewer: Option<Box<Reviewer>>,
-    /// Set once it has a connection to a peer on this host.
-    loopback: Option<Loopback>,
+    loopback: Loopback,
     loopback_check: Interval<500_000>,
 }
 
@@ -120,14 +119,7 @@ impl Worker {
         }
         // Its descriptors may close only while no other thread moves one.
         let _working = service.hold();
-        (self.reviewer, self.loopback) = (None, None);
-    }
-
-    fn check_loopback(&mut self, host: &Host) {
-        self.loopback = self.loopback.take().or_else(|| Loopback::open().ok());
-        if let Some(Ok(is_shaped)) = self.loopback.as_mut().map(Loopback::is_shaped) {
-            host.set_loopback_shaped(is_shaped);
-        }
+        (self.reviewer, self.loopback) = Default::default();
     }
 
     /// Returns whether the interface of a ring has changed.
@@ -183,7 +175,7 @@ impl Worker {
         let tick = host.settings().service_interval.as_micros() as u64;
         let (tick, now, mut existing) = (tick.clamp(SHORTEST_TICK, IDLE_TICK), Clock::exact(), 0);
         let (least_pause, mut fewest_lessees) = (host.least_service_pause(), None);
-        let (mut shuns_rings, mut has_local_peers) = (false, false);
+        let mut shuns_rings = false;
         for index in 0..STACK_LIMIT as u8 {
             let Some(stack) = stacks.get(index) else { continue };
             existing |= 1 << index;
@@ -200,7 +192,6 @@ impl Worker {
                 if inspecting {
                     stack.inspect();
                     shuns_rings |= stack.shuns_rings();
-                    has_local_peers |= stack.has_local_peers();
                     fewest_lessees = fewest_lessees.into_iter().chain(stack.lessees()).min();
                 }
                 if neglected && stack.poll_for_program(list) {
@@ -208,8 +199,10 @@ impl Worker {
                 }
             }
         }
-        if has_local_peers && self.loopback_check.restart_if_due(now) {
-            self.check_loopback(host);
+        if host.take_loopback_request()
+            || self.loopback.is_open() && self.loopback_check.restart_if_due(now)
+        {
+            self.loopback.follow(host);
         }
         if inspecting {
             let pause = fewest_lessees.unwrap_or(0) as u64 * PAUSE_PER_LESSEE;

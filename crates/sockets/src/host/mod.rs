@@ -62,8 +62,7 @@ pub struct Host {
     release_deadline: AtomicU64,
     least_service_pause: AtomicU64,
     census: Census,
-    /// What was last found of [`Loopback`](crate::Loopback).
-    is_loopback_shaped: AtomicBool,
+    wants_loopback_policy: AtomicBool,
     pub(crate) short_lives: ShortLives,
     /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
     commands: Lock<()>,
@@ -113,7 +112,7 @@ impl Host {
             watch: Lock::default(),
             namespace: Lock::default(),
             census: Census::default(),
-            is_loopback_shaped: AtomicBool::new(false),
+            wants_loopback_policy: AtomicBool::new(false),
             short_lives: ShortLives::default(),
             release_deadline: AtomicU64::new(0),
             least_service_pause: AtomicU64::new(0),
@@ -356,13 +355,15 @@ impl Host {
         self.watch().start(counters.as_deref())
     }
 
-    /// Connections to peers on this host leave shared memory at the next sweep if this is true.
-    pub fn set_loopback_shaped(&self, is_shaped: bool) {
-        self.is_loopback_shaped.store(is_shaped && !self.settings.skip_policy, Relaxed);
+    pub(crate) fn request_loopback_policy(&self) -> Result<(), Reason> {
+        self.wants_loopback_policy.store(true, SeqCst);
+        self.wake_service()
     }
 
-    pub(crate) fn is_loopback_shaped(&self) -> bool {
-        self.is_loopback_shaped.load(Relaxed)
+    /// Whether a connection waits for the service thread to [read](crate::Loopback) loopback's policy.
+    #[inline]
+    pub fn take_loopback_request(&self) -> bool {
+        self.wants_loopback_policy.load(Relaxed) && self.wants_loopback_policy.swap(false, SeqCst)
     }
 
     /// What is known of waits that bypass libc.

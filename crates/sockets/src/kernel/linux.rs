@@ -48,6 +48,11 @@ impl Linux {
         Self { host, netlink, tools, policy, judge, conntrack, monitor, diagnostics }
     }
 
+    /// One that is only asked for verdicts, and gives those of `policy`.
+    pub(crate) fn judging_by(host: &'static Host, policy: Arc<Policy>) -> Self {
+        Self { policy: Some(policy), ..Self::new(host) }
+    }
+
     /// Returns the cookie of the calling thread's namespace.
     fn connect(&mut self) -> Result<u64> {
         let netlink = Netlink::open()?;
@@ -75,9 +80,10 @@ impl Linux {
         let (observer, mut kernel) = (LinuxObserver::open(self.host)?, Self::new(self.host));
         let (cookie, policy) = (kernel.connect()?, observer.reader().policy());
         let reviewer = Reviewer::new(self.host, Box::new(kernel), Box::new(observer));
-        let opened = Namespace::new(cookie, policy, reviewer, Tools::open()?);
+        let mut opened = Namespace::new(cookie, policy, reviewer, Tools::open()?);
         let mut shared = self.host.namespace();
         if shared.cookie().is_none() {
+            opened.loopback_policy = shared.loopback_policy.take();
             *shared = opened;
         }
         Ok(())

@@ -1,30 +1,50 @@
-//! Whether loopback delays, drops or shapes its packets, as `tc qdisc add dev lo root netem` makes it.
+//! Following as much of the host's policy for loopback as the process may read.
 //!
-//! That is the one part of the host's policy that any user may read.
+//! Any user may read traffic control. The firewall, IPsec and BPF programs take `CAP_NET_ADMIN`.
 
-use shunt_netlink::message::{self, Request};
-use shunt_netlink::socket::{self, Socket};
+use std::sync::Arc;
+
+use rustix::thread::{CapabilitySet, capabilities};
+use shunt_netlink::Link;
+use shunt_policy::{Policy, Reader};
 use shunt_sys::Result;
 
-const RTM_GETLINK: u16 = 18;
-const IFLA_QDISC: u16 = 6;
-/// `struct ifinfomsg` for loopback, which is every namespace's first interface.
-const LOOPBACK: [u32; 4] = [0, 1, 0, 0];
+use crate::Host;
 
-/// Asks about one network namespace's loopback. It can wait for the kernel's RTNL lock.
-pub struct Loopback(Socket);
+/// Loopback is every namespace's first interface.
+pub(crate) const LOOPBACK: u32 = 1;
+
+/// The service thread's reader, once a connection to a peer on this host has asked for it.
+#[derive(Default)]
+pub struct Loopback {
+    reader: Option<Box<Reader>>,
+    is_privileged: bool,
+}
 
 impl Loopback {
-    /// That of the calling thread's namespace.
-    pub fn open() -> Result<Self> {
-        Socket::open(socket::ROUTE).map(Self)
+    /// Whether [`follow`](Self::follow) is to be called twice a second.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.reader.is_some()
     }
 
-    /// Whether it has a queueing discipline.
-    pub fn is_shaped(&mut self) -> Result<bool> {
-        self.0.get(&mut Request::new(RTM_GETLINK, 0, LOOPBACK), |body| {
-            let (_, attributes) = message::split::<[u32; 4]>(body)?;
-            Some(attributes.text(IFLA_QDISC).is_some_and(|name| name != b"noqueue"))
-        })
+    /// Gives `host` a fresh reading. It may be slow, so the caller holds no stack's lock.
+    #[cold]
+    pub fn follow(&mut self, host: &Host) {
+        let _raised = host.raise();
+        let policy = self.read();
+        host.namespace().loopback_policy = Some(policy);
+    }
+
+    fn read(&mut self) -> Result<Arc<Policy>> {
+        let is_privileged = capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN);
+        if let Some(reader) = self.reader.as_mut().filter(|_| is_privileged == self.is_privileged) {
+            reader.follow(true);
+            return Ok(reader.policy());
+        }
+        let open = if is_privileged { Reader::open } else { Reader::open_unprivileged };
+        let reader = Box::new(open(Box::new(|link: &Link| link.index == LOOPBACK))?);
+        self.is_privileged = is_privileged;
+        Ok(self.reader.insert(reader).policy())
     }
 }

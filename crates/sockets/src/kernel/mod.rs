@@ -26,6 +26,7 @@ use shunt_tcp::{Options, Seq, SeqRange, Snapshot};
 
 pub(crate) use self::icmp::Advice;
 pub(crate) use self::linux::Linux;
+pub(crate) use self::loopback::LOOPBACK;
 pub use self::loopback::Loopback;
 pub use self::namespace::Namespace;
 pub(crate) use self::privileges::Privileges;

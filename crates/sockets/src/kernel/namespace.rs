@@ -32,12 +32,14 @@ pub struct Namespace {
     reviewer: Option<Box<Reviewer>>,
     /// Until the first stack takes them.
     tools: Option<Box<Tools>>,
+    /// What [`Loopback`](crate::Loopback) last read. That needs no ring.
+    pub(crate) loopback_policy: Option<Result<Arc<Policy>>>,
 }
 
 impl Namespace {
     pub(super) fn new(cookie: u64, policy: Arc<Policy>, reviewer: Reviewer, tools: Tools) -> Self {
         let (reviewer, tools) = (Some(Box::new(reviewer)), Some(Box::new(tools)));
-        Self { cookie: Some(cookie), policy: Some(policy), reviewer, tools }
+        Self { cookie: Some(cookie), policy: Some(policy), reviewer, tools, loopback_policy: None }
     }
 
     pub(super) fn cookie(&self) -> Option<u64> {

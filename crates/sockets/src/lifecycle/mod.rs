@@ -334,7 +334,10 @@ impl Lifecycle {
             }
         };
         let cause = self.reason().filter(|&it| obstacle == Obstacle::Busy && outlasts_busy(it));
-        self.wait(delay.map(|delay| now + delay), 0, cause.unwrap_or(obstacle.reason()));
+        // Only more messages can show whether the program goes on writing past Shunt.
+        let messages =
+            if obstacle == Obstacle::Peer(Reason::RawCalls) { self.warm_up() } else { 0 };
+        self.wait(delay.map(|delay| now + delay), messages, cause.unwrap_or(obstacle.reason()));
         if (obstacle, occasion) != (Obstacle::Busy, Occasion::Sending) {
             return None;
         }

@@ -29,17 +29,26 @@ fn provisional(ring: &Ring, flow: &FlowKey, id: SocketId) -> u32 {
 /// The flows whose commands a call has to run, with no stack's lock held, before it goes on.
 #[derive(Default)]
 #[must_use]
-pub struct RuleChanges(Vec<(CommandQueue, FlowKey)>);
+pub struct RuleChanges {
+    flows: Vec<(CommandQueue, FlowKey)>,
+    /// The call must also [wait](crate::SocketHandle::awaits_peer) for its socket's peer on this host.
+    pub awaits_peer: bool,
+}
 
 impl RuleChanges {
+    /// No commands, but perhaps a wait for a peer.
+    pub(crate) fn of_peer(awaits_peer: bool) -> Self {
+        Self { flows: Vec::new(), awaits_peer }
+    }
+
     /// Whether there is nothing to wait for.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.flows.is_empty() && !self.awaits_peer
     }
 
     /// Returns once the devices have made them all. The caller holds no lock.
     pub fn run(&self, host: &Host) {
-        for (queue, flow) in &self.0 {
+        for (queue, flow) in &self.flows {
             let _raised = host.raise();
             let _commanding = host.hold_commands();
             queue.run_for(flow);
@@ -49,7 +58,7 @@ impl RuleChanges {
     /// The same, for a caller that cannot free the stack's lock.
     pub(crate) fn run_in_place(self, host: &Host) {
         let _raised = (!self.is_empty()).then(|| host.raise());
-        self.0.iter().for_each(|(queue, flow)| queue.run_for(flow));
+        self.flows.iter().for_each(|(queue, flow)| queue.run_for(flow));
     }
 }
 
@@ -120,7 +129,7 @@ impl Rings {
             let ring = self.ring(slot).filter(|it| it.rule_state(&flow) == RuleState::Pending)?;
             Some((ring.queue()?.clone(), flow))
         });
-        RuleChanges(pending.collect())
+        RuleChanges { flows: pending.collect(), awaits_peer: false }
     }
 
     /// A connection has been handed back, and has asked for its rule to be removed.

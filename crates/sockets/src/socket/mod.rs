@@ -30,7 +30,7 @@ use self::options::SocketOptions;
 use crate::carrier::Context;
 use crate::carrier::datagram::Multicast;
 use crate::carrier::datagram::shares_port;
-use crate::carrier::local::is_on_this_host;
+use crate::carrier::local::{Evidence, is_on_this_host};
 use crate::carrier::stream::History;
 use crate::lifecycle::{Action, Event, Lifecycle, Migration, Obstacle, RingChoice};
 use crate::readiness::{FAILED, ReadyLists, Subscribers};
@@ -102,6 +102,7 @@ pub(crate) struct Socket {
     pub(crate) remote: Option<SocketAddr>,
     /// Whether it is a connection that shared memory could carry. `None` if only `sock_diag` can tell.
     pub(crate) has_local_peer: Option<bool>,
+    pub(crate) evidence: Evidence,
     /// The calls on it that are under way in the kernel.
     kernel_calls: u32,
     call_sizes: CallSizes,
@@ -140,6 +141,7 @@ impl Socket {
             local: None,
             remote: None,
             has_local_peer: Some(false),
+            evidence: Evidence::default(),
             kernel_calls: 0,
             call_sizes: CallSizes::default(),
             fenced_sends: 0,

@@ -5,9 +5,7 @@
 
 use std::mem;
 
-use rustix::thread::{Timespec, nanosleep};
 use shunt_stats::Reason;
-use shunt_sys::Clock;
 use smallvec::SmallVec;
 
 use super::Stack;
@@ -19,16 +17,10 @@ use crate::lifecycle::Event;
 use crate::readiness::READABLE;
 use crate::socket::options::OptionName;
 use crate::socket::{Culprit, Socket};
-use crate::{
-    Direction, MILLISECOND, Progress, RecvRequest, SECOND, SendRequest, SocketId, Transfer,
-};
+use crate::{Direction, Progress, RecvRequest, SendRequest, SocketId, Transfer};
 
 /// A poll looks at no more rings than this, however many connections are busy.
 const MOST_POLLED: usize = 256;
-/// How long a hand-back that cannot wait gives the peer to return the unread bytes. If it takes
-/// longer, they reach the kernel's socket that much later.
-const PEER_TIMEOUT: u64 = 200 * MILLISECOND;
-const PEER_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000 };
 
 /// One socket, whose methods do nothing unless it is adopted as such a connection.
 pub(super) struct LocalHandle<'a> {
@@ -57,12 +49,15 @@ impl LocalHandle<'_> {
         request.set_goal(1);
         self.stack.poll();
         let (mut is_by_kernel, mut is_empty_read, mut reports_unread) = (false, false, false);
-        if let Some((connection, socket, _)) = self.parts() {
+        if let Some((connection, socket, cx)) = self.parts() {
             reports_unread = connection.reports_unread;
             is_empty_read = request.pieces.remaining == 0 && connection.unread(socket.fd()) != 0;
-            match connection.read(request, socket) {
-                Ok(len) if !connection.is_leaving() => is_by_kernel = len != 0,
-                Ok(_) => self.follow_peer(),
+            match connection.read(request, socket, cx) {
+                Ok(0) if !connection.is_leaving() => {}
+                Ok(len) => {
+                    is_by_kernel = len != 0 && !connection.is_leaving();
+                    self.follow_peer();
+                }
                 Err(reason) => self.stack.socket(self.id).hand_back(reason),
             }
         }
@@ -171,60 +166,73 @@ impl LocalHandle<'_> {
         self.follow_peer();
     }
 
-    /// The service thread's check. Returns whether that has handed it back.
+    /// The service thread's check. Returns whether that has taken long.
+    #[inline(never)]
     pub(super) fn visit(mut self, watcher: i32, now: u64) -> bool {
         let Some((connection, socket, cx)) = self.parts() else { return false };
-        let (id, visited) = (socket.id(), connection.visit(socket, watcher, now));
+        let (id, visited) = (socket.id(), connection.visit(socket, (watcher, now), cx));
         if visited == Ok(true) && mem::take(&mut connection.is_polled) {
             cx.local.polled.retain(|&other| other != id);
         }
-        let shaped = cx.host.is_loopback_shaped().then_some(Reason::HostPolicy);
-        let reason = visited.err().or(shaped).filter(|_| !connection.is_leaving());
+        let judged = visited.and_then(|_| connection.follow_rules(socket, cx));
+        let reason = judged.err().filter(|_| !connection.is_leaving());
         self.try_hand_back(reason);
         LocalHandle { stack: self.stack, id }.review(false);
-        !self.exists()
+        judged != Ok(false) || visited != Ok(true) || !self.exists()
     }
 
-    /// Returns `reason` once the kernel has the socket. Unless that `is_urgent`, the socket is leaving for
-    /// as long as its ring has unread bytes.
-    pub(super) fn hand_back(mut self, reason: Reason, is_urgent: bool) -> Option<Reason> {
-        let (connection, socket, cx) = self.parts()?;
-        connection.start_leaving(socket, cx);
-        if connection.has_pending() {
-            socket.apply(Event::HandBackRefused(reason), cx.clock.now());
-            is_urgent.then(|| self.await_peer())?;
+    /// Its unread bytes are about to be needed in the kernel, by a reader that Shunt does not serve.
+    pub(super) fn recall(mut self) {
+        self.parts()
+            .into_iter()
+            .for_each(|(_, socket, cx)| _ = cx.local.recalled.insert(socket.id()));
+    }
+
+    /// The program is closing it. Returns false if another process may yet read its unread bytes.
+    pub(super) fn prepare_to_close(mut self) -> bool {
+        let Some((connection, socket, cx)) = self.parts() else { return true };
+        if socket.holders.is_shared() || cx.local.recalled.contains(&socket.id()) {
+            cx.local.recalled.insert(socket.id());
+            return false;
+        } else if connection.discard_unread() {
+            shunt_local::reset_at_close(socket.fd());
         }
+        true
+    }
+
+    /// Lets the next hand-back go without the unread bytes.
+    pub(super) fn discard_unread(mut self) {
+        self.parts().map(|(connection, ..)| connection.discard_unread());
+    }
+
+    /// Advances its hand-back, and returns whether that is still waiting for the peer.
+    pub(super) fn awaits_peer(mut self) -> bool {
+        if self.parts().is_none_or(|(connection, ..)| !connection.is_leaving()) {
+            return false;
+        }
+        // The peer may be in this stack, or may be waiting for it in the same way.
+        self.stack.poll();
+        let awaits = self.parts().is_some_and(|(it, socket, cx)| it.awaits_peer(socket, cx));
+        if !awaits {
+            self.follow_peer();
+        }
+        awaits
+    }
+
+    /// Returns `reason` once the kernel has the socket. Until then it is leaving, and nothing waits here.
+    #[inline(never)]
+    pub(super) fn hand_back(self, reason: Reason) -> Option<Reason> {
         let Entry { carrier, socket, .. } = self.stack.sockets.get_mut(self.id)?;
-        // The peer's answer may have completed the hand-back meanwhile.
-        carrier.local()?;
+        let cx = &mut self.stack.cx;
+        if !carrier.local()?.leave(socket, cx) {
+            socket.apply(Event::HandBackRefused(reason), cx.clock.now());
+            return None;
+        }
         let Carrier::Local(connection) = mem::replace(carrier, Carrier::Kernel) else {
             return None;
         };
-        connection.finish(socket, &mut self.stack.cx);
+        connection.finish(socket, cx);
         Some(reason)
-    }
-
-    fn await_peer(&mut self) {
-        // One call may come here for each of many sockets, and must not wait for each.
-        let has_just_waited = Clock::exact() < self.stack.no_waiting_until;
-        let deadline = Clock::exact() + if has_just_waited { 0 } else { PEER_TIMEOUT };
-        while let Some((connection, socket, _)) = self.parts()
-            && connection.has_pending()
-        {
-            if connection.is_stranded(socket) {
-                // The program must not take what it gets for the whole stream.
-                return shunt_local::reset(socket.fd());
-            } else if Clock::exact() >= deadline {
-                if !has_just_waited {
-                    self.stack.no_waiting_until = Clock::exact() + SECOND;
-                }
-                return;
-            }
-            // libc's sleeps are cancellation points.
-            let _ = nanosleep(&PEER_PAUSE);
-            // The peer may be in this stack, or may be waiting for it in the same way.
-            LocalPoller(self.stack).answer_doorbell();
-        }
     }
 }
 

@@ -132,9 +132,16 @@ impl Stack {
         }
     }
 
-    /// Whether it has adopted a connection to a peer on this host.
-    pub fn has_local_peers(&self) -> bool {
-        !self.cx.local.is_empty()
+    /// Whether a connection is still [waiting](super::SocketHandle::awaits_peer) for a peer on this host.
+    pub fn awaits_peers(&mut self) -> bool {
+        let deadline = Clock::exact() + LONGEST_HOLD;
+        while let Some(&id) = self.cx.local.recalled.first() {
+            if self.socket(id).awaits_peer() || Clock::exact() >= deadline {
+                return true;
+            }
+            self.cx.local.recalled.remove(&id);
+        }
+        false
     }
 
     /// Whether it has left sockets to the kernel as the faster path, and wanted no ring since.
@@ -249,11 +256,16 @@ impl Stack {
             (watch.live_pid(), watch.is_short_of_buffers())
         };
         let is_troubled = self.cx.rings.any_is_troubled(watcher);
+        let has_local_peers = !self.cx.local.is_empty();
+        if has_local_peers {
+            // Without a new reading the last one stands.
+            let _ = self.cx.local.refresh_rules(host);
+        }
         let end = self.ids().len().min(next + LOOKS);
         while next < end {
             let id = SocketId(next as u32);
-            let has_left = LocalHandle { stack: self, id }.visit(watcher, now);
-            let (mut socket, mut has_worked) = (self.socket(id), is_troubled || has_left);
+            let has_worked = has_local_peers && LocalHandle { stack: self, id }.visit(watcher, now);
+            let (mut socket, mut has_worked) = (self.socket(id), is_troubled || has_worked);
             socket.check_stream(|it, socket, cx| {
                 // A hand-back that the kernel has refused is tried again at its own pace.
                 let life = socket.lifecycle();
@@ -327,9 +339,7 @@ impl Stack {
         reason: Reason,
     ) {
         let is_refused = |stack: &mut Self, id| {
-            if (LocalHandle { stack, id }).exists() {
-                stack.socket(id).give_up(reason, OnRefusal::LeaveToWatcher);
-            }
+            LocalHandle { stack, id }.recall();
             stack.socket(id).try_hand_back(reason);
             stack.sockets.get(id).is_some_and(|entry| entry.is_stream(|_| true))
         };

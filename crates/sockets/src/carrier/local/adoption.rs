@@ -10,7 +10,7 @@ use shunt_sys::option;
 use shunt_sys::raw::program_fd;
 
 use super::{
-    ALL_EVENTS, INTERFACE, Incoming, LocalConnection, Outgoing, Recorder, message_counts,
+    ALL_EVENTS, Evidence, INTERFACE, Incoming, LocalConnection, Outgoing, Recorder, message_counts,
     segment_counts,
 };
 use crate::carrier::Context;
@@ -105,14 +105,14 @@ impl LocalConnection {
     /// Takes the next step of the meeting, and adopts the connection if that was the last.
     pub(crate) fn adopt(socket: &mut Socket, cx: &mut Context) -> Result<Box<Self>, Obstacle> {
         check_options(socket)?;
-        // While the stack has such connections, the service thread keeps the answer fresh.
-        if cx.local.is_empty() {
-            cx.host.set_loopback_shaped(
-                cx.local.is_loopback_shaped().map_err(|_| Reason::NoResources)?,
-            );
+        if Evidence::shows_raw_writes(socket) {
+            return Err(Obstacle::Peer(Reason::RawCalls));
         }
-        if cx.host.is_loopback_shaped() {
-            return Err(Reason::HostPolicy.into());
+        let (is_policed, mut edition) = (!cx.host.settings().skip_policy, 0);
+        if is_policed {
+            Evidence::check_losses(socket, cx.clock.now())?;
+            cx.local.refresh_rules(cx.host)?;
+            cx.local.judge(socket, &mut edition, cx.host)?;
         }
         cx.host.start_watcher().map_err(|error| {
             tracing::debug!(%error, "cannot start the watcher");
@@ -138,13 +138,15 @@ impl LocalConnection {
         socket.publish_accelerated(INTERFACE);
         Ok(Box::new(Self {
             end,
-            outgoing: Outgoing::new(!cx.host.settings().skip_policy, now),
+            outgoing: Outgoing::new(is_policed, now),
             incoming: Incoming::new(),
             recorder: Recorder::new(cx.host.published().map(|it| it.capture())),
             peer,
             fd: program_fd(socket.fd().as_raw_fd()),
             reports_unread: option::get(socket.fd(), SOL_TCP, libc::TCP_INQ) == Ok(1),
-            is_leaving: false,
+            return_deadline: None,
+            edition,
+            loss_visits: 0,
             is_armed: false,
             is_polled: false,
             watcher,

@@ -10,6 +10,7 @@
 mod adoption;
 mod capture;
 mod peers;
+mod policy;
 mod receive;
 mod send;
 
@@ -23,6 +24,7 @@ use shunt_sys::raw::program_fd;
 pub(crate) use self::adoption::{Effect, effect_of, is_on_this_host};
 use self::capture::Recorder;
 pub(crate) use self::peers::Peers;
+pub(crate) use self::policy::Evidence;
 use self::receive::Incoming;
 use self::send::Outgoing;
 use super::Context;
@@ -40,6 +42,10 @@ const PEER_TIMEOUT: u64 = 2 * SECOND;
 /// With more than this many of its messages in the kernel between two visits, and fewer in the rings,
 /// the kernel alone would be faster.
 const MANY_DETOURS: u64 = 256;
+/// A loss shows when the kernel sends again, which is up to so many visits after the message.
+const LOSS_VISITS: u8 = 4;
+const UNORDERED: &str = "reset a connection whose sender wrote both through libc and past it, so that \
+                         the order of its bytes was lost; set SHUNT_LOCAL=off for that program";
 
 pub(crate) struct LocalConnection {
     end: End,
@@ -51,7 +57,10 @@ pub(crate) struct LocalConnection {
     fd: ProgramFd,
     /// It has `TCP_INQ`.
     pub(crate) reports_unread: bool,
-    is_leaving: bool,
+    /// While it is leaving: until when the peer may return the unread bytes.
+    return_deadline: Option<u64>,
+    /// The edition of the host's rules that it has passed.
+    edition: u32,
     /// It has asked the peer to ring for the next bytes.
     is_armed: bool,
     /// It is among the connections that each poll looks at.
@@ -59,6 +68,8 @@ pub(crate) struct LocalConnection {
     /// The process that empties its rings after a crash.
     watcher: i32,
     adopted_at: u64,
+    /// How many more visits look for losses.
+    loss_visits: u8,
     /// The messages that the rings and the kernel had carried at the last visit.
     visited: [u64; 2],
     /// The messages that the rings had sent and received when `TCP_INFO` was last told.
@@ -101,9 +112,10 @@ impl LocalConnection {
         &mut self,
         request: &mut RecvRequest<'_>,
         socket: &Socket,
+        cx: &Context,
     ) -> Result<usize, Reason> {
         let before = request.pieces;
-        let read = self.incoming.read(self.end.reader(), request, socket.fd());
+        let read = self.incoming.read(&mut self.end, request, (socket.fd(), &cx.network));
         if self.recorder.is_wanted() && !request.has(libc::MSG_TRUNC) {
             self.recorder.record(Direction::In, socket, before, request.pieces.done - before.done);
         }
@@ -118,13 +130,13 @@ impl LocalConnection {
     /// What `TCP_INQ` reports after a read.
     pub(crate) fn left_to_read(&mut self, fd: BorrowedFd<'_>) -> i32 {
         let in_ring = self.incoming.look(self.end.reader()).len() as i32;
-        let asks_kernel = self.incoming.kernel_has_input || self.is_leaving;
+        let asks_kernel = self.incoming.kernel_has_input || self.is_leaving();
         in_ring + if asks_kernel { super::stream::kernel_unread(fd) } else { 0 }
     }
 
     /// Whether some bytes are neither in the program nor in its kernel socket.
-    pub(crate) fn has_pending(&mut self) -> bool {
-        self.end.reader().look().is_pending()
+    fn has_pending(&mut self) -> bool {
+        !self.incoming.is_spoilt && self.end.reader().look().is_pending()
     }
 
     /// Whether the peer is giving the kernel bytes that were readable a moment ago, and may soon be done.
@@ -140,18 +152,19 @@ impl LocalConnection {
         request: &mut SendRequest<'_>,
         cx: &mut Context,
     ) -> (Progress, Option<Reason>) {
-        let (len, writer, now) = (request.len(), self.end.writer(), cx.clock.latest());
-        if writer.reader() == ReaderState::Left {
+        let (len, now) = (request.len(), cx.clock.latest());
+        if self.end.writer().reader() == ReaderState::Left {
             return (Progress::Kernel, Some(Reason::PeerLeft));
-        } else if self.is_leaving || request.has(libc::MSG_MORE) {
+        } else if self.is_leaving() || request.has(libc::MSG_MORE) {
             return (Progress::Kernel, None);
-        } else if let Err(progress) = self.outgoing.reserve(writer, len, socket, now) {
+        } else if let Err(progress) = self.outgoing.reserve(&mut self.end, len, socket, now) {
             return (progress, None);
         }
         if self.recorder.is_wanted() {
             self.recorder.record(Direction::Out, socket, request.pieces, len);
         }
-        let is_heard = self.outgoing.write(writer, request, || cx.local.ring(&self.peer));
+        let is_heard =
+            self.outgoing.write(self.end.writer(), request, || cx.local.ring(&self.peer));
         let progress = socket.done(crate::Direction::Send, Ok(len));
         (progress, (!is_heard).then_some(Reason::PeerLeft))
     }
@@ -166,10 +179,12 @@ impl LocalConnection {
 
     /// Acts on what the peer has said, and returns any reason for handing the socket back.
     pub(crate) fn follow_peer(&mut self, socket: &Socket) -> Option<Reason> {
-        if self.is_leaving {
+        if self.is_leaving() {
             return socket.lifecycle().leaving();
+        } else if self.has_strays() {
+            return Some(Reason::RawCalls);
         }
-        self.outgoing.resume(self.end.writer(), socket);
+        self.outgoing.resume(&mut self.end, socket);
         (self.end.writer().reader() == ReaderState::Left).then_some(Reason::PeerLeft)
     }
 
@@ -182,7 +197,10 @@ impl LocalConnection {
         // The event itself may be that of an earlier socket with this number.
         let events = kernel_events(socket.fd(), ALL_EVENTS);
         self.incoming.kernel_has_input |= events & READABLE != 0;
-        self.follow_end(socket, events);
+        if events & SHUT_DOWN != 0 {
+            // This also ends a take-back that a dead peer has left half done.
+            self.end.is_stranded(socket.fd());
+        }
         socket.notify(events, &mut cx.ready);
         match events {
             _ if events & (FAILED | SHUT_DOWN) != 0 => Some(Reason::Closing),
@@ -191,10 +209,8 @@ impl LocalConnection {
         }
     }
 
-    fn follow_end(&mut self, socket: &Socket, events: u32) {
-        if events & SHUT_DOWN != 0 {
-            self.end.outlive_peer(socket.fd(), events & libc::EPOLLERR as u32 != 0);
-        }
+    fn has_strays(&self) -> bool {
+        self.outgoing.has_strays || self.incoming.has_strays
     }
 
     /// The socket has lost a descriptor. Returns the events to watch the next one for.
@@ -207,9 +223,9 @@ impl LocalConnection {
     /// idle since the last, or else why it should be handed back.
     pub(crate) fn visit(
         &mut self,
-        socket: &Socket,
-        watcher: i32,
-        now: u64,
+        socket: &mut Socket,
+        (watcher, now): (i32, u64),
+        cx: &Context,
     ) -> Result<bool, Reason> {
         let counts = message_counts(socket);
         let before = std::mem::replace(&mut self.visited, counts);
@@ -221,32 +237,83 @@ impl LocalConnection {
             return Err(Reason::PeerLeft);
         } else if by_kernel > by_ring.max(MANY_DETOURS) {
             return Err(Reason::Busy);
-        } else if by_ring == 0 {
+        } else if by_kernel != 0 && !cx.host.settings().skip_policy {
+            self.loss_visits = LOSS_VISITS;
+        }
+        if self.loss_visits != 0 {
+            self.loss_visits -= 1;
+            Evidence::check_losses(socket, now)?;
+        }
+        if by_ring == 0 {
             self.end.trim();
         }
         Ok(by_ring == 0)
     }
 
-    /// Takes back what the peer has not read, and asks the peer to do the same.
-    pub(crate) fn start_leaving(&mut self, socket: &Socket, cx: &Context) {
-        if !std::mem::replace(&mut self.is_leaving, true) {
-            self.give_way(socket);
-            self.end.reader().leave();
-            cx.local.ring(&self.peer);
-        }
+    /// Judges it again if the host's rules have changed. Returns whether that took work.
+    pub(crate) fn follow_rules(
+        &mut self,
+        socket: &Socket,
+        cx: &mut Context,
+    ) -> Result<bool, Reason> {
+        cx.local.judge(socket, &mut self.edition, cx.host)
     }
 
     #[inline(always)]
     pub(crate) fn is_leaving(&self) -> bool {
-        self.is_leaving
+        self.return_deadline.is_some()
     }
 
-    /// Whether the peer's socket has closed with bytes left in the ring. That means that its watcher
-    /// died with it, so nobody will give them to the kernel.
-    pub(crate) fn is_stranded(&mut self, socket: &Socket) -> bool {
-        let events = kernel_events(socket.fd(), SHUT_DOWN);
-        self.follow_end(socket, events);
-        events != 0 && !self.end.reader().look().is_empty()
+    /// Takes the next step of a hand-back. Returns whether the kernel can have the socket now.
+    pub(crate) fn leave(&mut self, socket: &Socket, cx: &mut Context) -> bool {
+        let (fd, now) = (socket.fd(), cx.clock.now());
+        if !self.is_leaving() {
+            self.return_deadline = Some(cx.local.return_deadline(now));
+            if self.end.is_deserted(fd) && !Self::has_peer(socket, cx) {
+                self.end.is_stranded(fd);
+                return self.replay(fd, true);
+            }
+            self.give_way(socket);
+            self.end.reader().leave();
+            cx.local.ring(&self.peer);
+        }
+        if !self.has_pending() {
+            true
+        } else if !cx.local.recalled.contains(&socket.id()) {
+            false
+        } else if self.end.is_stranded(fd) {
+            self.replay(fd, false)
+        } else {
+            // The bytes of a peer that is overdue reach the kernel when it runs again.
+            !self.has_pending() || self.is_overdue(now, cx)
+        }
+    }
+
+    fn replay(&mut self, fd: BorrowedFd<'_>, resets: bool) -> bool {
+        if let Err(error) = self.end.replay(fd, resets) {
+            tracing::error!("reset a connection whose peer was killed with its watcher: {error}");
+        }
+        true
+    }
+
+    fn is_overdue(&self, now: u64, cx: &mut Context) -> bool {
+        let missed = self.return_deadline.filter(|&deadline| now >= deadline);
+        missed.inspect(|&deadline| cx.local.note_overdue(deadline)).is_some()
+    }
+
+    /// Whether it is leaving, and the peer may yet return the unread bytes in time.
+    pub(crate) fn awaits_peer(&mut self, socket: &Socket, cx: &mut Context) -> bool {
+        self.is_leaving()
+            && self.has_pending()
+            && !self.end.is_stranded(socket.fd())
+            && !self.is_overdue(cx.clock.now(), cx)
+    }
+
+    /// Its connection is about to end, so the unread bytes are of no more use.
+    pub(crate) fn discard_unread(&mut self) -> bool {
+        let has_unread = self.has_pending();
+        self.incoming.is_spoilt = true;
+        has_unread
     }
 
     /// Adds what the rings have carried to the totals that `TCP_INFO` reports.
@@ -260,6 +327,12 @@ impl LocalConnection {
     /// Leaves the socket to the kernel.
     pub(crate) fn finish(mut self, socket: &mut Socket, cx: &mut Context) {
         self.report_totals(socket);
+        if self.has_strays() {
+            socket.disable(Reason::RawCalls);
+        } else if !socket.descriptors.is_closed() {
+            // The bytes that were taken back have gone to the kernel uncounted.
+            Evidence::shows_raw_writes(socket);
+        }
         cx.network.unwatch_socket(self.fd.as_fd());
         cx.local.remove(socket.id());
         cx.host.release(|watcher| watcher.release_local(socket.inode()));

@@ -8,16 +8,23 @@ use shunt_local::{Address, Doorbell, Meeting, Peer, Refusal};
 use shunt_netlink::Diagnostics;
 use shunt_stats::Reason;
 
-use crate::kernel::{Loopback, namespace_of};
+use super::policy::Rules;
+use crate::kernel::namespace_of;
+use crate::lifecycle::Obstacle;
 use crate::network::Network;
 use crate::socket::Socket;
-use crate::{SECOND, SocketId};
+use crate::{Host, MILLISECOND, SECOND, SocketId};
 
 /// Each meeting holds a descriptor, so there are only so many, and only for so long.
 const MOST_MEETINGS: usize = 64;
 const MEETING_LIFETIME: u64 = 2 * SECOND;
 /// Each connection takes one of the process's mappings, of which Linux allows 65,530 by default.
 const MOST_CONNECTIONS: usize = 16_384;
+/// How long a peer or its watcher may take to return unread bytes to the kernel. After one has failed to,
+/// the others get less for a while, so that a peer that never answers cannot hold up a server.
+const RETURN_TIMEOUT: u64 = SECOND;
+const SHORT_RETURN_TIMEOUT: u64 = 10 * MILLISECOND;
+const SHORT_TIMEOUTS_LAST: u64 = 20 * SECOND;
 
 struct Pending {
     meeting: Meeting,
@@ -31,11 +38,14 @@ pub(crate) struct Peers {
     /// The connections that each poll looks at. The others' peers ring the doorbell.
     pub(crate) polled: Vec<SocketId>,
     all: BTreeSet<SocketId>,
+    /// Those whose unread bytes are needed in the kernel.
+    pub(crate) recalled: BTreeSet<SocketId>,
+    short_timeouts_until: u64,
     meetings: BTreeMap<SocketId, Pending>,
     /// With the cookie of its namespace.
     doorbell: Option<(Doorbell, u64)>,
     diagnostics: Option<Diagnostics>,
-    loopback: Option<Loopback>,
+    rules: Rules,
 }
 
 impl Peers {
@@ -65,6 +75,7 @@ impl Peers {
 
     pub(super) fn remove(&mut self, id: SocketId) {
         self.all.remove(&id);
+        self.recalled.remove(&id);
         self.polled.retain(|&other| other != id);
     }
 
@@ -117,9 +128,35 @@ impl Peers {
         Peer::find(self.diagnostics.insert(diagnostics), ends)
     }
 
-    pub(super) fn is_loopback_shaped(&mut self) -> shunt_sys::Result<bool> {
-        let loopback = self.loopback.take().map_or_else(Loopback::open, Ok)?;
-        self.loopback.insert(loopback).is_shaped()
+    /// Until when a peer that is asked now may return its bytes.
+    pub(super) fn return_deadline(&self, now: u64) -> u64 {
+        now + if now < self.short_timeouts_until { SHORT_RETURN_TIMEOUT } else { RETURN_TIMEOUT }
+    }
+
+    /// A peer has missed its `deadline`.
+    pub(super) fn note_overdue(&mut self, deadline: u64) {
+        if deadline >= self.short_timeouts_until {
+            self.short_timeouts_until = deadline + SHORT_TIMEOUTS_LAST;
+        }
+    }
+
+    pub(crate) fn refresh_rules(&mut self, host: &'static Host) -> Result<(), Obstacle> {
+        if host.settings().skip_policy { Ok(()) } else { self.rules.refresh(host) }
+    }
+
+    /// Judges `socket`, unless it has passed this `edition` of the rules. Returns whether that took work.
+    pub(super) fn judge(
+        &mut self,
+        socket: &Socket,
+        edition: &mut u32,
+        host: &Host,
+    ) -> Result<bool, Reason> {
+        if std::mem::replace(edition, self.rules.edition) == *edition || self.rules.are_empty() {
+            return Ok(false);
+        }
+        let ends = socket.local.zip(socket.remote).ok_or(Reason::NotConnected)?.into();
+        let peer = self.find(ends).map_err(|_| Reason::PeerLeft)?;
+        self.rules.judge(socket, (ends, peer.owner), host).map(|()| true)
     }
 
     /// Takes the next step of the meeting of the socket `id`, whose descriptor is `fd`.

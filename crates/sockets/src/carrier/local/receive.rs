@@ -2,11 +2,12 @@
 
 use std::os::fd::BorrowedFd;
 
-use shunt_local::{Reader, Unread};
+use shunt_local::{End, Reader, Strays, Unread};
 use shunt_stats::Reason;
 use shunt_sys::{option, raw};
 
 use super::URGENT;
+use crate::network::Network;
 use crate::readiness::kernel_events;
 use crate::{MILLISECOND, RecvRequest};
 
@@ -15,9 +16,14 @@ const MOST_PASSES: usize = 4;
 /// How long a call that may not block waits for the peer to finish a take-back.
 const RETURN_TIMEOUT: u64 = 20 * MILLISECOND;
 
+#[derive(Default)]
 pub(super) struct Incoming {
     /// The kernel's socket may have bytes.
     pub(super) kernel_has_input: bool,
+    /// The peer's program has written past Shunt.
+    pub(super) has_strays: bool,
+    /// The ring's bytes have no place in the stream any more.
+    pub(super) is_spoilt: bool,
     /// When waiting for the take-back that is under way ends.
     deadline: Option<u64>,
     /// The bytes that `TCP_INFO` does not know of.
@@ -30,7 +36,7 @@ fn kernel_unread(fd: BorrowedFd<'_>) -> usize {
 
 impl Incoming {
     pub(super) fn new() -> Self {
-        Self { kernel_has_input: true, deadline: None, total: 0 }
+        Self { kernel_has_input: true, ..Self::default() }
     }
 
     #[inline(always)]
@@ -47,27 +53,23 @@ impl Incoming {
     #[inline(always)]
     pub(super) fn read(
         &mut self,
-        reader: &mut Reader,
+        end: &mut End,
         request: &mut RecvRequest<'_>,
-        fd: BorrowedFd<'_>,
+        (fd, network): (BorrowedFd<'_>, &Network),
     ) -> Result<usize, Reason> {
         let (start, is_peek, mut from_kernel) = (request.pieces, request.has(libc::MSG_PEEK), 0);
         for _ in 0..MOST_PASSES {
             if is_peek {
                 (request.pieces, from_kernel) = (start, 0);
             }
-            let unread = self.look(reader);
-            let asks_kernel =
-                if unread.is_empty() { self.kernel_has_input } else { unread.is_fenced() };
-            if asks_kernel {
-                from_kernel += self.read_kernel(request, fd)?;
-            }
-            if self.read_ring(reader, &unread, request)
-                && (asks_kernel
-                    || !self.kernel_has_input
-                    || is_peek
-                    || request.pieces.remaining == 0)
+            let unread = self.look(end.reader());
+            // An event since the caller's poll may stand for bytes that were written before the ring's.
+            if self.kernel_has_input
+                || !unread.is_empty() && (unread.is_fenced() || network.has_events())
             {
+                from_kernel += self.read_kernel(end, request, fd)?;
+            }
+            if self.read_ring(end.reader(), &unread, request) {
                 break;
             }
         }
@@ -81,6 +83,7 @@ impl Incoming {
     #[cold]
     fn read_kernel(
         &mut self,
+        end: &mut End,
         request: &mut RecvRequest<'_>,
         fd: BorrowedFd<'_>,
     ) -> Result<usize, Reason> {
@@ -94,6 +97,15 @@ impl Incoming {
             return Ok(0);
         }
         let len = request.receive_from_kernel(fd).map_err(|_| Reason::UnusualCall)?;
+        match end.find_strays(fd) {
+            Some(Strays::Unordered) => {
+                tracing::error!("{}", super::UNORDERED);
+                self.is_spoilt = true;
+                return Err(Reason::RawCalls);
+            }
+            Some(Strays::InOrder) => self.has_strays = true,
+            None => {}
+        }
         request.pieces.skip(len);
         self.deadline = None;
         self.kernel_has_input = request.pieces.remaining == 0 || request.has(libc::MSG_PEEK);

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use shunt_local::{End, ReaderState, Writer};
+use shunt_local::{End, Mishap, ReaderState, Strays, Writer};
 
 use crate::socket::Socket;
 use crate::{MILLISECOND, NEVER, Progress, SECOND, SendRequest};
@@ -15,13 +15,21 @@ const ROOM_WAIT: u64 = 200;
 const SENDS_BEFORE_HOLD: u32 = 4;
 const LONGEST_HOLD: u64 = MILLISECOND;
 const FIRST_HOLD_PAUSE: u64 = 10 * MILLISECOND;
-/// The kernel carries one message this often. If the host's policy drops that, the ring stays unused.
+/// The kernel carries a few messages this often, so that a rule which Shunt cannot read meets them. A
+/// probe is long enough to exceed the burst that a rate limit usually allows.
 const PROBE_INTERVAL: u64 = 900 * MILLISECOND;
+const LONGEST_PROBE: u64 = 2 * MILLISECOND;
+const MOST_PROBE_SENDS: u32 = 64;
 
+#[derive(Default)]
 pub(super) struct Outgoing {
     /// The most bytes that may be unread in the ring. It is 0 while the kernel carries them.
     limit: usize,
+    /// When the next probe is due, or when the one began that has had `probe_sends` so far.
     probe_at: u64,
+    probe_sends: u32,
+    /// The program has written to the socket past Shunt.
+    pub(super) has_strays: bool,
     /// When the send that is waiting gives up.
     deadline: Option<u64>,
     /// Sends in a row that have found the kernel still delivering.
@@ -37,7 +45,7 @@ impl Outgoing {
     pub(super) fn new(is_probed: bool, now: u64) -> Self {
         let (probe_at, hold_pause) =
             (if is_probed { now + PROBE_INTERVAL } else { NEVER }, FIRST_HOLD_PAUSE);
-        Self { limit: 0, probe_at, deadline: None, busy_sends: 0, hold_at: 0, hold_pause, total: 0 }
+        Self { probe_at, hold_pause, ..Self::default() }
     }
 
     #[inline(always)]
@@ -49,13 +57,13 @@ impl Outgoing {
     #[inline(always)]
     pub(super) fn reserve(
         &mut self,
-        writer: &mut Writer,
+        end: &mut End,
         len: usize,
         socket: &Socket,
         now: u64,
     ) -> Result<(), Progress> {
-        if !(self.uses_ring() && now < self.probe_at && writer.reserve(len, self.limit)) {
-            self.make_room(writer, len, socket, now)?;
+        if !(self.uses_ring() && now < self.probe_at && end.writer().reserve(len, self.limit)) {
+            self.make_room(end, len, socket, now)?;
         }
         self.deadline = None;
         Ok(())
@@ -64,27 +72,48 @@ impl Outgoing {
     #[cold]
     fn make_room(
         &mut self,
-        writer: &mut Writer,
+        end: &mut End,
         len: usize,
         socket: &Socket,
         now: u64,
     ) -> Result<(), Progress> {
-        if now >= self.probe_at && len != 0 {
-            self.probe_at = now + PROBE_INTERVAL;
-            return Err(Progress::Kernel);
-        } else if !may_resume(writer, socket) && !self.uses_ring() {
+        if len != 0 && self.probes(now) || !self.uses_ring() && !self.may_resume(end, socket) {
             return Err(Progress::Kernel);
         }
-        self.resume(writer, socket);
+        self.resume(end, socket);
         if !self.uses_ring() {
             Err(self.hold(now))
-        } else if writer.reserve(len, self.limit) {
+        } else if end.writer().reserve(len, self.limit) {
             Ok(())
         } else if len <= self.limit {
             Err(self.wait(now, ROOM_WAIT))
         } else {
             Err(Progress::Kernel)
         }
+    }
+
+    /// Whether the send that is being made is part of a probe.
+    fn probes(&mut self, now: u64) -> bool {
+        if self.probe_sends != 0
+            && (self.probe_sends == MOST_PROBE_SENDS || now >= self.probe_at + LONGEST_PROBE)
+        {
+            (self.probe_at, self.probe_sends) = (self.probe_at + PROBE_INTERVAL, 0);
+        }
+        if now < self.probe_at {
+            return false;
+        } else if self.probe_sends == 0 {
+            self.probe_at = now;
+        }
+        self.probe_sends += 1;
+        true
+    }
+
+    /// A thread that is in the kernel may be about to add to the socket's queue.
+    fn may_resume(&self, end: &mut End, socket: &Socket) -> bool {
+        matches!(end.writer().reader(), ReaderState::Polling | ReaderState::Asleep)
+            && self.probe_sends == 0
+            && !self.has_strays
+            && !socket.is_in_kernel_call()
     }
 
     fn hold(&mut self, now: u64) -> Progress {
@@ -109,10 +138,10 @@ impl Outgoing {
     }
 
     /// Goes back to the ring, if the kernel has delivered everything.
-    pub(super) fn resume(&mut self, writer: &Writer, socket: &Socket) {
+    pub(super) fn resume(&mut self, end: &mut End, socket: &Socket) {
         if !self.uses_ring()
-            && may_resume(writer, socket)
-            && let Some(limit) = End::limit(socket.fd())
+            && self.may_resume(end, socket)
+            && let Some(limit) = end.resume(socket.fd())
         {
             (self.limit, self.busy_sends, self.hold_pause) = (limit, 0, FIRST_HOLD_PAUSE);
         }
@@ -150,7 +179,13 @@ impl Outgoing {
         if std::mem::take(&mut self.limit) != 0 {
             match end.give_back(fd) {
                 Ok(len) => self.total = self.total.wrapping_sub(len as u64),
-                Err(error) => {
+                Err(Mishap::Strays(strays)) => {
+                    self.has_strays = true;
+                    if strays == Strays::Unordered {
+                        tracing::error!("{}", super::UNORDERED);
+                    }
+                }
+                Err(Mishap::Refused(error)) => {
                     tracing::error!("reset a connection whose bytes the kernel refused: {error}")
                 }
             }
@@ -160,10 +195,4 @@ impl Outgoing {
     pub(super) fn take_total(&mut self) -> u64 {
         std::mem::take(&mut self.total)
     }
-}
-
-/// A thread that is in the kernel may be about to add to the socket's queue.
-fn may_resume(writer: &Writer, socket: &Socket) -> bool {
-    matches!(writer.reader(), ReaderState::Polling | ReaderState::Asleep)
-        && !socket.is_in_kernel_call()
 }

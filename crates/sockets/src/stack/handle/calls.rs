@@ -351,7 +351,7 @@ impl SocketHandle<'_> {
         }
         self.hand_back_for(unusual(request.flags), request.culprit());
         if self.with_datagram(|_, _, _| ()).is_none() {
-            return Progress::Kernel;
+            return if self.awaits_peer() { Progress::Again } else { Progress::Kernel };
         } else if !request.pieces.is_invalid() {
             return self.receive_draining(request);
         }

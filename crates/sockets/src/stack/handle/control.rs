@@ -285,10 +285,7 @@ impl<'a> SocketHandle<'a> {
 
     /// Serves `shutdown`, which is always the kernel's.
     pub fn shut_down(&mut self, how: i32, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
-        // Bytes that a peer on this host returned after this call would reset the connection.
-        if how != libc::SHUT_WR && self.local().exists() {
-            self.hand_back(Reason::Closing);
-        } else if self.is_adopted() {
+        if self.is_adopted() {
             self.try_hand_back(Reason::Closing);
             self.stack.run_pending();
         }

@@ -34,6 +34,13 @@ impl SocketHandle<'_> {
         }
     }
 
+    /// Whether a hand-back is waiting for a peer on this host to return the unread bytes. The caller frees
+    /// the lock and asks again. This is false after a second at the latest.
+    #[inline]
+    pub fn awaits_peer(&mut self) -> bool {
+        self.local().exists() && self.local().awaits_peer()
+    }
+
     /// Whether it, or a connection that it accepts, is on a device or could yet be.
     pub fn may_leave_kernel(&self) -> bool {
         self.is(|socket| match socket.lifecycle().reason() {
@@ -87,12 +94,11 @@ impl SocketHandle<'_> {
 
     fn hand_back_to_close(&mut self) {
         // A process that shares the socket waits for this one to disown it, not for the watcher.
-        if self.is(|socket| socket.holders.is_shared()) && !self.local().exists() {
+        if !self.local().prepare_to_close() || self.is(|socket| socket.holders.is_shared()) {
             self.try_hand_back(Reason::Closing);
+            let is_connection = |it: &_| matches!(it, Carrier::Stream(_) | Carrier::Local(_));
             let entry = self.stack.sockets.get_mut(self.id);
-            let Some(entry) = entry.filter(|it| matches!(it.carrier, Carrier::Stream(_))) else {
-                return;
-            };
+            let Some(entry) = entry.filter(|it| is_connection(&it.carrier)) else { return };
             if entry.socket.descriptors.keep_open() {
                 if !mem::replace(&mut entry.outlives_close, true) {
                     entry.socket.descriptors.pin();
@@ -100,6 +106,7 @@ impl SocketHandle<'_> {
                 return;
             }
         }
+        self.local().discard_unread();
         self.give_up(Reason::Closing, OnRefusal::LeaveToWatcher);
     }
 
@@ -109,10 +116,9 @@ impl SocketHandle<'_> {
         }
         self.verify_descriptors();
         let _raised = self.stack.cx.host.raise();
-        let is_urgent = matches!(on_refusal, OnRefusal::LeaveToWatcher);
         let returned = (self.return_stream(reason, on_refusal))
             .or_else(|| self.return_datagram(reason))
-            .or_else(|| self.local().hand_back(reason, is_urgent));
+            .or_else(|| self.local().hand_back(reason));
         let (Some(reason), Some(entry)) = (returned, self.stack.sockets.get_mut(self.id)) else {
             return;
         };
@@ -211,8 +217,21 @@ impl SocketHandle<'_> {
         self.removals()
     }
 
+    /// The same ahead of a call that may also need the bytes that a peer on this host has sent.
+    pub fn vacate_rings_to_call(&mut self, reason: Reason) -> RuleChanges {
+        if self.local().exists() {
+            self.hand_back(reason);
+            return RuleChanges::of_peer(self.awaits_peer());
+        }
+        self.vacate_rings()
+    }
+
     /// The same for the flows that the kernel needs before an option is set.
     pub fn vacate_rings_for(&mut self, level: i32, name: i32, value: &[u8]) -> RuleChanges {
+        if self.local().exists() && !self.is_unchanged((level, name), value) {
+            self.local().prepare_for((level, name));
+            return RuleChanges::of_peer(self.awaits_peer());
+        }
         match effect_of((level, name)) {
             Effect::Merging | Effect::Everything | Effect::Unserved
                 if self.has_slow_rules() && !self.is_unchanged((level, name), value) =>
@@ -233,7 +252,11 @@ impl SocketHandle<'_> {
 
     /// The same ahead of a `shutdown`, which needs a connection in the kernel too.
     pub fn vacate_rings_to_shut_down(&mut self) -> RuleChanges {
-        if self.with_stream(|_, _, cx| cx.rings.any_is_slow()) == Some(true) {
+        if self.local().exists() {
+            // Bytes that the peer returned after the `shutdown` could reset the connection.
+            self.try_hand_back(Reason::Closing);
+            return RuleChanges::of_peer(self.awaits_peer());
+        } else if self.with_stream(|_, _, cx| cx.rings.any_is_slow()) == Some(true) {
             self.try_hand_back(Reason::Closing);
             self.stack.run_pending();
         }

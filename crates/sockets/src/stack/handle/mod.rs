@@ -352,6 +352,7 @@ impl<'a> SocketHandle<'a> {
         match self.parts()?.0 {
             Carrier::Stream(_) | Carrier::Local(_) if to.is_some() => return None,
             Carrier::Stream(_) | Carrier::Local(_) => {
+                self.local().discard_unread();
                 self.hand_back_for(Reason::UnusualCall, Culprit::Named("AF_UNSPEC"))
             }
             _ => self.release_now(|it, socket, cx| it.relearn(socket, cx)),
