@@ -10,6 +10,7 @@ from testbed.lab import PROGRAMS, Lab, wait_until
 
 SEED = int(os.environ.get("FEED_SEED", "1"))
 CALM_ROUND, WILD_ROUND = 1000, int(os.environ.get("FEED_COUNT", "30000"))
+FEWEST_HAND_BACKS = 4
 FIREWALL = """table inet host { chain input {
     type filter hook input priority 0; policy drop
     iifname wire0 accept
@@ -70,8 +71,12 @@ def test_nothing_is_lost_repeated_or_reordered(
         lab.near.warm_up(lambda: play(CALM_ROUND, is_calm=True))
 
     await_bypass()
-    play(WILD_ROUND, is_calm=False)
-    await_bypass()
+    # A slow machine adopts the socket again less often, so it needs more rounds for as many moves.
+    hand_backs = 0
+    while hand_backs < FEWEST_HAND_BACKS:
+        play(WILD_ROUND, is_calm=False)
+        await_bypass()
+        before, hand_backs = hand_backs, reader.report()["totals"]["hand_backs"]
+        assert hand_backs > before
 
-    assert reader.report()["totals"]["hand_backs"] >= 4
     assert not list(lab.stats_folder.glob("shunt-unread-*"))
