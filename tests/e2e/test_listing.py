@@ -156,3 +156,21 @@ def test_the_calls_of_a_busy_connection_on_the_kernel_are_counted_exactly(lab: L
     assert counts == [[0, 0, 0, 0], [1000, 10_000, 0, 0], [0, 0, 1000, 10_000]]
     (poll,) = program.report()["multiplexers"]
     assert (poll["calls"], poll["kernel_ready"]) == (1000, 1000)
+
+
+CHURNER = """import socket, sys
+listener = socket.create_server(("127.0.0.1", 0))
+for _ in range(500):
+    socket.create_connection(listener.getsockname()).close()
+    listener.accept()[0].close()
+lasting = socket.create_connection(listener.getsockname())
+for line in sys.stdin:
+    print("%s:%d" % lasting.getsockname(), flush=True)
+"""
+
+
+def test_a_connection_made_amid_churn_is_listed_with_its_address(lab: Lab) -> None:
+    client = lab.near.start(sys.executable, "-c", CHURNER, shunt=True)
+    address = client.ask("address?").strip()
+
+    assert [it["local"] for it in client.sockets() if it["remote"]] == [address]

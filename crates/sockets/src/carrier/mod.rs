@@ -21,6 +21,7 @@ use self::local::{LocalConnection, Peers};
 use self::stream::Connection;
 use crate::Host;
 use crate::kernel::Kernel;
+use crate::lifecycle::Churn;
 use crate::network::Network;
 use crate::readiness::ReadyLists;
 use crate::request::{Controls, Name, scope_of};
@@ -88,14 +89,24 @@ pub(crate) struct Context {
     pub(crate) ready: ReadyLists,
     pub(crate) network: Network,
     pub(crate) local: Peers,
+    pub(crate) churn: Churn,
     pub(crate) host: &'static Host,
 }
 
 impl Context {
     pub(crate) fn new(stack: u8, host: &'static Host, kernel: Box<dyn Kernel>) -> Self {
         let (rings, ready) = (Rings::new(stack, host), ReadyLists::new(stack));
-        let (clock, timers, local) = Default::default();
-        Self { clock, rings, timers, ready, network: Network::new(kernel, host), local, host }
+        let (clock, timers, local, churn) = Default::default();
+        Self {
+            clock,
+            rings,
+            timers,
+            ready,
+            network: Network::new(kernel, host),
+            local,
+            churn,
+            host,
+        }
     }
 
     /// Whether a poll would have more to do than to look at the rings.

@@ -136,8 +136,9 @@ impl<'a> SocketView<'a> {
         let reason = socket.lifecycle().reason().or(counters.reason.get());
         let path = reason.map_or("accelerated", Reason::name);
         let mut line = format!("fd {fd}: {} path={path}", counters.protocol_name());
+        let local = socket.local.or_else(|| socket.remote.and_then(|_| local_of(socket.fd())));
 
-        for (name, address) in [("local", socket.local), ("remote", socket.remote)] {
+        for (name, address) in [("local", local), ("remote", socket.remote)] {
             address.map(|address| write!(line, " {name}={address}"));
         }
         for field in shunt_stats::Socket::FIELDS {

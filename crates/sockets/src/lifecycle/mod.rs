@@ -20,6 +20,7 @@
 //! The stack reports each [`Event`] with the time, and carries out the [`Action`] that it gets.
 //! A state remembers a [`Reason`] only for `shunt stats` to show.
 
+mod churn;
 mod migration;
 mod short_lives;
 mod starvation;
@@ -32,6 +33,7 @@ use std::time::Duration;
 use shunt_settings::{Adopt, Settings};
 use shunt_stats::Reason;
 
+pub(crate) use self::churn::Churn;
 pub(crate) use self::migration::Migration;
 pub use self::migration::RingChoice;
 pub(crate) use self::short_lives::ShortLives;

@@ -262,7 +262,9 @@ impl Socket {
 
     /// Decides whether the socket may be adopted, after a change of its addresses.
     pub(crate) fn rename(&mut self, cx: &mut Context) -> Option<Action> {
-        self.read_local(cx);
+        self.local =
+            if self.name_can_wait(cx) { None } else { cx.kernel().local_address(self.fd()) };
+        self.publish_names();
         let decide = |role| cx.host.verdict(role, self.local, self.remote).unwrap_or(self.policy);
         let has_rules = || cx.host.with_rules(|rules| !rules.is_empty());
         let adopt = match (self.transport.protocol, self.remote) {
@@ -304,6 +306,16 @@ impl Socket {
         action
     }
 
+    /// Whether it is one of a stream of outgoing connections, and nothing needs its own address
+    /// before an adoption does. `shunt stats` then asks the kernel.
+    fn name_can_wait(&self, cx: &mut Context) -> bool {
+        self.origin == Origin::Created
+            && self.service().is_some()
+            && cx.churn.is_high(cx.clock.now())
+            && cx.host.settings().stats_file.is_none()
+            && cx.host.with_rules(|rules| rules.is_empty())
+    }
+
     pub(crate) fn read_local(&mut self, cx: &mut Context) {
         self.local = cx.kernel().local_address(self.fd());
         self.publish_names();
@@ -318,6 +330,7 @@ impl Socket {
     /// The program has closed it.
     pub(crate) fn note_end(&self, cx: &mut Context) {
         let (Some(service), now) = (self.service(), cx.clock.now()) else { return };
+        cx.churn.note_end(now);
         if self.lifecycle.ends_young(self.counters.messages(), now) {
             cx.host.short_lives.note(service, now);
         }

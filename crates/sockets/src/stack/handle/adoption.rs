@@ -113,6 +113,9 @@ impl SocketHandle<'_> {
             return if self.is_adopted() { Adoption::Adopted } else { Adoption::Refused };
         }
         let _pause = Pause::begin();
+        if let Some((_, socket, cx)) = self.parts().filter(|it| it.1.local.is_none()) {
+            socket.read_local(cx);
+        }
         let mut awaited = None;
         let mut result = self.take_over(&mut awaited);
         if self.finds_local_peer(result.as_ref().err()) {

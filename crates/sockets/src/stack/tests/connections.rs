@@ -247,3 +247,16 @@ fn a_quiet_connection_with_a_short_keepalive_leaves_only_if_its_peer_is_alive() 
     story.stack.sweep_from(0);
     assert_eq!(story.reason(), Some(Reason::Quiet));
 }
+
+#[test]
+fn amid_churn_a_connections_own_address_is_read_only_for_its_adoption() {
+    let mut story = Story::tcp(Adopt::Always);
+    // Ends in the future leave no gap, however slowly the test runs.
+    (0..100).for_each(|_| story.stack.cx.churn.note_end(u64::MAX));
+    story.note_connected();
+    assert_eq!(story.socket().get().unwrap().local, None);
+
+    assert_eq!(story.adopt(), Adoption::Adopted);
+
+    assert_eq!(story.socket().get().unwrap().local.unwrap().ip(), NEAR);
+}
