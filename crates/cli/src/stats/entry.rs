@@ -41,6 +41,11 @@ impl Entry {
         Self { record, pid, count: 1, is_counted: true, ends, host_rule, unseen_bytes: [0; 2] }
     }
 
+    pub(super) fn set_local(&mut self, address: SocketAddr) {
+        self.record.local.set(address);
+        self.ends[0] = End::Exact(address);
+    }
+
     /// Its descriptor and inode, unless it is a sum.
     pub(super) fn identity(&self) -> Option<(u64, u64)> {
         (self.count == 1).then(|| (self.fd.get(), self.inode.get()))

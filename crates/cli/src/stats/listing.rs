@@ -48,9 +48,11 @@ impl Listing {
             self.sockets.truncate(most as usize);
         }
         // A program that opens connections at a high rate does not stop to read their addresses.
-        for entry in self.sockets.iter().filter(|it| it.remote.get().is_some()) {
-            if entry.local.get().is_none() {
-                entry.local.set(tables.find(self.pid, TCP, entry.inode.get()).map(|it| it.local));
+        for entry in self.sockets.iter_mut().filter(|it| it.remote.get().is_some()) {
+            if entry.local.get().is_none()
+                && let Some(socket) = tables.find(self.pid, TCP, entry.inode.get())
+            {
+                entry.set_local(socket.local);
             }
         }
         for entry in self.sockets.iter_mut().filter(|entry| may_bypass_libc(entry)) {
