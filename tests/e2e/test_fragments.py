@@ -39,15 +39,14 @@ class Echoes:
 
 @pytest.mark.parametrize("device", ["packet", "xdp", "mlx5", "verbs"])
 def test_long_datagrams_bypass_the_kernel(lab: Lab) -> None:
-    # A card cannot tell whose a later fragment is. A packet socket could be preempted between
-    # IPv4 fragments, and the receiver would then discard the datagram.
-    Echoes(lab).await_part(*(JOINING if lab.device in ("mlx5", "verbs") else ["IpFragCreates"]))
+    # A card cannot tell whose a later fragment is.
+    Echoes(lab).await_part(*(JOINING if lab.device in ("mlx5", "verbs") else []))
 
 
 @pytest.mark.parametrize("device", ["packet"])
 def test_a_rule_that_would_see_fragments_gets_them(lab: Lab) -> None:
     echoes = Echoes(lab)
-    echoes.await_part("IpFragCreates")
+    echoes.await_part()
 
     lab.near.nft("""table netdev host {
         chain in { type filter hook ingress device wire0 priority 0; frag id 1 drop; }

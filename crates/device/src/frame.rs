@@ -38,6 +38,9 @@ pub struct Frame<'a> {
     pub segment_size: u16,
     /// It is an IP fragment, whose checksums are filled in already.
     pub is_fragment: bool,
+    /// The pieces that `segment_size` asks for are IPv4 fragments, and it counts the UDP header too.
+    /// Only a device that [cuts fragments](crate::Capabilities::cuts_fragments) takes such a frame.
+    pub wants_fragments: bool,
     /// Runs the send path to warm it, and puts nothing on the wire.
     pub dummy: bool,
 }
@@ -46,8 +49,8 @@ impl<'a> Frame<'a> {
     /// One whole packet, whose payload is not in registered memory.
     #[inline(always)]
     pub fn new(headers: &'a [u8], payload: Payload<'a>, protocol: Protocol) -> Self {
-        let (key, segment_size, is_fragment, dummy) = Default::default();
-        Self { headers, payload, protocol, key, segment_size, is_fragment, dummy }
+        let (key, segment_size, is_fragment, wants_fragments, dummy) = Default::default();
+        Self { headers, payload, protocol, key, segment_size, is_fragment, wants_fragments, dummy }
     }
 
     /// The length of headers and payload together.

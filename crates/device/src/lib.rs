@@ -245,6 +245,8 @@ pub struct Capabilities {
     pub steers_fragments: bool,
     /// Whether the frames of one doorbell leave together, even if the thread is preempted.
     pub keeps_batches_whole: bool,
+    /// Whether it cuts a long IPv4 datagram into fragments itself, which then leave together.
+    pub cuts_fragments: bool,
     /// How many unread frames it is sure to hold, if it drops what its receive queue has no room for.
     pub receive_depth: Option<u32>,
 }

@@ -143,6 +143,7 @@ impl Plan {
             // A card's rules cannot remember where a datagram's first fragment went.
             steers_fragments: false,
             keeps_batches_whole: true,
+            cuts_fragments: false,
             // Buffers go back to the card a batch at a time.
             receive_depth: Some(self.receives - self.buffer_batch()),
         }

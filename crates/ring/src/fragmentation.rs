@@ -11,6 +11,31 @@ const IPV6_END: usize = IP + 40;
 /// Every fragment but the last holds a multiple of this many bytes.
 const UNIT: usize = 8;
 
+/// An IPv4 datagram that its device is to cut into fragments.
+#[derive(Debug)]
+pub struct Uncut<'a> {
+    headers: [u8; IPV4_END + UDP_HEADER_LEN],
+    payload: [&'a [u8]; 2],
+    size: usize,
+}
+
+impl<'a> Uncut<'a> {
+    /// As [`Fragments::new`], for an IPv4 flow.
+    pub fn new(flow: &mut Headers, payload: [&'a [u8]; 2], mtu: usize) -> Self {
+        let mut headers = [0; _];
+        headers.copy_from_slice(flow.datagram(payload).headers);
+        // This clears the flag that forbids fragments.
+        headers[IP + 6] = 0;
+        Self { headers, payload, size: (mtu - (IPV4_END - IP)) / UNIT * UNIT }
+    }
+
+    /// Its one frame.
+    pub fn frame(&self) -> Frame<'_> {
+        let whole = Frame::new(&self.headers, self.payload.into(), Protocol::Udp);
+        Frame { segment_size: self.size as u16, wants_fragments: true, ..whole }
+    }
+}
+
 /// The fragments of one datagram.
 #[derive(Debug)]
 pub struct Fragments<'a> {

@@ -25,7 +25,7 @@ mod tests;
 pub use address::Ip;
 pub use commands::{CommandQueue, RuleState};
 pub use demux::{Fate, Polled, Receiver};
-pub use fragmentation::Fragments;
+pub use fragmentation::{Fragments, Uncut};
 pub use headers::{Envelope, Headers};
 pub use packet::{Flaw, Packet, UDP_HEADER_LEN};
 pub use region::Region;

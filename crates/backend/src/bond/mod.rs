@@ -147,7 +147,9 @@ fn hash(policy: BondHash, frame: &Frame<'_>) -> u32 {
         BondHash::Link => [link, 0..0],
         BondHash::Network => [link, addresses..transport],
         // As in Linux, no fragment is hashed by its ports, which only the first has.
-        BondHash::Transport if frame.is_fragment => [addresses..transport, 0..0],
+        BondHash::Transport if frame.is_fragment || frame.wants_fragments => {
+            [addresses..transport, 0..0]
+        }
         BondHash::Transport => [addresses..transport + 4, 0..0],
         BondHash::Source => [0..0, 0..0],
     };
@@ -190,6 +192,7 @@ impl Device for Bond {
             whole_groups: one.whole_groups && other.whole_groups,
             steers_fragments: false,
             keeps_batches_whole: one.keeps_batches_whole && other.keeps_batches_whole,
+            cuts_fragments: one.cuts_fragments && other.cuts_fragments,
             receive_depth: one.receive_depth.min(other.receive_depth),
         });
         common.unwrap_or_default()

@@ -214,6 +214,7 @@ impl Device for PacketDevice {
             mtu: self.config.mtu,
             segmentation_limit: SEGMENTATION_LIMIT,
             segments_datagrams: self.config.use_udp_offload_headers,
+            cuts_fragments: self.config.use_udp_offload_headers,
             send_depth: self.config.send_slots,
             whole_groups: self.config.whole_groups,
             steers_fragments: matches!(self.diversion, Diversion::Tcx { .. }),

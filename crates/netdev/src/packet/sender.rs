@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::net::{SendFlags, send};
-use shunt_device::{Doorbell, Frame, Payload, Protocol, SendError, checksum};
+use shunt_device::{Doorbell, ETHERNET_HEADER_LEN, Frame, Payload, Protocol, SendError, checksum};
 use shunt_sys::{Errno, raw};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -121,6 +121,10 @@ impl Sender {
         doorbell: Doorbell,
     ) -> Result<(), SendError> {
         let offloads = self.offloads(frame).ok_or(SendError::TooLong)?;
+        // No driver cuts fragments, so the kernel would drop the frame on the direct path.
+        if frame.wants_fragments {
+            self.leave_direct_path(socket);
+        }
         if self.end == self.slots.len() {
             self.make_room(socket)?;
         }
@@ -197,14 +201,21 @@ impl Sender {
     #[inline]
     fn offloads(&self, frame: &Frame<'_>) -> Option<Offloads> {
         let mut offloads = Offloads {
-            segment_size: frame.cut_size(self.mtu, SEGMENTATION_LIMIT).ok()?,
+            segment_size: match frame.wants_fragments {
+                true => frame.segment_size,
+                false => frame.cut_size(self.mtu, SEGMENTATION_LIMIT).ok()?,
+            },
             flags: if frame.is_fragment { 0 } else { Offloads::FINISH_CHECKSUM },
             headers_len: frame.headers.len() as u16,
             checksum_start: frame.transport_offset() as u16,
             checksum_offset: checksum::field_offset(frame.protocol) as u16,
             ..Offloads::default()
         };
-        if offloads.segment_size != 0 && frame.protocol == Protocol::Udp {
+        if frame.wants_fragments {
+            let longest = frame.transport_offset() + usize::from(frame.segment_size);
+            (longest <= ETHERNET_HEADER_LEN + self.mtu).then_some(())?;
+            offloads.segmentation = Offloads::FRAGMENT_UDP;
+        } else if offloads.segment_size != 0 && frame.protocol == Protocol::Udp {
             offloads.segmentation = Offloads::SEGMENT_UDP;
         } else if offloads.segment_size != 0 {
             offloads.segmentation = if frame.is_ipv6() {
@@ -291,11 +302,7 @@ impl Sender {
     fn recover(&mut self, socket: &PacketSocket, errno: Errno) {
         // Without the qdisc, a frame is dropped if the driver is busy or cannot segment it. So the
         // frame is retried through the qdisc.
-        if errno == Errno::NOBUFS
-            && self.path == Path::Direct
-            && socket.set(libc::PACKET_QDISC_BYPASS, 0).is_ok()
-        {
-            self.path = Path::QueuedForNow;
+        if errno == Errno::NOBUFS && self.leave_direct_path(socket) {
             return;
         }
         self.first += 1;
@@ -304,6 +311,15 @@ impl Sender {
         if errno == Errno::MSGSIZE {
             self.too_long_at = self.sent + self.refused;
         }
+    }
+
+    /// Returns whether frames went past the qdisc until now, and go through it from now on.
+    fn leave_direct_path(&mut self, socket: &PacketSocket) -> bool {
+        let leaves = self.path == Path::Direct && socket.set(libc::PACKET_QDISC_BYPASS, 0).is_ok();
+        if leaves {
+            self.path = Path::QueuedForNow;
+        }
+        leaves
     }
 
     fn rewind_if_empty(&mut self) {

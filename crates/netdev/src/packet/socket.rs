@@ -25,6 +25,7 @@ impl Offloads {
     pub(super) const LEN: usize = size_of::<Self>();
     pub(super) const FINISH_CHECKSUM: u8 = 1;
     pub(super) const SEGMENT_TCP_IPV4: u8 = 1;
+    pub(super) const FRAGMENT_UDP: u8 = 3;
     pub(super) const SEGMENT_TCP_IPV6: u8 = 4;
     pub(super) const SEGMENT_UDP: u8 = 5;
     /// The first segment alone keeps the CWR flag.

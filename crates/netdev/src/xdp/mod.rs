@@ -228,6 +228,7 @@ impl Device for XdpDevice {
             whole_groups,
             steers_fragments: true,
             keeps_batches_whole: !self.sidecar_sends,
+            cuts_fragments: self.sidecar_sends && use_udp_offload_headers,
             ..Capabilities::default()
         }
     }

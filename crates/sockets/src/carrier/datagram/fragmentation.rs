@@ -4,7 +4,7 @@ use libc::{IP_PMTUDISC_DONT, IP_PMTUDISC_OMIT, IP_PMTUDISC_WANT};
 use rustix::rand::{GetRandomFlags, getrandom};
 use shunt_device::{Doorbell, SendError};
 use shunt_policy::Direction;
-use shunt_ring::{Fragments, Ring, UDP_HEADER_LEN};
+use shunt_ring::{Fragments, Ring, UDP_HEADER_LEN, Uncut};
 use shunt_sys::option;
 
 use super::destinations::Fast;
@@ -58,8 +58,8 @@ impl Fast {
         let local = permit.flow.local;
         // Linux discards an IPv4 datagram if 64 of this host's other fragments arrive in the middle of
         // it (`ipfrag_max_dist`), as they can while a thread is preempted.
-        let is_whole = cx.rings.ring(self.slot)?.device().capabilities().keeps_batches_whole;
-        (is_whole || local.is_ipv6()).then_some(())?;
+        let able = cx.rings.ring(self.slot)?.device().capabilities();
+        (able.keeps_batches_whole || able.cuts_fragments || local.is_ipv6()).then_some(())?;
         let kernels_mtu = match ip_option(fd, local, libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER)
         {
             Ok(IP_PMTUDISC_DONT | IP_PMTUDISC_WANT) => path.hop.route.mtu,
@@ -86,6 +86,9 @@ impl Fast {
         let Some(Fragmenting::Allowed(unused)) = self.fragmenting.as_deref_mut() else {
             return Err(SendError::TooLong);
         };
+        if self.grounds.0.flow.local.is_ipv4() && ring.device().capabilities().cuts_fragments {
+            return ring.send(&Uncut::new(&mut self.headers, payload, mtu).frame(), doorbell);
+        }
         let mut fragments = Fragments::new(&mut self.headers, payload, mtu, || {
             if unused.is_empty() {
                 unused.resize(IDENTIFICATIONS_AT_ONCE, [0; 4]);
