@@ -164,6 +164,12 @@ impl Netlink {
         self.socket.get(&mut link_request(0, index), parse_link)
     }
 
+    /// Its MTU alone, which is much quicker to find in the reply.
+    pub(crate) fn mtu(&mut self, index: u32) -> Result<u32> {
+        let parse = |body: &[u8]| message::split::<LinkHeader>(body)?.1.get(IFLA_MTU);
+        self.socket.get(&mut link_request(0, index), parse)
+    }
+
     /// An interface's addresses, except those for which duplicate address detection is pending or
     /// has failed.
     pub fn addresses(&mut self, index: u32) -> Result<Vec<IpAddr>> {

@@ -90,7 +90,8 @@ impl Request {
 
     /// Adds an attribute.
     pub fn put(&mut self, kind: u16, value: impl IntoBytes + Immutable) -> &mut Self {
-        self.put_bytes(kind, value.as_bytes())
+        append_attribute(&mut self.bytes, kind, value.as_bytes());
+        self
     }
 
     /// Adds an attribute whose length is not fixed.
@@ -138,15 +139,18 @@ impl Request {
     }
 }
 
+#[inline(always)]
 pub(crate) fn append_attribute(to: &mut Vec<u8>, kind: u16, value: &[u8]) {
     let len = (size_of::<AttributeHeader>() + value.len()) as u16;
     append_padded(to, AttributeHeader { len, kind }.as_bytes());
     append_padded(to, value);
 }
 
+/// `to` has a whole number of words already.
+#[inline(always)]
 fn append_padded(to: &mut Vec<u8>, bytes: &[u8]) {
     to.extend_from_slice(bytes);
-    to.resize(to.len().next_multiple_of(ALIGNMENT), 0);
+    to.extend_from_slice(&[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()]);
 }
 
 /// Splits `bytes` into aligned records, each with a header that gives its whole length.
@@ -192,6 +196,17 @@ impl<'a> Attributes<'a> {
     /// The value of the first attribute of a kind.
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
         self.iter().find_map(|(found, value)| (found == kind).then_some(value))
+    }
+
+    /// As [`bytes`](Self::bytes) for each of several kinds, in one pass.
+    pub fn pick<const COUNT: usize>(self, kinds: [u16; COUNT]) -> [Option<&'a [u8]>; COUNT] {
+        let mut values = [None; COUNT];
+        for (found, value) in self.iter() {
+            if let Some(index) = kinds.iter().position(|&kind| kind == found) {
+                values[index].get_or_insert(value);
+            }
+        }
+        values
     }
 
     /// Reads the start of an attribute's value. Newer kernels append fields, so extra bytes are

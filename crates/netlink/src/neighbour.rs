@@ -96,15 +96,17 @@ impl Netlink {
     }
 
     /// Tells the kernel that a neighbour is in use, so that it resolves it or checks it again, as
-    /// if it had sent the traffic itself. Needs `CAP_NET_ADMIN`.
-    pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<()> {
+    /// if it had sent the traffic itself. Needs `CAP_NET_ADMIN`. If its entry needs neither, this
+    /// returns what [`neighbour`](Self::neighbour) would.
+    pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<Option<Mac>> {
         // On a managed entry, `NTF_USE` would clear the permanent state or the flags.
         let entry = self.find_neighbour(interface, address)?;
-        if entry.is_some_and(|entry| entry.is_managed || entry.is_fresh) {
-            return Ok(());
+        if let Some(entry) = entry.filter(|entry| entry.is_managed || entry.is_fresh) {
+            return Ok(entry.mac);
         }
         let header = NeighbourHeader { interface, flags: NTF_USE, ..Default::default() };
-        self.socket.command(&mut request(RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_ACK, header, address))
+        let mut request = request(RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_ACK, header, address);
+        self.socket.command(&mut request).map(|()| None)
     }
 
     /// Tells the kernel that a neighbour has answered at `mac`. Returns false if the kernel has

@@ -163,7 +163,7 @@ impl Netlink {
         let found = if is_ipv6 {
             self.ipv6_settings(interface).map(|settings| (settings.mtu, settings.hop_limit))?
         } else {
-            (self.link(interface)?.mtu, self.default_ttl()?)
+            (self.mtu(interface)?, self.default_ttl()?)
         };
         self.defaults.links.insert((interface, is_ipv6), found);
         Ok(found)
@@ -248,17 +248,20 @@ fn request(query: &RouteQuery) -> Request {
 
 fn parse(body: &[u8]) -> Option<Answer> {
     let (header, attributes) = message::split::<RouteHeader>(body)?;
-    let metric = |kind| attributes.nested(RTA_METRICS).get(kind).filter(|&value| value != 0u32);
+    let [interface, source, gateway, via, metrics, encapsulation] =
+        attributes.pick([RTA_OIF, RTA_PREFSRC, RTA_GATEWAY, RTA_VIA, RTA_METRICS, RTA_ENCAP_TYPE]);
+    let metrics = message::Attributes::new(metrics.unwrap_or_default());
+    let metric = |kind| metrics.get(kind).filter(|&value| value != 0u32);
     // `struct rtvia` is a 16-bit family and an address.
-    let via = || message::address(attributes.bytes(RTA_VIA)?.get(size_of::<u16>()..)?);
+    let via = || message::address(via?.get(size_of::<u16>()..)?);
     Some(Answer {
-        interface: attributes.get(RTA_OIF)?,
-        source: attributes.address(RTA_PREFSRC),
-        gateway: attributes.address(RTA_GATEWAY).or_else(via),
+        interface: u32::read_from_prefix(interface?).ok()?.0,
+        source: source.and_then(message::address),
+        gateway: gateway.and_then(message::address).or_else(via),
         mtu: metric(RTAX_MTU),
         hop_limit: metric(RTAX_HOPLIMIT),
         kind: match header.kind {
-            _ if attributes.bytes(RTA_ENCAP_TYPE).is_some() => RouteKind::Other,
+            _ if encapsulation.is_some() => RouteKind::Other,
             RTN_UNICAST => RouteKind::Unicast,
             RTN_LOCAL | RTN_ANYCAST => RouteKind::Local,
             RTN_BROADCAST => RouteKind::Broadcast,

@@ -2,9 +2,10 @@
 //! take a descriptor number from the program for a moment.
 
 use std::ffi::CStr;
+use std::mem::MaybeUninit;
 
 use rustix::fs::{self, Mode, OFlags};
-use shunt_sys::{HiddenFd, Result};
+use shunt_sys::{HiddenFd, Result, file};
 
 pub(crate) struct KeptFile(HiddenFd);
 
@@ -15,8 +16,10 @@ impl KeptFile {
 
     /// Its first page, as it is now.
     pub(crate) fn read(&self) -> Result<String> {
-        let mut page = [0; 4096];
-        let len = rustix::io::retry_on_intr(|| rustix::io::pread(&self.0, &mut page, 0))?;
-        Ok(String::from_utf8_lossy(&page[..len]).into_owned())
+        let mut page = [MaybeUninit::uninit(); 4096];
+        rustix::io::retry_on_intr(|| {
+            let (bytes, _) = rustix::io::pread(&self.0, &mut page, 0)?;
+            Ok(file::as_text(bytes).into_owned())
+        })
     }
 }

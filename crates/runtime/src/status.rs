@@ -1,6 +1,7 @@
 //! What `/proc` says of a process.
 
 use std::fmt::Display;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, RawFd};
 
 use rustix::fs::OFlags;
@@ -12,6 +13,8 @@ const FLAGS: usize = 9;
 const THREADS: usize = 20;
 const START_TIME: usize = 22;
 const MAPPED_BYTES: usize = 23;
+/// The process ID and the name in its brackets are never longer. A kernel thread's name has 63 bytes.
+const LONGEST_START: usize = 80;
 const PF_KTHREAD: u64 = 0x0020_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,18 +50,20 @@ impl Status {
 
     /// Reads an open file afresh.
     pub(crate) fn read(file: impl AsFd) -> Result<Self> {
-        let mut line = [0; 512];
-        let len = rustix::io::pread(file, &mut line, 0)?;
-        Self::parse(&String::from_utf8_lossy(&line[..len])).ok_or(Errno::INVAL)
+        let mut room = [MaybeUninit::uninit(); 512];
+        let (line, _) = rustix::io::pread(file, &mut room, 0)?;
+        Self::parse(line).ok_or(Errno::INVAL)
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    fn parse(line: &[u8]) -> Option<Self> {
         // The name before these fields may hold anything, brackets included.
-        let fields = line.rsplit_once(") ")?.1;
-        let field = |index: usize| fields.split(' ').nth(index - STATE);
-        let number = |index| field(index)?.parse::<u64>().ok();
+        let name_end = line.iter().take(LONGEST_START).rposition(|&byte| byte == b')')?;
+        let mut rest = line.get(name_end + 2..)?.split(|&byte| byte == b' ');
+        let fields: [_; MAPPED_BYTES + 1 - STATE] = std::array::from_fn(|_| rest.next());
+        let field = |index: usize| fields[index - STATE];
+        let number = |index| str::from_utf8(field(index)?).ok()?.parse::<u64>().ok();
         Some(Self {
-            main_thread_ended: field(STATE)? == "Z",
+            main_thread_ended: field(STATE)? == b"Z",
             threads: number(THREADS)?,
             in_kernel: number(FLAGS)? & PF_KTHREAD != 0,
             started: number(START_TIME)?,
@@ -73,10 +78,10 @@ mod tests {
 
     #[test]
     fn a_name_that_looks_like_fields_is_passed_over() {
-        let line = "7 (a) R 1 (b) Z 1 7 7 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 3 0 5512 1 2";
+        let line = b"7 (a) R 1 (b) Z 1 7 7 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 3 0 5512 1 2";
         let status = Status::parse(line).unwrap();
         assert_eq!((status.main_thread_ended, status.threads), (true, 3));
         assert_eq!((status.in_kernel, status.started, status.mapped_bytes), (false, 5512, 1));
-        assert_eq!(Status::parse("7 (cut short) S 1"), None);
+        assert_eq!(Status::parse(b"7 (cut short) S 1"), None);
     }
 }

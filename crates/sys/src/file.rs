@@ -1,5 +1,8 @@
 //! Small files, such as those under `/proc` and `/sys`.
 
+use std::borrow::Cow;
+use std::mem::MaybeUninit;
+
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::path::Arg;
 
@@ -8,19 +11,26 @@ use crate::{Errno, Result, Transient};
 /// Reads a whole file; one of more than `limit` bytes gives `EFBIG`.
 pub fn read(path: impl Arg, limit: usize) -> Result<Vec<u8>> {
     let file = open(path, OFlags::empty())?;
-    let (mut content, mut piece) = (Vec::new(), [0; 4096]);
+    let (mut content, mut piece) = (Vec::new(), [MaybeUninit::uninit(); 4096]);
     loop {
-        match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut piece))? {
-            0 => return Ok(content),
-            len if content.len() + len > limit => return Err(Errno::FBIG),
-            len => content.extend_from_slice(&piece[..len]),
+        match rustix::io::read(&file, &mut piece) {
+            Ok(([], _)) => return Ok(content),
+            Ok((bytes, _)) if content.len() + bytes.len() > limit => return Err(Errno::FBIG),
+            Ok((bytes, _)) => content.extend_from_slice(bytes),
+            Err(Errno::INTR) => {}
+            Err(error) => return Err(error),
         }
     }
 }
 
+/// As [`String::from_utf8_lossy`], which takes a dozen times as long over valid text.
+pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
 /// Reads a short text file, without surrounding white space.
 pub fn read_text(path: impl Arg) -> Result<String> {
-    Ok(String::from_utf8_lossy(&read(path, 1 << 16)?).trim().to_owned())
+    Ok(as_text(&read(path, 1 << 16)?).trim().to_owned())
 }
 
 /// The names in a directory, without `.` and `..`.

@@ -3,6 +3,7 @@
 use crate::file;
 
 const LONGEST_MAPS: usize = 64 << 20;
+const NAME: &str = "anon_inode:[io_uring]";
 
 /// One mapped part of a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,11 +19,13 @@ pub struct Mapped {
 /// All that `/proc` shows.
 pub fn mappings() -> Vec<Mapped> {
     let maps = file::read("/proc/thread-self/maps", LONGEST_MAPS).unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+    let maps = file::as_text(&maps);
+    // One search is much quicker than a look at each line, and usually finds nothing.
+    if maps.contains(NAME) { maps.lines().filter_map(parse).collect() } else { Vec::new() }
 }
 
 fn parse(line: &str) -> Option<Mapped> {
-    let mut fields = line.strip_suffix("anon_inode:[io_uring]")?.split(' ');
+    let mut fields = line.strip_suffix(NAME)?.split(' ');
     Some(Mapped {
         address: usize::from_str_radix(fields.next()?.split_once('-')?.0, 16).ok()?,
         offset: u64::from_str_radix(fields.nth(1)?, 16).ok()?,

@@ -73,8 +73,13 @@ pub(crate) trait Observer: Send {
     /// Publishes the host's policy anew if verdicts may have changed, and says whether they may.
     fn follow_policy(&mut self, is_thorough: bool) -> bool;
     /// Has the kernel check a neighbour, as it would if it sent to it, unless an Ethernet address
-    /// is `confirmed` to work.
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr, confirmed: Option<Mac>);
+    /// is `confirmed` to work. Returns the kernel's address for it, if that has come to light.
+    fn use_neighbour(
+        &mut self,
+        interface: u32,
+        address: IpAddr,
+        confirmed: Option<Mac>,
+    ) -> Option<Mac>;
     /// Renews a flow's tracking entry, as one of its packets would.
     fn keep_tracked(&mut self, flow: &Flow, entry: &Entry);
     fn untrack(&mut self, flow: &Flow);

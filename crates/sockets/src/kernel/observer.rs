@@ -70,12 +70,15 @@ impl Observer for LinuxObserver {
         has_changed
     }
 
-    fn use_neighbour(&mut self, interface: u32, address: IpAddr, confirmed: Option<Mac>) {
-        if confirmed
-            .is_none_or(|mac| self.netlink.confirm_neighbour(interface, address, mac) != Ok(true))
-        {
-            let _ = self.netlink.use_neighbour(interface, address);
-        }
+    fn use_neighbour(
+        &mut self,
+        interface: u32,
+        address: IpAddr,
+        confirmed: Option<Mac>,
+    ) -> Option<Mac> {
+        confirmed
+            .filter(|&mac| self.netlink.confirm_neighbour(interface, address, mac) == Ok(true))
+            .or_else(|| self.netlink.use_neighbour(interface, address).ok()?)
     }
 
     fn keep_tracked(&mut self, flow: &Flow, entry: &Entry) {

@@ -174,10 +174,9 @@ impl Examiner {
         *neighbours.entry((neighbour, is_used, is_confirmed)).or_insert_with(|| {
             // The kernel checks a neighbour only while something sends to it, and TCP's progress
             // spares it that check (RFC 4861 §7.3.1).
-            if is_used {
-                self.observer.use_neighbour(interface, address, is_confirmed.then_some(hop.mac));
-            }
-            let mac = self.kernel.neighbour(interface, address);
+            let confirmed = is_confirmed.then_some(hop.mac);
+            let seen = is_used.then(|| self.observer.use_neighbour(interface, address, confirmed));
+            let mac = seen.flatten().or_else(|| self.kernel.neighbour(interface, address));
             mac.inspect(|_| _ = self.unresolved.remove(&neighbour))
         })
     }

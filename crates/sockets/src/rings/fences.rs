@@ -58,6 +58,9 @@ impl Rings {
 
     /// Removes the fences that have been passed, or that have stood for too long.
     pub(crate) fn review_fences(&mut self, now: u64) {
+        if self.fences.is_empty() {
+            return;
+        }
         let mut fences = std::mem::take(&mut self.fences);
         for (slot, ring) in self.iter() {
             if fences.iter().any(|it| it.is_on(slot)) {

@@ -249,7 +249,7 @@ impl Observer for Fake {
     fn take_advice(&mut self, report: &mut dyn FnMut(Advice)) { self.world().advice.drain(..).for_each(report) }
     fn repeat(&mut self, _: &Advice) { self.note("repeat advice") }
     fn follow_policy(&mut self, _: bool) -> bool { std::mem::take(&mut self.world().has_policy_changed) }
-    fn use_neighbour(&mut self, _: u32, _: IpAddr, confirmed: Option<Mac>) { self.note(if confirmed.is_some() { "confirm neighbour" } else { "use neighbour" }) }
+    fn use_neighbour(&mut self, _: u32, _: IpAddr, confirmed: Option<Mac>) -> Option<Mac> { self.note(if confirmed.is_some() { "confirm neighbour" } else { "use neighbour" }); None }
     fn keep_tracked(&mut self, _: &Flow, _: &Entry) { self.note("keep tracked") }
     fn untrack(&mut self, _: &Flow) { self.note("untrack") }
 }
