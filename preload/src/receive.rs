@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{msghdr, sockaddr, socklen_t};
 use shunt_interpose::data::{Attempt, data_call_by, fast_path_of};
-use shunt_runtime::{ANY_COUNT, RecvRequest, SocketHandle};
+use shunt_runtime::{ANY_COUNT, RecvRequest, SocketHandle, WITH_CONTROLS};
 use shunt_sys::probe;
 
 use crate::enter::{is_plain, visible};
@@ -104,6 +104,9 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isiz
             return receive_unreadable(fd, message, flags);
         }
         match (*message).msg_iovlen {
+            1 if (*message).msg_controllen != 0 => {
+                receive_vectors::<WITH_CONTROLS>(fd, message, flags)
+            }
             1 => receive_vectors::<1>(fd, message, flags),
             2 => receive_vectors::<2>(fd, message, flags),
             _ => receive_vectors::<ANY_COUNT>(fd, message, flags),

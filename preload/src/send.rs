@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use libc::{msghdr, off_t, sockaddr, socklen_t};
 use shunt_interpose::data::{data_call, export_passed_descriptors, transmit, transmit_by};
 use shunt_runtime::{
-    ANY_COUNT, Direction, FileRange, MSG_DUMMY, Reason, SendRequest, SocketHandle,
+    ANY_COUNT, Direction, FileRange, MSG_DUMMY, Reason, SendRequest, SocketHandle, WITH_CONTROLS,
 };
 use shunt_sys::probe;
 
@@ -81,12 +81,17 @@ gate!(
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the same contract, and the header is read only if it can be.
     unsafe {
-        if probe::can_read_one(message) && (*message).msg_controllen == 0 {
+        if !probe::can_read_one(message) {
+            return send_any_message(fd, message, flags);
+        } else if (*message).msg_controllen == 0 {
             match (*message).msg_iovlen {
                 1 => return send_vectors::<1>(fd, &*message, flags),
                 2 => return send_vectors::<2>(fd, &*message, flags),
                 _ => {}
             }
+        } else if DESCRIPTORS.is_socket(fd) && (*message).msg_iovlen == 1 {
+            // Only other descriptors can pass one with `SCM_RIGHTS`.
+            return send_vectors::<WITH_CONTROLS>(fd, &*message, flags);
         }
         send_any_message(fd, message, flags)
     }

@@ -44,6 +44,12 @@ impl Ip {
         self.0 << 32 == MAPPED_PREFIX << 32
     }
 
+    /// Whether it is a multicast address of either version.
+    #[inline(always)]
+    pub fn is_multicast(self) -> bool {
+        if self.is_v4() { self.v4_octets()[0] >> 4 == 0xe } else { self.octets()[0] == 0xff }
+    }
+
     /// The address as the wire has it: never mapped.
     #[inline]
     pub fn canonical(self) -> IpAddr {
@@ -96,6 +102,11 @@ impl OwnAddresses {
     #[expect(clippy::manual_contains, reason = "`contains` is unrolled for long lists")]
     pub(crate) fn is_martian_v4(&self, source: [u8; 4]) -> bool {
         let source = u32::from_be_bytes(source);
+        // Most sources are cleared by their first byte.
+        if matches!(source >> 24, 1..=126 | 128..=223) && self.other_v4.is_empty() {
+            return source == self.first_v4;
+        }
+        shunt_sys::cold_path();
         matches!(source, 0 | u32::MAX)
             || matches!(source >> 24, 127 | 224..240)
             || source == self.first_v4

@@ -96,6 +96,12 @@ impl Descriptors {
         self.entry(fd) != Entry(0)
     }
 
+    /// Whether `fd` is a TCP or UDP socket that Shunt follows.
+    #[inline(always)]
+    pub fn is_socket(&self, fd: RawFd) -> bool {
+        self.socket(fd).is_some()
+    }
+
     /// Whether nothing has ever been tracked.
     #[inline(always)]
     pub fn is_unused(&self) -> bool {

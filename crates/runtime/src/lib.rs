@@ -40,6 +40,7 @@ pub use shunt_handover::{Fate, watch};
 pub use shunt_sockets::{
     ANY_COUNT, Addressee, Allowance, AllowedCall, Batch, Direction, FastPath, FileRange,
     KernelCall, MSG_DUMMY, RecvRequest, RuleChanges, SendRequest, SocketHandle, Ticket, Transfer,
+    WITH_CONTROLS,
 };
 pub use shunt_stats::Reason;
 pub use stacks::{Locked, Stacks};

@@ -50,7 +50,9 @@ pub use host::{Host, HostHold, Look, STACK_LIMIT, UnseenRing};
 pub use kernel::{ESSENTIAL_CAPABILITIES, Loopback, NEEDED_CAPABILITIES, Namespace, Raised, Watch};
 pub use lifecycle::{Occasion, RingChoice};
 pub use readiness::{EpollSet, SetHold, SleepList, Waker, kernel_events, poll_now};
-pub use request::{ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest, SendRequest};
+pub use request::{
+    ANY_COUNT, Addressee, Batch, FileRange, MSG_DUMMY, RecvRequest, SendRequest, WITH_CONTROLS,
+};
 pub use review::Reviewer;
 pub use rings::{OpenedRing, RuleChanges};
 pub use share::{Arrival, Heirs, Identity, Inheritance, OwnedElsewhere, Sharing};

@@ -130,6 +130,8 @@ impl Sink for RecvRequest<'_> {
 }
 
 impl Reader for RecvRequest<'_> {
+    const COPIES: bool = true;
+
     #[inline(always)]
     fn taken(&self) -> usize {
         self.pieces.done
@@ -148,7 +150,7 @@ impl Reader for RecvRequest<'_> {
     }
 }
 
-/// A receive that has room for control messages. Its fast path is compiled apart, so that the
+/// A receive of datagrams that has room for control messages. Its fast path is compiled apart, so that the
 /// others' stays small.
 #[derive(Clone, Copy)]
 pub(crate) struct WithControls<'a>(pub(crate) RecvRequest<'a>);
@@ -173,6 +175,8 @@ impl Sink for WithControls<'_> {
 }
 
 impl Reader for WithControls<'_> {
+    const COPIES: bool = true;
+
     #[inline(always)]
     fn taken(&self) -> usize {
         self.0.taken()
@@ -199,6 +203,13 @@ impl Transfer for RecvRequest<'_> {
 
     #[inline(always)]
     fn fast_path_while_waiting(&self, socket: &mut SocketHandle<'_>) -> FastPath {
+        #[inline(never)]
+        fn with_controls(request: RecvRequest<'_>, mut socket: SocketHandle<'_>) -> FastPath {
+            socket.receive_fast(&WithControls(request), |_| false).unwrap_or(FastPath::Declined)
+        }
+        if self.has_control_room() && socket.is_udp() {
+            return with_controls(*self, socket.reborrow());
+        }
         socket.receive_fast(self, |_| false).unwrap_or(FastPath::Declined)
     }
 

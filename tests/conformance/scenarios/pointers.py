@@ -136,6 +136,28 @@ class beside_an_adopted_socket:
         t.warm(t.accept())
 
 
+class control_messages_of_an_adopted_socket:
+    """A send whose control messages cannot be read gives EFAULT, and sends nothing."""
+
+    ends = "accelerated", "unusual_call"
+
+    @staticmethod
+    def subject(t: Half) -> None:
+        space = buffer(8)
+        vector = buffer(struct.pack("PN", ctypes.addressof(space), 8))
+        datagrams, stream = t.udp(), t.connect()
+        for kind, s in ("udp", datagrams), ("tcp", stream):
+            for place, wild in wild_pointers().items():
+                header = message(ctypes.addressof(vector), 1, control=wild)
+                t.call(f"{kind}, {place}", c.sendmsg, s, header, 0)
+            s.send(b"last")
+
+    @staticmethod
+    def peer(t: Half) -> None:
+        for s in t.udp(), t.accept():
+            t.note("received", s.recv(100))
+
+
 class waiting_for_an_adopted_socket:
     """A wait on an adopted socket gives EFAULT too, whatever the program does with SIGSEGV."""
 

@@ -147,6 +147,10 @@ pub(crate) trait Protocol {
         input: &mut Input<'_>,
     ) -> Fate;
 
+    /// Gives `sink` the control messages of what it has just taken, if they could not be made while
+    /// the frame was being read.
+    fn describe(&mut self, _socket: &mut Socket, _sink: &(impl Sink + Copy), _cx: &mut Context) {}
+
     /// Whether `packet` would do nothing but make the socket readable, and a reader with room could
     /// take it straight from its ring.
     fn may_leave_for_reader(&mut self, packet: &Packet<'_>, interface: u32) -> bool;

@@ -87,6 +87,7 @@ impl Name {
 /// that of a call without one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Spelling {
+    /// Its length, with the [number](Self::with_controls) of the call's control messages.
     len: u64,
     /// The family and the port, and then an IPv4 address or IPv6's flow information.
     head: u64,
@@ -97,6 +98,12 @@ pub(crate) struct Spelling {
 impl Spelling {
     /// No argument has this length.
     const NO_ADDRESS: u64 = u64::MAX;
+
+    /// The spelling of a call that also has the control messages with this number, or none for 0.
+    #[inline(always)]
+    pub(crate) fn with_controls(self, number: u16) -> Self {
+        Self { len: self.len ^ u64::from(number) << u32::BITS, ..self }
+    }
 }
 
 impl Default for Spelling {
@@ -180,14 +187,15 @@ impl<'a> Addressee<'a> {
         Some(Spelling { len: self.len.into(), head: u64::from_ne_bytes(*head), rest })
     }
 
-    /// Whether it is the same argument as an earlier one, and so has the same name.
+    /// Whether it is the same argument as an earlier one, and comes with the same `controls`.
     #[inline(always)]
-    pub(crate) fn is(self, earlier: &Spelling) -> bool {
+    pub(crate) fn is(self, earlier: &Spelling, controls: u16) -> bool {
+        let len = earlier.with_controls(controls).len;
         if self.address.is_null() {
-            return earlier.len == Spelling::NO_ADDRESS;
+            return len == Spelling::NO_ADDRESS;
         }
         // SAFETY: it is as long as the earlier address, which had these parts.
-        u64::from(self.len) == earlier.len
+        u64::from(self.len) == len
             && unsafe {
                 let head = self.address.cast::<[u8; 8]>();
                 u64::from_ne_bytes(*head) == earlier.head

@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
             #[inline(always)]
             // SAFETY: the constructor's caller vouched for each message.
             |header, flags| unsafe {
-                Addressee::of_message(&*header).is(to).then_some(())?;
+                Addressee::of_message(&*header).is(to, 0).then_some(())?;
                 match ((*header).msg_controllen, (*header).msg_iovlen) {
                     (0, 1) => send(SendRequest::exactly::<1>(&*header, flags)?),
                     (0, 2) => send(SendRequest::exactly::<2>(&*header, flags)?),
@@ -76,6 +76,30 @@ impl<'a> Batch<'a> {
                 }
             },
         ) {}
+    }
+
+    /// Gives `send` each next message that has one vector and control messages, until it returns no
+    /// length.
+    #[inline(always)]
+    pub(crate) fn send_each_with_controls(
+        &mut self,
+        mut send: impl FnMut(SendRequest<'a>) -> Option<usize>,
+    ) {
+        while self.step(
+            #[inline(always)]
+            // SAFETY: the constructor's caller vouched for each message.
+            |header, flags| unsafe {
+                ((*header).msg_iovlen == 1).then_some(())?;
+                send(SendRequest::with_controls(&*header, flags)?)
+            },
+        ) {}
+    }
+
+    /// Whether there is a next message, and it has control messages.
+    #[inline(always)]
+    pub(crate) fn has_controls(&self) -> bool {
+        // SAFETY: the constructor's caller vouched for each message.
+        self.left != 0 && unsafe { (*self.next).msg_hdr.msg_controllen } != 0
     }
 
     /// Gives `send` the next message, whatever it is like. Returns whether that has gone.

@@ -10,6 +10,8 @@ use shunt_sys::{copy_any, probe};
 pub(crate) const LONGEST_TRANSFER: usize = 0x7fff_f000;
 /// Stands for a number of vectors that is not known when a call is compiled.
 pub const ANY_COUNT: usize = 0;
+/// Stands for one vector that comes with control messages.
+pub const WITH_CONTROLS: usize = usize::MAX;
 /// Nothing is ever mapped here, so such a pointer is a null one with an offset.
 const FIRST_PAGE: usize = 4096;
 

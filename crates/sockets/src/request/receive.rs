@@ -7,7 +7,7 @@ use std::ptr;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, probe, raw};
 
-use super::cursor::{ANY_COUNT, IovCursor};
+use super::cursor::{ANY_COUNT, IovCursor, WITH_CONTROLS};
 use crate::request::Controls;
 use crate::request::Name;
 use crate::socket::{Culprit, Socket};
@@ -111,7 +111,7 @@ impl<'a> RecvRequest<'a> {
     ///
     /// # Safety
     /// As for [`from_message`](Self::from_message). It has `COUNT` vectors, unless that is
-    /// [`ANY_COUNT`].
+    /// [`ANY_COUNT`] or [`WITH_CONTROLS`].
     #[inline(always)]
     pub unsafe fn fast_path_of<const COUNT: usize>(
         header: *mut msghdr,
@@ -121,32 +121,39 @@ impl<'a> RecvRequest<'a> {
         // SAFETY: this function's contract.
         let request = unsafe {
             match COUNT {
-                1 if (*header).msg_controllen != 0 => {
-                    return Self::fast_path_with_controls(header, flags, socket.reborrow());
-                }
                 ANY_COUNT => Some(Self::from_message(header, flags)),
+                WITH_CONTROLS => Self::exactly::<1>(header, flags),
                 _ => Self::exactly::<COUNT>(header, flags),
             }
         };
-        let Some(request) = request else { return FastPath::Declined };
-        request.fast_path(socket)
+        match request {
+            Some(request) if COUNT == WITH_CONTROLS => socket
+                .receive_fast(&WithControls(request), |it| request.must_fail(it))
+                .unwrap_or_else(
+                    #[inline(always)]
+                    // SAFETY: this function's contract.
+                    || unsafe { Self::fast_path_of_stream(header, flags, socket.reborrow()) },
+                ),
+            Some(request) => request.fast_path(socket),
+            None => FastPath::Declined,
+        }
     }
 
+    /// A connection that is on the fast path has no control messages to give.
+    ///
     /// # Safety
     /// As for [`exactly`](Self::exactly), with one vector.
     #[inline(never)]
-    unsafe fn fast_path_with_controls(
+    unsafe fn fast_path_of_stream(
         header: *mut msghdr,
         flags: i32,
         mut socket: SocketHandle<'_>,
     ) -> FastPath {
-        // SAFETY: this function's contract.
-        let Some(request) = (unsafe { Self::exactly::<1>(header, flags) }) else {
+        if socket.is_udp() {
             return FastPath::Declined;
-        };
-        socket
-            .receive_fast(&WithControls(request), |it| request.must_fail(it))
-            .unwrap_or(FastPath::Declined)
+        }
+        // SAFETY: this function's contract.
+        unsafe { Self::fast_path_of::<1>(header, flags, &mut socket) }
     }
 
     /// Whether finding nothing on `socket` ends it with `EAGAIN`.
@@ -175,6 +182,11 @@ impl<'a> RecvRequest<'a> {
     /// Marks this as a later message of a batch.
     pub fn following_others(self, follows_others: bool) -> Self {
         Self { follows_others, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_control_room(&self) -> bool {
+        self.control_room != 0
     }
 
     /// Whether its buffers are valid and hold nothing.

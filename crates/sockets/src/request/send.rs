@@ -8,9 +8,8 @@ use std::slice;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use shunt_sys::{Result, probe, raw};
 
-use super::cursor::{ANY_COUNT, IovCursor};
-use crate::request::Addressee;
-use crate::request::control_messages;
+use super::cursor::{ANY_COUNT, IovCursor, WITH_CONTROLS};
+use crate::request::{Addressee, ControlPattern, control_messages};
 use crate::socket::Culprit;
 use crate::{FastPath, SocketHandle, Transfer};
 
@@ -70,11 +69,12 @@ impl<'a> SendRequest<'a> {
         unsafe {
             let mut request = Self::from_vectors(header.msg_iov, header.msg_iovlen, flags);
             request.to = Addressee::of_message(header);
-            if header.msg_control.is_null() || header.msg_controllen > i32::MAX as usize {
-                request.pieces.faulty |= header.msg_controllen != 0;
-            } else {
-                request.control =
-                    slice::from_raw_parts(header.msg_control.cast(), header.msg_controllen);
+            match (header.msg_control.cast::<u8>(), header.msg_controllen) {
+                (_, 0) => {}
+                (start, len) if len <= i32::MAX as usize && probe::can_read(start, len) => {
+                    request.control = slice::from_raw_parts(start, len)
+                }
+                _ => request.pieces.faulty = true,
             }
             request
         }
@@ -93,11 +93,26 @@ impl<'a> SendRequest<'a> {
         }
     }
 
+    /// As [`exactly`](Self::exactly), if its control messages are few and can be read.
+    ///
+    /// # Safety
+    /// As for [`from_message`](Self::from_message), and it has one vector.
+    #[inline(always)]
+    pub(crate) unsafe fn with_controls(header: &msghdr, flags: i32) -> Option<Self> {
+        let (start, len) = (header.msg_control.cast::<u8>(), header.msg_controllen);
+        (ControlPattern::fits(len) && probe::can_read(start, len)).then_some(())?;
+        // SAFETY: this function's contract.
+        unsafe {
+            let control = slice::from_raw_parts(start, len);
+            Some(Self { control, ..Self::exactly::<1>(header, flags)? })
+        }
+    }
+
     /// The [fast path](Transfer::fast_path) of a message, compiled for its number of vectors.
     ///
     /// # Safety
-    /// As for [`from_message`](Self::from_message). Unless `COUNT` is [`ANY_COUNT`], it has that many
-    /// vectors and no control messages.
+    /// As for [`from_message`](Self::from_message). It has `COUNT` vectors and no control messages,
+    /// unless that is [`ANY_COUNT`] or [`WITH_CONTROLS`].
     #[inline(always)]
     pub unsafe fn fast_path_of<const COUNT: usize>(
         header: &msghdr,
@@ -106,12 +121,12 @@ impl<'a> SendRequest<'a> {
     ) -> FastPath {
         // SAFETY: this function's contract.
         unsafe {
-            if COUNT == ANY_COUNT {
-                return Self::join(header, flags, socket.reborrow());
-            }
-            let Some(request) = Self::exactly::<COUNT>(header, flags) else {
-                return FastPath::Declined;
+            let request = match COUNT {
+                ANY_COUNT => return Self::join(header, flags, socket.reborrow()),
+                WITH_CONTROLS => Self::with_controls(header, flags),
+                _ => Self::exactly::<COUNT>(header, flags),
             };
+            let Some(request) = request else { return FastPath::Declined };
             request.fast_path(socket)
         }
     }
@@ -177,15 +192,10 @@ impl<'a> SendRequest<'a> {
 
     /// The descriptors that it passes with `SCM_RIGHTS`.
     pub fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
-        control_messages(self.readable_control())
+        control_messages(self.control)
             .flatten()
             .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
             .flat_map(|(.., value)| value.as_chunks().0.iter().map(|fd| RawFd::from_ne_bytes(*fd)))
-    }
-
-    /// Its control messages, or none if the kernel could not read them all.
-    pub(crate) fn readable_control(&self) -> &'a [u8] {
-        if probe::can_read(self.control.as_ptr(), self.control.len()) { self.control } else { &[] }
     }
 
     /// Whether it has anything that the fast path does not serve.
@@ -196,7 +206,7 @@ impl<'a> SendRequest<'a> {
 
     /// What makes it unusual.
     pub(crate) fn culprit(&self) -> Culprit {
-        let first = || control_messages(self.readable_control()).next().flatten();
+        let first = || control_messages(self.control).next().flatten();
         match self.flags & !SERVED_FLAGS {
             0 if self.pieces.is_invalid() || self.to.is_invalid() => Culprit::INVALID,
             0 => {

@@ -11,7 +11,7 @@ impl Connection {
     /// `store` is given new payload that fits the window: its position, its bytes, and whether it
     /// starts at [`rcv_nxt`](Self::rcv_nxt). It returns false if it has no memory for them. Bytes
     /// stored out of order become readable when the gap before them is filled.
-    #[inline]
+    #[inline(always)]
     pub fn handle_segment(
         &mut self,
         now: u64,
@@ -19,10 +19,9 @@ impl Connection {
         store: impl FnOnce(Seq, &[u8], bool) -> bool,
     ) -> Outcome {
         self.totals.segs_in.tally(1);
-        let mut outcome = Outcome::default();
         if !self.is_predicted(segment) {
             // The copy keeps the caller's segment in registers on the predicted path.
-            let segment = *segment;
+            let (segment, mut outcome) = (*segment, Outcome::default());
             let Some(new) = self.admit(now, &segment, &mut outcome) else { return outcome };
             let bytes =
                 &segment.payload[(new.start - segment.seq) as usize..][..new.len() as usize];
@@ -30,7 +29,8 @@ impl Connection {
             return self.finish_payload(now, &segment, stored.then_some(new), outcome);
         }
 
-        outcome.write_space = self.take_predicted_header(now, segment);
+        let write_space = self.take_predicted_header(now, segment);
+        let mut outcome = Outcome { write_space, ..Outcome::default() };
         if !segment.payload.is_empty() {
             if store(segment.seq, segment.payload, true) {
                 self.take_predicted_payload(now, segment);

@@ -57,9 +57,9 @@ impl Connection {
                 usually(len <= self.sender.window)
                     && usually(now <= self.sender.last_data + self.rtt.rto())
             } else {
-                self.options.nodelay
-                    && len <= self.sender.room_from(self.sender.nxt)
-                    && self.flight.count(Fate::InFlight) < self.congestion.cwnd()
+                usually(self.options.nodelay)
+                    && usually(len <= self.sender.room_from(self.sender.nxt))
+                    && usually(self.flight.count(Fate::InFlight) < self.congestion.cwnd())
             }
     }
 

@@ -5,7 +5,6 @@ use std::os::fd::BorrowedFd;
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use shunt_ring::{Ip, Packet};
 use shunt_sys::option;
-use zerocopy::IntoBytes;
 
 use super::queue::Arrival;
 use crate::request::{Controls, Name};
@@ -130,12 +129,18 @@ impl Wanted {
     }
 
     /// Adds the messages, in the kernel's order.
+    #[inline(always)]
     pub(super) fn fill(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
         self.fill_stamps(controls, context.system_nanos, context.hardware_nanos);
         if self.drops() && context.drops != 0 {
-            controls.add(SOL_SOCKET, libc::SO_RXQ_OVFL, &context.drops.to_ne_bytes());
+            controls.put(SOL_SOCKET, libc::SO_RXQ_OVFL, context.drops);
         }
-        self.fill_headers(controls, arrival, context);
+        self.fill_headers(
+            controls,
+            #[inline(always)]
+            || *arrival,
+            context,
+        );
     }
 
     /// Adds the messages about a packet's headers.
@@ -146,58 +151,71 @@ impl Wanted {
         packet: &Packet<'_>,
         (interface, reply_from): (u32, Ip),
     ) {
-        let (hop_limit, traffic_class) = (packet.hop_limit(), packet.traffic_class());
-        let arrival = Arrival {
-            destination: packet.destination(),
-            hop_limit,
-            traffic_class,
-            ..Arrival::default()
-        };
         let local_port = packet.destination_port();
         let context = Context { interface, reply_from, local_port, ..Context::default() };
-        self.fill_headers(controls, &arrival, &context);
+        self.fill_headers(
+            controls,
+            #[inline(always)]
+            || Arrival {
+                destination: packet.destination(),
+                hop_limit: packet.hop_limit(),
+                traffic_class: packet.traffic_class(),
+                ..Arrival::default()
+            },
+            &context,
+        );
     }
 
-    fn fill_headers(self, controls: &mut Controls<'_>, arrival: &Arrival, context: &Context) {
-        // Inlined, each use tests one bit, and joins parts whose lengths are known.
-        let mut add = std::convert::identity(
-            #[inline(always)]
-            |level, option, kind, value: &[&[u8]]| {
-                if self.has(level, option) {
-                    let (mut joined, mut len) = ([0; size_of::<libc::sockaddr_in6>()], 0);
-                    for part in value {
-                        joined[len..][..part.len()].copy_from_slice(part);
-                        len += part.len();
-                    }
-                    controls.add(level, kind, &joined[..len]);
-                }
-            },
-        );
-        let (ip, interface) = (arrival.destination, context.interface.to_ne_bytes());
-        let hop_limit = i32::from(arrival.hop_limit).to_ne_bytes();
-        let family = if ip.is_v4() { libc::AF_INET } else { libc::AF_INET6 } as u16;
-        let (name, len) =
-            Name { ip, scope: context.interface, port: context.local_port, family }.to_c();
-        if arrival.segment_size != 0 {
-            let size = i32::from(arrival.segment_size).to_ne_bytes();
-            add(SOL_UDP, libc::UDP_GRO, libc::UDP_GRO, &[&size]);
+    /// Each message asks for the `arrival` anew, so a packet's fields are read only if they are wanted.
+    #[inline(always)]
+    fn fill_headers(
+        self,
+        controls: &mut Controls<'_>,
+        arrival: impl Fn() -> Arrival,
+        context: &Context,
+    ) {
+        let (ip, interface) = (arrival().destination, context.interface);
+        if self.merging() && arrival().segment_size != 0 {
+            controls.put(SOL_UDP, libc::UDP_GRO, i32::from(arrival().segment_size));
         }
-        add(SOL_IPV6, libc::IPV6_RECVPKTINFO, libc::IPV6_PKTINFO, &[&ip.octets(), &interface]);
+        if self.has(SOL_IPV6, libc::IPV6_RECVPKTINFO) {
+            let [a, b, c, d]: [u32; 4] = zerocopy::transmute!(ip);
+            controls.put(SOL_IPV6, libc::IPV6_PKTINFO, [a, b, c, d, interface]);
+        }
+        let destination = Name { ip, scope: interface, port: context.local_port, family: 0 };
         if ip.is_v4() {
-            let info: [&[u8]; 3] = [&interface, &context.reply_from.v4_octets(), &ip.v4_octets()];
-            add(SOL_IP, libc::IP_PKTINFO, libc::IP_PKTINFO, &info);
-            add(SOL_IP, libc::IP_RECVTTL, libc::IP_TTL, &[&hop_limit]);
-            add(SOL_IP, libc::IP_RECVTOS, libc::IP_TOS, &[&[arrival.traffic_class]]);
-            add(SOL_IP, libc::IP_RECVORIGDSTADDR, libc::IP_ORIGDSTADDR, &[&name[..len]]);
-        } else {
-            let class = i32::from(arrival.traffic_class).to_ne_bytes();
-            add(SOL_IPV6, libc::IPV6_RECVHOPLIMIT, libc::IPV6_HOPLIMIT, &[&hop_limit]);
-            add(SOL_IPV6, libc::IPV6_RECVTCLASS, libc::IPV6_TCLASS, &[&class]);
-            add(SOL_IPV6, libc::IPV6_RECVORIGDSTADDR, libc::IPV6_ORIGDSTADDR, &[&name[..len]]);
+            if self.has(SOL_IP, libc::IP_PKTINFO) {
+                let info =
+                    [interface.to_ne_bytes(), context.reply_from.v4_octets(), ip.v4_octets()];
+                controls.put(SOL_IP, libc::IP_PKTINFO, info);
+            }
+            if self.has(SOL_IP, libc::IP_RECVTTL) {
+                controls.put(SOL_IP, libc::IP_TTL, i32::from(arrival().hop_limit));
+            }
+            if self.has(SOL_IP, libc::IP_RECVTOS) {
+                controls.put(SOL_IP, libc::IP_TOS, arrival().traffic_class);
+            }
+            if self.has(SOL_IP, libc::IP_RECVORIGDSTADDR) {
+                let (name, _) = Name { family: libc::AF_INET as u16, ..destination }.to_c();
+                let name: [u8; size_of::<libc::sockaddr_in>()] = std::array::from_fn(|at| name[at]);
+                controls.put(SOL_IP, libc::IP_ORIGDSTADDR, name);
+            }
+            return;
+        }
+        if self.has(SOL_IPV6, libc::IPV6_RECVHOPLIMIT) {
+            controls.put(SOL_IPV6, libc::IPV6_HOPLIMIT, i32::from(arrival().hop_limit));
+        }
+        if self.has(SOL_IPV6, libc::IPV6_RECVTCLASS) {
+            controls.put(SOL_IPV6, libc::IPV6_TCLASS, i32::from(arrival().traffic_class));
+        }
+        if self.has(SOL_IPV6, libc::IPV6_RECVORIGDSTADDR) {
+            let (name, _) = Name { family: libc::AF_INET6 as u16, ..destination }.to_c();
+            controls.put(SOL_IPV6, libc::IPV6_ORIGDSTADDR, name);
         }
     }
 
     /// Adds the timestamps, which are in nanoseconds.
+    #[inline(always)]
     pub(crate) fn fill_stamps(
         self,
         controls: &mut Controls<'_>,
@@ -206,15 +224,18 @@ impl Wanted {
     ) {
         let time = |nanos: u64, unit: u64| [nanos / 1_000_000_000, nanos % 1_000_000_000 / unit];
         if self.has(SOL_SOCKET, libc::SO_TIMESTAMPNS) {
-            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPNS, time(system, 1).as_bytes());
+            controls.put(SOL_SOCKET, libc::SCM_TIMESTAMPNS, time(system, 1));
         } else if self.has(SOL_SOCKET, libc::SO_TIMESTAMP) {
-            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMP, time(system, 1000).as_bytes());
+            controls.put(SOL_SOCKET, libc::SCM_TIMESTAMP, time(system, 1000));
+        }
+        if self.0 & (SOFTWARE_STAMP | HARDWARE_STAMP) == 0 {
+            return;
         }
         let software = if self.0 & SOFTWARE_STAMP != 0 { system } else { 0 };
         let hardware = hardware.filter(|_| self.hardware_stamp()).unwrap_or(0);
-        let stamps = [software, 0, hardware].map(|it| time(it, 1));
-        if stamps != [[0; 2]; 3] {
-            controls.add(SOL_SOCKET, libc::SCM_TIMESTAMPING, stamps.as_bytes());
+        if software | hardware != 0 {
+            let stamps = [time(software, 1), [0; 2], time(hardware, 1)];
+            controls.put(SOL_SOCKET, libc::SCM_TIMESTAMPING, stamps);
         }
     }
 }

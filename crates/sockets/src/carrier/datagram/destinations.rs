@@ -9,16 +9,18 @@ use super::fragmentation::Fragmenting;
 use super::message::Overrides;
 use crate::lifecycle::{Obstacle, Turnover};
 use crate::network::{Path, Permit};
-use crate::request::{Addressee, Name, Spelling};
+use crate::request::{Addressee, ControlPattern, Name, Spelling};
 use crate::review::{Claims, Subject};
 use crate::rings::Rings;
 use crate::socket::Socket;
-use crate::{HashMap, MILLISECOND, SECOND};
+use crate::{HashMap, MILLISECOND, SECOND, SendRequest};
 
 /// When there are more, all are forgotten and those in use are learnt again.
 const MOST_DESTINATIONS: usize = 4096;
 /// The most that are looked up again at once; the others are when they are next used.
 const MOST_REFRESHED: usize = 2;
+/// A sender that has more sets of control messages than this in use parses some of them again.
+const MOST_PATTERNS: usize = 16;
 const LONGEST_RETRY_DELAY: u64 = 2 * SECOND;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -86,6 +88,8 @@ pub(super) struct Destinations {
     recent_spelling: Spelling,
     /// Every one that a plain datagram has gone to, by the way in which the call named it.
     plain: HashMap<Spelling, usize>,
+    /// The latest control messages of those calls, each with its number in the spellings.
+    patterns: Vec<(ControlPattern, u16)>,
     indices: HashMap<Key, usize>,
     epoch: u32,
     trial: Option<Trial>,
@@ -104,11 +108,17 @@ impl Destinations {
         self.list.iter().any(|destination| matches!(destination.state, State::Fast(_)))
     }
 
-    /// The destination `to` and its spelling, if a plain datagram has gone to it and it is fast.
+    /// The destination `to` and its spelling, if a plain datagram with this `control` has gone to it
+    /// and it is fast.
     #[inline(always)]
-    pub(super) fn recent(&mut self, to: Addressee<'_>) -> Option<(&mut Fast, &Spelling)> {
-        if !to.is(&self.recent_spelling) {
-            self.recall(to)?;
+    pub(super) fn recent(
+        &mut self,
+        to: Addressee<'_>,
+        control: &[u8],
+    ) -> Option<(&mut Fast, &Spelling)> {
+        let controls = self.number_of(control)?;
+        if !to.is(&self.recent_spelling, controls) {
+            self.recall(to, controls)?;
         }
         match self.list.get_mut(self.recent.0)? {
             Destination { state: State::Fast(fast), .. } => Some((fast, &self.recent_spelling)),
@@ -116,12 +126,44 @@ impl Destinations {
         }
     }
 
+    #[inline(always)]
+    fn number_of(&self, control: &[u8]) -> Option<u16> {
+        if control.is_empty() {
+            return Some(0);
+        }
+        for (pattern, number) in &self.patterns {
+            if pattern.matches(control) {
+                return Some(*number);
+            }
+        }
+        None
+    }
+
     /// Makes `to` the recent one, as a server with several clients needs for most datagrams.
     #[cold]
     #[inline(never)]
-    fn recall(&mut self, to: Addressee<'_>) -> Option<()> {
-        let spelling = to.spelling()?;
+    fn recall(&mut self, to: Addressee<'_>, controls: u16) -> Option<()> {
+        let spelling = to.spelling()?.with_controls(controls);
         (self.recent, self.recent_spelling) = (Index(*self.plain.get(&spelling)?), spelling);
+        Some(())
+    }
+
+    /// Has later calls that are spelt like `request` find the destination at `index`.
+    fn remember(&mut self, index: usize, request: &SendRequest<'_>) -> Option<()> {
+        let spelling = request.to.spelling()?;
+        // A program can spell one address in any number of ways. Each pattern has added a spelling,
+        // so this also keeps their numbers from wrapping.
+        if self.plain.len() == 2 * MOST_DESTINATIONS {
+            self.forget_recent();
+        }
+        let controls = self.number_of(request.control).or_else(|| {
+            let number = self.patterns.last().map_or(1, |(_, last)| last + 1);
+            self.patterns.push((ControlPattern::of(request.control)?, number));
+            self.patterns.drain(..self.patterns.len().saturating_sub(MOST_PATTERNS));
+            Some(number)
+        })?;
+        (self.recent, self.recent_spelling) = (Index(index), spelling.with_controls(controls));
+        self.plain.insert(self.recent_spelling, index);
         Some(())
     }
 
@@ -129,29 +171,24 @@ impl Destinations {
     pub(super) fn forget_recent(&mut self) {
         self.recent = Index::default();
         self.plain.clear();
+        self.patterns.clear();
     }
 
-    /// The destination at `index`, or why it is not fast. Given the address of a `plain` datagram
+    /// The destination at `index`, or why it is not fast. Given the request of a `plain` datagram
     /// for it, it becomes the [recent](Self::recent) one.
     pub(super) fn fast(
         &mut self,
         index: usize,
-        plain: Option<Addressee<'_>>,
+        plain: Option<&SendRequest<'_>>,
     ) -> Result<&mut Fast, Cause> {
-        let fast = match &mut self.list[index].state {
-            State::Untried => return Err(Cause::NEW_DESTINATION),
-            &mut State::Approved { reason, .. } => return Err(reason.into()),
-            State::Fast(fast) => fast,
-        };
-        if let Some(spelling) = plain.and_then(Addressee::spelling) {
-            (self.recent, self.recent_spelling) = (Index(index), spelling);
-            // A program can spell one address in any number of ways.
-            if self.plain.len() == 2 * MOST_DESTINATIONS {
-                self.plain.clear();
-            }
-            self.plain.insert(spelling, index);
+        if let (Some(request), State::Fast(_)) = (plain, &self.list[index].state) {
+            self.remember(index, request);
         }
-        Ok(fast)
+        match &mut self.list[index].state {
+            State::Untried => Err(Cause::NEW_DESTINATION),
+            &mut State::Approved { reason, .. } => Err(reason.into()),
+            State::Fast(fast) => Ok(fast),
+        }
     }
 
     pub(super) fn find(&self, key: &Key) -> Option<usize> {

@@ -219,6 +219,7 @@ impl Datagram {
 }
 
 /// Gives a datagram the system's time, if it has only its card's. This is put off until it is needed.
+#[inline]
 pub(super) fn date(arrival: &mut Arrival, rings: &mut Rings) {
     if arrival.system_time == 0
         && arrival.hardware_time != 0
@@ -229,8 +230,12 @@ pub(super) fn date(arrival: &mut Arrival, rings: &mut Rings) {
 }
 
 /// When a datagram arrived, or else when Shunt first saw it, in nanoseconds of `CLOCK_REALTIME`.
+#[inline]
 pub(super) fn system_nanos(arrival: &Arrival) -> u64 {
-    let age = || Clock::exact().saturating_sub(arrival.polled_at) * 1000;
+    let age = || match arrival.polled_at {
+        0 => 0,
+        at => Clock::exact().saturating_sub(at) * 1000,
+    };
     match arrival.system_time {
         0 => realtime_nanos().saturating_sub(age()),
         known => known,

@@ -27,7 +27,7 @@ pub(super) struct Message {
     pub(super) key: Key,
     pub(super) division: Division,
     pub(super) stamping: Flags,
-    /// The fast path may send the next datagram to this address with the same headers.
+    /// The next datagram with this address and these control messages needs only the same headers.
     pub(super) is_plain: bool,
 }
 
@@ -70,10 +70,7 @@ impl Message {
         overrides.source.take_if(|source| source.is_unspecified());
         let division = Division { len: request.len(), size };
         let key = Key { name, overrides, is_long: division.is_long() };
-        let is_plain = overrides == usual
-            && shape.segment_size == 0
-            && !key.is_long
-            && !options.stamping.stamps_datagram();
+        let is_plain = size == 0 && !stamping.stamps_datagram();
         Ok(Self { key, division, stamping, is_plain })
     }
 }

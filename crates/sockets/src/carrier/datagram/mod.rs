@@ -42,7 +42,7 @@ pub(crate) use self::multicast::{Multicast, group_of};
 use self::options::Options;
 pub(crate) use self::options::{Effect, effect_of, shares_port};
 pub(crate) use self::parked::Parked;
-use self::queue::Queue;
+use self::queue::{Arrival, Queue};
 pub(crate) use self::requeue::Keep;
 pub(crate) use self::steering::Release;
 use self::steering::Steering;
@@ -69,6 +69,8 @@ pub(crate) struct Datagram {
     steering: Steering,
     /// What a ring has just brought, and the kernel may have too.
     staged: Queue,
+    /// The datagram that a call has just taken, if its control messages are still to be made.
+    undescribed: Option<Arrival>,
     /// Set once the socket has been handed back.
     draining: Option<Box<Draining>>,
     /// Nobody will read from the socket again.
@@ -299,5 +301,5 @@ impl Datagram {
 
 #[inline(always)]
 fn is_group(address: Ip) -> bool {
-    address.canonical().is_multicast()
+    address.is_multicast()
 }

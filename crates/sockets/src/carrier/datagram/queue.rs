@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use shunt_ring::Ip;
+use shunt_sys::copy_any;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// What a datagram is charged beyond its bytes, so that empty ones are bounded too. The kernel
@@ -21,7 +22,7 @@ pub(super) struct Arrival {
     pub(super) destination: Ip,
     /// When the device had it, in nanoseconds of `CLOCK_REALTIME`; 0 if it does not say.
     pub(super) system_time: u64,
-    /// When Shunt had it, in microseconds of `CLOCK_MONOTONIC`.
+    /// When Shunt had it, in microseconds of `CLOCK_MONOTONIC`; 0 if that is during this call.
     pub(super) polled_at: u64,
     /// In its card's ticks; 0 if there are none, or its ring has closed.
     pub(super) hardware_time: u64,
@@ -41,7 +42,7 @@ pub(super) struct Arrival {
 
 impl Arrival {
     /// The record that `bytes` start with.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_record(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (arrival, rest) = Self::read_from_prefix(bytes).ok()?;
         Some((arrival, rest.get(..arrival.len.into())?))
@@ -58,7 +59,9 @@ impl Arrival {
 /// A reader that keeps up uses the same chunks again and again, and nothing is allocated.
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    chunks: VecDeque<Vec<u8>>,
+    /// The chunks before the last. Most sockets never have any.
+    earlier: VecDeque<Vec<u8>>,
+    last: Vec<u8>,
     /// Where the first record starts in the first chunk.
     start: usize,
     spare: Vec<u8>,
@@ -86,55 +89,73 @@ impl Queue {
         self.bytes + OVERHEAD * self.len < limit
     }
 
-    #[inline]
+    /// `payload` is as long as `arrival` says.
+    #[inline(always)]
     pub(super) fn push(&mut self, arrival: &Arrival, payload: &[u8]) {
-        let needed = arrival.record_len();
-        if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < needed) {
+        let needed = size_of::<Arrival>() + payload.len();
+        if self.last.capacity() - self.last.len() < needed {
             self.add_chunk(needed);
         }
-        if let Some(last) = self.chunks.back_mut() {
-            last.extend_from_slice(arrival.as_bytes());
-            last.extend_from_slice(payload);
-            (self.len, self.bytes) = (self.len + 1, self.bytes + payload.len());
+        // SAFETY: the chunk has room for both parts, which fill all that is added to its length.
+        unsafe {
+            let end = self.last.as_mut_ptr().add(self.last.len());
+            end.cast::<Arrival>().write_unaligned(*arrival);
+            copy_any(payload, end.add(size_of::<Arrival>()));
+            self.last.set_len(self.last.len() + needed);
         }
+        (self.len, self.bytes) = (self.len + 1, self.bytes + payload.len());
     }
 
     #[cold]
     fn add_chunk(&mut self, needed: usize) {
-        let last = self.chunks.back().map_or(0, Vec::capacity);
-        let mut chunk = mem::take(&mut self.spare);
+        let (mut chunk, last) = (mem::take(&mut self.spare), self.last.capacity());
         chunk.reserve_exact((2 * last).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).max(needed));
-        if self.is_empty() {
-            self.chunks.clear();
-            // Most sockets never need a second chunk, and a first push would make room for four.
-            self.chunks.reserve_exact(1);
+        let full = mem::replace(&mut self.last, chunk);
+        if !self.is_empty() {
+            self.earlier.push_back(full);
         }
-        self.chunks.push_back(chunk);
     }
 
-    #[inline]
+    #[inline(always)]
+    fn first_chunk(&self) -> &[u8] {
+        self.earlier.front().unwrap_or(&self.last)
+    }
+
+    #[inline(always)]
     pub(super) fn front(&self) -> Option<(Arrival, &[u8])> {
-        Arrival::read_record(self.chunks.front()?.get(self.start..)?)
+        Arrival::read_record(self.first_chunk().get(self.start..)?)
     }
 
     #[inline]
     pub(super) fn pop(&mut self) {
-        let Some((arrival, _)) = self.front() else { return };
+        if let Some((arrival, _)) = self.front() {
+            self.pop_known(&arrival);
+        }
+    }
+
+    /// The same, given what [`front`](Self::front) has just returned.
+    #[inline(always)]
+    pub(super) fn pop_known(&mut self, arrival: &Arrival) {
         (self.len, self.bytes) = (self.len - 1, self.bytes - usize::from(arrival.len));
         self.start += arrival.record_len();
-        if let Some(first) = self.chunks.front_mut().filter(|first| first.len() == self.start) {
-            first.clear();
+        if self.is_empty() {
+            self.last.clear();
             self.start = 0;
-            if self.len != 0 {
-                self.spare = self.chunks.pop_front().unwrap_or_default();
-            }
+        } else if self.start == self.first_chunk().len() {
+            self.retire_first_chunk();
         }
+    }
+
+    #[cold]
+    fn retire_first_chunk(&mut self) {
+        (self.spare, self.start) = (self.earlier.pop_front().unwrap_or_default(), 0);
+        self.spare.clear();
     }
 
     /// Lets `change` correct the first `count` records, but for their lengths.
     pub(super) fn amend(&mut self, mut count: usize, mut change: impl FnMut(&mut Arrival)) {
         let mut at = self.start;
-        for chunk in &mut self.chunks {
+        for chunk in self.earlier.iter_mut().chain([&mut self.last]) {
             while let Some((mut arrival, _)) = Arrival::read_record(&chunk[at..]) {
                 if count == 0 {
                     return;
@@ -150,7 +171,8 @@ impl Queue {
     /// All the records, in pieces.
     pub(super) fn records(&self) -> impl Iterator<Item = &[u8]> {
         let starts = [self.start].into_iter().chain(std::iter::repeat(0));
-        self.chunks.iter().zip(starts).map(|(chunk, start)| &chunk[start..])
+        let chunks = self.earlier.iter().chain([&self.last]);
+        chunks.zip(starts).map(|(chunk, start)| &chunk[start..])
     }
 }
 
@@ -195,7 +217,8 @@ pub(super) mod tests {
         let mut queue = Queue::default();
         (0..10_000).for_each(|_| queue.push(&arrival(1, 1000), &[0; 1000]));
         (0..10_000).for_each(|_| queue.pop());
-        let kept: usize = queue.chunks.iter().chain([&queue.spare]).map(Vec::capacity).sum();
+        let kept: usize =
+            queue.earlier.iter().chain([&queue.last, &queue.spare]).map(Vec::capacity).sum();
         assert_eq!(kept, 2 * LARGEST_CHUNK);
     }
 

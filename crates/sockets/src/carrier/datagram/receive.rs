@@ -2,6 +2,8 @@
 
 use shunt_netlink::RouteQuery;
 use shunt_ring::{Fate, Ip, Packet, UDP_HEADER_LEN};
+use shunt_sys::keeping_errno;
+use shunt_sys::panics::having_moved;
 
 use super::ancillary;
 use super::filter::GroupKey;
@@ -73,11 +75,11 @@ impl Protocol for Datagram {
         if S::MAY_QUEUE {
             self.recent_slot = input.slot;
         }
-        // The queue is skipped if nothing is ahead on either path, and no control message needs it.
+        // The queue is skipped if nothing is ahead on either path, and the sink takes all that is wanted.
         if sink.room().is_some_and(|room| payload.len() <= room)
             && size.is_none()
             && self.awaits_a_ring()
-            && (!self.wants_controls() || S::TAKES_CONTROLS && self.has_controls_in_headers(packet))
+            && (!self.wants_controls() || S::TAKES_CONTROLS)
             && !input.network.has_events()
             && (self.steering.groups().is_none()
                 || self.accept_sole_copy(&Arrival::of(packet, payload.len(), input), payload))
@@ -88,39 +90,45 @@ impl Protocol for Datagram {
                 #[inline(always)]
                 || Some(Name { ip: packet.source(), scope, port: packet.source_port(), family }),
             );
-            if S::TAKES_CONTROLS && self.wants_controls() {
+            if !S::TAKES_CONTROLS || !self.wants_controls() {
+                return fate;
+            } else if self.has_controls_in_headers(packet) {
+                let (wanted, place) = (self.options.wanted, (scope, packet.destination()));
                 sink.put_controls(
                     #[inline(always)]
-                    |it| {
-                        self.options.wanted.fill_for_packet(
-                            it,
-                            packet,
-                            (scope, packet.destination()),
-                        )
-                    },
+                    |controls| wanted.fill_for_packet(controls, packet, place),
                 );
+            } else {
+                let arrival = Arrival::of(packet, payload.len(), input);
+                self.undescribed = Some(Arrival { drops: own_drops(&socket.counters), ..arrival });
             }
             return fate;
         }
         match size {
             _ if !S::MAY_QUEUE => return Fate::Leave,
-            None => self.queue_datagram(socket, packet, (payload, 0), input),
-            Some(size) if self.options.wanted.merging() => {
-                self.queue_datagram(socket, packet, (payload, size as u16), input)
+            None if self.steering.groups().is_none() => {
+                let arrival = Arrival::of(packet, payload.len(), input);
+                let gained = self.enqueue(&arrival, payload, &socket.counters);
+                socket.notify_of_frame(gained, input.ready);
             }
-            Some(size) => payload
-                .chunks(size)
-                .for_each(|it| self.queue_datagram(socket, packet, (it, 0), input)),
+            // Only this copy needs an address, so the packet can stay in registers.
+            _ => self.queue_datagrams(socket, &{ *packet }, (payload, size), input),
         }
         Fate::Consume
     }
 
     #[inline(always)]
+    fn describe(&mut self, socket: &mut Socket, sink: &(impl Sink + Copy), cx: &mut Context) {
+        if self.undescribed.is_some() {
+            self.put_controls(socket, &mut { *sink }, cx);
+        }
+    }
+
+    #[inline(always)]
     fn may_leave_for_reader(&mut self, packet: &Packet<'_>, interface: u32) -> bool {
-        if !self.awaits_a_ring() {
+        // A frame that has no time of its own gets that of the poll which takes it.
+        if !self.awaits_a_ring() || !self.options.wanted.is_in_headers() {
             return false;
-        } else if self.wants_controls() {
-            return self.has_controls_in_headers(packet);
         }
         let Some(groups) = self.steering.groups() else { return true };
         let key = GroupKey { address: packet.destination(), interface };
@@ -169,9 +177,26 @@ impl Datagram {
             })
     }
 
+    /// Queues a packet's payload, which may be several datagrams of one `size`.
+    #[inline(never)]
+    fn queue_datagrams(
+        &mut self,
+        socket: &mut Socket,
+        packet: &Packet<'_>,
+        (payload, size): (&[u8], Option<usize>),
+        input: &mut Input<'_>,
+    ) {
+        match size.filter(|_| !self.options.wanted.merging()) {
+            None => self.queue_datagram(socket, packet, (payload, size.unwrap_or(0) as u16), input),
+            Some(size) => payload
+                .chunks(size)
+                .for_each(|it| self.queue_datagram(socket, packet, (it, 0), input)),
+        }
+    }
+
     /// A datagram that the kernel may have too is only staged. Deciding on it takes its card's
     /// clock, which cannot be read while its frame is.
-    #[inline(never)]
+    #[inline(always)]
     fn queue_datagram(
         &mut self,
         socket: &mut Socket,
@@ -245,6 +270,58 @@ impl Datagram {
         socket.notify(gained, &mut cx.ready);
     }
 
+    #[inline(never)]
+    fn put_controls(&mut self, socket: &mut Socket, sink: &mut impl Sink, cx: &mut Context) {
+        let Some(arrival) = self.undescribed.take() else { return };
+        let len = arrival.len.into();
+        let facts = having_moved(
+            len,
+            #[inline(always)]
+            || {
+                keeping_errno(
+                    #[inline(always)]
+                    || self.ancillary_facts(&arrival, socket, cx),
+                )
+            },
+        );
+        sink.put_controls(
+            #[inline(always)]
+            |controls| self.options.wanted.fill(controls, &arrival, &facts),
+        );
+    }
+
+    /// Gives `sink` the first datagram in the queue, if it fits and the kernel has nothing older.
+    #[inline(always)]
+    pub(crate) fn take_queued<S: Sink + Copy>(
+        &mut self,
+        socket: &mut Socket,
+        sink: &mut S,
+        cx: &mut Context,
+    ) -> Option<usize> {
+        if self.has_kernel_events()
+            || self.is_draining()
+            || cx.network.has_events()
+            || self.wants_controls() && !S::TAKES_CONTROLS
+        {
+            return None;
+        }
+        let (arrival, payload) = self.queue.front()?;
+        let (len, family) = (payload.len(), self.options.local.family);
+        (len <= sink.room()?).then_some(())?;
+        let Arrival { source: ip, interface: scope, source_port: port, .. } = arrival;
+        sink.take(
+            payload,
+            #[inline(always)]
+            || Some(Name { ip, scope, port, family }),
+        );
+        self.queue.pop_known(&arrival);
+        if S::TAKES_CONTROLS && self.wants_controls() {
+            self.undescribed = Some(arrival);
+            self.describe(socket, sink, cx);
+        }
+        Some(len)
+    }
+
     /// Gives `request` the first datagram in the queue.
     #[inline(never)]
     pub(crate) fn receive_queued(
@@ -268,12 +345,13 @@ impl Datagram {
             facts.inspect(|facts| self.options.wanted.fill(controls, &arrival, facts));
         });
         if !is_peek {
-            self.queue.pop();
+            self.queue.pop_known(&arrival);
         }
         socket.received(request, len)
     }
 
     /// What a datagram's control messages need to know, beyond its headers.
+    #[inline(always)]
     fn ancillary_facts(
         &mut self,
         arrival: &Arrival,
@@ -281,13 +359,18 @@ impl Datagram {
         cx: &mut Context,
     ) -> ancillary::Context {
         let (wanted, ticks) = (self.options.wanted, arrival.hardware_time);
-        let reply_from = self.reply_address(arrival, cx.kernel());
+        let reply_from = match wanted.reply_address() && is_group(arrival.destination) {
+            true => self.reply_address(&{ *arrival }, cx.kernel()),
+            false => arrival.destination,
+        };
         let mut dated = *arrival;
         if wanted.system_stamp() || wanted.last_stamp() {
             date(&mut dated, &mut cx.rings);
         }
-        let ticks = if wanted.hardware_stamp() { ticks } else { 0 };
-        let hardware_nanos = timestamping::hardware_nanos(ticks, arrival.slot.into(), cx);
+        let hardware_nanos = match wanted.hardware_stamp() {
+            true => timestamping::hardware_nanos(ticks, arrival.slot.into(), cx),
+            false => None,
+        };
         let (interface, local_port) = (arrival.interface, self.options.local.port);
         let (system_nanos, drops) = (system_nanos(&dated), socket.drops.before_own(arrival.drops));
         if wanted.last_stamp() {
@@ -303,11 +386,9 @@ impl Datagram {
         }
     }
 
-    /// The address that would answer a datagram, as `IP_PKTINFO` gives it.
+    /// The address that would answer a group's datagram, as `IP_PKTINFO` gives it.
+    #[inline(never)]
     fn reply_address(&mut self, arrival: &Arrival, kernel: &mut dyn Kernel) -> Ip {
-        if !(self.options.wanted.reply_address() && is_group(arrival.destination)) {
-            return arrival.destination;
-        }
         if self.reply_addresses.len() == MOST_REPLY_ADDRESSES {
             self.reply_addresses.clear();
         }

@@ -32,10 +32,7 @@ impl Datagram {
         if self.corked || self.has_error() {
             return None;
         }
-        let fast = match request.control {
-            [] => self.destinations.recent(request.to)?.0,
-            _ => self.destination_by_controls(request)?,
-        };
+        let (fast, _) = self.destinations.recent(request.to, request.control)?;
         fast.used = true;
         send_plain(
             &SendRequest { control: &[], ..*request },
@@ -45,18 +42,9 @@ impl Datagram {
         )
     }
 
-    /// The destination of a datagram whose control messages only choose its headers.
-    #[inline(never)]
-    fn destination_by_controls(&mut self, request: &SendRequest<'_>) -> Option<&mut Fast> {
-        let Message { key, division, stamping, .. } = Message::read(request, &self.options).ok()?;
-        (division.size == 0 && !stamping.stamps_datagram() && !self.is_draining()).then_some(())?;
-        let index = self.destinations.find(&key)?;
-        self.destinations.fast(index, None).ok()
-    }
-
     /// As [`send_predicted`](Self::send_predicted), for the front of a batch. The caller rings the
     /// doorbell. Consecutive datagrams to one destination share its look-up.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn send_batch_predicted(
         &mut self,
         socket: &mut Socket,
@@ -66,7 +54,7 @@ impl Datagram {
         while !self.corked
             && !self.has_error()
             && let Some(to) = batch.next_addressee()
-            && let Some((fast, spelling)) = self.destinations.recent(to)
+            && let Some((fast, spelling)) = self.destinations.recent(to, &[])
             && let Some(ring) = rings.ring(fast.slot)
         {
             fast.used = true;
@@ -84,6 +72,24 @@ impl Datagram {
                 break;
             }
         }
+    }
+
+    /// The same for the messages at the front of a batch that have control messages.
+    #[inline(never)]
+    pub(crate) fn send_batch_with_controls(
+        &mut self,
+        socket: &mut Socket,
+        batch: &mut Batch<'_>,
+        rings: &mut Rings,
+    ) {
+        batch.send_each_with_controls(
+            #[inline(always)]
+            |request| {
+                let len = self.send_predicted(&request, Doorbell::Later, rings)?;
+                socket.count(Direction::Send, Ok(len));
+                Some(len)
+            },
+        );
     }
 
     /// Sends any datagram, or leaves it to the kernel once the socket's earlier ones have left.
@@ -142,7 +148,7 @@ impl Datagram {
         if self.destinations.prepare(index, &mut cx.clock) {
             self.look_up(index, socket, cx);
         }
-        let fast = self.destinations.fast(index, is_plain.then_some(request.to))?;
+        let fast = self.destinations.fast(index, is_plain.then_some(request))?;
         let is_fragmented = !division.fits(fast);
         // Linux never fragments segments, and only it can stamp a datagram in fragments.
         if is_fragmented
@@ -235,7 +241,7 @@ impl Datagram {
     ) -> Option<(usize, Frame<'a>)> {
         let message = Message::read(request, &self.options).ok()?;
         let index = self.destinations.find(&message.key)?;
-        let fast = self.destinations.fast(index, message.is_plain.then_some(request.to)).ok()?;
+        let fast = self.destinations.fast(index, message.is_plain.then_some(request)).ok()?;
         Some((fast.slot, fast.headers.datagram([request.take(fast.longest_payload), &[]])))
     }
 }

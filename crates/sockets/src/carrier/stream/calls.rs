@@ -9,6 +9,7 @@ use shunt_sys::panics::having_moved;
 use shunt_tcp::Seq;
 
 use super::Connection;
+use crate::carrier::Sink;
 use crate::timer_queue::TimerQueue;
 use crate::{RecvRequest, SendRequest, SocketId, Transfer};
 
@@ -89,16 +90,39 @@ impl Connection {
         if request.has(libc::MSG_TRUNC) {
             request.pieces.skip(len);
         } else {
-            let pieces = self.stream.receive_ring().slices(seq, len);
-            pieces.into_iter().for_each(|piece| request.put(piece));
+            let [first, second] = self.stream.receive_ring().slices(seq, len);
+            request.put(first);
+            if !second.is_empty() {
+                request.put(second);
+            }
         }
         if request.has(libc::MSG_PEEK) {
             (request.pieces, request.peeked) = (start, len);
         } else {
-            self.stream.publish_read(seq + len as u32);
-            self.engine.consumed(len);
+            self.consume(len);
         }
         self.schedule(id, timers);
+    }
+
+    /// Gives `sink` the next `len` bytes of those, unless they wrap round the ring.
+    #[inline(always)]
+    pub(crate) fn read_unwrapped(
+        &mut self,
+        id: SocketId,
+        sink: &mut impl Sink,
+        len: usize,
+        timers: &mut TimerQueue,
+    ) -> Option<()> {
+        sink.take(self.stream.receive_ring().unwrapped(self.engine.read_seq(), len)?, || None);
+        self.consume(len);
+        self.schedule_after_read(id, timers);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, len: usize) {
+        self.stream.publish_read(self.engine.read_seq() + len as u32);
+        self.engine.consumed(len);
     }
 
     /// Makes the send ring hold `capacity` bytes.

@@ -80,10 +80,7 @@ impl Protocol for Connection {
             let fate = sink.take(segment.payload(), || None);
             self.stream.publish_read(self.engine.read_seq());
             self.publish_progress();
-            if self.engine.wants_transmit() || self.engine.ack_deadline() < self.timer {
-                shunt_sys::cold_path();
-                self.schedule(socket.id(), input.timers);
-            }
+            self.schedule_after_read(socket.id(), input.timers);
             return fate;
         }
         Fate::Leave
@@ -170,7 +167,8 @@ impl Connection {
         input: &mut Input<'_>,
     ) -> u32 {
         if self.departure.is_some() {
-            self.keep_for_kernel(packet);
+            // Only such copies need an address, so the packet can stay in registers.
+            self.keep_for_kernel(&{ *packet });
             return 0;
         } else if self.is_cut_off {
             return 0;
@@ -199,7 +197,7 @@ impl Connection {
         }
         if let Some(stamps) = &mut self.stamps
             && stamps.note_segment(
-                packet,
+                &{ *packet },
                 !segment.payload().is_empty(),
                 self.engine.snd_una(),
                 &mut self.stream,
@@ -211,7 +209,7 @@ impl Connection {
         }
         if outcome.hand_back == Some(HandBack::Urgent) {
             self.depart(id, Reason::UrgentData, Ending::Nothing, input.timers);
-            self.keep_for_kernel(packet);
+            self.keep_for_kernel(&{ *packet });
         }
         self.absorb(id, outcome, input.timers)
     }
@@ -249,6 +247,15 @@ impl Connection {
         if let Some(at) = self.engine.deadline().filter(|&at| at < self.timer) {
             self.timer = at;
             timers.add_timer(id, at);
+        }
+    }
+
+    /// The same after a read, which can call for nothing but an acknowledgement.
+    #[inline(always)]
+    fn schedule_after_read(&mut self, id: SocketId, timers: &mut TimerQueue) {
+        if self.engine.wants_transmit() || self.engine.ack_deadline() < self.timer {
+            shunt_sys::cold_path();
+            self.schedule(id, timers);
         }
     }
 
@@ -323,12 +330,15 @@ impl Connection {
 }
 
 /// Puts received bytes in their place in the ring. Returns false if it cannot grow to hold them.
-#[inline]
+#[inline(always)]
 fn store(stream: &mut Stream, read: Seq, seq: Seq, bytes: &[u8]) -> bool {
     let reach = (seq - read) as usize + bytes.len();
-    let fits = reach <= stream.receive_ring().capacity() || stream.reserve_receive(reach).is_ok();
-    if fits {
-        stream.receive_ring_mut().write(seq, bytes);
+    if reach > stream.receive_ring().capacity() {
+        shunt_sys::cold_path();
+        if stream.reserve_receive(reach).is_err() {
+            return false;
+        }
     }
-    fits
+    stream.receive_ring_mut().write(seq, bytes);
+    true
 }

@@ -76,7 +76,7 @@ impl SocketHandle<'_> {
         }
     }
 
-    /// Gives `reader` the next frame of the socket's ring, if nothing is ahead of that. If there is
+    /// Gives `reader` what the socket has queued, or else the next frame of its ring. If there is
     /// none, `must_fail` says whether that ends the call.
     #[inline(always)]
     pub(crate) fn receive_fast<R: Reader>(
@@ -101,9 +101,23 @@ impl SocketHandle<'_> {
                     received => (received, cx.clock.now()),
                 }
             }
-            Carrier::Stream(connection) => {
+            Carrier::Datagram(datagram) if R::COPIES => {
+                // The registers go to the calls that take a frame, which have more to do.
+                shunt_sys::cold_path();
+                let len = datagram.take_queued(socket, &mut { *reader }, cx)?;
+                socket.count(Direction::Receive, Ok(len));
+                if !datagram.has_queued() {
+                    self.stack.note_caught_up();
+                }
+                return Some(FastPath::Done(len));
+            }
+            Carrier::Stream(connection) if !R::TAKES_CONTROLS => {
                 let connection = &mut **connection;
-                (connection.unread() == 0 && !cx.network.has_events()).then_some(())?;
+                if connection.unread() != 0 {
+                    shunt_sys::cold_path();
+                    return if R::COPIES { self.receive_unread(reader) } else { None };
+                }
+                (!cx.network.has_events()).then_some(())?;
                 let (slot, low_water, now) =
                     (connection.slot(), connection.low_water(), cx.clock.now());
                 if R::BORROWS && low_water > 1 {
@@ -144,6 +158,45 @@ impl SocketHandle<'_> {
         socket.count(Direction::Receive, Ok(len));
         self.finish_fast_receive(len, now);
         Some(FastPath::Done(len))
+    }
+
+    /// Gives `reader` the bytes that a connection holds, if a poll could add nothing that it wants.
+    #[inline(always)]
+    fn receive_unread(&mut self, reader: &impl Reader) -> Option<FastPath> {
+        let Stack { sockets, cx, polls, .. } = self.stack;
+        let Entry { carrier, socket, .. } = sockets.get_mut(self.id)?;
+        let (connection, mut sink) = (carrier.stream()?, *reader);
+        let len = connection.unread().min(sink.room()?);
+        let may_have_more = std::convert::identity(
+            #[inline(always)]
+            || {
+                let (now, is_sole_ring) = (cx.clock.now(), cx.rings.len() == 1);
+                let is_idle = is_sole_ring
+                    && !cx.has_work(now)
+                    && match cx.rings.ring(connection.slot()) {
+                        Some(ring) => ring.device().is_empty(),
+                        None => false,
+                    };
+                if is_idle {
+                    polls.note(now);
+                }
+                !is_idle
+            },
+        );
+        if !socket.options.reports.is_empty()
+            || reader.wants_more(reader.taken() + len, connection.low_water(), may_have_more)
+        {
+            return None;
+        }
+        connection.read_unwrapped(socket.id(), &mut sink, len, &mut cx.timers)?;
+        socket.count(Direction::Receive, Ok(sink.taken()));
+        if connection.unread() == 0 {
+            self.stack.note_caught_up();
+        }
+        if self.stack.cx.timers.has_output() {
+            self.reborrow().run_pending_after(sink.taken());
+        }
+        Some(FastPath::Done(sink.taken()))
     }
 
     /// Does what a poll would have done, for a call that has taken `len` bytes without one.
@@ -546,6 +599,9 @@ impl SocketHandle<'_> {
         while let Some((Carrier::Datagram(datagram), socket, cx)) = self.parts() {
             if !cx.network.has_events() {
                 datagram.send_batch_predicted(socket, batch, &mut cx.rings);
+                if batch.has_controls() {
+                    datagram.send_batch_with_controls(socket, batch, &mut cx.rings);
+                }
             }
             let is_sent = batch.send_one(|mut request| {
                 let progress = self.send_datagram(&mut request, Doorbell::Later);

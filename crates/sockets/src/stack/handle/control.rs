@@ -412,7 +412,7 @@ impl SocketHandle<'_> {
         let Some(socket) = self.get().filter(|socket| !socket.transport().is_tcp()) else { return };
         let Some(it) = &mut socket.timestamping else { return };
         let (mut flags, mut has_own_key) = (it.flags(), false);
-        for message in control_messages(request.readable_control()).flatten() {
+        for message in control_messages(request.control).flatten() {
             const SCM_TS_OPT_ID: i32 = 81;
             flags = flags.with_message(message).unwrap_or(flags);
             has_own_key |= (message.0, message.1) == (libc::SOL_SOCKET, SCM_TS_OPT_ID);

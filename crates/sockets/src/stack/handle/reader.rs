@@ -13,6 +13,8 @@ use crate::{Batch, Direction, RecvRequest};
 pub(crate) trait Reader: Sink + Copy {
     /// Whether it keeps the frame's buffer, in place of a copy.
     const BORROWS: bool = false;
+    /// Whether it takes a copy, and so can as well take what its socket has queued.
+    const COPIES: bool = false;
     /// Whether it leaves every frame, and only asks if there is one.
     const TAKES_NOTHING: bool = false;
 
@@ -72,13 +74,17 @@ pub(super) fn receive_next<R: Reader>(
     }
     let input = Input { timers, ready, network, now, slot, interface: ring.link().index };
     // Each arm has a copy of its own, so that only the second needs an address.
-    if ring.device().mlx5().is_some() {
+    let received = if ring.device().mlx5().is_some() {
         let reader = &mut { *reader };
         (ring.receive(&mut Predicted { carrier, socket, reader, input }), reader.taken())
     } else {
         let reader = &mut { *reader };
         (ring.receive_predicted(Predicted { carrier, socket, reader, input }), reader.taken())
+    };
+    if R::TAKES_CONTROLS {
+        carrier.describe(socket, reader, cx);
     }
+    received
 }
 
 /// Gives a batch's next messages the frames of a UDP socket's ring, for as long as they are its own.

@@ -210,24 +210,117 @@ fn the_fast_path_heeds_a_control_message_for_one_datagram_only() {
 }
 
 #[test]
-fn the_fast_path_gives_the_control_messages_that_a_datagrams_headers_hold() {
-    let story = Story::udp();
-    shunt_sys::option::set(story.fd.as_fd(), libc::SOL_IP, libc::IP_RECVTTL, 1).unwrap();
-    let mut story = story.adopted();
-    story.datagram_reaches_kernel("first");
-    story.receive_all();
-    story.datagram_reaches_ring("second");
-    story.receive_all();
-    story.datagram_reaches_ring("third");
-    let mut buffer = [0_u8; 5];
+fn each_datagram_gets_its_own_class_and_port_however_many_are_in_use() {
+    const CLASSES: i32 = 40;
+    let (mut story, ends) = (Story::adopted_udp(), [7, 8].map(far_port));
+    let vector = libc::iovec { iov_base: c"x".as_ptr().cast_mut().cast(), iov_len: 1 };
+    let header = libc::cmsghdr { cmsg_len: 20, cmsg_level: libc::SOL_IP, cmsg_type: libc::IP_TOS };
+    let controls: Vec<_> = (0..CLASSES).map(|class| Control(header, class)).collect();
+    let message = |(class, end): (usize, usize)| {
+        let mut message = message_to(&vector, &ends[end]);
+        message.msg_hdr.msg_control = std::ptr::from_ref(&controls[class]).cast_mut().cast();
+        message.msg_hdr.msg_controllen = 20;
+        message
+    };
+    let all: Vec<_> = (0..controls.len()).flat_map(|class| [(class, 0), (class, 1)]).collect();
+    all.iter().for_each(|&it| introduce(&mut story, &message(it).msg_hdr));
+    let order: Vec<_> = all.iter().rev().chain(&all).copied().collect();
+    let mut messages: Vec<_> = order.iter().copied().map(message).collect();
+
+    // SAFETY: all that the messages point at outlives the calls.
+    unsafe {
+        let latest = &messages[1].msg_hdr;
+        let fast = SendRequest::fast_path_of::<WITH_CONTROLS>(latest, 0, &mut story.socket());
+        assert_eq!((fast, story.fake.world().sent.drain(..).len()), (FastPath::Done(1), 1));
+        story.socket().send_batch(&mut Batch::new(messages.as_mut_ptr(), order.len(), 0));
+    }
+
+    let world = story.fake.world();
+    let sent = world.sent.iter().map(|frame| (frame[15].into(), usize::from(frame[37]) - 7));
+    assert_eq!(sent.collect::<Vec<_>>(), order);
+}
+
+/// What the fast path of a `recvmsg` gives: the payload, and the kind and value of each message.
+fn receive_with_controls(story: &mut Story) -> (Vec<u8>, Vec<(i32, Vec<u8>)>) {
+    let (mut buffer, mut control) = ([0_u8; 20], [0_u8; 100]);
     let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-    let mut control = Control(libc::cmsghdr { cmsg_len: 0, cmsg_level: 0, cmsg_type: 0 }, 0);
     let mut header = message_of(&vector, 1).msg_hdr;
-    (header.msg_control, header.msg_controllen) = ((&raw mut control).cast(), size_of::<Control>());
-
+    (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), control.len());
     // SAFETY: all that the header points at outlives the call.
-    let fast = unsafe { RecvRequest::fast_path_of::<1>(&mut header, 0, &mut story.socket()) };
+    let fast =
+        unsafe { RecvRequest::fast_path_of::<WITH_CONTROLS>(&mut header, 0, &mut story.socket()) };
+    let FastPath::Done(len) = fast else { panic!("the fast path ended with {fast:?}") };
+    let messages = crate::request::control_messages(&control[..header.msg_controllen]).flatten();
+    (buffer[..len].into(), messages.map(|(_, kind, value)| (kind, value.into())).collect())
+}
 
-    assert_eq!((fast, &buffer), (FastPath::Done(5), b"third"));
-    assert_eq!((header.msg_controllen, control.0.cmsg_type, control.1), (24, libc::IP_TTL, 64));
+#[test]
+fn the_fast_path_gives_control_messages_from_the_ring_and_from_the_queue() {
+    for (is_stamped, is_queued) in [(false, false), (false, true), (true, false), (true, true)] {
+        let story = Story::udp();
+        let set = |level, name, on| shunt_sys::option::set(story.fd.as_fd(), level, name, on);
+        set(libc::SOL_IP, libc::IP_RECVTTL, 1).unwrap();
+        set(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, is_stamped.into()).unwrap();
+        let mut story = story.adopted();
+        story.datagram_reaches_kernel("first");
+        story.receive_all();
+        story.datagram_reaches_ring("second");
+        story.receive_all();
+        let before = shunt_sys::realtime_nanos();
+        story.datagram_reaches_ring("third");
+        if is_queued {
+            story.stack.poll();
+        }
+
+        let (payload, mut messages) = receive_with_controls(&mut story);
+
+        assert_eq!(payload, b"third");
+        assert_eq!(messages.pop(), Some((libc::IP_TTL, 64_i32.to_ne_bytes().into())));
+        assert_eq!(messages.len(), usize::from(is_stamped));
+        for (kind, time) in messages {
+            let seconds = u64::from_ne_bytes(*time.first_chunk().unwrap());
+            let around = before / 1_000_000_000 - 1..=shunt_sys::realtime_nanos() / 1_000_000_000;
+            assert!(kind == libc::SCM_TIMESTAMPNS && around.contains(&seconds), "{kind}: {time:?}");
+        }
+    }
+}
+
+#[test]
+fn the_fast_path_reads_what_a_poll_has_queued_and_a_connection_has_no_control_messages() {
+    for (mut story, arrives) in both() {
+        arrives(&mut story, "queued");
+        story.stack.poll();
+
+        assert_eq!(receive_with_controls(&mut story), (b"queued".into(), vec![]));
+        assert!(story.receive_all().is_empty());
+    }
+}
+
+#[test]
+fn a_read_with_room_to_spare_gets_the_ring_s_bytes_behind_the_queued_ones() {
+    let [(mut story, arrives), _] = both();
+    arrives(&mut story, "queued, ");
+    story.stack.poll();
+    arrives(&mut story, "and on the ring");
+
+    assert_eq!(story.receive_all(), ["queued, and on the ring"]);
+}
+
+#[test]
+fn two_pieces_leave_as_one_segment_wherever_they_lie_in_the_send_ring() {
+    let (mut story, mut sent) = (Story::adopted_tcp(), 0);
+    for round in 0..100 {
+        let bytes: Vec<_> = (0..67).map(|it| it + round).collect();
+        let vectors = [&bytes[..9], &bytes[9..]].map(std::io::IoSlice::new);
+        let header = message_of(vectors.as_ptr().cast(), 2).msg_hdr;
+        // SAFETY: all that the header points at outlives the call.
+        let request = unsafe { SendRequest::exactly::<2>(&header, 0) };
+
+        assert_eq!(story.attempt(&mut request.unwrap()), Progress::Done(Ok(bytes.len())));
+
+        assert_eq!(story.sent_bytes(), bytes);
+        sent += bytes.len() as u32;
+        story.segment_arrives(ACK, sent, "");
+        story.stack.poll();
+    }
 }
