@@ -83,5 +83,7 @@ def peer(library: Path, variables: dict[str, str]) -> Contender:
 def libvma_variables(folder: Path, profile: str) -> dict[str, str]:
     """Gives libvma the matching profile, ordinary pages, and a place for its files in the lab."""
     variables = {"VMA_SPEC": "ultra-latency"} if profile == "latency" else {}
+    # That profile has too few TCP segments for more than 15 connections.
+    variables |= {"VMA_TX_SEGS_TCP": "4096"} if variables else {}
     variables |= dict.fromkeys(["VMA_VMAD_NOTIFY_DIR", "VMA_STATS_SHMEM_DIR"], str(folder / "vma"))
     return variables | {"VMA_MEM_ALLOC_TYPE": "0", "VMA_TRACELEVEL": "warn"}

@@ -6,6 +6,7 @@ from testbed.lab import PORT
 
 RANKS = (25, 50, 75, 90, 99, 99.9, 99.99)
 LONG_DATAGRAM = "udp half round trip of 8,000 bytes, p50 (us)"
+LONG_MESSAGE = "tcp half round trip of 16 KB, p50 (us)"
 
 
 def percentile_row(protocol: str, rank: float) -> str:
@@ -18,16 +19,15 @@ def ping_pong(protocol: str, match: Match) -> Figures:
 
 
 def long_datagrams(match: Match) -> Figures:
-    """On a veth the kernel cuts them, so only the receives bypass it."""
-    return {LONG_DATAGRAM: sockperf("udp", match, 8000, share=0.4)[RANKS.index(50)]}
+    return {LONG_DATAGRAM: sockperf("udp", match, 8000)[RANKS.index(50)]}
+
+
+def long_messages(match: Match) -> Figures:
+    return {LONG_MESSAGE: sockperf("tcp", match, 16 << 10)[RANKS.index(50)]}
 
 
 def sockperf(
-    protocol: str,
-    match: Match,
-    size: int = 64,
-    share: float = 0.5,
-    most_per_second: int = 2_000_000,
+    protocol: str, match: Match, size: int = 64, most_per_second: int = 2_000_000
 ) -> list[float]:
     match.profile = "latency"
     options: list[object] = ["--ip", match.address, "--port", PORT]
@@ -35,7 +35,7 @@ def sockperf(
     timing: list[object] = ["--msg-size", size, "--time", match.seconds, "--mps", most_per_second]
     match.serve("sockperf", "server", *options)
     report = match.start("sockperf", "ping-pong", *options, *timing).finish()
-    match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report), share)
+    match.require_bypass(number(r"\[Total Run\].*ReceivedMessages=(\d+)", report))
     return [number(rf" {rank:.3f} =\s+([\d.]+)", report) for rank in RANKS]
 
 

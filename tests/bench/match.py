@@ -89,7 +89,8 @@ class Match:
         """Gives each host a permanent neighbour entry for the other."""
         for host, other in (self.lab.near, self.lab.far), (self.lab.far, self.lab.near):
             mac = other.sh("ip -brief link show wire0").split()[2]
-            host.sh(f"ip neighbour replace {other.address} lladdr {mac} dev wire0 nud permanent")
+            for address in other.addresses.values():
+                host.sh(f"ip neighbour replace {address} lladdr {mac} dev wire0 nud permanent")
 
     def require_bypass(self, exchanges: float, share: float = 0.5) -> None:
         """Fails if a figure that is meant to be a library's own is really the kernel's."""

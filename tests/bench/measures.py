@@ -74,6 +74,8 @@ MEASURES: dict[str, Measure | Comparison] = {
     "tcp": Measure(LATENCY, partial(latency.ping_pong, "tcp"), POLLERS, turns=2),
     # A card leaves arriving fragments to the kernel.
     "udp-long": Measure(LATENCY, latency.long_datagrams, POLLERS, never=("model",)),
+    # On `xdp` the kernel carries it, as a bulk transfer.
+    "tcp-long": Measure(LATENCY, latency.long_messages, POLLERS, never=("model", "xdp")),
     "silence": Measure(LATENCY, latency.after_silence, POLLERS, repeats=False),
     "pauses": Measure(LATENCY, latency.pauses, Kind.SHUNT),
     "redis-1": Measure(PROGRAMS, partial(throughput.redis, 1), Kind.ON_WIRE),

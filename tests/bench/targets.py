@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from bench import contention, counts, crowd, footprint, local, stalls, throughput, turnover
-from bench.latency import LONG_DATAGRAM, percentile_row
+from bench.latency import LONG_DATAGRAM, LONG_MESSAGE, percentile_row
 from bench.results import Results
 from bench.turns import client_row, cost_row, rate_row
 
@@ -96,6 +96,7 @@ TARGETS = [
     *ping_pong("udp", 0.8),
     *ping_pong("tcp", 0.6),
     Target(LONG_DATAGRAM, ANY_NIC, 0.9, SPINNING),
+    Target(LONG_MESSAGE, ("packet",), 0.8, SPINNING),
     Target(throughput.redis_row(1), ("packet",), 3, KERNEL, at_least=True),
     Target(throughput.redis_row(50), ("packet",), 1.3, KERNEL, at_least=True),
     Target(throughput.IPERF, ON_WIRE, 0.9, KERNEL, at_least=True),

@@ -21,26 +21,37 @@ STYLE_LIMITS = {
     ("udp", "named", "recvfrom"): 420,
     ("udp", "message", "sendmsg"): 350,
     ("udp", "message", "recvmsg"): 435,
-    ("udp", "control", "send_control"): 1020,
-    ("udp", "control", "receive_control"): 780,
+    ("udp", "control", "send_control"): 420,
+    ("udp", "control", "receive_control"): 560,
+    ("udp", "stamped", "send_source"): 420,
+    ("udp", "stamped", "receive_stamp"): 870,
     ("udp", "epoll", "epoll"): 720,
+    ("udp", "epoll-many", "epoll_many"): 690,
     ("udp", "batch", "sendmmsg"): 205,
     ("udp", "batch", "recvmmsg"): 305,
     ("udp", "long", "write"): 455,
-    ("tcp", "message", "sendmsg"): 570,
+    ("udp", "named6", "sendto"): 310,
+    ("udp", "named6", "recvfrom"): 460,
+    ("udp", "control6", "send_control"): 430,
+    ("udp", "control6", "receive_control"): 605,
+    ("tcp", "message", "sendmsg"): 575,
     ("tcp", "message", "recvmsg"): 615,
     ("tcp", "epoll", "epoll"): 950,
     ("tcp", "poll", "poll"): 980,
     ("tcp", "select", "select"): 1390,
+    ("tcp", "epoll-many", "epoll_many"): 910,
+    ("tcp", "select-many", "select_many"): 960,
     ("tcp", "idle", "idle_epoll"): 240,
     ("tcp", "idle", "idle_recv"): 190,
     ("tcp", "long", "write"): 665,
     ("tcp", "bulk", "write"): 3700,
     ("tcp", "bulk", "read"): 9000,
+    ("tcp", "epoll6", "write"): 490,
+    ("tcp", "epoll6", "epoll"): 950,
 }
 FOREIGN_LIMIT = 30
 ROUNDS = 100
-STYLE_ROUNDS = 31
+STYLE_ROUNDS = 21
 
 
 @pytest.mark.parametrize("protocol", LIMITS)
@@ -64,7 +75,7 @@ def test_a_message_on_mlx5(protocol: str) -> None:
 def test_each_style_of_call_on_mlx5(protocol: str) -> None:
     profile = counts.count_styles(shunt_on("mlx5"), protocol, STYLE_ROUNDS, "frozen")
 
-    calls = counts.calls_of(protocol)
+    calls = counts.calls_of(shunt_on("mlx5"), protocol)
     costs = {(protocol, call.style, call.function): call.cost(profile) for call in calls}
     print(f"instructions: {costs}")
     assert {

@@ -4,7 +4,7 @@
  *   counted udp|tcp ROUNDS ADDRESS PORT          send and recv against an echo server
  *   counted udp|tcp ROUNDS ADDRESS PORT frozen   the same, with Shunt's clock stopped
  *   counted udp|tcp ROUNDS ADDRESS PORT silent   the same pace, with no message
- *   counted udp|tcp ROUNDS ADDRESS PORT frozen|running STYLE...
+ *   counted udp|tcp ROUNDS ADDRESS PORT frozen|running IPV6-ADDRESS STYLE...
  *                                                the calls of styles.h, with a phase for each style
  *   counted foreign ROUNDS                       calls on descriptors that are not network sockets
  */
@@ -28,9 +28,16 @@ static bool is_counting;
 static _Atomic int64_t frozen_at;
 static atomic_bool clock_is_replaced;
 
+/* Its instructions count as Shunt's, so the library is looked up only once. */
 static bool is_in_shunt(void *code) {
+    static void *_Atomic start, *_Atomic end;
     struct dl_find_object found;
-    return !_dl_find_object(code, &found) && strstr(found.dlfo_link_map->l_name, "/libshunt.so");
+    if (!end && !_dl_find_object(code, &found) &&
+        strstr(found.dlfo_link_map->l_name, "/libshunt.so")) {
+        start = found.dlfo_map_start;
+        end = found.dlfo_map_end;
+    }
+    return code < end && code >= start;
 }
 
 /* Valgrind hides the vDSO, so rustix reads the clock in a function of its own. Valgrind calls this
@@ -125,7 +132,7 @@ static void await_acknowledgement(void) {
 }
 
 /* A round whose echo is late is dumped in a phase of its own, and later pauses are longer. */
-static void count_style(const struct style *style, int rounds) {
+static void count_style(const struct style *style, const char *name, int rounds) {
     enum { UNCOUNTED = 10, LONGEST_PAUSE = 100 * MILLISECOND, MOST_LATE = 200 };
     int pause = PAUSE, whole = length * style->messages, late = 0;
     /* How often the server's kernel acknowledges a long request depends on timing. For a count that
@@ -134,7 +141,7 @@ static void count_style(const struct style *style, int rounds) {
     for (int round = -UNCOUNTED; round < rounds;) {
         prepare_request(round, is_held);
         if (style->send() != whole)
-            err(1, "%s: send", style->name);
+            err(1, "%s: send", name);
         usleep(pause / MICROSECOND);
         if (is_held) {
             await_acknowledgement();
@@ -142,56 +149,83 @@ static void count_style(const struct style *style, int rounds) {
             usleep(pause / MICROSECOND);
         }
         long got = style->receive();
-        const char *phase = got != whole ? "too-soon" : round < 0 ? "warm-up" : style->name;
+        const char *phase = got != whole ? "too-soon" : round < 0 ? "warm-up" : name;
         if (is_counting)
             CALLGRIND_DUMP_STATS_AT(phase);
-        finish_echo(got < 0 ? 0 : got, style->messages);
+        finish_echo(style, got < 0 ? 0 : got);
         if (got == whole)
             round++;
         else if (++late == MOST_LATE)
-            errx(1, "%s: the echoes keep coming late", style->name);
+            errx(1, "%s: the echoes keep coming late", name);
         else if (pause < LONGEST_PAUSE)
             pause += pause / 4;
     }
 }
 
-static void use_style(const struct style *style, const int lines[LINE_KINDS], int rounds) {
-    line = lines[style->line_kind];
-    length = style->length;
-    if (style->is_in_set)
-        watch(line_set, line);
-    count_style(style, rounds);
-    if (style->is_in_set)
-        check(epoll_ctl(line_set, EPOLL_CTL_DEL, line, NULL), "epoll_ctl");
-}
+/* For IPv4 and IPv6, the server and the sockets that have been opened to it. */
+static struct {
+    struct any_endpoint server;
+    int lines[MANY];
+} families[2];
 
-static void count_styles(int kind, int rounds, const char *mode, char **names) {
-    int connected = dial(kind, server);
-    int lines[LINE_KINDS] = {connected, connected, connected};
-    if (kind == SOCK_DGRAM) {
-        lines[UNCONNECTED] = open_socket(kind);
-        lines[WITH_PKTINFO] = open_socket(kind);
-        set_option(lines[WITH_PKTINFO], IPPROTO_IP, IP_PKTINFO, 1);
-    }
-    line_set = check(epoll_create1(0), "epoll_create1");
+/* Returns a non-blocking socket that has had its first exchanges with the server. */
+static int open_line(int kind, enum line_kind line_kind) {
+    /* The first socket's exchanges also cover the opening of the ring. */
+    int rounds = line ? 5 : 2 * WARM_UP;
+    bool is_ipv6 = server.address.sin6_family == AF_INET6;
+    line = open_socket_of(server.address.sin6_family, kind);
+    /* With so many default buffers, Shunt would move every flow to a deeper ring during the run. */
+    if (kind == SOCK_DGRAM)
+        set_option(line, SOL_SOCKET, SO_RCVBUF, LONGEST_MESSAGE);
+    if (line_kind == CONNECTED)
+        check(connect(line, (struct sockaddr *)&server.address, server.len), "connect");
+    else if (line_kind == WITH_PKTINFO)
+        set_option(line, is_ipv6 ? SOL_IPV6 : SOL_IP, is_ipv6 ? IPV6_RECVPKTINFO : IP_PKTINFO, 1);
+    else if (line_kind == WITH_TIMESTAMP)
+        set_option(line, SOL_SOCKET, SO_TIMESTAMPNS, 1);
     length = MESSAGE;
-    for (int round = 0; round < 2 * WARM_UP; round++) {
-        line = lines[round % LINE_KINDS];
+    for (int round = 0; round < rounds; round++) {
         prepare_request(round, false);
-        check(line == connected ? measured_write() : measured_sendto(), "send");
+        check(line_kind == CONNECTED ? measured_write() : measured_sendto(), "send");
         usleep(PAUSE / MICROSECOND);
         check(recv(line, reply, length, MSG_WAITALL), "recv");
     }
-    for (int index = 0; index < LINE_KINDS; index++)
-        check(fcntl(lines[index], F_SETFL, O_NONBLOCK), "fcntl");
+    check(fcntl(line, F_SETFL, O_NONBLOCK), "fcntl");
+    return line;
+}
+
+static void use_style(const char *name, int kind, int rounds) {
+    const struct style *style = style_named(name);
+    int *lines = families[is_for_ipv6(name)].lines, count = style->line_kind == MANY ? BATCH : 1;
+    int *used = style->line_kind == MANY ? many : &lines[kind == SOCK_DGRAM ? style->line_kind : 0];
+    server = families[is_for_ipv6(name)].server;
+    if (!lines[CONNECTED])
+        lines[CONNECTED] = open_line(kind, CONNECTED);
+    for (int index = 0; index < count; index++) {
+        struct epoll_event event = {EPOLLIN, {.u32 = index}};
+        if (!used[index])
+            used[index] = open_line(kind, count == 1 ? style->line_kind : CONNECTED);
+        if (style->is_in_set)
+            check(epoll_ctl(line_set, EPOLL_CTL_ADD, used[index], &event), "epoll_ctl");
+    }
+    prepare_controls(lines[CONNECTED]);
+    line = *used;
+    length = style->length;
+    count_style(style, name, rounds);
+    for (int index = 0; index < count && style->is_in_set; index++)
+        check(epoll_ctl(line_set, EPOLL_CTL_DEL, used[index], NULL), "epoll_ctl");
+}
+
+static void count_styles(int kind, int rounds, const char *mode, char **names) {
+    line_set = check(epoll_create1(0), "epoll_create1");
     /* Shunt fits its buffers to a socket's traffic, and does some of that on a timer. */
     for (char **name = names; *name; name++)
-        use_style(style_named(*name), lines, WARM_UP / 2);
+        use_style(*name, kind, WARM_UP / 2);
     if (is(mode, "frozen"))
-        freeze_clock(connected);
+        freeze_clock(line);
     start_counting();
     for (char **name = names; *name; name++)
-        use_style(style_named(*name), lines, rounds);
+        use_style(*name, kind, rounds);
 }
 
 static int pair[2], set, copy;
@@ -246,10 +280,13 @@ int main(int argc, char **argv) {
         return 0;
     }
     if (argc < 5)
-        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [MODE [STYLE...]], or foreign ROUNDS");
-    server = endpoint(argv[3], argv[4]);
-    if (argc > 6)
-        count_styles(kind_of(argv[1]), atoi(argv[2]), argv[5], argv + 6);
-    else
-        count_messages(dial(kind_of(argv[1]), server), atoi(argv[2]), argc == 6 ? argv[5] : "");
+        errx(2, "usage: counted udp|tcp ROUNDS ADDRESS PORT [MODE ...], or foreign ROUNDS");
+    int kind = kind_of(argv[1]), rounds = atoi(argv[2]);
+    if (argc > 7) {
+        families[0].server = any_endpoint(argv[3], argv[4]);
+        families[1].server = any_endpoint(argv[6], argv[4]);
+        count_styles(kind, rounds, argv[5], argv + 7);
+    } else {
+        count_messages(dial(kind, endpoint(argv[3], argv[4])), rounds, argc == 6 ? argv[5] : "");
+    }
 }

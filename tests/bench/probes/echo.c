@@ -13,7 +13,7 @@
 static void serve_datagrams(int fd) {
     for (;;) {
         char message[LONGEST_MESSAGE];
-        struct sockaddr_in from;
+        struct sockaddr_in6 from;
         socklen_t len = sizeof from;
         long got = recvfrom(fd, message, sizeof message, 0, (struct sockaddr *)&from, &len);
         check(got, "recv");
@@ -38,11 +38,11 @@ static void *serve_connection(void *fd) {
     return NULL;
 }
 
-static void serve_with_threads(int listener) {
+static void serve_with_threads(int listener, void *(*serve)(void *)) {
     for (;;) {
         pthread_t thread;
         intptr_t fd = take(listener);
-        if ((errno = pthread_create(&thread, NULL, serve_connection, (void *)fd)))
+        if ((errno = pthread_create(&thread, NULL, serve, (void *)fd)))
             err(1, "pthread_create");
         pthread_detach(thread);
     }
@@ -80,35 +80,34 @@ static void serve_from_a_set(int listener) {
     }
 }
 
-static void serve_framed(int listener) {
-    for (;;) {
-        char message[LONGEST_MESSAGE];
-        struct frame_header header;
-        int fd = take(listener);
-        while (recv(fd, &header, sizeof header, MSG_PEEK | MSG_WAITALL) == sizeof header &&
-               (size_t)header.length <= sizeof message &&
-               recv(fd, message, header.length, MSG_WAITALL) == header.length) {
-            if (header.is_held) {
-                set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
-                check(recv(fd, &(char){0}, 1, 0), "recv");
-            }
-            check(send(fd, message, header.length, 0), "send");
+static void *serve_framed(void *connection) {
+    char message[LONGEST_MESSAGE];
+    struct frame_header header;
+    int fd = (intptr_t)connection;
+    while (recv(fd, &header, sizeof header, MSG_PEEK | MSG_WAITALL) == sizeof header &&
+           (size_t)header.length <= sizeof message &&
+           recv(fd, message, header.length, MSG_WAITALL) == header.length) {
+        if (header.is_held) {
+            set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
+            check(recv(fd, &(char){0}, 1, 0), "recv");
         }
-        close(fd);
+        check(send(fd, message, header.length, 0), "send");
     }
+    close(fd);
+    return NULL;
 }
 
 int main(int argc, char **argv) {
     if (argc != 4)
         errx(2, "usage: echo udp|threads|fork|spin|epoll|framed ADDRESS PORT");
-    struct sockaddr_in at = endpoint(argv[2], argv[3]);
-    int fd = open_socket(kind_of(argv[1]));
-    check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
+    struct any_endpoint at = any_endpoint(argv[2], argv[3]);
+    int fd = open_socket_of(at.address.sin6_family, kind_of(argv[1]));
+    check(bind(fd, (struct sockaddr *)&at.address, at.len), "bind");
     if (is(argv[1], "udp"))
         serve_datagrams(fd);
     check(listen(fd, 1024), "listen");
     if (is(argv[1], "threads"))
-        serve_with_threads(fd);
+        serve_with_threads(fd, serve_connection);
     if (is(argv[1], "fork"))
         serve_with_processes(fd);
     if (is(argv[1], "spin"))
@@ -116,6 +115,6 @@ int main(int argc, char **argv) {
     if (is(argv[1], "epoll"))
         serve_from_a_set(fd);
     if (is(argv[1], "framed"))
-        serve_framed(fd);
+        serve_with_threads(fd, serve_framed);
     errx(2, "no way of serving is called %s", argv[1]);
 }

@@ -55,16 +55,33 @@ static inline struct sockaddr_in endpoint(const char *address, const char *port)
     return parsed;
 }
 
+/* An address of either family. */
+struct any_endpoint {
+    struct sockaddr_in6 address;
+    socklen_t len;
+};
+
+static inline struct any_endpoint any_endpoint(const char *address, const char *port) {
+    struct any_endpoint parsed = {{AF_INET6, .sin6_port = htons(atoi(port))}, sizeof parsed.address};
+    if (inet_pton(AF_INET6, address, &parsed.address.sin6_addr) != 1) {
+        struct sockaddr_in ipv4 = endpoint(address, port);
+        memcpy(&parsed.address, &ipv4, parsed.len = sizeof ipv4);
+    }
+    return parsed;
+}
+
 static inline int kind_of(const char *protocol) {
     return is(protocol, "udp") ? SOCK_DGRAM : SOCK_STREAM;
 }
 
-static inline int open_socket(int kind) {
-    int fd = check(socket(AF_INET, kind, 0), "socket");
+static inline int open_socket_of(int family, int kind) {
+    int fd = check(socket(family, kind, 0), "socket");
     if (kind == SOCK_STREAM)
         set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     return fd;
 }
+
+static inline int open_socket(int kind) { return open_socket_of(AF_INET, kind); }
 
 static inline int dial(int kind, struct sockaddr_in to) {
     int fd = open_socket(kind);
