@@ -43,7 +43,8 @@ class Comparison:
     repeats: bool = True
     # The model's cable joins only two processes, and its work would count as theirs.
     never: tuple[str, ...] = ("model",)
-    table = CONTENTION
+    table: str = CONTENTION
+    kind: Kind = Kind.SHUNT
 
     @property
     def turns(self) -> int:
@@ -51,7 +52,7 @@ class Comparison:
         return 3 if self.is_busy else 1
 
     def admits(self, contender: Contender) -> bool:
-        return contender.kind is Kind.SHUNT and contender.name not in self.never
+        return contender.kind is self.kind and contender.name not in self.never
 
 
 def on_packet(start: Starter) -> Comparison:
@@ -67,6 +68,14 @@ def stall(
 
 def on_one_host(run: Callable[[Match], Figures], kernel: Kind = Kind.KERNEL) -> Measure:
     return Measure(LOCAL, partial(local.on_one_host, run), kernel | Kind.LOCAL)
+
+
+def counted_on_one_host(run: Callable[[Match], Figures]) -> Measure:
+    return Measure(LOCAL, partial(local.on_one_host, run), Kind.LOCAL, repeats=False)
+
+
+def in_turns_on_one_host(start: Starter) -> Comparison:
+    return Comparison(start, repeats=False, table=LOCAL, kind=Kind.LOCAL)
 
 
 MEASURES: dict[str, Measure | Comparison] = {
@@ -95,9 +104,11 @@ MEASURES: dict[str, Measure | Comparison] = {
     "local-pgbench-16": on_one_host(partial(local.pgbench, 16)),
     "local-iperf3": on_one_host(throughput.iperf),
     "local-threads": on_one_host(local.busy_threads),
-    "local-plain-peer": on_one_host(local.plain_peer),
+    "local-plain-peer": in_turns_on_one_host(local.plain_peer),
+    "local-counts": counted_on_one_host(local.message_counts),
+    "local-idle": counted_on_one_host(local.idle_connections),
     **{
-        f"local-short-{count}": on_one_host(partial(local.short_connections, count))
+        f"local-short-{count}": in_turns_on_one_host(partial(local.short_connections, count))
         for count in local.REQUEST_COUNTS
     },
     "wrk": Comparison(turnover.short_connections, never=()),

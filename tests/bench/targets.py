@@ -81,11 +81,14 @@ def on_one_host() -> Iterator[Target]:
         rate_row(contention.pgbench_work(16)): 1.3,
         throughput.IPERF: 2,
         throughput.BUSY_THREADS: 0.95,
-        local.PLAIN_PEER: 0.95,
-        **dict.fromkeys(map(local.short_row, local.REQUEST_COUNTS), 0.95),
+        rate_row(local.PLAIN_PEER): 0.95,
+        **{rate_row(local.short_work(count)): 0.95 for count in local.REQUEST_COUNTS},
     }
     for row, gain in gains.items():
         yield Target(local.row(row), ("local",), gain, KERNEL, at_least=True)
+    for row in local.SYSTEM_CALLS, local.ALLOCATIONS, local.IDLE_DESCRIPTORS:
+        yield Target(local.row(row), ("local",), NEVER)
+    yield Target(local.row(local.IDLE_BYTES), ("local",), 16 << 10)
 
 
 TARGETS = [

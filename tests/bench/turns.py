@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bench.contenders import KERNEL, Contender
 from bench.match import Figures, Match, arrange
-from testbed.lab import Host
+from testbed.lab import Host, Process
 
 # In seconds. A turn is shorter than TCP's least timeout, and than any pause that Shunt reacts to.
 TURN = 0.05
@@ -37,6 +37,8 @@ class Load:
     turn: float = TURN
     # Whether to report the client's processor time by itself too.
     shows_client: bool = False
+    # The client, if it shares its host with the server.
+    client: Process | None = None
 
 
 Starter = Callable[[Match], AbstractContextManager[Load]]
@@ -93,7 +95,8 @@ class Runner:
 
     def __init__(self, match: Match, load: Load) -> None:
         self.match, self.load, self.seconds = match, load, 0.0
-        self.clients = sorted(match.lab.far.namespace.pids())
+        pids = [load.client.popen.pid] if load.client else match.lab.far.namespace.pids()
+        self.clients = sorted(pids)
         self.stop()
 
     def stop(self) -> None:

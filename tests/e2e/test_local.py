@@ -15,12 +15,18 @@ from testbed.streams import MEGABYTE, End, Tools, finish
 pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packet"])]
 
 UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", SHUNT, "run", "--")
-# A longer run by hand multiplies the switches and the kills by this.
+# `scripts/test conformance-more` multiplies the switches and the kills by this.
 SCALE = int(os.environ.get("LOCAL_SCALE", "1"))
 USUAL_FIREWALL = """table inet usual {
 chain input { type filter hook input priority 0; policy drop; ct state established accept
     ct state new limit rate 100/second accept; }
 }"""
+NGINX_PROXY = """daemon off; worker_processes 2; pid nginx.pid; error_log stderr; events {}
+http { access_log off; keepalive_requests 100000000; root .;
+upstream origin { server 127.0.0.1:%d; keepalive 8; keepalive_requests 100000000; }
+server { listen %d; }
+server { listen %d; location / {
+    proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection ""; } } }"""
 Options = tuple[object, ...]
 
 
@@ -70,17 +76,49 @@ def test_a_stream_bypasses_the_kernel_and_says_so(lab: Lab, tools: Tools, versio
     assert server.process.stderr + client.process.stderr == ""
 
 
+@pytest.mark.parametrize("server", ["redis", "nginx_proxy"])
+def test_a_server_carries_its_steady_bytes_this_way(lab: Lab, server: str) -> None:
+    load: Options
+    if server == "redis":
+        lab.near.serve(*UNPRIVILEGED, "redis-server", "--port", PORT, "--save", "")
+        load, hops = ("redis-benchmark", "-p", PORT, "-c", 4, "-n", 10**8, "-q", "-t", "get"), 1
+    else:
+        # Its workers give up root.
+        lab.write("page", bytes(5000))
+        configuration = lab.write("nginx.conf", NGINX_PROXY % (PORT + 1, PORT + 1, PORT))
+        lab.near.serve(SHUNT, "run", "--", "nginx", "-p", lab.folder, "-c", configuration)
+        load, hops = ("wrk", "-t1", "-c4", "-d3600", f"http://127.0.0.1:{PORT}/page"), 2
+    client = lab.near.start(*UNPRIVILEGED, *load)
+    wait_until("the client has connected", lambda: lab.near.sh("ss -Htn state established"))
+
+    def total() -> int:
+        names = "rx_bytes", "tx_bytes", "kernel_rx_bytes", "kernel_tx_bytes"
+        return sum(each[name] for each in client.sockets() for name in names)
+
+    def is_bypassed() -> bool:
+        meter, before = Meter(lab.near), total()
+        wait_until("it moves on", lambda: total() > before + MEGABYTE / 4)
+        carried = hops * (total() - before)
+        # Loopback counts each byte as it leaves and as it arrives, and with its headers.
+        return meter.octets() / 2 < 0.05 * carried
+
+    wait_until("the kernel carries under 5%", is_bypassed)
+
+
 @pytest.mark.parametrize(("setting", "reason"), [("1", "no_peer"), ("0", "loopback")])
 def test_why_it_stays_on_the_kernel(lab: Lab, setting: str, reason: str) -> None:
     holder = (sys.executable, PROGRAMS / "holder.py", PORT)
     server = lab.near.serve(*UNPRIVILEGED, *holder, local=setting)
     client = lab.near.open_socket()
     client.connect(("127.0.0.1", PORT))
-    for _ in range(100):
-        client.sendall(b"?")
-        assert client.recv(9) == b"?"
 
-    assert connection_of(server)["reason"] == reason
+    def says_why() -> bool:
+        for _ in range(200):
+            client.sendall(b"?")
+            assert client.recv(9) == b"?"
+        return connection_of(server)["reason"] == reason
+
+    wait_until("it says why", says_why)
 
 
 def firewall(rule: str) -> str:

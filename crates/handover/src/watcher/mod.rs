@@ -26,7 +26,7 @@ use channel::{Deadline, Header, Take, Verdict};
 pub use process::watch;
 
 use crate::record::Phase;
-use crate::{Origin, Outlook, SharedArena, Stream};
+use crate::{Heartbeat, Origin, Outlook, SharedArena, Stream};
 
 const CHANNEL_FD: RawFd = 3;
 /// The number that [`Command::passed`] has in the watcher.
@@ -190,17 +190,23 @@ impl Watcher {
     }
 
     /// As [`guard`](Self::guard), for `side` of a connection that shares the memory in `file` with
-    /// `peer`. If the program dies, the watcher has both rings emptied into the kernel.
+    /// `peer`. If the program dies, the watcher has both rings emptied into the kernel. It also
+    /// answers the peer while `heartbeat` is silent.
     pub fn guard_local(
         &mut self,
         (inode, fd): (u64, BorrowedFd<'_>),
         file: BorrowedFd<'_>,
         side: Side,
         peer: Address,
+        heartbeat: &Heartbeat,
     ) -> Result<()> {
         self.check_room(1)?;
         let header = Header { kind: channel::GUARD_LOCAL, value: channel::LOCAL | inode };
-        let terms = local::Terms { peer, is_host: (side == Side::Host).into() };
+        let terms = local::Terms {
+            peer,
+            is_host: (side == Side::Host).into(),
+            heartbeat: heartbeat.offset(),
+        };
         let deadline = Deadline::after(RESPONSE_TIMEOUT);
         channel::send(self.channel.as_fd(), header, terms.as_bytes(), &[fd, file], deadline)?;
         self.guarded.insert(header.value);

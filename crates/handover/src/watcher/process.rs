@@ -148,7 +148,7 @@ impl WatcherState {
     }
 
     fn check_program(&mut self) {
-        self.local_ends.tick(&self.sockets);
+        self.local_ends.tick(&self.sockets, self.program_arena.as_fd());
         let Some(handover) = &mut self.handover else { return };
         self.standby.tick(Held {
             program: self.program.as_ref(),

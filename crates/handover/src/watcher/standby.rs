@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use shunt_sys::{Errno, Result, Transient};
 
-use self::mapped_arena::MappedArena;
+pub(super) use self::mapped_arena::MappedArena;
 use self::offer::Offer;
 use self::threads::Threads;
 use super::channel::Deadline;

@@ -203,7 +203,10 @@ impl<'a> Waiter<'a> {
         let (mut now, mut end) = (started, started.saturating_add(budget));
         let (mut yielded, mut until_kernel) = (started, ratio);
         while now < end.min(deadline) {
-            if may_yield && let Some(away) = history.yielding.yield_if_due(now, now - yielded) {
+            if may_yield
+                && let Some(away) =
+                    history.yielding.yield_if_due(now, now - yielded, self.process.host())
+            {
                 // Time that other threads took is not spinning, but each yield costs a microsecond.
                 (end, yielded) = (end + away - 1, now + away);
                 if history.yielding.is_paused(now) {

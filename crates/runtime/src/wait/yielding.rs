@@ -8,6 +8,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
 
+use shunt_sockets::Host;
 use shunt_sys::Clock;
 
 /// All in microseconds. A thread that seems to have its core to itself spins this long between yields.
@@ -23,7 +24,10 @@ const UNSHARED_AFTER: u16 = 16;
 /// Losing a slice costs this much, and each short turn of another thread pays back one.
 const SLICE_DEBT: u16 = 16;
 const MOST_DEBT: u16 = 8 * SLICE_DEBT;
-/// So does each span of this length in which the thread may spin, so that rare losses do not add up.
+/// A peer on this host takes many short turns, and each saves only a wake-up. So in a process that has
+/// one, it takes this much of such a turn to pay back one.
+const PEER_TURN: u64 = 128;
+/// Each span of this length in which the thread may spin pays back one, so that rare losses do not add up.
 const FORGIVEN_AFTER: u64 = 2_000;
 
 /// What a thread has learnt about other threads on its core. All zeros is a new thread's.
@@ -57,11 +61,11 @@ impl Yielding {
 
     /// Yields if that is worthwhile after `spun` microseconds of spinning. Returns how long it took.
     #[inline]
-    pub(super) fn yield_if_due(&self, now: u64, spun: u64) -> Option<u64> {
+    pub(super) fn yield_if_due(&self, now: u64, spun: u64, host: &Host) -> Option<u64> {
         self.is_due(now, spun).then(|| {
             rustix::thread::sched_yield();
             let away = Clock::exact().saturating_sub(now);
-            self.learn(now, away);
+            self.learn(now, away, host.has_met_peer());
             away
         })
     }
@@ -71,7 +75,7 @@ impl Yielding {
         self.is_core_shared() || (spun >= UNSHARED_SPIN && !self.is_paused(now))
     }
 
-    fn learn(&self, now: u64, away: u64) {
+    fn learn(&self, now: u64, away: u64, has_peer: bool) {
         let (shared, mut debt) = (self.shared.load(Relaxed), self.debt.load(Relaxed));
         if away >= WHOLE_SLICE {
             let since = self.last_loss.swap(now + away, Relaxed).max(self.not_before.load(Relaxed));
@@ -80,6 +84,9 @@ impl Yielding {
         }
         let (shared, debt) = match away {
             ..SWITCHED => (shared.saturating_sub(1), debt),
+            SWITCHED..WHOLE_SLICE if has_peer => {
+                (UNSHARED_AFTER, debt.saturating_sub((away / PEER_TURN) as u16))
+            }
             SWITCHED..WHOLE_SLICE => (UNSHARED_AFTER, debt.saturating_sub(1)),
             _ if debt + SLICE_DEBT <= MOST_DEBT => (shared, debt + SLICE_DEBT),
             _ => {
@@ -98,7 +105,7 @@ mod tests {
 
     fn after(yields: impl IntoIterator<Item = u64>) -> Yielding {
         let yielding = Yielding::default();
-        yields.into_iter().for_each(|away| yielding.learn(0, away));
+        yields.into_iter().for_each(|away| yielding.learn(0, away, false));
         yielding
     }
 
@@ -118,10 +125,22 @@ mod tests {
     }
 
     #[test]
+    fn the_short_turns_of_a_peer_on_this_host_do_not_make_up_for_lost_slices() {
+        let is_paused = |turn| {
+            let yielding = Yielding::default();
+            (1..=1_000)
+                .for_each(|n| yielding.learn(0, if n % 30 == 0 { 3_000 } else { turn }, true));
+            yielding.is_paused(0)
+        };
+
+        assert_eq!([20, 300].map(is_paused), [true, false]);
+    }
+
+    #[test]
     fn a_slice_that_is_lost_now_and_then_never_stops_the_spinning() {
         let yielding = Yielding::default();
         for now in (0..100).map(|count| count * 50_000) {
-            yielding.learn(now, 3_000);
+            yielding.learn(now, 3_000, false);
             assert!(!yielding.is_paused(now));
         }
     }
@@ -132,7 +151,7 @@ mod tests {
         assert!(!yielding.is_due(PAUSE - 1, 50));
         assert!(yielding.is_due(PAUSE, 50));
 
-        yielding.learn(PAUSE, 3_000);
+        yielding.learn(PAUSE, 3_000, false);
 
         assert!(!yielding.is_due(2 * PAUSE - 1, 50));
     }

@@ -63,6 +63,7 @@ pub struct Host {
     least_service_pause: AtomicU64,
     census: Census,
     wants_loopback_policy: AtomicBool,
+    has_met_peer: AtomicBool,
     pub(crate) short_lives: ShortLives,
     /// Held by a thread of the program's while it gives a device a command, without a stack's lock.
     commands: Lock<()>,
@@ -113,6 +114,7 @@ impl Host {
             namespace: Lock::default(),
             census: Census::default(),
             wants_loopback_policy: AtomicBool::new(false),
+            has_met_peer: AtomicBool::new(false),
             short_lives: ShortLives::default(),
             release_deadline: AtomicU64::new(0),
             least_service_pause: AtomicU64::new(0),
@@ -353,6 +355,16 @@ impl Host {
         let path = self.publisher().and_then(Publisher::path);
         let counters = path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
         self.watch().start(counters.as_deref())
+    }
+
+    pub(crate) fn note_met_peer(&self) {
+        self.has_met_peer.store(true, Relaxed);
+    }
+
+    /// Whether the process has shared memory with a peer on this host, which needs its cores too.
+    #[inline]
+    pub fn has_met_peer(&self) -> bool {
+        self.has_met_peer.load(Relaxed)
     }
 
     pub(crate) fn request_loopback_policy(&self) -> Result<(), Reason> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use shunt_device::FlowKey;
 use shunt_handover::{Command, PASSED_FD, Program, SharedArena, Stream, Watcher};
-use shunt_local::{Address, Side};
+use shunt_local::Agreement;
 use shunt_sys::{Clock, Errno, HiddenFd, Result};
 
 use crate::Host;
@@ -159,11 +159,12 @@ impl Watch {
     pub(crate) fn guard_local(
         &mut self,
         socket: &Socket,
-        file: BorrowedFd<'_>,
-        side: Side,
-        peer: Address,
+        Agreement { side, file, peer, .. }: &Agreement,
+        host: &Host,
     ) -> Result<i32> {
-        let guarded = self.watcher()?.guard_local((socket.inode(), socket.fd()), file, side, peer);
+        let heartbeat = host.start_heartbeat(self.shared_arena.as_ref().ok_or(Errno::PIPE)?)?;
+        let own = (socket.inode(), socket.fd());
+        let guarded = self.watcher()?.guard_local(own, file.as_fd(), *side, *peer, heartbeat);
         guarded.map(|()| self.live_pid()).inspect_err(|_| _ = self.live_pid())
     }
 

@@ -60,6 +60,8 @@ const PROBATION: u32 = 32;
 const BREAK_EVEN: u32 = 64;
 /// The same for a meeting with a peer on this host, and the memory that it sets up.
 const LOCAL_BREAK_EVEN: u32 = 256;
+/// A stream of short connections shows itself as such within this time.
+const TRIAL: u64 = 20 * MILLISECOND;
 /// A connection that is this old is not short, however little it has carried.
 const MATURITY: u64 = SECOND;
 /// Messages that the kernel carries for a socket with too many peers, before Shunt looks again.
@@ -439,6 +441,25 @@ impl Lifecycle {
 
     pub(crate) fn is_disabled(&self) -> bool {
         matches!(self.state, State::Disabled(_) | State::Leaving { next: Afterwards::Disabled, .. })
+    }
+
+    /// Catches up with the messages that a connection which is likely to be short has `carried` in all,
+    /// some of them unreported. Returns whether its warm-up outlasts `more` of them.
+    pub(crate) fn outlasts(&mut self, carried: u64, more: u64) -> bool {
+        let left =
+            u64::from(self.warm_up().saturating_add(self.break_even)).saturating_sub(carried);
+        let State::WarmingUp { messages, shown: Reason::ShortLived } = &mut self.state else {
+            return false;
+        };
+        *messages = (*messages).min(left as u32);
+        !self.is_immediate && u64::from(*messages) > more
+    }
+
+    /// Whether a connection that has `carried` so many messages could still turn out to be short.
+    pub(crate) fn is_untried(&self, carried: u64, now: u64) -> bool {
+        !self.is_immediate
+            && carried < self.warm_up().saturating_add(self.break_even).into()
+            && self.named_at.is_some_and(|at| now.saturating_sub(at) < TRIAL)
     }
 
     /// Whether a peer on this host is by now asked only at the longest interval.

@@ -251,3 +251,29 @@ fn only_a_connection_whose_adoption_would_not_pay_ends_young() {
     assert_eq!(verdicts(Event::Named(Ok(Adopt::Always))), [true, true, false, false]);
     assert_eq!(verdicts(Event::Named(Err(Reason::Loopback))), [false; 4]);
 }
+
+#[test]
+fn messages_that_went_unreported_still_end_a_short_connections_warm_up() {
+    let mut life = Lifecycle::new(Timing { warm_up: 32, first_delay: 0 });
+    life.note_local_peer();
+    life.handle(Event::Named(Ok(Adopt::Auto)), 0);
+    assert!(!life.outlasts(2, 8), "an ordinary warm-up is followed call by call");
+    life.handle(Event::LikelyShort, 0);
+
+    assert_eq!([2, 223, 224].map(|carried| life.outlasts(carried, 64)), [true, true, false]);
+    life.handle(Event::Carried(63), 0);
+    assert_eq!(life.due_at(), None);
+    life.handle(Event::Carried(1), 0);
+    assert!(life.due_at().is_some());
+}
+
+#[test]
+fn a_connection_is_untried_until_it_has_carried_much_or_lasted_a_while() {
+    let mut life = Lifecycle::new(Timing { warm_up: 32, first_delay: 0 });
+    life.note_local_peer();
+    life.handle(Event::Named(Ok(Adopt::Auto)), 0);
+
+    let untried = [(287, TRIAL - 1), (288, 0), (32, TRIAL)].map(|(n, now)| life.is_untried(n, now));
+
+    assert_eq!(untried, [true, false, false]);
+}

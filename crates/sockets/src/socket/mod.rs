@@ -327,6 +327,11 @@ impl Socket {
         service.filter(|_| self.transport.is_tcp())
     }
 
+    /// Whether it is too early to tell that the connection will last.
+    pub(crate) fn is_untried(&self, now: u64) -> bool {
+        self.lifecycle.is_untried(self.counters.messages(), now)
+    }
+
     /// The program has closed it.
     pub(crate) fn note_end(&self, cx: &mut Context) {
         let (Some(service), now) = (self.service(), cx.clock.now()) else { return };
@@ -484,6 +489,11 @@ impl Socket {
     /// Renews `allowance` if counting is all that its next calls need, and returns whether it has.
     #[inline]
     pub(crate) fn allow(&mut self, allowance: &'static Allowance) -> bool {
+        let messages = self.counters.messages();
+        // One exchange would not repay an allowance.
+        let is_short = self.has_local_peer == Some(true)
+            && messages >= 2
+            && self.lifecycle.outlasts(messages, allowance::CALLS);
         let lifecycle = &self.lifecycle;
         // Only a busy connection is crowded, so its allowance soon runs out.
         let sits_out = || {
@@ -496,9 +506,8 @@ impl Socket {
             Some(Reason::NoPeer) => lifecycle.has_waited_long_for_peer() && sits_out(),
             reason => reason.is_some() && !lifecycle.is_candidate(),
         };
-        stays
+        (is_short || stays && messages >= allowance::CALLS)
             && self.transport.is_tcp()
-            && self.counters.messages() >= allowance::CALLS
             && self.timestamping.is_none()
             && !self.drops.is_reported
             && !self.holders.is_unclaimed()

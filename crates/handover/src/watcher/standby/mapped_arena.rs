@@ -12,18 +12,18 @@ use crate::{Progress, Stream};
 
 /// The whole file, which is sealed against shrinking. An offset outside it gives `EINVAL`.
 #[derive(Default)]
-pub(super) struct MappedArena(Option<Mapping>);
+pub(in crate::watcher) struct MappedArena(Option<Mapping>);
 
 impl MappedArena {
     /// Maps the file anew if it has grown.
-    pub(super) fn refresh(&mut self, file: BorrowedFd<'_>) {
+    pub(in crate::watcher) fn refresh(&mut self, file: BorrowedFd<'_>) {
         let len = rustix::fs::fstat(file).map_or(0, |status| status.st_size as usize);
         if self.0.as_ref().map_or(0, Mapping::len) < len {
             self.0 = Mapping::shared(file, 0, len, MapFlags::empty()).ok().or(self.0.take());
         }
     }
 
-    pub(super) fn words(&self, offset: u64) -> Result<&HeartbeatWords> {
+    pub(in crate::watcher) fn words(&self, offset: u64) -> Result<&HeartbeatWords> {
         // SAFETY: the words are in the mapping, atomic, and valid with any content.
         self.locate::<HeartbeatWords>(offset).map(|words| unsafe { &*words })
     }

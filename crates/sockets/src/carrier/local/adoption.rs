@@ -1,7 +1,7 @@
 //! Which connections can go through shared memory, and adopting one.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 
 use libc::{SOL_SOCKET, SOL_TCP};
 use shunt_local::{Agreement, Refusal};
@@ -96,6 +96,11 @@ impl LocalConnection {
 
     /// Fails unless the peer runs under Shunt too. This comes first, because it costs the least.
     pub(crate) fn make_contact(socket: &mut Socket, cx: &mut Context) -> Result<(), Obstacle> {
+        // The first meeting starts the service thread. Every system call is then dearer for good, which
+        // a program that has only short connections would never earn back.
+        if !cx.host.has_met_peer() && socket.is_untried(cx.clock.now()) {
+            return Err(Obstacle::Peer(Reason::WarmingUp));
+        }
         socket.read_remote(cx);
         let ends = socket.local.zip(socket.remote).ok_or(Obstacle::NotConnected)?;
         let has_come = cx.local.make_contact(socket, ends.into(), cx.clock.now());
@@ -133,6 +138,7 @@ impl LocalConnection {
         cx.local.ring(&agreement.peer);
         let (watcher, Agreement { end, peer, .. }, now) = (watcher?, agreement, cx.clock.now());
         cx.local.add(socket.id());
+        cx.host.note_met_peer();
         // A thread that went to sleep before the stack had a doorbell does not watch it.
         cx.rings.sleepers().wake_leader();
         socket.publish_accelerated(INTERFACE);
@@ -162,8 +168,7 @@ impl LocalConnection {
         agreement: &Agreement,
         cx: &mut Context,
     ) -> Result<i32, Obstacle> {
-        let Agreement { side, file, peer, .. } = agreement;
-        let guarded = cx.host.watch().guard_local(socket, file.as_fd(), *side, *peer);
+        let guarded = cx.host.watch().guard_local(socket, agreement, cx.host);
         let watcher = guarded.map_err(|_| Reason::NoWatcher)?;
         let taken = socket.seize(watcher).and_then(|()| {
             if cx.network.watch_socket_for(socket.id(), socket.fd(), ALL_EVENTS) {
