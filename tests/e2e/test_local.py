@@ -63,7 +63,11 @@ def await_ring(*ends: End) -> None:
         with open(maps) as lines:
             return "shunt-local" in lines.read() and bool(connection_of(end.process)["adoptions"])
 
-    wait_until("both ends are adopted", lambda: all(map(is_carried, ends)))
+    try:
+        wait_until("both ends are adopted", lambda: all(map(is_carried, ends)))
+    except AssertionError:
+        print(*(connection_of(end.process) for end in ends), ends[0].host.sh("ss -tinx"), sep="\n")
+        raise
 
 
 @pytest.mark.parametrize("version", [4, 6])

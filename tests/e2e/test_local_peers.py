@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ pytestmark = [pytest.mark.needs_shunt, pytest.mark.parametrize("device", ["packe
 SIZE = 300_000
 EVERYTHING = 1 << 22
 ROUNDS = 200
+
+
+def sockets_of(pid: int) -> set[str]:
+    links = set()
+    for each in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            links.add(os.readlink(each))
+    return {link for link in links if link.startswith("socket:")}
 
 
 class Neighbour:
@@ -34,14 +43,14 @@ class Neighbour:
         return json.loads(self.process.ask(json.dumps(words)))
 
     def watcher(self) -> int:
-        def sockets(pid: int) -> set[str]:
-            links = (each.resolve().name for each in Path(f"/proc/{pid}/fd").iterdir())
-            return {link for link in links if link.startswith("socket:")}
+        """The other holder of its connection. Adopting does not wait for that to arrive."""
 
-        own = sockets(self.pid)
-        (watcher,) = (
-            pid for pid in self._namespace.pids() if pid != self.pid and sockets(pid) & own
-        )
+        def holders() -> list[int]:
+            own, others = sockets_of(self.pid), set(self._namespace.pids()) - {self.pid}
+            return [pid for pid in others if sockets_of(pid) & own]
+
+        wait_until("the watcher holds the connection", holders)
+        (watcher,) = holders()
         return watcher
 
     def stop(self, with_watcher: bool) -> list[int]:
