@@ -1,7 +1,7 @@
 //! Whether the host's policy lets a connection's bytes go past loopback.
 //!
 //! The rules are judged as for any other flow, as far as the process may read them. What an unreadable
-//! rule does shows in the packets that the kernel still carries, because loopback itself loses none.
+//! rule does shows in the packets that the kernel still carries, because loopback itself loses few.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
