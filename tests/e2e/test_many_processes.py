@@ -63,7 +63,8 @@ def test_more_processes_than_tc_programs_bypass_and_rings_are_lent_again(lab: La
     gone = {server.pids[client] for client in leaving}
     wait_until("they have ended", lambda: not gone & set(lab.near.namespace.pids()))
     meter = Meter(lab.near)
-    meter.assert_packets_bypassed(echo(staying, 10), 0.95)
+    # The kernel may carry a packet of each connection that has been idle meanwhile.
+    meter.assert_packets_bypassed(echo(staying, 50), 0.95)
 
     server.await_bypass(staying + server.connect(20))
     assert server.lab_pids("shunt-dispatch") == {dispatcher}
@@ -142,7 +143,7 @@ def test_many_processes_that_wait_for_a_core_are_left_to_the_kernel(lab: Lab) ->
     lab.near.start(*on_one_core, "timeout", 60, "sh", "-c", "while :; do :; done")
     # As batch processes, they do not push the busy process aside when they wake.
     program = *on_one_core, "chrt", "--batch", 0, sys.executable, PROGRAMS / "process_each.py"
-    lab.near.serve(*program, PORT, shunt=True)
+    lab.near.serve(*program, PORT, shunt=True, keep_crowded="0")
     clients = [lab.far.connect(lab.near) for _ in range(16)]
     pids = [int.from_bytes(receive_exactly(client, 4)) for client in clients]
 

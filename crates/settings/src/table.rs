@@ -83,6 +83,8 @@ settings! {
         "SHUNT_ADOPT_AFTER" adopt_after: u32 = 32, Count(0, 1_000_000_000);
         /// The first back-off before a socket that was handed back is adopted again.
         "SHUNT_READOPT_DELAY" readopt_delay: Duration = Duration::from_millis(10), Span;
+        /// Keeps sockets adopted while their threads wait for a core, although the kernel may be faster then.
+        "SHUNT_KEEP_CROWDED" keep_crowded: bool = false, choice::<bool>();
         /// The rules file. `auto` takes the first of `/etc/shunt.conf`, `/etc/libvma.conf` and
         /// `/etc/libxlio.conf` that exists.
         "SHUNT_RULES" rules_file: Option<PathBuf> = None, Or("auto", Path);

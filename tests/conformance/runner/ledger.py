@@ -64,8 +64,11 @@ class Ledger:
         os.close(self._requests)
 
     def environment(self) -> dict[str, str]:
-        """Has the subject's Shunt keep the last counters of each socket that closes."""
-        return {"SHUNT_STATS_FILE": str(self._directory / "closed.%d")}
+        """Has the subject's Shunt keep the last counters of each socket that closes.
+
+        It must also keep its sockets, however busy the other runs keep the cores.
+        """
+        return {"SHUNT_STATS_FILE": str(self._directory / "closed.%d"), "SHUNT_KEEP_CROWDED": "1"}
 
     def serve(self) -> None:
         """Answers the requests that are waiting."""

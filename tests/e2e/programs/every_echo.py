@@ -30,7 +30,6 @@ def echo_datagram(server: socket.socket) -> None:
         print(errno.errorcode[error.errno or 0], flush=True)
 
 
-# With a thread for every socket, a busy machine would have them handed back as crowded.
 selector = selectors.EpollSelector()
 for family in socket.AF_INET, socket.AF_INET6:
     for kind, serve in (socket.SOCK_STREAM, accept), (socket.SOCK_DGRAM, echo_datagram):

@@ -134,6 +134,8 @@ class Host:
         """Starts a program, under Shunt if asked. `adopt="always"` sets SHUNT_ADOPT, and so on."""
         card_folder = None
         if shunt and self.lab.has_shunt:
+            # What a test finds must not depend on how busy the other tests keep the cores.
+            settings.setdefault("keep_crowded", "1")
             argv = (SHUNT, "run", "--interface", "wire0", "--device", self.lab.device, "--", *argv)
             if self.lab.device in ("mlx5", "verbs"):
                 card_folder = Path(tempfile.mkdtemp(dir=self.lab.folder))

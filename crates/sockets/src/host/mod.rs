@@ -408,6 +408,7 @@ impl Host {
         let is_one_of_many = |it: &Family| it.roll().is_one_of_many(std::process::id(), now);
         socket.holders.is_shared()
             && !socket.lifecycle().is_immediate()
+            && !self.settings.keep_crowded
             && self.family.get().is_some_and(is_one_of_many)
             && self.state.lock().run_queue.is_contended(now)
     }

@@ -424,6 +424,7 @@ impl SocketHandle<'_> {
     pub fn leave_crowd(&mut self, is_relay: bool) {
         let is_in_set = self.is(|it| it.subscribers.sets().len() != 0);
         if self.is_adopted()
+            && !self.stack.cx.host.settings().keep_crowded
             && (is_relay || !is_in_set)
             && self.is(|it| !it.lifecycle().is_immediate())
         {
