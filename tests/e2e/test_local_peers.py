@@ -138,6 +138,45 @@ def test_a_peer_that_is_killed_with_its_watcher_loses_nothing(
     assert survivor.call("receive", EVERYTHING) == [SIZE, ending]
 
 
+def test_what_counts_as_acknowledged_survives_a_reset(lab: Lab) -> None:
+    pair = Pair(lab)
+    receiver, sender = pair.settle()
+    pair.fill_ring(sender)
+    pair.fill_ring(receiver, 1)
+
+    acknowledged = SIZE - sender.call("count", "TIOCOUTQ")
+    sender.call("close")
+
+    received, ending = receiver.call("receive", EVERYTHING)
+    assert received >= acknowledged and ending == "ECONNRESET"
+
+
+def test_what_counts_as_readable_stays_so_in_the_kernel(lab: Lab) -> None:
+    pair = Pair(lab)
+    receiver, sender = pair.settle()
+    pair.fill_ring(sender)
+    assert receiver.call("count", "FIONREAD") == SIZE
+
+    sender.call("pass_on")
+
+    wait_until("the kernel has it all", lambda: receiver.call("count", "FIONREAD") == SIZE)
+
+
+def test_a_limit_on_unsent_bytes_holds_the_sender_back(lab: Lab) -> None:
+    _, sender = Pair(lab).settle()
+
+    assert 0 < sender.call("fill", 16_384) < SIZE
+
+
+def test_a_program_that_forbids_itself_processes_still_meets_its_peer(lab: Lab) -> None:
+    pair = Pair(lab)
+    pair.client.call("forbid_processes")
+
+    pair.settle()
+
+    assert pair.client.process.stderr == ""
+
+
 def test_an_heir_gets_every_byte_after_both_ends_are_killed(lab: Lab) -> None:
     pair = Pair(lab)
     receiver, sender = pair.settle()

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 
-use libc::{SO_SNDBUF, SOL_SOCKET};
+use libc::{SO_SNDBUF, SOL_SOCKET, SOL_TCP, TCP_NOTSENT_LOWAT};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::mm::{Advice, madvise};
 use rustix::thread::nanosleep;
@@ -98,7 +98,16 @@ impl End {
         self.writer.note_accepted(info.acknowledged());
         info.handshake_len().inspect(|&len| self.writer.note_handshake(len));
         // Half of a send buffer is for the kernel's own records.
-        Some((option::get(socket, SOL_SOCKET, SO_SNDBUF).ok()? as usize / 2).min(CAPACITY))
+        let room = (option::get(socket, SOL_SOCKET, SO_SNDBUF).ok()? as usize / 2).min(CAPACITY);
+        let limits_unsent = option::get(socket, SOL_TCP, TCP_NOTSENT_LOWAT).is_ok_and(|it| it > 0);
+        Some(if limits_unsent { room.min(info.peer_window()) } else { room })
+    }
+
+    /// Whether the peer's kernel might refuse some of the bytes that are unread in the ring to it. A
+    /// reset would lose those, so they must not pass for acknowledged.
+    pub fn exceeds_peer_window(&self, socket: BorrowedFd<'_>) -> bool {
+        let unread = self.writer.unread();
+        unread != 0 && unread > Info::of(socket).peer_window()
     }
 
     /// Ends what [`resume`](Self::resume) began. It gives `socket` what the peer has not read, and

@@ -33,4 +33,4 @@ pub use end::{End, Mishap, Strays};
 pub use meeting::{Agreement, Greeting, Meeting, Peer, Refusal, meeting_place};
 pub use ring::{CAPACITY, Reader, ReaderState, Unread, Writer};
 pub use segment::{Segment, Side};
-pub use tcp::{accepted, losses, reset_at_close};
+pub use tcp::{accepted, losses, make_room, reset_at_close};

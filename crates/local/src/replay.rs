@@ -9,11 +9,10 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use libc::{SO_RCVLOWAT, SOL_SOCKET};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType};
-use shunt_sys::{Errno, Result, Transient, option, raw};
+use shunt_sys::{Errno, Result, Transient, raw};
 
 use crate::tcp::{self, Info};
 
@@ -31,11 +30,7 @@ pub(crate) fn replay(socket: BorrowedFd<'_>, ring: [&[u8]; 2], resets: bool) -> 
     let mut bytes = take_unread(socket)?;
     ring.into_iter().for_each(|piece| bytes.extend_from_slice(piece));
     let substitute = reconnect(socket, listener.as_fd())?;
-    // Raising this for a moment has the kernel grow the receive buffer to match.
-    let least = option::get(socket, SOL_SOCKET, SO_RCVLOWAT)?;
-    for least in [bytes.len() as i32, least] {
-        option::set(socket, SOL_SOCKET, SO_RCVLOWAT, least)?;
-    }
+    tcp::make_room(socket, bytes.len())?;
     // A reset discards what is unsent, so neither Nagle's algorithm nor pacing may hold bytes back.
     sockopt::set_tcp_nodelay(&substitute, true)?;
     let _ = sockopt::set_tcp_congestion(&substitute, "reno");

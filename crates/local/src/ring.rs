@@ -163,6 +163,11 @@ impl Writer {
         self.memory.control().read.0.load(Acquire) as u32 == self.written
     }
 
+    /// How many bytes the reader has yet to read.
+    pub(crate) fn unread(&self) -> usize {
+        distance(self.memory.control().read.0.load(Acquire), self.written)
+    }
+
     /// Returns whether `len` more bytes fit, with at most `limit` unread.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, limit: usize) -> bool {

@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use libc::{SOL_TCP, TCP_NOTSENT_LOWAT};
+use libc::{SO_RCVBUF, SO_RCVLOWAT, SOL_SOCKET, SOL_TCP, TCP_NOTSENT_LOWAT};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, SendAncillaryBuffer, SendFlags, sockopt};
 use rustix::thread::{Timespec, nanosleep};
@@ -21,6 +21,7 @@ const BYTES_SENT: usize = 200;
 const BYTES_RETRANSMITTED: usize = 208;
 const NEEDLESS_RETRANSMISSIONS: usize = 216;
 const REORDERINGS: usize = 220;
+const PEER_WINDOW: usize = 228;
 
 /// A bulk stream at full speed resends a segment now and then, for no fault of any rule's.
 const SEGMENTS_PER_FREE_LOSS: u32 = 4096;
@@ -32,11 +33,11 @@ const CLOSE: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 
 /// One reading of `TCP_INFO`.
-pub(crate) struct Info([u8; 224]);
+pub(crate) struct Info([u8; 232]);
 
 impl Info {
     pub(crate) fn of(socket: BorrowedFd<'_>) -> Self {
-        let mut info = Self([0; 224]);
+        let mut info = Self([0; 232]);
         let _ = option::get_bytes(socket, SOL_TCP, libc::TCP_INFO, &mut info.0);
         info
     }
@@ -64,6 +65,11 @@ impl Info {
 
     fn is_closed(&self) -> bool {
         self.0[0] == CLOSE
+    }
+
+    /// How many more bytes the peer's kernel has promised to take.
+    pub(crate) fn peer_window(&self) -> usize {
+        self.segments(PEER_WINDOW) as usize
     }
 
     pub(crate) fn acknowledged(&self) -> u64 {
@@ -109,6 +115,17 @@ pub fn losses(socket: BorrowedFd<'_>) -> u64 {
     let resent = info.segments(RETRANSMISSIONS).saturating_sub(needless).saturating_sub(free);
     // A packet that is dropped on its way out counts as sent twice, and not as a retransmission.
     u64::from(resent) + info.sent().saturating_sub(accepted(socket))
+}
+
+/// Has the kernel grow the receive buffer of `socket` to hold `len` bytes, unless the program has chosen
+/// its size. Returns about how many it holds.
+pub fn make_room(socket: BorrowedFd<'_>, len: usize) -> Result<usize> {
+    // Raising this for a moment does that, and unlike `SO_RCVBUF` leaves the buffer free to grow.
+    let least = option::get(socket, SOL_SOCKET, SO_RCVLOWAT)?;
+    for least in [len as i32, least] {
+        option::set(socket, SOL_SOCKET, SO_RCVLOWAT, least)?;
+    }
+    option::get(socket, SOL_SOCKET, SO_RCVBUF).map(|size| (size - size / 32) as usize)
 }
 
 /// Whether the next call on `socket` may fail. Asking does not use the error up.

@@ -7,11 +7,15 @@ Every byte that is not a ping comes from one endless pattern, so a reader can te
 import array
 import ctypes
 import errno
+import fcntl
 import json
 import os
+import resource
 import socket
 import sys
+import termios
 import threading
+from contextlib import suppress
 
 PING, LAST_PING = b"p", b"q"
 PATTERN = bytes(range(251)) * 20_000
@@ -92,6 +96,25 @@ def read(fd: int, limit: int) -> tuple[int, str]:
 
 def receive(limit: int) -> tuple[int, str]:
     return read(connections[-1].fileno(), limit)
+
+
+def count(request: str) -> int:
+    answer = fcntl.ioctl(connections[-1], getattr(termios, request), bytes(4))
+    return int.from_bytes(answer, sys.byteorder)
+
+
+def fill(most_unsent: int) -> int:
+    """Returns how many bytes the socket accepts without blocking."""
+    connections[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, most_unsent)
+    total = 0
+    with suppress(BlockingIOError):
+        while True:
+            total += connections[-1].send(bytes(4096), socket.MSG_DONTWAIT)
+    return total
+
+
+def forbid_processes() -> None:
+    resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
 
 
 def pass_on() -> None:

@@ -143,7 +143,11 @@ impl Confinement {
     /// The program is about to set its limit on processes.
     pub fn before_process_limit(self, limit: u64) {
         let is_lower = limit < getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
-        if is_lower && !self.0.descriptors().is_unused() && self.could_accelerate() {
+        let could_meet_peers = || !self.0.is_retired() && self.0.host().could_meet_peers();
+        if is_lower
+            && !self.0.descriptors().is_unused()
+            && (self.could_accelerate() || could_meet_peers())
+        {
             self.start_helpers();
         }
     }

@@ -39,6 +39,11 @@ impl Host {
         !self.has_stopped() && self.usable_links().is_ok()
     }
 
+    /// Whether shared memory could carry its connections to peers on this host.
+    pub fn could_meet_peers(&self) -> bool {
+        !self.has_stopped() && self.settings().local && self.settings().adopt != Adopt::Never
+    }
+
     /// Another process has already said that there is no device.
     pub fn stay_quiet_about_devices(&self) {
         self.state.lock().device_probe.announced = true;

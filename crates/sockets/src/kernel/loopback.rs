@@ -2,12 +2,13 @@
 //!
 //! Any user may read traffic control. The firewall, IPsec and BPF programs take `CAP_NET_ADMIN`.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use rustix::thread::{CapabilitySet, capabilities};
-use shunt_netlink::Link;
+use shunt_netlink::{Link, Netlink};
 use shunt_policy::{Policy, Reader};
-use shunt_sys::Result;
+use shunt_sys::{Result, option};
 
 use crate::Host;
 
@@ -42,9 +43,18 @@ impl Loopback {
             reader.follow(true);
             return Ok(reader.policy());
         }
-        let open = if is_privileged { Reader::open } else { Reader::open_unprivileged };
+        let open = if is_privileged && governs_network()? {
+            Reader::open
+        } else {
+            Reader::open_unprivileged
+        };
         let reader = Box::new(open(Box::new(|link: &Link| link.index == LOOPBACK))?);
         self.is_privileged = is_privileged;
         Ok(self.reader.insert(reader).policy())
     }
+}
+
+/// Root of a user namespace has every capability, but none over a network that it did not make.
+fn governs_network() -> Result<bool> {
+    Ok(option::set(Netlink::open()?.as_fd(), libc::SOL_SOCKET, libc::SO_MARK, 0).is_ok())
 }

@@ -42,14 +42,14 @@ pub(crate) fn effect_of(option: OptionName) -> Effect {
     use libc::*;
     match option {
         _ if is_timeout(option) => Effect::Nothing,
-        (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE) => Effect::Room,
+        (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE) | (SOL_TCP, TCP_NOTSENT_LOWAT) => Effect::Room,
         (SOL_SOCKET, SO_KEEPALIVE | SO_LINGER | SO_PRIORITY | SO_BUSY_POLL | SO_OOBINLINE)
         | (
             SOL_SOCKET,
             SO_RCVBUF | SO_RCVBUFFORCE | SO_REUSEADDR | SO_REUSEPORT | SO_INCOMING_CPU,
         )
         | (SOL_TCP, TCP_NODELAY | TCP_QUICKACK | TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT)
-        | (SOL_TCP, TCP_USER_TIMEOUT | TCP_NOTSENT_LOWAT | TCP_CONGESTION | TCP_LINGER2)
+        | (SOL_TCP, TCP_USER_TIMEOUT | TCP_CONGESTION | TCP_LINGER2)
         | (SOL_IP, IP_TOS | IP_TTL)
         | (SOL_IPV6, IPV6_TCLASS | IPV6_UNICAST_HOPS) => Effect::Nothing,
         _ => Effect::Unserved,

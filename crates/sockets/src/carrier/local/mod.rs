@@ -122,6 +122,15 @@ impl LocalConnection {
         read
     }
 
+    /// The answer to an `ioctl`, unless the kernel has it.
+    pub(crate) fn query(&mut self, request: libc::c_ulong, socket: &Socket) -> Option<i32> {
+        let asks_of_output = matches!(request, libc::TIOCOUTQ | libc::SIOCOUTQNSD);
+        if asks_of_output && self.end.exceeds_peer_window(socket.fd()) {
+            self.give_way(socket);
+        }
+        (request == libc::FIONREAD).then(|| self.unread(socket.fd()) as i32)
+    }
+
     /// The answer to `FIONREAD`.
     pub(crate) fn unread(&mut self, fd: BorrowedFd<'_>) -> usize {
         self.incoming.count(self.end.reader(), fd)

@@ -24,6 +24,8 @@ pub(super) struct Incoming {
     pub(super) has_strays: bool,
     /// The ring's bytes have no place in the stream any more.
     pub(super) is_spoilt: bool,
+    /// How many bytes the kernel's socket is known to have room for.
+    room: usize,
     /// When waiting for the take-back that is under way ends.
     deadline: Option<u64>,
     /// The bytes that `TCP_INFO` does not know of.
@@ -141,8 +143,16 @@ impl Incoming {
         is_valid
     }
 
-    /// The bytes that a read would get.
+    /// The bytes that a read would get, even if the writer gave them to the kernel first.
     pub(super) fn count(&mut self, reader: &mut Reader, fd: BorrowedFd<'_>) -> usize {
+        let count = self.count_everywhere(reader, fd);
+        if count > self.room {
+            self.room = shunt_local::make_room(fd, count.next_power_of_two()).unwrap_or(count);
+        }
+        if count > self.room { self.room.max(kernel_unread(fd)) } else { count }
+    }
+
+    fn count_everywhere(&mut self, reader: &mut Reader, fd: BorrowedFd<'_>) -> usize {
         let unread = self.look(reader);
         let in_kernel = kernel_unread(fd);
         if !unread.is_returning() && reader.confirm(&unread) {

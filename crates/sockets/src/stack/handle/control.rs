@@ -268,9 +268,7 @@ impl<'a> SocketHandle<'a> {
         }
         match self.parts()? {
             (Carrier::Stream(connection), ..) => connection.query(request),
-            (Carrier::Local(it), socket, _) if request == libc::FIONREAD => {
-                Some(it.unread(socket.fd()) as i32)
-            }
+            (Carrier::Local(it), socket, _) => it.query(request, socket),
             (Carrier::Datagram(it), socket, cx) if request == libc::FIONREAD => {
                 it.next_queued_len(socket.fd(), &mut cx.rings).map(i32::from)
             }
