@@ -80,17 +80,18 @@ class Calls:
         s, flags = self.s, self.random.choice(self.SEND_FLAGS)
         data = self.random.randbytes(self.random.choice(SIZES))
         pieces, batch = [data[:3], b"", data[3:]], Batch([data])
-        return (
-            len(data),
-            flags,
-            *self.one_of(
-                send=lambda: s.send(data, flags),
-                write=lambda: os.write(s.fileno(), data),
-                writev=lambda: os.writev(s.fileno(), pieces),
-                sendmsg=lambda: s.sendmsg(pieces, [], flags),
-                sendmmsg=lambda: c.sendmmsg(s, batch.headers, 1, flags),
-            ),
-        )
+        variants: dict[str, Callable[[], Any]] = {
+            "send": lambda: s.send(data, flags),
+            "write": lambda: os.write(s.fileno(), data),
+            "writev": lambda: os.writev(s.fileno(), pieces),
+            "sendmsg": lambda: s.sendmsg(pieces, [], flags),
+            "sendmmsg": lambda: c.sendmmsg(s, batch.headers, 1, flags),
+        }
+        sends = {name: partial(self.transmit, call) for name, call in variants.items()}
+        return len(data), flags, *self.one_of(**sends)
+
+    def transmit(self, call: Callable[[], Any]) -> Any:
+        return call()
 
     def receive(self) -> tuple[Any, ...]:
         s, flags = self.s, self.random.choice(self.RECEIVE_FLAGS)
@@ -175,8 +176,17 @@ class DatagramCalls(Calls):
             ready(self.s)
         return super().take(name)
 
-    def sendto(self) -> int:
-        return self.s.sendto(self.random.randbytes(self.random.choice(SIZES)), (self.peer, PORT))
+    def transmit(self, call: Callable[[], Any]) -> Any:
+        """A software card stands still while its thread has no core, so it can seem full."""
+        try:
+            return call()
+        except BlockingIOError:
+            select.select([], [self.s], [])
+            return call()
+
+    def sendto(self) -> Any:
+        data = self.random.randbytes(self.random.choice(SIZES))
+        return self.transmit(partial(self.s.sendto, data, (self.peer, PORT)))
 
     def receive(self) -> tuple[Any, ...]:
         _, flags, name, result = description = super().receive()
